@@ -1,0 +1,1 @@
+"""Files to labelled records in four splits, on Ray Data."""

@@ -1,0 +1,98 @@
+"""Reading a recipe from YAML, with overrides from the command line."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from branchwise.contract.content import validated
+from branchwise.datasets import located, open_text
+from branchwise.errors import InputError
+from branchwise_pipelines.recipe import Recipe
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert, so options named `no`, `01` or `1.10` survive."""
+
+    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = key.tag.replace(":null", ":str")
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|)$"), ["~", "n", ""])
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{place}{line}: {error.problem}. Indent with spaces, and quote text that holds a colon or a #."
+        ) from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{place} is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _override(document: dict[str, Any], override: str) -> None:
+    path, equals, text = override.partition("=")
+    if not (path and equals):
+        raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.steps=20.")
+    *parents, last = path.split(".")
+    node: Any = document
+    try:
+        for key in parents:
+            if isinstance(node, dict) and node.get(key) is None:
+                node[key] = {}
+            node = node[int(key) if isinstance(node, list) else key]
+        node[int(last) if isinstance(node, list) else last] = _parse(text, override)
+    except InputError:
+        raise
+    except (IndexError, TypeError, ValueError):
+        raise InputError(
+            f"The recipe has no {path}. Number list items from 0, as in train.stages.0.lr."
+        ) from None
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """A relative path hangs on the recipe's folder, or on the working directory when it is an override."""
+    with open_text(path) as file:
+        document = _parse(file.read(), str(path))
+    if not isinstance(document, dict):
+        raise InputError(
+            f"{path} is not a recipe. A recipe is a YAML mapping with at least `name` and `sources`."
+        )
+    for override in overrides:
+        _override(document, override)
+    with located(str(path)):
+        recipe = validated(Recipe, document)
+
+    def anchor(key: str) -> Path:
+        return Path() if any(override.startswith(f"{key}=") for override in overrides) else path.parent
+
+    if (folder := anchor("backbone") / Path(recipe.backbone).expanduser()).is_dir():
+        recipe.backbone = str(folder.resolve())
+    for location in (str(document.get("data_root")), *(f for s in recipe.sources for f in s.files.values())):
+        if "://" in location:
+            raise InputError(f"{path}: {location} is a URI, and only paths are read. Copy or mount the data.")
+    recipe.data_root = (anchor("data_root") / recipe.data_root.expanduser()).resolve()
+    for number, source in enumerate(recipe.sources):
+        for name in source.files.values():
+            if not (recipe.data_root / name).is_file():
+                raise InputError(
+                    f"{path}: sources.{number}.files: there is no file {recipe.data_root / name}. "
+                    "Correct the name, or say where the data is with data_root=FOLDER."
+                )
+    return recipe

@@ -1,0 +1,106 @@
+"""Running a model over labelled records, to evaluate it or to fit its temperature."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from branchwise import evaluation
+from branchwise.calibration import fit_temperature
+from branchwise.contract.records import Record
+from branchwise.datasets import Split, located, read_records
+from branchwise.errors import InputError
+from branchwise.evaluation import Prediction
+from branchwise.home import home, staged
+from branchwise.locate import Located, locate
+from branchwise.model import checkpoint
+from branchwise.model.engine import Engine
+from branchwise.model.manifest import Calibration
+
+HEADLINE = ("accuracy", "nll", "brier", "ece")
+_RECORDS_AT_A_TIME = 128
+
+Placed = Sequence[tuple[str, Record]]
+
+
+def load_records(data: Path, split: Split) -> Placed:
+    records = list(read_records(data, split))
+    if not records:
+        raise InputError(
+            f"{data} holds no labelled records. Give a JSON Lines file, or an ingested {split} split."
+        )
+    return records
+
+
+def predict(engine: Engine, records: Placed) -> list[Prediction]:
+    predictions = []
+    with tqdm(total=len(records), desc="Scoring", unit="record", leave=False, disable=None) as bar:
+        for start in range(0, len(records), _RECORDS_AT_A_TIME):
+            batch, rendered = records[start : start + _RECORDS_AT_A_TIME], []
+            for place, record in batch:
+                with located(place):
+                    rendered.append(engine.renderer.render(record))
+            for (_, record), rows in zip(batch, engine.logits(rendered), strict=True):
+                for (question_id, question), logits in zip(record.questions.items(), rows, strict=True):
+                    target, gold = torch.tensor(question.distribution(), dtype=torch.float64), question.gold()
+                    name = question.outcomes[gold]
+                    predictions.append(
+                        Prediction(
+                            record.task, question_id, question.type, logits.clone(), target, gold, name
+                        )
+                    )
+            bar.update(len(batch))
+    return predictions
+
+
+def fit(predictions: Sequence[Prediction]) -> Calibration:
+    temperature = fit_temperature([p.logits for p in predictions], [p.target for p in predictions])
+    return Calibration(temperature=temperature, questions=len(predictions))
+
+
+def evaluate(model: str, data: Path) -> dict[str, Any]:
+    records, found = load_records(data, "test"), locate(model)
+    temperature = found.manifest.temperature
+    report = evaluation.evaluate(predict(Engine(found.load()), records), temperature)
+    return {"model": found.uri, "temperature": temperature, **report}
+
+
+def calibrate(model: str, data: Path) -> dict[str, Any]:
+    """A folder is updated in place, a registered version gets a successor, and a backbone a new folder."""
+    records, found = load_records(data, "calibration"), locate(model)
+    seen = checkpoint.trained_states(found.folder) if found.folder else set()
+    if repeats := [place for place, record in records if record.state_hash() in seen]:
+        raise InputError(
+            f"The model trained on {len(repeats):,} of these {len(records):,} states (first: {repeats[0]}), so "
+            "a temperature fitted on them would be overconfident. Calibrate on held-out records."
+        )
+    predictions = predict(Engine(found.load()), records)
+    calibration = fit(predictions)
+    report = evaluation.evaluate(predictions, calibration.temperature)
+    return {"model": _store(found, calibration, report), "temperature": calibration.temperature, **report}
+
+
+def _store(found: Located, calibration: Calibration, report: dict[str, Any]) -> str:
+    manifest = found.manifest.model_copy(update={"calibration": calibration}, deep=True)
+    if found.folder is None:
+        folder = home() / "checkpoints" / f"{manifest.name}-{manifest.created:%Y%m%d-%H%M%S-%f}"
+        with staged(folder) as scratch:
+            checkpoint.save(found.load(), manifest, [], scratch)
+        return str(folder)
+    if not found.is_registered:
+        manifest.write(found.folder)
+        return found.uri
+
+    from branchwise.registry import Registry
+
+    registry, manifest.lineage.parent = Registry(), found.uri
+    metrics = {f"calibration.{name}": report[name] for name in HEADLINE}
+    with tempfile.TemporaryDirectory() as copy, registry.run(manifest.name) as run:
+        shutil.copytree(found.folder, copy, dirs_exist_ok=True)
+        manifest.write(Path(copy))
+        run.log_metrics({"temperature": calibration.temperature, **metrics})
+        return registry.register(Path(copy), run, metrics).uri

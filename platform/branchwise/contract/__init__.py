@@ -1,0 +1,1 @@
+"""The wire format and labelled records. Nothing here imports a machine-learning library."""

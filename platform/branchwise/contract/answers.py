@@ -1,0 +1,88 @@
+"""Answers, and the formulas that derive them from a question's probabilities."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from branchwise.contract.content import Content
+from branchwise.contract.requests import Choice, Noul, Question
+
+
+class ChoiceAnswer(BaseModel):
+    type: Literal["choice"] = "choice"
+    choice: str
+    confidence: float
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(BaseModel):
+    type: Literal["score"] = "score"
+    score: float
+    confidence: float
+    probabilities: dict[str, float]
+    legend: dict[str, Content]
+
+
+class NoulAnswer(BaseModel):
+    type: Literal["noul"] = "noul"
+    noul: float
+
+
+Answer = Annotated[ChoiceAnswer | ScoreAnswer | NoulAnswer, Field(discriminator="type")]
+
+
+class Usage(BaseModel):
+    input_tokens: int = Field(ge=0)
+    output_tokens: int = 0
+
+
+class Response(BaseModel):
+    model: str
+    answers: dict[str, Answer]
+    usage: Usage
+
+
+def _peak(probabilities: Sequence[float]) -> int:
+    """A tie goes to the first option or the lowest level."""
+    return max(range(len(probabilities)), key=probabilities.__getitem__)
+
+
+def _clamp(confidence: float) -> float:
+    return min(1.0, max(0.0, confidence))
+
+
+def choice_confidence(probabilities: Sequence[float]) -> float:
+    """How far the top probability has come from uniform towards 1."""
+    count = len(probabilities)
+    return 1.0 if count == 1 else _clamp((max(probabilities) * count - 1) / (count - 1))
+
+
+def score_confidence(probabilities: Sequence[float]) -> float:
+    """One minus the spread about the top level, in units of a uniform answer's spread about the middle."""
+    count, peak = len(probabilities), _peak(probabilities)
+    if count == 1:
+        return 1.0
+    spread = sum(p * abs(level - peak) for level, p in enumerate(probabilities))
+    uniform_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    return _clamp(1 - spread / uniform_spread)
+
+
+def answer(question: Question, probabilities: Sequence[float]) -> Answer:
+    """`probabilities` follow the order of `question.outcomes`."""
+    if isinstance(question, Noul):
+        return NoulAnswer(noul=probabilities[1])
+    outcomes = question.outcomes
+    by_outcome = dict(zip(outcomes, probabilities, strict=True))
+    if isinstance(question, Choice):
+        return ChoiceAnswer(
+            choice=outcomes[_peak(probabilities)],
+            confidence=choice_confidence(probabilities),
+            probabilities=by_outcome,
+        )
+    return ScoreAnswer(
+        score=sum(level * p for level, p in enumerate(probabilities)),
+        confidence=score_confidence(probabilities),
+        probabilities=by_outcome,
+        legend=dict(zip(outcomes, question.criteria, strict=True)),
+    )

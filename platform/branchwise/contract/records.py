@@ -1,0 +1,97 @@
+"""A labelled record: a request whose questions carry a label, a soft target or both."""
+
+import hashlib
+import math
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, StrictBool, StrictInt, model_validator
+
+from branchwise.contract.content import as_text
+from branchwise.contract.requests import Choice, Noul, QuestionId, Score, StateDocument
+from branchwise.errors import suggest
+
+DEFAULT_TASK = "default"
+
+
+class Labelled(BaseModel):
+    label: str | int | bool | None = None
+    target: dict[str, Annotated[float, Field(ge=0, strict=True)]] | None = None
+
+    if TYPE_CHECKING:
+
+        @property
+        def outcomes(self) -> list[str]: ...
+
+    @property
+    def _labelled_outcome(self) -> str:
+        return str(self.label).lower() if isinstance(self.label, bool) else str(self.label)
+
+    @model_validator(mode="after")
+    def _names_real_outcomes(self) -> Self:
+        if self.label is None and self.target is None:
+            raise ValueError("needs a label or a target")
+        outcomes = self.outcomes
+        if self.label is not None and self._labelled_outcome not in outcomes:
+            mend = suggest(self._labelled_outcome, outcomes)
+            raise ValueError(f"the label {self.label!r} is not an answer to this question. {mend}")
+        if self.target is not None:
+            for key in self.target:
+                if key not in outcomes:
+                    mend = suggest(key, outcomes)
+                    raise ValueError(f"the target key {key!r} is not an answer to this question. {mend}")
+            if not 0 < sum(self.target.values()) < math.inf:
+                raise ValueError("the target's values must have a positive, finite sum")
+        return self
+
+    def distribution(self) -> list[float]:
+        """What training aims at, in the order of `outcomes`. A target wins over a label."""
+        mass = self.target or {self._labelled_outcome: 1.0}
+        total = sum(mass.values())
+        return [mass.get(outcome, 0.0) / total for outcome in self.outcomes]
+
+    def gold(self) -> int:
+        """The outcome that counts as right. A label wins over a target."""
+        if self.label is not None:
+            return self.outcomes.index(self._labelled_outcome)
+        distribution = self.distribution()
+        return distribution.index(max(distribution))
+
+
+class LabelledChoice(Choice, Labelled):
+    label: str | None = None
+
+
+class LabelledScore(Score, Labelled):
+    label: StrictInt | None = None
+
+
+class LabelledNoul(Noul, Labelled):
+    label: StrictBool | None = None
+
+
+LabelledQuestion = Annotated[LabelledChoice | LabelledScore | LabelledNoul, Field(discriminator="type")]
+
+
+class Record(StateDocument):
+    format_version: Literal[1] = 1
+    questions: dict[QuestionId, LabelledQuestion] = Field(min_length=1)
+    task: str = DEFAULT_TASK
+    group: str | int | None = None
+    time: str | float | None = None
+    slices: dict[str, str] | list[str] | None = None
+    weight: float = Field(default=1.0, gt=0)
+
+    def as_json(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
+    def state_hash(self) -> int:
+        """Equal for states that differ only in letter case or spacing. Checkpoints store it: never change it."""
+        return stable_hash(" ".join(as_text(self.state).casefold().split()))
+
+    def split_hash(self) -> int:
+        return self.state_hash() if self.group is None else stable_hash(f"group {self.group}")
+
+
+def stable_hash(text: str) -> int:
+    """A signed 64-bit hash that is the same in every process and release."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big", signed=True)

@@ -1,0 +1,103 @@
+"""Reading labelled records: JSON Lines files, and the Parquet data sets that ingest writes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TextIO, get_args
+
+from pydantic import BaseModel
+
+from branchwise.contract.content import load_json, validated
+from branchwise.contract.records import Record
+from branchwise.errors import InputError, require_format
+
+if TYPE_CHECKING:
+    import pyarrow
+
+Split = Literal["train", "validation", "calibration", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+
+
+class DatasetManifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    counts: dict[Split, int]
+
+
+def read_manifest(dataset: Path) -> DatasetManifest:
+    with located(str(dataset / MANIFEST)):
+        document = load_json((dataset / MANIFEST).read_bytes())
+        require_format(document.get("format_version"), FORMAT_VERSION, "the data set")
+        return validated(DatasetManifest, document)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts a file, line or field in front of any input error raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str = "utf-8-sig") -> Iterator[TextIO]:
+    try:
+        with path.open(encoding=encoding, newline="") as file:
+            yield file
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8 or, in a recipe, "
+            "set the source's `encoding` (such as cp1252 or utf-16)."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def json_lines(path: Path, encoding: str = "utf-8-sig") -> Iterator[tuple[int, Any]]:
+    """Each document with its line number. Arrow's reader would reorder options and retype values."""
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(file, start=1):
+            if line.strip():
+                try:
+                    yield number, load_json(line)
+                except InputError as error:
+                    raise InputError(
+                        f"{path}, line {number}: {error}. Put one JSON object on each line."
+                    ) from None
+
+
+def read_split(folder: Path) -> "pyarrow.Table":
+    """A split's rows in their files' order, however the writing tasks were scheduled."""
+    import pyarrow.parquet
+
+    return pyarrow.parquet.read_table(folder).sort_by([("file_index", "ascending"), ("line", "ascending")])
+
+
+def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
+    """Each record of a file or folder with where it came from. Of a whole data set, `split` is read."""
+    if not data.exists():
+        raise InputError(f"{data} does not exist. Give a JSON Lines file of labelled records, or a folder.")
+    if (data / MANIFEST).is_file():
+        data = data / split
+    if (data.parent / MANIFEST).is_file():
+        read_manifest(data.parent)
+        for row in read_split(data).to_pylist() if any(data.glob("*.parquet")) else []:
+            yield f"{row['file']}, line {row['line']}", Record.model_validate_json(row["record"])
+        return
+    for path in _json_files(data):
+        for number, document in json_lines(path):
+            place = f"{path}, line {number}"
+            with located(place):
+                record = validated(Record, document)
+            yield place, record
+
+
+def _json_files(data: Path) -> list[Path]:
+    if data.is_dir():
+        return sorted(path for path in data.iterdir() if path.suffix.lower() in (".jsonl", ".ndjson"))
+    if data.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{data} is a table, not labelled records. Make records with `branchwise ingest`.")
+    return [data]

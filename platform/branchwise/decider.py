@@ -1,0 +1,75 @@
+"""Answering requests in this process, without Ray."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from torch import Tensor
+
+from branchwise.calibration import probabilities
+from branchwise.contract.answers import Response, Usage, answer
+from branchwise.contract.content import validated
+from branchwise.contract.requests import Request
+from branchwise.datasets import located
+from branchwise.errors import BranchwiseError
+from branchwise.locate import Located, locate
+from branchwise.model.engine import Engine
+from branchwise.model.render import Rendered
+
+Wire = dict[str, Any]
+
+
+def respond(model: Located, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
+    answers = {}
+    for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
+        if not row.isfinite().all():
+            raise BranchwiseError(f"{model.name} gave a non-finite answer to question {question_id!r}.")
+        answers[question_id] = answer(question, probabilities(row, model.manifest.temperature).tolist())
+    return Response(model=model.name, answers=answers, usage=Usage(input_tokens=rendered.usage_tokens))
+
+
+class Decider:
+    """A loaded model. A dict in gives a dict out; a `Request` in gives a `Response` out."""
+
+    def __init__(self, model: Located) -> None:
+        self._model = model
+        self._engine = Engine(model.load())
+        self._one_at_a_time = threading.Lock()
+
+    @classmethod
+    def load(cls, model: str | Path) -> "Decider":
+        """`model` is a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID."""
+        return cls(locate(model))
+
+    @overload
+    def decide(self, request: Request) -> Response: ...
+    @overload
+    def decide(self, request: Wire) -> Wire: ...
+    def decide(self, request: Request | Wire) -> Response | Wire:
+        return self._answer([request], [self._prepare(request)])[0]
+
+    @overload
+    def decide_many(self, requests: Iterable[Request]) -> list[Response]: ...
+    @overload
+    def decide_many(self, requests: Iterable[Wire]) -> list[Wire]: ...
+    def decide_many(self, requests: Iterable[Any]) -> list[Any]:
+        """Answers in order, sharing passes. Nothing is computed unless every request is valid."""
+        given, prepared = list(requests), []
+        for number, request in enumerate(given):
+            with located(f"requests[{number}]"):
+                prepared.append(self._prepare(request))
+        return self._answer(given, prepared)
+
+    def _prepare(self, request: Request | Wire) -> tuple[Request, Rendered]:
+        typed = request if isinstance(request, Request) else validated(Request, request)
+        return typed, self._engine.renderer.render(typed)
+
+    def _answer(self, given: Sequence[Any], prepared: Sequence[tuple[Request, Rendered]]) -> list[Any]:
+        with self._one_at_a_time:
+            logits = self._engine.logits([rendered for _, rendered in prepared])
+        responses = [respond(self._model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True)]
+        return [
+            response if isinstance(request, Request) else response.model_dump()
+            for request, response in zip(given, responses, strict=True)
+        ]

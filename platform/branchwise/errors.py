@@ -1,0 +1,33 @@
+"""The errors that a caller may want to tell apart. Each message names the cause and the mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BranchwiseError(Exception):
+    """Base of every error that Branchwise raises on purpose."""
+
+
+class InputError(BranchwiseError, ValueError):
+    """A request, record, recipe, file or model name that cannot be used as given."""
+
+
+class TokenLimitError(InputError):
+    """Text past one of the model's token limits. It is refused, never cut."""
+
+
+def suggest(word: str, known: Iterable[str], most_listed: int = 12) -> str:
+    """A sentence that offers the nearest known word, or else lists them."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    listed = ", ".join(repr(name) for name in names[:most_listed])
+    return f"Use one of {listed}{', ...' if len(names) > most_listed else '.'}"
+
+
+def require_format(found: object, supported: int, what: str) -> None:
+    if found != supported:
+        raise InputError(
+            f"{what} has format version {found}, and this release reads version {supported}. "
+            "If a newer Branchwise wrote it, upgrade."
+        )

@@ -1,0 +1,55 @@
+"""What a MODEL argument means: a checkpoint folder, a registered version or an untrained backbone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from branchwise.model.manifest import Manifest
+
+if TYPE_CHECKING:
+    from branchwise.model.network import DecisionModel
+
+
+@dataclass(frozen=True)
+class Located:
+    uri: str
+    """Names these very weights from any directory: an alias is resolved to its number."""
+    name: str
+    """What responses call the model."""
+    manifest: Manifest
+    folder: Path | None
+    alias: str | None = None
+
+    @property
+    def is_registered(self) -> bool:
+        return self.uri.startswith("models:")
+
+    def load(self) -> "DecisionModel":
+        from branchwise.model import backbone, checkpoint, network
+
+        if self.folder:
+            return checkpoint.load(self.folder)
+        return network.DecisionModel(*backbone.describe_backbone(self.manifest.spec.backbone.name))
+
+
+def locate(model: str | Path) -> Located:
+    model = str(model)
+    if model.startswith("base:"):
+        from branchwise.model.backbone import describe_backbone
+
+        spec, _ = describe_backbone(model.removeprefix("base:"))
+        name = Path(spec.backbone.name).name
+        return Located(
+            f"base:{spec.backbone.name}", name, Manifest(name=name, spec=spec, weights="none"), None
+        )
+    if model.startswith("models:"):
+        from branchwise.registry import Registry
+
+        registry = Registry()
+        version = registry.resolve(model)
+        folder = registry.fetch(version)
+        alias = model.partition("@")[2] or None
+        return Located(version.uri, f"{version.name}/{version.version}", Manifest.read(folder), folder, alias)
+    folder = Path(model).expanduser().resolve()
+    manifest = Manifest.read(folder)
+    return Located(str(folder), manifest.name, manifest, folder)

@@ -1,0 +1,62 @@
+"""A checkpoint's manifest: all that it is, apart from tensors and the tokenizer."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from branchwise.contract.content import load_json, validated
+from branchwise.datasets import located
+from branchwise.errors import InputError, require_format
+from branchwise.model.spec import ModelSpec
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Calibration(BaseModel):
+    temperature: float = Field(gt=0, allow_inf_nan=False)
+    questions: int
+    """How many it was fitted on."""
+
+
+class Lineage(BaseModel):
+    run_id: str | None = None
+    dataset: str | None = None
+    """The fingerprint of the ingested data set."""
+    steps: int = 0
+    parent: str | None = None
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    name: str
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    spec: ModelSpec
+    weights: Literal["adapter", "none"]
+    calibration: Calibration | None = None
+    lineage: Lineage = Lineage()
+
+    @property
+    def temperature(self) -> float:
+        return self.calibration.temperature if self.calibration else 1.0
+
+    def write(self, folder: Path) -> None:
+        scratch = folder / f".{MANIFEST}"
+        scratch.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        scratch.replace(folder / MANIFEST)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise InputError(
+                f"{folder} is not a checkpoint: it has no {MANIFEST}. A model is a checkpoint folder, "
+                "models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID."
+            )
+        with located(str(path)):
+            document = load_json(path.read_bytes())
+            version = document.get("format_version") if isinstance(document, dict) else None
+            require_format(version, FORMAT_VERSION, "the checkpoint")
+            return validated(cls, document)

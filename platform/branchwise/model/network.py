@@ -1,0 +1,51 @@
+"""The trainable model: a stock backbone under tree attention, optional LoRA, and the head. No LM head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+
+from branchwise.model.attention import TreeAttention
+from branchwise.model.backbone import load_causal_lm
+from branchwise.model.forest import Forest
+from branchwise.model.head import Head, index_reads
+from branchwise.model.pack import lay_out
+from branchwise.model.render import RenderedQuestion, Renderer
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokens import TextEncoder
+
+LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class DecisionModel(nn.Module):
+    def __init__(self, spec: ModelSpec, encoder: TextEncoder, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.spec = spec
+        self.encoder = encoder
+        self.renderer = Renderer(encoder, spec)
+        causal_lm = load_causal_lm(spec.backbone, dtype)
+        self.backbone: Any = causal_lm.model.requires_grad_(False)
+        self.head = Head(causal_lm.get_output_embeddings().weight, encoder)
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.yes_no_tokens.device
+
+    def add_lora(self, rank: int, alpha: float) -> None:
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=LORA_TARGETS)
+        self.backbone = get_peft_model(self.backbone, config)
+
+    def forward(self, questions: Sequence[RenderedQuestion]) -> Tensor:
+        """All questions' logits from one pass over their merged paths."""
+        segments = Forest(path for question in questions for path in question.paths).depth_first()
+        pack = lay_out(segments)
+        states = self.backbone(
+            input_ids=pack.tokens_T[None].to(self.device),
+            position_ids=pack.positions_T[None].to(self.device),
+            use_cache=False,
+            tree=TreeAttention(pack),
+        ).last_hidden_state[0]
+        return self.head(states[pack.reads_R], index_reads(questions, segments))

@@ -1,0 +1,72 @@
+"""A pack: the segments of one forward pass, laid out flat with no padding.
+
+Shapes: T tokens computed in this pass, S keys (the past ones, then those T), R read positions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.model.forest import Segment
+
+
+@dataclass(frozen=True)
+class Pack:
+    segments: Sequence[Segment]
+    past: Sequence[Segment]
+    """Ancestors that were computed earlier. Their keys and values come from outside the pack."""
+    tokens_T: Tensor
+    positions_S: Tensor
+    first_query_S: Tensor
+    end_query_S: Tensor
+    """Query i sees key j when first_query[j] <= i < end_query[j]: the key's own run and its subtree."""
+    reads_R: Tensor
+
+    @property
+    def num_past(self) -> int:
+        return len(self.positions_S) - len(self.tokens_T)
+
+    @property
+    def positions_T(self) -> Tensor:
+        return self.positions_S[self.num_past :]
+
+
+def lay_out(segments: Sequence[Segment]) -> Pack:
+    """`segments` keep their forest's depth-first order; any may be left out, and is then taken as past."""
+    bounds = list(accumulate((len(segment.tokens) for segment in segments), initial=0))
+    first = {segment.key: bounds[index] for index, segment in enumerate(segments)}
+    end = {segment.key: bounds[index + 1] for index, segment in enumerate(segments)}
+
+    past: list[Segment] = []
+    for segment in segments:
+        unseen = []
+        for ancestor in segment.parent.lineage() if segment.parent else ():
+            if ancestor.key in first:
+                break
+            first[ancestor.key] = end[ancestor.key] = first[segment.key]
+            unseen.append(ancestor)
+        past += reversed(unseen)
+
+    keyed = [*past, *segments]
+    for segment in sorted(keyed, key=lambda segment: -segment.depth):
+        if segment.parent:
+            end[segment.parent.key] = max(end[segment.parent.key], end[segment.key])
+
+    lengths = np.array([len(segment.tokens) for segment in keyed])
+    offsets = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    first_query = np.repeat([first[segment.key] for segment in keyed], lengths)
+    first_query[-bounds[-1] :] = np.arange(bounds[-1])
+    reads = [first[segment.key] + read for segment in segments for read in segment.reads]
+    return Pack(
+        segments=segments,
+        past=past,
+        tokens_T=torch.tensor([token for segment in segments for token in segment.tokens]),
+        positions_S=torch.from_numpy(np.repeat([segment.depth for segment in keyed], lengths) + offsets),
+        first_query_S=torch.from_numpy(first_query),
+        end_query_S=torch.from_numpy(np.repeat([end[segment.key] for segment in keyed], lengths)),
+        reads_R=torch.tensor(reads, dtype=torch.long),
+    )

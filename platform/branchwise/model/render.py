@@ -1,0 +1,211 @@
+"""Rendering: a request becomes token paths with marked read positions.
+
+Template 1, with | for the reserved delimiter and ^ after each token that is read:
+
+    state first     Text: STATE |Question: Q |Options: A |^ B |^ Answer:^
+    schema first    Question: Q |Options: A |^ B |^ Text: STATE |Answer:^
+    leaf            Text: STATE |Question: Q |Is the answer: A |Answer:^        (one path an option)
+    noul as a leaf  Text: STATE |Question: Q |Yes if: ... |No if: ... |Answer:^
+
+Checkpoints are trained on these exact tokens. Any change needs a new template version.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+from branchwise.contract.content import as_text
+from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
+from branchwise.errors import TokenLimitError
+from branchwise.model.forest import Forest, Segment, extend
+from branchwise.model.spec import ModelSpec, Readout
+from branchwise.model.tokens import Tokens, TextEncoder
+
+REMEMBERED_QUESTIONS = 512
+
+Option = tuple[str, str]
+"""The name that the prior scores, and the text that the model reads."""
+
+
+class Askable(Protocol):
+    """A request or a labelled record."""
+
+    state: Any
+    questions: Any
+
+
+@dataclass(frozen=True)
+class RenderedQuestion:
+    type: QuestionType
+    readout: Readout
+    paths: Sequence[Segment]
+    """A pointer has one path, read at each option and then at the decision. A leaf path is read once."""
+    num_outcomes: int
+    option_names: tuple[Tokens, ...]
+    """For the pointer's prior."""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    questions: Sequence[RenderedQuestion]
+    usage_tokens: int
+    forest_tokens: int
+
+    @property
+    def paths(self) -> Iterator[Segment]:
+        return (path for question in self.questions for path in question.paths)
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A question's tokens, which depend on no state."""
+
+    stem: Tokens
+    option_reads: Tokens = ()
+    option_names: tuple[Tokens, ...] = ()
+    leaves: tuple[Tokens, ...] = ()
+
+
+def _options(question: Question) -> tuple[Option, ...]:
+    def described(name: str, description: Any) -> Option:
+        spoken = name.replace("_", " ")
+        return spoken, spoken if description is None else f"{spoken}: {as_text(description)}"
+
+    if isinstance(question, Score):
+        return tuple((as_text(level), as_text(level)) for level in question.criteria)
+    if isinstance(question, Choice):
+        return tuple(described(*option) for option in question.criteria.items())
+    sides = question.criteria or NoulCriteria()
+    return described("no", sides.false), described("yes", sides.true)
+
+
+class Renderer:
+    def __init__(self, encoder: TextEncoder, spec: ModelSpec) -> None:
+        self.spec = spec
+        self._encoder = encoder
+        self._start: Tokens = () if spec.template.start_token is None else (spec.template.start_token,)
+        self._delimiter: Tokens = (spec.template.delimiter_token,)
+        self._text_cue = encoder.encode("Text:")
+        self._answer_cue = encoder.encode("Answer:")
+        self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
+        self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
+        self._noul = lru_cache(REMEMBERED_QUESTIONS)(self._noul_branch)
+
+    def render(self, request: Askable) -> Rendered:
+        limits = self.spec.limits
+        state = self._state_parts(request.state)
+        opening = self._start + self._text_cue
+        # A lone text opens its own tree. An array's elements hang under the opening, so prefixes nest.
+        parts = [opening, *state] if isinstance(request.state, list) else [opening + state[0]]
+        state_path = _chain(None, parts, reusable=True)
+
+        questions, forest, usage = [], Forest(), state_path.end
+        for question_id, question in request.questions.items():
+            rendered, own_tokens = self._question(question, state_path, state)
+            questions.append(rendered)
+            usage += own_tokens
+            longest = max(path.end for path in rendered.paths)
+            _limit(longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either.")
+            _limit(usage, limits.request_tokens, "the request", "Spread its questions over several requests.")
+            _limit(
+                forest.add(rendered.paths).num_tokens,
+                limits.forest_tokens,
+                "the request, with its state repeated under each schema-first question,",
+                "Spread those questions over several requests.",
+            )
+        return Rendered(questions, usage, forest.num_tokens)
+
+    def _question(
+        self, question: Question, state_path: Segment, state: list[Tokens]
+    ) -> tuple[RenderedQuestion, int]:
+        readout: Readout = getattr(self.spec.readouts, question.type)
+        instructions = None if question.instructions is None else as_text(question.instructions)
+        closing = self._delimiter + self._answer_cue
+        if readout == "pointer":
+            branch = self._pointer(instructions, _options(question))
+            threshold = self.spec.schema_first_from
+            if threshold is not None and len(branch.option_names) >= threshold:
+                reads = [read + len(self._start) for read in branch.option_reads]
+                menu = extend(None, self._start + branch.stem + self._text_cue, reads, reusable=True)
+                paths = [_decision(_chain(menu, state), closing)]
+            else:
+                reads = [read + len(self._delimiter) for read in branch.option_reads]
+                paths = [_decision(state_path, self._delimiter + branch.stem + self._answer_cue, reads)]
+        elif isinstance(question, Noul):
+            sides = question.criteria or NoulCriteria()
+            yes, no = (None if side is None else as_text(side) for side in (sides.true, sides.false))
+            branch = self._noul(instructions, yes, no)
+            paths = [_decision(state_path, self._delimiter + branch.stem + self._answer_cue)]
+        else:
+            branch = self._leaves(instructions, _options(question))
+            stem = extend(state_path, self._delimiter + branch.stem)
+            paths = [_decision(stem, leaf + closing) for leaf in branch.leaves]
+        endings = (
+            sum(len(leaf) + len(closing) for leaf in branch.leaves) + 1 if branch.leaves else len(closing)
+        )
+        rendered = RenderedQuestion(
+            question.type, readout, paths, len(question.outcomes), branch.option_names
+        )
+        return rendered, len(branch.stem) + endings
+
+    def _state_parts(self, state: Any) -> list[Tokens]:
+        limit = self.spec.limits.path_tokens
+        if not isinstance(state, list):
+            return self._encode_within([as_text(state)], limit, "the state")
+        _limit(len(state), limit, "the state", "Shorten it.")
+        elements = self._encode_within(map(as_text, state), limit, "the state")
+        return [self._delimiter + element for element in elements]
+
+    def _encode_within(self, texts: Iterable[str], limit: int, what: str) -> list[Tokens]:
+        """Stops at the limit, so that an enormous input is refused without being tokenised."""
+        encoded, total = [], 0
+        for text in texts:
+            _limit(total + self._encoder.fewest_tokens(text), limit, what, "Shorten it.")
+            encoded.append(self._encoder.encode(f" {text}"))
+            total += len(encoded[-1])
+        _limit(total, limit, what, "Shorten it.")
+        return encoded
+
+    def _field(self, cue: str, text: str | None) -> Tokens:
+        if text is None:
+            return ()
+        (tokens,) = self._encode_within([text], self.spec.limits.path_tokens, "a question")
+        return self._encoder.encode(cue) + tokens + self._delimiter
+
+    def _pointer_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
+        limit = self.spec.limits.path_tokens
+        stem, reads = [*self._field("Question:", instructions), *self._encoder.encode("Options:")], []
+        for option in self._encode_within((text for _, text in options), limit, "a question"):
+            stem += option + self._delimiter
+            reads.append(len(stem) - 1)
+        names = self._encode_within((name for name, _ in options), limit, "a question")
+        return _Branch(tuple(stem), tuple(reads), tuple(names))
+
+    def _leaf_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
+        limit = self.spec.limits.request_tokens
+        stem = self._field("Question:", instructions) + self._encoder.encode("Is the answer:")
+        return _Branch(
+            stem, leaves=tuple(self._encode_within((text for _, text in options), limit, "a question"))
+        )
+
+    def _noul_branch(self, instructions: str | None, yes: str | None, no: str | None) -> _Branch:
+        return _Branch(
+            self._field("Question:", instructions) + self._field("Yes if:", yes) + self._field("No if:", no)
+        )
+
+
+def _chain(root: Segment | None, parts: Iterable[Tokens], reusable: bool = False) -> Segment:
+    for part in parts:
+        root = extend(root, part, reusable=reusable)
+    assert root is not None
+    return root
+
+
+def _decision(parent: Segment, tokens: Tokens, earlier_reads: Sequence[int] = ()) -> Segment:
+    return extend(parent, tokens, [*earlier_reads, len(tokens) - 1])
+
+
+def _limit(tokens: int, limit: int, what: str, mend: str) -> None:
+    if tokens > limit:
+        raise TokenLimitError(f"{what} has at least {tokens:,} tokens, and the limit is {limit:,}. {mend}")

@@ -1,0 +1,149 @@
+"""Connecting to Ray: the cluster at RAY_ADDRESS, or an embedded one that stays on loopback."""
+
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from branchwise.errors import BranchwiseError
+from branchwise.home import home
+
+# Logical CPUs beyond the real ones, so that workers and replicas never starve Ray Data's tasks.
+SPARE_CPUS = 2
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
+_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Ray reports even that statistics are off. Nothing listens on the discard port.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
+}
+
+
+def is_embedded() -> bool:
+    return not os.environ.get("RAY_ADDRESS")
+
+
+def num_cores() -> int:
+    """The cores that really compute, across the cluster."""
+    import ray
+
+    return int(ray.cluster_resources().get("CPU", 0)) - (SPARE_CPUS if is_embedded() else 0)
+
+
+def num_gpus() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Ray is up inside the block. An embedded one is gone afterwards, however the block ends."""
+    os.environ.update(_QUIET | (_LOOPBACK if is_embedded() else {}))
+    import ray
+
+    if ray.is_initialized():
+        yield
+    elif is_embedded():
+        with _embedded():
+            yield
+    else:
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise BranchwiseError(
+                f"Cannot connect to RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error} "
+                "Unset it to use an embedded Ray."
+            ) from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _embedded() -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+    from ray._private.utils import get_num_cpus
+
+    # Ray reads this from the environment on import, which may already have happened.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    real_home, earlier = str(Path.home()), set(psutil.Process().children(recursive=True))
+    os.environ["BRANCHWISE_HOME"] = str(home())
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as ray_home:
+        # Without this file in HOME, Ray's head asks three cloud metadata addresses where it is running.
+        (Path(ray_home) / "ray_bootstrap_config.yaml").write_text("{}\n")
+        token = Path(ray_home) / "auth_token"
+        token.write_text(os.urandom(32).hex())
+        try:
+            with _environment(RAY_AUTH_TOKEN_PATH=str(token)):
+                with _environment(HOME=ray_home):
+                    ray.init(
+                        address="local",
+                        num_cpus=get_num_cpus() + SPARE_CPUS,
+                        include_dashboard=False,
+                        logging_level=logging.ERROR,
+                        log_to_driver=False,
+                        runtime_env={"env_vars": {"HOME": real_home}},
+                    )
+                yield
+        finally:
+            _stop(earlier)
+
+
+def _stop(earlier: set[psutil.Process]) -> None:
+    import ray
+
+    # Listed first: once their parents are gone, busy workers can no longer be traced to us.
+    started = list(set(psutil.Process().children(recursive=True)) - earlier)
+    try:
+        ray.shutdown()
+    finally:
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def own_error(error: BaseException) -> BranchwiseError | None:
+    """The Branchwise error that Ray wrapped on its way from a worker, if there is one."""
+    from ray.exceptions import RayTaskError
+
+    pending, seen = [error], set()
+    while pending:
+        current = pending.pop()
+        if not isinstance(current, BaseException) or id(current) in seen:
+            continue
+        seen.add(id(current))
+        if isinstance(current, BranchwiseError) and not isinstance(current, RayTaskError):
+            return current
+        pending += [getattr(current, "cause", None), current.__cause__]  # type: ignore[list-item]
+        pending += getattr(current, "worker_failures", {}).values()
+    return None

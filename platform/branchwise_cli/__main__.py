@@ -1,0 +1,3 @@
+from branchwise_cli.main import main
+
+main()

@@ -1,0 +1,11 @@
+import click
+
+
+@click.command()
+def demo():
+    pass
+
+
+@click.command()
+def serve():
+    pass

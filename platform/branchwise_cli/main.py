@@ -1,0 +1,75 @@
+"""The entry point: the command tree, and how errors and interruptions end."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from types import FrameType
+
+import click
+
+from branchwise import runtime
+from branchwise.errors import BranchwiseError, InputError
+from branchwise_cli import endpoint, inference, models, recipes
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="branchwise")
+def branchwise() -> None:
+    """Train, calibrate, register and serve decision models.
+
+    MODEL is a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+    DATA is a file or folder of labelled records.
+    """
+
+
+for command in (
+    endpoint.demo,
+    endpoint.serve,
+    recipes.run,
+    recipes.ingest,
+    recipes.train,
+    inference.calibrate,
+    inference.evaluate,
+    inference.decide,
+    models.models,
+):
+    branchwise.add_command(command)
+
+
+def _set_up_logging() -> None:
+    for package in ("branchwise", "branchwise_cli", "branchwise_pipelines", "branchwise_serve"):
+        logger = logging.getLogger(package)
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    _set_up_logging()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        branchwise(standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        sys.exit(130)
+    except Exception as error:
+        cause = (runtime.own_error(error) if "ray" in sys.modules else None) or error
+        if not isinstance(cause, BranchwiseError | OSError):
+            raise
+        click.echo(f"Error: {cause}", err=True)
+        sys.exit(2 if isinstance(cause, InputError) else 1)

@@ -1,0 +1,46 @@
+"""Printing results, as JSON or for a person."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+_METRICS = ("questions", "accuracy", "majority", "nll", "brier", "ece")
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(document, indent=2, ensure_ascii=False))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:.4f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def print_table(rows: Sequence[Sequence[Any]]) -> None:
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def report(result: Mapping[str, Any], as_json: bool) -> None:
+    """The plain fields, then a table of metrics where the result has them."""
+    if as_json:
+        return print_json(result)
+    fields = []
+    for key, value in result.items():
+        if key not in (*_METRICS, "bins", "tasks", "types"):
+            fields += value.items() if isinstance(value, dict) else [(key, value)]
+    print_table(fields)
+    if "tasks" in result:
+        groups = [("all", result)]
+        for kind in ("tasks", "types"):
+            groups += result[kind].items() if len(result[kind]) > 1 else ()
+        click.echo()
+        print_table([("", *_METRICS), *((name, *(group[key] for key in _METRICS)) for name, group in groups)])
+    return None
