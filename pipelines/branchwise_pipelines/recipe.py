@@ -17,7 +17,7 @@ from branchwise.contract.content import Content, describe
 from branchwise.contract.requests import Choice, Noul, QuestionId, QuestionType, Score
 from branchwise.datasets import SPLITS, Split
 from branchwise.errors import require_format, suggest
-from branchwise.model.spec import Readout, Readouts
+from branchwise.model.spec import DEFAULT_PACK_TOKENS, Readout, Readouts
 
 FORMAT_VERSION = 1
 SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,7 +82,7 @@ class QuestionMapping(Section):
 
 
 class Source(Section):
-    files: dict[Split, str]
+    files: dict[Split, str] = Field(min_length=1)
     """Under `data_root`. One bare path means `train`, from which the other splits are then drawn."""
     task: Name | None = None
     state: str | None = None
@@ -158,7 +158,7 @@ class Train(Stage):
     stages: list[Stage] = Field(default=[Stage()], min_length=1)
     workers: Count | None = None
     zero: Annotated[int, Field(ge=0, le=3)] = 2
-    pack_tokens: Count = 2048
+    pack_tokens: Count = DEFAULT_PACK_TOKENS
     lora_rank: Count = 16
     lora_alpha: Positive = 32.0
     weight_decay: Annotated[float, Field(ge=0)] = 0.01

@@ -70,13 +70,13 @@ def evaluate(model: str, data: Path) -> dict[str, Any]:
 
 
 def calibrate(model: str, data: Path) -> dict[str, Any]:
-    """A folder is updated in place, a registered version gets a successor, and a backbone a new folder."""
+    """A folder is updated in place. A registered version gets a successor, a backbone a new folder."""
     records, found = load_records(data, "calibration"), locate(model)
     seen = checkpoint.trained_states(found.folder) if found.folder else set()
     if repeats := [place for place, record in records if record.state_hash() in seen]:
         raise InputError(
-            f"The model trained on {len(repeats):,} of these {len(records):,} states (first: {repeats[0]}), so "
-            "a temperature fitted on them would be overconfident. Calibrate on held-out records."
+            f"The model trained on {len(repeats):,} of these {len(records):,} states (first: {repeats[0]}), "
+            "so a temperature fitted on them would be overconfident. Calibrate on held-out records."
         )
     predictions = predict(Engine(found.load()), records)
     calibration = fit(predictions)

@@ -45,7 +45,7 @@ def located(place: str) -> Iterator[None]:
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8-sig") -> Iterator[TextIO]:
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with path.open(encoding=encoding) as file:
             yield file
     except UnicodeError:
         raise InputError(

@@ -5,7 +5,6 @@ Shapes: Q questions, K the most outcomes, G noise draws. Logits are -inf past a 
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 LOG_FLOOR = -9.21  # log(1e-4): one wild draw must not drown the rest of its group

@@ -167,7 +167,7 @@ class Registry:
         version = self.resolve(uri)
         if not re.fullmatch(r"[\w-]+", alias) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
             raise InputError(
-                f"{alias!r} cannot be an alias. Use letters, digits, - and _; MLflow reserves latest and v1, v2..."
+                f"{alias!r} cannot be an alias. Use letters, digits, - and _, but not latest or v1, v2..."
             )
         with _reported():
             self._client.set_registered_model_alias(version.name, alias, str(version.version))

@@ -32,7 +32,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     """The plain fields, then a table of metrics where the result has them."""
     if as_json:
         return print_json(result)
-    fields = []
+    fields: list[tuple[str, Any]] = []
     for key, value in result.items():
         if key not in (*_METRICS, "bins", "tasks", "types"):
             fields += value.items() if isinstance(value, dict) else [(key, value)]

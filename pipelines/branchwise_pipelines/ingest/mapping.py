@@ -67,7 +67,8 @@ def parse_label(value: Any, question: Question, column: str) -> str | int | bool
         # Where levels are named by numbers, another number is a mistake and not a position.
         if number in question.outcomes and not any(name.isdigit() for name in names):
             return int(number)
-        mend = f"A score's label is a level as written in `criteria`, or its position from 0 to {len(question.criteria) - 1}."
+        last = len(question.criteria) - 1
+        mend = f"A score's label is a level as written in `criteria`, or its position from 0 to {last}."
     raise InputError(f"column {column!r} holds {text[:80]!r}, which is not an answer to its question. {mend}")
 
 

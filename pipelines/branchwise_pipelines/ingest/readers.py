@@ -93,7 +93,7 @@ def _table_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[
             for cells in reader:
                 if any(cell.strip() for cell in cells) and list(map(fold, cells)) != list(map(fold, header)):
                     _check_shape(cells, len(header), max(indices.values()), separator, source)
-                    yield line, {name: cells[i].replace("\r\n", "\n").strip() for name, i in indices.items()}
+                    yield line, {name: cells[i].strip() for name, i in indices.items()}
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
             raise InputError(

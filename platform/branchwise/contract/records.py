@@ -85,7 +85,7 @@ class Record(StateDocument):
         return self.model_dump_json(exclude_defaults=True)
 
     def state_hash(self) -> int:
-        """Equal for states that differ only in letter case or spacing. Checkpoints store it: never change it."""
+        """Blind to letter case and spacing. Checkpoints store it, so it must never change."""
         return stable_hash(" ".join(as_text(self.state).casefold().split()))
 
     def split_hash(self) -> int:

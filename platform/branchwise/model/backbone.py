@@ -45,7 +45,7 @@ def check_supported(config: Any, name: str) -> None:
     layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer_rope = [rope, *(value for value in rope.values() if isinstance(value, dict))]
-    rope_types = {parameters.get("rope_type") for parameters in per_layer_rope} & {"dynamic", "longrope"}
+    rope_types = {str(parameters.get("rope_type")) for parameters in per_layer_rope} & {"dynamic", "longrope"}
     if layer_types:
         reason = f"its {min(layer_types)} layers would carry one question into the next"
     elif rope_types:

@@ -9,8 +9,7 @@ from torch import Tensor
 from branchwise.model.batching import fill_packs
 from branchwise.model.network import DecisionModel
 from branchwise.model.render import Rendered
-
-DEFAULT_PACK_TOKENS = 2048
+from branchwise.model.spec import DEFAULT_PACK_TOKENS
 
 
 class Engine:

@@ -94,9 +94,9 @@ class Head(nn.Module):
     def __init__(self, output_embeddings: nn.Parameter, encoder: TextEncoder) -> None:
         super().__init__()
         # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
-        self.vocabulary = nn.Embedding(*output_embeddings.shape, device="meta")
+        vocabulary_size, width = output_embeddings.shape
+        self.vocabulary = nn.Embedding(vocabulary_size, width, device="meta")
         self.vocabulary.weight = output_embeddings.requires_grad_(False)
-        width = output_embeddings.shape[1]
         self.query = nn.Linear(width, POINTER_WIDTH, bias=False)
         self.key = nn.Linear(width, POINTER_WIDTH, bias=False)
         self.leaf = nn.Linear(width, 1)

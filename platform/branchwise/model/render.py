@@ -20,7 +20,7 @@ from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Q
 from branchwise.errors import TokenLimitError
 from branchwise.model.forest import Forest, Segment, extend
 from branchwise.model.spec import ModelSpec, Readout
-from branchwise.model.tokens import Tokens, TextEncoder
+from branchwise.model.tokens import TextEncoder, Tokens
 
 REMEMBERED_QUESTIONS = 512
 

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict
 
 Readout = Literal["pointer", "leaf"]
 
+DEFAULT_PACK_TOKENS = 2048
+
 
 class Readouts(BaseModel):
     model_config = ConfigDict(extra="forbid")

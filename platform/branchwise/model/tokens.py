@@ -40,7 +40,7 @@ class TextEncoder:
 
 
 def choose_template(tokenizer: Any, encoder: TextEncoder, vocab_size: int) -> Template:
-    """Picks as the delimiter a special token that text cannot spell, one with no job of its own if possible."""
+    """The delimiter is a special token that text cannot spell, if possible one with no other job."""
     in_use = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
     chat_template = str(tokenizer.chat_template or "")
     spellings = {

@@ -1,0 +1,229 @@
+# Synthetic sentences, written by a language model. A ticket takes one for each question.
+team:
+  billing:
+    - You billed my card twice this month.
+    - My invoice shows an amount I never agreed to.
+    - The refund has not reached my bank.
+    - There is an extra fee on my statement.
+    - My payment was declined but the money left.
+    - I need a receipt with our VAT number.
+    - The discount was not taken off my bill.
+    - I cancelled and you still charged me.
+    - The subscription price went up without notice.
+    - Please move us from monthly to yearly payments.
+    - I paid in dollars but was charged in euros.
+    - The tax on the last invoice is wrong.
+    - My coupon did not reduce the total.
+    - You took money for a plan I do not have.
+    - I want my deposit paid back.
+    - A late fee appeared although I paid on time.
+    - The direct debit went out two times.
+    - Why does my trial cost 19 dollars?
+    - I was overcharged for the second seat.
+    - I need to change the credit card you bill.
+    - The credit note is missing from my balance.
+    - Our finance team cannot match your charge.
+    - I got a payment reminder for a settled bill.
+    - Only half of my refund came through.
+  shipping:
+    - My parcel has not arrived.
+    - The courier left my box at the wrong house.
+    - The tracking number shows no movement.
+    - My package came crushed and wet.
+    - The delivery was meant for Monday and never came.
+    - I need to change the delivery address.
+    - My order is stuck at customs.
+    - Only one of the two boxes was delivered.
+    - The driver marked it delivered but nothing is here.
+    - My order still has not left your warehouse.
+    - The shipment went back to the sender.
+    - I missed the postman and have no pickup slip.
+    - You sent me somebody else's parcel.
+    - The carrier seems to have lost my goods.
+    - Express shipping has taken nine days.
+    - The pallet was dropped at the wrong depot.
+    - Can you ship this to Norway instead?
+    - The box was open when it reached me.
+    - Nobody can tell me where my package is.
+    - The pickup locker with my order will not open.
+    - The van never turned up with my sofa.
+    - My replacement has not been dispatched.
+    - The delivery date keeps slipping.
+    - The shipping label has the wrong postcode.
+  account:
+    - I forgot my password.
+    - My profile is locked after too many sign-in attempts.
+    - I need to change the email on my account.
+    - The login code never reaches me.
+    - Somebody else has signed in as me.
+    - Please delete my account and personal data.
+    - I want to pick a different username.
+    - The password reset link has expired.
+    - I lost my two-factor device and cannot log in.
+    - I have two profiles and want them merged.
+    - My account was suspended without a reason.
+    - My surname is misspelled in my profile.
+    - A colleague needs admin rights on our account.
+    - It says my login details are not recognised.
+    - I cannot verify my identity to sign in.
+    - Please remove a former employee from our users.
+    - I no longer know my security answers.
+    - I want to transfer ownership to another user.
+    - I think my password was stolen.
+    - My membership was deactivated by mistake.
+    - I cannot register because my name is taken.
+    - I am locked out of my account.
+    - Please close my profile for good.
+    - The activation link for my new login is invalid.
+  technical:
+    - The app crashes when I open it.
+    - Your website shows a server error on every page.
+    - The export button does nothing.
+    - The screen freezes after the latest update.
+    - Your API keeps timing out.
+    - Files fail to upload with error 500.
+    - The software will not install on my laptop.
+    - The dashboard takes minutes to load.
+    - There is a bug that garbles my reports.
+    - Syncing between my devices has stopped.
+    - The search feature returns a blank page.
+    - Videos stutter and then the player dies.
+    - The plugin breaks in the new browser version.
+    - The program hangs whenever I hit save.
+    - Charts are not rendering on my tablet.
+    - Our webhook integration throws exceptions.
+    - The firmware upgrade bricked my router.
+    - The editor eats all my memory.
+    - I get an error message when the app starts.
+    - The database connection drops at random.
+    - The mobile app is glitching badly.
+    - Notifications stopped working in version 4.
+    - The page reloads in an endless loop.
+    - The printer driver is not detected.
+urgency:
+  no hurry:
+    - No rush at all.
+    - There is no hurry on this one.
+    - Whenever you get a chance is fine.
+    - It can easily wait.
+    - This is low priority.
+    - Take your time.
+    - It is not urgent, just so you know.
+    - I have no deadline for this.
+    - Look at it whenever it suits you.
+    - Next month would be fine too.
+    - It is only a minor thing, no pressure.
+    - I am happy to wait as long as it takes.
+    - Nothing depends on it, so relax.
+    - Any time is fine by me.
+    - Put it at the bottom of your list.
+    - I am in no rush whatsoever.
+    - Someday would be nice.
+    - It hardly bothers me.
+    - I do not mind waiting a long while.
+    - This is not time sensitive.
+    - Deal with it at your leisure.
+    - Do it when things are quiet.
+    - Feel free to take all the time you need.
+    - It is no big deal.
+  within days:
+    - Please sort it out this week.
+    - I would like it fixed by Thursday.
+    - I need it done in the next few days.
+    - Two or three days would be acceptable.
+    - Could you fix it before Friday?
+    - I can manage for a couple of days.
+    - Please resolve it before the week is over.
+    - It should be handled by the weekend.
+    - I hope for a fix within four days.
+    - Early next week is my limit.
+    - Some time before Wednesday, please.
+    - I expect progress in three working days.
+    - I have a workaround until Tuesday.
+    - I can hold on for a few more days.
+    - Please aim for the end of the week.
+    - It needs doing by midweek.
+    - The day after tomorrow would work.
+    - Within five days, please.
+    - My deadline is this coming Friday.
+    - I need an outcome by Monday.
+    - Later this week is good enough.
+    - Try to finish in 72 hours.
+    - A fix in a day or two would be good.
+    - Let us close this by Saturday.
+  immediately:
+    - This is an emergency!
+    - I need this fixed right now.
+    - Please act immediately.
+    - It is extremely urgent!
+    - We are losing money every minute.
+    - Fix it as soon as possible!
+    - This is critical and needs action at once.
+    - I cannot wait another hour.
+    - Urgent, please help straight away!
+    - Drop everything, this is top priority.
+    - It must be solved this instant.
+    - Our whole business is at a standstill!
+    - I need help ASAP.
+    - Hurry, every second counts!
+    - I have ten minutes left to solve this.
+    - Please treat this as an emergency.
+    - Escalate this now!
+    - It has to be done within the hour.
+    - We are desperate for an immediate fix.
+    - There is no time to lose!
+    - Sort it out right away!
+    - This is a crisis for us.
+    - I need someone on it this minute.
+    - Do it now, without any delay.
+call:
+  "yes":
+    - Please call me.
+    - Could someone phone me about it?
+    - Give me a ring on my mobile.
+    - I would like a call back.
+    - I want to talk to someone by phone.
+    - Ring me on my office line.
+    - Call my cell when you know more.
+    - Can we discuss it on a call?
+    - Please telephone me at home.
+    - I would rather speak than write, so dial my number.
+    - Have an agent call me.
+    - A phone call would be best.
+    - Do not email, just call.
+    - Reach me by phone, please.
+    - I am expecting your call.
+    - Let us talk this through on the phone.
+    - My landline is the best way to reach me.
+    - Please arrange a callback.
+    - I would appreciate a quick call.
+    - Get a manager to ring me.
+    - Phone me on the number in my file.
+    - I need to hear from a person by voice.
+    - Kindly call my assistant and me.
+    - Skip the messages and phone me.
+  "no":
+    - Please reply by email.
+    - An email answer is enough.
+    - Do not call me.
+    - Just write back here.
+    - I prefer a written reply.
+    - No phone calls, please.
+    - Send me a message when it is done.
+    - Answer in this ticket.
+    - Keep me posted by mail.
+    - There is no need to ring me.
+    - A short note in my inbox will do.
+    - Thanks for your help.
+    - I cannot take calls at work.
+    - Please put your answer in writing.
+    - Use the chat to reach me.
+    - I only want to be contacted by email.
+    - I attached a screenshot.
+    - Text is better than a call for me.
+    - Drop me a line by email.
+    - You need not contact me.
+    - I will check this thread for updates.
+    - Email me the result.
+    - A written update is all I need.
+    - I have been a customer for years.

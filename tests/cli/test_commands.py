@@ -1,0 +1,78 @@
+import json
+import os
+import shutil
+
+import pytest
+from commands import branchwise
+
+from toy_task import QUESTIONS, write_toy_recipe
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), (["serve", "--help"], 0), (["run", "recipe.yaml", "train.stpes=1"], 2)],
+)
+def test_help_and_a_bad_recipe_import_nothing_heavy(tmp_path, backbone, arguments, status):
+    write_toy_recipe(tmp_path, backbone)
+    done = branchwise(
+        *arguments, status=status, cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "ray", "mlflow", "transformers"}
+
+
+def test_show_prints_records_and_nothing_else(tmp_path, backbone):
+    done = branchwise("ingest", write_toy_recipe(tmp_path, backbone), "--show", 3)
+    assert [list(json.loads(line)["questions"]) for line in done.stdout.splitlines()] == [list(QUESTIONS)] * 3
+
+
+def test_a_workers_error_reaches_the_terminal_as_one_line(tmp_path, backbone):
+    recipe = write_toy_recipe(tmp_path, backbone, rows=3)
+    with (tmp_path / "boxes.csv").open("a") as file:
+        file.write("a box,purple,small,true\n")
+    done = branchwise("ingest", recipe, status=2)
+    assert done.stdout == ""
+    progress, error = done.stderr.splitlines()
+    assert progress == "Ingesting boxes.csv"
+    assert error.startswith(f"Error: {tmp_path / 'boxes.csv'}, line 5: column 'colour' holds 'purple'")
+
+
+def test_the_registry_commands(trained):
+    branchwise("models", "promote", trained["model"], "--alias", "reviewed")
+    shown = json.loads(branchwise("models", "show", "models:/boxes@reviewed", "--json").stdout)
+    assert (shown["model"], shown["metrics"]["test.accuracy"]) == (trained["model"], trained["accuracy"])
+    (row,) = [line for line in branchwise("models", "list").stdout.splitlines() if "reviewed" in line]
+    assert row.startswith(trained["model"])
+
+
+def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
+    folder = shutil.copytree(trained["checkpoint"], tmp_path / "checkpoint")
+    record = {"state": "a small red square", "questions": {"round": QUESTIONS["round"] | {"label": True}}}
+    (wrong := tmp_path / "wrong.jsonl").write_text(json.dumps(record | {"state": "is small red square"}))
+    calibrated = json.loads(branchwise("calibrate", folder, wrong, "--json").stdout)
+    assert calibrated["temperature"] > trained["temperature"]
+
+    evaluated = json.loads(
+        branchwise("evaluate", folder, trained["dataset"], "--json", "--report", tmp_path).stdout
+    )
+    assert evaluated["temperature"] == calibrated["temperature"]
+    assert evaluated["tasks"]["boxes"]["accuracy"] == trained["accuracy"]
+    assert json.loads((tmp_path / "metrics.json").read_text()) == evaluated
+
+    answer = json.loads(branchwise("decide", folder, "-", input=json.dumps(record)).stdout)
+    assert answer["answers"]["round"]["noul"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "missing.yaml"], "Cannot read missing.yaml"),
+        (["decide", "nowhere", "request.json"], "request.json: questions: Field required"),
+        (["serve", "nowhere", "--port", "0"], "is not a checkpoint"),
+        (["evaluate", "nowhere", "request.json"], "request.json, line 1: questions"),
+    ],
+)
+def test_bad_input_is_one_clear_error(tmp_path, arguments, message):
+    (tmp_path / "request.json").write_text('{"state": "a"}')
+    assert message in branchwise(*arguments, status=2, cwd=tmp_path).stderr

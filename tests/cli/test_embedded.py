@@ -1,0 +1,87 @@
+"""With nothing configured, a command stays on loopback, keeps quiet and leaves no process behind."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import psutil
+from commands import COMMAND
+
+from toy_task import write_toy_recipe
+
+
+class Watched:
+    """Finds the command's processes, orphans too, by a mark in their environment."""
+
+    def __init__(self, folder, arguments):
+        self.mark, self.addresses, self.names = uuid.uuid4().hex, set(), set()
+        self.stdout, self.stderr = folder / "stdout", folder / "stderr"
+        # Without SPT_NOENV, Ray's process titles overwrite the environment that the kernel shows.
+        env = os.environ | {"TEST_MARK": self.mark, "SPT_NOENV": "1", "BRANCHWISE_HOME": str(folder / "home")}
+        with self.stdout.open("w") as out, self.stderr.open("w") as err:
+            self.process = subprocess.Popen(
+                [*COMMAND, *map(str, arguments)], stdout=out, stderr=err, env=env, start_new_session=True
+            )
+
+    def processes(self):
+        found = psutil.process_iter(["environ"])
+        return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self.mark]
+
+    def watch_until(self, text):
+        deadline = time.monotonic() + 600
+        while text not in self.stderr.read_text():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.stderr.read_text()
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    self.names.add(process.name())
+                    for connection in process.net_connections("tcp"):
+                        if connection.status != psutil.CONN_CLOSE:
+                            self.addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            time.sleep(1)
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(120)
+
+
+@contextmanager
+def watched(folder, *arguments):
+    command = Watched(folder, arguments)
+    try:
+        yield command
+        assert command.processes() == []
+        assert {"raylet", "gcs_server"} <= command.names
+        assert command.addresses
+        for address in command.addresses:
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+        for noise in ("Traceback", "WARNING", "INFO", "pid="):
+            assert noise not in command.stderr.read_text() + command.stdout.read_text()
+    finally:
+        for process in command.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def test_the_demo_ends_serving_and_its_curl_line_works(tmp_path, backbone):
+    with watched(tmp_path, "demo", "--port", 0, f"backbone={backbone}", "train.steps=4") as demo:
+        demo.watch_until("Serving at")
+        (curl,) = [line for line in demo.stdout.read_text().splitlines() if line.startswith("curl ")]
+        answers = json.loads(subprocess.check_output(curl, shell=True))["answers"]
+        assert [answer["type"] for answer in answers.values()] == ["choice", "score", "noul"]
+        assert demo.press_ctrl_c() == 0
+    for shown in ("synthetic", "step 4/4", "loss", "tokens/s", "left"):
+        assert shown in demo.stderr.read_text()
+
+
+def test_ctrl_c_in_training(tmp_path, backbone):
+    with watched(
+        tmp_path, "train", write_toy_recipe(tmp_path, backbone), "train.stages.0.steps=100000"
+    ) as train:
+        train.watch_until("tokens/s")
+        assert train.press_ctrl_c() == 130
+    assert train.stderr.read_text().endswith("Interrupted.\n")

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+from tiny import save_backbone
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """No test touches the user's own registry or cluster."""
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+        os.environ.pop(name, None)
+    folder = tmp_path_factory.mktemp("home")
+    os.environ.update(
+        BRANCHWISE_HOME=str(folder), MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def backbone_of(tmp_path_factory):
+    made = {}
+
+    def backbone(family):
+        if family not in made:
+            made[family] = save_backbone(tmp_path_factory.mktemp(family), family)
+        return made[family]
+
+    return backbone
+
+
+@pytest.fixture(scope="session")
+def backbone(backbone_of):
+    return backbone_of("llama")
+
+
+@pytest.fixture(scope="session")
+def cluster(home):
+    """One embedded Ray for every test that needs one."""
+    from branchwise import runtime
+
+    with runtime.connected():
+        yield
+
+
+@pytest.fixture(scope="session")
+def trained(cluster, backbone, tmp_path_factory):
+    """The result of a whole run, on two DeepSpeed workers, of a task that a tiny backbone can learn."""
+    from branchwise_pipelines.recipe_file import load_recipe
+    from branchwise_pipelines.run import run_recipe
+    from toy_task import write_toy_recipe
+
+    return run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone)))

@@ -1,0 +1,83 @@
+"""Training is a pure function of the data, the seed and the step."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from branchwise.contract.records import Record
+from branchwise.model.forest import Forest
+from branchwise_pipelines.recipe import Train
+from branchwise_pipelines.train.batches import deal, make_examples
+from branchwise_pipelines.train.loss import pack_loss
+from branchwise_pipelines.train.schedule import stage_lengths, steps
+from tiny import WORDS, questions_of, random_model, text
+
+
+def records(count):
+    rng, made = random.Random(0), []
+    for _ in range(count):
+        questions = {"menu": {"type": "choice", "criteria": dict.fromkeys(WORDS), "label": rng.choice(WORDS)}}
+        if rng.random() < 0.5:
+            questions["size"] = {"type": "score", "criteria": ["small", "medium", "large"], "label": 2}
+        made.append(Record.model_validate({"state": text(rng, 12), "questions": questions}))
+    return made
+
+
+def first_step(size, **settings):
+    return next(steps(Train(batch_size=size, **settings), size, seed=0))
+
+
+def test_each_epoch_holds_every_row_once_in_a_new_order():
+    rows = [row for step in steps(Train(batch_size=4, epochs=2), 10, seed=0) for row in step.rows]
+    assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
+    assert rows[:10] != rows[10:]
+
+
+@pytest.mark.parametrize(
+    ("cap", "lengths"), [(None, [90, 10]), (500, [90, 10]), (20, [18, 2]), (2, [1, 1]), (1, [1, 0])]
+)
+def test_the_cap_shrinks_every_stage(cap, lengths):
+    train = Train(steps=cap, batch_size=10, stages=[{"epochs": 9}, {"objective": "rlcd", "steps": 10}])
+    assert stage_lengths(train, 100) == lengths
+    assert len(list(steps(train, 100, seed=0))) == sum(lengths)
+
+
+def test_the_rate_warms_up_and_decays_and_the_noise_falls():
+    plan = list(steps(Train(lr=1.0, warmup=0.2, stages=[{"steps": 5}]), 100, seed=0))
+    assert [step.lr for step in plan] == pytest.approx([0.5, 1.0, 0.75, 0.5, 0.25])
+    assert [step.sigma for step in plan] == pytest.approx([0.4, 0.325, 0.25, 0.175, 0.1])
+
+
+def test_a_shuffled_menu_stays_shared_and_labels_follow_their_options(backbone):
+    examples = make_examples(records(8), first_step(8), random_model(backbone).renderer, seed=0)
+    (order,) = {tuple(example.record.questions["menu"].criteria) for example in examples}
+    assert list(order) != WORDS
+    for example, original in zip(examples, records(8), strict=True):
+        assert order[example.record.questions["menu"].gold()] == original.questions["menu"].label
+        if size := example.record.questions.get("size"):
+            assert size.criteria == ["small", "medium", "large"]
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 30])
+def test_dealing_loses_no_record_and_keeps_the_budget(backbone, workers):
+    examples = make_examples(records(24), first_step(24), random_model(backbone).renderer, seed=0)
+    packs = [pack for share in deal(examples, workers, pack_tokens=150) for pack in share]
+    assert Counter(example.row for pack in packs for example in pack) == Counter(range(24))
+    assert max(Forest(path for e in pack for path in e.rendered.paths).num_tokens for pack in packs) <= 150
+
+
+@pytest.mark.parametrize("objective", ["cross_entropy", "rlcd"])
+def test_the_gradient_does_not_depend_on_the_packing(backbone, objective):
+    model, step = random_model(backbone), first_step(12, objective=objective)
+    examples = make_examples(records(12), step, model.renderer, seed=0)
+
+    def gradient(workers, pack_tokens):
+        model.zero_grad()
+        for pack in (pack for share in deal(examples, workers, pack_tokens) for pack in share):
+            logits = model(questions_of(example.rendered for example in pack))
+            (pack_loss(logits, pack, step, seed=0, reward_scale=0.5)[0] / 12).backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+    torch.testing.assert_close(gradient(3, 100), gradient(1, 10_000), atol=1e-4, rtol=1e-4)

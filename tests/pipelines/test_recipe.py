@@ -1,0 +1,131 @@
+from pathlib import Path
+
+import pytest
+
+from branchwise import InputError
+from branchwise_pipelines import demo
+from branchwise_pipelines.demo.tickets import TICKETS, phrasings
+from branchwise_pipelines.ingest.records import file_records, source_files
+from branchwise_pipelines.recipe_file import load_recipe
+
+ROOT = Path(__file__).parents[2]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+RECIPE = """
+name: tickets
+sources:
+  - files: data.csv
+    state: text
+    questions:
+      q: {type: Choice, label: answer, criteria: [yes, no, 01, 1.10, None, 2024-01-01]}
+train:
+  lr: 1e-3
+  steps: 50
+  stages: [{epochs: 2}, {objective: rlcd, lr: 1e-5, steps: 7}]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=RECIPE):
+        (tmp_path / "data.csv").touch()
+        (tmp_path / "recipe.yaml").write_text(text, encoding="utf-8")
+        return load_recipe(tmp_path / "recipe.yaml", overrides)
+
+    return load
+
+
+def test_option_names_stay_as_typed(load):
+    assert list(load().sources[0].questions["q"].criteria) == [
+        "yes",
+        "no",
+        "01",
+        "1.10",
+        "None",
+        "2024-01-01",
+    ]
+
+
+def test_stages_inherit_everything_but_the_cap(load):
+    first, second = load("train.batch_size=4", "train.stages.1.sigma_end=0.2").train.stages
+    assert (first.lr, first.batch_size, first.steps, first.epochs) == (1e-3, 4, None, 2)
+    assert (second.lr, second.batch_size, second.steps, second.sigma_end) == (1e-5, 4, 7, 0.2)
+
+
+def test_a_recipe_saved_on_windows_reads_the_same(load):
+    assert load(text="\ufeff" + RECIPE.replace("\n", "\r\n")) == load()
+
+
+def test_data_root_hangs_on_the_recipe_and_an_override_on_the_working_directory(load, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "data.csv").touch()
+    monkeypatch.chdir(elsewhere)
+    assert load("data_root=.").data_root == elsewhere
+    assert load(text=RECIPE + "data_root: .").data_root == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", r"train: unknown key 'step'\. Did you mean 'steps'"),
+        ("bakbone=x", "Did you mean 'backbone'"),
+        ("train.steps=0", r"train\.steps: .*greater than or equal to 1"),
+        ("train.lr=nan", r"train\.lr"),
+        ("train.stages.5.lr=1", "no train.stages.5.lr"),
+        ("train.stages=[]", r"train\.stages"),
+        ("steps", "KEY=VALUE"),
+        ("version=2", "format version 2"),
+        ("name=../up", "name"),
+        ("splits.test=0.9", "less than 1"),
+        ("data_root=nowhere", "no file .*data_root=FOLDER"),
+        ("data_root=s3://bucket", "URI"),
+        ("sources.0.files={tran: data.csv}", "Did you mean 'train'"),
+        ("sources.0.files={}", r"sources\.0\.files"),
+        ("sources.0.encoding=klingon", "not a text encoding"),
+        ("sources.0.state=Answer", "gives it away"),
+        ("sources.0.questions.q.criteria=[a, a]", "once"),
+        ("sources.0.questions.q={type: score, label: answer}", "list of its levels"),
+        ("sources.0.questions.q={type: noul, label: answer}", "needs instructions"),
+    ],
+)
+def test_a_mistake_names_its_field_and_the_mend(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "not a recipe"), ("name: a\n\tseed: 1", "line 2"), ("name: a\nname: b", "line 2.*twice")],
+)
+def test_broken_yaml_names_its_line(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(text=text)
+
+
+@pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "pipelines" / "recipes").glob("*.yaml")), ids=lambda p: p.stem
+)
+def test_every_shipped_recipe_reads_its_data(path):
+    recipe = load_recipe(path, [f"data_root={SHARED_DATA}"])
+    files = [file for source in recipe.sources for file in source_files(recipe, source)]
+    counts = {file.split: sum(1 for _ in file_records(file)) for file in files}
+    assert all(counts.values())
+    if path.stem == "banking77":
+        assert counts == {"train": 10_003, "test": 3_080}
+        assert len(files[0].questions["intent"].criteria) == 77
+
+
+def test_the_demo_asks_all_three_types_and_holds_out_its_phrasings():
+    recipe = demo.prepare()
+    assert [stage.objective for stage in recipe.train.stages] == ["cross_entropy", "rlcd"]
+    assert {question.type for question in recipe.sources[0].questions.values()} == {"choice", "score", "noul"}
+    sentences = [
+        sentence
+        for split in TICKETS
+        for labels in phrasings(split).values()
+        for group in labels.values()
+        for sentence in group
+    ]
+    assert len(sentences) == len(set(sentences))
+    counts = {file.split: len(list(file_records(file))) for file in source_files(recipe, recipe.sources[0])}
+    assert counts == TICKETS

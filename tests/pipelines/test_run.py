@@ -1,0 +1,108 @@
+"""Real Ray Train, DeepSpeed and MLflow, on a tiny backbone."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from branchwise import InputError, assessment
+from branchwise.model.manifest import Manifest
+from branchwise.registry import Registry
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.run import run_recipe, train_recipe
+from toy_task import write_toy_recipe
+
+
+@pytest.fixture
+def mlflow(home):
+    from mlflow import MlflowClient
+
+    return MlflowClient(f"sqlite:///{home / 'mlflow.db'}")
+
+
+def test_two_workers_learn_all_three_question_types(trained):
+    assert set(trained["types"]) == {"choice", "score", "noul"}
+    for metrics in trained["types"].values():
+        assert metrics["accuracy"] > 0.9 > metrics["majority"]
+
+
+def test_mlflow_holds_the_parameters_curves_and_metrics(trained, mlflow):
+    run = mlflow.get_run(trained["run_id"])
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["workers"], run.data.params["train.stages.1.objective"]) == ("2", "rlcd")
+    assert run.data.metrics["test.accuracy"] == trained["accuracy"]
+    losses = mlflow.get_metric_history(trained["run_id"], "train.loss")
+    assert [point.step for point in losses] == list(range(1, 131))
+    assert losses[-1].value < losses[0].value / 4
+    assert [point.step for point in mlflow.get_metric_history(trained["run_id"], "train.reward")][0] == 121  # noqa: RUF015
+
+
+def test_the_registered_version_carries_its_temperature_and_reproduces_the_metrics(trained):
+    result = assessment.evaluate(trained["model"], Path(trained["dataset"]))
+    assert (
+        result["temperature"]
+        == Registry().resolve(trained["model"]).temperature
+        == trained["temperature"]
+        != 1
+    )
+    assert result["nll"] == pytest.approx(trained["nll"], abs=1e-5)
+
+
+def test_recalibrating_makes_a_new_version_and_promotion_moves_the_alias(trained):
+    registry = Registry()
+    recalibrated = assessment.calibrate(trained["model"], Path(trained["dataset"]) / "validation")
+    assert recalibrated["model"] != trained["model"]
+    assert registry.resolve(trained["model"]).temperature == trained["temperature"]
+    for uri in (recalibrated["model"], trained["model"]):
+        registry.promote(uri, "staging")
+        assert registry.resolve("models:/boxes@staging").uri == uri
+    assert [version.uri for version in registry.versions() if "staging" in version.aliases] == [
+        trained["model"]
+    ]
+
+
+def test_calibrating_on_training_data_is_refused(trained):
+    with pytest.raises(InputError, match="trained on"):
+        assessment.calibrate(trained["checkpoint"], Path(trained["dataset"]) / "train")
+
+
+@pytest.mark.parametrize(
+    ("uri", "message"),
+    [
+        ("models:/boxs/1", "Did you mean 'models:/boxes/"),
+        ("models:/boxes/99", "has no models:/boxes/99"),
+        ("models:/boxes@nobody", "no alias 'nobody'"),
+        ("models:/boxes", "models:/NAME/VERSION"),
+    ],
+)
+def test_an_unknown_version_is_a_clear_error(trained, uri, message):
+    with pytest.raises(InputError, match=message):
+        Registry().resolve(uri)
+
+
+def test_workers_packs_and_zero_stage_do_not_change_what_is_learned(cluster, backbone, tmp_path, mlflow):
+    path = write_toy_recipe(tmp_path, backbone)
+
+    def train(*overrides):
+        # Five records over two workers, one to a pack: a worker has to run filler.
+        result = train_recipe(
+            load_recipe(path, ["train.steps=4", "train.batch_size=5", "train.lr=1e-3", *overrides])
+        )
+        folder = Path(result["checkpoint"])
+        assert Manifest.read(folder).lineage.steps == 4
+        learned = load_file(folder / "adapter" / "adapter_model.safetensors")
+        norms = [point.value for point in mlflow.get_metric_history(result["run_id"], "train.gradient_norm")]
+        return torch.cat([learned[name].flatten() for name in sorted(learned) if "lora_B" in name]), norms
+
+    weights, norms = train("train.workers=1", "train.zero=1")
+    assert len(norms) == 4
+    for zero in (2, 3):
+        other_weights, other_norms = train("train.workers=2", f"train.zero={zero}", "train.pack_tokens=1")
+        assert other_norms == pytest.approx(norms, rel=1e-3)
+        assert (other_weights - weights).norm() < 0.01 * weights.norm()
+
+
+def test_too_few_rows_stop_the_run_before_training(cluster, backbone, tmp_path):
+    with pytest.raises(InputError, match="split is empty"):
+        run_recipe(load_recipe(write_toy_recipe(tmp_path, backbone, rows=1)))
