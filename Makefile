@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-slow bench
+.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu
 
 setup: .venv/installed
 
@@ -26,4 +26,14 @@ test-slow: setup
 	$(BIN)/pytest -m slow
 
 bench: setup
-	$(BIN)/python benchmarks/engine.py
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/cpu.py $(BENCH)
+
+# A GPU host may be offline, so these two install nothing: they use .venv if there is one, else $(PYTHON).
+GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+test-gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m gpu tests/gpu
+
+bench-gpu:
+	HF_HUB_OFFLINE=1 PYTHONPATH=platform:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu.py $(BENCH)

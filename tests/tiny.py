@@ -17,14 +17,23 @@ WORDS = [
 ]
 SPECIAL = ["<s>", "</s>", "<spare_0>", "<spare_1>"]
 WINDOW = 24
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 4096,
+}
 
 FAMILIES = {
-    "llama": {},
+    "llama": {"rope_parameters": LLAMA_3_ROPE},
     "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
     "qwen3": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": WINDOW},
     "gemma": {"num_key_value_heads": 1},
     "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3": {"sliding_window": WINDOW, "layer_types": ["full_attention", "sliding_attention"]},
 }
 
 
@@ -55,7 +64,12 @@ def save_backbone(folder, family="llama", **settings):
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **shape | FAMILIES.get(family, {}) | settings)
+    config = AutoConfig.for_model(
+        "gemma3_text" if family == "gemma3" else family, **shape | FAMILIES[family] | settings
+    )
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # norms and biases start as constants, which would hide their being dropped
         for parameter in model.parameters():
@@ -65,9 +79,9 @@ def save_backbone(folder, family="llama", **settings):
     return folder
 
 
-def random_model(backbone, schema_first_from=4, **readouts):
+def random_model(backbone, schema_first_from=4, dtype=torch.float32, **readouts):
     """With an adapter and a head that are far from zero, as after training."""
-    model = DecisionModel(*describe_backbone(str(backbone), Readouts(**readouts), schema_first_from))
+    model = DecisionModel(*describe_backbone(str(backbone), Readouts(**readouts), schema_first_from), dtype)
     torch.manual_seed(1)
     model.add_lora(rank=4, alpha=8)
     with torch.no_grad():
@@ -129,3 +143,11 @@ def largest_gap(logits, expected):
 
 def numbers(answer):
     return [answer["noul"]] if answer["type"] == "noul" else list(answer["probabilities"].values())
+
+
+def gradients(model, logits):
+    model.zero_grad()
+    # A different outcome for each question, so that errors cannot cancel.
+    outcomes = [number % int(row.isfinite().sum()) for number, row in enumerate(logits)]
+    torch.stack([-row.log_softmax(-1)[k] for row, k in zip(logits, outcomes, strict=True)]).mean().backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])

@@ -10,7 +10,6 @@ from branchwise import assessment, evaluation, runtime
 from branchwise.datasets import Split
 from branchwise.errors import InputError
 from branchwise.locate import locate
-from branchwise.model.engine import Engine
 from branchwise.model.manifest import Calibration, Manifest
 from branchwise.registry import Registry
 from branchwise_pipelines.ingest.job import ingest
@@ -31,7 +30,7 @@ def train_recipe(recipe: Recipe) -> dict[str, Any]:
 
 
 def _assess(checkpoint: Path, dataset: Path, splits: list[Split]) -> tuple[Calibration, dict[str, Any]]:
-    engine = Engine(locate(checkpoint).load())
+    engine = locate(checkpoint).engine()
     predictions = {
         split: assessment.predict(engine, assessment.load_records(dataset, split)) for split in splits
     }

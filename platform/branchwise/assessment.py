@@ -65,7 +65,7 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
 def evaluate(model: str, data: Path) -> dict[str, Any]:
     records, found = load_records(data, "test"), locate(model)
     temperature = found.manifest.temperature
-    report = evaluation.evaluate(predict(Engine(found.load()), records), temperature)
+    report = evaluation.evaluate(predict(found.engine(), records), temperature)
     return {"model": found.uri, "temperature": temperature, **report}
 
 
@@ -78,7 +78,7 @@ def calibrate(model: str, data: Path) -> dict[str, Any]:
             f"The model trained on {len(repeats):,} of these {len(records):,} states (first: {repeats[0]}), "
             "so a temperature fitted on them would be overconfident. Calibrate on held-out records."
         )
-    predictions = predict(Engine(found.load()), records)
+    predictions = predict(found.engine(), records)
     calibration = fit(predictions)
     report = evaluation.evaluate(predictions, calibration.temperature)
     return {"model": _store(found, calibration, report), "temperature": calibration.temperature, **report}

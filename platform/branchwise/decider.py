@@ -14,8 +14,8 @@ from branchwise.contract.requests import Request
 from branchwise.datasets import located
 from branchwise.errors import BranchwiseError
 from branchwise.locate import Located, locate
-from branchwise.model.engine import Engine
 from branchwise.model.render import Rendered
+from branchwise.model.spec import EngineSettings, Precision
 
 Wire = dict[str, Any]
 
@@ -32,15 +32,21 @@ def respond(model: Located, request: Request, rendered: Rendered, logits: Sequen
 class Decider:
     """A loaded model. A dict in gives a dict out; a `Request` in gives a `Response` out."""
 
-    def __init__(self, model: Located) -> None:
+    def __init__(self, model: Located, settings: EngineSettings) -> None:
         self._model = model
-        self._engine = Engine(model.load())
+        self._engine = model.engine(settings)
         self._one_at_a_time = threading.Lock()
 
     @classmethod
-    def load(cls, model: str | Path) -> "Decider":
-        """`model` is a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID."""
-        return cls(locate(model))
+    def load(
+        cls, model: str | Path, *, precision: Precision = "auto", cache_mb: float | None = None
+    ) -> "Decider":
+        """`model` is a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+
+        `precision` is fp32 on CPU and bf16 on a GPU unless given. `cache_mb=0` turns the prefix cache off.
+        """
+        settings = validated(EngineSettings, {"precision": precision, "cache_mb": cache_mb})
+        return cls(locate(model), settings)
 
     @overload
     def decide(self, request: Request) -> Response: ...

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from branchwise.model.manifest import Manifest
+from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, Precision
 
 if TYPE_CHECKING:
+    from branchwise.model.engine import Engine
     from branchwise.model.network import DecisionModel
 
 
@@ -24,12 +26,18 @@ class Located:
     def is_registered(self) -> bool:
         return self.uri.startswith("models:")
 
-    def load(self) -> "DecisionModel":
-        from branchwise.model import backbone, checkpoint, network
+    def load(self, precision: Precision = "fp32") -> "DecisionModel":
+        from branchwise.model import backbone, checkpoint, device, network
 
+        dtype = device.dtype_for(precision)
         if self.folder:
-            return checkpoint.load(self.folder)
-        return network.DecisionModel(*backbone.describe_backbone(self.manifest.spec.backbone.name))
+            return checkpoint.load(self.folder, dtype)
+        return network.DecisionModel(*backbone.describe_backbone(self.manifest.spec.backbone.name), dtype)
+
+    def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
+        from branchwise.model.engine import Engine
+
+        return Engine(self.load(settings.precision), settings)
 
 
 def locate(model: str | Path) -> Located:

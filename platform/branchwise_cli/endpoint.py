@@ -5,13 +5,15 @@ import shlex
 import signal
 import urllib.request
 from contextlib import suppress
+from typing import Any, get_args
 
 import click
 
 from branchwise import runtime
+from branchwise.contract.content import validated
 from branchwise.errors import InputError
 from branchwise.locate import locate
-from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise.model.spec import DEFAULT_ENGINE, DEFAULT_PACK_TOKENS, EngineSettings, Precision
 from branchwise_cli.output import print_json, report
 from branchwise_pipelines import demo as demo_data
 
@@ -39,12 +41,20 @@ def _stay_up(url: str) -> None:
     show_default=True,
     help="The token budget of one forward pass.",
 )
-def serve(models: tuple[str, ...], port: int, max_replicas: int | None, pack_tokens: int) -> None:
+@click.option("--cache-mb", type=click.FloatRange(min=0), help="Each replica's prefix cache. 0 turns it off.")
+@click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    default="auto",
+    help="Auto is bf16 on a GPU, else fp32.",
+)
+def serve(models: tuple[str, ...], port: int, max_replicas: int | None, **engine: Any) -> None:
     """Serve models on 127.0.0.1. The first also answers to jev-latest."""
     from branchwise_serve.app import claimable_port, serving
 
+    settings = validated(EngineSettings, engine)
     port, found = claimable_port(port), [locate(model) for model in models]
-    with runtime.connected(), serving(found, port, pack_tokens, max_replicas) as url:
+    with runtime.connected(), serving(found, port, settings, max_replicas) as url:
         _stay_up(url)
 
 
@@ -73,7 +83,7 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None) -> None:
             except InputError:
                 port = 0
         champion = locate(f"models:/{recipe.name}@champion")
-        with serving([champion], claimable_port(port), DEFAULT_PACK_TOKENS) as url:
+        with serving([champion], claimable_port(port), DEFAULT_ENGINE) as url:
             _show_one_answer(f"{url}/v1/systemone", json.dumps(demo_data.sample_request(recipe)))
             if not stop:
                 _stay_up(url)

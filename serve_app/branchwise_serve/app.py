@@ -11,6 +11,7 @@ from ray import serve
 from branchwise import runtime
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.locate import Located
+from branchwise.model.spec import EngineSettings
 from branchwise_serve.ingress import Ingress, Listing
 from branchwise_serve.replica import Replica
 
@@ -81,11 +82,11 @@ def replica_options(num_models: int, max_replicas: int | None, cores: int, gpus:
     }
 
 
-def build(models: Sequence[Located], max_replicas: int | None, pack_tokens: int) -> Any:
+def build(models: Sequence[Located], max_replicas: int | None, settings: EngineSettings) -> Any:
     options = replica_options(len(models), max_replicas, runtime.num_cores(), runtime.num_gpus())
     # Each replica gets a version number, never an alias, so those started later load the same weights.
     replicas = [
-        serve.deployment(Replica, name=f"model-{number}", **options).bind(model.uri, pack_tokens)
+        serve.deployment(Replica, name=f"model-{number}", **options).bind(model.uri, settings)
         for number, model in enumerate(models)
     ]
     ingress = serve.deployment(
@@ -96,10 +97,10 @@ def build(models: Sequence[Located], max_replicas: int | None, pack_tokens: int)
 
 @contextmanager
 def serving(
-    models: Sequence[Located], port: int, pack_tokens: int, max_replicas: int | None = None
+    models: Sequence[Located], port: int, settings: EngineSettings, max_replicas: int | None = None
 ) -> Iterator[str]:
     """Yields the endpoint's URL once it can answer. Needs a connection to Ray."""
-    application = build(models, max_replicas, pack_tokens)
+    application = build(models, max_replicas, settings)
     logging.getLogger("ray.serve").disabled = True  # in this process only; replicas keep their log files
     serve.start(http_options={"host": HOST, "port": port})
     try:

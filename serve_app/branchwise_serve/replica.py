@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from branchwise.contract.requests import Request
 from branchwise.errors import TokenLimitError
 from branchwise.locate import locate
+from branchwise.model.spec import EngineSettings
 
 _WARM_UP = {"state": "Warming up.", "questions": {"ready": {"type": "noul", "instructions": "Ready?"}}}
 
@@ -17,16 +18,16 @@ class Answered:
 
 
 class Replica:
-    def __init__(self, model_uri: str, pack_tokens: int) -> None:
+    def __init__(self, model_uri: str, settings: EngineSettings) -> None:
         # Imported here so that the ingress, which imports this module, never loads torch.
-        from branchwise.model.engine import Engine
         from branchwise_serve.scheduler import Scheduler
 
         self._model = locate(model_uri)
-        engine = Engine(self._model.load(), pack_tokens)
+        engine = self._model.engine(settings)
+        engine.warm_up()
         engine.logits([engine.renderer.render(Request.model_validate(_WARM_UP))])
         self._renderer = engine.renderer
-        self._scheduler = Scheduler(engine.logits, pack_tokens)
+        self._scheduler = Scheduler(engine.logits, settings.pack_tokens, engine.cache)
 
     async def ready(self) -> bool:
         return True

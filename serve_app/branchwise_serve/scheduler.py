@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -27,9 +27,15 @@ class _Waiting:
 class Scheduler:
     """First come, first served. An idle model starts at once; what arrives meanwhile shares the next pass."""
 
-    def __init__(self, compute: Callable[[Sequence[Rendered]], list[list[Tensor]]], pack_tokens: int) -> None:
+    def __init__(
+        self,
+        compute: Callable[[Sequence[Rendered]], list[list[Tensor]]],
+        pack_tokens: int,
+        cached: Container[bytes] = (),
+    ) -> None:
         self._compute = compute
         self._pack_tokens = pack_tokens
+        self._cached = cached
         self._waiting: deque[_Waiting] = deque()
         self._draining: asyncio.Task[None] | None = None
         # Off the event loop, or nothing could queue during a pass.
@@ -47,7 +53,9 @@ class Scheduler:
             self._waiting = deque(waiting for waiting in self._waiting if not waiting.outcome.cancelled())
             if not self._waiting:
                 return
-            pack = next(fill_packs(self._waiting, lambda waiting: waiting.rendered, self._pack_tokens))
+            pack = next(
+                fill_packs(self._waiting, lambda waiting: waiting.rendered, self._pack_tokens, self._cached)
+            )
             await self._run([self._waiting.popleft() for _ in pack])
 
     async def _run(self, pack: list[_Waiting]) -> None:

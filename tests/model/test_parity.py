@@ -3,19 +3,11 @@
 import pytest
 import torch
 
-from branchwise.model import attention
+from branchwise.model import blocked
 from branchwise.model.forest import Forest
 from branchwise.model.pack import lay_out
 from branchwise.model.reference import flatten, reference_logits
-from tiny import FAMILIES, largest_gap, questions_of, random_model, random_requests, render
-
-
-def gradients(model, logits):
-    model.zero_grad()
-    # A different outcome for each question, so that errors cannot cancel.
-    outcomes = [number % int(row.isfinite().sum()) for number, row in enumerate(logits)]
-    torch.stack([-row.log_softmax(-1)[k] for row, k in zip(logits, outcomes, strict=True)]).mean().backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+from tiny import FAMILIES, gradients, largest_gap, questions_of, random_model, random_requests, render
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -42,7 +34,7 @@ def test_every_readout_and_layout_equals_the_reference(backbone, readout, schema
 @pytest.mark.parametrize("block_queries", [1, 5, 32])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_block_boundaries_may_fall_anywhere(backbone_of, monkeypatch, family, block_queries):
-    monkeypatch.setattr(attention, "BLOCK_QUERIES", block_queries)
+    monkeypatch.setattr(blocked, "BLOCK_QUERIES", block_queries)
     model = random_model(backbone_of(family))
     questions = questions_of(render(model.renderer, random_requests(11)))
     with torch.no_grad():
@@ -52,14 +44,14 @@ def test_block_boundaries_may_fall_anywhere(backbone_of, monkeypatch, family, bl
 def test_attention_work_follows_the_paths_and_not_the_pack(backbone):
     model = random_model(backbone)
     questions = questions_of(render(model.renderer, random_requests(3, count=80)))
-    pack = lay_out(Forest(path for question in questions for path in question.paths).depth_first())
+    pack, _ = lay_out(Forest(path for question in questions for path in question.paths).depth_first())
     longest_path = int(pack.positions_T.max()) + 1
     assert len(pack.tokens_T) > 10 * longest_path
 
-    blocks = attention.plan_blocks(pack, None, torch.float32, torch.device("cpu"))
+    blocks = blocked.plan_blocks(pack, torch.arange(len(pack.tokens_T)), None, torch.float32)
     for block in blocks:
-        assert len(pack.positions_S[block.keys]) <= longest_path + attention.BLOCK_QUERIES
-        assert block.mask is None or len(block.mask) <= attention.BLOCK_QUERIES
+        assert len(pack.positions_S[block.keys]) <= longest_path + blocked.BLOCK_QUERIES
+        assert block.mask is None or len(block.mask) <= blocked.BLOCK_QUERIES
 
 
 def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):

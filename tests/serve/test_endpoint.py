@@ -11,6 +11,7 @@ from typesafe_sdk import TypeSafeBadRequestError, TypeSafeClient
 
 from branchwise import Decider
 from branchwise.locate import locate
+from branchwise.model.spec import DEFAULT_ENGINE
 from branchwise.registry import Registry
 from branchwise_serve.app import claimable_port, replica_options, serving
 from tiny import numbers
@@ -22,7 +23,9 @@ REQUEST = {"model": "jev-latest", "state": "the box large blue round", "question
 @pytest.fixture(scope="module")
 def url(trained):
     Registry().promote(trained["model"])
-    with serving([locate("models:/boxes@champion")], claimable_port(0), 2048, max_replicas=2) as url:
+    with serving(
+        [locate("models:/boxes@champion")], claimable_port(0), DEFAULT_ENGINE, max_replicas=2
+    ) as url:
         yield url
 
 

@@ -11,10 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from branchwise.errors import InputError
 from branchwise.model.attention import TREE_ATTENTION
+from branchwise.model.projection import ACTIVATIONS, activation_of
 from branchwise.model.spec import Backbone, Limits, ModelSpec, Readouts
 from branchwise.model.tokens import TextEncoder, choose_template
 
-FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma3_text")
+FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma3", "gemma3_text")
 
 
 def _fetch(load: Callable[..., Any], backbone: Backbone, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +42,7 @@ def pin(name: str) -> Backbone:
     return Backbone(name=name, revision=Path(config_path).parent.name)
 
 
-def check_supported(config: Any, name: str) -> None:
+def _check_supported(config: Any, architecture: str, name: str) -> None:
     layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer_rope = [rope, *(value for value in rope.values() if isinstance(value, dict))]
@@ -54,11 +55,20 @@ def check_supported(config: Any, name: str) -> None:
         reason = "it soft-caps attention logits, which tree attention does not do"
     elif getattr(config, "use_bidirectional_attention", False):
         reason = "its attention is bidirectional, so a state would see its questions"
-    elif config.model_type not in FAMILIES:
-        reason = f"its architecture, {config.model_type}, has not been checked for isolation"
+    elif architecture not in FAMILIES:
+        reason = f"its architecture, {architecture}, has not been checked for isolation"
+    elif (activation := activation_of(config)) not in ACTIVATIONS:
+        reason = f"its activation, {activation}, is not one of {', '.join(ACTIVATIONS)}"
     else:
         return
     raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {', '.join(FAMILIES)}.")
+
+
+def _text_config(backbone: Backbone) -> Any:
+    """Of a model that also reads images, only the language model is used."""
+    whole = _fetch(AutoConfig.from_pretrained, backbone)
+    _check_supported(whole.get_text_config(), whole.model_type, backbone.name)
+    return whole.get_text_config()
 
 
 def describe_backbone(
@@ -66,8 +76,7 @@ def describe_backbone(
 ) -> tuple[ModelSpec, TextEncoder]:
     """All that rendering needs for a new model. It loads no weights."""
     backbone = pin(name)
-    config = _fetch(AutoConfig.from_pretrained, backbone)
-    check_supported(config, name)
+    config = _text_config(backbone)
     tokenizer = _fetch(AutoTokenizer.from_pretrained, backbone)
     encoder = TextEncoder(tokenizer.backend_tokenizer)
     spec = ModelSpec(
@@ -81,7 +90,7 @@ def describe_backbone(
 
 
 def load_causal_lm(backbone: Backbone, dtype: torch.dtype) -> Any:
-    check_supported(_fetch(AutoConfig.from_pretrained, backbone), backbone.name)
+    _text_config(backbone)
     return _fetch(
         AutoModelForCausalLM.from_pretrained,
         backbone,

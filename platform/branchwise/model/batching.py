@@ -1,6 +1,6 @@
 """Grouping requests or records into passes by the tokens of their merged forest."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeVar
 
 from branchwise.model.forest import Forest
@@ -10,15 +10,17 @@ Item = TypeVar("Item")
 
 
 def fill_packs(
-    items: Iterable[Item], rendered: Callable[[Item], Rendered], budget: int
+    items: Iterable[Item], rendered: Callable[[Item], Rendered], budget: int, cached: Container[bytes] = ()
 ) -> Iterator[list[Item]]:
-    """Keeps the order. Shared tokens count once, and an item over the budget goes alone."""
+    """In order. Shared tokens count once, cached ones not at all; an item over the budget goes alone."""
     pack: list[Item] = []
-    forest = Forest()
+    forest, tokens = Forest(), 0
     for item in items:
-        if pack and forest.num_tokens + forest.cost_of(rendered(item).paths) > budget:
+        tokens += forest.cost_of(rendered(item).paths, cached)
+        if pack and tokens > budget:
             yield pack
             pack, forest = [], Forest()
+            tokens = forest.cost_of(rendered(item).paths, cached)
         pack.append(item)
         forest.add(rendered(item).paths)
     if pack:

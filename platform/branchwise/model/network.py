@@ -7,8 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
-from branchwise.model.attention import TreeAttention
 from branchwise.model.backbone import load_causal_lm
+from branchwise.model.blocked import BlockedTreeAttention
+from branchwise.model.flex import FlexTreeAttention, bucket
 from branchwise.model.forest import Forest
 from branchwise.model.head import Head, index_reads
 from branchwise.model.pack import lay_out
@@ -26,7 +27,7 @@ class DecisionModel(nn.Module):
         self.encoder = encoder
         self.renderer = Renderer(encoder, spec)
         causal_lm = load_causal_lm(spec.backbone, dtype)
-        self.backbone: Any = causal_lm.model.requires_grad_(False)
+        self.backbone: Any = causal_lm.get_decoder().requires_grad_(False)
         self.head = Head(causal_lm.get_output_embeddings().weight, encoder)
         self.eval()
 
@@ -41,11 +42,11 @@ class DecisionModel(nn.Module):
     def forward(self, questions: Sequence[RenderedQuestion]) -> Tensor:
         """All questions' logits from one pass over their merged paths."""
         segments = Forest(path for question in questions for path in question.paths).depth_first()
-        pack = lay_out(segments)
+        pack, _ = lay_out(segments)
+        if self.device.type == "cuda":
+            pack = pack.padded(bucket(len(pack.tokens_T)), 0, len(pack.reads_R)).to(self.device)
+        tree = FlexTreeAttention(pack) if self.device.type == "cuda" else BlockedTreeAttention(pack)
         states = self.backbone(
-            input_ids=pack.tokens_T[None].to(self.device),
-            position_ids=pack.positions_T[None].to(self.device),
-            use_cache=False,
-            tree=TreeAttention(pack),
+            input_ids=pack.tokens_T[None], position_ids=pack.positions_T[None], use_cache=False, tree=tree
         ).last_hidden_state[0]
         return self.head(states[pack.reads_R], index_reads(questions, segments))

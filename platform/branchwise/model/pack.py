@@ -1,29 +1,26 @@
-"""A pack: the segments of one forward pass, laid out flat with no padding.
+"""A pack: the segments of one forward pass, laid out flat.
 
 Shapes: T tokens computed in this pass, S keys (the past ones, then those T), R read positions.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from branchwise.model.forest import Segment
 
 
-@dataclass(frozen=True)
-class Pack:
-    segments: Sequence[Segment]
-    past: Sequence[Segment]
-    """Ancestors that were computed earlier. Their keys and values come from outside the pack."""
+class Pack(NamedTuple):
     tokens_T: Tensor
     positions_S: Tensor
     first_query_S: Tensor
     end_query_S: Tensor
-    """Query i sees key j when first_query[j] <= i < end_query[j]: the key's own run and its subtree."""
+    """Token i sees key j when first_query[j] <= i < end_query[j]: the key's own run and its subtree."""
     reads_R: Tensor
 
     @property
@@ -34,9 +31,31 @@ class Pack:
     def positions_T(self) -> Tensor:
         return self.positions_S[self.num_past :]
 
+    def to(self, device: torch.device) -> "Pack":
+        return Pack(*(tensor.to(device) for tensor in self))
 
-def lay_out(segments: Sequence[Segment]) -> Pack:
-    """`segments` keep their forest's depth-first order; any may be left out, and is then taken as past."""
+    def padded(self, num_tokens: int, num_past: int, num_reads: int) -> "Pack":
+        """Nothing sees an added past key, and an added token sees only itself."""
+        added = torch.arange(len(self.tokens_T), num_tokens)
+
+        def keyed(values_S: Tensor, for_added: Tensor) -> Tensor:
+            past, own = values_S[: self.num_past], values_S[self.num_past :]
+            return torch.cat([F.pad(past, (0, num_past - self.num_past)), own, for_added])
+
+        return Pack(
+            F.pad(self.tokens_T, (0, len(added))),
+            keyed(self.positions_S, torch.zeros_like(added)),
+            keyed(self.first_query_S, added),
+            keyed(self.end_query_S, added + 1),
+            F.pad(self.reads_R, (0, num_reads - len(self.reads_R))),
+        )
+
+
+def lay_out(segments: Sequence[Segment]) -> tuple[Pack, list[Segment]]:
+    """The pack, and its past: the ancestors whose keys and values must come from outside it.
+
+    `segments` keep their forest's depth-first order, but any may be left out.
+    """
     bounds = list(accumulate((len(segment.tokens) for segment in segments), initial=0))
     first = {segment.key: bounds[index] for index, segment in enumerate(segments)}
     end = {segment.key: bounds[index + 1] for index, segment in enumerate(segments)}
@@ -61,12 +80,11 @@ def lay_out(segments: Sequence[Segment]) -> Pack:
     first_query = np.repeat([first[segment.key] for segment in keyed], lengths)
     first_query[-bounds[-1] :] = np.arange(bounds[-1])
     reads = [first[segment.key] + read for segment in segments for read in segment.reads]
-    return Pack(
-        segments=segments,
-        past=past,
+    pack = Pack(
         tokens_T=torch.tensor([token for segment in segments for token in segment.tokens]),
         positions_S=torch.from_numpy(np.repeat([segment.depth for segment in keyed], lengths) + offsets),
         first_query_S=torch.from_numpy(first_query),
         end_query_S=torch.from_numpy(np.repeat([end[segment.key] for segment in keyed], lengths)),
         reads_R=torch.tensor(reads, dtype=torch.long),
     )
+    return pack, past

@@ -1,10 +1,11 @@
-"""The settings that, with the weights, fix a model's answers. Recipes import this, so it needs no torch."""
+"""The settings of a model and of the engine that runs it. Recipes import this, so it needs no torch."""
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Readout = Literal["pointer", "leaf"]
+Precision = Literal["auto", "fp32", "bf16"]
 
 DEFAULT_PACK_TOKENS = 2048
 
@@ -39,8 +40,21 @@ class Template(BaseModel):
 
 
 class ModelSpec(BaseModel):
+    """With the weights, this fixes a model's answers."""
+
     backbone: Backbone
     template: Template
     schema_first_from: int | None = None
     readouts: Readouts = Readouts()
     limits: Limits = Limits()
+
+
+class EngineSettings(BaseModel, frozen=True):
+    precision: Precision = "auto"
+    """Auto is bf16 on a GPU that has it, and otherwise fp32."""
+    cache_mb: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """The prefix cache's budget in MiB. 0 turns it off; None is 1,024 on CPU and 4,096 on a GPU."""
+    pack_tokens: int = Field(default=DEFAULT_PACK_TOKENS, ge=1)
+
+
+DEFAULT_ENGINE = EngineSettings()

@@ -1,0 +1,153 @@
+"""The backbone rebuilt for inference: the same arithmetic as transformers', in fewer and larger steps.
+
+Shapes: T tokens, S keys, R read positions, E model width, H query heads, G key heads, D head width.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from branchwise.model.attention import TreeAttention
+from branchwise.model.pack import Pack
+from branchwise.model.projection import Projection, activation_of
+
+Exchange = Callable[[int, Tensor], Tensor]
+"""Takes a layer's number and its new keys and values (T, 2G, D), and puts the past before them."""
+
+
+class _Norm:
+    def __init__(
+        self, module: Any, config: Any, device: torch.device, order: Tensor | slice = slice(None)
+    ) -> None:
+        # Gemma stores the scale's distance from 1.
+        weight = module.weight + 1 if config.model_type.startswith("gemma") else module.weight
+        self._weight, self._epsilon = weight[order].to(device), config.rms_norm_eps
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return F.rms_norm(inputs, self._weight.shape, self._weight, self._epsilon)
+
+
+def _projection(device: torch.device, *linears: Any, rows: Tensor | slice = slice(None)) -> Projection:
+    weight = torch.cat([linear.weight for linear in linears])[rows].to(device)
+    has_bias = linears[0].bias is not None
+    return Projection(
+        weight, torch.cat([linear.bias for linear in linears])[rows].to(device) if has_bias else None
+    )
+
+
+def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
+    """RoPE as one complex product. It pairs dimension i with i + D/2, which the weights made neighbours."""
+    exact = heads.float()
+    torch.view_as_complex(exact.unflatten(-1, (-1, 2))).mul_(turns[:, None])
+    if exact is not heads:
+        heads.copy_(exact)
+
+
+class _Layer:
+    def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.heads, self.key_heads, self.width = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            attention.head_dim,
+        )
+        self.scale = attention.scaling
+        is_mistral = config.model_type == "mistral"
+        self.window: int | None = getattr(config if is_mistral else attention, "sliding_window", None)
+        self.activation = activation_of(config)
+
+        paired = torch.arange(self.width).view(2, -1).T.flatten()
+        rows = torch.arange((self.heads + 2 * self.key_heads) * self.width).view(-1, self.width)
+        rows[: -self.key_heads] = rows[: -self.key_heads, paired]
+        linears = attention.q_proj, attention.k_proj, attention.v_proj
+        # In the last layer only the read positions ask, so its queries are projected apart.
+        self.query = _projection(device, *linears, rows=rows[: self.heads].flatten()) if is_last else None
+        self.fused = _projection(device, *linears, rows=rows[self.heads if is_last else 0 :].flatten())
+        self.output, self.gate, self.up, self.down = (
+            _projection(device, linear)
+            for linear in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        )
+
+        def norm(owner: Any, name: str, order: Tensor | slice = slice(None)) -> _Norm | None:
+            return _Norm(getattr(owner, name), config, device, order) if hasattr(owner, name) else None
+
+        self.query_norm, self.key_norm = norm(attention, "q_norm", paired), norm(attention, "k_norm", paired)
+        self.before_attention = _Norm(layer.input_layernorm, config, device)
+        # Gemma 3 also normalises each block's output, and gives "post_attention" that meaning.
+        self.after_mlp = norm(layer, "post_feedforward_layernorm")
+        self.after_attention = norm(layer, "post_attention_layernorm") if self.after_mlp else None
+        before_mlp = layer.pre_feedforward_layernorm if self.after_mlp else layer.post_attention_layernorm
+        self.before_mlp = _Norm(before_mlp, config, device)
+
+    def __call__(
+        self, hidden: Tensor, turns: Tensor, tree: TreeAttention, with_past: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        normed = self.before_attention(hidden)
+        projected = self.fused(normed).unflatten(1, (-1, self.width))
+        queries, keys_values = projected[:, : -2 * self.key_heads], projected[:, -2 * self.key_heads :]
+        self._position(keys_values[:, : self.key_heads], self.key_norm, turns)
+        keys, values = with_past(keys_values).transpose(0, 1)[None].chunk(2, dim=1)
+        if self.query:
+            hidden, turns = hidden[tree.queries_Q], turns[tree.queries_Q]
+            if not len(hidden):
+                return hidden
+            queries = self.query(normed[tree.queries_Q]).unflatten(1, (-1, self.width))
+        self._position(queries, self.query_norm, turns)
+
+        attended = tree(queries.transpose(0, 1)[None], keys, values, self.scale, self.window)[0].flatten(1)
+        hidden = _add(hidden, self.output, attended, self.after_attention)
+        normed = self.before_mlp(hidden)
+        return _add(
+            hidden,
+            self.down,
+            self.up.combined(normed, "mul", self.gate(normed, self.activation)),
+            self.after_mlp,
+        )
+
+    @staticmethod
+    def _position(heads: Tensor, norm: _Norm | None, turns: Tensor) -> None:
+        if norm:
+            heads.copy_(norm(heads))
+        _rotate_in_place(heads, turns)
+
+
+def _add(hidden: Tensor, projection: Projection, inputs: Tensor, norm: _Norm | None) -> Tensor:
+    return hidden + norm(projection(inputs)) if norm else projection.combined(inputs, "add", hidden)
+
+
+class FusedBackbone:
+    @torch.no_grad()
+    def __init__(self, backbone: Any, num_positions: int, device: torch.device) -> None:
+        """Empties `backbone` layer by layer, so that the weights are never held twice."""
+        config = backbone.config
+        self._embed = backbone.embed_tokens.to(device)
+        self._norm = _Norm(backbone.norm, config, device)
+        self._layers = []
+        while backbone.layers:
+            layer = backbone.layers.pop(0)
+            self._layers.append(_Layer(layer, config, device, is_last=not backbone.layers))
+
+        # Gemma 3 turns its sliding and its full layers at different rates.
+        has_two_rates = config.model_type == "gemma3_text"
+        self._rates = [(kind,) for kind in config.layer_types] if has_two_rates else [()] * len(self._layers)
+        self._turns = {}
+        for rate in set(self._rates):
+            cos, sin = backbone.rotary_emb(torch.empty(0), torch.arange(num_positions)[None], *rate)
+            self._turns[rate] = torch.complex(cos, sin)[0].chunk(2, dim=-1)[0].contiguous().to(device)
+        self.dtype: torch.dtype = self._embed.weight.dtype
+        self.key_value_shape = (len(self._layers), 2 * self._layers[0].key_heads, self._layers[0].width)
+
+    def __call__(self, pack: Pack, attention: type[TreeAttention], exchange: Exchange) -> Tensor:
+        """The final states at the pack's read positions (R, E)."""
+        turns = {rate: table[pack.positions_T] for rate, table in self._turns.items()}
+        everywhere, at_reads = attention(pack), attention(pack, pack.reads_R)
+        hidden = self._embed(pack.tokens_T)
+        for number, (layer, rate) in enumerate(zip(self._layers, self._rates, strict=True)):
+            hidden = layer(
+                hidden, turns[rate], at_reads if layer.query else everywhere, partial(exchange, number)
+            )
+        return self._norm(hidden)

@@ -1,0 +1,28 @@
+import random
+
+import pytest
+import torch
+from walking import visibility_by_walking
+
+from branchwise.model import blocked
+from branchwise.model.forest import Forest, extend
+from branchwise.model.pack import lay_out
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_blocks_apply_exactly_the_tree_whichever_segments_are_cached(monkeypatch, window):
+    """Segments of nearly one length make unrelated tokens line up by position, which must fool nothing."""
+    monkeypatch.setattr(blocked, "BLOCK_QUERIES", 4)
+    for seed in range(300):
+        rng, grown = random.Random(seed), []
+        for token in range(10):
+            grown.append(extend(rng.choice([None, *grown]), [token] * rng.choice([2, 2, 4]), reads=[0, 1]))
+        segments = [s for s in Forest(grown).depth_first() if s is grown[-1] or rng.random() < 0.6]
+        pack, past = lay_out(segments)
+        expected = visibility_by_walking(segments, past, pack, window)
+        for queries in (torch.arange(len(pack.tokens_T)), pack.reads_R):
+            applied = torch.zeros_like(expected[queries])
+            for block in blocked.plan_blocks(pack, queries, window, torch.float32):
+                causal = torch.ones_like(applied[block.queries, block.keys]).tril()
+                applied[block.queries, block.keys] = causal if block.mask is None else block.mask == 0
+            assert torch.equal(applied, expected[queries]), seed

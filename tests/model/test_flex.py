@@ -1,0 +1,63 @@
+"""As much of the GPU path as a CPU can run: buckets, the block mask and FlexAttention's forward pass."""
+
+import pytest
+import torch
+from walking import visibility_by_walking
+
+from branchwise.model import engine
+from branchwise.model.flex import BLOCK, block_mask, bucket
+from branchwise.model.forest import Forest
+from branchwise.model.pack import lay_out
+from branchwise.model.reference import reference_logits
+from branchwise.model.runners import BucketedRunner
+from branchwise.model.spec import EngineSettings
+from tiny import WINDOW, largest_gap, questions_of, random_model, random_requests, render
+
+
+def test_buckets_are_few_and_waste_little():
+    sizes = {size: bucket(size) for size in range(1, 65_537)}
+    assert len(set(sizes.values())) == 18
+    assert all(
+        padded % BLOCK == 0 and size <= padded < max(size + BLOCK, 1.5 * size)
+        for size, padded in sizes.items()
+    )
+
+
+@pytest.mark.parametrize("window", [None, WINDOW, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_block_mask_is_exactly_the_tree(backbone, seed, window):
+    requests = render(random_model(backbone).renderer, random_requests(seed, count=10))
+    segments = Forest(path for request in requests for path in request.paths).depth_first()
+    segments = [segment for number, segment in enumerate(segments) if not (segment.reusable and number % 2)]
+    pack, past = lay_out(segments)
+    pack = pack.padded(bucket(len(pack.tokens_T)), bucket(pack.num_past), bucket(len(pack.reads_R)))
+    expected = visibility_by_walking(segments, past, pack, window)
+
+    for queries in (torch.arange(len(pack.tokens_T)), pack.reads_R):
+        mask = block_mask(pack, queries, window)
+        by_rule = mask.mask_mod(0, 0, torch.arange(len(queries))[:, None], torch.arange(expected.shape[1]))
+        applied = torch.zeros_like(by_rule)
+        for row in range(len(queries) // BLOCK):
+            rows = slice(row * BLOCK, (row + 1) * BLOCK)
+            for block in mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]]:
+                keys = slice(block * BLOCK, (block + 1) * BLOCK)
+                applied[rows, keys] = by_rule[rows, keys]
+            for block in mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]]:
+                applied[rows, block * BLOCK : (block + 1) * BLOCK] = True
+        assert torch.equal(applied, expected[queries])
+    assert block_mask(pack, torch.arange(len(pack.tokens_T)), window).sparsity() > 50
+
+
+def test_the_bucketed_flex_path_equals_the_reference_cold_and_warm(backbone_of, monkeypatch):
+    monkeypatch.setitem(engine.RUNNERS, "cpu", BucketedRunner)
+    backbone = backbone_of("qwen2")
+    model, fast = (
+        random_model(backbone),
+        engine.Engine(random_model(backbone), EngineSettings(pack_tokens=128)),
+    )
+    fast.warm_up()
+    rendered = render(model.renderer, random_requests(1, count=6))
+    with torch.no_grad():
+        expected = reference_logits(model, questions_of(rendered))
+    for _ in ("cold", "warm"):
+        assert largest_gap([row for rows in fast.logits(rendered) for row in rows], expected) < 1e-5
