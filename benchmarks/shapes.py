@@ -25,7 +25,7 @@ SHAPES = {
         "num_attention_heads": 32,
     },
 }
-_TEMPLATE_WORDS = """Text: Question: Options: Answer: Is the answer: What about yes Yes no No
+_TEMPLATE_WORDS = """Text: Question: Options: Answer: the What about yes Yes no No
 low medium high billing shipping technical"""
 
 

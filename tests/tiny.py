@@ -44,7 +44,7 @@ def save_backbone(folder, family="llama", **settings):
     trainer = trainers.BpeTrainer(
         special_tokens=SPECIAL, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    cues = ["Text:", "Question:", "Options:", "Answer:", "Is the answer:", "Yes if:", "No if:"]
+    cues = ["Text:", "Question:", "Options:", "Answer:", "Yes if:", "No if:"]
     tokenizer.train_from_iterator([" " + " ".join([*WORDS, "yes", "Yes", "no", "No"]), *cues], trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(
         folder

@@ -111,7 +111,4 @@ def serving(
             raise BranchwiseError(f"The endpoint did not start: {reason}") from None
         yield f"http://{HOST}:{port}"
     finally:
-        if runtime.is_embedded():
-            serve.shutdown()
-        else:
-            serve.delete(APP_NAME)
+        serve.delete(APP_NAME)

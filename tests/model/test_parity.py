@@ -62,17 +62,20 @@ def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):
     model, stock = locate(f"base:{backbone}").load(), AutoModelForCausalLM.from_pretrained(backbone)
     asked = {
         "pick": {"type": "choice", "criteria": {"red": None, "small_box": "a box"}},
+        "size": {"type": "score", "criteria": ["small", "large"]},
         "is": {"type": "noul", "instructions": "is the box red"},
     }
     questions = questions_of(render(model.renderer, [{"state": "a red box", "questions": asked}]))
 
     def next_token_logit(question, words):
-        logits = stock(torch.tensor([flatten(question.paths[0])[0]])).logits[0, -1]
+        tokens, reads = flatten(question.paths[0])
+        logits = stock(torch.tensor([tokens])).logits[0, reads[0 if question.readout == "leaf" else -1]]
         return logits[list(model.encoder.encode(words))].mean().item()
 
-    pick, yes_or_no = questions
+    pick, size, yes_or_no = questions
     expected = [
         [next_token_logit(pick, " red"), next_token_logit(pick, " small box")],
+        [next_token_logit(size, " small"), next_token_logit(size, " large")],
         [0.0, next_token_logit(yes_or_no, " yes Yes") - next_token_logit(yes_or_no, " no No")],
     ]
     torch.testing.assert_close(model(questions), torch.tensor(expected), atol=1e-5, rtol=0)

@@ -43,8 +43,8 @@ def test_template_1_never_changes(backbone):
     assert [spelled(path) for path in rendered.paths] == [
         f"<s>{state}Question: which|Options: red box: small|^ blue|^Answer:^",
         f"<s>Options: red|^ green|^ blue|^{state}Answer:^",
-        f"<s>{state}Question: size|Is the answer: small|Answer:^",
-        f"<s>{state}Question: size|Is the answer: large|Answer:^",
+        f"<s>{state}Question: size|Answer:^ small|^",
+        f"<s>{state}Question: size|Answer:^ large|^",
         f"<s>{state}Question: round|Yes if: a|No if: the|Answer:^",
     ]
 

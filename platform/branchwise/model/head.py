@@ -1,12 +1,14 @@
 """The readouts: final states at the read positions become each question's logits.
 
-Each is the backbone's own opinion plus a learned part that starts at zero.
+Each is the backbone's own opinion plus a learned part that starts at zero. For an option or a level that
+opinion is how much the backbone wants to write its name after "Answer:"; for a noul, "yes" against "no".
 
-Shapes: R read positions, E model width, Q questions, K the most outcomes, P pointer options, L leaves.
+Shapes: R read positions, E model width, Q questions, K the most outcomes, P options and levels, N nouls.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,14 +25,12 @@ POINTER_WIDTH = 256
 class ReadIndex:
     """Which states each logit takes, and its slot in the flattened (Q, K) result."""
 
-    decision_rows_P: Tensor
-    option_rows_P: Tensor
-    names_P: Tensor
+    options_P5: Tensor
+    """Each option's decision row, own row, name, whether it is a leaf, and slot."""
+    nouls_N2: Tensor
+    """Each noul leaf's row, and the slot of its "yes". Its "no" keeps the logit 0."""
     name_tokens: Tensor
     name_lengths: Tensor
-    leaf_rows_L: Tensor
-    slots: Tensor
-    """The pointer options' slots, then the leaves'."""
     outcomes_Q: Tensor
 
     def to(self, device: torch.device) -> "ReadIndex":
@@ -56,36 +56,33 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
 
     width = max(question.num_outcomes for question in questions)
     name_ids: dict[Tokens, int] = {}
-    decisions: list[int] = []
-    options: list[int] = []
-    names: list[int] = []
-    leaves: list[int] = []
-    pointer_slots: list[int] = []
-    leaf_slots: list[int] = []
+    options: list[tuple[int, int, int, int, int]] = []
+    nouls: list[tuple[int, int]] = []
     for number, question in enumerate(questions):
-        slots = range(number * width, number * width + question.num_outcomes)
-        if question.readout == "pointer":
-            *option_rows, decision = path_rows(question.paths[0], question.num_outcomes + 1)
-            options += option_rows
-            decisions += [decision] * len(option_rows)
-            names += [name_ids.setdefault(name, len(name_ids)) for name in question.option_names]
-            pointer_slots += slots
+        if not question.option_names:
+            nouls.append((path_rows(question.paths[0], 1)[0], number * width + 1))
+            continue
+        is_leaf = question.readout == "leaf"
+        if is_leaf:
+            pairs = [path_rows(path, 2) for path in question.paths]
         else:
-            leaves += [path_rows(path, 1)[0] for path in question.paths]
-            # A noul has one leaf for two outcomes: "no" keeps the logit 0.
-            leaf_slots += slots[-len(question.paths) :]
+            *option_rows, decision = path_rows(question.paths[0], question.num_outcomes + 1)
+            pairs = [[decision, row] for row in option_rows]
+        for outcome, ((decision, row), name) in enumerate(zip(pairs, question.option_names, strict=True)):
+            options.append(
+                (decision, row, name_ids.setdefault(name, len(name_ids)), is_leaf, number * width + outcome)
+            )
 
-    columns = (
-        decisions,
-        options,
-        names,
-        [token for name in name_ids for token in name],
-        [len(name) for name in name_ids],
-        leaves,
-        pointer_slots + leaf_slots,
-        [question.num_outcomes for question in questions],
+    def tensor(values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long)
+
+    return ReadIndex(
+        options_P5=tensor(options).view(-1, 5),
+        nouls_N2=tensor(nouls).view(-1, 2),
+        name_tokens=tensor([token for name in name_ids for token in name]),
+        name_lengths=tensor([len(name) for name in name_ids]),
+        outcomes_Q=tensor([question.num_outcomes for question in questions]),
     )
-    return ReadIndex(*(torch.tensor(column, dtype=torch.long) for column in columns))
 
 
 class Head(nn.Module):
@@ -122,14 +119,21 @@ class Head(nn.Module):
         name_sums.index_add_(0, owners, self.vocabulary(index.name_tokens).float())
         names = name_sums / index.name_lengths.clamp(min=1)[:, None]
         queries, keys = self.query(normed_RE).float(), self.key(normed_RE).float()
-        pointer_P = (states_RE[index.decision_rows_P] * names[index.names_P]).sum(-1)
-        pointer_P += (queries[index.decision_rows_P] * keys[index.option_rows_P]).sum(-1) / POINTER_WIDTH**0.5
+        leaf_R = self.leaf(normed_RE)[:, 0].float()
 
+        decision_P, own_P, name_P, is_leaf_P, option_slots_P = index.options_P5.T
+        options_P = (
+            (states_RE[decision_P] * names[name_P]).sum(-1)
+            + (queries[decision_P] * keys[own_P]).sum(-1) / POINTER_WIDTH**0.5
+            + leaf_R[own_P] * is_leaf_P
+        )
+        rows_N, noul_slots_N = index.nouls_N2.T
         yes, no = self.vocabulary(self.yes_no_tokens).float().mean(1)
-        leaf_L = (states_RE @ (yes - no) + self.leaf(normed_RE)[:, 0].float())[index.leaf_rows_L]
+        nouls_N = states_RE[rows_N] @ (yes - no) + leaf_R[rows_N]
 
         real_QK = (
             torch.arange(int(index.outcomes_Q.max()), device=states_RE.device) < index.outcomes_Q[:, None]
         )
         blank = torch.where(real_QK, 0.0, -torch.inf).flatten()
-        return blank.index_put((index.slots,), torch.cat([pointer_P, leaf_L])).view_as(real_QK)
+        slots = torch.cat([option_slots_P, noul_slots_N])
+        return blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)

@@ -4,7 +4,7 @@ Template 1, with | for the reserved delimiter and ^ after each token that is rea
 
     state first     Text: STATE |Question: Q |Options: A |^ B |^ Answer:^
     schema first    Question: Q |Options: A |^ B |^ Text: STATE |Answer:^
-    leaf            Text: STATE |Question: Q |Is the answer: A |Answer:^        (one path an option)
+    leaf            Text: STATE |Question: Q |Answer:^ A |^        (one path an option)
     noul as a leaf  Text: STATE |Question: Q |Yes if: ... |No if: ... |Answer:^
 
 Checkpoints are trained on these exact tokens. Any change needs a new template version.
@@ -40,10 +40,11 @@ class RenderedQuestion:
     type: QuestionType
     readout: Readout
     paths: Sequence[Segment]
-    """A pointer has one path, read at each option and then at the decision. A leaf path is read once."""
+    """A pointer has one path, read at each option and then at the decision. A leaf has one for each
+    option, read at the decision and then at the option. A noul's one leaf is read only at the decision."""
     num_outcomes: int
     option_names: tuple[Tokens, ...]
-    """For the pointer's prior."""
+    """For the prior. Empty for a noul as a leaf."""
 
 
 @dataclass(frozen=True)
@@ -121,33 +122,28 @@ class Renderer:
     ) -> tuple[RenderedQuestion, int]:
         readout: Readout = getattr(self.spec.readouts, question.type)
         instructions = None if question.instructions is None else as_text(question.instructions)
-        closing = self._delimiter + self._answer_cue
         if readout == "pointer":
             branch = self._pointer(instructions, _options(question))
-            threshold = self.spec.schema_first_from
-            if threshold is not None and len(branch.option_names) >= threshold:
-                reads = [read + len(self._start) for read in branch.option_reads]
-                menu = extend(None, self._start + branch.stem + self._text_cue, reads, reusable=True)
-                paths = [_decision(_chain(menu, state), closing)]
-            else:
-                reads = [read + len(self._delimiter) for read in branch.option_reads]
-                paths = [_decision(state_path, self._delimiter + branch.stem + self._answer_cue, reads)]
         elif isinstance(question, Noul):
             sides = question.criteria or NoulCriteria()
             yes, no = (None if side is None else as_text(side) for side in (sides.true, sides.false))
             branch = self._noul(instructions, yes, no)
-            paths = [_decision(state_path, self._delimiter + branch.stem + self._answer_cue)]
         else:
             branch = self._leaves(instructions, _options(question))
-            stem = extend(state_path, self._delimiter + branch.stem)
-            paths = [_decision(stem, leaf + closing) for leaf in branch.leaves]
-        endings = (
-            sum(len(leaf) + len(closing) for leaf in branch.leaves) + 1 if branch.leaves else len(closing)
-        )
+
+        threshold, closing = self.spec.schema_first_from, self._delimiter + self._answer_cue
+        if threshold is not None and len(branch.option_reads) >= threshold:
+            reads = [read + len(self._start) for read in branch.option_reads]
+            menu = extend(None, self._start + branch.stem + self._text_cue, reads, reusable=True)
+            decision = _ending_in_a_read(_chain(menu, state), closing)
+        else:
+            reads = [read + len(self._delimiter) for read in branch.option_reads]
+            decision = _ending_in_a_read(state_path, self._delimiter + branch.stem + self._answer_cue, reads)
+        paths = [_ending_in_a_read(decision, leaf) for leaf in branch.leaves] or [decision]
         rendered = RenderedQuestion(
             question.type, readout, paths, len(question.outcomes), branch.option_names
         )
-        return rendered, len(branch.stem) + endings
+        return rendered, len(branch.stem) + len(closing) + sum(map(len, branch.leaves))
 
     def _state_parts(self, state: Any) -> list[Tokens]:
         limit = self.spec.limits.path_tokens
@@ -184,9 +180,11 @@ class Renderer:
 
     def _leaf_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
         limit = self.spec.limits.request_tokens
-        stem = self._field("Question:", instructions) + self._encoder.encode("Is the answer:")
+        texts = self._encode_within((text for _, text in options), limit, "a question")
         return _Branch(
-            stem, leaves=tuple(self._encode_within((text for _, text in options), limit, "a question"))
+            self._field("Question:", instructions),
+            option_names=tuple(self._encode_within((name for name, _ in options), limit, "a question")),
+            leaves=tuple(text + self._delimiter for text in texts),
         )
 
     def _noul_branch(self, instructions: str | None, yes: str | None, no: str | None) -> _Branch:
@@ -202,7 +200,7 @@ def _chain(root: Segment | None, parts: Iterable[Tokens], reusable: bool = False
     return root
 
 
-def _decision(parent: Segment, tokens: Tokens, earlier_reads: Sequence[int] = ()) -> Segment:
+def _ending_in_a_read(parent: Segment, tokens: Tokens, earlier_reads: Sequence[int] = ()) -> Segment:
     return extend(parent, tokens, [*earlier_reads, len(tokens) - 1])
 
 
