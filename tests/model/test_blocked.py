@@ -9,10 +9,12 @@ from branchwise.model.forest import Forest, extend
 from branchwise.model.pack import lay_out
 
 
-@pytest.mark.parametrize("window", [None, 3])
-def test_blocks_apply_exactly_the_tree_whichever_segments_are_cached(monkeypatch, window):
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("window", [None, 5])
+def test_blocks_apply_exactly_the_tree_whichever_segments_are_cached(monkeypatch, window, share):
     """Segments of nearly one length make unrelated tokens line up by position, which must fool nothing."""
-    monkeypatch.setattr(blocked, "BLOCK_QUERIES", 4)
+    for name, size in (("BLOCK_QUERIES", 2), ("LONG_RUN", 3), ("CAUSAL_RUN", 4)):
+        monkeypatch.setattr(blocked, name, size)
     for seed in range(300):
         rng, grown = random.Random(seed), []
         for token in range(10):
@@ -21,8 +23,10 @@ def test_blocks_apply_exactly_the_tree_whichever_segments_are_cached(monkeypatch
         pack, past = lay_out(segments)
         expected = visibility_by_walking(segments, past, pack, window)
         for queries in (torch.arange(len(pack.tokens_T)), pack.reads_R):
-            applied = torch.zeros_like(expected[queries])
-            for block in blocked.plan_blocks(pack, queries, window, torch.float32):
-                causal = torch.ones_like(applied[block.queries, block.keys]).tril()
-                applied[block.queries, block.keys] = causal if block.mask is None else block.mask == 0
-            assert torch.equal(applied, expected[queries]), seed
+            applied = torch.zeros_like(expected[queries], dtype=torch.int)
+            plan = blocked.plan_blocks(pack, queries, window, torch.float32, share)
+            for block in plan.blocks + plan.shared:
+                seen = torch.ones_like(applied[block.queries, block.keys])
+                seen = seen.tril() if block.is_causal else seen
+                applied[block.queries, block.keys] += seen if block.mask is None else block.mask == 0
+            assert torch.equal(applied, expected[queries].int()), seed

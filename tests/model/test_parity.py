@@ -48,10 +48,12 @@ def test_attention_work_follows_the_paths_and_not_the_pack(backbone):
     longest_path = int(pack.positions_T.max()) + 1
     assert len(pack.tokens_T) > 10 * longest_path
 
-    blocks = blocked.plan_blocks(pack, torch.arange(len(pack.tokens_T)), None, torch.float32)
+    blocks = blocked.plan_blocks(
+        pack, torch.arange(len(pack.tokens_T)), None, torch.float32, share=False
+    ).blocks
     for block in blocks:
-        assert len(pack.positions_S[block.keys]) <= longest_path + blocked.BLOCK_QUERIES
-        assert block.mask is None or len(block.mask) <= blocked.BLOCK_QUERIES
+        assert len(pack.positions_S[block.keys]) <= longest_path + 2 * blocked.BLOCK_QUERIES
+        assert block.mask is None or len(block.mask) <= 2 * blocked.BLOCK_QUERIES
 
 
 def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):

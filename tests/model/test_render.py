@@ -11,6 +11,7 @@ from branchwise.model.spec import Limits
 from tiny import SPECIAL, WORDS, questions_of, render
 
 NOUL = {"type": "noul", "instructions": "is the box red"}
+NOUL_TOKENS = ["|", "Question", ":", "is", "the", "box", "red", "|", "Answer", ":"]
 MENU = {"type": "choice", "instructions": "which", "criteria": dict.fromkeys(WORDS)}
 
 
@@ -70,7 +71,7 @@ def test_a_conversations_prefixes_nest(backbone):
     renderer, _ = renderer_for(backbone)
     turns = ["the red box", "a small box", "what size"]
     prefixes = [render_one(renderer, turns[:count], NOUL) for count in range(4)]
-    question_tokens = len(prefixes[0].questions[0].paths[0].tokens)
+    question_tokens = len(NOUL_TOKENS)
     merged = Forest(path for prefix in prefixes for path in prefix.paths)
     assert merged.num_tokens == prefixes[-1].forest_tokens + 3 * question_tokens
 
@@ -86,11 +87,11 @@ def test_usage_counts_the_state_once_and_each_question_however_they_merge(backbo
     score = {"type": "score", "criteria": ["small", "large"]}
     state = "the red box " * 10
     distinct = render_one(state_first, state, NOUL, MENU, score)
-    assert distinct.usage_tokens == distinct.forest_tokens
+    assert distinct.usage_tokens == distinct.forest_tokens + len(["|", "Question", ":"])
     assert render_one(schema_first, state, NOUL, MENU, score).usage_tokens == distinct.usage_tokens
     once, twice = render_one(state_first, state, NOUL), render_one(state_first, state, NOUL, NOUL)
     assert twice.forest_tokens == once.forest_tokens
-    assert twice.usage_tokens == once.usage_tokens + len(once.questions[0].paths[0].tokens)
+    assert twice.usage_tokens == once.usage_tokens + len(NOUL_TOKENS)
 
 
 def test_a_path_at_the_limit_is_whole_and_one_token_more_is_refused(backbone):

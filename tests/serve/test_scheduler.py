@@ -8,7 +8,7 @@ from tiny import random_model, render
 
 @pytest.fixture(scope="module")
 def requests(backbone):
-    """Equal in size, with nothing to share."""
+    """Equal in size. They share only the opening, which is too short to make room for a fourth."""
     questions = {"q": {"type": "noul", "instructions": "red"}}
     return render(
         random_model(backbone).renderer, [{"state": str(n), "questions": questions} for n in range(7)]

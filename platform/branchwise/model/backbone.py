@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from branchwise.errors import InputError
 from branchwise.model.attention import TREE_ATTENTION
-from branchwise.model.projection import ACTIVATIONS, activation_of
 from branchwise.model.spec import Backbone, Limits, ModelSpec, Readouts
 from branchwise.model.tokens import TextEncoder, choose_template
 
@@ -57,8 +56,6 @@ def _check_supported(config: Any, architecture: str, name: str) -> None:
         reason = "its attention is bidirectional, so a state would see its questions"
     elif architecture not in FAMILIES:
         reason = f"its architecture, {architecture}, has not been checked for isolation"
-    elif (activation := activation_of(config)) not in ACTIVATIONS:
-        reason = f"its activation, {activation}, is not one of {', '.join(ACTIVATIONS)}"
     else:
         return
     raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {', '.join(FAMILIES)}.")

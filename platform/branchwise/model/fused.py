@@ -3,6 +3,7 @@
 Shapes: T tokens, S keys, R read positions, E model width, H query heads, G key heads, D head width.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,10 @@ from torch import Tensor
 
 from branchwise.model.attention import TreeAttention
 from branchwise.model.pack import Pack
-from branchwise.model.projection import Projection, activation_of
+from branchwise.model.projection import Projection
+
+# On CPU, larger temporaries leave the processor's cache and are paged in afresh for every layer.
+_MLP_ROWS = 512
 
 Exchange = Callable[[int, Tensor], Tensor]
 """Takes a layer's number and its new keys and values (T, 2G, D), and puts the past before them."""
@@ -58,7 +62,7 @@ class _Layer:
         self.scale = attention.scaling
         is_mistral = config.model_type == "mistral"
         self.window: int | None = getattr(config if is_mistral else attention, "sliding_window", None)
-        self.activation = activation_of(config)
+        self.activation = mlp.act_fn
 
         paired = torch.arange(self.width).view(2, -1).T.flatten()
         rows = torch.arange((self.heads + 2 * self.key_heads) * self.width).view(-1, self.width)
@@ -67,21 +71,22 @@ class _Layer:
         # In the last layer only the read positions ask, so its queries are projected apart.
         self.query = _projection(device, *linears, rows=rows[: self.heads].flatten()) if is_last else None
         self.fused = _projection(device, *linears, rows=rows[self.heads if is_last else 0 :].flatten())
-        self.output, self.gate, self.up, self.down = (
-            _projection(device, linear)
-            for linear in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        self.output, self.down = _projection(device, attention.o_proj), _projection(device, mlp.down_proj)
+        self.gate_and_up = _projection(device, mlp.gate_proj, mlp.up_proj)
+
+        self.query_norm, self.key_norm = (
+            _Norm(getattr(attention, name), config, device, paired) if hasattr(attention, name) else None
+            for name in ("q_norm", "k_norm")
         )
-
-        def norm(owner: Any, name: str, order: Tensor | slice = slice(None)) -> _Norm | None:
-            return _Norm(getattr(owner, name), config, device, order) if hasattr(owner, name) else None
-
-        self.query_norm, self.key_norm = norm(attention, "q_norm", paired), norm(attention, "k_norm", paired)
         self.before_attention = _Norm(layer.input_layernorm, config, device)
         # Gemma 3 also normalises each block's output, and gives "post_attention" that meaning.
-        self.after_mlp = norm(layer, "post_feedforward_layernorm")
-        self.after_attention = norm(layer, "post_attention_layernorm") if self.after_mlp else None
-        before_mlp = layer.pre_feedforward_layernorm if self.after_mlp else layer.post_attention_layernorm
-        self.before_mlp = _Norm(before_mlp, config, device)
+        self.after_attention: Callable[[Tensor], Tensor] = torch.nn.Identity()
+        self.after_mlp: Callable[[Tensor], Tensor] = torch.nn.Identity()
+        self.before_mlp = _Norm(layer.post_attention_layernorm, config, device)
+        if hasattr(layer, "pre_feedforward_layernorm"):
+            self.after_attention = self.before_mlp
+            self.before_mlp = _Norm(layer.pre_feedforward_layernorm, config, device)
+            self.after_mlp = _Norm(layer.post_feedforward_layernorm, config, device)
 
     def __call__(
         self, hidden: Tensor, turns: Tensor, tree: TreeAttention, with_past: Callable[[Tensor], Tensor]
@@ -99,24 +104,17 @@ class _Layer:
         self._position(queries, self.query_norm, turns)
 
         attended = tree(queries.transpose(0, 1)[None], keys, values, self.scale, self.window)[0].flatten(1)
-        hidden = _add(hidden, self.output, attended, self.after_attention)
-        normed = self.before_mlp(hidden)
-        return _add(
-            hidden,
-            self.down,
-            self.up.combined(normed, "mul", self.gate(normed, self.activation)),
-            self.after_mlp,
-        )
+        hidden = self.after_attention(self.output(attended)).add_(hidden)
+        for rows in hidden.tensor_split(math.ceil(len(hidden) / _MLP_ROWS) if hidden.is_cpu else 1):
+            gate, up = self.gate_and_up(self.before_mlp(rows)).chunk(2, dim=1)
+            rows += self.after_mlp(self.down(self.activation(gate).mul_(up)))
+        return hidden
 
     @staticmethod
     def _position(heads: Tensor, norm: _Norm | None, turns: Tensor) -> None:
         if norm:
             heads.copy_(norm(heads))
         _rotate_in_place(heads, turns)
-
-
-def _add(hidden: Tensor, projection: Projection, inputs: Tensor, norm: _Norm | None) -> Tensor:
-    return hidden + norm(projection(inputs)) if norm else projection.combined(inputs, "add", hidden)
 
 
 class FusedBackbone:

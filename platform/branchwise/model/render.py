@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from branchwise.contract.content import as_text
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
 from branchwise.errors import TokenLimitError
-from branchwise.model.forest import Forest, Segment, extend
+from branchwise.model.forest import PIECE_TOKENS, Forest, Segment, extend
 from branchwise.model.spec import ModelSpec, Readout
 from branchwise.model.tokens import TextEncoder, Tokens
 
@@ -88,6 +88,7 @@ class Renderer:
         self._start: Tokens = () if spec.template.start_token is None else (spec.template.start_token,)
         self._delimiter: Tokens = (spec.template.delimiter_token,)
         self._text_cue = encoder.encode("Text:")
+        self._question_cue = encoder.encode("Question:")
         self._answer_cue = encoder.encode("Answer:")
         self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
         self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
@@ -97,8 +98,9 @@ class Renderer:
         limits = self.spec.limits
         state = self._state_parts(request.state)
         opening = self._start + self._text_cue
-        # A lone text opens its own tree. An array's elements hang under the opening, so prefixes nest.
-        parts = [opening, *state] if isinstance(request.state, list) else [opening + state[0]]
+        # States share the opening. A long text is a root of its own, which attention runs unmasked.
+        is_long_text = not isinstance(request.state, list) and len(state[0]) > PIECE_TOKENS
+        parts = [opening + state[0]] if is_long_text else [opening, *state]
         state_path = _chain(None, parts, reusable=True)
 
         questions, forest, usage = [], Forest(), state_path.end
@@ -137,8 +139,11 @@ class Renderer:
             menu = extend(None, self._start + branch.stem + self._text_cue, reads, reusable=True)
             decision = _ending_in_a_read(_chain(menu, state), closing)
         else:
-            reads = [read + len(self._delimiter) for read in branch.option_reads]
-            decision = _ending_in_a_read(state_path, self._delimiter + branch.stem + self._answer_cue, reads)
+            # Siblings all start with the same cue, so it is a segment of its own and is computed once.
+            cue = () if instructions is None else self._question_cue
+            reads = [read - len(cue) for read in branch.option_reads]
+            lead = extend(state_path, self._delimiter + cue)
+            decision = _ending_in_a_read(lead, branch.stem[len(cue) :] + self._answer_cue, reads)
         paths = [_ending_in_a_read(decision, leaf) for leaf in branch.leaves] or [decision]
         rendered = RenderedQuestion(
             question.type, readout, paths, len(question.outcomes), branch.option_names
