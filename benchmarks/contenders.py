@@ -19,7 +19,7 @@ from branchwise.model.pack import lay_out
 from workloads import Request
 
 # One call per question on a long state would take a quarter of an hour, so a sample is timed and scaled.
-STOCK_TOKENS_TIMED = 6000
+STOCK_TOKENS_TIMED = 4500
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Stock:
 
 
 class Any2Jev:
-    """Its packed mode, with the LoRA merged and the length limits raised. Requests go as one batch."""
+    """Its packed mode, with the LoRA merged and the length limits raised."""
 
     def __init__(self, backbone: str) -> None:
         from unittest.mock import patch
@@ -122,6 +122,13 @@ class Any2Jev:
         assert not any(pack.truncated for pack in packs)
         return packs
 
-    def __call__(self, requests: list[Request]) -> Job:
+    def batched(self, requests: list[Request]) -> Job:
         positions = [position for pack in self._encode(requests) for position in pack.pos]
         return Job(lambda: self._model.probs(self._encode(requests)), positions)
+
+    def singly(self, requests: list[Request]) -> Job:
+        """Through `decide`, as its own server answers."""
+        wire = [{"model": "bench", **request} for request in requests]
+        return Job(
+            lambda: [self._model.decide(request) for request in wire], self.batched(requests).positions
+        )

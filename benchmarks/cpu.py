@@ -51,9 +51,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         ours, stock = Branchwise(BACKBONE, Path(scratch)), Stock(BACKBONE)
+    peer = Any2Jev(BACKBONE)
     contenders: dict[str, Callable[[list[Request]], Job]] = {
         "Branchwise": ours,
-        "any2jev": Any2Jev(BACKBONE),
+        "any2jev": peer.batched,
+        "any2jev singly": peer.singly,
         "per question": stock.per_question,
         "one pass": lambda requests: stock.one_pass([t for s in ours.segments(requests) for t in s.tokens]),
     }
@@ -72,14 +74,15 @@ def main() -> None:
         # Contenders take turns within a repeat, so that a slow spell of the machine falls on all of them.
         for _ in range(arguments.repeats):
             requests = workload.requests(rng)
-            for who in dict.fromkeys(["Branchwise", "any2jev", "per question", *workload.targets]):
+            singly = ["any2jev singly"] if len(requests) > 1 else []
+            for who in dict.fromkeys(["Branchwise", "any2jev", *singly, "per question", *workload.targets]):
                 job = contenders[who](requests)
                 took = seconds(job.run)
                 times[who].append(took * job.scale)
                 shares[who].append(flops(config, job.positions) / took / ceiling)
         print(f"\n{workload.title}")
         for who, taken in times.items():
-            line = f"  {who:<13}{median(taken):9.3f} s  {median(shares[who]):4.0%} of ceiling"
+            line = f"  {who:<15}{median(taken):9.3f} s  {median(shares[who]):4.0%} of ceiling"
             if who != "Branchwise":
                 ratios = [theirs / own for theirs, own in zip(taken, times["Branchwise"], strict=True)]
                 ratio = speed_ups[name][who] = median(ratios)
