@@ -1,9 +1,11 @@
 """The recipe's schema. It imports nothing heavy, so a mistake is reported at once."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -25,7 +27,17 @@ SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)]
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+        raise ValueError(
+            "use up to 100 ASCII letters, digits, dots, - and _, starting with a letter or digit"
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
 
 
 def _lower(value: Any) -> Any:
@@ -84,7 +96,7 @@ class QuestionMapping(Section):
 class Source(Section):
     files: dict[Split, str] = Field(min_length=1)
     """Under `data_root`. One bare path means `train`, from which the other splits are then drawn."""
-    task: Name | None = None
+    task: str | None = None
     state: str | None = None
     """The column that holds the state. Without it and `questions`, the files are labelled records."""
     questions: dict[QuestionId, QuestionMapping] = {}

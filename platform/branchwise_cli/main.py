@@ -57,8 +57,10 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     _set_up_logging()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     try:
         branchwise(standalone_mode=False)
     except click.ClickException as error:

@@ -76,3 +76,13 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
 def test_bad_input_is_one_clear_error(tmp_path, arguments, message):
     (tmp_path / "request.json").write_text('{"state": "a"}')
     assert message in branchwise(*arguments, status=2, cwd=tmp_path).stderr
+
+
+def test_with_ray_address_set_the_command_uses_that_cluster(cluster, tmp_path, backbone):
+    import ray
+
+    jobs = len(ray._private.state.jobs())
+    env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    done = branchwise("ingest", write_toy_recipe(tmp_path, backbone, rows=20), "--json", env=env)
+    assert sum(json.loads(done.stdout)["counts"].values()) == 20
+    assert len(ray._private.state.jobs()) == jobs + 1

@@ -44,6 +44,8 @@ VARIANTS = {
     "header case and spaces": CLEAN.replace("text,team", " Text ,TEAM"),
     "title above": "Ticket export, by team\n\n" + CLEAN,
     "empty rows": CLEAN.replace("plain", "\n,,,\nplain") + "\n\n",
+    "trailing separators": CLEAN.replace("lost\n", "lost,,\n").replace("false\n", "false,,\n"),
+    "look-alike labels": CLEAN.replace("more,NA", "more,\uff2e\uff21.").replace("low", "low."),
     "repeated header": CLEAN.replace("more", HEADER + "more"),
     "label spellings": CLEAN.replace("low,true", "Low,Yes")
     .replace("high,false", "1.0,0")
@@ -96,6 +98,7 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         ),
         ("data.csv", "text,text,team,rush,lost\n", "2 columns are named 'text'"),
         ("data.csv", CLEAN.replace("plain", "pla,in"), "line 4: the row has 5 fields"),
+        ("data.csv", "text,team,rush,lost,note\na,b,low,no\n", "line 2: the row has 4 fields"),
         ("data.csv", CLEAN + "short,NA\n", "line 6: the row has 2 fields"),
         ("data.csv", CLEAN + '"never closed,NA,low,true\n', "line 6: a quoted field is broken"),
         ("data.csv", CLEAN.replace("plain", ""), "line 4: column 'text' is empty"),

@@ -25,7 +25,7 @@ def label_text(value: Any, column: str) -> str:
 
 
 def options_from_labels(counts: Counter[str], column: str) -> list[str]:
-    """Labels that differ only in case or spacing are one option, under its commonest spelling."""
+    """Labels that fold to the same text are one option, under its commonest spelling."""
     spellings: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         spellings.setdefault(fold(label), label)

@@ -1,6 +1,7 @@
 """Reading the named columns of CSV, TSV and JSON Lines files, row by row, with line numbers."""
 
 import csv
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -21,7 +22,7 @@ HEADER_SEARCH_LINES = 50
 
 def fold(name: str) -> str:
     """The form in which column names and labels are compared."""
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
 
 
 def read_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[Row]:
@@ -79,6 +80,7 @@ def _table_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[
         first_lines = list(islice(file, HEADER_SEARCH_LINES))
     header_line, separator, header = _find_header(path, first_lines, columns)
     indices = {column: _find(column, header, f"{path}, line {header_line}") for column in columns}
+    width = max(index for index, name in enumerate(header) if name.strip()) + 1
 
     with open_text(path, source.encoding) as file:
         reader = csv.reader(
@@ -92,7 +94,7 @@ def _table_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[
         try:
             for cells in reader:
                 if any(cell.strip() for cell in cells) and list(map(fold, cells)) != list(map(fold, header)):
-                    _check_shape(cells, len(header), max(indices.values()), separator, source)
+                    _check_shape(cells, width, separator, source)
                     yield line, {name: cells[i].strip() for name, i in indices.items()}
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
@@ -104,14 +106,14 @@ def _table_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[
             raise InputError(f"{path}, line {line}: {error}") from None
 
 
-def _check_shape(cells: Sequence[str], width: int, last_used: int, separator: str, source: Source) -> None:
-    if len(cells) <= last_used or any(cell.strip() for cell in cells[width:]):
+def _check_shape(cells: Sequence[str], width: int, separator: str, source: Source) -> None:
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         raise InputError(
             f"the row has {len(cells)} fields, and the header has {width}. "
             f"Complete or remove the row, and put quotes around text that holds {separator!r}."
         )
     # Tab-separated files often leave quotes unescaped, and two of them then swallow the rows between.
-    if source.quotes is None and any("\n" in cell and "\t" == separator in cell for cell in cells):
+    if source.quotes is None and separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
         raise InputError(
             "a quoted field runs over what look like further rows. Set the source's `quotes: false` if "
             "quotes in this file are plain text, or `quotes: true` if they are not."

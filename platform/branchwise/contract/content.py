@@ -59,6 +59,10 @@ def load_json(text: str | bytes) -> Any:
         return json.loads(decoded, object_pairs_hook=_unique_keys)
     except RecursionError:
         raise InputError(f"JSON is nested more than {MAX_DEPTH} levels deep") from None
+    except json.JSONDecodeError as error:
+        is_one_line = "\n" not in error.doc.rstrip()
+        place = f"character {error.pos + 1}" if is_one_line else f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"not valid JSON: {error.msg} ({place})") from None
     except ValueError as error:
         raise InputError(f"not valid JSON: {error}") from None
 
