@@ -1,5 +1,6 @@
 """The recipe's schema. It imports nothing heavy, so a mistake is reported at once."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -81,6 +82,8 @@ class QuestionMapping(Section):
             self.criteria = dict.fromkeys(names)
         if self.type == "score" and not isinstance(self.criteria, list):
             raise ValueError("criteria: a score needs a list of its levels, lowest first")
+        if self.type == "score" and len(set(map(str, self.criteria or ()))) != len(self.criteria or ()):
+            raise ValueError("criteria: list each level once")
         if self.type == "noul" and isinstance(self.criteria, dict):
             self.criteria = {side.lower(): text for side, text in self.criteria.items()}
             if unknown := set(self.criteria) - {"true", "false"}:
@@ -107,6 +110,8 @@ class Source(Section):
     @field_validator("files", mode="before")
     @classmethod
     def _bare_path_is_train(cls, files: Any) -> Any:
+        if isinstance(files, list):
+            raise ValueError("give one path, or a path for each split. For more files, add more sources")
         for split in files if isinstance(files, dict) else ():
             if split not in SPLITS:
                 raise ValueError(f"unknown split {split!r}. {suggest(str(split), SPLITS)}")
@@ -119,7 +124,14 @@ class Source(Section):
             "a".encode(encoding)
         except LookupError:
             raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16") from None
-        return encoding
+        return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _is_one_column(cls, state: Any) -> Any:
+        if isinstance(state, list | dict):
+            raise ValueError("name one column. To use several, join them into one in the file")
+        return state
 
     @model_validator(mode="after")
     def _maps_both_or_neither(self) -> Self:

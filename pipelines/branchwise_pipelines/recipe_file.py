@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,9 @@ def _override(document: dict[str, Any], override: str) -> None:
     *parents, last = path.split(".")
     node: Any = document
     try:
-        for key in parents:
+        for key, following in pairwise([*parents, last]):
             if isinstance(node, dict) and node.get(key) is None:
-                node[key] = {}
+                node[key] = [{}] if following.isdigit() else {}
             node = node[int(key) if isinstance(node, list) else key]
         node[int(last) if isinstance(node, list) else last] = _parse(text, override)
     except InputError:

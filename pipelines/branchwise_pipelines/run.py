@@ -62,6 +62,7 @@ def run_recipe(recipe: Recipe) -> dict[str, Any]:
         calibration, reports = ray.get(
             ray.remote(_assess).options(**resources).remote(checkpoint, dataset, splits)
         )
+        assessment.warn_if_doubtful(calibration)
         Manifest.read(checkpoint).model_copy(update={"calibration": calibration}).write(checkpoint)
 
         metrics = {

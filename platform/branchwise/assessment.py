@@ -1,5 +1,7 @@
 """Running a model over labelled records, to evaluate it or to fit its temperature."""
 
+import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from branchwise import evaluation
-from branchwise.calibration import fit_temperature
+from branchwise.calibration import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE, fit_temperature
 from branchwise.contract.records import Record
 from branchwise.datasets import Split, located, read_records
 from branchwise.errors import InputError
@@ -23,6 +25,9 @@ from branchwise.model.manifest import Calibration
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
 _RECORDS_AT_A_TIME = 128
+FEW_QUESTIONS = 100
+
+logger = logging.getLogger(__name__)
 
 Placed = Sequence[tuple[str, Record]]
 
@@ -62,8 +67,30 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
     return Calibration(temperature=temperature, questions=len(predictions))
 
 
+def warn_if_doubtful(calibration: Calibration) -> None:
+    if calibration.questions < FEW_QUESTIONS:
+        logger.warning(
+            "Warning: the temperature rests on only %d questions. Use %d or more before trusting it.",
+            calibration.questions,
+            FEW_QUESTIONS,
+        )
+    if any(math.isclose(calibration.temperature, end) for end in (LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE)):
+        logger.warning(
+            "Warning: the temperature stopped at its bound, %.2f: on these records the model is always "
+            "right or little better than chance.",
+            calibration.temperature,
+        )
+
+
+def _trained_on(found: Located, records: Placed) -> list[str]:
+    seen = checkpoint.trained_states(found.folder) if found.folder else set()
+    return [place for place, record in records if record.state_hash() in seen]
+
+
 def evaluate(model: str, data: Path) -> dict[str, Any]:
     records, found = load_records(data, "test"), locate(model)
+    if repeats := _trained_on(found, records):
+        logger.warning("Warning: the model trained on %d of these %d states.", len(repeats), len(records))
     temperature = found.manifest.temperature
     report = evaluation.evaluate(predict(found.engine(), records), temperature)
     return {"model": found.uri, "temperature": temperature, **report}
@@ -72,14 +99,14 @@ def evaluate(model: str, data: Path) -> dict[str, Any]:
 def calibrate(model: str, data: Path) -> dict[str, Any]:
     """A folder is updated in place. A registered version gets a successor, a backbone a new folder."""
     records, found = load_records(data, "calibration"), locate(model)
-    seen = checkpoint.trained_states(found.folder) if found.folder else set()
-    if repeats := [place for place, record in records if record.state_hash() in seen]:
+    if repeats := _trained_on(found, records):
         raise InputError(
             f"The model trained on {len(repeats):,} of these {len(records):,} states (first: {repeats[0]}), "
             "so a temperature fitted on them would be overconfident. Calibrate on held-out records."
         )
     predictions = predict(found.engine(), records)
     calibration = fit(predictions)
+    warn_if_doubtful(calibration)
     report = evaluation.evaluate(predictions, calibration.temperature)
     return {"model": _store(found, calibration, report), "temperature": calibration.temperature, **report}
 
@@ -103,4 +130,6 @@ def _store(found: Located, calibration: Calibration, report: dict[str, Any]) -> 
         shutil.copytree(found.folder, copy, dirs_exist_ok=True)
         manifest.write(Path(copy))
         run.log_metrics({"temperature": calibration.temperature, **metrics})
-        return registry.register(Path(copy), run, metrics).uri
+        uri = registry.register(Path(copy), run, metrics).uri
+    logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
+    return uri

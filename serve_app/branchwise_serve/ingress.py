@@ -14,6 +14,7 @@ from ray.serve.exceptions import BackPressureError
 from starlette.exceptions import HTTPException
 
 from branchwise.errors import TokenLimitError, suggest
+from branchwise_serve.listening import listen_on_node_address_only
 from branchwise_serve.wire import Refusal, parse, read_body, refusal
 
 READY_TIMEOUT_S = 2
@@ -50,6 +51,7 @@ def _refuse(_: Request, error: Exception) -> Response:
 @serve.ingress()
 class Ingress:
     def __init__(self, listings: Sequence[Listing], *replicas: Any) -> None:
+        listen_on_node_address_only()
         self._listings = listings
         self._replicas = replicas
         self._by_name: Mapping[str, Any] = {

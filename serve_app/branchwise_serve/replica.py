@@ -7,6 +7,7 @@ from branchwise.contract.requests import Request
 from branchwise.errors import TokenLimitError
 from branchwise.locate import locate
 from branchwise.model.spec import EngineSettings
+from branchwise_serve.listening import listen_on_node_address_only
 
 _WARM_UP = {"state": "Warming up.", "questions": {"ready": {"type": "noul", "instructions": "Ready?"}}}
 
@@ -22,6 +23,7 @@ class Replica:
         # Imported here so that the ingress, which imports this module, never loads torch.
         from branchwise_serve.scheduler import Scheduler
 
+        listen_on_node_address_only()
         self._model = locate(model_uri)
         engine = self._model.engine(settings)
         engine.warm_up()

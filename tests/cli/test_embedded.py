@@ -32,16 +32,19 @@ class Watched:
         found = psutil.process_iter(["environ"])
         return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self.mark]
 
+    def look(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                self.names |= {process.name(), *process.cmdline()[:1]}
+                for connection in process.net_connections("tcp"):
+                    if connection.status != psutil.CONN_CLOSE:
+                        self.addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+
     def watch_until(self, text):
         deadline = time.monotonic() + 600
         while text not in self.stderr.read_text():
             assert self.process.poll() is None and time.monotonic() < deadline, self.stderr.read_text()
-            for process in self.processes():
-                with suppress(psutil.Error):
-                    self.names.add(process.name())
-                    for connection in process.net_connections("tcp"):
-                        if connection.status != psutil.CONN_CLOSE:
-                            self.addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            self.look()
             time.sleep(1)
 
     def press_ctrl_c(self):
@@ -73,6 +76,8 @@ def test_the_demo_ends_serving_and_its_curl_line_works(tmp_path, backbone):
         (curl,) = [line for line in demo.stdout.read_text().splitlines() if line.startswith("curl ")]
         answers = json.loads(subprocess.check_output(curl, shell=True))["answers"]
         assert [answer["type"] for answer in answers.values()] == ["choice", "score", "noul"]
+        demo.look()
+        assert any("ServeReplica" in name for name in demo.names)
         assert demo.press_ctrl_c() == 0
     for shown in ("synthetic", "step 4/4", "loss", "tokens/s", "left"):
         assert shown in demo.stderr.read_text()

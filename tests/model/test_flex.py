@@ -1,12 +1,14 @@
 """As much of the GPU path as a CPU can run: buckets, the block mask and FlexAttention's forward pass."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from walking import visibility_by_walking
 
-from branchwise.model import engine
+from branchwise.model import engine, flex
 from branchwise.model.flex import BLOCK, block_mask, bucket
-from branchwise.model.forest import Forest
+from branchwise.model.forest import Forest, extend
 from branchwise.model.pack import lay_out
 from branchwise.model.reference import reference_logits
 from branchwise.model.runners import BucketedRunner
@@ -61,3 +63,19 @@ def test_the_bucketed_flex_path_equals_the_reference_cold_and_warm(backbone_of, 
         expected = reference_logits(model, questions_of(rendered))
     for _ in ("cold", "warm"):
         assert largest_gap([row for rows in fast.logits(rendered) for row in rows], expected) < 1e-5
+
+
+def test_any_thread_may_compile_more_shapes_than_torch_allows_by_default(monkeypatch):
+    """A replica warms up in one thread and answers in another."""
+    traced = torch.compile(
+        lambda query, *args, **kwargs: query + 1, backend="eager", fullgraph=True, dynamic=False
+    )
+    monkeypatch.setattr(flex, "_compiled_attention", lambda: traced)
+
+    def attend(tokens):
+        pack, heads = lay_out([extend(None, [0])])[0].padded(tokens, 0, 0), torch.zeros(1, 1, tokens, 4)
+        return flex.FlexTreeAttention(pack)(heads, heads, heads, 1.0, None).shape[1]
+
+    sizes = [BLOCK * count for count in range(1, 13)]
+    with ThreadPoolExecutor(1) as other_thread:
+        assert [attend(sizes[0]), *other_thread.map(attend, sizes[1:])] == sizes

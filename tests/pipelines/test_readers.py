@@ -44,7 +44,7 @@ VARIANTS = {
     "header case and spaces": CLEAN.replace("text,team", " Text ,TEAM"),
     "title above": "Ticket export, by team\n\n" + CLEAN,
     "empty rows": CLEAN.replace("plain", "\n,,,\nplain") + "\n\n",
-    "trailing separators": CLEAN.replace("lost\n", "lost,,\n").replace("false\n", "false,,\n"),
+    "trailing separators": CLEAN.replace("e\n", "e,,\n"),
     "look-alike labels": CLEAN.replace("more,NA", "more,\uff2e\uff21.").replace("low", "low."),
     "repeated header": CLEAN.replace("more", HEADER + "more"),
     "label spellings": CLEAN.replace("low,true", "Low,Yes")
@@ -62,13 +62,16 @@ def test_json_lines_read_as_the_table_does_and_keep_a_states_shape(read):
     rows = [dict(zip(["Text", "team", "rush", "lost"], row, strict=True)) for row in EXPECTED]
     assert read("\n\n".join(map(json.dumps, rows)), "data.JSONL") == EXPECTED
     state = {"when": "2024-01-01", "turns": ["a", None]}
-    assert read(json.dumps(rows[0] | {"Text": state}), "data.jsonl")[0][0] == state
+    assert read("\n".join(json.dumps(row | {"Text": state}) for row in rows), "data.jsonl")[0][0] == state
+    with pytest.raises(InputError, match="line 1: column 'text' is empty"):
+        read("\n".join(json.dumps(row | {"Text": " "}) for row in rows), "data.jsonl")
 
 
 def test_another_encoding_is_named_in_the_recipe(read):
     with pytest.raises(InputError, match=r"not utf-8 text.*`encoding`"):
         read(CLEAN.encode("cp1252"))
     assert read(CLEAN.encode("cp1252"), encoding="cp1252") == EXPECTED
+    assert read("\ufeff" + CLEAN, encoding="UTF-8") == EXPECTED
 
 
 def test_literal_quotes_in_a_tsv_never_swallow_rows(read):
@@ -76,6 +79,11 @@ def test_literal_quotes_in_a_tsv_never_swallow_rows(read):
     with pytest.raises(InputError, match=r"line 2.*`quotes: false`"):
         read(content, "data.tsv")
     assert [row[0] for row in read(content, "data.tsv", quotes=False)] == ['"open', 'shut"']
+
+
+def test_a_comma_and_a_line_break_in_a_quoted_text_are_just_text(read):
+    lost = {"lost": QUESTIONS["lost"]}
+    assert read('text,lost\n"Hi, all\nthanks",no\n', questions=lost) == [("Hi, all\nthanks", False)]
 
 
 def test_levels_named_by_numbers_are_not_taken_for_positions(read):
@@ -99,6 +107,18 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         ("data.csv", "text,text,team,rush,lost\n", "2 columns are named 'text'"),
         ("data.csv", CLEAN.replace("plain", "pla,in"), "line 4: the row has 5 fields"),
         ("data.csv", "text,team,rush,lost,note\na,b,low,no\n", "line 2: the row has 4 fields"),
+        (
+            "data.csv",
+            "team,rush,lost,text,note\na,low,no,fine,\nb,low,no,fine, but raw,\n",
+            "line 3: the row has 6",
+        ),
+        (
+            "data.csv",
+            HEADER + '"open,a,low,no\nnext,b,low,no\n9",a,low,no\n',
+            "line 2: a quoted field runs over",
+        ),
+        ("data.csv", HEADER + "a,1,low,no\nb,1.0,low,no\n", "holds only '1'"),
+        ("data.csv", CLEAN.replace("low", "loww"), "Did you mean 'low'"),
         ("data.csv", CLEAN + "short,NA\n", "line 6: the row has 2 fields"),
         ("data.csv", CLEAN + '"never closed,NA,low,true\n', "line 6: a quoted field is broken"),
         ("data.csv", CLEAN.replace("plain", ""), "line 4: column 'text' is empty"),

@@ -51,6 +51,10 @@ def test_stages_inherit_everything_but_the_cap(load):
     assert (second.lr, second.batch_size, second.steps, second.sigma_end) == (1e-5, 4, 7, 0.2)
 
 
+def test_the_default_stage_can_be_overridden(load):
+    assert load("train.stages.0.lr=0.25", text=RECIPE.partition("train:")[0]).train.stages[0].lr == 0.25
+
+
 def test_a_recipe_saved_on_windows_reads_the_same(load):
     assert load(text="\ufeff" + RECIPE.replace("\n", "\r\n")) == load()
 
@@ -80,6 +84,9 @@ def test_data_root_hangs_on_the_recipe_and_an_override_on_the_working_directory(
         ("data_root=s3://bucket", "URI"),
         ("sources.0.files={tran: data.csv}", "Did you mean 'train'"),
         ("sources.0.files={}", r"sources\.0\.files"),
+        ("sources.0.files=[a.csv, b.csv]", "add more sources"),
+        ("sources.0.state=[a, b]", "name one column"),
+        ("sources.0.questions.q={type: score, label: answer, criteria: [a, a]}", "each level once"),
         ("sources.0.encoding=klingon", "not a text encoding"),
         ("sources.0.state=Answer", "gives it away"),
         ("sources.0.questions.q.criteria=[a, a]", "once"),

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from branchwise import InputError, assessment
+from branchwise.evaluation import Prediction
 from branchwise.model.manifest import Manifest
 from branchwise.registry import Registry
 from branchwise_pipelines.recipe_file import load_recipe
@@ -65,6 +66,16 @@ def test_recalibrating_makes_a_new_version_and_promotion_moves_the_alias(trained
 def test_calibrating_on_training_data_is_refused(trained):
     with pytest.raises(InputError, match="trained on"):
         assessment.calibrate(trained["checkpoint"], Path(trained["dataset"]) / "train")
+
+
+def test_doubtful_figures_come_with_a_warning(trained, caplog):
+    assessment.evaluate(trained["checkpoint"], Path(trained["dataset"]) / "train")
+    assert "the model trained on" in caplog.text
+    assessment.warn_if_doubtful(
+        assessment.fit([Prediction("t", "q", "noul", torch.eye(2)[0], torch.eye(2)[1], 1, "true")])
+    )
+    assert "only 1 questions" in caplog.text
+    assert "stopped at its bound, 8.00" in caplog.text
 
 
 @pytest.mark.parametrize(

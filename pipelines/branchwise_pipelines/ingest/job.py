@@ -101,6 +101,7 @@ def ingest(recipe: Recipe, out: Path | None = None) -> tuple[Path, DatasetManife
             raise InputError(f"There are no rows in {', '.join(file.name for file in files)}.")
         manifest = DatasetManifest(fingerprint=digest, counts=counts)
         (scratch / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
+        logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in counts.items()))
         shutil.rmtree(folder, ignore_errors=True)
     return folder, manifest
 

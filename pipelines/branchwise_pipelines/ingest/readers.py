@@ -90,11 +90,12 @@ def _table_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[
             skipinitialspace=True,
             strict=True,
         )
-        line = header_line + 1
+        line, row_length = header_line + 1, 0
         try:
             for cells in reader:
                 if any(cell.strip() for cell in cells) and list(map(fold, cells)) != list(map(fold, header)):
-                    _check_shape(cells, width, separator, source)
+                    row_length = row_length or len(cells)
+                    _check_shape(cells, width, row_length, separator, source)
                     yield line, {name: cells[i].strip() for name, i in indices.items()}
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
@@ -106,14 +107,20 @@ def _table_rows(path: Path, source: Source, columns: Sequence[str]) -> Iterator[
             raise InputError(f"{path}, line {line}: {error}") from None
 
 
-def _check_shape(cells: Sequence[str], width: int, separator: str, source: Source) -> None:
-    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+def _check_shape(cells: Sequence[str], width: int, row_length: int, separator: str, source: Source) -> None:
+    """Rows may end in empty fields past the header's `width`, but only if they all do."""
+    fits_header = len(cells) >= width and not any(cell.strip() for cell in cells[width:])
+    if not fits_header or len(cells) != row_length:
+        expected = f"the first row has {row_length}" if fits_header else f"the header has {width}"
         raise InputError(
-            f"the row has {len(cells)} fields, and the header has {width}. "
+            f"the row has {len(cells)} fields, and {expected}. "
             f"Complete or remove the row, and put quotes around text that holds {separator!r}."
         )
-    # Tab-separated files often leave quotes unescaped, and two of them then swallow the rows between.
-    if source.quotes is None and separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+    # Where quotes are left unescaped, two of them swallow the rows between.
+    lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+    look_like_rows = len(lines) > 1 and all(line.count(separator) == len(cells) - 1 for line in lines)
+    is_just_prose = separator == "," and sum(cell.count(",") for cell in cells) == 1
+    if source.quotes is None and look_like_rows and not is_just_prose:
         raise InputError(
             "a quoted field runs over what look like further rows. Set the source's `quotes: false` if "
             "quotes in this file are plain text, or `quotes: true` if they are not."

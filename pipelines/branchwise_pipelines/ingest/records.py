@@ -43,6 +43,11 @@ def source_questions(source: Source, data_root: Path) -> dict[str, Question]:
             if not counts[mapping.label]:
                 raise InputError(f"There are no rows in {', '.join(source.files.values())}.")
             options = options_from_labels(counts[mapping.label], mapping.label)
+            if len(options) == 1:
+                raise InputError(
+                    f"Column {mapping.label!r} holds only {options[0]!r}. Add rows with the other labels, "
+                    "or list the options in `criteria`."
+                )
             mapping = mapping.model_copy(update={"criteria": dict.fromkeys(options)})
         questions[question_id] = mapping.question()
     return questions

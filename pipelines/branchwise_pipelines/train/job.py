@@ -98,6 +98,9 @@ def _follow(result: Future[Any], progress: Queue, num_steps: int, run: Run) -> N
                 step, objective, metrics = progress.get(timeout=0.5)
             except Empty:
                 continue
+            if step == 0:
+                bar.reset()  # the time left should not count the workers' start
+                continue
             run.log_metrics({f"train.{name}": value for name, value in metrics.items()}, step)
             bar.set_description_str(objective, refresh=False)
             bar.set_postfix_str(

@@ -49,6 +49,8 @@ def train_worker(config: dict[str, Assignment]) -> None:
     model.add_lora(train.lora_rank, train.lora_alpha)
     engine = start_engine(model.train(), train)
 
+    if rank == 0:
+        job.progress.put((0, "training", {}))
     reward_variance: float | None = None
     trained_rows: set[int] = set()
     for step in steps(train, len(table), seed):

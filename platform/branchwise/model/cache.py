@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from branchwise.errors import InputError
 from branchwise.model.forest import Segment
 
 
@@ -41,7 +42,13 @@ class PrefixCache:
         self.num_bytes = 0
         self._token_bytes = layers * heads * width * dtype.itemsize
         capacity = budget_bytes // self._token_bytes + working_tokens
-        self.pool = torch.empty(layers, capacity + 1, heads, width, dtype=dtype, device=device)
+        try:
+            self.pool = torch.empty(layers, capacity + 1, heads, width, dtype=dtype, device=device)
+        except RuntimeError:
+            size = capacity * self._token_bytes / 2**20
+            raise InputError(
+                f"There is no room for {size:,.0f} MiB of keys and values. Lower the cache's size."
+            ) from None
         # Padding reads and writes here. It must be finite, since a masked NaN still spoils a sum.
         self.scratch_slot = capacity
         self.pool[:, capacity] = 0

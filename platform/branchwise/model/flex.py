@@ -15,7 +15,7 @@ from branchwise.model.attention import TreeAttention
 from branchwise.model.pack import Pack
 
 BLOCK = 128
-# Past its limit torch stops compiling, and uncompiled FlexAttention builds the whole score matrix.
+# Each shape compiles once, and torch's own limit of 8 would fail the ninth.
 RECOMPILE_LIMIT = 1024
 
 
@@ -27,9 +27,6 @@ def bucket(size: int) -> int:
 
 @cache
 def _compiled_attention() -> Callable[..., Any]:
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, RECOMPILE_LIMIT)
-    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, RECOMPILE_LIMIT)
     return torch.compile(flex_attention, fullgraph=True, dynamic=False)
 
 
@@ -70,12 +67,16 @@ class FlexTreeAttention(TreeAttention):
     ) -> Tensor:
         if window not in self._plans:
             self._plans[window] = block_mask(self.pack, self.queries_Q, window)
-        output: Tensor = _compiled_attention()(
-            query_1HQD.contiguous(),
-            key_1GSD.contiguous(),
-            value_1GSD.contiguous(),
-            block_mask=self._plans[window],
-            scale=scale,
-            enable_gqa=True,
-        )
+        # On every call, because these settings belong to the calling thread.
+        with torch._dynamo.config.patch(
+            recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=RECOMPILE_LIMIT
+        ):
+            output: Tensor = _compiled_attention()(
+                query_1HQD.contiguous(),
+                key_1GSD.contiguous(),
+                value_1GSD.contiguous(),
+                block_mask=self._plans[window],
+                scale=scale,
+                enable_gqa=True,
+            )
         return output.transpose(1, 2)

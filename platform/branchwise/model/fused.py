@@ -28,11 +28,11 @@ class _Norm:
         self, module: Any, config: Any, device: torch.device, order: Tensor | slice = slice(None)
     ) -> None:
         # Gemma stores the scale's distance from 1.
-        weight = module.weight + 1 if config.model_type.startswith("gemma") else module.weight
+        weight = module.weight.float() + config.model_type.startswith("gemma")
         self._weight, self._epsilon = weight[order].to(device), config.rms_norm_eps
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return F.rms_norm(inputs, self._weight.shape, self._weight, self._epsilon)
+        return F.rms_norm(inputs.float(), self._weight.shape, self._weight, self._epsilon)
 
 
 def _projection(device: torch.device, *linears: Any, rows: Tensor | slice = slice(None)) -> Projection:
@@ -104,7 +104,7 @@ class _Layer:
         self._position(queries, self.query_norm, turns)
 
         attended = tree(queries.transpose(0, 1)[None], keys, values, self.scale, self.window)[0].flatten(1)
-        hidden = self.after_attention(self.output(attended)).add_(hidden)
+        hidden = hidden.add_(self.after_attention(self.output(attended)))
         for rows in hidden.tensor_split(math.ceil(len(hidden) / _MLP_ROWS) if hidden.is_cpu else 1):
             gate, up = self.gate_and_up(self.before_mlp(rows)).chunk(2, dim=1)
             rows += self.after_mlp(self.down(self.activation(gate).mul_(up)))
@@ -143,7 +143,8 @@ class FusedBackbone:
         """The final states at the pack's read positions (R, E)."""
         turns = {rate: table[pack.positions_T] for rate, table in self._turns.items()}
         everywhere, at_reads = attention(pack), attention(pack, pack.reads_R)
-        hidden = self._embed(pack.tokens_T)
+        # In bf16, the residual stream's large components would round away much of each layer's update.
+        hidden = self._embed(pack.tokens_T).float()
         for number, (layer, rate) in enumerate(zip(self._layers, self._rates, strict=True)):
             hidden = layer(
                 hidden, turns[rate], at_reads if layer.query else everywhere, partial(exchange, number)

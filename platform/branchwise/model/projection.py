@@ -21,6 +21,7 @@ class Projection:
         self._bias = bias
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self._weight.dtype)
         if self._prepacked:
             return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
         return F.linear(inputs, self._weight, self._bias)
