@@ -115,5 +115,5 @@ def _quieten_ray_data() -> None:
     context.enable_progress_bars = context.print_on_execution_start = False
     # Errors reach the caller as exceptions; Ray Data would also print each with a traceback.
     for handler in logging.getLogger("ray.data").handlers:
-        if not isinstance(handler, logging.FileHandler) and "File" not in type(handler).__name__:
+        if handler.name == "console":
             handler.setLevel(logging.CRITICAL)
