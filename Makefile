@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu
+.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu bench-data
 
 setup: .venv/installed
 
@@ -28,6 +28,9 @@ test-slow: setup
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/cpu.py $(BENCH)
+
+bench-data: setup
+	$(BIN)/python benchmarks/data.py $(BENCH)
 
 # A GPU host may be offline, so these two install nothing: they use .venv if there is one, else $(PYTHON).
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))

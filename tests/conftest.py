@@ -14,6 +14,14 @@ def home(tmp_path_factory):
     os.environ.update(
         BRANCHWISE_HOME=str(folder), MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"
     )
+    # The S3 client must neither use the user's keys nor look for a cloud's.
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="test",
+        AWS_SECRET_ACCESS_KEY="test",
+        AWS_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+    os.environ["HF_DATASETS_CACHE"] = str(folder / "hub-datasets")
     return folder
 
 

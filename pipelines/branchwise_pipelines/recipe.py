@@ -1,156 +1,57 @@
 """The recipe's schema. It imports nothing heavy, so a mistake is reported at once."""
 
-import codecs
-import re
-from pathlib import Path
+import os
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
-from branchwise.contract.content import Content, describe
-from branchwise.contract.requests import Choice, Noul, QuestionId, QuestionType, Score
-from branchwise.datasets import SPLITS, Split
 from branchwise.errors import require_format, suggest
 from branchwise.model.spec import DEFAULT_PACK_TOKENS, Readout, Readouts
+from branchwise_pipelines.section import (
+    AnyCase,
+    Chance,
+    Count,
+    Name,
+    OneOrMore,
+    Pattern,
+    Positive,
+    Section,
+    Share,
+)
+from branchwise_pipelines.source import Source
 
 FORMAT_VERSION = 1
 SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
-        raise ValueError(
-            "use up to 100 ASCII letters, digits, dots, - and _, starting with a letter or digit"
-        )
-    return name
-
-
-Name = Annotated[str, AfterValidator(_check_name)]
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _knows_every_key(cls, document: Any) -> Any:
-        for key in document if isinstance(document, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-        return document
-
-
-class QuestionMapping(Section):
-    type: Annotated[QuestionType, BeforeValidator(_lower)]
-    label: str
-    """The column that holds the answer."""
-    instructions: Content | None = None
-    criteria: dict[str, Content | None] | list[Content] | None = None
-    """As in a request. A Choice may list bare names, or leave them out to take them from the labels."""
-
-    @property
-    def takes_options_from_labels(self) -> bool:
-        return self.type == "choice" and self.criteria is None
-
-    def question(self) -> Choice | Score | Noul:
-        kinds: dict[str, type[Choice | Score | Noul]] = {"choice": Choice, "score": Score, "noul": Noul}
-        return kinds[self.type].model_validate(self.model_dump(exclude={"label"}))
-
-    @model_validator(mode="after")
-    def _is_a_valid_question(self) -> Self:
-        if self.type == "choice" and isinstance(self.criteria, list):
-            names = [name for name in self.criteria if isinstance(name, str)]
-            if len(set(names)) != len(self.criteria):
-                raise ValueError("criteria: list each option's name once, or map names to descriptions")
-            self.criteria = dict.fromkeys(names)
-        if self.type == "score" and not isinstance(self.criteria, list):
-            raise ValueError("criteria: a score needs a list of its levels, lowest first")
-        if self.type == "score" and len(set(map(str, self.criteria or ()))) != len(self.criteria or ()):
-            raise ValueError("criteria: list each level once")
-        if self.type == "noul" and isinstance(self.criteria, dict):
-            self.criteria = {side.lower(): text for side, text in self.criteria.items()}
-            if unknown := set(self.criteria) - {"true", "false"}:
-                raise ValueError(f"criteria: a noul describes `true` and `false`, not {min(unknown)!r}")
-        if not self.takes_options_from_labels:
-            try:
-                self.question()
-            except ValidationError as error:
-                raise ValueError(describe(error)) from None
-        return self
-
-
-class Source(Section):
-    files: dict[Split, str] = Field(min_length=1)
-    """Under `data_root`. One bare path means `train`, from which the other splits are then drawn."""
-    task: str | None = None
-    state: str | None = None
-    """The column that holds the state. Without it and `questions`, the files are labelled records."""
-    questions: dict[QuestionId, QuestionMapping] = {}
-    encoding: str = "utf-8-sig"
-    quotes: bool | None = None
-    """Whether a double quote in a table opens a quoted field. Needed only where that is ambiguous."""
-
-    @field_validator("files", mode="before")
-    @classmethod
-    def _bare_path_is_train(cls, files: Any) -> Any:
-        if isinstance(files, list):
-            raise ValueError("give one path, or a path for each split. For more files, add more sources")
-        for split in files if isinstance(files, dict) else ():
-            if split not in SPLITS:
-                raise ValueError(f"unknown split {split!r}. {suggest(str(split), SPLITS)}")
-        return {"train": files} if isinstance(files, str) else files
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_an_encoding(cls, encoding: str) -> str:
-        try:
-            "a".encode(encoding)
-        except LookupError:
-            raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16") from None
-        return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-
-    @field_validator("state", mode="before")
-    @classmethod
-    def _is_one_column(cls, state: Any) -> Any:
-        if isinstance(state, list | dict):
-            raise ValueError("name one column. To use several, join them into one in the file")
-        return state
-
-    @model_validator(mode="after")
-    def _maps_both_or_neither(self) -> Self:
-        if bool(self.state) != bool(self.questions):
-            raise ValueError("give both `state` and `questions`, or neither for files of labelled records")
-        for question_id, question in self.questions.items():
-            if question.label.casefold() == str(self.state).casefold():
-                raise ValueError(
-                    f"the label of {question_id!r} is the state's own column, which gives it away"
-                )
-        return self
+HeldOut = Literal["validation", "calibration", "test"]
+TooLong = Literal["reject", "keep_start", "keep_end", "keep_both_ends"]
 
 
 class Splits(Section):
-    """The shares drawn from a source's `train` file for each split that has no file of its own."""
+    """The shares are drawn from a source's `train` rows, for each split that nothing else fills."""
 
     validation: Share = 0.1
     calibration: Share = 0.1
     test: Share = 0.1
+    from_time: dict[HeldOut, datetime] = {}
+    held_out_tasks: OneOrMore | None = None
+
+    @field_validator("from_time", mode="before")
+    @classmethod
+    def _are_iso_dates(cls, cuts: Any) -> Any:
+        try:
+            return {split: datetime.fromisoformat(str(time)) for split, time in cuts.items()}
+        except (AttributeError, ValueError):
+            raise ValueError("give each split's first day, as in {test: 2025-03-31}") from None
+
+    @field_validator("from_time")
+    @classmethod
+    def _latest_first(cls, cuts: dict[HeldOut, datetime]) -> dict[HeldOut, datetime]:
+        zoned = {split: time if time.tzinfo else time.replace(tzinfo=UTC) for split, time in cuts.items()}
+        if len(set(zoned.values())) < len(zoned):
+            raise ValueError("two splits cannot start at the same time")
+        return dict(sorted(zoned.items(), key=lambda cut: cut[1], reverse=True))
 
     @model_validator(mode="after")
     def _leaves_some_to_train_on(self) -> Self:
@@ -159,8 +60,26 @@ class Splits(Section):
         return self
 
 
+class Augment(Section):
+    """Each is the chance that it happens to a question, or for `filler` to a record, at each step."""
+
+    irrelevant_option: Chance = 0
+    irrelevant_names: OneOrMore | None = None
+    none_right: Chance = 0
+    none_wrong: Chance = 0
+    drop_questions: Chance = 0
+    filler: Chance = 0
+    filler_tokens: Count = 1000
+
+    @model_validator(mode="after")
+    def _adds_one_option_at_most(self) -> Self:
+        if self.irrelevant_option + self.none_right + self.none_wrong > 1 + 1e-9:
+            raise ValueError("irrelevant_option, none_right and none_wrong must add up to 1 or less")
+        return self
+
+
 class Stage(Section):
-    objective: Annotated[Literal["cross_entropy", "rlcd"], BeforeValidator(_lower)] = "cross_entropy"
+    objective: Annotated[Literal["cross_entropy", "rlcd"], AnyCase] = "cross_entropy"
     epochs: Positive = 1.0
     steps: Count | None = None
     """In a stage, its length in place of `epochs`. Directly under `train`, a cap on the whole run."""
@@ -169,6 +88,7 @@ class Stage(Section):
     lr: Positive = 5e-4
     warmup: Share = 0.1
     shuffle_options: bool = True
+    augment: Augment = Augment()
     noise_draws: Annotated[int, Field(ge=2)] = 4
     sigma_start: Positive = 0.4
     sigma_end: Positive = 0.1
@@ -206,10 +126,14 @@ class Recipe(Section):
     name: Name
     """Of the registered model and the MLflow experiment."""
     backbone: str = SMALL_BACKBONE
-    data_root: Path = Path()
+    data_root: str = "."
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     sources: list[Source] = Field(min_length=1)
     splits: Splits = Splits()
+    tolerated_rejects: Chance = 0.01
+    max_tokens: Count | None = None
+    too_long: Annotated[TooLong, AnyCase] = "reject"
+    redact: dict[Name, Pattern] = {}
     schema_first_from: Count | None = None
     readouts: RecipeReadouts = RecipeReadouts()
     train: Train = Field(default_factory=Train)
@@ -219,3 +143,26 @@ class Recipe(Section):
     def _is_readable(cls, version: int) -> int:
         require_format(version, FORMAT_VERSION, "the recipe")
         return version
+
+    @field_validator("data_root", mode="before")
+    @classmethod
+    def _is_text(cls, root: Any) -> Any:
+        return os.fspath(root) if isinstance(root, os.PathLike) else root
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        if len({source.share is None for source in self.sources}) > 1:
+            raise ValueError("give every source a `share`, or none")
+        # Labelled records name their own tasks, so theirs are checked once they have been read.
+        tasks = [self.task_of(source) for source in self.sources]
+        for task in self.splits.held_out_tasks or ():
+            if task not in tasks and all(source.questions for source in self.sources):
+                raise ValueError(
+                    f"splits.held_out_tasks: no source has the task {task!r}. {suggest(task, tasks)}"
+                )
+        if self.splits.from_time and all(source.questions and not source.time for source in self.sources):
+            raise ValueError("splits.from_time needs a source that names its `time` column")
+        return self
+
+    def task_of(self, source: Source) -> str:
+        return source.task or self.name

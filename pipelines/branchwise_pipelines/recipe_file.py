@@ -11,6 +11,7 @@ import yaml
 from branchwise.contract.content import validated
 from branchwise.datasets import located, open_text
 from branchwise.errors import InputError
+from branchwise_pipelines.reading.files import is_uri
 from branchwise_pipelines.recipe import Recipe
 
 
@@ -47,7 +48,7 @@ def _parse(text: str, place: str) -> Any:
         raise InputError(f"{place} is not YAML: {str(error).splitlines()[0]}.") from None
 
 
-def _override(document: dict[str, Any], override: str) -> None:
+def apply_override(document: dict[str, Any], override: str) -> None:
     path, equals, text = override.partition("=")
     if not (path and equals):
         raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.steps=20.")
@@ -58,7 +59,9 @@ def _override(document: dict[str, Any], override: str) -> None:
             if isinstance(node, dict) and node.get(key) is None:
                 node[key] = [{}] if following.isdigit() else {}
             node = node[int(key) if isinstance(node, list) else key]
-        node[int(last) if isinstance(node, list) else last] = _parse(text, override)
+        # As YAML, a lone separator such as | or a comma would be syntax.
+        value = text if len(text) == 1 and text != "~" else _parse(text, override)
+        node[int(last) if isinstance(node, list) else last] = value
     except InputError:
         raise
     except (IndexError, TypeError, ValueError):
@@ -76,7 +79,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
             f"{path} is not a recipe. A recipe is a YAML mapping with at least `name` and `sources`."
         )
     for override in overrides:
-        _override(document, override)
+        apply_override(document, override)
     with located(str(path)):
         recipe = validated(Recipe, document)
 
@@ -85,15 +88,14 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 
     if (folder := anchor("backbone") / Path(recipe.backbone).expanduser()).is_dir():
         recipe.backbone = str(folder.resolve())
-    for location in (str(document.get("data_root")), *(f for s in recipe.sources for f in s.files.values())):
-        if "://" in location:
-            raise InputError(f"{path}: {location} is a URI, and only paths are read. Copy or mount the data.")
-    recipe.data_root = (anchor("data_root") / recipe.data_root.expanduser()).resolve()
+    if not is_uri(recipe.data_root):
+        recipe.data_root = str((anchor("data_root") / Path(recipe.data_root).expanduser()).resolve())
     for number, source in enumerate(recipe.sources):
-        for name in source.files.values():
-            if not (recipe.data_root / name).is_file():
-                raise InputError(
-                    f"{path}: sources.{number}.files: there is no file {recipe.data_root / name}. "
-                    "Correct the name, or say where the data is with data_root=FOLDER."
-                )
+        if source.function:
+            source.function = anchored_function(source.function, anchor(f"sources.{number}.function"))
     return recipe
+
+
+def anchored_function(function: str, folder: Path) -> str:
+    place, _, name = function.rpartition(":")
+    return f"{(folder / Path(place).expanduser()).resolve()}:{name}" if place.endswith(".py") else function

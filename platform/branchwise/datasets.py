@@ -18,12 +18,35 @@ Split = Literal["train", "validation", "calibration", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
+REJECTS = "rejects.jsonl"
+OVERLAPS = "overlaps.jsonl"
+
+
+class SourceSummary(BaseModel):
+    task: str
+    rows: int
+    """Each was kept, filtered, rejected, merged into another rater's, or dropped as overlapping."""
+    kept: int = 0
+    filtered: int = 0
+    rejected: int = 0
+    merged: int = 0
+    overlapping: int = 0
+    shortened: int = 0
+    options: dict[str, list[str]] = {}
+    """By question, those that were taken from the labels."""
 
 
 class DatasetManifest(BaseModel):
     format_version: int = FORMAT_VERSION
     fingerprint: str
     counts: dict[Split, int]
+    sources: list[SourceSummary] = []
+    tokens: dict[str, int] = {}
+    labels: dict[str, dict[str, dict[Split, dict[str, int]]]] = {}
+    """How often each answer is the right one, by task, question and split."""
+
+    def total(self, fate: str) -> int:
+        return sum(getattr(source, fate) for source in self.sources)
 
 
 def read_manifest(dataset: Path) -> DatasetManifest:
@@ -43,22 +66,19 @@ def located(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str = "utf-8-sig") -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding="utf-8-sig") as file:
             yield file
     except UnicodeError:
-        raise InputError(
-            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8 or, in a recipe, "
-            "set the source's `encoding` (such as cp1252 or utf-16)."
-        ) from None
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def json_lines(path: Path, encoding: str = "utf-8-sig") -> Iterator[tuple[int, Any]]:
+def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each document with its line number. Arrow's reader would reorder options and retype values."""
-    with open_text(path, encoding) as file:
+    with open_text(path) as file:
         for number, line in enumerate(file, start=1):
             if line.strip():
                 try:
@@ -88,7 +108,7 @@ def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
             yield f"{row['file']}, line {row['line']}", Record.model_validate_json(row["record"])
         return
     for path in _json_files(data):
-        for number, document in json_lines(path):
+        for number, document in _json_lines(path):
             place = f"{path}, line {number}"
             with located(place):
                 record = validated(Record, document)

@@ -15,12 +15,16 @@ def home() -> Path:
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path, replace: bool = False) -> Iterator[Path]:
     """Yields a scratch folder that becomes `folder` on success, so a reader never finds half of one."""
     scratch = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
+    replaced = scratch.with_name(f"{scratch.name}.old")
     scratch.mkdir(parents=True)
     try:
         yield scratch
+        if replace and folder.exists():
+            folder.rename(replaced)
         scratch.replace(folder)
+        shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Runs and model versions in MLflow: the server at MLFLOW_TRACKING_URI, or SQLite under BRANCHWISE_HOME."""
 
+import json
 import logging
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from branchwise.contract.records import stable_hash
+from branchwise.datasets import DatasetManifest
 from branchwise.errors import BranchwiseError, InputError, require_format, suggest
 from branchwise.home import home, staged
 from branchwise.model.manifest import Manifest
@@ -25,7 +27,7 @@ os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
-from mlflow.entities import Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
 
 FORMAT_VERSION = 1
@@ -66,6 +68,17 @@ class Run:
         self.log_document(settings, "recipe.json")
         scalars = flatten({key: value for key, value in settings.items() if key != "sources"})
         self._client.log_batch(self.id, params=[Param(key, str(value)) for key, value in scalars.items()])
+
+    def log_dataset(self, name: str, folder: Path, manifest: DatasetManifest) -> None:
+        self.log_document(manifest.model_dump(), "dataset.json")
+        source, profile = (
+            json.dumps({"uri": str(folder)}),
+            manifest.model_dump_json(include={"counts", "tokens"}),
+        )
+        dataset = Dataset(name, manifest.fingerprint, "local", source, profile=profile)
+        self._client.log_inputs(
+            self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])]
+        )
 
     def log_document(self, document: Mapping[str, Any], name: str) -> None:
         self._client.log_dict(self.id, document, name)

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,6 +47,11 @@ def num_gpus() -> int:
     import ray
 
     return int(ray.cluster_resources().get("GPU", 0))
+
+
+def progress_interval() -> float:
+    """In seconds. A log file gets a line now and then in place of a redraw at each step."""
+    return 0.1 if sys.stderr.isatty() else 20
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import click
 
 from branchwise import runtime
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_cli import endpoint, inference, models, recipes
+from branchwise_cli import endpoint, inference, models, recipes, scoring
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -27,12 +27,14 @@ def branchwise() -> None:
 for command in (
     endpoint.demo,
     endpoint.serve,
+    recipes.init,
     recipes.run,
     recipes.ingest,
     recipes.train,
     inference.calibrate,
     inference.evaluate,
     inference.decide,
+    scoring.score,
     models.models,
 ):
     branchwise.add_command(command)

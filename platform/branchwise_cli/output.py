@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +10,12 @@ import click
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 _METRICS = ("questions", "accuracy", "majority", "nll", "brier", "ece")
+
+
+def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
+    if value and "://" in value:
+        raise click.BadParameter("give a path. Data can be read from a URI, but not written to one.")
+    return Path(value).expanduser().resolve() if value is not None else None
 
 
 def print_json(document: Any) -> None:

@@ -1,14 +1,15 @@
 """The commands that take a recipe."""
 
 from collections.abc import Callable
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import click
 
 from branchwise import runtime
-from branchwise_cli.output import json_option, report
+from branchwise.datasets import located
+from branchwise_cli.output import json_option, local_folder, report
+from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe
 
 
@@ -19,10 +20,35 @@ def recipe_command(function: Callable[..., Any]) -> click.Command:
     )
 
 
+def _with_its_files(path: Path, overrides: tuple[str, ...]) -> Recipe:
+    """A missing file is reported before Ray starts."""
+    recipe = load_recipe(path, overrides)
+    from branchwise_pipelines.reading.inputs import recipe_inputs
+
+    with located(str(path)):
+        recipe_inputs(recipe)
+    return recipe
+
+
+@click.command()
+@click.argument("location", metavar="FILE")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--text", "texts", multiple=True, metavar="COLUMN", help="A column that the model reads.")
+@click.option("--label", "labels", multiple=True, metavar="COLUMN", help="A column that it should predict.")
+def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labels: tuple[str, ...]) -> None:
+    """Print a starter recipe for a file, folder, glob or URI.
+
+    KEY=VALUE says what the file does not, as in encoding=cp1252 or sheet=Tickets.
+    """
+    from branchwise_pipelines.starter.writing import starter_recipe
+
+    click.echo(starter_recipe(location, texts, labels, overrides), nl=False)
+
+
 @recipe_command
 def run(path: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     """Ingest, train, calibrate, evaluate and register."""
-    recipe = load_recipe(path, overrides)
+    recipe = _with_its_files(path, overrides)
     with runtime.connected():
         from branchwise_pipelines.run import run_recipe
 
@@ -32,7 +58,7 @@ def run(path: Path, overrides: tuple[str, ...], as_json: bool) -> None:
 @recipe_command
 def train(path: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     """Ingest if needed, then train a checkpoint."""
-    recipe = load_recipe(path, overrides)
+    recipe = _with_its_files(path, overrides)
     with runtime.connected():
         from branchwise_pipelines.run import train_recipe
 
@@ -40,19 +66,18 @@ def train(path: Path, overrides: tuple[str, ...], as_json: bool) -> None:
 
 
 @recipe_command
-@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write the data set here.")
+@click.option("--out", callback=local_folder, metavar="DIR", help="Write the data set here.")
 @click.option(
     "--show", type=click.IntRange(min=0), metavar="N", help="Print the first N records as JSON lines."
 )
 def ingest(path: Path, overrides: tuple[str, ...], as_json: bool, out: Path | None, show: int | None) -> None:
     """Turn a recipe's files into labelled records, in four splits."""
-    recipe = load_recipe(path, overrides)
+    recipe = _with_its_files(path, overrides) if show is None else load_recipe(path, overrides)
     if show is not None:
-        from branchwise_pipelines.ingest.records import file_records, source_files
+        from branchwise_pipelines.ingest.preview import first_records
 
-        files = (file for source in recipe.sources for file in source_files(recipe, source))
-        for _, record in islice(chain.from_iterable(map(file_records, files)), show):
-            click.echo(record.as_json())
+        for record in first_records(recipe, show):
+            click.echo(record)
         if out is None:
             return
     with runtime.connected():
@@ -60,6 +85,16 @@ def ingest(path: Path, overrides: tuple[str, ...], as_json: bool, out: Path | No
 
         folder, manifest = job.ingest(recipe, out)
     if show is None:
+        result: dict[str, Any] = {
+            "dataset": str(folder),
+            "fingerprint": manifest.fingerprint,
+            "counts": manifest.counts,
+        }
+        result |= {
+            fate: manifest.total(fate)
+            for fate in ("filtered", "rejected", "merged", "overlapping", "shortened")
+        }
         report(
-            {"dataset": str(folder), "fingerprint": manifest.fingerprint, "counts": manifest.counts}, as_json
+            result | manifest.model_dump(include={"sources", "tokens", "labels"} if as_json else set()),
+            as_json,
         )

@@ -30,12 +30,12 @@ def test_show_prints_records_and_nothing_else(tmp_path, backbone):
 def test_a_workers_error_reaches_the_terminal_as_one_line(tmp_path, backbone):
     recipe = write_toy_recipe(tmp_path, backbone, rows=3)
     with (tmp_path / "boxes.csv").open("a") as file:
-        file.write("a box,purple,small,true\n")
+        file.write('"a box,red,small,true\n')
     done = branchwise("ingest", recipe, status=2)
     assert done.stdout == ""
     progress, error = done.stderr.splitlines()
     assert progress == "Ingesting boxes.csv"
-    assert error.startswith(f"Error: {tmp_path / 'boxes.csv'}, line 5: column 'colour' holds 'purple'")
+    assert error.startswith("Error: boxes.csv, line 5: a quoted field is broken")
 
 
 def test_the_registry_commands(trained):
@@ -69,6 +69,8 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
     [
         (["run", "missing.yaml"], "Cannot read missing.yaml"),
         (["decide", "nowhere", "request.json"], "request.json: questions: Field required"),
+        (["init", "missing.csv"], "there is no data file at"),
+        (["score", "nowhere", "request.json", "--out", "s3://bucket"], "give a path"),
         (["serve", "nowhere", "--port", "0"], "is not a checkpoint"),
         (["evaluate", "nowhere", "request.json"], "request.json, line 1: questions"),
     ],

@@ -2,15 +2,19 @@
 
 import random
 from collections import Counter
+from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
 from branchwise.contract.records import Record
 from branchwise.model.forest import Forest
 from branchwise_pipelines.recipe import Train
+from branchwise_pipelines.source import Source
 from branchwise_pipelines.train.batches import deal, make_examples
 from branchwise_pipelines.train.loss import pack_loss
+from branchwise_pipelines.train.order import every_row_in_turn, row_order
 from branchwise_pipelines.train.schedule import stage_lengths, steps
 from tiny import WORDS, questions_of, random_model, text
 
@@ -26,13 +30,24 @@ def records(count):
 
 
 def first_step(size, **settings):
-    return next(steps(Train(batch_size=size, **settings), size, seed=0))
+    return next(steps(Train(batch_size=size, **settings), size, every_row_in_turn(size, 0)))
 
 
 def test_each_epoch_holds_every_row_once_in_a_new_order():
-    rows = [row for step in steps(Train(batch_size=4, epochs=2), 10, seed=0) for row in step.rows]
+    rows = [
+        row
+        for step in steps(Train(batch_size=4, epochs=2), 10, every_row_in_turn(10, 0))
+        for row in step.rows
+    ]
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:]
+
+
+def test_a_mixture_keeps_its_shares_in_every_batch_and_reaches_every_row():
+    sources, owner = [Source(files="a", share=share) for share in (1, 5, 3)], np.array([0] * 100 + [2] * 6)
+    rows = list(islice(row_order(owner, sources, seed=0), 400))
+    assert {tuple(np.bincount(owner[rows[n : n + 8]])) for n in range(0, 400, 8)} == {(2, 0, 6)}
+    assert Counter(rows) == dict.fromkeys(range(100), 1) | dict.fromkeys(range(100, 106), 50)
 
 
 @pytest.mark.parametrize(
@@ -41,17 +56,17 @@ def test_each_epoch_holds_every_row_once_in_a_new_order():
 def test_the_cap_shrinks_every_stage(cap, lengths):
     train = Train(steps=cap, batch_size=10, stages=[{"epochs": 9}, {"objective": "rlcd", "steps": 10}])
     assert stage_lengths(train, 100) == lengths
-    assert len(list(steps(train, 100, seed=0))) == sum(lengths)
+    assert len(list(steps(train, 100, every_row_in_turn(100, 0)))) == sum(lengths)
 
 
 def test_the_rate_warms_up_and_decays_and_the_noise_falls():
-    plan = list(steps(Train(lr=1.0, warmup=0.2, stages=[{"steps": 5}]), 100, seed=0))
+    plan = list(steps(Train(lr=1.0, warmup=0.2, stages=[{"steps": 5}]), 100, every_row_in_turn(100, 0)))
     assert [step.lr for step in plan] == pytest.approx([0.5, 1.0, 0.75, 0.5, 0.25])
     assert [step.sigma for step in plan] == pytest.approx([0.4, 0.325, 0.25, 0.175, 0.1])
 
 
 def test_a_shuffled_menu_stays_shared_and_labels_follow_their_options(backbone):
-    examples = make_examples(records(8), first_step(8), random_model(backbone).renderer, seed=0)
+    examples = make_examples(records(8), first_step(8), random_model(backbone), 0, {})
     (order,) = {tuple(example.record.questions["menu"].criteria) for example in examples}
     assert list(order) != WORDS
     for example, original in zip(examples, records(8), strict=True):
@@ -62,7 +77,7 @@ def test_a_shuffled_menu_stays_shared_and_labels_follow_their_options(backbone):
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 30])
 def test_dealing_loses_no_record_and_keeps_the_budget(backbone, workers):
-    examples = make_examples(records(24), first_step(24), random_model(backbone).renderer, seed=0)
+    examples = make_examples(records(24), first_step(24), random_model(backbone), 0, {})
     packs = [pack for share in deal(examples, workers, pack_tokens=150) for pack in share]
     assert Counter(example.row for pack in packs for example in pack) == Counter(range(24))
     assert max(Forest(path for e in pack for path in e.rendered.paths).num_tokens for pack in packs) <= 150
@@ -71,7 +86,7 @@ def test_dealing_loses_no_record_and_keeps_the_budget(backbone, workers):
 @pytest.mark.parametrize("objective", ["cross_entropy", "rlcd"])
 def test_the_gradient_does_not_depend_on_the_packing(backbone, objective):
     model, step = random_model(backbone), first_step(12, objective=objective)
-    examples = make_examples(records(12), step, model.renderer, seed=0)
+    examples = make_examples(records(12), step, model, 0, {})
 
     def gradient(workers, pack_tokens):
         model.zero_grad()

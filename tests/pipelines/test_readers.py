@@ -1,12 +1,13 @@
 """Files as people save them give the clean file's records, or a message that names the cause."""
 
+import gzip
 import json
+from datetime import datetime
 
 import pytest
+from shown import parquet, records_of, workbook
 
 from branchwise import InputError
-from branchwise_pipelines.ingest.records import file_records, source_files
-from branchwise_pipelines.recipe import Recipe
 
 QUESTIONS = {
     "team": {"type": "choice", "label": "team"},
@@ -21,11 +22,9 @@ HEADER = "text,team,rush,lost\n"
 @pytest.fixture
 def read(tmp_path):
     def read(content, name="data.csv", questions=QUESTIONS, **settings):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        source = {"files": name, "state": "text", "questions": questions, **settings}
-        recipe = Recipe.model_validate({"name": "t", "data_root": tmp_path, "sources": [source]})
-        (file,) = source_files(recipe, recipe.sources[0])
-        return [(r.state, *(q.label for q in r.questions.values())) for _, r in file_records(file)]
+        source = {"state": "text", "questions": questions, **settings}
+        records = records_of(tmp_path, {name: content}, source)
+        return [(r.state, *(q.label for q in r.questions.values())) for r in records]
 
     return read
 
@@ -67,6 +66,83 @@ def test_json_lines_read_as_the_table_does_and_keep_a_states_shape(read):
         read("\n".join(json.dumps(row | {"Text": " "}) for row in rows), "data.jsonl")
 
 
+ROWS = [dict(zip(["text", "team", "rush", "lost"], row, strict=True)) for row in EXPECTED]
+CELLS = [list(ROWS[0]), *map(list, EXPECTED)]
+
+
+FORMATS = {
+    "array.json": (json.dumps(ROWS, indent=1), {}),
+    "windows.json": ("\ufeff" + json.dumps(ROWS, ensure_ascii=False), {}),
+    "utf16.json": (json.dumps(ROWS, ensure_ascii=False).encode("utf-16"), {"encoding": "utf-16"}),
+    "lines.json": ("\n".join(map(json.dumps, ROWS)), {}),
+    "indented-objects.json": ("\n".join(json.dumps(row, indent=1) for row in ROWS), {}),
+    "wrapped.json": (json.dumps({"page": {"rows": ROWS}}), {"rows_at": "page.rows"}),
+    "data.CSV.GZ": (gzip.compress(CLEAN.encode()), {}),
+    "data.jsonl.gz": (gzip.compress("\n".join(map(json.dumps, ROWS)).encode()), {}),
+    "data.parquet": (parquet([row | {"photo": b"\xff"} for row in ROWS]), {}),
+    "data.parquet.gz": (gzip.compress(parquet(ROWS)), {}),
+    "export": (CLEAN, {"format": "csv"}),
+    "colons.csv": (separated_by(":"), {"separator": ":"}),
+    "headerless.csv": (separated_by(";").partition("\n")[2], {"columns": list(ROWS[0])}),
+    "long-title.csv": ("note\n" * 60 + CLEAN, {"header_line": 61}),
+    "data [final].csv": (CLEAN, {}),
+    "plain.xlsx": (workbook(Data=CELLS), {}),
+    "titled.xlsx": (
+        workbook(Notes=[["read me"]], Data=[[], [None, "Export"], [], *([None, *r] for r in CELLS)]),
+        {},
+    ),
+    "two-sheets.xlsx": (workbook(Old=CELLS[:2], New=CELLS), {"sheet": "new"}),
+    "headerless.xlsx": (workbook(Data=CELLS[1:]), {"columns": list(ROWS[0])}),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_reads_as_the_clean_file(read, name):
+    content, settings = FORMATS[name]
+    assert read(content, name, **settings) == EXPECTED
+
+
+def test_a_sheets_rows_keep_their_numbers_and_two_likely_sheets_need_a_choice(read):
+    with pytest.raises(InputError, match="line 7: column 'lost' holds 'maybe'"):
+        read(workbook(Data=[[], [], *CELLS, ["x", "NA", "low", "maybe"]]), "data.xlsx")
+    with pytest.raises(InputError, match=r"\['Old', 'New'\].*`sheet`"):
+        read(workbook(Old=CELLS, New=CELLS), "data.xlsx")
+
+
+@pytest.mark.parametrize("name", ["data.xlsx", "data.parquet"])
+def test_typed_cells_read_as_their_text(tmp_path, name):
+    row = {"count": 12, "price": 1.5, "when": datetime(2025, 3, 4, 9, 30), "lost": True}
+    content = parquet([row]) if "parquet" in name else workbook(Data=[list(row), list(row.values())])
+    source = {"state": ["count", "price", "when"], "questions": {"lost": QUESTIONS["lost"]}}
+    (record,) = records_of(tmp_path, {name: content}, source)
+    assert record.state == {"count": "12", "price": "1.5", "when": "2025-03-04T09:30:00"}
+
+
+@pytest.mark.parametrize(
+    ("files", "texts"),
+    [
+        ("t", "abc"),
+        ("t/", "abc"),
+        ("t/*/1.parquet", "ac"),
+        ("**/2.*", "b"),
+        (["t/lost=yes", "t/*/1.*"], "abc"),
+    ],
+)
+def test_folders_and_globs_with_columns_in_folder_names(tmp_path, files, texts):
+    names = {"t/lost=yes/1.parquet": "a", "t/lost=yes/2.parquet": "b", "t/lost=no/1.parquet": "c"}
+    content = {name: parquet([{"text": text}]) for name, text in names.items()}
+    content |= {"t/_SUCCESS": "", "t/.part.crc": "", "t/README.md": ""}
+    source = {"files": files, "state": "text", "questions": {"lost": QUESTIONS["lost"]}}
+    found = sorted((r.state, r.questions["lost"].label) for r in records_of(tmp_path, content, source))
+    assert found == [(text, text != "c") for text in texts]
+
+
+@pytest.mark.parametrize("variant", ["clean", "semicolons", "tabs", "title above", "empty rows"])
+def test_a_function_gets_the_header_without_the_recipe_naming_it(read, tmp_path, variant):
+    (tmp_path / "own.py").write_text("def same(row):\n    return row\n")
+    assert read(VARIANTS[variant], function=f"{tmp_path}/own.py:same") == EXPECTED
+
+
 def test_another_encoding_is_named_in_the_recipe(read):
     with pytest.raises(InputError, match=r"not utf-8 text.*`encoding`"):
         read(CLEAN.encode("cp1252"))
@@ -96,9 +172,9 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("data.csv", "", "is empty"),
+        ("data.csv", "", "no rows"),
         ("data.csv", HEADER, "no rows"),
-        ("data.csv", "a,b,low,true\n", "Add a header"),
+        ("data.csv", "a,b,low,true\n", "`columns` if it has no header"),
         (
             "data.csv",
             CLEAN.replace("team", "teams"),
@@ -115,7 +191,7 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         (
             "data.csv",
             HEADER + '"open,a,low,no\nnext,b,low,no\n9",a,low,no\n',
-            "line 2: a quoted field runs over",
+            "line 2: a quoted field is broken .it runs over",
         ),
         ("data.csv", HEADER + "a,1,low,no\nb,1.0,low,no\n", "holds only '1'"),
         ("data.csv", CLEAN.replace("low", "loww"), "Did you mean 'low'"),
@@ -128,7 +204,15 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         ("data.csv", HEADER + "".join(f"a,{n},low,no\n" for n in range(300)), "more than 255"),
         ("data.jsonl", '\n{"text": ', "line 2: not valid JSON"),
         ("data.jsonl", "[1]", "line 1: not a JSON object"),
-        ("data.xlsx", "PK", "must end in"),
+        ("data.xlsx", "PK", "not a workbook"),
+        ("data.parquet", "PAR1", "Cannot read data.parquet"),
+        ("data.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-20], "Cannot read data.csv.gz"),
+        ("data.json", '[{"text": "a"}, {', "not valid JSON after row 1"),
+        ("data.json", '{"data": [{"text": "a"}]}', "`rows_at`"),
+        pytest.param("data.json", "[" * 5000 + "]" * 5000, "nested|not a JSON object", id="deep array"),
+        pytest.param("data.json", '[{"text":' + "[" * 5000 + "]" * 5000 + "}]", "nested", id="deep value"),
+        ("data.jsonl", '{"text": "\\ud800", "team": "a"}\n{"text": "b", "team": "b"}', "line 1"),
+        ("data.dat", CLEAN, "`format`"),
     ],
 )
 def test_a_bad_file_names_its_line_and_the_cause(read, name, content, message):

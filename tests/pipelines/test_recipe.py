@@ -1,15 +1,12 @@
-from pathlib import Path
-
 import pytest
 
 from branchwise import InputError
 from branchwise_pipelines import demo
 from branchwise_pipelines.demo.tickets import TICKETS, phrasings
-from branchwise_pipelines.ingest.records import file_records, source_files
+from branchwise_pipelines.ingest.preview import first_records
+from branchwise_pipelines.reading.inputs import recipe_inputs
 from branchwise_pipelines.recipe_file import load_recipe
 
-ROOT = Path(__file__).parents[2]
-SHARED_DATA = ROOT.parent / "shared" / "data"
 RECIPE = """
 name: tickets
 sources:
@@ -63,8 +60,8 @@ def test_data_root_hangs_on_the_recipe_and_an_override_on_the_working_directory(
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (elsewhere / "data.csv").touch()
     monkeypatch.chdir(elsewhere)
-    assert load("data_root=.").data_root == elsewhere
-    assert load(text=RECIPE + "data_root: .").data_root == tmp_path
+    assert load("data_root=.").data_root == str(elsewhere)
+    assert load(text=RECIPE + "data_root: .").data_root == str(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -80,12 +77,29 @@ def test_data_root_hangs_on_the_recipe_and_an_override_on_the_working_directory(
         ("version=2", "format version 2"),
         ("name=../up", "name"),
         ("splits.test=0.9", "less than 1"),
-        ("data_root=nowhere", "no file .*data_root=FOLDER"),
-        ("data_root=s3://bucket", "URI"),
+        ("data_root=nowhere", "no data file .*data_root=FOLDER"),
+        ("data_root=s3://key:secret@bucket", "with a password"),
+        ("data_root=gopher://127.0.0.1/x", "cannot list"),
         ("sources.0.files={tran: data.csv}", "Did you mean 'train'"),
-        ("sources.0.files={}", r"sources\.0\.files"),
-        ("sources.0.files=[a.csv, b.csv]", "add more sources"),
-        ("sources.0.state=[a, b]", "name one column"),
+        ("sources.0.files={}", r"sources\.0: give `files`"),
+        ("sources.0.files=[data.csv, b*.csv]", r"no data file at .*b\*\.csv"),
+        ("sources.0.state=[a, answer]", "gives it away"),
+        ("sources.0.state='{a}: {Answer}'", "gives it away"),
+        ("sources.0.questions.q.label=text.label", "gives it away"),
+        ("sources.0.state={title}", "template in quotes"),
+        ("sources.0.weight=-1", "above 0"),
+        ("sources.0.function=parse", "FILE.py:NAME"),
+        ("sources.0.where={a: {above: 1}}", "unknown key 'above'"),
+        ("sources.0.questions.q.label=null", "say what answers 'q'"),
+        ("sources.0.questions.q.bins=[1, 2]", "6 answers need 5 rising edges"),
+        ("sources.0.questions.q.positive=a", "type: noul"),
+        ("sources.0.questions.q.votes=[a, b]", "each of the 6 answers"),
+        ("sources.0.questions.q.criteria_from=a", "not both"),
+        ("redact={EMAIL: '('}", "not a regular expression"),
+        ("splits.held_out_tasks=ticket", "Did you mean 'tickets'"),
+        ("splits.from_time={test: 2025-01-01}", "`time` column"),
+        ("splits.from_time={test: 01/02/2025}", "2025-03-31"),
+        ("train.augment={none_right: 0.6, none_wrong: 0.6}", "1 or less"),
         ("sources.0.questions.q={type: score, label: answer, criteria: [a, a]}", "each level once"),
         ("sources.0.encoding=klingon", "not a text encoding"),
         ("sources.0.state=Answer", "gives it away"),
@@ -96,7 +110,7 @@ def test_data_root_hangs_on_the_recipe_and_an_override_on_the_working_directory(
 )
 def test_a_mistake_names_its_field_and_the_mend(load, override, message):
     with pytest.raises(InputError, match=message):
-        load(override)
+        recipe_inputs(load(override))
 
 
 @pytest.mark.parametrize(
@@ -106,20 +120,6 @@ def test_a_mistake_names_its_field_and_the_mend(load, override, message):
 def test_broken_yaml_names_its_line(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text=text)
-
-
-@pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the public data sets are not beside the checkout")
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "pipelines" / "recipes").glob("*.yaml")), ids=lambda p: p.stem
-)
-def test_every_shipped_recipe_reads_its_data(path):
-    recipe = load_recipe(path, [f"data_root={SHARED_DATA}"])
-    files = [file for source in recipe.sources for file in source_files(recipe, source)]
-    counts = {file.split: sum(1 for _ in file_records(file)) for file in files}
-    assert all(counts.values())
-    if path.stem == "banking77":
-        assert counts == {"train": 10_003, "test": 3_080}
-        assert len(files[0].questions["intent"].criteria) == 77
 
 
 def test_the_demo_asks_all_three_types_and_holds_out_its_phrasings():
@@ -134,5 +134,5 @@ def test_the_demo_asks_all_three_types_and_holds_out_its_phrasings():
         for sentence in group
     ]
     assert len(sentences) == len(set(sentences))
-    counts = {file.split: len(list(file_records(file))) for file in source_files(recipe, recipe.sources[0])}
-    assert counts == TICKETS
+    assert {part.split: len(list(part.rows())) for part in recipe_inputs(recipe)} == TICKETS
+    assert len(first_records(recipe, 10_000)) == sum(TICKETS.values())

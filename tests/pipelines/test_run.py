@@ -1,5 +1,6 @@
 """Real Ray Train, DeepSpeed and MLflow, on a tiny backbone."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from branchwise import InputError, assessment
+from branchwise.datasets import read_manifest
 from branchwise.evaluation import Prediction
 from branchwise.model.manifest import Manifest
 from branchwise.registry import Registry
@@ -33,6 +35,9 @@ def test_mlflow_holds_the_parameters_curves_and_metrics(trained, mlflow):
     assert run.info.status == "FINISHED"
     assert (run.data.params["workers"], run.data.params["train.stages.1.objective"]) == ("2", "rlcd")
     assert run.data.metrics["test.accuracy"] == trained["accuracy"]
+    (logged,), data = run.inputs.dataset_inputs, read_manifest(Path(trained["dataset"]))
+    assert logged.dataset.digest == data.fingerprint
+    assert json.loads(logged.dataset.profile)["counts"] == data.counts
     losses = mlflow.get_metric_history(trained["run_id"], "train.loss")
     assert [point.step for point in losses] == list(range(1, 131))
     assert losses[-1].value < losses[0].value / 4
@@ -94,11 +99,12 @@ def test_an_unknown_version_is_a_clear_error(trained, uri, message):
 
 def test_workers_packs_and_zero_stage_do_not_change_what_is_learned(cluster, backbone, tmp_path, mlflow):
     path = write_toy_recipe(tmp_path, backbone)
+    augment = "train.augment={none_right: 0.3, none_wrong: 0.3, drop_questions: 0.4, filler: 0.3}"
 
     def train(*overrides):
         # Five records over two workers, one to a pack: a worker has to run filler.
         result = train_recipe(
-            load_recipe(path, ["train.steps=4", "train.batch_size=5", "train.lr=1e-3", *overrides])
+            load_recipe(path, ["train.steps=4", "train.batch_size=5", "train.lr=1e-3", augment, *overrides])
         )
         folder = Path(result["checkpoint"])
         assert Manifest.read(folder).lineage.steps == 4

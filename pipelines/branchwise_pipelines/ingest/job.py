@@ -1,119 +1,103 @@
-"""The ingest job: Ray Data reads, maps and checks every file, and writes one Parquet folder a split."""
+"""The ingest job: a recipe's sources become a data set, unless one with their fingerprint is there."""
 
 import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator
-from functools import partial
-from itertools import islice
+from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-import pyarrow
-import pyarrow.dataset
-import ray
-
-from branchwise.datasets import MANIFEST, SPLITS, DatasetManifest, located, read_manifest
-from branchwise.errors import InputError
+from branchwise.datasets import MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest, read_manifest
+from branchwise.errors import InputError, suggest
 from branchwise.home import home, staged
-from branchwise.model.backbone import describe_backbone
-from branchwise.model.render import Renderer
-from branchwise.model.spec import ModelSpec, Readouts
-from branchwise.model.tokens import TextEncoder
-from branchwise_pipelines.ingest.records import SourceFile, assign_split, file_records, source_files
-from branchwise_pipelines.recipe import Recipe, Splits
+from branchwise.model.spec import ModelSpec
+from branchwise_pipelines.ingest import steps
+from branchwise_pipelines.ingest.summary import Tally
+from branchwise_pipelines.mapping.function import RowFunction
+from branchwise_pipelines.model_spec import describe_model
+from branchwise_pipelines.reading.inputs import Input, recipe_inputs
+from branchwise_pipelines.recipe import Recipe
 
-ROWS_A_BLOCK = 4096
+_NOT_THE_DATAS: dict[str, object] = {
+    **dict.fromkeys(("backbone", "data_root", "seed", "train"), True),
+    "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
+}
 
 logger = logging.getLogger(__name__)
 
 
-def describe_model(recipe: Recipe) -> tuple[ModelSpec, TextEncoder]:
-    return describe_backbone(
-        recipe.backbone, Readouts(**recipe.readouts.model_dump()), recipe.schema_first_from
-    )
-
-
-def fingerprint(recipe: Recipe, spec: ModelSpec) -> str:
-    settings = recipe.model_dump(include={"name", "sources", "splits"}) | {"spec": spec.model_dump()}
-    digest = hashlib.sha256(json.dumps(settings).encode())
-    for name in (name for source in recipe.sources for name in source.files.values()):
-        with (recipe.data_root / name).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
-
-
-def _read_files(
-    batch: dict[str, Any], files: list[SourceFile], shares: Splits, spec: ModelSpec, encoder: TextEncoder
-) -> Iterator[pyarrow.Table]:
-    renderer = Renderer(encoder, spec)
-
-    def rows(index: int) -> Iterator[dict[str, Any]]:
-        file = files[index]
-        for line, record in file_records(file):
-            with located(f"{file.path}, line {line}"):
-                tokens = renderer.render(record).usage_tokens
-            # The record stays JSON text: as an Arrow struct its options would lose their order.
-            yield {
-                "split": assign_split(record, file, shares),
-                "file": file.name,
-                "file_index": index,
-                "line": line,
-                "tokens": tokens,
-                "state_hash": record.state_hash(),
-                "record": record.as_json(),
-            }
-
-    for index in batch["id"].tolist():
-        pending = rows(index)
-        while block := list(islice(pending, ROWS_A_BLOCK)):
-            yield pyarrow.Table.from_pylist(block)
+def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str:
+    functions = [RowFunction.named(source.function) if source.function else None for source in recipe.sources]
+    parts = [
+        version("branchwise"),
+        recipe.model_dump(mode="json", exclude=_NOT_THE_DATAS),  # type: ignore[arg-type]
+        spec.model_dump(),
+        [function and (function.name, function.code.hex()) for function in functions],
+        [(part.name, part.origin.version()) for part in inputs],
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 def ingest(recipe: Recipe, out: Path | None = None) -> tuple[Path, DatasetManifest]:
     """Needs a connection to Ray. An earlier data set at `out` is replaced; anything else there is refused."""
-    spec, encoder = describe_model(recipe)
-    digest = fingerprint(recipe, spec)
+    inputs, (spec, encoder) = recipe_inputs(recipe), describe_model(recipe)
+    digest = fingerprint(recipe, inputs, spec)
     folder = out.resolve() if out else home() / "datasets" / f"{recipe.name}-{digest}"
     if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not _is_only_a_dataset(folder))):
         raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
-    if not out and folder.exists():
-        return folder, read_manifest(folder)
 
-    logger.info(
-        "Ingesting %s", ", ".join(name for source in recipe.sources for name in source.files.values())
-    )
-    _quieten_ray_data()
-    gather = ray.remote(source_files)
-    files = [file for group in ray.get([gather.remote(recipe, s) for s in recipe.sources]) for file in group]
-    read = partial(_read_files, files=files, shares=recipe.splits, spec=spec, encoder=encoder)
-    with staged(folder) as scratch:
-        indices = ray.data.range(len(files), override_num_blocks=len(files))
-        indices.map_batches(read, batch_size=None).write_parquet(str(scratch), partition_cols=["split"])
-        counts = {}
-        for split in SPLITS:
-            (scratch / f"split={split}").mkdir(exist_ok=True)
-            counts[split] = pyarrow.dataset.dataset(
-                (scratch / f"split={split}").rename(scratch / split)
-            ).count_rows()
-        if not any(counts.values()):
-            raise InputError(f"There are no rows in {', '.join(file.name for file in files)}.")
-        manifest = DatasetManifest(fingerprint=digest, counts=counts)
-        (scratch / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
-        logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in counts.items()))
-        shutil.rmtree(folder, ignore_errors=True)
+    if (folder / MANIFEST).exists() and (manifest := read_manifest(folder)).fingerprint == digest:
+        logger.info("Nothing has changed, so %s is reused.", folder)
+    else:
+        logger.info("Ingesting %s%s", ", ".join(p.name for p in inputs[:4]), ", ..." * (len(inputs) > 4))
+        resolved = steps.resolve_options(recipe, inputs)
+        entries = steps.make_entries(resolved, inputs, spec, encoder)
+        with staged(folder, replace=True) as scratch:
+            tally = steps.write_splits(entries, scratch)
+            _check(tally, recipe, scratch, home() / "rejects" / f"{recipe.name}-{digest}.jsonl")
+            manifest = tally.manifest(digest, recipe, resolved)
+            (scratch / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    _report(manifest, folder)
     return folder, manifest
 
 
 def _is_only_a_dataset(folder: Path) -> bool:
-    return {path.name for path in folder.iterdir()} == {MANIFEST, *SPLITS}
+    return {path.name for path in folder.iterdir()} - {REJECTS, OVERLAPS} == {MANIFEST, *SPLITS}
 
 
-def _quieten_ray_data() -> None:
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    # Errors reach the caller as exceptions; Ray Data would also print each with a traceback.
-    for handler in logging.getLogger("ray.data").handlers:
-        if handler.name == "console":
-            handler.setLevel(logging.CRITICAL)
+def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Path) -> None:
+    try:
+        tally.check_rejects(recipe)
+    except InputError as error:
+        kept_rejects.parent.mkdir(exist_ok=True)
+        shutil.move(scratch / REJECTS, kept_rejects)
+        raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
+    tally.check_keeps_some()
+    for task in set(recipe.splits.held_out_tasks or ()) - tally.tasks:
+        raise InputError(
+            f"splits.held_out_tasks: no record has the task {task!r}. {suggest(task, sorted(tally.tasks))}"
+        )
+
+
+def _report(manifest: DatasetManifest, folder: Path) -> None:
+    logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in manifest.counts.items()))
+    notes = {
+        "filtered": "Rows left out by a filter: %s.",
+        "rejected": f"Warning: bad rows were rejected: %s. See {folder / REJECTS}.",
+        "overlapping": f"Warning: rows dropped for being in two splits: %s. See {folder / OVERLAPS}.",
+        "shortened": "Warning: states shortened to fit: %s.",
+    }
+    for fate, note in notes.items():
+        if count := manifest.total(fate):
+            logger.warning(note.replace("%s", f"{count:,}", 1))
+    for number, source in enumerate(manifest.sources):
+        if not source.kept:
+            logger.warning("Warning: sources.%d (%s) gave no records.", number, source.task)
+    for task, questions in manifest.labels.items():
+        for question, splits in questions.items():
+            counts = splits.get("train", {})
+            if len(counts) == 1 and sum(counts.values()) > 1:
+                logger.warning(
+                    "Warning: in %s, the answer to %r is always %r in training.", task, question, *counts
+                )

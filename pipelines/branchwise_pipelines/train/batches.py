@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from branchwise.contract.records import Record, stable_hash
-from branchwise.contract.requests import Choice
+from branchwise.contract.records import Record
+from branchwise.errors import TokenLimitError
 from branchwise.model.batching import fill_packs
 from branchwise.model.forest import Forest
-from branchwise.model.render import Rendered, Renderer
+from branchwise.model.network import DecisionModel
+from branchwise.model.render import Rendered
+from branchwise_pipelines.train.augment import Rewordings, shuffle_options, vary
 from branchwise_pipelines.train.schedule import Step
 
 
@@ -21,22 +21,24 @@ class Example:
     rendered: Rendered
 
 
-def shuffle_options(record: Record, seed: int, step: int) -> None:
-    """One order per step and menu: an order per record would stop records sharing their menu."""
-    for question in record.questions.values():
-        if isinstance(question, Choice):
-            options = list(question.criteria.items())
-            menu = stable_hash("\0".join(question.criteria)) % 2**64
-            order = np.random.default_rng([seed, step, menu]).permutation(len(options))
-            question.criteria = dict(options[index] for index in order)
+def make_examples(
+    records: Sequence[Record], step: Step, model: DecisionModel, seed: int, rewordings: Rewordings
+) -> list[Example]:
+    def example(row: int, record: Record) -> Example:
+        if step.stage.shuffle_options:
+            shuffle_options(record, seed, step.number)
+        return Example(row, record, model.renderer.render(record))
 
-
-def make_examples(records: Sequence[Record], step: Step, renderer: Renderer, seed: int) -> list[Example]:
-    for record in records if step.stage.shuffle_options else ():
-        shuffle_options(record, seed, step.number)
-    return [
-        Example(row, record, renderer.render(record)) for row, record in zip(step.rows, records, strict=True)
-    ]
+    examples = []
+    for row, record in zip(step.rows, records, strict=True):
+        varied = vary(
+            record, (seed, step.number, row), step.stage.augment, rewordings, model.spec, model.encoder
+        )
+        try:
+            examples.append(example(row, varied))
+        except TokenLimitError:  # it only just fitted
+            examples.append(example(row, record))
+    return examples
 
 
 def _roots(example: Example) -> list[bytes]:

@@ -1,7 +1,6 @@
 """The training job's driver: it starts the workers on Ray Train, and shows and logs their progress."""
 
 import logging
-import sys
 import tempfile
 import threading
 from concurrent.futures import Future
@@ -19,7 +18,7 @@ from branchwise.errors import InputError
 from branchwise.home import home
 from branchwise.model.manifest import Lineage, Manifest
 from branchwise.registry import Run
-from branchwise_pipelines.ingest.job import describe_model
+from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.distributed import SameMachineConfig
 from branchwise_pipelines.train.schedule import stage_lengths
@@ -54,9 +53,8 @@ def train(recipe: Recipe, dataset: Path, run: Run) -> Path:
     manifest = Manifest(name=recipe.name, spec=spec, weights="adapter", lineage=lineage)
     out, progress = home() / "checkpoints" / f"{recipe.name}-{run.id}", Queue(actor_options={"num_cpus": 0})
 
-    run.log_settings(
-        recipe.model_dump(mode="json") | {"dataset": data.model_dump(), "workers": scaling.num_workers}
-    )
+    run.log_settings(recipe.model_dump(mode="json") | {"workers": scaling.num_workers})
+    run.log_dataset(recipe.name, dataset, data)
     logger.info("Training on %d records with %d workers", data.counts["train"], scaling.num_workers)
     with tempfile.TemporaryDirectory(dir=home(), prefix=".train-", ignore_cleanup_errors=True) as scratch:
         trainer = TorchTrainer(
@@ -90,8 +88,7 @@ def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
 
 
 def _follow(result: Future[Any], progress: Queue, num_steps: int, run: Run) -> None:
-    # A log file gets a line now and then in place of a redraw each step.
-    interval = 0.1 if sys.stderr.isatty() else 20
+    interval = runtime.progress_interval()
     with tqdm(total=num_steps, desc="starting", bar_format=_BAR, mininterval=interval, miniters=1) as bar:
         while not (result.done() and progress.empty()):
             try:

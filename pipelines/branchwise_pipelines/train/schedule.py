@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-
-import numpy as np
+from itertools import islice
 
 from branchwise_pipelines.recipe import Stage, Train
 
@@ -35,20 +33,13 @@ def stage_lengths(train: Train, num_records: int) -> list[int]:
     return lengths
 
 
-@lru_cache(2)
-def _epoch_order(seed: int, epoch: int, num_records: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(num_records)
-
-
-def steps(train: Train, num_records: int, seed: int) -> Iterator[Step]:
-    """Batches are consecutive runs of one endless stream of shuffled epochs, so no row is dropped."""
-    number = consumed = 0
+def steps(train: Train, num_records: int, order: Iterator[int]) -> Iterator[Step]:
+    """Batches are consecutive runs of one endless `order`, so no row is dropped."""
+    number = 0
     for stage, length in zip(train.stages, stage_lengths(train, num_records), strict=True):
         warmup, size = int(stage.warmup * length), min(stage.batch_size, num_records)
         for index in range(length):
             rate = (index + 1) / (warmup + 1) if index < warmup else (length - index) / (length - warmup)
             sigma = stage.sigma_start + (stage.sigma_end - stage.sigma_start) * index / max(1, length - 1)
-            places = (divmod(place, num_records) for place in range(consumed, consumed + size))
-            rows = [int(_epoch_order(seed, epoch, num_records)[offset]) for epoch, offset in places]
-            number, consumed = number + 1, consumed + size
-            yield Step(number, stage, stage.lr * rate, sigma, rows)
+            number += 1
+            yield Step(number, stage, stage.lr * rate, sigma, list(islice(order, size)))

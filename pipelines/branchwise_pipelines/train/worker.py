@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from branchwise.contract.records import Record
-from branchwise.datasets import read_split
+from branchwise.datasets import read_manifest, read_split
 from branchwise.errors import BranchwiseError
 from branchwise.home import staged
 from branchwise.model import checkpoint
@@ -19,10 +19,13 @@ from branchwise.model.manifest import Manifest
 from branchwise.model.network import DecisionModel
 from branchwise.model.tokens import TextEncoder
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train.augment import rewordings_of
 from branchwise_pipelines.train.batches import Example, deal, make_examples
 from branchwise_pipelines.train.distributed import gathered, start_engine
 from branchwise_pipelines.train.loss import pack_loss
+from branchwise_pipelines.train.order import row_order
 from branchwise_pipelines.train.schedule import steps
+from branchwise_pipelines.trained_recipe import write_trained_recipe
 
 REWARD_SCALE_MEMORY = 0.9
 
@@ -53,12 +56,16 @@ def train_worker(config: dict[str, Assignment]) -> None:
         job.progress.put((0, "training", {}))
     reward_variance: float | None = None
     trained_rows: set[int] = set()
-    for step in steps(train, len(table), seed):
+    order, rewordings = (
+        row_order(table["source"].to_numpy(), job.recipe.sources, seed),
+        rewordings_of(job.recipe),
+    )
+    for step in steps(train, len(table), order):
         started = time.perf_counter()
         records = [Record.model_validate_json(table["record"][row].as_py()) for row in step.rows]
-        examples = make_examples(records, step, model.renderer, seed)
+        examples = make_examples(records, step, model, seed, rewordings)
         dealt = deal(examples, num_workers, train.pack_tokens)
-        num_questions = sum(len(record.questions) for record in records)
+        num_questions = sum(len(example.record.questions) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         reward_scale = step.sigma * (1.0 if reward_variance is None else math.sqrt(reward_variance))
 
@@ -102,6 +109,7 @@ def train_worker(config: dict[str, Assignment]) -> None:
             with staged(job.out) as scratch:
                 hashes = table["state_hash"].take(sorted(trained_rows)).to_pylist()
                 checkpoint.save(model, job.manifest, hashes, scratch)
+                write_trained_recipe(job.recipe, read_manifest(job.dataset), scratch)
 
 
 def _count_tokens(dealt: list[list[list[Example]]]) -> int:

@@ -1,0 +1,93 @@
+"""How a recipe names a row's values: by column, by dotted path, or in a "{column}" template."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from branchwise.contract.content import as_text, load_json
+from branchwise.errors import InputError, suggest
+
+Values = Mapping[str, Any]
+
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class MissingColumnError(InputError):
+    pass
+
+
+def fold(name: str) -> str:
+    """The form in which column names and labels are compared."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
+
+
+def is_blank(value: Any) -> bool:
+    return (value.strip() if isinstance(value, str) else value) in (None, "", [], {})
+
+
+def is_template(expression: str) -> bool:
+    return bool(_PLACEHOLDER.search(expression))
+
+
+def columns_in(expression: str) -> list[str]:
+    return list(filter(None, _PLACEHOLDER.findall(expression))) if is_template(expression) else [expression]
+
+
+def prefixes(column: str) -> list[str]:
+    """`a.b.c`, `a.b`, `a`: a column's own name may hold a dot."""
+    parts = column.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+
+
+@lru_cache(4096)
+def find(column: str, names: tuple[str, ...]) -> tuple[str, str]:
+    """The one of `names` that holds `column`, and the path that is left inside it."""
+    for prefix in prefixes(column):
+        matches = [name for name in names if name == prefix] or [
+            name for name in names if fold(name) == fold(prefix)
+        ]
+        if len(matches) > 1:
+            raise InputError(f"{len(matches)} columns are named {prefix!r}. Rename all but one.")
+        if matches:
+            return matches[0], column[len(prefix) + 1 :]
+    raise MissingColumnError(f"there is no column {column!r}. {suggest(column, names) if names else ''}")
+
+
+def structured(value: Any, column: str) -> Any:
+    """A table holds a list or an object as JSON text."""
+    if not (isinstance(value, str) and value.startswith(("[", "{"))):
+        return value
+    try:
+        return load_json(value)
+    except InputError as error:
+        raise InputError(f"column {column!r} is {error}. Write lists and objects as JSON.") from None
+
+
+def cell(values: Values, column: str) -> Any:
+    if column in values:
+        return values[column]
+    name, path = find(column, tuple(values))
+    if not path:
+        return values[name]
+    inner = structured(values[name], name)
+    if isinstance(inner, list):
+        inner = {str(position): item for position, item in enumerate(inner)}
+    if not isinstance(inner, dict):
+        raise MissingColumnError(f"there is no column {column!r}: {name!r} holds no object.")
+    return cell(inner, path)
+
+
+def text_of(value: Any) -> str:
+    return "" if value is None else as_text(value).strip()
+
+
+def evaluate(values: Values, expression: str) -> Any:
+    """A column's value as it is, or a filled template. A template whose columns are all blank is None."""
+    if not is_template(expression):
+        return cell(values, expression)
+    texts = {column: text_of(cell(values, column)) for column in columns_in(expression)}
+    if texts and not any(texts.values()):
+        return None
+    return _PLACEHOLDER.sub(lambda match: texts[match[1]] if match[1] else match[0][0], expression).strip()

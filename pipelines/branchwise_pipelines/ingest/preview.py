@@ -1,0 +1,70 @@
+"""`ingest --show`: the first records, made in this process, without Ray."""
+
+import logging
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain, groupby
+from typing import TYPE_CHECKING
+
+from branchwise.contract.records import Record
+from branchwise.errors import BranchwiseError, InputError
+from branchwise_pipelines.ingest.entries import Entry, EntryMaker
+from branchwise_pipelines.ingest.options import resolve_here
+from branchwise_pipelines.ingest.raters import merge_ratings
+from branchwise_pipelines.ingest.summary import Tally, describe_drop
+from branchwise_pipelines.reading.inputs import recipe_inputs
+from branchwise_pipelines.recipe import Recipe
+
+if TYPE_CHECKING:
+    from branchwise_pipelines.mapping.fitting import Fitter
+
+# A token is at least a byte, so a record this small fits any backbone, and none has to be loaded.
+_SURELY_FITS = 2048
+_WARNINGS = 5
+
+logger = logging.getLogger(__name__)
+
+
+def _entries(recipe: Recipe) -> Iterator[Entry]:
+    @cache
+    def fitter() -> "Fitter":
+        from branchwise_pipelines.mapping.fitting import Fitter
+        from branchwise_pipelines.model_spec import describe_model
+
+        try:
+            return Fitter(recipe, *describe_model(recipe))
+        except InputError as error:  # as an InputError, it would count against the row
+            raise BranchwiseError(str(error)) from None
+
+    def measure(record: Record) -> tuple[int, bool]:
+        is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
+        return 0, not is_small and fitter().fit(record)[1]
+
+    inputs = recipe_inputs(recipe)
+    maker = EntryMaker(resolve_here(recipe, inputs), inputs)
+    for source, parts in groupby(enumerate(inputs), key=lambda numbered: numbered[1].source):
+        entries = chain.from_iterable(maker.entries(index, part.rows(), measure) for index, part in parts)
+        yield from (
+            merge_ratings(entries, recipe.sources) if recipe.sources[source].one_row_per_rater else entries
+        )
+
+
+def first_records(recipe: Recipe, count: int) -> list[str]:
+    """As JSON, in the files' order. The share of bad rows is judged only if every row was read."""
+    records: list[str] = []
+    rejects: list[str] = []
+    tally = Tally()
+    for entry in _entries(recipe):
+        if entry["fate"] == "kept" and len(records) == count:
+            break
+        tally.count([entry])
+        if entry["fate"] == "kept":
+            records.append(entry["record"])
+        elif entry["fate"] == "rejected" and len(rejects) < _WARNINGS:
+            rejects.append(describe_drop(entry))
+    else:
+        tally.check_rejects(recipe)
+        tally.check_keeps_some()
+    for reject in rejects:
+        logger.warning("Rejected: %s", reject)
+    return records

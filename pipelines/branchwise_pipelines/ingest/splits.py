@@ -1,0 +1,69 @@
+"""Which split a record goes to, and which copy goes where two splits share a state or a group."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+
+from branchwise.contract.records import Record
+from branchwise.datasets import SPLITS, Split
+from branchwise.errors import InputError
+from branchwise_pipelines.mapping.values import moment
+from branchwise_pipelines.recipe import Splits
+from branchwise_pipelines.source import Source
+
+KEYS = {"state": "state_hash", "group": "group_hash"}
+
+
+def assign_split(record: Record, given: Split, filled: set[Split], source: Source, splits: Splits) -> Split:
+    """It depends on the record alone, so adding rows moves none. `filled` have files of their own."""
+    if record.task in (splits.held_out_tasks or ()):
+        return "test"
+    if given != "train":
+        return given
+    if splits.from_time and (source.time or not source.questions):
+        if record.time is None:
+            raise InputError("it has no time, which splits.from_time needs. Fill it in, or remove the row.")
+        time = moment(record.time, "time", source.day_first)
+        for cut, start in splits.from_time.items():
+            if time >= start:
+                return cut
+        filled = filled | set(splits.from_time)
+    point = record.split_hash() % 2**32 / 2**32
+    for split in reversed(SPLITS[1:]):
+        if split not in filled:
+            point -= getattr(splits, split)
+            if point < 0:
+                return split
+    return "train"
+
+
+class Shared(NamedTuple):
+    """The hashes that occur in several splits, and the split that keeps each: the latest in SPLITS."""
+
+    hashes: pyarrow.Array
+    keepers: pyarrow.Array
+
+
+def find_shared(*blocks: pyarrow.Table) -> dict[str, Shared]:
+    """The one step that sees every row at once, so it takes only their hashes and splits."""
+    table, shared = pyarrow.concat_tables(block for block in blocks if len(block)), {}
+    for name, column in KEYS.items():
+        known = table.select([column, "split"]).drop_null()
+        spans = known.group_by(column).aggregate([("split", "min"), ("split", "max")])
+        spans = spans.filter(pyarrow.compute.field("split_min") < pyarrow.compute.field("split_max"))
+        shared[name] = Shared(spans[column].combine_chunks(), spans["split_max"].combine_chunks())
+    return shared
+
+
+def overlap_reasons(table: pyarrow.Table, shared: dict[str, Shared]) -> dict[int, str]:
+    """By row, why it has to go."""
+    reasons = {}
+    for name, column in reversed(KEYS.items()):
+        keepers = shared[name].keepers.take(pyarrow.compute.index_in(table[column], shared[name].hashes))
+        loses = pyarrow.compute.less(table["split"], keepers).fill_null(False)
+        for row in np.flatnonzero(loses.to_numpy()).tolist():
+            own, keeper = SPLITS[table["split"][row].as_py()], SPLITS[keepers[row].as_py()]
+            reasons[row] = f"dropped from {own}: its {name} is also in {keeper}."
+    return reasons

@@ -1,0 +1,130 @@
+"""What became of the rows: counted by workers, added up by the driver, and written in the manifest."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from branchwise.contract.requests import MAX_OPTIONS
+from branchwise.datasets import SPLITS, DatasetManifest, SourceSummary
+from branchwise.errors import InputError
+from branchwise_pipelines.ingest.entries import Entry
+from branchwise_pipelines.ingest.options import open_questions
+from branchwise_pipelines.mapping.redaction import Redactor
+from branchwise_pipelines.recipe import Recipe
+
+# Labelled records may each have options of their own, and the driver's memory must not grow with them.
+MOST_LABELS = 50_000
+_PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
+_EXAMPLES = 3
+
+
+@dataclass
+class Tally:
+    fates: Counter[tuple[int, str]] = field(default_factory=Counter)
+    splits: Counter[int] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)
+    labels: Counter[tuple[str, str, int, str]] | None = field(default_factory=Counter)
+    tasks: set[str] = field(default_factory=set)
+    first_rejects: dict[int, list[tuple[int, int, str]]] = field(default_factory=dict)
+
+    def count(self, entries: Iterable[Entry]) -> None:
+        assert self.labels is not None
+        for entry in entries:
+            self.fates[entry["source"], entry["fate"]] += 1
+            if entry["fate"] == "kept":
+                self.fates[entry["source"], "shortened"] += entry["shortened"]
+                self.splits[entry["split"]] += 1
+                self.lengths[entry["tokens"]] += 1
+                for task, question, label in json.loads(entry["labels"]):
+                    self.labels[task, question, entry["split"], label] += 1
+                    self.tasks.add(task)
+            elif entry["fate"] == "rejected":
+                self._remember(entry["source"], [(entry["file_index"], entry["line"], describe_drop(entry))])
+
+    def add(self, other: "Tally") -> None:
+        self.fates.update(other.fates)
+        self.splits.update(other.splits)
+        self.lengths.update(other.lengths)
+        self.tasks |= other.tasks
+        if self.labels is not None:
+            self.labels.update(other.labels)
+            self.labels = self.labels if len(self.labels) <= MOST_LABELS else None
+        for source, rejects in other.first_rejects.items():
+            self._remember(source, rejects)
+
+    def _remember(self, source: int, rejects: list[tuple[int, int, str]]) -> None:
+        self.first_rejects[source] = sorted(self.first_rejects.get(source, []) + rejects)[:_EXAMPLES]
+
+    def rows_of(self, source: int) -> int:
+        return sum(n for (own, fate), n in self.fates.items() if own == source and fate != "shortened")
+
+    def check_rejects(self, recipe: Recipe) -> None:
+        """Source by source, so that a large clean one cannot hide a small broken one."""
+        for number, source in enumerate(recipe.sources):
+            rejected, rows = (
+                self.fates[number, "rejected"],
+                self.rows_of(number) - self.fates[number, "filtered"],
+            )
+            if rejected and rejected / rows > recipe.tolerated_rejects:
+                examples = "".join(f"\n  {text}" for *_, text in self.first_rejects[number])
+                raise InputError(
+                    f"{rejected:,} of the {rows:,} rows of sources.{number} ({recipe.task_of(source)}) are "
+                    f"bad, and `tolerated_rejects` is {recipe.tolerated_rejects:g}. Mend them, or raise it."
+                    f"{examples}"
+                )
+
+    def check_keeps_some(self) -> None:
+        if not self.splits:
+            why = ", ".join(f"{count:,} {fate}" for (_, fate), count in sorted(self.fates.items()))
+            raise InputError(
+                f"There are no rows to use ({why or 'none was found'}). Check `files` and `where`."
+            )
+
+    def manifest(self, fingerprint: str, given: Recipe, resolved: Recipe) -> DatasetManifest:
+        sources, redactor = [], Redactor(given.redact)
+        for number, (source, listed) in enumerate(zip(given.sources, resolved.sources, strict=True)):
+            counts = {fate: count for (own, fate), count in self.fates.items() if own == number}
+            options = {
+                q: list(redactor.content(listed.questions[q].criteria)) for q in open_questions(source)
+            }
+            sources.append(
+                SourceSummary(
+                    task=given.task_of(source), rows=self.rows_of(number), options=options, **counts
+                )
+            )
+        return DatasetManifest(
+            fingerprint=fingerprint,
+            counts={split: self.splits[position] for position, split in enumerate(SPLITS)},
+            sources=sources,
+            tokens=self._token_lengths(),
+            labels=self._balance(),
+        )
+
+    def _token_lengths(self) -> dict[str, int]:
+        lengths = sorted(self.lengths)
+        running = list(zip(lengths, accumulate(self.lengths[length] for length in lengths), strict=True))
+        spread = {
+            name: next(length for length, seen in running if seen >= share * self.lengths.total())
+            for name, share in _PERCENTILES.items()
+        }
+        return spread | {"total": sum(length * count for length, count in self.lengths.items())}
+
+    def _balance(self) -> dict[str, Any]:
+        balance: dict[str, Any] = {}
+        for (task, question, split, label), count in sorted((self.labels or {}).items()):
+            balance.setdefault(task, {}).setdefault(question, {}).setdefault(SPLITS[split], {})[label] = count
+        return {
+            task: {
+                name: splits
+                for name, splits in questions.items()
+                if max(map(len, splits.values())) <= MAX_OPTIONS
+            }
+            for task, questions in balance.items()
+        }
+
+
+def describe_drop(entry: Entry) -> str:
+    return f"{entry['file']}, line {entry['line']}: {entry['reason']}"

@@ -1,0 +1,40 @@
+"""A recipe's `where`, on rows and on turns."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from branchwise_pipelines.columns import Values, cell, text_of
+from branchwise_pipelines.mapping.values import TRUTH, label_key, number
+from branchwise_pipelines.source import Condition
+
+
+def is_among(text: str, labels: Sequence[str]) -> bool:
+    """`true` and `yes` in a recipe stand for every spelling of them, and so do their opposites."""
+    key = label_key(text)
+    return any(
+        key == wanted or (wanted in ("true", "false", "yes", "no") and TRUTH.get(key) == TRUTH[wanted])
+        for wanted in map(label_key, labels)
+    )
+
+
+def _holds(condition: Condition, value: Any, column: str, decimal: str | None) -> bool:
+    text, low, high = text_of(value), condition.at_least, condition.at_most
+    if condition.one_of and not is_among(text, condition.one_of):
+        return False
+    if condition.none_of and is_among(text, condition.none_of):
+        return False
+    if condition.matches and not re.search(condition.matches, text):
+        return False
+    if low is None and high is None:
+        return True
+    if not text:
+        return False
+    amount = number(value, column, decimal)
+    return (low is None or amount >= low) and (high is None or amount <= high)
+
+
+def passes(values: Values, where: Mapping[str, Condition], decimal: str | None) -> bool:
+    return all(
+        _holds(condition, cell(values, column), column, decimal) for column, condition in where.items()
+    )

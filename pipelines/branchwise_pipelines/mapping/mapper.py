@@ -1,0 +1,84 @@
+"""One source's rows as labelled records, or as requests to score."""
+
+from typing import Any
+
+from branchwise.contract.content import validated
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Request
+from branchwise.errors import InputError
+from branchwise_pipelines.columns import MissingColumnError, Values, cell, evaluate, text_of
+from branchwise_pipelines.mapping.filters import passes
+from branchwise_pipelines.mapping.function import RowFunction
+from branchwise_pipelines.mapping.questions import QuestionReader
+from branchwise_pipelines.mapping.redaction import Redactor
+from branchwise_pipelines.mapping.states import state_of
+from branchwise_pipelines.mapping.values import moment, number
+from branchwise_pipelines.reading.row import Row
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.source import Source
+
+_REASON_ENDS = 250
+
+
+class Mapper:
+    def __init__(self, recipe: Recipe, source: Source) -> None:
+        self.source = source
+        self.function = RowFunction.named(source.function) if source.function else None
+        self.questions = {name: QuestionReader(q, source.decimal) for name, q in source.questions.items()}
+        self.redactor = Redactor(recipe.redact)
+        self._task = recipe.task_of(source)
+
+    def values(self, row: Row, filtered: bool = True) -> Values | None:
+        """After the source's function. None where that, or `where`, leaves the row out."""
+        if row.fault:
+            raise InputError(row.fault)
+        values = self.function(row.values) if self.function else row.values
+        if values is None or (filtered and not passes(values, self.source.where, self.source.decimal)):
+            return None
+        return values
+
+    def request(self, values: Values) -> Request:
+        if self.questions:
+            asked = {name: question.asked(values) for name, question in self.questions.items()}
+            values = {"state": state_of(values, self.source), "questions": asked}
+        request = validated(Request, values)
+        self.redactor.apply(request)
+        return request
+
+    def record(self, values: Values) -> Record:
+        document = values
+        if self.questions:
+            state = state_of(values, self.source)
+            labelled = {name: q for name, reader in self.questions.items() if (q := reader.labelled(values))}
+            if not labelled:
+                raise InputError(
+                    "no question has an answer. Fill one in, or leave such rows out with `where`."
+                )
+            document = {"state": state, "questions": labelled}
+        record = validated(Record, {"task": self._task, **document, **self._extras(values)})
+        self.redactor.apply(record)
+        return record
+
+    def reason(self, error: InputError, row: Row) -> str:
+        """Fit to store. It is redacted before it is shortened, so that no pattern meets half a value."""
+        reason = self.redactor.text(str(error).strip()).encode(errors="backslashreplace").decode()
+        if len(reason) > 2 * _REASON_ENDS:
+            reason = f"{reason[:_REASON_ENDS]} ... {reason[-_REASON_ENDS:]}"
+        holds_rows = row.line == 1 and any(isinstance(value, list) for value in row.values.values())
+        if isinstance(error, MissingColumnError) and holds_rows:
+            reason += " If the rows are in a list under one key, set the source's `rows_at`."
+        return reason
+
+    def _extras(self, values: Values) -> dict[str, Any]:
+        source, extras = self.source, dict[str, Any]()
+        if source.group:
+            extras["group"] = text_of(evaluate(values, source.group)) or None
+        if source.time and (time := text_of(evaluate(values, source.time))):
+            extras["time"] = moment(time, source.time, source.day_first).isoformat()
+        if isinstance(source.weight, str):
+            extras["weight"] = number(cell(values, source.weight), source.weight, source.decimal)
+        elif source.weight:
+            extras["weight"] = source.weight
+        if source.slices:
+            extras["slices"] = {column: text_of(cell(values, column)) for column in source.slices}
+        return extras

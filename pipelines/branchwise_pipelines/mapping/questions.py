@@ -1,0 +1,202 @@
+"""A row's question, and its label or soft target."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from branchwise.contract.content import as_text, describe
+from branchwise.errors import InputError, suggest
+from branchwise_pipelines.columns import (
+    MissingColumnError,
+    Values,
+    cell,
+    evaluate,
+    is_blank,
+    structured,
+    text_of,
+)
+from branchwise_pipelines.mapping.filters import is_among
+from branchwise_pipelines.mapping.values import TRUTH, label_key, label_text, number
+from branchwise_pipelines.question import QuestionMapping
+
+
+class _Menu:
+    """A question as it is asked, and the ways to name each of its answers."""
+
+    def __init__(self, mapping: QuestionMapping, names: Sequence[Any] | None = None, **from_row: Any) -> None:
+        """`names` are in the order that positions count. A row's own options may repeat among them."""
+        try:
+            question = mapping.question(**from_row)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+        self.asked = question.model_dump()
+        self.labels: list[Any]
+        if question.type == "noul":
+            self.names, self.labels = ["false", "true"], [False, True]
+        else:
+            self.names = [as_text(name) for name in names or question.criteria]
+            self.labels = self.names if question.type == "choice" else list(range(len(self.names)))
+        self._exact = {name: position for position, name in enumerate(self.names)}
+        keys = Counter(map(label_key, self._exact))
+        self._folded = {
+            label_key(n): position for n, position in self._exact.items() if keys[label_key(n)] == 1
+        }
+
+    def position_of(self, name: str) -> int | None:
+        return self._exact.get(name, self._folded.get(label_key(name)))
+
+
+class QuestionReader:
+    def __init__(self, mapping: QuestionMapping, decimal: str | None) -> None:
+        self._mapping, self._decimal = mapping, decimal
+        self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
+        is_fixed = not (mapping.varies_by_row or mapping.takes_options_from_labels)
+        self._fixed = _Menu(mapping) if is_fixed else None
+
+    def asked(self, values: Values) -> dict[str, Any]:
+        return (self._fixed or self._own_menu(values)).asked
+
+    def labelled(self, values: Values) -> dict[str, Any] | None:
+        """None where an optional question has no answer."""
+        mapping, menu = self._mapping, self._fixed or self._own_menu(values)
+        answer: dict[str, Any] = {}
+        if mapping.label and not is_blank(value := self._cell(values, mapping.label)):
+            answer["label"] = menu.labels[self._position(value, mapping.label, menu)]
+        target: dict[str, float] = {}
+        for position, count in self._votes(values, menu):
+            if count < 0:
+                raise InputError(f"a count of votes is negative ({count:g}).")
+            outcome = text_of(menu.labels[position]) if mapping.type != "choice" else menu.labels[position]
+            target[outcome] = target.get(outcome, 0.0) + count
+        if any(target.values()):
+            answer["target"] = {outcome: count for outcome, count in target.items() if count}
+        if not (answer or mapping.optional):
+            raise self._unanswered()
+        return menu.asked | answer if answer else None
+
+    def labels_in(self, values: Values) -> list[str]:
+        """For a Choice that takes its options from them."""
+        mapping = self._mapping
+        columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
+        found = [label_text(self._cell(values, column), column) for column in columns]
+        if isinstance(mapping.votes, str):
+            votes = structured(self._cell(values, mapping.votes), mapping.votes)
+            if votes and not isinstance(votes, dict):
+                raise InputError("votes that are not named by their labels need the question's `criteria`.")
+            found += votes or ()
+        if not (any(found) or mapping.optional):
+            raise self._unanswered()
+        return [self._renamed.get(label_key(label), label) for label in found if label]
+
+    def _unanswered(self) -> InputError:
+        lacks = "has no votes" if self._mapping.votes else "is empty"
+        return InputError(
+            f"column {self._mapping.answer_columns[0]!r} {lacks}. Fill in the label, or set the question's "
+            "`optional: true`."
+        )
+
+    def _cell(self, values: Values, column: str) -> Any:
+        """JSON often leaves out a key that has no value."""
+        try:
+            return cell(values, column)
+        except MissingColumnError:
+            if self._mapping.optional or column in (self._mapping.raters or ()):
+                return None
+            raise
+
+    def _own_menu(self, values: Values) -> _Menu:
+        mapping, from_row, listed = self._mapping, dict[str, Any](), None
+        if mapping.instructions_from:
+            if is_blank(instructions := evaluate(values, mapping.instructions_from)):
+                raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
+            from_row["instructions"] = (
+                instructions if isinstance(instructions, dict | list) else text_of(instructions)
+            )
+        if isinstance(mapping.criteria_from, str):
+            listed = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
+            if not isinstance(listed, list | dict):
+                raise InputError(f"column {mapping.criteria_from!r} holds no list or object of options.")
+        elif mapping.criteria_from:
+            listed = [evaluate(values, column) for column in mapping.criteria_from]
+            while listed and is_blank(listed[-1]):
+                listed.pop()
+        if listed is None:
+            return _Menu(mapping, **from_row)
+        names = [text_of(name) for name in listed]
+        if not all(names):
+            raise InputError(f"option {names.index('') + 1} of {len(names)} is empty. Fill it in.")
+        descriptions = listed.values() if isinstance(listed, dict) else [None] * len(names)
+        criteria = dict(zip(names, descriptions, strict=True)) if mapping.type == "choice" else names
+        return _Menu(mapping, names, criteria=criteria, **from_row)
+
+    def _votes(self, values: Values, menu: _Menu) -> Iterator[tuple[int, float]]:
+        """Positions with their counts."""
+        votes = self._mapping.votes
+
+        def count(value: Any, column: str) -> float:
+            if not (text := text_of(value)):
+                return 0.0
+            return (
+                float(TRUTH[label_key(text)])
+                if label_key(text) in TRUTH
+                else number(value, column, self._decimal)
+            )
+
+        for column in self._mapping.raters or ():
+            if not is_blank(value := self._cell(values, column)):
+                yield self._position(value, column, menu), 1.0
+        if isinstance(votes, dict):
+            for label, column in votes.items():
+                yield self._position(label, column, menu), count(self._cell(values, column), column)
+        elif isinstance(votes, list):
+            for position, column in enumerate(votes):
+                if (amount := count(self._cell(values, column), column)) and position >= len(menu.names):
+                    raise InputError(f"column {column!r} has votes for an option that this row lacks.")
+                if amount:
+                    yield position, amount
+        elif votes and not is_blank(held := structured(self._cell(values, votes), votes)):
+            if isinstance(held, dict):
+                yield from ((self._position(name, votes, menu), count(n, votes)) for name, n in held.items())
+            elif isinstance(held, list) and len(held) == len(menu.names):
+                yield from enumerate(count(amount, votes) for amount in held)
+            elif self._mapping.type == "noul" and not isinstance(held, list) and count(held, votes) <= 1:
+                yield from ((0, 1 - count(held, votes)), (1, count(held, votes)))
+            else:
+                raise InputError(
+                    f"column {votes!r} must hold {len(menu.names)} counts, counts by label or, for a noul, "
+                    "the share of yes from 0 to 1."
+                )
+
+    def _position(self, value: Any, column: str, menu: _Menu) -> int:
+        mapping = self._mapping
+        if mapping.positive and isinstance(value, list):
+            return max(self._position(label, column, menu) for label in value)
+        text = label_text(value, column)
+        if (key := label_key(text)) in self._renamed:
+            value = text = self._renamed[key]
+            key = label_key(text)
+        if mapping.bins:
+            return bisect_right(mapping.bins, number(value, column, self._decimal))
+        if mapping.positive:
+            return int(is_among(text, mapping.positive))
+
+        first = mapping.positions_from
+        if mapping.type == "noul":
+            if key in TRUTH:
+                return int(TRUTH[key])
+            mend = "A noul's label is yes or no, true or false, 1 or 0. For others, set `positive` or `bins`."
+        elif first is None and (position := menu.position_of(text)) is not None:
+            return position
+        else:
+            # Where levels are named by numbers, another number is a mistake and not a position.
+            if first is None and mapping.type == "score" and not any(map(str.isdigit, menu.names)):
+                first = 0
+            if first is not None and key in (positions := [str(first + n) for n in range(len(menu.names))]):
+                return positions.index(key)
+            mend = "" if first is None else f"Positions run from {first} to {first + len(menu.names) - 1}. "
+            if mapping.positions_from is None:
+                mend += f"{suggest(text, menu.names)} Or set `criteria`, `label_map` or `positions_from`."
+        raise InputError(f"column {column!r} holds {text!r}, which is not an answer to its question. {mend}")

@@ -1,0 +1,64 @@
+"""Replacing whatever matches a recipe's patterns by the pattern's name, wherever a record holds text."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from branchwise.contract.records import Record, stable_hash
+from branchwise.contract.requests import Choice, Noul, Request, Score
+
+
+class Redactor:
+    def __init__(self, patterns: Mapping[str, str]) -> None:
+        self._patterns = {f"[{name}]": re.compile(pattern) for name, pattern in patterns.items()}
+
+    def text(self, text: str) -> str:
+        for marker, pattern in self._patterns.items():
+            text = pattern.sub(lambda match: marker if match[0] else "", text)  # noqa: B023
+        return text
+
+    def content(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return dict(zip(self._names(list(value)), map(self.content, value.values()), strict=True))
+        if isinstance(value, list):
+            return [self.content(item) for item in value]
+        if value is None or isinstance(value, bool):
+            return value
+        redacted = self.text(str(value))  # JSON may hold a phone number as a number
+        return value if redacted == str(value) else redacted
+
+    def _names(self, names: list[str]) -> list[str]:
+        """Keys and options that come out alike are numbered, so that none swallows another."""
+        redacted, seen, distinct = list(map(self.text, names)), Counter[str](), []
+        for name in redacted:
+            seen[name] += 1
+            distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+        return distinct
+
+    def apply(self, document: Request | Record) -> None:
+        if not self._patterns:
+            return
+        document.state = self.content(document.state)
+        for question in document.questions.values():
+            self._question(question)
+        if isinstance(document, Record):
+            document.slices = self.content(document.slices)
+            # One marker for every address would make all customers one group.
+            if self.content(document.group) != document.group:
+                document.group = stable_hash(str(document.group))
+
+    def _question(self, question: Choice | Score | Noul) -> None:
+        question.instructions = self.content(question.instructions)
+        if isinstance(question, Noul):
+            if sides := question.criteria:
+                sides.true, sides.false = self.content(sides.true), self.content(sides.false)
+            return
+        before, labelled = question.outcomes, vars(question)
+        question.criteria = self.content(question.criteria)
+        if isinstance(question, Choice):
+            renamed = dict(zip(before, question.outcomes, strict=True))
+            if labelled.get("label") is not None:
+                labelled["label"] = renamed[labelled["label"]]
+            if labelled.get("target"):
+                labelled["target"] = {renamed[name]: mass for name, mass in labelled["target"].items()}

@@ -1,0 +1,92 @@
+"""Labels, numbers and times, however people spell them. An ambiguous one names the key that settles it."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+from functools import lru_cache
+from typing import Any
+
+import dateutil.parser
+import dateutil.tz
+
+from branchwise.errors import InputError
+from branchwise_pipelines.columns import fold, text_of
+
+TRUTH = dict.fromkeys(("true", "yes", "y", "t", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "f", "0"), False
+)
+
+_GROUPED = {
+    ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
+}
+
+
+def label_text(value: Any, column: str) -> str:
+    """Labels are text, so `NA`, `None` and `01` stay what they are."""
+    if isinstance(value, dict | list):
+        raise InputError(f"column {column!r} holds a list or an object. A label is one value.")
+    return text_of(value)
+
+
+@lru_cache(4096)
+def label_key(label: str) -> str:
+    """Folded, and with 1.0 as 1, which is how spreadsheets and data frames write it."""
+    text = fold(label).replace("\N{MINUS SIGN}", "-")
+    whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", text)
+    return whole[1] if whole else text
+
+
+def number(value: Any, column: str, decimal: str | None) -> float:
+    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", text_of(value)).replace("\N{MINUS SIGN}", "-")
+    marks = "." if not isinstance(value, str) else decimal or (".," if "," in text else ".")
+    readings = set()
+    for mark in marks:
+        if _GROUPED[mark].fullmatch(text):
+            with suppress(ValueError):
+                readings.add(float(text.replace("," if mark == "." else ".", "").replace(",", ".")))
+    if len(readings) > 1:
+        raise InputError(
+            f"column {column!r} holds {text!r}, whose comma may mark decimals or thousands. Set the "
+            'source\'s `decimal` to "," or ".".'
+        )
+    if not readings or not math.isfinite(*readings):
+        raise InputError(f"column {column!r} holds {text_of(value)!r}, which is not a number.")
+    return readings.pop()
+
+
+def _zone(name: str | None, offset: int | None) -> tzinfo:
+    if name and offset is None:
+        raise ValueError("a zone's letters, such as CST, do not fix its offset")
+    return dateutil.tz.tzoffset(None, offset or 0)
+
+
+def moment(value: Any, column: str, day_first: bool | None) -> datetime:
+    """UTC unless it says otherwise. A bare number counts seconds or milliseconds since 1970."""
+    text = text_of(value)
+    try:
+        if re.fullmatch(r"\d{9,13}(\.\d*)?", text):
+            return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
+        with suppress(ValueError):
+            found = datetime.fromisoformat(text)
+            return found if found.tzinfo else found.replace(tzinfo=UTC)
+        orders = [False] if re.match(r"\d{4}", text) else [True, False] if day_first is None else [day_first]
+        # Parts that the text lacks come from the default, so two defaults show them up.
+        readings, others = (
+            {dateutil.parser.parse(text, default=default, dayfirst=order, tzinfos=_zone) for order in orders}
+            for default in (datetime(2000, 1, 1), datetime(2004, 3, 2))
+        )
+        if readings != others:
+            raise ValueError("it lacks a day, month or year")
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"column {column!r} holds {text!r}, which is not a date. Write it as 2025-03-31, or as "
+            "2025-03-31T14:30+01:00."
+        ) from None
+    if len(readings) > 1:
+        raise InputError(
+            f"column {column!r} holds {text!r}, where the day or the month may come first. Set the source's "
+            "`day_first` to true or false."
+        )
+    return readings.pop()

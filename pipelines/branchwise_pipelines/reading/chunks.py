@@ -1,0 +1,75 @@
+"""Inputs as a Ray data set of chunks: each file is read by one task, and any worker can take a chunk.
+
+A chunk is one Arrow row that holds its rows as JSON text. As structs they would lose their keys' order, and
+could not differ in shape.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow
+import ray
+
+from branchwise_pipelines.reading.inputs import Input
+from branchwise_pipelines.reading.row import Row
+
+CHUNK_BYTES = 2**20
+# Reading is light. Asking for less than a CPU also keeps Ray from fusing the next step into the reader.
+_READER_CPUS = 0.25
+
+
+class Chunk(NamedTuple):
+    input: int
+    number: int
+    rows: list[Row]
+
+
+def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
+    """The bounds depend on the rows alone, which is what lets a scoring job resume."""
+    batch: list[str] = []
+    size = 0
+    for row in rows:
+        batch.append(json.dumps(row))
+        size += len(batch[-1])
+        if len(batch) == most_rows or size >= CHUNK_BYTES:
+            yield ",".join(batch)
+            batch, size = [], 0
+    if batch:
+        yield ",".join(batch)
+
+
+def read_chunks(
+    inputs: Sequence[Input],
+    chosen: Sequence[int],
+    most_rows: int,
+    block_bytes: int,
+    is_done: Callable[[int, int], bool] = lambda index, number: False,
+) -> Any:
+    """`block_bytes` holds for every later step of the data set too."""
+
+    def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
+        for index in (chosen[position] for position in batch["id"]):
+            for number, rows in enumerate(_batched(inputs[index].rows(), most_rows)):
+                if not is_done(index, number):
+                    yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
+
+    _quieten_ray_data()
+    dataset = ray.data.range(len(chosen), override_num_blocks=len(chosen))
+    dataset.context.target_max_block_size = block_bytes
+    return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS)
+
+
+def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
+    for chunk in batch.to_pylist():
+        yield Chunk(chunk["input"], chunk["number"], [Row(*row) for row in json.loads(chunk["rows"])])
+
+
+def _quieten_ray_data() -> None:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    # Errors reach the caller as exceptions; Ray Data would also print each with a traceback.
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.setLevel(logging.CRITICAL)

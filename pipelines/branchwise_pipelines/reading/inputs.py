@@ -1,0 +1,86 @@
+"""A recipe's inputs, and the rows of any one of them."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+from branchwise.contract.content import MAX_DEPTH
+from branchwise.datasets import Split, located
+from branchwise.errors import InputError
+from branchwise_pipelines.columns import fold
+from branchwise_pipelines.reading.delimited import delimited_rows
+from branchwise_pipelines.reading.documents import json_lines_rows, json_rows, parquet_rows
+from branchwise_pipelines.reading.excel import excel_rows
+from branchwise_pipelines.reading.files import FORMATS, DataFile, list_files
+from branchwise_pipelines.reading.hub import HubSplit, hub_splits
+from branchwise_pipelines.reading.row import Row, Wanted
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.source import Layout
+
+_READERS = {
+    "csv": delimited_rows,
+    "excel": excel_rows,
+    "json": json_rows,
+    "jsonl": json_lines_rows,
+    "parquet": parquet_rows,
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    origin: DataFile | HubSplit
+    layout: Layout
+    wanted: Wanted
+    source: int = 0
+    split: Split = "train"
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    def rows(self) -> Generator[Row, None, None]:
+        if isinstance(self.origin, HubSplit):
+            yield from self.origin.rows(self.wanted)
+            return
+        kind, partitions = self.layout.format or self.origin.format, self.origin.partitions
+        if not kind:
+            raise InputError(
+                f"Cannot tell the format of {self.name}. End its name in one of {', '.join(FORMATS)}, or set "
+                "the source's `format`."
+            )
+        in_file = [column for column in self.wanted.columns if fold(column) not in map(fold, partitions)]
+        try:
+            for row in _READERS[kind](self.origin, self.layout, replace(self.wanted, columns=in_file)):
+                yield row._replace(values=partitions | row.values) if partitions else row
+        except RecursionError:
+            raise InputError(f"{self.name}: JSON is nested more than {MAX_DEPTH} levels deep.") from None
+
+
+def recipe_inputs(recipe: Recipe) -> list[Input]:
+    inputs = []
+    for number, source in enumerate(recipe.sources):
+        origins: dict[tuple[Split, str], DataFile | HubSplit] = {}
+        with located(f"sources.{number}"):
+            for question_id, question in source.questions.items():
+                if not question.answer_columns:
+                    raise InputError(f"say what answers {question_id!r}: `label`, `votes` or `raters`.")
+            if source.dataset:
+                origins = {(split, part.name): part for split, part in hub_splits(source, recipe.data_root)}
+            for split, locations in {} if source.dataset else source.files.items():
+                for location in locations:
+                    try:
+                        files = list_files(recipe.data_root, location, any_suffix=bool(source.format))
+                    except InputError as error:
+                        raise InputError(f"{error} Check `files`, or set data_root=FOLDER.") from None
+                    origins |= {(split, file.path): file for file in files}
+        for (split, _), origin in origins.items():
+            is_table = isinstance(origin, DataFile) and (source.format or origin.format) in ("csv", "excel")
+            if is_table and not (source.questions or source.function):
+                raise InputError(f"{origin.name} is a table. Give its source a `state` and `questions`.")
+            # A function may read any column, and may make those that the recipe names.
+            wanted = (
+                Wanted(source.all_columns)
+                if source.questions and not source.function
+                else Wanted(others=True)
+            )
+            inputs.append(Input(origin, source, wanted, number, split))
+    return inputs

@@ -1,0 +1,124 @@
+"""Scored rows as Parquet, CSV or JSON Lines. Every file of a job has the same columns."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import pyarrow
+import pyarrow.parquet
+
+from branchwise.contract.content import as_text
+from branchwise.errors import InputError
+from branchwise_pipelines.mapping.redaction import Redactor
+from branchwise_pipelines.recipe import Recipe
+
+OutputFormat = Literal["parquet", "jsonl", "csv"]
+
+_TEXT, _NUMBER = pyarrow.string(), pyarrow.float64()
+_OPENS_A_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+class Scored(NamedTuple):
+    file: str
+    line: int
+    ids: dict[str, Any]
+    answers: dict[str, Any] | None = None
+    """As in a response."""
+    shortened: bool = False
+    error: str | None = None
+
+
+class Column(NamedTuple):
+    name: str
+    type: Any
+    path: tuple[str, ...]
+    """To its value in a row's JSON form."""
+
+
+class Sheet:
+    def __init__(
+        self, format: OutputFormat, ids: Sequence[str], integer_ids: Sequence[str], recipe: Recipe
+    ) -> None:
+        self.format, self.ids = format, ids
+        self._shortens = recipe.too_long != "reject"
+        self._columns = [
+            Column("source_file", _TEXT, ("source_file",)),
+            Column("source_line", pyarrow.int64(), ("source_line",)),
+            *(Column(name, pyarrow.int64() if name in integer_ids else _TEXT, (name,)) for name in ids),
+            *([Column("answers", _TEXT, ("answers",))] if format == "jsonl" else _answer_columns(recipe)),
+            *([Column("shortened", pyarrow.bool_(), ("shortened",))] if self._shortens else []),
+            Column("error", _TEXT, ("error",)),
+        ]
+        ((name, count),) = Counter(column.name for column in self._columns).most_common(1)
+        if count > 1 or "answers" in ids:
+            raise InputError(
+                f"Two columns of the output would be named {name!r}. Rename the id or the question."
+            )
+
+    def encode(self, rows: Sequence[Scored]) -> bytes:
+        documents = [self._document(row) for row in rows]
+        if self.format == "jsonl":
+            lines = "".join(json.dumps(document, ensure_ascii=False) + "\n" for document in documents)
+            return lines.encode(errors="backslashreplace")
+        table = {
+            column.name: [_value(document, column) for document in documents] for column in self._columns
+        }
+        if self.format == "csv":
+            text = io.StringIO()
+            lines_of_cells = [table, *zip(*table.values(), strict=True)]
+            csv.writer(text).writerows(map(_inert, cells) for cells in lines_of_cells)
+            return text.getvalue().encode("utf-8-sig")
+        buffer, schema = io.BytesIO(), pyarrow.schema((column.name, column.type) for column in self._columns)
+        try:
+            pyarrow.parquet.write_table(pyarrow.table(table, schema), buffer)
+        except (pyarrow.ArrowException, OverflowError):
+            raise InputError(
+                f"{rows[0].file}: an id is not a 64-bit integer, as the first was. Use --format jsonl."
+            ) from None
+        return buffer.getvalue()
+
+    def _document(self, row: Scored) -> dict[str, Any]:
+        flags = {"shortened": row.shortened} if self._shortens else {}
+        return {
+            "source_file": row.file,
+            "source_line": row.line,
+            **row.ids,
+            "answers": row.answers,
+            **flags,
+            "error": row.error,
+        }
+
+
+def _answer_columns(recipe: Recipe) -> Iterator[Column]:
+    questions, redactor = recipe.sources[0].questions, Redactor(recipe.redact)
+    if not questions:
+        yield Column("answers", _TEXT, ("answers",))
+    for name, question in questions.items():
+        answer = ("answers", name)
+        yield Column(name, _TEXT if question.type == "choice" else _NUMBER, (*answer, question.type))
+        if question.type == "noul":
+            continue
+        yield Column(f"{name}.confidence", _NUMBER, (*answer, "confidence"))
+        if question.criteria is None:
+            yield Column(f"{name}.probabilities", _TEXT, (*answer, "probabilities"))
+            continue
+        for position, label in enumerate(map(as_text, redactor.content(question.criteria))):
+            outcome = label if question.type == "choice" else str(position)
+            yield Column(f"{name}.p.{label}", _NUMBER, (*answer, "probabilities", outcome))
+
+
+def _value(document: Any, column: Column) -> Any:
+    for key in column.path:
+        if (document := document[key]) is None:
+            return None
+    return as_text(document).encode(errors="backslashreplace").decode() if column.type == _TEXT else document
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    is_formula = isinstance(value, str) and _OPENS_A_FORMULA.match(value) and not re.fullmatch(r"-\d+", value)
+    return f"'{value}" if is_formula else value

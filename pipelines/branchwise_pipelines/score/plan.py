@@ -1,0 +1,102 @@
+"""Everything about a scoring job that is settled, and checked, before Ray starts."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from branchwise.datasets import MANIFEST, located, read_manifest
+from branchwise.errors import InputError
+from branchwise.locate import Located, locate
+from branchwise.model.spec import Precision
+from branchwise_pipelines.columns import cell
+from branchwise_pipelines.mapping.mapper import Mapper
+from branchwise_pipelines.reading.files import DataFile, list_files
+from branchwise_pipelines.reading.inputs import Input
+from branchwise_pipelines.reading.row import Wanted
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.score.asking import choose_questions
+from branchwise_pipelines.score.output import OutputFormat, Sheet
+from branchwise_pipelines.source import Layout
+from branchwise_pipelines.starter.names import is_id
+from branchwise_pipelines.trained_recipe import read_trained_recipe
+
+_PEEKED_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Located
+    precision: Precision
+    recipe: Recipe
+    mapper: Mapper
+    inputs: Sequence[Input]
+    is_dataset: bool
+    sheet: Sheet
+
+    def fingerprints(self) -> dict[str, str]:
+        """What has to be the same for a job to go on where another stopped."""
+        function = self.mapper.function
+        parts: dict[str, Any] = {
+            "model": self.model.manifest.model_dump_json(exclude=None if self.model.folder else {"created"}),
+            "data": [(part.name, part.origin.version()) for part in self.inputs],
+            "set of questions": [self.recipe.model_dump_json(), function and function.code.hex()],
+            "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
+            "release of Branchwise": version("branchwise"),
+        }
+        return {
+            name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()
+        }
+
+
+def _first_values(part: Input) -> dict[str, Any]:
+    with closing(part.rows()) as rows:
+        return next((row.values for row in islice(rows, _PEEKED_ROWS) if not row.fault), {})
+
+
+def _are_requests(file: DataFile) -> bool:
+    try:
+        is_json = file.format in ("json", "jsonl")
+        return is_json and {"state", "questions"} <= set(_first_values(Input(file, Layout(), Wanted())))
+    except InputError:  # the source's own layout may yet read it
+        return False
+
+
+def make_plan(
+    model: str,
+    data: str,
+    recipe: Recipe | None = None,
+    task: str | None = None,
+    overrides: Sequence[str] = (),
+    ids: Sequence[str] = (),
+    output: OutputFormat = "parquet",
+    precision: Precision = "auto",
+) -> Plan:
+    if Path(data, MANIFEST).is_file():
+        data = str(Path(data, "test"))
+    if is_dataset := Path(data).resolve().with_name(MANIFEST).is_file() and Path(data).is_dir():
+        read_manifest(Path(data).resolve().parent)
+        recipe, ids = None, ids or ("file", "line")
+    has_format = any(override.startswith("format=") for override in overrides)
+    files, found = list_files(".", data, any_suffix=has_format), locate(model)
+    are_requests = is_dataset or _are_requests(files[0])
+    asked = choose_questions(recipe, read_trained_recipe(found.folder), task, overrides, are_requests)
+    source = asked.sources[0]
+
+    needed = [] if source.function else source.asking_columns
+    first = _first_values(Input(files[0], source, Wanted(needed, others=True)))
+    if not first and len(files) == 1:
+        raise InputError(f"There are no readable rows in {files[0].name}.")
+    ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name)]
+    with located(files[0].name):
+        examples = {name: cell(first, name) if first else None for name in ids}
+    is_typed = (source.format or files[0].format) == "parquet"
+    integer_ids = [name for name, value in examples.items() if is_typed and type(value) is int]
+    wanted = Wanted([*needed, *ids]) if needed else Wanted(others=True)
+    inputs, sheet = [Input(file, source, wanted) for file in files], Sheet(output, ids, integer_ids, asked)
+    return Plan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

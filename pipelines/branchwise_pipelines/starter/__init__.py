@@ -1,0 +1,1 @@
+"""`branchwise init`: a first recipe, guessed from a file."""

@@ -1,0 +1,49 @@
+"""Small recipes over files made on the spot, and their records as `ingest --show` gives them."""
+
+import io
+
+import openpyxl
+import pyarrow.parquet
+
+from branchwise.contract.content import validated
+from branchwise.contract.records import Record
+from branchwise_pipelines.ingest.preview import first_records
+from branchwise_pipelines.recipe import Recipe
+
+
+def workbook(**sheets):
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def recipe_of(folder, files, *sources, **settings):
+    """A source that names no files reads the first."""
+    write_files(folder, files)
+    sources = [
+        source if "dataset" in source else {"files": next(iter(files)), **source} for source in sources
+    ]
+    return validated(Recipe, {"name": "t", "data_root": folder, "sources": sources, **settings})
+
+
+def records_of(folder, files, *sources, **settings):
+    return shown(recipe_of(folder, files, *sources, **settings))
+
+
+def shown(recipe):
+    return [Record.model_validate_json(line) for line in first_records(recipe, 10**6)]

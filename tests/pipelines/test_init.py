@@ -1,0 +1,126 @@
+"""A starter recipe runs as it is, and reads the file as its owner would."""
+
+import csv
+import io
+import json
+
+import pytest
+from shown import parquet, shown, workbook, write_files
+
+from branchwise import InputError
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.starter.writing import starter_recipe
+
+HEADER = ["Ticket ID", "Opened", "Customer Name", "Message", "Team", "Priority", "Refund?", "Channel"]
+TICKETS = [
+    [n, f"2025-01-{n % 5 + 10}", f"Person x{n}", f"Hello, parcel {n}; is it\nlate?", *labels]
+    for n in range(40)
+    for labels in [
+        (
+            ["NA", "01", "None"][n % 3],
+            ["High", "low", "Medium", "low"][n % 4],
+            ["Yes", "no"][n % 2],
+            "ab"[n % 2],
+        )
+    ]
+]
+
+
+def table(rows, separator=","):
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def started(tmp_path):
+    def started(name, content, **choices):
+        write_files(tmp_path, {f"data/{name}": content})
+        (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "data" / name), **choices))
+        return shown(load_recipe(tmp_path / "recipe.yaml"))
+
+    return started
+
+
+OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in TICKETS]
+FILES = {
+    "plain.csv": table([HEADER, *TICKETS]),
+    "Tickets (Zürich) #1.csv": "\ufeffExport, January\r\n\r\n" + table([HEADER, [], *TICKETS], ";"),
+    "tabs.txt": table([HEADER, *TICKETS], "\t"),
+    "book.xlsx": workbook(Notes=[["read me"]], Data=[["Export"], [], HEADER, *TICKETS]),
+    "rows.parquet": parquet(OBJECTS),
+    "page.json": json.dumps({"tags": ["a"], "rows": OBJECTS}),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_it_finds_the_text_the_labels_and_their_types(started, name):
+    records = started(name, FILES[name])
+    assert [record.state for record in records] == [row[3] for row in TICKETS]
+    assert {name: (q.type, q.criteria, q.label) for name, q in records[0].questions.items()} == {
+        "team": ("choice", {"01": None, "NA": None, "None": None}, "NA"),
+        "priority": ("score", ["low", "Medium", "High"], 2),
+        "refund": ("noul", None, True),
+    }
+
+
+def test_a_file_with_no_header_loses_no_row(started):
+    rows = [["spam" if n % 8 == 0 else "ham", f"see you at {n} then"] for n in range(40)]
+    assert [[r.questions["column1"].label, r.state] for r in started("sms.tsv", table(rows, "\t"))] == rows
+
+
+def test_several_texts_are_an_object_without_what_was_written_afterwards(started):
+    rows = [
+        [f"about {n} it", f"it is about box {n}", f"we sent them box {n}, as they had asked", n % 5 + 1]
+        for n in range(40)
+    ]
+    record = started("t.csv", table([["subject", "body", "resolution", "stars"], *rows]))[0]
+    assert (list(record.state), record.questions["stars"].criteria) == (["subject", "body"], list("12345"))
+
+
+def test_a_column_called_label_is_the_only_question_unless_others_are_named(started):
+    content = table(
+        [["text", "genre", "label"], *([f"box {n} here", "ab"[n % 2], n % 4 if n else ""] for n in range(40))]
+    )
+    records = started("t.csv", content)
+    assert (len(records), {name: q.type for name, q in records[0].questions.items()}) == (
+        39,
+        {"label": "choice"},
+    )
+    records = started("t.csv", content, labels=["Genre", "label"])
+    assert [list(record.questions) for record in records[:2]] == [["genre"], ["genre", "label"]]
+
+
+def test_traces_become_turns_and_labelled_records_stay_as_they_are(started):
+    turns = [{"role": "user", "content": "fix it"}, {"role": "tool", "content": "failed"}]
+    records = started(
+        "t.jsonl",
+        "\n".join(json.dumps({"run_id": n, "messages": turns, "success": n % 2 == 0}) for n in range(9)),
+    )
+    assert (records[0].state, records[0].questions["success"].label) == (turns, True)
+    again = started("r.jsonl", "\n".join(record.as_json() for record in records))
+    assert again == records
+
+
+def test_odd_names_stay_text(started):
+    text, label = 'say: "it" #1', "a\nbackbone: evil\u2028#"
+    records = started(
+        "t.csv", table([[text, label, "x\ny: z"], *([f"box {n} here", "'*&"[n % 3], n] for n in range(30))])
+    )
+    assert [(r.state, *(q.label for q in r.questions.values())) for r in records[:2]] == [
+        ("box 0 here", "'"),
+        ("box 1 here", "*"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no rows"),
+        ("a,b\n1,2\n3,4\n", "--text"),
+        ("text,n\n" + "".join(f"box {n} here,{n}\n" for n in range(30)), "--label"),
+        ("text,label\ncafé au lait,a\n".encode("cp1252"), "`encoding`"),
+    ],
+)
+def test_what_it_cannot_guess_it_asks_for(started, content, message):
+    with pytest.raises(InputError, match=message):
+        started("t.csv", content)

@@ -1,0 +1,65 @@
+"""The shipped recipes against the public data sets' own row counts and known leaks."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from branchwise.datasets import SPLITS, read_records
+from branchwise_pipelines.ingest.job import ingest
+from branchwise_pipelines.recipe_file import load_recipe
+
+RECIPES = Path(__file__).parents[2] / "pipelines" / "recipes"
+DATA = RECIPES.parents[2] / "shared" / "data"
+
+# Records from the files that are not the test file, and from that one.
+COUNTS = {
+    "ag_news": (12_375, 7_600),
+    "banking77": (10_003, 3_080),
+    "boolq": (2_299, 970),
+    "casino": (900 + 30, 100),
+    "chaosnli": (1_062 + 1_113 + 1_075, 452 + 486 + 457),
+    "cosmosqa": (2_238, 747),
+    "deal_or_no_deal": (11_016, 1_214),
+    "goemotions": (1_174, 391),
+    "mnli": (7_884, 1_548),
+    "politeness": (3_484 + 5_276, 869 + 1_327),
+    "sms_spam": (4_102, 1_026),
+    "snli": (7_637, 9_824),
+    "sst5": (8_538 + 1_101, 2_210),
+    "strategyqa": (2_061, 229),
+}
+LEAKS = {
+    "casino": "Submit-Deal|Accept-Deal|Reject-Deal|Walk-Away|points_scored|issue2",
+    "chaosnli": "label_|entropy",
+    "deal_or_no_deal": r"<selection>|reward=|item\d=|<eos>",
+    "sst5": "__label__",
+}
+
+
+def test_every_shipped_recipe_has_its_counts_here():
+    assert {load_recipe(path).name for path in RECIPES.glob("*.yaml")} == set(COUNTS)
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbone, name):
+    dataset, manifest = ingest(
+        load_recipe(RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone}"])
+    )
+    dropped, test = manifest.total("overlapping"), manifest.counts["test"]
+    assert (sum(manifest.counts.values()) - test + dropped, test) == COUNTS[name]
+    assert (manifest.total("rejected"), dropped) == (0, 7 if name == "banking77" else 0)
+
+    records = [record for split in SPLITS for _, record in read_records(dataset, split)]
+    text = "\n".join(json.dumps(record.state, ensure_ascii=False) for record in records)
+    if name in LEAKS:
+        assert not re.search(LEAKS[name], text)
+    if name == "strategyqa":
+        facts = [row["facts"] for row in json.loads((DATA / name / "test.json").read_text())]
+        assert not any(all(fact in text for fact in own) for own in facts)
+    if name == "deal_or_no_deal":
+        lines = [line for file in (DATA / name).iterdir() for line in file.read_text().splitlines()]
+        deals = sum(bool(re.search(r"reward=\d+ agree", line)) for line in lines)
+        assert sum(record.questions["deal"].label for record in records) == deals
