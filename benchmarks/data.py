@@ -78,7 +78,7 @@ def ingest_growth(folder: Path, rows: int) -> dict[str, bool]:
 
 
 def score_against_decider(folder: Path, rows: int) -> dict[str, bool]:
-    """`Decider` does half of the rows before the job and half after it, so that a drifting machine evens out."""
+    """`Decider` does half the rows before the job and half after it, which evens out a drifting machine."""
     from branchwise import Decider
 
     recipe, model, out = write_tickets(folder, rows), f"base:{SMALL_BACKBONE}", folder / "scores"
