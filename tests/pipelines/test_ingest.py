@@ -26,7 +26,7 @@ def states(dataset):
 
 
 def listed(path):
-    return sorted(tuple(json.loads(line).values()) for line in path.read_text().splitlines())
+    return [tuple(json.loads(line).values()) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_no_state_or_group_lies_in_two_splits(run):
         "test": ["same text", "other", "held out", "OWN TOO"],
     }
     assert [source.overlapping for source in manifest.sources] == [4, 0, 1]
-    assert listed(dataset / "overlaps.jsonl") == [
+    assert sorted(listed(dataset / "overlaps.jsonl")) == [
         ("more.csv", 2, "dropped from train: its state is also in test."),
         ("train.csv", 2, "dropped from train: its state is also in test."),
         ("train.csv", 4, "dropped from train: its group is also in test."),

@@ -68,6 +68,7 @@ def test_states(records, source, state):
             ["Spam", "ham", ["x", "junk"], ["x"]],
             [True, False, True, False],
         ),
+        (NOUL | {"positive": "[a]"}, ['["x", "[a]"]', "[a]", "[]", []], [True, True, False, False]),
         (NOUL, ["Yes", "TRUE", 1, "0.0", False], [True, True, True, False, False]),
     ],
 )
@@ -230,6 +231,7 @@ def test_a_bad_row_says_what_settles_it(records, question, row, message):
         ("1.234,5", None, 1234.5),
         ("0,125", None, 0.125),
         ("1e-3", None, 0.001),
+        ("\uff11\uff0e\uff15", None, 1.5),
     ],
 )
 def test_numbers(text, decimal, value):

@@ -137,6 +137,10 @@ def test_folders_and_globs_with_columns_in_folder_names(tmp_path, files, texts):
     assert found == [(text, text != "c") for text in texts]
 
 
+def test_a_files_own_column_wins_over_its_folders_name(read):
+    assert read(CLEAN, "Team=v2/data.csv") == EXPECTED
+
+
 @pytest.mark.parametrize("variant", ["clean", "semicolons", "tabs", "title above", "empty rows"])
 def test_a_function_gets_the_header_without_the_recipe_naming_it(read, tmp_path, variant):
     (tmp_path / "own.py").write_text("def same(row):\n    return row\n")
@@ -207,7 +211,7 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         ("data.xlsx", "PK", "not a workbook"),
         ("data.parquet", "PAR1", "Cannot read data.parquet"),
         ("data.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-20], "Cannot read data.csv.gz"),
-        ("data.json", '[{"text": "a"}, {', "not valid JSON after row 1"),
+        ("data.json", '[{"text": "a"}, {', "not valid JSON after 1 rows"),
         ("data.json", '{"data": [{"text": "a"}]}', "`rows_at`"),
         pytest.param("data.json", "[" * 5000 + "]" * 5000, "nested|not a JSON object", id="deep array"),
         pytest.param("data.json", '[{"text":' + "[" * 5000 + "]" * 5000 + "}]", "nested", id="deep value"),

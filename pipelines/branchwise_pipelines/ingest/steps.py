@@ -87,6 +87,7 @@ def make_entries(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec, encod
         chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
         # The hash shuffle reserves actors of its own, for which a small machine has no room.
         chunks.context.shuffle_strategy = ray.data.context.ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
+        chunks.context.execution_options.preserve_order = True  # so that rejects are listed in order
         entries = chunks.map_batches(map_rows, **_WHOLE_BLOCKS).materialize()
         if not entries.count():
             continue

@@ -63,7 +63,8 @@ class QuestionReader:
         """None where an optional question has no answer."""
         mapping, menu = self._mapping, self._fixed or self._own_menu(values)
         answer: dict[str, Any] = {}
-        if mapping.label and not is_blank(value := self._cell(values, mapping.label)):
+        value = self._cell(values, mapping.label) if mapping.label else None
+        if mapping.label and (not is_blank(value) or (mapping.positive and value == [])):
             answer["label"] = menu.labels[self._position(value, mapping.label, menu)]
         target: dict[str, float] = {}
         for position, count in self._votes(values, menu):
@@ -172,8 +173,10 @@ class QuestionReader:
 
     def _position(self, value: Any, column: str, menu: _Menu) -> int:
         mapping = self._mapping
+        if mapping.positive and isinstance(value, str) and value.startswith(('["', "['", "[]")):
+            value = structured(value, column)
         if mapping.positive and isinstance(value, list):
-            return max(self._position(label, column, menu) for label in value)
+            return max((self._position(label, column, menu) for label in value), default=0)
         text = label_text(value, column)
         if (key := label_key(text)) in self._renamed:
             value = text = self._renamed[key]

@@ -39,7 +39,7 @@ def label_key(label: str) -> str:
 
 
 def number(value: Any, column: str, decimal: str | None) -> float:
-    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", text_of(value)).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", fold(text_of(value))).replace("\N{MINUS SIGN}", "-")
     marks = "." if not isinstance(value, str) else decimal or (".," if "," in text else ".")
     readings = set()
     for mark in marks:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow
 import ray
 
+from branchwise import runtime
 from branchwise_pipelines.reading.inputs import Input
 from branchwise_pipelines.reading.row import Row
 
@@ -58,7 +59,8 @@ def read_chunks(
     _quieten_ray_data()
     dataset = ray.data.range(len(chosen), override_num_blocks=len(chosen))
     dataset.context.target_max_block_size = block_bytes
-    return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS)
+    readers = ray.data.TaskPoolStrategy(size=max(1, runtime.num_cores()))
+    return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS, compute=readers)
 
 
 def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:

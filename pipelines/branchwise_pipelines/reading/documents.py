@@ -33,7 +33,7 @@ def json_lines_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[
                 try:
                     row = _object_row(line, load_json(content))
                 except InputError as error:
-                    row = Row(line, {}, f"{error}. Put one JSON object on each line.")
+                    row = Row(line, {}, f"{error}. Put one JSON object on each line, or set `format: json`.")
                 yield row
 
 
@@ -59,7 +59,10 @@ def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
                 yield _object_row(number, document)
     except ijson.JSONError as error:
         reason = str(error).splitlines()[0].rstrip(".")
-        raise InputError(f"{file.name} is not valid JSON after row {number}: {reason}.") from None
+        raise InputError(
+            f"{file.name} is not valid JSON after {number} rows: {reason}. Look for a NaN, a comment or a "
+            "trailing comma."
+        ) from None
     if layout.rows_at and not number:
         raise InputError(f"{file.name} has no rows under {layout.rows_at!r}. Correct the source's `rows_at`.")
 

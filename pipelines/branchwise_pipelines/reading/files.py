@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 from urllib.parse import unquote, urlsplit
@@ -29,7 +30,7 @@ FORMATS: dict[str, Format] = {
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
-logger = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
 
     files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in found]
     if pattern is None and not any_suffix and (others := [file.name for file in files if not file.format]):
-        logger.warning("Left out for their suffix: %s (%d in all).", ", ".join(others[:3]), len(others))
+        _warn_once(f"Left out for their suffix: {', '.join(others[:3])} ({len(others):,} in all).")
         files = [file for file in files if file.format]
     if not files:
         raise InputError(f"there is no data file at {whole}.")

@@ -1,7 +1,8 @@
 """A recipe's inputs, and the rows of any one of them."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from branchwise.contract.content import MAX_DEPTH
 from branchwise.datasets import Split, located
@@ -48,11 +49,18 @@ class Input:
                 "the source's `format`."
             )
         in_file = [column for column in self.wanted.columns if fold(column) not in map(fold, partitions)]
+        # A column that a folder's name gives may be in the file too, and then the file's counts.
+        wanted = Wanted(in_file, self.wanted.others or len(in_file) < len(self.wanted.columns))
         try:
-            for row in _READERS[kind](self.origin, self.layout, replace(self.wanted, columns=in_file)):
-                yield row._replace(values=partitions | row.values) if partitions else row
+            for row in _READERS[kind](self.origin, self.layout, wanted):
+                yield row._replace(values=_with(partitions, row.values)) if partitions else row
         except RecursionError:
             raise InputError(f"{self.name}: JSON is nested more than {MAX_DEPTH} levels deep.") from None
+
+
+def _with(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str, Any]:
+    own = set(map(fold, values))
+    return {name: value for name, value in partitions.items() if fold(name) not in own} | values
 
 
 def recipe_inputs(recipe: Recipe) -> list[Input]:

@@ -1,5 +1,6 @@
 """What a scoring job asks of each row: a recipe of one source, from the user's or the model's own."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from branchwise_pipelines.source import Source
 
 _RECIPE_KEYS = {"name", "max_tokens", "too_long", "redact"}
 
+logger = logging.getLogger(__name__)
+
 
 def _one_source(recipe: Recipe, task: str | None) -> Source:
     tasks = list(dict.fromkeys(map(recipe.task_of, recipe.sources)))
@@ -20,7 +23,15 @@ def _one_source(recipe: Recipe, task: str | None) -> Source:
         raise InputError(f"There is no task {task!r}. {suggest(task, tasks)}")
     if task is None and len(tasks) > 1:
         raise InputError(f"Say whose questions to ask with --task: {', '.join(tasks)}.")
-    return next(source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0]))
+    first, *others = (source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0]))
+    if any(
+        (other.state, other.turns, other.questions) != (first.state, first.turns, first.questions)
+        for other in others
+    ):
+        logger.warning(
+            "Warning: the task's sources differ, and the first one's columns and questions are used."
+        )
+    return first
 
 
 def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Source:
