@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -77,6 +77,17 @@ def cell(values: Values, column: str) -> Any:
     if not isinstance(inner, dict):
         raise MissingColumnError(f"there is no column {column!r}: {name!r} holds no object.")
     return cell(inner, path)
+
+
+def missing_from(values: Values, columns: Iterable[str]) -> list[str]:
+    """JSON often leaves out a key that has no value."""
+    missing = []
+    for column in columns:
+        try:
+            cell(values, column)
+        except MissingColumnError:
+            missing.append(column)
+    return missing
 
 
 def text_of(value: Any) -> str:

@@ -38,6 +38,7 @@ class QuestionMapping(Section):
 
     label_map: dict[str, str] | None = None
     positive: OneOrMore | None = None
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
     bins: Annotated[list[float], Field(min_length=1)] | None = None
     positions_from: int | None = None
 
@@ -72,6 +73,8 @@ class QuestionMapping(Section):
             raise ValueError("a noul has no options, so no `criteria_from` and no `positions_from`")
         if self.positive and self.type != "noul":
             raise ValueError("`positive` names the labels that mean yes, so it needs `type: noul`")
+        if self.label_separator and not self.positive:
+            raise ValueError("`label_separator` is for a noul with `positive` labels")
         if self.takes_options_from_labels:
             if self.bins or self.positions_from is not None:
                 raise ValueError("`bins` and `positions_from` need the options listed in `criteria`")

@@ -26,7 +26,9 @@ class _TextLoader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=problem, problem_mark=key.start_mark, note="Remove one."
+                    )
                 seen.add(key.value)
                 key.tag = key.tag.replace(":null", ":str")
         return super().construct_mapping(node, deep)
@@ -41,9 +43,8 @@ def _parse(text: str, place: str) -> Any:
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{place}{line}: {error.problem}. Indent with spaces, and quote text that holds a colon or a #."
-        ) from None
+        mend = error.note or "Indent with spaces, and quote text that holds a colon or a #."
+        raise InputError(f"{place}{line}: {error.problem}. {mend}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{place} is not YAML: {str(error).splitlines()[0]}.") from None
 

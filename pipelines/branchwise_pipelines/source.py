@@ -110,6 +110,17 @@ class Source(Layout):
         extras = _columns([self.group, self.time, self.weight, *(self.slices or ())])
         return list(dict.fromkeys([*self.asking_columns, *answers, *self.where, *extras]))
 
+    @property
+    def sparse_columns(self) -> list[str]:
+        """Those that a row may lack. The rest are named in its error, with the nearest that it has."""
+        needed: list[Any] = [self.state, self.turns and self.turns.column]
+        for question in self.questions.values():
+            needed += [
+                question.criteria_from,
+                *(() if question.optional else (question.label, question.votes)),
+            ]
+        return [column for column in self.all_columns if column not in needed]
+
     @field_validator("files", mode="before")
     @classmethod
     def _bare_paths_are_train(cls, files: Any) -> Any:

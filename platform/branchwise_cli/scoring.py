@@ -1,5 +1,6 @@
 """The command that scores files offline."""
 
+import os
 from pathlib import Path
 from typing import Any, get_args
 
@@ -64,7 +65,11 @@ def score(
 
     plan = make_plan(recipe=load_recipe(recipe) if recipe else None, **asked)
     folder = ScoreFolder.claim(out, plan, rows_per_file)
+    if folder.is_finished():
+        return report(folder.finish(plan, scored_now=0), as_json)
+    # Ray's core prints an error about Ray Data's own restartable actors at every start.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with runtime.connected():
         from branchwise_pipelines.score import job
 
-        report(job.score(plan, folder, actors), as_json)
+        return report(job.score(plan, folder, actors), as_json)

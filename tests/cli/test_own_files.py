@@ -56,3 +56,5 @@ def test_a_workbook_becomes_a_model_and_a_killed_scoring_job_yields_each_row_onc
     assert table["id"].to_pylist() == [f"{n:05}" for n in range(12_000)]
     assert set(table["colour"].to_pylist()) <= set(COLOURS)
     assert (out / "_SUCCESS").exists()
+    again = branchwise(*arguments)
+    assert (json.loads(again.stdout)["resumed"], again.stderr) == (12_000, "")

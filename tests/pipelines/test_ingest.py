@@ -170,6 +170,12 @@ def test_bad_rows_are_listed_and_too_many_stop_the_ingest(run, home):
     assert (manifest.total("shortened"), manifest.tokens["max"]) == (1, 200)
 
 
+def test_a_mistyped_optional_label_stops_the_ingest(run):
+    questions = LOST["questions"] | {"late": LOST["questions"]["lost"] | {"label": "lat", "optional": True}}
+    with pytest.raises(InputError, match="no row has the column 'lat'"):
+        run({"rows.jsonl": '{"text": "a", "lost": 1, "late": 0}'}, LOST | {"questions": questions})
+
+
 def test_a_file_with_no_rows_is_a_clear_error(run):
     with pytest.raises(InputError, match="no rows"):
         run({"rows.csv": "text,lost\n"}, LOST)

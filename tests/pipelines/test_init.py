@@ -101,6 +101,49 @@ def test_traces_become_turns_and_labelled_records_stay_as_they_are(started):
     assert again == records
 
 
+@pytest.mark.parametrize(
+    "title", ["Generated,2025-01-01\n", "Export, by team\n\n", "Report:,tickets\n\n", ""]
+)
+def test_a_title_as_wide_as_the_table_is_no_header(started, title):
+    rows = [[f"box {n} here", "ab"[n % 2]] for n in range(9)]
+    assert [
+        [r.state, r.questions["team"].label]
+        for r in started("t.csv", title + table([["text", "team"], *rows]))
+    ] == rows
+
+
+def test_the_label_in_words_stays_out_and_repeated_names_are_told_apart(started):
+    header = ["Comment", "Comment", "label_text", "close_notes", "label"]
+    rows = [
+        [
+            f"box {n} here",
+            f"and {n} there",
+            f"this one is about the matter {n % 2}",
+            f"closed as number {n} by the desk",
+            "ab"[n % 2],
+        ]
+        for n in range(30)
+    ]
+    assert started("t.csv", table([header, *rows]))[0].state == {
+        "Comment 1": "box 0 here",
+        "Comment 2": "and 0 there",
+    }
+
+
+def test_a_deep_column_of_amounts_is_binned(started):
+    rows = [{"text": f"box {n} here", "a": {"b": {"hours": n}}} for n in range(50)]
+    records = started("t.json", json.dumps(rows), labels=["a.b.hours"])
+    assert [record.questions["a_b_hours"].label for record in records] == [n // 10 for n in range(50)]
+
+
+def test_files_named_for_their_splits_keep_them(tmp_path):
+    content = table([["text", "team"], *([f"box {n} here", "ab"[n % 2]] for n in range(9))])
+    write_files(tmp_path, dict.fromkeys(["d/train.csv", "d/x_dev.csv", "d/test.csv"], content))
+    (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "d")))
+    files = load_recipe(tmp_path / "recipe.yaml").sources[0].files
+    assert files == {"train": ["d/train.csv"], "validation": ["d/x_dev.csv"], "test": ["d/test.csv"]}
+
+
 def test_odd_names_stay_text(started):
     text, label = 'say: "it" #1', "a\nbackbone: evil\u2028#"
     records = started(

@@ -69,7 +69,8 @@ def test_states(records, source, state):
             [True, False, True, False],
         ),
         (NOUL | {"positive": "[a]"}, ['["x", "[a]"]', "[a]", "[]", []], [True, True, False, False]),
-        (NOUL, ["Yes", "TRUE", 1, "0.0", False], [True, True, True, False, False]),
+        (NOUL | {"positive": "spam", "label_separator": ";"}, ["ham; spam", "ham;x"], [True, False]),
+        (NOUL, ["Yes", "WAHR", 1, "0.0", False], [True, True, True, False, False]),
     ],
 )
 def test_labels(records, question, values, labels):
@@ -89,6 +90,7 @@ def test_options_come_from_the_mapped_labels_of_usable_rows(records):
     [
         ({"criteria_from": "o"}, {"o": ["z", "x"], "y": "X"}, {"z": None, "x": None}, "x"),
         ({"criteria_from": "o"}, {"o": '{"z": "last", "x": null}', "y": "z"}, {"z": "last", "x": None}, "z"),
+        ({"criteria_from": ["A", "B"]}, {"A": "z", "B": "x", "y": "b"}, {"z": None, "x": None}, "x"),
         ({"criteria_from": "o", "positions_from": 0}, {"o": [1, 0], "y": 0}, {"1": None, "0": None}, "1"),
         (
             {"criteria_from": ["a", "b", "c", "d"], "positions_from": 0, "label_map": {"C": "2"}},
@@ -116,7 +118,7 @@ def test_a_row_brings_its_own_question_and_options(records, keys, row, criteria,
         (NOUL | {"votes": "v"}, {"v": "0,25"}, [0.75, 0.25]),
         (NOUL | {"votes": {"yes": "v", "no": "w"}}, {"v": 1, "w": 3}, [0.75, 0.25]),
         (
-            LEVELS | {"raters": ["v", "w", "x", "absent"], "bins": [2, 4]},
+            LEVELS | {"raters": ["v", "w", "x"], "bins": [2, 4]},
             {"v": 1, "w": "", "x": 5},
             [0.5, 0, 0.5],
         ),
@@ -158,6 +160,29 @@ def test_filters(records, where, kept):
         {"text": "c", "k": "", "n": None},
     ]
     assert "".join(record.state for record in records(rows, where=where)) == kept
+
+
+@pytest.mark.parametrize(
+    ("question", "values", "message"),
+    [
+        (LEVELS | {"label": "y"}, [1, 2], "`positions_from`"),
+        (LEVELS | {"label": "y", "bins": [2, 9]}, ["1.200", "3,5"], "`decimal`"),
+        (NOUL | {"raters": ["y", "yy"]}, [1, 0], "no row has the column 'yy'"),
+    ],
+)
+def test_a_mistake_that_no_single_row_shows(records, question, values, message):
+    with pytest.raises(InputError, match=f"sources.0: .*{message}"):
+        records([{"y": value} for value in values], question)
+
+
+def test_a_key_that_some_rows_or_turns_lack_is_blank(records):
+    rows = [{"subject": "s", "status": "spam"}, {"subject": "t"}, {}]
+    found = records(rows, state=["subject", "text"], where={"status": {"none_of": "spam"}})
+    assert [record.state["subject"] for record in found] == ["t", ""]
+    turns = {"column": "log", "text": "{says}{calls}"}
+    assert records([{"log": [{"says": "a"}, {"calls": "b"}]}], state=None, turns=turns)[0].state == ["a", "b"]
+    with pytest.raises(InputError, match="no turn in column 'log' has the field 'calls'"):
+        records([{"log": [{"says": "a"}]}], turns=turns)
 
 
 def test_group_time_weight_and_slices(records):
@@ -212,6 +237,12 @@ def test_redaction_reaches_every_text_and_keeps_answers_and_groups_apart(records
         (ABC | {"votes": "y"}, {"y": [1, 2]}, "must hold 3 counts"),
         (ABC | {"votes": "y"}, {"y": [1, -2, 3]}, "negative"),
         (ABC | {"votes": "y"}, {"y": [0, 0, 0]}, "no votes"),
+        (NOUL | {"label": "y", "positive": "spam"}, {"y": "ham, spam"}, "`label_separator`"),
+        (
+            {"type": "choice", "criteria_from": ["A", "B"], "label": "y"},
+            {"A": "B", "B": "C", "y": "B"},
+            "names both",
+        ),
         (NOUL | {"votes": "y"}, {"y": 7}, "share of yes"),
         ({"type": "choice", "criteria_from": "o", "label": "y"}, {"o": "['a']"}, "as JSON"),
         ({"type": "choice", "criteria_from": "o", "label": "y"}, {"o": ["", "a"]}, "option 1 of 2 is empty"),
@@ -235,7 +266,7 @@ def test_a_bad_row_says_what_settles_it(records, question, row, message):
     ],
 )
 def test_numbers(text, decimal, value):
-    assert number(text, "n", decimal) == value
+    assert number(text, "n", decimal, set()) == value
 
 
 @pytest.mark.parametrize(
@@ -244,6 +275,7 @@ def test_numbers(text, decimal, value):
         "2025-03-14",
         "2025/03/14",
         "20250314",
+        "202503140000",
         "14.03.2025",
         "3/14/25",
         "Mar 14, 2025",

@@ -1,9 +1,11 @@
 """Files as people save them give the clean file's records, or a message that names the cause."""
 
 import gzip
+import io
 import json
 from datetime import datetime
 
+import openpyxl
 import pytest
 from shown import parquet, records_of, workbook
 
@@ -131,10 +133,17 @@ def test_typed_cells_read_as_their_text(tmp_path, name):
 def test_folders_and_globs_with_columns_in_folder_names(tmp_path, files, texts):
     names = {"t/lost=yes/1.parquet": "a", "t/lost=yes/2.parquet": "b", "t/lost=no/1.parquet": "c"}
     content = {name: parquet([{"text": text}]) for name, text in names.items()}
-    content |= {"t/_SUCCESS": "", "t/.part.crc": "", "t/README.md": ""}
+    content |= {"t/_SUCCESS": "", "t/.part.crc": "", "t/notes.md": "", "t/README.txt": "about"}
     source = {"files": files, "state": "text", "questions": {"lost": QUESTIONS["lost"]}}
     found = sorted((r.state, r.questions["lost"].label) for r in records_of(tmp_path, content, source))
     assert found == [(text, text != "c") for text in texts]
+
+
+def test_a_label_merged_down_a_column_holds_for_each_row(read):
+    book = openpyxl.load_workbook(io.BytesIO(workbook(Data=[[], *([None, *row] for row in CELLS)])))
+    book["Data"].merge_cells("D4:D5")
+    book.save(buffer := io.BytesIO())
+    assert read(buffer.getvalue(), "data.xlsx") == EXPECTED
 
 
 def test_a_files_own_column_wins_over_its_folders_name(read):

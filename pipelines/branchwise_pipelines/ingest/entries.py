@@ -42,6 +42,7 @@ SCHEMA = pyarrow.schema(
         ("group_hash", pyarrow.int64()),
         ("shortened", pyarrow.bool_()),
         ("labels", pyarrow.string()),
+        ("clues", pyarrow.string()),  # all so far, whenever a row adds one
         ("item", pyarrow.int64()),  # what a rater rated
     ]
 )
@@ -79,14 +80,16 @@ class EntryMaker:
     def entries(self, index: int, rows: Iterable[Row], measure: Measure) -> Iterator[Entry]:
         part = self._inputs[index]
         mapper = self.mappers[part.source]
+        mapper.clues.clear()
         for row in rows:
+            known = len(mapper.clues)
             entry: Entry = {"source": part.source, "file": part.name, "file_index": index, "line": row.line}
             try:
                 values = mapper.values(row)
                 entry |= {"fate": "filtered"} if values is None else self._kept(part, mapper, values, measure)
             except InputError as error:
                 entry |= {"fate": "rejected", "reason": mapper.reason(error, row)}
-            yield entry
+            yield entry | {"clues": json.dumps(list(mapper.clues)) if len(mapper.clues) > known else None}
 
     def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> Entry:
         record, source = mapper.record(values), mapper.source

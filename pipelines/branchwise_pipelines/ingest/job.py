@@ -73,7 +73,7 @@ def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Path) -> N
         kept_rejects.parent.mkdir(exist_ok=True)
         shutil.move(scratch / REJECTS, kept_rejects)
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
-    tally.check_keeps_some()
+    tally.check_the_rest(recipe)
     for task in set(recipe.splits.held_out_tasks or ()) - tally.tasks:
         raise InputError(
             f"splits.held_out_tasks: no record has the task {task!r}. {suggest(task, sorted(tally.tasks))}"

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
 from branchwise_pipelines.mapping.mapper import Mapper
-from branchwise_pipelines.mapping.states import state_of
 from branchwise_pipelines.mapping.values import label_key
 from branchwise_pipelines.reading.inputs import Input
 from branchwise_pipelines.reading.row import Row
@@ -31,7 +30,7 @@ class LabelCensus:
             try:
                 if (values := mapper.values(row)) is None:
                     continue
-                state_of(values, mapper.source)  # a footer or another bad row must not add an option
+                mapper.state(values)  # a footer or another bad row must not add an option
                 for name in names:
                     counts = self._counts[part.source, name]
                     known = len(counts)
@@ -62,7 +61,8 @@ class LabelCensus:
                     raise InputError(f"Too few rows can be used. {self._first_faults[number][1]}")
                 if not options:
                     files = ", ".join([part.name for part in inputs if part.source == number][:3])
-                    raise InputError(f"There are no rows in {files} with a label for {name!r}.")
+                    mend = " Check `label` and `where`." if source.where else ""
+                    raise InputError(f"There are no rows in {files} with a label for {name!r}.{mend}")
                 if len(options) == 1:
                     raise InputError(
                         f"Column {source.questions[name].answer_columns[0]!r} holds only {options[0]!r}. Add "

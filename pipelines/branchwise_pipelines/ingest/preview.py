@@ -50,7 +50,7 @@ def _entries(recipe: Recipe) -> Iterator[Entry]:
 
 
 def first_records(recipe: Recipe, count: int) -> list[str]:
-    """As JSON, in the files' order. The share of bad rows is judged only if every row was read."""
+    """As JSON, in the files' order. A source as a whole is judged only if every row was read."""
     records: list[str] = []
     rejects: list[str] = []
     tally = Tally()
@@ -64,7 +64,7 @@ def first_records(recipe: Recipe, count: int) -> list[str]:
             rejects.append(describe_drop(entry))
     else:
         tally.check_rejects(recipe)
-        tally.check_keeps_some()
+        tally.check_the_rest(recipe)
     for reject in rejects:
         logger.warning("Rejected: %s", reject)
     return records

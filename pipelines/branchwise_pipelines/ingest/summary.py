@@ -1,7 +1,7 @@
 """What became of the rows: counted by workers, added up by the driver, and written in the manifest."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -12,6 +12,7 @@ from branchwise.datasets import SPLITS, DatasetManifest, SourceSummary
 from branchwise.errors import InputError
 from branchwise_pipelines.ingest.entries import Entry
 from branchwise_pipelines.ingest.options import open_questions
+from branchwise_pipelines.mapping.clues import Clues, doubts
 from branchwise_pipelines.mapping.redaction import Redactor
 from branchwise_pipelines.recipe import Recipe
 
@@ -28,12 +29,15 @@ class Tally:
     lengths: Counter[int] = field(default_factory=Counter)
     labels: Counter[tuple[str, str, int, str]] | None = field(default_factory=Counter)
     tasks: set[str] = field(default_factory=set)
+    clues: dict[int, Clues] = field(default_factory=lambda: defaultdict(set))
     first_rejects: dict[int, list[tuple[int, int, str]]] = field(default_factory=dict)
 
     def count(self, entries: Iterable[Entry]) -> None:
         assert self.labels is not None
         for entry in entries:
             self.fates[entry["source"], entry["fate"]] += 1
+            if entry["clues"]:
+                self.clues[entry["source"]].update(map(tuple, json.loads(entry["clues"])))
             if entry["fate"] == "kept":
                 self.fates[entry["source"], "shortened"] += entry["shortened"]
                 self.splits[entry["split"]] += 1
@@ -52,6 +56,8 @@ class Tally:
         if self.labels is not None:
             self.labels.update(other.labels)
             self.labels = self.labels if len(self.labels) <= MOST_LABELS else None
+        for source, clues in other.clues.items():
+            self.clues[source] |= clues
         for source, rejects in other.first_rejects.items():
             self._remember(source, rejects)
 
@@ -76,7 +82,10 @@ class Tally:
                     f"{examples}"
                 )
 
-    def check_keeps_some(self) -> None:
+    def check_the_rest(self, recipe: Recipe) -> None:
+        for number, source in enumerate(recipe.sources):
+            if self.rows_of(number) and (doubt := next(doubts(source, self.clues[number]), None)):
+                raise InputError(f"sources.{number}: {doubt}")
         if not self.splits:
             why = ", ".join(f"{count:,} {fate}" for (_, fate), count in sorted(self.fates.items()))
             raise InputError(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from branchwise_pipelines.columns import Values, cell, text_of
-from branchwise_pipelines.mapping.values import TRUTH, label_key, number
+from branchwise_pipelines.mapping.values import TRUTH, ReadNumber, label_key
 from branchwise_pipelines.source import Condition
 
 
@@ -18,7 +18,7 @@ def is_among(text: str, labels: Sequence[str]) -> bool:
     )
 
 
-def _holds(condition: Condition, value: Any, column: str, decimal: str | None) -> bool:
+def _holds(condition: Condition, value: Any, column: str, number: ReadNumber) -> bool:
     text, low, high = text_of(value), condition.at_least, condition.at_most
     if condition.one_of and not is_among(text, condition.one_of):
         return False
@@ -30,11 +30,9 @@ def _holds(condition: Condition, value: Any, column: str, decimal: str | None) -
         return True
     if not text:
         return False
-    amount = number(value, column, decimal)
+    amount = number(value, column)
     return (low is None or amount >= low) and (high is None or amount <= high)
 
 
-def passes(values: Values, where: Mapping[str, Condition], decimal: str | None) -> bool:
-    return all(
-        _holds(condition, cell(values, column), column, decimal) for column, condition in where.items()
-    )
+def passes(values: Values, where: Mapping[str, Condition], number: ReadNumber) -> bool:
+    return all(_holds(condition, cell(values, column), column, number) for column, condition in where.items())

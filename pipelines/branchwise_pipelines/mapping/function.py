@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -34,7 +35,8 @@ class RowFunction:
     def __call__(self, values: dict[str, Any]) -> dict[str, Any] | None:
         function = _load(self)
         try:
-            result = function(values)
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                result = function(values)
         except Exception as error:
             raise InputError(f"{self.name}() raised {type(error).__name__}: {error}") from None
         if not isinstance(result, dict | None):

@@ -1,12 +1,14 @@
 """One source's rows as labelled records, or as requests to score."""
 
+from functools import partial
 from typing import Any
 
 from branchwise.contract.content import validated
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError
-from branchwise_pipelines.columns import MissingColumnError, Values, cell, evaluate, text_of
+from branchwise_pipelines.columns import MissingColumnError, Values, cell, evaluate, missing_from, text_of
+from branchwise_pipelines.mapping.clues import Clues
 from branchwise_pipelines.mapping.filters import passes
 from branchwise_pipelines.mapping.function import RowFunction
 from branchwise_pipelines.mapping.questions import QuestionReader
@@ -24,7 +26,12 @@ class Mapper:
     def __init__(self, recipe: Recipe, source: Source) -> None:
         self.source = source
         self.function = RowFunction.named(source.function) if source.function else None
-        self.questions = {name: QuestionReader(q, source.decimal) for name, q in source.questions.items()}
+        self.clues: Clues = set()
+        self._number = partial(number, decimal=source.decimal, clues=self.clues)
+        self._sparse_columns = source.sparse_columns
+        self.questions = {
+            name: QuestionReader(q, self._number, self.clues) for name, q in source.questions.items()
+        }
         self.redactor = Redactor(recipe.redact)
         self._task = recipe.task_of(source)
 
@@ -33,14 +40,20 @@ class Mapper:
         if row.fault:
             raise InputError(row.fault)
         values = self.function(row.values) if self.function else row.values
-        if values is None or (filtered and not passes(values, self.source.where, self.source.decimal)):
+        if values is None:
             return None
-        return values
+        missing = missing_from(values, self._sparse_columns)
+        self.clues.update(("column", column) for column in self._sparse_columns if column not in missing)
+        values = values | dict.fromkeys(missing)
+        return values if not filtered or passes(values, self.source.where, self._number) else None
+
+    def state(self, values: Values) -> Any:
+        return state_of(values, self.source, self._number)
 
     def request(self, values: Values) -> Request:
         if self.questions:
             asked = {name: question.asked(values) for name, question in self.questions.items()}
-            values = {"state": state_of(values, self.source), "questions": asked}
+            values = {"state": self.state(values), "questions": asked}
         request = validated(Request, values)
         self.redactor.apply(request)
         return request
@@ -48,7 +61,7 @@ class Mapper:
     def record(self, values: Values) -> Record:
         document = values
         if self.questions:
-            state = state_of(values, self.source)
+            state = self.state(values)
             labelled = {name: q for name, reader in self.questions.items() if (q := reader.labelled(values))}
             if not labelled:
                 raise InputError(
@@ -76,7 +89,7 @@ class Mapper:
         if source.time and (time := text_of(evaluate(values, source.time))):
             extras["time"] = moment(time, source.time, source.day_first).isoformat()
         if isinstance(source.weight, str):
-            extras["weight"] = number(cell(values, source.weight), source.weight, source.decimal)
+            extras["weight"] = self._number(cell(values, source.weight), source.weight)
         elif source.weight:
             extras["weight"] = source.weight
         if source.slices:

@@ -1,5 +1,6 @@
 """A row's question, and its label or soft target."""
 
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,6 @@ from pydantic import ValidationError
 from branchwise.contract.content import as_text, describe
 from branchwise.errors import InputError, suggest
 from branchwise_pipelines.columns import (
-    MissingColumnError,
     Values,
     cell,
     evaluate,
@@ -18,8 +18,9 @@ from branchwise_pipelines.columns import (
     structured,
     text_of,
 )
+from branchwise_pipelines.mapping.clues import Clues
 from branchwise_pipelines.mapping.filters import is_among
-from branchwise_pipelines.mapping.values import TRUTH, label_key, label_text, number
+from branchwise_pipelines.mapping.values import TRUTH, ReadNumber, label_key, label_text
 from branchwise_pipelines.question import QuestionMapping
 
 
@@ -50,9 +51,11 @@ class _Menu:
 
 
 class QuestionReader:
-    def __init__(self, mapping: QuestionMapping, decimal: str | None) -> None:
-        self._mapping, self._decimal = mapping, decimal
+    def __init__(self, mapping: QuestionMapping, number: ReadNumber, clues: Clues) -> None:
+        self._mapping, self._number, self._clues = mapping, number, clues
         self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
+        columns = mapping.criteria_from if isinstance(mapping.criteria_from, list) else []
+        self._option_columns = list(map(label_key, columns))
         is_fixed = not (mapping.varies_by_row or mapping.takes_options_from_labels)
         self._fixed = _Menu(mapping) if is_fixed else None
 
@@ -63,7 +66,7 @@ class QuestionReader:
         """None where an optional question has no answer."""
         mapping, menu = self._mapping, self._fixed or self._own_menu(values)
         answer: dict[str, Any] = {}
-        value = self._cell(values, mapping.label) if mapping.label else None
+        value = cell(values, mapping.label) if mapping.label else None
         if mapping.label and (not is_blank(value) or (mapping.positive and value == [])):
             answer["label"] = menu.labels[self._position(value, mapping.label, menu)]
         target: dict[str, float] = {}
@@ -82,15 +85,15 @@ class QuestionReader:
         """For a Choice that takes its options from them."""
         mapping = self._mapping
         columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
-        found = [label_text(self._cell(values, column), column) for column in columns]
+        found = [label_text(cell(values, column), column) for column in columns]
         if isinstance(mapping.votes, str):
-            votes = structured(self._cell(values, mapping.votes), mapping.votes)
+            votes = structured(cell(values, mapping.votes), mapping.votes)
             if votes and not isinstance(votes, dict):
                 raise InputError("votes that are not named by their labels need the question's `criteria`.")
             found += votes or ()
         if not (any(found) or mapping.optional):
             raise self._unanswered()
-        return [self._renamed.get(label_key(label), label) for label in found if label]
+        return [self._rename(label) for label in found if label]
 
     def _unanswered(self) -> InputError:
         lacks = "has no votes" if self._mapping.votes else "is empty"
@@ -98,15 +101,6 @@ class QuestionReader:
             f"column {self._mapping.answer_columns[0]!r} {lacks}. Fill in the label, or set the question's "
             "`optional: true`."
         )
-
-    def _cell(self, values: Values, column: str) -> Any:
-        """JSON often leaves out a key that has no value."""
-        try:
-            return cell(values, column)
-        except MissingColumnError:
-            if self._mapping.optional or column in (self._mapping.raters or ()):
-                return None
-            raise
 
     def _own_menu(self, values: Values) -> _Menu:
         mapping, from_row, listed = self._mapping, dict[str, Any](), None
@@ -140,25 +134,21 @@ class QuestionReader:
         def count(value: Any, column: str) -> float:
             if not (text := text_of(value)):
                 return 0.0
-            return (
-                float(TRUTH[label_key(text)])
-                if label_key(text) in TRUTH
-                else number(value, column, self._decimal)
-            )
+            return float(TRUTH[label_key(text)]) if label_key(text) in TRUTH else self._number(value, column)
 
         for column in self._mapping.raters or ():
-            if not is_blank(value := self._cell(values, column)):
+            if not is_blank(value := cell(values, column)):
                 yield self._position(value, column, menu), 1.0
         if isinstance(votes, dict):
             for label, column in votes.items():
-                yield self._position(label, column, menu), count(self._cell(values, column), column)
+                yield self._position(label, column, menu), count(cell(values, column), column)
         elif isinstance(votes, list):
             for position, column in enumerate(votes):
-                if (amount := count(self._cell(values, column), column)) and position >= len(menu.names):
+                if (amount := count(cell(values, column), column)) and position >= len(menu.names):
                     raise InputError(f"column {column!r} has votes for an option that this row lacks.")
                 if amount:
                     yield position, amount
-        elif votes and not is_blank(held := structured(self._cell(values, votes), votes)):
+        elif votes and not is_blank(held := structured(cell(values, votes), votes)):
             if isinstance(held, dict):
                 yield from ((self._position(name, votes, menu), count(n, votes)) for name, n in held.items())
             elif isinstance(held, list) and len(held) == len(menu.names):
@@ -173,33 +163,67 @@ class QuestionReader:
 
     def _position(self, value: Any, column: str, menu: _Menu) -> int:
         mapping = self._mapping
-        if mapping.positive and isinstance(value, str) and value.startswith(('["', "['", "[]")):
-            value = structured(value, column)
-        if mapping.positive and isinstance(value, list):
-            return max((self._position(label, column, menu) for label in value), default=0)
-        text = label_text(value, column)
-        if (key := label_key(text)) in self._renamed:
-            value = text = self._renamed[key]
-            key = label_key(text)
-        if mapping.bins:
-            return bisect_right(mapping.bins, number(value, column, self._decimal))
         if mapping.positive:
-            return int(is_among(text, mapping.positive))
-
-        first = mapping.positions_from
+            return int(self._is_positive(value, column, mapping.positive))
+        text = self._rename(given := label_text(value, column))
+        if mapping.bins:
+            return bisect_right(mapping.bins, self._number(value if text == given else text, column))
         if mapping.type == "noul":
-            if key in TRUTH:
-                return int(TRUTH[key])
+            position: int | None = TRUTH.get(label_key(text))
             mend = "A noul's label is yes or no, true or false, 1 or 0. For others, set `positive` or `bins`."
-        elif first is None and (position := menu.position_of(text)) is not None:
-            return position
         else:
+            position, mend = self._option_or_level(text, column, menu)
+        if position is None:
+            raise InputError(
+                f"column {column!r} holds {text!r}, which is not an answer to its question. {mend}"
+            )
+        if position == 0:
+            self._clues.add(("lowest level", column))
+        return int(position)
+
+    def _rename(self, label: str) -> str:
+        return self._renamed.get(label_key(label), label)
+
+    def _is_positive(self, value: Any, column: str, positive: Sequence[str]) -> bool:
+        def any_is(labels: Sequence[Any]) -> bool:
+            return any(is_among(self._rename(label_text(label, column)), positive) for label in labels)
+
+        if isinstance(value, str) and value.startswith(('["', "['", "[]")):
+            value = structured(value, column)
+        if isinstance(value, list):
+            return any_is(value)
+        text, separator = label_text(value, column), self._mapping.label_separator
+        if separator or label_key(text) in self._renamed or any_is([text]):
+            return any_is(text.split(separator) if separator else [text])
+        if any_is(re.split("[,;|]", text)):
+            raise InputError(
+                f"column {column!r} holds {text!r}, which may be one label or several. Set the question's "
+                "`label_separator`, or rename that label with `label_map`."
+            )
+        return False
+
+    def _option_or_level(self, text: str, column: str, menu: _Menu) -> tuple[int | None, str]:
+        """Its position, or else None and the mend."""
+        mapping, key, first = self._mapping, label_key(text), self._mapping.positions_from
+        if first is None:
+            by_name, by_column = menu.position_of(text), None
+            if key in self._option_columns[: len(menu.names)]:
+                by_column = self._option_columns.index(key)
+            if len(readings := {by_name, by_column} - {None}) > 1:
+                return (
+                    None,
+                    "It names both an option and another's column. Use `label_map` and `positions_from`.",
+                )
+            if readings:
+                return readings.pop(), ""
             # Where levels are named by numbers, another number is a mistake and not a position.
-            if first is None and mapping.type == "score" and not any(map(str.isdigit, menu.names)):
+            if mapping.type == "score" and not any(map(str.isdigit, menu.names)):
                 first = 0
-            if first is not None and key in (positions := [str(first + n) for n in range(len(menu.names))]):
-                return positions.index(key)
-            mend = "" if first is None else f"Positions run from {first} to {first + len(menu.names) - 1}. "
+        if first is not None and key in (positions := [str(first + n) for n in range(len(menu.names))]):
             if mapping.positions_from is None:
-                mend += f"{suggest(text, menu.names)} Or set `criteria`, `label_map` or `positions_from`."
-        raise InputError(f"column {column!r} holds {text!r}, which is not an answer to its question. {mend}")
+                self._clues.add(("position", column))
+            return positions.index(key), ""
+        mend = "" if first is None else f"Positions run from {first} to {first + len(menu.names) - 1}. "
+        if mapping.positions_from is None:
+            mend += f"{suggest(text, menu.names)} Or set `criteria`, `label_map` or `positions_from`."
+        return None, mend

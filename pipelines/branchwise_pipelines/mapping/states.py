@@ -4,16 +4,26 @@ from typing import Any
 
 from branchwise.datasets import located
 from branchwise.errors import InputError
-from branchwise_pipelines.columns import Values, cell, evaluate, is_blank, structured, text_of
+from branchwise_pipelines.columns import (
+    Values,
+    cell,
+    columns_in,
+    evaluate,
+    is_blank,
+    missing_from,
+    structured,
+    text_of,
+)
 from branchwise_pipelines.mapping.filters import passes
+from branchwise_pipelines.mapping.values import ReadNumber
 from branchwise_pipelines.source import Source, Turns
 
 
-def state_of(values: Values, source: Source) -> Any:
+def state_of(values: Values, source: Source, number: ReadNumber) -> Any:
     opening = _opening(values, source.state) if source.state else None
     if source.turns is None:
         return opening
-    turns = _turns(values, source.turns, source.decimal)
+    turns = _turns(values, source.turns, number)
     return turns if opening is None else [opening, *turns]
 
 
@@ -30,16 +40,21 @@ def _opening(values: Values, state: str | dict[str, str]) -> Any:
     return value if isinstance(value, str | dict | list) else text_of(value)
 
 
-def _turns(values: Values, turns: Turns, decimal: str | None) -> list[Any]:
+def _turns(values: Values, turns: Turns, number: ReadNumber) -> list[Any]:
     listed = structured(cell(values, turns.column), turns.column)
     if not isinstance(listed, list):
         raise InputError(f"column {turns.column!r} holds no list of turns. In a table, write it as JSON.")
-    kept = []
-    for number, turn in enumerate(listed, start=1):
+    columns = [*turns.where, *(columns_in(turns.text) if turns.text else ())]
+    kept, unseen = [], set(columns)
+    for position, turn in enumerate(listed, start=1):
         fields = turn if isinstance(turn, dict) else {"text": turn}
-        with located(f"turn {number}"):
-            if passes(fields, turns.where, decimal):
+        with located(f"turn {position}"):
+            missing = missing_from(fields, columns)
+            fields, unseen = fields | dict.fromkeys(missing), unseen.intersection(missing)
+            if passes(fields, turns.where, number):
                 kept.append(evaluate(fields, turns.text) if turns.text else turn)
+    if listed and unseen:
+        raise InputError(f"no turn in column {turns.column!r} has the field {min(unseen)!r}.")
     if all(map(is_blank, kept)):
         raise InputError(f"column {turns.column!r} has no turns to read. Fill them in, or remove the row.")
     return [turn for turn in kept if not is_blank(turn)]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
@@ -12,10 +13,16 @@ import dateutil.tz
 
 from branchwise.errors import InputError
 from branchwise_pipelines.columns import fold, text_of
+from branchwise_pipelines.mapping.clues import Clues
 
-TRUTH = dict.fromkeys(("true", "yes", "y", "t", "1"), True) | dict.fromkeys(
-    ("false", "no", "n", "f", "0"), False
-)
+# With the words that Excel writes in German, French and Spanish.
+TRUTH = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0", "falsch", "faux", "falso"), False),
+}
+
+ReadNumber = Callable[[Any, str], float]
+"""Takes a value and its column."""
 
 _GROUPED = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
@@ -38,7 +45,7 @@ def label_key(label: str) -> str:
     return whole[1] if whole else text
 
 
-def number(value: Any, column: str, decimal: str | None) -> float:
+def number(value: Any, column: str, decimal: str | None, clues: Clues) -> float:
     text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", fold(text_of(value))).replace("\N{MINUS SIGN}", "-")
     marks = "." if not isinstance(value, str) else decimal or (".," if "," in text else ".")
     readings = set()
@@ -53,6 +60,11 @@ def number(value: Any, column: str, decimal: str | None) -> float:
         )
     if not readings or not math.isfinite(*readings):
         raise InputError(f"column {column!r} holds {text_of(value)!r}, which is not a number.")
+    if isinstance(value, str) and decimal is None:
+        if re.search(r",\d*$", text) and _GROUPED[","].fullmatch(text):
+            clues.add(("decimal comma", column))
+        elif re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", text):
+            clues.add(("point before three digits", column))
     return readings.pop()
 
 
@@ -66,7 +78,7 @@ def moment(value: Any, column: str, day_first: bool | None) -> datetime:
     """UTC unless it says otherwise. A bare number counts seconds or milliseconds since 1970."""
     text = text_of(value)
     try:
-        if re.fullmatch(r"\d{9,13}(\.\d*)?", text):
+        if re.fullmatch(r"(\d{9,10}|\d{13})(\.\d*)?", text):
             return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
         with suppress(ValueError):
             found = datetime.fromisoformat(text)

@@ -95,7 +95,7 @@ def _misfit(line: int, cells: Cells, header: Header, separator: str) -> Row:
     return Row(
         line,
         {},
-        f"the row has {len(cells)} fields, and the table has {header.width} columns. "
+        f"the row has {len(cells)} field{'s' * (len(cells) > 1)}, and the table has {header.width} columns. "
         f"Complete or remove the row, and put quotes around text that holds {separator!r}.",
     )
 

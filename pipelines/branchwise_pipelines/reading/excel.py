@@ -1,6 +1,7 @@
 """Excel and OpenDocument sheets. Cells are read as the text that a CSV of them would hold."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -40,7 +41,17 @@ def sheet_heights(file: DataFile) -> dict[str, int]:
 
 def _cells(sheet: Any) -> Iterator[list[str]]:
     """From the sheet's first row, and from the first column that holds something."""
-    for row in sheet.iter_rows() if sheet.height else ():
+    merges: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        merges[top].append((left - (sheet.start or (0, 0))[1], bottom))
+    merged: dict[int, tuple[Any, int]] = {}
+    for number, row in enumerate(sheet.iter_rows() if sheet.height else ()):
+        # Cells that are merged down a column hold their value for each of those rows.
+        merged |= {
+            left: (row[left], bottom) for left, bottom in merges.get(number, ()) if 0 <= left < len(row)
+        }
+        for left, (value, bottom) in merged.items():
+            row[left] = value if number <= bottom else row[left]
         # A sheet stores every number as a float.
         values = (int(v) if isinstance(v, float) and v.is_integer() else plain(v) for v in row)
         yield [text_of(value).replace("\r\n", "\n") for value in values]

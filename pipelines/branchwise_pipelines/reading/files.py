@@ -30,6 +30,8 @@ FORMATS: dict[str, Format] = {
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
+_ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e)(\.txt|\.md)?$", re.IGNORECASE)
+
 _warn_once = cache(logging.getLogger(__name__).warning)
 
 
@@ -145,9 +147,11 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
         raise InputError(f"cannot list {whole}: {error}") from None
 
     files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in found]
-    if pattern is None and not any_suffix and (others := [file.name for file in files if not file.format]):
-        _warn_once(f"Left out for their suffix: {', '.join(others[:3])} ({len(others):,} in all).")
-        files = [file for file in files if file.format]
+    if pattern is None:
+        others = {f.name for f in files if not (any_suffix or f.format) or _ABOUT_THE_DATA.search(f.name)}
+        if others:
+            _warn_once(f"Left out as not data: {', '.join(sorted(others)[:3])} ({len(others):,} in all).")
+        files = [file for file in files if file.name not in others]
     if not files:
         raise InputError(f"there is no data file at {whole}.")
     return files

@@ -1,13 +1,17 @@
 """Telling a table's header from a title above it, and naming the cells of the rows below."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
 
 from branchwise.datasets import located
-from branchwise_pipelines.columns import fold, prefixes
+from branchwise_pipelines.columns import MissingColumnError, find, fold, prefixes
 from branchwise_pipelines.reading.row import Wanted
 
 SEARCH_LINES = 50
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}")
 
 Cells = Sequence[str]
 
@@ -23,15 +27,18 @@ def count_named(cells: Cells, columns: Sequence[str]) -> int:
 
 
 def first_full_row(rows: Sequence[Cells]) -> int:
-    """Where the recipe names no column: a title is narrower than the table, or has a gap below it."""
+    """Where the recipe names no column: the first row that is as wide as the table, and is no title."""
     reaches = [reach(cells) for cells in rows]
     counts = Counter(filter(None, reaches))
     usual = max(counts, key=lambda width: (counts[width], width))
     full = [number for number, width in enumerate(reaches) if width >= usual]
-    is_set_apart = len(full) > 2 and reaches[full[0] + 1] == 0 and full[2] == full[1] + 1
-    # A header with a gap below it has a name in every cell, and no spaces after its separators.
-    is_prose = any(text.startswith(" ") for text in rows[full[0]][1:]) or not all(rows[full[0]][:usual])
-    return full[1] if is_set_apart and is_prose else full[0]
+    for number, following in pairwise(full):
+        cells = rows[number][:usual]
+        is_dated = any(map(_DATE.search, cells)) and not any(map(_DATE.search, rows[following]))
+        is_prose = any(text.startswith(" ") or text.endswith(":") or not text for text in cells)
+        if not (is_dated or (is_prose and following > number + 1)):
+            return number
+    return full[0]
 
 
 class Header:
@@ -39,12 +46,14 @@ class Header:
         self.width, self.length = reach(cells), len(cells)
         self._folded = [fold(text) for text in cells[: self.width]]
         names = [text.strip() or f"column {n}" for n, text in enumerate(cells[: self.width], start=1)]
+        repeats = Counter(names)
+        distinct = [f"{name} {n}" if repeats[name] > 1 else name for n, name in enumerate(names, start=1)]
         with located(place):
-            kept = set(wanted.among(names))
-        self._indices: dict[str, int] = {}
-        for index, name in enumerate(names):
-            if name in kept:
-                self._indices[f"{name} {index + 1}" if name in self._indices else name] = index
+            for column in wanted.columns:
+                with suppress(MissingColumnError):
+                    find(column, tuple(names))  # refuses a name that several have
+            kept = set(wanted.among(distinct))
+        self._indices = {name: index for index, name in enumerate(distinct) if name in kept}
 
     def holds_data(self, cells: Cells) -> bool:
         """Not an empty row, and not the header again, as where exports were joined."""

@@ -1,12 +1,13 @@
 """A scoring job's folder: one file a chunk, each whole or absent, so a rerun does only what is missing."""
 
 import json
+import logging
 import os
 import uuid
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -20,6 +21,8 @@ FORMAT_VERSION = 1
 PROGRESS = "_progress"
 JOB = f"{PROGRESS}/job"
 SUCCESS = "_SUCCESS"
+
+logger = logging.getLogger(__name__)
 
 
 class Job(BaseModel):
@@ -78,9 +81,33 @@ class ScoreFolder:
         _write_whole(receipt, json.dumps(counts).encode(), receipt.parent)
         _write_whole(scores, content, receipt.parent)
 
-    def totals(self) -> Counter[str]:
-        """Of this run and the earlier ones."""
-        total: Counter[str] = Counter()
-        for receipt in (self.path / PROGRESS).glob("part-*"):
-            total.update(json.loads(receipt.read_bytes()))
-        return total
+    def _receipts(self) -> list[Path]:
+        return list((self.path / PROGRESS).glob("part-*"))
+
+    def is_finished(self) -> bool:
+        parts = (self.path / f"{receipt.name}.{self.suffix}" for receipt in self._receipts())
+        finished = (self.path / SUCCESS).exists() and all(part.exists() for part in parts)
+        return finished and len(self._receipts()) == len(list(self.path.glob("part-*"))) > 0
+
+    def finish(self, plan: Plan, scored_now: int) -> dict[str, Any]:
+        """The result of this run and the earlier ones."""
+        totals: Counter[str] = Counter()
+        for receipt in self._receipts():
+            totals.update(json.loads(receipt.read_bytes()))
+        if totals["failed"] == totals["rows"]:
+            raise InputError(
+                f"None of the {totals['rows']:,} rows could be scored. See `error` in {self.path}."
+            )
+        if totals["failed"]:
+            logger.warning(
+                "Warning: %d rows have no answers. Their `error` column says why.", totals["failed"]
+            )
+        (self.path / SUCCESS).touch()
+        counts = {name: totals[name] for name in ("rows", "failed", "shortened")}
+        return {
+            "model": plan.model.uri,
+            "out": str(self.path),
+            **counts,
+            "resumed": totals["rows"] - scored_now,
+            "ids": list(plan.sheet.ids),
+        }

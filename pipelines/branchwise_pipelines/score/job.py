@@ -118,19 +118,4 @@ def score(plan: Plan, folder: ScoreFolder, actors: int | None = None) -> dict[st
             scored_now += chunk["rows"]
             bar.update(chunk["rows"])
 
-    totals = folder.totals()
-    if totals["failed"] == totals["rows"]:
-        raise InputError(
-            f"None of the {totals['rows']:,} rows could be scored. See the `error` column in {folder.path}."
-        )
-    if totals["failed"]:
-        logger.warning("Warning: %d rows have no answers. Their `error` column says why.", totals["failed"])
-    (folder.path / SUCCESS).touch()
-    counts = {name: totals[name] for name in ("rows", "failed", "shortened")}
-    return {
-        "model": plan.model.uri,
-        "out": str(folder.path),
-        **counts,
-        "resumed": totals["rows"] - scored_now,
-        "ids": list(plan.sheet.ids),
-    }
+    return folder.finish(plan, scored_now)

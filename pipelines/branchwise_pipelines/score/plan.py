@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from branchwise.datasets import MANIFEST, located, read_manifest
 from branchwise.errors import InputError
 from branchwise.locate import Located, locate
 from branchwise.model.spec import Precision
-from branchwise_pipelines.columns import cell
+from branchwise_pipelines.columns import cell, missing_from
 from branchwise_pipelines.mapping.mapper import Mapper
 from branchwise_pipelines.reading.files import DataFile, list_files
 from branchwise_pipelines.reading.inputs import Input
@@ -27,6 +29,8 @@ from branchwise_pipelines.starter.names import is_id
 from branchwise_pipelines.trained_recipe import read_trained_recipe
 
 _PEEKED_ROWS = 100
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,9 @@ class Plan:
 
 
 def _first_values(part: Input) -> dict[str, Any]:
+    """Each column's first value."""
     with closing(part.rows()) as rows:
-        return next((row.values for row in islice(rows, _PEEKED_ROWS) if not row.fault), {})
+        return dict(ChainMap(*(row.values for row in islice(rows, _PEEKED_ROWS))))
 
 
 def _are_requests(file: DataFile) -> bool:
@@ -92,6 +97,8 @@ def make_plan(
     first = _first_values(Input(files[0], source, Wanted(needed, others=True)))
     if not first and len(files) == 1:
         raise InputError(f"There are no readable rows in {files[0].name}.")
+    for column in missing_from(first, needed) if first else ():
+        logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
     ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name)]
     with located(files[0].name):
         examples = {name: cell(first, name) if first else None for name in ids}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
@@ -12,6 +13,9 @@ from branchwise_pipelines.starter import names
 from branchwise_pipelines.starter.profile import Column
 
 MOST_QUESTIONS = 8
+# Characters. A shorter column is more often a name or a tag than a text.
+LONG_ENOUGH = 25
+BINS = 5
 _SCALES = (
     "none, lowest, very low, low, normal, medium, moderate, high, very high, highest, urgent, critical",
     "trivial, minor, moderate, major, critical, blocker",
@@ -35,7 +39,15 @@ def _suggests(column: Column, words: set[str]) -> bool:
 
 def _named(columns: Sequence[Column], chosen: Sequence[str]) -> list[Column]:
     by_name = {column.name: column for column in columns}
-    return [by_name[find(name, tuple(by_name))[0]] for name in dict.fromkeys(chosen)]
+    found = []
+    for name in dict.fromkeys(chosen):
+        own, rest = find(name, tuple(by_name))
+        if rest:
+            raise InputError(f"{name!r} lies inside {own!r}, deeper than init looks. Name it in the recipe.")
+        if not by_name[own].filled:
+            raise InputError(f"column {name!r} is empty. If it holds formulas, open and save the workbook.")
+        found.append(by_name[own])
+    return found
 
 
 def _is_dates(column: Column) -> bool:
@@ -45,27 +57,18 @@ def _is_dates(column: Column) -> bool:
 def text_columns(columns: Sequence[Column], chosen: Sequence[str], labels: Sequence[str]) -> list[Column]:
     if chosen:
         return _named(columns, chosen)
-    free = [
-        c
-        for c in columns
-        if c not in _named(columns, labels) and not names.is_id(c.name) and not _is_dates(c)
-    ]
+    taken = _named(columns, labels)
+    free = [c for c in columns if c.filled and c not in taken and not (names.is_id(c.name) or _is_dates(c))]
     worded = [column for column in free if column.worded > column.filled / 2 or column.lists == column.filled]
-    varied = [column for column in worded if not column.repeats or _suggests(column, names.TEXT)]
+    # A text that repeats as a label does may be the label in words.
     unsuspected = [
         column
-        for column in varied
-        if not _suggests(column, names.CONTEXT | names.AFTERWARDS | names.LABEL)
-        or _suggests(column, names.TEXT)
+        for column in worded
+        if not (column.repeats or _suggests(column, names.AFTERWARDS | names.LABEL))
+        and (_suggests(column, names.TEXT) or not _suggests(column, names.CONTEXT))
     ]
-    # A text that is called one leads, unless it is as short and repetitive as a label while another is not.
-    longest = max((column.characters / column.filled for column in unsuspected), default=0)
-    texts = [
-        column
-        for column in unsuspected
-        if (_suggests(column, names.TEXT) and not column.repeats)
-        or column.characters / column.filled >= min(longest, 25)
-    ]
+    long_enough = min(LONG_ENOUGH, max((c.characters / c.filled for c in unsuspected), default=0))
+    texts = [c for c in unsuspected if _suggests(c, names.TEXT) or c.characters / c.filled >= long_enough]
     texts = (
         texts
         or sorted(worded or [c for c in free if _suggests(c, names.TEXT)], key=lambda c: -c.characters)[:1]
@@ -77,14 +80,17 @@ def text_columns(columns: Sequence[Column], chosen: Sequence[str], labels: Seque
     return texts
 
 
-def label_columns(columns: Sequence[Column], chosen: Sequence[str]) -> list[Column]:
+def label_columns(columns: Sequence[Column], chosen: Sequence[str], texts: Sequence[Column]) -> list[Column]:
     if chosen:
+        for column in _named(columns, chosen):
+            if column in texts:
+                raise InputError(f"column {column.name!r} cannot be both the text and a label.")
         return _named(columns, chosen)
     possible = [
         column
         for column in columns
         if 1 < len(column.labels) <= MAX_OPTIONS
-        and not (column.lists or names.is_id(column.name) or _is_dates(column))
+        and not (column in texts or column.lists or names.is_id(column.name) or _is_dates(column))
     ]
     called = [
         c
@@ -115,10 +121,30 @@ def _is_a_measure(column: Column) -> bool:
     return len(column.labels) > MAX_LEVELS and all(re.fullmatch(r"-?[\d.,]+", key) for key in column.labels)
 
 
+def _bins(column: Column) -> dict[str, list[Any]]:
+    amounts = sorted(column.labels.elements(), key=float)
+    above_least = [amount for amount in amounts if float(amount) > float(amounts[0])]
+    cuts = (max(amounts[len(amounts) * n // BINS], above_least[0], key=float) for n in range(1, BINS))
+    edges = list({float(cut): cut for cut in cuts}.values())
+    levels = [
+        f"under {edges[0]}",
+        *(f"{low} to under {high}" for low, high in pairwise(edges)),
+        f"{edges[-1]} or more",
+    ]
+    return {"criteria": levels, "bins": list(map(float, edges))}
+
+
 def question_for(column: Column) -> Guess:
     keys, spoken = set(column.labels), " ".join(names.words_in(column.name)) or column.name
     if re.fullmatch(r"column ?\d+", spoken):
         spoken = "label"
+    asked = {"instructions": column.name if column.name.endswith("?") else f"What is the {spoken}?"}
+    is_unordered = _suggests(column, names.UNORDERED) and not _suggests(column, names.ORDERED)
+    are_amounts = len(keys) > MAX_LEVELS and all(re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", key) for key in keys)
+    if are_amounts and not is_unordered:
+        return Guess(
+            {"type": "score", **asked, **_bins(column)}, "its values are amounts, cut into even parts"
+        )
     if not 1 < len(keys) <= MAX_OPTIONS:
         raise InputError(
             f"column {column.name!r} has {'one value' if len(keys) < 2 else 'too many values'}, and a "
@@ -128,9 +154,7 @@ def question_for(column: Column) -> Guess:
         return Guess(
             {"type": "noul", "instructions": f"Does this apply: {spoken}?"}, "its values are yes or no"
         )
-    asked = {"instructions": column.name if column.name.endswith("?") else f"What is the {spoken}?"}
     if 2 < len(keys) <= MAX_LEVELS:
-        is_unordered = _suggests(column, names.UNORDERED) and not _suggests(column, names.ORDERED)
         if all(re.fullmatch(r"-?(0|[1-9]\d?)", key) for key in keys) and not is_unordered:
             levels = sorted(keys, key=int)
             return Guess({"type": "score", **asked, "criteria": levels}, "its values are a few small numbers")

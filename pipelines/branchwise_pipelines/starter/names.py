@@ -17,6 +17,12 @@ TEXT = {
     "subject",
     "title",
 }
+RATER = {"rater", "annotator"}
+SPLIT_NAMES = {
+    "train": "train",
+    "test": "test",
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+}
 # Known when the text arrives, or about who handled it: nobody needs a model for these.
 CONTEXT = {
     *("split", "source", "channel", "language", "lang", "locale", "country", "region", "city", "currency"),
@@ -24,7 +30,18 @@ CONTEXT = {
     *("date", "time", "timestamp", "created", "updated", "year", "month", "day", "version"),
 }
 # Written after the decision, so a model that read them would be reading the answer.
-AFTERWARDS = {"resolution", "reply", "response", "explanation", "rationale", "reason", "solution"}
+AFTERWARDS = {
+    "resolution",
+    "reply",
+    "response",
+    "explanation",
+    "rationale",
+    "reason",
+    "solution",
+    "close",
+    "closing",
+    "closure",
+}
 
 
 def words_in(name: str) -> list[str]:

@@ -20,6 +20,7 @@ from branchwise_pipelines.source import Layout
 
 SAMPLED_ROWS = 50_000
 _MOST_COLUMNS = 500
+_DEEPEST_PATH = 4
 _LAYOUT_ROWS = 2000
 _LONGEST_LABEL = 120
 
@@ -85,8 +86,8 @@ def _rows(files: Sequence[DataFile], layout: dict[str, Any], most: int) -> Itera
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, dict) and not prefix:
-            yield from _flattened(value, f"{name}.")
+        if isinstance(value, dict) and prefix.count(".") < _DEEPEST_PATH:
+            yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 
@@ -115,6 +116,8 @@ def _guess_layout(file: DataFile, layout: dict[str, Any]) -> dict[str, str]:
         if is_sentence or max(recurs.values()) >= max(2, len(rows) / MAX_OPTIONS):
             layout["columns"] = [f"column{number}" for number in range(1, len(names) + 1)]
             notes["columns"] = "the first row looks like data, not like a header"
+        else:
+            notes["header"] = ", ".join(map(repr, names[:4])) + ", ..." * (len(names) > 4)
     return notes
 
 
@@ -130,7 +133,9 @@ def profile(files: Sequence[DataFile], layout: dict[str, Any]) -> Profile:
             found.are_records = True
         else:
             for name, value in _flattened(row.values):
-                if not is_blank(value) and (name in columns or len(columns) < _MOST_COLUMNS):
-                    columns.setdefault(name, Column(name)).add(value)
+                if name not in columns and len(columns) < _MOST_COLUMNS:
+                    columns[name] = Column(name)
+                if name in columns and not is_blank(value):
+                    columns[name].add(value)
     found.columns = list(columns.values())
     return found

@@ -1,10 +1,11 @@
 """The starter recipe's text: YAML that runs as it is, with a comment on each assumption."""
 
 import math
+import posixpath
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 import yaml
@@ -12,14 +13,15 @@ import yaml
 from branchwise.datasets import located
 from branchwise.errors import InputError
 from branchwise_pipelines.columns import is_template
-from branchwise_pipelines.reading.files import is_uri, list_files
+from branchwise_pipelines.reading.files import DataFile, is_uri, list_files
 from branchwise_pipelines.recipe import FORMAT_VERSION, SMALL_BACKBONE, Recipe
 from branchwise_pipelines.recipe_file import apply_override
 from branchwise_pipelines.starter.guess import label_columns, question_for, text_columns
-from branchwise_pipelines.starter.names import words_in
+from branchwise_pipelines.starter.names import RATER, SPLIT_NAMES, words_in
 from branchwise_pipelines.starter.profile import SAMPLED_ROWS, Column, Profile, profile
 
 LARGE_MENU = 20
+MOST_LISTED = 20
 FEW_ROWS = 200
 ENOUGH_STEPS = 60
 # Characters that may come near the small backbone's 8,192 tokens.
@@ -34,20 +36,9 @@ def _yaml(value: Any) -> str:
         return f"{{{', '.join(f'{_yaml(key)}: {_yaml(item)}' for key, item in value.items())}}}"
     if not isinstance(value, str):
         return str(value)
-    is_word = re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value.lower() not in (
-        "null",
-        "yes",
-        "no",
-        "true",
-        "false",
-        "on",
-        "off",
-    )
-    return (
-        value
-        if is_word
-        else yaml.safe_dump(value, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
-    )
+    if re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value != "null":
+        return value
+    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
 
 
 def _setting(indent: int, key: str, value: Any, assumed: str = "") -> str:
@@ -59,26 +50,20 @@ def _mapping(
 ) -> tuple[list[str], list[Column], list[Column]]:
     columns = [column for column in found.columns if not is_template(column.name)]
     texts = text_columns(columns, chosen_texts, chosen_labels)
-    labels = label_columns([column for column in columns if column not in texts], chosen_labels)
+    labels = label_columns(columns, chosen_labels, texts)
     conversations = [column for column in texts if column.lists == column.filled]
     turns = max(conversations, key=lambda column: column.characters, default=None)
     plain = [column for column in texts if column not in conversations]
     if turns and (not plain or turns.characters > 2 * sum(column.characters for column in plain)):
-        texts, lines = (
-            [turns],
-            [_setting(4, "turns", turns.name, "a list of turns. Keep out any that give the answer away")],
-        )
+        texts = [turns]
+        lines = [_setting(4, "turns", turns.name, "a list of turns. Keep out any that give the answer away")]
     elif len(texts := plain) == 1:
         lines = [_setting(4, "state", texts[0].name, "the text that the model reads")]
     else:
-        lines = [
-            _setting(
-                4,
-                "state",
-                [c.name for c in texts],
-                "all are known before the decision. Remove any that is not",
-            )
-        ]
+        assumed = "all are known before the decision. Remove any that is not"
+        lines = [_setting(4, "state", [column.name for column in texts], assumed)]
+    if any(RATER.intersection(words_in(c.name)) for c in columns if c not in (*texts, *labels)):
+        lines.append("    # one_row_per_rater: true  # if several raters judged each text")
 
     readable = found.rows - len(found.faults)
     needed = [group[0] for group in (texts, labels) if len(group) == 1 and group[0].filled < readable]
@@ -131,13 +116,26 @@ def _settings(found: Profile, texts: Sequence[Column], labels: Sequence[Column])
     yield _setting(2, "epochs", epochs, "few rows need several passes" if epochs > 1 else "")
 
 
+def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str) -> str:
+    by_split: dict[str | None, list[str]] = {}
+    for file in files if root else ():
+        name = posixpath.relpath(file.path, str(root))
+        split = next((SPLIT_NAMES[word] for word in reversed(words_in(name)) if word in SPLIT_NAMES), None)
+        by_split.setdefault(split, []).append(name)
+    if len(by_split) > 1 and "train" in by_split and None not in by_split and len(files) <= MOST_LISTED:
+        return _setting(0, "files", by_split, "the files' names say their splits")
+    pooled = f"its {len(files)} files are pooled, and then split" if len(files) > 1 else ""
+    return _setting(0, "files", PurePath(whole).name if root else whole, pooled)
+
+
 def starter_recipe(
     location: str, texts: Sequence[str] = (), labels: Sequence[str] = (), overrides: Sequence[str] = ()
 ) -> str:
     layout: dict[str, Any] = {}
     for override in overrides:
         apply_override(layout, override)
-    found = profile(list_files(".", location, any_suffix="format" in layout), layout)
+    files = list_files(".", location, any_suffix="format" in layout)
+    found = profile(files, layout)
     if not (found.columns or found.are_records):
         fault = f" Line {found.faults[0].line}: {found.faults[0].fault}" if found.faults else ""
         raise InputError(f"There are no rows in {location}.{fault}")
@@ -153,6 +151,7 @@ def starter_recipe(
     beside = not (is_uri(location) or re.search(r"[*?\[]", str(path.parent)))
     kind = "labelled records" if found.are_records else "rows"
     sample = f"{'the first ' * (found.rows == SAMPLED_ROWS)}{found.rows:,} {kind}"
+    header = found.notes.get("header")
     lines = [
         f"# A starter recipe, from {sample}. Check what it assumed, then:",
         "#   branchwise ingest RECIPE --show 3",
@@ -163,7 +162,9 @@ def starter_recipe(
         *([_setting(0, "data_root", str(path.parent))] if beside else []),
         "",
         "sources:",
-        f"  - files: {_yaml(path.name if beside else location if is_uri(location) else str(path))}",
+        "  - "
+        + _files_setting(files, path.parent if beside else None, location if is_uri(location) else str(path)),
+        *([f"    # assumed: the header is {header}. If not, give init header_line=N"] if header else []),
         *(
             _setting(4, key, value, found.notes.get(key, ""))
             for key, value in found.layout.items()
