@@ -32,7 +32,7 @@ QUESTIONS = {
     "refund": {"type": "noul", "instructions": "Is a refund wanted?"},
 }
 MOST_TIME, MOST_MEMORY, LEAST_THROUGHPUT, MOST_GAP = 12, 1.1, 0.85, 1e-5
-ROWS_PER_FILE = 100
+ROWS_PER_FILE, ACTORS = 100, 2
 
 
 def write_tickets(folder: Path, rows: int) -> Path:
@@ -104,10 +104,10 @@ def score_against_decider(folder: Path, rows: int) -> dict[str, bool]:
         responses += decider.decide_many(half)
         decider_seconds += time.perf_counter() - started
 
-    # It has started once its first file is there, and is done once it has written _SUCCESS.
+    # It has started once its first file is there. The other actor's chunk in hand is not counted either.
     first = min(part.stat().st_mtime for part in out.glob("*.parquet"))
     rate, own_rate = (
-        (rows - ROWS_PER_FILE) / ((out / "_SUCCESS").stat().st_mtime - first),
+        (rows - ACTORS * ROWS_PER_FILE) / ((out / "_SUCCESS").stat().st_mtime - first),
         rows / decider_seconds,
     )
     print(f"score {rate:.2f} rows/s, Decider {own_rate:.2f} rows/s")

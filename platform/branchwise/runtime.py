@@ -2,12 +2,15 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -67,7 +70,7 @@ def connected() -> Iterator[None]:
             yield
     else:
         try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+            _init()
         except (ConnectionError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"Cannot connect to RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error} "
@@ -79,9 +82,18 @@ def connected() -> Iterator[None]:
             ray.shutdown()
 
 
+def _init(**options: Any) -> None:
+    import ray
+
+    # Ray takes SIGTERM over, and answers it with a native stack dump.
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)
+
+
 @contextmanager
 def _embedded() -> Iterator[None]:
-    import ray
     from ray._private import ray_constants
     from ray._private.utils import get_num_cpus
 
@@ -97,12 +109,10 @@ def _embedded() -> Iterator[None]:
         try:
             with _environment(RAY_AUTH_TOKEN_PATH=str(token)):
                 with _environment(HOME=ray_home):
-                    ray.init(
+                    _init(
                         address="local",
                         num_cpus=get_num_cpus() + SPARE_CPUS,
                         include_dashboard=False,
-                        logging_level=logging.ERROR,
-                        log_to_driver=False,
                         runtime_env={"env_vars": {"HOME": real_home}},
                     )
                 yield

@@ -37,7 +37,7 @@ ROWS_PER_FILE = 500
     default="parquet",
     show_default=True,
 )
-@click.option("--actors", type=click.IntRange(min=1), help="Default: one a GPU or 4 cores.")
+@click.option("--actors", type=click.IntRange(min=1), help="Default: one a GPU; on CPU, two or more.")
 @click.option(
     "--rows-per-file",
     type=click.IntRange(min=1),

@@ -90,3 +90,17 @@ def test_ctrl_c_in_training(tmp_path, backbone):
         train.watch_until("tokens/s")
         assert train.press_ctrl_c() == 130
     assert train.stderr.read_text().endswith("Interrupted.\n")
+
+
+def test_sigterm_in_scoring(tmp_path, backbone):
+    recipe, out = write_toy_recipe(tmp_path, backbone, rows=200_000), tmp_path / "scores"
+    arguments = [f"base:{backbone}", tmp_path / "boxes.csv", "--recipe", recipe, "--out", out]
+    with watched(tmp_path, "score", *arguments) as score:
+        score.watch_until("Scoring with")
+        while not any(out.glob("*.parquet")):
+            assert score.process.poll() is None
+            score.look()
+            time.sleep(0.5)
+        score.process.terminate()
+        assert score.process.wait(120) == 130
+    assert score.stderr.read_text().endswith("Interrupted.\n")

@@ -89,9 +89,9 @@ def _id(row: Row, name: str) -> Any:
 
 
 def _pool(actors: int | None) -> dict[str, Any]:
-    """One actor a GPU. On CPU the actors divide the cores."""
+    """One actor a GPU. On CPU the actors divide the cores, and two outrun one with twice the threads."""
     gpus, cores = runtime.num_gpus(), runtime.num_cores()
-    actors = actors or gpus or max(1, cores // CORES_AN_ACTOR)
+    actors = actors or gpus or max(1, min(2, cores), cores // CORES_AN_ACTOR)
     if runtime.is_embedded() and actors > (gpus or cores):
         raise InputError(f"--actors is {actors}, and this machine has room for {gpus or cores}. Lower it.")
     # A cluster has no spare logical CPUs, so one is left to the readers.
