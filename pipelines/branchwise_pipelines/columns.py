@@ -18,6 +18,10 @@ class MissingColumnError(InputError):
     pass
 
 
+# Every row of a file may lack the same key.
+_suggest = lru_cache(4096)(suggest)
+
+
 def fold(name: str) -> str:
     """The form in which column names and labels are compared."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
@@ -52,7 +56,7 @@ def find(column: str, names: tuple[str, ...]) -> tuple[str, str]:
             raise InputError(f"{len(matches)} columns are named {prefix!r}. Rename all but one.")
         if matches:
             return matches[0], column[len(prefix) + 1 :]
-    raise MissingColumnError(f"there is no column {column!r}. {suggest(column, names) if names else ''}")
+    raise MissingColumnError(f"there is no column {column!r}. {_suggest(column, names) if names else ''}")
 
 
 def structured(value: Any, column: str) -> Any:

@@ -63,7 +63,7 @@ def score(
     from branchwise_pipelines.score.folder import ScoreFolder
     from branchwise_pipelines.score.plan import make_plan
 
-    plan = make_plan(recipe=load_recipe(recipe) if recipe else None, **asked)
+    plan = make_plan(recipe=load_recipe(recipe) if recipe else None, out=out, **asked)
     folder = ScoreFolder.claim(out, plan, rows_per_file)
     if folder.is_finished():
         return report(folder.finish(plan, scored_now=0), as_json)

@@ -185,6 +185,14 @@ def test_a_key_that_some_rows_or_turns_lack_is_blank(records):
         records([{"log": [{"says": "a"}]}], turns=turns)
 
 
+def test_labelled_records_can_be_filtered_on_a_field_that_some_lack(tmp_path):
+    record = {"state": "a", "questions": {"q": NOUL | {"label": True}}}
+    lines = "\n".join(map(json.dumps, [record, record | {"task": "old"}]))
+    assert [
+        r.task for r in records_of(tmp_path, {"r.jsonl": lines}, {"where": {"task": {"none_of": "old"}}})
+    ] == ["t"]
+
+
 def test_group_time_weight_and_slices(records):
     row = {"customer": 12, "on": "4 March 2025", "w": "2,5", "plan": "free"}
     (record,) = records([row], group="c{customer}", time="on", weight="w", slices="plan", task="own")

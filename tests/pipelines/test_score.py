@@ -122,6 +122,14 @@ def test_a_mistake_is_found_before_anything_is_written(run, tmp_path, content, o
     assert not (tmp_path / "out").exists()
 
 
+def test_scores_inside_the_scored_folder_are_not_data(trained, tmp_path):
+    write_files(tmp_path, {"a.csv": "text\nred\n", "scores/part-00000-0000000.csv": "colour\nred\n"})
+    plan = make_plan(trained["model"], str(tmp_path), out=tmp_path / "scores")
+    assert [part.name for part in plan.inputs] == [str(tmp_path / "a.csv")]
+    with pytest.raises(InputError, match="inside --out"):
+        make_plan(trained["model"], str(tmp_path / "a.csv"), out=tmp_path)
+
+
 def test_a_function_that_a_checkpoint_names_is_not_run_unasked(trained, tmp_path):
     folder = shutil.copytree(trained["checkpoint"], tmp_path / "model")
     write_files(tmp_path, {"a.csv": "text\nred, or blue\n", "own.py": "raise SystemExit"})

@@ -6,9 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from branchwise import Request
 from branchwise.datasets import SPLITS, read_records
 from branchwise_pipelines.ingest.job import ingest
+from branchwise_pipelines.mapping.mapper import Mapper
+from branchwise_pipelines.reading.inputs import recipe_inputs
 from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.score.asking import choose_questions
+from branchwise_pipelines.trained_recipe import read_trained_recipe, write_trained_recipe
 
 RECIPES = Path(__file__).parents[2] / "pipelines" / "recipes"
 DATA = RECIPES.parents[2] / "shared" / "data"
@@ -44,10 +49,9 @@ def test_every_shipped_recipe_has_its_counts_here():
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")
 @pytest.mark.parametrize("name", COUNTS)
-def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbone, name):
-    dataset, manifest = ingest(
-        load_recipe(RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone}"])
-    )
+def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbone, name, tmp_path):
+    recipe = load_recipe(RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone}"])
+    dataset, manifest = ingest(recipe)
     dropped, test = manifest.total("overlapping"), manifest.counts["test"]
     assert (sum(manifest.counts.values()) - test + dropped, test) == COUNTS[name]
     assert (manifest.total("rejected"), dropped) == (0, 7 if name == "banking77" else 0)
@@ -63,3 +67,13 @@ def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbon
         lines = [line for file in (DATA / name).iterdir() for line in file.read_text().splitlines()]
         deals = sum(bool(re.search(r"reward=\d+ agree", line)) for line in lines)
         assert sum(record.questions["deal"].label for record in records) == deals
+
+    # From what a checkpoint keeps of the recipe, `score` asks a row just what training did.
+    write_trained_recipe(recipe, manifest, tmp_path)
+    source = recipe.sources[0]
+    asked = choose_questions(
+        None, read_trained_recipe(tmp_path), source.task, [f"function={source.function or 'null'}"], False
+    )
+    mapper, row = Mapper(asked, asked.sources[0]), next(recipe_inputs(recipe)[0].rows())
+    request = mapper.request(mapper.values(row))
+    assert any(Request.model_validate(r.model_dump()) == request for r in records if r.state == request.state)

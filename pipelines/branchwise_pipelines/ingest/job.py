@@ -19,7 +19,7 @@ from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.reading.inputs import Input, recipe_inputs
 from branchwise_pipelines.recipe import Recipe
 
-_NOT_THE_DATAS: dict[str, object] = {
+_NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train"), True),
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }
@@ -31,7 +31,7 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
     functions = [RowFunction.named(source.function) if source.function else None for source in recipe.sources]
     parts = [
         version("branchwise"),
-        recipe.model_dump(mode="json", exclude=_NOT_THE_DATAS),  # type: ignore[arg-type]
+        recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
         spec.model_dump(),
         [function and (function.name, function.code.hex()) for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
@@ -83,14 +83,14 @@ def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Path) -> N
 def _report(manifest: DatasetManifest, folder: Path) -> None:
     logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in manifest.counts.items()))
     notes = {
-        "filtered": "Rows left out by a filter: %s.",
-        "rejected": f"Warning: bad rows were rejected: %s. See {folder / REJECTS}.",
-        "overlapping": f"Warning: rows dropped for being in two splits: %s. See {folder / OVERLAPS}.",
-        "shortened": "Warning: states shortened to fit: %s.",
+        "filtered": ("Rows left out by a filter", ""),
+        "rejected": ("Warning: bad rows were rejected", f" See {folder / REJECTS}."),
+        "overlapping": ("Warning: rows dropped for being in two splits", f" See {folder / OVERLAPS}."),
+        "shortened": ("Warning: states shortened to fit", ""),
     }
-    for fate, note in notes.items():
+    for fate, (what, where) in notes.items():
         if count := manifest.total(fate):
-            logger.warning(note.replace("%s", f"{count:,}", 1))
+            logger.warning("%s: %s.%s", what, f"{count:,}", where)
     for number, source in enumerate(manifest.sources):
         if not source.kept:
             logger.warning("Warning: sources.%d (%s) gave no records.", number, source.task)

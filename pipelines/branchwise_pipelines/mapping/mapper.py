@@ -59,7 +59,7 @@ class Mapper:
         return request
 
     def record(self, values: Values) -> Record:
-        document = values
+        document = {key: value for key, value in values.items() if value is not None}
         if self.questions:
             state = self.state(values)
             labelled = {name: q for name, reader in self.questions.items() if (q := reader.labelled(values))}

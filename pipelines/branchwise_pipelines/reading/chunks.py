@@ -19,6 +19,8 @@ from branchwise_pipelines.reading.row import Row
 CHUNK_BYTES = 2**20
 # Reading is light. Asking for less than a CPU also keeps Ray from fusing the next step into the reader.
 _READER_CPUS = 0.25
+# Small files share a task, which costs far more to start than one of them does to read.
+_READ_TASKS_A_CORE = 8
 
 
 class Chunk(NamedTuple):
@@ -57,9 +59,10 @@ def read_chunks(
                     yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
 
     _quieten_ray_data()
-    dataset = ray.data.range(len(chosen), override_num_blocks=len(chosen))
+    cores = max(1, runtime.num_cores())
+    dataset = ray.data.range(len(chosen), override_num_blocks=min(len(chosen), _READ_TASKS_A_CORE * cores))
     dataset.context.target_max_block_size = block_bytes
-    readers = ray.data.TaskPoolStrategy(size=max(1, runtime.num_cores()))
+    readers = ray.data.TaskPoolStrategy(size=cores)
     return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS, compute=readers)
 
 

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from branchwise.datasets import MANIFEST, located, read_manifest
+from branchwise.datasets import MANIFEST, SPLITS, located, read_manifest
 from branchwise.errors import InputError
 from branchwise.locate import Located, locate
 from branchwise.model.spec import Precision
@@ -81,14 +81,22 @@ def make_plan(
     ids: Sequence[str] = (),
     output: OutputFormat = "parquet",
     precision: Precision = "auto",
+    out: Path | None = None,
 ) -> Plan:
-    if Path(data, MANIFEST).is_file():
+    if Path(data, MANIFEST).is_file() and Path(data, "test").is_dir():
         data = str(Path(data, "test"))
-    if is_dataset := Path(data).resolve().with_name(MANIFEST).is_file() and Path(data).is_dir():
-        read_manifest(Path(data).resolve().parent)
+    folder = Path(data).resolve()
+    if is_dataset := folder.name in SPLITS and folder.with_name(MANIFEST).is_file():
+        read_manifest(folder.parent)
         recipe, ids = None, ids or ("file", "line")
     has_format = any(override.startswith("format=") for override in overrides)
-    files, found = list_files(".", data, any_suffix=has_format), locate(model)
+    # The scores may be inside the folder that is scored, and a rerun must not take them for data.
+    listed = list_files(".", data, any_suffix=has_format)
+    if not (
+        files := [file for file in listed if not (out and Path(file.path).resolve().is_relative_to(out))]
+    ):
+        raise InputError(f"{data} is inside --out. Choose a new folder for the scores.")
+    found = locate(model)
     are_requests = is_dataset or _are_requests(files[0])
     asked = choose_questions(recipe, read_trained_recipe(found.folder), task, overrides, are_requests)
     source = asked.sources[0]
@@ -99,7 +107,7 @@ def make_plan(
         raise InputError(f"There are no readable rows in {files[0].name}.")
     for column in missing_from(first, needed) if first else ():
         logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
-    ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name)]
+    ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name) and name not in source.questions]
     with located(files[0].name):
         examples = {name: cell(first, name) if first else None for name in ids}
     is_typed = (source.format or files[0].format) == "parquet"
