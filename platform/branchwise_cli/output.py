@@ -1,11 +1,14 @@
 """Printing results, as JSON or for a person."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
+
+from branchwise.errors import InputError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -16,6 +19,17 @@ def local_folder(context: click.Context, option: click.Parameter, value: str | N
     if value and "://" in value:
         raise click.BadParameter("give a path. Data can be read from a URI, but not written to one.")
     return Path(value).expanduser().resolve() if value is not None else None
+
+
+@contextmanager
+def keys_as_arguments() -> Iterator[None]:
+    """A reader's message names a key of the source, which a command with no recipe takes as an argument."""
+    try:
+        yield
+    except InputError as error:
+        if "source's" not in str(error):
+            raise
+        raise InputError(f"{error} Here, give it as KEY=VALUE after the file.") from None
 
 
 def print_json(document: Any) -> None:

@@ -8,7 +8,7 @@ import click
 
 from branchwise import runtime
 from branchwise.datasets import located
-from branchwise_cli.output import json_option, local_folder, report
+from branchwise_cli.output import json_option, keys_as_arguments, local_folder, report
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe
 
@@ -42,7 +42,8 @@ def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labe
     """
     from branchwise_pipelines.starter.writing import starter_recipe
 
-    click.echo(starter_recipe(location, texts, labels, overrides), nl=False)
+    with keys_as_arguments():
+        click.echo(starter_recipe(location, texts, labels, overrides), nl=False)
 
 
 @recipe_command

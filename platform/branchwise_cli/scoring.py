@@ -8,7 +8,7 @@ import click
 
 from branchwise import runtime
 from branchwise.model.spec import Precision
-from branchwise_cli.output import json_option, local_folder, report
+from branchwise_cli.output import json_option, keys_as_arguments, local_folder, report
 from branchwise_pipelines.recipe_file import load_recipe
 
 ROWS_PER_FILE = 500
@@ -63,7 +63,8 @@ def score(
     from branchwise_pipelines.score.folder import ScoreFolder
     from branchwise_pipelines.score.plan import make_plan
 
-    plan = make_plan(recipe=load_recipe(recipe) if recipe else None, out=out, **asked)
+    with keys_as_arguments():
+        plan = make_plan(recipe=load_recipe(recipe) if recipe else None, out=out, **asked)
     folder = ScoreFolder.claim(out, plan, rows_per_file)
     if folder.is_finished():
         return report(folder.finish(plan, scored_now=0), as_json)

@@ -69,6 +69,7 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
     [
         (["run", "missing.yaml"], "Cannot read missing.yaml"),
         (["decide", "nowhere", "request.json"], "request.json: questions: Field required"),
+        (["init", "request.json", "encoding=utf-16"], "give it as KEY=VALUE"),
         (["init", "missing.csv"], "there is no data file at"),
         (["score", "nowhere", "request.json", "--out", "s3://bucket"], "give a path"),
         (["serve", "nowhere", "--port", "0"], "is not a checkpoint"),

@@ -117,7 +117,7 @@ def _guess_layout(file: DataFile, layout: dict[str, Any]) -> dict[str, str]:
             layout["columns"] = [f"column{number}" for number in range(1, len(names) + 1)]
             notes["columns"] = "the first row looks like data, not like a header"
         else:
-            notes["header"] = ", ".join(map(repr, names[:4])) + ", ..." * (len(names) > 4)
+            notes["header"] = ", ".join(map(repr, names[:4])) + " and so on" * (len(names) > 4)
     return notes
 
 
