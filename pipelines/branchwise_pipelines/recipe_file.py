@@ -9,9 +9,8 @@ from typing import Any
 import yaml
 
 from branchwise.contract.content import validated
-from branchwise.datasets import located, open_text
+from branchwise.datasets import is_uri, located, open_text
 from branchwise.errors import InputError
-from branchwise_pipelines.reading.files import is_uri
 from branchwise_pipelines.recipe import Recipe
 
 

@@ -49,6 +49,10 @@ class DatasetManifest(BaseModel):
         return sum(getattr(source, fate) for source in self.sources)
 
 
+def is_uri(location: str) -> bool:
+    return "://" in location
+
+
 def read_manifest(dataset: Path) -> DatasetManifest:
     with located(str(dataset / MANIFEST)):
         document = load_json((dataset / MANIFEST).read_bytes())

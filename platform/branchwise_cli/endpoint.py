@@ -5,7 +5,7 @@ import shlex
 import signal
 import urllib.request
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -13,8 +13,8 @@ from branchwise import runtime
 from branchwise.contract.content import validated
 from branchwise.errors import InputError
 from branchwise.locate import locate
-from branchwise.model.spec import DEFAULT_ENGINE, DEFAULT_PACK_TOKENS, EngineSettings, Precision
-from branchwise_cli.output import print_json, report
+from branchwise.model.spec import DEFAULT_ENGINE, DEFAULT_PACK_TOKENS, EngineSettings
+from branchwise_cli.output import precision_option, print_json, report
 from branchwise_pipelines import demo as demo_data
 
 DEFAULT_PORT = 8000
@@ -42,12 +42,7 @@ def _stay_up(url: str) -> None:
     help="The token budget of one forward pass.",
 )
 @click.option("--cache-mb", type=click.FloatRange(min=0), help="Each replica's prefix cache. 0 turns it off.")
-@click.option(
-    "--precision",
-    type=click.Choice(get_args(Precision)),
-    default="auto",
-    help="Auto is bf16 on a GPU, else fp32.",
-)
+@precision_option
 def serve(models: tuple[str, ...], port: int, max_replicas: int | None, **engine: Any) -> None:
     """Serve models on 127.0.0.1. The first also answers to jev-latest."""
     from branchwise_serve.app import claimable_port, serving

@@ -4,19 +4,27 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from branchwise.datasets import is_uri
 from branchwise.errors import InputError
+from branchwise.model.spec import Precision
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    default="auto",
+    help="Auto is bf16 on a GPU, else fp32.",
+)
 
 _METRICS = ("questions", "accuracy", "majority", "nll", "brier", "ece")
 
 
 def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
-    if value and "://" in value:
+    if value and is_uri(value):
         raise click.BadParameter("give a path. Data can be read from a URI, but not written to one.")
     return Path(value).expanduser().resolve() if value is not None else None
 

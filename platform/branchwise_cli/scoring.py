@@ -2,13 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from branchwise import runtime
-from branchwise.model.spec import Precision
-from branchwise_cli.output import json_option, keys_as_arguments, local_folder, report
+from branchwise_cli.output import json_option, keys_as_arguments, local_folder, precision_option, report
 from branchwise_pipelines.recipe_file import load_recipe
 
 ROWS_PER_FILE = 500
@@ -45,12 +44,7 @@ ROWS_PER_FILE = 500
     show_default=True,
     help="The unit of work, and so the most that an actor loses to an interruption.",
 )
-@click.option(
-    "--precision",
-    type=click.Choice(get_args(Precision)),
-    default="auto",
-    help="Auto is bf16 on a GPU, else fp32.",
-)
+@precision_option
 @json_option
 def score(
     out: Path, recipe: Path | None, actors: int | None, rows_per_file: int, as_json: bool, **asked: Any

@@ -19,7 +19,7 @@ def test_help_and_a_bad_recipe_import_nothing_heavy(tmp_path, backbone, argument
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"torch", "ray", "mlflow", "transformers"}
+    assert not imported & {"torch", "ray", "mlflow", "transformers", "pyarrow"}
 
 
 def test_show_prints_records_and_nothing_else(tmp_path, backbone):

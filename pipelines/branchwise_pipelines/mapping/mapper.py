@@ -59,7 +59,6 @@ class Mapper:
         return request
 
     def record(self, values: Values) -> Record:
-        document = {key: value for key, value in values.items() if value is not None}
         if self.questions:
             state = self.state(values)
             labelled = {name: q for name, reader in self.questions.items() if (q := reader.labelled(values))}
@@ -68,6 +67,8 @@ class Mapper:
                     "no question has an answer. Fill one in, or leave such rows out with `where`."
                 )
             document = {"state": state, "questions": labelled}
+        else:
+            document = {key: value for key, value in values.items() if value is not None}
         record = validated(Record, {"task": self._task, **document, **self._extras(values)})
         self.redactor.apply(record)
         return record

@@ -18,6 +18,7 @@ import pyarrow
 from fsspec.utils import glob_translate
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 
+from branchwise.datasets import is_uri
 from branchwise.errors import InputError
 from branchwise_pipelines.source import Format
 
@@ -98,10 +99,6 @@ class DataFile:
             yield
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(f"Cannot read {self.name}: {error}") from None
-
-
-def is_uri(location: str) -> bool:
-    return "://" in location
 
 
 def _split_query(location: str) -> tuple[str, str]:

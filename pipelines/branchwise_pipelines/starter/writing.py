@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from branchwise.datasets import located
+from branchwise.datasets import is_uri, located
 from branchwise.errors import InputError
 from branchwise_pipelines.columns import is_template
-from branchwise_pipelines.reading.files import DataFile, is_uri, list_files
+from branchwise_pipelines.reading.files import DataFile, list_files
 from branchwise_pipelines.recipe import FORMAT_VERSION, SMALL_BACKBONE, Recipe
 from branchwise_pipelines.recipe_file import apply_override
 from branchwise_pipelines.starter.guess import label_columns, question_for, text_columns
