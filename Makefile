@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu bench-data
+.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu bench-data bench-train compare
 
 setup: .venv/installed
 
@@ -31,6 +31,12 @@ bench: setup
 
 bench-data: setup
 	$(BIN)/python benchmarks/data.py $(BENCH)
+
+bench-train: setup
+	$(BIN)/python benchmarks/training.py $(BENCH)
+
+compare: setup
+	$(BIN)/python benchmarks/compare.py --data $(DATA) --out $(OUT) $(BENCH)
 
 # A GPU host may be offline, so these two install nothing: they use .venv if there is one, else $(PYTHON).
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -52,6 +52,13 @@ def cluster(home):
 
 
 @pytest.fixture(scope="session")
+def mlflow(home):
+    from mlflow import MlflowClient
+
+    return MlflowClient(f"sqlite:///{home / 'mlflow.db'}")
+
+
+@pytest.fixture(scope="session")
 def trained(cluster, backbone, tmp_path_factory):
     """The result of a whole run, on two DeepSpeed workers, of a task that a tiny backbone can learn."""
     from branchwise_pipelines.recipe_file import load_recipe

@@ -22,6 +22,12 @@ _EXCLUSIVE = (
 )
 
 
+class FeedbackColumns(Section):
+    action: str
+    outcome: str
+    propensity: str | None = None
+
+
 class QuestionMapping(Section):
     type: Annotated[QuestionType, AnyCase]
     instructions: Content | None = None
@@ -34,6 +40,7 @@ class QuestionMapping(Section):
     label: str | None = None
     votes: str | OneOrMore | dict[str, str] | None = None
     raters: OneOrMore | None = None
+    feedback: FeedbackColumns | None = None
     optional: bool = False
 
     label_map: dict[str, str] | None = None
@@ -57,7 +64,8 @@ class QuestionMapping(Section):
 
     @property
     def answer_columns(self) -> list[str]:
-        return [*_listed(self.label), *_listed(self.votes), *_listed(self.raters)]
+        logged = self.feedback.model_dump(exclude_none=True) if self.feedback else None
+        return [*_listed(self.label), *_listed(self.votes), *_listed(self.raters), *_listed(logged)]
 
     def question(self, **from_row: Any) -> Choice | Score | Noul:
         fixed = {"type": self.type, "instructions": self.instructions, "criteria": self.criteria}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from branchwise.errors import require_format, suggest
-from branchwise.model.spec import DEFAULT_PACK_TOKENS, Readout, Readouts
+from branchwise.model.spec import Readout, Readouts
 from branchwise_pipelines.section import (
     AnyCase,
     Chance,
@@ -15,11 +15,11 @@ from branchwise_pipelines.section import (
     Name,
     OneOrMore,
     Pattern,
-    Positive,
     Section,
     Share,
 )
 from branchwise_pipelines.source import Source
+from branchwise_pipelines.train_settings import Train
 
 FORMAT_VERSION = 1
 SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,65 +60,12 @@ class Splits(Section):
         return self
 
 
-class Augment(Section):
-    """Each is the chance that it happens to a question, or for `filler` to a record, at each step."""
-
-    irrelevant_option: Chance = 0
-    irrelevant_names: OneOrMore | None = None
-    none_right: Chance = 0
-    none_wrong: Chance = 0
-    drop_questions: Chance = 0
-    filler: Chance = 0
-    filler_tokens: Count = 1000
-
-    @model_validator(mode="after")
-    def _adds_one_option_at_most(self) -> Self:
-        if self.irrelevant_option + self.none_right + self.none_wrong > 1 + 1e-9:
-            raise ValueError("irrelevant_option, none_right and none_wrong must add up to 1 or less")
-        return self
-
-
-class Stage(Section):
-    objective: Annotated[Literal["cross_entropy", "rlcd"], AnyCase] = "cross_entropy"
-    epochs: Positive = 1.0
-    steps: Count | None = None
-    """In a stage, its length in place of `epochs`. Directly under `train`, a cap on the whole run."""
-    batch_size: Count = 32
-    """Records a step, over all workers."""
-    lr: Positive = 5e-4
-    warmup: Share = 0.1
-    shuffle_options: bool = True
-    augment: Augment = Augment()
-    noise_draws: Annotated[int, Field(ge=2)] = 4
-    sigma_start: Positive = 0.4
-    sigma_end: Positive = 0.1
-    cross_entropy_weight: Annotated[float, Field(ge=0)] = 1.0
-    """The cross-entropy term that an RLCD stage keeps."""
-
-
-class Train(Stage):
-    """The run's own settings, and the defaults for its stages."""
-
-    stages: list[Stage] = Field(default=[Stage()], min_length=1)
-    workers: Count | None = None
-    zero: Annotated[int, Field(ge=0, le=3)] = 2
-    pack_tokens: Count = DEFAULT_PACK_TOKENS
-    lora_rank: Count = 16
-    lora_alpha: Positive = 32.0
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    clip: Positive = 1.0
-
-    @model_validator(mode="after")
-    def _stages_inherit(self) -> Self:
-        defaults = self.model_dump(include=set(Stage.model_fields) - {"steps"})
-        self.stages = [Stage(**defaults | stage.model_dump(exclude_unset=True)) for stage in self.stages]
-        return self
-
-
 class RecipeReadouts(Section):
     choice: Readout = Readouts().choice
     score: Readout = Readouts().score
     noul: Readout = Readouts().noul
+    set_attention: bool = True
+    """Only for a Choice read from leaves."""
 
 
 class Recipe(Section):
@@ -126,6 +73,9 @@ class Recipe(Section):
     name: Name
     """Of the registered model and the MLflow experiment."""
     backbone: str = SMALL_BACKBONE
+    start_from: Annotated[str, Field(min_length=1)] | None = None
+    replay: Share = 0
+    replay_from: OneOrMore | None = None
     data_root: str = "."
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     sources: list[Source] = Field(min_length=1)
@@ -162,6 +112,16 @@ class Recipe(Section):
                 )
         if self.splits.from_time and all(source.questions and not source.time for source in self.sources):
             raise ValueError("splits.from_time needs a source that names its `time` column")
+        return self
+
+    @model_validator(mode="after")
+    def _replays_a_model(self) -> Self:
+        if self.replay and not self.start_from:
+            raise ValueError("`replay` needs `start_from`, the model whose data it replays")
+        if self.replay_from and not self.replay:
+            raise ValueError("`replay_from` needs `replay`, the share of each batch that it fills")
+        if self.start_from and self.start_from.startswith("base:"):
+            raise ValueError("`start_from` takes a trained model. Name an untrained one in `backbone`")
         return self
 
     def task_of(self, source: Source) -> str:

@@ -83,13 +83,23 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     with located(str(path)):
         recipe = validated(Recipe, document)
 
-    def anchor(key: str) -> Path:
-        return Path() if any(override.startswith(f"{key}=") for override in overrides) else path.parent
+    def anchor(*keys: str) -> Path:
+        return Path() if any(override.partition("=")[0] in keys for override in overrides) else path.parent
 
     if (folder := anchor("backbone") / Path(recipe.backbone).expanduser()).is_dir():
         recipe.backbone = str(folder.resolve())
     if not is_uri(recipe.data_root):
         recipe.data_root = str((anchor("data_root") / Path(recipe.data_root).expanduser()).resolve())
+    if recipe.start_from and not recipe.start_from.startswith("models:"):
+        recipe.start_from = str((anchor("start_from") / Path(recipe.start_from).expanduser()).resolve())
+    if recipe.replay_from:
+        folders = (anchor("replay_from") / Path(folder).expanduser() for folder in recipe.replay_from)
+        recipe.replay_from = [str(folder.resolve()) for folder in folders]
+    for number, stage in enumerate(recipe.train.stages):
+        if stage.reward:
+            is_shared = stage.reward == recipe.train.reward
+            keys = ["train.reward"] if is_shared else ["train.stages", f"train.stages.{number}.reward"]
+            stage.reward = anchored_function(stage.reward, anchor(*keys))
     for number, source in enumerate(recipe.sources):
         if source.function:
             source.function = anchored_function(source.function, anchor(f"sources.{number}.function"))

@@ -24,6 +24,12 @@ def _check_pattern(pattern: str) -> str:
     return pattern
 
 
+def _check_function(function: str) -> str:
+    if not re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", function):
+        raise ValueError("write FILE.py:NAME or MODULE:NAME")
+    return function
+
+
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 Count = Annotated[int, Field(ge=1)]
@@ -32,6 +38,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Pattern = Annotated[str, AfterValidator(_check_pattern)]
+FunctionName = Annotated[str, AfterValidator(_check_function)]
 OneOrMore = Annotated[
     list[str],
     Field(min_length=1),

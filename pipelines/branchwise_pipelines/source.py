@@ -12,7 +12,7 @@ from branchwise.datasets import SPLITS, Split
 from branchwise.errors import suggest
 from branchwise_pipelines.columns import columns_in, fold, prefixes
 from branchwise_pipelines.question import QuestionMapping
-from branchwise_pipelines.section import AnyCase, Count, OneOrMore, Pattern, Positive, Section
+from branchwise_pipelines.section import AnyCase, Count, FunctionName, OneOrMore, Pattern, Positive, Section
 
 Format = Literal["csv", "json", "jsonl", "parquet", "excel"]
 
@@ -85,10 +85,11 @@ class Source(Layout):
     task: str | None = None
     share: Positive | None = None
 
-    function: str | None = None
+    function: FunctionName | None = None
     where: dict[str, Condition] = {}
     state: str | dict[str, str] | None = None
     turns: Turns | None = None
+    conversation: bool = False
     questions: dict[QuestionId, QuestionMapping] = {}
     """Without these and a state, the rows are labelled records already."""
     one_row_per_rater: bool = False
@@ -143,13 +144,6 @@ class Source(Layout):
             raise ValueError("give a number above 0, or a column")
         return weight
 
-    @field_validator("function")
-    @classmethod
-    def _names_a_function(cls, function: str | None) -> str | None:
-        if function is not None and not re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", function):
-            raise ValueError("write FILE.py:NAME or MODULE:NAME")
-        return function
-
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if not (self.files or self.dataset):
@@ -158,6 +152,8 @@ class Source(Layout):
             raise ValueError("`columns` is for a file with no header, so it cannot have a `header_line`")
         if bool(self.state or self.turns) != bool(self.questions):
             raise ValueError("give both `state` and `questions`, or neither for files of labelled records")
+        if self.one_row_per_rater and any(question.feedback for question in self.questions.values()):
+            raise ValueError("raters give labels, so `one_row_per_rater` cannot take `feedback`")
         shown = {fold(column) for column in self.asking_columns}
         for question_id, question in self.questions.items():
             for column in question.answer_columns:

@@ -4,7 +4,8 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,22 @@ logger = logging.getLogger(__name__)
 Placed = Sequence[tuple[str, Record]]
 
 
+def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[Placed, int]:
+    """Also how many questions were left out. Feedback does not say which answer was right."""
+    kept, left_out = [], 0
+    for place, record in records:
+        labelled = {name: question for name, question in record.questions.items() if question.is_labelled}
+        left_out += len(record.questions) - len(labelled)
+        if labelled:
+            record.questions = labelled
+            kept.append((place, record))
+    return kept, left_out
+
+
 def load_records(data: Path, split: Split) -> Placed:
-    records = list(read_records(data, split))
+    records, left_out = labelled_only(read_records(data, split))
+    if left_out:
+        logger.warning("Warning: %d questions have only feedback, and are left out.", left_out)
     if not records:
         raise InputError(
             f"{data} holds no labelled records. Give a JSON Lines file, or an ingested {split} split."
@@ -41,23 +56,24 @@ def load_records(data: Path, split: Split) -> Placed:
     return records
 
 
+def _predictions(record: Record, rows: Sequence[torch.Tensor]) -> Iterator[Prediction]:
+    asked = product(range(1, record.num_prefixes + 1), record.questions.items())
+    for (count, (question_id, question)), logits in zip(asked, rows, strict=True):
+        target, gold = torch.tensor(question.distribution(), dtype=torch.float64), question.gold()
+        name, turn = question.outcomes[gold], count if record.conversation else None
+        yield Prediction(record.task, question_id, question.type, logits.clone(), target, gold, name, turn)
+
+
 def predict(engine: Engine, records: Placed) -> list[Prediction]:
-    predictions = []
+    predictions: list[Prediction] = []
     with tqdm(total=len(records), desc="Scoring", unit="record", leave=False, disable=None) as bar:
         for start in range(0, len(records), _RECORDS_AT_A_TIME):
             batch, rendered = records[start : start + _RECORDS_AT_A_TIME], []
             for place, record in batch:
                 with located(place):
-                    rendered.append(engine.renderer.render(record))
+                    rendered.append(engine.renderer.render_record(record))
             for (_, record), rows in zip(batch, engine.logits(rendered), strict=True):
-                for (question_id, question), logits in zip(record.questions.items(), rows, strict=True):
-                    target, gold = torch.tensor(question.distribution(), dtype=torch.float64), question.gold()
-                    name = question.outcomes[gold]
-                    predictions.append(
-                        Prediction(
-                            record.task, question_id, question.type, logits.clone(), target, gold, name
-                        )
-                    )
+                predictions += _predictions(record, rows)
             bar.update(len(batch))
     return predictions
 

@@ -20,6 +20,8 @@ class Prediction:
     target: Tensor
     gold: int
     gold_name: str
+    turn: int | None = None
+    """Of a conversation: how many turns had been read."""
 
 
 def reliability(confidence: np.ndarray, correct: np.ndarray) -> list[dict[str, float]]:
@@ -64,12 +66,20 @@ def metrics(predictions: Sequence[Prediction], temperature: float) -> dict[str, 
 
 
 def evaluate(predictions: Sequence[Prediction], temperature: float) -> dict[str, Any]:
-    """The metrics overall, then under `tasks` and `types` for each task and each question type."""
+    """The metrics overall, then under `tasks` and `types` for each task and each question type.
 
-    def by(key: Callable[[Prediction], str]) -> dict[str, Any]:
+    Conversations add `turns`.
+    """
+
+    def by(key: Callable[[Prediction], Any]) -> dict[str, Any]:
         groups = defaultdict(list)
         for prediction in predictions:
-            groups[key(prediction)].append(prediction)
-        return {name: metrics(group, temperature) for name, group in sorted(groups.items())}
+            if (name := key(prediction)) is not None:
+                groups[name].append(prediction)
+        return {str(name): metrics(group, temperature) for name, group in sorted(groups.items())}
 
-    return {**metrics(predictions, temperature), "tasks": by(lambda p: p.task), "types": by(lambda p: p.type)}
+    report = metrics(predictions, temperature) | {
+        "tasks": by(lambda p: p.task),
+        "types": by(lambda p: p.type),
+    }
+    return report | ({"turns": turns} if (turns := by(lambda p: p.turn)) else {})

@@ -1,10 +1,12 @@
 """Training objectives. Each returns one loss per question; the trainer sums them over a global count.
 
-Shapes: Q questions, K the most outcomes, G noise draws. Logits are -inf past a question's outcomes.
+Shapes: Q questions, K the most outcomes, G draws. Logits are -inf past a question's outcomes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 LOG_FLOOR = -9.21  # log(1e-4): one wild draw must not drown the rest of its group
@@ -12,9 +14,25 @@ SPHERICAL_WEIGHT = 0.75
 RANKED_WEIGHT = 1.0
 
 
+def log_probabilities(logits_QK: Tensor) -> Tensor:
+    """0 past a question's outcomes, so that a product with them is never NaN."""
+    return logits_QK.log_softmax(-1).masked_fill(logits_QK.isneginf(), 0.0)
+
+
 def cross_entropy(logits_QK: Tensor, targets_QK: Tensor) -> Tensor:
-    log_probabilities = logits_QK.log_softmax(-1).masked_fill(logits_QK.isneginf(), 0.0)
-    return -(targets_QK * log_probabilities).sum(-1)
+    return -(targets_QK * log_probabilities(logits_QK)).sum(-1)
+
+
+def brier(logits_QK: Tensor, targets_QK: Tensor) -> Tensor:
+    return (logits_QK.softmax(-1) - targets_QK).square().sum(-1)
+
+
+def kl_divergence(logits_QK: Tensor, others_QK: Tensor) -> Tensor:
+    return (logits_QK.softmax(-1) * (log_probabilities(logits_QK) - log_probabilities(others_QK))).sum(-1)
+
+
+def symmetric_kl(logits_QK: Tensor, others_QK: Tensor) -> Tensor:
+    return (kl_divergence(logits_QK, others_QK) + kl_divergence(others_QK, logits_QK)) / 2
 
 
 def ranked_probability_score(probabilities: Tensor, targets: Tensor, levels: Tensor) -> Tensor:
@@ -23,13 +41,19 @@ def ranked_probability_score(probabilities: Tensor, targets: Tensor, levels: Ten
     return gaps.square().sum(-1) / (levels - 1).clamp(min=1)
 
 
+def ranked(logits_QK: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
+    """The ranked probability score where answers have an order, and Brier where they have none."""
+    ordered_Q = ranked_probability_score(logits_QK.softmax(-1), targets_QK, (~logits_QK.isneginf()).sum(-1))
+    return torch.where(ordinal_Q, ordered_Q, brier(logits_QK, targets_QK))
+
+
 def proper_reward(logits: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
     """Log plus spherical score, less the ranked score for Score questions. The truth maximises each."""
     probabilities = logits.softmax(-1)
     log_score = (targets_QK * logits.log_softmax(-1).clamp(min=LOG_FLOOR)).sum(-1)
     spherical = (targets_QK * probabilities).sum(-1) / probabilities.norm(dim=-1)
-    ranked = ranked_probability_score(probabilities, targets_QK, (~logits.isneginf()).sum(-1))
-    return log_score + SPHERICAL_WEIGHT * spherical - RANKED_WEIGHT * ranked * ordinal_Q
+    distance = ranked_probability_score(probabilities, targets_QK, (~logits.isneginf()).sum(-1))
+    return log_score + SPHERICAL_WEIGHT * spherical - RANKED_WEIGHT * distance * ordinal_Q
 
 
 @dataclass(frozen=True)
@@ -39,27 +63,79 @@ class Reinforcement:
     reward_variance_Q: Tensor
 
 
-def gaussian_rlcd(
+def gaussian_policy(
     logits_QK: Tensor,
-    targets_QK: Tensor,
-    ordinal_Q: Tensor,
+    reward: Callable[[Tensor], Tensor],
     noise_GQK: Tensor,
     sigma: float,
     reward_scale: float,
 ) -> Reinforcement:
     """REINFORCE on a Gaussian policy around the logits, with each question's mean reward as its baseline.
 
-    `noise_GQK` is standard normal. `reward_scale` is one number for the whole step: dividing each
-    question by its own spread would weigh a near miss like a gross one, and the optimum would no longer
-    be the true probabilities.
+    `reward` takes the drawn logits (G, Q, K) to (G, Q), and `noise_GQK` is standard normal. `reward_scale`
+    is one number for the whole step: dividing each question by its own spread would weigh a near miss like
+    a gross one, and the optimum would no longer be the true probabilities.
     """
     real_QK = ~logits_QK.isneginf()
     noise_GQK = noise_GQK * real_QK * sigma
     noise_GQK = (noise_GQK - noise_GQK.sum(-1, keepdim=True) / real_QK.sum(-1, keepdim=True)) * real_QK
-    rewards_GQ = proper_reward(logits_QK.detach() + noise_GQK, targets_QK, ordinal_Q)
+    rewards_GQ = reward(logits_QK.detach() + noise_GQK)
     centred_GQ = rewards_GQ - rewards_GQ.mean(0)
 
     finite_QK = logits_QK.masked_fill(~real_QK, 0.0)
     surprise_GQ = (finite_QK.detach() + noise_GQK - finite_QK).square().sum(-1) / (2 * sigma**2)
     loss_Q = (centred_GQ / (reward_scale + 1e-6) * surprise_GQ).mean(0)
     return Reinforcement(loss_Q, rewards_GQ.mean(0), centred_GQ.square().mean(0))
+
+
+def draw_answers(logits_QK: Tensor, uniform_QG: Tensor) -> Tensor:
+    """One answer from the model's own distribution for each number in [0, 1)."""
+    drawn_QG = torch.searchsorted(logits_QK.detach().softmax(-1).cumsum(-1), uniform_QG, right=True)
+    return drawn_QG.minimum((~logits_QK.isneginf()).sum(-1, keepdim=True) - 1)
+
+
+def paired_reward(logits_QK: Tensor, targets_QK: Tensor, drawn_QG: Tensor) -> Reinforcement:
+    """Each drawn answer earns for being right and pays for each other draw that agrees with it.
+
+    The expected gradient is Brier's. Without the payment, all mass would go to the likeliest answer.
+    """
+    draws, log_p_QK = drawn_QG.shape[1], log_probabilities(logits_QK)
+    p_QK = logits_QK.detach().softmax(-1)
+    counts_QK = torch.zeros_like(p_QK).scatter_add(1, drawn_QG, torch.ones_like(drawn_QG, dtype=p_QK.dtype))
+    agreeing_QG = (counts_QK.gather(1, drawn_QG) - 1) / (draws - 1)
+    rewards_QG = 2 * (targets_QK.gather(1, drawn_QG) - agreeing_QG)
+    # A draw's baseline is its expected reward given the others, so it does not depend on the draw itself.
+    p_QG = p_QK.gather(1, drawn_QG)
+    others_QG = (p_QG.sum(1, keepdim=True) - p_QG) / (draws - 1)
+    advantages_QG = rewards_QG - 2 * ((p_QK * targets_QK).sum(1, keepdim=True) - others_QG)
+    loss_Q = -(advantages_QG * log_p_QK.gather(1, drawn_QG)).mean(1)
+    return Reinforcement(loss_Q, rewards_QG.mean(1), advantages_QG.square().mean(1))
+
+
+def outcome_cross_entropy(logits_QK: Tensor, actions_Q: Tensor, outcomes_Q: Tensor) -> Tensor:
+    """On all that feedback tells: the answer was this action, or it was one of the others."""
+    log_p_QK = logits_QK.log_softmax(-1)
+    log_right_Q = log_p_QK.gather(1, actions_Q[:, None])[:, 0]
+    log_wrong_Q = log_p_QK.scatter(1, actions_Q[:, None], -torch.inf).logsumexp(-1)
+    return -(outcomes_Q * log_right_Q + (1 - outcomes_Q) * log_wrong_Q)
+
+
+def importance_weights(logits_QK: Tensor, actions_Q: Tensor, propensities_Q: Tensor, clip: float) -> Tensor:
+    """How much more often the model would take each logged action than the logging policy did."""
+    p_Q = logits_QK.detach().softmax(-1).gather(1, actions_Q[:, None])[:, 0]
+    return (p_Q / propensities_Q).clamp(max=clip)
+
+
+def logged_reinforce(
+    logits_QK: Tensor, actions_Q: Tensor, advantages_Q: Tensor, propensities_Q: Tensor, clip: float
+) -> Tensor:
+    log_p_Q = log_probabilities(logits_QK).gather(1, actions_Q[:, None])[:, 0]
+    return -importance_weights(logits_QK, actions_Q, propensities_Q, clip) * advantages_Q * log_p_Q
+
+
+def td_targets(logits_TQK: Tensor, outcomes_QK: Tensor, td_lambda: float) -> Tensor:
+    """For T prefixes: the last aims at the outcome, and each other at a mix of what follows it."""
+    targets = [outcomes_QK]
+    for next_QK in logits_TQK.detach().softmax(-1)[1:].flip(0):
+        targets.append((1 - td_lambda) * next_QK + td_lambda * targets[-1])
+    return torch.stack(targets[::-1])

@@ -4,9 +4,10 @@ import json
 import logging
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -35,10 +36,15 @@ FORMAT_TAG = "branchwise.format_version"
 METRIC_TAG = "branchwise.metric."
 TEMPERATURE_TAG = "branchwise.temperature"
 CHAMPION = "champion"
+STATUS_SECONDS = 15
+
+Point = tuple[str, float, int, int]
+"""A metric's name, value, time in milliseconds and step. MLflow stores a repeated one once."""
 
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>\d{1,9})|@(?P<alias>[\w-]+))")
 
 logging.getLogger("alembic").setLevel(logging.ERROR)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,12 +87,33 @@ class Run:
         )
 
     def log_document(self, document: Mapping[str, Any], name: str) -> None:
-        self._client.log_dict(self.id, document, name)
+        with _reported():
+            self._client.log_dict(self.id, document, name)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
         now = int(time.time() * 1000)
-        rows = [Metric(re.sub(r"[^\w ./-]", "_", key), value, now, step) for key, value in metrics.items()]
-        self._client.log_batch(self.id, metrics=rows)
+        self.log_points([(key, value, now, step) for key, value in metrics.items()])
+
+    def log_points(self, points: Sequence[Point]) -> None:
+        rows = [Metric(re.sub(r"[^\w ./-]", "_", key), *rest) for key, *rest in points]
+        with _reported():
+            self._client.log_batch(self.id, metrics=rows)
+
+    def set_status(self, status: str) -> None:
+        """Waits only briefly, since finished work must not hang on a server that is down."""
+        done = threading.Event()
+
+        def send() -> None:
+            with suppress(MlflowException):
+                update = self._client.update_run if status == "RUNNING" else self._client.set_terminated
+                update(self.id, status)
+                done.set()
+
+        sender = threading.Thread(target=send, daemon=True)
+        sender.start()
+        sender.join(STATUS_SECONDS)
+        if not done.is_set():
+            logger.warning("Warning: MLflow could not mark the run %s as %s.", self.id, status.lower())
 
 
 def flatten(document: Any, prefix: str = "") -> dict[str, Any]:
@@ -106,20 +133,25 @@ class Registry:
             self._client = MlflowClient(self._uri, self._uri)
 
     @contextmanager
-    def run(self, name: str) -> Iterator[Run]:
+    def run(self, name: str, resumed_id: str | None = None) -> Iterator[Run]:
         with _reported():
-            if experiment := self._client.get_experiment_by_name(name):
-                experiment_id = experiment.experiment_id
-            else:
-                location = (self._artifacts / name).as_uri() if self._artifacts else None
-                experiment_id = self._client.create_experiment(name, location)
-            run = Run(self._client, self._client.create_run(experiment_id).info.run_id)
+            run = Run(self._client, resumed_id or self._create_run(name))
+            if resumed_id:
+                run.set_status("RUNNING")
             try:
                 yield run
             except BaseException as error:
-                self._client.set_terminated(run.id, "FAILED" if isinstance(error, Exception) else "KILLED")
+                run.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
                 raise
-            self._client.set_terminated(run.id)
+            run.set_status("FINISHED")
+
+    def _create_run(self, name: str) -> str:
+        if experiment := self._client.get_experiment_by_name(name):
+            experiment_id = experiment.experiment_id
+        else:
+            location = (self._artifacts / name).as_uri() if self._artifacts else None
+            experiment_id = self._client.create_experiment(name, location)
+        return self._client.create_run(experiment_id).info.run_id
 
     def register(self, checkpoint: Path, run: Run, metrics: Mapping[str, float]) -> Version:
         """The version is created last, so it never names weights or a temperature that are not there."""

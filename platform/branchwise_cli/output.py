@@ -63,13 +63,14 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         return print_json(result)
     fields: list[tuple[str, Any]] = []
     for key, value in result.items():
-        if key not in (*_METRICS, "bins", "tasks", "types"):
+        if key not in (*_METRICS, "bins", "tasks", "types", "turns"):
             fields += value.items() if isinstance(value, dict) else [(key, value)]
     print_table(fields)
     if "tasks" in result:
         groups = [("all", result)]
         for kind in ("tasks", "types"):
             groups += result[kind].items() if len(result[kind]) > 1 else ()
+        groups += [(f"turn {turn}", group) for turn, group in result.get("turns", {}).items()]
         click.echo()
         print_table([("", *_METRICS), *((name, *(group[key] for key in _METRICS)) for name, group in groups)])
     return None

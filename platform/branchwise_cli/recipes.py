@@ -12,6 +12,10 @@ from branchwise_cli.output import json_option, keys_as_arguments, local_folder, 
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe
 
+resume_option = click.option(
+    "--resume", metavar="RUN", help="Go on with this run id from its last checkpoint."
+)
+
 
 def recipe_command(function: Callable[..., Any]) -> click.Command:
     function = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(json_option(function))
@@ -47,23 +51,25 @@ def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labe
 
 
 @recipe_command
-def run(path: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+@resume_option
+def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None) -> None:
     """Ingest, train, calibrate, evaluate and register."""
-    recipe = _with_its_files(path, overrides)
+    recipe = _with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
     with runtime.connected():
         from branchwise_pipelines.run import run_recipe
 
-        report(run_recipe(recipe), as_json)
+        report(run_recipe(recipe, resume), as_json)
 
 
 @recipe_command
-def train(path: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+@resume_option
+def train(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None) -> None:
     """Ingest if needed, then train a checkpoint."""
-    recipe = _with_its_files(path, overrides)
+    recipe = _with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
     with runtime.connected():
         from branchwise_pipelines.run import train_recipe
 
-        report(train_recipe(recipe), as_json)
+        report(train_recipe(recipe, resume), as_json)
 
 
 @recipe_command

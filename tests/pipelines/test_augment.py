@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from branchwise.contract.records import Record
-from branchwise_pipelines.recipe import Stage
 from branchwise_pipelines.train.augment import IRRELEVANT_NAMES, NONE_NAMES
 from branchwise_pipelines.train.batches import make_examples
 from branchwise_pipelines.train.schedule import Step
+from branchwise_pipelines.train_settings import Stage
 from tiny import WORDS, random_model
 
 OPTIONS, LEVELS = WORDS[:6], ["small", "medium", "large"]
@@ -39,8 +39,8 @@ def state_first(backbone):
 
 
 def examples(model, augment, rows=range(12), step=1, seed=0, rewordings={}, **made):  # noqa: B006
-    planned = Step(step, Stage(augment=augment), 0, 0, list(rows))
-    return make_examples([record(row, **made) for row in rows], planned, model, seed, rewordings)
+    planned = Step(step, Stage(augment=augment), 0, 0.0, 0.0, 0.0, list(rows), False, False)
+    return make_examples([record(row, **made) for row in rows], planned, model.renderer, seed, rewordings)
 
 
 def varied(*arguments, **options):

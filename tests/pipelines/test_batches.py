@@ -2,21 +2,21 @@
 
 import random
 from collections import Counter
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 import pytest
 import torch
 
 from branchwise.contract.records import Record
-from branchwise.model.forest import Forest
-from branchwise_pipelines.recipe import Train
 from branchwise_pipelines.source import Source
-from branchwise_pipelines.train.batches import deal, make_examples
-from branchwise_pipelines.train.loss import pack_loss
-from branchwise_pipelines.train.order import every_row_in_turn, row_order
+from branchwise_pipelines.train.batches import forest_of, make_examples, questions_of
+from branchwise_pipelines.train.dealing import deal, own_packs
+from branchwise_pipelines.train.loss import StepLoss
+from branchwise_pipelines.train.order import every_row_in_turn, row_order, with_replay
 from branchwise_pipelines.train.schedule import stage_lengths, steps
-from tiny import WORDS, questions_of, random_model, text
+from branchwise_pipelines.train_settings import Train
+from tiny import WORDS, random_model, text
 
 
 def records(count):
@@ -66,7 +66,7 @@ def test_the_rate_warms_up_and_decays_and_the_noise_falls():
 
 
 def test_a_shuffled_menu_stays_shared_and_labels_follow_their_options(backbone):
-    examples = make_examples(records(8), first_step(8), random_model(backbone), 0, {})
+    examples = make_examples(records(8), first_step(8), random_model(backbone).renderer, 0, {})
     (order,) = {tuple(example.record.questions["menu"].criteria) for example in examples}
     assert list(order) != WORDS
     for example, original in zip(examples, records(8), strict=True):
@@ -77,22 +77,55 @@ def test_a_shuffled_menu_stays_shared_and_labels_follow_their_options(backbone):
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 30])
 def test_dealing_loses_no_record_and_keeps_the_budget(backbone, workers):
-    examples = make_examples(records(24), first_step(24), random_model(backbone), 0, {})
-    packs = [pack for share in deal(examples, workers, pack_tokens=150) for pack in share]
+    examples = make_examples(records(24), first_step(24), random_model(backbone).renderer, 0, {})
+    rounds = deal(examples, workers, pack_tokens=150)
+    shares = [list(own_packs(rounds, rank)) for rank in range(workers)]
+    assert {len(share) for share in shares} == {len(rounds)}
+    packs = [pack for share in shares for pack, counts in share if counts]
     assert Counter(example.row for pack in packs for example in pack) == Counter(range(24))
-    assert max(Forest(path for e in pack for path in e.rendered.paths).num_tokens for pack in packs) <= 150
+    assert max(forest_of(pack).num_tokens for pack in packs) <= 150
 
 
-@pytest.mark.parametrize("objective", ["cross_entropy", "rlcd"])
+@pytest.mark.parametrize("seed", range(5))
+def test_each_round_has_packs_of_near_equal_cost(backbone, seed):
+    rng, question = random.Random(seed), {"type": "noul", "instructions": "red", "label": True}
+    uneven = [Record(state=text(rng, 300), questions={"q": question}) for _ in range(40)]
+    examples = make_examples(uneven, first_step(40), random_model(backbone).renderer, 0, {})
+    for packs in deal(examples, 4, pack_tokens=1000):
+        costs = [forest_of(pack).num_tokens for pack in packs]
+        assert len(costs) == 4
+        assert min(costs) > 0.88 * max(costs)
+
+
+@pytest.mark.parametrize("objective", ["cross_entropy", "ranked", "rlcd", "paired"])
 def test_the_gradient_does_not_depend_on_the_packing(backbone, objective):
-    model, step = random_model(backbone), first_step(12, objective=objective)
-    examples = make_examples(records(12), step, model, 0, {})
+    model, step = random_model(backbone), first_step(12, objective=objective, permutation_weight=1)
+    examples = make_examples(records(12), step, model.renderer, 0, {})
+    loss_of = StepLoss(step, examples, seed=0, reward_scale=0.5, anchors={})
 
     def gradient(workers, pack_tokens):
         model.zero_grad()
-        for pack in (pack for share in deal(examples, workers, pack_tokens) for pack in share):
-            logits = model(questions_of(example.rendered for example in pack))
-            (pack_loss(logits, pack, step, seed=0, reward_scale=0.5)[0] / 12).backward()
+        for pack in (pack for packs in deal(examples, workers, pack_tokens) for pack in packs):
+            (loss_of(model(questions_of(pack)), pack).loss / 12).backward()
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
     torch.testing.assert_close(gradient(3, 100), gradient(1, 10_000), atol=1e-4, rtol=1e-4)
+
+
+def test_replay_fills_its_share_of_every_batch():
+    rows = list(islice(with_replay(repeat("new"), repeat("old"), 0.25), 80))
+    assert {rows[start : start + 8].count("old") for start in range(0, 80, 8)} == {2}
+
+
+@pytest.mark.parametrize(("decay", "rates"), [("cosine", [1, 0.75, 0.25]), ("none", [1, 1, 1])])
+def test_the_head_has_a_rate_of_its_own_on_the_same_schedule(decay, rates):
+    train = Train(lr=1.0, head_lr=3.0, decay=decay, stages=[{"steps": 3}])
+    plan = list(steps(train, 100, every_row_in_turn(100, 0)))
+    assert [step.lr for step in plan] == pytest.approx(rates)
+    assert [step.head_lr / 3 for step in plan] == pytest.approx(rates)
+
+
+def test_a_stage_validates_at_its_interval_and_at_its_end():
+    train = Train(validate_every=3, stages=[{"steps": 7}, {"steps": 4}])
+    plan = steps(train, 100, every_row_in_turn(100, 0))
+    assert [step.number for step in plan if step.validates] == [3, 6, 7, 10, 11]

@@ -136,3 +136,37 @@ def test_the_demo_asks_all_three_types_and_holds_out_its_phrasings():
     assert len(sentences) == len(set(sentences))
     assert {part.split: len(list(part.rows())) for part in recipe_inputs(recipe)} == TICKETS
     assert len(first_records(recipe, 10_000)) == sum(TICKETS.values())
+
+
+def test_a_stages_defaults_follow_what_it_tunes_unless_the_recipe_says_otherwise(load):
+    text, stages = RECIPE.partition("train:")[0], "train.stages=[{tune: head}, {}, {tune: Full}]"
+    plain = load(stages, text=text).train.stages
+    assert [(stage.lr, stage.shuffle_options) for stage in plain] == [
+        (5e-4, False),
+        (5e-4, True),
+        (2e-5, True),
+    ]
+    told = load(stages, "train.lr=0.1", "train.shuffle_options=true", text=text).train.stages
+    assert {(stage.lr, stage.shuffle_options) for stage in told} == {(0.1, True)}
+
+
+def test_a_reward_and_a_starting_model_hang_on_the_recipe(load, tmp_path):
+    text = RECIPE.replace("objective: rlcd", "objective: reward, reward: 'own.py:f'") + "start_from: old\n"
+    recipe = load(text=text)
+    assert (recipe.train.stages[1].reward, recipe.start_from) == (f"{tmp_path}/own.py:f", f"{tmp_path}/old")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.objective=reward", "needs `reward: FILE.py:NAME`"),
+        ("train.reward=own.py:f", "only by a stage with `objective: reward`"),
+        ("train.offload=all", "`zero` to be at least 3"),
+        ("train.td_lambda=2", "td_lambda"),
+        ("replay=0.2", "needs `start_from`"),
+        ("start_from=base:x", "Name an untrained one in `backbone`"),
+    ],
+)
+def test_training_keys_that_do_not_go_together_are_refused(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load(override)

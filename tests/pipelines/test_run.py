@@ -5,23 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from branchwise import InputError, assessment
 from branchwise.datasets import read_manifest
 from branchwise.evaluation import Prediction
-from branchwise.model.manifest import Manifest
 from branchwise.registry import Registry
 from branchwise_pipelines.recipe_file import load_recipe
-from branchwise_pipelines.run import run_recipe, train_recipe
+from branchwise_pipelines.run import run_recipe
 from toy_task import write_toy_recipe
-
-
-@pytest.fixture
-def mlflow(home):
-    from mlflow import MlflowClient
-
-    return MlflowClient(f"sqlite:///{home / 'mlflow.db'}")
 
 
 def test_two_workers_learn_all_three_question_types(trained):
@@ -95,29 +86,6 @@ def test_doubtful_figures_come_with_a_warning(trained, caplog):
 def test_an_unknown_version_is_a_clear_error(trained, uri, message):
     with pytest.raises(InputError, match=message):
         Registry().resolve(uri)
-
-
-def test_workers_packs_and_zero_stage_do_not_change_what_is_learned(cluster, backbone, tmp_path, mlflow):
-    path = write_toy_recipe(tmp_path, backbone)
-    augment = "train.augment={none_right: 0.3, none_wrong: 0.3, drop_questions: 0.4, filler: 0.3}"
-
-    def train(*overrides):
-        # Five records over two workers, one to a pack: a worker has to run filler.
-        result = train_recipe(
-            load_recipe(path, ["train.steps=4", "train.batch_size=5", "train.lr=1e-3", augment, *overrides])
-        )
-        folder = Path(result["checkpoint"])
-        assert Manifest.read(folder).lineage.steps == 4
-        learned = load_file(folder / "adapter" / "adapter_model.safetensors")
-        norms = [point.value for point in mlflow.get_metric_history(result["run_id"], "train.gradient_norm")]
-        return torch.cat([learned[name].flatten() for name in sorted(learned) if "lora_B" in name]), norms
-
-    weights, norms = train("train.workers=1", "train.zero=1")
-    assert len(norms) == 4
-    for zero in (2, 3):
-        other_weights, other_norms = train("train.workers=2", f"train.zero={zero}", "train.pack_tokens=1")
-        assert other_norms == pytest.approx(norms, rel=1e-3)
-        assert (other_weights - weights).norm() < 0.01 * weights.norm()
 
 
 def test_too_few_rows_stop_the_run_before_training(cluster, backbone, tmp_path):

@@ -1,6 +1,7 @@
 """The shipped recipes against the public data sets' own row counts and known leaks."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.mapping.mapper import Mapper
 from branchwise_pipelines.reading.inputs import recipe_inputs
 from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.score.asking import choose_questions
 from branchwise_pipelines.trained_recipe import read_trained_recipe, write_trained_recipe
 
@@ -35,6 +37,7 @@ COUNTS = {
     "sst5": (8_538 + 1_101, 2_210),
     "strategyqa": (2_061, 229),
 }
+FOR_GPUS = ("banking77-4b", "banking77-8b")
 LEAKS = {
     "casino": "Submit-Deal|Accept-Deal|Reject-Deal|Walk-Away|points_scored|issue2",
     "chaosnli": "label_|entropy",
@@ -44,7 +47,7 @@ LEAKS = {
 
 
 def test_every_shipped_recipe_has_its_counts_here():
-    assert {load_recipe(path).name for path in RECIPES.glob("*.yaml")} == set(COUNTS)
+    assert {load_recipe(path).name for path in RECIPES.glob("*.yaml")} == {*COUNTS, *FOR_GPUS, "agent_traces"}
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")
@@ -77,3 +80,26 @@ def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbon
     mapper, row = Mapper(asked, asked.sources[0]), next(recipe_inputs(recipe)[0].rows())
     request = mapper.request(mapper.values(row))
     assert any(Request.model_validate(r.model_dump()) == request for r in records if r.state == request.state)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")
+@pytest.mark.parametrize("name", FOR_GPUS)
+def test_a_gpu_recipe_trains_a_tiny_backbone_of_its_family_in_bf16(cluster, backbone_of, name):
+    small = ["train.steps=2", "train.batch_size=4", "train.validation_records=4", "train.precision=bf16"]
+    recipe = load_recipe(
+        RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone_of('qwen3')}", *small]
+    )
+    result = train_recipe(recipe)
+    assert result["steps"] == 2
+    assert math.isfinite(result["validation_loss"])
+
+
+def test_the_agent_trace_recipe_is_judged_after_each_turn(cluster, backbone):
+    small = [f"backbone={backbone}", "train.steps=2", "train.workers=1"]
+    result = run_recipe(load_recipe(RECIPES / "agent_traces.yaml", small))
+    records = [record for _, record in read_records(Path(result["dataset"]), "test")]
+    assert {turn: metrics["questions"] for turn, metrics in result["turns"].items()} == {
+        str(turn): sum(len(record.state) >= turn for record in records)
+        for turn in range(1, max(len(record.state) for record in records) + 1)
+    }

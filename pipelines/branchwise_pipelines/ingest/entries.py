@@ -61,7 +61,9 @@ def stored_fields(record: Record, source: Source) -> Entry:
     labels = []
     for name, question in record.questions.items():
         gold, mapping = question.gold(), source.questions.get(name)
-        if mapping and mapping.criteria_from:
+        if question.feedback and not question.is_labelled:
+            label = f"(action was {'right' if question.feedback.outcome >= 0.5 else 'wrong'})"
+        elif mapping and mapping.criteria_from:
             label = f"position {gold}"
         else:
             label = (

@@ -20,7 +20,8 @@ from branchwise_pipelines.reading.inputs import Input, recipe_inputs
 from branchwise_pipelines.recipe import Recipe
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
-    **dict.fromkeys(("backbone", "data_root", "seed", "train"), True),
+    **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
+    "readouts": {"set_attention"},
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }
 
@@ -32,7 +33,7 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
     parts = [
         version("branchwise"),
         recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
-        spec.model_dump(),
+        spec.model_dump(exclude={"set_attention"}),
         [function and (function.name, function.code.hex()) for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]

@@ -35,5 +35,5 @@ def _merged(ratings: Sequence[Entry]) -> Record:
             questions.setdefault(name, question)
             votes[name].update(dict(zip(question.outcomes, question.distribution(), strict=True)))
     for name, question in questions.items():
-        question.label, question.target = None, {outcome: n for outcome, n in votes[name].items() if n}
+        question.label, question.target = None, dict(+votes[name]) or None
     return records[0].model_copy(update={"questions": questions})

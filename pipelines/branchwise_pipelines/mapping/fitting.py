@@ -4,6 +4,7 @@ from bisect import bisect_left
 from typing import Any
 
 from branchwise.contract.content import as_text
+from branchwise.contract.records import Record
 from branchwise.errors import TokenLimitError
 from branchwise.model.render import Askable, Rendered, Renderer
 from branchwise.model.spec import ModelSpec
@@ -19,10 +20,15 @@ class Fitter:
         spec.limits.path_tokens = min(spec.limits.path_tokens, recipe.max_tokens or spec.limits.path_tokens)
         self._renderer, self._way = Renderer(encoder, spec), recipe.too_long
 
+    def _render(self, document: Askable) -> Rendered:
+        if isinstance(document, Record):
+            return self._renderer.render_record(document)
+        return self._renderer.render(document)
+
     def fit(self, document: Askable) -> tuple[Rendered, bool]:
         """The document rendered, and whether its state had to be shortened, which happens in place."""
         try:
-            return self._renderer.render(document), False
+            return self._render(document), False
         except TokenLimitError as error:
             if self._way == "reject":
                 raise TokenLimitError(f"{error} Or set the recipe's `too_long`.") from None
@@ -31,7 +37,7 @@ class Fitter:
         def overflows(characters: int) -> bool:
             document.state = _cut(whole, characters, self._way)
             try:
-                self._renderer.render(document)
+                self._render(document)
             except TokenLimitError:
                 return True
             return False
@@ -44,7 +50,7 @@ class Fitter:
             raise TokenLimitError(
                 "its questions leave no room for a state. Shorten them, or raise `max_tokens`."
             )
-        return self._renderer.render(document), True
+        return self._render(document), True
 
 
 def _cut(value: Any, characters: int, way: TooLong) -> Any:

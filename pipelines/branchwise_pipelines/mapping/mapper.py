@@ -85,6 +85,8 @@ class Mapper:
 
     def _extras(self, values: Values) -> dict[str, Any]:
         source, extras = self.source, dict[str, Any]()
+        if source.conversation:
+            extras["conversation"] = True
         if source.group:
             extras["group"] = text_of(evaluate(values, source.group)) or None
         if source.time and (time := text_of(evaluate(values, source.time))):

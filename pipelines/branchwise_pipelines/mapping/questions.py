@@ -1,4 +1,4 @@
-"""A row's question, and its label or soft target."""
+"""A row's question, and its label, soft target or feedback."""
 
 import re
 from bisect import bisect_right
@@ -21,7 +21,7 @@ from branchwise_pipelines.columns import (
 from branchwise_pipelines.mapping.clues import Clues
 from branchwise_pipelines.mapping.filters import is_among
 from branchwise_pipelines.mapping.values import TRUTH, ReadNumber, label_key, label_text
-from branchwise_pipelines.question import QuestionMapping
+from branchwise_pipelines.question import FeedbackColumns, QuestionMapping
 
 
 class _Menu:
@@ -77,6 +77,8 @@ class QuestionReader:
             target[outcome] = target.get(outcome, 0.0) + count
         if any(target.values()):
             answer["target"] = {outcome: count for outcome, count in target.items() if count}
+        if not answer and mapping.feedback and (feedback := self._feedback(values, mapping.feedback, menu)):
+            answer["feedback"] = feedback
         if not (answer or mapping.optional):
             raise self._unanswered()
         return menu.asked | answer if answer else None
@@ -85,6 +87,7 @@ class QuestionReader:
         """For a Choice that takes its options from them."""
         mapping = self._mapping
         columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
+        columns += [mapping.feedback.action] if mapping.feedback else []
         found = [label_text(cell(values, column), column) for column in columns]
         if isinstance(mapping.votes, str):
             votes = structured(cell(values, mapping.votes), mapping.votes)
@@ -94,6 +97,23 @@ class QuestionReader:
         if not (any(found) or mapping.optional):
             raise self._unanswered()
         return [self._rename(label) for label in found if label]
+
+    def _feedback(self, values: Values, columns: FeedbackColumns, menu: _Menu) -> dict[str, Any] | None:
+        action, outcome = cell(values, columns.action), cell(values, columns.outcome)
+        if is_blank(action) or (is_blank(outcome) and self._mapping.optional):
+            return None
+        feedback = {
+            "action": menu.labels[self._position(action, columns.action, menu)],
+            "outcome": self._amount(outcome, columns.outcome),
+        }
+        if columns.propensity:
+            feedback["propensity"] = self._number(cell(values, columns.propensity), columns.propensity)
+        return feedback
+
+    def _amount(self, value: Any, column: str) -> float:
+        """A number, or yes or no."""
+        key = label_key(text_of(value))
+        return float(TRUTH[key]) if key in TRUTH else self._number(value, column)
 
     def _unanswered(self) -> InputError:
         lacks = "has no votes" if self._mapping.votes else "is empty"
@@ -132,9 +152,7 @@ class QuestionReader:
         votes = self._mapping.votes
 
         def count(value: Any, column: str) -> float:
-            if not (text := text_of(value)):
-                return 0.0
-            return float(TRUTH[label_key(text)]) if label_key(text) in TRUTH else self._number(value, column)
+            return self._amount(value, column) if text_of(value) else 0.0
 
         for column in self._mapping.raters or ():
             if not is_blank(value := cell(values, column)):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from branchwise.contract.records import Record, stable_hash
+from branchwise.contract.records import Record, as_outcome, stable_hash
 from branchwise.contract.requests import Choice, Noul, Request, Score
 
 
@@ -60,5 +60,7 @@ class Redactor:
             renamed = dict(zip(before, question.outcomes, strict=True))
             if labelled.get("label") is not None:
                 labelled["label"] = renamed[labelled["label"]]
+            if feedback := labelled.get("feedback"):
+                feedback.action = renamed[as_outcome(feedback.action)]
             if labelled.get("target"):
                 labelled["target"] = {renamed[name]: mass for name, mass in labelled["target"].items()}

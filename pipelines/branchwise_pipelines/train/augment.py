@@ -6,6 +6,7 @@ sharing the menu. Option order is always drawn that way.
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -16,8 +17,9 @@ from branchwise.contract.requests import MAX_OPTIONS, Choice
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
 from branchwise_pipelines.columns import fold
-from branchwise_pipelines.recipe import Augment, Recipe
+from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.filler import bury
+from branchwise_pipelines.train_settings import Augment
 
 Rewordings = Mapping[str, Sequence[str]]
 
@@ -43,7 +45,7 @@ IRRELEVANT_NAMES = (
 )
 _CATCH_ALL = re.compile(r"(none|other|others|something else|not listed|no option fits)\b")
 # Each kind of draw has a stream of its own, so turning one on leaves the others as they were.
-_OPTIONS, _WORDING, _SIBLINGS, _FILLER = range(1, 5)
+_OPTIONS, _WORDING, _SIBLINGS, _FILLER, _SECOND_ORDER = range(1, 6)
 
 
 def rewordings_of(recipe: Recipe) -> Rewordings:
@@ -55,12 +57,27 @@ def _key(*texts: str) -> int:
     return stable_hash("\0".join(texts)) % 2**64
 
 
+def _shuffled(question: Choice, seed: int, step: int, *stream: int) -> dict[str, Any]:
+    options = list(question.criteria.items())
+    order = np.random.default_rng([seed, step, _key(*question.criteria), *stream]).permutation(len(options))
+    return dict(options[index] for index in order)
+
+
 def shuffle_options(record: Record, seed: int, step: int) -> None:
     for question in record.questions.values():
         if isinstance(question, Choice):
-            options = list(question.criteria.items())
-            order = np.random.default_rng([seed, step, _key(*question.criteria)]).permutation(len(options))
-            question.criteria = dict(options[index] for index in order)
+            question.criteria = _shuffled(question, seed, step)
+
+
+def reordered(record: Record, key: tuple[int, int, int], share: float) -> dict[str, LabelledQuestion]:
+    """For that share of records, a copy of each Choice with three or more options, in another order."""
+    if np.random.default_rng([*key, _SECOND_ORDER]).random() >= share:
+        return {}
+    return {
+        name: question.model_copy(update={"criteria": _shuffled(question, *key[:2], _SECOND_ORDER)})
+        for name, question in record.questions.items()
+        if isinstance(question, Choice) and len(question.criteria) >= 3
+    }
 
 
 def vary(
@@ -87,10 +104,16 @@ def vary(
         if others := rewordings.get(wording):
             choice = np.random.default_rng([seed, step, owner, _WORDING]).integers(len(others) + 1)
             question.instructions = [question.instructions, *others][choice]
-        if isinstance(question, LabelledChoice) and len(question.criteria) < MAX_OPTIONS:
+        # Feedback is about the menu that was offered, so that menu stays.
+        if (
+            isinstance(question, LabelledChoice)
+            and question.is_labelled
+            and len(question.criteria) < MAX_OPTIONS
+        ):
             _add_an_option(question, settings, np.random.default_rng([seed, step, owner, _OPTIONS]))
 
-    if settings.filler and (rng := np.random.default_rng([*key, _FILLER])).random() < settings.filler:
+    filler = 0 if record.conversation else settings.filler
+    if filler and (rng := np.random.default_rng([*key, _FILLER])).random() < filler:
         # Half the room, which leaves the other half to the questions.
         room = (spec.limits.path_tokens - len(encoder.encode(as_text(record.state)))) // 2
         record.state = bury(record.state, min(settings.filler_tokens, room), encoder, rng)

@@ -1,16 +1,13 @@
-"""A step's records become packs, dealt to the workers. All randomness is keyed by seed and step."""
+"""A step's records become examples to run. All randomness is keyed by seed and step."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from branchwise.contract.records import Record
+from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.errors import TokenLimitError
-from branchwise.model.batching import fill_packs
 from branchwise.model.forest import Forest
-from branchwise.model.network import DecisionModel
-from branchwise.model.render import Rendered
-from branchwise_pipelines.train.augment import Rewordings, shuffle_options, vary
+from branchwise.model.render import Rendered, RenderedQuestion, Renderer
+from branchwise_pipelines.train.augment import Rewordings, reordered, shuffle_options, vary
 from branchwise_pipelines.train.schedule import Step
 
 
@@ -19,43 +16,56 @@ class Example:
     row: int
     record: Record
     rendered: Rendered
+    """The questions in `asked`, and then those in `copies`."""
+    copies: Mapping[str, LabelledQuestion] = field(default_factory=dict)
+    """Choices asked again with their options in another order."""
+
+    @property
+    def asked(self) -> list[LabelledQuestion]:
+        """Of a conversation, once for each prefix."""
+        return list(self.record.questions.values()) * self.record.num_prefixes
+
+
+def questions_of(pack: Sequence[Example]) -> list[RenderedQuestion]:
+    return [question for example in pack for question in example.rendered.questions]
+
+
+def forest_of(pack: Sequence[Example]) -> Forest:
+    return Forest(path for example in pack for path in example.rendered.paths)
+
+
+def plain_example(row: int, record: Record, renderer: Renderer) -> Example:
+    return Example(row, record, renderer.render_record(record))
 
 
 def make_examples(
-    records: Sequence[Record], step: Step, model: DecisionModel, seed: int, rewordings: Rewordings
+    records: Sequence[Record], step: Step, renderer: Renderer, seed: int, rewordings: Rewordings
 ) -> list[Example]:
+    stage = step.stage
+    # Leaves cannot tell one order from another.
+    copies_options = stage.permutation_weight and renderer.spec.readouts.choice == "pointer"
+
     def example(row: int, record: Record) -> Example:
-        if step.stage.shuffle_options:
+        if stage.shuffle_options:
             shuffle_options(record, seed, step.number)
-        return Example(row, record, model.renderer.render(record))
+        plain = plain_example(row, record, renderer)
+        if not (
+            copies_options
+            and (copies := reordered(record, (seed, step.number, row), stage.permutation_share))
+        ):
+            return plain
+        again = renderer.render(record.model_copy(update={"questions": copies}))
+        questions = [*plain.rendered.questions, *again.questions]
+        tokens = forest_of([plain]).add(again.paths).num_tokens
+        return Example(row, record, Rendered(questions, plain.rendered.usage_tokens, tokens), copies)
 
     examples = []
     for row, record in zip(step.rows, records, strict=True):
-        varied = vary(
-            record, (seed, step.number, row), step.stage.augment, rewordings, model.spec, model.encoder
-        )
+        key = (seed, step.number, row)
         try:
-            examples.append(example(row, varied))
+            examples.append(
+                example(row, vary(record, key, stage.augment, rewordings, renderer.spec, renderer.encoder))
+            )
         except TokenLimitError:  # it only just fitted
             examples.append(example(row, record))
     return examples
-
-
-def _roots(example: Example) -> list[bytes]:
-    """The longest first, which is a menu where there is one."""
-    roots = {root.key: len(root.tokens) for *_, root in (path.lineage() for path in example.rendered.paths)}
-    return sorted(roots, key=lambda key: -roots[key])
-
-
-def deal(examples: Sequence[Example], num_workers: int, pack_tokens: int) -> list[list[list[Example]]]:
-    """Each worker's packs. Records that share a root stay together, and workers get near-equal tokens."""
-    ordered = sorted(examples, key=_roots)
-    segments = [Forest(example.rendered.paths).depth_first() for example in ordered]
-    users = Counter(segment.key for own in segments for segment in own)
-    costs = [sum(len(segment.tokens) / users[segment.key] for segment in own) for own in segments]
-    shares: list[list[Example]] = [[] for _ in range(num_workers)]
-    dealt, total = 0.0, sum(costs)
-    for example, cost in zip(ordered, costs, strict=True):
-        shares[int((dealt + cost / 2) / total * num_workers)].append(example)
-        dealt += cost
-    return [list(fill_packs(share, lambda example: example.rendered, pack_tokens)) for share in shares]

@@ -1,76 +1,121 @@
-"""The training job's driver: it starts the workers on Ray Train, and shows and logs their progress."""
+"""The training job's driver: it starts the workers on Ray Train, follows them, and restarts lost ones."""
 
 import logging
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ray.train import RunConfig, ScalingConfig
+from ray import cloudpickle
+from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Empty, Queue
-from tqdm import tqdm
 
 from branchwise import runtime
 from branchwise.datasets import read_manifest
-from branchwise.errors import InputError
+from branchwise.errors import BranchwiseError
 from branchwise.home import home
-from branchwise.model.manifest import Lineage, Manifest
+from branchwise.model.checkpoint import load_encoder
 from branchwise.registry import Run
-from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.train.distributed import SameMachineConfig
+from branchwise_pipelines.train.assignment import Assignment
+from branchwise_pipelines.train.distributed import SameMachineConfig, enter
+from branchwise_pipelines.train.following import follow
+from branchwise_pipelines.train.news import Note, Reached
+from branchwise_pipelines.train.pool import epoch_size
+from branchwise_pipelines.train.reward import Reward
+from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.schedule import stage_lengths
-from branchwise_pipelines.train.worker import Assignment, train_worker
+from branchwise_pipelines.train.tracking import Curves
+from branchwise_pipelines.trained_recipe import write_trained_recipe
 
-DEFAULT_CPU_WORKERS = 2
-_BAR = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+# Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 logger = logging.getLogger(__name__)
 
 
-def _scaling(workers: int | None) -> ScalingConfig:
-    """One worker a GPU. On CPU, two processes outrun one process with twice the threads."""
-    gpus, cores = runtime.num_gpus(), runtime.num_cores()
-    workers = workers or gpus or min(DEFAULT_CPU_WORKERS, max(1, cores))
-    room = gpus or cores + runtime.SPARE_CPUS
-    if runtime.is_embedded() and workers > room:
-        raise InputError(f"train.workers is {workers}, and this machine has room for {room}. Lower it.")
-    threads = max(1, cores // workers) if runtime.is_embedded() else 1
-    return ScalingConfig(num_workers=workers, use_gpu=gpus > 0, resources_per_worker={"CPU": threads})
+def rewards_of(recipe: Recipe) -> dict[str, Reward]:
+    return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
 
 
-def train(recipe: Recipe, dataset: Path, run: Run) -> Path:
-    """Returns the folder of the new, uncalibrated checkpoint."""
-    data = read_manifest(dataset)
-    if not data.counts["train"]:
-        raise InputError("The train split is empty. Give a source a `train` file with more rows.")
-    num_steps = sum(stage_lengths(recipe.train, data.counts["train"]))
-    scaling = _scaling(recipe.train.workers)
-    spec, encoder = describe_model(recipe)
-    lineage = Lineage(run_id=run.id, dataset=data.fingerprint, steps=num_steps)
-    manifest = Manifest(name=recipe.name, spec=spec, weights="adapter", lineage=lineage)
-    out, progress = home() / "checkpoints" / f"{recipe.name}-{run.id}", Queue(actor_options={"num_cpus": 0})
+def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
+    """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
+    setup, out = folder.setup(), home() / "checkpoints" / f"{recipe.name}-{run.id}"
+    data = read_manifest(setup.dataset)
+    lengths = [n for n in stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"])) if n]
+    with Curves(run, folder.path / "metrics.jsonl") as curves:
+        if len(folder.progress().finished) < len(lengths):
+            logger.info(
+                "Training run %s on %d records with %d workers", run.id, data.counts["train"], setup.workers
+            )
+            _until_done(recipe, folder, curves, sum(lengths))
 
-    run.log_settings(recipe.model_dump(mode="json") | {"workers": scaling.num_workers})
-    run.log_dataset(recipe.name, dataset, data)
-    logger.info("Training on %d records with %d workers", data.counts["train"], scaling.num_workers)
-    with tempfile.TemporaryDirectory(dir=home(), prefix=".train-", ignore_cleanup_errors=True) as scratch:
-        trainer = TorchTrainer(
-            train_worker,
-            train_loop_config={"assignment": Assignment(recipe, manifest, encoder, dataset, out, progress)},
-            torch_config=(
-                SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
-                if runtime.is_embedded()
-                else TorchConfig()
-            ),
-            scaling_config=scaling,
-            run_config=RunConfig(name=run.id, storage_path=scratch),
+    kept = folder.progress().finished[-1]
+    if not out.exists():
+        if not folder.weights(kept).is_dir():
+            raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
+        write_trained_recipe(recipe, data, folder.weights(kept))
+        out.parent.mkdir(exist_ok=True)
+        folder.weights(kept).rename(out)
+    if kept.ignoring_the_state:
+        logger.warning(
+            "Warning: the model seems to ignore the state. It answers %s no better than from another "
+            "record's state. Train for longer, change train.lr, or check that the state holds the answer.",
+            ", ".join(kept.ignoring_the_state),
         )
-        _follow(_fit_in_background(trainer), progress, num_steps, run)
-    progress.shutdown()
     return out
+
+
+def _until_done(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) -> None:
+    """Ray Train's own retries would also repeat a bad record or a faulty reward, so the loop is here."""
+    failures, saved = 0, 0
+    while True:
+        try:
+            return _attempt(recipe, folder, curves, num_steps)
+        except TrainingFailedError as error:
+            if own := runtime.own_error(error):
+                raise own from None
+            cause = str(next(iter(getattr(error, "worker_failures", {}).values()), error)).strip()
+            earlier, saved = saved, folder.progress().steps_run
+            failures = 1 if saved > earlier else failures + 1
+            if failures > recipe.train.restarts:
+                raise BranchwiseError(
+                    f"The workers failed, and {failures - 1} restarts did not help: {cause}\n"
+                    f"Once that is mended, go on with --resume {folder.run_id}"
+                ) from None
+            logger.warning(
+                "Warning: a worker was lost. Restarting from the checkpoint after %d steps.", saved
+            )
+
+
+def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) -> None:
+    setup, news, is_embedded = folder.setup(), Queue(actor_options={"num_cpus": 0}), runtime.is_embedded()
+    assignment = Assignment(recipe, setup, folder, load_encoder(folder.path), rewards_of(recipe), news)
+    threads = max(1, runtime.num_cores() // setup.workers) if is_embedded else 1
+    with tempfile.TemporaryDirectory(dir=folder.path, prefix=".ray-", ignore_cleanup_errors=True) as scratch:
+        trainer = TorchTrainer(
+            enter,
+            train_loop_config={"assignment": cloudpickle.dumps(assignment)},
+            torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
+            if is_embedded
+            else TorchConfig(),
+            scaling_config=ScalingConfig(
+                num_workers=setup.workers,
+                use_gpu=runtime.num_gpus() > 0,
+                resources_per_worker={"CPU": threads},
+            ),
+            run_config=RunConfig(
+                name=folder.run_id, storage_path=scratch, worker_runtime_env={"env_vars": _KEEP_FREED_MEMORY}
+            ),
+        )
+        result = _fit_in_background(trainer)
+        follow(_news_until(result, news), num_steps, curves)
+    news.shutdown()
+    result.result()
 
 
 def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
@@ -87,21 +132,7 @@ def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
     return result
 
 
-def _follow(result: Future[Any], progress: Queue, num_steps: int, run: Run) -> None:
-    interval = runtime.progress_interval()
-    with tqdm(total=num_steps, desc="starting", bar_format=_BAR, mininterval=interval, miniters=1) as bar:
-        while not (result.done() and progress.empty()):
-            try:
-                step, objective, metrics = progress.get(timeout=0.5)
-            except Empty:
-                continue
-            if step == 0:
-                bar.reset()  # the time left should not count the workers' start
-                continue
-            run.log_metrics({f"train.{name}": value for name, value in metrics.items()}, step)
-            bar.set_description_str(objective, refresh=False)
-            bar.set_postfix_str(
-                f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s", False
-            )
-            bar.update()
-    result.result()
+def _news_until(result: Future[Any], news: Queue) -> Iterator[Note | Reached]:
+    while not (result.done() and news.empty()):
+        with suppress(Empty):
+            yield news.get(timeout=0.5)

@@ -1,44 +1,173 @@
-"""One pack's loss under a stage's objective, summed over its questions."""
+"""A step's loss under its stage's objective, one pack at a time.
 
-from collections.abc import Sequence
+Shapes: Q questions, K the most outcomes, G draws, F the questions that have only feedback.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from branchwise.objectives import cross_entropy, gaussian_rlcd
+from branchwise import objectives
+from branchwise.objectives import Reinforcement
 from branchwise_pipelines.train.batches import Example
+from branchwise_pipelines.train.labels import Labels
+from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.schedule import Step
 
 
-def pack_loss(
-    logits_QK: Tensor, pack: Sequence[Example], step: Step, seed: int, reward_scale: float
-) -> tuple[Tensor, Tensor]:
-    """The loss, and the sums of cross-entropy, reward and reward variance."""
-    device, stage = logits_QK.device, step.stage
-    questions = [(example, question) for example in pack for question in example.record.questions.values()]
-    targets = [torch.tensor(question.distribution()) for _, question in questions]
-    targets_QK = pad_sequence(targets, batch_first=True).to(device)
-    weights_Q = torch.tensor([example.record.weight for example, _ in questions], device=device)
+@dataclass(frozen=True)
+class Anchor:
+    """The starting model's logits for one record, as it is stored."""
 
-    supervised_Q = cross_entropy(logits_QK, targets_QK)
-    loss_Q, reward_Q, variance_Q = supervised_Q, torch.zeros_like(weights_Q), torch.zeros_like(weights_Q)
-    if stage.objective == "rlcd":
-        ordinal_Q = torch.tensor([question.type == "score" for _, question in questions], device=device)
-        noise_GQK = _noise(pack, step, seed).to(device)
-        policy = gaussian_rlcd(logits_QK, targets_QK, ordinal_Q, noise_GQK, step.sigma, reward_scale)
-        loss_Q = policy.loss_Q + stage.cross_entropy_weight * supervised_Q
-        reward_Q, variance_Q = policy.reward_Q, policy.reward_variance_Q
-    return (weights_Q * loss_Q).sum(), torch.stack([supervised_Q, reward_Q, variance_Q]).detach().sum(1)
+    outcomes: Mapping[str, list[str]]
+    logits_TQK: Tensor
+    """By prefix and question."""
+
+    def rows(self, example: Example) -> Iterator[Tensor]:
+        """For the record as it is asked at this step. An option added since has no anchor."""
+        positions = {name: position for position, name in enumerate(self.outcomes)}
+        for logits_QK in self.logits_TQK:
+            for name, question in example.record.questions.items():
+                known = dict(zip(self.outcomes[name], logits_QK[positions[name]].tolist(), strict=False))
+                yield torch.tensor([known.get(outcome, -torch.inf) for outcome in question.outcomes])
 
 
-def _noise(pack: Sequence[Example], step: Step, seed: int) -> Tensor:
-    """Keyed by record, so a question gets the same noise in any pack and on any worker."""
-    draws = []
-    for example in pack:
-        generator = np.random.default_rng([seed, step.number, example.row])
-        for question in example.rendered.questions:
-            shape = (question.num_outcomes, step.stage.noise_draws)
-            draws.append(torch.from_numpy(generator.standard_normal(shape, dtype=np.float32)))
-    return pad_sequence(draws, batch_first=True).permute(2, 0, 1)
+@dataclass(frozen=True)
+class PackLoss:
+    loss: Tensor
+    """Summed over its questions."""
+    sums: Tensor
+    """Of cross-entropy, reward and reward variance."""
+    non_finite_rows: list[int]
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    """All that a pack's loss needs from beyond the pack is here, and is the same on every worker."""
+
+    step: Step
+    examples: Sequence[Example]
+    seed: int
+    reward_scale: float
+    anchors: Mapping[int, Anchor]
+    reward: Reward | None = None
+
+    def __call__(self, all_logits: Tensor, pack: Sequence[Example]) -> PackLoss:
+        stage = self.step.stage
+        by_example = all_logits.split([len(example.rendered.questions) for example in pack])
+        own = [logits[: len(example.asked)] for example, logits in zip(pack, by_example, strict=True)]
+        logits_QK, labels = torch.cat(own), Labels.of(pack, all_logits.device)
+        if stage.td_lambda < 1:
+            labels = replace(labels, targets_QK=_bootstrapped(own, labels, pack, stage.td_lambda))
+
+        supervised_Q = labels.cross_entropy(logits_QK)
+        result = self._objective(logits_QK, labels, pack, supervised_Q)
+        beside = stage.cross_entropy_weight
+        loss_Q = result.loss_Q
+        if stage.objective != "cross_entropy":
+            loss_Q = loss_Q + (stage.objective == "rlcd" if beside is None else beside) * supervised_Q
+        if any(example.copies for example in pack):
+            disagreement_Q = torch.cat(list(map(_disagreement, pack, by_example)))
+            loss_Q = loss_Q + stage.permutation_weight * disagreement_Q
+        loss_Q = labels.weights_Q * loss_Q
+
+        rows = [example.row for example in pack for _ in example.asked]
+        return PackLoss(
+            loss_Q.sum(),
+            torch.stack([supervised_Q, result.reward_Q, result.reward_variance_Q]).detach().sum(1),
+            [row for row, is_finite in zip(rows, loss_Q.isfinite().tolist(), strict=True) if not is_finite],
+        )
+
+    def _objective(
+        self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example], supervised_Q: Tensor
+    ) -> Reinforcement:
+        """A question that the objective cannot use gets cross-entropy."""
+        stage, targets_QK, zeros_Q = self.step.stage, labels.targets_QK, torch.zeros_like(supervised_Q)
+        match stage.objective:
+            case "cross_entropy":
+                return Reinforcement(supervised_Q, zeros_Q, zeros_Q)
+            case "feedback":
+                loss_Q = labels.on_feedback(supervised_Q, self._feedback(logits_QK, labels, pack))
+                return Reinforcement(loss_Q, zeros_Q, zeros_Q)
+            case "reward":
+                assert self.reward
+                return self._gaussian(logits_QK, pack, partial(self.reward.of, examples=pack))
+            case "brier":
+                result = Reinforcement(objectives.brier(logits_QK, targets_QK), zeros_Q, zeros_Q)
+            case "ranked":
+                result = Reinforcement(
+                    objectives.ranked(logits_QK, targets_QK, labels.ordinal_Q), zeros_Q, zeros_Q
+                )
+            case "rlcd":
+                proper = partial(objectives.proper_reward, targets_QK=targets_QK, ordinal_Q=labels.ordinal_Q)
+                result = self._gaussian(logits_QK, pack, proper)
+            case "paired":
+                uniform = self._draw(pack, lambda rng, _: rng.random(stage.paired_draws, dtype=np.float32))
+                drawn_QG = objectives.draw_answers(logits_QK, uniform.to(logits_QK.device))
+                result = objectives.paired_reward(logits_QK, targets_QK, drawn_QG)
+        return replace(result, loss_Q=labels.on_feedback(result.loss_Q, supervised_Q[labels.logged_F]))
+
+    def _gaussian(
+        self, logits_QK: Tensor, pack: Sequence[Example], reward: Callable[[Tensor], Tensor]
+    ) -> Reinforcement:
+        draws = self.step.stage.noise_draws
+        noise_QKG = self._draw(pack, lambda rng, size: rng.standard_normal((size, draws), dtype=np.float32))
+        noise_GQK = noise_QKG.permute(2, 0, 1).to(logits_QK.device)
+        return objectives.gaussian_policy(logits_QK, reward, noise_GQK, self.step.sigma, self.reward_scale)
+
+    def _draw(self, pack: Sequence[Example], draw: Callable[[Generator, int], np.ndarray]) -> Tensor:
+        """Keyed by record, so a question gets the same draws in any pack and on any worker."""
+        draws = []
+        for example in pack:
+            rng = np.random.default_rng([self.seed, self.step.number, example.row])
+            draws += [torch.from_numpy(draw(rng, len(question.outcomes))) for question in example.asked]
+        return pad_sequence(draws, batch_first=True)
+
+    @cached_property
+    def _outcomes(self) -> Tensor:
+        return Labels.of(self.examples).outcomes_F
+
+    def _feedback(self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example]) -> Tensor:
+        stage, logits_FK, others = self.step.stage, logits_QK[labels.logged_F], len(self._outcomes) - 1
+        # The mean of the step's other outcomes, which cannot depend on this question's own action.
+        baseline_F = (float(self._outcomes.sum()) - labels.outcomes_F) / others if others > 0 else 0.5
+        loss_F = objectives.logged_reinforce(
+            logits_FK,
+            labels.actions_F,
+            labels.outcomes_F - baseline_F,
+            labels.propensities_F,
+            stage.propensity_clip,
+        )
+        if not stage.anchor_weight:
+            return loss_F
+        rows = [row for example in pack for row in self.anchors[example.row].rows(example)]
+        start_QK = pad_sequence(rows, batch_first=True, padding_value=-torch.inf).to(logits_QK.device)
+        return loss_F + stage.anchor_weight * objectives.kl_divergence(logits_FK, start_QK[labels.logged_F])
+
+
+def _bootstrapped(own: Sequence[Tensor], labels: Labels, pack: Sequence[Example], td_lambda: float) -> Tensor:
+    targets = []
+    for example, logits, known in zip(pack, own, labels.targets_QK.split(list(map(len, own))), strict=True):
+        logits_TQK = logits.unflatten(0, (example.record.num_prefixes, -1))
+        targets.append(
+            objectives.td_targets(logits_TQK, known[: logits_TQK.shape[1]], td_lambda).flatten(0, 1)
+        )
+    return torch.cat(targets)
+
+
+def _disagreement(example: Example, logits: Tensor) -> Tensor:
+    """For each question asked, its symmetric KL with its reordered copy, or 0."""
+    questions, count = example.record.questions, len(example.asked)
+    values = list(logits.new_zeros(count))
+    for (name, copy), copy_K in zip(example.copies.items(), logits[count:], strict=True):
+        row = count - len(questions) + list(questions).index(name)
+        place = {outcome: position for position, outcome in enumerate(copy.outcomes)}
+        order = [place[outcome] for outcome in questions[name].outcomes]
+        values[row] = objectives.symmetric_kl(logits[row, : len(order)], copy_K[order])
+    return torch.stack(values)

@@ -30,3 +30,9 @@ def row_order(source_of_row: np.ndarray, sources: Sequence[Source], seed: int) -
         behind = int(np.argmin((drawn + 0.5) / shares))
         drawn[behind] += 1
         yield int(rows[behind][next(orders[behind])])
+
+
+def with_replay(new: Iterator[int], old: Iterator[int], share: float) -> Iterator[int]:
+    """That share of any stretch comes from `old`."""
+    for draw in count():
+        yield next(old if int((draw + 1) * share) > int(draw * share) else new)

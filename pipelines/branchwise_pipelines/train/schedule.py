@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from branchwise_pipelines.recipe import Stage, Train
+from branchwise_pipelines.train_settings import Stage, Train
 
 
 @dataclass(frozen=True)
@@ -13,10 +13,14 @@ class Step:
     number: int
     """From 1, over the whole run."""
     stage: Stage
+    stage_index: int
     lr: float
+    head_lr: float
     sigma: float
     rows: list[int]
     """The global batch, before it is dealt to workers."""
+    validates: bool
+    ends_stage: bool
 
 
 def stage_lengths(train: Train, num_records: int) -> list[int]:
@@ -33,13 +37,33 @@ def stage_lengths(train: Train, num_records: int) -> list[int]:
     return lengths
 
 
+def _rate(stage: Stage, index: int, length: int) -> float:
+    warmup = int(stage.warmup * length)
+    if index < warmup:
+        return (index + 1) / (warmup + 1)
+    left = (length - index) / (length - warmup)
+    return {"linear": left, "cosine": math.sin(left * math.pi / 2) ** 2, "none": 1.0}[stage.decay]
+
+
 def steps(train: Train, num_records: int, order: Iterator[int]) -> Iterator[Step]:
     """Batches are consecutive runs of one endless `order`, so no row is dropped."""
     number = 0
-    for stage, length in zip(train.stages, stage_lengths(train, num_records), strict=True):
-        warmup, size = int(stage.warmup * length), min(stage.batch_size, num_records)
+    for position, length in enumerate(stage_lengths(train, num_records)):
+        stage = train.stages[position]
+        size = min(stage.batch_size, num_records)
+        # By default about five times a stage, if that costs well under the training itself.
+        interval = stage.validate_every or max(math.ceil(length / 5), 2 * train.validation_records // size)
         for index in range(length):
-            rate = (index + 1) / (warmup + 1) if index < warmup else (length - index) / (length - warmup)
-            sigma = stage.sigma_start + (stage.sigma_end - stage.sigma_start) * index / max(1, length - 1)
+            rate = _rate(stage, index, length)
             number += 1
-            yield Step(number, stage, stage.lr * rate, sigma, list(islice(order, size)))
+            yield Step(
+                number,
+                stage,
+                position,
+                lr=stage.lr * rate,
+                head_lr=(stage.head_lr or stage.lr) * rate,
+                sigma=stage.sigma_start + (stage.sigma_end - stage.sigma_start) * index / max(1, length - 1),
+                rows=list(islice(order, size)),
+                validates=(index + 1) % interval == 0 or index + 1 == length,
+                ends_stage=index + 1 == length,
+            )

@@ -1,10 +1,10 @@
-"""A labelled record: a request whose questions carry a label, a soft target or both."""
+"""A labelled record: a request whose questions carry a label, a soft target or logged feedback."""
 
 import hashlib
 import math
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, StrictBool, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from branchwise.contract.content import as_text
 from branchwise.contract.requests import Choice, Noul, QuestionId, Score, StateDocument
@@ -13,9 +13,26 @@ from branchwise.errors import suggest
 DEFAULT_TASK = "default"
 
 
+def as_outcome(answer: str | int | bool | None) -> str:
+    return str(answer).lower() if isinstance(answer, bool) else str(answer)
+
+
+class Feedback(BaseModel):
+    """What is known when only the answer that was acted on was ever checked."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    action: StrictBool | StrictInt | str
+    outcome: float = Field(ge=0, le=1)
+    """1 or true if the action was right."""
+    propensity: float = Field(default=1.0, gt=0, le=1)
+    """The chance with which that action was chosen."""
+
+
 class Labelled(BaseModel):
     label: str | int | bool | None = None
     target: dict[str, Annotated[float, Field(ge=0, strict=True)]] | None = None
+    feedback: Feedback | None = None
 
     if TYPE_CHECKING:
 
@@ -24,13 +41,23 @@ class Labelled(BaseModel):
 
     @property
     def _labelled_outcome(self) -> str:
-        return str(self.label).lower() if isinstance(self.label, bool) else str(self.label)
+        return as_outcome(self.label)
+
+    @property
+    def is_labelled(self) -> bool:
+        """Otherwise it has only feedback."""
+        return self.label is not None or self.target is not None
 
     @model_validator(mode="after")
     def _names_real_outcomes(self) -> Self:
-        if self.label is None and self.target is None:
-            raise ValueError("needs a label or a target")
+        if not (self.is_labelled or self.feedback):
+            raise ValueError("needs a label or a target, or else feedback")
         outcomes = self.outcomes
+        if self.feedback and (action := as_outcome(self.feedback.action)) not in outcomes:
+            mend = suggest(action, outcomes)
+            raise ValueError(f"the feedback's action {action!r} is not an answer to this question. {mend}")
+        if self.feedback and len(outcomes) < 2:
+            raise ValueError("feedback needs a question with two or more answers")
         if self.label is not None and self._labelled_outcome not in outcomes:
             mend = suggest(self._labelled_outcome, outcomes)
             raise ValueError(f"the label {self.label!r} is not an answer to this question. {mend}")
@@ -44,7 +71,10 @@ class Labelled(BaseModel):
         return self
 
     def distribution(self) -> list[float]:
-        """What training aims at, in the order of `outcomes`. A target wins over a label."""
+        """What training aims at, in the order of `outcomes`. A target wins over a label.
+
+        With only feedback it is all zeros.
+        """
         mass = self.target or {self._labelled_outcome: 1.0}
         total = sum(mass.values())
         return [mass.get(outcome, 0.0) / total for outcome in self.outcomes]
@@ -55,6 +85,10 @@ class Labelled(BaseModel):
             return self.outcomes.index(self._labelled_outcome)
         distribution = self.distribution()
         return distribution.index(max(distribution))
+
+    def action(self) -> int:
+        assert self.feedback
+        return self.outcomes.index(as_outcome(self.feedback.action))
 
 
 class LabelledChoice(Choice, Labelled):
@@ -80,6 +114,18 @@ class Record(StateDocument):
     time: str | float | None = None
     slices: dict[str, str] | list[str] | None = None
     weight: float = Field(default=1.0, gt=0)
+    conversation: StrictBool = False
+    """The state is a list of turns, and the questions are also asked after each of them."""
+
+    @model_validator(mode="after")
+    def _a_conversation_has_turns(self) -> Self:
+        if self.conversation and not (isinstance(self.state, list) and self.state):
+            raise ValueError("a conversation's state must be a list of one or more turns")
+        return self
+
+    @property
+    def num_prefixes(self) -> int:
+        return len(self.state) if self.conversation else 1
 
     def as_json(self) -> str:
         return self.model_dump_json(exclude_defaults=True)

@@ -61,7 +61,7 @@ def _check_supported(config: Any, architecture: str, name: str) -> None:
     raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {', '.join(FAMILIES)}.")
 
 
-def _text_config(backbone: Backbone) -> Any:
+def text_config(backbone: Backbone) -> Any:
     """Of a model that also reads images, only the language model is used."""
     whole = _fetch(AutoConfig.from_pretrained, backbone)
     _check_supported(whole.get_text_config(), whole.model_type, backbone.name)
@@ -73,7 +73,7 @@ def describe_backbone(
 ) -> tuple[ModelSpec, TextEncoder]:
     """All that rendering needs for a new model. It loads no weights."""
     backbone = pin(name)
-    config = _text_config(backbone)
+    config = text_config(backbone)
     tokenizer = _fetch(AutoTokenizer.from_pretrained, backbone)
     encoder = TextEncoder(tokenizer.backend_tokenizer)
     spec = ModelSpec(
@@ -87,7 +87,7 @@ def describe_backbone(
 
 
 def load_causal_lm(backbone: Backbone, dtype: torch.dtype) -> Any:
-    _text_config(backbone)
+    text_config(backbone)
     return _fetch(
         AutoModelForCausalLM.from_pretrained,
         backbone,

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from branchwise.model.forest import Segment
 from branchwise.model.render import RenderedQuestion
+from branchwise.model.set_attention import SetAttention
 from branchwise.model.tokens import TextEncoder, Tokens
 
 POINTER_WIDTH = 256
@@ -32,6 +33,8 @@ class ReadIndex:
     name_tokens: Tensor
     name_lengths: Tensor
     outcomes_Q: Tensor
+    sets_Q: Tensor
+    """Whether the question is a Choice read from leaves."""
 
     def to(self, device: torch.device) -> "ReadIndex":
         return ReadIndex(*(getattr(self, field.name).to(device) for field in fields(self)))
@@ -82,25 +85,30 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
         name_tokens=tensor([token for name in name_ids for token in name]),
         name_lengths=tensor([len(name) for name in name_ids]),
         outcomes_Q=tensor([question.num_outcomes for question in questions]),
+        sets_Q=torch.tensor([(q.type, q.readout) == ("choice", "leaf") for q in questions]),
     )
 
 
 class Head(nn.Module):
     yes_no_tokens: Tensor
 
-    def __init__(self, output_embeddings: nn.Parameter, encoder: TextEncoder) -> None:
+    def __init__(self, lm_head: nn.Linear, encoder: TextEncoder) -> None:
         super().__init__()
         # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
-        vocabulary_size, width = output_embeddings.shape
+        vocabulary_size, width = lm_head.out_features, lm_head.in_features
         self.vocabulary = nn.Embedding(vocabulary_size, width, device="meta")
-        self.vocabulary.weight = output_embeddings.requires_grad_(False)
+        self.vocabulary.weight = lm_head.weight.requires_grad_(False)
         self.query = nn.Linear(width, POINTER_WIDTH, bias=False)
         self.key = nn.Linear(width, POINTER_WIDTH, bias=False)
         self.leaf = nn.Linear(width, 1)
         for parameter in (self.query.weight, *self.leaf.parameters()):
             nn.init.zeros_(parameter)
+        self.set_attention: SetAttention | None = None
         words = [[encoder.encode(word)[0] for word in side] for side in ((" yes", " Yes"), (" no", " No"))]
         self.register_buffer("yes_no_tokens", torch.tensor(words), persistent=False)
+
+    def add_set_attention(self) -> None:
+        self.set_attention = self.set_attention or SetAttention(self.leaf.in_features)
 
     def learned(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.named_parameters() if not name.startswith("vocabulary.")}
@@ -136,4 +144,9 @@ class Head(nn.Module):
         )
         blank = torch.where(real_QK, 0.0, -torch.inf).flatten()
         slots = torch.cat([option_slots_P, noul_slots_N])
-        return blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)
+        logits_QK = blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)
+        if self.set_attention is None:
+            return logits_QK
+        rows_QK = own_P.new_zeros(len(blank)).index_put((option_slots_P,), own_P).view_as(real_QK)
+        shifts = self.set_attention(normed_RE[rows_QK[index.sets_Q]], real_QK[index.sets_Q])
+        return logits_QK.index_put((index.sets_Q,), shifts.float(), accumulate=True)

@@ -27,6 +27,8 @@ class Lineage(BaseModel):
     """The fingerprint of the ingested data set."""
     steps: int = 0
     parent: str | None = None
+    earlier_datasets: list[str] = []
+    """Those that its ancestors trained on."""
 
 
 class Manifest(BaseModel):
@@ -34,13 +36,22 @@ class Manifest(BaseModel):
     name: str
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
     spec: ModelSpec
-    weights: Literal["adapter", "none"]
+    weights: Literal["adapter", "full", "full+adapter", "none"]
+    """What it holds besides the head."""
     calibration: Calibration | None = None
     lineage: Lineage = Lineage()
 
     @property
     def temperature(self) -> float:
         return self.calibration.temperature if self.calibration else 1.0
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.weights in ("adapter", "full+adapter")
+
+    @property
+    def has_full_weights(self) -> bool:
+        return self.weights in ("full", "full+adapter")
 
     def write(self, folder: Path) -> None:
         scratch = folder / f".{MANIFEST}"

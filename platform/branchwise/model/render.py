@@ -16,6 +16,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from branchwise.contract.content import as_text
+from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
 from branchwise.errors import TokenLimitError
 from branchwise.model.forest import PIECE_TOKENS, Forest, Segment, extend
@@ -84,7 +85,7 @@ def _options(question: Question) -> tuple[Option, ...]:
 class Renderer:
     def __init__(self, encoder: TextEncoder, spec: ModelSpec) -> None:
         self.spec = spec
-        self._encoder = encoder
+        self.encoder = encoder
         self._start: Tokens = () if spec.template.start_token is None else (spec.template.start_token,)
         self._delimiter: Tokens = (spec.template.delimiter_token,)
         self._text_cue = encoder.encode("Text:")
@@ -118,6 +119,25 @@ class Renderer:
                 "Spread those questions over several requests.",
             )
         return Rendered(questions, usage, forest.num_tokens)
+
+    def render_record(self, record: Record) -> Rendered:
+        """A conversation's questions come once for each prefix, the shortest first."""
+        whole = self.render(record)
+        if record.num_prefixes == 1:
+            return whole
+        turns, path = self._state_parts(record.state), _chain(None, [self._start + self._text_cue], True)
+        questions, forest = [], Forest()
+        for count, turn in enumerate(turns, start=1):
+            path = extend(path, turn, reusable=True)
+            for question in record.questions.values():
+                questions.append(self._question(question, path, turns[:count])[0])
+                _limit(
+                    forest.add(questions[-1].paths).num_tokens,
+                    self.spec.limits.request_tokens,
+                    "the conversation, with its questions after every turn,",
+                    "Join its turns into fewer, or shorten the questions.",
+                )
+        return Rendered(questions, whole.usage_tokens, forest.num_tokens)
 
     def _question(
         self, question: Question, state_path: Segment, state: list[Tokens]
@@ -162,8 +182,8 @@ class Renderer:
         """Stops at the limit, so that an enormous input is refused without being tokenised."""
         encoded, total = [], 0
         for text in texts:
-            _limit(total + self._encoder.fewest_tokens(text), limit, what, "Shorten it.")
-            encoded.append(self._encoder.encode(f" {text}"))
+            _limit(total + self.encoder.fewest_tokens(text), limit, what, "Shorten it.")
+            encoded.append(self.encoder.encode(f" {text}"))
             total += len(encoded[-1])
         _limit(total, limit, what, "Shorten it.")
         return encoded
@@ -172,11 +192,11 @@ class Renderer:
         if text is None:
             return ()
         (tokens,) = self._encode_within([text], self.spec.limits.path_tokens, "a question")
-        return self._encoder.encode(cue) + tokens + self._delimiter
+        return self.encoder.encode(cue) + tokens + self._delimiter
 
     def _pointer_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
         limit = self.spec.limits.path_tokens
-        stem, reads = [*self._field("Question:", instructions), *self._encoder.encode("Options:")], []
+        stem, reads = [*self._field("Question:", instructions), *self.encoder.encode("Options:")], []
         for option in self._encode_within((text for _, text in options), limit, "a question"):
             stem += option + self._delimiter
             reads.append(len(stem) - 1)

@@ -46,6 +46,8 @@ class ModelSpec(BaseModel):
     template: Template
     schema_first_from: int | None = None
     readouts: Readouts = Readouts()
+    set_attention: bool = False
+    """Whether the leaves of a Choice attend to each other in the head."""
     limits: Limits = Limits()
 
 

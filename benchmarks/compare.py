@@ -1,0 +1,154 @@
+"""`make compare`: objectives and readouts at equal budgets. docs/objectives.md has the table.
+
+Finished rows are kept in --out, so it can be stopped and started again. It exits with status 1 if a
+comparison's best row does not beat the majority answer beyond the interval.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from branchwise import runtime
+
+RECIPES = Path(__file__).parent / "comparisons"
+Result = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, data: Path, out: Path, overrides: list[str]) -> None:
+        self.data, self.out, self._overrides = data, out, overrides
+
+    def _once(self, name: str, make: Callable[[], Result]) -> Result:
+        if not (path := self.out / f"{name}.json").exists():
+            path.write_text(json.dumps(make()))
+        return json.loads(path.read_text())
+
+    def train(self, name: str, recipe: str, *overrides: str) -> Result:
+        def run() -> Result:
+            from branchwise_pipelines.recipe_file import load_recipe
+            from branchwise_pipelines.run import train_recipe
+
+            started, given = time.monotonic(), [f"data_root={self.data}", *overrides, *self._overrides]
+            result = train_recipe(load_recipe(RECIPES / f"{recipe}.yaml", given))
+            return result | {"minutes": (time.monotonic() - started) / 60}
+
+        return {"name": name} | self._once(f"{name}.trained", run)
+
+    def test(self, trained: Result, count: int, on: Result | None = None) -> Result:
+        """On the same `count` test records for every row, after fitting a temperature."""
+
+        def run() -> Result:
+            from branchwise import assessment
+            from branchwise.locate import locate
+
+            engine, dataset = locate(trained["checkpoint"]).engine(), Path((on or trained)["dataset"])
+            held_out = assessment.predict(engine, assessment.load_records(dataset, "calibration"))
+            temperature, records = (
+                assessment.fit(held_out).temperature,
+                assessment.load_records(dataset, "test"),
+            )
+            records = random.Random(0).sample(list(records), min(count, len(records)))
+            groups = [record.split_hash() for _, record in records for _ in range(record.num_prefixes)]
+            answers = [
+                {
+                    "group": group,
+                    "turn": p.turn,
+                    "gold": [p.gold_name, p.gold],
+                    "right": int(p.logits.argmax()) == p.gold,
+                    "nll": -float(p.target @ (p.logits.double() / temperature).log_softmax(-1)),
+                }
+                for group, p in zip(groups, assessment.predict(engine, records), strict=True)
+            ]
+            return {"temperature": temperature, "answers": answers}
+
+        return trained | self._once(f"{trained['name']}.tested", run)
+
+
+def _intents(bench: Bench, objective: str) -> Result:
+    return bench.test(bench.train(f"intents-{objective}", "intents", f"train.objective={objective}"), 1000)
+
+
+def objectives(bench: Bench) -> list[Result]:
+    return [_intents(bench, objective) for objective in ("cross_entropy", "rlcd", "paired")]
+
+
+def targets(bench: Bench) -> list[Result]:
+    start = f"start_from={bench.train('snli', 'snli')['checkpoint']}"
+    soft = bench.train("chaos-soft", "chaos", start)
+    hard = bench.train("chaos-hard", "chaos", start, "sources.0.questions.relation.votes=null")
+    return [bench.test(row, 452, on=soft) for row in (hard, soft)]
+
+
+def _readouts(bench: Bench, recipe: str, *overrides: str) -> list[Result]:
+    readouts = {
+        "pointer": [],
+        "leaf": ["readouts.choice=leaf", "readouts.set_attention=false"],
+        "set": ["readouts.choice=leaf"],
+    }
+    return [
+        bench.test(bench.train(f"{recipe}-{name}", recipe, *overrides, *own), 400)
+        for name, own in readouts.items()
+    ]
+
+
+def numbers(bench: Bench) -> list[Result]:
+    from comparison_data import write_numbers
+
+    write_numbers(bench.out)
+    return _readouts(bench, "numbers", f"data_root={bench.out}")
+
+
+def news(bench: Bench) -> list[Result]:
+    return _readouts(bench, "news")
+
+
+def feedback(bench: Bench) -> list[Result]:
+    from comparison_data import write_log
+
+    start = _intents(bench, "cross_entropy")
+    if not (bench.out / "logged.jsonl").exists():
+        write_log(Path(start["checkpoint"]), Path(start["dataset"]), start["temperature"], bench.out)
+    shared = [f"data_root={bench.out}", f"start_from={start['checkpoint']}"]
+    rows = {
+        "confirmed": ["sources.0.files=confirmed.jsonl"],
+        "reinforce": ["train.objective=feedback"],
+        "all": [],
+    }
+    trained = (bench.train(f"feedback-{name}", "feedback", *shared, *own) for name, own in rows.items())
+    return [start, *(bench.test(row, 1000, on=start) for row in trained)]
+
+
+def td(bench: Bench) -> list[Result]:
+    rows = (bench.train(f"deals-{value}", "deals", f"train.td_lambda={value}") for value in (1, 0.5, 0))
+    return [bench.test(row, 400) for row in rows]
+
+
+COMPARISONS = {function.__name__: function for function in (objectives, targets, numbers, news, feedback, td)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="The folder of public data sets.")
+    parser.add_argument("--out", type=Path, required=True, help="Holds the results, and is BRANCHWISE_HOME.")
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="Overrides for every row.")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    os.environ["BRANCHWISE_HOME"] = str(arguments.out.resolve())
+    bench = Bench(arguments.data.resolve(), arguments.out.resolve(), arguments.set)
+
+    from intervals import print_comparison
+
+    with runtime.connected():
+        counted = [print_comparison(name, COMPARISONS[name](bench)) for name in arguments.only]
+    return 0 if all(counted) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

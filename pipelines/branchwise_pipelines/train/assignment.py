@@ -1,0 +1,27 @@
+"""What the driver tells the workers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from branchwise.model.tokens import TextEncoder
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train.distributed import is_lead
+from branchwise_pipelines.train.news import Note, Reached
+from branchwise_pipelines.train.reward import Reward
+from branchwise_pipelines.train.run_folder import RunFolder, Setup
+
+
+@dataclass(frozen=True)
+class Assignment:
+    recipe: Recipe
+    setup: Setup
+    folder: RunFolder
+    encoder: TextEncoder
+    rewards: Mapping[str, Reward]
+    news: Any
+    """A Ray queue to the driver, so that no worker waits for MLflow."""
+
+    def tell(self, news: Note | Reached) -> None:
+        if is_lead():
+            self.news.put(news)

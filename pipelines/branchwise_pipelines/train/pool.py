@@ -1,0 +1,76 @@
+"""The records that a run may train on, and the steps that draw them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+
+from branchwise.contract.records import Record
+from branchwise.datasets import SPLITS, read_manifest, read_split
+from branchwise.errors import InputError
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train.order import every_row_in_turn, row_order, with_replay
+from branchwise_pipelines.train.schedule import Step, steps
+
+
+def epoch_size(recipe: Recipe, num_new: int) -> int:
+    """An epoch is one pass over the new records, whatever is replayed between them."""
+    return math.ceil(num_new / (1 - recipe.replay))
+
+
+class Pool:
+    """Its rows are the data set's train split, then any replayed ones."""
+
+    def __init__(self, recipe: Recipe, dataset: Path, replayed: Sequence[Path]) -> None:
+        self._recipe, counts = recipe, read_manifest(dataset).counts
+        splits = {split: read_split(dataset / split) for split in SPLITS if counts[split]}
+        self._new, self._validation = splits.pop("train"), splits.get("validation")
+        self._table = self._new
+        if replayed:
+            old = pyarrow.concat_tables(read_split(folder / "train") for folder in replayed)
+            for held_out in splits.values():
+                is_held_out = pyarrow.compute.is_in(
+                    old["state_hash"], held_out["state_hash"].combine_chunks()
+                )
+                old = old.filter(pyarrow.compute.invert(is_held_out))
+            if not len(old):
+                raise InputError(
+                    "Nothing can be replayed: this recipe holds out every old state. Set replay=0."
+                )
+            self._table = pyarrow.concat_tables([self._new, old])
+
+    def steps(self) -> Iterator[Step]:
+        recipe, num_new = self._recipe, len(self._new)
+        order = row_order(self._new["source"].to_numpy(), recipe.sources, recipe.seed)
+        if num_old := len(self._table) - num_new:
+            old = (num_new + row for row in every_row_in_turn(num_old, recipe.seed, num_new))
+            order = with_replay(order, old, recipe.replay)
+        return steps(recipe.train, epoch_size(recipe, num_new), order)
+
+    def records(self, rows: Iterable[int]) -> list[Record]:
+        return [Record.model_validate_json(self._table["record"][row].as_py()) for row in rows]
+
+    def place(self, row: int) -> str:
+        return f"{self._table['file'][row]}, line {self._table['line'][row]}"
+
+    def state_hashes(self, rows: Iterable[int]) -> list[int]:
+        return self._table["state_hash"].take(sorted(rows)).to_pylist()
+
+    def longest_row(self) -> int:
+        return int(self._table["tokens"].to_numpy().argmax())
+
+    def sample(self, seen: set[int]) -> tuple[list[Record], bool]:
+        """Records to judge the model on, and whether they are held out. None has a state in `seen`."""
+        table, rows = self._validation, []
+        if table is not None:
+            rows = [row for row, state in enumerate(table["state_hash"].to_pylist()) if state not in seen]
+        is_held_out = bool(rows)
+        if table is None or not is_held_out:
+            table, rows = self._new, list(range(len(self._new)))
+        chosen = np.random.default_rng(self._recipe.seed).permutation(rows)[
+            : self._recipe.train.validation_records
+        ]
+        return list(map(Record.model_validate_json, table["record"].take(chosen).to_pylist())), is_held_out

@@ -1,0 +1,86 @@
+"""What a run fixes before it trains, and what a resumed run must leave as it was."""
+
+from pathlib import Path
+from typing import Any
+
+from branchwise import runtime
+from branchwise.datasets import MANIFEST, read_manifest
+from branchwise.errors import InputError
+from branchwise.home import home
+from branchwise.locate import Located, locate
+from branchwise.model.manifest import Lineage, Manifest
+from branchwise.model.tokens import TextEncoder
+from branchwise.registry import flatten
+from branchwise_pipelines.model_spec import describe_model
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train.run_folder import Setup
+
+DEFAULT_CPU_WORKERS = 2
+# They change the speed, the memory or the safety of a run, and not its weights.
+_FREE_TO_CHANGE = {
+    "data_root": True,
+    "train": {"workers", "pack_tokens", "gradient_checkpointing", "checkpoint_every", "restarts"},
+}
+
+
+def _num_workers(wanted: int | None) -> int:
+    """One worker a GPU. On CPU, two processes outrun one process with twice the threads."""
+    gpus, cores = runtime.num_gpus(), runtime.num_cores()
+    workers = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, cores))
+    room = gpus or cores + runtime.SPARE_CPUS
+    if runtime.is_embedded() and workers > room:
+        raise InputError(f"train.workers is {workers}, and this machine has room for {room}. Lower it.")
+    return workers
+
+
+def _compared(recipe: Recipe) -> dict[str, Any]:
+    return flatten(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE))  # type: ignore[arg-type]
+
+
+def set_up(recipe: Recipe, dataset: Path) -> tuple[Setup, TextEncoder]:
+    data = read_manifest(dataset)
+    if not data.counts["train"]:
+        raise InputError("The train split is empty. Give a source a `train` file with more rows.")
+    parent = locate(recipe.start_from) if recipe.start_from else None
+    spec, encoder = describe_model(recipe, parent)
+    lineage = Lineage(dataset=data.fingerprint)
+    if parent:
+        earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
+        lineage.parent, lineage.earlier_datasets = parent.uri, list(dict.fromkeys(filter(None, earlier)))
+    setup = Setup(
+        recipe=recipe.model_dump(mode="json"),
+        workers=_num_workers(recipe.train.workers),
+        dataset=dataset,
+        replayed=_old_data(recipe, parent, lineage) if parent and recipe.replay else [],
+        parent=parent.folder if parent else None,
+        manifest=Manifest(name=recipe.name, spec=spec, weights="none", lineage=lineage),
+    )
+    return setup, encoder
+
+
+def _old_data(recipe: Recipe, parent: Located, lineage: Lineage) -> list[Path]:
+    mend = "Ingest the old recipe with --out DIR, and set `replay_from` to DIR."
+    folders = list(map(Path, recipe.replay_from or ()))
+    for fingerprint in () if folders else lineage.earlier_datasets:
+        if not (found := sorted((home() / "datasets").glob(f"*-{fingerprint}"))):
+            raise InputError(f"{parent.uri} trained on the data set {fingerprint}, which is not here. {mend}")
+        folders.append(found[0])
+    if not folders:
+        raise InputError(f"{parent.uri} has trained on nothing, so nothing can be replayed. Set replay=0.")
+    for folder in folders:
+        if not ((folder / MANIFEST).is_file() and read_manifest(folder).counts["train"]):
+            raise InputError(f"{folder} is not a data set with a train split. {mend}")
+    return folders
+
+
+def check_unchanged(recipe: Recipe, setup: Setup) -> None:
+    was, now = _compared(Recipe.model_validate(setup.recipe)), _compared(recipe)
+    was["train.workers"], now["train.workers"] = setup.workers, recipe.train.workers or setup.workers
+    if changes := [f"{k} was {was.get(k)}, not {now.get(k)}" for k in was | now if was.get(k) != now.get(k)]:
+        raise InputError(
+            f"The run began with another recipe: {'; '.join(changes[:3])}. Resume it with the same recipe "
+            "and overrides, or start a new run."
+        )
+    for needed in filter(None, [setup.dataset, setup.parent, *setup.replayed]):
+        if not needed.is_dir():
+            raise InputError(f"The run cannot go on without {needed}. Restore it, or start a new run.")

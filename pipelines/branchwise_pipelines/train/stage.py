@@ -1,0 +1,161 @@
+"""One stage on one worker: its steps, its validations, and the checkpoints that it leaves."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.model import checkpoint
+from branchwise_pipelines.train import weights
+from branchwise_pipelines.train.assignment import Assignment
+from branchwise_pipelines.train.distributed import from_every_worker, is_lead
+from branchwise_pipelines.train.learner import Learner
+from branchwise_pipelines.train.news import Note, Reached
+from branchwise_pipelines.train.pool import Pool
+from branchwise_pipelines.train.run_folder import Kept, Progress
+from branchwise_pipelines.train.schedule import Step
+from branchwise_pipelines.train.validation import Validation
+
+# Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
+FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE = 30, 20
+
+
+def _badness(metrics: dict[str, float]) -> float:
+    return -metrics["reward"] if "reward" in metrics else metrics["loss"]
+
+
+class StageRun:
+    def __init__(self, job: Assignment, pool: Pool, progress: Progress, checkpointing: bool) -> None:
+        self._job, self._pool, self._progress = job, pool, progress
+        self._index = len(progress.finished)
+        self._stage = stage = job.recipe.train.stages[self._index]
+        self._inherited = checkpoint.trained_states(job.setup.parent) if job.setup.parent else set()
+        self._sample, self._is_held_out = pool.sample(self._inherited)
+        if not self._is_held_out and any(
+            own.patience or own.validate_every for own in job.recipe.train.stages
+        ):
+            raise InputError(
+                "`patience` and `validate_every` need validation records that the model has not trained on. "
+                "Raise splits.validation, or give a source a `validation` file."
+            )
+        self._start = job.folder.weights(progress.finished[-1]) if progress.finished else job.setup.parent
+        self._model = weights.load(self._start, job.setup.manifest.spec, job.encoder, job.recipe, stage.tune)
+        if checkpointing and stage.tune != "head":
+            self._model.recompute_activations()
+        reward = job.rewards[stage.reward] if stage.objective == "reward" and stage.reward else None
+        self._learner = Learner(job.recipe, pool, stage, self._model, reward)
+        self._next_save = time.monotonic() + FEWEST_SECONDS_BETWEEN_SAVES
+
+    def train(self) -> Progress:
+        """Returns the progress that the next stage starts with."""
+        job, stage, progress = self._job, self._stage, self._progress
+        if stage.objective == "feedback" and stage.anchor_weight:
+            self._learner.anchor({row for step in self._steps() for row in step.rows})
+        if progress.saved_step:
+            self._restore(progress.saved_step)
+        doing = f"{stage.tune} {stage.objective}"
+        job.tell(Reached(next(self._steps()).number - 1, doing, {}))
+
+        for step in self._steps():
+            metrics = {f"train.{name}": value for name, value in self._learner.take(step, progress).items()}
+            progress.steps_run += 1
+            if validates := step.ends_stage or (step.validates and self._is_held_out):
+                metrics |= {f"validation.{name}": value for name, value in self._validate(step).items()}
+            job.tell(Reached(step.number, doing, metrics))
+            if step.ends_stage:
+                break
+            if progress.validations_since_best == stage.patience:
+                job.tell(
+                    Note(
+                        f"Stopping early at step {step.number}: {stage.patience} validations brought no gain."
+                    )
+                )
+                break
+            if validates or self._is_time_to_save(step):
+                self._save(step.number)
+
+        assert progress.best
+        self._comment_on(progress.best, step)
+        self._learner.engine.destroy()
+        following = Progress(
+            finished=[*progress.finished, progress.best], steps_run=progress.steps_run, last_step=step.number
+        )
+        self._record(following)
+        return following
+
+    def _steps(self) -> Iterator[Step]:
+        """Those still to take."""
+        done = self._progress.saved_step or 0
+        return (step for step in self._pool.steps() if step.stage_index == self._index and step.number > done)
+
+    def _validate(self, step: Step) -> dict[str, float]:
+        progress, look = (
+            self._progress,
+            Validation(self._sample, self._model.renderer, self._learner.passes.logits),
+        )
+        metrics = look.metrics(self._stage, self._learner.reward)
+        if not all(map(math.isfinite, metrics.values())):
+            raise BranchwiseError(
+                f"The validation loss is not finite after step {step.number}. Lower train.lr."
+            )
+        is_best = progress.lowest_badness is None or _badness(metrics) < progress.lowest_badness
+        progress.validations_since_best = 0 if is_best else progress.validations_since_best + 1
+        if is_best:
+            progress.lowest_badness = _badness(metrics)
+        metrics = metrics if self._is_held_out else {}
+        if is_best or self._stage.keep == "last":
+            progress.best = Kept(
+                step=step.number, metrics=metrics, ignoring_the_state=look.ignoring_the_state()
+            )
+            self._export(progress.best)
+        return metrics
+
+    def _export(self, kept: Kept) -> None:
+        job, ends = self._job, [earlier.step for earlier in self._progress.finished] + [kept.step]
+        rows, manifest = set[int](), job.setup.manifest.model_copy(deep=True)
+        for step in self._pool.steps():
+            if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
+                rows.update(step.rows)
+                manifest.lineage.steps += 1
+        hashes = self._inherited.union(self._pool.state_hashes(rows))
+        weights.export(self._model, manifest, hashes, self._start, self._stage.tune, job.folder.weights(kept))
+
+    def _comment_on(self, kept: Kept, last: Step) -> None:
+        if kept.step != last.number:
+            self._job.tell(Note(f"Keeping the weights of step {kept.step}, which did best on validation."))
+        before = self._progress.finished[-1].metrics if self._progress.finished else {}
+        if before and "reward" not in kept.metrics and kept.metrics["loss"] > 1.1 * before["loss"] + 0.01:
+            text = f"Warning: train.stages.{self._index} raised the validation loss from {before['loss']:.3f}"
+            self._job.tell(Note(f"{text} to {kept.metrics['loss']:.3f}.", logging.WARNING))
+
+    def _is_time_to_save(self, step: Step) -> bool:
+        if every := self._job.recipe.train.checkpoint_every:
+            return step.number % every == 0
+        return any(from_every_worker(time.monotonic() > self._next_save))
+
+    def _save(self, step: int) -> None:
+        started = time.monotonic()
+        self._learner.engine.save_checkpoint(
+            self._job.folder.states, tag=str(step), save_latest=False, exclude_frozen_parameters=True
+        )
+        self._progress.saved_step = step
+        self._record(self._progress)
+        now = time.monotonic()
+        self._next_save = now + max(FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (now - started))
+
+    def _restore(self, step: int) -> None:
+        states = self._job.folder.states
+        # DeepSpeed only warns about a missing state, and training would go on from the wrong weights.
+        if not self._learner.engine.load_checkpoint(str(states), tag=str(step), load_module_strict=False)[0]:
+            raise BranchwiseError(f"The state of step {step} is missing from {states}. Start a new run.")
+        # ZeRO-3 learns which weights a module reads from its first pass, but only if none is gathered yet.
+        self._learner.engine.empty_partition_cache()
+
+    def _record(self, progress: Progress) -> None:
+        dist.barrier()
+        if is_lead():
+            self._job.folder.record(progress)
+        dist.barrier()

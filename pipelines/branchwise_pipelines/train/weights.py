@@ -1,0 +1,80 @@
+"""A stage begins by loading a checkpoint, and hands on another. So stages may come in any order."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from branchwise.home import staged
+from branchwise.model import checkpoint, full_weights
+from branchwise.model.manifest import Manifest
+from branchwise.model.network import DecisionModel
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokens import TextEncoder
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train import zero
+from branchwise_pipelines.train.distributed import is_lead
+from branchwise_pipelines.train_settings import Tune
+
+
+def load(
+    start: Path | None, spec: ModelSpec, encoder: TextEncoder, recipe: Recipe, tune: Tune
+) -> DecisionModel:
+    """An adapter that is there already goes on learning in a LoRA stage, and stays as it is in others."""
+    train, dtype = recipe.train, zero.training_dtype(recipe.train)
+    torch.manual_seed(recipe.seed)
+    with zero.partitioned_loading(train):
+        model = checkpoint.load(start, dtype) if start else DecisionModel(spec, encoder, dtype)
+    if spec.set_attention:
+        model.head.add_set_attention()
+    if tune == "lora" and not model.adapter():
+        model.add_lora(train.lora_rank, train.lora_alpha)
+    model.backbone.requires_grad_(tune == "full")
+    for parameter in model.adapter():
+        parameter.requires_grad_(tune == "lora")
+    return model
+
+
+def export(
+    model: DecisionModel,
+    manifest: Manifest,
+    hashes: Iterable[int],
+    start: Path | None,
+    tune: Tune,
+    folder: Path,
+) -> None:
+    """Every worker must call it, and the first one writes."""
+    inherited = start and checkpoint.tuned_backbone(start)
+    held = ["full"] * bool(tune == "full" or inherited) + ["adapter"] * bool(model.adapter())
+    manifest = manifest.model_copy(update={"weights": "+".join(held) or "none"})
+    small, large = [*model.head.learned().values(), *model.adapter()], _one_by_one(model, tune)
+    if not is_lead():
+        with zero.gathered(small):
+            pass
+        deque(large, maxlen=0)
+        return
+    with staged(folder, replace=True) as scratch:
+        with zero.gathered(small):
+            checkpoint.save(model, manifest, hashes, scratch)
+        if tune == "full":
+            full_weights.write(model, large, scratch / checkpoint.BACKBONE)
+        elif inherited:
+            shutil.copytree(inherited.name, scratch / checkpoint.BACKBONE, copy_function=_link_or_copy)
+
+
+def _one_by_one(model: DecisionModel, tune: Tune) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in full_weights.named(model).items() if tune == "full" else ():
+        with zero.gathered([parameter]):
+            yield name, parameter
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    with suppress(OSError):
+        return os.link(source, destination)
+    shutil.copy2(source, destination)
+    return None

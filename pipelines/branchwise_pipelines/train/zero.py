@@ -1,0 +1,111 @@
+"""DeepSpeed around the model: its settings, partitioned loading, and whole weights when they are needed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from branchwise.model.network import DecisionModel
+from branchwise_pipelines.train_settings import Train
+
+# Elements. DeepSpeed's default of 5e8 would allocate 2 GB to reduce a LoRA.
+BUCKET_SIZE = 20_000_000
+
+# On CPU DeepSpeed would compile a shared-memory all-reduce, which needs g++ and over a minute.
+# Gloo moves a LoRA's gradients in a small fraction of a step.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def training_dtype(train: Train) -> torch.dtype:
+    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    is_bf16 = train.precision == "bf16" or (train.precision == "auto" and has_bf16)
+    return torch.bfloat16 if is_bf16 else torch.float32
+
+
+def _deepspeed_clips(train: Train) -> bool:
+    """Around a bare optimizer it would clip without reporting the norm."""
+    return train.zero > 0 or training_dtype(train) != torch.float32
+
+
+def _config(train: Train) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        "stage": train.zero,
+        "overlap_comm": False,
+        "reduce_bucket_size": BUCKET_SIZE,
+        "allgather_bucket_size": BUCKET_SIZE,
+        # By default a billion gathered weights stay for the backward pass, which is all of a small model.
+        "stage3_max_reuse_distance": 0,
+        "stage3_prefetch_bucket_size": BUCKET_SIZE if torch.cuda.is_available() else 0,
+    }
+    to_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    if train.offload != "none":
+        zero["offload_optimizer"] = to_host
+    if train.offload == "all":
+        zero["offload_param"] = to_host
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        # The number of packs in a step varies, so the loop marks each step's end itself.
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": train.clip if _deepspeed_clips(train) else 0.0,
+        "bf16": {"enabled": training_dtype(train) == torch.bfloat16},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # that one needs a compiler on every node
+    }
+
+
+@contextmanager
+def partitioned_loading(train: Train) -> Iterator[None]:
+    """Under ZeRO-3, a backbone loaded in this block is split among the workers a layer at a time."""
+    deepspeed.init_distributed()
+    weakly_held = HfDeepSpeedConfig(_config(train))
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        del weakly_held
+
+
+class _Root(nn.Module):
+    """ZeRO-3 starts and ends its bookkeeping at the root's forward, so every call goes through it."""
+
+    def __init__(self, model: DecisionModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Any, *arguments: Any) -> Tensor:
+        return function(*arguments)
+
+
+def start_engine(model: DecisionModel, train: Train) -> Any:
+    """The engine is called with a part of the model and its arguments, as in `engine(model.head, ...)`."""
+    head = set(model.head.learned().values())
+    backbone = [
+        parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in head
+    ]
+    groups = [{"params": list(model.head.learned().values())}, *([{"params": backbone}] if backbone else [])]
+    optimizer = torch.optim.AdamW(groups, lr=train.lr, weight_decay=train.weight_decay, fused=True)
+    return deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=_config(train))[0]
+
+
+def update(engine: Any, train: Train, head_lr: float, backbone_lr: float) -> float:
+    """Applies the step's gradients, and returns their norm before clipping."""
+    for group, rate in zip(engine.optimizer.param_groups, (head_lr, backbone_lr), strict=False):
+        group["lr"] = rate
+    if _deepspeed_clips(train):
+        engine.step()
+        return float(engine.get_global_grad_norm())
+    norms = []
+    with engine.optimizer.register_step_pre_hook(
+        lambda *_: norms.append(nn.utils.clip_grad_norm_(engine.parameters(), train.clip))
+    ):
+        engine.step()
+    return float(*norms)
+
+
+def gathered(parameters: Iterable[Tensor]) -> Any:
+    """Under ZeRO-3 weights are whole only inside this block, which every worker must enter."""
+    return deepspeed.zero.GatheredParameters(list(parameters))

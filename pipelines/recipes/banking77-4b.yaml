@@ -1,0 +1,24 @@
+# Banking77 on Qwen3-4B, with one worker on each GPU. It has not run on a GPU.
+#   branchwise run pipelines/recipes/banking77-4b.yaml data_root=FOLDER
+version: 1
+name: banking77-4b
+backbone: Qwen/Qwen3-4B
+data_root: data
+
+sources:
+  - files: {train: banking77/train.csv, test: banking77/test.csv}
+    state: text
+    questions:
+      intent: {type: choice, instructions: "What does this bank customer's message ask about?", label: category}
+
+splits: {validation: 0.04, calibration: 0.06}
+schema_first_from: 20
+
+# LoRA with a whole backbone on each GPU, so only the adapter's gradients travel. One 24 GB card should do.
+train:
+  zero: 2
+  batch_size: 64
+  epochs: 2
+  lr: 1e-4
+  head_lr: 5e-4
+  patience: 3
