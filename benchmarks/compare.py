@@ -75,7 +75,11 @@ def _intents(bench: Bench, objective: str) -> Result:
 
 
 def objectives(bench: Bench) -> list[Result]:
-    return [_intents(bench, objective) for objective in ("cross_entropy", "rlcd", "paired")]
+    rows = [_intents(bench, objective) for objective in ("cross_entropy", "rlcd", "paired")]
+    both = bench.train(
+        "intents-rlcd-and-cross_entropy", "intents", "train.objective=rlcd", "train.cross_entropy_weight=1"
+    )
+    return [*rows, bench.test(both, 1000)]
 
 
 def targets(bench: Bench) -> list[Result]:
@@ -85,14 +89,14 @@ def targets(bench: Bench) -> list[Result]:
     return [bench.test(row, 452, on=soft) for row in (hard, soft)]
 
 
-def _readouts(bench: Bench, recipe: str, *overrides: str) -> list[Result]:
+def _readouts(bench: Bench, recipe: str, tested: int, *overrides: str) -> list[Result]:
     readouts = {
         "pointer": [],
         "leaf": ["readouts.choice=leaf", "readouts.set_attention=false"],
         "set": ["readouts.choice=leaf"],
     }
     return [
-        bench.test(bench.train(f"{recipe}-{name}", recipe, *overrides, *own), 400)
+        bench.test(bench.train(f"{recipe}-{name}", recipe, *overrides, *own), tested)
         for name, own in readouts.items()
     ]
 
@@ -101,11 +105,11 @@ def numbers(bench: Bench) -> list[Result]:
     from comparison_data import write_numbers
 
     write_numbers(bench.out)
-    return _readouts(bench, "numbers", f"data_root={bench.out}")
+    return _readouts(bench, "numbers", 400, f"data_root={bench.out}")
 
 
 def news(bench: Bench) -> list[Result]:
-    return _readouts(bench, "news")
+    return _readouts(bench, "news", 250)
 
 
 def feedback(bench: Bench) -> list[Result]:

@@ -42,6 +42,18 @@ class Pool:
                 )
             self._table = pyarrow.concat_tables([self._new, old])
 
+    def check_serves_every_stage(self) -> None:
+        """Otherwise such a stage would quietly be plain cross-entropy."""
+
+        def any_has(text: str) -> bool:
+            return pyarrow.compute.any(pyarrow.compute.match_substring(self._table["record"], text)).as_py()
+
+        for stage in self._recipe.train.stages:
+            if stage.objective == "feedback" and not any_has('"feedback":{'):
+                raise InputError("`objective: feedback` needs questions with `feedback`, and none has any.")
+            if stage.td_lambda < 1 and not any_has('"conversation":true'):
+                raise InputError("`td_lambda` needs conversations. Set the source's `conversation: true`.")
+
     def steps(self) -> Iterator[Step]:
         recipe, num_new = self._recipe, len(self._new)
         order = row_order(self._new["source"].to_numpy(), recipe.sources, recipe.seed)

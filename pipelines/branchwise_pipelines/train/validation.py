@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -54,8 +55,8 @@ class Validation:
             mean = labels.outcomes_F.mean()
             right_Q = (logits_QK.softmax(-1) * labels.targets_QK).sum(-1)
             values["reward"] = labels.on_feedback(right_Q, mean + weights_F * (labels.outcomes_F - mean))
-        shares_Q = labels.weights_Q / labels.weights_Q.sum()
-        metrics = {name: float(shares_Q @ value_Q) for name, value_Q in values.items()}
+        weights = [example.record.weight for example in self._examples for _ in example.asked]
+        metrics = {name: fmean(value_Q.tolist(), weights) for name, value_Q in values.items()}
         asked = (question for example in self._examples for question in example.asked)
         answers = zip(asked, logits_QK.argmax(-1).tolist(), strict=True)
         if right := [question.gold() == answer for question, answer in answers if question.is_labelled]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from branchwise.errors import BranchwiseError
 from branchwise.model.backbone import text_config
+from branchwise.model.checkpoint import tuned_backbone
 from branchwise.model.render import Renderer
 from branchwise_pipelines.train import memory
 from branchwise_pipelines.train.assignment import Assignment
@@ -29,6 +30,7 @@ _STEPS_SAMPLED = 8
 
 def work(job: Assignment) -> None:
     pool, progress = Pool(job.recipe, job.setup.dataset, job.setup.replayed), job.folder.progress()
+    pool.check_serves_every_stage()
     packs = list(_largest_packs(job, pool))
     checkpointing = _plan_memory(job, packs)
     try:
@@ -55,7 +57,8 @@ def _largest_packs(job: Assignment, pool: Pool) -> Iterator[tuple[Tune, int]]:
 
 def _plan_memory(job: Assignment, packs: list[tuple[Tune, int]]) -> bool:
     """Says what a worker needs, and returns whether to use gradient checkpointing."""
-    train, config = job.recipe.train, text_config(job.setup.manifest.spec.backbone)
+    tuned = tuned_backbone(job.setup.parent) if job.setup.parent else None
+    train, config = job.recipe.train, text_config(tuned or job.setup.manifest.spec.backbone)
     setting = memory.Setting(
         config, train, dist.get_world_size(), training_dtype(train), torch.cuda.is_available()
     )
