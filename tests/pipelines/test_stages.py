@@ -17,8 +17,10 @@ from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
+from branchwise_pipelines.train.pool import Pool
 from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.setting_up import set_up
+from branchwise_pipelines.train_settings import Train
 from every_stage import curve
 from tiny import text
 from toy_task import QUESTIONS, write_toy_recipe
@@ -96,10 +98,11 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
         for _, record in read_records(Path(trained["dataset"]), "train")
     ]
     train = {"steps": 4, "batch_size": 8, "lr": 1e-6, "workers": 1}
-    recipe = recipe_of(
-        coin_flips(100) + old[:40], tmp_path, start_from=trained["model"], replay=0.25, train=train
-    )
+    recipe = recipe_of(coin_flips(100)[20:], tmp_path, start_from=trained["model"], replay=0.25, train=train)
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, coin_flips(20) + old[:40])))
+    recipe.sources[0].files["test"] = ["test.jsonl"]
     result = run_recipe(recipe)
+    assert result["questions"] == 20
     assert "were trained on already, and are left out" in caplog.text
 
     folder, parent = Path(result["checkpoint"]), Path(trained["checkpoint"])
@@ -112,11 +115,9 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
     assert assessment.evaluate(result["model"], Path(trained["dataset"]))["accuracy"] > 0.9
     assert run_recipe(recipe, result["run_id"])["model"] == result["model"]
 
-    from branchwise_pipelines.train.pool import Pool
-
     setup = RunFolder.find(result["run_id"]).setup()
     pool = Pool(
-        recipe.model_copy(update={"train": type(recipe.train)(batch_size=8, epochs=20)}),
+        recipe.model_copy(update={"train": Train(batch_size=8, epochs=20)}),
         setup.dataset,
         setup.replayed,
     )
@@ -163,3 +164,11 @@ def test_run_refuses_a_log_with_no_labels_to_calibrate_on(cluster, backbone, tmp
     with pytest.raises(InputError, match="calibration records have only feedback"):
         run_recipe(recipe)
     assert ingest(recipe)[1].labels["own"]["coin"]["train"].keys() == {"(action was wrong)"}
+
+
+@pytest.mark.parametrize(("key", "value"), [("objective", "feedback"), ("td_lambda", 0.5)])
+def test_a_stage_that_the_data_cannot_serve_is_refused(trained, tmp_path, key, value):
+    with pytest.raises(InputError, match=f"`{key}.*needs"):
+        Pool(
+            recipe_of([], tmp_path, train={key: value}), Path(trained["dataset"]), []
+        ).check_serves_every_stage()

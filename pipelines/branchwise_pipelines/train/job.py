@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import textwrap
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -87,9 +88,8 @@ def _until_done(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: in
                     f"The workers failed, and {failures - 1} restarts did not help: {cause}\n"
                     f"Once that is mended, go on with --resume {folder.run_id}"
                 ) from None
-            logger.warning(
-                "Warning: a worker was lost. Restarting from the checkpoint after %d steps.", saved
-            )
+            summary = textwrap.shorten(cause, 200)
+            logger.warning("Warning: a worker was lost. Restarting after step %d. Cause: %s", saved, summary)
 
 
 def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) -> None:
