@@ -33,7 +33,6 @@ def reward(probabilities, question, record):
 STAGES = [
     {
         "steps": 3,
-        "permutation_weight": 1,
         "augment": {"none_right": 0.3, "drop_questions": 0.3, "filler": 0.3},
     },
     {"steps": 3, "objective": "rlcd", "cross_entropy_weight": 0},

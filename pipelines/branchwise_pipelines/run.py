@@ -121,12 +121,14 @@ def run_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
             "num_cpus": runtime.num_cores() if runtime.is_embedded() else 1,
             "num_gpus": min(1, runtime.num_gpus()),
         }
-        calibration, reports = ray.get(ray.remote(_assess).options(**resources).remote(checkpoint, dataset))
-        assessment.warn_if_doubtful(calibration)
-        Manifest.read(checkpoint).model_copy(update={"calibration": calibration}).write(checkpoint)
         try:
+            calibration, reports = ray.get(
+                ray.remote(_assess).options(**resources).remote(checkpoint, dataset)
+            )
+            assessment.warn_if_doubtful(calibration)
+            Manifest.read(checkpoint).model_copy(update={"calibration": calibration}).write(checkpoint)
             version = _register(checkpoint, run, reports, is_resumed=resume is not None)
-        except BranchwiseError as error:
+        except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"{error}\nThe model is safe in {checkpoint}. To register it, add --resume {run.id}"
             ) from None

@@ -129,3 +129,10 @@ def test_a_stage_validates_at_its_interval_and_at_its_end():
     train = Train(validate_every=3, stages=[{"steps": 7}, {"steps": 4}])
     plan = steps(train, 100, every_row_in_turn(100, 0))
     assert [step.number for step in plan if step.validates] == [3, 6, 7, 10, 11]
+
+
+@pytest.mark.parametrize(("patience", "held_out", "interval"), [(None, 26, 20), (3, 26, 5), (3, 9999, 32)])
+def test_the_default_interval_leaves_patience_room_to_act(patience, held_out, interval):
+    train = Train(batch_size=16, patience=patience, stages=[{"steps": 100}])
+    plan = steps(train, 1000, every_row_in_turn(1000, 0), held_out)
+    assert next(step.number for step in plan if step.validates) == interval

@@ -37,7 +37,7 @@ def test_a_redacted_option_is_still_the_action(tmp_path):
     ("row", "message"),
     [
         ("d,,billing,maybe,0.5", "'right' holds 'maybe'"),
-        ("d,,billing,,0.5", "'right' holds ''"),
+        ("d,,billing,,0.5", "'right' is empty. Leave out"),
         ("d,,billing,2,0.5", "feedback.outcome"),
         ("d,,billing,1,0", "feedback.propensity"),
     ],

@@ -1,7 +1,9 @@
 """Each objective as the trainer puts it together, on bare logits in place of a model."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ SCORE = {"type": "score", "criteria": LEVELS}
 EVENTS = [{"label": level} for level, chance in enumerate(TRUTH) for _ in range(round(20 * chance))]
 CORRECTNESS = """
 def reward(probabilities, question, record):
-    return probabilities[str(question["label"])]
+    return probabilities[question["label"]]
 """
 
 
@@ -181,3 +183,16 @@ def test_a_faulty_reward_is_a_clear_error(model, tmp_path, body, message):
     reward = reward_from(f"def reward(*_): return {body}", tmp_path)
     with pytest.raises(InputError, match=message):
         reward.of(torch.zeros(1, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
+
+
+def test_the_documented_reward_pays_right_answers_of_every_type(model, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "objectives.md").read_text()
+    reward = reward_from(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], tmp_path)
+    questions = {
+        "noul": {"type": "noul", "instructions": "red", "label": True},
+        "score": SCORE | {"target": {"0": 1, "1": 3}},
+        "choice": {"type": "choice", "criteria": {"red": None, "blue": None}, "label": "blue"},
+    }
+    examples = step_loss(model, [{"state": "a", "questions": questions}]).examples
+    draws = torch.tensor([[[0.0, 9, -math.inf]] * 3, [[9.0, 0, -math.inf]] * 3, [[0.0, 0, -math.inf]] * 3])
+    assert reward.of(draws, examples).tolist() == [[1] * 3, [-4] * 3, [0] * 3]

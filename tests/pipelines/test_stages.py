@@ -172,3 +172,13 @@ def test_a_stage_that_the_data_cannot_serve_is_refused(trained, tmp_path, key, v
         Pool(
             recipe_of([], tmp_path, train={key: value}), Path(trained["dataset"]), []
         ).check_serves_every_stage()
+
+
+def test_stages_that_ruin_a_model_or_do_nothing_are_called_out(trained, backbone, tmp_path, caplog):
+    (tmp_path / "flat.py").write_text("def reward(*_): return 1")
+    stages = f"[{{steps: 3, lr: 1}}, {{steps: 1, objective: reward, reward: '{tmp_path}/flat.py:reward'}}]"
+    few = ["train.validation_records=10", "train.workers=1", f"train.stages={stages}"]
+    train_recipe(load_recipe(write_toy_recipe(tmp_path, backbone), [f"start_from={trained['model']}", *few]))
+    assert "train.stages.0 made the validation loss worse" in caplog.text
+    assert "train.stages.1 learned nothing" in caplog.text
+    assert "seems to ignore the state" in caplog.text

@@ -102,6 +102,11 @@ class QuestionReader:
         action, outcome = cell(values, columns.action), cell(values, columns.outcome)
         if is_blank(action) or (is_blank(outcome) and self._mapping.optional):
             return None
+        if is_blank(outcome):
+            raise InputError(
+                f"column {columns.outcome!r} is empty. Leave out the rows whose outcome is not known yet "
+                "with `where`, or set the question's `optional: true`."
+            )
         feedback = {
             "action": menu.labels[self._position(action, columns.action, menu)],
             "outcome": self._amount(outcome, columns.outcome),

@@ -42,15 +42,13 @@ def make_examples(
     records: Sequence[Record], step: Step, renderer: Renderer, seed: int, rewordings: Rewordings
 ) -> list[Example]:
     stage = step.stage
-    # Leaves cannot tell one order from another.
-    copies_options = stage.permutation_weight and renderer.spec.readouts.choice == "pointer"
 
     def example(row: int, record: Record) -> Example:
         if stage.shuffle_options:
             shuffle_options(record, seed, step.number)
         plain = plain_example(row, record, renderer)
         if not (
-            copies_options
+            stage.permutation_weight
             and (copies := reordered(record, (seed, step.number, row), stage.permutation_share))
         ):
             return plain

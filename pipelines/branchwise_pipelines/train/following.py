@@ -37,6 +37,8 @@ def follow(news: Iterable[Note | Reached], num_steps: int, curves: Curves) -> No
                 curves.add(item.step, metrics)
                 if "validation.loss" in metrics:
                     validation = f" (validation {metrics['validation.loss']:.3f})"
+                if "validation.reward" in metrics:
+                    validation = f" (validation reward {metrics['validation.reward']:.3f})"
                 rate = metrics["train.tokens_per_second"]
                 speed = f"{rate:,.0f} tokens/s" if rate else "on stored states"
                 bar.set_postfix_str(f"loss {metrics['train.loss']:.3f}{validation}, {speed}", refresh=False)

@@ -53,6 +53,10 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
             logger.info(
                 "Training run %s on %d records with %d workers", run.id, data.counts["train"], setup.workers
             )
+            if (recipe.train.steps or 0) > sum(lengths):
+                logger.info(
+                    "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
+                )
             _until_done(recipe, folder, curves, sum(lengths))
 
     kept = folder.progress().finished[-1]
@@ -65,7 +69,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
     if kept.ignoring_the_state:
         logger.warning(
             "Warning: the model seems to ignore the state. It answers %s no better than from another "
-            "record's state. Train for longer, change train.lr, or check that the state holds the answer.",
+            "record's state. Train for longer, change the lr, or check that the state holds the answer.",
             ", ".join(kept.ignoring_the_state),
         )
     return out

@@ -25,6 +25,8 @@ from branchwise_pipelines.train.schedule import Step
 from branchwise_pipelines.train_settings import Stage
 
 REWARD_SCALE_MEMORY = 0.9
+# Once a model is nearly always right, the built-in reward hardly varies, and dividing would magnify noise.
+LEAST_SPREAD = 0.25
 MOST_NAMED = 10
 _ANCHORS_AT_A_TIME = 512
 
@@ -58,7 +60,8 @@ class Learner:
         examples = make_examples(self._pool.records(step.rows), step, self._renderer, seed, self._rewordings)
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
-        reward_scale = step.sigma * math.sqrt(progress.reward_variance or 1.0)
+        spread = math.sqrt(progress.reward_variance or 1.0)
+        reward_scale = step.sigma * (spread if self.reward else max(spread, LEAST_SPREAD))
         loss_of = StepLoss(step, examples, seed, reward_scale, self._anchors, self.reward)
 
         sums, non_finite = torch.zeros(3, dtype=torch.float64), set[int]()
@@ -100,5 +103,5 @@ class Learner:
         more = [f"and {len(places) - MOST_NAMED} more"] * (len(places) > MOST_NAMED)
         return BranchwiseError(
             f"The {what} is not finite at step {step.number}. Check these records and their weights, or "
-            "lower train.lr:" + "".join(f"\n  {place}" for place in [*places[:MOST_NAMED], *more])
+            "lower the stage's lr:" + "".join(f"\n  {place}" for place in [*places[:MOST_NAMED], *more])
         )

@@ -60,7 +60,7 @@ class Pool:
         if num_old := len(self._table) - num_new:
             old = (num_new + row for row in every_row_in_turn(num_old, recipe.seed, num_new))
             order = with_replay(order, old, recipe.replay)
-        return steps(recipe.train, epoch_size(recipe, num_new), order)
+        return steps(recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()))
 
     def records(self, rows: Iterable[int]) -> list[Record]:
         return [Record.model_validate_json(self._table["record"][row].as_py()) for row in rows]
@@ -76,13 +76,15 @@ class Pool:
 
     def sample(self, seen: set[int]) -> tuple[list[Record], bool]:
         """Records to judge the model on, and whether they are held out. None has a state in `seen`."""
-        table, rows = self._validation, []
-        if table is not None:
-            rows = [row for row, state in enumerate(table["state_hash"].to_pylist()) if state not in seen]
-        is_held_out = bool(rows)
-        if table is None or not is_held_out:
-            table, rows = self._new, list(range(len(self._new)))
-        chosen = np.random.default_rng(self._recipe.seed).permutation(rows)[
-            : self._recipe.train.validation_records
-        ]
-        return list(map(Record.model_validate_json, table["record"].take(chosen).to_pylist())), is_held_out
+        size, table = self._recipe.train.validation_records, self._validation
+        hashes = [] if table is None else table["state_hash"].to_pylist()
+        if rows := [row for row, state in enumerate(hashes) if state not in seen]:
+            return self._draw(table, rows, size), True
+        return self.training_sample(size), False
+
+    def training_sample(self, size: int) -> list[Record]:
+        return self._draw(self._new, range(len(self._new)), size)
+
+    def _draw(self, table: pyarrow.Table, rows: Sequence[int], size: int) -> list[Record]:
+        chosen = np.random.default_rng(self._recipe.seed).permutation(rows)[:size]
+        return list(map(Record.model_validate_json, table["record"].take(chosen).to_pylist()))

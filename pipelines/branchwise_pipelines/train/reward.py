@@ -2,13 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from torch import Tensor
 
+from branchwise.contract.records import LabelledQuestion
 from branchwise.errors import InputError
 from branchwise_pipelines.train.batches import Example
 from branchwise_pipelines.user_function import UserFunction
+
+
+def _keyed_by_outcome(question: LabelledQuestion) -> dict[str, Any]:
+    """With its answers spelled as the keys of the probabilities are, whatever its type."""
+    asked, outcomes = question.model_dump(), question.outcomes
+    if question.is_labelled:
+        asked["label"] = outcomes[question.gold()]
+        asked["target"] = dict(zip(outcomes, question.distribution(), strict=True))
+    if question.feedback:
+        asked["feedback"]["action"] = outcomes[question.action()]
+    return asked
 
 
 class Reward(UserFunction):
@@ -17,10 +29,16 @@ class Reward(UserFunction):
         draws_of, rewards = iter(logits_GQK.softmax(-1).transpose(0, 1).tolist()), []
         for example in examples:
             record = example.record.model_dump()
-            for question in example.asked:
-                outcomes, asked = question.outcomes, question.model_dump()
+            for name, question in [*example.record.questions.items()] * example.record.num_prefixes:
+                outcomes, asked = question.outcomes, _keyed_by_outcome(question)
                 draws = (dict(zip(outcomes, draw, strict=False)) for draw in next(draws_of))
-                rewards.append([self._number(self.call(draw, asked, record)) for draw in draws])
+                try:
+                    rewards.append([self._number(self.call(draw, asked, record)) for draw in draws])
+                except InputError as error:
+                    raise InputError(
+                        f"On the question {name!r} about {example.record.state!r:.80}: {error}\n"
+                        "Once the reward is mended, --resume goes on from the last checkpoint."
+                    ) from None
         return logits_GQK.new_tensor(rewards).T
 
     def _number(self, value: object) -> float:

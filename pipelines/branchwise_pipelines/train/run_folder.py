@@ -52,6 +52,7 @@ class Progress(BaseModel):
     saved_step: int | None = None
     best: Kept | None = None
     lowest_badness: float | None = None
+    has_moved: bool = False
     validations_since_best: int = 0
     reward_variance: float | None = None
 

@@ -45,14 +45,15 @@ def _rate(stage: Stage, index: int, length: int) -> float:
     return {"linear": left, "cosine": math.sin(left * math.pi / 2) ** 2, "none": 1.0}[stage.decay]
 
 
-def steps(train: Train, num_records: int, order: Iterator[int]) -> Iterator[Step]:
+def steps(train: Train, num_records: int, order: Iterator[int], num_validation: int = 0) -> Iterator[Step]:
     """Batches are consecutive runs of one endless `order`, so no row is dropped."""
     number = 0
     for position, length in enumerate(stage_lengths(train, num_records)):
         stage = train.stages[position]
         size = min(stage.batch_size, num_records)
-        # By default about five times a stage, if that costs well under the training itself.
-        interval = stage.validate_every or max(math.ceil(length / 5), 2 * train.validation_records // size)
+        # By default, never so often that validating costs over a quarter of the training.
+        affordable = 2 * min(num_validation, train.validation_records) // size
+        interval = stage.validate_every or max(math.ceil(length / (20 if stage.patience else 5)), affordable)
         for index in range(length):
             rate = _rate(stage, index, length)
             number += 1

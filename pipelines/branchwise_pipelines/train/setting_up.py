@@ -43,6 +43,8 @@ def set_up(recipe: Recipe, dataset: Path) -> tuple[Setup, TextEncoder]:
         raise InputError("The train split is empty. Give a source a `train` file with more rows.")
     parent = locate(recipe.start_from) if recipe.start_from else None
     spec, encoder = describe_model(recipe, parent)
+    if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
+        raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
     lineage = Lineage(dataset=data.fingerprint)
     if parent:
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]

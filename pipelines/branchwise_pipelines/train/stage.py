@@ -3,10 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch.distributed as dist
 
+from branchwise.calibration import HIGHEST_TEMPERATURE
+from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.model import checkpoint
 from branchwise_pipelines.train import weights
@@ -17,7 +19,7 @@ from branchwise_pipelines.train.news import Note, Reached
 from branchwise_pipelines.train.pool import Pool
 from branchwise_pipelines.train.run_folder import Kept, Progress
 from branchwise_pipelines.train.schedule import Step
-from branchwise_pipelines.train.validation import Validation
+from branchwise_pipelines.train.validation import FEWEST_TO_JUDGE, Validation
 
 # Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
 FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE = 30, 20
@@ -25,6 +27,26 @@ FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE = 30, 20
 
 def _badness(metrics: dict[str, float]) -> float:
     return -metrics["reward"] if "reward" in metrics else metrics["loss"]
+
+
+def _comments(index: int, before: dict[str, float], progress: Progress, last: Step) -> Iterator[Note]:
+    """On a stage that has ended. `before` is how the weights that it started from did."""
+    assert progress.best
+    after, warning = progress.best.metrics, f"Warning: train.stages.{index}"
+    if progress.best.step != last.number:
+        yield Note(f"Keeping the weights of step {progress.best.step}, which did best on validation.")
+    if not progress.has_moved:
+        yield Note(f"{warning} learned nothing: no draw or action did better than another.", logging.WARNING)
+    if not before:
+        return
+    # A reward sharpens the probabilities, which is no harm while a temperature can undo it.
+    limit = before["loss"] * (HIGHEST_TEMPERATURE if "reward" in after else 1.1) + 0.01
+    worse = ["loss"] * (after["loss"] > limit)
+    if "reward" in after and after["reward"] < before["reward"] - 0.05 * abs(before["reward"]):
+        worse.append("reward")
+    for name in worse:
+        change = f"from {before[name]:.3f} to {after[name]:.3f}"
+        yield Note(f"{warning} made the validation {name} worse, {change}.", logging.WARNING)
 
 
 class StageRun:
@@ -54,6 +76,9 @@ class StageRun:
         job, stage, progress = self._job, self._stage, self._progress
         if stage.objective == "feedback" and stage.anchor_weight:
             self._learner.anchor({row for step in self._steps() for row in step.rows})
+        before = (
+            self._look().metrics(stage, self._learner.reward) if self._start and self._is_held_out else {}
+        )
         if progress.saved_step:
             self._restore(progress.saved_step)
         doing = f"{stage.tune} {stage.objective}"
@@ -62,6 +87,7 @@ class StageRun:
         for step in self._steps():
             metrics = {f"train.{name}": value for name, value in self._learner.take(step, progress).items()}
             progress.steps_run += 1
+            progress.has_moved |= metrics["train.gradient_norm"] > 0
             if validates := step.ends_stage or (step.validates and self._is_held_out):
                 metrics |= {f"validation.{name}": value for name, value in self._validate(step).items()}
             job.tell(Reached(step.number, doing, metrics))
@@ -78,7 +104,8 @@ class StageRun:
                 self._save(step.number)
 
         assert progress.best
-        self._comment_on(progress.best, step)
+        for note in _comments(self._index, before, progress, step):
+            job.tell(note)
         self._learner.engine.destroy()
         following = Progress(
             finished=[*progress.finished, progress.best], steps_run=progress.steps_run, last_step=step.number
@@ -91,15 +118,15 @@ class StageRun:
         done = self._progress.saved_step or 0
         return (step for step in self._pool.steps() if step.stage_index == self._index and step.number > done)
 
+    def _look(self, records: Sequence[Record] | None = None) -> Validation:
+        return Validation(records or self._sample, self._model.renderer, self._learner.passes.logits)
+
     def _validate(self, step: Step) -> dict[str, float]:
-        progress, look = (
-            self._progress,
-            Validation(self._sample, self._model.renderer, self._learner.passes.logits),
-        )
+        progress, look = self._progress, self._look()
         metrics = look.metrics(self._stage, self._learner.reward)
         if not all(map(math.isfinite, metrics.values())):
             raise BranchwiseError(
-                f"The validation loss is not finite after step {step.number}. Lower train.lr."
+                f"The validation loss is not finite after step {step.number}. Lower the stage's lr."
             )
         is_best = progress.lowest_badness is None or _badness(metrics) < progress.lowest_badness
         progress.validations_since_best = 0 if is_best else progress.validations_since_best + 1
@@ -107,6 +134,8 @@ class StageRun:
             progress.lowest_badness = _badness(metrics)
         metrics = metrics if self._is_held_out else {}
         if is_best or self._stage.keep == "last":
+            if self._is_held_out and len(self._sample) < FEWEST_TO_JUDGE:
+                look = self._look(self._pool.training_sample(3 * FEWEST_TO_JUDGE))
             progress.best = Kept(
                 step=step.number, metrics=metrics, ignoring_the_state=look.ignoring_the_state()
             )
@@ -122,14 +151,6 @@ class StageRun:
                 manifest.lineage.steps += 1
         hashes = self._inherited.union(self._pool.state_hashes(rows))
         weights.export(self._model, manifest, hashes, self._start, self._stage.tune, job.folder.weights(kept))
-
-    def _comment_on(self, kept: Kept, last: Step) -> None:
-        if kept.step != last.number:
-            self._job.tell(Note(f"Keeping the weights of step {kept.step}, which did best on validation."))
-        before = self._progress.finished[-1].metrics if self._progress.finished else {}
-        if before and "reward" not in kept.metrics and kept.metrics["loss"] > 1.1 * before["loss"] + 0.01:
-            text = f"Warning: train.stages.{self._index} raised the validation loss from {before['loss']:.3f}"
-            self._job.tell(Note(f"{text} to {kept.metrics['loss']:.3f}.", logging.WARNING))
 
     def _is_time_to_save(self, step: Step) -> bool:
         if every := self._job.recipe.train.checkpoint_every:
