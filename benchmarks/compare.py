@@ -122,7 +122,6 @@ def feedback(bench: Bench) -> list[Result]:
     rows = {
         "confirmed": ["sources.0.files=confirmed.jsonl"],
         "reinforce": ["train.objective=feedback"],
-        "all": [],
     }
     trained = (bench.train(f"feedback-{name}", "feedback", *shared, *own) for name, own in rows.items())
     return [start, *(bench.test(row, 1000, on=start) for row in trained)]

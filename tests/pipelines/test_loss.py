@@ -11,7 +11,7 @@ import torch
 from branchwise import InputError
 from branchwise.contract.records import Record
 from branchwise_pipelines.train.batches import make_examples, questions_of
-from branchwise_pipelines.train.loss import Anchor, StepLoss
+from branchwise_pipelines.train.loss import StepLoss
 from branchwise_pipelines.train.order import every_row_in_turn
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.schedule import steps
@@ -94,17 +94,10 @@ def test_cross_entropy_recovers_them_from_partial_feedback_too(model):
 
 def test_reinforce_tilts_the_starting_model_by_each_actions_outcome(model):
     start = torch.tensor([0.2, 0.3, 0.5])
-    anchors = dict.fromkeys(range(30), Anchor({"size": ["0", "1", "2"]}, start.log()[None, None]))
+    anchors = dict.fromkeys(range(30), start.log()[None])
     loss_of = step_loss(model, logged(), anchors, objective="feedback", anchor_weight=0.5)
     optimum = (start.log() + torch.tensor(TRUTH) / 0.5).softmax(-1)
     assert learned(loss_of) == pytest.approx(optimum.tolist(), abs=0.015)
-
-
-def test_an_anchor_follows_shuffled_options(model):
-    question = {"type": "choice", "criteria": dict.fromkeys(["red", "box", "a"]), "label": "a"}
-    (example,) = step_loss(model, [{"state": "a", "questions": {"q": question}}]).examples
-    anchor = Anchor({"gone": ["x"], "q": ["a", "red", "box"]}, torch.tensor([[[9.0, 9, 9], [1, 2, 3]]]))
-    assert [row.tolist() for row in anchor.rows(example)] == [[2, 3, 1]]
 
 
 @pytest.mark.parametrize(("objective", "beside"), [("brier", 0), ("rlcd", 1), ("paired", 0)])

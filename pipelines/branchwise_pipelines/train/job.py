@@ -69,7 +69,8 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
     if kept.ignoring_the_state:
         logger.warning(
             "Warning: the model seems to ignore the state. It answers %s no better than from another "
-            "record's state. Train for longer, change the lr, or check that the state holds the answer.",
+            "record's state, as far as the validation sample can tell. Train for longer, change the lr, or "
+            "check that the state holds the answer.",
             ", ".join(kept.ignoring_the_state),
         )
     return out

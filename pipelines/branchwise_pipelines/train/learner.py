@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from branchwise.model.network import DecisionModel
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train import zero
 from branchwise_pipelines.train.augment import rewordings_of
-from branchwise_pipelines.train.batches import Example, make_examples, plain_example
+from branchwise_pipelines.train.batches import Example, make_examples
 from branchwise_pipelines.train.distributed import from_every_worker
-from branchwise_pipelines.train.loss import Anchor, StepLoss
+from branchwise_pipelines.train.loss import StepLoss
 from branchwise_pipelines.train.passes import HeadPasses, Passes
 from branchwise_pipelines.train.pool import Pool
 from branchwise_pipelines.train.reward import Reward
@@ -28,7 +27,6 @@ REWARD_SCALE_MEMORY = 0.9
 # Once a model is nearly always right, the built-in reward hardly varies, and dividing would magnify noise.
 LEAST_SPREAD = 0.25
 MOST_NAMED = 10
-_ANCHORS_AT_A_TIME = 512
 
 
 class Learner:
@@ -36,7 +34,7 @@ class Learner:
         self, recipe: Recipe, pool: Pool, stage: Stage, model: DecisionModel, reward: Reward | None
     ) -> None:
         self._recipe, self._pool, self._renderer = recipe, pool, model.renderer
-        self._rewordings, self._anchors = rewordings_of(recipe), dict[int, Anchor]()
+        self._rewordings, self._anchors = rewordings_of(recipe), dict[int, dict[int, torch.Tensor]]()
         self.reward = reward
         self.engine: Any = zero.start_engine(model, recipe.train)
         self.engine.train()
@@ -44,25 +42,26 @@ class Learner:
             self.engine, model, recipe.train.pack_tokens
         )
 
-    def anchor(self, rows: Iterable[int]) -> None:
-        """Keeps the model's present answers, which costs far less memory than a frozen copy of it."""
-        pending = iter(sorted(rows))
-        while some := list(islice(pending, _ANCHORS_AT_A_TIME)):
-            records = zip(some, self._pool.records(some), strict=True)
-            examples = [plain_example(row, record, self._renderer) for row, record in records]
-            for example, logits in zip(examples, self.passes.logits(examples), strict=True):
-                outcomes = {name: question.outcomes for name, question in example.record.questions.items()}
-                self._anchors[example.row] = Anchor(outcomes, logits.unflatten(0, (-1, len(outcomes))))
+    def anchor(self, steps: Iterable[Step]) -> None:
+        """Keeps the model's present answers to those steps, in far less memory than a frozen copy of it."""
+        for step in steps:
+            self._anchors[step.number] = dict(
+                zip(step.rows, self.passes.logits(self._examples(step)), strict=True)
+            )
+
+    def _examples(self, step: Step) -> list[Example]:
+        records = self._pool.records(step.rows)
+        return make_examples(records, step, self._renderer, self._recipe.seed, self._rewordings)
 
     def take(self, step: Step, progress: Progress) -> dict[str, float]:
         """Returns its metrics."""
         started, tokens_before, seed = time.perf_counter(), self.passes.tokens, self._recipe.seed
-        examples = make_examples(self._pool.records(step.rows), step, self._renderer, seed, self._rewordings)
+        examples, anchors = self._examples(step), self._anchors.pop(step.number, {})
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         spread = math.sqrt(progress.reward_variance or 1.0)
         reward_scale = step.sigma * (spread if self.reward else max(spread, LEAST_SPREAD))
-        loss_of = StepLoss(step, examples, seed, reward_scale, self._anchors, self.reward)
+        loss_of = StepLoss(step, examples, seed, reward_scale, anchors, self.reward)
 
         sums, non_finite = torch.zeros(3, dtype=torch.float64), set[int]()
         for pack, logits, counts in self.passes.each_pack(examples):

@@ -3,7 +3,7 @@
 Shapes: Q questions, K the most outcomes, G draws, F the questions that have only feedback.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -19,23 +19,6 @@ from branchwise_pipelines.train.batches import Example
 from branchwise_pipelines.train.labels import Labels
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.schedule import Step
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """The starting model's logits for one record, as it is stored."""
-
-    outcomes: Mapping[str, list[str]]
-    logits_TQK: Tensor
-    """By prefix and question."""
-
-    def rows(self, example: Example) -> Iterator[Tensor]:
-        """For the record as it is asked at this step. An option added since has no anchor."""
-        positions = {name: position for position, name in enumerate(self.outcomes)}
-        for logits_QK in self.logits_TQK:
-            for name, question in example.record.questions.items():
-                known = dict(zip(self.outcomes[name], logits_QK[positions[name]].tolist(), strict=False))
-                yield torch.tensor([known.get(outcome, -torch.inf) for outcome in question.outcomes])
 
 
 @dataclass(frozen=True)
@@ -55,7 +38,8 @@ class StepLoss:
     examples: Sequence[Example]
     seed: int
     reward_scale: float
-    anchors: Mapping[int, Anchor]
+    anchors: Mapping[int, Tensor]
+    """By row, the starting model's logits for the record as this step asks it."""
     reward: Reward | None = None
 
     def __call__(self, all_logits: Tensor, pack: Sequence[Example]) -> PackLoss:
@@ -146,7 +130,7 @@ class StepLoss:
         )
         if not stage.anchor_weight:
             return loss_F
-        rows = [row for example in pack for row in self.anchors[example.row].rows(example)]
+        rows = [row for example in pack for row in self.anchors[example.row][: len(example.asked)]]
         start_QK = pad_sequence(rows, batch_first=True, padding_value=-torch.inf).to(logits_QK.device)
         return loss_F + stage.anchor_weight * objectives.kl_divergence(logits_FK, start_QK[labels.logged_F])
 

@@ -75,7 +75,7 @@ class StageRun:
         """Returns the progress that the next stage starts with."""
         job, stage, progress = self._job, self._stage, self._progress
         if stage.objective == "feedback" and stage.anchor_weight:
-            self._learner.anchor({row for step in self._steps() for row in step.rows})
+            self._learner.anchor(self._steps())
         before = (
             self._look().metrics(stage, self._learner.reward) if self._start and self._is_held_out else {}
         )
