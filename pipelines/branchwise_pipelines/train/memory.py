@@ -13,6 +13,8 @@ from branchwise_pipelines.train_settings import Train, Tune
 GIB = 2**30
 # Python, torch and DeepSpeed with its buckets, or on a GPU its context and kernels.
 OVERHEAD_BYTES = 1.3 * GIB
+# What a CPU worker holds for each byte of activations, fitted to a 360M backbone under ZeRO-3.
+CPU_ACTIVATION_FACTOR = 1.6
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,11 @@ class Setting:
             activations = kept
         else:
             activations = layers * width + 2 * kept if checkpointing else (layers + 1) * kept
-        return Need((held + gathered) * size, optimizer, activations * tokens * size)
+        return Need(
+            (held + gathered) * size,
+            optimizer,
+            activations * tokens * size * (1 if self.on_gpu else CPU_ACTIVATION_FACTOR),
+        )
 
 
 def room() -> float:
