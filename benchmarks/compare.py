@@ -109,7 +109,9 @@ def numbers(bench: Bench) -> list[Result]:
 
 
 def news(bench: Bench) -> list[Result]:
-    return _readouts(bench, "news", 250)
+    """The readouts on an ordinary task, and RLCD on a small menu."""
+    sampled = (bench.train(f"news-{name}", "news", f"train.objective={name}") for name in ("rlcd", "paired"))
+    return [*_readouts(bench, "news", 250), *(bench.test(row, 250) for row in sampled)]
 
 
 def feedback(bench: Bench) -> list[Result]:
@@ -121,7 +123,9 @@ def feedback(bench: Bench) -> list[Result]:
     shared = [f"data_root={bench.out}", f"start_from={start['checkpoint']}"]
     rows = {
         "confirmed": ["sources.0.files=confirmed.jsonl"],
+        "outcomes": [],
         "reinforce": ["train.objective=feedback"],
+        "reinforce-and-cross_entropy": ["train.objective=feedback", "train.cross_entropy_weight=1"],
     }
     trained = (bench.train(f"feedback-{name}", "feedback", *shared, *own) for name, own in rows.items())
     return [start, *(bench.test(row, 1000, on=start) for row in trained)]

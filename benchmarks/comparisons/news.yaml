@@ -1,4 +1,4 @@
-# AG News on a small budget, for the readouts on an ordinary task.
+# AG News on a small budget, for the readouts on an ordinary task, and RLCD on a small menu.
 name: news
 sources:
   - files: {train: ag_news/train.csv, test: ag_news/test.csv}
@@ -11,4 +11,4 @@ sources:
         label: label
         positions_from: 1
 splits: {validation: 0.002, calibration: 0.008}
-train: {steps: 24, batch_size: 8, validate_every: 24}
+train: {steps: 24, batch_size: 8, cross_entropy_weight: 0, validate_every: 24}

@@ -15,7 +15,6 @@ from branchwise.locate import locate
 from branchwise.model.checkpoint import trained_states
 from branchwise.model.manifest import Calibration, Manifest
 from branchwise.registry import Registry, Run, Version
-from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.job import rewards_of, train
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
@@ -36,7 +35,7 @@ def _running(
     if folder:
         check_unchanged(recipe, setup := folder.setup())
     else:
-        setup, encoder = set_up(recipe, ingest(recipe)[0])
+        setup, encoder = set_up(recipe)
     if check:
         check(setup)
     with ExitStack() as stack:
@@ -88,10 +87,7 @@ def _assess(checkpoint: Path, dataset: Path) -> tuple[Calibration, dict[str, Any
 
 
 def _check_held_out(setup: Setup) -> None:
-    counts, seen = (
-        read_manifest(setup.dataset).counts,
-        trained_states(setup.parent) if setup.parent else set(),
-    )
+    counts, seen = read_manifest(setup.dataset).counts, setup.inherited_states()
     for split in ("calibration", "test"):
         if not counts[split]:
             raise InputError(
@@ -127,7 +123,7 @@ def run_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
             )
             assessment.warn_if_doubtful(calibration)
             Manifest.read(checkpoint).model_copy(update={"calibration": calibration}).write(checkpoint)
-            version = _register(checkpoint, run, reports, is_resumed=resume is not None)
+            version = _register(checkpoint, run, folder, reports, is_resumed=resume is not None)
         except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"{error}\nThe model is safe in {checkpoint}. To register it, add --resume {run.id}"
@@ -142,7 +138,9 @@ def run_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
     }
 
 
-def _register(checkpoint: Path, run: Run, reports: dict[str, Any], is_resumed: bool) -> Version:
+def _register(
+    checkpoint: Path, run: Run, folder: RunFolder, reports: dict[str, Any], is_resumed: bool
+) -> Version:
     registry = Registry()
     if is_resumed and (earlier := [version for version in registry.versions() if version.run_id == run.id]):
         return earlier[0]
@@ -150,7 +148,7 @@ def _register(checkpoint: Path, run: Run, reports: dict[str, Any], is_resumed: b
         f"{split}.{name}": report[name] for split, report in reports.items() for name in assessment.HEADLINE
     }
     # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
-    last_step = RunFolder.find(run.id).progress().last_step
+    last_step = folder.progress().last_step
     run.log_metrics({"temperature": Manifest.read(checkpoint).temperature, **metrics}, last_step + 1)
     run.log_document(reports, "evaluation.json")
     return registry.register(checkpoint, run, metrics)

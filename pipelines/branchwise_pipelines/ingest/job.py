@@ -12,6 +12,7 @@ from branchwise.datasets import MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetMani
 from branchwise.errors import InputError, suggest
 from branchwise.home import home, staged
 from branchwise.model.spec import ModelSpec
+from branchwise.model.tokens import TextEncoder
 from branchwise_pipelines.ingest import steps
 from branchwise_pipelines.ingest.summary import Tally
 from branchwise_pipelines.mapping.function import RowFunction
@@ -40,9 +41,11 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def ingest(recipe: Recipe, out: Path | None = None) -> tuple[Path, DatasetManifest]:
+def ingest(
+    recipe: Recipe, out: Path | None = None, model: tuple[ModelSpec, TextEncoder] | None = None
+) -> tuple[Path, DatasetManifest]:
     """Needs a connection to Ray. An earlier data set at `out` is replaced; anything else there is refused."""
-    inputs, (spec, encoder) = recipe_inputs(recipe), describe_model(recipe)
+    inputs, (spec, encoder) = recipe_inputs(recipe), model or describe_model(recipe)
     digest = fingerprint(recipe, inputs, spec)
     folder = out.resolve() if out else home() / "datasets" / f"{recipe.name}-{digest}"
     if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not _is_only_a_dataset(folder))):

@@ -75,7 +75,7 @@ class HeadPasses(Passes):
         for pack, counts in own_packs([shares], dist.get_rank()):
             segments = _read_segments(pack)
             states = torch.cat([fresh[s.key] if s.key in fresh else self._kept[s.key] for s in segments])
-            index = index_reads(questions_of(pack), forest_of(pack).depth_first())
+            index = index_reads(questions_of(pack), segments)
             yield pack, self._engine(self._model.head, states.to(self._engine.device), index), counts
 
     def _read(self, examples: Sequence[Example]) -> dict[bytes, Tensor]:

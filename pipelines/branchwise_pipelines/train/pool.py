@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pyarrow.compute
+import pyarrow.parquet
 
 from branchwise.contract.records import Record
 from branchwise.datasets import SPLITS, read_manifest, read_split
@@ -26,15 +27,13 @@ class Pool:
 
     def __init__(self, recipe: Recipe, dataset: Path, replayed: Sequence[Path]) -> None:
         self._recipe, counts = recipe, read_manifest(dataset).counts
-        splits = {split: read_split(dataset / split) for split in SPLITS if counts[split]}
-        self._new, self._validation = splits.pop("train"), splits.get("validation")
-        self._table = self._new
+        self._table = self._new = read_split(dataset / "train")
+        self._validation = read_split(dataset / "validation") if counts["validation"] else None
         if replayed:
             old = pyarrow.concat_tables(read_split(folder / "train") for folder in replayed)
-            for held_out in splits.values():
-                is_held_out = pyarrow.compute.is_in(
-                    old["state_hash"], held_out["state_hash"].combine_chunks()
-                )
+            for split in (split for split in SPLITS if counts[split] and split != "train"):
+                held_out = pyarrow.parquet.read_table(dataset / split, columns=["state_hash"])["state_hash"]
+                is_held_out = pyarrow.compute.is_in(old["state_hash"], held_out.combine_chunks())
                 old = old.filter(pyarrow.compute.invert(is_held_out))
             if not len(old):
                 raise InputError(

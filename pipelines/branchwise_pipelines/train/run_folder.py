@@ -15,7 +15,7 @@ from branchwise.contract.content import load_json, validated
 from branchwise.datasets import located
 from branchwise.errors import InputError, require_format, suggest
 from branchwise.home import home
-from branchwise.model.checkpoint import TOKENIZER
+from branchwise.model.checkpoint import TOKENIZER, trained_states
 from branchwise.model.manifest import Manifest
 from branchwise.model.tokens import TextEncoder
 
@@ -32,6 +32,9 @@ class Setup(BaseModel):
     replayed: list[Path] = []
     parent: Path | None = None
     manifest: Manifest
+
+    def inherited_states(self) -> set[int]:
+        return trained_states(self.parent) if self.parent else set()
 
 
 class Kept(BaseModel):

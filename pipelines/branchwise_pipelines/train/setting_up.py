@@ -11,6 +11,7 @@ from branchwise.locate import Located, locate
 from branchwise.model.manifest import Lineage, Manifest
 from branchwise.model.tokens import TextEncoder
 from branchwise.registry import flatten
+from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.run_folder import Setup
@@ -37,12 +38,12 @@ def _compared(recipe: Recipe) -> dict[str, Any]:
     return flatten(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE))  # type: ignore[arg-type]
 
 
-def set_up(recipe: Recipe, dataset: Path) -> tuple[Setup, TextEncoder]:
-    data = read_manifest(dataset)
-    if not data.counts["train"]:
-        raise InputError("The train split is empty. Give a source a `train` file with more rows.")
+def set_up(recipe: Recipe) -> tuple[Setup, TextEncoder]:
     parent = locate(recipe.start_from) if recipe.start_from else None
     spec, encoder = describe_model(recipe, parent)
+    dataset, data = ingest(recipe, model=(spec, encoder))
+    if not data.counts["train"]:
+        raise InputError("The train split is empty. Give a source a `train` file with more rows.")
     if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
         raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
     lineage = Lineage(dataset=data.fingerprint)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from branchwise.calibration import HIGHEST_TEMPERATURE
 from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.model import checkpoint
 from branchwise_pipelines.train import weights
 from branchwise_pipelines.train.assignment import Assignment
 from branchwise_pipelines.train.distributed import from_every_worker, is_lead
@@ -50,11 +49,13 @@ def _comments(index: int, before: dict[str, float], progress: Progress, last: St
 
 
 class StageRun:
-    def __init__(self, job: Assignment, pool: Pool, progress: Progress, checkpointing: bool) -> None:
-        self._job, self._pool, self._progress = job, pool, progress
+    def __init__(
+        self, job: Assignment, pool: Pool, progress: Progress, checkpointing: bool, is_last: bool
+    ) -> None:
+        self._job, self._pool, self._progress, self._is_last = job, pool, progress, is_last
         self._index = len(progress.finished)
         self._stage = stage = job.recipe.train.stages[self._index]
-        self._inherited = checkpoint.trained_states(job.setup.parent) if job.setup.parent else set()
+        self._inherited = job.setup.inherited_states()
         self._sample, self._is_held_out = pool.sample(self._inherited)
         if not self._is_held_out and any(
             own.patience or own.validate_every for own in job.recipe.train.stages
@@ -134,13 +135,15 @@ class StageRun:
             progress.lowest_badness = _badness(metrics)
         metrics = metrics if self._is_held_out else {}
         if is_best or self._stage.keep == "last":
-            if self._is_held_out and len(self._sample) < FEWEST_TO_JUDGE:
-                look = self._look(self._pool.training_sample(3 * FEWEST_TO_JUDGE))
-            progress.best = Kept(
-                step=step.number, metrics=metrics, ignoring_the_state=look.ignoring_the_state()
-            )
+            ignoring = self._ignoring_the_state(look) if self._is_last else []
+            progress.best = Kept(step=step.number, metrics=metrics, ignoring_the_state=ignoring)
             self._export(progress.best)
         return metrics
+
+    def _ignoring_the_state(self, look: Validation) -> list[str]:
+        if self._is_held_out and len(self._sample) < FEWEST_TO_JUDGE:
+            look = self._look(self._pool.training_sample(3 * FEWEST_TO_JUDGE))
+        return look.ignoring_the_state()
 
     def _export(self, kept: Kept) -> None:
         job, ends = self._job, [earlier.step for earlier in self._progress.finished] + [kept.step]

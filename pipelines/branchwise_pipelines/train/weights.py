@@ -17,7 +17,7 @@ from branchwise.model.network import DecisionModel
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
 from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.train import zero
+from branchwise_pipelines.train import onednn, zero
 from branchwise_pipelines.train.distributed import is_lead
 from branchwise_pipelines.train_settings import Tune
 
@@ -37,6 +37,8 @@ def load(
     model.backbone.requires_grad_(tune == "full")
     for parameter in model.adapter():
         parameter.requires_grad_(tune == "lora")
+    if dtype == torch.float32 and not torch.cuda.is_available():
+        onednn.use_in(model.backbone)
     return model
 
 

@@ -35,7 +35,8 @@ def work(job: Assignment) -> None:
     checkpointing = _plan_memory(job, packs)
     try:
         while len(progress.finished) < len(packs):
-            progress = StageRun(job, pool, progress, checkpointing).train()
+            is_last = len(progress.finished) == len(packs) - 1
+            progress = StageRun(job, pool, progress, checkpointing, is_last).train()
             gc.collect()  # an engine and its model refer to each other
     except torch.OutOfMemoryError:
         raise BranchwiseError(f"A worker ran out of memory. {SAVE_MEMORY}") from None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from branchwise.model.device import dtype_for
 from branchwise.model.network import DecisionModel
 from branchwise_pipelines.train_settings import Train
 
@@ -21,9 +22,8 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def training_dtype(train: Train) -> torch.dtype:
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    is_bf16 = train.precision == "bf16" or (train.precision == "auto" and has_bf16)
-    return torch.bfloat16 if is_bf16 else torch.float32
+    """Unlike inference, it may emulate bf16, which lets a GPU recipe be rehearsed on any CPU."""
+    return torch.bfloat16 if train.precision == "bf16" else dtype_for(train.precision)
 
 
 def _deepspeed_clips(train: Train) -> bool:
