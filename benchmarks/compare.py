@@ -11,6 +11,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,28 +45,25 @@ class Bench:
         """On the same `count` test records for every row, after fitting a temperature."""
 
         def run() -> Result:
-            from branchwise import assessment
+            from branchwise import assessment, calibration
             from branchwise.locate import locate
 
-            engine, dataset = locate(trained["checkpoint"]).engine(), Path((on or trained)["dataset"])
-            held_out = assessment.predict(engine, assessment.load_records(dataset, "calibration"))
-            temperature, records = (
-                assessment.fit(held_out).temperature,
-                assessment.load_records(dataset, "test"),
-            )
+            model, dataset = locate(trained["checkpoint"]), Path((on or trained)["dataset"])
+            predict = partial(assessment.Assessor().predict, model)
+            fitted = calibration.fit(predict(assessment.load_records(dataset, "calibration")))
+            records = assessment.load_records(dataset, "test")
             records = random.Random(0).sample(list(records), min(count, len(records)))
-            groups = [record.split_hash() for _, record in records for _ in range(record.num_prefixes)]
             answers = [
                 {
-                    "group": group,
+                    "group": p.group,
                     "turn": p.turn,
-                    "gold": [p.gold_name, p.gold],
-                    "right": int(p.logits.argmax()) == p.gold,
-                    "nll": -float(p.target @ (p.logits.double() / temperature).log_softmax(-1)),
+                    "gold": [p.question.outcomes[p.gold], p.gold],
+                    "right": p.answer == p.gold,
+                    "nll": -float(p.target.numpy() @ p.log_probabilities(fitted)),
                 }
-                for group, p in zip(groups, assessment.predict(engine, records), strict=True)
+                for p in predict(records)
             ]
-            return {"temperature": temperature, "answers": answers}
+            return {"temperature": fitted.temperature, "answers": answers}
 
         return trained | self._once(f"{trained['name']}.tested", run)
 

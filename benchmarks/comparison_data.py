@@ -40,7 +40,7 @@ def write_log(checkpoint: Path, dataset: Path, temperature: float, folder: Path)
     rng, seen = random.Random(0), trained_states(checkpoint)
     unseen = [row for row in assessment.load_records(dataset, "train") if row[1].state_hash() not in seen]
     rows = rng.sample(unseen, LOGGED_DECISIONS)
-    predictions = assessment.predict(locate(checkpoint).engine(), rows)
+    predictions = assessment.Assessor().predict(locate(checkpoint), rows)
     logged, confirmed = [], []
     for (_, record), prediction in zip(rows, predictions, strict=True):
         (question,), chances = (

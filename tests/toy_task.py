@@ -27,6 +27,7 @@ def write_toy_recipe(folder, backbone, rows=400):
         "name": "boxes",
         "backbone": str(backbone),
         "sources": [{"files": "boxes.csv", "state": "text", "questions": questions}],
+        "costs": {"round": {"false_alarm": 1, "miss": 9}},
         "train": {
             "workers": 2,
             "batch_size": 16,

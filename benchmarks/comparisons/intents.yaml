@@ -1,6 +1,7 @@
 # Banking77 on a small budget, for cross-entropy against the two kinds of RLCD.
 name: intents
 schema_first_from: 20
+canonical_order: false
 sources:
   - files: {train: banking77/train.csv, test: banking77/test.csv}
     state: text

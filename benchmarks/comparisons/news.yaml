@@ -1,5 +1,6 @@
 # AG News on a small budget, for the readouts on an ordinary task, and RLCD on a small menu.
 name: news
+canonical_order: false
 sources:
   - files: {train: ag_news/train.csv, test: ag_news/test.csv}
     state: "{title} {description}"

@@ -1,6 +1,7 @@
 # The common start of chaos.yaml's rows: ChaosNLI alone is too small to teach a small model the task.
 name: snli
 schema_first_from: 3
+canonical_order: false
 sources:
   - files: snli/train.jsonl
     state: "{sentence1} So: {sentence2}"

@@ -16,6 +16,7 @@ def describe_model(recipe: Recipe, parent: Located | None = None) -> tuple[Model
     readouts = Readouts(**recipe.readouts.model_dump(exclude={"set_attention"}))
     spec, encoder = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from)
     spec.set_attention = readouts.choice == "leaf" and recipe.readouts.set_attention
+    spec.canonical_order = recipe.canonical_order
     return spec, encoder
 
 
@@ -27,6 +28,8 @@ def _continued(recipe: Recipe, parent: Located) -> tuple[ModelSpec, TextEncoder]
     wanted |= recipe.readouts.model_dump(exclude_unset=True)
     # It starts at zero, so it can be added.
     spec.set_attention |= spec.readouts.choice == "leaf" and wanted.get("set_attention", False)
+    if "canonical_order" in recipe.model_fields_set:
+        spec.canonical_order = recipe.canonical_order
     found = {"backbone": spec.backbone.name, "schema_first_from": spec.schema_first_from}
     found |= spec.readouts.model_dump() | {"set_attention": spec.set_attention}
     for key, value in wanted.items():

@@ -6,18 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from branchwise.contract.costs import Costs
 from branchwise.errors import require_format, suggest
 from branchwise.model.spec import Readout, Readouts
-from branchwise_pipelines.section import (
-    AnyCase,
-    Chance,
-    Count,
-    Name,
-    OneOrMore,
-    Pattern,
-    Section,
-    Share,
-)
+from branchwise.settings import Section
+from branchwise_pipelines.section import AnyCase, Chance, Count, Name, OneOrMore, Pattern, Share
 from branchwise_pipelines.source import Source
 from branchwise_pipelines.train_settings import Train
 
@@ -86,6 +79,8 @@ class Recipe(Section):
     redact: dict[Name, Pattern] = {}
     schema_first_from: Count | None = None
     readouts: RecipeReadouts = RecipeReadouts()
+    canonical_order: bool = True
+    costs: dict[str, Costs] = {}
     train: Train = Field(default_factory=Train)
 
     @field_validator("version")

@@ -1,51 +1,15 @@
 """Reading a recipe from YAML, with overrides from the command line."""
 
-import re
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from branchwise.contract.content import validated
-from branchwise.datasets import is_uri, located, open_text
-from branchwise.errors import InputError
+from branchwise.datasets import is_uri
+from branchwise.errors import InputError, located, open_text
+from branchwise.settings import parse_yaml
 from branchwise_pipelines.recipe import Recipe
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to convert, so options named `no`, `01` or `1.10` survive."""
-
-    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(
-                        problem=problem, problem_mark=key.start_mark, note="Remove one."
-                    )
-                seen.add(key.value)
-                key.tag = key.tag.replace(":null", ":str")
-        return super().construct_mapping(node, deep)
-
-
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|)$"), ["~", "n", ""])
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
-
-
-def _parse(text: str, place: str) -> Any:
-    try:
-        return yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        mend = error.note or "Indent with spaces, and quote text that holds a colon or a #."
-        raise InputError(f"{place}{line}: {error.problem}. {mend}") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{place} is not YAML: {str(error).splitlines()[0]}.") from None
 
 
 def apply_override(document: dict[str, Any], override: str) -> None:
@@ -60,7 +24,7 @@ def apply_override(document: dict[str, Any], override: str) -> None:
                 node[key] = [{}] if following.isdigit() else {}
             node = node[int(key) if isinstance(node, list) else key]
         # As YAML, a lone separator such as | or a comma would be syntax.
-        value = text if len(text) == 1 and text != "~" else _parse(text, override)
+        value = text if len(text) == 1 and text != "~" else parse_yaml(text, override)
         node[int(last) if isinstance(node, list) else last] = value
     except InputError:
         raise
@@ -73,7 +37,7 @@ def apply_override(document: dict[str, Any], override: str) -> None:
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """A relative path hangs on the recipe's folder, or on the working directory when it is an override."""
     with open_text(path) as file:
-        document = _parse(file.read(), str(path))
+        document = parse_yaml(file.read(), str(path))
     if not isinstance(document, dict):
         raise InputError(
             f"{path} is not a recipe. A recipe is a YAML mapping with at least `name` and `sources`."

@@ -8,19 +8,20 @@ from typing import Any
 
 import ray
 
-from branchwise import assessment, evaluation, runtime
-from branchwise.datasets import Split, read_manifest, read_records
+from branchwise import assessment, runtime
+from branchwise.datasets import read_manifest
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.locate import locate
-from branchwise.model.checkpoint import trained_states
-from branchwise.model.manifest import Calibration, Manifest
-from branchwise.registry import Registry, Run, Version
+from branchwise.home import home
+from branchwise.model.manifest import Manifest
+from branchwise.promotion.gate import champion_of
+from branchwise.registry.runs import Run
+from branchwise.registry.versions import REPORT, Registry, Version
+from branchwise.revision import warn_if_doubtful
+from branchwise_pipelines.finishing import Finished, finish, held_out
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.job import rewards_of, train
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
 from branchwise_pipelines.train.setting_up import check_unchanged, set_up
-
-HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
 
 logger = logging.getLogger(__name__)
 
@@ -69,23 +70,6 @@ def train_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
     }
 
 
-def _unseen(dataset: Path, split: Split, seen: set[int]) -> assessment.Placed:
-    """A model that starts from another may have met held-out states already."""
-    records, _ = assessment.labelled_only(read_records(dataset, split))
-    return [(place, record) for place, record in records if record.state_hash() not in seen]
-
-
-def _assess(checkpoint: Path, dataset: Path) -> tuple[Calibration, dict[str, Any]]:
-    engine, seen = locate(checkpoint).engine(), trained_states(checkpoint)
-    predictions = {split: assessment.predict(engine, _unseen(dataset, split, seen)) for split in HELD_OUT}
-    calibration = assessment.fit(predictions["calibration"])
-    return calibration, {
-        split: evaluation.evaluate(rows, calibration.temperature)
-        for split, rows in predictions.items()
-        if rows
-    }
-
-
 def _check_held_out(setup: Setup) -> None:
     counts, seen = read_manifest(setup.dataset).counts, setup.inherited_states()
     for split in ("calibration", "test"):
@@ -95,7 +79,7 @@ def _check_held_out(setup: Setup) -> None:
                 f"Add rows, raise splits.{split}, or give a source a `{split}` file."
             )
         usable, why = (
-            len(_unseen(setup.dataset, split, seen)),
+            len(held_out(setup.dataset, split, seen)),
             "have only feedback, or were trained on already",
         )
         if not usable:
@@ -118,37 +102,44 @@ def run_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
             "num_gpus": min(1, runtime.num_gpus()),
         }
         try:
-            calibration, reports = ray.get(
-                ray.remote(_assess).options(**resources).remote(checkpoint, dataset)
+            registry = Registry()
+            task = ray.remote(finish).options(**resources)
+            finished: Finished = ray.get(task.remote(checkpoint, dataset, champion_of(registry, recipe.name)))
+            warn_if_doubtful(finished.calibration)
+            Manifest.read(checkpoint).model_copy(update={"calibration": finished.calibration}).write(
+                checkpoint
             )
-            assessment.warn_if_doubtful(calibration)
-            Manifest.read(checkpoint).model_copy(update={"calibration": calibration}).write(checkpoint)
-            version = _register(checkpoint, run, folder, reports, is_resumed=resume is not None)
+            earlier = (
+                [version for version in registry.versions() if version.run_id == run.id] if resume else []
+            )
+            version = earlier[0] if earlier else _register(registry, checkpoint, run, folder, finished)
         except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
-                f"{error}\nThe model is safe in {checkpoint}. To register it, add --resume {run.id}"
+                f"{runtime.own_error(error) or error}\n"
+                f"The model is safe in {checkpoint}. To register it, add --resume {run.id}"
             ) from None
-    return {
-        "model": version.uri,
-        "checkpoint": str(checkpoint),
-        "dataset": str(dataset),
-        "run_id": run.id,
-        "temperature": calibration.temperature,
-        **reports["test"],
-    }
+    report = home() / "reports" / f"{version.name}-{version.version}.html"
+    report.parent.mkdir(exist_ok=True)
+    report.write_text(finished.evidence[REPORT], "utf-8")
+    failed = [f"{rule.name}: {rule.detail}" for rule in finished.failed]
+    if failed:
+        logger.warning("Warning: the default policy would not promote it:\n  %s", "\n  ".join(failed))
+    places = {"model": version.uri, "checkpoint": str(checkpoint), "dataset": str(dataset), "run_id": run.id}
+    verdict = {"report": str(report), "failed_rules": failed, "checks": finished.checks}
+    return places | verdict | finished.results["test"] | places
 
 
 def _register(
-    checkpoint: Path, run: Run, folder: RunFolder, reports: dict[str, Any], is_resumed: bool
+    registry: Registry, checkpoint: Path, run: Run, folder: RunFolder, finished: Finished
 ) -> Version:
-    registry = Registry()
-    if is_resumed and (earlier := [version for version in registry.versions() if version.run_id == run.id]):
-        return earlier[0]
     metrics = {
-        f"{split}.{name}": report[name] for split, report in reports.items() for name in assessment.HEADLINE
+        f"{split}.{name}": own[name]
+        for split, own in finished.results.items()
+        for name in assessment.HEADLINE
     }
     # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
-    last_step = folder.progress().last_step
-    run.log_metrics({"temperature": Manifest.read(checkpoint).temperature, **metrics}, last_step + 1)
-    run.log_document(reports, "evaluation.json")
-    return registry.register(checkpoint, run, metrics)
+    run.log_metrics(
+        {"temperature": finished.calibration.temperature, **metrics}, folder.progress().last_step + 1
+    )
+    run.log_document(dict(checks=finished.checks, **finished.results), "evaluation.json")
+    return registry.register(checkpoint, run, metrics, finished.evidence)

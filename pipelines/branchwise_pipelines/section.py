@@ -1,11 +1,9 @@
-"""What every part of a recipe shares. Like the rest of the schema, it imports nothing heavy."""
+"""The kinds of value that a recipe's parts share. Like the rest of the schema, it imports nothing heavy."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-
-from branchwise.errors import suggest
+from pydantic import AfterValidator, BeforeValidator, Field
 
 
 def _check_name(name: str) -> str:
@@ -44,21 +42,3 @@ OneOrMore = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _knows_every_key(cls, document: Any) -> Any:
-        document = cls._spelled_out(document)
-        for key in document if isinstance(document, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-        return document
-
-    @classmethod
-    def _spelled_out(cls, document: Any) -> Any:
-        """A section with a short form expands it here."""
-        return document

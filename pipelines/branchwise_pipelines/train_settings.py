@@ -5,16 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from branchwise.model.spec import DEFAULT_PACK_TOKENS, Precision
-from branchwise_pipelines.section import (
-    AnyCase,
-    Chance,
-    Count,
-    FunctionName,
-    OneOrMore,
-    Positive,
-    Section,
-    Share,
-)
+from branchwise.settings import Section
+from branchwise_pipelines.section import AnyCase, Chance, Count, FunctionName, OneOrMore, Positive, Share
 
 Tune = Literal["head", "lora", "full"]
 Objective = Literal["cross_entropy", "brier", "ranked", "rlcd", "paired", "feedback", "reward"]

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from branchwise.contract.content import load_json, validated
-from branchwise.datasets import DatasetManifest, located
+from branchwise.datasets import DatasetManifest
+from branchwise.errors import located
 from branchwise_pipelines.recipe import Recipe
 
 FILE = "recipe.json"

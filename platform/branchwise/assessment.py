@@ -1,36 +1,30 @@
-"""Running a model over labelled records, to evaluate it or to fit its temperature."""
+"""Running a model over labelled records."""
 
+import gc
 import logging
-import math
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from branchwise import evaluation
-from branchwise.calibration import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE, fit_temperature
 from branchwise.contract.records import Record
-from branchwise.datasets import Split, located, read_records
-from branchwise.errors import InputError
-from branchwise.evaluation import Prediction
-from branchwise.home import home, staged
-from branchwise.locate import Located, locate
-from branchwise.model import checkpoint
+from branchwise.datasets import Split, read_records
+from branchwise.errors import InputError, located
+from branchwise.evaluation import letters, metrics, thresholds
+from branchwise.evaluation.checks import run_checks
+from branchwise.evaluation.prediction import Placed, Prediction, predictions_of
+from branchwise.locate import Located
+from branchwise.model.device import dtype_for
 from branchwise.model.engine import Engine
-from branchwise.model.manifest import Calibration
+from branchwise.model.manifest import Manifest
+from branchwise.model.spec import EngineSettings, Precision
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
 _RECORDS_AT_A_TIME = 128
-FEW_QUESTIONS = 100
 
 logger = logging.getLogger(__name__)
-
-Placed = Sequence[tuple[str, Record]]
 
 
 def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[Placed, int]:
@@ -56,96 +50,71 @@ def load_records(data: Path, split: Split) -> Placed:
     return records
 
 
-def _predictions(record: Record, rows: Sequence[torch.Tensor]) -> Iterator[Prediction]:
-    asked = product(range(1, record.num_prefixes + 1), record.questions.items())
-    for (count, (question_id, question)), logits in zip(asked, rows, strict=True):
-        target, gold = torch.tensor(question.distribution(), dtype=torch.float64), question.gold()
-        name, turn = question.outcomes[gold], count if record.conversation else None
-        yield Prediction(record.task, question_id, question.type, logits.clone(), target, gold, name, turn)
+def logits_of(engine: Engine, records: Placed) -> Iterator[list[Tensor]]:
+    for start in range(0, len(records), _RECORDS_AT_A_TIME):
+        rendered = []
+        for place, record in records[start : start + _RECORDS_AT_A_TIME]:
+            with located(place):
+                rendered.append(engine.renderer.render_record(record))
+        yield from engine.logits(rendered)
 
 
-def predict(engine: Engine, records: Placed) -> list[Prediction]:
-    predictions: list[Prediction] = []
-    with tqdm(total=len(records), desc="Scoring", unit="record", leave=False, disable=None) as bar:
-        for start in range(0, len(records), _RECORDS_AT_A_TIME):
-            batch, rendered = records[start : start + _RECORDS_AT_A_TIME], []
-            for place, record in batch:
-                with located(place):
-                    rendered.append(engine.renderer.render_record(record))
-            for (_, record), rows in zip(batch, engine.logits(rendered), strict=True):
-                predictions += _predictions(record, rows)
-            bar.update(len(batch))
-    return predictions
+class Assessor:
+    """It holds one engine at a time, so comparing models needs the memory of one."""
+
+    def __init__(self) -> None:
+        self._engines: dict[tuple[str, Any], Engine] = {}
+
+    def engine(self, model: Located, precision: Precision = "auto") -> Engine:
+        if (key := (model.uri, dtype_for(precision))) not in self._engines:
+            self.release()
+            self._engines[key] = model.engine(EngineSettings(precision=precision))
+        return self._engines[key]
+
+    def release(self) -> None:
+        if self._engines:
+            self._engines.clear()
+            gc.collect()
+
+    def _logits(self, model: Located, records: Placed) -> Iterable[list[Tensor]]:
+        return logits_of(self.engine(model), records)
+
+    def predict(self, model: Located, records: Placed) -> list[Prediction]:
+        pairs = zip(records, self._logits(model, records), strict=True)
+        shown = tqdm(pairs, "Scoring", len(records), leave=False, unit="record", disable=None)
+        return [prediction for placed, rows in shown for prediction in predictions_of(*placed, rows)]
+
+    def checks(self, model: Located, records: Placed, effort: int = 1) -> dict[str, Any]:
+        logger.info("Checking the mechanism")
+        return run_checks(self.engine(model, "fp32"), [record for _, record in records], effort)
+
+    def ask_by_letter(self, model: Located, predictions: list[Prediction], most: int) -> None:
+        if most:
+            spec = model.manifest.spec
+            bare = Manifest(name=model.name, spec=spec, weights="none")
+            backbone = Located(f"base:{spec.backbone.name}", model.name, bare, None)
+            try:
+                letters.ask_by_letter(self.engine(backbone), predictions, most)
+            except InputError as error:  # a fully tuned model can do without its backbone
+                logger.warning("Warning: there is no letter-logit baseline. %s", error)
 
 
-def fit(predictions: Sequence[Prediction]) -> Calibration:
-    temperature = fit_temperature([p.logits for p in predictions], [p.target for p in predictions])
-    return Calibration(temperature=temperature, questions=len(predictions))
+def results(
+    model: Located, predictions: list[Prediction], error_rate: float = metrics.DEFAULT_ERROR_RATE
+) -> dict[str, Any]:
+    calibration = model.manifest.temperatures
+    found: dict[str, Any] = {"model": model.uri, "temperature": calibration.temperature}
+    found |= {"finer_temperatures": calibration.finer} | metrics.measure(predictions, calibration, error_rate)
+    if guard := model.guard:
+        states = {id(prediction.record): prediction.record.state for prediction in predictions}.values()
+        found["flagged"] = sum(bool(guard.warnings(state)) for state in states) / len(states)
+    return found | {"costs": thresholds.sweep(predictions, model.manifest)}
 
 
-def warn_if_doubtful(calibration: Calibration) -> None:
-    if calibration.questions < FEW_QUESTIONS:
-        logger.warning(
-            "Warning: the temperature rests on only %d questions. Use %d or more before trusting it.",
-            calibration.questions,
-            FEW_QUESTIONS,
-        )
-    if any(math.isclose(calibration.temperature, end) for end in (LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE)):
-        logger.warning(
-            "Warning: the temperature stopped at its bound, %.2f: on these records the model is always "
-            "right or little better than chance.",
-            calibration.temperature,
-        )
-
-
-def _trained_on(found: Located, records: Placed) -> list[str]:
-    seen = checkpoint.trained_states(found.folder) if found.folder else set()
+def trained_on(model: Located, records: Placed) -> list[str]:
+    seen = model.trained_states()
     return [place for place, record in records if record.state_hash() in seen]
 
 
-def evaluate(model: str, data: Path) -> dict[str, Any]:
-    records, found = load_records(data, "test"), locate(model)
-    if repeats := _trained_on(found, records):
-        logger.warning("Warning: the model trained on %d of these %d states.", len(repeats), len(records))
-    temperature = found.manifest.temperature
-    report = evaluation.evaluate(predict(found.engine(), records), temperature)
-    return {"model": found.uri, "temperature": temperature, **report}
-
-
-def calibrate(model: str, data: Path) -> dict[str, Any]:
-    """A folder is updated in place. A registered version gets a successor, a backbone a new folder."""
-    records, found = load_records(data, "calibration"), locate(model)
-    if repeats := _trained_on(found, records):
-        raise InputError(
-            f"The model trained on {len(repeats):,} of these {len(records):,} states (first: {repeats[0]}), "
-            "so a temperature fitted on them would be overconfident. Calibrate on held-out records."
-        )
-    predictions = predict(found.engine(), records)
-    calibration = fit(predictions)
-    warn_if_doubtful(calibration)
-    report = evaluation.evaluate(predictions, calibration.temperature)
-    return {"model": _store(found, calibration, report), "temperature": calibration.temperature, **report}
-
-
-def _store(found: Located, calibration: Calibration, report: dict[str, Any]) -> str:
-    manifest = found.manifest.model_copy(update={"calibration": calibration}, deep=True)
-    if found.folder is None:
-        folder = home() / "checkpoints" / f"{manifest.name}-{manifest.created:%Y%m%d-%H%M%S-%f}"
-        with staged(folder) as scratch:
-            checkpoint.save(found.load(), manifest, [], scratch)
-        return str(folder)
-    if not found.is_registered:
-        manifest.write(found.folder)
-        return found.uri
-
-    from branchwise.registry import Registry
-
-    registry, manifest.lineage.parent = Registry(), found.uri
-    metrics = {f"calibration.{name}": report[name] for name in HEADLINE}
-    with tempfile.TemporaryDirectory() as copy, registry.run(manifest.name) as run:
-        shutil.copytree(found.folder, copy, dirs_exist_ok=True)
-        manifest.write(Path(copy))
-        run.log_metrics({"temperature": calibration.temperature, **metrics})
-        uri = registry.register(Path(copy), run, metrics).uri
-    logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
-    return uri
+def unseen(records: Placed, seen: set[int]) -> Placed:
+    return [(place, record) for place, record in records if record.state_hash() not in seen]

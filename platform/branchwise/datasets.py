@@ -1,15 +1,14 @@
 """Reading labelled records: JSON Lines files, and the Parquet data sets that ingest writes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TextIO, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import BaseModel
 
 from branchwise.contract.content import load_json, validated
 from branchwise.contract.records import Record
-from branchwise.errors import InputError, require_format
+from branchwise.errors import InputError, located, open_text, require_format
 
 if TYPE_CHECKING:
     import pyarrow
@@ -58,26 +57,6 @@ def read_manifest(dataset: Path) -> DatasetManifest:
         document = load_json((dataset / MANIFEST).read_bytes())
         require_format(document.get("format_version"), FORMAT_VERSION, "the data set")
         return validated(DatasetManifest, document)
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Puts a file, line or field in front of any input error raised inside."""
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{place}: {error}") from None
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:

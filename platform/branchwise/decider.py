@@ -10,9 +10,9 @@ from torch import Tensor
 from branchwise.calibration import probabilities
 from branchwise.contract.answers import Response, Usage, answer
 from branchwise.contract.content import validated
+from branchwise.contract.costs import REVIEW, content_key
 from branchwise.contract.requests import Request
-from branchwise.datasets import located
-from branchwise.errors import BranchwiseError
+from branchwise.errors import BranchwiseError, located
 from branchwise.locate import Located, locate
 from branchwise.model.render import Rendered
 from branchwise.model.spec import EngineSettings, Precision
@@ -21,12 +21,17 @@ Wire = dict[str, Any]
 
 
 def respond(model: Located, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
-    answers = {}
+    answers, warnings = {}, model.guard.warnings(request.state) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
         if not row.isfinite().all():
             raise BranchwiseError(f"{model.name} gave a non-finite answer to question {question_id!r}.")
-        answers[question_id] = answer(question, probabilities(row, model.manifest.temperature).tolist())
-    return Response(model=model.name, answers=answers, usage=Usage(input_tokens=rendered.usage_tokens))
+        temperature = model.manifest.temperatures.temperature_for(question.type, len(row))
+        chances = probabilities(row, temperature).tolist()
+        answers[question_id] = given = answer(question, chances)
+        if model.policies and (policy := model.policies.get(content_key(question))):
+            given.x_action = REVIEW if warnings else policy.cheapest(question.outcomes, chances)
+    usage = Usage(input_tokens=rendered.usage_tokens)
+    return Response(model=model.name, answers=answers, usage=usage, x_warnings=warnings)
 
 
 class Decider:

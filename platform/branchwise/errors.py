@@ -1,7 +1,10 @@
 """The errors that a caller may want to tell apart. Each message names the cause and the mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
 
 
 class BranchwiseError(Exception):
@@ -31,3 +34,23 @@ def require_format(found: object, supported: int, what: str) -> None:
             f"{what} has format version {found}, and this release reads version {supported}. "
             "If a newer Branchwise wrote it, upgrade."
         )
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts a file, line or field in front of any input error raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,13 +1,16 @@
 """What a MODEL argument means: a checkpoint folder, a registered version or an untrained backbone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from branchwise.contract.costs import ActionPolicy, content_key
 from branchwise.model.manifest import Manifest
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, Precision
 
 if TYPE_CHECKING:
+    from branchwise.guard import Guard
     from branchwise.model.engine import Engine
     from branchwise.model.network import DecisionModel
 
@@ -26,13 +29,34 @@ class Located:
     def is_registered(self) -> bool:
         return self.uri.startswith("models:")
 
+    @cached_property
+    def guard(self) -> "Guard | None":
+        from branchwise.guard import Guard
+
+        return (
+            Guard.load(self.manifest.profile, self.folder) if self.manifest.profile and self.folder else None
+        )
+
+    @cached_property
+    def policies(self) -> dict[str, ActionPolicy]:
+        """By the content of their questions."""
+        return {content_key(policy.question): policy for policy in self.manifest.policies}
+
+    def trained_states(self) -> set[int]:
+        from branchwise.model import checkpoint
+
+        return checkpoint.trained_states(self.folder) if self.folder else set()
+
     def load(self, precision: Precision = "fp32") -> "DecisionModel":
         from branchwise.model import backbone, checkpoint, device, network
 
         dtype = device.dtype_for(precision)
         if self.folder:
+            _ = self.guard  # a damaged one is refused now, and not at the first request
             return checkpoint.load(self.folder, dtype)
-        return network.DecisionModel(*backbone.describe_backbone(self.manifest.spec.backbone.name), dtype)
+        return network.DecisionModel(
+            self.manifest.spec, backbone.load_tokenizer(self.manifest.spec.backbone)[1], dtype
+        )
 
     def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
         from branchwise.model.engine import Engine
@@ -51,7 +75,7 @@ def locate(model: str | Path) -> Located:
             f"base:{spec.backbone.name}", name, Manifest(name=name, spec=spec, weights="none"), None
         )
     if model.startswith("models:"):
-        from branchwise.registry import Registry
+        from branchwise.registry.versions import Registry
 
         registry = Registry()
         version = registry.resolve(model)

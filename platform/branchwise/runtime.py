@@ -58,9 +58,11 @@ def progress_interval() -> float:
 
 
 @contextmanager
-def connected() -> Iterator[None]:
+def connected(runs_actor_pools: bool = False) -> Iterator[None]:
     """Ray is up inside the block. An embedded one is gone afterwards, however the block ends."""
     os.environ.update(_QUIET | (_LOOPBACK if is_embedded() else {}))
+    if runs_actor_pools:  # Ray's core prints an error about Ray Data's own restartable actors at every start
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray
 
     if ray.is_initialized():

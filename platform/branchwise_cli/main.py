@@ -11,7 +11,7 @@ import click
 
 from branchwise import runtime
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_cli import endpoint, inference, models, recipes, scoring
+from branchwise_cli import endpoint, inference, judging, models, recipes, scoring
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,8 +31,10 @@ for command in (
     recipes.run,
     recipes.ingest,
     recipes.train,
-    inference.calibrate,
-    inference.evaluate,
+    judging.calibrate,
+    judging.thresholds,
+    judging.evaluate,
+    judging.check,
     inference.decide,
     scoring.score,
     models.models,

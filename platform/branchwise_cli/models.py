@@ -1,22 +1,28 @@
 """The registry's commands."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import click
 
-from branchwise_cli.output import json_option, print_json, print_table, report
+from branchwise.errors import BranchwiseError, InputError
+from branchwise_cli.output import json_option, local_folder, print_json, print_table, report
+
+reason_option = click.option("--reason", help="Why, for the history.")
 
 
 @click.group()
 def models() -> None:
-    """List, show and promote registered versions."""
+    """List, promote, roll back and move registered versions."""
 
 
 @models.command("list")
 @json_option
 def list_versions(as_json: bool) -> None:
     """Every version, with its aliases and test metrics."""
-    from branchwise.registry import Registry
+    from branchwise.registry.versions import Registry
 
     versions = Registry().versions()
     if as_json:
@@ -37,7 +43,7 @@ def list_versions(as_json: bool) -> None:
 def show(model: str, as_json: bool) -> None:
     """One version: its backbone, temperature, metrics and run."""
     from branchwise.model.manifest import Manifest
-    from branchwise.registry import Registry
+    from branchwise.registry.versions import Registry
 
     registry = Registry()
     version = registry.resolve(model)
@@ -46,13 +52,108 @@ def show(model: str, as_json: bool) -> None:
     report(result | {"manifest": manifest.model_dump(mode="json")} if as_json else result, as_json)
 
 
+def _model_name(given: str) -> tuple[str, str | None]:
+    """And its alias, if it came as models:/NAME@ALIAS."""
+    name, _, alias = given.removeprefix("models:/").partition("@")
+    if "/" in name:
+        raise InputError(f"Give the model's name, as in {name.partition('/')[0]}, and not a version.")
+    return name, alias or None
+
+
+def tell_verdict(result: Mapping[str, Any]) -> None:
+    for note in result["notes"]:
+        click.echo(note, err=True)
+    if not result["passed"]:
+        click.echo(f"{result['model']} fails these rules:", err=True)
+    for rule in result["rules"]:
+        if not rule["passed"]:
+            click.echo(f"  {rule['name']}: {rule['detail']}", err=True)
+
+
 @models.command()
 @click.argument("model")
 @click.option("--alias", default="champion", show_default=True, help="The alias to move.")
+@click.option(
+    "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
+)
+@click.option("--data", type=click.Path(path_type=Path), help="Judge on these, not the validation records.")
+@click.option("--force", is_flag=True, help="Promote it even if rules fail. Needs --reason.")
+@reason_option
+@click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
 @json_option
-def promote(model: str, alias: str, as_json: bool) -> None:
-    """Point an alias at a version, given as models:/NAME/VERSION."""
-    from branchwise.registry import Registry
+def promote(model: str, policy: Path | None, as_json: bool, **options: Any) -> None:
+    """Point an alias at a version, given as models:/NAME/VERSION, if it passes the gate."""
+    from branchwise.promotion.policy import load_policy
 
-    version = Registry().promote(model, alias)
-    report({"model": version.uri, "alias": f"models:/{version.name}@{alias}"}, as_json)
+    rules = load_policy(policy)
+    from branchwise.promotion import gate
+
+    result = gate.promote(model, rules, **options)
+    report(result, as_json)
+    tell_verdict(result)
+    if not (result["passed"] or result["promoted"]):
+        raise BranchwiseError(
+            f"The gate refuses {result['model']}. To overrule it, add --force --reason TEXT."
+        )
+
+
+@models.command()
+@click.argument("name")
+@click.option("--alias", help="The alias to move. Default: champion.")
+@reason_option
+@json_option
+def rollback(name: str, alias: str | None, reason: str | None, as_json: bool) -> None:
+    """Undo a model's latest promotion. Repeat it to go further back."""
+    from branchwise.registry.aliases import CHAMPION, Aliases, check_names
+    from branchwise.registry.versions import Registry
+
+    name, named = _model_name(name)
+    check_names(alias := alias or named or CHAMPION, reason)
+    move = Aliases(Registry(), name).roll_back(alias, reason)
+    result = {"model": f"models:/{name}/{move.version}", "alias": f"models:/{name}@{alias}"}
+    report(result | {"undone": move.previous and f"models:/{name}/{move.previous}"}, as_json)
+
+
+@models.command()
+@click.argument("name")
+@json_option
+def history(name: str, as_json: bool) -> None:
+    """Who moved a model's aliases, when and why."""
+    from branchwise.registry.aliases import Aliases
+    from branchwise.registry.versions import Registry
+
+    name, alias = _model_name(name)
+    moves = [
+        move.model_dump(mode="json", exclude={"format_version", "is_pending"})
+        for move in Aliases(Registry(), name).history(alias)
+    ]
+    if as_json:
+        return print_json({"history": moves})
+    columns = ("when", "who", "action", "alias", "previous", "version", "reason")
+    return print_table([columns, *([move[column] for column in columns] for move in moves)])
+
+
+@models.command()
+@click.argument("model")
+@click.argument("out", metavar="DIR", callback=local_folder)
+@click.option(
+    "--no-records", is_flag=True, help="Leave out the validation records, and the report that quotes data."
+)
+@json_option
+def export(model: str, out: Path, no_records: bool, as_json: bool) -> None:
+    """Write a version to a new folder, with checksums."""
+    from branchwise.registry.transfer import export_version
+    from branchwise.registry.versions import Registry
+
+    report({"model": export_version(Registry(), model, out, not no_records).uri, "out": str(out)}, as_json)
+
+
+@models.command("import")
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@json_option
+def import_folder(folder: Path, as_json: bool) -> None:
+    """Register an export, or a checkpoint folder. No alias moves."""
+    from branchwise.registry.transfer import import_version
+    from branchwise.registry.versions import Registry
+
+    report({"model": import_version(Registry(), folder).uri}, as_json)

@@ -20,7 +20,16 @@ precision_option = click.option(
     help="Auto is bf16 on a GPU, else fp32.",
 )
 
-_METRICS = ("questions", "accuracy", "majority", "nll", "brier", "ece")
+_METRICS = ("questions", "accuracy", "majority", "letter_logits", "macro_f1", "nll", "brier", "ece")
+_CUTS = {
+    "tasks": "{}",
+    "types": "{}",
+    "option_counts": "{} options",
+    "state_lengths": "{} characters",
+    "slices": "{}",
+    "turns": "turn {}",
+}
+_ONLY_IN_JSON = ("bins", "intervals", "letter_questions", "checks", "costs", "rules", "notes", "failed_rules")
 
 
 def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
@@ -46,8 +55,13 @@ def print_json(document: Any) -> None:
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return f"{value:.4f}" if isinstance(value, float) else "" if value is None else str(value)
+        return ", ".join(map(_cell, value))
+    return f"{value:.4f}" if isinstance(value, float) else "" if value is None else _printable(str(value))
+
+
+def _printable(text: str) -> str:
+    """Users' text must not break a line, or steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def print_table(rows: Sequence[Sequence[Any]]) -> None:
@@ -58,19 +72,43 @@ def print_table(rows: Sequence[Sequence[Any]]) -> None:
 
 
 def report(result: Mapping[str, Any], as_json: bool) -> None:
-    """The plain fields, then a table of metrics where the result has them."""
+    """The plain fields, then the tables of metrics and costs where the result has them."""
     if as_json:
         return print_json(result)
     fields: list[tuple[str, Any]] = []
     for key, value in result.items():
-        if key not in (*_METRICS, "bins", "tasks", "types", "turns"):
+        if key == "finer_temperatures":
+            fields += [(f"temperature, {name}", temperature) for name, temperature in value.items()]
+        elif key not in (*_METRICS, *_CUTS, *_ONLY_IN_JSON):
             fields += value.items() if isinstance(value, dict) else [(key, value)]
     print_table(fields)
     if "tasks" in result:
         groups = [("all", result)]
-        for kind in ("tasks", "types"):
-            groups += result[kind].items() if len(result[kind]) > 1 else ()
-        groups += [(f"turn {turn}", group) for turn, group in result.get("turns", {}).items()]
+        for cut, label in _CUTS.items():
+            parts = result.get(cut, {})
+            groups += [(label.format(name), part) for name, part in parts.items() if len(parts) > 1]
+        rows = [
+            (name, *map(part.get, _METRICS), _span(part["intervals"].get("accuracy")))
+            for name, part in groups
+        ]
         click.echo()
-        print_table([("", *_METRICS), *((name, *(group[key] for key in _METRICS)) for name, group in groups)])
+        print_table([("", *_METRICS, "accuracy, 95%"), *rows])
+    if costs := result.get("costs"):
+        header = ("costs of", "questions", "cost", "95%", "top answer", "best constant", "actions")
+        click.echo()
+        print_table([header, *map(_cost_row, costs)])
     return None
+
+
+def _span(interval: Sequence[float] | None) -> str:
+    return f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else ""
+
+
+def _cost_row(own: Mapping[str, Any]) -> tuple[Any, ...]:
+    if "bands" in own:
+        actions = [f"{band['action']} from {band['from']:.4g}" for band in own["bands"]]
+        actions[-1] += f" (the probability of {own['probability_of']})"
+    else:
+        actions = [f"review {own['actions'].get('review', 0):.0%}"]
+    figures = own["cost"], _span(own["interval"]), own["top_answer_cost"], own["best_constant_cost"]
+    return own["question"], own["questions"], *figures, actions

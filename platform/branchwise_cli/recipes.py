@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from branchwise import runtime
-from branchwise.datasets import located
+from branchwise.errors import located
 from branchwise_cli.output import json_option, keys_as_arguments, local_folder, report
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe

@@ -1,6 +1,5 @@
 """The command that scores files offline."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +61,7 @@ def score(
     folder = ScoreFolder.claim(out, plan, rows_per_file)
     if folder.is_finished():
         return report(folder.finish(plan, scored_now=0), as_json)
-    # Ray's core prints an error about Ray Data's own restartable actors at every start.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    with runtime.connected():
+    with runtime.connected(runs_actor_pools=True):
         from branchwise_pipelines.score import job
 
         return report(job.score(plan, folder, actors), as_json)

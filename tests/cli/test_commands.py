@@ -38,12 +38,19 @@ def test_a_workers_error_reaches_the_terminal_as_one_line(tmp_path, backbone):
     assert error.startswith("Error: boxes.csv, line 5: a quoted field is broken")
 
 
-def test_the_registry_commands(trained):
+def test_the_registry_commands(trained, tmp_path):
     branchwise("models", "promote", trained["model"], "--alias", "reviewed")
     shown = json.loads(branchwise("models", "show", "models:/boxes@reviewed", "--json").stdout)
     assert (shown["model"], shown["metrics"]["test.accuracy"]) == (trained["model"], trained["accuracy"])
     (row,) = [line for line in branchwise("models", "list").stdout.splitlines() if "reviewed" in line]
     assert row.startswith(trained["model"])
+    (policy := tmp_path / "policy.yaml").write_text("at_least: {questions: 9999}")
+    refusal = branchwise("models", "promote", trained["model"], "--policy", policy, status=1)
+    assert "; the floor is 9999." in refusal.stderr
+    history = json.loads(branchwise("models", "history", "models:/boxes@reviewed", "--json").stdout)[
+        "history"
+    ]
+    assert [move["action"] for move in history] == ["promote"]
 
 
 def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):

@@ -11,8 +11,10 @@ import psutil
 import pytest
 from commands import COMMAND
 
-from branchwise import assessment, evaluation
+from branchwise.assessment import Assessor
+from branchwise.evaluation.metrics import measure
 from branchwise.locate import locate
+from branchwise.model.manifest import UNCALIBRATED
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.train.pool import Pool
 from every_stage import curve, flat, weights
@@ -59,10 +61,8 @@ def test_the_largest_fits_in_24_gb_and_reloads_with_what_it_learned(tmp_path):
     assert peak < 24e9
     assert flat(weights(result["checkpoint"])["adapter"], "lora_B").count_nonzero() > 0
     records, _ = Pool(load_recipe(RECIPE, overrides), Path(result["dataset"]), []).sample(set())
-    predictions = assessment.predict(
-        locate(result["checkpoint"]).engine(), [("", record) for record in records]
-    )
-    assert evaluation.metrics(predictions, 1.0)["nll"] == pytest.approx(result["validation_loss"], abs=1e-3)
+    predictions = Assessor().predict(locate(result["checkpoint"]), [("", record) for record in records])
+    assert measure(predictions, UNCALIBRATED)["nll"] == pytest.approx(result["validation_loss"], abs=1e-3)
 
 
 def test_a_longer_run_lowers_the_validation_loss(tmp_path, mlflow):

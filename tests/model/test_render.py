@@ -27,7 +27,7 @@ def render_one(renderer, state, *questions):
 def test_template_1_never_changes(backbone):
     renderer, encoder = renderer_for(backbone, schema_first_from=3)
     rendered = render_one(
-        renderer,
+        renderer.as_listed,
         ["a", {"é": None}],
         {"type": "choice", "instructions": "which", "criteria": {"red_box": "small", "blue": None}},
         {"type": "choice", "criteria": {"red": None, "green": None, "blue": None}},

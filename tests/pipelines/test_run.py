@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
-from branchwise import InputError, assessment
+from answers import evaluated
+from branchwise import InputError, assessment, revision
 from branchwise.datasets import read_manifest
-from branchwise.evaluation import Prediction
-from branchwise.registry import Registry
+from branchwise.locate import locate
+from branchwise.registry.versions import Registry
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.run import run_recipe
+from branchwise_pipelines.score.labelled import RECORDS_A_BLOCK, RayAssessor
+from tiny import largest_gap
 from toy_task import write_toy_recipe
 
 
@@ -36,7 +38,7 @@ def test_mlflow_holds_the_parameters_curves_and_metrics(trained, mlflow):
 
 
 def test_the_registered_version_carries_its_temperature_and_reproduces_the_metrics(trained):
-    result = assessment.evaluate(trained["model"], Path(trained["dataset"]))
+    result = evaluated(trained["model"], Path(trained["dataset"]))
     assert (
         result["temperature"]
         == Registry().resolve(trained["model"]).temperature
@@ -46,32 +48,30 @@ def test_the_registered_version_carries_its_temperature_and_reproduces_the_metri
     assert result["nll"] == pytest.approx(trained["nll"], abs=1e-5)
 
 
-def test_recalibrating_makes_a_new_version_and_promotion_moves_the_alias(trained):
-    registry = Registry()
-    recalibrated = assessment.calibrate(trained["model"], Path(trained["dataset"]) / "validation")
-    assert recalibrated["model"] != trained["model"]
-    assert registry.resolve(trained["model"]).temperature == trained["temperature"]
-    for uri in (recalibrated["model"], trained["model"]):
-        registry.promote(uri, "staging")
-        assert registry.resolve("models:/boxes@staging").uri == uri
-    assert [version.uri for version in registry.versions() if "staging" in version.aliases] == [
-        trained["model"]
-    ]
-
-
 def test_calibrating_on_training_data_is_refused(trained):
     with pytest.raises(InputError, match="trained on"):
-        assessment.calibrate(trained["checkpoint"], Path(trained["dataset"]) / "train")
+        revision.calibrate(trained["checkpoint"], Path(trained["dataset"]) / "train")
 
 
-def test_doubtful_figures_come_with_a_warning(trained, caplog):
-    assessment.evaluate(trained["checkpoint"], Path(trained["dataset"]) / "train")
+def test_evaluating_on_training_data_comes_with_a_warning(trained, caplog):
+    evaluated(trained["checkpoint"], Path(trained["dataset"]) / "train")
     assert "the model trained on" in caplog.text
-    assessment.warn_if_doubtful(
-        assessment.fit([Prediction("t", "q", "noul", torch.eye(2)[0], torch.eye(2)[1], 1, "true")])
-    )
-    assert "only 1 questions" in caplog.text
-    assert "stopped at its bound, 8.00" in caplog.text
+
+
+def test_the_version_comes_with_its_report_its_costs_and_its_guard(trained, mlflow):
+    assert {"report.html", "validation.jsonl"} <= {
+        entry.path for entry in mlflow.list_artifacts(trained["run_id"])
+    }
+    assert "passes the gate" in Path(trained["report"]).read_text()
+    assert (trained["failed_rules"], trained["flagged"], trained["costs"][0]["threshold"]) == ([], 0, 0.1)
+    assert trained["accuracy"] > trained["letter_logits"] + 0.3
+
+
+def test_ray_data_gives_the_same_predictions_in_the_same_order(trained):
+    model, records = locate(trained["model"]), assessment.load_records(Path(trained["dataset"]), "train") * 3
+    here, there = (own.predict(model, records) for own in (assessment.Assessor(), RayAssessor(2)))
+    assert len(records) > 2 * RECORDS_A_BLOCK
+    assert largest_gap([p.logits for p in here], [p.logits for p in there]) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from branchwise import BranchwiseError, InputError, assessment
+from answers import evaluated
+from branchwise import BranchwiseError, InputError
 from branchwise.datasets import read_records, read_split
 from branchwise.model.checkpoint import trained_states
 from branchwise.model.manifest import Manifest
@@ -67,14 +68,14 @@ def test_an_overfitting_run_stops_early_keeps_its_best_and_is_called_out(
         "full",
         result["kept_step"],
     )
-    reloaded = assessment.evaluate(str(checkpoint), Path(result["dataset"]) / "validation")
+    reloaded = evaluated(str(checkpoint), Path(result["dataset"]) / "validation")
     assert reloaded["nll"] == pytest.approx(min(losses.values()), abs=1e-5)
     assert "ignore the state. It answers 'coin' in own" in caplog.text
     assert "A worker needs about" in caplog.text
 
     next(checkpoint.glob("backbone/*.safetensors")).write_bytes(b"cut short")
     with pytest.raises(InputError, match="damaged"):
-        assessment.evaluate(str(checkpoint), Path(result["dataset"]))
+        evaluated(str(checkpoint), Path(result["dataset"]))
 
 
 def test_a_model_that_reads_the_state_is_not_called_out(trained):
@@ -87,7 +88,7 @@ def test_a_head_stage_reads_each_record_once(cluster, backbone, tmp_path, mlflow
     tokens = list(curve(mlflow, result, "train.tokens").values())
     assert all(tokens[: len(tokens) // 3]) and not any(tokens[len(tokens) // 3 + 1 :])
     assert Manifest.read(Path(result["checkpoint"])).weights == "none"
-    reloaded = assessment.evaluate(result["checkpoint"], Path(result["dataset"]) / "validation")
+    reloaded = evaluated(result["checkpoint"], Path(result["dataset"]) / "validation")
     assert reloaded["nll"] == pytest.approx(result["validation_loss"], abs=1e-5)
     assert reloaded["accuracy"] > reloaded["majority"]
 
@@ -112,7 +113,7 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
         [Manifest.read(parent).lineage.dataset],
     )
     assert trained_states(folder) > trained_states(parent)
-    assert assessment.evaluate(result["model"], Path(trained["dataset"]))["accuracy"] > 0.9
+    assert evaluated(result["model"], Path(trained["dataset"]))["accuracy"] > 0.9
     assert run_recipe(recipe, result["run_id"])["model"] == result["model"]
 
     setup = RunFolder.find(result["run_id"]).setup()

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from aliases import point
 from branchwise import BranchwiseError, Decider
-from branchwise.registry import Registry
+from branchwise.registry.versions import Registry
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.run import train_recipe
 from branchwise_serve.app import claimable_port
@@ -45,7 +46,7 @@ def test_a_version_registered_on_a_server_gives_the_same_answers(trained, server
     with registry.run("boxes") as run:
         version = registry.register(Path(trained["checkpoint"]), run, {})
     assert version.source.startswith("mlflow-artifacts:")
-    registry.promote(version.uri)
+    point(version.uri)
 
     request = {"state": "a small red box", "questions": QUESTIONS}
     remote, local = (

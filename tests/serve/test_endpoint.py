@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from typesafe_sdk import TypeSafeBadRequestError, TypeSafeClient
 
+from aliases import point
 from branchwise import Decider
 from branchwise.locate import locate
 from branchwise.model.spec import DEFAULT_ENGINE
-from branchwise.registry import Registry
 from branchwise_serve.app import claimable_port, replica_options, serving
 from tiny import numbers
 from toy_task import QUESTIONS
@@ -22,7 +22,7 @@ REQUEST = {"model": "jev-latest", "state": "the box large blue round", "question
 
 @pytest.fixture(scope="module")
 def url(trained):
-    Registry().promote(trained["model"])
+    point(trained["model"])
     with serving(
         [locate("models:/boxes@champion")], claimable_port(0), DEFAULT_ENGINE, max_replicas=2
     ) as url:

@@ -22,6 +22,7 @@ from branchwise_pipelines.recipe import Recipe
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
+    **dict.fromkeys(("canonical_order", "costs"), True),
     "readouts": {"set_attention"},
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }
@@ -34,7 +35,7 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
     parts = [
         version("branchwise"),
         recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
-        spec.model_dump(exclude={"set_attention"}),
+        spec.model_dump(exclude={"set_attention", "canonical_order"}),
         [function and (function.name, function.code.hex()) for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from branchwise.datasets import located
-from branchwise.errors import InputError
+from branchwise.errors import InputError, located
 from branchwise_pipelines.columns import (
     Values,
     cell,

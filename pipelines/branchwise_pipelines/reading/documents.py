@@ -9,8 +9,7 @@ import ijson
 import pyarrow.parquet
 
 from branchwise.contract.content import MAX_BODY_BYTES, load_json
-from branchwise.datasets import located
-from branchwise.errors import InputError
+from branchwise.errors import InputError, located
 from branchwise_pipelines.reading.files import DataFile
 from branchwise_pipelines.reading.row import Row, Wanted, typed_row
 from branchwise_pipelines.source import Layout

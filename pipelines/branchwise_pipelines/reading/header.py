@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from branchwise.datasets import located
+from branchwise.errors import located
 from branchwise_pipelines.columns import MissingColumnError, find, fold, prefixes
 from branchwise_pipelines.reading.row import Wanted
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from branchwise.contract.content import MAX_DEPTH
-from branchwise.datasets import Split, located
-from branchwise.errors import InputError
+from branchwise.datasets import Split
+from branchwise.errors import InputError, located
 from branchwise_pipelines.columns import fold
 from branchwise_pipelines.reading.delimited import delimited_rows
 from branchwise_pipelines.reading.documents import json_lines_rows, json_rows, parquet_rows

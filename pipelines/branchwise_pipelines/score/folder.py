@@ -12,8 +12,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from branchwise.contract.content import load_json, validated
-from branchwise.datasets import located
-from branchwise.errors import InputError, require_format
+from branchwise.errors import InputError, located, require_format
 from branchwise_pipelines.score.plan import Plan
 
 FORMAT_VERSION = 1

@@ -60,8 +60,10 @@ class Scorer:
                 scored.append(blank._replace(error=plan.mapper.reason(error, row)))
         logits = engine.logits([rendered for _, rendered in asked.values()])
         for (number, pair), rows in zip(asked.items(), logits, strict=True):
+            response = respond(plan.model, *pair, rows)
+            warnings = ", ".join(warning.type for warning in response.x_warnings) or None
             scored[number] = scored[number]._replace(
-                answers=respond(plan.model, *pair, rows).model_dump()["answers"]
+                answers=response.model_dump()["answers"], warnings=warnings
             )
         counts = {
             "rows": len(scored),
@@ -88,7 +90,7 @@ def _id(row: Row, name: str) -> Any:
         return None
 
 
-def _pool(actors: int | None) -> dict[str, Any]:
+def actor_pool(actors: int | None) -> dict[str, Any]:
     """One actor a GPU. On CPU the actors divide the cores, and two outrun one with twice the threads."""
     gpus, cores = runtime.num_gpus(), runtime.num_cores()
     actors = actors or gpus or max(1, min(2, cores), cores // CORES_AN_ACTOR)
@@ -105,7 +107,7 @@ def _pool(actors: int | None) -> dict[str, Any]:
 
 def score(plan: Plan, folder: ScoreFolder, actors: int | None = None) -> dict[str, Any]:
     """Needs a connection to Ray."""
-    pool, scored_now = _pool(actors), 0
+    pool, scored_now = actor_pool(actors), 0
     (folder.path / SUCCESS).unlink(missing_ok=True)
     # Blocks of a byte: Ray would otherwise gather many chunks into one, and give them all to one actor.
     chunks = read_chunks(plan.inputs, range(len(plan.inputs)), folder.rows_per_file, 1, folder.has)

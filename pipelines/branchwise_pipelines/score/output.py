@@ -30,6 +30,7 @@ class Scored(NamedTuple):
     """As in a response."""
     shortened: bool = False
     error: str | None = None
+    warnings: str | None = None
 
 
 class Column(NamedTuple):
@@ -41,7 +42,12 @@ class Column(NamedTuple):
 
 class Sheet:
     def __init__(
-        self, format: OutputFormat, ids: Sequence[str], integer_ids: Sequence[str], recipe: Recipe
+        self,
+        format: OutputFormat,
+        ids: Sequence[str],
+        integer_ids: Sequence[str],
+        recipe: Recipe,
+        has_actions: bool,
     ) -> None:
         self.format, self.ids = format, ids
         self._shortens = recipe.too_long != "reject"
@@ -49,8 +55,13 @@ class Sheet:
             Column("source_file", _TEXT, ("source_file",)),
             Column("source_line", pyarrow.int64(), ("source_line",)),
             *(Column(name, pyarrow.int64() if name in integer_ids else _TEXT, (name,)) for name in ids),
-            *([Column("answers", _TEXT, ("answers",))] if format == "jsonl" else _answer_columns(recipe)),
+            *(
+                [Column("answers", _TEXT, ("answers",))]
+                if format == "jsonl"
+                else _answer_columns(recipe, has_actions)
+            ),
             *([Column("shortened", pyarrow.bool_(), ("shortened",))] if self._shortens else []),
+            Column("warnings", _TEXT, ("warnings",)),
             Column("error", _TEXT, ("error",)),
         ]
         ((name, count),) = Counter(column.name for column in self._columns).most_common(1)
@@ -89,17 +100,20 @@ class Sheet:
             **row.ids,
             "answers": row.answers,
             **flags,
+            "warnings": row.warnings,
             "error": row.error,
         }
 
 
-def _answer_columns(recipe: Recipe) -> Iterator[Column]:
+def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[Column]:
     questions, redactor = recipe.sources[0].questions, Redactor(recipe.redact)
     if not questions:
         yield Column("answers", _TEXT, ("answers",))
     for name, question in questions.items():
         answer = ("answers", name)
         yield Column(name, _TEXT if question.type == "choice" else _NUMBER, (*answer, question.type))
+        if has_actions:
+            yield Column(f"{name}.action", _TEXT, (*answer, "x_action"))
         if question.type == "noul":
             continue
         yield Column(f"{name}.confidence", _NUMBER, (*answer, "confidence"))
@@ -113,7 +127,7 @@ def _answer_columns(recipe: Recipe) -> Iterator[Column]:
 
 def _value(document: Any, column: Column) -> Any:
     for key in column.path:
-        if (document := document[key]) is None:
+        if (document := document.get(key)) is None:
             return None
     return as_text(document).encode(errors="backslashreplace").decode() if column.type == _TEXT else document
 

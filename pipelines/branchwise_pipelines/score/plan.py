@@ -12,8 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from branchwise.datasets import MANIFEST, SPLITS, located, read_manifest
-from branchwise.errors import InputError
+from branchwise.datasets import MANIFEST, SPLITS, read_manifest
+from branchwise.errors import InputError, located
 from branchwise.locate import Located, locate
 from branchwise.model.spec import Precision
 from branchwise_pipelines.columns import cell, missing_from
@@ -113,5 +113,8 @@ def make_plan(
     is_typed = (source.format or files[0].format) == "parquet"
     integer_ids = [name for name, value in examples.items() if is_typed and type(value) is int]
     wanted = Wanted([*needed, *ids]) if needed else Wanted(others=True)
-    inputs, sheet = [Input(file, source, wanted) for file in files], Sheet(output, ids, integer_ids, asked)
+    inputs, sheet = (
+        [Input(file, source, wanted) for file in files],
+        Sheet(output, ids, integer_ids, asked, bool(found.policies)),
+    )
     return Plan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

@@ -14,11 +14,11 @@ from numpy.random import Generator
 from branchwise.contract.content import as_text
 from branchwise.contract.records import LabelledChoice, LabelledQuestion, Record, stable_hash
 from branchwise.contract.requests import MAX_OPTIONS, Choice
+from branchwise.evaluation.filler import bury
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
 from branchwise_pipelines.columns import fold
 from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.train.filler import bury
 from branchwise_pipelines.train_settings import Augment
 
 Rewordings = Mapping[str, Sequence[str]]

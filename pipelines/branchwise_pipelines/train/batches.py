@@ -46,13 +46,13 @@ def make_examples(
     def example(row: int, record: Record) -> Example:
         if stage.shuffle_options:
             shuffle_options(record, seed, step.number)
-        plain = plain_example(row, record, renderer)
+        plain = plain_example(row, record, renderer.as_listed if stage.shuffle_options else renderer)
         if not (
             stage.permutation_weight
             and (copies := reordered(record, (seed, step.number, row), stage.permutation_share))
         ):
             return plain
-        again = renderer.render(record.model_copy(update={"questions": copies}))
+        again = renderer.as_listed.render(record.model_copy(update={"questions": copies}))
         questions = [*plain.rendered.questions, *again.questions]
         tokens = forest_of([plain]).add(again.paths).num_tokens
         return Example(row, record, Rendered(questions, plain.rendered.usage_tokens, tokens), copies)

@@ -20,13 +20,14 @@ from branchwise.datasets import read_manifest
 from branchwise.errors import BranchwiseError
 from branchwise.home import home
 from branchwise.model.checkpoint import load_encoder
-from branchwise.registry import Run
+from branchwise.registry.runs import Run
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.assignment import Assignment
 from branchwise_pipelines.train.distributed import SameMachineConfig, enter
 from branchwise_pipelines.train.following import follow
 from branchwise_pipelines.train.news import Note, Reached
 from branchwise_pipelines.train.pool import epoch_size
+from branchwise_pipelines.train.profiling import write_profile
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.schedule import stage_lengths
@@ -35,6 +36,8 @@ from branchwise_pipelines.trained_recipe import write_trained_recipe
 
 # Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+# ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
         if not folder.weights(kept).is_dir():
             raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
         write_trained_recipe(recipe, data, folder.weights(kept))
+        write_profile(setup, folder.weights(kept))
         out.parent.mkdir(exist_ok=True)
         folder.weights(kept).rename(out)
     if kept.ignoring_the_state:
@@ -101,6 +105,7 @@ def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) 
     setup, news, is_embedded = folder.setup(), Queue(actor_options={"num_cpus": 0}), runtime.is_embedded()
     assignment = Assignment(recipe, setup, folder, load_encoder(folder.path), rewards_of(recipe), news)
     threads = max(1, runtime.num_cores() // setup.workers) if is_embedded else 1
+    allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
     with tempfile.TemporaryDirectory(dir=folder.path, prefix=".ray-", ignore_cleanup_errors=True) as scratch:
         trainer = TorchTrainer(
             enter,
@@ -114,7 +119,7 @@ def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) 
                 resources_per_worker={"CPU": threads},
             ),
             run_config=RunConfig(
-                name=folder.run_id, storage_path=scratch, worker_runtime_env={"env_vars": _KEEP_FREED_MEMORY}
+                name=folder.run_id, storage_path=scratch, worker_runtime_env={"env_vars": allocator}
             ),
         )
         result = _fit_in_background(trainer)

@@ -13,7 +13,7 @@ from branchwise_pipelines.train_settings import Train, Tune
 GIB = 2**30
 # Python, torch and DeepSpeed with its buckets, or on a GPU its context and kernels.
 OVERHEAD_BYTES = 1.3 * GIB
-# What a CPU worker holds for each byte of activations, fitted to a 360M backbone under ZeRO-3.
+# What a CPU worker holds for each byte of activations, where its heap keeps freed memory.
 CPU_ACTIVATION_FACTOR = 1.6
 
 
@@ -72,7 +72,7 @@ class Setting:
         return Need(
             (held + gathered) * size,
             optimizer,
-            activations * tokens * size * (1 if self.on_gpu else CPU_ACTIVATION_FACTOR),
+            activations * tokens * size * (1 if self.on_gpu or train.zero == 3 else CPU_ACTIVATION_FACTOR),
         )
 
 

@@ -12,8 +12,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from branchwise.contract.content import load_json, validated
-from branchwise.datasets import located
-from branchwise.errors import InputError, require_format, suggest
+from branchwise.errors import InputError, located, require_format, suggest
 from branchwise.home import home
 from branchwise.model.checkpoint import TOKENIZER, trained_states
 from branchwise.model.manifest import Manifest

@@ -1,22 +1,25 @@
 """What a run fixes before it trains, and what a resumed run must leave as it was."""
 
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from branchwise import runtime
-from branchwise.datasets import MANIFEST, read_manifest
+from branchwise.datasets import MANIFEST, read_manifest, read_records
 from branchwise.errors import InputError
+from branchwise.evaluation import thresholds
 from branchwise.home import home
 from branchwise.locate import Located, locate
 from branchwise.model.manifest import Lineage, Manifest
 from branchwise.model.tokens import TextEncoder
-from branchwise.registry import flatten
+from branchwise.registry.runs import flatten
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.run_folder import Setup
 
 DEFAULT_CPU_WORKERS = 2
+_BOUND_RECORDS = 2000
 # They change the speed, the memory or the safety of a run, and not its weights.
 _FREE_TO_CHANGE = {
     "data_root": True,
@@ -50,13 +53,18 @@ def set_up(recipe: Recipe) -> tuple[Setup, TextEncoder]:
     if parent:
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
         lineage.parent, lineage.earlier_datasets = parent.uri, list(dict.fromkeys(filter(None, earlier)))
+    policies = parent.manifest.policies if parent else []
+    if recipe.costs:
+        records = (record for _, record in islice(read_records(dataset, "train"), _BOUND_RECORDS))
+        held_out = (record for _, record in read_records(dataset, "calibration"))
+        policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
     setup = Setup(
         recipe=recipe.model_dump(mode="json"),
         workers=_num_workers(recipe.train.workers),
         dataset=dataset,
         replayed=_old_data(recipe, parent, lineage) if parent and recipe.replay else [],
         parent=parent.folder if parent else None,
-        manifest=Manifest(name=recipe.name, spec=spec, weights="none", lineage=lineage),
+        manifest=Manifest(name=recipe.name, spec=spec, weights="none", lineage=lineage, policies=policies),
     )
     return setup, encoder
 

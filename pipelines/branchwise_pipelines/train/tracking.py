@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from branchwise.errors import BranchwiseError
-from branchwise.registry import Point, Run
+from branchwise.registry.runs import Point, Run
 
 BATCH_POINTS = 1000
 PAUSE_SECONDS = 2

@@ -8,12 +8,16 @@ from pydantic import BaseModel, Field
 from branchwise.contract.content import Content
 from branchwise.contract.requests import Choice, Noul, Question
 
+Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
+"""What the model's costs for this question say to do, if it has any."""
+
 
 class ChoiceAnswer(BaseModel):
     type: Literal["choice"] = "choice"
     choice: str
     confidence: float
     probabilities: dict[str, float]
+    x_action: Action = None
 
 
 class ScoreAnswer(BaseModel):
@@ -22,11 +26,13 @@ class ScoreAnswer(BaseModel):
     confidence: float
     probabilities: dict[str, float]
     legend: dict[str, Content]
+    x_action: Action = None
 
 
 class NoulAnswer(BaseModel):
     type: Literal["noul"] = "noul"
     noul: float
+    x_action: Action = None
 
 
 Answer = Annotated[ChoiceAnswer | ScoreAnswer | NoulAnswer, Field(discriminator="type")]
@@ -37,10 +43,16 @@ class Usage(BaseModel):
     output_tokens: int = 0
 
 
+class StateWarning(BaseModel):
+    type: Literal["script", "length", "novelty"]
+    message: str
+
+
 class Response(BaseModel):
     model: str
     answers: dict[str, Answer]
     usage: Usage
+    x_warnings: list[StateWarning] = Field(default=[], exclude_if=lambda warnings: not warnings)
 
 
 def _peak(probabilities: Sequence[float]) -> int:

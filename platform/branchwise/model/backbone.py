@@ -68,19 +68,24 @@ def text_config(backbone: Backbone) -> Any:
     return whole.get_text_config()
 
 
+def load_tokenizer(backbone: Backbone) -> tuple[Any, TextEncoder]:
+    tokenizer = _fetch(AutoTokenizer.from_pretrained, backbone)
+    return tokenizer, TextEncoder(tokenizer.backend_tokenizer)
+
+
 def describe_backbone(
     name: str, readouts: Readouts | None = None, schema_first_from: int | None = None
 ) -> tuple[ModelSpec, TextEncoder]:
     """All that rendering needs for a new model. It loads no weights."""
     backbone = pin(name)
     config = text_config(backbone)
-    tokenizer = _fetch(AutoTokenizer.from_pretrained, backbone)
-    encoder = TextEncoder(tokenizer.backend_tokenizer)
+    tokenizer, encoder = load_tokenizer(backbone)
     spec = ModelSpec(
         backbone=backbone,
         template=choose_template(tokenizer, encoder, config.vocab_size),
         schema_first_from=schema_first_from,
         readouts=readouts or Readouts(),
+        canonical_order=True,
         limits=Limits(path_tokens=min(Limits().path_tokens, config.max_position_embeddings)),
     )
     return spec, encoder

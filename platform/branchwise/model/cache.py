@@ -92,6 +92,10 @@ class PrefixCache:
         for key in oldest:
             self._evict(key)
 
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self._evict(key)
+
     def _size(self, entry: Entry) -> int:
         return len(entry.slots) * self._token_bytes + entry.states.nbytes
 

@@ -71,7 +71,7 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
         else:
             *option_rows, decision = path_rows(question.paths[0], question.num_outcomes + 1)
             pairs = [[decision, row] for row in option_rows]
-        for outcome, ((decision, row), name) in enumerate(zip(pairs, question.option_names, strict=True)):
+        for outcome, (decision, row), name in zip(question.order, pairs, question.option_names, strict=True):
             options.append(
                 (decision, row, name_ids.setdefault(name, len(name_ids)), is_leaf, number * width + outcome)
             )

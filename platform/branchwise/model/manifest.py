@@ -2,13 +2,13 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from branchwise.contract.content import load_json, validated
-from branchwise.datasets import located
-from branchwise.errors import InputError, require_format
+from branchwise.contract.costs import ActionPolicy
+from branchwise.errors import InputError, located, require_format
 from branchwise.model.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -19,6 +19,24 @@ class Calibration(BaseModel):
     temperature: float = Field(gt=0, allow_inf_nan=False)
     questions: int
     """How many it was fitted on."""
+    finer: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
+    """Temperatures for a type, as `choice`, and for a type and option count, as `choice/4`."""
+
+    def temperature_for(self, type: str, num_outcomes: int) -> float:
+        return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature
+
+
+UNCALIBRATED = Calibration(temperature=1.0, questions=0)
+
+
+class Profile(BaseModel):
+    """Of the states that a model was trained and calibrated on. Their n-grams are in a file of their own."""
+
+    letters: dict[str, int]
+    """By script."""
+    shortest: int
+    longest: int
+    novelty_limit: float
 
 
 class Lineage(BaseModel):
@@ -39,11 +57,13 @@ class Manifest(BaseModel):
     weights: Literal["adapter", "full", "full+adapter", "none"]
     """What it holds besides the head."""
     calibration: Calibration | None = None
+    policies: list[ActionPolicy] = []
+    profile: Profile | None = None
     lineage: Lineage = Lineage()
 
     @property
-    def temperature(self) -> float:
-        return self.calibration.temperature if self.calibration else 1.0
+    def temperatures(self) -> Calibration:
+        return self.calibration or UNCALIBRATED
 
     @property
     def has_adapter(self) -> bool:

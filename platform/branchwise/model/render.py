@@ -12,7 +12,7 @@ Checkpoints are trained on these exact tokens. Any change needs a new template v
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 from branchwise.contract.content import as_text
@@ -46,6 +46,8 @@ class RenderedQuestion:
     num_outcomes: int
     option_names: tuple[Tokens, ...]
     """For the prior. Empty for a noul as a leaf."""
+    order: Sequence[int]
+    """For each option as the model reads it, its place in the caller's list."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Branch:
     leaves: tuple[Tokens, ...] = ()
 
 
-def _options(question: Question) -> tuple[Option, ...]:
+def options_of(question: Question) -> tuple[Option, ...]:
     def described(name: str, description: Any) -> Option:
         spoken = name.replace("_", " ")
         return spoken, spoken if description is None else f"{spoken}: {as_text(description)}"
@@ -94,6 +96,11 @@ class Renderer:
         self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
         self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
         self._noul = lru_cache(REMEMBERED_QUESTIONS)(self._noul_branch)
+
+    @cached_property
+    def as_listed(self) -> "Renderer":
+        """A renderer that leaves options in the caller's order."""
+        return Renderer(self.encoder, self.spec.model_copy(update={"canonical_order": False}))
 
     def render(self, request: Askable) -> Rendered:
         limits = self.spec.limits
@@ -144,14 +151,19 @@ class Renderer:
     ) -> tuple[RenderedQuestion, int]:
         readout: Readout = getattr(self.spec.readouts, question.type)
         instructions = None if question.instructions is None else as_text(question.instructions)
+        options, outcomes = options_of(question), question.outcomes
+        order = list(range(len(outcomes)))
+        if self.spec.canonical_order and isinstance(question, Choice):
+            order.sort(key=outcomes.__getitem__)
+            options = tuple(options[place] for place in order)
         if readout == "pointer":
-            branch = self._pointer(instructions, _options(question))
+            branch = self._pointer(instructions, options)
         elif isinstance(question, Noul):
             sides = question.criteria or NoulCriteria()
             yes, no = (None if side is None else as_text(side) for side in (sides.true, sides.false))
             branch = self._noul(instructions, yes, no)
         else:
-            branch = self._leaves(instructions, _options(question))
+            branch = self._leaves(instructions, options)
 
         threshold, closing = self.spec.schema_first_from, self._delimiter + self._answer_cue
         if threshold is not None and len(branch.option_reads) >= threshold:
@@ -165,9 +177,7 @@ class Renderer:
             lead = extend(state_path, self._delimiter + cue)
             decision = _ending_in_a_read(lead, branch.stem[len(cue) :] + self._answer_cue, reads)
         paths = [_ending_in_a_read(decision, leaf) for leaf in branch.leaves] or [decision]
-        rendered = RenderedQuestion(
-            question.type, readout, paths, len(question.outcomes), branch.option_names
-        )
+        rendered = RenderedQuestion(question.type, readout, paths, len(outcomes), branch.option_names, order)
         return rendered, len(branch.stem) + len(closing) + sum(map(len, branch.leaves))
 
     def _state_parts(self, state: Any) -> list[Tokens]:

@@ -48,6 +48,8 @@ class ModelSpec(BaseModel):
     readouts: Readouts = Readouts()
     set_attention: bool = False
     """Whether the leaves of a Choice attend to each other in the head."""
+    canonical_order: bool = False
+    """Whether a Choice's options are sorted before the model reads them. New models have it on."""
     limits: Limits = Limits()
 
 

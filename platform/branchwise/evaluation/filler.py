@@ -1,4 +1,4 @@
-"""Burying a state in sentences that bear on no question, to train for long states on short ones."""
+"""Sentences that bear on no question, to make long states out of short ones."""
 
 from typing import Any
 
@@ -16,14 +16,18 @@ _SENTENCE = (
 )
 
 
-def bury(state: Any, most_tokens: int, encoder: TextEncoder, rng: Generator) -> Any:
-    """Up to that many tokens are added, with the state whole, at any depth, and in its own shape."""
-    sentences, left = [], rng.uniform(0, 1) * most_tokens
+def sentences_within(tokens: float, encoder: TextEncoder, rng: Generator) -> list[str]:
+    sentences: list[str] = []
     while True:
         sentence = " ".join(words[rng.integers(len(words))] for words in _SENTENCE)
-        if (left := left - len(encoder.encode(f" {sentence}"))) < 0:
-            break
+        if (tokens := tokens - len(encoder.encode(f" {sentence}"))) < 0:
+            return sentences
         sentences.append(sentence)
+
+
+def bury(state: Any, most_tokens: int, encoder: TextEncoder, rng: Generator) -> Any:
+    """Up to that many tokens are added, with the state whole, at any depth, and in its own shape."""
+    sentences = sentences_within(rng.uniform(0, 1) * most_tokens, encoder, rng)
     depth = rng.integers(len(sentences) + 1)
     before, after = ([" ".join(part)] if part else [] for part in (sentences[:depth], sentences[depth:]))
     if isinstance(state, dict):

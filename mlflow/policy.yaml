@@ -1,0 +1,37 @@
+# What `branchwise models promote` asks of a version. docs/promotion.md explains each rule.
+# A file given with --policy needs only the keys that it changes. `null` turns a limit off.
+version: 1
+
+calibrated: true
+checks: [isolation, packed, forgery]
+
+at_least:
+  questions: 30
+  accuracy: null
+  accuracy_over_majority: 0
+  macro_f1: null
+  automatable: null
+  needle_recall: null
+
+at_most:
+  ece: 0.15
+  nll: null
+  brier: null
+  confident_errors: null
+  flip_rate: null
+  raw_flip_rate: null
+  irrelevant_shift: null
+
+# How much worse than the champion a version may be.
+overall:
+  accuracy: 0.03
+  nll: 0.1
+  confidence: 0.9
+  when_unsure: refuse
+
+# Tasks are many and small, so one fails only when it is clearly worse.
+per_task:
+  accuracy: 0.05
+  nll: 0.15
+  confidence: 0.95
+  when_unsure: pass

@@ -1,0 +1,64 @@
+"""Answering a large set of labelled records on Ray Data, for `evaluate`."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import pyarrow
+import ray
+import torch
+from torch import Tensor
+
+from branchwise.assessment import Assessor, logits_of
+from branchwise.contract.records import Record
+from branchwise.evaluation.prediction import Placed
+from branchwise.locate import Located
+from branchwise.model.engine import Engine
+from branchwise_pipelines.score.job import actor_pool
+
+RECORDS_A_BLOCK = 256
+
+
+class _Answerer:
+    def __init__(self, model: Located) -> None:
+        self._model = model
+
+    @cached_property
+    def _engine(self) -> Engine:
+        """Not in the constructor, where Ray would hide why a model cannot be loaded."""
+        return self._model.engine()
+
+    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
+        records = [(row["place"], Record.model_validate_json(row["record"])) for row in block.to_pylist()]
+        logits = [[row.tolist() for row in rows] for rows in logits_of(self._engine, records)]
+        return pyarrow.table({"number": block["number"], "logits": logits})
+
+
+class RayAssessor(Assessor):
+    """Needs a connection to Ray."""
+
+    def __init__(self, actors: int | None) -> None:
+        super().__init__()
+        self._pool = actor_pool(actors)
+
+    def _logits(self, model: Located, records: Placed) -> Iterator[list[Tensor]]:
+        if not records:
+            return
+        self.release()  # an actor may need the same GPU
+        table = pyarrow.table(
+            {
+                "number": range(len(records)),
+                "place": [place for place, _ in records],
+                "record": pyarrow.array((record.as_json() for _, record in records), pyarrow.large_string()),
+            }
+        )
+        starts = range(0, len(records), RECORDS_A_BLOCK)
+        blocks = [table.take(range(start, min(start + RECORDS_A_BLOCK, len(records)))) for start in starts]
+        answered = ray.data.from_arrow(blocks).map_batches(
+            _Answerer, fn_constructor_args=(model,), batch_size=None, batch_format="pyarrow", **self._pool
+        )
+        early, wanted = dict[int, list[list[float]]](), 0
+        for block in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
+            early |= dict(zip(block["number"].to_pylist(), block["logits"].to_pylist(), strict=True))
+            while wanted in early:
+                yield [torch.tensor(row) for row in early.pop(wanted)]
+                wanted += 1

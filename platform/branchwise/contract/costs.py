@@ -1,0 +1,112 @@
+"""What mistakes cost, and the action that is therefore cheapest for an answer."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from branchwise.contract.content import as_text
+from branchwise.contract.requests import Noul, NoulCriteria, Question, Score
+from branchwise.errors import suggest
+from branchwise.settings import Section
+
+if TYPE_CHECKING:
+    import numpy as np
+
+REVIEW = "review"
+
+Cost = Annotated[float, Field(ge=-1e15, le=1e15)]
+Loss = Annotated[float, Field(ge=0, le=1e15)]
+
+
+def content_key(question: Question) -> str:
+    """Equal for questions that say the same, whatever their ids, labels or order of options."""
+    is_noul = isinstance(question, Noul)
+    criteria = dict(question.criteria or NoulCriteria()) if is_noul else question.criteria
+    return json.dumps([question.type, question.instructions, criteria], sort_keys=True)
+
+
+class Costs(Section):
+    error: Loss | None = None
+    """Of acting on a wrong answer, wherever the keys below do not say."""
+    false_alarm: Loss | None = None
+    miss: Loss | None = None
+    matrix: dict[str, dict[str, Cost]] = Field(default={})
+    """By action, then by the true answer."""
+    review: Loss | None = None
+
+    @model_validator(mode="after")
+    def _prices_a_mistake(self) -> Self:
+        if (self.false_alarm is None) != (self.miss is None):
+            raise ValueError("give both `false_alarm` and `miss`, or neither")
+        if self.error is None and self.miss is None and not self.matrix:
+            raise ValueError("give `error`, `false_alarm` and `miss`, or a `matrix`")
+        return self
+
+
+class ActionPolicy(BaseModel):
+    name: str
+    """The id that the question had when its costs were given. It matches nothing."""
+    question: Question
+    costs: Costs
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if len(self.table) + (self.costs.review is not None) < 2:
+            raise ValueError("there is only one action, so nothing to choose. Add another, or `review`")
+        return self
+
+    def _outcome(self, name: str) -> str | None:
+        """A level may go by its text, and a noul's answers by yes and no."""
+        question, spellings = self.question, {}
+        if isinstance(question, Score):
+            spellings = {as_text(level).casefold(): str(n) for n, level in enumerate(question.criteria)}
+        elif isinstance(question, Noul):
+            spellings = {"yes": "true", "true": "true", "no": "false", "false": "false"}
+        return name if name in question.outcomes else spellings.get(name.casefold())
+
+    @cached_property
+    def table(self) -> dict[str, dict[str, float]]:
+        """Each action's cost under each true answer. Review is not among them."""
+        costs, outcomes = self.costs, sorted(self.question.outcomes)
+        given: dict[str, dict[str, float]] = {}
+        if costs.error is not None:
+            given = {outcome: {} for outcome in outcomes}
+        if costs.miss is not None and costs.false_alarm is not None:
+            if not isinstance(self.question, Noul):
+                raise ValueError("`false_alarm` and `miss` are for a noul. Give `error` or a `matrix`")
+            given = {"false": {"true": costs.miss}, "true": {"false": costs.false_alarm}}
+        for action, row in costs.matrix.items():
+            cells = given.setdefault(self._outcome(action) or action, {})
+            for name, cost in row.items():
+                if (outcome := self._outcome(name)) is None:
+                    raise ValueError(f"matrix.{action}: {name!r} is not an answer. {suggest(name, outcomes)}")
+                cells[outcome] = cost
+        if REVIEW in given and costs.review is not None:
+            raise ValueError("an action is named `review` already, so give its costs in the `matrix` alone")
+        for action, cells in given.items():
+            for outcome in outcomes:
+                if (default := 0.0 if outcome == action else costs.error) is not None:
+                    cells.setdefault(outcome, default)
+                if outcome not in cells:
+                    raise ValueError(f"matrix.{action} has no cost for {outcome!r}. Add it, or give `error`")
+        return given
+
+    @cached_property
+    def actions(self) -> list[str]:
+        return [*self.table, *([] if self.costs.review is None else [REVIEW])]
+
+    @cached_property
+    def matrix(self) -> "np.ndarray":
+        """A row for each of `actions`, and a column for each answer, in sorted order."""
+        import numpy as np  # recipes import this module, and their errors must not wait
+
+        outcomes = sorted(self.question.outcomes)
+        rows = [[cells[outcome] for outcome in outcomes] for cells in self.table.values()]
+        return np.array(rows + [[self.costs.review] * len(outcomes)] * (self.costs.review is not None))
+
+    def cheapest(self, outcomes: Sequence[str], probabilities: Sequence[float]) -> str:
+        in_order = [probability for _, probability in sorted(zip(outcomes, probabilities, strict=True))]
+        return self.actions[int((self.matrix @ in_order).argmin())]

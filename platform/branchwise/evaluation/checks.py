@@ -1,0 +1,60 @@
+"""All the checks, on samples that are sized to take under a minute with the small backbone on a CPU."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Choice, Request
+from branchwise.evaluation import mechanism, robustness
+from branchwise.model.engine import Engine
+from branchwise.model.forest import Forest
+from branchwise.model.render import Askable
+
+PASS_OR_FAIL = ("isolation", "packed", "forgery")
+SAMPLE_TOKENS, PACKED_TOKENS, PACKED_REQUESTS, PACKED_QUESTIONS = 2000, 600, 4, 4
+NEEDLE_TRIALS = 2
+
+_COLOURS = ("red", "green", "blue", "yellow", "black")
+_BUILT_IN = [
+    mechanism.request_of(
+        f"The {thing} by the window is {colour}.",
+        {"q": {"type": "choice", "instructions": "Which colour is it?", "criteria": dict.fromkeys(_COLOURS)}},
+    )
+    for thing in ("chair", "vase", "coat", "kettle")
+    for colour in _COLOURS
+]
+
+Item = TypeVar("Item")
+
+
+def _within(tokens: int, items: Iterable[Item], ask: Callable[[Item], Askable], engine: Engine) -> list[Item]:
+    """The first ones, up to and with the one that reaches the budget."""
+    forest, taken = Forest(), []
+    for item in items:
+        taken.append(item)
+        if forest.add(engine.renderer.render(ask(item)).paths).num_tokens >= tokens:
+            break
+    return taken
+
+
+def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> dict[str, Any]:
+    """`engine` computes in fp32. `effort` multiplies the samples and the longest state of the needle."""
+    records = random.Random(0).sample(records, min(len(records), 200 * effort)) or _BUILT_IN
+    choices = [(r.state, q) for r in records for q in r.questions.values() if isinstance(q, Choice)]
+    asked = _within(SAMPLE_TOKENS * effort, choices, lambda pair: robustness.alone(*pair), engine)
+    trimmed = (
+        record.model_copy(update={"questions": dict(list(record.questions.items())[:PACKED_QUESTIONS])})
+        for record in records[: PACKED_REQUESTS * effort]
+    )
+    lengths = [tokens for tokens in (128, 512, 2048, 7680, 32_000) if tokens <= 2048 * effort]
+    return {
+        "isolation": mechanism.isolation(engine),
+        "packed": mechanism.packed_against_separate(
+            engine, _within(PACKED_TOKENS * effort, trimmed, lambda record: record, engine)
+        ),
+        "forgery": mechanism.forgery(engine),
+        "option_order": robustness.option_order(engine, asked),
+        "irrelevant_option": robustness.irrelevant_option(engine, asked),
+        "needle": robustness.needle(engine, lengths, NEEDLE_TRIALS * effort),
+    }

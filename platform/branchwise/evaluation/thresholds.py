@@ -1,0 +1,118 @@
+"""Binding costs to questions, and what acting on them costs on labelled records.
+
+Shapes: N questions, K outcomes in sorted order, A actions.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+
+from branchwise.contract.content import validated
+from branchwise.contract.costs import ActionPolicy, Costs, content_key
+from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.errors import InputError, located, suggest
+from branchwise.evaluation.bootstrap import intervals
+from branchwise.evaluation.metrics import mean_of
+from branchwise.evaluation.prediction import Prediction
+from branchwise.model.manifest import Manifest
+
+MOST_WORDINGS = 20
+_SWEEP = np.linspace(0, 1, 101).round(2)
+
+
+def bind(
+    costs: Mapping[str, Costs], records: Iterable[Record], earlier: Sequence[ActionPolicy] = ()
+) -> list[ActionPolicy]:
+    """`costs` go by the ids in `records`. Earlier policies stay, but for questions that get new costs."""
+    asked: dict[str, dict[str, LabelledQuestion]] = defaultdict(dict)
+    for record in records:
+        for name, question in record.questions.items():
+            if len(wordings := asked[name]) <= MOST_WORDINGS and name in costs:
+                wordings.setdefault(content_key(question), question)
+    policies: dict[str, ActionPolicy] = {}
+    for name, own in costs.items():
+        if name not in asked:
+            raise InputError(f"costs: the records have no question {name!r}. {suggest(name, asked)}")
+        if len(asked[name]) > MOST_WORDINGS:
+            raise InputError(
+                f"costs.{name}: it differs from record to record, so no costs can be bound to it."
+            )
+        for key, question in asked[name].items():
+            if key in policies and policies[key].costs != own:
+                raise InputError(f"costs: {policies[key].name!r} and {name!r} are one question. Keep one.")
+            content = question.model_dump(include={"type", "instructions", "criteria"})
+            with located(f"costs.{name}"):
+                policies[key] = validated(ActionPolicy, {"name": name, "question": content, "costs": own})
+    return list(({content_key(policy.question): policy for policy in earlier} | policies).values())
+
+
+def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
+    """Of a question with two answers: the action from each probability of the second one upward."""
+    first_A, second_A = policy.matrix.T
+    slopes_A, edges = second_A - first_A, {0.0, 1.0}
+    for a, b in combinations(range(len(slopes_A)), 2):
+        if (
+            slopes_A[a] != slopes_A[b]
+            and 0 < (at := (first_A[b] - first_A[a]) / (slopes_A[a] - slopes_A[b])) < 1
+        ):
+            edges.add(round(float(at), 12))
+    found: list[dict[str, Any]] = []
+    for low, high in pairwise(sorted(edges)):
+        action = policy.actions[int((first_A + slopes_A * (low + high) / 2).argmin())]
+        if not found or found[-1]["action"] != action:
+            found.append({"from": low, "action": action})
+    return found
+
+
+def _sweep(policy: ActionPolicy, own: Sequence[Prediction], manifest: Manifest) -> dict[str, Any]:
+    p_NK, truths = np.empty((len(own), policy.matrix.shape[1])), []
+    for row, prediction in enumerate(own):
+        outcomes = prediction.question.outcomes
+        order = sorted(range(len(outcomes)), key=outcomes.__getitem__)
+        p_NK[row] = np.exp(prediction.log_probabilities(manifest.temperatures))[order]
+        truths.append(order.index(prediction.gold))
+    rows, automatic_AK = np.arange(len(own)), policy.matrix[: len(policy.table)]
+    expected_NA, paid_NA = p_NK @ policy.matrix.T, policy.matrix.T[truths]
+    chosen_N = expected_NA.argmin(1)
+    paid_N, groups_N = paid_NA[rows, chosen_N], np.array([prediction.group for prediction in own])
+    result: dict[str, Any] = {
+        "question": policy.name,
+        "questions": len(own),
+        "cost": float(paid_N.mean()),
+        "interval": intervals(lambda weights: {"cost": mean_of(paid_N, weights)}, groups_N).get("cost"),
+        "expected_cost": float(expected_NA.min(1).mean()),
+        "top_answer_cost": float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
+        "best_constant_cost": float(paid_NA.mean(0).min()),
+        "actions": {policy.actions[a]: float((chosen_N == a).mean()) for a in np.unique(chosen_N)},
+    }
+    if p_NK.shape[1] == 2:
+        below, above = automatic_AK.argmin(0)
+        result |= {"probability_of": max(policy.question.outcomes), "bands": bands(policy)}
+        result["threshold"] = result["bands"][1]["from"] if len(result["bands"]) == 2 else None
+        result["threshold_sweep"] = [
+            [at, float(np.where(p_NK[:, 1] > at, paid_NA[:, above], paid_NA[:, below]).mean())]
+            for at in _SWEEP.tolist()
+        ]
+    counts = np.unique((_SWEEP * len(own)).round().astype(int)).tolist()
+    if policy.costs.review is None:
+        safest_first = paid_N[expected_NA.min(1).argsort()].cumsum()
+        result["coverage_sweep"] = [[n / len(own), float(safest_first[n - 1] / n)] for n in counts if n]
+    else:
+        # The decisions that are expected to cost most are the first to be reviewed.
+        unaided_NA = expected_NA[:, :-1]
+        savings = (paid_NA[rows, unaided_NA.argmin(1)] - policy.costs.review)[(-unaided_NA.min(1)).argsort()]
+        costs = policy.costs.review + (savings.sum() - np.append(0, savings.cumsum())) / len(own)
+        result["review_sweep"] = [[count / len(own), float(costs[count])] for count in counts]
+    return result
+
+
+def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[str, Any]]:
+    """For each of the model's policies that these questions match."""
+    matching = defaultdict(list)
+    for prediction in predictions if manifest.policies else ():
+        matching[content_key(prediction.question)].append(prediction)
+    pairs = ((policy, matching[content_key(policy.question)]) for policy in manifest.policies)
+    return [_sweep(policy, own, manifest) for policy, own in pairs if own]

@@ -1,0 +1,60 @@
+"""The promotion policy's schema. Its defaults are in policy.yaml."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from branchwise.contract.content import validated
+from branchwise.errors import located
+from branchwise.settings import Section, Versioned, read_mapping
+
+DEFAULT = Path(__file__).with_name("policy.yaml")
+
+Fraction = Annotated[float, Field(ge=0, le=1)] | None
+Amount = Annotated[float, Field(ge=0)] | None
+
+
+class Floors(Section):
+    questions: Annotated[int, Field(ge=0)] | None
+    accuracy: Fraction
+    accuracy_over_majority: Annotated[float, Field(ge=-1, le=1)] | None
+    macro_f1: Fraction
+    automatable: Fraction
+    needle_recall: Fraction
+
+
+class Ceilings(Section):
+    ece: Fraction
+    nll: Amount
+    brier: Amount
+    confident_errors: Fraction
+    flip_rate: Fraction
+    raw_flip_rate: Fraction
+    irrelevant_shift: Amount
+
+
+class Margins(Section):
+    accuracy: Fraction
+    nll: Amount
+    confidence: Annotated[float, Field(ge=0.5, le=0.995)]
+    """Of each end of the interval."""
+    when_unsure: Literal["pass", "refuse"]
+
+
+class Policy(Versioned):
+    calibrated: bool
+    checks: list[Literal["isolation", "packed", "forgery"]]
+    at_least: Floors
+    at_most: Ceilings
+    overall: Margins
+    per_task: Margins
+
+
+def load_policy(path: Path | None = None) -> Policy:
+    document = read_mapping(DEFAULT)
+    for key, value in read_mapping(path).items() if path else ():
+        are_sections = isinstance(value, dict) and isinstance(document.get(key), dict)
+        document[key] = document[key] | value if are_sections else value
+    with located(str(path or DEFAULT)):
+        return validated(Policy, document)

@@ -1,0 +1,1 @@
+../../../mlflow/policy.yaml

@@ -1,0 +1,26 @@
+"""What `mlflow.pyfunc.load_model` loads. Versions name this module, so it must keep its name."""
+
+from typing import Any
+
+from branchwise.contract.content import load_json
+from branchwise.decider import Decider
+
+
+class _Model:
+    def __init__(self, folder: str) -> None:
+        self._decider = Decider.load(folder)
+
+    def predict(self, model_input: Any, params: Any = None) -> Any:
+        """A request, a list of them, or a DataFrame with `state` and `questions`, which may be JSON text."""
+        if isinstance(model_input, dict):
+            return self._decider.decide(model_input)
+        if hasattr(model_input, "to_dict"):
+            model_input = model_input.to_dict("records")
+            for row in model_input:
+                if isinstance(row.get("questions"), str):
+                    row["questions"] = load_json(row["questions"])
+        return self._decider.decide_many(model_input)
+
+
+def _load_pyfunc(folder: str) -> _Model:
+    return _Model(folder)

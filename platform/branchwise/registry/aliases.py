@@ -1,0 +1,122 @@
+"""Moving an alias, and the history that says who moved it, when and why.
+
+MLflow keeps no history and has no transactions. So a move is first written down as pending, then the alias
+is set in one call, and then the record is confirmed. A pending move counts only if the alias shows it.
+"""
+
+import getpass
+import os
+import re
+import uuid
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from branchwise.contract.content import load_json, validated
+from branchwise.errors import BranchwiseError, InputError, require_format
+from branchwise.registry.runs import reported
+from branchwise.registry.versions import Registry
+
+FORMAT_VERSION = 1
+CHAMPION = "champion"
+MOVE_TAG = "branchwise.move."
+LONGEST_REASON = 1000
+
+
+def _who() -> str:
+    try:
+        return os.environ.get("BRANCHWISE_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return f"uid {os.getuid()}"
+
+
+class Move(BaseModel):
+    format_version: int = FORMAT_VERSION
+    action: Literal["promote", "force", "rollback"]
+    alias: str
+    version: int
+    previous: int | None
+    reason: str | None = None
+    failed_rules: list[str] = []
+    who: str = Field(default_factory=_who)
+    when: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    is_pending: bool = True
+
+
+def check_names(alias: str, reason: str | None) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", alias) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
+        raise InputError(
+            f"{alias!r} cannot be an alias. Use letters, digits, - and _, but not latest or v1, v2..."
+        )
+    if len(reason or "") > LONGEST_REASON:
+        raise InputError(f"A reason is at most {LONGEST_REASON:,} characters. Shorten it.")
+
+
+class Aliases:
+    """One model's aliases and their history, as they were when this was made."""
+
+    def __init__(self, registry: Registry, name: str) -> None:
+        self._registry, self._name = registry, name
+        entry = registry.model(name)
+        self.holders = {alias: int(number) for alias, number in entry.aliases.items()}
+        self._moves: dict[str, Move] = {}
+        for key in sorted(key for key in entry.tags if key.startswith(MOVE_TAG)):
+            document = load_json(entry.tags[key])
+            require_format(document.get("format_version"), FORMAT_VERSION, f"The history of {name}")
+            self._moves[key] = validated(Move, document)
+
+    def _happened(self, move: Move) -> bool:
+        return not move.is_pending or self.holders.get(move.alias) == move.version
+
+    def history(self, alias: str | None = None) -> list[Move]:
+        """Oldest first."""
+        return [move for move in self._moves.values() if self._happened(move) and alias in (None, move.alias)]
+
+    def is_on_record(self, alias: str) -> bool:
+        """Whether the gate, or someone who gave a reason, put the present holder there."""
+        history = self.history(alias)
+        return bool(history) and history[-1].version == self.holders.get(alias)
+
+    def move(self, move: Move) -> None:
+        now, client, name = Aliases(self._registry, self._name), self._registry.client, self._name
+        if (holder := now.holders.get(move.alias)) != move.previous:
+            raise BranchwiseError(f"{name}@{move.alias} moved to version {holder} meanwhile. Try again.")
+
+        def confirm(key: str, move: Move) -> None:
+            confirmed = move.model_copy(update={"is_pending": False})
+            client.set_registered_model_tag(name, key, confirmed.model_dump_json())
+
+        with reported():
+            for key, earlier in now._moves.items():
+                if earlier.is_pending and earlier.alias == move.alias:
+                    if now._happened(earlier):
+                        confirm(key, earlier)
+                    else:
+                        client.delete_registered_model_tag(name, key)
+            last = max((int(key.split(".")[-2]) for key in now._moves), default=0)
+            key = f"{MOVE_TAG}{last + 1:08}.{uuid.uuid4().hex[:8]}"
+            client.set_registered_model_tag(name, key, move.model_dump_json())
+            client.set_registered_model_alias(name, move.alias, str(move.version))
+            confirm(key, move)
+
+    def roll_back(self, alias: str, reason: str | None) -> Move:
+        """Undoes the latest move that is still in force, one made outside Branchwise too."""
+        held: list[int] = []
+        for move in self.history(alias):
+            if move.action == "rollback":
+                while held and held[-1] != move.version:
+                    held.pop()
+            else:
+                held += [move.previous] if move.previous and held[-1:] != [move.previous] else []
+                held += [move.version] if move.version != move.previous else []
+        if held[-1:] == [self.holders.get(alias)]:
+            held.pop()
+        if not held:
+            raise InputError(f"{self._name}@{alias} has no earlier version to go back to.")
+        self._registry.fetch(self._registry.resolve(f"models:/{self._name}/{held[-1]}"))
+        move = Move(
+            action="rollback", alias=alias, version=held[-1], previous=self.holders.get(alias), reason=reason
+        )
+        self.move(move)
+        return move

@@ -1,0 +1,44 @@
+"""SHA-256 checksums of a folder's files, to know that a copy is whole."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from branchwise.contract.content import load_json
+from branchwise.errors import InputError, located
+
+FILE = "checksums.json"
+MLMODEL = "MLmodel"
+# Each registry writes these for itself, the last when MLflow downloads a version.
+NOT_SUMMED = (FILE, MLMODEL, "registered_model_meta")
+
+
+def of(folder: Path) -> dict[str, str]:
+    sums = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and (name := path.relative_to(folder).as_posix()) not in NOT_SUMMED:
+            with path.open("rb") as file:
+                sums[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return sums
+
+
+def digest(sums: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
+
+
+def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
+    with located(f"{what} is damaged"):
+        if not (folder / FILE).is_file() or not isinstance(
+            listed := load_json((folder / FILE).read_bytes()), dict
+        ):
+            raise InputError(f"{FILE} is missing. Copy it again from its source.")
+        found = of(folder)
+        for name in sorted(listed | found):
+            if listed.get(name) != found.get(name):
+                fault = (
+                    "is missing" if name not in found else "has changed" if name in listed else "was added"
+                )
+                raise InputError(f"{name} {fault}. Copy it again from its source.")
+        if expected_digest not in (None, digest(found)):
+            raise InputError("its files are not those that were registered. Copy it again from its source.")

@@ -1,0 +1,96 @@
+"""Logging to one MLflow run."""
+
+import json
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
+from mlflow.exceptions import MlflowException
+
+from branchwise.datasets import DatasetManifest
+from branchwise.errors import BranchwiseError
+
+STATUS_SECONDS = 15
+
+Point = tuple[str, float, int, int]
+"""A metric's name, value, time in milliseconds and step. MLflow stores a repeated one once."""
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        raise BranchwiseError(f"MLflow failed: {error.message} Check MLFLOW_TRACKING_URI.") from None
+
+
+class Run:
+    """One MLflow run, addressed by id, since an active run never reaches another thread or process."""
+
+    def __init__(self, client: Any, run_id: str) -> None:
+        self._client = client
+        self.id = run_id
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        self.log_document(settings, "recipe.json")
+        scalars = flatten({key: value for key, value in settings.items() if key != "sources"})
+        self._client.log_batch(self.id, params=[Param(key, str(value)) for key, value in scalars.items()])
+
+    def log_dataset(self, name: str, folder: Path, manifest: DatasetManifest) -> None:
+        self.log_document(manifest.model_dump(), "dataset.json")
+        source, profile = (
+            json.dumps({"uri": str(folder)}),
+            manifest.model_dump_json(include={"counts", "tokens"}),
+        )
+        dataset = Dataset(name, manifest.fingerprint, "local", source, profile=profile)
+        self._client.log_inputs(
+            self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])]
+        )
+
+    def log_document(self, document: Mapping[str, Any], name: str) -> None:
+        with reported():
+            self._client.log_dict(self.id, document, name)
+
+    def log_text(self, text: str, name: str) -> None:
+        with reported():
+            self._client.log_text(self.id, text, name)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
+        now = int(time.time() * 1000)
+        self.log_points([(key, value, now, step) for key, value in metrics.items()])
+
+    def log_points(self, points: Sequence[Point]) -> None:
+        rows = [Metric(re.sub(r"[^\w ./-]", "_", key), *rest) for key, *rest in points]
+        with reported():
+            self._client.log_batch(self.id, metrics=rows)
+
+    def set_status(self, status: str) -> None:
+        """Waits only briefly, since finished work must not hang on a server that is down."""
+        done = threading.Event()
+
+        def send() -> None:
+            with suppress(MlflowException):
+                update = self._client.update_run if status == "RUNNING" else self._client.set_terminated
+                update(self.id, status)
+                done.set()
+
+        sender = threading.Thread(target=send, daemon=True)
+        sender.start()
+        sender.join(STATUS_SECONDS)
+        if not done.is_set():
+            logger.warning("Warning: MLflow could not mark the run %s as %s.", self.id, status.lower())
+
+
+def flatten(document: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(document, Mapping | list):
+        return {prefix.removesuffix("."): document}
+    items = document.items() if isinstance(document, Mapping) else enumerate(document)
+    return {name: leaf for key, value in items for name, leaf in flatten(value, f"{prefix}{key}.").items()}

@@ -1,0 +1,72 @@
+"""Moving a version between registries, by way of a folder."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from branchwise.contract.content import load_json, validated
+from branchwise.errors import InputError, located, require_format
+from branchwise.home import staged
+from branchwise.model.manifest import MANIFEST, Manifest
+from branchwise.registry import checksums
+from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
+
+FORMAT_VERSION = 1
+EXPORT = "export.json"
+
+logger = logging.getLogger(__name__)
+
+
+class Export(BaseModel):
+    format_version: int = FORMAT_VERSION
+    model: str
+    metrics: dict[str, float]
+
+
+def export_version(registry: Registry, uri: str, out: Path, with_records: bool) -> Version:
+    version = registry.resolve(uri)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty. Choose a new folder.")
+    with staged(out) as scratch:
+        shutil.copytree(registry.fetch(version), scratch / "checkpoint")
+        if version.digest:
+            checksums.verify(scratch / "checkpoint", f"The local copy of {version.uri}", version.digest)
+        for name, text in registry.evidence(version).items() if with_records else ():
+            (scratch / name).write_text(text, "utf-8")
+        (scratch / EXPORT).write_text(
+            Export(model=version.uri, metrics=version.metrics).model_dump_json(indent=2)
+        )
+        (scratch / checksums.FILE).write_text(json.dumps(checksums.of(scratch), indent=2))
+    return version
+
+
+def import_version(registry: Registry, folder: Path) -> Version:
+    """From an export, or a checkpoint folder. Files that are registered already make no new version."""
+    if links := [path for path in folder.rglob("*") if path.is_symlink()]:
+        raise InputError(f"{links[0]} is a link, and may lead out of the folder. Copy the file in its place.")
+    if (folder / MANIFEST).is_file():
+        checkpoint, export, evidence = folder, Export(model=str(folder), metrics={}), {}
+    elif (folder / EXPORT).is_file():
+        with located(str(folder / EXPORT)):
+            export = validated(Export, load_json((folder / EXPORT).read_bytes()))
+        require_format(export.format_version, FORMAT_VERSION, "The export")
+        checksums.verify(folder, str(folder))
+        checkpoint, paths = folder / "checkpoint", (folder / VALIDATION, folder / REPORT)
+        evidence = {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
+    else:
+        raise InputError(f"{folder} is neither an export nor a checkpoint: it has no {EXPORT} or {MANIFEST}.")
+
+    manifest, digest = Manifest.read(checkpoint), checksums.digest(checksums.of(checkpoint))
+    for version in registry.versions():
+        if version.digest == digest:
+            logger.info("The registry has it already.")
+            return version
+    if not manifest.has_full_weights and Path(backbone := manifest.spec.backbone.name).is_absolute():
+        logger.warning("Warning: wherever it is used, its backbone must be at %s.", backbone)
+    with registry.run(manifest.name) as run:
+        run.log_document(export.model_dump(), EXPORT)
+        run.log_metrics(export.metrics)
+        return registry.register(checkpoint, run, export.metrics, evidence)

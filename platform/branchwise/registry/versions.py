@@ -1,0 +1,220 @@
+"""Model versions: registering, finding and fetching them."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+
+from branchwise.contract.records import stable_hash
+from branchwise.errors import InputError, require_format, suggest
+from branchwise.home import home, staged
+from branchwise.model.manifest import Manifest
+from branchwise.registry import checksums
+from branchwise.registry.runs import Run, reported
+
+FORMAT_VERSION = 1
+FORMAT_TAG = "branchwise.format_version"
+METRIC_TAG = "branchwise.metric."
+TEMPERATURE_TAG = "branchwise.temperature"
+DIGEST_TAG = "branchwise.sha256"
+VALIDATION = "validation.jsonl"
+REPORT = "report.html"
+
+_EMPTY = "It is empty: `branchwise run` registers a model."
+_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>\d{1,9})|@(?P<alias>[\w-]+))")
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    version: int
+    aliases: list[str]
+    created: str
+    run_id: str
+    source: str
+    temperature: float
+    metrics: dict[str, float]
+    digest: str | None
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"
+
+
+class Registry:
+    def __init__(self) -> None:
+        configured = os.environ.get("MLFLOW_TRACKING_URI")
+        # Absolute, because MLflow's defaults hang on the working directory, which differs on workers.
+        self._uri = configured or f"sqlite:///{home() / 'mlflow.db'}"
+        self._artifacts = None if configured else home() / "artifacts"
+        with reported():
+            self.client = MlflowClient(self._uri, self._uri)
+
+    @contextmanager
+    def run(self, name: str, resumed_id: str | None = None) -> Iterator[Run]:
+        with reported():
+            run = Run(self.client, resumed_id or self._create_run(name))
+            if resumed_id:
+                run.set_status("RUNNING")
+            try:
+                yield run
+            except BaseException as error:
+                run.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
+                raise
+            run.set_status("FINISHED")
+
+    def _create_run(self, name: str) -> str:
+        if experiment := self.client.get_experiment_by_name(name):
+            experiment_id = experiment.experiment_id
+        else:
+            location = (self._artifacts / name).as_uri() if self._artifacts else None
+            experiment_id = self.client.create_experiment(name, location)
+        return self.client.create_run(experiment_id).info.run_id
+
+    def register(
+        self,
+        checkpoint: Path,
+        run: Run,
+        metrics: Mapping[str, float],
+        evidence: Mapping[str, str] | None = None,
+    ) -> Version:
+        """The version is created last, so it never names weights or a temperature that are not there."""
+        manifest, sums = Manifest.read(checkpoint), checksums.of(checkpoint)
+        tags: dict[str, Any] = {
+            FORMAT_TAG: FORMAT_VERSION,
+            TEMPERATURE_TAG: manifest.temperatures.temperature,
+            DIGEST_TAG: checksums.digest(sums),
+        }
+        tags |= {METRIC_TAG + key: value for key, value in metrics.items()}
+        with reported():
+            self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
+            run.log_document(sums, f"checkpoint/{checksums.FILE}")
+            flavors = {"python_function": {"loader_module": "branchwise.pyfunc"}}
+            run.log_text(Model(run_id=run.id, flavors=flavors).to_yaml(), f"checkpoint/{checksums.MLMODEL}")
+            for name, text in (evidence or {}).items():
+                run.log_text(text, name)
+            source = f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint"
+            try:
+                self.client.create_registered_model(manifest.name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            return _version(self.client.create_model_version(manifest.name, source, run.id, tags), {})
+
+    def versions(self) -> list[Version]:
+        with reported():
+            entries, token = [], None
+            while True:
+                page = self.client.search_model_versions(page_token=token)
+                entries += [entry for entry in page if entry.tags.get(FORMAT_TAG) == str(FORMAT_VERSION)]
+                if not (token := page.token):
+                    break
+            aliases = {
+                name: self.client.get_registered_model(name).aliases for name in {e.name for e in entries}
+            }
+        versions = [_version(entry, aliases[entry.name]) for entry in entries]
+        return sorted(versions, key=lambda version: (version.name, version.version))
+
+    def model(self, name: str) -> Any:
+        """MLflow's entry, with its aliases and tags."""
+        if entry := self.find_model(name):
+            return entry
+        known = sorted({version.name for version in self.versions()})
+        raise InputError(f"The registry has no model {name!r}. {suggest(name, known) if known else _EMPTY}")
+
+    def find_model(self, name: str) -> Any:
+        with reported():
+            try:
+                return self.client.get_registered_model(name)
+            except MlflowException as error:
+                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                    raise
+                return None
+
+    def resolve(self, uri: str) -> Version:
+        match = _URI.fullmatch(uri)
+        if not match:
+            raise InputError(f"{uri!r} names no version. Write models:/NAME/VERSION or models:/NAME@ALIAS.")
+        name = match["name"]
+        with reported():
+            try:
+                aliases = self.client.get_registered_model(name).aliases
+                number = match["version"] or aliases.get(match["alias"])
+                if number is None:
+                    raise InputError(
+                        f"{name} has no alias {match['alias']!r}. Set it with "
+                        f"`branchwise models promote models:/{name}/VERSION --alias {match['alias']}`."
+                    )
+                entry = self.client.get_model_version(name, str(number))
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                known = [version.uri for version in self.versions()]
+                mend = suggest(uri, known) if known else _EMPTY
+                raise InputError(f"The registry has no {uri}. {mend}") from None
+        if FORMAT_TAG not in entry.tags:
+            raise InputError(f"{uri} was not registered by Branchwise.")
+        require_format(int(entry.tags[FORMAT_TAG]), FORMAT_VERSION, uri)
+        return _version(entry, aliases)
+
+    def fetch(self, version: Version) -> Path:
+        """A local copy of the version's checkpoint, downloaded once and checked against its checksums."""
+        folder = home() / "downloads" / f"{stable_hash(version.source) % 2**64:016x}"
+        if not folder.exists():
+            try:
+                with reported(), staged(folder) as scratch:
+                    download_artifacts(f"{version.source}/", dst_path=str(scratch), tracking_uri=self._uri)
+                    if version.digest:
+                        checksums.verify(_checkpoint_in(scratch), version.uri, version.digest)
+            except OSError:
+                if not folder.exists():  # otherwise another replica finished first
+                    raise
+        return _checkpoint_in(folder)
+
+    def run_of(self, version: Version) -> Run:
+        return Run(self.client, version.run_id)
+
+    def evidence(self, version: Version) -> dict[str, str]:
+        """Those that the version has of its validation records and its report, by file name."""
+        with reported(), tempfile.TemporaryDirectory() as folder:
+            names = {entry.path for entry in self.client.list_artifacts(version.run_id)} & {
+                VALIDATION,
+                REPORT,
+            }
+            return {
+                name: Path(self.client.download_artifacts(version.run_id, name, folder)).read_text("utf-8")
+                for name in names
+            }
+
+
+def _checkpoint_in(download: Path) -> Path:
+    """Whether a store's download keeps the source's last folder depends on the kind of store."""
+    return download / "checkpoint" if (download / "checkpoint").is_dir() else download
+
+
+def _version(entry: Any, aliases: Mapping[str, Any]) -> Version:
+    return Version(
+        name=entry.name,
+        version=int(entry.version),
+        aliases=sorted(alias for alias, number in aliases.items() if int(number) == int(entry.version)),
+        created=datetime.fromtimestamp(entry.creation_timestamp / 1000, UTC).isoformat(timespec="seconds"),
+        run_id=entry.run_id,
+        source=entry.source,
+        digest=entry.tags.get(DIGEST_TAG),
+        temperature=float(entry.tags[TEMPERATURE_TAG]),
+        metrics={
+            key.removeprefix(METRIC_TAG): float(value)
+            for key, value in sorted(entry.tags.items())
+            if key.startswith(METRIC_TAG)
+        },
+    )

@@ -1,0 +1,119 @@
+"""Changing what a model stores beside its weights: its temperatures, its profile and its costs.
+
+A folder is updated in place. A registered version gets a successor, and a backbone a new folder.
+"""
+
+import logging
+import math
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from branchwise import assessment, calibration
+from branchwise.assessment import Assessor
+from branchwise.contract.costs import Costs
+from branchwise.errors import InputError
+from branchwise.evaluation import thresholds
+from branchwise.evaluation.prediction import Placed
+from branchwise.guard import Guard
+from branchwise.home import home, staged
+from branchwise.locate import Located, locate
+from branchwise.model import checkpoint
+from branchwise.model.manifest import Calibration, Manifest
+from branchwise.settings import Versioned, read_settings
+
+FEW_QUESTIONS = 100
+
+logger = logging.getLogger(__name__)
+
+
+class CostsFile(Versioned):
+    costs: dict[str, Costs] = Field(min_length=1)
+
+
+def warn_if_doubtful(fitted: Calibration) -> None:
+    if fitted.questions < FEW_QUESTIONS:
+        logger.warning(
+            "Warning: the temperature rests on only %d questions. Use %d or more before trusting it.",
+            fitted.questions,
+            FEW_QUESTIONS,
+        )
+    bounds = (calibration.LOWEST_TEMPERATURE, calibration.HIGHEST_TEMPERATURE)
+    if any(math.isclose(fitted.temperature, end, rel_tol=1e-4) for end in bounds):
+        logger.warning(
+            "Warning: the temperature stopped at its bound, %.2f: on these records the model is always "
+            "right or little better than chance.",
+            fitted.temperature,
+        )
+
+
+def _held_out(model: Located, data: Path) -> Placed:
+    records = assessment.load_records(data, "calibration")
+    if repeats := assessment.trained_on(model, records):
+        raise InputError(
+            f"The model or an ancestor trained on {len(repeats):,} of these {len(records):,} states (first: "
+            f"{repeats[0]}), so it is overconfident on them. Use held-out records."
+        )
+    return records
+
+
+def calibrate(model: str, data: Path) -> dict[str, Any]:
+    records = _held_out(found := locate(model), data)
+    predictions, plain = Assessor().predict(found, records), [record for _, record in records]
+    warn_if_doubtful(fitted := calibration.fit(predictions))
+    guard = found.guard.widened(plain) if found.guard else Guard.fit(plain, [])
+    manifest = found.manifest.model_copy(update={"calibration": fitted, "profile": guard.profile})
+    result = assessment.results(replace(found, manifest=manifest, folder=None), predictions)
+    metrics = {f"calibration.{name}": result[name] for name in assessment.HEADLINE}
+    return result | {"model": _store(found, manifest, guard, metrics)}
+
+
+def set_costs(model: str, data: Path, costs: Path, is_dry_run: bool = False) -> dict[str, Any]:
+    given, found = read_settings(CostsFile, costs).costs, locate(model)
+    if not found.manifest.calibration:
+        raise InputError(
+            f"{found.uri} is not calibrated, so its costs would mislead. Run `branchwise calibrate`."
+        )
+    records = _held_out(found, data)
+    policies = thresholds.bind(given, (record for _, record in records), found.manifest.policies)
+    manifest = found.manifest.model_copy(update={"policies": policies})
+    swept = thresholds.sweep(Assessor().predict(found, records), manifest)
+    return {"model": found.uri if is_dry_run else _store(found, manifest, found.guard, {}), "costs": swept}
+
+
+def _store(found: Located, manifest: Manifest, guard: Guard | None, metrics: Mapping[str, float]) -> str:
+    def write(folder: Path) -> None:
+        if guard:
+            guard.save_ngrams(folder)
+        manifest.write(folder)
+
+    if found.folder is None:
+        folder = home() / "checkpoints" / f"{manifest.name}-{manifest.created:%Y%m%d-%H%M%S-%f}"
+        with staged(folder) as scratch:
+            checkpoint.save(found.load(), manifest, [], scratch)
+            write(scratch)
+        return str(folder)
+    if not found.is_registered:
+        write(found.folder)
+        return found.uri
+
+    from branchwise.registry.versions import VALIDATION, Registry
+
+    registry, manifest.lineage = Registry(), manifest.lineage.model_copy(update={"parent": found.uri})
+    parent = registry.resolve(found.uri)
+    # Of the parent's figures, only accuracy outlives a new temperature.
+    kept = {
+        name: value for name, value in parent.metrics.items() if not metrics or name.endswith(".accuracy")
+    }
+    evidence = {name: text for name, text in registry.evidence(parent).items() if name == VALIDATION}
+    with tempfile.TemporaryDirectory() as copy, registry.run(manifest.name) as run:
+        write(shutil.copytree(found.folder, Path(copy), dirs_exist_ok=True))
+        run.log_metrics({"temperature": manifest.temperatures.temperature, **kept, **metrics})
+        uri = registry.register(Path(copy), run, {**kept, **metrics}, evidence).uri
+    logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
+    return uri

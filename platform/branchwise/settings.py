@@ -1,0 +1,87 @@
+"""Settings that people type: YAML read as text, and sections that know their keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+
+from branchwise.contract.content import Document, validated
+from branchwise.errors import InputError, located, open_text, require_format, suggest
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert, so options named `no`, `01` or `1.10` survive."""
+
+    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} appears twice"
+                    raise yaml.MarkedYAMLError(
+                        problem=problem, problem_mark=key.start_mark, note="Remove one."
+                    )
+                seen.add(key.value)
+                key.tag = key.tag.replace(":null", ":str")
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|)$"), ["~", "n", ""])
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
+
+
+def parse_yaml(text: str, place: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        mend = error.note or "Indent with spaces, and quote text that holds a colon or a #."
+        raise InputError(f"{place}{line}: {error.problem}. {mend}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{place} is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _knows_every_key(cls, document: Any) -> Any:
+        document = cls._spelled_out(document)
+        for key in document if isinstance(document, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return document
+
+    @classmethod
+    def _spelled_out(cls, document: Any) -> Any:
+        """A section with a short form expands it here."""
+        return document
+
+
+class Versioned(Section):
+    version: int = 1
+
+    @field_validator("version")
+    @classmethod
+    def _is_readable(cls, version: int) -> int:
+        require_format(version, 1, "the file")
+        return version
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        document = parse_yaml(file.read(), str(path))
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no settings. Write them as `key: value`, one to a line.")
+    return document
+
+
+def read_settings(kind: type[Document], path: Path) -> Document:
+    document = read_mapping(path)
+    with located(str(path)):
+        return validated(kind, document)

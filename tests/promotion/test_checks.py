@@ -1,0 +1,101 @@
+import random
+
+import pytest
+import torch
+
+from branchwise import Request
+from branchwise.evaluation import robustness
+from branchwise.evaluation.checks import PASS_OR_FAIL, run_checks
+from branchwise.evaluation.mechanism import SECRETS
+from branchwise.model import engine as engine_module
+from branchwise.model.engine import Engine
+from branchwise.model.forest import Forest
+from branchwise.model.pack import lay_out
+from branchwise.model.reference import flatten
+from tiny import WORDS, largest_gap, random_model, random_requests, render
+
+
+@pytest.fixture
+def engine(backbone):
+    return Engine(random_model(backbone))
+
+
+def failed(engine):
+    checks = run_checks(engine, [Request.model_validate(request) for request in random_requests(0)])
+    return {name for name in PASS_OR_FAIL if not checks[name]["passed"]}
+
+
+def test_a_sound_model_passes_and_its_order_matters_only_raw(engine):
+    assert failed(engine) == set()
+    checks = run_checks(engine)
+    assert checks["option_order"]["flip_rate"] == 0 < checks["option_order"]["raw_flip_rate"]
+    assert checks["irrelevant_option"]["mean"] > 0
+    assert checks["isolation"]["in_the_state"] != pytest.approx(checks["isolation"]["nowhere"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda pack: {"end_query_S": torch.full_like(pack.end_query_S, len(pack.tokens_T))},
+        lambda pack: {"positions_S": torch.arange(len(pack.positions_S))},
+    ],
+    ids=["a leaking mask", "unrestarted positions"],
+)
+def test_a_broken_tree_fails_isolation_and_packing(engine, monkeypatch, damage):
+    def broken(segments):
+        pack, past = lay_out(segments)
+        return pack._replace(**damage(pack)), past
+
+    monkeypatch.setattr(engine_module, "lay_out", broken)
+    assert failed(engine) == {"isolation", "packed"}
+
+
+def test_a_forgeable_delimiter_fails_forgery(engine):
+    engine.renderer.encoder.backend.encode_special_tokens = False
+    assert failed(engine) == {"forgery"}
+
+
+def test_leaves_feel_no_irrelevant_option(backbone):
+    assert run_checks(Engine(random_model(backbone, choice="leaf")))["irrelevant_option"]["p90"] < 1e-4
+
+
+def test_needle_recall_shows_where_a_reader_stops_reading(engine, monkeypatch):
+    def reads_the_last_700_tokens(question):
+        tokens = flatten(question.paths[0])[0][-700:]
+        text = engine.renderer.encoder.backend.decode(tokens)
+        door = text.rpartition("for the ")[2].split()[0]
+        return torch.tensor([float(f"{door} door is {secret}" in text) for secret in SECRETS])
+
+    engine.renderer.spec.schema_first_from = None
+    monkeypatch.setattr(
+        engine, "logits", lambda asked: [list(map(reads_the_last_700_tokens, r.questions)) for r in asked]
+    )
+    cells = robustness.needle(engine, [200, 2000, 40_000], 8)["cells"]
+    assert [(c["tokens"], c["depth"]) for c in cells if c["recall"] < 1] == [
+        (2000, d) for d in (0, 0.25, 0.5)
+    ]
+    assert len(cells) == 10
+
+
+@pytest.mark.parametrize("readout", ["pointer", "leaf"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_callers_order_changes_nothing_and_is_kept(backbone, readout, seed):
+    engine, rng = Engine(random_model(backbone, choice=readout)), random.Random(seed)
+    names = rng.sample(WORDS, 3 + 2 * seed)
+    shuffled = rng.sample(names, len(names))
+    first, second = render(
+        engine.renderer,
+        [
+            {"state": "red", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(own)}}}
+            for own in (names, shuffled)
+        ],
+    )
+    assert Forest(first.paths).cost_of(second.paths) == 0
+    ((listed,), (moved,)) = engine.logits([first, second])
+    assert largest_gap([moved], [listed[[names.index(name) for name in shuffled]]]) < 1e-6
+    in_order = {
+        "state": "red",
+        "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(sorted(names))}},
+    }
+    ((plain,),) = engine.logits(render(engine.renderer.as_listed, [in_order]))
+    assert largest_gap([listed], [plain[[sorted(names).index(name) for name in names]]]) < 1e-5
