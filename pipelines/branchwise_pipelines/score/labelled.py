@@ -52,7 +52,7 @@ class RayAssessor(Assessor):
             }
         )
         starts = range(0, len(records), RECORDS_A_BLOCK)
-        blocks = [table.take(range(start, min(start + RECORDS_A_BLOCK, len(records)))) for start in starts]
+        blocks = [table.slice(start, RECORDS_A_BLOCK) for start in starts]
         answered = ray.data.from_arrow(blocks).map_batches(
             _Answerer, fn_constructor_args=(model,), batch_size=None, batch_format="pyarrow", **self._pool
         )
