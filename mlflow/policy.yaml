@@ -1,5 +1,5 @@
 # What `branchwise models promote` asks of a version. docs/promotion.md explains each rule.
-# A file given with --policy needs only the keys that it changes. `null` turns a limit off.
+# A file given with --policy needs only the keys that it changes. `null` turns a limit or a section off.
 version: 1
 
 calibrated: true
@@ -7,6 +7,7 @@ checks: [isolation, packed, forgery]
 
 at_least:
   questions: 30
+  calibration_questions: 30
   accuracy: null
   accuracy_over_majority: 0
   macro_f1: null

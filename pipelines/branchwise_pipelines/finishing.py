@@ -13,8 +13,9 @@ from branchwise.locate import locate
 from branchwise.model.manifest import Calibration
 from branchwise.promotion import report
 from branchwise.promotion.policy import load_policy
-from branchwise.promotion.review import Champion, as_lines, review
+from branchwise.promotion.review import Champion, review
 from branchwise.promotion.rules import Rule
+from branchwise.registry.validation_records import as_lines
 from branchwise.registry.versions import REPORT, VALIDATION
 
 HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
@@ -44,6 +45,12 @@ def finish(checkpoint: Path, dataset: Path, champion: Champion | None) -> Finish
     found = review(model, records["validation"], load_policy(), champion, assessor, predictions["validation"])
     assessor.ask_by_letter(model, predictions["test"], letters.DEFAULT_QUESTIONS)
     results = {split: assessment.results(model, own) for split, own in predictions.items() if own}
-    page = report.render(found, predictions["test"], "the test split", results["test"])
+    page = report.render(
+        found,
+        predictions["test"],
+        "the test split",
+        "the validation split, under the default policy",
+        results["test"],
+    )
     evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}
     return Finished(fitted, results, found.checks, found.failed, evidence)

@@ -80,7 +80,7 @@ class Recipe(Section):
     schema_first_from: Count | None = None
     readouts: RecipeReadouts = RecipeReadouts()
     canonical_order: bool = True
-    costs: dict[str, Costs] = {}
+    costs: dict[str, Costs | None] = {}
     train: Train = Field(default_factory=Train)
 
     @field_validator("version")

@@ -106,6 +106,7 @@ class Guard:
             text = _Text(record.state)
             seen[text.grams] = True
             letters.update(text.letters)
+            profile.some_have_no_letters |= not text.letters
             least = len(as_text(record.state[:1])) if record.conversation else text.length
             profile.shortest, profile.longest = (
                 min(profile.shortest, least),
@@ -142,4 +143,6 @@ class Guard:
         if not profile.shortest / 3 <= text.length <= 1.5 * profile.longest + 20:
             message = f"It has {text.length:,} characters, not {profile.shortest:,} to {profile.longest:,}."
             found.append(StateWarning(type="length", message=message))
+        elif not (text.letters or profile.some_have_no_letters):
+            found.append(StateWarning(type="novelty", message="It has no letters."))
         return found

@@ -1,9 +1,11 @@
 """What `mlflow.pyfunc.load_model` loads. Versions name this module, so it must keep its name."""
 
+from pathlib import Path
 from typing import Any
 
 from branchwise.contract.content import load_json
 from branchwise.decider import Decider
+from branchwise.registry import checksums
 
 
 class _Model:
@@ -23,4 +25,5 @@ class _Model:
 
 
 def _load_pyfunc(folder: str) -> _Model:
+    checksums.verify(Path(folder), folder)
     return _Model(folder)

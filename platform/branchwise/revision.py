@@ -25,6 +25,7 @@ from branchwise.home import home, staged
 from branchwise.locate import Located, locate
 from branchwise.model import checkpoint
 from branchwise.model.manifest import Calibration, Manifest
+from branchwise.registry import checksums, validation_records
 from branchwise.settings import Versioned, read_settings
 
 FEW_QUESTIONS = 100
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class CostsFile(Versioned):
-    costs: dict[str, Costs] = Field(min_length=1)
+    costs: dict[str, Costs | None] = Field(min_length=1)
 
 
 def warn_if_doubtful(fitted: Calibration) -> None:
@@ -70,7 +71,7 @@ def calibrate(model: str, data: Path) -> dict[str, Any]:
     manifest = found.manifest.model_copy(update={"calibration": fitted, "profile": guard.profile})
     result = assessment.results(replace(found, manifest=manifest, folder=None), predictions)
     metrics = {f"calibration.{name}": result[name] for name in assessment.HEADLINE}
-    return result | {"model": _store(found, manifest, guard, metrics)}
+    return result | {"model": _store(found, manifest, guard, metrics, records)}
 
 
 def set_costs(model: str, data: Path, costs: Path, is_dry_run: bool = False) -> dict[str, Any]:
@@ -86,10 +87,17 @@ def set_costs(model: str, data: Path, costs: Path, is_dry_run: bool = False) -> 
     return {"model": found.uri if is_dry_run else _store(found, manifest, found.guard, {}), "costs": swept}
 
 
-def _store(found: Located, manifest: Manifest, guard: Guard | None, metrics: Mapping[str, float]) -> str:
+def _store(
+    found: Located,
+    manifest: Manifest,
+    guard: Guard | None,
+    metrics: Mapping[str, float],
+    fitted_on: Placed = (),
+) -> str:
     def write(folder: Path) -> None:
         if guard:
             guard.save_ngrams(folder)
+        (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry, and about to be stale
         manifest.write(folder)
 
     if found.folder is None:
@@ -110,7 +118,14 @@ def _store(found: Located, manifest: Manifest, guard: Guard | None, metrics: Map
     kept = {
         name: value for name, value in parent.metrics.items() if not metrics or name.endswith(".accuracy")
     }
-    evidence = {name: text for name, text in registry.evidence(parent).items() if name == VALIDATION}
+    stored = validation_records.from_lines(registry.evidence(parent).get(VALIDATION, ""), found.uri)
+    fair = assessment.unseen(stored, {record.state_hash() for _, record in fitted_on})
+    if len(fair) < len(stored):
+        logger.warning(
+            "Warning: %d of these are validation records, which the gate will no longer use.",
+            len(stored) - len(fair),
+        )
+    evidence = {VALIDATION: validation_records.as_lines(fair)}
     with tempfile.TemporaryDirectory() as copy, registry.run(manifest.name) as run:
         write(shutil.copytree(found.folder, Path(copy), dirs_exist_ok=True))
         run.log_metrics({"temperature": manifest.temperatures.temperature, **kept, **metrics})

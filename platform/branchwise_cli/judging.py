@@ -1,5 +1,6 @@
 """The commands that judge a model on labelled records."""
 
+import math
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -90,6 +91,8 @@ def evaluate(
 
     Of an ingested data set, the test split is used.
     """
+    if math.isnan(error_rate):
+        raise click.BadParameter("give a number from 0 to 1", param_hint="--error-rate")
     from branchwise import assessment
     from branchwise.locate import locate
     from branchwise.promotion import evaluating

@@ -35,6 +35,8 @@ _ONLY_IN_JSON = ("bins", "intervals", "letter_questions", "checks", "costs", "ru
 def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
     if value and is_uri(value):
         raise click.BadParameter("give a path. Data can be read from a URI, but not written to one.")
+    if value and Path(value).expanduser().is_file():
+        raise click.BadParameter(f"{value} is a file. Give a folder.")
     return Path(value).expanduser().resolve() if value is not None else None
 
 
@@ -109,6 +111,7 @@ def _cost_row(own: Mapping[str, Any]) -> tuple[Any, ...]:
         actions = [f"{band['action']} from {band['from']:.4g}" for band in own["bands"]]
         actions[-1] += f" (the probability of {own['probability_of']})"
     else:
-        actions = [f"review {own['actions'].get('review', 0):.0%}"]
+        shares = sorted(own["actions"].items(), key=lambda pair: -pair[1])
+        actions = [f"{name} {share:.0%}" for name, share in shares[:6]] + ["..."] * (len(shares) > 6)
     figures = own["cost"], _span(own["interval"]), own["top_answer_cost"], own["best_constant_cost"]
     return own["question"], own["questions"], *figures, actions

@@ -6,7 +6,7 @@ import pytest
 
 from answers import save_checkpoint
 from branchwise import Decider
-from branchwise.promotion.review import as_lines, from_lines
+from branchwise.registry.validation_records import as_lines, from_lines
 from branchwise.registry.versions import VALIDATION, Registry
 from tiny import WORDS, text
 

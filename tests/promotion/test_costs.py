@@ -49,6 +49,7 @@ def test_a_matrix_may_name_its_own_actions_and_levels_by_their_text():
         ("choice", {"false_alarm": 1, "miss": 9}, "are for a noul"),
         ("choice", {"matrix": {"go": {"option 0": 1}}}, "no cost for 'option 1'"),
         ("choice", {"error": 1, "matrix": {"go": {"optoin 1": 1}}}, "Did you mean 'option 1'"),
+        ("choice", {"error": 1, "matrix": {"optoin 1": {}}}, "did you mean 'option 1'"),
         ("noul", {"matrix": {"go": {"yes": 1, "no": 0}}}, "only one action"),
         ("noul", {"error": 1, "review": 1, "matrix": {"review": {}}}, "named `review` already"),
     ],
@@ -64,7 +65,7 @@ def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_pat
         tmp_path / "data.jsonl", [{"state": "red", "questions": {"colour": colour | {"label": "red"}}}]
     )
     (costs := tmp_path / "costs.yaml").write_text(
-        "costs:\n  colour: {error: 1, matrix: {green: {red: 0, blue: 0}}}"
+        "costs:\n  colour: {error: 1, matrix: {Green: {red: 0, blue: 0}}}"
     )
     revision.set_costs(str(folder), data, costs)
     questions = {
@@ -75,6 +76,9 @@ def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_pat
     assert answers["renamed"]["x_action"] == "green"
     assert "x_action" not in answers["colour"]
 
+    costs.write_text("costs: {colour: null}")
+    revision.set_costs(str(folder), data, costs)
+    assert Manifest.read(folder).policies == []
     for text, message in [
         ("costs: {color: {error: 1}}", "Did you mean 'colour'"),
         ("costs: {colour: {miss: 1}}", "give both"),

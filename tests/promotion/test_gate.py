@@ -66,9 +66,11 @@ def test_the_gate_refuses_the_uncalibrated_and_the_worse_and_passes_an_equal(she
         roll_back(shelf)
 
 
-def test_better_overall_but_worse_on_a_task_that_only_the_champion_knows_is_refused(shelf):
+def test_better_overall_but_worse_on_a_task_that_only_an_earlier_champion_has_records_for_is_refused(shelf):
     old_task, new_task = shelf.labelled_by(0, 40, "old"), shelf.labelled_by(1, 300, "new")
+    old_task = [record | {"group": "all one"} for record in old_task]
     move(shelf, shelf.add(old_task), None)
+    move(shelf, shelf.add(new_task[:5]), 1)
     result = promote(shelf.add(new_task, seed=1))
     assert failures(result) == {"per_task.accuracy of 'old'", "per_task.nll of 'old'"}
 
@@ -79,7 +81,8 @@ def test_records_that_either_trained_on_are_left_out(shelf):
     result = promote(shelf.add([*fair, *theirs], trained_on=own), is_dry_run=True)
     compared = [rule["detail"] for rule in result["rules"] if "champion" in rule["detail"]]
     assert len(compared) == 4 and all("on 40 questions" in detail for detail in compared)
-    assert (result["passed"], result["promoted"], shelf.champion()[-2:]) == (True, False, "/1")
+    assert failures(result) == {"per_task of 'own'"}
+    assert any("'theirs' is left out" in note for note in result["notes"])
     assert failures(promote(shelf.add(theirs, trained_on=own))) == {"champion"}
     assert "validation" in failures(promote(shelf.add()))
 
@@ -90,6 +93,8 @@ def test_a_policy_changes_only_what_it_names(shelf, tmp_path):
     )
     result = gate.promote(shelf.add(shelf.labelled_by(0, 40)), load_policy(path))
     assert failures(result) == {"at_most.raw_flip_rate", "at_least.questions"}
+    path.write_text("per_task: null\nchecks: null")
+    assert (load_policy(path).per_task.nll, load_policy(path).checks) == (None, [])
     path.write_text("at_least: {acuracy: 0.9}")
     with pytest.raises(InputError, match="Did you mean 'accuracy'"):
         load_policy(path)
@@ -129,24 +134,35 @@ def test_a_move_made_elsewhere_is_noticed_and_can_be_undone(shelf, mlflow):
     assert roll_back(shelf) == first
 
 
-def test_a_damaged_version_cannot_even_be_forced(shelf):
-    version = shelf.registry.resolve(shelf.add())
+def test_a_damaged_version_is_neither_forced_nor_rolled_back_to(shelf, mlflow):
+    uris = [shelf.add() for _ in range(4)]
+    for number, uri in enumerate(uris):
+        move(shelf, uri, number or None)
+    mlflow.delete_model_version(shelf.name, "3")
+    shelf.registry.fetch(version := shelf.registry.resolve(uris[1]))
     head = Path(version.source.removeprefix("file://")) / "head.safetensors"
     head.write_bytes(head.read_bytes()[:-4] + b"\0\0\0\0")
     with pytest.raises(InputError, match=r"head\.safetensors has changed"):
         promote(version.uri, force=True, reason="a drill")
+    assert roll_back(shelf) == uris[0]
 
 
 def test_recalibrating_makes_a_new_version_that_can_be_promoted(shelf, tmp_path):
-    records = shelf.labelled_by(0, 60)
+    records = shelf.labelled_by(0, 80)
     first = shelf.add(records[:40], temperature=None, trained_on=records[-1:])
-    with pytest.raises(InputError, match="trained on 1 of these 20"):
+    with pytest.raises(InputError, match="trained on 1 of these 40"):
         revision.calibrate(first, write_records(tmp_path / "data.jsonl", records[40:]))
-    second = revision.calibrate(first, write_records(tmp_path / "data.jsonl", records[40:-1]))["model"]
+    second = revision.calibrate(first, write_records(tmp_path / "data.jsonl", records[35:-1]))["model"]
     assert [shelf.registry.resolve(uri).temperature for uri in (first, second)] == pytest.approx(
         [1, 0.25], rel=1e-3
     )
-    assert failures(promote(second)) == set()
+    result = promote(second, is_dry_run=True)
+    assert (result["passed"], result["promoted"], Aliases(shelf.registry, shelf.name).holders) == (
+        True,
+        False,
+        {},
+    )
+    assert {"name": "at_least.questions", "passed": True, "detail": "35; the floor is 30."} in result["rules"]
 
 
 def test_the_report_is_self_contained_and_users_text_stays_text(shelf, tmp_path):

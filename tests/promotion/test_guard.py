@@ -60,6 +60,7 @@ def test_another_language_and_odd_lengths_are_flagged(guard):
         "novelty"
     ]
     assert kinds(guard, "I was charged twice. " * 100) == kinds(guard, "") == kinds(guard, []) == ["length"]
+    assert kinds(guard, "1234 5678 9012 3456 🙂") == ["novelty"]
 
 
 def test_a_child_knows_what_its_parent_knew(guard):

@@ -92,6 +92,13 @@ def test_metrics_by_hand():
     ]
 
 
+def test_one_question_under_many_ids_has_one_majority_answer():
+    rows = [predicted("noul", [0.0, 1], n % 4 == 0, str(n)) for n in range(8)]
+    for number, row in enumerate(rows):
+        row.question_id, row.record.questions = str(number), {str(number): row.question}
+    assert measure(rows, UNCALIBRATED)["majority"] == 0.75
+
+
 def test_repeating_a_group_does_not_narrow_the_interval():
     def interval(copies):
         rows = [

@@ -34,8 +34,10 @@ def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch)
         damage(shutil.copytree(out, tmp_path / message) / name)
         with pytest.raises(InputError, match=message):
             import_version(registry, tmp_path / message)
-    version = import_version(registry, out)
-    assert registry.versions() == [version] == [import_version(registry, out)]
+    with pytest.raises(InputError, match="has changed"):
+        import_version(registry, tmp_path / "has changed" / "checkpoint")
+    version = import_version(registry, tmp_path / "bare")
+    assert [import_version(registry, out)] == registry.versions() == [version]
     assert version.metrics == {"test.accuracy": 0.5}
     assert Decider.load(version.uri).decide_many(records) == expected
     assert gate.promote(version.uri, load_policy())["promoted"]

@@ -1,14 +1,16 @@
 """What mistakes cost, and the action that is therefore cheapest for an answer."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
+from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from branchwise.contract.content import as_text
-from branchwise.contract.requests import Noul, NoulCriteria, Question, Score
+from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
 from branchwise.errors import suggest
 from branchwise.settings import Section
 
@@ -59,9 +61,12 @@ class ActionPolicy(BaseModel):
         return self
 
     def _outcome(self, name: str) -> str | None:
-        """A level may go by its text, and a noul's answers by yes and no."""
+        """In any letter case. A level may go by its text, and a noul's answers by yes and no."""
         question, spellings = self.question, {}
-        if isinstance(question, Score):
+        if isinstance(question, Choice):
+            folded = Counter(map(str.casefold, question.outcomes))
+            spellings = {own.casefold(): own for own in question.outcomes if folded[own.casefold()] == 1}
+        elif isinstance(question, Score):
             spellings = {as_text(level).casefold(): str(n) for n, level in enumerate(question.criteria)}
         elif isinstance(question, Noul):
             spellings = {"yes": "true", "true": "true", "no": "false", "false": "false"}
@@ -79,6 +84,10 @@ class ActionPolicy(BaseModel):
                 raise ValueError("`false_alarm` and `miss` are for a noul. Give `error` or a `matrix`")
             given = {"false": {"true": costs.miss}, "true": {"false": costs.false_alarm}}
         for action, row in costs.matrix.items():
+            if given and not self._outcome(action) and (near := get_close_matches(action, outcomes, 1, 0.75)):
+                raise ValueError(
+                    f"matrix.{action}: did you mean {near[0]!r}? If not, name the action otherwise"
+                )
             cells = given.setdefault(self._outcome(action) or action, {})
             for name, cost in row.items():
                 if (outcome := self._outcome(name)) is None:

@@ -5,7 +5,7 @@ Shapes: N questions, B resamples.
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from branchwise.contract.content import as_text
+from branchwise.contract.costs import content_key
 from branchwise.evaluation.bootstrap import intervals
 from branchwise.evaluation.prediction import Prediction
 from branchwise.model.manifest import Calibration
@@ -30,14 +31,27 @@ _COLUMNS = np.dtype(
 )
 
 
+def same_questions(predictions: Sequence[Prediction]) -> list[tuple[str, ...]]:
+    """A key for each: its id or its content, whichever recurs more, or its type if neither does."""
+    keys = [
+        ((p.record.task, "id", p.question_id), (p.record.task, "content", str(hash(content_key(p.question)))))
+        for p in predictions
+    ]
+    counts = Counter(key for pair in keys for key in pair)
+    best = (max(pair, key=counts.__getitem__) for pair in keys)
+    return [
+        key if counts[key] > 1 else (p.record.task, "type", p.type)
+        for p, key in zip(predictions, best, strict=True)
+    ]
+
+
 def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.ndarray:
     """A row for each question, with NaN where a measure is not for its type."""
     rows, ids = [], dict[tuple[str, ...], int]()
-    for prediction in predictions:
+    for prediction, asked in zip(predictions, same_questions(predictions), strict=True):
         log_p, target = prediction.log_probabilities(calibration), prediction.target.numpy()
         p, gold, outcomes = np.exp(log_p), prediction.gold, prediction.question.outcomes
         is_score, letter = prediction.type == "score", prediction.letter_is_right
-        asked = (prediction.record.task, prediction.question_id)
         classes = (asked, (*asked, outcomes[gold]), (*asked, outcomes[prediction.answer]))
         rows.append(
             (

@@ -24,15 +24,16 @@ _SWEEP = np.linspace(0, 1, 101).round(2)
 
 
 def bind(
-    costs: Mapping[str, Costs], records: Iterable[Record], earlier: Sequence[ActionPolicy] = ()
+    costs: Mapping[str, Costs | None], records: Iterable[Record], earlier: Sequence[ActionPolicy] = ()
 ) -> list[ActionPolicy]:
-    """`costs` go by the ids in `records`. Earlier policies stay, but for questions that get new costs."""
+    """`costs` go by the ids in `records`. Earlier policies stay, unless replaced or given None."""
     asked: dict[str, dict[str, LabelledQuestion]] = defaultdict(dict)
     for record in records:
         for name, question in record.questions.items():
             if len(wordings := asked[name]) <= MOST_WORDINGS and name in costs:
                 wordings.setdefault(content_key(question), question)
     policies: dict[str, ActionPolicy] = {}
+    kept = {content_key(policy.question): policy for policy in earlier}
     for name, own in costs.items():
         if name not in asked:
             raise InputError(f"costs: the records have no question {name!r}. {suggest(name, asked)}")
@@ -41,12 +42,15 @@ def bind(
                 f"costs.{name}: it differs from record to record, so no costs can be bound to it."
             )
         for key, question in asked[name].items():
+            if own is None:
+                kept.pop(key, None)
+                continue
             if key in policies and policies[key].costs != own:
                 raise InputError(f"costs: {policies[key].name!r} and {name!r} are one question. Keep one.")
             content = question.model_dump(include={"type", "instructions", "criteria"})
             with located(f"costs.{name}"):
                 policies[key] = validated(ActionPolicy, {"name": name, "question": content, "costs": own})
-    return list(({content_key(policy.question): policy for policy in earlier} | policies).values())
+    return list((kept | policies).values())
 
 
 def bands(policy: ActionPolicy) -> list[dict[str, Any]]:

@@ -37,6 +37,7 @@ class Profile(BaseModel):
     shortest: int
     longest: int
     novelty_limit: float
+    some_have_no_letters: bool = False
 
 
 class Lineage(BaseModel):

@@ -40,11 +40,13 @@ def evaluate(
     rival = champion if champion and champion.uri != model.uri else None
     found = review(model, records, load_policy(), rival, assessor, predictions) if folder else None
     assessor.ask_by_letter(model, predictions, letter_questions)
-    result = assessment.results(model, predictions, error_rate)
+    result = assessment.results(model, predictions, error_rate) | {"trained_on": len(repeats)}
     if not (folder and found):
         return result
 
-    page = report.render(found, predictions, "the given records", result)
+    page = report.render(
+        found, predictions, "the given records", "the given records, under the default policy", result
+    )
     result |= {"checks": found.checks, "report": str(folder / "report.html")}
     (folder / "report.html").write_text(page, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(result, indent=2) + "\n")

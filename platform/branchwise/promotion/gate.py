@@ -1,5 +1,6 @@
 """The gate: a version takes an alias only if a policy, or someone who gives a reason, lets it."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,24 +15,39 @@ from branchwise.home import home
 from branchwise.locate import locate
 from branchwise.promotion import report
 from branchwise.promotion.policy import Policy
-from branchwise.promotion.review import Champion, from_lines, review
+from branchwise.promotion.review import Champion, review
 from branchwise.registry.aliases import CHAMPION, Aliases, Move, check_names
+from branchwise.registry.validation_records import from_lines
 from branchwise.registry.versions import VALIDATION, Registry
+
+MOST_PREDECESSORS = 20
 
 
 def _validation_records(registry: Registry, uri: str) -> Placed:
     return from_lines(registry.evidence(registry.resolve(uri)).get(VALIDATION, ""), uri)
 
 
+def _every_task(registry: Registry, uri: str, earlier: list[str]) -> Placed:
+    """A champion may still serve a task for which only a predecessor has records."""
+    records = list(_validation_records(registry, uri))
+    for other in earlier[:MOST_PREDECESSORS]:
+        with suppress(InputError):  # it has been deleted
+            known = {record.task for _, record in records}
+            records += [
+                placed for placed in _validation_records(registry, other) if placed[1].task not in known
+            ]
+    return records
+
+
 def champion_of(
     registry: Registry, name: str, alias: str = CHAMPION, with_records: bool = True
 ) -> Champion | None:
-    holders = Aliases(registry, name).holders if registry.find_model(name) else {}
-    if alias not in holders:
+    if not registry.find_model(name) or alias not in (aliases := Aliases(registry, name)).holders:
         return None
-    uri = f"models:/{name}/{holders[alias]}"
+    uri = f"models:/{name}/{aliases.holders[alias]}"
+    earlier = dict.fromkeys(f"models:/{name}/{move.version}" for move in reversed(aliases.history(alias)))
     try:
-        return Champion(uri, locate(uri), _validation_records(registry, uri) if with_records else ())
+        return Champion(uri, locate(uri), _every_task(registry, uri, list(earlier)) if with_records else ())
     except BranchwiseError as error:
         return Champion(uri, None, fault=str(error))
 
@@ -50,7 +66,7 @@ def promote(
     if force and not reason:
         raise InputError("--force needs a --reason, which goes on the record.")
     registry, assessor = Registry(), Assessor()
-    version = registry.resolve(uri)
+    registry.verify(version := registry.resolve(uri))
     model, aliases = locate(version.uri), Aliases(registry, version.name)
     previous = aliases.holders.get(alias)
     records = (
@@ -59,8 +75,11 @@ def promote(
     champion = champion_of(registry, version.name, alias, not data) if previous != version.version else None
     found = review(model, records, policy, champion, assessor)
 
+    judged_on = str(data or "the validation records")
     assessor.ask_by_letter(model, found.predictions, letters.DEFAULT_QUESTIONS)
-    page = report.render(found, found.predictions, "the validation records")
+    page = report.render(
+        found, found.predictions, judged_on, f"{judged_on}, under the policy given to promote"
+    )
     name = f"gate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html"
     path = home() / "reports" / f"{version.name}-{version.version}-{name}"
     path.parent.mkdir(exist_ok=True)

@@ -17,6 +17,7 @@ Amount = Annotated[float, Field(ge=0)] | None
 
 class Floors(Section):
     questions: Annotated[int, Field(ge=0)] | None
+    calibration_questions: Annotated[int, Field(ge=0)] | None
     accuracy: Fraction
     accuracy_over_majority: Annotated[float, Field(ge=-1, le=1)] | None
     macro_f1: Fraction
@@ -54,6 +55,10 @@ class Policy(Versioned):
 def load_policy(path: Path | None = None) -> Policy:
     document = read_mapping(DEFAULT)
     for key, value in read_mapping(path).items() if path else ():
+        if value is None and isinstance(section := document.get(key), dict):
+            value = dict.fromkeys(section.keys() - {"confidence", "when_unsure"})
+        elif value is None and key == "checks":
+            value = []
         are_sections = isinstance(value, dict) and isinstance(document.get(key), dict)
         document[key] = document[key] | value if are_sections else value
     with located(str(path or DEFAULT)):

@@ -83,7 +83,11 @@ def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> l
 
 
 def render(
-    review: Review, predictions: list[Prediction], described_as: str, results: dict[str, Any] | None = None
+    review: Review,
+    predictions: list[Prediction],
+    described_as: str,
+    judged_on: str,
+    results: dict[str, Any] | None = None,
 ) -> str:
     """The verdict is the review's. The figures are of `predictions`, which may be for other records."""
     figures: dict[str, Any] = {}
@@ -98,5 +102,10 @@ def render(
             "errors": _confident_errors(predictions, table),
         }
     return _TEMPLATES.get_template("report.html").render(
-        review=review, model=review.model, data=described_as, now=datetime.now(UTC), **figures
+        review=review,
+        model=review.model,
+        data=described_as,
+        judged_on=judged_on,
+        now=datetime.now(UTC),
+        **figures,
     )

@@ -7,15 +7,12 @@ from typing import Any
 from branchwise import assessment
 from branchwise.assessment import Assessor
 from branchwise.contract.costs import content_key
-from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError
 from branchwise.evaluation.prediction import Placed, Prediction
 from branchwise.locate import Located
 from branchwise.promotion import rules
 from branchwise.promotion.policy import Policy
 from branchwise.promotion.rules import Difference, Rule
-
-STORED_RECORDS = 5000
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +39,6 @@ class Review:
     @property
     def failed(self) -> list[Rule]:
         return [rule for rule in self.rules if not rule.passed]
-
-
-def as_lines(records: Placed) -> str:
-    """What a version keeps of its validation records: whole groups, chosen by their hashes."""
-    chosen = sorted((record for _, record in records), key=Record.split_hash)[:STORED_RECORDS]
-    return "".join(f"{record.as_json()}\n" for record in chosen)
-
-
-def from_lines(text: str, owner: str) -> Placed:
-    lines = enumerate(filter(None, text.split("\n")), start=1)
-    return [(f"{owner}, validation record {n}", Record.model_validate_json(line)) for n, line in lines]
 
 
 def _with_the_champions(records: Placed, theirs: Placed) -> Placed:
@@ -86,7 +72,7 @@ def review(
         model, predictions, checks, list(rules.own_rules(model.manifest, predictions, checks, policy))
     )
     if champion is None:
-        result.notes.append("There is no champion to compare it with.")
+        result.notes.append("No other version holds the alias, so there is no comparison.")
         return result
 
     result.champion = champion.uri
@@ -104,12 +90,23 @@ def review(
         result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))
         return result
     result.differences = rules.compare((own, model.manifest), (theirs, champion.model.manifest), policy)
-    result.rules += [difference.rule(policy) for difference in result.differences]
+    for difference in result.differences:
+        result.rules.append(rule := difference.rule(policy))
+        if rule.passed and difference.finding == "unsure":
+            result.notes.append(f"{rule.name} passes unproven: {rule.detail}")
+    lost = {record.task for _, record in pooled} - {record.task for _, record in shared}
+    is_judged = policy.per_task.accuracy is not None or policy.per_task.nll is not None
+    for task in sorted(lost):
+        why = "One of the two trained on all its records, so it cannot be compared."
+        if is_judged and any(record.task == task for _, record in champion.records):
+            result.rules.append(Rule(f"per_task of {task!r}", False, f"{why} Give --data."))
+        else:
+            result.notes.append(f"The task {task!r} is left out. {why}")
     if left_out := len(pooled) - len(shared):
         result.notes.append(f"The comparison leaves out {left_out:,} records that one of the two trained on.")
-    for key, lost in champion.model.policies.items():
+    for key, theirs_alone in champion.model.policies.items():
         if key not in model.policies:
             result.notes.append(
-                f"The champion has costs for {lost.name!r}, and it has none: x_action would go."
+                f"The champion has costs for {theirs_alone.name!r}, and it has none: x_action would go."
             )
     return result

@@ -62,7 +62,8 @@ def _differences(
             continue
         interval = intervals(partial(mean_gap, metric), own["group"], 1 - margins.confidence).get(metric)
         candidate, champion = float(own[metric].mean()), float(theirs[metric].mean())
-        least, most = sorted(towards_worse * end for end in interval or (-np.inf, np.inf))
+        # One group gives no interval, and is judged by the difference itself.
+        least, most = sorted(towards_worse * end for end in interval or [candidate - champion] * 2)
         finding: Literal["not worse", "unsure", "worse"] = "unsure"
         if most <= margin + 1e-5:  # or rounding alone would fail an equal model at a margin of 0
             finding = "not worse"
@@ -106,6 +107,7 @@ def own_rules(
     figures = summarise(tabulate(predictions, manifest.temperatures))
     figures |= {
         "accuracy_over_majority": round(figures["accuracy"] - figures["majority"], 12),
+        "calibration_questions": manifest.temperatures.questions,
         "needle_recall": checks["needle"].get("recall"),
         "flip_rate": checks["option_order"].get("flip_rate"),
         "raw_flip_rate": checks["option_order"].get("raw_flip_rate"),
@@ -113,6 +115,8 @@ def own_rules(
     }
     for section, sign, word in (("at_least", 1, "floor"), ("at_most", -1, "limit")):
         for name, limit in getattr(policy, section).model_dump(exclude_none=True).items():
+            if name == "calibration_questions" and not manifest.calibration:
+                continue
             if (value := figures[name]) is None:
                 yield Rule(f"{section}.{name}", False, "These records have nothing to measure it on.")
             else:

@@ -5,6 +5,7 @@ is set in one call, and then the record is confirmed. A pending move counts only
 """
 
 import getpass
+import logging
 import os
 import re
 import uuid
@@ -22,6 +23,8 @@ FORMAT_VERSION = 1
 CHAMPION = "champion"
 MOVE_TAG = "branchwise.move."
 LONGEST_REASON = 1000
+
+logger = logging.getLogger(__name__)
 
 
 def _who() -> str:
@@ -100,6 +103,14 @@ class Aliases:
             client.set_registered_model_alias(name, move.alias, str(move.version))
             confirm(key, move)
 
+    def _is_whole(self, number: int) -> bool:
+        try:
+            self._registry.verify(self._registry.resolve(f"models:/{self._name}/{number}"))
+        except InputError:
+            logger.warning("Warning: version %d is deleted or damaged, and is passed over.", number)
+            return False
+        return True
+
     def roll_back(self, alias: str, reason: str | None) -> Move:
         """Undoes the latest move that is still in force, one made outside Branchwise too."""
         held: list[int] = []
@@ -112,9 +123,10 @@ class Aliases:
                 held += [move.version] if move.version != move.previous else []
         if held[-1:] == [self.holders.get(alias)]:
             held.pop()
+        while held and not self._is_whole(held[-1]):
+            held.pop()
         if not held:
             raise InputError(f"{self._name}@{alias} has no earlier version to go back to.")
-        self._registry.fetch(self._registry.resolve(f"models:/{self._name}/{held[-1]}"))
         move = Move(
             action="rollback", alias=alias, version=held[-1], previous=self.holders.get(alias), reason=reason
         )

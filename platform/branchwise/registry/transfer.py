@@ -48,6 +48,8 @@ def import_version(registry: Registry, folder: Path) -> Version:
     if links := [path for path in folder.rglob("*") if path.is_symlink()]:
         raise InputError(f"{links[0]} is a link, and may lead out of the folder. Copy the file in its place.")
     if (folder / MANIFEST).is_file():
+        if (folder / checksums.FILE).exists():
+            checksums.verify(folder, str(folder))
         checkpoint, export, evidence = folder, Export(model=str(folder), metrics={}), {}
     elif (folder / EXPORT).is_file():
         with located(str(folder / EXPORT)):
@@ -63,6 +65,8 @@ def import_version(registry: Registry, folder: Path) -> Version:
     for version in registry.versions():
         if version.digest == digest:
             logger.info("The registry has it already.")
+            for name in evidence.keys() - registry.evidence(version).keys():
+                registry.run_of(version).log_text(evidence[name], name)
             return version
     if not manifest.has_full_weights and Path(backbone := manifest.spec.backbone.name).is_absolute():
         logger.warning("Warning: wherever it is used, its backbone must be at %s.", backbone)

@@ -172,14 +172,23 @@ class Registry:
         folder = home() / "downloads" / f"{stable_hash(version.source) % 2**64:016x}"
         if not folder.exists():
             try:
-                with reported(), staged(folder) as scratch:
-                    download_artifacts(f"{version.source}/", dst_path=str(scratch), tracking_uri=self._uri)
-                    if version.digest:
-                        checksums.verify(_checkpoint_in(scratch), version.uri, version.digest)
+                with staged(folder) as scratch:
+                    self._download(version, scratch)
             except OSError:
                 if not folder.exists():  # otherwise another replica finished first
                     raise
         return _checkpoint_in(folder)
+
+    def verify(self, version: Version) -> None:
+        """Of the files in the store, which other machines will fetch, whatever copy this one has."""
+        with tempfile.TemporaryDirectory(dir=home()) as folder:
+            self._download(version, Path(folder))
+
+    def _download(self, version: Version, folder: Path) -> None:
+        with reported():
+            download_artifacts(f"{version.source}/", dst_path=str(folder), tracking_uri=self._uri)
+        if version.digest:
+            checksums.verify(_checkpoint_in(folder), version.uri, version.digest)
 
     def run_of(self, version: Version) -> Run:
         return Run(self.client, version.run_id)

@@ -1,0 +1,17 @@
+"""The validation records that a version keeps for the gate, as JSON Lines."""
+
+from branchwise.contract.records import Record
+from branchwise.evaluation.prediction import Placed
+
+STORED_RECORDS = 5000
+
+
+def as_lines(records: Placed) -> str:
+    """Of too many, whole groups are chosen by their hashes."""
+    chosen = sorted((record for _, record in records), key=Record.split_hash)[:STORED_RECORDS]
+    return "".join(f"{record.as_json()}\n" for record in chosen)
+
+
+def from_lines(text: str, owner: str) -> Placed:
+    lines = enumerate(filter(None, text.split("\n")), start=1)
+    return [(f"{owner}, validation record {n}", Record.model_validate_json(line)) for n, line in lines]
