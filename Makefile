@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu bench-data bench-train compare
+.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu bench-data bench-train bench-serve compare
 
 setup: .venv/installed
 
@@ -34,6 +34,9 @@ bench-data: setup
 
 bench-train: setup
 	$(BIN)/python benchmarks/training.py $(BENCH)
+
+bench-serve: setup
+	$(BIN)/python benchmarks/serving.py $(BENCH)
 
 compare: setup
 	$(BIN)/python benchmarks/compare.py --data $(DATA) --out $(OUT) $(BENCH)

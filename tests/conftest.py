@@ -1,4 +1,10 @@
 import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
@@ -66,3 +72,26 @@ def trained(cluster, backbone, tmp_path_factory):
     from toy_task import write_toy_recipe
 
     return run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone)))
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A real MLflow tracking server."""
+    from branchwise_serve.app import claimable_port
+
+    port = claimable_port(0)
+    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    process = subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True)
+    try:
+        for _ in range(300):
+            try:
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                break
+            except OSError:
+                assert process.poll() is None
+                time.sleep(1)
+        yield SimpleNamespace(uri=f"http://127.0.0.1:{port}", group=process.pid)
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

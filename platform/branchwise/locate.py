@@ -23,7 +23,6 @@ class Located:
     """What responses call the model."""
     manifest: Manifest
     folder: Path | None
-    alias: str | None = None
 
     @property
     def is_registered(self) -> bool:
@@ -80,8 +79,7 @@ def locate(model: str | Path) -> Located:
         registry = Registry()
         version = registry.resolve(model)
         folder = registry.fetch(version)
-        alias = model.partition("@")[2] or None
-        return Located(version.uri, f"{version.name}/{version.version}", Manifest.read(folder), folder, alias)
+        return Located(version.uri, f"{version.name}/{version.version}", Manifest.read(folder), folder)
     folder = Path(model).expanduser().resolve()
     manifest = Manifest.read(folder)
     return Located(str(folder), manifest.name, manifest, folder)

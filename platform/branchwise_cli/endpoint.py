@@ -1,10 +1,11 @@
 """The commands that end with a live endpoint."""
 
 import json
+import os
 import shlex
-import signal
-import urllib.request
+import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,28 +13,93 @@ import click
 from branchwise import runtime
 from branchwise.contract.content import validated
 from branchwise.errors import InputError
-from branchwise.locate import locate
-from branchwise.model.spec import DEFAULT_ENGINE, DEFAULT_PACK_TOKENS, EngineSettings
+from branchwise.home import home
+from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise_cli.client import call
 from branchwise_cli.output import precision_option, print_json, report
 from branchwise_pipelines import demo as demo_data
+from branchwise_serve.keys import parse_keys, read_keys
+from branchwise_serve.routes import first_routes, names_of
+from branchwise_serve.settings import LOOPBACK, ServeSettings
 
 DEFAULT_PORT = 8000
 PORTS = click.IntRange(0, 65535)
+KEYS_VARIABLE = "BRANCHWISE_API_KEYS"
+_DEFAULTS = ServeSettings()
 
 
-def _stay_up(url: str) -> None:
-    click.echo(f"Serving at {url}. Press Ctrl-C to stop.", err=True)
+def _news(status: dict[str, Any]) -> set[str]:
+    lines = {f"Alert: {alert['route']} {alert['reason']}: {alert['message']}" for alert in status["alerts"]}
+    for own in status["models"]:
+        canary = f", and trying {own['canary']['model']}" if own["canary"] else ""
+        lines.add(f"{own['name']} is {own['model']}{canary}.")
+    return lines
+
+
+def _stay_up(url: str, ingress: Any, log: Path | None) -> None:
+    """Tells of rollouts and alerts as they come."""
+    click.echo(f"Serving at {url}. Press Ctrl-C to stop." + f" The log is {log}." * bool(log), err=True)
+    told: set[str] = set()
     with suppress(KeyboardInterrupt):
         while True:
-            signal.pause()
+            with suppress(Exception):  # the ingress is restarting
+                news = _news(ingress.status.remote().result(timeout_s=10))
+                for line in sorted(news - told):
+                    click.echo(line, err=True)
+                told = news
+            time.sleep(3)
+
+
+def _log_file(given: Path | None, port: int) -> Path | None:
+    """On a cluster the ingress is on another machine, and by default logs where Ray does."""
+    if not runtime.is_embedded():
+        return given
+    path = (given or home() / "logs" / f"serve-{port}.jsonl").resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.open("a").close()
+    return path
+
+
+def _pairs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    if not all(all(value.partition("=")) for value in values):
+        raise click.BadParameter("write NAME=MODEL, as in jev-1.13=tickets")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _number(name: str, kind: click.ParamType, help: str) -> Any:
+    default = getattr(_DEFAULTS, name.removeprefix("--").replace("-", "_"))
+    return click.option(name, type=kind, default=default, show_default=default is not None, help=help)
 
 
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--host", default=LOOPBACK, show_default=True, help="Any other than loopback needs keys.")
 @click.option("--port", type=PORTS, default=DEFAULT_PORT, show_default=True, help="0 takes any free port.")
 @click.option(
-    "--max-replicas", type=click.IntRange(min=1), help="Of each model. Default: one a GPU or 4 cores."
+    "--keys", type=click.Path(path_type=Path), help="A file with a key on each line, and its rate limit."
 )
+@click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
+@click.option(
+    "--alias",
+    "aliases",
+    multiple=True,
+    callback=_pairs,
+    metavar="NAME=MODEL",
+    help="Another name for a model.",
+)
+@click.option(
+    "--log", type=click.Path(dir_okay=False, path_type=Path), help="Default: in BRANCHWISE_HOME/logs."
+)
+@_number("--min-replicas", click.IntRange(min=0), "For each backbone. 0 scales to zero.")
+@_number("--max-replicas", click.IntRange(min=1), "Default: one a GPU or 4 cores.")
+@_number("--gpus", click.FloatRange(0, 1, min_open=True), "The share of a GPU that a replica takes.")
+@_number("--target-tokens", click.IntRange(min=1), "Queued on each replica. Default: a quarter of the queue.")
+@_number("--upscale-seconds", click.FloatRange(min=0), "Over the target, before replicas are added.")
+@_number("--downscale-seconds", click.FloatRange(min=0), "Under it, before they are removed.")
+@_number(
+    "--queue-tokens", click.IntRange(min=1), "A replica's queue. Default: half of --queue-seconds' work."
+)
+@_number("--queue-seconds", click.FloatRange(0, min_open=True), "The longest wait before a request starts.")
 @click.option(
     "--pack-tokens",
     type=click.IntRange(min=1),
@@ -43,14 +109,29 @@ def _stay_up(url: str) -> None:
 )
 @click.option("--cache-mb", type=click.FloatRange(min=0), help="Each replica's prefix cache. 0 turns it off.")
 @precision_option
-def serve(models: tuple[str, ...], port: int, max_replicas: int | None, **engine: Any) -> None:
-    """Serve models on 127.0.0.1. The first also answers to jev-latest."""
+def serve(models: tuple[str, ...], port: int, keys: Path | None, log: Path | None, **options: Any) -> None:
+    """Serve models. The first also answers to jev-latest, and models:/NAME@ALIAS follows the alias."""
+    if keys and not read_keys(keys):
+        raise InputError(f"{keys} holds no key. Write one on each line.")
+    digests = parse_keys(
+        os.environ.get(KEYS_VARIABLE, "").replace(",", "\n").splitlines(), f"{KEYS_VARIABLE}, entry"
+    )
+    if KEYS_VARIABLE in os.environ and not (digests or keys):
+        raise InputError(f"{KEYS_VARIABLE} is set, and holds no key. Fill it in, or unset it.")
+    os.environ.pop(KEYS_VARIABLE, None)  # Ray's processes would inherit it
+    engine = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
+    settings = validated(
+        ServeSettings,
+        options | {"engine": engine, "keys_file": keys and keys.absolute(), "key_digests": digests},
+    )
+    names_of(routes := first_routes(models), settings.aliases)
+
     from branchwise_serve.app import claimable_port, serving
 
-    settings = validated(EngineSettings, engine)
-    port, found = claimable_port(port), [locate(model) for model in models]
-    with runtime.connected(), serving(found, port, settings, max_replicas) as url:
-        _stay_up(url)
+    port = claimable_port(port, settings.host)
+    settings = settings.model_copy(update={"log": _log_file(log, port)})
+    with runtime.connected(), serving(routes, port, settings) as (url, ingress):
+        _stay_up(url, ingress, settings.log)
 
 
 @click.command()
@@ -90,16 +171,15 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None) -> None:
                 port = claimable_port(DEFAULT_PORT)
             except InputError:
                 port = 0
-        champion = locate(f"models:/{recipe.name}@champion")
-        with serving([champion], claimable_port(port), DEFAULT_ENGINE) as url:
+        routes, port = first_routes([f"models:/{recipe.name}@{CHAMPION}"]), claimable_port(port)
+        settings = ServeSettings(log=_log_file(None, port))
+        with serving(routes, port, settings) as (url, ingress):
             _show_one_answer(f"{url}/v1/systemone", json.dumps(demo_data.sample_request(recipe)))
             if not stop:
-                _stay_up(url)
+                _stay_up(url, ingress, settings.log)
 
 
 def _show_one_answer(url: str, body: str) -> None:
-    request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        click.echo()
-        print_json(json.load(response))
+    click.echo()
+    print_json(call(url, body))
     click.echo(f"\n{shlex.join(['curl', '-s', url, '-H', 'Content-Type: application/json', '-d', body])}\n")

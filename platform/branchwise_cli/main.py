@@ -11,7 +11,7 @@ import click
 
 from branchwise import runtime
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_cli import endpoint, inference, judging, models, recipes, scoring
+from branchwise_cli import canary, client, endpoint, inference, judging, models, recipes, scoring
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -27,6 +27,7 @@ def branchwise() -> None:
 for command in (
     endpoint.demo,
     endpoint.serve,
+    client.bench,
     recipes.init,
     recipes.run,
     recipes.ingest,
@@ -40,6 +41,9 @@ for command in (
     models.models,
 ):
     branchwise.add_command(command)
+
+
+models.models.add_command(canary.canary)
 
 
 def _set_up_logging() -> None:

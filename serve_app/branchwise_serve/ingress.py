@@ -1,103 +1,206 @@
-"""The HTTP routes. They validate, pick a model and hand over; the ingress itself loads no model."""
+"""The HTTP routes. They check the key, validate and hand over; the ingress itself loads no model."""
 
 import asyncio
-import logging
+import time
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray import serve
-from ray.serve.exceptions import BackPressureError
-from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 
-from branchwise.errors import TokenLimitError, suggest
+from branchwise.errors import suggest
+from branchwise_serve import openapi
+from branchwise_serve.dispatch import Dispatcher
+from branchwise_serve.keys import Keys
 from branchwise_serve.listening import listen_on_node_address_only
-from branchwise_serve.wire import Refusal, parse, read_body, refusal
+from branchwise_serve.messages import Noticeboard
+from branchwise_serve.monitoring import Monitor
+from branchwise_serve.rollout import Rollout
+from branchwise_serve.settings import APP_NAME, ServeSettings
+from branchwise_serve.wire import Reader, Refusal
 
-READY_TIMEOUT_S = 2
-_ROUTING_ERRORS = {404: "not_found", 405: "method_not_allowed"}
-
-logger = logging.getLogger("ray.serve")
-
-
-@dataclass(frozen=True)
-class Listing:
-    """How one served model appears to callers."""
-
-    names: Sequence[str]
-    description: str
-    release_date: str
+DECIDE = "/v1/systemone"
+COUNT_REPLICAS_SECONDS = 2
 
 
-def _headers() -> dict[str, str]:
-    return {"x-typesafe-request-id": f"req_{uuid.uuid4().hex}"}
-
-
-def _refuse(_: Request, error: Exception) -> Response:
-    headers = _headers()
-    if isinstance(error, HTTPException):
-        headers |= error.headers or {}
-        message = f"{error.detail}. The routes are POST /v1/systemone, GET /v1/models and GET /ready."
-        error = refusal(error.status_code, _ROUTING_ERRORS.get(error.status_code, "api_usage_error"), message)
-    assert isinstance(error, Refusal)
-    if error.status in (503, 529):
-        headers |= {"retry-after": "1", "retry-after-ms": "1000"}
-    return JSONResponse({"detail": error.detail}, error.status, headers)
-
-
-@serve.ingress()
 class Ingress:
-    def __init__(self, listings: Sequence[Listing], *replicas: Any) -> None:
+    async def __init__(self, board: Noticeboard, pools: Mapping[str, Any], settings: ServeSettings) -> None:  # type: ignore[misc]
         listen_on_node_address_only()
-        self._listings = listings
-        self._replicas = replicas
-        self._by_name: Mapping[str, Any] = {
-            name: handle for listing, handle in zip(listings, replicas, strict=True) for name in listing.names
+        self._settings, self._monitor, self._reader = settings, Monitor(settings.log), Reader()
+        self._keys = Keys(settings.key_digests, settings.keys_file)
+        self._rollout = Rollout(board, pools, settings, self._monitor)
+        self._dispatcher = Dispatcher(pools, self._rollout, self._monitor)
+        self._replicas = dict.fromkeys(pools, 0)
+        self._counting = asyncio.create_task(self._keep_counting())
+        for route in self._rollout.routes:
+            self._monitor.serving.labels(route.label, route.model.name).set(1)
+        self._routes: dict[str, tuple[str, Callable[[Request], Awaitable[Response]]]] = {
+            DECIDE: ("POST", self._decide),
+            "/v1/models": ("GET", self._models),
+            "/status": ("GET", self._status),
+            "/health": ("GET", self._health),
+            "/ready": ("GET", self._ready),
+            "/metrics": ("GET", self._metrics),
+            "/openapi.json": ("GET", self._openapi),
         }
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        app = FastAPI(openapi_url=None, redirect_slashes=False)
-        app.post("/v1/systemone")(self.decide)
-        app.get("/v1/models")(self.models)
-        app.get("/ready")(self.ready)
-        app.add_exception_handler(Refusal, _refuse)
-        app.add_exception_handler(HTTPException, _refuse)
-        return app
-
-    async def decide(self, http: Request) -> Response:
-        request = await asyncio.to_thread(parse, *await read_body(http))
-        if request.model not in self._by_name:
-            name = request.model[:100]
-            raise refusal(400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._by_name)}")
+    async def __call__(self, http: Request) -> Response:
+        started, path = time.monotonic(), http.scope["path"]
+        http.state.logged = logged = {"request_id": f"req_{uuid.uuid4().hex}", "model": "", "status": 499}
+        method, handler = self._routes.get(path, (None, None))
         try:
-            answered = await self._by_name[request.model].decide.remote(request)
-        except BackPressureError:
-            raise refusal(529, "overloaded", "The queue is full. Try again shortly.") from None
-        except Exception:
-            logger.exception("A replica failed to answer")
-            raise refusal(
-                500, "internal_error", "The model failed to answer. See the server's log."
-            ) from None
-        if isinstance(answered, TokenLimitError):
-            raise refusal(400, "max_tokens_exceeded", f"max_tokens_exceeded: {answered}")
-        headers = _headers() | {"x-branchwise-pack-requests": str(answered.pack_requests)}
+            if handler is None:
+                raise Refusal(404, "not_found", f"There is no such route. Use {', '.join(self._routes)}.")
+            if http.method != method:
+                raise Refusal(405, "method_not_allowed", f"Use {method} for {path}.")
+            response = await handler(http)
+        except ClientDisconnect:
+            return Response(status_code=499)
+        except Exception as error:
+            refusal = error if isinstance(error, Refusal) else _unexpected(error)
+            response, logged["status"] = refusal.response(), refusal.status
+            response.headers.update({"allow": str(method)} if refusal.status == 405 else {})
+            logged |= {"reason": refusal.reason, "cause": refusal.cause}
+        else:
+            logged["status"] = response.status_code
+        finally:  # 499 stays for a caller who has gone
+            if path == DECIDE or logged["status"] in (401, 500):
+                self._record(path, logged, time.monotonic() - started)
+        response.headers["x-typesafe-request-id"] = str(logged["request_id"])
+        return response
+
+    def _record(self, path: str, logged: dict[str, Any], seconds: float) -> None:
+        monitor, model = self._monitor, logged["model"]
+        monitor.log("request", path=path, ms=round(1000 * seconds, 1), **logged)
+        if path == DECIDE:
+            monitor.requests.labels(model, logged["status"]).inc()
+            if logged["status"] == 200:
+                monitor.latency.labels(model, "total").observe(seconds)
+            else:
+                monitor.refusals.labels(model, logged.get("reason", "cancelled")).inc()
+
+    def _authenticate(self, http: Request) -> str | None:
+        if not self._settings.has_keys:
+            return None
+        if (digest := self._keys.identify(http.headers.get("authorization", ""))) is None:
+            raise Refusal(401, "authentication_error", "Send a valid key, as Authorization: Bearer KEY.")
+        http.state.logged["key"] = digest[:8]
+        return digest
+
+    async def _decide(self, http: Request) -> Response:
+        if (digest := self._authenticate(http)) and (wait := self._keys.wait_before(digest)):
+            raise Refusal(429, "rate_limit_error", "This key is over its rate limit.", retry_seconds=wait)
+        async with self._reader.request(http) as (request, size):
+            if (number := self._rollout.names.get(request.model)) is None:
+                name = request.model[:100]
+                raise Refusal(
+                    400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._rollout.names)}"
+                )
+            route = self._rollout.routes[number]
+            http.state.logged["model"] = route.model.name
+            model, answered = await self._dispatcher.answer(route, request, size)
+        phases = {phase: round(1000 * seconds, 1) for phase, seconds in answered.seconds.items()}
+        http.state.logged |= {
+            "model": model.name,
+            "replica": answered.replica,
+            "questions": len(request.questions),
+            "input_tokens": answered.input_tokens,
+            "warnings": answered.warnings,
+            **{f"{phase}_ms": ms for phase, ms in phases.items()},
+        }
+        headers = {
+            "x-branchwise-pack-requests": str(answered.pack_requests),
+            "x-branchwise-replica": answered.replica,
+            "server-timing": ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items()),
+        }
         return Response(answered.body, media_type="application/json", headers=headers)
 
-    async def models(self) -> Response:
-        models = [
-            {"name": name, "description": listing.description, "release_date": listing.release_date}
-            for listing in self._listings
-            for name in listing.names
-        ]
-        return JSONResponse({"models": models}, headers=_headers())
+    async def _models(self, http: Request) -> Response:
+        self._authenticate(http)
+        cards = []
+        for name, number in self._rollout.names.items():
+            model = self._rollout.routes[number].model
+            description = (
+                f"{model.name}, a decision model on {model.manifest.spec.backbone.name.rsplit('/')[-1]}"
+            )
+            cards.append(
+                {
+                    "name": name,
+                    "description": description,
+                    "release_date": f"{model.manifest.created:%Y-%m-%d}",
+                }
+            )
+        return JSONResponse({"models": cards})
 
-    async def ready(self) -> Response:
-        try:
-            async with asyncio.timeout(READY_TIMEOUT_S):
-                await asyncio.gather(*(handle.ready.remote() for handle in self._replicas))
-        except Exception:
-            raise refusal(503, "unavailable", "No replica can answer yet.") from None
-        return JSONResponse({"ready": True}, headers=_headers())
+    async def status(self) -> dict[str, Any]:
+        models = []
+        for route in self._rollout.routes:
+            canary = None
+            if route.trial and route.tried:
+                canary = {
+                    "model": route.tried.name,
+                    **route.trial.model_dump(mode="json", exclude={"format_version", "version"}),
+                }
+                canary |= self._monitor.comparisons[route.label].summary()
+            models.append(
+                {
+                    "name": route.label,
+                    "model": route.model.name,
+                    "replicas": self._replicas[route.pool],
+                    "canary": canary,
+                }
+            )
+        alerts = [
+            {"route": route, "reason": reason, "message": text}
+            for (route, reason), text in self._monitor.alerts.items()
+        ]
+        return {"models": models, "alerts": alerts}
+
+    async def _status(self, http: Request) -> Response:
+        self._authenticate(http)
+        return JSONResponse(await self.status())
+
+    async def _health(self, http: Request) -> Response:
+        return JSONResponse({"healthy": True})
+
+    async def _ready(self, http: Request) -> Response:
+        """It asks no replica, so a probe never wakes a pool that has scaled to zero."""
+        if self._settings.min_replicas and not all(self._replicas.values()):
+            await self._count_replicas()
+            if not all(self._replicas.values()):
+                raise Refusal(503, "unavailable", "No replica can answer yet.")
+        return JSONResponse({"ready": True})
+
+    async def _metrics(self, http: Request) -> Response:
+        return Response(self._monitor.exposition(list(self._replicas)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _openapi(self, http: Request) -> Response:
+        return JSONResponse(openapi.document(list(self._rollout.names), self._settings.has_keys))
+
+    async def _count_replicas(self) -> None:
+        with suppress(Exception):  # Serve's controller is restarting, and the last count stands
+            deployments = (await asyncio.to_thread(serve.status)).applications[APP_NAME].deployments
+            for pool in self._replicas:
+                self._replicas[pool] = deployments[pool].replica_states.get("RUNNING", 0)
+                self._monitor.replicas.labels(pool).set(self._replicas[pool])
+
+    async def _keep_counting(self) -> None:
+        while True:
+            await self._count_replicas()
+            if self._settings.keys_file:
+                self._keys.refresh()
+                self._monitor.alert("", "keys_unreadable", self._keys.fault)
+            await asyncio.sleep(COUNT_REPLICAS_SECONDS)
+
+    async def check_health(self) -> None:
+        for task in (self._counting, *self._rollout.tasks):
+            if task.done():
+                task.result()
+
+
+def _unexpected(error: Exception) -> Refusal:
+    return Refusal(500, "internal_error", "The endpoint failed. See its log.", cause=repr(error)[:500])

@@ -1,47 +1,132 @@
-"""One copy of a model, behind its scheduler."""
+"""One replica: some versions behind one scheduler."""
 
 import asyncio
-from dataclasses import dataclass
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
 
-from branchwise.contract.requests import Request
+from ray import serve
+
+from branchwise.contract.answers import NoulAnswer, Response
 from branchwise.errors import TokenLimitError
-from branchwise.locate import locate
-from branchwise.model.spec import EngineSettings
+from branchwise.locate import Located
 from branchwise_serve.listening import listen_on_node_address_only
+from branchwise_serve.messages import Answered, Job, Noticeboard, Refused
+from branchwise_serve.settings import ServeSettings
 
-_WARM_UP = {"state": "Warming up.", "questions": {"ready": {"type": "noul", "instructions": "Ready?"}}}
+BYTES_A_TOKEN = 4
+# Below this, a thread costs more than the work.
+INLINE_BYTES = 8192
+TARGET_SHARE_OF_QUEUE = 0.25
+
+logger = logging.getLogger("ray.serve")
 
 
-@dataclass(frozen=True)
-class Answered:
-    body: str
-    pack_requests: int
+def _winner(answer: Any) -> tuple[str, float]:
+    chances = (
+        {"false": 1 - answer.noul, "true": answer.noul}
+        if isinstance(answer, NoulAnswer)
+        else answer.probabilities
+    )
+    return max(chances.items(), key=lambda pair: pair[1])
 
 
 class Replica:
-    def __init__(self, model_uri: str, settings: EngineSettings) -> None:
+    """The noticeboard says which versions its pool holds, and whether each is serving or only being tried."""
+
+    async def __init__(self, pool: str, board: Noticeboard, settings: ServeSettings) -> None:  # type: ignore[misc]
         # Imported here so that the ingress, which imports this module, never loads torch.
+        from branchwise_serve.loaded import Versions
         from branchwise_serve.scheduler import Scheduler
 
         listen_on_node_address_only()
-        self._model = locate(model_uri)
-        engine = self._model.engine(settings)
-        engine.warm_up()
-        engine.logits([engine.renderer.render(Request.model_validate(_WARM_UP))])
-        self._renderer = engine.renderer
-        self._scheduler = Scheduler(engine.logits, settings.pack_tokens, engine.cache)
+        self._pool, self._board, self._settings = pool, board, settings
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._scheduler = Scheduler(
+            settings.engine.pack_tokens, settings.queue_tokens, settings.queue_seconds
+        )
+        self._versions = Versions(settings.engine, self._scheduler)
+        self._was_asked = False
+        self._updating: asyncio.Task[None] | None = None
+        await self._update()
 
-    async def ready(self) -> bool:
-        return True
+    def _wanted(self) -> Mapping[str, tuple[Located, bool]]:
+        return self._board.read(self._pool)
 
-    async def decide(self, request: Request) -> Answered | TokenLimitError:
-        """A refusal is returned, not raised: Serve would log it as this replica's failure."""
-        from branchwise.decider import respond
+    async def _update(self) -> None:
+        for model, is_serving in self._wanted().values():
+            if is_serving:
+                await self._versions.add(model)
+        await self._versions.keep_only(self._wanted)
 
+    async def check_health(self) -> None:
+        """Serve calls it every few seconds, which is also when retired versions are let go."""
+        self._scheduler.check_health()
+        if self._updating and self._updating.done() and (error := self._updating.exception()):
+            logger.error("A replica could not update its versions: %r", error)
+        if self._updating is None or self._updating.done():
+            self._updating = asyncio.create_task(self._update())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        scheduler, was_asked, self._was_asked = self._scheduler, self._was_asked, False
+        target = self._settings.target_tokens or TARGET_SHARE_OF_QUEUE * scheduler.capacity
+        # One huge request cannot be spread over replicas, so it counts for no more than a full queue.
+        load = min(scheduler.queued_tokens, max(scheduler.capacity, 2 * target)) / target
+        return {"load": load, "was_asked": float(was_asked)}
+
+    async def prepare(self, model: Located) -> str | None:
+        """Returns why it cannot be served, if it cannot."""
         try:
-            rendered = await asyncio.to_thread(self._renderer.render, request)
-        except TokenLimitError as refusal:
-            return refusal
-        outcome = await self._scheduler.submit(rendered)
-        response = respond(self._model, request, rendered, outcome.logits)
-        return Answered(response.model_dump_json(), outcome.pack_requests)
+            await self._versions.add(model)
+        except Exception as error:
+            return str(error) or repr(error)
+        return None
+
+    async def decide(self, job: Job) -> Answered | Refused:
+        from branchwise.decider import respond
+        from branchwise_serve.scheduler import Expired, QueueFull
+
+        arrived, self._was_asked, pack_tokens = time.monotonic(), True, self._settings.engine.pack_tokens
+
+        async def run(work: Any, *arguments: Any) -> Any:
+            return work(*arguments) if job.size <= INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+
+        if job.model not in self._versions.held:  # it started during a rollout
+            await self._versions.add(self._wanted()[job.model][0])
+        try:
+            with self._versions.using(job.model) as loaded:
+                guess = job.size // BYTES_A_TOKEN
+                with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
+                    rendered = await run(loaded.engine.renderer.render, job.request)
+                queued = time.monotonic()
+                outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
+        except TokenLimitError as error:
+            return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
+        except QueueFull:
+            return Refused("queue_full", "The queue is full. Try again shortly.")
+        except Expired:
+            return Refused(
+                "expired", f"The request waited {self._settings.queue_seconds:g} s. Try again shortly."
+            )
+        computed = time.monotonic()
+        response: Response = await run(respond, loaded.model, job.request, rendered, outcome.logits)
+        winners = [(answer.type, *_winner(answer)) for answer in response.answers.values()]
+        return Answered(
+            body=response.model_dump_json(),
+            winners=[name for _, name, _ in winners],
+            top_probabilities=[(kind, probability) for kind, _, probability in winners],
+            warnings=[warning.type for warning in response.x_warnings],
+            input_tokens=rendered.usage_tokens,
+            seconds={
+                "tokenize": queued - arrived,
+                "queue": outcome.started - queued,
+                "compute": computed - outcome.started,
+            },
+            pack_requests=outcome.pack_requests,
+            pack_fill=outcome.computed_tokens / outcome.passes / pack_tokens,
+            computed_tokens=outcome.computed_tokens / outcome.pack_requests,
+            reused_tokens=outcome.reused_tokens / outcome.pack_requests,
+            replica=self._id,
+            queued_tokens=self._scheduler.queued_tokens,
+        )

@@ -1,76 +1,234 @@
-"""Filling forward passes with whatever requests are waiting. It knows neither HTTP nor Ray."""
+"""Filling forward passes with whatever requests are waiting. It knows neither HTTP nor Ray.
+
+Small requests share passes in their order of arrival. A large one, whose new tokens overflow a pack, runs a
+pass at a time, taking turns with the small ones.
+"""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from branchwise.model.batching import fill_packs
+from branchwise.model.engine import Engine, Logits
+from branchwise.model.forest import PIECE_TOKENS, Forest
 from branchwise.model.render import Rendered
 
+# In the measure of speed, each pack counts for this much less than the next.
+_SPEED_MEMORY = 0.8
+# A mirrored request is welcome only while the queue is this empty.
+_ROOM_FOR_MIRRORS = 0.25
 
-@dataclass(frozen=True)
+Result = TypeVar("Result")
+
+
+class QueueFull(Exception):
+    pass
+
+
+class Expired(Exception):
+    pass
+
+
+@dataclass
 class Outcome:
-    logits: Sequence[Tensor]
-    pack_requests: int
+    started: float
+    logits: list[Tensor] = field(default_factory=list)
+    pack_requests: int = 1
+    passes: int = 0
+    computed_tokens: int = 0
+    reused_tokens: int = 0
+    """These two are of the whole pack."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Waiting:
+    engine: Engine
     rendered: Rendered
     outcome: asyncio.Future[Outcome]
+    expiry: asyncio.TimerHandle | None = None
+    pass_tokens: int | None = None
+    """Set once it has run out of memory alone."""
+
+    def stop_the_clock(self) -> None:
+        if self.expiry:
+            self.expiry.cancel()
+
+    def end(self, result: Outcome | Exception) -> None:
+        if self.outcome.done():
+            return
+        if isinstance(result, Exception):
+            self.outcome.set_exception(result)
+        else:
+            self.outcome.set_result(result)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 class Scheduler:
-    """First come, first served. An idle model starts at once; what arrives meanwhile shares the next pass."""
-
-    def __init__(
-        self,
-        compute: Callable[[Sequence[Rendered]], list[list[Tensor]]],
-        pack_tokens: int,
-        cached: Container[bytes] = (),
-    ) -> None:
-        self._compute = compute
-        self._pack_tokens = pack_tokens
-        self._cached = cached
-        self._waiting: deque[_Waiting] = deque()
+    def __init__(self, pack_tokens: int, queue_tokens: int | None, queue_seconds: float) -> None:
+        self._pack_tokens, self._queue_tokens, self._queue_seconds = pack_tokens, queue_tokens, queue_seconds
+        self._small, self._large = deque[_Waiting](), deque[_Waiting]()
+        self._running: tuple[_Waiting, Generator[Logits, None, None], Outcome] | None = None
+        self._tokens = {"small": 0, "large": 0}
+        self._recent_tokens = self._recent_seconds = 0.0
         self._draining: asyncio.Task[None] | None = None
         # Off the event loop, or nothing could queue during a pass.
         self._model_thread = ThreadPoolExecutor(1, thread_name_prefix="model")
 
-    async def submit(self, rendered: Rendered) -> Outcome:
-        waiting = _Waiting(rendered, asyncio.get_running_loop().create_future())
-        self._waiting.append(waiting)
-        if self._draining is None or self._draining.done():
-            self._draining = asyncio.create_task(self._drain())
-        return await waiting.outcome
+    @property
+    def queued_tokens(self) -> int:
+        """Of every request that is not yet answered."""
+        return sum(self._tokens.values())
+
+    @property
+    def capacity(self) -> int:
+        speed = self._recent_tokens / self._recent_seconds if self._recent_seconds else 0
+        return self._queue_tokens or max(self._pack_tokens, int(speed * self._queue_seconds / 2))
+
+    def note_speed(self, tokens: int, seconds: float) -> None:
+        self._recent_tokens = _SPEED_MEMORY * self._recent_tokens + tokens
+        self._recent_seconds = _SPEED_MEMORY * self._recent_seconds + seconds
+
+    def check_health(self) -> None:
+        if self._draining and self._draining.done():
+            self._draining.result()
+
+    async def between_passes(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._model_thread, work, *arguments)
+
+    @contextmanager
+    def room_for(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
+        """Large requests have a queue of their own, so they never shut small ones out."""
+        lane = "large" if is_large else "small"
+        ahead = self._tokens[lane]
+        if is_mirror and self.queued_tokens >= _ROOM_FOR_MIRRORS * self.capacity:
+            raise QueueFull
+        if (
+            ahead - (self._running[0].rendered.forest_tokens if is_large and self._running else 0)
+            >= self.capacity
+        ):
+            raise QueueFull
+        self._tokens[lane] += tokens
+        try:
+            yield
+        finally:
+            self._tokens[lane] -= tokens
+
+    def _is_large(self, waiting: _Waiting) -> bool:
+        rendered, cache = waiting.rendered, waiting.engine.cache
+        return (
+            rendered.forest_tokens > self._pack_tokens
+            and Forest().cost_of(rendered.paths, cache) > self._pack_tokens
+        )
+
+    async def submit(
+        self, engine: Engine, rendered: Rendered, is_mirror: bool = False, is_probe: bool = False
+    ) -> Outcome:
+        """A probe is never refused and never expires, so a version can be rolled out under any load."""
+        loop = asyncio.get_running_loop()
+        waiting = _Waiting(engine, rendered, loop.create_future())
+        is_large = self._is_large(waiting)
+        with nullcontext() if is_probe else self.room_for(rendered.forest_tokens, is_large, is_mirror):
+            (self._large if is_large else self._small).append(waiting)
+            waiting.expiry = (
+                None if is_probe else loop.call_later(self._queue_seconds, waiting.end, Expired())
+            )
+            if self._draining is None or self._draining.done():
+                self._draining = asyncio.create_task(self._drain())
+            try:
+                return await waiting.outcome
+            finally:
+                waiting.stop_the_clock()
 
     async def _drain(self) -> None:
-        while True:
-            self._waiting = deque(waiting for waiting in self._waiting if not waiting.outcome.cancelled())
-            if not self._waiting:
-                return
-            pack = next(
-                fill_packs(self._waiting, lambda waiting: waiting.rendered, self._pack_tokens, self._cached)
-            )
-            await self._run([self._waiting.popleft() for _ in pack])
+        while self._small or self._large or self._running:
+            if pack := self._next_pack():
+                await self._run(pack)
+            await self._advance_the_large_one()
 
-    async def _run(self, pack: list[_Waiting]) -> None:
-        requests = [waiting.rendered for waiting in pack]
-        try:
-            logits = await asyncio.get_running_loop().run_in_executor(
-                self._model_thread, self._compute, requests
-            )
-        except Exception as error:
-            if len(pack) > 1:  # alone, each fails only for its own fault
-                for waiting in pack:
-                    await self._run([waiting])
-            elif not pack[0].outcome.cancelled():
-                pack[0].outcome.set_exception(error)
+    def _next_pack(self) -> list[_Waiting]:
+        self._small = deque(waiting for waiting in self._small if not waiting.outcome.done())
+        while self._small and self._is_large(self._small[0]):  # its state has left the cache
+            self._large.append(self._small.popleft())
+        if not self._small:
+            return []
+        engine = self._small[0].engine
+        own = (waiting for waiting in self._small if waiting.engine is engine)
+        pack = next(fill_packs(own, lambda waiting: waiting.rendered, self._pack_tokens, engine.cache))
+        taken = set(pack)
+        self._small = deque(waiting for waiting in self._small if waiting not in taken)
+        return pack
+
+    async def _step(self, pack: list[_Waiting], work: Callable[[], Logits], outcome: Outcome) -> Logits:
+        engine = pack[0].engine
+        for waiting in pack:
+            waiting.stop_the_clock()
+        computed, reused = engine.tokens_computed, engine.tokens_reused
+        logits = await self.between_passes(work)
+        outcome.passes += 1
+        outcome.computed_tokens += engine.tokens_computed - computed
+        outcome.reused_tokens += engine.tokens_reused - reused
+        return logits
+
+    async def _run(self, pack: list[_Waiting], is_retry: bool = False) -> None:
+        if not (pack := [waiting for waiting in pack if not waiting.outcome.done()]):
             return
-        for waiting, rows in zip(pack, logits, strict=True):
-            if not waiting.outcome.cancelled():
-                waiting.outcome.set_result(Outcome(rows, len(pack)))
+        paths = (path for waiting in pack for path in waiting.rendered.paths)
+        if is_retry and Forest().cost_of(paths, pack[0].engine.cache) > self._pack_tokens:
+            self._large += pack  # the other half has pushed their states out of the cache
+            return
+        shared, requests = Outcome(time.monotonic(), [], len(pack)), [waiting.rendered for waiting in pack]
+        try:
+            logits = await self._step(pack, lambda: pack[0].engine.logits(requests), shared)
+        except Exception as error:
+            if len(pack) == 1:
+                self._fail(pack[0], error)
+                return
+        else:
+            self.note_speed(
+                sum(request.forest_tokens for request in requests), time.monotonic() - shared.started
+            )
+            for waiting, rows in zip(pack, logits, strict=True):
+                waiting.end(Outcome(**vars(shared) | {"logits": rows}))
+            return
+        # Outside the handler, whose traceback would hold on to the failed pass's memory.
+        await self._run(pack[: len(pack) // 2], is_retry=True)
+        await self._run(pack[len(pack) // 2 :], is_retry=True)
+
+    def _fail(self, waiting: _Waiting, error: Exception) -> None:
+        tried = waiting.pass_tokens or min(self._pack_tokens, waiting.rendered.forest_tokens)
+        if _is_out_of_memory(error) and tried > PIECE_TOKENS:
+            waiting.pass_tokens = max(PIECE_TOKENS, tried // 2)
+            self._large.appendleft(waiting)
+        else:
+            waiting.end(error)
+
+    async def _advance_the_large_one(self) -> None:
+        while self._large and not self._running:
+            if not (waiting := self._large.popleft()).outcome.done():
+                passes = waiting.engine.passes([waiting.rendered], waiting.pass_tokens)
+                self._running = waiting, passes, Outcome(time.monotonic())
+        if not self._running:
+            return
+        waiting, passes, outcome = self._running
+        if not waiting.outcome.done():
+            try:
+                if not (logits := await self._step([waiting], passes.__next__, outcome)):
+                    return
+                outcome.logits = logits[0]
+                waiting.end(outcome)
+            except Exception as error:
+                self._fail(waiting, error)
+        self._running = None
+        await self.between_passes(passes.close)

@@ -35,7 +35,7 @@ def test_the_engine_equals_the_reference_in_fp32(backbone_of, family):
     engine = Engine(random_model(backbone), EngineSettings(cache_mb=64, pack_tokens=384))
     engine.warm_up()
     assert worst_gap_cold_and_warm(engine, random_model(backbone), random_requests(1, count=8)) < 1e-5
-    assert engine._runner._graphs
+    assert engine.shared.runner(engine.adapter)._graphs
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from walking import visibility_by_walking
 
-from branchwise.model import engine, flex
+from branchwise.model import engine, flex, shared
 from branchwise.model.flex import BLOCK, block_mask, bucket
 from branchwise.model.forest import Forest, extend
 from branchwise.model.pack import lay_out
@@ -51,7 +51,7 @@ def test_the_block_mask_is_exactly_the_tree(backbone, seed, window):
 
 
 def test_the_bucketed_flex_path_equals_the_reference_cold_and_warm(backbone_of, monkeypatch):
-    monkeypatch.setitem(engine.RUNNERS, "cpu", BucketedRunner)
+    monkeypatch.setitem(shared.RUNNERS, "cpu", BucketedRunner)
     backbone = backbone_of("qwen2")
     model, fast = (
         random_model(backbone),

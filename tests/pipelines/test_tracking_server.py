@@ -2,12 +2,7 @@
 
 import os
 import signal
-import subprocess
-import sys
-import time
-import urllib.request
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,26 +13,6 @@ from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.run import train_recipe
 from branchwise_serve.app import claimable_port
 from toy_task import QUESTIONS, write_toy_recipe
-
-
-@pytest.fixture
-def server(tmp_path):
-    port = claimable_port(0)
-    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
-    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    process = subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True)
-    try:
-        for _ in range(300):
-            try:
-                urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-                break
-            except OSError:
-                assert process.poll() is None
-                time.sleep(1)
-        yield SimpleNamespace(uri=f"http://127.0.0.1:{port}", group=process.pid)
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def test_a_version_registered_on_a_server_gives_the_same_answers(trained, server, monkeypatch):

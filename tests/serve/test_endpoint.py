@@ -1,68 +1,122 @@
-"""A version trained by two DeepSpeed workers, loaded from MLflow by Ray Serve, called over HTTP."""
+"""Versions loaded from MLflow by Ray Serve, called over HTTP. The first was trained by two DeepSpeed workers."""
 
+import asyncio
 import gzip
 import json
-import urllib.error
-import urllib.request
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from typesafe_sdk import TypeSafeBadRequestError, TypeSafeClient
+import schemathesis
+import yaml
+from calling import KEY, REQUEST, alerts, answered_by, call, jevcompat, metric, sdk_traffic, status, wait_for
+from hypothesis import HealthCheck, given, settings
+from typesafe_sdk import (
+    AsyncTypeSafeClient,
+    TypeSafeAuthenticationError,
+    TypeSafeBadRequestError,
+    TypeSafeClient,
+)
 
 from aliases import point
+from answers import save_checkpoint
 from branchwise import Decider
-from branchwise.locate import locate
-from branchwise.model.spec import DEFAULT_ENGINE
-from branchwise_serve.app import claimable_port, replica_options, serving
+from branchwise.registry.aliases import Aliases
+from branchwise.registry.transfer import import_version
+from branchwise.registry.versions import Registry
+from branchwise_cli.main import branchwise
+from branchwise_serve.app import claimable_port, serving
+from branchwise_serve.routes import first_routes
+from branchwise_serve.settings import ServeSettings
 from tiny import numbers
 from toy_task import QUESTIONS
 
-REQUEST = {"model": "jev-latest", "state": "the box large blue round", "questions": QUESTIONS}
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def url(trained):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("endpoint")
+
+
+@pytest.fixture(scope="module")
+def live(backbone, folder):
+    """Registers the versions of a second model, one a call."""
+
+    def add(seed, change=lambda folder: None):
+        change(
+            own := save_checkpoint(folder / f"live-{seed}", backbone, "live", seed, temperature=1 + seed / 10)
+        )
+        return import_version(Registry(), own).uri
+
+    point(add(0))
+    return add
+
+
+@pytest.fixture(scope="module")
+def url(trained, live, folder):
     point(trained["model"])
+    (folder / "keys").write_text(f"{KEY}\nslow-key 0.01\n")
+    own = ServeSettings(
+        keys_file=folder / "keys",
+        log=folder / "log",
+        aliases={"jev-1": "boxes"},
+        poll_seconds=0.3,
+        queue_tokens=100_000,
+        queue_seconds=120,
+    )
     with serving(
-        [locate("models:/boxes@champion")], claimable_port(0), DEFAULT_ENGINE, max_replicas=2
-    ) as url:
+        first_routes(["models:/boxes@champion", "models:/live@champion"]), claimable_port(0), own
+    ) as (url, _):
         yield url
 
 
 @pytest.fixture
 def sdk(url):
-    with TypeSafeClient(base_url=url, api_key="local") as client:
+    with TypeSafeClient(base_url=url, api_key=KEY, timeout=120) as client:
         yield client
 
 
-def call(url, body=None, path="/v1/systemone", headers=()):
-    data = json.dumps(body).encode() if isinstance(body, dict) else body
-    request = urllib.request.Request(url + path, data, {"Content-Type": "application/json", **dict(headers)})
-    try:
-        response = urllib.request.urlopen(request, timeout=120)
-    except urllib.error.HTTPError as error:
-        response = error
-    with response:
-        assert response.headers["x-typesafe-request-id"].startswith("req_")
-        return response.status, json.load(response), response.headers
+def command(capsys, *arguments):
+    branchwise([*map(str, arguments), "--json"], standalone_mode=False)
+    return json.loads(capsys.readouterr().out)
 
 
-def test_the_official_sdk_reads_all_three_answer_types(sdk):
-    response = sdk.system_one(state=REQUEST["state"], questions=QUESTIONS)
-    assert response.model == "boxes/1"
-    assert response.answers["colour"].choice == "blue"
-    assert response.answers["size"].score > 1.5
-    assert response.answers["round"].noul > 0.5
-    assert response.usage.input_tokens > 0
+def test_the_official_sdk_reads_all_three_answer_types(url, sdk):
+    async def ask():
+        async with AsyncTypeSafeClient(base_url=url, api_key=KEY) as client:
+            return await client.system_one(state=REQUEST["state"], questions=QUESTIONS)
+
+    for response in (sdk.system_one(state=REQUEST["state"], questions=QUESTIONS), asyncio.run(ask())):
+        assert (response.model, response.answers["colour"].choice) == ("boxes/1", "blue")
+        assert response.answers["size"].score > 1.5
+        assert response.answers["round"].noul > 0.5
+        assert response.usage.input_tokens > 0
+        assert response.raw_http_response.json()["answers"]["round"]["x_action"] == "true"
 
 
-def test_the_sdk_lists_models_and_sends_compressed_bodies(sdk):
+def test_the_sdk_lists_models_and_sends_zstd(sdk):
     names = [model.name for model in sdk.models.list().models]
-    assert names == ["boxes/1", "boxes@champion", "boxes", "jev-latest"]
+    assert names == [
+        "boxes/1",
+        "boxes@champion",
+        "boxes",
+        "jev-latest",
+        "live/1",
+        "live@champion",
+        "live",
+        "jev-1",
+    ]
     for name in names:
-        assert (
-            sdk.system_one(model=name, state="the box " * 300, questions=QUESTIONS).usage.input_tokens > 600
-        )
+        response = sdk.system_one(model=name, state="the box " * 300, questions=QUESTIONS)
+        assert response.model == ("live/1" if "live" in name else "boxes/1")
+        assert response.raw_http_response.request.headers["content-encoding"] == "zstd"
+
+
+def test_jevcompat_with_keys(url, tmp_path):
+    assert re.search(r"32/32.*15/15", jevcompat(url, tmp_path, has_keys=True), re.DOTALL)
 
 
 def test_text_past_the_limit_is_refused(sdk):
@@ -70,25 +124,42 @@ def test_text_past_the_limit_is_refused(sdk):
         sdk.system_one(state="red " * 40_000, questions=QUESTIONS)
 
 
-def test_concurrent_requests_share_a_pass_and_get_their_own_answers(url, trained):
-    requests = [REQUEST | {"state": f"{number} {'the box ' * 100} small red"} for number in range(32)]
-    with ThreadPoolExecutor(32) as pool:
+def test_concurrent_requests_share_a_pass_and_get_their_own_versions_answers(url):
+    names = ["boxes", "boxes", "live"]
+    requests = [
+        REQUEST | {"model": names[n % 3], "state": f"{n // 3} {'the box ' * 100} red"} for n in range(36)
+    ]
+    with ThreadPoolExecutor(36) as pool:
         replies = list(pool.map(lambda request: call(url, request), requests))
-    shared = [int(headers["x-branchwise-pack-requests"]) for _, _, headers in replies]
-    assert 1 < max(shared) <= 2048 // 200
-
-    decider = Decider.load(trained["model"])
+    assert max(int(headers["x-branchwise-pack-requests"]) for _, _, headers in replies) > 1
+    deciders = {name: Decider.load(f"models:/{name}@champion") for name in set(names)}
     for request, (_, body, _) in zip(requests, replies, strict=True):
-        for key, alone in decider.decide(request)["answers"].items():
-            assert numbers(body["answers"][key]) == pytest.approx(numbers(alone), abs=1e-5)
+        alone = deciders[request["model"]].decide(request)
+        assert body.get("x_warnings") == alone.get("x_warnings")
+        for key, answer in alone["answers"].items():
+            assert numbers(body["answers"][key]) == pytest.approx(numbers(answer), abs=1e-5)
 
 
-def test_ready(url):
-    assert call(url, path="/ready")[:2] == (200, {"ready": True})
+def test_keys_are_checked_limited_and_rotated(url, folder):
+    with (
+        pytest.raises(TypeSafeAuthenticationError),
+        TypeSafeClient(base_url=url, api_key="new-key") as client,
+    ):
+        client.models.list()
+    assert call(url, b"{", key="")[0] == call(url, path="/status", key="é")[0] == 401
+    assert [
+        call(url, path=path, key="")[0] for path in ("/health", "/ready", "/metrics", "/openapi.json")
+    ] == [200] * 4
+    first, (code, body, headers) = (call(url, REQUEST, key="slow-key") for _ in range(2))
+    assert (first[0], code, body["detail"]["error_type"]) == (200, 429, "rate_limit_error")
+    assert 50 < int(headers["retry-after-ms"]) / 1000 <= int(headers["retry-after"]) <= 100
+    (folder / "keys").write_text(f"{KEY}\nnew-key\n")
+    wait_for(lambda: call(url, REQUEST, key="new-key")[0] == 200)
+    assert call(url, REQUEST, key="slow-key")[0] == 401
 
 
 @pytest.mark.parametrize(
-    ("sent", "status", "error_type"),
+    ("sent", "code", "error_type"),
     [
         ({"body": REQUEST | {"model": "other"}}, 400, "api_usage_error"),
         ({"body": REQUEST | {"assets": {"a": "b"}}}, 400, "api_usage_error"),
@@ -98,14 +169,15 @@ def test_ready(url):
             413,
             "request_too_large",
         ),
+        ({"body": b" ", "headers": {"Content-Length": str(2**26)}}, 413, "request_too_large"),
         ({"body": REQUEST, "headers": {"Content-Type": "text/plain"}}, 415, "unsupported_media_type"),
         ({"path": "/nowhere"}, 404, "not_found"),
         ({}, 405, "method_not_allowed"),
     ],
 )
-def test_errors_have_the_sdks_shape(url, sent, status, error_type):
+def test_errors_have_the_sdks_shape(url, sent, code, error_type):
     got, body, _ = call(url, **sent)
-    assert (got, body["detail"]["error_type"]) == (status, error_type)
+    assert (got, body["detail"]["error_type"]) == (code, error_type)
 
 
 @pytest.mark.parametrize(
@@ -121,25 +193,134 @@ def test_errors_have_the_sdks_shape(url, sent, status, error_type):
     ],
 )
 def test_an_invalid_request_names_its_field_and_echoes_no_data(url, body, loc):
-    status, reply, _ = call(url, body)
-    assert (status, reply["detail"][0]["loc"]) == (422, loc)
+    code, reply, _ = call(url, body)
+    assert (code, reply["detail"][0]["loc"]) == (422, loc)
     assert set(reply["detail"][0]) == {"loc", "msg", "type"}
 
 
-def test_serve_runs_the_model_as_an_autoscaled_deployment(url):
-    from ray.serve.context import _get_global_client
+def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url):
+    config = schemathesis.Config.from_dict({"seed": 0, "generation": {"mode": "all"}})
+    schema, codes = schemathesis.openapi.from_url(f"{url}/openapi.json", config=config), set()
+    names = (
+        "not_a_server_error",
+        "status_code_conformance",
+        "response_schema_conformance",
+        "response_headers_conformance",
+    )
+    operation = schema["/v1/systemone"]["POST"]
 
-    deployment = _get_global_client().get_serve_details()["applications"]["branchwise"]["deployments"][
-        "model-0"
+    @settings(
+        max_examples=120,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(operation.as_strategy() | operation.as_strategy(schemathesis.GenerationMode.NEGATIVE))
+    def check(case):
+        checks = [getattr(schemathesis.checks, name) for name in names]
+        codes.add(
+            case.call_and_validate(headers={"Authorization": f"Bearer {KEY}"}, checks=checks).status_code
+        )
+
+    check()
+    assert {200, 422} <= codes
+
+
+def test_the_log_has_the_request_id_and_neither_the_state_nor_the_key(url, folder):
+    before = metric(url, "guard_warnings_total", type="script", model="boxes/1")
+    _, _, headers = call(url, REQUEST | {"state": "секрет private"})
+    text = (folder / "log").read_text()
+    (line,) = [
+        own
+        for own in map(json.loads, text.splitlines())
+        if own.get("request_id") == headers["x-typesafe-request-id"]
     ]
-    scaling = deployment["deployment_config"]["autoscaling_config"]
-    assert (scaling["min_replicas"], scaling["max_replicas"]) == (1, 2)
+    assert (line["status"], line["model"], line["warnings"]) == (200, "boxes/1", ["script"])
+    assert "private" not in text and KEY not in text
+    assert metric(url, "guard_warnings_total", type="script", model="boxes/1") == before + 1
 
 
-@pytest.mark.parametrize(
-    ("cores", "gpus", "replicas", "each"), [(2, 0, 1, (2, 0)), (16, 0, 4, (4, 0)), (16, 2, 2, (8, 1))]
-)
-def test_replicas_take_a_gpu_each_or_divide_the_cores(cores, gpus, replicas, each):
-    options = replica_options(1, None, cores, gpus)
-    assert options["autoscaling_config"]["max_replicas"] == replicas
-    assert (options["ray_actor_options"]["num_cpus"], options["ray_actor_options"]["num_gpus"]) == each
+def test_no_call_fails_across_a_promotion_a_rollback_and_versions_that_must_not_serve(url, live, mlflow):
+    def poison(folder):
+        head = folder / "head.safetensors"
+        head.write_bytes(head.read_bytes()[:-4096] + b"\xff" * 4096)
+
+    second, poisoned, cut = live(1), live(2, poison), live(3)
+    shutil.rmtree(Path(Registry().resolve(cut).source.removeprefix("file://")) / "adapter")
+    with sdk_traffic(url, "live", retries=False) as replies:
+        point(second)
+        answered_by(replies, "live/2")
+        for bad, why in ((poisoned, "non-finite"), (cut, "is missing")):
+            point(bad)
+            wait_for(lambda why=why: any(why in alert["message"] for alert in status(url)["alerts"]))
+            assert metric(url, "alert", reason="load_failed") == 1
+            answered_by(replies, "live/2")
+            Aliases(Registry(), "live").roll_back("champion", None)
+        mlflow.set_registered_model_alias("live", "champion", "1")
+        wait_for(lambda: alerts(url) == {"not_gated"})
+        answered_by(replies, "live/2")
+        for _ in range(2):
+            Aliases(Registry(), "live").roll_back("champion", None)
+        answered_by(replies, "live/1")
+        assert alerts(url) == set()
+    expected = {
+        name: Decider.load(f"models:/{name}").decide(REQUEST)["answers"] for name in ("live/1", "live/2")
+    }
+    for reply in replies:
+        assert reply.answers["round"].noul == pytest.approx(expected[reply.model]["round"]["noul"], abs=1e-5)
+
+
+def test_a_shadow_never_answers_and_a_canary_takes_its_share(url, live, capsys, monkeypatch):
+    monkeypatch.setenv("BRANCHWISE_API_KEY", KEY)
+    name = (candidate := live(4)).removeprefix("models:/")
+
+    def report(is_shadow):
+        own = command(capsys, "models", "canary", "live", "--url", url)["canary"]
+        return own and own["is_shadow"] == is_shadow and own["questions"] >= 60 and own
+
+    with sdk_traffic(url, "live", retries=False) as replies:
+        command(capsys, "models", "canary", candidate, "--shadow")
+        found = wait_for(lambda: report(is_shadow=True))
+        assert {reply.model for reply in replies} == {"live/1"}
+        command(capsys, "models", "canary", candidate, "--share", 0.5)
+        wait_for(lambda: report(is_shadow=False))
+        assert {reply.model for reply in replies[-30:]} == {"live/1", name}
+        assert command(capsys, "models", "canary", "live", "--stop") == {"stopped": candidate}
+        wait_for(lambda: status(url)["models"][1]["canary"] is None)
+    first, second = (
+        Decider.load(uri).decide(REQUEST)["answers"].values() for uri in ("models:/live/1", candidate)
+    )
+
+    def winner(answer):
+        return (
+            answer["noul"] > 0.5 if answer["type"] == "noul" else numbers(answer).index(max(numbers(answer)))
+        )
+
+    differing = sum(winner(a) != winner(b) for a, b in zip(first, second, strict=True))
+    assert found["disagreement"] == pytest.approx(differing / 3) and differing
+    assert (found["candidate"]["errors"], found["candidate"]["p95_ms"] > 0) == (0, True)
+
+
+def test_bench_finds_a_keys_rate_limit(url, folder, capsys, monkeypatch):
+    (folder / "keys").write_text(f"{KEY}\nbench-key 8\n")
+    wait_for(lambda: call(url, REQUEST, key="bench-key")[0] == 200)
+    monkeypatch.setenv("BRANCHWISE_API_KEY", "bench-key")
+    result = command(capsys, "bench", url, "--seconds", 1, "--latency-ms", 60_000, "--max-rate", 30)
+    assert 2 < result["rate"] < 16
+
+
+def test_the_dashboard_and_the_alerts_use_real_metrics_and_the_docs_explain_each_alert(url):
+    call(url, REQUEST)
+    types = re.findall(r"# TYPE (\w+) (\w+)", call(url, path="/metrics")[1])
+    real = {
+        name + end
+        for name, kind in types
+        for end in (("_bucket", "_sum", "_count") if kind == "histogram" else ("",))
+    }
+    rules = yaml.safe_load((ROOT / "serve_app/monitoring/alerts.yaml").read_text())["groups"][0]["rules"]
+    panels = json.loads((ROOT / "serve_app/monitoring/dashboard.json").read_text())["panels"]
+    for queries in (rules, [target for panel in panels for target in panel["targets"]]):
+        used = {name for query in queries for name in re.findall(r"branchwise_\w+", query["expr"])}
+        assert len(used) > 3 and used <= real
+    assert all(f"`{rule['alert']}`" in (ROOT / "docs/serving.md").read_text() for rule in rules)

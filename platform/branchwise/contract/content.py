@@ -4,7 +4,7 @@ import json
 import math
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError, WithJsonSchema
 
 from branchwise.errors import InputError
 
@@ -20,7 +20,9 @@ def _check_content(value: Any) -> Any:
     return value
 
 
-Content = Annotated[Any, AfterValidator(_check_content)]
+Content = Annotated[
+    Any, AfterValidator(_check_content), WithJsonSchema({"type": ["string", "object", "array"]})
+]
 
 
 def check_json(value: Any, depth: int = 1) -> None:

@@ -1,12 +1,12 @@
 """The prefix cache: computed segments' keys, values and read states, least recently used out first.
 
 Keys and values live in one pool with a slot for each token, so a layer fetches all of a pass's past in
-one gather, and a CUDA graph always finds it at the same address. A cache belongs to one engine, and so
-to one model version.
+one gather, and a CUDA graph always finds it at the same address. Versions that share a cache have
+different keys.
 """
 
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +56,8 @@ class PrefixCache:
         self._free, self._num_free = np.arange(capacity)[::-1].copy(), capacity
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()
         self._single_use: set[bytes] = set()
+        self.held: set[bytes] = set()
+        """What a paused request needs in order to go on. It is never evicted."""
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries
@@ -78,8 +80,9 @@ class PrefixCache:
             if not segment.reusable:
                 self._single_use.add(segment.key)
 
-    def trim(self, needed: Container[bytes] = ()) -> None:
+    def trim(self, needed: Iterable[bytes] = ()) -> None:
         """Drops what was kept only for an earlier chunk, then whatever is over the budget."""
+        needed = self.held.union(needed)
         for key in [key for key in self._single_use if key not in needed]:
             self._evict(key)
         excess, oldest = self.num_bytes - self.budget_bytes, []

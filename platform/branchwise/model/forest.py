@@ -38,14 +38,18 @@ class Segment:
 
 
 def extend(
-    parent: Segment | None, tokens: Sequence[int], reads: Sequence[int] = (), reusable: bool = False
+    parent: Segment | None,
+    tokens: Sequence[int],
+    reads: Sequence[int] = (),
+    reusable: bool = False,
+    owner: bytes = b"",
 ) -> Segment:
-    """Continues the path that ends in `parent`, and returns its new end."""
+    """Continues the path that ends in `parent`, and returns its new end. Owners never share a root."""
     for start in range(0, len(tokens), PIECE_TOKENS):
         piece = tokens[start : start + PIECE_TOKENS]
         offsets = [read - start for read in reads if start <= read < start + PIECE_TOKENS]
         content = array("i", [len(piece), *piece, *offsets]).tobytes()
-        key = hashlib.blake2b(content, digest_size=16, key=parent.key if parent else b"").digest()
+        key = hashlib.blake2b(content, digest_size=16, key=parent.key if parent else owner).digest()
         parent = Segment(parent, piece, offsets, parent.end if parent else 0, key, reusable)
     assert parent is not None, "a path starts with at least one token"
     return parent

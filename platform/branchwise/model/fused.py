@@ -3,10 +3,11 @@
 Shapes: T tokens, S keys, R read positions, E model width, H query heads, G key heads, D head width.
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from branchwise.model.attention import TreeAttention
 from branchwise.model.pack import Pack
-from branchwise.model.projection import Projection
+from branchwise.model.projection import Projection, Updated
 
 # On CPU, larger temporaries leave the processor's cache and are paged in afresh for every layer.
 _MLP_ROWS = 512
@@ -35,12 +36,52 @@ class _Norm:
         return F.rms_norm(inputs.float(), self._weight.shape, self._weight, self._epsilon)
 
 
-def _projection(device: torch.device, *linears: Any, rows: Tensor | slice = slice(None)) -> Projection:
+def _pairing(width: int) -> Tensor:
+    return torch.arange(width).view(2, -1).T.flatten()
+
+
+def _products(layer: Any, config: Any, is_last: bool) -> dict[str, tuple[Sequence[Any], Tensor | slice]]:
+    """For each of a layer's fused products: the linear maps that it stacks, and which of their rows."""
+    attention, mlp, heads, key_heads = (
+        layer.self_attn,
+        layer.mlp,
+        config.num_attention_heads,
+        config.num_key_value_heads,
+    )
+    rows = torch.arange((heads + 2 * key_heads) * attention.head_dim).view(-1, attention.head_dim)
+    rows[:-key_heads] = rows[:-key_heads, _pairing(attention.head_dim)]
+    linears = attention.q_proj, attention.k_proj, attention.v_proj
+    return {
+        # In the last layer only the read positions ask, so its queries are projected apart.
+        **({"query": (linears, rows[:heads].flatten())} if is_last else {}),
+        "fused": (linears, rows[heads if is_last else 0 :].flatten()),
+        "output": ([attention.o_proj], slice(None)),
+        "gate_and_up": ([mlp.gate_proj, mlp.up_proj], slice(None)),
+        "down": ([mlp.down_proj], slice(None)),
+    }
+
+
+def _projection(device: torch.device, linears: Sequence[Any], rows: Tensor | slice) -> Projection:
     weight = torch.cat([linear.weight for linear in linears])[rows].to(device)
     has_bias = linears[0].bias is not None
     return Projection(
         weight, torch.cat([linear.bias for linear in linears])[rows].to(device) if has_bias else None
     )
+
+
+class Adapter:
+    """A backbone's LoRA, laid out like the fused products. It may be empty."""
+
+    @torch.no_grad()
+    def __init__(self, backbone: Any) -> None:
+        self.updates: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
+        for number, layer in enumerate(backbone.layers):
+            is_last = number == len(backbone.layers) - 1
+            for name, (linears, rows) in _products(layer, backbone.config, is_last).items():
+                if hasattr(linears[0], "lora_A"):
+                    down = torch.cat([linear.lora_A.default.weight for linear in linears])
+                    ups = (linear.lora_B.default.weight * linear.scaling["default"] for linear in linears)
+                    self.updates[number, name] = down, torch.block_diag(*ups)[rows]
 
 
 def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
@@ -54,26 +95,17 @@ def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
 class _Layer:
     def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self.heads, self.key_heads, self.width = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            attention.head_dim,
-        )
+        self.key_heads, self.width, self.is_last = config.num_key_value_heads, attention.head_dim, is_last
         self.scale = attention.scaling
         is_mistral = config.model_type == "mistral"
         self.window: int | None = getattr(config if is_mistral else attention, "sliding_window", None)
         self.activation = mlp.act_fn
 
-        paired = torch.arange(self.width).view(2, -1).T.flatten()
-        rows = torch.arange((self.heads + 2 * self.key_heads) * self.width).view(-1, self.width)
-        rows[: -self.key_heads] = rows[: -self.key_heads, paired]
-        linears = attention.q_proj, attention.k_proj, attention.v_proj
-        # In the last layer only the read positions ask, so its queries are projected apart.
-        self.query = _projection(device, *linears, rows=rows[: self.heads].flatten()) if is_last else None
-        self.fused = _projection(device, *linears, rows=rows[self.heads if is_last else 0 :].flatten())
-        self.output, self.down = _projection(device, attention.o_proj), _projection(device, mlp.down_proj)
-        self.gate_and_up = _projection(device, mlp.gate_proj, mlp.up_proj)
+        self.products: dict[str, Callable[[Tensor], Tensor]] = {
+            name: _projection(device, *parts) for name, parts in _products(layer, config, is_last).items()
+        }
 
+        paired = _pairing(self.width)
         self.query_norm, self.key_norm = (
             _Norm(getattr(attention, name), config, device, paired) if hasattr(attention, name) else None
             for name in ("q_norm", "k_norm")
@@ -91,23 +123,23 @@ class _Layer:
     def __call__(
         self, hidden: Tensor, turns: Tensor, tree: TreeAttention, with_past: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        normed = self.before_attention(hidden)
-        projected = self.fused(normed).unflatten(1, (-1, self.width))
+        normed, products = self.before_attention(hidden), self.products
+        projected = products["fused"](normed).unflatten(1, (-1, self.width))
         queries, keys_values = projected[:, : -2 * self.key_heads], projected[:, -2 * self.key_heads :]
         self._position(keys_values[:, : self.key_heads], self.key_norm, turns)
         keys, values = with_past(keys_values).transpose(0, 1)[None].chunk(2, dim=1)
-        if self.query:
+        if self.is_last:
             hidden, turns = hidden[tree.queries_Q], turns[tree.queries_Q]
             if not len(hidden):
                 return hidden
-            queries = self.query(normed[tree.queries_Q]).unflatten(1, (-1, self.width))
+            queries = products["query"](normed[tree.queries_Q]).unflatten(1, (-1, self.width))
         self._position(queries, self.query_norm, turns)
 
         attended = tree(queries.transpose(0, 1)[None], keys, values, self.scale, self.window)[0].flatten(1)
-        hidden = hidden.add_(self.after_attention(self.output(attended)))
+        hidden = hidden.add_(self.after_attention(products["output"](attended)))
         for rows in hidden.tensor_split(math.ceil(len(hidden) / _MLP_ROWS) if hidden.is_cpu else 1):
-            gate, up = self.gate_and_up(self.before_mlp(rows)).chunk(2, dim=1)
-            rows += self.after_mlp(self.down(self.activation(gate).mul_(up)))
+            gate, up = products["gate_and_up"](self.before_mlp(rows)).chunk(2, dim=1)
+            rows += self.after_mlp(products["down"](self.activation(gate).mul_(up)))
         return hidden
 
     @staticmethod
@@ -120,14 +152,11 @@ class _Layer:
 class FusedBackbone:
     @torch.no_grad()
     def __init__(self, backbone: Any, num_positions: int, device: torch.device) -> None:
-        """Empties `backbone` layer by layer, so that the weights are never held twice."""
         config = backbone.config
         self._embed = backbone.embed_tokens.to(device)
         self._norm = _Norm(backbone.norm, config, device)
-        self._layers = []
-        while backbone.layers:
-            layer = backbone.layers.pop(0)
-            self._layers.append(_Layer(layer, config, device, is_last=not backbone.layers))
+        self._layers: list[_Layer] = []
+        self.replace_layers(backbone, device)
 
         # Gemma 3 turns its sliding and its full layers at different rates.
         has_two_rates = config.model_type == "gemma3_text"
@@ -139,6 +168,31 @@ class FusedBackbone:
         self.dtype: torch.dtype = self._embed.weight.dtype
         self.key_value_shape = (len(self._layers), 2 * self._layers[0].key_heads, self._layers[0].width)
 
+    @torch.no_grad()
+    def replace_layers(self, backbone: Any, device: torch.device) -> None:
+        """Empties `backbone` layer by layer, so that the weights are never held twice."""
+        for number in range(len(backbone.layers)):
+            layer = _Layer(backbone.layers.pop(0), backbone.config, device, is_last=not backbone.layers)
+            self._layers[number : number + 1] = [layer]
+
+    def adapted(self, wanted: Adapter, merged: Adapter) -> Self:
+        """On the same weights, into which another adapter is merged."""
+        view = copy.copy(self)
+        view._layers = list(map(copy.copy, self._layers))
+        for number, layer in enumerate(view._layers):
+            layer.products = dict(layer.products)
+            for name, product in layer.products.items():
+                signed = (
+                    (own.updates.get((number, name)), sign) for own, sign in ((wanted, 1), (merged, -1))
+                )
+                if updates := [(update[0], sign * update[1]) for update, sign in signed if update]:
+                    downs, ups = zip(*updates, strict=True)
+                    like = self._embed.weight
+                    layer.products[name] = Updated(
+                        product, torch.cat(downs).to(like), torch.cat(ups, 1).to(like)
+                    )
+        return view
+
     def __call__(self, pack: Pack, attention: type[TreeAttention], exchange: Exchange) -> Tensor:
         """The final states at the pack's read positions (R, E)."""
         turns = {rate: table[pack.positions_T] for rate, table in self._turns.items()}
@@ -147,6 +201,6 @@ class FusedBackbone:
         hidden = self._embed(pack.tokens_T).float()
         for number, (layer, rate) in enumerate(zip(self._layers, self._rates, strict=True)):
             hidden = layer(
-                hidden, turns[rate], at_reads if layer.query else everywhere, partial(exchange, number)
+                hidden, turns[rate], at_reads if layer.is_last else everywhere, partial(exchange, number)
             )
         return self._norm(hidden)

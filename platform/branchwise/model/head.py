@@ -142,7 +142,7 @@ class Head(nn.Module):
         real_QK = (
             torch.arange(int(index.outcomes_Q.max()), device=states_RE.device) < index.outcomes_Q[:, None]
         )
-        blank = torch.where(real_QK, 0.0, -torch.inf).flatten()
+        blank = torch.where(real_QK, 0.0, -torch.inf).flatten().float()
         slots = torch.cat([option_slots_P, noul_slots_N])
         logits_QK = blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)
         if self.set_attention is None:

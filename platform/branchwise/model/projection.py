@@ -4,6 +4,8 @@ oneDNN can also fuse an activation or a sum into the product, but on AVX2 that m
 them in place afterwards.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,3 +27,14 @@ class Projection:
         if self._prepacked:
             return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
         return F.linear(inputs, self._weight, self._bias)
+
+
+class Updated:
+    """A projection plus a low-rank update that is not merged into it."""
+
+    def __init__(self, base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor) -> None:
+        self._base, self._down, self._up = base, down, up
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self._down.dtype)
+        return self._base(inputs).addmm_(F.linear(inputs, self._down), self._up.T)

@@ -85,7 +85,9 @@ def options_of(question: Question) -> tuple[Option, ...]:
 
 
 class Renderer:
-    def __init__(self, encoder: TextEncoder, spec: ModelSpec) -> None:
+    def __init__(self, encoder: TextEncoder, spec: ModelSpec, owner: bytes = b"") -> None:
+        """`owner` keeps this model's segments apart from others' in a shared cache."""
+        self._owner = owner
         self.spec = spec
         self.encoder = encoder
         self._start: Tokens = () if spec.template.start_token is None else (spec.template.start_token,)
@@ -100,7 +102,7 @@ class Renderer:
     @cached_property
     def as_listed(self) -> "Renderer":
         """A renderer that leaves options in the caller's order."""
-        return Renderer(self.encoder, self.spec.model_copy(update={"canonical_order": False}))
+        return Renderer(self.encoder, self.spec.model_copy(update={"canonical_order": False}), self._owner)
 
     def render(self, request: Askable) -> Rendered:
         limits = self.spec.limits
@@ -109,7 +111,7 @@ class Renderer:
         # States share the opening. A long text is a root of its own, which attention runs unmasked.
         is_long_text = not isinstance(request.state, list) and len(state[0]) > PIECE_TOKENS
         parts = [opening + state[0]] if is_long_text else [opening, *state]
-        state_path = _chain(None, parts, reusable=True)
+        state_path = _chain(None, parts, True, self._owner)
 
         questions, forest, usage = [], Forest(), state_path.end
         for question_id, question in request.questions.items():
@@ -132,7 +134,10 @@ class Renderer:
         whole = self.render(record)
         if record.num_prefixes == 1:
             return whole
-        turns, path = self._state_parts(record.state), _chain(None, [self._start + self._text_cue], True)
+        turns, path = (
+            self._state_parts(record.state),
+            _chain(None, [self._start + self._text_cue], True, self._owner),
+        )
         questions, forest = [], Forest()
         for count, turn in enumerate(turns, start=1):
             path = extend(path, turn, reusable=True)
@@ -168,7 +173,7 @@ class Renderer:
         threshold, closing = self.spec.schema_first_from, self._delimiter + self._answer_cue
         if threshold is not None and len(branch.option_reads) >= threshold:
             reads = [read + len(self._start) for read in branch.option_reads]
-            menu = extend(None, self._start + branch.stem + self._text_cue, reads, reusable=True)
+            menu = extend(None, self._start + branch.stem + self._text_cue, reads, True, self._owner)
             decision = _ending_in_a_read(_chain(menu, state), closing)
         else:
             # Siblings all start with the same cue, so it is a segment of its own and is computed once.
@@ -228,9 +233,11 @@ class Renderer:
         )
 
 
-def _chain(root: Segment | None, parts: Iterable[Tokens], reusable: bool = False) -> Segment:
+def _chain(
+    root: Segment | None, parts: Iterable[Tokens], reusable: bool = False, owner: bytes = b""
+) -> Segment:
     for part in parts:
-        root = extend(root, part, reusable=reusable)
+        root = extend(root, part, (), reusable, owner)
     assert root is not None
     return root
 

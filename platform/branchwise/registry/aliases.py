@@ -22,6 +22,7 @@ from branchwise.registry.versions import Registry
 FORMAT_VERSION = 1
 CHAMPION = "champion"
 MOVE_TAG = "branchwise.move."
+TRIAL_TAG = "branchwise.trial."
 LONGEST_REASON = 1000
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,10 @@ def _who() -> str:
         return f"uid {os.getuid()}"
 
 
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
 class Move(BaseModel):
     format_version: int = FORMAT_VERSION
     action: Literal["promote", "force", "rollback"]
@@ -43,8 +48,19 @@ class Move(BaseModel):
     reason: str | None = None
     failed_rules: list[str] = []
     who: str = Field(default_factory=_who)
-    when: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    when: datetime = Field(default_factory=_now)
     is_pending: bool = True
+
+
+class Trial(BaseModel):
+    """A version that endpoints try out beside an alias's holder."""
+
+    format_version: int = FORMAT_VERSION
+    version: int
+    share: float = Field(gt=0, le=1)
+    is_shadow: bool
+    who: str = Field(default_factory=_who)
+    when: datetime = Field(default_factory=_now)
 
 
 def check_names(alias: str, reason: str | None) -> None:
@@ -63,6 +79,7 @@ class Aliases:
         self._registry, self._name = registry, name
         entry = registry.model(name)
         self.holders = {alias: int(number) for alias, number in entry.aliases.items()}
+        self._tags = entry.tags
         self._moves: dict[str, Move] = {}
         for key in sorted(key for key in entry.tags if key.startswith(MOVE_TAG)):
             document = load_json(entry.tags[key])
@@ -80,6 +97,23 @@ class Aliases:
         """Whether the gate, or someone who gave a reason, put the present holder there."""
         history = self.history(alias)
         return bool(history) and history[-1].version == self.holders.get(alias)
+
+    def trial(self, alias: str) -> Trial | None:
+        """It ends when the alias next moves."""
+        if (text := self._tags.get(TRIAL_TAG + alias)) is None:
+            return None
+        require_format((document := load_json(text)).get("format_version"), FORMAT_VERSION, "The canary")
+        trial = validated(Trial, document)
+        return trial if trial.version != self.holders.get(alias) else None
+
+    def set_trial(self, alias: str, trial: Trial | None) -> None:
+        with reported():
+            if trial:
+                self._registry.client.set_registered_model_tag(
+                    self._name, TRIAL_TAG + alias, trial.model_dump_json()
+                )
+            elif TRIAL_TAG + alias in self._tags:
+                self._registry.client.delete_registered_model_tag(self._name, TRIAL_TAG + alias)
 
     def move(self, move: Move) -> None:
         now, client, name = Aliases(self._registry, self._name), self._registry.client, self._name
@@ -102,6 +136,7 @@ class Aliases:
             client.set_registered_model_tag(name, key, move.model_dump_json())
             client.set_registered_model_alias(name, move.alias, str(move.version))
             confirm(key, move)
+        now.set_trial(move.alias, None)
 
     def _is_whole(self, number: int) -> bool:
         try:

@@ -1,0 +1,206 @@
+"""`make bench-serve`: the endpoint against `Decider`, under overload, and beside a huge request.
+
+The endpoint, its callers and `Decider` share the machine's cores. It exits with status 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import gzip
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from statistics import median
+
+import numpy as np
+import psutil
+
+from branchwise import Decider
+from branchwise_pipelines.recipe import SMALL_BACKBONE
+from branchwise_serve.app import claimable_port
+from branchwise_serve.bench import Load
+from timing import seconds
+from workloads import questions, words
+
+RNG = random.Random(0)
+QUESTIONS = questions(RNG, 3)
+
+
+def requests(count: int) -> list[dict]:
+    return [{"model": "jev-latest", "state": words(RNG, 40), "questions": QUESTIONS} for _ in range(count)]
+
+
+@contextmanager
+def endpoint(model: str, *options: str) -> Iterator[tuple[str, psutil.Process]]:
+    port = claimable_port(0)
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable,
+            "-m",
+            "branchwise_cli",
+            "serve",
+            model,
+            f"--port={port}",
+            f"--log={folder}/log",
+            *options,
+        ]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                next(line for line in process.stderr if "Serving at" in line)
+                yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+            finally:
+                process.terminate()
+
+
+def mebibytes(command: psutil.Process) -> float:
+    total = 0
+    for child in command.children(recursive=True):
+        with suppress(psutil.Error):
+            total += (usage := child.memory_info()).rss - usage.shared
+    return total / 2**20
+
+
+def row(what: str, figure: str, target: str, is_met: bool) -> bool:
+    print(f"| {what} | {figure} | {target}: {'met' if is_met else 'MISSED'} |", flush=True)
+    return is_met
+
+
+async def with_callers(url: str, batch: list[dict], callers: int) -> list[float]:
+    load, left, times = Load(url, None, batch, is_cached=True), iter(batch), []
+
+    async def caller(session) -> None:
+        for _ in left:
+            status, taken, text = await load.send(session)
+            assert status == 200, text
+            times.append(taken)
+
+    async with load.session() as session:
+        await asyncio.gather(*(caller(session) for _ in range(callers)))
+    return times
+
+
+def against_decider(url: str, decider: Decider, repeats: int) -> tuple[list[bool], float]:
+    def both(batch: list[dict]) -> tuple[float, float]:
+        return seconds(lambda: decider.decide_many(batch)), seconds(
+            lambda: asyncio.run(with_callers(url, batch, 24))
+        )
+
+    def one_of_each(batch: list[dict]) -> tuple[float, float]:
+        """Each after a pause, in which the other's threads stop spinning."""
+        time.sleep(0.25)
+        own = seconds(lambda: decider.decide(batch[0]))
+        time.sleep(0.25)
+        return own, asyncio.run(with_callers(url, batch, 1))[0]
+
+    both(requests(24))
+    rounds = [both(requests(96)) for _ in range(repeats)]
+    ratio, rate = median(own / served for own, served in rounds), 96 / median(served for _, served in rounds)
+    pairs = [one_of_each(requests(1)) for _ in range(40)]
+    added, own = 1000 * median(served - own for own, served in pairs), 1000 * median(own for own, _ in pairs)
+    return [
+        row(
+            "Throughput with 24 callers",
+            f"{ratio:.0%} of Decider's, {rate:.1f} a second",
+            "85%",
+            ratio >= 0.85,
+        ),
+        row("One idle request", f"{added:+.1f} ms on {own:.0f}", "15 ms", added < 15),
+    ], rate
+
+
+async def overloaded(url: str, command: psutil.Process, capacity: float) -> list[bool]:
+    load, memory = Load(url, None, requests(500), is_cached=False), []
+    async with load.session() as session:
+        flood = asyncio.create_task(load.at_rate(session, 10 * capacity, 60))
+        while not flood.done():
+            await asyncio.wait([flood], timeout=10)
+            memory.append(await asyncio.to_thread(mebibytes, command))
+        after = await load.at_rate(session, capacity / 2, 5)
+    statuses = Counter(status for status, *_ in flood.result())
+    refusals = [1000 * taken for status, taken, _ in flood.result() if status == 529]
+    middle, tail = np.percentile(refusals, [50, 99])
+    growth, answered = memory[-1] / memory[1] - 1, sum(status == 200 for status, *_ in after)
+    return [
+        row(
+            "10x for a minute", f"statuses {dict(statuses)}", "only 200 and 529", set(statuses) == {200, 529}
+        ),
+        row(
+            "Its refusals",
+            f"median {middle:.0f} ms, p99 {tail:.0f}, longest {max(refusals):.0f}",
+            "100 ms",
+            tail < 100,
+        ),
+        row(
+            "Its memory, from 20 s to the end", f"{growth:+.1%} of {memory[1]:.0f} MiB", "flat", growth < 0.03
+        ),
+        row(
+            "At half capacity straight after",
+            f"{answered} of {len(after)} answered",
+            "all",
+            answered == len(after),
+        ),
+    ]
+
+
+async def monstrous(url: str) -> list[bool]:
+    bodies = {
+        "64 MiB": (b" " * 2**26, {}),
+        "10 million brackets deep": (b"[" * 10**7, {}),
+        "1 GiB in 1 MiB of gzip": (gzip.compress(b" " * 2**24) * 64, {"Content-Encoding": "gzip"}),
+    }
+    met = []
+    for name, (body, headers) in bodies.items():
+        async with Load(url, None, [], True).session() as session:
+            started = time.monotonic()
+            async with session.post(f"{url}/v1/systemone", data=body, headers=headers) as reply:
+                taken = time.monotonic() - started
+                met.append(
+                    row(
+                        f"A body of {name}",
+                        f"{reply.status} in {1000 * taken:.0f} ms",
+                        "1 s",
+                        taken < 1 and reply.status < 500,
+                    )
+                )
+    return met
+
+
+async def beside_a_huge_one(url: str, tokens: int) -> list[bool]:
+    many = {f"q{n}": {"type": "noul", "instructions": words(RNG, 100)} for n in range((tokens - 520) // 105)}
+    huge = Load(url, None, [{"model": "jev-latest", "state": words(RNG, 500), "questions": many}], True)
+    small, replies = Load(url, None, requests(50), is_cached=False), []
+    async with huge.session(reply_seconds=900) as session:
+        running = asyncio.create_task(huge.send(session))
+        while not running.done():
+            replies.append(await small.send(session))
+    status, taken, text = running.result()
+    assert status == 200, text
+    used, longest = json.loads(text)["usage"]["input_tokens"], max(taken for _, taken, _ in replies)
+    answered = sum(status == 200 for status, *_ in replies)
+    figure = f"{answered} of {len(replies)} answered in its {taken:.0f} s, the slowest in {longest:.1f} s"
+    return [row(f"Small requests beside one of {used:,} tokens", figure, "all", answered == len(replies) > 1)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=f"base:{SMALL_BACKBONE}")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--skip", choices=["overload", "huge"], nargs="+", default=[])
+    arguments = parser.parse_args()
+    # A cache that is soon full, or its growth would hide whether anything else grows.
+    with endpoint(arguments.model, "--cache-mb=64") as (url, command):
+        met, capacity = against_decider(url, Decider.load(arguments.model, cache_mb=64), arguments.repeats)
+        if "overload" not in arguments.skip:
+            met += asyncio.run(overloaded(url, command, capacity)) + asyncio.run(monstrous(url))
+        if "huge" not in arguments.skip:
+            met += asyncio.run(beside_a_huge_one(url, 65_000))
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,117 @@
+"""Getting a valid request answered: by its version or the canary, and by another replica if one dies."""
+
+import asyncio
+import random
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+
+from branchwise.contract.requests import Request
+from branchwise.locate import Located
+from branchwise_serve.messages import Answered, Job, Refused
+from branchwise_serve.monitoring import Monitor
+from branchwise_serve.rollout import Rollout
+from branchwise_serve.routes import Route
+from branchwise_serve.scaling import affinity
+from branchwise_serve.trials import Comparison, Side
+from branchwise_serve.wire import Refusal
+
+ATTEMPTS = 2
+LONGEST_SECONDS = 900
+MOST_MIRRORS = 64
+
+
+class Dispatcher:
+    def __init__(self, pools: Mapping[str, Any], rollout: Rollout, monitor: Monitor) -> None:
+        self._pools, self._rollout, self._monitor = pools, rollout, monitor
+        self._mirrors: set[asyncio.Task[None]] = set()
+
+    async def answer(self, route: Route, request: Request, size: int) -> tuple[Located, Answered]:
+        trial, tried = route.trial, route.tried
+        with self._rollout.using(route):
+            # A caller who names a version gets that version.
+            if not (trial and tried and request.model != route.model.name and random.random() < trial.share):
+                return route.model, await self._ask(route, route.model, request, size)
+            comparison = self._monitor.comparisons[route.label]
+            sides = [(route.model, comparison.holder), (tried, comparison.candidate)]
+            (first, side), other = sides if trial.is_shadow else sides[::-1]
+            try:
+                answered = await self._ask(route, first, request, size, side)
+            except Refusal as refusal:
+                if trial.is_shadow or refusal.status == 529:
+                    raise
+                return route.model, await self._ask(route, route.model, request, size)
+            if len(self._mirrors) < MOST_MIRRORS:
+                mirror = asyncio.create_task(self._mirror(route, *other, request, size, answered, comparison))
+                self._mirrors.add(mirror)
+                mirror.add_done_callback(self._mirrors.discard)
+            return first, answered
+
+    async def _mirror(
+        self,
+        route: Route,
+        model: Located,
+        side: Side,
+        request: Request,
+        size: int,
+        first: Answered,
+        both: Comparison,
+    ) -> None:
+        assert route.tried
+        try:
+            with self._rollout.using(route):
+                second = await self._ask(route, model, request, size, side, is_mirror=True)
+        except Refusal:
+            return
+        differing = both.compare(first, second)
+        self._monitor.compared.labels(route.tried.name, "false").inc(differing)
+        self._monitor.compared.labels(route.tried.name, "true").inc(len(first.winners) - differing)
+
+    async def _ask(
+        self,
+        route: Route,
+        model: Located,
+        request: Request,
+        size: int,
+        side: Side | None = None,
+        is_mirror: bool = False,
+    ) -> Answered:
+        side, started = side or Side(), time.monotonic()
+        side.requests += 1
+        try:
+            answered = await self._call(
+                route.pool, model, Job(model.uri, request, size, affinity(model, request), is_mirror)
+            )
+        except Refusal as refusal:
+            side.refused += refusal.status == 529
+            side.errors += refusal.status != 529
+            raise
+        side.seconds.append(time.monotonic() - started)
+        self._monitor.answered(model.name, route.pool, answered)
+        return answered
+
+    async def _call(self, pool: str, model: Located, job: Job) -> Answered:
+        for _ in range(ATTEMPTS):
+            try:
+                async with asyncio.timeout(LONGEST_SECONDS):
+                    reply = await self._pools[pool].decide.remote(job)
+            except RayActorError:
+                self._monitor.retries.labels(model.name).inc()
+                continue
+            except BackPressureError:
+                reply = Refused("queue_full", "The queue is full. Try again shortly.")
+            except (TimeoutError, DeploymentUnavailableError):
+                break
+            except Exception as error:
+                cause = getattr(error, "cause", None) or error
+                message = "The model failed to answer. See the server's log."
+                raise Refusal(500, "internal_error", message, cause=repr(cause)[:500]) from None
+            if isinstance(reply, Answered):
+                return reply
+            if reply.reason == "max_tokens_exceeded":
+                raise Refusal(400, reply.reason, reply.message)
+            raise Refusal(529, "overloaded", reply.message, reason=reply.reason)
+        raise Refusal(503, "unavailable", "No replica could answer. Try again shortly.")

@@ -1,0 +1,62 @@
+"""What the ingress and the replicas tell each other."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ray.experimental import internal_kv
+
+from branchwise.contract.requests import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    """The version's URI."""
+    request: Request
+    size: int
+    """Of its body, which stands in for its tokens until they are counted."""
+    affinity: int
+    """Equal for requests that could use each other's cache entries."""
+    is_mirror: bool = False
+
+
+@dataclass(frozen=True)
+class Answered:
+    body: str
+    winners: list[str]
+    top_probabilities: list[tuple[str, float]]
+    """Each with its question's type."""
+    warnings: list[str]
+    input_tokens: int
+    seconds: Mapping[str, float]
+    """By phase."""
+    pack_requests: int
+    pack_fill: float
+    computed_tokens: float
+    reused_tokens: float
+    """This and the one before are the request's even share of its pack's."""
+    replica: str
+    queued_tokens: int
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Returned, not raised: Serve would log it as the replica's failure."""
+
+    reason: Literal["max_tokens_exceeded", "queue_full", "expired"]
+    message: str
+
+
+class Noticeboard:
+    """Values in Ray's own store, which outlive any replica and need no registry."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def post(self, key: str, value: Any) -> None:
+        internal_kv._internal_kv_put(key, pickle.dumps(value), namespace=self._name)
+
+    def read(self, key: str) -> Any:
+        return pickle.loads(internal_kv._internal_kv_get(key, namespace=self._name))

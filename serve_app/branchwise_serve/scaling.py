@@ -1,0 +1,93 @@
+"""Serve's two hooks: how many replicas there should be, and which one gets a request."""
+
+import math
+import random
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+from ray.serve.request_router import RequestRouter
+
+from branchwise.contract.content import as_text
+from branchwise.contract.requests import Request
+from branchwise.locate import Located
+from branchwise_serve.messages import Job
+
+REMEMBERED_PREFIXES = 65_536
+# A state is known by its start, so that a conversation stays on one replica as it grows.
+STATE_START = 1000
+LEAST_SLACK_BYTES = 4096
+
+
+def by_queued_tokens(context: Any) -> tuple[int, dict[str, Any]]:
+    """Each replica reports its queue in units of the target. Serve adds the bounds and the delays."""
+    reported = context.aggregated_metrics or {}
+    loads, asked = (reported.get(name, {}).values() for name in ("load", "was_asked"))
+    if context.current_num_replicas and not loads:
+        return context.target_num_replicas, {}
+    is_in_use = context.total_num_requests > 0 or any(asked)
+    return max(math.ceil(sum(loads)), int(is_in_use)), {}
+
+
+def affinity(model: Located, request: Request) -> int:
+    """Of the largest thing that a replica could have cached: the state, or a menu that goes before it."""
+    state, spec = request.state, model.manifest.spec
+    start = as_text(state[0] if isinstance(state, list) and state else state)[:STATE_START]
+    are_first = [
+        len(question.outcomes) >= (spec.schema_first_from or math.inf)
+        and getattr(spec.readouts, question.type) == "pointer"
+        for question in request.questions.values()
+    ]
+    menus = [
+        " ".join(sorted(q.outcomes))
+        for q, first in zip(request.questions.values(), are_first, strict=True)
+        if first
+    ]
+    return hash((model.uri, max(menus + [start] * (not all(are_first)), key=len)))
+
+
+class CacheRouter(RequestRouter):
+    """To a replica that has seen the prefix, unless it is further behind than computing it again would be."""
+
+    def initialize_state(self, **unused: Any) -> None:
+        self._seen_by: OrderedDict[int, set[Any]] = OrderedDict()
+        self._in_flight: dict[Any, dict[str, list[int]]] = defaultdict(dict)
+
+    async def choose_replicas(
+        self, candidate_replicas: list[Any], pending_request: Any = None
+    ) -> list[list[Any]]:
+        loads = {
+            replica.replica_id: sum(map(sum, self._in_flight[replica.replica_id].values()))
+            for replica in candidate_replicas
+        }
+        for gone in self._in_flight.keys() - loads.keys():
+            del self._in_flight[gone]
+        if pending_request:
+            pending_request.routing_context.should_backoff = True
+        if job := _job_of(pending_request):
+            for replica_id in self._seen_by.get(job.affinity, set()) & loads.keys():
+                loads[replica_id] -= max(job.size, LEAST_SLACK_BYTES)
+        ranked = sorted(candidate_replicas, key=lambda replica: (loads[replica.replica_id], random.random()))
+        return [[replica] for replica in ranked]
+
+    def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:
+        if job := _job_of(pending_request):
+            # A request and its mirror have one id.
+            self._in_flight[replica_id].setdefault(pending_request.metadata.internal_request_id, []).append(
+                job.size
+            )
+            self._seen_by[job.affinity] = (
+                self._seen_by.pop(job.affinity, set()) & self._in_flight.keys()
+            ) | {replica_id}
+            if len(self._seen_by) > REMEMBERED_PREFIXES:
+                self._seen_by.popitem(last=False)
+
+    def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
+        if sizes := self._in_flight[replica_id].get(internal_request_id):
+            sizes.pop()
+            if not sizes:
+                del self._in_flight[replica_id][internal_request_id]
+
+
+def _job_of(pending_request: Any) -> Job | None:
+    arguments = pending_request.args if pending_request else ()
+    return arguments[0] if arguments and isinstance(arguments[0], Job) else None

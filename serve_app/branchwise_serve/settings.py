@@ -1,0 +1,62 @@
+"""An endpoint's settings. The command imports this, so it needs neither Ray nor torch."""
+
+import ipaddress
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
+
+APP_NAME = "branchwise"
+LOOPBACK = "127.0.0.1"
+SDK_DEFAULT_MODEL = "jev-latest"
+
+
+class ServeSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    host: str = LOOPBACK
+    keys_file: Path | None = None
+    key_digests: dict[str, float | None] = Field(default={}, repr=False)
+    """Of the keys from the environment, with their rate limits. The keys themselves never reach Ray."""
+    allow_anonymous: bool = False
+    aliases: dict[str, str] = {}
+    """More names that `model` may take, each with the name that it stands for."""
+    log: Path | None = None
+
+    engine: EngineSettings = DEFAULT_ENGINE
+    queue_tokens: int | None = Field(default=None, ge=1)
+    """None is what a replica measures that it can compute in half of `queue_seconds`."""
+    queue_seconds: float = Field(default=8.0, gt=0)
+    """The official SDK gives up after 10."""
+
+    min_replicas: int = Field(default=1, ge=0)
+    max_replicas: int | None = Field(default=None, ge=1)
+    gpus: float | None = Field(default=None, gt=0, le=1)
+    target_tokens: int | None = Field(default=None, ge=1)
+    """Queued on each replica. None is a quarter of the queue."""
+    upscale_seconds: float = Field(default=5.0, ge=0)
+    downscale_seconds: float = Field(default=120.0, ge=0)
+    poll_seconds: float = Field(default=2.0, gt=0)
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys_file or self.key_digests)
+
+    @model_validator(mode="after")
+    def _is_safe_and_whole(self) -> Self:
+        try:
+            is_loopback = self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            raise ValueError(
+                f"--host {self.host!r} is not an IP address. Give one, such as 0.0.0.0"
+            ) from None
+        if not (is_loopback or self.has_keys or self.allow_anonymous):
+            raise ValueError(
+                f"anyone who can reach {self.host} could use the endpoint. Give --keys FILE, set "
+                "BRANCHWISE_API_KEYS, or add --allow-anonymous"
+            )
+        if self.max_replicas and self.min_replicas > self.max_replicas:
+            raise ValueError("--min-replicas is more than --max-replicas")
+        return self

@@ -1,0 +1,53 @@
+"""How a canary or a shadow compares with the version that it may replace."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from branchwise_serve.messages import Answered
+
+LATENCIES_KEPT = 10_000
+
+
+@dataclass
+class Side:
+    requests: int = 0
+    errors: int = 0
+    refused: int = 0
+    seconds: deque[float] = field(default_factory=lambda: deque(maxlen=LATENCIES_KEPT))
+
+    def summary(self) -> dict[str, Any]:
+        p50, p95 = (1000 * np.quantile(self.seconds, [0.5, 0.95])).tolist() if self.seconds else (None, None)
+        return {
+            "requests": self.requests,
+            "errors": self.errors,
+            "refused": self.refused,
+            "p50_ms": p50,
+            "p95_ms": p95,
+        }
+
+
+@dataclass
+class Comparison:
+    """Of the requests that went to both."""
+
+    holder: Side = field(default_factory=Side)
+    candidate: Side = field(default_factory=Side)
+    questions: int = 0
+    disagreements: int = 0
+
+    def compare(self, first: Answered, second: Answered) -> int:
+        differing = sum(a != b for a, b in zip(first.winners, second.winners, strict=True))
+        self.questions += len(first.winners)
+        self.disagreements += differing
+        return differing
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "questions": self.questions,
+            "disagreement": self.disagreements / self.questions if self.questions else None,
+            "holder": self.holder.summary(),
+            "candidate": self.candidate.summary(),
+        }

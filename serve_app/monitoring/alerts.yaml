@@ -1,0 +1,55 @@
+# Prometheus rules for an endpoint that is scraped as the job `branchwise`. docs/serving.md says what to do.
+groups:
+  - name: branchwise
+    rules:
+      - alert: BranchwiseDown
+        expr: up{job="branchwise"} == 0
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: The endpoint does not answer scrapes.}
+      - alert: BranchwiseErrors
+        expr: >-
+          sum by (model) (rate(branchwise_requests_total{status=~"500|503"}[5m]))
+          / sum by (model) (rate(branchwise_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: "Over 1% of requests to {{ $labels.model }} fail."}
+      - alert: BranchwiseOverloaded
+        expr: sum(rate(branchwise_requests_total{status="529"}[5m])) / sum(rate(branchwise_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: page}
+        annotations: {summary: Over 5% of requests find the queue full.}
+      - alert: BranchwiseSlow
+        expr: histogram_quantile(0.95, sum by (le, model) (rate(branchwise_latency_seconds_bucket{phase="total"}[5m]))) > 2.5
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "One answer in twenty from {{ $labels.model }} takes over 2.5 s."}
+      - alert: BranchwiseRolloutBlocked
+        expr: branchwise_alert{reason=~"load_failed|not_gated|alias_missing|canary_failed"} == 1
+        for: 1m
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $labels.route }} cannot do as the registry says: {{ $labels.reason }}."}
+      - alert: BranchwiseRegistryDown
+        expr: branchwise_alert{reason="registry_down"} == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: The registry cannot be read. Answers go on.}
+      - alert: BranchwiseKeysUnreadable
+        expr: branchwise_alert{reason="keys_unreadable"} == 1
+        for: 1m
+        labels: {severity: ticket}
+        annotations: {summary: The key file cannot be read. Its last keys are still in use.}
+      - alert: BranchwiseUnfamiliarInput
+        expr: >-
+          sum by (model) (rate(branchwise_guard_warnings_total[30m]))
+          / sum by (model) (rate(branchwise_requests_total{status="200"}[30m])) > 0.1
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: "The guard flags over 10% of the states sent to {{ $labels.model }}."}
+      - alert: BranchwiseCanaryDisagrees
+        expr: >-
+          sum by (model) (rate(branchwise_canary_questions_total{agreed="false"}[30m]))
+          / sum by (model) (rate(branchwise_canary_questions_total[30m])) > 0.2
+        for: 15m
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $labels.model }} answers over 20% of questions differently."}

@@ -1,0 +1,104 @@
+"""Calling an endpoint: by plain HTTP, with the official SDK throughout a block, and with jevcompat."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+from typesafe_sdk import RetryPolicy, TypeSafeClient
+
+from toy_task import QUESTIONS
+
+KEY = "a-key"
+REQUEST = {"model": "jev-latest", "state": "the box large blue round", "questions": QUESTIONS}
+
+
+def call(url, body=None, path="/v1/systemone", headers=(), key=KEY):
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}", **dict(headers)}
+    try:
+        response = urllib.request.urlopen(urllib.request.Request(url + path, data, headers), timeout=300)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        assert response.headers["x-typesafe-request-id"].startswith("req_")
+        is_json = response.headers["content-type"] == "application/json"
+        return response.status, json.load(response) if is_json else response.read().decode(), response.headers
+
+
+def status(url):
+    return call(url, path="/status")[1]
+
+
+def alerts(url):
+    return {alert["reason"] for alert in status(url)["alerts"]}
+
+
+def metric(url, name, **labels):
+    samples = (
+        s for family in text_string_to_metric_families(call(url, path="/metrics")[1]) for s in family.samples
+    )
+    return sum(
+        s.value for s in samples if s.name == f"branchwise_{name}" and labels.items() <= s.labels.items()
+    )
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return found
+
+
+@contextmanager
+def sdk_traffic(url, model, retries, threads=2, state=REQUEST["state"], pause=0.05):
+    """Yields the replies so far. No call may fail."""
+    replies, failures, stop = [], [], threading.Event()
+
+    def send():
+        with TypeSafeClient(
+            base_url=url, api_key=KEY, **({} if retries else {"retry": RetryPolicy(max_retries=0)})
+        ) as sdk:
+            while not stop.wait(pause):
+                try:
+                    replies.append(sdk.system_one(model=model, state=state, questions=QUESTIONS))
+                except Exception as error:
+                    failures.append(error)
+
+    senders = [threading.Thread(target=send) for _ in range(threads)]
+    for sender in senders:
+        sender.start()
+    try:
+        wait_for(lambda: replies or failures)
+        yield replies
+    finally:
+        stop.set()
+        for sender in senders:
+            sender.join()
+    assert failures == []
+
+
+def answered_by(replies, version):
+    """Waits for ten more replies in a row from it."""
+    count = len(replies)
+    wait_for(lambda: len(replies) >= count + 10 and {reply.model for reply in replies[-10:]} == {version})
+
+
+def jevcompat(url, folder, has_keys):
+    command = [Path(sys.executable).with_name("jevcompat"), "test", url, "--json", folder / "jevcompat.json"]
+    done = subprocess.run(
+        command + ["--key-env", "KEY"] * has_keys,
+        env=os.environ | {"KEY": KEY},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,137 @@
+"""The real command under load, with its registry on a server. Each scenario takes minutes."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+from calling import REQUEST, alerts, answered_by, call, jevcompat, sdk_traffic, status, wait_for
+
+from aliases import point
+from answers import save_checkpoint
+from branchwise.registry.transfer import import_version
+from branchwise.registry.versions import Registry
+from branchwise_serve.app import claimable_port
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def endpoint(folder, *arguments):
+    port, errors = claimable_port(0), folder / "stderr"
+    command = [sys.executable, "-m", "branchwise_cli", "serve", *map(str, arguments), "--port", str(port)]
+    with errors.open("w") as file, subprocess.Popen(command, stderr=file) as process:
+        try:
+            wait_for(lambda: process.poll() is not None or "Serving at" in errors.read_text())
+            assert process.poll() is None, errors.read_text()
+            yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+    assert "Traceback" not in errors.read_text()
+
+
+def kill_a_replica(command, deployment):
+    next(
+        child
+        for child in command.children(recursive=True)
+        if f"branchwise:{deployment}" in " ".join(child.cmdline())
+    ).kill()
+
+
+def replicas(url):
+    return status(url)["models"][0]["replicas"]
+
+
+def test_replicas_go_from_1_to_3_and_back_and_to_zero(backbone, tmp_path):
+    scaling = [
+        "--min-replicas",
+        0,
+        "--max-replicas",
+        3,
+        "--target-tokens",
+        1000,
+        "--upscale-seconds",
+        1,
+        "--downscale-seconds",
+        8,
+    ]
+    with endpoint(
+        tmp_path,
+        save_checkpoint(tmp_path / "model", backbone),
+        *scaling,
+        "--queue-tokens",
+        10**5,
+        "--queue-seconds",
+        60,
+    ) as (url, _):
+        assert re.search(r"32/32.*13/13", jevcompat(url, tmp_path, has_keys=False), re.DOTALL)
+        stop, used = threading.Event(), set()
+
+        def load():
+            while not stop.is_set():
+                code, _, headers = call(url, REQUEST | {"state": f"{uuid.uuid4()} {'red box ' * 700}"})
+                assert code == 200
+                used.add(headers["x-branchwise-replica"])
+
+        with sdk_traffic(url, "tiny", retries=False, threads=1, pause=0.2):
+            assert replicas(url) == 1
+            with ThreadPoolExecutor(6) as pool:
+                senders = [pool.submit(load) for _ in range(6)]
+                try:
+                    wait_for(lambda: replicas(url) == len(used) == 3)
+                finally:
+                    stop.set()
+            assert [sender.result() for sender in senders] == [None] * 6
+            assert (
+                len(
+                    {
+                        call(url, REQUEST | {"state": "one state"})[2]["x-branchwise-replica"]
+                        for _ in range(12)
+                    }
+                )
+                == 1
+            )
+            wait_for(lambda: replicas(url) == 1)
+        wait_for(lambda: replicas(url) == 0 and call(url, path="/ready")[0] == 200)
+        assert call(url, REQUEST)[0] == 200
+
+
+def test_no_call_fails_while_the_registry_is_down_or_a_replica_is_killed(
+    backbone, server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    first, second = (
+        import_version(Registry(), save_checkpoint(tmp_path / str(n), backbone, seed=n)).uri for n in range(2)
+    )
+    point(first)
+    with endpoint(tmp_path, "models:/tiny@champion", "--min-replicas", 2) as (url, command):
+        with sdk_traffic(url, "tiny", retries=False) as replies:
+            point(second)
+            answered_by(replies, "tiny/2")
+            os.killpg(server.group, signal.SIGSTOP)
+            wait_for(lambda: alerts(url) == {"registry_down"})
+            answered_by(replies, "tiny/2")
+        with sdk_traffic(url, "tiny", retries=True, threads=4, pause=0) as replies:
+            kill_a_replica(command, "model-0")
+            wait_for(lambda: replicas(url) == 1)
+            wait_for(lambda: replicas(url) == 2)
+            answered_by(replies, "tiny/2")
+        kill_a_replica(command, "ingress")
+
+        def is_back():
+            with suppress(Exception):
+                return call(url, REQUEST)[1]["model"]
+
+        assert wait_for(is_back) == "tiny/2"
+        os.killpg(server.group, signal.SIGCONT)
+        point(first)
+        wait_for(lambda: status(url)["models"][0]["model"] == "tiny/1" and not alerts(url))
+    assert "tiny@champion is tiny/2." in (tmp_path / "stderr").read_text()
