@@ -1,6 +1,6 @@
 """`make bench-serve`: the endpoint against `Decider`, under overload, and beside a huge request.
 
-The endpoint, its callers and `Decider` share the machine's cores. It exits with status 1 if a target is missed.
+The endpoint and its callers share the machine's cores. It exits with status 1 if a target is missed.
 """
 
 import argparse

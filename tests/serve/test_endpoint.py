@@ -1,4 +1,4 @@
-"""Versions loaded from MLflow by Ray Serve, called over HTTP. The first was trained by two DeepSpeed workers."""
+"""Versions loaded from MLflow by Ray Serve, called over HTTP. Two DeepSpeed workers trained one."""
 
 import asyncio
 import gzip
