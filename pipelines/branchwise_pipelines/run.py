@@ -141,5 +141,8 @@ def _register(
     run.log_metrics(
         {"temperature": finished.calibration.temperature, **metrics}, folder.progress().last_step + 1
     )
-    run.log_document(dict(checks=finished.checks, **finished.results), "evaluation.json")
+    run.log_document(
+        {str(split): own for split, own in finished.results.items()} | {"checks": finished.checks},
+        "evaluation.json",
+    )
     return registry.register(checkpoint, run, metrics, finished.evidence)

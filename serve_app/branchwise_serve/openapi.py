@@ -77,7 +77,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
         [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
     )
     schemas["$defs"]["WireRequest"]["properties"]["model"]["enum"] = model_names
-    guarded = {"security": [{"key": []}] if has_keys else []}
+    guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
     deciding = _operation("Answer typed questions about one state", Response, *_REFUSALS, 422)
     metrics = {
         "200": {

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -200,7 +200,7 @@ class Scheduler:
                 sum(request.forest_tokens for request in requests), time.monotonic() - shared.started
             )
             for waiting, rows in zip(pack, logits, strict=True):
-                waiting.end(Outcome(**vars(shared) | {"logits": rows}))
+                waiting.end(replace(shared, logits=rows))
             return
         # Outside the handler, whose traceback would hold on to the failed pass's memory.
         await self._run(pack[: len(pack) // 2], is_retry=True)

@@ -1,7 +1,7 @@
 """Training's matrix products on CPU, through oneDNN.
 
 torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD processors. There oneDNN is twice as
-fast, and with AVX2 alone it is a few percent faster.
+fast, and with AVX2 alone it is about a tenth faster.
 """
 
 from typing import Any
