@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SERVICES := .venv/services
 
-.PHONY: setup demo lint test test-slow test-gpu bench bench-gpu bench-data bench-train bench-serve compare
+.PHONY: setup demo lint test test-slow cluster-test test-gpu bench bench-gpu bench-data bench-train bench-serve compare
 
 setup: .venv/installed
 
@@ -24,6 +25,17 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# In a network of its own that has only loopback, so nothing in it can listen or talk beyond that.
+cluster-test: setup $(SERVICES)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server]'
+	PATH="$(abspath $(BIN)):$(abspath $(SERVICES))/bin:$$PATH" \
+		bwrap --dev-bind / / --unshare-net --die-with-parent pytest -m cluster tests/cluster $(PYTEST)
+
+$(SERVICES):
+	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches PostgreSQL and the rest."; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge \
+		postgresql seaweedfs bubblewrap docker-compose
 
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -27,6 +27,8 @@ from branchwise_serve.bench import Load
 from timing import seconds
 from workloads import questions, words
 
+# As many as the default queue holds on 2 cores.
+CALLERS = 16
 RNG = random.Random(0)
 QUESTIONS = questions(RNG, 3)
 
@@ -87,7 +89,7 @@ async def with_callers(url: str, batch: list[dict], callers: int) -> list[float]
 def against_decider(url: str, decider: Decider, repeats: int) -> tuple[list[bool], float]:
     def both(batch: list[dict]) -> tuple[float, float]:
         return seconds(lambda: decider.decide_many(batch)), seconds(
-            lambda: asyncio.run(with_callers(url, batch, 24))
+            lambda: asyncio.run(with_callers(url, batch, CALLERS))
         )
 
     def one_of_each(batch: list[dict]) -> tuple[float, float]:
@@ -104,7 +106,7 @@ def against_decider(url: str, decider: Decider, repeats: int) -> tuple[list[bool
     added, own = 1000 * median(served - own for own, served in pairs), 1000 * median(own for own, _ in pairs)
     return [
         row(
-            "Throughput with 24 callers",
+            f"Throughput with {CALLERS} callers",
             f"{ratio:.0%} of Decider's, {rate:.1f} a second",
             "85%",
             ratio >= 0.85,

@@ -1,5 +1,5 @@
 # What `branchwise models promote` asks of a version. docs/promotion.md explains each rule.
-# A file given with --policy needs only the keys that it changes. `null` turns a limit or a section off.
+# A file given with --policy needs only the keys that it changes. `null` turns a limit off, and `off` a section.
 version: 1
 
 calibrated: true

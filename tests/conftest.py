@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from tiny import save_backbone
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     """No test touches the user's own registry or cluster."""
-    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "BRANCHWISE_STORAGE"):
         os.environ.pop(name, None)
     folder = tmp_path_factory.mktemp("home")
     os.environ.update(
@@ -72,6 +73,25 @@ def trained(cluster, backbone, tmp_path_factory):
     from toy_task import write_toy_recipe
 
     return run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone)))
+
+
+@pytest.fixture(scope="session")
+def store(home):
+    from moto.server import ThreadedMotoServer
+
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    yield f"scheme=http&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def bucket(store):
+    """An empty one, in an S3-compatible store."""
+    from branchwise.storage import Place, filesystem_of
+
+    name = f"bucket-{uuid.uuid4().hex[:8]}"
+    filesystem_of(f"s3://{name}?{store}&allow_bucket_creation=true")[0].create_dir(name)
+    return Place(f"s3://{name}?{store}")
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from branchwise.promotion.review import Champion, review
 from branchwise.promotion.rules import Rule
 from branchwise.registry.validation_records import as_lines
 from branchwise.registry.versions import REPORT, VALIDATION
+from branchwise.storage import Place
 
 HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
 
@@ -35,8 +36,8 @@ def held_out(dataset: Path, split: Split, seen: set[int]) -> Placed:
     return assessment.unseen(assessment.labelled_only(read_records(dataset, split))[0], seen)
 
 
-def finish(checkpoint: Path, dataset: Path, champion: Champion | None) -> Finished:
-    model, assessor = locate(checkpoint), Assessor()
+def finish(checkpoint: Place, data: Place, champion: Champion | None) -> Finished:
+    model, dataset, assessor = locate(checkpoint), data.local(), Assessor()
     seen = model.trained_states()
     records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
     predictions = {split: assessor.predict(model, records[split]) for split in HELD_OUT}

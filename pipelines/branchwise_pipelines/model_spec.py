@@ -26,6 +26,9 @@ def _continued(recipe: Recipe, parent: Located) -> tuple[ModelSpec, TextEncoder]
     spec = parent.manifest.spec.model_copy(deep=True)
     wanted = recipe.model_dump(include={"backbone", "schema_first_from"}, exclude_unset=True)
     wanted |= recipe.readouts.model_dump(exclude_unset=True)
+    pinned = f"{spec.backbone.name}@{spec.backbone.revision}"
+    if wanted.get("backbone") == pinned:
+        del wanted["backbone"]
     # It starts at zero, so it can be added.
     spec.set_attention |= spec.readouts.choice == "leaf" and wanted.get("set_attention", False)
     if "canonical_order" in recipe.model_fields_set:

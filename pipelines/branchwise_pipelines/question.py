@@ -7,9 +7,9 @@ from pydantic import Field, ValidationError, model_validator
 
 from branchwise.contract.content import Content, describe
 from branchwise.contract.requests import Choice, Noul, QuestionType, Score
-from branchwise.settings import Section
+from branchwise.settings import AnyCase, Section
 from branchwise_pipelines.columns import columns_in
-from branchwise_pipelines.section import AnyCase, OneOrMore
+from branchwise_pipelines.section import OneOrMore
 
 _KINDS: dict[str, type[Choice | Score | Noul]] = {"choice": Choice, "score": Score, "noul": Noul}
 _EXCLUSIVE = (

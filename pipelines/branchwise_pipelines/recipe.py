@@ -9,8 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from branchwise.contract.costs import Costs
 from branchwise.errors import require_format, suggest
 from branchwise.model.spec import Readout, Readouts
-from branchwise.settings import Section
-from branchwise_pipelines.section import AnyCase, Chance, Count, Name, OneOrMore, Pattern, Share
+from branchwise.settings import AnyCase, Section
+from branchwise_pipelines.section import Chance, Count, Name, OneOrMore, Pattern, Share
 from branchwise_pipelines.source import Source
 from branchwise_pipelines.train_settings import Train
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from branchwise.contract.content import validated
-from branchwise.datasets import is_uri
 from branchwise.errors import InputError, located, open_text
 from branchwise.settings import parse_yaml
+from branchwise.storage import is_uri, refuse_secret
 from branchwise_pipelines.recipe import Recipe
 
 
@@ -46,19 +46,29 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         apply_override(document, override)
     with located(str(path)):
         recipe = validated(Recipe, document)
+        files = (location for source in recipe.sources for own in source.files.values() for location in own)
+        for location in (
+            recipe.backbone,
+            recipe.data_root,
+            recipe.start_from,
+            *(recipe.replay_from or ()),
+            *files,
+        ):
+            refuse_secret(location or "")
 
     def anchor(*keys: str) -> Path:
         return Path() if any(override.partition("=")[0] in keys for override in overrides) else path.parent
 
+    def anchored(key: str, location: str) -> str:
+        return location if is_uri(location) else str((anchor(key) / Path(location).expanduser()).resolve())
+
     if (folder := anchor("backbone") / Path(recipe.backbone).expanduser()).is_dir():
         recipe.backbone = str(folder.resolve())
-    if not is_uri(recipe.data_root):
-        recipe.data_root = str((anchor("data_root") / Path(recipe.data_root).expanduser()).resolve())
+    recipe.data_root = anchored("data_root", recipe.data_root)
     if recipe.start_from and not recipe.start_from.startswith("models:"):
-        recipe.start_from = str((anchor("start_from") / Path(recipe.start_from).expanduser()).resolve())
+        recipe.start_from = anchored("start_from", recipe.start_from)
     if recipe.replay_from:
-        folders = (anchor("replay_from") / Path(folder).expanduser() for folder in recipe.replay_from)
-        recipe.replay_from = [str(folder.resolve()) for folder in folders]
+        recipe.replay_from = [anchored("replay_from", folder) for folder in recipe.replay_from]
     for number, stage in enumerate(recipe.train.stages):
         if stage.reward:
             is_shared = stage.reward == recipe.train.reward

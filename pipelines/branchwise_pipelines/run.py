@@ -9,16 +9,19 @@ from typing import Any
 import ray
 
 from branchwise import assessment, runtime
+from branchwise.capacity import Capacity
 from branchwise.datasets import read_manifest
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.home import home
-from branchwise.model.manifest import Manifest
+from branchwise.home import link_tree
+from branchwise.model.manifest import Calibration, Manifest
 from branchwise.promotion.gate import champion_of
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, Registry, Version
 from branchwise.revision import warn_if_doubtful
+from branchwise.storage import VARIABLE, Place, storage
 from branchwise_pipelines.finishing import Finished, finish, held_out
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.sharing import require_shared, require_tracking_server
 from branchwise_pipelines.train.job import rewards_of, train
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
 from branchwise_pipelines.train.setting_up import check_unchanged, set_up
@@ -28,10 +31,14 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def _running(
-    recipe: Recipe, resume: str | None, check: Callable[[Setup], None] | None = None
+    recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Setup], None] | None = None
 ) -> Iterator[tuple[RunFolder, Run]]:
     """A new run, or the one to resume. `check` sees its data set before any training."""
     rewards_of(recipe)  # a faulty file is reported before the run begins
+    require_shared(storage(), VARIABLE)
+    require_tracking_server()
+    if resume is None and name:
+        resume = RunFolder.id_of(name)
     folder = RunFolder.find(resume) if resume is not None else None
     if folder:
         check_unchanged(recipe, setup := folder.setup())
@@ -42,12 +49,13 @@ def _running(
     with ExitStack() as stack:
         if folder:
             stack.enter_context(folder.locked())
-        run = stack.enter_context(Registry().run(recipe.name, resume))
+        run = stack.enter_context((registry := Registry()).run(recipe.name, resume))
+        logger.info("MLflow run: %s", registry.link_to(run) or run.id)
         if not folder:
             run.log_settings(setup.recipe | {"workers": setup.workers})
-            run.log_dataset(recipe.name, setup.dataset, read_manifest(setup.dataset))
+            run.log_dataset(recipe.name, setup.dataset, read_manifest(Place(setup.dataset)))
             setup.manifest.lineage.run_id = run.id
-            folder = RunFolder.create(run.id, setup, encoder)
+            folder = RunFolder.create(run.id, setup, encoder, name)
             stack.enter_context(folder.locked())
         try:
             yield folder, run
@@ -56,13 +64,13 @@ def _running(
             raise
 
 
-def train_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
-    with _running(recipe, resume) as (folder, run):
+def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
+    with _running(recipe, resume, name) as (folder, run):
         checkpoint = train(recipe, folder, run)
     progress = folder.progress()
     return {
         "checkpoint": str(checkpoint),
-        "dataset": str(folder.setup().dataset),
+        "dataset": folder.setup().dataset,
         "run_id": run.id,
         "steps": progress.steps_run,
         "kept_step": progress.finished[-1].step,
@@ -71,7 +79,7 @@ def train_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
 
 
 def _check_held_out(setup: Setup) -> None:
-    counts, seen = read_manifest(setup.dataset).counts, setup.inherited_states()
+    counts, seen = read_manifest(setup.records).counts, setup.inherited_states()
     for split in ("calibration", "test"):
         if not counts[split]:
             raise InputError(
@@ -79,7 +87,7 @@ def _check_held_out(setup: Setup) -> None:
                 f"Add rows, raise splits.{split}, or give a source a `{split}` file."
             )
         usable, why = (
-            len(held_out(setup.dataset, split, seen)),
+            len(held_out(setup.records, split, seen)),
             "have only feedback, or were trained on already",
         )
         if not usable:
@@ -91,42 +99,46 @@ def _check_held_out(setup: Setup) -> None:
             logger.warning("Warning: %d %s records %s, and are left out.", left_out, split, why)
 
 
-def run_recipe(recipe: Recipe, resume: str | None = None) -> dict[str, Any]:
-    with _running(recipe, resume, _check_held_out) as (folder, run):
-        checkpoint, dataset = train(recipe, folder, run), folder.setup().dataset
+def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
+    with _running(recipe, resume, name, _check_held_out) as (folder, run):
+        checkpoint, dataset = train(recipe, folder, run), Place(folder.setup().dataset)
 
         logger.info("Calibrating and evaluating")
-        # A task, because on a cluster the driver is on a head node that must load no model.
-        resources = {
-            "num_cpus": runtime.num_cores() if runtime.is_embedded() else 1,
-            "num_gpus": min(1, runtime.num_gpus()),
-        }
         try:
             registry = Registry()
-            task = ray.remote(finish).options(**resources)
+            task = ray.remote(finish).options(**Capacity.of_cluster("training").task_options())
             finished: Finished = ray.get(task.remote(checkpoint, dataset, champion_of(registry, recipe.name)))
             warn_if_doubtful(finished.calibration)
-            Manifest.read(checkpoint).model_copy(update={"calibration": finished.calibration}).write(
-                checkpoint
+            checkpoint = _calibrated(checkpoint, finished.calibration)
+            earlier = [own for own in registry.versions() if own.run_id == run.id] if resume or name else []
+            version = (
+                earlier[0] if earlier else _register(registry, checkpoint.local(), run, folder, finished)
             )
-            earlier = (
-                [version for version in registry.versions() if version.run_id == run.id] if resume else []
-            )
-            version = earlier[0] if earlier else _register(registry, checkpoint, run, folder, finished)
         except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"{runtime.own_error(error) or error}\n"
                 f"The model is safe in {checkpoint}. To register it, add --resume {run.id}"
             ) from None
-    report = home() / "reports" / f"{version.name}-{version.version}.html"
-    report.parent.mkdir(exist_ok=True)
-    report.write_text(finished.evidence[REPORT], "utf-8")
+    report = storage() / "reports" / f"{version.name}-{version.version}.html"
+    report.write_bytes(finished.evidence[REPORT].encode())
     failed = [f"{rule.name}: {rule.detail}" for rule in finished.failed]
     if failed:
         logger.warning("Warning: the default policy would not promote it:\n  %s", "\n  ".join(failed))
     places = {"model": version.uri, "checkpoint": str(checkpoint), "dataset": str(dataset), "run_id": run.id}
     verdict = {"report": str(report), "failed_rules": failed, "checks": finished.checks}
     return places | verdict | finished.results["test"] | places
+
+
+def _calibrated(checkpoint: Place, calibration: Calibration) -> Place:
+    """A folder in a store cannot be changed in one step, so there it gets a sibling."""
+    manifest = Manifest.read(folder := checkpoint.local()).model_copy(update={"calibration": calibration})
+    if checkpoint.is_path:
+        manifest.write(folder)
+        return checkpoint
+    with (sibling := checkpoint.parent / f"{checkpoint.name}-calibrated").written() as scratch:
+        link_tree(folder, scratch)
+        manifest.write(scratch)
+    return sibling
 
 
 def _register(

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 
-def _check_name(name: str) -> str:
+def check_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
         raise ValueError(
             "use up to 100 ASCII letters, digits, dots, - and _, starting with a letter or digit"
@@ -28,13 +28,11 @@ def _check_function(function: str) -> str:
     return function
 
 
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, AfterValidator(_check_name)]
+Name = Annotated[str, AfterValidator(check_name)]
 Pattern = Annotated[str, AfterValidator(_check_pattern)]
 FunctionName = Annotated[str, AfterValidator(_check_function)]
 OneOrMore = Annotated[

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from branchwise.model.spec import DEFAULT_PACK_TOKENS, Precision
-from branchwise.settings import Section
-from branchwise_pipelines.section import AnyCase, Chance, Count, FunctionName, OneOrMore, Positive, Share
+from branchwise.settings import AnyCase, Section
+from branchwise_pipelines.section import Chance, Count, FunctionName, OneOrMore, Positive, Share
 
 Tune = Literal["head", "lora", "full"]
 Objective = Literal["cross_entropy", "brier", "ranked", "rlcd", "paired", "feedback", "reward"]
@@ -88,6 +88,7 @@ class Train(Stage):
     validation_records: Count = 256
     checkpoint_every: Count | None = None
     restarts: Annotated[int, Field(ge=0)] = 3
+    wait_minutes: Positive = 30
 
     @model_validator(mode="after")
     def _stages_inherit(self) -> Self:

@@ -9,6 +9,7 @@ from branchwise.errors import BranchwiseError, InputError, TokenLimitError
 if TYPE_CHECKING:
     from branchwise.decider import Decider
 
+__version__ = "0.1.0"
 __all__ = ["BranchwiseError", "Decider", "InputError", "Request", "Response", "TokenLimitError"]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from branchwise.contract.records import Record
-from branchwise.datasets import Split, read_records
+from branchwise.datasets import Split, local_data, read_records
 from branchwise.errors import InputError, located
 from branchwise.evaluation import letters, metrics, thresholds
 from branchwise.evaluation.checks import run_checks
@@ -39,8 +39,8 @@ def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[Placed, int]:
     return kept, left_out
 
 
-def load_records(data: Path, split: Split) -> Placed:
-    records, left_out = labelled_only(read_records(data, split))
+def load_records(data: str | Path, split: Split) -> Placed:
+    records, left_out = labelled_only(read_records(local_data(data), split))
     if left_out:
         logger.warning("Warning: %d questions have only feedback, and are left out.", left_out)
     if not records:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from branchwise.contract.content import load_json, validated
 from branchwise.contract.records import Record
 from branchwise.errors import InputError, located, open_text, require_format
+from branchwise.storage import Place
 
 if TYPE_CHECKING:
     import pyarrow
@@ -48,11 +49,17 @@ class DatasetManifest(BaseModel):
         return sum(getattr(source, fate) for source in self.sources)
 
 
-def is_uri(location: str) -> bool:
-    return "://" in location
+def local_data(data: str | Path) -> Path:
+    """A file or folder of records on this machine. A split comes with the rest of its data set."""
+    place = Place.at(data)
+    if place.is_path:
+        return Path(data)
+    if place.name in SPLITS and (place.parent / MANIFEST).is_file():
+        return place.parent.local() / place.name
+    return place.local()
 
 
-def read_manifest(dataset: Path) -> DatasetManifest:
+def read_manifest(dataset: Path | Place) -> DatasetManifest:
     with located(str(dataset / MANIFEST)):
         document = load_json((dataset / MANIFEST).read_bytes())
         require_format(document.get("format_version"), FORMAT_VERSION, "the data set")

@@ -1,9 +1,11 @@
-"""Where Branchwise keeps data sets, checkpoints and the embedded registry."""
+"""This machine's own folder: its downloads, the embedded registry and, by default, the storage."""
 
+import fcntl
+import getpass
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +14,13 @@ def home() -> Path:
     folder = Path(os.environ.get("BRANCHWISE_HOME") or "~/.branchwise").expanduser().resolve()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def who_am_i() -> str:
+    try:
+        return os.environ.get("BRANCHWISE_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return f"uid {os.getuid()}"
 
 
 @contextmanager
@@ -28,3 +37,30 @@ def staged(folder: Path, replace: bool = False) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def downloaded(key: str, download: Callable[[Path], None]) -> Path:
+    """The folder that `download` fills, once on this machine. Other processes that want it wait."""
+    folder = home() / "downloads" / key
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for abandoned in folder.parent.glob(f".{key}.*"):
+                shutil.rmtree(abandoned)
+            if not folder.exists():
+                with staged(folder) as scratch:
+                    download(scratch)
+    return folder
+
+
+def link_tree(source: Path, destination: Path) -> None:
+    """A copy that shares the files where it can, so they must be replaced and never written to."""
+
+    def link_or_copy(file: str, copy: str) -> None:
+        try:
+            os.link(Path(file).resolve(), copy)
+        except OSError:
+            shutil.copy2(file, copy)
+
+    shutil.copytree(source, destination, copy_function=link_or_copy, dirs_exist_ok=True)

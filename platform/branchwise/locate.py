@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from branchwise.contract.costs import ActionPolicy, content_key
 from branchwise.model.manifest import Manifest
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, Precision
+from branchwise.storage import Place
 
 if TYPE_CHECKING:
     from branchwise.guard import Guard
@@ -22,7 +23,12 @@ class Located:
     name: str
     """What responses call the model."""
     manifest: Manifest
-    folder: Path | None
+    found_at: Path | None
+    """On the machine that located it."""
+
+    @property
+    def folder(self) -> Path | None:
+        return self.found_at and folder_of(self.uri, self.found_at)
 
     @property
     def is_registered(self) -> bool:
@@ -63,13 +69,18 @@ class Located:
         return Engine(self.load(settings.precision), settings)
 
 
-def locate(model: str | Path) -> Located:
+def folder_of(uri: str, found_at: Path) -> Path:
+    """Another node downloads a copy of its own."""
+    return found_at if found_at.is_dir() else locate(uri).found_at or found_at
+
+
+def locate(model: str | Path | Place) -> Located:
     model = str(model)
     if model.startswith("base:"):
         from branchwise.model.backbone import describe_backbone
 
         spec, _ = describe_backbone(model.removeprefix("base:"))
-        name = Path(spec.backbone.name).name
+        name = Place(spec.backbone.name).name
         return Located(
             f"base:{spec.backbone.name}", name, Manifest(name=name, spec=spec, weights="none"), None
         )
@@ -80,6 +91,6 @@ def locate(model: str | Path) -> Located:
         version = registry.resolve(model)
         folder = registry.fetch(version)
         return Located(version.uri, f"{version.name}/{version.version}", Manifest.read(folder), folder)
-    folder = Path(model).expanduser().resolve()
+    folder = (place := Place.at(model)).local()
     manifest = Manifest.read(folder)
-    return Located(str(folder), manifest.name, manifest, folder)
+    return Located(str(place), manifest.name, manifest, folder)

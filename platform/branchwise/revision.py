@@ -1,6 +1,6 @@
 """Changing what a model stores beside its weights: its temperatures, its profile and its costs.
 
-A folder is updated in place. A registered version gets a successor, and a backbone a new folder.
+A folder on disk is updated in place. A registered version gets a successor, and anything else a new folder.
 """
 
 import logging
@@ -9,24 +9,25 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from branchwise import assessment, calibration
+from branchwise import assessment, calibration, checksums
 from branchwise.assessment import Assessor
 from branchwise.contract.costs import Costs
 from branchwise.errors import InputError
 from branchwise.evaluation import thresholds
 from branchwise.evaluation.prediction import Placed
 from branchwise.guard import Guard
-from branchwise.home import home, staged
 from branchwise.locate import Located, locate
 from branchwise.model import checkpoint
 from branchwise.model.manifest import Calibration, Manifest
-from branchwise.registry import checksums, validation_records
+from branchwise.registry import validation_records
 from branchwise.settings import Versioned, read_settings
+from branchwise.storage import is_uri, storage
 
 FEW_QUESTIONS = 100
 
@@ -53,7 +54,7 @@ def warn_if_doubtful(fitted: Calibration) -> None:
         )
 
 
-def _held_out(model: Located, data: Path) -> Placed:
+def _held_out(model: Located, data: str | Path) -> Placed:
     records = assessment.load_records(data, "calibration")
     if repeats := assessment.trained_on(model, records):
         raise InputError(
@@ -63,18 +64,18 @@ def _held_out(model: Located, data: Path) -> Placed:
     return records
 
 
-def calibrate(model: str, data: Path) -> dict[str, Any]:
+def calibrate(model: str, data: str | Path) -> dict[str, Any]:
     records = _held_out(found := locate(model), data)
     predictions, plain = Assessor().predict(found, records), [record for _, record in records]
     warn_if_doubtful(fitted := calibration.fit(predictions))
     guard = found.guard.widened(plain) if found.guard else Guard.fit(plain, [])
     manifest = found.manifest.model_copy(update={"calibration": fitted, "profile": guard.profile})
-    result = assessment.results(replace(found, manifest=manifest, folder=None), predictions)
+    result = assessment.results(replace(found, manifest=manifest, found_at=None), predictions)
     metrics = {f"calibration.{name}": result[name] for name in assessment.HEADLINE}
     return result | {"model": _store(found, manifest, guard, metrics, records)}
 
 
-def set_costs(model: str, data: Path, costs: Path, is_dry_run: bool = False) -> dict[str, Any]:
+def set_costs(model: str, data: str | Path, costs: Path, is_dry_run: bool = False) -> dict[str, Any]:
     given, found = read_settings(CostsFile, costs).costs, locate(model)
     if not found.manifest.calibration:
         raise InputError(
@@ -100,12 +101,15 @@ def _store(
         (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry, and about to be stale
         manifest.write(folder)
 
-    if found.folder is None:
-        folder = home() / "checkpoints" / f"{manifest.name}-{manifest.created:%Y%m%d-%H%M%S-%f}"
-        with staged(folder) as scratch:
-            checkpoint.save(found.load(), manifest, [], scratch)
+    if found.folder is None or is_uri(found.uri):
+        place = storage() / "checkpoints" / f"{manifest.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+        with place.written() as scratch:
+            if found.folder:
+                shutil.copytree(found.folder, scratch, dirs_exist_ok=True)
+            else:
+                checkpoint.save(found.load(), manifest, [], scratch)
             write(scratch)
-        return str(folder)
+        return str(place)
     if not found.is_registered:
         write(found.folder)
         return found.uri

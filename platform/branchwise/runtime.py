@@ -20,7 +20,10 @@ from branchwise.home import home
 # Logical CPUs beyond the real ones, so that workers and replicas never starve Ray Data's tasks.
 SPARE_CPUS = 2
 
-_QUIET = {
+# Set in a submitted job, whose log then has its result on one line, after the mark.
+JOB_VARIABLE, RESULT_MARK = "BRANCHWISE_JOB", "Result: "
+
+QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -46,12 +49,6 @@ def num_cores() -> int:
     return int(ray.cluster_resources().get("CPU", 0)) - (SPARE_CPUS if is_embedded() else 0)
 
 
-def num_gpus() -> int:
-    import ray
-
-    return int(ray.cluster_resources().get("GPU", 0))
-
-
 def progress_interval() -> float:
     """In seconds. A log file gets a line now and then in place of a redraw at each step."""
     return 0.1 if sys.stderr.isatty() else 20
@@ -60,7 +57,7 @@ def progress_interval() -> float:
 @contextmanager
 def connected(runs_actor_pools: bool = False) -> Iterator[None]:
     """Ray is up inside the block. An embedded one is gone afterwards, however the block ends."""
-    os.environ.update(_QUIET | (_LOOPBACK if is_embedded() else {}))
+    os.environ.update(QUIET | (_LOOPBACK if is_embedded() else {}))
     if runs_actor_pools:  # Ray's core prints an error about Ray Data's own restartable actors at every start
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray
@@ -109,8 +106,8 @@ def _embedded() -> Iterator[None]:
         token = Path(ray_home) / "auth_token"
         token.write_text(os.urandom(32).hex())
         try:
-            with _environment(RAY_AUTH_TOKEN_PATH=str(token)):
-                with _environment(HOME=ray_home):
+            with environment(RAY_AUTH_TOKEN_PATH=str(token)):
+                with environment(HOME=ray_home):
                     _init(
                         address="local",
                         num_cpus=get_num_cpus() + SPARE_CPUS,
@@ -137,7 +134,7 @@ def _stop(earlier: set[psutil.Process]) -> None:
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
+def environment(**values: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator, model_validator
 
 from branchwise.contract.content import Document, validated
 from branchwise.errors import InputError, located, open_text, require_format, suggest
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class _TextLoader(yaml.SafeLoader):

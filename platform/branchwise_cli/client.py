@@ -37,11 +37,11 @@ def base_url(context: click.Context, option: click.Parameter, value: str | None)
     return value and value.rstrip("/").removesuffix("/systemone").removesuffix("/v1")
 
 
-def call(url: str, body: str | None = None) -> Any:
+def call(url: str, body: str | None = None, key: str | None = None) -> Any:
     request = urllib.request.Request(
         url, body.encode() if body else None, {"Content-Type": "application/json"}
     )
-    if key := os.environ.get(KEY_VARIABLE):
+    if key := key or os.environ.get(KEY_VARIABLE):
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(

@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import click
+import yaml
 
 from branchwise import runtime
 from branchwise.contract.content import validated
 from branchwise.errors import InputError
 from branchwise.home import home
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise.storage import is_uri, refuse_secret
+from branchwise_cli import remote
 from branchwise_cli.client import call
-from branchwise_cli.output import precision_option, print_json, report
+from branchwise_cli.output import address_option, json_option, precision_option, print_json, report
 from branchwise_pipelines import demo as demo_data
 from branchwise_serve.keys import parse_keys, read_keys
 from branchwise_serve.routes import first_routes, names_of
-from branchwise_serve.settings import LOOPBACK, ServeSettings
+from branchwise_serve.settings import LOOPBACK, ServeSettings, serve_config
 
 DEFAULT_PORT = 8000
 PORTS = click.IntRange(0, 65535)
@@ -58,6 +61,28 @@ def _log_file(given: Path | None, port: int) -> Path | None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.open("a").close()
     return path
+
+
+def _keys(file: Path | None) -> dict[str, Any]:
+    if file and not read_keys(file):
+        raise InputError(f"{file} holds no key. Write one on each line.")
+    digests = parse_keys(
+        os.environ.get(KEYS_VARIABLE, "").replace(",", "\n").splitlines(), f"{KEYS_VARIABLE}, entry"
+    )
+    if KEYS_VARIABLE in os.environ and not (digests or file):
+        raise InputError(f"{KEYS_VARIABLE} is set, and holds no key. Fill it in, or unset it.")
+    os.environ.pop(KEYS_VARIABLE, None)  # Ray's processes would inherit it
+    return {"keys_file": file and file.absolute(), "key_digests": digests}
+
+
+def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None:
+    if KEYS_VARIABLE in os.environ:
+        raise InputError(f"Keys are never sent to a cluster. Unset {KEYS_VARIABLE}, and give --keys FILE.")
+    if not all(path.is_absolute() for path in paths if path):
+        raise InputError("--keys and --log name files on the cluster's head. Give absolute paths.")
+    for model in map(refuse_secret, models):
+        if not (model.startswith(("models:", "base:", "/")) or is_uri(model)):
+            raise InputError(f"The cluster cannot read {model}. Give models:/NAME@ALIAS, or a URI.")
 
 
 def _pairs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -109,29 +134,47 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 )
 @click.option("--cache-mb", type=click.FloatRange(min=0), help="Each replica's prefix cache. 0 turns it off.")
 @precision_option
-def serve(models: tuple[str, ...], port: int, keys: Path | None, log: Path | None, **options: Any) -> None:
+@address_option(help="Deploy to the cluster with this dashboard, and return.")
+@click.option("--detach", is_flag=True, help="Deploy to the cluster at RAY_ADDRESS, and return.")
+@click.option("--print-config", is_flag=True, help="Print the Serve configuration, and deploy nothing.")
+@json_option
+def serve(
+    models: tuple[str, ...],
+    port: int,
+    keys: Path | None,
+    log: Path | None,
+    address: str | None,
+    detach: bool,
+    print_config: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Serve models. The first also answers to jev-latest, and models:/NAME@ALIAS follows the alias."""
-    if keys and not read_keys(keys):
-        raise InputError(f"{keys} holds no key. Write one on each line.")
-    digests = parse_keys(
-        os.environ.get(KEYS_VARIABLE, "").replace(",", "\n").splitlines(), f"{KEYS_VARIABLE}, entry"
-    )
-    if KEYS_VARIABLE in os.environ and not (digests or keys):
-        raise InputError(f"{KEYS_VARIABLE} is set, and holds no key. Fill it in, or unset it.")
-    os.environ.pop(KEYS_VARIABLE, None)  # Ray's processes would inherit it
-    engine = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
-    settings = validated(
-        ServeSettings,
-        options | {"engine": engine, "keys_file": keys and keys.absolute(), "key_digests": digests},
-    )
+    options["engine"] = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
+    if address or print_config:
+        _check_suits_a_cluster(models if print_config else (), keys, log)
+    if print_config:
+        settings = validated(ServeSettings, options | {"keys_file": keys, "log": log})
+        return click.echo(yaml.safe_dump(serve_config(models, port, settings), sort_keys=False), nl=False)
+    if address:
+        given = remote.given_in(click.get_current_context()) | {"detach": True}
+        remote.exit_as(ended := remote.follow(*remote.send(address, ["serve"], serve, given)))
+        return report(ended["result"], as_json)
+    if detach and runtime.is_embedded():
+        raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
+    settings = validated(ServeSettings, options | _keys(keys))
     names_of(routes := first_routes(models), settings.aliases)
 
-    from branchwise_serve.app import claimable_port, serving
+    from branchwise_serve.app import claimable_port, deploy, serving
 
-    port = claimable_port(port, settings.host)
+    port = claimable_port(port, settings.host) if runtime.is_embedded() else port
     settings = settings.model_copy(update={"log": _log_file(log, port)})
-    with runtime.connected(), serving(routes, port, settings) as (url, ingress):
-        _stay_up(url, ingress, settings.log)
+    with runtime.connected():
+        if detach:
+            url, _ = deploy(routes, port, settings)
+            return report({"url": url, "models": [route.model.uri for route in routes]}, as_json)
+        with serving(routes, port, settings) as (url, ingress):
+            return _stay_up(url, ingress, settings.log)
 
 
 @click.command()

@@ -1,26 +1,43 @@
 """The commands that judge a model on labelled records."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
 
 from branchwise import runtime
 from branchwise.errors import BranchwiseError
-from branchwise_cli.output import json_option, local_folder, print_json, print_table, report
+from branchwise.storage import Place
+from branchwise_cli.output import any_folder, existing_data, json_option, print_json, print_table, report
 
 RAY_FROM_RECORDS = 5000
 
 existing = click.Path(exists=True, path_type=Path)
-data_argument = click.argument("data", type=existing)
+data_argument = click.argument("data", callback=existing_data)
+
+
+@contextmanager
+def assessing(actors: int | None = None, is_large: bool = False) -> Iterator[Any]:
+    """In this process, unless there is a cluster or too much to do."""
+    if actors or is_large or not runtime.is_embedded():
+        with runtime.connected(runs_actor_pools=True):
+            from branchwise_pipelines.score.labelled import RayAssessor
+
+            yield RayAssessor(actors)
+    else:
+        from branchwise.assessment import Assessor
+
+        yield Assessor()
 
 
 @click.command()
 @click.argument("model")
 @data_argument
 @json_option
-def calibrate(model: str, data: Path, as_json: bool) -> None:
+def calibrate(model: str, data: str, as_json: bool) -> None:
     """Fit temperatures on held-out records.
 
     A checkpoint folder is updated in place; a registered version gets a new version.
@@ -37,7 +54,7 @@ def calibrate(model: str, data: Path, as_json: bool) -> None:
 @click.argument("costs", metavar="COSTS.yaml", type=existing)
 @click.option("--dry-run", is_flag=True, help="Show the thresholds and their cost, and store nothing.")
 @json_option
-def thresholds(model: str, data: Path, costs: Path, dry_run: bool, as_json: bool) -> None:
+def thresholds(model: str, data: str, costs: Path, dry_run: bool, as_json: bool) -> None:
     """Store what mistakes cost, so that answers carry the cheapest action.
 
     A checkpoint folder is updated in place; a registered version gets a new version.
@@ -54,7 +71,7 @@ def thresholds(model: str, data: Path, costs: Path, dry_run: bool, as_json: bool
 @click.option(
     "--report",
     "folder",
-    callback=local_folder,
+    callback=any_folder,
     metavar="DIR",
     help="Write report.html and metrics.json here.",
 )
@@ -80,8 +97,8 @@ def thresholds(model: str, data: Path, costs: Path, dry_run: bool, as_json: bool
 @json_option
 def evaluate(
     model: str,
-    data: Path,
-    folder: Path | None,
+    data: str,
+    folder: Place | None,
     error_rate: float,
     letter_questions: int,
     actors: int | None,
@@ -97,19 +114,14 @@ def evaluate(
     from branchwise.locate import locate
     from branchwise.promotion import evaluating
 
-    records, found, assessor = assessment.load_records(data, "test"), locate(model), assessment.Assessor()
-    with ExitStack() as stack:
-        if actors or len(records) >= RAY_FROM_RECORDS:
-            stack.enter_context(runtime.connected(runs_actor_pools=True))
-            from branchwise_pipelines.score.labelled import RayAssessor
-
-            assessor = RayAssessor(actors)
+    records, found = assessment.load_records(data, "test"), locate(model)
+    with assessing(actors, is_large=len(records) >= RAY_FROM_RECORDS) as assessor:
         report(evaluating.evaluate(found, records, assessor, folder, error_rate, letter_questions), as_json)
 
 
 @click.command()
 @click.argument("model")
-@click.argument("data", type=existing, required=False)
+@click.argument("data", callback=existing_data, required=False)
 @click.option(
     "--effort",
     type=click.IntRange(1, 64),
@@ -118,7 +130,7 @@ def evaluate(
     help="Multiplies the samples, and the needle's longest state of 2,048 tokens.",
 )
 @json_option
-def check(model: str, data: Path | None, effort: int, as_json: bool) -> None:
+def check(model: str, data: str | None, effort: int, as_json: bool) -> None:
     """Check a model's mechanism, on built-in questions or those of DATA."""
     from branchwise import assessment
     from branchwise.locate import locate

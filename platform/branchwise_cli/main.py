@@ -9,17 +9,28 @@ from types import FrameType
 
 import click
 
-from branchwise import runtime
+from branchwise import __version__, runtime
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_cli import canary, client, endpoint, inference, judging, models, recipes, scoring
+from branchwise_cli import (
+    canary,
+    client,
+    cluster,
+    endpoint,
+    inference,
+    jobs,
+    judging,
+    models,
+    recipes,
+    scoring,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="branchwise")
+@click.version_option(__version__)
 def branchwise() -> None:
     """Train, calibrate, register and serve decision models.
 
-    MODEL is a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+    MODEL is a checkpoint folder or its URI, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
     DATA is a file or folder of labelled records.
     """
 
@@ -39,6 +50,10 @@ for command in (
     inference.decide,
     scoring.score,
     models.models,
+    jobs.submit,
+    jobs.jobs,
+    cluster.doctor,
+    cluster.snapshot,
 ):
     branchwise.add_command(command)
 

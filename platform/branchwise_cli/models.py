@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_cli.output import json_option, local_folder, print_json, print_table, report
+from branchwise_cli.judging import assessing
+from branchwise_cli.output import existing_data, json_option, local_folder, print_json, print_table, report
 
 reason_option = click.option("--reason", help="Why, for the history.")
 
@@ -76,7 +77,7 @@ def tell_verdict(result: Mapping[str, Any]) -> None:
 @click.option(
     "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
 )
-@click.option("--data", type=click.Path(path_type=Path), help="Judge on these, not the validation records.")
+@click.option("--data", callback=existing_data, help="Judge on these, not the validation records.")
 @click.option("--force", is_flag=True, help="Promote it even if rules fail. Needs --reason.")
 @reason_option
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
@@ -88,7 +89,8 @@ def promote(model: str, policy: Path | None, as_json: bool, **options: Any) -> N
     rules = load_policy(policy)
     from branchwise.promotion import gate
 
-    result = gate.promote(model, rules, **options)
+    with assessing() as assessor:
+        result = gate.promote(model, rules, assessor=assessor, **options)
     report(result, as_json)
     tell_verdict(result)
     if not (result["passed"] or result["promoted"]):

@@ -1,6 +1,7 @@
 """Printing results, as JSON or for a person."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any, get_args
 
 import click
 
-from branchwise.datasets import is_uri
+from branchwise import runtime
 from branchwise.errors import InputError
 from branchwise.model.spec import Precision
+from branchwise.storage import Place, is_uri, refuse_secret
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 precision_option = click.option(
@@ -32,12 +34,36 @@ _CUTS = {
 _ONLY_IN_JSON = ("bins", "intervals", "letter_questions", "checks", "costs", "rules", "notes", "failed_rules")
 
 
-def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
-    if value and is_uri(value):
-        raise click.BadParameter("give a path. Data can be read from a URI, but not written to one.")
+def any_folder(context: click.Context, option: click.Parameter, value: str | None) -> Place | None:
     if value and Path(value).expanduser().is_file():
         raise click.BadParameter(f"{value} is a file. Give a folder.")
-    return Path(value).expanduser().resolve() if value is not None else None
+    return Place.at(value) if value is not None else None
+
+
+def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
+    if value and is_uri(value):
+        raise click.BadParameter("give a path, and not a URI.")
+    return Path(place.location) if (place := any_folder(context, option, value)) else None
+
+
+def existing_data(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and not is_uri(refuse_secret(value)):
+        click.Path(exists=True).convert(value, option, context)
+    return value
+
+
+def web_address(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and not value.startswith(("http://", "https://")):
+        raise click.BadParameter("give the address of Ray's dashboard, as in http://127.0.0.1:8265")
+    return value and refuse_secret(value).rstrip("/")
+
+
+def address_option(is_required: bool = False, help: str = "The cluster's dashboard.") -> Any:
+    """Only a command that always needs it takes it from the environment."""
+    variable = "RAY_API_SERVER_ADDRESS" if is_required else None
+    return click.option(
+        "--address", required=is_required, envvar=variable, callback=web_address, metavar="URL", help=help
+    )
 
 
 @contextmanager
@@ -52,7 +78,10 @@ def keys_as_arguments() -> Iterator[None]:
 
 
 def print_json(document: Any) -> None:
-    click.echo(json.dumps(document, indent=2, ensure_ascii=False))
+    if runtime.JOB_VARIABLE in os.environ:
+        click.echo(f"\n{runtime.RESULT_MARK}{json.dumps(document)}")
+    else:
+        click.echo(json.dumps(document, indent=2, ensure_ascii=False))
 
 
 def _cell(value: Any) -> str:

@@ -8,13 +8,24 @@ import click
 
 from branchwise import runtime
 from branchwise.errors import located
-from branchwise_cli.output import json_option, keys_as_arguments, local_folder, report
+from branchwise.storage import Place
+from branchwise_cli.output import any_folder, json_option, keys_as_arguments, report
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.section import check_name
 
-resume_option = click.option(
-    "--resume", metavar="RUN", help="Go on with this run id from its last checkpoint."
-)
+
+def job_name(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    try:
+        return value if value is None else check_name(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def resume_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    by_id = click.option("--resume", metavar="RUN", help="Go on with this run id from its last checkpoint.")
+    by_name = click.option("--name", callback=job_name, help="Start the run of this name, or go on with it.")
+    return by_id(by_name(function))
 
 
 def recipe_command(function: Callable[..., Any]) -> click.Command:
@@ -51,33 +62,37 @@ def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labe
 
 
 @recipe_command
-@resume_option
-def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None) -> None:
+@resume_options
+def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None) -> None:
     """Ingest, train, calibrate, evaluate and register."""
     recipe = _with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
     with runtime.connected():
         from branchwise_pipelines.run import run_recipe
 
-        report(run_recipe(recipe, resume), as_json)
+        report(run_recipe(recipe, resume, name), as_json)
 
 
 @recipe_command
-@resume_option
-def train(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None) -> None:
+@resume_options
+def train(
+    path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None
+) -> None:
     """Ingest if needed, then train a checkpoint."""
     recipe = _with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
     with runtime.connected():
         from branchwise_pipelines.run import train_recipe
 
-        report(train_recipe(recipe, resume), as_json)
+        report(train_recipe(recipe, resume, name), as_json)
 
 
 @recipe_command
-@click.option("--out", callback=local_folder, metavar="DIR", help="Write the data set here.")
+@click.option("--out", callback=any_folder, metavar="DIR", help="Write the data set here.")
 @click.option(
     "--show", type=click.IntRange(min=0), metavar="N", help="Print the first N records as JSON lines."
 )
-def ingest(path: Path, overrides: tuple[str, ...], as_json: bool, out: Path | None, show: int | None) -> None:
+def ingest(
+    path: Path, overrides: tuple[str, ...], as_json: bool, out: Place | None, show: int | None
+) -> None:
     """Turn a recipe's files into labelled records, in four splits."""
     recipe = _with_its_files(path, overrides) if show is None else load_recipe(path, overrides)
     if show is not None:

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from branchwise import runtime
-from branchwise_cli.output import json_option, keys_as_arguments, local_folder, precision_option, report
+from branchwise.storage import Place
+from branchwise_cli.output import any_folder, json_option, keys_as_arguments, precision_option, report
 from branchwise_pipelines.recipe_file import load_recipe
 
 ROWS_PER_FILE = 500
@@ -17,7 +18,7 @@ ROWS_PER_FILE = 500
 @click.argument("data")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option(
-    "--out", required=True, metavar="DIR", callback=local_folder, help="A new folder, or one to go on with."
+    "--out", required=True, metavar="DIR", callback=any_folder, help="A new folder, or one to go on with."
 )
 @click.option(
     "--recipe",
@@ -46,7 +47,7 @@ ROWS_PER_FILE = 500
 @precision_option
 @json_option
 def score(
-    out: Path, recipe: Path | None, actors: int | None, rows_per_file: int, as_json: bool, **asked: Any
+    out: Place, recipe: Path | None, actors: int | None, rows_per_file: int, as_json: bool, **asked: Any
 ) -> None:
     """Answer a model's questions for every row of DATA: a file, folder, glob or URI.
 

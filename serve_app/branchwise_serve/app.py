@@ -9,23 +9,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 
 from branchwise import runtime
+from branchwise.capacity import ON_THE_HEAD, Capacity
+from branchwise.contract.content import validated
 from branchwise.errors import BranchwiseError, InputError
 from branchwise_serve import rollout
 from branchwise_serve.ingress import Ingress
 from branchwise_serve.messages import Noticeboard
 from branchwise_serve.replica import Replica
-from branchwise_serve.routes import Route, names_of
-from branchwise_serve.settings import APP_NAME, LOOPBACK, ServeSettings
+from branchwise_serve.routes import Route, first_routes, names_of
+from branchwise_serve.settings import APP_NAME, LOOPBACK, ServeSettings, http_options
 
 # So high that the limit in tokens is met first. Serve's default of 5 would cap every pack at five requests.
 REQUESTS_A_REPLICA = 4096
 WAITING_FOR_A_REPLICA = 1024
 CORES_A_REPLICA = 4
 CLUSTER_MAX_REPLICAS = 8
-# Longer than the 30 s for which the official SDK reuses an idle connection.
-KEEP_ALIVE_SECONDS = 75
 DRAIN_SECONDS = 300
 
 
@@ -65,9 +67,9 @@ def replica_options(num_pools: int, settings: ServeSettings, cores: int, gpus: i
         "max_constructor_retry_count": 3,
         "health_check_period_s": 2,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
-        "request_router_config": {"request_router_class": "branchwise_serve.scaling.CacheRouter"},
+        "request_router_config": {"request_router_class": "branchwise_serve.affinity.CacheRouter"},
         "autoscaling_config": {
-            "policy": {"policy_function": "branchwise_serve.scaling.by_queued_tokens"},
+            "policy": {"policy_function": "branchwise_serve.autoscaling.by_queued_tokens"},
             "min_replicas": settings.min_replicas,
             "initial_replicas": max(1, settings.min_replicas),
             "max_replicas": most,
@@ -79,21 +81,29 @@ def replica_options(num_pools: int, settings: ServeSettings, cores: int, gpus: i
     }
 
 
-def build(routes: Sequence[Route], settings: ServeSettings) -> Any:
+def build(routes: Sequence[Route], settings: ServeSettings, must_fit: bool = True) -> Any:
     names_of(routes, settings.aliases)
     board, names = Noticeboard(f"{APP_NAME}-{uuid.uuid4().hex}"), sorted({route.pool for route in routes})
     rollout.post(board, routes)
-    options = replica_options(len(names), settings, runtime.num_cores(), runtime.num_gpus())
+    capacity = Capacity.of_cluster("serving")
+    cores = runtime.num_cores() if runtime.is_embedded() else capacity.largest("CPU")
+    options = replica_options(len(names), settings, cores, capacity.usual("GPU"))
+    actor = options["ray_actor_options"]
+    if must_fit and not runtime.is_embedded():
+        each = {"CPU": actor["num_cpus"], "GPU": actor["num_gpus"]}
+        capacity.require(len(names) * max(1, settings.min_replicas), each, "The endpoint")
+    actor["resources"] = capacity.placement
     logs = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
     pools = {
         name: serve.deployment(Replica, name=name, **options, **logs).bind(name, board, settings)
         for name in names
     }
-    # One, so that rate limits, metrics and rollouts need no agreement between processes.
+    # One, so that rate limits, metrics and rollouts need no agreement between processes. It is on the head,
+    # so that no call is lost with a worker node.
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD},
         max_ongoing_requests=4 * REQUESTS_A_REPLICA,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         **logs,
@@ -101,21 +111,61 @@ def build(routes: Sequence[Route], settings: ServeSettings) -> Any:
     return ingress.bind(board, pools, settings)
 
 
-@contextmanager
-def serving(routes: Sequence[Route], port: int, settings: ServeSettings) -> Iterator[tuple[str, Any]]:
-    """Yields the endpoint's URL and the ingress's handle, once it can answer. Needs a connection to Ray."""
-    application = build(routes, settings)
+def application(args: dict[str, Any]) -> Any:
+    """What a Serve configuration imports. Its cluster's worker nodes may not have started yet."""
+    settings = validated(ServeSettings, {key: value for key, value in args.items() if key != "models"})
+    return build(first_routes(args["models"]), settings, must_fit=False)
+
+
+def listening_at() -> tuple[str, int] | None:
+    """Where the cluster's Serve does, if it has started. That is fixed until it is shut down."""
+    try:
+        options = _get_global_client(_health_check_controller=True).http_config
+    except RayServeException:
+        return None
+    return options.host, options.port
+
+
+def deploy(
+    routes: Sequence[Route], port: int, settings: ServeSettings, name: str = APP_NAME
+) -> tuple[str, Any]:
+    """Returns the endpoint's URL and the ingress's handle, once it can answer. Needs a connection to Ray."""
     logging.getLogger("ray.serve").disabled = True  # in this process only; replicas keep their log files
+    host, prefix = settings.host, "" if name == APP_NAME else f"/{name}"
+    if (fixed := listening_at()) is None:
+        port = claimable_port(port, host)
+    elif fixed[0] == host and port in (0, fixed[1]):
+        port = fixed[1]
+    else:
+        raise InputError(
+            f"The cluster's Serve listens on {fixed[0]}, port {fixed[1]}. Give that --host and --port, or "
+            "first run Ray's `serve shutdown`."
+        )
+    built = build(routes, settings)
     serve.start(
-        http_options={"host": settings.host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS},
+        proxy_location="HeadOnly",
+        http_options=http_options(host, port),
         logging_config={"enable_access_log": False},
     )
     try:
-        try:
-            ingress = serve.run(application, name=APP_NAME)
-        except RuntimeError as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise BranchwiseError(f"The endpoint did not start: {reason}") from None
-        yield f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{port}", ingress
+        ingress = serve.run(built, name=name, route_prefix=prefix or "/")
+    except RuntimeError as error:
+        raise BranchwiseError(f"The endpoint did not start: {str(error).strip().splitlines()[-1]}") from None
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{prefix}", ingress
+
+
+@contextmanager
+def serving(
+    routes: Sequence[Route], port: int, settings: ServeSettings, name: str = APP_NAME
+) -> Iterator[tuple[str, Any]]:
+    """Deploys for the length of the block. A Serve that it started is shut down again."""
+    was_up = listening_at() is not None
+    if was_up and name in serve.status().applications:
+        raise InputError("The cluster has an endpoint already. To replace it, add --detach.")
+    try:
+        yield deploy(routes, port, settings, name)
     finally:
-        serve.delete(APP_NAME)
+        if listening_at():
+            serve.delete(name)
+            if not (was_up or serve.status().applications):
+                serve.shutdown()

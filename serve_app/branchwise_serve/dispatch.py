@@ -11,11 +11,11 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from branchwise.contract.requests import Request
 from branchwise.locate import Located
+from branchwise_serve.affinity import affinity
 from branchwise_serve.messages import Answered, Job, Refused
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.rollout import Rollout
 from branchwise_serve.routes import Route
-from branchwise_serve.scaling import affinity
 from branchwise_serve.trials import Comparison, Side
 from branchwise_serve.wire import Refusal
 

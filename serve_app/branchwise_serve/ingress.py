@@ -20,7 +20,7 @@ from branchwise_serve.listening import listen_on_node_address_only
 from branchwise_serve.messages import Noticeboard
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.rollout import Rollout
-from branchwise_serve.settings import APP_NAME, ServeSettings
+from branchwise_serve.settings import ServeSettings
 from branchwise_serve.wire import Reader, Refusal
 
 DECIDE = "/v1/systemone"
@@ -34,6 +34,7 @@ class Ingress:
         self._keys = Keys(settings.key_digests, settings.keys_file)
         self._rollout = Rollout(board, pools, settings, self._monitor)
         self._dispatcher = Dispatcher(pools, self._rollout, self._monitor)
+        self._application = serve.get_replica_context().app_name
         self._replicas = dict.fromkeys(pools, 0)
         self._counting = asyncio.create_task(self._keep_counting())
         for route in self._rollout.routes:
@@ -49,7 +50,7 @@ class Ingress:
         }
 
     async def __call__(self, http: Request) -> Response:
-        started, path = time.monotonic(), http.scope["path"]
+        started, path = time.monotonic(), http.scope["path"].removeprefix(http.scope.get("root_path", ""))
         http.state.logged = logged = {"request_id": f"req_{uuid.uuid4().hex}", "model": "", "status": 499}
         method, handler = self._routes.get(path, (None, None))
         try:
@@ -183,7 +184,7 @@ class Ingress:
 
     async def _count_replicas(self) -> None:
         with suppress(Exception):  # Serve's controller is restarting, and the last count stands
-            deployments = (await asyncio.to_thread(serve.status)).applications[APP_NAME].deployments
+            deployments = (await asyncio.to_thread(serve.status)).applications[self._application].deployments
             for pool in self._replicas:
                 self._replicas[pool] = deployments[pool].replica_states.get("RUNNING", 0)
                 self._monitor.replicas.labels(pool).set(self._replicas[pool])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import TokenLimitError
-from branchwise.locate import Located, locate
+from branchwise.locate import Located
 from branchwise.model.engine import Engine
 from branchwise.model.network import DecisionModel
 from branchwise.model.shared import merged_backbone
@@ -57,8 +57,6 @@ class Versions:
         async with self._one_change_at_a_time:
             if model.uri in self.held:
                 return
-            if model.folder and not model.folder.is_dir():  # it was downloaded on another node
-                model = await asyncio.to_thread(locate, model.uri)
             network = await asyncio.to_thread(model.load, self._settings.precision)
             loaded = Loaded(model, await asyncio.to_thread(self._engine, model, network))
             try:

@@ -1,11 +1,11 @@
 """The OpenAPI document, from the same models that check requests and build responses."""
 
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
+from branchwise import __version__
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import WireRequest
 
@@ -87,7 +87,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Branchwise", "version": version("branchwise")},
+        "info": {"title": "Branchwise", "version": __version__},
         "paths": {
             "/v1/systemone": {
                 "post": deciding | guarded | {"requestBody": {"required": True, **_body(WireRequest)}}

@@ -1,8 +1,9 @@
 """An endpoint's settings. The command imports this, so it needs neither Ray nor torch."""
 
 import ipaddress
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -11,10 +12,12 @@ from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
 APP_NAME = "branchwise"
 LOOPBACK = "127.0.0.1"
 SDK_DEFAULT_MODEL = "jev-latest"
+# Longer than the 30 s for which the official SDK reuses an idle connection.
+KEEP_ALIVE_SECONDS = 75
 
 
 class ServeSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     host: str = LOOPBACK
     keys_file: Path | None = None
@@ -60,3 +63,25 @@ class ServeSettings(BaseModel):
         if self.max_replicas and self.min_replicas > self.max_replicas:
             raise ValueError("--min-replicas is more than --max-replicas")
         return self
+
+
+def http_options(host: str, port: int) -> dict[str, Any]:
+    return {"host": host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS}
+
+
+def serve_config(models: Sequence[str], port: int, settings: ServeSettings) -> dict[str, Any]:
+    """As `serve deploy` and a RayService take it."""
+    arguments = {"models": list(models)} | settings.model_dump(mode="json", exclude_defaults=True)
+    return {
+        "proxy_location": "EveryNode",
+        "http_options": http_options(settings.host, port),
+        "logging_config": {"enable_access_log": False},
+        "applications": [
+            {
+                "name": APP_NAME,
+                "route_prefix": "/",
+                "import_path": "branchwise_serve.app:application",
+                "args": arguments,
+            }
+        ],
+    }

@@ -10,8 +10,10 @@ import pytest
 from shown import recipe_of
 
 from branchwise import InputError
+from branchwise.assessment import load_records
 from branchwise.datasets import SPLITS, read_manifest, read_records
-from branchwise_pipelines.ingest.job import ingest
+from branchwise.storage import filesystem_of
+from branchwise_pipelines.ingest import job
 from branchwise_pipelines.recipe_file import load_recipe
 from toy_task import write_toy_recipe
 
@@ -27,6 +29,11 @@ def states(dataset):
 
 def listed(path):
     return [tuple(json.loads(line).values()) for line in path.read_text().splitlines()]
+
+
+def ingest(*arguments):
+    place, manifest = job.ingest(*arguments)
+    return place.local(), manifest
 
 
 @pytest.fixture
@@ -186,25 +193,20 @@ def test_a_folder_of_other_files_is_never_overwritten(tmp_path, backbone):
         ingest(load_recipe(write_toy_recipe(tmp_path, backbone)), tmp_path)
 
 
-def test_an_object_store_is_read_by_uri(run):
-    from moto.server import ThreadedMotoServer
-
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    try:
-        options = f"scheme=http&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
-        store, _ = pyarrow.fs.FileSystem.from_uri(f"s3://bucket?{options}&allow_bucket_creation=true")
-        store.create_dir("bucket")
-        for name in ("in/day 1.csv.gz", "in/day 2.csv", "in/old/3.csv"):
-            with store.open_output_stream(f"bucket/{name}") as file:
-                file.write(f"text,lost\n{name},y\n".encode())
-        by_root = LOST | {"files": {"train": "day*", "test": f"s3://bucket/in/old?{options}"}}
-        dataset, _ = run({"unused": ""}, by_root, data_root=f"s3://bucket/in?{options}", splits=NO_DRAW)
-        assert states(dataset)["train"] == ["in/day 1.csv.gz", "in/day 2.csv"]
-        assert [place for place, _ in read_records(dataset, "test")] == ["s3://bucket/in/old/3.csv, line 2"]
-        with pytest.raises(InputError, match="no data file at s3://missing"):
-            run({"unused": ""}, LOST | {"files": f"s3://missing/x.csv?{options}"})
-    finally:
-        server.stop()
+def test_an_object_store_is_read_and_written_by_uri(run, bucket, monkeypatch):
+    store, _ = filesystem_of(str(bucket))
+    for name in ("in/day 1.csv.gz", "in/day 2.csv", "in/old/3.csv"):
+        with store.open_output_stream(f"{bucket.name}/{name}") as file:
+            file.write(f"text,lost\n{name},y\n".encode())
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(bucket / "out"))
+    by_root = LOST | {"files": {"train": "day*", "test": str(bucket / "in/old")}}
+    dataset, _ = run({"unused": ""}, by_root, data_root=str(bucket / "in"), splits=NO_DRAW)
+    assert states(dataset)["train"] == ["in/day 1.csv.gz", "in/day 2.csv"]
+    (name,) = (bucket / "out/datasets").names()
+    ((place, _),) = load_records(str(bucket / "out/datasets" / name / "test"), "train")
+    assert place == f"s3://{bucket.name}/in/old/3.csv, line 2"
+    with pytest.raises(InputError, match="no data file at s3://missing"):
+        run({"unused": ""}, LOST | {"files": str(bucket / "x.csv").replace(bucket.name, "missing")})
 
 
 def test_a_hugging_face_data_set_gives_its_splits_and_class_names(run, tmp_path):

@@ -76,7 +76,7 @@ def test_any_valid_record_survives(cluster, tmp_path, backbone):
     recipe = recipe_of(
         tmp_path, files, {"files": {"test": list(files)}}, backbone=str(backbone), tolerated_rejects=0
     )
-    stored = [record.model_dump() for _, record in read_records(ingest(recipe)[0], "test")]
+    stored = [record.model_dump() for _, record in read_records(ingest(recipe)[0].local(), "test")]
 
     for given_record, found in zip(records * 2, stored, strict=True):
         # As JSON text, which tells one order from another, and 1 from 1.0 and true.

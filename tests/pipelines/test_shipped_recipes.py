@@ -54,7 +54,8 @@ def test_every_shipped_recipe_has_its_counts_here():
 @pytest.mark.parametrize("name", COUNTS)
 def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbone, name, tmp_path):
     recipe = load_recipe(RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone}"])
-    dataset, manifest = ingest(recipe)
+    place, manifest = ingest(recipe)
+    dataset = place.local()
     dropped, test = manifest.total("overlapping"), manifest.counts["test"]
     assert (sum(manifest.counts.values()) - test + dropped, test) == COUNTS[name]
     assert (manifest.total("rejected"), dropped) == (0, 7 if name == "banking77" else 0)

@@ -119,12 +119,12 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
     setup = RunFolder.find(result["run_id"]).setup()
     pool = Pool(
         recipe.model_copy(update={"train": Train(batch_size=8, epochs=20)}),
-        setup.dataset,
-        setup.replayed,
+        setup.records,
+        setup.replayed_records,
     )
     batches = [step.rows for step in pool.steps()]
     assert {sum("boxes.csv" in pool.place(row) for row in rows) for rows in batches} == {2}
-    held_out = set(read_split(setup.dataset / "test")["state_hash"].to_pylist())
+    held_out = set(read_split(setup.records / "test")["state_hash"].to_pylist())
     assert held_out & trained_states(parent)
     assert not held_out.intersection(pool.state_hashes({row for rows in batches for row in rows}))
 

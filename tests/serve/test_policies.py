@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from branchwise import InputError
 from branchwise.contract.content import validated
 from branchwise_serve import keys
+from branchwise_serve.affinity import CacheRouter
 from branchwise_serve.app import replica_options
+from branchwise_serve.autoscaling import by_queued_tokens
 from branchwise_serve.keys import Keys, parse_keys
 from branchwise_serve.messages import Job
-from branchwise_serve.scaling import CacheRouter, by_queued_tokens
 from branchwise_serve.settings import ServeSettings
 from branchwise_serve.wire import Refusal, parse
 

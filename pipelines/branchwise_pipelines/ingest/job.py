@@ -3,16 +3,15 @@
 import hashlib
 import json
 import logging
-import shutil
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
+from branchwise import __version__, checksums
 from branchwise.datasets import MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest, read_manifest
 from branchwise.errors import InputError, suggest
-from branchwise.home import home, staged
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
+from branchwise.storage import Place, storage
 from branchwise_pipelines.ingest import steps
 from branchwise_pipelines.ingest.summary import Tally
 from branchwise_pipelines.mapping.function import RowFunction
@@ -33,7 +32,7 @@ logger = logging.getLogger(__name__)
 def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str:
     functions = [RowFunction.named(source.function) if source.function else None for source in recipe.sources]
     parts = [
-        version("branchwise"),
+        __version__,
         recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
         spec.model_dump(exclude={"set_attention", "canonical_order"}),
         [function and (function.name, function.code.hex()) for function in functions],
@@ -43,40 +42,41 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
 
 
 def ingest(
-    recipe: Recipe, out: Path | None = None, model: tuple[ModelSpec, TextEncoder] | None = None
-) -> tuple[Path, DatasetManifest]:
+    recipe: Recipe, out: Path | Place | None = None, model: tuple[ModelSpec, TextEncoder] | None = None
+) -> tuple[Place, DatasetManifest]:
     """Needs a connection to Ray. An earlier data set at `out` is replaced; anything else there is refused."""
     inputs, (spec, encoder) = recipe_inputs(recipe), model or describe_model(recipe)
     digest = fingerprint(recipe, inputs, spec)
-    folder = out.resolve() if out else home() / "datasets" / f"{recipe.name}-{digest}"
-    if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not _is_only_a_dataset(folder))):
+    folder = Place.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
+    if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
         raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
 
-    if (folder / MANIFEST).exists() and (manifest := read_manifest(folder)).fingerprint == digest:
+    if folder.is_whole() and (manifest := read_manifest(folder)).fingerprint == digest:
         logger.info("Nothing has changed, so %s is reused.", folder)
     else:
         logger.info("Ingesting %s%s", ", ".join(p.name for p in inputs[:4]), ", ..." * (len(inputs) > 4))
         resolved = steps.resolve_options(recipe, inputs)
         entries = steps.make_entries(resolved, inputs, spec, encoder)
-        with staged(folder, replace=True) as scratch:
+        with folder.written() as scratch:
             tally = steps.write_splits(entries, scratch)
-            _check(tally, recipe, scratch, home() / "rejects" / f"{recipe.name}-{digest}.jsonl")
+            _check(tally, recipe, scratch, storage() / "rejects" / f"{recipe.name}-{digest}.jsonl")
             manifest = tally.manifest(digest, recipe, resolved)
             (scratch / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     _report(manifest, folder)
     return folder, manifest
 
 
-def _is_only_a_dataset(folder: Path) -> bool:
-    return {path.name for path in folder.iterdir()} - {REJECTS, OVERLAPS} == {MANIFEST, *SPLITS}
+def _is_at_most_a_dataset(names: set[str]) -> bool:
+    """A store keeps no empty folder, and may hold an interrupted upload."""
+    marks = {MANIFEST, checksums.FILE}
+    return not names or (bool(names & marks) and names <= {REJECTS, OVERLAPS, *marks, *SPLITS})
 
 
-def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Path) -> None:
+def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Place) -> None:
     try:
         tally.check_rejects(recipe)
     except InputError as error:
-        kept_rejects.parent.mkdir(exist_ok=True)
-        shutil.move(scratch / REJECTS, kept_rejects)
+        kept_rejects.write_bytes((scratch / REJECTS).read_bytes())
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
     tally.check_the_rest(recipe)
     for task in set(recipe.splits.held_out_tasks or ()) - tally.tasks:
@@ -85,7 +85,7 @@ def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Path) -> N
         )
 
 
-def _report(manifest: DatasetManifest, folder: Path) -> None:
+def _report(manifest: DatasetManifest, folder: Place) -> None:
     logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in manifest.counts.items()))
     notes = {
         "filtered": ("Rows left out by a filter", ""),

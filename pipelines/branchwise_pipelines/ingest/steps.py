@@ -1,5 +1,6 @@
-"""The ingest's steps on Ray Data. The driver sees only tallies and the reasons for dropping rows."""
+"""The ingest's steps on Ray Data. The driver only passes files on, so the nodes need no disk in common."""
 
+import io
 import json
 import pickle
 from collections.abc import Iterator, Sequence
@@ -112,22 +113,25 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> Tally:
         entries = table.drop_columns("record").to_pylist()
         for row, reason in overlap_reasons(table, ray.get(shared)).items():
             entries[row] |= {"fate": "overlapping", "reason": reason}
+        files = {}
         for position, split in enumerate(SPLITS):
             if rows := [n for n, e in enumerate(entries) if e["fate"] == "kept" and e["split"] == position]:
-                # Named by its first row, so that a retried task writes the same file.
                 name = "part-{file_index:05}-{line:010}.parquet".format(**entries[rows[0]])
-                pyarrow.parquet.write_table(table.select(STORED.names).take(rows), folder / split / name)
+                pyarrow.parquet.write_table(table.select(STORED.names).take(rows), content := io.BytesIO())
+                files[f"{split}/{name}"] = content.getvalue()
         tally = Tally()
         tally.count(entries)
-        return _result((tally, [entry for entry in entries if entry["reason"]]))
+        return _result((tally, files, [entry for entry in entries if entry["reason"]]))
 
     with (
         (folder / REJECTS).open("w", encoding="utf-8") as rejects,
         (folder / OVERLAPS).open("w", encoding="utf-8") as overlaps,
     ):
         for data in datasets:
-            for tally, dropped in _results(data.map_batches(write, **_WHOLE_BLOCKS)):
+            for tally, files, dropped in _results(data.map_batches(write, **_WHOLE_BLOCKS)):
                 total.add(tally)
+                for name, content in files.items():
+                    (folder / name).write_bytes(content)
                 for entry in dropped:
                     line = json.dumps(
                         {"source": entry["file"], "line": entry["line"], "reason": entry["reason"]},

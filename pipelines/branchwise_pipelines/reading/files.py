@@ -1,7 +1,6 @@
 """Finding and opening data files: paths, folders and globs, on disk or in an object store."""
 
 import glob
-import hashlib
 import io
 import logging
 import posixpath
@@ -12,14 +11,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import pyarrow
 from fsspec.utils import glob_translate
-from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
+from pyarrow.fs import FileSelector, FileType, LocalFileSystem
 
-from branchwise.datasets import is_uri
+from branchwise import checksums
 from branchwise.errors import InputError
+from branchwise.storage import filesystem_of, is_uri, split_query
 from branchwise_pipelines.source import Format
 
 FORMATS: dict[str, Format] = {
@@ -65,8 +65,8 @@ class DataFile:
         if not isinstance(self.filesystem, LocalFileSystem):
             info = self.filesystem.get_file_info(self.path)
             return f"{self.path} {info.size} {info.mtime_ns}"
-        with self._reported(), Path(self.path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        with self._reported():
+            return checksums.of_file(Path(self.path))
 
     @contextmanager
     def stream(self) -> Iterator[Any]:
@@ -101,31 +101,13 @@ class DataFile:
             raise InputError(f"Cannot read {self.name}: {error}") from None
 
 
-def _split_query(location: str) -> tuple[str, str]:
-    """A store's options follow a question mark, which is otherwise a wildcard."""
-    base, _, query = location.rpartition("?")
-    return (base, f"?{query}") if base and is_uri(location) and "=" in query else (location, "")
-
-
-def _filesystem(location: str) -> tuple[Any, str]:
-    if not is_uri(location):
-        return LocalFileSystem(), str(Path(location).expanduser().absolute())
-    base, query = _split_query(location)
-    scheme, _, rest = base.partition("://")
-    store, _, path = rest.partition("/")
-    if urlsplit(f"//{store}").password:
-        raise InputError("a URI with a password would be stored with the run. Put it in the environment.")
-    filesystem, top = FileSystem.from_uri(f"{scheme}://{store}/{query}")
-    return filesystem, posixpath.join(top, unquote(path))
-
-
 def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataFile]:
     """`location` hangs on `root`, unless it is absolute or a URI. Files come in the order of their names."""
     stands_alone = is_uri(location) or location.startswith(("/", "~"))
-    shown = _split_query(location)[0]
-    whole = shown if stands_alone else posixpath.join(_split_query(root)[0], location)
+    shown = split_query(location)[0]
+    whole = shown if stands_alone else posixpath.join(split_query(root)[0], location)
     try:
-        filesystem, base = _filesystem(location if stands_alone else root)
+        filesystem, base = filesystem_of(location if stands_alone else root)
         path = posixpath.normpath(base if stands_alone else posixpath.join(base, location))
         kind = filesystem.get_file_info(path).type
         if kind == FileType.File:

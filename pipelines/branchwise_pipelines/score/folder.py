@@ -2,9 +2,10 @@
 
 import json
 import logging
-import os
-import uuid
+import re
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 
 from branchwise.contract.content import load_json, validated
 from branchwise.errors import InputError, located, require_format
+from branchwise.storage import COPYING_THREADS, Place
 from branchwise_pipelines.score.plan import Plan
 
 FORMAT_VERSION = 1
@@ -31,82 +33,84 @@ class Job(BaseModel):
     rows_per_file: int
 
 
-def _write_whole(path: Path, content: bytes, scratch_folder: Path) -> None:
-    scratch = scratch_folder / f".{uuid.uuid4().hex}"
-    with scratch.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
-
-
 @dataclass(frozen=True)
 class ScoreFolder:
-    path: Path
+    place: Place
     suffix: str
     rows_per_file: int
 
     @classmethod
-    def claim(cls, path: Path, plan: Plan, rows_per_file: int) -> Self:
+    def claim(cls, out: Path | Place, plan: Plan, rows_per_file: int) -> Self:
         """A folder that an earlier run began keeps that run's `rows_per_file`."""
         job = Job(model=plan.model.uri, fingerprints=plan.fingerprints(), rows_per_file=rows_per_file)
-        if (path / JOB).is_file():
-            with located(str(path / JOB)):
-                document = load_json((path / JOB).read_bytes())
+        place = Place.at(out)
+        if (place / JOB).is_file():
+            with located(str(place / JOB)):
+                document = load_json((place / JOB).read_bytes())
                 require_format(document.get("format_version"), FORMAT_VERSION, "the scoring job")
                 earlier = validated(Job, document)
             for name, digest in job.fingerprints.items():
                 if earlier.fingerprints.get(name) != digest:
                     raise InputError(
-                        f"{path} holds scores from a job with another {name}. Repeat that job, on "
+                        f"{place} holds scores from a job with another {name}. Repeat that job, on "
                         f"{earlier.model}, or choose a new folder."
                     )
-            return cls(path, plan.sheet.format, earlier.rows_per_file)
-        if path.exists() and (path.is_file() or {child.name for child in path.iterdir()} - {PROGRESS}):
-            raise InputError(f"{path} holds something other than scores. Choose a new or empty folder.")
-        (path / PROGRESS).mkdir(parents=True, exist_ok=True)
-        _write_whole(path / JOB, job.model_dump_json(indent=2).encode(), path / PROGRESS)
-        return cls(path, plan.sheet.format, rows_per_file)
-
-    def _files(self, index: int, number: int) -> tuple[Path, Path]:
-        name = f"part-{index:05}-{number:07}"
-        return self.path / f"{name}.{self.suffix}", self.path / PROGRESS / name
-
-    def has(self, index: int, number: int) -> bool:
-        return all(file.exists() for file in self._files(index, number))
+            return cls(place, plan.sheet.format, earlier.rows_per_file)
+        if place.is_file() or place.names() - {PROGRESS}:
+            raise InputError(f"{place} holds something other than scores. Choose a new or empty folder.")
+        (place / JOB).write_bytes(job.model_dump_json(indent=2).encode())
+        return cls(place, plan.sheet.format, rows_per_file)
 
     def put(self, index: int, number: int, content: bytes, counts: dict[str, int]) -> None:
-        scores, receipt = self._files(index, number)
-        _write_whole(receipt, json.dumps(counts).encode(), receipt.parent)
-        _write_whole(scores, content, receipt.parent)
+        name = _part(index, number)
+        (self.place / PROGRESS / name).write_bytes(json.dumps(counts).encode())
+        (self.place / f"{name}.{self.suffix}").write_bytes(content)
 
-    def _receipts(self) -> list[Path]:
-        return list((self.path / PROGRESS).glob("part-*"))
+    def _receipts(self) -> set[str]:
+        return {name for name in (self.place / PROGRESS).names() if name.startswith("part-")}
+
+    def _parts(self) -> set[str]:
+        return {
+            name.removesuffix(f".{self.suffix}") for name in self.place.names() if name.startswith("part-")
+        }
+
+    def begin(self) -> Callable[[int, int], bool]:
+        """Returns whether an input's chunk was done by an earlier run."""
+        for name in self.place.names():
+            if name == SUCCESS or re.fullmatch(r"\.[0-9a-f]{32}", name):  # the second was left half written
+                (self.place / name).remove()
+        done = self._receipts() & self._parts()
+        return lambda index, number: _part(index, number) in done
 
     def is_finished(self) -> bool:
-        parts = (self.path / f"{receipt.name}.{self.suffix}" for receipt in self._receipts())
-        finished = (self.path / SUCCESS).exists() and all(part.exists() for part in parts)
-        return finished and len(self._receipts()) == len(list(self.path.glob("part-*"))) > 0
+        return (self.place / SUCCESS).is_file() and self._receipts() == self._parts() != set()
 
     def finish(self, plan: Plan, scored_now: int) -> dict[str, Any]:
         """The result of this run and the earlier ones."""
         totals: Counter[str] = Counter()
-        for receipt in self._receipts():
-            totals.update(json.loads(receipt.read_bytes()))
+        with ThreadPoolExecutor(COPYING_THREADS) as threads:
+            for receipt in threads.map(
+                Place.read_bytes, (self.place / PROGRESS / n for n in self._receipts())
+            ):
+                totals.update(json.loads(receipt))
         if totals["failed"] == totals["rows"]:
             raise InputError(
-                f"None of the {totals['rows']:,} rows could be scored. See `error` in {self.path}."
+                f"None of the {totals['rows']:,} rows could be scored. See `error` in {self.place}."
             )
         if totals["failed"]:
             logger.warning(
                 "Warning: %d rows have no answers. Their `error` column says why.", totals["failed"]
             )
-        (self.path / SUCCESS).touch()
+        (self.place / SUCCESS).write_bytes(b"")
         counts = {name: totals[name] for name in ("rows", "failed", "shortened")}
         return {
             "model": plan.model.uri,
-            "out": str(self.path),
+            "out": str(self.place),
             **counts,
             "resumed": totals["rows"] - scored_now,
             "ids": list(plan.sheet.ids),
         }
+
+
+def _part(index: int, number: int) -> str:
+    return f"part-{index:05}-{number:07}"

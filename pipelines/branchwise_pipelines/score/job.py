@@ -10,6 +10,7 @@ import ray
 from tqdm import tqdm
 
 from branchwise import runtime
+from branchwise.capacity import Capacity
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import InputError
@@ -20,9 +21,10 @@ from branchwise_pipelines.columns import cell
 from branchwise_pipelines.mapping.fitting import Fitter
 from branchwise_pipelines.reading.chunks import Chunk, chunks_in, read_chunks
 from branchwise_pipelines.reading.row import Row
-from branchwise_pipelines.score.folder import SUCCESS, ScoreFolder
+from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.output import Scored
 from branchwise_pipelines.score.plan import Plan
+from branchwise_pipelines.sharing import require_shared
 
 CORES_AN_ACTOR = 4
 
@@ -92,29 +94,36 @@ def _id(row: Row, name: str) -> Any:
 
 def actor_pool(actors: int | None) -> dict[str, Any]:
     """One actor a GPU. On CPU the actors divide the cores, and two outrun one with twice the threads."""
-    gpus, cores = runtime.num_gpus(), runtime.num_cores()
+    capacity = Capacity.of_cluster("training")
+    gpus, cores = (
+        capacity.usual("GPU"),
+        runtime.num_cores() if runtime.is_embedded() else capacity.usual("CPU"),
+    )
     actors = actors or gpus or max(1, min(2, cores), cores // CORES_AN_ACTOR)
     if runtime.is_embedded() and actors > (gpus or cores):
         raise InputError(f"--actors is {actors}, and this machine has room for {gpus or cores}. Lower it.")
     # A cluster has no spare logical CPUs, so one is left to the readers.
     share = cores // actors if runtime.is_embedded() else min(CORES_AN_ACTOR, (cores - 1) // actors)
+    each = {"CPU": 1 if gpus else share or 0.5, "GPU": min(1, gpus)}
+    capacity.require(actors, each, "--actors")
     return {
         "compute": ray.data.ActorPoolStrategy(size=actors),
-        "num_cpus": 1 if gpus else share or 0.5,
-        "num_gpus": min(1, gpus),
+        "num_cpus": each["CPU"],
+        "num_gpus": each["GPU"],
+        "resources": capacity.placement,
     }
 
 
 def score(plan: Plan, folder: ScoreFolder, actors: int | None = None) -> dict[str, Any]:
     """Needs a connection to Ray."""
     pool, scored_now = actor_pool(actors), 0
-    (folder.path / SUCCESS).unlink(missing_ok=True)
+    require_shared(folder.place, "--out")
     # Blocks of a byte: Ray would otherwise gather many chunks into one, and give them all to one actor.
-    chunks = read_chunks(plan.inputs, range(len(plan.inputs)), folder.rows_per_file, 1, folder.has)
+    chunks = read_chunks(plan.inputs, range(len(plan.inputs)), folder.rows_per_file, 1, folder.begin())
     done = chunks.map_batches(
         Scorer, fn_constructor_args=(plan, folder), batch_size=None, batch_format="pyarrow", **pool
     )
-    logger.info("Scoring with %s into %s", plan.model.uri, folder.path)
+    logger.info("Scoring with %s into %s", plan.model.uri, folder.place)
     with tqdm(desc="Scored", unit=" rows", mininterval=runtime.progress_interval()) as bar:
         for chunk in done.iter_rows():
             scored_now += chunk["rows"]

@@ -1,7 +1,8 @@
-"""Answering a large set of labelled records on Ray Data, for `evaluate`."""
+"""Answering a large set of labelled records on Ray Data, for `evaluate` and the gate."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Any
 
 import pyarrow
 import ray
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from branchwise.assessment import Assessor, logits_of
+from branchwise.capacity import Capacity
 from branchwise.contract.records import Record
-from branchwise.evaluation.prediction import Placed
+from branchwise.evaluation.prediction import Placed, Prediction
 from branchwise.locate import Located
 from branchwise.model.engine import Engine
 from branchwise_pipelines.score.job import actor_pool
@@ -33,17 +35,38 @@ class _Answerer:
         return pyarrow.table({"number": block["number"], "logits": logits})
 
 
+def _checks(model: Located, records: Placed, effort: int) -> dict[str, Any]:
+    return Assessor().checks(model, records, effort)
+
+
+def _by_letter(model: Located, predictions: list[Prediction], most: int) -> list[bool | None]:
+    Assessor().ask_by_letter(model, predictions, most)
+    return [prediction.letter_is_right for prediction in predictions]
+
+
+def _on_a_worker(work: Callable[..., Any], *arguments: Any) -> Any:
+    options = Capacity.of_cluster("training").task_options()
+    return ray.get(ray.remote(max_calls=1, **options)(work).remote(*arguments))
+
+
 class RayAssessor(Assessor):
-    """Needs a connection to Ray."""
+    """It loads no model in this process, which may be on a cluster's head. Needs a connection to Ray."""
 
     def __init__(self, actors: int | None) -> None:
         super().__init__()
         self._pool = actor_pool(actors)
 
+    def checks(self, model: Located, records: Placed, effort: int = 1) -> dict[str, Any]:
+        return dict(_on_a_worker(_checks, model, records, effort))
+
+    def ask_by_letter(self, model: Located, predictions: list[Prediction], most: int) -> None:
+        verdicts = _on_a_worker(_by_letter, model, predictions, most) if most else []
+        for prediction, is_right in zip(predictions, verdicts, strict=False):
+            prediction.letter_is_right = is_right
+
     def _logits(self, model: Located, records: Placed) -> Iterator[list[Tensor]]:
         if not records:
             return
-        self.release()  # an actor may need the same GPU
         table = pyarrow.table(
             {
                 "number": range(len(records)),

@@ -7,15 +7,16 @@ from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from branchwise import __version__
 from branchwise.datasets import MANIFEST, SPLITS, read_manifest
 from branchwise.errors import InputError, located
 from branchwise.locate import Located, locate
 from branchwise.model.spec import Precision
+from branchwise.storage import Place, filesystem_of
 from branchwise_pipelines.columns import cell, missing_from
 from branchwise_pipelines.mapping.mapper import Mapper
 from branchwise_pipelines.reading.files import DataFile, list_files
@@ -51,7 +52,7 @@ class Plan:
             "data": [(part.name, part.origin.version()) for part in self.inputs],
             "set of questions": [self.recipe.model_dump_json(), function and function.code.hex()],
             "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
-            "release of Branchwise": version("branchwise"),
+            "release of Branchwise": __version__,
         }
         return {
             name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()
@@ -81,19 +82,19 @@ def make_plan(
     ids: Sequence[str] = (),
     output: OutputFormat = "parquet",
     precision: Precision = "auto",
-    out: Path | None = None,
+    out: Path | Place | None = None,
 ) -> Plan:
-    if Path(data, MANIFEST).is_file() and Path(data, "test").is_dir():
-        data = str(Path(data, "test"))
-    folder = Path(data).resolve()
-    if is_dataset := folder.name in SPLITS and folder.with_name(MANIFEST).is_file():
+    if ((folder := Place.at(data)) / MANIFEST).is_file() and (folder / "test").exists():
+        data, folder = str(Place(data) / "test"), folder / "test"
+    if is_dataset := folder.name in SPLITS and (folder.parent / MANIFEST).is_file():
         read_manifest(folder.parent)
         recipe, ids = None, ids or ("file", "line")
     has_format = any(override.startswith("format=") for override in overrides)
     # The scores may be inside the folder that is scored, and a rerun must not take them for data.
     listed = list_files(".", data, any_suffix=has_format)
+    inside = out and Path(filesystem_of(str(out))[1]).resolve()
     if not (
-        files := [file for file in listed if not (out and Path(file.path).resolve().is_relative_to(out))]
+        files := [own for own in listed if not (inside and Path(own.path).resolve().is_relative_to(inside))]
     ):
         raise InputError(f"{data} is inside --out. Choose a new folder for the scores.")
     found = locate(model)

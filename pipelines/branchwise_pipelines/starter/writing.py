@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from branchwise.datasets import is_uri
 from branchwise.errors import InputError, located
+from branchwise.storage import is_uri
 from branchwise_pipelines.columns import is_template
 from branchwise_pipelines.reading.files import DataFile, list_files
 from branchwise_pipelines.recipe import FORMAT_VERSION, SMALL_BACKBONE, Recipe

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import ray
 import torch
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
+from ray.train.torch.config import _TorchBackend
 
 Value = TypeVar("Value")
 
@@ -51,6 +52,25 @@ class SameMachineConfig(TorchConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _FileBackend
+
+
+def _has_cuda() -> bool:
+    return torch.cuda.is_available()
+
+
+class _DeviceBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, config: TorchConfig) -> None:
+        backend = "nccl" if worker_group.execute_single(0, _has_cuda) else "gloo"
+        super().on_start(worker_group, replace(config, backend=backend))
+
+
+@dataclass
+class ClusterConfig(TorchConfig):
+    """The workers' real devices choose the backend, so that a cluster can be rehearsed on logical GPUs."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _DeviceBackend
 
 
 def enter(config: dict[str, bytes]) -> None:

@@ -4,26 +4,28 @@ import logging
 import tempfile
 import textwrap
 import threading
+import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ray import cloudpickle
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.util.queue import Empty, Queue
 
 from branchwise import runtime
+from branchwise.capacity import beside_the_driver
 from branchwise.datasets import read_manifest
 from branchwise.errors import BranchwiseError
-from branchwise.home import home
-from branchwise.model.checkpoint import load_encoder
+from branchwise.home import home, link_tree
 from branchwise.registry.runs import Run
+from branchwise.storage import Place, filesystem_of, storage
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.assignment import Assignment
-from branchwise_pipelines.train.distributed import SameMachineConfig, enter
+from branchwise_pipelines.train.distributed import ClusterConfig, SameMachineConfig, enter
 from branchwise_pipelines.train.following import follow
 from branchwise_pipelines.train.news import Note, Reached
 from branchwise_pipelines.train.pool import epoch_size
@@ -32,12 +34,15 @@ from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.schedule import stage_lengths
 from branchwise_pipelines.train.tracking import Curves
+from branchwise_pipelines.train.workforce import Workforce, workforce
 from branchwise_pipelines.trained_recipe import write_trained_recipe
 
 # Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 # ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
+
+WAITING_NOTE_SECONDS = 120
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +51,12 @@ def rewards_of(recipe: Recipe) -> dict[str, Reward]:
     return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
 
 
-def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
+def train(recipe: Recipe, folder: RunFolder, run: Run) -> Place:
     """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
-    setup, out = folder.setup(), home() / "checkpoints" / f"{recipe.name}-{run.id}"
-    data = read_manifest(setup.dataset)
+    setup, out = folder.setup(), storage() / "checkpoints" / f"{recipe.name}-{run.id}"
+    data = read_manifest(Place(setup.dataset))
     lengths = [n for n in stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"])) if n]
-    with Curves(run, folder.path / "metrics.jsonl") as curves:
+    with Curves(run, home() / "runs" / run.id / "metrics.jsonl") as curves:
         if len(folder.progress().finished) < len(lengths):
             logger.info(
                 "Training run %s on %d records with %d workers", run.id, data.counts["train"], setup.workers
@@ -63,13 +68,14 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Path:
             _until_done(recipe, folder, curves, sum(lengths))
 
     kept = folder.progress().finished[-1]
-    if not out.exists():
-        if not folder.weights(kept).is_dir():
+    if not out.is_whole():
+        if not folder.weights(kept).is_whole():
             raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
-        write_trained_recipe(recipe, data, folder.weights(kept))
-        write_profile(setup, folder.weights(kept))
-        out.parent.mkdir(exist_ok=True)
-        folder.weights(kept).rename(out)
+        with out.written() as scratch:
+            link_tree(folder.weights(kept).local(), scratch)
+            write_trained_recipe(recipe, data, scratch)
+            write_profile(setup, scratch)
+        folder.weights(kept).remove()
     if kept.ignoring_the_state:
         logger.warning(
             "Warning: the model seems to ignore the state. It answers %s no better than from another "
@@ -102,30 +108,53 @@ def _until_done(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: in
 
 
 def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) -> None:
-    setup, news, is_embedded = folder.setup(), Queue(actor_options={"num_cpus": 0}), runtime.is_embedded()
-    assignment = Assignment(recipe, setup, folder, load_encoder(folder.path), rewards_of(recipe), news)
-    threads = max(1, runtime.num_cores() // setup.workers) if is_embedded else 1
+    # The queue must outlive any worker's node.
+    setup, news = folder.setup(), Queue(actor_options=beside_the_driver())
+    assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news)
+    workers, rays_own = workforce(setup.workers), folder.place / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
-    with tempfile.TemporaryDirectory(dir=folder.path, prefix=".ray-", ignore_cleanup_errors=True) as scratch:
+    filesystem, path = filesystem_of(str(rays_own))
+    with tempfile.TemporaryDirectory() as scratch:
         trainer = TorchTrainer(
             enter,
             train_loop_config={"assignment": cloudpickle.dumps(assignment)},
             torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
-            if is_embedded
-            else TorchConfig(),
+            if runtime.is_embedded()
+            else ClusterConfig(),
             scaling_config=ScalingConfig(
-                num_workers=setup.workers,
-                use_gpu=runtime.num_gpus() > 0,
-                resources_per_worker={"CPU": threads},
+                num_workers=workers.count, use_gpu="GPU" in workers.each, resources_per_worker=workers.each
             ),
             run_config=RunConfig(
-                name=folder.run_id, storage_path=scratch, worker_runtime_env={"env_vars": allocator}
+                name=uuid.uuid4().hex,
+                storage_path=path,
+                storage_filesystem=filesystem,
+                worker_runtime_env={"env_vars": allocator},
             ),
         )
         result = _fit_in_background(trainer)
+        _wait_for_start(result, news, workers, recipe.train.wait_minutes, folder.run_id)
         follow(_news_until(result, news), num_steps, curves)
     news.shutdown()
+    rays_own.remove()
     result.result()
+
+
+def _wait_for_start(
+    result: Future[Any], news: Queue, workers: Workforce, minutes: float, run_id: str
+) -> None:
+    """Ray Train would wait for ever for a node that never comes."""
+    started = noted = time.monotonic()
+    while not result.done() and news.empty():
+        if time.monotonic() > started + 60 * minutes:
+            raise BranchwiseError(
+                f"The cluster did not start {workers.count} workers in {minutes:g} minutes: nodes are "
+                "missing or busy. See `ray status`, or raise train.wait_minutes. Then go on with "
+                f"--resume {run_id}"
+            )
+        if time.monotonic() > noted + WAITING_NOTE_SECONDS:
+            noted = time.monotonic()
+            logger.info("Still waiting for the cluster to start %d workers", workers.count)
+        time.sleep(0.5)
 
 
 def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:

@@ -24,8 +24,8 @@ def _sample(dataset: Path, split: Split, most: int) -> Iterator[Record]:
 
 def write_profile(setup: Setup, checkpoint: Path) -> None:
     guard = Guard.fit(
-        _sample(setup.dataset, "train", MOST_TRAINED),
-        list(_sample(setup.dataset, "calibration", MOST_HELD_OUT)),
+        _sample(setup.records, "train", MOST_TRAINED),
+        list(_sample(setup.records, "calibration", MOST_HELD_OUT)),
         locate(setup.parent).guard if setup.parent else None,
     )
     guard.save_ngrams(checkpoint)

@@ -1,10 +1,7 @@
-"""What a run keeps on disk, so that it can go on after losing a worker or its driver."""
+"""What a run keeps in the storage, so that it can go on after losing a worker or its driver."""
 
-import fcntl
 import re
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +10,12 @@ from pydantic import BaseModel
 
 from branchwise.contract.content import load_json, validated
 from branchwise.errors import InputError, located, require_format, suggest
-from branchwise.home import home
-from branchwise.model.checkpoint import TOKENIZER, trained_states
+from branchwise.locate import folder_of
+from branchwise.model.checkpoint import TOKENIZER, load_encoder, trained_states
 from branchwise.model.manifest import Manifest
 from branchwise.model.tokens import TextEncoder
+from branchwise.storage import Place, storage
+from branchwise_pipelines.train.lock import held
 
 FORMAT_VERSION = 1
 
@@ -27,10 +26,23 @@ class Setup(BaseModel):
     format_version: int = FORMAT_VERSION
     recipe: dict[str, Any]
     workers: int
-    dataset: Path
-    replayed: list[Path] = []
-    parent: Path | None = None
+    dataset: str
+    replayed: list[str] = []
+    parent_found_at: Path | None = None
     manifest: Manifest
+
+    @property
+    def records(self) -> Path:
+        """The data set, on this machine."""
+        return Place(self.dataset).local()
+
+    @property
+    def replayed_records(self) -> list[Path]:
+        return [Place(location).local() for location in self.replayed]
+
+    @property
+    def parent(self) -> Path | None:
+        return self.parent_found_at and folder_of(str(self.manifest.lineage.parent), self.parent_found_at)
 
     def inherited_states(self) -> set[int]:
         return trained_states(self.parent) if self.parent else set()
@@ -61,70 +73,72 @@ class Progress(BaseModel):
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    place: Place
 
     @classmethod
-    def create(cls, run_id: str, setup: Setup, encoder: TextEncoder) -> Self:
-        folder = cls(home() / "runs" / run_id)
-        folder.path.mkdir(parents=True)
-        encoder.backend.save(str(folder.path / TOKENIZER), pretty=False)
+    def create(cls, run_id: str, setup: Setup, encoder: TextEncoder, name: str | None = None) -> Self:
+        folder = cls(storage() / "runs" / run_id)
+        (folder.place / TOKENIZER).write_bytes(encoder.backend.to_str().encode())
         folder.record(Progress())
         folder._write("setup.json", setup)
+        if name:
+            _id_file(name).write_bytes(run_id.encode())
         return folder
 
     @classmethod
     def find(cls, run_id: str) -> Self:
-        runs = home() / "runs"
+        runs = storage() / "runs"
         if not (re.fullmatch(r"\w{1,64}", run_id) and (runs / run_id / "setup.json").is_file()):
-            known = sorted(runs.glob("*/setup.json"), key=lambda path: -path.stat().st_mtime)
-            mend = (
-                suggest(run_id, (path.parent.name for path in known), 5)
-                if known
-                else "Check BRANCHWISE_HOME."
-            )
+            known = sorted(runs.names())
+            mend = suggest(run_id, known, 5) if known else "Check BRANCHWISE_HOME and BRANCHWISE_STORAGE."
             raise InputError(f"There is no run {run_id!r} to resume in {runs}. {mend}")
         return cls(runs / run_id)
 
+    @staticmethod
+    def id_of(name: str) -> str | None:
+        return file.read_bytes().decode() if (file := _id_file(name)).is_file() else None
+
     @property
     def run_id(self) -> str:
-        return self.path.name
+        return self.place.name
 
-    @property
-    def states(self) -> Path:
-        """DeepSpeed's own files, by step."""
-        return self.path / "states"
+    def state(self, step: int) -> Place:
+        """DeepSpeed's own files, in a folder for each worker."""
+        return self.place / "states" / str(step)
 
-    def weights(self, kept: Kept) -> Path:
-        return self.path / "weights" / str(kept.step)
+    def weights(self, kept: Kept) -> Place:
+        return self.place / "weights" / str(kept.step)
+
+    def encoder(self) -> TextEncoder:
+        return load_encoder((self.place / TOKENIZER).local().parent)
 
     def setup(self) -> Setup:
-        with located(str(self.path / "setup.json")):
-            document = load_json((self.path / "setup.json").read_bytes())
+        with located(str(self.place / "setup.json")):
+            document = load_json((self.place / "setup.json").read_bytes())
             require_format(document.get("format_version"), FORMAT_VERSION, "the run")
             return validated(Setup, document)
 
     def progress(self) -> Progress:
-        with located(str(self.path / "progress.json")):
-            return validated(Progress, load_json((self.path / "progress.json").read_bytes()))
+        with located(str(self.place / "progress.json")):
+            return validated(Progress, load_json((self.place / "progress.json").read_bytes()))
 
     def record(self, progress: Progress) -> None:
-        """Call it once all that `progress` names is on disk. Only then is the rest removed."""
+        """Call it once all that `progress` names is stored. Only then is the rest removed."""
         self._write("progress.json", progress)
-        needed = {self.weights(kept) for kept in [*progress.finished[-1:], progress.best] if kept}
-        needed.add(self.states / str(progress.saved_step))
-        for folder in {*self.path.glob("weights/*"), *self.path.glob("states/*")} - needed:
-            shutil.rmtree(folder, ignore_errors=True)
+        needed = {
+            "weights": {str(kept.step) for kept in [*progress.finished[-1:], progress.best] if kept},
+            "states": {str(progress.saved_step)},
+        }
+        for kind, steps in needed.items():
+            for step in (self.place / kind).names() - steps:
+                (self.place / kind / step).remove()
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with (self.path / "lock").open("w") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"The run {self.run_id} is still going in another process.") from None
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return held(self.place / "lock", f"The run {self.run_id} is still going in another process.")
 
     def _write(self, name: str, document: BaseModel) -> None:
-        scratch = self.path / f".{name}"
-        scratch.write_text(document.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        scratch.replace(self.path / name)
+        (self.place / name).write_bytes(f"{document.model_dump_json(indent=2)}\n".encode())
+
+
+def _id_file(name: str) -> Place:
+    return storage() / "names" / name

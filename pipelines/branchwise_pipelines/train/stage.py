@@ -10,7 +10,7 @@ import torch.distributed as dist
 from branchwise.calibration import HIGHEST_TEMPERATURE
 from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_pipelines.train import weights
+from branchwise_pipelines.train import states, weights
 from branchwise_pipelines.train.assignment import Assignment
 from branchwise_pipelines.train.distributed import from_every_worker, is_lead
 from branchwise_pipelines.train.learner import Learner
@@ -64,7 +64,9 @@ class StageRun:
                 "`patience` and `validate_every` need validation records that the model has not trained on. "
                 "Raise splits.validation, or give a source a `validation` file."
             )
-        self._start = job.folder.weights(progress.finished[-1]) if progress.finished else job.setup.parent
+        self._start = (
+            job.folder.weights(progress.finished[-1]).local() if progress.finished else job.setup.parent
+        )
         self._model = weights.load(self._start, job.setup.manifest.spec, job.encoder, job.recipe, stage.tune)
         if checkpointing and stage.tune != "head":
             self._model.recompute_activations()
@@ -81,7 +83,7 @@ class StageRun:
             self._look().metrics(stage, self._learner.reward) if self._start and self._is_held_out else {}
         )
         if progress.saved_step:
-            self._restore(progress.saved_step)
+            states.restore(self._learner.engine, job.folder.state(progress.saved_step))
         doing = f"{stage.tune} {stage.objective}"
         job.tell(Reached(next(self._steps()).number - 1, doing, {}))
 
@@ -162,21 +164,11 @@ class StageRun:
 
     def _save(self, step: int) -> None:
         started = time.monotonic()
-        self._learner.engine.save_checkpoint(
-            self._job.folder.states, tag=str(step), save_latest=False, exclude_frozen_parameters=True
-        )
+        states.save(self._learner.engine, self._job.folder.state(step))
         self._progress.saved_step = step
         self._record(self._progress)
         now = time.monotonic()
         self._next_save = now + max(FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (now - started))
-
-    def _restore(self, step: int) -> None:
-        states = self._job.folder.states
-        # DeepSpeed only warns about a missing state, and training would go on from the wrong weights.
-        if not self._learner.engine.load_checkpoint(str(states), tag=str(step), load_module_strict=False)[0]:
-            raise BranchwiseError(f"The state of step {step} is missing from {states}. Start a new run.")
-        # ZeRO-3 learns which weights a module reads from its first pass, but only if none is gathered yet.
-        self._learner.engine.empty_partition_cache()
 
     def _record(self, progress: Progress) -> None:
         dist.barrier()

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 class Curves:
     def __init__(self, run: Run, path: Path) -> None:
         self._run, self._path = run, path
+        path.parent.mkdir(parents=True, exist_ok=True)
         self._points: list[Point] = []
         for line in path.read_text().splitlines() if path.exists() else ():
             with suppress(ValueError):  # a line that a killed driver left half written

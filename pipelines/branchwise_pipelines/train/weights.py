@@ -1,21 +1,19 @@
 """A stage begins by loading a checkpoint, and hands on another. So stages may come in any order."""
 
-import os
-import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from branchwise.home import staged
+from branchwise.home import link_tree
 from branchwise.model import checkpoint, full_weights
 from branchwise.model.manifest import Manifest
 from branchwise.model.network import DecisionModel
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
+from branchwise.storage import Place
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train import onednn, zero
 from branchwise_pipelines.train.distributed import is_lead
@@ -48,7 +46,7 @@ def export(
     hashes: Iterable[int],
     start: Path | None,
     tune: Tune,
-    folder: Path,
+    folder: Place,
 ) -> None:
     """Every worker must call it, and the first one writes."""
     inherited = start and checkpoint.tuned_backbone(start)
@@ -60,23 +58,16 @@ def export(
             pass
         deque(large, maxlen=0)
         return
-    with staged(folder, replace=True) as scratch:
+    with folder.written() as scratch:
         with zero.gathered(small):
             checkpoint.save(model, manifest, hashes, scratch)
         if tune == "full":
             full_weights.write(model, large, scratch / checkpoint.BACKBONE)
         elif inherited:
-            shutil.copytree(inherited.name, scratch / checkpoint.BACKBONE, copy_function=_link_or_copy)
+            link_tree(Path(inherited.name), scratch / checkpoint.BACKBONE)
 
 
 def _one_by_one(model: DecisionModel, tune: Tune) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in full_weights.named(model).items() if tune == "full" else ():
         with zero.gathered([parameter]):
             yield name, parameter
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    with suppress(OSError):
-        return os.link(source, destination)
-    shutil.copy2(source, destination)
-    return None

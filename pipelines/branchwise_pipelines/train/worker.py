@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from itertools import groupby, islice
 
+import ray
 import torch
 import torch.distributed as dist
 
@@ -29,7 +30,10 @@ _STEPS_SAMPLED = 8
 
 
 def work(job: Assignment) -> None:
-    pool, progress = Pool(job.recipe, job.setup.dataset, job.setup.replayed), job.folder.progress()
+    nodes = from_every_worker(ray.util.get_node_ip_address())
+    where = f"The workers are on {', '.join(dict.fromkeys(nodes))}."
+    job.tell(Note(where, logging.INFO if len(set(nodes)) > 1 else logging.DEBUG))
+    pool, progress = Pool(job.recipe, job.setup.records, job.setup.replayed_records), job.folder.progress()
     pool.check_serves_every_stage()
     packs = list(_largest_packs(job, pool))
     checkpointing = _plan_memory(job, packs)

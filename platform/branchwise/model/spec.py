@@ -29,7 +29,7 @@ class Limits(BaseModel):
 
 class Backbone(BaseModel):
     name: str
-    """A hub id, or an absolute folder."""
+    """A hub id, an absolute folder or a URI."""
     revision: str | None = None
 
 

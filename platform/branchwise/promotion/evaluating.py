@@ -3,7 +3,6 @@
 import json
 import logging
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from branchwise import assessment
@@ -14,6 +13,7 @@ from branchwise.locate import Located
 from branchwise.promotion import report
 from branchwise.promotion.policy import load_policy
 from branchwise.promotion.review import review
+from branchwise.storage import Place
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def evaluate(
     model: Located,
     records: Placed,
     assessor: Assessor,
-    folder: Path | None = None,
+    folder: Place | None = None,
     error_rate: float = metrics.DEFAULT_ERROR_RATE,
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def evaluate(
         logger.warning("Warning: the model trained on %d of these %d states.", len(repeats), len(records))
     registry = champion = None
     if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.check_is_writable()
         if model.is_registered:
             from branchwise.promotion.gate import champion_of
             from branchwise.registry.versions import Registry
@@ -48,8 +48,8 @@ def evaluate(
         found, predictions, "the given records", "the given records, under the default policy", result
     )
     result |= {"checks": found.checks, "report": str(folder / "report.html")}
-    (folder / "report.html").write_text(page, "utf-8")
-    (folder / "metrics.json").write_text(json.dumps(result, indent=2) + "\n")
+    (folder / "report.html").write_bytes(page.encode())
+    (folder / "metrics.json").write_bytes(f"{json.dumps(result, indent=2)}\n".encode())
     if registry:
         run = registry.run_of(registry.resolve(model.uri))
         run.log_text(page, f"evaluate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html")

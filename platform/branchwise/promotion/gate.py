@@ -11,7 +11,6 @@ from branchwise.assessment import Assessor
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.evaluation import letters
 from branchwise.evaluation.prediction import Placed
-from branchwise.home import home
 from branchwise.locate import locate
 from branchwise.promotion import report
 from branchwise.promotion.policy import Policy
@@ -19,6 +18,7 @@ from branchwise.promotion.review import Champion, review
 from branchwise.registry.aliases import CHAMPION, Aliases, Move, check_names
 from branchwise.registry.validation_records import from_lines
 from branchwise.registry.versions import VALIDATION, Registry
+from branchwise.storage import storage
 
 MOST_PREDECESSORS = 20
 
@@ -56,16 +56,17 @@ def promote(
     uri: str,
     policy: Policy,
     alias: str = CHAMPION,
-    data: Path | None = None,
+    data: str | Path | None = None,
     reason: str | None = None,
     force: bool = False,
     is_dry_run: bool = False,
+    assessor: Assessor | None = None,
 ) -> dict[str, Any]:
     """The result's `promoted` says whether the alias now names the version."""
     check_names(alias, reason := (reason or "").strip() or None)
     if force and not reason:
         raise InputError("--force needs a --reason, which goes on the record.")
-    registry, assessor = Registry(), Assessor()
+    registry, assessor = Registry(), assessor or Assessor()
     registry.verify(version := registry.resolve(uri))
     model, aliases = locate(version.uri), Aliases(registry, version.name)
     previous = aliases.holders.get(alias)
@@ -81,9 +82,8 @@ def promote(
         found, found.predictions, judged_on, f"{judged_on}, under the policy given to promote"
     )
     name = f"gate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html"
-    path = home() / "reports" / f"{version.name}-{version.version}-{name}"
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(page, "utf-8")
+    path = storage() / "reports" / f"{version.name}-{version.version}-{name}"
+    path.write_bytes(page.encode())
     registry.run_of(version).log_text(page, name)
 
     promoted = not is_dry_run and (force or not found.failed)

@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from branchwise.contract.content import validated
-from branchwise.errors import located
-from branchwise.settings import Section, Versioned, read_mapping
+from branchwise.errors import InputError, located
+from branchwise.settings import AnyCase, Section, Versioned, read_mapping
 
 DEFAULT = Path(__file__).with_name("policy.yaml")
+_NOT_LIMITS = {"confidence", "when_unsure"}
 
 Fraction = Annotated[float, Field(ge=0, le=1)] | None
 Amount = Annotated[float, Field(ge=0)] | None
@@ -40,12 +41,12 @@ class Margins(Section):
     nll: Amount
     confidence: Annotated[float, Field(ge=0.5, le=0.995)]
     """Of each end of the interval."""
-    when_unsure: Literal["pass", "refuse"]
+    when_unsure: Annotated[Literal["pass", "refuse"], AnyCase]
 
 
 class Policy(Versioned):
     calibrated: bool
-    checks: list[Literal["isolation", "packed", "forgery"]]
+    checks: list[Annotated[Literal["isolation", "packed", "forgery"], AnyCase]]
     at_least: Floors
     at_most: Ceilings
     overall: Margins
@@ -55,10 +56,10 @@ class Policy(Versioned):
 def load_policy(path: Path | None = None) -> Policy:
     document = read_mapping(DEFAULT)
     for key, value in read_mapping(path).items() if path else ():
-        if value is None and isinstance(section := document.get(key), dict):
-            value = dict.fromkeys(section.keys() - {"confidence", "when_unsure"})
-        elif value is None and key == "checks":
-            value = []
+        if value is None and isinstance(document.get(key), dict | list):
+            raise InputError(f"{path}: `{key}` is empty. Fill it in, remove it, or write `{key}: off`.")
+        if str(value).lower() == "off" and isinstance(section := document.get(key), dict | list):
+            value = [] if isinstance(section, list) else dict.fromkeys(section.keys() - _NOT_LIMITS)
         are_sections = isinstance(value, dict) and isinstance(document.get(key), dict)
         document[key] = document[key] | value if are_sections else value
     with located(str(path or DEFAULT)):

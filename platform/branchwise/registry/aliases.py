@@ -4,9 +4,7 @@ MLflow keeps no history and has no transactions. So a move is first written down
 is set in one call, and then the record is confirmed. A pending move counts only if the alias shows it.
 """
 
-import getpass
 import logging
-import os
 import re
 import uuid
 from datetime import UTC, datetime
@@ -16,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from branchwise.contract.content import load_json, validated
 from branchwise.errors import BranchwiseError, InputError, require_format
+from branchwise.home import who_am_i
 from branchwise.registry.runs import reported
 from branchwise.registry.versions import Registry
 
@@ -26,13 +25,6 @@ TRIAL_TAG = "branchwise.trial."
 LONGEST_REASON = 1000
 
 logger = logging.getLogger(__name__)
-
-
-def _who() -> str:
-    try:
-        return os.environ.get("BRANCHWISE_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
-        return f"uid {os.getuid()}"
 
 
 def _now() -> datetime:
@@ -47,7 +39,7 @@ class Move(BaseModel):
     previous: int | None
     reason: str | None = None
     failed_rules: list[str] = []
-    who: str = Field(default_factory=_who)
+    who: str = Field(default_factory=who_am_i)
     when: datetime = Field(default_factory=_now)
     is_pending: bool = True
 
@@ -59,7 +51,7 @@ class Trial(BaseModel):
     version: int
     share: float = Field(gt=0, le=1)
     is_shadow: bool
-    who: str = Field(default_factory=_who)
+    who: str = Field(default_factory=who_am_i)
     when: datetime = Field(default_factory=_now)
 
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
@@ -29,7 +28,9 @@ def reported() -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        raise BranchwiseError(f"MLflow failed: {error.message} Check MLFLOW_TRACKING_URI.") from None
+        is_refused = error.error_code in ("UNAUTHENTICATED", "PERMISSION_DENIED")
+        settings = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if is_refused else "MLFLOW_TRACKING_URI"
+        raise BranchwiseError(f"MLflow failed: {error.message} Check {settings}.") from None
 
 
 class Run:
@@ -44,10 +45,10 @@ class Run:
         scalars = flatten({key: value for key, value in settings.items() if key != "sources"})
         self._client.log_batch(self.id, params=[Param(key, str(value)) for key, value in scalars.items()])
 
-    def log_dataset(self, name: str, folder: Path, manifest: DatasetManifest) -> None:
+    def log_dataset(self, name: str, location: str, manifest: DatasetManifest) -> None:
         self.log_document(manifest.model_dump(), "dataset.json")
         source, profile = (
-            json.dumps({"uri": str(folder)}),
+            json.dumps({"uri": location}),
             manifest.model_dump_json(include={"counts", "tokens"}),
         )
         dataset = Dataset(name, manifest.fingerprint, "local", source, profile=profile)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from branchwise import checksums
 from branchwise.contract.content import load_json, validated
 from branchwise.errors import InputError, located, require_format
 from branchwise.home import staged
 from branchwise.model.manifest import MANIFEST, Manifest
-from branchwise.registry import checksums
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
 
 FORMAT_VERSION = 1

@@ -15,12 +15,13 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
+from branchwise import checksums
 from branchwise.contract.records import stable_hash
-from branchwise.errors import InputError, require_format, suggest
-from branchwise.home import home, staged
+from branchwise.errors import InputError, located, require_format, suggest
+from branchwise.home import downloaded, home
 from branchwise.model.manifest import Manifest
-from branchwise.registry import checksums
 from branchwise.registry.runs import Run, reported
+from branchwise.storage import refuse_secret
 
 FORMAT_VERSION = 1
 FORMAT_TAG = "branchwise.format_version"
@@ -53,7 +54,8 @@ class Version:
 
 class Registry:
     def __init__(self) -> None:
-        configured = os.environ.get("MLFLOW_TRACKING_URI")
+        with located("MLFLOW_TRACKING_URI"):
+            configured = refuse_secret(os.environ.get("MLFLOW_TRACKING_URI", ""))
         # Absolute, because MLflow's defaults hang on the working directory, which differs on workers.
         self._uri = configured or f"sqlite:///{home() / 'mlflow.db'}"
         self._artifacts = None if configured else home() / "artifacts"
@@ -72,6 +74,10 @@ class Registry:
                 run.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
                 raise
             run.set_status("FINISHED")
+
+    def link_to(self, run: Run) -> str | None:
+        """Its page on the tracking server."""
+        return f"{self._uri.rstrip('/')}/#/runs/{run.id}" if self._uri.startswith("http") else None
 
     def _create_run(self, name: str) -> str:
         if experiment := self.client.get_experiment_by_name(name):
@@ -169,15 +175,8 @@ class Registry:
 
     def fetch(self, version: Version) -> Path:
         """A local copy of the version's checkpoint, downloaded once and checked against its checksums."""
-        folder = home() / "downloads" / f"{stable_hash(version.source) % 2**64:016x}"
-        if not folder.exists():
-            try:
-                with staged(folder) as scratch:
-                    self._download(version, scratch)
-            except OSError:
-                if not folder.exists():  # otherwise another replica finished first
-                    raise
-        return _checkpoint_in(folder)
+        key = f"{stable_hash(version.source) % 2**64:016x}"
+        return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder)))
 
     def verify(self, version: Version) -> None:
         """Of the files in the store, which other machines will fetch, whatever copy this one has."""

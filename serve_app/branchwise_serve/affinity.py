@@ -1,4 +1,4 @@
-"""Serve's two hooks: how many replicas there should be, and which one gets a request."""
+"""Which replica gets a request."""
 
 import math
 import random
@@ -16,16 +16,6 @@ REMEMBERED_PREFIXES = 65_536
 # A state is known by its start, so that a conversation stays on one replica as it grows.
 STATE_START = 1000
 LEAST_SLACK_BYTES = 4096
-
-
-def by_queued_tokens(context: Any) -> tuple[int, dict[str, Any]]:
-    """Each replica reports its queue in units of the target. Serve adds the bounds and the delays."""
-    reported = context.aggregated_metrics or {}
-    loads, asked = (reported.get(name, {}).values() for name in ("load", "was_asked"))
-    if context.current_num_replicas and not loads:
-        return context.target_num_replicas, {}
-    is_in_use = context.total_num_requests > 0 or any(asked)
-    return max(math.ceil(sum(loads)), int(is_in_use)), {}
 
 
 def affinity(model: Located, request: Request) -> int:

@@ -14,17 +14,29 @@ MLMODEL = "MLmodel"
 NOT_SUMMED = (FILE, MLMODEL, "registered_model_meta")
 
 
+def names_in(folder: Path) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
+    return [name for name in names if name not in NOT_SUMMED]
+
+
+def of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def of(folder: Path) -> dict[str, str]:
-    sums = {}
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and (name := path.relative_to(folder).as_posix()) not in NOT_SUMMED:
-            with path.open("rb") as file:
-                sums[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return sums
+    return {name: of_file(folder / name) for name in names_in(folder)}
 
 
 def digest(sums: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
+
+
+def compare(listed: Mapping[str, str], found: Mapping[str, str]) -> None:
+    for name in sorted({*listed, *found}):
+        if listed.get(name) != found.get(name):
+            fault = "is missing" if name not in found else "has changed" if name in listed else "was added"
+            raise InputError(f"{name} {fault}. Copy it again from its source.")
 
 
 def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
@@ -33,12 +45,6 @@ def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
             listed := load_json((folder / FILE).read_bytes()), dict
         ):
             raise InputError(f"{FILE} is missing. Copy it again from its source.")
-        found = of(folder)
-        for name in sorted(listed | found):
-            if listed.get(name) != found.get(name):
-                fault = (
-                    "is missing" if name not in found else "has changed" if name in listed else "was added"
-                )
-                raise InputError(f"{name} {fault}. Copy it again from its source.")
+        compare(listed, found := of(folder))
         if expected_digest not in (None, digest(found)):
             raise InputError("its files are not those that were registered. Copy it again from its source.")

@@ -1,0 +1,39 @@
+"""The sizing table of docs/cluster.md, computed from the backbones' shapes. It measures nothing."""
+
+import torch
+from transformers import Qwen3Config
+
+from branchwise_pipelines.train.memory import GIB, Setting
+from branchwise_pipelines.train_settings import Train
+
+COMMON = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+SHAPES = [
+    Qwen3Config(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True, **COMMON),
+    Qwen3Config(hidden_size=4096, intermediate_size=12288, tie_word_embeddings=False, **COMMON),
+]
+PACK, LONGEST_PATH, CACHE = 2048, 32_768, 4 * GIB
+
+
+def training(config: Qwen3Config, tune: str, workers: int, checkpointing: bool, **settings: object) -> float:
+    setting = Setting(config, Train(**settings), workers, torch.bfloat16, on_gpu=True)
+    return setting.need(tune, PACK, checkpointing).total
+
+
+def serving(config: Qwen3Config) -> float:
+    a_token = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return training(config, "head", 1, False) + CACHE + a_token * (LONGEST_PATH + PACK)
+
+
+ROWS = {
+    "LoRA, ZeRO-2, one GPU": lambda config: training(config, "lora", 1, False),
+    "The same with gradient checkpointing": lambda config: training(config, "lora", 1, True),
+    "Full, ZeRO-3 on 4 GPUs, checkpointing": lambda config: training(config, "full", 4, True, zero=3),
+    "The same with `offload: optimizer`": lambda config: training(
+        config, "full", 4, True, zero=3, offload="optimizer"
+    ),
+    "A replica, with its 4 GiB cache and a 32k-token path": serving,
+}
+
+if __name__ == "__main__":
+    for name, need in ROWS.items():
+        print(f"| {name} | {' | '.join(f'{need(config) / GIB:.0f}' for config in SHAPES)} | Computed |")

@@ -1,0 +1,191 @@
+"""The checks. Each returns what it found, or raises an error that says what to do."""
+
+import os
+import platform
+import shutil
+import subprocess
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import ray
+
+from branchwise import runtime
+from branchwise.capacity import live_nodes, on_node
+from branchwise.errors import BranchwiseError
+from branchwise.storage import VARIABLE, Place, storage
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.sharing import require_tracking_server
+from branchwise_pipelines.train.workforce import workforce
+
+# The releases that Branchwise is tested with, as pyproject.toml bounds them.
+SUPPORTED = {
+    "ray": ">=2.61,<2.62",
+    "torch": ">=2.11,<2.14",
+    "transformers": ">=5.17,<5.28",
+    "peft": ">=0.22,<0.23",
+    "deepspeed": ">=0.20,<0.21",
+    "mlflow": ">=3.18,<4",
+    "pydantic": ">=2.12,<3",
+    "pyarrow": ">=20",
+}
+NODE_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: str
+    check: str
+    passed: bool
+    detail: str
+
+
+def checked(node: str, name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(node, name, True, check())
+    except Exception as error:
+        cause = runtime.own_error(error) or error
+        is_own = isinstance(cause, BranchwiseError)
+        return Finding(node, name, False, str(cause) if is_own else f"{type(cause).__name__}: {cause}")
+
+
+def installed() -> dict[str, str]:
+    found = {own.name.lower(): own.version for own in metadata.distributions() if own.name}
+    return {"python": platform.python_version()} | {name: found.get(name, "missing") for name in SUPPORTED}
+
+
+def _versions(drivers: dict[str, str]) -> str:
+    from packaging.specifiers import SpecifierSet
+
+    found = installed()
+    for name, bounds in SUPPORTED.items():
+        if found[name] == "missing" or found[name] not in SpecifierSet(bounds, prereleases=True):
+            raise BranchwiseError(f"{name} is {found[name]}. Run: pip install '{name}{bounds}'")
+    for name, version in found.items():
+        if version.partition("+")[0] != drivers[name].partition("+")[0]:
+            raise BranchwiseError(
+                f"{name} is {version}, and {drivers[name]} on the head. Use one image for all."
+            )
+    return ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _compiler(has_gpus: bool) -> str:
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    if not (compiler and shutil.which("ninja")):
+        if not has_gpus:
+            return "none, and CPU nodes need none"
+        raise BranchwiseError(
+            "DeepSpeed and FlexAttention build kernels with c++ and ninja, and one is not on PATH. Run: "
+            "apt-get install g++ ninja-build"
+        )
+    return subprocess.run([compiler, "--version"], capture_output=True, text=True, check=True).stdout.split(
+        "\n"
+    )[0]
+
+
+def _gpus(declared: int, may_be_logical: bool) -> str:
+    if not declared:
+        return "none"
+    # This task holds no GPU, and looks at them all.
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    import torch
+
+    if (found := torch.cuda.device_count()) >= declared:
+        return ", ".join(torch.cuda.get_device_name(number) for number in range(found))
+    if may_be_logical:
+        return f"{declared} logical"
+    raise BranchwiseError(
+        f"Ray declares {declared} and torch {torch.__version__} finds {found}, so the work would run on CPU. "
+        "Install the NVIDIA driver and a CUDA build of torch, and give the container its GPUs. For a "
+        "rehearsal, add --logical-gpus."
+    )
+
+
+def _storage(mark: Place) -> str:
+    if (own := storage()) != mark.parent:
+        raise BranchwiseError(f"It is {own} here, and {mark.parent} on the head. Set {VARIABLE} to one URI.")
+    if not mark.is_file():
+        raise BranchwiseError(f"It cannot see what the head wrote to {own}. Set {VARIABLE} to a shared URI.")
+    own.check_is_writable()
+    return f"reads and writes {own}"
+
+
+def _registry(drivers: str | None) -> str:
+    from branchwise.registry.runs import reported
+    from branchwise.registry.versions import Registry
+
+    registry = Registry()
+    if os.environ.get("MLFLOW_TRACKING_URI") != drivers:
+        raise BranchwiseError(
+            "MLFLOW_TRACKING_URI differs from the head's. Set it to one server on every node."
+        )
+    with reported():
+        registry.client.search_registered_models(max_results=1)
+    return f"reads {drivers or 'the embedded registry'}"
+
+
+def _inputs(recipe: Recipe) -> str:
+    from branchwise_pipelines.model_spec import describe_model
+    from branchwise_pipelines.reading.inputs import recipe_inputs
+
+    backbone = describe_model(recipe)[0].backbone
+    pinned = "@".join(filter(None, (backbone.name, backbone.revision)))
+    return f"finds {len(recipe_inputs(recipe))} inputs, and {pinned}"
+
+
+def _examine(node: str, checks: dict[str, Callable[[], str]]) -> list[Finding]:
+    return [checked(node, name, check) for name, check in checks.items()]
+
+
+def _leave(mark: Place) -> str:
+    mark.write_bytes(b"")
+    return str(mark.parent)
+
+
+def _one_registry() -> str:
+    require_tracking_server()
+    return "one for all nodes"
+
+
+def _resources(recipe: Recipe | None) -> str:
+    workers = workforce(recipe.train.workers if recipe else None, must_fit=True)
+    return f"room for {workers.count} workers, each with {int(workers.each.get('GPU', 0))} GPU"
+
+
+def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
+    """Needs a connection to Ray. Only nodes that are running can be examined."""
+    mark, versions = storage() / f".probe-{uuid.uuid4().hex}", installed()
+    tracking = os.environ.get("MLFLOW_TRACKING_URI")
+    findings = [
+        stored := checked("cluster", "storage", partial(_leave, mark)),
+        checked("cluster", "registry", _one_registry),
+        checked("cluster", "resources", lambda: _resources(recipe)),
+    ]
+    asked: dict[Any, str] = {}
+    for node in live_nodes():
+        gpus, name = int(node["Resources"].get("GPU", 0)), node["NodeManagerAddress"]
+        checks: dict[str, Callable[[], str]] = {
+            "versions": partial(_versions, versions),
+            "compiler": partial(_compiler, bool(gpus)),
+            "gpus": partial(_gpus, gpus, may_be_logical),
+            "registry": partial(_registry, tracking),
+        }
+        checks |= {"storage": partial(_storage, mark)} if stored.passed else {}
+        checks |= {"recipe": partial(_inputs, recipe)} if recipe else {}
+        task = ray.remote(max_calls=1, max_retries=0, **on_node(node["NodeID"]))(_examine)
+        asked[task.remote(name, checks)] = name
+    ray.wait(list(asked), num_returns=len(asked), timeout=NODE_SECONDS)
+    for answer, name in asked.items():
+        try:
+            findings += ray.get(answer, timeout=1)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().split("\n")[-1]
+            findings.append(
+                Finding(name, "node", False, f"It ran no checks: {cause} Start it from the head's image.")
+            )
+    if stored.passed:
+        mark.remove()
+    return findings

@@ -1,0 +1,1 @@
+"""Running a command on a cluster, through the Ray Jobs API."""

@@ -1,0 +1,40 @@
+"""Checking, before a job starts, that what its nodes must share is shared."""
+
+import os
+import uuid
+
+import ray
+
+from branchwise import runtime
+from branchwise.capacity import live_nodes, on_node
+from branchwise.errors import InputError
+from branchwise.home import home
+from branchwise.storage import Place
+
+
+def _has_other_nodes() -> bool:
+    """A head that runs no model will have some, even if none has started yet."""
+    return not runtime.is_embedded() and (len(live_nodes()) > 1 or not runtime.num_cores())
+
+
+def require_shared(place: Place, setting: str) -> None:
+    """`setting` is what the user would change."""
+    place.check_is_writable()
+    if not (place.is_path and _has_other_nodes()):
+        return
+    (mark := place / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
+    try:
+        look, nodes = ray.remote(lambda: os.path.exists(mark.location)), live_nodes()  # noqa: PTH110
+        seen = ray.get([look.options(**on_node(node["NodeID"])).remote() for node in nodes])
+    finally:
+        mark.remove()
+    if not all(seen) or (len(nodes) == 1 and place == Place.at(home())):
+        raise InputError(
+            f"The cluster's nodes do not share {place}. Set {setting} to a URI such as s3://bucket/folder, "
+            "or to a disk that they all mount."
+        )
+
+
+def require_tracking_server() -> None:
+    if _has_other_nodes() and not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise InputError("The cluster's nodes share no registry. Set MLFLOW_TRACKING_URI on every node.")

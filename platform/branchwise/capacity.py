@@ -1,0 +1,120 @@
+"""What a cluster has or can grow to, and so whether some work can ever be scheduled on it."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import ray
+import yaml
+
+from branchwise import runtime
+from branchwise.errors import InputError
+
+GROUPS_VARIABLE = "BRANCHWISE_NODE_GROUPS"
+# Where Ray's launcher leaves cluster.yaml on the head.
+LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+
+Role = Literal["training", "serving"]
+Resources = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    resources: Resources
+    count: int
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _launchable() -> list[NodeGroup]:
+    path = Path(LAUNCHER_CONFIG).expanduser()
+    try:
+        if given := os.environ.get(GROUPS_VARIABLE):
+            config = {"available_node_types": yaml.safe_load(given)}
+        else:
+            config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+        most = config.get("max_workers", 10**6)
+        return [
+            NodeGroup(
+                {key: float(amount) for key, amount in kind["resources"].items()},
+                1 if name == config.get("head_node_type") else min(most, int(kind.get("max_workers", most))),
+            )
+            for name, kind in config.get("available_node_types", {}).items()
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError):
+        raise InputError(
+            f"{GROUPS_VARIABLE if given else path} does not list node groups. Write each as in "
+            "{a100: {resources: {CPU: 48, GPU: 4}, max_workers: 2}}."
+        ) from None
+
+
+def _room(groups: list[NodeGroup], each: Resources) -> int:
+    needs = [(name, amount) for name, amount in each.items() if amount]
+    return sum(
+        group.count * min(math.floor(group.resources.get(name, 0) / amount + 1e-9) for name, amount in needs)
+        for group in groups
+    )
+
+
+class Capacity:
+    """Of the nodes that take a role's work: those with a resource of its name if any has one, else all."""
+
+    def __init__(self, role: Role, live: list[NodeGroup], launchable: list[NodeGroup]) -> None:
+        self.placement = {role: 0.001} if any(role in g.resources for g in live + launchable) else {}
+        self._live, self._launchable = (
+            [group for group in groups if self.placement.keys() <= group.resources.keys()]
+            for groups in (live, launchable)
+        )
+
+    @classmethod
+    def of_cluster(cls, role: Role) -> "Capacity":
+        live = [NodeGroup(node["Resources"], 1) for node in live_nodes()]
+        return cls(role, live, [] if runtime.is_embedded() else _launchable())
+
+    def largest(self, resource: str) -> int:
+        """On one node."""
+        groups = (group for group in self._live + self._launchable if group.count)
+        return int(max((group.resources.get(resource, 0) for group in groups), default=0))
+
+    def usual(self, resource: str) -> int:
+        """What is there now or, of a group that has scaled to zero, what its first node brings."""
+        return int(sum(group.resources.get(resource, 0) for group in self._live)) or self.largest(resource)
+
+    def room_now(self, each: Resources) -> int:
+        return _room(self._live, each)
+
+    def room(self, each: Resources) -> int:
+        return max(self.room_now(each), _room(self._launchable, each))
+
+    def require(self, count: int, each: Resources, asker: str) -> None:
+        if (room := self.room(each)) < count:
+            needs = " and ".join(f"{amount:g} {name}" for name, amount in each.items() if amount)
+            raise InputError(
+                f"{asker} can never be scheduled: it asks for {count} x {needs}, and the cluster has room "
+                f"for {room}{' at its largest' * bool(self._launchable)}. Ask for less, or add nodes."
+            )
+
+    def task_options(self) -> dict[str, Any]:
+        """For a task that loads a model, which the driver's node must not."""
+        each = {
+            "CPU": runtime.num_cores() if runtime.is_embedded() else 1,
+            "GPU": min(1, self.largest("GPU")),
+        }
+        self.require(1, each, "Loading the model")
+        return {"num_cpus": each["CPU"], "num_gpus": each["GPU"], "resources": self.placement}
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def beside_the_driver() -> dict[str, Any]:
+    return on_node(ray.get_runtime_context().get_node_id())

@@ -1,0 +1,47 @@
+"""Copies of the hub's backbones in the storage, for nodes that have no route to the hub."""
+
+import os
+from pathlib import Path
+
+from branchwise import checksums
+from branchwise.model.spec import Backbone
+from branchwise.storage import VARIABLE, Place, storage
+
+WEIGHTS = (".safetensors",)
+DEFAULT_REVISION = "main"
+
+
+def _place(name: str, revision: str) -> Place:
+    return storage() / "backbones" / name / revision
+
+
+def _label(name: str, revision: str) -> Place:
+    """Holds the commit that a branch or a tag stood for."""
+    return _place(name, f"refs/{revision}")
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    if os.environ.get(VARIABLE) and (label := _label(name, revision or DEFAULT_REVISION)).is_file():
+        return label.read_bytes().decode()
+    return None
+
+
+def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
+    """None if there is no snapshot."""
+    if not (os.environ.get(VARIABLE) and backbone.revision):
+        return None
+    place, without = _place(backbone.name, backbone.revision), () if with_weights else WEIGHTS
+    if place.copy_here(without) or place.is_whole():
+        return place.local(without, never_changes=True)
+    return None
+
+
+def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Place:
+    assert backbone.revision
+    place = _place(backbone.name, backbone.revision)
+    if not place.is_whole():
+        sums = checksums.of(folder)
+        place.upload({name: folder / name for name in sums}, sums)
+    for revision in {asked_for or DEFAULT_REVISION, backbone.revision}:
+        _label(backbone.name, revision).write_bytes(backbone.revision.encode())
+    return place

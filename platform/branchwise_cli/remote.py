@@ -1,0 +1,124 @@
+"""Running one of the commands as a job: its arguments are checked here, and what they name is sent along."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from branchwise import runtime
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.home import who_am_i
+from branchwise.storage import VARIABLE, Place
+from branchwise_pipelines.recipe_file import load_recipe
+
+if TYPE_CHECKING:
+    from branchwise_pipelines.jobs.client import Jobs
+    from branchwise_pipelines.jobs.parcel import Parcel
+
+INTERRUPTED = 130
+
+
+def _packed(given: dict[str, Any], parcel: "Parcel") -> dict[str, Any]:
+    """The commands agree on what their parameters are called."""
+    if "path" in given:
+        given["path"] = parcel.recipe(load_recipe(given["path"], given.pop("overrides", ())))
+    for name in given.keys() & {"out", "folder"}:
+        if given[name].is_path:
+            raise InputError(
+                f"The cluster cannot write to {given[name]}. Give a URI such as s3://bucket/folder."
+            )
+
+    def override(text: str) -> str:
+        key, _, value = text.partition("=")
+        return f"{key}={parcel.function(value)}" if key == "function" else text
+
+    ways = {
+        "model": parcel.model,
+        "models": lambda models: tuple(map(parcel.model, models)),
+        "data": parcel.data,
+        "policy": parcel.file,
+        "recipe": lambda path: parcel.recipe(load_recipe(path), with_data=False),
+        "overrides": lambda texts: tuple(map(override, texts)),
+    }
+    return {name: ways[name](value) if name in ways else value for name, value in given.items()}
+
+
+def _arguments(command: click.Command, given: Mapping[str, Any]) -> Iterator[str]:
+    def each(kind: type) -> Iterator[tuple[click.Parameter, Any]]:
+        for parameter in command.params:
+            if isinstance(parameter, kind) and (value := given.get(str(parameter.name))) is not None:
+                pairs = tuple(map("=".join, value.items())) if isinstance(value, dict) else value
+                yield from ((parameter, own) for own in (pairs if isinstance(pairs, tuple) else [pairs]))
+
+    yield from (option.opts[0] + ("" if own is True else f"={own}") for option, own in each(click.Option))
+    yield "--"
+    yield from (str(own) for _, own in each(click.Argument))
+
+
+def given_in(context: click.Context) -> dict[str, Any]:
+    """What the user typed, less what only concerns the sending."""
+    return {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE and name != "address"
+    }
+
+
+def send(
+    address: str,
+    words: list[str],
+    command: click.Command,
+    given: dict[str, Any],
+    name: str | None = None,
+    storage: str | None = None,
+) -> tuple["Jobs", str]:
+    from branchwise_pipelines.jobs.client import Jobs
+    from branchwise_pipelines.jobs.parcel import Parcel
+
+    jobs, name = Jobs(address), name or f"{words[-1]}-{uuid.uuid4().hex[:6]}"
+    jobs.check_is_free(name)
+    variables, place = {"BRANCHWISE_USER": who_am_i()}, None
+    if storage := storage or os.environ.get(VARIABLE):
+        variables[VARIABLE] = str(place := Place.at(storage))
+    with tempfile.TemporaryDirectory() as folder:
+        given = _packed(given, Parcel(Path(folder), place)) | {"name": name, "as_json": True}
+        job_id = jobs.submit(name, [*words, *_arguments(command, given)], Path(folder), variables)
+    click.echo(f"Submitted the job {name}.", err=True)
+    return jobs, job_id
+
+
+def follow(jobs: "Jobs", job_id: str, err: bool = True) -> dict[str, Any]:
+    """Shows the job's log as it comes, without its result, and returns how it ended."""
+    unfinished = ""
+
+    def show(text: str) -> None:
+        nonlocal unfinished
+        *lines, unfinished = (unfinished + text).replace("\r", "\n").split("\n")
+        for line in lines:
+            if line.strip() and not line.startswith(runtime.RESULT_MARK):
+                click.echo(line, err=err)
+
+    try:
+        jobs.follow(job_id, show)
+    except (KeyboardInterrupt, BranchwiseError):
+        click.echo(
+            f"The job goes on. See: branchwise jobs logs {job_id} --follow --address {jobs.address}", err=True
+        )
+        raise
+    show("\n")
+    return jobs.describe(job_id)
+
+
+def exit_as(ended: Mapping[str, Any]) -> None:
+    if ended["status"] == "succeeded":
+        return
+    # A job that exited by itself has said why in its log.
+    has_said = ended["status"] == "stopped" or (ended["exit_status"] or 0) > 0
+    why = "" if has_said else f" {ended['message']}"
+    click.echo(f"The job {ended['name']} {ended['status']}.{why}", err=True)
+    raise SystemExit(INTERRUPTED if ended["status"] == "stopped" else max(1, ended["exit_status"] or 1))

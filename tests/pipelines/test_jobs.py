@@ -1,0 +1,104 @@
+"""What a job takes along, and whether a cluster has room for it. tests/cluster submits real ones."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from branchwise import InputError, capacity
+from branchwise.capacity import Capacity, NodeGroup
+from branchwise.storage import Place
+from branchwise_pipelines.doctor.checks import examine
+from branchwise_pipelines.ingest.preview import first_records
+from branchwise_pipelines.jobs.parcel import Parcel
+from branchwise_pipelines.reading.files import list_files
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.train.setting_up import _compared
+from every_stage import write_recipe
+from toy_task import write_toy_recipe
+
+ROOT = Path(__file__).parents[2]
+A_GPU = {"CPU": 1, "GPU": 1}
+
+
+@pytest.fixture
+def parcel(tmp_path, bucket):
+    (tmp_path / "job").mkdir()
+    return Parcel(tmp_path / "job", bucket)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/recipes/*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_recipe_arrives_as_it_left(path, parcel):
+    recipe = load_recipe(path, ["data_root=s3://data"])
+    assert _compared(load_recipe(parcel.folder / parcel.recipe(recipe))) == _compared(recipe)
+
+
+def test_a_job_needs_nothing_of_the_submitters_folder(parcel, backbone, tmp_path):
+    (folder := tmp_path / "own" / "data").mkdir(parents=True)
+    path = write_toy_recipe(folder, shutil.copytree(backbone, folder / "backbone"), rows=6)
+    for name in ("team=a/day [1].csv", "../boxes.csv", "checksums.json/b.csv"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(f"text,colour,size,round\n{name},red,small,no\n")
+    (folder / "rows.py").write_text(
+        "def mark(row):\n    return row | {'text': row['text'] + str(row.get('team'))}\n"
+    )
+    files = f"sources.0.files=['**/*.csv', {folder.parent}/boxes.csv]"
+    recipe = load_recipe(path, [files, f"sources.0.function={folder}/rows.py:mark"])
+    expected, name = list(first_records(recipe, 20)), parcel.recipe(recipe)
+    shutil.rmtree(tmp_path / "own")
+    assert list(first_records(load_recipe(parcel.folder / name), 20)) == expected
+    assert len(expected) == 9
+    assert str(tmp_path) not in (parcel.folder / name).read_text()
+
+
+def test_a_mended_reward_in_another_job_is_the_same_run(backbone, tmp_path, bucket):
+    def arrived(job):
+        (tmp_path / job).mkdir()
+        return load_recipe(tmp_path / job / Parcel(tmp_path / job, bucket).recipe(load_recipe(path)))
+
+    path = write_recipe(tmp_path, backbone)
+    first = arrived("first")
+    (tmp_path / "disturb.py").write_text("def reward(*arguments):\n    return 1\n")
+    assert _compared(second := arrived("second")) == _compared(first)
+    assert "return 1" in Path(second.train.stages[-1].reward.rpartition(":")[0]).read_text()
+
+
+@pytest.mark.parametrize(("given", "count"), [("in/a.csv", 1), ("in", 2), ("in/*.csv", 1)])
+def test_rows_to_score_are_uploaded(parcel, tmp_path, given, count):
+    for name in ("in/a.csv", "in/day=2/b.csv"):
+        (Place.at(tmp_path) / name).write_bytes(b"text\na\n")
+    files = list_files(".", parcel.data(str(tmp_path / given)))
+    assert [file.partitions for file in files] == [{}, {"day": "2"}][:count]
+
+
+def test_with_no_storage_local_data_is_refused_with_the_mend(tmp_path):
+    with pytest.raises(InputError, match=r"cannot read .*boxes\.csv.*--storage URI"):
+        Parcel(tmp_path, None).recipe(load_recipe(write_toy_recipe(tmp_path, "org/model")))
+
+
+def test_a_cluster_that_has_scaled_to_zero_is_judged_by_what_it_can_launch(monkeypatch):
+    monkeypatch.setattr(capacity, "LAUNCHER_CONFIG", str(ROOT / "cluster.yaml"))
+    live = [NodeGroup({}, 1), NodeGroup({"CPU": 16, "GPU": 1, "serving": 1}, 1)]
+    training = Capacity("training", live, capacity._launchable())
+    assert (training.usual("GPU"), training.room(A_GPU), list(training.placement)) == (4, 16, ["training"])
+    with pytest.raises(InputError, match=r"17 x 1 CPU and 1 GPU.*room for 16 at its largest"):
+        training.require(17, A_GPU, "train.workers")
+    assert Capacity("serving", live, capacity._launchable()).room({"CPU": 1, "GPU": 0.3}) == 12
+
+
+def test_node_groups_can_be_declared(monkeypatch):
+    groups = {"a": {"resources": {"CPU": 2, "GPU": 8}, "max_workers": 3}}
+    monkeypatch.setenv(capacity.GROUPS_VARIABLE, yaml.safe_dump(groups))
+    assert Capacity("training", [], capacity._launchable()).room(A_GPU) == 6
+    monkeypatch.setenv(capacity.GROUPS_VARIABLE, "{a: 4}")
+    with pytest.raises(InputError, match="does not list node groups"):
+        capacity._launchable()
+
+
+def test_the_doctor_finds_what_a_recipe_lacks(cluster, tmp_path):
+    recipe = load_recipe(write_toy_recipe(tmp_path, tmp_path), ["train.workers=999"])
+    failed = {own.check: own.detail for own in examine(recipe, False) if not own.passed}
+    assert failed.keys() == {"resources", "recipe"}
+    assert "Lower it" in failed["resources"]
+    assert "Cannot load the backbone" in failed["recipe"]
