@@ -76,16 +76,19 @@ def list_jobs(address: str, limit: int, as_json: bool) -> None:
 @click.argument("job")
 @address_option(is_required=True)
 @click.option("--follow", "-f", is_flag=True, help="Until the job ends, and exit with its status.")
-def logs(job: str, address: str, follow: bool) -> None:
-    """Print a job's log, and its result."""
+@json_option
+def logs(job: str, address: str, follow: bool, as_json: bool) -> None:
+    """Print a job's log, and its result. With --json, the log goes to standard error."""
     from branchwise_pipelines.jobs.client import Jobs
 
     job_id = (cluster := Jobs(address)).find(job)
     if not follow:
-        return click.echo(cluster.logs(job_id), nl=False)
-    if (ended := remote.follow(cluster, job_id, err=False))["result"]:
-        print_json(ended["result"])
-    return remote.exit_as(ended)
+        remote.show_log(cluster.logs(job_id), err=as_json)
+    found = remote.follow(cluster, job_id, err=as_json) if follow else cluster.describe(job_id)
+    if found["result"]:
+        report(found["result"], as_json)
+    if follow:
+        remote.exit_as(found)
 
 
 @jobs.command()

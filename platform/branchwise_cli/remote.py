@@ -92,16 +92,20 @@ def send(
     return jobs, job_id
 
 
+def show_log(text: str, err: bool) -> None:
+    for line in text.splitlines():
+        if line.strip() and not line.startswith(runtime.RESULT_MARK):
+            click.echo(line.rstrip(), err=err)
+
+
 def follow(jobs: "Jobs", job_id: str, err: bool = True) -> dict[str, Any]:
-    """Shows the job's log as it comes, without its result, and returns how it ended."""
+    """Shows the job's log as it comes, and returns how it ended."""
     unfinished = ""
 
     def show(text: str) -> None:
         nonlocal unfinished
-        *lines, unfinished = (unfinished + text).replace("\r", "\n").split("\n")
-        for line in lines:
-            if line.strip() and not line.startswith(runtime.RESULT_MARK):
-                click.echo(line, err=err)
+        lines, _, unfinished = (unfinished + text).replace("\r", "\n").rpartition("\n")
+        show_log(lines, err)
 
     try:
         jobs.follow(job_id, show)

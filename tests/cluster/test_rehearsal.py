@@ -43,8 +43,8 @@ def submit(command, nodes, tmp_path_factory):
 @pytest.fixture(scope="module")
 def first(submit, command, nodes):
     submit("recipe.yaml", *SETTINGS, "--name", "whole", "--detach")
-    log = command("jobs", "logs", "whole", "--follow", "--address", nodes.address).stdout
-    return json.loads(log[log.index("\n{\n") :]) | {"log": log}
+    done = command("jobs", "logs", "whole", "--follow", "--address", nodes.address, "--json")
+    return done.result | {"log": done.stderr}
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,9 @@ def test_a_submitted_recipe_trains_on_both_nodes_and_registers_a_version(first, 
     assert (backbone.name, backbone.revision[:6]) == ("tiny/llama", "c0ffee")
 
     def copies(node):
-        return len([*node.folder.glob("home/.branchwise/downloads/*/model.safetensors")])
+        return len(
+            {own.resolve() for own in node.folder.glob("home/.branchwise/downloads/*/model.safetensors")}
+        )
 
     smoke = len(Registry().client.search_experiments(view_type=2))  # its backbone, if the doctor has run
     assert [copies(node) for node in nodes.nodes] == [0, 1 + smoke, 1 + smoke]
