@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 from click.testing import CliRunner
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from branchwise import __version__
@@ -26,14 +26,14 @@ def load(path):
 
 
 def test_cluster_yaml_meets_rays_schema_and_leaves_no_unsafe_default():
-    validate_config(config := load("cluster.yaml"))
+    validate_config(config := prepare_config(load("cluster.yaml")))  # with the defaults, as `ray up` does
     groups = config["available_node_types"]
     assert groups[config["head_node_type"]]["resources"] == {"CPU": 0}
     assert [name for name, own in groups.items() if "InstanceMarketOptions" in own["node_config"]] == [
         "training"
     ]
     assert all(own["node_config"]["SecurityGroupIds"] for own in groups.values())
-    assert config["setup_commands"] == config["head_setup_commands"] == []
+    assert config["worker_setup_commands"] == config["head_setup_commands"] == []
     assert config["provider"]["use_internal_ips"]
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     assert config["docker"]["image"].endswith(f":{__version__}")

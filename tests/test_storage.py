@@ -82,7 +82,7 @@ def test_a_missing_bucket_is_named(bucket):
 
 @pytest.mark.parametrize(
     "uri",
-    ["s3://key:hunter2@bucket/a", "abfs://c@a.dfs.example/x?sv=1&sig=hunter2", "s3://b?secret_key=hunter2"],
+    ["s3://key:a/hunter2@bucket/a", "abfs://c@a.dfs.example/x?sv=1&sig=hunter2", "s3://b?secret_key=hunter2"],
 )
 def test_a_secret_in_a_uri_is_refused_and_not_repeated(uri):
     with pytest.raises(InputError, match="Put that in the environment") as refusal:

@@ -27,7 +27,9 @@ from branchwise.home import downloaded, home, staged
 VARIABLE = "BRANCHWISE_STORAGE"
 COPYING_THREADS = 8
 
-_SECRET = re.compile(r"://[^/?]*:[^/?]*@|://.*[?&](sig|[\w-]*(secret|token|password|key)\w*)=", re.IGNORECASE)
+_SECRET = re.compile(
+    r"://[^/:@]*:(?!\d+([/?]|$)).*@|://.*[?&](sig|[\w-]*(secret|token|password|key)\w*)=", re.IGNORECASE
+)
 _WITHOUT_FOLDERS = ("s3", "gcs")
 
 
@@ -94,7 +96,7 @@ class Place:
 
     def __truediv__(self, name: str) -> "Place":
         base, query = split_query(self.location)
-        return Place(posixpath.join(base, name if self.is_path else quote(name, "/=@+")) + query)
+        return Place(posixpath.join(base, name if self.is_path else quote(name, "/=@+*")) + query)
 
     @property
     def is_path(self) -> bool:
@@ -155,17 +157,17 @@ class Place:
     def _output(self) -> Iterator[Any]:
         """A reader finds the file whole or not at all."""
         with self._opened("write") as (filesystem, path):
-            if filesystem.type_name in _WITHOUT_FOLDERS:
-                with filesystem.open_output_stream(path, None) as file:
-                    yield file
-                return
-            filesystem.create_dir(folder := posixpath.dirname(path))
-            with filesystem.open_output_stream(scratch := f"{folder}/.{uuid.uuid4().hex}", None) as file:
+            scratch = path
+            if filesystem.type_name not in _WITHOUT_FOLDERS:
+                filesystem.create_dir(folder := posixpath.dirname(path))
+                scratch = f"{folder}/.{uuid.uuid4().hex}"
+            with filesystem.open_output_stream(scratch, None) as file:
                 yield file
-                if self.is_path:
-                    file.flush()
-                    os.fsync(file.fileno())
-            filesystem.move(scratch, path)
+            if self.is_path:
+                with Path(scratch).open("rb") as written:
+                    os.fsync(written.fileno())
+            if scratch != path:
+                filesystem.move(scratch, path)
 
     def write_bytes(self, content: bytes) -> None:
         with self._output() as file:
@@ -184,8 +186,13 @@ class Place:
         """The checksums go first, so that an interrupted upload is known for one."""
 
         def send(name: str) -> None:
-            with files[name].open("rb") as source, (self / name)._output() as file:
-                shutil.copyfileobj(source, file, 2**23)
+            try:
+                with files[name].open("rb") as source, (self / name)._output() as file:
+                    shutil.copyfileobj(source, file, 2**23)
+            except StorageError:
+                with suppress(StorageError):  # closing the stream may have stored the start of it
+                    (self / name).remove()
+                raise
 
         (self / checksums.FILE).write_bytes(json.dumps(sums, indent=2).encode())
         _in_threads(send, sums)

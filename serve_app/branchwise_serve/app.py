@@ -120,7 +120,7 @@ def application(args: dict[str, Any]) -> Any:
 def listening_at() -> tuple[str, int] | None:
     """Where the cluster's Serve does, if it has started. That is fixed until it is shut down."""
     try:
-        options = _get_global_client(_health_check_controller=True).http_config
+        options = _get_global_client().http_config
     except RayServeException:
         return None
     return options.host, options.port

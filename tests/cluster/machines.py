@@ -84,6 +84,8 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "MLFLOW_DISABLE_TELEMETRY": "true",
+            # Soon, as on a real cluster, a finished job's package is kept only for what still uses it.
+            "RAY_RUNTIME_ENV_TEMPORARY_REFERENCE_EXPIRATION_S": "30",
             "GLOO_SOCKET_IFNAME": "lo",
         }
 

@@ -64,12 +64,14 @@ def test_a_mended_reward_in_another_job_is_the_same_run(backbone, tmp_path, buck
     assert "return 1" in Path(second.train.stages[-1].reward.rpartition(":")[0]).read_text()
 
 
-@pytest.mark.parametrize(("given", "count"), [("in/a.csv", 1), ("in", 2), ("in/*.csv", 1)])
-def test_rows_to_score_are_uploaded(parcel, tmp_path, given, count):
-    for name in ("in/a.csv", "in/day=2/b.csv"):
+@pytest.mark.parametrize("given", ["in/a.csv", "in", "in/*.*", "in/day=2", "in/*/b.csv"])
+def test_the_same_rows_are_scored_once_uploaded(parcel, tmp_path, given):
+    def found(location):
+        return [(Path(file.path).name, file.partitions) for file in list_files(".", location)]
+
+    for name in ("in/a.csv", "in/c.dat", "in/day=2/b.csv"):
         (Place.at(tmp_path) / name).write_bytes(b"text\na\n")
-    files = list_files(".", parcel.data(str(tmp_path / given)))
-    assert [file.partitions for file in files] == [{}, {"day": "2"}][:count]
+    assert found(parcel.data(str(tmp_path / given))) == found(str(tmp_path / given))
 
 
 def test_with_no_storage_local_data_is_refused_with_the_mend(tmp_path):

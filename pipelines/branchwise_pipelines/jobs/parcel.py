@@ -92,12 +92,14 @@ class Parcel:
             return self.whole_folder(location)
         if path.name in SPLITS and path.with_name(MANIFEST).is_file():
             return str(Place(self.whole_folder(str(path.parent))) / path.name)
-        paths = [Path(file.path) for file in list_files(".", location, any_suffix=path.is_file())]
-        top = Path(
-            os.path.commonpath([own.parent for own in paths] + [Path(location).absolute()] * path.is_dir())
-        )
-        place = self._uploaded({f"data/{own.relative_to(top)}": own for own in paths}, "files") / "data"
-        return str(place / paths[0].name if path.is_file() else place)
+        # Of a folder, the job chooses among all the files, as it would here.
+        files = list_files(".", location, any_suffix=True)
+        top = Path(os.path.commonpath([Path(file.path).parent for file in files]))
+        while "=" in top.name and f"{top.name}/" in files[0].name:  # it gives a column
+            top = top.parent
+        names = {f"data/{Path(file.path).relative_to(top)}": Path(file.path) for file in files}
+        place = self._uploaded(names, "files")
+        return str(place / (next(iter(names)) if path.is_file() else "data" if path.is_dir() else "data/**"))
 
     def recipe(self, recipe: Recipe, with_data: bool = True) -> str:
         recipe = recipe.model_copy(deep=True)
