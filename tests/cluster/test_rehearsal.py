@@ -16,6 +16,8 @@ import pytest
 import yaml
 from machines import ROOT, SECRETS, Cluster
 
+from aliases import point
+from branchwise import BranchwiseError
 from branchwise.locate import locate
 from branchwise.registry.versions import Registry
 from branchwise.storage import Place, storage
@@ -218,12 +220,17 @@ def test_a_second_version_rolls_out_and_back_under_load(second, url, command):
         answered_by(replies, "boxes/1")
 
 
-def test_the_tracking_server_needs_credentials_and_a_reader_changes_nothing(first, services, command):
+def test_the_tracking_server_needs_credentials_and_a_reader_changes_nothing(
+    first, services, command, monkeypatch
+):
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen("http://127.0.0.1:5000/api/2.0/mlflow/registered-models/search")
     assert "_PASSWORD" in command("models", "list", status=1, MLFLOW_TRACKING_PASSWORD="wrong").stderr
-    refused = command("models", "canary", "models:/boxes/2", status=1, **services.account("reader"))
-    assert "Permission denied" in refused.stderr
+    for name, value in services.account("reader").items():
+        monkeypatch.setenv(name, value)
+    assert Registry().resolve(first["model"]).run_id == first["run_id"]
+    with pytest.raises(BranchwiseError, match="Permission denied"):
+        point(first["model"])
 
 
 def dashboard(cluster, path, document=None):

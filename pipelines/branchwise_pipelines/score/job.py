@@ -121,7 +121,7 @@ def score(plan: Plan, folder: ScoreFolder, actors: int | None = None) -> dict[st
     # Blocks of a byte: Ray would otherwise gather many chunks into one, and give them all to one actor.
     chunks = read_chunks(plan.inputs, range(len(plan.inputs)), folder.rows_per_file, 1, folder.begin())
     done = chunks.map_batches(
-        Scorer, fn_constructor_args=(plan, folder), batch_size=None, batch_format="pyarrow", **pool
+        Scorer, fn_constructor_args=(plan, folder), batch_size=1, batch_format="pyarrow", **pool
     )
     logger.info("Scoring with %s into %s", plan.model.uri, folder.place)
     with tqdm(desc="Scored", unit=" rows", mininterval=runtime.progress_interval()) as bar:

@@ -77,7 +77,11 @@ class RayAssessor(Assessor):
         starts = range(0, len(records), RECORDS_A_BLOCK)
         blocks = [table.slice(start, RECORDS_A_BLOCK) for start in starts]
         answered = ray.data.from_arrow(blocks).map_batches(
-            _Answerer, fn_constructor_args=(model,), batch_size=None, batch_format="pyarrow", **self._pool
+            _Answerer,
+            fn_constructor_args=(model,),
+            batch_size=RECORDS_A_BLOCK,
+            batch_format="pyarrow",
+            **self._pool,
         )
         early, wanted = dict[int, list[list[float]]](), 0
         for block in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
