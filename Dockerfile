@@ -20,4 +20,7 @@ COPY . /opt/branchwise
 # boto3 is for the autoscaler on the head.
 RUN pip install --no-cache-dir --constraint /opt/branchwise/constraints.txt /opt/branchwise boto3
 USER ubuntu
+# Ray's launcher reads HOME from the image, to know where to mount the cluster's token.
+ENV HOME=/home/ubuntu
+RUN mkdir /home/ubuntu/.ray
 WORKDIR /home/ubuntu

@@ -19,5 +19,10 @@ default_permission = READ
 auth_cache_ttl_seconds = 60
 SETTINGS
 
+# The list replaces MLflow's own, and accounts.py calls from this machine.
+if [ -n "${MLFLOW_SERVER_ALLOWED_HOSTS:-}" ]; then
+  export MLFLOW_SERVER_ALLOWED_HOSTS="$MLFLOW_SERVER_ALLOWED_HOSTS,localhost:*,127.0.0.1:*"
+fi
+
 export MLFLOW_AUTH_CONFIG_PATH MLFLOW_DISABLE_TELEMETRY=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
 exec mlflow server --app-name basic-auth --backend-store-uri "$database" --host "${MLFLOW_HOST:-127.0.0.1}" "$@"

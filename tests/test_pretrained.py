@@ -11,5 +11,6 @@ def test_the_demo_beats_the_majority_answer_on_held_out_phrasings(cluster):
 
     types = run_recipe(demo.prepare())["types"]
     assert set(types) == {"choice", "score", "noul"}
-    for metrics in types.values():
+    for kind, metrics in types.items():
+        print(kind, metrics["accuracy"], metrics["majority"])
         assert metrics["accuracy"] > metrics["majority"] + 0.1

@@ -1,25 +1,32 @@
 """What a cluster has or can grow to, and so whether some work can ever be scheduled on it."""
 
+import logging
 import math
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import ray
 import yaml
+from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from branchwise import runtime
-from branchwise.errors import InputError
+from branchwise.errors import BranchwiseError, InputError
 
 GROUPS_VARIABLE = "BRANCHWISE_NODE_GROUPS"
 # Where Ray's launcher leaves cluster.yaml on the head.
 LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"
 ON_THE_HEAD = {"node:__internal_head__": 0.001}
+WAIT_MINUTES, NOTE_SECONDS = 30, 120
 
 Role = Literal["training", "serving"]
 Resources = Mapping[str, float]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,24 @@ def _room(groups: list[NodeGroup], each: Resources) -> int:
     )
 
 
+def _described(each: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in each.items() if amount)
+
+
+def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: str = "") -> None:
+    started = noted = time.monotonic()
+    while not is_done():
+        if time.monotonic() > started + 60 * minutes:
+            raise BranchwiseError(
+                f"The cluster did not {to_do} in {minutes:g} minutes: nodes are missing or busy. "
+                f"See `ray status`.{mend}"
+            )
+        if time.monotonic() > noted + NOTE_SECONDS:
+            noted = time.monotonic()
+            logger.info("Still waiting for the cluster to %s", to_do)
+        time.sleep(0.5)
+
+
 class Capacity:
     """Of the nodes that take a role's work: those with a resource of its name if any has one, else all."""
 
@@ -94,11 +119,23 @@ class Capacity:
 
     def require(self, count: int, each: Resources, asker: str) -> None:
         if (room := self.room(each)) < count:
-            needs = " and ".join(f"{amount:g} {name}" for name, amount in each.items() if amount)
+            needs = _described(each)
             raise InputError(
                 f"{asker} can never be scheduled: it asks for {count} x {needs}, and the cluster has room "
                 f"for {room}{' at its largest' * bool(self._launchable)}. Ask for less, or add nodes."
             )
+
+    def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
+        """Ray would wait for ever, and say nothing. Asking also makes an autoscaler add the nodes."""
+        self.require(count, each, asker)
+        if runtime.is_embedded():
+            return
+        bundle = {name: amount for name, amount in each.items() if amount} | self.placement
+        room = placement_group([bundle] * count)
+        try:
+            wait_until(lambda: room.wait(0.1), f"make room for {count} x {_described(each)}", WAIT_MINUTES)
+        finally:
+            remove_placement_group(room)
 
     def task_options(self) -> dict[str, Any]:
         """For a task that loads a model, which the driver's node must not."""
@@ -106,13 +143,11 @@ class Capacity:
             "CPU": runtime.num_cores() if runtime.is_embedded() else 1,
             "GPU": min(1, self.largest("GPU")),
         }
-        self.require(1, each, "Loading the model")
+        self.wait_for_room(1, each, "Loading the model")
         return {"num_cpus": each["CPU"], "num_gpus": each["GPU"], "resources": self.placement}
 
 
 def on_node(node_id: str) -> dict[str, Any]:
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 

@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from branchwise.home import home
 
 # Logical CPUs beyond the real ones, so that workers and replicas never starve Ray Data's tasks.
 SPARE_CPUS = 2
+SECONDS_TO_DIE = 1
 
 # Set in a submitted job, whose log then has its result on one line, after the mark.
 JOB_VARIABLE, RESULT_MARK = "BRANCHWISE_JOB", "Result: "
@@ -47,6 +49,15 @@ def num_cores() -> int:
     import ray
 
     return int(ray.cluster_resources().get("CPU", 0)) - (SPARE_CPUS if is_embedded() else 0)
+
+
+def is_alive() -> bool:
+    """A signal to the whole process group ends an embedded Ray too, and a call to it would then hang."""
+    from ray._private import worker
+
+    if is_embedded():
+        time.sleep(SECONDS_TO_DIE)
+    return not is_embedded() or worker._global_node.remaining_processes_alive()
 
 
 def progress_interval() -> float:

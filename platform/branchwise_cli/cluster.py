@@ -98,10 +98,13 @@ def doctor(
         from branchwise_pipelines.doctor.checks import examine
 
         findings = examine(recipe, logical_gpus)
-        if smoke and all(finding.passed for finding in findings):
+        is_skipped = smoke and not all(finding.passed for finding in findings)
+        if smoke and not is_skipped:
             findings += _smoke()
     failed = sum(not finding.passed for finding in findings)
     _show({"passed": not failed, "findings": list(map(asdict, findings))}, as_json)
     if failed:
-        raise BranchwiseError(f"{failed} of {len(findings)} checks failed.")
+        raise BranchwiseError(
+            f"{failed} of {len(findings)} checks failed." + " The smoke run needs them." * is_skipped
+        )
     return None

@@ -155,7 +155,12 @@ def serve(
         _check_suits_a_cluster(models if print_config else (), keys, log)
     if print_config:
         settings = validated(ServeSettings, options | {"keys_file": keys, "log": log})
-        return click.echo(yaml.safe_dump(serve_config(models, port, settings), sort_keys=False), nl=False)
+        if not port:
+            raise InputError("A Serve configuration needs a fixed --port.")
+        config = serve_config(models, port, settings)
+        return (
+            print_json(config) if as_json else click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)
+        )
     if address:
         given = remote.given_in(click.get_current_context()) | {"detach": True}
         remote.exit_as(ended := remote.follow(*remote.send(address, ["serve"], serve, given)))

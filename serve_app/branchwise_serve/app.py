@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
@@ -81,7 +82,8 @@ def replica_options(num_pools: int, settings: ServeSettings, cores: int, gpus: i
     }
 
 
-def build(routes: Sequence[Route], settings: ServeSettings, must_fit: bool = True) -> Any:
+def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = APP_NAME) -> Any:
+    """Given the application's name, it first makes sure of room for the replicas."""
     names_of(routes, settings.aliases)
     board, names = Noticeboard(f"{APP_NAME}-{uuid.uuid4().hex}"), sorted({route.pool for route in routes})
     rollout.post(board, routes)
@@ -89,14 +91,16 @@ def build(routes: Sequence[Route], settings: ServeSettings, must_fit: bool = Tru
     cores = runtime.num_cores() if runtime.is_embedded() else capacity.largest("CPU")
     options = replica_options(len(names), settings, cores, capacity.usual("GPU"))
     actor = options["ray_actor_options"]
-    if must_fit and not runtime.is_embedded():
+    if name and not runtime.is_embedded():
         each = {"CPU": actor["num_cpus"], "GPU": actor["num_gpus"]}
-        capacity.require(len(names) * max(1, settings.min_replicas), each, "The endpoint")
+        # One that it replaces holds the room already.
+        check = capacity.require if _is_deployed(name) else capacity.wait_for_room
+        check(len(names) * max(1, settings.min_replicas), each, "The endpoint")
     actor["resources"] = capacity.placement
     logs = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
     pools = {
-        name: serve.deployment(Replica, name=name, **options, **logs).bind(name, board, settings)
-        for name in names
+        pool: serve.deployment(Replica, name=pool, **options, **logs).bind(pool, board, settings)
+        for pool in names
     }
     # One, so that rate limits, metrics and rollouts need no agreement between processes. It is on the head,
     # so that no call is lost with a worker node.
@@ -114,7 +118,8 @@ def build(routes: Sequence[Route], settings: ServeSettings, must_fit: bool = Tru
 def application(args: dict[str, Any]) -> Any:
     """What a Serve configuration imports. Its cluster's worker nodes may not have started yet."""
     settings = validated(ServeSettings, {key: value for key, value in args.items() if key != "models"})
-    return build(first_routes(args["models"]), settings, must_fit=False)
+    with runtime.environment(RAY_ADDRESS=ray.get_runtime_context().gcs_address):  # so it is not embedded
+        return build(first_routes(args["models"]), settings, None)
 
 
 def listening_at() -> tuple[str, int] | None:
@@ -124,6 +129,10 @@ def listening_at() -> tuple[str, int] | None:
     except RayServeException:
         return None
     return options.host, options.port
+
+
+def _is_deployed(name: str) -> bool:
+    return bool(listening_at()) and name in serve.status().applications
 
 
 def deploy(
@@ -141,7 +150,7 @@ def deploy(
             f"The cluster's Serve listens on {fixed[0]}, port {fixed[1]}. Give that --host and --port, or "
             "first run Ray's `serve shutdown`."
         )
-    built = build(routes, settings)
+    built = build(routes, settings, name)
     serve.start(
         proxy_location="HeadOnly",
         http_options=http_options(host, port),
@@ -160,12 +169,12 @@ def serving(
 ) -> Iterator[tuple[str, Any]]:
     """Deploys for the length of the block. A Serve that it started is shut down again."""
     was_up = listening_at() is not None
-    if was_up and name in serve.status().applications:
+    if _is_deployed(name):
         raise InputError("The cluster has an endpoint already. To replace it, add --detach.")
     try:
         yield deploy(routes, port, settings, name)
     finally:
-        if listening_at():
+        if runtime.is_alive() and listening_at():
             serve.delete(name)
             if not (was_up or serve.status().applications):
                 serve.shutdown()

@@ -87,10 +87,13 @@ class Dispatcher:
             )
         except Refusal as refusal:
             side.refused += refusal.status == 529
-            side.errors += refusal.status != 529
+            if refusal.status in (500, 503):
+                side.errors += 1
+                if model is route.tried:  # no caller sees it, so nothing else would tell
+                    self._monitor.canary_failed(model.name, refusal.reason, refusal.cause)
             raise
         side.seconds.append(time.monotonic() - started)
-        self._monitor.answered(model.name, route.pool, answered)
+        self._monitor.answered(model.name, route.pool, answered, is_mirror)
         return answered
 
     async def _call(self, pool: str, model: Located, job: Job) -> Answered:

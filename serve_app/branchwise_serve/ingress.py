@@ -56,7 +56,7 @@ class Ingress:
         try:
             if handler is None:
                 raise Refusal(404, "not_found", f"There is no such route. Use {', '.join(self._routes)}.")
-            if http.method != method:
+            if http.method != method and (http.method, method) != ("HEAD", "GET"):
                 raise Refusal(405, "method_not_allowed", f"Use {method} for {path}.")
             response = await handler(http)
         except ClientDisconnect:

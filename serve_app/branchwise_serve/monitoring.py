@@ -48,6 +48,7 @@ class Monitor:
             "confidence", "Each answer's top probability.", ["model", "type"], buckets=_SHARES, **own
         )
         self.compared = Counter("canary_questions", "Answered by both versions.", ["model", "agreed"], **own)
+        self.canary_errors = Counter("canary_errors", "Hidden from callers.", ["model"], **own)
         self.retries = Counter("retries", "Requests sent again because a replica died.", ["model"], **own)
         self.queued = Gauge("queued_tokens", "Not yet answered.", ["pool"], **own)
         self.replicas = Gauge("replicas", "Running and warm.", ["pool"], **own)
@@ -82,17 +83,24 @@ class Monitor:
         self.serving.labels(new.label, new.model.name).set(1)
         self.log("rollout", route=new.label, model=new.model.name, canary=new.tried and new.tried.name)
 
-    def answered(self, model: str, pool: str, answered: Answered) -> None:
-        for phase, seconds in answered.seconds.items():
-            self.latency.labels(model, phase).observe(seconds)
+    def answered(self, model: str, pool: str, answered: Answered, is_mirror: bool = False) -> None:
+        """A mirror is work for the replica, but no caller's request."""
         self.fill.labels(model).observe(answered.pack_fill)
         self.tokens.labels(model, "computed").inc(answered.computed_tokens)
         self.tokens.labels(model, "cache").inc(answered.reused_tokens)
+        self._queues[answered.replica] = pool, answered.queued_tokens, time.monotonic()
+        if is_mirror:
+            return
+        for phase, seconds in answered.seconds.items():
+            self.latency.labels(model, phase).observe(seconds)
         for kind in answered.warnings:
             self.warnings.labels(model, kind).inc()
         for kind, probability in answered.top_probabilities:
             self.top.labels(model, kind).observe(probability)
-        self._queues[answered.replica] = pool, answered.queued_tokens, time.monotonic()
+
+    def canary_failed(self, model: str, reason: str, cause: str | None) -> None:
+        self.canary_errors.labels(model).inc()
+        self.log("canary_error", model=model, reason=reason, cause=cause)
 
     def exposition(self, pools: list[str]) -> bytes:
         oldest = time.monotonic() - QUEUE_REPORT_SECONDS

@@ -57,8 +57,8 @@ class ServeSettings(BaseModel):
             ) from None
         if not (is_loopback or self.has_keys or self.allow_anonymous):
             raise ValueError(
-                f"anyone who can reach {self.host} could use the endpoint. Give --keys FILE, set "
-                "BRANCHWISE_API_KEYS, or add --allow-anonymous"
+                f"anyone who can reach {self.host} could use the endpoint. Give --keys FILE, or add "
+                "--allow-anonymous"
             )
         if self.max_replicas and self.min_replicas > self.max_replicas:
             raise ValueError("--min-replicas is more than --max-replicas")

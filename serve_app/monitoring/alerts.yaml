@@ -46,6 +46,10 @@ groups:
         for: 30m
         labels: {severity: ticket}
         annotations: {summary: "The guard flags over 10% of the states sent to {{ $labels.model }}."}
+      - alert: BranchwiseCanaryFails
+        expr: sum by (model) (rate(branchwise_canary_errors_total[10m])) > 0
+        labels: {severity: ticket}
+        annotations: {summary: "The canary {{ $labels.model }} fails to answer."}
       - alert: BranchwiseCanaryDisagrees
         expr: >-
           sum by (model) (rate(branchwise_canary_questions_total{agreed="false"}[30m]))

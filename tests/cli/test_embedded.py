@@ -10,6 +10,7 @@ import uuid
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 from commands import COMMAND
 
 from toy_task import write_toy_recipe
@@ -81,6 +82,14 @@ def test_the_demo_ends_serving_and_its_curl_line_works(tmp_path, backbone):
         assert demo.press_ctrl_c() == 0
     for shown in ("synthetic", "step 4/4", "loss", "tokens/s", "left"):
         assert shown in demo.stderr.read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_to_every_process_ends_an_endpoint_cleanly(tmp_path, backbone):
+    with watched(tmp_path, "serve", f"base:{backbone}", "--port", 0) as serve:
+        serve.watch_until("Serving at")
+        os.killpg(serve.process.pid, signal.SIGTERM)
+        assert serve.process.wait(120) == 0
 
 
 def test_ctrl_c_in_training(tmp_path, backbone):

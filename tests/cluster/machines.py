@@ -17,6 +17,8 @@ from calling import wait_for
 
 ROOT = Path(__file__).parents[2]
 SECRETS = {name: secrets.token_hex(16) for name in ("ray", "store", "postgres", "admin", "trainer", "reader")}
+# By its class, since its name needs a file of defaults that Ray's wheel lacks.
+FAKE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
 FAKE_HEAD_ID = "f" * 51 + "00000"
 
 
@@ -116,7 +118,12 @@ class Cluster:
         ]
         if not launcher:
             return self._start(*arguments)
-        provider = {"type": "fake_multinode", "gcs_address": self.gcs, "head_node_id": FAKE_HEAD_ID}
+        provider = {
+            "type": "external",
+            "module": FAKE_PROVIDER,
+            "gcs_address": self.gcs,
+            "head_node_id": FAKE_HEAD_ID,
+        }
         provider |= {
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,

@@ -91,6 +91,7 @@ def _server_settings():
         | STORE
         | {
             "AWS_ACCESS_KEY_ID": "trainer",
+            "MLFLOW_SERVER_ALLOWED_HOSTS": "mlflow.example.com",
             "MLFLOW_ARTIFACTS_DESTINATION": "s3://mlflow/artifacts",
             "MLFLOW_AUTH_ADMIN_PASSWORD": SECRETS["admin"],
             "MLFLOW_FLASK_SERVER_SECRET_KEY": SECRETS["admin"][::-1],

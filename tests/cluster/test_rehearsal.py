@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 import yaml
 from machines import ROOT, SECRETS, Cluster
+from ray.autoscaler._private.util import prepare_config
 
 from aliases import point
 from branchwise import BranchwiseError
@@ -133,6 +134,8 @@ def test_a_submitted_recipe_trains_on_both_nodes_and_registers_a_version(first, 
     assert all(
         first[name].startswith("s3://branchwise/main/") for name in ("dataset", "checkpoint", "report")
     )
+    setup = json.loads((storage() / "runs" / first["run_id"] / "setup.json").read_bytes())
+    assert (setup["workers"], setup["recipe"]["train"]["zero"]) == (2, 2)
     backbone = locate(first["checkpoint"]).manifest.spec.backbone
     assert (backbone.name, backbone.revision[:6]) == ("tiny/llama", "c0ffee")
 
@@ -242,13 +245,15 @@ def dashboard(cluster, path, document=None):
 
 
 @pytest.fixture(scope="module")
-def restored(url, nodes, stack, services, image, command, tmp_path_factory):
-    """An autoscaling cluster that may only read, serving a restored registry from a printed configuration.
-
-    Returns it with the answer that the first cluster gave.
-    """
+def last_answer(url, nodes):
     answer = call(url, REQUEST)[1]
     nodes.kill()
+    return answer
+
+
+@pytest.fixture(scope="module")
+def restored(last_answer, stack, services, image, command, tmp_path_factory):
+    """An autoscaling cluster that may only read, serving a restored registry from a printed configuration."""
     dump = services.postgres("pg_dump", "--format=custom", "mlflow").stdout
     services.postgres("createdb", "restored")
     services.postgres("pg_restore", "--dbname=restored", input=dump)
@@ -261,7 +266,7 @@ def restored(url, nodes, stack, services, image, command, tmp_path_factory):
     stack.callback(cluster.kill)
     group = {"node_config": {}, "min_workers": 0, "max_workers": 2}
     memory = {"CPU": 2, "GPU": 1, "object_store_memory": 10**8}
-    launcher = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    launcher = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
     launcher |= {"docker": {}, "idle_timeout_minutes": 0.2, "head_node_type": "ray.head.default"}
     launcher["available_node_types"] = {
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
@@ -284,12 +289,11 @@ def restored(url, nodes, stack, services, image, command, tmp_path_factory):
         return application["status"] == "RUNNING"
 
     wait_for(is_running)
-    return cluster, answer
+    return cluster
 
 
-def test_a_restored_registry_serves_the_same_answers(restored, services, command):
-    cluster, answer = restored
-    assert call(url_of(cluster), REQUEST)[1] == answer
+def test_a_restored_registry_serves_the_same_answers(restored, last_answer, services, command):
+    assert call(url_of(restored), REQUEST)[1] == last_answer
     before, after = (
         command("models", "history", "boxes", **services.account("reader", port)) for port in (5000, 5001)
     )
@@ -297,7 +301,7 @@ def test_a_restored_registry_serves_the_same_answers(restored, services, command
 
 
 def test_load_adds_a_node_and_idleness_removes_it(restored):
-    cluster, stop, used = restored[0], threading.Event(), set()
+    cluster, stop, used = restored, threading.Event(), set()
 
     def groups():
         listed = dashboard(cluster, "/api/v0/nodes")["data"]["result"]["result"]

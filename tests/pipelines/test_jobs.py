@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import ray
 import yaml
+from ray.util import placement_group, remove_placement_group
 
-from branchwise import InputError, capacity
+from branchwise import BranchwiseError, InputError, capacity
 from branchwise.capacity import Capacity, NodeGroup
 from branchwise.storage import Place
 from branchwise_pipelines.doctor.checks import examine
@@ -96,6 +98,20 @@ def test_node_groups_can_be_declared(monkeypatch):
     monkeypatch.setenv(capacity.GROUPS_VARIABLE, "{a: 4}")
     with pytest.raises(InputError, match="does not list node groups"):
         capacity._launchable()
+
+
+def test_work_whose_room_stays_taken_ends_with_the_cause(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "a cluster")
+    monkeypatch.setattr(capacity, "WAIT_MINUTES", 0.05)
+    own, everything = Capacity.of_cluster("training"), {"CPU": ray.cluster_resources()["CPU"]}
+    own.wait_for_room(1, {"CPU": 1}, "It")
+    hog = placement_group([{"CPU": 1}])
+    try:
+        assert hog.wait(60)
+        with pytest.raises(BranchwiseError, match=r"did not make room for 1 x \d+ CPU in 0.05 minutes"):
+            own.wait_for_room(1, everything, "It")
+    finally:
+        remove_placement_group(hog)
 
 
 def test_the_doctor_finds_what_a_recipe_lacks(cluster, tmp_path):

@@ -5,13 +5,13 @@ import gzip
 import json
 import re
 import shutil
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import schemathesis
 import yaml
-from calling import KEY, REQUEST, alerts, answered_by, call, jevcompat, metric, sdk_traffic, status, wait_for
 from hypothesis import HealthCheck, given, settings
 from typesafe_sdk import (
     AsyncTypeSafeClient,
@@ -30,6 +30,7 @@ from branchwise_cli.main import branchwise
 from branchwise_serve.app import claimable_port, serving
 from branchwise_serve.routes import first_routes
 from branchwise_serve.settings import ServeSettings
+from calling import KEY, REQUEST, alerts, answered_by, call, jevcompat, metric, sdk_traffic, status, wait_for
 from tiny import numbers
 from toy_task import QUESTIONS
 
@@ -300,6 +301,11 @@ def test_a_shadow_never_answers_and_a_canary_takes_its_share(url, live, capsys, 
     differing = sum(winner(a) != winner(b) for a, b in zip(first, second, strict=True))
     assert found["disagreement"] == pytest.approx(differing / 3) and differing
     assert (found["candidate"]["errors"], found["candidate"]["p95_ms"] > 0) == (0, True)
+
+
+def test_a_probe_may_use_head(url):
+    with urllib.request.urlopen(urllib.request.Request(f"{url}/ready", method="HEAD")) as response:
+        assert (response.status, response.read()) == (200, b"")
 
 
 def test_bench_finds_a_keys_rate_limit(url, folder, capsys, monkeypatch):

@@ -104,11 +104,13 @@ def _gpus(declared: int, may_be_logical: bool) -> str:
     )
 
 
-def _storage(mark: Place) -> str:
+def _storage(mark: Place, only_serves: bool) -> str:
     if (own := storage()) != mark.parent:
         raise BranchwiseError(f"It is {own} here, and {mark.parent} on the head. Set {VARIABLE} to one URI.")
     if not mark.is_file():
         raise BranchwiseError(f"It cannot see what the head wrote to {own}. Set {VARIABLE} to a shared URI.")
+    if only_serves:
+        return f"reads {own}"
     own.check_is_writable()
     return f"reads and writes {own}"
 
@@ -167,13 +169,14 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
     asked: dict[Any, str] = {}
     for node in live_nodes():
         gpus, name = int(node["Resources"].get("GPU", 0)), node["NodeManagerAddress"]
+        only_serves = node["Resources"].keys() & {"serving", "training"} == {"serving"}
         checks: dict[str, Callable[[], str]] = {
             "versions": partial(_versions, versions),
             "compiler": partial(_compiler, bool(gpus)),
             "gpus": partial(_gpus, gpus, may_be_logical),
             "registry": partial(_registry, tracking),
         }
-        checks |= {"storage": partial(_storage, mark)} if stored.passed else {}
+        checks |= {"storage": partial(_storage, mark, only_serves)} if stored.passed else {}
         checks |= {"recipe": partial(_inputs, recipe)} if recipe else {}
         task = ray.remote(max_calls=1, max_retries=0, **on_node(node["NodeID"]))(_examine)
         asked[task.remote(name, checks)] = name

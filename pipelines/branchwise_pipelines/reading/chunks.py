@@ -58,7 +58,7 @@ def read_chunks(
                 if not is_done(index, number):
                     yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
 
-    _quieten_ray_data()
+    quieten_ray_data()
     cores = max(1, runtime.num_cores())
     dataset = ray.data.range(len(chosen), override_num_blocks=min(len(chosen), _READ_TASKS_A_CORE * cores))
     dataset.context.target_max_block_size = block_bytes
@@ -71,7 +71,7 @@ def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
         yield Chunk(chunk["input"], chunk["number"], [Row(*row) for row in json.loads(chunk["rows"])])
 
 
-def _quieten_ray_data() -> None:
+def quieten_ray_data() -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     # Errors reach the caller as exceptions; Ray Data would also print each with a traceback.

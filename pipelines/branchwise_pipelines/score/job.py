@@ -99,15 +99,17 @@ def actor_pool(actors: int | None) -> dict[str, Any]:
         capacity.usual("GPU"),
         runtime.num_cores() if runtime.is_embedded() else capacity.usual("CPU"),
     )
+    # By default a cluster's pool takes what it can get, since other work may hold some of the nodes.
+    is_elastic = not (actors or runtime.is_embedded())
     actors = actors or gpus or max(1, min(2, cores), cores // CORES_AN_ACTOR)
     if runtime.is_embedded() and actors > (gpus or cores):
         raise InputError(f"--actors is {actors}, and this machine has room for {gpus or cores}. Lower it.")
     # A cluster has no spare logical CPUs, so one is left to the readers.
     share = cores // actors if runtime.is_embedded() else min(CORES_AN_ACTOR, (cores - 1) // actors)
     each = {"CPU": 1 if gpus else share or 0.5, "GPU": min(1, gpus)}
-    capacity.require(actors, each, "--actors")
+    capacity.wait_for_room(fewest := 1 if is_elastic else actors, each, "--actors")
     return {
-        "compute": ray.data.ActorPoolStrategy(size=actors),
+        "compute": ray.data.ActorPoolStrategy(min_size=fewest, max_size=actors),
         "num_cpus": each["CPU"],
         "num_gpus": each["GPU"],
         "resources": capacity.placement,

@@ -15,6 +15,7 @@ from branchwise.contract.records import Record
 from branchwise.evaluation.prediction import Placed, Prediction
 from branchwise.locate import Located
 from branchwise.model.engine import Engine
+from branchwise_pipelines.reading.chunks import quieten_ray_data
 from branchwise_pipelines.score.job import actor_pool
 
 RECORDS_A_BLOCK = 256
@@ -67,6 +68,7 @@ class RayAssessor(Assessor):
     def _logits(self, model: Located, records: Placed) -> Iterator[list[Tensor]]:
         if not records:
             return
+        quieten_ray_data()
         table = pyarrow.table(
             {
                 "number": range(len(records)),

@@ -4,7 +4,6 @@ import logging
 import tempfile
 import textwrap
 import threading
-import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -17,7 +16,7 @@ from ray.train.torch import TorchTrainer
 from ray.util.queue import Empty, Queue
 
 from branchwise import runtime
-from branchwise.capacity import beside_the_driver
+from branchwise.capacity import beside_the_driver, wait_until
 from branchwise.datasets import read_manifest
 from branchwise.errors import BranchwiseError
 from branchwise.home import home, link_tree
@@ -34,15 +33,13 @@ from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.schedule import stage_lengths
 from branchwise_pipelines.train.tracking import Curves
-from branchwise_pipelines.train.workforce import Workforce, workforce
+from branchwise_pipelines.train.workforce import workforce
 from branchwise_pipelines.trained_recipe import write_trained_recipe
 
 # Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 # ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
-
-WAITING_NOTE_SECONDS = 120
 
 logger = logging.getLogger(__name__)
 
@@ -132,29 +129,16 @@ def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) 
             ),
         )
         result = _fit_in_background(trainer)
-        _wait_for_start(result, news, workers, recipe.train.wait_minutes, folder.run_id)
+        wait_until(
+            lambda: result.done() or not news.empty(),
+            f"start {workers.count} workers",
+            recipe.train.wait_minutes,
+            f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
+        )
         follow(_news_until(result, news), num_steps, curves)
     news.shutdown()
     rays_own.remove()
     result.result()
-
-
-def _wait_for_start(
-    result: Future[Any], news: Queue, workers: Workforce, minutes: float, run_id: str
-) -> None:
-    """Ray Train would wait for ever for a node that never comes."""
-    started = noted = time.monotonic()
-    while not result.done() and news.empty():
-        if time.monotonic() > started + 60 * minutes:
-            raise BranchwiseError(
-                f"The cluster did not start {workers.count} workers in {minutes:g} minutes: nodes are "
-                "missing or busy. See `ray status`, or raise train.wait_minutes. Then go on with "
-                f"--resume {run_id}"
-            )
-        if time.monotonic() > noted + WAITING_NOTE_SECONDS:
-            noted = time.monotonic()
-            logger.info("Still waiting for the cluster to start %d workers", workers.count)
-        time.sleep(0.5)
 
 
 def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:

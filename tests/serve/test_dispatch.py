@@ -1,0 +1,53 @@
+"""What a canary leaves in the log and the metrics. The replicas are stand-ins that fail on demand."""
+
+import asyncio
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from branchwise import Request
+from branchwise.locate import locate
+from branchwise.registry.aliases import Trial
+from branchwise_serve.dispatch import Dispatcher
+from branchwise_serve.messages import Answered, Refused
+from branchwise_serve.monitoring import Monitor
+from branchwise_serve.routes import Route
+from calling import REQUEST
+
+ANSWERED = Answered("{}", ["red"], [("choice", 0.9)], ["script"], 9, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0)
+
+
+@pytest.mark.parametrize("is_shadow", [True, False])
+@pytest.mark.parametrize(
+    ("reply", "errors"), [(ANSWERED, 0), (ValueError("broken"), 1), (Refused("max_tokens_exceeded", ""), 0)]
+)
+def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
+    backbone, tmp_path, is_shadow, reply, errors
+):
+    holder, monitor = locate(f"base:{backbone}"), Monitor(tmp_path / "log")
+    trial, tried = Trial(version=2, share=1, is_shadow=is_shadow), replace(holder, uri="new", name="new")
+
+    async def decide(job):
+        if job.model == "new" and isinstance(reply, Exception):
+            raise reply
+        return reply if job.model == "new" else ANSWERED
+
+    async def ask():
+        pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
+        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), monitor)
+        await dispatcher.answer(Route(holder, "pool", "champion", trial, tried), Request(**REQUEST), 10)
+        await asyncio.gather(*dispatcher._mirrors)
+
+    def total(name):
+        return sum(
+            own.value for family in monitor.registry.collect() for own in family.samples if own.name == name
+        )
+
+    asyncio.run(ask())
+    assert (total("branchwise_canary_errors_total"), total("branchwise_guard_warnings_total")) == (errors, 1)
+    assert [json.loads(line)["cause"] for line in (tmp_path / "log").open()] == [
+        "ValueError('broken')"
+    ] * errors
