@@ -37,8 +37,8 @@ def _running(
     rewards_of(recipe)  # a faulty file is reported before the run begins
     require_shared(storage(), VARIABLE)
     require_tracking_server()
-    if resume is None and name:
-        resume = RunFolder.id_of(name)
+    if resume is None and name and (resume := RunFolder.id_of(name)):
+        logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
     folder = RunFolder.find(resume) if resume is not None else None
     if folder:
         check_unchanged(recipe, setup := folder.setup())
@@ -135,9 +135,10 @@ def _calibrated(checkpoint: Place, calibration: Calibration) -> Place:
     if checkpoint.is_path:
         manifest.write(folder)
         return checkpoint
-    with (sibling := checkpoint.parent / f"{checkpoint.name}-calibrated").written() as scratch:
-        link_tree(folder, scratch)
-        manifest.write(scratch)
+    if not (sibling := checkpoint.parent / f"{checkpoint.name}-calibrated").is_whole():
+        with sibling.written() as scratch:
+            link_tree(folder, scratch)
+            manifest.write(scratch)
     return sibling
 
 

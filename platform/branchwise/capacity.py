@@ -111,11 +111,8 @@ class Capacity:
         """What is there now or, of a group that has scaled to zero, what its first node brings."""
         return int(sum(group.resources.get(resource, 0) for group in self._live)) or self.largest(resource)
 
-    def room_now(self, each: Resources) -> int:
-        return _room(self._live, each)
-
     def room(self, each: Resources) -> int:
-        return max(self.room_now(each), _room(self._launchable, each))
+        return max(_room(self._live, each), _room(self._launchable, each))
 
     def require(self, count: int, each: Resources, asker: str) -> None:
         if (room := self.room(each)) < count:

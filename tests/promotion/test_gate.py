@@ -93,6 +93,9 @@ def test_a_policy_changes_only_what_it_names(shelf, tmp_path):
     )
     result = gate.promote(shelf.add(shelf.labelled_by(0, 40)), load_policy(path))
     assert failures(result) == {"at_most.raw_flip_rate", "at_least.questions"}
+    path.write_text("overall:\nat_least: {accuracy: 0.5}")
+    with pytest.raises(InputError, match="`overall` is empty"):
+        load_policy(path)
     path.write_text("per_task: off\nchecks: Off")
     assert (load_policy(path).per_task.nll, load_policy(path).checks) == (None, [])
     path.write_text("at_least: {acuracy: 0.9}")

@@ -105,7 +105,7 @@ def actor_pool(actors: int | None) -> dict[str, Any]:
     if runtime.is_embedded() and actors > (gpus or cores):
         raise InputError(f"--actors is {actors}, and this machine has room for {gpus or cores}. Lower it.")
     # A cluster has no spare logical CPUs, so one is left to the readers.
-    share = cores // actors if runtime.is_embedded() else min(CORES_AN_ACTOR, (cores - 1) // actors)
+    share = cores // actors if runtime.is_embedded() else min(CORES_AN_ACTOR, max(0, cores - 1) // actors)
     each = {"CPU": 1 if gpus else share or 0.5, "GPU": min(1, gpus)}
     capacity.wait_for_room(fewest := 1 if is_elastic else actors, each, "--actors")
     return {
