@@ -92,6 +92,7 @@ def test_sigterm_to_every_process_ends_an_endpoint_cleanly(tmp_path, backbone):
         assert serve.process.wait(120) == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_training(tmp_path, backbone):
     with watched(
         tmp_path, "train", write_toy_recipe(tmp_path, backbone), "train.stages.0.steps=100000"
@@ -101,6 +102,7 @@ def test_ctrl_c_in_training(tmp_path, backbone):
     assert train.stderr.read_text().endswith("Interrupted.\n")
 
 
+@pytest.mark.slow
 def test_sigterm_in_scoring(tmp_path, backbone):
     recipe, out = write_toy_recipe(tmp_path, backbone, rows=200_000), tmp_path / "scores"
     arguments = [f"base:{backbone}", tmp_path / "boxes.csv", "--recipe", recipe, "--out", out]

@@ -8,11 +8,13 @@ from contextlib import suppress
 import openpyxl
 import psutil
 import pyarrow.parquet
+import pytest
 from commands import COMMAND, branchwise
 
 COLOURS = ["red", "green", "blue"]
 
 
+@pytest.mark.slow
 def test_a_workbook_becomes_a_model_and_a_killed_scoring_job_yields_each_row_once(tmp_path, backbone):
     book = openpyxl.Workbook()
     for row in [
