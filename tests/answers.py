@@ -11,6 +11,7 @@ from branchwise.locate import locate
 from branchwise.model import checkpoint
 from branchwise.model.manifest import Calibration, Manifest
 from branchwise.promotion import evaluating
+from branchwise.storage import Place
 from tiny import random_model
 
 
@@ -56,5 +57,9 @@ def write_records(path, records):
 def evaluated(model, data, folder=None, letter_questions=0):
     records = assessment.load_records(data, "test")
     return evaluating.evaluate(
-        locate(model), records, assessment.Assessor(), folder, letter_questions=letter_questions
+        locate(model),
+        records,
+        assessment.Assessor(),
+        folder and Place.at(folder),
+        letter_questions=letter_questions,
     )

@@ -96,6 +96,7 @@ def test_a_gpu_recipe_trains_a_tiny_backbone_of_its_family_in_bf16(cluster, back
     assert math.isfinite(result["validation_loss"])
 
 
+@pytest.mark.slow
 def test_the_agent_trace_recipe_is_judged_after_each_turn(cluster, backbone):
     small = [f"backbone={backbone}", "train.steps=2", "train.workers=1"]
     result = run_recipe(load_recipe(RECIPES / "agent_traces.yaml", small))

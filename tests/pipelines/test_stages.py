@@ -142,10 +142,13 @@ def test_old_data_that_is_elsewhere_is_asked_for(trained, tmp_path):
     manifest = Manifest.read(start)
     manifest.lineage.dataset = "0123"
     manifest.write(start)
-    recipe, dataset = recipe_of([], tmp_path, start_from=str(start), replay=0.5), Path(trained["dataset"])
+    recipe, dataset = (
+        recipe_of(coin_flips(8), tmp_path, start_from=str(start), replay=0.5),
+        trained["dataset"],
+    )
     with pytest.raises(InputError, match=r"data set 0123, which is not here.*replay_from"):
-        set_up(recipe, dataset)
-    assert set_up(recipe.model_copy(update={"replay_from": [str(dataset)]}), dataset)[0].replayed == [dataset]
+        set_up(recipe)
+    assert set_up(recipe.model_copy(update={"replay_from": [dataset]}))[0].replayed == [dataset]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_its_record(cluster, backbone, tmp_path, caplog):

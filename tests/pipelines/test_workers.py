@@ -32,7 +32,7 @@ def run(path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        (*TWO, "train.zero=1"),
+        pytest.param((*TWO, "train.zero=1"), marks=slow),
         ("train.workers=2", "train.zero=2"),
         ZERO_3,
         pytest.param((*TWO, "train.zero=0"), marks=slow),
