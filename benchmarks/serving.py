@@ -173,7 +173,7 @@ async def monstrous(url: str) -> list[bool]:
 
 
 async def beside_a_huge_one(url: str, tokens: int) -> list[bool]:
-    many = {f"q{n}": {"type": "noul", "instructions": words(RNG, 100)} for n in range((tokens - 520) // 105)}
+    many = {f"q{n}": {"type": "noul", "instructions": words(RNG, 100)} for n in range((tokens - 520) // 107)}
     huge = Load(url, None, [{"model": "jev-latest", "state": words(RNG, 500), "questions": many}], True)
     small, replies = Load(url, None, requests(50), is_cached=False), []
     async with huge.session(reply_seconds=900) as session:

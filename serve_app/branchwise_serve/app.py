@@ -167,7 +167,7 @@ def deploy(
 def serving(
     routes: Sequence[Route], port: int, settings: ServeSettings, name: str = APP_NAME
 ) -> Iterator[tuple[str, Any]]:
-    """Deploys for the length of the block. A Serve that it started is shut down again."""
+    """Deploys for the length of the block. A cluster's Serve is left as it was found."""
     was_up = listening_at() is not None
     if _is_deployed(name):
         raise InputError("The cluster has an endpoint already. To replace it, add --detach.")
@@ -176,5 +176,5 @@ def serving(
     finally:
         if runtime.is_alive() and listening_at():
             serve.delete(name)
-            if not (was_up or serve.status().applications):
+            if not (was_up or runtime.is_embedded() or serve.status().applications):
                 serve.shutdown()
