@@ -24,6 +24,7 @@ from branchwise.registry.versions import Registry
 from branchwise.storage import Place, storage
 from calling import REQUEST, answered_by, call, sdk_traffic, status, wait_for
 from every_stage import assert_same_weights, curve
+from tiny import numbers
 from toy_task import write_toy_recipe
 
 pytestmark = pytest.mark.cluster
@@ -293,7 +294,12 @@ def restored(last_answer, stack, services, image, command, tmp_path_factory):
 
 
 def test_a_restored_registry_serves_the_same_answers(restored, last_answer, services, command):
-    assert call(url_of(restored), REQUEST)[1] == last_answer
+    answer = call(url_of(restored), REQUEST)[1]
+    assert answer["model"] == last_answer["model"]
+    for name, earlier in last_answer["answers"].items():
+        # One came from a warm cache, which rounds otherwise. Relative, since most of them are tiny.
+        assert numbers(answer["answers"][name]) == pytest.approx(numbers(earlier), rel=1e-3, abs=0)
+        assert answer["answers"][name].get("x_action") == earlier.get("x_action")
     before, after = (
         command("models", "history", "boxes", **services.account("reader", port)) for port in (5000, 5001)
     )
