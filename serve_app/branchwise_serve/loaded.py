@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
@@ -16,6 +18,8 @@ from branchwise.model.network import DecisionModel
 from branchwise.model.shared import merged_backbone
 from branchwise.model.spec import EngineSettings
 from branchwise_serve.scheduler import Scheduler
+
+Result = TypeVar("Result")
 
 _PROBES = {
     "noul": {"type": "noul", "instructions": "Is it ready?"},
@@ -28,6 +32,15 @@ _PROBES = {
 class Loaded:
     model: Located
     engine: Engine
+
+
+async def _in_a_brief_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+    """A thread that has used torch keeps a team of OpenMP threads, which slows every pass while it lives."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="load")
+    try:
+        return await asyncio.wrap_future(thread.submit(work, *arguments))
+    finally:
+        thread.shutdown(wait=False)
 
 
 def _backbone_of(model: Located) -> str:
@@ -57,8 +70,8 @@ class Versions:
         async with self._one_change_at_a_time:
             if model.uri in self.held:
                 return
-            network = await asyncio.to_thread(model.load, self._settings.precision)
-            loaded = Loaded(model, await asyncio.to_thread(self._engine, model, network))
+            network = await _in_a_brief_thread(model.load, self._settings.precision)
+            loaded = Loaded(model, await _in_a_brief_thread(self._engine, model, network))
             try:
                 await self._scheduler.between_passes(loaded.engine.warm_up)
                 await self._probe(loaded)
@@ -93,7 +106,7 @@ class Versions:
             for loaded in self.held.values():
                 engine = loaded.engine
                 if not any(own.engine.adapter is engine.shared.merged for own in self.held.values()):
-                    network = await asyncio.to_thread(loaded.model.load, self._settings.precision)
-                    backbone = await asyncio.to_thread(merged_backbone, network)
+                    network = await _in_a_brief_thread(loaded.model.load, self._settings.precision)
+                    backbone = await _in_a_brief_thread(merged_backbone, network)
                     await self._scheduler.between_passes(engine.shared.merge, engine.adapter, backbone)
                     await self._scheduler.between_passes(engine.warm_up)
