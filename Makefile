@@ -14,8 +14,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/branchwise demo
 
+# The cache misses a change in which modules count as our own, and so passes imports that a fresh clone fails.
 lint: setup
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

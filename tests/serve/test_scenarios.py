@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-from calling import REQUEST, alerts, answered_by, call, jevcompat, sdk_traffic, status, wait_for
 
 from aliases import point
 from answers import save_checkpoint
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise_serve.app import claimable_port
+from calling import REQUEST, alerts, answered_by, call, jevcompat, sdk_traffic, status, wait_for
 
 pytestmark = pytest.mark.slow
 
