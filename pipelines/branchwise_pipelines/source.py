@@ -13,7 +13,7 @@ from branchwise.errors import suggest
 from branchwise.settings import AnyCase, Section
 from branchwise_pipelines.columns import columns_in, fold, prefixes
 from branchwise_pipelines.question import QuestionMapping
-from branchwise_pipelines.section import Count, FunctionName, OneOrMore, Pattern, Positive
+from branchwise_pipelines.section import Chance, Count, FunctionName, OneOrMore, Pattern, Positive
 
 Format = Literal["csv", "json", "jsonl", "parquet", "excel"]
 
@@ -85,6 +85,8 @@ class Source(Layout):
     subset: str | None = None
     task: str | None = None
     share: Positive | None = None
+    sample: dict[Split, Chance] = {}
+    """By split, the share of its records that is kept."""
 
     function: FunctionName | None = None
     where: dict[str, Condition] = {}
@@ -130,6 +132,11 @@ class Source(Layout):
             if split not in SPLITS:
                 raise ValueError(f"unknown split {split!r}. {suggest(str(split), SPLITS)}")
         return {"train": files} if isinstance(files, str | list) else files
+
+    @field_validator("sample", mode="before")
+    @classmethod
+    def _a_bare_share_is_for_every_split(cls, sample: Any) -> Any:
+        return sample if isinstance(sample, dict) else dict.fromkeys(SPLITS, sample)
 
     @field_validator("state", mode="before")
     @classmethod

@@ -87,7 +87,7 @@ def thresholds(model: str, data: str, costs: Path, dry_run: bool, as_json: bool)
     type=click.IntRange(min=0),
     default=200,
     show_default=True,
-    help="The most to ask of the untrained backbone, as a baseline.",
+    help="The most of each task to ask of the untrained backbone, as a baseline.",
 )
 @click.option(
     "--actors",

@@ -12,7 +12,7 @@ from branchwise.contract.requests import Score
 from branchwise.datasets import SPLITS
 from branchwise.errors import InputError
 from branchwise_pipelines.columns import Values
-from branchwise_pipelines.ingest.splits import assign_split
+from branchwise_pipelines.ingest.splits import assign_split, is_sampled
 from branchwise_pipelines.mapping.mapper import Mapper
 from branchwise_pipelines.reading.inputs import Input
 from branchwise_pipelines.reading.row import Row
@@ -97,6 +97,8 @@ class EntryMaker:
         record, source = mapper.record(values), mapper.source
         # Both before shortening, so that a new limit moves no row and merges no two items.
         split = assign_split(record, part.split, self._filled[part.source], source, self._splits)
+        if split in source.sample and not is_sampled(record, source.sample[split]):
+            return {"fate": "filtered"}
         item = None
         if source.one_row_per_rater:
             asked = [question.asked(values) for question in mapper.questions.values()]

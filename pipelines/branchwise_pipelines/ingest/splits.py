@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 
-from branchwise.contract.records import Record
+from branchwise.contract.records import Record, stable_hash
 from branchwise.datasets import SPLITS, Split
 from branchwise.errors import InputError
 from branchwise_pipelines.mapping.values import moment
@@ -37,6 +37,11 @@ def assign_split(record: Record, given: Split, filled: set[Split], source: Sourc
             if point < 0:
                 return split
     return "train"
+
+
+def is_sampled(record: Record, share: float) -> bool:
+    """By a hash of its own, since the one that chose the split is uneven within a split."""
+    return stable_hash(f"sample {record.split_hash()}") % 2**32 / 2**32 < share
 
 
 class Shared(NamedTuple):

@@ -6,6 +6,7 @@ from itertools import product
 from string import ascii_uppercase
 
 from branchwise.contract.content import as_text
+from branchwise.evaluation.metrics import rows_by
 from branchwise.evaluation.prediction import Prediction
 from branchwise.model.engine import Engine
 from branchwise.model.forest import Forest, extend
@@ -14,6 +15,8 @@ from branchwise.model.render import Rendered, RenderedQuestion, Renderer, option
 DEFAULT_QUESTIONS = 200
 # A sample of long questions ends early, once it has cost this much for each one asked for.
 TOKENS_A_QUESTION = 80
+# More tasks than this share as many questions as these would get.
+FULLY_ASKED_TASKS = 10
 
 
 def _letters(renderer: Renderer) -> list[str]:
@@ -45,7 +48,14 @@ def _render(prediction: Prediction, renderer: Renderer, letters: Sequence[str]) 
 
 
 def ask_by_letter(untrained: Engine, predictions: Sequence[Prediction], most: int) -> None:
-    """Sets `letter_is_right` on a seeded sample."""
+    """Sets `letter_is_right` on a seeded sample of each task."""
+    tasks = rows_by("tasks", predictions).values()
+    for rows in tasks:
+        each = min(most, max(1, most * FULLY_ASKED_TASKS // len(tasks)))
+        _ask_some(untrained, [predictions[row] for row in rows], each)
+
+
+def _ask_some(untrained: Engine, predictions: Sequence[Prediction], most: int) -> None:
     renderer, forest, asked = untrained.renderer, Forest(), []
     letters = _letters(renderer)
     for prediction in random.Random(0).sample(predictions, min(most, len(predictions))):
