@@ -1,4 +1,4 @@
-"""`make bench-serve`: the endpoint against `Decider`, under overload, and beside a huge request.
+"""`make bench-serve`: the endpoint against `Decider`, under overload, beside a huge request, and logging.
 
 The endpoint and its callers share the machine's cores. It exits with status 1 if a target is missed.
 """
@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 
 from branchwise import Decider
+from branchwise.decisions.log import DecisionLog, read_lines
 from branchwise_pipelines.recipe import SMALL_BACKBONE
 from branchwise_serve.app import claimable_port
 from branchwise_serve.bench import Load
@@ -188,11 +189,38 @@ async def beside_a_huge_one(url: str, tokens: int) -> list[bool]:
     return [row(f"Small requests beside one of {used:,} tokens", figure, "all", answered == len(replies) > 1)]
 
 
+def with_the_log(model: str, repeats: int) -> list[bool]:
+    """Two endpoints take turns on the same requests, and each goes first as often."""
+    with tempfile.TemporaryDirectory() as folder:
+        logging = (
+            f"--decisions={folder}",
+            r"--redact=EMAIL=[\w.+-]+@[\w.-]+",
+            f"--explore={min(QUESTIONS)}=0.1",
+        )
+        with endpoint(model) as (plain, _), endpoint(model, *logging) as (logged, _):
+
+            def ratio(number: int, batch: list[dict]) -> float:
+                taken = {
+                    url: seconds(lambda: asyncio.run(with_callers(url, batch, CALLERS)))  # noqa: B023
+                    for url in (plain, logged)[:: (-1) ** number]
+                }
+                return taken[plain] / taken[logged]
+
+            ratio(0, requests(16))
+            ratios = [ratio(number, requests(64)) for number in range(2 * repeats)]
+        written = sum(1 for file in DecisionLog.open(folder).files("decisions") for _ in read_lines(file))
+    figure = (
+        f"{median(ratios):.1%} of that without ({min(ratios):.0%} to {max(ratios):.0%}), {written} logged"
+    )
+    is_met = median(ratios) >= 0.95 and written == 16 + 64 * len(ratios)
+    return [row("Throughput with the decision log", figure, "95%", is_met)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=f"base:{SMALL_BACKBONE}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--skip", choices=["overload", "huge"], nargs="+", default=[])
+    parser.add_argument("--skip", choices=["overload", "huge", "log"], nargs="+", default=[])
     arguments = parser.parse_args()
     # A cache that is soon full, or its growth would hide whether anything else grows.
     with endpoint(arguments.model, "--cache-mb=64") as (url, command):
@@ -201,6 +229,8 @@ def main() -> int:
             met += asyncio.run(overloaded(url, command, capacity)) + asyncio.run(monstrous(url))
         if "huge" not in arguments.skip:
             met += asyncio.run(beside_a_huge_one(url, 65_000))
+    if "log" not in arguments.skip:
+        met += with_the_log(arguments.model, arguments.repeats)
     return int(not all(met))
 
 

@@ -11,13 +11,36 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from typesafe_sdk import RetryPolicy, TypeSafeClient
 
+from branchwise_cli.main import branchwise
+from branchwise_serve.app import claimable_port
 from toy_task import QUESTIONS
 
 KEY = "a-key"
 REQUEST = {"model": "jev-latest", "state": "the box large blue round", "questions": QUESTIONS}
+
+
+def command(capsys, *arguments):
+    branchwise([*map(str, arguments), "--json"], standalone_mode=False)
+    return json.loads(capsys.readouterr().out)
+
+
+@contextmanager
+def endpoint(folder, *arguments, status=0):
+    port, errors = claimable_port(0), folder / "stderr"
+    command = [sys.executable, "-m", "branchwise_cli", "serve", *map(str, arguments), "--port", str(port)]
+    with errors.open("w") as file, subprocess.Popen(command, stderr=file) as process:
+        try:
+            wait_for(lambda: process.poll() is not None or "Serving at" in errors.read_text())
+            assert process.poll() is None, errors.read_text()
+            yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+        finally:
+            process.terminate()
+    assert process.returncode == status
+    assert "Traceback" not in errors.read_text()
 
 
 def call(url, body=None, path="/v1/systemone", headers=(), key=KEY):

@@ -9,8 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from branchwise.contract.costs import Costs
 from branchwise.errors import require_format, suggest
 from branchwise.model.spec import Readout, Readouts
-from branchwise.settings import AnyCase, Section
-from branchwise_pipelines.section import Chance, Count, Name, OneOrMore, Pattern, Share
+from branchwise.settings import AnyCase, Name, Pattern, Section
+from branchwise_pipelines.section import Chance, Count, OneOrMore, Share
 from branchwise_pipelines.source import Source
 from branchwise_pipelines.train_settings import Train
 
@@ -69,6 +69,7 @@ class Recipe(Section):
     start_from: Annotated[str, Field(min_length=1)] | None = None
     replay: Share = 0
     replay_from: OneOrMore | None = None
+    promote_to: str | None = None
     data_root: str = "."
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     sources: list[Source] = Field(min_length=1)

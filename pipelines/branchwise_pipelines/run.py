@@ -15,6 +15,8 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.home import link_tree
 from branchwise.model.manifest import Calibration, Manifest
 from branchwise.promotion.gate import champion_of
+from branchwise.promotion.review import Champion
+from branchwise.registry.aliases import CHAMPION, Aliases, Move, check_names
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, Registry, Version
 from branchwise.revision import warn_if_doubtful
@@ -100,6 +102,7 @@ def _check_held_out(setup: Setup) -> None:
 
 
 def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
+    check_names(alias := recipe.promote_to or CHAMPION, None)
     with _running(recipe, resume, name, _check_held_out) as (folder, run):
         checkpoint, dataset = train(recipe, folder, run), Place(folder.setup().dataset)
 
@@ -107,7 +110,8 @@ def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = Non
         try:
             registry = Registry()
             task = ray.remote(finish).options(**Capacity.of_cluster("training").task_options())
-            finished: Finished = ray.get(task.remote(checkpoint, dataset, champion_of(registry, recipe.name)))
+            champion = champion_of(registry, recipe.name, alias)
+            finished: Finished = ray.get(task.remote(checkpoint, dataset, champion))
             warn_if_doubtful(finished.calibration)
             checkpoint = _calibrated(checkpoint, finished.calibration)
             earlier = [own for own in registry.versions() if own.run_id == run.id] if resume or name else []
@@ -125,8 +129,19 @@ def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = Non
     if failed:
         logger.warning("Warning: the default policy would not promote it:\n  %s", "\n  ".join(failed))
     places = {"model": version.uri, "checkpoint": str(checkpoint), "dataset": str(dataset), "run_id": run.id}
-    verdict = {"report": str(report), "failed_rules": failed, "checks": finished.checks}
+    verdict: dict[str, Any] = {"report": str(report), "failed_rules": failed, "checks": finished.checks}
+    if recipe.promote_to:
+        verdict["promoted"] = not failed and _promote(registry, version, alias, champion)
     return places | verdict | finished.results["test"] | places
+
+
+def _promote(registry: Registry, version: Version, alias: str, judged_against: Champion | None) -> bool:
+    previous = registry.resolve(judged_against.uri).version if judged_against else None
+    if previous != version.version:  # a resumed run may have got this far before
+        reason = "Its recipe says so, and the default policy passed it."
+        move = Move(action="promote", alias=alias, version=version.version, previous=previous, reason=reason)
+        Aliases(registry, version.name).move(move)
+    return True
 
 
 def _calibrated(checkpoint: Place, calibration: Calibration) -> Place:

@@ -6,22 +6,6 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 
-def check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
-        raise ValueError(
-            "use up to 100 ASCII letters, digits, dots, - and _, starting with a letter or digit"
-        )
-    return name
-
-
-def _check_pattern(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
-    return pattern
-
-
 def _check_function(function: str) -> str:
     if not re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", function):
         raise ValueError("write FILE.py:NAME or MODULE:NAME")
@@ -32,8 +16,6 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, AfterValidator(check_name)]
-Pattern = Annotated[str, AfterValidator(_check_pattern)]
 FunctionName = Annotated[str, AfterValidator(_check_function)]
 OneOrMore = Annotated[
     list[str],

@@ -1,7 +1,6 @@
 """Checking, before a job starts, that what its nodes must share is shared."""
 
 import os
-import uuid
 
 import ray
 
@@ -17,17 +16,15 @@ def _has_other_nodes() -> bool:
     return not runtime.is_embedded() and (len(live_nodes()) > 1 or not runtime.num_cores())
 
 
-def require_shared(place: Place, setting: str) -> None:
+def require_shared(place: Place, setting: str, is_only_read: bool = False) -> None:
     """`setting` is what the user would change."""
-    place.check_is_writable()
+    if not is_only_read:
+        place.check_is_writable()
     if not (place.is_path and _has_other_nodes()):
         return
-    (mark := place / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
-    try:
+    with place.probe() as mark:
         look, nodes = ray.remote(lambda: os.path.exists(mark.location)), live_nodes()  # noqa: PTH110
         seen = ray.get([look.options(**on_node(node["NodeID"])).remote() for node in nodes])
-    finally:
-        mark.remove()
     if not all(seen) or (len(nodes) == 1 and place == Place.at(home())):
         raise InputError(
             f"The cluster's nodes do not share {place}. Set {setting} to a URI such as s3://bucket/folder, "

@@ -10,10 +10,10 @@ from pydantic import Field, field_validator, model_validator
 from branchwise.contract.requests import QuestionId
 from branchwise.datasets import SPLITS, Split
 from branchwise.errors import suggest
-from branchwise.settings import AnyCase, Section
+from branchwise.settings import AnyCase, Pattern, Section
 from branchwise_pipelines.columns import columns_in, fold, prefixes
 from branchwise_pipelines.question import QuestionMapping
-from branchwise_pipelines.section import Chance, Count, FunctionName, OneOrMore, Pattern, Positive
+from branchwise_pipelines.section import Chance, Count, FunctionName, OneOrMore, Positive
 
 Format = Literal["csv", "json", "jsonl", "parquet", "excel"]
 

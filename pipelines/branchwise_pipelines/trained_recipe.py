@@ -14,12 +14,29 @@ _KEPT = {
 }
 
 
-def write_trained_recipe(recipe: Recipe, data: DatasetManifest, checkpoint: Path) -> None:
-    """With the options that were taken from the labels written out."""
+def _with_earlier_tasks(recipe: Recipe, earlier: Recipe) -> Recipe:
+    """Labelled records map no columns, so a model that goes on with those alone scores rows as before."""
+    own = [source for source in recipe.sources if source.questions or source.function]
+    tasks = set(map(recipe.task_of, own))
+    inherited = [
+        source.model_copy(update={"task": earlier.task_of(source)})
+        for source in earlier.sources
+        if source.questions and earlier.task_of(source) not in tasks
+    ]
+    base = recipe if own or not inherited else earlier
+    return base.model_copy(update={"name": recipe.name, "sources": own + inherited or recipe.sources})
+
+
+def write_trained_recipe(
+    recipe: Recipe, data: DatasetManifest, checkpoint: Path, parent: Path | None = None
+) -> None:
+    """With the options that were taken from the labels written out, and the parent's other tasks."""
     recipe = recipe.model_copy(deep=True)
     for source, summary in zip(recipe.sources, data.sources, strict=True):
         for name, options in summary.options.items():
             source.questions[name].criteria = dict.fromkeys(options)
+    if earlier := read_trained_recipe(parent):
+        recipe = _with_earlier_tasks(recipe, earlier)
     text = recipe.model_dump_json(indent=2, include={"version": True, **_KEPT})  # type: ignore[arg-type]
     (checkpoint / FILE).write_text(text + "\n", encoding="utf-8")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from branchwise.evaluation.answer_profiles import profiles_of
 from branchwise.evaluation.prediction import Prediction
 from branchwise.model.manifest import Calibration
 
@@ -97,4 +98,5 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
         counts = np.unique(counts_Q[types_Q == kind]).tolist()
         for count in counts if len(counts) > 1 else ():
             refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
-    return Calibration(temperature=overall[0], questions=len(predictions), finer=finer)
+    fitted = Calibration(temperature=overall[0], questions=len(predictions), finer=finer)
+    return fitted.model_copy(update={"profiles": profiles_of(predictions, fitted)})

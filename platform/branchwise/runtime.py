@@ -38,6 +38,16 @@ _LOOPBACK = {
     "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
     "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
 }
+# An endpoint shares its cores with Ray's own processes, which by default outrank it and poll far more than
+# it needs.
+_FOR_SERVING = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+}
 
 
 def is_embedded() -> bool:
@@ -66,9 +76,11 @@ def progress_interval() -> float:
 
 
 @contextmanager
-def connected(runs_actor_pools: bool = False) -> Iterator[None]:
+def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[None]:
     """Ray is up inside the block. An embedded one is gone afterwards, however the block ends."""
     os.environ.update(QUIET | (_LOOPBACK if is_embedded() else {}))
+    if serves and is_embedded():
+        os.environ.update(_FOR_SERVING | dict(os.environ))
     if runs_actor_pools:  # Ray's core prints an error about Ray Data's own restartable actors at every start
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray

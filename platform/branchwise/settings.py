@@ -2,15 +2,35 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, field_validator, model_validator
 
 from branchwise.contract.content import Document, validated
 from branchwise.errors import InputError, located, open_text, require_format, suggest
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+        raise ValueError(
+            "use up to 100 ASCII letters, digits, dots, - and _, starting with a letter or digit"
+        )
+    return name
+
+
+def _check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return pattern
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Pattern = Annotated[str, AfterValidator(_check_pattern)]
 
 
 class _TextLoader(yaml.SafeLoader):

@@ -161,13 +161,20 @@ class Place:
             if filesystem.type_name not in _WITHOUT_FOLDERS:
                 filesystem.create_dir(folder := posixpath.dirname(path))
                 scratch = f"{folder}/.{uuid.uuid4().hex}"
-            with filesystem.open_output_stream(scratch, None) as file:
-                yield file
+            try:
+                with filesystem.open_output_stream(scratch, None) as file:
+                    yield file
+            except OSError:
+                if scratch != path:  # or each attempt on a full disk would leave one
+                    with suppress(OSError):
+                        filesystem.delete_file(scratch)
+                raise
             if self.is_path:
-                with Path(scratch).open("rb") as written:
-                    os.fsync(written.fileno())
+                _sync(scratch)
             if scratch != path:
                 filesystem.move(scratch, path)
+            if self.is_path:  # its name, and that of a folder made for it
+                _sync(*Path(path).parents[:2])
 
     def write_bytes(self, content: bytes) -> None:
         with self._output() as file:
@@ -178,9 +185,18 @@ class Place:
         with self._opened("remove") as (filesystem, path), suppress(FileNotFoundError):
             (filesystem.delete_file if kind == "File" else filesystem.delete_dir)(path)
 
+    @contextmanager
+    def probe(self) -> Iterator["Place"]:
+        """An empty file in it, for as long as the block."""
+        (file := self / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
+        try:
+            yield file
+        finally:
+            file.remove()
+
     def check_is_writable(self) -> None:
-        (probe := self / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
-        probe.remove()
+        with self.probe():
+            pass
 
     def upload(self, files: Mapping[str, Path], sums: Mapping[str, str]) -> None:
         """The checksums go first, so that an interrupted upload is known for one."""
@@ -271,6 +287,15 @@ class Place:
             with suppress(FileExistsError):
                 self._link(without).symlink_to(folder.name)
         return folder
+
+
+def _sync(*paths: str | Path) -> None:
+    for path in filter(lambda path: os.access(path, os.R_OK), paths):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _version(info: Any) -> str:

@@ -13,10 +13,11 @@ import yaml
 
 from branchwise import runtime
 from branchwise.contract.content import validated
+from branchwise.decisions.log import DecisionLog
 from branchwise.errors import InputError
 from branchwise.home import home
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
-from branchwise.storage import is_uri, refuse_secret
+from branchwise.storage import Place, is_uri, refuse_secret
 from branchwise_cli import remote
 from branchwise_cli.client import call
 from branchwise_cli.output import address_option, json_option, precision_option, print_json, report
@@ -85,10 +86,30 @@ def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None
             raise InputError(f"The cluster cannot read {model}. Give models:/NAME@ALIAS, or a URI.")
 
 
-def _pairs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    if not all(all(value.partition("=")) for value in values):
-        raise click.BadParameter("write NAME=MODEL, as in jev-1.13=tickets")
-    return dict(value.split("=", 1) for value in values)
+def _pairs(*names: str, metavar: str, help: str) -> Any:
+    def parse(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+        if not all(all(value.partition("=")) for value in values):
+            raise click.BadParameter(f"write {metavar}")
+        if len(pairs := dict(value.split("=", 1) for value in values)) < len(values):
+            raise click.BadParameter("a name is given twice")
+        return pairs
+
+    return click.option(*names, multiple=True, callback=parse, metavar=metavar, help=help)
+
+
+def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[str, Any] | None:
+    """Takes its flags out of `options`."""
+    flags = {"share": "decisions_share", "days": "decisions_days", "redact": "redact", "explore": "explore"}
+    given = {key: value for key, flag in flags.items() if (value := options.pop(flag))}
+    if (location := options["decisions"]) is None:
+        for key in given:
+            raise InputError(
+                f"--{flags[key].replace('_', '-')} is for the decision log. Add --decisions DIR."
+            )
+        return None
+    if not location or (is_for_a_cluster and not (is_uri(location) or location.startswith("/"))):
+        raise InputError("Give --decisions a folder: for a cluster, a URI or an absolute path on its head.")
+    return given | {"location": str(Place.at(location))}
 
 
 def _number(name: str, kind: click.ParamType, help: str) -> Any:
@@ -104,17 +125,17 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
     "--keys", type=click.Path(path_type=Path), help="A file with a key on each line, and its rate limit."
 )
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
-@click.option(
-    "--alias",
-    "aliases",
-    multiple=True,
-    callback=_pairs,
-    metavar="NAME=MODEL",
-    help="Another name for a model.",
-)
+@_pairs("--alias", "aliases", metavar="NAME=MODEL", help="Another name for a model.")
 @click.option(
     "--log", type=click.Path(dir_okay=False, path_type=Path), help="Default: in BRANCHWISE_HOME/logs."
 )
+@click.option("--decisions", metavar="DIR", help="Log decisions, with their states, in this folder or URI.")
+@click.option(
+    "--decisions-share", type=click.FloatRange(0, 1, min_open=True), help="Of requests. Default: 1."
+)
+@click.option("--decisions-days", type=click.IntRange(min=1), help="How long they are kept. Default: 90.")
+@_pairs("--redact", metavar="NAME=PATTERN", help="In the decision log, each match becomes [NAME].")
+@_pairs("--explore", metavar="QUESTION=SHARE", help="That share of its actions are another plausible answer.")
 @_number("--min-replicas", click.IntRange(min=0), "For each backbone. 0 scales to zero.")
 @_number("--max-replicas", click.IntRange(min=1), "Default: one a GPU or 4 cores.")
 @_number("--gpus", click.FloatRange(0, 1, min_open=True), "The share of a GPU that a replica takes.")
@@ -151,6 +172,7 @@ def serve(
 ) -> None:
     """Serve models. The first also answers to jev-latest, and models:/NAME@ALIAS follows the alias."""
     options["engine"] = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
+    options["decisions"] = _decision_settings(options, bool(address or print_config))
     if address or print_config:
         _check_suits_a_cluster(models if print_config else (), keys, log)
     if print_config:
@@ -170,11 +192,14 @@ def serve(
     settings = validated(ServeSettings, options | _keys(keys))
     names_of(routes := first_routes(models), settings.aliases)
 
+    if settings.decisions:  # a store that cannot be written is reported before Ray starts
+        DecisionLog.create(settings.decisions.location, settings.decisions.redact)
+
     from branchwise_serve.app import claimable_port, deploy, serving
 
     port = claimable_port(port, settings.host) if runtime.is_embedded() else port
     settings = settings.model_copy(update={"log": _log_file(log, port)})
-    with runtime.connected():
+    with runtime.connected(serves=True):
         if detach:
             url, _ = deploy(routes, port, settings)
             return report({"url": url, "models": [route.model.uri for route in routes]}, as_json)

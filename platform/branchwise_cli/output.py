@@ -119,8 +119,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
             parts = result.get(cut, {})
             groups += [(label.format(name), part) for name, part in parts.items() if len(parts) > 1]
         rows = [
-            (name, *map(part.get, _METRICS), _span(part["intervals"].get("accuracy")))
-            for name, part in groups
+            (name, *map(part.get, _METRICS), span(part["intervals"].get("accuracy"))) for name, part in groups
         ]
         click.echo()
         print_table([("", *_METRICS, "accuracy, 95%"), *rows])
@@ -131,7 +130,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     return None
 
 
-def _span(interval: Sequence[float] | None) -> str:
+def span(interval: Sequence[float] | None) -> str:
     return f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else ""
 
 
@@ -142,5 +141,5 @@ def _cost_row(own: Mapping[str, Any]) -> tuple[Any, ...]:
     else:
         shares = sorted(own["actions"].items(), key=lambda pair: -pair[1])
         actions = [f"{name} {share:.0%}" for name, share in shares[:6]] + ["..."] * (len(shares) > 6)
-    figures = own["cost"], _span(own["interval"]), own["top_answer_cost"], own["best_constant_cost"]
+    figures = own["cost"], span(own["interval"]), own["top_answer_cost"], own["best_constant_cost"]
     return own["question"], own["questions"], *figures, actions

@@ -8,11 +8,11 @@ import click
 
 from branchwise import runtime
 from branchwise.errors import located
+from branchwise.settings import check_name
 from branchwise.storage import Place
 from branchwise_cli.output import any_folder, json_option, keys_as_arguments, report
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.recipe_file import load_recipe
-from branchwise_pipelines.section import check_name
 
 
 def job_name(context: click.Context, option: click.Parameter, value: str | None) -> str | None:

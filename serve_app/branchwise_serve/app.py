@@ -16,6 +16,7 @@ from ray.serve.exceptions import RayServeException
 from branchwise import runtime
 from branchwise.capacity import ON_THE_HEAD, Capacity
 from branchwise.contract.content import validated
+from branchwise.decisions.log import DecisionLog
 from branchwise.errors import BranchwiseError, InputError
 from branchwise_serve import rollout
 from branchwise_serve.ingress import Ingress
@@ -30,6 +31,13 @@ WAITING_FOR_A_REPLICA = 1024
 CORES_A_REPLICA = 4
 CLUSTER_MAX_REPLICAS = 8
 DRAIN_SECONDS = 300
+# Nothing of ours blocks its loop, so Serve need not pass each request between threads.
+_ONE_LOOP = {
+    "env_vars": {
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    }
+}
 
 
 def claimable_port(port: int, host: str = LOOPBACK) -> int:
@@ -85,6 +93,8 @@ def replica_options(num_pools: int, settings: ServeSettings, cores: int, gpus: i
 def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = APP_NAME) -> Any:
     """Given the application's name, it first makes sure of room for the replicas."""
     names_of(routes, settings.aliases)
+    if settings.decisions:
+        DecisionLog.create(settings.decisions.location, settings.decisions.redact)
     board, names = Noticeboard(f"{APP_NAME}-{uuid.uuid4().hex}"), sorted({route.pool for route in routes})
     rollout.post(board, routes)
     capacity = Capacity.of_cluster("serving")
@@ -96,7 +106,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = A
         # One that it replaces holds the room already.
         check = capacity.require if _is_deployed(name) else capacity.wait_for_room
         check(len(names) * max(1, settings.min_replicas), each, "The endpoint")
-    actor["resources"] = capacity.placement
+    actor |= {"resources": capacity.placement, "runtime_env": _ONE_LOOP}
     logs = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
     pools = {
         pool: serve.deployment(Replica, name=pool, **options, **logs).bind(pool, board, settings)
@@ -107,7 +117,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = A
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD},
+        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_LOOP},
         max_ongoing_requests=4 * REQUESTS_A_REPLICA,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         **logs,

@@ -12,7 +12,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from branchwise.contract.requests import Request
 from branchwise.locate import Located
 from branchwise_serve.affinity import affinity
-from branchwise_serve.messages import Answered, Job, Refused
+from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Refused
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.rollout import Rollout
 from branchwise_serve.routes import Route
@@ -22,12 +22,18 @@ from branchwise_serve.wire import Refusal
 ATTEMPTS = 2
 LONGEST_SECONDS = 900
 MOST_MIRRORS = 64
+# A queue that was full stays so until a pass ends. Its replica is asked again after this long all the same.
+FULL_SECONDS = 0.5
 
 
 class Dispatcher:
-    def __init__(self, pools: Mapping[str, Any], rollout: Rollout, monitor: Monitor) -> None:
+    def __init__(
+        self, pools: Mapping[str, Any], rollout: Rollout, monitor: Monitor, pack_tokens: int
+    ) -> None:
         self._pools, self._rollout, self._monitor = pools, rollout, monitor
         self._mirrors: set[asyncio.Task[None]] = set()
+        self._large_bytes = BYTES_A_TOKEN * pack_tokens
+        self._full_until: dict[str, float] = {}
 
     async def answer(self, route: Route, request: Request, size: int) -> tuple[Located, Answered]:
         trial, tried = route.trial, route.tried
@@ -96,16 +102,28 @@ class Dispatcher:
         self._monitor.answered(model.name, route.pool, answered, is_mirror)
         return answered
 
+    async def _offer(self, pool: str, job: Job) -> Answered | Refused:
+        """Under overload the ingress refuses by itself, which is quicker and spares the replica."""
+        is_ordinary = job.size <= self._large_bytes and not job.is_mirror  # the others have other limits
+        if is_ordinary and time.monotonic() < self._full_until.get(pool, 0):
+            return QUEUE_FULL
+        async with asyncio.timeout(LONGEST_SECONDS):
+            reply: Answered | Refused = await self._pools[pool].decide.remote(job)
+        if reply != QUEUE_FULL:
+            self._full_until.pop(pool, None)
+        elif is_ordinary:
+            self._full_until[pool] = time.monotonic() + FULL_SECONDS
+        return reply
+
     async def _call(self, pool: str, model: Located, job: Job) -> Answered:
         for _ in range(ATTEMPTS):
             try:
-                async with asyncio.timeout(LONGEST_SECONDS):
-                    reply = await self._pools[pool].decide.remote(job)
+                reply = await self._offer(pool, job)
             except RayActorError:
                 self._monitor.retries.labels(model.name).inc()
                 continue
             except BackPressureError:
-                reply = Refused("queue_full", "The queue is full. Try again shortly.")
+                reply = QUEUE_FULL
             except (TimeoutError, DeploymentUnavailableError):
                 break
             except Exception as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,6 +11,8 @@ from ray import serve
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
+from branchwise.contract.requests import WireRequest
+from branchwise.decisions.entries import Outcomes, new_request_id
 from branchwise.errors import suggest
 from branchwise_serve import openapi
 from branchwise_serve.dispatch import Dispatcher
@@ -19,11 +20,13 @@ from branchwise_serve.keys import Keys
 from branchwise_serve.listening import listen_on_node_address_only
 from branchwise_serve.messages import Noticeboard
 from branchwise_serve.monitoring import Monitor
+from branchwise_serve.outcomes import Inbox
+from branchwise_serve.recorder import Recorder
 from branchwise_serve.rollout import Rollout
 from branchwise_serve.settings import ServeSettings
 from branchwise_serve.wire import Reader, Refusal
 
-DECIDE = "/v1/systemone"
+DECIDE, OUTCOMES = "/v1/systemone", "/v1/outcomes"
 COUNT_REPLICAS_SECONDS = 2
 
 
@@ -33,7 +36,9 @@ class Ingress:
         self._settings, self._monitor, self._reader = settings, Monitor(settings.log), Reader()
         self._keys = Keys(settings.key_digests, settings.keys_file)
         self._rollout = Rollout(board, pools, settings, self._monitor)
-        self._dispatcher = Dispatcher(pools, self._rollout, self._monitor)
+        self._dispatcher = Dispatcher(pools, self._rollout, self._monitor, settings.engine.pack_tokens)
+        self._recorder = settings.decisions and Recorder(settings.decisions, self._monitor)
+        self._inbox = settings.decisions and Inbox(settings.decisions)
         self._application = serve.get_replica_context().app_name
         self._replicas = dict.fromkeys(pools, 0)
         self._counting = asyncio.create_task(self._keep_counting())
@@ -41,6 +46,7 @@ class Ingress:
             self._monitor.serving.labels(route.label, route.model.name).set(1)
         self._routes: dict[str, tuple[str, Callable[[Request], Awaitable[Response]]]] = {
             DECIDE: ("POST", self._decide),
+            OUTCOMES: ("POST", self._outcomes),
             "/v1/models": ("GET", self._models),
             "/status": ("GET", self._status),
             "/health": ("GET", self._health),
@@ -51,7 +57,7 @@ class Ingress:
 
     async def __call__(self, http: Request) -> Response:
         started, path = time.monotonic(), http.scope["path"].removeprefix(http.scope.get("root_path", ""))
-        http.state.logged = logged = {"request_id": f"req_{uuid.uuid4().hex}", "model": "", "status": 499}
+        http.state.logged = logged = {"request_id": new_request_id(), "model": "", "status": 499}
         method, handler = self._routes.get(path, (None, None))
         try:
             if handler is None:
@@ -69,7 +75,7 @@ class Ingress:
         else:
             logged["status"] = response.status_code
         finally:  # 499 stays for a caller who has gone
-            if path == DECIDE or logged["status"] in (401, 500):
+            if path in (DECIDE, OUTCOMES) or logged["status"] in (401, 500):
                 self._record(path, logged, time.monotonic() - started)
         response.headers["x-typesafe-request-id"] = str(logged["request_id"])
         return response
@@ -92,10 +98,13 @@ class Ingress:
         http.state.logged["key"] = digest[:8]
         return digest
 
-    async def _decide(self, http: Request) -> Response:
+    def _admit(self, http: Request) -> None:
         if (digest := self._authenticate(http)) and (wait := self._keys.wait_before(digest)):
             raise Refusal(429, "rate_limit_error", "This key is over its rate limit.", retry_seconds=wait)
-        async with self._reader.request(http) as (request, size):
+
+    async def _decide(self, http: Request) -> Response:
+        self._admit(http)
+        async with self._reader.request(http, WireRequest) as (request, size):
             if (number := self._rollout.names.get(request.model)) is None:
                 name = request.model[:100]
                 raise Refusal(
@@ -118,7 +127,24 @@ class Ingress:
             "x-branchwise-replica": answered.replica,
             "server-timing": ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items()),
         }
-        return Response(answered.body, media_type="application/json", headers=headers)
+        body = None
+        if self._recorder:
+            body = self._recorder.note(http.state.logged["request_id"], model, request, answered.body)
+            headers["x-branchwise-logged"] = "true" if body else "false"
+        return Response(body or answered.body, media_type="application/json", headers=headers)
+
+    async def _outcomes(self, http: Request) -> Response:
+        self._admit(http)
+        if not self._inbox:
+            raise Refusal(404, "not_found", "This endpoint keeps no decision log. Start it with --decisions.")
+        if self._settings.is_open_to_anyone:
+            message = "Models learn from outcomes, so beyond loopback they need keys. Start it with --keys."
+            raise Refusal(401, "authentication_error", message)
+        async with self._reader.request(http, Outcomes) as (given, _):
+            await self._inbox.store(given.outcomes)
+        http.state.logged["outcomes"] = count = len(given.outcomes)
+        self._monitor.outcomes.inc(count)
+        return JSONResponse({"stored": count})
 
     async def _models(self, http: Request) -> Response:
         self._authenticate(http)
@@ -198,9 +224,18 @@ class Ingress:
             await asyncio.sleep(COUNT_REPLICAS_SECONDS)
 
     async def check_health(self) -> None:
-        for task in (self._counting, *self._rollout.tasks):
+        for task in (
+            self._counting,
+            *self._rollout.tasks,
+            *([self._recorder.task] if self._recorder else []),
+        ):
             if task.done():
                 task.result()
+
+    async def __del__(self) -> None:
+        """Serve awaits it once the last request has ended."""
+        if recorder := getattr(self, "_recorder", None):
+            await recorder.close()
 
 
 def _unexpected(error: Exception) -> Refusal:

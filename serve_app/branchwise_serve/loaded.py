@@ -34,9 +34,9 @@ class Loaded:
     engine: Engine
 
 
-async def _in_a_brief_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+async def in_a_brief_thread(work: Callable[..., Result], *arguments: Any) -> Result:
     """A thread that has used torch keeps a team of OpenMP threads, which slows every pass while it lives."""
-    thread = ThreadPoolExecutor(1, thread_name_prefix="load")
+    thread = ThreadPoolExecutor(1, thread_name_prefix="brief")
     try:
         return await asyncio.wrap_future(thread.submit(work, *arguments))
     finally:
@@ -70,8 +70,8 @@ class Versions:
         async with self._one_change_at_a_time:
             if model.uri in self.held:
                 return
-            network = await _in_a_brief_thread(model.load, self._settings.precision)
-            loaded = Loaded(model, await _in_a_brief_thread(self._engine, model, network))
+            network = await in_a_brief_thread(model.load, self._settings.precision)
+            loaded = Loaded(model, await in_a_brief_thread(self._engine, model, network))
             try:
                 await self._scheduler.between_passes(loaded.engine.warm_up)
                 await self._probe(loaded)
@@ -106,7 +106,7 @@ class Versions:
             for loaded in self.held.values():
                 engine = loaded.engine
                 if not any(own.engine.adapter is engine.shared.merged for own in self.held.values()):
-                    network = await _in_a_brief_thread(loaded.model.load, self._settings.precision)
-                    backbone = await _in_a_brief_thread(merged_backbone, network)
+                    network = await in_a_brief_thread(loaded.model.load, self._settings.precision)
+                    backbone = await in_a_brief_thread(merged_backbone, network)
                     await self._scheduler.between_passes(engine.shared.merge, engine.adapter, backbone)
                     await self._scheduler.between_passes(engine.warm_up)

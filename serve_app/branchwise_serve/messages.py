@@ -9,6 +9,8 @@ from ray.experimental import internal_kv
 
 from branchwise.contract.requests import Request
 
+BYTES_A_TOKEN = 4
+
 
 @dataclass(frozen=True)
 class Job:
@@ -47,6 +49,9 @@ class Refused:
 
     reason: Literal["max_tokens_exceeded", "queue_full", "expired"]
     message: str
+
+
+QUEUE_FULL = Refused("queue_full", "The queue is full. Try again shortly.")
 
 
 class Noticeboard:

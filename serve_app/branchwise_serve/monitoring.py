@@ -50,6 +50,8 @@ class Monitor:
         self.compared = Counter("canary_questions", "Answered by both versions.", ["model", "agreed"], **own)
         self.canary_errors = Counter("canary_errors", "Hidden from callers.", ["model"], **own)
         self.retries = Counter("retries", "Requests sent again because a replica died.", ["model"], **own)
+        self.decisions = Counter("logged_decisions", "Written, or dropped for lack of room.", ["fate"], **own)
+        self.outcomes = Counter("outcomes", "Stored and acknowledged.", **own)
         self.queued = Gauge("queued_tokens", "Not yet answered.", ["pool"], **own)
         self.replicas = Gauge("replicas", "Running and warm.", ["pool"], **own)
         self.serving = Gauge("serving", "1 for the version behind each name.", ["route", "model"], **own)

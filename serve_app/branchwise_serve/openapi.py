@@ -8,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 from branchwise import __version__
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import WireRequest
+from branchwise.decisions.entries import Outcomes
 
 
 class ModelCard(BaseModel):
@@ -18,6 +19,10 @@ class ModelCard(BaseModel):
 
 class ModelList(BaseModel):
     models: list[ModelCard] = Field(min_length=1)
+
+
+class Stored(BaseModel):
+    stored: int
 
 
 class ErrorDetail(BaseModel):
@@ -42,14 +47,16 @@ class Invalid(BaseModel):
 _REFUSALS = {
     400: "An unknown model, images, a corrupt compressed body, or too many tokens",
     401: "A missing or wrong key",
+    404: "The endpoint keeps no decision log",
     408: "The body was too slow to arrive",
     413: "A body over 32 MiB",
     415: "Another content type or encoding",
     429: "The key's rate limit",
     500: "The model failed",
-    503: "No replica can answer",
+    503: "No replica can answer, or the store did not",
     529: "The queue is full",
 }
+_OF_A_BODY = (400, 401, 408, 413, 415, 422, 429, 500, 503, 529)
 
 
 def _body(kind: type[BaseModel] | None) -> dict[str, Any]:
@@ -72,13 +79,14 @@ def _operation(summary: str, kind: type[BaseModel] | None, *refusals: int) -> di
 
 
 def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
-    kinds = (WireRequest, Response, ModelList, Error, Invalid)
+    kinds = (WireRequest, Response, Outcomes, Stored, ModelList, Error, Invalid)
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
     )
     schemas["$defs"]["WireRequest"]["properties"]["model"]["enum"] = model_names
     guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
-    deciding = _operation("Answer typed questions about one state", Response, *_REFUSALS, 422)
+    deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
+    storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
     metrics = {
         "200": {
             "description": "Prometheus metrics",
@@ -91,6 +99,9 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
         "paths": {
             "/v1/systemone": {
                 "post": deciding | guarded | {"requestBody": {"required": True, **_body(WireRequest)}}
+            },
+            "/v1/outcomes": {
+                "post": storing | guarded | {"requestBody": {"required": True, **_body(Outcomes)}}
             },
             "/v1/models": {"get": _operation("The names that `model` may take", ModelList, 401) | guarded},
             "/status": {"get": _operation("Versions, canaries, replicas and alerts", None, 401) | guarded},

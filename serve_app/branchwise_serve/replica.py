@@ -4,32 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 from ray import serve
 
-from branchwise.contract.answers import NoulAnswer, Response
+from branchwise.contract.answers import Response, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.locate import Located
 from branchwise_serve.listening import listen_on_node_address_only
-from branchwise_serve.messages import Answered, Job, Noticeboard, Refused
+from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Noticeboard, Refused
 from branchwise_serve.settings import ServeSettings
 
-BYTES_A_TOKEN = 4
 # Below this, a thread costs more than the work.
 INLINE_BYTES = 8192
 TARGET_SHARE_OF_QUEUE = 0.25
 
 logger = logging.getLogger("ray.serve")
-
-
-def _winner(answer: Any) -> tuple[str, float]:
-    chances = (
-        {"false": 1 - answer.noul, "true": answer.noul}
-        if isinstance(answer, NoulAnswer)
-        else answer.probabilities
-    )
-    return max(chances.items(), key=lambda pair: pair[1])
 
 
 class Replica:
@@ -85,33 +75,33 @@ class Replica:
 
     async def decide(self, job: Job) -> Answered | Refused:
         from branchwise.decider import respond
+        from branchwise_serve.loaded import in_a_brief_thread
         from branchwise_serve.scheduler import Expired, QueueFull
 
         arrived, self._was_asked, pack_tokens = time.monotonic(), True, self._settings.engine.pack_tokens
-
-        async def run(work: Any, *arguments: Any) -> Any:
-            return work(*arguments) if job.size <= INLINE_BYTES else await asyncio.to_thread(work, *arguments)
-
+        is_small = job.size <= INLINE_BYTES
         if job.model not in self._versions.held:  # it started during a rollout
             await self._versions.add(self._wanted()[job.model][0])
         try:
             with self._versions.using(job.model) as loaded:
                 guess = job.size // BYTES_A_TOKEN
                 with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
-                    rendered = await run(loaded.engine.renderer.render, job.request)
+                    render = partial(loaded.engine.renderer.render, job.request)
+                    rendered = render() if is_small else await asyncio.to_thread(render)
                 queued = time.monotonic()
                 outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
         except QueueFull:
-            return Refused("queue_full", "The queue is full. Try again shortly.")
+            return QUEUE_FULL
         except Expired:
             return Refused(
                 "expired", f"The request waited {self._settings.queue_seconds:g} s. Try again shortly."
             )
         computed = time.monotonic()
-        response: Response = await run(respond, loaded.model, job.request, rendered, outcome.logits)
-        winners = [(answer.type, *_winner(answer)) for answer in response.answers.values()]
+        work = partial(respond, loaded.model, job.request, rendered, outcome.logits)
+        response: Response = work() if is_small else await in_a_brief_thread(work)
+        winners = [(answer.type, *top_of(answer)) for answer in response.answers.values()]
         return Answered(
             body=response.model_dump_json(),
             winners=[name for _, name, _ in winners],

@@ -5,6 +5,7 @@ pass at a time, taking turns with the small ones.
 """
 
 import asyncio
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -25,6 +26,8 @@ from branchwise.model.render import Rendered
 _SPEED_MEMORY = 0.8
 # A mirrored request is welcome only while the queue is this empty.
 _ROOM_FOR_MIRRORS = 0.25
+# Of the model's thread and those that it starts, so that on busy cores a refusal never waits for a pass.
+_MODEL_NICENESS = 15
 
 Result = TypeVar("Result")
 
@@ -84,7 +87,9 @@ class Scheduler:
         self._recent_tokens = self._recent_seconds = 0.0
         self._draining: asyncio.Task[None] | None = None
         # Off the event loop, or nothing could queue during a pass.
-        self._model_thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self._model_thread = ThreadPoolExecutor(
+            1, thread_name_prefix="model", initializer=os.nice, initargs=(_MODEL_NICENESS,)
+        )
 
     @property
     def queued_tokens(self) -> int:

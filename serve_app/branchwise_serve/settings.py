@@ -3,17 +3,31 @@
 import ipaddress
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
+from branchwise.settings import Name, Pattern
 
 APP_NAME = "branchwise"
 LOOPBACK = "127.0.0.1"
 SDK_DEFAULT_MODEL = "jev-latest"
 # Longer than the 30 s for which the official SDK reuses an idle connection.
 KEEP_ALIVE_SECONDS = 75
+MOST_EXPLORED = 0.2
+
+
+class DecisionSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    location: str = Field(min_length=1)
+    share: float = Field(default=1.0, gt=0, le=1)
+    days: int = Field(default=90, ge=1, le=36_500)
+    redact: dict[Name, Pattern] = {}
+    explore: dict[str, Annotated[float, Field(gt=0, le=MOST_EXPLORED)]] = {}
+    """By question id, the share of logged decisions that take another action."""
+    flush_seconds: float = Field(default=10.0, gt=0)
 
 
 class ServeSettings(BaseModel):
@@ -27,6 +41,7 @@ class ServeSettings(BaseModel):
     aliases: dict[str, str] = {}
     """More names that `model` may take, each with the name that it stands for."""
     log: Path | None = None
+    decisions: DecisionSettings | None = None
 
     engine: EngineSettings = DEFAULT_ENGINE
     queue_tokens: int | None = Field(default=None, ge=1)
@@ -47,15 +62,19 @@ class ServeSettings(BaseModel):
     def has_keys(self) -> bool:
         return bool(self.keys_file or self.key_digests)
 
+    @property
+    def is_open_to_anyone(self) -> bool:
+        return not (self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback or self.has_keys)
+
     @model_validator(mode="after")
     def _is_safe_and_whole(self) -> Self:
         try:
-            is_loopback = self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
+            is_open = self.is_open_to_anyone
         except ValueError:
             raise ValueError(
                 f"--host {self.host!r} is not an IP address. Give one, such as 0.0.0.0"
             ) from None
-        if not (is_loopback or self.has_keys or self.allow_anonymous):
+        if is_open and not self.allow_anonymous:
             raise ValueError(
                 f"anyone who can reach {self.host} could use the endpoint. Give --keys FILE, or add "
                 "--allow-anonymous"

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 
-from branchwise.contract.content import MAX_BODY_BYTES, load_json
+from branchwise.contract.content import MAX_BODY_BYTES, Document, load_json
 from branchwise.contract.requests import IMAGES_UNSUPPORTED, WireRequest
 from branchwise.errors import InputError
 
@@ -84,7 +84,7 @@ def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
         raise Refusal(400, "api_usage_error", f"The body is not valid {encoding}.") from None
 
 
-def parse(body: bytes, encoding: str = "identity") -> tuple[WireRequest, int]:
+def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireRequest) -> tuple[Any, int]:
     """Also its size once decompressed."""
     _check_size(len(body := _decompressed(body, encoding, MAX_BODY_BYTES)))
     # With few commas, so many brackets can only nest, which the parser soon refuses.
@@ -97,7 +97,7 @@ def parse(body: bytes, encoding: str = "identity") -> tuple[WireRequest, int]:
         questions = document.get("questions") if isinstance(document, dict) else None
         if isinstance(questions, dict) and len(questions) > MOST_QUESTIONS:
             raise _too_many(f"{MOST_QUESTIONS:,} questions")
-        return WireRequest.model_validate(document), len(body)
+        return kind.model_validate(document), len(body)
     except InputError as error:
         raise _invalid([{"loc": ["body"], "msg": str(error)[:300], "type": "json_invalid"}]) from None
     except ValidationError as error:
@@ -130,7 +130,7 @@ class Reader:
         self._one_large_at_a_time = ThreadPoolExecutor(1, thread_name_prefix="parse")
 
     @asynccontextmanager
-    async def request(self, http: HttpRequest) -> AsyncIterator[tuple[WireRequest, int]]:
+    async def request(self, http: HttpRequest, kind: type[Document]) -> AsyncIterator[tuple[Document, int]]:
         encoding, held = _encoding_of(http), 0
         _check_size(int(http.headers.get("content-length", 0)))
 
@@ -157,10 +157,12 @@ class Reader:
                 len(body) <= _INLINE_BYTES
                 and len(plain := _decompressed(body, encoding, _INLINE_BYTES)) <= _INLINE_BYTES
             ):
-                request, size = parse(plain)
+                request, size = parse(plain, kind=kind)
             else:
                 loop = asyncio.get_running_loop()
-                request, size = await loop.run_in_executor(self._one_large_at_a_time, parse, body, encoding)
+                request, size = await loop.run_in_executor(
+                    self._one_large_at_a_time, parse, body, encoding, kind
+                )
             del body
             hold(size)
             yield request, size

@@ -39,6 +39,13 @@ groups:
         for: 1m
         labels: {severity: ticket}
         annotations: {summary: The key file cannot be read. Its last keys are still in use.}
+      - alert: BranchwiseDecisionLogFailing
+        expr: >-
+          branchwise_alert{reason="decision_log_failing"} == 1
+          or rate(branchwise_logged_decisions_total{fate="dropped"}[5m]) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: The decision log's store is failing or too slow. Answers go on.}
       - alert: BranchwiseUnfamiliarInput
         expr: >-
           sum by (model) (rate(branchwise_guard_warnings_total[30m]))

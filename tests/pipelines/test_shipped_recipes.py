@@ -37,7 +37,8 @@ COUNTS = {
     "sst5": (8_538 + 1_101, 2_210),
     "strategyqa": (2_061, 229),
 }
-FOR_GPUS = ("banking77-4b", "banking77-8b")
+FOR_GPUS = ("banking77-4b", "banking77-8b", "general-4b")
+FOR_RESULTS = ("banking77-full", "general")
 LEAKS = {
     "casino": "Submit-Deal|Accept-Deal|Reject-Deal|Walk-Away|points_scored|issue2",
     "chaosnli": "label_|entropy",
@@ -47,7 +48,12 @@ LEAKS = {
 
 
 def test_every_shipped_recipe_has_its_counts_here():
-    assert {load_recipe(path).name for path in RECIPES.glob("*.yaml")} == {*COUNTS, *FOR_GPUS, "agent_traces"}
+    assert {load_recipe(path).name for path in RECIPES.glob("*.yaml")} == {
+        *COUNTS,
+        *FOR_GPUS,
+        *FOR_RESULTS,
+        "agent_traces",
+    }
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")

@@ -12,9 +12,10 @@ from branchwise import Request
 from branchwise.locate import locate
 from branchwise.registry.aliases import Trial
 from branchwise_serve.dispatch import Dispatcher
-from branchwise_serve.messages import Answered, Refused
+from branchwise_serve.messages import QUEUE_FULL, Answered, Refused
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.routes import Route
+from branchwise_serve.wire import Refusal
 from calling import REQUEST
 
 ANSWERED = Answered("{}", ["red"], [("choice", 0.9)], ["script"], 9, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0)
@@ -37,7 +38,7 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
 
     async def ask():
         pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
-        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), monitor)
+        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), monitor, 2048)
         await dispatcher.answer(Route(holder, "pool", "champion", trial, tried), Request(**REQUEST), 10)
         await asyncio.gather(*dispatcher._mirrors)
 
@@ -51,3 +52,29 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
     assert [json.loads(line)["cause"] for line in (tmp_path / "log").open()] == [
         "ValueError('broken')"
     ] * errors
+
+
+def test_while_a_queue_is_full_the_ingress_refuses_by_itself_until_an_answer_comes(
+    backbone, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("branchwise_serve.dispatch.FULL_SECONDS", 600)
+    route, sizes = Route(locate(f"base:{backbone}"), "pool"), []
+
+    async def decide(job):
+        sizes.append(job.size)
+        return QUEUE_FULL if len(sizes) == 1 else ANSWERED
+
+    async def statuses():
+        pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
+        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), Monitor(tmp_path / "log"), 2048)
+        for size in (10, 11, 10**6, 12):
+            try:
+                await dispatcher.answer(route, Request(**REQUEST), size)
+                yield 200
+            except Refusal as refusal:
+                yield refusal.status
+
+    async def collect():
+        return [status async for status in statuses()]
+
+    assert (asyncio.run(collect()), sizes) == ([529, 529, 200, 200], [10, 10**6, 12])

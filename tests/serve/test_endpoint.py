@@ -23,14 +23,26 @@ from typesafe_sdk import (
 from aliases import point
 from answers import save_checkpoint
 from branchwise import Decider
+from branchwise.decisions.log import DecisionLog, read_lines
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise_cli.main import branchwise
 from branchwise_serve.app import claimable_port, serving
 from branchwise_serve.routes import first_routes
 from branchwise_serve.settings import ServeSettings
-from calling import KEY, REQUEST, alerts, answered_by, call, jevcompat, metric, sdk_traffic, status, wait_for
+from calling import (
+    KEY,
+    REQUEST,
+    alerts,
+    answered_by,
+    call,
+    command,
+    jevcompat,
+    metric,
+    sdk_traffic,
+    status,
+    wait_for,
+)
 from tiny import numbers
 from toy_task import QUESTIONS
 
@@ -64,6 +76,11 @@ def url(trained, live, folder):
         keys_file=folder / "keys",
         log=folder / "log",
         aliases={"jev-1": "boxes"},
+        decisions={
+            "location": str(folder / "decisions"),
+            "flush_seconds": 0.2,
+            "redact": {"SECRET": "s3cret"},
+        },
         poll_seconds=0.3,
         queue_tokens=100_000,
         queue_seconds=120,
@@ -78,11 +95,6 @@ def url(trained, live, folder):
 def sdk(url):
     with TypeSafeClient(base_url=url, api_key=KEY, timeout=120) as client:
         yield client
-
-
-def command(capsys, *arguments):
-    branchwise([*map(str, arguments), "--json"], standalone_mode=False)
-    return json.loads(capsys.readouterr().out)
 
 
 def test_the_official_sdk_reads_all_three_answer_types(url, sdk):
@@ -199,7 +211,8 @@ def test_an_invalid_request_names_its_field_and_echoes_no_data(url, body, loc):
     assert set(reply["detail"][0]) == {"loc", "msg", "type"}
 
 
-def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url):
+@pytest.mark.parametrize(("route", "examples"), [("/v1/systemone", 120), ("/v1/outcomes", 40)])
+def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url, route, examples):
     config = schemathesis.Config.from_dict({"seed": 0, "generation": {"mode": "all"}})
     schema, codes = schemathesis.openapi.from_url(f"{url}/openapi.json", config=config), set()
     names = (
@@ -208,10 +221,10 @@ def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url):
         "response_schema_conformance",
         "response_headers_conformance",
     )
-    operation = schema["/v1/systemone"]["POST"]
+    operation = schema[route]["POST"]
 
     @settings(
-        max_examples=120,
+        max_examples=examples,
         derandomize=True,
         deadline=None,
         database=None,
@@ -240,6 +253,27 @@ def test_the_log_has_the_request_id_and_neither_the_state_nor_the_key(url, folde
     assert (line["status"], line["model"], line["warnings"]) == (200, "boxes/1", ["script"])
     assert "private" not in text and KEY not in text
     assert metric(url, "guard_warnings_total", type="script", model="boxes/1") == before + 1
+
+
+def test_a_decision_is_logged_and_an_acknowledged_outcome_is_in_the_store(url, folder):
+    _, body, headers = call(url, REQUEST | {"state": "the s3cret box large blue round"})
+    request_id, log = headers["x-typesafe-request-id"], DecisionLog.open(str(folder / "decisions"))
+
+    def stored(kind):
+        return [json.loads(line) for f in log.files(kind) for own, line in read_lines(f) if own == request_id]
+
+    told = {"request_id": request_id, "question": "colour", "label": "blue"}
+    assert call(url, {"outcomes": [told]}, "/v1/outcomes", key="")[0] == 401
+    assert call(url, {"outcomes": [told, told | {"label": None}]}, "/v1/outcomes")[0] == 422
+    assert call(url, {"outcomes": [told]}, "/v1/outcomes")[:2] == (200, {"stored": 1})
+    assert [own["label"] for own in stored("outcomes")] == ["blue"]
+    (decision,) = wait_for(lambda: stored("decisions"))
+    assert (headers["x-branchwise-logged"], decision["model"]) == ("true", "models:/boxes/1")
+    assert decision["state"] == "the [SECRET] box large blue round"
+    assert decision["answers"]["colour"]["probabilities"] == [
+        *body["answers"]["colour"]["probabilities"].values()
+    ]
+    assert decision["answers"]["round"]["propensities"] == {body["answers"]["round"]["x_action"]: 1}
 
 
 def test_no_call_fails_across_a_promotion_a_rollback_and_versions_that_must_not_serve(url, live, mlflow):

@@ -3,39 +3,23 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from http.client import HTTPException
 
 import psutil
 import pytest
 
 from aliases import point
 from answers import save_checkpoint
+from branchwise.decisions.log import DecisionLog, read_lines
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise_serve.app import claimable_port
-from calling import REQUEST, alerts, answered_by, call, jevcompat, sdk_traffic, status, wait_for
+from calling import REQUEST, alerts, answered_by, call, endpoint, jevcompat, sdk_traffic, status, wait_for
 
 pytestmark = pytest.mark.slow
-
-
-@contextmanager
-def endpoint(folder, *arguments):
-    port, errors = claimable_port(0), folder / "stderr"
-    command = [sys.executable, "-m", "branchwise_cli", "serve", *map(str, arguments), "--port", str(port)]
-    with errors.open("w") as file, subprocess.Popen(command, stderr=file) as process:
-        try:
-            wait_for(lambda: process.poll() is not None or "Serving at" in errors.read_text())
-            assert process.poll() is None, errors.read_text()
-            yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
-        finally:
-            process.terminate()
-    assert process.returncode == 0
-    assert "Traceback" not in errors.read_text()
 
 
 def kill_a_replica(command, deployment):
@@ -135,3 +119,39 @@ def test_no_call_fails_while_the_registry_is_down_or_a_replica_is_killed(
         point(first)
         wait_for(lambda: status(url)["models"][0]["model"] == "tiny/1" and not alerts(url))
     assert "tiny@champion is tiny/2." in (tmp_path / "stderr").read_text()
+
+
+def test_killed_right_after_acknowledging_outcomes_it_has_lost_none(backbone, tmp_path):
+    arguments = save_checkpoint(tmp_path / "model", backbone), "--decisions", tmp_path / "log"
+    acknowledged = []
+
+    def logged(kind):
+        log = DecisionLog.open(str(tmp_path / "log"))
+        return {request_id for file in log.files(kind) for request_id, _ in read_lines(file)}
+
+    def send():
+        with suppress(OSError, HTTPException):
+            while True:
+                told = {"request_id": f"req_{uuid.uuid4().hex}", "question": "round", "was_right": True}
+                if call(url, {"outcomes": [told]}, "/v1/outcomes")[0] == 200:
+                    acknowledged.append(told["request_id"])
+
+    with (
+        endpoint(tmp_path, *arguments, status=-signal.SIGKILL) as (url, command),
+        ThreadPoolExecutor(8) as pool,
+    ):
+        processes, senders = (
+            [command, *command.children(recursive=True)],
+            [pool.submit(send) for _ in range(8)],
+        )
+        wait_for(lambda: len(acknowledged) > 500)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert [sender.result() for sender in senders] == [None] * 8
+    assert logged("outcomes") >= set(acknowledged)
+
+    # A clean stop writes the decisions in hand.
+    with endpoint(tmp_path, *arguments) as (url, _):
+        request_id = call(url, REQUEST)[2]["x-typesafe-request-id"]
+    assert logged("decisions") == {request_id}

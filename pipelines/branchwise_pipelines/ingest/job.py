@@ -21,7 +21,7 @@ from branchwise_pipelines.recipe import Recipe
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
-    **dict.fromkeys(("canonical_order", "costs"), True),
+    **dict.fromkeys(("canonical_order", "costs", "promote_to"), True),
     "readouts": {"set_attention"},
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }

@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reason
 from branchwise_pipelines.ingest.summary import Tally
 from branchwise_pipelines.mapping.fitting import Fitter
 from branchwise_pipelines.mapping.mapper import Mapper
-from branchwise_pipelines.reading.chunks import chunks_in, read_chunks
+from branchwise_pipelines.reading.chunks import as_result, chunks_in, read_chunks, results_of
 from branchwise_pipelines.reading.inputs import Input
 from branchwise_pipelines.recipe import Recipe
 
@@ -33,14 +32,6 @@ RATING_BUCKETS = 64
 _WHOLE_BLOCKS: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
 
 
-def _results(dataset: Any) -> Iterator[Any]:
-    return (pickle.loads(row["result"]) for row in dataset.iter_rows())
-
-
-def _result(value: Any) -> pyarrow.Table:
-    return pyarrow.table({"result": [pickle.dumps(value)]})
-
-
 def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
     mappers, total = [Mapper(recipe, source) for source in recipe.sources], LabelCensus()
 
@@ -48,11 +39,11 @@ def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
         census = LabelCensus()
         for chunk in chunks_in(batch):
             census.count(inputs[chunk.input], chunk.rows, mappers[inputs[chunk.input].source])
-        return _result(census)
+        return as_result(census)
 
     if chosen := [n for n, part in enumerate(inputs) if open_questions(recipe.sources[part.source])]:
         chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
-        for census in _results(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
+        for census in results_of(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
             total.add(census)
     return total.resolved(recipe, inputs)
 
@@ -86,8 +77,6 @@ def make_entries(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec, encod
         if not chosen:
             continue
         chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
-        # The hash shuffle reserves actors of its own, for which a small machine has no room.
-        chunks.context.shuffle_strategy = ray.data.context.ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
         chunks.context.execution_options.preserve_order = True  # so that rejects are listed in order
         entries = chunks.map_batches(map_rows, **_WHOLE_BLOCKS).materialize()
         if not entries.count():
@@ -121,14 +110,14 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> Tally:
                 files[f"{split}/{name}"] = content.getvalue()
         tally = Tally()
         tally.count(entries)
-        return _result((tally, files, [entry for entry in entries if entry["reason"]]))
+        return as_result((tally, files, [entry for entry in entries if entry["reason"]]))
 
     with (
         (folder / REJECTS).open("w", encoding="utf-8") as rejects,
         (folder / OVERLAPS).open("w", encoding="utf-8") as overlaps,
     ):
         for data in datasets:
-            for tally, files, dropped in _results(data.map_batches(write, **_WHOLE_BLOCKS)):
+            for tally, files, dropped in results_of(data.map_batches(write, **_WHOLE_BLOCKS)):
                 total.add(tally)
                 for name, content in files.items():
                     (folder / name).write_bytes(content)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.datasets import SPLITS, DatasetManifest, SourceSummary
 from branchwise.errors import InputError
 from branchwise_pipelines.ingest.entries import Entry
 from branchwise_pipelines.ingest.options import open_questions
 from branchwise_pipelines.mapping.clues import Clues, doubts
-from branchwise_pipelines.mapping.redaction import Redactor
 from branchwise_pipelines.recipe import Recipe
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.

@@ -5,6 +5,7 @@ from typing import Any
 
 from branchwise.contract.content import validated
 from branchwise.contract.records import Record
+from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError
 from branchwise_pipelines.columns import MissingColumnError, Values, cell, evaluate, missing_from, text_of
@@ -12,7 +13,6 @@ from branchwise_pipelines.mapping.clues import Clues
 from branchwise_pipelines.mapping.filters import passes
 from branchwise_pipelines.mapping.function import RowFunction
 from branchwise_pipelines.mapping.questions import QuestionReader
-from branchwise_pipelines.mapping.redaction import Redactor
 from branchwise_pipelines.mapping.states import state_of
 from branchwise_pipelines.mapping.values import moment, number
 from branchwise_pipelines.reading.row import Row

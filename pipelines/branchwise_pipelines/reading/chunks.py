@@ -6,6 +6,7 @@ could not differ in shape.
 
 import json
 import logging
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,25 @@ def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
         yield ",".join(batch)
 
 
+def numbered(count: int) -> Any:
+    """A data set of the numbers of so many files, in its column `id`."""
+    quieten_ray_data()
+    blocks = min(count, _READ_TASKS_A_CORE * max(1, runtime.num_cores()))
+    dataset = ray.data.range(count, override_num_blocks=blocks)
+    # The hash shuffle reserves actors of its own, for which a small machine has no room.
+    dataset.context.shuffle_strategy = ray.data.context.ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
+    return dataset
+
+
+def as_result(value: Any) -> pyarrow.Table:
+    """A step's way to hand any object to the driver."""
+    return pyarrow.table({"result": [pickle.dumps(value)]})
+
+
+def results_of(dataset: Any) -> Iterator[Any]:
+    return (pickle.loads(row["result"]) for row in dataset.iter_rows())
+
+
 def read_chunks(
     inputs: Sequence[Input],
     chosen: Sequence[int],
@@ -58,11 +78,9 @@ def read_chunks(
                 if not is_done(index, number):
                     yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
 
-    quieten_ray_data()
-    cores = max(1, runtime.num_cores())
-    dataset = ray.data.range(len(chosen), override_num_blocks=min(len(chosen), _READ_TASKS_A_CORE * cores))
+    dataset = numbered(len(chosen))
     dataset.context.target_max_block_size = block_bytes
-    readers = ray.data.TaskPoolStrategy(size=cores)
+    readers = ray.data.TaskPoolStrategy(size=max(1, runtime.num_cores()))
     return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS, compute=readers)
 
 

@@ -21,7 +21,7 @@ def _one_source(recipe: Recipe, task: str | None) -> Source:
     tasks = list(dict.fromkeys(map(recipe.task_of, recipe.sources)))
     if task is not None and task not in tasks:
         raise InputError(f"There is no task {task!r}. {suggest(task, tasks)}")
-    if task is None and len(tasks) > 1:
+    if task is None and len(tasks) > 1 and tasks[0] != recipe.name:
         raise InputError(f"Say whose questions to ask with --task: {', '.join(tasks)}.")
     first, *others = (source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0]))
     if any(

@@ -12,8 +12,8 @@ import pyarrow
 import pyarrow.parquet
 
 from branchwise.contract.content import as_text
+from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError
-from branchwise_pipelines.mapping.redaction import Redactor
 from branchwise_pipelines.recipe import Recipe
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]

@@ -70,7 +70,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Place:
             raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
         with out.written() as scratch:
             link_tree(folder.weights(kept).local(), scratch)
-            write_trained_recipe(recipe, data, scratch)
+            write_trained_recipe(recipe, data, scratch, setup.parent)
             write_profile(setup, scratch)
         folder.weights(kept).remove()
     if kept.ignoring_the_state:

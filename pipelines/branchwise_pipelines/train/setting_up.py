@@ -22,6 +22,7 @@ _BOUND_RECORDS = 2000
 # They change the speed, the memory or the safety of a run, and not its weights.
 _FREE_TO_CHANGE = {
     "data_root": True,
+    "promote_to": True,
     "train": {
         "workers",
         "pack_tokens",

@@ -80,6 +80,17 @@ def score_confidence(probabilities: Sequence[float]) -> float:
     return _clamp(1 - spread / uniform_spread)
 
 
+def probabilities_of(answer: Answer) -> dict[str, float]:
+    """In the order of its question's outcomes."""
+    if isinstance(answer, NoulAnswer):
+        return {"false": 1 - answer.noul, "true": answer.noul}
+    return answer.probabilities
+
+
+def top_of(answer: Answer) -> tuple[str, float]:
+    return max(probabilities_of(answer).items(), key=lambda pair: pair[1])
+
+
 def answer(question: Question, probabilities: Sequence[float]) -> Answer:
     """`probabilities` follow the order of `question.outcomes`."""
     if isinstance(question, Noul):

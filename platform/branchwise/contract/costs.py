@@ -116,6 +116,15 @@ class ActionPolicy(BaseModel):
         rows = [[cells[outcome] for outcome in outcomes] for cells in self.table.values()]
         return np.array(rows + [[self.costs.review] * len(outcomes)] * (self.costs.review is not None))
 
+    def answer_behind(self, action: str) -> str | None:
+        """The true answer that makes it the best action, if there is just one."""
+        suited = [
+            outcome
+            for outcome in self.question.outcomes
+            if min(self.table, key=lambda own: self.table[own][outcome]) == action
+        ]
+        return suited[0] if len(suited) == 1 else None
+
     def cheapest(self, outcomes: Sequence[str], probabilities: Sequence[float]) -> str:
         in_order = [probability for _, probability in sorted(zip(outcomes, probabilities, strict=True))]
         return self.actions[int((self.matrix @ in_order).argmin())]

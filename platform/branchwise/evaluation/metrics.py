@@ -87,8 +87,13 @@ def _sums_by(keys_N: np.ndarray, weights_NB: Tensor, *values_N: np.ndarray) -> l
     return [blank.index_add(0, torch.from_numpy(slots_N), term) for term in terms]
 
 
-def _bins(table: np.ndarray) -> np.ndarray:
-    return np.minimum((table["top"] * ECE_BINS).astype(int), ECE_BINS - 1)
+def confidence_bins(top_N: np.ndarray) -> np.ndarray:
+    return np.minimum((top_N * ECE_BINS).astype(int), ECE_BINS - 1)
+
+
+def calibration_error(top_N: np.ndarray, right_N: np.ndarray, weights_NB: Tensor) -> Tensor:
+    _, gaps = _sums_by(confidence_bins(top_N), weights_NB, right_N - top_N)
+    return gaps.abs().sum(0) / weights_NB.sum(0)
 
 
 def _macro_f1(table: np.ndarray, weights_NB: Tensor) -> Tensor:
@@ -113,11 +118,10 @@ def risk_and_coverage(table: np.ndarray, weights_NB: Tensor) -> tuple[Tensor, Te
 
 def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dict[str, Tensor]:
     averaged = ("accuracy", "nll", "brier", "rps", "mean_error", "first_option", "letter_logits")
-    _, gaps = _sums_by(_bins(table), weights_NB, table["accuracy"] - table["top"])
     risk, coverage = risk_and_coverage(table, weights_NB)
     return {name: mean_of(table[name], weights_NB) for name in averaged} | {
         "macro_f1": _macro_f1(table, weights_NB),
-        "ece": gaps.abs().sum(0) / weights_NB.sum(0),
+        "ece": calibration_error(table["top"], table["accuracy"], weights_NB),
         "auroc": _auroc(table, weights_NB),
         "confident_errors": mean_of((table["top"] >= CONFIDENT) * (1 - table["accuracy"]), weights_NB),
         "automatable": (coverage * (risk <= error_rate + 1e-12)).amax(0),
@@ -135,7 +139,7 @@ def _majority(table: np.ndarray) -> float:
 
 def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict[str, Any]:
     """A metric that has no meaning for these questions is left out."""
-    statistics, bins = partial(_statistics, table, error_rate), _bins(table)
+    statistics, bins = partial(_statistics, table, error_rate), confidence_bins(table["top"])
     values = statistics(torch.ones(len(table), 1, dtype=torch.float64))
     return {
         "questions": len(table),

@@ -15,12 +15,24 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
+class AnswerProfile(BaseModel):
+    """How a model answered one question on its calibration records, as counts."""
+
+    right: int
+    confidence: list[int]
+    """By the top probability, in equal bins."""
+    answers: dict[str, int] = {}
+    """By the top answer. Empty where the questions have only their type in common."""
+
+
 class Calibration(BaseModel):
     temperature: float = Field(gt=0, allow_inf_nan=False)
     questions: int
     """How many it was fitted on."""
     finer: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
     """Temperatures for a type, as `choice`, and for a type and option count, as `choice/4`."""
+    profiles: dict[str, AnswerProfile] = {}
+    """By a hash of the question. Those that seldom recur are together under their type."""
 
     def temperature_for(self, type: str, num_outcomes: int) -> float:
         return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature

@@ -1,9 +1,10 @@
-"""Replacing whatever matches a recipe's patterns by the pattern's name, wherever a record holds text."""
+"""Replacing whatever matches some patterns by the pattern's name, wherever a record holds text."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+
+import regex
 
 from branchwise.contract.records import Record, as_outcome, stable_hash
 from branchwise.contract.requests import Choice, Noul, Request, Score
@@ -11,11 +12,12 @@ from branchwise.contract.requests import Choice, Noul, Request, Score
 
 class Redactor:
     def __init__(self, patterns: Mapping[str, str]) -> None:
-        self._patterns = {f"[{name}]": re.compile(pattern) for name, pattern in patterns.items()}
+        self._patterns = {f"[{name}]": regex.compile(pattern) for name, pattern in patterns.items()}
 
     def text(self, text: str) -> str:
         for marker, pattern in self._patterns.items():
-            text = pattern.sub(lambda match: marker if match[0] else "", text)  # noqa: B023
+            # Unlike `re` it frees the interpreter, so a slow pattern cannot hold up an endpoint's answers.
+            text = pattern.sub(lambda match: marker if match[0] else "", text, concurrent=True)  # noqa: B023
         return text
 
     def content(self, value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Learning from a decision log: its decisions joined to their outcomes."""

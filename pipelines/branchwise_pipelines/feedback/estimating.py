@@ -1,0 +1,95 @@
+"""What a candidate would have cost on logged traffic, where often only the action taken was checked.
+
+Shapes: K a question's answers, N questions.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from branchwise.assessment import Assessor
+from branchwise.contract.costs import ActionPolicy, content_key
+from branchwise.decisions.entries import LoggedAnswer
+from branchwise.errors import InputError
+from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS
+from branchwise.evaluation.bootstrap import intervals
+from branchwise.evaluation.metrics import mean_of
+from branchwise.locate import Located
+from branchwise_pipelines.feedback.matching import Case, Known
+
+FIGURES = ("cost", "logged_cost", "difference")
+
+
+def with_outcomes(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.known]
+
+
+def _costs(policy: ActionPolicy | None, outcomes: list[str], p_K: Sequence[float]) -> np.ndarray:
+    """Under each true answer, of the action that `p_K` leads to. With no costs, an error is 1."""
+    if policy is None:
+        return 1.0 - np.eye(1, len(outcomes), int(np.argmax(p_K)))[0]
+    row = policy.matrix[policy.actions.index(policy.cheapest(outcomes, p_K))]
+    return row[np.argsort(sorted(range(len(outcomes)), key=outcomes.__getitem__))]
+
+
+def bounded_cost(costs_K: np.ndarray, p_K: np.ndarray, answer: LoggedAnswer, known: Known) -> list[float]:
+    """The estimate, and the least and the most that it could be. They are right on average, not row by row.
+
+    For answers that could have been tried it is doubly robust, with `p_K` as the model of the outcome. The
+    log cannot tell the others apart: the estimate shares their chance by `p_K`. The bounds assume nothing.
+    """
+    outcomes = answer.question.outcomes
+    if known.label is not None:
+        return [costs_K[outcomes.index(known.label)]] * 3
+    assert answer.acted_on is not None
+    taken = outcomes.index(answer.acted_on)
+    tried_K = np.array([name in answer.propensities or name == answer.acted_on for name in outcomes])
+    truth_K = p_K * tried_K
+    truth_K[taken] += (bool(known.was_right) - p_K[taken]) / answer.propensities[answer.action]
+    # Where all could be tried the rest is 0 on average, and the commonest cost gives the least noise.
+    untried = costs_K[~tried_K] if not tried_K.all() else np.median(costs_K, keepdims=True)
+    likely = np.average(untried, weights=None if tried_K.all() else p_K[~tried_K] + 1e-12)
+    return [truth_K @ costs_K + (1 - truth_K.sum()) * own for own in (likely, untried.min(), untried.max())]
+
+
+def _summary(rows: Sequence[tuple[int, list[list[float]]]]) -> dict[str, Any]:
+    groups_N, values = np.array([group for group, _ in rows]), np.array([own for _, own in rows])
+    columns = {f"{name} {end}": values[:, n, end] for n, name in enumerate(FIGURES) for end in (1, 2)}
+    ends = intervals(lambda weights: {key: mean_of(own, weights) for key, own in columns.items()}, groups_N)
+    return {
+        "decisions": len(rows),
+        **dict(zip(FIGURES, values[:, :, 0].mean(0).tolist(), strict=True)),
+        "intervals": {name: [ends[f"{name} 1"][0], ends[f"{name} 2"][1]] for name in FIGURES if ends},
+    }
+
+
+def estimate(candidate: Located, cases: Sequence[Case], assessor: Assessor) -> dict[str, Any]:
+    """Both it and the logged probabilities act by the candidate's costs, with no guard and no exploration."""
+    trained = candidate.trained_states()
+    records = [(case.decision.request_id, case.record()) for case in cases]
+    if not (unseen := [placed for placed in records if placed[1].state_hash() not in trained]):
+        why = "It has trained on all the decisions" if cases else "There are no decisions"
+        raise InputError(f"{why} that have outcomes. Wait for more, or widen --since and --until.")
+    by_id, groups = {case.decision.request_id: case for case in cases}, defaultdict(list)
+    for prediction in assessor.predict(candidate, unseen):
+        case, name = by_id[prediction.place], prediction.question_id
+        answer, p_K = (
+            case.decision.answers[name],
+            np.exp(prediction.log_probabilities(candidate.manifest.temperatures)),
+        )
+        policy, outcomes = candidate.policies.get(content_key(answer.question)), answer.question.outcomes
+        own_K, logged_K = (_costs(policy, outcomes, list(p)) for p in (p_K, answer.probabilities))
+        figures = [
+            bounded_cost(c, p_K, answer, case.known[name]) for c in (own_K, logged_K, own_K - logged_K)
+        ]
+        groups[policy.name if policy else name, policy is not None].append((prediction.group, figures))
+    for key in [key for key, rows in groups.items() if len(rows) < FEWEST_QUESTIONS and len(groups) > 20]:
+        rows = groups.pop(key)
+        groups["(other)", key[1]] += rows
+    questions = [
+        {"question": name, "has_costs": has_costs} | _summary(rows)
+        for (name, has_costs), rows in sorted(groups.items())
+    ]
+    return {"model": candidate.uri, "trained_on": len(records) - len(unseen), "questions": questions}

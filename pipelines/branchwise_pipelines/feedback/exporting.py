@@ -1,0 +1,105 @@
+"""Writing a log's cases as labelled records, split by time, beside a recipe that learns from them."""
+
+import json
+import logging
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from branchwise import checksums
+from branchwise.datasets import SPLITS, Split
+from branchwise.errors import InputError
+from branchwise.storage import Place
+from branchwise_pipelines.feedback.matching import Case, Tally
+
+RECIPE, UNMATCHED = "recipe.yaml", "unmatched.jsonl"
+_OURS = {RECIPE, UNMATCHED, checksums.FILE, *(f"{split}.jsonl" for split in SPLITS)}
+
+logger = logging.getLogger(__name__)
+
+
+class Exported(NamedTuple):
+    seconds: float
+    model: str
+    has_label: bool
+    record: str
+
+
+def as_records(cases: Sequence[Case]) -> list[Exported]:
+    return [
+        Exported(
+            case.decision.time.timestamp(),
+            case.decision.model,
+            any(known.label is not None for known in case.known.values()),
+            case.record().as_json(),
+        )
+        for case in cases
+        if case.known
+    ]
+
+
+def check_out(out: Place) -> None:
+    if (names := out.names()) and not (UNMATCHED in names and names <= _OURS):
+        raise InputError(f"{out} holds something other than a log's records. Choose a new or empty folder.")
+
+
+def _name_of(model: str) -> str | None:
+    return found[1] if (found := re.match(r"models:/([\w.-]+)/", model)) else None
+
+
+def _recipe(out: Place, name: str | None) -> bytes:
+    """One that is there may have been edited, and stays."""
+    if (out / RECIPE).is_file():
+        return (out / RECIPE).read_bytes()
+    if name is None:
+        logger.warning("Warning: no registered model answered, so fill in NAME in %s.", out / RECIPE)
+    return Path(__file__).with_name(RECIPE).read_text().replace("NAME", name or "NAME").encode()
+
+
+def export(
+    records: Iterable[Exported], tally: Tally, out: Place, shares: Mapping[Split, float], name: str | None
+) -> dict[str, Any]:
+    """`shares` are of the held-out splits, which take the latest records. They wait on disk to be counted."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
+        times, are_labelled, names = [], [], set()
+        for own in records:
+            names.add(_name_of(own.model))
+            if name in (None, _name_of(own.model)):
+                print(own.record, file=spool)
+                times.append(own.seconds)
+                are_labelled.append(own.has_label)
+        if name is None and len(names) > 1:
+            listed = ", ".join(sorted(filter(None, names)))
+            raise InputError(f"Several models answered. Say whose records to take with --name: {listed}.")
+        if not times:
+            whose = f" by {name}" if name else ""
+            raise InputError(f"No decision{whose} has an outcome. `branchwise feedback report` says why.")
+        starts = np.round(len(times) * (1 - np.cumsum([shares[split] for split in SPLITS[:0:-1]])))[::-1]
+        positions = np.searchsorted(starts, np.argsort(np.argsort(times, kind="stable")), side="right")
+        recipe = _recipe(out, name or names.pop())
+        spool.seek(0)
+        with out.written() as folder, ExitStack() as stack:
+            files = [stack.enter_context((folder / f"{s}.jsonl").open("w", encoding="utf-8")) for s in SPLITS]
+            for position, line in zip(positions, spool, strict=True):
+                files[position].write(line)
+            (folder / UNMATCHED).write_text("".join(f"{json.dumps(own)}\n" for own in tally.unmatched))
+            (folder / RECIPE).write_bytes(recipe)
+    labelled, splits = Counter(positions[are_labelled].tolist()), {}
+    for position, split in enumerate(SPLITS):
+        own_times = np.array(times)[positions == position]
+        start = (
+            datetime.fromtimestamp(own_times.min(), UTC).isoformat(timespec="seconds")
+            if len(own_times)
+            else None
+        )
+        splits[split] = {"records": len(own_times), "labelled": labelled[position], "from": start}
+        if position and not labelled[position]:
+            logger.warning("Warning: the %s split has no full label, and `run` needs some.", split)
+    return {"out": str(out), "recipe": str(out / RECIPE), "splits": splits}

@@ -1,0 +1,105 @@
+"""The work on a whole log, on Ray Data. Each needs a connection to Ray."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+import pyarrow
+
+from branchwise.contract.content import load_json, validated
+from branchwise.decisions.entries import Decision, Entry, Kind, Received, time_of
+from branchwise.decisions.log import DecisionLog, line_of, read_lines, write_lines
+from branchwise.errors import located
+from branchwise.storage import Place
+from branchwise_pipelines.feedback.matching import Case, Tally, match
+from branchwise_pipelines.reading.chunks import as_result, numbered, results_of
+from branchwise_pipelines.sharing import require_shared
+
+BUCKETS = 256
+_JOINED: tuple[Kind, ...] = ("decisions", "outcomes")
+_LINES = pyarrow.schema({"bucket": pyarrow.int32(), "order": pyarrow.int64(), "line": pyarrow.large_binary()})
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Window:
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def holds(self, request_id: str) -> bool:
+        time = time_of(request_id)
+        return not (self.since and time < self.since) and not (self.until and time >= self.until)
+
+
+def _files(log: DecisionLog, since: datetime | None = None) -> list[tuple[Kind, Place]]:
+    require_shared(log.place, "serve --decisions", is_only_read=True)
+    return [(kind, file) for kind in _JOINED for file in log.files(kind, since)]
+
+
+def join(
+    log: DecisionLog, window: Window, work: Callable[[Sequence[Case]], list[Result]], tally: Tally
+) -> Iterator[Result]:
+    """Yields what `work` makes of each share of the cases, on the workers, and counts into `tally`."""
+    files, erased = _files(log, window.since), log.erased()
+
+    def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
+        rows: list[dict[str, Any]] = []
+        for number in batch["id"].tolist():
+            rows += [
+                {
+                    "bucket": zlib.crc32(request_id.encode()) % BUCKETS,
+                    "order": number << 32 | place,
+                    "line": line,
+                }
+                for place, (request_id, line) in enumerate(read_lines(files[number][1]))
+                if window.holds(request_id) and request_id not in erased
+            ]
+            if len(rows) >= 1000:
+                yield pyarrow.Table.from_pylist(rows, _LINES)
+                rows = []
+        yield pyarrow.Table.from_pylist(rows, _LINES)
+
+    def matched(bucket: pyarrow.Table) -> pyarrow.Table:
+        decisions, outcomes = [], []
+        for row in bucket.sort_by("order").to_pylist():
+            kind, file = files[row["order"] >> 32]
+            with located(str(file)):
+                if kind == "decisions":
+                    decisions.append(validated(Decision, load_json(row["line"])))
+                else:
+                    outcomes.append(validated(Received, load_json(row["line"])))
+        cases, own = match(decisions, sorted(outcomes, key=lambda outcome: outcome.time))
+        return as_result((work(cases), own))
+
+    if (
+        not files
+        or not (lines := numbered(len(files)).map_batches(read, batch_size=None).materialize()).count()
+    ):
+        return
+    for results, own in results_of(lines.groupby("bucket").map_groups(matched, batch_format="pyarrow")):
+        tally.add(own)
+        yield from results
+
+
+def erase(log: DecisionLog, request_ids: set[str]) -> dict[str, Any]:
+    """The ids are written down first, so that no reader uses them, whatever is still on its way."""
+    log.append("erased", (line_of(Entry(request_id=own)) for own in sorted(request_ids)))
+    erased = log.erased()
+    files = _files(log, min(map(time_of, erased)))
+
+    def rewrite(batch: dict[str, Any]) -> pyarrow.Table:
+        removed = []
+        for kind, file in (files[number] for number in batch["id"]):
+            lines = list(read_lines(file))
+            if found := [(kind, request_id) for request_id, _ in lines if request_id in erased]:
+                write_lines(file, (line for request_id, line in lines if request_id not in erased))
+                removed += found
+        return as_result(removed)
+
+    parts = results_of(numbered(len(files)).map_batches(rewrite, batch_size=None)) if files else ()
+    removed = [pair for part in parts for pair in part]
+    counts = {kind: sum(own == kind for own, _ in removed) for kind in _JOINED}
+    return counts | {"not_found": sorted(request_ids - {own for kind, own in removed if kind == "decisions"})}

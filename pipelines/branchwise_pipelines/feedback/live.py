@@ -1,0 +1,142 @@
+"""How each version is doing on live traffic, period by period, against its own profile.
+
+Shapes: N answers, B resamples.
+"""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.decisions.entries import LoggedAnswer
+from branchwise.errors import BranchwiseError
+from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS, confidence_counts, profile_key
+from branchwise.evaluation.bootstrap import intervals
+from branchwise.evaluation.metrics import calibration_error, mean_of
+from branchwise.locate import locate
+from branchwise.model.manifest import AnswerProfile
+from branchwise_pipelines.feedback import drift
+from branchwise_pipelines.feedback.matching import Case, Known
+
+FEWEST_A_PERIOD = 100
+
+logger = logging.getLogger(__name__)
+
+
+class Seen(NamedTuple):
+    time: datetime
+    model: str
+    question: str
+    key: str
+    type: str
+    answer: str
+    top: float
+    is_flagged: bool
+    is_right: bool
+    weight: float
+    """0 where nothing says whether the top answer was right."""
+
+
+def _verdict(answer: LoggedAnswer, top: str, known: Known | None) -> tuple[bool, float]:
+    """A verdict on an action counts where that was the top answer, and stands in for those explored away."""
+    if known and known.label is not None:
+        return known.label == top, 1.0
+    if known and answer.acted_on == top:
+        return bool(known.was_right), 1 / answer.propensities[answer.action]
+    return False, 0.0
+
+
+def observe(cases: Sequence[Case]) -> list[Seen]:
+    seen = []
+    for case in cases:
+        decision = case.decision
+        for name, answer in case.decision.answers.items():
+            question, best = answer.question, int(np.argmax(answer.probabilities))
+            top = question.outcomes[best]
+            asked = decision.time, decision.model, name, profile_key(question), question.type
+            verdict = _verdict(answer, top, case.known.get(name))
+            seen.append(Seen(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict))
+    return seen
+
+
+def _figures(rows: Sequence[Seen]) -> dict[str, Any]:
+    judged = [row for row in rows if row.weight]
+    figures: dict[str, Any] = {
+        "from": rows[0].time.isoformat(timespec="seconds"),
+        "decisions": len(rows),
+        "judged": len(judged),
+        "confidence": float(np.mean([row.top for row in rows])),
+        "flagged": float(np.mean([row.is_flagged for row in rows])),
+        "intervals": {},
+    }
+    if judged:
+        top_N, right_N, weight_N = np.array([(row.top, row.is_right, row.weight) for row in judged]).T
+
+        def statistics(drawn_NB: Tensor) -> dict[str, Tensor]:
+            weights_NB = drawn_NB * torch.tensor(weight_N)[:, None]
+            return {
+                "accuracy": mean_of(right_N, weights_NB),
+                "ece": calibration_error(top_N, right_N, weights_NB),
+            }
+
+        figures |= {name: float(own) for name, own in statistics(torch.ones(len(judged), 1)).items()}
+        figures["intervals"] = intervals(statistics, np.arange(len(judged)))
+    return figures
+
+
+def _signals(rows: Sequence[Seen], figures: dict[str, Any], usual: AnswerProfile) -> list[str]:
+    count, errors = sum(usual.confidence), 1 - figures.get("accuracy", math.nan)
+    found = {
+        "accuracy": drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
+        "confidence": drift.has_drifted(usual.confidence, confidence_counts(np.array([r.top for r in rows]))),
+        "answers": drift.answers_have_drifted(usual.answers, Counter(row.answer for row in rows)),
+        # The guard was fitted to pass the calibration states.
+        "states": drift.share_has_risen(0, count, figures["flagged"], len(rows)),
+    }
+    return [name for name, has_drifted in found.items() if has_drifted]
+
+
+def _question(rows: list[Seen], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
+    rows.sort()
+    count, periods = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD)), []
+    for number in range(count):
+        own = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
+        periods.append((figures := _figures(own)) | {"drift": usual and _signals(own, figures, usual)})
+    return _figures(rows) | {
+        "usual_accuracy": usual and usual.right / sum(usual.confidence),
+        "drift": periods[-1]["drift"],
+        "periods": periods,
+    }
+
+
+def _profiles(model: str) -> dict[str, AnswerProfile]:
+    try:
+        return locate(model).manifest.temperatures.profiles
+    except BranchwiseError as error:
+        logger.warning("Warning: the drift of %s is not judged. %s", model, error)
+        return {}
+
+
+def summarise(observed: Iterable[Seen], most_periods: int) -> list[dict[str, Any]]:
+    """A question goes by its content if the version knows that, else by its id, and a rare id by its type."""
+    seen, profiles, groups = list(observed), cache(_profiles), defaultdict(list)
+    asked = Counter(row.question for row in seen)
+    common = {name for name, count in asked.items() if count >= FEWEST_QUESTIONS or len(asked) <= 20}
+    for row in seen:
+        name = row.question if row.question in common else f"(other {row.type})"
+        groups[row.model, *((row.key, "") if row.key in profiles(row.model) else (row.type, name))].append(
+            row
+        )
+    questions = [
+        {"model": model, "question": name or Counter(row.question for row in rows).most_common(1)[0][0]}
+        | _question(rows, profiles(model).get(key), most_periods)
+        for (model, key, name), rows in groups.items()
+    ]
+    return sorted(questions, key=lambda own: (own["question"], own["from"], own["model"]))

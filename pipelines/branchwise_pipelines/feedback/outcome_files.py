@@ -1,0 +1,101 @@
+"""Outcomes from any file that a recipe reads. It is taken whole or not at all."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from branchwise.contract.content import check_json, validated
+from branchwise.decisions.entries import ID_PATTERN, Outcome
+from branchwise.errors import InputError, located
+from branchwise_pipelines.columns import Values, cell, fold, is_blank, text_of
+from branchwise_pipelines.mapping.values import TRUTH, label_key
+from branchwise_pipelines.reading.files import list_files
+from branchwise_pipelines.reading.inputs import Input
+from branchwise_pipelines.reading.row import Wanted
+from branchwise_pipelines.recipe_file import apply_override
+from branchwise_pipelines.source import Layout
+
+COLUMNS = tuple(Outcome.model_fields)
+
+
+def request_id(text: Any) -> str:
+    if not re.match(ID_PATTERN, found := text_of(text).lower()):
+        raise InputError(
+            f"{text_of(text)[:60]!r} is not a request id. Give the response's x-typesafe-request-id: "
+            "req_ and 32 hex digits."
+        )
+    return found
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", fold(name))
+
+
+def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values]]:
+    """By our names for the columns, which match with or without their underscores."""
+    keys, renamed = dict[str, Any](), dict[str, str]()
+    for override in overrides:
+        if (pair := override.partition("="))[0] in COLUMNS and pair[2]:
+            renamed[pair[0]] = pair[2]
+        else:
+            apply_override(keys, override)
+    layout = validated(Layout, keys)
+    for file in list_files(".", location, any_suffix=bool(layout.format)):
+        for row in Input(file, layout, Wanted(list(renamed.values()), others=True)).rows():
+            with located(place := f"{file.name}, line {row.line}"):
+                if row.fault:
+                    raise InputError(row.fault)
+                values = _by_our_names(row.values, renamed)
+            yield place, values
+
+
+def _by_our_names(values: Values, renamed: Mapping[str, str]) -> Values:
+    found = {name: cell(values, column) for name, column in renamed.items()}
+    for name in (name for name in COLUMNS if name not in renamed):
+        if len(columns := [own for own in values if _plain(own) == _plain(name)]) > 1:
+            raise InputError(f"{columns[0]!r} and {columns[1]!r} both look like {name}. Give {name}=COLUMN.")
+        if columns:
+            found[name] = values[columns[0]]
+    if "request_id" not in found:
+        raise InputError(
+            f"there is no request_id among {', '.join(map(repr, values))}. Give request_id=COLUMN."
+        )
+    return found
+
+
+def _outcome(values: Values, question: str | None) -> Outcome | None:
+    given = {name: value for name, value in values.items() if not is_blank(value)}
+    given["request_id"] = request_id(values["request_id"])
+    if not given.keys() & {"label", "was_right"}:
+        return None
+    if "question" not in given and question is None:
+        raise InputError("it names no question. Fill in a column `question`, or give --question ID.")
+    given["question"] = text_of(given.get("question", question))
+    if isinstance(label := given.get("label"), float):  # a data frame's column of positions with gaps
+        given["label"] = int(label) if label.is_integer() else str(label)
+    if "was_right" in given:
+        if (key := label_key(text_of(given["was_right"]))) not in TRUTH:
+            raise InputError(f"was_right is {key[:60]!r}. Write yes or no.")
+        given["was_right"] = TRUTH[key]
+    if "revision" in given and (key := label_key(text_of(given["revision"]))).isdecimal():
+        given["revision"] = int(key)
+    try:
+        check_json(given)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return validated(Outcome, given)
+
+
+def read_outcomes(location: str, overrides: Sequence[str], question: str | None) -> tuple[list[Outcome], int]:
+    """Also how many rows have no outcome yet."""
+    outcomes, blank = [], 0
+    for place, values in _rows(location, overrides):
+        with located(place):
+            outcome = _outcome(values, question)
+        outcomes += [outcome] if outcome else []
+        blank += not outcome
+    if not outcomes:
+        raise InputError(
+            f"{location} has no `label` or `was_right` in any row. Give label=COLUMN or was_right=COLUMN."
+        )
+    return outcomes, blank

@@ -1,0 +1,1 @@
+"""The decision log: what an endpoint answered, and how it turned out."""

@@ -1,0 +1,116 @@
+"""A decision log's folder. Files are only ever added whole, so many endpoints can share one."""
+
+import gzip
+import logging
+import re
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel
+
+from branchwise.contract.content import load_json, validated
+from branchwise.decisions.entries import FORMAT_VERSION, Entry, Kind
+from branchwise.errors import InputError, located, require_format
+from branchwise.storage import Place
+
+MANIFEST = "log.json"
+SUFFIX = ".jsonl.gz"
+
+
+class LogManifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    redact: dict[str, str] = {}
+    """Those of the endpoint that started last, for outcomes that come as a file."""
+
+
+def line_of(entry: Entry) -> bytes:
+    return entry.model_dump_json().encode()
+
+
+def write_lines(file: Place, lines: Iterable[bytes]) -> None:
+    file.write_bytes(gzip.compress(b"".join(line + b"\n" for line in lines), compresslevel=4))
+
+
+def read_lines(file: Place) -> Iterator[tuple[str, bytes]]:
+    """Each with its request id."""
+    try:
+        lines = gzip.decompress(file.read_bytes()).splitlines()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{file} is damaged ({error}). Restore it, or move it out of the log.") from None
+    with located(str(file)):
+        for line in filter(bytes.strip, lines):
+            yield validated(Entry, _current(line)).request_id, line
+
+
+def _current(text: bytes) -> Any:
+    document = load_json(text)
+    version = document.get("format_version") if isinstance(document, dict) else None
+    require_format(version, FORMAT_VERSION, "the decision log")
+    return document
+
+
+@dataclass(frozen=True)
+class DecisionLog:
+    place: Place
+
+    @classmethod
+    def create(cls, location: str, redact: dict[str, str]) -> Self:
+        """Or goes on with the one that is there. Retention deletes, so no other folder is taken over."""
+        log = cls(place := Place.at(location))
+        if (place / MANIFEST).is_file():
+            if dropped := log.manifest().redact.keys() - redact.keys():
+                logging.getLogger(__name__).warning(
+                    "Warning: %s is no longer redacted in %s.", ", ".join(sorted(dropped)), place
+                )
+        elif place.is_file() or any(not name.startswith((".", "lost+found")) for name in place.names()):
+            raise InputError(f"{place} holds something other than a decision log. Choose an empty folder.")
+        (place / MANIFEST).write_bytes(LogManifest(redact=redact).model_dump_json(indent=2).encode())
+        return log
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        log = cls(Place.at(location))
+        if log.place.is_file() or not (log.place / MANIFEST).is_file():
+            raise InputError(f"{log.place} is not a decision log. Give the folder of `serve --decisions`.")
+        log.manifest()
+        return log
+
+    def manifest(self) -> LogManifest:
+        with located(str(self.place / MANIFEST)):
+            return validated(LogManifest, _current((self.place / MANIFEST).read_bytes()))
+
+    def append(self, kind: Kind, lines: Iterable[bytes], name: str | None = None) -> None:
+        """On disk when it returns. A retry gives the same `name`, so that it cannot write them twice."""
+        day, file = (name or new_name()).split("/")
+        write_lines(self.place / kind / day / file, lines)
+
+    def _days(self, kind: Kind) -> list[str]:
+        return sorted(name for name in (self.place / kind).names() if re.fullmatch(r"\d{4}-\d\d-\d\d", name))
+
+    def files(self, kind: Kind, since: datetime | None = None) -> list[Place]:
+        """Oldest first. Those written before the day of `since` hold nothing that is later."""
+        first = f"{since.astimezone(UTC):%Y-%m-%d}" if since else ""
+        folders = (self.place / kind / day for day in self._days(kind) if day >= first)
+        return [folder / name for folder in folders for name in sorted(folder.names()) if _is_ours(name)]
+
+    def erased(self) -> set[str]:
+        return {request_id for file in self.files("erased") for request_id, _ in read_lines(file)}
+
+    def expire(self, days: int, today: date | None = None) -> None:
+        oldest = str((today or datetime.now(UTC).date()) - timedelta(days))
+        for kind in get_args(Kind):
+            for day in self._days(kind):
+                if day < oldest:
+                    (self.place / kind / day).remove()
+
+
+def new_name() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%d/%H%M%S%f}-{uuid.uuid4().hex[:8]}{SUFFIX}"
+
+
+def _is_ours(name: str) -> bool:
+    return name.endswith(SUFFIX) and not name.startswith(".")

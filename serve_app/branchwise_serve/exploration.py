@@ -1,0 +1,26 @@
+"""Now and then acting on another answer than the best, so that the log learns how the others would do."""
+
+import random
+
+from branchwise.contract.answers import Answer, probabilities_of, top_of
+
+# Answers that the model all but rules out are never tried.
+LEAST_PLAUSIBLE = 0.02
+
+
+def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]:
+    """Sets the answer's action, and returns the chance that each action had.
+
+    One that is no answer, such as review, is never replaced.
+    """
+    chances, usual = probabilities_of(answer), action_of(answer)
+    others = [name for name, chance in chances.items() if chance >= LEAST_PLAUSIBLE and name != usual]
+    propensities = {usual: 1.0}
+    if usual in chances and others:
+        propensities = {usual: 1 - rate} | dict.fromkeys(others, rate / len(others))
+    (answer.x_action,) = rng.choices(list(propensities), list(propensities.values()))
+    return propensities
+
+
+def action_of(answer: Answer) -> str:
+    return top_of(answer)[0] if answer.x_action is None else answer.x_action

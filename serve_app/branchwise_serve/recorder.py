@@ -1,0 +1,152 @@
+"""Logging decisions behind the answers' backs: a slow or full store costs entries, and never time."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from branchwise.contract.answers import Response, probabilities_of
+from branchwise.contract.costs import content_key
+from branchwise.contract.redaction import Redactor
+from branchwise.contract.requests import Request
+from branchwise.decisions.entries import Decision, LoggedAnswer, masked
+from branchwise.decisions.log import DecisionLog, line_of, new_name
+from branchwise.locate import Located
+from branchwise.storage import Place
+from branchwise_serve.exploration import action_of, explore
+from branchwise_serve.monitoring import Monitor
+from branchwise_serve.settings import DecisionSettings
+
+WAITING_BYTES, FILE_BYTES = 64 * 2**20, 4 * 2**20
+EXPIRE_SECONDS = 3600
+CLOSING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Noted:
+    """All that the request's own task does is to note these."""
+
+    request_id: str
+    time: datetime
+    model: Located
+    request: str
+    response: str
+    propensities: Mapping[str, dict[str, float]]
+
+    @property
+    def size(self) -> int:
+        return len(self.request) + len(self.response)
+
+    def as_decision(self, redactor: Redactor) -> Decision:
+        request, response = (
+            Request.model_validate_json(self.request),
+            Response.model_validate_json(self.response),
+        )
+        policies = {name: self.model.policies.get(content_key(q)) for name, q in request.questions.items()}
+        redactor.apply(request)
+        answers = {}
+        for name, question in request.questions.items():
+            chances, action = probabilities_of(given := response.answers[name]), action_of(given)
+            renamed = dict(zip(chances, question.outcomes, strict=True))
+            propensities = self.propensities.get(name, {action: 1.0})
+            policy = policies[name]
+            acted_on = action if action in chances else policy.answer_behind(action) if policy else None
+            answers[name] = LoggedAnswer(
+                question=question,
+                probabilities=list(chances.values()),
+                action=renamed.get(action, action),
+                acted_on=None if acted_on is None else renamed[acted_on],
+                propensities={renamed.get(own, own): chance for own, chance in propensities.items()},
+                masked_options={masked(old): new for old, new in renamed.items() if old != new},
+            )
+        return Decision(
+            request_id=self.request_id,
+            time=self.time,
+            model=self.model.uri,
+            state=request.state,
+            warnings=[warning.type for warning in response.x_warnings],
+            answers=answers,
+        )
+
+
+class Recorder:
+    def __init__(self, settings: DecisionSettings, monitor: Monitor) -> None:
+        self._settings, self._monitor, self._rng = settings, monitor, random.Random()
+        self._log, self._redactor = DecisionLog(Place(settings.location)), Redactor(settings.redact)
+        self._waiting: list[Noted] = []
+        self._bytes = 0
+        self._unwritten: tuple[str, list[Noted]] | None = None
+        self._is_due, self._is_closing = asyncio.Event(), False
+        self._expired_at = -math.inf
+        for fate in ("written", "dropped"):
+            monitor.decisions.labels(fate)
+        self.task = asyncio.create_task(self._keep_writing())
+
+    def note(self, request_id: str, model: Located, request: Request, body: str) -> str | None:
+        """If it will be logged, the body to send, in which exploration may have changed an action."""
+        if self._rng.random() >= self._settings.share:
+            return None
+        if self._bytes >= WAITING_BYTES:
+            self._monitor.decisions.labels("dropped").inc()
+            return None
+        propensities = {}
+        if rates := {
+            name: rate for name, rate in self._settings.explore.items() if name in request.questions
+        }:
+            response = Response.model_validate_json(body)
+            # A state that the guard has flagged is no place for experiments.
+            for name, rate in () if response.x_warnings else rates.items():
+                propensities[name] = explore(response.answers[name], rate, self._rng)
+            body = response.model_dump_json()
+        noted = Noted(request_id, datetime.now(UTC), model, request.model_dump_json(), body, propensities)
+        self._waiting.append(noted)
+        self._bytes += noted.size
+        if self._bytes >= FILE_BYTES and not self._unwritten:
+            self._is_due.set()
+        return body
+
+    def _write(self, name: str, batch: list[Noted]) -> None:
+        self._log.append("decisions", (line_of(noted.as_decision(self._redactor)) for noted in batch), name)
+
+    async def _flush(self) -> None:
+        """A batch that fails is kept, and tried again under the same name."""
+        for _ in range(1 + bool(self._unwritten)):
+            if not self._unwritten and self._waiting:
+                self._unwritten, self._waiting = (new_name(), self._waiting), []
+            if self._unwritten:
+                await asyncio.to_thread(self._write, *self._unwritten)
+                (_, batch), self._unwritten = self._unwritten, None
+                self._bytes -= sum(noted.size for noted in batch)
+                self._monitor.decisions.labels("written").inc(len(batch))
+
+    async def _keep_writing(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_due.wait(), self._settings.flush_seconds)
+            self._is_due.clear()
+            is_last, fault = self._is_closing, None
+            # Expiry goes first, and whatever the writing does, since it may be what makes room.
+            for step in (self._expire, self._flush):
+                try:
+                    await step()
+                except Exception as error:
+                    fault = str(error)[:500]
+            self._monitor.alert("", "decision_log_failing", fault)
+            if is_last:
+                return
+
+    async def _expire(self) -> None:
+        if time.monotonic() - self._expired_at > EXPIRE_SECONDS:
+            await asyncio.to_thread(self._log.expire, self._settings.days)
+            self._expired_at = time.monotonic()
+
+    async def close(self) -> None:
+        self._is_closing = True
+        self._is_due.set()
+        await asyncio.wait([self.task], timeout=CLOSING_SECONDS)
+        if lost := len(self._waiting) + (len(self._unwritten[1]) if self._unwritten else 0):
+            self._monitor.log("decisions_lost", count=lost)
