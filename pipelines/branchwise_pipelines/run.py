@@ -109,9 +109,8 @@ def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = Non
         logger.info("Calibrating and evaluating")
         try:
             registry = Registry()
-            task = ray.remote(finish).options(**Capacity.of_cluster("training").task_options())
             champion = champion_of(registry, recipe.name, alias)
-            finished: Finished = ray.get(task.remote(checkpoint, dataset, champion))
+            finished: Finished = Capacity.of_cluster("training").run(finish, checkpoint, dataset, champion)
             warn_if_doubtful(finished.calibration)
             checkpoint = _calibrated(checkpoint, finished.calibration)
             earlier = [own for own in registry.versions() if own.run_id == run.id] if resume or name else []

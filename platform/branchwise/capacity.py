@@ -134,14 +134,15 @@ class Capacity:
         finally:
             remove_placement_group(room)
 
-    def task_options(self) -> dict[str, Any]:
-        """For a task that loads a model, which the driver's node must not."""
+    def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """For work that loads a model, which the driver's node must not. Its process ends with it."""
         each = {
             "CPU": runtime.num_cores() if runtime.is_embedded() else 1,
             "GPU": min(1, self.largest("GPU")),
         }
         self.wait_for_room(1, each, "Loading the model")
-        return {"num_cpus": each["CPU"], "num_gpus": each["GPU"], "resources": self.placement}
+        task = ray.remote(max_calls=1, num_cpus=each["CPU"], num_gpus=each["GPU"], resources=self.placement)
+        return ray.get(task(work).remote(*arguments))
 
 
 def on_node(node_id: str) -> dict[str, Any]:

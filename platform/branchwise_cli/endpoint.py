@@ -1,8 +1,6 @@
-"""The commands that end with a live endpoint."""
+"""The command that starts an endpoint, here or on a cluster."""
 
-import json
 import os
-import shlex
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +17,7 @@ from branchwise.home import home
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
 from branchwise.storage import Place, is_uri, refuse_secret
 from branchwise_cli import remote
-from branchwise_cli.client import call
 from branchwise_cli.output import address_option, json_option, precision_option, print_json, report
-from branchwise_pipelines import demo as demo_data
 from branchwise_serve.keys import parse_keys, read_keys
 from branchwise_serve.routes import first_routes, names_of
 from branchwise_serve.settings import LOOPBACK, ServeSettings, serve_config
@@ -40,7 +36,7 @@ def _news(status: dict[str, Any]) -> set[str]:
     return lines
 
 
-def _stay_up(url: str, ingress: Any, log: Path | None) -> None:
+def stay_up(url: str, ingress: Any, log: Path | None) -> None:
     """Tells of rollouts and alerts as they come."""
     click.echo(f"Serving at {url}. Press Ctrl-C to stop." + f" The log is {log}." * bool(log), err=True)
     told: set[str] = set()
@@ -54,7 +50,7 @@ def _stay_up(url: str, ingress: Any, log: Path | None) -> None:
             time.sleep(3)
 
 
-def _log_file(given: Path | None, port: int) -> Path | None:
+def log_file(given: Path | None, port: int) -> Path | None:
     """On a cluster the ingress is on another machine, and by default logs where Ray does."""
     if not runtime.is_embedded():
         return given
@@ -198,61 +194,10 @@ def serve(
     from branchwise_serve.app import claimable_port, deploy, serving
 
     port = claimable_port(port, settings.host) if runtime.is_embedded() else port
-    settings = settings.model_copy(update={"log": _log_file(log, port)})
+    settings = settings.model_copy(update={"log": log_file(log, port)})
     with runtime.connected(serves=True):
         if detach:
             url, _ = deploy(routes, port, settings)
             return report({"url": url, "models": [route.model.uri for route in routes]}, as_json)
         with serving(routes, port, settings) as (url, ingress):
-            return _stay_up(url, ingress, settings.log)
-
-
-@click.command()
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--exit", "stop", is_flag=True, help="Stop after one answer.")
-@click.option("--port", type=PORTS, help=f"Default: {DEFAULT_PORT}, or any free port if that is taken.")
-def demo(overrides: tuple[str, ...], stop: bool, port: int | None) -> None:
-    """Train, register and serve a model on synthetic support tickets."""
-    recipe = demo_data.prepare(overrides)
-
-    from branchwise_serve.app import claimable_port, serving
-
-    claimable_port(port or 0)  # now, and not after minutes of training
-    click.echo(f"The demo's tickets are synthetic. They and its recipe are in {recipe.data_root}.", err=True)
-    with runtime.connected():
-        from branchwise.registry.aliases import CHAMPION, Aliases, Move
-        from branchwise.registry.versions import Registry
-        from branchwise_pipelines.run import run_recipe
-
-        result = run_recipe(recipe)
-        report(result, as_json=False)
-        # `run` has just applied the default policy. The demo serves its model whatever that said.
-        registry, failed = Registry(), result["failed_rules"]
-        aliases = Aliases(registry, recipe.name)
-        aliases.move(
-            Move(
-                action="force" if failed else "promote",
-                alias=CHAMPION,
-                version=registry.resolve(result["model"]).version,
-                previous=aliases.holders.get(CHAMPION),
-                reason="The demo serves what it trained.",
-                failed_rules=failed,
-            )
-        )
-        if port is None:
-            try:
-                port = claimable_port(DEFAULT_PORT)
-            except InputError:
-                port = 0
-        routes, port = first_routes([f"models:/{recipe.name}@{CHAMPION}"]), claimable_port(port)
-        settings = ServeSettings(log=_log_file(None, port))
-        with serving(routes, port, settings) as (url, ingress):
-            _show_one_answer(f"{url}/v1/systemone", json.dumps(demo_data.sample_request(recipe)))
-            if not stop:
-                _stay_up(url, ingress, settings.log)
-
-
-def _show_one_answer(url: str, body: str) -> None:
-    click.echo()
-    print_json(call(url, body))
-    click.echo(f"\n{shlex.join(['curl', '-s', url, '-H', 'Content-Type: application/json', '-d', body])}\n")
+            return stay_up(url, ingress, settings.log)

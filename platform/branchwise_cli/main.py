@@ -15,6 +15,7 @@ from branchwise_cli import (
     canary,
     client,
     cluster,
+    demo,
     endpoint,
     feedback,
     inference,
@@ -37,7 +38,7 @@ def branchwise() -> None:
 
 
 for command in (
-    endpoint.demo,
+    demo.demo,
     endpoint.serve,
     client.bench,
     recipes.init,

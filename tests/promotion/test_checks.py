@@ -5,7 +5,7 @@ import torch
 
 from branchwise import Request
 from branchwise.evaluation import robustness
-from branchwise.evaluation.checks import PASS_OR_FAIL, run_checks
+from branchwise.evaluation.checks import run_checks
 from branchwise.evaluation.mechanism import SECRETS
 from branchwise.model import engine as engine_module
 from branchwise.model.engine import Engine
@@ -22,7 +22,7 @@ def engine(backbone):
 
 def failed(engine):
     checks = run_checks(engine, [Request.model_validate(request) for request in random_requests(0)])
-    return {name for name in PASS_OR_FAIL if not checks[name]["passed"]}
+    return {name for name in ("isolation", "packed", "forgery") if not checks[name]["passed"]}
 
 
 def test_a_sound_model_passes_and_its_order_matters_only_raw(engine):

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import re
+import shlex
 import shutil
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -43,10 +44,9 @@ from calling import (
     status,
     wait_for,
 )
+from pages import ROOT, blocks
 from tiny import numbers
 from toy_task import QUESTIONS
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +126,21 @@ def test_the_sdk_lists_models_and_sends_zstd(sdk):
         response = sdk.system_one(model=name, state="the box " * 300, questions=QUESTIONS)
         assert response.model == ("live/1" if "live" in name else "boxes/1")
         assert response.raw_http_response.request.headers["content-encoding"] == "zstd"
+
+
+def test_the_docs_examples_run(url, capsys):
+    for page in ("api.md", "feedback.md"):
+        (code,) = blocks(ROOT / "docs" / page, "python")
+        exec(code.replace("http://127.0.0.1:8000", url).replace('"local"', repr(KEY)), {})
+    probability, stored = capsys.readouterr().out.splitlines()
+    assert (0 < float(probability) < 1, stored) == (True, "{'stored': 1}")
+
+    (curl,) = (block for block in blocks(ROOT / "README.md", "sh") if block.startswith("curl"))
+    (shown,) = map(json.loads, blocks(ROOT / "README.md", "json"))
+    answers = call(url, json.loads(shlex.split(curl)[-1]))[1]["answers"]
+    assert {name: own.keys() for name, own in answers.items()} == {
+        name: own.keys() for name, own in shown["answers"].items()
+    }
 
 
 def test_jevcompat_with_keys(url, tmp_path):

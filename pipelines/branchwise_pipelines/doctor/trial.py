@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import ray
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -114,8 +113,7 @@ def _gaps(model: Located) -> tuple[str, dict[str, float]]:
 
 def parity(model: Located) -> str:
     """Of the engine on a serving node's device with the plain reference on its CPU."""
-    task = ray.remote(max_calls=1, **Capacity.of_cluster("serving").task_options())(_gaps)
-    device, gaps = ray.get(task.remote(model))
+    device, gaps = Capacity.of_cluster("serving").run(_gaps, model)
     found = (
         f"On {device}, the gap to the reference is {gaps['fp32']:.1e} in fp32 and {gaps['auto']:.1e} in auto."
     )

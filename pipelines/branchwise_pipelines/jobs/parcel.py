@@ -48,7 +48,7 @@ class Parcel:
         if self._storage is None:
             raise InputError(
                 f"The cluster cannot read {next(iter(files.values()))}, which is on this machine. To have it "
-                f"uploaded, give --storage URI or set {VARIABLE}. Or copy it to a store, and give its URI."
+                f"uploaded, set {VARIABLE}, or `submit`'s --storage. Or copy it to a store, and give its URI."
             )
         sums = {own: checksums.of_file(path) for own, path in files.items()}
         place = self._storage / "uploads" / checksums.digest(sums)[:16] / name

@@ -1,6 +1,6 @@
 """Answering a large set of labelled records on Ray Data, for `evaluate` and the gate."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -45,11 +45,6 @@ def _by_letter(model: Located, predictions: list[Prediction], most: int) -> list
     return [prediction.letter_is_right for prediction in predictions]
 
 
-def _on_a_worker(work: Callable[..., Any], *arguments: Any) -> Any:
-    options = Capacity.of_cluster("training").task_options()
-    return ray.get(ray.remote(max_calls=1, **options)(work).remote(*arguments))
-
-
 class RayAssessor(Assessor):
     """It loads no model in this process, which may be on a cluster's head. Needs a connection to Ray."""
 
@@ -58,10 +53,10 @@ class RayAssessor(Assessor):
         self._pool = actor_pool(actors)
 
     def checks(self, model: Located, records: Placed, effort: int = 1) -> dict[str, Any]:
-        return dict(_on_a_worker(_checks, model, records, effort))
+        return dict(Capacity.of_cluster("training").run(_checks, model, records, effort))
 
     def ask_by_letter(self, model: Located, predictions: list[Prediction], most: int) -> None:
-        verdicts = _on_a_worker(_by_letter, model, predictions, most) if most else []
+        verdicts = Capacity.of_cluster("training").run(_by_letter, model, predictions, most) if most else []
         for prediction, is_right in zip(predictions, verdicts, strict=False):
             prediction.letter_is_right = is_right
 

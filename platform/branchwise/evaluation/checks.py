@@ -11,7 +11,6 @@ from branchwise.model.engine import Engine
 from branchwise.model.forest import Forest
 from branchwise.model.render import Askable
 
-PASS_OR_FAIL = ("isolation", "packed", "forgery")
 SAMPLE_TOKENS, PACKED_TOKENS, PACKED_REQUESTS, PACKED_QUESTIONS = 2000, 600, 4, 4
 NEEDLE_TRIALS = 2
 

@@ -1,0 +1,124 @@
+"""What each release stored still opens. A failure here is mended in the reader, never in the archive."""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from branchwise import Decider
+from branchwise.datasets import SPLITS, read_manifest, read_records
+from branchwise.decisions.entries import Decision, Received
+from branchwise.decisions.log import DecisionLog, read_lines
+from branchwise.locate import locate
+from branchwise.promotion.gate import champion_of
+from branchwise.promotion.policy import load_policy
+from branchwise.registry.aliases import Aliases
+from branchwise.registry.transfer import import_version
+from branchwise.registry.versions import Registry
+from branchwise.revision import CostsFile
+from branchwise.settings import read_settings
+from branchwise_pipelines.feedback.matching import match
+from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.train.run_folder import RunFolder
+from branchwise_pipelines.train.setting_up import check_unchanged
+from branchwise_pipelines.trained_recipe import read_trained_recipe
+from calling import command
+from tiny import numbers
+from toy_task import QUESTIONS
+
+
+@pytest.fixture(
+    scope="module", params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name
+)
+def root(request, tmp_path_factory):
+    """Only its absolute paths change, in the two places that have any."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(root := tmp_path_factory.mktemp("formats"), filter="data")
+
+    def moved(file):
+        return file.read_text().replace((root / "written-at").read_text(), str(root))
+
+    with closing(sqlite3.connect(root / "home/mlflow.db")) as database:
+        database.executescript(moved(root / "registry.sql"))
+    for file in root.glob("home/runs/*/setup.json"):
+        file.write_text(moved(file))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("BRANCHWISE_HOME", "BRANCHWISE_STORAGE"):
+            patch.setenv(name, str(root / "home"))
+        patch.chdir(root)
+        yield root
+
+
+def check_answers(model, root):
+    request, expected = json.loads((root / "expected.json").read_text())
+    found = Decider.load(model).decide(request)
+    assert found.get("x_warnings") == expected.get("x_warnings")
+    for name, answer in expected["answers"].items():
+        assert numbers(found["answers"][name]) == pytest.approx(numbers(answer), abs=1e-5)
+        assert found["answers"][name].get("x_action") == answer.get("x_action")
+
+
+def test_a_checkpoint_gives_the_answers_that_it_gave(root):
+    (folder,) = root.glob("home/checkpoints/*")
+    check_answers(folder, root)
+    assert read_trained_recipe(folder).sources[0].questions.keys() == QUESTIONS.keys()
+    assert len(locate(folder).manifest.calibration.profiles) == len(QUESTIONS)
+
+
+def test_the_registry_has_its_versions_history_canary_and_records(root):
+    check_answers("models:/boxes@champion", root)
+    aliases = Aliases(Registry(), "boxes")
+    assert [(move.version, move.reason) for move in aliases.history()] == [(1, "fixture")]
+    assert (aliases.trial("champion").version, aliases.trial("champion").is_shadow) == (2, True)
+    assert len(champion_of(Registry(), "boxes").records) > 10
+
+
+def test_an_export_is_known_for_the_version_that_it_came_from(root):
+    assert import_version(Registry(), root / "export").uri == "models:/boxes/1"
+
+
+def test_a_data_set_is_whole_and_its_checkpoint_knows_the_states(root):
+    (folder,) = root.glob("home/datasets/*")
+    records = {split: [record for _, record in read_records(folder, split)] for split in SPLITS}
+    assert {split: len(own) for split, own in records.items()} == read_manifest(folder).counts
+    trained = locate("models:/boxes/1").trained_states()
+    assert trained and trained <= {record.state_hash() for record in records["train"]}
+
+
+def test_a_runs_folder_still_fits_its_recipe(root):
+    folder = RunFolder.find(RunFolder.id_of("first"))
+    check_unchanged(Recipe.model_validate(folder.setup().recipe), folder.setup())
+    assert folder.progress().steps_run == 6
+
+
+def test_typed_files_mean_what_they_meant(root):
+    assert load_recipe(root / "recipe.yaml").costs["round"].miss == 9
+    assert read_settings(CostsFile, root / "costs.yaml").costs["colour"].review == 1
+    assert load_policy(root / "policy.yaml").at_least.accuracy == 0.25
+    assert [
+        record.questions["round"].label for _, record in read_records(root / "records.jsonl", "test")
+    ] == [True]
+
+
+def test_finished_scores_are_not_made_again(root, capsys):
+    result = command(capsys, "score", "models:/boxes/1", "boxes.csv", "--out", "scores")
+    assert result["rows"] == result["resumed"] == len(pyarrow.parquet.read_table(root / "scores")) == 200
+
+
+def test_a_decision_log_gives_its_records(root):
+    log = DecisionLog.open("log")
+    decisions, outcomes = (
+        [entry.model_validate_json(line) for file in log.files(kind) for _, line in read_lines(file)]
+        for kind, entry in (("decisions", Decision), ("outcomes", Received))
+    )
+    colours = [case.record().questions["colour"] for case in match(decisions, outcomes)[0]]
+    assert {(own.label, own.feedback and own.feedback.outcome) for own in colours} == {
+        ("blue", None),
+        (None, 1),
+    }
+    assert len(log.erased()) == 1
