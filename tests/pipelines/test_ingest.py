@@ -235,3 +235,14 @@ def test_a_data_set_with_only_the_first_fields_still_opens(trained, tmp_path):
     for part in dataset.glob("*/*.parquet"):
         pyarrow.parquet.write_table(pyarrow.parquet.read_table(part).drop_columns("source"), part)
     assert states(dataset) == expected
+
+
+def test_a_sample_is_even_within_each_split_and_a_larger_one_holds_it(run):
+    files = {"a.csv": "text,lost\n" + "".join(f"box {n},{n % 2}\n" for n in range(1500))}
+    whole = states(run(files, LOST)[0])
+    dataset, manifest = run(files, LOST | {"sample": {"train": 0.1, "test": 0.5}})
+    small, half = states(dataset), states(run(files, LOST | {"sample": 0.5})[0])
+    assert (small["validation"], small["test"]) == (whole["validation"], half["test"])
+    assert set(small["train"]) < set(half["train"])
+    assert all(0.35 < len(half[split]) / len(whole[split]) < 0.65 for split in SPLITS)
+    assert manifest.total("filtered") == 1500 - sum(map(len, small.values()))

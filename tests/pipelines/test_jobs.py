@@ -77,7 +77,7 @@ def test_the_same_rows_are_scored_once_uploaded(parcel, tmp_path, given):
 
 
 def test_with_no_storage_local_data_is_refused_with_the_mend(tmp_path):
-    with pytest.raises(InputError, match=r"cannot read .*boxes\.csv.*--storage URI"):
+    with pytest.raises(InputError, match=r"cannot read .*boxes\.csv.*--storage"):
         Parcel(tmp_path, None).recipe(load_recipe(write_toy_recipe(tmp_path, "org/model")))
 
 

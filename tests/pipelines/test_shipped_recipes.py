@@ -111,3 +111,19 @@ def test_the_agent_trace_recipe_is_judged_after_each_turn(cluster, backbone):
         str(turn): sum(len(record.state) >= turn for record in records)
         for turn in range(1, max(len(record.state) for record in records) + 1)
     }
+
+
+def test_the_recipes_for_results_ask_what_their_siblings_do():
+    full, short, general, large = (
+        load_recipe(RECIPES / f"{name}.yaml")
+        for name in ("banking77-full", "banking77", "general", "general-4b")
+    )
+    assert (full.sources, full.splits, full.schema_first_from) == (
+        short.sources,
+        short.splits,
+        short.schema_first_from,
+    )
+    assert [source.model_copy(update={"sample": {}}) for source in general.sources] == large.sources
+    for is_held_out in (True, False):
+        own = [s for s in general.sources if (s.task in general.splits.held_out_tasks) == is_held_out]
+        assert {q.type for source in own for q in source.questions.values()} == {"choice", "score", "noul"}

@@ -129,3 +129,11 @@ def test_the_baseline_takes_a_sample_of_any_menu(backbone):
     predictions = [predicted("choice", [0.0] * 255, n, str(n)) for n in range(5)]
     Assessor().ask_by_letter(locate(f"base:{backbone}"), predictions, 1)
     assert measure(predictions, UNCALIBRATED)["letter_questions"] == 1
+
+
+def test_each_task_gets_a_letter_baseline_however_small(backbone):
+    predictions = [
+        predicted("choice", [0.0] * 2, 0, str(n), task="large" if n > 2 else "small") for n in range(200)
+    ]
+    Assessor().ask_by_letter(locate(f"base:{backbone}"), predictions, 3)
+    assert [own["letter_questions"] for own in measure(predictions, UNCALIBRATED)["tasks"].values()] == [3, 3]

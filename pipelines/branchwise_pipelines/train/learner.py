@@ -12,8 +12,7 @@ from branchwise.errors import BranchwiseError
 from branchwise.model.network import DecisionModel
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train import zero
-from branchwise_pipelines.train.augment import rewordings_of
-from branchwise_pipelines.train.batches import Example, make_examples
+from branchwise_pipelines.train.batches import Example
 from branchwise_pipelines.train.distributed import from_every_worker
 from branchwise_pipelines.train.loss import StepLoss
 from branchwise_pipelines.train.passes import HeadPasses, Passes
@@ -34,7 +33,7 @@ class Learner:
         self, recipe: Recipe, pool: Pool, stage: Stage, model: DecisionModel, reward: Reward | None
     ) -> None:
         self._recipe, self._pool, self._renderer = recipe, pool, model.renderer
-        self._rewordings, self._anchors = rewordings_of(recipe), dict[int, dict[int, torch.Tensor]]()
+        self._anchors: dict[int, dict[int, torch.Tensor]] = {}
         self.reward = reward
         self.engine: Any = zero.start_engine(model, recipe.train)
         self.engine.train()
@@ -45,18 +44,13 @@ class Learner:
     def anchor(self, steps: Iterable[Step]) -> None:
         """Keeps the model's present answers to those steps, in far less memory than a frozen copy of it."""
         for step in steps:
-            self._anchors[step.number] = dict(
-                zip(step.rows, self.passes.logits(self._examples(step)), strict=True)
-            )
-
-    def _examples(self, step: Step) -> list[Example]:
-        records = self._pool.records(step.rows)
-        return make_examples(records, step, self._renderer, self._recipe.seed, self._rewordings)
+            logits = self.passes.logits(self._pool.examples(step, self._renderer))
+            self._anchors[step.number] = dict(zip(step.rows, logits, strict=True))
 
     def take(self, step: Step, progress: Progress) -> dict[str, float]:
         """Returns its metrics."""
         started, tokens_before, seed = time.perf_counter(), self.passes.tokens, self._recipe.seed
-        examples, anchors = self._examples(step), self._anchors.pop(step.number, {})
+        examples, anchors = self._pool.examples(step, self._renderer), self._anchors.pop(step.number, {})
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         spread = math.sqrt(progress.reward_variance or 1.0)

@@ -12,7 +12,10 @@ import pyarrow.parquet
 from branchwise.contract.records import Record
 from branchwise.datasets import SPLITS, read_manifest, read_split
 from branchwise.errors import InputError
+from branchwise.model.render import Renderer
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train.augment import rewordings_of
+from branchwise_pipelines.train.batches import Example, make_examples
 from branchwise_pipelines.train.order import every_row_in_turn, row_order, with_replay
 from branchwise_pipelines.train.schedule import Step, steps
 
@@ -63,6 +66,10 @@ class Pool:
 
     def records(self, rows: Iterable[int]) -> list[Record]:
         return [Record.model_validate_json(self._table["record"][row].as_py()) for row in rows]
+
+    def examples(self, step: Step, renderer: Renderer) -> list[Example]:
+        recipe = self._recipe
+        return make_examples(self.records(step.rows), step, renderer, recipe.seed, rewordings_of(recipe))
 
     def place(self, row: int) -> str:
         return f"{self._table['file'][row]}, line {self._table['line'][row]}"

@@ -15,8 +15,7 @@ from branchwise.model.checkpoint import tuned_backbone
 from branchwise.model.render import Renderer
 from branchwise_pipelines.train import memory
 from branchwise_pipelines.train.assignment import Assignment
-from branchwise_pipelines.train.augment import rewordings_of
-from branchwise_pipelines.train.batches import forest_of, make_examples, plain_example
+from branchwise_pipelines.train.batches import forest_of, plain_example
 from branchwise_pipelines.train.dealing import deal
 from branchwise_pipelines.train.distributed import from_every_worker
 from branchwise_pipelines.train.news import Note
@@ -53,9 +52,7 @@ def _largest_packs(job: Assignment, pool: Pool) -> Iterator[tuple[Tune, int]]:
     for index, steps in groupby(pool.steps(), lambda step: step.stage_index):
         packs = [[longest]]
         for step in islice(steps, _STEPS_SAMPLED):
-            examples = make_examples(
-                pool.records(step.rows), step, renderer, recipe.seed, rewordings_of(recipe)
-            )
+            examples = pool.examples(step, renderer)
             packs.append(deal(examples, dist.get_world_size(), recipe.train.pack_tokens)[0][0])
         yield recipe.train.stages[index].tune, max(forest_of(pack).num_tokens for pack in packs)
 
