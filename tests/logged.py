@@ -2,7 +2,11 @@
 
 from datetime import UTC, datetime
 
+from pydantic import TypeAdapter
+
+from branchwise.contract.costs import content_hash
 from branchwise.contract.redaction import Redactor
+from branchwise.contract.requests import Question
 from branchwise.decisions.entries import Decision, Outcome, new_request_id
 from branchwise.decisions.log import DecisionLog, line_of
 from toy_task import QUESTIONS
@@ -13,6 +17,7 @@ START = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
 def answered(question, probabilities, action, propensities=None, **more):
     return {
         "question": question,
+        "content_hash": content_hash(TypeAdapter(Question).validate_python(question)),
         "probabilities": probabilities,
         "action": action,
         "acted_on": action,

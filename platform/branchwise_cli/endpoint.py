@@ -129,7 +129,9 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 @click.option(
     "--decisions-share", type=click.FloatRange(0, 1, min_open=True), help="Of requests. Default: 1."
 )
-@click.option("--decisions-days", type=click.IntRange(min=1), help="How long they are kept. Default: 90.")
+@click.option(
+    "--decisions-days", type=click.IntRange(min=1), help="How long they are kept. Default: as before, or 90."
+)
 @_pairs("--redact", metavar="NAME=PATTERN", help="In the decision log, each match becomes [NAME].")
 @_pairs("--explore", metavar="QUESTION=SHARE", help="That share of its actions are another plausible answer.")
 @_number("--min-replicas", click.IntRange(min=0), "For each backbone. 0 scales to zero.")
@@ -189,7 +191,7 @@ def serve(
     names_of(routes := first_routes(models), settings.aliases)
 
     if settings.decisions:  # a store that cannot be written is reported before Ray starts
-        DecisionLog.create(settings.decisions.location, settings.decisions.redact)
+        DecisionLog.create(settings.decisions.location, {})
 
     from branchwise_serve.app import claimable_port, deploy, serving
 

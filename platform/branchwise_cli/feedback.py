@@ -42,12 +42,19 @@ log_argument = click.argument("log", callback=lambda context, option, value: Dec
 
 def window_options(function: Callable[..., Any]) -> Callable[..., Any]:
     since = click.option("--since", callback=_moment, metavar="TIME", help="Of the decisions: a date, or 7d.")
-    return since(click.option("--until", callback=_moment, metavar="TIME")(json_option(function)))
+    return since(
+        click.option("--until", callback=_moment, metavar="TIME", help="Up to, and without, this.")(
+            json_option(function)
+        )
+    )
 
 
 def _print_tally(result: Mapping[str, Any]) -> None:
     outcomes = [f"{count:,} {fate}" for fate, count in result["outcomes"].items()]
-    unmatched = [(f"{count:,} unmatched", reason) for reason, count in result["unmatched"].items()]
+    examples = {own["reason"]: f", as for {own['request_id']}" for own in result.get("examples", ())}
+    unmatched = [
+        (f"{count:,} unmatched", why + examples.get(why, "")) for why, count in result["unmatched"].items()
+    ]
     print_table([("decisions", f"{result['decisions']:,}"), ("outcomes", outcomes), *unmatched])
     click.echo()
 
@@ -77,6 +84,7 @@ def add(
     redactor = Redactor(log.manifest().redact)
     for start in range(0, len(outcomes), size := 10 * MOST_OUTCOMES):
         log.append("outcomes", (line_of(own.received(redactor)) for own in outcomes[start : start + size]))
+    click.echo("`branchwise feedback report` tells whether they match decisions.", err=True)
     report({"stored": len(outcomes), "blank": blank}, as_json)
 
 
@@ -91,7 +99,7 @@ def live_report(log: DecisionLog, periods: int, as_json: bool, **window: Any) ->
 
         seen = joining.join(log, joining.Window(**window), live.observe, tally := matching.Tally())
         questions = live.summarise(seen, periods)
-    drifted = any(own["drift"] for own in questions)
+    drifted = live.has_drifted(questions)
     result = tally.summary() | {"examples": tally.unmatched[:SHOWN_UNMATCHED], "drifted": drifted}
     if as_json:
         return print_json(result | {"questions": questions})
@@ -161,21 +169,21 @@ def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None
     from branchwise_pipelines.feedback import estimating, joining, matching
 
     candidate = locate(model)
-    with runtime.connected(runs_actor_pools=True):
+    with runtime.connected():
         cases = list(joining.join(log, joining.Window(**window), estimating.with_outcomes, matching.Tally()))
-        cases.sort(key=lambda case: case.decision.request_id)
-        with assessing(is_large=len(cases) >= RAY_FROM_RECORDS) as assessor:
-            result = estimating.estimate(candidate, cases, assessor)
+    cases.sort(key=lambda case: case.decision.request_id)
+    with assessing(is_large=len(cases) >= RAY_FROM_RECORDS) as assessor:
+        result = estimating.estimate(candidate, cases, assessor)
     if as_json:
         return print_json(result)
     print_table([("model", result["model"]), ("left out, as it trained on them", result["trained_on"])])
     click.echo()
     rows: list[tuple[Any, ...]] = [
-        ("", "decisions", "of", "its", "95%", "logged", "95%", "difference", "95%")
+        ("", "decisions", "measure", "candidate", "95%", "as logged", "95%", "difference", "95%")
     ]
     for own in result["questions"]:
         figures = ((own[key], span(own["intervals"].get(key))) for key in estimating.FIGURES)
-        unit = "cost" if own["has_costs"] else "errors"
+        unit = "cost" if own["has_costs"] else "error rate"
         rows.append((own["question"], own["decisions"], unit, *(cell for pair in figures for cell in pair)))
     return print_table(rows)
 
@@ -195,6 +203,7 @@ def erase(log: DecisionLog, ids: tuple[str, ...], file: TextIO | None, as_json: 
         result = joining.erase(log, wanted)
     if result["not_found"]:
         click.echo(
-            "Warning: some have no decision in the log. If they are very new, run this again.", err=True
+            "Warning: some have no decision in the log. One made in the last minute may yet be written.",
+            err=True,
         )
     report(result, as_json)

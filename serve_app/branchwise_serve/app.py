@@ -93,8 +93,9 @@ def replica_options(num_pools: int, settings: ServeSettings, cores: int, gpus: i
 def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = APP_NAME) -> Any:
     """Given the application's name, it first makes sure of room for the replicas."""
     names_of(routes, settings.aliases)
-    if settings.decisions:
-        DecisionLog.create(settings.decisions.location, settings.decisions.redact)
+    if given := settings.decisions:
+        redact = DecisionLog.create(given.location, given.redact, given.days).manifest().redact
+        settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
     board, names = Noticeboard(f"{APP_NAME}-{uuid.uuid4().hex}"), sorted({route.pool for route in routes})
     rollout.post(board, routes)
     capacity = Capacity.of_cluster("serving")

@@ -109,9 +109,9 @@ class Dispatcher:
             return QUEUE_FULL
         async with asyncio.timeout(LONGEST_SECONDS):
             reply: Answered | Refused = await self._pools[pool].decide.remote(job)
-        if reply != QUEUE_FULL:
+        if isinstance(reply, Answered):
             self._full_until.pop(pool, None)
-        elif is_ordinary:
+        elif reply == QUEUE_FULL and not job.is_mirror:
             self._full_until[pool] = time.monotonic() + FULL_SECONDS
         return reply
 

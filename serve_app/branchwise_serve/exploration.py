@@ -16,7 +16,7 @@ def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]
     chances, usual = probabilities_of(answer), action_of(answer)
     others = [name for name, chance in chances.items() if chance >= LEAST_PLAUSIBLE and name != usual]
     propensities = {usual: 1.0}
-    if usual in chances and others:
+    if rate and usual in chances and others:
         propensities = {usual: 1 - rate} | dict.fromkeys(others, rate / len(others))
     (answer.x_action,) = rng.choices(list(propensities), list(propensities.values()))
     return propensities

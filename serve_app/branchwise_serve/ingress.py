@@ -127,11 +127,11 @@ class Ingress:
             "x-branchwise-replica": answered.replica,
             "server-timing": ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items()),
         }
-        body = None
+        body = answered.body
         if self._recorder:
-            body = self._recorder.note(http.state.logged["request_id"], model, request, answered.body)
-            headers["x-branchwise-logged"] = "true" if body else "false"
-        return Response(body or answered.body, media_type="application/json", headers=headers)
+            body, is_logged = self._recorder.note(http.state.logged["request_id"], model, request, body)
+            headers["x-branchwise-logged"] = str(is_logged).lower()
+        return Response(body, media_type="application/json", headers=headers)
 
     async def _outcomes(self, http: Request) -> Response:
         self._admit(http)

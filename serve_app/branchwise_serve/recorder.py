@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from branchwise.contract.answers import Response, probabilities_of
-from branchwise.contract.costs import content_key
+from branchwise.contract.content import as_text
+from branchwise.contract.costs import content_hash, content_key
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.requests import Request
+from branchwise.contract.requests import Question, Request, Score
 from branchwise.decisions.entries import Decision, LoggedAnswer, masked
 from branchwise.decisions.log import DecisionLog, line_of, new_name
 from branchwise.locate import Located
@@ -24,6 +25,10 @@ from branchwise_serve.settings import DecisionSettings
 WAITING_BYTES, FILE_BYTES = 64 * 2**20, 4 * 2**20
 EXPIRE_SECONDS = 3600
 CLOSING_SECONDS = 30
+
+
+def _spellings(question: Question) -> list[str]:
+    return list(map(as_text, question.criteria)) if isinstance(question, Score) else question.outcomes
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Noted:
             Response.model_validate_json(self.response),
         )
         policies = {name: self.model.policies.get(content_key(q)) for name, q in request.questions.items()}
+        hashes = {name: content_hash(question) for name, question in request.questions.items()}
+        spelled = {name: _spellings(question) for name, question in request.questions.items()}
         redactor.apply(request)
         answers = {}
         for name, question in request.questions.items():
@@ -57,11 +64,18 @@ class Noted:
             acted_on = action if action in chances else policy.answer_behind(action) if policy else None
             answers[name] = LoggedAnswer(
                 question=question,
+                content_hash=hashes[name],
                 probabilities=list(chances.values()),
                 action=renamed.get(action, action),
                 acted_on=None if acted_on is None else renamed[acted_on],
                 propensities={renamed.get(own, own): chance for own, chance in propensities.items()},
-                masked_options={masked(old): new for old, new in renamed.items() if old != new},
+                masked_options={
+                    masked(old): outcome
+                    for old, new, outcome in zip(
+                        spelled[name], _spellings(question), question.outcomes, strict=True
+                    )
+                    if old != new
+                },
             )
         return Decision(
             request_id=self.request_id,
@@ -86,31 +100,39 @@ class Recorder:
             monitor.decisions.labels(fate)
         self.task = asyncio.create_task(self._keep_writing())
 
-    def note(self, request_id: str, model: Located, request: Request, body: str) -> str | None:
-        """If it will be logged, the body to send, in which exploration may have changed an action."""
-        if self._rng.random() >= self._settings.share:
-            return None
-        if self._bytes >= WAITING_BYTES:
+    def note(self, request_id: str, model: Located, request: Request, body: str) -> tuple[str, bool]:
+        """The body to send, in which exploration may have changed an action, and whether it is logged."""
+        is_logged, propensities = self._rng.random() < self._settings.share, {}
+        if is_logged and self._bytes >= WAITING_BYTES:
             self._monitor.decisions.labels("dropped").inc()
-            return None
-        propensities = {}
+            is_logged = False
         if rates := {
             name: rate for name, rate in self._settings.explore.items() if name in request.questions
         }:
             response = Response.model_validate_json(body)
-            # A state that the guard has flagged is no place for experiments.
-            for name, rate in () if response.x_warnings else rates.items():
-                propensities[name] = explore(response.answers[name], rate, self._rng)
+            # An experiment that is not logged teaches nothing, and a flagged state is no place for one.
+            may_explore = is_logged and not response.x_warnings
+            for name, rate in rates.items():
+                propensities[name] = explore(response.answers[name], rate * may_explore, self._rng)
             body = response.model_dump_json()
-        noted = Noted(request_id, datetime.now(UTC), model, request.model_dump_json(), body, propensities)
-        self._waiting.append(noted)
-        self._bytes += noted.size
-        if self._bytes >= FILE_BYTES and not self._unwritten:
-            self._is_due.set()
-        return body
+        if is_logged:
+            noted = Noted(request_id, datetime.now(UTC), model, request.model_dump_json(), body, propensities)
+            self._waiting.append(noted)
+            self._bytes += noted.size
+            if self._bytes >= FILE_BYTES and not self._unwritten:
+                self._is_due.set()
+        return body, is_logged
 
-    def _write(self, name: str, batch: list[Noted]) -> None:
-        self._log.append("decisions", (line_of(noted.as_decision(self._redactor)) for noted in batch), name)
+    def _write(self, name: str, batch: list[Noted]) -> int:
+        """Returns how many it wrote. One that cannot be made an entry must not hold up the rest."""
+        lines = []
+        for noted in batch:
+            try:
+                lines.append(line_of(noted.as_decision(self._redactor)))
+            except Exception as error:
+                self._monitor.log("decision_dropped", request_id=noted.request_id, cause=type(error).__name__)
+        self._log.append("decisions", lines, name)
+        return len(lines)
 
     async def _flush(self) -> None:
         """A batch that fails is kept, and tried again under the same name."""
@@ -118,10 +140,11 @@ class Recorder:
             if not self._unwritten and self._waiting:
                 self._unwritten, self._waiting = (new_name(), self._waiting), []
             if self._unwritten:
-                await asyncio.to_thread(self._write, *self._unwritten)
+                written = await asyncio.to_thread(self._write, *self._unwritten)
                 (_, batch), self._unwritten = self._unwritten, None
                 self._bytes -= sum(noted.size for noted in batch)
-                self._monitor.decisions.labels("written").inc(len(batch))
+                self._monitor.decisions.labels("written").inc(written)
+                self._monitor.decisions.labels("dropped").inc(len(batch) - written)
 
     async def _keep_writing(self) -> None:
         while True:
@@ -141,7 +164,7 @@ class Recorder:
 
     async def _expire(self) -> None:
         if time.monotonic() - self._expired_at > EXPIRE_SECONDS:
-            await asyncio.to_thread(self._log.expire, self._settings.days)
+            await asyncio.to_thread(self._log.expire)
             self._expired_at = time.monotonic()
 
     async def close(self) -> None:

@@ -76,7 +76,7 @@ class Replica:
     async def decide(self, job: Job) -> Answered | Refused:
         from branchwise.decider import respond
         from branchwise_serve.loaded import in_a_brief_thread
-        from branchwise_serve.scheduler import Expired, QueueFull
+        from branchwise_serve.scheduler import Expired, LargeQueueFull, QueueFull
 
         arrived, self._was_asked, pack_tokens = time.monotonic(), True, self._settings.engine.pack_tokens
         is_small = job.size <= INLINE_BYTES
@@ -92,6 +92,8 @@ class Replica:
                 outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
+        except LargeQueueFull:
+            return Refused("queue_full", "The queue for large requests is full. Try again shortly.")
         except QueueFull:
             return QUEUE_FULL
         except Expired:

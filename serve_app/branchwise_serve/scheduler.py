@@ -36,6 +36,10 @@ class QueueFull(Exception):
     pass
 
 
+class LargeQueueFull(QueueFull):
+    """Small requests may still have room."""
+
+
 class Expired(Exception):
     pass
 
@@ -123,7 +127,7 @@ class Scheduler:
             ahead - (self._running[0].rendered.forest_tokens if is_large and self._running else 0)
             >= self.capacity
         ):
-            raise QueueFull
+            raise LargeQueueFull if is_large else QueueFull
         self._tokens[lane] += tokens
         try:
             yield

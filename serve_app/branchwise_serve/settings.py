@@ -23,7 +23,7 @@ class DecisionSettings(BaseModel):
 
     location: str = Field(min_length=1)
     share: float = Field(default=1.0, gt=0, le=1)
-    days: int = Field(default=90, ge=1, le=36_500)
+    days: int | None = Field(default=None, ge=1, le=36_500)
     redact: dict[Name, Pattern] = {}
     explore: dict[str, Annotated[float, Field(gt=0, le=MOST_EXPLORED)]] = {}
     """By question id, the share of logged decisions that take another action."""

@@ -171,6 +171,7 @@ def test_a_file_of_outcomes_reads_the_same_however_it_was_saved(tmp_path, capsys
             "line 3: 'ticket-7' is not a request id",
         ),
         (f"request_id,question,was_right\n{ID},q,maybe\n", "Write yes or no"),
+        (f"request_id,question,was_right\n{ID},q,y\0\n", "Write yes or no"),
         (f"request_id,label\n{ID},red\n", "--question"),
         (f"request_id,question,team\n{ID},q,red\n", "label=COLUMN"),
         (f"id,question,label\n{ID},q,red\n", "request_id=COLUMN"),

@@ -14,7 +14,7 @@ STARS = {"type": "score", "instructions": "stars", "criteria": ["1", "2", "3"]}
 @pytest.mark.parametrize(
     ("said", "known", "fates"),
     [
-        ([{"label": "blue"}, {"label": "Blue"}], Known("blue"), {"duplicate": 1}),
+        ([{"label": "blue"}, {"question": "Colour.", "label": "Blue"}], Known("blue"), {"duplicate": 1}),
         ([{"label": "blue"}, {"label": "green"}], Known("green"), {"replaced": 1}),
         (
             [{"label": "blue"}, {"label": "green"}, {"label": "blue"}],

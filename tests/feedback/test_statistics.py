@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from branchwise.decisions.entries import LoggedAnswer
+from branchwise.model.manifest import AnswerProfile
 from branchwise_pipelines.feedback import drift, live
-from branchwise_pipelines.feedback.estimating import bounded_cost
+from branchwise_pipelines.feedback.estimating import bounded_cost, unbiased
 from branchwise_pipelines.feedback.matching import Case, Known
 from logged import answered, decision
 from toy_task import COLOURS, QUESTIONS
@@ -63,3 +64,34 @@ def test_a_shift_must_be_real_and_large_enough_to_matter():
     assert not drift.has_drifted([5, 5], [9, 1])
     assert drift.share_has_risen(0.1, 300, 0.3, 200)
     assert not drift.share_has_risen(0.3, 300, 0.1, 200)
+
+
+@pytest.mark.parametrize("labelled_if_right_and_if_wrong", [(0, 1), (0, 0.5), (0.5, 0.5), (1, 0)])
+def test_the_estimate_holds_whichever_outcomes_get_a_label(labelled_if_right_and_if_wrong):
+    rng, propensities, told = np.random.default_rng(0), {"red": 0.6, "green": 0.2, "blue": 0.2}, []
+    answers = [LoggedAnswer(**answered(QUESTIONS["colour"], TRUTH, own, propensities)) for own in COLOURS]
+    for action, truth in zip(
+        rng.choice(3, 6000, p=[*propensities.values()]), rng.choice(3, 6000, p=TRUTH), strict=True
+    ):
+        is_labelled = rng.random() < labelled_if_right_and_if_wrong[int(action != truth)]
+        told.append(
+            (
+                answers[action],
+                Known(COLOURS[truth]) if is_labelled else Known(was_right=bool(action == truth)),
+            )
+        )
+    pairs = zip(told, unbiased(told), strict=True)
+    costs = [
+        bounded_cost(np.array([1.0, 0, 1]), np.array([0.1, 0.8, 0.1]), answer, own)[0]
+        for (answer, _), own in pairs
+    ]
+    assert np.mean(costs) == pytest.approx(0.7, abs=0.04)
+
+
+def test_drift_waits_for_late_outcomes_and_forgets_a_version_that_was_replaced(monkeypatch):
+    usual = AnswerProfile(right=200, confidence=[0] * 7 + [200, 0, 0])
+    monkeypatch.setattr(live, "_profiles", lambda model: {"choice": usual})
+    cases = [Case(decision(seconds=n), {"colour": Known("blue")} if n < 100 else {}) for n in range(200)]
+    assert live.has_drifted(live.summarise(live.observe(cases), 2))
+    cases.append(Case(decision(seconds=200, model="models:/boxes/2"), {}))
+    assert not live.has_drifted(live.summarise(live.observe(cases), 2))

@@ -12,6 +12,7 @@ import pytest
 
 from branchwise import InputError, Request, Response
 from branchwise.contract.answers import answer
+from branchwise.contract.costs import content_hash
 from branchwise.decisions.entries import Decision, Outcome, Received, new_request_id
 from branchwise.decisions.log import DecisionLog, read_lines
 from branchwise.locate import locate
@@ -49,7 +50,9 @@ def note(own, model, document=REQUEST, **more):
         name: answer(q, [1 / len(q.outcomes)] * len(q.outcomes)) for name, q in request.questions.items()
     }
     body = Response(model="m", answers=answers, usage={"input_tokens": 1}, **more).model_dump_json()
-    return request_id, own.note(request_id, model, request, body)
+    body, is_logged = own.note(request_id, model, request, body)
+    assert ("x_action" in body) == bool(own._settings.explore)
+    return request_id, is_logged and body
 
 
 def lines(log, kind):
@@ -91,6 +94,48 @@ def test_nothing_that_a_pattern_matches_is_stored_and_redacted_options_still_get
     assert case.record().questions["owner"].gold() == 1
 
 
+@pytest.mark.parametrize(
+    ("question", "label", "gold"),
+    [
+        ({"type": "choice", "criteria": dict.fromkeys(["[N] (2)", "555123", "555124"])}, 555124, 2),
+        ({"type": "score", "criteria": ["ask 555123", "ask 555124"]}, "ask 555124", 1),
+        ({"type": "score", "criteria": ["1", "2"]}, 1, 1),
+        ({"type": "score", "criteria": ["1", "2"]}, "1", 0),
+        ({"type": "noul", "instructions": "Is it 555123?"}, "1", 1),
+    ],
+)
+def test_redaction_hides_numbers_and_loses_no_label(tmp_path, model, monitor, question, label, gold):
+    log, settings = start(tmp_path / "log", redact={"N": r"\d+"})
+
+    async def run():
+        request_id, _ = note(
+            own := Recorder(settings, monitor), model, {"state": "a", "questions": {"q": question}}
+        )
+        await Inbox(settings).store([Outcome(request_id=request_id, question="q", label=label)])
+        await own.close()
+
+    asyncio.run(run())
+    (decided,), (told,) = lines(log, "decisions"), lines(log, "outcomes")
+    assert b"555124" not in decided + told
+    (case,), _ = match([Decision.model_validate_json(decided)], [Received.model_validate_json(told)])
+    assert case.record().questions["q"].gold() == gold
+    assert case.decision.answers["q"].content_hash == content_hash(
+        Request(state="", questions={"q": question}).questions["q"]
+    )
+
+
+def test_one_entry_that_cannot_be_made_is_dropped_alone(tmp_path, model, monitor):
+    log, settings = start(tmp_path / "log")
+
+    async def run():
+        (own := Recorder(settings, monitor)).note(new_request_id(), model, Request(**REQUEST), "{}")
+        note(own, model)
+        await own.close()
+
+    asyncio.run(run())
+    assert len(lines(log, "decisions")) == count(monitor, "written") == count(monitor, "dropped") == 1
+
+
 def test_only_sampled_and_familiar_requests_explore_and_the_log_has_the_action_that_was_sent(
     tmp_path, model, monitor
 ):
@@ -104,7 +149,7 @@ def test_only_sampled_and_familiar_requests_explore_and_the_log_has_the_action_t
         return list(filter(None, warned)), {key: json.loads(body) for key, body in sent.items() if body}
 
     warned, sent = asyncio.run(run())
-    assert warned and not any("x_action" in body for body in warned)
+    assert warned and all(json.loads(body)["answers"]["colour"]["x_action"] == "red" for body in warned)
     logged = {own.request_id: own for own in map(Decision.model_validate_json, lines(log, "decisions"))}
     assert 170 < len(sent) == len(logged) - len(warned) < 230
     for request_id, body in sent.items():
@@ -181,11 +226,13 @@ def test_outcomes_are_acknowledged_only_once_stored_and_share_a_file(tmp_path, m
 
 
 def test_retention_removes_whole_old_days_and_nothing_else(tmp_path):
-    log = DecisionLog.create(str(tmp_path), {})
+    DecisionLog.create(str(tmp_path), EMAIL, days=7)
+    log = DecisionLog.create(str(tmp_path), {})  # as at a restart without the flags
+    assert log.manifest().redact == EMAIL
     for kind in ("decisions", "outcomes"):
         for day in ("2025-03-01", "2025-03-02", "mine"):
             log.append(kind, [], f"{day}/a.jsonl.gz")
-    log.expire(7, today=date(2025, 3, 9))
+    log.expire(today=date(2025, 3, 9))
     assert Counter(path.parent.name for path in tmp_path.rglob("*.gz")) == {"2025-03-02": 2, "mine": 2}
 
 

@@ -62,12 +62,12 @@ def test_while_a_queue_is_full_the_ingress_refuses_by_itself_until_an_answer_com
 
     async def decide(job):
         sizes.append(job.size)
-        return QUEUE_FULL if len(sizes) == 1 else ANSWERED
+        return {9: Refused("queue_full", "For large ones."), 10: QUEUE_FULL}.get(job.size, ANSWERED)
 
     async def statuses():
         pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
         dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), Monitor(tmp_path / "log"), 2048)
-        for size in (10, 11, 10**6, 12):
+        for size in (9, 10, 11, 10**6, 12):
             try:
                 await dispatcher.answer(route, Request(**REQUEST), size)
                 yield 200
@@ -77,4 +77,4 @@ def test_while_a_queue_is_full_the_ingress_refuses_by_itself_until_an_answer_com
     async def collect():
         return [status async for status in statuses()]
 
-    assert (asyncio.run(collect()), sizes) == ([529, 529, 200, 200], [10, 10**6, 12])
+    assert (asyncio.run(collect()), sizes) == ([529, 529, 529, 200, 200], [9, 10, 10**6, 12])

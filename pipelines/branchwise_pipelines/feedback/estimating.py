@@ -5,18 +5,19 @@ Shapes: K a question's answers, N questions.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from branchwise.assessment import Assessor
-from branchwise.contract.costs import ActionPolicy, content_key
+from branchwise.contract.costs import ActionPolicy, content_hash
 from branchwise.decisions.entries import LoggedAnswer
 from branchwise.errors import InputError
 from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS
 from branchwise.evaluation.bootstrap import intervals
 from branchwise.evaluation.metrics import mean_of
 from branchwise.locate import Located
+from branchwise_pipelines.feedback import drift
 from branchwise_pipelines.feedback.matching import Case, Known
 
 FIGURES = ("cost", "logged_cost", "difference")
@@ -38,7 +39,8 @@ def bounded_cost(costs_K: np.ndarray, p_K: np.ndarray, answer: LoggedAnswer, kno
     """The estimate, and the least and the most that it could be. They are right on average, not row by row.
 
     For answers that could have been tried it is doubly robust, with `p_K` as the model of the outcome. The
-    log cannot tell the others apart: the estimate shares their chance by `p_K`. The bounds assume nothing.
+    log cannot tell the others apart: the estimate shares their chance as the logged version did, so that no
+    candidate marks its own work. The bounds assume nothing.
     """
     outcomes = answer.question.outcomes
     if known.label is not None:
@@ -50,12 +52,50 @@ def bounded_cost(costs_K: np.ndarray, p_K: np.ndarray, answer: LoggedAnswer, kno
     truth_K[taken] += (bool(known.was_right) - p_K[taken]) / answer.propensities[answer.action]
     # Where all could be tried the rest is 0 on average, and the commonest cost gives the least noise.
     untried = costs_K[~tried_K] if not tried_K.all() else np.median(costs_K, keepdims=True)
-    likely = np.average(untried, weights=None if tried_K.all() else p_K[~tried_K] + 1e-12)
+    likely = np.average(
+        untried, weights=None if tried_K.all() else np.array(answer.probabilities)[~tried_K] + 1e-12
+    )
     return [truth_K @ costs_K + (1 - truth_K.sum()) * own for own in (likely, untried.min(), untried.max())]
 
 
-def _summary(rows: Sequence[tuple[int, list[list[float]]]]) -> dict[str, Any]:
-    groups_N, values = np.array([group for group, _ in rows]), np.array([own for _, own in rows])
+def unbiased(told: Sequence[tuple[LoggedAnswer, Known]]) -> list[Known]:
+    """Weighing by propensity needs the kind of outcome not to depend on whether the action was right."""
+    labelled, partial = (
+        [
+            known.confirms(answer)
+            for answer, known in told
+            if answer.acted_on is not None and (known.label is None) == is_partial
+        ]
+        for is_partial in (False, True)
+    )
+    if all(partial) and not all(labelled):  # every mistake has its label, so every answer is known
+        return [Known(answer.acted_on) if known.label is None else known for answer, known in told]
+    if not drift.has_drifted(*([sum(own), len(own) - sum(own)] for own in (labelled, partial))):
+        return [known for _, known in told]
+    return [Known(was_right=k.confirms(answer)) if len(answer.propensities) > 1 else k for answer, k in told]
+
+
+class _Asked(NamedTuple):
+    answer: LoggedAnswer
+    known: Known
+    policy: ActionPolicy | None
+    p_K: np.ndarray
+    group: int
+
+    def figures(self, known: Known) -> list[list[float]]:
+        outcomes = self.answer.question.outcomes
+        own_K, logged_K = (
+            _costs(self.policy, outcomes, list(p)) for p in (self.p_K, self.answer.probabilities)
+        )
+        return [bounded_cost(c, self.p_K, self.answer, known) for c in (own_K, logged_K, own_K - logged_K)]
+
+
+def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
+    groups_N, told = (
+        np.array([row.group for row in rows]),
+        unbiased([(row.answer, row.known) for row in rows]),
+    )
+    values = np.array([row.figures(known) for row, known in zip(rows, told, strict=True)])
     columns = {f"{name} {end}": values[:, n, end] for n, name in enumerate(FIGURES) for end in (1, 2)}
     ends = intervals(lambda weights: {key: mean_of(own, weights) for key, own in columns.items()}, groups_N)
     return {
@@ -73,18 +113,18 @@ def estimate(candidate: Located, cases: Sequence[Case], assessor: Assessor) -> d
         why = "It has trained on all the decisions" if cases else "There are no decisions"
         raise InputError(f"{why} that have outcomes. Wait for more, or widen --since and --until.")
     by_id, groups = {case.decision.request_id: case for case in cases}, defaultdict(list)
+    policies = {content_hash(policy.question): policy for policy in candidate.manifest.policies}
     for prediction in assessor.predict(candidate, unseen):
         case, name = by_id[prediction.place], prediction.question_id
-        answer, p_K = (
+        answer, log_p = (
             case.decision.answers[name],
-            np.exp(prediction.log_probabilities(candidate.manifest.temperatures)),
+            prediction.log_probabilities(candidate.manifest.temperatures),
         )
-        policy, outcomes = candidate.policies.get(content_key(answer.question)), answer.question.outcomes
-        own_K, logged_K = (_costs(policy, outcomes, list(p)) for p in (p_K, answer.probabilities))
-        figures = [
-            bounded_cost(c, p_K, answer, case.known[name]) for c in (own_K, logged_K, own_K - logged_K)
-        ]
-        groups[policy.name if policy else name, policy is not None].append((prediction.group, figures))
+        policy = policies.get(answer.content_hash)
+        if policy and set(policy.question.outcomes) != set(answer.question.outcomes):  # they were redacted
+            policy = None
+        asked = _Asked(answer, case.known[name], policy, np.exp(log_p), prediction.group)
+        groups[policy.name if policy else name, policy is not None].append(asked)
     for key in [key for key, rows in groups.items() if len(rows) < FEWEST_QUESTIONS and len(groups) > 20]:
         rows = groups.pop(key)
         groups["(other)", key[1]] += rows

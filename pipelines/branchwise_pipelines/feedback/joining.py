@@ -1,5 +1,6 @@
 """The work on a whole log, on Ray Data. Each needs a connection to Ray."""
 
+import logging
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ _LINES = pyarrow.schema({"bucket": pyarrow.int32(), "order": pyarrow.int64(), "l
 
 Result = TypeVar("Result")
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Window:
@@ -44,6 +47,7 @@ def join(
 ) -> Iterator[Result]:
     """Yields what `work` makes of each share of the cases, on the workers, and counts into `tally`."""
     files, erased = _files(log, window.since), log.erased()
+    logger.info("Reading %s files of %s", f"{len(files):,}", log.place)
 
     def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
         rows: list[dict[str, Any]] = []

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from branchwise.decisions.entries import LoggedAnswer
 from branchwise.errors import BranchwiseError
-from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS, confidence_counts, profile_key
+from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS, confidence_counts
 from branchwise.evaluation.bootstrap import intervals
 from branchwise.evaluation.metrics import calibration_error, mean_of
 from branchwise.locate import locate
@@ -25,7 +25,7 @@ from branchwise.model.manifest import AnswerProfile
 from branchwise_pipelines.feedback import drift
 from branchwise_pipelines.feedback.matching import Case, Known
 
-FEWEST_A_PERIOD = 100
+FEWEST_A_PERIOD, FEWEST_JUDGED = 100, 50
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ class Seen(NamedTuple):
 
 
 def _verdict(answer: LoggedAnswer, top: str, known: Known | None) -> tuple[bool, float]:
-    """A verdict on an action counts where that was the top answer, and stands in for those explored away."""
-    if known and known.label is not None:
-        return known.label == top, 1.0
+    """Under exploration only the top answer's own turns count, so the kind of outcome cannot bias it."""
     if known and answer.acted_on == top:
-        return bool(known.was_right), 1 / answer.propensities[answer.action]
+        return known.confirms(answer), 1 / answer.propensities[answer.action]
+    if known and known.label is not None and len(answer.propensities) == 1:
+        return known.label == top, 1.0
     return False, 0.0
 
 
@@ -60,7 +60,7 @@ def observe(cases: Sequence[Case]) -> list[Seen]:
         for name, answer in case.decision.answers.items():
             question, best = answer.question, int(np.argmax(answer.probabilities))
             top = question.outcomes[best]
-            asked = decision.time, decision.model, name, profile_key(question), question.type
+            asked = decision.time, decision.model, name, answer.content_hash, question.type
             verdict = _verdict(answer, top, case.known.get(name))
             seen.append(Seen(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict))
     return seen
@@ -100,18 +100,22 @@ def _signals(rows: Sequence[Seen], figures: dict[str, Any], usual: AnswerProfile
         # The guard was fitted to pass the calibration states.
         "states": drift.share_has_risen(0, count, figures["flagged"], len(rows)),
     }
-    return [name for name, has_drifted in found.items() if has_drifted]
+    return [name for name, is_found in found.items() if is_found]
 
 
 def _question(rows: list[Seen], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
     rows.sort()
-    count, periods = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD)), []
+    count, periods = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD)), list[dict[str, Any]]()
     for number in range(count):
         own = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
         periods.append((figures := _figures(own)) | {"drift": usual and _signals(own, figures, usual)})
+    # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
+    judged = next((own for own in reversed(periods) if own["judged"] >= FEWEST_JUDGED), periods[-1])
+    lagging = [name for name in judged["drift"] or () if name == "accuracy"]
     return _figures(rows) | {
+        "to": rows[-1].time.isoformat(),
         "usual_accuracy": usual and usual.right / sum(usual.confidence),
-        "drift": periods[-1]["drift"],
+        "drift": usual and list(dict.fromkeys(lagging + periods[-1]["drift"])),
         "periods": periods,
     }
 
@@ -140,3 +144,14 @@ def summarise(observed: Iterable[Seen], most_periods: int) -> list[dict[str, Any
         for (model, key, name), rows in groups.items()
     ]
     return sorted(questions, key=lambda own: (own["question"], own["from"], own["model"]))
+
+
+def has_drifted(questions: Sequence[dict[str, Any]]) -> bool:
+    """Of each model and question, only the version that answered last counts."""
+    latest = sorted(questions, key=lambda own: own["to"])
+    current = {(own["model"].rpartition("/")[0], own["question"]): own["model"] for own in latest}
+    return any(
+        own["drift"]
+        for own in latest
+        if own["model"] == current[own["model"].rpartition("/")[0], own["question"]]
+    )

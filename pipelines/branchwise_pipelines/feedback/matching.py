@@ -1,7 +1,7 @@
 """Settling what is known of each logged answer, from outcomes that come late, twice, or corrected."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,10 @@ class Known(NamedTuple):
 
     label: str | None = None
     was_right: bool | None = None
+
+    def confirms(self, answer: LoggedAnswer) -> bool:
+        """Whether the action was right."""
+        return bool(self.was_right) if self.label is None else self.label == answer.acted_on
 
 
 @dataclass(frozen=True)
@@ -77,21 +81,29 @@ def _labelled(answer: LoggedAnswer, known: Known) -> dict[str, Any]:
     return question | {"label": known.label if isinstance(answer.question, Choice) else int(known.label)}
 
 
+def _spelled(text: str, spellings: Mapping[str, str]) -> str | None:
+    """The one name whose spelling it is, exactly or else as people type it."""
+    exact = [name for name, own in spellings.items() if own == text]
+    matches = exact or [name for name, own in spellings.items() if label_key(own) == label_key(text)]
+    return matches[0] if len(matches) == 1 else None
+
+
 def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
     """However it is spelled. For a Score a JSON number is a position, and text is first a level."""
     question, text = answer.question, as_outcome(label)
     if isinstance(question, Noul):
         return as_outcome(TRUTH[label_key(text)]) if label_key(text) in TRUTH else None
-    if name := answer.masked_options.get(text) or answer.masked_options.get(masked(text)):
+    is_position = isinstance(question, Score) and isinstance(label, int)
+    if not is_position and (
+        name := answer.masked_options.get(text) or answer.masked_options.get(masked(text))
+    ):
         return name
     spellings = dict(zip(question.outcomes, question.outcomes, strict=True))
     if isinstance(question, Score) and isinstance(label, str):
         levels = dict(zip(question.outcomes, map(as_text, question.criteria), strict=True))
         are_numbers = any(label_key(level).lstrip("-").isdigit() for level in levels.values())
         spellings = spellings if label_key(text).isdigit() and not are_numbers else levels
-    exact = [name for name, own in spellings.items() if own == text]
-    matches = exact or [name for name, own in spellings.items() if label_key(own) == label_key(text)]
-    return matches[0] if len(matches) == 1 else None
+    return _spelled(text, spellings)
 
 
 def _known(outcome: Received, answer: LoggedAnswer) -> Known | str:
@@ -117,7 +129,7 @@ def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, tally: Tally) ->
             tally.refuse(outcome, known)
             continue
         has_label = standing is not None and standing.label is not None
-        says_less = standing and has_label and known.was_right == (standing.label == answer.acted_on)
+        says_less = standing and has_label and known.was_right == standing.confirms(answer)
         if says_less or known == standing or (known, outcome.revision) in seen:
             tally.fates["duplicate"] += 1
         else:
@@ -135,10 +147,10 @@ def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[
     for outcome in outcomes:
         if (decision := by_id.get(outcome.request_id)) is None:
             tally.refuse(outcome, NO_DECISION)
-        elif outcome.question not in decision.answers:
+        elif (name := _spelled(outcome.question, {own: own for own in decision.answers})) is None:
             tally.refuse(outcome, NO_QUESTION)
         else:
-            told[outcome.request_id, outcome.question].append(outcome)
+            told[outcome.request_id, name].append(outcome)
     for (request_id, name), own in told.items():
         if known := _settle(own, by_id[request_id].answers[name], tally):
             cases[request_id].known[name] = known

@@ -77,7 +77,7 @@ def _outcome(values: Values, question: str | None) -> Outcome | None:
         if (key := label_key(text_of(given["was_right"]))) not in TRUTH:
             raise InputError(f"was_right is {key[:60]!r}. Write yes or no.")
         given["was_right"] = TRUTH[key]
-    if "revision" in given and (key := label_key(text_of(given["revision"]))).isdecimal():
+    if "revision" in given and (key := label_key(text_of(given["revision"]))).removeprefix("-").isdecimal():
         given["revision"] = int(key)
     try:
         check_json(given)
@@ -88,14 +88,14 @@ def _outcome(values: Values, question: str | None) -> Outcome | None:
 
 def read_outcomes(location: str, overrides: Sequence[str], question: str | None) -> tuple[list[Outcome], int]:
     """Also how many rows have no outcome yet."""
-    outcomes, blank = [], 0
+    outcomes, blank, has_column = [], 0, False
     for place, values in _rows(location, overrides):
         with located(place):
             outcome = _outcome(values, question)
         outcomes += [outcome] if outcome else []
-        blank += not outcome
-    if not outcomes:
+        blank, has_column = blank + (not outcome), has_column or "label" in values or "was_right" in values
+    if blank and not has_column:
         raise InputError(
-            f"{location} has no `label` or `was_right` in any row. Give label=COLUMN or was_right=COLUMN."
+            f"{location} has no column `label` or `was_right`. Give label=COLUMN or was_right=COLUMN."
         )
     return outcomes, blank

@@ -27,7 +27,8 @@ def _reader(lines: Any, separator: str, layout: Layout, **options: Any) -> Any:
 def _sniffed(head: Sequence[str]) -> str:
     import clevercsv
 
-    dialect = clevercsv.Sniffer().sniff("".join(head)[:_SNIFFED_CHARACTERS], delimiters=list(SEPARATORS))
+    sample = "".join(head)[:_SNIFFED_CHARACTERS].replace("\0", "")  # which the sniffer cannot read
+    dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(SEPARATORS))
     return dialect.delimiter if dialect and dialect.delimiter else ","
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import BaseModel, Field, model_validator
 
 from branchwise.contract.content import as_text
+from branchwise.contract.records import stable_hash
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
 from branchwise.errors import suggest
 from branchwise.settings import Section
@@ -28,6 +29,11 @@ def content_key(question: Question) -> str:
     is_noul = isinstance(question, Noul)
     criteria = dict(question.criteria or NoulCriteria()) if is_noul else question.criteria
     return json.dumps([question.type, question.instructions, criteria], sort_keys=True)
+
+
+def content_hash(question: Question) -> str:
+    """Checkpoints and decision logs store it, so it must never change."""
+    return str(stable_hash(content_key(question)))
 
 
 class Costs(Section):

@@ -32,11 +32,14 @@ class Redactor:
 
     def _names(self, names: list[str]) -> list[str]:
         """Keys and options that come out alike are numbered, so that none swallows another."""
-        redacted, seen, distinct = list(map(self.text, names)), Counter[str](), []
-        for name in redacted:
-            seen[name] += 1
-            distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-        return distinct
+        distinct, counts = dict[str, None](), Counter[str]()
+        for name in map(self.text, names):
+            own = name
+            while own in distinct:
+                counts[name] += 1
+                own = f"{name} ({counts[name] + 1})"
+            distinct[own] = None
+        return list(distinct)
 
     def apply(self, document: Request | Record) -> None:
         if not self._patterns:

@@ -15,6 +15,7 @@ from branchwise.contract.requests import Question, QuestionId
 FORMAT_VERSION = 1
 ID_PATTERN = r"^req_[0-9a-f]{32}$"
 MOST_OUTCOMES = 10_000
+_YES_AND_NO = ("yes", "no", "true", "false")
 
 RequestId = Annotated[str, Field(pattern=ID_PATTERN)]
 
@@ -41,6 +42,8 @@ class Entry(BaseModel):
 
 class LoggedAnswer(BaseModel):
     question: Question
+    content_hash: str
+    """Of the question before it was redacted."""
     probabilities: list[float]
     """In the order of the question's outcomes."""
     action: str
@@ -49,7 +52,7 @@ class LoggedAnswer(BaseModel):
     propensities: dict[str, float]
     """The chance of each action that could have been taken."""
     masked_options: dict[str, str] = {}
-    """For each option that was redacted: its mask, and its name here."""
+    """For each option or level that was redacted: its mask, and the answer that it is."""
 
 
 class Decision(Entry):
@@ -68,7 +71,7 @@ class Outcome(BaseModel):
 
     request_id: RequestId
     question: QuestionId
-    label: StrictBool | StrictInt | str | None = None
+    label: StrictBool | StrictInt | Annotated[str, Field(min_length=1)] | None = None
     was_right: StrictBool | None = None
     revision: StrictInt = Field(default=0, ge=0)
 
@@ -80,8 +83,10 @@ class Outcome(BaseModel):
 
     def received(self, redactor: Redactor) -> "Received":
         label = self.label
-        if isinstance(label, str) and redactor.text(label) != label:
-            label = masked(label)
+        # A position, a yes or a no tells nothing, and would match nothing once masked.
+        is_plain = label is None or len(text := str(label)) < 2 or text.lower() in _YES_AND_NO
+        if not is_plain and redactor.text(text) != text:
+            label = masked(text)
         return Received(**self.model_dump() | {"label": label}, time=datetime.now(UTC))
 
 

@@ -1,7 +1,6 @@
 """A decision log's folder. Files are only ever added whole, so many endpoints can share one."""
 
 import gzip
-import logging
 import re
 import uuid
 import zlib
@@ -10,11 +9,12 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from branchwise.contract.content import load_json, validated
 from branchwise.decisions.entries import FORMAT_VERSION, Entry, Kind
 from branchwise.errors import InputError, located, require_format
+from branchwise.settings import Name, Pattern
 from branchwise.storage import Place
 
 MANIFEST = "log.json"
@@ -22,9 +22,11 @@ SUFFIX = ".jsonl.gz"
 
 
 class LogManifest(BaseModel):
+    """These belong to the log, so that a restart with fewer flags neither deletes nor reveals anything."""
+
     format_version: int = FORMAT_VERSION
-    redact: dict[str, str] = {}
-    """Those of the endpoint that started last, for outcomes that come as a file."""
+    days: int = Field(default=90, ge=1, le=36_500)
+    redact: dict[Name, Pattern] = {}
 
 
 def line_of(entry: Entry) -> bytes:
@@ -58,17 +60,15 @@ class DecisionLog:
     place: Place
 
     @classmethod
-    def create(cls, location: str, redact: dict[str, str]) -> Self:
+    def create(cls, location: str, redact: dict[str, str], days: int | None = None) -> Self:
         """Or goes on with the one that is there. Retention deletes, so no other folder is taken over."""
-        log = cls(place := Place.at(location))
-        if (place / MANIFEST).is_file():
-            if dropped := log.manifest().redact.keys() - redact.keys():
-                logging.getLogger(__name__).warning(
-                    "Warning: %s is no longer redacted in %s.", ", ".join(sorted(dropped)), place
-                )
+        log, manifest = cls(place := Place.at(location)), LogManifest()
+        if not place.is_file() and (place / MANIFEST).is_file():
+            manifest = log.manifest()
         elif place.is_file() or any(not name.startswith((".", "lost+found")) for name in place.names()):
             raise InputError(f"{place} holds something other than a decision log. Choose an empty folder.")
-        (place / MANIFEST).write_bytes(LogManifest(redact=redact).model_dump_json(indent=2).encode())
+        manifest = LogManifest(days=days or manifest.days, redact=manifest.redact | redact)
+        (place / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode())
         return log
 
     @classmethod
@@ -100,8 +100,8 @@ class DecisionLog:
     def erased(self) -> set[str]:
         return {request_id for file in self.files("erased") for request_id, _ in read_lines(file)}
 
-    def expire(self, days: int, today: date | None = None) -> None:
-        oldest = str((today or datetime.now(UTC).date()) - timedelta(days))
+    def expire(self, today: date | None = None) -> None:
+        oldest = str((today or datetime.now(UTC).date()) - timedelta(self.manifest().days))
         for kind in get_args(Kind):
             for day in self._days(kind):
                 if day < oldest:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from branchwise.contract.costs import content_key
-from branchwise.contract.records import stable_hash
-from branchwise.contract.requests import Question
+from branchwise.contract.costs import content_hash
 from branchwise.evaluation.metrics import ECE_BINS, confidence_bins
 from branchwise.evaluation.prediction import Prediction
 from branchwise.model.manifest import AnswerProfile, Calibration
@@ -15,17 +13,12 @@ from branchwise.model.manifest import AnswerProfile, Calibration
 FEWEST_QUESTIONS = 10
 
 
-def profile_key(question: Question) -> str:
-    """Checkpoints store it, so it must never change."""
-    return str(stable_hash(content_key(question)))
-
-
 def confidence_counts(tops: np.ndarray) -> list[int]:
     return list(np.bincount(confidence_bins(tops), minlength=ECE_BINS).tolist())
 
 
 def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, AnswerProfile]:
-    keys = [profile_key(prediction.question) for prediction in predictions]
+    keys = [content_hash(prediction.question) for prediction in predictions]
     counts, groups = Counter(keys), defaultdict(list)
     for key, prediction in zip(keys, predictions, strict=True):
         groups[key if counts[key] >= FEWEST_QUESTIONS else prediction.type].append(prediction)
