@@ -222,6 +222,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--skip", choices=["overload", "huge", "log"], nargs="+", default=[])
     arguments = parser.parse_args()
+    psutil.cpu_times_percent()
     # A cache that is soon full, or its growth would hide whether anything else grows.
     with endpoint(arguments.model, "--cache-mb=64") as (url, command):
         met, capacity = against_decider(url, Decider.load(arguments.model, cache_mb=64), arguments.repeats)
@@ -231,6 +232,7 @@ def main() -> int:
             met += asyncio.run(beside_a_huge_one(url, 65_000))
     if "log" not in arguments.skip:
         met += with_the_log(arguments.model, arguments.repeats)
+    print(f"The host withheld {psutil.cpu_times_percent().steal:.1f}% of the cores' time.")
     return int(not all(met))
 
 
