@@ -5,7 +5,7 @@ import math
 import socket
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
@@ -14,7 +14,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from branchwise import runtime
-from branchwise.capacity import ON_THE_HEAD, Capacity
+from branchwise.capacity import ON_THE_HEAD, Capacity, wait_until
 from branchwise.contract.content import validated
 from branchwise.decisions.log import DecisionLog
 from branchwise.errors import BranchwiseError, InputError
@@ -186,6 +186,8 @@ def serving(
         yield deploy(routes, port, settings, name)
     finally:
         if runtime.is_alive() and listening_at():
-            serve.delete(name)
+            with suppress(TimeoutError):  # Serve waits a minute, and a drain may take longer
+                serve.delete(name)
+            wait_until(lambda: not _is_deployed(name), "end the requests in hand", DRAIN_SECONDS / 60)
             if not (was_up or runtime.is_embedded() or serve.status().applications):
                 serve.shutdown()

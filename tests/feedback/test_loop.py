@@ -84,15 +84,18 @@ def test_the_report_notices_the_shift_and_only_then(log, traffic, capsys):
     assert result["drifted"] and result["questions"][0]["accuracy"] == pytest.approx(right / len(decisions))
 
 
-def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(
-    log, champion, trained, tmp_path, capsys
-):
+def test_records_are_split_by_time_beside_a_recipe_for_the_champion(log, tmp_path, capsys):
     found = command(capsys, "feedback", "records", log, "--out", tmp_path / "out", "--test", 0.2)
     assert [own["records"] for own in found["splits"].values()] == [360, 60, 60, 120]
     times = [sorted(r.time for _, r in read_records(tmp_path / "out" / f"{s}.jsonl", s)) for s in SPLITS]
     assert all(times[n][-1] < times[n + 1][0] for n in range(3))
     assert len((tmp_path / "out/unmatched.jsonl").read_text().splitlines()) == 1
+    assert load_recipe(Path(found["recipe"])).start_from == "models:/looped@champion"
 
+
+@pytest.mark.slow
+def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp_path, capsys):
+    found = command(capsys, "feedback", "records", log, "--out", tmp_path / "out", "--test", 0.2)
     result = run_recipe(
         load_recipe(
             Path(found["recipe"]), ["train.workers=1", "train.lr=5e-3", "train.epochs=4", "replay=0.5"]

@@ -43,6 +43,7 @@ def coin_flips(count):
     ]
 
 
+@pytest.mark.slow
 def test_an_overfitting_run_stops_early_keeps_its_best_and_is_called_out(
     cluster, backbone, tmp_path, mlflow, caplog
 ):
@@ -82,6 +83,7 @@ def test_a_model_that_reads_the_state_is_not_called_out(trained):
     assert RunFolder.find(trained["run_id"]).progress().finished[-1].ignoring_the_state == []
 
 
+@pytest.mark.slow
 def test_a_head_stage_reads_each_record_once(cluster, backbone, tmp_path, mlflow):
     stages = "train.stages=[{tune: head, epochs: 3, batch_size: 30, keep: last}]"
     result = train_recipe(load_recipe(write_toy_recipe(tmp_path, backbone), [stages]))
@@ -151,6 +153,7 @@ def test_old_data_that_is_elsewhere_is_asked_for(trained, tmp_path):
     assert set_up(recipe.model_copy(update={"replay_from": [dataset]}))[0].replayed == [dataset]
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_its_record(cluster, backbone, tmp_path, caplog):
     records = coin_flips(8)
     records[4]["weight"] = 1e60
@@ -178,6 +181,7 @@ def test_a_stage_that_the_data_cannot_serve_is_refused(trained, tmp_path, key, v
         ).check_serves_every_stage()
 
 
+@pytest.mark.slow
 def test_stages_that_ruin_a_model_or_do_nothing_are_called_out(trained, backbone, tmp_path, caplog):
     (tmp_path / "flat.py").write_text("def reward(*_): return 1")
     stages = f"[{{steps: 3, lr: 1}}, {{steps: 1, objective: reward, reward: '{tmp_path}/flat.py:reward'}}]"

@@ -63,6 +63,7 @@ def test_bf16_follows_fp32(run, mlflow):
     assert losses != others == pytest.approx(losses, abs=0.06)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_the_run_ends_at_the_same_weights(run, path, mlflow, caplog):
     whole = run(*ZERO_3)
     (path.parent / "die.order").touch()
