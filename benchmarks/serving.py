@@ -190,7 +190,7 @@ async def beside_a_huge_one(url: str, tokens: int) -> list[bool]:
 
 
 def with_the_log(model: str, repeats: int) -> list[bool]:
-    """Two endpoints take turns on the same requests, and each goes first as often."""
+    """Two endpoints take short turns on the same requests, and each goes first as often."""
     with tempfile.TemporaryDirectory() as folder:
         logging = (
             f"--decisions={folder}",
@@ -206,13 +206,13 @@ def with_the_log(model: str, repeats: int) -> list[bool]:
                 }
                 return taken[plain] / taken[logged]
 
-            ratio(0, requests(16))
-            ratios = [ratio(number, requests(64)) for number in range(2 * repeats)]
+            ratio(0, requests(CALLERS))
+            ratios = [ratio(number, requests(CALLERS)) for number in range(8 * repeats)]
         written = sum(1 for file in DecisionLog.open(folder).files("decisions") for _ in read_lines(file))
     figure = (
         f"{median(ratios):.1%} of that without ({min(ratios):.0%} to {max(ratios):.0%}), {written} logged"
     )
-    is_met = median(ratios) >= 0.95 and written == 16 + 64 * len(ratios)
+    is_met = median(ratios) >= 0.95 and written == CALLERS * (1 + len(ratios))
     return [row("Throughput with the decision log", figure, "95%", is_met)]
 
 

@@ -102,8 +102,16 @@ class Scheduler:
 
     @property
     def capacity(self) -> int:
-        speed = self._recent_tokens / self._recent_seconds if self._recent_seconds else 0
-        return self._queue_tokens or max(self._pack_tokens, int(speed * self._queue_seconds / 2))
+        return self._queue_tokens or max(self._pack_tokens, self._tokens_in(self._queue_seconds / 2))
+
+    @property
+    def large_pass_tokens(self) -> int:
+        """On a slow device a whole pack would outlast the small requests that wait for it."""
+        tokens = self._tokens_in(self._queue_seconds / 4) or self._pack_tokens
+        return min(self._pack_tokens, max(PIECE_TOKENS, tokens))
+
+    def _tokens_in(self, seconds: float) -> int:
+        return int(seconds * self._recent_tokens / self._recent_seconds) if self._recent_seconds else 0
 
     def note_speed(self, tokens: int, seconds: float) -> None:
         self._recent_tokens = _SPEED_MEMORY * self._recent_tokens + tokens
@@ -226,7 +234,9 @@ class Scheduler:
     async def _advance_the_large_one(self) -> None:
         while self._large and not self._running:
             if not (waiting := self._large.popleft()).outcome.done():
-                passes = waiting.engine.passes([waiting.rendered], waiting.pass_tokens)
+                passes = waiting.engine.passes(
+                    [waiting.rendered], waiting.pass_tokens or self.large_pass_tokens
+                )
                 self._running = waiting, passes, Outcome(time.monotonic())
         if not self._running:
             return
