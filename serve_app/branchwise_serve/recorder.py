@@ -4,87 +4,25 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from branchwise.contract.answers import Response, probabilities_of
-from branchwise.contract.content import as_text
-from branchwise.contract.costs import content_hash, content_key
+from branchwise.contract.answers import Response
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.requests import Question, Request, Score
-from branchwise.decisions.entries import Decision, LoggedAnswer, masked
+from branchwise.contract.requests import Request
 from branchwise.decisions.log import DecisionLog, line_of, new_name
 from branchwise.locate import Located
 from branchwise.storage import Place
-from branchwise_serve.exploration import action_of, explore
+from branchwise_serve.exploration import explore
 from branchwise_serve.monitoring import Monitor
+from branchwise_serve.noted import Noted
 from branchwise_serve.settings import DecisionSettings
 
 WAITING_BYTES, FILE_BYTES = 64 * 2**20, 4 * 2**20
 EXPIRE_SECONDS = 3600
 CLOSING_SECONDS = 30
-
-
-def _spellings(question: Question) -> list[str]:
-    return list(map(as_text, question.criteria)) if isinstance(question, Score) else question.outcomes
-
-
-@dataclass(frozen=True)
-class Noted:
-    """All that the request's own task does is to note these."""
-
-    request_id: str
-    time: datetime
-    model: Located
-    request: str
-    response: str
-    propensities: Mapping[str, dict[str, float]]
-
-    @property
-    def size(self) -> int:
-        return len(self.request) + len(self.response)
-
-    def as_decision(self, redactor: Redactor) -> Decision:
-        request, response = (
-            Request.model_validate_json(self.request),
-            Response.model_validate_json(self.response),
-        )
-        policies = {name: self.model.policies.get(content_key(q)) for name, q in request.questions.items()}
-        hashes = {name: content_hash(question) for name, question in request.questions.items()}
-        spelled = {name: _spellings(question) for name, question in request.questions.items()}
-        redactor.apply(request)
-        answers = {}
-        for name, question in request.questions.items():
-            chances, action = probabilities_of(given := response.answers[name]), action_of(given)
-            renamed = dict(zip(chances, question.outcomes, strict=True))
-            propensities = self.propensities.get(name, {action: 1.0})
-            policy = policies[name]
-            acted_on = action if action in chances else policy.answer_behind(action) if policy else None
-            answers[name] = LoggedAnswer(
-                question=question,
-                content_hash=hashes[name],
-                probabilities=list(chances.values()),
-                action=renamed.get(action, action),
-                acted_on=None if acted_on is None else renamed[acted_on],
-                propensities={renamed.get(own, own): chance for own, chance in propensities.items()},
-                masked_options={
-                    masked(old): outcome
-                    for old, new, outcome in zip(
-                        spelled[name], _spellings(question), question.outcomes, strict=True
-                    )
-                    if old != new
-                },
-            )
-        return Decision(
-            request_id=self.request_id,
-            time=self.time,
-            model=self.model.uri,
-            state=request.state,
-            warnings=[warning.type for warning in response.x_warnings],
-            answers=answers,
-        )
+# A question to explore that none of this many requests has asked is probably mistyped.
+REQUESTS_TO_BE_ASKED = 1000
 
 
 class Recorder:
@@ -96,12 +34,15 @@ class Recorder:
         self._unwritten: tuple[str, list[Noted]] | None = None
         self._is_due, self._is_closing = asyncio.Event(), False
         self._expired_at = -math.inf
+        self._requests, self._never_asked = 0, set(settings.explore)
         for fate in ("written", "dropped"):
             monitor.decisions.labels(fate)
         self.task = asyncio.create_task(self._keep_writing())
 
     def note(self, request_id: str, model: Located, request: Request, body: str) -> tuple[str, bool]:
         """The body to send, in which exploration may have changed an action, and whether it is logged."""
+        if self._never_asked:
+            self._look_for_explored(request)
         is_logged, propensities = self._rng.random() < self._settings.share, {}
         if is_logged and self._bytes >= WAITING_BYTES:
             self._monitor.decisions.labels("dropped").inc()
@@ -122,6 +63,14 @@ class Recorder:
             if self._bytes >= FILE_BYTES and not self._unwritten:
                 self._is_due.set()
         return body, is_logged
+
+    def _look_for_explored(self, request: Request) -> None:
+        self._requests += 1
+        self._never_asked.difference_update(request.questions)
+        if self._requests >= REQUESTS_TO_BE_ASKED:
+            names = ", ".join(sorted(self._never_asked))
+            message = f"No request has had the question {names}. Check the id given to --explore."
+            self._monitor.alert("", "never_explored", message if names else None)
 
     def _write(self, name: str, batch: list[Noted]) -> int:
         """Returns how many it wrote. One that cannot be made an entry must not hold up the rest."""

@@ -46,6 +46,11 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations: {summary: The decision log's store is failing or too slow. Answers go on.}
+      - alert: BranchwiseNeverExplores
+        expr: branchwise_alert{reason="never_explored"} == 1
+        for: 1h
+        labels: {severity: ticket}
+        annotations: {summary: No request has had a question that is to be explored.}
       - alert: BranchwiseUnfamiliarInput
         expr: >-
           sum by (model) (rate(branchwise_guard_warnings_total[30m]))

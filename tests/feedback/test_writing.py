@@ -250,3 +250,22 @@ def test_a_foreign_folder_a_newer_format_and_a_damaged_file_are_refused(tmp_path
         file.write_bytes(content)
         with pytest.raises(InputError, match=message):
             list(read_lines(file))
+
+
+@pytest.mark.parametrize(("explored", "alerts"), [("colour", [0, 0, 0, 0]), ("color", [0, 0, 1, 0])])
+def test_a_question_to_explore_that_nobody_asks_raises_an_alert_until_someone_does(
+    tmp_path, model, monitor, monkeypatch, explored, alerts
+):
+    monkeypatch.setattr("branchwise_serve.recorder.REQUESTS_TO_BE_ASKED", 3)
+    _, settings = start(tmp_path / "log", explore={"colour": 0.1, explored: 0.1})
+    late = REQUEST | {"questions": dict.fromkeys(("color", "colour"), REQUEST["questions"]["colour"])}
+
+    async def counts():
+        own, found = Recorder(settings, monitor), []
+        for document in (REQUEST, REQUEST, REQUEST, late):
+            note(own, model, document)
+            found.append(sum("question color." in message for message in monitor.alerts.values()))
+        await own.close()
+        return found
+
+    assert asyncio.run(counts()) == alerts
