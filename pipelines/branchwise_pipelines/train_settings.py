@@ -17,6 +17,11 @@ _DEFAULTS_BY_TUNE: dict[Tune, dict[str, Any]] = {
     "lora": {},
     "full": {"lr": 2e-5},
 }
+_READ_ONLY_BY: dict[str, tuple[Objective, ...]] = {
+    **dict.fromkeys(("noise_draws", "sigma_start", "sigma_end"), ("rlcd", "reward")),
+    **dict.fromkeys(("propensity_clip", "anchor_weight"), ("feedback",)),
+    "paired_draws": ("paired",),
+}
 
 
 class Augment(Section):
@@ -107,3 +112,13 @@ class Train(Stage):
         if self.zero < (needed := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
             raise ValueError(f"`offload: {self.offload}` needs `zero` to be at least {needed}")
         return self
+
+    def idle_keys(self) -> dict[str, tuple[Objective, ...]]:
+        """Those that are changed from their defaults to no effect, each with the objectives that read it."""
+        idle = {}
+        for key, readers in _READ_ONLY_BY.items():
+            default = Stage.model_fields[key].default
+            objectives = {stage.objective for stage in self.stages if getattr(stage, key) != default}
+            if objectives and objectives.isdisjoint(readers):
+                idle[key] = readers
+        return idle

@@ -136,3 +136,15 @@ def test_the_default_interval_leaves_patience_room_to_act(patience, held_out, in
     train = Train(batch_size=16, patience=patience, stages=[{"steps": 100}])
     plan = steps(train, 1000, every_row_in_turn(1000, 0), held_out)
     assert next(step.number for step in plan if step.validates) == interval
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle"),
+    [
+        ({"sigma_start": 0.3, "paired_draws": 32}, ["sigma_start"]),
+        ({"sigma_start": 0.3, "stages": [{}, {"objective": "rlcd"}]}, []),
+        ({"stages": [{"anchor_weight": 1}, {"objective": "feedback"}]}, ["anchor_weight"]),
+    ],
+)
+def test_a_key_that_no_stages_objective_reads_is_found(settings, idle):
+    assert list(Train(**settings).idle_keys()) == idle

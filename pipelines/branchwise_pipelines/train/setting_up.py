@@ -1,5 +1,6 @@
 """What a run fixes before it trains, and what a resumed run must leave as it was."""
 
+import logging
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ _FREE_TO_CHANGE = {
     },
 }
 
+logger = logging.getLogger(__name__)
+
 
 def _compared(recipe: Recipe) -> dict[str, Any]:
     """A function goes by its file's name, since each job unpacks it in a folder of its own."""
@@ -42,6 +45,8 @@ def _compared(recipe: Recipe) -> dict[str, Any]:
 
 
 def set_up(recipe: Recipe) -> tuple[Setup, TextEncoder]:
+    for key, readers in recipe.train.idle_keys().items():
+        logger.warning("Warning: `%s` does nothing without `objective: %s`.", key, " or ".join(readers))
     workers = workforce(recipe.train.workers, must_fit=True).count
     parent = locate(recipe.start_from) if recipe.start_from else None
     spec, encoder = describe_model(recipe, parent)
