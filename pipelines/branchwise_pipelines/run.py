@@ -16,7 +16,7 @@ from branchwise.home import link_tree
 from branchwise.model.manifest import Calibration, Manifest
 from branchwise.promotion.gate import champion_of
 from branchwise.promotion.review import Champion
-from branchwise.registry.aliases import CHAMPION, Aliases, Move, check_names
+from branchwise.registry.aliases import CHAMPION, Aliases, check_names
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, Registry, Version
 from branchwise.revision import warn_if_doubtful
@@ -130,17 +130,17 @@ def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = Non
     places = {"model": version.uri, "checkpoint": str(checkpoint), "dataset": str(dataset), "run_id": run.id}
     verdict: dict[str, Any] = {"report": str(report), "failed_rules": failed, "checks": finished.checks}
     if recipe.promote_to:
-        verdict["promoted"] = not failed and _promote(registry, version, alias, champion)
+        verdict["promoted"] = not failed
+        if not failed:
+            _promote(registry, version, alias, champion)
     return places | verdict | finished.results["test"] | places
 
 
-def _promote(registry: Registry, version: Version, alias: str, judged_against: Champion | None) -> bool:
+def _promote(registry: Registry, version: Version, alias: str, judged_against: Champion | None) -> None:
     previous = registry.resolve(judged_against.uri).version if judged_against else None
     if previous != version.version:  # a resumed run may have got this far before
         reason = "Its recipe says so, and the default policy passed it."
-        move = Move(action="promote", alias=alias, version=version.version, previous=previous, reason=reason)
-        Aliases(registry, version.name).move(move)
-    return True
+        Aliases(registry, version.name).promote(alias, version.version, previous, reason)
 
 
 def _calibrated(checkpoint: Place, calibration: Calibration) -> Place:

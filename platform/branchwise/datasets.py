@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import BaseModel
 
-from branchwise.contract.content import load_json, validated
+from branchwise.contract.content import load_json, load_stored, validated
 from branchwise.contract.records import Record
-from branchwise.errors import InputError, located, open_text, require_format
+from branchwise.errors import InputError, located, open_text
 from branchwise.storage import Place
 
 if TYPE_CHECKING:
@@ -61,9 +61,7 @@ def local_data(data: str | Path) -> Path:
 
 def read_manifest(dataset: Path | Place) -> DatasetManifest:
     with located(str(dataset / MANIFEST)):
-        document = load_json((dataset / MANIFEST).read_bytes())
-        require_format(document.get("format_version"), FORMAT_VERSION, "the data set")
-        return validated(DatasetManifest, document)
+        return load_stored(DatasetManifest, (dataset / MANIFEST).read_bytes(), FORMAT_VERSION, "the data set")
 
 
 def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:

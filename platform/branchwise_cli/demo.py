@@ -28,25 +28,16 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None) -> None:
     claimable_port(port or 0)  # now, and not after minutes of training
     click.echo(f"The demo's tickets are synthetic. They and its recipe are in {recipe.data_root}.", err=True)
     with runtime.connected():
-        from branchwise.registry.aliases import CHAMPION, Aliases, Move
+        from branchwise.registry.aliases import CHAMPION, Aliases
         from branchwise.registry.versions import Registry
         from branchwise_pipelines.run import run_recipe
 
         result = run_recipe(recipe)
         report(result, as_json=False)
         # `run` has just applied the default policy. The demo serves its model whatever that said.
-        registry, failed = Registry(), result["failed_rules"]
-        aliases = Aliases(registry, recipe.name)
-        aliases.move(
-            Move(
-                action="force" if failed else "promote",
-                alias=CHAMPION,
-                version=registry.resolve(result["model"]).version,
-                previous=aliases.holders.get(CHAMPION),
-                reason="The demo serves what it trained.",
-                failed_rules=failed,
-            )
-        )
+        version = (registry := Registry()).resolve(result["model"]).version
+        aliases, reason = Aliases(registry, recipe.name), "The demo serves what it trained."
+        aliases.promote(CHAMPION, version, aliases.holders.get(CHAMPION), reason, result["failed_rules"])
         if port is None:
             try:
                 port = claimable_port(DEFAULT_PORT)

@@ -190,7 +190,7 @@ def serve(
     settings = validated(ServeSettings, options | _keys(keys))
     names_of(routes := first_routes(models), settings.aliases)
 
-    if settings.decisions:  # a store that cannot be written is reported before Ray starts
+    if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
         DecisionLog.create(settings.decisions.location, {})
 
     from branchwise_serve.app import claimable_port, deploy, serving

@@ -170,7 +170,7 @@ def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None
 
     candidate = locate(model)
     with runtime.connected():
-        cases = list(joining.join(log, joining.Window(**window), estimating.with_outcomes, matching.Tally()))
+        cases = list(joining.join(log, joining.Window(**window), matching.with_outcomes, matching.Tally()))
     cases.sort(key=lambda case: case.decision.request_id)
     with assessing(is_large=len(cases) >= RAY_FROM_RECORDS) as assessor:
         result = estimating.estimate(candidate, cases, assessor)

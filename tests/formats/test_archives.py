@@ -13,6 +13,7 @@ from branchwise import Decider
 from branchwise.datasets import SPLITS, read_manifest, read_records
 from branchwise.decisions.entries import Decision, Received
 from branchwise.decisions.log import DecisionLog, read_lines
+from branchwise.errors import InputError
 from branchwise.locate import locate
 from branchwise.promotion.gate import champion_of
 from branchwise.promotion.policy import load_policy
@@ -122,3 +123,25 @@ def test_a_decision_log_gives_its_records(root):
         (None, 1),
     }
     assert len(log.erased()) == 1
+
+
+@pytest.mark.parametrize("damage", ["[]", '"text"', '{"format_version": 99}'])
+@pytest.mark.parametrize(
+    ("pattern", "read"),
+    [
+        ("home/checkpoints/*/manifest.json", lambda file: locate(file.parent)),
+        ("home/datasets/*/dataset.json", lambda file: read_manifest(file.parent)),
+        ("home/runs/*/setup.json", lambda _: RunFolder.find(RunFolder.id_of("first")).setup()),
+        ("export/export.json", lambda file: import_version(Registry(), file.parent)),
+        ("log/log.json", lambda _: DecisionLog.open("log")),
+    ],
+)
+def test_a_file_of_another_shape_or_a_later_release_is_refused_by_its_version(root, pattern, read, damage):
+    (file,) = root.glob(pattern)
+    whole = file.read_bytes()
+    file.write_text(damage)
+    try:
+        with pytest.raises(InputError, match="has format version"):
+            read(file)
+    finally:
+        file.write_bytes(whole)

@@ -9,22 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from branchwise.assessment import Assessor
+from branchwise.assessment import Assessor, unseen
 from branchwise.contract.costs import ActionPolicy, content_hash
 from branchwise.decisions.entries import LoggedAnswer
 from branchwise.errors import InputError
-from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS
 from branchwise.evaluation.bootstrap import intervals
 from branchwise.evaluation.metrics import mean_of
 from branchwise.locate import Located
 from branchwise_pipelines.feedback import drift
-from branchwise_pipelines.feedback.matching import Case, Known
+from branchwise_pipelines.feedback.matching import Case, Known, is_rare
 
 FIGURES = ("cost", "logged_cost", "difference")
-
-
-def with_outcomes(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if case.known]
 
 
 def _costs(policy: ActionPolicy | None, outcomes: list[str], p_K: Sequence[float]) -> np.ndarray:
@@ -107,14 +102,13 @@ def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
 
 def estimate(candidate: Located, cases: Sequence[Case], assessor: Assessor) -> dict[str, Any]:
     """Both it and the logged probabilities act by the candidate's costs, with no guard and no exploration."""
-    trained = candidate.trained_states()
     records = [(case.decision.request_id, case.record()) for case in cases]
-    if not (unseen := [placed for placed in records if placed[1].state_hash() not in trained]):
+    if not (new := unseen(records, candidate.trained_states())):
         why = "It has trained on all the decisions" if cases else "There are no decisions"
         raise InputError(f"{why} that have outcomes. Wait for more, or widen --since and --until.")
     by_id, groups = {case.decision.request_id: case for case in cases}, defaultdict(list)
     policies = {content_hash(policy.question): policy for policy in candidate.manifest.policies}
-    for prediction in assessor.predict(candidate, unseen):
+    for prediction in assessor.predict(candidate, new):
         case, name = by_id[prediction.place], prediction.question_id
         answer, log_p = (
             case.decision.answers[name],
@@ -125,11 +119,11 @@ def estimate(candidate: Located, cases: Sequence[Case], assessor: Assessor) -> d
             policy = None
         asked = _Asked(answer, case.known[name], policy, np.exp(log_p), prediction.group)
         groups[policy.name if policy else name, policy is not None].append(asked)
-    for key in [key for key, rows in groups.items() if len(rows) < FEWEST_QUESTIONS and len(groups) > 20]:
+    for key in [key for key, rows in groups.items() if is_rare(len(rows), len(groups))]:
         rows = groups.pop(key)
         groups["(other)", key[1]] += rows
     questions = [
         {"question": name, "has_costs": has_costs} | _summary(rows)
         for (name, has_costs), rows in sorted(groups.items())
     ]
-    return {"model": candidate.uri, "trained_on": len(records) - len(unseen), "questions": questions}
+    return {"model": candidate.uri, "trained_on": len(records) - len(new), "questions": questions}

@@ -17,7 +17,7 @@ from branchwise import checksums
 from branchwise.datasets import SPLITS, Split
 from branchwise.errors import InputError
 from branchwise.storage import Place
-from branchwise_pipelines.feedback.matching import Case, Tally
+from branchwise_pipelines.feedback.matching import Case, Tally, with_outcomes
 
 RECIPE, UNMATCHED = "recipe.yaml", "unmatched.jsonl"
 _OURS = {RECIPE, UNMATCHED, checksums.FILE, *(f"{split}.jsonl" for split in SPLITS)}
@@ -40,8 +40,7 @@ def as_records(cases: Sequence[Case]) -> list[Exported]:
             any(known.label is not None for known in case.known.values()),
             case.record().as_json(),
         )
-        for case in cases
-        if case.known
+        for case in with_outcomes(cases)
     ]
 
 

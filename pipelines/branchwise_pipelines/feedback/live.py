@@ -17,13 +17,13 @@ from torch import Tensor
 
 from branchwise.decisions.entries import LoggedAnswer
 from branchwise.errors import BranchwiseError
-from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS, confidence_counts
+from branchwise.evaluation.answer_profiles import confidence_counts
 from branchwise.evaluation.bootstrap import intervals
 from branchwise.evaluation.metrics import calibration_error, mean_of
 from branchwise.locate import locate
 from branchwise.model.manifest import AnswerProfile
 from branchwise_pipelines.feedback import drift
-from branchwise_pipelines.feedback.matching import Case, Known
+from branchwise_pipelines.feedback.matching import Case, Known, is_rare
 
 FEWEST_A_PERIOD, FEWEST_JUDGED = 100, 50
 
@@ -112,7 +112,7 @@ def _question(rows: list[Seen], usual: AnswerProfile | None, most_periods: int) 
     # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
     judged = next((own for own in reversed(periods) if own["judged"] >= FEWEST_JUDGED), periods[-1])
     lagging = [name for name in judged["drift"] or () if name == "accuracy"]
-    return _figures(rows) | {
+    return (_figures(rows) if count > 1 else periods[0]) | {
         "to": rows[-1].time.isoformat(),
         "usual_accuracy": usual and usual.right / sum(usual.confidence),
         "drift": usual and list(dict.fromkeys(lagging + periods[-1]["drift"])),
@@ -132,12 +132,10 @@ def summarise(observed: Iterable[Seen], most_periods: int) -> list[dict[str, Any
     """A question goes by its content if the version knows that, else by its id, and a rare id by its type."""
     seen, profiles, groups = list(observed), cache(_profiles), defaultdict(list)
     asked = Counter(row.question for row in seen)
-    common = {name for name, count in asked.items() if count >= FEWEST_QUESTIONS or len(asked) <= 20}
     for row in seen:
-        name = row.question if row.question in common else f"(other {row.type})"
-        groups[row.model, *((row.key, "") if row.key in profiles(row.model) else (row.type, name))].append(
-            row
-        )
+        name = f"(other {row.type})" if is_rare(asked[row.question], len(asked)) else row.question
+        question = (row.key, "") if row.key in profiles(row.model) else (row.type, name)
+        groups[row.model, *question].append(row)
     questions = [
         {"model": model, "question": name or Counter(row.question for row in rows).most_common(1)[0][0]}
         | _question(rows, profiles(model).get(key), most_periods)

@@ -9,9 +9,11 @@ from branchwise.contract.content import as_text
 from branchwise.contract.records import Record, as_outcome
 from branchwise.contract.requests import Choice, Noul, Score
 from branchwise.decisions.entries import Decision, LoggedAnswer, Received, masked
+from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS
 from branchwise_pipelines.mapping.values import TRUTH, label_key
 
 TASK = "live"
+MOST_LISTED = 20
 FATES = ("used", "duplicate", "replaced", "unmatched")
 NO_DECISION = "no such decision: it was not sampled, was dropped, has expired or is not yet written"
 NO_QUESTION = "the request had no such question"
@@ -40,6 +42,15 @@ class Case:
         questions = {name: _labelled(self.decision.answers[name], own) for name, own in self.known.items()}
         document = {"state": self.decision.state, "questions": questions, "task": TASK}
         return Record.model_validate(document | {"time": self.decision.time.isoformat()})
+
+
+def with_outcomes(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.known]
+
+
+def is_rare(times_asked: int, num_questions: int) -> bool:
+    """Callers may make up an id for each request, so a long report merges the rare ones."""
+    return times_asked < FEWEST_QUESTIONS and num_questions > MOST_LISTED
 
 
 @dataclass

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from branchwise.contract.content import load_json, validated
-from branchwise.errors import InputError, located, require_format
+from branchwise.contract.content import load_stored
+from branchwise.errors import InputError, located
 from branchwise.storage import COPYING_THREADS, Place
 from branchwise_pipelines.score.plan import Plan
 
@@ -46,9 +46,7 @@ class ScoreFolder:
         place = Place.at(out)
         if (place / JOB).is_file():
             with located(str(place / JOB)):
-                document = load_json((place / JOB).read_bytes())
-                require_format(document.get("format_version"), FORMAT_VERSION, "the scoring job")
-                earlier = validated(Job, document)
+                earlier = load_stored(Job, (place / JOB).read_bytes(), FORMAT_VERSION, "the scoring job")
             for name, digest in job.fingerprints.items():
                 if earlier.fingerprints.get(name) != digest:
                     raise InputError(

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from branchwise.contract.content import load_json, validated
-from branchwise.errors import InputError, located, require_format, suggest
+from branchwise.contract.content import load_json, load_stored, validated
+from branchwise.errors import InputError, located, suggest
 from branchwise.locate import folder_of
 from branchwise.model.checkpoint import TOKENIZER, load_encoder, trained_states
 from branchwise.model.manifest import Manifest
@@ -114,9 +114,7 @@ class RunFolder:
 
     def setup(self) -> Setup:
         with located(str(self.place / "setup.json")):
-            document = load_json((self.place / "setup.json").read_bytes())
-            require_format(document.get("format_version"), FORMAT_VERSION, "the run")
-            return validated(Setup, document)
+            return load_stored(Setup, (self.place / "setup.json").read_bytes(), FORMAT_VERSION, "the run")
 
     def progress(self) -> Progress:
         with located(str(self.place / "progress.json")):

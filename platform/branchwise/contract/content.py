@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ValidationError, WithJsonSchema
 
-from branchwise.errors import InputError
+from branchwise.errors import InputError, require_format
 
 MAX_DEPTH = 64
 MAX_BODY_BYTES = 32 * 1024 * 1024
@@ -88,3 +88,10 @@ def validated(kind: type[Document], document: Any) -> Document:
         return kind.model_validate(document)
     except ValidationError as error:
         raise InputError(describe(error)) from None
+
+
+def load_stored(kind: type[Document], text: str | bytes, version: int, what: str) -> Document:
+    """The version is checked first, since a newer format may differ in any field."""
+    document = load_json(text)
+    require_format(document.get("format_version") if isinstance(document, dict) else None, version, what)
+    return validated(kind, document)

@@ -82,11 +82,10 @@ class Outcome(BaseModel):
         return self
 
     def received(self, redactor: Redactor) -> "Received":
-        label = self.label
+        text = str(self.label)
         # A position, a yes or a no tells nothing, and would match nothing once masked.
-        is_plain = label is None or len(text := str(label)) < 2 or text.lower() in _YES_AND_NO
-        if not is_plain and redactor.text(text) != text:
-            label = masked(text)
+        is_plain = self.label is None or len(text) < 2 or text.lower() in _YES_AND_NO
+        label = self.label if is_plain or redactor.text(text) == text else masked(text)
         return Received(**self.model_dump() | {"label": label}, time=datetime.now(UTC))
 
 

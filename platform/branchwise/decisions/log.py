@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
-from typing import Any, Self, get_args
+from typing import Self, get_args
 
 from pydantic import BaseModel, Field
 
-from branchwise.contract.content import load_json, validated
+from branchwise.contract.content import load_stored
 from branchwise.decisions.entries import FORMAT_VERSION, Entry, Kind
-from branchwise.errors import InputError, located, require_format
+from branchwise.errors import InputError, located
 from branchwise.settings import Name, Pattern
 from branchwise.storage import Place
 
@@ -45,14 +45,7 @@ def read_lines(file: Place) -> Iterator[tuple[str, bytes]]:
         raise InputError(f"{file} is damaged ({error}). Restore it, or move it out of the log.") from None
     with located(str(file)):
         for line in filter(bytes.strip, lines):
-            yield validated(Entry, _current(line)).request_id, line
-
-
-def _current(text: bytes) -> Any:
-    document = load_json(text)
-    version = document.get("format_version") if isinstance(document, dict) else None
-    require_format(version, FORMAT_VERSION, "the decision log")
-    return document
+            yield load_stored(Entry, line, FORMAT_VERSION, "the decision log").request_id, line
 
 
 @dataclass(frozen=True)
@@ -81,7 +74,8 @@ class DecisionLog:
 
     def manifest(self) -> LogManifest:
         with located(str(self.place / MANIFEST)):
-            return validated(LogManifest, _current((self.place / MANIFEST).read_bytes()))
+            text = (self.place / MANIFEST).read_bytes()
+            return load_stored(LogManifest, text, FORMAT_VERSION, "the decision log")
 
     def append(self, kind: Kind, lines: Iterable[bytes], name: str | None = None) -> None:
         """On disk when it returns. A retry gives the same `name`, so that it cannot write them twice."""

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from branchwise.contract.content import load_json, validated
+from branchwise.contract.content import load_stored
 from branchwise.contract.costs import ActionPolicy
-from branchwise.errors import InputError, located, require_format
+from branchwise.errors import InputError, located
 from branchwise.model.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -100,7 +100,4 @@ class Manifest(BaseModel):
                 "models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID."
             )
         with located(str(path)):
-            document = load_json(path.read_bytes())
-            version = document.get("format_version") if isinstance(document, dict) else None
-            require_format(version, FORMAT_VERSION, "the checkpoint")
-            return validated(cls, document)
+            return load_stored(cls, path.read_bytes(), FORMAT_VERSION, "the checkpoint")

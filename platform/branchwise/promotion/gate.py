@@ -15,7 +15,7 @@ from branchwise.locate import locate
 from branchwise.promotion import report
 from branchwise.promotion.policy import Policy
 from branchwise.promotion.review import Champion, review
-from branchwise.registry.aliases import CHAMPION, Aliases, Move, check_names
+from branchwise.registry.aliases import CHAMPION, Aliases, check_names
 from branchwise.registry.validation_records import from_lines
 from branchwise.registry.versions import VALIDATION, Registry
 from branchwise.storage import storage
@@ -88,16 +88,8 @@ def promote(
 
     promoted = not is_dry_run and (force or not found.failed)
     if promoted and not (previous == version.version and aliases.is_on_record(alias)):
-        aliases.move(
-            Move(
-                action="force" if found.failed else "promote",
-                alias=alias,
-                version=version.version,
-                previous=previous,
-                reason=reason,
-                failed_rules=[f"{rule.name}: {rule.detail}"[:300] for rule in found.failed[:10]],
-            )
-        )
+        failed = [f"{rule.name}: {rule.detail}" for rule in found.failed]
+        aliases.promote(alias, version.version, previous, reason, failed)
     return {
         "model": version.uri,
         "alias": f"models:/{version.name}@{alias}",

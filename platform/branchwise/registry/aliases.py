@@ -7,13 +7,14 @@ is set in one call, and then the record is confirmed. A pending move counts only
 import logging
 import re
 import uuid
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from branchwise.contract.content import load_json, validated
-from branchwise.errors import BranchwiseError, InputError, require_format
+from branchwise.contract.content import load_stored
+from branchwise.errors import BranchwiseError, InputError
 from branchwise.home import who_am_i
 from branchwise.registry.runs import reported
 from branchwise.registry.versions import Registry
@@ -72,11 +73,11 @@ class Aliases:
         entry = registry.model(name)
         self.holders = {alias: int(number) for alias, number in entry.aliases.items()}
         self._tags = entry.tags
-        self._moves: dict[str, Move] = {}
-        for key in sorted(key for key in entry.tags if key.startswith(MOVE_TAG)):
-            document = load_json(entry.tags[key])
-            require_format(document.get("format_version"), FORMAT_VERSION, f"The history of {name}")
-            self._moves[key] = validated(Move, document)
+        self._moves = {
+            key: load_stored(Move, text, FORMAT_VERSION, f"The history of {name}")
+            for key, text in sorted(entry.tags.items())
+            if key.startswith(MOVE_TAG)
+        }
 
     def _happened(self, move: Move) -> bool:
         return not move.is_pending or self.holders.get(move.alias) == move.version
@@ -94,8 +95,7 @@ class Aliases:
         """It ends when the alias next moves."""
         if (text := self._tags.get(TRIAL_TAG + alias)) is None:
             return None
-        require_format((document := load_json(text)).get("format_version"), FORMAT_VERSION, "The canary")
-        trial = validated(Trial, document)
+        trial = load_stored(Trial, text, FORMAT_VERSION, "The canary")
         return trial if trial.version != self.holders.get(alias) else None
 
     def set_trial(self, alias: str, trial: Trial | None) -> None:
@@ -129,6 +129,21 @@ class Aliases:
             client.set_registered_model_alias(name, move.alias, str(move.version))
             confirm(key, move)
         now.set_trial(move.alias, None)
+
+    def promote(
+        self, alias: str, version: int, previous: int | None, reason: str | None, failed: Sequence[str] = ()
+    ) -> None:
+        """`previous` is the holder that it was judged against. With failed rules, it counts as forced."""
+        self.move(
+            Move(
+                action="force" if failed else "promote",
+                alias=alias,
+                version=version,
+                previous=previous,
+                reason=reason,
+                failed_rules=[rule[:300] for rule in failed[:10]],
+            )
+        )
 
     def _is_whole(self, number: int) -> bool:
         try:

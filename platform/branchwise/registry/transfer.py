@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from branchwise import checksums
-from branchwise.contract.content import load_json, validated
-from branchwise.errors import InputError, located, require_format
+from branchwise.contract.content import load_stored
+from branchwise.errors import InputError, located
 from branchwise.home import staged
 from branchwise.model.manifest import MANIFEST, Manifest
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
@@ -53,8 +53,7 @@ def import_version(registry: Registry, folder: Path) -> Version:
         checkpoint, export, evidence = folder, Export(model=str(folder), metrics={}), {}
     elif (folder / EXPORT).is_file():
         with located(str(folder / EXPORT)):
-            export = validated(Export, load_json((folder / EXPORT).read_bytes()))
-        require_format(export.format_version, FORMAT_VERSION, "The export")
+            export = load_stored(Export, (folder / EXPORT).read_bytes(), FORMAT_VERSION, "the export")
         checksums.verify(folder, str(folder))
         checkpoint, paths = folder / "checkpoint", (folder / VALIDATION, folder / REPORT)
         evidence = {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
