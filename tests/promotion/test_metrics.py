@@ -99,6 +99,14 @@ def test_one_question_under_many_ids_has_one_majority_answer():
     assert measure(rows, UNCALIBRATED)["majority"] == 0.75
 
 
+def test_where_each_row_has_its_own_options_the_majority_answer_is_a_position():
+    rows = [predicted("choice", [0.0, 1, 2], gold, str(n)) for n, gold in enumerate([0, 1, 1, 1, 2])]
+    for number, row in enumerate(rows):
+        row.question.criteria = {f"{name} of row {number}": None for name in row.question.criteria}
+        row.question.label = f"{row.question.label} of row {number}"
+    assert measure(rows, UNCALIBRATED)["majority"] == 0.6
+
+
 def test_repeating_a_group_does_not_narrow_the_interval():
     def interval(copies):
         rows = [

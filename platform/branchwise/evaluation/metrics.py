@@ -26,9 +26,8 @@ DEFAULT_ERROR_RATE = 0.05
 _LENGTHS = (0, 100, 300, 1_000, 3_000, 10_000, 30_000)
 
 _MEASURED = ("top", "accuracy", "nll", "brier", "rps", "mean_error", "yes", "first_option", "letter_logits")
-_COLUMNS = np.dtype(
-    [*((name, float) for name in _MEASURED), *((name, int) for name in ("group", "asked", "gold", "answer"))]
-)
+_NUMBERED = ("gold_position", "group", "asked", "gold", "answer")
+_COLUMNS = np.dtype([*((name, float) for name in _MEASURED), *((name, int) for name in _NUMBERED)])
 
 
 def same_questions(predictions: Sequence[Prediction]) -> list[tuple[str, ...]]:
@@ -64,6 +63,7 @@ def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.
                 p[1] if prediction.type == "noul" else math.nan,
                 gold == 0,
                 math.nan if letter is None else letter,
+                gold,
                 prediction.group,
                 *(ids.setdefault(key, len(ids)) for key in classes),
             )
@@ -129,11 +129,15 @@ def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dic
 
 
 def _majority(table: np.ndarray) -> float:
-    """The accuracy of always giving each question its commonest answer in these very records."""
-    pairs, counts = np.unique(table[["asked", "gold"]], return_counts=True)
+    """The accuracy of always giving each question its commonest answer in these very records.
+
+    By name or by position, whichever does better: where each row has its own options, no name recurs.
+    """
     commonest: dict[int, int] = defaultdict(int)
-    for asked, count in zip(pairs["asked"].tolist(), counts.tolist(), strict=True):
-        commonest[asked] = max(commonest[asked], count)
+    for column in ("gold", "gold_position"):
+        pairs, counts = np.unique(table[["asked", column]], return_counts=True)
+        for asked, count in zip(pairs["asked"].tolist(), counts.tolist(), strict=True):
+            commonest[asked] = max(commonest[asked], count)
     return sum(commonest.values()) / len(table)
 
 
