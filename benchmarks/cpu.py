@@ -35,7 +35,8 @@ def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
         values = [row[rival] for row in speed_ups.values()]
         bars = axes.barh([n + offset for n in range(len(values))], values, 0.38, label=label)
         axes.bar_label(bars, fmt="%.1fx", padding=3)
-    axes.set(xscale="log", xlim=(1, 150), xlabel="Branchwise's speed-up (log scale)")
+    widest = max(max(row.values()) for row in speed_ups.values())
+    axes.set(xscale="log", xlim=(1, 2 * widest), xlabel="Branchwise's speed-up (log scale)")
     axes.set_yticks(range(len(speed_ups)), [WORKLOADS[name].title for name in speed_ups])
     axes.invert_yaxis()
     axes.legend(loc="upper right")
