@@ -1,6 +1,6 @@
 # One model for five tasks, tested on three more that it has never seen. Each set's own recipe credits it.
 #   branchwise run pipelines/recipes/general.yaml data_root=FOLDER
-# It takes samples of the sets, so that 2 cores can train it in under an hour.
+# It takes samples of the sets, so that 2 cores can train it.
 version: 1
 name: general
 backbone: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -46,7 +46,7 @@ def test_the_registry_commands(trained, tmp_path):
     assert row.startswith(trained["model"])
     (policy := tmp_path / "policy.yaml").write_text("at_least: {questions: 9999}")
     refusal = branchwise("models", "promote", trained["model"], "--policy", policy, status=1)
-    assert "; the floor is 9999." in refusal.stderr
+    assert "; the floor is 9999. Give --data, or train with a larger validation split." in refusal.stderr
     history = json.loads(branchwise("models", "history", "models:/boxes@reviewed", "--json").stdout)[
         "history"
     ]

@@ -93,6 +93,13 @@ def test_records_are_split_by_time_beside_a_recipe_for_the_champion(log, tmp_pat
     assert load_recipe(Path(found["recipe"])).start_from == "models:/looped@champion"
 
 
+def test_a_split_too_small_for_the_gate_is_called_out(log, tmp_path, capsys, caplog):
+    command(capsys, "feedback", "records", log, "--out", tmp_path / "out", "--calibration", 0.05)
+    assert [message for message in caplog.messages if "the gate" in message] == [
+        "Warning: the gate needs 30 full labels in the calibration split, which has 20. Raise --calibration."
+    ]
+
+
 @pytest.mark.slow
 def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp_path, capsys):
     found = command(capsys, "feedback", "records", log, "--out", tmp_path / "out", "--test", 0.2)

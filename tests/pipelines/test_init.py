@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+from collections import Counter
 
 import pytest
 from shown import parquet, shown, workbook, write_files
 
 from branchwise import InputError
+from branchwise_pipelines.ingest.splits import assign_split
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.starter.writing import starter_recipe
 
@@ -142,6 +144,24 @@ def test_files_named_for_their_splits_keep_them(tmp_path):
     (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "d")))
     files = load_recipe(tmp_path / "recipe.yaml").sources[0].files
     assert files == {"train": ["d/train.csv"], "validation": ["d/x_dev.csv"], "test": ["d/test.csv"]}
+
+
+@pytest.mark.parametrize(("labelled", "blank"), [(200, 0), (250, 0), (250, 3000), (330, 0), (460, 0)])
+def test_a_small_file_is_split_so_that_the_gate_has_enough(tmp_path, labelled, blank):
+    rows = [[f"box {n} here", "ab"[n % 2] * (n < labelled)] for n in range(labelled + blank)]
+    write_files(tmp_path, {"t.csv": table([["text", "team"], *rows])})
+    (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "t.csv"), labels=["team"]))
+    recipe = load_recipe(tmp_path / "recipe.yaml")
+    counts = Counter(
+        assign_split(record, "train", set(), recipe.sources[0], recipe.splits) for record in shown(recipe)
+    )
+    assert counts.total() == labelled and counts["train"] > labelled / 3
+    assert min(counts["validation"], counts["calibration"]) >= 30
+
+
+def test_a_file_too_small_for_the_gate_says_so(tmp_path):
+    write_files(tmp_path, {"t.csv": table([HEADER, *TICKETS])})
+    assert "`models promote` will need --data or --force" in starter_recipe(str(tmp_path / "t.csv"))
 
 
 def test_odd_names_stay_text(started):

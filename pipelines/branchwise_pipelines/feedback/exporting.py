@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ import numpy as np
 from branchwise import checksums
 from branchwise.datasets import SPLITS, Split
 from branchwise.errors import InputError
+from branchwise.promotion.policy import load_policy
 from branchwise.storage import Place
 from branchwise_pipelines.feedback.matching import Case, Tally, with_outcomes
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Exported(NamedTuple):
     seconds: float
     model: str
-    has_label: bool
+    labels: int
     record: str
 
 
@@ -37,7 +37,7 @@ def as_records(cases: Sequence[Case]) -> list[Exported]:
         Exported(
             case.decision.time.timestamp(),
             case.decision.model,
-            any(known.label is not None for known in case.known.values()),
+            sum(known.label is not None for known in case.known.values()),
             case.record().as_json(),
         )
         for case in with_outcomes(cases)
@@ -62,18 +62,28 @@ def _recipe(out: Place, name: str | None) -> bytes:
     return Path(__file__).with_name(RECIPE).read_text().replace("NAME", name or "NAME").encode()
 
 
+def _warn_if_few(split: Split, labels: int) -> None:
+    if not labels:
+        logger.warning("Warning: the %s split has no full label, and `run` needs some.", split)
+    elif labels < (floor := load_policy().at_least.by_split().get(split, 0)):
+        logger.warning(
+            "Warning: the gate needs %d full labels in the %s split, which has %d. Raise --%s.",
+            *(floor, split, labels, split),
+        )
+
+
 def export(
     records: Iterable[Exported], tally: Tally, out: Place, shares: Mapping[Split, float], name: str | None
 ) -> dict[str, Any]:
     """`shares` are of the held-out splits, which take the latest records. They wait on disk to be counted."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
-        times, are_labelled, names = [], [], set()
+        times, labels, names = [], [], set()
         for own in records:
             names.add(_name_of(own.model))
             if name in (None, _name_of(own.model)):
                 print(own.record, file=spool)
                 times.append(own.seconds)
-                are_labelled.append(own.has_label)
+                labels.append(own.labels)
         if name is None and len(names) > 1:
             listed = ", ".join(sorted(filter(None, names)))
             raise InputError(f"Several models answered. Say whose records to take with --name: {listed}.")
@@ -90,15 +100,15 @@ def export(
                 files[position].write(line)
             (folder / UNMATCHED).write_text("".join(f"{json.dumps(own)}\n" for own in tally.unmatched))
             (folder / RECIPE).write_bytes(recipe)
-    labelled, splits = Counter(positions[are_labelled].tolist()), {}
+    splits = {}
     for position, split in enumerate(SPLITS):
-        own_times = np.array(times)[positions == position]
+        own_times, own_labels = (np.array(values)[positions == position] for values in (times, labels))
         start = (
             datetime.fromtimestamp(own_times.min(), UTC).isoformat(timespec="seconds")
             if len(own_times)
             else None
         )
-        splits[split] = {"records": len(own_times), "labelled": labelled[position], "from": start}
-        if position and not labelled[position]:
-            logger.warning("Warning: the %s split has no full label, and `run` needs some.", split)
+        splits[split] = {"records": len(own_times), "labelled": int((own_labels > 0).sum()), "from": start}
+        if position:
+            _warn_if_few(split, int(own_labels.sum()))
     return {"out": str(out), "recipe": str(out / RECIPE), "splits": splits}

@@ -10,11 +10,13 @@ from typing import Any
 
 import yaml
 
+from branchwise.datasets import SPLITS
 from branchwise.errors import InputError, located
+from branchwise.promotion.policy import load_policy
 from branchwise.storage import is_uri
 from branchwise_pipelines.columns import is_template
 from branchwise_pipelines.reading.files import DataFile, list_files
-from branchwise_pipelines.recipe import FORMAT_VERSION, SMALL_BACKBONE, Recipe
+from branchwise_pipelines.recipe import FORMAT_VERSION, SMALL_BACKBONE, Recipe, Splits
 from branchwise_pipelines.recipe_file import apply_override
 from branchwise_pipelines.starter.guess import label_columns, question_for, text_columns
 from branchwise_pipelines.starter.names import RATER, SPLIT_NAMES, words_in
@@ -92,6 +94,19 @@ def _mapping(
     return lines, texts, labels
 
 
+def _shares(rows: int) -> tuple[dict[str, float], str]:
+    """Of the held-out splits, and why, if they are not the defaults."""
+    usual: dict[str, float] = {split: getattr(Splits(), split) for split in SPLITS[1:]}
+    if rows < FEW_ROWS:
+        why = "there are too few rows for four splits, so `models promote` will need --data or --force"
+        return {"validation": 0, "calibration": 0.2, "test": 0.2}, why
+    # A hash picks the rows, so a split that only averages the gate's floor falls short half the time.
+    floors = load_policy().at_least.by_split()
+    needed = {split: math.ceil(150 * floor / rows) / 100 for split, floor in floors.items()}
+    raised = {split: share for split, share in needed.items() if share > usual[split]}
+    return usual | raised, "smaller splits would be too few for `models promote`" if raised else ""
+
+
 def _settings(found: Profile, texts: Sequence[Column], labels: Sequence[Column]) -> Iterator[str]:
     if (bad := len(found.faults) / found.rows) > Recipe.model_fields["tolerated_rejects"].default:
         why = f"{len(found.faults):,} broken rows, such as line {found.faults[0].line}, are left out"
@@ -102,15 +117,12 @@ def _settings(found: Profile, texts: Sequence[Column], labels: Sequence[Column])
         yield _setting(
             0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so it goes first and is computed once"
         )
-    if found.rows < FEW_ROWS:
-        yield _setting(
-            0,
-            "splits",
-            {"validation": 0, "calibration": 0.2, "test": 0.2},
-            "there are too few rows for four splits",
-        )
-    batch = 8 if found.rows < 2000 else 32
-    epochs = min(10, math.ceil(ENOUGH_STEPS * batch / (0.7 * found.rows)))
+    rows = max((column.filled for column in labels), default=0) or found.rows
+    shares, why = _shares(rows)
+    if why:
+        yield _setting(0, "splits", shares, why)
+    batch = 8 if rows < 2000 else 32
+    epochs = min(10, math.ceil(ENOUGH_STEPS * batch / ((1 - sum(shares.values())) * rows)))
     yield "train:"
     yield _setting(2, "batch_size", batch)
     yield _setting(2, "epochs", epochs, "few rows need several passes" if epochs > 1 else "")

@@ -25,6 +25,10 @@ class Floors(Section):
     automatable: Fraction
     needle_recall: Fraction
 
+    def by_split(self) -> dict[str, int]:
+        """The fewest labelled questions in each split that the gate depends on."""
+        return {"validation": self.questions or 0, "calibration": self.calibration_questions or 0}
+
 
 class Ceilings(Section):
     ece: Fraction

@@ -14,6 +14,11 @@ from branchwise.evaluation.prediction import Prediction
 from branchwise.model.manifest import Manifest
 from branchwise.promotion.policy import Margins, Policy
 
+_MENDS = {
+    "questions": " Give --data, or train with a larger validation split.",
+    "calibration_questions": " Run `branchwise calibrate` on more, or train with a larger calibration split.",
+}
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -121,6 +126,6 @@ def own_rules(
                 yield Rule(f"{section}.{name}", False, "These records have nothing to measure it on.")
             else:
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
-                yield Rule(
-                    f"{section}.{name}", sign * (value - limit) >= 0, f"{shown}; the {word} is {limit:g}."
-                )
+                passed = sign * (value - limit) >= 0
+                mend = "" if passed else _MENDS.get(name, "")
+                yield Rule(f"{section}.{name}", passed, f"{shown}; the {word} is {limit:g}.{mend}")
