@@ -148,3 +148,11 @@ def test_outcomes_from_shifted_traffic_give_a_cheaper_version_that_takes_over(tm
     (earlier,) = result("feedback", "estimate", log, "models:/bank/1", "--since", since)["questions"]
     print("The old version on later traffic, against the new one as logged:", earlier)
     assert earlier["intervals"]["difference"][0] > 0
+
+    # One explored answer can sway that estimate, so measure the same thing with every label known.
+    labels = ([request_id, "intent", truth] for request_id, _, truth, _ in decided)
+    result("feedback", "add", log, write_csv(tmp_path / "labels.csv", columns[:3], labels))
+    (exact,) = result("feedback", "estimate", log, "models:/bank/1", "--since", since)["questions"]
+    print("The same with every label:", exact)
+    assert exact["decisions"] == len(later)
+    assert exact["intervals"]["difference"][0] > 0
