@@ -106,7 +106,10 @@ def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[
 
 def _init(**options: Any) -> None:
     import ray
+    from ray._private import auto_init_hook
 
+    # Or any call after the shutdown, such as a half-read data set's finaliser, starts a Ray with no guards.
+    auto_init_hook.enable_auto_connect = False
     # Ray takes SIGTERM over, and answers it with a native stack dump.
     on_terminate = signal.getsignal(signal.SIGTERM)
     ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)

@@ -6,6 +6,7 @@ import signal
 import sys
 import warnings
 from types import FrameType
+from typing import NoReturn
 
 import click
 
@@ -81,6 +82,13 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
+def _give_up(message: str, status: int) -> NoReturn:
+    # Abandoned work is finalised once Ray is gone, and each complaint would be a traceback.
+    sys.unraisablehook = lambda unraisable: None
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
 def main() -> None:
     _set_up_logging()
     signal.signal(signal.SIGINT, _interrupt)
@@ -93,11 +101,9 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except click.Abort:
-        click.echo("Interrupted.", err=True)
-        sys.exit(130)
+        _give_up("Interrupted.", 130)
     except Exception as error:
         cause = (runtime.own_error(error) if "ray" in sys.modules else None) or error
         if not isinstance(cause, BranchwiseError | OSError):
             raise
-        click.echo(f"Error: {cause}", err=True)
-        sys.exit(2 if isinstance(cause, InputError) else 1)
+        _give_up(f"Error: {cause}", 2 if isinstance(cause, InputError) else 1)

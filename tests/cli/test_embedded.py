@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -115,3 +116,36 @@ def test_sigterm_in_scoring(tmp_path, backbone):
         score.process.terminate()
         assert score.process.wait(120) == 130
     assert score.stderr.read_text().endswith("Interrupted.\n")
+
+
+ABANDONS_A_DATA_SET = """
+import os, ray
+from branchwise import runtime
+from branchwise.errors import InputError
+from branchwise_cli.main import branchwise, main
+from branchwise_pipelines.reading.chunks import numbered
+
+@branchwise.command()
+def abandon():
+    with runtime.connected():
+        rows = iter(numbered(1000).iter_rows())
+        next(rows)
+        ray.init = lambda: os._exit(99)
+        raise {error}
+
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [("KeyboardInterrupt", 130, "Interrupted."), ("InputError('A bad row.')", 2, "Error: A bad row.")],
+)
+def test_a_half_read_data_set_starts_no_second_ray_and_prints_nothing(tmp_path, error, status, message):
+    ended = subprocess.run(
+        [sys.executable, "-c", ABANDONS_A_DATA_SET.format(error=error), "abandon"],
+        env=os.environ | {"BRANCHWISE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (ended.returncode, ended.stderr.strip()) == (status, message)
