@@ -139,7 +139,7 @@ def test_outcomes_from_shifted_traffic_give_a_cheaper_version_that_takes_over(tm
 
         time.sleep(1)
         since = datetime.now(UTC).replace(microsecond=0).isoformat()
-        tell(outcomes_of(decided := replay(later)))
+        tell(told := outcomes_of(decided := replay(later)))
         assert {model for *_, model in decided} == {"bank/2"}
     assert sum(1 for file in DecisionLog.open(str(log)).files("decisions") for _ in read_lines(file)) == len(
         sent
@@ -150,9 +150,10 @@ def test_outcomes_from_shifted_traffic_give_a_cheaper_version_that_takes_over(tm
     assert earlier["intervals"]["difference"][0] > 0
 
     # One explored answer can sway that estimate, so measure the same thing with every label known.
-    labels = ([request_id, "intent", truth] for request_id, _, truth, _ in decided)
+    truths = {request_id: truth for request_id, _, truth, _ in decided}
+    labels = ([own["request_id"], "intent", truths[own["request_id"]]] for own in told)
     result("feedback", "add", log, write_csv(tmp_path / "labels.csv", columns[:3], labels))
     (exact,) = result("feedback", "estimate", log, "models:/bank/1", "--since", since)["questions"]
     print("The same with every label:", exact)
-    assert exact["decisions"] == len(later)
+    assert exact["decisions"] == len(told)
     assert exact["intervals"]["difference"][0] > 0
