@@ -101,7 +101,7 @@ def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[
         try:
             yield
         finally:
-            ray.shutdown()
+            _shut_down()
 
 
 def _init(**options: Any) -> None:
@@ -145,13 +145,26 @@ def _embedded() -> Iterator[None]:
             _stop(earlier)
 
 
-def _stop(earlier: set[psutil.Process]) -> None:
+def _shut_down() -> None:
     import ray
 
+    # Ray's native core reports the tasks that this cuts short, straight to the descriptor.
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        ray.shutdown()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def _stop(earlier: set[psutil.Process]) -> None:
     # Listed first: once their parents are gone, busy workers can no longer be traced to us.
     started = list(set(psutil.Process().children(recursive=True)) - earlier)
     try:
-        ray.shutdown()
+        _shut_down()
     finally:
         for process in started:
             with suppress(psutil.NoSuchProcess):

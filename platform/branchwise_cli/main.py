@@ -83,10 +83,16 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _give_up(message: str, status: int) -> NoReturn:
-    # Abandoned work is finalised once Ray is gone, and each complaint would be a traceback.
-    sys.unraisablehook = lambda unraisable: None
     click.echo(message, err=True)
     sys.exit(status)
+
+
+def _run() -> None:
+    try:
+        branchwise(standalone_mode=False)
+    finally:
+        # Abandoned work is finalised once Ray is gone, and each complaint would be a traceback.
+        sys.unraisablehook = lambda unraisable: None
 
 
 def main() -> None:
@@ -96,7 +102,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
         signal.signal(signal.SIGHUP, _interrupt)
     try:
-        branchwise(standalone_mode=False)
+        _run()
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

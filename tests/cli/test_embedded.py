@@ -119,7 +119,7 @@ def test_sigterm_in_scoring(tmp_path, backbone):
 
 
 ABANDONS_A_DATA_SET = """
-import os, ray
+import click, os, ray
 from branchwise import runtime
 from branchwise.errors import InputError
 from branchwise_cli.main import branchwise, main
@@ -131,6 +131,8 @@ def abandon():
         rows = iter(numbered(1000).iter_rows())
         next(rows)
         ray.init = lambda: os._exit(99)
+        # Ray's native core writes like this, but only when a task happens to die at the wrong moment.
+        ray.shutdown = lambda real=ray.shutdown: (os.write(2, b"A task was cut short."), real())
         raise {error}
 
 main()
@@ -139,7 +141,11 @@ main()
 
 @pytest.mark.parametrize(
     ("error", "status", "message"),
-    [("KeyboardInterrupt", 130, "Interrupted."), ("InputError('A bad row.')", 2, "Error: A bad row.")],
+    [
+        ("KeyboardInterrupt", 130, "Interrupted."),
+        ("InputError('A bad row.')", 2, "Error: A bad row."),
+        ("click.ClickException('A bad flag.')", 1, "Error: A bad flag."),
+    ],
 )
 def test_a_half_read_data_set_starts_no_second_ray_and_prints_nothing(tmp_path, error, status, message):
     ended = subprocess.run(
