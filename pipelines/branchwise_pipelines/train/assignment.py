@@ -1,5 +1,6 @@
 """What the driver tells the workers."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,3 +26,9 @@ class Assignment:
     def tell(self, news: Note | Reached) -> None:
         if is_lead():
             self.news.put(news)
+
+    def tell_and_wait(self, news: Reached) -> None:
+        """Returns once the driver has taken this, and so has dealt with all that came before."""
+        self.tell(news)
+        while is_lead() and not self.news.empty():
+            time.sleep(0.01)

@@ -55,6 +55,7 @@ class StageRun:
         self._job, self._pool, self._progress, self._is_last = job, pool, progress, is_last
         self._index = len(progress.finished)
         self._stage = stage = job.recipe.train.stages[self._index]
+        self._doing = f"{stage.tune} {stage.objective}"
         self._inherited = job.setup.inherited_states()
         self._sample, self._is_held_out = pool.sample(self._inherited)
         if not self._is_held_out and any(
@@ -84,8 +85,7 @@ class StageRun:
         )
         if progress.saved_step:
             states.restore(self._learner.engine, job.folder.state(progress.saved_step))
-        doing = f"{stage.tune} {stage.objective}"
-        job.tell(Reached(next(self._steps()).number - 1, doing, {}))
+        job.tell(Reached(next(self._steps()).number - 1, self._doing, {}))
 
         for step in self._steps():
             metrics = {f"train.{name}": value for name, value in self._learner.take(step, progress).items()}
@@ -93,7 +93,7 @@ class StageRun:
             progress.has_moved |= metrics["train.gradient_norm"] > 0
             if validates := step.ends_stage or (step.validates and self._is_held_out):
                 metrics |= {f"validation.{name}": value for name, value in self._validate(step).items()}
-            job.tell(Reached(step.number, doing, metrics))
+            job.tell(Reached(step.number, self._doing, metrics))
             if step.ends_stage:
                 break
             if progress.validations_since_best == stage.patience:
@@ -113,7 +113,7 @@ class StageRun:
         following = Progress(
             finished=[*progress.finished, progress.best], steps_run=progress.steps_run, last_step=step.number
         )
-        self._record(following)
+        self._record(following, step.number)
         return following
 
     def _steps(self) -> Iterator[Step]:
@@ -166,11 +166,13 @@ class StageRun:
         started = time.monotonic()
         states.save(self._learner.engine, self._job.folder.state(step))
         self._progress.saved_step = step
-        self._record(self._progress)
+        self._record(self._progress, step)
         now = time.monotonic()
         self._next_save = now + max(FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (now - started))
 
-    def _record(self, progress: Progress) -> None:
+    def _record(self, progress: Progress, step: int) -> None:
+        # Recorded steps are never taken again, so a stop would lose any of their metrics still in the queue.
+        self._job.tell_and_wait(Reached(step, self._doing, {}))
         dist.barrier()
         if is_lead():
             self._job.folder.record(progress)

@@ -1,0 +1,26 @@
+"""A run's curves stay whole, however far the driver lags behind the workers."""
+
+import time
+
+import pytest
+
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.run import train_recipe
+from branchwise_pipelines.train.run_folder import RunFolder
+from branchwise_pipelines.train.tracking import Curves
+from toy_task import write_toy_recipe
+
+
+@pytest.mark.slow
+def test_no_step_is_saved_as_done_before_its_metrics_are_kept(cluster, backbone, tmp_path, monkeypatch):
+    add, saved_before = Curves.add, {}
+
+    def add_late(curves, step, metrics):
+        time.sleep(3)
+        saved_before[step] = RunFolder.find(curves._run.id).progress().steps_run
+        add(curves, step, metrics)
+
+    monkeypatch.setattr(Curves, "add", add_late)
+    settings = ["train.stages=[{steps: 3}]", "train.workers=1", "train.checkpoint_every=1"]
+    train_recipe(load_recipe(write_toy_recipe(tmp_path, backbone), settings))
+    assert saved_before == {1: 0, 2: 1, 3: 2}
