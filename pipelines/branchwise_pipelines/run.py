@@ -141,6 +141,8 @@ def _promote(registry: Registry, version: Version, alias: str, judged_against: C
     if previous != version.version:  # a resumed run may have got this far before
         reason = "Its recipe says so, and the default policy passed it."
         Aliases(registry, version.name).promote(alias, version.version, previous, reason)
+    replaced = f", in place of {judged_against.uri}" if judged_against and previous != version.version else ""
+    logger.info("The gate passed %s. It is now the %s%s.", version.uri, alias, replaced)
 
 
 def _calibrated(checkpoint: Place, calibration: Calibration) -> Place:

@@ -30,6 +30,12 @@ from branchwise.settings import Versioned, read_settings
 from branchwise.storage import is_uri, storage
 
 FEW_QUESTIONS = 100
+_AT_A_BOUND = {
+    calibration.LOWEST_TEMPERATURE: "these records show too few mistakes to tell how sure the model should "
+    "be. Calibrate on more, or on harder ones.",
+    calibration.HIGHEST_TEMPERATURE: "on these records the model's confidence says little about whether it "
+    "is right. Check their labels, or train it on more like them.",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +51,9 @@ def warn_if_doubtful(fitted: Calibration) -> None:
             fitted.questions,
             FEW_QUESTIONS,
         )
-    bounds = (calibration.LOWEST_TEMPERATURE, calibration.HIGHEST_TEMPERATURE)
-    if any(math.isclose(fitted.temperature, end, rel_tol=1e-4) for end in bounds):
-        logger.warning(
-            "Warning: the temperature stopped at its bound, %.2f: on these records the model is always "
-            "right or little better than chance.",
-            fitted.temperature,
-        )
+    for bound, why in _AT_A_BOUND.items():
+        if math.isclose(fitted.temperature, bound, rel_tol=1e-4):
+            logger.warning("Warning: the temperature stopped at its bound, %.2f: %s", bound, why)
 
 
 def _held_out(model: Located, data: str | Path) -> Placed:

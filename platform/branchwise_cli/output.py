@@ -110,7 +110,9 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     for key, value in result.items():
         if key == "finer_temperatures":
             fields += [(f"temperature, {name}", temperature) for name, temperature in value.items()]
-        elif key not in (*_METRICS, *_CUTS, *_ONLY_IN_JSON):
+        elif key == "error_rate":  # or it would read as the model's own
+            fields.append(("errors allowed in automatable", value))
+        elif value is not None and key not in (*_METRICS, *_CUTS, *_ONLY_IN_JSON):
             fields += value.items() if isinstance(value, dict) else [(key, value)]
     print_table(fields)
     if "tasks" in result:

@@ -39,14 +39,16 @@ def test_a_workers_error_reaches_the_terminal_as_one_line(tmp_path, backbone):
 
 
 def test_the_registry_commands(trained, tmp_path):
-    branchwise("models", "promote", trained["model"], "--alias", "reviewed")
+    first = branchwise("models", "promote", trained["model"], "--alias", "reviewed")
+    assert "champion" not in first.stdout.split()
     shown = json.loads(branchwise("models", "show", "models:/boxes@reviewed", "--json").stdout)
     assert (shown["model"], shown["metrics"]["test.accuracy"]) == (trained["model"], trained["accuracy"])
     (row,) = [line for line in branchwise("models", "list").stdout.splitlines() if "reviewed" in line]
     assert row.startswith(trained["model"])
-    (policy := tmp_path / "policy.yaml").write_text("at_least: {questions: 9999}")
+    (policy := tmp_path / "policy.yaml").write_text("at_least: {questions: 9999}\nat_most: {ece: 0}")
     refusal = branchwise("models", "promote", trained["model"], "--policy", policy, status=1)
     assert "; the floor is 9999. Give --data, or train with a larger validation split." in refusal.stderr
+    assert "the limit is 0. It reads high on under a few hundred questions" in refusal.stderr
     history = json.loads(branchwise("models", "history", "models:/boxes@reviewed", "--json").stdout)[
         "history"
     ]

@@ -101,7 +101,8 @@ def test_a_split_too_small_for_the_gate_is_called_out(log, tmp_path, capsys, cap
 
 
 @pytest.mark.slow
-def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp_path, capsys):
+def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp_path, capsys, caplog):
+    caplog.set_level("INFO", "branchwise_pipelines")
     found = command(capsys, "feedback", "records", log, "--out", tmp_path / "out", "--test", 0.2)
     result = run_recipe(
         load_recipe(
@@ -109,6 +110,7 @@ def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp
         )
     )
     assert (result["failed_rules"], result["promoted"]) == ([], True)
+    assert "models:/looped/2. It is now the champion, in place of models:/looped/1." in caplog.text
     assert [(move.action, move.version) for move in Aliases(Registry(), "looped").history()][1:] == [
         ("promote", 2)
     ]

@@ -54,4 +54,7 @@ def test_every_temperature_is_bounded(caplog):
     assert fit([predicted("choice", [3.0], 0)]).temperature == 1
     warn_if_doubtful(fit(wrong))
     assert "only 99 questions" in caplog.text
-    assert "stopped at its bound, 8.00" in caplog.text
+    assert "stopped at its bound, 8.00: on these records the model's confidence says little" in caplog.text
+    assert "too few mistakes" not in caplog.text
+    warn_if_doubtful(fit(right))
+    assert "stopped at its bound, 0.25: these records show too few mistakes" in caplog.text

@@ -17,6 +17,7 @@ from branchwise.promotion.policy import Margins, Policy
 _MENDS = {
     "questions": " Give --data, or train with a larger validation split.",
     "calibration_questions": " Run `branchwise calibrate` on more, or train with a larger calibration split.",
+    "ece": " It reads high on under a few hundred questions: give --data with more, or calibrate again.",
 }
 
 
