@@ -82,14 +82,13 @@ def wait_for(condition, seconds=240):
 
 
 @contextmanager
-def sdk_traffic(url, model, retries, threads=2, state=REQUEST["state"], pause=0.05):
+def sdk_traffic(url, model, retries, threads=2, state=REQUEST["state"], pause=0.05, timeout=None):
     """Yields the replies so far. No call may fail."""
     replies, failures, stop = [], [], threading.Event()
 
     def send():
-        with TypeSafeClient(
-            base_url=url, api_key=KEY, **({} if retries else {"retry": RetryPolicy(max_retries=0)})
-        ) as sdk:
+        options = {} if retries else {"retry": RetryPolicy(max_retries=0)}
+        with TypeSafeClient(base_url=url, api_key=KEY, timeout=timeout, **options) as sdk:
             while not stop.wait(pause):
                 try:
                     replies.append(sdk.system_one(model=model, state=state, questions=QUESTIONS))
@@ -106,7 +105,7 @@ def sdk_traffic(url, model, retries, threads=2, state=REQUEST["state"], pause=0.
         stop.set()
         for sender in senders:
             sender.join()
-    assert failures == []
+    assert not failures, failures
 
 
 def answered_by(replies, version):

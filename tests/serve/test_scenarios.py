@@ -65,7 +65,8 @@ def test_replicas_go_from_1_to_3_and_back_and_to_zero(backbone, tmp_path):
                 assert code == 200
                 used.add(headers["x-branchwise-replica"])
 
-        with sdk_traffic(url, "tiny", retries=False, threads=1, pause=0.2):
+        # The queue may hold a call for longer than the SDK waits by default.
+        with sdk_traffic(url, "tiny", retries=False, threads=1, pause=0.2, timeout=120):
             assert replicas(url) == 1
             with ThreadPoolExecutor(6) as pool:
                 senders = [pool.submit(load) for _ in range(6)]
