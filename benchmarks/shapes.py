@@ -1,5 +1,6 @@
 """Randomly initialised backbones of real shapes, with a tokenizer made on the spot, for offline hosts."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -38,7 +39,6 @@ def save_shape(shape: str, folder: Path) -> str:
     )
     known = [*VOCABULARY, *_TEMPLATE_WORDS.split()]
     tokenizer.train_from_iterator([*known, *(f" {word}" for word in known)], trainer)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
 
     config = Qwen3Config(
         **SHAPES[shape],
@@ -47,6 +47,12 @@ def save_shape(shape: str, folder: Path) -> str:
         max_position_embeddings=40_960,
         tie_word_embeddings=True,
     )
+    # Tokens that no text produces, since a tokenizer far smaller than its backbone is refused.
+    layout = json.loads(tokenizer.to_str())
+    unused = range(tokenizer.get_vocab_size(), config.vocab_size)
+    layout["model"]["vocab"] |= {f"<{number}>": number for number in unused}
+    padded = Tokenizer.from_str(json.dumps(layout))
+    PreTrainedTokenizerFast(tokenizer_object=padded, eos_token="<end>").save_pretrained(folder)
     torch.manual_seed(0)
     with best_device():
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

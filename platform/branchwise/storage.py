@@ -59,7 +59,12 @@ def split_query(location: str) -> tuple[str, str]:
 def _store(uri: str) -> tuple[Any, str]:
     from pyarrow.fs import FileSystem
 
-    return FileSystem.from_uri(uri)
+    filesystem, top = FileSystem.from_uri(uri)
+    if filesystem.type_name == "s3":
+        # Background writes queue all that the network has not yet taken, and no URI can turn them off.
+        _, (options,) = filesystem.__reduce__()
+        filesystem = type(filesystem)(**options | {"background_writes": False})
+    return filesystem, top
 
 
 def filesystem_of(location: str) -> tuple[Any, str]:
@@ -198,20 +203,30 @@ class Place:
         with self.probe():
             pass
 
+    def _send(self, source: Path) -> None:
+        try:
+            with source.open("rb") as content, self._output() as file:
+                shutil.copyfileobj(content, file, 2**23)
+        except StorageError:
+            with suppress(StorageError):  # closing the stream may have stored the start of it
+                self.remove()
+            raise
+
+    def _write_sums(self, sums: Mapping[str, str]) -> None:
+        (self / checksums.FILE).write_bytes(json.dumps(sums, indent=2).encode())
+
     def upload(self, files: Mapping[str, Path], sums: Mapping[str, str]) -> None:
         """The checksums go first, so that an interrupted upload is known for one."""
+        self._write_sums(sums)
+        _in_threads(lambda name: (self / name)._send(files[name]), sums)
 
-        def send(name: str) -> None:
-            try:
-                with files[name].open("rb") as source, (self / name)._output() as file:
-                    shutil.copyfileobj(source, file, 2**23)
-            except StorageError:
-                with suppress(StorageError):  # closing the stream may have stored the start of it
-                    (self / name).remove()
-                raise
-
-        (self / checksums.FILE).write_bytes(json.dumps(sums, indent=2).encode())
-        _in_threads(send, sums)
+    def add(self, files: Mapping[str, Path]) -> None:
+        """Gives a whole folder the files that it lacks. The checksums go last, so it stays whole."""
+        sums = self._sums()
+        missing = files.keys() - (sums or self._files()).keys()
+        _in_threads(lambda name: (self / name)._send(files[name]), missing)
+        if sums and missing:
+            self._write_sums(sums | {name: checksums.of_file(files[name]) for name in missing})
 
     @contextmanager
     def written(self) -> Iterator[Path]:

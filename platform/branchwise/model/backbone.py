@@ -1,49 +1,62 @@
 """Finding and loading a pretrained backbone, and refusing those that the token tree cannot isolate."""
 
-import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from branchwise.errors import InputError
-from branchwise.model import snapshots
+from branchwise.model import hub, snapshots
 from branchwise.model.attention import TREE_ATTENTION
 from branchwise.model.spec import Backbone, Limits, ModelSpec, Readouts
 from branchwise.model.tokens import TextEncoder, choose_template
-from branchwise.storage import Place, is_uri
+from branchwise.storage import Place, StorageError, is_uri
 
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma3", "gemma3_text")
+# Real backbones pad their embeddings by a few hundred rows at most.
+LEAST_SHARE_OF_VOCABULARY = 0.25
 
 
-def _from_hub(load: Callable[..., Any], backbone: Backbone, *args: Any, **kwargs: Any) -> Any:
-    """Asks the hub only for what the cache lacks, so a machine that has the files talks to nobody."""
+def _load(from_pretrained: Callable[..., Any], backbone: Backbone, folder: Path, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
-        try:
-            return load(backbone.name, *args, revision=backbone.revision, local_files_only=True, **kwargs)
-        except (OSError, ValueError):
-            return load(backbone.name, *args, revision=backbone.revision, **kwargs)
+        return from_pretrained(str(folder), local_files_only=True, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"Cannot load the backbone {backbone.name!r}: {reason} Give a hub id or a folder with a config, "
-            "safetensors weights and a tokenizer. With no route to the hub, use `branchwise snapshot`."
-        ) from None
+        raise InputError(f"Cannot load the backbone {backbone.name!r}: {reason} {hub.WHAT_TO_GIVE}") from None
 
 
-def _fetch(load: Callable[..., Any], backbone: Backbone, with_weights: bool = False, **kwargs: Any) -> Any:
-    if is_uri(backbone.name):
+def _stored(backbone: Backbone, with_weights: bool = False) -> Path | None:
+    """Its folder or its snapshot. None if it must come from the hub."""
+    if is_folder(backbone.name):
         without = () if with_weights else snapshots.WEIGHTS
-        folder: Path | None = Place(backbone.name).local(without, never_changes=True)
-    else:
-        folder = snapshots.folder_of(backbone, with_weights)
-    return _from_hub(load, Backbone(name=str(folder)) if folder else backbone, **kwargs)
+        return Place.at(backbone.name).local(without, never_changes=True)
+    return snapshots.folder_of(backbone, with_weights)
+
+
+def _tokenizer_folder(backbone: Backbone) -> Path:
+    if not (folder := _stored(backbone)):
+        return hub.fetch_tokenizer(backbone)
+    if is_folder(backbone.name) or hub.has_vocabulary(folder):
+        return folder
+    # A snapshot without its tokenizer, which the storage may have gained since this machine's copy.
+    if hub.has_vocabulary(folder := snapshots.latest_copy(backbone)):
+        return folder
+    try:
+        folder = hub.fetch_tokenizer(backbone)
+    except InputError:
+        raise InputError(
+            f"The snapshot of {backbone.name!r} has no tokenizer, and the hub did not give one. To complete "
+            f"it, run `branchwise snapshot {backbone.name}@{backbone.revision}` on a machine that reaches "
+            "the hub."
+        ) from None
+    with suppress(StorageError):  # serving nodes may only read
+        snapshots.complete(backbone, folder)
+    return folder
 
 
 def is_folder(name: str) -> bool:
@@ -61,9 +74,7 @@ def pin(name: str) -> Backbone:
         return Backbone(name=str(Place.at(name)))
     asked = _as_asked(name)
     commit = snapshots.commit_of(asked.name, asked.revision)
-    return Backbone(
-        name=asked.name, revision=commit or Path(_from_hub(hf_hub_download, asked, "config.json")).parent.name
-    )
+    return Backbone(name=asked.name, revision=commit or hub.fetch_config(asked).name)
 
 
 def snapshot(name: str) -> tuple[Backbone, Place]:
@@ -71,20 +82,11 @@ def snapshot(name: str) -> tuple[Backbone, Place]:
     if is_folder(name):
         raise InputError(f"{name} is a folder, and `submit` uploads those itself. Give a hub id.")
     asked = _as_asked(name)
-    config = Path(_from_hub(hf_hub_download, asked, "config.json"))
-    pinned = Backbone(name=asked.name, revision=config.parent.name)
-    _check(_from_hub(AutoConfig.from_pretrained, pinned), pinned)
-    # A cache may hold only some of the files, and then passes for the whole. So each is asked for.
-    _from_hub(AutoTokenizer.from_pretrained, pinned)
-    try:
-        shards = [SAFE_WEIGHTS_NAME]
-        _from_hub(hf_hub_download, pinned, SAFE_WEIGHTS_NAME)
-    except InputError:
-        index = Path(_from_hub(hf_hub_download, pinned, SAFE_WEIGHTS_INDEX_NAME))
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    for shard in shards:
-        _from_hub(hf_hub_download, pinned, shard)
-    return pinned, snapshots.save(pinned, asked.revision, config.parent)
+    folder = hub.fetch_config(asked)
+    pinned = Backbone(name=asked.name, revision=folder.name)
+    config = _text_config_in(folder, pinned)
+    _tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
+    return pinned, snapshots.save(pinned, asked.revision, hub.fetch_weights(pinned))
 
 
 def _check(whole: Any, backbone: Backbone) -> None:
@@ -108,15 +110,31 @@ def _check(whole: Any, backbone: Backbone) -> None:
     raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {', '.join(FAMILIES)}.")
 
 
-def text_config(backbone: Backbone) -> Any:
-    """Of a model that also reads images, only the language model is used."""
-    whole = _fetch(AutoConfig.from_pretrained, backbone)
+def _text_config_in(folder: Path, backbone: Backbone) -> Any:
+    whole = _load(AutoConfig.from_pretrained, backbone, folder)
     _check(whole, backbone)
     return whole.get_text_config()
 
 
+def text_config(backbone: Backbone) -> Any:
+    """Of a model that also reads images, only the language model is used."""
+    return _text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
+
+
+def _tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int) -> Any:
+    """Given no files, transformers makes up a tokenizer of a few tokens for some families."""
+    tokenizer = _load(AutoTokenizer.from_pretrained, backbone, folder)
+    if len(tokenizer) < LEAST_SHARE_OF_VOCABULARY * vocab_size:
+        raise InputError(
+            f"The backbone {backbone.name!r} is refused: its tokenizer has {len(tokenizer):,} tokens, and "
+            f"its config {vocab_size:,}. Its tokenizer.json is missing, or belongs to another model."
+        )
+    return tokenizer
+
+
 def load_tokenizer(backbone: Backbone) -> tuple[Any, TextEncoder]:
-    tokenizer = _fetch(AutoTokenizer.from_pretrained, backbone)
+    vocab_size = text_config(backbone).vocab_size
+    tokenizer = _tokenizer_in(_tokenizer_folder(backbone), backbone, vocab_size)
     return tokenizer, TextEncoder(tokenizer.backend_tokenizer)
 
 
@@ -140,11 +158,13 @@ def describe_backbone(
 
 def load_causal_lm(backbone: Backbone, dtype: torch.dtype) -> Any:
     text_config(backbone)
-    return _fetch(
+    return _load(
         AutoModelForCausalLM.from_pretrained,
         backbone,
-        with_weights=True,
+        _stored(backbone, with_weights=True) or hub.fetch_weights(backbone),
         dtype=dtype,
         attn_implementation=TREE_ATTENTION,
         use_safetensors=True,
+        # Or, with the weights on a GPU, transformers downloads code that is chosen for inference only.
+        use_kernels=False,
     )

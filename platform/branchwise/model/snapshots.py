@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from branchwise import checksums
+from branchwise.model.hub import TOKENIZER_FILES
 from branchwise.model.spec import Backbone
 from branchwise.storage import VARIABLE, Place, storage
 
@@ -36,10 +37,25 @@ def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
     return None
 
 
+def latest_copy(backbone: Backbone) -> Path:
+    """Without the weights."""
+    assert backbone.revision
+    return _place(backbone.name, backbone.revision).local(WEIGHTS)
+
+
+def complete(backbone: Backbone, folder: Path) -> None:
+    """Gives a snapshot those of the tokenizer's files in `folder` that it lacks."""
+    assert backbone.revision
+    files = {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
+    _place(backbone.name, backbone.revision).add(files)
+
+
 def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Place:
     assert backbone.revision
     place = _place(backbone.name, backbone.revision)
-    if not place.is_whole():
+    if place.is_whole():
+        complete(backbone, folder)
+    else:
         sums = checksums.of(folder)
         place.upload({name: folder / name for name in sums}, sums)
     for revision in {asked_for or DEFAULT_REVISION, backbone.revision}:

@@ -1,0 +1,97 @@
+"""A backbone's files from the Hugging Face hub, each asked for by name, since a mirror may list nothing.
+
+The hub is asked only for what the cache lacks, so a machine that has the files talks to nobody.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HTTPError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from branchwise.errors import InputError
+from branchwise.model.spec import Backbone
+
+_SETTINGS = "tokenizer_config.json"
+_EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+# A repository has its vocabulary in at least one of these forms.
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+TOKENIZER_FILES = (_SETTINGS, *_EXTRAS, *(name for names in _VOCABULARIES for name in names))
+
+WHAT_TO_GIVE = "Give a hub id or a folder with a config, safetensors weights and a tokenizer."
+_LOG_IN = "set HF_TOKEN on every node, or run `branchwise snapshot` on a machine that has it."
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(all((folder / name).is_file() for name in names) for names in _VOCABULARIES)
+
+
+def fetch_config(backbone: Backbone) -> Path:
+    """Returns the cache's folder, which is named after the commit."""
+    with _explained(backbone):
+        return _download(backbone, CONFIG_NAME).parent
+
+
+def fetch_tokenizer(backbone: Backbone) -> Path:
+    folder = fetch_config(backbone)
+    if has_vocabulary(folder) and (folder / _SETTINGS).is_file():
+        return folder
+    pinned = Backbone(name=backbone.name, revision=folder.name)
+    with _explained(backbone):
+        # The vocabulary comes last, so that an interrupted fetch never passes for a whole one.
+        for names in ((*_EXTRAS, _SETTINGS), *_VOCABULARIES):
+            for name in names:
+                with suppress(RemoteEntryNotFoundError):
+                    _download(pinned, name)
+            if has_vocabulary(folder):
+                break
+    return folder
+
+
+def fetch_weights(backbone: Backbone) -> Path:
+    folder = fetch_config(backbone)
+    pinned = Backbone(name=backbone.name, revision=folder.name)
+    with _explained(backbone):
+        if not (folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
+            with suppress(RemoteEntryNotFoundError):
+                return _download(pinned, SAFE_WEIGHTS_NAME).parent
+        index = json.loads(_download(pinned, SAFE_WEIGHTS_INDEX_NAME).read_bytes())
+        for shard in sorted(set(index["weight_map"].values())):
+            _download(pinned, shard)
+    return folder
+
+
+def _download(backbone: Backbone, name: str) -> Path:
+    cached = try_to_load_from_cache(backbone.name, name, revision=backbone.revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(hf_hub_download(backbone.name, name, revision=backbone.revision))
+
+
+@contextmanager
+def _explained(backbone: Backbone) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, HTTPError) as error:
+        raise InputError(f"Cannot load the backbone {backbone.name!r}: {_advice(error)}") from None
+
+
+def _advice(error: Exception) -> str:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if isinstance(error, GatedRepoError):
+        return f"it is gated. Accept its licence on the hub, and then {_LOG_IN}"
+    if isinstance(error, RepositoryNotFoundError):
+        return f"the hub shows no such repository. {WHAT_TO_GIVE} If it is private, {_LOG_IN}"
+    if response and response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"the hub is limiting this machine's requests. Try again later, or {_LOG_IN}"
+    reason = str(error).strip().partition("\n")[0]
+    return f"{reason} {WHAT_TO_GIVE} With no route to the hub, use `branchwise snapshot`."
