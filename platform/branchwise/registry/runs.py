@@ -16,6 +16,8 @@ from branchwise.datasets import DatasetManifest
 from branchwise.errors import BranchwiseError
 
 STATUS_SECONDS = 15
+# The recipe's sections whose keys are users' words, which MLflow may refuse as the names of params.
+_NAMED_BY_USERS = ("sources", "costs")
 
 Point = tuple[str, float, int, int]
 """A metric's name, value, time in milliseconds and step. MLflow stores a repeated one once."""
@@ -42,8 +44,10 @@ class Run:
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         self.log_document(settings, "recipe.json")
-        scalars = flatten({key: value for key, value in settings.items() if key != "sources"})
-        self._client.log_batch(self.id, params=[Param(key, str(value)) for key, value in scalars.items()])
+        scalars = flatten({key: value for key, value in settings.items() if key not in _NAMED_BY_USERS})
+        params = [Param(key, str(value)) for key, value in scalars.items()]
+        with reported():
+            self._client.log_batch(self.id, params=params)
 
     def log_dataset(self, name: str, location: str, manifest: DatasetManifest) -> None:
         self.log_document(manifest.model_dump(), "dataset.json")
