@@ -77,7 +77,7 @@ worker_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
-    ray start --head --num-cpus=0 --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    ray start --head --num-cpus=0 --num-gpus=0 --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

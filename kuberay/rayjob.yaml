@@ -16,7 +16,7 @@ spec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:
         spec:
           serviceAccountName: branchwise-training
@@ -27,6 +27,7 @@ spec:
                 - secretRef: {name: branchwise-trainer}
               resources:
                 limits: {cpu: 4, memory: 16Gi}
+                requests: {cpu: 4, memory: 16Gi, ephemeral-storage: 50Gi}
               readinessProbe: &head_probe
                 httpGet: {path: /api/gcs_healthz, port: 8265}
                 timeoutSeconds: 5
@@ -41,6 +42,9 @@ spec:
         maxReplicas: 1
         rayStartParams: {}
         template:
+          metadata:
+            # Only a note. To pick cards, add a nodeSelector.
+            annotations: {branchwise/smallest-card: L4}
           spec:
             serviceAccountName: branchwise-training
             tolerations:
@@ -51,6 +55,8 @@ spec:
                 envFrom: *secrets
                 resources:
                   limits: {cpu: 32, memory: 256Gi, nvidia.com/gpu: 4}
+                # Backbones, data sets and saves on their way to the storage are on the container's own disk.
+                requests: {cpu: 32, memory: 256Gi, nvidia.com/gpu: 4, ephemeral-storage: 200Gi}
                 readinessProbe: &worker_probe
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   timeoutSeconds: 5

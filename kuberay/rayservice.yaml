@@ -37,7 +37,7 @@ spec:
         valueFrom:
           secretKeyRef: {name: branchwise-redis, key: password}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:
         spec:
           containers:
@@ -53,6 +53,7 @@ spec:
                 - {name: keys, mountPath: /etc/branchwise, readOnly: true}
               resources:
                 limits: {cpu: 4, memory: 16Gi}
+                requests: {cpu: 4, memory: 16Gi, ephemeral-storage: 50Gi}
               readinessProbe: &head_probe
                 httpGet: {path: /api/gcs_healthz, port: 8265}
                 timeoutSeconds: 5
@@ -70,6 +71,9 @@ spec:
         maxReplicas: 4
         rayStartParams: {}
         template:
+          metadata:
+            # Only a note. To pick cards, add a nodeSelector.
+            annotations: {branchwise/smallest-card: L40S}
           spec:
             # Longer than a replica's 5 minutes to drain.
             terminationGracePeriodSeconds: 330
@@ -83,6 +87,8 @@ spec:
                   - {name: serve, containerPort: 8000}
                 resources:
                   limits: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1}
+                # Backbones and versions are downloaded to the container's own disk.
+                requests: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1, ephemeral-storage: 100Gi}
                 # A pod with no replica has no proxy, and stays unready.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: 8000}
