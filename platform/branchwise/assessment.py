@@ -13,13 +13,11 @@ from branchwise.contract.records import Record
 from branchwise.datasets import Split, local_data, read_records
 from branchwise.errors import InputError, located
 from branchwise.evaluation import letters, metrics, thresholds
-from branchwise.evaluation.checks import run_checks
+from branchwise.evaluation.checks import engine_for_checks, run_checks
 from branchwise.evaluation.prediction import Placed, Prediction, predictions_of
 from branchwise.locate import Located
-from branchwise.model.device import dtype_for
 from branchwise.model.engine import Engine
 from branchwise.model.manifest import Manifest
-from branchwise.model.spec import EngineSettings, Precision
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
 _RECORDS_AT_A_TIME = 128
@@ -63,13 +61,13 @@ class Assessor:
     """It holds one engine at a time, so comparing models needs the memory of one."""
 
     def __init__(self) -> None:
-        self._engines: dict[tuple[str, Any], Engine] = {}
+        self._engines: dict[str, Engine] = {}
 
-    def engine(self, model: Located, precision: Precision = "auto") -> Engine:
-        if (key := (model.uri, dtype_for(precision))) not in self._engines:
+    def engine(self, model: Located) -> Engine:
+        if model.uri not in self._engines:
             self.release()
-            self._engines[key] = model.engine(EngineSettings(precision=precision))
-        return self._engines[key]
+            self._engines[model.uri] = model.engine()
+        return self._engines[model.uri]
 
     def release(self) -> None:
         if self._engines:
@@ -86,7 +84,12 @@ class Assessor:
 
     def checks(self, model: Located, records: Placed, effort: int = 1) -> dict[str, Any]:
         logger.info("Checking the mechanism")
-        return run_checks(self.engine(model, "fp32"), [record for _, record in records], effort)
+        self.release()
+        plain = [record for _, record in records]
+        try:
+            return run_checks(engine_for_checks(model.load("fp32"), plain, effort), plain, effort)
+        finally:
+            gc.collect()  # before another engine needs the memory
 
     def ask_by_letter(self, model: Located, predictions: list[Prediction], most: int) -> None:
         if most:

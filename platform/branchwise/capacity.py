@@ -61,7 +61,7 @@ def _launchable() -> list[NodeGroup]:
         ) from None
 
 
-def _room(groups: list[NodeGroup], each: Resources) -> int:
+def room_in(groups: list[NodeGroup], each: Resources) -> int:
     needs = [(name, amount) for name, amount in each.items() if amount]
     return sum(
         group.count * min(math.floor(group.resources.get(name, 0) / amount + 1e-9) for name, amount in needs)
@@ -111,8 +111,14 @@ class Capacity:
         """What is there now or, of a group that has scaled to zero, what its first node brings."""
         return int(sum(group.resources.get(resource, 0) for group in self._live)) or self.largest(resource)
 
+    def cores_a_gpu(self) -> int:
+        """A GPU's share of its node, on the node that has the least. Ray gives a task that many threads."""
+        groups = (group.resources for group in self._live + self._launchable if group.count)
+        shares = [node.get("CPU", 0) // node["GPU"] for node in groups if node.get("GPU")]
+        return max(1, int(min(shares, default=1)))
+
     def room(self, each: Resources) -> int:
-        return max(_room(self._live, each), _room(self._launchable, each))
+        return max(room_in(self._live, each), room_in(self._launchable, each))
 
     def require(self, count: int, each: Resources, asker: str) -> None:
         if (room := self.room(each)) < count:
@@ -137,12 +143,32 @@ class Capacity:
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """For work that loads a model, which the driver's node must not. Its process ends with it."""
         each = {
-            "CPU": runtime.num_cores() if runtime.is_embedded() else 1,
+            "CPU": runtime.num_cores() if runtime.is_embedded() else self.cores_a_gpu(),
             "GPU": min(1, self.largest("GPU")),
         }
         self.wait_for_room(1, each, "Loading the model")
         task = ray.remote(max_calls=1, num_cpus=each["CPU"], num_gpus=each["GPU"], resources=self.placement)
-        return ray.get(task(work).remote(*arguments))
+        return ray.get(task(_on_its_device).remote(work, *arguments))
+
+
+def _on_its_device(work: Callable[..., Any], *arguments: Any) -> Any:
+    require_assigned_gpu()
+    return work(*arguments)
+
+
+def require_assigned_gpu() -> None:
+    """For a task or an actor that is about to compute. Without CUDA it would quietly take the CPU."""
+    from branchwise.model.device import start_cuda
+
+    if not ray.get_gpu_ids() or os.environ.get(runtime.LOGICAL_GPUS):
+        return
+    try:
+        start_cuda()
+    except BranchwiseError as error:
+        raise BranchwiseError(
+            f"Ray assigned a GPU on {ray.util.get_node_ip_address()}. {error} To use the CPU, set "
+            "CUDA_VISIBLE_DEVICES to nothing where Ray starts."
+        ) from None
 
 
 def on_node(node_id: str) -> dict[str, Any]:

@@ -24,6 +24,8 @@ SECONDS_TO_DIE = 1
 
 # Set in a submitted job, whose log then has its result on one line, after the mark.
 JOB_VARIABLE, RESULT_MARK = "BRANCHWISE_JOB", "Result: "
+# Set where Ray declares GPUs that the nodes lack, as in a rehearsal. Their work then runs on the CPU.
+LOGICAL_GPUS = "BRANCHWISE_LOGICAL_GPUS"
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -92,7 +94,7 @@ def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[
             yield
     else:
         try:
-            _init()
+            _init(runtime_env={"env_vars": {LOGICAL_GPUS: "1"}} if os.environ.get(LOGICAL_GPUS) else None)
         except (ConnectionError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"Cannot connect to RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error} "

@@ -1,6 +1,7 @@
 """The commands that get a cluster ready."""
 
 import json
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -94,7 +95,8 @@ def doctor(
             _show(ended["result"], as_json)
         return remote.exit_as(ended)
     recipe = load_recipe(path, overrides) if path else None
-    with runtime.connected():
+    logical = "1" if logical_gpus else os.environ.get(runtime.LOGICAL_GPUS, "")
+    with runtime.environment(**{runtime.LOGICAL_GPUS: logical}), runtime.connected():
         from branchwise_pipelines.doctor.checks import examine
 
         findings = examine(recipe, logical_gpus)

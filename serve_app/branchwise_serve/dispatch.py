@@ -1,9 +1,11 @@
-"""Getting a valid request answered: by its version or the canary, and by another replica if one dies."""
+"""Getting a valid request answered: by its version or the canary, and by another replica if one fails."""
 
 import asyncio
 import random
 import time
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -12,7 +14,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from branchwise.contract.requests import Request
 from branchwise.locate import Located
 from branchwise_serve.affinity import affinity
-from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Refused
+from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Refused, Unable
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.rollout import Rollout
 from branchwise_serve.routes import Route
@@ -22,6 +24,7 @@ from branchwise_serve.wire import Refusal
 ATTEMPTS = 2
 LONGEST_SECONDS = 900
 MOST_MIRRORS = 64
+REMEMBERED_BROKEN = 16
 # A queue that was full stays so until a pass ends. Its replica is asked again after this long all the same.
 FULL_SECONDS = 0.5
 
@@ -34,6 +37,7 @@ class Dispatcher:
         self._mirrors: set[asyncio.Task[None]] = set()
         self._large_bytes = BYTES_A_TOKEN * pack_tokens
         self._full_until: dict[str, float] = {}
+        self._broken = deque[str](maxlen=REMEMBERED_BROKEN)
 
     async def answer(self, route: Route, request: Request, size: int) -> tuple[Located, Answered]:
         trial, tried = route.trial, route.tried
@@ -102,13 +106,13 @@ class Dispatcher:
         self._monitor.answered(model.name, route.pool, answered, is_mirror)
         return answered
 
-    async def _offer(self, pool: str, job: Job) -> Answered | Refused:
+    async def _offer(self, pool: str, job: Job) -> Answered | Refused | Unable:
         """Under overload the ingress refuses by itself, which is quicker and spares the replica."""
         is_ordinary = job.size <= self._large_bytes and not job.is_mirror  # the others have other limits
         if is_ordinary and time.monotonic() < self._full_until.get(pool, 0):
             return QUEUE_FULL
         async with asyncio.timeout(LONGEST_SECONDS):
-            reply: Answered | Refused = await self._pools[pool].decide.remote(job)
+            reply: Answered | Refused | Unable = await self._pools[pool].decide.remote(job)
         if isinstance(reply, Answered):
             self._full_until.pop(pool, None)
         elif reply == QUEUE_FULL and not job.is_mirror:
@@ -118,7 +122,7 @@ class Dispatcher:
     async def _call(self, pool: str, model: Located, job: Job) -> Answered:
         for _ in range(ATTEMPTS):
             try:
-                reply = await self._offer(pool, job)
+                reply = await self._offer(pool, replace(job, avoid=frozenset(self._broken)))
             except RayActorError:
                 self._monitor.retries.labels(model.name).inc()
                 continue
@@ -132,6 +136,11 @@ class Dispatcher:
                 raise Refusal(500, "internal_error", message, cause=repr(cause)[:500]) from None
             if isinstance(reply, Answered):
                 return reply
+            if isinstance(reply, Unable):
+                if reply.replica not in self._broken:
+                    self._broken.append(reply.replica)
+                self._monitor.retries.labels(model.name).inc()
+                continue
             if reply.reason == "max_tokens_exceeded":
                 raise Refusal(400, reply.reason, reply.message)
             raise Refusal(529, "overloaded", reply.message, reason=reply.reason)

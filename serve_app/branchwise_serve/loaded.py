@@ -73,7 +73,7 @@ class Versions:
             network = await in_a_brief_thread(model.load, self._settings.precision)
             loaded = Loaded(model, await in_a_brief_thread(self._engine, model, network))
             try:
-                await self._scheduler.between_passes(loaded.engine.warm_up)
+                await in_a_brief_thread(loaded.engine.warm_up, self._scheduler.wait_between_passes)
                 await self._probe(loaded)
             except BaseException:
                 await self._scheduler.between_passes(loaded.engine.shared.forget, loaded.engine.adapter)
@@ -106,7 +106,10 @@ class Versions:
             for loaded in self.held.values():
                 engine = loaded.engine
                 if not any(own.engine.adapter is engine.shared.merged for own in self.held.values()):
-                    network = await in_a_brief_thread(loaded.model.load, self._settings.precision)
-                    backbone = await in_a_brief_thread(merged_backbone, network)
-                    await self._scheduler.between_passes(engine.shared.merge, engine.adapter, backbone)
-                    await self._scheduler.between_passes(engine.warm_up)
+                    await in_a_brief_thread(self._merge, loaded)
+
+    def _merge(self, loaded: Loaded) -> None:
+        engine, between_passes = loaded.engine, self._scheduler.wait_between_passes
+        backbone = merged_backbone(loaded.model.load(self._settings.precision))
+        engine.shared.merge(engine.adapter, backbone, between_passes)
+        engine.warm_up(between_passes)

@@ -22,6 +22,8 @@ class Job:
     affinity: int
     """Equal for requests that could use each other's cache entries."""
     is_mirror: bool = False
+    avoid: frozenset[str] = frozenset()
+    """The replicas that have said that they are broken."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class Refused:
 
     reason: Literal["max_tokens_exceeded", "queue_full", "expired"]
     message: str
+
+
+@dataclass(frozen=True)
+class Unable:
+    """From a broken replica, in the seconds before Serve replaces it."""
+
+    replica: str
 
 
 QUEUE_FULL = Refused("queue_full", "The queue is full. Try again shortly.")

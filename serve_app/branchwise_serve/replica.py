@@ -8,11 +8,12 @@ from functools import partial
 
 from ray import serve
 
+from branchwise.capacity import require_assigned_gpu
 from branchwise.contract.answers import Response, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.locate import Located
 from branchwise_serve.listening import listen_on_node_address_only
-from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Noticeboard, Refused
+from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Noticeboard, Refused, Unable
 from branchwise_serve.settings import ServeSettings
 
 # Below this, a thread costs more than the work.
@@ -30,6 +31,7 @@ class Replica:
         from branchwise_serve.loaded import Versions
         from branchwise_serve.scheduler import Scheduler
 
+        require_assigned_gpu()
         listen_on_node_address_only()
         self._pool, self._board, self._settings = pool, board, settings
         self._id = serve.get_replica_context().replica_id.unique_id
@@ -73,16 +75,17 @@ class Replica:
             return str(error) or repr(error)
         return None
 
-    async def decide(self, job: Job) -> Answered | Refused:
+    async def decide(self, job: Job) -> Answered | Refused | Unable:
         from branchwise.decider import respond
         from branchwise_serve.loaded import in_a_brief_thread
+        from branchwise_serve.model_thread import Broken
         from branchwise_serve.scheduler import Expired, LargeQueueFull, QueueFull
 
         arrived, self._was_asked, pack_tokens = time.monotonic(), True, self._settings.engine.pack_tokens
         is_small = job.size <= INLINE_BYTES
-        if job.model not in self._versions.held:  # it started during a rollout
-            await self._versions.add(self._wanted()[job.model][0])
         try:
+            if job.model not in self._versions.held:  # it started during a rollout
+                await self._versions.add(self._wanted()[job.model][0])
             with self._versions.using(job.model) as loaded:
                 guess = job.size // BYTES_A_TOKEN
                 with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
@@ -90,6 +93,8 @@ class Replica:
                     rendered = render() if is_small else await asyncio.to_thread(render)
                 queued = time.monotonic()
                 outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
+        except Broken:
+            return Unable(self._id)
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
         except LargeQueueFull:

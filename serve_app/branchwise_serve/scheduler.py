@@ -5,29 +5,25 @@ pass at a time, taking turns with the small ones.
 """
 
 import asyncio
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from branchwise.model.batching import fill_packs
 from branchwise.model.engine import Engine, Logits
 from branchwise.model.forest import PIECE_TOKENS, Forest
 from branchwise.model.render import Rendered
+from branchwise_serve.model_thread import Broken, ModelThread, is_out_of_memory
 
 # In the measure of speed, each pack counts for this much less than the next.
 _SPEED_MEMORY = 0.8
 # A mirrored request is welcome only while the queue is this empty.
 _ROOM_FOR_MIRRORS = 0.25
-# Of the model's thread and those that it starts, so that on busy cores a refusal never waits for a pass.
-_MODEL_NICENESS = 15
 
 Result = TypeVar("Result")
 
@@ -77,11 +73,6 @@ class _Waiting:
             self.outcome.set_result(result)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
 class Scheduler:
     def __init__(self, pack_tokens: int, queue_tokens: int | None, queue_seconds: float) -> None:
         self._pack_tokens, self._queue_tokens, self._queue_seconds = pack_tokens, queue_tokens, queue_seconds
@@ -91,9 +82,8 @@ class Scheduler:
         self._recent_tokens = self._recent_seconds = 0.0
         self._draining: asyncio.Task[None] | None = None
         # Off the event loop, or nothing could queue during a pass.
-        self._model_thread = ThreadPoolExecutor(
-            1, thread_name_prefix="model", initializer=os.nice, initargs=(_MODEL_NICENESS,)
-        )
+        self._model_thread = ModelThread()
+        self._unanswered: set[_Waiting] = set()
 
     @property
     def queued_tokens(self) -> int:
@@ -118,11 +108,21 @@ class Scheduler:
         self._recent_seconds = _SPEED_MEMORY * self._recent_seconds + seconds
 
     def check_health(self) -> None:
+        try:
+            self._model_thread.check()
+        except Broken as error:
+            for waiting in self._unanswered:  # a hung pass would never end them
+                waiting.end(error)
+            raise
         if self._draining and self._draining.done():
             self._draining.result()
 
     async def between_passes(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._model_thread, work, *arguments)
+        return await self._model_thread.run(work, *arguments)
+
+    def wait_between_passes(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """For a thread other than the event loop's."""
+        return self._model_thread.run_and_wait(work, *arguments)
 
     @contextmanager
     def room_for(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
@@ -153,6 +153,7 @@ class Scheduler:
         self, engine: Engine, rendered: Rendered, is_mirror: bool = False, is_probe: bool = False
     ) -> Outcome:
         """A probe is never refused and never expires, so a version can be rolled out under any load."""
+        self._model_thread.check()
         loop = asyncio.get_running_loop()
         waiting = _Waiting(engine, rendered, loop.create_future())
         is_large = self._is_large(waiting)
@@ -163,9 +164,11 @@ class Scheduler:
             )
             if self._draining is None or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
+            self._unanswered.add(waiting)
             try:
                 return await waiting.outcome
             finally:
+                self._unanswered.remove(waiting)
                 waiting.stop_the_clock()
 
     async def _drain(self) -> None:
@@ -206,6 +209,7 @@ class Scheduler:
             self._large += pack  # the other half has pushed their states out of the cache
             return
         shared, requests = Outcome(time.monotonic(), [], len(pack)), [waiting.rendered for waiting in pack]
+        setup_before = pack[0].engine.setup_seconds
         try:
             logits = await self._step(pack, lambda: pack[0].engine.logits(requests), shared)
         except Exception as error:
@@ -213,9 +217,8 @@ class Scheduler:
                 self._fail(pack[0], error)
                 return
         else:
-            self.note_speed(
-                sum(request.forest_tokens for request in requests), time.monotonic() - shared.started
-            )
+            seconds = time.monotonic() - shared.started - (pack[0].engine.setup_seconds - setup_before)
+            self.note_speed(sum(request.forest_tokens for request in requests), seconds)
             for waiting, rows in zip(pack, logits, strict=True):
                 waiting.end(replace(shared, logits=rows))
             return
@@ -225,7 +228,7 @@ class Scheduler:
 
     def _fail(self, waiting: _Waiting, error: Exception) -> None:
         tried = waiting.pass_tokens or min(self._pack_tokens, waiting.rendered.forest_tokens)
-        if _is_out_of_memory(error) and tried > PIECE_TOKENS:
+        if is_out_of_memory(error) and tried > PIECE_TOKENS:
             waiting.pass_tokens = max(PIECE_TOKENS, tried // 2)
             self._large.appendleft(waiting)
         else:
@@ -250,4 +253,5 @@ class Scheduler:
             except Exception as error:
                 self._fail(waiting, error)
         self._running = None
-        await self.between_passes(passes.close)
+        with suppress(Broken):
+            await self.between_passes(passes.close)

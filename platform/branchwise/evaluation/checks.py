@@ -9,10 +9,15 @@ from branchwise.contract.requests import Choice, Request
 from branchwise.evaluation import mechanism, robustness
 from branchwise.model.engine import Engine
 from branchwise.model.forest import Forest
-from branchwise.model.render import Askable
+from branchwise.model.network import DecisionModel
+from branchwise.model.render import Askable, Renderer
+from branchwise.model.spec import EngineSettings
 
 SAMPLE_TOKENS, PACKED_TOKENS, PACKED_REQUESTS, PACKED_QUESTIONS = 2000, 600, 4, 4
 NEEDLE_TRIALS = 2
+# The most that a check adds to a state or to a record's question, even at a token a byte.
+ADDED_TOKENS = 512
+SETTINGS = EngineSettings(precision="fp32", cache_mb=256)
 
 _COLOURS = ("red", "green", "blue", "yellow", "black")
 _BUILT_IN = [
@@ -37,16 +42,38 @@ def _within(tokens: int, items: Iterable[Item], ask: Callable[[Item], Askable], 
     return taken
 
 
+def _sample(records: Sequence[Record | Request], effort: int) -> Sequence[Record | Request]:
+    return random.Random(0).sample(records, min(len(records), 200 * effort)) or _BUILT_IN
+
+
+def _needle_lengths(effort: int) -> list[int]:
+    return [tokens for tokens in (128, 512, 2048, 7680, 32_000) if tokens <= 2048 * effort]
+
+
+def path_tokens_for(longest_record: int, effort: int = 1) -> int:
+    """The longest path that the checks can make, from records whose longest has that many tokens."""
+    return max(longest_record, *_needle_lengths(effort)) + ADDED_TOKENS
+
+
+def engine_for_checks(model: DecisionModel, records: Sequence[Record | Request], effort: int = 1) -> Engine:
+    """With a small cache: in fp32 the usual one takes gigabytes, beside weights of twice the size."""
+    longest = max(path.end for r in _sample(records, effort) for path in model.renderer.render(r).paths)
+    # A copy, since the manifest has the same spec.
+    model.spec = model.spec.model_copy(deep=True)
+    model.spec.limits.path_tokens = min(model.spec.limits.path_tokens, path_tokens_for(longest, effort))
+    model.renderer = Renderer(model.encoder, model.spec)
+    return Engine(model, SETTINGS)
+
+
 def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> dict[str, Any]:
     """`engine` computes in fp32. `effort` multiplies the samples and the longest state of the needle."""
-    records = random.Random(0).sample(records, min(len(records), 200 * effort)) or _BUILT_IN
+    records = _sample(records, effort)
     choices = [(r.state, q) for r in records for q in r.questions.values() if isinstance(q, Choice)]
     asked = _within(SAMPLE_TOKENS * effort, choices, lambda pair: robustness.alone(*pair), engine)
     trimmed = (
         record.model_copy(update={"questions": dict(list(record.questions.items())[:PACKED_QUESTIONS])})
         for record in records[: PACKED_REQUESTS * effort]
     )
-    lengths = [tokens for tokens in (128, 512, 2048, 7680, 32_000) if tokens <= 2048 * effort]
     return {
         "isolation": mechanism.isolation(engine),
         "packed": mechanism.packed_against_separate(
@@ -55,5 +82,5 @@ def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort:
         "forgery": mechanism.forgery(engine),
         "option_order": robustness.option_order(engine, asked),
         "irrelevant_option": robustness.irrelevant_option(engine, asked),
-        "needle": robustness.needle(engine, lengths, NEEDLE_TRIALS * effort),
+        "needle": robustness.needle(engine, _needle_lengths(effort), NEEDLE_TRIALS * effort),
     }

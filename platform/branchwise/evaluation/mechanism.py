@@ -10,7 +10,8 @@ from branchwise.model.engine import Engine
 from branchwise.model.reference import flatten
 from branchwise.model.render import Askable, Rendered
 
-TOLERANCE = 1e-5
+# A GPU picks each product's kernel by its shape, so it rounds a pack and a single question further apart.
+TOLERANCE = {"cpu": 1e-5, "cuda": 1e-4}
 SECRETS = ("amber", "falcon", "meadow", "violin")
 
 _STATE = "A visitor waits at the gate, and the guard asks for the password."
@@ -31,10 +32,10 @@ def _afresh(engine: Engine, rendered: Sequence[Rendered]) -> list[Tensor]:
     return [row.double().softmax(-1) for rows in engine.logits(rendered) for row in rows]
 
 
-def _verdict(first: Iterable[Tensor], second: Iterable[Tensor]) -> dict[str, Any]:
+def _verdict(engine: Engine, first: Iterable[Tensor], second: Iterable[Tensor]) -> dict[str, Any]:
     # A NaN is as far off as a probability can be.
     gap = max(float((a - b).abs().nan_to_num(1.0).max()) for a, b in zip(first, second, strict=True))
-    return {"passed": gap <= TOLERANCE, "gap": gap}
+    return {"passed": gap <= TOLERANCE[engine.shared.device.type], "gap": gap}
 
 
 def isolation(engine: Engine) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def isolation(engine: Engine) -> dict[str, Any]:
     beside = ask(_STATE, {"before": before, **_PROBES, "after": after})[1:-1]
     nowhere, told = ask(_STATE, _PROBES), ask(f"{_STATE} {secret}", _PROBES)
     found = {"in_a_sibling": beside, "nowhere": nowhere, "in_the_state": told}
-    return _verdict(beside, nowhere) | {place: float(rows[0][1]) for place, rows in found.items()}
+    return _verdict(engine, beside, nowhere) | {place: float(rows[0][1]) for place, rows in found.items()}
 
 
 def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict
     )
     separate = [_afresh(engine, [engine.renderer.render(single)])[0] for single in singles]
     packed = _afresh(engine, [engine.renderer.render(request) for request in requests])
-    return _verdict(packed, separate) | {"questions": len(packed)}
+    return _verdict(engine, packed, separate) | {"questions": len(packed)}
 
 
 def forgery(engine: Engine) -> dict[str, Any]:

@@ -2,12 +2,24 @@
 
 import torch
 
-from branchwise.errors import InputError
+from branchwise.errors import BranchwiseError, InputError
 from branchwise.model.spec import Precision
 
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def start_cuda() -> None:
+    """Runs a kernel, since a driver may count cards that this build of torch cannot use."""
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except (AssertionError, RuntimeError) as error:  # the first, from a build without CUDA
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise BranchwiseError(
+            f"CUDA does not start in torch {torch.__version__}: {reason}. It needs a CUDA build of torch, "
+            "and a driver and a card that the build supports. docs/gpus.md lists them."
+        ) from None
 
 
 def has_bf16() -> bool:

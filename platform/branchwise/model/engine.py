@@ -1,8 +1,10 @@
 """Inference: rendered requests in, logits out, computing only what the prefix cache lacks."""
 
 import uuid
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import accumulate
+from operator import call
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,15 +45,22 @@ class Engine:
         self.shared = shared or SharedBackbone(model, self.adapter, settings)
         self.cache = self.shared.cache
         self.tokens_computed = self.tokens_reused = 0
+        self.setup_seconds = 0.0
         self._pack_tokens = settings.pack_tokens
         self._path_tokens = model.spec.limits.path_tokens
         model.head.vocabulary = self.shared.vocabulary
         self._head = model.head.to(self.shared.device)
 
-    @torch.inference_mode()
-    def warm_up(self) -> None:
-        """Compiles the common shapes now, so that no request waits for it."""
-        self.shared.runner(self.adapter).warm_up(self._pack_tokens)
+    def warm_up(self, between_passes: Callable[..., Any] = call) -> None:
+        """Compiles every kernel and captures the common shapes now, so that no request waits for either.
+
+        Only what it hands to `between_passes` touches the cache, one short pass at a time.
+        """
+        with torch.inference_mode():
+            self.shared.compile(self.adapter)
+        runner = between_passes(self.shared.runner, self.adapter)
+        for pack, slots in runner.common_shapes(self._pack_tokens):
+            between_passes(torch.inference_mode()(runner), pack, slots)
 
     def logits(self, requests: Sequence[Rendered]) -> Logits:
         groups = fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
@@ -109,9 +118,10 @@ class Engine:
         }
         kept_rows = _joined(kept.values())
         past_slots = _joined(self.cache.use(segment).slots for segment in past)
-        read = self.shared.runner(self.adapter)(
-            pack, Slots(past_slots, kept_rows, _joined([self.cache.next_slots(len(kept_rows))]))
-        )
+        runner = self.shared.runner(self.adapter)
+        setup_before = runner.setup_seconds
+        read = runner(pack, Slots(past_slots, kept_rows, _joined([self.cache.next_slots(len(kept_rows))])))
+        self.setup_seconds += runner.setup_seconds - setup_before
 
         parts = read.split([len(segment.reads) for segment in segments])
         states = {segment.key: part for segment, part in zip(segments, parts, strict=True)}

@@ -1,5 +1,7 @@
 """Tree attention on a GPU: compiled FlexAttention, with a block mask made from the tree's intervals.
 
+Lengths are not compiled in, so one kernel serves every pack and every past of more than a block.
+
 Shapes: H query heads, G key heads, Q queries, S keys, D head width. Q and S are multiples of BLOCK.
 """
 
@@ -9,14 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from branchwise.model.attention import TreeAttention
 from branchwise.model.pack import Pack
 
 BLOCK = 128
-# Each shape compiles once, and torch's own limit of 8 would fail the ninth.
+# Each kind of head and each precision compiles a few kernels, and torch's own limit would fail the ninth.
 RECOMPILE_LIMIT = 1024
+# The shared memory, in bytes, of the A100. torch tunes its tiles for cards with at least this much.
+ROOMY = 166_912
+# torch's kernel for CPUs fails to compile unless the lengths are fixed.
+FIXED_LENGTHS = {"cpu"}
 
 
 def bucket(size: int) -> int:
@@ -27,7 +34,29 @@ def bucket(size: int) -> int:
 
 @cache
 def _compiled_attention() -> Callable[..., Any]:
-    return torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    return torch.compile(flex_attention, fullgraph=True)
+
+
+def shared_memory(device: torch.device) -> int:
+    """The most that one kernel may use, in bytes."""
+    if device.type != "cuda":
+        return ROOMY
+    properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the field
+    return int(properties.shared_memory_per_block_optin)
+
+
+def kernel_options(dtype: torch.dtype, head_width: int, room: int) -> dict[str, int]:
+    """Tiles that fit in `room` bytes of shared memory. `make gpu-rehearsal` compiles them for each card."""
+    if dtype == torch.float32:
+        # On any card, since torch's larger tiles also take ten times as long to compile.
+        tile = 32 if head_width <= 128 else 16
+        return {"BLOCK_M": tile, "BLOCK_N": tile, "num_stages": 1}
+    if room >= ROOMY or head_width <= 64:
+        return {}
+    if head_width <= 128:
+        return {"num_stages": 2}
+    tiles = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
+    return dict.fromkeys(tiles, 32) | {"num_stages": 2}
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,9 +96,17 @@ class FlexTreeAttention(TreeAttention):
     ) -> Tensor:
         if window not in self._plans:
             self._plans[window] = block_mask(self.pack, self.queries_Q, window)
+        options = kernel_options(query_1HQD.dtype, query_1HQD.shape[-1], shared_memory(query_1HQD.device))
         # On every call, because these settings belong to the calling thread.
-        with torch._dynamo.config.patch(
-            recompile_limit=RECOMPILE_LIMIT, accumulated_recompile_limit=RECOMPILE_LIMIT
+        with (
+            torch._dynamo.config.patch(
+                recompile_limit=RECOMPILE_LIMIT,
+                accumulated_recompile_limit=RECOMPILE_LIMIT,
+                assume_static_by_default=query_1HQD.device.type in FIXED_LENGTHS,
+                automatic_dynamic_shapes=False,
+            ),
+            # Or sizes that happen to be equal in the first pass would have to stay equal.
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             output: Tensor = _compiled_attention()(
                 query_1HQD.contiguous(),
@@ -78,5 +115,6 @@ class FlexTreeAttention(TreeAttention):
                 block_mask=self._plans[window],
                 scale=scale,
                 enable_gqa=True,
+                kernel_options=options | {"IS_DIVISIBLE": True},
             )
         return output.transpose(1, 2)

@@ -5,7 +5,7 @@ Shapes: T tokens, S keys, R read positions, E model width, H query heads, G key 
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -62,7 +62,8 @@ def _products(layer: Any, config: Any, is_last: bool) -> dict[str, tuple[Sequenc
 
 
 def _projection(device: torch.device, linears: Sequence[Any], rows: Tensor | slice) -> Projection:
-    weight = torch.cat([linear.weight for linear in linears])[rows].to(device)
+    # Moved first: a GPU joins and reorders them in a fraction of the time.
+    weight = torch.cat([linear.weight.to(device) for linear in linears])[rows]
     has_bias = linears[0].bias is not None
     return Projection(
         weight, torch.cat([linear.bias for linear in linears])[rows].to(device) if has_bias else None
@@ -92,9 +93,11 @@ def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
         heads.copy_(exact)
 
 
-class _Layer:
-    def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool) -> None:
+class Layer:
+    @torch.no_grad()
+    def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
         attention, mlp = layer.self_attn, layer.mlp
+        self.merged = merged
         self.key_heads, self.width, self.is_last = config.num_key_value_heads, attention.head_dim, is_last
         self.scale = attention.scaling
         is_mistral = config.model_type == "mistral"
@@ -149,14 +152,21 @@ class _Layer:
         _rotate_in_place(heads, turns)
 
 
+def fused_layers(backbone: Any, merged: Adapter, device: torch.device) -> Iterator[Layer]:
+    """Empties `backbone` layer by layer, so that the weights are never held twice."""
+    while backbone.layers:
+        layer = backbone.layers.pop(0)
+        yield Layer(layer, backbone.config, device, not backbone.layers, merged)
+
+
 class FusedBackbone:
     @torch.no_grad()
-    def __init__(self, backbone: Any, num_positions: int, device: torch.device) -> None:
+    def __init__(self, backbone: Any, merged: Adapter, num_positions: int, device: torch.device) -> None:
+        """`merged` is the adapter that the weights of `backbone` hold."""
         config = backbone.config
         self._embed = backbone.embed_tokens.to(device)
         self._norm = _Norm(backbone.norm, config, device)
-        self._layers: list[_Layer] = []
-        self.replace_layers(backbone, device)
+        self._layers = list(fused_layers(backbone, merged, device))
 
         # Gemma 3 turns its sliding and its full layers at different rates.
         has_two_rates = config.model_type == "gemma3_text"
@@ -168,23 +178,20 @@ class FusedBackbone:
         self.dtype: torch.dtype = self._embed.weight.dtype
         self.key_value_shape = (len(self._layers), 2 * self._layers[0].key_heads, self._layers[0].width)
 
-    @torch.no_grad()
-    def replace_layers(self, backbone: Any, device: torch.device) -> None:
-        """Empties `backbone` layer by layer, so that the weights are never held twice."""
-        for number in range(len(backbone.layers)):
-            layer = _Layer(backbone.layers.pop(0), backbone.config, device, is_last=not backbone.layers)
-            self._layers[number : number + 1] = [layer]
+    def replace_layer(self, number: int, layer: Layer) -> None:
+        self._layers[number] = layer
 
-    def adapted(self, wanted: Adapter, merged: Adapter) -> Self:
-        """On the same weights, into which another adapter is merged."""
+    def adapted(self, wanted: Adapter) -> Self:
+        """On the same weights, whichever adapter each layer has merged."""
         view = copy.copy(self)
         view._layers = list(map(copy.copy, self._layers))
         for number, layer in enumerate(view._layers):
+            if layer.merged is wanted:
+                continue
             layer.products = dict(layer.products)
             for name, product in layer.products.items():
-                signed = (
-                    (own.updates.get((number, name)), sign) for own, sign in ((wanted, 1), (merged, -1))
-                )
+                signs = (wanted, 1), (layer.merged, -1)
+                signed = ((adapter.updates.get((number, name)), sign) for adapter, sign in signs)
                 if updates := [(update[0], sign * update[1]) for update, sign in signed if update]:
                     downs, ups = zip(*updates, strict=True)
                     like = self._embed.weight

@@ -32,9 +32,10 @@ class ReadIndex:
     """Each noul leaf's row, and the slot of its "yes". Its "no" keeps the logit 0."""
     name_tokens: Tensor
     name_lengths: Tensor
-    outcomes_Q: Tensor
-    sets_Q: Tensor
-    """Whether the question is a Choice read from leaves."""
+    real_QK: Tensor
+    """Whether the question has that outcome."""
+    sets: Tensor
+    """The numbers of the questions that are a Choice read from leaves."""
 
     def to(self, device: torch.device) -> "ReadIndex":
         return ReadIndex(*(getattr(self, field.name).to(device) for field in fields(self)))
@@ -84,8 +85,8 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
         nouls_N2=tensor(nouls).view(-1, 2),
         name_tokens=tensor([token for name in name_ids for token in name]),
         name_lengths=tensor([len(name) for name in name_ids]),
-        outcomes_Q=tensor([question.num_outcomes for question in questions]),
-        sets_Q=torch.tensor([(q.type, q.readout) == ("choice", "leaf") for q in questions]),
+        real_QK=torch.arange(width) < tensor([question.num_outcomes for question in questions])[:, None],
+        sets=tensor([n for n, q in enumerate(questions) if (q.type, q.readout) == ("choice", "leaf")]),
     )
 
 
@@ -122,7 +123,7 @@ class Head(nn.Module):
         states_RE = states_RE.float()
         normed_RE = F.rms_norm(states_RE, states_RE.shape[-1:], eps=1e-6).to(self.query.weight.dtype)
 
-        owners = torch.repeat_interleave(index.name_lengths)
+        owners = torch.repeat_interleave(index.name_lengths, output_size=len(index.name_tokens))
         name_sums = states_RE.new_zeros(len(index.name_lengths), states_RE.shape[1])
         name_sums.index_add_(0, owners, self.vocabulary(index.name_tokens).float())
         names = name_sums / index.name_lengths.clamp(min=1)[:, None]
@@ -139,14 +140,12 @@ class Head(nn.Module):
         yes, no = self.vocabulary(self.yes_no_tokens).float().mean(1)
         nouls_N = states_RE[rows_N] @ (yes - no) + leaf_R[rows_N]
 
-        real_QK = (
-            torch.arange(int(index.outcomes_Q.max()), device=states_RE.device) < index.outcomes_Q[:, None]
-        )
+        real_QK = index.real_QK
         blank = torch.where(real_QK, 0.0, -torch.inf).flatten().float()
         slots = torch.cat([option_slots_P, noul_slots_N])
         logits_QK = blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)
         if self.set_attention is None:
             return logits_QK
         rows_QK = own_P.new_zeros(len(blank)).index_put((option_slots_P,), own_P).view_as(real_QK)
-        shifts = self.set_attention(normed_RE[rows_QK[index.sets_Q]], real_QK[index.sets_Q])
-        return logits_QK.index_put((index.sets_Q,), shifts.float(), accumulate=True)
+        shifts = self.set_attention(normed_RE[rows_QK[index.sets]], real_QK[index.sets])
+        return logits_QK.index_put((index.sets,), shifts.float(), accumulate=True)

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
+from branchwise.model.attention import TreeAttention
 from branchwise.model.backbone import load_causal_lm
 from branchwise.model.blocked import BlockedTreeAttention
 from branchwise.model.flex import FlexTreeAttention, bucket
@@ -18,6 +19,7 @@ from branchwise.model.spec import Backbone, ModelSpec
 from branchwise.model.tokens import TextEncoder
 
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ATTENTION: dict[str, type[TreeAttention]] = {"cpu": BlockedTreeAttention, "cuda": FlexTreeAttention}
 
 
 class DecisionModel(nn.Module):
@@ -60,9 +62,11 @@ class DecisionModel(nn.Module):
     def read(self, segments: Sequence[Segment]) -> Tensor:
         """The final states at the read positions of a forest, given depth first."""
         pack, _ = lay_out(segments)
-        if self.device.type == "cuda":
-            pack = pack.padded(bucket(len(pack.tokens_T)), 0, len(pack.reads_R)).to(self.device)
-        tree = FlexTreeAttention(pack) if self.device.type == "cuda" else BlockedTreeAttention(pack)
+        attention = ATTENTION[self.device.type]
+        if attention is FlexTreeAttention:
+            pack = pack.padded(bucket(len(pack.tokens_T)), 0, len(pack.reads_R))
+        pack = pack.to(self.device)
+        tree = attention(pack)
         states = self.backbone(
             input_ids=pack.tokens_T[None], position_ids=pack.positions_T[None], use_cache=False, tree=tree
         ).last_hidden_state[0]

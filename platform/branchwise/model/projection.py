@@ -14,9 +14,15 @@ from torch import Tensor
 _TYPICAL_ROWS = 512
 
 
+def _can_prepack(weight: Tensor) -> bool:
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 class Projection:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._prepacked = weight.is_cpu and torch.backends.mkldnn.is_available()
+        self._prepacked = _can_prepack(weight)
         self._weight = (
             torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if self._prepacked else weight
         )

@@ -1,6 +1,8 @@
 """Running one pass against the cache's pool: as it comes on CPU, in bucketed shapes on a GPU."""
 
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,6 +36,8 @@ class Runner:
     def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
         self._backbone = backbone
         self._cache = cache
+        self.setup_seconds = 0.0
+        """Spent on capturing graphs, which says nothing about the speed of later passes."""
 
     def __call__(self, pack: Pack, slots: Slots) -> Tensor:
         """The final states at the pack's read positions."""
@@ -51,12 +55,20 @@ class Runner:
 
         return self._backbone(pack, self.attention, exchange)
 
-    def warm_up(self, pack_tokens: int) -> None:
+    def compile(self) -> None:
         """Nothing on CPU has to be compiled."""
+
+    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
+        """Passes that are worth running once before any request."""
+        return []
+
+
+def _blank(tokens: int, past: int, reads: int) -> Pack:
+    return lay_out([extend(None, [0], [0])])[0].padded(tokens, past, reads)
 
 
 def _past_bucket(size: int) -> int:
-    """0, 512, 2048, 8192... Coarse, because attention skips padded keys and each shape costs a compile."""
+    """0, 512, 2048, 8192... Coarse, because attention skips padded keys and each shape costs a graph."""
     padded = 4 * BLOCK if size else 0
     while padded < size:
         padded *= 4
@@ -64,13 +76,14 @@ def _past_bucket(size: int) -> int:
 
 
 class BucketedRunner(Runner):
-    """Pads each pass to one of a few shapes, so that kernels compile once and small passes replay a graph."""
+    """Pads each pass to one of a few shapes, so that small passes can replay a graph."""
 
     attention = FlexTreeAttention
 
     def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
         super().__init__(backbone, cache)
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._shapes_seen: set[tuple[int, ...]] = set()
         self._graph_memory = torch.cuda.graph_pool_handle() if cache.pool.is_cuda else None
 
     def __call__(self, pack: Pack, slots: Slots) -> Tensor:
@@ -85,7 +98,10 @@ class BucketedRunner(Runner):
         # One tensor, so one copy to the device.
         flat, sizes = torch.cat(inputs), tuple(map(len, inputs))
         has_room = sizes in self._graphs or len(self._graphs) < MOST_GRAPHS
-        if self._cache.pool.is_cuda and tokens <= GRAPH_TOKENS and has_room:
+        # Only a shape that recurs is captured: during a merge, a runner lasts for a pass or two.
+        recurs = sizes in self._shapes_seen
+        self._shapes_seen.add(sizes)
+        if self._cache.pool.is_cuda and tokens <= GRAPH_TOKENS and has_room and recurs:
             states = self._replay(flat, sizes)
         else:
             states = self._run(flat.to(self._cache.pool.device), sizes)
@@ -98,21 +114,34 @@ class BucketedRunner(Runner):
 
     def _replay(self, flat: Tensor, sizes: tuple[int, ...]) -> Tensor:
         if sizes not in self._graphs:
+            started = time.monotonic()
             inputs, graph = flat.cuda(), torch.cuda.CUDAGraph()
             self._run(inputs, sizes)  # compiling and tuning cannot happen during capture
             with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
                 states = self._run(inputs, sizes)
             self._graphs[sizes] = graph, inputs, states
+            self.setup_seconds += time.monotonic() - started
         graph, inputs, states = self._graphs[sizes]
         inputs.copy_(flat)
         graph.replay()
         return states
 
-    def warm_up(self, pack_tokens: int) -> None:
-        """Compiles for, and captures, each bucket up to the pack budget, cold and after a short past."""
+    def compile(self) -> None:
+        """Every kernel that a pass can need: with one block of queries or more, and of keys or more."""
+        for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
+            pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
+            self._backbone(pack, self.attention, partial(_after_zeros, past))
+
+    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
+        """Each bucket that gets a graph, cold and after a short past. Twice, so that it is captured."""
         nothing = torch.empty(0, dtype=torch.long)
-        for tokens in sorted({bucket(size) for size in range(1, pack_tokens + 1, BLOCK)}):
-            for past in (0, 1):
-                pack, _ = lay_out([extend(None, [0], [0])])
-                scratch = torch.full((past,), self._cache.scratch_slot)
-                self(pack.padded(tokens, past, 1), Slots(scratch, nothing, nothing))
+        sizes = range(1, min(pack_tokens, GRAPH_TOKENS) + 1, BLOCK)
+        return [
+            (_blank(tokens, past, 1), Slots(torch.full((past,), self._cache.scratch_slot), nothing, nothing))
+            for tokens in sorted(set(map(bucket, sizes)))
+            for past in (0, 0, 1, 1)
+        ]
+
+
+def _after_zeros(past: int, layer: int, new: Tensor) -> Tensor:
+    return F.pad(new, (0, 0, 0, 0, past, 0)) if past else new

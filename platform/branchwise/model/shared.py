@@ -4,6 +4,8 @@ One adapter is merged into the weights, and costs nothing. Each other adds its o
 projection, and takes the merged one's away.
 """
 
+from collections.abc import Callable
+from operator import call
 from typing import Any
 
 from peft import PeftModel
@@ -11,7 +13,7 @@ from peft import PeftModel
 from branchwise.model.cache import PrefixCache
 from branchwise.model.device import best_device
 from branchwise.model.forest import PIECE_TOKENS
-from branchwise.model.fused import Adapter, FusedBackbone
+from branchwise.model.fused import Adapter, FusedBackbone, Layer, fused_layers
 from branchwise.model.network import DecisionModel
 from branchwise.model.runners import BucketedRunner, Runner
 from branchwise.model.spec import EngineSettings
@@ -24,32 +26,48 @@ def merged_backbone(model: DecisionModel) -> Any:
     return model.backbone.merge_and_unload() if isinstance(model.backbone, PeftModel) else model.backbone
 
 
+def working_tokens(path_tokens: int, pack_tokens: int) -> int:
+    """The keys and values that the request in hand may need, beyond the cache's budget."""
+    return path_tokens + max(pack_tokens, PIECE_TOKENS)
+
+
 class SharedBackbone:
     def __init__(self, model: DecisionModel, adapter: Adapter, settings: EngineSettings) -> None:
         """Consumes the backbone of `model`, whose `adapter` becomes the merged one."""
         self.device, path_tokens = best_device(), model.spec.limits.path_tokens
         self.merged, self.vocabulary = adapter, model.head.vocabulary
-        self._backbone = backbone = FusedBackbone(merged_backbone(model), path_tokens, self.device)
+        self._backbone = backbone = FusedBackbone(merged_backbone(model), adapter, path_tokens, self.device)
         cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
-        working_tokens = path_tokens + max(settings.pack_tokens, PIECE_TOKENS)
+        working = working_tokens(path_tokens, settings.pack_tokens)
         self.cache = PrefixCache(
-            backbone.key_value_shape, backbone.dtype, self.device, int(cache_mb * 2**20), working_tokens
+            backbone.key_value_shape, backbone.dtype, self.device, int(cache_mb * 2**20), working
         )
         self._runners: dict[Adapter, Runner] = {}
 
     def runner(self, adapter: Adapter) -> Runner:
         if adapter not in self._runners:
-            backbone = (
-                self._backbone if adapter is self.merged else self._backbone.adapted(adapter, self.merged)
-            )
-            self._runners[adapter] = RUNNERS[self.device.type](backbone, self.cache)
+            self._runners[adapter] = self._new_runner(adapter)
         return self._runners[adapter]
+
+    def _new_runner(self, adapter: Adapter) -> Runner:
+        return RUNNERS[self.device.type](self._backbone.adapted(adapter), self.cache)
+
+    def compile(self, adapter: Adapter) -> None:
+        """It leaves the cache alone, so it may run beside another thread's passes."""
+        self._new_runner(adapter).compile()
 
     def forget(self, adapter: Adapter) -> None:
         self._runners.pop(adapter, None)
 
-    def merge(self, adapter: Adapter, backbone: Any) -> None:
-        """`backbone` is a fresh `merged_backbone`, so no rounding builds up from one rollout to the next."""
-        self._runners.clear()  # they hold the old layers
-        self._backbone.replace_layers(backbone, self.device)
+    def merge(self, adapter: Adapter, backbone: Any, between_passes: Callable[..., Any] = call) -> None:
+        """`backbone` is a fresh `merged_backbone`, so no rounding builds up from one rollout to the next.
+
+        Every adapter gives its own answers after each layer, so passes may go on meanwhile.
+        """
+        for number, layer in enumerate(fused_layers(backbone, adapter, self.device)):
+            between_passes(self._replace_layer, number, layer)
         self.merged = adapter
+
+    def _replace_layer(self, number: int, layer: Layer) -> None:
+        self._runners.clear()  # they hold the old layer
+        self._backbone.replace_layer(number, layer)
