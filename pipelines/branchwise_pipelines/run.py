@@ -25,6 +25,7 @@ from branchwise_pipelines.finishing import Finished, finish, held_out
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.sharing import require_shared, require_tracking_server
 from branchwise_pipelines.train.job import rewards_of, train
+from branchwise_pipelines.train.lock import Check
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
 from branchwise_pipelines.train.setting_up import check_unchanged, set_up
 
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def _running(
     recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Setup], None] | None = None
-) -> Iterator[tuple[RunFolder, Run]]:
+) -> Iterator[tuple[RunFolder, Run, Check]]:
     """A new run, or the one to resume. `check` sees its data set before any training."""
     rewards_of(recipe)  # a faulty file is reported before the run begins
     require_shared(storage(), VARIABLE)
@@ -50,7 +51,7 @@ def _running(
         check(setup)
     with ExitStack() as stack:
         if folder:
-            stack.enter_context(folder.locked())
+            check_lock = stack.enter_context(folder.locked())
         run = stack.enter_context((registry := Registry()).run(recipe.name, resume))
         logger.info("MLflow run: %s", registry.link_to(run) or run.id)
         if not folder:
@@ -58,17 +59,17 @@ def _running(
             run.log_dataset(recipe.name, setup.dataset, read_manifest(Place(setup.dataset)))
             setup.manifest.lineage.run_id = run.id
             folder = RunFolder.create(run.id, setup, encoder, name)
-            stack.enter_context(folder.locked())
+            check_lock = stack.enter_context(folder.locked())
         try:
-            yield folder, run
+            yield folder, run, check_lock
         except KeyboardInterrupt:
             logger.warning("To go on from the last checkpoint, add --resume %s", run.id)
             raise
 
 
 def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
-    with _running(recipe, resume, name) as (folder, run):
-        checkpoint = train(recipe, folder, run)
+    with _running(recipe, resume, name) as (folder, run, check_lock):
+        checkpoint = train(recipe, folder, run, check_lock, will_finish=False)
     progress = folder.progress()
     return {
         "checkpoint": str(checkpoint),
@@ -103,14 +104,16 @@ def _check_held_out(setup: Setup) -> None:
 
 def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
     check_names(alias := recipe.promote_to or CHAMPION, None)
-    with _running(recipe, resume, name, _check_held_out) as (folder, run):
-        checkpoint, dataset = train(recipe, folder, run), Place(folder.setup().dataset)
+    with _running(recipe, resume, name, _check_held_out) as (folder, run, check_lock):
+        checkpoint = train(recipe, folder, run, check_lock, will_finish=True)
+        dataset = Place(folder.setup().dataset)
 
         logger.info("Calibrating and evaluating")
         try:
             registry = Registry()
             champion = champion_of(registry, recipe.name, alias)
             finished: Finished = Capacity.of_cluster("training").run(finish, checkpoint, dataset, champion)
+            check_lock()
             warn_if_doubtful(finished.calibration)
             checkpoint = _calibrated(checkpoint, finished.calibration)
             earlier = [own for own in registry.versions() if own.run_id == run.id] if resume or name else []

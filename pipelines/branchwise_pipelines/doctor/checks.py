@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from branchwise import runtime
-from branchwise.capacity import live_nodes, on_node
+from branchwise.capacity import Capacity, NodeGroup, Resources, live_nodes, on_node, room_in
 from branchwise.errors import BranchwiseError
 from branchwise.storage import VARIABLE, Place, storage
 from branchwise_pipelines.recipe import Recipe
@@ -94,14 +94,31 @@ def _gpus(declared: int, may_be_logical: bool) -> str:
     import torch
 
     if (found := torch.cuda.device_count()) >= declared:
+        _compile_a_kernel()
         return ", ".join(torch.cuda.get_device_name(number) for number in range(found))
     if may_be_logical:
         return f"{declared} logical"
     raise BranchwiseError(
-        f"Ray declares {declared} and torch {torch.__version__} finds {found}, so the work would run on CPU. "
+        f"Ray declares {declared} and torch {torch.__version__} finds {found}, so GPU work would fail. "
         "Install the NVIDIA driver and a CUDA build of torch, and give the container its GPUs. For a "
         "rehearsal, add --logical-gpus."
     )
+
+
+def _compile_a_kernel() -> None:
+    import torch
+
+    from branchwise.model.device import start_cuda
+
+    start_cuda()
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device="cuda")).sum().item()
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BranchwiseError(
+            f"Triton cannot build a kernel: {reason} It needs gcc and Python.h. Run: apt-get install gcc "
+            "python3-dev"
+        ) from None
 
 
 def _storage(mark: Place, only_serves: bool) -> str:
@@ -138,8 +155,30 @@ def _inputs(recipe: Recipe) -> str:
     return f"finds {len(recipe_inputs(recipe))} inputs, and {pinned}"
 
 
+def _phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) -> str:
+    from branchwise_pipelines.doctor.recipe_phases import Part, try_part
+
+    return try_part(recipe, Part(workers, workers_here, serves))
+
+
+def _phases_check(recipe: Recipe, node: Resources) -> dict[str, Callable[[], str]]:
+    """Empty for a node that neither trains nor serves, such as a head."""
+    workers = workforce(recipe.train.workers)
+    workers_here = min(workers.count, room_in([NodeGroup(node, 1)], workers.each))
+    serving = Capacity.of_cluster("serving")
+    replica = serving.placement | {"GPU" if serving.usual("GPU") else "CPU": 1}
+    serves = bool(room_in([NodeGroup(node, 1)], replica))
+    if not (workers_here or serves):
+        return {}
+    return {"phases": partial(_phases, recipe, workers.count, workers_here, serves)}
+
+
 def _examine(node: str, checks: dict[str, Callable[[], str]]) -> list[Finding]:
-    return [checked(node, name, check) for name, check in checks.items()]
+    findings: dict[str, Finding] = {}
+    for name, check in checks.items():
+        if name != "phases" or findings["recipe"].passed:  # or it would only repeat that one's fault
+            findings[name] = checked(node, name, check)
+    return list(findings.values())
 
 
 def _leave(mark: Place) -> str:
@@ -177,7 +216,8 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
             "registry": partial(_registry, tracking),
         }
         checks |= {"storage": partial(_storage, mark, only_serves)} if stored.passed else {}
-        checks |= {"recipe": partial(_inputs, recipe)} if recipe else {}
+        if recipe:
+            checks |= {"recipe": partial(_inputs, recipe)} | _phases_check(recipe, node["Resources"])
         task = ray.remote(max_calls=1, max_retries=0, **on_node(node["NodeID"]))(_examine)
         asked[task.remote(name, checks)] = name
     ray.wait(list(asked), num_returns=len(asked), timeout=NODE_SECONDS)

@@ -45,7 +45,10 @@ def _write_backbone(folder: Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
     shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=264, max_position_embeddings=1024, initializer_range=0.06, **shape)
+    # As wide as most backbones' heads, since a GPU's kernels differ by it.
+    config = LlamaConfig(
+        vocab_size=264, head_dim=128, max_position_embeddings=1024, initializer_range=0.06, **shape
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
 
 

@@ -10,7 +10,7 @@ import ray
 from tqdm import tqdm
 
 from branchwise import runtime
-from branchwise.capacity import Capacity
+from branchwise.capacity import Capacity, require_assigned_gpu
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import InputError
@@ -38,6 +38,7 @@ class Scorer:
     @cached_property
     def _loaded(self) -> tuple[Engine, Fitter]:
         """Not in the constructor, where Ray would hide why a model cannot be loaded."""
+        require_assigned_gpu()
         model = self._plan.model.load(self._plan.precision)
         fitter = Fitter(self._plan.recipe, model.spec, model.encoder)
         return Engine(model, EngineSettings(precision=self._plan.precision)), fitter

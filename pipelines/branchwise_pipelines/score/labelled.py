@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from branchwise.assessment import Assessor, logits_of
-from branchwise.capacity import Capacity
+from branchwise.capacity import Capacity, require_assigned_gpu
 from branchwise.contract.records import Record
 from branchwise.evaluation.prediction import Placed, Prediction
 from branchwise.locate import Located
@@ -28,6 +28,7 @@ class _Answerer:
     @cached_property
     def _engine(self) -> Engine:
         """Not in the constructor, where Ray would hide why a model cannot be loaded."""
+        require_assigned_gpu()
         return self._model.engine()
 
     def __call__(self, block: pyarrow.Table) -> pyarrow.Table:

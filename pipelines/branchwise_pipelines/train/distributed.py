@@ -15,13 +15,17 @@ from ray.train.torch.config import _TorchBackend
 Value = TypeVar("Value")
 
 
+def _backend() -> str:
+    return "nccl" if torch.cuda.is_available() else "gloo"
+
+
 def join_group(rendezvous: str, timeout_s: int, rank: int, world_size: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    if torch.cuda.is_available():
+    if (backend := _backend()) == "nccl":
         torch.cuda.set_device(rank)
     torch.distributed.init_process_group(
-        "nccl" if torch.cuda.is_available() else "gloo",
+        backend,
         f"file://{rendezvous}",
         timedelta(seconds=timeout_s),
         world_size,
@@ -54,13 +58,10 @@ class SameMachineConfig(TorchConfig):
         return _FileBackend
 
 
-def _has_cuda() -> bool:
-    return torch.cuda.is_available()
-
-
 class _DeviceBackend(_TorchBackend):
     def on_start(self, worker_group: Any, config: TorchConfig) -> None:
-        backend = "nccl" if worker_group.execute_single(0, _has_cuda) else "gloo"
+        # Over gloo, a worker whose GPU does not start gets far enough to say so.
+        backend = "gloo" if "gloo" in worker_group.execute(_backend) else "nccl"
         super().on_start(worker_group, replace(config, backend=backend))
 
 

@@ -5,9 +5,10 @@ import tempfile
 import textwrap
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ray import cloudpickle
@@ -26,6 +27,7 @@ from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train.assignment import Assignment
 from branchwise_pipelines.train.distributed import ClusterConfig, SameMachineConfig, enter
 from branchwise_pipelines.train.following import follow
+from branchwise_pipelines.train.lock import Check
 from branchwise_pipelines.train.news import Note, Reached
 from branchwise_pipelines.train.pool import epoch_size
 from branchwise_pipelines.train.profiling import write_profile
@@ -48,7 +50,7 @@ def rewards_of(recipe: Recipe) -> dict[str, Reward]:
     return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
 
 
-def train(recipe: Recipe, folder: RunFolder, run: Run) -> Place:
+def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: Check, will_finish: bool) -> Place:
     """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
     setup, out = folder.setup(), storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = read_manifest(Place(setup.dataset))
@@ -62,7 +64,8 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Place:
                 logger.info(
                     "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
                 )
-            _until_done(recipe, folder, curves, sum(lengths))
+            attempt = partial(_attempt, recipe, folder, curves, sum(lengths), check_lock, will_finish)
+            _until_done(attempt, recipe, folder)
 
     kept = folder.progress().finished[-1]
     if not out.is_whole():
@@ -83,12 +86,12 @@ def train(recipe: Recipe, folder: RunFolder, run: Run) -> Place:
     return out
 
 
-def _until_done(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) -> None:
+def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
     """Ray Train's own retries would also repeat a bad record or a faulty reward, so the loop is here."""
     failures, saved = 0, 0
     while True:
         try:
-            return _attempt(recipe, folder, curves, num_steps)
+            return attempt()
         except TrainingFailedError as error:
             if own := runtime.own_error(error):
                 raise own from None
@@ -104,10 +107,12 @@ def _until_done(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: in
             logger.warning("Warning: a worker was lost. Restarting after step %d. Cause: %s", saved, summary)
 
 
-def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) -> None:
+def _attempt(
+    recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int, check_lock: Check, will_finish: bool
+) -> None:
     # The queue must outlive any worker's node.
     setup, news = folder.setup(), Queue(actor_options=beside_the_driver())
-    assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news)
+    assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news, will_finish)
     workers, rays_own = workforce(setup.workers), folder.place / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
     filesystem, path = filesystem_of(str(rays_own))
@@ -135,7 +140,7 @@ def _attempt(recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int) 
             recipe.train.wait_minutes,
             f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
         )
-        follow(_news_until(result, news), num_steps, curves)
+        follow(_news_until(result, news, check_lock), num_steps, curves)
     news.shutdown()
     rays_own.remove()
     result.result()
@@ -155,7 +160,8 @@ def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
     return result
 
 
-def _news_until(result: Future[Any], news: Queue) -> Iterator[Note | Reached]:
+def _news_until(result: Future[Any], news: Queue, check_lock: Check) -> Iterator[Note | Reached]:
     while not (result.done() and news.empty()):
+        check_lock()  # workers record no progress until their news is taken
         with suppress(Empty):
             yield news.get(timeout=0.5)

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -18,34 +18,52 @@ BEATS_MISSED = 4
 logger = logging.getLogger(__name__)
 
 
-def held(lock: Place, refusal: str) -> AbstractContextManager[None]:
+Check = Callable[[], None]
+
+
+def held(lock: Place, refusal: str) -> AbstractContextManager[Check]:
+    """Yields a check, which raises the refusal once another driver has taken the lock."""
     return (_locked if lock.is_path else _beating)(lock, refusal)
 
 
 @contextmanager
-def _locked(lock: Place, refusal: str) -> Iterator[None]:
+def _locked(lock: Place, refusal: str) -> Iterator[Check]:
     with Path(lock.location).open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(refusal) from None
-        yield
+        yield lambda: None
 
 
 @contextmanager
-def _beating(lock: Place, refusal: str) -> Iterator[None]:
-    """A store has no locks, so the holder keeps rewriting a file. No two machines' clocks are compared."""
+def _beating(lock: Place, refusal: str) -> Iterator[Check]:
+    """A store has no locks, so the holder keeps rewriting a file. No two machines' clocks are compared.
+
+    The last writer wins, so a holder that reads back another's id gives way.
+    """
+    owner, stop, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
 
     def last_beat() -> bytes | None:
         return lock.read_bytes() if lock.is_file() else None
 
     def beat() -> None:
-        lock.write_bytes(uuid.uuid4().hex.encode())
+        lock.write_bytes(owner + b" " + uuid.uuid4().hex.encode())
+
+    def is_held() -> bool:
+        if not (last_beat() or b"").startswith(owner):
+            lost.set()
+        return not lost.is_set()
 
     def keep_beating() -> None:
-        while not stop.wait(BEAT_SECONDS):
+        while not (stop.wait(BEAT_SECONDS) or lost.is_set()):
             with suppress(StorageError):
-                beat()
+                if is_held():
+                    beat()
+
+    def check() -> None:
+        if lost.is_set():
+            raise InputError(refusal)
 
     if found := last_beat():
         logger.info("Checking that the run's last driver has gone")
@@ -54,12 +72,13 @@ def _beating(lock: Place, refusal: str) -> Iterator[None]:
             if last_beat() not in (found, None):
                 raise InputError(refusal)
     beat()
-    stop, heart = threading.Event(), threading.Thread(target=keep_beating, daemon=True)
+    heart = threading.Thread(target=keep_beating, daemon=True)
     heart.start()
     try:
-        yield
+        yield check
     finally:
         stop.set()
         heart.join()
         with suppress(StorageError):
-            lock.remove()
+            if is_held():
+                lock.remove()

@@ -14,8 +14,7 @@ from branchwise.model.network import DecisionModel
 from branchwise_pipelines.train.batches import Example, forest_of, questions_of
 from branchwise_pipelines.train.dealing import Pack, deal, own_packs
 from branchwise_pipelines.train.distributed import from_every_worker
-
-STATE_BYTES = 2 * 2**30
+from branchwise_pipelines.train.memory import HEAD_STATE_BYTES
 
 
 class Passes:
@@ -55,6 +54,9 @@ class Passes:
         self._engine.eval()
         with torch.no_grad():
             yield
+        # ZeRO-3 has prefetched for a backward pass that will not come, and weights in flight cannot be saved.
+        if self._engine.zero_optimization_partition_weights():
+            self._engine.optimizer.empty_partition_cache()
         self._engine.train(was_training)
 
 
@@ -64,7 +66,7 @@ class HeadPasses(Passes):
     def __init__(self, engine: Any, model: DecisionModel, pack_tokens: int) -> None:
         super().__init__(engine, model, pack_tokens)
         self._kept: dict[bytes, Tensor] = {}
-        self._room = STATE_BYTES
+        self._room = HEAD_STATE_BYTES
 
     def each_pack(self, examples: Sequence[Example]) -> Iterator[tuple[Pack, Tensor, bool]]:
         if not examples:

@@ -15,7 +15,7 @@ from branchwise.model.checkpoint import TOKENIZER, load_encoder, trained_states
 from branchwise.model.manifest import Manifest
 from branchwise.model.tokens import TextEncoder
 from branchwise.storage import Place, storage
-from branchwise_pipelines.train.lock import held
+from branchwise_pipelines.train.lock import Check, held
 
 FORMAT_VERSION = 1
 
@@ -131,7 +131,7 @@ class RunFolder:
             for step in (self.place / kind).names() - steps:
                 (self.place / kind / step).remove()
 
-    def locked(self) -> AbstractContextManager[None]:
+    def locked(self) -> AbstractContextManager[Check]:
         return held(self.place / "lock", f"The run {self.run_id} is still going in another process.")
 
     def _write(self, name: str, document: BaseModel) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from branchwise.home import link_tree
@@ -18,6 +19,9 @@ from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train import onednn, zero
 from branchwise_pipelines.train.distributed import is_lead
 from branchwise_pipelines.train_settings import Tune
+
+# Of the usual norm. An embedding below it is blank.
+BLANK_SHARE = 0.1
 
 
 def load(
@@ -35,9 +39,24 @@ def load(
     model.backbone.requires_grad_(tune == "full")
     for parameter in model.adapter():
         parameter.requires_grad_(tune == "lora")
+    if tune == "full":
+        _fill_blank_delimiter(model)
     if dtype == torch.float32 and not torch.cuda.is_available():
         onednn.use_in(model.backbone)
     return model
+
+
+@torch.no_grad()
+def _fill_blank_delimiter(model: DecisionModel) -> None:
+    """A token that pretraining never met may have an embedding near zero, which the first norm magnifies.
+
+    Frozen, that does no harm. Tuned, its gradient is several times all the others, and clipping mutes them.
+    """
+    embeddings, delimiter = model.backbone.get_input_embeddings().weight, model.spec.template.delimiter_token
+    with zero.gathered([embeddings], to_change=True):
+        usual = embeddings.norm(dim=1).median()
+        if embeddings[delimiter].norm() < BLANK_SHARE * usual:
+            embeddings[delimiter] = usual * F.normalize(embeddings.mean(0), dim=0)
 
 
 def export(

@@ -23,7 +23,9 @@ def workforce(wanted: int | None, must_fit: bool = False) -> Workforce:
         runtime.num_cores() if runtime.is_embedded() else capacity.usual("CPU"),
     )
     count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, cores))
-    each = {"CPU": max(1.0, cores // count) if runtime.is_embedded() else 1.0} | ({"GPU": 1} if gpus else {})
+    # Beside a GPU, the cores run an offloaded optimizer.
+    share = max(1, cores // count) if runtime.is_embedded() else capacity.cores_a_gpu()
+    each = {"CPU": float(share)} | ({"GPU": 1} if gpus else {})
     if must_fit and runtime.is_embedded() and count > (room := capacity.room(each)):
         raise InputError(f"train.workers is {count}, and this machine has room for {room}. Lower it.")
     if must_fit:

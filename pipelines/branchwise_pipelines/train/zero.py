@@ -39,7 +39,7 @@ def _config(train: Train) -> dict[str, Any]:
         "allgather_bucket_size": BUCKET_SIZE,
         # By default a billion gathered weights stay for the backward pass, which is all of a small model.
         "stage3_max_reuse_distance": 0,
-        "stage3_prefetch_bucket_size": BUCKET_SIZE if torch.cuda.is_available() else 0,
+        "stage3_prefetch_bucket_size": BUCKET_SIZE,
     }
     to_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     if train.offload != "none":
@@ -88,7 +88,12 @@ def start_engine(model: DecisionModel, train: Train) -> Any:
     ]
     groups = [{"params": list(model.head.learned().values())}, *([{"params": backbone}] if backbone else [])]
     optimizer = torch.optim.AdamW(groups, lr=train.lr, weight_decay=train.weight_decay, fused=True)
-    return deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=_config(train))[0]
+    engine = deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=_config(train))[0]
+    # Of a model that was loaded in partitions, DeepSpeed moves only the parameters.
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(engine.device))
+    return engine
 
 
 def update(engine: Any, train: Train, head_lr: float, backbone_lr: float) -> float:
@@ -106,6 +111,6 @@ def update(engine: Any, train: Train, head_lr: float, backbone_lr: float) -> flo
     return float(*norms)
 
 
-def gathered(parameters: Iterable[Tensor]) -> Any:
+def gathered(parameters: Iterable[Tensor], to_change: bool = False) -> Any:
     """Under ZeRO-3 weights are whole only inside this block, which every worker must enter."""
-    return deepspeed.zero.GatheredParameters(list(parameters))
+    return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if to_change else None)

@@ -1,0 +1,1 @@
+"""Finding out before the first step whether a machine can do every phase of a run."""
