@@ -44,7 +44,7 @@ spec:
         template:
           metadata:
             # Only a note. To pick cards, add a nodeSelector.
-            annotations: {branchwise/smallest-card: L4}
+            annotations: {branchwise/smallest-card: L40S}
           spec:
             serviceAccountName: branchwise-training
             tolerations:
@@ -55,8 +55,8 @@ spec:
                 envFrom: *secrets
                 resources:
                   limits: {cpu: 32, memory: 256Gi, nvidia.com/gpu: 4}
-                # Backbones, data sets and saves on their way to the storage are on the container's own disk.
-                requests: {cpu: 32, memory: 256Gi, nvidia.com/gpu: 4, ephemeral-storage: 200Gi}
+                  # Backbones, data sets and saves on their way to the storage are on the container's own disk.
+                  requests: {cpu: 32, memory: 256Gi, nvidia.com/gpu: 4, ephemeral-storage: 200Gi}
                 readinessProbe: &worker_probe
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   timeoutSeconds: 5

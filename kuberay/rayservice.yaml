@@ -87,8 +87,8 @@ spec:
                   - {name: serve, containerPort: 8000}
                 resources:
                   limits: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1}
-                # Backbones and versions are downloaded to the container's own disk.
-                requests: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1, ephemeral-storage: 100Gi}
+                  # Backbones and versions are downloaded to the container's own disk.
+                  requests: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1, ephemeral-storage: 100Gi}
                 # A pod with no replica has no proxy, and stays unready.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: 8000}
