@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SERVICES := .venv/services
+TRITON := .venv/triton
 
-.PHONY: setup demo lint test test-slow cluster-test test-gpu bench bench-gpu bench-data bench-train bench-serve compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-data bench-train bench-serve compare
 
 setup: .venv/installed
 
@@ -37,6 +38,13 @@ $(SERVICES):
 	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches PostgreSQL and the rest."; exit 1; }
 	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge \
 		postgresql seaweedfs bubblewrap docker-compose
+
+gpu-rehearsal: setup $(TRITON)
+	PYTHONPATH=$(abspath $(TRITON)) $(BIN)/pytest -m 'not gpu' --capture=no --verbose tests/rehearsal $(PYTEST)
+
+# The release that torch's CUDA build brings. Apart, so that no other command finds it beside a CPU build.
+$(TRITON):
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.7.1
 
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

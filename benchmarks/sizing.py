@@ -3,6 +3,7 @@
 import torch
 from transformers import Qwen3Config
 
+from branchwise_pipelines.preflight import phases
 from branchwise_pipelines.train.memory import GIB, Setting
 from branchwise_pipelines.train_settings import Train
 
@@ -11,7 +12,7 @@ SHAPES = [
     Qwen3Config(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True, **COMMON),
     Qwen3Config(hidden_size=4096, intermediate_size=12288, tie_word_embeddings=False, **COMMON),
 ]
-PACK, LONGEST_PATH, CACHE = 2048, 32_768, 4 * GIB
+PACK, LONGEST_PATH = 2048, 32_768
 
 
 def training(config: Qwen3Config, tune: str, workers: int, checkpointing: bool, **settings: object) -> float:
@@ -20,8 +21,12 @@ def training(config: Qwen3Config, tune: str, workers: int, checkpointing: bool, 
 
 
 def serving(config: Qwen3Config) -> float:
-    a_token = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return training(config, "head", 1, False) + CACHE + a_token * (LONGEST_PATH + PACK)
+    return phases.serving(config, LONGEST_PATH, torch.bfloat16, on_gpu=True).gpu
+
+
+def checking(config: Qwen3Config) -> float:
+    _, checks = phases.finishing(config, LONGEST_PATH, PACK, torch.bfloat16, on_gpu=True)
+    return checks.gpu
 
 
 ROWS = {
@@ -32,8 +37,9 @@ ROWS = {
         config, "full", 4, True, zero=3, offload="optimizer"
     ),
     "A replica, with its 4 GiB cache and a 32k-token path": serving,
+    "The checks in fp32, on records of up to 2,048 tokens": checking,
 }
 
 if __name__ == "__main__":
     for name, need in ROWS.items():
-        print(f"| {name} | {' | '.join(f'{need(config) / GIB:.0f}' for config in SHAPES)} | Computed |")
+        print(f"| {name} | {' | '.join(f'{need(config) / GIB:.0f}' for config in SHAPES)} |")

@@ -14,7 +14,8 @@ sources:
 splits: {validation: 0.04, calibration: 0.06}
 schema_first_from: 20
 
-# LoRA with a whole backbone on each GPU, so only the adapter's gradients travel. One 24 GB card should do.
+# LoRA with a whole backbone on each GPU, so only the adapter's gradients travel. Allow one 24 GB card
+# and 32 GB of host memory.
 train:
   zero: 2
   batch_size: 64

@@ -15,7 +15,7 @@ splits: {validation: 0.04, calibration: 0.06}
 schema_first_from: 20
 
 # The head first, so that its early errors do not disturb the backbone, and then every weight. That is split
-# over the GPUs with Adam's state in host memory: allow two 40 GB cards and 160 GB of it.
+# over the GPUs with Adam's state in host memory: allow two 40 GB cards and 192 GB of it.
 train:
   zero: 3
   offload: optimizer

@@ -103,6 +103,7 @@ splits:
   calibration: 0.04
   held_out_tasks: [boolq, cosmosqa, politeness]
 
+# Allow one 24 GB card and 32 GB of host memory.
 train:
   batch_size: 32
   epochs: 2

@@ -1,0 +1,69 @@
+"""Prints how far the kernels that an L40S would get are from the reference, in Triton's CPU interpreter.
+
+TRITON_INTERPRET=1 python interpreting.py
+"""
+
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from cards import CARDS
+from pretending import Kernel, pretend
+
+from branchwise.model import network, runners, shared
+from branchwise.model.engine import Engine
+from branchwise.model.reference import reference_logits
+from branchwise.model.spec import EngineSettings
+from tiny import gradients, largest_gap, questions_of, random_model, random_requests, render, save_backbone
+
+ROWS = 64
+
+
+class Interpreted(Kernel):
+    attention_kernels = 0
+
+    def __init__(self, source):
+        super().__init__(source)
+        Interpreted.attention_kernels += self.is_attention
+
+    def run(self, *arguments, stream):
+        if self.is_attention:  # its grid comes last
+            self.function[arguments[-3:]](*arguments[:-3])
+        else:
+            named = dict(zip(self.launch["triton_meta"]["signature"], arguments, strict=False))
+            self.function[(-(-named["xnumel"] // ROWS),)](*arguments, XBLOCK=ROWS)
+
+
+def served(backbone):
+    """The gap in probabilities, and the kernels that requests had to wait for."""
+    engine = Engine(random_model(backbone), EngineSettings(pack_tokens=384))
+    with ThreadPoolExecutor(1) as brief_thread:
+        brief_thread.submit(engine.warm_up).result()
+    warm, model = Interpreted.attention_kernels, random_model(backbone)
+    long_state = {"state": "red box " * 350, "questions": {"q": {"type": "noul", "instructions": "red"}}}
+    rendered = render(model.renderer, [*random_requests(1, count=2), long_state])
+    with torch.no_grad():
+        expected = reference_logits(model, questions_of(rendered))
+    gaps = [largest_gap([row for rows in engine.logits(rendered) for row in rows], expected) for _ in "12"]
+    return {"gap": max(gaps), "kernels": warm, "late_kernels": Interpreted.attention_kernels - warm}
+
+
+def gradient_gap(backbone):
+    model = random_model(backbone)
+    questions = questions_of(render(model.renderer, random_requests(2, count=1)))
+    expected = gradients(model, reference_logits(model, questions))
+    return float((gradients(model, model(questions)) - expected).abs().max())
+
+
+def main():
+    pretend(CARDS["L40S"], Interpreted)
+    network.ATTENTION["cpu"], shared.RUNNERS["cpu"] = network.ATTENTION["cuda"], runners.BucketedRunner
+    runners.GRAPH_TOKENS = 0  # there are none to capture, and the interpreter is slow
+    with tempfile.TemporaryDirectory() as folder:
+        backbone = save_backbone(folder, "qwen2", num_attention_heads=2, num_key_value_heads=1, head_dim=128)
+        print(json.dumps(served(backbone) | {"gradient_gap": gradient_gap(backbone)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Passes with the weights on the meta device, which has no numbers. A tensor left on the CPU fails them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from branchwise.model import flex, network, shared
+from branchwise.model.engine import Engine
+from branchwise.model.spec import EngineSettings
+from branchwise_pipelines.train import zero
+from branchwise_pipelines.train_settings import Train
+from tiny import FAMILIES, questions_of, random_model, random_requests, render
+
+META, aten = torch.device("meta"), torch.ops.aten
+
+
+class CudasRules(TorchDispatchMode):
+    """Meta tensors mix with others more freely than CUDA's do."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        options = options or {}
+        if operator.overloadpacket in (aten.to, aten._to_copy):
+            try:
+                return operator(*arguments, **options)
+            except NotImplementedError:  # to the CPU, with no numbers to copy
+                return torch.zeros(arguments[0].shape, dtype=arguments[0].dtype)
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf) and leaf.dim()]
+        # CUDA also takes CPU indices into a tensor of its own.
+        may_mix = operator is aten.copy_.default or (operator is aten.index.Tensor and arguments[0].is_meta)
+        assert may_mix or len({tensor.device for tensor in tensors}) < 2, f"{operator} mixes devices"
+        return operator(*arguments, **options)
+
+
+def dense_attention(query, key, value, block_mask, scale, **unused):
+    """Triton has no kernels for this device."""
+    assert block_mask.kv_indices.device == query.device
+    mask = block_mask.mask_mod(
+        0, 0, torch.arange(query.shape[2], device=META)[:, None], torch.arange(key.shape[2], device=META)
+    )
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    for by_device in (network.ATTENTION, shared.RUNNERS):
+        monkeypatch.setitem(by_device, "meta", by_device["cuda"])
+    monkeypatch.setattr(shared, "best_device", lambda: META)
+    monkeypatch.setattr(flex, "_compiled_attention", lambda: dense_attention)
+    # So that `.to` keeps a parameter's identity, as it does between the CPU and CUDA.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def initialize_zero_3(model, **unused):
+    """Where DeepSpeed leaves a model that was loaded in partitions: its buffers are not moved."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(parameter.to(META), parameter.requires_grad))
+    return (SimpleNamespace(device=META),)
+
+
+def leaf_model(backbone, dtype):
+    model = random_model(backbone, dtype=dtype, choice="leaf")
+    model.head.add_set_attention()
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training_leaves_no_tensor_behind(backbone_of, monkeypatch, family, dtype):
+    model = leaf_model(backbone_of(family), dtype)
+    model.recompute_activations()
+    monkeypatch.setattr(zero.deepspeed, "initialize", initialize_zero_3)
+    zero.start_engine(model.train(), Train(zero=3))
+    questions = questions_of(render(model.renderer, random_requests(0)))
+    with CudasRules():
+        model(questions).logsumexp(-1).sum().backward()
+    assert all(parameter.grad.is_meta for parameter in model.adapter())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family):
+    models = [leaf_model(backbone_of(family), torch.bfloat16) for _ in range(3)]
+    settings, requests = EngineSettings(cache_mb=1, pack_tokens=256), random_requests(0)
+    first = Engine(models[0], settings)
+    second, merged = Engine(models[1], settings, first.shared), shared.merged_backbone(models[2])
+    with CudasRules():
+        first.warm_up()
+        for _ in ("before the merge", "after it"):
+            for engine in (first, second):
+                assert len(engine.logits(render(engine.renderer, requests))) == len(requests)
+            first.shared.merge(second.adapter, merged)
+    assert first.cache.pool.is_meta
+    assert first.tokens_reused

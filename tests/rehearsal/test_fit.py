@@ -1,0 +1,101 @@
+"""The peak memory of every phase of each GPU recipe, against the machines that it is said to run on."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from cards import CARDS, GIB, INSTANCES, Machine
+from transformers import AutoConfig
+
+from branchwise.model.spec import Limits
+from branchwise_pipelines.preflight import phases
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.train.memory import Setting
+
+ROOT = Path(__file__).parents[2]
+_QWEN3 = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+# From the published configs.
+SHAPES = {
+    "Qwen/Qwen3-4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
+    "Qwen/Qwen3-8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
+}
+# What each recipe's comment asks for.
+PROMISED = {
+    "banking77-4b": Machine("L4", 1, 32e9),
+    "banking77-8b": Machine("A100", 2, 192e9),
+    "general-4b": Machine("L4", 1, 32e9),
+}
+# Longer than any record of the recipes' data sets.
+LONGEST_RECORD = 2048
+
+
+def load(name):
+    return yaml.safe_load((ROOT / name).read_text())
+
+
+def launched(role):
+    group = load("cluster.yaml")["available_node_types"][role]
+    machine = INSTANCES[group["node_config"]["InstanceType"]]
+    assert machine.gpus == group["resources"]["GPU"]
+    return machine
+
+
+def pod(name):
+    spec = load(f"kuberay/{name}.yaml")["spec"]
+    (group,) = (spec.get("rayClusterSpec") or spec["rayClusterConfig"])["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    card = group["template"]["metadata"]["annotations"]["branchwise/smallest-card"]
+    return Machine(card, limits["nvidia.com/gpu"], int(limits["memory"].removesuffix("Gi")) * GIB)
+
+
+def recipe_and_config(name):
+    recipe = load_recipe(ROOT / "pipelines" / "recipes" / f"{name}.yaml")
+    return recipe, AutoConfig.for_model("qwen3", **SHAPES[recipe.backbone])
+
+
+def run_phases(name, machine):
+    recipe, config = recipe_and_config(name)
+    setting = Setting(config, recipe.train, machine.gpus, torch.bfloat16, on_gpu=True)
+    packs = [(stage.tune, max(recipe.train.pack_tokens, LONGEST_RECORD)) for stage in recipe.train.stages]
+    checkpointing = setting.wants_checkpointing(packs, CARDS[machine.card].memory)
+    return [
+        *(phases.training(setting, *pack, checkpointing, machine.gpus) for pack in packs),
+        *phases.finishing(config, Limits().path_tokens, LONGEST_RECORD, torch.bfloat16, on_gpu=True),
+    ]
+
+
+def shortfalls(planned, machine):
+    print(f"\n{machine.gpus} x {machine.card}, {machine.memory / GIB:.0f} GiB", *planned, sep="\n  ")
+    return phases.shortfalls(planned, phases.Machine(CARDS[machine.card].memory, machine.memory))
+
+
+def test_every_recipe_for_a_large_backbone_is_here():
+    recipes = map(load_recipe, ROOT.glob("pipelines/recipes/*.yaml"))
+    assert {recipe.name for recipe in recipes if "SmolLM2" not in recipe.backbone} == PROMISED.keys()
+
+
+@pytest.mark.parametrize("where", ["its comment", "cluster.yaml", "rayjob.yaml"])
+@pytest.mark.parametrize("name", PROMISED)
+def test_every_phase_of_a_run_fits(name, where):
+    machine = {
+        "its comment": PROMISED[name],
+        "cluster.yaml": launched("training"),
+        "rayjob.yaml": pod("rayjob"),
+    }
+    assert not shortfalls(run_phases(name, machine[where]), machine[where])
+
+
+@pytest.mark.parametrize("where", ["cluster.yaml", "rayservice.yaml"])
+@pytest.mark.parametrize("name", PROMISED)
+def test_a_replica_fits(name, where):
+    machine = {"cluster.yaml": launched("serving"), "rayservice.yaml": pod("rayservice")}[where]
+    replica = phases.serving(recipe_and_config(name)[1], Limits().path_tokens, torch.bfloat16, on_gpu=True)
+    assert not shortfalls([replica], machine)
+
+
+def test_a_machine_that_is_too_small_is_found_out():
+    machine = Machine("L4", 4, 64 * GIB)
+    found = " ".join(shortfalls(run_phases("banking77-8b", machine), machine))
+    assert "checking in fp32 needs about" in found
+    assert "of host memory, and there is 64.0" in found
