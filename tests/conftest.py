@@ -95,6 +95,26 @@ def bucket(store):
 
 
 @pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """On loopback, with an empty cache, for this process and for those that it starts."""
+    from huggingface_hub import constants
+
+    from hub import running_hub
+
+    with running_hub() as server:
+        cache = str(tmp_path / "hub-cache")
+        variables = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": cache}
+        settings |= {"HF_HUB_OFFLINE": False, "HF_TOKEN_PATH": str(tmp_path / "no-token")}
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        yield server
+
+
+@pytest.fixture
 def server(tmp_path):
     """A real MLflow tracking server."""
     from branchwise_serve.app import claimable_port

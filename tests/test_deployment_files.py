@@ -44,12 +44,15 @@ def test_a_manifests_pods_have_probes_secrets_and_a_pinned_image(path):
     spec = load(path)["spec"]
     cluster = spec.get("rayClusterSpec") or spec["rayClusterConfig"]
     assert f"ray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
-    assert cluster["headGroupSpec"]["rayStartParams"]["num-cpus"] == "0"
+    assert cluster["headGroupSpec"]["rayStartParams"] == {"num-cpus": "0", "num-gpus": "0"}
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         (container,) = group["template"]["spec"]["containers"]
         assert container["image"].endswith(f":{__version__}")
         assert container.keys() >= {"readinessProbe", "livenessProbe", "envFrom"}
         assert "env" not in container
+        resources = container["resources"]
+        assert resources["requests"].pop("ephemeral-storage")
+        assert resources["requests"] == resources["limits"]
 
 
 def test_the_ray_services_configuration_is_what_its_command_prints_and_meets_serves_schema():

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,6 +111,19 @@ def test_a_run_in_a_store_has_one_driver_and_outlives_a_killed_one(bucket, monke
     with lock.held(bucket / "lock", "busy"):
         assert b"killed" not in (bucket / "lock").read_bytes()
     assert not (bucket / "lock").exists()
+
+
+def test_of_two_drivers_that_both_took_the_lock_one_gives_way_and_leaves_it(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    with lock.held(bucket / "lock", "busy") as check:
+        time.sleep(0.5)
+        check()
+        with pytest.raises(InputError, match="busy"):
+            for _ in range(600):
+                (bucket / "lock").write_bytes(b"another driver")
+                time.sleep(0.05)
+                check()
+    assert (bucket / "lock").read_bytes() == b"another driver"
 
 
 def test_a_checkpoint_in_a_store_answers_and_is_never_changed_in_place(bucket, backbone, tmp_path):

@@ -1,6 +1,8 @@
 """Tiny random backbones, and seeded random requests for them."""
 
+import json
 import random
+import shutil
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -76,6 +78,13 @@ def save_backbone(folder, family="llama", **settings):
             if parameter.dim() == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    return folder
+
+
+def with_config(backbone, folder, **changes):
+    """A copy whose config no longer fits its weights, for work that must stop before it loads them."""
+    config = shutil.copytree(backbone, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     return folder
 
 

@@ -81,6 +81,7 @@ class Cluster:
             "PATH": "/tmp/image/bin:/usr/bin:/bin",
             "HOME": "/tmp/home",
             "HF_HUB_OFFLINE": "1",
+            "BRANCHWISE_LOGICAL_GPUS": "1",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": SECRETS["ray"],
             "RAY_USAGE_STATS_ENABLED": "0",

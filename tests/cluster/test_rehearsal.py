@@ -103,7 +103,7 @@ def test_a_missing_bucket_fails_before_any_work(submit):
 
 def test_an_impossible_gpu_count_fails_before_any_work(submit):
     errors = submit("recipe.yaml", "train.workers=3", status=2).stderr
-    assert "never be scheduled: it asks for 3 x 1 CPU and 1 GPU, and the cluster has room for 2" in errors
+    assert "never be scheduled: it asks for 3 x 2 CPU and 1 GPU, and the cluster has room for 2" in errors
     assert "Ingesting" not in errors
 
 
@@ -115,7 +115,7 @@ def test_the_doctor_examines_every_node_and_names_each_mend(command, nodes, tmp_
     }
     assert failed.keys() == {("cluster", "resources"), ("127.0.1.2", "gpus"), ("127.0.1.3", "gpus")}
     assert "Install the NVIDIA driver" in failed["127.0.1.2", "gpus"]
-    assert len(found.result["findings"]) == 3 + 3 * 6
+    assert len(found.result["findings"]) == 3 + 3 * 6 + 2  # the head has no phases to try
 
 
 def test_the_doctors_smoke_run_passes_and_leaves_nothing(command, nodes):

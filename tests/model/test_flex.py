@@ -79,3 +79,13 @@ def test_any_thread_may_compile_more_shapes_than_torch_allows_by_default(monkeyp
     sizes = [BLOCK * count for count in range(1, 13)]
     with ThreadPoolExecutor(1) as other_thread:
         assert [attend(sizes[0]), *other_thread.map(attend, sizes[1:])] == sizes
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_the_engine_in_bf16_stays_near_fp32_on_any_processor(backbone_of, family):
+    model = random_model(backbone_of(family))
+    rounded = engine.Engine(random_model(backbone_of(family), dtype=torch.bfloat16))
+    rendered = render(model.renderer, random_requests(1))
+    with torch.no_grad():
+        expected = reference_logits(model, questions_of(rendered))
+    assert 1e-5 < largest_gap([row for rows in rounded.logits(rendered) for row in rows], expected) < 0.05

@@ -17,7 +17,9 @@ from branchwise_pipelines.jobs.parcel import Parcel
 from branchwise_pipelines.reading.files import list_files
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.train.setting_up import _compared
+from branchwise_pipelines.train.workforce import workforce
 from every_stage import write_recipe
+from tiny import with_config
 from toy_task import write_toy_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -120,3 +122,27 @@ def test_the_doctor_finds_what_a_recipe_lacks(cluster, tmp_path):
     assert failed.keys() == {"resources", "recipe"}
     assert "Lower it" in failed["resources"]
     assert "Cannot load the backbone" in failed["recipe"]
+
+
+def test_a_gpus_worker_gets_its_share_of_the_nodes_cores(monkeypatch):
+    """Ray gives it that many threads, and an offloaded optimizer runs on them."""
+    nodes = [NodeGroup({"CPU": 8}, 1), NodeGroup({"CPU": 48, "GPU": 4}, 1)]
+    monkeypatch.setenv("RAY_ADDRESS", "a cluster")
+    monkeypatch.setattr(Capacity, "of_cluster", lambda role: Capacity(role, nodes, []))
+    workers = workforce(None, must_fit=True)
+    assert (workers.count, workers.each) == (4, {"CPU": 12, "GPU": 1})
+    nodes.append(NodeGroup({"CPU": 16, "GPU": 2}, 1))
+    assert workforce(6, must_fit=True).each == {"CPU": 8, "GPU": 1}
+
+
+def test_the_doctor_tries_each_phase_and_holds_its_memory_against_the_node(cluster, backbone, tmp_path):
+    def phases(folder):
+        findings = examine(load_recipe(write_toy_recipe(tmp_path, folder)), False)
+        return next(finding for finding in findings if finding.check == "phases")
+
+    fitting = phases(backbone)
+    assert fitting.passed
+    assert all(name in fitting.detail for name in ("tuning (lora)", "evaluation", "checking", "serving"))
+    too_large = phases(with_config(backbone, tmp_path / "vast", intermediate_size=10**10))
+    assert not too_large.passed
+    assert "checking in fp32 needs about" in too_large.detail

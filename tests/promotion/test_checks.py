@@ -4,10 +4,14 @@ import pytest
 import torch
 
 from branchwise import Request
-from branchwise.evaluation import robustness
+from branchwise.assessment import Assessor
+from branchwise.contract.records import Record
+from branchwise.evaluation import mechanism, robustness
 from branchwise.evaluation.checks import run_checks
 from branchwise.evaluation.mechanism import SECRETS
+from branchwise.locate import locate
 from branchwise.model import engine as engine_module
+from branchwise.model.cache import PrefixCache
 from branchwise.model.engine import Engine
 from branchwise.model.forest import Forest
 from branchwise.model.pack import lay_out
@@ -99,3 +103,36 @@ def test_the_callers_order_changes_nothing_and_is_kept(backbone, readout, seed):
     }
     ((plain,),) = engine.logits(render(engine.renderer.as_listed, [in_order]))
     assert largest_gap([listed], [plain[[sorted(names).index(name) for name in names]]]) < 1e-5
+
+
+@pytest.mark.parametrize("words", [5, 5000])
+def test_the_checks_engine_has_room_for_their_inputs_and_little_more(backbone, monkeypatch, words):
+    model, pools = locate(f"base:{backbone}"), []
+    create = PrefixCache.__init__
+    monkeypatch.setattr(PrefixCache, "__init__", lambda *given: pools.append(given[-2:]) or create(*given))
+    question = {"type": "choice", "criteria": dict.fromkeys(WORDS), "label": "red"}
+    record = Record.model_validate({"state": " red" * words, "questions": {"q": question}})
+    checks = Assessor().checks(model, [("a file", record)])
+    ((budget_bytes, working_tokens),) = pools
+    assert budget_bytes <= 256 * 2**20
+    assert working_tokens < max(words, 2048) + 3000
+    assert checks["packed"]["passed"]
+    assert checks["irrelevant_option"]["questions"] == 1
+    assert checks["needle"]["cells"][-1]["tokens"] == 2048
+    assert model.manifest.spec.limits.path_tokens == 32_768
+
+
+@pytest.mark.parametrize(
+    ("device", "gap", "passes"), [("cpu", 3e-5, False), ("cuda", 3e-5, True), ("cuda", 3e-4, False)]
+)
+def test_a_gpu_may_round_further_apart_than_a_cpu(engine, monkeypatch, device, gap, passes):
+    afresh, shifts = mechanism._afresh, iter([gap, 0, 0])
+
+    def rounded(*arguments):
+        shift = next(shifts)
+        return [row + shift for row in afresh(*arguments)]
+
+    engine.warm_up()
+    monkeypatch.setattr(mechanism, "_afresh", rounded)
+    monkeypatch.setattr(engine.shared, "device", torch.device(device))
+    assert mechanism.isolation(engine)["passed"] == passes

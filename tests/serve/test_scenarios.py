@@ -22,12 +22,12 @@ from calling import REQUEST, alerts, answered_by, call, endpoint, jevcompat, sdk
 pytestmark = pytest.mark.slow
 
 
-def kill_a_replica(command, deployment):
-    next(
+def a_replica(command, deployment):
+    return next(
         child
         for child in command.children(recursive=True)
         if f"branchwise:{deployment}" in " ".join(child.cmdline())
-    ).kill()
+    )
 
 
 def replicas(url):
@@ -105,11 +105,11 @@ def test_no_call_fails_while_the_registry_is_down_or_a_replica_is_killed(
             wait_for(lambda: alerts(url) == {"registry_down"})
             answered_by(replies, "tiny/2")
         with sdk_traffic(url, "tiny", retries=True, threads=4, pause=0) as replies:
-            kill_a_replica(command, "model-0")
+            a_replica(command, "model-0").kill()
             wait_for(lambda: replicas(url) == 1)
             wait_for(lambda: replicas(url) == 2)
             answered_by(replies, "tiny/2")
-        kill_a_replica(command, "ingress")
+        a_replica(command, "ingress").kill()
 
         def is_back():
             with suppress(Exception):
@@ -120,6 +120,45 @@ def test_no_call_fails_while_the_registry_is_down_or_a_replica_is_killed(
         point(first)
         wait_for(lambda: status(url)["models"][0]["model"] == "tiny/1" and not alerts(url))
     assert "tiny@champion is tiny/2." in (tmp_path / "stderr").read_text()
+
+
+# Every process that it is given to breaks or hangs its passes once a file has its number as a name.
+FAULTS = """
+import os, pathlib, sys, threading, time
+
+def obey():
+    order = pathlib.Path(__file__).with_name(str(os.getpid()))
+    while not order.exists():
+        time.sleep(0.2)
+
+    def faulty_pass(*unused):
+        if order.read_text() == "hang":
+            time.sleep(3600)
+        raise sys.modules["torch"].AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+
+    sys.modules["branchwise.model.engine"].Engine._pass = faulty_pass
+    if model_thread := sys.modules.get("branchwise_serve.model_thread"):
+        model_thread.HUNG_SECONDS, model_thread.HUNG_FACTOR = 2, 0
+
+threading.Thread(target=obey, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize(("fault", "count"), [("fail", 2), ("hang", 2), ("fail", 1)])
+def test_a_broken_replica_is_replaced_and_no_call_fails(backbone, tmp_path, monkeypatch, fault, count):
+    (tmp_path / "sitecustomize.py").write_text(FAULTS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    scaling = ["--min-replicas", count, "--max-replicas", count]
+    with endpoint(tmp_path, save_checkpoint(tmp_path / "model", backbone), *scaling) as (url, command):
+        broken = a_replica(command, "model-0")
+        with sdk_traffic(
+            url, "tiny", retries=False, threads=4, pause=0, state="box " * 1200, timeout=200
+        ) as replies:
+            (tmp_path / "order").write_text(fault)
+            (tmp_path / "order").rename(tmp_path / str(broken.pid))
+            wait_for(lambda: not broken.is_running(), 120)
+            wait_for(lambda: replicas(url) == count)
+            answered_by(replies, "tiny")
 
 
 def test_killed_right_after_acknowledging_outcomes_it_has_lost_none(backbone, tmp_path):

@@ -15,6 +15,7 @@ from huggingface_hub.errors import (
     HTTPError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
@@ -91,6 +92,8 @@ def _advice(error: Exception) -> str:
         return f"it is gated. Accept its licence on the hub, and then {_LOG_IN}"
     if isinstance(error, RepositoryNotFoundError):
         return f"the hub shows no such repository. {WHAT_TO_GIVE} If it is private, {_LOG_IN}"
+    if isinstance(error, RevisionNotFoundError):
+        return "the hub has no such branch, tag or commit of it. Check what follows the @."
     if response and response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
         return f"the hub is limiting this machine's requests. Try again later, or {_LOG_IN}"
     reason = str(error).strip().partition("\n")[0]
