@@ -21,6 +21,8 @@ class Hub(ThreadingHTTPServer):
         self.repositories, self.gated, self.requests = {}, set(), []
         # By a file's name, how many more times it is refused with a 429, and cut off halfway.
         self.limited, self.dropped = Counter(), Counter()
+        # A mirror's refusals do not say what kind they are.
+        self.is_mirror = False
 
     def publish(self, name, folder):
         self.repositories[name] = folder
@@ -70,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, headers=None, length=0):
         self.send_response(status)
+        if self.server.is_mirror and status >= 400:
+            headers = {}
         for name, value in {"Content-Length": length, **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()

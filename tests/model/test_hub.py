@@ -24,9 +24,11 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
 
 
+@pytest.mark.parametrize("is_mirror", [False, True])
 @pytest.mark.parametrize("is_sharded", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_answers_as_from_a_folder(hub, backbone_of, tmp_path, family, is_sharded):
+def test_every_family_answers_as_from_a_folder(hub, backbone_of, tmp_path, family, is_sharded, is_mirror):
+    hub.is_mirror = is_mirror
     folder = shutil.copytree(backbone_of(family), tmp_path / "published")
     name = hub.publish(f"tiny/{family}", shard(folder) if is_sharded else folder)
     assert answers(name) == answers(backbone_of(family))
@@ -94,6 +96,13 @@ def test_a_backbone_without_its_tokenizer_is_refused(hub, backbone_of, tmp_path,
     for name in (folder, hub.publish("tiny/bare", folder)):
         with pytest.raises(InputError, match=r"tokenizer.json is missing|Cannot load"):
             answers(name)
+
+
+def test_a_backbone_with_pickled_weights_only_is_refused(hub, backbone, tmp_path):
+    folder = shutil.copytree(backbone, tmp_path / "pickled")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="has no safetensors weights"):
+        answers(hub.publish("tiny/pickled", folder))
 
 
 def test_another_models_far_smaller_tokenizer_is_refused(tmp_path):

@@ -48,3 +48,10 @@ def test_the_kernels_give_the_references_answers_and_no_request_waits_for_one():
     print(f"\n{result}")
     assert max(result["gap"], result["gradient_gap"]) < 1e-5
     assert (result["kernels"], result["late_kernels"]) == (3, 0)
+
+
+def test_passes_go_on_while_another_thread_compiles():
+    """Much of the compiler's state belongs to the whole process."""
+    (result,) = printed_by("overlapping.py")
+    assert result["passes"] > 1
+    assert not result["failures"]

@@ -5,7 +5,7 @@ The hub is asked only for what the cache lacks, so a machine that has the files 
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HTTPError,
-    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -44,15 +43,15 @@ def fetch_config(backbone: Backbone) -> Path:
 
 def fetch_tokenizer(backbone: Backbone) -> Path:
     folder = fetch_config(backbone)
-    if has_vocabulary(folder) and (folder / _SETTINGS).is_file():
+    # The cache also remembers a file that the repository lacks.
+    if has_vocabulary(folder) and try_to_load_from_cache(backbone.name, _SETTINGS, revision=folder.name):
         return folder
     pinned = Backbone(name=backbone.name, revision=folder.name)
     with _explained(backbone):
         # The vocabulary comes last, so that an interrupted fetch never passes for a whole one.
         for names in ((*_EXTRAS, _SETTINGS), *_VOCABULARIES):
             for name in names:
-                with suppress(RemoteEntryNotFoundError):
-                    _download(pinned, name)
+                _download_if_there(pinned, name)
             if has_vocabulary(folder):
                 break
     return folder
@@ -62,10 +61,12 @@ def fetch_weights(backbone: Backbone) -> Path:
     folder = fetch_config(backbone)
     pinned = Backbone(name=backbone.name, revision=folder.name)
     with _explained(backbone):
-        if not (folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
-            with suppress(RemoteEntryNotFoundError):
-                return _download(pinned, SAFE_WEIGHTS_NAME).parent
-        index = json.loads(_download(pinned, SAFE_WEIGHTS_INDEX_NAME).read_bytes())
+        is_sharded = (folder / SAFE_WEIGHTS_INDEX_NAME).is_file()
+        if not is_sharded and _download_if_there(pinned, SAFE_WEIGHTS_NAME):
+            return folder
+        if not _download_if_there(pinned, SAFE_WEIGHTS_INDEX_NAME):
+            raise FileNotFoundError("it has no safetensors weights.")
+        index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
         for shard in sorted(set(index["weight_map"].values())):
             _download(pinned, shard)
     return folder
@@ -78,6 +79,21 @@ def _download(backbone: Backbone, name: str) -> Path:
     return Path(hf_hub_download(backbone.name, name, revision=backbone.revision))
 
 
+def _download_if_there(backbone: Backbone, name: str) -> Path | None:
+    try:
+        return _download(backbone, name)
+    except OSError as error:
+        if _status(error) != HTTPStatus.NOT_FOUND:
+            raise
+        return None
+
+
+def _status(error: Exception) -> int | None:
+    """A mirror's refusal lacks the hub's own headers, and the client wraps it as a lost connection."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return response.status_code if response else None
+
+
 @contextmanager
 def _explained(backbone: Backbone) -> Iterator[None]:
     try:
@@ -87,14 +103,15 @@ def _explained(backbone: Backbone) -> Iterator[None]:
 
 
 def _advice(error: Exception) -> str:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if isinstance(error, GatedRepoError):
         return f"it is gated. Accept its licence on the hub, and then {_LOG_IN}"
     if isinstance(error, RepositoryNotFoundError):
         return f"the hub shows no such repository. {WHAT_TO_GIVE} If it is private, {_LOG_IN}"
     if isinstance(error, RevisionNotFoundError):
         return "the hub has no such branch, tag or commit of it. Check what follows the @."
-    if response and response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+    if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:
         return f"the hub is limiting this machine's requests. Try again later, or {_LOG_IN}"
+    if _status(error) in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+        return f"the hub, or its mirror, does not serve it. {WHAT_TO_GIVE}"
     reason = str(error).strip().partition("\n")[0]
     return f"{reason} {WHAT_TO_GIVE} With no route to the hub, use `branchwise snapshot`."

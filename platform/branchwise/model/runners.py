@@ -1,5 +1,6 @@
 """Running one pass against the cache's pool: as it comes on CPU, in bucketed shapes on a GPU."""
 
+import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -20,6 +21,8 @@ from branchwise.model.pack import Pack, lay_out
 # A larger pass keeps the GPU busy for longer than its kernels take to launch, so a graph gains nothing.
 GRAPH_TOKENS = 1024
 MOST_GRAPHS = 64
+# Loading a kernel waits for the whole device, which would spoil another thread's capture.
+_COMPILING_OR_CAPTURING = threading.Lock()
 
 
 class Slots(NamedTuple):
@@ -97,12 +100,12 @@ class BucketedRunner(Runner):
         )
         # One tensor, so one copy to the device.
         flat, sizes = torch.cat(inputs), tuple(map(len, inputs))
-        has_room = sizes in self._graphs or len(self._graphs) < MOST_GRAPHS
-        # Only a shape that recurs is captured: during a merge, a runner lasts for a pass or two.
-        recurs = sizes in self._shapes_seen
-        self._shapes_seen.add(sizes)
-        if self._cache.pool.is_cuda and tokens <= GRAPH_TOKENS and has_room and recurs:
-            states = self._replay(flat, sizes)
+        if tokens <= GRAPH_TOKENS and self._cache.pool.is_cuda:
+            self._capture_if_due(flat, sizes)
+        if sizes in self._graphs:
+            graph, static_inputs, states = self._graphs[sizes]
+            static_inputs.copy_(flat)
+            graph.replay()
         else:
             states = self._run(flat.to(self._cache.pool.device), sizes)
         return states[: len(pack.reads_R)].clone()
@@ -112,25 +115,28 @@ class BucketedRunner(Runner):
         parts = [part.clone() for part in flat.split(list(sizes))]
         return super().__call__(Pack(*parts[: len(Pack._fields)]), Slots(*parts[len(Pack._fields) :]))
 
-    def _replay(self, flat: Tensor, sizes: tuple[int, ...]) -> Tensor:
-        if sizes not in self._graphs:
-            started = time.monotonic()
-            inputs, graph = flat.cuda(), torch.cuda.CUDAGraph()
+    def _capture_if_due(self, flat: Tensor, sizes: tuple[int, ...]) -> None:
+        """Only a shape that recurs is worth it: during a merge, a runner lasts for a pass or two."""
+        is_due = sizes in self._shapes_seen and sizes not in self._graphs and len(self._graphs) < MOST_GRAPHS
+        self._shapes_seen.add(sizes)
+        if not (is_due and _COMPILING_OR_CAPTURING.acquire(blocking=False)):
+            return
+        try:
+            started, inputs, graph = time.monotonic(), flat.cuda(), torch.cuda.CUDAGraph()
             self._run(inputs, sizes)  # compiling and tuning cannot happen during capture
             with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
                 states = self._run(inputs, sizes)
-            self._graphs[sizes] = graph, inputs, states
-            self.setup_seconds += time.monotonic() - started
-        graph, inputs, states = self._graphs[sizes]
-        inputs.copy_(flat)
-        graph.replay()
-        return states
+        finally:
+            _COMPILING_OR_CAPTURING.release()
+        self._graphs[sizes] = graph, inputs, states
+        self.setup_seconds += time.monotonic() - started
 
     def compile(self) -> None:
         """Every kernel that a pass can need: with one block of queries or more, and of keys or more."""
         for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
             pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
-            self._backbone(pack, self.attention, partial(_after_zeros, past))
+            with _COMPILING_OR_CAPTURING:
+                self._backbone(pack, self.attention, partial(_after_zeros, past))
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
         """Each bucket that gets a graph, cold and after a short past. Twice, so that it is captured."""
