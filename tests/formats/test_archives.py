@@ -106,7 +106,9 @@ def test_typed_files_mean_what_they_meant(root):
     ] == [True]
 
 
-def test_finished_scores_are_not_made_again(root, capsys):
+def test_finished_scores_are_not_made_again_by_a_later_release(root, capsys, monkeypatch):
+    for module in ("branchwise", "branchwise_pipelines.score.plan"):
+        monkeypatch.setattr(f"{module}.__version__", "99.0", raising=False)
     result = command(capsys, "score", "models:/boxes/1", "boxes.csv", "--out", "scores")
     assert result["rows"] == result["resumed"] == len(pyarrow.parquet.read_table(root / "scores")) == 200
 

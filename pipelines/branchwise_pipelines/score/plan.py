@@ -11,7 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from branchwise import __version__
 from branchwise.datasets import MANIFEST, SPLITS, read_manifest
 from branchwise.errors import InputError, located
 from branchwise.locate import Located, locate
@@ -45,14 +44,16 @@ class Plan:
     sheet: Sheet
 
     def fingerprints(self) -> dict[str, str]:
-        """What has to be the same for a job to go on where another stopped."""
+        """What has to be the same for a job to go on where another stopped.
+
+        Stored jobs hold these digests, so a manifest or a recipe must not dump a new field at its default.
+        """
         function = self.mapper.function
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=None if self.model.folder else {"created"}),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
             "set of questions": [self.recipe.model_dump_json(), function and function.code.hex()],
             "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
-            "release of Branchwise": __version__,
         }
         return {
             name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()
