@@ -88,9 +88,11 @@ def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
     """Each record of a file or folder with where it came from. Of a whole data set, `split` is read."""
     if not data.exists():
         raise InputError(f"{data} does not exist. Give a JSON Lines file of labelled records, or a folder.")
-    if (data / MANIFEST).is_file():
+    if (data / MANIFEST).is_file() and (
+        any((data / name).is_dir() for name in SPLITS) or not _json_files(data)
+    ):
         data = data / split
-    if (data.parent / MANIFEST).is_file():
+    if data.name in SPLITS and (data.parent / MANIFEST).is_file():
         read_manifest(data.parent)
         for row in read_split(data).to_pylist() if any(data.glob("*.parquet")) else []:
             yield f"{row['file']}, line {row['line']}", Record.model_validate_json(row["record"])
