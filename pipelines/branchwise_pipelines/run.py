@@ -140,10 +140,16 @@ def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = Non
 
 
 def _promote(registry: Registry, version: Version, alias: str, judged_against: Champion | None) -> None:
+    aliases = Aliases(registry, version.name)
+    if any(move.version == version.version for move in aliases.history(alias)):
+        # The run is being repeated, and must not undo a rollback or a later promotion.
+        logger.info("%s has been the %s before, so the alias stays where it is.", version.uri, alias)
+        return
     previous = registry.resolve(judged_against.uri).version if judged_against else None
-    if previous != version.version:  # a resumed run may have got this far before
-        reason = "Its recipe says so, and the default policy passed it."
-        Aliases(registry, version.name).promote(alias, version.version, previous, reason)
+    if previous != version.version:
+        aliases.promote(
+            alias, version.version, previous, "Its recipe says so, and the default policy passed it."
+        )
     replaced = f", in place of {judged_against.uri}" if judged_against and previous != version.version else ""
     logger.info("The gate passed %s. It is now the %s%s.", version.uri, alias, replaced)
 

@@ -8,7 +8,7 @@ from branchwise.errors import InputError
 from branchwise_cli.client import base_url, call
 from branchwise_cli.output import json_option, print_json, print_table, report
 
-DEFAULT_SHARE = 0.05
+DEFAULT_SHARE, DEFAULT_ALIAS = 0.05, "champion"
 
 
 def _start(model: str, alias: str, share: float | None, shadow: bool) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _show(label: str, url: str, as_json: bool) -> None:
 )
 @click.option("--shadow", is_flag=True, help="Mirror requests to it, and reply from the alias's holder.")
 @click.option("--stop", is_flag=True, help="End the trial.")
-@click.option("--alias", default="champion", show_default=True, help="Whose traffic it gets.")
+@click.option("--alias", help="Whose traffic it gets. Default: champion.")
 @click.option(
     "--url",
     default="http://127.0.0.1:8000",
@@ -65,7 +65,7 @@ def _show(label: str, url: str, as_json: bool) -> None:
 )
 @json_option
 def canary(
-    model: str, share: float | None, shadow: bool, stop: bool, alias: str, url: str, as_json: bool
+    model: str, share: float | None, shadow: bool, stop: bool, alias: str | None, url: str, as_json: bool
 ) -> None:
     """Send a share of an alias's traffic to a version, given as models:/NAME/VERSION.
 
@@ -77,10 +77,10 @@ def canary(
         from branchwise.registry.versions import Registry
 
         aliases = Aliases(Registry(), name)
-        trial = aliases.trial(alias)
+        trial = aliases.trial(alias := alias or model.partition("@")[2] or DEFAULT_ALIAS)
         aliases.set_trial(alias, None)
         report({"stopped": trial and f"models:/{name}/{trial.version}"}, as_json)
     elif model.removeprefix("models:/") != name or share or shadow:
-        report(_start(model, alias, share, shadow), as_json)
+        report(_start(model, alias or DEFAULT_ALIAS, share, shadow), as_json)
     else:
-        _show(f"{name}@{alias}", url, as_json)
+        _show(f"{name}@{alias or DEFAULT_ALIAS}", url, as_json)

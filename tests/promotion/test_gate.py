@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from aliases import point
 from answers import evaluated, write_records
 from branchwise import BranchwiseError, InputError, revision
 from branchwise.promotion import gate
 from branchwise.promotion.policy import load_policy
 from branchwise.registry.aliases import Aliases, Move
+from branchwise_pipelines import run
+from calling import command
 
 
 def promote(uri, **options):
@@ -202,3 +205,30 @@ def test_the_report_is_self_contained_and_users_text_stays_text(shelf, tmp_path)
         "Against the champion",
     )
     assert all(title in "".join(texts) for title in titles)
+
+
+def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
+    first, second = shelf.add(), shelf.add()
+    point(first)
+
+    def finish_the_run():
+        champion = gate.champion_of(shelf.registry, shelf.name, "champion")
+        run._promote(shelf.registry, shelf.registry.resolve(second), "champion", champion)
+
+    finish_the_run()
+    assert shelf.champion() == second
+    Aliases(shelf.registry, shelf.name).roll_back("champion", None)
+    finish_the_run()
+    assert shelf.champion() == first
+
+
+def test_stopping_a_canary_by_its_alias_leaves_the_champions_alone(shelf, capsys):
+    holder, tried = shelf.add(), shelf.add()
+    for alias in ("champion", "staging"):
+        point(holder, alias)
+        command(capsys, "models", "canary", tried, "--alias", alias)
+    assert command(capsys, "models", "canary", f"models:/{shelf.name}@staging", "--stop") == {
+        "stopped": tried
+    }
+    aliases = Aliases(shelf.registry, shelf.name)
+    assert (aliases.trial("staging"), aliases.trial("champion").version) == (None, 2)
