@@ -174,11 +174,16 @@ def test_run_refuses_a_log_with_no_labels_to_calibrate_on(cluster, backbone, tmp
 
 
 @pytest.mark.parametrize(("key", "value"), [("objective", "feedback"), ("td_lambda", 0.5)])
-def test_a_stage_that_the_data_cannot_serve_is_refused(trained, tmp_path, key, value):
+def test_a_stage_that_the_data_cannot_serve_is_refused_whatever_its_states_say(
+    cluster, backbone, tmp_path, key, value
+):
+    records = [
+        record | {"state": {"feedback": {"text": record["state"]}, "conversation": True}}
+        for record in coin_flips(30)
+    ]
+    recipe = recipe_of(records, tmp_path, backbone=str(backbone), train={key: value})
     with pytest.raises(InputError, match=f"`{key}.*needs"):
-        Pool(
-            recipe_of([], tmp_path, train={key: value}), Path(trained["dataset"]), []
-        ).check_serves_every_stage()
+        Pool(recipe, ingest(recipe)[0].local(), []).check_serves_every_stage()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""ZeRO-3 with a GPU's settings, on CPU workers."""
+"""A stage's weights: as they are loaded, and exported under ZeRO-3 with a GPU's settings."""
 
 from contextlib import nullcontext
 
@@ -6,10 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from answers import save_checkpoint
 from branchwise.model.backbone import describe_backbone
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.train import weights, zero
-from tiny import save_backbone
+from tiny import WORDS, render, save_backbone
 from zero_3 import export_gap
 
 slow = pytest.mark.slow
@@ -45,3 +46,12 @@ def test_a_blank_delimiter_gets_an_embedding_only_where_it_would_be_tuned(
     assert (after != before).any(1).nonzero().flatten().tolist() == ([] if is_kept else [delimiter])
     if not is_kept:
         torch.testing.assert_close(after[delimiter].norm(), before.norm(dim=1).median())
+
+
+def test_a_first_stage_after_start_from_renders_as_the_new_model_will(backbone, tmp_path, monkeypatch):
+    parent, (spec, encoder) = save_checkpoint(tmp_path, backbone), describe_backbone(str(backbone))
+    spec.canonical_order = False
+    monkeypatch.setattr(zero, "partitioned_loading", nullcontext)
+    model = weights.load(parent, spec, encoder, Recipe(name="a", sources=[{"files": "a.jsonl"}]), "head")
+    asked = {"state": "a", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(WORDS)}}}
+    assert list(render(model.renderer, [asked])[0].questions[0].order) == list(range(len(WORDS)))

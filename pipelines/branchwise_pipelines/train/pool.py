@@ -47,13 +47,17 @@ class Pool:
     def check_serves_every_stage(self) -> None:
         """Otherwise such a stage would quietly be plain cross-entropy."""
 
-        def any_has(text: str) -> bool:
-            return pyarrow.compute.any(pyarrow.compute.match_substring(self._table["record"], text)).as_py()
+        def mentioning(text: str) -> Iterator[Record]:
+            """A quick sieve. A state may have the text too."""
+            lines = self._table["record"]
+            for line in lines.filter(pyarrow.compute.match_substring(lines, text)):
+                yield Record.model_validate_json(line.as_py())
 
         for stage in self._recipe.train.stages:
-            if stage.objective == "feedback" and not any_has('"feedback":{'):
+            questions = (q for record in mentioning('"feedback":{') for q in record.questions.values())
+            if stage.objective == "feedback" and not any(question.feedback for question in questions):
                 raise InputError("`objective: feedback` needs questions with `feedback`, and none has any.")
-            if stage.td_lambda < 1 and not any_has('"conversation":true'):
+            if stage.td_lambda < 1 and not any(r.conversation for r in mentioning('"conversation":true')):
                 raise InputError("`td_lambda` needs conversations. Set the source's `conversation: true`.")
 
     def steps(self) -> Iterator[Step]:

@@ -12,6 +12,7 @@ from branchwise.home import link_tree
 from branchwise.model import checkpoint, full_weights
 from branchwise.model.manifest import Manifest
 from branchwise.model.network import DecisionModel
+from branchwise.model.render import Renderer
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
 from branchwise.storage import Place
@@ -32,6 +33,8 @@ def load(
     torch.manual_seed(recipe.seed)
     with zero.partitioned_loading(train):
         model = checkpoint.load(start, dtype) if start else DecisionModel(spec, encoder, dtype)
+    # The recipe may order options otherwise than the checkpoint did.
+    model.spec, model.renderer = spec, Renderer(model.encoder, spec)
     if spec.set_attention:
         model.head.add_set_attention()
     if tune == "lora" and not model.adapter():
