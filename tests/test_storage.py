@@ -12,7 +12,7 @@ from answers import save_checkpoint
 from branchwise import Decider, InputError, revision
 from branchwise.home import downloaded
 from branchwise.locate import locate
-from branchwise.storage import Place, StorageError
+from branchwise.storage import Place, StorageError, storage
 from branchwise_pipelines.train import lock
 from tiny import save_backbone
 from toy_task import QUESTIONS
@@ -127,7 +127,7 @@ def test_of_two_drivers_that_both_took_the_lock_one_gives_way_and_leaves_it(buck
 
 
 def test_a_checkpoint_in_a_store_answers_and_is_never_changed_in_place(bucket, backbone, tmp_path):
-    folder = save_checkpoint(tmp_path / "model", backbone)
+    folder = save_checkpoint(tmp_path / "model", backbone, name="../../outside")
     write(stored := bucket / "model", read(folder))
     assert Decider.load(str(stored)).decide(REQUEST) == Decider.load(folder).decide(REQUEST)
     question = QUESTIONS["round"]
@@ -138,6 +138,7 @@ def test_a_checkpoint_in_a_store_answers_and_is_never_changed_in_place(bucket, b
     result = revision.calibrate(str(stored), str(data))
     assert locate(result["model"]).manifest.temperatures.temperature == result["temperature"]
     assert read(stored.local()) == read(folder)
+    assert Place.at(result["model"]).parent == storage() / "checkpoints"
 
 
 def test_a_snapshot_serves_a_machine_that_has_no_hub(bucket, tmp_path):

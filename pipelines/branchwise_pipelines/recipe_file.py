@@ -11,6 +11,9 @@ from branchwise.settings import parse_yaml
 from branchwise.storage import is_uri, refuse_secret
 from branchwise_pipelines.recipe import Recipe
 
+# Mappings whose keys may look like the numbers of list items.
+_KEYED_BY_USERS = ("label_map", "questions", "costs", "redact")
+
 
 def apply_override(document: dict[str, Any], override: str) -> None:
     path, equals, text = override.partition("=")
@@ -21,7 +24,7 @@ def apply_override(document: dict[str, Any], override: str) -> None:
     try:
         for key, following in pairwise([*parents, last]):
             if isinstance(node, dict) and node.get(key) is None:
-                node[key] = [{}] if following.isdigit() else {}
+                node[key] = [{}] if following.isdigit() and key not in _KEYED_BY_USERS else {}
             node = node[int(key) if isinstance(node, list) else key]
         # As YAML, a lone separator such as | or a comma would be syntax.
         value = text if len(text) == 1 and text != "~" else parse_yaml(text, override)

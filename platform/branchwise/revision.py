@@ -5,6 +5,7 @@ A folder on disk is updated in place. A registered version gets a successor, and
 
 import logging
 import math
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -104,7 +105,8 @@ def _store(
         manifest.write(folder)
 
     if found.folder is None or is_uri(found.uri):
-        place = storage() / "checkpoints" / f"{manifest.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+        name = re.sub(r"[^\w-]", "_", manifest.name)  # anyone may have written the manifest
+        place = storage() / "checkpoints" / f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
         with place.written() as scratch:
             if found.folder:
                 shutil.copytree(found.folder, scratch, dirs_exist_ok=True)

@@ -126,7 +126,7 @@ class Rollout:
                         model, fault = await self._load(route.pool, uri), None
                     self._failures.pop(uri, None)
                 except Exception as error:
-                    fault = f"{uri} cannot be served. {error or type(error).__name__}"
+                    fault = f"{uri} cannot be served. {str(error) or type(error).__name__}"
                     self._failures[uri] = time.monotonic(), fault
                 finally:
                     self._users[uri] -= 1

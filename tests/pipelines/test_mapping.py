@@ -298,7 +298,11 @@ def test_dates(text):
 
 def test_a_date_is_never_guessed():
     assert [moment("03/04/2025", "t", day_first).month for day_first in (True, False)] == [4, 3]
-    assert moment("2025/03/04", "t", True).month == 3
+    assert moment("2025/03/04", "t", True).month == moment("2025/03/24", "t", True).month == 3
+    assert moment("13/04/2025", "t", True).month == moment("Sun 4-13-25 9:00", "t", False).month == 4
+    for text, day_first in (("13/04/2025", False), ("13.4.25 09:00", False), ("Sun 04-13-2025", True)):
+        with pytest.raises(InputError, match="says otherwise"):
+            moment(text, "t", day_first)
     for text, message in {
         "03/04/2025": "`day_first`",
         "March 4": "not a date",

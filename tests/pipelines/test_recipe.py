@@ -5,7 +5,7 @@ from branchwise_pipelines import demo
 from branchwise_pipelines.demo.tickets import TICKETS, phrasings
 from branchwise_pipelines.ingest.preview import first_records
 from branchwise_pipelines.reading.inputs import recipe_inputs
-from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.recipe_file import apply_override, load_recipe
 
 RECIPE = """
 name: tickets
@@ -170,3 +170,9 @@ def test_a_reward_and_a_starting_model_hang_on_the_recipe(load, tmp_path):
 def test_training_keys_that_do_not_go_together_are_refused(load, override, message):
     with pytest.raises(InputError, match=message):
         load(override)
+
+
+def test_an_override_can_begin_a_mapping_whose_keys_are_numbers():
+    apply_override(document := {}, "sources.0.questions.1.label_map.0=world")
+    apply_override(document, "sources.0.questions.1.label_map.1=sports")
+    assert document == {"sources": [{"questions": {"1": {"label_map": {"0": "world", "1": "sports"}}}}]}

@@ -96,6 +96,13 @@ def moment(value: Any, column: str, day_first: bool | None) -> datetime:
             f"column {column!r} holds {text!r}, which is not a date. Write it as 2025-03-31, or as "
             "2025-03-31T14:30+01:00."
         ) from None
+    # The parser takes the order as a hint, and swaps the two where it must.
+    numbers = re.search(r"(?<![\d./-])(\d\d?)[./-](\d\d?)[./-]\d", text)
+    if day_first is not None and numbers and int(numbers[2 if day_first else 1]) > 12:
+        raise InputError(
+            f"column {column!r} holds {text!r}, where the {'month' if day_first else 'day'} comes first, and "
+            "the source's `day_first` says otherwise."
+        )
     if len(readings) > 1:
         raise InputError(
             f"column {column!r} holds {text!r}, where the day or the month may come first. Set the source's "

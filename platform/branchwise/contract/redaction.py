@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import regex
@@ -17,8 +18,17 @@ class Redactor:
     def text(self, text: str) -> str:
         for marker, pattern in self._patterns.items():
             # Unlike `re` it frees the interpreter, so a slow pattern cannot hold up an endpoint's answers.
-            text = pattern.sub(lambda match: marker if match[0] else "", text, concurrent=True)  # noqa: B023
+            text = pattern.sub(partial(self._replacement, marker), text, concurrent=True)
         return text
+
+    def _replacement(self, marker: str, match: Any) -> str:
+        """A match that is only part of another pattern's marker stays."""
+        start, end = match.span()
+        others = (other for other in self._patterns if other != marker)
+        is_in_a_marker = any(
+            other in match.string[max(0, end - len(other)) : start + len(other)] for other in others
+        )
+        return str(match[0]) if is_in_a_marker or start == end else marker
 
     def content(self, value: Any) -> Any:
         if isinstance(value, dict):
