@@ -23,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.limited, self.dropped = Counter(), Counter()
         # A mirror's refusals do not say what kind they are.
         self.is_mirror = False
+        self.commit = COMMIT
 
     def publish(self, name, folder):
         self.repositories[name] = folder
@@ -48,19 +49,19 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         if repository in hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
-        if revision not in ("main", COMMIT):
+        if revision not in ("main", hub.commit):
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         if hub.limited[name] > 0:
             hub.limited[name] -= 1
             return self._reply(429, {"Retry-After": "0"})
         if not (file := hub.repositories[repository] / name).is_file():
-            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
         return self._send(name, file.read_bytes())
 
     do_HEAD = do_GET
 
     def _send(self, name, content):
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"

@@ -160,7 +160,7 @@ def require_assigned_gpu() -> None:
     """For a task or an actor that is about to compute. Without CUDA it would quietly take the CPU."""
     from branchwise.model.device import start_cuda
 
-    if not ray.get_gpu_ids() or os.environ.get(runtime.LOGICAL_GPUS):
+    if not ray.get_gpu_ids() or runtime.has_logical_gpus():
         return
     try:
         start_cuda()

@@ -24,7 +24,7 @@ SECONDS_TO_DIE = 1
 
 # Set in a submitted job, whose log then has its result on one line, after the mark.
 JOB_VARIABLE, RESULT_MARK = "BRANCHWISE_JOB", "Result: "
-# Set where Ray declares GPUs that the nodes lack, as in a rehearsal. Their work then runs on the CPU.
+# 1 where Ray declares GPUs that the nodes lack, as in a rehearsal. Their work then runs on the CPU.
 LOGICAL_GPUS = "BRANCHWISE_LOGICAL_GPUS"
 
 QUIET = {
@@ -54,6 +54,10 @@ _FOR_SERVING = {
 
 def is_embedded() -> bool:
     return not os.environ.get("RAY_ADDRESS")
+
+
+def has_logical_gpus() -> bool:
+    return os.environ.get(LOGICAL_GPUS) == "1"
 
 
 def num_cores() -> int:
@@ -94,7 +98,7 @@ def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[
             yield
     else:
         try:
-            _init(runtime_env={"env_vars": {LOGICAL_GPUS: "1"}} if os.environ.get(LOGICAL_GPUS) else None)
+            _init(runtime_env={"env_vars": {LOGICAL_GPUS: "1"}} if has_logical_gpus() else None)
         except (ConnectionError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"Cannot connect to RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error} "

@@ -1,7 +1,6 @@
 """The commands that get a cluster ready."""
 
 import json
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -95,7 +94,7 @@ def doctor(
             _show(ended["result"], as_json)
         return remote.exit_as(ended)
     recipe = load_recipe(path, overrides) if path else None
-    logical = "1" if logical_gpus else os.environ.get(runtime.LOGICAL_GPUS, "")
+    logical = str(int(logical_gpus or runtime.has_logical_gpus()))
     with runtime.environment(**{runtime.LOGICAL_GPUS: logical}), runtime.connected():
         from branchwise_pipelines.doctor.checks import examine
 

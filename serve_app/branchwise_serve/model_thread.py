@@ -11,10 +11,10 @@ import torch
 
 # Of the model's thread and those that it starts, so that on busy cores a refusal never waits for a pass.
 _NICENESS = 15
-# Work is hung once it has taken this long, and this many times as long as any before it.
-HUNG_SECONDS, HUNG_FACTOR = 120.0, 100
+# Work is hung once it has taken this many times as long as any before it, within these bounds.
+HUNG_FACTOR, HUNG_SECONDS, MOST_HUNG_SECONDS = 100, 120.0, 600.0
 # cuBLAS and Triton report a device's faults as plain RuntimeErrors.
-_DEVICE_FAULTS = ("CUDA error", "Triton Error [CUDA]")
+_DEVICE_FAULTS = ("CUDA error", "CUDA driver error", "Triton Error [CUDA]")
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ class ModelThread:
         """Raises Broken from the first lasting fault on."""
         if (since := self._busy_since) is not None:
             seconds = time.monotonic() - since
-            if seconds > max(HUNG_SECONDS, HUNG_FACTOR * self._longest_seconds):
+            if seconds > max(HUNG_SECONDS, min(MOST_HUNG_SECONDS, HUNG_FACTOR * self._longest_seconds)):
                 self._fault = self._fault or f"A pass has not ended in {seconds:.0f} s."
         if self._fault:
             raise Broken(self._fault)

@@ -63,6 +63,8 @@ def test_flex_attention_equals_the_reference_in_gradients(backbone_of, family):
 
 @pytest.mark.parametrize("shape", ["0.6B", "4B"])
 def test_real_shapes_in_bf16_stay_near_the_fp32_reference(tmp_path, shape):
+    if shape == "4B" and torch.cuda.mem_get_info()[1] < 38 * 2**30:
+        pytest.skip("the engine and the fp32 reference need a 40 GB card")
     found, rng = locate(f"base:{save_shape(shape, tmp_path)}"), random.Random(0)
     requests = cold(40, 6, 4)(rng) + cold(2500, 3)(rng)
     assert worst_gap_cold_and_warm(found.engine(), found.load("fp32"), requests) < 0.03

@@ -73,7 +73,9 @@ def test_a_lasting_fault_is_an_error_and_spoils_no_later_load(
     assert answers(published) == answers(backbone_of("gemma"))
 
 
-def test_a_gated_backbone_asks_for_a_token_and_loads_with_it(hub, backbone, monkeypatch):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_gated_backbone_asks_for_a_token_and_loads_with_it(hub, backbone, monkeypatch, is_mirror):
+    hub.is_mirror = is_mirror
     hub.gated.add(name := hub.publish("tiny/llama", backbone))
     with pytest.raises(InputError, match=r"is gated.*HF_TOKEN"):
         answers(name)
@@ -136,3 +138,10 @@ def test_a_snapshot_without_its_tokenizer_is_completed(
     shutil.rmtree(constants.HF_HUB_CACHE)
     assert (stored / COMMIT).is_whole()
     assert answers("tiny/gemma") == answers(folder)
+
+
+def test_a_second_snapshot_takes_the_hubs_newer_commit(hub, backbone, tmp_path, monkeypatch):
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "storage"))
+    assert snapshot(name := hub.publish("tiny/llama", backbone))[0].revision == COMMIT
+    hub.commit = "f" * 40
+    assert snapshot(name)[0].revision == describe_backbone(name)[0].backbone.revision == hub.commit

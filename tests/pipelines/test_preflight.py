@@ -48,6 +48,16 @@ def test_a_kernel_that_fails_only_in_fp32_at_the_real_width_is_met(tmp_path, mon
             small.check()
 
 
+def test_a_kernel_that_runs_and_gives_no_numbers_is_met(backbone, monkeypatch):
+    attend = blocked.BlockedTreeAttention.__call__
+    monkeypatch.setattr(blocked.BlockedTreeAttention, "__call__", lambda *given: attend(*given) * torch.nan)
+    with stand_in_for(backbone) as small:
+        with pytest.raises(BranchwiseError, match=r"Training would fail.*not finite"):
+            small.learn(torch.float32)
+        with pytest.raises(BranchwiseError, match=r"checks would fail.*each other's answers"):
+            small.check()
+
+
 def test_a_run_whose_checks_would_not_fit_stops_before_it_loads_any_weights(cluster, backbone, tmp_path):
     vast = with_config(backbone, tmp_path / "vast", intermediate_size=10**10)
     with pytest.raises(BranchwiseError, match=r"train but not finish.*checking in fp32 needs about"):

@@ -32,7 +32,7 @@ SUPPORTED = {
     "pydantic": ">=2.12,<3",
     "pyarrow": ">=20",
 }
-NODE_SECONDS = 300
+NODE_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ def _compiler(has_gpus: bool) -> str:
 def _gpus(declared: int, may_be_logical: bool) -> str:
     if not declared:
         return "none"
-    # This task holds no GPU, and looks at them all.
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    # Ray may hide every GPU from a task that holds none. An operator's own choice of cards stays.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        del os.environ["CUDA_VISIBLE_DEVICES"]
     import torch
 
     if (found := torch.cuda.device_count()) >= declared:
@@ -161,10 +162,14 @@ def _phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) -> st
     return try_part(recipe, Part(workers, workers_here, serves))
 
 
+def _workers_on(node: Resources, recipe: Recipe) -> int:
+    workers = workforce(recipe.train.workers)
+    return min(workers.count, room_in([NodeGroup(node, 1)], workers.each))
+
+
 def _phases_check(recipe: Recipe, node: Resources) -> dict[str, Callable[[], str]]:
     """Empty for a node that neither trains nor serves, such as a head."""
-    workers = workforce(recipe.train.workers)
-    workers_here = min(workers.count, room_in([NodeGroup(node, 1)], workers.each))
+    workers, workers_here = workforce(recipe.train.workers), _workers_on(node, recipe)
     serving = Capacity.of_cluster("serving")
     replica = serving.placement | {"GPU" if serving.usual("GPU") else "CPU": 1}
     serves = bool(room_in([NodeGroup(node, 1)], replica))
@@ -220,10 +225,17 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
             checks |= {"recipe": partial(_inputs, recipe)} | _phases_check(recipe, node["Resources"])
         task = ray.remote(max_calls=1, max_retries=0, **on_node(node["NodeID"]))(_examine)
         asked[task.remote(name, checks)] = name
+    if recipe and not any(_workers_on(node["Resources"], recipe) for node in live_nodes()):
+        note = "not tried, since no training node is running. `run` tries them before its first step"
+        findings.append(Finding("cluster", "phases", True, note))
     ray.wait(list(asked), num_returns=len(asked), timeout=NODE_SECONDS)
     for answer, name in asked.items():
         try:
             findings += ray.get(answer, timeout=1)
+        except ray.exceptions.GetTimeoutError:
+            findings.append(
+                Finding(name, "node", False, f"Its checks took over {NODE_SECONDS} s. See its logs.")
+            )
         except ray.exceptions.RayError as error:
             cause = str(error).strip().split("\n")[-1]
             findings.append(

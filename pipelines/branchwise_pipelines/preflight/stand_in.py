@@ -40,6 +40,8 @@ class StandIn:
             model = DecisionModel(self.spec, self.encoder, dtype).to(best_device())
             model.backbone.requires_grad_(True)
             model(model.renderer.render(_REQUEST).questions).sum().backward()
+            if not all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None):
+                raise ValueError("a gradient is not finite.")
 
     def answer(self) -> None:
         with self._trying("Answering", dtype := dtype_for("auto")):
@@ -49,7 +51,9 @@ class StandIn:
 
     def check(self) -> None:
         with self._trying("The checks", torch.float32):
-            run_checks(engine_for_checks(DecisionModel(self.spec, self.encoder), []))
+            checks = run_checks(engine_for_checks(DecisionModel(self.spec, self.encoder), []))
+            if not (checks["isolation"]["passed"] and checks["packed"]["passed"]):
+                raise ValueError("questions in one pass change each other's answers.")
 
     @contextmanager
     def _trying(self, phase: str, dtype: torch.dtype) -> Iterator[None]:

@@ -82,7 +82,7 @@ def snapshot(name: str) -> tuple[Backbone, Place]:
     if is_folder(name):
         raise InputError(f"{name} is a folder, and `submit` uploads those itself. Give a hub id.")
     asked = _as_asked(name)
-    folder = hub.fetch_config(asked)
+    folder = hub.fetch_latest_config(asked)
     pinned = Backbone(name=asked.name, revision=folder.name)
     config = _text_config_in(folder, pinned)
     _tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)

@@ -97,7 +97,7 @@ class Layer:
     @torch.no_grad()
     def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self.merged = merged
+        self._merged, self._dtype, self._device = merged, mlp.down_proj.weight.dtype, device
         self.key_heads, self.width, self.is_last = config.num_key_value_heads, attention.head_dim, is_last
         self.scale = attention.scaling
         is_mistral = config.model_type == "mistral"
@@ -122,6 +122,23 @@ class Layer:
             self.after_attention = self.before_mlp
             self.before_mlp = _Norm(layer.pre_feedforward_layernorm, config, device)
             self.after_mlp = _Norm(layer.post_feedforward_layernorm, config, device)
+
+    def adapted(self, wanted: Adapter, number: int) -> Self:
+        """It adds the wanted adapter's update to each product, and takes the merged one's away."""
+        if wanted is self._merged:
+            return self
+        view = copy.copy(self)
+        view.products = dict(self.products)
+        for name, product in self.products.items():
+            signs = (wanted, 1), (self._merged, -1)
+            signed = ((adapter.updates.get((number, name)), sign) for adapter, sign in signs)
+            if updates := [(update[0], sign * update[1]) for update, sign in signed if update]:
+                downs, ups = zip(*updates, strict=True)
+                down, up = torch.cat(downs), torch.cat(ups, 1)
+                view.products[name] = Updated(
+                    product, down.to(self._device, self._dtype), up.to(self._device, self._dtype)
+                )
+        return view
 
     def __call__(
         self, hidden: Tensor, turns: Tensor, tree: TreeAttention, with_past: Callable[[Tensor], Tensor]
@@ -184,20 +201,7 @@ class FusedBackbone:
     def adapted(self, wanted: Adapter) -> Self:
         """On the same weights, whichever adapter each layer has merged."""
         view = copy.copy(self)
-        view._layers = list(map(copy.copy, self._layers))
-        for number, layer in enumerate(view._layers):
-            if layer.merged is wanted:
-                continue
-            layer.products = dict(layer.products)
-            for name, product in layer.products.items():
-                signs = (wanted, 1), (layer.merged, -1)
-                signed = ((adapter.updates.get((number, name)), sign) for adapter, sign in signs)
-                if updates := [(update[0], sign * update[1]) for update, sign in signed if update]:
-                    downs, ups = zip(*updates, strict=True)
-                    like = self._embed.weight
-                    layer.products[name] = Updated(
-                        product, torch.cat(downs).to(like), torch.cat(ups, 1).to(like)
-                    )
+        view._layers = [layer.adapted(wanted, number) for number, layer in enumerate(self._layers)]
         return view
 
     def __call__(self, pack: Pack, attention: type[TreeAttention], exchange: Exchange) -> Tensor:

@@ -41,6 +41,12 @@ def fetch_config(backbone: Backbone) -> Path:
         return _download(backbone, CONFIG_NAME).parent
 
 
+def fetch_latest_config(backbone: Backbone) -> Path:
+    """Of the commit that a branch or a tag stands for now, or with no route to the hub, in the cache."""
+    with _explained(backbone):
+        return Path(hf_hub_download(backbone.name, CONFIG_NAME, revision=backbone.revision)).parent
+
+
 def fetch_tokenizer(backbone: Backbone) -> Path:
     folder = fetch_config(backbone)
     # The cache also remembers a file that the repository lacks.
@@ -111,7 +117,8 @@ def _advice(error: Exception) -> str:
         return "the hub has no such branch, tag or commit of it. Check what follows the @."
     if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:
         return f"the hub is limiting this machine's requests. Try again later, or {_LOG_IN}"
-    if _status(error) in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
-        return f"the hub, or its mirror, does not serve it. {WHAT_TO_GIVE}"
+    if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+        refusal = "the hub, or its mirror, does not serve it."
+        return f"{refusal} {WHAT_TO_GIVE} If it is gated or private, {_LOG_IN}"
     reason = str(error).strip().partition("\n")[0]
     return f"{reason} {WHAT_TO_GIVE} With no route to the hub, use `branchwise snapshot`."

@@ -37,7 +37,7 @@ class Runner:
     attention: type[TreeAttention] = BlockedTreeAttention
 
     def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
-        self._backbone = backbone
+        self.backbone = backbone
         self._cache = cache
         self.setup_seconds = 0.0
         """Spent on capturing graphs, which says nothing about the speed of later passes."""
@@ -56,7 +56,7 @@ class Runner:
             joined[pack.num_past :] = new
             return joined
 
-        return self._backbone(pack, self.attention, exchange)
+        return self.backbone(pack, self.attention, exchange)
 
     def compile(self) -> None:
         """Nothing on CPU has to be compiled."""
@@ -136,7 +136,7 @@ class BucketedRunner(Runner):
         for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
             pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
             with _COMPILING_OR_CAPTURING:
-                self._backbone(pack, self.attention, partial(_after_zeros, past))
+                self.backbone(pack, self.attention, partial(_after_zeros, past))
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
         """Each bucket that gets a graph, cold and after a short past. Twice, so that it is captured."""

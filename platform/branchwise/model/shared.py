@@ -69,5 +69,8 @@ class SharedBackbone:
         self.merged = adapter
 
     def _replace_layer(self, number: int, layer: Layer) -> None:
-        self._runners.clear()  # they hold the old layer
         self._backbone.replace_layer(number, layer)
+        for adapter, runner in self._runners.items():
+            runner.backbone.replace_layer(number, layer.adapted(adapter, number))
+            # A new one, since its graphs read the old layer's weights.
+            self._runners[adapter] = type(runner)(runner.backbone, self.cache)
