@@ -105,7 +105,8 @@ class Versions:
                     await self._scheduler.between_passes(engine.shared.forget, engine.adapter)
             for loaded in self.held.values():
                 engine = loaded.engine
-                if not any(own.engine.adapter is engine.shared.merged for own in self.held.values()):
+                is_in_use = any(own.engine.adapter is engine.shared.merged for own in self.held.values())
+                if engine.shared.merges and not is_in_use:
                     await in_a_brief_thread(self._merge, loaded)
 
     def _merge(self, loaded: Loaded) -> None:

@@ -124,7 +124,8 @@ def test_answers_hold_at_every_step_of_a_rollouts_merge(tmp_path, precision):
             return result
 
         old.warm_up()
-        new.shared.merge(new.adapter, merged_backbone(newer(dtype)), between_passes)
+        if new.shared.merges:
+            new.shared.merge(new.adapter, merged_backbone(newer(dtype)), between_passes)
         new.warm_up(between_passes)
     assert max(gaps) < most
     assert new.shared.runner(new.adapter)._graphs

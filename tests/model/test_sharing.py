@@ -74,3 +74,23 @@ def test_small_requests_between_a_large_ones_passes_change_no_answer(backbone_of
     abandoned.close()
     assert not engine.cache.held
     assert engine.cache.num_bytes <= engine.cache.budget_bytes
+
+
+def test_in_bf16_an_update_too_small_for_the_weights_still_moves_the_answers(backbone):
+    """And a canary gives the answers that the gate measured, whichever version it is served beside."""
+
+    def with_update(scale):
+        model = random_model(backbone, dtype=torch.bfloat16)
+        for layer in model.backbone.layers:
+            for linear in (module for module in layer.modules() if hasattr(module, "lora_B")):
+                # Beside 1, bf16 steps by at least 1/256, and every update here is under half of that.
+                linear.base_layer.weight.data = linear.base_layer.weight.sign()
+                linear.lora_A.default.weight.data = linear.lora_A.default.weight.sign()
+                linear.lora_B.default.weight.data = linear.lora_B.default.weight.sign() * scale
+        return model
+
+    requests, holder = random_requests(3), Engine(with_update(0))
+    alone, beside = Engine(with_update(2e-4)), Engine(with_update(2e-4), shared=holder.shared)
+    assert largest_gap(answers(alone, requests), answers(holder, requests)) > 1e-3
+    alone.cache.clear()
+    assert largest_gap(answers(alone, requests), answers(beside, requests)) == 0

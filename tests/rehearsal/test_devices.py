@@ -83,9 +83,10 @@ def test_training_leaves_no_tensor_behind(backbone_of, monkeypatch, family, dtyp
     assert all(parameter.grad.is_meta for parameter in model.adapter())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family):
-    models = [leaf_model(backbone_of(family), torch.bfloat16) for _ in range(3)]
+def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family, dtype):
+    models = [leaf_model(backbone_of(family), dtype) for _ in range(3)]
     settings, requests = EngineSettings(cache_mb=1, pack_tokens=256), random_requests(0)
     first = Engine(models[0], settings)
     second, merged = Engine(models[1], settings, first.shared), shared.merged_backbone(models[2])
@@ -94,6 +95,7 @@ def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family):
         for _ in ("before the merge", "after it"):
             for engine in (first, second):
                 assert len(engine.logits(render(engine.renderer, requests))) == len(requests)
-            first.shared.merge(second.adapter, merged)
+            if first.shared.merges:
+                first.shared.merge(second.adapter, merged)
     assert first.cache.pool.is_meta
     assert first.tokens_reused

@@ -29,7 +29,7 @@ Logits = list[list[Tensor]]
 
 
 class Engine:
-    """Consumes `model`, whose adapter is merged and whose layers are rebuilt. For one thread at a time.
+    """Consumes `model`, whose layers are rebuilt. For one thread at a time.
 
     Given `shared`, which must be of the same backbone, it keeps only the adapter and the head.
     """

@@ -1,13 +1,15 @@
 """One backbone and one prefix cache, which several adapters may share.
 
-One adapter is merged into the weights, and costs nothing. Each other adds its own low-rank update to every
-projection, and takes the merged one's away.
+In fp32 one adapter is merged into the weights, and costs nothing. Each other adds its own low-rank update to
+every projection, and takes the merged one's away. In bf16 none is merged, since that would round away much
+of a small update.
 """
 
 from collections.abc import Callable
 from operator import call
 from typing import Any
 
+import torch
 from peft import PeftModel
 
 from branchwise.model.cache import PrefixCache
@@ -26,6 +28,10 @@ def merged_backbone(model: DecisionModel) -> Any:
     return model.backbone.merge_and_unload() if isinstance(model.backbone, PeftModel) else model.backbone
 
 
+def _bare_backbone(model: DecisionModel) -> Any:
+    return model.backbone.unload() if isinstance(model.backbone, PeftModel) else model.backbone
+
+
 def working_tokens(path_tokens: int, pack_tokens: int) -> int:
     """The keys and values that the request in hand may need, beyond the cache's budget."""
     return path_tokens + max(pack_tokens, PIECE_TOKENS)
@@ -33,10 +39,13 @@ def working_tokens(path_tokens: int, pack_tokens: int) -> int:
 
 class SharedBackbone:
     def __init__(self, model: DecisionModel, adapter: Adapter, settings: EngineSettings) -> None:
-        """Consumes the backbone of `model`, whose `adapter` becomes the merged one."""
+        """Consumes the backbone of `model`, whose adapter is `adapter`."""
         self.device, path_tokens = best_device(), model.spec.limits.path_tokens
-        self.merged, self.vocabulary = adapter, model.head.vocabulary
-        self._backbone = backbone = FusedBackbone(merged_backbone(model), adapter, path_tokens, self.device)
+        self.vocabulary = model.head.vocabulary
+        self.merges = self.vocabulary.weight.dtype == torch.float32
+        weights = merged_backbone(model) if self.merges else _bare_backbone(model)
+        self.merged = adapter if self.merges else Adapter(weights)
+        self._backbone = backbone = FusedBackbone(weights, self.merged, path_tokens, self.device)
         cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
         working = working_tokens(path_tokens, settings.pack_tokens)
         self.cache = PrefixCache(
