@@ -59,7 +59,7 @@ def work(folder, backbone, tune, precision, workers, rank):
 
     def scaled_down(train):
         settings = config(train)
-        settings["zero_optimization"] |= {PREFETCH: 30_000, "stage3_max_live_parameters": 1_200_000}
+        settings["zero_optimization"] |= {PREFETCH: 5_000, "stage3_max_live_parameters": 50_000}
         settings["zero_optimization"]["stage3_param_persistence_threshold"] = 100
         return settings
 
