@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import socket
 import uuid
 from collections.abc import Iterator, Sequence
@@ -146,6 +147,15 @@ def _is_deployed(name: str) -> bool:
     return bool(listening_at()) and name in serve.status().applications
 
 
+def _cause(name: str, error: Exception) -> str:
+    """Serve's own error names only the deployment. Its status has the replica's traceback."""
+    application = serve.status().applications.get(name)
+    deployments = application.deployments.values() if application else ()
+    messages = [deployment.message for deployment in deployments if deployment.status == "DEPLOY_FAILED"]
+    last_line = next(filter(None, messages), str(error)).strip().splitlines()[-1]
+    return re.sub(r"^branchwise\.errors\.\w+: ", "", last_line)
+
+
 def deploy(
     routes: Sequence[Route], port: int, settings: ServeSettings, name: str = APP_NAME
 ) -> tuple[str, Any]:
@@ -170,7 +180,7 @@ def deploy(
     try:
         ingress = serve.run(built, name=name, route_prefix=prefix or "/")
     except RuntimeError as error:
-        raise BranchwiseError(f"The endpoint did not start: {str(error).strip().splitlines()[-1]}") from None
+        raise BranchwiseError(f"The endpoint did not start: {_cause(name, error)}") from None
     return f"http://{f'[{host}]' if ':' in host else host}:{port}{prefix}", ingress
 
 

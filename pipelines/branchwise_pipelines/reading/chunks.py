@@ -92,6 +92,8 @@ def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
 def quieten_ray_data() -> None:
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
+    # Wrapped, an error would lose its cause on the way to the driver.
+    context.raise_original_map_exception = True
     # Errors reach the caller as exceptions; Ray Data would also print each with a traceback.
     for handler in logging.getLogger("ray.data").handlers:
         if handler.name == "console":
