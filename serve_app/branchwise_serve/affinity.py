@@ -56,6 +56,7 @@ class CacheRouter(RequestRouter):
         if job := _job_of(pending_request):
             for replica_id in self._seen_by.get(job.affinity, set()) & loads.keys():
                 loads[replica_id] -= max(job.size, LEAST_SLACK_BYTES)
+        if job and job.avoid:
             # A broken replica fails at once, and so is always the least loaded.
             candidate_replicas = [r for r in candidate_replicas if r.replica_id.unique_id not in job.avoid]
         ranked = sorted(candidate_replicas, key=lambda replica: (loads[replica.replica_id], random.random()))
