@@ -69,7 +69,7 @@ def _running(
 
 def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
     with _running(recipe, resume, name) as (folder, run, check_lock):
-        checkpoint = train(recipe, folder, run, check_lock, will_finish=False)
+        checkpoint = train(recipe, folder, run, check_lock, will_evaluate=False)
     progress = folder.progress()
     return {
         "checkpoint": str(checkpoint),
@@ -105,7 +105,7 @@ def _check_held_out(setup: Setup) -> None:
 def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
     check_names(alias := recipe.promote_to or CHAMPION, None)
     with _running(recipe, resume, name, _check_held_out) as (folder, run, check_lock):
-        checkpoint = train(recipe, folder, run, check_lock, will_finish=True)
+        checkpoint = train(recipe, folder, run, check_lock, will_evaluate=True)
         dataset = Place(folder.setup().dataset)
 
         logger.info("Calibrating and evaluating")

@@ -111,7 +111,7 @@ class Capacity:
         """What is there now or, of a group that has scaled to zero, what its first node brings."""
         return int(sum(group.resources.get(resource, 0) for group in self._live)) or self.largest(resource)
 
-    def cores_a_gpu(self) -> int:
+    def cores_per_gpu(self) -> int:
         """A GPU's share of its node, on the node that has the least. Ray gives a task that many threads."""
         groups = (group.resources for group in self._live + self._launchable if group.count)
         shares = [node.get("CPU", 0) // node["GPU"] for node in groups if node.get("GPU")]
@@ -143,7 +143,7 @@ class Capacity:
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """For work that loads a model, which the driver's node must not. Its process ends with it."""
         each = {
-            "CPU": runtime.num_cores() if runtime.is_embedded() else self.cores_a_gpu(),
+            "CPU": runtime.num_cores() if runtime.is_embedded() else self.cores_per_gpu(),
             "GPU": min(1, self.largest("GPU")),
         }
         self.wait_for_room(1, each, "Loading the model")

@@ -8,7 +8,8 @@ from branchwise.errors import InputError
 from branchwise_cli.client import base_url, call
 from branchwise_cli.output import json_option, print_json, print_table, report
 
-DEFAULT_SHARE, DEFAULT_ALIAS = 0.05, "champion"
+DEFAULT_SHARE = 0.05
+DEFAULT_ALIAS = "champion"
 
 
 def _start(model: str, alias: str, share: float | None, shadow: bool) -> dict[str, Any]:
@@ -77,7 +78,8 @@ def canary(
         from branchwise.registry.versions import Registry
 
         aliases = Aliases(Registry(), name)
-        trial = aliases.trial(alias := alias or model.partition("@")[2] or DEFAULT_ALIAS)
+        alias = alias or model.partition("@")[2] or DEFAULT_ALIAS
+        trial = aliases.trial(alias)
         aliases.set_trial(alias, None)
         report({"stopped": trial and f"models:/{name}/{trial.version}"}, as_json)
     elif model.removeprefix("models:/") != name or share or shadow:

@@ -14,7 +14,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from branchwise.contract.requests import Request
 from branchwise.locate import Located
 from branchwise_serve.affinity import affinity
-from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Refused, Unable
+from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, BrokenReplica, Job, Refused
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.rollout import Rollout
 from branchwise_serve.routes import Route
@@ -106,13 +106,13 @@ class Dispatcher:
         self._monitor.answered(model.name, route.pool, answered, is_mirror)
         return answered
 
-    async def _offer(self, pool: str, job: Job) -> Answered | Refused | Unable:
+    async def _offer(self, pool: str, job: Job) -> Answered | Refused | BrokenReplica:
         """Under overload the ingress refuses by itself, which is quicker and spares the replica."""
         is_ordinary = job.size <= self._large_bytes and not job.is_mirror  # the others have other limits
         if is_ordinary and time.monotonic() < self._full_until.get(pool, 0):
             return QUEUE_FULL
         async with asyncio.timeout(LONGEST_SECONDS):
-            reply: Answered | Refused | Unable = await self._pools[pool].decide.remote(job)
+            reply: Answered | Refused | BrokenReplica = await self._pools[pool].decide.remote(job)
         if isinstance(reply, Answered):
             self._full_until.pop(pool, None)
         elif reply == QUEUE_FULL and not job.is_mirror:
@@ -136,7 +136,7 @@ class Dispatcher:
                 raise Refusal(500, "internal_error", message, cause=repr(cause)[:500]) from None
             if isinstance(reply, Answered):
                 return reply
-            if isinstance(reply, Unable):
+            if isinstance(reply, BrokenReplica):
                 if reply.replica not in self._broken:
                     self._broken.append(reply.replica)
                 self._monitor.retries.labels(model.name).inc()

@@ -54,7 +54,7 @@ class Refused:
 
 
 @dataclass(frozen=True)
-class Unable:
+class BrokenReplica:
     """From a broken replica, in the seconds before Serve replaces it."""
 
     replica: str

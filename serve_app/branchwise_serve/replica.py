@@ -13,7 +13,15 @@ from branchwise.contract.answers import Response, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.locate import Located
 from branchwise_serve.listening import listen_on_node_address_only
-from branchwise_serve.messages import BYTES_A_TOKEN, QUEUE_FULL, Answered, Job, Noticeboard, Refused, Unable
+from branchwise_serve.messages import (
+    BYTES_A_TOKEN,
+    QUEUE_FULL,
+    Answered,
+    BrokenReplica,
+    Job,
+    Noticeboard,
+    Refused,
+)
 from branchwise_serve.settings import ServeSettings
 
 # Below this, a thread costs more than the work.
@@ -75,7 +83,7 @@ class Replica:
             return str(error) or repr(error)
         return None
 
-    async def decide(self, job: Job) -> Answered | Refused | Unable:
+    async def decide(self, job: Job) -> Answered | Refused | BrokenReplica:
         from branchwise.decider import respond
         from branchwise_serve.loaded import in_a_brief_thread
         from branchwise_serve.model_thread import Broken
@@ -94,7 +102,7 @@ class Replica:
                 queued = time.monotonic()
                 outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
         except Broken:
-            return Unable(self._id)
+            return BrokenReplica(self._id)
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
         except LargeQueueFull:

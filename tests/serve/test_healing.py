@@ -99,7 +99,7 @@ def test_a_hung_pass_fails_the_health_check_and_frees_its_requests(engine, monke
 def test_the_ingress_asks_another_replica_and_goes_on_avoiding_the_broken_one(backbone, tmp_path):
     from branchwise_serve.affinity import CacheRouter
     from branchwise_serve.dispatch import Dispatcher
-    from branchwise_serve.messages import Answered, Unable
+    from branchwise_serve.messages import Answered, BrokenReplica
     from branchwise_serve.monitoring import Monitor
 
     router, asked = CacheRouter.__new__(CacheRouter), []
@@ -111,7 +111,11 @@ def test_the_ingress_asks_another_replica_and_goes_on_avoiding_the_broken_one(ba
         pending = SimpleNamespace(args=[job], routing_context=SimpleNamespace())
         ranks = await router.choose_replicas([SimpleNamespace(replica_id=each) for each in ids], pending)
         asked.append(name := ranks[0][0].replica_id.unique_id)
-        return Unable(name) if name == "broken" else Answered("{}", [], [], [], 9, {}, 1, 0.5, 9, 0, name, 0)
+        return (
+            BrokenReplica(name)
+            if name == "broken"
+            else Answered("{}", [], [], [], 9, {}, 1, 0.5, 9, 0, name, 0)
+        )
 
     async def run():
         pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}

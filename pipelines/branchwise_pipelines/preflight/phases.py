@@ -80,10 +80,11 @@ def _engine(
     activations = settings.pack_tokens * shape.activations * torch.float32.itemsize
     if not on_gpu:  # a CPU pays only for the part of the cache that it fills
         return Phase(name, 0, weights + activations + OVERHEAD_BYTES)
-    a_layer = 2 * shape.keys * dtype.itemsize
+    kv_bytes_per_layer = 2 * shape.keys * dtype.itemsize
     cache_mb = DEFAULT_CACHE_MB["cuda"] if settings.cache_mb is None else settings.cache_mb
-    pool = cache_mb * 2**20 + working_tokens(path_tokens, settings.pack_tokens) * shape.layers * a_layer
+    tokens = working_tokens(path_tokens, settings.pack_tokens)
+    pool = cache_mb * 2**20 + tokens * shape.layers * kv_bytes_per_layer
     # One layer's past is gathered and then copied, padded to as much as four times its length.
-    past = 2 * 4 * path_tokens * a_layer
+    past = 2 * 4 * path_tokens * kv_bytes_per_layer
     # The weights are whole on the host before they move.
     return Phase(name, weights + pool + activations + past + OVERHEAD_BYTES, weights + OVERHEAD_BYTES)

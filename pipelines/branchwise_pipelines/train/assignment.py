@@ -22,7 +22,7 @@ class Assignment:
     rewards: Mapping[str, Reward]
     news: Any
     """A Ray queue to the driver, so that no worker waits for MLflow."""
-    will_finish: bool
+    will_evaluate: bool
     """Whether evaluation and the checks follow the training."""
 
     def tell(self, news: Note | Reached) -> None:

@@ -50,7 +50,7 @@ def rewards_of(recipe: Recipe) -> dict[str, Reward]:
     return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
 
 
-def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: Check, will_finish: bool) -> Place:
+def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: Check, will_evaluate: bool) -> Place:
     """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
     setup, out = folder.setup(), storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = read_manifest(Place(setup.dataset))
@@ -64,7 +64,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: Check, will_f
                 logger.info(
                     "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
                 )
-            attempt = partial(_attempt, recipe, folder, curves, sum(lengths), check_lock, will_finish)
+            attempt = partial(_attempt, recipe, folder, curves, sum(lengths), check_lock, will_evaluate)
             _until_done(attempt, recipe, folder)
 
     kept = folder.progress().finished[-1]
@@ -108,11 +108,11 @@ def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) 
 
 
 def _attempt(
-    recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int, check_lock: Check, will_finish: bool
+    recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int, check_lock: Check, will_evaluate: bool
 ) -> None:
     # The queue must outlive any worker's node.
     setup, news = folder.setup(), Queue(actor_options=beside_the_driver())
-    assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news, will_finish)
+    assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news, will_evaluate)
     workers, rays_own = workforce(setup.workers), folder.place / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
     filesystem, path = filesystem_of(str(rays_own))

@@ -42,7 +42,8 @@ def _beating(lock: Place, refusal: str) -> Iterator[Check]:
 
     The last writer wins, so a holder that reads back another's id gives way.
     """
-    owner, stop, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
+    owner = uuid.uuid4().hex.encode()
+    stop, lost = threading.Event(), threading.Event()
 
     def last_beat() -> bytes | None:
         return lock.read_bytes() if lock.is_file() else None

@@ -45,7 +45,7 @@ def head_width(config: Any) -> int:
 
 @dataclass(frozen=True)
 class Shape:
-    """A backbone's sizes, in numbers."""
+    """A backbone's sizes, counted in elements and not in bytes."""
 
     layers: int
     width: int
@@ -54,7 +54,7 @@ class Shape:
     layer: int
     embeddings: int
     weights: int
-    adapter_a_rank: int
+    lora_weights_per_rank: int
     activations: int
     """What autograd keeps of one layer for one token."""
 
@@ -72,7 +72,7 @@ class Shape:
             layer=layer,
             embeddings=embeddings,
             weights=layers * layer + embeddings * (1 if config.tie_word_embeddings else 2),
-            adapter_a_rank=layers * sum(a + b for a, b in matrices),
+            lora_weights_per_rank=layers * sum(a + b for a, b in matrices),
             activations=4 * inner + 8 * width + 2 * queries + 4 * keys,
         )
 
@@ -91,7 +91,7 @@ class Setting:
 
     def _trained(self, tune: Tune) -> int:
         shape = self._shape
-        adapter = self.train.lora_rank * shape.adapter_a_rank
+        adapter = self.train.lora_rank * shape.lora_weights_per_rank
         return {"head": 0, "lora": adapter, "full": shape.layers * shape.layer + shape.embeddings}[tune]
 
     def _share(self, from_stage: int) -> float:

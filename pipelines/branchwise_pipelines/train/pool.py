@@ -48,7 +48,7 @@ class Pool:
         """Otherwise such a stage would quietly be plain cross-entropy."""
 
         def mentioning(text: str) -> Iterator[Record]:
-            """A quick sieve. A state may have the text too."""
+            """The records whose JSON has the text anywhere, even in the state."""
             lines = self._table["record"]
             for line in lines.filter(pyarrow.compute.match_substring(lines, text)):
                 yield Record.model_validate_json(line.as_py())

@@ -90,7 +90,7 @@ def _plan_memory(job: Assignment, config: Any, packs: list[tuple[Tune, int]]) ->
 def _try_later_phases(job: Assignment, config: Any) -> None:
     """A failure here costs seconds. After training, it would cost the run."""
     spec, train = job.setup.manifest.spec, job.recipe.train
-    if job.will_finish:
+    if job.will_evaluate:
         longest = read_manifest(job.setup.records).tokens.get("max", 0)
         on_gpu = torch.cuda.is_available()
         later = phases.finishing(config, spec.limits.path_tokens, longest, dtype_for("auto"), on_gpu)
@@ -102,6 +102,6 @@ def _try_later_phases(job: Assignment, config: Any) -> None:
     with stand_in(config, spec, job.encoder) as small:
         if any(stage.tune != "head" for stage in train.stages):
             small.learn(training_dtype(train))
-        if job.will_finish:
+        if job.will_evaluate:
             small.answer()
             small.check()

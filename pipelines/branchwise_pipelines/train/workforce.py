@@ -24,7 +24,7 @@ def workforce(wanted: int | None, must_fit: bool = False) -> Workforce:
     )
     count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, cores))
     # Beside a GPU, the cores run an offloaded optimizer.
-    share = max(1, cores // count) if runtime.is_embedded() else capacity.cores_a_gpu()
+    share = max(1, cores // count) if runtime.is_embedded() else capacity.cores_per_gpu()
     each = {"CPU": float(share)} | ({"GPU": 1} if gpus else {})
     if must_fit and runtime.is_embedded() and count > (room := capacity.room(each)):
         raise InputError(f"train.workers is {count}, and this machine has room for {room}. Lower it.")
