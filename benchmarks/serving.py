@@ -194,7 +194,7 @@ def with_the_log(model: str, repeats: int) -> list[bool]:
     with tempfile.TemporaryDirectory() as folder:
         logging = (
             f"--decisions={folder}",
-            r"--redact=EMAIL=[\w.+-]+@[\w.-]+",
+            r"--redact=EMAIL=(?<![\w.+-])[\w.+-]+@[\w.-]+",
             f"--explore={min(QUESTIONS)}=0.1",
         )
         with endpoint(model) as (plain, _), endpoint(model, *logging) as (logged, _):

@@ -3,6 +3,7 @@
 version: 1
 
 calibrated: true
+keeps_costs: true
 checks: [isolation, packed, forgery]
 
 at_least:
@@ -21,6 +22,7 @@ at_most:
   confident_errors: null
   flip_rate: null
   raw_flip_rate: null
+  subset_flip_rate: null
   irrelevant_shift: null
 
 # How much worse than the champion a version may be.

@@ -6,12 +6,19 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import regex
+
 from branchwise.contract.content import as_text, load_json
 from branchwise.errors import InputError, suggest
 
 Values = Mapping[str, Any]
 
+EACH, REPLY, BEFORE_REPLY = "*", "reply", "before_reply"
+_ASSISTANTS = ("assistant", "gpt", "model", "bot")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
+_PADDING = regex.compile(r"[\s\p{Cf}]*")
+_PADDING_AT_THE_END = regex.compile(r"[\s\p{Cf}]*", regex.REVERSE)
 
 
 class MissingColumnError(InputError):
@@ -24,7 +31,16 @@ _suggest = lru_cache(4096)(suggest)
 
 def fold(name: str) -> str:
     """The form in which column names and labels are compared."""
-    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
+    visible = name if name.isascii() else _INVISIBLE.sub("", unicodedata.normalize("NFKC", name))
+    return " ".join(visible.split()).casefold().removesuffix(".")
+
+
+def trimmed(text: str) -> str:
+    """Without the spaces and invisible characters at its ends."""
+    if text.isascii():
+        return text.strip()
+    start, end = _PADDING.match(text).end(), _PADDING_AT_THE_END.match(text).start()
+    return text[start:end]
 
 
 def is_blank(value: Any) -> bool:
@@ -69,6 +85,25 @@ def structured(value: Any, column: str) -> Any:
         raise InputError(f"column {column!r} is {error}. Write lists and objects as JSON.") from None
 
 
+def has_reply(turns: list[Any]) -> bool:
+    """Whether it is a chat that ends with the assistant's turn."""
+    last = turns[-1] if turns and isinstance(turns[-1], dict) else {}
+    return text_of(last.get("role", last.get("from"))).lower() in _ASSISTANTS
+
+
+def _named_items(items: list[Any], step: str) -> dict[str, Any]:
+    """What a step of a path may name in a list."""
+    if step == REPLY and has_reply(items):
+        return {step: items[-1]}
+    if step == BEFORE_REPLY:
+        return {step: items[:-1] if has_reply(items) else items}
+    key, equals, wanted = step.partition("=")
+    for item in items if equals else ():
+        if isinstance(item, dict) and text_of(item.get(key)) == wanted:
+            return {step: item}
+    return {str(position): item for position, item in enumerate(items)}
+
+
 def cell(values: Values, column: str) -> Any:
     if column in values:
         return values[column]
@@ -77,7 +112,14 @@ def cell(values: Values, column: str) -> Any:
         return values[name]
     inner = structured(values[name], name)
     if isinstance(inner, list):
-        inner = {str(position): item for position, item in enumerate(inner)}
+        step, _, rest = path.partition(".")
+        if step == EACH and rest:
+            return [
+                cell(item, rest)
+                for item in inner
+                if isinstance(item, dict) and not missing_from(item, [rest])
+            ]
+        inner = _named_items(inner, step)
     if not isinstance(inner, dict):
         raise MissingColumnError(f"there is no column {column!r}: {name!r} holds no object.")
     return cell(inner, path)

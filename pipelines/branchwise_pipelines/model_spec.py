@@ -2,8 +2,8 @@
 
 from branchwise.errors import InputError
 from branchwise.locate import Located, locate
-from branchwise.model import checkpoint
 from branchwise.model.backbone import describe_backbone
+from branchwise.model.files import load_encoder
 from branchwise.model.spec import ModelSpec, Readouts
 from branchwise.model.tokens import TextEncoder
 from branchwise_pipelines.recipe import Recipe
@@ -41,4 +41,4 @@ def _continued(recipe: Recipe, parent: Located) -> tuple[ModelSpec, TextEncoder]
                 f"The recipe's `{key}` is {value}, and {parent.uri} was trained with {found[key]}. Leave "
                 "the key out, or leave out `start_from`."
             )
-    return spec, checkpoint.load_encoder(parent.folder)
+    return spec, load_encoder(parent.folder)

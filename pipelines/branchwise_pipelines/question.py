@@ -6,10 +6,12 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, model_validator
 
 from branchwise.contract.content import Content, describe
-from branchwise.contract.requests import Choice, Noul, QuestionType, Score
+from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, QuestionType, Score
 from branchwise.settings import AnyCase, Section
-from branchwise_pipelines.columns import columns_in
+from branchwise_pipelines.columns import columns_in, fold
 from branchwise_pipelines.section import OneOrMore
+
+TAG = "{tag}"
 
 _KINDS: dict[str, type[Choice | Score | Noul]] = {"choice": Choice, "score": Score, "noul": Noul}
 _EXCLUSIVE = (
@@ -18,6 +20,7 @@ _EXCLUSIVE = (
     ("criteria", "criteria_from"),
     ("votes", "raters"),
     ("bins", "positive"),
+    *(("tags", other) for other in ("bins", "instructions_from", "criteria", "votes", "raters", "feedback")),
     ("bins", "positions_from"),
     ("bins", "criteria_from"),
 )
@@ -46,6 +49,8 @@ class QuestionMapping(Section):
 
     label_map: dict[str, str] | None = None
     positive: OneOrMore | None = None
+    tags: OneOrMore | None = Field(default=None, exclude_if=lambda tags: tags is None)
+    """A source has a Noul for each in place of this one, with that tag as its `positive`."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     bins: Annotated[list[float], Field(min_length=1)] | None = None
     positions_from: int | None = None
@@ -72,6 +77,28 @@ class QuestionMapping(Section):
         fixed = {"type": self.type, "instructions": self.instructions, "criteria": self.criteria}
         return _KINDS[self.type].model_validate(fixed | from_row)
 
+    def for_each_tag(self, question_id: str) -> dict[str, Self]:
+        if not self.tags or self.positive:
+            return {question_id: self}
+        questions = {}
+        for tag in self.tags:
+            spoken = tag.replace("_", " ")
+            changed = {
+                "positive": [tag],
+                "instructions": self.instructions.replace(TAG, spoken),  # type: ignore[union-attr]
+                "rewordings": self.rewordings and [text.replace(TAG, spoken) for text in self.rewordings],
+            }
+            questions[f"{question_id}_{tag}"] = self.model_copy(update=changed)
+        return questions
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tags_have_defaults(cls, document: Any) -> Any:
+        has_tags = isinstance(document, dict) and document.get("tags")
+        return (
+            {"type": "noul", "instructions": f"Does this apply: {TAG}?"} | document if has_tags else document
+        )
+
     @model_validator(mode="after")
     def _is_a_valid_question(self) -> Self:
         for one, other in _EXCLUSIVE:
@@ -82,8 +109,10 @@ class QuestionMapping(Section):
             raise ValueError("a noul has no options, so no `criteria_from` and no `positions_from`")
         if self.positive and self.type != "noul":
             raise ValueError("`positive` names the labels that mean yes, so it needs `type: noul`")
-        if self.label_separator and not self.positive:
-            raise ValueError("`label_separator` is for a noul with `positive` labels")
+        if self.tags:
+            self._check_tags(self.tags)
+        elif self.label_separator and not self.positive:
+            raise ValueError("`label_separator` is for a noul with `tags` or `positive` labels")
         if self.takes_options_from_labels:
             if self.bins or self.positions_from is not None:
                 raise ValueError("`bins` and `positions_from` need the options listed in `criteria`")
@@ -96,6 +125,19 @@ class QuestionMapping(Section):
         if self.rewordings and not self.instructions:
             raise ValueError("`rewordings` need the `instructions` that they reword")
         return self
+
+    def _check_tags(self, tags: list[str]) -> None:
+        if self.type != "noul":
+            raise ValueError("`tags` asks yes or no of each tag, so it needs `type: noul`")
+        if len(set(map(fold, tags))) < len(tags) or len(tags) > MAX_OPTIONS:
+            raise ValueError(f"tags: list up to {MAX_OPTIONS}, each once")
+        if self.positive:
+            if not set(self.positive) <= set(tags):
+                raise ValueError("give `tags` or `positive`, not both")
+        elif not all(
+            isinstance(text, str) and TAG in text for text in [self.instructions, *(self.rewordings or ())]
+        ):
+            raise ValueError(f'with `tags`, the instructions need {TAG}, as in "Is it about {TAG}?"')
 
     def _tidy_criteria(self) -> None:
         if self.type == "choice" and isinstance(self.criteria, list):

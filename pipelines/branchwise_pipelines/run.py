@@ -173,7 +173,7 @@ def _register(
     metrics = {
         f"{split}.{name}": own[name]
         for split, own in finished.results.items()
-        for name in assessment.HEADLINE
+        for name in (*assessment.HEADLINE, "questions")
     }
     # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
     run.log_metrics(
@@ -183,4 +183,6 @@ def _register(
         {str(split): own for split, own in finished.results.items()} | {"checks": finished.checks},
         "evaluation.json",
     )
-    return registry.register(checkpoint, run, metrics, finished.evidence)
+    version = registry.register(checkpoint, run, metrics, finished.evidence)
+    registry.note_verdict(version, has_passed=not finished.failed)
+    return version

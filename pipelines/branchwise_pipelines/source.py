@@ -15,7 +15,7 @@ from branchwise_pipelines.columns import columns_in, fold, prefixes
 from branchwise_pipelines.question import QuestionMapping
 from branchwise_pipelines.section import Chance, Count, FunctionName, OneOrMore, Positive
 
-Format = Literal["csv", "json", "jsonl", "parquet", "excel"]
+Format = Literal["csv", "json", "jsonl", "parquet", "arrow", "excel", "fasttext", "rasa"]
 
 
 class Condition(Section):
@@ -51,9 +51,15 @@ class Layout(Section):
     header_line: Count | None = None
     columns: OneOrMore | None = None
     sheet: str | None = None
-    rows_at: str | None = None
+    rows_at: str | dict[Split, OneOrMore] | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
+
+    @property
+    def row_keys(self) -> list[str]:
+        if isinstance(self.rows_at, dict):
+            return [key for keys in self.rows_at.values() for key in keys]
+        return [self.rows_at] if self.rows_at else []
 
     @field_validator("format", mode="before")
     @classmethod
@@ -123,7 +129,7 @@ class Source(Layout):
                 question.criteria_from,
                 *(() if question.optional else (question.label, question.votes)),
             ]
-        return [column for column in self.all_columns if column not in needed]
+        return [column for column in self.all_columns if column not in needed or column in self.where]
 
     @field_validator("files", mode="before")
     @classmethod
@@ -145,6 +151,17 @@ class Source(Layout):
             raise ValueError('put a template in quotes, as in "{title} {body}"')
         return {str(column): column for column in state} if isinstance(state, list) else state
 
+    @field_validator("questions")
+    @classmethod
+    def _a_noul_for_each_tag(cls, given: dict[str, QuestionMapping]) -> dict[str, QuestionMapping]:
+        questions: dict[str, QuestionMapping] = {}
+        for question_id, question in given.items():
+            for name, expanded in question.for_each_tag(question_id).items():
+                if name in questions:
+                    raise ValueError(f"two questions would have the id {name!r}. Rename one")
+                questions[name] = expanded
+        return questions
+
     @field_validator("weight")
     @classmethod
     def _is_not_a_bad_number(cls, weight: float | str | None) -> float | str | None:
@@ -156,6 +173,8 @@ class Source(Layout):
     def _is_whole(self) -> Self:
         if not (self.files or self.dataset):
             raise ValueError("give `files`, or a Hugging Face `dataset`")
+        if isinstance(self.rows_at, dict) and set(self.files) != {"train"}:
+            raise ValueError("`rows_at` names the splits, so `files` cannot")
         if self.columns and self.header_line:
             raise ValueError("`columns` is for a file with no header, so it cannot have a `header_line`")
         if bool(self.state or self.turns) != bool(self.questions):

@@ -5,12 +5,15 @@ from pathlib import Path
 from branchwise.contract.content import load_json, validated
 from branchwise.datasets import DatasetManifest
 from branchwise.errors import located
+from branchwise.model.older_questions import RECIPE
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.source import Layout
 
-FILE = "recipe.json"
+ASKING_KEYS = {"files", "dataset", "task", "function", "state", "turns", "questions"}
+LABELLING_KEYS = {"where", "group", "conversation", "one_row_per_rater", "decimal"}
 _KEPT = {
     **dict.fromkeys(("name", "max_tokens", "too_long", "redact"), True),
-    "sources": {"__all__": {"files", "dataset", "task", "function", "state", "turns", "questions"}},
+    "sources": {"__all__": ASKING_KEYS | LABELLING_KEYS | set(Layout.model_fields)},
 }
 
 
@@ -38,11 +41,11 @@ def write_trained_recipe(
     if earlier := read_trained_recipe(parent):
         recipe = _with_earlier_tasks(recipe, earlier)
     text = recipe.model_dump_json(indent=2, include={"version": True, **_KEPT})  # type: ignore[arg-type]
-    (checkpoint / FILE).write_text(text + "\n", encoding="utf-8")
+    (checkpoint / RECIPE).write_text(text + "\n", encoding="utf-8")
 
 
 def read_trained_recipe(checkpoint: Path | None) -> Recipe | None:
-    if checkpoint is None or not (checkpoint / FILE).is_file():
+    if checkpoint is None or not (checkpoint / RECIPE).is_file():
         return None
-    with located(str(checkpoint / FILE)):
-        return validated(Recipe, load_json((checkpoint / FILE).read_bytes()))
+    with located(str(checkpoint / RECIPE)):
+        return validated(Recipe, load_json((checkpoint / RECIPE).read_bytes()))

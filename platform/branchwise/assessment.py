@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,20 @@ _RECORDS_AT_A_TIME = 128
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class MappedRows:
+    """Records that were made from a user's own file, whose rows the model may well have trained on."""
+
+    name: str
+    records: Placed
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Data = str | Path | MappedRows
+
+
 def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[Placed, int]:
     """Also how many questions were left out. Feedback does not say which answer was right."""
     kept, left_out = [], 0
@@ -37,8 +52,9 @@ def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[Placed, int]:
     return kept, left_out
 
 
-def load_records(data: str | Path, split: Split) -> Placed:
-    records, left_out = labelled_only(read_records(local_data(data), split))
+def load_records(data: Data, split: Split) -> Placed:
+    given = data.records if isinstance(data, MappedRows) else read_records(local_data(data), split)
+    records, left_out = labelled_only(given)
     if left_out:
         logger.warning("Warning: %d questions have only feedback, and are left out.", left_out)
     if not records:

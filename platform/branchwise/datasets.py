@@ -68,7 +68,7 @@ def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each document with its line number. Arrow's reader would reorder options and retype values."""
     with open_text(path) as file:
         for number, line in enumerate(file, start=1):
-            if line.strip():
+            if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files has a mark
                 try:
                     yield number, load_json(line)
                 except InputError as error:
@@ -108,6 +108,4 @@ def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
 def _json_files(data: Path) -> list[Path]:
     if data.is_dir():
         return sorted(path for path in data.iterdir() if path.suffix.lower() in (".jsonl", ".ndjson"))
-    if data.suffix.lower() in (".csv", ".tsv"):
-        raise InputError(f"{data} is a table, not labelled records. Make records with `branchwise ingest`.")
     return [data]

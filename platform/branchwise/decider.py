@@ -10,7 +10,7 @@ from torch import Tensor
 from branchwise.calibration import probabilities
 from branchwise.contract.answers import Response, Usage, answer
 from branchwise.contract.content import validated
-from branchwise.contract.costs import REVIEW, content_key
+from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Request
 from branchwise.errors import BranchwiseError, located
 from branchwise.locate import Located, locate
@@ -28,8 +28,12 @@ def respond(model: Located, request: Request, rendered: Rendered, logits: Sequen
         temperature = model.manifest.temperatures.temperature_for(question.type, len(row))
         chances = probabilities(row, temperature).tolist()
         answers[question_id] = given = answer(question, chances)
-        if model.policies and (policy := model.policies.get(content_key(question))):
-            given.x_action = REVIEW if warnings else policy.cheapest(question.outcomes, chances)
+        standing = model.questions.standing(question)
+        given.x_warnings = list(standing.warnings)
+        if standing.policy:
+            given.x_action = REVIEW if warnings else standing.policy.cheapest(question.outcomes, chances)
+        elif standing.has_lost_its_costs:
+            given.x_action = REVIEW
     usage = Usage(input_tokens=rendered.usage_tokens)
     return Response(model=model.name, answers=answers, usage=usage, x_warnings=warnings)
 
@@ -53,6 +57,11 @@ class Decider:
         settings = validated(EngineSettings, {"precision": precision, "cache_mb": cache_mb})
         return cls(locate(model), settings)
 
+    @property
+    def questions(self) -> dict[str, Wire]:
+        """The model's own, by id: each as a request would give it, with its `costs` if it has any."""
+        return self._model.questions.listing()
+
     @overload
     def decide(self, request: Request) -> Response: ...
     @overload
@@ -74,6 +83,7 @@ class Decider:
 
     def _prepare(self, request: Request | Wire) -> tuple[Request, Rendered]:
         typed = request if isinstance(request, Request) else validated(Request, request)
+        typed = self._model.questions.spelled_out(typed)
         return typed, self._engine.renderer.render(typed)
 
     def _answer(self, given: Sequence[Any], prepared: Sequence[tuple[Request, Rendered]]) -> list[Any]:

@@ -1,10 +1,12 @@
 """The errors that a caller may want to tell apart. Each message names the cause and the mend."""
 
 import difflib
+import io
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 
 class BranchwiseError(Exception):
@@ -28,6 +30,11 @@ def suggest(word: str, known: Iterable[str], most_listed: int = 12) -> str:
     return f"Use one of {listed}{', ...' if len(names) > most_listed else '.'}"
 
 
+def first_line(error: BaseException) -> str:
+    """Libraries follow the cause with advice that is not for our users."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def require_format(found: object, supported: int, what: str) -> None:
     if found != supported:
         raise InputError(
@@ -45,11 +52,18 @@ def located(place: str) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from None
 
 
+def decoded(stream: Any, encoding: str = "utf-8") -> TextIO:
+    """A byte-order mark overrules `encoding`."""
+    buffered = io.BufferedReader(stream)
+    marked = json.detect_encoding(buffered.peek(4)[:4])
+    return io.TextIOWrapper(buffered, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding)
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
+        with path.open("rb") as file:
+            yield decoded(file)
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:

@@ -13,15 +13,14 @@ from typing import Any, Self
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from branchwise.contract.answers import StateWarning
-from branchwise.contract.content import as_text
+from branchwise.contract.content import as_text, texts_in
 from branchwise.contract.records import Record
-from branchwise.errors import InputError
+from branchwise.model.files import NGRAMS, damaged
 from branchwise.model.manifest import Profile
 
-NGRAMS = "ngrams.safetensors"
 # Checkpoints hold n-grams hashed with these, so they must never change.
 _GRAM, _BITS, _MULTIPLIER = 4, 22, np.uint64(0x9E3779B97F4A7C15)
 
@@ -48,19 +47,11 @@ def _script(letter: str) -> str:
     return unicodedata.name(letter, "unnamed").split()[0].partition("-")[0].capitalize()
 
 
-def _texts(value: Any) -> Iterator[str]:
-    """Without an object's keys, which are the same in familiar states and in strange ones."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
 class _Text:
     def __init__(self, state: Any) -> None:
         self.length = len(as_text(state))
-        words = "".join(map(_folded, " ".join(_texts(state)))).split()
+        # An object's keys are left out, since they are the same in familiar states and in strange ones.
+        words = "".join(map(_folded, " ".join(texts_in(state)))).split()
         self.letters: Counter[str] = Counter()
         for letter, count in Counter("".join(words)).items():
             self.letters[_script(letter)] += count
@@ -120,13 +111,11 @@ class Guard:
         try:
             return cls(profile, np.unpackbits(load_file(folder / NGRAMS)["seen"], count=2**_BITS).view(bool))
         except (SafetensorError, OSError, KeyError) as error:
-            raise InputError(
-                f"The checkpoint {folder} is damaged ({NGRAMS}: {error}). Copy it again from its source."
-            ) from None
+            raise damaged(folder, f"{NGRAMS}: {error}") from None
 
     def save_ngrams(self, folder: Path) -> None:
         """The profile goes in the manifest, which is written after this."""
-        save_file({"seen": np.packbits(self.seen)}, scratch := folder / f".{NGRAMS}")
+        (scratch := folder / f".{NGRAMS}").write_bytes(save({"seen": np.packbits(self.seen)}))
         scratch.replace(folder / NGRAMS)
 
     def warnings(self, state: Any) -> list[StateWarning]:

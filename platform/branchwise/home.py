@@ -2,17 +2,28 @@
 
 import fcntl
 import getpass
+import json
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from branchwise.errors import BranchwiseError
+from branchwise.scratch import staged, sweep
+
+MAKE_ROOM = "Make sure that the disk has room and that you may write there, or set BRANCHWISE_HOME."
+
+
+def _location() -> Path:
+    return Path(os.environ.get("BRANCHWISE_HOME") or "~/.branchwise").expanduser().resolve()
+
 
 def home() -> Path:
-    folder = Path(os.environ.get("BRANCHWISE_HOME") or "~/.branchwise").expanduser().resolve()
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        (folder := _location()).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BranchwiseError(f"Cannot make the folder {folder}: {error.strerror}. {MAKE_ROOM}") from None
     return folder
 
 
@@ -23,34 +34,50 @@ def who_am_i() -> str:
         return f"uid {os.getuid()}"
 
 
+def sweep_home() -> None:
+    """Any other folder is swept when it is next written to."""
+    for name in ("", "checkpoints", "datasets", "downloads", "reports"):
+        sweep(_location() / name)
+
+
 @contextmanager
-def staged(folder: Path, replace: bool = False) -> Iterator[Path]:
-    """Yields a scratch folder that becomes `folder` on success, so a reader never finds half of one."""
-    scratch = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
-    replaced = scratch.with_name(f"{scratch.name}.old")
-    scratch.mkdir(parents=True)
+def exclusively(lock: Path) -> Iterator[None]:
+    """Other processes on this machine wait."""
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    files = {path.relative_to(folder).as_posix(): path.stat() for path in folder.rglob("*") if path.is_file()}
+    return {name: [file.st_size, int(file.st_mtime)] for name, file in files.items()}
+
+
+def is_as_downloaded(folder: Path, is_whole: Callable[[Path], bool] = Path.is_dir) -> bool:
+    """By its files' sizes and times. Where those were never noted, `is_whole` decides."""
     try:
-        yield scratch
-        if replace and folder.exists():
-            folder.rename(replaced)
-        scratch.replace(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        noted = json.loads(folder.with_suffix(".files").read_bytes())
+    except (OSError, ValueError):
+        return folder.is_dir() and is_whole(folder)
+    return noted.items() <= _stamps(folder).items()
 
 
-def downloaded(key: str, download: Callable[[Path], None]) -> Path:
-    """The folder that `download` fills, once on this machine. Other processes that want it wait."""
+def downloaded(
+    key: str, download: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.is_dir
+) -> Path:
+    """The folder that `download` fills, once on this machine, and again if its files are damaged."""
     folder = home() / "downloads" / key
-    if not folder.exists():
+    if is_as_downloaded(folder, is_whole):
+        return folder
+    try:
         folder.parent.mkdir(exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            for abandoned in folder.parent.glob(f".{key}.*"):
-                shutil.rmtree(abandoned)
-            if not folder.exists():
-                with staged(folder) as scratch:
+        with exclusively(folder.with_suffix(".lock")):
+            if not is_as_downloaded(folder, is_whole):
+                with staged(folder, replace=True) as scratch:
                     download(scratch)
+                    folder.with_suffix(".files").write_text(json.dumps(_stamps(scratch)))
+    except OSError as error:
+        raise BranchwiseError(f"Cannot download to {folder}: {error}. {MAKE_ROOM}") from None
     return folder
 
 

@@ -1,12 +1,14 @@
 """What a MODEL argument means: a checkpoint folder, a registered version or an untrained backbone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from branchwise.contract.costs import ActionPolicy, content_key
+from branchwise.known_questions import KnownQuestions
 from branchwise.model.manifest import Manifest
+from branchwise.model.older_questions import recovered_questions
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, Precision
 from branchwise.storage import Place
 
@@ -43,9 +45,8 @@ class Located:
         )
 
     @cached_property
-    def policies(self) -> dict[str, ActionPolicy]:
-        """By the content of their questions."""
-        return {content_key(policy.question): policy for policy in self.manifest.policies}
+    def questions(self) -> KnownQuestions:
+        return KnownQuestions(self.manifest)
 
     def trained_states(self) -> set[int]:
         from branchwise.model import checkpoint
@@ -58,7 +59,9 @@ class Located:
         dtype = device.dtype_for(precision)
         if self.folder:
             _ = self.guard  # a damaged one is refused now, and not at the first request
-            return checkpoint.load(self.folder, dtype)
+            model = checkpoint.load(self.folder, dtype)
+            model.use_spec(self.manifest.spec)
+            return model
         return network.DecisionModel(
             self.manifest.spec, backbone.load_tokenizer(self.manifest.spec.backbone)[1], dtype
         )
@@ -80,6 +83,7 @@ def locate(model: str | Path | Place) -> Located:
         from branchwise.model.backbone import describe_backbone
 
         spec, _ = describe_backbone(model.removeprefix("base:"))
+        spec.questions = []
         name = Place(spec.backbone.name).name
         return Located(
             f"base:{spec.backbone.name}", name, Manifest(name=name, spec=spec, weights="none"), None
@@ -90,7 +94,15 @@ def locate(model: str | Path | Place) -> Located:
         registry = Registry()
         version = registry.resolve(model)
         folder = registry.fetch(version)
-        return Located(version.uri, f"{version.name}/{version.version}", Manifest.read(folder), folder)
+        manifest = _with_its_questions(folder, lambda: registry.validation_lines(version))
+        return Located(version.uri, f"{version.name}/{version.version}", manifest, folder)
     folder = (place := Place.at(model)).local()
-    manifest = Manifest.read(folder)
+    manifest = _with_its_questions(folder, lambda: "")
     return Located(str(place), manifest.name, manifest, folder)
+
+
+def _with_its_questions(folder: Path, validation_records: Callable[[], str]) -> Manifest:
+    manifest = Manifest.read(folder)
+    if manifest.spec.questions is None:
+        manifest.spec.questions = recovered_questions(folder, manifest, validation_records)
+    return manifest

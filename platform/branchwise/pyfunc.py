@@ -17,7 +17,11 @@ class _Model:
         if isinstance(model_input, dict):
             return self._decider.decide(model_input)
         if hasattr(model_input, "to_dict"):
-            model_input = model_input.to_dict("records")
+            # A data frame writes a missing value as NaN.
+            model_input = model_input.astype(object).where(model_input.notna(), None).to_dict("records")
+            model_input = [
+                {key: cell for key, cell in row.items() if cell is not None} for row in model_input
+            ]
             for row in model_input:
                 if isinstance(row.get("questions"), str):
                     row["questions"] = load_json(row["questions"])

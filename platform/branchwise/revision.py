@@ -7,9 +7,8 @@ import logging
 import math
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,19 @@ from typing import Any
 from pydantic import Field
 
 from branchwise import assessment, calibration, checksums
-from branchwise.assessment import Assessor
+from branchwise.assessment import Assessor, Data, MappedRows
 from branchwise.contract.costs import Costs
 from branchwise.errors import InputError
 from branchwise.evaluation import thresholds
+from branchwise.evaluation.error_rate import cuts_for
 from branchwise.evaluation.prediction import Placed
 from branchwise.guard import Guard
+from branchwise.home import home
 from branchwise.locate import Located, locate
 from branchwise.model import checkpoint
 from branchwise.model.manifest import Calibration, Manifest
 from branchwise.registry import validation_records
+from branchwise.scratch import scratch_folder
 from branchwise.settings import Versioned, read_settings
 from branchwise.storage import is_uri, storage
 
@@ -57,9 +59,15 @@ def warn_if_doubtful(fitted: Calibration) -> None:
             logger.warning("Warning: the temperature stopped at its bound, %.2f: %s", bound, why)
 
 
-def _held_out(model: Located, data: str | Path) -> Placed:
+def _held_out(model: Located, data: Data) -> Placed:
     records = assessment.load_records(data, "calibration")
-    if repeats := assessment.trained_on(model, records):
+    repeats = assessment.trained_on(model, records)
+    if isinstance(data, MappedRows) and 0 < len(repeats) < len(records):
+        logger.info(
+            "The model trained on %d of these %d rows, which are left out.", len(repeats), len(records)
+        )
+        return assessment.unseen(records, model.trained_states())
+    if repeats:
         raise InputError(
             f"The model or an ancestor trained on {len(repeats):,} of these {len(records):,} states (first: "
             f"{repeats[0]}), so it is overconfident on them. Use held-out records."
@@ -67,7 +75,18 @@ def _held_out(model: Located, data: str | Path) -> Placed:
     return records
 
 
-def calibrate(model: str, data: str | Path) -> dict[str, Any]:
+def _stored_records(model: Located) -> Placed:
+    records: Placed = []
+    if model.is_registered:
+        from branchwise.registry.versions import Registry
+
+        records = validation_records.of_version(Registry(), model.uri)
+    if not records:
+        raise InputError(f"{model.uri} holds no validation records. Give DATA.")
+    return records
+
+
+def calibrate(model: str, data: Data) -> dict[str, Any]:
     records = _held_out(found := locate(model), data)
     predictions, plain = Assessor().predict(found, records), [record for _, record in records]
     warn_if_doubtful(fitted := calibration.fit(predictions))
@@ -78,17 +97,34 @@ def calibrate(model: str, data: str | Path) -> dict[str, Any]:
     return result | {"model": _store(found, manifest, guard, metrics, records)}
 
 
-def set_costs(model: str, data: str | Path, costs: Path, is_dry_run: bool = False) -> dict[str, Any]:
-    given, found = read_settings(CostsFile, costs).costs, locate(model)
+def set_costs(
+    model: str,
+    data: Data | None,
+    costs: Path | None,
+    is_dry_run: bool = False,
+    error_rate: float | None = None,
+) -> dict[str, Any]:
+    """`error_rate` gives costs to each question that the file does not name."""
+    given = read_settings(CostsFile, costs).costs if costs else {}
+    found = locate(model)
     if not found.manifest.calibration:
         raise InputError(
             f"{found.uri} is not calibrated, so its costs would mislead. Run `branchwise calibrate`."
         )
-    records = _held_out(found, data)
-    policies = thresholds.bind(given, (record for _, record in records), found.manifest.policies)
+    records = _stored_records(found) if data is None else _held_out(found, data)
+    plain = [record for _, record in records]
+    policies = thresholds.bind(given, plain, found.manifest.policies)
+    predictions, result = Assessor().predict(found, records), dict[str, Any]()
+    if error_rate is not None:
+        others = [prediction for prediction in predictions if prediction.question_id not in given]
+        cuts = cuts_for(error_rate, others, found.manifest.temperatures)
+        if not (cuts or given):
+            raise InputError("These records have no question that can be given a threshold.")
+        policies = thresholds.bind({cut.question: cut.costs for cut in cuts}, plain, policies)
+        result["thresholds"] = [asdict(cut) for cut in cuts]
     manifest = found.manifest.model_copy(update={"policies": policies})
-    swept = thresholds.sweep(Assessor().predict(found, records), manifest)
-    return {"model": found.uri if is_dry_run else _store(found, manifest, found.guard, {}), "costs": swept}
+    result["costs"] = thresholds.sweep(predictions, manifest)
+    return {"model": found.uri if is_dry_run else _store(found, manifest, found.guard, {}), **result}
 
 
 def _store(
@@ -122,11 +158,13 @@ def _store(
 
     registry, manifest.lineage = Registry(), manifest.lineage.model_copy(update={"parent": found.uri})
     parent = registry.resolve(found.uri)
-    # Of the parent's figures, only accuracy outlives a new temperature.
+    # Of the parent's figures, only accuracy and the counts outlive a new temperature.
     kept = {
-        name: value for name, value in parent.metrics.items() if not metrics or name.endswith(".accuracy")
+        name: value
+        for name, value in parent.metrics.items()
+        if not metrics or name.endswith((".accuracy", ".questions"))
     }
-    stored = validation_records.from_lines(registry.evidence(parent).get(VALIDATION, ""), found.uri)
+    stored = validation_records.of_version(registry, found.uri)
     fair = assessment.unseen(stored, {record.state_hash() for _, record in fitted_on})
     if len(fair) < len(stored):
         logger.warning(
@@ -134,9 +172,9 @@ def _store(
             len(stored) - len(fair),
         )
     evidence = {VALIDATION: validation_records.as_lines(fair)}
-    with tempfile.TemporaryDirectory() as copy, registry.run(manifest.name) as run:
-        write(shutil.copytree(found.folder, Path(copy), dirs_exist_ok=True))
+    with scratch_folder(home()) as copy, registry.run(manifest.name) as run:
+        write(shutil.copytree(found.folder, copy, dirs_exist_ok=True))
         run.log_metrics({"temperature": manifest.temperatures.temperature, **kept, **metrics})
-        uri = registry.register(Path(copy), run, {**kept, **metrics}, evidence).uri
+        uri = registry.register(copy, run, {**kept, **metrics}, evidence).uri
     logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
     return uri

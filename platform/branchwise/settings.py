@@ -1,14 +1,20 @@
 """Settings that people type: YAML read as text, and sections that know their keys."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, field_validator, model_validator
 
-from branchwise.contract.content import Document, validated
-from branchwise.errors import InputError, located, open_text, require_format, suggest
+from branchwise.contract.content import MAX_DEPTH, Document, validated
+from branchwise.errors import InputError, first_line, located, open_text, require_format, suggest
+from branchwise.patterns import check_pattern
+
+# In values and characters, all that a file's aliases may stand for.
+MOST_ALIASED = 1_000_000
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -21,22 +27,44 @@ def check_name(name: str) -> str:
     return name
 
 
-def _check_pattern(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
-    return pattern
-
-
 Name = Annotated[str, AfterValidator(check_name)]
-Pattern = Annotated[str, AfterValidator(_check_pattern)]
+Pattern = Annotated[str, AfterValidator(check_pattern)]
+
+
+def _require(holds: bool, problem: str, mark: Any) -> None:
+    if not holds:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark, note="Write it more simply.")
 
 
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to convert, so options named `no`, `01` or `1.10` survive."""
 
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._open = self._aliased = 0
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Measures each node as if its aliases were written out, since whatever reads it must walk them."""
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._open += 1
+        _require(self._open <= MAX_DEPTH, _TOO_DEEP, mark)
+        node = super().compose_node(parent, index)
+        self._open -= 1
+        if is_alias:
+            _require(node in self._extents, "an alias is inside its own anchor", mark)
+            self._aliased += self._extents[node][0]
+            _require(self._aliased <= MOST_ALIASED, f"aliases repeat over {MOST_ALIASED:,} characters", mark)
+        elif isinstance(node, yaml.ScalarNode):
+            self._extents[node] = 1 + len(node.value), 1
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes, depths = zip((1, 0), *(self._extents[child] for child in children), strict=True)
+            self._extents[node] = sum(sizes), 1 + max(depths)
+        _require(self._extents[node][1] <= MAX_DEPTH, _TOO_DEEP, mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -63,8 +91,8 @@ def parse_yaml(text: str, place: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         mend = error.note or "Indent with spaces, and quote text that holds a colon or a #."
         raise InputError(f"{place}{line}: {error.problem}. {mend}") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{place} is not YAML: {str(error).splitlines()[0]}.") from None
+    except (yaml.YAMLError, ValueError) as error:  # a tag such as !!int raises the second
+        raise InputError(f"{place} is not YAML: {first_line(error)}.") from None
 
 
 class Section(BaseModel):

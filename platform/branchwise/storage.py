@@ -8,8 +8,6 @@ import os
 import posixpath
 import re
 import shutil
-import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -22,7 +20,8 @@ from urllib.parse import quote, unquote
 from branchwise import checksums
 from branchwise.contract.content import load_json
 from branchwise.errors import BranchwiseError, InputError, located
-from branchwise.home import downloaded, home, staged
+from branchwise.home import downloaded, home, is_as_downloaded
+from branchwise.scratch import scratch_folder, scratch_name, staged, sweep_once
 
 VARIABLE = "BRANCHWISE_STORAGE"
 COPYING_THREADS = 8
@@ -165,7 +164,9 @@ class Place:
             scratch = path
             if filesystem.type_name not in _WITHOUT_FOLDERS:
                 filesystem.create_dir(folder := posixpath.dirname(path))
-                scratch = f"{folder}/.{uuid.uuid4().hex}"
+                scratch = f"{folder}/{scratch_name()}"
+                if self.is_path:
+                    sweep_once(Path(folder))
             try:
                 with filesystem.open_output_stream(scratch, None) as file:
                     yield file
@@ -193,7 +194,7 @@ class Place:
     @contextmanager
     def probe(self) -> Iterator["Place"]:
         """An empty file in it, for as long as the block."""
-        (file := self / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
+        (file := self / scratch_name()).write_bytes(b"")
         try:
             yield file
         finally:
@@ -235,12 +236,12 @@ class Place:
             with staged(Path(self.location), replace=True) as folder:
                 yield folder
             return
-        with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
-            yield Path(scratch)
-            sums = checksums.of(Path(scratch))
+        with scratch_folder(home()) as scratch:
+            yield scratch
+            sums = checksums.of(scratch)
             for name in self.names():
                 (self / name).remove()
-            self.upload({name: Path(scratch, name) for name in sums}, sums)
+            self.upload({name: scratch / name for name in sums}, sums)
 
     def _sums(self) -> dict[str, str] | None:
         if not (self / checksums.FILE).is_file():
@@ -279,7 +280,8 @@ class Place:
 
     def copy_here(self, without: tuple[str, ...] = ()) -> Path | None:
         """Of a folder that never changes."""
-        return next((link.resolve() for link in map(self._link, ((), without)) if link.exists()), None)
+        copies = (link.resolve() for link in map(self._link, ((), without)) if link.exists())
+        return next(filter(is_as_downloaded, copies), None)
 
     def local(self, without: tuple[str, ...] = (), never_changes: bool = False) -> Path:
         """A path is itself. A file or folder in a store is downloaded once, less names that end in `without`.

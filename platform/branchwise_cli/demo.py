@@ -19,7 +19,8 @@ from branchwise_serve.settings import ServeSettings
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--exit", "stop", is_flag=True, help="Stop after one answer.")
 @click.option("--port", type=PORTS, help=f"Default: {DEFAULT_PORT}, or any free port if that is taken.")
-def demo(overrides: tuple[str, ...], stop: bool, port: int | None) -> None:
+@click.option("--resume", metavar="RUN", help="Go on with this run id from its last checkpoint.")
+def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str | None) -> None:
     """Train, register and serve a model on synthetic support tickets."""
     recipe = demo_data.prepare(overrides)
 
@@ -32,12 +33,14 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None) -> None:
         from branchwise.registry.versions import Registry
         from branchwise_pipelines.run import run_recipe
 
-        result = run_recipe(recipe)
+        result = run_recipe(recipe, resume)
         report(result, as_json=False)
         # `run` has just applied the default policy. The demo serves its model whatever that said.
         version = (registry := Registry()).resolve(result["model"]).version
         aliases, reason = Aliases(registry, recipe.name), "The demo serves what it trained."
         aliases.promote(CHAMPION, version, aliases.holders.get(CHAMPION), reason, result["failed_rules"])
+        if result["failed_rules"]:
+            click.echo("The demo promotes it all the same, as `models promote --force` would.", err=True)
         if port is None:
             try:
                 port = claimable_port(DEFAULT_PORT)

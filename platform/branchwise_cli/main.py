@@ -12,6 +12,7 @@ import click
 
 from branchwise import __version__, runtime
 from branchwise.errors import BranchwiseError, InputError
+from branchwise.home import sweep_home
 from branchwise_cli import (
     canary,
     client,
@@ -34,7 +35,7 @@ def branchwise() -> None:
     """Train, calibrate, register and serve decision models.
 
     MODEL is a checkpoint folder or its URI, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
-    DATA is a file or folder of labelled records.
+    DATA is labelled records, or any file that the model's recipe reads.
     """
 
 
@@ -101,6 +102,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
         signal.signal(signal.SIGHUP, _interrupt)
+    sweep_home()
     try:
         _run()
     except click.ClickException as error:

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from branchwise.contract.content import as_text
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_cli.judging import assessing
+from branchwise_cli.judging import assessing, labelled, reading_options
 from branchwise_cli.output import existing_data, json_option, local_folder, print_json, print_table, report
 
 reason_option = click.option("--reason", help="Why, for the history.")
@@ -19,21 +20,23 @@ def models() -> None:
     """List, promote, roll back and move registered versions."""
 
 
+def _test_figures(metrics: Mapping[str, float]) -> tuple[float | None, float | None, int | None]:
+    count = metrics.get("test.questions")
+    return metrics.get("test.accuracy"), metrics.get("test.ece"), None if count is None else int(count)
+
+
 @models.command("list")
 @json_option
 def list_versions(as_json: bool) -> None:
-    """Every version, with its aliases and test metrics."""
+    """Every version, with its aliases, its test metrics and the gate's latest verdict."""
     from branchwise.registry.versions import Registry
 
     versions = Registry().versions()
     if as_json:
         print_json({"models": [{"model": version.uri, **asdict(version)} for version in versions]})
     elif versions:
-        rows = [
-            (v.uri, v.aliases, v.created, v.metrics.get("test.accuracy"), v.metrics.get("test.ece"))
-            for v in versions
-        ]
-        print_table([("model", "aliases", "created", "accuracy", "ece"), *rows])
+        rows = [(v.uri, v.aliases, v.created, *_test_figures(v.metrics), v.gate) for v in versions]
+        print_table([("model", "aliases", "created", "accuracy", "ece", "questions", "gate"), *rows])
     else:
         click.echo("No model is registered yet. `branchwise run RECIPE` registers one.", err=True)
 
@@ -42,15 +45,22 @@ def list_versions(as_json: bool) -> None:
 @click.argument("model")
 @json_option
 def show(model: str, as_json: bool) -> None:
-    """One version: its backbone, temperature, metrics and run."""
-    from branchwise.model.manifest import Manifest
+    """One version: its backbone, temperature, metrics, run, questions and costs."""
+    from branchwise.locate import locate
     from branchwise.registry.versions import Registry
 
-    registry = Registry()
-    version = registry.resolve(model)
-    manifest = Manifest.read(registry.fetch(version))
+    version = Registry().resolve(model)
+    located = locate(version.uri)
+    manifest, questions = located.manifest, located.questions.listing()
     result = {"model": version.uri, "backbone": manifest.spec.backbone.name, **asdict(version)}
-    report(result | {"manifest": manifest.model_dump(mode="json")} if as_json else result, as_json)
+    if as_json:
+        return print_json(result | {"questions": questions, "manifest": manifest.model_dump(mode="json")})
+    report(result, as_json)
+    for name, question in questions.items():
+        click.echo()
+        parts = {key: as_text(part) for key, part in question.items() if part is not None}
+        print_table([("question", name), *parts.items()])
+    return None
 
 
 def _model_name(given: str) -> tuple[str, str | None]:
@@ -78,19 +88,29 @@ def tell_verdict(result: Mapping[str, Any]) -> None:
     "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
 )
 @click.option("--data", callback=existing_data, help="Judge on these, not the validation records.")
+@reading_options
 @click.option("--force", is_flag=True, help="Promote it even if rules fail. Needs --reason.")
 @reason_option
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
 @json_option
-def promote(model: str, policy: Path | None, as_json: bool, **options: Any) -> None:
+def promote(
+    model: str,
+    policy: Path | None,
+    data: str | None,
+    overrides: tuple[str, ...],
+    task: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Point an alias at a version, given as models:/NAME/VERSION, if it passes the gate."""
     from branchwise.promotion.policy import load_policy
 
     rules = load_policy(policy)
     from branchwise.promotion import gate
 
+    records = labelled(model, data, overrides, task)
     with assessing() as assessor:
-        result = gate.promote(model, rules, assessor=assessor, **options)
+        result = gate.promote(model, rules, data=records, assessor=assessor, **options)
     report(result, as_json)
     tell_verdict(result)
     if not (result["passed"] or result["promoted"]):

@@ -1,5 +1,6 @@
 """Printing results, as JSON or for a person."""
 
+import glob
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +32,17 @@ _CUTS = {
     "slices": "{}",
     "turns": "turn {}",
 }
-_ONLY_IN_JSON = ("bins", "intervals", "letter_questions", "checks", "costs", "rules", "notes", "failed_rules")
+_ONLY_IN_JSON = (
+    "bins",
+    "intervals",
+    "letter_questions",
+    "checks",
+    "costs",
+    "thresholds",
+    "rules",
+    "notes",
+    "failed_rules",
+)
 
 
 def any_folder(context: click.Context, option: click.Parameter, value: str | None) -> Place | None:
@@ -47,7 +58,7 @@ def local_folder(context: click.Context, option: click.Parameter, value: str | N
 
 
 def existing_data(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    if value and not is_uri(refuse_secret(value)):
+    if value and not (is_uri(refuse_secret(value)) or glob.has_magic(value)):
         click.Path(exists=True).convert(value, option, context)
     return value
 
@@ -125,6 +136,9 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         ]
         click.echo()
         print_table([("", *_METRICS, "accuracy, 95%"), *rows])
+    if cuts := result.get("thresholds"):
+        click.echo()
+        print_table([tuple(cuts[0]), *(tuple(cut.values()) for cut in cuts)])
     if costs := result.get("costs"):
         header = ("costs of", "questions", "cost", "95%", "top answer", "best constant", "actions")
         click.echo()

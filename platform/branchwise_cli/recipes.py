@@ -48,8 +48,12 @@ def _with_its_files(path: Path, overrides: tuple[str, ...]) -> Recipe:
 @click.command()
 @click.argument("location", metavar="FILE")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--text", "texts", multiple=True, metavar="COLUMN", help="A column that the model reads.")
-@click.option("--label", "labels", multiple=True, metavar="COLUMN", help="A column that it should predict.")
+@click.option(
+    "--text", "texts", multiple=True, metavar="COLUMN", help="A column or path that the model reads."
+)
+@click.option(
+    "--label", "labels", multiple=True, metavar="COLUMN", help="A column or path that it should predict."
+)
 def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labels: tuple[str, ...]) -> None:
     """Print a starter recipe for a file, folder, glob or URI.
 

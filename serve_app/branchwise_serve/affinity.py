@@ -22,6 +22,7 @@ def affinity(model: Located, request: Request) -> int:
     """Of the largest thing that a replica could have cached: the state, or a menu that goes before it."""
     state, spec = request.state, model.manifest.spec
     start = as_text(state[0] if isinstance(state, list) and state else state)[:STATE_START]
+    # By the count alone, which costs the ingress nothing. A shortened menu only misses some cache hits.
     are_first = [
         len(question.outcomes) >= (spec.schema_first_from or math.inf)
         and getattr(spec.readouts, question.type) == "pointer"

@@ -21,7 +21,7 @@ from branchwise.decisions.log import DecisionLog
 from branchwise.errors import BranchwiseError, InputError
 from branchwise_serve import rollout
 from branchwise_serve.ingress import Ingress
-from branchwise_serve.messages import Noticeboard
+from branchwise_serve.messages import LOST_DECISIONS, Noticeboard
 from branchwise_serve.replica import Replica
 from branchwise_serve.routes import Route, first_routes, names_of
 from branchwise_serve.settings import APP_NAME, LOOPBACK, ServeSettings, http_options
@@ -193,7 +193,9 @@ def serving(
     if _is_deployed(name):
         raise InputError("The cluster has an endpoint already. To replace it, add --detach.")
     try:
-        yield deploy(routes, port, settings, name)
+        url, ingress = deploy(routes, port, settings, name)
+        board = ingress.noticeboard.remote().result() if settings.decisions else None
+        yield url, ingress
     finally:
         if runtime.is_alive() and listening_at():
             with suppress(TimeoutError):  # Serve waits a minute, and a drain may take longer
@@ -201,3 +203,18 @@ def serving(
             wait_until(lambda: not _is_deployed(name), "end the requests in hand", DRAIN_SECONDS / 60)
             if not (was_up or runtime.is_embedded() or serve.status().applications):
                 serve.shutdown()
+    if board and settings.decisions:
+        _require_all_stored(board, settings.decisions.location)
+
+
+def _require_all_stored(board: Noticeboard, log: str) -> None:
+    lost = board.read(LOST_DECISIONS) if runtime.is_alive() else None
+    if lost is None:
+        raise BranchwiseError(
+            f"The endpoint ended abruptly, so its last decisions may be missing from {log}."
+        )
+    if lost:
+        raise BranchwiseError(
+            f"{lost:,} decisions that were acknowledged as logged could not be stored in {log}. "
+            "The endpoint's log has the cause."
+        )

@@ -13,12 +13,13 @@ from starlette.responses import JSONResponse, Response
 
 from branchwise.contract.requests import WireRequest
 from branchwise.decisions.entries import Outcomes, new_request_id
-from branchwise.errors import suggest
+from branchwise.errors import InputError, suggest
+from branchwise.locate import Located
 from branchwise_serve import openapi
 from branchwise_serve.dispatch import Dispatcher
 from branchwise_serve.keys import Keys
 from branchwise_serve.listening import listen_on_node_address_only
-from branchwise_serve.messages import Noticeboard
+from branchwise_serve.messages import LOST_DECISIONS, Noticeboard
 from branchwise_serve.monitoring import Monitor
 from branchwise_serve.outcomes import Inbox
 from branchwise_serve.recorder import Recorder
@@ -34,6 +35,7 @@ class Ingress:
     async def __init__(self, board: Noticeboard, pools: Mapping[str, Any], settings: ServeSettings) -> None:  # type: ignore[misc]
         listen_on_node_address_only()
         self._settings, self._monitor, self._reader = settings, Monitor(settings.log), Reader()
+        self._board = board
         self._keys = Keys(settings.key_digests, settings.keys_file)
         self._rollout = Rollout(board, pools, settings, self._monitor)
         self._dispatcher = Dispatcher(pools, self._rollout, self._monitor, settings.engine.pack_tokens)
@@ -112,6 +114,9 @@ class Ingress:
                 )
             route = self._rollout.routes[number]
             http.state.logged["model"] = route.model.name
+            if request.x_ask:
+                request = _spelled_out(route.model, request)
+                size = len(request.model_dump_json())
             model, answered = await self._dispatcher.answer(route, request, size)
         phases = {phase: round(1000 * seconds, 1) for phase, seconds in answered.seconds.items()}
         http.state.logged |= {
@@ -119,7 +124,7 @@ class Ingress:
             "replica": answered.replica,
             "questions": len(request.questions),
             "input_tokens": answered.input_tokens,
-            "warnings": answered.warnings,
+            "warnings": answered.warnings + list(dict.fromkeys(answered.question_warnings)),
             **{f"{phase}_ms": ms for phase, ms in phases.items()},
         }
         headers = {
@@ -159,9 +164,13 @@ class Ingress:
                     "name": name,
                     "description": description,
                     "release_date": f"{model.manifest.created:%Y-%m-%d}",
+                    "x_questions": model.questions.listing(),
                 }
             )
         return JSONResponse({"models": cards})
+
+    async def noticeboard(self) -> Noticeboard:
+        return self._board
 
     async def status(self) -> dict[str, Any]:
         models = []
@@ -235,7 +244,14 @@ class Ingress:
     async def __del__(self) -> None:
         """Serve awaits it once the last request has ended."""
         if recorder := getattr(self, "_recorder", None):
-            await recorder.close()
+            self._board.post(LOST_DECISIONS, await recorder.close())
+
+
+def _spelled_out(model: Located, request: WireRequest) -> WireRequest:
+    try:
+        return model.questions.spelled_out(request)
+    except InputError as error:
+        raise Refusal(400, "api_usage_error", str(error)) from None
 
 
 def _unexpected(error: Exception) -> Refusal:

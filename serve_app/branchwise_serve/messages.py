@@ -10,6 +10,7 @@ from ray.experimental import internal_kv
 from branchwise.contract.requests import Request
 
 BYTES_A_TOKEN = 4
+LOST_DECISIONS = "lost decisions"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Answered:
     top_probabilities: list[tuple[str, float]]
     """Each with its question's type."""
     warnings: list[str]
+    question_warnings: list[str]
     input_tokens: int
     seconds: Mapping[str, float]
     """By phase."""
@@ -73,4 +75,6 @@ class Noticeboard:
         internal_kv._internal_kv_put(key, pickle.dumps(value), namespace=self._name)
 
     def read(self, key: str) -> Any:
-        return pickle.loads(internal_kv._internal_kv_get(key, namespace=self._name))
+        """None if nothing was posted."""
+        value = internal_kv._internal_kv_get(key, namespace=self._name)
+        return value and pickle.loads(value)

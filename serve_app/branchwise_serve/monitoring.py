@@ -44,6 +44,7 @@ class Monitor:
         )
         self.tokens = Counter("tokens", "Computed, or taken from the cache.", ["model", "source"], **own)
         self.warnings = Counter("guard_warnings", "On unfamiliar states.", ["model", "type"], **own)
+        self.question_warnings = Counter("question_warnings", "On answers.", ["model", "type"], **own)
         self.top = Histogram(
             "confidence", "Each answer's top probability.", ["model", "type"], buckets=_SHARES, **own
         )
@@ -97,6 +98,8 @@ class Monitor:
             self.latency.labels(model, phase).observe(seconds)
         for kind in answered.warnings:
             self.warnings.labels(model, kind).inc()
+        for kind in answered.question_warnings:
+            self.question_warnings.labels(model, kind).inc()
         for kind, probability in answered.top_probabilities:
             self.top.labels(model, kind).observe(probability)
 

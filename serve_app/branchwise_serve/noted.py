@@ -5,21 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from branchwise.contract.answers import Answer, Response, probabilities_of
-from branchwise.contract.content import as_text
-from branchwise.contract.costs import content_hash, content_key
+from branchwise.contract.costs import content_hash
+from branchwise.contract.likeness import menu_of
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.requests import Question, Request, Score
+from branchwise.contract.requests import Question, Request
 from branchwise.decisions.entries import Decision, LoggedAnswer, masked
 from branchwise.locate import Located
 from branchwise_serve.exploration import action_of
 
 
-def _spellings(question: Question) -> list[str]:
-    return list(map(as_text, question.criteria)) if isinstance(question, Score) else question.outcomes
-
-
 def _masked_options(asked: Question, redacted: Question) -> dict[str, str]:
-    options = zip(_spellings(asked), _spellings(redacted), redacted.outcomes, strict=True)
+    options = zip(menu_of(asked), menu_of(redacted), redacted.outcomes, strict=True)
     return {masked(old): outcome for old, new, outcome in options if old != new}
 
 
@@ -58,7 +54,7 @@ class Noted:
         chances, action = probabilities_of(answer), action_of(answer)
         renamed = dict(zip(chances, redacted.outcomes, strict=True))
         propensities = self.propensities.get(name, {action: 1.0})
-        policy = self.model.policies.get(content_key(asked))
+        policy = self.model.questions.standing(asked).policy
         acted_on = action if action in chances else policy.answer_behind(action) if policy else None
         return LoggedAnswer(
             question=redacted,

@@ -15,6 +15,7 @@ class ModelCard(BaseModel):
     name: str
     description: str
     release_date: str = Field(json_schema_extra={"format": "date"})
+    x_questions: dict[str, dict[str, Any]]
 
 
 class ModelList(BaseModel):
@@ -45,7 +46,7 @@ class Invalid(BaseModel):
 
 
 _REFUSALS = {
-    400: "An unknown model, images, a corrupt compressed body, or too many tokens",
+    400: "An unknown model or question id, images, a corrupt compressed body, or too many tokens",
     401: "A missing or wrong key",
     404: "The endpoint keeps no decision log",
     408: "The body was too slow to arrive",
@@ -83,7 +84,12 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
     )
-    schemas["$defs"]["WireRequest"]["properties"]["model"]["enum"] = model_names
+    request = schemas["$defs"]["WireRequest"]
+    request["properties"]["model"]["enum"] = model_names
+    request["oneOf"] = [
+        {"required": ["questions"], "properties": {"x_ask": {"type": "null"}}},
+        {"required": ["x_ask"], "properties": {"x_ask": {"type": ["string", "array"]}, "questions": False}},
+    ]
     guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
     deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
@@ -103,7 +109,10 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
             "/v1/outcomes": {
                 "post": storing | guarded | {"requestBody": {"required": True, **_body(Outcomes)}}
             },
-            "/v1/models": {"get": _operation("The names that `model` may take", ModelList, 401) | guarded},
+            "/v1/models": {
+                "get": _operation("The names that `model` may take, and their questions", ModelList, 401)
+                | guarded
+            },
             "/status": {"get": _operation("Versions, canaries, replicas and alerts", None, 401) | guarded},
             "/health": {"get": _operation("The endpoint is alive", None)},
             "/ready": {"get": _operation("Every model can answer", None, 503)},

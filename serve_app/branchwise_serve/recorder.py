@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from branchwise.contract.answers import Response
+from branchwise.contract.costs import REVIEW
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Request
 from branchwise.decisions.log import DecisionLog, line_of, new_name
@@ -20,7 +21,7 @@ from branchwise_serve.settings import DecisionSettings
 
 WAITING_BYTES, FILE_BYTES = 64 * 2**20, 4 * 2**20
 EXPIRE_SECONDS = 3600
-CLOSING_SECONDS = 30
+CLOSING_SECONDS = 120
 # A question to explore that none of this many requests has asked is probably mistyped.
 REQUESTS_TO_BE_ASKED = 1000
 
@@ -28,7 +29,9 @@ REQUESTS_TO_BE_ASKED = 1000
 class Recorder:
     def __init__(self, settings: DecisionSettings, monitor: Monitor) -> None:
         self._settings, self._monitor, self._rng = settings, monitor, random.Random()
-        self._log, self._redactor = DecisionLog(Place(settings.location)), Redactor(settings.redact)
+        self._log = DecisionLog(Place(settings.location))
+        self._redactor = Redactor(settings.redact, never_fails=True)
+        self._dropped = 0
         self._waiting: list[Noted] = []
         self._bytes = 0
         self._unwritten: tuple[str, list[Noted]] | None = None
@@ -54,7 +57,9 @@ class Recorder:
             # An experiment that is not logged teaches nothing, and a flagged state is no place for one.
             may_explore = is_logged and not response.x_warnings
             for name, rate in rates.items():
-                propensities[name] = explore(response.answers[name], rate * may_explore, self._rng)
+                if response.x_warnings:  # with no costs too, since the caller acts on an explored question
+                    response.answers[name].x_action = REVIEW
+                propensities[name] = explore(response.answers[name], rate if may_explore else 0, self._rng)
             body = response.model_dump_json()
         if is_logged:
             noted = Noted(request_id, datetime.now(UTC), model, request.model_dump_json(), body, propensities)
@@ -92,6 +97,7 @@ class Recorder:
                 written = await asyncio.to_thread(self._write, *self._unwritten)
                 (_, batch), self._unwritten = self._unwritten, None
                 self._bytes -= sum(noted.size for noted in batch)
+                self._dropped += len(batch) - written
                 self._monitor.decisions.labels("written").inc(written)
                 self._monitor.decisions.labels("dropped").inc(len(batch) - written)
 
@@ -116,9 +122,11 @@ class Recorder:
             await asyncio.to_thread(self._log.expire)
             self._expired_at = time.monotonic()
 
-    async def close(self) -> None:
+    async def close(self) -> int:
+        """Returns how many of the decisions that it acknowledged as logged are not stored."""
         self._is_closing = True
         self._is_due.set()
         await asyncio.wait([self.task], timeout=CLOSING_SECONDS)
         if lost := len(self._waiting) + (len(self._unwritten[1]) if self._unwritten else 0):
             self._monitor.log("decisions_lost", count=lost)
+        return lost + self._dropped

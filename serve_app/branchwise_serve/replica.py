@@ -9,7 +9,7 @@ from functools import partial
 from ray import serve
 
 from branchwise.capacity import require_assigned_gpu
-from branchwise.contract.answers import Response, top_of
+from branchwise.contract.answers import Response, question_warnings, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.locate import Located
 from branchwise_serve.listening import listen_on_node_address_only
@@ -122,6 +122,7 @@ class Replica:
             winners=[name for _, name, _ in winners],
             top_probabilities=[(kind, probability) for kind, _, probability in winners],
             warnings=[warning.type for warning in response.x_warnings],
+            question_warnings=question_warnings(response),
             input_tokens=rendered.usage_tokens,
             seconds={
                 "tokenize": queued - arrived,

@@ -84,13 +84,24 @@ def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
         raise Refusal(400, "api_usage_error", f"The body is not valid {encoding}.") from None
 
 
+def _has_too_many_marks(text: bytes) -> bool:
+    commas = text.count(b",")
+    # With few commas, so many brackets can only nest, which the parser soon refuses.
+    return commas > MOST_VALUES or (commas > 1000 and text.count(b"[") + text.count(b"{") > MOST_VALUES)
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Counted outside the strings."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MOST_VALUES:  # a key and a string for each value
+        return True
+    return _has_too_many_marks(b"".join(unescaped.split(b'"')[::2]))
+
+
 def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireRequest) -> tuple[Any, int]:
     """Also its size once decompressed."""
     _check_size(len(body := _decompressed(body, encoding, MAX_BODY_BYTES)))
-    # With few commas, so many brackets can only nest, which the parser soon refuses.
-    if (commas := body.count(b",")) > MOST_VALUES or (
-        commas > 1000 and body.count(b"[") + body.count(b"{") > MOST_VALUES
-    ):
+    if _has_too_many_marks(body) and _has_too_many_values(body):
         raise _too_many(f"{MOST_VALUES:,} JSON values")
     try:
         document = load_json(body)

@@ -85,11 +85,12 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
         (["serve", "nowhere", "--print-config"], "The cluster cannot read nowhere"),
         (["serve", "nowhere", "--detach"], "An embedded Ray ends"),
         (["serve", "nowhere", "--port", "0"], "is not a checkpoint"),
-        (["evaluate", "nowhere", "request.json"], "request.json, line 1: questions"),
+        (["evaluate", "nowhere", "records.jsonl"], "records.jsonl, line 1: questions"),
     ],
 )
 def test_bad_input_is_one_clear_error(tmp_path, arguments, message):
     (tmp_path / "request.json").write_text('{"state": "a"}')
+    (tmp_path / "records.jsonl").write_text('{"state": "a", "questions": {}}')
     assert message in branchwise(*arguments, status=2, cwd=tmp_path).stderr
 
 

@@ -143,8 +143,8 @@ main()
     ("error", "status", "message"),
     [
         ("KeyboardInterrupt", 130, "Interrupted."),
-        ("InputError('A bad row.')", 2, "Error: A bad row."),
-        ("click.ClickException('A bad flag.')", 1, "Error: A bad flag."),
+        pytest.param("InputError('A bad row.')", 2, "Error: A bad row.", marks=pytest.mark.slow),
+        pytest.param("click.ClickException('A bad flag.')", 1, "Error: A bad flag.", marks=pytest.mark.slow),
     ],
 )
 def test_a_half_read_data_set_starts_no_second_ray_and_prints_nothing(tmp_path, error, status, message):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from commands import COMMAND, branchwise
 
+from branchwise_pipelines.train.run_folder import RunFolder
 from every_stage import STEPS, assert_same_weights, curve, write_recipe
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,7 @@ def whole(backbone, tmp_path_factory):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "lost driver"])
 def test_a_stopped_run_resumes_to_the_same_weights_in_the_same_mlflow_run(
-    backbone, tmp_path, whole, mlflow, stop
+    backbone, tmp_path, whole, mlflow, home, stop
 ):
     path, log = write_recipe(tmp_path, backbone), tmp_path / "log"
     (tmp_path / "wait.order").touch()
@@ -49,6 +50,14 @@ def test_a_stopped_run_resumes_to_the_same_weights_in_the_same_mlflow_run(
     if stop == signal.SIGINT:
         assert (driver.returncode, mlflow.get_run(run_id).info.status) == (130, "KILLED")
         assert f"--resume {run_id}" in log.read_text()
+
+    if stop == signal.SIGINT:
+        saved = RunFolder.find(run_id).progress().saved_step
+        state = max(home.glob(f"runs/{run_id}/states/{saved}/**/*.pt"))
+        content = state.read_bytes()
+        state.write_bytes(content[: len(content) // 2])
+        assert f"{state} is damaged" in branchwise("train", path, "--resume", run_id, status=1).stderr
+        state.write_bytes(content)
 
     done = branchwise("train", path, *SETTINGS, "--resume", run_id)
     resumed = json.loads(done.stdout)

@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from aliases import point
@@ -17,6 +18,7 @@ from branchwise.locate import locate
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
+from branchwise_pipelines.feedback.outcome_files import read_outcomes
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.run import run_recipe
 from branchwise_pipelines.score.asking import choose_questions
@@ -193,3 +195,14 @@ def test_a_bad_file_of_outcomes_is_refused_whole(tmp_path, capsys, text, message
     with pytest.raises(InputError, match=message):
         added(tmp_path, capsys, "a.csv", text)
     assert not (tmp_path / "log/outcomes").exists()
+
+
+def test_outcomes_are_found_on_their_own_sheet(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me: fill in the other sheet"])
+    sheet = book.create_sheet("Outcomes")
+    for row in (["Checked in May"], ["Request ID", "question", "label"], [ID, "q", "red"]):
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    (only,), _ = read_outcomes(str(tmp_path / "a.xlsx"), [], None)
+    assert (only.request_id, only.label) == (ID, "red")

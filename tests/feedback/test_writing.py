@@ -149,7 +149,7 @@ def test_only_sampled_and_familiar_requests_explore_and_the_log_has_the_action_t
         return list(filter(None, warned)), {key: json.loads(body) for key, body in sent.items() if body}
 
     warned, sent = asyncio.run(run())
-    assert warned and all(json.loads(body)["answers"]["colour"]["x_action"] == "red" for body in warned)
+    assert warned and all(json.loads(body)["answers"]["colour"]["x_action"] == "review" for body in warned)
     logged = {own.request_id: own for own in map(Decision.model_validate_json, lines(log, "decisions"))}
     assert 170 < len(sent) == len(logged) - len(warned) < 230
     for request_id, body in sent.items():
@@ -269,3 +269,16 @@ def test_a_question_to_explore_that_nobody_asks_raises_an_alert_until_someone_do
         return found
 
     assert asyncio.run(counts()) == alerts
+
+
+def test_a_pattern_that_runs_out_of_time_hides_the_whole_text_and_loses_no_entry(tmp_path, model, monitor):
+    log, settings = start(tmp_path / "log", redact={"EMAIL": r"(\w|\w\w)+@\S+\.com"})
+
+    async def run():
+        own = Recorder(settings, monitor)
+        for state in ("0123456789abcdef" * 1500 + " ada@example.com", "fine"):
+            note(own, model, REQUEST | {"state": state})
+        return await own.close()
+
+    assert asyncio.run(run()) == 0
+    assert [json.loads(line)["state"] for line in lines(log, "decisions")] == ["[EMAIL]", "fine"]

@@ -1,6 +1,7 @@
 """What each release stored still opens. A failure here is mended in the reader, never in the archive."""
 
 import json
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -95,6 +96,24 @@ def test_a_runs_folder_still_fits_its_recipe(root):
     folder = RunFolder.find(RunFolder.id_of("first"))
     check_unchanged(Recipe.model_validate(folder.setup().recipe), folder.setup())
     assert folder.progress().steps_run == 6
+
+
+def test_a_copied_home_is_read_in_place_of_the_original(root, tmp_path, monkeypatch):
+    copy = shutil.copytree(root / "home", tmp_path / "home")
+    for name in ("BRANCHWISE_HOME", "BRANCHWISE_STORAGE"):
+        monkeypatch.setenv(name, str(copy))
+    assert RunFolder.find(RunFolder.id_of("first")).setup().records.is_relative_to(copy)
+    assert Registry().resolve("models:/boxes/1").source.startswith(copy.as_uri())
+
+
+def test_a_stored_version_knows_its_questions_and_reads_a_table(root, capsys):
+    decider = Decider.load("models:/boxes/1")
+    answers = decider.decide({"state": "a red box", "x_ask": "all"})["answers"]
+    assert list(answers) == list(QUESTIONS) and not any("x_warnings" in own for own in answers.values())
+    assert (
+        command(capsys, "evaluate", "models:/boxes/1", "boxes.csv", "--letter-questions=0")["questions"]
+        == 600
+    )
 
 
 def test_typed_files_mean_what_they_meant(root):

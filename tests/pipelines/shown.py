@@ -1,5 +1,6 @@
 """Small recipes over files made on the spot, and their records as `ingest --show` gives them."""
 
+import csv
 import io
 
 import openpyxl
@@ -9,6 +10,13 @@ from branchwise.contract.content import validated
 from branchwise.contract.records import Record
 from branchwise_pipelines.ingest.preview import first_records
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.starter.writing import starter_recipe
+
+
+def table(rows, separator=","):
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
+    return text.getvalue()
 
 
 def workbook(**sheets):
@@ -47,3 +55,11 @@ def records_of(folder, files, *sources, **settings):
 
 def shown(recipe):
     return [Record.model_validate_json(line) for line in first_records(recipe, 10**6)]
+
+
+def started_from(folder, files, location=None, **choices):
+    """The records of the recipe that `init` writes, by default for the first file."""
+    write_files(folder / "data", files)
+    recipe = starter_recipe(str(folder / "data" / (location or next(iter(files)))), **choices)
+    (folder / "recipe.yaml").write_text(recipe)
+    return shown(load_recipe(folder / "recipe.yaml"))

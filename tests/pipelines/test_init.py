@@ -1,12 +1,10 @@
 """A starter recipe runs as it is, and reads the file as its owner would."""
 
-import csv
-import io
 import json
 from collections import Counter
 
 import pytest
-from shown import parquet, shown, workbook, write_files
+from shown import parquet, shown, started_from, table, workbook, write_files
 
 from branchwise import InputError
 from branchwise_pipelines.ingest.splits import assign_split
@@ -28,25 +26,20 @@ TICKETS = [
 ]
 
 
-def table(rows, separator=","):
-    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
-    return text.getvalue()
-
-
 @pytest.fixture
 def started(tmp_path):
-    def started(name, content, **choices):
-        write_files(tmp_path, {f"data/{name}": content})
-        (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "data" / name), **choices))
-        return shown(load_recipe(tmp_path / "recipe.yaml"))
-
-    return started
+    return lambda name, content, **choices: started_from(tmp_path, {name: content}, **choices)
 
 
 OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in TICKETS]
 FILES = {
     "plain.csv": table([HEADER, *TICKETS]),
     "Tickets (Zürich) #1.csv": "\ufeffExport, January\r\n\r\n" + table([HEADER, [], *TICKETS], ";"),
+    "joined.csv": "\ufeff" + table([HEADER, *TICKETS[:20]]) + "\ufeff" + table([HEADER, *TICKETS[20:]]),
+    "totals.csv": table([HEADER, *TICKETS, ["Total", "", "", "", 40, 40, 20, ""]]),
+    "two-row header.csv": table([["Ticket", "", "", "", "Answers", "", "", "Other"], HEADER, *TICKETS]),
+    "arrays.json": json.dumps([HEADER, *TICKETS]),
+    "pandas.json": json.dumps({"columns": HEADER, "index": list(range(40)), "data": TICKETS}),
     "tabs.txt": table([HEADER, *TICKETS], "\t"),
     "book.xlsx": workbook(Notes=[["read me"]], Data=[["Export"], [], HEADER, *TICKETS]),
     "rows.parquet": parquet(OBJECTS),
@@ -96,9 +89,9 @@ def test_traces_become_turns_and_labelled_records_stay_as_they_are(started):
     turns = [{"role": "user", "content": "fix it"}, {"role": "tool", "content": "failed"}]
     records = started(
         "t.jsonl",
-        "\n".join(json.dumps({"run_id": n, "messages": turns, "success": n % 2 == 0}) for n in range(9)),
+        "\n".join(json.dumps({"run_id": n, "messages": turns, "resolved": n % 2 == 0}) for n in range(9)),
     )
-    assert (records[0].state, records[0].questions["success"].label) == (turns, True)
+    assert (records[0].state, records[0].questions["resolved"].label) == (turns, True)
     again = started("r.jsonl", "\n".join(record.as_json() for record in records))
     assert again == records
 
@@ -179,6 +172,7 @@ def test_odd_names_stay_text(started):
     ("content", "message"),
     [
         ("", "no rows"),
+        ("text,channel,owner\n" + "box 1 here,web,Ada\nbox 2 here,app,Bo\n" * 9, "no labels.*'channel'"),
         ("a,b\n1,2\n3,4\n", "--text"),
         ("text,n\n" + "".join(f"box {n} here,{n}\n" for n in range(30)), "--label"),
         ("text,label\ncafé au lait,a\n".encode("cp1252"), "`encoding`"),
@@ -187,3 +181,19 @@ def test_odd_names_stay_text(started):
 def test_what_it_cannot_guess_it_asks_for(started, content, message):
     with pytest.raises(InputError, match=message):
         started("t.csv", content)
+
+
+def test_a_label_may_have_braces_in_its_name_and_marks_for_gaps(started):
+    rows = [[f"box {n} here", ["a", "b", "#N/A", "\\N"][n % 4]] for n in range(8)]
+    records = started("t.csv", table([["text", "team {1}"], *rows]), labels=["team {1}"])
+    assert [record.questions["team_1"].label for record in records] == list("abab")
+
+
+def test_text_and_label_may_be_paths_into_lists(started):
+    rows = [
+        {"parts": [{"says": "hello"}, {"says": f"box {n}"}], "votes": ["x", "ab"[n % 2]]} for n in range(6)
+    ]
+    records = started("t.json", json.dumps(rows), texts=["parts.1.says"], labels=["votes.1"])
+    assert [(r.state, r.questions["votes"].label) for r in records[:2]] == [("box 0", "a"), ("box 1", "b")]
+    with pytest.raises(InputError, match=r"no row has a value at 'votes\.2'"):
+        started("t.json", json.dumps(rows), labels=["votes.2"])

@@ -240,7 +240,7 @@ def test_redaction_reaches_every_text_and_keeps_answers_and_groups_apart(records
         (LEVELS | {"label": "y", "bins": [1, 2]}, {"y": "1,234"}, "`decimal`"),
         (LEVELS | {"label": "y", "bins": [1, 2]}, {"y": "inf"}, "not a number"),
         (LEVELS | {"label": "y"}, {"y": 3}, "from 0 to 2.*`positions_from`"),
-        (ABC | {"label": "y"}, {"y": ["a"]}, "A label is one value"),
+        (ABC | {"label": "y"}, {"y": ["a", "b"]}, "several labels.*`tags`"),
         (ABC | {"label": "y"}, {"y": None}, "`optional: true`"),
         (ABC | {"votes": "y"}, {"y": [1, 2]}, "must hold 3 counts"),
         (ABC | {"votes": "y"}, {"y": [1, -2, 3]}, "negative"),

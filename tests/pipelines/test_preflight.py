@@ -72,9 +72,8 @@ def test_a_run_whose_checks_would_raise_takes_no_step(cluster, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA starts here")
-@pytest.mark.parametrize(
-    "command", ["train", *(pytest.param(name, marks=pytest.mark.slow) for name in ("serve", "score"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["train", "serve", "score"])
 def test_a_gpu_that_ray_assigns_and_cuda_cannot_start_is_an_error(backbone, tmp_path, command):
     recipe, model = write_toy_recipe(tmp_path, backbone), f"base:{backbone}"
     arguments = {

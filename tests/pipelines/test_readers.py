@@ -6,10 +6,12 @@ import json
 from datetime import datetime
 
 import openpyxl
+import pyarrow.parquet
 import pytest
 from shown import parquet, records_of, workbook
 
 from branchwise import InputError
+from branchwise_pipelines.starter.writing import starter_recipe
 
 QUESTIONS = {
     "team": {"type": "choice", "label": "team"},
@@ -48,6 +50,16 @@ VARIANTS = {
     "trailing separators": CLEAN.replace("e\n", "e,,\n"),
     "look-alike labels": CLEAN.replace("more,NA", "more,\uff2e\uff21.").replace("low", "low."),
     "repeated header": CLEAN.replace("more", HEADER + "more"),
+    "joined exports": "\ufeff" + CLEAN.replace("more", '\ufeff"text",team,rush,lost\nmore'),
+    "invisible characters": CLEAN.replace("more,NA", "more,\u200eN\u00adA\u200b").replace(
+        "team", "team\u200b"
+    ),
+    "a joined export in another order": CLEAN.replace(
+        "more,NA,high,true", "lost,text,team,rush\ntrue,more,NA,high"
+    ),
+    "totals": CLEAN + "Total,3,,2\n",
+    "totals of joined exports": CLEAN.replace("more", f"Subtotal:,2,,1\n{HEADER}more") + "\nGrand Total,,,\n",
+    "a header of two rows": "Ticket,Answers,,\n" + CLEAN,
     "label spellings": CLEAN.replace("low,true", "Low,Yes")
     .replace("high,false", "1.0,0")
     .replace("more,NA", "more,na "),
@@ -76,6 +88,14 @@ FORMATS = {
     "array.json": (json.dumps(ROWS, indent=1), {}),
     "windows.json": ("\ufeff" + json.dumps(ROWS, ensure_ascii=False), {}),
     "utf16.json": (json.dumps(ROWS, ensure_ascii=False).encode("utf-16"), {"encoding": "utf-16"}),
+    "unicode text.txt": (separated_by("\t").encode("utf-16"), {}),
+    "big-endian.csv": (f"\ufeff{CLEAN}".encode("utf-16-be"), {}),
+    "utf32.csv": (CLEAN.encode("utf-32"), {}),
+    "marked.csv": ("\ufeff" + CLEAN, {"encoding": "cp1252"}),
+    "joined.jsonl": ("".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS), {}),
+    "arrays.json": (json.dumps(CELLS[1:]), {"columns": CELLS[0]}),
+    "headed-arrays.jsonl": ("\n".join(map(json.dumps, CELLS)), {"header_line": 1}),
+    "splits.json": (json.dumps({"a": ROWS[:2], "b": ROWS[2:]}), {"rows_at": {"train": "a", "test": "b"}}),
     "lines.json": ("\n".join(map(json.dumps, ROWS)), {}),
     "indented-objects.json": ("\n".join(json.dumps(row, indent=1) for row in ROWS), {}),
     "wrapped.json": (json.dumps({"page": {"rows": ROWS}}), {"rows_at": "page.rows"}),
@@ -166,7 +186,7 @@ def test_another_encoding_is_named_in_the_recipe(read):
 def test_literal_quotes_in_a_tsv_never_swallow_rows(read):
     content = 'text\tteam\trush\tlost\n"open\ta\tlow\tno\nshut"\tb\tlow\tno\n'
     with pytest.raises(InputError, match=r"line 2.*`quotes: false`"):
-        read(content, "data.tsv")
+        read(content + 'a 5" nail\ta\tlow\tno\n', "data.tsv")
     assert [row[0] for row in read(content, "data.tsv", quotes=False)] == ['"open', 'shut"']
 
 
@@ -204,7 +224,7 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         (
             "data.csv",
             HEADER + '"open,a,low,no\nnext,b,low,no\n9",a,low,no\n',
-            "line 2: a quoted field is broken .it runs over",
+            "line 2 has a quoted field that runs over",
         ),
         ("data.csv", HEADER + "a,1,low,no\nb,1.0,low,no\n", "holds only '1'"),
         ("data.csv", CLEAN.replace("low", "loww"), "Did you mean 'low'"),
@@ -216,7 +236,7 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         ("data.csv", CLEAN.replace("low", "2"), "line 2: column 'rush' holds '2'"),
         ("data.csv", HEADER + "".join(f"a,{n},low,no\n" for n in range(300)), "more than 255"),
         ("data.jsonl", '\n{"text": ', "line 2: not valid JSON"),
-        ("data.jsonl", "[1]", "line 1: not a JSON object"),
+        ("data.jsonl", "1", "line 1: not a JSON object"),
         ("data.xlsx", "PK", "not a workbook"),
         ("data.parquet", "PAR1", "Cannot read data.parquet"),
         ("data.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-20], "Cannot read data.csv.gz"),
@@ -225,9 +245,46 @@ def test_levels_named_by_numbers_are_not_taken_for_positions(read):
         pytest.param("data.json", "[" * 5000 + "]" * 5000, "nested|not a JSON object", id="deep array"),
         pytest.param("data.json", '[{"text":' + "[" * 5000 + "]" * 5000 + "}]", "nested", id="deep value"),
         ("data.jsonl", '{"text": "\\ud800", "team": "a"}\n{"text": "b", "team": "b"}', "line 1"),
+        pytest.param("data.csv", workbook(Data=CELLS), "a workbook.*End its name in .xlsx", id="workbook"),
+        ("data.csv", gzip.compress(CLEAN.encode(), mtime=0), "compressed.*End its name in .gz"),
+        ("data.csv", CLEAN.replace("01", "#N/A"), "line 4: column 'team' is empty, or holds a mark"),
+        ("data.csv", CLEAN.replace("01", "\\N"), "line 4: column 'team' is empty, or holds a mark"),
         ("data.dat", CLEAN, "`format`"),
     ],
 )
 def test_a_bad_file_names_its_line_and_the_cause(read, name, content, message):
     with pytest.raises(InputError, match=message):
         read(content, name)
+
+
+def test_a_valid_field_that_looks_like_rows_is_read_and_remarked_on(read, caplog):
+    lost = {"lost": QUESTIONS["lost"]}
+    content = 'text\tlost\n"open\tno\nshut"\tyes\n'
+    assert read(content, "data.tsv", lost) == [("open\tno\nshut", True)]
+    assert "line 2 has a quoted field that runs over" in caplog.text
+    caplog.clear()
+    assert read(content, "data.tsv", lost, quotes=True) and not caplog.text
+
+
+def test_a_row_called_total_is_data_if_rows_follow_it(read):
+    assert read("text,team\nTotal,1\nmore,2\n", questions={"team": QUESTIONS["team"]})[0] == ("Total", "1")
+
+
+def test_an_option_of_one_row_or_of_the_test_file_alone_is_remarked_on(tmp_path, caplog):
+    files = {"train.csv": "text,y\na,x\nb,x\nc,z\nd,z\ne,zz\n", "test.csv": "text,y\nf,-1\ng,-1\n"}
+    source = {"state": "text", "questions": {"y": {"type": "choice", "label": "y"}}}
+    records_of(tmp_path, files, source | {"files": {"train": "train.csv", "test": "test.csv"}})
+    slips, withheld = caplog.messages
+    assert "only one row has" in slips and "'zz'" in slips and "'-1'" not in slips
+    assert "no training file has" in withheld and "'-1'" in withheld
+
+
+def test_a_column_that_cannot_be_read_matters_only_if_it_is_used(read, tmp_path):
+    table = pyarrow.Table.from_pylist(ROWS).append_column("uuid", pyarrow.array([b"\xff" * 16] * 3))
+    table = table.append_column("until", pyarrow.array([2**63 - 1, 0, -(2**62)], pyarrow.timestamp("us")))
+    pyarrow.parquet.write_table(table, buffer := io.BytesIO())
+    assert read(buffer.getvalue(), "data.parquet") == EXPECTED
+    assert "state: text" in starter_recipe(str(tmp_path / "data.parquet"), ["text"], ["team"])
+    for column, cause in (("uuid", "bytes"), ("until", "a timestamp")):
+        with pytest.raises(InputError, match=f"line 1: column '{column}' holds {cause}"):
+            read(buffer.getvalue(), "data.parquet", group=column)

@@ -7,10 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from answers import evaluated
 from branchwise import BranchwiseError, InputError
+from branchwise.contract.costs import ActionPolicy
+from branchwise.contract.records import Record
 from branchwise.datasets import read_records, read_split
+from branchwise.known_questions import KnownQuestions
 from branchwise.model.checkpoint import trained_states
 from branchwise.model.manifest import Manifest
 from branchwise_pipelines.ingest.job import ingest
@@ -21,9 +25,10 @@ from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.train.pool import Pool
 from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.setting_up import set_up
+from branchwise_pipelines.train.validation import Validation
 from branchwise_pipelines.train_settings import Train
 from every_stage import curve
-from tiny import text
+from tiny import random_model, text
 from toy_task import QUESTIONS, write_toy_recipe
 
 
@@ -195,3 +200,23 @@ def test_stages_that_ruin_a_model_or_do_nothing_are_called_out(trained, backbone
     assert "train.stages.0 made the validation loss worse" in caplog.text
     assert "train.stages.1 learned nothing" in caplog.text
     assert "seems to ignore the state" in caplog.text
+
+
+def test_a_run_that_adds_an_option_inherits_the_costs(trained, backbone, tmp_path):
+    parent = Manifest.read(start := shutil.copytree(trained["checkpoint"], tmp_path / "parent"))
+    parent.policies = [ActionPolicy(name="colour", question=QUESTIONS["colour"], costs={"error": 5})]
+    parent.write(start)
+    overrides = [f"start_from={start}", "sources.0.questions.colour.criteria.black=null", "costs={}"]
+    setup, _ = set_up(load_recipe(write_toy_recipe(tmp_path, backbone), overrides))
+    colour = KnownQuestions(setup.manifest).listing()["colour"]
+    assert "black" in colour["criteria"] and colour["costs"] == {"error": 5}
+
+
+@pytest.mark.parametrize(("labels", "called_out"), [([True], []), ([True, False], ["'coin' in default"])])
+def test_ignoring_the_state_is_judged_only_where_the_answers_differ(backbone, labels, called_out):
+    records = [Record.model_validate(record) for record in coin_flips(30)]
+    for number, record in enumerate(records):
+        record.questions["coin"].label = labels[number % len(labels)]
+    renderer = random_model(backbone).renderer
+    validation = Validation(records, renderer, lambda examples: [torch.zeros(1, 2) for _ in examples])
+    assert validation.ignoring_the_state() == called_out

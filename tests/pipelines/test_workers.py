@@ -33,7 +33,7 @@ def run(path):
     "overrides",
     [
         pytest.param((*TWO, "train.zero=1"), marks=slow),
-        ("train.workers=2", "train.zero=2"),
+        pytest.param(("train.workers=2", "train.zero=2"), marks=slow),
         ZERO_3,
         pytest.param((*TWO, "train.zero=0"), marks=slow),
         pytest.param((*TWO, "train.zero=2", "train.offload=optimizer"), marks=slow),

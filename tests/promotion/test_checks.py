@@ -122,17 +122,32 @@ def test_the_checks_engine_has_room_for_their_inputs_and_little_more(backbone, m
     assert model.manifest.spec.limits.path_tokens == 32_768
 
 
+def isolation_with(engine, monkeypatch, beside_siblings, alone, device="cpu"):
+    answers = iter([beside_siblings, alone, alone])
+
+    def afresh(engine, rendered):
+        return [torch.tensor(next(answers), dtype=torch.float64)] * len(rendered[0].questions)
+
+    monkeypatch.setattr(mechanism, "_afresh", afresh)
+    monkeypatch.setattr(engine.shared, "device", torch.device(device))
+    return mechanism.isolation(engine)
+
+
 @pytest.mark.parametrize(
     ("device", "gap", "passes"), [("cpu", 3e-5, False), ("cuda", 3e-5, True), ("cuda", 3e-4, False)]
 )
 def test_a_gpu_may_round_further_apart_than_a_cpu(engine, monkeypatch, device, gap, passes):
-    afresh, shifts = mechanism._afresh, iter([gap, 0, 0])
+    assert isolation_with(engine, monkeypatch, [0, 4 * gap], [0, 0], device)["passed"] == passes
 
-    def rounded(*arguments):
-        shift = next(shifts)
-        return [row + shift for row in afresh(*arguments)]
 
-    engine.warm_up()
-    monkeypatch.setattr(mechanism, "_afresh", rounded)
-    monkeypatch.setattr(engine.shared, "device", torch.device(device))
-    assert mechanism.isolation(engine)["passed"] == passes
+def test_a_leak_that_saturated_probabilities_hide_fails_isolation(engine, monkeypatch):
+    result = isolation_with(engine, monkeypatch, [0, 25], [0, 20])
+    assert result["gap"] < 1e-8 and (result["passed"], result["logit_gap"]) == (False, 5)
+    assert result["log_odds"] == {"in_a_sibling": 25, "nowhere": 20, "in_the_state": 20}
+
+
+def test_a_subset_of_the_menu_moves_a_pointer_and_no_leaf(backbone):
+    pointer = run_checks(Engine(random_model(backbone)))["menu_subset"]
+    leaves = run_checks(Engine(random_model(backbone, choice="leaf")))["menu_subset"]
+    assert pointer["subsets"] == pointer["questions"] == 20 and pointer["flip_rate"] > 0
+    assert leaves["flip_rate"] == 0 and leaves["shift"] < 1e-4 < pointer["shift"]

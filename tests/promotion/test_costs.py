@@ -74,7 +74,7 @@ def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_pat
     }
     answers = Decider.load(folder).decide({"state": "a box", "questions": questions})["answers"]
     assert answers["renamed"]["x_action"] == "green"
-    assert "x_action" not in answers["colour"]
+    assert answers["colour"]["x_action"] == "review"
 
     costs.write_text("costs: {colour: null}")
     revision.set_costs(str(folder), data, costs)

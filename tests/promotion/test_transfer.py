@@ -52,3 +52,5 @@ def test_pyfunc_loads_a_version_and_predicts(shelf, home, monkeypatch):
     frame = pandas.DataFrame([record | {"questions": json.dumps(record["questions"])} for record in records])
     for responses in (model.predict(records), model.predict(frame), map(model.predict, records)):
         assert [response["answers"]["q"]["choice"] for response in responses] == labels
+    with pytest.raises(InputError, match=r"requests\[1\]: state: Field required"):
+        model.predict(frame.assign(state=["a box", None, "a box"]))

@@ -18,7 +18,9 @@ from branchwise_serve.routes import Route
 from branchwise_serve.wire import Refusal
 from calling import REQUEST
 
-ANSWERED = Answered("{}", ["red"], [("choice", 0.9)], ["script"], 9, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0)
+ANSWERED = Answered(
+    "{}", ["red"], [("choice", 0.9)], ["script"], [], 9, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0
+)
 
 
 @pytest.mark.parametrize("is_shadow", [True, False])

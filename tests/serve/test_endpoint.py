@@ -138,7 +138,8 @@ def test_the_docs_examples_run(url, capsys):
     (curl,) = (block for block in blocks(ROOT / "README.md", "sh") if block.startswith("curl"))
     (shown,) = map(json.loads, blocks(ROOT / "README.md", "json"))
     answers = call(url, json.loads(shlex.split(curl)[-1]))[1]["answers"]
-    assert {name: own.keys() for name, own in answers.items()} == {
+    # This model did not train on the demo's questions, and says so.
+    assert {name: own.keys() - {"x_action", "x_warnings"} for name, own in answers.items()} == {
         name: own.keys() for name, own in shown["answers"].items()
     }
 
@@ -379,3 +380,18 @@ def test_the_dashboard_and_the_alerts_use_real_metrics_and_the_docs_explain_each
         used = {name for query in queries for name in re.findall(r"branchwise_\w+", query["expr"])}
         assert len(used) > 3 and used <= real
     assert all(f"`{rule['alert']}`" in (ROOT / "docs/serving.md").read_text() for rule in rules)
+
+
+def test_a_models_questions_are_listed_and_asked_by_id(url):
+    listed = call(url, path="/v1/models")[1]["models"][0]["x_questions"]
+    assert list(listed) == list(QUESTIONS) and listed["round"]["costs"] == {"false_alarm": 1, "miss": 9}
+    asking = {"model": "boxes", "state": REQUEST["state"]}
+    by_id, spelled_out = (call(url, asking | more)[1] for more in ({"x_ask": "all"}, {"questions": listed}))
+    assert by_id["usage"] == spelled_out["usage"] and by_id["answers"]["round"]["x_action"] == "true"
+    code, body, _ = call(url, asking | {"x_ask": ["color"]})
+    assert code == 400 and "Did you mean 'colour'" in body["detail"]["message"]
+
+    before = metric(url, "question_warnings_total", type="costs_lost")
+    reworded = {"round": {"type": "noul", "instructions": "is it a ball"}}
+    assert call(url, asking | {"questions": reworded})[1]["answers"]["round"]["x_action"] == "review"
+    assert metric(url, "question_warnings_total", type="costs_lost") == before + 1

@@ -114,7 +114,7 @@ def test_the_ingress_asks_another_replica_and_goes_on_avoiding_the_broken_one(ba
         return (
             BrokenReplica(name)
             if name == "broken"
-            else Answered("{}", [], [], [], 9, {}, 1, 0.5, 9, 0, name, 0)
+            else Answered("{}", [], [], [], [], 9, {}, 1, 0.5, 9, 0, name, 0)
         )
 
     async def run():

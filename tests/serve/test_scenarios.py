@@ -195,3 +195,13 @@ def test_killed_right_after_acknowledging_outcomes_it_has_lost_none(backbone, tm
     with endpoint(tmp_path, *arguments) as (url, _):
         request_id = call(url, REQUEST)[2]["x-typesafe-request-id"]
     assert logged("decisions") == {request_id}
+
+
+def test_a_clean_stop_that_cannot_store_what_it_acknowledged_fails_loudly(backbone, tmp_path):
+    with endpoint(tmp_path, f"base:{backbone}", "--decisions", tmp_path / "log", status=1) as (url, _):
+        (tmp_path / "log/decisions").write_text("a file where the folder should be")
+        assert [call(url, REQUEST)[2]["x-branchwise-logged"] for _ in range(3)] == ["true"] * 3
+    assert (
+        "3 decisions that were acknowledged as logged could not be stored"
+        in (tmp_path / "stderr").read_text()
+    )

@@ -15,7 +15,7 @@ import ray
 
 from branchwise import runtime
 from branchwise.capacity import Capacity, NodeGroup, Resources, live_nodes, on_node, room_in
-from branchwise.errors import BranchwiseError
+from branchwise.errors import BranchwiseError, first_line
 from branchwise.storage import VARIABLE, Place, storage
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.sharing import require_tracking_server
@@ -115,7 +115,7 @@ def _compile_a_kernel() -> None:
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device="cuda")).sum().item()
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise BranchwiseError(
             f"Triton cannot build a kernel: {reason} It needs gcc and Python.h. Run: apt-get install gcc "
             "python3-dev"

@@ -114,7 +114,7 @@ def estimate(candidate: Located, cases: Sequence[Case], assessor: Assessor) -> d
             case.decision.answers[name],
             prediction.log_probabilities(candidate.manifest.temperatures),
         )
-        policy = policies.get(answer.content_hash)
+        policy = policies.get(answer.content_hash) or candidate.questions.standing(answer.question).policy
         if policy and set(policy.question.outcomes) != set(answer.question.outcomes):  # they were redacted
             policy = None
         asked = _Asked(answer, case.known[name], policy, np.exp(log_p), prediction.group)

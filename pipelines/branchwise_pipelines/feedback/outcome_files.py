@@ -16,6 +16,7 @@ from branchwise_pipelines.recipe_file import apply_override
 from branchwise_pipelines.source import Layout
 
 COLUMNS = tuple(Outcome.model_fields)
+_ID_SPELLINGS = ("request_id", "request id", "request-id", "requestid")
 
 
 def request_id(text: Any) -> str:
@@ -41,7 +42,7 @@ def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values
             apply_override(keys, override)
     layout = validated(Layout, keys)
     for file in list_files(".", location, any_suffix=bool(layout.format)):
-        for row in Input(file, layout, Wanted(list(renamed.values()), others=True)).rows():
+        for row in Input(file, layout, Wanted(list(renamed.values()), True, _ID_SPELLINGS)).rows():
             with located(place := f"{file.name}, line {row.line}"):
                 if row.fault:
                     raise InputError(row.fault)

@@ -25,6 +25,8 @@ _NO_BEARING_ON_DATA: dict[str, object] = {
     "readouts": {"set_attention"},
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }
+# Raised whenever the same files would give other records, so that an earlier data set is not reused.
+_READING_RULES = 2
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +35,9 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
     functions = [RowFunction.named(source.function) if source.function else None for source in recipe.sources]
     parts = [
         __version__,
+        _READING_RULES,
         recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
-        spec.model_dump(exclude={"set_attention", "canonical_order"}),
+        spec.model_dump(exclude={"set_attention", "canonical_order", "questions"}),
         [function and (function.name, function.code.hex()) for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]
@@ -79,6 +82,7 @@ def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Place) -> 
         kept_rejects.write_bytes((scratch / REJECTS).read_bytes())
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
     tally.check_the_rest(recipe)
+    tally.warn()
     for task in set(recipe.splits.held_out_tasks or ()) - tally.tasks:
         raise InputError(
             f"splits.held_out_tasks: no record has the task {task!r}. {suggest(task, sorted(tally.tasks))}"
@@ -102,6 +106,13 @@ def _report(manifest: DatasetManifest, folder: Place) -> None:
     for task, questions in manifest.labels.items():
         for question, splits in questions.items():
             counts = splits.get("train", {})
+            if counts and (unseen := [label for label in splits.get("test", {}) if label not in counts]):
+                logger.warning(
+                    "Warning: in %s, the test split answers %r with %s, which training never does.",
+                    task,
+                    question,
+                    ", ".join(map(repr, unseen[:5])),
+                )
             if len(counts) == 1 and sum(counts.values()) > 1:
                 logger.warning(
                     "Warning: in %s, the answer to %r is always %r in training.", task, question, *counts

@@ -1,16 +1,22 @@
 """Options that come from the labels. They are gathered over all a source's files, so splits share a menu."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
+from branchwise_pipelines.mapping.clues import about_quoted_rows
 from branchwise_pipelines.mapping.mapper import Mapper
-from branchwise_pipelines.mapping.values import label_key
+from branchwise_pipelines.mapping.tags import USUAL_SEPARATORS, separator_among
+from branchwise_pipelines.mapping.values import USE_TAGS, label_key
 from branchwise_pipelines.reading.inputs import Input
 from branchwise_pipelines.reading.row import Row
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.source import Source
+
+logger = logging.getLogger(__name__)
 
 
 def open_questions(source: Source) -> list[str]:
@@ -22,11 +28,15 @@ class LabelCensus:
 
     def __init__(self) -> None:
         self._counts: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+        self._in_training: dict[tuple[int, str], set[str]] = defaultdict(set)
         self._first_faults: dict[int, tuple[int, str]] = {}
 
     def count(self, part: Input, rows: Iterable[Row], mapper: Mapper) -> None:
         names = open_questions(mapper.source)
         for row in rows:
+            if row.may_hide_rows:  # the likely cause, if too few rows are left
+                fault = f"{part.name}: {about_quoted_rows(row.line)}"
+                self._first_faults.setdefault(part.source, (row.line, fault))
             try:
                 if (values := mapper.values(row)) is None:
                     continue
@@ -34,7 +44,9 @@ class LabelCensus:
                 for name in names:
                     counts = self._counts[part.source, name]
                     known = len(counts)
-                    counts.update(mapper.questions[name].labels_in(values))
+                    counts.update(labels := mapper.questions[name].labels_in(values))
+                    if part.split == "train":
+                        self._in_training[part.source, name].update(map(label_key, labels))
                     if len(counts) > max(known, 4 * MAX_OPTIONS):
                         return
             except InputError as error:
@@ -46,6 +58,7 @@ class LabelCensus:
             self._first_faults[source] = min(fault, self._first_faults.get(source, fault))
         for key, counts in other._counts.items():
             self._counts[key].update(counts)
+            self._in_training[key] |= other._in_training[key]
             if len(self._counts[key]) > 4 * MAX_OPTIONS:
                 raise _too_many(*key)
 
@@ -54,7 +67,8 @@ class LabelCensus:
         recipe = recipe.model_copy(deep=True)
         for number, source in enumerate(recipe.sources):
             for name in open_questions(source):
-                options = _options(self._counts[number, name])
+                options = _options(counts := self._counts[number, name])
+                _check_for_joined_labels(counts, source.questions[name].answer_columns[0])
                 if len(options) > MAX_OPTIONS:
                     raise _too_many(number, name)
                 if len(options) < 2 and number in self._first_faults:
@@ -69,13 +83,48 @@ class LabelCensus:
                         "rows with the other labels, or list the options in `criteria`."
                     )
                 source.questions[name].criteria = dict.fromkeys(options)
+                self._warn(number, name, options, Redactor(recipe.redact, never_fails=True))
         return recipe
+
+    def _warn(self, source: int, question: str, options: Sequence[str], redactor: Redactor) -> None:
+        counts, in_training = Counter[str](), self._in_training[source, question]
+        for label, count in self._counts[source, question].items():
+            counts[label_key(label)] += count
+        doubtful = {
+            "only one row has these options, which may be slips": [
+                option for option in options if counts[label_key(option)] == 1
+            ],
+            "no training file has these options, which may stand for a withheld label": [
+                option for option in options if in_training and label_key(option) not in in_training
+            ],
+        }
+        for why, names in doubtful.items():
+            if names:
+                shown = ", ".join(repr(redactor.text(name)[:60]) for name in names[:10])
+                logger.warning(
+                    "Warning: in %r, %s: %s. Merge them with `label_map`, or leave them out with `where`.",
+                    question,
+                    why,
+                    shown + ", ..." * (len(names) > 10),
+                )
+
+
+def _check_for_joined_labels(counts: Counter[str], column: str) -> None:
+    """Other signs than the usual ones may well be part of a name, as in `north east`."""
+    if separator := separator_among(counts):
+        message = (
+            f"Column {column!r} holds several labels in a cell, parted by {separator!r}. {USE_TAGS} If each "
+            "combination is meant as one option, list them in `criteria`."
+        )
+        if separator[0] in USUAL_SEPARATORS:
+            raise InputError(message)
+        logger.warning("Warning: %s", message)
 
 
 def _options(counts: Counter[str]) -> list[str]:
     """Labels that fold to the same text are one option, under its commonest spelling."""
     spellings: dict[str, str] = {}
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+    for label in sorted(counts, key=lambda label: (not label.isprintable(), -counts[label], label)):
         spellings.setdefault(label_key(label), label)
     return [spellings[key] for key in sorted(spellings)]
 
@@ -83,7 +132,8 @@ def _options(counts: Counter[str]) -> list[str]:
 def _too_many(source: int, question: str) -> InputError:
     return InputError(
         f"sources.{source}.questions.{question} has more than {MAX_OPTIONS} different labels, the most that "
-        "a choice can offer. Check that `label` names the right column, or merge labels with `label_map`."
+        "a choice can offer. Check that `label` names the right column, or merge labels with `label_map`. "
+        + USE_TAGS
     )
 
 

@@ -1,4 +1,4 @@
-"""`ingest --show`: the first records, made in this process, without Ray."""
+"""A recipe's records, made in this process and without Ray, as for `ingest --show`."""
 
 import logging
 from collections.abc import Iterator
@@ -49,22 +49,30 @@ def _entries(recipe: Recipe) -> Iterator[Entry]:
         )
 
 
-def first_records(recipe: Recipe, count: int) -> list[str]:
-    """As JSON, in the files' order. A source as a whole is judged only if every row was read."""
-    records: list[str] = []
+def kept_entries(recipe: Recipe, count: int | None = None) -> list[Entry]:
+    """In the files' order. A source as a whole is judged only if every row was read."""
+    kept: list[Entry] = []
     rejects: list[str] = []
     tally = Tally()
     for entry in _entries(recipe):
-        if entry["fate"] == "kept" and len(records) == count:
+        if entry["fate"] == "kept" and len(kept) == count:
             break
         tally.count([entry])
         if entry["fate"] == "kept":
-            records.append(entry["record"])
-        elif entry["fate"] == "rejected" and len(rejects) < _WARNINGS:
+            kept.append(entry)
+        elif entry["fate"] == "rejected":
             rejects.append(describe_drop(entry))
     else:
         tally.check_rejects(recipe)
         tally.check_the_rest(recipe)
-    for reject in rejects:
+    tally.warn()
+    for reject in rejects[:_WARNINGS]:
         logger.warning("Rejected: %s", reject)
-    return records
+    if len(rejects) > _WARNINGS:
+        logger.warning("Rejected: %d more rows.", len(rejects) - _WARNINGS)
+    return kept
+
+
+def first_records(recipe: Recipe, count: int) -> list[str]:
+    """As JSON."""
+    return [entry["record"] for entry in kept_entries(recipe, count)]

@@ -1,10 +1,11 @@
 """What became of the rows: counted by workers, added up by the driver, and written in the manifest."""
 
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from branchwise.contract.redaction import Redactor
@@ -13,13 +14,15 @@ from branchwise.datasets import SPLITS, DatasetManifest, SourceSummary
 from branchwise.errors import InputError
 from branchwise_pipelines.ingest.entries import Entry
 from branchwise_pipelines.ingest.options import open_questions
-from branchwise_pipelines.mapping.clues import Clues, doubts
+from branchwise_pipelines.mapping.clues import Clues, cautions, doubts
 from branchwise_pipelines.recipe import Recipe
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MOST_LABELS = 50_000
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -81,6 +84,11 @@ class Tally:
                     f"bad, and `tolerated_rejects` is {recipe.tolerated_rejects:g}. Mend them, or raise it."
                     f"{examples}"
                 )
+
+    def warn(self) -> None:
+        for number, clues in sorted(self.clues.items()):
+            for caution in islice(cautions(clues), _EXAMPLES):
+                logger.warning("Warning: in sources.%d, %s", number, caution)
 
     def check_the_rest(self, recipe: Recipe) -> None:
         for number, source in enumerate(recipe.sources):

@@ -5,9 +5,19 @@ from typing import Literal
 
 from branchwise_pipelines.source import Source
 
-Kind = Literal["column", "decimal comma", "point before three digits", "position", "lowest level"]
+Kind = Literal[
+    "column",
+    "decimal comma",
+    "point before three digits",
+    "position",
+    "lowest level",
+    "positive inside a label",
+    "quoted rows",
+    "yes",
+    "no",
+]
 Clues = set[tuple[Kind, str]]
-"""Each is something that was seen, with the column it was seen in."""
+"""Each is something that was seen, with the column or the line that it was seen in."""
 
 
 def doubts(source: Source, clues: Clues) -> Iterator[str]:
@@ -25,4 +35,25 @@ def doubts(source: Source, clues: Clues) -> Iterator[str]:
             yield (
                 f"column {column!r} gives levels by number but never as 0, so they may count from 1. Set the "
                 "question's `positions_from` to 0 or 1."
+            )
+
+
+def about_quoted_rows(line: int | str) -> str:
+    return (
+        f"line {line} has a quoted field that runs over what look like further rows. It is read as "
+        "one. Set `quotes: false` if the quotes are plain text, or `quotes: true` if they are not."
+    )
+
+
+def cautions(clues: Clues) -> Iterator[str]:
+    """What may well be right, and so stops nothing."""
+    for kind, place in sorted(clues):
+        if kind == "quoted rows":
+            yield about_quoted_rows(place)
+        elif kind == "no" and ("yes", place) not in clues:
+            yield f"no row that was read has any of the `tags` or `positive` labels in column {place!r}."
+        elif kind == "positive inside a label":
+            yield (
+                f"column {place!r} has labels that contain a positive one, and count as no. If they are "
+                "several labels, set the question's `label_separator`."
             )

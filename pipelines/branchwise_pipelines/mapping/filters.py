@@ -1,11 +1,11 @@
 """A recipe's `where`, on rows and on turns."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from branchwise.patterns import matches
 from branchwise_pipelines.columns import Values, cell, text_of
-from branchwise_pipelines.mapping.values import TRUTH, ReadNumber, label_key
+from branchwise_pipelines.mapping.values import TRUTH, ReadNumber, is_missing, label_key
 from branchwise_pipelines.source import Condition
 
 
@@ -13,7 +13,9 @@ def is_among(text: str, labels: Sequence[str]) -> bool:
     """`true` and `yes` in a recipe stand for every spelling of them, and so do their opposites."""
     key = label_key(text)
     return any(
-        key == wanted or (wanted in ("true", "false", "yes", "no") and TRUTH.get(key) == TRUTH[wanted])
+        key == wanted
+        or (wanted in ("true", "false", "yes", "no") and TRUTH.get(key) == TRUTH[wanted])
+        or (not wanted and is_missing(text))
         for wanted in map(label_key, labels)
     )
 
@@ -24,7 +26,7 @@ def _holds(condition: Condition, value: Any, column: str, number: ReadNumber) ->
         return False
     if condition.none_of and is_among(text, condition.none_of):
         return False
-    if condition.matches and not re.search(condition.matches, text):
+    if condition.matches and not matches(condition.matches, text):
         return False
     if low is None and high is None:
         return True

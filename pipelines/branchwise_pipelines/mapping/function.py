@@ -12,4 +12,7 @@ class RowFunction(UserFunction):
         result = self.call(values)
         if not isinstance(result, dict | None):
             raise InputError(f"{self.name}() returned a {type(result).__name__}. Return a dict, or None.")
-        return plain(result)
+        try:
+            return plain(result)
+        except InputError as error:
+            raise InputError(f"{self.name}() returned {error}.") from None

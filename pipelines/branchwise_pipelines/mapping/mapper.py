@@ -8,6 +8,7 @@ from branchwise.contract.records import Record
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError
+from branchwise.patterns import SlowPatternError
 from branchwise_pipelines.columns import MissingColumnError, Values, cell, evaluate, missing_from, text_of
 from branchwise_pipelines.mapping.clues import Clues
 from branchwise_pipelines.mapping.filters import passes
@@ -20,6 +21,8 @@ from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.source import Source
 
 _REASON_ENDS = 250
+# After so many rows on which a pattern ran out of time, the fault is the pattern's.
+MOST_SLOW_ROWS = 3
 
 
 class Mapper:
@@ -33,12 +36,16 @@ class Mapper:
             name: QuestionReader(q, self._number, self.clues) for name, q in source.questions.items()
         }
         self.redactor = Redactor(recipe.redact)
+        self._reasons_redactor = Redactor(recipe.redact, never_fails=True)
+        self._slow_rows = 0
         self._task = recipe.task_of(source)
 
     def values(self, row: Row, filtered: bool = True) -> Values | None:
         """After the source's function. None where that, or `where`, leaves the row out."""
         if row.fault:
             raise InputError(row.fault)
+        if row.may_hide_rows:
+            self.clues.add(("quoted rows", str(row.line)))
         values = self.function(row.values) if self.function else row.values
         if values is None:
             return None
@@ -75,7 +82,10 @@ class Mapper:
 
     def reason(self, error: InputError, row: Row) -> str:
         """Fit to store. It is redacted before it is shortened, so that no pattern meets half a value."""
-        reason = self.redactor.text(str(error).strip()).encode(errors="backslashreplace").decode()
+        self._slow_rows += isinstance(error, SlowPatternError)
+        if self._slow_rows > MOST_SLOW_ROWS:
+            raise InputError(f"On line {row.line}, as on {MOST_SLOW_ROWS} rows before it, {error}")
+        reason = self._reasons_redactor.text(str(error).strip()).encode(errors="backslashreplace").decode()
         if len(reason) > 2 * _REASON_ENDS:
             reason = f"{reason[:_REASON_ENDS]} ... {reason[-_REASON_ENDS:]}"
         holds_rows = row.line == 1 and any(isinstance(value, list) for value in row.values.values())

@@ -1,6 +1,5 @@
 """A row's question, and its label, soft target or feedback."""
 
-import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,8 +18,9 @@ from branchwise_pipelines.columns import (
     text_of,
 )
 from branchwise_pipelines.mapping.clues import Clues
-from branchwise_pipelines.mapping.filters import is_among
-from branchwise_pipelines.mapping.values import TRUTH, ReadNumber, label_key, label_text
+from branchwise_pipelines.mapping.positives import Positives
+from branchwise_pipelines.mapping.tags import listed
+from branchwise_pipelines.mapping.values import TRUTH, USE_TAGS, ReadNumber, is_missing, label_key, label_text
 from branchwise_pipelines.question import FeedbackColumns, QuestionMapping
 
 
@@ -54,6 +54,9 @@ class QuestionReader:
     def __init__(self, mapping: QuestionMapping, number: ReadNumber, clues: Clues) -> None:
         self._mapping, self._number, self._clues = mapping, number, clues
         self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
+        named = (mapping.tags or mapping.positive) if mapping.type == "noul" else mapping.criteria
+        self._named = {label_key(as_text(name)) for name in named or ()}
+        self._positives = Positives(mapping, clues) if mapping.positive else None
         columns = mapping.criteria_from if isinstance(mapping.criteria_from, list) else []
         self._option_columns = list(map(label_key, columns))
         is_fixed = not (mapping.varies_by_row or mapping.takes_options_from_labels)
@@ -67,7 +70,7 @@ class QuestionReader:
         mapping, menu = self._mapping, self._fixed or self._own_menu(values)
         answer: dict[str, Any] = {}
         value = cell(values, mapping.label) if mapping.label else None
-        if mapping.label and (not is_blank(value) or (mapping.positive and value == [])):
+        if mapping.label and self._is_answer(value):
             answer["label"] = menu.labels[self._position(value, mapping.label, menu)]
         target: dict[str, float] = {}
         for position, count in self._votes(values, menu):
@@ -88,19 +91,21 @@ class QuestionReader:
         mapping = self._mapping
         columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
         columns += [mapping.feedback.action] if mapping.feedback else []
-        found = [label_text(cell(values, column), column) for column in columns]
+        cells = {column: cell(values, column) for column in columns}
+        found = [self._one_label(value, column) for column, value in cells.items() if self._is_answer(value)]
         if isinstance(mapping.votes, str):
             votes = structured(cell(values, mapping.votes), mapping.votes)
             if votes and not isinstance(votes, dict):
                 raise InputError("votes that are not named by their labels need the question's `criteria`.")
             found += votes or ()
-        if not (any(found) or mapping.optional):
+        found = list(filter(None, map(self._rename, found)))
+        if not (found or mapping.optional):
             raise self._unanswered()
-        return [self._rename(label) for label in found if label]
+        return found
 
     def _feedback(self, values: Values, columns: FeedbackColumns, menu: _Menu) -> dict[str, Any] | None:
         action, outcome = cell(values, columns.action), cell(values, columns.outcome)
-        if is_blank(action) or (is_blank(outcome) and self._mapping.optional):
+        if not self._is_answer(action) or (is_missing(outcome) and self._mapping.optional):
             return None
         if is_blank(outcome):
             raise InputError(
@@ -121,14 +126,14 @@ class QuestionReader:
         return float(TRUTH[key]) if key in TRUTH else self._number(value, column)
 
     def _unanswered(self) -> InputError:
-        lacks = "has no votes" if self._mapping.votes else "is empty"
+        lacks = "has no votes" if self._mapping.votes else "is empty, or holds a mark such as #N/A"
         return InputError(
             f"column {self._mapping.answer_columns[0]!r} {lacks}. Fill in the label, or set the question's "
             "`optional: true`."
         )
 
     def _own_menu(self, values: Values) -> _Menu:
-        mapping, from_row, listed = self._mapping, dict[str, Any](), None
+        mapping, from_row, options = self._mapping, dict[str, Any](), None
         if mapping.instructions_from:
             if is_blank(instructions := evaluate(values, mapping.instructions_from)):
                 raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
@@ -136,19 +141,19 @@ class QuestionReader:
                 instructions if isinstance(instructions, dict | list) else text_of(instructions)
             )
         if isinstance(mapping.criteria_from, str):
-            listed = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
-            if not isinstance(listed, list | dict):
+            options = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
+            if not isinstance(options, list | dict):
                 raise InputError(f"column {mapping.criteria_from!r} holds no list or object of options.")
         elif mapping.criteria_from:
-            listed = [evaluate(values, column) for column in mapping.criteria_from]
-            while listed and is_blank(listed[-1]):
-                listed.pop()
-        if listed is None:
+            options = [evaluate(values, column) for column in mapping.criteria_from]
+            while options and is_blank(options[-1]):
+                options.pop()
+        if options is None:
             return _Menu(mapping, **from_row)
-        names = [text_of(name) for name in listed]
+        names = [text_of(name) for name in options]
         if not all(names):
             raise InputError(f"option {names.index('') + 1} of {len(names)} is empty. Fill it in.")
-        descriptions = listed.values() if isinstance(listed, dict) else [None] * len(names)
+        descriptions = options.values() if isinstance(options, dict) else [None] * len(names)
         criteria = dict(zip(names, descriptions, strict=True)) if mapping.type == "choice" else names
         return _Menu(mapping, names, criteria=criteria, **from_row)
 
@@ -160,7 +165,7 @@ class QuestionReader:
             return self._amount(value, column) if text_of(value) else 0.0
 
         for column in self._mapping.raters or ():
-            if not is_blank(value := cell(values, column)):
+            if self._is_answer(value := cell(values, column)):
                 yield self._position(value, column, menu), 1.0
         if isinstance(votes, dict):
             for label, column in votes.items():
@@ -186,9 +191,9 @@ class QuestionReader:
 
     def _position(self, value: Any, column: str, menu: _Menu) -> int:
         mapping = self._mapping
-        if mapping.positive:
-            return int(self._is_positive(value, column, mapping.positive))
-        text = self._rename(given := label_text(value, column))
+        if self._positives:
+            return int(self._positives.has_one(value, column))
+        text = self._rename(given := self._one_label(value, column, menu))
         if mapping.bins:
             return bisect_right(mapping.bins, self._number(value if text == given else text, column))
         if mapping.type == "noul":
@@ -207,23 +212,22 @@ class QuestionReader:
     def _rename(self, label: str) -> str:
         return self._renamed.get(label_key(label), label)
 
-    def _is_positive(self, value: Any, column: str, positive: Sequence[str]) -> bool:
-        def any_is(labels: Sequence[Any]) -> bool:
-            return any(is_among(self._rename(label_text(label, column)), positive) for label in labels)
+    def _is_answer(self, value: Any) -> bool:
+        """A mark such as #N/A is none, unless the recipe names it."""
+        if not is_missing(value):
+            return True
+        if not isinstance(value, str | None):
+            return bool(self._mapping.positive) and value == []
+        key = label_key(value or "")
+        return key in self._renamed or (bool(key) and key in self._named)
 
-        if isinstance(value, str) and value.startswith(('["', "['", "[]")):
-            value = structured(value, column)
-        if isinstance(value, list):
-            return any_is(value)
-        text, separator = label_text(value, column), self._mapping.label_separator
-        if separator or label_key(text) in self._renamed or any_is([text]):
-            return any_is(text.split(separator) if separator else [text])
-        if any_is(re.split("[,;|]", text)):
-            raise InputError(
-                f"column {column!r} holds {text!r}, which may be one label or several. Set the question's "
-                "`label_separator`, or rename that label with `label_map`."
-            )
-        return False
+    def _one_label(self, value: Any, column: str, menu: _Menu | None = None) -> str:
+        """A list of one is that label, as tools that allow several write it."""
+        is_an_option = menu and isinstance(value, str) and menu.position_of(value) is not None
+        items = None if is_an_option or label_key(text_of(value)) in self._renamed else listed(value)
+        if items and len(items) > 1:
+            raise InputError(f"column {column!r} holds several labels, {text_of(value)}. {USE_TAGS}")
+        return label_text(value if items is None else next(iter(items), None), column)
 
     def _option_or_level(self, text: str, column: str, menu: _Menu) -> tuple[int | None, str]:
         """Its position, or else None and the mend."""

@@ -12,14 +12,20 @@ import dateutil.parser
 import dateutil.tz
 
 from branchwise.errors import InputError
-from branchwise_pipelines.columns import fold, text_of
+from branchwise_pipelines.columns import fold, is_blank, text_of, trimmed
 from branchwise_pipelines.mapping.clues import Clues
 
+USE_TAGS = "For a yes or no on each of several labels, make it a noul with `tags`."
 # With the words that Excel writes in German, French and Spanish.
 TRUTH = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "no", "n", "f", "0", "falsch", "faux", "falso"), False),
 }
+
+# What spreadsheets and database dumps write where there is no value.
+_MISSING = re.compile(
+    r"\\N|#(N/A|N/D|NV|N/B|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!)", re.IGNORECASE
+)
 
 ReadNumber = Callable[[Any, str], float]
 """Takes a value and its column."""
@@ -33,8 +39,15 @@ _GROUPED = {
 def label_text(value: Any, column: str) -> str:
     """Labels are text, so `NA`, `None` and `01` stay what they are."""
     if isinstance(value, dict | list):
-        raise InputError(f"column {column!r} holds a list or an object. A label is one value.")
-    return text_of(value)
+        raise InputError(f"column {column!r} holds a list or an object. A label is one value. {USE_TAGS}")
+    return trimmed(text_of(value))
+
+
+def is_missing(value: Any) -> bool:
+    """Blank, or a mark such as #N/A that stands for no label."""
+    if isinstance(value, str):
+        return not (text := trimmed(value)) or bool(_MISSING.fullmatch(text))
+    return is_blank(value)
 
 
 @lru_cache(4096)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
-from branchwise.errors import BranchwiseError
+from branchwise.errors import BranchwiseError, first_line
 from branchwise.evaluation.checks import engine_for_checks, run_checks
 from branchwise.evaluation.mechanism import request_of
 from branchwise.model.device import best_device, dtype_for
@@ -60,7 +60,7 @@ class StandIn:
         try:
             yield
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             precision = "fp32" if dtype == torch.float32 else "bf16"
             raise BranchwiseError(
                 f"{phase} would fail here, in {precision} with heads of {self.head_width}: {reason}"

@@ -35,7 +35,8 @@ def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
     batch: list[str] = []
     size = 0
     for row in rows:
-        batch.append(json.dumps(row))
+        # The flag is left out where it is false, so that a stored scoring job finds its chunks again.
+        batch.append(json.dumps(row if row.may_hide_rows else row[:3]))
         size += len(batch[-1])
         if len(batch) == most_rows or size >= CHUNK_BYTES:
             yield ",".join(batch)

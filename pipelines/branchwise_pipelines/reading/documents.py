@@ -1,43 +1,74 @@
-"""JSON Lines, JSON arrays and Parquet. Arrow's JSON reader would reorder options and retype values."""
+"""JSON Lines and JSON arrays. Arrow's JSON reader would reorder options and retype values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import ijson
-import pyarrow.parquet
 
 from branchwise.contract.content import MAX_BODY_BYTES, load_json
-from branchwise.errors import InputError, located
+from branchwise.errors import InputError, first_line
+from branchwise_pipelines.columns import text_of
 from branchwise_pipelines.reading.files import DataFile
 from branchwise_pipelines.reading.row import Row, Wanted, typed_row
 from branchwise_pipelines.source import Layout
 
-_PARQUET_BATCH = 1024
+
+def _rows(documents: Iterable[tuple[int, Any]], layout: Layout, wanted: Wanted) -> Iterator[Row]:
+    """An array's items are named by `columns`, by the array at `header_line`, or by their positions."""
+    names = layout.columns
+    for line, document in documents:
+        if isinstance(document, InputError):
+            yield Row(line, {}, f"{document}. Put one JSON object on each line, or set `format: json`.")
+        elif isinstance(document, dict):
+            yield typed_row(line, document, wanted, float)
+        elif not isinstance(document, list):
+            yield Row(line, {}, "not a JSON object or array.")
+        elif line <= (layout.header_line or 0):
+            names = list(map(text_of, document))
+        elif names and len(document) != len(names):
+            yield Row(line, {}, f"the array has {len(document)} items, for {len(names)} columns.")
+        else:
+            keys = names or map(str, range(len(document)))
+            yield typed_row(line, dict(zip(keys, document, strict=True)), wanted, float)
 
 
-def _object_row(line: int, document: Any) -> Row:
-    return (
-        typed_row(line, document, float)
-        if isinstance(document, dict)
-        else Row(line, {}, "not a JSON object.")
-    )
+def _lines(file: DataFile, layout: Layout) -> Iterator[tuple[int, Any]]:
+    with file.text(layout.encoding) as text:
+        for line, content in enumerate(text, start=1):
+            if (content := content.removeprefix("\ufeff")).strip():  # each of several joined files has a mark
+                try:
+                    document = load_json(content)
+                except InputError as error:
+                    document = error
+                yield line, document
+
+
+def _items(file: DataFile, layout: Layout, prefix: str) -> Iterator[tuple[int, Any]]:
+    number = 0
+    try:
+        with file.text(layout.encoding) as text:
+            # The parser wants bytes, and no more than it asks for.
+            utf8 = SimpleNamespace(read=lambda size: text.read(size // 4).encode())
+            for number, document in enumerate(ijson.items(utf8, prefix, multiple_values=True), start=1):
+                yield number, document
+    except ijson.JSONError as error:
+        raise InputError(
+            f"{file.name} is not valid JSON after {number} rows: {first_line(error).rstrip('.')}. Look for a "
+            "NaN, a comment or a trailing comma."
+        ) from None
+    if layout.rows_at and not number:
+        key = prefix.removesuffix(".item")
+        raise InputError(f"{file.name} has no rows under {key!r}. Correct the source's `rows_at`.")
 
 
 def json_lines_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    with file.text(layout.encoding) as text:
-        for line, content in enumerate(text, start=1):
-            if content.strip():
-                try:
-                    row = _object_row(line, load_json(content))
-                except InputError as error:
-                    row = Row(line, {}, f"{error}. Put one JSON object on each line, or set `format: json`.")
-                yield row
+    return _rows(_lines(file, layout), layout, wanted)
 
 
 def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    """An array, an array under `rows_at`, or objects one after another, as warehouses write them."""
+    """An array, arrays under `rows_at`, or objects one after another, as warehouses write them."""
     with file.text(layout.encoding) as text:
         start = text.read(4096).lstrip()
         if not start:
@@ -49,29 +80,5 @@ def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
     if is_lines:
         yield from json_lines_rows(file, layout, wanted)
         return
-    prefix, number = f"{layout.rows_at}.item" if layout.rows_at else "item" if is_array else "", 0
-    try:
-        with file.text(layout.encoding) as text:
-            # The parser wants bytes, and no more than it asks for.
-            utf8 = SimpleNamespace(read=lambda size: text.read(size // 4).encode())
-            for number, document in enumerate(ijson.items(utf8, prefix, multiple_values=True), start=1):
-                yield _object_row(number, document)
-    except ijson.JSONError as error:
-        reason = str(error).splitlines()[0].rstrip(".")
-        raise InputError(
-            f"{file.name} is not valid JSON after {number} rows: {reason}. Look for a NaN, a comment or a "
-            "trailing comma."
-        ) from None
-    if layout.rows_at and not number:
-        raise InputError(f"{file.name} has no rows under {layout.rows_at!r}. Correct the source's `rows_at`.")
-
-
-def parquet_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    with file.seekable() as handle:
-        table = pyarrow.parquet.ParquetFile(handle, buffer_size=2**20, pre_buffer=False)
-        with located(file.name):
-            columns = wanted.among(table.schema_arrow.names)
-        batches = table.iter_batches(_PARQUET_BATCH, columns=columns, use_threads=False)
-        rows = (values for batch in batches for values in batch.to_pylist(maps_as_pydicts="lossy"))
-        for number, values in enumerate(rows, start=1):
-            yield typed_row(number, values)
+    for prefix in [f"{key}.item" for key in layout.row_keys] or ["item" if is_array else ""]:
+        yield from _rows(_items(file, layout, prefix), layout, wanted)

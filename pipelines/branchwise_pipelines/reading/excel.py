@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -12,16 +12,19 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from branchwise.errors import InputError, suggest
 from branchwise_pipelines.columns import fold, text_of
 from branchwise_pipelines.reading.files import DataFile
-from branchwise_pipelines.reading.header import SEARCH_LINES, Header, count_named, first_full_row
+from branchwise_pipelines.reading.header import SEARCH_LINES, Header, count_named, first_full_row, reach
 from branchwise_pipelines.reading.row import Row, Wanted, plain
+from branchwise_pipelines.reading.sparse_sheets import without_gaps
 from branchwise_pipelines.source import Layout
 
 
 @contextmanager
-def _workbook(file: DataFile) -> Iterator[CalamineWorkbook]:
+def _workbook(file: DataFile) -> Iterator[tuple[CalamineWorkbook, Callable[[int], int]]]:
+    """With the number that a spreadsheet shows for each row."""
     try:
         with file.stream() as stream:
-            yield CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
+            content, shown_as = without_gaps(stream.read(), file.name)
+        yield CalamineWorkbook.from_filelike(io.BytesIO(content)), shown_as
     except CalamineError as error:
         raise InputError(
             f"{file.name} is not a workbook that can be opened ({error}). Save it again as .xlsx, with no "
@@ -35,7 +38,7 @@ def _filled_sheets(workbook: CalamineWorkbook) -> dict[str, Any]:
 
 
 def sheet_heights(file: DataFile) -> dict[str, int]:
-    with _workbook(file) as workbook:
+    with _workbook(file) as (workbook, _):
         return {name: sheet.height for name, sheet in _filled_sheets(workbook).items()}
 
 
@@ -52,6 +55,9 @@ def _cells(sheet: Any) -> Iterator[list[str]]:
         }
         for left, (value, bottom) in merged.items():
             row[left] = value if number <= bottom else row[left]
+        if row.count("") == len(row):
+            yield row
+            continue
         # A sheet stores every number as a float.
         values = (int(v) if isinstance(v, float) and v.is_integer() else plain(v) for v in row)
         yield [text_of(value).replace("\r\n", "\n") for value in values]
@@ -67,7 +73,7 @@ def _choose_sheet(name: str, workbook: CalamineWorkbook, layout: Layout, wanted:
         )
     sheets = _filled_sheets(workbook)
     named = {
-        title: max(count_named(cells, wanted.columns) for cells in islice(_cells(sheet), SEARCH_LINES))
+        title: max(count_named(cells, wanted.landmarks) for cells in islice(_cells(sheet), SEARCH_LINES))
         for title, sheet in sheets.items()
     }
     best = [title for title, count in named.items() if count == max(named.values())]
@@ -77,27 +83,24 @@ def _choose_sheet(name: str, workbook: CalamineWorkbook, layout: Layout, wanted:
 
 
 def excel_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    with _workbook(file) as workbook:
+    with _workbook(file) as (workbook, shown_as):
         sheet = _choose_sheet(file.name, workbook, layout, wanted)
     head = list(islice(_cells(sheet), SEARCH_LINES + (layout.header_line or 0)))
     if not any(map(any, head)):
         return
     if layout.columns:
-        if len(layout.columns) != sheet.width:
-            raise InputError(
-                f"{file.name} has {sheet.width} columns, and `columns` names {len(layout.columns)}."
-            )
+        if not (width := max(map(reach, _cells(sheet)))) <= len(layout.columns) <= sheet.width:
+            raise InputError(f"{file.name} has {width} columns, and `columns` names {len(layout.columns)}.")
         skipped = 0
     elif layout.header_line:
-        skipped = min(layout.header_line, len(head))
-    elif wanted.columns:
+        skipped = sum(shown_as(number) <= layout.header_line for number in range(1, len(head) + 1))
+    elif wanted.columns or any(count_named(cells, wanted.likely) for cells in head):
         skipped = 1 + max(
             (number for number, cells in enumerate(head) if any(cells)),
-            key=lambda number: count_named(head[number], wanted.columns),
+            key=lambda number: count_named(head[number], wanted.landmarks),
         )
     else:
         skipped = 1 + first_full_row(head)
-    header = Header(layout.columns or head[skipped - 1], wanted, f"{file.name}, row {skipped or 1}")
-    for line, cells in enumerate(islice(_cells(sheet), skipped, None), start=skipped + 1):
-        if header.holds_data(cells):
-            yield Row(line, header.named(cells))
+    header = Header(layout.columns or head[skipped - 1], wanted, f"{file.name}, row {shown_as(skipped or 1)}")
+    for number, cells in header.data_among(islice(enumerate(_cells(sheet), start=1), skipped, None)):
+        yield Row(shown_as(number), header.named(cells))

@@ -1,7 +1,6 @@
 """Finding and opening data files: paths, folders and globs, on disk or in an object store."""
 
 import glob
-import io
 import logging
 import posixpath
 import re
@@ -18,7 +17,7 @@ from fsspec.utils import glob_translate
 from pyarrow.fs import FileSelector, FileType, LocalFileSystem
 
 from branchwise import checksums
-from branchwise.errors import InputError
+from branchwise.errors import InputError, decoded
 from branchwise.storage import filesystem_of, is_uri, split_query
 from branchwise_pipelines.source import Format
 
@@ -28,10 +27,23 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel"),
     ".json": "json",
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
-_ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e)(\.txt|\.md)?$", re.IGNORECASE)
+_SIGNATURES = {
+    b"PK\x03\x04": ("a workbook or a zip archive", ".xlsx, or unpack it"),
+    b"\xd0\xcf\x11\xe0": ("a workbook", ".xls"),
+    b"PAR1": ("Parquet", ".parquet"),
+    b"\x1f\x8b": ("compressed", ".gz"),
+    b"BZh": ("compressed", ".bz2"),
+    b"\x28\xb5\x2f\xfd": ("compressed", ".zst"),
+}
+# With what Hugging Face's `save_to_disk` keeps beside its data-*.arrow.
+_ABOUT_THE_DATA = re.compile(
+    r"(^|/)((readme|licen[cs]e)(\.txt|\.md)?|dataset_(dict|infos?)\.json|(?!data-)[^/]*\.arrow)$",
+    re.IGNORECASE,
+)
 
 _warn_once = cache(logging.getLogger(__name__).warning)
 
@@ -86,8 +98,15 @@ class DataFile:
     def text(self, encoding: str) -> Iterator[TextIO]:
         try:
             with self.stream() as stream:
-                yield io.TextIOWrapper(stream, encoding)
+                yield decoded(stream, encoding)
         except UnicodeError:
+            with self.stream() as stream:
+                start = stream.read(4)
+            for signature, (kind, suffix) in _SIGNATURES.items():
+                if start.startswith(signature):
+                    raise InputError(
+                        f"{self.name} is {kind}, and not text. End its name in {suffix}."
+                    ) from None
             raise InputError(
                 f"{self.name} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or set the "
                 "source's `encoding` (such as cp1252 or utf-16)."
@@ -128,12 +147,17 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
     files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in found]
     if pattern is None:
         others = {f.name for f in files if not (any_suffix or f.format) or _ABOUT_THE_DATA.search(f.name)}
+        others |= {f.name for f in files if f.name.endswith("/state.json") and _info_beside(f.name) in others}
         if others:
             _warn_once(f"Left out as not data: {', '.join(sorted(others)[:3])} ({len(others):,} in all).")
         files = [file for file in files if file.name not in others]
     if not files:
         raise InputError(f"there is no data file at {whole}.")
     return files
+
+
+def _info_beside(name: str) -> str:
+    return posixpath.join(posixpath.dirname(name), "dataset_info.json")
 
 
 def _inside(filesystem: Any, folder: str, pattern: str | None) -> list[str]:

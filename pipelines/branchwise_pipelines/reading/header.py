@@ -2,18 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from typing import TypeVar
 
 from branchwise.errors import located
-from branchwise_pipelines.columns import MissingColumnError, find, fold, prefixes
+from branchwise_pipelines.columns import MissingColumnError, find, fold, prefixes, trimmed
 from branchwise_pipelines.reading.row import Wanted
 
 SEARCH_LINES = 50
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}")
+_TOTAL = re.compile(
+    r"((grand |sub-? ?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|total général)\b"
+    r"[ :]*([\d.,]+( \w+)?)?"
+)
+_FIGURE = re.compile(r"[-+$€£%.,' ]*+\d[-\d$€£%.,' ]*+")
 
 Cells = Sequence[str]
+Position = TypeVar("Position")
 
 
 def reach(cells: Cells) -> int:
@@ -36,16 +43,40 @@ def first_full_row(rows: Sequence[Cells]) -> int:
         cells = rows[number][:usual]
         is_dated = any(map(_DATE.search, cells)) and not any(map(_DATE.search, rows[following]))
         is_prose = any(text.startswith(" ") or text.endswith(":") or not text for text in cells)
-        if not (is_dated or (is_prose and following > number + 1)):
+        is_title = is_dated or (is_prose and following > number + 1)
+        if not (is_title or _groups_columns(cells, rows[following], rows[following + 1 :])):
             return number
     return full[0]
+
+
+def _groups_columns(cells: Cells, following: Cells, below: Sequence[Cells]) -> bool:
+    """The upper row of a header of two, whose names each span several columns."""
+
+    def is_a_name(text: str) -> bool:
+        return 0 < len(text.split()) <= 3 and not _FIGURE.fullmatch(text)
+
+    spans = any(not text.strip() for text in cells) or any(a == b for a, b in pairwise(cells))
+    names = following[: len(cells)]
+    pairs = [(name, text) for row in below for name, text in zip(names, row, strict=False) if text.strip()]
+    return (
+        spans
+        and all(map(is_a_name, names))
+        and not any(name == text for name, text in pairs)
+        and not all(is_a_name(text) for _, text in pairs)
+    )
+
+
+def _is_totals(cells: Cells) -> bool:
+    first, *others = (text for text in cells if text.strip())
+    is_so_named = len(cells) > 1 and len(first) < 40 and bool(_TOTAL.fullmatch(fold(first)))
+    return is_so_named and all(map(_FIGURE.fullmatch, others))
 
 
 class Header:
     def __init__(self, cells: Cells, wanted: Wanted, place: str) -> None:
         self.width, self.length = reach(cells), len(cells)
         self._folded = [fold(text) for text in cells[: self.width]]
-        names = [text.strip() or f"column {n}" for n, text in enumerate(cells[: self.width], start=1)]
+        names = [trimmed(text) or f"column {n}" for n, text in enumerate(cells[: self.width], start=1)]
         repeats = Counter(names)
         distinct = [f"{name} {n}" if repeats[name] > 1 else name for n, name in enumerate(names, start=1)]
         with located(place):
@@ -55,12 +86,37 @@ class Header:
             kept = set(wanted.among(distinct))
         self._indices = {name: index for index, name in enumerate(distinct) if name in kept}
 
-    def holds_data(self, cells: Cells) -> bool:
-        """Not an empty row, and not the header again, as where exports were joined."""
-        is_repeat = len(cells) >= self.width and all(
-            fold(text) == name for text, name in zip(cells, self._folded, strict=False)
-        )
-        return not is_repeat and any(map(str.strip, cells))
+    def _is_repeated_in(self, cells: Cells) -> bool:
+        pairs = zip(cells, self._folded, strict=False)
+        return len(cells) >= self.width and all(fold(text) == name for text, name in pairs)
+
+    def _reordered_in(self, cells: Cells) -> list[int] | None:
+        """Where each column is in a later export that has them in another order."""
+        if len(cells) < self.width or len(cells[0]) > 1000 or fold(cells[0]) not in self._folded:
+            return None
+        names = [fold(text) for text in cells[: self.width]]
+        is_the_header = len(set(names)) == self.width and set(names) == set(self._folded)
+        return [names.index(name) for name in self._folded] if is_the_header else None
+
+    def data_among(self, rows: Iterable[tuple[Position, Cells]]) -> Iterator[tuple[Position, Cells]]:
+        """Not empty rows, the header again where exports were joined, or totals that end an export."""
+        totals: list[tuple[Position, Cells]] = []
+        order: list[int] | None = None
+        for place, cells in rows:
+            if not any(map(str.strip, cells)):
+                continue
+            if self._is_repeated_in(cells):
+                totals, order = [], None
+            elif reordered := self._reordered_in(cells):
+                totals, order = [], reordered
+            elif _is_totals(cells):
+                totals.append((place, cells))
+            else:
+                yield from totals  # with rows after them, they were data
+                totals = []
+                if order and len(cells) >= self.width:
+                    cells = [*(cells[position] for position in order), *cells[self.width :]]
+                yield place, cells
 
     def named(self, cells: Cells) -> dict[str, str]:
         return {name: cells[index].strip() for name, index in self._indices.items()}

@@ -52,7 +52,7 @@ class HubSplit:
                 for column in classes.keys() & values.keys():
                     position = values[column]
                     values[column] = None if position in (None, -1) else classes[column][position]
-                yield typed_row(number, values)
+                yield typed_row(number, values, wanted)
 
 
 def hub_splits(source: Source, data_root: str) -> list[tuple[Split, HubSplit]]:

@@ -1,28 +1,37 @@
 """A recipe's inputs, and the rows of any one of them."""
 
+from collections import ChainMap
 from collections.abc import Generator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from branchwise.contract.content import MAX_DEPTH
 from branchwise.datasets import Split
 from branchwise.errors import InputError, located
 from branchwise_pipelines.columns import fold
+from branchwise_pipelines.reading.columnar import columnar_rows
 from branchwise_pipelines.reading.delimited import delimited_rows
-from branchwise_pipelines.reading.documents import json_lines_rows, json_rows, parquet_rows
+from branchwise_pipelines.reading.documents import json_lines_rows, json_rows
 from branchwise_pipelines.reading.excel import excel_rows
 from branchwise_pipelines.reading.files import FORMATS, DataFile, list_files
 from branchwise_pipelines.reading.hub import HubSplit, hub_splits
 from branchwise_pipelines.reading.row import Row, Wanted
+from branchwise_pipelines.reading.tool_formats import fasttext_rows, rasa_rows
 from branchwise_pipelines.recipe import Recipe
 from branchwise_pipelines.source import Layout
 
+_PEEKED_ROWS = 100
 _READERS = {
     "csv": delimited_rows,
     "excel": excel_rows,
     "json": json_rows,
     "jsonl": json_lines_rows,
-    "parquet": parquet_rows,
+    "parquet": columnar_rows,
+    "arrow": columnar_rows,
+    "fasttext": fasttext_rows,
+    "rasa": rasa_rows,
 }
 
 
@@ -38,6 +47,11 @@ class Input:
     def name(self) -> str:
         return self.origin.name
 
+    def first_values(self) -> dict[str, Any]:
+        """Each column's first value."""
+        with closing(self.rows()) as rows:
+            return dict(ChainMap(*(row.values for row in islice(rows, _PEEKED_ROWS))))
+
     def rows(self) -> Generator[Row, None, None]:
         if isinstance(self.origin, HubSplit):
             yield from self.origin.rows(self.wanted)
@@ -50,7 +64,8 @@ class Input:
             )
         in_file = [column for column in self.wanted.columns if fold(column) not in map(fold, partitions)]
         # A column that a folder's name gives may be in the file too, and then the file's counts.
-        wanted = Wanted(in_file, self.wanted.others or len(in_file) < len(self.wanted.columns))
+        others = self.wanted.others or len(in_file) < len(self.wanted.columns)
+        wanted = replace(self.wanted, columns=in_file, others=others)
         try:
             for row in _READERS[kind](self.origin, self.layout, wanted):
                 yield row._replace(values=_with(partitions, row.values)) if partitions else row
@@ -90,5 +105,10 @@ def recipe_inputs(recipe: Recipe) -> list[Input]:
                 if source.questions and not source.function
                 else Wanted(others=True)
             )
-            inputs.append(Input(origin, source, wanted, number, split))
+            if isinstance(source.rows_at, dict):
+                for own_split, keys in source.rows_at.items():
+                    layouts = (source.model_copy(update={"rows_at": key}) for key in keys)
+                    inputs += [Input(origin, layout, wanted, number, own_split) for layout in layouts]
+            else:
+                inputs.append(Input(origin, source, wanted, number, split))
     return inputs

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from branchwise.errors import InputError
-from branchwise_pipelines.columns import find
+from branchwise_pipelines.columns import find, fold, prefixes
 
 
 class Row(NamedTuple):
@@ -17,6 +17,8 @@ class Row(NamedTuple):
     values: dict[str, Any]
     fault: str | None = None
     """Why it could not be read. The rows after it still can."""
+    may_hide_rows: bool = False
+    """A quoted field in it runs over what would be rows if the quotes were plain text."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Wanted:
     """A table must have these, and they tell its header from a title."""
     others: bool = False
     """Whether the remaining columns are read too."""
+    likely: Sequence[str] = ()
+    """Columns that it may lack, but that help to find the table."""
+
+    @property
+    def landmarks(self) -> list[str]:
+        return [*self.columns, *self.likely]
 
     def among(self, names: Sequence[str]) -> list[str]:
         needed = {find(column, tuple(names))[0] for column in self.columns}
@@ -47,12 +55,19 @@ def plain(value: Any, exact: type = str) -> Any:
         try:
             return value.decode()
         except UnicodeError:
-            raise InputError("a column holds bytes that are not UTF-8 text.") from None
+            raise InputError("bytes that are not UTF-8 text") from None
+    if isinstance(value, InputError):
+        raise value
     return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
-def typed_row(line: int, values: dict[str, Any], exact: type = str) -> Row:
-    try:
-        return Row(line, plain(values, exact))
-    except InputError as error:
-        return Row(line, {}, str(error))
+def typed_row(line: int, values: dict[str, Any], wanted: Wanted, exact: type = str) -> Row:
+    """A value that cannot be read spoils the row only if its column is needed. Otherwise it is left out."""
+    row = {}
+    for name, value in values.items():
+        try:
+            row[str(name)] = plain(value, exact)
+        except InputError as error:
+            if fold(name) in {fold(prefix) for column in wanted.columns for prefix in prefixes(column)}:
+                return Row(line, {}, f"column {name!r} holds {error}.")
+    return Row(line, row)

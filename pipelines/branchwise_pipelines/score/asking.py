@@ -51,6 +51,12 @@ def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Sou
     return resolve_here(alone, recipe_inputs(alone)).sources[0]
 
 
+def keeping(recipe: Recipe, keys: set[str]) -> Recipe:
+    """With only those keys of its sources."""
+    sources = [validated(Source, source.model_dump(include=keys)) for source in recipe.sources]
+    return recipe.model_copy(update={"sources": sources})
+
+
 def choose_questions(
     given: Recipe | None,
     trained: Recipe | None,

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from branchwise import runtime
 from branchwise.capacity import Capacity, require_assigned_gpu
+from branchwise.contract.answers import question_warnings
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import InputError
@@ -64,7 +65,9 @@ class Scorer:
         logits = engine.logits([rendered for _, rendered in asked.values()])
         for (number, pair), rows in zip(asked.items(), logits, strict=True):
             response = respond(plan.model, *pair, rows)
-            warnings = ", ".join(warning.type for warning in response.x_warnings) or None
+            kinds = [warning.type for warning in response.x_warnings] + question_warnings(response)
+            kinds += ["quoted_rows"] if chunk.rows[number].may_hide_rows else []
+            warnings = ", ".join(dict.fromkeys(kinds)) or None
             scored[number] = scored[number]._replace(
                 answers=response.model_dump()["answers"], warnings=warnings
             )
@@ -83,7 +86,7 @@ class Scorer:
         )
         if values is None:
             raise InputError("the source's function left the row out.")
-        return mapper.request(values)
+        return self._plan.model.questions.spelled_out(mapper.request(values))
 
 
 def _id(row: Row, name: str) -> Any:

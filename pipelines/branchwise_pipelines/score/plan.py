@@ -3,11 +3,8 @@
 import hashlib
 import json
 import logging
-from collections import ChainMap
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +19,11 @@ from branchwise_pipelines.reading.files import DataFile, list_files
 from branchwise_pipelines.reading.inputs import Input
 from branchwise_pipelines.reading.row import Wanted
 from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.score.asking import choose_questions
+from branchwise_pipelines.score.asking import choose_questions, keeping
 from branchwise_pipelines.score.output import OutputFormat, Sheet
 from branchwise_pipelines.source import Layout
 from branchwise_pipelines.starter.names import is_id
-from branchwise_pipelines.trained_recipe import read_trained_recipe
-
-_PEEKED_ROWS = 100
+from branchwise_pipelines.trained_recipe import ASKING_KEYS, read_trained_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +44,9 @@ class Plan:
         Stored jobs hold these digests, so a manifest or a recipe must not dump a new field at its default.
         """
         function = self.mapper.function
+        left_out: Any = {"spec": {"questions"}} | ({} if self.model.folder else {"created": True})
         parts: dict[str, Any] = {
-            "model": self.model.manifest.model_dump_json(exclude=None if self.model.folder else {"created"}),
+            "model": self.model.manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
             "set of questions": [self.recipe.model_dump_json(), function and function.code.hex()],
             "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
@@ -60,16 +56,11 @@ class Plan:
         }
 
 
-def _first_values(part: Input) -> dict[str, Any]:
-    """Each column's first value."""
-    with closing(part.rows()) as rows:
-        return dict(ChainMap(*(row.values for row in islice(rows, _PEEKED_ROWS))))
-
-
 def _are_requests(file: DataFile) -> bool:
     try:
         is_json = file.format in ("json", "jsonl")
-        return is_json and {"state", "questions"} <= set(_first_values(Input(file, Layout(), Wanted())))
+        keys = set(Input(file, Layout(), Wanted()).first_values()) if is_json else set()
+        return "state" in keys and not keys.isdisjoint(("questions", "x_ask"))
     except InputError:  # the source's own layout may yet read it
         return False
 
@@ -100,11 +91,12 @@ def make_plan(
         raise InputError(f"{data} is inside --out. Choose a new folder for the scores.")
     found = locate(model)
     are_requests = is_dataset or _are_requests(files[0])
-    asked = choose_questions(recipe, read_trained_recipe(found.folder), task, overrides, are_requests)
+    trained = read_trained_recipe(found.folder)
+    asked = choose_questions(recipe, trained and keeping(trained, ASKING_KEYS), task, overrides, are_requests)
     source = asked.sources[0]
 
     needed = [] if source.function else source.asking_columns
-    first = _first_values(Input(files[0], source, Wanted(needed, others=True)))
+    first = Input(files[0], source, Wanted(needed, others=True)).first_values()
     if not first and len(files) == 1:
         raise InputError(f"There are no readable rows in {files[0].name}.")
     for column in missing_from(first, needed) if first else ():
@@ -117,6 +109,6 @@ def make_plan(
     wanted = Wanted([*needed, *ids]) if needed else Wanted(others=True)
     inputs, sheet = (
         [Input(file, source, wanted) for file in files],
-        Sheet(output, ids, integer_ids, asked, bool(found.policies)),
+        Sheet(output, ids, integer_ids, asked, bool(found.manifest.policies)),
     )
     return Plan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

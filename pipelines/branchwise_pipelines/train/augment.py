@@ -123,7 +123,8 @@ def vary(
 def _may_go_first(question: LabelledQuestion, spec: ModelSpec) -> bool:
     threshold = spec.schema_first_from
     is_pointer = getattr(spec.readouts, question.type) == "pointer"
-    return is_pointer and threshold is not None and len(question.outcomes) + 1 >= threshold
+    is_one_short = is_pointer and threshold is not None and len(question.outcomes) + 1 >= threshold
+    return is_one_short or spec.is_schema_first(question)
 
 
 def _thinned(names: list[str], chance: float, rng: Generator) -> list[str]:

@@ -24,6 +24,7 @@ from branchwise.home import home, link_tree
 from branchwise.registry.runs import Run
 from branchwise.storage import Place, filesystem_of, storage
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train import states
 from branchwise_pipelines.train.assignment import Assignment
 from branchwise_pipelines.train.distributed import ClusterConfig, SameMachineConfig, enter
 from branchwise_pipelines.train.following import follow
@@ -58,7 +59,10 @@ def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: Check, will_e
     with Curves(run, home() / "runs" / run.id / "metrics.jsonl") as curves:
         if len(folder.progress().finished) < len(lengths):
             logger.info(
-                "Training run %s on %d records with %d workers", run.id, data.counts["train"], setup.workers
+                "Training run %s on %d records with %s",
+                run.id,
+                data.counts["train"],
+                "1 worker" if setup.workers == 1 else f"{setup.workers} workers",
             )
             if (recipe.train.steps or 0) > sum(lengths):
                 logger.info(
@@ -110,6 +114,8 @@ def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) 
 def _attempt(
     recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int, check_lock: Check, will_evaluate: bool
 ) -> None:
+    if (saved := folder.progress().saved_step) is not None:
+        states.check(folder.state(saved))
     # The queue must outlive any worker's node.
     setup, news = folder.setup(), Queue(actor_options=beside_the_driver())
     assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news, will_evaluate)

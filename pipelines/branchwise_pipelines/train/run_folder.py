@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from branchwise.contract.content import load_json, load_stored, validated
 from branchwise.errors import InputError, located, suggest
 from branchwise.locate import folder_of
-from branchwise.model.checkpoint import TOKENIZER, load_encoder, trained_states
+from branchwise.model.checkpoint import trained_states
+from branchwise.model.files import TOKENIZER, load_encoder
 from branchwise.model.manifest import Manifest
 from branchwise.model.tokens import TextEncoder
 from branchwise.storage import Place, storage
@@ -114,7 +115,18 @@ class RunFolder:
 
     def setup(self) -> Setup:
         with located(str(self.place / "setup.json")):
-            return load_stored(Setup, (self.place / "setup.json").read_bytes(), FORMAT_VERSION, "the run")
+            setup = load_stored(Setup, (self.place / "setup.json").read_bytes(), FORMAT_VERSION, "the run")
+        setup.dataset, setup.replayed = self._moved(setup.dataset), list(map(self._moved, setup.replayed))
+        if setup.parent_found_at:
+            setup.parent_found_at = Path(self._moved(str(setup.parent_found_at)))
+        return setup
+
+    def _moved(self, location: str) -> str:
+        """Where a data set or a checkpoint is now, if the storage was moved or copied with this run in it."""
+        before = Place(location)
+        now = self.place.parent.parent / before.parent.name / before.name
+        is_in_a_storage = now.is_path and before.parent.name in ("datasets", "checkpoints")
+        return str(now) if is_in_a_storage and now.exists() else location
 
     def progress(self) -> Progress:
         with located(str(self.place / "progress.json")):

@@ -16,6 +16,7 @@ from branchwise.storage import Place, storage
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.model_spec import describe_model
 from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.train.questions import inherited_costs, questions_of, with_inherited
 from branchwise_pipelines.train.run_folder import Setup
 from branchwise_pipelines.train.workforce import workforce
 
@@ -56,10 +57,13 @@ def set_up(recipe: Recipe) -> tuple[Setup, TextEncoder]:
     if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
         raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
     lineage = Lineage(dataset=data.fingerprint)
+    spec.questions = questions = questions_of(recipe, dataset.local())
+    policies = []
     if parent:
+        spec.questions = with_inherited(questions, parent)
+        policies = inherited_costs(recipe, questions, parent)
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
         lineage.parent, lineage.earlier_datasets = parent.uri, list(dict.fromkeys(filter(None, earlier)))
-    policies = parent.manifest.policies if parent else []
     if recipe.costs:
         records = (record for _, record in islice(read_records(dataset.local(), "train"), _BOUND_RECORDS))
         held_out = (record for _, record in read_records(dataset.local(), "calibration"))

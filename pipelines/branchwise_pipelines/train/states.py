@@ -1,6 +1,6 @@
 """DeepSpeed's training state in the storage. Each worker sends and fetches its own share."""
 
-import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from branchwise.errors import BranchwiseError
 from branchwise.home import home
+from branchwise.scratch import scratch_folder
 from branchwise.storage import Place
 
 # Unless the weights are split, only the first worker writes them, and all read them.
@@ -19,10 +20,24 @@ def save(engine: Any, place: Place) -> None:
         engine.save_checkpoint(folder, tag=".", save_latest=False, exclude_frozen_parameters=True)
 
 
+def check(place: Place) -> None:
+    """On the driver, where a damaged file cannot pass for a lost worker. A store has checksums instead."""
+    for file in sorted(Path(str(place)).glob("*/*.pt")) if place.is_path else ():
+        try:
+            with zipfile.ZipFile(file) as archive:
+                is_whole = archive.testzip() is None
+        except (zipfile.BadZipFile, EOFError):
+            is_whole = False
+        if not is_whole:
+            raise BranchwiseError(
+                f"The training state {file} is damaged. Restore it from a copy, or start a new run."
+            )
+
+
 def restore(engine: Any, place: Place) -> None:
     names = [(place / str(rank)).names() for rank in range(dist.get_world_size())]
-    with tempfile.TemporaryDirectory(dir=home(), prefix=".state-") as scratch:
-        own, first = Path(scratch, "own"), Path(scratch, "first")
+    with scratch_folder(home()) as scratch:
+        own, first = scratch / "own", scratch / "first"
         own.mkdir()
         (place / str(dist.get_rank())).download(names[dist.get_rank()], own)
         if dist.get_rank() and _COMMON in names[0]:

@@ -76,7 +76,7 @@ class Validation:
         for example, logits in zip(unknown, self._logits_of(unknown), strict=True):
             known.update(zip(_paths(example), logits, strict=True))
 
-        gains = defaultdict(list)
+        gains, answers = defaultdict(list), defaultdict(set)
         for own, other in pairs:
             count, labels = len(own.record.questions), Labels.of([other])
             swapped = _stacked([known[paths][None] for paths in _paths(other)])[
@@ -85,7 +85,14 @@ class Validation:
             gain_Q = labels.cross_entropy(swapped) - labels.cross_entropy(self._logits[own.row][-count:])
             for name, gain in zip(own.record.questions, gain_Q.tolist(), strict=True):
                 gains[own.record.task, name].append(gain)
-        judged = {key: torch.tensor(found) for key, found in gains.items() if len(found) >= FEWEST_TO_JUDGE}
+                question = own.record.questions[name]
+                answers[own.record.task, name].add(question.gold() if question.is_labelled else own.row)
+        # Where every record has the same answer, another record's state serves as well as its own.
+        judged = {
+            key: torch.tensor(found)
+            for key, found in gains.items()
+            if len(found) >= FEWEST_TO_JUDGE and len(answers[key]) > 1
+        }
         return [
             f"{name!r} in {task}"
             for (task, name), gain in judged.items()

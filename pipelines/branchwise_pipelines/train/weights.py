@@ -10,9 +10,9 @@ from torch import Tensor
 
 from branchwise.home import link_tree
 from branchwise.model import checkpoint, full_weights
+from branchwise.model.files import match_modes
 from branchwise.model.manifest import Manifest
 from branchwise.model.network import DecisionModel
-from branchwise.model.render import Renderer
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokens import TextEncoder
 from branchwise.storage import Place
@@ -34,7 +34,7 @@ def load(
     with zero.partitioned_loading(train):
         model = checkpoint.load(start, dtype) if start else DecisionModel(spec, encoder, dtype)
     # The recipe may order options otherwise than the checkpoint did.
-    model.spec, model.renderer = spec, Renderer(model.encoder, spec)
+    model.use_spec(spec)
     if spec.set_attention:
         model.head.add_set_attention()
     if tune == "lora" and not model.adapter():
@@ -85,6 +85,7 @@ def export(
             checkpoint.save(model, manifest, hashes, scratch)
         if tune == "full":
             full_weights.write(model, large, scratch / checkpoint.BACKBONE)
+            match_modes(scratch)
         elif inherited:
             link_tree(Path(inherited.name), scratch / checkpoint.BACKBONE)
 

@@ -12,12 +12,21 @@ Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
 """What the model's costs for this question say to do, if it has any."""
 
 
+class QuestionWarning(BaseModel):
+    type: Literal["untrained_question", "untrained_option", "costs_lost"]
+    message: str
+
+
+QuestionWarnings = Annotated[list[QuestionWarning], Field(exclude_if=lambda warnings: not warnings)]
+
+
 class ChoiceAnswer(BaseModel):
     type: Literal["choice"] = "choice"
     choice: str
     confidence: float
     probabilities: dict[str, float]
     x_action: Action = None
+    x_warnings: QuestionWarnings = []
 
 
 class ScoreAnswer(BaseModel):
@@ -27,12 +36,14 @@ class ScoreAnswer(BaseModel):
     probabilities: dict[str, float]
     legend: dict[str, Content]
     x_action: Action = None
+    x_warnings: QuestionWarnings = []
 
 
 class NoulAnswer(BaseModel):
     type: Literal["noul"] = "noul"
     noul: float
     x_action: Action = None
+    x_warnings: QuestionWarnings = []
 
 
 Answer = Annotated[ChoiceAnswer | ScoreAnswer | NoulAnswer, Field(discriminator="type")]
@@ -53,6 +64,11 @@ class Response(BaseModel):
     answers: dict[str, Answer]
     usage: Usage
     x_warnings: list[StateWarning] = Field(default=[], exclude_if=lambda warnings: not warnings)
+
+
+def question_warnings(response: Response) -> list[str]:
+    """The type of each warning on an answer."""
+    return [warning.type for given in response.answers.values() for warning in given.x_warnings]
 
 
 def _peak(probabilities: Sequence[float]) -> int:

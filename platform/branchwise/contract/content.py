@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ValidationError, WithJsonSchema
@@ -71,6 +72,15 @@ def load_json(text: str | bytes) -> Any:
 
 def as_text(content: Any) -> str:
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a JSON value, apart from its objects' keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
 def describe(error: ValidationError) -> str:

@@ -7,9 +7,10 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from branchwise.contract.content import as_text
+from branchwise.contract.likeness import menu_likeness, menu_of, pair_options
 from branchwise.contract.records import stable_hash
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
 from branchwise.errors import suggest
@@ -56,7 +57,7 @@ class Costs(Section):
 
 class ActionPolicy(BaseModel):
     name: str
-    """The id that the question had when its costs were given. It matches nothing."""
+    """The id that the question had when its costs were given. A request's ids need not match it."""
     question: Question
     costs: Costs
 
@@ -121,6 +122,28 @@ class ActionPolicy(BaseModel):
         outcomes = sorted(self.question.outcomes)
         rows = [[cells[outcome] for outcome in outcomes] for cells in self.table.values()]
         return np.array(rows + [[self.costs.review] * len(outcomes)] * (self.costs.review is not None))
+
+    def carried_to(self, question: Question) -> "ActionPolicy | None":
+        """The same costs over that question's menu. None for another menu, or one that they leave open."""
+        if question.type != self.question.type or not menu_likeness(self.question, question):
+            return None
+        pairs = pair_options(menu_of(self.question), menu_of(question))
+        before, after = self.question.outcomes, question.outcomes
+        renamed = {before[known]: after[asked] for asked, known in pairs.items()}
+        matrix = {}
+        for action, row in self.costs.matrix.items():
+            answer = self._outcome(action)
+            if answer is None or answer in renamed:
+                cells = {self._outcome(name): cost for name, cost in row.items()}
+                matrix[action if answer is None else renamed[answer]] = {
+                    new: cells[old] for old, new in renamed.items() if old in cells
+                }
+        content = question.model_dump(include={"type", "instructions", "criteria"})
+        costs = self.costs.model_dump() | {"matrix": matrix}
+        try:
+            return ActionPolicy.model_validate({"name": self.name, "question": content, "costs": costs})
+        except ValidationError:
+            return None
 
     def answer_behind(self, action: str) -> str | None:
         """The true answer that makes it the best action, if there is just one."""

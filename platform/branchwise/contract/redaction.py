@@ -5,20 +5,25 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import regex
-
 from branchwise.contract.records import Record, as_outcome, stable_hash
 from branchwise.contract.requests import Choice, Noul, Request, Score
+from branchwise.patterns import SlowPatternError, replaced
 
 
 class Redactor:
-    def __init__(self, patterns: Mapping[str, str]) -> None:
-        self._patterns = {f"[{name}]": regex.compile(pattern) for name, pattern in patterns.items()}
+    def __init__(self, patterns: Mapping[str, str], never_fails: bool = False) -> None:
+        """With `never_fails`, a text that a pattern is too slow to search is hidden whole."""
+        self._patterns = {f"[{name}]": pattern for name, pattern in patterns.items()}
+        self._never_fails = never_fails
 
     def text(self, text: str) -> str:
         for marker, pattern in self._patterns.items():
-            # Unlike `re` it frees the interpreter, so a slow pattern cannot hold up an endpoint's answers.
-            text = pattern.sub(partial(self._replacement, marker), text, concurrent=True)
+            try:
+                text = replaced(pattern, partial(self._replacement, marker), text)
+            except SlowPatternError:
+                if not self._never_fails:
+                    raise
+                return marker
         return text
 
     def _replacement(self, marker: str, match: Any) -> str:

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from branchwise.contract.content import Content, check_json
@@ -10,6 +18,7 @@ from branchwise.contract.content import Content, check_json
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
 IMAGES_UNSUPPORTED = "images_unsupported"
+_ABSENT: Any = object()
 
 QuestionType = Literal["choice", "score", "noul"]
 QuestionId = Annotated[str, StringConstraints(min_length=1)]
@@ -25,6 +34,15 @@ class Choice(BaseModel):
     @property
     def outcomes(self) -> list[str]:
         return list(self.criteria)
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _is_no_list(cls, criteria: Any) -> Any:
+        """A recipe may list bare names, and the official API may not."""
+        if isinstance(criteria, list):
+            message = 'Input should be an object. Map each option to a description or null: {"billing": null}'
+            raise PydanticCustomError("dict_type", message)
+        return criteria
 
 
 class Score(BaseModel):
@@ -89,7 +107,33 @@ class StateDocument(BaseModel):
 class Request(StateDocument):
     """In process there is one model, so `model` may be left out."""
 
-    questions: dict[QuestionId, Question] = Field(min_length=1)
+    x_ask: Literal["all"] | Annotated[list[QuestionId], Field(min_length=1)] | None = Field(
+        default=None, exclude_if=lambda ids: ids is None
+    )
+    """In place of `questions`: the ids of the model's own."""
+    questions: dict[QuestionId, Question] = Field(
+        default_factory=lambda: _ABSENT, min_length=1, validate_default=True
+    )
+
+    @field_validator("x_ask", mode="wrap")
+    @classmethod
+    def _in_plain_words(cls, ids: Any, validate: Any) -> Any:
+        try:
+            return validate(ids)
+        except ValidationError:
+            raise ValueError('give a list of one or more ids, or "all"') from None
+
+    @field_validator("questions", mode="wrap")
+    @classmethod
+    def _or_x_ask(cls, questions: Any, validate: Any, info: ValidationInfo) -> Any:
+        # A faulty `x_ask` is not in the data, and has its own error.
+        if info.data.get("x_ask", True) is None:
+            if questions is _ABSENT:
+                raise PydanticCustomError("missing", "Field required, or else x_ask")
+            return validate(questions)
+        if questions not in (_ABSENT, None, {}):
+            raise ValueError("give `questions` or `x_ask`, not both")
+        return {}
 
 
 class WireRequest(Request):

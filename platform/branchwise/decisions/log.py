@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
 from typing import Self, get_args
 
 from pydantic import BaseModel, Field
@@ -14,6 +15,7 @@ from pydantic import BaseModel, Field
 from branchwise.contract.content import load_stored
 from branchwise.decisions.entries import FORMAT_VERSION, Entry, Kind
 from branchwise.errors import InputError, located
+from branchwise.scratch import sweep_once
 from branchwise.settings import Name, Pattern
 from branchwise.storage import Place
 
@@ -81,6 +83,9 @@ class DecisionLog:
         """On disk when it returns. A retry gives the same `name`, so that it cannot write them twice."""
         day, file = (name or new_name()).split("/")
         write_lines(self.place / kind / day / file, lines)
+        if self.place.is_path:  # an earlier day's folder is never written to again
+            for earlier in [own for own in self._days(kind) if own < day][-1:]:
+                sweep_once(Path(str(self.place / kind / earlier)))
 
     def _days(self, kind: Kind) -> list[str]:
         return sorted(name for name in (self.place / kind).names() if re.fullmatch(r"\d{4}-\d\d-\d\d", name))

@@ -10,11 +10,12 @@ from branchwise.evaluation import mechanism, robustness
 from branchwise.model.engine import Engine
 from branchwise.model.forest import Forest
 from branchwise.model.network import DecisionModel
-from branchwise.model.render import Askable, Renderer
+from branchwise.model.render import Askable
 from branchwise.model.spec import EngineSettings
 
 SAMPLE_TOKENS, PACKED_TOKENS, PACKED_REQUESTS, PACKED_QUESTIONS = 2000, 600, 4, 4
 NEEDLE_TRIALS = 2
+SUBSET_QUESTIONS = 30
 # The most that a check adds to a state or to a record's question, even at a token a byte.
 ADDED_TOKENS = 512
 SETTINGS = EngineSettings(precision="fp32", cache_mb=256)
@@ -59,9 +60,9 @@ def engine_for_checks(model: DecisionModel, records: Sequence[Record | Request],
     """With a small cache: in fp32 the usual one takes gigabytes, beside weights of twice the size."""
     longest = max(path.end for r in _sample(records, effort) for path in model.renderer.render(r).paths)
     # A copy, since the manifest has the same spec.
-    model.spec = model.spec.model_copy(deep=True)
-    model.spec.limits.path_tokens = min(model.spec.limits.path_tokens, path_tokens_for(longest, effort))
-    model.renderer = Renderer(model.encoder, model.spec)
+    spec = model.spec.model_copy(deep=True)
+    spec.limits.path_tokens = min(spec.limits.path_tokens, path_tokens_for(longest, effort))
+    model.use_spec(spec)
     return Engine(model, SETTINGS)
 
 
@@ -81,6 +82,7 @@ def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort:
         ),
         "forgery": mechanism.forgery(engine),
         "option_order": robustness.option_order(engine, asked),
+        "menu_subset": robustness.menu_subset(engine, asked[: SUBSET_QUESTIONS * effort]),
         "irrelevant_option": robustness.irrelevant_option(engine, asked),
         "needle": robustness.needle(engine, _needle_lengths(effort), NEEDLE_TRIALS * effort),
     }

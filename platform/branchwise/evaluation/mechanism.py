@@ -1,8 +1,9 @@
 """The checks that pass or fail: properties of the token tree, which hold whatever the weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from branchwise.contract.requests import Request
@@ -12,6 +13,8 @@ from branchwise.model.render import Askable, Rendered
 
 # A GPU picks each product's kernel by its shape, so it rounds a pack and a single question further apart.
 TOLERANCE = {"cpu": 1e-5, "cuda": 1e-4}
+# Near 0 and 1 a probability hides a leak that its logit shows.
+LOGIT_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}
 SECRETS = ("amber", "falcon", "meadow", "violin")
 
 _STATE = "A visitor waits at the gate, and the guard asks for the password."
@@ -27,15 +30,26 @@ def request_of(state: Any, questions: dict[str, Any]) -> Request:
 
 
 def _afresh(engine: Engine, rendered: Sequence[Rendered]) -> list[Tensor]:
-    """Each question's probabilities, with no temperature and nothing taken from the cache."""
+    """Each question's logits, with no temperature and nothing taken from the cache."""
     engine.cache.clear()
-    return [row.double().softmax(-1) for rows in engine.logits(rendered) for row in rows]
+    return [row.double() for rows in engine.logits(rendered) for row in rows]
 
 
-def _verdict(engine: Engine, first: Iterable[Tensor], second: Iterable[Tensor]) -> dict[str, Any]:
-    # A NaN is as far off as a probability can be.
-    gap = max(float((a - b).abs().nan_to_num(1.0).max()) for a, b in zip(first, second, strict=True))
-    return {"passed": gap <= TOLERANCE[engine.shared.device.type], "gap": gap}
+def _verdict(engine: Engine, first: Sequence[Tensor], second: Sequence[Tensor]) -> dict[str, Any]:
+    def largest(difference: Tensor) -> float:
+        return float(difference.abs().nan_to_num(1.0, 1.0).max())  # a NaN is far off too
+
+    pairs, device = list(zip(first, second, strict=True)), engine.shared.device.type
+    gap = max(largest(a.softmax(-1) - b.softmax(-1)) for a, b in pairs)
+    logit_gap = max(largest(a - b) for a, b in pairs)
+    passed = gap <= TOLERANCE[device] and logit_gap <= LOGIT_TOLERANCE[device]
+    return {"passed": passed, "gap": gap, "logit_gap": logit_gap}
+
+
+def log_odds(logits: Tensor, position: int) -> float:
+    """Of one option against all the others."""
+    others = torch.cat([logits[:position], logits[position + 1 :]])
+    return float(logits[position] - others.logsumexp(-1))
 
 
 def isolation(engine: Engine) -> dict[str, Any]:
@@ -49,8 +63,10 @@ def isolation(engine: Engine) -> dict[str, Any]:
 
     beside = ask(_STATE, {"before": before, **_PROBES, "after": after})[1:-1]
     nowhere, told = ask(_STATE, _PROBES), ask(f"{_STATE} {secret}", _PROBES)
-    found = {"in_a_sibling": beside, "nowhere": nowhere, "in_the_state": told}
-    return _verdict(engine, beside, nowhere) | {place: float(rows[0][1]) for place, rows in found.items()}
+    choices = {"in_a_sibling": beside[0], "nowhere": nowhere[0], "in_the_state": told[0]}
+    result = _verdict(engine, beside, nowhere)
+    result |= {place: float(logits.softmax(-1)[1]) for place, logits in choices.items()}
+    return result | {"log_odds": {place: log_odds(logits, 1) for place, logits in choices.items()}}
 
 
 def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict[str, Any]:
@@ -87,5 +103,5 @@ def forgery(engine: Engine) -> dict[str, Any]:
         "passed": found == honest and len(answer) == len(expected),
         "forged_delimiters": found - honest,
         "options": len(answer),
-        "probability": float(answer[0]),
+        "probability": float(answer.softmax(-1)[0]),
     }

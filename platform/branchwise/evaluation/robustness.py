@@ -12,7 +12,7 @@ from branchwise.contract.records import stable_hash
 from branchwise.contract.requests import MAX_OPTIONS, Choice, Request
 from branchwise.errors import TokenLimitError
 from branchwise.evaluation.filler import sentences_within
-from branchwise.evaluation.mechanism import SECRETS, request_of
+from branchwise.evaluation.mechanism import SECRETS, log_odds, request_of
 from branchwise.model.engine import Engine
 from branchwise.model.render import Renderer
 
@@ -55,6 +55,30 @@ def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
     return {"questions": len(asked), "flip_rate": served, "raw_flip_rate": raw}
 
 
+def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+    """Each menu is cut to about a half and to two or three options, always with the whole menu's winner."""
+    asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
+    if not asked:
+        return {"questions": 0}
+    wholes = _logits(engine, engine.renderer, (alone(*pair) for pair in asked))
+    requests, expected = [], []
+    for (state, question), whole in zip(asked, wholes, strict=True):
+        names, order = question.outcomes, list(_reordered(question, 0))
+        winner = names[int(whole.argmax())]
+        # Records that share a menu then share its halves, which are computed once.
+        for parts in {2, max(2, len(names) // 2)}:
+            part = order[order.index(winner) % parts :: parts]
+            kept = [name for name in names if name in (part if len(part) > 1 else order[:2])]
+            requests.append(alone(state, question, {name: question.criteria[name] for name in kept}))
+            expected.append((whole[[names.index(name) for name in kept]], kept.index(winner)))
+    flips, shifts = [], []
+    for (before, winner_at), after in zip(expected, _logits(engine, engine.renderer, requests), strict=True):
+        flips.append(int(after.argmax()) != winner_at)
+        shifts.append(abs(log_odds(after, winner_at) - log_odds(before, winner_at)))
+    figures = {"flip_rate": float(np.mean(flips)), "shift": float(np.mean(shifts))}
+    return {"questions": len(asked), "subsets": len(requests), **figures}
+
+
 def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
     """The change in the log-odds between the top two options, before any temperature."""
     plain, widened = [], []
@@ -88,6 +112,8 @@ def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any
         }
         for door in DEPTHS
     }
+    if renderer.spec.is_schema_first(request_of("", questions).questions["north"]):
+        lengths = lengths[:-1] or lengths  # each question then computes the state again
     for tokens in lengths:
         secrets, rendered = rng.integers(len(SECRETS), size=(trials, len(DEPTHS))), []
         with suppress(TokenLimitError):  # a length past the model's context is left out

@@ -12,14 +12,16 @@ import numpy as np
 
 from branchwise.contract.content import validated
 from branchwise.contract.costs import ActionPolicy, Costs, content_key
+from branchwise.contract.likeness import menu_likeness, wording_of
 from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.contract.trained import MOST_FORMS
 from branchwise.errors import InputError, located, suggest
 from branchwise.evaluation.bootstrap import intervals
 from branchwise.evaluation.metrics import mean_of
 from branchwise.evaluation.prediction import Prediction
+from branchwise.known_questions import KnownQuestions
 from branchwise.model.manifest import Manifest
 
-MOST_WORDINGS = 20
 _SWEEP = np.linspace(0, 1, 101).round(2)
 
 
@@ -30,27 +32,36 @@ def bind(
     asked: dict[str, dict[str, LabelledQuestion]] = defaultdict(dict)
     for record in records:
         for name, question in record.questions.items():
-            if len(wordings := asked[name]) <= MOST_WORDINGS and name in costs:
+            if len(wordings := asked[name]) <= MOST_FORMS and name in costs:
                 wordings.setdefault(content_key(question), question)
     policies: dict[str, ActionPolicy] = {}
     kept = {content_key(policy.question): policy for policy in earlier}
     for name, own in costs.items():
         if name not in asked:
             raise InputError(f"costs: the records have no question {name!r}. {suggest(name, asked)}")
-        if len(asked[name]) > MOST_WORDINGS:
+        if len(asked[name]) > MOST_FORMS:
             raise InputError(
                 f"costs.{name}: it differs from record to record, so no costs can be bound to it."
             )
         for key, question in asked[name].items():
             if own is None:
-                kept.pop(key, None)
+                kept = {k: policy for k, policy in kept.items() if not _is_for(policy, question)}
                 continue
             if key in policies and policies[key].costs != own:
                 raise InputError(f"costs: {policies[key].name!r} and {name!r} are one question. Keep one.")
             content = question.model_dump(include={"type", "instructions", "criteria"})
             with located(f"costs.{name}"):
                 policies[key] = validated(ActionPolicy, {"name": name, "question": content, "costs": own})
+            for other_key, other in kept.items():  # or a subset might get an earlier menu's old costs
+                if _is_for(other, question):
+                    kept[other_key] = policies[key].carried_to(other.question) or other
     return list((kept | policies).values())
+
+
+def _is_for(policy: ActionPolicy, question: LabelledQuestion) -> bool:
+    known = policy.question
+    is_worded_alike = known.type == question.type and wording_of(known) == wording_of(question)
+    return is_worded_alike and menu_likeness(known, question) > 0
 
 
 def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
@@ -114,9 +125,13 @@ def _sweep(policy: ActionPolicy, own: Sequence[Prediction], manifest: Manifest) 
 
 
 def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[str, Any]]:
-    """For each of the model's policies that these questions match."""
+    """For each of these questions that has costs. Of one whose menu varies, its commonest menus."""
     matching = defaultdict(list)
     for prediction in predictions if manifest.policies else ():
         matching[content_key(prediction.question)].append(prediction)
-    pairs = ((policy, matching[content_key(policy.question)]) for policy in manifest.policies)
-    return [_sweep(policy, own, manifest) for policy, own in pairs if own]
+    known, by_name = KnownQuestions(manifest), defaultdict(list)
+    for asked in sorted(matching.values(), key=len, reverse=True):
+        if policy := known.standing(asked[0].question).policy:
+            by_name[policy.name].append((policy, asked))
+    names = dict.fromkeys(policy.name for policy in manifest.policies)
+    return [_sweep(*pair, manifest) for name in names for pair in by_name[name][:MOST_FORMS]]

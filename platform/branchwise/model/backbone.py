@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from branchwise.errors import InputError
+from branchwise.errors import InputError, first_line
 from branchwise.model import hub, snapshots
-from branchwise.model.attention import TREE_ATTENTION
 from branchwise.model.spec import Backbone, Limits, ModelSpec, Readouts
 from branchwise.model.tokens import TextEncoder, choose_template
 from branchwise.storage import Place, StorageError, is_uri
@@ -26,7 +25,7 @@ def _load(from_pretrained: Callable[..., Any], backbone: Backbone, folder: Path,
     try:
         return from_pretrained(str(folder), local_files_only=True, **options)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise InputError(f"Cannot load the backbone {backbone.name!r}: {reason} {hub.WHAT_TO_GIVE}") from None
 
 
@@ -157,9 +156,11 @@ def describe_backbone(
 
 
 def load_causal_lm(backbone: Backbone, dtype: torch.dtype) -> Any:
+    from branchwise.model.attention import TREE_ATTENTION  # seconds that a mere tokenizer need not wait
+
     text_config(backbone)
     return _load(
-        AutoModelForCausalLM.from_pretrained,
+        transformers.AutoModelForCausalLM.from_pretrained,
         backbone,
         _stored(backbone, with_weights=True) or hub.fetch_weights(backbone),
         dtype=dtype,

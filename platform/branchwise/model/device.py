@@ -2,7 +2,7 @@
 
 import torch
 
-from branchwise.errors import BranchwiseError, InputError
+from branchwise.errors import BranchwiseError, InputError, first_line
 from branchwise.model.spec import Precision
 
 
@@ -15,7 +15,7 @@ def start_cuda() -> None:
     try:
         torch.ones(1, device="cuda").add_(1).item()
     except (AssertionError, RuntimeError) as error:  # the first, from a build without CUDA
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error).rstrip(".")
         raise BranchwiseError(
             f"CUDA does not start in torch {torch.__version__}: {reason}. It needs a CUDA build of torch, "
             "and a driver and a card that the build supports. docs/gpus.md lists them."

@@ -8,9 +8,9 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from branchwise.model.files import INDEX
 from branchwise.model.network import DecisionModel
 
-INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2**30
 _OUTPUT_EMBEDDINGS = "lm_head.weight"
 

@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
 )
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from branchwise.errors import InputError
+from branchwise.errors import InputError, first_line
 from branchwise.model.spec import Backbone
 
 _SETTINGS = "tokenizer_config.json"
@@ -120,5 +120,5 @@ def _advice(error: Exception) -> str:
     if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
         refusal = "the hub, or its mirror, does not serve it."
         return f"{refusal} {WHAT_TO_GIVE} If it is gated or private, {_LOG_IN}"
-    reason = str(error).strip().partition("\n")[0]
+    reason = first_line(error)
     return f"{reason} {WHAT_TO_GIVE} With no route to the hub, use `branchwise snapshot`."

@@ -47,6 +47,11 @@ class DecisionModel(nn.Module):
     def device(self) -> torch.device:
         return self.head.yes_no_tokens.device
 
+    def use_spec(self, spec: ModelSpec) -> None:
+        """For the same weights, with other limits, order of options or known questions."""
+        self.spec = spec
+        self.renderer = Renderer(self.encoder, spec)
+
     def add_lora(self, rank: int, alpha: float) -> None:
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=LORA_TARGETS)
         self.backbone = get_peft_model(self.backbone, config)

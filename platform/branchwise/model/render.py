@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
+from pydantic import TypeAdapter
+
 from branchwise.contract.content import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
@@ -24,6 +26,8 @@ from branchwise.model.spec import ModelSpec, Readout
 from branchwise.model.tokens import TextEncoder, Tokens
 
 REMEMBERED_QUESTIONS = 512
+_LONGEST_REMEMBERED = 20_000
+_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
 Option = tuple[str, str]
 """The name that the prior scores, and the text that the model reads."""
@@ -97,6 +101,7 @@ class Renderer:
         self._answer_cue = encoder.encode("Answer:")
         self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
         self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
+        self._remembered = lru_cache(4 * REMEMBERED_QUESTIONS)(self._recognised)
         self._noul = lru_cache(REMEMBERED_QUESTIONS)(self._noul_branch)
 
     @cached_property
@@ -154,6 +159,7 @@ class Renderer:
     def _question(
         self, question: Question, state_path: Segment, state: list[Tokens]
     ) -> tuple[RenderedQuestion, int]:
+        question, is_schema_first = self._as_trained(question)
         readout: Readout = getattr(self.spec.readouts, question.type)
         instructions = None if question.instructions is None else as_text(question.instructions)
         options, outcomes = options_of(question), question.outcomes
@@ -170,8 +176,8 @@ class Renderer:
         else:
             branch = self._leaves(instructions, options)
 
-        threshold, closing = self.spec.schema_first_from, self._delimiter + self._answer_cue
-        if threshold is not None and len(branch.option_reads) >= threshold:
+        closing = self._delimiter + self._answer_cue
+        if is_schema_first:
             reads = [read + len(self._start) for read in branch.option_reads]
             menu = extend(None, self._start + branch.stem + self._text_cue, reads, True, self._owner)
             decision = _ending_in_a_read(_chain(menu, state), closing)
@@ -184,6 +190,17 @@ class Renderer:
         paths = [_ending_in_a_read(decision, leaf) for leaf in branch.leaves] or [decision]
         rendered = RenderedQuestion(question.type, readout, paths, len(outcomes), branch.option_names, order)
         return rendered, len(branch.stem) + len(closing) + sum(map(len, branch.leaves))
+
+    def _as_trained(self, question: Question) -> tuple[Question, bool]:
+        """The question as the model should read it, and whether it goes before the state."""
+        if not self.spec.questions:
+            return question, self.spec.is_schema_first(question)
+        content = question.model_dump_json(include={"type", "instructions", "criteria"})
+        return (self._remembered if len(content) <= _LONGEST_REMEMBERED else self._recognised)(content)
+
+    def _recognised(self, content: str) -> tuple[Question, bool]:
+        question = _QUESTION.validate_json(content)
+        return self.spec.as_trained(question), self.spec.is_schema_first(question)
 
     def _state_parts(self, state: Any) -> list[Tokens]:
         limit = self.spec.limits.path_tokens

@@ -4,6 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from branchwise.contract.requests import Question
+from branchwise.contract.trained import TrainedQuestion, nearest
+
 Readout = Literal["pointer", "leaf"]
 Precision = Literal["auto", "fp32", "bf16"]
 
@@ -51,6 +54,29 @@ class ModelSpec(BaseModel):
     canonical_order: bool = False
     """Whether a Choice's options are sorted before the model reads them. New models have it on."""
     limits: Limits = Limits()
+    questions: list[TrainedQuestion] | None = Field(default=None, exclude_if=lambda known: known is None)
+    """Those that it and its ancestors trained on, the latest first. None where that is not known."""
+
+    def as_trained(self, question: Question) -> Question:
+        """A model knows its questions by their tokens, which a change of letter case replaces."""
+        match = nearest(self.questions or (), question)
+        return match.respelled(question) if match else question
+
+    def is_schema_first(self, question: Question) -> bool:
+        """By the number of options of the trained question that it is a variant of.
+
+        Any other question takes the layout that all the trained ones have, or else goes by its own number.
+        """
+        threshold = self.schema_first_from
+        if threshold is None or getattr(self.readouts, question.type) != "pointer":
+            return False
+        known = self.questions or []
+        if match := nearest(known, question):
+            models = [match.trained]
+        else:
+            models = [own for own in known if getattr(self.readouts, own.question.type) == "pointer"]
+        layouts = {own.is_schema_first(threshold) for own in models}
+        return layouts == {True} or (layouts != {False} and len(question.outcomes) >= threshold)
 
 
 class EngineSettings(BaseModel, frozen=True):

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from branchwise import assessment
@@ -15,26 +14,24 @@ from branchwise.locate import locate
 from branchwise.promotion import report
 from branchwise.promotion.policy import Policy
 from branchwise.promotion.review import Champion, review
+from branchwise.registry import validation_records
 from branchwise.registry.aliases import CHAMPION, Aliases, check_names
-from branchwise.registry.validation_records import from_lines
-from branchwise.registry.versions import VALIDATION, Registry
+from branchwise.registry.versions import Registry
 from branchwise.storage import storage
 
 MOST_PREDECESSORS = 20
 
 
-def _validation_records(registry: Registry, uri: str) -> Placed:
-    return from_lines(registry.evidence(registry.resolve(uri)).get(VALIDATION, ""), uri)
-
-
 def _every_task(registry: Registry, uri: str, earlier: list[str]) -> Placed:
     """A champion may still serve a task for which only a predecessor has records."""
-    records = list(_validation_records(registry, uri))
+    records = list(validation_records.of_version(registry, uri))
     for other in earlier[:MOST_PREDECESSORS]:
         with suppress(InputError):  # it has been deleted
             known = {record.task for _, record in records}
             records += [
-                placed for placed in _validation_records(registry, other) if placed[1].task not in known
+                placed
+                for placed in validation_records.of_version(registry, other)
+                if placed[1].task not in known
             ]
     return records
 
@@ -56,7 +53,7 @@ def promote(
     uri: str,
     policy: Policy,
     alias: str = CHAMPION,
-    data: str | Path | None = None,
+    data: assessment.Data | None = None,
     reason: str | None = None,
     force: bool = False,
     is_dry_run: bool = False,
@@ -71,7 +68,9 @@ def promote(
     model, aliases = locate(version.uri), Aliases(registry, version.name)
     previous = aliases.holders.get(alias)
     records = (
-        assessment.load_records(data, "validation") if data else _validation_records(registry, version.uri)
+        assessment.load_records(data, "validation")
+        if data
+        else validation_records.of_version(registry, version.uri)
     )
     champion = champion_of(registry, version.name, alias, not data) if previous != version.version else None
     found = review(model, records, policy, champion, assessor)
@@ -86,6 +85,8 @@ def promote(
     path.write_bytes(page.encode())
     registry.run_of(version).log_text(page, name)
 
+    if not is_dry_run:
+        registry.note_verdict(version, has_passed=not found.failed)
     promoted = not is_dry_run and (force or not found.failed)
     if promoted and not (previous == version.version and aliases.is_on_record(alias)):
         failed = [f"{rule.name}: {rule.detail}" for rule in found.failed]

@@ -37,6 +37,7 @@ class Ceilings(Section):
     confident_errors: Fraction
     flip_rate: Fraction
     raw_flip_rate: Fraction
+    subset_flip_rate: Fraction
     irrelevant_shift: Amount
 
 
@@ -50,6 +51,7 @@ class Margins(Section):
 
 class Policy(Versioned):
     calibrated: bool
+    keeps_costs: bool
     checks: list[Annotated[Literal["isolation", "packed", "forgery"], AnyCase]]
     at_least: Floors
     at_most: Ceilings

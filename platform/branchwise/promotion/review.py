@@ -54,6 +54,26 @@ def _with_the_champions(records: Placed, theirs: Placed) -> Placed:
     return [*records, *more]
 
 
+def _judge_costs(result: Review, champion: Located, policy: Policy) -> None:
+    """Callers who act on `x_action` would otherwise lose it with the promotion."""
+    model = result.model
+    asked = [known.question for known in champion.manifest.policies] + list(model.questions.by_id.values())
+    lost = dict.fromkeys(
+        repr(theirs.name)
+        for question in asked
+        if (theirs := champion.questions.standing(question).policy)
+        and not model.questions.standing(question).policy
+    )
+    detail = (
+        f"The champion has costs for {', '.join(lost)}, and it has none: x_action would go. Add them with "
+        "`branchwise thresholds`."
+    )
+    if policy.keeps_costs and champion.manifest.policies:
+        result.rules.append(Rule("keeps_costs", not lost, detail if lost else "It has all the champion's."))
+    elif lost:
+        result.notes.append(detail)
+
+
 def review(
     model: Located,
     records: Placed,
@@ -79,6 +99,7 @@ def review(
     try:
         if champion.model is None:
             raise BranchwiseError(champion.fault)
+        _judge_costs(result, champion.model, policy)
         logger.info("Comparing it with %s", champion.uri)
         pooled, seen = _with_the_champions(records, champion.records), seen | champion.model.trained_states()
         if not (shared := assessment.unseen(pooled, seen)):
@@ -104,9 +125,4 @@ def review(
             result.notes.append(f"The task {task!r} is left out. {why}")
     if left_out := len(pooled) - len(shared):
         result.notes.append(f"The comparison leaves out {left_out:,} records that one of the two trained on.")
-    for key, theirs_alone in champion.model.policies.items():
-        if key not in model.policies:
-            result.notes.append(
-                f"The champion has costs for {theirs_alone.name!r}, and it has none: x_action would go."
-            )
     return result

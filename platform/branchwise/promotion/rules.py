@@ -94,7 +94,7 @@ def compare(
 def _check_detail(name: str, check: dict[str, Any]) -> str:
     if name == "forgery":
         return f"Text forged {check['forged_delimiters']} delimiters."
-    return f"A probability moved by at most {check['gap']:.1e}; the limit is 1e-05."
+    return f"A probability moved by at most {check['gap']:.1e}, and a logit by {check['logit_gap']:.1e}."
 
 
 def own_rules(
@@ -117,6 +117,7 @@ def own_rules(
         "needle_recall": checks["needle"].get("recall"),
         "flip_rate": checks["option_order"].get("flip_rate"),
         "raw_flip_rate": checks["option_order"].get("raw_flip_rate"),
+        "subset_flip_rate": checks["menu_subset"].get("flip_rate"),
         "irrelevant_shift": checks["irrelevant_option"].get("mean"),
     }
     for section, sign, word in (("at_least", 1, "floor"), ("at_most", -1, "limit")):

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import re
+import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +13,11 @@ from typing import Any
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
 
 from branchwise.datasets import DatasetManifest
-from branchwise.errors import BranchwiseError
+from branchwise.errors import BranchwiseError, first_line
+from branchwise.registry.embedded import fault_in
 
 STATUS_SECONDS = 15
 # The recipe's sections whose keys are users' words, which MLflow may refuse as the names of params.
@@ -25,14 +29,26 @@ Point = tuple[str, float, int, int]
 logger = logging.getLogger(__name__)
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 @contextmanager
 def reported() -> Iterator[None]:
     try:
         yield
-    except MlflowException as error:
-        is_refused = error.error_code in ("UNAUTHENTICATED", "PERMISSION_DENIED")
+    except (MlflowException, SQLAlchemyError) as error:
+        if not os.environ.get("MLFLOW_TRACKING_URI"):
+            for cause in _causes(error):
+                if isinstance(cause, sqlite3.DatabaseError) and not isinstance(cause, sqlite3.IntegrityError):
+                    raise fault_in(cause) from None
+        is_refused = getattr(error, "error_code", None) in ("UNAUTHENTICATED", "PERMISSION_DENIED")
         settings = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if is_refused else "MLFLOW_TRACKING_URI"
-        raise BranchwiseError(f"MLflow failed: {error.message} Check {settings}.") from None
+        raise BranchwiseError(
+            f"MLflow failed: {getattr(error, 'message', first_line(error))} Check {settings}."
+        ) from None
 
 
 class Run:
@@ -82,7 +98,7 @@ class Run:
         done = threading.Event()
 
         def send() -> None:
-            with suppress(MlflowException):
+            with suppress(MlflowException, SQLAlchemyError):
                 update = self._client.update_run if status == "RUNNING" else self._client.set_terminated
                 update(self.id, status)
                 done.set()

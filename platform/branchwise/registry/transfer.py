@@ -10,9 +10,10 @@ from pydantic import BaseModel
 from branchwise import checksums
 from branchwise.contract.content import load_stored
 from branchwise.errors import InputError, located
-from branchwise.home import staged
-from branchwise.model.manifest import MANIFEST, Manifest
+from branchwise.model.files import check_files
+from branchwise.model.manifest import MANIFEST
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
+from branchwise.scratch import staged
 
 FORMAT_VERSION = 1
 EXPORT = "export.json"
@@ -43,6 +44,16 @@ def export_version(registry: Registry, uri: str, out: Path, with_records: bool) 
     return version
 
 
+def _keep_or_mend(registry: Registry, version: Version, checkpoint: Path, sums: dict[str, str]) -> None:
+    try:
+        registry.verify(version)
+        logger.info("The registry has it already.")
+    except InputError:
+        registry.store(checkpoint, sums, registry.run_of(version))
+        registry.verify(version)
+        logger.info("The registry had a damaged copy of it, which is now mended.")
+
+
 def import_version(registry: Registry, folder: Path) -> Version:
     """From an export, or a checkpoint folder. Files that are registered already make no new version."""
     if links := [path for path in folder.rglob("*") if path.is_symlink()]:
@@ -60,10 +71,11 @@ def import_version(registry: Registry, folder: Path) -> Version:
     else:
         raise InputError(f"{folder} is neither an export nor a checkpoint: it has no {EXPORT} or {MANIFEST}.")
 
-    manifest, digest = Manifest.read(checkpoint), checksums.digest(checksums.of(checkpoint))
+    manifest, sums = check_files(checkpoint), checksums.of(checkpoint)
+    digest = checksums.digest(sums)
     for version in registry.versions():
         if version.digest == digest:
-            logger.info("The registry has it already.")
+            _keep_or_mend(registry, version, checkpoint, sums)
             for name in evidence.keys() - registry.evidence(version).keys():
                 registry.run_of(version).log_text(evidence[name], name)
             return version

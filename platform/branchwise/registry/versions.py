@@ -17,10 +17,12 @@ from mlflow.models import Model
 
 from branchwise import checksums
 from branchwise.contract.records import stable_hash
-from branchwise.errors import InputError, located, require_format, suggest
-from branchwise.home import downloaded, home
+from branchwise.errors import BranchwiseError, InputError, located, require_format, suggest
+from branchwise.home import MAKE_ROOM, downloaded, home
 from branchwise.model.manifest import Manifest
+from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
+from branchwise.scratch import scratch_folder
 from branchwise.storage import refuse_secret
 
 FORMAT_VERSION = 1
@@ -28,6 +30,7 @@ FORMAT_TAG = "branchwise.format_version"
 METRIC_TAG = "branchwise.metric."
 TEMPERATURE_TAG = "branchwise.temperature"
 DIGEST_TAG = "branchwise.sha256"
+GATE_TAG = "branchwise.gate"
 VALIDATION = "validation.jsonl"
 REPORT = "report.html"
 
@@ -46,6 +49,8 @@ class Version:
     temperature: float
     metrics: dict[str, float]
     digest: str | None
+    gate: str | None
+    """Its latest verdict: passed or refused."""
 
     @property
     def uri(self) -> str:
@@ -56,10 +61,9 @@ class Registry:
     def __init__(self) -> None:
         with located("MLFLOW_TRACKING_URI"):
             configured = refuse_secret(os.environ.get("MLFLOW_TRACKING_URI", ""))
-        # Absolute, because MLflow's defaults hang on the working directory, which differs on workers.
-        self._uri = configured or f"sqlite:///{home() / 'mlflow.db'}"
-        self._artifacts = None if configured else home() / "artifacts"
+        self._artifacts = None if configured else home() / embedded.ARTIFACTS
         with reported():
+            self._uri = configured or embedded.ready_uri()
             self.client = MlflowClient(self._uri, self._uri)
 
     @contextmanager
@@ -87,6 +91,21 @@ class Registry:
             experiment_id = self.client.create_experiment(name, location)
         return self.client.create_run(experiment_id).info.run_id
 
+    def store(self, checkpoint: Path, sums: Mapping[str, str], run: Run) -> None:
+        try:
+            with reported():
+                self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
+        except OSError as error:
+            raise BranchwiseError(f"Cannot store the checkpoint: {str(error)[:500]}. {MAKE_ROOM}") from None
+        run.log_document(sums, f"checkpoint/{checksums.FILE}")
+        flavors = {"python_function": {"loader_module": "branchwise.pyfunc"}}
+        run.log_text(Model(run_id=run.id, flavors=flavors).to_yaml(), f"checkpoint/{checksums.MLMODEL}")
+
+    def note_verdict(self, version: Version, has_passed: bool) -> None:
+        with reported():
+            verdict = "passed" if has_passed else "refused"
+            self.client.set_model_version_tag(version.name, str(version.version), GATE_TAG, verdict)
+
     def register(
         self,
         checkpoint: Path,
@@ -103,10 +122,7 @@ class Registry:
         }
         tags |= {METRIC_TAG + key: value for key, value in metrics.items()}
         with reported():
-            self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
-            run.log_document(sums, f"checkpoint/{checksums.FILE}")
-            flavors = {"python_function": {"loader_module": "branchwise.pyfunc"}}
-            run.log_text(Model(run_id=run.id, flavors=flavors).to_yaml(), f"checkpoint/{checksums.MLMODEL}")
+            self.store(checkpoint, sums, run)
             for name, text in (evidence or {}).items():
                 run.log_text(text, name)
             source = f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint"
@@ -176,21 +192,47 @@ class Registry:
     def fetch(self, version: Version) -> Path:
         """A local copy of the version's checkpoint, downloaded once and checked against its checksums."""
         key = f"{stable_hash(version.source) % 2**64:016x}"
-        return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder)))
+
+        def is_whole(folder: Path) -> bool:
+            return version.digest in (None, checksums.digest(checksums.of(_checkpoint_in(folder))))
+
+        return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder), is_whole))
 
     def verify(self, version: Version) -> None:
         """Of the files in the store, which other machines will fetch, whatever copy this one has."""
-        with tempfile.TemporaryDirectory(dir=home()) as folder:
-            self._download(version, Path(folder))
+        try:
+            with scratch_folder(home()) as folder:
+                self._download(version, folder)
+        except OSError as error:
+            raise BranchwiseError(
+                f"Cannot download {version.uri} to {home()}: {error}. {MAKE_ROOM}"
+            ) from None
 
     def _download(self, version: Version, folder: Path) -> None:
         with reported():
-            download_artifacts(f"{version.source}/", dst_path=str(folder), tracking_uri=self._uri)
+            try:
+                download_artifacts(f"{version.source}/", dst_path=str(folder), tracking_uri=self._uri)
+            except MlflowException as error:
+                # It reports each file's failure as text.
+                if cause := re.search(
+                    r"No space left on device|Disk quota exceeded|File too large", error.message
+                ):
+                    raise OSError(cause[0]) from None
+                raise
         if version.digest:
-            checksums.verify(_checkpoint_in(folder), version.uri, version.digest)
+            try:
+                checksums.verify(_checkpoint_in(folder), version.uri, version.digest)
+            except InputError as error:
+                raise InputError(
+                    f"{error} Run `branchwise models import` on its checkpoint folder or its export."
+                ) from None
 
     def run_of(self, version: Version) -> Run:
         return Run(self.client, version.run_id)
+
+    def validation_lines(self, version: Version) -> str:
+        """Its validation records as JSON Lines. Empty if it has none."""
+        return self.evidence(version).get(VALIDATION, "")
 
     def evidence(self, version: Version) -> dict[str, str]:
         """Those that the version has of its validation records and its report, by file name."""
@@ -219,6 +261,7 @@ def _version(entry: Any, aliases: Mapping[str, Any]) -> Version:
         run_id=entry.run_id,
         source=entry.source,
         digest=entry.tags.get(DIGEST_TAG),
+        gate=entry.tags.get(GATE_TAG),
         temperature=float(entry.tags[TEMPERATURE_TAG]),
         metrics={
             key.removeprefix(METRIC_TAG): float(value)

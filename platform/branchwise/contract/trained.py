@@ -1,0 +1,165 @@
+"""The questions that a model trained on, and which of them a caller's question is."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from branchwise.contract.likeness import loosely, menu_likeness, menu_of, pair_options, wording_of
+from branchwise.contract.requests import Choice, Question, Score
+
+Part = Literal["instructions", "criteria"]
+
+# An id with more forms than this is asked differently in each record, and its forms are users' data.
+MOST_FORMS = 20
+# But a form that this many records share is a question of its own.
+RECURRING_FROM = 10
+MOST_QUESTIONS = 1000
+_ANY = "*"
+_ANY_CRITERIA = {"choice": {_ANY: None}, "score": [_ANY], "noul": None}
+
+
+class TrainedQuestion(BaseModel):
+    id: str
+    question: Question
+    rewordings: list[str] = []
+    varies: list[Part] = []
+    """What differed from record to record. `question` holds a placeholder for it."""
+    schema_first: bool = False
+    """Whether it keeps that layout from an ancestor, however few options it has."""
+    superseded: bool = False
+    """An ancestor's, whose menu has since changed."""
+
+    @classmethod
+    def of(cls, name: str, content: Mapping[str, Any], varies: Sequence[Part] = ()) -> "TrainedQuestion":
+        question = {key: content.get(key) for key in ("type", "instructions", "criteria")}
+        placeholders = {"instructions": _ANY, "criteria": _ANY_CRITERIA[content["type"]]}
+        question |= {part: placeholders[part] for part in varies}
+        return cls.model_validate({"id": name, "question": question, "varies": varies})
+
+    @classmethod
+    def any_of(cls, kind: str) -> "TrainedQuestion":
+        """Stands for questions of that type that are not listed."""
+        return cls.of(kind, {"type": kind}, ["instructions", "criteria"])
+
+    def is_schema_first(self, threshold: int) -> bool | None:
+        """None where its menu varied, and with it perhaps its layout."""
+        if "criteria" in self.varies:
+            return None
+        return self.schema_first or len(self.question.outcomes) >= threshold
+
+    def is_worded_like(self, asked: Question) -> bool:
+        instructions, *sides = wording_of(self.question)
+        asked_instructions, *asked_sides = wording_of(asked)
+        is_same = asked_instructions in (instructions, *map(loosely, self.rewordings))
+        return (is_same or "instructions" in self.varies) and (
+            sides == asked_sides or "criteria" in self.varies
+        )
+
+
+class Match(NamedTuple):
+    trained: TrainedQuestion
+    is_same_question: bool
+    """Otherwise it shares only the wording, or only the menu."""
+
+    def new_options(self, asked: Question) -> list[str]:
+        """Those that training never offered, or described otherwise."""
+        known = self.trained.question
+        if "criteria" in self.trained.varies:
+            return []
+        known_menu, menu = menu_of(known), menu_of(asked)
+        pairs = pair_options(known_menu, menu)
+        if isinstance(known, Choice) and isinstance(asked, Choice):
+            pairs = {
+                position: other
+                for position, other in pairs.items()
+                if loosely(asked.criteria[menu[position]]) == loosely(known.criteria[known_menu[other]])
+            }
+        return [name for position, name in enumerate(menu) if position not in pairs]
+
+    def respelled(self, asked: Question) -> Question:
+        """With training's letter case, spacing and punctuation, and its options in the caller's order."""
+        known, changes = self.trained.question, dict[str, Any]()
+        wordings = (
+            [] if "instructions" in self.trained.varies else [known.instructions, *self.trained.rewordings]
+        )
+        changes["instructions"] = _spelling(asked.instructions, wordings)
+        if "criteria" in self.trained.varies:
+            return asked.model_copy(update=changes)
+        pairs = pair_options(menu_of(known), menu_of(asked))
+        if isinstance(known, Choice) and isinstance(asked, Choice):
+            names, changes["criteria"] = known.outcomes, {}
+            for position, (name, description) in enumerate(asked.criteria.items()):
+                name = names[pairs[position]] if position in pairs else name
+                changes["criteria"][name] = _spelling(description, [known.criteria.get(name)])
+        elif isinstance(known, Score) and isinstance(asked, Score):
+            changes["criteria"] = [
+                known.criteria[pairs[n]] if n in pairs else level for n, level in enumerate(asked.criteria)
+            ]
+        elif self.is_same_question:
+            changes["criteria"] = known.criteria
+        return asked.model_copy(update=changes)
+
+
+def _spelling(given: Any, trained: Sequence[Any]) -> Any:
+    if given in trained:
+        return given
+    return next((content for content in trained if loosely(content) == loosely(given)), given)
+
+
+def _evidence(is_alike: bool, varies: bool) -> int:
+    return 1 if is_alike and varies else 2 if is_alike else 0
+
+
+def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | None:
+    """A part that training held fixed counts for more than one that varied. A tie goes to the first."""
+    best, best_rank = None, (2, -1, 0.0)
+    for trained in questions:
+        if trained.question.type != asked.type:
+            continue
+        wording = _evidence(trained.is_worded_like(asked), "instructions" in trained.varies)
+        has_any_menu = "criteria" in trained.varies
+        likeness = 0.0 if has_any_menu else menu_likeness(trained.question, asked, wording == 2)
+        menu = _evidence(has_any_menu or likeness > 0, has_any_menu)
+        # It breaks a tie between trained questions that differ only in case or punctuation.
+        known = trained.question
+        verbatim_parts = (known.instructions == asked.instructions) + (known.criteria == asked.criteria)
+        if (rank := (wording + menu, menu, likeness + 1e-9 * verbatim_parts)) > best_rank:
+            best, best_rank = Match(trained, bool(wording and menu)), rank
+    return best
+
+
+def questions_in(records: Iterable[Mapping[str, Any]]) -> list[TrainedQuestion]:
+    """Of labelled records as JSON, in the order of their first appearance."""
+    forms: dict[tuple[Any, str, str], Counter[tuple[str, str]]] = defaultdict(Counter)
+    for record in records:
+        for name, question in record["questions"].items():
+            counts = forms[record.get("task"), name, question["type"]]
+            form = json.dumps(question.get("instructions")), json.dumps(question.get("criteria"))
+            if form in counts or len(counts) < MOST_QUESTIONS:
+                counts[form] += 1
+
+    questions: list[TrainedQuestion] = []
+    kinds_left_out = set()
+    for (_, name, kind), counts in forms.items():
+        if len(questions) >= MOST_QUESTIONS:
+            kinds_left_out.add(kind)
+        else:
+            questions += _questions_under(name, kind, counts)
+    return questions + [TrainedQuestion.any_of(kind) for kind in sorted(kinds_left_out)]
+
+
+def _questions_under(name: str, kind: str, counts: Counter[tuple[str, str]]) -> list[TrainedQuestion]:
+    def content(form: tuple[str, str]) -> dict[str, Any]:
+        return {"type": kind, "instructions": json.loads(form[0]), "criteria": json.loads(form[1])}
+
+    is_fixed = len(counts) == 1 or (len(counts) <= MOST_FORMS and counts.total() >= 2 * len(counts))
+    listed = [form for form, count in counts.items() if is_fixed or count >= RECURRING_FROM]
+    questions = [TrainedQuestion.of(name, content(form)) for form in listed]
+    if len(listed) < len(counts):
+        parts: tuple[Part, ...] = ("instructions", "criteria")
+        varies = [part for n, part in enumerate(parts) if len({form[n] for form in counts}) > 1]
+        questions.append(TrainedQuestion.of(name, content(next(iter(counts))), varies))
+    return questions

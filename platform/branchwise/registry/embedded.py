@@ -1,0 +1,87 @@
+"""The registry's SQLite file in the home: making it whole, and following the home when that moves."""
+
+import logging
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+from mlflow import MlflowClient
+
+from branchwise.errors import BranchwiseError
+from branchwise.home import MAKE_ROOM, exclusively, home
+from branchwise.scratch import scratch_folder
+
+ARTIFACTS = "artifacts"
+_WAITING_SECONDS = 60
+_LOCATIONS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+
+logger = logging.getLogger(__name__)
+
+
+def database() -> Path:
+    return home() / "mlflow.db"
+
+
+def fault_in(cause: BaseException | str) -> BranchwiseError:
+    """SQLite's own words tell a full or protected disk from a damaged file."""
+    if "locked" in str(cause):
+        mend = "Another process holds it. Try again."
+    elif any(sign in str(cause).lower() for sign in ("readonly", "full", "i/o", "unable to open", "errno")):
+        mend = MAKE_ROOM
+    else:
+        mend = (
+            "Restore it from a copy. Or move it away to start an empty registry, and `branchwise models "
+            f"import` the folders in {home() / 'checkpoints'}."
+        )
+    return BranchwiseError(f"The registry {database()} cannot be used: {cause}. {mend}")
+
+
+def ready_uri() -> str:
+    """Absolute, because MLflow's defaults hang on the working directory, which differs on workers."""
+    path = database()
+    try:
+        if not path.exists():
+            _create(path)
+        with closing(sqlite3.connect(path, _WAITING_SECONDS)) as connection, connection:
+            _follow_the_home(connection)
+    except (sqlite3.Error, OSError) as error:
+        raise fault_in(error) from None
+    return _uri(path)
+
+
+def _uri(path: Path) -> str:
+    """A % or a ? in the path must stay part of it."""
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def _create(path: Path) -> None:
+    """MLflow builds its tables in many steps, and cannot go on from the middle of them."""
+    with exclusively(path.with_suffix(".lock")), scratch_folder(path.parent) as scratch:
+        if not path.exists():
+            uri = _uri(scratch / path.name)
+            MlflowClient(uri, uri).search_registered_models()
+            (scratch / path.name).rename(path)
+
+
+def _follow_the_home(connection: sqlite3.Connection) -> None:
+    """MLflow stores where artifacts are as absolute URIs, which a move or a copy leaves behind."""
+    for name, before in connection.execute("SELECT name, artifact_location FROM experiments").fetchall():
+        folder, old_folder = home() / ARTIFACTS / name, Path(unquote(urlparse(before or "").path))
+        is_ours = str(before).startswith("file:") and old_folder.parts[-2:] == (ARTIFACTS, name)
+        if not is_ours or old_folder == folder:
+            continue
+        if old_folder.exists() and not folder.exists():
+            logger.warning("Warning: this home has no %s, so it uses and adds to %s.", folder, old_folder)
+        else:
+            for table, column in _LOCATIONS:
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :now || substr({column}, length(:before) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:before) + 1) = :before || '/'",
+                    {"before": before, "now": folder.as_uri()},
+                )
