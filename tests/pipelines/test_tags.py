@@ -32,6 +32,7 @@ SPELLINGS = {
     "Postgres": lambda tags: f"{{{','.join(tags)}}}",
     "Label Studio's CSV": lambda tags: json.dumps({"choices": tags}) if len(tags) > 1 else tags[0],
     "a vector": lambda tags: json.dumps(vector(tags)),
+    "a vector as a tuple of texts": lambda tags: repr(tuple(map(str, vector(tags)))),
     "numpy's vector": lambda tags: f"[{' '.join(f'{bit}.' for bit in vector(tags))}]",
 }
 

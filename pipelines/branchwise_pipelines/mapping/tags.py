@@ -30,7 +30,9 @@ def _parsed(text: str) -> Any:
     for parse in (load_json, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             parsed = parse(text)
-            return sorted(parsed, key=str) if isinstance(parsed, set | tuple) else parsed
+            if isinstance(parsed, set):
+                return sorted(parsed, key=str)
+            return list(parsed) if isinstance(parsed, tuple) else parsed
     return text
 
 
