@@ -14,6 +14,7 @@ from branchwise.home import downloaded
 from branchwise.locate import locate
 from branchwise.storage import Place, StorageError, storage
 from branchwise_pipelines.train import lock
+from pinning import assert_pinned_json
 from tiny import save_backbone
 from toy_task import QUESTIONS
 
@@ -161,7 +162,9 @@ def test_a_snapshot_serves_a_machine_that_has_no_hub(bucket, tmp_path):
             subprocess.check_output([sys.executable, "-m", "branchwise_cli", *arguments], env=env, **options)
         )
 
-    assert run(cached.parent, "snapshot", "tiny/llama@v1", "--json")["revision"] == "a" * 40
+    snapshot = run(cached.parent, "snapshot", "tiny/llama@v1", "--json")
+    assert snapshot["revision"] == "a" * 40
+    assert_pinned_json("snapshot", snapshot)
     answer = run(
         tmp_path / "nothing", "decide", "base:tiny/llama@v1", "-", input=json.dumps(REQUEST).encode()
     )

@@ -24,6 +24,7 @@ from branchwise.registry.versions import Registry
 from branchwise.storage import Place, storage
 from calling import REQUEST, answered_by, call, sdk_traffic, status, wait_for
 from every_stage import assert_same_weights, curve
+from pinning import assert_pinned_json
 from tiny import numbers
 from toy_task import write_toy_recipe
 
@@ -153,6 +154,7 @@ def test_a_submitted_recipe_trains_on_both_nodes_and_registers_a_version(first, 
         if own["name"] == "whole"
     ]
     assert (job["status"], job["run_url"]) == ("succeeded", f"http://127.0.0.1:5000/#/runs/{first['run_id']}")
+    assert_pinned_json("job", job)
 
 
 def test_a_stopped_job_and_a_killed_node_end_at_the_same_weights_as_one_run_and_one_version(first, second):

@@ -1,15 +1,11 @@
 """What each release stored still opens. A failure here is mended in the reader, never in the archive."""
 
-import json
 import shutil
-import sqlite3
-import tarfile
-from contextlib import closing
-from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 
+from archives import ARCHIVES, check_answers, unpacked
 from branchwise import Decider
 from branchwise.datasets import SPLITS, read_manifest, read_records
 from branchwise.decisions.entries import Decision, Received
@@ -30,39 +26,13 @@ from branchwise_pipelines.train.run_folder import RunFolder
 from branchwise_pipelines.train.setting_up import check_unchanged
 from branchwise_pipelines.trained_recipe import read_trained_recipe
 from calling import command
-from tiny import numbers
 from toy_task import QUESTIONS
 
 
-@pytest.fixture(
-    scope="module", params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name
-)
+@pytest.fixture(scope="module", params=sorted(ARCHIVES.glob("version-*.tar.xz")), ids=lambda path: path.name)
 def root(request, tmp_path_factory):
-    """Only its absolute paths change, in the two places that have any."""
-    with tarfile.open(request.param) as archive:
-        archive.extractall(root := tmp_path_factory.mktemp("formats"), filter="data")
-
-    def moved(file):
-        return file.read_text().replace((root / "written-at").read_text(), str(root))
-
-    with closing(sqlite3.connect(root / "home/mlflow.db")) as database:
-        database.executescript(moved(root / "registry.sql"))
-    for file in root.glob("home/runs/*/setup.json"):
-        file.write_text(moved(file))
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("BRANCHWISE_HOME", "BRANCHWISE_STORAGE"):
-            patch.setenv(name, str(root / "home"))
-        patch.chdir(root)
+    with unpacked(request.param, tmp_path_factory.mktemp("formats")) as root:
         yield root
-
-
-def check_answers(model, root):
-    request, expected = json.loads((root / "expected.json").read_text())
-    found = Decider.load(model).decide(request)
-    assert found.get("x_warnings") == expected.get("x_warnings")
-    for name, answer in expected["answers"].items():
-        assert numbers(found["answers"][name]) == pytest.approx(numbers(answer), abs=1e-5)
-        assert found["answers"][name].get("x_action") == answer.get("x_action")
 
 
 def test_a_checkpoint_gives_the_answers_that_it_gave(root):

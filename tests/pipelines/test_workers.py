@@ -11,6 +11,7 @@ from branchwise.model.manifest import Manifest
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.run import train_recipe
 from every_stage import STEPS, assert_same_weights, curve, flat, weights, write_recipe
+from pinning import assert_pinned_json, pinned
 
 ALONE = ("train.workers=1", "train.zero=0")
 # With one record to a pack and three to a step, one worker also has to run filler.
@@ -53,6 +54,16 @@ def test_two_workers_take_the_steps_of_one(run, mlflow, backbone, overrides):
         start = flat(load_file(backbone / "model.safetensors")) if part == "backbone" else 0
         moved = (flat(expected[part], name) - start).norm()
         assert (flat(found[part], name) - flat(expected[part], name)).norm() < 0.01 * moved
+
+
+def test_the_loss_curve_is_the_pinned_one(run, mlflow):
+    result = run(*ALONE)
+    curves = {
+        name: list(curve(mlflow, result, name).values()) for name in ("train.loss", "train.gradient_norm")
+    }
+    for name, expected in pinned("curves", curves).items():
+        assert curves[name] == pytest.approx(expected, rel=1e-3)
+    assert_pinned_json("train", result)
 
 
 @slow

@@ -45,6 +45,7 @@ from calling import (
     wait_for,
 )
 from pages import ROOT, blocks
+from pinning import assert_pinned_json
 from tiny import numbers
 from toy_task import QUESTIONS
 
@@ -334,6 +335,7 @@ def test_a_shadow_never_answers_and_a_canary_takes_its_share(url, live, capsys, 
         command(capsys, "models", "canary", candidate, "--shadow")
         found = wait_for(lambda: report(is_shadow=True))
         assert {reply.model for reply in replies} == {"live/1"}
+        assert_pinned_json("models-canary-report", command(capsys, "models", "canary", "live", "--url", url))
         command(capsys, "models", "canary", candidate, "--share", 0.5)
         wait_for(lambda: report(is_shadow=False))
         assert {reply.model for reply in replies[-30:]} == {"live/1", name}
@@ -364,6 +366,7 @@ def test_bench_finds_a_keys_rate_limit(url, folder, capsys, monkeypatch):
     monkeypatch.setenv("BRANCHWISE_API_KEY", "bench-key")
     result = command(capsys, "bench", url, "--seconds", 1, "--latency-ms", 60_000, "--max-rate", 30)
     assert 2 < result["rate"] < 16
+    assert_pinned_json("bench", result | {"trials": result["trials"][:1]})
 
 
 def test_the_dashboard_and_the_alerts_use_real_metrics_and_the_docs_explain_each_alert(url):

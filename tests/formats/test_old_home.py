@@ -1,0 +1,32 @@
+"""A home that an earlier release wrote resumes, serves and trains on, through the command."""
+
+import json
+
+import pytest
+
+from archives import ARCHIVES, check_answers, check_response, stored_request, unpacked
+from calling import call, endpoint
+from cli.commands import branchwise
+from pinning import assert_pinned_json
+
+
+@pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("unfinished-*.tar.xz")), ids=lambda path: path.name)
+def test_an_unfinished_run_ends_where_its_own_release_would_have(archive, tmp_path):
+    with unpacked(archive, tmp_path) as root:
+        done = branchwise(*json.loads((root / "arguments.json").read_text()), "--json")
+        assert "There is a run named stopped" in done.stderr
+        check_answers("models:/boxes/1", root, tolerance=1e-3)
+    assert_pinned_json("run", json.loads(done.stdout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("version-*.tar.xz")), ids=lambda path: path.name)
+def test_a_stored_version_serves_scores_and_is_trained_on(archive, tmp_path):
+    with unpacked(archive, tmp_path) as root:
+        with endpoint(root, "models:/boxes@champion") as (url, _):
+            check_response(call(url, stored_request(root) | {"model": "boxes"})[1], root)
+        scores = branchwise("score", "models:/boxes/1", "boxes.csv", "--out", "new-scores", "--json")
+        assert json.loads(scores.stdout)["rows"] == 200
+        settings = ["start_from=models:/boxes/1", "replay=0.5", "train.stages=[{steps: 2}]"]
+        trained = branchwise("train", "recipe.yaml", *settings, "train.workers=1", "--json")
+        assert json.loads(trained.stdout)["steps"] == 2
