@@ -29,7 +29,6 @@ COMMANDS = {
     "calibrate": "calibrate models:/boxes/1 boxes.csv",
     "thresholds": "thresholds models:/boxes/1 boxes.csv costs.yaml --error-rate 0.5 --dry-run",
     "serve-print-config": "serve models:/boxes@champion --print-config",
-    "doctor": "doctor",
     "feedback-add": "feedback add log outcomes.csv",
     "feedback-report": "feedback report log",
     "feedback-records": "feedback records log --out live",

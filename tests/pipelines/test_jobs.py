@@ -18,7 +18,9 @@ from branchwise_pipelines.reading.files import list_files
 from branchwise_pipelines.recipe_file import load_recipe
 from branchwise_pipelines.train.setting_up import _compared
 from branchwise_pipelines.train.workforce import workforce
+from calling import command
 from every_stage import write_recipe
+from pinning import assert_pinned_json
 from tiny import with_config
 from toy_task import write_toy_recipe
 
@@ -114,6 +116,10 @@ def test_work_whose_room_stays_taken_ends_with_the_cause(cluster, monkeypatch):
             own.wait_for_room(1, everything, "It")
     finally:
         remove_placement_group(hog)
+
+
+def test_the_doctor_passes_this_machine(cluster, capsys):
+    assert_pinned_json("doctor", command(capsys, "doctor"))
 
 
 def test_the_doctor_finds_what_a_recipe_lacks(cluster, tmp_path):
