@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from branchwise import runtime
+from branchwise.cluster import session
 
 RECIPES = Path(__file__).parent / "comparisons"
 Result = dict[str, Any]
@@ -32,7 +32,7 @@ class Bench:
 
     def train(self, name: str, recipe: str, *overrides: str) -> Result:
         def run() -> Result:
-            from branchwise_pipelines.recipe_file import load_recipe
+            from branchwise_pipelines.recipe.load import load_recipe
             from branchwise_pipelines.run import train_recipe
 
             started, given = time.monotonic(), [f"data_root={self.data}", *overrides, *self._overrides]
@@ -45,13 +45,14 @@ class Bench:
         """On the same `count` test records for every row, after fitting a temperature."""
 
         def run() -> Result:
-            from branchwise import assessment, calibration
-            from branchwise.locate import locate
+            from branchwise.lifecycle import predictor
+            from branchwise.lifecycle.resolve import fetch_model
+            from branchwise.quality import calibration
 
-            model, dataset = locate(trained["checkpoint"]), Path((on or trained)["dataset"])
-            predict = partial(assessment.Assessor().predict, model)
-            fitted = calibration.fit(predict(assessment.load_records(dataset, "calibration")))
-            records = assessment.load_records(dataset, "test")
+            model, dataset = fetch_model(trained["checkpoint"]), Path((on or trained)["dataset"])
+            predict = partial(predictor.LocalPredictor().predict, model)
+            fitted = calibration.fit(predict(predictor.load_records(dataset, "calibration")))
+            records = predictor.load_records(dataset, "test")
             records = random.Random(0).sample(list(records), min(count, len(records)))
             answers = [
                 {
@@ -150,7 +151,7 @@ def main() -> int:
 
     from intervals import print_comparison
 
-    with runtime.connected():
+    with session.connected():
         counted = [print_comparison(name, COMPARISONS[name](bench)) for name in arguments.only]
     return 0 if all(counted) else 1
 

@@ -5,11 +5,10 @@ import random
 from itertools import combinations
 from pathlib import Path
 
-from branchwise import assessment
-from branchwise.calibration import probabilities
 from branchwise.contract.records import Feedback
-from branchwise.locate import locate
-from branchwise.model.checkpoint import trained_states
+from branchwise.lifecycle import predictor
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.quality.calibration import probabilities
 
 LOGGED_DECISIONS = 1536
 # For each split: how many sets of numbers it has to itself, and under how many states each is asked.
@@ -38,9 +37,9 @@ def write_numbers(folder: Path) -> None:
 def write_log(checkpoint: Path, dataset: Path, temperature: float, folder: Path) -> None:
     """The model draws an answer to training rows that it never met, and learns only whether it was right."""
     rng, seen = random.Random(0), trained_states(checkpoint)
-    unseen = [row for row in assessment.load_records(dataset, "train") if row[1].state_hash() not in seen]
+    unseen = [row for row in predictor.load_records(dataset, "train") if row[1].state_hash() not in seen]
     rows = rng.sample(unseen, LOGGED_DECISIONS)
-    predictions = assessment.Assessor().predict(locate(checkpoint), rows)
+    predictions = predictor.LocalPredictor().predict(fetch_model(checkpoint), rows)
     logged, confirmed = [], []
     for (_, record), prediction in zip(rows, predictions, strict=True):
         (question,), chances = (

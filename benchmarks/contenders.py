@@ -9,13 +9,12 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import branchwise
-from branchwise.model import checkpoint
-from branchwise.model.backbone import describe_backbone
-from branchwise.model.device import best_device, dtype_for
-from branchwise.model.forest import Forest
-from branchwise.model.manifest import Manifest
-from branchwise.model.network import DecisionModel
-from branchwise.model.pack import lay_out
+from branchwise.artifacts import weights
+from branchwise.artifacts.backbones import describe_backbone
+from branchwise.formats.manifest import Manifest
+from branchwise.model.tree.forest import Forest
+from branchwise.model.tree.network import TreeNetwork
+from branchwise.model.tree.pack import lay_out
 from workloads import Request
 
 # One call per question on a long state would take a quarter of an hour, so a sample is timed and scaled.
@@ -44,9 +43,9 @@ class Branchwise:
     """A LoRA checkpoint behind `Decider`, with its defaults. Menus of 20 or more options go first."""
 
     def __init__(self, backbone: str, scratch: Path) -> None:
-        model = DecisionModel(*describe_backbone(backbone, schema_first_from=20), dtype_for("auto"))
+        model = TreeNetwork(*describe_backbone(backbone, schema_first_from=20), dtype_for("auto"))
         model.add_lora(rank=16, alpha=32)
-        checkpoint.save(model, Manifest(name="bench", spec=model.spec, weights="adapter"), [], scratch)
+        weights.save(model, Manifest(name="bench", spec=model.spec, weights="adapter"), [], scratch)
         self.decider = branchwise.Decider.load(scratch)
         # Its own renderer, so that counting tokens does not warm the one being timed.
         self._renderer = model.renderer
@@ -99,7 +98,7 @@ class Any2Jev:
     def __init__(self, backbone: str) -> None:
         from unittest.mock import patch
 
-        from any2jev.model import DecisionModel
+        from any2jev.model import TreeNetwork
         from transformers import PreTrainedTokenizerBase
 
         add = PreTrainedTokenizerBase.add_special_tokens
@@ -110,7 +109,7 @@ class Any2Jev:
             return add(tokenizer, tokens, replace_extra_special_tokens=replace_additional_special_tokens)
 
         with patch.object(PreTrainedTokenizerBase, "add_special_tokens", add_under_its_new_name):
-            self._model = DecisionModel.from_base(backbone, device="cpu", max_state=8192, max_branch=8192)
+            self._model = TreeNetwork.from_base(backbone, device="cpu", max_state=8192, max_branch=8192)
         self._model.backbone = self._model.backbone.merge_and_unload()
         self._model.eval()
 

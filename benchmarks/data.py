@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet
 
-from branchwise_pipelines.recipe import SMALL_BACKBONE
+from branchwise_pipelines.recipe.schema import SMALL_BACKBONE
 from workloads import words
 
 COMMAND = [sys.executable, "-m", "branchwise_cli"]

@@ -21,10 +21,10 @@ import numpy as np
 import psutil
 
 from branchwise import Decider
-from branchwise.decisions.log import DecisionLog, read_lines
-from branchwise_pipelines.recipe import SMALL_BACKBONE
+from branchwise.formats.decision_log import DecisionLog, read_lines
+from branchwise_pipelines.recipe.schema import SMALL_BACKBONE
 from branchwise_serve.app import claimable_port
-from branchwise_serve.bench import Load
+from branchwise_serve.client.bench import Load
 from timing import seconds
 from workloads import questions, words
 

@@ -7,7 +7,6 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from branchwise.model.device import best_device
 from workloads import VOCABULARY
 
 # Qwen3-0.6B and Qwen3-4B. "tiny" lets a CPU rehearse the GPU scripts.

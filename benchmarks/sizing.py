@@ -3,9 +3,9 @@
 import torch
 from transformers import Qwen3Config
 
-from branchwise_pipelines.preflight import phases
+from branchwise_pipelines.recipe.training import Train
+from branchwise_pipelines.train import preflight
 from branchwise_pipelines.train.memory import GIB, Setting
-from branchwise_pipelines.train_settings import Train
 
 COMMON = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 SHAPES = [
@@ -21,11 +21,11 @@ def training(config: Qwen3Config, tune: str, workers: int, checkpointing: bool, 
 
 
 def serving(config: Qwen3Config) -> float:
-    return phases.serving(config, LONGEST_PATH, torch.bfloat16, on_gpu=True).gpu
+    return preflight.serving(config, LONGEST_PATH, torch.bfloat16, on_gpu=True).gpu
 
 
 def checking(config: Qwen3Config) -> float:
-    _, checks = phases.finishing(config, LONGEST_PATH, PACK, torch.bfloat16, on_gpu=True)
+    _, checks = preflight.finishing(config, LONGEST_PATH, PACK, torch.bfloat16, on_gpu=True)
     return checks.gpu
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from branchwise.model.device import best_device, dtype_for
-from branchwise.model.projection import Projection
+from branchwise.model.tree.engine.projection import Projection
 
 
 def seconds(run: Callable[[], Any]) -> float:

@@ -20,16 +20,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoTokenizer
 
 from branchwise.contract.records import Record
-from branchwise.model.network import LORA_TARGETS
-from branchwise_pipelines.model_spec import describe_model
-from branchwise_pipelines.recipe import SMALL_BACKBONE, Recipe
-from branchwise_pipelines.train import weights
-from branchwise_pipelines.train.distributed import join_group
-from branchwise_pipelines.train.learner import Learner
-from branchwise_pipelines.train.order import every_row_in_turn
+from branchwise_pipelines.recipe.model import describe_model
+from branchwise_pipelines.recipe.schema import SMALL_BACKBONE, Recipe
+from branchwise_pipelines.recipe.training import Train
+from branchwise_pipelines.train.data.schedule import every_row_in_turn, steps
+from branchwise_pipelines.train.process_group import join_group
 from branchwise_pipelines.train.run_folder import Progress
-from branchwise_pipelines.train.schedule import steps
-from branchwise_pipelines.train_settings import Train
+from branchwise_pipelines.train.worker import weights
+from branchwise_pipelines.train.worker.loop import Learner
 from timing import seconds
 from workloads import questions, words
 

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -52,9 +53,9 @@ def backbone(backbone_of):
 @pytest.fixture(scope="session")
 def cluster(home):
     """One embedded Ray for every test that needs one."""
-    from branchwise import runtime
+    from branchwise.cluster import session
 
-    with runtime.connected():
+    with session.connected():
         yield
 
 
@@ -68,7 +69,7 @@ def mlflow(home):
 @pytest.fixture(scope="session")
 def trained(cluster, backbone, tmp_path_factory):
     """The result of a whole run, on two DeepSpeed workers, of a task that a tiny backbone can learn."""
-    from branchwise_pipelines.recipe_file import load_recipe
+    from branchwise_pipelines.recipe.load import load_recipe
     from branchwise_pipelines.run import run_recipe
     from toy_task import write_toy_recipe
 
@@ -87,11 +88,11 @@ def store(home):
 @pytest.fixture
 def bucket(store):
     """An empty one, in an S3-compatible store."""
-    from branchwise.storage import Place, filesystem_of
+    from branchwise.storage.location import Location, filesystem_of
 
     name = f"bucket-{uuid.uuid4().hex[:8]}"
     filesystem_of(f"s3://{name}?{store}&allow_bucket_creation=true")[0].create_dir(name)
-    return Place(f"s3://{name}?{store}")
+    return Location(f"s3://{name}?{store}")
 
 
 @pytest.fixture
@@ -135,3 +136,10 @@ def server(tmp_path):
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@pytest.fixture
+def shelf(request, tmp_path, backbone):
+    from shelf import Shelf
+
+    return Shelf(re.sub(r"\W", "", request.node.name)[-60:], tmp_path, backbone)

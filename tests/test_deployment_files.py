@@ -14,7 +14,7 @@ from ray.serve.schema import ServeDeploySchema
 from branchwise import __version__
 from branchwise_cli.main import branchwise
 from branchwise_pipelines.doctor.checks import SUPPORTED
-from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_serve.settings import ServeSettings
 
 ROOT = Path(__file__).parents[1]

@@ -6,15 +6,15 @@ import shlex
 import click
 import pytest
 
-from branchwise.contract.content import validated
-from branchwise.promotion.policy import load_policy
-from branchwise.revision import CostsFile
-from branchwise.settings import parse_yaml
-from branchwise_cli.jobs import SUBMITTED
+from branchwise.contract.schema import validated
+from branchwise.formats.yaml import parse_yaml
+from branchwise.lifecycle.calibrate import CostsFile
+from branchwise.lifecycle.policy import load_policy
+from branchwise_cli.commands.cluster import SUBMITTED
 from branchwise_cli.main import branchwise
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.source import Source
-from branchwise_pipelines.train_settings import Train
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.recipe.training import Train
 from pages import PAGES, ROOT, blocks
 
 ALL_TEXT = "\n".join(page.read_text() for page in PAGES)

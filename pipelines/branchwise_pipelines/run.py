@@ -3,42 +3,97 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from branchwise import assessment, runtime
-from branchwise.capacity import Capacity
-from branchwise.datasets import read_manifest
+from branchwise.artifacts.dataset import Dataset
+from branchwise.artifacts.ref import CHAMPION
+from branchwise.cluster import session
+from branchwise.cluster.resources import Capacity
+from branchwise.cluster.sharing import require_shared, require_tracking_server
+from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.home import link_tree
-from branchwise.model.manifest import Calibration, Manifest
-from branchwise.promotion.gate import champion_of
-from branchwise.promotion.review import Champion
-from branchwise.registry.aliases import CHAMPION, Aliases, check_names
+from branchwise.formats.dataset import Split
+from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.lifecycle import report
+from branchwise.lifecycle.calibrate import calibrated, warn_if_doubtful, write_revision
+from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
+from branchwise.lifecycle.judge import Champion, champion_of, judge
+from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.promote import promote
+from branchwise.lifecycle.records import as_lines, labelled_only, unseen
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.results import HEADLINE, Evaluation, Verdict
+from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.runs import Run
-from branchwise.registry.versions import REPORT, Registry, Version
-from branchwise.revision import warn_if_doubtful
-from branchwise.storage import VARIABLE, Place, storage
-from branchwise_pipelines.finishing import Finished, finish, held_out
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.sharing import require_shared, require_tracking_server
-from branchwise_pipelines.train.job import rewards_of, train
-from branchwise_pipelines.train.lock import Check
+from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
+from branchwise.storage.home import link_tree
+from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
+from branchwise.storage.lock import LockCheck
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.train import RunResult, TrainResult
+from branchwise_pipelines.train.driver.launch import rewards_of, train
+from branchwise_pipelines.train.driver.setup import check_unchanged, set_up
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
-from branchwise_pipelines.train.setting_up import check_unchanged, set_up
+
+HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunEvaluation:
+    """What follows training: the temperatures, the held-out metrics, the verdict and its evidence."""
+
+    calibration: Calibration
+    evaluations: dict[Split, Evaluation]
+    checks: dict[str, Any]
+    verdict: Verdict
+    evidence: dict[str, str]
+
+
+def held_out(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
+    """A model that starts from another may have met held-out states already."""
+    return unseen(labelled_only(dataset.records(split))[0], seen)
+
+
+def calibrate_and_judge(checkpoint: Location, dataset: Dataset, champion: Champion | None) -> RunEvaluation:
+    """Runs on a node that may load the model."""
+    model = fetch_model(checkpoint)
+    dataset = dataset.download()
+    champion = champion and champion.fetched_here()
+    predictor = LocalPredictor()
+    seen = model.trained_states()
+    records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
+    predictions = {split: predictor.predict(model, records[split]) for split in HELD_OUT}
+
+    model = calibrated(model, predictions["calibration"])
+    judgement = judge(
+        model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
+    )
+    evaluations = {
+        split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
+    }
+    evaluations["test"] = with_baseline(model, predictions["test"], predictor)
+    judged_on = "the validation split, under the default policy"
+    page = report.render(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
+    evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}
+    return RunEvaluation(
+        model.manifest.temperatures, evaluations, judgement.checks, judgement.verdict, evidence
+    )
 
 
 @contextmanager
 def _running(
     recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Setup], None] | None = None
-) -> Iterator[tuple[RunFolder, Run, Check]]:
+) -> Iterator[tuple[RunFolder, Run, LockCheck]]:
     """A new run, or the one to resume. `check` sees its data set before any training."""
     rewards_of(recipe)  # a faulty file is reported before the run begins
-    require_shared(storage(), VARIABLE)
+    require_shared(storage(), STORAGE_VARIABLE)
     require_tracking_server()
     if resume is None and name and (resume := RunFolder.id_of(name)):
         logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
@@ -46,7 +101,7 @@ def _running(
     if folder:
         check_unchanged(recipe, setup := folder.setup())
     else:
-        setup, encoder = set_up(recipe)
+        setup, tokenizer = set_up(recipe)
     if check:
         check(setup)
     with ExitStack() as stack:
@@ -56,9 +111,9 @@ def _running(
         logger.info("MLflow run: %s", registry.link_to(run) or run.id)
         if not folder:
             run.log_settings(setup.recipe | {"workers": setup.workers})
-            run.log_dataset(recipe.name, setup.dataset, read_manifest(Place(setup.dataset)))
+            run.log_dataset(recipe.name, setup.dataset, Dataset.at(setup.dataset).manifest())
             setup.manifest.lineage.run_id = run.id
-            folder = RunFolder.create(run.id, setup, encoder, name)
+            folder = RunFolder.create(run.id, setup, tokenizer, name)
             check_lock = stack.enter_context(folder.locked())
         try:
             yield folder, run, check_lock
@@ -67,22 +122,25 @@ def _running(
             raise
 
 
-def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
+def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> TrainResult:
     with _running(recipe, resume, name) as (folder, run, check_lock):
         checkpoint = train(recipe, folder, run, check_lock, will_evaluate=False)
     progress = folder.progress()
-    return {
-        "checkpoint": str(checkpoint),
-        "dataset": folder.setup().dataset,
-        "run_id": run.id,
-        "steps": progress.steps_run,
-        "kept_step": progress.finished[-1].step,
-        **{f"validation_{name}": value for name, value in progress.finished[-1].metrics.items()},
-    }
+    kept = progress.finished[-1]
+    return TrainResult(
+        checkpoint=str(checkpoint),
+        dataset=folder.setup().dataset,
+        run_id=run.id,
+        steps=progress.steps_run,
+        kept_step=kept.step,
+        **{f"validation_{metric}": value for metric, value in kept.metrics.items()},
+    )
 
 
 def _check_held_out(setup: Setup) -> None:
-    counts, seen = read_manifest(setup.records).counts, setup.inherited_states()
+    dataset = setup.fetch_dataset()
+    counts = dataset.manifest().counts
+    seen = setup.inherited_states()
     for split in ("calibration", "test"):
         if not counts[split]:
             raise InputError(
@@ -90,7 +148,7 @@ def _check_held_out(setup: Setup) -> None:
                 f"Add rows, raise splits.{split}, or give a source a `{split}` file."
             )
         usable, why = (
-            len(held_out(setup.records, split, seen)),
+            len(held_out(dataset, split, seen)),
             "have only feedback, or were trained on already",
         )
         if not usable:
@@ -102,87 +160,100 @@ def _check_held_out(setup: Setup) -> None:
             logger.warning("Warning: %d %s records %s, and are left out.", left_out, split, why)
 
 
-def run_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> dict[str, Any]:
-    check_names(alias := recipe.promote_to or CHAMPION, None)
+def run_recipe(
+    recipe: Recipe, resume: str | None = None, name: str | None = None, champion_anyway: str | None = None
+) -> RunResult:
+    """`champion_anyway` is a reason to make the new version the champion, whatever the policy says."""
+    alias = recipe.promote_to or CHAMPION
+    check_names(alias, None)
     with _running(recipe, resume, name, _check_held_out) as (folder, run, check_lock):
         checkpoint = train(recipe, folder, run, check_lock, will_evaluate=True)
-        dataset = Place(folder.setup().dataset)
+        dataset = Dataset(Location(folder.setup().dataset))
 
         logger.info("Calibrating and evaluating")
         try:
             registry = Registry()
             champion = champion_of(registry, recipe.name, alias)
-            finished: Finished = Capacity.of_cluster("training").run(finish, checkpoint, dataset, champion)
+            capacity = Capacity.of_cluster("training")
+            finished: RunEvaluation = capacity.run(calibrate_and_judge, checkpoint, dataset, champion)
             check_lock()
             warn_if_doubtful(finished.calibration)
-            checkpoint = _calibrated(checkpoint, finished.calibration)
-            earlier = [own for own in registry.versions() if own.run_id == run.id] if resume or name else []
-            version = (
-                earlier[0] if earlier else _register(registry, checkpoint.local(), run, folder, finished)
-            )
+            checkpoint = _with_calibration(checkpoint, finished.calibration)
+            known = registry.versions() if resume or name else []
+            version = next((version for version in known if version.run_id == run.id), None)
+            version = version or _register(registry, checkpoint.download(), run, folder, finished)
         except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
-                f"{runtime.own_error(error) or error}\n"
+                f"{session.unwrapped_error(error) or error}\n"
                 f"The model is safe in {checkpoint}. To register it, add --resume {run.id}"
             ) from None
-    report = storage() / "reports" / f"{version.name}-{version.version}.html"
-    report.write_bytes(finished.evidence[REPORT].encode())
-    failed = [f"{rule.name}: {rule.detail}" for rule in finished.failed]
-    if failed:
-        logger.warning("Warning: the default policy would not promote it:\n  %s", "\n  ".join(failed))
-    places = {"model": version.uri, "checkpoint": str(checkpoint), "dataset": str(dataset), "run_id": run.id}
-    verdict: dict[str, Any] = {"report": str(report), "failed_rules": failed, "checks": finished.checks}
+
+    page = storage() / "reports" / f"{version.name}-{version.version}.html"
+    page.write_bytes(finished.evidence[REPORT].encode())
+    verdict = finished.verdict
+    if not verdict.passed:
+        logger.warning(
+            "Warning: the default policy would not promote it:\n  %s", "\n  ".join(verdict.failed_rules)
+        )
+    result = RunResult(
+        **finished.evaluations["test"].dump() | {"model": version.uri},
+        checkpoint=str(checkpoint),
+        dataset=str(dataset),
+        run_id=run.id,
+        report=str(page),
+        failed_rules=verdict.failed_rules,
+        checks=finished.checks,
+    )
     if recipe.promote_to:
-        verdict["promoted"] = not failed
-        if not failed:
-            _promote(registry, version, alias, champion)
-    return places | verdict | finished.results["test"] | places
+        result.promoted = verdict.passed
+        if verdict.passed:
+            _promote_once(registry, version, verdict, alias)
+    if champion_anyway:
+        holder = Aliases(registry, version.name).holders.get(CHAMPION)
+        promote(version, verdict, CHAMPION, holder, champion_anyway, force=True)
+    return result
 
 
-def _promote(registry: Registry, version: Version, alias: str, judged_against: Champion | None) -> None:
-    aliases = Aliases(registry, version.name)
-    if any(move.version == version.version for move in aliases.history(alias)):
-        # The run is being repeated, and must not undo a rollback or a later promotion.
+def _promote_once(registry: Registry, version: Version, verdict: Verdict, alias: str) -> None:
+    """A run may be repeated, and must not then undo a rollback or a later promotion."""
+    if any(move.version == version.version for move in Aliases(registry, version.name).history(alias)):
         logger.info("%s has been the %s before, so the alias stays where it is.", version.uri, alias)
         return
-    previous = registry.resolve(judged_against.uri).version if judged_against else None
-    if previous != version.version:
-        aliases.promote(
-            alias, version.version, previous, "Its recipe says so, and the default policy passed it."
-        )
-    replaced = f", in place of {judged_against.uri}" if judged_against and previous != version.version else ""
+    previous = registry.resolve(verdict.champion).version if verdict.champion else None
+    promote(version, verdict, alias, previous, "Its recipe says so, and the default policy passed it.")
+    replaced = f", in place of {verdict.champion}" if previous not in (None, version.version) else ""
     logger.info("The gate passed %s. It is now the %s%s.", version.uri, alias, replaced)
 
 
-def _calibrated(checkpoint: Place, calibration: Calibration) -> Place:
+def _with_calibration(checkpoint: Location, calibration: Calibration) -> Location:
     """A folder in a store cannot be changed in one step, so there it gets a sibling."""
-    manifest = Manifest.read(folder := checkpoint.local()).model_copy(update={"calibration": calibration})
+    folder = checkpoint.download()
+    manifest = Manifest.read(folder).model_copy(update={"calibration": calibration})
     if checkpoint.is_path:
-        manifest.write(folder)
+        write_revision(folder, manifest)
         return checkpoint
-    if not (sibling := checkpoint.parent / f"{checkpoint.name}-calibrated").is_whole():
+    sibling = checkpoint.parent / f"{checkpoint.name}-calibrated"
+    if not sibling.is_whole():
         with sibling.written() as scratch:
             link_tree(folder, scratch)
-            manifest.write(scratch)
+            write_revision(scratch, manifest)
     return sibling
 
 
 def _register(
-    registry: Registry, checkpoint: Path, run: Run, folder: RunFolder, finished: Finished
+    registry: Registry, checkpoint: Path, run: Run, folder: RunFolder, finished: RunEvaluation
 ) -> Version:
     metrics = {
-        f"{split}.{name}": own[name]
-        for split, own in finished.results.items()
-        for name in (*assessment.HEADLINE, "questions")
+        f"{split}.{metric}": getattr(evaluation, metric)
+        for split, evaluation in finished.evaluations.items()
+        for metric in (*HEADLINE, "questions")
     }
     # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
     run.log_metrics(
         {"temperature": finished.calibration.temperature, **metrics}, folder.progress().last_step + 1
     )
-    run.log_document(
-        {str(split): own for split, own in finished.results.items()} | {"checks": finished.checks},
-        "evaluation.json",
-    )
+    document = {str(split): evaluation.dump() for split, evaluation in finished.evaluations.items()}
+    run.log_document(document | {"checks": finished.checks}, "evaluation.json")
     version = registry.register(checkpoint, run, metrics, finished.evidence)
-    registry.note_verdict(version, has_passed=not finished.failed)
+    registry.note_verdict(version, finished.verdict.passed)
     return version

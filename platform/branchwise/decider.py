@@ -7,20 +7,20 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from branchwise.calibration import probabilities
 from branchwise.contract.answers import Response, Usage, answer
-from branchwise.contract.content import validated
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Request
-from branchwise.errors import BranchwiseError, located
-from branchwise.locate import Located, locate
-from branchwise.model.render import Rendered
+from branchwise.contract.schema import validated
+from branchwise.errors import BranchwiseError, error_prefix
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
+from branchwise.quality.calibration import probabilities
 
 Wire = dict[str, Any]
 
 
-def respond(model: Located, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
+def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
     answers, warnings = {}, model.guard.warnings(request.state) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
         if not row.isfinite().all():
@@ -41,7 +41,7 @@ def respond(model: Located, request: Request, rendered: Rendered, logits: Sequen
 class Decider:
     """A loaded model. A dict in gives a dict out; a `Request` in gives a `Response` out."""
 
-    def __init__(self, model: Located, settings: EngineSettings) -> None:
+    def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
         self._model = model
         self._engine = model.engine(settings)
         self._one_at_a_time = threading.Lock()
@@ -55,7 +55,7 @@ class Decider:
         `precision` is fp32 on CPU and bf16 on a GPU unless given. `cache_mb=0` turns the prefix cache off.
         """
         settings = validated(EngineSettings, {"precision": precision, "cache_mb": cache_mb})
-        return cls(locate(model), settings)
+        return cls(fetch_model(model), settings)
 
     @property
     def questions(self) -> dict[str, Wire]:
@@ -77,7 +77,7 @@ class Decider:
         """Answers in order, sharing passes. Nothing is computed unless every request is valid."""
         given, prepared = list(requests), []
         for number, request in enumerate(given):
-            with located(f"requests[{number}]"):
+            with error_prefix(f"requests[{number}]"):
                 prepared.append(self._prepare(request))
         return self._answer(given, prepared)
 

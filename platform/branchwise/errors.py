@@ -1,12 +1,8 @@
 """The errors that a caller may want to tell apart. Each message names the cause and the mend."""
 
 import difflib
-import io
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TextIO
 
 
 class BranchwiseError(Exception):
@@ -35,36 +31,10 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def require_format(found: object, supported: int, what: str) -> None:
-    if found != supported:
-        raise InputError(
-            f"{what} has format version {found}, and this release reads version {supported}. "
-            "If a newer Branchwise wrote it, upgrade."
-        )
-
-
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def error_prefix(place: str) -> Iterator[None]:
     """Puts a file, line or field in front of any input error raised inside."""
     try:
         yield
     except InputError as error:
         raise type(error)(f"{place}: {error}") from None
-
-
-def decoded(stream: Any, encoding: str = "utf-8") -> TextIO:
-    """A byte-order mark overrules `encoding`."""
-    buffered = io.BufferedReader(stream)
-    marked = json.detect_encoding(buffered.peek(4)[:4])
-    return io.TextIOWrapper(buffered, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding)
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as file:
-            yield decoded(file)
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from branchwise import checksums
-from branchwise.contract.content import load_json
+from branchwise.contract.json import load_json
 from branchwise.decider import Decider
+from branchwise.storage import checksums
 
 
 class _Model:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ray.experimental import internal_kv
-
+from branchwise.cluster import ray_compat
 from branchwise.contract.requests import Request
 
 BYTES_A_TOKEN = 4
@@ -14,7 +13,7 @@ LOST_DECISIONS = "lost decisions"
 
 
 @dataclass(frozen=True)
-class Job:
+class ReplicaRequest:
     model: str
     """The version's URI."""
     request: Request
@@ -65,16 +64,16 @@ class BrokenReplica:
 QUEUE_FULL = Refused("queue_full", "The queue is full. Try again shortly.")
 
 
-class Noticeboard:
+class SharedState:
     """Values in Ray's own store, which outlive any replica and need no registry."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def post(self, key: str, value: Any) -> None:
-        internal_kv._internal_kv_put(key, pickle.dumps(value), namespace=self._name)
+        ray_compat.store_value(self._name, key, pickle.dumps(value))
 
     def read(self, key: str) -> Any:
         """None if nothing was posted."""
-        value = internal_kv._internal_kv_get(key, namespace=self._name)
+        value = ray_compat.stored_value(self._name, key)
         return value and pickle.loads(value)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from branchwise.contract.schema import Name, Pattern
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
-from branchwise.settings import Name, Pattern
 
 APP_NAME = "branchwise"
 LOOPBACK = "127.0.0.1"

@@ -13,12 +13,12 @@ import pyarrow.parquet
 import pytest
 
 from branchwise import Decider, InputError
-from branchwise.datasets import read_manifest, read_records
-from branchwise.model.manifest import Manifest
+from branchwise.artifacts.dataset import read_records
+from branchwise.formats.manifest import Manifest
 from branchwise.registry.transfer import export_version, import_version
 from branchwise.registry.versions import Registry
-from branchwise_pipelines.labelled_data import labelled_data
-from branchwise_pipelines.trained_recipe import read_trained_recipe
+from branchwise_pipelines.ingest.labelled import labelled_data
+from branchwise_pipelines.recipe.stored import read_trained_recipe
 from calling import command
 from toy_task import QUESTIONS, write_toy_recipe
 

@@ -3,8 +3,8 @@ import os
 import shutil
 
 import pytest
-from commands import branchwise
 
+from commands import branchwise
 from toy_task import QUESTIONS, write_toy_recipe
 
 

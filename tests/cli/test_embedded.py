@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-from commands import COMMAND
 
+from commands import COMMAND
 from toy_task import write_toy_recipe
 
 
@@ -120,14 +120,14 @@ def test_sigterm_in_scoring(tmp_path, backbone):
 
 ABANDONS_A_DATA_SET = """
 import click, os, ray
-from branchwise import runtime
+from branchwise.cluster import session
 from branchwise.errors import InputError
 from branchwise_cli.main import branchwise, main
-from branchwise_pipelines.reading.chunks import numbered
+from branchwise_pipelines.cluster.ray_data import numbered
 
 @branchwise.command()
 def abandon():
-    with runtime.connected():
+    with session.connected():
         rows = iter(numbered(1000).iter_rows())
         next(rows)
         ray.init = lambda: os._exit(99)

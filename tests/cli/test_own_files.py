@@ -9,6 +9,7 @@ import openpyxl
 import psutil
 import pyarrow.parquet
 import pytest
+
 from commands import COMMAND, branchwise
 
 COLOURS = ["red", "green", "blue"]

@@ -19,9 +19,9 @@ from ray.autoscaler._private.util import prepare_config
 
 from aliases import point
 from branchwise import BranchwiseError
-from branchwise.locate import locate
+from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.versions import Registry
-from branchwise.storage import Place, storage
+from branchwise.storage.location import Location, storage
 from calling import REQUEST, answered_by, call, sdk_traffic, status, wait_for
 from every_stage import assert_same_weights, curve
 from pinning import assert_pinned_json
@@ -94,7 +94,7 @@ def test_a_wrong_token_fails_at_once(submit):
 
 
 def test_a_missing_bucket_fails_before_any_work(submit):
-    Place("s3://branchwise/data/boxes.csv").write_bytes(b"text,colour,size,round\n")
+    Location("s3://branchwise/data/boxes.csv").write_bytes(b"text,colour,size,round\n")
     for data in ([], ["data_root=s3://branchwise/data"]):  # on the submitter, and on the cluster
         errors = submit("recipe.yaml", *data, "--storage", "s3://nowhere/main", status=1).stderr
         assert "s3://nowhere/main" in errors
@@ -138,7 +138,7 @@ def test_a_submitted_recipe_trains_on_both_nodes_and_registers_a_version(first, 
     )
     setup = json.loads((storage() / "runs" / first["run_id"] / "setup.json").read_bytes())
     assert (setup["workers"], setup["recipe"]["train"]["zero"]) == (2, 2)
-    backbone = locate(first["checkpoint"]).manifest.spec.backbone
+    backbone = fetch_model(first["checkpoint"]).manifest.spec.backbone
     assert (backbone.name, backbone.revision[:6]) == ("tiny/llama", "c0ffee")
 
     def copies(node):
@@ -160,7 +160,7 @@ def test_a_submitted_recipe_trains_on_both_nodes_and_registers_a_version(first, 
 def test_a_stopped_job_and_a_killed_node_end_at_the_same_weights_as_one_run_and_one_version(first, second):
     assert 0 < second["stopped_at"] < 130
     assert second["log"].count("a worker was lost") == 1
-    assert_same_weights(locate(second["model"]).folder, locate(first["model"]).folder)
+    assert_same_weights(fetch_model(second["model"]).folder, fetch_model(first["model"]).folder)
     mlflow = Registry().client
     runs = mlflow.search_runs([mlflow.get_experiment_by_name("boxes").experiment_id])
     assert {run.info.run_id: run.info.status for run in runs} == dict.fromkeys(
@@ -343,7 +343,7 @@ def test_no_secret_is_in_a_log_the_store_or_the_registry(first, nodes, services)
     for path in logs:
         with suppress(FileNotFoundError):
             contents[path] = path.read_bytes()
-    for bucket in map(Place, ("s3://branchwise", "s3://mlflow")):
+    for bucket in map(Location, ("s3://branchwise", "s3://mlflow")):
         contents |= {bucket / name: (bucket / name).read_bytes() for name in bucket._files()}
     assert any(path.name.startswith("job-driver-whole") for path in logs)
     assert not [

@@ -7,24 +7,24 @@ import pytest
 
 from archives import ARCHIVES, check_answers, unpacked
 from branchwise import Decider
-from branchwise.datasets import SPLITS, read_manifest, read_records
-from branchwise.decisions.entries import Decision, Received
-from branchwise.decisions.log import DecisionLog, read_lines
+from branchwise.artifacts.dataset import read_records
 from branchwise.errors import InputError
-from branchwise.locate import locate
-from branchwise.promotion.gate import champion_of
-from branchwise.promotion.policy import load_policy
+from branchwise.formats.dataset import SPLITS
+from branchwise.formats.decision_log import Decision, DecisionLog, Received, read_lines
+from branchwise.formats.yaml import read_settings
+from branchwise.lifecycle.calibrate import CostsFile
+from branchwise.lifecycle.judge import champion_of
+from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise.revision import CostsFile
-from branchwise.settings import read_settings
 from branchwise_pipelines.feedback.matching import match
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.stored import read_trained_recipe
+from branchwise_pipelines.train.driver.setup import check_unchanged
 from branchwise_pipelines.train.run_folder import RunFolder
-from branchwise_pipelines.train.setting_up import check_unchanged
-from branchwise_pipelines.trained_recipe import read_trained_recipe
 from calling import command
 from toy_task import QUESTIONS
 
@@ -39,14 +39,14 @@ def test_a_checkpoint_gives_the_answers_that_it_gave(root):
     (folder,) = root.glob("home/checkpoints/*")
     check_answers(folder, root)
     assert read_trained_recipe(folder).sources[0].questions.keys() == QUESTIONS.keys()
-    assert len(locate(folder).manifest.calibration.profiles) == len(QUESTIONS)
+    assert len(fetch_model(folder).manifest.calibration.profiles) == len(QUESTIONS)
 
 
 def test_the_registry_has_its_versions_history_canary_and_records(root):
     check_answers("models:/boxes@champion", root)
     aliases = Aliases(Registry(), "boxes")
     assert [(move.version, move.reason) for move in aliases.history()] == [(1, "fixture")]
-    assert (aliases.trial("champion").version, aliases.trial("champion").is_shadow) == (2, True)
+    assert (aliases.canary("champion").version, aliases.canary("champion").is_shadow) == (2, True)
     assert len(champion_of(Registry(), "boxes").records) > 10
 
 
@@ -58,7 +58,7 @@ def test_a_data_set_is_whole_and_its_checkpoint_knows_the_states(root):
     (folder,) = root.glob("home/datasets/*")
     records = {split: [record for _, record in read_records(folder, split)] for split in SPLITS}
     assert {split: len(own) for split, own in records.items()} == read_manifest(folder).counts
-    trained = locate("models:/boxes/1").trained_states()
+    trained = fetch_model("models:/boxes/1").trained_states()
     assert trained and trained <= {record.state_hash() for record in records["train"]}
 
 
@@ -120,7 +120,7 @@ def test_a_decision_log_gives_its_records(root):
 @pytest.mark.parametrize(
     ("pattern", "read"),
     [
-        ("home/checkpoints/*/manifest.json", lambda file: locate(file.parent)),
+        ("home/checkpoints/*/manifest.json", lambda file: fetch_model(file.parent)),
         ("home/datasets/*/dataset.json", lambda file: read_manifest(file.parent)),
         ("home/runs/*/setup.json", lambda _: RunFolder.find(RunFolder.id_of("first")).setup()),
         ("export/export.json", lambda file: import_version(Registry(), file.parent)),

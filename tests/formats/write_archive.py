@@ -24,16 +24,16 @@ TYPED = {
 
 
 def write(root):
-    from branchwise import Decider, Request, runtime
+    from branchwise import Decider, Request
+    from branchwise.artifacts import snapshots
+    from branchwise.cluster import session
     from branchwise.contract.redaction import Redactor
-    from branchwise.decisions.entries import Outcome, new_request_id
-    from branchwise.decisions.log import DecisionLog, line_of
-    from branchwise.locate import locate
-    from branchwise.model import snapshots
+    from branchwise.formats.decision_log import DecisionLog, Outcome, line_of, new_request_id
+    from branchwise.lifecycle.resolve import fetch_model
     from branchwise.model.spec import Backbone
     from branchwise_cli.main import branchwise
-    from branchwise_serve.monitoring import Monitor
-    from branchwise_serve.recorder import Recorder
+    from branchwise_serve.ingress.decision_log import DecisionLogger
+    from branchwise_serve.observability.metrics import Monitor
     from branchwise_serve.settings import DecisionSettings
     from tiny import save_backbone
     from toy_task import QUESTIONS, write_toy_recipe
@@ -53,14 +53,14 @@ def write(root):
     (root / "records.jsonl").write_text(json.dumps(labelled) + "\n")
 
     async def decide(log):
-        settings = DecisionSettings(location=str(log.place), explore={"colour": 0.1})
-        recorder, ids = Recorder(settings, Monitor()), [new_request_id() for _ in range(3)]
+        settings = DecisionSettings(location=str(log.root), explore={"colour": 0.1})
+        recorder, ids = DecisionLogger(settings, Monitor()), [new_request_id() for _ in range(3)]
         for own in ids:
-            recorder.note(own, locate("models:/boxes/1"), request, response.model_dump_json())
+            recorder.note(own, fetch_model("models:/boxes/1"), request, response.model_dump_json())
         await recorder.close()
         return ids
 
-    with runtime.connected():
+    with session.connected():
         stages = "train.stages=[{tune:full,steps:2},{tune:lora,steps:4}]".replace(":", ": ")
         branchwise(
             ["run", "recipe.yaml", stages, "train.workers=1", "train.lora_rank=2", "--name=first"],

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from branchwise.evaluation.checks import engine_for_checks, run_checks
-from branchwise.locate import locate
-from branchwise.model.engine import Engine
-from branchwise.model.reference import reference_logits
-from branchwise.model.shared import merged_backbone
+from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.spec import EngineSettings
+from branchwise.model.tree.engine.engine import TreeEngine
+from branchwise.model.tree.engine.shared import merged_backbone
+from branchwise.model.tree.reference import reference_logits
+from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from shapes import save_shape
 from tiny import (
     FAMILIES,
@@ -47,7 +47,7 @@ def worst_gap_cold_and_warm(engine, model, requests):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_engine_equals_the_reference_in_fp32(backbone_of, family):
     backbone = backbone_of(family)
-    engine = Engine(random_model(backbone), EngineSettings(cache_mb=64, pack_tokens=384))
+    engine = TreeEngine(random_model(backbone), EngineSettings(cache_mb=64, pack_tokens=384))
     engine.warm_up()
     assert worst_gap_cold_and_warm(engine, random_model(backbone), random_requests(1, count=8)) < 1e-5
     assert engine.shared.runner(engine.adapter)._graphs
@@ -65,7 +65,7 @@ def test_flex_attention_equals_the_reference_in_gradients(backbone_of, family):
 def test_real_shapes_in_bf16_stay_near_the_fp32_reference(tmp_path, shape):
     if shape == "4B" and torch.cuda.mem_get_info()[1] < 38 * 2**30:
         pytest.skip("the engine and the fp32 reference need a 40 GB card")
-    found, rng = locate(f"base:{save_shape(shape, tmp_path)}"), random.Random(0)
+    found, rng = fetch_model(f"base:{save_shape(shape, tmp_path)}"), random.Random(0)
     requests = cold(40, 6, 4)(rng) + cold(2500, 3)(rng)
     assert worst_gap_cold_and_warm(found.engine(), found.load("fp32"), requests) < 0.03
 
@@ -74,7 +74,7 @@ def test_real_shapes_in_bf16_stay_near_the_fp32_reference(tmp_path, shape):
 @pytest.mark.parametrize("head_width", [128, 256])
 def test_wide_heads_serve_and_learn_in_both_precisions(tmp_path, head_width, precision):
     backbone, (dtype, most) = save_backbone(tmp_path, "qwen3", head_dim=head_width), PRECISIONS[precision]
-    engine = Engine(random_model(backbone, dtype=dtype), EngineSettings(cache_mb=64, pack_tokens=384))
+    engine = TreeEngine(random_model(backbone, dtype=dtype), EngineSettings(cache_mb=64, pack_tokens=384))
     engine.warm_up()
     with torch.compiler.set_stance("fail_on_recompile"):
         assert worst_gap_cold_and_warm(engine, random_model(backbone), random_requests(1, count=8)) < most
@@ -111,8 +111,8 @@ def test_answers_hold_at_every_step_of_a_rollouts_merge(tmp_path, precision):
         return model
 
     settings, gaps = EngineSettings(cache_mb=0, pack_tokens=384), []
-    old = Engine(random_model(backbone, dtype=dtype), settings)
-    new = Engine(newer(dtype), settings, old.shared)
+    old = TreeEngine(random_model(backbone, dtype=dtype), settings)
+    new = TreeEngine(newer(dtype), settings, old.shared)
     with ThreadPoolExecutor(1) as model_thread:
 
         def answer():

@@ -2,8 +2,8 @@
 
 import pytest
 
-from branchwise.model.engine import Engine
-from branchwise.model.reference import flatten
+from branchwise.model.tree.engine.engine import TreeEngine
+from branchwise.model.tree.reference import flatten
 from pinning import pinned
 from tiny import FAMILIES, questions_of, random_model, random_requests, render
 from toy_task import QUESTIONS
@@ -28,7 +28,7 @@ def test_the_tokens_and_read_positions_of_each_layout(backbone):
 def test_the_logits_of_each_architecture(backbone_of):
     logits = {}
     for name in FAMILIES:
-        engine = Engine(random_model(backbone_of(name)))
+        engine = TreeEngine(random_model(backbone_of(name)))
         answers = engine.logits(render(engine.renderer, random_requests(0)))
         logits[name] = [round(logit, 5) for rows in answers for row in rows for logit in row.tolist()]
     for name, expected in pinned("logits", logits).items():

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from answers import evaluated
-from branchwise import InputError, assessment, revision
-from branchwise.datasets import read_manifest
-from branchwise.locate import locate
+from branchwise import InputError
+from branchwise.lifecycle import calibrate, predictor
+from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.versions import Registry
-from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe
-from branchwise_pipelines.score.labelled import RECORDS_A_BLOCK, RayAssessor
+from branchwise_pipelines.score.predictor import RECORDS_A_BLOCK, RayPredictor
 from tiny import largest_gap
 from toy_task import write_toy_recipe
 
@@ -50,7 +50,7 @@ def test_the_registered_version_carries_its_temperature_and_reproduces_the_metri
 
 def test_calibrating_on_training_data_is_refused(trained):
     with pytest.raises(InputError, match="trained on"):
-        revision.calibrate(trained["checkpoint"], Path(trained["dataset"]) / "train")
+        calibrate.calibrate(trained["checkpoint"], Path(trained["dataset"]) / "train")
 
 
 def test_evaluating_on_training_data_comes_with_a_warning(trained, caplog):
@@ -68,8 +68,11 @@ def test_the_version_comes_with_its_report_its_costs_and_its_guard(trained, mlfl
 
 
 def test_ray_data_gives_the_same_predictions_in_the_same_order(trained):
-    model, records = locate(trained["model"]), assessment.load_records(Path(trained["dataset"]), "train") * 3
-    here, there = (own.predict(model, records) for own in (assessment.Assessor(), RayAssessor(2)))
+    model, records = (
+        fetch_model(trained["model"]),
+        predictor.load_records(Path(trained["dataset"]), "train") * 3,
+    )
+    here, there = (own.predict(model, records) for own in (predictor.LocalPredictor(), RayPredictor(2)))
     assert len(records) > 2 * RECORDS_A_BLOCK
     assert largest_gap([p.logits for p in here], [p.logits for p in there]) < 1e-5
 

@@ -12,9 +12,9 @@ from cards import CARDS
 from pretending import Kernel, pretend
 from triton.backends.compiler import GPUTarget
 
-from branchwise.model import flex
-from branchwise.model.forest import extend
-from branchwise.model.pack import lay_out
+from branchwise.model.tree.attention import flex
+from branchwise.model.tree.forest import extend
+from branchwise.model.tree.pack import lay_out
 
 # 96 stands for the widths that torch has no tiles of their own for.
 HEAD_WIDTHS = (64, 96, 128, 256)

@@ -11,10 +11,11 @@ import torch
 from cards import CARDS
 from pretending import Kernel, pretend
 
-from branchwise.model import network, runners, shared
-from branchwise.model.engine import Engine
-from branchwise.model.reference import reference_logits
 from branchwise.model.spec import EngineSettings
+from branchwise.model.tree import network
+from branchwise.model.tree.engine import runners, shared
+from branchwise.model.tree.engine.engine import TreeEngine
+from branchwise.model.tree.reference import reference_logits
 from tiny import gradients, largest_gap, questions_of, random_model, random_requests, render, save_backbone
 
 ROWS = 64
@@ -37,7 +38,7 @@ class Interpreted(Kernel):
 
 def served(backbone):
     """The gap in probabilities, and the kernels that requests had to wait for."""
-    engine = Engine(random_model(backbone), EngineSettings(pack_tokens=384))
+    engine = TreeEngine(random_model(backbone), EngineSettings(pack_tokens=384))
     with ThreadPoolExecutor(1) as brief_thread:
         brief_thread.submit(engine.warm_up).result()
     warm, model = Interpreted.attention_kernels, random_model(backbone)

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from cards import CARDS
 from pretending import Kernel, pretend
 
-from branchwise.model import runners, shared
-from branchwise.model.engine import Engine
 from branchwise.model.spec import EngineSettings
+from branchwise.model.tree.engine import runners, shared
+from branchwise.model.tree.engine.engine import TreeEngine
 from tiny import random_model, random_requests, render, save_backbone
 
 
 def engine_with(head_width):
     with tempfile.TemporaryDirectory() as folder:
         model = random_model(save_backbone(folder, "qwen3", head_dim=head_width))
-        return Engine(model, EngineSettings(pack_tokens=256, cache_mb=1))
+        return TreeEngine(model, EngineSettings(pack_tokens=256, cache_mb=1))
 
 
 def main():

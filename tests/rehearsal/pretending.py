@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from branchwise.model import flex
+from branchwise.model.tree.attention import flex
 
 
 class Kernel:

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from branchwise.model import flex, network, shared
-from branchwise.model.engine import Engine
 from branchwise.model.spec import EngineSettings
-from branchwise_pipelines.train import zero
-from branchwise_pipelines.train_settings import Train
+from branchwise.model.tree import network
+from branchwise.model.tree.attention import flex
+from branchwise.model.tree.engine import shared
+from branchwise.model.tree.engine.engine import TreeEngine
+from branchwise_pipelines.recipe.training import Train
+from branchwise_pipelines.train.worker import zero
 from tiny import FAMILIES, questions_of, random_model, random_requests, render
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -88,8 +90,8 @@ def test_training_leaves_no_tensor_behind(backbone_of, monkeypatch, family, dtyp
 def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family, dtype):
     models = [leaf_model(backbone_of(family), dtype) for _ in range(3)]
     settings, requests = EngineSettings(cache_mb=1, pack_tokens=256), random_requests(0)
-    first = Engine(models[0], settings)
-    second, merged = Engine(models[1], settings, first.shared), shared.merged_backbone(models[2])
+    first = TreeEngine(models[0], settings)
+    second, merged = TreeEngine(models[1], settings, first.shared), shared.merged_backbone(models[2])
     with CudasRules():
         first.warm_up()
         for _ in ("before the merge", "after it"):

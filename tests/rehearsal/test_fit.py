@@ -9,8 +9,8 @@ from cards import CARDS, GIB, INSTANCES, Machine
 from transformers import AutoConfig
 
 from branchwise.model.spec import Limits
-from branchwise_pipelines.preflight import phases
-from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.train import preflight
 from branchwise_pipelines.train.memory import Setting
 
 ROOT = Path(__file__).parents[2]
@@ -60,14 +60,14 @@ def run_phases(name, machine):
     packs = [(stage.tune, max(recipe.train.pack_tokens, LONGEST_RECORD)) for stage in recipe.train.stages]
     checkpointing = setting.wants_checkpointing(packs, CARDS[machine.card].memory)
     return [
-        *(phases.training(setting, *pack, checkpointing, machine.gpus) for pack in packs),
-        *phases.finishing(config, Limits().path_tokens, LONGEST_RECORD, torch.bfloat16, on_gpu=True),
+        *(preflight.training(setting, *pack, checkpointing, machine.gpus) for pack in packs),
+        *preflight.finishing(config, Limits().path_tokens, LONGEST_RECORD, torch.bfloat16, on_gpu=True),
     ]
 
 
 def shortfalls(planned, machine):
     print(f"\n{machine.gpus} x {machine.card}, {machine.memory / GIB:.0f} GiB", *planned, sep="\n  ")
-    return phases.shortfalls(planned, phases.Machine(CARDS[machine.card].memory, machine.memory))
+    return preflight.shortfalls(planned, preflight.Machine(CARDS[machine.card].memory, machine.memory))
 
 
 def test_every_recipe_for_a_large_backbone_is_here():
@@ -90,7 +90,7 @@ def test_every_phase_of_a_run_fits(name, where):
 @pytest.mark.parametrize("name", PROMISED)
 def test_a_replica_fits(name, where):
     machine = {"cluster.yaml": launched("serving"), "rayservice.yaml": pod("rayservice")}[where]
-    replica = phases.serving(recipe_and_config(name)[1], Limits().path_tokens, torch.bfloat16, on_gpu=True)
+    replica = preflight.serving(recipe_and_config(name)[1], Limits().path_tokens, torch.bfloat16, on_gpu=True)
     assert not shortfalls([replica], machine)
 
 

@@ -24,12 +24,12 @@ from typesafe_sdk import (
 from aliases import point
 from answers import save_checkpoint
 from branchwise import Decider
-from branchwise.decisions.log import DecisionLog, read_lines
+from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise_serve.app import claimable_port, serving
-from branchwise_serve.routes import first_routes
+from branchwise_serve.control.routes import first_routes
 from branchwise_serve.settings import ServeSettings
 from calling import (
     KEY,

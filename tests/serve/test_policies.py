@@ -9,19 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from branchwise import InputError
-from branchwise.contract.content import validated
-from branchwise_serve import keys
-from branchwise_serve.affinity import CacheRouter
+from branchwise.contract.schema import validated
 from branchwise_serve.app import replica_options
-from branchwise_serve.autoscaling import by_queued_tokens
-from branchwise_serve.keys import Keys, parse_keys
-from branchwise_serve.messages import Job
+from branchwise_serve.control.autoscaling import by_queued_tokens
+from branchwise_serve.ingress import auth
+from branchwise_serve.ingress.affinity import CacheRouter
+from branchwise_serve.ingress.auth import Keys, parse_keys
+from branchwise_serve.ingress.body import Refusal, parse
+from branchwise_serve.messages import ReplicaRequest
 from branchwise_serve.settings import ServeSettings
-from branchwise_serve.wire import Refusal, parse
 
 
 def test_keys_rotate_and_a_broken_file_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "time", clock := SimpleNamespace(monotonic=lambda: clock.now, now=0))
+    monkeypatch.setattr(auth, "time", clock := SimpleNamespace(monotonic=lambda: clock.now, now=0))
     (path := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# billing\r\n\r\nold#1  2/s  # theirs\r\n")
     known = Keys(parse_keys(["fixed"], ""), path)
 
@@ -83,7 +83,9 @@ def test_a_prefix_returns_to_its_replica_unless_that_is_busy():
     def send(name, prefix, finishes=True):
         metadata = SimpleNamespace(internal_request_id=name)
         pending = SimpleNamespace(
-            args=[Job("", None, 3000, prefix)], metadata=metadata, routing_context=SimpleNamespace()
+            args=[ReplicaRequest("", None, 3000, prefix)],
+            metadata=metadata,
+            routing_context=SimpleNamespace(),
         )
         chosen = asyncio.run(router.choose_replicas(replicas, pending))[0][0].replica_id
         router.on_request_routed(pending, chosen, None)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from branchwise.home import home
+from branchwise.storage.home import home
 from branchwise_pipelines.demo.tickets import write_tickets
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.recipe_file import load_recipe
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.recipe.schema import Recipe
 
 SAMPLE_TICKET = "I was charged twice for my March order. Please ring me right away, this cannot wait!"
 

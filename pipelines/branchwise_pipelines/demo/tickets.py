@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from branchwise.datasets import Split
+from branchwise.formats.dataset import Split
 
 TICKETS: dict[Split, int] = {"train": 640, "validation": 40, "calibration": 80, "test": 120}
 # A list's phrasings go to these splits in turn.

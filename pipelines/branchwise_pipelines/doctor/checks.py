@@ -6,20 +6,19 @@ import shutil
 import subprocess
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from typing import Any
 
 import ray
 
-from branchwise import runtime
-from branchwise.capacity import Capacity, NodeGroup, Resources, live_nodes, on_node, room_in
+from branchwise.cluster import session
+from branchwise.cluster.resources import Capacity, NodeGroup, Resources, live_nodes, on_node, room_in
+from branchwise.cluster.sharing import require_tracking_server
 from branchwise.errors import BranchwiseError, first_line
-from branchwise.storage import VARIABLE, Place, storage
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.sharing import require_tracking_server
-from branchwise_pipelines.train.workforce import workforce
+from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
+from branchwise_pipelines.doctor import Finding
+from branchwise_pipelines.recipe.schema import Recipe
 
 # The releases that Branchwise is tested with, as pyproject.toml bounds them.
 SUPPORTED = {
@@ -35,19 +34,11 @@ SUPPORTED = {
 NODE_SECONDS = 900
 
 
-@dataclass(frozen=True)
-class Finding:
-    node: str
-    check: str
-    passed: bool
-    detail: str
-
-
 def checked(node: str, name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(node, name, True, check())
     except Exception as error:
-        cause = runtime.own_error(error) or error
+        cause = session.unwrapped_error(error) or error
         is_own = isinstance(cause, BranchwiseError)
         return Finding(node, name, False, str(cause) if is_own else f"{type(cause).__name__}: {cause}")
 
@@ -109,7 +100,7 @@ def _gpus(declared: int, may_be_logical: bool) -> str:
 def _compile_a_kernel() -> None:
     import torch
 
-    from branchwise.model.device import start_cuda
+    from branchwise.model.compute import start_cuda
 
     start_cuda()
     try:
@@ -122,11 +113,15 @@ def _compile_a_kernel() -> None:
         ) from None
 
 
-def _storage(mark: Place, only_serves: bool) -> str:
+def _storage(mark: Location, only_serves: bool) -> str:
     if (own := storage()) != mark.parent:
-        raise BranchwiseError(f"It is {own} here, and {mark.parent} on the head. Set {VARIABLE} to one URI.")
+        raise BranchwiseError(
+            f"It is {own} here, and {mark.parent} on the head. Set {STORAGE_VARIABLE} to one URI."
+        )
     if not mark.is_file():
-        raise BranchwiseError(f"It cannot see what the head wrote to {own}. Set {VARIABLE} to a shared URI.")
+        raise BranchwiseError(
+            f"It cannot see what the head wrote to {own}. Set {STORAGE_VARIABLE} to a shared URI."
+        )
     if only_serves:
         return f"reads {own}"
     own.check_is_writable()
@@ -148,8 +143,8 @@ def _registry(drivers: str | None) -> str:
 
 
 def _inputs(recipe: Recipe) -> str:
-    from branchwise_pipelines.model_spec import describe_model
-    from branchwise_pipelines.reading.inputs import recipe_inputs
+    from branchwise_pipelines.recipe.model import describe_model
+    from branchwise_pipelines.tables.inputs import recipe_inputs
 
     backbone = describe_model(recipe)[0].backbone
     pinned = "@".join(filter(None, (backbone.name, backbone.revision)))
@@ -157,19 +152,22 @@ def _inputs(recipe: Recipe) -> str:
 
 
 def _phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) -> str:
-    from branchwise_pipelines.doctor.recipe_phases import Part, try_part
+    from branchwise_pipelines.doctor.recipe_phases import NodeRole, try_role
 
-    return try_part(recipe, Part(workers, workers_here, serves))
+    return try_role(recipe, NodeRole(workers, workers_here, serves))
 
 
 def _workers_on(node: Resources, recipe: Recipe) -> int:
-    workers = workforce(recipe.train.workers)
+    workers = Capacity.of_cluster("training").workers(recipe.train.workers)
     return min(workers.count, room_in([NodeGroup(node, 1)], workers.each))
 
 
 def _phases_check(recipe: Recipe, node: Resources) -> dict[str, Callable[[], str]]:
     """Empty for a node that neither trains nor serves, such as a head."""
-    workers, workers_here = workforce(recipe.train.workers), _workers_on(node, recipe)
+    workers, workers_here = (
+        Capacity.of_cluster("training").workers(recipe.train.workers),
+        _workers_on(node, recipe),
+    )
     serving = Capacity.of_cluster("serving")
     replica = serving.placement | {"GPU" if serving.usual("GPU") else "CPU": 1}
     serves = bool(room_in([NodeGroup(node, 1)], replica))
@@ -186,7 +184,7 @@ def _examine(node: str, checks: dict[str, Callable[[], str]]) -> list[Finding]:
     return list(findings.values())
 
 
-def _leave(mark: Place) -> str:
+def _leave(mark: Location) -> str:
     mark.write_bytes(b"")
     return str(mark.parent)
 
@@ -197,7 +195,7 @@ def _one_registry() -> str:
 
 
 def _resources(recipe: Recipe | None) -> str:
-    workers = workforce(recipe.train.workers if recipe else None, must_fit=True)
+    workers = Capacity.of_cluster("training").workers(recipe.train.workers if recipe else None, must_fit=True)
     return f"room for {workers.count} workers, each with {int(workers.each.get('GPU', 0))} GPU"
 
 

@@ -2,52 +2,52 @@
 
 from dataclasses import dataclass
 
+from branchwise.artifacts.backbones import text_config
 from branchwise.errors import BranchwiseError
-from branchwise.locate import locate
-from branchwise.model.backbone import text_config
-from branchwise.model.checkpoint import tuned_backbone
-from branchwise.model.device import dtype_for
-from branchwise_pipelines.model_spec import describe_model
-from branchwise_pipelines.preflight import phases
-from branchwise_pipelines.preflight.stand_in import stand_in
-from branchwise_pipelines.recipe import Recipe
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.model.compute import Compute
+from branchwise_pipelines.recipe.model import describe_model
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.train import preflight
 from branchwise_pipelines.train.memory import Setting
-from branchwise_pipelines.train.zero import training_dtype
+from branchwise_pipelines.train.preflight import stand_in
 
 
 @dataclass(frozen=True)
-class Part:
+class NodeRole:
     workers: int
     workers_here: int
     """0 on a node that does not train."""
     serves: bool
 
 
-def try_part(recipe: Recipe, part: Part) -> str:
+def try_role(recipe: Recipe, role: NodeRole) -> str:
     """It reads no data, so it takes each pack to be full and each record to be within `max_tokens`."""
-    parent = locate(recipe.start_from) if recipe.start_from else None
-    spec, encoder = describe_model(recipe, parent)
-    tuned = tuned_backbone(parent.folder) if parent and parent.folder else None
-    config, machine, train = text_config(tuned or spec.backbone), phases.Machine.this(), recipe.train
-    on_gpu, path_tokens, dtype = machine.gpu is not None, spec.limits.path_tokens, dtype_for("auto")
+    parent = fetch_model(recipe.start_from) if recipe.start_from else None
+    spec, tokenizer = describe_model(recipe, parent)
+    tuned = parent.checkpoint.tuned_backbone() if parent and parent.checkpoint else None
+    config, machine, train = text_config(tuned or spec.backbone), preflight.Machine.this(), recipe.train
+    path_tokens = spec.limits.path_tokens
+    inference = Compute.for_inference()
+    training = Compute.for_training(train.precision)
 
     planned = []
-    if part.workers_here:
-        setting = Setting(config, train, part.workers, training_dtype(train), on_gpu)
+    if role.workers_here:
+        setting = Setting(config, train, role.workers, training)
         packs = [(tune, train.pack_tokens) for tune in dict.fromkeys(stage.tune for stage in train.stages)]
-        checkpointing = setting.wants_checkpointing(packs, machine.gpu or machine.host / part.workers_here)
-        planned += [phases.training(setting, *pack, checkpointing, part.workers_here) for pack in packs]
-        planned += phases.finishing(config, path_tokens, recipe.max_tokens or 0, dtype, on_gpu)
-    if part.serves:
-        planned.append(phases.serving(config, path_tokens, dtype, on_gpu))
-    if shortfalls := phases.shortfalls(planned, machine):
+        checkpointing = setting.wants_checkpointing(packs, machine.gpu or machine.host / role.workers_here)
+        planned += [preflight.training(setting, *pack, checkpointing, role.workers_here) for pack in packs]
+        planned += preflight.finishing(config, path_tokens, recipe.max_tokens or 0, inference)
+    if role.serves:
+        planned.append(preflight.serving(config, path_tokens, inference))
+    if shortfalls := preflight.shortfalls(planned, machine):
         raise BranchwiseError(
             f"It does not fit: {'; '.join(shortfalls)}. docs/large-runs.md says how to need less."
         )
 
-    with stand_in(config, spec, encoder) as small:
+    with stand_in(config, spec, tokenizer) as small:
         small.answer()
-        if part.workers_here:
-            small.learn(training_dtype(train))
+        if role.workers_here:
+            small.learn(training)
             small.check()
     return "; ".join(map(str, planned))

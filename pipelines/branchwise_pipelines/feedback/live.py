@@ -15,22 +15,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.decisions.entries import LoggedAnswer
 from branchwise.errors import BranchwiseError
-from branchwise.evaluation.answer_profiles import confidence_counts
-from branchwise.evaluation.bootstrap import intervals
-from branchwise.evaluation.metrics import calibration_error, mean_of
-from branchwise.locate import locate
-from branchwise.model.manifest import AnswerProfile
-from branchwise_pipelines.feedback import drift
-from branchwise_pipelines.feedback.matching import Case, Known, is_rare
+from branchwise.formats.decision_log import DecisionLog, LoggedAnswer
+from branchwise.formats.manifest import AnswerProfile
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.quality.bootstrap import intervals
+from branchwise.quality.calibration import confidence_counts
+from branchwise.quality.metrics import calibration_error, mean_of
+from branchwise_pipelines.feedback import LiveReport, drift
+from branchwise_pipelines.feedback.join import Window, join
+from branchwise_pipelines.feedback.matching import Case, KnownOutcome, OutcomeCounts, is_rare
 
+SHOWN_UNMATCHED = 20
 FEWEST_A_PERIOD, FEWEST_JUDGED = 100, 50
 
 logger = logging.getLogger(__name__)
 
 
-class Seen(NamedTuple):
+class LiveAnswer(NamedTuple):
     time: datetime
     model: str
     question: str
@@ -44,7 +46,7 @@ class Seen(NamedTuple):
     """0 where nothing says whether the top answer was right."""
 
 
-def _verdict(answer: LoggedAnswer, top: str, known: Known | None) -> tuple[bool, float]:
+def _verdict(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tuple[bool, float]:
     """Under exploration only the top answer's own turns count, so the kind of outcome cannot bias it."""
     if known and answer.acted_on == top:
         return known.confirms(answer), 1 / answer.propensities[answer.action]
@@ -53,7 +55,7 @@ def _verdict(answer: LoggedAnswer, top: str, known: Known | None) -> tuple[bool,
     return False, 0.0
 
 
-def observe(cases: Sequence[Case]) -> list[Seen]:
+def observe(cases: Sequence[Case]) -> list[LiveAnswer]:
     seen = []
     for case in cases:
         decision = case.decision
@@ -62,11 +64,13 @@ def observe(cases: Sequence[Case]) -> list[Seen]:
             top = question.outcomes[best]
             asked = decision.time, decision.model, name, answer.content_hash, question.type
             verdict = _verdict(answer, top, case.known.get(name))
-            seen.append(Seen(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict))
+            seen.append(
+                LiveAnswer(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict)
+            )
     return seen
 
 
-def _figures(rows: Sequence[Seen]) -> dict[str, Any]:
+def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
     judged = [row for row in rows if row.weight]
     figures: dict[str, Any] = {
         "from": rows[0].time.isoformat(timespec="seconds"),
@@ -91,7 +95,7 @@ def _figures(rows: Sequence[Seen]) -> dict[str, Any]:
     return figures
 
 
-def _signals(rows: Sequence[Seen], figures: dict[str, Any], usual: AnswerProfile) -> list[str]:
+def _signals(rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerProfile) -> list[str]:
     count, errors = sum(usual.confidence), 1 - figures.get("accuracy", math.nan)
     found = {
         "accuracy": drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
@@ -103,7 +107,7 @@ def _signals(rows: Sequence[Seen], figures: dict[str, Any], usual: AnswerProfile
     return [name for name, is_found in found.items() if is_found]
 
 
-def _question(rows: list[Seen], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
+def _question(rows: list[LiveAnswer], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
     rows.sort()
     count, periods = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD)), list[dict[str, Any]]()
     for number in range(count):
@@ -122,13 +126,13 @@ def _question(rows: list[Seen], usual: AnswerProfile | None, most_periods: int) 
 
 def _profiles(model: str) -> dict[str, AnswerProfile]:
     try:
-        return locate(model).manifest.temperatures.profiles
+        return fetch_model(model).manifest.temperatures.profiles
     except BranchwiseError as error:
         logger.warning("Warning: the drift of %s is not judged. %s", model, error)
         return {}
 
 
-def summarise(observed: Iterable[Seen], most_periods: int) -> list[dict[str, Any]]:
+def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[str, Any]]:
     """A question goes by its content if the version knows that, else by its id, and a rare id by its type."""
     seen, profiles, groups = list(observed), cache(_profiles), defaultdict(list)
     asked = Counter(row.question for row in seen)
@@ -152,4 +156,16 @@ def has_drifted(questions: Sequence[dict[str, Any]]) -> bool:
         own["drift"]
         for own in latest
         if own["model"] == current[own["model"].rpartition("/")[0], own["question"]]
+    )
+
+
+def live_report(log: DecisionLog, window: Window, most_periods: int) -> LiveReport:
+    """Needs a connection to Ray."""
+    counts = OutcomeCounts()
+    questions = summarise(join(log, window, observe, counts), most_periods)
+    return LiveReport(
+        **counts.summary(),
+        examples=counts.unmatched[:SHOWN_UNMATCHED],
+        drifted=has_drifted(questions),
+        questions=questions,
     )

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from branchwise.contract.content import as_text
+from branchwise.contract.json import as_text
 from branchwise.contract.records import Record, as_outcome
 from branchwise.contract.requests import Choice, Noul, Score
-from branchwise.decisions.entries import Decision, LoggedAnswer, Received, masked
-from branchwise.evaluation.answer_profiles import FEWEST_QUESTIONS
-from branchwise_pipelines.mapping.values import TRUTH, label_key
+from branchwise.formats.decision_log import Decision, LoggedAnswer, Received, masked
+from branchwise.quality.calibration import FEWEST_PROFILED
+from branchwise_pipelines.tables.mapping.values import TRUTH, label_key
 
 TASK = "live"
 MOST_LISTED = 20
@@ -21,7 +21,7 @@ NO_ANSWER = "the label is not an answer to the question"
 NEEDS_A_LABEL = "the action stood for no one answer, so only a label says what was right"
 
 
-class Known(NamedTuple):
+class KnownOutcome(NamedTuple):
     """One of the two."""
 
     label: str | None = None
@@ -35,7 +35,7 @@ class Known(NamedTuple):
 @dataclass(frozen=True)
 class Case:
     decision: Decision
-    known: dict[str, Known]
+    known: dict[str, KnownOutcome]
     """By question."""
 
     def record(self) -> Record:
@@ -50,16 +50,16 @@ def with_outcomes(cases: Sequence[Case]) -> list[Case]:
 
 def is_rare(times_asked: int, num_questions: int) -> bool:
     """Callers may make up an id for each request, so a long report merges the rare ones."""
-    return times_asked < FEWEST_QUESTIONS and num_questions > MOST_LISTED
+    return times_asked < FEWEST_PROFILED and num_questions > MOST_LISTED
 
 
 @dataclass
-class Tally:
+class OutcomeCounts:
     decisions: int = 0
     fates: Counter[str] = field(default_factory=Counter)
     unmatched: list[dict[str, Any]] = field(default_factory=list)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "OutcomeCounts") -> None:
         self.decisions += other.decisions
         self.fates.update(other.fates)
         self.unmatched += other.unmatched
@@ -77,7 +77,7 @@ class Tally:
         }
 
 
-def _labelled(answer: LoggedAnswer, known: Known) -> dict[str, Any]:
+def _labelled(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
     question = answer.question.model_dump()
     if known.label is None:
         propensity = answer.propensities[answer.action]
@@ -117,24 +117,24 @@ def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
     return _spelled(text, spellings)
 
 
-def _known(outcome: Received, answer: LoggedAnswer) -> Known | str:
+def _known(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
     """Or why it says nothing."""
     if outcome.label is not None:
         label = answer_named(outcome.label, answer)
-        return NO_ANSWER if label is None else Known(label)
+        return NO_ANSWER if label is None else KnownOutcome(label)
     outcomes = answer.question.outcomes
     if answer.acted_on is None:
         return NEEDS_A_LABEL
     if len(outcomes) > 2:
-        return Known(was_right=outcome.was_right)
+        return KnownOutcome(was_right=outcome.was_right)
     # With two answers, that one was wrong names the other.
     left = [name for name in outcomes if (name == answer.acted_on) == outcome.was_right]
-    return Known(left[0]) if left else NO_ANSWER
+    return KnownOutcome(left[0]) if left else NO_ANSWER
 
 
-def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, tally: Tally) -> Known | None:
+def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, tally: OutcomeCounts) -> KnownOutcome | None:
     """A repeat changes nothing, so one that is delivered again cannot undo its correction."""
-    standing, seen = None, set[tuple[Known, int]]()
+    standing, seen = None, set[tuple[KnownOutcome, int]]()
     for outcome in sorted(outcomes, key=lambda own: own.revision):
         if isinstance(known := _known(outcome, answer), str):
             tally.refuse(outcome, known)
@@ -150,11 +150,11 @@ def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, tally: Tally) ->
     return standing
 
 
-def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[list[Case], Tally]:
+def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[list[Case], OutcomeCounts]:
     """`outcomes` come in the order of their arrival."""
     by_id = {decision.request_id: decision for decision in decisions}
     cases = {request_id: Case(decision, {}) for request_id, decision in sorted(by_id.items())}
-    tally, told = Tally(len(cases)), defaultdict(list)
+    tally, told = OutcomeCounts(len(cases)), defaultdict(list)
     for outcome in outcomes:
         if (decision := by_id.get(outcome.request_id)) is None:
             tally.refuse(outcome, NO_DECISION)

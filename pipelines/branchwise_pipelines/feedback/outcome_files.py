@@ -4,17 +4,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from branchwise.contract.content import check_json, validated
-from branchwise.decisions.entries import ID_PATTERN, Outcome
-from branchwise.errors import InputError, located
-from branchwise_pipelines.columns import Values, cell, fold, is_blank, text_of
-from branchwise_pipelines.mapping.values import TRUTH, label_key
-from branchwise_pipelines.reading.files import list_files
-from branchwise_pipelines.reading.inputs import Input
-from branchwise_pipelines.reading.row import Wanted
-from branchwise_pipelines.recipe_file import apply_override
-from branchwise_pipelines.source import Layout
+from branchwise.contract.json import check_json
+from branchwise.contract.redaction import Redactor
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.decision_log import ID_PATTERN, DecisionLog, Outcome, line_of
+from branchwise_pipelines.feedback import OutcomesAdded
+from branchwise_pipelines.recipe.columns import Values, cell, fold, is_blank, text_of
+from branchwise_pipelines.recipe.load import apply_override
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.files import list_files
+from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.mapping.values import TRUTH, label_key
+from branchwise_pipelines.tables.row import Wanted
 
+OUTCOMES_A_FILE = 100_000
 COLUMNS = tuple(Outcome.model_fields)
 _ID_SPELLINGS = ("request_id", "request id", "request-id", "requestid")
 
@@ -43,7 +47,7 @@ def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values
     layout = validated(Layout, keys)
     for file in list_files(".", location, any_suffix=bool(layout.format)):
         for row in Input(file, layout, Wanted(list(renamed.values()), True, _ID_SPELLINGS)).rows():
-            with located(place := f"{file.name}, line {row.line}"):
+            with error_prefix(place := f"{file.name}, line {row.line}"):
                 if row.fault:
                     raise InputError(row.fault)
                 values = _by_our_names(row.values, renamed)
@@ -91,7 +95,7 @@ def read_outcomes(location: str, overrides: Sequence[str], question: str | None)
     """Also how many rows have no outcome yet."""
     outcomes, blank, has_column = [], 0, False
     for place, values in _rows(location, overrides):
-        with located(place):
+        with error_prefix(place):
             outcome = _outcome(values, question)
         outcomes += [outcome] if outcome else []
         blank, has_column = blank + (not outcome), has_column or "label" in values or "was_right" in values
@@ -100,3 +104,14 @@ def read_outcomes(location: str, overrides: Sequence[str], question: str | None)
             f"{location} has no column `label` or `was_right`. Give label=COLUMN or was_right=COLUMN."
         )
     return outcomes, blank
+
+
+def add_outcomes(
+    log: DecisionLog, location: str, overrides: Sequence[str], question: str | None
+) -> OutcomesAdded:
+    outcomes, blank = read_outcomes(location, overrides, question)
+    redactor = Redactor(log.manifest().redact)
+    for start in range(0, len(outcomes), OUTCOMES_A_FILE):
+        some = outcomes[start : start + OUTCOMES_A_FILE]
+        log.append("outcomes", (line_of(outcome.received(redactor)) for outcome in some))
+    return OutcomesAdded(stored=len(outcomes), blank=blank)

@@ -1,25 +1,27 @@
 """The work done on each row: it becomes an entry, which holds a checked record or says why it has none."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import pyarrow
 
-from branchwise.contract.content import as_text
-from branchwise.contract.records import Record, stable_hash
+from branchwise.contract.hashing import stable_hash
+from branchwise.contract.json import as_text
+from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Score
-from branchwise.datasets import SPLITS
 from branchwise.errors import InputError
-from branchwise_pipelines.columns import Values
+from branchwise.formats.dataset import SPLITS
 from branchwise_pipelines.ingest.splits import assign_split, is_sampled
-from branchwise_pipelines.mapping.mapper import Mapper
-from branchwise_pipelines.reading.inputs import Input
-from branchwise_pipelines.reading.row import Row
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.source import Source
+from branchwise_pipelines.recipe.columns import Values
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.mapping.mapper import Mapper
+from branchwise_pipelines.tables.row import Row
 
-Entry = dict[str, Any]
+RowEntry = dict[str, Any]
 
 STORED = pyarrow.schema(
     {
@@ -42,7 +44,7 @@ SCHEMA = pyarrow.schema(
         ("group_hash", pyarrow.int64()),
         ("shortened", pyarrow.bool_()),
         ("labels", pyarrow.string()),
-        ("clues", pyarrow.string()),  # all so far, whenever a row adds one
+        ("observations", pyarrow.string()),  # all so far, whenever a row adds one
         ("item", pyarrow.int64()),  # what a rater rated
     ]
 )
@@ -53,11 +55,11 @@ class Measure(Protocol):
         """Its tokens, and whether it had to be shortened."""
 
 
-def as_table(entries: Iterable[Entry]) -> pyarrow.Table:
+def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
     return pyarrow.Table.from_pylist(list(entries), SCHEMA)
 
 
-def stored_fields(record: Record, source: Source) -> Entry:
+def stored_fields(record: Record, source: Source) -> RowEntry:
     labels = []
     for name, question in record.questions.items():
         gold, mapping = question.gold(), source.questions.get(name)
@@ -79,21 +81,30 @@ class EntryMaker:
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
         self._filled = [{part.split for part in inputs if part.source == n} for n in range(len(self.mappers))]
 
-    def entries(self, index: int, rows: Iterable[Row], measure: Measure) -> Iterator[Entry]:
+    def entries(self, index: int, rows: Iterable[Row], measure: Measure) -> Iterator[RowEntry]:
         part = self._inputs[index]
         mapper = self.mappers[part.source]
-        mapper.clues.clear()
+        mapper.observations.clear()
         for row in rows:
-            known = len(mapper.clues)
-            entry: Entry = {"source": part.source, "file": part.name, "file_index": index, "line": row.line}
+            known = len(mapper.observations)
+            entry: RowEntry = {
+                "source": part.source,
+                "file": part.name,
+                "file_index": index,
+                "line": row.line,
+            }
             try:
                 values = mapper.values(row)
                 entry |= {"fate": "filtered"} if values is None else self._kept(part, mapper, values, measure)
             except InputError as error:
                 entry |= {"fate": "rejected", "reason": mapper.reason(error, row)}
-            yield entry | {"clues": json.dumps(list(mapper.clues)) if len(mapper.clues) > known else None}
+            yield entry | {
+                "observations": json.dumps(list(mapper.observations))
+                if len(mapper.observations) > known
+                else None
+            }
 
-    def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> Entry:
+    def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> RowEntry:
         record, source = mapper.record(values), mapper.source
         # Both before shortening, so that a new limit moves no row and merges no two items.
         split = assign_split(record, part.split, self._filled[part.source], source, self._splits)
@@ -114,3 +125,34 @@ class EntryMaker:
             "item": item,
             **stored_fields(record, source),
         }
+
+
+def merge_ratings(entries: Iterable[RowEntry], sources: Sequence[Source]) -> Iterator[RowEntry]:
+    """An item takes the place, and the other fields, of its first row. The rest are marked as merged."""
+    ordered = sorted(entries, key=lambda entry: (entry["file_index"], entry["line"]))
+    items: dict[int, list[RowEntry]] = defaultdict(list)
+    for entry in ordered:
+        if entry["fate"] == "kept":
+            items[entry["item"]].append(entry)
+    for entry in ordered:
+        if entry["fate"] != "kept":
+            yield entry
+        elif (ratings := items[entry["item"]])[0] is entry:
+            tokens = max(rating["tokens"] for rating in ratings)
+            yield entry | {"tokens": tokens} | stored_fields(_merged(ratings), sources[entry["source"]])
+        else:
+            yield entry | {"fate": "merged", "split": None, "record": None}
+
+
+def _merged(ratings: Sequence[RowEntry]) -> Record:
+    """Each rater has one vote on each question, however many options they marked."""
+    records = [Record.model_validate_json(rating["record"]) for rating in ratings]
+    questions: dict[str, LabelledQuestion] = {}
+    votes: dict[str, Counter[str]] = defaultdict(Counter)
+    for record in records:
+        for name, question in record.questions.items():
+            questions.setdefault(name, question)
+            votes[name].update(dict(zip(question.outcomes, question.distribution(), strict=True)))
+    for name, question in questions.items():
+        question.label, question.target = None, dict(+votes[name]) or None
+    return records[0].model_copy(update={"questions": questions})

@@ -1,23 +1,40 @@
-"""The ingest job: a recipe's sources become a data set, unless one with their fingerprint is there."""
+"""The ingest job on Ray Data: a recipe's sources become a data set, unless that one is there already.
+
+Every file passes through the driver, so the nodes need no disk in common.
+"""
 
 import hashlib
+import io
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from branchwise import __version__, checksums
-from branchwise.datasets import MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest, read_manifest
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+import ray
+
+from branchwise import __version__
+from branchwise.artifacts.dataset import Dataset
+from branchwise.contract.records import Record
 from branchwise.errors import InputError, suggest
+from branchwise.formats.dataset import DATASET_MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest
 from branchwise.model.spec import ModelSpec
-from branchwise.model.tokens import TextEncoder
-from branchwise.storage import Place, storage
-from branchwise_pipelines.ingest import steps
-from branchwise_pipelines.ingest.summary import Tally
-from branchwise_pipelines.mapping.function import RowFunction
-from branchwise_pipelines.model_spec import describe_model
-from branchwise_pipelines.reading.inputs import Input, recipe_inputs
-from branchwise_pipelines.recipe import Recipe
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.storage import checksums
+from branchwise.storage.location import Location, storage
+from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
+from branchwise_pipelines.ingest.entries import STORED, EntryMaker, as_table, merge_ratings
+from branchwise_pipelines.ingest.options import LabelCensus, open_questions
+from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reasons
+from branchwise_pipelines.ingest.summary import RowCounts
+from branchwise_pipelines.recipe.model import describe_model
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.inputs import Input, recipe_inputs
+from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
+from branchwise_pipelines.tables.mapping.truncation import Truncator
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
@@ -27,6 +44,11 @@ _NO_BEARING_ON_DATA: dict[str, object] = {
 }
 # Raised whenever the same files would give other records, so that an earlier data set is not reused.
 _READING_RULES = 2
+
+CHUNK_ROWS = 2048
+BLOCK_BYTES = 4 * 2**20
+RATING_BUCKETS = 64
+_WHOLE_BLOCKS: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
 
 logger = logging.getLogger(__name__)
 
@@ -45,37 +67,39 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
 
 
 def ingest(
-    recipe: Recipe, out: Path | Place | None = None, model: tuple[ModelSpec, TextEncoder] | None = None
-) -> tuple[Place, DatasetManifest]:
+    recipe: Recipe, out: Path | Location | None = None, model: tuple[ModelSpec, SafeTokenizer] | None = None
+) -> tuple[Location, DatasetManifest]:
     """Needs a connection to Ray. An earlier data set at `out` is replaced; anything else there is refused."""
-    inputs, (spec, encoder) = recipe_inputs(recipe), model or describe_model(recipe)
+    inputs, (spec, tokenizer) = recipe_inputs(recipe), model or describe_model(recipe)
     digest = fingerprint(recipe, inputs, spec)
-    folder = Place.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
+    folder = Location.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
     if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
         raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
 
-    if folder.is_whole() and (manifest := read_manifest(folder)).fingerprint == digest:
+    if folder.is_whole() and (manifest := Dataset(folder).manifest()).fingerprint == digest:
         logger.info("Nothing has changed, so %s is reused.", folder)
     else:
         logger.info("Ingesting %s%s", ", ".join(p.name for p in inputs[:4]), ", ..." * (len(inputs) > 4))
-        resolved = steps.resolve_options(recipe, inputs)
-        entries = steps.make_entries(resolved, inputs, spec, encoder)
+        resolved = resolve_options(recipe, inputs)
+        entries = make_entries(resolved, inputs, spec, tokenizer)
         with folder.written() as scratch:
-            tally = steps.write_splits(entries, scratch)
+            tally = write_splits(entries, scratch)
             _check(tally, recipe, scratch, storage() / "rejects" / f"{recipe.name}-{digest}.jsonl")
             manifest = tally.manifest(digest, recipe, resolved)
-            (scratch / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            (scratch / DATASET_MANIFEST).write_text(
+                manifest.model_dump_json(indent=2) + "\n", encoding="utf-8"
+            )
     _report(manifest, folder)
     return folder, manifest
 
 
 def _is_at_most_a_dataset(names: set[str]) -> bool:
     """A store keeps no empty folder, and may hold an interrupted upload."""
-    marks = {MANIFEST, checksums.FILE}
+    marks = {DATASET_MANIFEST, checksums.FILE}
     return not names or (bool(names & marks) and names <= {REJECTS, OVERLAPS, *marks, *SPLITS})
 
 
-def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Place) -> None:
+def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Location) -> None:
     try:
         tally.check_rejects(recipe)
     except InputError as error:
@@ -89,7 +113,7 @@ def _check(tally: Tally, recipe: Recipe, scratch: Path, kept_rejects: Place) -> 
         )
 
 
-def _report(manifest: DatasetManifest, folder: Place) -> None:
+def _report(manifest: DatasetManifest, folder: Location) -> None:
     logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in manifest.counts.items()))
     notes = {
         "filtered": ("Rows left out by a filter", ""),
@@ -117,3 +141,103 @@ def _report(manifest: DatasetManifest, folder: Place) -> None:
                 logger.warning(
                     "Warning: in %s, the answer to %r is always %r in training.", task, question, *counts
                 )
+
+
+def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
+    mappers, total = [Mapper(recipe, source) for source in recipe.sources], LabelCensus()
+
+    def count_labels(batch: pyarrow.Table) -> pyarrow.Table:
+        census = LabelCensus()
+        for chunk in chunks_in(batch):
+            census.count(inputs[chunk.input], chunk.rows, mappers[inputs[chunk.input].source])
+        return as_result(census)
+
+    if chosen := [n for n, part in enumerate(inputs) if open_questions(recipe.sources[part.source])]:
+        chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
+        for census in results_of(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
+            total.add(census)
+    return total.resolved(recipe, inputs)
+
+
+def make_entries(
+    recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec, tokenizer: SafeTokenizer
+) -> list[Any]:
+    """Data sets of entries, held in Ray's object store, which spills to disk."""
+    maker = EntryMaker(recipe, inputs)
+
+    def map_rows(batch: pyarrow.Table) -> Iterator[pyarrow.Table]:
+        truncator = Truncator(recipe, spec, tokenizer)
+
+        def measure(record: Record) -> tuple[int, bool]:
+            rendered, shortened = truncator.fit(record)
+            return rendered.usage_tokens, shortened
+
+        for chunk in chunks_in(batch):
+            yield as_table(maker.entries(chunk.input, chunk.rows, measure))
+
+    def with_bucket(table: pyarrow.Table) -> pyarrow.Table:
+        buckets = table["item"].fill_null(0).to_numpy() % RATING_BUCKETS
+        return table.append_column("bucket", pyarrow.array(buckets))
+
+    def merge(table: pyarrow.Table) -> pyarrow.Table:
+        return as_table(merge_ratings(table.to_pylist(), recipe.sources))
+
+    datasets = []
+    for by_rater in (False, True):
+        chosen = [
+            n for n, part in enumerate(inputs) if recipe.sources[part.source].one_row_per_rater == by_rater
+        ]
+        if not chosen:
+            continue
+        chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
+        chunks.context.execution_options.preserve_order = True  # so that rejects are listed in order
+        entries = chunks.map_batches(map_rows, **_WHOLE_BLOCKS).materialize()
+        if not entries.count():
+            continue
+        if by_rater:
+            buckets = entries.map_batches(with_bucket, **_WHOLE_BLOCKS).groupby("bucket")
+            entries = buckets.map_groups(merge, batch_format="pyarrow").materialize()
+        datasets.append(entries)
+    return datasets
+
+
+def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
+    """Drops overlaps, writes the rest as Parquet, and lists the dropped rows beside them."""
+    total = RowCounts()
+    for split in SPLITS:
+        (folder / split).mkdir()
+    hashes = [
+        ref for data in datasets for ref in data.select_columns(["split", *KEYS.values()]).to_arrow_refs()
+    ]
+    shared = ray.remote(find_shared).remote(*hashes) if hashes else None
+
+    def write(table: pyarrow.Table) -> pyarrow.Table:
+        entries = table.drop_columns("record").to_pylist()
+        for row, reason in overlap_reasons(table, ray.get(shared)).items():
+            entries[row] |= {"fate": "overlapping", "reason": reason}
+        files = {}
+        for position, split in enumerate(SPLITS):
+            if rows := [n for n, e in enumerate(entries) if e["fate"] == "kept" and e["split"] == position]:
+                name = "part-{file_index:05}-{line:010}.parquet".format(**entries[rows[0]])
+                pyarrow.parquet.write_table(table.select(STORED.names).take(rows), content := io.BytesIO())
+                files[f"{split}/{name}"] = content.getvalue()
+        tally = RowCounts()
+        tally.count(entries)
+        return as_result((tally, files, [entry for entry in entries if entry["reason"]]))
+
+    with (
+        (folder / REJECTS).open("w", encoding="utf-8") as rejects,
+        (folder / OVERLAPS).open("w", encoding="utf-8") as overlaps,
+    ):
+        for data in datasets:
+            for tally, files, dropped in results_of(data.map_batches(write, **_WHOLE_BLOCKS)):
+                total.add(tally)
+                for name, content in files.items():
+                    (folder / name).write_bytes(content)
+                for entry in dropped:
+                    line = json.dumps(
+                        {"source": entry["file"], "line": entry["line"], "reason": entry["reason"]},
+                        ensure_ascii=False,
+                    )
+                    print(line, file=rejects if entry["fate"] == "rejected" else overlaps)
+    return total

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 
 from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_pipelines.ingest.entries import Entry, EntryMaker
+from branchwise_pipelines.ingest.entries import EntryMaker, RowEntry, merge_ratings
 from branchwise_pipelines.ingest.options import resolve_here
-from branchwise_pipelines.ingest.raters import merge_ratings
-from branchwise_pipelines.ingest.summary import Tally, describe_drop
-from branchwise_pipelines.reading.inputs import recipe_inputs
-from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.ingest.summary import RowCounts, describe_drop
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.inputs import recipe_inputs
 
 if TYPE_CHECKING:
-    from branchwise_pipelines.mapping.fitting import Fitter
+    from branchwise_pipelines.tables.mapping.truncation import Truncator
 
 # A token is at least a byte, so a record this small fits any backbone, and none has to be loaded.
 _SURELY_FITS = 2048
@@ -25,20 +24,20 @@ _WARNINGS = 5
 logger = logging.getLogger(__name__)
 
 
-def _entries(recipe: Recipe) -> Iterator[Entry]:
+def _entries(recipe: Recipe) -> Iterator[RowEntry]:
     @cache
-    def fitter() -> "Fitter":
-        from branchwise_pipelines.mapping.fitting import Fitter
-        from branchwise_pipelines.model_spec import describe_model
+    def truncator() -> "Truncator":
+        from branchwise_pipelines.recipe.model import describe_model
+        from branchwise_pipelines.tables.mapping.truncation import Truncator
 
         try:
-            return Fitter(recipe, *describe_model(recipe))
+            return Truncator(recipe, *describe_model(recipe))
         except InputError as error:  # as an InputError, it would count against the row
             raise BranchwiseError(str(error)) from None
 
     def measure(record: Record) -> tuple[int, bool]:
         is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
-        return 0, not is_small and fitter().fit(record)[1]
+        return 0, not is_small and truncator().fit(record)[1]
 
     inputs = recipe_inputs(recipe)
     maker = EntryMaker(resolve_here(recipe, inputs), inputs)
@@ -49,11 +48,11 @@ def _entries(recipe: Recipe) -> Iterator[Entry]:
         )
 
 
-def kept_entries(recipe: Recipe, count: int | None = None) -> list[Entry]:
+def kept_entries(recipe: Recipe, count: int | None = None) -> list[RowEntry]:
     """In the files' order. A source as a whole is judged only if every row was read."""
-    kept: list[Entry] = []
+    kept: list[RowEntry] = []
     rejects: list[str] = []
-    tally = Tally()
+    tally = RowCounts()
     for entry in _entries(recipe):
         if entry["fate"] == "kept" and len(kept) == count:
             break

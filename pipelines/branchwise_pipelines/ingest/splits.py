@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 
-from branchwise.contract.records import Record, stable_hash
-from branchwise.datasets import SPLITS, Split
+from branchwise.contract.hashing import stable_hash
+from branchwise.contract.records import Record
 from branchwise.errors import InputError
-from branchwise_pipelines.mapping.values import moment
-from branchwise_pipelines.recipe import Splits
-from branchwise_pipelines.source import Source
+from branchwise.formats.dataset import SPLITS, Split
+from branchwise_pipelines.recipe.schema import Splits
+from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.tables.mapping.values import moment
 
 KEYS = {"state": "state_hash", "group": "group_hash"}
 

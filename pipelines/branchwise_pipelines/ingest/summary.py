@@ -10,12 +10,12 @@ from typing import Any
 
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import MAX_OPTIONS
-from branchwise.datasets import SPLITS, DatasetManifest, SourceSummary
 from branchwise.errors import InputError
-from branchwise_pipelines.ingest.entries import Entry
+from branchwise.formats.dataset import SPLITS, DatasetManifest, SourceSummary
+from branchwise_pipelines.ingest.entries import RowEntry
 from branchwise_pipelines.ingest.options import open_questions
-from branchwise_pipelines.mapping.clues import Clues, cautions, doubts
-from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.mapping.observations import Observations, errors_from, warnings_from
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MOST_LABELS = 50_000
@@ -26,21 +26,21 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Tally:
+class RowCounts:
     fates: Counter[tuple[int, str]] = field(default_factory=Counter)
     splits: Counter[int] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
     labels: Counter[tuple[str, str, int, str]] | None = field(default_factory=Counter)
     tasks: set[str] = field(default_factory=set)
-    clues: dict[int, Clues] = field(default_factory=lambda: defaultdict(set))
+    observations: dict[int, Observations] = field(default_factory=lambda: defaultdict(set))
     first_rejects: dict[int, list[tuple[int, int, str]]] = field(default_factory=dict)
 
-    def count(self, entries: Iterable[Entry]) -> None:
+    def count(self, entries: Iterable[RowEntry]) -> None:
         assert self.labels is not None
         for entry in entries:
             self.fates[entry["source"], entry["fate"]] += 1
-            if entry["clues"]:
-                self.clues[entry["source"]].update(map(tuple, json.loads(entry["clues"])))
+            if entry["observations"]:
+                self.observations[entry["source"]].update(map(tuple, json.loads(entry["observations"])))
             if entry["fate"] == "kept":
                 self.fates[entry["source"], "shortened"] += entry["shortened"]
                 self.splits[entry["split"]] += 1
@@ -51,7 +51,7 @@ class Tally:
             elif entry["fate"] == "rejected":
                 self._remember(entry["source"], [(entry["file_index"], entry["line"], describe_drop(entry))])
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RowCounts") -> None:
         self.fates.update(other.fates)
         self.splits.update(other.splits)
         self.lengths.update(other.lengths)
@@ -59,8 +59,8 @@ class Tally:
         if self.labels is not None:
             self.labels.update(other.labels)
             self.labels = self.labels if len(self.labels) <= MOST_LABELS else None
-        for source, clues in other.clues.items():
-            self.clues[source] |= clues
+        for source, observations in other.observations.items():
+            self.observations[source] |= observations
         for source, rejects in other.first_rejects.items():
             self._remember(source, rejects)
 
@@ -86,13 +86,13 @@ class Tally:
                 )
 
     def warn(self) -> None:
-        for number, clues in sorted(self.clues.items()):
-            for caution in islice(cautions(clues), _EXAMPLES):
+        for number, observations in sorted(self.observations.items()):
+            for caution in islice(warnings_from(observations), _EXAMPLES):
                 logger.warning("Warning: in sources.%d, %s", number, caution)
 
     def check_the_rest(self, recipe: Recipe) -> None:
         for number, source in enumerate(recipe.sources):
-            if self.rows_of(number) and (doubt := next(doubts(source, self.clues[number]), None)):
+            if self.rows_of(number) and (doubt := next(errors_from(source, self.observations[number]), None)):
                 raise InputError(f"sources.{number}: {doubt}")
         if not self.splits:
             why = ", ".join(f"{count:,} {fate}" for (_, fate), count in sorted(self.fates.items()))
@@ -143,5 +143,5 @@ class Tally:
         }
 
 
-def describe_drop(entry: Entry) -> str:
+def describe_drop(entry: RowEntry) -> str:
     return f"{entry['file']}, line {entry['line']}: {entry['reason']}"

@@ -1,1 +1,38 @@
-"""Offline scoring: unlabelled rows in, a file of answers for each chunk out."""
+"""Running a model over many rows: offline scoring, and predictions for `evaluate` and the gate."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from branchwise.cluster import session
+from branchwise.cluster.session import Cluster
+from branchwise.lifecycle.results import ModelResult
+
+if TYPE_CHECKING:
+    from branchwise.lifecycle.predictor import Predictor
+
+RAY_FROM_RECORDS = 5000
+
+
+@contextmanager
+def predictor_for(num_records: int = 0, actors: int | None = None) -> Iterator["Predictor"]:
+    """Yields one that runs in this process, unless there is a cluster or too much to do."""
+    if actors or num_records >= RAY_FROM_RECORDS or not Cluster.current().is_embedded:
+        with session.connected(runs_actor_pools=True):
+            from branchwise_pipelines.score.predictor import RayPredictor
+
+            yield RayPredictor(actors)
+    else:
+        from branchwise.lifecycle.predictor import LocalPredictor
+
+        yield LocalPredictor()
+
+
+class ScoreResult(ModelResult):
+    out: str
+    rows: int
+    failed: int
+    shortened: int
+    resumed: int
+    """The rows that an earlier run had done."""
+    ids: list[str]

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 
-from branchwise.contract.content import load_stored
-from branchwise.errors import InputError, located
-from branchwise.storage import COPYING_THREADS, Place
-from branchwise_pipelines.score.plan import Plan
+from branchwise.errors import InputError
+from branchwise.formats.versioned import StoredFormat
+from branchwise.storage.location import COPYING_THREADS, Location
+from branchwise_pipelines.score import ScoreResult
+from branchwise_pipelines.score.plan import ScoringPlan
 
-FORMAT_VERSION = 1
+SCORES_FORMAT = StoredFormat("the scoring job")
 # Readers of Parquet folders skip names that start with an underscore or a dot.
 PROGRESS = "_progress"
 JOB = f"{PROGRESS}/job"
@@ -26,8 +27,8 @@ SUCCESS = "_SUCCESS"
 logger = logging.getLogger(__name__)
 
 
-class Job(BaseModel):
-    format_version: int = FORMAT_VERSION
+class StoredJob(BaseModel):
+    format_version: int = SCORES_FORMAT.version
     model: str
     fingerprints: dict[str, str]
     rows_per_file: int
@@ -35,18 +36,17 @@ class Job(BaseModel):
 
 @dataclass(frozen=True)
 class ScoreFolder:
-    place: Place
+    root: Location
     suffix: str
     rows_per_file: int
 
     @classmethod
-    def claim(cls, out: Path | Place, plan: Plan, rows_per_file: int) -> Self:
+    def claim(cls, out: Path | Location, plan: ScoringPlan, rows_per_file: int) -> Self:
         """A folder that an earlier run began keeps that run's `rows_per_file`."""
-        job = Job(model=plan.model.uri, fingerprints=plan.fingerprints(), rows_per_file=rows_per_file)
-        place = Place.at(out)
+        job = StoredJob(model=plan.model.uri, fingerprints=plan.fingerprints(), rows_per_file=rows_per_file)
+        place = Location.at(out)
         if (place / JOB).is_file():
-            with located(str(place / JOB)):
-                earlier = load_stored(Job, (place / JOB).read_bytes(), FORMAT_VERSION, "the scoring job")
+            earlier = SCORES_FORMAT.read(StoredJob, place / JOB)
             for name, digest in job.fingerprints.items():
                 if earlier.fingerprints.get(name) != digest:
                     raise InputError(
@@ -61,53 +61,54 @@ class ScoreFolder:
 
     def put(self, index: int, number: int, content: bytes, counts: dict[str, int]) -> None:
         name = _part(index, number)
-        (self.place / PROGRESS / name).write_bytes(json.dumps(counts).encode())
-        (self.place / f"{name}.{self.suffix}").write_bytes(content)
+        (self.root / PROGRESS / name).write_bytes(json.dumps(counts).encode())
+        (self.root / f"{name}.{self.suffix}").write_bytes(content)
 
     def _receipts(self) -> set[str]:
-        return {name for name in (self.place / PROGRESS).names() if name.startswith("part-")}
+        return {name for name in (self.root / PROGRESS).names() if name.startswith("part-")}
 
     def _parts(self) -> set[str]:
         return {
-            name.removesuffix(f".{self.suffix}") for name in self.place.names() if name.startswith("part-")
+            name.removesuffix(f".{self.suffix}") for name in self.root.names() if name.startswith("part-")
         }
 
     def begin(self) -> Callable[[int, int], bool]:
         """Returns whether an input's chunk was done by an earlier run."""
-        for name in self.place.names():
+        for name in self.root.names():
             if name == SUCCESS or re.fullmatch(r"\.[0-9a-f]{32}", name):  # the second was left half written
-                (self.place / name).remove()
+                (self.root / name).remove()
         done = self._receipts() & self._parts()
         return lambda index, number: _part(index, number) in done
 
     def is_finished(self) -> bool:
-        return (self.place / SUCCESS).is_file() and self._receipts() == self._parts() != set()
+        return (self.root / SUCCESS).is_file() and self._receipts() == self._parts() != set()
 
-    def finish(self, plan: Plan, scored_now: int) -> dict[str, Any]:
+    def finish(self, plan: ScoringPlan, scored_now: int) -> ScoreResult:
         """The result of this run and the earlier ones."""
         totals: Counter[str] = Counter()
         with ThreadPoolExecutor(COPYING_THREADS) as threads:
             for receipt in threads.map(
-                Place.read_bytes, (self.place / PROGRESS / n for n in self._receipts())
+                Location.read_bytes, (self.root / PROGRESS / n for n in self._receipts())
             ):
                 totals.update(json.loads(receipt))
         if totals["failed"] == totals["rows"]:
             raise InputError(
-                f"None of the {totals['rows']:,} rows could be scored. See `error` in {self.place}."
+                f"None of the {totals['rows']:,} rows could be scored. See `error` in {self.root}."
             )
         if totals["failed"]:
             logger.warning(
                 "Warning: %d rows have no answers. Their `error` column says why.", totals["failed"]
             )
-        (self.place / SUCCESS).write_bytes(b"")
-        counts = {name: totals[name] for name in ("rows", "failed", "shortened")}
-        return {
-            "model": plan.model.uri,
-            "out": str(self.place),
-            **counts,
-            "resumed": totals["rows"] - scored_now,
-            "ids": list(plan.sheet.ids),
-        }
+        (self.root / SUCCESS).write_bytes(b"")
+        return ScoreResult(
+            model=plan.model.uri,
+            out=str(self.root),
+            rows=totals["rows"],
+            failed=totals["failed"],
+            shortened=totals["shortened"],
+            resumed=totals["rows"] - scored_now,
+            ids=list(plan.sheet.ids),
+        )
 
 
 def _part(index: int, number: int) -> str:

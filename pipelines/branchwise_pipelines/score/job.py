@@ -9,46 +9,47 @@ import pyarrow
 import ray
 from tqdm import tqdm
 
-from branchwise import runtime
-from branchwise.capacity import Capacity, require_assigned_gpu
+from branchwise.cluster import session
+from branchwise.cluster.resources import Capacity, require_assigned_gpu
+from branchwise.cluster.sharing import require_shared
 from branchwise.contract.answers import question_warnings
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import InputError
+from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.model.engine import Engine
-from branchwise.model.render import Rendered
+from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings
-from branchwise_pipelines.columns import cell
-from branchwise_pipelines.mapping.fitting import Fitter
-from branchwise_pipelines.reading.chunks import Chunk, chunks_in, read_chunks
-from branchwise_pipelines.reading.row import Row
+from branchwise_pipelines.cluster.ray_data import Chunk, chunks_in, read_chunks
+from branchwise_pipelines.recipe.columns import cell
+from branchwise_pipelines.score import ScoreResult
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.output import Scored
-from branchwise_pipelines.score.plan import Plan
-from branchwise_pipelines.sharing import require_shared
-
-CORES_AN_ACTOR = 4
+from branchwise_pipelines.score.plan import ScoringPlan
+from branchwise_pipelines.tables.mapping.truncation import Truncator
+from branchwise_pipelines.tables.row import Row
 
 logger = logging.getLogger(__name__)
 
 
 class Scorer:
-    def __init__(self, plan: Plan, folder: ScoreFolder) -> None:
+    def __init__(self, plan: ScoringPlan, folder: ScoreFolder) -> None:
         self._plan, self._folder = plan, folder
 
     @cached_property
-    def _loaded(self) -> tuple[Engine, Fitter]:
+    def _loaded(self) -> tuple[ResolvedModel, Engine, Truncator]:
         """Not in the constructor, where Ray would hide why a model cannot be loaded."""
         require_assigned_gpu()
-        model = self._plan.model.load(self._plan.precision)
-        fitter = Fitter(self._plan.recipe, model.spec, model.encoder)
-        return Engine(model, EngineSettings(precision=self._plan.precision)), fitter
+        model = self._plan.model.fetched_here()
+        engine = model.engine(EngineSettings(precision=self._plan.precision))
+        return model, engine, Truncator(self._plan.recipe, model.manifest.spec, engine.renderer.tokenizer)
 
     def __call__(self, batch: pyarrow.Table) -> dict[str, list[int]]:
         return {"rows": [self._score(chunk) for chunk in chunks_in(batch)]}
 
     def _score(self, chunk: Chunk) -> int:
-        plan, (engine, fitter) = self._plan, self._loaded
+        plan = self._plan
+        model, engine, truncator = self._loaded
         scored: list[Scored] = []
         asked: dict[int, tuple[Request, Rendered]] = {}
         for number, row in enumerate(chunk.rows):
@@ -57,14 +58,14 @@ class Scorer:
             )
             try:
                 request = self._request(row)
-                rendered, shortened = fitter.fit(request)
+                rendered, shortened = truncator.fit(request)
                 asked[number] = request, rendered
                 scored.append(blank._replace(shortened=shortened))
             except InputError as error:
                 scored.append(blank._replace(error=plan.mapper.reason(error, row)))
         logits = engine.logits([rendered for _, rendered in asked.values()])
         for (number, pair), rows in zip(asked.items(), logits, strict=True):
-            response = respond(plan.model, *pair, rows)
+            response = respond(model, *pair, rows)
             kinds = [warning.type for warning in response.x_warnings] + question_warnings(response)
             kinds += ["quoted_rows"] if chunk.rows[number].may_hide_rows else []
             warnings = ", ".join(dict.fromkeys(kinds)) or None
@@ -97,40 +98,29 @@ def _id(row: Row, name: str) -> Any:
 
 
 def actor_pool(actors: int | None) -> dict[str, Any]:
-    """One actor a GPU. On CPU the actors divide the cores, and two outrun one with twice the threads."""
+    """Ray Data's options for a pool of actors that each hold a model, once there is room for it."""
     capacity = Capacity.of_cluster("training")
-    gpus, cores = (
-        capacity.usual("GPU"),
-        runtime.num_cores() if runtime.is_embedded() else capacity.usual("CPU"),
-    )
-    # By default a cluster's pool takes what it can get, since other work may hold some of the nodes.
-    is_elastic = not (actors or runtime.is_embedded())
-    actors = actors or gpus or max(1, min(2, cores), cores // CORES_AN_ACTOR)
-    if runtime.is_embedded() and actors > (gpus or cores):
-        raise InputError(f"--actors is {actors}, and this machine has room for {gpus or cores}. Lower it.")
-    # A cluster has no spare logical CPUs, so one is left to the readers.
-    share = cores // actors if runtime.is_embedded() else min(CORES_AN_ACTOR, max(0, cores - 1) // actors)
-    each = {"CPU": 1 if gpus else share or 0.5, "GPU": min(1, gpus)}
-    capacity.wait_for_room(fewest := 1 if is_elastic else actors, each, "--actors")
+    fewest, most = capacity.scoring_actors(actors)
+    capacity.wait_for_room(fewest, most.each, "--actors")
     return {
-        "compute": ray.data.ActorPoolStrategy(min_size=fewest, max_size=actors),
-        "num_cpus": each["CPU"],
-        "num_gpus": each["GPU"],
+        "compute": ray.data.ActorPoolStrategy(min_size=fewest, max_size=most.count),
+        "num_cpus": most.each["CPU"],
+        "num_gpus": most.each["GPU"],
         "resources": capacity.placement,
     }
 
 
-def score(plan: Plan, folder: ScoreFolder, actors: int | None = None) -> dict[str, Any]:
+def score(plan: ScoringPlan, folder: ScoreFolder, actors: int | None = None) -> ScoreResult:
     """Needs a connection to Ray."""
     pool, scored_now = actor_pool(actors), 0
-    require_shared(folder.place, "--out")
+    require_shared(folder.root, "--out")
     # Blocks of a byte: Ray would otherwise gather many chunks into one, and give them all to one actor.
     chunks = read_chunks(plan.inputs, range(len(plan.inputs)), folder.rows_per_file, 1, folder.begin())
     done = chunks.map_batches(
         Scorer, fn_constructor_args=(plan, folder), batch_size=1, batch_format="pyarrow", **pool
     )
-    logger.info("Scoring with %s into %s", plan.model.uri, folder.place)
-    with tqdm(desc="Scored", unit=" rows", mininterval=runtime.progress_interval()) as bar:
+    logger.info("Scoring with %s into %s", plan.model.uri, folder.root)
+    with tqdm(desc="Scored", unit=" rows", mininterval=session.progress_interval()) as bar:
         for chunk in done.iter_rows():
             scored_now += chunk["rows"]
             bar.update(chunk["rows"])

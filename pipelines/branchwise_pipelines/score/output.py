@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 import pyarrow
 import pyarrow.parquet
 
-from branchwise.contract.content import as_text
+from branchwise.contract.json import as_text
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe import Recipe
+from branchwise_pipelines.recipe.schema import Recipe
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]
 
@@ -33,7 +33,7 @@ class Scored(NamedTuple):
     warnings: str | None = None
 
 
-class Column(NamedTuple):
+class OutputColumn(NamedTuple):
     name: str
     type: Any
     path: tuple[str, ...]
@@ -52,17 +52,17 @@ class Sheet:
         self.format, self.ids = format, ids
         self._shortens = recipe.too_long != "reject"
         self._columns = [
-            Column("source_file", _TEXT, ("source_file",)),
-            Column("source_line", pyarrow.int64(), ("source_line",)),
-            *(Column(name, pyarrow.int64() if name in integer_ids else _TEXT, (name,)) for name in ids),
+            OutputColumn("source_file", _TEXT, ("source_file",)),
+            OutputColumn("source_line", pyarrow.int64(), ("source_line",)),
+            *(OutputColumn(name, pyarrow.int64() if name in integer_ids else _TEXT, (name,)) for name in ids),
             *(
-                [Column("answers", _TEXT, ("answers",))]
+                [OutputColumn("answers", _TEXT, ("answers",))]
                 if format == "jsonl"
                 else _answer_columns(recipe, has_actions)
             ),
-            *([Column("shortened", pyarrow.bool_(), ("shortened",))] if self._shortens else []),
-            Column("warnings", _TEXT, ("warnings",)),
-            Column("error", _TEXT, ("error",)),
+            *([OutputColumn("shortened", pyarrow.bool_(), ("shortened",))] if self._shortens else []),
+            OutputColumn("warnings", _TEXT, ("warnings",)),
+            OutputColumn("error", _TEXT, ("error",)),
         ]
         ((name, count),) = Counter(column.name for column in self._columns).most_common(1)
         if count > 1 or "answers" in ids:
@@ -105,27 +105,27 @@ class Sheet:
         }
 
 
-def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[Column]:
+def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[OutputColumn]:
     questions, redactor = recipe.sources[0].questions, Redactor(recipe.redact)
     if not questions:
-        yield Column("answers", _TEXT, ("answers",))
+        yield OutputColumn("answers", _TEXT, ("answers",))
     for name, question in questions.items():
         answer = ("answers", name)
-        yield Column(name, _TEXT if question.type == "choice" else _NUMBER, (*answer, question.type))
+        yield OutputColumn(name, _TEXT if question.type == "choice" else _NUMBER, (*answer, question.type))
         if has_actions:
-            yield Column(f"{name}.action", _TEXT, (*answer, "x_action"))
+            yield OutputColumn(f"{name}.action", _TEXT, (*answer, "x_action"))
         if question.type == "noul":
             continue
-        yield Column(f"{name}.confidence", _NUMBER, (*answer, "confidence"))
+        yield OutputColumn(f"{name}.confidence", _NUMBER, (*answer, "confidence"))
         if question.criteria is None:
-            yield Column(f"{name}.probabilities", _TEXT, (*answer, "probabilities"))
+            yield OutputColumn(f"{name}.probabilities", _TEXT, (*answer, "probabilities"))
             continue
         for position, label in enumerate(map(as_text, redactor.content(question.criteria))):
             outcome = label if question.type == "choice" else str(position)
-            yield Column(f"{name}.p.{label}", _NUMBER, (*answer, "probabilities", outcome))
+            yield OutputColumn(f"{name}.p.{label}", _NUMBER, (*answer, "probabilities", outcome))
 
 
-def _value(document: Any, column: Column) -> Any:
+def _value(document: Any, column: OutputColumn) -> Any:
     for key in column.path:
         if (document := document.get(key)) is None:
             return None

@@ -8,29 +8,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from branchwise.datasets import MANIFEST, SPLITS, read_manifest
-from branchwise.errors import InputError, located
-from branchwise.locate import Located, locate
+from branchwise.artifacts.dataset import Dataset
+from branchwise.errors import InputError, error_prefix
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import Precision
-from branchwise.storage import Place, filesystem_of
-from branchwise_pipelines.columns import cell, missing_from
-from branchwise_pipelines.mapping.mapper import Mapper
-from branchwise_pipelines.reading.files import DataFile, list_files
-from branchwise_pipelines.reading.inputs import Input
-from branchwise_pipelines.reading.row import Wanted
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.score.asking import choose_questions, keeping
+from branchwise.storage.location import Location, filesystem_of
+from branchwise_pipelines.ingest.questions import choose_questions, keeping
+from branchwise_pipelines.recipe.columns import cell, is_id, missing_from
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.recipe.stored import ASKING_KEYS, read_trained_recipe
 from branchwise_pipelines.score.output import OutputFormat, Sheet
-from branchwise_pipelines.source import Layout
-from branchwise_pipelines.starter.names import is_id
-from branchwise_pipelines.trained_recipe import ASKING_KEYS, read_trained_recipe
+from branchwise_pipelines.tables.files import DataFile, list_files
+from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.mapping.mapper import Mapper
+from branchwise_pipelines.tables.row import Wanted
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
-    model: Located
+class ScoringPlan:
+    model: ResolvedModel
     precision: Precision
     recipe: Recipe
     mapper: Mapper
@@ -44,7 +43,7 @@ class Plan:
         Stored jobs hold these digests, so a manifest or a recipe must not dump a new field at its default.
         """
         function = self.mapper.function
-        left_out: Any = {"spec": {"questions"}} | ({} if self.model.folder else {"created": True})
+        left_out: Any = {"spec": {"questions"}} | ({} if self.model.checkpoint else {"created": True})
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
@@ -74,12 +73,14 @@ def make_plan(
     ids: Sequence[str] = (),
     output: OutputFormat = "parquet",
     precision: Precision = "auto",
-    out: Path | Place | None = None,
-) -> Plan:
-    if ((folder := Place.at(data)) / MANIFEST).is_file() and (folder / "test").exists():
-        data, folder = str(Place(data) / "test"), folder / "test"
-    if is_dataset := folder.name in SPLITS and (folder.parent / MANIFEST).is_file():
-        read_manifest(folder.parent)
+    out: Path | Location | None = None,
+) -> ScoringPlan:
+    ingested = Dataset.find(data)
+    is_dataset = ingested is not None
+    if ingested:
+        dataset, split = ingested
+        dataset.manifest()  # refuses a newer format
+        data = data if split else str(Location(data) / "test")
         recipe, ids = None, ids or ("file", "line")
     has_format = any(override.startswith("format=") for override in overrides)
     # The scores may be inside the folder that is scored, and a rerun must not take them for data.
@@ -89,9 +90,9 @@ def make_plan(
         files := [own for own in listed if not (inside and Path(own.path).resolve().is_relative_to(inside))]
     ):
         raise InputError(f"{data} is inside --out. Choose a new folder for the scores.")
-    found = locate(model)
+    found = fetch_model(model)
     are_requests = is_dataset or _are_requests(files[0])
-    trained = read_trained_recipe(found.folder)
+    trained = read_trained_recipe(found.checkpoint)
     asked = choose_questions(recipe, trained and keeping(trained, ASKING_KEYS), task, overrides, are_requests)
     source = asked.sources[0]
 
@@ -102,7 +103,7 @@ def make_plan(
     for column in missing_from(first, needed) if first else ():
         logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
     ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name) and name not in source.questions]
-    with located(files[0].name):
+    with error_prefix(files[0].name):
         examples = {name: cell(first, name) if first else None for name in ids}
     is_typed = (source.format or files[0].format) == "parquet"
     integer_ids = [name for name, value in examples.items() if is_typed and type(value) is int]
@@ -111,4 +112,4 @@ def make_plan(
         [Input(file, source, wanted) for file in files],
         Sheet(output, ids, integer_ids, asked, bool(found.manifest.policies)),
     )
-    return Plan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)
+    return ScoringPlan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

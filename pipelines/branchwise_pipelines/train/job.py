@@ -1,173 +1,36 @@
-"""The training job's driver: it starts the workers on Ray Train, follows them, and restarts lost ones."""
+"""What the driver tells the workers."""
 
-import logging
-import tempfile
-import textwrap
-import threading
-import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ray import cloudpickle
-from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchTrainer
-from ray.util.queue import Empty, Queue
-
-from branchwise import runtime
-from branchwise.capacity import beside_the_driver, wait_until
-from branchwise.datasets import read_manifest
-from branchwise.errors import BranchwiseError
-from branchwise.home import home, link_tree
-from branchwise.registry.runs import Run
-from branchwise.storage import Place, filesystem_of, storage
-from branchwise_pipelines.recipe import Recipe
-from branchwise_pipelines.train import states
-from branchwise_pipelines.train.assignment import Assignment
-from branchwise_pipelines.train.distributed import ClusterConfig, SameMachineConfig, enter
-from branchwise_pipelines.train.following import follow
-from branchwise_pipelines.train.lock import Check
-from branchwise_pipelines.train.news import Note, Reached
-from branchwise_pipelines.train.pool import epoch_size
-from branchwise_pipelines.train.profiling import write_profile
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.train.messages import Notice, StepReport
+from branchwise_pipelines.train.process_group import is_lead
 from branchwise_pipelines.train.reward import Reward
-from branchwise_pipelines.train.run_folder import RunFolder
-from branchwise_pipelines.train.schedule import stage_lengths
-from branchwise_pipelines.train.tracking import Curves
-from branchwise_pipelines.train.workforce import workforce
-from branchwise_pipelines.trained_recipe import write_trained_recipe
-
-# Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
-# ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
-_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
-
-logger = logging.getLogger(__name__)
+from branchwise_pipelines.train.run_folder import RunFolder, Setup
 
 
-def rewards_of(recipe: Recipe) -> dict[str, Reward]:
-    return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
+@dataclass(frozen=True)
+class TrainingJob:
+    recipe: Recipe
+    setup: Setup
+    folder: RunFolder
+    tokenizer: SafeTokenizer
+    rewards: Mapping[str, Reward]
+    reports: Any
+    """A Ray queue to the driver, so that no worker waits for MLflow."""
+    will_evaluate: bool
+    """Whether evaluation and the checks follow the training."""
 
+    def tell(self, reports: Notice | StepReport) -> None:
+        if is_lead():
+            self.reports.put(reports)
 
-def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: Check, will_evaluate: bool) -> Place:
-    """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
-    setup, out = folder.setup(), storage() / "checkpoints" / f"{recipe.name}-{run.id}"
-    data = read_manifest(Place(setup.dataset))
-    lengths = [n for n in stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"])) if n]
-    with Curves(run, home() / "runs" / run.id / "metrics.jsonl") as curves:
-        if len(folder.progress().finished) < len(lengths):
-            logger.info(
-                "Training run %s on %d records with %s",
-                run.id,
-                data.counts["train"],
-                "1 worker" if setup.workers == 1 else f"{setup.workers} workers",
-            )
-            if (recipe.train.steps or 0) > sum(lengths):
-                logger.info(
-                    "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
-                )
-            attempt = partial(_attempt, recipe, folder, curves, sum(lengths), check_lock, will_evaluate)
-            _until_done(attempt, recipe, folder)
-
-    kept = folder.progress().finished[-1]
-    if not out.is_whole():
-        if not folder.weights(kept).is_whole():
-            raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
-        with out.written() as scratch:
-            link_tree(folder.weights(kept).local(), scratch)
-            write_trained_recipe(recipe, data, scratch, setup.parent)
-            write_profile(setup, scratch)
-        folder.weights(kept).remove()
-    if kept.ignoring_the_state:
-        logger.warning(
-            "Warning: the model seems to ignore the state. It answers %s no better than from another "
-            "record's state, as far as the validation sample can tell. Train for longer, change the lr, or "
-            "check that the state holds the answer.",
-            ", ".join(kept.ignoring_the_state),
-        )
-    return out
-
-
-def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
-    """Ray Train's own retries would also repeat a bad record or a faulty reward, so the loop is here."""
-    failures, saved = 0, 0
-    while True:
-        try:
-            return attempt()
-        except TrainingFailedError as error:
-            if own := runtime.own_error(error):
-                raise own from None
-            cause = str(next(iter(getattr(error, "worker_failures", {}).values()), error)).strip()
-            earlier, saved = saved, folder.progress().steps_run
-            failures = 1 if saved > earlier else failures + 1
-            if failures > recipe.train.restarts:
-                raise BranchwiseError(
-                    f"The workers failed, and {failures - 1} restarts did not help: {cause}\n"
-                    f"Once that is mended, go on with --resume {folder.run_id}"
-                ) from None
-            summary = textwrap.shorten(cause, 200)
-            logger.warning("Warning: a worker was lost. Restarting after step %d. Cause: %s", saved, summary)
-
-
-def _attempt(
-    recipe: Recipe, folder: RunFolder, curves: Curves, num_steps: int, check_lock: Check, will_evaluate: bool
-) -> None:
-    if (saved := folder.progress().saved_step) is not None:
-        states.check(folder.state(saved))
-    # The queue must outlive any worker's node.
-    setup, news = folder.setup(), Queue(actor_options=beside_the_driver())
-    assignment = Assignment(recipe, setup, folder, folder.encoder(), rewards_of(recipe), news, will_evaluate)
-    workers, rays_own = workforce(setup.workers), folder.place / ".ray"
-    allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
-    filesystem, path = filesystem_of(str(rays_own))
-    with tempfile.TemporaryDirectory() as scratch:
-        trainer = TorchTrainer(
-            enter,
-            train_loop_config={"assignment": cloudpickle.dumps(assignment)},
-            torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
-            if runtime.is_embedded()
-            else ClusterConfig(),
-            scaling_config=ScalingConfig(
-                num_workers=workers.count, use_gpu="GPU" in workers.each, resources_per_worker=workers.each
-            ),
-            run_config=RunConfig(
-                name=uuid.uuid4().hex,
-                storage_path=path,
-                storage_filesystem=filesystem,
-                worker_runtime_env={"env_vars": allocator},
-            ),
-        )
-        result = _fit_in_background(trainer)
-        wait_until(
-            lambda: result.done() or not news.empty(),
-            f"start {workers.count} workers",
-            recipe.train.wait_minutes,
-            f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
-        )
-        follow(_news_until(result, news, check_lock), num_steps, curves)
-    news.shutdown()
-    rays_own.remove()
-    result.result()
-
-
-def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
-    """On the main thread Ray Train would take over Ctrl-C, and exit with status 0."""
-    result: Future[Any] = Future()
-
-    def fit() -> None:
-        try:
-            result.set_result(trainer.fit())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=fit, daemon=True).start()
-    return result
-
-
-def _news_until(result: Future[Any], news: Queue, check_lock: Check) -> Iterator[Note | Reached]:
-    while not (result.done() and news.empty()):
-        check_lock()  # workers record no progress until their news is taken
-        with suppress(Empty):
-            yield news.get(timeout=0.5)
+    def tell_and_wait(self, reports: StepReport) -> None:
+        """Returns once the driver has taken this, and so has dealt with all that came before."""
+        self.tell(reports)
+        while is_lead() and not self.reports.empty():
+            time.sleep(0.01)

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import psutil
-import torch
-from ray._common.utils import get_system_memory
 
-from branchwise_pipelines.train_settings import Train, Tune
+from branchwise.cluster import ray_compat
+from branchwise.model.compute import Compute
+from branchwise.model.family import family_for
+from branchwise.model.spec import Shape
+from branchwise_pipelines.recipe.training import Train, Tune
 
 GIB = 2**30
 # Python, torch and DeepSpeed with its buckets, or on a GPU its context and kernels.
@@ -39,55 +41,16 @@ class Need:
         return f"{self.total / GIB:.1f} GiB ({parts})"
 
 
-def head_width(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A backbone's sizes, counted in elements and not in bytes."""
-
-    layers: int
-    width: int
-    keys: int
-    """Of one token in one layer."""
-    layer: int
-    embeddings: int
-    weights: int
-    lora_weights_per_rank: int
-    activations: int
-    """What autograd keeps of one layer for one token."""
-
-    @classmethod
-    def of(cls, config: Any) -> "Shape":
-        width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
-        queries = config.num_attention_heads * head_width(config)
-        keys = config.num_key_value_heads * head_width(config)
-        matrices = [(width, queries)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
-        layer, embeddings = sum(a * b for a, b in matrices), config.vocab_size * width
-        return cls(
-            layers=layers,
-            width=width,
-            keys=keys,
-            layer=layer,
-            embeddings=embeddings,
-            weights=layers * layer + embeddings * (1 if config.tie_word_embeddings else 2),
-            lora_weights_per_rank=layers * sum(a + b for a, b in matrices),
-            activations=4 * inner + 8 * width + 2 * queries + 4 * keys,
-        )
-
-
 @dataclass(frozen=True)
 class Setting:
     config: Any
     train: Train
     workers: int
-    dtype: torch.dtype
-    on_gpu: bool
+    compute: Compute
 
     @cached_property
     def _shape(self) -> Shape:
-        return Shape.of(self.config)
+        return family_for(self.config).shape(self.config)
 
     def _trained(self, tune: Tune) -> int:
         shape = self._shape
@@ -100,8 +63,13 @@ class Setting:
 
     def need(self, tune: Tune, tokens: int, checkpointing: bool) -> Need:
         """`tokens` is the largest pack."""
-        shape, train, size, trained = self._shape, self.train, self.dtype.itemsize, self._trained(tune)
-        offload = train.offload if self.on_gpu else "none"
+        shape, train, size, trained = (
+            self._shape,
+            self.train,
+            self.compute.dtype.itemsize,
+            self._trained(tune),
+        )
+        offload = train.offload if self.compute.is_gpu else "none"
         held = 0 if offload == "all" else (shape.weights + trained * (tune == "lora")) * self._share(3)
         gathered = (shape.embeddings + shape.layer) * (train.zero == 3)
         # An fp32 copy, its gradient and Adam's two moments.
@@ -115,12 +83,15 @@ class Setting:
         return Need(
             (held + gathered) * size,
             optimizer,
-            activations * tokens * size * (1 if self.on_gpu or train.zero == 3 else CPU_ACTIVATION_FACTOR),
+            activations
+            * tokens
+            * size
+            * (1 if self.compute.is_gpu or train.zero == 3 else CPU_ACTIVATION_FACTOR),
         )
 
     def host_bytes(self, tune: Tune) -> float:
         """The peak of a GPU's worker: while it loads the weights, or a saved state."""
-        weights = self._shape.weights * self.dtype.itemsize * self._share(3)
+        weights = self._shape.weights * self.compute.dtype.itemsize * self._share(3)
         # A saved state is an fp32 copy and two moments. Offloaded, it lands beside a copy and its gradient.
         state = self._trained(tune) * self._share(1) * (12 if self.train.offload == "none" else 20)
         peak = weights + state if self.train.offload == "all" else max(weights, state)
@@ -133,11 +104,11 @@ class Setting:
         return any(self.need(*pack, checkpointing=False).total > 0.9 * room for pack in packs)
 
 
-def room() -> float:
+def room(compute: Compute) -> float:
     """The bytes that this worker can count on: its GPU's, or its share of the node's."""
-    if torch.cuda.is_available():
-        return torch.cuda.mem_get_info()[1]
+    if gpu_bytes := compute.gpu_bytes():
+        return gpu_bytes
     # Ray kills workers when a node's memory is 95% full.
-    total = get_system_memory()
+    total = ray_compat.machine_memory()
     free = min(psutil.virtual_memory().available, total) - 0.05 * total
     return free / int(os.environ["LOCAL_WORLD_SIZE"]) + psutil.Process().memory_full_info().uss

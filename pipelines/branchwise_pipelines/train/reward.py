@@ -8,8 +8,8 @@ from torch import Tensor
 
 from branchwise.contract.records import LabelledQuestion
 from branchwise.errors import InputError
-from branchwise_pipelines.train.batches import Example
-from branchwise_pipelines.user_function import UserFunction
+from branchwise_pipelines.recipe.functions import UserFunction
+from branchwise_pipelines.train.data.batches import Example
 
 
 def _keyed_by_outcome(question: LabelledQuestion) -> dict[str, Any]:

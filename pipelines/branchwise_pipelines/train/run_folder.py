@@ -1,30 +1,33 @@
 """What a run keeps in the storage, so that it can go on after losing a worker or its driver."""
 
 import re
+import zipfile
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
-from branchwise.contract.content import load_json, load_stored, validated
-from branchwise.errors import InputError, located, suggest
-from branchwise.locate import folder_of
-from branchwise.model.checkpoint import trained_states
-from branchwise.model.files import TOKENIZER, load_encoder
-from branchwise.model.manifest import Manifest
-from branchwise.model.tokens import TextEncoder
-from branchwise.storage import Place, storage
-from branchwise_pipelines.train.lock import Check, held
+from branchwise.artifacts.checkpoint import TOKENIZER, Checkpoint
+from branchwise.artifacts.dataset import Dataset
+from branchwise.contract.json import load_json
+from branchwise.contract.schema import validated
+from branchwise.errors import BranchwiseError, InputError, error_prefix, suggest
+from branchwise.formats.manifest import CHECKPOINT_FORMAT, Manifest
+from branchwise.formats.versioned import StoredFormat
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.storage.location import Location, storage
+from branchwise.storage.lock import LockCheck, hold_lock
 
-FORMAT_VERSION = 1
+RUN_FORMAT = StoredFormat("the run", is_strict=True)
 
 
 class Setup(BaseModel):
     """Fixed when the run begins. A resumed run uses these, even if an alias or a file has changed."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = RUN_FORMAT.version
     recipe: dict[str, Any]
     workers: int
     dataset: str
@@ -32,24 +35,31 @@ class Setup(BaseModel):
     parent_found_at: Path | None = None
     manifest: Manifest
 
-    @property
-    def records(self) -> Path:
-        """The data set, on this machine."""
-        return Place(self.dataset).local()
+    @field_validator("manifest", mode="before")
+    @classmethod
+    def _has_a_version_of_its_own(cls, manifest: Any) -> Any:
+        return CHECKPOINT_FORMAT.upgraded(manifest) if isinstance(manifest, dict) else manifest
 
-    @property
-    def replayed_records(self) -> list[Path]:
-        return [Place(location).local() for location in self.replayed]
+    def fetch_dataset(self) -> Dataset:
+        return Dataset.at(self.dataset).download()
 
-    @property
-    def parent(self) -> Path | None:
-        return self.parent_found_at and folder_of(str(self.manifest.lineage.parent), self.parent_found_at)
+    def fetch_replayed(self) -> list[Dataset]:
+        return [Dataset.at(location).download() for location in self.replayed]
+
+    def fetch_parent(self) -> Checkpoint | None:
+        """The checkpoint of `start_from`. A node that lacks the driver's folder downloads its own."""
+        if self.parent_found_at is None:
+            return None
+        if self.parent_found_at.is_dir():
+            return Checkpoint(self.parent_found_at)
+        return fetch_model(str(self.manifest.lineage.parent)).checkpoint
 
     def inherited_states(self) -> set[int]:
-        return trained_states(self.parent) if self.parent else set()
+        parent = self.fetch_parent()
+        return parent.trained_states() if parent else set()
 
 
-class Kept(BaseModel):
+class KeptWeights(BaseModel):
     """The weights that a stage hands on, or would if it ended now."""
 
     step: int
@@ -58,14 +68,14 @@ class Kept(BaseModel):
 
 
 class Progress(BaseModel):
-    finished: list[Kept] = []
+    finished: list[KeptWeights] = []
     """One for each stage that is over."""
     steps_run: int = 0
     last_step: int = 0
     """Steps keep their planned numbers, so after an early stop this is more than `steps_run`."""
     # The rest is about the stage in hand.
     saved_step: int | None = None
-    best: Kept | None = None
+    best: KeptWeights | None = None
     lowest_badness: float | None = None
     has_moved: bool = False
     validations_since_best: int = 0
@@ -74,12 +84,12 @@ class Progress(BaseModel):
 
 @dataclass(frozen=True)
 class RunFolder:
-    place: Place
+    root: Location
 
     @classmethod
-    def create(cls, run_id: str, setup: Setup, encoder: TextEncoder, name: str | None = None) -> Self:
+    def create(cls, run_id: str, setup: Setup, tokenizer: SafeTokenizer, name: str | None = None) -> Self:
         folder = cls(storage() / "runs" / run_id)
-        (folder.place / TOKENIZER).write_bytes(encoder.backend.to_str().encode())
+        (folder.root / TOKENIZER).write_bytes(tokenizer.backend.to_str().encode())
         folder.record(Progress())
         folder._write("setup.json", setup)
         if name:
@@ -101,21 +111,20 @@ class RunFolder:
 
     @property
     def run_id(self) -> str:
-        return self.place.name
+        return self.root.name
 
-    def state(self, step: int) -> Place:
+    def state(self, step: int) -> Location:
         """DeepSpeed's own files, in a folder for each worker."""
-        return self.place / "states" / str(step)
+        return self.root / "states" / str(step)
 
-    def weights(self, kept: Kept) -> Place:
-        return self.place / "weights" / str(kept.step)
+    def weights(self, kept: KeptWeights) -> Location:
+        return self.root / "weights" / str(kept.step)
 
-    def encoder(self) -> TextEncoder:
-        return load_encoder((self.place / TOKENIZER).local().parent)
+    def tokenizer(self) -> SafeTokenizer:
+        return Checkpoint((self.root / TOKENIZER).download().parent).tokenizer()
 
     def setup(self) -> Setup:
-        with located(str(self.place / "setup.json")):
-            setup = load_stored(Setup, (self.place / "setup.json").read_bytes(), FORMAT_VERSION, "the run")
+        setup = RUN_FORMAT.read(Setup, self.root / "setup.json")
         setup.dataset, setup.replayed = self._moved(setup.dataset), list(map(self._moved, setup.replayed))
         if setup.parent_found_at:
             setup.parent_found_at = Path(self._moved(str(setup.parent_found_at)))
@@ -123,14 +132,14 @@ class RunFolder:
 
     def _moved(self, location: str) -> str:
         """Where a data set or a checkpoint is now, if the storage was moved or copied with this run in it."""
-        before = Place(location)
-        now = self.place.parent.parent / before.parent.name / before.name
+        before = Location(location)
+        now = self.root.parent.parent / before.parent.name / before.name
         is_in_a_storage = now.is_path and before.parent.name in ("datasets", "checkpoints")
         return str(now) if is_in_a_storage and now.exists() else location
 
     def progress(self) -> Progress:
-        with located(str(self.place / "progress.json")):
-            return validated(Progress, load_json((self.place / "progress.json").read_bytes()))
+        with error_prefix(str(self.root / "progress.json")):
+            return validated(Progress, load_json((self.root / "progress.json").read_bytes()))
 
     def record(self, progress: Progress) -> None:
         """Call it once all that `progress` names is stored. Only then is the rest removed."""
@@ -140,15 +149,29 @@ class RunFolder:
             "states": {str(progress.saved_step)},
         }
         for kind, steps in needed.items():
-            for step in (self.place / kind).names() - steps:
-                (self.place / kind / step).remove()
+            for step in (self.root / kind).names() - steps:
+                (self.root / kind / step).remove()
 
-    def locked(self) -> AbstractContextManager[Check]:
-        return held(self.place / "lock", f"The run {self.run_id} is still going in another process.")
+    def locked(self) -> AbstractContextManager[LockCheck]:
+        return hold_lock(self.root / "lock", f"The run {self.run_id} is still going in another process.")
 
     def _write(self, name: str, document: BaseModel) -> None:
-        (self.place / name).write_bytes(f"{document.model_dump_json(indent=2)}\n".encode())
+        (self.root / name).write_bytes(f"{document.model_dump_json(indent=2)}\n".encode())
 
 
-def _id_file(name: str) -> Place:
+def _id_file(name: str) -> Location:
     return storage() / "names" / name
+
+
+def check_state(place: Location) -> None:
+    """On the driver, where a damaged file cannot pass for a lost worker. A store has checksums instead."""
+    for file in sorted(Path(str(place)).glob("*/*.pt")) if place.is_path else ():
+        try:
+            with zipfile.ZipFile(file) as archive:
+                is_whole = archive.testzip() is None
+        except (zipfile.BadZipFile, EOFError):
+            is_whole = False
+        if not is_whole:
+            raise BranchwiseError(
+                f"The training state {file} is damaged. Restore it from a copy, or start a new run."
+            )

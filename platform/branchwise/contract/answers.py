@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from branchwise.contract.content import Content
+from branchwise.contract.json import Content
 from branchwise.contract.requests import Choice, Noul, Question
 
 Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]

@@ -1,6 +1,5 @@
 """What mistakes cost, and the action that is therefore cheapest for an answer."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -9,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from branchwise.contract.content import as_text
-from branchwise.contract.likeness import menu_likeness, menu_of, pair_options
-from branchwise.contract.records import stable_hash
-from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
+from branchwise.contract.json import as_text
+from branchwise.contract.requests import Choice, Noul, Question, Score
+from branchwise.contract.schema import Section
+from branchwise.contract.trained import menu_likeness, menu_of, pair_options
 from branchwise.errors import suggest
-from branchwise.settings import Section
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,18 +21,6 @@ REVIEW = "review"
 
 Cost = Annotated[float, Field(ge=-1e15, le=1e15)]
 Loss = Annotated[float, Field(ge=0, le=1e15)]
-
-
-def content_key(question: Question) -> str:
-    """Equal for questions that say the same, whatever their ids, labels or order of options."""
-    is_noul = isinstance(question, Noul)
-    criteria = dict(question.criteria or NoulCriteria()) if is_noul else question.criteria
-    return json.dumps([question.type, question.instructions, criteria], sort_keys=True)
-
-
-def content_hash(question: Question) -> str:
-    """Checkpoints and decision logs store it, so it must never change."""
-    return str(stable_hash(content_key(question)))
 
 
 class Costs(Section):

@@ -1,12 +1,13 @@
 """A labelled record: a request whose questions carry a label, a soft target or logged feedback."""
 
-import hashlib
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
-from branchwise.contract.content import as_text
+from branchwise.contract.hashing import stable_hash
+from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, QuestionId, Score, StateDocument
 from branchwise.errors import suggest
 
@@ -138,6 +139,5 @@ class Record(StateDocument):
         return self.state_hash() if self.group is None else stable_hash(f"group {self.group}")
 
 
-def stable_hash(text: str) -> int:
-    """A signed 64-bit hash that is the same in every process and release."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big", signed=True)
+SourcedRecords = Sequence[tuple[str, Record]]
+"""Records, each with the file and line that it came from."""

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from branchwise.contract.records import Record, as_outcome, stable_hash
+from branchwise.contract.hashing import stable_hash
+from branchwise.contract.patterns import SlowPatternError, replaced
+from branchwise.contract.records import Record, as_outcome
 from branchwise.contract.requests import Choice, Noul, Request, Score
-from branchwise.patterns import SlowPatternError, replaced
 
 
 class Redactor:

@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from branchwise.contract.content import Content, check_json
+from branchwise.contract.json import Content, check_json
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10

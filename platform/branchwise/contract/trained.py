@@ -1,16 +1,27 @@
-"""The questions that a model trained on, and which of them a caller's question is."""
+"""The questions that a model trained on, and which of them a caller's question is.
+
+Two questions are the same one even if a caller spelled it otherwise, or changed its menu.
+"""
 
 import json
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+import regex
 from pydantic import BaseModel
 
-from branchwise.contract.likeness import loosely, menu_likeness, menu_of, pair_options, wording_of
-from branchwise.contract.requests import Choice, Question, Score
+from branchwise.contract.json import as_text
+from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
 
-Part = Literal["instructions", "criteria"]
+# A number keeps its point and its sign, so that 1.5 is not 15.
+_SPACING_AND_PUNCTUATION = regex.compile(r"(?!(?<=\d)[.,]\d|(?<!\w)-\d)[\p{P}\p{Cf}\s]")
+_LONGEST_REMEMBERED = 200
+_LONGEST_LOOSENED = 1_000_000
+
+QuestionPart = Literal["instructions", "criteria"]
 
 # An id with more forms than this is asked differently in each record, and its forms are users' data.
 MOST_FORMS = 20
@@ -21,11 +32,62 @@ _ANY = "*"
 _ANY_CRITERIA = {"choice": {_ANY: None}, "score": [_ANY], "noul": None}
 
 
+def _loosened(text: str) -> str:
+    return str(_SPACING_AND_PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).casefold()))
+
+
+_remembered = lru_cache(2**14)(_loosened)
+
+
+def loosely(content: Any) -> str:
+    """The text without its letter case, spacing and punctuation."""
+    text = "" if content is None else as_text(content)
+    if len(text) > _LONGEST_LOOSENED:  # it is past every token limit, and about to be refused
+        return text
+    return _remembered(text) if len(text) <= _LONGEST_REMEMBERED else _loosened(text)
+
+
+def wording_of(question: Question) -> tuple[str, ...]:
+    """What it asks, apart from its menu. A Noul's descriptions are part of that."""
+    if isinstance(question, Noul):
+        sides = question.criteria or NoulCriteria()
+        return loosely(question.instructions), loosely(sides.true), loosely(sides.false)
+    return (loosely(question.instructions),)
+
+
+def menu_of(question: Question) -> list[str]:
+    """Each outcome's name as a person would give it: a level goes by its text."""
+    return list(map(as_text, question.criteria)) if isinstance(question, Score) else question.outcomes
+
+
+def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
+    """From positions in `asked` to those in `known`. Names such as C and C# match only exactly."""
+    exact = {name: position for position, name in enumerate(known)}
+    pairs = {position: exact[name] for position, name in enumerate(asked) if name in exact}
+    taken = set(pairs.values())
+    free = [(loosely(name), position) for position, name in enumerate(known) if position not in taken]
+    unpaired = [(loosely(name), position) for position, name in enumerate(asked) if position not in pairs]
+    repeats, by_name = Counter(name for name, _ in free + unpaired), dict(free)
+    for name, position in unpaired:
+        if name in by_name and repeats[name] == 2:
+            pairs[position] = by_name[name]
+    return pairs
+
+
+def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True) -> float:
+    """From 0, for another menu, to 1 for the same. A subset or a few added options lie between."""
+    known_menu, asked_menu = menu_of(known), menu_of(asked)
+    shared = len(pair_options(known_menu, asked_menu))
+    # Under other words, a long menu is not the short one that it happens to contain.
+    compared = min(len(known_menu), len(asked_menu)) if is_worded_alike else len(asked_menu)
+    return shared / (len(known_menu) + len(asked_menu) - shared) if 2 * shared >= compared else 0.0
+
+
 class TrainedQuestion(BaseModel):
     id: str
     question: Question
     rewordings: list[str] = []
-    varies: list[Part] = []
+    varies: list[QuestionPart] = []
     """What differed from record to record. `question` holds a placeholder for it."""
     schema_first: bool = False
     """Whether it keeps that layout from an ancestor, however few options it has."""
@@ -33,7 +95,9 @@ class TrainedQuestion(BaseModel):
     """An ancestor's, whose menu has since changed."""
 
     @classmethod
-    def of(cls, name: str, content: Mapping[str, Any], varies: Sequence[Part] = ()) -> "TrainedQuestion":
+    def of(
+        cls, name: str, content: Mapping[str, Any], varies: Sequence[QuestionPart] = ()
+    ) -> "TrainedQuestion":
         question = {key: content.get(key) for key in ("type", "instructions", "criteria")}
         placeholders = {"instructions": _ANY, "criteria": _ANY_CRITERIA[content["type"]]}
         question |= {part: placeholders[part] for part in varies}
@@ -159,7 +223,7 @@ def _questions_under(name: str, kind: str, counts: Counter[tuple[str, str]]) -> 
     listed = [form for form, count in counts.items() if is_fixed or count >= RECURRING_FROM]
     questions = [TrainedQuestion.of(name, content(form)) for form in listed]
     if len(listed) < len(counts):
-        parts: tuple[Part, ...] = ("instructions", "criteria")
+        parts: tuple[QuestionPart, ...] = ("instructions", "criteria")
         varies = [part for n, part in enumerate(parts) if len({form[n] for form in counts}) > 1]
         questions.append(TrainedQuestion.of(name, content(next(iter(counts))), varies))
     return questions

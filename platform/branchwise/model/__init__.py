@@ -1,1 +1,1 @@
-"""The decision model: render requests to paths, merge them into a forest, and read it in one pass."""
+"""Decision models: what every family provides, and the families themselves. Nothing here reads a store."""

@@ -1,134 +1,61 @@
-"""Inference: rendered requests in, logits out, computing only what the prefix cache lacks."""
+"""Inference, as a scheduler sees it: rendered requests in, logits out."""
 
-import uuid
-from collections.abc import Callable, Generator, Iterable, Sequence
-from itertools import accumulate
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Generator, Sequence
 from operator import call
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from branchwise.model.batching import fill_packs
-from branchwise.model.forest import Forest, Segment
-from branchwise.model.fused import Adapter
-from branchwise.model.head import index_reads
-from branchwise.model.network import DecisionModel
-from branchwise.model.pack import lay_out
-from branchwise.model.render import Rendered, Renderer
-from branchwise.model.runners import Slots
-from branchwise.model.shared import SharedBackbone
-from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
-
-# Requests are merged this many packs at a time: enough to fill passes, few enough to bound the readout.
-PACKS_A_FOREST = 4
+from branchwise.model.compute import Compute
+from branchwise.model.network import Network
+from branchwise.model.rendering import Rendered, Renderer
 
 Logits = list[list[Tensor]]
 """For each request, each question's raw logits."""
 
+BetweenPasses = Callable[..., Any]
+"""Calls a function, with its arguments, at a moment when no pass is running."""
 
-class Engine:
-    """Consumes `model`, whose layers are rebuilt. For one thread at a time.
 
-    Given `shared`, which must be of the same backbone, it keeps only the adapter and the head.
-    """
+class Engine(ABC):
+    """A network rebuilt for speed. It is for one thread at a time."""
 
-    def __init__(
-        self,
-        model: DecisionModel,
-        settings: EngineSettings = DEFAULT_ENGINE,
-        shared: SharedBackbone | None = None,
-    ) -> None:
-        self.renderer = Renderer(model.encoder, model.spec, uuid.uuid4().bytes) if shared else model.renderer
-        self.adapter = Adapter(model.backbone)
-        self.shared = shared or SharedBackbone(model, self.adapter, settings)
-        self.cache = self.shared.cache
-        self.tokens_computed = self.tokens_reused = 0
-        self.setup_seconds = 0.0
-        self._pack_tokens = settings.pack_tokens
-        self._path_tokens = model.spec.limits.path_tokens
-        model.head.vocabulary = self.shared.vocabulary
-        self._head = model.head.to(self.shared.device)
+    renderer: Renderer
+    compute: Compute
+    cache: Container[bytes]
+    """The keys of the parts that it need not compute again."""
+    smallest_pass: ClassVar[int]
+    """In tokens. A request cannot be cut into passes smaller than this."""
+    tokens_computed = 0
+    tokens_reused = 0
+    setup_seconds = 0.0
+    """Spent on work that is done only once, such as capturing graphs."""
 
-    def warm_up(self, between_passes: Callable[..., Any] = call) -> None:
-        """Compiles every kernel and captures the common shapes now, so that no request waits for either.
+    @abstractmethod
+    def logits(self, requests: Sequence[Rendered]) -> Logits: ...
 
-        Only what it hands to `between_passes` touches the cache, one short pass at a time.
-        """
-        with torch.inference_mode():
-            self.shared.compile(self.adapter)
-        runner = between_passes(self.shared.runner, self.adapter)
-        for pack, slots in runner.common_shapes(self._pack_tokens):
-            between_passes(torch.inference_mode()(runner), pack, slots)
-
-    def logits(self, requests: Sequence[Rendered]) -> Logits:
-        groups = fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
-        return [rows for group in groups for logits in self.passes(group) for rows in logits]
-
-    @torch.inference_mode()
+    @abstractmethod
     def passes(
         self, requests: Sequence[Rendered], pack_tokens: int | None = None
     ) -> Generator[Logits, None, None]:
-        """Yields nothing after each pass but the last, and then the logits.
+        """Yields an empty list after each pass but the last, and then the logits."""
 
-        In depth-first order, all that later passes need of earlier ones is the next segment's ancestors.
-        So a request of any size runs in the memory of one path and one pack. While it is paused, the
-        engines that share the cache may answer requests whose new tokens fit in a pack.
-        """
-        segments = Forest(path for request in requests for path in request.paths).depth_first()
-        is_between_passes = bool(self.cache.held)
-        states: dict[bytes, Tensor] = {}
-        pending: list[Segment] = []
-        new_tokens = hit_tokens = 0
-        try:
-            for segment in segments:
-                is_full = new_tokens + len(segment.tokens) > (pack_tokens or self._pack_tokens)
-                if pending and (is_full or hit_tokens > self._path_tokens) and not is_between_passes:
-                    needed = {ancestor.key for ancestor in segment.lineage()}
-                    states |= self._pass(pending, needed)
-                    self.cache.held = needed
-                    self.cache.trim()
-                    pending, new_tokens, hit_tokens = [], 0, 0
-                    yield []
-                if segment.key in self.cache:
-                    states[segment.key] = self.cache.use(segment).states
-                    hit_tokens += len(segment.tokens)
-                    self.tokens_reused += len(segment.tokens)
-                else:
-                    pending.append(segment)
-                    new_tokens += len(segment.tokens)
-            states |= self._pass(pending, set()) if pending else {}
-        finally:
-            if not is_between_passes:
-                self.cache.held = set()
-            self.cache.trim()
-        questions = [question for request in requests for question in request.questions]
-        stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        rows = iter(self._head(stacked, index_reads(questions, segments)).cpu())
-        yield [[next(rows)[: q.num_outcomes] for q in request.questions] for request in requests]
+    @abstractmethod
+    def warm_up(self, between_passes: BetweenPasses = call) -> None:
+        """Does now whatever the first requests would otherwise wait for."""
 
-    def _pass(self, segments: Sequence[Segment], needed: set[bytes]) -> dict[bytes, Tensor]:
-        pack, past = lay_out(segments)
-        starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
-        kept = {
-            segment: np.arange(start, start + len(segment.tokens))
-            for segment, start in zip(segments, starts, strict=False)
-            if segment.key in needed or (segment.reusable and self.cache.budget_bytes)
-        }
-        kept_rows = _joined(kept.values())
-        past_slots = _joined(self.cache.use(segment).slots for segment in past)
-        runner = self.shared.runner(self.adapter)
-        setup_before = runner.setup_seconds
-        read = runner(pack, Slots(past_slots, kept_rows, _joined([self.cache.next_slots(len(kept_rows))])))
-        self.setup_seconds += runner.setup_seconds - setup_before
+    @abstractmethod
+    def clear_cache(self) -> None: ...
 
-        parts = read.split([len(segment.reads) for segment in segments])
-        states = {segment.key: part for segment, part in zip(segments, parts, strict=True)}
-        self.cache.add(list(kept), [states[segment.key] for segment in kept])
-        self.tokens_computed += len(pack.tokens_T)
-        return states
+    @abstractmethod
+    def release(self) -> None:
+        """Frees what it added to a backbone that it shares."""
 
+    @abstractmethod
+    def should_own_backbone(self, engines: Sequence["Engine"]) -> bool:
+        """Whether its shared backbone is still optimised for a version that is not among `engines`."""
 
-def _joined(indices: Iterable[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate([np.empty(0, dtype=np.int64), *indices]))
+    @abstractmethod
+    def own_backbone(self, network: Network, between_passes: BetweenPasses = call) -> None:
+        """Optimises the shared backbone for this version, of which `network` is a fresh copy."""

@@ -6,18 +6,14 @@ opinion is how much the backbone wants to write its name after "Answer:"; for a 
 Shapes: R read positions, E model width, Q questions, K the most outcomes, P options and levels, N nouls.
 """
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from branchwise.model.forest import Segment
-from branchwise.model.render import RenderedQuestion
 from branchwise.model.set_attention import SetAttention
-from branchwise.model.tokens import TextEncoder, Tokens
+from branchwise.model.tokenizer import SafeTokenizer
 
 POINTER_WIDTH = 256
 
@@ -41,59 +37,10 @@ class ReadIndex:
         return ReadIndex(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
-def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segment]) -> ReadIndex:
-    """`segments` are in the order in which their reads were stacked."""
-    rows: dict[bytes, range] = {}
-    next_row = 0
-    for segment in segments:
-        rows[segment.key] = range(next_row, next_row + len(segment.reads))
-        next_row += len(segment.reads)
-
-    def path_rows(path: Segment, count: int) -> list[int]:
-        found: list[int] = []
-        for segment in path.lineage():
-            if segment.reads:
-                found[:0] = rows[segment.key]
-            if len(found) == count:
-                break
-        return found
-
-    width = max(question.num_outcomes for question in questions)
-    name_ids: dict[Tokens, int] = {}
-    options: list[tuple[int, int, int, int, int]] = []
-    nouls: list[tuple[int, int]] = []
-    for number, question in enumerate(questions):
-        if not question.option_names:
-            nouls.append((path_rows(question.paths[0], 1)[0], number * width + 1))
-            continue
-        is_leaf = question.readout == "leaf"
-        if is_leaf:
-            pairs = [path_rows(path, 2) for path in question.paths]
-        else:
-            *option_rows, decision = path_rows(question.paths[0], question.num_outcomes + 1)
-            pairs = [[decision, row] for row in option_rows]
-        for outcome, (decision, row), name in zip(question.order, pairs, question.option_names, strict=True):
-            options.append(
-                (decision, row, name_ids.setdefault(name, len(name_ids)), is_leaf, number * width + outcome)
-            )
-
-    def tensor(values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long)
-
-    return ReadIndex(
-        options_P5=tensor(options).view(-1, 5),
-        nouls_N2=tensor(nouls).view(-1, 2),
-        name_tokens=tensor([token for name in name_ids for token in name]),
-        name_lengths=tensor([len(name) for name in name_ids]),
-        real_QK=torch.arange(width) < tensor([question.num_outcomes for question in questions])[:, None],
-        sets=tensor([n for n, q in enumerate(questions) if (q.type, q.readout) == ("choice", "leaf")]),
-    )
-
-
 class Head(nn.Module):
     yes_no_tokens: Tensor
 
-    def __init__(self, lm_head: nn.Linear, encoder: TextEncoder) -> None:
+    def __init__(self, lm_head: nn.Linear, tokenizer: SafeTokenizer) -> None:
         super().__init__()
         # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
         vocabulary_size, width = lm_head.out_features, lm_head.in_features
@@ -105,7 +52,7 @@ class Head(nn.Module):
         for parameter in (self.query.weight, *self.leaf.parameters()):
             nn.init.zeros_(parameter)
         self.set_attention: SetAttention | None = None
-        words = [[encoder.encode(word)[0] for word in side] for side in ((" yes", " Yes"), (" no", " No"))]
+        words = [[tokenizer.encode(word)[0] for word in side] for side in ((" yes", " Yes"), (" no", " No"))]
         self.register_buffer("yes_no_tokens", torch.tensor(words), persistent=False)
 
     def add_set_attention(self) -> None:

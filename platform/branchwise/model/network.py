@@ -1,83 +1,74 @@
-"""The trainable model: a stock backbone under tree attention, optional LoRA, and the head. No LM head."""
+"""A model that can be trained: a pretrained backbone, an optional LoRA, and a head.
 
+Shapes: Q questions, K the most outcomes.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
-import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
-from branchwise.model.attention import TreeAttention
-from branchwise.model.backbone import load_causal_lm
-from branchwise.model.blocked import BlockedTreeAttention
-from branchwise.model.flex import FlexTreeAttention, bucket
-from branchwise.model.forest import Forest, Segment
-from branchwise.model.head import Head, index_reads
-from branchwise.model.pack import lay_out
-from branchwise.model.render import RenderedQuestion, Renderer
-from branchwise.model.spec import Backbone, ModelSpec
-from branchwise.model.tokens import TextEncoder
-
-LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-ATTENTION: dict[str, type[TreeAttention]] = {"cpu": BlockedTreeAttention, "cuda": FlexTreeAttention}
+from branchwise.model.compute import Compute
+from branchwise.model.head import Head
+from branchwise.model.rendering import Rendered, Renderer
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
 
 
-class DecisionModel(nn.Module):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        encoder: TextEncoder,
-        dtype: torch.dtype = torch.float32,
-        tuned: Backbone | None = None,
-    ) -> None:
-        """`tuned` holds weights that replace the backbone's own."""
-        super().__init__()
-        self.spec = spec
-        self.encoder = encoder
-        self.renderer = Renderer(encoder, spec)
-        with torch.random.fork_rng([]):  # how it was loaded must not change the new weights that follow
-            causal_lm = load_causal_lm(tuned or spec.backbone, dtype)
-        self.backbone: Any = causal_lm.get_decoder().requires_grad_(False)
-        self.head = Head(causal_lm.get_output_embeddings(), encoder)
-        if spec.set_attention:
-            self.head.add_set_attention()
-        self.eval()
+class Network(nn.Module, ABC):
+    # Saved training states are keyed by these two names.
+    backbone: Any
+    head: Head
 
-    @property
-    def device(self) -> torch.device:
-        return self.head.yes_no_tokens.device
+    spec: ModelSpec
+    tokenizer: SafeTokenizer
+    renderer: Renderer
+    compute: Compute
+    """Where it is meant to run. Its weights are on the CPU until a trainer or an engine moves them."""
+    lora_targets: ClassVar[Sequence[str]]
 
+    @abstractmethod
     def use_spec(self, spec: ModelSpec) -> None:
-        """For the same weights, with other limits, order of options or known questions."""
-        self.spec = spec
-        self.renderer = Renderer(self.encoder, spec)
+        """Keeps the weights, and takes other limits, order of options or known questions."""
+
+    @abstractmethod
+    def features(self, batch: Sequence[Rendered]) -> Tensor:
+        """The backbone's final states that the head reads, one in each row."""
+
+    @abstractmethod
+    def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
+        """The runs of rows in `features`, in order. Under a frozen backbone, a key's rows never change."""
+
+    @abstractmethod
+    def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+        """Returns fp32 logits (Q, K), which are -inf past each question's outcomes."""
+
+    def forward(self, batch: Sequence[Rendered]) -> Tensor:
+        return self.logits_from(self.features(batch), batch)
+
+    @abstractmethod
+    def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
+        """Each question's logits by the plainest route, which every faster one must equal."""
+
+    @abstractmethod
+    def full_weights(self) -> dict[str, Tensor]:
+        """The backbone's weights with no adapter, by the names under which transformers loads them."""
+
+    @abstractmethod
+    def save_config(self, folder: Path) -> None:
+        """Writes the config that goes with `full_weights`."""
 
     def add_lora(self, rank: int, alpha: float) -> None:
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=LORA_TARGETS)
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(self.lora_targets))
         self.backbone = get_peft_model(self.backbone, config)
+
+    def adapter(self) -> list[nn.Parameter]:
+        return [parameter for name, parameter in self.backbone.named_parameters() if "lora_" in name]
 
     def recompute_activations(self) -> None:
         """Gradient checkpointing, layer by layer. transformers renamed its switch."""
         new_name = getattr(self.backbone, "activation_checkpointing_enable", None)
         (new_name or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
-
-    def adapter(self) -> list[nn.Parameter]:
-        return [parameter for name, parameter in self.backbone.named_parameters() if "lora_" in name]
-
-    def read(self, segments: Sequence[Segment]) -> Tensor:
-        """The final states at the read positions of a forest, given depth first."""
-        pack, _ = lay_out(segments)
-        attention = ATTENTION[self.device.type]
-        if attention is FlexTreeAttention:
-            pack = pack.padded(bucket(len(pack.tokens_T)), 0, len(pack.reads_R))
-        pack = pack.to(self.device)
-        tree = attention(pack)
-        states = self.backbone(
-            input_ids=pack.tokens_T[None], position_ids=pack.positions_T[None], use_cache=False, tree=tree
-        ).last_hidden_state[0]
-        return states[pack.reads_R]
-
-    def forward(self, questions: Sequence[RenderedQuestion]) -> Tensor:
-        """All questions' logits from one pass over their merged paths."""
-        segments = Forest(path for question in questions for path in question.paths).depth_first()
-        return self.head(self.read(segments), index_reads(questions, segments))

@@ -1,5 +1,6 @@
 """The settings of a model and of the engine that runs it. Recipes import this, so it needs no torch."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -62,6 +63,16 @@ class ModelSpec(BaseModel):
         match = nearest(self.questions or (), question)
         return match.respelled(question) if match else question
 
+    def weights_key(self) -> str:
+        """Equal for models whose adapters can share one loaded backbone."""
+        return self.model_dump_json(include={"backbone", "limits"})
+
+    def has_large_menu(self, question: Question, added_options: int = 0) -> bool:
+        """Whether its number of options alone would put the question before the state."""
+        if self.schema_first_from is None or getattr(self.readouts, question.type) != "pointer":
+            return False
+        return len(question.outcomes) + added_options >= self.schema_first_from
+
     def is_schema_first(self, question: Question) -> bool:
         """By the number of options of the trained question that it is a variant of.
 
@@ -76,7 +87,7 @@ class ModelSpec(BaseModel):
         else:
             models = [own for own in known if getattr(self.readouts, own.question.type) == "pointer"]
         layouts = {own.is_schema_first(threshold) for own in models}
-        return layouts == {True} or (layouts != {False} and len(question.outcomes) >= threshold)
+        return layouts == {True} or (layouts != {False} and self.has_large_menu(question))
 
 
 class EngineSettings(BaseModel, frozen=True):
@@ -88,3 +99,20 @@ class EngineSettings(BaseModel, frozen=True):
 
 
 DEFAULT_ENGINE = EngineSettings()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A backbone's sizes, counted in elements and not in bytes."""
+
+    layers: int
+    width: int
+    head_width: int
+    keys: int
+    """Of one token in one layer."""
+    layer: int
+    embeddings: int
+    weights: int
+    lora_weights_per_rank: int
+    activations: int
+    """What autograd keeps of one layer for one token."""

@@ -13,16 +13,17 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from branchwise.contract.content import load_stored
+from branchwise.artifacts.ref import VersionRef
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.home import who_am_i
+from branchwise.formats.versioned import StoredFormat
 from branchwise.registry.runs import reported
 from branchwise.registry.versions import Registry
+from branchwise.storage.home import who_am_i
 
-FORMAT_VERSION = 1
-CHAMPION = "champion"
+MOVE_FORMAT = StoredFormat("The model's history")
+CANARY_FORMAT = StoredFormat("The canary")
 MOVE_TAG = "branchwise.move."
-TRIAL_TAG = "branchwise.trial."
+CANARY_TAG = "branchwise.trial."
 LONGEST_REASON = 1000
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def _now() -> datetime:
 
 
 class Move(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = MOVE_FORMAT.version
     action: Literal["promote", "force", "rollback"]
     alias: str
     version: int
@@ -45,10 +46,10 @@ class Move(BaseModel):
     is_pending: bool = True
 
 
-class Trial(BaseModel):
+class Canary(BaseModel):
     """A version that endpoints try out beside an alias's holder."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = CANARY_FORMAT.version
     version: int
     share: float = Field(gt=0, le=1)
     is_shadow: bool
@@ -74,7 +75,7 @@ class Aliases:
         self.holders = {alias: int(number) for alias, number in entry.aliases.items()}
         self._tags = entry.tags
         self._moves = {
-            key: load_stored(Move, text, FORMAT_VERSION, f"The history of {name}")
+            key: MOVE_FORMAT.loads(Move, text)
             for key, text in sorted(entry.tags.items())
             if key.startswith(MOVE_TAG)
         }
@@ -91,21 +92,21 @@ class Aliases:
         history = self.history(alias)
         return bool(history) and history[-1].version == self.holders.get(alias)
 
-    def trial(self, alias: str) -> Trial | None:
+    def canary(self, alias: str) -> Canary | None:
         """It ends when the alias next moves."""
-        if (text := self._tags.get(TRIAL_TAG + alias)) is None:
+        if (text := self._tags.get(CANARY_TAG + alias)) is None:
             return None
-        trial = load_stored(Trial, text, FORMAT_VERSION, "The canary")
+        trial = CANARY_FORMAT.loads(Canary, text)
         return trial if trial.version != self.holders.get(alias) else None
 
-    def set_trial(self, alias: str, trial: Trial | None) -> None:
+    def set_canary(self, alias: str, trial: Canary | None) -> None:
         with reported():
             if trial:
                 self._registry.client.set_registered_model_tag(
-                    self._name, TRIAL_TAG + alias, trial.model_dump_json()
+                    self._name, CANARY_TAG + alias, trial.model_dump_json()
                 )
-            elif TRIAL_TAG + alias in self._tags:
-                self._registry.client.delete_registered_model_tag(self._name, TRIAL_TAG + alias)
+            elif CANARY_TAG + alias in self._tags:
+                self._registry.client.delete_registered_model_tag(self._name, CANARY_TAG + alias)
 
     def move(self, move: Move) -> None:
         now, client, name = Aliases(self._registry, self._name), self._registry.client, self._name
@@ -128,7 +129,7 @@ class Aliases:
             client.set_registered_model_tag(name, key, move.model_dump_json())
             client.set_registered_model_alias(name, move.alias, str(move.version))
             confirm(key, move)
-        now.set_trial(move.alias, None)
+        now.set_canary(move.alias, None)
 
     def promote(
         self, alias: str, version: int, previous: int | None, reason: str | None, failed: Sequence[str] = ()
@@ -147,7 +148,7 @@ class Aliases:
 
     def _is_whole(self, number: int) -> bool:
         try:
-            self._registry.verify(self._registry.resolve(f"models:/{self._name}/{number}"))
+            self._registry.verify(self._registry.resolve(VersionRef(self._name, number)))
         except InputError:
             logger.warning("Warning: version %d is deleted or damaged, and is passed over.", number)
             return False

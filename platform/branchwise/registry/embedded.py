@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlparse
 from mlflow import MlflowClient
 
 from branchwise.errors import BranchwiseError
-from branchwise.home import MAKE_ROOM, exclusively, home
-from branchwise.scratch import scratch_folder
+from branchwise.storage.home import MAKE_ROOM, exclusively, home
+from branchwise.storage.scratch import scratch_folder
 
 ARTIFACTS = "artifacts"
 _WAITING_SECONDS = 60

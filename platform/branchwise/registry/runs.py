@@ -15,8 +15,8 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
-from branchwise.datasets import DatasetManifest
 from branchwise.errors import BranchwiseError, first_line
+from branchwise.formats.dataset import DatasetManifest
 from branchwise.registry.embedded import fault_in
 
 STATUS_SECONDS = 15

@@ -7,22 +7,22 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from branchwise import checksums
-from branchwise.contract.content import load_stored
-from branchwise.errors import InputError, located
-from branchwise.model.files import check_files
-from branchwise.model.manifest import MANIFEST
+from branchwise.artifacts.checkpoint import Checkpoint
+from branchwise.errors import InputError
+from branchwise.formats.manifest import MANIFEST
+from branchwise.formats.versioned import StoredFormat
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
-from branchwise.scratch import staged
+from branchwise.storage import checksums
+from branchwise.storage.scratch import staged
 
-FORMAT_VERSION = 1
+EXPORT_FORMAT = StoredFormat("the export")
 EXPORT = "export.json"
 
 logger = logging.getLogger(__name__)
 
 
 class Export(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = EXPORT_FORMAT.version
     model: str
     metrics: dict[str, float]
 
@@ -63,15 +63,14 @@ def import_version(registry: Registry, folder: Path) -> Version:
             checksums.verify(folder, str(folder))
         checkpoint, export, evidence = folder, Export(model=str(folder), metrics={}), {}
     elif (folder / EXPORT).is_file():
-        with located(str(folder / EXPORT)):
-            export = load_stored(Export, (folder / EXPORT).read_bytes(), FORMAT_VERSION, "the export")
+        export = EXPORT_FORMAT.read(Export, folder / EXPORT)
         checksums.verify(folder, str(folder))
         checkpoint, paths = folder / "checkpoint", (folder / VALIDATION, folder / REPORT)
         evidence = {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
     else:
         raise InputError(f"{folder} is neither an export nor a checkpoint: it has no {EXPORT} or {MANIFEST}.")
 
-    manifest, sums = check_files(checkpoint), checksums.of(checkpoint)
+    manifest, sums = Checkpoint(checkpoint).check_files(), checksums.of(checkpoint)
     digest = checksums.digest(sums)
     for version in registry.versions():
         if version.digest == digest:

@@ -15,17 +15,19 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
-from branchwise import checksums
-from branchwise.contract.records import stable_hash
-from branchwise.errors import BranchwiseError, InputError, located, require_format, suggest
-from branchwise.home import MAKE_ROOM, downloaded, home
-from branchwise.model.manifest import Manifest
+from branchwise.artifacts.ref import AliasRef, RegisteredRef, VersionRef, parse_registered_ref
+from branchwise.contract.hashing import stable_hash
+from branchwise.errors import BranchwiseError, InputError, error_prefix, suggest
+from branchwise.formats.manifest import Manifest
+from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
-from branchwise.scratch import scratch_folder
-from branchwise.storage import refuse_secret
+from branchwise.storage import checksums
+from branchwise.storage.home import MAKE_ROOM, downloaded, home
+from branchwise.storage.location import refuse_secret
+from branchwise.storage.scratch import scratch_folder
 
-FORMAT_VERSION = 1
+VERSION_FORMAT = StoredFormat("the registered version")
 FORMAT_TAG = "branchwise.format_version"
 METRIC_TAG = "branchwise.metric."
 TEMPERATURE_TAG = "branchwise.temperature"
@@ -35,7 +37,6 @@ VALIDATION = "validation.jsonl"
 REPORT = "report.html"
 
 _EMPTY = "It is empty: `branchwise run` registers a model."
-_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>\d{1,9})|@(?P<alias>[\w-]+))")
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,17 @@ class Version:
     """Its latest verdict: passed or refused."""
 
     @property
+    def ref(self) -> VersionRef:
+        return VersionRef(self.name, self.version)
+
+    @property
     def uri(self) -> str:
-        return f"models:/{self.name}/{self.version}"
+        return str(self.ref)
 
 
 class Registry:
     def __init__(self) -> None:
-        with located("MLFLOW_TRACKING_URI"):
+        with error_prefix("MLFLOW_TRACKING_URI"):
             configured = refuse_secret(os.environ.get("MLFLOW_TRACKING_URI", ""))
         self._artifacts = None if configured else home() / embedded.ARTIFACTS
         with reported():
@@ -116,7 +121,7 @@ class Registry:
         """The version is created last, so it never names weights or a temperature that are not there."""
         manifest, sums = Manifest.read(checkpoint), checksums.of(checkpoint)
         tags: dict[str, Any] = {
-            FORMAT_TAG: FORMAT_VERSION,
+            FORMAT_TAG: VERSION_FORMAT.version,
             TEMPERATURE_TAG: manifest.temperatures.temperature,
             DIGEST_TAG: checksums.digest(sums),
         }
@@ -138,7 +143,7 @@ class Registry:
             entries, token = [], None
             while True:
                 page = self.client.search_model_versions(page_token=token)
-                entries += [entry for entry in page if entry.tags.get(FORMAT_TAG) == str(FORMAT_VERSION)]
+                entries += [entry for entry in page if _is_readable(entry)]
                 if not (token := page.token):
                     break
             aliases = {
@@ -163,20 +168,19 @@ class Registry:
                     raise
                 return None
 
-    def resolve(self, uri: str) -> Version:
-        match = _URI.fullmatch(uri)
-        if not match:
-            raise InputError(f"{uri!r} names no version. Write models:/NAME/VERSION or models:/NAME@ALIAS.")
-        name = match["name"]
+    def resolve(self, model: str | RegisteredRef) -> Version:
+        uri = str(model)
+        ref = parse_registered_ref(uri)
+        name = ref.name
         with reported():
             try:
                 aliases = self.client.get_registered_model(name).aliases
-                number = match["version"] or aliases.get(match["alias"])
-                if number is None:
+                if isinstance(ref, AliasRef) and ref.alias not in aliases:
                     raise InputError(
-                        f"{name} has no alias {match['alias']!r}. Set it with "
-                        f"`branchwise models promote models:/{name}/VERSION --alias {match['alias']}`."
+                        f"{name} has no alias {ref.alias!r}. Set it with "
+                        f"`branchwise models promote models:/{name}/VERSION --alias {ref.alias}`."
                     )
+                number = aliases[ref.alias] if isinstance(ref, AliasRef) else ref.version
                 entry = self.client.get_model_version(name, str(number))
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
@@ -186,7 +190,8 @@ class Registry:
                 raise InputError(f"The registry has no {uri}. {mend}") from None
         if FORMAT_TAG not in entry.tags:
             raise InputError(f"{uri} was not registered by Branchwise.")
-        require_format(int(entry.tags[FORMAT_TAG]), FORMAT_VERSION, uri)
+        with error_prefix(uri):
+            VERSION_FORMAT.readable_version(entry.tags[FORMAT_TAG])
         return _version(entry, aliases)
 
     def fetch(self, version: Version) -> Path:
@@ -245,6 +250,10 @@ class Registry:
                 name: Path(self.client.download_artifacts(version.run_id, name, folder)).read_text("utf-8")
                 for name in names
             }
+
+
+def _is_readable(entry: Any) -> bool:
+    return entry.tags.get(FORMAT_TAG) in map(str, range(1, VERSION_FORMAT.version + 1))
 
 
 def _checkpoint_in(download: Path) -> Path:

@@ -1,0 +1,131 @@
+"""The commands that read a user's files: init, ingest and score."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from branchwise.cluster import session
+from branchwise.storage.location import Location
+from branchwise_cli.options import (
+    any_folder,
+    json_option,
+    keys_as_arguments,
+    precision_option,
+    recipe_command,
+    recipe_with_its_files,
+)
+from branchwise_cli.printing import print_fields, print_result, show
+from branchwise_pipelines.ingest import IngestResult
+from branchwise_pipelines.recipe.load import load_recipe
+
+ROWS_PER_FILE = 500
+
+
+@click.command()
+@click.argument("location", metavar="FILE")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option(
+    "--text", "texts", multiple=True, metavar="COLUMN", help="A column or path that the model reads."
+)
+@click.option(
+    "--label", "labels", multiple=True, metavar="COLUMN", help="A column or path that it should predict."
+)
+def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labels: tuple[str, ...]) -> None:
+    """Print a starter recipe for a file, folder, glob or URI.
+
+    KEY=VALUE says what the file does not, as in encoding=cp1252 or sheet=Tickets.
+    """
+    from branchwise_pipelines.tables.starter.recipe import starter_recipe
+
+    with keys_as_arguments():
+        click.echo(starter_recipe(location, texts, labels, overrides), nl=False)
+
+
+@recipe_command
+@click.option("--out", callback=any_folder, metavar="DIR", help="Write the data set here.")
+@click.option(
+    "--show",
+    "count",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Print the first N records as JSON lines.",
+)
+def ingest(
+    path: Path, overrides: tuple[str, ...], as_json: bool, out: Location | None, count: int | None
+) -> None:
+    """Turn a recipe's files into labelled records, in four splits."""
+    recipe = recipe_with_its_files(path, overrides) if count is None else load_recipe(path, overrides)
+    if count is not None:
+        from branchwise_pipelines.ingest.preview import first_records
+
+        for record in first_records(recipe, count):
+            click.echo(record)
+        if out is None:
+            return
+    with session.connected():
+        from branchwise_pipelines.ingest import job
+
+        folder, manifest = job.ingest(recipe, out)
+    if count is None:
+        show(IngestResult.of(folder, manifest), as_json)
+
+
+@print_result.register
+def _ingested(result: IngestResult) -> None:
+    print_fields(result.dump(), without={"sources", "tokens", "labels"})
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option(
+    "--out", required=True, metavar="DIR", callback=any_folder, help="A new folder, or one to go on with."
+)
+@click.option(
+    "--recipe",
+    type=click.Path(path_type=Path),
+    help="Ask its questions, not those that the model trained on.",
+)
+@click.option("--task", help="Whose questions to ask, where there are several.")
+@click.option(
+    "--id", "ids", multiple=True, metavar="COLUMN", help="A column to keep. Default: those named like an id."
+)
+@click.option(
+    "--format",
+    "output",
+    type=click.Choice(["parquet", "jsonl", "csv"], case_sensitive=False),
+    default="parquet",
+    show_default=True,
+)
+@click.option("--actors", type=click.IntRange(min=1), help="Default: one a GPU; on CPU, two or more.")
+@click.option(
+    "--rows-per-file",
+    type=click.IntRange(min=1),
+    default=ROWS_PER_FILE,
+    show_default=True,
+    help="The unit of work, and so the most that an actor loses to an interruption.",
+)
+@precision_option
+@json_option
+def score(
+    out: Location, recipe: Path | None, actors: int | None, rows_per_file: int, as_json: bool, **asked: Any
+) -> None:
+    """Answer a model's questions for every row of DATA: a file, folder, glob or URI.
+
+    KEY=VALUE changes a key of the source, as in state=body or encoding=cp1252.
+    Run it again to go on after an interruption.
+    """
+    from branchwise_pipelines.score.folder import ScoreFolder
+    from branchwise_pipelines.score.plan import make_plan
+
+    with keys_as_arguments():
+        plan = make_plan(recipe=load_recipe(recipe) if recipe else None, out=out, **asked)
+    folder = ScoreFolder.claim(out, plan, rows_per_file)
+    if folder.is_finished():
+        return show(folder.finish(plan, scored_now=0), as_json)
+    with session.connected(runs_actor_pools=True):
+        from branchwise_pipelines.score import job
+
+        return show(job.score(plan, folder, actors), as_json)

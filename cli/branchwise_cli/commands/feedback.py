@@ -1,0 +1,194 @@
+"""The commands that work on a decision log."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any, TextIO
+
+import click
+
+from branchwise.cluster import session
+from branchwise.errors import InputError
+from branchwise.formats.decision_log import DecisionLog
+from branchwise.storage.location import Location
+from branchwise_cli.options import any_folder, json_option, keys_as_arguments
+from branchwise_cli.printing import print_result, print_table, show, span
+from branchwise_pipelines.feedback import CostEstimate, LiveReport, LoggedRecords, Matching
+from branchwise_pipelines.score import predictor_for
+
+_LIVE = ("from", "decisions", "judged", "accuracy", "ece", "confidence", "flagged")
+
+
+def _moment(context: click.Context, option: click.Parameter, value: str | None) -> datetime | None:
+    try:
+        if value and value.endswith("d"):
+            return datetime.now(UTC) - timedelta(float(value[:-1]))
+        found = datetime.fromisoformat(value) if value is not None else None
+    except (ValueError, OverflowError):
+        raise click.BadParameter("write 2025-03-31, 2025-03-31T14:30+01:00, or 7d for a week ago") from None
+    return found.replace(tzinfo=found.tzinfo or UTC) if found else None
+
+
+log_argument = click.argument("log", callback=lambda context, option, value: DecisionLog.open(value))
+
+
+def window_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    since = click.option("--since", callback=_moment, metavar="TIME", help="Of the decisions: a date, or 7d.")
+    return since(
+        click.option("--until", callback=_moment, metavar="TIME", help="Up to, and without, this.")(
+            json_option(function)
+        )
+    )
+
+
+def _print_matching(result: Matching) -> None:
+    outcomes = [f"{count:,} {fate}" for fate, count in result.outcomes.items()]
+    examples = {example["reason"]: f", as for {example['request_id']}" for example in result.examples}
+    unmatched = [
+        (f"{count:,} unmatched", why + examples.get(why, "")) for why, count in result.unmatched.items()
+    ]
+    print_table([("decisions", f"{result.decisions:,}"), ("outcomes", outcomes), *unmatched])
+    click.echo()
+
+
+@click.group()
+def feedback() -> None:
+    """Learn from outcomes. LOG is the folder or URI of `serve --decisions`."""
+
+
+@feedback.command()
+@log_argument
+@click.argument("location", metavar="FILE")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--question", metavar="ID", help="For rows that name none.")
+@json_option
+def add(
+    log: DecisionLog, location: str, overrides: tuple[str, ...], question: str | None, as_json: bool
+) -> None:
+    """Add outcomes from a file with the columns request_id, question, and label or was_right.
+
+    KEY=VALUE names another column, as in label=final_team, or a layout key, as in encoding=cp1252.
+    """
+    from branchwise_pipelines.feedback.outcome_files import add_outcomes
+
+    with keys_as_arguments():
+        result = add_outcomes(log, location, overrides, question)
+    click.echo("`branchwise feedback report` tells whether they match decisions.", err=True)
+    show(result, as_json)
+
+
+@feedback.command("report")
+@log_argument
+@click.option("--periods", type=click.IntRange(1, 100), default=6, show_default=True, help="At most.")
+@window_options
+def live_report(log: DecisionLog, periods: int, as_json: bool, **window: Any) -> None:
+    """Report each version's live accuracy, calibration and drift."""
+    with session.connected():
+        from branchwise_pipelines.feedback import join, live
+
+        show(live.live_report(log, join.Window(**window), periods), as_json)
+
+
+@print_result.register
+def _live(result: LiveReport) -> None:
+    _print_matching(result)
+    for question in result.questions:
+        usual = question["usual_accuracy"]
+        then = (
+            "no profile, so drift is not judged" if usual is None else f"accuracy {usual:.3f} at calibration"
+        )
+        print_table([(question["question"], question["model"], then)])
+        periods = list(question["periods"])
+        if len(periods) > 1:
+            periods.append(question | {"from": "all", "drift": None})
+        rows = [
+            (*map(period.get, _LIVE), span(period["intervals"].get("accuracy")), period["drift"])
+            for period in periods
+        ]
+        print_table([(*_LIVE, "accuracy, 95%", "drift"), *rows])
+        click.echo()
+
+
+def _share_option(split: str) -> Any:
+    kind = click.FloatRange(0, 1, min_open=True, max_open=True)
+    return click.option(f"--{split}", type=kind, default=0.1, show_default=True, help="Its share.")
+
+
+@feedback.command()
+@log_argument
+@click.option(
+    "--out", required=True, metavar="DIR", callback=any_folder, help="Earlier records are replaced."
+)
+@click.option("--name", help="The registered model whose decisions to take, where several answered.")
+@_share_option("validation")
+@_share_option("calibration")
+@_share_option("test")
+@window_options
+def records(
+    log: DecisionLog, out: Location, name: str | None, since: Any, until: Any, as_json: bool, **shares: Any
+) -> None:
+    """Join decisions to their outcomes, as records split by time, with a recipe that retrains on them."""
+    from branchwise_pipelines.feedback import export, join
+
+    if not sum(shares.values()) < 1:
+        raise InputError("--validation, --calibration and --test must add up to less than 1.")
+    export.check_out(out)
+    with session.connected():
+        show(export.export_log(log, join.Window(since, until), out, shares, name), as_json)  # type: ignore[arg-type]
+
+
+@print_result.register
+def _records(result: LoggedRecords) -> None:
+    _print_matching(result)
+    rows = [(split, *figures.values()) for split, figures in result.splits.items()]
+    print_table([("", *result.splits["train"]), *rows])
+    click.echo(f"\nTo retrain: branchwise run {result.recipe}")
+
+
+@feedback.command()
+@log_argument
+@click.argument("model")
+@window_options
+def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None:
+    """Estimate what MODEL would have cost on the logged traffic, against the versions that answered it."""
+    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise_pipelines.feedback import estimate, join
+
+    candidate = fetch_model(model)
+    with session.connected():
+        cases = join.cases_with_outcomes(log, join.Window(**window))
+    with predictor_for(len(cases)) as predictor:
+        show(estimate.estimate(candidate, cases, predictor), as_json)
+
+
+@print_result.register
+def _estimate(result: CostEstimate) -> None:
+    print_table([("model", result.model), ("left out, as it trained on them", result.trained_on)])
+    click.echo()
+    rows = [["", "decisions", "measure", "candidate", "95%", "as logged", "95%", "difference", "95%"]]
+    for question in result.questions:
+        row = [question["question"], question["decisions"], "cost" if question["has_costs"] else "error rate"]
+        for figure in ("cost", "logged_cost", "difference"):
+            row += [question[figure], span(question["intervals"].get(figure))]
+        rows.append(row)
+    print_table(rows)
+
+
+@feedback.command()
+@log_argument
+@click.argument("ids", metavar="[REQUEST_ID]...", nargs=-1)
+@click.option("--file", type=click.File(encoding="utf-8-sig", errors="replace"), help="An id on each line.")
+@json_option
+def erase(log: DecisionLog, ids: tuple[str, ...], file: TextIO | None, as_json: bool) -> None:
+    """Remove these requests' decisions and outcomes from the log."""
+    from branchwise_pipelines.feedback import join, outcome_files
+
+    if not (wanted := set(map(outcome_files.request_id, [*ids, *filter(str.strip, file or ())]))):
+        raise InputError("Give request ids, or --file.")
+    with session.connected():
+        result = join.erase(log, wanted)
+    if result.not_found:
+        click.echo(
+            "Warning: some have no decision in the log. One made in the last minute may yet be written.",
+            err=True,
+        )
+    show(result, as_json)

@@ -1,0 +1,227 @@
+"""The registry's commands."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from branchwise.artifacts.ref import CHAMPION, ModelName
+from branchwise.contract.json import as_text
+from branchwise.errors import BranchwiseError
+from branchwise.lifecycle.results import Exported, History, ModelResult, Verdict, VersionDetails, VersionList
+from branchwise_cli.options import (
+    base_url,
+    existing_data,
+    json_option,
+    labelled,
+    local_folder,
+    reading_options,
+)
+from branchwise_cli.printing import print_fields, print_result, print_table, show
+from branchwise_pipelines.score import predictor_for
+from branchwise_serve.client.http import CanaryReport, canary_report
+
+reason_option = click.option("--reason", help="Why, for the history.")
+
+DEFAULT_SHARE = 0.05
+
+
+@click.group()
+def models() -> None:
+    """List, promote, roll back and move registered versions."""
+
+
+@models.command("list")
+@json_option
+def list_versions(as_json: bool) -> None:
+    """Every version, with its aliases, its test metrics and the gate's latest verdict."""
+    from branchwise.lifecycle import versions
+
+    show(versions.list_versions(), as_json)
+
+
+@print_result.register
+def _versions(result: VersionList) -> None:
+    if not result.models:
+        click.echo("No model is registered yet. `branchwise run RECIPE` registers one.", err=True)
+        return
+    rows: list[Sequence[Any]] = [("model", "aliases", "created", "accuracy", "ece", "questions", "gate")]
+    for version in result.models:
+        metrics = version.metrics
+        count = int(metrics["test.questions"]) if "test.questions" in metrics else None
+        figures = (metrics.get("test.accuracy"), metrics.get("test.ece"), count)
+        rows.append((version.model, version.aliases, version.created, *figures, version.gate))
+    print_table(rows)
+
+
+@models.command("show")
+@click.argument("model")
+@json_option
+def show_version(model: str, as_json: bool) -> None:
+    """One version: its backbone, temperature, metrics, run, questions and costs."""
+    from branchwise.lifecycle import versions
+
+    show(versions.describe_version(model), as_json)
+
+
+@print_result.register
+def _version(result: VersionDetails) -> None:
+    print_fields(result.dump(), without={"questions", "manifest"})
+    for name, question in result.questions.items():
+        click.echo()
+        parts = {key: as_text(part) for key, part in question.items() if part is not None}
+        print_table([("question", name), *parts.items()])
+
+
+def _tell_verdict(verdict: Verdict) -> None:
+    for note in verdict.notes:
+        click.echo(note, err=True)
+    if not verdict.passed:
+        click.echo(f"{verdict.model} fails these rules:", err=True)
+    for rule in verdict.failed_rules:
+        click.echo(f"  {rule}", err=True)
+
+
+@models.command()
+@click.argument("model")
+@click.option("--alias", default="champion", show_default=True, help="The alias to move.")
+@click.option(
+    "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
+)
+@click.option("--data", callback=existing_data, help="Judge on these, not the validation records.")
+@reading_options
+@click.option("--force", is_flag=True, help="Promote it even if rules fail. Needs --reason.")
+@reason_option
+@click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
+@json_option
+def promote(
+    model: str,
+    policy: Path | None,
+    data: str | None,
+    overrides: tuple[str, ...],
+    task: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Point an alias at a version, given as models:/NAME/VERSION, if it passes the gate."""
+    from branchwise.lifecycle.policy import load_policy
+
+    rules = load_policy(policy)
+    from branchwise.lifecycle.promote import gate
+
+    records = labelled(model, data, overrides, task)
+    with predictor_for() as predictor:
+        result = gate(model, rules, data=records, predictor=predictor, **options)
+    show(result, as_json)
+    _tell_verdict(result)
+    if not (result.passed or result.promoted):
+        raise BranchwiseError(f"The gate refuses {result.model}. To overrule it, add --force --reason TEXT.")
+
+
+@models.command()
+@click.argument("name")
+@click.option("--alias", help="The alias to move. Default: champion.")
+@reason_option
+@json_option
+def rollback(name: str, alias: str | None, reason: str | None, as_json: bool) -> None:
+    """Undo a model's latest promotion. Repeat it to go further back."""
+    from branchwise.lifecycle import versions
+
+    show(versions.roll_back(name, alias, reason), as_json)
+
+
+@models.command()
+@click.argument("name")
+@json_option
+def history(name: str, as_json: bool) -> None:
+    """Who moved a model's aliases, when and why."""
+    from branchwise.lifecycle import versions
+
+    show(versions.history(name), as_json)
+
+
+@print_result.register
+def _history(result: History) -> None:
+    columns = ("when", "who", "action", "alias", "previous", "version", "reason")
+    print_table([columns, *([move[column] for column in columns] for move in result.history)])
+
+
+@models.command()
+@click.argument("model")
+@click.argument("out", metavar="DIR", callback=local_folder)
+@click.option(
+    "--no-records", is_flag=True, help="Leave out the validation records, and the report that quotes data."
+)
+@json_option
+def export(model: str, out: Path, no_records: bool, as_json: bool) -> None:
+    """Write a version to a new folder, with checksums."""
+    from branchwise.registry.transfer import export_version
+    from branchwise.registry.versions import Registry
+
+    version = export_version(Registry(), model, out, not no_records)
+    show(Exported(model=version.uri, out=str(out)), as_json)
+
+
+@models.command("import")
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@json_option
+def import_folder(folder: Path, as_json: bool) -> None:
+    """Register an export, or a checkpoint folder. No alias moves."""
+    from branchwise.registry.transfer import import_version
+    from branchwise.registry.versions import Registry
+
+    show(ModelResult(model=import_version(Registry(), folder).uri), as_json)
+
+
+@models.command()
+@click.argument("model")
+@click.option(
+    "--share",
+    type=click.FloatRange(0, 1, min_open=True),
+    help=f"Default: {DEFAULT_SHARE}, or 1 for a shadow.",
+)
+@click.option("--shadow", is_flag=True, help="Mirror requests to it, and reply from the alias's holder.")
+@click.option("--stop", is_flag=True, help="End the trial.")
+@click.option("--alias", help="Whose traffic it gets. Default: champion.")
+@click.option(
+    "--url",
+    default="http://127.0.0.1:8000",
+    show_default=True,
+    callback=base_url,
+    help="The endpoint to report on.",
+)
+@json_option
+def canary(
+    model: str, share: float | None, shadow: bool, stop: bool, alias: str | None, url: str, as_json: bool
+) -> None:
+    """Send a share of an alias's traffic to a version, given as models:/NAME/VERSION.
+
+    With only a NAME, report its disagreement, latency and errors.
+    """
+    named = ModelName.parse(model)
+    if not (stop or named.has_version or named.alias or share or shadow):
+        label = f"{named.name}@{alias or CHAMPION}"
+        result = canary_report(url, label)
+        if result.canary or as_json:
+            show(result, as_json)
+        else:
+            click.echo(f"{url} is trying out no version beside {label}.", err=True)
+        return
+    from branchwise.lifecycle import versions
+
+    if stop:
+        show(versions.stop_canary(named.name, alias or named.alias or CHAMPION), as_json)
+    else:
+        share = share or (1.0 if shadow else DEFAULT_SHARE)
+        show(versions.start_canary(model, alias or CHAMPION, share, shadow), as_json)
+
+
+@print_result.register
+def _canary(result: CanaryReport) -> None:
+    figures = result.canary
+    assert figures
+    print_table([(key, value) for key, value in figures.items() if not isinstance(value, dict)])
+    sides = {result.model: figures["holder"], figures["model"]: figures["candidate"]}
+    click.echo()
+    print_table([("", *figures["holder"]), *((name, *side.values()) for name, side in sides.items())])

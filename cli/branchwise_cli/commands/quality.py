@@ -1,0 +1,215 @@
+"""The commands that try a model: calibrate, thresholds, evaluate, check and decide."""
+
+import math
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from branchwise.contract.json import MAX_BODY_BYTES, load_json
+from branchwise.contract.requests import Request
+from branchwise.contract.schema import validated
+from branchwise.errors import BranchwiseError, InputError, error_prefix
+from branchwise.formats.yaml import read_mapping
+from branchwise.lifecycle.results import CheckResult
+from branchwise.storage.location import Location
+from branchwise_cli.options import (
+    any_folder,
+    existing_data,
+    json_option,
+    labelled,
+    reading_options,
+    task_option,
+)
+from branchwise_cli.printing import print_json, print_result, print_table, show
+from branchwise_pipelines.score import RAY_FROM_RECORDS, predictor_for
+
+_YAML = (".yaml", ".yml")
+_NOT_FIGURES = ("passed", "cells", "log_odds")
+
+data_argument = click.argument("data", callback=existing_data)
+
+
+def _a_number(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and math.isnan(value):
+        raise click.BadParameter("give a number from 0 to 1")
+    return value
+
+
+@click.command()
+@click.argument("model")
+@data_argument
+@reading_options
+@json_option
+def calibrate(model: str, data: str, overrides: tuple[str, ...], task: str | None, as_json: bool) -> None:
+    """Fit temperatures on held-out records.
+
+    A checkpoint folder is updated in place; a registered version gets a new version.
+    Of an ingested data set, the calibration split is used.
+    """
+    from branchwise.lifecycle import calibrate
+
+    show(calibrate.calibrate(model, labelled(model, data, overrides, task)), as_json)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("arguments", nargs=-1, metavar="[DATA] [COSTS.yaml] [KEY=VALUE]...")
+@click.option(
+    "--error-rate",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    callback=_a_number,
+    help="In place of costs: the largest share of the answers acted on that may be wrong.",
+)
+@task_option
+@click.option("--dry-run", is_flag=True, help="Show the thresholds and their cost, and store nothing.")
+@json_option
+def thresholds(
+    model: str,
+    arguments: tuple[str, ...],
+    error_rate: float | None,
+    task: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Store what mistakes cost, so that answers carry the cheapest action.
+
+    A checkpoint folder is updated in place; a registered version gets a new version.
+    Of an ingested data set, the calibration split is used; with no DATA, the version's validation records.
+    """
+    overrides = [text for text in arguments if re.match(r"[\w.]+=", text) and not Path(text).exists()]
+    files = [text for text in arguments if text not in overrides]
+    has_costs = error_rate is None or len(files) == 2
+    if len(files) > 2 or (has_costs and not files):
+        raise click.UsageError("Give COSTS.yaml or --error-rate, and before them at most one DATA.")
+    if len(files) == 2 and files[0].lower().endswith(_YAML) and not files[1].lower().endswith(_YAML):
+        raise click.UsageError("Give DATA first, and COSTS.yaml after it.")
+    if len(files) == 1:
+        has_costs = _holds_costs(files[0], is_expected=has_costs)
+    costs = Path(files.pop()) if has_costs else None
+    from branchwise.lifecycle.calibrate import set_costs
+
+    data = labelled(model, next(iter(files), None), overrides, task)
+    show(set_costs(model, data, costs, dry_run, error_rate), as_json)
+
+
+def _holds_costs(only_file: str, is_expected: bool) -> bool:
+    is_yaml = only_file.lower().endswith(_YAML)
+    if is_expected and not (is_yaml or only_file.lower().endswith(".json")):
+        raise click.UsageError(f"Give COSTS.yaml or --error-rate after {only_file}.")
+    return is_expected or (is_yaml and "costs" in read_mapping(Path(only_file)))
+
+
+@click.command()
+@click.argument("model")
+@data_argument
+@reading_options
+@click.option(
+    "--report",
+    "folder",
+    callback=any_folder,
+    metavar="DIR",
+    help="Write report.html and metrics.json here.",
+)
+@click.option(
+    "--error-rate",
+    type=click.FloatRange(0, 1),
+    default=0.05,
+    callback=_a_number,
+    show_default=True,
+    help="That the automatable share may have.",
+)
+@click.option(
+    "--letter-questions",
+    type=click.IntRange(min=0),
+    default=200,
+    show_default=True,
+    help="The most of each task to ask of the untrained backbone, as a baseline.",
+)
+@click.option(
+    "--actors",
+    type=click.IntRange(min=1),
+    help=f"Run on Ray Data with so many. From {RAY_FROM_RECORDS:,} records it does anyway.",
+)
+@json_option
+def evaluate(
+    model: str,
+    data: str,
+    overrides: tuple[str, ...],
+    task: str | None,
+    folder: Location | None,
+    error_rate: float,
+    letter_questions: int,
+    actors: int | None,
+    as_json: bool,
+) -> None:
+    """Measure accuracy and calibration.
+
+    Of an ingested data set, the test split is used.
+    """
+    from branchwise.lifecycle import evaluate
+    from branchwise.lifecycle.records import load_records
+    from branchwise.lifecycle.resolve import fetch_model
+
+    records = load_records(labelled(model, data, overrides, task), "test")
+    resolved = fetch_model(model)
+    with predictor_for(len(records), actors) as predictor:
+        show(evaluate.evaluate(resolved, records, predictor, folder, error_rate, letter_questions), as_json)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data", callback=existing_data, required=False)
+@reading_options
+@click.option(
+    "--effort",
+    type=click.IntRange(1, 64),
+    default=1,
+    show_default=True,
+    help="Multiplies the samples, and the needle's longest state of 2,048 tokens.",
+)
+@json_option
+def check(
+    model: str, data: str | None, overrides: tuple[str, ...], task: str | None, effort: int, as_json: bool
+) -> None:
+    """Check a model's mechanism, on built-in questions or those of DATA."""
+    from branchwise.lifecycle import evaluate
+    from branchwise.lifecycle.resolve import fetch_model
+
+    records = labelled(model, data, overrides, task)
+    result = evaluate.check(fetch_model(model), records, effort)
+    show(result, as_json)
+    if result.failed:
+        raise BranchwiseError(
+            f"{result.model} fails these checks: {', '.join(result.failed)}. Do not serve it."
+        )
+
+
+@print_result.register
+def _checks(result: CheckResult) -> None:
+    verdicts = {True: "pass", False: "FAIL", None: ""}
+    rows = []
+    for name, check in result.checks.items():
+        figures = [f"{key} {value:.3g}" for key, value in check.items() if key not in _NOT_FIGURES]
+        rows.append((name, verdicts[check.get("passed")], figures))
+    print_table(rows)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("file", metavar="REQUEST.json", type=click.File("rb"))
+@click.option("--json", is_flag=True, expose_value=False, help="The answer is always JSON.")
+def decide(model: str, file: BinaryIO) -> None:
+    """Answer one request. Give - to read it from standard input."""
+    with error_prefix(file.name):
+        body = file.read(MAX_BODY_BYTES + 1)
+        if len(body) > MAX_BODY_BYTES:
+            raise InputError(f"a request is at most {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
+        request = validated(Request, load_json(body))
+
+    from branchwise.decider import Decider
+
+    decider = Decider.load(model)
+    with error_prefix(file.name):
+        print_json(decider.decide(request).model_dump())

@@ -1,0 +1,156 @@
+"""Running one of the commands as a job: its arguments are checked here, and what they name is sent along."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from branchwise.cluster import session
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.lifecycle.results import Evaluation, Promotion, Result
+from branchwise.storage.home import who_am_i
+from branchwise.storage.location import STORAGE_VARIABLE, Location
+from branchwise_cli.printing import print_fields, print_json, print_result
+from branchwise_pipelines.doctor import Diagnosis
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.score import ScoreResult
+from branchwise_pipelines.train import RunResult, TrainResult
+from branchwise_serve.client.http import Deployment
+
+if TYPE_CHECKING:
+    from branchwise_pipelines.cluster.bundle import JobBundle
+    from branchwise_pipelines.cluster.submit import JobClient
+
+
+INTERRUPTED = 130
+# By a job's first word.
+_RESULTS: dict[str, type[Result]] = {
+    "run": RunResult,
+    "train": TrainResult,
+    "score": ScoreResult,
+    "evaluate": Evaluation,
+    "models": Promotion,
+    "doctor": Diagnosis,
+    "serve": Deployment,
+}
+
+
+def _packed(given: dict[str, Any], bundle: "JobBundle") -> dict[str, Any]:
+    """The commands agree on what their parameters are called."""
+    if "path" in given:
+        given["path"] = bundle.recipe(load_recipe(given["path"], given.pop("overrides", ())))
+    for name in given.keys() & {"out", "folder"}:
+        if given[name].is_path:
+            raise InputError(
+                f"The cluster cannot write to {given[name]}. Give a URI such as s3://bucket/folder."
+            )
+
+    def override(text: str) -> str:
+        key, _, value = text.partition("=")
+        return f"{key}={bundle.function(value)}" if key == "function" else text
+
+    ways = {
+        "model": bundle.model,
+        "models": lambda models: tuple(map(bundle.model, models)),
+        "data": bundle.data,
+        "policy": bundle.file,
+        "recipe": lambda path: bundle.recipe(load_recipe(path), with_data=False),
+        "overrides": lambda texts: tuple(map(override, texts)),
+    }
+    return {name: ways[name](value) if name in ways else value for name, value in given.items()}
+
+
+def _arguments(command: click.Command, given: Mapping[str, Any]) -> Iterator[str]:
+    def each(kind: type) -> Iterator[tuple[click.Parameter, Any]]:
+        for parameter in command.params:
+            if isinstance(parameter, kind) and (value := given.get(str(parameter.name))) is not None:
+                pairs = tuple(map("=".join, value.items())) if isinstance(value, dict) else value
+                yield from ((parameter, own) for own in (pairs if isinstance(pairs, tuple) else [pairs]))
+
+    yield from (option.opts[0] + ("" if own is True else f"={own}") for option, own in each(click.Option))
+    yield "--"
+    yield from (str(own) for _, own in each(click.Argument))
+
+
+def given_in(context: click.Context) -> dict[str, Any]:
+    """What the user typed, less what only concerns the sending."""
+    return {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE and name != "address"
+    }
+
+
+def send(
+    address: str,
+    words: list[str],
+    command: click.Command,
+    given: dict[str, Any],
+    name: str | None = None,
+    storage: str | None = None,
+) -> tuple["JobClient", str]:
+    from branchwise_pipelines.cluster.bundle import JobBundle
+    from branchwise_pipelines.cluster.submit import JobClient
+
+    jobs, name = JobClient(address), name or f"{words[-1]}-{uuid.uuid4().hex[:6]}"
+    jobs.check_is_free(name)
+    variables, place = {"BRANCHWISE_USER": who_am_i()}, None
+    if storage := storage or os.environ.get(STORAGE_VARIABLE):
+        variables[STORAGE_VARIABLE] = str(place := Location.at(storage))
+    with tempfile.TemporaryDirectory() as folder:
+        given = _packed(given, JobBundle(Path(folder), place)) | {"name": name, "as_json": True}
+        job_id = jobs.submit(name, [*words, *_arguments(command, given)], Path(folder), variables)
+    click.echo(f"Submitted the job {name}.", err=True)
+    return jobs, job_id
+
+
+def show_log(text: str, err: bool) -> None:
+    for line in text.splitlines():
+        if line.strip() and not line.startswith(session.RESULT_MARK):
+            click.echo(line.rstrip(), err=err)
+
+
+def follow(jobs: "JobClient", job_id: str, err: bool = True) -> dict[str, Any]:
+    """Shows the job's log as it comes, and returns how it ended."""
+    unfinished = ""
+
+    def show(text: str) -> None:
+        nonlocal unfinished
+        lines, _, unfinished = (unfinished + text).replace("\r", "\n").rpartition("\n")
+        show_log(lines, err)
+
+    try:
+        jobs.follow(job_id, show)
+    except (KeyboardInterrupt, BranchwiseError):
+        click.echo(
+            f"The job goes on. See: branchwise jobs logs {job_id} --follow --address {jobs.address}", err=True
+        )
+        raise
+    show("\n")
+    return jobs.describe(job_id)
+
+
+def show_result(ended: Mapping[str, Any], as_json: bool, **more: str) -> None:
+    """Prints a job's result, if it has one, as its command would have here."""
+    if not ended["result"]:
+        return
+    if as_json:
+        print_json(ended["result"] | more)
+    else:
+        print_fields(more)
+        print_result(_RESULTS[ended["command"]].model_validate(ended["result"]))
+
+
+def exit_as(ended: Mapping[str, Any]) -> None:
+    if ended["status"] == "succeeded":
+        return
+    # A job that exited by itself has said why in its log.
+    has_said = ended["status"] == "stopped" or (ended["exit_status"] or 0) > 0
+    why = "" if has_said else f" {ended['message']}"
+    click.echo(f"The job {ended['name']} {ended['status']}.{why}", err=True)
+    raise SystemExit(INTERRUPTED if ended["status"] == "stopped" else max(1, ended["exit_status"] or 1))

@@ -1,0 +1,291 @@
+"""The commands that start an endpoint and measure one: serve and bench."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from branchwise.artifacts.ref import FolderRef, parse_ref
+from branchwise.cluster import session
+from branchwise.cluster.session import Cluster
+from branchwise.contract.json import load_json
+from branchwise.contract.requests import Request
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.decision_log import DecisionLog
+from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise.storage.home import home
+from branchwise.storage.location import Location, is_uri, refuse_secret
+from branchwise.storage.text import open_text
+from branchwise_cli.commands import remote
+from branchwise_cli.options import address_option, base_url, json_option, precision_option
+from branchwise_cli.printing import print_fields, print_json, print_result, show
+from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment
+from branchwise_serve.control.routes import first_routes, names_of
+from branchwise_serve.ingress.auth import parse_keys, read_keys
+from branchwise_serve.settings import LOOPBACK, SDK_DEFAULT_MODEL, ServeSettings, serve_config
+
+DEFAULT_PORT = 8000
+PORTS = click.IntRange(0, 65535)
+KEYS_VARIABLE = "BRANCHWISE_API_KEYS"
+_DEFAULTS = ServeSettings()
+_SAMPLE = {
+    "state": "I was charged twice for my March order. Please ring me right away, this cannot wait!",
+    "questions": {
+        "team": {
+            "type": "choice",
+            "instructions": "Which team?",
+            "criteria": {"billing": None, "shipping": None},
+        },
+        "call": {"type": "noul", "instructions": "Does the customer want a phone call?"},
+    },
+}
+
+
+def _news(status: dict[str, Any]) -> set[str]:
+    lines = {f"Alert: {alert['route']} {alert['reason']}: {alert['message']}" for alert in status["alerts"]}
+    for own in status["models"]:
+        canary = f", and trying {own['canary']['model']}" if own["canary"] else ""
+        lines.add(f"{own['name']} is {own['model']}{canary}.")
+    return lines
+
+
+def stay_up(url: str, ingress: Any, log: Path | None) -> None:
+    """Tells of rollouts and alerts as they come."""
+    click.echo(f"Serving at {url}. Press Ctrl-C to stop." + f" The log is {log}." * bool(log), err=True)
+    told: set[str] = set()
+    with suppress(KeyboardInterrupt):
+        while True:
+            with suppress(Exception):  # the ingress is restarting
+                news = _news(ingress.status.remote().result(timeout_s=10))
+                for line in sorted(news - told):
+                    click.echo(line, err=True)
+                told = news
+            time.sleep(3)
+
+
+def log_file(given: Path | None, port: int) -> Path | None:
+    """On a cluster the ingress is on another machine, and by default logs where Ray does."""
+    if not Cluster.current().is_embedded:
+        return given
+    path = (given or home() / "logs" / f"serve-{port}.jsonl").resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.open("a").close()
+    return path
+
+
+def _keys(file: Path | None) -> dict[str, Any]:
+    if file and not read_keys(file):
+        raise InputError(f"{file} holds no key. Write one on each line.")
+    digests = parse_keys(
+        os.environ.get(KEYS_VARIABLE, "").replace(",", "\n").splitlines(), f"{KEYS_VARIABLE}, entry"
+    )
+    if KEYS_VARIABLE in os.environ and not (digests or file):
+        raise InputError(f"{KEYS_VARIABLE} is set, and holds no key. Fill it in, or unset it.")
+    os.environ.pop(KEYS_VARIABLE, None)  # Ray's processes would inherit it
+    return {"keys_file": file and file.absolute(), "key_digests": digests}
+
+
+def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None:
+    if KEYS_VARIABLE in os.environ:
+        raise InputError(f"Keys are never sent to a cluster. Unset {KEYS_VARIABLE}, and give --keys FILE.")
+    if not all(path.is_absolute() for path in paths if path):
+        raise InputError("--keys and --log name files on the cluster's head. Give absolute paths.")
+    for model in map(refuse_secret, models):
+        if isinstance(parse_ref(model), FolderRef) and not (model.startswith("/") or is_uri(model)):
+            raise InputError(f"The cluster cannot read {model}. Give models:/NAME@ALIAS, or a URI.")
+
+
+def _pairs(*names: str, metavar: str, help: str) -> Any:
+    def parse(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+        if not all(all(value.partition("=")) for value in values):
+            raise click.BadParameter(f"write {metavar}")
+        if len(pairs := dict(value.split("=", 1) for value in values)) < len(values):
+            raise click.BadParameter("a name is given twice")
+        return pairs
+
+    return click.option(*names, multiple=True, callback=parse, metavar=metavar, help=help)
+
+
+def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[str, Any] | None:
+    """Takes its flags out of `options`."""
+    flags = {"share": "decisions_share", "days": "decisions_days", "redact": "redact", "explore": "explore"}
+    given = {key: value for key, flag in flags.items() if (value := options.pop(flag))}
+    if (location := options["decisions"]) is None:
+        for key in given:
+            raise InputError(
+                f"--{flags[key].replace('_', '-')} is for the decision log. Add --decisions DIR."
+            )
+        return None
+    if not location or (is_for_a_cluster and not (is_uri(location) or location.startswith("/"))):
+        raise InputError("Give --decisions a folder: for a cluster, a URI or an absolute path on its head.")
+    return given | {"location": str(Location.at(location))}
+
+
+def _number(name: str, kind: click.ParamType, help: str) -> Any:
+    default = getattr(_DEFAULTS, name.removeprefix("--").replace("-", "_"))
+    return click.option(name, type=kind, default=default, show_default=default is not None, help=help)
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--host", default=LOOPBACK, show_default=True, help="Any other than loopback needs keys.")
+@click.option("--port", type=PORTS, default=DEFAULT_PORT, show_default=True, help="0 takes any free port.")
+@click.option(
+    "--keys", type=click.Path(path_type=Path), help="A file with a key on each line, and its rate limit."
+)
+@click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
+@_pairs("--alias", "aliases", metavar="NAME=MODEL", help="Another name for a model.")
+@click.option(
+    "--log", type=click.Path(dir_okay=False, path_type=Path), help="Default: in BRANCHWISE_HOME/logs."
+)
+@click.option("--decisions", metavar="DIR", help="Log decisions, with their states, in this folder or URI.")
+@click.option(
+    "--decisions-share", type=click.FloatRange(0, 1, min_open=True), help="Of requests. Default: 1."
+)
+@click.option(
+    "--decisions-days", type=click.IntRange(min=1), help="How long they are kept. Default: as before, or 90."
+)
+@_pairs("--redact", metavar="NAME=PATTERN", help="In the decision log, each match becomes [NAME].")
+@_pairs("--explore", metavar="QUESTION=SHARE", help="That share of its actions are another plausible answer.")
+@_number("--min-replicas", click.IntRange(min=0), "For each backbone. 0 scales to zero.")
+@_number("--max-replicas", click.IntRange(min=1), "Default: one a GPU or 4 cores.")
+@_number("--gpus", click.FloatRange(0, 1, min_open=True), "The share of a GPU that a replica takes.")
+@_number("--target-tokens", click.IntRange(min=1), "Queued on each replica. Default: a quarter of the queue.")
+@_number("--upscale-seconds", click.FloatRange(min=0), "Over the target, before replicas are added.")
+@_number("--downscale-seconds", click.FloatRange(min=0), "Under it, before they are removed.")
+@_number(
+    "--queue-tokens", click.IntRange(min=1), "A replica's queue. Default: half of --queue-seconds' work."
+)
+@_number("--queue-seconds", click.FloatRange(0, min_open=True), "The longest wait before a request starts.")
+@click.option(
+    "--pack-tokens",
+    type=click.IntRange(min=1),
+    default=DEFAULT_PACK_TOKENS,
+    show_default=True,
+    help="The token budget of one forward pass.",
+)
+@click.option("--cache-mb", type=click.FloatRange(min=0), help="Each replica's prefix cache. 0 turns it off.")
+@precision_option
+@address_option(help="Deploy to the cluster with this dashboard, and return.")
+@click.option("--detach", is_flag=True, help="Deploy to the cluster at RAY_ADDRESS, and return.")
+@click.option("--print-config", is_flag=True, help="Print the Serve configuration, and deploy nothing.")
+@json_option
+def serve(
+    models: tuple[str, ...],
+    port: int,
+    keys: Path | None,
+    log: Path | None,
+    address: str | None,
+    detach: bool,
+    print_config: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Serve models. The first also answers to jev-latest, and models:/NAME@ALIAS follows the alias."""
+    options["engine"] = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
+    options["decisions"] = _decision_settings(options, bool(address or print_config))
+    if address or print_config:
+        _check_suits_a_cluster(models if print_config else (), keys, log)
+    if print_config:
+        settings = validated(ServeSettings, options | {"keys_file": keys, "log": log})
+        if not port:
+            raise InputError("A Serve configuration needs a fixed --port.")
+        config = serve_config(models, port, settings)
+        return (
+            print_json(config) if as_json else click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)
+        )
+    if address:
+        given = remote.given_in(click.get_current_context()) | {"detach": True}
+        remote.exit_as(ended := remote.follow(*remote.send(address, ["serve"], serve, given)))
+        return remote.show_result(ended, as_json)
+    if detach and Cluster.current().is_embedded:
+        raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
+    settings = validated(ServeSettings, options | _keys(keys))
+    names_of(routes := first_routes(models), settings.aliases)
+
+    if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
+        DecisionLog.create(settings.decisions.location, {})
+
+    from branchwise_serve.app import claimable_port, deploy, serving
+
+    port = claimable_port(port, settings.host) if Cluster.current().is_embedded else port
+    settings = settings.model_copy(update={"log": log_file(log, port)})
+    with session.connected(serves=True):
+        if detach:
+            url, _ = deploy(routes, port, settings)
+            return show(Deployment(url=url, models=[route.model.uri for route in routes]), as_json)
+        with serving(routes, port, settings) as (url, ingress):
+            return stay_up(url, ingress, settings.log)
+
+
+def _requests(path: Path) -> list[Any]:
+    with open_text(path) as file, error_prefix(str(path)):
+        text = file.read()
+        are_lines = path.suffix.lower() in (".jsonl", ".ndjson")
+        documents = [load_json(own) for own in (text.split("\n") if are_lines else [text]) if own.strip()]
+        if not documents:
+            raise InputError("it holds no request.")
+        return [validated(Request, document).model_dump(exclude_unset=True) for document in documents]
+
+
+@click.command()
+@click.argument("url", callback=base_url)
+@click.option(
+    "--request", "path", type=click.Path(path_type=Path), help="A request, or a .jsonl file of them."
+)
+@click.option("--model", help=f"Default: each request's own, or {SDK_DEFAULT_MODEL}.")
+@click.option("--latency-ms", type=click.FloatRange(0, min_open=True), default=1000.0, show_default=True)
+@click.option("--percentile", type=click.FloatRange(50, 100), default=95.0, show_default=True)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 3600, min_open=True),
+    default=10.0,
+    show_default=True,
+    help="At each rate.",
+)
+@click.option("--max-rate", type=click.FloatRange(0, min_open=True), default=2000.0, show_default=True)
+@click.option(
+    "--cached", is_flag=True, help="Repeat the states exactly. By default each gets a new first word."
+)
+@json_option
+def bench(
+    url: str,
+    path: Path | None,
+    model: str | None,
+    latency_ms: float,
+    percentile: float,
+    seconds: float,
+    max_rate: float,
+    cached: bool,
+    as_json: bool,
+) -> None:
+    """Find the requests a second that an endpoint holds at a latency target.
+
+    It overloads the endpoint on purpose. The key is taken from BRANCHWISE_API_KEY.
+    """
+    from branchwise_serve.client.bench import Load, find_rate
+    from branchwise_serve.client.http import RateTrial
+
+    def tell(trial: RateTrial) -> None:
+        latency = "no answers" if trial.latency_ms is None else f"p{percentile:g} {trial.latency_ms:.0f} ms"
+        verdict = "holds" if trial.holds else "too much"
+        click.echo(
+            f"{trial.rate:8.1f} a second: {latency}, {trial.failed} of {trial.sent} failed, {verdict}",
+            err=True,
+        )
+
+    given: list[Any] = _requests(path) if path else [_SAMPLE]
+    requests = [own | {"model": model or own.get("model") or SDK_DEFAULT_MODEL} for own in given]
+    load = Load(url, os.environ.get(KEY_VARIABLE), requests, cached)
+    show(asyncio.run(find_rate(load, latency_ms, percentile, seconds, max_rate, tell)), as_json)
+
+
+@print_result.register
+def _benchmark(result: Benchmark) -> None:
+    print_fields(result.dump(), without={"trials"})

@@ -1,0 +1,90 @@
+"""The commands that train a model: run, train and demo."""
+
+import json
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from branchwise.artifacts.ref import CHAMPION, AliasRef
+from branchwise.cluster import session
+from branchwise.errors import InputError
+from branchwise_cli.commands.serve import DEFAULT_PORT, PORTS, log_file, stay_up
+from branchwise_cli.options import job_name, recipe_command, recipe_with_its_files
+from branchwise_cli.printing import print_json, show
+from branchwise_pipelines import demo as demo_data
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_serve.client.http import call
+from branchwise_serve.control.routes import first_routes
+from branchwise_serve.settings import ServeSettings
+
+
+def resume_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    by_id = click.option("--resume", metavar="RUN", help="Go on with this run id from its last checkpoint.")
+    by_name = click.option("--name", callback=job_name, help="Start the run of this name, or go on with it.")
+    return by_id(by_name(function))
+
+
+@recipe_command
+@resume_options
+def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None) -> None:
+    """Ingest, train, calibrate, evaluate and register."""
+    recipe = recipe_with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
+    with session.connected():
+        from branchwise_pipelines.run import run_recipe
+
+        show(run_recipe(recipe, resume, name), as_json)
+
+
+@recipe_command
+@resume_options
+def train(
+    path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None
+) -> None:
+    """Ingest if needed, then train a checkpoint."""
+    recipe = recipe_with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
+    with session.connected():
+        from branchwise_pipelines.run import train_recipe
+
+        show(train_recipe(recipe, resume, name), as_json)
+
+
+@click.command()
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--exit", "stop", is_flag=True, help="Stop after one answer.")
+@click.option("--port", type=PORTS, help=f"Default: {DEFAULT_PORT}, or any free port if that is taken.")
+@click.option("--resume", metavar="RUN", help="Go on with this run id from its last checkpoint.")
+def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str | None) -> None:
+    """Train, register and serve a model on synthetic support tickets."""
+    recipe = demo_data.prepare(overrides)
+
+    from branchwise_serve.app import claimable_port, serving
+
+    claimable_port(port or 0)  # now, and not after minutes of training
+    click.echo(f"The demo's tickets are synthetic. They and its recipe are in {recipe.data_root}.", err=True)
+    with session.connected():
+        from branchwise_pipelines.run import run_recipe
+
+        result = run_recipe(recipe, resume, champion_anyway="The demo serves what it trained.")
+        show(result, as_json=False)
+        if result.failed_rules:
+            click.echo("The demo promotes it all the same, as `models promote --force` would.", err=True)
+        if port is None:
+            try:
+                port = claimable_port(DEFAULT_PORT)
+            except InputError:
+                port = 0
+        routes, port = first_routes([str(AliasRef(recipe.name, CHAMPION))]), claimable_port(port)
+        settings = ServeSettings(log=log_file(None, port))
+        with serving(routes, port, settings) as (url, ingress):
+            _show_one_answer(f"{url}/v1/systemone", json.dumps(demo_data.sample_request(recipe)))
+            if not stop:
+                stay_up(url, ingress, settings.log)
+
+
+def _show_one_answer(url: str, body: str) -> None:
+    click.echo()
+    print_json(call(url, body))
+    click.echo(f"\n{shlex.join(['curl', '-s', url, '-H', 'Content-Type: application/json', '-d', body])}\n")

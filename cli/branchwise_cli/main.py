@@ -1,0 +1,102 @@
+"""The entry point: the command tree, and how errors and interruptions end."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from branchwise import __version__
+from branchwise.cluster import session
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.storage.home import sweep_home
+from branchwise_cli.commands import cluster, data, feedback, models, quality, serve, train
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def branchwise() -> None:
+    """Train, calibrate, register and serve decision models.
+
+    MODEL is a checkpoint folder or its URI, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+    DATA is labelled records, or any file that the model's recipe reads.
+    """
+
+
+for command in (
+    train.demo,
+    serve.serve,
+    serve.bench,
+    data.init,
+    train.run,
+    data.ingest,
+    train.train,
+    quality.calibrate,
+    quality.thresholds,
+    quality.evaluate,
+    quality.check,
+    quality.decide,
+    data.score,
+    models.models,
+    feedback.feedback,
+    cluster.submit,
+    cluster.jobs,
+    cluster.doctor,
+    cluster.snapshot,
+):
+    branchwise.add_command(command)
+
+
+def _set_up_logging() -> None:
+    for package in ("branchwise", "branchwise_cli", "branchwise_pipelines", "branchwise_serve"):
+        logger = logging.getLogger(package)
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _give_up(message: str, status: int) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
+def _run() -> None:
+    try:
+        branchwise(standalone_mode=False)
+    finally:
+        # Abandoned work is finalised once Ray is gone, and each complaint would be a traceback.
+        sys.unraisablehook = lambda unraisable: None
+
+
+def main() -> None:
+    _set_up_logging()
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
+    sweep_home()
+    try:
+        _run()
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        _give_up("Interrupted.", 130)
+    except Exception as error:
+        cause = (session.unwrapped_error(error) if "ray" in sys.modules else None) or error
+        if not isinstance(cause, BranchwiseError | OSError):
+            raise
+        _give_up(f"Error: {cause}", 2 if isinstance(cause, InputError) else 1)

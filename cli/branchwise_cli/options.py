@@ -1,0 +1,114 @@
+"""Arguments and options that several commands share."""
+
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from branchwise.contract.schema import check_name
+from branchwise.errors import InputError, error_prefix
+from branchwise.model.spec import Precision
+from branchwise.storage.location import Location, is_uri, refuse_secret
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.recipe.schema import Recipe
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    default="auto",
+    help="Auto is bf16 on a GPU, else fp32.",
+)
+task_option = click.option("--task", help="Whose columns and questions DATA has, where there are several.")
+
+
+def any_folder(context: click.Context, option: click.Parameter, value: str | None) -> Location | None:
+    if value and Path(value).expanduser().is_file():
+        raise click.BadParameter(f"{value} is a file. Give a folder.")
+    return Location.at(value) if value is not None else None
+
+
+def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
+    if value and is_uri(value):
+        raise click.BadParameter("give a path, and not a URI.")
+    return Path(place.location) if (place := any_folder(context, option, value)) else None
+
+
+def existing_data(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and not (is_uri(refuse_secret(value)) or glob.has_magic(value)):
+        click.Path(exists=True).convert(value, option, context)
+    return value
+
+
+def web_address(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and not value.startswith(("http://", "https://")):
+        raise click.BadParameter("give the address of Ray's dashboard, as in http://127.0.0.1:8265")
+    return value and refuse_secret(value).rstrip("/")
+
+
+def address_option(is_required: bool = False, help: str = "The cluster's dashboard.") -> Any:
+    """Only a command that always needs it takes it from the environment."""
+    variable = "RAY_API_SERVER_ADDRESS" if is_required else None
+    return click.option(
+        "--address", required=is_required, envvar=variable, callback=web_address, metavar="URL", help=help
+    )
+
+
+@contextmanager
+def keys_as_arguments() -> Iterator[None]:
+    """A reader's message names a key of the source, which a command with no recipe takes as an argument."""
+    try:
+        yield
+    except InputError as error:
+        if "source's" not in str(error):
+            raise
+        raise InputError(f"{error} Here, give it as KEY=VALUE after the file.") from None
+
+
+def job_name(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    try:
+        return value if value is None else check_name(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def recipe_command(function: Callable[..., Any]) -> click.Command:
+    function = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(json_option(function))
+    return click.command()(
+        click.argument("path", metavar="RECIPE", type=click.Path(path_type=Path))(function)
+    )
+
+
+def recipe_with_its_files(path: Path, overrides: tuple[str, ...]) -> Recipe:
+    """A missing file is reported before Ray starts."""
+    recipe = load_recipe(path, overrides)
+    from branchwise_pipelines.tables.inputs import recipe_inputs
+
+    with error_prefix(str(path)):
+        recipe_inputs(recipe)
+    return recipe
+
+
+def reading_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    return click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(task_option(function))
+
+
+def labelled(model: str, data: str | None, overrides: Sequence[str], task: str | None) -> Any:
+    """DATA as the library takes it, or None."""
+    if not data:
+        if overrides or task:
+            raise click.UsageError("KEY=VALUE and --task say how to read DATA, and there is none.")
+        return None
+    from branchwise_pipelines.ingest.labelled import labelled_data
+
+    with keys_as_arguments():
+        return labelled_data(model, data, overrides, task)
+
+
+def base_url(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and not value.startswith(("http://", "https://")):
+        raise click.BadParameter("give the endpoint's root, as in http://127.0.0.1:8000")
+    return value and value.rstrip("/").removesuffix("/systemone").removesuffix("/v1")

@@ -1,0 +1,154 @@
+"""What a job takes along, so that it needs nothing more of the machine that submitted it.
+
+Code and settings go in the job's working folder. Data and models go to the storage.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from branchwise.artifacts.dataset import Dataset
+from branchwise.artifacts.ref import BaseRef, FolderRef, parse_ref
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Manifest
+from branchwise.storage import checksums
+from branchwise.storage.location import STORAGE_VARIABLE, Location, is_uri, refuse_secret
+from branchwise_pipelines.recipe.functions import UserFunction
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.files import list_files
+
+logger = logging.getLogger(__name__)
+
+
+class JobBundle:
+    def __init__(self, folder: Path, storage: Location | None) -> None:
+        self.folder, self._storage = folder, storage
+        self._packed: dict[Path, str] = {}
+
+    def file(self, path: Path) -> str:
+        """Its name in the job's working folder."""
+        if (name := self._packed.get(path)) is None:
+            name = self._packed[path] = f"{len(self._packed)}/{path.name}"
+            (self.folder / name).parent.mkdir()
+            shutil.copyfile(path, self.folder / name)
+        return name
+
+    def function(self, reference: str) -> str:
+        """A module must be installed on the nodes."""
+        place, _, name = reference.rpartition(":")
+        if not place.endswith(".py"):
+            return reference
+        UserFunction.named(reference)
+        return f"{self.file(Path(place))}:{name}"
+
+    def _uploaded(self, files: Mapping[str, Path], name: str) -> Location:
+        """The same files always get the same place, and are sent once."""
+        if self._storage is None:
+            raise InputError(
+                f"The cluster cannot read {next(iter(files.values()))}, which is on this machine. To have it "
+                f"uploaded, set {STORAGE_VARIABLE}, or `submit`'s --storage. Or copy it to a store, and give "
+                "its URI."
+            )
+        sums = {own: checksums.of_file(path) for own, path in files.items()}
+        place = self._storage / "uploads" / checksums.digest(sums)[:16] / name
+        if not place.is_whole():
+            logger.info(
+                "Uploading %.1f MB to %s", sum(own.stat().st_size for own in files.values()) / 1e6, place
+            )
+            place.upload(files, sums)
+        return place
+
+    def whole_folder(self, location: str) -> str:
+        if is_uri(location):
+            return refuse_secret(location)
+        folder = Path(location).expanduser().resolve()
+        files = {name: folder / name for name in checksums.names_in(folder) if not name.startswith(".")}
+        if not files:
+            raise InputError(f"There is no folder of files at {folder}.")
+        return str(self._uploaded(files, folder.name))
+
+    def model(self, model: str) -> str:
+        ref = parse_ref(model)
+        if isinstance(ref, BaseRef):
+            return str(BaseRef(self._backbone(ref.backbone)))
+        if not isinstance(ref, FolderRef):
+            return model
+        manifest = None if is_uri(model) else Manifest.read(Path(model).expanduser())
+        if manifest and not manifest.has_full_weights and manifest.spec.backbone.name.startswith("/"):
+            logger.warning("Warning: every node needs its backbone at %s.", manifest.spec.backbone.name)
+        return self.whole_folder(model)
+
+    def _backbone(self, name: str) -> str:
+        return self.whole_folder(name) if Path(name).expanduser().is_dir() else refuse_secret(name)
+
+    def data(self, location: str) -> str:
+        """A file, folder or glob, a data set or one of its splits."""
+        if is_uri(location):
+            return refuse_secret(location)
+        path = Path(location).expanduser().resolve()
+        if ingested := Dataset.find(path):
+            dataset, split = ingested
+            uploaded = Location(self.whole_folder(str(dataset)))
+            return str(uploaded / split if split else uploaded)
+        # Of a folder, the job chooses among all the files, as it would here.
+        files = list_files(".", location, any_suffix=True)
+        top = Path(os.path.commonpath([Path(file.path).parent for file in files]))
+        while "=" in top.name and f"{top.name}/" in files[0].name:  # it gives a column
+            top = top.parent
+        names = {f"data/{Path(file.path).relative_to(top)}": Path(file.path) for file in files}
+        place = self._uploaded(names, "files")
+        return str(place / (next(iter(names)) if path.is_file() else "data" if path.is_dir() else "data/**"))
+
+    def recipe(self, recipe: Recipe, with_data: bool = True) -> str:
+        recipe = recipe.model_copy(deep=True)
+        if with_data:
+            self._upload_sources(recipe)
+            if "backbone" in recipe.model_fields_set:
+                recipe.backbone = self._backbone(recipe.backbone)
+            recipe.start_from = recipe.start_from and self.model(recipe.start_from)
+            recipe.replay_from = recipe.replay_from and list(map(self.whole_folder, recipe.replay_from))
+        for stage in (recipe.train, *recipe.train.stages):
+            if stage.reward:
+                stage.reward = self.function(stage.reward) if stage is not recipe.train else None
+        for source in recipe.sources:
+            if source.function:
+                source.function = self.function(source.function)
+        document = recipe.model_dump(mode="json", exclude_unset=True)
+        (self.folder / "recipe.yaml").write_text(yaml.safe_dump(document, sort_keys=False), "utf-8")
+        return "recipe.yaml"
+
+    def _upload_sources(self, recipe: Recipe) -> None:
+        """Each local pattern gives way to the files that it matched."""
+        root, found = recipe.data_root, {}
+        for number, source in enumerate(recipe.sources):
+            if source.dataset and Path(root, source.dataset).exists():
+                raise InputError(
+                    f"sources.{number}.dataset is a folder on this machine. List its `files` instead."
+                )
+            for location in (
+                () if source.dataset else (own for split in source.files.values() for own in split)
+            ):
+                if not is_uri(location) and (location.startswith(("/", "~")) or not is_uri(root)):
+                    files = list_files(root, location, any_suffix=bool(source.format))
+                    found[number, location] = [Path(file.path) for file in files]
+        if not found:
+            return
+        paths = [path for own in found.values() for path in own]
+        top = Path(os.path.commonpath([path.parent for path in paths] + [Path(root)] * (not is_uri(root))))
+        # One level down, where no file of the user's can meet the checksums.
+        place = self._uploaded({f"data/{path.relative_to(top)}": path for path in paths}, "files") / "data"
+        recipe.data_root = root if is_uri(root) else str(place)
+
+        def moved(number: int, location: str) -> list[str]:
+            names = [str(path.relative_to(top)) for path in found.get((number, location), ())]
+            return [str(place / name) if is_uri(root) else name for name in names] or [location]
+
+        for number, source in enumerate(recipe.sources):
+            source.files = {
+                split: [new for location in own for new in moved(number, location)]
+                for split, own in source.files.items()
+            }

@@ -1,0 +1,129 @@
+"""The work on a whole log, on Ray Data. Each needs a connection to Ray."""
+
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+import pyarrow
+
+from branchwise.cluster.sharing import require_shared
+from branchwise.errors import error_prefix
+from branchwise.formats.decision_log import (
+    LOG_FORMAT,
+    Decision,
+    DecisionLog,
+    LogEntry,
+    LogKind,
+    Received,
+    line_of,
+    read_lines,
+    time_of,
+    write_lines,
+)
+from branchwise.storage.location import Location
+from branchwise_pipelines.cluster.ray_data import as_result, numbered, results_of
+from branchwise_pipelines.feedback import Erasure
+from branchwise_pipelines.feedback.matching import Case, OutcomeCounts, match, with_outcomes
+
+BUCKETS = 256
+_JOINED: tuple[LogKind, ...] = ("decisions", "outcomes")
+_LINES = pyarrow.schema({"bucket": pyarrow.int32(), "order": pyarrow.int64(), "line": pyarrow.large_binary()})
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Window:
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def holds(self, request_id: str) -> bool:
+        time = time_of(request_id)
+        return not (self.since and time < self.since) and not (self.until and time >= self.until)
+
+
+def _files(log: DecisionLog, since: datetime | None = None) -> list[tuple[LogKind, Location]]:
+    require_shared(log.root, "serve --decisions", is_only_read=True)
+    return [(kind, file) for kind in _JOINED for file in log.files(kind, since)]
+
+
+def join(
+    log: DecisionLog, window: Window, work: Callable[[Sequence[Case]], list[T]], tally: OutcomeCounts
+) -> Iterator[T]:
+    """Yields what `work` makes of each share of the cases, on the workers, and counts into `tally`."""
+    files, erased = _files(log, window.since), log.erased()
+    logger.info("Reading %s files of %s", f"{len(files):,}", log.root)
+
+    def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
+        rows: list[dict[str, Any]] = []
+        for number in batch["id"].tolist():
+            rows += [
+                {
+                    "bucket": zlib.crc32(request_id.encode()) % BUCKETS,
+                    "order": number << 32 | place,
+                    "line": line,
+                }
+                for place, (request_id, line) in enumerate(read_lines(files[number][1]))
+                if window.holds(request_id) and request_id not in erased
+            ]
+            if len(rows) >= 1000:
+                yield pyarrow.Table.from_pylist(rows, _LINES)
+                rows = []
+        yield pyarrow.Table.from_pylist(rows, _LINES)
+
+    def matched(bucket: pyarrow.Table) -> pyarrow.Table:
+        decisions, outcomes = [], []
+        for row in bucket.sort_by("order").to_pylist():
+            kind, file = files[row["order"] >> 32]
+            with error_prefix(str(file)):
+                if kind == "decisions":
+                    decisions.append(LOG_FORMAT.loads(Decision, row["line"]))
+                else:
+                    outcomes.append(LOG_FORMAT.loads(Received, row["line"]))
+        cases, own = match(decisions, sorted(outcomes, key=lambda outcome: outcome.time))
+        return as_result((work(cases), own))
+
+    if (
+        not files
+        or not (lines := numbered(len(files)).map_batches(read, batch_size=None).materialize()).count()
+    ):
+        return
+    for results, own in results_of(lines.groupby("bucket").map_groups(matched, batch_format="pyarrow")):
+        tally.add(own)
+        yield from results
+
+
+def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
+    """The ids are written down first, so that no reader uses them, whatever is still on its way."""
+    log.append("erased", (line_of(LogEntry(request_id=own)) for own in sorted(request_ids)))
+    erased = log.erased()
+    files = _files(log, min(map(time_of, erased)))
+
+    def rewrite(batch: dict[str, Any]) -> pyarrow.Table:
+        removed = []
+        for kind, file in (files[number] for number in batch["id"]):
+            lines = list(read_lines(file))
+            if found := [(kind, request_id) for request_id, _ in lines if request_id in erased]:
+                write_lines(file, (line for request_id, line in lines if request_id not in erased))
+                removed += found
+        return as_result(removed)
+
+    parts = results_of(numbered(len(files)).map_batches(rewrite, batch_size=None)) if files else ()
+    removed = [pair for part in parts for pair in part]
+    decisions = [request_id for kind, request_id in removed if kind == "decisions"]
+    return Erasure(
+        decisions=len(decisions),
+        outcomes=len(removed) - len(decisions),
+        not_found=sorted(request_ids - set(decisions)),
+    )
+
+
+def cases_with_outcomes(log: DecisionLog, window: Window) -> list[Case]:
+    """Oldest first."""
+    cases = join(log, window, with_outcomes, OutcomeCounts())
+    return sorted(cases, key=lambda case: case.decision.request_id)

@@ -1,0 +1,110 @@
+"""A command's DATA: labelled records in any format, or a user's own rows, read by the model's recipe."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from branchwise.artifacts.dataset import JSON_LINES, Dataset
+from branchwise.artifacts.ref import BaseRef, parse_ref
+from branchwise.contract.records import DEFAULT_TASK, Record
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError
+from branchwise.lifecycle.records import Data, MappedRows
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.storage.location import Location
+from branchwise_pipelines.ingest.preview import kept_entries
+from branchwise_pipelines.ingest.questions import choose_questions, keeping
+from branchwise_pipelines.recipe.columns import columns_in, missing_from
+from branchwise_pipelines.recipe.load import apply_override
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Layout, Source
+from branchwise_pipelines.recipe.stored import ASKING_KEYS, LABELLING_KEYS, read_trained_recipe
+from branchwise_pipelines.tables.files import DataFile, list_files
+from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.row import Wanted
+
+logger = logging.getLogger(__name__)
+
+
+def labelled_data(model: str, data: str, overrides: Sequence[str] = (), task: str | None = None) -> Data:
+    """`data` itself where it is an ingested data set, or plain JSON Lines of labelled records."""
+    if Path(data).is_fifo():  # it can be read only once
+        return data
+    place = Location.at(data)
+    if not overrides and (_is_plain_records(place) or Dataset.find(place)):
+        return data
+    layout: dict[str, object] = {}
+    for override in overrides:
+        if override.partition("=")[0] in Layout.model_fields:
+            apply_override(layout, override)
+    file = list_files(".", data, any_suffix="format" in layout)[0]
+    if _holds_records(file, validated(Layout, layout)):
+        source = validated(Source, {"files": data, **layout})
+        return _mapped(data, Recipe(name=DEFAULT_TASK, sources=[source], tolerated_rejects=0), model)
+
+    resolved = fetch_model(model)
+    trained = read_trained_recipe(resolved.checkpoint)
+    if not (trained and any(source.questions or source.function for source in trained.sources)):
+        raise InputError(
+            f"{data} is not labelled records, and {resolved.uri} keeps no recipe that would read it. Make "
+            "records with `branchwise ingest RECIPE --out DIR`, and give that folder."
+        )
+    plain = choose_questions(None, keeping(trained, ASKING_KEYS | LABELLING_KEYS), task, overrides, False)
+    try:
+        return _mapped(data, _fitted_to(data, plain), resolved.uri)
+    except InputError:
+        # It may be laid out as the training files were: with no header, say, or in another encoding.
+        as_trained = choose_questions(None, trained, task, overrides, False)
+        with suppress(InputError):
+            if as_trained != plain:
+                return _mapped(data, _fitted_to(data, as_trained), resolved.uri)
+        raise
+
+
+def _is_plain_records(place: Location) -> bool:
+    """Their own reader names every fault in them. A name that says no format has always meant these."""
+    if place.is_file():
+        files = list_files(".", str(place))
+        if files[0].format is None and not files[0].compression:
+            with files[0].stream() as stream:
+                return b"{" in stream.read(16)
+    else:
+        names = sorted(name for name in place.names() if name.lower().endswith(JSON_LINES))
+        files = list_files(".", str(place / names[0])) if names else []
+    if not files or files[0].format != "jsonl" or files[0].compression:
+        return False
+    keys = Input(files[0], Layout(), Wanted(others=True)).first_values()
+    return not keys or isinstance(keys.get("questions"), dict)
+
+
+def _holds_records(file: DataFile, layout: Layout) -> bool:
+    if (layout.format or file.format) not in ("json", "jsonl", "parquet", "arrow"):
+        return False
+    return isinstance(Input(file, layout, Wanted(others=True)).first_values().get("questions"), dict)
+
+
+def _fitted_to(data: str, recipe: Recipe) -> Recipe:
+    """It reads `data`, with the filters and the group for which that has columns."""
+    source = recipe.sources[0].model_copy(update={"files": {"test": [data]}, "dataset": None})
+    if isinstance(source.rows_at, dict):
+        source.files = {"train": [data]}
+    if not source.function:
+        file = list_files(".", data, any_suffix=bool(source.format))[0]
+        first = Input(file, source, Wanted(source.asking_columns, others=True)).first_values()
+        answers = {column for question in source.questions.values() for column in question.answer_columns}
+        for column in set(missing_from(first, source.where)) - answers:
+            logger.warning("Warning: %s has no column %r, so its rows are not filtered by it.", data, column)
+            source.where = {name: condition for name, condition in source.where.items() if name != column}
+        if source.group and missing_from(first, columns_in(source.group)):
+            source.group = None
+    return recipe.model_copy(update={"sources": [source]})
+
+
+def _mapped(data: str, recipe: Recipe, model: str) -> MappedRows:
+    # A long state is measured with the model's own tokenizer.
+    ref = parse_ref(model)
+    origin = {"backbone": ref.backbone} if isinstance(ref, BaseRef) else {"start_from": model}
+    entries = kept_entries(recipe.model_copy(update=origin))
+    records = [(f"{e['file']}, line {e['line']}", Record.model_validate_json(e["record"])) for e in entries]
+    return MappedRows(data, records)

@@ -1,0 +1,90 @@
+"""What a scoring job asks of each row: a recipe of one source, from the user's or the model's own."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError, suggest
+from branchwise_pipelines.ingest.options import open_questions, resolve_here
+from branchwise_pipelines.recipe.load import anchored_function, apply_override
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.tables.inputs import recipe_inputs
+
+_RECIPE_KEYS = {"name", "max_tokens", "too_long", "redact"}
+
+logger = logging.getLogger(__name__)
+
+
+def _one_source(recipe: Recipe, task: str | None) -> Source:
+    tasks = list(dict.fromkeys(map(recipe.task_of, recipe.sources)))
+    if task is not None and task not in tasks:
+        raise InputError(f"There is no task {task!r}. {suggest(task, tasks)}")
+    if task is None and len(tasks) > 1 and tasks[0] != recipe.name:
+        raise InputError(f"Say whose questions to ask with --task: {', '.join(tasks)}.")
+    first, *others = (source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0]))
+    if any(
+        (other.state, other.turns, other.questions) != (first.state, first.turns, first.questions)
+        for other in others
+    ):
+        logger.warning(
+            "Warning: the task's sources differ, and the first one's columns and questions are used."
+        )
+    return first
+
+
+def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Source:
+    """Options that come from labels are those that the model trained on, or else the labelled files'."""
+    source = source.model_copy(deep=True)
+    for known in trained.sources if trained else ():
+        for name in open_questions(source):
+            if (
+                known.task == source.task
+                and name in known.questions
+                and known.questions[name].type == "choice"
+            ):
+                source.questions[name].criteria = known.questions[name].criteria
+    if not open_questions(source):
+        return source
+    alone = recipe.model_copy(update={"sources": [source]})
+    return resolve_here(alone, recipe_inputs(alone)).sources[0]
+
+
+def keeping(recipe: Recipe, keys: set[str]) -> Recipe:
+    """With only those keys of its sources."""
+    sources = [validated(Source, source.model_dump(include=keys)) for source in recipe.sources]
+    return recipe.model_copy(update={"sources": sources})
+
+
+def choose_questions(
+    given: Recipe | None,
+    trained: Recipe | None,
+    task: str | None,
+    overrides: Sequence[str],
+    are_requests: bool,
+) -> Recipe:
+    recipe = given or trained or Recipe(name="requests", sources=[Source(files={"train": ["requests"]})])
+    if are_requests and not given:
+        source = Source(files={"train": ["requests"]})
+    else:
+        source = _with_options(recipe, _one_source(recipe, task), trained)
+    own, shared = source.model_dump(), recipe.model_dump(include=_RECIPE_KEYS)
+    for override in overrides:
+        apply_override(shared if override.partition("=")[0].split(".")[0] in _RECIPE_KEYS else own, override)
+    chosen = validated(Recipe, shared | {"sources": [own]})
+
+    source = chosen.sources[0]
+    if source.function:
+        # A checkpoint may come from anywhere, so the code that it names is never run unasked.
+        if not (given or any(override.startswith("function=") for override in overrides)):
+            raise InputError(
+                f"The model's rows went through the function {source.function}. To run it, give --recipe or "
+                "function=FILE.py:NAME. If these rows have been through it, give function=null."
+            )
+        source.function = anchored_function(source.function, Path())
+    if not (source.questions or source.function or are_requests):
+        raise InputError("The rows are not requests, and the model keeps no questions. Give --recipe.")
+    if names := open_questions(source):
+        raise InputError(f"List the options of {names[0]!r} in its `criteria`.")
+    return chosen

@@ -1,1 +1,0 @@
-"""Running a command on a cluster, through the Ray Jobs API."""

@@ -1,1 +1,0 @@
-"""Files of any format, wherever they are, as numbered rows."""

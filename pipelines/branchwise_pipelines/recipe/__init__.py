@@ -1,0 +1,1 @@
+"""The recipe: its schema, and how it is loaded and stored."""

@@ -1,0 +1,71 @@
+"""A Python function that a recipe names."""
+
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator
+
+from branchwise.errors import InputError, suggest
+
+
+def _check_function(function: str) -> str:
+    if not re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", function):
+        raise ValueError("write FILE.py:NAME or MODULE:NAME")
+    return function
+
+
+FunctionName = Annotated[str, AfterValidator(_check_function)]
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    place: str
+    name: str
+    code: bytes
+    """A file's code travels with the job, so that workers need no copy. It also tells when it changed."""
+
+    @classmethod
+    def named(cls, reference: str) -> Self:
+        place, _, name = reference.rpartition(":")
+        try:
+            spec = None if place.endswith(".py") else importlib.util.find_spec(place)
+            function = cls(place, name, Path(spec.origin if spec and spec.origin else place).read_bytes())
+        except (ImportError, OSError):
+            raise InputError(f"Cannot find {place}, for the function {name!r}.") from None
+        _load(function)
+        return function
+
+    def call(self, *arguments: Any) -> Any:
+        function = _load(self)
+        try:
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                return function(*arguments)
+        except Exception as error:
+            raise InputError(f"{self.name}() raised {type(error).__name__}: {error}") from None
+
+
+@cache
+def _load(function: UserFunction) -> Callable[..., Any]:
+    try:
+        if function.place.endswith(".py"):
+            module = ModuleType(f"recipe_function_{Path(function.place).stem}")
+            module.__file__, sys.modules[module.__name__] = function.place, module
+            exec(compile(function.code, function.place, "exec"), vars(module))
+        else:
+            module = importlib.import_module(function.place)
+    except Exception as error:
+        raise InputError(f"Loading {function.place} raised {type(error).__name__}: {error}") from None
+    callables = {name: value for name, value in vars(module).items() if callable(value)}
+    if function.name not in callables:
+        raise InputError(
+            f"{function.place} has no function {function.name!r}. {suggest(function.name, callables)}"
+        )
+    return callables[function.name]

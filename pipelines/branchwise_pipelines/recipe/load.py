@@ -1,0 +1,90 @@
+"""Reading a recipe from YAML, with overrides from the command line."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from branchwise.artifacts.ref import FolderRef, parse_ref
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.yaml import parse_yaml
+from branchwise.storage.location import is_uri, refuse_secret
+from branchwise.storage.text import open_text
+from branchwise_pipelines.recipe.schema import Recipe
+
+# Mappings whose keys may look like the numbers of list items.
+_KEYED_BY_USERS = ("label_map", "questions", "costs", "redact")
+
+
+def apply_override(document: dict[str, Any], override: str) -> None:
+    path, equals, text = override.partition("=")
+    if not (path and equals):
+        raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.steps=20.")
+    *parents, last = path.split(".")
+    node: Any = document
+    try:
+        for key, following in pairwise([*parents, last]):
+            if isinstance(node, dict) and node.get(key) is None:
+                node[key] = [{}] if following.isdigit() and key not in _KEYED_BY_USERS else {}
+            node = node[int(key) if isinstance(node, list) else key]
+        # As YAML, a lone separator such as | or a comma would be syntax.
+        value = text if len(text) == 1 and text != "~" else parse_yaml(text, override)
+        node[int(last) if isinstance(node, list) else last] = value
+    except InputError:
+        raise
+    except (IndexError, TypeError, ValueError):
+        raise InputError(
+            f"The recipe has no {path}. Number list items from 0, as in train.stages.0.lr."
+        ) from None
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """A relative path hangs on the recipe's folder, or on the working directory when it is an override."""
+    with open_text(path) as file:
+        document = parse_yaml(file.read(), str(path))
+    if not isinstance(document, dict):
+        raise InputError(
+            f"{path} is not a recipe. A recipe is a YAML mapping with at least `name` and `sources`."
+        )
+    for override in overrides:
+        apply_override(document, override)
+    with error_prefix(str(path)):
+        recipe = validated(Recipe, document)
+        files = (location for source in recipe.sources for own in source.files.values() for location in own)
+        for location in (
+            recipe.backbone,
+            recipe.data_root,
+            recipe.start_from,
+            *(recipe.replay_from or ()),
+            *files,
+        ):
+            refuse_secret(location or "")
+
+    def anchor(*keys: str) -> Path:
+        return Path() if any(override.partition("=")[0] in keys for override in overrides) else path.parent
+
+    def anchored(key: str, location: str) -> str:
+        return location if is_uri(location) else str((anchor(key) / Path(location).expanduser()).resolve())
+
+    if (folder := anchor("backbone") / Path(recipe.backbone).expanduser()).is_dir():
+        recipe.backbone = str(folder.resolve())
+    recipe.data_root = anchored("data_root", recipe.data_root)
+    if recipe.start_from and isinstance(parse_ref(recipe.start_from), FolderRef):
+        recipe.start_from = anchored("start_from", recipe.start_from)
+    if recipe.replay_from:
+        recipe.replay_from = [anchored("replay_from", folder) for folder in recipe.replay_from]
+    for number, stage in enumerate(recipe.train.stages):
+        if stage.reward:
+            is_shared = stage.reward == recipe.train.reward
+            keys = ["train.reward"] if is_shared else ["train.stages", f"train.stages.{number}.reward"]
+            stage.reward = anchored_function(stage.reward, anchor(*keys))
+    for number, source in enumerate(recipe.sources):
+        if source.function:
+            source.function = anchored_function(source.function, anchor(f"sources.{number}.function"))
+    return recipe
+
+
+def anchored_function(function: str, folder: Path) -> str:
+    place, _, name = function.rpartition(":")
+    return f"{(folder / Path(place).expanduser()).resolve()}:{name}" if place.endswith(".py") else function

@@ -1,0 +1,169 @@
+"""The recipe's schema for one question: what it asks, and which columns answer it."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from branchwise.contract.json import Content
+from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, QuestionType, Score
+from branchwise.contract.schema import AnyCase, OneOrMore, Section, describe
+from branchwise_pipelines.recipe.columns import columns_in, fold
+
+TAG = "{tag}"
+
+_KINDS: dict[str, type[Choice | Score | Noul]] = {"choice": Choice, "score": Score, "noul": Noul}
+_EXCLUSIVE = (
+    ("instructions", "instructions_from"),
+    ("rewordings", "instructions_from"),
+    ("criteria", "criteria_from"),
+    ("votes", "raters"),
+    ("bins", "positive"),
+    *(("tags", other) for other in ("bins", "instructions_from", "criteria", "votes", "raters", "feedback")),
+    ("bins", "positions_from"),
+    ("bins", "criteria_from"),
+)
+
+
+class FeedbackColumns(Section):
+    action: str
+    outcome: str
+    propensity: str | None = None
+
+
+class QuestionMapping(Section):
+    type: Annotated[QuestionType, AnyCase]
+    instructions: Content | None = None
+    instructions_from: str | None = None
+    rewordings: OneOrMore | None = None
+    criteria: dict[str, Content | None] | list[Content] | None = None
+    """As in a request. A Choice may list bare names, or leave them out to take them from the labels."""
+    criteria_from: str | Annotated[list[str], Field(min_length=2)] | None = None
+
+    label: str | None = None
+    votes: str | OneOrMore | dict[str, str] | None = None
+    raters: OneOrMore | None = None
+    feedback: FeedbackColumns | None = None
+    optional: bool = False
+
+    label_map: dict[str, str] | None = None
+    positive: OneOrMore | None = None
+    tags: OneOrMore | None = Field(default=None, exclude_if=lambda tags: tags is None)
+    """A source has a Noul for each in place of this one, with that tag as its `positive`."""
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    bins: Annotated[list[float], Field(min_length=1)] | None = None
+    positions_from: int | None = None
+
+    @property
+    def takes_options_from_labels(self) -> bool:
+        return self.type == "choice" and self.criteria is None and self.criteria_from is None
+
+    @property
+    def varies_by_row(self) -> bool:
+        return bool(self.instructions_from or self.criteria_from)
+
+    @property
+    def asking_columns(self) -> list[str]:
+        expressions = [*_listed(self.instructions_from), *_listed(self.criteria_from)]
+        return [column for expression in expressions for column in columns_in(expression)]
+
+    @property
+    def answer_columns(self) -> list[str]:
+        logged = self.feedback.model_dump(exclude_none=True) if self.feedback else None
+        return [*_listed(self.label), *_listed(self.votes), *_listed(self.raters), *_listed(logged)]
+
+    def question(self, **from_row: Any) -> Choice | Score | Noul:
+        fixed = {"type": self.type, "instructions": self.instructions, "criteria": self.criteria}
+        return _KINDS[self.type].model_validate(fixed | from_row)
+
+    def for_each_tag(self, question_id: str) -> dict[str, Self]:
+        if not self.tags or self.positive:
+            return {question_id: self}
+        questions = {}
+        for tag in self.tags:
+            spoken = tag.replace("_", " ")
+            changed = {
+                "positive": [tag],
+                "instructions": self.instructions.replace(TAG, spoken),  # type: ignore[union-attr]
+                "rewordings": self.rewordings and [text.replace(TAG, spoken) for text in self.rewordings],
+            }
+            questions[f"{question_id}_{tag}"] = self.model_copy(update=changed)
+        return questions
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tags_have_defaults(cls, document: Any) -> Any:
+        has_tags = isinstance(document, dict) and document.get("tags")
+        return (
+            {"type": "noul", "instructions": f"Does this apply: {TAG}?"} | document if has_tags else document
+        )
+
+    @model_validator(mode="after")
+    def _is_a_valid_question(self) -> Self:
+        for one, other in _EXCLUSIVE:
+            if getattr(self, one) is not None and getattr(self, other) is not None:
+                raise ValueError(f"give `{one}` or `{other}`, not both")
+        self._tidy_criteria()
+        if self.type == "noul" and (self.criteria_from or self.positions_from is not None):
+            raise ValueError("a noul has no options, so no `criteria_from` and no `positions_from`")
+        if self.positive and self.type != "noul":
+            raise ValueError("`positive` names the labels that mean yes, so it needs `type: noul`")
+        if self.tags:
+            self._check_tags(self.tags)
+        elif self.label_separator and not self.positive:
+            raise ValueError("`label_separator` is for a noul with `tags` or `positive` labels")
+        if self.takes_options_from_labels:
+            if self.bins or self.positions_from is not None:
+                raise ValueError("`bins` and `positions_from` need the options listed in `criteria`")
+        elif not self.criteria_from:
+            try:
+                question = self.question(**({"instructions": "?"} if self.instructions_from else {}))
+            except ValidationError as error:
+                raise ValueError(describe(error)) from None
+            self._check_counts(len(question.outcomes))
+        if self.rewordings and not self.instructions:
+            raise ValueError("`rewordings` need the `instructions` that they reword")
+        return self
+
+    def _check_tags(self, tags: list[str]) -> None:
+        if self.type != "noul":
+            raise ValueError("`tags` asks yes or no of each tag, so it needs `type: noul`")
+        if len(set(map(fold, tags))) < len(tags) or len(tags) > MAX_OPTIONS:
+            raise ValueError(f"tags: list up to {MAX_OPTIONS}, each once")
+        if self.positive:
+            if not set(self.positive) <= set(tags):
+                raise ValueError("give `tags` or `positive`, not both")
+        elif not all(
+            isinstance(text, str) and TAG in text for text in [self.instructions, *(self.rewordings or ())]
+        ):
+            raise ValueError(f'with `tags`, the instructions need {TAG}, as in "Is it about {TAG}?"')
+
+    def _tidy_criteria(self) -> None:
+        if self.type == "choice" and isinstance(self.criteria, list):
+            names = [name for name in self.criteria if isinstance(name, str)]
+            if len(set(names)) != len(self.criteria):
+                raise ValueError("criteria: list each option's name once, or map names to descriptions")
+            self.criteria = dict.fromkeys(names)
+        if self.takes_options_from_labels and isinstance(self.votes, list | dict):
+            self.criteria = dict.fromkeys(self.votes)
+        if self.type == "score" and not self.criteria_from:
+            if not isinstance(self.criteria, list):
+                raise ValueError("criteria: a score needs a list of its levels, lowest first")
+            if len(set(map(str, self.criteria))) != len(self.criteria):
+                raise ValueError("criteria: list each level once")
+        if self.type == "noul" and isinstance(self.criteria, dict):
+            self.criteria = {side.lower(): text for side, text in self.criteria.items()}
+            if unknown := set(self.criteria) - {"true", "false"}:
+                raise ValueError(f"criteria: a noul describes `true` and `false`, not {min(unknown)!r}")
+
+    def _check_counts(self, answers: int) -> None:
+        if self.bins and (len(self.bins) != answers - 1 or any(a >= b for a, b in pairwise(self.bins))):
+            raise ValueError(f"bins: {answers} answers need {answers - 1} rising edges between them")
+        if isinstance(self.votes, list) and len(self.votes) != answers:
+            raise ValueError(f"votes: list a column for each of the {answers} answers, in their order")
+
+
+def _listed(columns: str | list[str] | dict[str, str] | None) -> list[str]:
+    if isinstance(columns, dict):
+        return list(columns.values())
+    return [columns] if isinstance(columns, str) else columns or []

@@ -1,0 +1,88 @@
+"""Answering a large set of labelled records on Ray Data, for `evaluate` and the gate."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import pyarrow
+import ray
+import torch
+from torch import Tensor
+
+from branchwise.cluster.resources import Capacity, require_assigned_gpu
+from branchwise.contract.records import Record, SourcedRecords
+from branchwise.lifecycle.predictor import LocalPredictor, Predictor, logits_of
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.model.engine import Engine
+from branchwise.quality.predictions import Prediction
+from branchwise_pipelines.cluster.ray_data import quieten_ray_data
+from branchwise_pipelines.score.job import actor_pool
+
+RECORDS_A_BLOCK = 256
+
+
+class _Answerer:
+    def __init__(self, model: ResolvedModel) -> None:
+        self._model = model
+
+    @cached_property
+    def _engine(self) -> Engine:
+        """Not in the constructor, where Ray would hide why a model cannot be loaded."""
+        require_assigned_gpu()
+        return self._model.fetched_here().engine()
+
+    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
+        records = [(row["place"], Record.model_validate_json(row["record"])) for row in block.to_pylist()]
+        logits = [[row.tolist() for row in rows] for rows in logits_of(self._engine, records)]
+        return pyarrow.table({"number": block["number"], "logits": logits})
+
+
+def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> dict[str, Any]:
+    return LocalPredictor().checks(model.fetched_here(), records, effort)
+
+
+def _by_letter(model: ResolvedModel, predictions: list[Prediction], most: int) -> list[bool | None]:
+    LocalPredictor().ask_by_letter(model, predictions, most)
+    return [prediction.letter_is_right for prediction in predictions]
+
+
+class RayPredictor(Predictor):
+    """It loads no model in this process, which may be on a cluster's head. Needs a connection to Ray."""
+
+    def __init__(self, actors: int | None) -> None:
+        self._pool = actor_pool(actors)
+
+    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]:
+        return dict(Capacity.of_cluster("training").run(_checks, model, records, effort))
+
+    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], most: int) -> None:
+        verdicts = Capacity.of_cluster("training").run(_by_letter, model, predictions, most) if most else []
+        for prediction, is_right in zip(predictions, verdicts, strict=False):
+            prediction.letter_is_right = is_right
+
+    def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[list[Tensor]]:
+        if not records:
+            return
+        quieten_ray_data()
+        table = pyarrow.table(
+            {
+                "number": range(len(records)),
+                "place": [place for place, _ in records],
+                "record": pyarrow.array((record.as_json() for _, record in records), pyarrow.large_string()),
+            }
+        )
+        starts = range(0, len(records), RECORDS_A_BLOCK)
+        blocks = [table.slice(start, RECORDS_A_BLOCK) for start in starts]
+        answered = ray.data.from_arrow(blocks).map_batches(
+            _Answerer,
+            fn_constructor_args=(model,),
+            batch_size=RECORDS_A_BLOCK,
+            batch_format="pyarrow",
+            **self._pool,
+        )
+        early, wanted = dict[int, list[list[float]]](), 0
+        for block in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
+            early |= dict(zip(block["number"].to_pylist(), block["logits"].to_pylist(), strict=True))
+            while wanted in early:
+                yield [torch.tensor(row) for row in early.pop(wanted)]
+                wanted += 1

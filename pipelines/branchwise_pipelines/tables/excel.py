@@ -1,0 +1,106 @@
+"""Excel and OpenDocument sheets. Cells are read as the text that a CSV of them would hold."""
+
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from branchwise.errors import InputError, suggest
+from branchwise_pipelines.recipe.columns import fold, text_of
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.files import DataFile
+from branchwise_pipelines.tables.header import SEARCH_LINES, Header, count_named, first_full_row, reach
+from branchwise_pipelines.tables.row import Row, Wanted, plain
+from branchwise_pipelines.tables.sparse_sheets import without_gaps
+
+
+@contextmanager
+def _workbook(file: DataFile) -> Iterator[tuple[CalamineWorkbook, Callable[[int], int]]]:
+    """With the number that a spreadsheet shows for each row."""
+    try:
+        with file.stream() as stream:
+            content, shown_as = without_gaps(stream.read(), file.name)
+        yield CalamineWorkbook.from_filelike(io.BytesIO(content)), shown_as
+    except CalamineError as error:
+        raise InputError(
+            f"{file.name} is not a workbook that can be opened ({error}). Save it again as .xlsx, with no "
+            "password, or set the source's `format`."
+        ) from None
+
+
+def _filled_sheets(workbook: CalamineWorkbook) -> dict[str, Any]:
+    names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+    return {name: sheet for name in names if (sheet := workbook.get_sheet_by_name(name)).height}
+
+
+def sheet_heights(file: DataFile) -> dict[str, int]:
+    with _workbook(file) as (workbook, _):
+        return {name: sheet.height for name, sheet in _filled_sheets(workbook).items()}
+
+
+def _cells(sheet: Any) -> Iterator[list[str]]:
+    """From the sheet's first row, and from the first column that holds something."""
+    merges: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        merges[top].append((left - (sheet.start or (0, 0))[1], bottom))
+    merged: dict[int, tuple[Any, int]] = {}
+    for number, row in enumerate(sheet.iter_rows() if sheet.height else ()):
+        # Cells that are merged down a column hold their value for each of those rows.
+        merged |= {
+            left: (row[left], bottom) for left, bottom in merges.get(number, ()) if 0 <= left < len(row)
+        }
+        for left, (value, bottom) in merged.items():
+            row[left] = value if number <= bottom else row[left]
+        if row.count("") == len(row):
+            yield row
+            continue
+        # A sheet stores every number as a float.
+        values = (int(v) if isinstance(v, float) and v.is_integer() else plain(v) for v in row)
+        yield [text_of(value).replace("\r\n", "\n") for value in values]
+
+
+def _choose_sheet(name: str, workbook: CalamineWorkbook, layout: Layout, wanted: Wanted) -> Any:
+    if layout.sheet is not None:
+        for title in workbook.sheet_names:
+            if fold(title) == fold(layout.sheet):
+                return workbook.get_sheet_by_name(title)
+        raise InputError(
+            f"{name} has no sheet {layout.sheet!r}. {suggest(layout.sheet, workbook.sheet_names)}"
+        )
+    sheets = _filled_sheets(workbook)
+    named = {
+        title: max(count_named(cells, wanted.landmarks) for cells in islice(_cells(sheet), SEARCH_LINES))
+        for title, sheet in sheets.items()
+    }
+    best = [title for title, count in named.items() if count == max(named.values())]
+    if len(best) > 1:
+        raise InputError(f"{name}: the table may be on any of the sheets {best}. Set the source's `sheet`.")
+    return sheets[best[0]] if best else workbook.get_sheet_by_index(0)
+
+
+def excel_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
+    with _workbook(file) as (workbook, shown_as):
+        sheet = _choose_sheet(file.name, workbook, layout, wanted)
+    head = list(islice(_cells(sheet), SEARCH_LINES + (layout.header_line or 0)))
+    if not any(map(any, head)):
+        return
+    if layout.columns:
+        if not (width := max(map(reach, _cells(sheet)))) <= len(layout.columns) <= sheet.width:
+            raise InputError(f"{file.name} has {width} columns, and `columns` names {len(layout.columns)}.")
+        skipped = 0
+    elif layout.header_line:
+        skipped = sum(shown_as(number) <= layout.header_line for number in range(1, len(head) + 1))
+    elif wanted.columns or any(count_named(cells, wanted.likely) for cells in head):
+        skipped = 1 + max(
+            (number for number, cells in enumerate(head) if any(cells)),
+            key=lambda number: count_named(head[number], wanted.landmarks),
+        )
+    else:
+        skipped = 1 + first_full_row(head)
+    header = Header(layout.columns or head[skipped - 1], wanted, f"{file.name}, row {shown_as(skipped or 1)}")
+    for number, cells in header.data_among(islice(enumerate(_cells(sheet), start=1), skipped, None)):
+        yield Row(shown_as(number), header.named(cells))

@@ -1,0 +1,175 @@
+"""Finding and opening data files: paths, folders and globs, on disk or in an object store."""
+
+import glob
+import logging
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any, TextIO
+from urllib.parse import unquote
+
+import pyarrow
+from fsspec.utils import glob_translate
+from pyarrow.fs import FileSelector, FileType, LocalFileSystem
+
+from branchwise.errors import InputError
+from branchwise.storage import checksums
+from branchwise.storage.location import filesystem_of, is_uri, split_query
+from branchwise.storage.text import decoded
+from branchwise_pipelines.recipe.source import Format
+
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".csv", ".tsv", ".txt"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel"),
+    ".json": "json",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+
+_SIGNATURES = {
+    b"PK\x03\x04": ("a workbook or a zip archive", ".xlsx, or unpack it"),
+    b"\xd0\xcf\x11\xe0": ("a workbook", ".xls"),
+    b"PAR1": ("Parquet", ".parquet"),
+    b"\x1f\x8b": ("compressed", ".gz"),
+    b"BZh": ("compressed", ".bz2"),
+    b"\x28\xb5\x2f\xfd": ("compressed", ".zst"),
+}
+# With what Hugging Face's `save_to_disk` keeps beside its data-*.arrow.
+_ABOUT_THE_DATA = re.compile(
+    r"(^|/)((readme|licen[cs]e)(\.txt|\.md)?|dataset_(dict|infos?)\.json|(?!data-)[^/]*\.arrow)$",
+    re.IGNORECASE,
+)
+
+_warn_once = cache(logging.getLogger(__name__).warning)
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    """As messages and outputs call it."""
+    filesystem: Any
+    path: str
+
+    @property
+    def compression(self) -> str | None:
+        return COMPRESSIONS.get(PurePosixPath(self.path.lower()).suffix)
+
+    @property
+    def format(self) -> Format | None:
+        path = PurePosixPath(self.path.lower())
+        return FORMATS.get((path.with_suffix("") if self.compression else path).suffix)
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        """The columns that a warehouse keeps in folder names, as in `team=billing/part-0.parquet`."""
+        pairs = (folder.split("=", 1) for folder in self.name.split("/")[:-1] if "=" in folder)
+        return {
+            key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs
+        }
+
+    def version(self) -> str:
+        """Changes when the file does. A stored object is not downloaded just to tell."""
+        if not isinstance(self.filesystem, LocalFileSystem):
+            info = self.filesystem.get_file_info(self.path)
+            return f"{self.path} {info.size} {info.mtime_ns}"
+        with self._reported():
+            return checksums.of_file(Path(self.path))
+
+    @contextmanager
+    def stream(self) -> Iterator[Any]:
+        with self._reported(), self.filesystem.open_input_stream(self.path, self.compression) as stream:
+            yield stream
+
+    @contextmanager
+    def seekable(self) -> Iterator[Any]:
+        if self.compression:
+            with self.stream() as stream:
+                yield pyarrow.BufferReader(stream.read())
+        else:
+            with self._reported(), self.filesystem.open_input_file(self.path) as file:
+                yield file
+
+    @contextmanager
+    def text(self, encoding: str) -> Iterator[TextIO]:
+        try:
+            with self.stream() as stream:
+                yield decoded(stream, encoding)
+        except UnicodeError:
+            with self.stream() as stream:
+                start = stream.read(4)
+            for signature, (kind, suffix) in _SIGNATURES.items():
+                if start.startswith(signature):
+                    raise InputError(
+                        f"{self.name} is {kind}, and not text. End its name in {suffix}."
+                    ) from None
+            raise InputError(
+                f"{self.name} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or set the "
+                "source's `encoding` (such as cp1252 or utf-16)."
+            ) from None
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pyarrow.ArrowException) as error:
+            raise InputError(f"Cannot read {self.name}: {error}") from None
+
+
+def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataFile]:
+    """`location` hangs on `root`, unless it is absolute or a URI. Files come in the order of their names."""
+    stands_alone = is_uri(location) or location.startswith(("/", "~"))
+    shown = split_query(location)[0]
+    whole = shown if stands_alone else posixpath.join(split_query(root)[0], location)
+    try:
+        filesystem, base = filesystem_of(location if stands_alone else root)
+        path = posixpath.normpath(base if stands_alone else posixpath.join(base, location))
+        kind = filesystem.get_file_info(path).type
+        if kind == FileType.File:
+            return [DataFile(shown, filesystem, path)]
+        if kind == FileType.Directory:
+            fixed, pattern = shown, None
+        else:
+            parts = shown.split("/")
+            first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+            fixed, pattern = "/".join(parts[:first]), "/".join(parts[first:])
+            path = posixpath.normpath(posixpath.join(path, *[".."] * len(parts[first:])))
+        found = _inside(filesystem, path, pattern) if pattern != "" else []
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot list {whole}: {error}") from None
+
+    files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in found]
+    if pattern is None:
+        others = {f.name for f in files if not (any_suffix or f.format) or _ABOUT_THE_DATA.search(f.name)}
+        others |= {f.name for f in files if f.name.endswith("/state.json") and _info_beside(f.name) in others}
+        if others:
+            _warn_once(f"Left out as not data: {', '.join(sorted(others)[:3])} ({len(others):,} in all).")
+        files = [file for file in files if file.name not in others]
+    if not files:
+        raise InputError(f"there is no data file at {whole}.")
+    return files
+
+
+def _info_beside(name: str) -> str:
+    return posixpath.join(posixpath.dirname(name), "dataset_info.json")
+
+
+def _inside(filesystem: Any, folder: str, pattern: str | None) -> list[str]:
+    """Relative names, without hidden files, a writer's markers such as _SUCCESS, and Excel's locks."""
+
+    is_deep = pattern is None or "/" in pattern or "**" in pattern
+    listed = filesystem.get_file_info(FileSelector(folder, allow_not_found=True, recursive=is_deep))
+    names = (posixpath.relpath(f"/{info.path}", f"/{folder}") for info in listed if info.is_file)
+    wanted = re.compile(glob_translate(pattern or "**"))
+    return sorted(
+        name
+        for name in names
+        if wanted.match(name) and not any(part.startswith((".", "_", "~$")) for part in name.split("/"))
+    )

@@ -1,0 +1,122 @@
+"""Telling a table's header from a title above it, and naming the cells of the rows below."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import TypeVar
+
+from branchwise.errors import error_prefix
+from branchwise_pipelines.recipe.columns import MissingColumnError, find, fold, prefixes, trimmed
+from branchwise_pipelines.tables.row import Wanted
+
+SEARCH_LINES = 50
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}")
+_TOTAL = re.compile(
+    r"((grand |sub-? ?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|total général)\b"
+    r"[ :]*([\d.,]+( \w+)?)?"
+)
+_FIGURE = re.compile(r"[-+$€£%.,' ]*+\d[-\d$€£%.,' ]*+")
+
+Cells = Sequence[str]
+Position = TypeVar("Position")
+
+
+def reach(cells: Cells) -> int:
+    """The number of cells up to the last that holds something."""
+    return max((number for number, text in enumerate(cells, start=1) if text.strip()), default=0)
+
+
+def count_named(cells: Cells, columns: Sequence[str]) -> int:
+    names = set(map(fold, cells))
+    return sum(not names.isdisjoint(map(fold, prefixes(column))) for column in columns)
+
+
+def first_full_row(rows: Sequence[Cells]) -> int:
+    """Where the recipe names no column: the first row that is as wide as the table, and is no title."""
+    reaches = [reach(cells) for cells in rows]
+    counts = Counter(filter(None, reaches))
+    usual = max(counts, key=lambda width: (counts[width], width))
+    full = [number for number, width in enumerate(reaches) if width >= usual]
+    for number, following in pairwise(full):
+        cells = rows[number][:usual]
+        is_dated = any(map(_DATE.search, cells)) and not any(map(_DATE.search, rows[following]))
+        is_prose = any(text.startswith(" ") or text.endswith(":") or not text for text in cells)
+        is_title = is_dated or (is_prose and following > number + 1)
+        if not (is_title or _groups_columns(cells, rows[following], rows[following + 1 :])):
+            return number
+    return full[0]
+
+
+def _groups_columns(cells: Cells, following: Cells, below: Sequence[Cells]) -> bool:
+    """The upper row of a header of two, whose names each span several columns."""
+
+    def is_a_name(text: str) -> bool:
+        return 0 < len(text.split()) <= 3 and not _FIGURE.fullmatch(text)
+
+    spans = any(not text.strip() for text in cells) or any(a == b for a, b in pairwise(cells))
+    names = following[: len(cells)]
+    pairs = [(name, text) for row in below for name, text in zip(names, row, strict=False) if text.strip()]
+    return (
+        spans
+        and all(map(is_a_name, names))
+        and not any(name == text for name, text in pairs)
+        and not all(is_a_name(text) for _, text in pairs)
+    )
+
+
+def _is_totals(cells: Cells) -> bool:
+    first, *others = (text for text in cells if text.strip())
+    is_so_named = len(cells) > 1 and len(first) < 40 and bool(_TOTAL.fullmatch(fold(first)))
+    return is_so_named and all(map(_FIGURE.fullmatch, others))
+
+
+class Header:
+    def __init__(self, cells: Cells, wanted: Wanted, place: str) -> None:
+        self.width, self.length = reach(cells), len(cells)
+        self._folded = [fold(text) for text in cells[: self.width]]
+        names = [trimmed(text) or f"column {n}" for n, text in enumerate(cells[: self.width], start=1)]
+        repeats = Counter(names)
+        distinct = [f"{name} {n}" if repeats[name] > 1 else name for n, name in enumerate(names, start=1)]
+        with error_prefix(place):
+            for column in wanted.columns:
+                with suppress(MissingColumnError):
+                    find(column, tuple(names))  # refuses a name that several have
+            kept = set(wanted.among(distinct))
+        self._indices = {name: index for index, name in enumerate(distinct) if name in kept}
+
+    def _is_repeated_in(self, cells: Cells) -> bool:
+        pairs = zip(cells, self._folded, strict=False)
+        return len(cells) >= self.width and all(fold(text) == name for text, name in pairs)
+
+    def _reordered_in(self, cells: Cells) -> list[int] | None:
+        """Where each column is in a later export that has them in another order."""
+        if len(cells) < self.width or len(cells[0]) > 1000 or fold(cells[0]) not in self._folded:
+            return None
+        names = [fold(text) for text in cells[: self.width]]
+        is_the_header = len(set(names)) == self.width and set(names) == set(self._folded)
+        return [names.index(name) for name in self._folded] if is_the_header else None
+
+    def data_among(self, rows: Iterable[tuple[Position, Cells]]) -> Iterator[tuple[Position, Cells]]:
+        """Not empty rows, the header again where exports were joined, or totals that end an export."""
+        totals: list[tuple[Position, Cells]] = []
+        order: list[int] | None = None
+        for place, cells in rows:
+            if not any(map(str.strip, cells)):
+                continue
+            if self._is_repeated_in(cells):
+                totals, order = [], None
+            elif reordered := self._reordered_in(cells):
+                totals, order = [], reordered
+            elif _is_totals(cells):
+                totals.append((place, cells))
+            else:
+                yield from totals  # with rows after them, they were data
+                totals = []
+                if order and len(cells) >= self.width:
+                    cells = [*(cells[position] for position in order), *cells[self.width :]]
+                yield place, cells
+
+    def named(self, cells: Cells) -> dict[str, str]:
+        return {name: cells[index].strip() for name, index in self._indices.items()}

@@ -1,0 +1,114 @@
+"""A recipe's inputs, and the rows of any one of them."""
+
+from collections import ChainMap
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from branchwise.contract.json import MAX_DEPTH
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.dataset import Split
+from branchwise_pipelines.recipe.columns import fold
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.csv import delimited_rows
+from branchwise_pipelines.tables.excel import excel_rows
+from branchwise_pipelines.tables.files import FORMATS, DataFile, list_files
+from branchwise_pipelines.tables.hub import HubSplit, hub_splits
+from branchwise_pipelines.tables.json import json_lines_rows, json_rows
+from branchwise_pipelines.tables.parquet import columnar_rows
+from branchwise_pipelines.tables.row import Row, Wanted
+from branchwise_pipelines.tables.tool_formats import fasttext_rows, rasa_rows
+
+_PEEKED_ROWS = 100
+_READERS = {
+    "csv": delimited_rows,
+    "excel": excel_rows,
+    "json": json_rows,
+    "jsonl": json_lines_rows,
+    "parquet": columnar_rows,
+    "arrow": columnar_rows,
+    "fasttext": fasttext_rows,
+    "rasa": rasa_rows,
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    origin: DataFile | HubSplit
+    layout: Layout
+    wanted: Wanted
+    source: int = 0
+    split: Split = "train"
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    def first_values(self) -> dict[str, Any]:
+        """Each column's first value."""
+        with closing(self.rows()) as rows:
+            return dict(ChainMap(*(row.values for row in islice(rows, _PEEKED_ROWS))))
+
+    def rows(self) -> Generator[Row, None, None]:
+        if isinstance(self.origin, HubSplit):
+            yield from self.origin.rows(self.wanted)
+            return
+        kind, partitions = self.layout.format or self.origin.format, self.origin.partitions
+        if not kind:
+            raise InputError(
+                f"Cannot tell the format of {self.name}. End its name in one of {', '.join(FORMATS)}, or set "
+                "the source's `format`."
+            )
+        in_file = [column for column in self.wanted.columns if fold(column) not in map(fold, partitions)]
+        # A column that a folder's name gives may be in the file too, and then the file's counts.
+        others = self.wanted.others or len(in_file) < len(self.wanted.columns)
+        wanted = replace(self.wanted, columns=in_file, others=others)
+        try:
+            for row in _READERS[kind](self.origin, self.layout, wanted):
+                yield row._replace(values=_with(partitions, row.values)) if partitions else row
+        except RecursionError:
+            raise InputError(f"{self.name}: JSON is nested more than {MAX_DEPTH} levels deep.") from None
+
+
+def _with(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str, Any]:
+    own = set(map(fold, values))
+    return {name: value for name, value in partitions.items() if fold(name) not in own} | values
+
+
+def recipe_inputs(recipe: Recipe) -> list[Input]:
+    inputs = []
+    for number, source in enumerate(recipe.sources):
+        origins: dict[tuple[Split, str], DataFile | HubSplit] = {}
+        with error_prefix(f"sources.{number}"):
+            for question_id, question in source.questions.items():
+                if not question.answer_columns:
+                    raise InputError(f"say what answers {question_id!r}: `label`, `votes` or `raters`.")
+            if source.dataset:
+                origins = {(split, part.name): part for split, part in hub_splits(source, recipe.data_root)}
+            for split, locations in {} if source.dataset else source.files.items():
+                for location in locations:
+                    try:
+                        files = list_files(recipe.data_root, location, any_suffix=bool(source.format))
+                    except InputError as error:
+                        raise InputError(f"{error} Check `files`, or set data_root=FOLDER.") from None
+                    origins |= {(split, file.path): file for file in files}
+        for (split, _), origin in origins.items():
+            is_table = isinstance(origin, DataFile) and (source.format or origin.format) in ("csv", "excel")
+            if is_table and not (source.questions or source.function):
+                raise InputError(f"{origin.name} is a table. Give its source a `state` and `questions`.")
+            # A function may read any column, and may make those that the recipe names.
+            wanted = (
+                Wanted(source.all_columns)
+                if source.questions and not source.function
+                else Wanted(others=True)
+            )
+            if isinstance(source.rows_at, dict):
+                for own_split, keys in source.rows_at.items():
+                    layouts = (source.model_copy(update={"rows_at": key}) for key in keys)
+                    inputs += [Input(origin, layout, wanted, number, own_split) for layout in layouts]
+            else:
+                inputs.append(Input(origin, source, wanted, number, split))
+    return inputs

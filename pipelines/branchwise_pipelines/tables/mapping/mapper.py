@@ -1,0 +1,172 @@
+"""One source's rows as labelled records, or as requests to score."""
+
+from functools import partial
+from typing import Any
+
+from branchwise.contract.patterns import SlowPatternError
+from branchwise.contract.records import Record
+from branchwise.contract.redaction import Redactor
+from branchwise.contract.requests import Request
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError, error_prefix
+from branchwise_pipelines.recipe.columns import (
+    MissingColumnError,
+    Values,
+    cell,
+    columns_in,
+    evaluate,
+    is_blank,
+    missing_from,
+    structured,
+    text_of,
+)
+from branchwise_pipelines.recipe.functions import UserFunction
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.source import Source, Turns
+from branchwise_pipelines.tables.mapping.observations import Observations
+from branchwise_pipelines.tables.mapping.questions import QuestionReader
+from branchwise_pipelines.tables.mapping.values import ReadNumber, moment, number, passes
+from branchwise_pipelines.tables.row import Row, plain
+
+_REASON_ENDS = 250
+# After so many rows on which a pattern ran out of time, the fault is the pattern's.
+MOST_SLOW_ROWS = 3
+
+
+class Mapper:
+    def __init__(self, recipe: Recipe, source: Source) -> None:
+        self.source = source
+        self.function = RowFunction.named(source.function) if source.function else None
+        self.observations: Observations = set()
+        self._number = partial(number, decimal=source.decimal, observations=self.observations)
+        self._sparse_columns = source.sparse_columns
+        self.questions = {
+            name: QuestionReader(q, self._number, self.observations) for name, q in source.questions.items()
+        }
+        self.redactor = Redactor(recipe.redact)
+        self._reasons_redactor = Redactor(recipe.redact, never_fails=True)
+        self._slow_rows = 0
+        self._task = recipe.task_of(source)
+
+    def values(self, row: Row, filtered: bool = True) -> Values | None:
+        """After the source's function. None where that, or `where`, leaves the row out."""
+        if row.fault:
+            raise InputError(row.fault)
+        if row.may_hide_rows:
+            self.observations.add(("quoted rows", str(row.line)))
+        values = self.function(row.values) if self.function else row.values
+        if values is None:
+            return None
+        missing = missing_from(values, self._sparse_columns)
+        self.observations.update(
+            ("column", column) for column in self._sparse_columns if column not in missing
+        )
+        values = values | dict.fromkeys(missing)
+        return values if not filtered or passes(values, self.source.where, self._number) else None
+
+    def state(self, values: Values) -> Any:
+        return state_of(values, self.source, self._number)
+
+    def request(self, values: Values) -> Request:
+        if self.questions:
+            asked = {name: question.asked(values) for name, question in self.questions.items()}
+            values = {"state": self.state(values), "questions": asked}
+        request = validated(Request, values)
+        self.redactor.apply(request)
+        return request
+
+    def record(self, values: Values) -> Record:
+        if self.questions:
+            state = self.state(values)
+            labelled = {name: q for name, reader in self.questions.items() if (q := reader.labelled(values))}
+            if not labelled:
+                raise InputError(
+                    "no question has an answer. Fill one in, or leave such rows out with `where`."
+                )
+            document = {"state": state, "questions": labelled}
+        else:
+            document = {key: value for key, value in values.items() if value is not None}
+        record = validated(Record, {"task": self._task, **document, **self._extras(values)})
+        self.redactor.apply(record)
+        return record
+
+    def reason(self, error: InputError, row: Row) -> str:
+        """Fit to store. It is redacted before it is shortened, so that no pattern meets half a value."""
+        self._slow_rows += isinstance(error, SlowPatternError)
+        if self._slow_rows > MOST_SLOW_ROWS:
+            raise InputError(f"On line {row.line}, as on {MOST_SLOW_ROWS} rows before it, {error}")
+        reason = self._reasons_redactor.text(str(error).strip()).encode(errors="backslashreplace").decode()
+        if len(reason) > 2 * _REASON_ENDS:
+            reason = f"{reason[:_REASON_ENDS]} ... {reason[-_REASON_ENDS:]}"
+        holds_rows = row.line == 1 and any(isinstance(value, list) for value in row.values.values())
+        if isinstance(error, MissingColumnError) and holds_rows:
+            reason += " If the rows are in a list under one key, set the source's `rows_at`."
+        return reason
+
+    def _extras(self, values: Values) -> dict[str, Any]:
+        source, extras = self.source, dict[str, Any]()
+        if source.conversation:
+            extras["conversation"] = True
+        if source.group:
+            extras["group"] = text_of(evaluate(values, source.group)) or None
+        if source.time and (time := text_of(evaluate(values, source.time))):
+            extras["time"] = moment(time, source.time, source.day_first).isoformat()
+        if isinstance(source.weight, str):
+            extras["weight"] = self._number(cell(values, source.weight), source.weight)
+        elif source.weight:
+            extras["weight"] = source.weight
+        if source.slices:
+            extras["slices"] = {column: text_of(cell(values, column)) for column in source.slices}
+        return extras
+
+
+class RowFunction(UserFunction):
+    def __call__(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        result = self.call(values)
+        if not isinstance(result, dict | None):
+            raise InputError(f"{self.name}() returned a {type(result).__name__}. Return a dict, or None.")
+        try:
+            return plain(result)
+        except InputError as error:
+            raise InputError(f"{self.name}() returned {error}.") from None
+
+
+def state_of(values: Values, source: Source, number: ReadNumber) -> Any:
+    opening = _opening(values, source.state) if source.state else None
+    if source.turns is None:
+        return opening
+    turns = _turns(values, source.turns, number)
+    return turns if opening is None else [opening, *turns]
+
+
+def _opening(values: Values, state: str | dict[str, str]) -> Any:
+    if isinstance(state, dict):
+        fields = {key: evaluate(values, expression) for key, expression in state.items()}
+        if all(map(is_blank, fields.values())):
+            raise InputError("every column of the state is empty. Fill one in, or remove the row.")
+        # As text, so that a table and its JSON or Parquet copy give the same state.
+        return {key: v if isinstance(v, dict | list) else text_of(v) for key, v in fields.items()}
+    value = evaluate(values, state)
+    if is_blank(value):
+        raise InputError(f"column {state!r} is empty. Fill in the state, or remove the row.")
+    return value if isinstance(value, str | dict | list) else text_of(value)
+
+
+def _turns(values: Values, turns: Turns, number: ReadNumber) -> list[Any]:
+    listed = structured(cell(values, turns.column), turns.column)
+    if not isinstance(listed, list):
+        raise InputError(f"column {turns.column!r} holds no list of turns. In a table, write it as JSON.")
+    columns = [*turns.where, *(columns_in(turns.text) if turns.text else ())]
+    kept, unseen = [], set(columns)
+    for position, turn in enumerate(listed, start=1):
+        fields = turn if isinstance(turn, dict) else {"text": turn}
+        with error_prefix(f"turn {position}"):
+            missing = missing_from(fields, columns)
+            fields, unseen = fields | dict.fromkeys(missing), unseen.intersection(missing)
+            if passes(fields, turns.where, number):
+                kept.append(evaluate(fields, turns.text) if turns.text else turn)
+    if listed and unseen:
+        raise InputError(f"no turn in column {turns.column!r} has the field {min(unseen)!r}.")
+    if all(map(is_blank, kept)):
+        raise InputError(f"column {turns.column!r} has no turns to read. Fill them in, or remove the row.")
+    return [turn for turn in kept if not is_blank(turn)]

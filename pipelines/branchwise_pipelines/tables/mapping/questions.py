@@ -1,0 +1,256 @@
+"""A row's question, and its label, soft target or feedback."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from branchwise.contract.json import as_text
+from branchwise.contract.schema import describe
+from branchwise.errors import InputError, suggest
+from branchwise_pipelines.recipe.columns import Values, cell, evaluate, is_blank, structured, text_of
+from branchwise_pipelines.recipe.question import FeedbackColumns, QuestionMapping
+from branchwise_pipelines.tables.mapping.observations import Observations
+from branchwise_pipelines.tables.mapping.tags import Positives, listed
+from branchwise_pipelines.tables.mapping.values import (
+    TRUTH,
+    USE_TAGS,
+    ReadNumber,
+    is_missing,
+    label_key,
+    label_text,
+)
+
+
+class _Menu:
+    """A question as it is asked, and the ways to name each of its answers."""
+
+    def __init__(self, mapping: QuestionMapping, names: Sequence[Any] | None = None, **from_row: Any) -> None:
+        """`names` are in the order that positions count. A row's own options may repeat among them."""
+        try:
+            question = mapping.question(**from_row)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+        self.asked = question.model_dump()
+        self.labels: list[Any]
+        if question.type == "noul":
+            self.names, self.labels = ["false", "true"], [False, True]
+        else:
+            self.names = [as_text(name) for name in names or question.criteria]
+            self.labels = self.names if question.type == "choice" else list(range(len(self.names)))
+        self._exact = {name: position for position, name in enumerate(self.names)}
+        keys = Counter(map(label_key, self._exact))
+        self._folded = {
+            label_key(n): position for n, position in self._exact.items() if keys[label_key(n)] == 1
+        }
+
+    def position_of(self, name: str) -> int | None:
+        return self._exact.get(name, self._folded.get(label_key(name)))
+
+
+class QuestionReader:
+    def __init__(self, mapping: QuestionMapping, number: ReadNumber, observations: Observations) -> None:
+        self._mapping, self._number, self._observations = mapping, number, observations
+        self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
+        named = (mapping.tags or mapping.positive) if mapping.type == "noul" else mapping.criteria
+        self._named = {label_key(as_text(name)) for name in named or ()}
+        self._positives = Positives(mapping, observations) if mapping.positive else None
+        columns = mapping.criteria_from if isinstance(mapping.criteria_from, list) else []
+        self._option_columns = list(map(label_key, columns))
+        is_fixed = not (mapping.varies_by_row or mapping.takes_options_from_labels)
+        self._fixed = _Menu(mapping) if is_fixed else None
+
+    def asked(self, values: Values) -> dict[str, Any]:
+        return (self._fixed or self._own_menu(values)).asked
+
+    def labelled(self, values: Values) -> dict[str, Any] | None:
+        """None where an optional question has no answer."""
+        mapping, menu = self._mapping, self._fixed or self._own_menu(values)
+        answer: dict[str, Any] = {}
+        value = cell(values, mapping.label) if mapping.label else None
+        if mapping.label and self._is_answer(value):
+            answer["label"] = menu.labels[self._position(value, mapping.label, menu)]
+        target: dict[str, float] = {}
+        for position, count in self._votes(values, menu):
+            if count < 0:
+                raise InputError(f"a count of votes is negative ({count:g}).")
+            outcome = text_of(menu.labels[position]) if mapping.type != "choice" else menu.labels[position]
+            target[outcome] = target.get(outcome, 0.0) + count
+        if any(target.values()):
+            answer["target"] = {outcome: count for outcome, count in target.items() if count}
+        if not answer and mapping.feedback and (feedback := self._feedback(values, mapping.feedback, menu)):
+            answer["feedback"] = feedback
+        if not (answer or mapping.optional):
+            raise self._unanswered()
+        return menu.asked | answer if answer else None
+
+    def labels_in(self, values: Values) -> list[str]:
+        """For a Choice that takes its options from them."""
+        mapping = self._mapping
+        columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
+        columns += [mapping.feedback.action] if mapping.feedback else []
+        cells = {column: cell(values, column) for column in columns}
+        found = [self._one_label(value, column) for column, value in cells.items() if self._is_answer(value)]
+        if isinstance(mapping.votes, str):
+            votes = structured(cell(values, mapping.votes), mapping.votes)
+            if votes and not isinstance(votes, dict):
+                raise InputError("votes that are not named by their labels need the question's `criteria`.")
+            found += votes or ()
+        found = list(filter(None, map(self._rename, found)))
+        if not (found or mapping.optional):
+            raise self._unanswered()
+        return found
+
+    def _feedback(self, values: Values, columns: FeedbackColumns, menu: _Menu) -> dict[str, Any] | None:
+        action, outcome = cell(values, columns.action), cell(values, columns.outcome)
+        if not self._is_answer(action) or (is_missing(outcome) and self._mapping.optional):
+            return None
+        if is_blank(outcome):
+            raise InputError(
+                f"column {columns.outcome!r} is empty. Leave out the rows whose outcome is not known yet "
+                "with `where`, or set the question's `optional: true`."
+            )
+        feedback = {
+            "action": menu.labels[self._position(action, columns.action, menu)],
+            "outcome": self._amount(outcome, columns.outcome),
+        }
+        if columns.propensity:
+            feedback["propensity"] = self._number(cell(values, columns.propensity), columns.propensity)
+        return feedback
+
+    def _amount(self, value: Any, column: str) -> float:
+        """A number, or yes or no."""
+        key = label_key(text_of(value))
+        return float(TRUTH[key]) if key in TRUTH else self._number(value, column)
+
+    def _unanswered(self) -> InputError:
+        lacks = "has no votes" if self._mapping.votes else "is empty, or holds a mark such as #N/A"
+        return InputError(
+            f"column {self._mapping.answer_columns[0]!r} {lacks}. Fill in the label, or set the question's "
+            "`optional: true`."
+        )
+
+    def _own_menu(self, values: Values) -> _Menu:
+        mapping, from_row, options = self._mapping, dict[str, Any](), None
+        if mapping.instructions_from:
+            if is_blank(instructions := evaluate(values, mapping.instructions_from)):
+                raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
+            from_row["instructions"] = (
+                instructions if isinstance(instructions, dict | list) else text_of(instructions)
+            )
+        if isinstance(mapping.criteria_from, str):
+            options = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
+            if not isinstance(options, list | dict):
+                raise InputError(f"column {mapping.criteria_from!r} holds no list or object of options.")
+        elif mapping.criteria_from:
+            options = [evaluate(values, column) for column in mapping.criteria_from]
+            while options and is_blank(options[-1]):
+                options.pop()
+        if options is None:
+            return _Menu(mapping, **from_row)
+        names = [text_of(name) for name in options]
+        if not all(names):
+            raise InputError(f"option {names.index('') + 1} of {len(names)} is empty. Fill it in.")
+        descriptions = options.values() if isinstance(options, dict) else [None] * len(names)
+        criteria = dict(zip(names, descriptions, strict=True)) if mapping.type == "choice" else names
+        return _Menu(mapping, names, criteria=criteria, **from_row)
+
+    def _votes(self, values: Values, menu: _Menu) -> Iterator[tuple[int, float]]:
+        """Positions with their counts."""
+        votes = self._mapping.votes
+
+        def count(value: Any, column: str) -> float:
+            return self._amount(value, column) if text_of(value) else 0.0
+
+        for column in self._mapping.raters or ():
+            if self._is_answer(value := cell(values, column)):
+                yield self._position(value, column, menu), 1.0
+        if isinstance(votes, dict):
+            for label, column in votes.items():
+                yield self._position(label, column, menu), count(cell(values, column), column)
+        elif isinstance(votes, list):
+            for position, column in enumerate(votes):
+                if (amount := count(cell(values, column), column)) and position >= len(menu.names):
+                    raise InputError(f"column {column!r} has votes for an option that this row lacks.")
+                if amount:
+                    yield position, amount
+        elif votes and not is_blank(held := structured(cell(values, votes), votes)):
+            if isinstance(held, dict):
+                yield from ((self._position(name, votes, menu), count(n, votes)) for name, n in held.items())
+            elif isinstance(held, list) and len(held) == len(menu.names):
+                yield from enumerate(count(amount, votes) for amount in held)
+            elif self._mapping.type == "noul" and not isinstance(held, list) and count(held, votes) <= 1:
+                yield from ((0, 1 - count(held, votes)), (1, count(held, votes)))
+            else:
+                raise InputError(
+                    f"column {votes!r} must hold {len(menu.names)} counts, counts by label or, for a noul, "
+                    "the share of yes from 0 to 1."
+                )
+
+    def _position(self, value: Any, column: str, menu: _Menu) -> int:
+        mapping = self._mapping
+        if self._positives:
+            return int(self._positives.has_one(value, column))
+        text = self._rename(given := self._one_label(value, column, menu))
+        if mapping.bins:
+            return bisect_right(mapping.bins, self._number(value if text == given else text, column))
+        if mapping.type == "noul":
+            position: int | None = TRUTH.get(label_key(text))
+            mend = "A noul's label is yes or no, true or false, 1 or 0. For others, set `positive` or `bins`."
+        else:
+            position, mend = self._option_or_level(text, column, menu)
+        if position is None:
+            raise InputError(
+                f"column {column!r} holds {text!r}, which is not an answer to its question. {mend}"
+            )
+        if position == 0:
+            self._observations.add(("lowest level", column))
+        return int(position)
+
+    def _rename(self, label: str) -> str:
+        return self._renamed.get(label_key(label), label)
+
+    def _is_answer(self, value: Any) -> bool:
+        """A mark such as #N/A is none, unless the recipe names it."""
+        if not is_missing(value):
+            return True
+        if not isinstance(value, str | None):
+            return bool(self._mapping.positive) and value == []
+        key = label_key(value or "")
+        return key in self._renamed or (bool(key) and key in self._named)
+
+    def _one_label(self, value: Any, column: str, menu: _Menu | None = None) -> str:
+        """A list of one is that label, as tools that allow several write it."""
+        is_an_option = menu and isinstance(value, str) and menu.position_of(value) is not None
+        items = None if is_an_option or label_key(text_of(value)) in self._renamed else listed(value)
+        if items and len(items) > 1:
+            raise InputError(f"column {column!r} holds several labels, {text_of(value)}. {USE_TAGS}")
+        return label_text(value if items is None else next(iter(items), None), column)
+
+    def _option_or_level(self, text: str, column: str, menu: _Menu) -> tuple[int | None, str]:
+        """Its position, or else None and the mend."""
+        mapping, key, first = self._mapping, label_key(text), self._mapping.positions_from
+        if first is None:
+            by_name, by_column = menu.position_of(text), None
+            if key in self._option_columns[: len(menu.names)]:
+                by_column = self._option_columns.index(key)
+            if len(readings := {by_name, by_column} - {None}) > 1:
+                return (
+                    None,
+                    "It names both an option and another's column. Use `label_map` and `positions_from`.",
+                )
+            if readings:
+                return readings.pop(), ""
+            # Where levels are named by numbers, another number is a mistake and not a position.
+            if mapping.type == "score" and not any(map(str.isdigit, menu.names)):
+                first = 0
+        if first is not None and key in (positions := [str(first + n) for n in range(len(menu.names))]):
+            if mapping.positions_from is None:
+                self._observations.add(("position", column))
+            return positions.index(key), ""
+        mend = "" if first is None else f"Positions run from {first} to {first + len(menu.names) - 1}. "
+        if mapping.positions_from is None:
+            mend += f"{suggest(text, menu.names)} Or set `criteria`, `label_map` or `positions_from`."
+        return None, mend

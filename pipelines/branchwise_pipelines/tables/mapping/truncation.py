@@ -1,0 +1,81 @@
+"""Holding a state to the token limit: refusing it, or shortening it as the recipe says."""
+
+from bisect import bisect_left
+from typing import Any
+
+from branchwise.contract.json import as_text
+from branchwise.contract.records import Record
+from branchwise.errors import TokenLimitError
+from branchwise.model.family import family_of
+from branchwise.model.rendering import Askable, Rendered
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise_pipelines.recipe.schema import Recipe, TooLong
+
+GAP = " ... "
+
+
+class Truncator:
+    def __init__(self, recipe: Recipe, spec: ModelSpec, tokenizer: SafeTokenizer) -> None:
+        spec = spec.model_copy(deep=True)
+        spec.limits.path_tokens = min(spec.limits.path_tokens, recipe.max_tokens or spec.limits.path_tokens)
+        self._renderer, self._way = family_of(spec).renderer(spec, tokenizer), recipe.too_long
+
+    def _render(self, document: Askable) -> Rendered:
+        if isinstance(document, Record):
+            return self._renderer.render_record(document)
+        return self._renderer.render(document)
+
+    def fit(self, document: Askable) -> tuple[Rendered, bool]:
+        """The document rendered, and whether its state had to be shortened, which happens in place."""
+        try:
+            return self._render(document), False
+        except TokenLimitError as error:
+            if self._way == "reject":
+                raise TokenLimitError(f"{error} Or set the recipe's `too_long`.") from None
+        whole = document.state
+
+        def overflows(characters: int) -> bool:
+            document.state = _cut(whole, characters, self._way)
+            try:
+                self._render(document)
+            except TokenLimitError:
+                return True
+            return False
+
+        # Doubling first, so that an enormous state is never tokenised far past the limit.
+        most, size = self._renderer.spec.limits.path_tokens, len(as_text(whole))
+        while most < size and not overflows(most):
+            most *= 2
+        if overflows(bisect_left(range(1, most + 1), True, key=overflows) or 1):
+            raise TokenLimitError(
+                "its questions leave no room for a state. Shorten them, or raise `max_tokens`."
+            )
+        return self._render(document), True
+
+
+def _cut(value: Any, characters: int, way: TooLong) -> Any:
+    """Keeps about that many characters: of a list in whole turns, and of an object in each field."""
+    if isinstance(value, dict):
+        return {key: _cut(item, characters, way) for key, item in value.items()}
+    if not isinstance(value, str | list) or len(as_text(value)) <= characters:
+        return value
+    at_start = {"keep_start": characters, "keep_end": 0}.get(way, (characters + 1) // 2)
+    at_end = characters - at_start
+    if isinstance(value, str):
+        return value[:at_start] + GAP * bool(at_start and at_end) + value[len(value) - at_end :]
+    if len(value) == 1:
+        return [_cut(value[0], characters, way)]
+    start = _leading(value[:-1] if at_end else value, at_start, "keep_start")
+    return start + _leading(value[len(start) :][::-1], at_end, "keep_end")[::-1]
+
+
+def _leading(turns: list[Any], characters: int, way: TooLong) -> list[Any]:
+    """The turns that fit. Only a first turn that is too long by itself is cut."""
+    kept: list[Any] = []
+    for turn in turns if characters else ():
+        if (size := len(as_text(turn)) + 1) > characters:
+            return kept or [_cut(turn, characters, way)]
+        kept.append(turn)
+        characters -= size
+    return kept

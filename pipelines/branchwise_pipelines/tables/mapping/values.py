@@ -1,0 +1,157 @@
+"""Labels, numbers and times, however people spell them, and a recipe's `where` on them."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+from functools import lru_cache
+from typing import Any
+
+import dateutil.parser
+import dateutil.tz
+
+from branchwise.contract.patterns import matches
+from branchwise.errors import InputError
+from branchwise_pipelines.recipe.columns import Values, cell, fold, is_blank, text_of, trimmed
+from branchwise_pipelines.recipe.source import Condition
+from branchwise_pipelines.tables.mapping.observations import Observations
+
+USE_TAGS = "For a yes or no on each of several labels, make it a noul with `tags`."
+# With the words that Excel writes in German, French and Spanish.
+TRUTH = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0", "falsch", "faux", "falso"), False),
+}
+
+# What spreadsheets and database dumps write where there is no value.
+_MISSING = re.compile(
+    r"\\N|#(N/A|N/D|NV|N/B|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!)", re.IGNORECASE
+)
+
+ReadNumber = Callable[[Any, str], float]
+"""Takes a value and its column."""
+
+_GROUPED = {
+    ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
+}
+
+
+def label_text(value: Any, column: str) -> str:
+    """Labels are text, so `NA`, `None` and `01` stay what they are."""
+    if isinstance(value, dict | list):
+        raise InputError(f"column {column!r} holds a list or an object. A label is one value. {USE_TAGS}")
+    return trimmed(text_of(value))
+
+
+def is_missing(value: Any) -> bool:
+    """Blank, or a mark such as #N/A that stands for no label."""
+    if isinstance(value, str):
+        return not (text := trimmed(value)) or bool(_MISSING.fullmatch(text))
+    return is_blank(value)
+
+
+@lru_cache(4096)
+def label_key(label: str) -> str:
+    """Folded, and with 1.0 as 1, which is how spreadsheets and data frames write it."""
+    text = fold(label).replace("\N{MINUS SIGN}", "-")
+    whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", text)
+    return whole[1] if whole else text
+
+
+def number(value: Any, column: str, decimal: str | None, observations: Observations) -> float:
+    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", fold(text_of(value))).replace("\N{MINUS SIGN}", "-")
+    marks = "." if not isinstance(value, str) else decimal or (".," if "," in text else ".")
+    readings = set()
+    for mark in marks:
+        if _GROUPED[mark].fullmatch(text):
+            with suppress(ValueError):
+                readings.add(float(text.replace("," if mark == "." else ".", "").replace(",", ".")))
+    if len(readings) > 1:
+        raise InputError(
+            f"column {column!r} holds {text!r}, whose comma may mark decimals or thousands. Set the "
+            'source\'s `decimal` to "," or ".".'
+        )
+    if not readings or not math.isfinite(*readings):
+        raise InputError(f"column {column!r} holds {text_of(value)!r}, which is not a number.")
+    if isinstance(value, str) and decimal is None:
+        if re.search(r",\d*$", text) and _GROUPED[","].fullmatch(text):
+            observations.add(("decimal comma", column))
+        elif re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", text):
+            observations.add(("point before three digits", column))
+    return readings.pop()
+
+
+def _zone(name: str | None, offset: int | None) -> tzinfo:
+    if name and offset is None:
+        raise ValueError("a zone's letters, such as CST, do not fix its offset")
+    return dateutil.tz.tzoffset(None, offset or 0)
+
+
+def moment(value: Any, column: str, day_first: bool | None) -> datetime:
+    """UTC unless it says otherwise. A bare number counts seconds or milliseconds since 1970."""
+    text = text_of(value)
+    try:
+        if re.fullmatch(r"(\d{9,10}|\d{13})(\.\d*)?", text):
+            return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
+        with suppress(ValueError):
+            found = datetime.fromisoformat(text)
+            return found if found.tzinfo else found.replace(tzinfo=UTC)
+        orders = [False] if re.match(r"\d{4}", text) else [True, False] if day_first is None else [day_first]
+        # Parts that the text lacks come from the default, so two defaults show them up.
+        readings, others = (
+            {dateutil.parser.parse(text, default=default, dayfirst=order, tzinfos=_zone) for order in orders}
+            for default in (datetime(2000, 1, 1), datetime(2004, 3, 2))
+        )
+        if readings != others:
+            raise ValueError("it lacks a day, month or year")
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"column {column!r} holds {text!r}, which is not a date. Write it as 2025-03-31, or as "
+            "2025-03-31T14:30+01:00."
+        ) from None
+    # The parser takes the order as a hint, and swaps the two where it must.
+    numbers = re.search(r"(?<![\d./-])(\d\d?)[./-](\d\d?)[./-]\d", text)
+    if day_first is not None and numbers and int(numbers[2 if day_first else 1]) > 12:
+        raise InputError(
+            f"column {column!r} holds {text!r}, where the {'month' if day_first else 'day'} comes first, and "
+            "the source's `day_first` says otherwise."
+        )
+    if len(readings) > 1:
+        raise InputError(
+            f"column {column!r} holds {text!r}, where the day or the month may come first. Set the source's "
+            "`day_first` to true or false."
+        )
+    return readings.pop()
+
+
+def is_among(text: str, labels: Sequence[str]) -> bool:
+    """`true` and `yes` in a recipe stand for every spelling of them, and so do their opposites."""
+    key = label_key(text)
+    return any(
+        key == wanted
+        or (wanted in ("true", "false", "yes", "no") and TRUTH.get(key) == TRUTH[wanted])
+        or (not wanted and is_missing(text))
+        for wanted in map(label_key, labels)
+    )
+
+
+def _holds(condition: Condition, value: Any, column: str, number: ReadNumber) -> bool:
+    text, low, high = text_of(value), condition.at_least, condition.at_most
+    if condition.one_of and not is_among(text, condition.one_of):
+        return False
+    if condition.none_of and is_among(text, condition.none_of):
+        return False
+    if condition.matches and not matches(condition.matches, text):
+        return False
+    if low is None and high is None:
+        return True
+    if not text:
+        return False
+    amount = number(value, column)
+    return (low is None or amount >= low) and (high is None or amount <= high)
+
+
+def passes(values: Values, where: Mapping[str, Condition], number: ReadNumber) -> bool:
+    return all(_holds(condition, cell(values, column), column, number) for column, condition in where.items())

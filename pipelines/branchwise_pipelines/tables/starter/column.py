@@ -1,0 +1,151 @@
+"""What a sample of one column holds."""
+
+import re
+from array import array
+from collections import Counter
+from collections.abc import MutableSequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from branchwise.contract.json import texts_in
+from branchwise.contract.requests import MAX_OPTIONS
+from branchwise_pipelines.recipe.columns import text_of, trimmed, words_in
+from branchwise_pipelines.tables.mapping.tags import as_vector, listed, parts_of, pieces_of, separator_among
+from branchwise_pipelines.tables.mapping.values import label_key
+from branchwise_pipelines.tables.starter import names
+from branchwise_pipelines.tables.starter.nesting import title_of
+
+_LONGEST_LABEL, _LONGEST_TAG = 120, 60
+_MOST_WORDS = 4 * MAX_OPTIONS
+_SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s[\W\d]*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{2}")
+
+
+class Tags(NamedTuple):
+    names: list[str]
+    separator: str | None = None
+    is_vector: bool = False
+
+
+@dataclass(eq=False)
+class Column:
+    name: str
+    is_in_a_list: bool = False
+    characters: int = 0
+    longest: int = 0
+    worded: int = 0
+    """Values of several words, or in a script that has no spaces."""
+    dated: int = 0
+    """Values that start with a date."""
+    lists: int = 0
+    """Values that may be the turns of a conversation."""
+    has_objects: bool = False
+    empty_lists: int = 0
+    labels: Counter[str] = field(default_factory=Counter)
+    """By `label_key`. It stops growing once they can be neither options nor sets of tags."""
+    spellings: dict[str, str] = field(default_factory=dict)
+    rows: MutableSequence[int] = field(default_factory=lambda: array("I"))
+    """Those in which it has a value."""
+    digest: int = 0
+    """Equal for columns with the same values."""
+    labelled_files: set[int] = field(default_factory=set)
+    """Those in which it holds anything but -1, which marks a withheld label."""
+    class_names: list[str] | None = None
+    _words: set[str] = field(default_factory=set)
+
+    def add(self, value: Any, file: int, row: int) -> None:
+        items = listed(value)
+        if items == []:
+            self.empty_lists += 1
+            return
+        text = trimmed(text_of(items[0] if items and len(items) == 1 else items or value))
+        texts = list(texts_in(items or value))
+        self.rows.append(row)
+        self.characters += sum(map(len, texts)) or len(text)
+        self.longest = max(self.longest, len(text))
+        self.worded += any(_SEVERAL_WORDS.search(own[:200]) for own in texts)
+        self.dated += bool(names.DATE.match(text))
+        turns = items or value
+        self.has_objects |= items is None and isinstance(value, dict | list)
+        self.lists += isinstance(turns, list) and all(isinstance(turn, dict | str) for turn in turns)
+        self.digest = hash((self.digest, text))
+        if text not in ("-1", "-1.0"):
+            self.labelled_files.add(file)
+        if self._is_counted:
+            text = text[: 10 * _LONGEST_LABEL]
+            self.labels[key := label_key(text)] += 1
+            self.spellings.setdefault(key, text)
+            self._words.update(words_in(key) if self.labels[key] == 1 else ())
+
+    def lies_inside(self, other: "Column") -> bool:
+        return self.name.startswith(f"{other.name}.")
+
+    @property
+    def filled(self) -> int:
+        return len(self.rows)
+
+    @property
+    def _is_counted(self) -> bool:
+        return len(self.labels) <= MAX_OPTIONS or len(self._words) <= _MOST_WORDS
+
+    @property
+    def title(self) -> str:
+        return title_of(self.name, self.is_in_a_list)
+
+    @property
+    def repeats(self) -> bool:
+        """Few values, most of which occur again: what a label does."""
+        is_short = self.longest <= _LONGEST_LABEL
+        return is_short and len(self.labels) <= MAX_OPTIONS and len(self.labels) <= max(2, 0.5 * self.filled)
+
+    @property
+    def marks_gaps_with_minus_one(self) -> bool:
+        """As Hugging Face does, among classes that count from 0."""
+        classes = set(self.labels) - {"-1"}
+        are_positions = len(classes) > 1 and classes == set(map(str, range(len(classes))))
+        is_rare = are_positions and self.labels["-1"] < 0.02 * self.filled
+        return "-1" in self.labels and (is_rare or bool(self.class_names))
+
+    @property
+    def is_turns(self) -> bool:
+        return (
+            self.lists == self.filled
+            and self.worded > 0
+            and not (self.tags or (self.repeats and self.longest < _LONGEST_TAG))
+        )
+
+    @cached_property
+    def has_several_in_a_cell(self) -> bool:
+        return any(len(listed(text) or ()) > 1 for text in self.spellings.values())
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        """Where its cells hold several labels each."""
+        if self.has_objects or not self._is_counted or len(self.labels) < 2:
+            return None
+        cells = {self.spellings[key]: count for key, count in self.labels.items()}
+        lists = {text: items for text in cells if (items := listed(text))}
+        vectors = [as_vector(items) for items in lists.values()]
+        if len(lists) == len(cells) and None not in vectors and len({len(own or ()) for own in vectors}) == 1:
+            return Tags([f"tag_{position}" for position in range(len(vectors[0] or ()))], is_vector=True)
+        separator = None if lists else separator_among(cells)
+        if not (lists or separator):
+            return None
+        counts, spellings = Counter[str](), dict[str, str]()
+        for text, count in cells.items():
+            parts = parts_of(text, separator) if separator else list(map(text_of, lists.get(text, [text])))
+            if lists and len(set(parts)) < len(parts):  # votes, or words
+                return None
+            for part in filter(None, parts):
+                counts[label_key(part)] += count
+                spellings.setdefault(label_key(part), part)
+        tags = set(counts)
+        for key in tags:
+            pieces = pieces_of(key)
+            if len(pieces) > 1 and tags.issuperset(pieces):  # some rows join their tags by another sign
+                del counts[key]
+        are_tags = (
+            len(counts) <= min(MAX_OPTIONS, 0.75 * counts.total())
+            and max(map(len, counts), default=0) <= _LONGEST_TAG
+        )
+        return Tags([spellings[key] for key in sorted(counts)], separator) if are_tags else None

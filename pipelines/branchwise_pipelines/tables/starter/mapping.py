@@ -1,0 +1,141 @@
+"""The lines of a starter recipe that say what a row means."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import yaml
+
+from branchwise_pipelines.recipe.columns import words_in
+from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.starter.names import RATER
+from branchwise_pipelines.tables.starter.nesting import is_a_persons_answer
+from branchwise_pipelines.tables.starter.questions import question_for
+from branchwise_pipelines.tables.starter.roles import Roles
+from branchwise_pipelines.tables.starter.sample import TableSample
+
+
+def state_columns(texts: list[Column]) -> list[Column]:
+    """One conversation, if it is most of the text, or else the plain texts."""
+    conversations = [column for column in texts if column.lists == column.filled]
+    turns = max(conversations, key=lambda column: column.characters, default=None)
+    plain = [column for column in texts if column not in conversations]
+    is_most = turns and (not plain or turns.characters > 2 * sum(column.characters for column in plain))
+    return [turns] if turns and is_most else plain
+
+
+def mapping_lines(sample: TableSample, roles: Roles) -> Iterator[str]:
+    texts, labels, verdict = roles
+    if texts[0].lists == texts[0].filled:
+        yield setting(4, "turns", texts[0].name, "a list of turns. Keep out any that give the answer away")
+    elif len(texts) == 1:
+        yield setting(4, "state", texts[0].name, "the text that the model reads")
+    else:
+        assumed = "all are known before the decision. Remove any that is not"
+        yield setting(4, "state", [column.name for column in texts], assumed)
+    unused = [c for c in sample.columns if c not in (*texts, *labels, verdict) and not c.is_in_a_list]
+    if any(RATER.intersection(words_in(column.name)) for column in unused):
+        yield "    # one_row_per_rater: true  # if several raters judged each text"
+    yield from _where(sample, roles)
+    yield "    questions:"
+    if verdict and _says_yes_or_no(roles):
+        yield from _question_on_a_verdict(labels[0], verdict)
+    else:
+        yield from _questions(labels, sample.rows - len(sample.faults))
+    used = [*texts, *labels]
+    unused = [column for column in unused if not any(part.lies_inside(column) for part in used)]
+    if unused:
+        listed = ", ".join(repr(column.name) for column in unused[:30])
+        yield f"    # Not used: {listed}. See `init --text` and `init --label`."
+
+
+def _says_yes_or_no(roles: Roles) -> bool:
+    """Whether a person only accepted or rejected a label that was put to them."""
+    has_rejections = bool(roles.verdict and "reject" in roles.verdict.labels)
+    return has_rejections and [column.name for column in roles.labels] == ["label"]
+
+
+def _answered(column: Column) -> int:
+    return column.filled + (column.empty_lists if column.tags else 0)
+
+
+def answered_rows(labels: Sequence[Column]) -> int:
+    return len(set().union(*(column.rows for column in labels)))
+
+
+def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
+    readable, conditions, reasons = sample.rows - len(sample.faults), dict[str, Any](), []
+    # A question that is answered wherever any is stands for them all.
+    answered = answered_rows(roles.labels)
+    leading = [column for column in roles.labels if column.filled == answered][:1]
+    for group in (roles.texts, leading or roles.labels):
+        column, gaps = group[0], [""]
+        gaps += ["[]"] if column.empty_lists and not column.tags else []
+        gaps += ["-1"] if column.marks_gaps_with_minus_one else []
+        count = readable - _answered(column) + (column.labels["-1"] if "-1" in gaps else 0)
+        if len(group) == 1 and count:
+            conditions[column.name] = {"none_of": gaps if len(gaps) > 1 else ""}
+            reasons.append(f"{count:,} with no {column.title!r}")
+    for column in roles.labels:
+        # Beside a list of people's answers, a list of whether each stands by it.
+        status = sample.by_name.get(f"{column.name.removesuffix('.0')}.status")
+        if status and column.name.endswith(".0") and "submitted" in status.labels and len(status.labels) > 1:
+            conditions[f"{status.name}.0"] = ["submitted", ""]
+            reasons.append("drafts and discarded answers")
+    if (
+        (status := sample.by_name.get("status"))
+        and "discarded" in status.labels
+        and status not in roles.labels
+    ):
+        conditions[status.name] = {"none_of": "discarded"}
+        reasons.append("those discarded")
+    if roles.verdict:
+        conditions[roles.verdict.name] = ["accept", "reject"] if _says_yes_or_no(roles) else ["accept"]
+        reasons.append("those that the person skipped" if _says_yes_or_no(roles) else "those not accepted")
+    if conditions:
+        yield setting(4, "where", conditions, f"leave out rows: {', '.join(reasons)}")
+
+
+def _question_on_a_verdict(label: Column, verdict: Column) -> Iterator[str]:
+    yield "      applies:"
+    yield setting(8, "type", "noul", "a person accepted or rejected each row's label")
+    if len(label.labels) > 1:
+        yield setting(8, "instructions_from", f"Is it about {{{label.name}}}?")
+    else:
+        yield setting(8, "instructions", f"Is it about {next(iter(label.spellings.values()))}?")
+    yield setting(8, "label", verdict.name)
+    yield setting(8, "positive", ["accept"])
+
+
+def _questions(labels: list[Column], rows: int) -> Iterator[str]:
+    ids = ["_".join(words_in(column.title)) for column in labels]
+    for column, name in zip(labels, ids, strict=True):
+        guess = question_for(column)
+        yield f"      {as_yaml(name if name and ids.count(name) == 1 else column.name)}:"
+        notes = {
+            "type": guess.reason,
+            "instructions": "made from the column's name. Your own words teach it faster",
+        }
+        yield from (setting(8, key, value, notes.get(key, "")) for key, value in guess.settings.items())
+        is_one_of_several = column.is_in_a_list and is_a_persons_answer(column.name)
+        yield setting(8, "label", column.name, "the first person's answer" if is_one_of_several else "")
+        if len(labels) > 1 and _answered(column) < rows:
+            yield setting(8, "optional", "true", f"{rows - _answered(column):,} rows have no answer")
+
+
+def as_yaml(value: Any) -> str:
+    """On one line, and quoted unless it is a plain word, so that users' text stays text."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_yaml, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{as_yaml(key)}: {as_yaml(item)}' for key, item in value.items())}}}"
+    if not isinstance(value, str):
+        return str(value)
+    if re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value != "null":
+        return value
+    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
+
+
+def setting(indent: int, key: str, value: Any, assumed: str = "") -> str:
+    return f"{' ' * indent}{as_yaml(key)}: {as_yaml(value)}" + (f"  # assumed: {assumed}" if assumed else "")

@@ -1,0 +1,81 @@
+"""What a column's name, or its values, suggest that it holds."""
+
+import re
+
+from branchwise_pipelines.recipe.columns import is_id, words_in
+
+
+def _words(listed: str) -> set[str]:
+    return set(listed.split())
+
+
+LABEL = _words("label target class gold answer y annotation")
+TAGS = _words("labels tags")
+ORDERED = _words("rating stars score priority severity urgency level grade satisfaction")
+UNORDERED = _words("label class category topic intent team type code queue department")
+TEXT = _words("text body message content description review comment sentence subject title summary")
+RATER = _words("rater annotator")
+# Where labelling tools keep what a person answered, and what a model proposed.
+ANSWERS = _words("annotations responses")
+SUGGESTIONS = _words("prediction predictions predicted pred suggestion suggestions suggested drafts")
+_MACHINES = _words("model auto machine ai llm gpt")
+PEOPLE = RATER | _words(
+    "agent assignee author user users username reporter creator watcher watchers owner requester reviewer "
+    "labeler labeller worker judge editor manager approver submitter sender recipient participants by email"
+)
+_IDS = _words("id ids uid uuid guid qid key hash idx index url link phone")
+_DATES = _words("date time datetime timestamp at created updated year month week day")
+# Known when the text arrives, or about how it was handled: nobody needs a model for these.
+CONTEXT = (
+    PEOPLE
+    | _DATES
+    | _words(
+        "split source channel language lang locale country region city currency name version url phone meta "
+        "metadata config project sprint parent votes total count estimate spent environment attachment "
+        "file upload ratio"
+    )
+)
+ORIGINS = _words("channel source split name")
+PROGRESS = _words("status resolution")
+_STAGES = {
+    *_words("new open pending done closed resolved completed submitted discarded draft validated default"),
+    *("to do", "in progress", "in review"),
+}
+# Written after the decision, so a model that read them would be reading the answer.
+AFTERWARDS = _words(
+    "resolution reply response explanation rationale reason solution close closing closure comments"
+)
+SPLIT_NAMES = {
+    "train": "train",
+    "test": "test",
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+}
+
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+DATE = re.compile(
+    rf"\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}\b|\d{{4}}-\d\d-\d\d|\d\d?[-/. ]+{_MONTH}[-/., ]+\d{{2,4}}\b"
+    rf"|{_MONTH}\.? \d\d?,? \d{{4}}|1\d{{9}}(\d{{3}})?(\.\d+)?$",
+    re.IGNORECASE,
+)
+_ADDRESS_OR_ID = re.compile(r"[^\s@]+@[^\s@]+\.\w+|[\da-f]{8}(-?[\da-f]{4}){2}[-\da-f]*")
+
+
+def split_named_in(name: str) -> str | None:
+    return next((SPLIT_NAMES[word] for word in reversed(words_in(name)) if word in SPLIT_NAMES), None)
+
+
+def is_suggestion(name: str) -> bool:
+    words = words_in(name)
+    is_a_machines = not _MACHINES.isdisjoint(words[:-1]) and words[-1] in LABEL | TAGS | UNORDERED
+    return is_a_machines or not SUGGESTIONS.isdisjoint(words)
+
+
+def names_people_ids_or_dates(name: str) -> bool:
+    """By its last word, so that `user_intent` is an intent."""
+    words = [word for word in words_in(name) if not word.isdigit()]
+    return is_id(name) or name.startswith("_") or not (PEOPLE | _IDS | _DATES).isdisjoint(words[-1:])
+
+
+def are_bookkeeping(values: set[str]) -> bool:
+    """Dates, addresses, ids, or the stages of a workflow."""
+    return values <= _STAGES or all(DATE.match(v) or _ADDRESS_OR_ID.fullmatch(v) for v in values)

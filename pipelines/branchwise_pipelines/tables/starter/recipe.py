@@ -1,0 +1,161 @@
+"""The starter recipe's text: YAML that runs as it is, with a comment on each assumption."""
+
+import math
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Any
+
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.dataset import SPLITS
+from branchwise.lifecycle.policy import load_policy
+from branchwise.storage.location import is_uri
+from branchwise_pipelines.recipe.load import apply_override
+from branchwise_pipelines.recipe.schema import RECIPE_FORMAT, SMALL_BACKBONE, Recipe, Splits
+from branchwise_pipelines.tables.files import DataFile
+from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.starter.mapping import answered_rows, mapping_lines, setting, state_columns
+from branchwise_pipelines.tables.starter.names import split_named_in
+from branchwise_pipelines.tables.starter.roles import Roles, roles_in
+from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample, files_at, sample_table
+
+LARGE_MENU = 20
+MOST_LISTED = 200
+FEW_ROWS = 200
+ENOUGH_STEPS = 60
+# Characters that may come near the small backbone's 8,192 tokens.
+LONG_TEXT = 8000
+
+
+def _shares(rows: int) -> tuple[dict[str, float], str]:
+    """Of the held-out splits, and why, if they are not the defaults."""
+    usual: dict[str, float] = {split: getattr(Splits(), split) for split in SPLITS[1:]}
+    if rows < FEW_ROWS:
+        why = "there are too few rows for four splits, so `models promote` will need --data or --force"
+        return {"validation": 0, "calibration": 0.2, "test": 0.2}, why
+    # A hash picks the rows, so a split that only averages the gate's floor falls short half the time.
+    floors = load_policy().at_least.by_split()
+    needed = {split: math.ceil(150 * floor / rows) / 100 for split, floor in floors.items()}
+    raised = {split: share for split, share in needed.items() if share > usual[split]}
+    return usual | raised, "smaller splits would be too few for `models promote`" if raised else ""
+
+
+def _settings(sample: TableSample, texts: Sequence[Column], labels: Sequence[Column]) -> Iterator[str]:
+    answered = answered_rows(labels)
+    if labels and answered > max(column.filled for column in labels) and answered < sample.rows:
+        why = f"{sample.rows - answered:,} rows that answer no question are left out"
+        yield setting(
+            0, "tolerated_rejects", min(1, math.ceil(150 * (1 - answered / sample.rows)) / 100), why
+        )
+    elif (bad := len(sample.faults) / sample.rows) > Recipe.model_fields["tolerated_rejects"].default:
+        why = f"{len(sample.faults):,} broken rows, such as line {sample.faults[0].line}, are left out"
+        yield setting(0, "tolerated_rejects", min(1, math.ceil(bad * 150) / 100), why)
+    if sum(column.longest for column in texts) > LONG_TEXT:
+        yield setting(0, "too_long", "keep_both_ends", "a state past the token limit loses its middle")
+    if any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels):
+        yield setting(
+            0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so it goes first and is computed once"
+        )
+    rows = max((column.filled for column in labels), default=0) or sample.rows
+    shares, why = _shares(rows)
+    if why:
+        yield setting(0, "splits", shares, why)
+    batch = 8 if rows < 2000 else 32
+    epochs = min(10, math.ceil(ENOUGH_STEPS * batch / ((1 - sum(shares.values())) * rows)))
+    yield "train:"
+    yield setting(2, "batch_size", batch)
+    yield setting(2, "epochs", epochs, "few rows need several passes" if epochs > 1 else "")
+
+
+def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str, are_all: bool) -> str:
+    names = [posixpath.relpath(file.path, str(root)) if root else file.name for file in files]
+    by_split: dict[str | None, list[str]] = {}
+    for name in names:
+        by_split.setdefault(split_named_in(name), []).append(name)
+    are_split = len(by_split) > 1 and "train" in by_split and None not in by_split
+    if are_split and (not are_all or (root and len(files) <= MOST_LISTED)):
+        return setting(0, "files", by_split, "the files' names say their splits")
+    pooled = f"its {len(files)} files are pooled, and then split" if len(files) > 1 else ""
+    return setting(0, "files", (PurePath(whole).name if root else whole) if are_all else names, pooled)
+
+
+def _withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataFile]:
+    """Beside a training file, those whose labels are all missing or -1."""
+    labelled = set().union(*(column.labelled_files for column in labels))
+    is_training = [split_named_in(file.name) == "train" for file in files]
+    if not any(is_training[number] for number in labelled):
+        return []
+    return [file for n, file in enumerate(files[:SAMPLED_ROWS]) if n not in labelled and not is_training[n]]
+
+
+def _look_at(
+    location: str,
+    files: Sequence[DataFile],
+    layout: dict[str, Any],
+    texts: Sequence[str],
+    labels: Sequence[str],
+) -> tuple[TableSample, Roles]:
+    sample = sample_table(files, layout, [*texts, *labels])
+    if sample.are_records:
+        return sample, Roles([], [], None)
+    if not sample.columns:
+        fault = f" Line {sample.faults[0].line}: {sample.faults[0].fault}" if sample.faults else ""
+        raise InputError(f"There are no rows in {location}.{fault}")
+    with error_prefix(location):
+        roles = roles_in(sample, texts, labels)
+    return sample, roles._replace(texts=state_columns(roles.texts))
+
+
+def starter_recipe(
+    location: str, texts: Sequence[str] = (), labels: Sequence[str] = (), overrides: Sequence[str] = ()
+) -> str:
+    layout: dict[str, Any] = {}
+    for override in overrides:
+        apply_override(layout, override)
+    files = files_at(location, layout)
+    sample, roles = _look_at(location, files, layout, texts, labels)
+    if withheld := _withheld(files, roles.labels):
+        files = [file for file in files if file not in withheld]
+        sample, roles = _look_at(location, files, layout, texts, labels)
+    with error_prefix(location):
+        mapping = [] if sample.are_records else list(mapping_lines(sample, roles))
+    # A `format` makes every file in a folder count as data, so those that do are listed.
+    are_all = not withheld and not ("format" in sample.notes and files[0].name != location)
+
+    path = (
+        PurePosixPath(location.partition("?")[0])
+        if is_uri(location)
+        else Path(location).expanduser().absolute()
+    )
+    name = re.sub(r"[^A-Za-z0-9]+", "-", path.name.split(".")[0]).strip("-")[:100] or "model"
+    beside = not (is_uri(location) or re.search(r"[*?\[]", str(path.parent)))
+    kind = "labelled records" if sample.are_records else "rows"
+    seen = f"{'the first ' * (sample.rows == SAMPLED_ROWS)}{sample.rows:,} {kind}"
+    header = sample.notes.get("header")
+    lines = [
+        f"# A starter recipe, from {seen}. Check what it assumed, then:",
+        "#   branchwise ingest RECIPE --show 3",
+        "#   branchwise run RECIPE",
+        setting(0, "version", RECIPE_FORMAT.version),
+        setting(0, "name", name),
+        setting(0, "backbone", SMALL_BACKBONE),
+        *([setting(0, "data_root", str(path.parent))] if beside else []),
+        "",
+        "sources:",
+        "  - "
+        + _files_setting(
+            files, path.parent if beside else None, location if is_uri(location) else str(path), are_all
+        ),
+        *(f"    # Left out, since its labels are withheld: {file.name!r}" for file in withheld[:10]),
+        *([f"    # assumed: the header is {header}. If not, give init header_line=N"] if header else []),
+        *(
+            setting(4, key, value, sample.notes.get(key, ""))
+            for key, value in sample.layout.items()
+            if value is not None
+        ),
+        *mapping,
+        "",
+        *_settings(sample, roles.texts, roles.labels),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,175 @@
+"""Which columns are the state, and which are labels."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
+from branchwise.errors import InputError
+from branchwise_pipelines.recipe.columns import is_id, is_template, words_in
+from branchwise_pipelines.tables.starter import names
+from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.starter.nesting import is_a_persons_answer
+from branchwise_pipelines.tables.starter.sample import TableSample
+
+MOST_QUESTIONS = 8
+# Characters. A shorter column is more often a name or a tag than a text.
+LONG_ENOUGH = 25
+_HINTS = names.ORDERED | names.UNORDERED | names.TAGS
+_VERDICTS = {"accept", "reject", "ignore"}
+
+
+class Roles(NamedTuple):
+    texts: list[Column]
+    labels: list[Column]
+    verdict: Column | None
+    """Says whether a person accepted the row's label, rejected it or skipped the row."""
+
+
+def suggests(column: Column, words: set[str]) -> bool:
+    return not words.isdisjoint(words_in(column.title))
+
+
+def roles_in(sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str]) -> Roles:
+    texts = list(dict.fromkeys(map(sample.named, chosen_texts)))
+    labels = list(dict.fromkeys(map(sample.named, chosen_labels)))
+    for column in texts:
+        if column in labels:
+            raise InputError(f"column {column.name!r} cannot be both the text and a label.")
+        if is_template(column.name):
+            raise InputError(
+                f"a recipe would take {column.name!r} for a template. Rename it, with no braces."
+            )
+    verdict = _verdict(sample)
+    if verdict in labels:
+        verdict = None
+    if not labels:
+        others = [column for column in sample.columns if column is not verdict]
+        labels = _labels(others, texts or _texts(others, []), sample.rows, bool(verdict))
+    return Roles(texts or _texts(sample.columns, labels), labels, verdict)
+
+
+def _verdict(sample: TableSample) -> Column | None:
+    answer = sample.by_name.get("answer")
+    has_subject = not {"label", "accept"}.isdisjoint(sample.by_name)
+    return answer if answer and has_subject and answer.labels and set(answer.labels) <= _VERDICTS else None
+
+
+def _may_be_text(column: Column, labels: Sequence[Column]) -> bool:
+    holds_a_label = any(label is column or label.lies_inside(column) for label in labels)
+    is_an_answer = names.is_suggestion(column.name) or names.ANSWERS.intersection(column.name.split("."))
+    is_bookkeeping = is_id(column.name) or names.are_bookkeeping(set(column.labels))
+    return not (holds_a_label or is_an_answer or is_bookkeeping or is_template(column.name))
+
+
+def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
+    distinct = {column.digest: column for column in reversed(columns) if _may_be_text(column, labels)}
+    free = list(reversed(distinct.values()))
+    texts = _likeliest_texts([column for column in free if not column.is_in_a_list])
+    beside_a_label = [c for c in free if c.is_in_a_list and any(_are_of_one_list(c, own) for own in labels)]
+    if not texts or (beside_a_label and not any(suggests(column, names.TEXT) for column in texts)):
+        # Of a chat, the one question that every row has, or else the turns.
+        most = max((column.filled for column in beside_a_label), default=0)
+        whole = [column for column in beside_a_label if column.filled == most and len(column.labels) > 1]
+        texts = _likeliest_texts([c for c in whole if not c.lists]) or _likeliest_texts(whole) or texts
+    if not texts:
+        shown = [column.name for column in columns if not column.is_in_a_list]
+        raise InputError(f"none of {shown[:30]} looks like text. Name it with --text.")
+    return texts
+
+
+def _are_of_one_list(column: Column, other: Column) -> bool:
+    return other.is_in_a_list and column.name.partition(".")[0] == other.name.partition(".")[0]
+
+
+def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
+    def is_suspect(column: Column) -> bool:
+        """One that repeats may be the label in words. Dated ones are comments, added later."""
+        is_named_so = suggests(column, names.TEXT)
+        return (
+            (not column.is_turns and (column.repeats or column.dated > column.filled / 2))
+            or len(column.labels) == 1 < column.filled
+            or suggests(column, names.AFTERWARDS | names.LABEL | names.TAGS)
+            or (not is_named_so and (suggests(column, names.CONTEXT) or bool(column.tags)))
+        )
+
+    worded = [c for c in columns if c.is_turns or (c.worded > c.filled / 2 and not c.lists)]
+    unsuspected = [column for column in worded if not is_suspect(column)]
+    long_enough = min(LONG_ENOUGH, max((c.characters / c.filled for c in unsuspected), default=0))
+    texts = [c for c in unsuspected if suggests(c, names.TEXT) or c.characters / c.filled >= long_enough]
+    others = worded or [column for column in columns if suggests(column, names.TEXT)]
+    return texts or sorted(others, key=lambda column: -column.characters)[:1]
+
+
+def _is_a_measure(column: Column) -> bool:
+    return len(column.labels) > MAX_LEVELS and all(re.fullmatch(r"-?[\d.,]+", key) for key in column.labels)
+
+
+def _is_bookkeeping(column: Column) -> bool:
+    is_about_answers = names.ANSWERS.intersection(words_in(column.name))
+    return (
+        names.names_people_ids_or_dates(column.name)
+        or (names.are_bookkeeping(set(column.labels)) and not suggests(column, names.LABEL))
+        or bool(is_about_answers and column.name not in names.ANSWERS)
+    )
+
+
+def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
+    people = {key for c in columns if names.PEOPLE.intersection(words_in(c.name)[-1:]) for key in c.labels}
+
+    # Jira spreads one field's labels over as many columns of one name as it needs.
+    stems = Counter(re.sub(r"(?<=s) \d+$", "", column.name) for column in columns)
+    spread = {c for c in columns if stems[re.sub(r"(?<=s) \d+$", "", c.name)] > 1}
+
+    def is_possible(column: Column) -> bool:
+        is_one_of_few = 1 < len(column.labels) <= MAX_OPTIONS and not column.has_several_in_a_cell
+        if not (column.tags or is_one_of_few) or column in texts or names.is_suggestion(column.name):
+            return False
+        if column.has_objects or any(other.lies_inside(column) and other.is_in_a_list for other in columns):
+            return False
+        are_people = column.worded == column.filled and set(column.labels) <= people
+        return is_a_persons_answer(column.name) or not (are_people or _is_bookkeeping(column))
+
+    return [column for column in columns if column not in spread and is_possible(column)]
+
+
+def _may_yet_be_a_label(column: Column, columns: Sequence[Column]) -> bool:
+    """With nothing better: `author_stance`, or a `language` that is all that the file has beside its text."""
+    last = words_in(column.name)[-1:]
+    if _is_a_measure(column) or names.ORIGINS.intersection(last):
+        return False
+    return len(columns) == 2 or names.CONTEXT.isdisjoint(last)
+
+
+def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_verdict: bool) -> list[Column]:
+    """People's answers if there are any, or else columns called labels, or else those that repeat."""
+    possible = _possible_labels(columns, texts)
+    recurring = [column for column in possible if column.tags or len(column.labels) < column.filled]
+    answers = [c for c in possible if is_a_persons_answer(c.name) and (c in recurring or not c.worded)]
+    outer = [column for column in recurring if not column.is_in_a_list]
+    called = [c for c in outer if names.LABEL.intersection(words_in(c.name)[-1:])]
+    if has_verdict:
+        called = called or [column for column in columns if column.name == "label" and column.filled]
+    repeating = [
+        column
+        for column in recurring
+        if suggests(column, _HINTS)
+        or (
+            (column.tags or column.repeats) and not (_is_a_measure(column) or suggests(column, names.CONTEXT))
+        )
+    ]
+    usual = [c for c in repeating if c in outer and not suggests(c, names.PROGRESS | {"project"})]
+    if any(suggests(column, names.TAGS) and column.filled > rows / 2 for column in usual):
+        usual = [column for column in usual if suggests(column, _HINTS)]
+    labels = answers or called or usual or [c for c in repeating if c not in outer] or repeating
+    labels = labels or [column for column in outer if column.repeats and _may_yet_be_a_label(column, columns)]
+    if not labels:
+        passed_over = [c.name for c in columns if c.repeats and len(c.labels) > 1 and c not in texts]
+        raise InputError(
+            "it has no labels: beside the text, no column looks like a person's answer"
+            + (f" (passed over: {', '.join(map(repr, passed_over[:8]))})" if passed_over else "")
+            + ". Add a column of labels, or name one with --label."
+        )
+    likeliest = sorted(labels, key=lambda column: not suggests(column, _HINTS))[:MOST_QUESTIONS]
+    return [column for column in labels if column in likeliest]

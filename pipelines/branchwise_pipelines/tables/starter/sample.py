@@ -1,0 +1,188 @@
+"""A look at some files: how they are laid out, and what each column holds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from branchwise.contract.requests import MAX_OPTIONS
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError
+from branchwise_pipelines.recipe.columns import Values, cell, find
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.excel import sheet_heights
+from branchwise_pipelines.tables.files import DataFile, list_files
+from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.mapping.values import is_missing
+from branchwise_pipelines.tables.parquet import class_names
+from branchwise_pipelines.tables.row import Row, Wanted
+from branchwise_pipelines.tables.starter import names
+from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.starter.nesting import leaves
+from branchwise_pipelines.tables.tool_formats import FASTTEXT_LABEL
+
+_LAYOUT_ROWS = 2000
+_YAML = (".yml", ".yaml")
+
+Notes = dict[str, str]
+"""Why each layout key that was guessed is there."""
+
+SAMPLED_ROWS = 50_000
+_MOST_COLUMNS = 500
+
+
+def first_rows(file: DataFile, layout: dict[str, Any], most: int) -> Iterator[Row]:
+    with closing(Input(file, validated(Layout, layout), Wanted(others=True)).rows()) as rows:
+        yield from islice(rows, most)
+
+
+def files_at(location: str, layout: dict[str, Any]) -> list[DataFile]:
+    """A folder with no data file may be Rasa's."""
+    try:
+        return list_files(".", location, any_suffix="format" in layout)
+    except InputError:
+        if files := [f for f in list_files(".", location, any_suffix=True) if f.path.endswith(_YAML)]:
+            return files
+        raise
+
+
+def guess_layout(file: DataFile, layout: dict[str, Any]) -> Notes:
+    """Adds to `layout`."""
+    notes = {} if "format" in layout else _guess_format(file, layout)
+    kind = layout.get("format") or file.format
+    if kind == "excel" and "sheet" not in layout and len(heights := sheet_heights(file)) > 1:
+        layout["sheet"] = max(heights, key=heights.__getitem__)
+        notes["sheet"] = f"the longest of {list(heights)}"
+
+    def sample() -> list[dict[str, Any]]:
+        return [row.values for row in first_rows(file, layout, _LAYOUT_ROWS) if not row.fault]
+
+    rows = sample()
+    if kind == "json" and len(rows) == 1 and "rows_at" not in layout:
+        notes |= _guess_where_rows_are(rows[0], layout)
+        rows = sample()
+    if rows and not {"columns", "header_line"} & set(layout):
+        if kind in ("csv", "excel"):
+            notes |= _guess_header(rows, file, layout)
+        elif _is_an_array_of_names(rows[0]):
+            layout["header_line"], notes["header_line"] = 1, "the first array names the columns"
+    return notes
+
+
+def _guess_format(file: DataFile, layout: dict[str, Any]) -> Notes:
+    if file.path.lower().endswith(_YAML):
+        layout["format"] = "rasa"
+        return {"format": "it is Rasa's training data"}
+    if file.format in ("csv", None) and not {"columns", "separator"} & set(layout):
+        with file.text(validated(Layout, layout).encoding) as text:
+            if FASTTEXT_LABEL.search(text.read(4096).lstrip().partition("\n")[0]):
+                layout["format"] = "fasttext"
+                return {"format": "its lines have fastText's __label__"}
+    return {}
+
+
+def _lists_in(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    for name, value in document.items():
+        if isinstance(value, dict):
+            yield from _lists_in(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value:
+            yield prefix + name, value
+
+
+def _guess_where_rows_are(document: dict[str, Any], layout: dict[str, Any]) -> Notes:
+    lists = {name: rows for name, rows in _lists_in(document) if isinstance(rows[0], dict | list)}
+    if not lists:
+        return {}
+    by_split: dict[str | None, list[str]] = {}
+    for name in lists:
+        by_split.setdefault(names.split_named_in(name), []).append(name)
+    others = by_split.pop(None, [])
+    if "train" in by_split and len(lists) - len(others) > 1:
+        layout["rows_at"], note = by_split, "the lists' names say their splits"
+    else:
+        layout["rows_at"] = longest = max(lists, key=lambda name: len(lists[name]))
+        others, note = [name for name in lists if name != longest], "the file's longest list"
+        if isinstance(lists[longest][0], list) and isinstance(document.get("columns"), list):
+            layout.setdefault("columns", list(map(str, document["columns"])))  # as pandas writes them
+    return {"rows_at": note + (f". Not used: {others[:10]}" if others else "")}
+
+
+def _is_an_array_of_names(row: dict[str, Any]) -> bool:
+    are_names = all(key.isdigit() and isinstance(cell, str) and len(cell) < 40 for key, cell in row.items())
+    return are_names and any(cell.lower() in names.TEXT | names.LABEL for cell in row.values())
+
+
+def _guess_header(rows: list[dict[str, Any]], file: DataFile, layout: dict[str, Any]) -> Notes:
+    header = [name for name in rows[0] if name not in file.partitions]
+    # A real header's cell is seldom also the value in many of its rows.
+    recurs = max(sum(row[name] == name for row in rows) for name in header)
+    is_sentence = any(len(name.split()) > 8 and not name.endswith("?") for name in header)
+    if is_sentence or recurs >= max(2, len(rows) / MAX_OPTIONS):
+        layout["columns"] = [f"column{number}" for number in range(1, len(header) + 1)]
+        return {"columns": "the first row looks like data, not like a header"}
+    return {"header": ", ".join(map(repr, header[:4])) + " and so on" * (len(header) > 4)}
+
+
+@dataclass
+class TableSample:
+    layout: dict[str, Any]
+    notes: Notes
+    rows: int = 0
+    faults: list[Row] = field(default_factory=list)
+    by_name: dict[str, Column] = field(default_factory=dict)
+    are_records: bool = False
+
+    @property
+    def columns(self) -> list[Column]:
+        return list(self.by_name.values())
+
+    def named(self, name: str) -> Column:
+        """The column that a user means."""
+        own, rest = find(name, tuple(self.by_name))
+        if rest:
+            raise InputError(f"no row has a value at {name!r}. Check the part after {own!r}.")
+        if not self.by_name[own].filled:
+            raise InputError(f"column {name!r} is empty. If it holds formulas, open and save the workbook.")
+        return self.by_name[own]
+
+    def add(self, values: Values, file: int, chosen: Sequence[str]) -> None:
+        cells = {path: (value, is_in_a_list) for path, value, is_in_a_list in leaves(values)}
+        for path in chosen:
+            try:
+                name, rest = find(path, tuple(values))
+                spelled = f"{name}.{rest}" if rest else name
+                is_in_a_list = any(step.isdigit() or "=" in step for step in rest.split("."))
+                cells.setdefault(spelled, (cell(values, spelled), is_in_a_list))
+            except InputError:
+                continue
+            if spelled not in self.by_name:
+                self.by_name[spelled] = Column(spelled, cells[spelled][1])
+        for path, (value, is_in_a_list) in cells.items():
+            if path not in self.by_name and len(self.by_name) < _MOST_COLUMNS:
+                self.by_name[path] = Column(path, is_in_a_list)
+            if path in self.by_name and (value == [] or not is_missing(value)):
+                self.by_name[path].add(value, file, self.rows)
+
+
+def sample_table(
+    files: Sequence[DataFile], layout: dict[str, Any], chosen: Sequence[str] = ()
+) -> TableSample:
+    """`chosen` are columns or paths that the user has named."""
+    layout = dict(layout)
+    sample = TableSample(layout, guess_layout(files[0], layout))
+    for number, file in enumerate(files[:SAMPLED_ROWS]):
+        # As many from each file, since a folder is often divided by label.
+        for row in first_rows(file, layout, max(1, SAMPLED_ROWS // len(files))):
+            sample.rows += 1
+            if row.fault:
+                sample.faults.append(row)
+            elif "state" in row.values and isinstance(row.values.get("questions"), dict):
+                sample.are_records = True
+            else:
+                sample.add(row.values, number, chosen)
+    if (layout.get("format") or files[0].format) in ("parquet", "arrow"):
+        for name, classes in class_names(files[0], validated(Layout, layout)).items():
+            if name in sample.by_name:
+                sample.by_name[name].class_names = classes
+    return sample

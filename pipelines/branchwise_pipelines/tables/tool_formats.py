@@ -1,0 +1,48 @@
+"""The text formats of fastText and Rasa, which are neither tables nor JSON."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from branchwise.errors import InputError
+from branchwise.formats.yaml import parse_yaml
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.files import DataFile
+from branchwise_pipelines.tables.row import Row, Wanted
+
+FASTTEXT_LABEL = re.compile(r"(?<![^\s\ufeff])__label__(\S+)")
+# Rasa marks an entity as [Paris](city), [Paris]{"entity": "city"} or [Paris][{...}, {...}].
+_ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{[^\[\]]*\}\])")
+
+
+def fasttext_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
+    """`text`, and `label` as a list if the line has any."""
+    with file.text(layout.encoding) as lines:
+        for number, line in enumerate(lines, start=1):
+            if line.strip():
+                text = FASTTEXT_LABEL.sub("", line).removeprefix("\ufeff").strip()
+                text = text.removeprefix(", ")  # as fastText's own scripts write it
+                yield Row(number, {"text": text, "label": FASTTEXT_LABEL.findall(line) or None})
+
+
+def _examples(examples: Any) -> list[Any]:
+    if isinstance(examples, list):
+        return [example.get("text") if isinstance(example, dict) else example for example in examples]
+    return [line.strip().removeprefix("-") for line in str(examples or "").split("\n") if line.strip()]
+
+
+def rasa_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
+    """`text` and `intent`, numbered from 1. Synonyms, lookup tables and stories are not examples."""
+    with file.text(layout.encoding) as text:
+        document = parse_yaml(text.read(), file.name)
+    blocks = (document.get("nlu") if isinstance(document, dict) else None) or []
+    if not (isinstance(blocks, list) and all(isinstance(block, dict) for block in blocks)):
+        raise InputError(f"{file.name}: `nlu` is not a list of intents with their examples.")
+    pairs = (
+        (block, example)
+        for block in blocks
+        if "intent" in block
+        for example in _examples(block.get("examples"))
+    )
+    for number, (block, example) in enumerate(pairs, start=1):
+        yield Row(number, {"text": _ENTITY.sub(r"\1", str(example or "")).strip(), "intent": block["intent"]})

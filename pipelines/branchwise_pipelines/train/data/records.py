@@ -1,0 +1,98 @@
+"""The records that a run may train on, and the steps that draw them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+
+from branchwise.artifacts.dataset import Dataset
+from branchwise.contract.records import Record
+from branchwise.errors import InputError
+from branchwise.formats.dataset import SPLITS
+from branchwise.model.rendering import Renderer
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.train.data.augment import rewordings_of
+from branchwise_pipelines.train.data.batches import Example, make_examples
+from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, row_order, steps, with_replay
+
+
+def epoch_size(recipe: Recipe, num_new: int) -> int:
+    """An epoch is one pass over the new records, whatever is replayed between them."""
+    return math.ceil(num_new / (1 - recipe.replay))
+
+
+class TrainingRecords:
+    """Its rows are the data set's train split, then any replayed ones."""
+
+    def __init__(self, recipe: Recipe, dataset: Dataset, replayed: Sequence[Dataset]) -> None:
+        self._recipe, counts = recipe, dataset.manifest().counts
+        self._table = self._new = dataset.table("train")
+        self._validation = dataset.table("validation") if counts["validation"] else None
+        if replayed:
+            old = pyarrow.concat_tables(earlier.table("train") for earlier in replayed)
+            for split in (split for split in SPLITS if counts[split] and split != "train"):
+                held_out = dataset.table(split, ["state_hash"])["state_hash"]
+                is_held_out = pyarrow.compute.is_in(old["state_hash"], held_out.combine_chunks())
+                old = old.filter(pyarrow.compute.invert(is_held_out))
+            if not len(old):
+                raise InputError(
+                    "Nothing can be replayed: this recipe holds out every old state. Set replay=0."
+                )
+            self._table = pyarrow.concat_tables([self._new, old])
+
+    def check_serves_every_stage(self) -> None:
+        """Otherwise such a stage would quietly be plain cross-entropy."""
+
+        def mentioning(text: str) -> Iterator[Record]:
+            """The records whose JSON has the text anywhere, even in the state."""
+            lines = self._table["record"]
+            for line in lines.filter(pyarrow.compute.match_substring(lines, text)):
+                yield Record.model_validate_json(line.as_py())
+
+        for stage in self._recipe.train.stages:
+            questions = (q for record in mentioning('"feedback":{') for q in record.questions.values())
+            if stage.objective == "feedback" and not any(question.feedback for question in questions):
+                raise InputError("`objective: feedback` needs questions with `feedback`, and none has any.")
+            if stage.td_lambda < 1 and not any(r.conversation for r in mentioning('"conversation":true')):
+                raise InputError("`td_lambda` needs conversations. Set the source's `conversation: true`.")
+
+    def steps(self) -> Iterator[Step]:
+        recipe, num_new = self._recipe, len(self._new)
+        order = row_order(self._new["source"].to_numpy(), recipe.sources, recipe.seed)
+        if num_old := len(self._table) - num_new:
+            old = (num_new + row for row in every_row_in_turn(num_old, recipe.seed, num_new))
+            order = with_replay(order, old, recipe.replay)
+        return steps(recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()))
+
+    def records(self, rows: Iterable[int]) -> list[Record]:
+        return [Record.model_validate_json(self._table["record"][row].as_py()) for row in rows]
+
+    def examples(self, step: Step, renderer: Renderer) -> list[Example]:
+        recipe = self._recipe
+        return make_examples(self.records(step.rows), step, renderer, recipe.seed, rewordings_of(recipe))
+
+    def place(self, row: int) -> str:
+        return f"{self._table['file'][row]}, line {self._table['line'][row]}"
+
+    def state_hashes(self, rows: Iterable[int]) -> list[int]:
+        return self._table["state_hash"].take(sorted(rows)).to_pylist()
+
+    def longest_row(self) -> int:
+        return int(self._table["tokens"].to_numpy().argmax())
+
+    def sample(self, seen: set[int]) -> tuple[list[Record], bool]:
+        """Records to judge the model on, and whether they are held out. None has a state in `seen`."""
+        size, table = self._recipe.train.validation_records, self._validation
+        hashes = [] if table is None else table["state_hash"].to_pylist()
+        if rows := [row for row, state in enumerate(hashes) if state not in seen]:
+            return self._draw(table, rows, size), True
+        return self.training_sample(size), False
+
+    def training_sample(self, size: int) -> list[Record]:
+        return self._draw(self._new, range(len(self._new)), size)
+
+    def _draw(self, table: pyarrow.Table, rows: Sequence[int], size: int) -> list[Record]:
+        chosen = np.random.default_rng(self._recipe.seed).permutation(rows)[:size]
+        return list(map(Record.model_validate_json, table["record"].take(chosen).to_pylist()))

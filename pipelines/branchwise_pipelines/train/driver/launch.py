@@ -1,0 +1,214 @@
+"""The training job's driver: it starts the workers on Ray Train, follows them, and restarts lost ones."""
+
+import logging
+import tempfile
+import textwrap
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchTrainer
+from ray.util.queue import Empty, Queue
+
+from branchwise.artifacts.dataset import Dataset
+from branchwise.cluster import session
+from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
+from branchwise.cluster.session import Cluster
+from branchwise.contract.records import Record
+from branchwise.errors import BranchwiseError
+from branchwise.formats.dataset import Split
+from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.calibrate import write_revision
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.quality.guard import Guard
+from branchwise.registry.runs import Run
+from branchwise.storage.home import home, link_tree
+from branchwise.storage.location import Location, filesystem_of, storage
+from branchwise.storage.lock import LockCheck
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.stored import write_trained_recipe
+from branchwise_pipelines.train.data.records import epoch_size
+from branchwise_pipelines.train.data.schedule import stage_lengths
+from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow
+from branchwise_pipelines.train.job import TrainingJob
+from branchwise_pipelines.train.messages import Notice, StepReport
+from branchwise_pipelines.train.process_group import ClusterConfig, SameMachineConfig
+from branchwise_pipelines.train.reward import Reward
+from branchwise_pipelines.train.run_folder import RunFolder, Setup, check_state
+from branchwise_pipelines.train.worker import enter
+
+# Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+# ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
+
+MOST_TRAINED, MOST_HELD_OUT = 200_000, 20_000
+
+logger = logging.getLogger(__name__)
+
+
+def rewards_of(recipe: Recipe) -> dict[str, Reward]:
+    return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
+
+
+def train(
+    recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, will_evaluate: bool
+) -> Location:
+    """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
+    setup, out = folder.setup(), storage() / "checkpoints" / f"{recipe.name}-{run.id}"
+    data = Dataset.at(setup.dataset).manifest()
+    lengths = [n for n in stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"])) if n]
+    with MetricsLogger(run, home() / "runs" / run.id / "metrics.jsonl") as metrics_logger:
+        if len(folder.progress().finished) < len(lengths):
+            logger.info(
+                "Training run %s on %d records with %s",
+                run.id,
+                data.counts["train"],
+                "1 worker" if setup.workers == 1 else f"{setup.workers} workers",
+            )
+            if (recipe.train.steps or 0) > sum(lengths):
+                logger.info(
+                    "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
+                )
+            attempt = partial(
+                _attempt, recipe, folder, metrics_logger, sum(lengths), check_lock, will_evaluate
+            )
+            _until_done(attempt, recipe, folder)
+
+    kept = folder.progress().finished[-1]
+    if not out.is_whole():
+        if not folder.weights(kept).is_whole():
+            raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
+        with out.written() as scratch:
+            link_tree(folder.weights(kept).download(), scratch)
+            write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
+            write_profile(setup, scratch)
+        folder.weights(kept).remove()
+    if kept.ignoring_the_state:
+        logger.warning(
+            "Warning: the model seems to ignore the state. It answers %s no better than from another "
+            "record's state, as far as the validation sample can tell. Train for longer, change the lr, or "
+            "check that the state holds the answer.",
+            ", ".join(kept.ignoring_the_state),
+        )
+    return out
+
+
+def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
+    """Ray Train's own retries would also repeat a bad record or a faulty reward, so the loop is here."""
+    failures, saved = 0, 0
+    while True:
+        try:
+            return attempt()
+        except TrainingFailedError as error:
+            if own := session.unwrapped_error(error):
+                raise own from None
+            cause = str(next(iter(getattr(error, "worker_failures", {}).values()), error)).strip()
+            earlier, saved = saved, folder.progress().steps_run
+            failures = 1 if saved > earlier else failures + 1
+            if failures > recipe.train.restarts:
+                raise BranchwiseError(
+                    f"The workers failed, and {failures - 1} restarts did not help: {cause}\n"
+                    f"Once that is mended, go on with --resume {folder.run_id}"
+                ) from None
+            summary = textwrap.shorten(cause, 200)
+            logger.warning("Warning: a worker was lost. Restarting after step %d. Cause: %s", saved, summary)
+
+
+def _attempt(
+    recipe: Recipe,
+    folder: RunFolder,
+    metrics_logger: MetricsLogger,
+    num_steps: int,
+    check_lock: LockCheck,
+    will_evaluate: bool,
+) -> None:
+    if (saved := folder.progress().saved_step) is not None:
+        check_state(folder.state(saved))
+    # The queue must outlive any worker's node.
+    setup, reports = folder.setup(), Queue(actor_options=beside_the_driver())
+    assignment = TrainingJob(
+        recipe, setup, folder, folder.tokenizer(), rewards_of(recipe), reports, will_evaluate
+    )
+    workers, rays_own = Capacity.of_cluster("training").workers(setup.workers), folder.root / ".ray"
+    allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
+    filesystem, path = filesystem_of(str(rays_own))
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = TorchTrainer(
+            enter,
+            train_loop_config={"assignment": cloudpickle.dumps(assignment)},
+            torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
+            if Cluster.current().is_embedded
+            else ClusterConfig(),
+            scaling_config=ScalingConfig(
+                num_workers=workers.count, use_gpu="GPU" in workers.each, resources_per_worker=workers.each
+            ),
+            run_config=RunConfig(
+                name=uuid.uuid4().hex,
+                storage_path=path,
+                storage_filesystem=filesystem,
+                worker_runtime_env={"env_vars": allocator},
+            ),
+        )
+        result = _fit_in_background(trainer)
+        wait_until(
+            lambda: result.done() or not reports.empty(),
+            f"start {workers.count} workers",
+            recipe.train.wait_minutes,
+            f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
+        )
+        follow(_reports_until(result, reports, check_lock), num_steps, metrics_logger)
+    reports.shutdown()
+    rays_own.remove()
+    result.result()
+
+
+def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
+    """On the main thread Ray Train would take over Ctrl-C, and exit with status 0."""
+    result: Future[Any] = Future()
+
+    def fit() -> None:
+        try:
+            result.set_result(trainer.fit())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=fit, daemon=True).start()
+    return result
+
+
+def _reports_until(
+    result: Future[Any], reports: Queue, check_lock: LockCheck
+) -> Iterator[Notice | StepReport]:
+    while not (result.done() and reports.empty()):
+        check_lock()  # workers record no progress until their news is taken
+        with suppress(Empty):
+            yield reports.get(timeout=0.5)
+
+
+def _sample(dataset: Dataset, split: Split, most: int) -> Iterator[Record]:
+    if dataset.manifest().counts[split]:
+        texts = dataset.table(split)["record"]
+        for row in np.random.default_rng(0).permutation(len(texts))[:most].tolist():
+            yield Record.model_validate_json(texts[row].as_py())
+
+
+def write_profile(setup: Setup, checkpoint: Path) -> None:
+    """Fits a new checkpoint's guard, to its own states and to all that its parent's knew."""
+    dataset = setup.fetch_dataset()
+    parent = setup.fetch_parent()
+    guard = Guard.fit(
+        _sample(dataset, "train", MOST_TRAINED),
+        list(_sample(dataset, "calibration", MOST_HELD_OUT)),
+        fetch_model(parent.folder).guard if parent else None,
+    )
+    manifest = Manifest.read(checkpoint).model_copy(update={"profile": guard.profile})
+    write_revision(checkpoint, manifest, guard)

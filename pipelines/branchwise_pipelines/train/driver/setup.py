@@ -1,0 +1,170 @@
+"""What a run fixes before it trains, and what a resumed run must leave as it was."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from branchwise.artifacts.dataset import Dataset
+from branchwise.cluster.resources import Capacity
+from branchwise.contract.costs import ActionPolicy
+from branchwise.contract.hashing import content_key
+from branchwise.contract.json import as_text
+from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Lineage, Manifest
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.quality import thresholds
+from branchwise.registry.runs import flatten
+from branchwise.storage.location import Location, storage
+from branchwise_pipelines.ingest.job import ingest
+from branchwise_pipelines.recipe.model import describe_model
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.train.data.augment import rewordings_of
+from branchwise_pipelines.train.run_folder import Setup
+
+_BOUND_RECORDS = 2000
+# They change the speed, the memory or the safety of a run, and not its weights.
+_FREE_TO_CHANGE = {
+    "data_root": True,
+    "promote_to": True,
+    "train": {
+        "workers",
+        "pack_tokens",
+        "gradient_checkpointing",
+        "checkpoint_every",
+        "restarts",
+        "wait_minutes",
+    },
+}
+
+MOST_RECORDS = 200_000
+
+logger = logging.getLogger(__name__)
+
+
+def _compared(recipe: Recipe) -> dict[str, Any]:
+    """A function goes by its file's name, since each job unpacks it in a folder of its own."""
+    keys = flatten(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE))  # type: ignore[arg-type]
+    is_function = (".reward", ".function")
+    return {key: Path(own).name if own and key.endswith(is_function) else own for key, own in keys.items()}
+
+
+def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
+    for key, readers in recipe.train.idle_keys().items():
+        logger.warning("Warning: `%s` does nothing without `objective: %s`.", key, " or ".join(readers))
+    workers = Capacity.of_cluster("training").workers(recipe.train.workers, must_fit=True).count
+    parent = fetch_model(recipe.start_from) if recipe.start_from else None
+    spec, tokenizer = describe_model(recipe, parent)
+    location, data = ingest(recipe, model=(spec, tokenizer))
+    dataset = Dataset(location).download()
+    if not data.counts["train"]:
+        raise InputError("The train split is empty. Give a source a `train` file with more rows.")
+    if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
+        raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
+    lineage = Lineage(dataset=data.fingerprint)
+    spec.questions = questions = trained_questions(recipe, dataset)
+    policies = []
+    if parent:
+        spec.questions = with_inherited(questions, parent)
+        policies = inherited_costs(recipe, questions, parent)
+        earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
+        lineage.parent, lineage.earlier_datasets = parent.uri, list(dict.fromkeys(filter(None, earlier)))
+    if recipe.costs:
+        records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
+        held_out = (record for _, record in dataset.records("calibration"))
+        policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
+    setup = Setup(
+        recipe=recipe.model_dump(mode="json"),
+        workers=workers,
+        dataset=str(location),
+        replayed=_old_data(recipe, parent, lineage) if parent and recipe.replay else [],
+        parent_found_at=parent.checkpoint.folder if parent and parent.checkpoint else None,
+        manifest=Manifest(name=recipe.name, spec=spec, weights="none", lineage=lineage, policies=policies),
+    )
+    return setup, tokenizer
+
+
+def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[str]:
+    mend = "Ingest the old recipe with --out DIR, and set `replay_from` to DIR."
+    folders, datasets = list(map(Location.at, recipe.replay_from or ())), storage() / "datasets"
+    for fingerprint in () if folders else lineage.earlier_datasets:
+        if not (found := sorted(name for name in datasets.names() if name.endswith(f"-{fingerprint}"))):
+            raise InputError(f"{parent.uri} trained on the data set {fingerprint}, which is not here. {mend}")
+        folders.append(datasets / found[0])
+    if not folders:
+        raise InputError(f"{parent.uri} has trained on nothing, so nothing can be replayed. Set replay=0.")
+    for folder in folders:
+        if not (Dataset(folder).exists() and Dataset(folder).manifest().counts["train"]):
+            raise InputError(f"{folder} is not a data set with a train split. {mend}")
+    return list(map(str, folders))
+
+
+def check_unchanged(recipe: Recipe, setup: Setup) -> None:
+    was, now = _compared(Recipe.model_validate(setup.recipe)), _compared(recipe)
+    was["train.workers"], now["train.workers"] = setup.workers, recipe.train.workers or setup.workers
+    if changes := [f"{k} was {was.get(k)}, not {now.get(k)}" for k in was | now if was.get(k) != now.get(k)]:
+        raise InputError(
+            f"The run began with another recipe: {'; '.join(changes[:3])}. Resume it with the same recipe "
+            "and overrides, or start a new run."
+        )
+    parent = setup.fetch_parent()
+    for needed in filter(None, [setup.dataset, parent.folder if parent else None, *setup.replayed]):
+        if not Location.at(needed).exists():
+            raise InputError(f"The run cannot go on without {needed}. Restore it, or start a new run.")
+
+
+def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]:
+    texts = dataset.table("train")["record"]
+    rows = range(0, len(texts), math.ceil(len(texts) / MOST_RECORDS))
+    questions = questions_in(json.loads(texts[row].as_py()) for row in rows)
+    rewordings = rewordings_of(recipe)
+    for trained in questions:
+        trained.rewordings = list(rewordings.get(as_text(trained.question.instructions), ()))
+    return questions
+
+
+def with_inherited(questions: Sequence[TrainedQuestion], parent: ResolvedModel) -> list[TrainedQuestion]:
+    """A question has one layout, so its earlier menus take that of its latest."""
+    spec = parent.manifest.spec
+    latest = [trained.model_copy() for trained in questions]
+    for trained in latest:
+        match = nearest(spec.questions or (), trained.question)
+        trained.schema_first = bool(match and not trained.varies and spec.is_schema_first(trained.question))
+    child, inherited = spec.model_copy(update={"questions": latest}), []
+    for earlier in spec.questions or ():
+        match = nearest(latest, earlier.question)
+        if not (match and match.is_same_question and match.trained.varies == earlier.varies):
+            inherited.append(earlier)
+        elif content_key(match.trained.question) != content_key(earlier.question):
+            layout = child.is_schema_first(earlier.question)
+            inherited.append(earlier.model_copy(update={"superseded": True, "schema_first": layout}))
+    return latest + inherited
+
+
+def inherited_costs(
+    recipe: Recipe, questions: Sequence[TrainedQuestion], parent: ResolvedModel
+) -> list[ActionPolicy]:
+    """The parent's, and copies of them for the questions that this recipe has changed under the same id."""
+    policies = {content_key(policy.question): policy for policy in parent.manifest.policies}
+    for trained in questions:
+        if trained.varies or content_key(trained.question) in policies:
+            continue
+        alike = parent.questions.policies_like(trained.question)
+        namesakes = [policy for policy in parent.manifest.policies if policy.name == trained.id]
+        carried = (policy.carried_to(trained.question) for policy in [*alike, *reversed(namesakes)])
+        if policy := next(filter(None, carried), None):
+            policies[content_key(trained.question)] = policy
+            if trained.id not in recipe.costs:
+                logger.info("%r has changed, and keeps the costs that it has in %s.", trained.id, parent.uri)
+        elif (alike or namesakes) and trained.id not in recipe.costs:
+            logger.warning(
+                "Warning: the costs of %r in %s do not cover its new menu. Give new ones under `costs`.",
+                trained.id,
+                parent.uri,
+            )
+    return list(policies.values())

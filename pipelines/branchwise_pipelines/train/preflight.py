@@ -1,0 +1,151 @@
+"""Finding out before the first step whether a machine can do every phase of a run.
+
+Each phase's memory is estimated from the backbone's shape. Each is then tried on a stand-in: two narrow
+random layers with the backbone's own attention heads, on which a GPU's kernels depend.
+"""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from branchwise.artifacts.backbones import load_network
+from branchwise.cluster import ray_compat
+from branchwise.errors import BranchwiseError, first_line
+from branchwise.model.compute import Compute
+from branchwise.model.family import family_for, family_of
+from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.quality.checks import suite
+from branchwise.quality.checks.mechanism import request_of
+from branchwise.quality.checks.suite import engine_for_checks, run_checks
+from branchwise_pipelines.recipe.training import Tune
+from branchwise_pipelines.train.memory import GIB, OVERHEAD_BYTES, Setting
+
+_REQUEST = request_of("Red.", {"q": {"type": "choice", "criteria": {"red": None, "blue": None}}})
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In bytes."""
+
+    gpu: float | None
+    host: float
+
+    @classmethod
+    def this(cls) -> "Machine":
+        return cls(Compute.for_inference().gpu_bytes(), ray_compat.machine_memory())
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Its peak, in bytes."""
+
+    name: str
+    gpu: float
+    """On each card. 0 where the CPU computes."""
+    host: float
+    """Of all its processes on one node."""
+
+    def __str__(self) -> str:
+        on_gpu = f"{self.gpu / GIB:.1f} GiB a GPU and " if self.gpu else ""
+        return f"{self.name}: {on_gpu}{self.host / GIB:.1f} GiB on the host"
+
+
+def shortfalls(phases: Iterable[Phase], machine: Machine) -> list[str]:
+    return [
+        f"{phase.name} needs about {need / GIB:.1f} GiB of {kind} memory, and there is {room / GIB:.1f}"
+        for phase in phases
+        for kind, need, room in (("GPU", phase.gpu, machine.gpu or 0), ("host", phase.host, machine.host))
+        if need > room
+    ]
+
+
+def training(setting: Setting, tune: Tune, tokens: int, checkpointing: bool, workers_here: int) -> Phase:
+    name, need = f"tuning ({tune})", setting.need(tune, tokens, checkpointing).total
+    if setting.compute.is_gpu:
+        return Phase(name, need, workers_here * setting.host_bytes(tune))
+    return Phase(name, 0, workers_here * need)
+
+
+def finishing(config: Any, path_tokens: int, longest_record: int, compute: Compute) -> list[Phase]:
+    """What `run` does after training."""
+    checked_tokens = min(path_tokens, suite.path_tokens_for(longest_record))
+    return [
+        _engine("evaluation", config, compute, path_tokens, DEFAULT_ENGINE),
+        _engine("checking in fp32", config, compute.in_fp32(), checked_tokens, suite.SETTINGS),
+    ]
+
+
+def serving(config: Any, path_tokens: int, compute: Compute) -> Phase:
+    """One replica, with the default cache."""
+    return _engine("serving", config, compute, path_tokens, DEFAULT_ENGINE)
+
+
+def _engine(name: str, config: Any, compute: Compute, path_tokens: int, settings: EngineSettings) -> Phase:
+    family = family_for(config)
+    shape = family.shape(config)
+    weights = shape.weights * compute.dtype.itemsize
+    activations = settings.pack_tokens * shape.activations * torch.float32.itemsize
+    if not compute.is_gpu:  # a CPU pays only for the part of the cache that it fills
+        return Phase(name, 0, weights + activations + OVERHEAD_BYTES)
+    cache = family.gpu_cache_bytes(shape, compute.dtype.itemsize, path_tokens, settings)
+    # The weights are whole on the host before they move.
+    return Phase(name, weights + cache + activations + OVERHEAD_BYTES, weights + OVERHEAD_BYTES)
+
+
+@dataclass(frozen=True)
+class StandIn:
+    spec: ModelSpec
+    tokenizer: SafeTokenizer
+    head_width: int
+
+    def learn(self, compute: Compute) -> None:
+        with self._trying("Training", compute):
+            model = load_network(self.spec, self.tokenizer, compute).to(compute.device)
+            model.backbone.requires_grad_(True)
+            model([model.renderer.render(_REQUEST)]).sum().backward()
+            if not all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None):
+                raise ValueError("a gradient is not finite.")
+
+    def answer(self) -> None:
+        compute = Compute.for_inference()
+        with self._trying("Answering", compute):
+            network = load_network(self.spec, self.tokenizer, compute)
+            engine = family_of(self.spec).engine(network, EngineSettings(cache_mb=1))
+            for _ in ("cold", "cached", "captured"):
+                engine.logits([engine.renderer.render(_REQUEST)])
+
+    def check(self) -> None:
+        compute = Compute.for_inference("fp32")
+        with self._trying("The checks", compute):
+            checks = run_checks(engine_for_checks(load_network(self.spec, self.tokenizer, compute), []))
+            if not (checks["isolation"]["passed"] and checks["packed"]["passed"]):
+                raise ValueError("questions in one pass change each other's answers.")
+
+    @contextmanager
+    def _trying(self, phase: str, compute: Compute) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = first_line(error)
+            precision = "fp32" if compute.is_fp32 else "bf16"
+            raise BranchwiseError(
+                f"{phase} would fail here, in {precision} with heads of {self.head_width}: {reason}"
+            ) from error
+
+
+@contextmanager
+def stand_in(config: Any, spec: ModelSpec, tokenizer: SafeTokenizer) -> Iterator[StandIn]:
+    family = family_of(spec)
+    with TemporaryDirectory() as folder, torch.random.fork_rng([]):
+        family.write_stand_in(config, Path(folder))
+        small = spec.model_copy(update={"backbone": Backbone(name=folder)})
+        yield StandIn(small, tokenizer, family.shape(config).head_width)
+    gc.collect()
+    torch.cuda.empty_cache()

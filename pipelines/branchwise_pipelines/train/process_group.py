@@ -1,0 +1,85 @@
+"""Joining the workers in a process group, and exchanging values between them."""
+
+import os
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import ray
+import torch
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig
+
+Value = TypeVar("Value")
+
+_TorchBackend: Any = TorchConfig().backend_cls
+
+
+def _backend() -> str:
+    return "nccl" if torch.cuda.is_available() else "gloo"
+
+
+def join_group(rendezvous: str, timeout_s: int, rank: int, world_size: int) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(world_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    if (backend := _backend()) == "nccl":
+        torch.cuda.set_device(rank)
+    torch.distributed.init_process_group(
+        backend,
+        f"file://{rendezvous}",
+        timedelta(seconds=timeout_s),
+        world_size,
+        rank,
+    )
+
+
+class _FileBackend(Backend):
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, config: "SameMachineConfig") -> None:
+        size = len(worker_group)
+        arguments = (config.rendezvous, config.timeout_s)
+        ray.get(
+            [
+                worker_group.execute_single_async(rank, join_group, *arguments, rank, size)
+                for rank in range(size)
+            ]
+        )
+
+
+@dataclass
+class SameMachineConfig(TorchConfig):
+    """Workers meet through a file, because torch's TCP store listens on every interface."""
+
+    rendezvous: str = ""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _FileBackend
+
+
+class _DeviceBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, config: TorchConfig) -> None:
+        # Over gloo, a worker whose GPU does not start gets far enough to say so.
+        backend = "gloo" if "gloo" in worker_group.execute(_backend) else "nccl"
+        super().on_start(worker_group, replace(config, backend=backend))
+
+
+@dataclass
+class ClusterConfig(TorchConfig):
+    """The workers' real devices choose the backend, so that a cluster can be rehearsed on logical GPUs."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _DeviceBackend
+
+
+def is_lead() -> bool:
+    return torch.distributed.get_rank() == 0
+
+
+def from_every_worker(value: Value) -> list[Value]:
+    """In rank order. Every worker must call it."""
+    values = [value] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values

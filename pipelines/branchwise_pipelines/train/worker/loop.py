@@ -1,0 +1,321 @@
+"""The training loop, as every worker runs it.
+
+`work` runs each stage. `StageRun.train` takes a stage's steps, validates and saves. `Learner.take` is one
+step: examples, forward, loss, backward and update.
+"""
+
+import gc
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from branchwise.artifacts.backbones import text_config
+from branchwise.artifacts.checkpoint import Checkpoint
+from branchwise.cluster.resources import require_assigned_gpu
+from branchwise.contract.records import Record
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.model.network import Network
+from branchwise.quality.calibration import HIGHEST_TEMPERATURE
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.training import Stage
+from branchwise_pipelines.train.data.batches import Example
+from branchwise_pipelines.train.data.records import TrainingRecords
+from branchwise_pipelines.train.data.schedule import Step
+from branchwise_pipelines.train.job import TrainingJob
+from branchwise_pipelines.train.messages import Notice, StepReport
+from branchwise_pipelines.train.process_group import from_every_worker, is_lead
+from branchwise_pipelines.train.reward import Reward
+from branchwise_pipelines.train.run_folder import KeptWeights, Progress
+from branchwise_pipelines.train.worker import weights, zero
+from branchwise_pipelines.train.worker.loss import StepLoss
+from branchwise_pipelines.train.worker.passes import HeadPasses, Passes
+from branchwise_pipelines.train.worker.planning import (
+    SAVE_MEMORY,
+    largest_packs,
+    plan_memory,
+    try_later_phases,
+)
+from branchwise_pipelines.train.worker.validation import FEWEST_TO_JUDGE, Validation
+
+# Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
+FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE = 30, 20
+
+REWARD_SCALE_MEMORY = 0.9
+# Once a model is nearly always right, the built-in reward hardly varies, and dividing would magnify noise.
+LEAST_SPREAD = 0.25
+MOST_NAMED = 10
+
+
+def work(job: TrainingJob) -> None:
+    require_assigned_gpu()
+    nodes = from_every_worker(ray.util.get_node_ip_address())
+    where = f"The workers are on {', '.join(dict.fromkeys(nodes))}."
+    job.tell(Notice(where, logging.INFO if len(set(nodes)) > 1 else logging.DEBUG))
+    training_records, progress = (
+        TrainingRecords(job.recipe, job.setup.fetch_dataset(), job.setup.fetch_replayed()),
+        job.folder.progress(),
+    )
+    training_records.check_serves_every_stage()
+    packs = list(largest_packs(job, training_records))
+    parent = job.setup.fetch_parent()
+    tuned = parent.tuned_backbone() if parent else None
+    config = text_config(tuned or job.setup.manifest.spec.backbone)
+    try_later_phases(job, config)
+    checkpointing = plan_memory(job, config, packs)
+    try:
+        while len(progress.finished) < len(packs):
+            is_last = len(progress.finished) == len(packs) - 1
+            progress = StageRun(job, training_records, progress, checkpointing, is_last).train()
+            gc.collect()  # an engine and its model refer to each other
+    except torch.OutOfMemoryError:
+        raise BranchwiseError(f"A worker ran out of memory. {SAVE_MEMORY}") from None
+
+
+class StageRun:
+    def __init__(
+        self,
+        job: TrainingJob,
+        training_records: TrainingRecords,
+        progress: Progress,
+        checkpointing: bool,
+        is_last: bool,
+    ) -> None:
+        self._job, self._records, self._progress, self._is_last = job, training_records, progress, is_last
+        self._index = len(progress.finished)
+        self._stage = stage = job.recipe.train.stages[self._index]
+        self._doing = f"{stage.tune} {stage.objective}"
+        self._inherited = job.setup.inherited_states()
+        self._sample, self._is_held_out = training_records.sample(self._inherited)
+        if not self._is_held_out and any(
+            own.patience or own.validate_every for own in job.recipe.train.stages
+        ):
+            raise InputError(
+                "`patience` and `validate_every` need validation records that the model has not trained on. "
+                "Raise splits.validation, or give a source a `validation` file."
+            )
+        if progress.finished:
+            self._start: Checkpoint | None = Checkpoint(job.folder.weights(progress.finished[-1]).download())
+        else:
+            self._start = job.setup.fetch_parent()
+        self._model = weights.load(
+            self._start, job.setup.manifest.spec, job.tokenizer, job.recipe, stage.tune
+        )
+        if checkpointing and stage.tune != "head":
+            self._model.recompute_activations()
+        reward = job.rewards[stage.reward] if stage.objective == "reward" and stage.reward else None
+        self._learner = Learner(job.recipe, training_records, stage, self._model, reward)
+        self._next_save = time.monotonic() + FEWEST_SECONDS_BETWEEN_SAVES
+
+    def train(self) -> Progress:
+        """Returns the progress that the next stage starts with."""
+        job, stage, progress = self._job, self._stage, self._progress
+        if stage.objective == "feedback" and stage.anchor_weight:
+            self._learner.anchor(self._steps())
+        before = (
+            self._look().metrics(stage, self._learner.reward) if self._start and self._is_held_out else {}
+        )
+        if progress.saved_step:
+            zero.restore_state(self._learner.engine, job.folder.state(progress.saved_step))
+        job.tell(StepReport(next(self._steps()).number - 1, self._doing, {}))
+
+        for step in self._steps():
+            metrics = {f"train.{name}": value for name, value in self._learner.take(step, progress).items()}
+            progress.steps_run += 1
+            progress.has_moved |= metrics["train.gradient_norm"] > 0
+            if validates := step.ends_stage or (step.validates and self._is_held_out):
+                metrics |= {f"validation.{name}": value for name, value in self._validate(step).items()}
+            job.tell(StepReport(step.number, self._doing, metrics))
+            if step.ends_stage:
+                break
+            if progress.validations_since_best == stage.patience:
+                job.tell(
+                    Notice(
+                        f"Stopping early at step {step.number}: {stage.patience} validations brought no gain."
+                    )
+                )
+                break
+            if validates or self._is_time_to_save(step):
+                self._save(step.number)
+
+        assert progress.best
+        for note in _comments(self._index, before, progress, step):
+            job.tell(note)
+        self._learner.engine.destroy()
+        following = Progress(
+            finished=[*progress.finished, progress.best], steps_run=progress.steps_run, last_step=step.number
+        )
+        self._record(following, step.number)
+        return following
+
+    def _steps(self) -> Iterator[Step]:
+        """Those still to take."""
+        done = self._progress.saved_step or 0
+        return (
+            step for step in self._records.steps() if step.stage_index == self._index and step.number > done
+        )
+
+    def _look(self, records: Sequence[Record] | None = None) -> Validation:
+        return Validation(records or self._sample, self._model.renderer, self._learner.passes.logits)
+
+    def _validate(self, step: Step) -> dict[str, float]:
+        progress, look = self._progress, self._look()
+        metrics = look.metrics(self._stage, self._learner.reward)
+        if not all(map(math.isfinite, metrics.values())):
+            raise BranchwiseError(
+                f"The validation loss is not finite after step {step.number}. Lower the stage's lr."
+            )
+        is_best = progress.lowest_badness is None or _badness(metrics) < progress.lowest_badness
+        progress.validations_since_best = 0 if is_best else progress.validations_since_best + 1
+        if is_best:
+            progress.lowest_badness = _badness(metrics)
+        metrics = metrics if self._is_held_out else {}
+        if is_best or self._stage.keep == "last":
+            ignoring = self._ignoring_the_state(look) if self._is_last else []
+            progress.best = KeptWeights(step=step.number, metrics=metrics, ignoring_the_state=ignoring)
+            self._export(progress.best)
+        return metrics
+
+    def _ignoring_the_state(self, look: Validation) -> list[str]:
+        if self._is_held_out and len(self._sample) < FEWEST_TO_JUDGE:
+            look = self._look(self._records.training_sample(3 * FEWEST_TO_JUDGE))
+        return look.ignoring_the_state()
+
+    def _export(self, kept: KeptWeights) -> None:
+        job, ends = self._job, [earlier.step for earlier in self._progress.finished] + [kept.step]
+        rows, manifest = set[int](), job.setup.manifest.model_copy(deep=True)
+        for step in self._records.steps():
+            if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
+                rows.update(step.rows)
+                manifest.lineage.steps += 1
+        hashes = self._inherited.union(self._records.state_hashes(rows))
+        weights.export(self._model, manifest, hashes, self._start, self._stage.tune, job.folder.weights(kept))
+
+    def _is_time_to_save(self, step: Step) -> bool:
+        if every := self._job.recipe.train.checkpoint_every:
+            return step.number % every == 0
+        return any(from_every_worker(time.monotonic() > self._next_save))
+
+    def _save(self, step: int) -> None:
+        started = time.monotonic()
+        zero.save_state(self._learner.engine, self._job.folder.state(step))
+        self._progress.saved_step = step
+        self._record(self._progress, step)
+        now = time.monotonic()
+        self._next_save = now + max(FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (now - started))
+
+    def _record(self, progress: Progress, step: int) -> None:
+        # Recorded steps are never taken again, so a stop would lose any of their metrics still in the queue.
+        self._job.tell_and_wait(StepReport(step, self._doing, {}))
+        dist.barrier()
+        if is_lead():
+            self._job.folder.record(progress)
+        dist.barrier()
+
+
+class Learner:
+    def __init__(
+        self,
+        recipe: Recipe,
+        training_records: TrainingRecords,
+        stage: Stage,
+        model: Network,
+        reward: Reward | None,
+    ) -> None:
+        self._recipe, self._records, self._renderer = recipe, training_records, model.renderer
+        self._anchors: dict[int, dict[int, torch.Tensor]] = {}
+        self.reward = reward
+        self.engine: Any = zero.start_engine(model, recipe.train)
+        self.engine.train()
+        self.passes = (HeadPasses if stage.tune == "head" else Passes)(
+            self.engine, model, recipe.train.pack_tokens
+        )
+
+    def anchor(self, steps: Iterable[Step]) -> None:
+        """Keeps the model's present answers to those steps, in far less memory than a frozen copy of it."""
+        for step in steps:
+            logits = self.passes.logits(self._records.examples(step, self._renderer))
+            self._anchors[step.number] = dict(zip(step.rows, logits, strict=True))
+
+    def take(self, step: Step, progress: Progress) -> dict[str, float]:
+        """Returns its metrics."""
+        started, tokens_before, seed = time.perf_counter(), self.passes.tokens, self._recipe.seed
+        examples, anchors = self._records.examples(step, self._renderer), self._anchors.pop(step.number, {})
+        num_questions = sum(len(example.asked) for example in examples)
+        # Taken from earlier steps, so that it depends on neither the packing nor the workers.
+        spread = math.sqrt(progress.reward_variance or 1.0)
+        reward_scale = step.sigma * (spread if self.reward else max(spread, LEAST_SPREAD))
+        loss_of = StepLoss(step, examples, seed, reward_scale, anchors, self.reward)
+
+        sums, non_finite = torch.zeros(3, dtype=torch.float64), set[int]()
+        for pack, logits, counts in self.passes.each_pack(examples):
+            result = loss_of(logits, pack)
+            # DeepSpeed averages over workers; the loss is a sum over the global question count.
+            self.engine.backward(result.loss * (counts * dist.get_world_size() / num_questions))
+            if counts:
+                sums += result.sums.cpu()
+                non_finite.update(result.non_finite_rows)
+        reports = from_every_worker((sums.tolist(), non_finite))
+        if non_finite := set().union(*(rows for _, rows in reports)):
+            raise self._failure("loss", step, self._at_fault([e for e in examples if e.row in non_finite]))
+        loss, reward, variance = (sum(own[n] for own, _ in reports) / num_questions for n in range(3))
+
+        norm = zero.update(self.engine, self._recipe.train, step.head_lr, step.lr)
+        if not 0 <= norm < math.inf:  # DeepSpeed reports some overflows as -1
+            raise self._failure("gradient", step, examples)
+
+        metrics = {"loss": loss, "lr": step.lr, "head_lr": step.head_lr, "gradient_norm": norm}
+        metrics["tokens"] = self.passes.tokens - tokens_before
+        metrics["seconds"] = time.perf_counter() - started
+        metrics["tokens_per_second"] = metrics["tokens"] / metrics["seconds"]
+        if step.stage.objective in ("rlcd", "paired", "reward"):
+            metrics["reward"] = reward
+        if step.stage.objective in ("rlcd", "reward"):
+            metrics["sigma"], latest = step.sigma, variance / step.sigma**2
+            earlier = progress.reward_variance or latest
+            progress.reward_variance = REWARD_SCALE_MEMORY * earlier + (1 - REWARD_SCALE_MEMORY) * latest
+        return metrics
+
+    def _at_fault(self, suspects: Sequence[Example]) -> Sequence[Example]:
+        """A NaN spreads to the rest of its pack, so each is run again alone."""
+        alone = ((example, self.passes.logits([example])[0]) for example in suspects)
+        return [example for example, logits in alone if logits.softmax(-1).isnan().any()] or suspects
+
+    def _failure(self, what: str, step: Step, examples: Sequence[Example]) -> BranchwiseError:
+        places = [self._records.place(row) for row in sorted({example.row for example in examples})]
+        more = [f"and {len(places) - MOST_NAMED} more"] * (len(places) > MOST_NAMED)
+        return BranchwiseError(
+            f"The {what} is not finite at step {step.number}. Check these records and their weights, or "
+            "lower the stage's lr:" + "".join(f"\n  {place}" for place in [*places[:MOST_NAMED], *more])
+        )
+
+
+def _badness(metrics: dict[str, float]) -> float:
+    return -metrics["reward"] if "reward" in metrics else metrics["loss"]
+
+
+def _comments(index: int, before: dict[str, float], progress: Progress, last: Step) -> Iterator[Notice]:
+    """On a stage that has ended. `before` is how the weights that it started from did."""
+    assert progress.best
+    after, warning = progress.best.metrics, f"Warning: train.stages.{index}"
+    if progress.best.step != last.number:
+        yield Notice(f"Keeping the weights of step {progress.best.step}, which did best on validation.")
+    if not progress.has_moved:
+        yield Notice(
+            f"{warning} learned nothing: no draw or action did better than another.", logging.WARNING
+        )
+    if not before:
+        return
+    # A reward sharpens the probabilities, which is no harm while a temperature can undo it.
+    limit = before["loss"] * (HIGHEST_TEMPERATURE if "reward" in after else 1.1) + 0.01
+    worse = ["loss"] * (after["loss"] > limit)
+    if "reward" in after and after["reward"] < before["reward"] - 0.05 * abs(before["reward"]):
+        worse.append("reward")
+    for name in worse:
+        change = f"from {before[name]:.3f} to {after[name]:.3f}"
+        yield Notice(f"{warning} made the validation {name} worse, {change}.", logging.WARNING)

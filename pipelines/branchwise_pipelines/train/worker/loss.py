@@ -1,0 +1,193 @@
+"""A step's labels as tensors, and its loss under the stage's objective, one pack at a time.
+
+Shapes: Q questions, K the most outcomes, G draws, F the questions that have only feedback.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from branchwise_pipelines.train import objectives
+from branchwise_pipelines.train.data.batches import Example
+from branchwise_pipelines.train.data.schedule import Step
+from branchwise_pipelines.train.objectives import Reinforcement, cross_entropy, outcome_cross_entropy
+from branchwise_pipelines.train.reward import Reward
+
+
+@dataclass(frozen=True)
+class Labels:
+    targets_QK: Tensor
+    """All zeros where there is only feedback."""
+    weights_Q: Tensor
+    ordinal_Q: Tensor
+    logged_F: Tensor
+    """Positions among the Q."""
+    actions_F: Tensor
+    outcomes_F: Tensor
+    propensities_F: Tensor
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], device: torch.device | None = None) -> Self:
+        asked = [question for example in examples for question in example.asked]
+        logged = {n: q.feedback for n, q in enumerate(asked) if q.feedback and not q.is_labelled}
+        tensors = (
+            pad_sequence([torch.tensor(question.distribution()) for question in asked], batch_first=True),
+            torch.tensor([example.record.weight for example in examples for _ in example.asked]),
+            torch.tensor([question.type == "score" for question in asked]),
+            torch.tensor(list(logged), dtype=torch.long),
+            torch.tensor([asked[number].action() for number in logged], dtype=torch.long),
+            torch.tensor([feedback.outcome for feedback in logged.values()]),
+            torch.tensor([feedback.propensity for feedback in logged.values()]),
+        )
+        return cls(*(tensor.to(device) for tensor in tensors))
+
+    def on_feedback(self, values_Q: Tensor, values_F: Tensor) -> Tensor:
+        """`values_Q`, but for the questions that have only feedback."""
+        return values_Q.index_put((self.logged_F,), values_F)
+
+    def cross_entropy(self, logits_QK: Tensor) -> Tensor:
+        partial_F = outcome_cross_entropy(logits_QK[self.logged_F], self.actions_F, self.outcomes_F)
+        return self.on_feedback(cross_entropy(logits_QK, self.targets_QK), partial_F)
+
+
+@dataclass(frozen=True)
+class PackLoss:
+    loss: Tensor
+    """Summed over its questions."""
+    sums: Tensor
+    """Of cross-entropy, reward and reward variance."""
+    non_finite_rows: list[int]
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    """All that a pack's loss needs from beyond the pack is here, and is the same on every worker."""
+
+    step: Step
+    examples: Sequence[Example]
+    seed: int
+    reward_scale: float
+    anchors: Mapping[int, Tensor]
+    """By row, the starting model's logits for the record as this step asks it."""
+    reward: Reward | None = None
+
+    def __call__(self, all_logits: Tensor, pack: Sequence[Example]) -> PackLoss:
+        stage = self.step.stage
+        by_example = all_logits.split([example.num_rendered for example in pack])
+        own = [logits[: len(example.asked)] for example, logits in zip(pack, by_example, strict=True)]
+        logits_QK, labels = torch.cat(own), Labels.of(pack, all_logits.device)
+        if stage.td_lambda < 1:
+            labels = replace(labels, targets_QK=_bootstrapped(own, labels, pack, stage.td_lambda))
+
+        supervised_Q = labels.cross_entropy(logits_QK)
+        result = self._objective(logits_QK, labels, pack, supervised_Q)
+        beside = stage.cross_entropy_weight
+        loss_Q = result.loss_Q
+        if stage.objective != "cross_entropy":
+            loss_Q = loss_Q + (stage.objective == "rlcd" if beside is None else beside) * supervised_Q
+        if any(example.copies for example in pack):
+            disagreement_Q = torch.cat(list(map(_disagreement, pack, by_example)))
+            loss_Q = loss_Q + stage.permutation_weight * disagreement_Q
+        loss_Q = labels.weights_Q * loss_Q
+
+        rows = [example.row for example in pack for _ in example.asked]
+        return PackLoss(
+            loss_Q.sum(),
+            torch.stack([supervised_Q, result.reward_Q, result.reward_variance_Q]).detach().sum(1),
+            [row for row, is_finite in zip(rows, loss_Q.isfinite().tolist(), strict=True) if not is_finite],
+        )
+
+    def _objective(
+        self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example], supervised_Q: Tensor
+    ) -> Reinforcement:
+        """A question that the objective cannot use gets cross-entropy."""
+        stage, targets_QK, zeros_Q = self.step.stage, labels.targets_QK, torch.zeros_like(supervised_Q)
+        match stage.objective:
+            case "cross_entropy":
+                return Reinforcement(supervised_Q, zeros_Q, zeros_Q)
+            case "feedback":
+                loss_Q = labels.on_feedback(supervised_Q, self._feedback(logits_QK, labels, pack))
+                return Reinforcement(loss_Q, zeros_Q, zeros_Q)
+            case "reward":
+                assert self.reward
+                return self._gaussian(logits_QK, pack, partial(self.reward.of, examples=pack))
+            case "brier":
+                result = Reinforcement(objectives.brier(logits_QK, targets_QK), zeros_Q, zeros_Q)
+            case "ranked":
+                result = Reinforcement(
+                    objectives.ranked(logits_QK, targets_QK, labels.ordinal_Q), zeros_Q, zeros_Q
+                )
+            case "rlcd":
+                proper = partial(objectives.proper_reward, targets_QK=targets_QK, ordinal_Q=labels.ordinal_Q)
+                result = self._gaussian(logits_QK, pack, proper)
+            case "paired":
+                uniform = self._draw(pack, lambda rng, _: rng.random(stage.paired_draws, dtype=np.float32))
+                drawn_QG = objectives.draw_answers(logits_QK, uniform.to(logits_QK.device))
+                result = objectives.paired_reward(logits_QK, targets_QK, drawn_QG)
+        return replace(result, loss_Q=labels.on_feedback(result.loss_Q, supervised_Q[labels.logged_F]))
+
+    def _gaussian(
+        self, logits_QK: Tensor, pack: Sequence[Example], reward: Callable[[Tensor], Tensor]
+    ) -> Reinforcement:
+        draws = self.step.stage.noise_draws
+        noise_QKG = self._draw(pack, lambda rng, size: rng.standard_normal((size, draws), dtype=np.float32))
+        noise_GQK = noise_QKG.permute(2, 0, 1).to(logits_QK.device)
+        return objectives.gaussian_policy(logits_QK, reward, noise_GQK, self.step.sigma, self.reward_scale)
+
+    def _draw(self, pack: Sequence[Example], draw: Callable[[Generator, int], np.ndarray]) -> Tensor:
+        """Keyed by record, so a question gets the same draws in any pack and on any worker."""
+        draws = []
+        for example in pack:
+            rng = np.random.default_rng([self.seed, self.step.number, example.row])
+            draws += [torch.from_numpy(draw(rng, len(question.outcomes))) for question in example.asked]
+        return pad_sequence(draws, batch_first=True)
+
+    @cached_property
+    def _outcomes(self) -> Tensor:
+        return Labels.of(self.examples).outcomes_F
+
+    def _feedback(self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example]) -> Tensor:
+        stage, logits_FK, others = self.step.stage, logits_QK[labels.logged_F], len(self._outcomes) - 1
+        # The mean of the step's other outcomes, which cannot depend on this question's own action.
+        baseline_F = (float(self._outcomes.sum()) - labels.outcomes_F) / others if others > 0 else 0.5
+        loss_F = objectives.logged_reinforce(
+            logits_FK,
+            labels.actions_F,
+            labels.outcomes_F - baseline_F,
+            labels.propensities_F,
+            stage.propensity_clip,
+        )
+        if not stage.anchor_weight:
+            return loss_F
+        rows = [row for example in pack for row in self.anchors[example.row][: len(example.asked)]]
+        start_QK = pad_sequence(rows, batch_first=True, padding_value=-torch.inf).to(logits_QK.device)
+        return loss_F + stage.anchor_weight * objectives.kl_divergence(logits_FK, start_QK[labels.logged_F])
+
+
+def _bootstrapped(own: Sequence[Tensor], labels: Labels, pack: Sequence[Example], td_lambda: float) -> Tensor:
+    targets = []
+    for example, logits, known in zip(pack, own, labels.targets_QK.split(list(map(len, own))), strict=True):
+        logits_TQK = logits.unflatten(0, (example.record.num_prefixes, -1))
+        targets.append(
+            objectives.td_targets(logits_TQK, known[: logits_TQK.shape[1]], td_lambda).flatten(0, 1)
+        )
+    return torch.cat(targets)
+
+
+def _disagreement(example: Example, logits: Tensor) -> Tensor:
+    """For each question asked, its symmetric KL with its reordered copy, or 0."""
+    questions, count = example.record.questions, len(example.asked)
+    values = list(logits.new_zeros(count))
+    for (name, copy), copy_K in zip(example.copies.items(), logits[count:], strict=True):
+        row = count - len(questions) + list(questions).index(name)
+        place = {outcome: position for position, outcome in enumerate(copy.outcomes)}
+        order = [place[outcome] for outcome in questions[name].outcomes]
+        values[row] = objectives.symmetric_kl(logits[row, : len(order)], copy_K[order])
+    return torch.stack(values)

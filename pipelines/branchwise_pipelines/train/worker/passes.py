@@ -1,0 +1,103 @@
+"""Forward passes on the workers, which must all make the same calls in the same order."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from branchwise.model.network import Network
+from branchwise_pipelines.train.data.batches import Example, rendered_of, tokens_of
+from branchwise_pipelines.train.data.packing import ExamplePack, pack_rounds, packs_of_rank
+from branchwise_pipelines.train.memory import HEAD_STATE_BYTES
+from branchwise_pipelines.train.process_group import from_every_worker
+
+
+class Passes:
+    """Through the whole model."""
+
+    def __init__(self, engine: Any, model: Network, pack_tokens: int) -> None:
+        self._engine, self._model, self._pack_tokens = engine, model, pack_tokens
+        self.tokens = 0
+        """That the backbone has computed, on all workers."""
+
+    def each_pack(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, Tensor, bool]]:
+        """This worker's packs with their logits, and whether each counts or is filler."""
+        for pack, counts in self._packs_here(examples):
+            yield pack, self._engine(self._model, rendered_of(pack)), counts
+
+    def logits(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Each example's (questions, outcomes) logits, on every worker and with no gradient."""
+        own: dict[int, Tensor] = {}
+        positions = {id(example): position for position, example in enumerate(examples)}
+        with self._evaluating():
+            for pack, logits, counts in self.each_pack(examples):
+                parts = logits.cpu().split([example.num_rendered for example in pack])
+                for example, part in zip(pack, parts, strict=True) if counts else ():
+                    width = max(example.rendered.outcome_counts)
+                    own[positions[id(example)]] = part[:, :width].clone()
+        found = {position: part for theirs in from_every_worker(own) for position, part in theirs.items()}
+        return [found[position] for position in range(len(examples))]
+
+    def _packs_here(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, bool]]:
+        rounds = pack_rounds(examples, dist.get_world_size(), self._pack_tokens) if examples else []
+        self.tokens += sum(tokens_of(pack) for packs in rounds for pack in packs)
+        return packs_of_rank(rounds, dist.get_rank())
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training = self._engine.training
+        self._engine.eval()
+        with torch.no_grad():
+            yield
+        # ZeRO-3 has prefetched for a backward pass that will not come, and weights in flight cannot be saved.
+        if self._engine.zero_optimization_partition_weights():
+            self._engine.optimizer.empty_partition_cache()
+        self._engine.train(was_training)
+
+
+class HeadPasses(Passes):
+    """A frozen backbone's features never change, so every worker keeps those that it has room for."""
+
+    def __init__(self, engine: Any, model: Network, pack_tokens: int) -> None:
+        super().__init__(engine, model, pack_tokens)
+        self._kept: dict[bytes, Tensor] = {}
+        self._room = HEAD_STATE_BYTES
+
+    def each_pack(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, Tensor, bool]]:
+        if not examples:
+            return
+        model = self._model
+        unknown = [
+            example
+            for example in examples
+            if not model.feature_rows([example.rendered]).keys() <= self._kept.keys()
+        ]
+        known = ChainMap(self._compute_features(unknown), self._kept)
+        size = dist.get_world_size()
+        shares = [list(examples[rank::size]) for rank in range(min(size, len(examples)))]
+        for pack, counts in packs_of_rank([shares], dist.get_rank()):
+            batch = rendered_of(pack)
+            features = torch.cat([known[key] for key in model.feature_rows(batch)])
+            yield pack, self._engine(model.logits_from, features.to(self._engine.device), batch), counts
+
+    def _compute_features(self, examples: Sequence[Example]) -> dict[bytes, Tensor]:
+        """The workers divide the examples, and then exchange the results."""
+        if not examples:
+            return {}
+        computed: dict[bytes, Tensor] = {}
+        with self._evaluating():
+            for pack, _ in self._packs_here(examples):
+                batch = rendered_of(pack)
+                rows = self._model.feature_rows(batch)
+                parts = self._engine(self._model.features, batch).cpu().split(list(rows.values()))
+                computed |= {key: part.clone() for key, part in zip(rows, parts, strict=True)}
+        fresh = {key: part for theirs in from_every_worker(computed) for key, part in theirs.items()}
+        for key, part in fresh.items():
+            if key not in self._kept and part.nbytes <= self._room:
+                self._kept[key] = part
+                self._room -= part.nbytes
+        return fresh

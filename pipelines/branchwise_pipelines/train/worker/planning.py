@@ -1,0 +1,81 @@
+"""What a worker checks before its first step: its memory, and the run's later phases."""
+
+import logging
+import os
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import torch.distributed as dist
+
+from branchwise.errors import BranchwiseError
+from branchwise.model.compute import Compute
+from branchwise.model.family import family_of
+from branchwise_pipelines.recipe.training import Tune
+from branchwise_pipelines.train import memory, preflight
+from branchwise_pipelines.train.data.batches import plain_example, tokens_of
+from branchwise_pipelines.train.data.packing import pack_rounds
+from branchwise_pipelines.train.data.records import TrainingRecords
+from branchwise_pipelines.train.job import TrainingJob
+from branchwise_pipelines.train.messages import Notice
+from branchwise_pipelines.train.preflight import stand_in
+from branchwise_pipelines.train.process_group import from_every_worker
+
+SAVE_MEMORY = "Lower train.pack_tokens, set train.zero=3, add workers or, on GPUs, set train.offload."
+_STEPS_SAMPLED = 8
+
+
+def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterator[tuple[Tune, int]]:
+    """For each stage, in tokens: of its first steps' packs and the longest record."""
+    spec = job.setup.manifest.spec
+    recipe, renderer, row = (
+        job.recipe,
+        family_of(spec).renderer(spec, job.tokenizer),
+        training_records.longest_row(),
+    )
+    longest = plain_example(row, training_records.records([row])[0], renderer)
+    for index, steps in groupby(training_records.steps(), lambda step: step.stage_index):
+        packs = [[longest]]
+        for step in islice(steps, _STEPS_SAMPLED):
+            examples = training_records.examples(step, renderer)
+            packs.append(pack_rounds(examples, dist.get_world_size(), recipe.train.pack_tokens)[0][0])
+        yield recipe.train.stages[index].tune, max(tokens_of(pack) for pack in packs)
+
+
+def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) -> bool:
+    """Says what a worker needs, and returns whether to use gradient checkpointing."""
+    train = job.recipe.train
+    compute = Compute.for_training(train.precision)
+    setting = memory.Setting(config, train, dist.get_world_size(), compute)
+    room = min(from_every_worker(memory.room(compute)))
+    checkpointing = setting.wants_checkpointing(packs, room)
+    need = max((setting.need(*pack, checkpointing) for pack in packs), key=lambda need: need.total)
+    how = " with gradient checkpointing" * checkpointing
+    job.tell(Notice(f"A worker needs about {need} of memory{how}, and has {room / memory.GIB:.1f}."))
+    if need.total > room:
+        job.tell(Notice(f"Warning: this run is unlikely to fit in memory. {SAVE_MEMORY}", logging.WARNING))
+    elif compute.is_gpu:
+        workers_here = int(os.environ["LOCAL_WORLD_SIZE"])
+        stages = [preflight.training(setting, *pack, checkpointing, workers_here) for pack in packs]
+        for shortfall in preflight.shortfalls(stages, preflight.Machine.this()):
+            job.tell(Notice(f"Warning: {shortfall}. Spread the workers over more nodes.", logging.WARNING))
+    return checkpointing
+
+
+def try_later_phases(job: TrainingJob, config: Any) -> None:
+    """A failure here costs seconds. After training, it would cost the run."""
+    spec, train = job.setup.manifest.spec, job.recipe.train
+    if job.will_evaluate:
+        longest = job.setup.fetch_dataset().manifest().tokens.get("max", 0)
+        later = preflight.finishing(config, spec.limits.path_tokens, longest, Compute.for_inference())
+        if shortfalls := preflight.shortfalls(later, preflight.Machine.this()):
+            raise BranchwiseError(
+                f"The run could train but not finish: {'; '.join(shortfalls)}. Use a larger machine or a "
+                "smaller backbone, or only train here, with `branchwise train`."
+            )
+    with stand_in(config, spec, job.tokenizer) as small:
+        if any(stage.tune != "head" for stage in train.stages):
+            small.learn(Compute.for_training(train.precision))
+        if job.will_evaluate:
+            small.answer()
+            small.check()

@@ -1,0 +1,99 @@
+"""A stage begins by loading a checkpoint, and hands on another. So stages may come in any order."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from branchwise.artifacts import weights
+from branchwise.artifacts.backbones import load_network
+from branchwise.artifacts.checkpoint import BACKBONE, Checkpoint
+from branchwise.formats.manifest import Manifest
+from branchwise.model.compute import Compute
+from branchwise.model.network import Network
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.storage.home import link_tree
+from branchwise.storage.location import Location
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.training import Tune
+from branchwise_pipelines.train.process_group import is_lead
+from branchwise_pipelines.train.worker import onednn, zero
+
+# Of the usual norm. An embedding below it is blank.
+BLANK_SHARE = 0.1
+
+
+def load(
+    start: Checkpoint | None, spec: ModelSpec, tokenizer: SafeTokenizer, recipe: Recipe, tune: Tune
+) -> Network:
+    """An adapter that is there already goes on learning in a LoRA stage, and stays as it is in others."""
+    train = recipe.train
+    compute = Compute.for_training(train.precision)
+    torch.manual_seed(recipe.seed)
+    with zero.partitioned_loading(train):
+        model = weights.load(start, compute) if start else load_network(spec, tokenizer, compute)
+    # The recipe may order options otherwise than the checkpoint did.
+    model.use_spec(spec)
+    if spec.set_attention:
+        model.head.add_set_attention()
+    if tune == "lora" and not model.adapter():
+        model.add_lora(train.lora_rank, train.lora_alpha)
+    model.backbone.requires_grad_(tune == "full")
+    for parameter in model.adapter():
+        parameter.requires_grad_(tune == "lora")
+    if tune == "full":
+        _fill_blank_delimiter(model)
+    if compute.is_fp32 and not compute.is_gpu:
+        onednn.use_in(model.backbone)
+    return model
+
+
+@torch.no_grad()
+def _fill_blank_delimiter(model: Network) -> None:
+    """A token that pretraining never met may have an embedding near zero, which the first norm magnifies.
+
+    Frozen, that does no harm. Tuned, its gradient is several times all the others, and clipping mutes them.
+    """
+    embeddings, delimiter = model.backbone.get_input_embeddings().weight, model.spec.template.delimiter_token
+    with zero.gathered([embeddings], to_change=True):
+        usual = embeddings.norm(dim=1).median()
+        if embeddings[delimiter].norm() < BLANK_SHARE * usual:
+            embeddings[delimiter] = usual * F.normalize(embeddings.mean(0), dim=0)
+
+
+def export(
+    model: Network,
+    manifest: Manifest,
+    hashes: Iterable[int],
+    start: Checkpoint | None,
+    tune: Tune,
+    folder: Location,
+) -> None:
+    """Every worker must call it, and the first one writes."""
+    inherited = start and start.tuned_backbone()
+    held = ["full"] * bool(tune == "full" or inherited) + ["adapter"] * bool(model.adapter())
+    manifest = manifest.model_copy(update={"weights": "+".join(held) or "none"})
+    small, large = [*model.head.learned().values(), *model.adapter()], _one_by_one(model, tune)
+    if not is_lead():
+        with zero.gathered(small):
+            pass
+        deque(large, maxlen=0)
+        return
+    with folder.written() as scratch:
+        with zero.gathered(small):
+            weights.save(model, manifest, hashes, scratch)
+        if tune == "full":
+            weights.write_full_weights(model, large, scratch / BACKBONE)
+            Checkpoint(scratch).match_modes()
+        elif inherited:
+            link_tree(Path(inherited.name), scratch / BACKBONE)
+
+
+def _one_by_one(model: Network, tune: Tune) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in model.full_weights().items() if tune == "full" else ():
+        with zero.gathered([parameter]):
+            yield name, parameter

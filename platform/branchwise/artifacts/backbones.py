@@ -1,0 +1,151 @@
+"""Finding and loading a pretrained backbone: in a folder, in a snapshot or on the hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from transformers import AutoConfig, AutoTokenizer
+
+from branchwise.artifacts import hub, snapshots
+from branchwise.errors import InputError, first_line
+from branchwise.model.family import family_for, family_of
+from branchwise.model.spec import Backbone, Limits, ModelSpec, Readouts
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.storage.location import Location, StorageError, is_uri
+
+if TYPE_CHECKING:
+    from branchwise.model.compute import Compute
+    from branchwise.model.network import Network
+
+# Real backbones pad their embeddings by a few hundred rows at most.
+LEAST_SHARE_OF_VOCABULARY = 0.25
+
+
+@contextmanager
+def _loading(backbone: Backbone) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = first_line(error)
+        raise InputError(f"Cannot load the backbone {backbone.name!r}: {reason} {hub.WHAT_TO_GIVE}") from None
+
+
+def _stored(backbone: Backbone, with_weights: bool = False) -> Path | None:
+    """Its folder or its snapshot. None if it must come from the hub."""
+    if is_folder(backbone.name):
+        without = () if with_weights else snapshots.WEIGHTS
+        return Location.at(backbone.name).download(without, never_changes=True)
+    return snapshots.folder_of(backbone, with_weights)
+
+
+def _tokenizer_folder(backbone: Backbone) -> Path:
+    if not (folder := _stored(backbone)):
+        return hub.fetch_tokenizer(backbone)
+    if is_folder(backbone.name) or hub.has_vocabulary(folder):
+        return folder
+    # A snapshot without its tokenizer, which the storage may have gained since this machine's copy.
+    if hub.has_vocabulary(folder := snapshots.latest_copy(backbone)):
+        return folder
+    try:
+        folder = hub.fetch_tokenizer(backbone)
+    except InputError:
+        raise InputError(
+            f"The snapshot of {backbone.name!r} has no tokenizer, and the hub did not give one. To complete "
+            f"it, run `branchwise snapshot {backbone.name}@{backbone.revision}` on a machine that reaches "
+            "the hub."
+        ) from None
+    with suppress(StorageError):  # serving nodes may only read
+        snapshots.complete(backbone, folder)
+    return folder
+
+
+def is_folder(name: str) -> bool:
+    return is_uri(name) or Path(name).expanduser().is_dir()
+
+
+def _as_asked(name: str) -> Backbone:
+    name, _, revision = name.partition("@")
+    return Backbone(name=name, revision=revision or None)
+
+
+def pin(name: str) -> Backbone:
+    """Fixes a name to an absolute folder, or to one commit on the hub: a snapshot's, if there is one."""
+    if is_folder(name):
+        return Backbone(name=str(Location.at(name)))
+    asked = _as_asked(name)
+    commit = snapshots.commit_of(asked.name, asked.revision)
+    return Backbone(name=asked.name, revision=commit or hub.fetch_config(asked).name)
+
+
+def snapshot(name: str) -> tuple[Backbone, Location]:
+    """Copies a backbone from the hub to the storage."""
+    if is_folder(name):
+        raise InputError(f"{name} is a folder, and `submit` uploads those itself. Give a hub id.")
+    asked = _as_asked(name)
+    folder = hub.fetch_latest_config(asked)
+    pinned = Backbone(name=asked.name, revision=folder.name)
+    config = _text_config_in(folder, pinned)
+    _tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
+    return pinned, snapshots.save(pinned, asked.revision, hub.fetch_weights(pinned))
+
+
+def _text_config_in(folder: Path, backbone: Backbone) -> Any:
+    with _loading(backbone):
+        whole = AutoConfig.from_pretrained(str(folder), local_files_only=True)
+    family_for(whole, backbone.name)  # refuses a backbone that no family can run
+    return whole.get_text_config()
+
+
+def text_config(backbone: Backbone) -> Any:
+    """Of a model that also reads images, only the language model is used."""
+    return _text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
+
+
+def _tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int) -> Any:
+    """Given no files, transformers makes up a tokenizer of a few tokens for some families."""
+    with _loading(backbone):
+        pretrained = AutoTokenizer.from_pretrained(str(folder), local_files_only=True)
+    if len(pretrained) < LEAST_SHARE_OF_VOCABULARY * vocab_size:
+        raise InputError(
+            f"The backbone {backbone.name!r} is refused: its tokenizer has {len(pretrained):,} tokens, and "
+            f"its config {vocab_size:,}. Its tokenizer.json is missing, or belongs to another model."
+        )
+    return pretrained
+
+
+def load_tokenizer(backbone: Backbone) -> tuple[Any, SafeTokenizer]:
+    vocab_size = text_config(backbone).vocab_size
+    pretrained = _tokenizer_in(_tokenizer_folder(backbone), backbone, vocab_size)
+    return pretrained, SafeTokenizer(pretrained.backend_tokenizer)
+
+
+def describe_backbone(
+    name: str, readouts: Readouts | None = None, schema_first_from: int | None = None
+) -> tuple[ModelSpec, SafeTokenizer]:
+    """All that rendering needs for a new model. It loads no weights."""
+    backbone = pin(name)
+    config = text_config(backbone)
+    pretrained, tokenizer = load_tokenizer(backbone)
+    spec = ModelSpec(
+        backbone=backbone,
+        template=family_for(config).template(pretrained, tokenizer, config),
+        schema_first_from=schema_first_from,
+        readouts=readouts or Readouts(),
+        canonical_order=True,
+        limits=Limits(path_tokens=min(Limits().path_tokens, config.max_position_embeddings)),
+    )
+    return spec, tokenizer
+
+
+def load_network(
+    spec: ModelSpec, tokenizer: SafeTokenizer, compute: "Compute", tuned: Backbone | None = None
+) -> "Network":
+    """Downloads the backbone if need be, and loads it under a new head. `tuned` replaces its weights."""
+    backbone = tuned or spec.backbone
+    text_config(backbone)
+    folder = _stored(backbone, with_weights=True) or hub.fetch_weights(backbone)
+    with _loading(backbone):
+        return family_of(spec).network(spec, tokenizer, folder, compute)

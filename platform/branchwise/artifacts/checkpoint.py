@@ -1,0 +1,143 @@
+"""A checkpoint's files, and whether they are whole. It loads no model."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+from branchwise.contract.hashing import content_hash
+from branchwise.contract.json import load_json
+from branchwise.contract.trained import QuestionPart, TrainedQuestion, questions_in
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.manifest import MANIFEST, Manifest
+from branchwise.model.spec import Backbone
+from branchwise.model.tokenizer import SafeTokenizer
+
+ADAPTER = "adapter"
+BACKBONE = "backbone"
+HEAD = "head.safetensors"
+INDEX = "model.safetensors.index.json"
+NGRAMS = "ngrams.safetensors"
+TOKENIZER = "tokenizer.json"
+TRAINED_STATES = "trained_states.safetensors"
+
+RECIPE = "recipe.json"
+
+_TYPES = ("choice", "score", "noul")
+_PARTS: tuple[QuestionPart, ...] = ("instructions", "criteria")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint folder on this machine."""
+
+    folder: Path
+
+    def manifest(self) -> Manifest:
+        return Manifest.read(self.folder)
+
+    def tokenizer(self) -> SafeTokenizer:
+        try:
+            return SafeTokenizer(Tokenizer.from_file(str(self.folder / TOKENIZER)))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise self.damaged(f"{TOKENIZER}: {error}") from None
+
+    def tuned_backbone(self) -> Backbone | None:
+        """The backbone inside it, if a stage tuned all the weights."""
+        return Backbone(name=str(self.folder / BACKBONE)) if self.manifest().has_full_weights else None
+
+    def trained_states(self) -> set[int]:
+        """The hashes of every state that it or an ancestor trained on."""
+        try:
+            with safe_open(self.folder / TRAINED_STATES, "numpy") as file:
+                return set(file.get_tensor("hashes").tolist())
+        except (SafetensorError, OSError) as error:
+            raise self.damaged(f"{TRAINED_STATES}: {error}") from None
+
+    def require_weights(self) -> Manifest:
+        """Returns its manifest, once it is sure of every file that loading needs."""
+        manifest = self.manifest()
+        needed = [HEAD, TOKENIZER]
+        if manifest.has_adapter:
+            needed += [f"{ADAPTER}/adapter_config.json", f"{ADAPTER}/adapter_model.safetensors"]
+        if manifest.has_full_weights:
+            needed += [f"{BACKBONE}/config.json", f"{BACKBONE}/{INDEX}"]
+        for name in needed:
+            if not (self.folder / name).is_file():
+                raise self.damaged(f"{name} is missing")
+        return manifest
+
+    def check_files(self) -> Manifest:
+        """For a folder with no checksums: every file is there, and none is cut short."""
+        manifest = self.require_weights()
+        paths = {
+            self.folder / TRAINED_STATES,
+            *self.folder.rglob("*.safetensors"),
+            *self.folder.rglob("*.json"),
+        }
+        if manifest.profile:
+            paths.add(self.folder / NGRAMS)
+        for path in sorted(paths):
+            try:
+                if path.suffix == ".json":
+                    json.loads(path.read_bytes())
+                else:
+                    with safe_open(path, "numpy"):
+                        pass
+            except (SafetensorError, OSError, ValueError) as error:
+                raise self.damaged(f"{path.relative_to(self.folder)}: {error}") from None
+        return manifest
+
+    def match_modes(self) -> None:
+        """safetensors writes for the owner alone, whatever the umask."""
+        for path in self.folder.rglob("*.safetensors"):
+            if path.stat().st_nlink == 1:  # one that is shared with another checkpoint stays as it is
+                shutil.copymode(self.folder / MANIFEST, path)
+
+    def damaged(self, reason: str) -> InputError:
+        return InputError(
+            f"The checkpoint {self.folder} is damaged ({reason}). Copy it again from its source."
+        )
+
+
+def recovered_questions(
+    checkpoint: Path, manifest: Manifest, validation_records: Callable[[], str]
+) -> list[TrainedQuestion] | None:
+    """Its recipe's and, if it was calibrated on others too, those of its validation records."""
+    questions = _questions_in_recipe(checkpoint)
+
+    def listed() -> set[str]:
+        return {content_hash(own.question) for own in questions}
+
+    def lacks_some() -> bool:
+        return not listed().union(_TYPES).issuperset(manifest.temperatures.profiles)
+
+    if manifest.lineage.dataset and (not questions or lacks_some()):
+        for own in questions_in(map(json.loads, filter(None, validation_records().split("\n")))):
+            if own.varies or content_hash(own.question) not in listed():
+                questions.append(own)
+    if questions and lacks_some() and not any(own.varies for own in questions):
+        questions += [TrainedQuestion.any_of(kind) for kind in _TYPES]
+    return questions or None
+
+
+def _questions_in_recipe(checkpoint: Path) -> list[TrainedQuestion]:
+    """A source of labelled records names none."""
+    if not (path := checkpoint / RECIPE).is_file():
+        return []
+    questions = []
+    with error_prefix(str(path)):
+        recipe = load_json(path.read_bytes())
+        try:
+            for source in recipe["sources"]:
+                for name, mapping in source["questions"].items():
+                    varies = [part for part in _PARTS if mapping[f"{part}_from"]]
+                    questions.append(TrainedQuestion.of(name, mapping, varies))
+                    questions[-1].rewordings = mapping["rewordings"] or []
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError("it is damaged. Copy the checkpoint again from its source.") from None
+    return questions

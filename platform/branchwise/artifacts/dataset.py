@@ -1,0 +1,128 @@
+"""Reading labelled records: JSON Lines files, and the Parquet data sets that ingest writes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from branchwise.contract.json import load_json
+from branchwise.contract.records import Record
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.dataset import (
+    DATASET_FORMAT,
+    DATASET_MANIFEST,
+    RECORD_FORMAT,
+    SPLITS,
+    DatasetManifest,
+    Split,
+)
+from branchwise.storage.location import Location
+from branchwise.storage.text import open_text
+
+if TYPE_CHECKING:
+    import pyarrow
+
+JSON_LINES = (".jsonl", ".ndjson")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """An ingested data set: a manifest, and a folder of Parquet files for each split."""
+
+    location: Location
+
+    @classmethod
+    def at(cls, given: str | Path | Location) -> Self:
+        return cls(Location.at(given))
+
+    @classmethod
+    def find(cls, given: str | Path | Location) -> tuple[Self, Split | None] | None:
+        """The data set that a DATA argument names, with the split if it names one. None for other data."""
+        location = Location.at(given)
+        for split in SPLITS:
+            if location.name == split and cls(location.parent).exists():
+                return cls(location.parent), split
+        if location.is_file() or not cls(location).exists():
+            return None
+        # A folder of a user's own records may have a dataset.json of theirs.
+        names = location.names()
+        has_records = any(name.lower().endswith(JSON_LINES) for name in names)
+        return None if has_records and names.isdisjoint(SPLITS) else (cls(location), None)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def exists(self) -> bool:
+        return (self.location / DATASET_MANIFEST).is_file()
+
+    def manifest(self) -> DatasetManifest:
+        return DATASET_FORMAT.read(DatasetManifest, self.location / DATASET_MANIFEST)
+
+    def download(self) -> Self:
+        """Returns a copy on this machine, which reading rows needs. One on disk is its own copy."""
+        return self.at(self.location.download())
+
+    def table(self, split: Split, columns: list[str] | None = None) -> "pyarrow.Table":
+        """A split's rows in their files' order, however the writing tasks were scheduled."""
+        import pyarrow.parquet
+
+        order = ["file_index", "line"]
+        table = pyarrow.parquet.read_table(self._folder(split), columns=columns and [*order, *columns])
+        return table.sort_by([(column, "ascending") for column in order])
+
+    def records(self, split: Split) -> Iterator[tuple[str, Record]]:
+        """Each record of a split, with the file and line that it came from."""
+        self.manifest()  # refuses a newer format
+        if any(self._folder(split).glob("*.parquet")):
+            for row in self.table(split).to_pylist():
+                yield f"{row['file']}, line {row['line']}", Record.model_validate_json(row["record"])
+
+    def _folder(self, split: Split) -> Path:
+        assert self.location.is_path, "a data set in a store is downloaded first"
+        return Path(str(self.location / split))
+
+
+def download_records(data: str | Path) -> Path:
+    """A file or folder of records on this machine. A split comes with the rest of its data set."""
+    location = Location.at(data)
+    if location.is_path:
+        return Path(data)
+    dataset, split = Dataset.find(location) or (None, None)
+    if dataset and split:
+        return dataset.location.download() / split
+    return location.download()
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each document with its line number. Arrow's reader would reorder options and retype values."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files has a mark
+                try:
+                    yield number, load_json(line)
+                except InputError as error:
+                    raise InputError(
+                        f"{path}, line {number}: {error}. Put one JSON object on each line."
+                    ) from None
+
+
+def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
+    """Each record of a file or folder with where it came from. Of a whole data set, `split` is read."""
+    if not data.exists():
+        raise InputError(f"{data} does not exist. Give a JSON Lines file of labelled records, or a folder.")
+    if ingested := Dataset.find(data):
+        dataset, named_split = ingested
+        yield from dataset.records(named_split or split)
+        return
+    for path in _json_files(data):
+        for number, document in _json_lines(path):
+            place = f"{path}, line {number}"
+            with error_prefix(place):
+                record = RECORD_FORMAT.parse(Record, document)
+            yield place, record
+
+
+def _json_files(data: Path) -> list[Path]:
+    if data.is_dir():
+        return sorted(path for path in data.iterdir() if path.suffix.lower() in JSON_LINES)
+    return [data]

@@ -1,0 +1,63 @@
+"""Copies of the hub's backbones in the storage, for nodes that have no route to the hub."""
+
+import os
+from pathlib import Path
+
+from branchwise.artifacts.hub import TOKENIZER_FILES
+from branchwise.model.spec import Backbone
+from branchwise.storage import checksums
+from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
+
+WEIGHTS = (".safetensors",)
+DEFAULT_REVISION = "main"
+
+
+def _place(name: str, revision: str) -> Location:
+    return storage() / "backbones" / name / revision
+
+
+def _label(name: str, revision: str) -> Location:
+    """Holds the commit that a branch or a tag stood for."""
+    return _place(name, f"refs/{revision}")
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    if os.environ.get(STORAGE_VARIABLE) and (label := _label(name, revision or DEFAULT_REVISION)).is_file():
+        return label.read_bytes().decode()
+    return None
+
+
+def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
+    """None if there is no snapshot."""
+    if not (os.environ.get(STORAGE_VARIABLE) and backbone.revision):
+        return None
+    place, without = _place(backbone.name, backbone.revision), () if with_weights else WEIGHTS
+    if place.copy_here(without) or place.is_whole():
+        return place.download(without, never_changes=True)
+    return None
+
+
+def latest_copy(backbone: Backbone) -> Path:
+    """Without the weights."""
+    assert backbone.revision
+    return _place(backbone.name, backbone.revision).download(WEIGHTS)
+
+
+def complete(backbone: Backbone, folder: Path) -> None:
+    """Gives a snapshot those of the tokenizer's files in `folder` that it lacks."""
+    assert backbone.revision
+    files = {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
+    _place(backbone.name, backbone.revision).add(files)
+
+
+def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Location:
+    assert backbone.revision
+    place = _place(backbone.name, backbone.revision)
+    if place.is_whole():
+        complete(backbone, folder)
+    else:
+        sums = checksums.of(folder)
+        place.upload({name: folder / name for name in sums}, sums)
+    for revision in {asked_for or DEFAULT_REVISION, backbone.revision}:
+        _label(backbone.name, revision).write_bytes(backbone.revision.encode())
+    return place

@@ -1,0 +1,76 @@
+"""Saving and loading a checkpoint's weights: safetensors and JSON, never a pickle."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from branchwise.artifacts.backbones import load_network
+from branchwise.artifacts.checkpoint import ADAPTER, HEAD, INDEX, TOKENIZER, TRAINED_STATES, Checkpoint
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Manifest
+from branchwise.model.compute import Compute
+from branchwise.model.network import Network
+
+SHARD_BYTES = 2**30
+
+
+def save(model: Network, manifest: Manifest, state_hashes: Iterable[int], folder: Path) -> None:
+    """Writes everything but a fully tuned backbone, which `write_full_weights` streams."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if manifest.has_adapter:
+        model.backbone.save_pretrained(str(folder / ADAPTER), save_embedding_layers=False)
+        (folder / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's blank model card
+    save_file(
+        {name: value.detach().cpu().clone() for name, value in model.head.learned().items()}, folder / HEAD
+    )
+    save_file({"hashes": torch.tensor(sorted(set(state_hashes)), dtype=torch.int64)}, folder / TRAINED_STATES)
+    model.tokenizer.backend.save(str(folder / TOKENIZER), pretty=False)
+    manifest.write(folder)
+    Checkpoint(folder).match_modes()
+
+
+def load(checkpoint: Checkpoint, compute: Compute) -> Network:
+    manifest = checkpoint.require_weights()
+    try:
+        model = load_network(manifest.spec, checkpoint.tokenizer(), compute, checkpoint.tuned_backbone())
+        head = load_file(checkpoint.folder / HEAD)
+        model.head.load_state_dict({**head, "vocabulary.weight": model.head.vocabulary.weight})
+        if manifest.has_adapter:
+            model.backbone = PeftModel.from_pretrained(
+                model.backbone,
+                str(checkpoint.folder / ADAPTER),
+                strict_adapter_check="error",
+                torch_device="cpu",
+            )
+    except InputError:
+        raise
+    except (SafetensorError, RuntimeError, ValueError) as error:
+        raise checkpoint.damaged(str(error)) from None
+    return model.eval()
+
+
+def write_full_weights(model: Network, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Writes the backbone as an ordinary transformers folder, a shard at a time."""
+    folder.mkdir(parents=True)
+    file_of: dict[str, str] = {}
+    shard: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        file = f"model-{len(set(file_of.values())) + 1:05}.safetensors"
+        save_file(shard, folder / file, {"format": "pt"})
+        file_of.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, weight in weights:
+        if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
+            flush()
+        shard[name] = weight.detach().to("cpu", copy=True)
+    flush()
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": file_of}, indent=2))
+    model.save_config(folder)

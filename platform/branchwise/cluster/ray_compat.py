@@ -1,0 +1,118 @@
+"""Everything that touches Ray's internals. Check each function here before moving to a new Ray release.
+
+Ray is imported inside the functions, since it reads its settings from the environment on import.
+"""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from branchwise.errors import BranchwiseError
+
+# The resource that Ray gives to the head node alone.
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+
+
+def _patch(module: Any, name: str, value: Any) -> None:
+    """Assigning to a name that Ray no longer has would do nothing, and say nothing."""
+    if not hasattr(module, name):
+        raise BranchwiseError(
+            f"This release of Ray has no {module.__name__}.{name}. Install the one that Branchwise requires."
+        )
+    setattr(module, name, value)
+
+
+def disable_auto_init() -> None:
+    """Or any call after a shutdown, such as a half-read data set's finaliser, starts an unguarded Ray."""
+    from ray._private import auto_init_hook
+
+    _patch(auto_init_hook, "enable_auto_connect", False)
+
+
+def use_loopback_address() -> None:
+    """Ray reads this setting from the environment on import, which may already have happened."""
+    from ray._private import ray_constants
+
+    _patch(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def listen_on_node_address_only() -> None:
+    """Call it from a deployment's constructor, which runs before Serve opens the port.
+
+    Serve binds each replica's gRPC server to every interface and has no setting for it. Callers dial the
+    node's own address, which for an embedded Ray is loopback.
+    """
+    import ray
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    _patch(replica, "add_port_to_grpc_server", lambda server, _: add_port_to_grpc_server(server, address))
+
+
+def machine_cores() -> int:
+    """Within a container's limit."""
+    from ray._private.utils import get_num_cpus
+
+    return int(get_num_cpus())
+
+
+def machine_memory() -> int:
+    """In bytes, within a container's limit."""
+    from ray._common.utils import get_system_memory
+
+    return int(get_system_memory())
+
+
+def embedded_processes_are_alive() -> bool:
+    from ray._private import worker
+
+    return bool(worker._global_node.remaining_processes_alive())
+
+
+def serve_address() -> tuple[str, int] | None:
+    """Where the cluster's Serve listens, if it has started. That is fixed until it is shut down."""
+    from ray.serve.context import _get_global_client
+    from ray.serve.exceptions import RayServeException
+
+    try:
+        options = _get_global_client().http_config
+    except RayServeException:
+        return None
+    return options.host, options.port
+
+
+def store_value(namespace: str, key: str, value: bytes) -> None:
+    """In Ray's own store, which lasts as long as the cluster."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, value, namespace=namespace)
+
+
+def stored_value(namespace: str, key: str) -> bytes | None:
+    from ray.experimental import internal_kv
+
+    return internal_kv._internal_kv_get(key, namespace=namespace)
+
+
+def silence_job_client() -> None:
+    for name in ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env"):
+        logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+
+
+def shut_down_quietly() -> None:
+    import ray
+
+    # Ray's native core reports the tasks that this cuts short, straight to the descriptor.
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        ray.shutdown()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -1,0 +1,273 @@
+"""What a cluster has or can grow to, and so whether some work can ever be scheduled on it."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import ray
+import yaml
+from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from branchwise.cluster import session
+from branchwise.cluster.session import Cluster
+from branchwise.errors import BranchwiseError, InputError
+
+GROUPS_VARIABLE = "BRANCHWISE_NODE_GROUPS"
+# Where Ray's launcher leaves cluster.yaml on the head.
+LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"
+WAIT_MINUTES, NOTE_SECONDS = 30, 120
+
+Role = Literal["training", "serving"]
+Resources = Mapping[str, float]
+
+DEFAULT_CPU_WORKERS = 2
+CORES_AN_ACTOR = 4
+CLUSTER_MAX_REPLICAS = 8
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    resources: Resources
+    count: int
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How many processes some work gets, and what each asks for."""
+
+    count: int
+    each: dict[str, float]
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _launchable() -> list[NodeGroup]:
+    path = Path(LAUNCHER_CONFIG).expanduser()
+    try:
+        if given := os.environ.get(GROUPS_VARIABLE):
+            config = {"available_node_types": yaml.safe_load(given)}
+        else:
+            config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+        most = config.get("max_workers", 10**6)
+        return [
+            NodeGroup(
+                {key: float(amount) for key, amount in kind["resources"].items()},
+                1 if name == config.get("head_node_type") else min(most, int(kind.get("max_workers", most))),
+            )
+            for name, kind in config.get("available_node_types", {}).items()
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError):
+        raise InputError(
+            f"{GROUPS_VARIABLE if given else path} does not list node groups. Write each as in "
+            "{a100: {resources: {CPU: 48, GPU: 4}, max_workers: 2}}."
+        ) from None
+
+
+def room_in(groups: list[NodeGroup], each: Resources) -> int:
+    needs = [(name, amount) for name, amount in each.items() if amount]
+    return sum(
+        group.count * min(math.floor(group.resources.get(name, 0) / amount + 1e-9) for name, amount in needs)
+        for group in groups
+    )
+
+
+def _described(each: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in each.items() if amount)
+
+
+def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: str = "") -> None:
+    started = noted = time.monotonic()
+    while not is_done():
+        if time.monotonic() > started + 60 * minutes:
+            raise BranchwiseError(
+                f"The cluster did not {to_do} in {minutes:g} minutes: nodes are missing or busy. "
+                f"See `ray status`.{mend}"
+            )
+        if time.monotonic() > noted + NOTE_SECONDS:
+            noted = time.monotonic()
+            logger.info("Still waiting for the cluster to %s", to_do)
+        time.sleep(0.5)
+
+
+class Capacity:
+    """Of the nodes that take a role's work: those with a resource of its name if any has one, else all."""
+
+    def __init__(self, role: Role, live: list[NodeGroup], launchable: list[NodeGroup]) -> None:
+        self.placement: dict[str, float] = (
+            {role: 0.001} if any(role in g.resources for g in live + launchable) else {}
+        )
+        self._live, self._launchable = (
+            [group for group in groups if self.placement.keys() <= group.resources.keys()]
+            for groups in (live, launchable)
+        )
+
+    @staticmethod
+    def of_cluster(role: Role, cluster: Cluster | None = None) -> "Capacity":
+        cluster = cluster or Cluster.current()
+        live = [NodeGroup(node["Resources"], 1) for node in live_nodes()]
+        if cluster.is_embedded:
+            return MachineCapacity(role, live, cluster.cores())
+        return Capacity(role, live, _launchable())
+
+    def largest(self, resource: str) -> int:
+        """On one node."""
+        groups = (group for group in self._live + self._launchable if group.count)
+        return int(max((group.resources.get(resource, 0) for group in groups), default=0))
+
+    def usual(self, resource: str) -> int:
+        """What is there now or, of a group that has scaled to zero, what its first node brings."""
+        return int(sum(group.resources.get(resource, 0) for group in self._live)) or self.largest(resource)
+
+    def cores_per_gpu(self) -> int:
+        """A GPU's share of its node, on the node that has the least. Ray gives a task that many threads."""
+        groups = (group.resources for group in self._live + self._launchable if group.count)
+        shares = [node.get("CPU", 0) // node["GPU"] for node in groups if node.get("GPU")]
+        return max(1, int(min(shares, default=1)))
+
+    def room(self, each: Resources) -> int:
+        return max(room_in(self._live, each), room_in(self._launchable, each))
+
+    def require(self, count: int, each: Resources, asker: str) -> None:
+        if (room := self.room(each)) < count:
+            needs = _described(each)
+            raise InputError(
+                f"{asker} can never be scheduled: it asks for {count} x {needs}, and the cluster has room "
+                f"for {room}{' at its largest' * bool(self._launchable)}. Ask for less, or add nodes."
+            )
+
+    def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
+        """Ray would wait for ever, and say nothing. Asking also makes an autoscaler add the nodes."""
+        self.require(count, each, asker)
+        bundle = {name: amount for name, amount in each.items() if amount} | self.placement
+        room = placement_group([bundle] * count)
+        try:
+            wait_until(lambda: room.wait(0.1), f"make room for {count} x {_described(each)}", WAIT_MINUTES)
+        finally:
+            remove_placement_group(room)
+
+    def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """For work that loads a model, which the driver's node must not. Its process ends with it."""
+        each = {
+            "CPU": self._cores_for_each(1),
+            "GPU": min(1, self.largest("GPU")),
+        }
+        self.wait_for_room(1, each, "Loading the model")
+        task = ray.remote(max_calls=1, num_cpus=each["CPU"], num_gpus=each["GPU"], resources=self.placement)
+        return ray.get(task(_on_its_device).remote(work, *arguments))
+
+    def workers(self, wanted: int | None, must_fit: bool = False) -> Sizing:
+        """Training workers: one a GPU. On CPU, two processes outrun one with twice the threads."""
+        gpus = self.usual("GPU")
+        count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, self._cores()))
+        # Beside a GPU, the cores run an offloaded optimizer.
+        each = {"CPU": float(self._cores_for_each(count))}
+        if gpus:
+            each["GPU"] = 1
+        if must_fit:
+            self.require(count, each, "train.workers")
+        return Sizing(count, each | self.placement)
+
+    def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
+        """The fewest actors to start with, and the most. Other work may hold some of the nodes."""
+        count = wanted or self._usual_actors()
+        # One core is left to the readers.
+        cores = min(CORES_AN_ACTOR, max(0, self._cores() - 1) // count)
+        return wanted or 1, Sizing(count, self._actor(cores))
+
+    def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
+        """The most replicas in each pool. A replica takes a GPU, or its share of one, if there are any."""
+        gpus_each = gpus_each or min(1, self.usual("GPU"))
+        cores = 1 if gpus_each else min(CORES_AN_ACTOR, max(1, self.largest("CPU")))
+        return Sizing(most or max(fewest, CLUSTER_MAX_REPLICAS), {"CPU": cores, "GPU": gpus_each})
+
+    def _cores(self) -> int:
+        return self.usual("CPU")
+
+    def _cores_for_each(self, count: int) -> int:
+        return self.cores_per_gpu()
+
+    def _usual_actors(self) -> int:
+        cores = self._cores()
+        return self.usual("GPU") or max(1, min(2, cores), cores // CORES_AN_ACTOR)
+
+    def _actor(self, cores: int) -> dict[str, float]:
+        return {"CPU": 1, "GPU": 1} if self.usual("GPU") else {"CPU": cores or 0.5, "GPU": 0}
+
+
+class MachineCapacity(Capacity):
+    """An embedded Ray's. It cannot grow, and the processes of one piece of work divide its cores."""
+
+    def __init__(self, role: Role, live: list[NodeGroup], cores: int) -> None:
+        super().__init__(role, live, [])
+        self._real_cores = cores
+
+    def require(self, count: int, each: Resources, asker: str) -> None:
+        room = self.room(each)
+        if count > room:
+            raise InputError(f"{asker} is {count}, and this machine has room for {room}. Lower it.")
+
+    def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
+        self.require(count, each, asker)
+
+    def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
+        count = wanted or self._usual_actors()
+        room = self.usual("GPU") or self._real_cores
+        if count > room:
+            raise InputError(f"--actors is {count}, and this machine has room for {room}. Lower it.")
+        return count, Sizing(count, self._actor(self._real_cores // count))
+
+    def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
+        gpus = self.usual("GPU")
+        gpus_each = gpus_each or min(1, gpus)
+        room = gpus * math.floor(1 / gpus_each + 1e-9) if gpus_each else self._real_cores // CORES_AN_ACTOR
+        if gpus_each and pools * max(1, fewest) > room:
+            raise InputError(
+                f"This machine's {gpus} GPUs have room for {room} replicas. Lower --gpus or --min-replicas."
+            )
+        most = most or max(1, fewest, room // pools)
+        cores = self._real_cores / (most * pools)
+        return Sizing(most, {"CPU": int(cores) or math.floor(100 * cores) / 100, "GPU": gpus_each})
+
+    def _cores(self) -> int:
+        return self._real_cores
+
+    def _cores_for_each(self, count: int) -> int:
+        return max(1, self._real_cores // count)
+
+
+def _on_its_device(work: Callable[..., Any], *arguments: Any) -> Any:
+    require_assigned_gpu()
+    return work(*arguments)
+
+
+def require_assigned_gpu() -> None:
+    """For a task or an actor that is about to compute. Without CUDA it would quietly take the CPU."""
+    from branchwise.model.compute import start_cuda
+
+    if not ray.get_gpu_ids() or session.has_logical_gpus():
+        return
+    try:
+        start_cuda()
+    except BranchwiseError as error:
+        raise BranchwiseError(
+            f"Ray assigned a GPU on {ray.util.get_node_ip_address()}. {error} To use the CPU, set "
+            "CUDA_VISIBLE_DEVICES to nothing where Ray starts."
+        ) from None
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def beside_the_driver() -> dict[str, Any]:
+    return on_node(ray.get_runtime_context().get_node_id())

@@ -1,0 +1,220 @@
+"""Connecting to Ray: the cluster at RAY_ADDRESS, or an embedded one that stays on loopback."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+
+from branchwise.cluster import ray_compat
+from branchwise.errors import BranchwiseError
+from branchwise.storage.home import home
+
+# Logical CPUs beyond the real ones, so that workers and replicas never starve Ray Data's tasks.
+SPARE_CPUS = 2
+SECONDS_TO_DIE = 1
+
+# Set in a submitted job, whose log then has its result on one line, after the mark.
+JOB_VARIABLE, RESULT_MARK = "BRANCHWISE_JOB", "Result: "
+# 1 where Ray declares GPUs that the nodes lack, as in a rehearsal. Their work then runs on the CPU.
+LOGICAL_GPUS = "BRANCHWISE_LOGICAL_GPUS"
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
+_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Ray reports even that statistics are off. Nothing listens on the discard port.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
+}
+# An endpoint shares its cores with Ray's own processes, which by default outrank it and poll far more than
+# it needs.
+_FOR_SERVING = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+}
+
+
+def has_logical_gpus() -> bool:
+    return os.environ.get(LOGICAL_GPUS) == "1"
+
+
+def progress_interval() -> float:
+    """In seconds. A log file gets a line now and then in place of a redraw at each step."""
+    return 0.1 if sys.stderr.isatty() else 20
+
+
+class Cluster(ABC):
+    """The Ray that a command uses. `resources.Capacity` sizes work for it."""
+
+    is_embedded: ClassVar[bool]
+
+    @staticmethod
+    def current() -> "Cluster":
+        return RemoteCluster() if os.environ.get("RAY_ADDRESS") else EmbeddedCluster()
+
+    def cores(self) -> int:
+        """The cores that really compute, over all nodes."""
+        import ray
+
+        return int(ray.cluster_resources().get("CPU", 0))
+
+    def is_alive(self) -> bool:
+        return True
+
+    def settings(self, serves: bool) -> dict[str, str]:
+        """The environment variables that Ray must find when it is imported."""
+        return QUIET
+
+    @abstractmethod
+    def session(self) -> AbstractContextManager[None]: ...
+
+
+class RemoteCluster(Cluster):
+    """The one at RAY_ADDRESS, which outlives the command."""
+
+    is_embedded = False
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        import ray
+
+        try:
+            _init(runtime_env={"env_vars": {LOGICAL_GPUS: "1"}} if has_logical_gpus() else None)
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise BranchwiseError(
+                f"Cannot connect to RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error} "
+                "Unset it to use an embedded Ray."
+            ) from None
+        try:
+            yield
+        finally:
+            ray_compat.shut_down_quietly()
+
+
+class EmbeddedCluster(Cluster):
+    """One that is started on this machine for the command. It stays on loopback."""
+
+    is_embedded = True
+
+    def cores(self) -> int:
+        return super().cores() - SPARE_CPUS
+
+    def is_alive(self) -> bool:
+        # A signal to the whole process group ends it too, and a call to it would then hang.
+        time.sleep(SECONDS_TO_DIE)
+        return ray_compat.embedded_processes_are_alive()
+
+    def settings(self, serves: bool) -> dict[str, str]:
+        tuning = {name: os.environ.get(name, value) for name, value in _FOR_SERVING.items()} if serves else {}
+        return QUIET | _LOOPBACK | tuning
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        ray_compat.use_loopback_address()
+        real_home = str(Path.home())
+        earlier = set(psutil.Process().children(recursive=True))
+        os.environ["BRANCHWISE_HOME"] = str(home())
+        with tempfile.TemporaryDirectory(prefix="branchwise-") as ray_home:
+            # Without this file in HOME, Ray's head asks three cloud metadata addresses where it is running.
+            (Path(ray_home) / "ray_bootstrap_config.yaml").write_text("{}\n")
+            token = Path(ray_home) / "auth_token"
+            token.write_text(os.urandom(32).hex())
+            try:
+                with environment(RAY_AUTH_TOKEN_PATH=str(token)):
+                    with environment(HOME=ray_home):
+                        _init(
+                            address="local",
+                            num_cpus=ray_compat.machine_cores() + SPARE_CPUS,
+                            include_dashboard=False,
+                            runtime_env={"env_vars": {"HOME": real_home}},
+                        )
+                    yield
+            finally:
+                _stop(earlier)
+
+
+@contextmanager
+def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[None]:
+    """Ray is up inside the block. An embedded one is gone afterwards, however the block ends."""
+    cluster = Cluster.current()
+    os.environ.update(cluster.settings(serves))
+    if runs_actor_pools:  # Ray's core prints an error about Ray Data's own restartable actors at every start
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    import ray
+
+    with nullcontext() if ray.is_initialized() else cluster.session():
+        yield
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    ray_compat.disable_auto_init()
+    # Ray takes SIGTERM over, and answers it with a native stack dump.
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _stop(earlier: set[psutil.Process]) -> None:
+    # Listed first: once their parents are gone, busy workers can no longer be traced to us.
+    started = list(set(psutil.Process().children(recursive=True)) - earlier)
+    try:
+        ray_compat.shut_down_quietly()
+    finally:
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)
+
+
+@contextmanager
+def environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def unwrapped_error(error: BaseException) -> BranchwiseError | None:
+    """The Branchwise error that Ray wrapped on its way from a worker, if there is one."""
+    from ray.exceptions import RayTaskError
+
+    pending, seen = [error], set()
+    while pending:
+        current = pending.pop()
+        if not isinstance(current, BaseException) or id(current) in seen:
+            continue
+        seen.add(id(current))
+        if isinstance(current, BranchwiseError) and not isinstance(current, RayTaskError):
+            return current
+        pending += [getattr(current, "cause", None), current.__cause__]  # type: ignore[list-item]
+        pending += getattr(current, "worker_failures", {}).values()
+    return None

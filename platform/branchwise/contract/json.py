@@ -1,0 +1,81 @@
+"""JSON as a request may hold it: parsing it, its limits, and its text."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, WithJsonSchema
+
+from branchwise.errors import InputError
+
+MAX_DEPTH = 64
+MAX_BODY_BYTES = 32 * 1024 * 1024
+
+
+def _check_content(value: Any) -> Any:
+    if not isinstance(value, str | dict | list):
+        raise ValueError("must be a string, an object or an array")
+    return value
+
+
+Content = Annotated[
+    Any, AfterValidator(_check_content), WithJsonSchema({"type": ["string", "object", "array"]})
+]
+
+
+def check_json(value: Any, depth: int = 1) -> None:
+    """Refuses what Python holds happily but the wire format forbids."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise ValueError("text holds a lone surrogate, which is not valid Unicode") from None
+    elif isinstance(value, dict | list):
+        if depth > MAX_DEPTH:
+            raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            raise ValueError("object keys must be strings")
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            check_json(item, depth + 1)
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError("numbers must be finite")
+    elif value is not None and not isinstance(value, int):
+        raise ValueError(f"a {type(value).__name__} is not a JSON value")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in seen:
+            raise ValueError(f"the key {key!r} appears twice in one object")
+        seen[key] = value
+    return seen
+
+
+def load_json(text: str | bytes) -> Any:
+    try:
+        decoded = text.decode("utf-8-sig") if isinstance(text, bytes) else text
+        return json.loads(decoded, object_pairs_hook=_unique_keys)
+    except RecursionError:
+        raise InputError(f"JSON is nested more than {MAX_DEPTH} levels deep") from None
+    except json.JSONDecodeError as error:
+        is_one_line = "\n" not in error.doc.rstrip()
+        place = f"character {error.pos + 1}" if is_one_line else f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"not valid JSON: {error.msg} ({place})") from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON: {error}") from None
+
+
+def as_text(content: Any) -> str:
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a JSON value, apart from its objects' keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)

@@ -1,1 +1,0 @@
-"""The decision log: what an endpoint answered, and how it turned out."""

@@ -1,0 +1,1 @@
+"""What Branchwise stores, and how each format is read and upgraded. Nothing here imports torch."""

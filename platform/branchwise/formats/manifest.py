@@ -1,0 +1,102 @@
+"""A checkpoint's manifest: all that it is, apart from tensors and the tokenizer."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from branchwise.contract.costs import ActionPolicy
+from branchwise.errors import InputError
+from branchwise.formats.versioned import StoredFormat
+from branchwise.model.spec import ModelSpec
+
+CHECKPOINT_FORMAT = StoredFormat("the checkpoint", is_strict=True)
+MANIFEST = "manifest.json"
+
+
+class AnswerProfile(BaseModel):
+    """How a model answered one question on its calibration records, as counts."""
+
+    right: int
+    confidence: list[int]
+    """By the top probability, in equal bins."""
+    answers: dict[str, int] = {}
+    """By the top answer. Empty where the questions have only their type in common."""
+
+
+class Calibration(BaseModel):
+    temperature: float = Field(gt=0, allow_inf_nan=False)
+    questions: int
+    """How many it was fitted on."""
+    finer: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
+    """Temperatures for a type, as `choice`, and for a type and option count, as `choice/4`."""
+    profiles: dict[str, AnswerProfile] = {}
+    """By a hash of the question. Those that seldom recur are together under their type."""
+
+    def temperature_for(self, type: str, num_outcomes: int) -> float:
+        return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature
+
+
+UNCALIBRATED = Calibration(temperature=1.0, questions=0)
+
+
+class StateProfile(BaseModel):
+    """Of the states that a model was trained and calibrated on. Their n-grams are in a file of their own."""
+
+    letters: dict[str, int]
+    """By script."""
+    shortest: int
+    longest: int
+    novelty_limit: float
+    some_have_no_letters: bool = False
+
+
+class Lineage(BaseModel):
+    run_id: str | None = None
+    dataset: str | None = None
+    """The fingerprint of the ingested data set."""
+    steps: int = 0
+    parent: str | None = None
+    earlier_datasets: list[str] = []
+    """Those that its ancestors trained on."""
+
+
+class Manifest(BaseModel):
+    format_version: int = CHECKPOINT_FORMAT.version
+    name: str
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    spec: ModelSpec
+    weights: Literal["adapter", "full", "full+adapter", "none"]
+    """What it holds besides the head."""
+    calibration: Calibration | None = None
+    policies: list[ActionPolicy] = []
+    profile: StateProfile | None = None
+    lineage: Lineage = Lineage()
+
+    @property
+    def temperatures(self) -> Calibration:
+        return self.calibration or UNCALIBRATED
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.weights in ("adapter", "full+adapter")
+
+    @property
+    def has_full_weights(self) -> bool:
+        return self.weights in ("full", "full+adapter")
+
+    def write(self, folder: Path) -> None:
+        scratch = folder / f".{MANIFEST}"
+        scratch.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        scratch.replace(folder / MANIFEST)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise InputError(
+                f"{folder} is not a checkpoint: it has no {MANIFEST}. A model is a checkpoint folder, "
+                "models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID."
+            )
+        return CHECKPOINT_FORMAT.read(cls, path)

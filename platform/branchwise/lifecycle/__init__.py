@@ -1,0 +1,1 @@
+"""A version's life after training: calibrate, evaluate, judge and promote."""

@@ -1,0 +1,213 @@
+"""Changing what a model stores beside its weights: its temperatures, its profile and its costs.
+
+A folder on disk is updated in place. A registered version gets a successor, and anything else a new folder.
+"""
+
+import logging
+import math
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import Field
+
+from branchwise.artifacts import weights
+from branchwise.artifacts.ref import VersionRef
+from branchwise.contract.costs import Costs
+from branchwise.contract.records import SourcedRecords
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.formats.yaml import Versioned, read_settings, yaml_format
+from branchwise.lifecycle.evaluate import evaluation_of
+from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.records import (
+    Data,
+    MappedRows,
+    as_lines,
+    load_records,
+    trained_on,
+    unseen,
+    validation_records,
+)
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.results import HEADLINE, CostsResult, CostSweep, Evaluation
+from branchwise.quality import calibration, thresholds
+from branchwise.quality.guard import Guard
+from branchwise.quality.predictions import Prediction
+from branchwise.storage import checksums
+from branchwise.storage.home import home
+from branchwise.storage.location import is_uri, storage
+from branchwise.storage.scratch import scratch_folder
+
+FEW_QUESTIONS = 100
+_AT_A_BOUND = {
+    calibration.LOWEST_TEMPERATURE: "these records show too few mistakes to tell how sure the model should "
+    "be. Calibrate on more, or on harder ones.",
+    calibration.HIGHEST_TEMPERATURE: "on these records the model's confidence says little about whether it "
+    "is right. Check their labels, or train it on more like them.",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class CostsFile(Versioned):
+    stored_as = yaml_format("the file of costs")
+
+    costs: dict[str, Costs | None] = Field(min_length=1)
+
+
+def warn_if_doubtful(fitted: Calibration) -> None:
+    if fitted.questions < FEW_QUESTIONS:
+        logger.warning(
+            "Warning: the temperature rests on only %d questions. Use %d or more before trusting it.",
+            fitted.questions,
+            FEW_QUESTIONS,
+        )
+    for bound, why in _AT_A_BOUND.items():
+        if math.isclose(fitted.temperature, bound, rel_tol=1e-4):
+            logger.warning("Warning: the temperature stopped at its bound, %.2f: %s", bound, why)
+
+
+def _held_out(model: ResolvedModel, data: Data) -> SourcedRecords:
+    records = load_records(data, "calibration")
+    repeats = trained_on(model, records)
+    if isinstance(data, MappedRows) and 0 < len(repeats) < len(records):
+        logger.info(
+            "The model trained on %d of these %d rows, which are left out.", len(repeats), len(records)
+        )
+        return unseen(records, model.trained_states())
+    if repeats:
+        raise InputError(
+            f"The model or an ancestor trained on {len(repeats):,} of these {len(records):,} states (first: "
+            f"{repeats[0]}), so it is overconfident on them. Use held-out records."
+        )
+    return records
+
+
+def _stored_records(model: ResolvedModel) -> SourcedRecords:
+    records: SourcedRecords = []
+    if isinstance(model.ref, VersionRef):
+        from branchwise.registry.versions import Registry
+
+        records = validation_records(Registry(), model.uri)
+    if not records:
+        raise InputError(f"{model.uri} holds no validation records. Give DATA.")
+    return records
+
+
+def calibrated(model: ResolvedModel, predictions: list[Prediction]) -> ResolvedModel:
+    """The model with temperatures fitted to those predictions. Nothing is stored."""
+    return model.with_manifest(calibration=calibration.fit(predictions))
+
+
+def calibrate(name: str, data: Data) -> Evaluation:
+    """Fits temperatures on held-out records, and stores them. The result names where they are."""
+    model = fetch_model(name)
+    records = _held_out(model, data)
+    predictions = LocalPredictor().predict(model, records)
+    fitted = calibrated(model, predictions)
+    warn_if_doubtful(fitted.manifest.temperatures)
+    plain = [record for _, record in records]
+    guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])
+    # Without the guard, which now knows these very states and would flag none.
+    evaluation = evaluation_of(fitted.with_manifest(profile=None), predictions)
+    metrics = {f"calibration.{metric}": getattr(evaluation, metric) for metric in HEADLINE}
+    evaluation.model = _store(fitted.with_manifest(profile=guard.profile), guard, metrics, records)
+    return evaluation
+
+
+def set_costs(
+    name: str,
+    data: Data | None,
+    costs: Path | None,
+    is_dry_run: bool = False,
+    error_rate: float | None = None,
+) -> CostsResult:
+    """Stores the costs in a file. `error_rate` gives costs to each question that the file does not name."""
+    given = read_settings(CostsFile, costs).costs if costs else {}
+    model = fetch_model(name)
+    if not model.manifest.calibration:
+        raise InputError(
+            f"{model.uri} is not calibrated, so its costs would mislead. Run `branchwise calibrate`."
+        )
+    records = _stored_records(model) if data is None else _held_out(model, data)
+    plain = [record for _, record in records]
+    policies = thresholds.bind(given, plain, model.manifest.policies)
+    predictions = LocalPredictor().predict(model, records)
+    result = CostsResult(model=model.uri, costs=[])
+    if error_rate is not None:
+        others = [prediction for prediction in predictions if prediction.question_id not in given]
+        chosen = thresholds.thresholds_for(error_rate, others, model.manifest.temperatures)
+        if not (chosen or given):
+            raise InputError("These records have no question that can be given a threshold.")
+        policies = thresholds.bind(
+            {threshold.question: threshold.costs for threshold in chosen}, plain, policies
+        )
+        result.thresholds = [asdict(threshold) for threshold in chosen]
+    priced = model.with_manifest(policies=policies)
+    result.costs = [CostSweep(**sweep) for sweep in thresholds.sweep(predictions, priced.manifest)]
+    if not is_dry_run:
+        result.model = _store(priced, model.guard, {})
+    return result
+
+
+def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None) -> None:
+    """Changes a checkpoint in place. Files are replaced and never written to, since copies may share them."""
+    if guard:
+        guard.save_ngrams(folder)
+    (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry or a store, and about to be stale
+    manifest.write(folder)
+
+
+def _store(
+    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords = ()
+) -> str:
+    """Stores the model with its changed manifest, and returns the name that it then has."""
+    if isinstance(model.ref, VersionRef):
+        return _register_successor(model, guard, metrics, fitted_on)
+    if model.checkpoint and not is_uri(model.uri):
+        write_revision(model.checkpoint.folder, model.manifest, guard)
+        return model.uri
+    name = re.sub(r"[^\w-]", "_", model.manifest.name)  # anyone may have written the manifest
+    location = storage() / "checkpoints" / f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+    with location.written() as scratch:
+        if model.checkpoint:
+            shutil.copytree(model.checkpoint.folder, scratch, dirs_exist_ok=True)
+        else:
+            weights.save(model.load(), model.manifest, [], scratch)
+        write_revision(scratch, model.manifest, guard)
+    return str(location)
+
+
+def _register_successor(
+    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords
+) -> str:
+    from branchwise.registry.versions import VALIDATION, Registry
+
+    assert model.checkpoint
+    registry = Registry()
+    lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
+    manifest = model.manifest.model_copy(update={"lineage": lineage})
+    # Of the parent's figures, only accuracy and the counts outlive a new temperature.
+    kept = {
+        name: value
+        for name, value in registry.resolve(model.uri).metrics.items()
+        if not metrics or name.endswith((".accuracy", ".questions"))
+    }
+    stored = validation_records(registry, model.uri)
+    fair = unseen(stored, {record.state_hash() for _, record in fitted_on})
+    if len(fair) < len(stored):
+        logger.warning(
+            "Warning: %d of these are validation records, which the gate will no longer use.",
+            len(stored) - len(fair),
+        )
+    with scratch_folder(home()) as folder, registry.run(manifest.name) as run:
+        shutil.copytree(model.checkpoint.folder, folder, dirs_exist_ok=True)
+        write_revision(folder, manifest, guard)
+        run.log_metrics({"temperature": manifest.temperatures.temperature, **kept, **metrics})
+        uri = registry.register(folder, run, {**kept, **metrics}, {VALIDATION: as_lines(fair)}).uri
+    logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
+    return uri

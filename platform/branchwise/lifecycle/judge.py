@@ -1,0 +1,161 @@
+"""Judging a model by a policy: on its answers, on its checks, and against the champion."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from branchwise.artifacts.ref import CHAMPION, VersionRef
+from branchwise.contract.hashing import content_key
+from branchwise.contract.records import SourcedRecords
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.lifecycle import rules
+from branchwise.lifecycle.policy import Policy
+from branchwise.lifecycle.predictor import Predictor
+from branchwise.lifecycle.records import unseen, validation_records
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.results import Rule
+from branchwise.lifecycle.rules import Judgement
+from branchwise.quality.predictions import Prediction
+
+if TYPE_CHECKING:
+    from branchwise.registry.versions import Registry
+
+MOST_PREDECESSORS = 20
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Champion:
+    """The version that holds an alias, and its validation records."""
+
+    uri: str
+    model: ResolvedModel | None
+    records: SourcedRecords = ()
+    fault: str | None = None
+    """Why there is no `model`."""
+
+    def fetched_here(self) -> Self:
+        try:
+            return replace(self, model=self.model and self.model.fetched_here())
+        except BranchwiseError as error:
+            return replace(self, model=None, fault=str(error))
+
+
+def champion_of(
+    registry: "Registry", name: str, alias: str = CHAMPION, with_records: bool = True
+) -> Champion | None:
+    from branchwise.registry.aliases import Aliases
+
+    if not registry.find_model(name):
+        return None
+    aliases = Aliases(registry, name)
+    if alias not in aliases.holders:
+        return None
+    uri = str(VersionRef(name, aliases.holders[alias]))
+    earlier = dict.fromkeys(str(VersionRef(name, move.version)) for move in reversed(aliases.history(alias)))
+    try:
+        model = fetch_model(uri)
+        return Champion(uri, model, _every_task(registry, uri, list(earlier)) if with_records else ())
+    except BranchwiseError as error:
+        return Champion(uri, None, fault=str(error))
+
+
+def _every_task(registry: "Registry", uri: str, earlier: list[str]) -> SourcedRecords:
+    """A champion may still serve a task for which only a predecessor has records."""
+    records = list(validation_records(registry, uri))
+    for other in earlier[:MOST_PREDECESSORS]:
+        with suppress(InputError):  # it has been deleted
+            known = {record.task for _, record in records}
+            records += [
+                placed for placed in validation_records(registry, other) if placed[1].task not in known
+            ]
+    return records
+
+
+def _with_the_champions(records: SourcedRecords, theirs: SourcedRecords) -> SourcedRecords:
+    """So that a task which only the champion trained on is compared too. Where both ask, ours stands."""
+    known = {
+        (record.state_hash(), content_key(q)) for _, record in records for q in record.questions.values()
+    }
+    more = []
+    for place, record in theirs:
+        state = record.state_hash()
+        if new := {name: q for name, q in record.questions.items() if (state, content_key(q)) not in known}:
+            more.append((place, record.model_copy(update={"questions": new})))
+    return [*records, *more]
+
+
+def _judge_costs(result: Judgement, champion: ResolvedModel, policy: Policy) -> None:
+    """Callers who act on `x_action` would otherwise lose it with the promotion."""
+    model = result.model
+    asked = [known.question for known in champion.manifest.policies] + list(model.questions.by_id.values())
+    lost = dict.fromkeys(
+        repr(theirs.name)
+        for question in asked
+        if (theirs := champion.questions.standing(question).policy)
+        and not model.questions.standing(question).policy
+    )
+    detail = (
+        f"The champion has costs for {', '.join(lost)}, and it has none: x_action would go. Add them with "
+        "`branchwise thresholds`."
+    )
+    if policy.keeps_costs and champion.manifest.policies:
+        result.rules.append(Rule("keeps_costs", not lost, detail if lost else "It has all the champion's."))
+    elif lost:
+        result.notes.append(detail)
+
+
+def judge(
+    model: ResolvedModel,
+    records: SourcedRecords,
+    policy: Policy,
+    champion: Champion | None,
+    predictor: Predictor,
+    answered: list[Prediction] | None = None,
+) -> Judgement:
+    """`answered` are the model's predictions for `records`, if it has made them already."""
+    seen = model.trained_states()
+    if answered is None:
+        answered = predictor.predict(model, unseen(records, seen))
+    predictions = [prediction for prediction in answered if prediction.record.state_hash() not in seen]
+    checks = predictor.checks(model, records)
+    result = Judgement(
+        model, predictions, checks, list(rules.standalone_rules(model.manifest, predictions, checks, policy))
+    )
+    if champion is None:
+        result.notes.append("No other version holds the alias, so there is no comparison.")
+        return result
+
+    result.champion = champion.uri
+    try:
+        if champion.model is None:
+            raise BranchwiseError(champion.fault)
+        _judge_costs(result, champion.model, policy)
+        logger.info("Comparing it with %s", champion.uri)
+        pooled, seen = _with_the_champions(records, champion.records), seen | champion.model.trained_states()
+        if not (shared := unseen(pooled, seen)):
+            raise BranchwiseError("There are no records that neither trained on. Give --data.")
+        own = [prediction for prediction in predictions if prediction.record.state_hash() not in seen]
+        own += predictor.predict(model, unseen(pooled[len(records) :], seen))
+        theirs = predictor.predict(champion.model, shared)
+    except BranchwiseError as error:
+        result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))
+        return result
+    result.differences = rules.compare((own, model.manifest), (theirs, champion.model.manifest), policy)
+    for difference in result.differences:
+        result.rules.append(rule := difference.rule(policy))
+        if rule.passed and difference.finding == "unsure":
+            result.notes.append(f"{rule.name} passes unproven: {rule.detail}")
+    lost = {record.task for _, record in pooled} - {record.task for _, record in shared}
+    is_judged = policy.per_task.accuracy is not None or policy.per_task.nll is not None
+    for task in sorted(lost):
+        why = "One of the two trained on all its records, so it cannot be compared."
+        if is_judged and any(record.task == task for _, record in champion.records):
+            result.rules.append(Rule(f"per_task of {task!r}", False, f"{why} Give --data."))
+        else:
+            result.notes.append(f"The task {task!r} is left out. {why}")
+    if left_out := len(pooled) - len(shared):
+        result.notes.append(f"The comparison leaves out {left_out:,} records that one of the two trained on.")
+    return result

@@ -1,0 +1,83 @@
+"""The labelled records that a model is measured on: a command's DATA, or those that a version keeps."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from branchwise.artifacts.dataset import download_records, read_records
+from branchwise.contract.records import Record, SourcedRecords
+from branchwise.errors import InputError
+from branchwise.formats.dataset import Split
+from branchwise.lifecycle.resolve import ResolvedModel
+
+if TYPE_CHECKING:
+    from branchwise.registry.versions import Registry
+
+STORED_RECORDS = 5000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MappedRows:
+    """Records that were made from a user's own file, whose rows the model may well have trained on."""
+
+    name: str
+    records: SourcedRecords
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Data = str | Path | MappedRows
+
+
+def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[SourcedRecords, int]:
+    """Also how many questions were left out. Feedback does not say which answer was right."""
+    kept, left_out = [], 0
+    for place, record in records:
+        labelled = {name: question for name, question in record.questions.items() if question.is_labelled}
+        left_out += len(record.questions) - len(labelled)
+        if labelled:
+            record.questions = labelled
+            kept.append((place, record))
+    return kept, left_out
+
+
+def load_records(data: Data, split: Split) -> SourcedRecords:
+    given = data.records if isinstance(data, MappedRows) else read_records(download_records(data), split)
+    records, left_out = labelled_only(given)
+    if left_out:
+        logger.warning("Warning: %d questions have only feedback, and are left out.", left_out)
+    if not records:
+        raise InputError(
+            f"{data} holds no labelled records. Give a JSON Lines file, or an ingested {split} split."
+        )
+    return records
+
+
+def trained_on(model: ResolvedModel, records: SourcedRecords) -> list[str]:
+    seen = model.trained_states()
+    return [place for place, record in records if record.state_hash() in seen]
+
+
+def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
+    return [(place, record) for place, record in records if record.state_hash() not in seen]
+
+
+def as_lines(records: SourcedRecords) -> str:
+    """Of too many, whole groups are chosen by their hashes."""
+    chosen = sorted((record for _, record in records), key=Record.split_hash)[:STORED_RECORDS]
+    return "".join(f"{record.as_json()}\n" for record in chosen)
+
+
+def from_lines(text: str, owner: str) -> SourcedRecords:
+    lines = enumerate(filter(None, text.split("\n")), start=1)
+    return [(f"{owner}, validation record {n}", Record.model_validate_json(line)) for n, line in lines]
+
+
+def validation_records(registry: "Registry", uri: str) -> SourcedRecords:
+    """The records that a version keeps for the gate."""
+    return from_lines(registry.validation_lines(registry.resolve(uri)), uri)

@@ -1,0 +1,119 @@
+"""From a model's name to its files on this machine, and from those to a network or an engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
+from branchwise.artifacts.ref import BaseRef, FolderRef, ModelRef, parse_ref
+from branchwise.formats.manifest import Manifest
+from branchwise.model.family import family_of
+from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, ModelSpec, Precision
+from branchwise.quality.known_questions import KnownQuestions
+from branchwise.storage.location import Location
+
+if TYPE_CHECKING:
+    from branchwise.model.engine import Engine
+    from branchwise.model.network import Network
+    from branchwise.quality.guard import Guard
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """One model's manifest and files. After it is sent to another node, call `fetched_here`."""
+
+    ref: ModelRef
+    """Names these very weights from any directory: an alias is resolved to its number."""
+    name: str
+    """What responses call the model."""
+    manifest: Manifest
+    checkpoint: Checkpoint | None
+    """None for an untrained backbone."""
+
+    @classmethod
+    def untrained(cls, spec: ModelSpec) -> Self:
+        name = Location(spec.backbone.name).name
+        return cls(BaseRef(spec.backbone.name), name, Manifest(name=name, spec=spec, weights="none"), None)
+
+    @property
+    def uri(self) -> str:
+        return str(self.ref)
+
+    @property
+    def weights_key(self) -> str:
+        """Equal for models that can share one loaded backbone."""
+        return self.uri if self.manifest.has_full_weights else self.manifest.spec.weights_key()
+
+    @cached_property
+    def guard(self) -> "Guard | None":
+        from branchwise.quality.guard import Guard
+
+        if not (self.manifest.profile and self.checkpoint):
+            return None
+        return Guard.load(self.manifest.profile, self.checkpoint.folder)
+
+    @cached_property
+    def questions(self) -> KnownQuestions:
+        return KnownQuestions(self.manifest)
+
+    def fetched_here(self) -> Self:
+        """Downloads its checkpoint, unless this machine has the folder."""
+        if self.checkpoint is None or self.checkpoint.folder.is_dir():
+            return self
+        return replace(self, checkpoint=fetch_model(self.ref).checkpoint)
+
+    def with_manifest(self, **changes: Any) -> Self:
+        return replace(self, manifest=self.manifest.model_copy(update=changes))
+
+    def trained_states(self) -> set[int]:
+        return self.checkpoint.trained_states() if self.checkpoint else set()
+
+    def load(self, precision: Precision = "fp32") -> "Network":
+        from branchwise.artifacts import backbones, weights
+        from branchwise.model.compute import Compute
+
+        compute = Compute.for_inference(precision)
+        spec = self.manifest.spec
+        if self.checkpoint is None:
+            _, tokenizer = backbones.load_tokenizer(spec.backbone)
+            return backbones.load_network(spec, tokenizer, compute)
+        _ = self.guard  # a damaged one is refused now, and not at the first request
+        network = weights.load(self.checkpoint, compute)
+        network.use_spec(spec)
+        return network
+
+    def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
+        return family_of(self.manifest.spec).engine(self.load(settings.precision), settings)
+
+
+def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
+    """Resolves a MODEL argument, and downloads its checkpoint once if that is in a registry or a store."""
+    ref = parse_ref(model)
+    if isinstance(ref, BaseRef):
+        from branchwise.artifacts.backbones import describe_backbone
+
+        spec, _ = describe_backbone(ref.backbone)
+        spec.questions = []
+        return ResolvedModel.untrained(spec)
+    if isinstance(ref, FolderRef):
+        location = Location.at(ref.folder)
+        checkpoint = Checkpoint(location.download())
+        manifest = _with_its_questions(checkpoint, lambda: "")
+        return ResolvedModel(FolderRef(str(location)), manifest.name, manifest, checkpoint)
+
+    from branchwise.registry.versions import Registry
+
+    registry = Registry()
+    version = registry.resolve(ref)
+    checkpoint = Checkpoint(registry.fetch(version))
+    manifest = _with_its_questions(checkpoint, lambda: registry.validation_lines(version))
+    return ResolvedModel(version.ref, f"{version.name}/{version.version}", manifest, checkpoint)
+
+
+def _with_its_questions(checkpoint: Checkpoint, validation_lines: Callable[[], str]) -> Manifest:
+    manifest = checkpoint.manifest()
+    if manifest.spec.questions is None:
+        manifest.spec.questions = recovered_questions(checkpoint.folder, manifest, validation_lines)
+    return manifest

@@ -1,0 +1,155 @@
+"""A policy's rules, applied to figures that are already measured."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.policy import Margins, Policy
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.lifecycle.results import Rule, Verdict
+from branchwise.quality.bootstrap import intervals
+from branchwise.quality.metrics import mean_of, rows_by, summarise, tabulate
+from branchwise.quality.predictions import Prediction
+
+_MENDS = {
+    "questions": " Give --data, or train with a larger validation split.",
+    "calibration_questions": " Run `branchwise calibrate` on more, or train with a larger calibration split.",
+    "ece": " It reads high on under a few hundred questions: give --data with more, or calibrate again.",
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Between the candidate and the champion, in one metric and on the same questions."""
+
+    task: str | None
+    metric: str
+    questions: int
+    candidate: float
+    champion: float
+    interval: list[float] | None
+    """Of the candidate's figure less the champion's."""
+    margin: float
+    finding: Literal["not worse", "unsure", "worse"]
+
+    def rule(self, policy: Policy) -> Rule:
+        margins = policy.overall if self.task is None else policy.per_task
+        name = f"overall.{self.metric}" if self.task is None else f"per_task.{self.metric} of {self.task!r}"
+        detail = (
+            f"{self.candidate:.3f} against the champion's {self.champion:.3f} on {self.questions:,} questions"
+        )
+        if self.interval:
+            detail += f", a difference of {self.interval[0]:+.3f} to {self.interval[1]:+.3f}"
+        detail += f"; the margin is {self.margin:g}."
+        if self.finding == "unsure":
+            detail += " They are too few to tell."
+        passed = self.finding == "not worse" or (self.finding == "unsure" and margins.when_unsure == "pass")
+        return Rule(name, passed, detail)
+
+
+def _differences(
+    task: str | None, own: np.ndarray, theirs: np.ndarray, margins: Margins
+) -> Iterator[Difference]:
+    def mean_gap(metric: str, weights: Tensor) -> dict[str, Tensor]:
+        return {metric: mean_of(own[metric] - theirs[metric], weights)}
+
+    for metric, towards_worse in (("accuracy", -1), ("nll", 1)):
+        if (margin := getattr(margins, metric)) is None:
+            continue
+        interval = intervals(partial(mean_gap, metric), own["group"], 1 - margins.confidence).get(metric)
+        candidate, champion = float(own[metric].mean()), float(theirs[metric].mean())
+        # One group gives no interval, and is judged by the difference itself.
+        least, most = sorted(towards_worse * end for end in interval or [candidate - champion] * 2)
+        finding: Literal["not worse", "unsure", "worse"] = "unsure"
+        if most <= margin + 1e-5:  # or rounding alone would fail an equal model at a margin of 0
+            finding = "not worse"
+        elif least > 0 and towards_worse * (candidate - champion) > margin:
+            finding = "worse"
+        yield Difference(task, metric, len(own), candidate, champion, interval, margin, finding)
+
+
+def compare(
+    candidate: tuple[Sequence[Prediction], Manifest],
+    champion: tuple[Sequence[Prediction], Manifest],
+    policy: Policy,
+) -> list[Difference]:
+    """Both answered the same questions in the same order, so the bootstrap is paired."""
+    own, theirs = (tabulate(answers, manifest.temperatures) for answers, manifest in (candidate, champion))
+    found = list(_differences(None, own, theirs, policy.overall))
+    for task, rows in rows_by("tasks", candidate[0]).items():
+        found += _differences(task, own[rows], theirs[rows], policy.per_task)
+    return found
+
+
+def _check_detail(name: str, check: dict[str, Any]) -> str:
+    if name == "forgery":
+        return f"Text forged {check['forged_delimiters']} delimiters."
+    return f"A probability moved by at most {check['gap']:.1e}, and a logit by {check['logit_gap']:.1e}."
+
+
+def standalone_rules(
+    manifest: Manifest, predictions: Sequence[Prediction], checks: dict[str, Any], policy: Policy
+) -> Iterator[Rule]:
+    """Those that need no champion."""
+    if policy.calibrated:
+        fitted = manifest.calibration
+        detail = f"On {fitted.questions:,} questions." if fitted else "It is not. Run `branchwise calibrate`."
+        yield Rule("calibrated", fitted is not None, detail)
+    for name in policy.checks:
+        yield Rule(f"checks.{name}", checks[name]["passed"], _check_detail(name, checks[name]))
+    if not predictions:
+        yield Rule("validation", False, "It has no labelled records that it did not train on. Give --data.")
+        return
+    figures = summarise(tabulate(predictions, manifest.temperatures))
+    figures |= {
+        "accuracy_over_majority": round(figures["accuracy"] - figures["majority"], 12),
+        "calibration_questions": manifest.temperatures.questions,
+        "needle_recall": checks["needle"].get("recall"),
+        "flip_rate": checks["option_order"].get("flip_rate"),
+        "raw_flip_rate": checks["option_order"].get("raw_flip_rate"),
+        "subset_flip_rate": checks["menu_subset"].get("flip_rate"),
+        "irrelevant_shift": checks["irrelevant_option"].get("mean"),
+    }
+    for section, sign, word in (("at_least", 1, "floor"), ("at_most", -1, "limit")):
+        for name, limit in getattr(policy, section).model_dump(exclude_none=True).items():
+            if name == "calibration_questions" and not manifest.calibration:
+                continue
+            if (value := figures[name]) is None:
+                yield Rule(f"{section}.{name}", False, "These records have nothing to measure it on.")
+            else:
+                shown = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+                passed = sign * (value - limit) >= 0
+                mend = "" if passed else _MENDS.get(name, "")
+                yield Rule(f"{section}.{name}", passed, f"{shown}; the {word} is {limit:g}.{mend}")
+
+
+@dataclass
+class Judgement:
+    """A policy's rules as they applied to a model, with the evidence that a report shows."""
+
+    model: ResolvedModel
+    predictions: list[Prediction]
+    checks: dict[str, Any]
+    rules: list[Rule]
+    champion: str | None = None
+    differences: list[Difference] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> list[Rule]:
+        return [rule for rule in self.rules if not rule.passed]
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(
+            model=self.model.uri,
+            champion=self.champion,
+            passed=not self.failed,
+            rules=self.rules,
+            notes=self.notes,
+        )

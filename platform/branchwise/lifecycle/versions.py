@@ -1,0 +1,82 @@
+"""Looking at registered versions, rolling an alias back, and trying a version out as a canary."""
+
+from dataclasses import asdict
+
+from branchwise.artifacts.ref import CHAMPION, AliasRef, ModelName, VersionRef
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.results import (
+    CanaryStarted,
+    CanaryStopped,
+    History,
+    Rollback,
+    VersionDetails,
+    VersionList,
+    VersionSummary,
+)
+from branchwise.registry.aliases import Aliases, Canary, check_names
+from branchwise.registry.versions import Registry
+
+
+def list_versions() -> VersionList:
+    summaries = [VersionSummary(model=version.uri, **asdict(version)) for version in Registry().versions()]
+    return VersionList(models=summaries)
+
+
+def describe_version(uri: str) -> VersionDetails:
+    version = Registry().resolve(uri)
+    model = fetch_model(version.ref)
+    return VersionDetails(
+        model=version.uri,
+        backbone=model.manifest.spec.backbone.name,
+        questions=model.questions.listing(),
+        manifest=model.manifest.model_dump(mode="json"),
+        **asdict(version),
+    )
+
+
+def _whole_model(text: str) -> ModelName:
+    model = ModelName.parse(text)
+    if model.has_version:
+        raise InputError(f"Give the model's name, as in {model.name}, and not a version.")
+    return model
+
+
+def history(name: str) -> History:
+    model = _whole_model(name)
+    moves = Aliases(Registry(), model.name).history(model.alias)
+    return History(
+        history=[move.model_dump(mode="json", exclude={"format_version", "is_pending"}) for move in moves]
+    )
+
+
+def roll_back(name: str, alias: str | None, reason: str | None) -> Rollback:
+    model = _whole_model(name)
+    alias = alias or model.alias or CHAMPION
+    check_names(alias, reason)
+    move = Aliases(Registry(), model.name).roll_back(alias, reason)
+    return Rollback(
+        model=str(VersionRef(model.name, move.version)),
+        alias=str(AliasRef(model.name, alias)),
+        undone=str(VersionRef(model.name, move.previous)) if move.previous else None,
+    )
+
+
+def start_canary(uri: str, alias: str, share: float, is_shadow: bool) -> CanaryStarted:
+    registry = Registry()
+    version = registry.resolve(uri)
+    if registry.resolve(AliasRef(version.name, alias)).ref == version.ref:
+        raise InputError(f"{version.uri} holds the alias {alias!r} already. Try out another version.")
+    if not (Manifest.read(registry.fetch(version)).calibration or is_shadow):
+        raise InputError(f"{version.uri} is not calibrated, so it may only be a --shadow.")
+    canary = Canary(version=version.version, share=share, is_shadow=is_shadow)
+    Aliases(registry, version.name).set_canary(alias, canary)
+    return CanaryStarted(model=version.uri, share=share, is_shadow=is_shadow)
+
+
+def stop_canary(name: str, alias: str) -> CanaryStopped:
+    aliases = Aliases(Registry(), name)
+    canary = aliases.canary(alias)
+    aliases.set_canary(alias, None)
+    return CanaryStopped(stopped=str(VersionRef(name, canary.version)) if canary else None)

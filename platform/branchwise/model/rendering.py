@@ -1,0 +1,119 @@
+"""Rendered requests, and what it costs to compute several in one pass. It imports no torch.
+
+Outside its family, a rendered request shows only what a scheduler or a trainer needs.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, Self, TypeVar
+
+from branchwise.contract.records import Record
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
+
+Item = TypeVar("Item")
+
+
+class Askable(Protocol):
+    """A request or a labelled record."""
+
+    state: Any
+    questions: Any
+
+
+class Rendered(ABC):
+    """A request as tokens, laid out for one family of models."""
+
+    usage_tokens: int
+    """What the caller sent: the state once, and every question."""
+    compute_tokens: int
+    """What a pass computes for this request alone, with nothing cached."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> Mapping[bytes, int]:
+        """The tokens of each part, by its key. Requests in one pass compute equal parts once."""
+
+    @property
+    @abstractmethod
+    def affinity_key(self) -> list[bytes]:
+        """Sorting by this brings together the requests that share the most."""
+
+    @property
+    @abstractmethod
+    def outcome_counts(self) -> list[int]:
+        """How many answers each question has."""
+
+    @property
+    @abstractmethod
+    def question_keys(self) -> list[Hashable]:
+        """One for each question. Questions with equal keys get equal logits."""
+
+    @property
+    @abstractmethod
+    def longest_sequence(self) -> int:
+        """The most tokens that any one token attends to."""
+
+    @abstractmethod
+    def count(self, token: int) -> int:
+        """How often the model reads that token."""
+
+    @abstractmethod
+    def followed_by(self, other: Self) -> Self:
+        """One request with the questions of both, which must have the same state."""
+
+
+class Renderer(ABC):
+    """Turns requests into tokens. Text past a limit is refused with a TokenLimitError."""
+
+    spec: ModelSpec
+    tokenizer: SafeTokenizer
+
+    @abstractmethod
+    def render(self, request: Askable) -> Rendered: ...
+
+    @abstractmethod
+    def render_record(self, record: Record) -> Rendered:
+        """A conversation's questions come once for each prefix, the shortest first."""
+
+    @property
+    @abstractmethod
+    def as_listed(self) -> "Renderer":
+        """A renderer that leaves options in the caller's order."""
+
+
+class Batch:
+    """The cost of one pass, in tokens. Shared parts count once, and cached ones not at all."""
+
+    def __init__(self, requests: Iterable[Rendered] = (), cached: Container[bytes] = ()) -> None:
+        self._cached = cached
+        self._keys: set[bytes] = set()
+        self.tokens = 0
+        for rendered in requests:
+            self.add(rendered)
+
+    def cost_of(self, rendered: Rendered) -> int:
+        """The tokens that adding it would add."""
+        parts = rendered.parts.items()
+        return sum(tokens for key, tokens in parts if key not in self._keys and key not in self._cached)
+
+    def add(self, rendered: Rendered) -> None:
+        self.tokens += self.cost_of(rendered)
+        self._keys.update(rendered.parts)
+
+
+def fill_packs(
+    items: Iterable[Item], rendered: Callable[[Item], Rendered], budget: int, cached: Container[bytes] = ()
+) -> Iterator[list[Item]]:
+    """Groups the items, in order, into passes of at most `budget` tokens. A larger item goes alone."""
+    pack: list[Item] = []
+    batch = Batch(cached=cached)
+    for item in items:
+        batch.add(rendered(item))
+        if pack and batch.tokens > budget:
+            yield pack
+            pack = []
+            batch = Batch([rendered(item)], cached)
+        pack.append(item)
+    if pack:
+        yield pack

@@ -1,0 +1,36 @@
+"""Turning users' text into tokens that can never be mistaken for the template's own."""
+
+from functools import lru_cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+Tokens = tuple[int, ...]
+
+# Option names and cues recur in every request; states do not, and would only fill the memory.
+_SHORT_TEXT = 64
+
+
+class SafeTokenizer:
+    """Reads a special token's spelling as ordinary text, and never truncates or pads."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self.backend = backend
+        backend.encode_special_tokens = True
+        backend.no_truncation()
+        backend.no_padding()
+        self._longest_token = max(map(len, backend.get_vocab()))
+        self._remembered = lru_cache(8192)(self._encode)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A tokenizer forgets `encode_special_tokens` when pickled, and text could then forge a delimiter.
+        return SafeTokenizer, (self.backend,)
+
+    def _encode(self, text: str) -> Tokens:
+        return tuple(self.backend.encode(text, add_special_tokens=False).ids)
+
+    def encode(self, text: str) -> Tokens:
+        return self._remembered(text) if len(text) <= _SHORT_TEXT else self._encode(text)
+
+    def fewest_tokens(self, text: str) -> int:
+        return len(text) // self._longest_token

@@ -1,0 +1,1 @@
+"""The token tree's inference engine: fused layers and a prefix cache."""

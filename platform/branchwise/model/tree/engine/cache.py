@@ -1,0 +1,110 @@
+"""The prefix cache: computed segments' keys, values and read states, least recently used out first.
+
+Keys and values live in one pool with a slot for each token, so a layer fetches all of a pass's past in
+one gather, and a CUDA graph always finds it at the same address. Versions that share a cache have
+different keys.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.errors import InputError
+from branchwise.model.tree.forest import Segment
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    slots: np.ndarray
+    states: Tensor
+    """At the segment's read positions: without them a warm menu could not feed the pointer."""
+
+
+class PrefixCache:
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        budget_bytes: int,
+        working_tokens: int,
+    ) -> None:
+        """`shape` is (layers, key and value heads, head width).
+
+        `working_tokens` is room beyond the budget for the request in hand. Between calls it is empty.
+        """
+        layers, heads, width = shape
+        self.budget_bytes = budget_bytes
+        self.num_bytes = 0
+        self._token_bytes = layers * heads * width * dtype.itemsize
+        capacity = budget_bytes // self._token_bytes + working_tokens
+        try:
+            self.pool = torch.empty(layers, capacity + 1, heads, width, dtype=dtype, device=device)
+        except RuntimeError:
+            size = capacity * self._token_bytes / 2**20
+            raise InputError(
+                f"There is no room for {size:,.0f} MiB of keys and values. Lower the cache's size."
+            ) from None
+        # Padding reads and writes here. It must be finite, since a masked NaN still spoils a sum.
+        self.scratch_slot = capacity
+        self.pool[:, capacity] = 0
+        # A stack, so that freed slots are reused first and a CPU never touches pages that it does not need.
+        self._free, self._num_free = np.arange(capacity)[::-1].copy(), capacity
+        self._entries: OrderedDict[bytes, CacheEntry] = OrderedDict()
+        self._single_use: set[bytes] = set()
+        self.held: set[bytes] = set()
+        """What a paused request needs in order to go on. It is never evicted."""
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def use(self, segment: Segment) -> CacheEntry:
+        self._entries.move_to_end(segment.key)
+        return self._entries[segment.key]
+
+    def next_slots(self, count: int) -> np.ndarray:
+        """The slots that the next `add` will take. A pass that fails before then leaks nothing."""
+        assert count <= self._num_free, "the working room covers one path and one pack"
+        return self._free[self._num_free - count : self._num_free][::-1].copy()
+
+    def add(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> None:
+        for segment, own_states in zip(segments, states, strict=True):
+            entry = CacheEntry(self.next_slots(len(segment.tokens)), own_states.clone())
+            self._num_free -= len(entry.slots)
+            self._entries[segment.key] = entry
+            self.num_bytes += self._size(entry)
+            if not segment.reusable:
+                self._single_use.add(segment.key)
+
+    def trim(self, needed: Iterable[bytes] = ()) -> None:
+        """Drops what was kept only for an earlier chunk, then whatever is over the budget."""
+        needed = self.held.union(needed)
+        for key in [key for key in self._single_use if key not in needed]:
+            self._evict(key)
+        excess, oldest = self.num_bytes - self.budget_bytes, []
+        for key, entry in self._entries.items():
+            if excess <= 0:
+                break
+            if key not in needed:
+                oldest.append(key)
+                excess -= self._size(entry)
+        for key in oldest:
+            self._evict(key)
+
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self._evict(key)
+
+    def _size(self, entry: CacheEntry) -> int:
+        return len(entry.slots) * self._token_bytes + entry.states.nbytes
+
+    def _evict(self, key: bytes) -> None:
+        entry = self._entries.pop(key)
+        self._single_use.discard(key)
+        self._free[self._num_free : self._num_free + len(entry.slots)] = entry.slots[::-1]
+        self._num_free += len(entry.slots)
+        self.num_bytes -= self._size(entry)

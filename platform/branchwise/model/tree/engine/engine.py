@@ -1,0 +1,148 @@
+"""Inference: rendered requests in, logits out, computing only what the prefix cache lacks."""
+
+import uuid
+from collections.abc import Generator, Iterable, Sequence
+from itertools import accumulate
+from operator import call
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.model.engine import BetweenPasses, Engine, Logits
+from branchwise.model.network import Network
+from branchwise.model.rendering import Rendered, fill_packs
+from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
+from branchwise.model.tree.engine.cache import PrefixCache
+from branchwise.model.tree.engine.layers import Adapter
+from branchwise.model.tree.engine.runners import Slots
+from branchwise.model.tree.engine.shared import SharedBackbone, merged_backbone
+from branchwise.model.tree.forest import PIECE_TOKENS, Segment
+from branchwise.model.tree.pack import index_reads, lay_out
+from branchwise.model.tree.render import TreeRenderer, questions_of, segments_of
+
+# Requests are merged this many packs at a time: enough to fill passes, few enough to bound the readout.
+PACKS_A_FOREST = 4
+
+
+class TreeEngine(Engine):
+    """Consumes `model`, whose layers are rebuilt. For one thread at a time.
+
+    Given `shared`, which must be of the same backbone, it keeps only the adapter and the head.
+    """
+
+    smallest_pass = PIECE_TOKENS
+    cache: PrefixCache
+
+    def __init__(
+        self,
+        model: Network,
+        settings: EngineSettings = DEFAULT_ENGINE,
+        shared: SharedBackbone | None = None,
+    ) -> None:
+        self.renderer = (
+            TreeRenderer(model.tokenizer, model.spec, uuid.uuid4().bytes) if shared else model.renderer
+        )
+        self.adapter = Adapter(model.backbone)
+        self.shared = shared or SharedBackbone(model, self.adapter, settings)
+        self.cache = self.shared.cache
+        self.compute = model.compute
+        self._pack_tokens = settings.pack_tokens
+        self._path_tokens = model.spec.limits.path_tokens
+        model.head.vocabulary = self.shared.vocabulary
+        self._head = model.head.to(self.shared.device)
+
+    def warm_up(self, between_passes: BetweenPasses = call) -> None:
+        """Compiles every kernel and captures the common shapes now, so that no request waits for either.
+
+        Only what it hands to `between_passes` touches the cache, one short pass at a time.
+        """
+        with torch.inference_mode():
+            self.shared.compile(self.adapter)
+        runner = between_passes(self.shared.runner, self.adapter)
+        for pack, slots in runner.common_shapes(self._pack_tokens):
+            between_passes(torch.inference_mode()(runner), pack, slots)
+
+    def logits(self, requests: Sequence[Rendered]) -> Logits:
+        groups = fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
+        return [rows for group in groups for logits in self.passes(group) for rows in logits]
+
+    @torch.inference_mode()
+    def passes(
+        self, requests: Sequence[Rendered], pack_tokens: int | None = None
+    ) -> Generator[Logits, None, None]:
+        """Yields nothing after each pass but the last, and then the logits.
+
+        In depth-first order, all that later passes need of earlier ones is the next segment's ancestors.
+        So a request of any size runs in the memory of one path and one pack. While it is paused, the
+        engines that share the cache may answer requests whose new tokens fit in a pack.
+        """
+        segments = segments_of(requests)
+        is_between_passes = bool(self.cache.held)
+        states: dict[bytes, Tensor] = {}
+        pending: list[Segment] = []
+        new_tokens = hit_tokens = 0
+        try:
+            for segment in segments:
+                is_full = new_tokens + len(segment.tokens) > (pack_tokens or self._pack_tokens)
+                if pending and (is_full or hit_tokens > self._path_tokens) and not is_between_passes:
+                    needed = {ancestor.key for ancestor in segment.lineage()}
+                    states |= self._pass(pending, needed)
+                    self.cache.held = needed
+                    self.cache.trim()
+                    pending, new_tokens, hit_tokens = [], 0, 0
+                    yield []
+                if segment.key in self.cache:
+                    states[segment.key] = self.cache.use(segment).states
+                    hit_tokens += len(segment.tokens)
+                    self.tokens_reused += len(segment.tokens)
+                else:
+                    pending.append(segment)
+                    new_tokens += len(segment.tokens)
+            states |= self._pass(pending, set()) if pending else {}
+        finally:
+            if not is_between_passes:
+                self.cache.held = set()
+            self.cache.trim()
+        stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
+        rows = iter(self._head(stacked, index_reads(questions_of(requests), segments)).cpu())
+        yield [[next(rows)[:count] for count in request.outcome_counts] for request in requests]
+
+    def clear_cache(self) -> None:
+        self.cache.clear()
+
+    def release(self) -> None:
+        self.shared.forget(self.adapter)
+
+    def should_own_backbone(self, engines: Sequence[Engine]) -> bool:
+        adapters = [engine.adapter for engine in engines if isinstance(engine, TreeEngine)]
+        return self.shared.merges and self.shared.merged not in adapters
+
+    def own_backbone(self, network: Network, between_passes: BetweenPasses = call) -> None:
+        self.shared.merge(self.adapter, merged_backbone(network), between_passes)
+        self.warm_up(between_passes)
+
+    def _pass(self, segments: Sequence[Segment], needed: set[bytes]) -> dict[bytes, Tensor]:
+        pack, past = lay_out(segments)
+        starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
+        kept = {
+            segment: np.arange(start, start + len(segment.tokens))
+            for segment, start in zip(segments, starts, strict=False)
+            if segment.key in needed or (segment.reusable and self.cache.budget_bytes)
+        }
+        kept_rows = _joined(kept.values())
+        past_slots = _joined(self.cache.use(segment).slots for segment in past)
+        runner = self.shared.runner(self.adapter)
+        setup_before = runner.setup_seconds
+        read = runner(pack, Slots(past_slots, kept_rows, _joined([self.cache.next_slots(len(kept_rows))])))
+        self.setup_seconds += runner.setup_seconds - setup_before
+
+        parts = read.split([len(segment.reads) for segment in segments])
+        states = {segment.key: part for segment, part in zip(segments, parts, strict=True)}
+        self.cache.add(list(kept), [states[segment.key] for segment in kept])
+        self.tokens_computed += len(pack.tokens_T)
+        return states
+
+
+def _joined(indices: Iterable[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, dtype=np.int64), *indices]))

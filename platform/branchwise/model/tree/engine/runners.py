@@ -1,0 +1,153 @@
+"""Running one pass against the cache's pool: as it comes on CPU, in bucketed shapes on a GPU."""
+
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from branchwise.model.tree.attention import TreeAttention
+from branchwise.model.tree.attention.blocked import BlockedTreeAttention
+from branchwise.model.tree.attention.flex import BLOCK, FlexTreeAttention, bucket
+from branchwise.model.tree.engine.cache import PrefixCache
+from branchwise.model.tree.engine.layers import FusedBackbone
+from branchwise.model.tree.forest import extend
+from branchwise.model.tree.pack import Pack, lay_out
+
+# A larger pass keeps the GPU busy for longer than its kernels take to launch, so a graph gains nothing.
+GRAPH_TOKENS = 1024
+MOST_GRAPHS = 64
+# Loading a kernel waits for the whole device, which would spoil another thread's capture.
+_COMPILING_OR_CAPTURING = threading.Lock()
+
+
+class Slots(NamedTuple):
+    """Where in the pool a pass finds its past, and where it leaves the tokens that are to be kept."""
+
+    past: Tensor
+    kept_rows: Tensor
+    kept: Tensor
+
+
+class Runner:
+    attention: type[TreeAttention] = BlockedTreeAttention
+
+    def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
+        self.backbone = backbone
+        self._cache = cache
+        self.setup_seconds = 0.0
+        """Spent on capturing graphs, which says nothing about the speed of later passes."""
+
+    def __call__(self, pack: Pack, slots: Slots) -> Tensor:
+        """The final states at the pack's read positions."""
+        pool = self._cache.pool
+
+        def exchange(layer: int, new: Tensor) -> Tensor:
+            if len(slots.kept):
+                pool[layer].index_copy_(0, slots.kept, new.index_select(0, slots.kept_rows))
+            if not pack.num_past:
+                return new
+            joined = new.new_empty(len(pack.positions_S), *new.shape[1:])
+            torch.index_select(pool[layer], 0, slots.past, out=joined[: pack.num_past])
+            joined[pack.num_past :] = new
+            return joined
+
+        return self.backbone(pack, self.attention, exchange)
+
+    def compile(self) -> None:
+        """Nothing on CPU has to be compiled."""
+
+    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
+        """Passes that are worth running once before any request."""
+        return []
+
+
+def _blank(tokens: int, past: int, reads: int) -> Pack:
+    return lay_out([extend(None, [0], [0])])[0].padded(tokens, past, reads)
+
+
+def _past_bucket(size: int) -> int:
+    """0, 512, 2048, 8192... Coarse, because attention skips padded keys and each shape costs a graph."""
+    padded = 4 * BLOCK if size else 0
+    while padded < size:
+        padded *= 4
+    return padded
+
+
+class BucketedRunner(Runner):
+    """Pads each pass to one of a few shapes, so that small passes can replay a graph."""
+
+    attention = FlexTreeAttention
+
+    def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
+        super().__init__(backbone, cache)
+        self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._shapes_seen: set[tuple[int, ...]] = set()
+        self._graph_memory = torch.cuda.graph_pool_handle() if cache.pool.is_cuda else None
+
+    def __call__(self, pack: Pack, slots: Slots) -> Tensor:
+        tokens, past = bucket(len(pack.tokens_T)), _past_bucket(pack.num_past)
+        reads, scratch = BLOCK if len(pack.reads_R) <= BLOCK else tokens, self._cache.scratch_slot
+        inputs = (
+            *pack.padded(tokens, past, reads),
+            F.pad(slots.past, (0, past - len(slots.past)), value=scratch),
+            F.pad(slots.kept_rows, (0, tokens - len(slots.kept))),
+            F.pad(slots.kept, (0, tokens - len(slots.kept)), value=scratch),
+        )
+        # One tensor, so one copy to the device.
+        flat, sizes = torch.cat(inputs), tuple(map(len, inputs))
+        if tokens <= GRAPH_TOKENS and self._cache.pool.is_cuda:
+            self._capture_if_due(flat, sizes)
+        if sizes in self._graphs:
+            graph, static_inputs, states = self._graphs[sizes]
+            static_inputs.copy_(flat)
+            graph.replay()
+        else:
+            states = self._run(flat.to(self._cache.pool.device), sizes)
+        return states[: len(pack.reads_R)].clone()
+
+    def _run(self, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+        # Copies, because a compiled kernel is specialised on a view's offset into its base.
+        parts = [part.clone() for part in flat.split(list(sizes))]
+        return super().__call__(Pack(*parts[: len(Pack._fields)]), Slots(*parts[len(Pack._fields) :]))
+
+    def _capture_if_due(self, flat: Tensor, sizes: tuple[int, ...]) -> None:
+        """Only a shape that recurs is worth it: during a merge, a runner lasts for a pass or two."""
+        is_due = sizes in self._shapes_seen and sizes not in self._graphs and len(self._graphs) < MOST_GRAPHS
+        self._shapes_seen.add(sizes)
+        if not (is_due and _COMPILING_OR_CAPTURING.acquire(blocking=False)):
+            return
+        try:
+            started, inputs, graph = time.monotonic(), flat.cuda(), torch.cuda.CUDAGraph()
+            self._run(inputs, sizes)  # compiling and tuning cannot happen during capture
+            with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+                states = self._run(inputs, sizes)
+        finally:
+            _COMPILING_OR_CAPTURING.release()
+        self._graphs[sizes] = graph, inputs, states
+        self.setup_seconds += time.monotonic() - started
+
+    def compile(self) -> None:
+        """Every kernel that a pass can need: with one block of queries or more, and of keys or more."""
+        for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
+            pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
+            with _COMPILING_OR_CAPTURING:
+                self.backbone(pack, self.attention, partial(_after_zeros, past))
+
+    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
+        """Each bucket that gets a graph, cold and after a short past. Twice, so that it is captured."""
+        nothing = torch.empty(0, dtype=torch.long)
+        sizes = range(1, min(pack_tokens, GRAPH_TOKENS) + 1, BLOCK)
+        return [
+            (_blank(tokens, past, 1), Slots(torch.full((past,), self._cache.scratch_slot), nothing, nothing))
+            for tokens in sorted(set(map(bucket, sizes)))
+            for past in (0, 0, 1, 1)
+        ]
+
+
+def _after_zeros(past: int, layer: int, new: Tensor) -> Tensor:
+    return F.pad(new, (0, 0, 0, 0, past, 0)) if past else new

@@ -1,0 +1,83 @@
+"""One backbone and one prefix cache, which several adapters may share.
+
+In fp32 one adapter is merged into the weights, and costs nothing. Each other adds its own low-rank update to
+every projection, and takes the merged one's away. In bf16 none is merged, since that would round away much
+of a small update.
+"""
+
+from collections.abc import Callable
+from operator import call
+from typing import Any
+
+from peft import PeftModel
+
+from branchwise.model.network import Network
+from branchwise.model.spec import EngineSettings
+from branchwise.model.tree.engine.cache import PrefixCache
+from branchwise.model.tree.engine.layers import Adapter, FusedBackbone, Layer, fused_layers
+from branchwise.model.tree.engine.runners import BucketedRunner, Runner
+from branchwise.model.tree.forest import PIECE_TOKENS
+
+DEFAULT_CACHE_MB = {"cpu": 1024, "cuda": 4096}
+RUNNERS: dict[str, type[Runner]] = {"cpu": Runner, "cuda": BucketedRunner}
+
+
+def merged_backbone(model: Network) -> Any:
+    return model.backbone.merge_and_unload() if isinstance(model.backbone, PeftModel) else model.backbone
+
+
+def _bare_backbone(model: Network) -> Any:
+    return model.backbone.unload() if isinstance(model.backbone, PeftModel) else model.backbone
+
+
+def working_tokens(path_tokens: int, pack_tokens: int) -> int:
+    """The keys and values that the request in hand may need, beyond the cache's budget."""
+    return path_tokens + max(pack_tokens, PIECE_TOKENS)
+
+
+class SharedBackbone:
+    def __init__(self, model: Network, adapter: Adapter, settings: EngineSettings) -> None:
+        """Consumes the backbone of `model`, whose adapter is `adapter`."""
+        self.device, path_tokens = model.compute.device, model.spec.limits.path_tokens
+        self.vocabulary = model.head.vocabulary
+        self.merges = model.compute.is_fp32
+        weights = merged_backbone(model) if self.merges else _bare_backbone(model)
+        self.merged = adapter if self.merges else Adapter(weights)
+        self._backbone = backbone = FusedBackbone(weights, self.merged, path_tokens, self.device)
+        cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
+        working = working_tokens(path_tokens, settings.pack_tokens)
+        self.cache = PrefixCache(
+            backbone.key_value_shape, backbone.dtype, self.device, int(cache_mb * 2**20), working
+        )
+        self._runners: dict[Adapter, Runner] = {}
+
+    def runner(self, adapter: Adapter) -> Runner:
+        if adapter not in self._runners:
+            self._runners[adapter] = self._new_runner(adapter)
+        return self._runners[adapter]
+
+    def _new_runner(self, adapter: Adapter) -> Runner:
+        return RUNNERS[self.device.type](self._backbone.adapted(adapter), self.cache)
+
+    def compile(self, adapter: Adapter) -> None:
+        """It leaves the cache alone, so it may run beside another thread's passes."""
+        self._new_runner(adapter).compile()
+
+    def forget(self, adapter: Adapter) -> None:
+        self._runners.pop(adapter, None)
+
+    def merge(self, adapter: Adapter, backbone: Any, between_passes: Callable[..., Any] = call) -> None:
+        """`backbone` is a fresh `merged_backbone`, so no rounding builds up from one rollout to the next.
+
+        Every adapter gives its own answers after each layer, so passes may go on meanwhile.
+        """
+        for number, layer in enumerate(fused_layers(backbone, adapter, self.device)):
+            between_passes(self._replace_layer, number, layer)
+        self.merged = adapter
+
+    def _replace_layer(self, number: int, layer: Layer) -> None:
+        self._backbone.replace_layer(number, layer)
+        for adapter, runner in self._runners.items():
+            runner.backbone.replace_layer(number, layer.adapted(adapter, number))
+            # A new one, since its graphs read the old layer's weights.
+            self._runners[adapter] = type(runner)(runner.backbone, self.cache)

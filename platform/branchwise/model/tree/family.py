@@ -1,0 +1,105 @@
+"""The token tree as a `Family`. Whatever needs torch is imported only when it is called for."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from branchwise.contract.requests import Question
+from branchwise.errors import InputError
+from branchwise.model.rendering import Rendered, Renderer
+from branchwise.model.spec import EngineSettings, ModelSpec, Shape, Template
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.tree import architectures
+from branchwise.model.tree.architectures import ARCHITECTURES
+from branchwise.model.tree.letters import LetterRenderer
+from branchwise.model.tree.render import TreeRenderer
+
+if TYPE_CHECKING:
+    from branchwise.model.compute import Compute
+    from branchwise.model.engine import Engine
+    from branchwise.model.network import Network
+
+
+class TreeFamily:
+    architectures: Collection[str] = tuple(ARCHITECTURES)
+
+    def refusal(self, config: Any) -> str | None:
+        return architectures.refusal(config)
+
+    def template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
+        """The delimiter is a special token that text cannot spell, if possible one with no other job."""
+        in_use = {pretrained.bos_token_id, pretrained.eos_token_id, pretrained.pad_token_id}
+        chat_template = str(pretrained.chat_template or "")
+        spellings = {
+            token_id: token.content
+            for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()
+            if token.special and token_id < config.vocab_size and token_id != pretrained.unk_token_id
+        }
+        unforgeable = [
+            token_id
+            for token_id, spelling in spellings.items()
+            if token_id not in tokenizer.encode(f"{spelling} {spelling} a{spelling}")
+        ]
+        if not unforgeable:
+            raise InputError(
+                "The backbone's tokenizer has no special token that text cannot produce, so a request could "
+                "forge a delimiter. Choose another backbone."
+            )
+        # Among equals the last wins: vocabularies put their never-used tokens at the end.
+        delimiter = max(unforgeable, key=lambda i: (i not in in_use, spellings[i] not in chat_template, i))
+        return Template(start_token=pretrained.bos_token_id, delimiter_token=delimiter)
+
+    def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
+        return TreeRenderer(tokenizer, spec)
+
+    def letter_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
+        return LetterRenderer(renderer.tokenizer, renderer.spec).render
+
+    def network(
+        self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: "Compute"
+    ) -> "Network":
+        from branchwise.model.tree.network import TreeNetwork
+
+        return TreeNetwork(spec, tokenizer, weights, compute)
+
+    def engine(
+        self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
+    ) -> "Engine":
+        from branchwise.model.tree.engine.engine import TreeEngine
+
+        return TreeEngine(network, settings, sibling.shared if isinstance(sibling, TreeEngine) else None)
+
+    def shape(self, config: Any) -> Shape:
+        return architectures.shape_of(config)
+
+    def gpu_cache_bytes(
+        self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings
+    ) -> float:
+        from branchwise.model.tree.engine.shared import DEFAULT_CACHE_MB, working_tokens
+
+        bytes_per_layer = 2 * shape.keys * itemsize
+        cache_mb = DEFAULT_CACHE_MB["cuda"] if settings.cache_mb is None else settings.cache_mb
+        working = working_tokens(path_tokens, settings.pack_tokens) * shape.layers * bytes_per_layer
+        # One layer's past is gathered and then copied, padded to as much as four times its length.
+        past = 2 * 4 * path_tokens * bytes_per_layer
+        return cache_mb * 2**20 + working + past
+
+    def write_stand_in(self, config: Any, folder: Path) -> None:
+        from safetensors.torch import save_file
+        from transformers import AutoModelForCausalLM
+        from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
+
+        width = 2 * config.num_attention_heads
+        small = {
+            "hidden_size": width,
+            "intermediate_size": width,
+            "num_hidden_layers": 2,
+            "head_dim": self.shape(config).head_width,
+            "tie_word_embeddings": True,
+        }
+        if kinds := getattr(config, "layer_types", None):
+            small["layer_types"] = [min(kinds), max(kinds)]
+        model = AutoModelForCausalLM.from_config(config.from_dict(config.to_dict() | small))
+        # Not `save_pretrained`, which writes on the first of a run's workers only.
+        model.config.to_json_file(folder / CONFIG_NAME)
+        save_file(model.model.state_dict(prefix="model."), folder / SAFE_WEIGHTS_NAME)

@@ -1,0 +1,307 @@
+"""Rendering: a request becomes token paths with marked read positions.
+
+Template 1, with | for the reserved delimiter and ^ after each token that is read:
+
+    state first     Text: STATE |Question: Q |Options: A |^ B |^ Answer:^
+    schema first    Question: Q |Options: A |^ B |^ Text: STATE |Answer:^
+    leaf            Text: STATE |Question: Q |Answer:^ A |^        (one path an option)
+    noul as a leaf  Text: STATE |Question: Q |Yes if: ... |No if: ... |Answer:^
+
+Checkpoints are trained on these exact tokens. Any change needs a new template version.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Self, cast
+
+from pydantic import TypeAdapter
+
+from branchwise.contract.json import as_text
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
+from branchwise.errors import TokenLimitError
+from branchwise.model.rendering import Askable, Rendered, Renderer
+from branchwise.model.spec import ModelSpec, Readout
+from branchwise.model.tokenizer import SafeTokenizer, Tokens
+from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
+
+REMEMBERED_QUESTIONS = 512
+_LONGEST_REMEMBERED = 20_000
+_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+
+Option = tuple[str, str]
+"""The name that the prior scores, and the text that the model reads."""
+
+
+@dataclass(frozen=True)
+class RenderedQuestion:
+    type: QuestionType
+    readout: Readout
+    paths: Sequence[Segment]
+    """A pointer has one path, read at each option and then at the decision. A leaf has one for each
+    option, read at the decision and then at the option. A noul's one leaf is read only at the decision."""
+    num_outcomes: int
+    option_names: tuple[Tokens, ...]
+    """For the prior. Empty for a noul as a leaf."""
+    order: Sequence[int]
+    """For each option as the model reads it, its place in the caller's list."""
+
+
+@dataclass(frozen=True)
+class RenderedTree(Rendered):
+    """A request's questions as paths. Its parts are their segments."""
+
+    questions: Sequence[RenderedQuestion]
+    usage_tokens: int
+    compute_tokens: int
+
+    @property
+    def paths(self) -> Iterator[Segment]:
+        return (path for question in self.questions for path in question.paths)
+
+    @cached_property
+    def parts(self) -> Mapping[bytes, int]:
+        return {segment.key: len(segment.tokens) for segment in Forest(self.paths).depth_first()}
+
+    @property
+    def affinity_key(self) -> list[bytes]:
+        # The longest root first, which is a menu where there is one.
+        roots = {root.key: len(root.tokens) for *_, root in (path.lineage() for path in self.paths)}
+        return sorted(roots, key=lambda key: -roots[key])
+
+    @property
+    def outcome_counts(self) -> list[int]:
+        return [question.num_outcomes for question in self.questions]
+
+    @property
+    def question_keys(self) -> list[Hashable]:
+        return [tuple(path.key for path in question.paths) for question in self.questions]
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(path.end for path in self.paths)
+
+    def count(self, token: int) -> int:
+        return sum(segment.tokens.count(token) for path in self.paths for segment in path.lineage())
+
+    def followed_by(self, other: Self) -> Self:
+        tokens = Forest(self.paths).add(other.paths).num_tokens
+        return type(self)([*self.questions, *other.questions], self.usage_tokens, tokens)
+
+
+def trees(requests: Sequence[Rendered]) -> Sequence[RenderedTree]:
+    """A network or an engine is only ever given what its own renderer made."""
+    return cast(Sequence[RenderedTree], requests)
+
+
+def questions_of(requests: Sequence[Rendered]) -> list[RenderedQuestion]:
+    return [question for request in trees(requests) for question in request.questions]
+
+
+def segments_of(requests: Sequence[Rendered]) -> list[Segment]:
+    """The requests' merged forest, depth first."""
+    return Forest(path for request in trees(requests) for path in request.paths).depth_first()
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A question's tokens, which depend on no state."""
+
+    stem: Tokens
+    option_reads: Tokens = ()
+    option_names: tuple[Tokens, ...] = ()
+    leaves: tuple[Tokens, ...] = ()
+
+
+def options_of(question: Question) -> tuple[Option, ...]:
+    def described(name: str, description: Any) -> Option:
+        spoken = name.replace("_", " ")
+        return spoken, spoken if description is None else f"{spoken}: {as_text(description)}"
+
+    if isinstance(question, Score):
+        return tuple((as_text(level), as_text(level)) for level in question.criteria)
+    if isinstance(question, Choice):
+        return tuple(described(*option) for option in question.criteria.items())
+    sides = question.criteria or NoulCriteria()
+    return described("no", sides.false), described("yes", sides.true)
+
+
+class TreeRenderer(Renderer):
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
+        """`owner` keeps this model's segments apart from others' in a shared cache."""
+        self._owner = owner
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self._start: Tokens = () if spec.template.start_token is None else (spec.template.start_token,)
+        self._delimiter: Tokens = (spec.template.delimiter_token,)
+        self._text_cue = tokenizer.encode("Text:")
+        self._question_cue = tokenizer.encode("Question:")
+        self._answer_cue = tokenizer.encode("Answer:")
+        self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
+        self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
+        self._remembered = lru_cache(4 * REMEMBERED_QUESTIONS)(self._recognised)
+        self._noul = lru_cache(REMEMBERED_QUESTIONS)(self._noul_branch)
+
+    @cached_property
+    def as_listed(self) -> "TreeRenderer":
+        return TreeRenderer(
+            self.tokenizer, self.spec.model_copy(update={"canonical_order": False}), self._owner
+        )
+
+    def render(self, request: Askable) -> RenderedTree:
+        limits = self.spec.limits
+        state = self._state_parts(request.state)
+        opening = self._start + self._text_cue
+        # States share the opening. A long text is a root of its own, which attention runs unmasked.
+        is_long_text = not isinstance(request.state, list) and len(state[0]) > PIECE_TOKENS
+        parts = [opening + state[0]] if is_long_text else [opening, *state]
+        state_path = _chain(None, parts, True, self._owner)
+
+        questions, forest, usage = [], Forest(), state_path.end
+        for question_id, question in request.questions.items():
+            rendered, own_tokens = self._question(question, state_path, state)
+            questions.append(rendered)
+            usage += own_tokens
+            longest = max(path.end for path in rendered.paths)
+            _limit(longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either.")
+            _limit(usage, limits.request_tokens, "the request", "Spread its questions over several requests.")
+            _limit(
+                forest.add(rendered.paths).num_tokens,
+                limits.forest_tokens,
+                "the request, with its state repeated under each schema-first question,",
+                "Spread those questions over several requests.",
+            )
+        return RenderedTree(questions, usage, forest.num_tokens)
+
+    def render_record(self, record: Record) -> RenderedTree:
+        whole = self.render(record)
+        if record.num_prefixes == 1:
+            return whole
+        turns, path = (
+            self._state_parts(record.state),
+            _chain(None, [self._start + self._text_cue], True, self._owner),
+        )
+        questions, forest = [], Forest()
+        for count, turn in enumerate(turns, start=1):
+            path = extend(path, turn, reusable=True)
+            for question in record.questions.values():
+                questions.append(self._question(question, path, turns[:count])[0])
+                _limit(
+                    forest.add(questions[-1].paths).num_tokens,
+                    self.spec.limits.request_tokens,
+                    "the conversation, with its questions after every turn,",
+                    "Join its turns into fewer, or shorten the questions.",
+                )
+        return RenderedTree(questions, whole.usage_tokens, forest.num_tokens)
+
+    def _question(
+        self, question: Question, state_path: Segment, state: list[Tokens]
+    ) -> tuple[RenderedQuestion, int]:
+        question, is_schema_first = self._as_trained(question)
+        readout: Readout = getattr(self.spec.readouts, question.type)
+        instructions = None if question.instructions is None else as_text(question.instructions)
+        options, outcomes = options_of(question), question.outcomes
+        order = list(range(len(outcomes)))
+        if self.spec.canonical_order and isinstance(question, Choice):
+            order.sort(key=outcomes.__getitem__)
+            options = tuple(options[place] for place in order)
+        if readout == "pointer":
+            branch = self._pointer(instructions, options)
+        elif isinstance(question, Noul):
+            sides = question.criteria or NoulCriteria()
+            yes, no = (None if side is None else as_text(side) for side in (sides.true, sides.false))
+            branch = self._noul(instructions, yes, no)
+        else:
+            branch = self._leaves(instructions, options)
+
+        closing = self._delimiter + self._answer_cue
+        if is_schema_first:
+            reads = [read + len(self._start) for read in branch.option_reads]
+            menu = extend(None, self._start + branch.stem + self._text_cue, reads, True, self._owner)
+            decision = _ending_in_a_read(_chain(menu, state), closing)
+        else:
+            # Siblings all start with the same cue, so it is a segment of its own and is computed once.
+            cue = () if instructions is None else self._question_cue
+            reads = [read - len(cue) for read in branch.option_reads]
+            lead = extend(state_path, self._delimiter + cue)
+            decision = _ending_in_a_read(lead, branch.stem[len(cue) :] + self._answer_cue, reads)
+        paths = [_ending_in_a_read(decision, leaf) for leaf in branch.leaves] or [decision]
+        rendered = RenderedQuestion(question.type, readout, paths, len(outcomes), branch.option_names, order)
+        return rendered, len(branch.stem) + len(closing) + sum(map(len, branch.leaves))
+
+    def _as_trained(self, question: Question) -> tuple[Question, bool]:
+        """The question as the model should read it, and whether it goes before the state."""
+        if not self.spec.questions:
+            return question, self.spec.is_schema_first(question)
+        content = question.model_dump_json(include={"type", "instructions", "criteria"})
+        return (self._remembered if len(content) <= _LONGEST_REMEMBERED else self._recognised)(content)
+
+    def _recognised(self, content: str) -> tuple[Question, bool]:
+        question = _QUESTION.validate_json(content)
+        return self.spec.as_trained(question), self.spec.is_schema_first(question)
+
+    def _state_parts(self, state: Any) -> list[Tokens]:
+        limit = self.spec.limits.path_tokens
+        if not isinstance(state, list):
+            return self._encode_within([as_text(state)], limit, "the state")
+        _limit(len(state), limit, "the state", "Shorten it.")
+        elements = self._encode_within(map(as_text, state), limit, "the state")
+        return [self._delimiter + element for element in elements]
+
+    def _encode_within(self, texts: Iterable[str], limit: int, what: str) -> list[Tokens]:
+        """Stops at the limit, so that an enormous input is refused without being tokenised."""
+        encoded, total = [], 0
+        for text in texts:
+            _limit(total + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
+            encoded.append(self.tokenizer.encode(f" {text}"))
+            total += len(encoded[-1])
+        _limit(total, limit, what, "Shorten it.")
+        return encoded
+
+    def _field(self, cue: str, text: str | None) -> Tokens:
+        if text is None:
+            return ()
+        (tokens,) = self._encode_within([text], self.spec.limits.path_tokens, "a question")
+        return self.tokenizer.encode(cue) + tokens + self._delimiter
+
+    def _pointer_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
+        limit = self.spec.limits.path_tokens
+        stem, reads = [*self._field("Question:", instructions), *self.tokenizer.encode("Options:")], []
+        for option in self._encode_within((text for _, text in options), limit, "a question"):
+            stem += option + self._delimiter
+            reads.append(len(stem) - 1)
+        names = self._encode_within((name for name, _ in options), limit, "a question")
+        return _Branch(tuple(stem), tuple(reads), tuple(names))
+
+    def _leaf_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
+        limit = self.spec.limits.request_tokens
+        texts = self._encode_within((text for _, text in options), limit, "a question")
+        return _Branch(
+            self._field("Question:", instructions),
+            option_names=tuple(self._encode_within((name for name, _ in options), limit, "a question")),
+            leaves=tuple(text + self._delimiter for text in texts),
+        )
+
+    def _noul_branch(self, instructions: str | None, yes: str | None, no: str | None) -> _Branch:
+        return _Branch(
+            self._field("Question:", instructions) + self._field("Yes if:", yes) + self._field("No if:", no)
+        )
+
+
+def _chain(
+    root: Segment | None, parts: Iterable[Tokens], reusable: bool = False, owner: bytes = b""
+) -> Segment:
+    for part in parts:
+        root = extend(root, part, (), reusable, owner)
+    assert root is not None
+    return root
+
+
+def _ending_in_a_read(parent: Segment, tokens: Tokens, earlier_reads: Sequence[int] = ()) -> Segment:
+    return extend(parent, tokens, [*earlier_reads, len(tokens) - 1])
+
+
+def _limit(tokens: int, limit: int, what: str, mend: str) -> None:
+    if tokens > limit:
+        raise TokenLimitError(f"{what} has at least {tokens:,} tokens, and the limit is {limit:,}. {mend}")

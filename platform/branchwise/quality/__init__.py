@@ -1,0 +1,1 @@
+"""Measuring answers: metrics, calibration, the guard, costs and checks."""

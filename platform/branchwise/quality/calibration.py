@@ -1,0 +1,126 @@
+"""Temperature scaling: it makes probabilities honest, and never changes the winner.
+
+Shapes: Q questions, K the most outcomes.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from branchwise.contract.hashing import content_hash
+from branchwise.formats.manifest import AnswerProfile, Calibration
+from branchwise.quality.metrics import ECE_BINS, confidence_bins
+from branchwise.quality.predictions import Prediction
+
+LOWEST_TEMPERATURE = 0.25
+HIGHEST_TEMPERATURE = 8.0
+FOLDS = 5
+# A finer temperature fitted on this many questions moves half way from the coarser one.
+HALF_WEIGHT_QUESTIONS = 50
+FEWEST_GROUPS = 25
+STANDARD_ERRORS = 1.64
+
+FEWEST_PROFILED = 10
+
+
+def probabilities(logits: Tensor, temperature: float) -> Tensor:
+    return (logits.double() / temperature).softmax(-1)
+
+
+@dataclass(frozen=True)
+class _Answers:
+    logits_QK: Tensor
+    targets_QK: Tensor
+
+    def among(self, chosen_Q: np.ndarray) -> "_Answers":
+        logits_QK = self.logits_QK[chosen_Q]
+        width = int(logits_QK.isfinite().any(0).sum())
+        return _Answers(logits_QK[:, :width], self.targets_QK[chosen_Q][:, :width])
+
+    def losses(self, temperature: float) -> np.ndarray:
+        log_p = (self.logits_QK / temperature).log_softmax(-1).nan_to_num(neginf=0.0)
+        return -(self.targets_QK * log_p).sum(-1).numpy()
+
+    def best_temperature(self) -> float:
+        """The loss is convex in 1/T, so bisecting on the sign of its slope finds the minimum."""
+        finite_QK = self.logits_QK.nan_to_num(neginf=0.0)
+        low, high, temperature = LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE, 1.0
+        for _ in range(24):
+            overconfidence = (
+                (probabilities(self.logits_QK, temperature) - self.targets_QK) * finite_QK
+            ).sum()
+            if overconfidence == 0:
+                break
+            low, high = (temperature, high) if overconfidence > 0 else (low, temperature)
+            temperature = math.sqrt(low * high)
+        return temperature
+
+    def shrunk_temperature(self, coarser: float) -> float:
+        """Between two bounded temperatures, and so bounded too."""
+        weight = len(self.logits_QK) / (len(self.logits_QK) + HALF_WEIGHT_QUESTIONS)
+        return coarser * (self.best_temperature() / coarser) ** weight
+
+
+def fit(predictions: Sequence[Prediction]) -> Calibration:
+    """One temperature, then those for a type and for an option count that cross-validation supports."""
+    answers = _Answers(
+        pad_sequence([p.logits for p in predictions], batch_first=True, padding_value=-torch.inf).double(),
+        pad_sequence([p.target for p in predictions], batch_first=True),
+    )
+    _, groups_Q = np.unique([p.group for p in predictions], return_inverse=True)
+    # The first fit sees every question. Each of the others leaves a fold of groups out.
+    seen = [np.full(len(predictions), True), *(groups_Q % FOLDS != fold for fold in range(FOLDS))]
+    overall = [answers.among(seen_Q).best_temperature() for seen_Q in seen]
+    finer: dict[str, float] = {}
+
+    def refine(name: str, cell_Q: np.ndarray, coarser: list[float]) -> list[float]:
+        if len(set(groups_Q[cell_Q])) < FEWEST_GROUPS:
+            return coarser
+        own = [answers.among(cell_Q & s).shrunk_temperature(t) for s, t in zip(seen, coarser, strict=True)]
+        gains_Q = np.zeros(len(predictions))
+        for seen_Q, before, after in zip(seen[1:], coarser[1:], own[1:], strict=True):
+            left_out = answers.among(cell_Q & ~seen_Q)
+            gains_Q[cell_Q & ~seen_Q] = left_out.losses(before) - left_out.losses(after)
+        gains = np.bincount(groups_Q, gains_Q)[np.unique(groups_Q[cell_Q])]
+        if gains.mean() <= 1e-4 + STANDARD_ERRORS * gains.std(ddof=1) / math.sqrt(len(gains)):
+            return coarser
+        finer[name] = own[0]
+        return own
+
+    types_Q, counts_Q = (
+        np.array([p.type for p in predictions]),
+        np.array([len(p.logits) for p in predictions]),
+    )
+    for kind in np.unique(types_Q).tolist():
+        of_type = refine(kind, types_Q == kind, overall)
+        counts = np.unique(counts_Q[types_Q == kind]).tolist()
+        for count in counts if len(counts) > 1 else ():
+            refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
+    fitted = Calibration(temperature=overall[0], questions=len(predictions), finer=finer)
+    return fitted.model_copy(update={"profiles": profiles_of(predictions, fitted)})
+
+
+def confidence_counts(tops: np.ndarray) -> list[int]:
+    return list(np.bincount(confidence_bins(tops), minlength=ECE_BINS).tolist())
+
+
+def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, AnswerProfile]:
+    keys = [content_hash(prediction.question) for prediction in predictions]
+    counts, groups = Counter(keys), defaultdict(list)
+    for key, prediction in zip(keys, predictions, strict=True):
+        groups[key if counts[key] >= FEWEST_PROFILED else prediction.type].append(prediction)
+    return {
+        key: AnswerProfile(
+            right=sum(p.answer == p.gold for p in own),
+            confidence=confidence_counts(np.exp([p.log_probabilities(calibration).max() for p in own])),
+            answers=Counter(p.question.outcomes[p.answer] for p in own if key != p.type),
+        )
+        for key, own in groups.items()
+        if len(own) >= FEWEST_PROFILED
+    }

@@ -1,0 +1,1 @@
+"""Checks of a model's mechanism and of its robustness."""

@@ -1,0 +1,131 @@
+"""The checks that are reported: how far answers move with what should not matter, and recall in long text."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.contract.hashing import stable_hash
+from branchwise.contract.requests import MAX_OPTIONS, Choice, Request
+from branchwise.errors import TokenLimitError
+from branchwise.model.engine import Engine
+from branchwise.model.filler import sentences_within
+from branchwise.model.rendering import Renderer
+from branchwise.quality.checks.mechanism import SECRETS, log_odds, request_of
+
+ORDERS = 4
+IRRELEVANT = "the history of beekeeping"
+DEPTHS = {"north": 0.0, "east": 0.25, "south": 0.5, "west": 0.75, "garden": 1.0}
+
+Asked = tuple[Any, Choice]
+"""A state, and a question about it."""
+
+
+def alone(state: Any, question: Choice, criteria: dict[str, Any] | None = None) -> Request:
+    changed = question.model_copy(update={"criteria": criteria or question.criteria})
+    return Request.model_construct(state=state, questions={"q": changed})
+
+
+def _logits(engine: Engine, renderer: Renderer, requests: Iterable[Request]) -> list[Tensor]:
+    return [rows[0].double() for rows in engine.logits([renderer.render(request) for request in requests])]
+
+
+def _reordered(question: Choice, number: int) -> dict[str, Any]:
+    """The same for every record with this menu, so that they still share it."""
+    return dict(sorted(question.criteria.items(), key=lambda option: stable_hash(f"{number} {option[0]}")))
+
+
+def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+    """The share of questions whose winner changes: as the model is served, and with no canonical order."""
+    asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
+    if not asked:
+        return {"questions": 0}
+    requests = [alone(state, q, _reordered(q, number)) for state, q in asked for number in range(ORDERS)]
+
+    def flip_rate(renderer: Renderer) -> float:
+        rows = zip(requests, _logits(engine, renderer, requests), strict=True)
+        winners = [request.questions["q"].outcomes[int(row.argmax())] for request, row in rows]
+        return sum(len(set(winners[n : n + ORDERS])) > 1 for n in range(0, len(winners), ORDERS)) / len(asked)
+
+    raw = flip_rate(engine.renderer.as_listed)
+    served = flip_rate(engine.renderer) if engine.renderer.spec.canonical_order else raw
+    return {"questions": len(asked), "flip_rate": served, "raw_flip_rate": raw}
+
+
+def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+    """Each menu is cut to about a half and to two or three options, always with the whole menu's winner."""
+    asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
+    if not asked:
+        return {"questions": 0}
+    wholes = _logits(engine, engine.renderer, (alone(*pair) for pair in asked))
+    requests, expected = [], []
+    for (state, question), whole in zip(asked, wholes, strict=True):
+        names, order = question.outcomes, list(_reordered(question, 0))
+        winner = names[int(whole.argmax())]
+        # Records that share a menu then share its halves, which are computed once.
+        for parts in {2, max(2, len(names) // 2)}:
+            part = order[order.index(winner) % parts :: parts]
+            kept = [name for name in names if name in (part if len(part) > 1 else order[:2])]
+            requests.append(alone(state, question, {name: question.criteria[name] for name in kept}))
+            expected.append((whole[[names.index(name) for name in kept]], kept.index(winner)))
+    flips, shifts = [], []
+    for (before, winner_at), after in zip(expected, _logits(engine, engine.renderer, requests), strict=True):
+        flips.append(int(after.argmax()) != winner_at)
+        shifts.append(abs(log_odds(after, winner_at) - log_odds(before, winner_at)))
+    figures = {"flip_rate": float(np.mean(flips)), "shift": float(np.mean(shifts))}
+    return {"questions": len(asked), "subsets": len(requests), **figures}
+
+
+def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+    """The change in the log-odds between the top two options, before any temperature."""
+    plain, widened = [], []
+    for state, question in asked:
+        if 2 <= len(question.criteria) < MAX_OPTIONS and IRRELEVANT not in question.criteria:
+            with suppress(TokenLimitError):
+                engine.renderer.render(
+                    wider := alone(state, question, question.criteria | {IRRELEVANT: None})
+                )
+                plain.append(alone(state, question))
+                widened.append(wider)
+    if not plain:
+        return {"questions": 0}
+    shifts = []
+    for before, after in zip(
+        *(_logits(engine, engine.renderer, own) for own in (plain, widened)), strict=True
+    ):
+        top = before.topk(2).indices
+        shifts.append(abs(float(after[top].diff() - before[top].diff())))
+    return {"questions": len(shifts), "mean": float(np.mean(shifts)), "p90": float(np.quantile(shifts, 0.9))}
+
+
+def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any]:
+    """Each state holds a password for each depth, so one pass serves them all. Chance is 0.25."""
+    rng, renderer, cells = np.random.default_rng(0), engine.renderer, []
+    questions = {
+        door: {
+            "type": "choice",
+            "instructions": f"What is the password for the {door} door?",
+            "criteria": dict.fromkeys(SECRETS),
+        }
+        for door in DEPTHS
+    }
+    if renderer.spec.is_schema_first(request_of("", questions).questions["north"]):
+        lengths = lengths[:-1] or lengths  # each question then computes the state again
+    for tokens in lengths:
+        secrets, rendered = rng.integers(len(SECRETS), size=(trials, len(DEPTHS))), []
+        with suppress(TokenLimitError):  # a length past the model's context is left out
+            for own in secrets:
+                sentences = sentences_within(tokens - 12 * len(DEPTHS), renderer.tokenizer, rng)
+                count = len(sentences)
+                for (door, depth), secret in reversed(list(zip(DEPTHS.items(), own, strict=True))):
+                    fact = f"The password for the {door} door is {SECRETS[secret]}."
+                    sentences.insert(round(depth * count), fact)
+                rendered.append(renderer.render(request_of(" ".join(sentences), questions)))
+            answers = torch.stack([torch.stack(rows) for rows in engine.logits(rendered)]).argmax(-1).numpy()
+            recalls = zip(DEPTHS.values(), (answers == secrets).mean(0).tolist(), strict=True)
+            cells += [{"tokens": tokens, "depth": depth, "recall": recall} for depth, recall in recalls]
+    overall = {"recall": float(np.mean([cell["recall"] for cell in cells]))} if cells else {}
+    return overall | {"trials": trials, "cells": cells}

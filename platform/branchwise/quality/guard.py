@@ -1,0 +1,137 @@
+"""A guard outside the model: is a state like those that it was trained and calibrated on?
+
+A model's own confidence cannot say. It is often sure of text that it cannot read.
+"""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from branchwise.artifacts.checkpoint import NGRAMS, Checkpoint
+from branchwise.contract.answers import StateWarning
+from branchwise.contract.json import as_text, texts_in
+from branchwise.contract.records import Record
+from branchwise.formats.manifest import StateProfile
+
+# Checkpoints hold n-grams hashed with these, so they must never change.
+_GRAM, _BITS, _MULTIPLIER = 4, 22, np.uint64(0x9E3779B97F4A7C15)
+
+# Counted as familiar n-grams of every state, so that one rare word in a short one is no alarm.
+_BENEFIT_OF_DOUBT = 20
+_LEAST_NOVELTY_LIMIT, _NOVELTY_QUANTILE, _NOVELTY_MARGIN = 0.25, 0.995, 0.05
+_FEWEST_HELD_OUT = 30
+# A script is known from this many letters, or this share of them if that is less.
+_KNOWN_LETTERS, _KNOWN_SHARE = 500, 0.005
+
+
+@lru_cache(2**16)
+def _folded(character: str) -> str:
+    """Letters lose their case and accents. Digits, emoji and signs only part the words."""
+    if unicodedata.category(character).startswith("M"):
+        return ""
+    if not character.isalpha():
+        return " "
+    return "".join(filter(str.isalpha, unicodedata.normalize("NFKD", character).casefold()))
+
+
+@lru_cache(2**16)
+def _script(letter: str) -> str:
+    return unicodedata.name(letter, "unnamed").split()[0].partition("-")[0].capitalize()
+
+
+class _Text:
+    def __init__(self, state: Any) -> None:
+        self.length = len(as_text(state))
+        # An object's keys are left out, since they are the same in familiar states and in strange ones.
+        words = "".join(map(_folded, " ".join(texts_in(state)))).split()
+        self.letters: Counter[str] = Counter()
+        for letter, count in Counter("".join(words)).items():
+            self.letters[_script(letter)] += count
+        codes = np.frombuffer(f" {' '.join(words)} ".encode("utf-32-le"), np.uint32).astype(np.uint64)
+        hashes = np.zeros(max(0, len(codes) - _GRAM + 1), np.uint64)
+        for offset in range(_GRAM):
+            hashes = (hashes + codes[offset : offset + len(hashes)]) * _MULTIPLIER
+        self.grams = hashes >> np.uint64(64 - _BITS)
+
+    def novelty(self, seen: np.ndarray) -> float:
+        return np.count_nonzero(~seen[self.grams]) / (len(self.grams) + _BENEFIT_OF_DOUBT)
+
+
+@dataclass(frozen=True)
+class Guard:
+    profile: StateProfile
+    seen: np.ndarray
+    """For each hash, whether an n-gram with it was met."""
+
+    @classmethod
+    def fit(cls, trained: Iterable[Record], held_out: Sequence[Record], earlier: Self | None = None) -> Self:
+        """The limit on novelty is what held-out states reach. If they are few, trained ones stand in."""
+        held_out = list(held_out)
+        are_few = len(held_out) < _FEWEST_HELD_OUT
+
+        def those_kept() -> Iterator[Record]:
+            for number, record in enumerate(trained):
+                if are_few and number % 5 == 4 and len(held_out) < 2000:
+                    held_out.append(record)
+                else:
+                    yield record
+
+        blank = StateProfile(letters={}, shortest=2**31, longest=0, novelty_limit=1.0)
+        guard = (earlier or cls(blank, np.zeros(2**_BITS, bool))).widened(those_kept())
+        novelties = [_Text(record.state).novelty(guard.seen) for record in held_out] or [1.0]
+        usual = float(np.quantile(novelties, _NOVELTY_QUANTILE))
+        guard.profile.novelty_limit = max(_LEAST_NOVELTY_LIMIT, usual + _NOVELTY_MARGIN)
+        return guard.widened(held_out)
+
+    def widened(self, records: Iterable[Record]) -> Self:
+        profile, seen, letters = self.profile.model_copy(), self.seen.copy(), Counter(self.profile.letters)
+        for record in records:
+            text = _Text(record.state)
+            seen[text.grams] = True
+            letters.update(text.letters)
+            profile.some_have_no_letters |= not text.letters
+            least = len(as_text(record.state[:1])) if record.conversation else text.length
+            profile.shortest, profile.longest = (
+                min(profile.shortest, least),
+                max(profile.longest, text.length),
+            )
+        profile.letters = dict(letters.most_common())
+        return type(self)(profile, seen)
+
+    @classmethod
+    def load(cls, profile: StateProfile, folder: Path) -> Self:
+        try:
+            return cls(profile, np.unpackbits(load_file(folder / NGRAMS)["seen"], count=2**_BITS).view(bool))
+        except (SafetensorError, OSError, KeyError) as error:
+            raise Checkpoint(folder).damaged(f"{NGRAMS}: {error}") from None
+
+    def save_ngrams(self, folder: Path) -> None:
+        """The profile goes in the manifest, which is written after this."""
+        (scratch := folder / f".{NGRAMS}").write_bytes(save({"seen": np.packbits(self.seen)}))
+        scratch.replace(folder / NGRAMS)
+
+    def warnings(self, state: Any) -> list[StateWarning]:
+        text, profile, found = _Text(state), self.profile, []
+        enough = max(1, min(_KNOWN_LETTERS, _KNOWN_SHARE * sum(profile.letters.values())))
+        strange = Counter({s: n for s, n in text.letters.items() if profile.letters.get(s, 0) < enough})
+        share = strange.total() / max(1, text.letters.total())
+        if share >= 0.5 or (share >= 0.1 and strange.total() >= 4):
+            message = f"{share:.0%} of its letters are in an unfamiliar script: {', '.join(sorted(strange))}."
+            found.append(StateWarning(type="script", message=message))
+        elif (novelty := text.novelty(self.seen)) > profile.novelty_limit:
+            message = f"Its wording is unfamiliar: novelty {novelty:.2f}, limit {profile.novelty_limit:.2f}."
+            found.append(StateWarning(type="novelty", message=message))
+        if not profile.shortest / 3 <= text.length <= 1.5 * profile.longest + 20:
+            message = f"It has {text.length:,} characters, not {profile.shortest:,} to {profile.longest:,}."
+            found.append(StateWarning(type="length", message=message))
+        elif not (text.letters or profile.some_have_no_letters):
+            found.append(StateWarning(type="novelty", message="It has no letters."))
+        return found

@@ -1,0 +1,154 @@
+"""What a model knows of a question: whether it trained on it, and what its mistakes cost."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from branchwise.contract.answers import QuestionWarning
+from branchwise.contract.costs import ActionPolicy
+from branchwise.contract.hashing import content_hash, content_key
+from branchwise.contract.requests import Question, Request
+from branchwise.contract.trained import Match, menu_likeness, nearest, wording_of
+from branchwise.errors import InputError, suggest
+from branchwise.formats.manifest import Manifest
+
+REMEMBERED_QUESTIONS = 2048
+_LONGEST_REMEMBERED = 20_000
+_MOST_NAMED = 5
+
+Asking = TypeVar("Asking", bound=Request)
+
+
+class QuestionStatus(NamedTuple):
+    policy: ActionPolicy | None
+    """Over the menu that was asked."""
+    warnings: list[QuestionWarning]
+
+    @property
+    def has_lost_its_costs(self) -> bool:
+        return any(warning.type == "costs_lost" for warning in self.warnings)
+
+
+class KnownQuestions:
+    def __init__(self, manifest: Manifest) -> None:
+        self._trained, self._policies = manifest.spec.questions, manifest.policies
+        self._calibrated_on = manifest.temperatures.profiles
+        self._standings: dict[str, QuestionStatus] = {}
+
+    @cached_property
+    def by_id(self) -> dict[str, Question]:
+        """Those that can be asked by id. Where several share one, the later ones are numbered."""
+        named = [(t.id, t.question) for t in self._trained or () if not (t.varies or t.superseded)]
+        for policy in self._policies:
+            match = self._match(policy.question)
+            if not (match and match.is_same_question and not match.trained.varies):
+                named.append((policy.name, policy.question))
+        questions: dict[str, Question] = {}
+        ids, listed = {name for name, _ in named}, set()
+        for name, question in named:
+            if (key := content_key(question)) not in listed:
+                listed.add(key)
+                free, number = name, 1
+                while free in questions or (number > 1 and free in ids):
+                    number += 1
+                    free = f"{name}_{number}"
+                questions[free] = question
+        return questions
+
+    def listing(self) -> dict[str, dict[str, Any]]:
+        """Each as a request would give it, with its `costs` if it has any."""
+        listed = {}
+        for name, question in self.by_id.items():
+            listed[name] = question.model_dump()
+            if policy := self.standing(question).policy:
+                listed[name]["costs"] = policy.costs.model_dump(exclude_defaults=True)
+        return listed
+
+    def spelled_out(self, request: Asking) -> Asking:
+        """With the questions that its `x_ask` names."""
+        if request.x_ask is None:
+            return request
+        if not self.by_id:
+            raise InputError("x_ask: the model has no fixed questions. Give `questions`.")
+        names = list(self.by_id) if request.x_ask == "all" else request.x_ask
+        for name in names:
+            if name not in self.by_id:
+                shown = name[:100]
+                raise InputError(f"x_ask: the model has no question {shown!r}. {suggest(shown, self.by_id)}")
+        return request.model_copy(update={"x_ask": None, "questions": {n: self.by_id[n] for n in names}})
+
+    def standing(self, question: Question) -> QuestionStatus:
+        key = content_key(question)
+        if (standing := self._standings.get(key)) is None:
+            standing = self._judge(question)
+            if len(self._standings) >= REMEMBERED_QUESTIONS:
+                self._standings.clear()
+            if len(key) <= _LONGEST_REMEMBERED:
+                self._standings[key] = standing
+        return standing
+
+    def policies_like(self, question: Question) -> list[ActionPolicy]:
+        """Those given for this question under any menu, the nearest and then the latest first."""
+        match, key = self._match(question), content_key(question)
+        trained = match.trained if match and match.is_same_question and not match.trained.varies else None
+
+        def is_worded_alike(other: Question) -> bool:
+            return wording_of(other) == wording_of(question) or bool(
+                trained and trained.is_worded_like(other)
+            )
+
+        def nearness(policy: ActionPolicy) -> tuple[bool, float]:
+            return content_key(policy.question) == key, menu_likeness(policy.question, question)
+
+        alike = [
+            p for p in self._policies if p.question.type == question.type and is_worded_alike(p.question)
+        ]
+        return sorted(
+            (policy for policy in reversed(alike) if nearness(policy)[1]), key=nearness, reverse=True
+        )
+
+    def _match(self, question: Question) -> Match | None:
+        return nearest(self._trained or (), question)
+
+    def _is_trained(self, question: Question, match: Match | None) -> bool | None:
+        """None where it may be: the model trained on questions of any wording, or lists none."""
+        if self._trained is not None:
+            if not (match and match.is_same_question):
+                return False
+            return None if "instructions" in match.trained.varies else True
+        if content_hash(question) in self._calibrated_on:
+            return True
+        return None if not self._calibrated_on or question.type in self._calibrated_on else False
+
+    def _judge(self, question: Question) -> QuestionStatus:
+        match, warnings = self._match(question), []
+        is_trained = self._is_trained(question, match)
+        if is_trained is False:
+            message = "The model has no record of training on this question, so the answer may be a guess."
+            warnings.append(QuestionWarning(type="untrained_question", message=message))
+        elif match and (options := match.new_options(question)):
+            message = f"The model never trained on {_named(options)}, as given here."
+            warnings.append(QuestionWarning(type="untrained_option", message=message))
+
+        alike = self.policies_like(question)
+        policy = next(filter(None, (known.carried_to(question) for known in alike)), None)
+        if policy is None and (reason := self._why_costs_are_lost(question, alike, is_trained)):
+            warnings.append(QuestionWarning(type="costs_lost", message=f"{reason}, so the action is review."))
+        return QuestionStatus(policy, warnings)
+
+    def _why_costs_are_lost(
+        self, question: Question, alike: Sequence[ActionPolicy], is_trained: bool | None
+    ) -> str | None:
+        """Whatever may be a rewording of a question with costs counts, since its caller awaits an action."""
+        if alike:
+            return f"The costs of {alike[0].name!r} do not cover this menu"
+        if is_trained is None:
+            may_have_had_some = any(policy.question.type == question.type for policy in self._policies)
+        else:
+            may_have_had_some = not is_trained and bool(self._policies)
+        return "None of the model's costs is for a question worded like this" if may_have_had_some else None
+
+
+def _named(options: Sequence[str]) -> str:
+    listed = ", ".join(repr(name[:60]) for name in options[:_MOST_NAMED])
+    return listed + (f" and {len(options) - _MOST_NAMED} more" if len(options) > _MOST_NAMED else "")

@@ -1,0 +1,213 @@
+"""Accuracy and calibration, overall and in every cut, with intervals and baselines.
+
+Shapes: N questions, B resamples.
+"""
+
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.contract.hashing import content_key
+from branchwise.contract.json import as_text
+from branchwise.formats.manifest import Calibration
+from branchwise.quality.bootstrap import intervals
+from branchwise.quality.predictions import Prediction
+
+ECE_BINS = 10
+CONFIDENT = 0.9
+DEFAULT_ERROR_RATE = 0.05
+_LENGTHS = (0, 100, 300, 1_000, 3_000, 10_000, 30_000)
+
+_MEASURED = ("top", "accuracy", "nll", "brier", "rps", "mean_error", "yes", "first_option", "letter_logits")
+_NUMBERED = ("gold_position", "group", "asked", "gold", "answer")
+_COLUMNS = np.dtype([*((name, float) for name in _MEASURED), *((name, int) for name in _NUMBERED)])
+
+
+def same_questions(predictions: Sequence[Prediction]) -> list[tuple[str, ...]]:
+    """A key for each: its id or its content, whichever recurs more, or its type if neither does."""
+    keys = [
+        ((p.record.task, "id", p.question_id), (p.record.task, "content", str(hash(content_key(p.question)))))
+        for p in predictions
+    ]
+    counts = Counter(key for pair in keys for key in pair)
+    best = (max(pair, key=counts.__getitem__) for pair in keys)
+    return [
+        key if counts[key] > 1 else (p.record.task, "type", p.type)
+        for p, key in zip(predictions, best, strict=True)
+    ]
+
+
+def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.ndarray:
+    """A row for each question, with NaN where a measure is not for its type."""
+    rows, ids = [], dict[tuple[str, ...], int]()
+    for prediction, asked in zip(predictions, same_questions(predictions), strict=True):
+        log_p, target = prediction.log_probabilities(calibration), prediction.target.numpy()
+        p, gold, outcomes = np.exp(log_p), prediction.gold, prediction.question.outcomes
+        is_score, letter = prediction.type == "score", prediction.letter_is_right
+        classes = (asked, (*asked, outcomes[gold]), (*asked, outcomes[prediction.answer]))
+        rows.append(
+            (
+                p.max(),
+                prediction.answer == gold,
+                -(target @ log_p),
+                np.square(p - target).sum(),
+                np.square(np.cumsum(p - target)).sum() / max(1, len(p) - 1) if is_score else math.nan,
+                abs(p @ np.arange(len(p)) - gold) if is_score else math.nan,
+                p[1] if prediction.type == "noul" else math.nan,
+                gold == 0,
+                math.nan if letter is None else letter,
+                gold,
+                prediction.group,
+                *(ids.setdefault(key, len(ids)) for key in classes),
+            )
+        )
+    return np.array(rows, _COLUMNS)
+
+
+def _column(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(float))
+
+
+def mean_of(values_N: np.ndarray, weights_NB: Tensor) -> Tensor:
+    return (_column(values_N).nan_to_num() @ weights_NB) / (_column(~np.isnan(values_N)) @ weights_NB)
+
+
+def _sums_by(keys_N: np.ndarray, weights_NB: Tensor, *values_N: np.ndarray) -> list[Tensor]:
+    """The weight under each key in rising order, then the weighted sum of each of the values."""
+    keys, slots_N = np.unique(keys_N, return_inverse=True)
+    terms = (weights_NB, *(weights_NB * _column(values)[:, None] for values in values_N))
+    blank = weights_NB.new_zeros(len(keys), weights_NB.shape[1])
+    return [blank.index_add(0, torch.from_numpy(slots_N), term) for term in terms]
+
+
+def confidence_bins(top_N: np.ndarray) -> np.ndarray:
+    return np.minimum((top_N * ECE_BINS).astype(int), ECE_BINS - 1)
+
+
+def calibration_error(top_N: np.ndarray, right_N: np.ndarray, weights_NB: Tensor) -> Tensor:
+    _, gaps = _sums_by(confidence_bins(top_N), weights_NB, right_N - top_N)
+    return gaps.abs().sum(0) / weights_NB.sum(0)
+
+
+def _macro_f1(table: np.ndarray, weights_NB: Tensor) -> Tensor:
+    classes, right = np.concatenate([table["gold"], table["answer"]]), np.tile(table["accuracy"], 2)
+    met, hits = _sums_by(classes, weights_NB.repeat(2, 1), right)
+    return (hits / met).nanmean(0)
+
+
+def _auroc(table: np.ndarray, weights_NB: Tensor) -> Tensor:
+    nouls = ~np.isnan(table["yes"])
+    # A noul's first outcome is "false".
+    met, negatives = _sums_by(table["yes"][nouls], weights_NB[nouls], table["first_option"][nouls])
+    positives = met - negatives
+    return (positives * (negatives.cumsum(0) - negatives / 2)).sum(0) / (positives.sum(0) * negatives.sum(0))
+
+
+def risk_and_coverage(table: np.ndarray, weights_NB: Tensor) -> tuple[Tensor, Tensor]:
+    """As the top probability that is automated falls. Ties go together."""
+    met, wrong = (sums.cumsum(0) for sums in _sums_by(-table["top"], weights_NB, 1 - table["accuracy"]))
+    return wrong / met, met / met[-1]
+
+
+def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dict[str, Tensor]:
+    averaged = ("accuracy", "nll", "brier", "rps", "mean_error", "first_option", "letter_logits")
+    risk, coverage = risk_and_coverage(table, weights_NB)
+    return {name: mean_of(table[name], weights_NB) for name in averaged} | {
+        "macro_f1": _macro_f1(table, weights_NB),
+        "ece": calibration_error(table["top"], table["accuracy"], weights_NB),
+        "auroc": _auroc(table, weights_NB),
+        "confident_errors": mean_of((table["top"] >= CONFIDENT) * (1 - table["accuracy"]), weights_NB),
+        "automatable": (coverage * (risk <= error_rate + 1e-12)).amax(0),
+    }
+
+
+def _majority(table: np.ndarray) -> float:
+    """The accuracy of always giving each question its commonest answer in these very records.
+
+    By name or by position, whichever does better: where each row has its own options, no name recurs.
+    """
+    commonest: dict[int, int] = defaultdict(int)
+    for column in ("gold", "gold_position"):
+        pairs, counts = np.unique(table[["asked", column]], return_counts=True)
+        for asked, count in zip(pairs["asked"].tolist(), counts.tolist(), strict=True):
+            commonest[asked] = max(commonest[asked], count)
+    return sum(commonest.values()) / len(table)
+
+
+def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict[str, Any]:
+    """A metric that has no meaning for these questions is left out."""
+    statistics, bins = partial(_statistics, table, error_rate), confidence_bins(table["top"])
+    values = statistics(torch.ones(len(table), 1, dtype=torch.float64))
+    return {
+        "questions": len(table),
+        **{name: float(value) for name, value in values.items() if value.isfinite()},
+        "majority": _majority(table),
+        "letter_questions": int((~np.isnan(table["letter_logits"])).sum()),
+        "intervals": intervals(statistics, table["group"]),
+        "bins": [
+            {
+                "from": number / ECE_BINS,
+                "count": int((bins == number).sum()),
+                "probability": float(table["top"][bins == number].mean()),
+                "accuracy": float(table["accuracy"][bins == number].mean()),
+            }
+            for number in np.unique(bins).tolist()
+        ],
+    }
+
+
+CutKey = tuple[Any, str]
+"""Its place among the others, and its name."""
+
+
+def _length(prediction: Prediction) -> list[CutKey]:
+    upper = bisect_right(_LENGTHS, len(as_text(prediction.state)))
+    end = f"-{_LENGTHS[upper] - 1}" if upper < len(_LENGTHS) else "+"
+    return [(upper, f"{_LENGTHS[upper - 1]}{end}")]
+
+
+def _slices(prediction: Prediction) -> list[CutKey]:
+    slices = prediction.record.slices or []
+    names = [f"{key}={value}" for key, value in slices.items()] if isinstance(slices, dict) else set(slices)
+    return [(0, name) for name in names]
+
+
+CUTS: dict[str, Callable[[Prediction], Iterable[CutKey]]] = {
+    "tasks": lambda p: [(0, p.record.task)],
+    "types": lambda p: [(0, p.type)],
+    "option_counts": lambda p: [(len(p.logits), str(len(p.logits)))],
+    "state_lengths": _length,
+    "slices": _slices,
+    "turns": lambda p: [(p.turn, str(p.turn))] if p.turn else [],
+}
+
+
+def rows_by(cut: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for row, prediction in enumerate(predictions):
+        for key in CUTS[cut](prediction):
+            rows[key].append(row)
+    return {name: own for (_, name), own in sorted(rows.items())}
+
+
+def measure(
+    predictions: Sequence[Prediction], calibration: Calibration, error_rate: float = DEFAULT_ERROR_RATE
+) -> dict[str, Any]:
+    """The metrics overall, and then under the name of each cut that these questions have."""
+    table = tabulate(predictions, calibration)
+    overall = summarise(table, error_rate)
+    cuts = {
+        cut: {
+            name: overall if len(rows) == len(table) else summarise(table[rows], error_rate)
+            for name, rows in rows_by(cut, predictions).items()
+        }
+        for cut in CUTS
+    }
+    return overall | {"error_rate": error_rate} | {cut: parts for cut, parts in cuts.items() if parts}

@@ -1,0 +1,67 @@
+"""A model's answer to one labelled question."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.errors import BranchwiseError
+from branchwise.formats.manifest import Calibration
+
+
+@dataclass
+class Prediction:
+    place: str
+    record: Record
+    question_id: str
+    logits: Tensor
+    group: int
+    turn: int | None = None
+    """Of a conversation: how many turns had been read."""
+    letter_is_right: bool | None = None
+    """The untrained backbone's answer, where it was asked."""
+
+    @property
+    def question(self) -> LabelledQuestion:
+        return self.record.questions[self.question_id]
+
+    @property
+    def type(self) -> str:
+        return self.question.type
+
+    @property
+    def state(self) -> Any:
+        return self.record.state[: self.turn] if self.turn else self.record.state
+
+    @property
+    def target(self) -> Tensor:
+        return torch.tensor(self.question.distribution(), dtype=torch.float64)
+
+    @cached_property
+    def gold(self) -> int:
+        return self.question.gold()
+
+    @cached_property
+    def answer(self) -> int:
+        return int(self.logits.argmax())
+
+    def log_probabilities(self, calibration: Calibration) -> np.ndarray:
+        temperature = calibration.temperature_for(self.type, len(self.logits))
+        return (self.logits.double() / temperature).log_softmax(-1).numpy()
+
+
+def predictions_of(place: str, record: Record, rows: Sequence[Tensor]) -> Iterator[Prediction]:
+    """`rows` are the logits for `Renderer.render_record`."""
+    asked, group = product(range(1, record.num_prefixes + 1), record.questions), record.split_hash()
+    for (count, question_id), logits in zip(asked, rows, strict=True):
+        if not logits.isfinite().all():
+            raise BranchwiseError(f"{place}: the model's answer to {question_id!r} is not finite.")
+        yield Prediction(
+            place, record, question_id, logits.clone(), group, count if record.conversation else None
+        )

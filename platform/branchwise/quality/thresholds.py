@@ -1,0 +1,194 @@
+"""Binding costs to questions, and what acting on them costs on labelled records.
+
+Shapes: N questions, K outcomes in sorted order, A actions.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+
+from branchwise.contract.costs import ActionPolicy, Costs
+from branchwise.contract.hashing import content_key
+from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.contract.schema import validated
+from branchwise.contract.trained import MOST_FORMS, menu_likeness, wording_of
+from branchwise.errors import InputError, error_prefix, suggest
+from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.quality.bootstrap import intervals
+from branchwise.quality.known_questions import KnownQuestions
+from branchwise.quality.metrics import mean_of
+from branchwise.quality.predictions import Prediction
+
+_SWEEP = np.linspace(0, 1, 101).round(2)
+
+logger = logging.getLogger(__name__)
+
+
+def bind(
+    costs: Mapping[str, Costs | None], records: Iterable[Record], earlier: Sequence[ActionPolicy] = ()
+) -> list[ActionPolicy]:
+    """`costs` go by the ids in `records`. Earlier policies stay, unless replaced or given None."""
+    asked: dict[str, dict[str, LabelledQuestion]] = defaultdict(dict)
+    for record in records:
+        for name, question in record.questions.items():
+            if len(wordings := asked[name]) <= MOST_FORMS and name in costs:
+                wordings.setdefault(content_key(question), question)
+    policies: dict[str, ActionPolicy] = {}
+    kept = {content_key(policy.question): policy for policy in earlier}
+    for name, own in costs.items():
+        if name not in asked:
+            raise InputError(f"costs: the records have no question {name!r}. {suggest(name, asked)}")
+        if len(asked[name]) > MOST_FORMS:
+            raise InputError(
+                f"costs.{name}: it differs from record to record, so no costs can be bound to it."
+            )
+        for key, question in asked[name].items():
+            if own is None:
+                kept = {k: policy for k, policy in kept.items() if not _is_for(policy, question)}
+                continue
+            if key in policies and policies[key].costs != own:
+                raise InputError(f"costs: {policies[key].name!r} and {name!r} are one question. Keep one.")
+            content = question.model_dump(include={"type", "instructions", "criteria"})
+            with error_prefix(f"costs.{name}"):
+                policies[key] = validated(ActionPolicy, {"name": name, "question": content, "costs": own})
+            for other_key, other in kept.items():  # or a subset might get an earlier menu's old costs
+                if _is_for(other, question):
+                    kept[other_key] = policies[key].carried_to(other.question) or other
+    return list((kept | policies).values())
+
+
+def _is_for(policy: ActionPolicy, question: LabelledQuestion) -> bool:
+    known = policy.question
+    is_worded_alike = known.type == question.type and wording_of(known) == wording_of(question)
+    return is_worded_alike and menu_likeness(known, question) > 0
+
+
+def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
+    """Of a question with two answers: the action from each probability of the second one upward."""
+    first_A, second_A = policy.matrix.T
+    slopes_A, edges = second_A - first_A, {0.0, 1.0}
+    for a, b in combinations(range(len(slopes_A)), 2):
+        if (
+            slopes_A[a] != slopes_A[b]
+            and 0 < (at := (first_A[b] - first_A[a]) / (slopes_A[a] - slopes_A[b])) < 1
+        ):
+            edges.add(round(float(at), 12))
+    found: list[dict[str, Any]] = []
+    for low, high in pairwise(sorted(edges)):
+        action = policy.actions[int((first_A + slopes_A * (low + high) / 2).argmin())]
+        if not found or found[-1]["action"] != action:
+            found.append({"from": low, "action": action})
+    return found
+
+
+def _sweep(policy: ActionPolicy, own: Sequence[Prediction], manifest: Manifest) -> dict[str, Any]:
+    p_NK, truths = np.empty((len(own), policy.matrix.shape[1])), []
+    for row, prediction in enumerate(own):
+        outcomes = prediction.question.outcomes
+        order = sorted(range(len(outcomes)), key=outcomes.__getitem__)
+        p_NK[row] = np.exp(prediction.log_probabilities(manifest.temperatures))[order]
+        truths.append(order.index(prediction.gold))
+    rows, automatic_AK = np.arange(len(own)), policy.matrix[: len(policy.table)]
+    expected_NA, paid_NA = p_NK @ policy.matrix.T, policy.matrix.T[truths]
+    chosen_N = expected_NA.argmin(1)
+    paid_N, groups_N = paid_NA[rows, chosen_N], np.array([prediction.group for prediction in own])
+    result: dict[str, Any] = {
+        "question": policy.name,
+        "questions": len(own),
+        "cost": float(paid_N.mean()),
+        "interval": intervals(lambda weights: {"cost": mean_of(paid_N, weights)}, groups_N).get("cost"),
+        "expected_cost": float(expected_NA.min(1).mean()),
+        "top_answer_cost": float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
+        "best_constant_cost": float(paid_NA.mean(0).min()),
+        "actions": {policy.actions[a]: float((chosen_N == a).mean()) for a in np.unique(chosen_N)},
+    }
+    if p_NK.shape[1] == 2:
+        below, above = automatic_AK.argmin(0)
+        result |= {"probability_of": max(policy.question.outcomes), "bands": bands(policy)}
+        result["threshold"] = result["bands"][1]["from"] if len(result["bands"]) == 2 else None
+        result["threshold_sweep"] = [
+            [at, float(np.where(p_NK[:, 1] > at, paid_NA[:, above], paid_NA[:, below]).mean())]
+            for at in _SWEEP.tolist()
+        ]
+    counts = np.unique((_SWEEP * len(own)).round().astype(int)).tolist()
+    if policy.costs.review is None:
+        safest_first = paid_N[expected_NA.min(1).argsort()].cumsum()
+        result["coverage_sweep"] = [[n / len(own), float(safest_first[n - 1] / n)] for n in counts if n]
+    else:
+        # The decisions that are expected to cost most are the first to be reviewed.
+        unaided_NA = expected_NA[:, :-1]
+        savings = (paid_NA[rows, unaided_NA.argmin(1)] - policy.costs.review)[(-unaided_NA.min(1)).argsort()]
+        costs = policy.costs.review + (savings.sum() - np.append(0, savings.cumsum())) / len(own)
+        result["review_sweep"] = [[count / len(own), float(costs[count])] for count in counts]
+    return result
+
+
+def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[str, Any]]:
+    """For each of these questions that has costs. Of one whose menu varies, its commonest menus."""
+    matching = defaultdict(list)
+    for prediction in predictions if manifest.policies else ():
+        matching[content_key(prediction.question)].append(prediction)
+    known, by_name = KnownQuestions(manifest), defaultdict(list)
+    for asked in sorted(matching.values(), key=len, reverse=True):
+        if policy := known.standing(asked[0].question).policy:
+            by_name[policy.name].append((policy, asked))
+    names = dict.fromkeys(policy.name for policy in manifest.policies)
+    return [_sweep(*pair, manifest) for name in names for pair in by_name[name][:MOST_FORMS]]
+
+
+@dataclass(frozen=True)
+class Threshold:
+    question: str
+    threshold: float
+    """The top probability from which an answer is acted on."""
+    questions: int
+    automated: int
+    wrong: int
+    """Of those automated."""
+
+    @property
+    def costs(self) -> Costs:
+        """Those under which review is cheaper just below the threshold."""
+        return Costs(error=1, review=1 - self.threshold)
+
+
+def _threshold(
+    name: str, rate: float, predictions: Sequence[Prediction], calibration: Calibration
+) -> Threshold:
+    """The lowest at which both the errors seen and those that the probabilities promise are within `rate`."""
+    tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in predictions])
+    order = np.argsort(-tops)
+    tops, wrong = tops[order], np.cumsum([predictions[n].answer != predictions[n].gold for n in order])
+    allowed, next_lower = rate * np.arange(1, len(tops) + 1), np.append(tops[1:], tops[-1] - 1e-6)
+    is_within = (wrong <= allowed) & ((1 - tops).cumsum() <= allowed) & (next_lower < tops)
+    if not is_within.any():
+        logger.warning("Warning: no threshold holds %r to that error rate, so all go to review.", name)
+        return Threshold(name, 1.0, len(tops), 0, 0)
+    last = int(np.flatnonzero(is_within)[-1])
+    if allowed[last] < 3:
+        logger.warning(
+            "Warning: %r has only %d answers above its threshold, too few to vouch for that error rate.",
+            name,
+            last + 1,
+        )
+    return Threshold(name, float(tops[last] + next_lower[last]) / 2, len(tops), last + 1, int(wrong[last]))
+
+
+def thresholds_for(
+    rate: float, predictions: Sequence[Prediction], calibration: Calibration
+) -> list[Threshold]:
+    by_id = defaultdict(list)
+    for prediction in predictions:
+        by_id[prediction.question_id].append(prediction)
+    cuts = []
+    for name, own in by_id.items():
+        if len({content_key(prediction.question) for prediction in own}) > MOST_FORMS:
+            logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
+        else:
+            cuts.append(_threshold(name, rate, own, calibration))
+    return cuts

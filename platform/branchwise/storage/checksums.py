@@ -1,0 +1,50 @@
+"""SHA-256 checksums of a folder's files, to know that a copy is whole."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from branchwise.contract.json import load_json
+from branchwise.errors import InputError, error_prefix
+
+FILE = "checksums.json"
+MLMODEL = "MLmodel"
+# Each registry writes these for itself, the last when MLflow downloads a version.
+NOT_SUMMED = (FILE, MLMODEL, "registered_model_meta")
+
+
+def names_in(folder: Path) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
+    return [name for name in names if name not in NOT_SUMMED]
+
+
+def of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def of(folder: Path) -> dict[str, str]:
+    return {name: of_file(folder / name) for name in names_in(folder)}
+
+
+def digest(sums: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
+
+
+def compare(listed: Mapping[str, str], found: Mapping[str, str]) -> None:
+    for name in sorted({*listed, *found}):
+        if listed.get(name) != found.get(name):
+            fault = "is missing" if name not in found else "has changed" if name in listed else "was added"
+            raise InputError(f"{name} {fault}. Copy it again from its source.")
+
+
+def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
+    with error_prefix(f"{what} is damaged"):
+        if not (folder / FILE).is_file() or not isinstance(
+            listed := load_json((folder / FILE).read_bytes()), dict
+        ):
+            raise InputError(f"{FILE} is missing. Copy it again from its source.")
+        compare(listed, found := of(folder))
+        if expected_digest not in (None, digest(found)):
+            raise InputError("its files are not those that were registered. Copy it again from its source.")

@@ -1,0 +1,85 @@
+"""Keeping a second driver out of a run. A killed one must not keep its successor out."""
+
+import fcntl
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from branchwise.errors import InputError
+from branchwise.storage.location import Location, StorageError
+
+BEAT_SECONDS = 4.0
+BEATS_MISSED = 4
+
+logger = logging.getLogger(__name__)
+
+
+LockCheck = Callable[[], None]
+
+
+def hold_lock(lock: Location, refusal: str) -> AbstractContextManager[LockCheck]:
+    """Yields a check, which raises the refusal once another driver has taken the lock."""
+    return (_locked if lock.is_path else _beating)(lock, refusal)
+
+
+@contextmanager
+def _locked(lock: Location, refusal: str) -> Iterator[LockCheck]:
+    with Path(lock.location).open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(refusal) from None
+        yield lambda: None
+
+
+@contextmanager
+def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
+    """A store has no locks, so the holder keeps rewriting a file. No two machines' clocks are compared.
+
+    The last writer wins, so a holder that reads back another's id gives way.
+    """
+    owner = uuid.uuid4().hex.encode()
+    stop, lost = threading.Event(), threading.Event()
+
+    def last_beat() -> bytes | None:
+        return lock.read_bytes() if lock.is_file() else None
+
+    def beat() -> None:
+        lock.write_bytes(owner + b" " + uuid.uuid4().hex.encode())
+
+    def is_held() -> bool:
+        if not (last_beat() or b"").startswith(owner):
+            lost.set()
+        return not lost.is_set()
+
+    def keep_beating() -> None:
+        while not (stop.wait(BEAT_SECONDS) or lost.is_set()):
+            with suppress(StorageError):
+                if is_held():
+                    beat()
+
+    def check() -> None:
+        if lost.is_set():
+            raise InputError(refusal)
+
+    if found := last_beat():
+        logger.info("Checking that the run's last driver has gone")
+        for _ in range(BEATS_MISSED):
+            time.sleep(BEAT_SECONDS)
+            if last_beat() not in (found, None):
+                raise InputError(refusal)
+    beat()
+    heart = threading.Thread(target=keep_beating, daemon=True)
+    heart.start()
+    try:
+        yield check
+    finally:
+        stop.set()
+        heart.join()
+        with suppress(StorageError):
+            if is_held():
+                lock.remove()

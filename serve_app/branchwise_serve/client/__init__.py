@@ -1,0 +1,1 @@
+"""What runs outside the endpoint, and calls it."""

@@ -1,0 +1,108 @@
+"""Finding the rate that an endpoint holds at a latency target."""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from branchwise.errors import BranchwiseError
+from branchwise_serve.client.http import Benchmark, RateTrial
+
+TOLERATED_FAILURES = 0.01
+FEWEST_REQUESTS = 20
+CLOSE_ENOUGH = 1.15
+REPLY_SECONDS = 30
+
+
+def _uncached(state: Any) -> Any:
+    mark = uuid.uuid4().hex[:4]
+    if isinstance(state, dict):
+        return {mark: 0, **state}
+    return [mark, *state] if isinstance(state, list) else f"{mark} {state}"
+
+
+class Load:
+    def __init__(
+        self, url: str, key: str | None, requests: Sequence[Mapping[str, Any]], is_cached: bool
+    ) -> None:
+        self._url, self._requests, self._is_cached = (
+            f"{url}/v1/systemone",
+            itertools.cycle(requests),
+            is_cached,
+        )
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {key}"} if key else {}
+        )
+
+    def session(self, reply_seconds: float = REPLY_SECONDS) -> aiohttp.ClientSession:
+        timeout, connector = aiohttp.ClientTimeout(reply_seconds), aiohttp.TCPConnector(limit=0)
+        return aiohttp.ClientSession(headers=self._headers, timeout=timeout, connector=connector)
+
+    async def send(self, session: aiohttp.ClientSession, due: float | None = None) -> tuple[int, float, str]:
+        """The status (0 for none), the seconds since it was due, and the reply."""
+        request, due = next(self._requests), due or time.monotonic()
+        body = json.dumps(
+            {**request, "state": request["state"] if self._is_cached else _uncached(request["state"])}
+        )
+        try:
+            async with session.post(self._url, data=body, allow_redirects=False) as response:
+                text = await response.text(errors="replace")
+                return response.status, time.monotonic() - due, text
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return 0, time.monotonic() - due, str(error) or "no reply"
+
+    async def at_rate(
+        self, session: aiohttp.ClientSession, rate: float, seconds: float
+    ) -> list[tuple[int, float, str]]:
+        """Arrivals are random and never wait for a reply, as independent callers' would be."""
+        count, start = max(FEWEST_REQUESTS, round(rate * seconds)), time.monotonic()
+        tasks = []
+        for due in sorted(start + random.random() * count / rate for _ in range(count)):
+            await asyncio.sleep(due - time.monotonic())
+            tasks.append(asyncio.create_task(self.send(session, due)))
+        return await asyncio.gather(*tasks)
+
+
+async def find_rate(
+    load: Load,
+    target_ms: float,
+    percentile: float,
+    seconds: float,
+    most: float,
+    tell: Callable[[RateTrial], None],
+) -> Benchmark:
+    """Doubles the rate until it fails, and then bisects."""
+    async with load.session() as session:
+        idle = []
+        for _ in range(3):
+            status, taken, text = await load.send(session)
+            if status not in (200, 429):
+                raise BranchwiseError(f"The endpoint answered {status or 'nothing'}: {text[:300]}")
+            idle += [taken] * (status == 200)
+        if (alone := min(idle, default=0)) * 1000 > target_ms:
+            raise BranchwiseError(
+                f"One request alone takes {1000 * alone:.0f} ms, over the target of {target_ms:g}."
+            )
+
+        trials, held, failed = list[RateTrial](), 0.0, None
+        first = rate = min(most, 0.5 / (alone or 1))
+        while True:
+            replies = await load.at_rate(session, rate, seconds)
+            times = [1000 * taken for status, taken, _ in replies if status == 200]
+            p50, tail = np.percentile(times, [50, percentile]).tolist() if times else (None, None)
+            lost = len(replies) - len(times)
+            holds = tail is not None and tail <= target_ms and lost <= TOLERATED_FAILURES * len(replies)
+            trials.append(RateTrial(rate, len(replies), lost, p50, tail, holds))
+            tell(trials[-1])
+            held, failed = (rate, failed) if holds else (held, rate)
+            if held >= most or (failed and (failed <= CLOSE_ENOUGH * held or failed < first / 16)):
+                best = max((trial.rate for trial in trials if trial.holds), default=0.0)
+                return Benchmark(rate=best, latency_ms=target_ms, percentile=percentile, trials=trials)
+            rate = min(most, 2 * rate) if failed is None else (held * failed) ** 0.5 or failed / 2

@@ -1,0 +1,1 @@
+"""What decides which version answers: routes, rollouts, canaries and autoscaling."""

@@ -1,0 +1,77 @@
+"""Which version answers to which name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from branchwise.artifacts.ref import CHAMPION, AliasRef, VersionRef, parse_ref
+from branchwise.errors import InputError, suggest
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise_serve.settings import SDK_DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from branchwise.registry.aliases import Aliases, Canary
+
+
+@dataclass(frozen=True)
+class Route:
+    """One MODEL of the command. A rollout replaces it whole, so a request never sees half of one."""
+
+    model: ResolvedModel
+    pool: str
+    alias: str | None = None
+    """The one that it follows."""
+    trial: "Canary | None" = None
+    tried: ResolvedModel | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.model.manifest.name}@{self.alias}" if self.alias else self.model.name
+
+
+def approved_version(aliases: "Aliases", alias: str) -> int | None:
+    """The alias's holder. If the champion got there with no record, the last one that has a record."""
+    if alias != CHAMPION or aliases.is_on_record(alias):
+        return aliases.holders.get(alias)
+    return next((move.version for move in reversed(aliases.history(alias))), None)
+
+
+def _model_and_alias(model: str) -> tuple[ResolvedModel, str | None]:
+    ref = parse_ref(model)
+    if not isinstance(ref, AliasRef):
+        return fetch_model(ref), None
+    from branchwise.registry.aliases import Aliases
+    from branchwise.registry.versions import Registry
+
+    registry = Registry()
+    version = registry.resolve(ref)
+    if (number := approved_version(Aliases(registry, version.name), ref.alias)) is None:
+        raise InputError(
+            f"{version.uri} is the champion, but never met the gate. Run `branchwise models promote` on it."
+        )
+    return fetch_model(VersionRef(version.name, number)), ref.alias
+
+
+def first_routes(models: Sequence[str]) -> list[Route]:
+    """Models of one backbone share a pool of replicas."""
+    routes, pools = [], dict[str, str]()
+    for given in models:
+        model, alias = _model_and_alias(given)
+        backbone = model.uri if model.manifest.has_full_weights else model.manifest.spec.backbone.name
+        routes.append(Route(model, pools.setdefault(backbone, f"model-{len(pools)}"), alias))
+        if routes[-1].label in (route.label for route in routes[:-1]):
+            raise InputError(f"Two of the models are called {routes[-1].label!r}. Serve each name once.")
+    return routes
+
+
+def names_of(routes: Sequence[Route], aliases: Mapping[str, str]) -> dict[str, int]:
+    """Each name that `model` may take, with its route's number. The first route to claim one gets it."""
+    names: dict[str, int] = {}
+    for number, route in enumerate(routes):
+        for name in (route.model.name, route.label, route.model.manifest.name, SDK_DEFAULT_MODEL):
+            names.setdefault(name, number)
+    lasting = {name: n for name, n in names.items() if not (routes[n].alias and name == routes[n].model.name)}
+    for alias, name in aliases.items():
+        if name not in lasting:
+            raise InputError(f"--alias {alias}={name}: no model keeps that name. {suggest(name, lasting)}")
+    return names | {alias: lasting[name] for alias, name in aliases.items()}

@@ -1,0 +1,182 @@
+"""Reading a request off the wire, and the two error bodies that the official SDKs understand."""
+
+import asyncio
+import gzip
+import io
+import math
+import sys
+import zlib
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse
+
+from branchwise.contract.json import MAX_BODY_BYTES, load_json
+from branchwise.contract.requests import IMAGES_UNSUPPORTED, WireRequest
+from branchwise.contract.schema import Document
+from branchwise.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# No request within the token limits comes near either, and both are found before the slow work.
+MOST_VALUES, MOST_QUESTIONS = 500_000, 20_000
+MOST_FAULTS = 20
+BYTES_IN_FLIGHT = 4 * MAX_BODY_BYTES
+READING_SECONDS = 30
+_INLINE_BYTES = 16_384
+_DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "zstd": zstd.open}
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        status: int,
+        error_type: str,
+        message: str,
+        *,
+        reason: str | None = None,
+        retry_seconds: float = 1.0,
+        faults: list[dict[str, Any]] | None = None,
+        cause: str | None = None,
+    ) -> None:
+        """`reason` is for the metrics and `cause` for the log. The caller sees neither."""
+        self.status, self.reason, self.cause = status, reason or error_type, cause
+        self._detail, self._retry_seconds = (
+            faults or {"error_type": error_type, "message": message},
+            retry_seconds,
+        )
+
+    def response(self) -> JSONResponse:
+        headers = {"www-authenticate": "Bearer"} if self.status == 401 else {}
+        if self.status in (429, 503, 529):
+            headers["retry-after"] = str(math.ceil(self._retry_seconds))
+            headers["retry-after-ms"] = str(math.ceil(1000 * self._retry_seconds))
+        return JSONResponse({"detail": self._detail}, self.status, headers)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Refusal(413, "request_too_large", f"The body is over {MAX_BODY_BYTES // 2**20} MiB. Send less.")
+
+
+def _too_many(what: str) -> Refusal:
+    return Refusal(400, "max_tokens_exceeded", f"max_tokens_exceeded: the request has over {what}. Split it.")
+
+
+def _invalid(faults: list[dict[str, Any]]) -> Refusal:
+    return Refusal(422, "invalid_request", "", faults=faults)
+
+
+def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
+    """Stops one byte past `most`."""
+    if encoding not in _DECOMPRESSORS:
+        return body
+    try:
+        with _DECOMPRESSORS[encoding](io.BytesIO(body)) as stream:
+            return stream.read(most + 1)
+    except (OSError, EOFError, zlib.error, zstd.ZstdError):
+        raise Refusal(400, "api_usage_error", f"The body is not valid {encoding}.") from None
+
+
+def _has_too_many_marks(text: bytes) -> bool:
+    commas = text.count(b",")
+    # With few commas, so many brackets can only nest, which the parser soon refuses.
+    return commas > MOST_VALUES or (commas > 1000 and text.count(b"[") + text.count(b"{") > MOST_VALUES)
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Counted outside the strings."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MOST_VALUES:  # a key and a string for each value
+        return True
+    return _has_too_many_marks(b"".join(unescaped.split(b'"')[::2]))
+
+
+def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireRequest) -> tuple[Any, int]:
+    """Also its size once decompressed."""
+    _check_size(len(body := _decompressed(body, encoding, MAX_BODY_BYTES)))
+    if _has_too_many_marks(body) and _has_too_many_values(body):
+        raise _too_many(f"{MOST_VALUES:,} JSON values")
+    try:
+        document = load_json(body)
+        questions = document.get("questions") if isinstance(document, dict) else None
+        if isinstance(questions, dict) and len(questions) > MOST_QUESTIONS:
+            raise _too_many(f"{MOST_QUESTIONS:,} questions")
+        return kind.model_validate(document), len(body)
+    except InputError as error:
+        raise _invalid([{"loc": ["body"], "msg": str(error)[:300], "type": "json_invalid"}]) from None
+    except ValidationError as error:
+        # Without pydantic's `input`, which would echo the caller's data.
+        faults = error.errors(include_url=False, include_context=False, include_input=False)[:MOST_FAULTS]
+        if faults[0]["type"] == IMAGES_UNSUPPORTED:
+            raise Refusal(400, "api_usage_error", faults[0]["msg"]) from None
+        raise _invalid(
+            [{"loc": ["body", *f["loc"]], "msg": f["msg"][:300], "type": f["type"]} for f in faults]
+        ) from None
+
+
+def _encoding_of(http: HttpRequest) -> str:
+    content_type = http.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+    encoding = http.headers.get("content-encoding", "").strip().lower() or "identity"
+    if content_type == "multipart/form-data":
+        raise Refusal(400, "api_usage_error", "Images are unsupported. Send the request as JSON.")
+    if content_type != "application/json":
+        raise Refusal(415, "unsupported_media_type", "Send the header Content-Type: application/json.")
+    if encoding not in ("identity", *_DECOMPRESSORS):
+        raise Refusal(415, "unsupported_media_type", "Send the body plain, or compressed with zstd or gzip.")
+    return encoding
+
+
+class Reader:
+    """However many callers there are, their bodies stay within one budget of memory."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self._one_large_at_a_time = ThreadPoolExecutor(1, thread_name_prefix="parse")
+
+    @asynccontextmanager
+    async def request(self, http: HttpRequest, kind: type[Document]) -> AsyncIterator[tuple[Document, int]]:
+        encoding, held = _encoding_of(http), 0
+        _check_size(int(http.headers.get("content-length", 0)))
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self._bytes, held = self._bytes + size - held, size
+            if self._bytes > BYTES_IN_FLIGHT and size > _INLINE_BYTES:
+                raise Refusal(529, "overloaded", "Too many large requests are in hand.", reason="memory_full")
+
+        try:
+            chunks = []
+            try:
+                async with asyncio.timeout(READING_SECONDS):
+                    async for chunk in http.stream():
+                        chunks.append(chunk)
+                        _check_size(held + len(chunk))
+                        hold(held + len(chunk))
+            except TimeoutError:
+                raise Refusal(
+                    408, "request_timeout", f"The body took over {READING_SECONDS} s to arrive."
+                ) from None
+            body, chunks = b"".join(chunks), []
+            if (
+                len(body) <= _INLINE_BYTES
+                and len(plain := _decompressed(body, encoding, _INLINE_BYTES)) <= _INLINE_BYTES
+            ):
+                request, size = parse(plain, kind=kind)
+            else:
+                loop = asyncio.get_running_loop()
+                request, size = await loop.run_in_executor(
+                    self._one_large_at_a_time, parse, body, encoding, kind
+                )
+            del body
+            hold(size)
+            yield request, size
+        finally:
+            self._bytes -= held

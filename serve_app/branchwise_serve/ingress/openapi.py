@@ -1,0 +1,125 @@
+"""The OpenAPI document, from the same models that check requests and build responses."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+from pydantic.json_schema import models_json_schema
+
+from branchwise import __version__
+from branchwise.contract.answers import Response
+from branchwise.contract.requests import WireRequest
+from branchwise.formats.decision_log import Outcomes
+
+
+class ModelCard(BaseModel):
+    name: str
+    description: str
+    release_date: str = Field(json_schema_extra={"format": "date"})
+    x_questions: dict[str, dict[str, Any]]
+
+
+class ModelList(BaseModel):
+    models: list[ModelCard] = Field(min_length=1)
+
+
+class Stored(BaseModel):
+    stored: int
+
+
+class ErrorDetail(BaseModel):
+    error_type: str
+    message: str
+
+
+class Error(BaseModel):
+    detail: ErrorDetail
+
+
+class Fault(BaseModel):
+    loc: list[str | int] = Field(min_length=1)
+    msg: str
+    type: str
+
+
+class Invalid(BaseModel):
+    detail: list[Fault] = Field(min_length=1)
+
+
+_REFUSALS = {
+    400: "An unknown model or question id, images, a corrupt compressed body, or too many tokens",
+    401: "A missing or wrong key",
+    404: "The endpoint keeps no decision log",
+    408: "The body was too slow to arrive",
+    413: "A body over 32 MiB",
+    415: "Another content type or encoding",
+    429: "The key's rate limit",
+    500: "The model failed",
+    503: "No replica can answer, or the store did not",
+    529: "The queue is full",
+}
+_OF_A_BODY = (400, 401, 408, 413, 415, 422, 429, 500, 503, 529)
+
+
+def _body(kind: type[BaseModel] | None) -> dict[str, Any]:
+    schema = {"$ref": f"#/components/schemas/{kind.__name__}"} if kind else {"type": "object"}
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _operation(summary: str, kind: type[BaseModel] | None, *refusals: int) -> dict[str, Any]:
+    def response(status: int, description: str, kind: type[BaseModel] | None) -> dict[str, Any]:
+        names = ["x-typesafe-request-id", *["retry-after", "retry-after-ms"] * (status in (429, 503, 529))]
+        headers = {name: {"required": True, "schema": {"type": "string"}} for name in names}
+        return {str(status): {"description": description, "headers": headers, **_body(kind)}}
+
+    responses = response(200, summary, kind)
+    for status in refusals:
+        responses |= response(
+            status, _REFUSALS.get(status, "An invalid request"), Invalid if status == 422 else Error
+        )
+    return {"summary": summary, "responses": responses}
+
+
+def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
+    kinds = (WireRequest, Response, Outcomes, Stored, ModelList, Error, Invalid)
+    _, schemas = models_json_schema(
+        [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
+    )
+    request = schemas["$defs"]["WireRequest"]
+    request["properties"]["model"]["enum"] = model_names
+    request["oneOf"] = [
+        {"required": ["questions"], "properties": {"x_ask": {"type": "null"}}},
+        {"required": ["x_ask"], "properties": {"x_ask": {"type": ["string", "array"]}, "questions": False}},
+    ]
+    guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
+    deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
+    storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
+    metrics = {
+        "200": {
+            "description": "Prometheus metrics",
+            "content": {"text/plain": {"schema": {"type": "string"}}},
+        }
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Branchwise", "version": __version__},
+        "paths": {
+            "/v1/systemone": {
+                "post": deciding | guarded | {"requestBody": {"required": True, **_body(WireRequest)}}
+            },
+            "/v1/outcomes": {
+                "post": storing | guarded | {"requestBody": {"required": True, **_body(Outcomes)}}
+            },
+            "/v1/models": {
+                "get": _operation("The names that `model` may take, and their questions", ModelList, 401)
+                | guarded
+            },
+            "/status": {"get": _operation("Versions, canaries, replicas and alerts", None, 401) | guarded},
+            "/health": {"get": _operation("The endpoint is alive", None)},
+            "/ready": {"get": _operation("Every model can answer", None, 503)},
+            "/metrics": {"get": {"summary": "Prometheus metrics", "responses": metrics}},
+        },
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }

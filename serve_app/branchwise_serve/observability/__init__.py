@@ -1,0 +1,1 @@
+"""What the endpoint tells its operators."""

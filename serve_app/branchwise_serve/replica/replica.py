@@ -1,0 +1,138 @@
+"""One replica: some versions behind one scheduler."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from ray import serve
+
+from branchwise.cluster.ray_compat import listen_on_node_address_only
+from branchwise.cluster.resources import require_assigned_gpu
+from branchwise.contract.answers import Response, question_warnings, top_of
+from branchwise.errors import TokenLimitError
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise_serve.messages import (
+    BYTES_A_TOKEN,
+    QUEUE_FULL,
+    Answered,
+    BrokenReplica,
+    Refused,
+    ReplicaRequest,
+    SharedState,
+)
+from branchwise_serve.settings import ServeSettings
+
+# Below this, a thread costs more than the work.
+INLINE_BYTES = 8192
+TARGET_SHARE_OF_QUEUE = 0.25
+
+logger = logging.getLogger("ray.serve")
+
+
+class Replica:
+    """The noticeboard says which versions its pool holds, and whether each is serving or only being tried."""
+
+    async def __init__(self, pool: str, shared_state: SharedState, settings: ServeSettings) -> None:  # type: ignore[misc]
+        # Imported here so that the ingress, which imports this module, never loads torch.
+        from branchwise_serve.replica.scheduler import Scheduler
+        from branchwise_serve.replica.versions import Versions
+
+        require_assigned_gpu()
+        listen_on_node_address_only()
+        self._pool, self._shared_state, self._settings = pool, shared_state, settings
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._scheduler = Scheduler(
+            settings.engine.pack_tokens, settings.queue_tokens, settings.queue_seconds
+        )
+        self._versions = Versions(settings.engine, self._scheduler)
+        self._was_asked = False
+        self._updating: asyncio.Task[None] | None = None
+        await self._update()
+
+    def _wanted(self) -> Mapping[str, tuple[ResolvedModel, bool]]:
+        return self._shared_state.read(self._pool)
+
+    async def _update(self) -> None:
+        for model, is_serving in self._wanted().values():
+            if is_serving:
+                await self._versions.add(model)
+        await self._versions.keep_only(self._wanted)
+
+    async def check_health(self) -> None:
+        """Serve calls it every few seconds, which is also when retired versions are let go."""
+        self._scheduler.check_health()
+        if self._updating and self._updating.done() and (error := self._updating.exception()):
+            logger.error("A replica could not update its versions: %r", error)
+        if self._updating is None or self._updating.done():
+            self._updating = asyncio.create_task(self._update())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        scheduler, was_asked, self._was_asked = self._scheduler, self._was_asked, False
+        target = self._settings.target_tokens or TARGET_SHARE_OF_QUEUE * scheduler.capacity
+        # One huge request cannot be spread over replicas, so it counts for no more than a full queue.
+        load = min(scheduler.queued_tokens, max(scheduler.capacity, 2 * target)) / target
+        return {"load": load, "was_asked": float(was_asked)}
+
+    async def prepare(self, model: ResolvedModel) -> str | None:
+        """Returns why it cannot be served, if it cannot."""
+        try:
+            await self._versions.add(model)
+        except Exception as error:
+            return str(error) or repr(error)
+        return None
+
+    async def decide(self, job: ReplicaRequest) -> Answered | Refused | BrokenReplica:
+        from branchwise.decider import respond
+        from branchwise_serve.replica.model_thread import Broken
+        from branchwise_serve.replica.scheduler import Expired, LargeQueueFull, QueueFull
+        from branchwise_serve.replica.versions import in_a_brief_thread
+
+        arrived, self._was_asked, pack_tokens = time.monotonic(), True, self._settings.engine.pack_tokens
+        is_small = job.size <= INLINE_BYTES
+        try:
+            if job.model not in self._versions.held:  # it started during a rollout
+                await self._versions.add(self._wanted()[job.model][0])
+            with self._versions.using(job.model) as loaded:
+                guess = job.size // BYTES_A_TOKEN
+                with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
+                    render = partial(loaded.engine.renderer.render, job.request)
+                    rendered = render() if is_small else await asyncio.to_thread(render)
+                queued = time.monotonic()
+                outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
+        except Broken:
+            return BrokenReplica(self._id)
+        except TokenLimitError as error:
+            return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
+        except LargeQueueFull:
+            return Refused("queue_full", "The queue for large requests is full. Try again shortly.")
+        except QueueFull:
+            return QUEUE_FULL
+        except Expired:
+            return Refused(
+                "expired", f"The request waited {self._settings.queue_seconds:g} s. Try again shortly."
+            )
+        computed = time.monotonic()
+        work = partial(respond, loaded.model, job.request, rendered, outcome.logits)
+        response: Response = work() if is_small else await in_a_brief_thread(work)
+        winners = [(answer.type, *top_of(answer)) for answer in response.answers.values()]
+        return Answered(
+            body=response.model_dump_json(),
+            winners=[name for _, name, _ in winners],
+            top_probabilities=[(kind, probability) for kind, _, probability in winners],
+            warnings=[warning.type for warning in response.x_warnings],
+            question_warnings=question_warnings(response),
+            input_tokens=rendered.usage_tokens,
+            seconds={
+                "tokenize": queued - arrived,
+                "queue": outcome.started - queued,
+                "compute": computed - outcome.started,
+            },
+            pack_requests=outcome.pack_requests,
+            pack_fill=outcome.computed_tokens / outcome.passes / pack_tokens,
+            computed_tokens=outcome.computed_tokens / outcome.pack_requests,
+            reused_tokens=outcome.reused_tokens / outcome.pack_requests,
+            replica=self._id,
+            queued_tokens=self._scheduler.queued_tokens,
+        )

@@ -1,0 +1,254 @@
+"""Filling forward passes with whatever requests are waiting. It knows neither HTTP nor Ray.
+
+Small requests share passes in their order of arrival. A large one, whose new tokens overflow a pack, runs a
+pass at a time, taking turns with the small ones.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from branchwise.model.engine import Engine, Logits
+from branchwise.model.rendering import Batch, Rendered, fill_packs
+from branchwise_serve.replica.model_thread import Broken, ModelThread, is_out_of_memory
+
+# In the measure of speed, each pack counts for this much less than the next.
+_SPEED_MEMORY = 0.8
+# A mirrored request is welcome only while the queue is this empty.
+_ROOM_FOR_MIRRORS = 0.25
+
+T = TypeVar("T")
+
+
+class QueueFull(Exception):
+    pass
+
+
+class LargeQueueFull(QueueFull):
+    """Small requests may still have room."""
+
+
+class Expired(Exception):
+    pass
+
+
+@dataclass
+class Computed:
+    started: float
+    logits: list[Tensor] = field(default_factory=list)
+    pack_requests: int = 1
+    passes: int = 0
+    computed_tokens: int = 0
+    reused_tokens: int = 0
+    """These two are of the whole pack."""
+
+
+@dataclass(eq=False)
+class _Waiting:
+    engine: Engine
+    rendered: Rendered
+    outcome: asyncio.Future[Computed]
+    expiry: asyncio.TimerHandle | None = None
+    pass_tokens: int | None = None
+    """Set once it has run out of memory alone."""
+
+    def stop_the_clock(self) -> None:
+        if self.expiry:
+            self.expiry.cancel()
+
+    def end(self, result: Computed | Exception) -> None:
+        if self.outcome.done():
+            return
+        if isinstance(result, Exception):
+            self.outcome.set_exception(result)
+        else:
+            self.outcome.set_result(result)
+
+
+class Scheduler:
+    def __init__(self, pack_tokens: int, queue_tokens: int | None, queue_seconds: float) -> None:
+        self._pack_tokens, self._queue_tokens, self._queue_seconds = pack_tokens, queue_tokens, queue_seconds
+        self._small, self._large = deque[_Waiting](), deque[_Waiting]()
+        self._running: tuple[_Waiting, Generator[Logits, None, None], Computed] | None = None
+        self._tokens = {"small": 0, "large": 0}
+        self._recent_tokens = self._recent_seconds = 0.0
+        self._draining: asyncio.Task[None] | None = None
+        # Off the event loop, or nothing could queue during a pass.
+        self._model_thread = ModelThread()
+        self._unanswered: set[_Waiting] = set()
+
+    @property
+    def queued_tokens(self) -> int:
+        """Of every request that is not yet answered."""
+        return sum(self._tokens.values())
+
+    @property
+    def capacity(self) -> int:
+        return self._queue_tokens or max(self._pack_tokens, self._tokens_in(self._queue_seconds / 2))
+
+    def large_pass_tokens(self, engine: Engine) -> int:
+        """On a slow device a whole pack would outlast the small requests that wait for it."""
+        tokens = self._tokens_in(self._queue_seconds / 4) or self._pack_tokens
+        return min(self._pack_tokens, max(engine.smallest_pass, tokens))
+
+    def _tokens_in(self, seconds: float) -> int:
+        return int(seconds * self._recent_tokens / self._recent_seconds) if self._recent_seconds else 0
+
+    def note_speed(self, tokens: int, seconds: float) -> None:
+        self._recent_tokens = _SPEED_MEMORY * self._recent_tokens + tokens
+        self._recent_seconds = _SPEED_MEMORY * self._recent_seconds + seconds
+
+    def check_health(self) -> None:
+        try:
+            self._model_thread.check()
+        except Broken as error:
+            for waiting in self._unanswered:  # a hung pass would never end them
+                waiting.end(error)
+            raise
+        if self._draining and self._draining.done():
+            self._draining.result()
+
+    async def between_passes(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await self._model_thread.run(work, *arguments)
+
+    def wait_between_passes(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For a thread other than the event loop's."""
+        return self._model_thread.run_and_wait(work, *arguments)
+
+    @contextmanager
+    def room_for(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
+        """Large requests have a queue of their own, so they never shut small ones out."""
+        lane = "large" if is_large else "small"
+        ahead = self._tokens[lane]
+        if is_mirror and self.queued_tokens >= _ROOM_FOR_MIRRORS * self.capacity:
+            raise QueueFull
+        if (
+            ahead - (self._running[0].rendered.compute_tokens if is_large and self._running else 0)
+            >= self.capacity
+        ):
+            raise LargeQueueFull if is_large else QueueFull
+        self._tokens[lane] += tokens
+        try:
+            yield
+        finally:
+            self._tokens[lane] -= tokens
+
+    def _is_large(self, waiting: _Waiting) -> bool:
+        rendered, cache = waiting.rendered, waiting.engine.cache
+        return (
+            rendered.compute_tokens > self._pack_tokens
+            and Batch([rendered], cache).tokens > self._pack_tokens
+        )
+
+    async def submit(
+        self, engine: Engine, rendered: Rendered, is_mirror: bool = False, is_probe: bool = False
+    ) -> Computed:
+        """A probe is never refused and never expires, so a version can be rolled out under any load."""
+        self._model_thread.check()
+        loop = asyncio.get_running_loop()
+        waiting = _Waiting(engine, rendered, loop.create_future())
+        is_large = self._is_large(waiting)
+        with nullcontext() if is_probe else self.room_for(rendered.compute_tokens, is_large, is_mirror):
+            (self._large if is_large else self._small).append(waiting)
+            waiting.expiry = (
+                None if is_probe else loop.call_later(self._queue_seconds, waiting.end, Expired())
+            )
+            if self._draining is None or self._draining.done():
+                self._draining = asyncio.create_task(self._drain())
+            self._unanswered.add(waiting)
+            try:
+                return await waiting.outcome
+            finally:
+                self._unanswered.remove(waiting)
+                waiting.stop_the_clock()
+
+    async def _drain(self) -> None:
+        while self._small or self._large or self._running:
+            if pack := self._next_pack():
+                await self._run(pack)
+            await self._advance_the_large_one()
+
+    def _next_pack(self) -> list[_Waiting]:
+        self._small = deque(waiting for waiting in self._small if not waiting.outcome.done())
+        while self._small and self._is_large(self._small[0]):  # its state has left the cache
+            self._large.append(self._small.popleft())
+        if not self._small:
+            return []
+        engine = self._small[0].engine
+        own = (waiting for waiting in self._small if waiting.engine is engine)
+        pack = next(fill_packs(own, lambda waiting: waiting.rendered, self._pack_tokens, engine.cache))
+        taken = set(pack)
+        self._small = deque(waiting for waiting in self._small if waiting not in taken)
+        return pack
+
+    async def _step(self, pack: list[_Waiting], work: Callable[[], Logits], outcome: Computed) -> Logits:
+        engine = pack[0].engine
+        for waiting in pack:
+            waiting.stop_the_clock()
+        computed, reused = engine.tokens_computed, engine.tokens_reused
+        logits = await self.between_passes(work)
+        outcome.passes += 1
+        outcome.computed_tokens += engine.tokens_computed - computed
+        outcome.reused_tokens += engine.tokens_reused - reused
+        return logits
+
+    async def _run(self, pack: list[_Waiting], is_retry: bool = False) -> None:
+        if not (pack := [waiting for waiting in pack if not waiting.outcome.done()]):
+            return
+        requests = [waiting.rendered for waiting in pack]
+        if is_retry and Batch(requests, pack[0].engine.cache).tokens > self._pack_tokens:
+            self._large += pack  # the other half has pushed their states out of the cache
+            return
+        shared = Computed(time.monotonic(), [], len(pack))
+        setup_before = pack[0].engine.setup_seconds
+        try:
+            logits = await self._step(pack, lambda: pack[0].engine.logits(requests), shared)
+        except Exception as error:
+            if len(pack) == 1:
+                self._fail(pack[0], error)
+                return
+        else:
+            seconds = time.monotonic() - shared.started - (pack[0].engine.setup_seconds - setup_before)
+            self.note_speed(sum(request.compute_tokens for request in requests), seconds)
+            for waiting, rows in zip(pack, logits, strict=True):
+                waiting.end(replace(shared, logits=rows))
+            return
+        # Outside the handler, whose traceback would hold on to the failed pass's memory.
+        await self._run(pack[: len(pack) // 2], is_retry=True)
+        await self._run(pack[len(pack) // 2 :], is_retry=True)
+
+    def _fail(self, waiting: _Waiting, error: Exception) -> None:
+        tried = waiting.pass_tokens or min(self._pack_tokens, waiting.rendered.compute_tokens)
+        if is_out_of_memory(error) and tried > waiting.engine.smallest_pass:
+            waiting.pass_tokens = max(waiting.engine.smallest_pass, tried // 2)
+            self._large.appendleft(waiting)
+        else:
+            waiting.end(error)
+
+    async def _advance_the_large_one(self) -> None:
+        while self._large and not self._running:
+            if not (waiting := self._large.popleft()).outcome.done():
+                passes = waiting.engine.passes(
+                    [waiting.rendered], waiting.pass_tokens or self.large_pass_tokens(waiting.engine)
+                )
+                self._running = waiting, passes, Computed(time.monotonic())
+        if not self._running:
+            return
+        waiting, passes, outcome = self._running
+        if not waiting.outcome.done():
+            try:
+                if not (logits := await self._step([waiting], passes.__next__, outcome)):
+                    return
+                outcome.logits = logits[0]
+                waiting.end(outcome)
+            except Exception as error:
+                self._fail(waiting, error)
+        self._running = None
+        with suppress(Broken):
+            await self.between_passes(passes.close)

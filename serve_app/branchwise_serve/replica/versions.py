@@ -1,0 +1,107 @@
+"""The versions that one replica holds. Each is loaded once, and adapters of one backbone share it."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from branchwise.contract.requests import Request
+from branchwise.decider import respond
+from branchwise.errors import TokenLimitError
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.model.engine import Engine
+from branchwise.model.family import family_of
+from branchwise.model.network import Network
+from branchwise.model.spec import EngineSettings
+from branchwise_serve.replica.scheduler import Scheduler
+
+T = TypeVar("T")
+
+_PROBES = {
+    "noul": {"type": "noul", "instructions": "Is it ready?"},
+    "choice": {"type": "choice", "instructions": "Which?", "criteria": {"ready": None, "not yet": None}},
+    "score": {"type": "score", "instructions": "How ready?", "criteria": ["not", "fully"]},
+}
+
+
+@dataclass(frozen=True)
+class LoadedVersion:
+    model: ResolvedModel
+    engine: Engine
+
+
+async def in_a_brief_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """A thread that has used torch keeps a team of OpenMP threads, which slows every pass while it lives."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="brief")
+    try:
+        return await asyncio.wrap_future(thread.submit(work, *arguments))
+    finally:
+        thread.shutdown(wait=False)
+
+
+class Versions:
+    def __init__(self, settings: EngineSettings, scheduler: Scheduler) -> None:
+        self._settings, self._scheduler = settings, scheduler
+        self.held: dict[str, LoadedVersion] = {}
+        self._users = Counter[str]()
+        self._one_change_at_a_time = asyncio.Lock()
+
+    @contextmanager
+    def using(self, uri: str) -> Iterator[LoadedVersion]:
+        self._users[uri] += 1
+        try:
+            yield self.held[uri]
+        finally:
+            self._users[uri] -= 1
+
+    async def add(self, model: ResolvedModel) -> None:
+        """Loads, warms and probes it. The others go on answering meanwhile."""
+        async with self._one_change_at_a_time:
+            if model.uri in self.held:
+                return
+            model = await in_a_brief_thread(model.fetched_here)
+            network = await in_a_brief_thread(model.load, self._settings.precision)
+            loaded = LoadedVersion(model, await in_a_brief_thread(self._engine, model, network))
+            try:
+                await in_a_brief_thread(loaded.engine.warm_up, self._scheduler.wait_between_passes)
+                await self._probe(loaded)
+            except BaseException:
+                await self._scheduler.between_passes(loaded.engine.release)
+                raise
+            self.held[model.uri] = loaded
+
+    def _engine(self, model: ResolvedModel, network: Network) -> Engine:
+        siblings = (held.engine for held in self.held.values() if held.model.weights_key == model.weights_key)
+        return family_of(network.spec).engine(network, self._settings, next(siblings, None))
+
+    async def _probe(self, loaded: LoadedVersion) -> None:
+        """The second, longer state gives the scheduler its first measure of speed."""
+        for state in ("Warming up.", f"{time.time()}: a state of some length. " * 12):
+            request = Request.model_validate({"state": state, "questions": _PROBES})
+            try:
+                rendered = loaded.engine.renderer.render(request)
+            except TokenLimitError:  # a very short context
+                continue
+            outcome = await self._scheduler.submit(loaded.engine, rendered, is_probe=True)
+            respond(loaded.model, request, rendered, outcome.logits)
+
+    async def keep_only(self, wanted: Callable[[], Container[str]]) -> None:
+        """Lets the other versions go. A shared backbone is then optimised for one that remains."""
+        async with self._one_change_at_a_time:
+            kept = wanted()  # only now, since a version may have been added while this waited
+            for uri in [uri for uri in self.held if uri not in kept]:
+                if not self._users[uri]:
+                    engine = self.held.pop(uri).engine
+                    await self._scheduler.between_passes(engine.release)
+            engines = [loaded.engine for loaded in self.held.values()]
+            for loaded in self.held.values():
+                if loaded.engine.should_own_backbone(engines):
+                    await in_a_brief_thread(self._give_backbone_to, loaded)
+
+    def _give_backbone_to(self, loaded: LoadedVersion) -> None:
+        network = loaded.model.load(self._settings.precision)
+        loaded.engine.own_backbone(network, self._scheduler.wait_between_passes)

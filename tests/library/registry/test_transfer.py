@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pandas
+import pytest
+
+from branchwise import Decider, InputError
+from branchwise.lifecycle import promote
+from branchwise.lifecycle.policy import load_policy
+from branchwise.registry.transfer import export_version, import_version
+from branchwise.registry.versions import Registry
+
+
+def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch):
+    records = shelf.labelled_by(0, 40)
+    uri, out = shelf.add(records), tmp_path / "export"
+    expected = Decider.load(uri).decide_many(records)
+    export_version(shelf.registry, uri, out, with_records=True)
+    export_version(shelf.registry, uri, tmp_path / "bare", with_records=False)
+    assert {path.name for path in (tmp_path / "bare").iterdir()} == {
+        "checkpoint",
+        "checksums.json",
+        "export.json",
+    }
+
+    monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "elsewhere"))
+    registry = Registry()
+    for name, damage, message in [
+        ("checkpoint/head.safetensors", lambda path: path.write_bytes(b""), "has changed"),
+        ("validation.jsonl", lambda path: path.unlink(), "is missing"),
+        ("checkpoint/more.json", lambda path: path.write_text("{}"), "was added"),
+        ("checkpoint/link", lambda path: path.symlink_to(out), "is a link"),
+    ]:
+        damage(shutil.copytree(out, tmp_path / message) / name)
+        with pytest.raises(InputError, match=message):
+            import_version(registry, tmp_path / message)
+    with pytest.raises(InputError, match="has changed"):
+        import_version(registry, tmp_path / "has changed" / "checkpoint")
+    version = import_version(registry, tmp_path / "bare")
+    assert [import_version(registry, out)] == registry.versions() == [version]
+    assert version.metrics == {"test.accuracy": 0.5}
+    assert Decider.load(version.uri).decide_many(records) == expected
+    assert promote.promote(version.uri, load_policy())["promoted"]
+
+
+def test_pyfunc_loads_a_version_and_predicts(shelf, home, monkeypatch):
+    import mlflow.pyfunc
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home / 'mlflow.db'}")
+    records = shelf.labelled_by(0, 3)
+    model, labels = mlflow.pyfunc.load_model(shelf.add()), [r["questions"]["q"]["label"] for r in records]
+    frame = pandas.DataFrame([record | {"questions": json.dumps(record["questions"])} for record in records])
+    for responses in (model.predict(records), model.predict(frame), map(model.predict, records)):
+        assert [response["answers"]["q"]["choice"] for response in responses] == labels
+    with pytest.raises(InputError, match=r"requests\[1\]: state: Field required"):
+        model.predict(frame.assign(state=["a box", None, "a box"]))

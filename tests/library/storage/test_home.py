@@ -1,0 +1,136 @@
+"""A home survives interruption, a race, a move and a copy, and names what is damaged in it."""
+
+import os
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+import torch
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+from sqlalchemy import event
+
+from answers import save_checkpoint
+from branchwise import BranchwiseError, Decider, InputError
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.registry.transfer import import_version
+from branchwise.registry.versions import Registry
+from branchwise.storage.checksums import of
+from branchwise.storage.home import sweep_home
+from branchwise.storage.location import Location
+from branchwise.storage.scratch import scratch_folder
+from branchwise_pipelines.train.run_folder import check_state
+from calling import REQUEST, wait_for
+
+LIST = [sys.executable, "-m", "branchwise_cli", "models", "list"]
+
+
+@pytest.fixture(scope="module")
+def checkpoints(backbone, tmp_path_factory):
+    return [save_checkpoint(tmp_path_factory.mktemp("model"), backbone, seed=seed) for seed in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def first_home(checkpoints, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BRANCHWISE_HOME", str(folder := tmp_path_factory.mktemp("first home")))
+        import_version(Registry(), checkpoints[0])
+    return folder
+
+
+@pytest.fixture
+def copy(first_home, tmp_path, monkeypatch):
+    _artifact_repos_cache.clear()  # a process has one home, and MLflow remembers where a run's files are
+    monkeypatch.setenv("BRANCHWISE_HOME", str(folder := shutil.copytree(first_home, tmp_path / "a copy")))
+    return folder
+
+
+def test_a_killed_first_command_and_then_two_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path))
+    with subprocess.Popen(LIST) as first:
+        wait_for(lambda: any(file.stat().st_size > 50_000 for file in tmp_path.rglob("mlflow.db")))
+        first.kill()
+    racing = [subprocess.Popen(LIST) for _ in range(2)]
+    assert [process.wait() for process in racing] == [0, 0]
+    assert {path.name for path in tmp_path.iterdir()} == {"mlflow.db", "mlflow.lock"}
+
+
+def test_a_copy_leaves_the_original_alone_and_can_be_moved(first_home, copy, checkpoints, monkeypatch):
+    before = of(first_home)
+    assert import_version(Registry(), checkpoints[1]).version == 2
+    assert of(first_home) == before
+    monkeypatch.setenv("BRANCHWISE_HOME", str(moved := copy.rename(copy.with_name("moved%20here?"))))
+    for version in Registry().versions():
+        assert version.source.startswith(moved.as_uri())
+        assert Decider.load(version.uri).decide(REQUEST)["answers"]
+    assert not copy.exists()
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 100, 60_000])
+def test_a_damaged_registry_is_named_with_its_mend(copy, kept_bytes):
+    os.truncate(copy / "mlflow.db", kept_bytes)
+    with pytest.raises(BranchwiseError, match=r"a copy/mlflow\.db cannot be used.*Restore it"):
+        Registry().versions()
+
+
+def test_a_registry_that_cannot_be_written_is_named_with_its_mend(copy, checkpoints):
+    registry = Registry()
+    engine = registry.client._tracking_client.store.engine
+    engine.dispose()
+    event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA query_only = ON"))
+    with pytest.raises(BranchwiseError, match=r"mlflow\.db cannot be used.*readonly.*may write there"):
+        import_version(registry, checkpoints[1])
+
+
+@pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
+def test_a_damaged_download_is_fetched_again(copy, is_from_an_earlier_release):
+    whole = of(folder := fetch_model("models:/tiny/1").folder)
+    os.truncate(folder / "head.safetensors", 100)
+    if is_from_an_earlier_release:
+        next(copy.glob("downloads/*.files")).unlink()
+    assert of(fetch_model("models:/tiny/1").folder) == whole
+
+
+def test_importing_a_version_again_mends_it(copy, checkpoints):
+    os.truncate(next(copy.glob("artifacts/**/head.safetensors")), 100)
+    with pytest.raises(InputError, match=r"head\.safetensors has changed.*models import"):
+        fetch_model("models:/tiny/1")
+    assert fetch_model(import_version(Registry(), checkpoints[0]).uri).name == "tiny/1"
+
+
+@pytest.mark.parametrize("name", ["head.safetensors", "tokenizer.json", "adapter/adapter_model.safetensors"])
+def test_a_cut_checkpoint_is_not_registered(copy, checkpoints, tmp_path, name):
+    os.truncate(shutil.copytree(checkpoints[1], tmp_path / "cut") / name, 100)
+    with pytest.raises(InputError, match=f"damaged .{name}"):
+        import_version(Registry(), tmp_path / "cut")
+
+
+def test_a_cut_training_state_is_named(tmp_path):
+    (file := tmp_path / "0/states.pt").parent.mkdir()
+    torch.save({"weights": torch.ones(1000)}, file)
+    check_state(Location.at(tmp_path))
+    os.truncate(file, 2000)
+    with pytest.raises(BranchwiseError, match=f"{file} is damaged"):
+        check_state(Location.at(tmp_path))
+
+
+def test_a_killed_process_s_scratch_goes_and_a_live_one_s_stays(copy):
+    code = (
+        "import os, sys, pathlib, branchwise.storage.scratch as s\n"
+        "with s.staged(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
+    )
+    with scratch_folder(copy / "datasets") as live:
+        assert subprocess.run([sys.executable, "-c", code, copy / "datasets/odd"]).returncode == -9
+        assert len(list(live.parent.iterdir())) == 2
+        sweep_home()
+        assert list(live.parent.iterdir()) == [live]
+
+
+def test_a_checkpoints_files_all_follow_the_umask(backbone, tmp_path):
+    before = os.umask(0o027)
+    try:
+        save_checkpoint(tmp_path, backbone)
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*") if path.is_file()} == {0o640}

@@ -1,0 +1,199 @@
+"""A starter recipe runs as it is, and reads the file as its owner would."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from branchwise import InputError
+from branchwise_pipelines.ingest.splits import assign_split
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.tables.starter.recipe import starter_recipe
+from shown import parquet, shown, started_from, table, workbook, write_files
+
+HEADER = ["Ticket ID", "Opened", "Customer Name", "Message", "Team", "Priority", "Refund?", "Channel"]
+TICKETS = [
+    [n, f"2025-01-{n % 5 + 10}", f"Person x{n}", f"Hello, parcel {n}; is it\nlate?", *labels]
+    for n in range(40)
+    for labels in [
+        (
+            ["NA", "01", "None"][n % 3],
+            ["High", "low", "Medium", "low"][n % 4],
+            ["Yes", "no"][n % 2],
+            "ab"[n % 2],
+        )
+    ]
+]
+
+
+@pytest.fixture
+def started(tmp_path):
+    return lambda name, content, **choices: started_from(tmp_path, {name: content}, **choices)
+
+
+OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in TICKETS]
+FILES = {
+    "plain.csv": table([HEADER, *TICKETS]),
+    "Tickets (Zürich) #1.csv": "\ufeffExport, January\r\n\r\n" + table([HEADER, [], *TICKETS], ";"),
+    "joined.csv": "\ufeff" + table([HEADER, *TICKETS[:20]]) + "\ufeff" + table([HEADER, *TICKETS[20:]]),
+    "totals.csv": table([HEADER, *TICKETS, ["Total", "", "", "", 40, 40, 20, ""]]),
+    "two-row header.csv": table([["Ticket", "", "", "", "Answers", "", "", "Other"], HEADER, *TICKETS]),
+    "arrays.json": json.dumps([HEADER, *TICKETS]),
+    "pandas.json": json.dumps({"columns": HEADER, "index": list(range(40)), "data": TICKETS}),
+    "tabs.txt": table([HEADER, *TICKETS], "\t"),
+    "book.xlsx": workbook(Notes=[["read me"]], Data=[["Export"], [], HEADER, *TICKETS]),
+    "rows.parquet": parquet(OBJECTS),
+    "page.json": json.dumps({"tags": ["a"], "rows": OBJECTS}),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_it_finds_the_text_the_labels_and_their_types(started, name):
+    records = started(name, FILES[name])
+    assert [record.state for record in records] == [row[3] for row in TICKETS]
+    assert {name: (q.type, q.criteria, q.label) for name, q in records[0].questions.items()} == {
+        "team": ("choice", {"01": None, "NA": None, "None": None}, "NA"),
+        "priority": ("score", ["low", "Medium", "High"], 2),
+        "refund": ("noul", None, True),
+    }
+
+
+def test_a_file_with_no_header_loses_no_row(started):
+    rows = [["spam" if n % 8 == 0 else "ham", f"see you at {n} then"] for n in range(40)]
+    assert [[r.questions["column1"].label, r.state] for r in started("sms.tsv", table(rows, "\t"))] == rows
+
+
+def test_several_texts_are_an_object_without_what_was_written_afterwards(started):
+    rows = [
+        [f"about {n} it", f"it is about box {n}", f"we sent them box {n}, as they had asked", n % 5 + 1]
+        for n in range(40)
+    ]
+    record = started("t.csv", table([["subject", "body", "resolution", "stars"], *rows]))[0]
+    assert (list(record.state), record.questions["stars"].criteria) == (["subject", "body"], list("12345"))
+
+
+def test_a_column_called_label_is_the_only_question_unless_others_are_named(started):
+    content = table(
+        [["text", "genre", "label"], *([f"box {n} here", "ab"[n % 2], n % 4 if n else ""] for n in range(40))]
+    )
+    records = started("t.csv", content)
+    assert (len(records), {name: q.type for name, q in records[0].questions.items()}) == (
+        39,
+        {"label": "choice"},
+    )
+    records = started("t.csv", content, labels=["Genre", "label"])
+    assert [list(record.questions) for record in records[:2]] == [["genre"], ["genre", "label"]]
+
+
+def test_traces_become_turns_and_labelled_records_stay_as_they_are(started):
+    turns = [{"role": "user", "content": "fix it"}, {"role": "tool", "content": "failed"}]
+    records = started(
+        "t.jsonl",
+        "\n".join(json.dumps({"run_id": n, "messages": turns, "resolved": n % 2 == 0}) for n in range(9)),
+    )
+    assert (records[0].state, records[0].questions["resolved"].label) == (turns, True)
+    again = started("r.jsonl", "\n".join(record.as_json() for record in records))
+    assert again == records
+
+
+@pytest.mark.parametrize(
+    "title", ["Generated,2025-01-01\n", "Export, by team\n\n", "Report:,tickets\n\n", ""]
+)
+def test_a_title_as_wide_as_the_table_is_no_header(started, title):
+    rows = [[f"box {n} here", "ab"[n % 2]] for n in range(9)]
+    assert [
+        [r.state, r.questions["team"].label]
+        for r in started("t.csv", title + table([["text", "team"], *rows]))
+    ] == rows
+
+
+def test_the_label_in_words_stays_out_and_repeated_names_are_told_apart(started):
+    header = ["Comment", "Comment", "label_text", "close_notes", "label"]
+    rows = [
+        [
+            f"box {n} here",
+            f"and {n} there",
+            f"this one is about the matter {n % 2}",
+            f"closed as number {n} by the desk",
+            "ab"[n % 2],
+        ]
+        for n in range(30)
+    ]
+    assert started("t.csv", table([header, *rows]))[0].state == {
+        "Comment 1": "box 0 here",
+        "Comment 2": "and 0 there",
+    }
+
+
+def test_a_deep_column_of_amounts_is_binned(started):
+    rows = [{"text": f"box {n} here", "a": {"b": {"hours": n}}} for n in range(50)]
+    records = started("t.json", json.dumps(rows), labels=["a.b.hours"])
+    assert [record.questions["a_b_hours"].label for record in records] == [n // 10 for n in range(50)]
+
+
+def test_files_named_for_their_splits_keep_them(tmp_path):
+    content = table([["text", "team"], *([f"box {n} here", "ab"[n % 2]] for n in range(9))])
+    write_files(tmp_path, dict.fromkeys(["d/train.csv", "d/x_dev.csv", "d/test.csv"], content))
+    (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "d")))
+    files = load_recipe(tmp_path / "recipe.yaml").sources[0].files
+    assert files == {"train": ["d/train.csv"], "validation": ["d/x_dev.csv"], "test": ["d/test.csv"]}
+
+
+@pytest.mark.parametrize(("labelled", "blank"), [(200, 0), (250, 0), (250, 3000), (330, 0), (460, 0)])
+def test_a_small_file_is_split_so_that_the_gate_has_enough(tmp_path, labelled, blank):
+    rows = [[f"box {n} here", "ab"[n % 2] * (n < labelled)] for n in range(labelled + blank)]
+    write_files(tmp_path, {"t.csv": table([["text", "team"], *rows])})
+    (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "t.csv"), labels=["team"]))
+    recipe = load_recipe(tmp_path / "recipe.yaml")
+    counts = Counter(
+        assign_split(record, "train", set(), recipe.sources[0], recipe.splits) for record in shown(recipe)
+    )
+    assert counts.total() == labelled and counts["train"] > labelled / 3
+    assert min(counts["validation"], counts["calibration"]) >= 30
+
+
+def test_a_file_too_small_for_the_gate_says_so(tmp_path):
+    write_files(tmp_path, {"t.csv": table([HEADER, *TICKETS])})
+    assert "`models promote` will need --data or --force" in starter_recipe(str(tmp_path / "t.csv"))
+
+
+def test_odd_names_stay_text(started):
+    text, label = 'say: "it" #1', "a\nbackbone: evil\u2028#"
+    records = started(
+        "t.csv", table([[text, label, "x\ny: z"], *([f"box {n} here", "'*&"[n % 3], n] for n in range(30))])
+    )
+    assert [(r.state, *(q.label for q in r.questions.values())) for r in records[:2]] == [
+        ("box 0 here", "'"),
+        ("box 1 here", "*"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no rows"),
+        ("text,channel,owner\n" + "box 1 here,web,Ada\nbox 2 here,app,Bo\n" * 9, "no labels.*'channel'"),
+        ("a,b\n1,2\n3,4\n", "--text"),
+        ("text,n\n" + "".join(f"box {n} here,{n}\n" for n in range(30)), "--label"),
+        ("text,label\ncafé au lait,a\n".encode("cp1252"), "`encoding`"),
+    ],
+)
+def test_what_it_cannot_guess_it_asks_for(started, content, message):
+    with pytest.raises(InputError, match=message):
+        started("t.csv", content)
+
+
+def test_a_label_may_have_braces_in_its_name_and_marks_for_gaps(started):
+    rows = [[f"box {n} here", ["a", "b", "#N/A", "\\N"][n % 4]] for n in range(8)]
+    records = started("t.csv", table([["text", "team {1}"], *rows]), labels=["team {1}"])
+    assert [record.questions["team_1"].label for record in records] == list("abab")
+
+
+def test_text_and_label_may_be_paths_into_lists(started):
+    rows = [
+        {"parts": [{"says": "hello"}, {"says": f"box {n}"}], "votes": ["x", "ab"[n % 2]]} for n in range(6)
+    ]
+    records = started("t.json", json.dumps(rows), texts=["parts.1.says"], labels=["votes.1"])
+    assert [(r.state, r.questions["votes"].label) for r in records[:2]] == [("box 0", "a"), ("box 1", "b")]
+    with pytest.raises(InputError, match=r"no row has a value at 'votes\.2'"):
+        started("t.json", json.dumps(rows), labels=["votes.2"])

@@ -1,0 +1,47 @@
+"""The GPU recipes on CPU workers, from a small Qwen3 on the hub and an empty cache to the endpoint."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from branchwise.formats.manifest import Manifest
+from calling import call, endpoint
+from commands import branchwise
+from hub import shard
+from tiny import save_backbone
+
+RECIPES = Path(__file__).parents[2] / "pipelines" / "recipes"
+DATA = RECIPES.parents[2] / "shared" / "data"
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout"),
+]
+# A cap on the whole run would leave the larger recipe's second stage out.
+STEPS = {
+    "banking77-4b": ["train.steps=4"],
+    "banking77-8b": ["train.stages.0.steps=4", "train.stages.1.steps=4"],
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_gpu_recipe_ends_in_a_version_that_answers(hub, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "home"))
+    backbone = hub.publish("tiny/qwen3", shard(save_backbone(tmp_path / "qwen3", "qwen3", head_dim=128)))
+    overrides = [f"data_root={DATA}", f"backbone={backbone}", "train.workers=2", *STEPS[name]]
+    result = json.loads(branchwise("run", RECIPES / f"{name}.yaml", *overrides, "--json").stdout)
+    assert result["model"] == f"models:/{name}/1"
+    assert all(result["checks"][check]["passed"] for check in ("isolation", "packed", "forgery"))
+    weights = Manifest.read(Path(result["checkpoint"])).weights
+    assert weights == {"banking77-4b": "adapter", "banking77-8b": "full"}[name]
+
+    shutil.rmtree(os.environ["HF_HUB_CACHE"])  # as on a serving node
+    question = {"type": "choice", "criteria": {"card_arrival": None, "exchange_rate": None}}
+    request = {"model": "jev-latest", "state": "Where is my card?", "questions": {"intent": question}}
+    with endpoint(tmp_path, result["model"]) as (url, _):
+        status, body, _ = call(url, request)
+    assert (status, body["model"]) == (200, f"{name}/1")
+    assert sum(body["answers"]["intent"]["probabilities"].values()) == pytest.approx(1, abs=1e-3)

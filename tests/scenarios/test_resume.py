@@ -1,0 +1,67 @@
+"""The real command, stopped in the middle of a step and resumed."""
+
+import json
+import re
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from branchwise_pipelines.train.run_folder import RunFolder
+from commands import COMMAND, branchwise
+from every_stage import STEPS, assert_same_weights, curve, write_recipe
+
+pytestmark = pytest.mark.slow
+SETTINGS = ("train.checkpoint_every=1", "--json")
+
+
+@pytest.fixture(scope="module")
+def whole(backbone, tmp_path_factory):
+    return json.loads(
+        branchwise("train", write_recipe(tmp_path_factory.mktemp("whole"), backbone), *SETTINGS).stdout
+    )
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "lost driver"])
+def test_a_stopped_run_resumes_to_the_same_weights_in_the_same_mlflow_run(
+    backbone, tmp_path, whole, mlflow, home, stop
+):
+    path, log = write_recipe(tmp_path, backbone), tmp_path / "log"
+    (tmp_path / "wait.order").touch()
+    with (
+        log.open("w") as errors,
+        subprocess.Popen([*COMMAND, "train", path, *SETTINGS], stderr=errors) as driver,
+    ):
+        while not (tmp_path / "wait.obeyed").exists():
+            assert driver.poll() is None, log.read_text()
+            time.sleep(0.5)
+        run_id, started = (
+            re.search(r"Training run (\w+)", log.read_text())[1],
+            psutil.Process(driver.pid).children(True),
+        )
+        try:
+            assert "still going" in branchwise("train", path, "--resume", run_id, status=2).stderr
+        finally:
+            driver.send_signal(stop)
+    _, alive = psutil.wait_procs(started, timeout=90)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    if stop == signal.SIGINT:
+        assert (driver.returncode, mlflow.get_run(run_id).info.status) == (130, "KILLED")
+        assert f"--resume {run_id}" in log.read_text()
+
+    if stop == signal.SIGINT:
+        saved = RunFolder.find(run_id).progress().saved_step
+        state = max(home.glob(f"runs/{run_id}/states/{saved}/**/*.pt"))
+        content = state.read_bytes()
+        state.write_bytes(content[: len(content) // 2])
+        assert f"{state} is damaged" in branchwise("train", path, "--resume", run_id, status=1).stderr
+        state.write_bytes(content)
+
+    done = branchwise("train", path, *SETTINGS, "--resume", run_id)
+    resumed = json.loads(done.stdout)
+    assert STEPS - 8 < int(re.search(r"step (\d+)/", done.stderr)[1]) < STEPS
+    assert (resumed["run_id"], mlflow.get_run(run_id).info.status) == (run_id, "FINISHED")
+    assert_same_weights(resumed["checkpoint"], whole["checkpoint"])
+    assert curve(mlflow, resumed, "train.loss") == curve(mlflow, whole, "train.loss")

@@ -1,0 +1,64 @@
+"""Predictions with chosen logits, and checkpoints with random weights, for tests that need no training."""
+
+import json
+
+import torch
+
+from branchwise.artifacts import weights
+from branchwise.contract.records import Record
+from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.lifecycle import evaluate, predictor
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.quality.predictions import predictions_of
+from branchwise.storage.location import Location
+from tiny import random_model
+
+
+def predicted(kind, logits, gold, state="a state", target=None, **extras):
+    count = len(logits)
+    question = {
+        "choice": {"criteria": {f"option {n}": None for n in range(count)}, "label": f"option {gold}"},
+        "score": {"criteria": [f"level {n}" for n in range(count)], "label": int(gold)},
+        "noul": {"instructions": "Is it?", "label": bool(gold)},
+    }[kind]
+    record = Record.model_validate(
+        {"state": state, "questions": {kind: {"type": kind, **question}}, **extras}
+    )
+    if target is not None:
+        record.questions[kind].target = dict(
+            zip(record.questions[kind].outcomes, target.tolist(), strict=True)
+        )
+    (prediction,) = predictions_of("a file", record, [torch.as_tensor(logits)])
+    return prediction
+
+
+def save_checkpoint(folder, backbone, name="tiny", seed=0, temperature=1.0, trained_on=()):
+    model = random_model(backbone)
+    torch.manual_seed(seed)
+    for parameter in model.head.learned().values():
+        parameter.data.normal_(std=0.5)
+    calibration = temperature and Calibration(temperature=temperature, questions=100)
+    hashes = [Record.model_validate(record).state_hash() for record in trained_on]
+    weights.save(
+        model,
+        Manifest(name=name, spec=model.spec, weights="adapter", calibration=calibration),
+        hashes,
+        folder,
+    )
+    return folder
+
+
+def write_records(path, records):
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return path
+
+
+def evaluated(model, data, folder=None, letter_questions=0):
+    records = predictor.load_records(data, "test")
+    return evaluate.evaluate(
+        fetch_model(model),
+        records,
+        predictor.LocalPredictor(),
+        folder and Location.at(folder),
+        letter_questions=letter_questions,
+    )
