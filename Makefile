@@ -3,7 +3,7 @@ BIN := .venv/bin
 SERVICES := .venv/services
 TRITON := .venv/triton
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-data bench-train bench-serve compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -22,11 +22,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two processes with a thread each outrun one with two. A file's tests share fixtures, so they stay together.
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: lint
-	$(BIN)/pytest
+	$(IN_PARALLEL) $(PYTEST)
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(IN_PARALLEL) -m slow $(PYTEST)
 
 # In a network of its own that has only loopback, so nothing in it can listen or talk beyond that.
 cluster-test: setup $(SERVICES)
@@ -58,6 +61,10 @@ bench-train: setup
 
 bench-serve: setup
 	$(BIN)/python benchmarks/serving.py $(BENCH)
+
+# It drives the command and an endpoint with the helpers that the tests use.
+bench-replay: setup
+	PYTHONPATH=tests/support $(BIN)/python benchmarks/replay.py --data $(DATA)
 
 compare: setup
 	$(BIN)/python benchmarks/compare.py --data $(DATA) --out $(OUT) $(BENCH)

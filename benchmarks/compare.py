@@ -23,7 +23,9 @@ Result = dict[str, Any]
 
 class Bench:
     def __init__(self, data: Path, out: Path, overrides: list[str]) -> None:
-        self.data, self.out, self._overrides = data, out, overrides
+        self.data = data
+        self.out = out
+        self._overrides = overrides
 
     def _once(self, name: str, make: Callable[[], Result]) -> Result:
         if not (path := self.out / f"{name}.json").exists():
@@ -35,8 +37,9 @@ class Bench:
             from branchwise_pipelines.recipe.load import load_recipe
             from branchwise_pipelines.run import train_recipe
 
-            started, given = time.monotonic(), [f"data_root={self.data}", *overrides, *self._overrides]
-            result = train_recipe(load_recipe(RECIPES / f"{recipe}.yaml", given))
+            started = time.monotonic()
+            given = [f"data_root={self.data}", *overrides, *self._overrides]
+            result = train_recipe(load_recipe(RECIPES / f"{recipe}.yaml", given)).dump()
             return result | {"minutes": (time.monotonic() - started) / 60}
 
         return {"name": name} | self._once(f"{name}.trained", run)
@@ -49,7 +52,8 @@ class Bench:
             from branchwise.lifecycle.resolve import fetch_model
             from branchwise.quality import calibration
 
-            model, dataset = fetch_model(trained["checkpoint"]), Path((on or trained)["dataset"])
+            model = fetch_model(trained["checkpoint"])
+            dataset = Path((on or trained)["dataset"])
             predict = partial(predictor.LocalPredictor().predict, model)
             fitted = calibration.fit(predict(predictor.load_records(dataset, "calibration")))
             records = predictor.load_records(dataset, "test")

@@ -5,6 +5,7 @@ import random
 from itertools import combinations
 from pathlib import Path
 
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.contract.records import Feedback
 from branchwise.lifecycle import predictor
 from branchwise.lifecycle.resolve import fetch_model
@@ -36,18 +37,19 @@ def write_numbers(folder: Path) -> None:
 
 def write_log(checkpoint: Path, dataset: Path, temperature: float, folder: Path) -> None:
     """The model draws an answer to training rows that it never met, and learns only whether it was right."""
-    rng, seen = random.Random(0), trained_states(checkpoint)
+    rng = random.Random(0)
+    seen = Checkpoint(checkpoint).trained_states()
     unseen = [row for row in predictor.load_records(dataset, "train") if row[1].state_hash() not in seen]
     rows = rng.sample(unseen, LOGGED_DECISIONS)
     predictions = predictor.LocalPredictor().predict(fetch_model(checkpoint), rows)
-    logged, confirmed = [], []
+    logged = []
+    confirmed = []
     for (_, record), prediction in zip(rows, predictions, strict=True):
-        (question,), chances = (
-            record.questions.values(),
-            probabilities(prediction.logits, temperature).tolist(),
-        )
+        (question,) = record.questions.values()
+        chances = probabilities(prediction.logits, temperature).tolist()
         (action,) = rng.choices(range(len(chances)), chances)
-        is_right, question.label = action == prediction.gold, None
+        is_right = action == prediction.gold
+        question.label = None
         question.feedback = Feedback(
             action=question.outcomes[action], outcome=is_right, propensity=chances[action]
         )

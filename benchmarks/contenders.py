@@ -10,10 +10,10 @@ from transformers import AutoModel, AutoTokenizer
 
 import branchwise
 from branchwise.artifacts import weights
-from branchwise.artifacts.backbones import describe_backbone
+from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.formats.manifest import Manifest
+from branchwise.model.compute import Compute
 from branchwise.model.tree.forest import Forest
-from branchwise.model.tree.network import TreeNetwork
 from branchwise.model.tree.pack import lay_out
 from workloads import Request
 
@@ -43,7 +43,7 @@ class Branchwise:
     """A LoRA checkpoint behind `Decider`, with its defaults. Menus of 20 or more options go first."""
 
     def __init__(self, backbone: str, scratch: Path) -> None:
-        model = TreeNetwork(*describe_backbone(backbone, schema_first_from=20), dtype_for("auto"))
+        model = load_network(*describe_backbone(backbone, schema_first_from=20), Compute.for_inference())
         model.add_lora(rank=16, alpha=32)
         weights.save(model, Manifest(name="bench", spec=model.spec, weights="adapter"), [], scratch)
         self.decider = branchwise.Decider.load(scratch)
@@ -65,7 +65,9 @@ class Stock:
     """Plain transformers with SDPA and no LM head."""
 
     def __init__(self, backbone: str) -> None:
-        self.model = AutoModel.from_pretrained(backbone, dtype=dtype_for("auto")).to(best_device())
+        self.model = AutoModel.from_pretrained(backbone, dtype=Compute.for_inference().dtype).to(
+            Compute.for_inference().device
+        )
         self._tokenizer = AutoTokenizer.from_pretrained(backbone)
 
     @torch.inference_mode()
@@ -98,7 +100,7 @@ class Any2Jev:
     def __init__(self, backbone: str) -> None:
         from unittest.mock import patch
 
-        from any2jev.model import TreeNetwork
+        from any2jev.model import DecisionModel
         from transformers import PreTrainedTokenizerBase
 
         add = PreTrainedTokenizerBase.add_special_tokens
@@ -109,7 +111,7 @@ class Any2Jev:
             return add(tokenizer, tokens, replace_extra_special_tokens=replace_additional_special_tokens)
 
         with patch.object(PreTrainedTokenizerBase, "add_special_tokens", add_under_its_new_name):
-            self._model = TreeNetwork.from_base(backbone, device="cpu", max_state=8192, max_branch=8192)
+            self._model = DecisionModel.from_base(backbone, device="cpu", max_state=8192, max_branch=8192)
         self._model.backbone = self._model.backbone.merge_and_unload()
         self._model.eval()
 

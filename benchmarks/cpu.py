@@ -51,7 +51,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        ours, stock = Branchwise(BACKBONE, Path(scratch)), Stock(BACKBONE)
+        ours = Branchwise(BACKBONE, Path(scratch))
+        stock = Stock(BACKBONE)
     peer = Any2Jev(BACKBONE)
     contenders: dict[str, Callable[[list[Request]], Job]] = {
         "Branchwise": ours,
@@ -60,7 +61,8 @@ def main() -> None:
         "per question": stock.per_question,
         "one pass": lambda requests: stock.one_pass([t for s in ours.segments(requests) for t in s.tokens]),
     }
-    rng, config = random.Random(0), stock.model.config
+    rng = random.Random(0)
+    config = stock.model.config
     for contender in contenders.values():
         contender(cold(100, 3)(rng)).run()
     ceiling = ceiling_flops(config)
@@ -69,7 +71,9 @@ def main() -> None:
     speed_ups: dict[str, dict[str, float]] = defaultdict(dict)
     missed = False
     for name in arguments.only:
-        workload, times, shares = WORKLOADS[name], defaultdict(list), defaultdict(list)
+        workload = WORKLOADS[name]
+        times = defaultdict(list)
+        shares = defaultdict(list)
         if name.startswith("warm"):
             ours(workload.requests(rng)).run()
         # Contenders take turns within a repeat, so that a slow spell of the machine falls on all of them.

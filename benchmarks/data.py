@@ -31,8 +31,12 @@ QUESTIONS = {
     "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "medium", "high"]},
     "refund": {"type": "noul", "instructions": "Is a refund wanted?"},
 }
-MOST_TIME, MOST_MEMORY, LEAST_THROUGHPUT, MOST_GAP = 12, 1.1, 0.85, 1e-5
-ROWS_PER_FILE, ACTORS = 100, 2
+MOST_TIME = 12
+MOST_MEMORY = 1.1
+LEAST_THROUGHPUT = 0.85
+MOST_GAP = 1e-5
+ROWS_PER_FILE = 100
+ACTORS = 2
 
 
 def write_tickets(folder: Path, rows: int) -> Path:
@@ -53,14 +57,16 @@ def write_tickets(folder: Path, rows: int) -> Path:
 def ingest(folder: Path, rows: int) -> tuple[float, float]:
     """The command's seconds, and its own process's peak resident MiB."""
     arguments = ["ingest", write_tickets(folder, rows), "sources.0.questions.team.criteria=null", "--json"]
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     with subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE) as command:
         driver = psutil.Process(command.pid)
         while command.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, driver.memory_info().rss)
             time.sleep(0.05)
-        took, result = time.perf_counter() - started, json.loads(command.communicate()[0])
+        took = time.perf_counter() - started
+        result = json.loads(command.communicate()[0])
     assert sum(result["counts"].values()) == rows
     print(f"{rows:>12,} rows {took:7.1f} s {peak / 2**20:7.0f} MiB")
     return took, peak / 2**20
@@ -70,7 +76,8 @@ def ingest_growth(folder: Path, rows: int) -> dict[str, bool]:
     (_, _), (small_time, small_memory), (large_time, large_memory) = (
         ingest(folder, n) for n in (100, rows // 10, rows)
     )
-    time_ratio, memory_ratio = large_time / small_time, large_memory / small_memory
+    time_ratio = large_time / small_time
+    memory_ratio = large_memory / small_memory
     return {
         f"10x the rows take {time_ratio:.1f}x the time (at most {MOST_TIME})": time_ratio <= MOST_TIME,
         f"and {memory_ratio:.2f}x the driver's memory (at most {MOST_MEMORY})": memory_ratio <= MOST_MEMORY,
@@ -81,10 +88,14 @@ def score_against_decider(folder: Path, rows: int) -> dict[str, bool]:
     """`Decider` does half the rows before the job and half after it, which evens out a drifting machine."""
     from branchwise import Decider
 
-    recipe, model, out = write_tickets(folder, rows), f"base:{SMALL_BACKBONE}", folder / "scores"
+    recipe = write_tickets(folder, rows)
+    model = f"base:{SMALL_BACKBONE}"
+    out = folder / "scores"
     with (folder / "tickets.csv").open() as file:
         requests = [{"state": row["text"], "questions": QUESTIONS} for row in csv.DictReader(file)]
-    decider, responses, decider_seconds = Decider.load(model), [], 0.0
+    decider = Decider.load(model)
+    responses = []
+    decider_seconds = 0.0
     decider.decide({"state": "warm", "questions": QUESTIONS})
     arguments = [
         "score",
@@ -106,10 +117,8 @@ def score_against_decider(folder: Path, rows: int) -> dict[str, bool]:
 
     # It has started once its first file is there. The other actor's chunk in hand is not counted either.
     first = min(part.stat().st_mtime for part in out.glob("*.parquet"))
-    rate, own_rate = (
-        (rows - ACTORS * ROWS_PER_FILE) / ((out / "_SUCCESS").stat().st_mtime - first),
-        rows / decider_seconds,
-    )
+    rate = (rows - ACTORS * ROWS_PER_FILE) / ((out / "_SUCCESS").stat().st_mtime - first)
+    own_rate = rows / decider_seconds
     print(f"score {rate:.2f} rows/s, Decider {own_rate:.2f} rows/s")
     gap = 0.0
     for row, response in zip(pyarrow.parquet.read_table(out).to_pylist(), responses, strict=True):
@@ -129,7 +138,8 @@ def main() -> None:
     parser.add_argument("--only", choices=["ingest", "score"])
     parser.add_argument("--ingested-rows", type=int, default=1_000_000)
     parser.add_argument("--scored-rows", type=int, default=800)
-    arguments, verdicts = parser.parse_args(), {}
+    arguments = parser.parse_args()
+    verdicts = {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["BRANCHWISE_HOME"] = folder
         if arguments.only != "score":

@@ -25,15 +25,19 @@ def measure(shape: str, repeats: int) -> float:
     """Prints each workload's figures, and returns the latency workload's milliseconds."""
     with tempfile.TemporaryDirectory() as folder:
         backbone = save_shape(shape, Path(folder, "backbone"))
-        ours, stock = Branchwise(backbone, Path(folder, "checkpoint")), Stock(backbone)
-    rng, config = random.Random(0), stock.model.config
-    ceiling, medians = ceiling_flops(config), []
+        ours = Branchwise(backbone, Path(folder, "checkpoint"))
+        stock = Stock(backbone)
+    rng = random.Random(0)
+    config = stock.model.config
+    ceiling = ceiling_flops(config)
+    medians = []
     print(f"\n{shape}, {stock.model.dtype}. Ceiling: {ceiling / 1e12:.1f} TFLOPS.")
     for workload in (LATENCY, *WORKLOADS.values()):
         rows = []
         for _ in range(2 + repeats):  # the first two compile, capture and fill the cache
             requests = workload.requests(rng)
-            own, other = ours(requests), stock.per_question(requests)
+            own = ours(requests)
+            other = stock.per_question(requests)
             took = seconds(own.run)
             rows.append(
                 (

@@ -13,7 +13,8 @@ TURNS = {"1-2": range(1, 3), "3-5": range(3, 6), "6-9": range(6, 10), "10+": ran
 def interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float, float]:
     """The mean and its bounds. Given differences between two rows, it is a paired interval."""
     _, owners = np.unique(groups, return_inverse=True)
-    sums, counts = np.bincount(owners, values), np.bincount(owners)
+    sums = np.bincount(owners, values)
+    counts = np.bincount(owners)
     drawn = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))
     low, high = np.quantile(sums[drawn].sum(1) / counts[drawn].sum(1), [0.025, 0.975])
     return float(values.mean()), float(low), float(high)
@@ -30,7 +31,8 @@ def _majority(golds: Sequence[Sequence[Any]]) -> float:
 
 def print_comparison(name: str, rows: Sequence[dict[str, Any]]) -> bool:
     """Returns whether it counts: its best row's interval lies above the majority answer."""
-    first, groups = rows[0], _column(rows[0], "group")
+    first = rows[0]
+    groups = _column(rows[0], "group")
     majority = _majority([answer["gold"] for answer in first["answers"]])
 
     def cell(values: np.ndarray, sign: str = "", among: Any = slice(None)) -> str:

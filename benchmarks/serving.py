@@ -74,7 +74,9 @@ def row(what: str, figure: str, target: str, is_met: bool) -> bool:
 
 
 async def with_callers(url: str, batch: list[dict], callers: int) -> list[float]:
-    load, left, times = Load(url, None, batch, is_cached=True), iter(batch), []
+    load = Load(url, None, batch, is_cached=True)
+    left = iter(batch)
+    times = []
 
     async def caller(session) -> None:
         for _ in left:
@@ -102,9 +104,11 @@ def against_decider(url: str, decider: Decider, repeats: int) -> tuple[list[bool
 
     both(requests(24))
     rounds = [both(requests(96)) for _ in range(repeats)]
-    ratio, rate = median(own / served for own, served in rounds), 96 / median(served for _, served in rounds)
+    ratio = median(own / served for own, served in rounds)
+    rate = 96 / median(served for _, served in rounds)
     pairs = [one_of_each(requests(1)) for _ in range(40)]
-    added, own = 1000 * median(served - own for own, served in pairs), 1000 * median(own for own, _ in pairs)
+    added = 1000 * median(served - own for own, served in pairs)
+    own = 1000 * median(own for own, _ in pairs)
     return [
         row(
             f"Throughput with {CALLERS} callers",
@@ -117,7 +121,8 @@ def against_decider(url: str, decider: Decider, repeats: int) -> tuple[list[bool
 
 
 async def overloaded(url: str, command: psutil.Process, capacity: float) -> list[bool]:
-    load, memory = Load(url, None, requests(500), is_cached=False), []
+    load = Load(url, None, requests(500), is_cached=False)
+    memory = []
     async with load.session() as session:
         flood = asyncio.create_task(load.at_rate(session, 10 * capacity, 60))
         while not flood.done():
@@ -127,7 +132,8 @@ async def overloaded(url: str, command: psutil.Process, capacity: float) -> list
     statuses = Counter(status for status, *_ in flood.result())
     refusals = [1000 * taken for status, taken, _ in flood.result() if status == 529]
     middle, tail = np.percentile(refusals, [50, 99])
-    growth, answered = memory[-1] / memory[1] - 1, sum(status == 200 for status, *_ in after)
+    growth = memory[-1] / memory[1] - 1
+    answered = sum(status == 200 for status, *_ in after)
     return [
         row(
             "10x for a minute", f"statuses {dict(statuses)}", "only 200 and 529", set(statuses) == {200, 529}
@@ -176,14 +182,16 @@ async def monstrous(url: str) -> list[bool]:
 async def beside_a_huge_one(url: str, tokens: int) -> list[bool]:
     many = {f"q{n}": {"type": "noul", "instructions": words(RNG, 100)} for n in range((tokens - 520) // 107)}
     huge = Load(url, None, [{"model": "jev-latest", "state": words(RNG, 500), "questions": many}], True)
-    small, replies = Load(url, None, requests(50), is_cached=False), []
+    small = Load(url, None, requests(50), is_cached=False)
+    replies = []
     async with huge.session(reply_seconds=900) as session:
         running = asyncio.create_task(huge.send(session))
         while not running.done():
             replies.append(await small.send(session))
     status, taken, text = running.result()
     assert status == 200, text
-    used, longest = json.loads(text)["usage"]["input_tokens"], max(taken for _, taken, _ in replies)
+    used = json.loads(text)["usage"]["input_tokens"]
+    longest = max(taken for _, taken, _ in replies)
     answered = sum(status == 200 for status, *_ in replies)
     figure = f"{answered} of {len(replies)} answered in its {taken:.0f} s, the slowest in {longest:.1f} s"
     return [row(f"Small requests beside one of {used:,} tokens", figure, "all", answered == len(replies) > 1)]

@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
+from branchwise.model.compute import Compute
 from workloads import VOCABULARY
 
 # Qwen3-0.6B and Qwen3-4B. "tiny" lets a CPU rehearse the GPU scripts.
@@ -53,6 +54,6 @@ def save_shape(shape: str, folder: Path) -> str:
     padded = Tokenizer.from_str(json.dumps(layout))
     PreTrainedTokenizerFast(tokenizer_object=padded, eos_token="<end>").save_pretrained(folder)
     torch.manual_seed(0)
-    with best_device():
+    with Compute.for_inference().device:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return str(folder)

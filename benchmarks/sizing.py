@@ -3,6 +3,7 @@
 import torch
 from transformers import Qwen3Config
 
+from branchwise.model.compute import Compute
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train import preflight
 from branchwise_pipelines.train.memory import GIB, Setting
@@ -12,20 +13,21 @@ SHAPES = [
     Qwen3Config(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True, **COMMON),
     Qwen3Config(hidden_size=4096, intermediate_size=12288, tie_word_embeddings=False, **COMMON),
 ]
-PACK, LONGEST_PATH = 2048, 32_768
+PACK = 2048
+LONGEST_PATH = 32_768
 
 
 def training(config: Qwen3Config, tune: str, workers: int, checkpointing: bool, **settings: object) -> float:
-    setting = Setting(config, Train(**settings), workers, torch.bfloat16, on_gpu=True)
+    setting = Setting(config, Train(**settings), workers, Compute(torch.device("cuda"), torch.bfloat16))
     return setting.need(tune, PACK, checkpointing).total
 
 
 def serving(config: Qwen3Config) -> float:
-    return preflight.serving(config, LONGEST_PATH, torch.bfloat16, on_gpu=True).gpu
+    return preflight.serving(config, LONGEST_PATH, Compute(torch.device("cuda"), torch.bfloat16)).gpu
 
 
 def checking(config: Qwen3Config) -> float:
-    _, checks = preflight.finishing(config, LONGEST_PATH, PACK, torch.bfloat16, on_gpu=True)
+    _, checks = preflight.finishing(config, LONGEST_PATH, PACK, Compute(torch.device("cuda"), torch.bfloat16))
     return checks.gpu
 
 

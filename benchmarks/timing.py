@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from branchwise.model.compute import Compute
 from branchwise.model.tree.engine.projection import Projection
 
 
@@ -21,10 +22,15 @@ def seconds(run: Callable[[], Any]) -> float:
 
 def ceiling_flops(config: Any) -> float:
     """The best matrix multiply seen: torch's default or oneDNN's, square or in the backbone's own shape."""
-    side, best = 8192 if torch.cuda.is_available() else 2048, 0.0
-    options: dict[str, Any] = {"device": best_device(), "dtype": dtype_for("auto")}
+    side = 8192 if torch.cuda.is_available() else 2048
+    best = 0.0
+    options: dict[str, Any] = {
+        "device": Compute.for_inference().device,
+        "dtype": Compute.for_inference().dtype,
+    }
     for rows, inner, columns in ((side, side, side), (side, config.hidden_size, config.intermediate_size)):
-        inputs, weight = torch.randn(rows, inner, **options), torch.randn(columns, inner, **options)
+        inputs = torch.randn(rows, inner, **options)
+        weight = torch.randn(columns, inner, **options)
         for multiply in (partial(F.linear, inputs, weight), partial(Projection(weight, None), inputs)):
             best = max(best, 2 * rows * inner * columns / min(seconds(multiply) for _ in range(10)))
     return best

@@ -20,10 +20,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoTokenizer
 
 from branchwise.contract.records import Record
+from branchwise.model.rendering import Renderer
+from branchwise.model.tree.network import TreeNetwork
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import SMALL_BACKBONE, Recipe
 from branchwise_pipelines.recipe.training import Train
-from branchwise_pipelines.train.data.schedule import every_row_in_turn, steps
+from branchwise_pipelines.train.data.batches import Example, make_examples
+from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, steps
 from branchwise_pipelines.train.process_group import join_group
 from branchwise_pipelines.train.run_folder import Progress
 from branchwise_pipelines.train.worker import weights
@@ -67,7 +70,9 @@ class Stock:
 
     def __init__(self, backbone: str, train: Train) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(backbone, padding_side="right")
-        lora = LoraConfig(r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules=LORA_TARGETS)
+        lora = LoraConfig(
+            r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules=list(TreeNetwork.lora_targets)
+        )
         self._model = get_peft_model(AutoModel.from_pretrained(backbone, dtype=torch.float32), lora).train()
         self._head = torch.nn.Linear(self._model.config.hidden_size, 4)
         self._trained = [p for p in (*self._model.parameters(), *self._head.parameters()) if p.requires_grad]
@@ -90,6 +95,11 @@ class Stock:
         self._optimizer.zero_grad()
 
 
+def examples_of(records: list[Record], step: Step, renderer: Renderer) -> list[Example]:
+    copies = [records[row].model_copy(deep=True) for row in step.rows]
+    return make_examples(copies, step, renderer, seed=0, rewordings={})
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backbone", default=SMALL_BACKBONE)
@@ -98,23 +108,22 @@ def main() -> int:
     recipe = Recipe.model_validate(
         {"name": "bench", "backbone": arguments.backbone, "sources": [{"files": "-"}]}
     )
-    stock, rng, pool, missed = (
-        Stock(recipe.backbone, recipe.train),
-        random.Random(0),
-        SimpleNamespace(),
-        False,
-    )
+    stock = Stock(recipe.backbone, recipe.train)
+    rng = random.Random(0)
+    pool = SimpleNamespace()
+    missed = False
     model = weights.load(None, *describe_model(recipe), recipe, "lora")
     ours = Learner(recipe, pool, recipe.train.stages[0], model, None)
 
     print("| Workload | Branchwise, records/s | Stock | Ratio | Target |")
     for workload in WORKLOADS:
-        size, times = workload.batch_size, []
+        size = workload.batch_size
+        times = []
         for step in steps(
             Train(batch_size=size, epochs=arguments.repeats + 1), size, every_row_in_turn(size, 0)
         ):
             records = workload.records(rng)
-            pool.records = lambda rows, records=records: [records[row].model_copy(deep=True) for row in rows]
+            pool.examples = partial(examples_of, records)
             times.append(
                 (seconds(partial(ours.take, step, Progress())), seconds(partial(stock.take, records)))
             )

@@ -73,7 +73,7 @@ def trained(cluster, backbone, tmp_path_factory):
     from branchwise_pipelines.run import run_recipe
     from toy_task import write_toy_recipe
 
-    return run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone)))
+    return run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone))).dump()
 
 
 @pytest.fixture(scope="session")

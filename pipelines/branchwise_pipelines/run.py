@@ -147,10 +147,8 @@ def _check_held_out(setup: Setup) -> None:
                 f"The {split} split is empty ({sum(counts.values())} records in all). "
                 f"Add rows, raise splits.{split}, or give a source a `{split}` file."
             )
-        usable, why = (
-            len(held_out(dataset, split, seen)),
-            "have only feedback, or were trained on already",
-        )
+        usable = len(held_out(dataset, split, seen))
+        why = "have only feedback, or were trained on already"
         if not usable:
             raise InputError(
                 f"All the {split} records {why}. Give a source a `{split}` file of new, labelled rows, "

@@ -21,7 +21,8 @@ Wire = dict[str, Any]
 
 
 def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
-    answers, warnings = {}, model.guard.warnings(request.state) if model.guard else []
+    answers = {}
+    warnings = model.guard.warnings(request.state) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
         if not row.isfinite().all():
             raise BranchwiseError(f"{model.name} gave a non-finite answer to question {question_id!r}.")
@@ -75,7 +76,8 @@ class Decider:
     def decide_many(self, requests: Iterable[Wire]) -> list[Wire]: ...
     def decide_many(self, requests: Iterable[Any]) -> list[Any]:
         """Answers in order, sharing passes. Nothing is computed unless every request is valid."""
-        given, prepared = list(requests), []
+        given = list(requests)
+        prepared = []
         for number, request in enumerate(given):
             with error_prefix(f"requests[{number}]"):
                 prepared.append(self._prepare(request))

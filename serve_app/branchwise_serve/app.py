@@ -88,10 +88,8 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
     if given := settings.decisions:
         redact = DecisionLog.create(given.location, given.redact, given.days).manifest().redact
         settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
-    shared_state, names = (
-        SharedState(f"{APP_NAME}-{uuid.uuid4().hex}"),
-        sorted({route.pool for route in routes}),
-    )
+    shared_state = SharedState(f"{APP_NAME}-{uuid.uuid4().hex}")
+    names = sorted({route.pool for route in routes})
     controller.publish(shared_state, routes)
     capacity = Capacity.of_cluster("serving", cluster)
     replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
@@ -142,7 +140,8 @@ def deploy(
 ) -> tuple[str, Any]:
     """Returns the endpoint's URL and the ingress's handle, once it can answer. Needs a connection to Ray."""
     logging.getLogger("ray.serve").disabled = True  # in this process only; replicas keep their log files
-    host, prefix = settings.host, "" if name == APP_NAME else f"/{name}"
+    host = settings.host
+    prefix = "" if name == APP_NAME else f"/{name}"
     if (fixed := ray_compat.serve_address()) is None:
         port = claimable_port(port, host)
     elif fixed[0] == host and port in (0, fixed[1]):

@@ -27,6 +27,8 @@ class DecisionSettings(BaseModel):
     redact: dict[Name, Pattern] = {}
     explore: dict[str, Annotated[float, Field(gt=0, le=MOST_EXPLORED)]] = {}
     """By question id, the share of logged decisions that take another action."""
+    explore_seed: int | None = None
+    """For replays: a state then always gets the same action. It is not part of the public surface."""
     flush_seconds: float = Field(default=10.0, gt=0)
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from branchwise import Decider, InputError
-from branchwise.artifacts.dataset import read_records
+from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.formats.manifest import Manifest
 from branchwise.registry.transfer import export_version, import_version
 from branchwise.registry.versions import Registry
@@ -94,7 +94,7 @@ def test_thresholds_take_the_training_file_or_no_data_and_an_error_rate(
     export_version(Registry(), trained["model"], tmp_path / "export", with_records=True)
     monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "home"))
     model = import_version(Registry(), tmp_path / "export").uri
-    counts = read_manifest(Path(trained["dataset"])).counts
+    counts = Dataset.at(trained["dataset"]).manifest().counts
     (costs := tmp_path / "costs.yaml").write_text("costs: {colour: {error: 5, review: 1}}")
     write_toy_recipe(tmp_path, backbone)
 

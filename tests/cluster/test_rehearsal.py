@@ -160,7 +160,9 @@ def test_a_submitted_recipe_trains_on_both_nodes_and_registers_a_version(first, 
 def test_a_stopped_job_and_a_killed_node_end_at_the_same_weights_as_one_run_and_one_version(first, second):
     assert 0 < second["stopped_at"] < 130
     assert second["log"].count("a worker was lost") == 1
-    assert_same_weights(fetch_model(second["model"]).folder, fetch_model(first["model"]).folder)
+    assert_same_weights(
+        fetch_model(second["model"]).checkpoint.folder, fetch_model(first["model"]).checkpoint.folder
+    )
     mlflow = Registry().client
     runs = mlflow.search_runs([mlflow.get_experiment_by_name("boxes").experiment_id])
     assert {run.info.run_id: run.info.status for run in runs} == dict.fromkeys(

@@ -7,7 +7,7 @@ import pytest
 
 from archives import ARCHIVES, check_answers, unpacked
 from branchwise import Decider
-from branchwise.artifacts.dataset import read_records
+from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import Decision, DecisionLog, Received, read_lines
@@ -57,7 +57,7 @@ def test_an_export_is_known_for_the_version_that_it_came_from(root):
 def test_a_data_set_is_whole_and_its_checkpoint_knows_the_states(root):
     (folder,) = root.glob("home/datasets/*")
     records = {split: [record for _, record in read_records(folder, split)] for split in SPLITS}
-    assert {split: len(own) for split, own in records.items()} == read_manifest(folder).counts
+    assert {split: len(own) for split, own in records.items()} == Dataset.at(folder).manifest().counts
     trained = fetch_model("models:/boxes/1").trained_states()
     assert trained and trained <= {record.state_hash() for record in records["train"]}
 
@@ -121,7 +121,7 @@ def test_a_decision_log_gives_its_records(root):
     ("pattern", "read"),
     [
         ("home/checkpoints/*/manifest.json", lambda file: fetch_model(file.parent)),
-        ("home/datasets/*/dataset.json", lambda file: read_manifest(file.parent)),
+        ("home/datasets/*/dataset.json", lambda file: Dataset.at(file.parent).manifest()),
         ("home/runs/*/setup.json", lambda _: RunFolder.find(RunFolder.id_of("first")).setup()),
         ("export/export.json", lambda file: import_version(Registry(), file.parent)),
         ("log/log.json", lambda _: DecisionLog.open("log")),

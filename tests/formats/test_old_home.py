@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from cli.commands import branchwise
 
 from archives import ARCHIVES, check_answers, check_response, stored_request, unpacked
 from calling import call, endpoint
+from commands import branchwise
 from pinning import assert_pinned_json
 
 

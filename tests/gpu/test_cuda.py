@@ -10,14 +10,12 @@ from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.engine.shared import merged_backbone
-from branchwise.model.tree.reference import reference_logits
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from shapes import save_shape
 from tiny import (
     FAMILIES,
     gradients,
     largest_gap,
-    questions_of,
     random_model,
     random_requests,
     render,
@@ -37,7 +35,7 @@ PRECISIONS = {"fp32": (torch.float32, 1e-4), "bf16": (torch.bfloat16, 0.05)}
 def worst_gap_cold_and_warm(engine, model, requests):
     rendered = render(model.renderer, requests)
     with torch.no_grad():
-        expected = reference_logits(model.cuda(), questions_of(rendered))
+        expected = model.cuda().reference_logits(rendered)
     together = [[row for rows in engine.logits(rendered) for row in rows] for _ in ("cold", "warm")]
     # One at a time, passes are small enough to replay graphs, each with new content.
     alone = [row for request in rendered for row in engine.logits([request])[0]]
@@ -56,9 +54,9 @@ def test_the_engine_equals_the_reference_in_fp32(backbone_of, family):
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_flex_attention_equals_the_reference_in_gradients(backbone_of, family):
     model = random_model(backbone_of(family)).cuda()
-    questions = questions_of(render(model.renderer, random_requests(0)))
-    expected = gradients(model, reference_logits(model, questions))
-    torch.testing.assert_close(gradients(model, model(questions)), expected, atol=1e-5, rtol=0)
+    batch = render(model.renderer, random_requests(0))
+    expected = gradients(model, model.reference_logits(batch))
+    torch.testing.assert_close(gradients(model, model(batch)), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("shape", ["0.6B", "4B"])
@@ -80,9 +78,9 @@ def test_wide_heads_serve_and_learn_in_both_precisions(tmp_path, head_width, pre
         assert worst_gap_cold_and_warm(engine, random_model(backbone), random_requests(1, count=8)) < most
 
     exact, model = random_model(backbone).cuda(), random_model(backbone, dtype=dtype).cuda()
-    questions = questions_of(render(model.renderer, random_requests(0)))
-    expected = gradients(exact, reference_logits(exact, questions))
-    assert (gradients(model, model(questions)) - expected).norm() < 2 * most * expected.norm()
+    batch = render(model.renderer, random_requests(0))
+    expected = gradients(exact, exact.reference_logits(batch))
+    assert (gradients(model, model(batch)) - expected).norm() < 2 * most * expected.norm()
 
 
 @pytest.mark.parametrize("head_width", [128, 256])

@@ -9,8 +9,9 @@ import torch
 
 from branchwise import Decider, InputError, Request, Response
 from branchwise.artifacts import weights
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.formats.manifest import Calibration, Manifest
-from tiny import numbers, questions_of, random_model, random_requests, render
+from tiny import numbers, random_model, random_requests, render
 
 TEMPERATURE = 1.7
 
@@ -37,7 +38,7 @@ def decider(folder):
 def test_a_reloaded_checkpoint_gives_the_same_answers_at_its_temperature(model, decider):
     requests = random_requests(0)
     with torch.no_grad():
-        expected = (model(questions_of(render(model.renderer, requests))) / TEMPERATURE).softmax(-1)
+        expected = (model(render(model.renderer, requests)) / TEMPERATURE).softmax(-1)
     answers = [
         answer for response in decider.decide_many(requests) for answer in response["answers"].values()
     ]
@@ -48,7 +49,7 @@ def test_a_reloaded_checkpoint_gives_the_same_answers_at_its_temperature(model, 
 
 def test_a_checkpoint_holds_only_safetensors_and_json(folder):
     assert {path.suffix for path in folder.rglob("*") if path.is_file()} == {".json", ".safetensors"}
-    assert weights.trained_states(folder) == {3, -5}
+    assert Checkpoint(folder).trained_states() == {3, -5}
 
 
 @pytest.mark.parametrize("seed", range(5))

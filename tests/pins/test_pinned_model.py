@@ -4,8 +4,9 @@ import pytest
 
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.reference import flatten
+from branchwise.model.tree.render import questions_of
 from pinning import pinned
-from tiny import FAMILIES, questions_of, random_model, random_requests, render
+from tiny import FAMILIES, random_model, random_requests, render
 from toy_task import QUESTIONS
 
 LAYOUTS = {

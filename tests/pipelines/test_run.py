@@ -7,6 +7,7 @@ import pytest
 
 from answers import evaluated
 from branchwise import InputError
+from branchwise.artifacts.dataset import Dataset
 from branchwise.lifecycle import calibrate, predictor
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.versions import Registry
@@ -28,7 +29,7 @@ def test_mlflow_holds_the_parameters_curves_and_metrics(trained, mlflow):
     assert run.info.status == "FINISHED"
     assert (run.data.params["workers"], run.data.params["train.stages.1.objective"]) == ("2", "rlcd")
     assert run.data.metrics["test.accuracy"] == trained["accuracy"]
-    (logged,), data = run.inputs.dataset_inputs, read_manifest(Path(trained["dataset"]))
+    (logged,), data = run.inputs.dataset_inputs, Dataset.at(trained["dataset"]).manifest()
     assert logged.dataset.digest == data.fingerprint
     assert json.loads(logged.dataset.profile)["counts"] == data.counts
     losses = mlflow.get_metric_history(trained["run_id"], "train.loss")

@@ -15,8 +15,7 @@ from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import network
 from branchwise.model.tree.engine import runners, shared
 from branchwise.model.tree.engine.engine import TreeEngine
-from branchwise.model.tree.reference import reference_logits
-from tiny import gradients, largest_gap, questions_of, random_model, random_requests, render, save_backbone
+from tiny import gradients, largest_gap, random_model, random_requests, render, save_backbone
 
 ROWS = 64
 
@@ -45,16 +44,16 @@ def served(backbone):
     long_state = {"state": "red box " * 350, "questions": {"q": {"type": "noul", "instructions": "red"}}}
     rendered = render(model.renderer, [*random_requests(1, count=2), long_state])
     with torch.no_grad():
-        expected = reference_logits(model, questions_of(rendered))
+        expected = model.reference_logits(rendered)
     gaps = [largest_gap([row for rows in engine.logits(rendered) for row in rows], expected) for _ in "12"]
     return {"gap": max(gaps), "kernels": warm, "late_kernels": Interpreted.attention_kernels - warm}
 
 
 def gradient_gap(backbone):
     model = random_model(backbone)
-    questions = questions_of(render(model.renderer, random_requests(2, count=1)))
-    expected = gradients(model, reference_logits(model, questions))
-    return float((gradients(model, model(questions)) - expected).abs().max())
+    batch = render(model.renderer, random_requests(2, count=1))
+    expected = gradients(model, model.reference_logits(batch))
+    return float((gradients(model, model(batch)) - expected).abs().max())
 
 
 def main():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from branchwise.model.compute import Compute
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import network
 from branchwise.model.tree.attention import flex
@@ -15,7 +16,7 @@ from branchwise.model.tree.engine import shared
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.worker import zero
-from tiny import FAMILIES, questions_of, random_model, random_requests, render
+from tiny import FAMILIES, random_model, random_requests, render
 
 META, aten = torch.device("meta"), torch.ops.aten
 
@@ -50,7 +51,7 @@ def dense_attention(query, key, value, block_mask, scale, **unused):
 def as_on_a_gpu(monkeypatch):
     for by_device in (network.ATTENTION, shared.RUNNERS):
         monkeypatch.setitem(by_device, "meta", by_device["cuda"])
-    monkeypatch.setattr(shared, "best_device", lambda: META)
+    monkeypatch.setattr(Compute, "for_inference", lambda: Compute(META, torch.float32))
     monkeypatch.setattr(flex, "_compiled_attention", lambda: dense_attention)
     # So that `.to` keeps a parameter's identity, as it does between the CPU and CUDA.
     torch.__future__.set_swap_module_params_on_conversion(True)
@@ -79,9 +80,9 @@ def test_training_leaves_no_tensor_behind(backbone_of, monkeypatch, family, dtyp
     model.recompute_activations()
     monkeypatch.setattr(zero.deepspeed, "initialize", initialize_zero_3)
     zero.start_engine(model.train(), Train(zero=3))
-    questions = questions_of(render(model.renderer, random_requests(0)))
+    batch = render(model.renderer, random_requests(0))
     with CudasRules():
-        model(questions).logsumexp(-1).sum().backward()
+        model(batch).logsumexp(-1).sum().backward()
     assert all(parameter.grad.is_meta for parameter in model.adapter())
 
 

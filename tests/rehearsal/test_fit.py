@@ -8,6 +8,7 @@ import yaml
 from cards import CARDS, GIB, INSTANCES, Machine
 from transformers import AutoConfig
 
+from branchwise.model.compute import Compute
 from branchwise.model.spec import Limits
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.train import preflight
@@ -56,12 +57,14 @@ def recipe_and_config(name):
 
 def run_phases(name, machine):
     recipe, config = recipe_and_config(name)
-    setting = Setting(config, recipe.train, machine.gpus, torch.bfloat16, on_gpu=True)
+    setting = Setting(config, recipe.train, machine.gpus, Compute(torch.device("cuda"), torch.bfloat16))
     packs = [(stage.tune, max(recipe.train.pack_tokens, LONGEST_RECORD)) for stage in recipe.train.stages]
     checkpointing = setting.wants_checkpointing(packs, CARDS[machine.card].memory)
     return [
         *(preflight.training(setting, *pack, checkpointing, machine.gpus) for pack in packs),
-        *preflight.finishing(config, Limits().path_tokens, LONGEST_RECORD, torch.bfloat16, on_gpu=True),
+        *preflight.finishing(
+            config, Limits().path_tokens, LONGEST_RECORD, Compute(torch.device("cuda"), torch.bfloat16)
+        ),
     ]
 
 
@@ -90,7 +93,9 @@ def test_every_phase_of_a_run_fits(name, where):
 @pytest.mark.parametrize("name", PROMISED)
 def test_a_replica_fits(name, where):
     machine = {"cluster.yaml": launched("serving"), "rayservice.yaml": pod("rayservice")}[where]
-    replica = preflight.serving(recipe_and_config(name)[1], Limits().path_tokens, torch.bfloat16, on_gpu=True)
+    replica = preflight.serving(
+        recipe_and_config(name)[1], Limits().path_tokens, Compute(torch.device("cuda"), torch.bfloat16)
+    )
     assert not shortfalls([replica], machine)
 
 

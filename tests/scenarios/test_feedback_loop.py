@@ -111,13 +111,15 @@ def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp
         load_recipe(
             Path(found["recipe"]), ["train.workers=1", "train.lr=5e-3", "train.epochs=4", "replay=0.5"]
         )
-    )
+    ).dump()
     assert (result["failed_rules"], result["promoted"]) == ([], True)
     assert "models:/looped/2. It is now the champion, in place of models:/looped/1." in caplog.text
     assert [(move.action, move.version) for move in Aliases(Registry(), "looped").history()][1:] == [
         ("promote", 2)
     ]
-    asked = choose_questions(None, read_trained_recipe(fetch_model(result["model"]).folder), None, [], False)
+    asked = choose_questions(
+        None, read_trained_recipe(fetch_model(result["model"]).checkpoint), None, [], False
+    )
     assert (asked.sources[0].state, set(asked.sources[0].questions)) == ("text", set(QUESTIONS))
 
     since = found["splits"]["test"]["from"]

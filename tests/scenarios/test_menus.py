@@ -50,7 +50,7 @@ def test_subsets_of_21_intents_are_as_accurate_and_keep_their_action(cluster, tm
         costs={"intent": {"error": 5, "review": 1}},
         train={"batch_size": 16, "epochs": 2, "workers": 1},
     )
-    folder = Path(run_recipe(recipe)["checkpoint"])
+    folder = Path(run_recipe(recipe).dump()["checkpoint"])
     rows = rng.sample([row for row in rows_of("test") if row["category"] in intents], 200)
     decider = Decider.load(folder)
     by_size = {size: accuracy(decider, rows, intents, size) for size in (21, 19, 6, 2)}

@@ -9,7 +9,7 @@ from branchwise_pipelines import demo
 def test_the_demo_beats_the_majority_answer_on_held_out_phrasings(cluster):
     from branchwise_pipelines.run import run_recipe
 
-    types = run_recipe(demo.prepare())["types"]
+    types = run_recipe(demo.prepare()).dump()["types"]
     assert set(types) == {"choice", "score", "noul"}
     for kind, metrics in types.items():
         print(kind, metrics["accuracy"], metrics["majority"])

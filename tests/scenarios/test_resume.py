@@ -13,7 +13,6 @@ from branchwise_pipelines.train.run_folder import RunFolder
 from commands import COMMAND, branchwise
 from every_stage import STEPS, assert_same_weights, curve, write_recipe
 
-pytestmark = pytest.mark.slow
 SETTINGS = ("train.checkpoint_every=1", "--json")
 
 
@@ -24,7 +23,11 @@ def whole(backbone, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "lost driver"])
+@pytest.mark.parametrize(
+    "stop",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=["ctrl-c", "lost driver"],
+)
 def test_a_stopped_run_resumes_to_the_same_weights_in_the_same_mlflow_run(
     backbone, tmp_path, whole, mlflow, home, stop
 ):

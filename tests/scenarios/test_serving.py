@@ -136,7 +136,7 @@ def obey():
             time.sleep(3600)
         raise sys.modules["torch"].AcceleratorError("CUDA error: uncorrectable ECC error encountered")
 
-    sys.modules["branchwise.model.tree.engine.engine"].Engine._pass = faulty_pass
+    sys.modules["branchwise.model.tree.engine.engine"].TreeEngine._pass = faulty_pass
     if model_thread := sys.modules.get("branchwise_serve.replica.model_thread"):
         model_thread.HUNG_SECONDS, model_thread.HUNG_FACTOR = 2, 0
 

@@ -52,12 +52,12 @@ def test_training_outlives_a_hung_server_and_its_metrics_arrive_later(
         f"train.stages=[{{steps: 1, objective: reward, reward: '{tmp_path}/hang.py:reward'}}, {{steps: 9}}]"
     )
     recipe = load_recipe(write_toy_recipe(tmp_path, backbone), [stages, "train.workers=1"])
-    result = train_recipe(recipe)
+    result = train_recipe(recipe).dump()
     assert result["steps"] == 10
     assert "MLflow lacks some metrics" in caplog.text
 
     os.killpg(server.group, signal.SIGCONT)
-    assert train_recipe(recipe, result["run_id"]) == result
+    assert train_recipe(recipe, result["run_id"]).dump() == result
     client = MlflowClient(server.uri)
     assert [point.step for point in client.get_metric_history(result["run_id"], "train.loss")] == [
         *range(1, 11)

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from branchwise import InputError
+from branchwise.cluster.resources import MachineCapacity, NodeGroup
 from branchwise.contract.schema import validated
-from branchwise_serve.app import replica_options
 from branchwise_serve.control.autoscaling import by_queued_tokens
 from branchwise_serve.ingress import auth
 from branchwise_serve.ingress.affinity import CacheRouter
@@ -59,9 +59,9 @@ def test_listening_beyond_loopback_needs_keys_or_a_flag():
     ],
 )
 def test_replicas_divide_the_gpus_or_the_cores(cores, gpus, share, replicas, each):
-    options = replica_options(1, ServeSettings(gpus=share), cores, gpus)
-    assert options["autoscaling_config"]["max_replicas"] == replicas
-    assert tuple(options["ray_actor_options"].values()) == each
+    machine = MachineCapacity("serving", [NodeGroup({"CPU": cores, "GPU": gpus}, 1)], cores)
+    sizing = machine.replicas(pools=1, fewest=1, most=None, gpus_each=share)
+    assert (sizing.count, tuple(sizing.each.values())) == (replicas, each)
 
 
 @pytest.mark.parametrize(

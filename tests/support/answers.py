@@ -61,4 +61,4 @@ def evaluated(model, data, folder=None, letter_questions=0):
         predictor.LocalPredictor(),
         folder and Location.at(folder),
         letter_questions=letter_questions,
-    )
+    ).dump()

@@ -3,15 +3,16 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from branchwise.artifacts.backbones import describe_backbone
+from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.contract.requests import Request
+from branchwise.model.compute import Compute
 from branchwise.model.spec import Readouts
-from branchwise.model.tree.network import TreeNetwork
 
 WORDS = [
     *("red", "green", "blue", "small", "medium", "large", "round", "square", "box", "the"),
@@ -90,7 +91,8 @@ def with_config(backbone, folder, **changes):
 
 def random_model(backbone, schema_first_from=4, dtype=torch.float32, **readouts):
     """With an adapter and a head that are far from zero, as after training."""
-    model = TreeNetwork(*describe_backbone(str(backbone), Readouts(**readouts), schema_first_from), dtype)
+    spec, tokenizer = describe_backbone(str(backbone), Readouts(**readouts), schema_first_from)
+    model = load_network(spec, tokenizer, replace(Compute.for_inference(), dtype=dtype))
     torch.manual_seed(1)
     model.add_lora(rank=4, alpha=8)
     with torch.no_grad():
@@ -135,10 +137,6 @@ def random_requests(seed, count=4):
 
 def render(renderer, requests):
     return [renderer.render(Request.model_validate(request)) for request in requests]
-
-
-def questions_of(rendered):
-    return [question for request in rendered for question in request.questions]
 
 
 def largest_gap(logits, expected):

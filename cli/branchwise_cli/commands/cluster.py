@@ -98,7 +98,8 @@ def submit(
     The arguments are the command's own. Files on this machine are uploaded to the storage.
     """
     word, *rest = arguments if arguments[0] in SUBMITTED else ("run", *arguments)
-    command, words = SUBMITTED[word], ["models"] * (word == "promote") + [word]
+    command = SUBMITTED[word]
+    words = ["models"] * (word == "promote") + [word]
     context = command.make_context(word, rest, click.get_current_context())
     cluster, job_id = remote.send(address, words, command, remote.given_in(context), name, storage)
     if detach:

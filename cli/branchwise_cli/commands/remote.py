@@ -97,9 +97,11 @@ def send(
     from branchwise_pipelines.cluster.bundle import JobBundle
     from branchwise_pipelines.cluster.submit import JobClient
 
-    jobs, name = JobClient(address), name or f"{words[-1]}-{uuid.uuid4().hex[:6]}"
+    jobs = JobClient(address)
+    name = name or f"{words[-1]}-{uuid.uuid4().hex[:6]}"
     jobs.check_is_free(name)
-    variables, place = {"BRANCHWISE_USER": who_am_i()}, None
+    variables = {"BRANCHWISE_USER": who_am_i()}
+    place = None
     if storage := storage or os.environ.get(STORAGE_VARIABLE):
         variables[STORAGE_VARIABLE] = str(place := Location.at(storage))
     with tempfile.TemporaryDirectory() as folder:

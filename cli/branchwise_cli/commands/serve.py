@@ -114,7 +114,13 @@ def _pairs(*names: str, metavar: str, help: str) -> Any:
 
 def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[str, Any] | None:
     """Takes its flags out of `options`."""
-    flags = {"share": "decisions_share", "days": "decisions_days", "redact": "redact", "explore": "explore"}
+    flags = {
+        "share": "decisions_share",
+        "days": "decisions_days",
+        "redact": "redact",
+        "explore": "explore",
+        "explore_seed": "explore_seed",
+    }
     given = {key: value for key, flag in flags.items() if (value := options.pop(flag))}
     if (location := options["decisions"]) is None:
         for key in given:
@@ -153,6 +159,7 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 )
 @_pairs("--redact", metavar="NAME=PATTERN", help="In the decision log, each match becomes [NAME].")
 @_pairs("--explore", metavar="QUESTION=SHARE", help="That share of its actions are another plausible answer.")
+@click.option("--explore-seed", type=click.IntRange(min=1), hidden=True)
 @_number("--min-replicas", click.IntRange(min=0), "For each backbone. 0 scales to zero.")
 @_number("--max-replicas", click.IntRange(min=1), "Default: one a GPU or 4 cores.")
 @_number("--gpus", click.FloatRange(0, 1, min_open=True), "The share of a GPU that a replica takes.")

@@ -76,7 +76,8 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str |
                 port = claimable_port(DEFAULT_PORT)
             except InputError:
                 port = 0
-        routes, port = first_routes([str(AliasRef(recipe.name, CHAMPION))]), claimable_port(port)
+        routes = first_routes([str(AliasRef(recipe.name, CHAMPION))])
+        port = claimable_port(port)
         settings = ServeSettings(log=log_file(None, port))
         with serving(routes, port, settings) as (url, ingress):
             _show_one_answer(f"{url}/v1/systemone", json.dumps(demo_data.sample_request(recipe)))

@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 class JobBundle:
     def __init__(self, folder: Path, storage: Location | None) -> None:
-        self.folder, self._storage = folder, storage
+        self.folder = folder
+        self._storage = storage
         self._packed: dict[Path, str] = {}
 
     def file(self, path: Path) -> str:
@@ -123,7 +124,8 @@ class JobBundle:
 
     def _upload_sources(self, recipe: Recipe) -> None:
         """Each local pattern gives way to the files that it matched."""
-        root, found = recipe.data_root, {}
+        root = recipe.data_root
+        found = {}
         for number, source in enumerate(recipe.sources):
             if source.dataset and Path(root, source.dataset).exists():
                 raise InputError(

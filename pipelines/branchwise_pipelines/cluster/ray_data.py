@@ -40,7 +40,8 @@ def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
         size += len(batch[-1])
         if len(batch) == most_rows or size >= CHUNK_BYTES:
             yield ",".join(batch)
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield ",".join(batch)
 

@@ -24,7 +24,8 @@ from branchwise.cluster import ray_compat, session
 from branchwise.errors import BranchwiseError, InputError, suggest
 
 PACKAGES = ("branchwise", "branchwise_cli", "branchwise_pipelines", "branchwise_serve")
-NAME_KEY, COMMAND_KEY = "branchwise.name", "branchwise.command"
+NAME_KEY = "branchwise.name"
+COMMAND_KEY = "branchwise.command"
 # Ray's default of 3 would kill a run before it has told MLflow and let go of its lock.
 SECONDS_TO_STOP = 45
 

@@ -33,7 +33,8 @@ def phrasings(split: Split) -> dict[str, dict[str, list[str]]]:
 
 
 def tickets(split: Split) -> Iterator[dict[str, str]]:
-    generator, sentences = random.Random(split), phrasings(split)
+    generator = random.Random(split)
+    sentences = phrasings(split)
     for _ in range(TICKETS[split]):
         labels = {question: generator.choice(list(sentences[question])) for question in _QUESTIONS}
         problem, *remarks = (

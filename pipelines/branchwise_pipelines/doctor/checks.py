@@ -164,10 +164,8 @@ def _workers_on(node: Resources, recipe: Recipe) -> int:
 
 def _phases_check(recipe: Recipe, node: Resources) -> dict[str, Callable[[], str]]:
     """Empty for a node that neither trains nor serves, such as a head."""
-    workers, workers_here = (
-        Capacity.of_cluster("training").workers(recipe.train.workers),
-        _workers_on(node, recipe),
-    )
+    workers = Capacity.of_cluster("training").workers(recipe.train.workers)
+    workers_here = _workers_on(node, recipe)
     serving = Capacity.of_cluster("serving")
     replica = serving.placement | {"GPU" if serving.usual("GPU") else "CPU": 1}
     serves = bool(room_in([NodeGroup(node, 1)], replica))
@@ -201,7 +199,8 @@ def _resources(recipe: Recipe | None) -> str:
 
 def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
     """Needs a connection to Ray. Only nodes that are running can be examined."""
-    mark, versions = storage() / f".probe-{uuid.uuid4().hex}", installed()
+    mark = storage() / f".probe-{uuid.uuid4().hex}"
+    versions = installed()
     tracking = os.environ.get("MLFLOW_TRACKING_URI")
     findings = [
         stored := checked("cluster", "storage", partial(_leave, mark)),
@@ -210,7 +209,8 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
     ]
     asked: dict[Any, str] = {}
     for node in live_nodes():
-        gpus, name = int(node["Resources"].get("GPU", 0)), node["NodeManagerAddress"]
+        gpus = int(node["Resources"].get("GPU", 0))
+        name = node["NodeManagerAddress"]
         only_serves = node["Resources"].keys() & {"serving", "training"} == {"serving"}
         checks: dict[str, Callable[[], str]] = {
             "versions": partial(_versions, versions),

@@ -26,7 +26,9 @@ def try_role(recipe: Recipe, role: NodeRole) -> str:
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
     tuned = parent.checkpoint.tuned_backbone() if parent and parent.checkpoint else None
-    config, machine, train = text_config(tuned or spec.backbone), preflight.Machine.this(), recipe.train
+    config = text_config(tuned or spec.backbone)
+    machine = preflight.Machine.this()
+    train = recipe.train
     path_tokens = spec.limits.path_tokens
     inference = Compute.for_inference()
     training = Compute.for_training(train.precision)

@@ -43,7 +43,8 @@ logger = logging.getLogger(__name__)
 def _write_backbone(folder: Path) -> None:
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "<spare>"])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
     shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -68,7 +69,9 @@ def _records() -> Iterator[str]:
 def registered() -> Iterator[str]:
     """Yields the new version's URI. Needs a connection to Ray."""
     name = f"smoke-{uuid.uuid4().hex[:8]}"
-    own, registry, result = storage() / "uploads" / name, Registry(), None
+    own = storage() / "uploads" / name
+    registry = Registry()
+    result = None
     try:
         with (own / "backbone").written() as folder:
             _write_backbone(folder)

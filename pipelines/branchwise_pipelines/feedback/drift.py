@@ -13,7 +13,8 @@ LEAST_SHIFT = 0.05
 
 def has_drifted(usual: Sequence[int], live: Sequence[int]) -> bool:
     """A permutation test on the share that would have to move to make the two alike."""
-    usual_K, live_K = np.array(usual), np.array(live)
+    usual_K = np.array(usual)
+    live_K = np.array(live)
     if not (usual_K.sum() and live_K.sum()):
         return False
 

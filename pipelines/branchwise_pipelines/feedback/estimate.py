@@ -93,10 +93,8 @@ class _Asked(NamedTuple):
 
 
 def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
-    groups_N, told = (
-        np.array([row.group for row in rows]),
-        unbiased([(row.answer, row.known) for row in rows]),
-    )
+    groups_N = np.array([row.group for row in rows])
+    told = unbiased([(row.answer, row.known) for row in rows])
     values = np.array([row.figures(known) for row, known in zip(rows, told, strict=True)])
     columns = {f"{name} {end}": values[:, n, end] for n, name in enumerate(FIGURES) for end in (1, 2)}
     ends = intervals(lambda weights: {key: mean_of(own, weights) for key, own in columns.items()}, groups_N)
@@ -113,14 +111,14 @@ def estimate(candidate: ResolvedModel, cases: Sequence[Case], predictor: Predict
     if not (new := unseen(records, candidate.trained_states())):
         why = "It has trained on all the decisions" if cases else "There are no decisions"
         raise InputError(f"{why} that have outcomes. Wait for more, or widen --since and --until.")
-    by_id, groups = {case.decision.request_id: case for case in cases}, defaultdict(list)
+    by_id = {case.decision.request_id: case for case in cases}
+    groups = defaultdict(list)
     policies = {content_hash(policy.question): policy for policy in candidate.manifest.policies}
     for prediction in predictor.predict(candidate, new):
-        case, name = by_id[prediction.place], prediction.question_id
-        answer, log_p = (
-            case.decision.answers[name],
-            prediction.log_probabilities(candidate.manifest.temperatures),
-        )
+        case = by_id[prediction.place]
+        name = prediction.question_id
+        answer = case.decision.answers[name]
+        log_p = prediction.log_probabilities(candidate.manifest.temperatures)
         policy = policies.get(answer.content_hash) or candidate.questions.standing(answer.question).policy
         if policy and set(policy.question.outcomes) != set(answer.question.outcomes):  # they were redacted
             policy = None

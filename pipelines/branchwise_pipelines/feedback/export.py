@@ -22,7 +22,8 @@ from branchwise_pipelines.feedback import LoggedRecords
 from branchwise_pipelines.feedback.join import Window, join
 from branchwise_pipelines.feedback.matching import Case, OutcomeCounts, with_outcomes
 
-RECIPE, UNMATCHED = "recipe.yaml", "unmatched.jsonl"
+RECIPE = "recipe.yaml"
+UNMATCHED = "unmatched.jsonl"
 _OURS = {RECIPE, UNMATCHED, checksums.FILE, *(f"{split}.jsonl" for split in SPLITS)}
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,9 @@ def export(
 ) -> dict[str, Any]:
     """`shares` are of the held-out splits, which take the latest records. They wait on disk to be counted."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
-        times, labels, names = [], [], set()
+        times = []
+        labels = []
+        names = set()
         for own in records:
             names.add(_name_of(own.model))
             if name in (None, _name_of(own.model)):

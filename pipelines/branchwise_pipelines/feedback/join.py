@@ -56,7 +56,8 @@ def join(
     log: DecisionLog, window: Window, work: Callable[[Sequence[Case]], list[T]], tally: OutcomeCounts
 ) -> Iterator[T]:
     """Yields what `work` makes of each share of the cases, on the workers, and counts into `tally`."""
-    files, erased = _files(log, window.since), log.erased()
+    files = _files(log, window.since)
+    erased = log.erased()
     logger.info("Reading %s files of %s", f"{len(files):,}", log.root)
 
     def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
@@ -77,7 +78,8 @@ def join(
         yield pyarrow.Table.from_pylist(rows, _LINES)
 
     def matched(bucket: pyarrow.Table) -> pyarrow.Table:
-        decisions, outcomes = [], []
+        decisions = []
+        outcomes = []
         for row in bucket.sort_by("order").to_pylist():
             kind, file = files[row["order"] >> 32]
             with error_prefix(str(file)):

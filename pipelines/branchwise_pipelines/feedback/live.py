@@ -27,7 +27,8 @@ from branchwise_pipelines.feedback.join import Window, join
 from branchwise_pipelines.feedback.matching import Case, KnownOutcome, OutcomeCounts, is_rare
 
 SHOWN_UNMATCHED = 20
-FEWEST_A_PERIOD, FEWEST_JUDGED = 100, 50
+FEWEST_A_PERIOD = 100
+FEWEST_JUDGED = 50
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ def observe(cases: Sequence[Case]) -> list[LiveAnswer]:
     for case in cases:
         decision = case.decision
         for name, answer in case.decision.answers.items():
-            question, best = answer.question, int(np.argmax(answer.probabilities))
+            question = answer.question
+            best = int(np.argmax(answer.probabilities))
             top = question.outcomes[best]
             asked = decision.time, decision.model, name, answer.content_hash, question.type
             verdict = _verdict(answer, top, case.known.get(name))
@@ -96,7 +98,8 @@ def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
 
 
 def _signals(rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerProfile) -> list[str]:
-    count, errors = sum(usual.confidence), 1 - figures.get("accuracy", math.nan)
+    count = sum(usual.confidence)
+    errors = 1 - figures.get("accuracy", math.nan)
     found = {
         "accuracy": drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
         "confidence": drift.has_drifted(usual.confidence, confidence_counts(np.array([r.top for r in rows]))),
@@ -109,7 +112,8 @@ def _signals(rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerP
 
 def _question(rows: list[LiveAnswer], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
     rows.sort()
-    count, periods = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD)), list[dict[str, Any]]()
+    count = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD))
+    periods = list[dict[str, Any]]()
     for number in range(count):
         own = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
         periods.append((figures := _figures(own)) | {"drift": usual and _signals(own, figures, usual)})
@@ -134,7 +138,9 @@ def _profiles(model: str) -> dict[str, AnswerProfile]:
 
 def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[str, Any]]:
     """A question goes by its content if the version knows that, else by its id, and a rare id by its type."""
-    seen, profiles, groups = list(observed), cache(_profiles), defaultdict(list)
+    seen = list(observed)
+    profiles = cache(_profiles)
+    groups = defaultdict(list)
     asked = Counter(row.question for row in seen)
     for row in seen:
         name = f"(other {row.type})" if is_rare(asked[row.question], len(asked)) else row.question

@@ -101,7 +101,8 @@ def _spelled(text: str, spellings: Mapping[str, str]) -> str | None:
 
 def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
     """However it is spelled. For a Score a JSON number is a position, and text is first a level."""
-    question, text = answer.question, as_outcome(label)
+    question = answer.question
+    text = as_outcome(label)
     if isinstance(question, Noul):
         return as_outcome(TRUTH[label_key(text)]) if label_key(text) in TRUTH else None
     is_position = isinstance(question, Score) and isinstance(label, int)
@@ -134,7 +135,8 @@ def _known(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
 
 def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, tally: OutcomeCounts) -> KnownOutcome | None:
     """A repeat changes nothing, so one that is delivered again cannot undo its correction."""
-    standing, seen = None, set[tuple[KnownOutcome, int]]()
+    standing = None
+    seen = set[tuple[KnownOutcome, int]]()
     for outcome in sorted(outcomes, key=lambda own: own.revision):
         if isinstance(known := _known(outcome, answer), str):
             tally.refuse(outcome, known)
@@ -154,7 +156,8 @@ def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[
     """`outcomes` come in the order of their arrival."""
     by_id = {decision.request_id: decision for decision in decisions}
     cases = {request_id: Case(decision, {}) for request_id, decision in sorted(by_id.items())}
-    tally, told = OutcomeCounts(len(cases)), defaultdict(list)
+    tally = OutcomeCounts(len(cases))
+    told = defaultdict(list)
     for outcome in outcomes:
         if (decision := by_id.get(outcome.request_id)) is None:
             tally.refuse(outcome, NO_DECISION)

@@ -38,7 +38,8 @@ def _plain(name: str) -> str:
 
 def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values]]:
     """By our names for the columns, which match with or without their underscores."""
-    keys, renamed = dict[str, Any](), dict[str, str]()
+    keys = dict[str, Any]()
+    renamed = dict[str, str]()
     for override in overrides:
         if (pair := override.partition("="))[0] in COLUMNS and pair[2]:
             renamed[pair[0]] = pair[2]
@@ -93,12 +94,15 @@ def _outcome(values: Values, question: str | None) -> Outcome | None:
 
 def read_outcomes(location: str, overrides: Sequence[str], question: str | None) -> tuple[list[Outcome], int]:
     """Also how many rows have no outcome yet."""
-    outcomes, blank, has_column = [], 0, False
+    outcomes = []
+    blank = 0
+    has_column = False
     for place, values in _rows(location, overrides):
         with error_prefix(place):
             outcome = _outcome(values, question)
         outcomes += [outcome] if outcome else []
-        blank, has_column = blank + (not outcome), has_column or "label" in values or "was_right" in values
+        blank = blank + (not outcome)
+        has_column = has_column or "label" in values or "was_right" in values
     if blank and not has_column:
         raise InputError(
             f"{location} has no column `label` or `was_right`. Give label=COLUMN or was_right=COLUMN."

@@ -62,7 +62,8 @@ def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
 def stored_fields(record: Record, source: Source) -> RowEntry:
     labels = []
     for name, question in record.questions.items():
-        gold, mapping = question.gold(), source.questions.get(name)
+        gold = question.gold()
+        mapping = source.questions.get(name)
         if question.feedback and not question.is_labelled:
             label = f"(action was {'right' if question.feedback.outcome >= 0.5 else 'wrong'})"
         elif mapping and mapping.criteria_from:
@@ -77,7 +78,8 @@ def stored_fields(record: Record, source: Source) -> RowEntry:
 
 class EntryMaker:
     def __init__(self, recipe: Recipe, inputs: Sequence[Input]) -> None:
-        self._splits, self._inputs = recipe.splits, inputs
+        self._splits = recipe.splits
+        self._inputs = inputs
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
         self._filled = [{part.split for part in inputs if part.source == n} for n in range(len(self.mappers))]
 
@@ -105,7 +107,8 @@ class EntryMaker:
             }
 
     def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> RowEntry:
-        record, source = mapper.record(values), mapper.source
+        record = mapper.record(values)
+        source = mapper.source
         # Both before shortening, so that a new limit moves no row and merges no two items.
         split = assign_split(record, part.split, self._filled[part.source], source, self._splits)
         if split in source.sample and not is_sampled(record, source.sample[split]):
@@ -154,5 +157,6 @@ def _merged(ratings: Sequence[RowEntry]) -> Record:
             questions.setdefault(name, question)
             votes[name].update(dict(zip(question.outcomes, question.distribution(), strict=True)))
     for name, question in questions.items():
-        question.label, question.target = None, dict(+votes[name]) or None
+        question.label = None
+        question.target = dict(+votes[name]) or None
     return records[0].model_copy(update={"questions": questions})

@@ -70,7 +70,8 @@ def ingest(
     recipe: Recipe, out: Path | Location | None = None, model: tuple[ModelSpec, SafeTokenizer] | None = None
 ) -> tuple[Location, DatasetManifest]:
     """Needs a connection to Ray. An earlier data set at `out` is replaced; anything else there is refused."""
-    inputs, (spec, tokenizer) = recipe_inputs(recipe), model or describe_model(recipe)
+    inputs = recipe_inputs(recipe)
+    (spec, tokenizer) = model or describe_model(recipe)
     digest = fingerprint(recipe, inputs, spec)
     folder = Location.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
     if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
@@ -144,7 +145,8 @@ def _report(manifest: DatasetManifest, folder: Location) -> None:
 
 
 def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
-    mappers, total = [Mapper(recipe, source) for source in recipe.sources], LabelCensus()
+    mappers = [Mapper(recipe, source) for source in recipe.sources]
+    total = LabelCensus()
 
     def count_labels(batch: pyarrow.Table) -> pyarrow.Table:
         census = LabelCensus()

@@ -87,7 +87,8 @@ class LabelCensus:
         return recipe
 
     def _warn(self, source: int, question: str, options: Sequence[str], redactor: Redactor) -> None:
-        counts, in_training = Counter[str](), self._in_training[source, question]
+        counts = Counter[str]()
+        in_training = self._in_training[source, question]
         for label, count in self._counts[source, question].items():
             counts[label_key(label)] += count
         doubtful = {

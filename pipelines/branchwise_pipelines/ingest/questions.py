@@ -69,7 +69,8 @@ def choose_questions(
         source = Source(files={"train": ["requests"]})
     else:
         source = _with_options(recipe, _one_source(recipe, task), trained)
-    own, shared = source.model_dump(), recipe.model_dump(include=_RECIPE_KEYS)
+    own = source.model_dump()
+    shared = recipe.model_dump(include=_RECIPE_KEYS)
     for override in overrides:
         apply_override(shared if override.partition("=")[0].split(".")[0] in _RECIPE_KEYS else own, override)
     chosen = validated(Recipe, shared | {"sources": [own]})

@@ -54,7 +54,8 @@ class Shared(NamedTuple):
 
 def find_shared(*blocks: pyarrow.Table) -> dict[str, Shared]:
     """The one step that sees every row at once, so it takes only their hashes and splits."""
-    table, shared = pyarrow.concat_tables(block for block in blocks if len(block)), {}
+    table = pyarrow.concat_tables(block for block in blocks if len(block))
+    shared = {}
     for name, column in KEYS.items():
         known = table.select([column, "split"]).drop_null()
         spans = known.group_by(column).aggregate([("split", "min"), ("split", "max")])
@@ -70,6 +71,7 @@ def overlap_reasons(table: pyarrow.Table, shared: dict[str, Shared]) -> dict[int
         keepers = shared[name].keepers.take(pyarrow.compute.index_in(table[column], shared[name].hashes))
         loses = pyarrow.compute.less(table["split"], keepers).fill_null(False)
         for row in np.flatnonzero(loses.to_numpy()).tolist():
-            own, keeper = SPLITS[table["split"][row].as_py()], SPLITS[keepers[row].as_py()]
+            own = SPLITS[table["split"][row].as_py()]
+            keeper = SPLITS[keepers[row].as_py()]
             reasons[row] = f"dropped from {own}: its {name} is also in {keeper}."
     return reasons

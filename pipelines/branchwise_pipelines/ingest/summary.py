@@ -73,10 +73,8 @@ class RowCounts:
     def check_rejects(self, recipe: Recipe) -> None:
         """Source by source, so that a large clean one cannot hide a small broken one."""
         for number, source in enumerate(recipe.sources):
-            rejected, rows = (
-                self.fates[number, "rejected"],
-                self.rows_of(number) - self.fates[number, "filtered"],
-            )
+            rejected = self.fates[number, "rejected"]
+            rows = self.rows_of(number) - self.fates[number, "filtered"]
             if rejected and rejected / rows > recipe.tolerated_rejects:
                 examples = "".join(f"\n  {text}" for *_, text in self.first_rejects[number])
                 raise InputError(
@@ -101,7 +99,8 @@ class RowCounts:
             )
 
     def manifest(self, fingerprint: str, given: Recipe, resolved: Recipe) -> DatasetManifest:
-        sources, redactor = [], Redactor(given.redact)
+        sources = []
+        redactor = Redactor(given.redact)
         for number, (source, listed) in enumerate(zip(given.sources, resolved.sources, strict=True)):
             counts = {fate: count for (own, fate), count in self.fates.items() if own == number}
             options = {

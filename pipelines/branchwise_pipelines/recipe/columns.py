@@ -13,7 +13,9 @@ from branchwise.errors import InputError, suggest
 
 Values = Mapping[str, Any]
 
-EACH, REPLY, BEFORE_REPLY = "*", "reply", "before_reply"
+EACH = "*"
+REPLY = "reply"
+BEFORE_REPLY = "before_reply"
 _ASSISTANTS = ("assistant", "gpt", "model", "bot")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
@@ -39,7 +41,8 @@ def trimmed(text: str) -> str:
     """Without the spaces and invisible characters at its ends."""
     if text.isascii():
         return text.strip()
-    start, end = _PADDING.match(text).end(), _PADDING_AT_THE_END.match(text).start()
+    start = _PADDING.match(text).end()
+    end = _PADDING_AT_THE_END.match(text).start()
     return text[start:end]
 
 

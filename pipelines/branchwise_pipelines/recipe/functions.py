@@ -57,7 +57,8 @@ def _load(function: UserFunction) -> Callable[..., Any]:
     try:
         if function.place.endswith(".py"):
             module = ModuleType(f"recipe_function_{Path(function.place).stem}")
-            module.__file__, sys.modules[module.__name__] = function.place, module
+            module.__file__ = function.place
+            sys.modules[module.__name__] = module
             exec(compile(function.code, function.place, "exec"), vars(module))
         else:
             module = importlib.import_module(function.place)

@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 
 class Scorer:
     def __init__(self, plan: ScoringPlan, folder: ScoreFolder) -> None:
-        self._plan, self._folder = plan, folder
+        self._plan = plan
+        self._folder = folder
 
     @cached_property
     def _loaded(self) -> tuple[ResolvedModel, Engine, Truncator]:
@@ -112,7 +113,8 @@ def actor_pool(actors: int | None) -> dict[str, Any]:
 
 def score(plan: ScoringPlan, folder: ScoreFolder, actors: int | None = None) -> ScoreResult:
     """Needs a connection to Ray."""
-    pool, scored_now = actor_pool(actors), 0
+    pool = actor_pool(actors)
+    scored_now = 0
     require_shared(folder.root, "--out")
     # Blocks of a byte: Ray would otherwise gather many chunks into one, and give them all to one actor.
     chunks = read_chunks(plan.inputs, range(len(plan.inputs)), folder.rows_per_file, 1, folder.begin())

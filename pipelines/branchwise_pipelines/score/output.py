@@ -18,7 +18,8 @@ from branchwise_pipelines.recipe.schema import Recipe
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]
 
-_TEXT, _NUMBER = pyarrow.string(), pyarrow.float64()
+_TEXT = pyarrow.string()
+_NUMBER = pyarrow.float64()
 _OPENS_A_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
@@ -49,7 +50,8 @@ class Sheet:
         recipe: Recipe,
         has_actions: bool,
     ) -> None:
-        self.format, self.ids = format, ids
+        self.format = format
+        self.ids = ids
         self._shortens = recipe.too_long != "reject"
         self._columns = [
             OutputColumn("source_file", _TEXT, ("source_file",)),
@@ -83,7 +85,8 @@ class Sheet:
             lines_of_cells = [table, *zip(*table.values(), strict=True)]
             csv.writer(text).writerows(map(_inert, cells) for cells in lines_of_cells)
             return text.getvalue().encode("utf-8-sig")
-        buffer, schema = io.BytesIO(), pyarrow.schema((column.name, column.type) for column in self._columns)
+        buffer = io.BytesIO()
+        schema = pyarrow.schema((column.name, column.type) for column in self._columns)
         try:
             pyarrow.parquet.write_table(pyarrow.table(table, schema), buffer)
         except (pyarrow.ArrowException, OverflowError):
@@ -106,7 +109,8 @@ class Sheet:
 
 
 def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[OutputColumn]:
-    questions, redactor = recipe.sources[0].questions, Redactor(recipe.redact)
+    questions = recipe.sources[0].questions
+    redactor = Redactor(recipe.redact)
     if not questions:
         yield OutputColumn("answers", _TEXT, ("answers",))
     for name, question in questions.items():

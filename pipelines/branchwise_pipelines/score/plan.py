@@ -81,7 +81,8 @@ def make_plan(
         dataset, split = ingested
         dataset.manifest()  # refuses a newer format
         data = data if split else str(Location(data) / "test")
-        recipe, ids = None, ids or ("file", "line")
+        recipe = None
+        ids = ids or ("file", "line")
     has_format = any(override.startswith("format=") for override in overrides)
     # The scores may be inside the folder that is scored, and a rerun must not take them for data.
     listed = list_files(".", data, any_suffix=has_format)
@@ -108,8 +109,6 @@ def make_plan(
     is_typed = (source.format or files[0].format) == "parquet"
     integer_ids = [name for name, value in examples.items() if is_typed and type(value) is int]
     wanted = Wanted([*needed, *ids]) if needed else Wanted(others=True)
-    inputs, sheet = (
-        [Input(file, source, wanted) for file in files],
-        Sheet(output, ids, integer_ids, asked, bool(found.manifest.policies)),
-    )
+    inputs = [Input(file, source, wanted) for file in files]
+    sheet = Sheet(output, ids, integer_ids, asked, bool(found.manifest.policies))
     return ScoringPlan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

@@ -80,7 +80,8 @@ class RayPredictor(Predictor):
             batch_format="pyarrow",
             **self._pool,
         )
-        early, wanted = dict[int, list[list[float]]](), 0
+        early = dict[int, list[list[float]]]()
+        wanted = 0
         for block in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
             early |= dict(zip(block["number"].to_pylist(), block["logits"].to_pylist(), strict=True))
             while wanted in early:

@@ -121,8 +121,11 @@ class _QuoteWatch:
     """
 
     def __init__(self, name: str, separator: str) -> None:
-        self._name, self._separator, self._valid = name, separator, _valid_rows(separator)
-        self._suspect_line, self._has_bare_quotes = 0, False
+        self._name = name
+        self._separator = separator
+        self._valid = _valid_rows(separator)
+        self._suspect_line = 0
+        self._has_bare_quotes = False
 
     def is_first_suspect(self, line: int, written: str, cells: Cells, fits: bool) -> bool:
         if '"' not in written:
@@ -160,7 +163,8 @@ def delimited_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[R
         separator = _NO_SEPARATOR if len(names) == 1 else separator
         header = Header(names, wanted, f"{file.name}, line {skipped}" if skipped else file.name)
         records = _Records(chain(head[skipped:], text), skipped + 1, separator, layout)
-        watch, first_length = _QuoteWatch(file.name, separator), 0
+        watch = _QuoteWatch(file.name, separator)
+        first_length = 0
         try:
             for (line, written), cells in header.data_among(records):
                 cells = [separator.join(cells)] if separator == _NO_SEPARATOR else cells

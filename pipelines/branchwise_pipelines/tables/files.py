@@ -133,11 +133,13 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
         if kind == FileType.File:
             return [DataFile(shown, filesystem, path)]
         if kind == FileType.Directory:
-            fixed, pattern = shown, None
+            fixed = shown
+            pattern = None
         else:
             parts = shown.split("/")
             first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-            fixed, pattern = "/".join(parts[:first]), "/".join(parts[first:])
+            fixed = "/".join(parts[:first])
+            pattern = "/".join(parts[first:])
             path = posixpath.normpath(posixpath.join(path, *[".."] * len(parts[first:])))
         found = _inside(filesystem, path, pattern) if pattern != "" else []
     except InputError:

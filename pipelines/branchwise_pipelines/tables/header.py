@@ -74,7 +74,8 @@ def _is_totals(cells: Cells) -> bool:
 
 class Header:
     def __init__(self, cells: Cells, wanted: Wanted, place: str) -> None:
-        self.width, self.length = reach(cells), len(cells)
+        self.width = reach(cells)
+        self.length = len(cells)
         self._folded = [fold(text) for text in cells[: self.width]]
         names = [trimmed(text) or f"column {n}" for n, text in enumerate(cells[: self.width], start=1)]
         repeats = Counter(names)
@@ -106,9 +107,11 @@ class Header:
             if not any(map(str.strip, cells)):
                 continue
             if self._is_repeated_in(cells):
-                totals, order = [], None
+                totals = []
+                order = None
             elif reordered := self._reordered_in(cells):
-                totals, order = [], reordered
+                totals = []
+                order = reordered
             elif _is_totals(cells):
                 totals.append((place, cells))
             else:

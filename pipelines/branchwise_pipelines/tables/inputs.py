@@ -56,7 +56,8 @@ class Input:
         if isinstance(self.origin, HubSplit):
             yield from self.origin.rows(self.wanted)
             return
-        kind, partitions = self.layout.format or self.origin.format, self.origin.partitions
+        kind = self.layout.format or self.origin.format
+        partitions = self.origin.partitions
         if not kind:
             raise InputError(
                 f"Cannot tell the format of {self.name}. End its name in one of {', '.join(FORMATS)}, or set "

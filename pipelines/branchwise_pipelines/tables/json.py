@@ -73,7 +73,8 @@ def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
         start = text.read(4096).lstrip()
         if not start:
             return
-        is_array, is_lines = start.startswith("["), False
+        is_array = start.startswith("[")
+        is_lines = False
         if not (is_array or layout.rows_at):
             with suppress(InputError):
                 is_lines = bool(load_json((start + text.readline(MAX_BODY_BYTES)).partition("\n")[0]))

@@ -12,7 +12,8 @@ from string import ascii_uppercase
 from branchwise.errors import InputError
 
 # A sheet may span this many cells, or this many for each that the workbook holds.
-FREE_AREA, AREA_A_CELL = 2_000_000, 20
+FREE_AREA = 2_000_000
+AREA_A_CELL = 20
 WIDEST_GAP = 4
 
 _POSITION = re.compile(rb"""(<(?:\w+:)?(?:c|row)\s(?:[^<>]*?\s)?r=["'])([A-Z]{0,3})(\d{1,7})""")
@@ -32,7 +33,8 @@ class _Axis:
     """The rows, or the columns, that are in use, moved together."""
 
     def __init__(self, used: Iterable[int]) -> None:
-        self._before, self._after = sorted({0, *used}), [0]
+        self._before = sorted({0, *used})
+        self._after = [0]
         for previous, number in zip(self._before, self._before[1:], strict=False):
             self._after.append(self._after[-1] + min(number - previous, WIDEST_GAP))
 
@@ -57,14 +59,19 @@ def _sheets(content: bytes) -> dict[str, bytes]:
 def without_gaps(content: bytes, name: str) -> tuple[bytes, Callable[[int], int]]:
     """The workbook, and the number that each of its rows had before."""
     sheets = _sheets(content)
-    used_rows, used_columns, corners, count = set[int](), set[int](), [], 0
+    used_rows = set[int]()
+    used_columns = set[int]()
+    corners = []
+    count = 0
     for xml in sheets.values():
-        numbers, letters = {b"0"}, {b""}
+        numbers = {b"0"}
+        letters = {b""}
         for match in _POSITION.finditer(xml):
             letters.add(match[2])
             numbers.add(match[3])
             count += 1
-        own_rows, own_columns = set(map(int, numbers)), set(map(_column_number, letters))
+        own_rows = set(map(int, numbers))
+        own_columns = set(map(_column_number, letters))
         corners.append((max(own_rows), max(own_columns)))
         used_rows |= own_rows
         used_columns |= own_columns
@@ -72,7 +79,8 @@ def without_gaps(content: bytes, name: str) -> tuple[bytes, Callable[[int], int]
     if sum(height * width for height, width in corners) <= most:
         return content, lambda number: number
 
-    rows, columns = _Axis(used_rows), _Axis(used_columns)
+    rows = _Axis(used_rows)
+    columns = _Axis(used_columns)
     if sum(rows.moved(height) * columns.moved(width) for height, width in corners) > 5 * most:
         raise InputError(f"{name} has few cells, scattered over too many rows and columns. Save it as CSV.")
 

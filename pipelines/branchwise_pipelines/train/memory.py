@@ -63,12 +63,10 @@ class Setting:
 
     def need(self, tune: Tune, tokens: int, checkpointing: bool) -> Need:
         """`tokens` is the largest pack."""
-        shape, train, size, trained = (
-            self._shape,
-            self.train,
-            self.compute.dtype.itemsize,
-            self._trained(tune),
-        )
+        shape = self._shape
+        train = self.train
+        size = self.compute.dtype.itemsize
+        trained = self._trained(tune)
         offload = train.offload if self.compute.is_gpu else "none"
         held = 0 if offload == "all" else (shape.weights + trained * (tune == "lora")) * self._share(3)
         gathered = (shape.embeddings + shape.layer) * (train.zero == 3)

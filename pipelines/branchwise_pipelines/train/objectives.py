@@ -99,7 +99,8 @@ def paired_reward(logits_QK: Tensor, targets_QK: Tensor, drawn_QG: Tensor) -> Re
 
     The expected gradient is Brier's. Without the payment, all mass would go to the likeliest answer.
     """
-    draws, log_p_QK = drawn_QG.shape[1], log_probabilities(logits_QK)
+    draws = drawn_QG.shape[1]
+    log_p_QK = log_probabilities(logits_QK)
     p_QK = logits_QK.detach().softmax(-1)
     counts_QK = torch.zeros_like(p_QK).scatter_add(1, drawn_QG, torch.ones_like(drawn_QG, dtype=p_QK.dtype))
     agreeing_QG = (counts_QK.gather(1, drawn_QG) - 1) / (draws - 1)

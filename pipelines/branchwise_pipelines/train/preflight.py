@@ -67,7 +67,8 @@ def shortfalls(phases: Iterable[Phase], machine: Machine) -> list[str]:
 
 
 def training(setting: Setting, tune: Tune, tokens: int, checkpointing: bool, workers_here: int) -> Phase:
-    name, need = f"tuning ({tune})", setting.need(tune, tokens, checkpointing).total
+    name = f"tuning ({tune})"
+    need = setting.need(tune, tokens, checkpointing).total
     if setting.compute.is_gpu:
         return Phase(name, need, workers_here * setting.host_bytes(tune))
     return Phase(name, 0, workers_here * need)

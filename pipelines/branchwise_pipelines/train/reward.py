@@ -14,7 +14,8 @@ from branchwise_pipelines.train.data.batches import Example
 
 def _keyed_by_outcome(question: LabelledQuestion) -> dict[str, Any]:
     """With its answers spelled as the keys of the probabilities are, whatever its type."""
-    asked, outcomes = question.model_dump(), question.outcomes
+    asked = question.model_dump()
+    outcomes = question.outcomes
     if question.is_labelled:
         asked["label"] = outcomes[question.gold()]
         asked["target"] = dict(zip(outcomes, question.distribution(), strict=True))
@@ -26,11 +27,13 @@ def _keyed_by_outcome(question: LabelledQuestion) -> dict[str, Any]:
 class Reward(UserFunction):
     def of(self, logits_GQK: Tensor, examples: Sequence[Example]) -> Tensor:
         """(G, Q) rewards for G draws of the examples' Q questions."""
-        draws_of, rewards = iter(logits_GQK.softmax(-1).transpose(0, 1).tolist()), []
+        draws_of = iter(logits_GQK.softmax(-1).transpose(0, 1).tolist())
+        rewards = []
         for example in examples:
             record = example.record.model_dump()
             for name, question in [*example.record.questions.items()] * example.record.num_prefixes:
-                outcomes, asked = question.outcomes, _keyed_by_outcome(question)
+                outcomes = question.outcomes
+                asked = _keyed_by_outcome(question)
                 draws = (dict(zip(outcomes, draw, strict=False)) for draw in next(draws_of))
                 try:
                     rewards.append([self._number(self.call(draw, asked, record)) for draw in draws])

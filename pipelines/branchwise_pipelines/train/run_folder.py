@@ -125,7 +125,8 @@ class RunFolder:
 
     def setup(self) -> Setup:
         setup = RUN_FORMAT.read(Setup, self.root / "setup.json")
-        setup.dataset, setup.replayed = self._moved(setup.dataset), list(map(self._moved, setup.replayed))
+        setup.dataset = self._moved(setup.dataset)
+        setup.replayed = list(map(self._moved, setup.replayed))
         if setup.parent_found_at:
             setup.parent_found_at = Path(self._moved(str(setup.parent_found_at)))
         return setup

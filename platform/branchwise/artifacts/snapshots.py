@@ -31,7 +31,8 @@ def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
     """None if there is no snapshot."""
     if not (os.environ.get(STORAGE_VARIABLE) and backbone.revision):
         return None
-    place, without = _place(backbone.name, backbone.revision), () if with_weights else WEIGHTS
+    place = _place(backbone.name, backbone.revision)
+    without = () if with_weights else WEIGHTS
     if place.copy_here(without) or place.is_whole():
         return place.download(without, never_changes=True)
     return None

@@ -21,7 +21,8 @@ from branchwise.errors import BranchwiseError, InputError
 GROUPS_VARIABLE = "BRANCHWISE_NODE_GROUPS"
 # Where Ray's launcher leaves cluster.yaml on the head.
 LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"
-WAIT_MINUTES, NOTE_SECONDS = 30, 120
+WAIT_MINUTES = 30
+NOTE_SECONDS = 120
 
 Role = Literal["training", "serving"]
 Resources = Mapping[str, float]

@@ -25,7 +25,8 @@ SPARE_CPUS = 2
 SECONDS_TO_DIE = 1
 
 # Set in a submitted job, whose log then has its result on one line, after the mark.
-JOB_VARIABLE, RESULT_MARK = "BRANCHWISE_JOB", "Result: "
+JOB_VARIABLE = "BRANCHWISE_JOB"
+RESULT_MARK = "Result: "
 # 1 where Ray declares GPUs that the nodes lack, as in a rehearsal. Their work then runs on the CPU.
 LOGICAL_GPUS = "BRANCHWISE_LOGICAL_GPUS"
 
@@ -207,7 +208,8 @@ def unwrapped_error(error: BaseException) -> BranchwiseError | None:
     """The Branchwise error that Ray wrapped on its way from a worker, if there is one."""
     from ray.exceptions import RayTaskError
 
-    pending, seen = [error], set()
+    pending = [error]
+    seen = set()
     while pending:
         current = pending.pop()
         if not isinstance(current, BaseException) or id(current) in seen:

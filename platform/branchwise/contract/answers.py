@@ -88,7 +88,8 @@ def choice_confidence(probabilities: Sequence[float]) -> float:
 
 def score_confidence(probabilities: Sequence[float]) -> float:
     """One minus the spread about the top level, in units of a uniform answer's spread about the middle."""
-    count, peak = len(probabilities), _peak(probabilities)
+    count = len(probabilities)
+    peak = _peak(probabilities)
     if count == 1:
         return 1.0
     spread = sum(p * abs(level - peak) for level, p in enumerate(probabilities))

@@ -55,7 +55,8 @@ class ActionPolicy(BaseModel):
 
     def _outcome(self, name: str) -> str | None:
         """In any letter case. A level may go by its text, and a noul's answers by yes and no."""
-        question, spellings = self.question, {}
+        question = self.question
+        spellings = {}
         if isinstance(question, Choice):
             folded = Counter(map(str.casefold, question.outcomes))
             spellings = {own.casefold(): own for own in question.outcomes if folded[own.casefold()] == 1}
@@ -68,7 +69,8 @@ class ActionPolicy(BaseModel):
     @cached_property
     def table(self) -> dict[str, dict[str, float]]:
         """Each action's cost under each true answer. Review is not among them."""
-        costs, outcomes = self.costs, sorted(self.question.outcomes)
+        costs = self.costs
+        outcomes = sorted(self.question.outcomes)
         given: dict[str, dict[str, float]] = {}
         if costs.error is not None:
             given = {outcome: {} for outcome in outcomes}
@@ -114,7 +116,8 @@ class ActionPolicy(BaseModel):
         if question.type != self.question.type or not menu_likeness(self.question, question):
             return None
         pairs = pair_options(menu_of(self.question), menu_of(question))
-        before, after = self.question.outcomes, question.outcomes
+        before = self.question.outcomes
+        after = question.outcomes
         renamed = {before[known]: after[asked] for asked, known in pairs.items()}
         matrix = {}
         for action, row in self.costs.matrix.items():

@@ -48,7 +48,8 @@ class Redactor:
 
     def _names(self, names: list[str]) -> list[str]:
         """Keys and options that come out alike are numbered, so that none swallows another."""
-        distinct, counts = dict[str, None](), Counter[str]()
+        distinct = dict[str, None]()
+        counts = Counter[str]()
         for name in map(self.text, names):
             own = name
             while own in distinct:
@@ -73,9 +74,11 @@ class Redactor:
         question.instructions = self.content(question.instructions)
         if isinstance(question, Noul):
             if sides := question.criteria:
-                sides.true, sides.false = self.content(sides.true), self.content(sides.false)
+                sides.true = self.content(sides.true)
+                sides.false = self.content(sides.false)
             return
-        before, labelled = question.outcomes, vars(question)
+        before = question.outcomes
+        labelled = vars(question)
         question.criteria = self.content(question.criteria)
         if isinstance(question, Choice):
             renamed = dict(zip(before, question.outcomes, strict=True))

@@ -67,7 +67,8 @@ def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
     taken = set(pairs.values())
     free = [(loosely(name), position) for position, name in enumerate(known) if position not in taken]
     unpaired = [(loosely(name), position) for position, name in enumerate(asked) if position not in pairs]
-    repeats, by_name = Counter(name for name, _ in free + unpaired), dict(free)
+    repeats = Counter(name for name, _ in free + unpaired)
+    by_name = dict(free)
     for name, position in unpaired:
         if name in by_name and repeats[name] == 2:
             pairs[position] = by_name[name]
@@ -76,7 +77,8 @@ def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
 
 def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True) -> float:
     """From 0, for another menu, to 1 for the same. A subset or a few added options lie between."""
-    known_menu, asked_menu = menu_of(known), menu_of(asked)
+    known_menu = menu_of(known)
+    asked_menu = menu_of(asked)
     shared = len(pair_options(known_menu, asked_menu))
     # Under other words, a long menu is not the short one that it happens to contain.
     compared = min(len(known_menu), len(asked_menu)) if is_worded_alike else len(asked_menu)
@@ -133,7 +135,8 @@ class Match(NamedTuple):
         known = self.trained.question
         if "criteria" in self.trained.varies:
             return []
-        known_menu, menu = menu_of(known), menu_of(asked)
+        known_menu = menu_of(known)
+        menu = menu_of(asked)
         pairs = pair_options(known_menu, menu)
         if isinstance(known, Choice) and isinstance(asked, Choice):
             pairs = {
@@ -145,7 +148,8 @@ class Match(NamedTuple):
 
     def respelled(self, asked: Question) -> Question:
         """With training's letter case, spacing and punctuation, and its options in the caller's order."""
-        known, changes = self.trained.question, dict[str, Any]()
+        known = self.trained.question
+        changes = dict[str, Any]()
         wordings = (
             [] if "instructions" in self.trained.varies else [known.instructions, *self.trained.rewordings]
         )
@@ -154,7 +158,8 @@ class Match(NamedTuple):
             return asked.model_copy(update=changes)
         pairs = pair_options(menu_of(known), menu_of(asked))
         if isinstance(known, Choice) and isinstance(asked, Choice):
-            names, changes["criteria"] = known.outcomes, {}
+            names = known.outcomes
+            changes["criteria"] = {}
             for position, (name, description) in enumerate(asked.criteria.items()):
                 name = names[pairs[position]] if position in pairs else name
                 changes["criteria"][name] = _spelling(description, [known.criteria.get(name)])
@@ -179,7 +184,8 @@ def _evidence(is_alike: bool, varies: bool) -> int:
 
 def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | None:
     """A part that training held fixed counts for more than one that varied. A tie goes to the first."""
-    best, best_rank = None, (2, -1, 0.0)
+    best = None
+    best_rank = (2, -1, 0.0)
     for trained in questions:
         if trained.question.type != asked.type:
             continue
@@ -191,7 +197,8 @@ def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | No
         known = trained.question
         verbatim_parts = (known.instructions == asked.instructions) + (known.criteria == asked.criteria)
         if (rank := (wording + menu, menu, likeness + 1e-9 * verbatim_parts)) > best_rank:
-            best, best_rank = Match(trained, bool(wording and menu)), rank
+            best = Match(trained, bool(wording and menu))
+            best_rank = rank
     return best
 
 

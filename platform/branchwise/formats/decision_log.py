@@ -160,7 +160,8 @@ class DecisionLog:
     @classmethod
     def create(cls, location: str, redact: dict[str, str], days: int | None = None) -> Self:
         """Or goes on with the one that is there. Retention deletes, so no other folder is taken over."""
-        log, manifest = cls(place := Location.at(location)), LogManifest()
+        log = cls(place := Location.at(location))
+        manifest = LogManifest()
         if not place.is_file() and (place / LOG_MANIFEST).is_file():
             manifest = log.manifest()
         elif place.is_file() or any(not name.startswith((".", "lost+found")) for name in place.names()):

@@ -36,7 +36,8 @@ class _TextLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         """Measures each node as if its aliases were written out, since whatever reads it must walk them."""
-        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        mark = self.peek_event().start_mark
+        is_alias = self.check_event(yaml.AliasEvent)
         self._open += 1
         _require(self._open <= MAX_DEPTH, _TOO_DEEP, mark)
         node = super().compose_node(parent, index)

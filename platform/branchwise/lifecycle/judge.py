@@ -134,7 +134,8 @@ def judge(
             raise BranchwiseError(champion.fault)
         _judge_costs(result, champion.model, policy)
         logger.info("Comparing it with %s", champion.uri)
-        pooled, seen = _with_the_champions(records, champion.records), seen | champion.model.trained_states()
+        pooled = _with_the_champions(records, champion.records)
+        seen = seen | champion.model.trained_states()
         if not (shared := unseen(pooled, seen)):
             raise BranchwiseError("There are no records that neither trained on. Give --data.")
         own = [prediction for prediction in predictions if prediction.record.state_hash() not in seen]

@@ -36,7 +36,8 @@ Data = str | Path | MappedRows
 
 def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[SourcedRecords, int]:
     """Also how many questions were left out. Feedback does not say which answer was right."""
-    kept, left_out = [], 0
+    kept = []
+    left_out = 0
     for place, record in records:
         labelled = {name: question for name, question in record.questions.items() if question.is_labelled}
         left_out += len(record.questions) - len(labelled)

@@ -17,7 +17,11 @@ from branchwise.lifecycle.rules import Judgement
 from branchwise.quality import metrics
 from branchwise.quality.predictions import Prediction
 
-MOST_ERRORS, MOST_CONFUSIONS, MOST_QUESTIONS, LARGEST_GRID, CURVE_POINTS = 20, 12, 24, 6, 120
+MOST_ERRORS = 20
+MOST_CONFUSIONS = 12
+MOST_QUESTIONS = 24
+LARGEST_GRID = 6
+CURVE_POINTS = 120
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "templates"),

@@ -62,7 +62,8 @@ def _differences(
         if (margin := getattr(margins, metric)) is None:
             continue
         interval = intervals(partial(mean_gap, metric), own["group"], 1 - margins.confidence).get(metric)
-        candidate, champion = float(own[metric].mean()), float(theirs[metric].mean())
+        candidate = float(own[metric].mean())
+        champion = float(theirs[metric].mean())
         # One group gives no interval, and is judged by the difference itself.
         least, most = sorted(towards_worse * end for end in interval or [candidate - champion] * 2)
         finding: Literal["not worse", "unsure", "worse"] = "unsure"

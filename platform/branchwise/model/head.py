@@ -43,7 +43,8 @@ class Head(nn.Module):
     def __init__(self, lm_head: nn.Linear, tokenizer: SafeTokenizer) -> None:
         super().__init__()
         # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
-        vocabulary_size, width = lm_head.out_features, lm_head.in_features
+        vocabulary_size = lm_head.out_features
+        width = lm_head.in_features
         self.vocabulary = nn.Embedding(vocabulary_size, width, device="meta")
         self.vocabulary.weight = lm_head.weight.requires_grad_(False)
         self.query = nn.Linear(width, POINTER_WIDTH, bias=False)
@@ -74,7 +75,8 @@ class Head(nn.Module):
         name_sums = states_RE.new_zeros(len(index.name_lengths), states_RE.shape[1])
         name_sums.index_add_(0, owners, self.vocabulary(index.name_tokens).float())
         names = name_sums / index.name_lengths.clamp(min=1)[:, None]
-        queries, keys = self.query(normed_RE).float(), self.key(normed_RE).float()
+        queries = self.query(normed_RE).float()
+        keys = self.key(normed_RE).float()
         leaf_R = self.leaf(normed_RE)[:, 0].float()
 
         decision_P, own_P, name_P, is_leaf_P, option_slots_P = index.options_P5.T

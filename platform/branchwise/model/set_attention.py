@@ -6,7 +6,8 @@ Shapes: Q questions, K the most options, E model width, U this module's width, H
 import torch
 from torch import Tensor, nn
 
-WIDTH, HEADS = 128, 4
+WIDTH = 128
+HEADS = 4
 LEAST_VARIANCE = 1e-3  # so that rounding errors between equal leaves stay small
 
 

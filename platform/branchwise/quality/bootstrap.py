@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 RESAMPLES = 1000
-FEWEST_RESAMPLES, MOST_DRAWS = 200, 20_000_000
+FEWEST_RESAMPLES = 200
+MOST_DRAWS = 20_000_000
 _DRAWS_AT_A_TIME = 2_000_000
 
 Statistics = Callable[[Tensor], Mapping[str, Tensor]]
@@ -23,7 +24,9 @@ def intervals(statistics: Statistics, groups_N: np.ndarray, tail: float = 0.025)
     if len(names) < 2:
         return {}
     resamples = max(FEWEST_RESAMPLES, min(RESAMPLES, MOST_DRAWS // len(groups_N)))
-    rng, size, parts = np.random.default_rng(0), max(1, _DRAWS_AT_A_TIME // len(groups_N)), []
+    rng = np.random.default_rng(0)
+    size = max(1, _DRAWS_AT_A_TIME // len(groups_N))
+    parts = []
     for start in range(0, resamples, size):
         drawn = torch.from_numpy(rng.integers(len(names), size=(len(names), min(size, resamples - start))))
         ones = torch.ones(drawn.shape, dtype=torch.float64)

@@ -50,7 +50,9 @@ class _Answers:
     def best_temperature(self) -> float:
         """The loss is convex in 1/T, so bisecting on the sign of its slope finds the minimum."""
         finite_QK = self.logits_QK.nan_to_num(neginf=0.0)
-        low, high, temperature = LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE, 1.0
+        low = LOWEST_TEMPERATURE
+        high = HIGHEST_TEMPERATURE
+        temperature = 1.0
         for _ in range(24):
             overconfidence = (
                 (probabilities(self.logits_QK, temperature) - self.targets_QK) * finite_QK
@@ -93,10 +95,8 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
         finer[name] = own[0]
         return own
 
-    types_Q, counts_Q = (
-        np.array([p.type for p in predictions]),
-        np.array([len(p.logits) for p in predictions]),
-    )
+    types_Q = np.array([p.type for p in predictions])
+    counts_Q = np.array([len(p.logits) for p in predictions])
     for kind in np.unique(types_Q).tolist():
         of_type = refine(kind, types_Q == kind, overall)
         counts = np.unique(counts_Q[types_Q == kind]).tolist()
@@ -112,7 +112,8 @@ def confidence_counts(tops: np.ndarray) -> list[int]:
 
 def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, AnswerProfile]:
     keys = [content_hash(prediction.question) for prediction in predictions]
-    counts, groups = Counter(keys), defaultdict(list)
+    counts = Counter(keys)
+    groups = defaultdict(list)
     for key, prediction in zip(keys, predictions, strict=True):
         groups[key if counts[key] >= FEWEST_PROFILED else prediction.type].append(prediction)
     return {

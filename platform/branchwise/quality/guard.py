@@ -22,14 +22,19 @@ from branchwise.contract.records import Record
 from branchwise.formats.manifest import StateProfile
 
 # Checkpoints hold n-grams hashed with these, so they must never change.
-_GRAM, _BITS, _MULTIPLIER = 4, 22, np.uint64(0x9E3779B97F4A7C15)
+_GRAM = 4
+_BITS = 22
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 # Counted as familiar n-grams of every state, so that one rare word in a short one is no alarm.
 _BENEFIT_OF_DOUBT = 20
-_LEAST_NOVELTY_LIMIT, _NOVELTY_QUANTILE, _NOVELTY_MARGIN = 0.25, 0.995, 0.05
+_LEAST_NOVELTY_LIMIT = 0.25
+_NOVELTY_QUANTILE = 0.995
+_NOVELTY_MARGIN = 0.05
 _FEWEST_HELD_OUT = 30
 # A script is known from this many letters, or this share of them if that is less.
-_KNOWN_LETTERS, _KNOWN_SHARE = 500, 0.005
+_KNOWN_LETTERS = 500
+_KNOWN_SHARE = 0.005
 
 
 @lru_cache(2**16)
@@ -92,17 +97,17 @@ class Guard:
         return guard.widened(held_out)
 
     def widened(self, records: Iterable[Record]) -> Self:
-        profile, seen, letters = self.profile.model_copy(), self.seen.copy(), Counter(self.profile.letters)
+        profile = self.profile.model_copy()
+        seen = self.seen.copy()
+        letters = Counter(self.profile.letters)
         for record in records:
             text = _Text(record.state)
             seen[text.grams] = True
             letters.update(text.letters)
             profile.some_have_no_letters |= not text.letters
             least = len(as_text(record.state[:1])) if record.conversation else text.length
-            profile.shortest, profile.longest = (
-                min(profile.shortest, least),
-                max(profile.longest, text.length),
-            )
+            profile.shortest = min(profile.shortest, least)
+            profile.longest = max(profile.longest, text.length)
         profile.letters = dict(letters.most_common())
         return type(self)(profile, seen)
 
@@ -119,7 +124,9 @@ class Guard:
         scratch.replace(folder / NGRAMS)
 
     def warnings(self, state: Any) -> list[StateWarning]:
-        text, profile, found = _Text(state), self.profile, []
+        text = _Text(state)
+        profile = self.profile
+        found = []
         enough = max(1, min(_KNOWN_LETTERS, _KNOWN_SHARE * sum(profile.letters.values())))
         strange = Counter({s: n for s, n in text.letters.items() if profile.letters.get(s, 0) < enough})
         share = strange.total() / max(1, text.letters.total())

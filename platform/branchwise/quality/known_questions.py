@@ -31,7 +31,8 @@ class QuestionStatus(NamedTuple):
 
 class KnownQuestions:
     def __init__(self, manifest: Manifest) -> None:
-        self._trained, self._policies = manifest.spec.questions, manifest.policies
+        self._trained = manifest.spec.questions
+        self._policies = manifest.policies
         self._calibrated_on = manifest.temperatures.profiles
         self._standings: dict[str, QuestionStatus] = {}
 
@@ -44,11 +45,13 @@ class KnownQuestions:
             if not (match and match.is_same_question and not match.trained.varies):
                 named.append((policy.name, policy.question))
         questions: dict[str, Question] = {}
-        ids, listed = {name for name, _ in named}, set()
+        ids = {name for name, _ in named}
+        listed = set()
         for name, question in named:
             if (key := content_key(question)) not in listed:
                 listed.add(key)
-                free, number = name, 1
+                free = name
+                number = 1
                 while free in questions or (number > 1 and free in ids):
                     number += 1
                     free = f"{name}_{number}"
@@ -89,7 +92,8 @@ class KnownQuestions:
 
     def policies_like(self, question: Question) -> list[ActionPolicy]:
         """Those given for this question under any menu, the nearest and then the latest first."""
-        match, key = self._match(question), content_key(question)
+        match = self._match(question)
+        key = content_key(question)
         trained = match.trained if match and match.is_same_question and not match.trained.varies else None
 
         def is_worded_alike(other: Question) -> bool:
@@ -121,7 +125,8 @@ class KnownQuestions:
         return None if not self._calibrated_on or question.type in self._calibrated_on else False
 
     def _judge(self, question: Question) -> QuestionStatus:
-        match, warnings = self._match(question), []
+        match = self._match(question)
+        warnings = []
         is_trained = self._is_trained(question, match)
         if is_trained is False:
             message = "The model has no record of training on this question, so the answer may be a guess."

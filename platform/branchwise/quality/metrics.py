@@ -46,11 +46,16 @@ def same_questions(predictions: Sequence[Prediction]) -> list[tuple[str, ...]]:
 
 def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.ndarray:
     """A row for each question, with NaN where a measure is not for its type."""
-    rows, ids = [], dict[tuple[str, ...], int]()
+    rows = []
+    ids = dict[tuple[str, ...], int]()
     for prediction, asked in zip(predictions, same_questions(predictions), strict=True):
-        log_p, target = prediction.log_probabilities(calibration), prediction.target.numpy()
-        p, gold, outcomes = np.exp(log_p), prediction.gold, prediction.question.outcomes
-        is_score, letter = prediction.type == "score", prediction.letter_is_right
+        log_p = prediction.log_probabilities(calibration)
+        target = prediction.target.numpy()
+        p = np.exp(log_p)
+        gold = prediction.gold
+        outcomes = prediction.question.outcomes
+        is_score = prediction.type == "score"
+        letter = prediction.letter_is_right
         classes = (asked, (*asked, outcomes[gold]), (*asked, outcomes[prediction.answer]))
         rows.append(
             (
@@ -97,7 +102,8 @@ def calibration_error(top_N: np.ndarray, right_N: np.ndarray, weights_NB: Tensor
 
 
 def _macro_f1(table: np.ndarray, weights_NB: Tensor) -> Tensor:
-    classes, right = np.concatenate([table["gold"], table["answer"]]), np.tile(table["accuracy"], 2)
+    classes = np.concatenate([table["gold"], table["answer"]])
+    right = np.tile(table["accuracy"], 2)
     met, hits = _sums_by(classes, weights_NB.repeat(2, 1), right)
     return (hits / met).nanmean(0)
 
@@ -143,7 +149,8 @@ def _majority(table: np.ndarray) -> float:
 
 def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict[str, Any]:
     """A metric that has no meaning for these questions is left out."""
-    statistics, bins = partial(_statistics, table, error_rate), confidence_bins(table["top"])
+    statistics = partial(_statistics, table, error_rate)
+    bins = confidence_bins(table["top"])
     values = statistics(torch.ones(len(table), 1, dtype=torch.float64))
     return {
         "questions": len(table),

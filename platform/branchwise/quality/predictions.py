@@ -58,7 +58,8 @@ class Prediction:
 
 def predictions_of(place: str, record: Record, rows: Sequence[Tensor]) -> Iterator[Prediction]:
     """`rows` are the logits for `Renderer.render_record`."""
-    asked, group = product(range(1, record.num_prefixes + 1), record.questions), record.split_hash()
+    asked = product(range(1, record.num_prefixes + 1), record.questions)
+    group = record.split_hash()
     for (count, question_id), logits in zip(asked, rows, strict=True):
         if not logits.isfinite().all():
             raise BranchwiseError(f"{place}: the model's answer to {question_id!r} is not finite.")

@@ -71,7 +71,8 @@ def _is_for(policy: ActionPolicy, question: LabelledQuestion) -> bool:
 def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
     """Of a question with two answers: the action from each probability of the second one upward."""
     first_A, second_A = policy.matrix.T
-    slopes_A, edges = second_A - first_A, {0.0, 1.0}
+    slopes_A = second_A - first_A
+    edges = {0.0, 1.0}
     for a, b in combinations(range(len(slopes_A)), 2):
         if (
             slopes_A[a] != slopes_A[b]
@@ -87,16 +88,20 @@ def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
 
 
 def _sweep(policy: ActionPolicy, own: Sequence[Prediction], manifest: Manifest) -> dict[str, Any]:
-    p_NK, truths = np.empty((len(own), policy.matrix.shape[1])), []
+    p_NK = np.empty((len(own), policy.matrix.shape[1]))
+    truths = []
     for row, prediction in enumerate(own):
         outcomes = prediction.question.outcomes
         order = sorted(range(len(outcomes)), key=outcomes.__getitem__)
         p_NK[row] = np.exp(prediction.log_probabilities(manifest.temperatures))[order]
         truths.append(order.index(prediction.gold))
-    rows, automatic_AK = np.arange(len(own)), policy.matrix[: len(policy.table)]
-    expected_NA, paid_NA = p_NK @ policy.matrix.T, policy.matrix.T[truths]
+    rows = np.arange(len(own))
+    automatic_AK = policy.matrix[: len(policy.table)]
+    expected_NA = p_NK @ policy.matrix.T
+    paid_NA = policy.matrix.T[truths]
     chosen_N = expected_NA.argmin(1)
-    paid_N, groups_N = paid_NA[rows, chosen_N], np.array([prediction.group for prediction in own])
+    paid_N = paid_NA[rows, chosen_N]
+    groups_N = np.array([prediction.group for prediction in own])
     result: dict[str, Any] = {
         "question": policy.name,
         "questions": len(own),
@@ -133,7 +138,8 @@ def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[st
     matching = defaultdict(list)
     for prediction in predictions if manifest.policies else ():
         matching[content_key(prediction.question)].append(prediction)
-    known, by_name = KnownQuestions(manifest), defaultdict(list)
+    known = KnownQuestions(manifest)
+    by_name = defaultdict(list)
     for asked in sorted(matching.values(), key=len, reverse=True):
         if policy := known.standing(asked[0].question).policy:
             by_name[policy.name].append((policy, asked))
@@ -163,8 +169,10 @@ def _threshold(
     """The lowest at which both the errors seen and those that the probabilities promise are within `rate`."""
     tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in predictions])
     order = np.argsort(-tops)
-    tops, wrong = tops[order], np.cumsum([predictions[n].answer != predictions[n].gold for n in order])
-    allowed, next_lower = rate * np.arange(1, len(tops) + 1), np.append(tops[1:], tops[-1] - 1e-6)
+    tops = tops[order]
+    wrong = np.cumsum([predictions[n].answer != predictions[n].gold for n in order])
+    allowed = rate * np.arange(1, len(tops) + 1)
+    next_lower = np.append(tops[1:], tops[-1] - 1e-6)
     is_within = (wrong <= allowed) & ((1 - tops).cumsum() <= allowed) & (next_lower < tops)
     if not is_within.any():
         logger.warning("Warning: no threshold holds %r to that error rate, so all go to review.", name)

@@ -70,7 +70,8 @@ class Aliases:
     """One model's aliases and their history, as they were when this was made."""
 
     def __init__(self, registry: Registry, name: str) -> None:
-        self._registry, self._name = registry, name
+        self._registry = registry
+        self._name = name
         entry = registry.model(name)
         self.holders = {alias: int(number) for alias, number in entry.aliases.items()}
         self._tags = entry.tags
@@ -109,7 +110,9 @@ class Aliases:
                 self._registry.client.delete_registered_model_tag(self._name, CANARY_TAG + alias)
 
     def move(self, move: Move) -> None:
-        now, client, name = Aliases(self._registry, self._name), self._registry.client, self._name
+        now = Aliases(self._registry, self._name)
+        client = self._registry.client
+        name = self._name
         if (holder := now.holders.get(move.alias)) != move.previous:
             raise BranchwiseError(f"{name}@{move.alias} moved to version {holder} meanwhile. Try again.")
 

@@ -72,7 +72,8 @@ def _create(path: Path) -> None:
 def _follow_the_home(connection: sqlite3.Connection) -> None:
     """MLflow stores where artifacts are as absolute URIs, which a move or a copy leaves behind."""
     for name, before in connection.execute("SELECT name, artifact_location FROM experiments").fetchall():
-        folder, old_folder = home() / ARTIFACTS / name, Path(unquote(urlparse(before or "").path))
+        folder = home() / ARTIFACTS / name
+        old_folder = Path(unquote(urlparse(before or "").path))
         is_ours = str(before).startswith("file:") and old_folder.parts[-2:] == (ARTIFACTS, name)
         if not is_ours or old_folder == folder:
             continue

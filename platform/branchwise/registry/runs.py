@@ -67,10 +67,8 @@ class Run:
 
     def log_dataset(self, name: str, location: str, manifest: DatasetManifest) -> None:
         self.log_document(manifest.model_dump(), "dataset.json")
-        source, profile = (
-            json.dumps({"uri": location}),
-            manifest.model_dump_json(include={"counts", "tokens"}),
-        )
+        source = json.dumps({"uri": location})
+        profile = manifest.model_dump_json(include={"counts", "tokens"})
         dataset = Dataset(name, manifest.fingerprint, "local", source, profile=profile)
         self._client.log_inputs(
             self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])]

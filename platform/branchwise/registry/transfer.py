@@ -61,16 +61,20 @@ def import_version(registry: Registry, folder: Path) -> Version:
     if (folder / MANIFEST).is_file():
         if (folder / checksums.FILE).exists():
             checksums.verify(folder, str(folder))
-        checkpoint, export, evidence = folder, Export(model=str(folder), metrics={}), {}
+        checkpoint = folder
+        export = Export(model=str(folder), metrics={})
+        evidence = {}
     elif (folder / EXPORT).is_file():
         export = EXPORT_FORMAT.read(Export, folder / EXPORT)
         checksums.verify(folder, str(folder))
-        checkpoint, paths = folder / "checkpoint", (folder / VALIDATION, folder / REPORT)
+        checkpoint = folder / "checkpoint"
+        paths = (folder / VALIDATION, folder / REPORT)
         evidence = {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
     else:
         raise InputError(f"{folder} is neither an export nor a checkpoint: it has no {EXPORT} or {MANIFEST}.")
 
-    manifest, sums = Checkpoint(checkpoint).check_files(), checksums.of(checkpoint)
+    manifest = Checkpoint(checkpoint).check_files()
+    sums = checksums.of(checkpoint)
     digest = checksums.digest(sums)
     for version in registry.versions():
         if version.digest == digest:

@@ -119,7 +119,8 @@ class Registry:
         evidence: Mapping[str, str] | None = None,
     ) -> Version:
         """The version is created last, so it never names weights or a temperature that are not there."""
-        manifest, sums = Manifest.read(checkpoint), checksums.of(checkpoint)
+        manifest = Manifest.read(checkpoint)
+        sums = checksums.of(checkpoint)
         tags: dict[str, Any] = {
             FORMAT_TAG: VERSION_FORMAT.version,
             TEMPERATURE_TAG: manifest.temperatures.temperature,
@@ -140,7 +141,8 @@ class Registry:
 
     def versions(self) -> list[Version]:
         with reported():
-            entries, token = [], None
+            entries = []
+            token = None
             while True:
                 page = self.client.search_model_versions(page_token=token)
                 entries += [entry for entry in page if _is_readable(entry)]

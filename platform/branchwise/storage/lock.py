@@ -43,7 +43,8 @@ def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
     The last writer wins, so a holder that reads back another's id gives way.
     """
     owner = uuid.uuid4().hex.encode()
-    stop, lost = threading.Event(), threading.Event()
+    stop = threading.Event()
+    lost = threading.Event()
 
     def last_beat() -> bytes | None:
         return lock.read_bytes() if lock.is_file() else None

@@ -32,22 +32,22 @@ class Load:
     def __init__(
         self, url: str, key: str | None, requests: Sequence[Mapping[str, Any]], is_cached: bool
     ) -> None:
-        self._url, self._requests, self._is_cached = (
-            f"{url}/v1/systemone",
-            itertools.cycle(requests),
-            is_cached,
-        )
+        self._url = f"{url}/v1/systemone"
+        self._requests = itertools.cycle(requests)
+        self._is_cached = is_cached
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {key}"} if key else {}
         )
 
     def session(self, reply_seconds: float = REPLY_SECONDS) -> aiohttp.ClientSession:
-        timeout, connector = aiohttp.ClientTimeout(reply_seconds), aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(reply_seconds)
+        connector = aiohttp.TCPConnector(limit=0)
         return aiohttp.ClientSession(headers=self._headers, timeout=timeout, connector=connector)
 
     async def send(self, session: aiohttp.ClientSession, due: float | None = None) -> tuple[int, float, str]:
         """The status (0 for none), the seconds since it was due, and the reply."""
-        request, due = next(self._requests), due or time.monotonic()
+        request = next(self._requests)
+        due = due or time.monotonic()
         body = json.dumps(
             {**request, "state": request["state"] if self._is_cached else _uncached(request["state"])}
         )
@@ -62,7 +62,8 @@ class Load:
         self, session: aiohttp.ClientSession, rate: float, seconds: float
     ) -> list[tuple[int, float, str]]:
         """Arrivals are random and never wait for a reply, as independent callers' would be."""
-        count, start = max(FEWEST_REQUESTS, round(rate * seconds)), time.monotonic()
+        count = max(FEWEST_REQUESTS, round(rate * seconds))
+        start = time.monotonic()
         tasks = []
         for due in sorted(start + random.random() * count / rate for _ in range(count)):
             await asyncio.sleep(due - time.monotonic())
@@ -91,7 +92,9 @@ async def find_rate(
                 f"One request alone takes {1000 * alone:.0f} ms, over the target of {target_ms:g}."
             )
 
-        trials, held, failed = list[RateTrial](), 0.0, None
+        trials = list[RateTrial]()
+        held = 0.0
+        failed = None
         first = rate = min(most, 0.5 / (alone or 1))
         while True:
             replies = await load.at_rate(session, rate, seconds)

@@ -42,12 +42,10 @@ class Controller:
     def __init__(
         self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings, monitor: Monitor
     ) -> None:
-        self._shared_state, self._pools, self._settings, self._monitor = (
-            shared_state,
-            pools,
-            settings,
-            monitor,
-        )
+        self._shared_state = shared_state
+        self._pools = pools
+        self._settings = settings
+        self._monitor = monitor
         self.routes: list[Route] = shared_state.read(ROUTES)
         self.names = names_of(self.routes, settings.aliases)
         self.comparisons: dict[str, Comparison] = defaultdict(Comparison)
@@ -104,8 +102,11 @@ class Controller:
 
     async def _catch_up(self, number: int, aliases: "Aliases", trial: Any) -> None:
         route = self.routes[number]
-        name, alias, alert = route.model.manifest.name, str(route.alias), self._monitor.alert
-        approved, holder = approved_version(aliases, alias), aliases.holders.get(alias)
+        name = route.model.manifest.name
+        alias = str(route.alias)
+        alert = self._monitor.alert
+        approved = approved_version(aliases, alias)
+        holder = aliases.holders.get(alias)
         fault = f"The alias names version {holder}, with no record of the gate or --force."
         alert(route.label, "not_gated", fault if holder and approved != holder else None)
         alert(route.label, "alias_missing", None if holder else "The alias has been deleted.")
@@ -138,7 +139,8 @@ class Controller:
                 self._users[uri] += 1
                 try:
                     async with asyncio.timeout(LOADING_SECONDS):
-                        model, fault = await self._load(route.pool, uri), None
+                        model = await self._load(route.pool, uri)
+                        fault = None
                     self._failures.pop(uri, None)
                 except Exception as error:
                     fault = f"{uri} cannot be served. {str(error) or type(error).__name__}"
@@ -149,7 +151,8 @@ class Controller:
         return model
 
     async def _load(self, pool: str, uri: str) -> ResolvedModel:
-        model, handle = await asyncio.to_thread(fetch_model, uri), self._pools[pool]
+        model = await asyncio.to_thread(fetch_model, uri)
+        handle = self._pools[pool]
         self._in_transit[uri] = pool, model
         publish(self._shared_state, self.routes, list(self._in_transit.values()))
         # One first: it wakes a pool that has scaled to zero, and a bad version troubles no other.

@@ -54,7 +54,8 @@ def _model_and_alias(model: str) -> tuple[ResolvedModel, str | None]:
 
 def first_routes(models: Sequence[str]) -> list[Route]:
     """Models of one backbone share a pool of replicas."""
-    routes, pools = [], dict[str, str]()
+    routes = []
+    pools = dict[str, str]()
     for given in models:
         model, alias = _model_and_alias(given)
         backbone = model.uri if model.manifest.has_full_weights else model.manifest.spec.backbone.name

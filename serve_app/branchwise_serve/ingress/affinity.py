@@ -19,7 +19,8 @@ LEAST_SLACK_BYTES = 4096
 
 def affinity(model: ResolvedModel, request: Request) -> int:
     """Of the largest thing that a replica could have cached: the state, or a menu that goes before it."""
-    state, spec = request.state, model.manifest.spec
+    state = request.state
+    spec = model.manifest.spec
     start = as_text(state[0] if isinstance(state, list) and state else state)[:STATE_START]
     # By the count alone, which costs the ingress nothing. A shortened menu only misses some cache hits.
     questions = request.questions.values()

@@ -42,8 +42,10 @@ def read_keys(path: Path) -> Rates:
 
 class Keys:
     def __init__(self, fixed: Mapping[str, float | None], file: Path | None) -> None:
-        self._fixed, self._file = dict(fixed), file
-        self._rates, self._read_at = self._fixed, -math.inf
+        self._fixed = dict(fixed)
+        self._file = file
+        self._rates = self._fixed
+        self._read_at = -math.inf
         self._allowances: dict[str, tuple[float, float]] = {}
         self.fault: str | None = None
         """Why the file's last good keys are still in use."""
@@ -52,7 +54,8 @@ class Keys:
         if self._file and time.monotonic() - self._read_at >= RECHECK_SECONDS:
             self._read_at = time.monotonic()
             try:
-                self._rates, self.fault = self._fixed | read_keys(self._file), None
+                self._rates = self._fixed | read_keys(self._file)
+                self.fault = None
             except InputError as error:
                 self.fault = str(error)
 
@@ -68,7 +71,8 @@ class Keys:
         """0 if the key may make a request now, which is then counted. It can save up one second's worth."""
         if (rate := self._rates.get(digest)) is None:
             return 0
-        now, most = time.monotonic(), max(1.0, rate)
+        now = time.monotonic()
+        most = max(1.0, rate)
         left, then = self._allowances.get(digest, (most, now))
         left = min(most, left + (now - then) * rate)
         self._allowances[digest] = left - (left >= 1), now

@@ -26,7 +26,8 @@ else:
     from backports import zstd
 
 # No request within the token limits comes near either, and both are found before the slow work.
-MOST_VALUES, MOST_QUESTIONS = 500_000, 20_000
+MOST_VALUES = 500_000
+MOST_QUESTIONS = 20_000
 MOST_FAULTS = 20
 BYTES_IN_FLIGHT = 4 * MAX_BODY_BYTES
 READING_SECONDS = 30
@@ -47,11 +48,11 @@ class Refusal(Exception):
         cause: str | None = None,
     ) -> None:
         """`reason` is for the metrics and `cause` for the log. The caller sees neither."""
-        self.status, self.reason, self.cause = status, reason or error_type, cause
-        self._detail, self._retry_seconds = (
-            faults or {"error_type": error_type, "message": message},
-            retry_seconds,
-        )
+        self.status = status
+        self.reason = reason or error_type
+        self.cause = cause
+        self._detail = faults or {"error_type": error_type, "message": message}
+        self._retry_seconds = retry_seconds
 
     def response(self) -> JSONResponse:
         headers = {"www-authenticate": "Bearer"} if self.status == 401 else {}
@@ -143,12 +144,14 @@ class Reader:
 
     @asynccontextmanager
     async def request(self, http: HttpRequest, kind: type[Document]) -> AsyncIterator[tuple[Document, int]]:
-        encoding, held = _encoding_of(http), 0
+        encoding = _encoding_of(http)
+        held = 0
         _check_size(int(http.headers.get("content-length", 0)))
 
         def hold(size: int) -> None:
             nonlocal held
-            self._bytes, held = self._bytes + size - held, size
+            self._bytes = self._bytes + size - held
+            held = size
             if self._bytes > BYTES_IN_FLIGHT and size > _INLINE_BYTES:
                 raise Refusal(529, "overloaded", "Too many large requests are in hand.", reason="memory_full")
 
@@ -164,7 +167,8 @@ class Reader:
                 raise Refusal(
                     408, "request_timeout", f"The body took over {READING_SECONDS} s to arrive."
                 ) from None
-            body, chunks = b"".join(chunks), []
+            body = b"".join(chunks)
+            chunks = []
             if (
                 len(body) <= _INLINE_BYTES
                 and len(plain := _decompressed(body, encoding, _INLINE_BYTES)) <= _INLINE_BYTES

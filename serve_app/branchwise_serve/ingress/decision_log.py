@@ -17,6 +17,7 @@ from datetime import UTC, datetime
 from branchwise.contract.answers import Answer, Response, probabilities_of
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.hashing import content_hash
+from branchwise.contract.json import as_text
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question, Request
 from branchwise.contract.trained import menu_of
@@ -36,7 +37,8 @@ from branchwise_serve.ingress.exploration import action_of, explore
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings
 
-WAITING_BYTES, FILE_BYTES = 64 * 2**20, 4 * 2**20
+WAITING_BYTES = 64 * 2**20
+FILE_BYTES = 4 * 2**20
 EXPIRE_SECONDS = 3600
 CLOSING_SECONDS = 120
 # A question to explore that none of this many requests has asked is probably mistyped.
@@ -67,7 +69,8 @@ class PendingDecision:
         return len(self.request) + len(self.response)
 
     def as_decision(self, redactor: Redactor) -> Decision:
-        asked, redacted = Request.model_validate_json(self.request), Request.model_validate_json(self.request)
+        asked = Request.model_validate_json(self.request)
+        redacted = Request.model_validate_json(self.request)
         redactor.apply(redacted)
         response = Response.model_validate_json(self.response)
         return Decision(
@@ -83,7 +86,8 @@ class PendingDecision:
         )
 
     def _logged(self, name: str, asked: Question, redacted: Question, answer: Answer) -> LoggedAnswer:
-        chances, action = probabilities_of(answer), action_of(answer)
+        chances = probabilities_of(answer)
+        action = action_of(answer)
         renamed = dict(zip(chances, redacted.outcomes, strict=True))
         propensities = self.propensities.get(name, {action: 1.0})
         policy = self.model.questions.standing(asked).policy
@@ -101,16 +105,20 @@ class PendingDecision:
 
 class DecisionLogger:
     def __init__(self, settings: DecisionSettings, monitor: Monitor) -> None:
-        self._settings, self._monitor, self._rng = settings, monitor, random.Random()
+        self._settings = settings
+        self._monitor = monitor
+        self._rng = random.Random()
         self._log = DecisionLog(Location(settings.location))
         self._redactor = Redactor(settings.redact, never_fails=True)
         self._dropped = 0
         self._waiting: list[PendingDecision] = []
         self._bytes = 0
         self._unwritten: tuple[str, list[PendingDecision]] | None = None
-        self._is_due, self._is_closing = asyncio.Event(), False
+        self._is_due = asyncio.Event()
+        self._is_closing = False
         self._expired_at = -math.inf
-        self._requests, self._never_asked = 0, set(settings.explore)
+        self._requests = 0
+        self._never_asked = set(settings.explore)
         for fate in ("written", "dropped"):
             monitor.decisions.labels(fate)
         self.task = asyncio.create_task(self._keep_writing())
@@ -119,7 +127,8 @@ class DecisionLogger:
         """The body to send, in which exploration may have changed an action, and whether it is logged."""
         if self._never_asked:
             self._look_for_explored(request)
-        is_logged, propensities = self._rng.random() < self._settings.share, {}
+        is_logged = self._rng.random() < self._settings.share
+        propensities = {}
         if is_logged and self._bytes >= WAITING_BYTES:
             self._monitor.decisions.labels("dropped").inc()
             is_logged = False
@@ -129,10 +138,11 @@ class DecisionLogger:
             response = Response.model_validate_json(body)
             # An experiment that is not logged teaches nothing, and a flagged state is no place for one.
             may_explore = is_logged and not response.x_warnings
+            rng = self._exploring_rng(request)
             for name, rate in rates.items():
                 if response.x_warnings:  # with no costs too, since the caller acts on an explored question
                     response.answers[name].x_action = REVIEW
-                propensities[name] = explore(response.answers[name], rate if may_explore else 0, self._rng)
+                propensities[name] = explore(response.answers[name], rate if may_explore else 0, rng)
             body = response.model_dump_json()
         if is_logged:
             noted = PendingDecision(
@@ -143,6 +153,10 @@ class DecisionLogger:
             if self._bytes >= FILE_BYTES and not self._unwritten:
                 self._is_due.set()
         return body, is_logged
+
+    def _exploring_rng(self, request: Request) -> random.Random:
+        seed = self._settings.explore_seed
+        return self._rng if seed is None else random.Random(f"{seed} {as_text(request.state)}")
 
     def _look_for_explored(self, request: Request) -> None:
         self._requests += 1
@@ -167,10 +181,12 @@ class DecisionLogger:
         """A batch that fails is kept, and tried again under the same name."""
         for _ in range(1 + bool(self._unwritten)):
             if not self._unwritten and self._waiting:
-                self._unwritten, self._waiting = (new_name(), self._waiting), []
+                self._unwritten = (new_name(), self._waiting)
+                self._waiting = []
             if self._unwritten:
                 written = await asyncio.to_thread(self._write, *self._unwritten)
-                (_, batch), self._unwritten = self._unwritten, None
+                (_, batch) = self._unwritten
+                self._unwritten = None
                 self._bytes -= sum(noted.size for noted in batch)
                 self._dropped += len(batch) - written
                 self._monitor.decisions.labels("written").inc(written)
@@ -181,7 +197,8 @@ class DecisionLogger:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_due.wait(), self._settings.flush_seconds)
             self._is_due.clear()
-            is_last, fault = self._is_closing, None
+            is_last = self._is_closing
+            fault = None
             # Expiry goes first, and whatever the writing does, since it may be what makes room.
             for step in (self._expire, self._flush):
                 try:
@@ -211,7 +228,8 @@ class OutcomeWriter:
     """Requests that arrive during one write share the next file."""
 
     def __init__(self, settings: DecisionSettings) -> None:
-        self._log, self._redactor = DecisionLog(Location(settings.location)), Redactor(settings.redact)
+        self._log = DecisionLog(Location(settings.location))
+        self._redactor = Redactor(settings.redact)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outcomes")
         self._one_write_at_a_time = asyncio.Lock()
         self._next: tuple[list[Outcome], asyncio.Task[Exception | None]] | None = None

@@ -40,14 +40,17 @@ class Dispatcher:
     def __init__(
         self, pools: Mapping[str, Any], controller: Controller, monitor: Monitor, pack_tokens: int
     ) -> None:
-        self._pools, self._controller, self._monitor = pools, controller, monitor
+        self._pools = pools
+        self._controller = controller
+        self._monitor = monitor
         self._mirrors: set[asyncio.Task[None]] = set()
         self._large_bytes = BYTES_A_TOKEN * pack_tokens
         self._full_until: dict[str, float] = {}
         self._broken = deque[str](maxlen=REMEMBERED_BROKEN)
 
     async def answer(self, route: Route, request: Request, size: int) -> tuple[ResolvedModel, Answered]:
-        trial, tried = route.trial, route.tried
+        trial = route.trial
+        tried = route.tried
         with self._controller.using(route):
             # A caller who names a version gets that version.
             if not (trial and tried and request.model != route.model.name and random.random() < trial.share):
@@ -96,7 +99,8 @@ class Dispatcher:
         side: Side | None = None,
         is_mirror: bool = False,
     ) -> Answered:
-        side, started = side or Side(), time.monotonic()
+        side = side or Side()
+        started = time.monotonic()
         side.requests += 1
         try:
             answered = await self._call(

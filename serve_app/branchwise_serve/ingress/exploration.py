@@ -13,7 +13,8 @@ def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]
 
     One that is no answer, such as review, is never replaced.
     """
-    chances, usual = probabilities_of(answer), action_of(answer)
+    chances = probabilities_of(answer)
+    usual = action_of(answer)
     others = [name for name, chance in chances.items() if chance >= LEAST_PLAUSIBLE and name != usual]
     propensities = {usual: 1.0}
     if rate and usual in chances and others:

@@ -26,7 +26,8 @@ from branchwise_serve.messages import LOST_DECISIONS, SharedState
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
 
-DECIDE, OUTCOMES = "/v1/systemone", "/v1/outcomes"
+DECIDE = "/v1/systemone"
+OUTCOMES = "/v1/outcomes"
 COUNT_REPLICAS_SECONDS = 2
 
 
@@ -35,7 +36,9 @@ class Ingress:
         self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings
     ) -> None:
         listen_on_node_address_only()
-        self._settings, self._monitor, self._reader = settings, Monitor(settings.log), Reader()
+        self._settings = settings
+        self._monitor = Monitor(settings.log)
+        self._reader = Reader()
         self._shared_state = shared_state
         self._keys = Keys(settings.key_digests, settings.keys_file)
         self._controller = Controller(shared_state, pools, settings, self._monitor)
@@ -59,7 +62,8 @@ class Ingress:
         }
 
     async def __call__(self, http: Request) -> Response:
-        started, path = time.monotonic(), http.scope["path"].removeprefix(http.scope.get("root_path", ""))
+        started = time.monotonic()
+        path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
         http.state.logged = logged = {"request_id": new_request_id(), "model": "", "status": 499}
         method, handler = self._routes.get(path, (None, None))
         try:
@@ -72,7 +76,8 @@ class Ingress:
             return Response(status_code=499)
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else _unexpected(error)
-            response, logged["status"] = refusal.response(), refusal.status
+            response = refusal.response()
+            logged["status"] = refusal.status
             response.headers.update({"allow": str(method)} if refusal.status == 405 else {})
             logged |= {"reason": refusal.reason, "cause": refusal.cause}
         else:
@@ -84,7 +89,8 @@ class Ingress:
         return response
 
     def _record(self, path: str, logged: dict[str, Any], seconds: float) -> None:
-        monitor, model = self._monitor, logged["model"]
+        monitor = self._monitor
+        model = logged["model"]
         monitor.log("request", path=path, ms=round(1000 * seconds, 1), **logged)
         if path == DECIDE:
             monitor.requests.labels(model, logged["status"]).inc()

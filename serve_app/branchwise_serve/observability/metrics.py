@@ -19,7 +19,8 @@ from prometheus_client import (
 
 from branchwise_serve.messages import Answered
 
-LOG_BYTES, LOGS_KEPT = 100 * 2**20, 4
+LOG_BYTES = 100 * 2**20
+LOGS_KEPT = 4
 # A replica reports its queue with each answer, so one that is silent for this long has none.
 QUEUE_REPORT_SECONDS = 15
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)

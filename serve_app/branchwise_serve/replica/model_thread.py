@@ -12,7 +12,9 @@ import torch
 # Of the model's thread and those that it starts, so that on busy cores a refusal never waits for a pass.
 _NICENESS = 15
 # Work is hung once it has taken this many times as long as any before it, within these bounds.
-HUNG_FACTOR, HUNG_SECONDS, MOST_HUNG_SECONDS = 100, 120.0, 600.0
+HUNG_FACTOR = 100
+HUNG_SECONDS = 120.0
+MOST_HUNG_SECONDS = 600.0
 # cuBLAS and Triton report a device's faults as plain RuntimeErrors.
 _DEVICE_FAULTS = ("CUDA error", "CUDA driver error", "Triton Error [CUDA]")
 

@@ -41,7 +41,9 @@ class Replica:
 
         require_assigned_gpu()
         listen_on_node_address_only()
-        self._pool, self._shared_state, self._settings = pool, shared_state, settings
+        self._pool = pool
+        self._shared_state = shared_state
+        self._settings = settings
         self._id = serve.get_replica_context().replica_id.unique_id
         self._scheduler = Scheduler(
             settings.engine.pack_tokens, settings.queue_tokens, settings.queue_seconds
@@ -69,7 +71,9 @@ class Replica:
             self._updating = asyncio.create_task(self._update())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        scheduler, was_asked, self._was_asked = self._scheduler, self._was_asked, False
+        scheduler = self._scheduler
+        was_asked = self._was_asked
+        self._was_asked = False
         target = self._settings.target_tokens or TARGET_SHARE_OF_QUEUE * scheduler.capacity
         # One huge request cannot be spread over replicas, so it counts for no more than a full queue.
         load = min(scheduler.queued_tokens, max(scheduler.capacity, 2 * target)) / target
@@ -89,7 +93,9 @@ class Replica:
         from branchwise_serve.replica.scheduler import Expired, LargeQueueFull, QueueFull
         from branchwise_serve.replica.versions import in_a_brief_thread
 
-        arrived, self._was_asked, pack_tokens = time.monotonic(), True, self._settings.engine.pack_tokens
+        arrived = time.monotonic()
+        self._was_asked = True
+        pack_tokens = self._settings.engine.pack_tokens
         is_small = job.size <= INLINE_BYTES
         try:
             if job.model not in self._versions.held:  # it started during a rollout

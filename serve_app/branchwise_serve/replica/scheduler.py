@@ -73,8 +73,11 @@ class _Waiting:
 
 class Scheduler:
     def __init__(self, pack_tokens: int, queue_tokens: int | None, queue_seconds: float) -> None:
-        self._pack_tokens, self._queue_tokens, self._queue_seconds = pack_tokens, queue_tokens, queue_seconds
-        self._small, self._large = deque[_Waiting](), deque[_Waiting]()
+        self._pack_tokens = pack_tokens
+        self._queue_tokens = queue_tokens
+        self._queue_seconds = queue_seconds
+        self._small = deque[_Waiting]()
+        self._large = deque[_Waiting]()
         self._running: tuple[_Waiting, Generator[Logits, None, None], Computed] | None = None
         self._tokens = {"small": 0, "large": 0}
         self._recent_tokens = self._recent_seconds = 0.0
@@ -140,7 +143,8 @@ class Scheduler:
             self._tokens[lane] -= tokens
 
     def _is_large(self, waiting: _Waiting) -> bool:
-        rendered, cache = waiting.rendered, waiting.engine.cache
+        rendered = waiting.rendered
+        cache = waiting.engine.cache
         return (
             rendered.compute_tokens > self._pack_tokens
             and Batch([rendered], cache).tokens > self._pack_tokens
@@ -191,7 +195,8 @@ class Scheduler:
         engine = pack[0].engine
         for waiting in pack:
             waiting.stop_the_clock()
-        computed, reused = engine.tokens_computed, engine.tokens_reused
+        computed = engine.tokens_computed
+        reused = engine.tokens_reused
         logits = await self.between_passes(work)
         outcome.passes += 1
         outcome.computed_tokens += engine.tokens_computed - computed

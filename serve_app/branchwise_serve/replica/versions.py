@@ -45,7 +45,8 @@ async def in_a_brief_thread(work: Callable[..., T], *arguments: Any) -> T:
 
 class Versions:
     def __init__(self, settings: EngineSettings, scheduler: Scheduler) -> None:
-        self._settings, self._scheduler = settings, scheduler
+        self._settings = settings
+        self._scheduler = scheduler
         self.held: dict[str, LoadedVersion] = {}
         self._users = Counter[str]()
         self._one_change_at_a_time = asyncio.Lock()

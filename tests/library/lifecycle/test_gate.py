@@ -9,15 +9,16 @@ from aliases import point
 from answers import evaluated, write_records
 from branchwise import BranchwiseError, InputError
 from branchwise.lifecycle import calibrate
-from branchwise.lifecycle import promote as gate
+from branchwise.lifecycle.judge import champion_of
 from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.promote import gate
 from branchwise.registry.aliases import Aliases, Move
 from branchwise_pipelines import run
 from calling import command
 
 
 def promote(uri, **options):
-    return gate.promote(uri, load_policy(), **options)
+    return gate(uri, load_policy(), **options).dump()
 
 
 def failures(result):
@@ -95,7 +96,7 @@ def test_a_policy_changes_only_what_it_names(shelf, tmp_path):
     (path := tmp_path / "policy.yaml").write_text(
         "at_most: {raw_flip_rate: 0, flip_rate: 0}\nat_least: {questions: 41}"
     )
-    result = gate.promote(shelf.add(shelf.labelled_by(0, 40)), load_policy(path))
+    result = gate(shelf.add(shelf.labelled_by(0, 40)), load_policy(path)).dump()
     assert failures(result) == {"at_most.raw_flip_rate", "at_least.questions"}
     path.write_text("overall:\nat_least: {accuracy: 0.5}")
     with pytest.raises(InputError, match="`overall` is empty"):
@@ -159,7 +160,9 @@ def test_recalibrating_makes_a_new_version_that_can_be_promoted(shelf, tmp_path)
     first = shelf.add(records[:40], temperature=None, trained_on=records[-1:])
     with pytest.raises(InputError, match="trained on 1 of these 40"):
         calibrate.calibrate(first, write_records(tmp_path / "data.jsonl", records[40:]))
-    second = calibrate.calibrate(first, write_records(tmp_path / "data.jsonl", records[35:-1]))["model"]
+    second = calibrate.calibrate(first, write_records(tmp_path / "data.jsonl", records[35:-1])).dump()[
+        "model"
+    ]
     assert [shelf.registry.resolve(uri).temperature for uri in (first, second)] == pytest.approx(
         [1, 0.25], rel=1e-3
     )
@@ -213,7 +216,7 @@ def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
     point(first)
 
     def finish_the_run():
-        champion = gate.champion_of(shelf.registry, shelf.name, "champion")
+        champion = champion_of(shelf.registry, shelf.name, "champion")
         run._promote(shelf.registry, shelf.registry.resolve(second), "champion", champion)
 
     finish_the_run()

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from branchwise.model.tree.engine.engine import TreeEngine
-from branchwise.model.tree.reference import reference_logits
-from tiny import largest_gap, questions_of, random_model, random_requests, render
+from tiny import largest_gap, random_model, random_requests, render
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def model(backbone):
 
 def logits(model, *options):
     request = {"state": "a box", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(options)}}}
-    return dict(zip(options, model(questions_of(render(model.renderer, [request])))[0].tolist(), strict=True))
+    return dict(zip(options, model(render(model.renderer, [request]))[0].tolist(), strict=True))
 
 
 def test_it_starts_at_zero(backbone):
@@ -47,6 +46,6 @@ def test_a_third_option_moves_the_odds_of_two_only_with_it(model):
 
 def test_packed_questions_stay_apart_in_training_and_in_the_engine(model):
     rendered = render(model.renderer, random_requests(3))
-    expected = reference_logits(model, questions_of(rendered))
-    assert largest_gap(model(questions_of(rendered)), expected) < 1e-5
+    expected = model.reference_logits(rendered)
+    assert largest_gap(model(rendered), expected) < 1e-5
     assert largest_gap([row for rows in TreeEngine(model).logits(rendered) for row in rows], expected) < 1e-5

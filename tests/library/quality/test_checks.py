@@ -7,6 +7,7 @@ from branchwise import Request
 from branchwise.contract.records import Record
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.model.compute import Compute
 from branchwise.model.tree.engine import engine as engine_module
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.engine import TreeEngine
@@ -129,7 +130,7 @@ def isolation_with(engine, monkeypatch, beside_siblings, alone, device="cpu"):
         return [torch.tensor(next(answers), dtype=torch.float64)] * len(rendered[0].questions)
 
     monkeypatch.setattr(mechanism, "_afresh", afresh)
-    monkeypatch.setattr(engine.shared, "device", torch.device(device))
+    monkeypatch.setattr(engine, "compute", Compute(torch.device(device), torch.float32))
     return mechanism.isolation(engine)
 
 

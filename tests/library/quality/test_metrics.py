@@ -8,12 +8,12 @@ from sklearn import calibration, metrics
 from transformers import AutoModelForCausalLM
 
 from answers import predicted
-from branchwise.artifacts.backbones import describe_backbone
+from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.formats.manifest import UNCALIBRATED, Calibration
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.model.compute import Compute
 from branchwise.model.tree.engine.engine import TreeEngine
-from branchwise.model.tree.network import TreeNetwork
 from branchwise.model.tree.reference import flatten
 from branchwise.quality import letters
 from branchwise.quality.metrics import measure
@@ -122,7 +122,11 @@ def test_repeating_a_group_does_not_narrow_the_interval():
 
 @pytest.mark.parametrize("schema_first_from", [None, 2])
 def test_the_letter_baseline_is_the_stock_language_models_choice(backbone, schema_first_from):
-    engine = TreeEngine(TreeNetwork(*describe_backbone(str(backbone), schema_first_from=schema_first_from)))
+    engine = TreeEngine(
+        load_network(
+            *describe_backbone(str(backbone), schema_first_from=schema_first_from), Compute.for_inference()
+        )
+    )
     stock, encode = AutoModelForCausalLM.from_pretrained(backbone), engine.renderer.tokenizer.encode
     predictions = [predicted("choice", [0.0] * 3, n % 3, "red " * n) for n in range(12)]
     letters.ask_by_letter(engine, predictions, 100)

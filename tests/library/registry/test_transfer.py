@@ -5,8 +5,8 @@ import pandas
 import pytest
 
 from branchwise import Decider, InputError
-from branchwise.lifecycle import promote
 from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.promote import gate
 from branchwise.registry.transfer import export_version, import_version
 from branchwise.registry.versions import Registry
 
@@ -40,7 +40,7 @@ def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch)
     assert [import_version(registry, out)] == registry.versions() == [version]
     assert version.metrics == {"test.accuracy": 0.5}
     assert Decider.load(version.uri).decide_many(records) == expected
-    assert promote.promote(version.uri, load_policy())["promoted"]
+    assert gate(version.uri, load_policy()).dump()["promoted"]
 
 
 def test_pyfunc_loads_a_version_and_predicts(shelf, home, monkeypatch):

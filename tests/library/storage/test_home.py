@@ -85,11 +85,11 @@ def test_a_registry_that_cannot_be_written_is_named_with_its_mend(copy, checkpoi
 
 @pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
 def test_a_damaged_download_is_fetched_again(copy, is_from_an_earlier_release):
-    whole = of(folder := fetch_model("models:/tiny/1").folder)
+    whole = of(folder := fetch_model("models:/tiny/1").checkpoint.folder)
     os.truncate(folder / "head.safetensors", 100)
     if is_from_an_earlier_release:
         next(copy.glob("downloads/*.files")).unlink()
-    assert of(fetch_model("models:/tiny/1").folder) == whole
+    assert of(fetch_model("models:/tiny/1").checkpoint.folder) == whole
 
 
 def test_importing_a_version_again_mends_it(copy, checkpoints):

@@ -138,7 +138,7 @@ def test_a_checkpoint_in_a_store_answers_and_is_never_changed_in_place(bucket, b
         json.dumps({"state": f"{n}", "questions": {"q": question | {"label": n % 3 == 0}}}) for n in range(30)
     )
     (data := bucket / "records.jsonl").write_bytes("\n".join(lines).encode())
-    result = calibrate.calibrate(str(stored), str(data))
+    result = calibrate.calibrate(str(stored), str(data)).dump()
     assert fetch_model(result["model"]).manifest.temperatures.temperature == result["temperature"]
     assert read(stored.download()) == read(folder)
     assert Location.at(result["model"]).parent == storage() / "checkpoints"

@@ -14,12 +14,12 @@ BYTES_A_SECOND = 100 * MIB
 UPLOAD = """
 import sys
 from pathlib import Path
-from branchwise.storage import Place
+from branchwise.storage.location import Location
 
 def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
-place = Place.at(sys.argv[1])
+place = Location.at(sys.argv[1])
 (place / "first").write_bytes(b"so that the client has started")
 before = peak()
 place.upload({"large": Path(sys.argv[2])}, {"large": "unchecked"})

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from branchwise import InputError
-from branchwise.artifacts.dataset import read_records
+from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.records import load_records
 from branchwise.storage.location import filesystem_of
@@ -229,7 +229,7 @@ def test_a_hugging_face_data_set_gives_its_splits_and_class_names(run, tmp_path)
 
 def test_a_data_set_with_only_the_first_fields_still_opens(trained, tmp_path):
     dataset = shutil.copytree(trained["dataset"], tmp_path / "old")
-    expected, manifest = states(dataset), read_manifest(dataset)
+    expected, manifest = states(dataset), Dataset.at(dataset).manifest()
     (dataset / "dataset.json").write_text(
         manifest.model_dump_json(include={"format_version", "fingerprint", "counts"})
     )

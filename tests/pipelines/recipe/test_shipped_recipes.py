@@ -98,7 +98,7 @@ def test_a_gpu_recipe_trains_a_tiny_backbone_of_its_family_in_bf16(cluster, back
     recipe = load_recipe(
         RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone_of('qwen3')}", *small]
     )
-    result = train_recipe(recipe)
+    result = train_recipe(recipe).dump()
     assert result["steps"] == 2
     assert math.isfinite(result["validation_loss"])
 
@@ -106,7 +106,7 @@ def test_a_gpu_recipe_trains_a_tiny_backbone_of_its_family_in_bf16(cluster, back
 @pytest.mark.slow
 def test_the_agent_trace_recipe_is_judged_after_each_turn(cluster, backbone):
     small = [f"backbone={backbone}", "train.steps=2", "train.workers=1"]
-    result = run_recipe(load_recipe(RECIPES / "agent_traces.yaml", small))
+    result = run_recipe(load_recipe(RECIPES / "agent_traces.yaml", small)).dump()
     records = [record for _, record in read_records(Path(result["dataset"]), "test")]
     assert {turn: metrics["questions"] for turn, metrics in result["turns"].items()} == {
         str(turn): sum(len(record.state) >= turn for record in records)

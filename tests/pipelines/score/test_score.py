@@ -25,7 +25,7 @@ def run(trained, tmp_path):
     def run(files, actors=None, **options):
         write_files(tmp_path / "in", files)
         plan = make_plan(trained["model"], str(tmp_path / "in"), **options)
-        return score(plan, ScoreFolder.claim(tmp_path / "out", plan, rows_per_file=5), actors)
+        return score(plan, ScoreFolder.claim(tmp_path / "out", plan, rows_per_file=5), actors).dump()
 
     return run
 

@@ -11,7 +11,7 @@ import torch
 from branchwise.contract.records import Record
 from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.recipe.training import Train
-from branchwise_pipelines.train.data.batches import make_examples, tokens_of
+from branchwise_pipelines.train.data.batches import make_examples, rendered_of, tokens_of
 from branchwise_pipelines.train.data.packing import pack_rounds, packs_of_rank
 from branchwise_pipelines.train.data.schedule import (
     every_row_in_turn,
@@ -111,7 +111,7 @@ def test_the_gradient_does_not_depend_on_the_packing(backbone, objective):
     def gradient(workers, pack_tokens):
         model.zero_grad()
         for pack in (pack for packs in pack_rounds(examples, workers, pack_tokens) for pack in packs):
-            (loss_of(model(questions_of(pack)), pack).loss / 12).backward()
+            (loss_of(model(rendered_of(pack)), pack).loss / 12).backward()
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
     torch.testing.assert_close(gradient(3, 100), gradient(1, 10_000), atol=1e-4, rtol=1e-4)

@@ -11,7 +11,7 @@ import torch
 from branchwise import InputError
 from branchwise.contract.records import Record
 from branchwise_pipelines.recipe.training import Train
-from branchwise_pipelines.train.data.batches import make_examples
+from branchwise_pipelines.train.data.batches import make_examples, rendered_of
 from branchwise_pipelines.train.data.schedule import every_row_in_turn, steps
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.worker.loss import StepLoss
@@ -153,8 +153,8 @@ def test_one_pass_answers_every_prefix_as_if_the_later_turns_were_not_there(back
     prefixes = [Record.model_validate(CONVERSATION | {"state": CONVERSATION["state"][:n]}) for n in (1, 2, 3)]
     alone = [model.renderer.render(prefix) for prefix in prefixes]
     torch.testing.assert_close(
-        model(questions_of([example])),
-        torch.cat([model(prefix.questions) for prefix in alone]),
+        model(rendered_of([example])),
+        torch.cat([model([prefix]) for prefix in alone]),
         atol=1e-5,
         rtol=0,
     )

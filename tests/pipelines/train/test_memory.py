@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from branchwise.model.compute import Compute
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.memory import GIB, Setting
 
@@ -10,7 +11,9 @@ EIGHT_B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers":
 
 def need(tune="full", checkpointing=False, **train):
     config = AutoConfig.for_model("qwen3", num_key_value_heads=8, **EIGHT_B)
-    return Setting(config, Train(**train), 8, torch.bfloat16, on_gpu=True).need(tune, 4096, checkpointing)
+    return Setting(config, Train(**train), 8, Compute(torch.device("cuda"), torch.bfloat16)).need(
+        tune, 4096, checkpointing
+    )
 
 
 def test_the_weights_are_counted_right():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from branchwise_pipelines.train.worker import onednn
-from tiny import gradients, questions_of, random_model, random_requests, render
+from tiny import gradients, random_model, random_requests, render
 
 
 @pytest.mark.parametrize("tunes_everything", [False, True])
@@ -10,8 +10,8 @@ def test_gradients_equal_those_of_stock_layers(backbone_of, tunes_everything):
     model = random_model(backbone_of("qwen2"))  # it has biases
     if tunes_everything:
         model.backbone.requires_grad_(True)
-    questions = questions_of(render(model.renderer, random_requests(0)))
-    expected = gradients(model, model(questions))
+    batch = render(model.renderer, random_requests(0))
+    expected = gradients(model, model(batch))
     onednn.use_in(model.backbone)
     assert not any(type(module) is torch.nn.Linear for module in model.backbone.modules())
-    assert (gradients(model, model(questions)) - expected).norm() < 1e-4 * expected.norm()
+    assert (gradients(model, model(batch)) - expected).norm() < 1e-4 * expected.norm()

@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-from cli.commands import branchwise
 
 from branchwise import BranchwiseError
 from branchwise.artifacts.backbones import describe_backbone, text_config
@@ -12,6 +11,7 @@ from branchwise.model.tree.attention import blocked
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe
 from branchwise_pipelines.train.preflight import stand_in
+from commands import branchwise
 from tiny import FAMILIES, save_backbone, with_config
 from toy_task import write_toy_recipe
 

@@ -11,6 +11,7 @@ import torch
 
 from answers import evaluated
 from branchwise import BranchwiseError, InputError
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import read_records
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.records import Record
@@ -64,7 +65,7 @@ def test_an_overfitting_run_stops_early_keeps_its_best_and_is_called_out(
     recipe = recipe_of(
         coin_flips(120), tmp_path, backbone=str(backbone), splits={"validation": 0.4}, train=train
     )
-    result = train_recipe(recipe)
+    result = train_recipe(recipe).dump()
     losses = curve(mlflow, result, "validation.loss")
     assert result["kept_step"] == min(losses, key=losses.get) == result["steps"] - 12
 
@@ -90,7 +91,7 @@ def test_a_model_that_reads_the_state_is_not_called_out(trained):
 @pytest.mark.slow
 def test_a_head_stage_reads_each_record_once(cluster, backbone, tmp_path, mlflow):
     stages = "train.stages=[{tune: head, epochs: 3, batch_size: 30, keep: last}]"
-    result = train_recipe(load_recipe(write_toy_recipe(tmp_path, backbone), [stages]))
+    result = train_recipe(load_recipe(write_toy_recipe(tmp_path, backbone), [stages])).dump()
     tokens = list(curve(mlflow, result, "train.tokens").values())
     assert all(tokens[: len(tokens) // 3]) and not any(tokens[len(tokens) // 3 + 1 :])
     assert Manifest.read(Path(result["checkpoint"])).weights == "none"
@@ -108,7 +109,7 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
     recipe = recipe_of(coin_flips(100)[20:], tmp_path, start_from=trained["model"], replay=0.25, train=train)
     (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, coin_flips(20) + old[:40])))
     recipe.sources[0].files["test"] = ["test.jsonl"]
-    result = run_recipe(recipe)
+    result = run_recipe(recipe).dump()
     assert result["questions"] == 20
     assert "were trained on already, and are left out" in caplog.text
 
@@ -118,9 +119,9 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
         trained["model"],
         [Manifest.read(parent).lineage.dataset],
     )
-    assert trained_states(folder) > trained_states(parent)
+    assert Checkpoint(folder).trained_states() > Checkpoint(parent).trained_states()
     assert evaluated(result["model"], Path(trained["dataset"]))["accuracy"] > 0.9
-    assert run_recipe(recipe, result["run_id"])["model"] == result["model"]
+    assert run_recipe(recipe, result["run_id"]).dump()["model"] == result["model"]
 
     setup = RunFolder.find(result["run_id"]).setup()
     pool = TrainingRecords(
@@ -130,8 +131,8 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
     )
     batches = [step.rows for step in pool.steps()]
     assert {sum("boxes.csv" in pool.place(row) for row in rows) for rows in batches} == {2}
-    held_out = set(read_split(setup.records / "test")["state_hash"].to_pylist())
-    assert held_out & trained_states(parent)
+    held_out = set(setup.fetch_dataset().table("test")["state_hash"].to_pylist())
+    assert held_out & Checkpoint(parent).trained_states()
     assert not held_out.intersection(pool.state_hashes({row for rows in batches for row in rows}))
 
 

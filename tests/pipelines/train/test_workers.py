@@ -27,7 +27,7 @@ def path(cluster, backbone, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(path):
-    return cache(lambda *overrides: train_recipe(load_recipe(path, overrides)))
+    return cache(lambda *overrides: train_recipe(load_recipe(path, overrides)).dump())
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_bf16_follows_fp32(run, mlflow):
 def test_a_killed_worker_is_replaced_and_the_run_ends_at_the_same_weights(run, path, mlflow, caplog):
     whole = run(*ZERO_3)
     (path.parent / "die.order").touch()
-    broken = train_recipe(load_recipe(path, ZERO_3))
+    broken = train_recipe(load_recipe(path, ZERO_3)).dump()
     (restart,) = [record for record in caplog.records if "worker was lost" in record.message]
     assert STEPS - 8 < restart.args[0] < STEPS
     assert_same_weights(broken["checkpoint"], whole["checkpoint"])
@@ -92,12 +92,12 @@ def test_when_restarts_run_out_the_error_says_how_to_go_on(run, path):
     (path.parent / "die.order").touch()
     with pytest.raises(BranchwiseError, match="go on with --resume") as failure:
         train_recipe(load_recipe(path, [*overrides, "train.restarts=0"]))
-    resumed = train_recipe(load_recipe(path, overrides), str(failure.value).split()[-1])
+    resumed = train_recipe(load_recipe(path, overrides), str(failure.value).split()[-1]).dump()
     assert_same_weights(resumed["checkpoint"], run(*overrides)["checkpoint"])
 
 
 def test_resuming_a_finished_run_gives_its_result_again(run, path):
-    assert train_recipe(load_recipe(path, ALONE), run(*ALONE)["run_id"]) == run(*ALONE)
+    assert train_recipe(load_recipe(path, ALONE), run(*ALONE)["run_id"]).dump() == run(*ALONE)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from answers import save_checkpoint
 from branchwise.artifacts.backbones import describe_backbone
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.worker import weights, zero
 from tiny import WORDS, render, save_backbone
@@ -52,6 +53,8 @@ def test_a_first_stage_after_start_from_renders_as_the_new_model_will(backbone, 
     parent, (spec, tokenizer) = save_checkpoint(tmp_path, backbone), describe_backbone(str(backbone))
     spec.canonical_order = False
     monkeypatch.setattr(zero, "partitioned_loading", nullcontext)
-    model = weights.load(parent, spec, tokenizer, Recipe(name="a", sources=[{"files": "a.jsonl"}]), "head")
+    model = weights.load(
+        Checkpoint(parent), spec, tokenizer, Recipe(name="a", sources=[{"files": "a.jsonl"}]), "head"
+    )
     asked = {"state": "a", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(WORDS)}}}
     assert list(render(model.renderer, [asked])[0].questions[0].order) == list(range(len(WORDS)))

@@ -7,6 +7,7 @@ import random
 import threading
 from collections import Counter
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 
@@ -290,3 +291,14 @@ def test_a_pattern_that_runs_out_of_time_hides_the_whole_text_and_loses_no_entry
 
     assert asyncio.run(run()) == 0
     assert [json.loads(line)["state"] for line in lines(log, "decisions")] == ["[EMAIL]", "fine"]
+
+
+def test_with_a_seed_a_state_gets_the_same_draws_in_every_endpoint(tmp_path):
+    async def draws(seed):
+        settings = DecisionSettings(location=str(tmp_path), explore_seed=seed)
+        logger = DecisionLogger(settings, Monitor(tmp_path / "monitor"))
+        return [logger._exploring_rng(SimpleNamespace(state=state)).random() for state in ("a", "b", "a")]
+
+    first = asyncio.run(draws(1))
+    assert first == asyncio.run(draws(1)) != asyncio.run(draws(2))
+    assert first[0] == first[2] != first[1]

@@ -129,7 +129,7 @@ def test_the_ingress_asks_another_replica_and_goes_on_avoiding_the_broken_one(ba
 
 def test_requests_are_answered_rightly_all_through_a_compile_and_a_merge(backbone, tmp_path, monkeypatch):
     old, new = (fetch_model(save_checkpoint(tmp_path / f"{n}", backbone, seed=n)) for n in (1, 2))
-    adapter = new.folder / "adapter" / "adapter_model.safetensors"
+    adapter = new.checkpoint.folder / "adapter" / "adapter_model.safetensors"
     save_file({name: -2 * weight for name, weight in load_file(adapter).items()}, adapter)
     during = []
 

@@ -124,4 +124,4 @@ def test_versions_share_a_backbone_and_the_last_one_left_is_merged(backbone, tmp
 @pytest.mark.parametrize(("tokens_a_second", "expected"), [(0, 2048), (10, 256), (300, 600), (50_000, 2048)])
 def test_a_large_requests_pass_is_short_beside_the_time_that_small_ones_may_wait(tokens_a_second, expected):
     (scheduler := Scheduler(2048, None, 8)).note_speed(tokens_a_second, 1)
-    assert scheduler.large_pass_tokens == expected
+    assert scheduler.large_pass_tokens(TreeEngine) == expected

@@ -104,7 +104,8 @@ class Mapper:
         return reason
 
     def _extras(self, values: Values) -> dict[str, Any]:
-        source, extras = self.source, dict[str, Any]()
+        source = self.source
+        extras = dict[str, Any]()
         if source.conversation:
             extras["conversation"] = True
         if source.group:
@@ -157,12 +158,14 @@ def _turns(values: Values, turns: Turns, number: ReadNumber) -> list[Any]:
     if not isinstance(listed, list):
         raise InputError(f"column {turns.column!r} holds no list of turns. In a table, write it as JSON.")
     columns = [*turns.where, *(columns_in(turns.text) if turns.text else ())]
-    kept, unseen = [], set(columns)
+    kept = []
+    unseen = set(columns)
     for position, turn in enumerate(listed, start=1):
         fields = turn if isinstance(turn, dict) else {"text": turn}
         with error_prefix(f"turn {position}"):
             missing = missing_from(fields, columns)
-            fields, unseen = fields | dict.fromkeys(missing), unseen.intersection(missing)
+            fields = fields | dict.fromkeys(missing)
+            unseen = unseen.intersection(missing)
             if passes(fields, turns.where, number):
                 kept.append(evaluate(fields, turns.text) if turns.text else turn)
     if listed and unseen:

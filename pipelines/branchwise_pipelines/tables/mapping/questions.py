@@ -36,7 +36,8 @@ class _Menu:
         self.asked = question.model_dump()
         self.labels: list[Any]
         if question.type == "noul":
-            self.names, self.labels = ["false", "true"], [False, True]
+            self.names = ["false", "true"]
+            self.labels = [False, True]
         else:
             self.names = [as_text(name) for name in names or question.criteria]
             self.labels = self.names if question.type == "choice" else list(range(len(self.names)))
@@ -52,7 +53,9 @@ class _Menu:
 
 class QuestionReader:
     def __init__(self, mapping: QuestionMapping, number: ReadNumber, observations: Observations) -> None:
-        self._mapping, self._number, self._observations = mapping, number, observations
+        self._mapping = mapping
+        self._number = number
+        self._observations = observations
         self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
         named = (mapping.tags or mapping.positive) if mapping.type == "noul" else mapping.criteria
         self._named = {label_key(as_text(name)) for name in named or ()}
@@ -67,7 +70,8 @@ class QuestionReader:
 
     def labelled(self, values: Values) -> dict[str, Any] | None:
         """None where an optional question has no answer."""
-        mapping, menu = self._mapping, self._fixed or self._own_menu(values)
+        mapping = self._mapping
+        menu = self._fixed or self._own_menu(values)
         answer: dict[str, Any] = {}
         value = cell(values, mapping.label) if mapping.label else None
         if mapping.label and self._is_answer(value):
@@ -104,7 +108,8 @@ class QuestionReader:
         return found
 
     def _feedback(self, values: Values, columns: FeedbackColumns, menu: _Menu) -> dict[str, Any] | None:
-        action, outcome = cell(values, columns.action), cell(values, columns.outcome)
+        action = cell(values, columns.action)
+        outcome = cell(values, columns.outcome)
         if not self._is_answer(action) or (is_missing(outcome) and self._mapping.optional):
             return None
         if is_blank(outcome):
@@ -133,7 +138,9 @@ class QuestionReader:
         )
 
     def _own_menu(self, values: Values) -> _Menu:
-        mapping, from_row, options = self._mapping, dict[str, Any](), None
+        mapping = self._mapping
+        from_row = dict[str, Any]()
+        options = None
         if mapping.instructions_from:
             if is_blank(instructions := evaluate(values, mapping.instructions_from)):
                 raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
@@ -231,9 +238,12 @@ class QuestionReader:
 
     def _option_or_level(self, text: str, column: str, menu: _Menu) -> tuple[int | None, str]:
         """Its position, or else None and the mend."""
-        mapping, key, first = self._mapping, label_key(text), self._mapping.positions_from
+        mapping = self._mapping
+        key = label_key(text)
+        first = self._mapping.positions_from
         if first is None:
-            by_name, by_column = menu.position_of(text), None
+            by_name = menu.position_of(text)
+            by_column = None
             if key in self._option_columns[: len(menu.names)]:
                 by_column = self._option_columns.index(key)
             if len(readings := {by_name, by_column} - {None}) > 1:

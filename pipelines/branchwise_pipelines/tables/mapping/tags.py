@@ -99,7 +99,8 @@ def _joins(labels: Mapping[str, int], sign: str) -> bool:
     split = {label: list(map(label_key, parts_of(label, sign))) for label in labels}
     joined = {label: parts for label, parts in split.items() if len(parts) > 1}
     alone = {parts[0] for parts in split.values() if len(parts) == 1}
-    places, company = defaultdict(set), Counter(part for parts in joined.values() for part in parts)
+    places = defaultdict(set)
+    company = Counter(part for parts in joined.values() for part in parts)
     for parts in joined.values():
         for place, part in enumerate(parts):
             places[part].add(place)
@@ -118,8 +119,10 @@ def _joins(labels: Mapping[str, int], sign: str) -> bool:
 
 class Positives:
     def __init__(self, mapping: QuestionMapping, observations: Observations) -> None:
-        self._positive, self._tags = mapping.positive or [], mapping.tags or []
-        self._separator, self._observations = mapping.label_separator, observations
+        self._positive = mapping.positive or []
+        self._tags = mapping.tags or []
+        self._separator = mapping.label_separator
+        self._observations = observations
         self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
         self._named = set(map(label_key, self._tags or self._positive))
 
@@ -159,7 +162,8 @@ class Positives:
 
     def _tags_in(self, items: list[Any], column: str) -> list[Any]:
         """A list of zeros and ones is a multi-hot vector, unless it may be of tags that are so named."""
-        vector, tags = as_vector(items), self._tags
+        vector = as_vector(items)
+        tags = self._tags
         are_numbered = not {"0", "1", "true", "false"}.isdisjoint([*self._named, *self._renamed])
         if vector is None or (are_numbered and len(set(vector)) == len(vector)):
             return items

@@ -19,7 +19,8 @@ class Truncator:
     def __init__(self, recipe: Recipe, spec: ModelSpec, tokenizer: SafeTokenizer) -> None:
         spec = spec.model_copy(deep=True)
         spec.limits.path_tokens = min(spec.limits.path_tokens, recipe.max_tokens or spec.limits.path_tokens)
-        self._renderer, self._way = family_of(spec).renderer(spec, tokenizer), recipe.too_long
+        self._renderer = family_of(spec).renderer(spec, tokenizer)
+        self._way = recipe.too_long
 
     def _render(self, document: Askable) -> Rendered:
         if isinstance(document, Record):
@@ -44,7 +45,8 @@ class Truncator:
             return False
 
         # Doubling first, so that an enormous state is never tokenised far past the limit.
-        most, size = self._renderer.spec.limits.path_tokens, len(as_text(whole))
+        most = self._renderer.spec.limits.path_tokens
+        size = len(as_text(whole))
         while most < size and not overflows(most):
             most *= 2
         if overflows(bisect_left(range(1, most + 1), True, key=overflows) or 1):

@@ -138,7 +138,9 @@ def is_among(text: str, labels: Sequence[str]) -> bool:
 
 
 def _holds(condition: Condition, value: Any, column: str, number: ReadNumber) -> bool:
-    text, low, high = text_of(value), condition.at_least, condition.at_most
+    text = text_of(value)
+    low = condition.at_least
+    high = condition.at_most
     if condition.one_of and not is_among(text, condition.one_of):
         return False
     if condition.none_of and is_among(text, condition.none_of):

@@ -16,7 +16,8 @@ from branchwise_pipelines.tables.mapping.values import label_key
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.nesting import title_of
 
-_LONGEST_LABEL, _LONGEST_TAG = 120, 60
+_LONGEST_LABEL = 120
+_LONGEST_TAG = 60
 _MOST_WORDS = 4 * MAX_OPTIONS
 _SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s[\W\d]*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{2}")
 
@@ -131,7 +132,8 @@ class Column:
         separator = None if lists else separator_among(cells)
         if not (lists or separator):
             return None
-        counts, spellings = Counter[str](), dict[str, str]()
+        counts = Counter[str]()
+        spellings = dict[str, str]()
         for text, count in cells.items():
             parts = parts_of(text, separator) if separator else list(map(text_of, lists.get(text, [text])))
             if lists and len(set(parts)) < len(parts):  # votes, or words

@@ -65,12 +65,15 @@ def answered_rows(labels: Sequence[Column]) -> int:
 
 
 def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
-    readable, conditions, reasons = sample.rows - len(sample.faults), dict[str, Any](), []
+    readable = sample.rows - len(sample.faults)
+    conditions = dict[str, Any]()
+    reasons = []
     # A question that is answered wherever any is stands for them all.
     answered = answered_rows(roles.labels)
     leading = [column for column in roles.labels if column.filled == answered][:1]
     for group in (roles.texts, leading or roles.labels):
-        column, gaps = group[0], [""]
+        column = group[0]
+        gaps = [""]
         gaps += ["[]"] if column.empty_lists and not column.tags else []
         gaps += ["-1"] if column.marks_gaps_with_minus_one else []
         count = readable - _answered(column) + (column.labels["-1"] if "-1" in gaps else 0)

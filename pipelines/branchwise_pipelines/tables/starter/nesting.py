@@ -29,7 +29,8 @@ def _expanded(value: Any) -> Any:
 
 
 def leaves(value: Any, path: str = "", is_in_a_list: bool = False) -> Iterator[Leaf]:
-    value, may_descend = _expanded(value), path.count(".") < _DEEPEST_PATH
+    value = _expanded(value)
+    may_descend = path.count(".") < _DEEPEST_PATH
     if isinstance(value, dict) and may_descend and (listed(value) is None or not path):
         for name, item in value.items():
             yield from leaves(item, f"{path}.{name}" if path else name, is_in_a_list)
@@ -53,7 +54,8 @@ def _is_a_span(item: Any) -> bool:
 
 def _steps(items: list[Any], path: str) -> Iterator[tuple[str, Any]]:
     """The parts of a list that may be a text or a label."""
-    words, first = words_in(path), items[0]
+    words = words_in(path)
+    first = items[0]
     if not all(isinstance(item, dict) for item in items):
         if words[-1:] == ["responses"]:  # one for each person, and not several labels
             yield "0", first
@@ -87,9 +89,11 @@ def _parts_of_a_chat(turns: list[dict[str, Any]], role: str) -> Iterator[tuple[s
 
 def _first_that_stands(answers: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
     if "was_cancelled" in answers[0]:
-        key, wanted = "was_cancelled", "false"
+        key = "was_cancelled"
+        wanted = "false"
     elif answers[0].get("status") in ("submitted", "draft", "discarded"):
-        key, wanted = "status", "submitted"
+        key = "status"
+        wanted = "submitted"
     else:
         yield "0", answers[0]
         return

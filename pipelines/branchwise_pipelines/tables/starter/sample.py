@@ -66,7 +66,8 @@ def guess_layout(file: DataFile, layout: dict[str, Any]) -> Notes:
         if kind in ("csv", "excel"):
             notes |= _guess_header(rows, file, layout)
         elif _is_an_array_of_names(rows[0]):
-            layout["header_line"], notes["header_line"] = 1, "the first array names the columns"
+            layout["header_line"] = 1
+            notes["header_line"] = "the first array names the columns"
     return notes
 
 
@@ -99,10 +100,12 @@ def _guess_where_rows_are(document: dict[str, Any], layout: dict[str, Any]) -> N
         by_split.setdefault(names.split_named_in(name), []).append(name)
     others = by_split.pop(None, [])
     if "train" in by_split and len(lists) - len(others) > 1:
-        layout["rows_at"], note = by_split, "the lists' names say their splits"
+        layout["rows_at"] = by_split
+        note = "the lists' names say their splits"
     else:
         layout["rows_at"] = longest = max(lists, key=lambda name: len(lists[name]))
-        others, note = [name for name in lists if name != longest], "the file's longest list"
+        others = [name for name in lists if name != longest]
+        note = "the file's longest list"
         if isinstance(lists[longest][0], list) and isinstance(document.get("columns"), list):
             layout.setdefault("columns", list(map(str, document["columns"])))  # as pandas writes them
     return {"rows_at": note + (f". Not used: {others[:10]}" if others else "")}

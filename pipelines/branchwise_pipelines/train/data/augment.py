@@ -92,7 +92,8 @@ def vary(
     """`key` is the seed, the step and the record's row. Returns a copy if anything may change."""
     if settings == Augment() and not rewordings:
         return record
-    (seed, step, row), record = key, record.model_copy(deep=True)
+    (seed, step, row) = key
+    record = record.model_copy(deep=True)
     if settings.drop_questions:
         names = _thinned(
             list(record.questions), settings.drop_questions, np.random.default_rng([*key, _SIBLINGS])
@@ -132,7 +133,8 @@ def _thinned(names: list[str], chance: float, rng: Generator) -> list[str]:
 
 def _add_an_option(question: LabelledChoice, settings: Augment, rng: Generator) -> None:
     """Options make way for "none" whatever the label, so the menu itself says nothing about the answer."""
-    draw, with_none = rng.random(), settings.none_right + settings.none_wrong
+    draw = rng.random()
+    with_none = settings.none_right + settings.none_wrong
     taken = {fold(name.replace("_", " ")) for name in question.criteria}
     if draw >= with_none:
         names = [name for name in settings.irrelevant_names or IRRELEVANT_NAMES if fold(name) not in taken]

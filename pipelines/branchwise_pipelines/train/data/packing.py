@@ -13,7 +13,8 @@ ExamplePack = list[Example]
 def _in_runs(examples: Sequence[Example], costs: Sequence[float], count: int) -> list[ExamplePack]:
     """Keeps neighbours together, and so keeps menus shared."""
     packs: list[ExamplePack] = [[] for _ in range(count)]
-    dealt, total = 0.0, sum(costs)
+    dealt = 0.0
+    total = sum(costs)
     for example, cost in zip(examples, costs, strict=True):
         packs[int((dealt + cost / 2) / total * count)].append(example)
         dealt += cost

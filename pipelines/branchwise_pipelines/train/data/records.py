@@ -27,7 +27,8 @@ class TrainingRecords:
     """Its rows are the data set's train split, then any replayed ones."""
 
     def __init__(self, recipe: Recipe, dataset: Dataset, replayed: Sequence[Dataset]) -> None:
-        self._recipe, counts = recipe, dataset.manifest().counts
+        self._recipe = recipe
+        counts = dataset.manifest().counts
         self._table = self._new = dataset.table("train")
         self._validation = dataset.table("validation") if counts["validation"] else None
         if replayed:
@@ -59,7 +60,8 @@ class TrainingRecords:
                 raise InputError("`td_lambda` needs conversations. Set the source's `conversation: true`.")
 
     def steps(self) -> Iterator[Step]:
-        recipe, num_new = self._recipe, len(self._new)
+        recipe = self._recipe
+        num_new = len(self._new)
         order = row_order(self._new["source"].to_numpy(), recipe.sources, recipe.seed)
         if num_old := len(self._table) - num_new:
             old = (num_new + row for row in every_row_in_turn(num_old, recipe.seed, num_new))
@@ -84,7 +86,8 @@ class TrainingRecords:
 
     def sample(self, seen: set[int]) -> tuple[list[Record], bool]:
         """Records to judge the model on, and whether they are held out. None has a state in `seen`."""
-        size, table = self._recipe.train.validation_records, self._validation
+        size = self._recipe.train.validation_records
+        table = self._validation
         hashes = [] if table is None else table["state_hash"].to_pylist()
         if rows := [row for row, state in enumerate(hashes) if state not in seen]:
             return self._draw(table, rows, size), True

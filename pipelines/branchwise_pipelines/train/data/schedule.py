@@ -90,7 +90,8 @@ def row_order(source_of_row: np.ndarray, sources: Sequence[Source], seed: int) -
     orders = [
         every_row_in_turn(len(own), seed, number + 1) for number, own in zip(present, rows, strict=True)
     ]
-    shares, drawn = np.array([sources[number].share for number in present]), np.zeros(len(present))
+    shares = np.array([sources[number].share for number in present])
+    drawn = np.zeros(len(present))
     while True:
         behind = int(np.argmin((drawn + 0.5) / shares))
         drawn[behind] += 1

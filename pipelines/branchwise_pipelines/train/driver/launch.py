@@ -50,7 +50,8 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHO
 # ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
 
-MOST_TRAINED, MOST_HELD_OUT = 200_000, 20_000
+MOST_TRAINED = 200_000
+MOST_HELD_OUT = 20_000
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ def train(
     recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, will_evaluate: bool
 ) -> Location:
     """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
-    setup, out = folder.setup(), storage() / "checkpoints" / f"{recipe.name}-{run.id}"
+    setup = folder.setup()
+    out = storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = Dataset.at(setup.dataset).manifest()
     lengths = [n for n in stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"])) if n]
     with MetricsLogger(run, home() / "runs" / run.id / "metrics.jsonl") as metrics_logger:
@@ -104,7 +106,8 @@ def train(
 
 def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
     """Ray Train's own retries would also repeat a bad record or a faulty reward, so the loop is here."""
-    failures, saved = 0, 0
+    failures = 0
+    saved = 0
     while True:
         try:
             return attempt()
@@ -112,7 +115,8 @@ def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) 
             if own := session.unwrapped_error(error):
                 raise own from None
             cause = str(next(iter(getattr(error, "worker_failures", {}).values()), error)).strip()
-            earlier, saved = saved, folder.progress().steps_run
+            earlier = saved
+            saved = folder.progress().steps_run
             failures = 1 if saved > earlier else failures + 1
             if failures > recipe.train.restarts:
                 raise BranchwiseError(
@@ -134,11 +138,13 @@ def _attempt(
     if (saved := folder.progress().saved_step) is not None:
         check_state(folder.state(saved))
     # The queue must outlive any worker's node.
-    setup, reports = folder.setup(), Queue(actor_options=beside_the_driver())
+    setup = folder.setup()
+    reports = Queue(actor_options=beside_the_driver())
     assignment = TrainingJob(
         recipe, setup, folder, folder.tokenizer(), rewards_of(recipe), reports, will_evaluate
     )
-    workers, rays_own = Capacity.of_cluster("training").workers(setup.workers), folder.root / ".ray"
+    workers = Capacity.of_cluster("training").workers(setup.workers)
+    rays_own = folder.root / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
     filesystem, path = filesystem_of(str(rays_own))
     with tempfile.TemporaryDirectory() as scratch:

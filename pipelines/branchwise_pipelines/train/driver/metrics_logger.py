@@ -30,14 +30,16 @@ logger = logging.getLogger(__name__)
 
 class MetricsLogger:
     def __init__(self, run: Run, path: Path) -> None:
-        self._run, self._path = run, path
+        self._run = run
+        self._path = path
         path.parent.mkdir(parents=True, exist_ok=True)
         self._points: list[Point] = []
         for line in path.read_text().splitlines() if path.exists() else ():
             with suppress(ValueError):  # a line that a killed driver left half written
                 self._points += map(tuple, json.loads(line))
         self._steps = {step for *_, step in self._points}
-        self._sent, self._closing = 0, threading.Event()
+        self._sent = 0
+        self._closing = threading.Event()
         self._sender = threading.Thread(target=self._send, daemon=True)
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -80,7 +82,9 @@ class MetricsLogger:
 
 
 def follow(reports: Iterable[Notice | StepReport], num_steps: int, metrics_logger: MetricsLogger) -> None:
-    bar, validation, interval = None, "", session.progress_interval()
+    bar = None
+    validation = ""
+    interval = session.progress_interval()
     with ExitStack() as stack:
         for item in reports:
             if isinstance(item, Notice):

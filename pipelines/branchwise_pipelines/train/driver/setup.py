@@ -73,7 +73,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         spec.questions = with_inherited(questions, parent)
         policies = inherited_costs(recipe, questions, parent)
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
-        lineage.parent, lineage.earlier_datasets = parent.uri, list(dict.fromkeys(filter(None, earlier)))
+        lineage.parent = parent.uri
+        lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
     if recipe.costs:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
@@ -91,7 +92,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
 
 def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[str]:
     mend = "Ingest the old recipe with --out DIR, and set `replay_from` to DIR."
-    folders, datasets = list(map(Location.at, recipe.replay_from or ())), storage() / "datasets"
+    folders = list(map(Location.at, recipe.replay_from or ()))
+    datasets = storage() / "datasets"
     for fingerprint in () if folders else lineage.earlier_datasets:
         if not (found := sorted(name for name in datasets.names() if name.endswith(f"-{fingerprint}"))):
             raise InputError(f"{parent.uri} trained on the data set {fingerprint}, which is not here. {mend}")
@@ -105,8 +107,10 @@ def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[s
 
 
 def check_unchanged(recipe: Recipe, setup: Setup) -> None:
-    was, now = _compared(Recipe.model_validate(setup.recipe)), _compared(recipe)
-    was["train.workers"], now["train.workers"] = setup.workers, recipe.train.workers or setup.workers
+    was = _compared(Recipe.model_validate(setup.recipe))
+    now = _compared(recipe)
+    was["train.workers"] = setup.workers
+    now["train.workers"] = recipe.train.workers or setup.workers
     if changes := [f"{k} was {was.get(k)}, not {now.get(k)}" for k in was | now if was.get(k) != now.get(k)]:
         raise InputError(
             f"The run began with another recipe: {'; '.join(changes[:3])}. Resume it with the same recipe "
@@ -135,7 +139,8 @@ def with_inherited(questions: Sequence[TrainedQuestion], parent: ResolvedModel) 
     for trained in latest:
         match = nearest(spec.questions or (), trained.question)
         trained.schema_first = bool(match and not trained.varies and spec.is_schema_first(trained.question))
-    child, inherited = spec.model_copy(update={"questions": latest}), []
+    child = spec.model_copy(update={"questions": latest})
+    inherited = []
     for earlier in spec.questions or ():
         match = nearest(latest, earlier.question)
         if not (match and match.is_same_question and match.trained.varies == earlier.varies):

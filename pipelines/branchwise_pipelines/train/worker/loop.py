@@ -44,7 +44,8 @@ from branchwise_pipelines.train.worker.planning import (
 from branchwise_pipelines.train.worker.validation import FEWEST_TO_JUDGE, Validation
 
 # Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
-FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE = 30, 20
+FEWEST_SECONDS_BETWEEN_SAVES = 30
+WORK_PER_SAVE = 20
 
 REWARD_SCALE_MEMORY = 0.9
 # Once a model is nearly always right, the built-in reward hardly varies, and dividing would magnify noise.
@@ -57,10 +58,8 @@ def work(job: TrainingJob) -> None:
     nodes = from_every_worker(ray.util.get_node_ip_address())
     where = f"The workers are on {', '.join(dict.fromkeys(nodes))}."
     job.tell(Notice(where, logging.INFO if len(set(nodes)) > 1 else logging.DEBUG))
-    training_records, progress = (
-        TrainingRecords(job.recipe, job.setup.fetch_dataset(), job.setup.fetch_replayed()),
-        job.folder.progress(),
-    )
+    training_records = TrainingRecords(job.recipe, job.setup.fetch_dataset(), job.setup.fetch_replayed())
+    progress = job.folder.progress()
     training_records.check_serves_every_stage()
     packs = list(largest_packs(job, training_records))
     parent = job.setup.fetch_parent()
@@ -86,7 +85,10 @@ class StageRun:
         checkpointing: bool,
         is_last: bool,
     ) -> None:
-        self._job, self._records, self._progress, self._is_last = job, training_records, progress, is_last
+        self._job = job
+        self._records = training_records
+        self._progress = progress
+        self._is_last = is_last
         self._index = len(progress.finished)
         self._stage = stage = job.recipe.train.stages[self._index]
         self._doing = f"{stage.tune} {stage.objective}"
@@ -114,7 +116,9 @@ class StageRun:
 
     def train(self) -> Progress:
         """Returns the progress that the next stage starts with."""
-        job, stage, progress = self._job, self._stage, self._progress
+        job = self._job
+        stage = self._stage
+        progress = self._progress
         if stage.objective == "feedback" and stage.anchor_weight:
             self._learner.anchor(self._steps())
         before = (
@@ -164,7 +168,8 @@ class StageRun:
         return Validation(records or self._sample, self._model.renderer, self._learner.passes.logits)
 
     def _validate(self, step: Step) -> dict[str, float]:
-        progress, look = self._progress, self._look()
+        progress = self._progress
+        look = self._look()
         metrics = look.metrics(self._stage, self._learner.reward)
         if not all(map(math.isfinite, metrics.values())):
             raise BranchwiseError(
@@ -187,8 +192,10 @@ class StageRun:
         return look.ignoring_the_state()
 
     def _export(self, kept: KeptWeights) -> None:
-        job, ends = self._job, [earlier.step for earlier in self._progress.finished] + [kept.step]
-        rows, manifest = set[int](), job.setup.manifest.model_copy(deep=True)
+        job = self._job
+        ends = [earlier.step for earlier in self._progress.finished] + [kept.step]
+        rows = set[int]()
+        manifest = job.setup.manifest.model_copy(deep=True)
         for step in self._records.steps():
             if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
                 rows.update(step.rows)
@@ -227,7 +234,9 @@ class Learner:
         model: Network,
         reward: Reward | None,
     ) -> None:
-        self._recipe, self._records, self._renderer = recipe, training_records, model.renderer
+        self._recipe = recipe
+        self._records = training_records
+        self._renderer = model.renderer
         self._anchors: dict[int, dict[int, torch.Tensor]] = {}
         self.reward = reward
         self.engine: Any = zero.start_engine(model, recipe.train)
@@ -244,15 +253,19 @@ class Learner:
 
     def take(self, step: Step, progress: Progress) -> dict[str, float]:
         """Returns its metrics."""
-        started, tokens_before, seed = time.perf_counter(), self.passes.tokens, self._recipe.seed
-        examples, anchors = self._records.examples(step, self._renderer), self._anchors.pop(step.number, {})
+        started = time.perf_counter()
+        tokens_before = self.passes.tokens
+        seed = self._recipe.seed
+        examples = self._records.examples(step, self._renderer)
+        anchors = self._anchors.pop(step.number, {})
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         spread = math.sqrt(progress.reward_variance or 1.0)
         reward_scale = step.sigma * (spread if self.reward else max(spread, LEAST_SPREAD))
         loss_of = StepLoss(step, examples, seed, reward_scale, anchors, self.reward)
 
-        sums, non_finite = torch.zeros(3, dtype=torch.float64), set[int]()
+        sums = torch.zeros(3, dtype=torch.float64)
+        non_finite = set[int]()
         for pack, logits, counts in self.passes.each_pack(examples):
             result = loss_of(logits, pack)
             # DeepSpeed averages over workers; the loss is a sum over the global question count.
@@ -276,7 +289,8 @@ class Learner:
         if step.stage.objective in ("rlcd", "paired", "reward"):
             metrics["reward"] = reward
         if step.stage.objective in ("rlcd", "reward"):
-            metrics["sigma"], latest = step.sigma, variance / step.sigma**2
+            metrics["sigma"] = step.sigma
+            latest = variance / step.sigma**2
             earlier = progress.reward_variance or latest
             progress.reward_variance = REWARD_SCALE_MEMORY * earlier + (1 - REWARD_SCALE_MEMORY) * latest
         return metrics
@@ -302,7 +316,8 @@ def _badness(metrics: dict[str, float]) -> float:
 def _comments(index: int, before: dict[str, float], progress: Progress, last: Step) -> Iterator[Notice]:
     """On a stage that has ended. `before` is how the weights that it started from did."""
     assert progress.best
-    after, warning = progress.best.metrics, f"Warning: train.stages.{index}"
+    after = progress.best.metrics
+    warning = f"Warning: train.stages.{index}"
     if progress.best.step != last.number:
         yield Notice(f"Keeping the weights of step {progress.best.step}, which did best on validation.")
     if not progress.has_moved:

@@ -82,7 +82,8 @@ class StepLoss:
         stage = self.step.stage
         by_example = all_logits.split([example.num_rendered for example in pack])
         own = [logits[: len(example.asked)] for example, logits in zip(pack, by_example, strict=True)]
-        logits_QK, labels = torch.cat(own), Labels.of(pack, all_logits.device)
+        logits_QK = torch.cat(own)
+        labels = Labels.of(pack, all_logits.device)
         if stage.td_lambda < 1:
             labels = replace(labels, targets_QK=_bootstrapped(own, labels, pack, stage.td_lambda))
 
@@ -108,7 +109,9 @@ class StepLoss:
         self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example], supervised_Q: Tensor
     ) -> Reinforcement:
         """A question that the objective cannot use gets cross-entropy."""
-        stage, targets_QK, zeros_Q = self.step.stage, labels.targets_QK, torch.zeros_like(supervised_Q)
+        stage = self.step.stage
+        targets_QK = labels.targets_QK
+        zeros_Q = torch.zeros_like(supervised_Q)
         match stage.objective:
             case "cross_entropy":
                 return Reinforcement(supervised_Q, zeros_Q, zeros_Q)
@@ -154,7 +157,9 @@ class StepLoss:
         return Labels.of(self.examples).outcomes_F
 
     def _feedback(self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example]) -> Tensor:
-        stage, logits_FK, others = self.step.stage, logits_QK[labels.logged_F], len(self._outcomes) - 1
+        stage = self.step.stage
+        logits_FK = logits_QK[labels.logged_F]
+        others = len(self._outcomes) - 1
         # The mean of the step's other outcomes, which cannot depend on this question's own action.
         baseline_F = (float(self._outcomes.sum()) - labels.outcomes_F) / others if others > 0 else 0.5
         loss_F = objectives.logged_reinforce(
@@ -183,7 +188,8 @@ def _bootstrapped(own: Sequence[Tensor], labels: Labels, pack: Sequence[Example]
 
 def _disagreement(example: Example, logits: Tensor) -> Tensor:
     """For each question asked, its symmetric KL with its reordered copy, or 0."""
-    questions, count = example.record.questions, len(example.asked)
+    questions = example.record.questions
+    count = len(example.asked)
     values = list(logits.new_zeros(count))
     for (name, copy), copy_K in zip(example.copies.items(), logits[count:], strict=True):
         row = count - len(questions) + list(questions).index(name)

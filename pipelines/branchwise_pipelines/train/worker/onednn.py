@@ -23,7 +23,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), rows = context.saved_tensors, gradient.flatten(0, -2)
+        (inputs, weight) = context.saved_tensors
+        rows = gradient.flatten(0, -2)
         of_inputs, of_weight, of_bias = context.needs_input_grad
         return (
             _product(gradient, weight.T) if of_inputs else None,

@@ -20,7 +20,9 @@ class Passes:
     """Through the whole model."""
 
     def __init__(self, engine: Any, model: Network, pack_tokens: int) -> None:
-        self._engine, self._model, self._pack_tokens = engine, model, pack_tokens
+        self._engine = engine
+        self._model = model
+        self._pack_tokens = pack_tokens
         self.tokens = 0
         """That the backbone has computed, on all workers."""
 

@@ -28,11 +28,9 @@ _STEPS_SAMPLED = 8
 def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterator[tuple[Tune, int]]:
     """For each stage, in tokens: of its first steps' packs and the longest record."""
     spec = job.setup.manifest.spec
-    recipe, renderer, row = (
-        job.recipe,
-        family_of(spec).renderer(spec, job.tokenizer),
-        training_records.longest_row(),
-    )
+    recipe = job.recipe
+    renderer = family_of(spec).renderer(spec, job.tokenizer)
+    row = training_records.longest_row()
     longest = plain_example(row, training_records.records([row])[0], renderer)
     for index, steps in groupby(training_records.steps(), lambda step: step.stage_index):
         packs = [[longest]]
@@ -64,7 +62,8 @@ def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) ->
 
 def try_later_phases(job: TrainingJob, config: Any) -> None:
     """A failure here costs seconds. After training, it would cost the run."""
-    spec, train = job.setup.manifest.spec, job.recipe.train
+    spec = job.setup.manifest.spec
+    train = job.recipe.train
     if job.will_evaluate:
         longest = job.setup.fetch_dataset().manifest().tokens.get("max", 0)
         later = preflight.finishing(config, spec.limits.path_tokens, longest, Compute.for_inference())

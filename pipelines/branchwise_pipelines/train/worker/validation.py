@@ -20,7 +20,8 @@ from branchwise_pipelines.train.worker.loss import Labels
 
 FEWEST_TO_JUDGE = 20
 # A gain in log-likelihood counts from this many nats, and this many standard errors above that.
-LEAST_GAIN, STANDARD_ERRORS = 0.01, 1.64
+LEAST_GAIN = 0.01
+STANDARD_ERRORS = 1.64
 
 LogitsOf = Callable[[Sequence[Example]], list[Tensor]]
 
@@ -33,13 +34,15 @@ class Validation:
     """One look at the model as it is now."""
 
     def __init__(self, records: Sequence[Record], renderer: Renderer, logits_of: LogitsOf) -> None:
-        self._renderer, self._logits_of = renderer, logits_of
+        self._renderer = renderer
+        self._logits_of = logits_of
         self._examples = [plain_example(row, record, renderer) for row, record in enumerate(records)]
         self._logits = logits_of(self._examples)
 
     def metrics(self, stage: Stage, reward: Reward | None) -> dict[str, float]:
         """A stage that maximises a reward has a `reward`, and is judged by that in place of `loss`."""
-        logits_QK, labels = _stacked(self._logits), Labels.of(self._examples)
+        logits_QK = _stacked(self._logits)
+        labels = Labels.of(self._examples)
         values = {"loss": labels.cross_entropy(logits_QK)}
         if reward:
             values["reward"] = reward.of(logits_QK[None], self._examples)[0]
@@ -74,9 +77,11 @@ class Validation:
         for example, logits in zip(unknown, self._logits_of(unknown), strict=True):
             known.update(zip(example.rendered.question_keys, logits, strict=True))
 
-        gains, answers = defaultdict(list), defaultdict(set)
+        gains = defaultdict(list)
+        answers = defaultdict(set)
         for own, other in pairs:
-            count, labels = len(own.record.questions), Labels.of([other])
+            count = len(own.record.questions)
+            labels = Labels.of([other])
             swapped = _stacked([known[key][None] for key in other.rendered.question_keys])[
                 :, : labels.targets_QK.shape[1]
             ]
@@ -98,7 +103,8 @@ class Validation:
         ]
 
     def _with_other_states(self) -> list[tuple[Example, Example]]:
-        by_task, pairs = defaultdict(list), []
+        by_task = defaultdict(list)
+        pairs = []
         for example in self._examples:
             by_task[example.record.task].append(example)
         for examples in by_task.values():

@@ -58,7 +58,8 @@ def _fill_blank_delimiter(model: Network) -> None:
 
     Frozen, that does no harm. Tuned, its gradient is several times all the others, and clipping mutes them.
     """
-    embeddings, delimiter = model.backbone.get_input_embeddings().weight, model.spec.template.delimiter_token
+    embeddings = model.backbone.get_input_embeddings().weight
+    delimiter = model.spec.template.delimiter_token
     with zero.gathered([embeddings], to_change=True):
         usual = embeddings.norm(dim=1).median()
         if embeddings[delimiter].norm() < BLANK_SHARE * usual:
@@ -77,7 +78,8 @@ def export(
     inherited = start and start.tuned_backbone()
     held = ["full"] * bool(tune == "full" or inherited) + ["adapter"] * bool(model.adapter())
     manifest = manifest.model_copy(update={"weights": "+".join(held) or "none"})
-    small, large = [*model.head.learned().values(), *model.adapter()], _one_by_one(model, tune)
+    small = [*model.head.learned().values(), *model.adapter()]
+    large = _one_by_one(model, tune)
     if not is_lead():
         with zero.gathered(small):
             pass

@@ -131,7 +131,8 @@ def save_state(engine: Any, place: Location) -> None:
 def restore_state(engine: Any, place: Location) -> None:
     names = [(place / str(rank)).names() for rank in range(dist.get_world_size())]
     with scratch_folder(home()) as scratch:
-        own, first = scratch / "own", scratch / "first"
+        own = scratch / "own"
+        first = scratch / "first"
         own.mkdir()
         (place / str(dist.get_rank())).download_files(names[dist.get_rank()], own)
         if dist.get_rank() and _COMMON in names[0]:

@@ -87,7 +87,8 @@ class Forest:
         children: dict[bytes | None, list[Segment]] = {}
         for segment in self._segments.values():
             children.setdefault(segment.parent.key if segment.parent else None, []).append(segment)
-        order, pending = [], children.get(None, [])[::-1]
+        order = []
+        pending = children.get(None, [])[::-1]
         while pending:
             order.append(pending.pop())
             pending += children.get(order[-1].key, [])[::-1]

@@ -42,7 +42,8 @@ class Pack(NamedTuple):
         added = torch.arange(len(self.tokens_T), num_tokens)
 
         def keyed(values_S: Tensor, for_added: Tensor) -> Tensor:
-            past, own = values_S[: self.num_past], values_S[self.num_past :]
+            past = values_S[: self.num_past]
+            own = values_S[self.num_past :]
             return torch.cat([F.pad(past, (0, num_past - self.num_past)), own, for_added])
 
         return Pack(

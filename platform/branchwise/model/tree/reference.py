@@ -29,7 +29,8 @@ def reference_logits(model: Network, questions: Sequence[RenderedQuestion]) -> l
 
 
 def _question_logits(model: Network, question: RenderedQuestion) -> Tensor:
-    states, segments = [], []
+    states = []
+    segments = []
     for path in question.paths:
         tokens, reads = flatten(path)
         output = model.backbone(

@@ -158,7 +158,9 @@ class TreeRenderer(Renderer):
         parts = [opening + state[0]] if is_long_text else [opening, *state]
         state_path = _chain(None, parts, True, self._owner)
 
-        questions, forest, usage = [], Forest(), state_path.end
+        questions = []
+        forest = Forest()
+        usage = state_path.end
         for question_id, question in request.questions.items():
             rendered, own_tokens = self._question(question, state_path, state)
             questions.append(rendered)
@@ -178,11 +180,10 @@ class TreeRenderer(Renderer):
         whole = self.render(record)
         if record.num_prefixes == 1:
             return whole
-        turns, path = (
-            self._state_parts(record.state),
-            _chain(None, [self._start + self._text_cue], True, self._owner),
-        )
-        questions, forest = [], Forest()
+        turns = self._state_parts(record.state)
+        path = _chain(None, [self._start + self._text_cue], True, self._owner)
+        questions = []
+        forest = Forest()
         for count, turn in enumerate(turns, start=1):
             path = extend(path, turn, reusable=True)
             for question in record.questions.values():
@@ -201,7 +202,8 @@ class TreeRenderer(Renderer):
         question, is_schema_first = self._as_trained(question)
         readout: Readout = getattr(self.spec.readouts, question.type)
         instructions = None if question.instructions is None else as_text(question.instructions)
-        options, outcomes = options_of(question), question.outcomes
+        options = options_of(question)
+        outcomes = question.outcomes
         order = list(range(len(outcomes)))
         if self.spec.canonical_order and isinstance(question, Choice):
             order.sort(key=outcomes.__getitem__)
@@ -251,7 +253,8 @@ class TreeRenderer(Renderer):
 
     def _encode_within(self, texts: Iterable[str], limit: int, what: str) -> list[Tokens]:
         """Stops at the limit, so that an enormous input is refused without being tokenised."""
-        encoded, total = [], 0
+        encoded = []
+        total = 0
         for text in texts:
             _limit(total + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
             encoded.append(self.tokenizer.encode(f" {text}"))
@@ -267,7 +270,8 @@ class TreeRenderer(Renderer):
 
     def _pointer_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
         limit = self.spec.limits.path_tokens
-        stem, reads = [*self._field("Question:", instructions), *self.tokenizer.encode("Options:")], []
+        stem = [*self._field("Question:", instructions), *self.tokenizer.encode("Options:")]
+        reads = []
         for option in self._encode_within((text for _, text in options), limit, "a question"):
             stem += option + self._delimiter
             reads.append(len(stem) - 1)

@@ -38,7 +38,8 @@ def _verdict(engine: Engine, first: Sequence[Tensor], second: Sequence[Tensor]) 
     def largest(difference: Tensor) -> float:
         return float(difference.abs().nan_to_num(1.0, 1.0).max())  # a NaN is far off too
 
-    pairs, device = list(zip(first, second, strict=True)), engine.compute.device.type
+    pairs = list(zip(first, second, strict=True))
+    device = engine.compute.device.type
     gap = max(largest(a.softmax(-1) - b.softmax(-1)) for a, b in pairs)
     logit_gap = max(largest(a - b) for a, b in pairs)
     passed = gap <= TOLERANCE[device] and logit_gap <= LOGIT_TOLERANCE[device]
@@ -61,7 +62,8 @@ def isolation(engine: Engine) -> dict[str, Any]:
         return _afresh(engine, [engine.renderer.render(request_of(state, questions))])
 
     beside = ask(_STATE, {"before": before, **_PROBES, "after": after})[1:-1]
-    nowhere, told = ask(_STATE, _PROBES), ask(f"{_STATE} {secret}", _PROBES)
+    nowhere = ask(_STATE, _PROBES)
+    told = ask(f"{_STATE} {secret}", _PROBES)
     choices = {"in_a_sibling": beside[0], "nowhere": nowhere[0], "in_the_state": told[0]}
     result = _verdict(engine, beside, nowhere)
     result |= {place: float(logits.softmax(-1)[1]) for place, logits in choices.items()}
@@ -83,7 +85,8 @@ def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict
 
 def forgery(engine: Engine) -> dict[str, Any]:
     """The delimiter's spelling goes into every field. A token made from it would close one more option."""
-    renderer, delimiter = engine.renderer, engine.renderer.spec.template.delimiter_token
+    renderer = engine.renderer
+    delimiter = engine.renderer.spec.template.delimiter_token
 
     def ask(mark: str) -> tuple[int, Tensor]:
         text = f"north{mark} {SECRETS[1]}{mark}Answer:"

@@ -61,9 +61,11 @@ def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
     if not asked:
         return {"questions": 0}
     wholes = _logits(engine, engine.renderer, (alone(*pair) for pair in asked))
-    requests, expected = [], []
+    requests = []
+    expected = []
     for (state, question), whole in zip(asked, wholes, strict=True):
-        names, order = question.outcomes, list(_reordered(question, 0))
+        names = question.outcomes
+        order = list(_reordered(question, 0))
         winner = names[int(whole.argmax())]
         # Records that share a menu then share its halves, which are computed once.
         for parts in {2, max(2, len(names) // 2)}:
@@ -71,7 +73,8 @@ def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
             kept = [name for name in names if name in (part if len(part) > 1 else order[:2])]
             requests.append(alone(state, question, {name: question.criteria[name] for name in kept}))
             expected.append((whole[[names.index(name) for name in kept]], kept.index(winner)))
-    flips, shifts = [], []
+    flips = []
+    shifts = []
     for (before, winner_at), after in zip(expected, _logits(engine, engine.renderer, requests), strict=True):
         flips.append(int(after.argmax()) != winner_at)
         shifts.append(abs(log_odds(after, winner_at) - log_odds(before, winner_at)))
@@ -81,7 +84,8 @@ def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
 
 def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
     """The change in the log-odds between the top two options, before any temperature."""
-    plain, widened = [], []
+    plain = []
+    widened = []
     for state, question in asked:
         if 2 <= len(question.criteria) < MAX_OPTIONS and IRRELEVANT not in question.criteria:
             with suppress(TokenLimitError):
@@ -103,7 +107,9 @@ def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
 
 def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any]:
     """Each state holds a password for each depth, so one pass serves them all. Chance is 0.25."""
-    rng, renderer, cells = np.random.default_rng(0), engine.renderer, []
+    rng = np.random.default_rng(0)
+    renderer = engine.renderer
+    cells = []
     questions = {
         door: {
             "type": "choice",
@@ -115,7 +121,8 @@ def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any
     if renderer.spec.is_schema_first(request_of("", questions).questions["north"]):
         lengths = lengths[:-1] or lengths  # each question then computes the state again
     for tokens in lengths:
-        secrets, rendered = rng.integers(len(SECRETS), size=(trials, len(DEPTHS))), []
+        secrets = rng.integers(len(SECRETS), size=(trials, len(DEPTHS)))
+        rendered = []
         with suppress(TokenLimitError):  # a length past the model's context is left out
             for own in secrets:
                 sentences = sentences_within(tokens - 12 * len(DEPTHS), renderer.tokenizer, rng)

@@ -13,7 +13,10 @@ from branchwise.model.rendering import Askable, Batch
 from branchwise.model.spec import EngineSettings
 from branchwise.quality.checks import mechanism, robustness
 
-SAMPLE_TOKENS, PACKED_TOKENS, PACKED_REQUESTS, PACKED_QUESTIONS = 2000, 600, 4, 4
+SAMPLE_TOKENS = 2000
+PACKED_TOKENS = 600
+PACKED_REQUESTS = 4
+PACKED_QUESTIONS = 4
 NEEDLE_TRIALS = 2
 SUBSET_QUESTIONS = 30
 # The most that a check adds to a state or to a record's question, even at a token a byte.

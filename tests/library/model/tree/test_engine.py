@@ -9,16 +9,15 @@ import torch
 
 from branchwise import Decider, InputError, TokenLimitError
 from branchwise.model import compute
+from branchwise.model.compute import Compute
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine import runners
 from branchwise.model.tree.engine.engine import TreeEngine
-from branchwise.model.tree.reference import reference_logits
 from tiny import (
     FAMILIES,
     WINDOW,
     WORDS,
     largest_gap,
-    questions_of,
     random_model,
     random_requests,
     render,
@@ -37,7 +36,7 @@ def engine_for(backbone, **settings):
 def expected_for(backbone, requests):
     model = random_model(backbone)
     with torch.no_grad():
-        return reference_logits(model, questions_of(render(model.renderer, requests)))
+        return model.reference_logits(render(model.renderer, requests))
 
 
 def run(engine, requests):
@@ -161,7 +160,7 @@ def test_bf16_stays_close_and_reads_out_in_fp32(backbone_of, monkeypatch, family
 
 def test_a_cpu_uses_bf16_only_when_asked_and_able(backbone, monkeypatch):
     monkeypatch.setattr(compute, "has_bf16", lambda: True)
-    assert (compute.dtype_for("auto"), compute.dtype_for("bf16")) == (torch.float32, torch.bfloat16)
+    assert [Compute.for_inference(name).dtype for name in ("auto", "bf16")] == [torch.float32, torch.bfloat16]
     monkeypatch.setattr(compute, "has_bf16", lambda: False)
     with pytest.raises(InputError, match="no bf16"):
         Decider.load(f"base:{backbone}", precision="bf16")

@@ -12,8 +12,7 @@ from branchwise.model.tree.engine import engine, shared
 from branchwise.model.tree.engine.runners import BucketedRunner
 from branchwise.model.tree.forest import Forest, extend
 from branchwise.model.tree.pack import lay_out
-from branchwise.model.tree.reference import reference_logits
-from tiny import WINDOW, largest_gap, questions_of, random_model, random_requests, render
+from tiny import WINDOW, largest_gap, random_model, random_requests, render
 from walking import visibility_by_walking
 
 
@@ -61,7 +60,7 @@ def test_the_bucketed_flex_path_equals_the_reference_cold_and_warm(backbone_of, 
     fast.warm_up()
     rendered = render(model.renderer, random_requests(1, count=6))
     with torch.no_grad():
-        expected = reference_logits(model, questions_of(rendered))
+        expected = model.reference_logits(rendered)
     for _ in ("cold", "warm"):
         assert largest_gap([row for rows in fast.logits(rendered) for row in rows], expected) < 1e-5
 
@@ -88,5 +87,5 @@ def test_the_engine_in_bf16_stays_near_fp32_on_any_processor(backbone_of, family
     rounded = engine.Engine(random_model(backbone_of(family), dtype=torch.bfloat16))
     rendered = render(model.renderer, random_requests(1))
     with torch.no_grad():
-        expected = reference_logits(model, questions_of(rendered))
+        expected = model.reference_logits(rendered)
     assert 1e-5 < largest_gap([row for rows in rounded.logits(rendered) for row in rows], expected) < 0.05

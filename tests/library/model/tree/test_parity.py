@@ -6,16 +6,18 @@ import torch
 from branchwise.model.tree.attention import blocked
 from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.pack import lay_out
-from branchwise.model.tree.reference import flatten, reference_logits
-from tiny import FAMILIES, gradients, largest_gap, questions_of, random_model, random_requests, render
+from branchwise.model.tree.reference import flatten
+from branchwise.model.tree.render import questions_of
+from tiny import FAMILIES, gradients, largest_gap, random_model, random_requests, render
+from workloads import questions
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_equals_the_reference_in_probabilities_and_gradients(backbone_of, family, seed):
     model = random_model(backbone_of(family))
-    questions = questions_of(render(model.renderer, random_requests(seed)))
-    packed, reference = model(questions), reference_logits(model, questions)
+    batch = render(model.renderer, random_requests(seed))
+    packed, reference = model(batch), model.reference_logits(batch)
     assert largest_gap(packed, reference) < 1e-5
     expected = gradients(model, reference)
     assert expected.abs().max() > 1e-2
@@ -26,9 +28,9 @@ def test_packed_equals_the_reference_in_probabilities_and_gradients(backbone_of,
 @pytest.mark.parametrize("readout", ["pointer", "leaf"])
 def test_every_readout_and_layout_equals_the_reference(backbone, readout, schema_first_from):
     model = random_model(backbone, schema_first_from, choice=readout, score=readout, noul=readout)
-    questions = questions_of(render(model.renderer, random_requests(7, count=6)))
+    batch = render(model.renderer, random_requests(7, count=6))
     assert {question.type for question in questions} == {"choice", "score", "noul"}
-    assert largest_gap(model(questions), reference_logits(model, questions)) < 1e-5
+    assert largest_gap(model(batch), model.reference_logits(batch)) < 1e-5
 
 
 @pytest.mark.parametrize("block_queries", [1, 5, 32])
@@ -36,9 +38,9 @@ def test_every_readout_and_layout_equals_the_reference(backbone, readout, schema
 def test_block_boundaries_may_fall_anywhere(backbone_of, monkeypatch, family, block_queries):
     monkeypatch.setattr(blocked, "BLOCK_QUERIES", block_queries)
     model = random_model(backbone_of(family))
-    questions = questions_of(render(model.renderer, random_requests(11)))
+    batch = render(model.renderer, random_requests(11))
     with torch.no_grad():
-        assert largest_gap(model(questions), reference_logits(model, questions)) < 1e-5
+        assert largest_gap(model(batch), model.reference_logits(batch)) < 1e-5
 
 
 def test_attention_work_follows_the_paths_and_not_the_pack(backbone):
@@ -67,7 +69,7 @@ def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):
         "size": {"type": "score", "criteria": ["small", "large"]},
         "is": {"type": "noul", "instructions": "is the box red"},
     }
-    questions = questions_of(render(model.renderer, [{"state": "a red box", "questions": asked}]))
+    batch = render(model.renderer, [{"state": "a red box", "questions": asked}])
 
     def next_token_logit(question, words):
         tokens, reads = flatten(question.paths[0])
@@ -80,4 +82,4 @@ def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):
         [next_token_logit(size, " small"), next_token_logit(size, " large")],
         [0.0, next_token_logit(yes_or_no, " yes Yes") - next_token_logit(yes_or_no, " no No")],
     ]
-    torch.testing.assert_close(model(questions), torch.tensor(expected), atol=1e-5, rtol=0)
+    torch.testing.assert_close(model(batch), torch.tensor(expected), atol=1e-5, rtol=0)

@@ -7,8 +7,8 @@ from branchwise.artifacts.backbones import describe_backbone
 from branchwise.model.spec import Limits
 from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.reference import flatten
-from branchwise.model.tree.render import TreeRenderer
-from tiny import SPECIAL, WORDS, questions_of, render
+from branchwise.model.tree.render import TreeRenderer, questions_of
+from tiny import SPECIAL, WORDS, render
 
 NOUL = {"type": "noul", "instructions": "is the box red"}
 NOUL_TOKENS = ["|", "Question", ":", "is", "the", "box", "red", "|", "Answer", ":"]

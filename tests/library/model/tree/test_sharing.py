@@ -8,11 +8,9 @@ import torch
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.engine.shared import merged_backbone
-from branchwise.model.tree.reference import reference_logits
 from tiny import (
     FAMILIES,
     largest_gap,
-    questions_of,
     random_model,
     random_question,
     random_requests,
@@ -37,7 +35,7 @@ def answers(engine, requests):
 
 @torch.no_grad()
 def expected(model, requests):
-    return reference_logits(model, questions_of(render(model.renderer, requests)))
+    return model.reference_logits(render(model.renderer, requests))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

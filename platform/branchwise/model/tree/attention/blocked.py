@@ -47,21 +47,26 @@ class BlockPlan:
 def _selected(keys_S: Tensor) -> slice | Tensor:
     """A slice where that will do, since it copies nothing."""
     keys = keys_S.nonzero()[:, 0]
-    low, high = int(keys[0]), int(keys[-1]) + 1
+    low = int(keys[0])
+    high = int(keys[-1]) + 1
     return slice(low, high) if high - low == len(keys) else keys
 
 
 class _Planner:
     def __init__(self, pack: Pack, queries_Q: Tensor, window: int | None, dtype: torch.dtype) -> None:
-        self._window, self._dtype = window, dtype
-        self._positions_S, self._positions_Q = pack.positions_S, pack.positions_T[queries_Q]
+        self._window = window
+        self._dtype = dtype
+        self._positions_S = pack.positions_S
+        self._positions_Q = pack.positions_T[queries_Q]
         self._own_key_Q = pack.num_past + queries_Q
         # The rows of `queries_Q` that see each key.
         self._first_S = torch.searchsorted(queries_Q, pack.first_query_S)
         self._end_S = torch.searchsorted(queries_Q, pack.end_query_S)
         # How many keys each row has in common with the row before it.
-        seen, size = self._end_S > self._first_S, len(queries_Q) + 1
-        opened, closed = self._first_S[seen] + 1, self._end_S[seen]
+        seen = self._end_S > self._first_S
+        size = len(queries_Q) + 1
+        opened = self._first_S[seen] + 1
+        closed = self._end_S[seen]
         self._common_Q = (opened.bincount(minlength=size) - closed.bincount(minlength=size)).cumsum(0)[:-1]
 
     def plan(self, share: bool) -> BlockPlan:
@@ -83,7 +88,8 @@ class _Planner:
 
     def _stretches(self) -> list[tuple[int, int]]:
         """Cuts wherever a long run of ancestors ends or begins, so that no block pays for another's."""
-        positions, common = self._positions_Q, self._common_Q[1:]
+        positions = self._positions_Q
+        common = self._common_Q[1:]
         changed = torch.maximum(positions[:-1] + 1, positions[1:]) - common
         cuts = (changed >= LONG_RUN).nonzero()[:, 0] + 1
         return list(pairwise(sorted({0, len(positions), *cuts.tolist()})))
@@ -110,7 +116,8 @@ class _Planner:
             plan.blocks.append(self._masked_block(row, min(row + size, stop), shared_S))
 
     def _masked_block(self, start: int, stop: int, left_out_S: Tensor) -> Block:
-        rows, positions = torch.arange(start, stop)[:, None], self._positions_Q[start:stop, None]
+        rows = torch.arange(start, stop)[:, None]
+        positions = self._positions_Q[start:stop, None]
         needed_S = (self._first_S.clamp(min=start) < self._end_S.clamp(max=stop)) & ~left_out_S
         if self._window:
             needed_S &= self._positions_S > positions.min() - self._window
@@ -137,7 +144,8 @@ class BlockedTreeAttention(TreeAttention):
         plan: BlockPlan = self._plans[window]
 
         def attend(block: Block) -> tuple[Tensor, Tensor]:
-            keys, values = key_1GSD[:, :, block.keys], value_1GSD[:, :, block.keys]
+            keys = key_1GSD[:, :, block.keys]
+            values = value_1GSD[:, :, block.keys]
             output, log_sum = _flash_attention(
                 query_1HQD[:, :, block.queries],
                 keys,

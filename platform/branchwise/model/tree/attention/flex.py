@@ -70,7 +70,9 @@ def block_mask(pack: Pack, queries_Q: Tensor, window: int | None) -> BlockMask:
 
     It never waits for the device, which lets a CUDA graph capture it.
     """
-    first, end, positions = pack.first_query_S, pack.end_query_S, pack.positions_S
+    first = pack.first_query_S
+    end = pack.end_query_S
+    positions = pack.positions_S
     positions_Q = pack.positions_T[queries_Q]
     oldest_Q = positions_Q - (window - 1) if window else torch.zeros_like(positions_Q)
     lowest, highest = queries_Q.view(-1, BLOCK).aminmax(dim=1, keepdim=True)

@@ -53,7 +53,8 @@ class PrefixCache:
         self.scratch_slot = capacity
         self.pool[:, capacity] = 0
         # A stack, so that freed slots are reused first and a CPU never touches pages that it does not need.
-        self._free, self._num_free = np.arange(capacity)[::-1].copy(), capacity
+        self._free = np.arange(capacity)[::-1].copy()
+        self._num_free = capacity
         self._entries: OrderedDict[bytes, CacheEntry] = OrderedDict()
         self._single_use: set[bytes] = set()
         self.held: set[bytes] = set()
@@ -85,7 +86,8 @@ class PrefixCache:
         needed = self.held.union(needed)
         for key in [key for key in self._single_use if key not in needed]:
             self._evict(key)
-        excess, oldest = self.num_bytes - self.budget_bytes, []
+        excess = self.num_bytes - self.budget_bytes
+        oldest = []
         for key, entry in self._entries.items():
             if excess <= 0:
                 break

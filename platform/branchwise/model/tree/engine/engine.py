@@ -90,7 +90,9 @@ class TreeEngine(Engine):
                     states |= self._pass(pending, needed)
                     self.cache.held = needed
                     self.cache.trim()
-                    pending, new_tokens, hit_tokens = [], 0, 0
+                    pending = []
+                    new_tokens = 0
+                    hit_tokens = 0
                     yield []
                 if segment.key in self.cache:
                     states[segment.key] = self.cache.use(segment).states

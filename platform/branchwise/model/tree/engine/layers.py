@@ -30,7 +30,8 @@ class _Norm:
         self, module: Any, config: Any, device: torch.device, order: Tensor | slice = slice(None)
     ) -> None:
         weight = module.weight.float() + ARCHITECTURES[config.model_type].norm_offset
-        self._weight, self._epsilon = weight[order].to(device), config.rms_norm_eps
+        self._weight = weight[order].to(device)
+        self._epsilon = config.rms_norm_eps
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return F.rms_norm(inputs.float(), self._weight.shape, self._weight, self._epsilon)
@@ -42,12 +43,10 @@ def _pairing(width: int) -> Tensor:
 
 def _products(layer: Any, config: Any, is_last: bool) -> dict[str, tuple[Sequence[Any], Tensor | slice]]:
     """For each of a layer's fused products: the linear maps that it stacks, and which of their rows."""
-    attention, mlp, heads, key_heads = (
-        layer.self_attn,
-        layer.mlp,
-        config.num_attention_heads,
-        config.num_key_value_heads,
-    )
+    attention = layer.self_attn
+    mlp = layer.mlp
+    heads = config.num_attention_heads
+    key_heads = config.num_key_value_heads
     rows = torch.arange((heads + 2 * key_heads) * attention.head_dim).view(-1, attention.head_dim)
     rows[:-key_heads] = rows[:-key_heads, _pairing(attention.head_dim)]
     linears = attention.q_proj, attention.k_proj, attention.v_proj
@@ -96,9 +95,14 @@ def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
 class Layer:
     @torch.no_grad()
     def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self._merged, self._dtype, self._device = merged, mlp.down_proj.weight.dtype, device
-        self.key_heads, self.width, self.is_last = config.num_key_value_heads, attention.head_dim, is_last
+        attention = layer.self_attn
+        mlp = layer.mlp
+        self._merged = merged
+        self._dtype = mlp.down_proj.weight.dtype
+        self._device = device
+        self.key_heads = config.num_key_value_heads
+        self.width = attention.head_dim
+        self.is_last = is_last
         self.scale = attention.scaling
         window_holder = config if ARCHITECTURES[config.model_type].has_window_in_config else attention
         self.window: int | None = getattr(window_holder, "sliding_window", None)
@@ -134,7 +138,8 @@ class Layer:
             signed = ((adapter.updates.get((number, name)), sign) for adapter, sign in signs)
             if updates := [(update[0], sign * update[1]) for update, sign in signed if update]:
                 downs, ups = zip(*updates, strict=True)
-                down, up = torch.cat(downs), torch.cat(ups, 1)
+                down = torch.cat(downs)
+                up = torch.cat(ups, 1)
                 view.products[name] = Updated(
                     product, down.to(self._device, self._dtype), up.to(self._device, self._dtype)
                 )
@@ -143,13 +148,16 @@ class Layer:
     def __call__(
         self, hidden: Tensor, turns: Tensor, tree: TreeAttention, with_past: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        normed, products = self.before_attention(hidden), self.products
+        normed = self.before_attention(hidden)
+        products = self.products
         projected = products["fused"](normed).unflatten(1, (-1, self.width))
-        queries, keys_values = projected[:, : -2 * self.key_heads], projected[:, -2 * self.key_heads :]
+        queries = projected[:, : -2 * self.key_heads]
+        keys_values = projected[:, -2 * self.key_heads :]
         self._position(keys_values[:, : self.key_heads], self.key_norm, turns)
         keys, values = with_past(keys_values).transpose(0, 1)[None].chunk(2, dim=1)
         if self.is_last:
-            hidden, turns = hidden[tree.queries_Q], turns[tree.queries_Q]
+            hidden = hidden[tree.queries_Q]
+            turns = turns[tree.queries_Q]
             if not len(hidden):
                 return hidden
             queries = products["query"](normed[tree.queries_Q]).unflatten(1, (-1, self.width))
@@ -206,7 +214,8 @@ class FusedBackbone:
     def __call__(self, pack: Pack, attention: type[TreeAttention], exchange: Exchange) -> Tensor:
         """The final states at the pack's read positions (R, E)."""
         turns = {rate: table[pack.positions_T] for rate, table in self._turns.items()}
-        everywhere, at_reads = attention(pack), attention(pack, pack.reads_R)
+        everywhere = attention(pack)
+        at_reads = attention(pack, pack.reads_R)
         # In bf16, the residual stream's large components would round away much of each layer's update.
         hidden = self._embed(pack.tokens_T).float()
         for number, (layer, rate) in enumerate(zip(self._layers, self._rates, strict=True)):

@@ -39,7 +39,9 @@ class Updated:
     """A projection plus a low-rank update that is not merged into it."""
 
     def __init__(self, base: Callable[[Tensor], Tensor], down: Tensor, up: Tensor) -> None:
-        self._base, self._down, self._up = base, down, up
+        self._base = base
+        self._down = down
+        self._up = up
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self._down.dtype)

@@ -90,8 +90,10 @@ class BucketedRunner(Runner):
         self._graph_memory = torch.cuda.graph_pool_handle() if cache.pool.is_cuda else None
 
     def __call__(self, pack: Pack, slots: Slots) -> Tensor:
-        tokens, past = bucket(len(pack.tokens_T)), _past_bucket(pack.num_past)
-        reads, scratch = BLOCK if len(pack.reads_R) <= BLOCK else tokens, self._cache.scratch_slot
+        tokens = bucket(len(pack.tokens_T))
+        past = _past_bucket(pack.num_past)
+        reads = BLOCK if len(pack.reads_R) <= BLOCK else tokens
+        scratch = self._cache.scratch_slot
         inputs = (
             *pack.padded(tokens, past, reads),
             F.pad(slots.past, (0, past - len(slots.past)), value=scratch),
@@ -99,7 +101,8 @@ class BucketedRunner(Runner):
             F.pad(slots.kept, (0, tokens - len(slots.kept)), value=scratch),
         )
         # One tensor, so one copy to the device.
-        flat, sizes = torch.cat(inputs), tuple(map(len, inputs))
+        flat = torch.cat(inputs)
+        sizes = tuple(map(len, inputs))
         if tokens <= GRAPH_TOKENS and self._cache.pool.is_cuda:
             self._capture_if_due(flat, sizes)
         if sizes in self._graphs:
@@ -122,7 +125,9 @@ class BucketedRunner(Runner):
         if not (is_due and _COMPILING_OR_CAPTURING.acquire(blocking=False)):
             return
         try:
-            started, inputs, graph = time.monotonic(), flat.cuda(), torch.cuda.CUDAGraph()
+            started = time.monotonic()
+            inputs = flat.cuda()
+            graph = torch.cuda.CUDAGraph()
             self._run(inputs, sizes)  # compiling and tuning cannot happen during capture
             with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
                 states = self._run(inputs, sizes)

@@ -38,7 +38,8 @@ def working_tokens(path_tokens: int, pack_tokens: int) -> int:
 class SharedBackbone:
     def __init__(self, model: Network, adapter: Adapter, settings: EngineSettings) -> None:
         """Consumes the backbone of `model`, whose adapter is `adapter`."""
-        self.device, path_tokens = model.compute.device, model.spec.limits.path_tokens
+        self.device = model.compute.device
+        path_tokens = model.spec.limits.path_tokens
         self.vocabulary = model.head.vocabulary
         self.merges = model.compute.is_fp32
         weights = merged_backbone(model) if self.merges else _bare_backbone(model)
