@@ -144,7 +144,7 @@ def test_erased_requests_leave_the_files_and_a_late_outcome_does_not_bring_them_
     assert (found["decisions"], sum(found["outcomes"].values())) == (1, 1)
 
 
-ID = decision().request_id
+ID = "req_067c24e0082fe7204f9d1385b13c2c5c"
 
 
 def added(tmp_path, capsys, name, text, *arguments):
