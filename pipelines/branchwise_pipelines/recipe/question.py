@@ -26,33 +26,75 @@ _EXCLUSIVE = (
 
 
 class FeedbackColumns(Section):
+    """The columns of a log that say which action was taken, and whether it was right."""
+
     action: str
+    """The column with the answer that was acted on, which is written like a label."""
     outcome: str
+    """The column that says whether the action was right: yes or no, or a number from 0 to 1."""
     propensity: str | None = None
+    """The column with the chance with which the action was chosen. With no such column, that chance is 1."""
 
 
 class QuestionMapping(Section):
+    """One question of a source: what it asks, and which columns answer it."""
+
     type: Annotated[QuestionType, AnyCase]
+    """`choice` picks one of several options, `score` one of several ordered levels, and `noul` says yes or
+    no. With `tags` it may be left out."""
     instructions: Content | None = None
+    """The question that the model is asked, as in a request. With `tags`, it must hold `{tag}`."""
     instructions_from: str | None = None
+    """A column or template that gives each row its own question, in place of `instructions`."""
     rewordings: OneOrMore | None = None
+    """Other wordings of the question. At each step, training draws evenly among these and `instructions`."""
     criteria: dict[str, Content | None] | list[Content] | None = None
-    """As in a request. A Choice may list bare names, or leave them out to take them from the labels."""
+    """A Choice's options, as a list of names or as names mapped to descriptions; left out, they are every
+    label in the source, sorted. A Score lists its levels, lowest first. A Noul may have descriptions under
+    `true` and `false`."""
     criteria_from: str | Annotated[list[str], Field(min_length=2)] | None = None
+    """Gives each row its own options or levels, in place of `criteria`. Name one column that holds a list or
+    an object, or list a column for each option, whose name may then be the label."""
 
     label: str | None = None
+    """The column that holds the answer, which several questions may share. A Choice's label is an option's
+    name, and a Score's is a level as written or, unless levels are named by numbers, its position from 0. A
+    Noul's is `true`, `yes`, `y`, `t` or `1`, or else `false`, `no`, `n`, `f` or `0`."""
     votes: str | OneOrMore | dict[str, str] | None = None
+    """Vote counts, which training aims at; a `label` beside them decides what counts as right. Name one
+    column that holds a list of counts in the order of `criteria` (for a Noul: no, yes), an object of counts
+    by label, or a Noul's share of yes. Or name a column for each answer, with a count or a yes or no, as
+    `[joy, anger]` or `{joy: n_joy, anger: n_anger}`, which also names a Choice's options."""
     raters: OneOrMore | None = None
+    """Columns that each hold one rater's label, in place of `votes`. An empty cell is no vote. Training aims
+    at the votes, and a `label` beside them decides what counts as right."""
     feedback: FeedbackColumns | None = None
+    """The columns of a log in which only the answer that was acted on was checked. Give them in place of
+    `label`, or beside it for the rows that have none. `run` still needs labelled rows for calibration and
+    test."""
     optional: bool = False
+    """`true` where a row with no answer is simply not asked this question. Otherwise such a row is a bad
+    row."""
 
     label_map: dict[str, str] | None = None
+    """Renames or merges labels before they are read, as in `{1: world, refunds: billing}`. Other labels pass
+    unchanged."""
     positive: OneOrMore | None = None
+    """The labels for which a Noul is yes, as in `[spam, phishing]`; it is no for all others. The cell may
+    hold several labels, as a list or parted by `label_separator`."""
     tags: OneOrMore | None = Field(default=None, exclude_if=lambda tags: tags is None)
-    """A source has a Noul for each in place of this one, with that tag as its `positive`."""
+    """Makes a Noul for each of these labels, with the id `ID_TAG` and the tag in place of `{tag}` in its
+    instructions. The cell is text with the `label_separator`, a list, a list as text, or a multi-hot vector
+    such as `[1, 0]` in the order of `tags`. An empty list is no to all, and an empty cell has no answer
+    unless you add `label_map: {"": none}`."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """The text between several labels in one cell, such as `;`. It needs `tags` or `positive`."""
     bins: Annotated[list[float], Field(min_length=1)] | None = None
+    """The rising edges between the answers, where a label is a number: `[4, 24]` means under 4, from 4, and
+    from 24. Give one edge fewer than there are answers, so one for a Noul."""
     positions_from: int | None = None
+    """Says that a label is the position of an option or level, counted from this number. A Score whose labels
+    are positions needs it if 0 never occurs among them."""
 
     @property
     def takes_options_from_labels(self) -> bool:

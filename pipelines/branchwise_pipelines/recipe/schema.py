@@ -23,13 +23,20 @@ TooLong = Literal["reject", "keep_start", "keep_end", "keep_both_ends"]
 
 
 class Splits(Section):
-    """The shares are drawn from a source's `train` rows, for each split that nothing else fills."""
+    """How records are split. A split that nothing else fills draws its share from the `train` rows."""
 
     validation: Share = 0.1
+    """The share of records used for comparing settings, whose metrics go to MLflow. A hash of the `group`, or
+    else of the state, picks them. The three shares must add up to less than 1."""
     calibration: Share = 0.1
+    """The share of records used for fitting the temperature."""
     test: Share = 0.1
+    """The share of records used for the figures that `run` prints."""
     from_time: dict[HeldOut, datetime] = {}
+    """The date on which each split starts, as in `{validation: 2025-09-01, test: 2025-11-01}`. In a source
+    with a `time`, each runs to the next one's date and takes no share. A time with no offset is UTC."""
     held_out_tasks: OneOrMore | None = None
+    """Tasks that go to `test` whole, so that the model is tested on tasks that it never trained on."""
 
     @field_validator("from_time", mode="before")
     @classmethod
@@ -55,36 +62,81 @@ class Splits(Section):
 
 
 class RecipeReadouts(Section):
+    """How the answer to each type of question is read from the backbone."""
+
     choice: Readout = Readouts().choice
+    """How a Choice is read. `pointer` lists all options in one path, where they can affect each other. `leaf`
+    gives each option a path of its own."""
     score: Readout = Readouts().score
+    """How a Score's levels are read: `pointer` or `leaf`."""
     noul: Readout = Readouts().noul
+    """How a Noul is read: `pointer` or `leaf`."""
     set_attention: bool = True
-    """Only for a Choice read from leaves."""
+    """Whether the options of a Choice that is read from leaves meet in one attention layer of the head.
+    Options that make sense only beside each other need it."""
 
 
 class Recipe(Versioned):
+    """Which files to read, which questions their columns answer, and how to train."""
+
     stored_as = RECIPE_FORMAT
 
     name: Name
-    """Of the registered model and the MLflow experiment."""
+    """The name of the registered model and of the MLflow experiment. It has up to 100 ASCII letters, digits,
+    dots, `-` and `_`, and starts with a letter or digit."""
     backbone: str = SMALL_BACKBONE
+    """The language model to build on: a hub id, `HUB_ID@REVISION`, or a folder or its URI. A folder is
+    relative to the recipe's folder, or in an override to the working directory."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
+    """A trained model to go on from: `models:/tickets@champion`, a version, or a checkpoint folder. The
+    backbone, layout and readouts are that model's, and a recipe that names others is refused. A folder is
+    relative to the recipe's folder, or in an override to the working directory."""
     replay: Share = 0
+    """The share of each batch that is filled from the train splits of `start_from` and its ancestors, apart
+    from states that this recipe holds out. An epoch is still one pass over the new records."""
     replay_from: OneOrMore | None = None
+    """The folders of the old data sets that `replay` reads, where they are not in the storage."""
     promote_to: str | None = None
+    """An alias that `run` gives the new version if the default promotion policy passes it. The exit status is
+    0 either way."""
     data_root: str = "."
+    """The folder or URI that each source's `files` are relative to. It is itself relative to the recipe's
+    folder, or in an override to the working directory."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes the initial weights, the batches, the augmentation and RLCD's noise."""
     sources: list[Source] = Field(min_length=1)
+    """The files to read, and the questions that their columns answer. List at least one source."""
     splits: Splits = Splits()
+    """How records are divided among `train`, `validation`, `calibration` and `test`."""
     tolerated_rejects: Chance = 0.01
+    """The share of a source's rows that may be bad. Above it, the command stops before any training. Bad rows
+    are listed in `rejects.jsonl`, each with its file, line and reason."""
     max_tokens: Count | None = None
+    """The most tokens that a state and its longest question may take together. Left out, it is the model's
+    limit, which it cannot raise."""
     too_long: Annotated[TooLong, AnyCase] = "reject"
+    """What happens to a state that does not fit in `max_tokens`: `reject` makes it a bad row, and
+    `keep_start`, `keep_end` and `keep_both_ends` cut it to fit. A list loses whole turns, and an object is
+    cut in its longest fields."""
     redact: dict[Name, Pattern] = {}
+    """Regular expressions by name, in the syntax of Python's `regex` package. Each match becomes its name, as
+    `[EMAIL]`, in states, questions, slices and the reasons for rejects, before any is stored. A group that
+    matches is stored as a hash."""
     schema_first_from: Count | None = None
+    """Pointer questions with this many options or more go before the state, so that a fixed menu is computed
+    once for many records. The price is that the options cannot see the state. Left out, the state always goes
+    first."""
     readouts: RecipeReadouts = RecipeReadouts()
+    """How the answer to each type of question is read from the backbone."""
     canonical_order: bool = True
+    """Whether the model sorts a Choice's options by name first, so that the caller's order changes nothing.
+    With `start_from`, the parent's setting is kept unless the recipe gives one."""
     costs: dict[str, Costs | None] = {}
+    """What mistakes cost, by question id, as in `refund: {false_alarm: 1, miss: 9}`. Answers then carry the
+    cheapest action as `x_action`. A model inherits the costs of `start_from`, and `null` removes a
+    question's."""
     train: Train = Field(default_factory=Train)
+    """How to train: the run's own settings, and its stages."""
 
     @field_validator("data_root", mode="before")
     @classmethod

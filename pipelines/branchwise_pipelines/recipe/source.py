@@ -19,11 +19,20 @@ Format = Literal["csv", "json", "jsonl", "parquet", "arrow", "excel", "fasttext"
 
 
 class Condition(Section):
+    """What one column of a row, or one field of a turn, must hold for it to be kept."""
+
     one_of: OneOrMore | None = None
+    """The cell must be one of these values, where `""` is an empty cell. A bare value or list, as in
+    `language: en`, is short for this key."""
     none_of: OneOrMore | None = None
+    """The cell must be none of these values, where `""` is an empty cell."""
     at_least: float | None = None
+    """The cell must be a number no lower than this. An empty cell does not pass."""
     at_most: float | None = None
+    """The cell must be a number no higher than this. An empty cell does not pass."""
     matches: Pattern | None = None
+    """A regular expression that must match somewhere in the cell, as in `(?i)invoice`. The syntax is that of
+    Python's `regex` package."""
 
     @classmethod
     def _spelled_out(cls, document: Any) -> Any:
@@ -31,10 +40,16 @@ class Condition(Section):
 
 
 class Turns(Section):
+    """A column that holds a conversation, and how its turns are read."""
+
     column: str
+    """The column that holds the list of turns, which a table writes as JSON. `turns: messages` is short for
+    `turns: {column: messages}`."""
     text: str | None = None
-    """A field of each turn, or a template over its fields. Without it a turn stays as it is."""
+    """A field of each turn, or a template over its fields, as in `"{role}: {content}"`. Without it a turn
+    stays as it is. A turn that is plain text has one field, `text`."""
     where: dict[str, Condition] = {}
+    """Keeps the turns whose fields meet every condition, as in `{role: {none_of: grader}}`."""
 
     @classmethod
     def _spelled_out(cls, document: Any) -> Any:
@@ -45,15 +60,33 @@ class Layout(Section):
     """What a file does not say about itself. Each key is needed only where reading it is ambiguous."""
 
     format: Annotated[Format, AnyCase] | None = None
+    """The files' format, where their names do not say. `tsv`, `ndjson` and `xlsx` are other names for `csv`,
+    `jsonl` and `excel`. `fasttext` and `rasa` must always be named here."""
     encoding: str = "utf-8-sig"
+    """The encoding of text that is not UTF-8, such as `cp1252`. A byte-order mark in the file overrules
+    it."""
     separator: str | None = None
+    """The character between a table's fields, or `tab`. It cannot be a double quote or a space. Left out, it
+    is detected among comma, semicolon, tab and the vertical bar."""
     quotes: bool | None = None
+    """`false` where a double quote is plain text, and `true` where a quoted field may look like several
+    rows."""
     header_line: Count | None = None
+    """The line or row of the header, counted from 1. Left out, the header is looked for in the first 50
+    lines."""
     columns: OneOrMore | None = None
+    """The columns' names, for a table with no header or for JSON rows that are arrays. It cannot go with
+    `header_line`."""
     sheet: str | None = None
+    """The sheet of a workbook to read, where several have the recipe's columns."""
     rows_at: str | dict[Split, OneOrMore] | None = None
+    """The key, or dotted path, of the array of rows inside a JSON object. It may name several by split, as in
+    `{train: [train, extra], test: test}`, and then `files` names no splits."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark, `","` or `"."`, for a number such as `1,234`. Without it, `1.234` is less than 2,
+    unless the source also has decimal commas, which is an error."""
     day_first: bool | None = None
+    """Whether the day comes before the month in a date such as `03/04/2025`."""
 
     @property
     def row_keys(self) -> list[str]:
@@ -85,27 +118,59 @@ class Layout(Section):
 
 
 class Source(Layout):
+    """One set of files, with the columns that make its states, questions and answers."""
+
     files: dict[Split, OneOrMore] = {}
-    """Under `data_root`. With `dataset`, the names of its splits."""
+    """A file, a folder, a glob such as `logs/**/*.jsonl.gz`, a URI, or a list of those; a path is relative to
+    `data_root`. They are `train` rows unless given by split, as in
+    `{train: [2023.csv, 2024.csv], test: 2025.csv}`. With `dataset`, they name its splits, as in
+    `{test: dev}`."""
     dataset: str | None = None
+    """A Hugging Face data set, or a folder that holds one. Its splits `train`, `validation` and `test` are
+    read, unless `files` picks others. Class labels arrive as their names."""
     subset: str | None = None
+    """The configuration of `dataset` to read."""
     task: str | None = None
+    """The name under which metrics report this source. Left out, it is the recipe's `name`."""
     share: Positive | None = None
+    """The source's part in a mixture; give it for every source or for none. With shares of 1 and 3, a quarter
+    of each batch is from the first source, whatever their sizes. Without shares, each record counts once an
+    epoch."""
     sample: dict[Split, Chance] = {}
-    """By split, the share of its records that is kept."""
+    """The share of the source's records to keep, as `0.1` for every split, or by split, as `{train: 0.25}`. A
+    hash of the group or state picks them, and the rest count as filtered."""
 
     function: FunctionName | None = None
+    """Your own Python, as `FILE.py:NAME` or `MODULE:NAME`, which is run on each row first. It takes the row
+    as a dict and returns a dict, or `None` to leave the row out, and an exception makes a bad row. It may run
+    more than once on a row, so it must always give the same result."""
     where: dict[str, Condition] = {}
+    """Keeps the rows that meet every condition, by column, as in `{language: en, minutes: {at_least: 1}}`."""
     state: str | dict[str, str] | None = None
+    """What the model reads: a column, or a quoted template such as `"{subject} {body}"`. A list of columns
+    makes an object of them, and a mapping such as `{premise: sentence1}` makes an object with keys of your
+    own. A column that holds an answer is refused."""
     turns: Turns | None = None
+    """A column with a list of turns, which the model reads as the state. A `state` beside it goes first."""
     conversation: bool = False
+    """`true` also asks the questions after each turn, in training, calibration and evaluation."""
     questions: dict[QuestionId, QuestionMapping] = {}
-    """Without these and a state, the rows are labelled records already."""
+    """The questions, by id. Give both these and a `state` or `turns`, or neither if the rows are labelled
+    records already."""
     one_row_per_rater: bool = False
+    """`true` where a row holds one rater's answers. Rows with the same state, group and questions become one
+    record with a soft target, in which each row has one vote; its other fields are the first row's. It cannot
+    go with `feedback`."""
     group: str | None = None
+    """A column or template, such as the customer, whose rows stay in one split. Groups are compared across
+    sources, so where two sources' ids are unrelated, write `"shop {id}"`."""
     time: str | None = None
+    """A column or template with the row's time, for `splits.from_time`. A time with no offset is UTC, and a
+    bare number counts seconds or milliseconds since 1970."""
     weight: Positive | str | None = Field(default=None, union_mode="left_to_right")
+    """A column, or a number above 0 for the whole source, that multiplies a record's loss."""
     slices: OneOrMore | None = None
+    """Columns to store with each record, so that an evaluation can report on each of their values."""
 
     @property
     def asking_columns(self) -> list[str]:
