@@ -21,6 +21,7 @@ Wire = dict[str, Any]
 
 
 def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
+    """Turns one request's logits into calibrated answers, with their actions and warnings."""
     answers = {}
     warnings = model.guard.warnings(request.state) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
@@ -28,13 +29,16 @@ def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: 
             raise BranchwiseError(f"{model.name} gave a non-finite answer to question {question_id!r}.")
         temperature = model.manifest.temperatures.temperature_for(question.type, len(row))
         chances = probabilities(row, temperature).tolist()
-        answers[question_id] = given = answer(question, chances)
+        typed_answer = answer(question, chances)
         standing = model.questions.standing(question)
-        given.x_warnings = list(standing.warnings)
+        typed_answer.x_warnings = list(standing.warnings)
         if standing.policy:
-            given.x_action = REVIEW if warnings else standing.policy.cheapest(question.outcomes, chances)
+            typed_answer.x_action = (
+                REVIEW if warnings else standing.policy.cheapest(question.outcomes, chances)
+            )
         elif standing.has_lost_its_costs:
-            given.x_action = REVIEW
+            typed_answer.x_action = REVIEW
+        answers[question_id] = typed_answer
     usage = Usage(input_tokens=rendered.usage_tokens)
     return Response(model=model.name, answers=answers, usage=usage, x_warnings=warnings)
 
@@ -51,7 +55,7 @@ class Decider:
     def load(
         cls, model: str | Path, *, precision: Precision = "auto", cache_mb: float | None = None
     ) -> "Decider":
-        """`model` is a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+        """Loads a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
 
         `precision` is fp32 on CPU and bf16 on a GPU unless given. `cache_mb=0` turns the prefix cache off.
         """
@@ -60,7 +64,7 @@ class Decider:
 
     @property
     def questions(self) -> dict[str, Wire]:
-        """The model's own, by id: each as a request would give it, with its `costs` if it has any."""
+        """The model's questions by id, each as a request would give it, with its `costs` if it has any."""
         return self._model.questions.listing()
 
     @overload
@@ -88,11 +92,11 @@ class Decider:
         typed = self._model.questions.spelled_out(typed)
         return typed, self._engine.renderer.render(typed)
 
-    def _answer(self, given: Sequence[Any], prepared: Sequence[tuple[Request, Rendered]]) -> list[Any]:
+    def _answer(self, requests: Sequence[Any], prepared: Sequence[tuple[Request, Rendered]]) -> list[Any]:
         with self._one_at_a_time:
             logits = self._engine.logits([rendered for _, rendered in prepared])
         responses = [respond(self._model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True)]
         return [
             response if isinstance(request, Request) else response.model_dump()
-            for request, response in zip(given, responses, strict=True)
+            for request, response in zip(requests, responses, strict=True)
         ]

@@ -18,7 +18,7 @@ class TokenLimitError(InputError):
 
 
 def suggest(word: str, known: Iterable[str], most_listed: int = 12) -> str:
-    """A sentence that offers the nearest known word, or else lists them."""
+    """Returns a sentence that offers the nearest known word, or else lists them."""
     names = list(known)
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -27,7 +27,7 @@ def suggest(word: str, known: Iterable[str], most_listed: int = 12) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries follow the cause with advice that is not for our users."""
+    """Returns the error's first line. Libraries follow the cause with advice that is not for our users."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

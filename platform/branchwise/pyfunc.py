@@ -13,7 +13,7 @@ class _Model:
         self._decider = Decider.load(folder)
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
-        """A request, a list of them, or a DataFrame with `state` and `questions`, which may be JSON text."""
+        """Answers a request, a list, or a DataFrame of `state` and `questions` (which may be JSON text)."""
         if isinstance(model_input, dict):
             return self._decider.decide(model_input)
         if hasattr(model_input, "to_dict"):

@@ -67,12 +67,12 @@ class Response(BaseModel):
 
 
 def question_warnings(response: Response) -> list[str]:
-    """The type of each warning on an answer."""
-    return [warning.type for given in response.answers.values() for warning in given.x_warnings]
+    """Returns the type of each warning on an answer."""
+    return [warning.type for answer in response.answers.values() for warning in answer.x_warnings]
 
 
 def _peak(probabilities: Sequence[float]) -> int:
-    """A tie goes to the first option or the lowest level."""
+    """Returns the position of the top probability. A tie goes to the first option or the lowest level."""
     return max(range(len(probabilities)), key=probabilities.__getitem__)
 
 
@@ -81,13 +81,13 @@ def _clamp(confidence: float) -> float:
 
 
 def choice_confidence(probabilities: Sequence[float]) -> float:
-    """How far the top probability has come from uniform towards 1."""
+    """Returns how far the top probability has come from uniform towards 1."""
     count = len(probabilities)
     return 1.0 if count == 1 else _clamp((max(probabilities) * count - 1) / (count - 1))
 
 
 def score_confidence(probabilities: Sequence[float]) -> float:
-    """One minus the spread about the top level, in units of a uniform answer's spread about the middle."""
+    """Returns 1 minus the spread about the top level, relative to a uniform answer's about the middle."""
     count = len(probabilities)
     peak = _peak(probabilities)
     if count == 1:
@@ -98,18 +98,19 @@ def score_confidence(probabilities: Sequence[float]) -> float:
 
 
 def probabilities_of(answer: Answer) -> dict[str, float]:
-    """In the order of its question's outcomes."""
+    """Returns the answer's probabilities, in the order of its question's outcomes."""
     if isinstance(answer, NoulAnswer):
         return {"false": 1 - answer.noul, "true": answer.noul}
     return answer.probabilities
 
 
 def top_of(answer: Answer) -> tuple[str, float]:
+    """Returns the most probable outcome and its probability."""
     return max(probabilities_of(answer).items(), key=lambda pair: pair[1])
 
 
 def answer(question: Question, probabilities: Sequence[float]) -> Answer:
-    """`probabilities` follow the order of `question.outcomes`."""
+    """Builds the typed answer from `probabilities`, which follow the order of `question.outcomes`."""
     if isinstance(question, Noul):
         return NoulAnswer(noul=probabilities[1])
     outcomes = question.outcomes

@@ -24,13 +24,20 @@ Loss = Annotated[float, Field(ge=0, le=1e15)]
 
 
 class Costs(Section):
+    """What each kind of mistake costs for one question, in any one unit."""
+
     error: Loss | None = None
-    """Of acting on a wrong answer, wherever the keys below do not say."""
+    """The cost of acting on any wrong answer. It applies wherever the keys below give no cost."""
     false_alarm: Loss | None = None
+    """For a Noul, the cost of acting on a yes when the truth is no. Give it together with `miss`."""
     miss: Loss | None = None
+    """For a Noul, the cost of acting on a no when the truth is yes. Give it together with `false_alarm`."""
     matrix: dict[str, dict[str, Cost]] = Field(default={})
-    """By action, then by the true answer."""
+    """The cost of each action under each true answer, as `{action: {answer: cost}}`. A cell left out costs
+    `error`, or nothing where the action is that answer."""
     review: Loss | None = None
+    """The cost of leaving the decision to a person, who is taken to be right. Giving it adds the action
+    `review`."""
 
     @model_validator(mode="after")
     def _prices_a_mistake(self) -> Self:
@@ -42,6 +49,8 @@ class Costs(Section):
 
 
 class ActionPolicy(BaseModel):
+    """A question with its costs, which chooses the cheapest action for an answer."""
+
     name: str
     """The id that the question had when its costs were given. A request's ids need not match it."""
     question: Question
@@ -49,19 +58,27 @@ class ActionPolicy(BaseModel):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if len(self.table) + (self.costs.review is not None) < 2:
+        fewest_actions = 2 if self.costs.review is None else 1
+        if len(self.table) < fewest_actions:
             raise ValueError("there is only one action, so nothing to choose. Add another, or `review`")
         return self
 
     def _outcome(self, name: str) -> str | None:
-        """In any letter case. A level may go by its text, and a noul's answers by yes and no."""
+        """Returns the outcome that `name` means, or None.
+
+        Letter case is ignored. A level may go by its text, and a noul's answers by yes and no.
+        """
         question = self.question
         spellings = {}
         if isinstance(question, Choice):
             folded = Counter(map(str.casefold, question.outcomes))
-            spellings = {own.casefold(): own for own in question.outcomes if folded[own.casefold()] == 1}
+            spellings = {
+                option.casefold(): option for option in question.outcomes if folded[option.casefold()] == 1
+            }
         elif isinstance(question, Score):
-            spellings = {as_text(level).casefold(): str(n) for n, level in enumerate(question.criteria)}
+            spellings = {
+                as_text(level).casefold(): str(number) for number, level in enumerate(question.criteria)
+            }
         elif isinstance(question, Noul):
             spellings = {"yes": "true", "true": "true", "no": "false", "false": "false"}
         return name if name in question.outcomes else spellings.get(name.casefold())
@@ -71,48 +88,55 @@ class ActionPolicy(BaseModel):
         """Each action's cost under each true answer. Review is not among them."""
         costs = self.costs
         outcomes = sorted(self.question.outcomes)
-        given: dict[str, dict[str, float]] = {}
+        table: dict[str, dict[str, float]] = {}
         if costs.error is not None:
-            given = {outcome: {} for outcome in outcomes}
+            table = {outcome: {} for outcome in outcomes}
         if costs.miss is not None and costs.false_alarm is not None:
             if not isinstance(self.question, Noul):
                 raise ValueError("`false_alarm` and `miss` are for a noul. Give `error` or a `matrix`")
-            given = {"false": {"true": costs.miss}, "true": {"false": costs.false_alarm}}
+            table = {"false": {"true": costs.miss}, "true": {"false": costs.false_alarm}}
         for action, row in costs.matrix.items():
-            if given and not self._outcome(action) and (near := get_close_matches(action, outcomes, 1, 0.75)):
-                raise ValueError(
-                    f"matrix.{action}: did you mean {near[0]!r}? If not, name the action otherwise"
-                )
-            cells = given.setdefault(self._outcome(action) or action, {})
+            answer = self._outcome(action)
+            if table and not answer:
+                near = get_close_matches(action, outcomes, 1, 0.75)
+                if near:
+                    raise ValueError(
+                        f"matrix.{action}: did you mean {near[0]!r}? If not, name the action otherwise"
+                    )
+            cells = table.setdefault(answer or action, {})
             for name, cost in row.items():
-                if (outcome := self._outcome(name)) is None:
+                outcome = self._outcome(name)
+                if outcome is None:
                     raise ValueError(f"matrix.{action}: {name!r} is not an answer. {suggest(name, outcomes)}")
                 cells[outcome] = cost
-        if REVIEW in given and costs.review is not None:
+        if REVIEW in table and costs.review is not None:
             raise ValueError("an action is named `review` already, so give its costs in the `matrix` alone")
-        for action, cells in given.items():
+        for action, cells in table.items():
             for outcome in outcomes:
-                if (default := 0.0 if outcome == action else costs.error) is not None:
+                default = 0.0 if outcome == action else costs.error
+                if default is not None:
                     cells.setdefault(outcome, default)
                 if outcome not in cells:
                     raise ValueError(f"matrix.{action} has no cost for {outcome!r}. Add it, or give `error`")
-        return given
+        return table
 
     @cached_property
     def actions(self) -> list[str]:
-        return [*self.table, *([] if self.costs.review is None else [REVIEW])]
+        return list(self.table) if self.costs.review is None else [*self.table, REVIEW]
 
     @cached_property
     def matrix(self) -> "np.ndarray":
-        """A row for each of `actions`, and a column for each answer, in sorted order."""
+        """The costs, with a row for each of `actions` and a column for each answer in sorted order."""
         import numpy as np  # recipes import this module, and their errors must not wait
 
         outcomes = sorted(self.question.outcomes)
         rows = [[cells[outcome] for outcome in outcomes] for cells in self.table.values()]
-        return np.array(rows + [[self.costs.review] * len(outcomes)] * (self.costs.review is not None))
+        if self.costs.review is not None:
+            rows.append([self.costs.review] * len(outcomes))
+        return np.array(rows)
 
     def carried_to(self, question: Question) -> "ActionPolicy | None":
-        """The same costs over that question's menu. None for another menu, or one that they leave open."""
+        """Returns these costs over that question's menu, or None if it is unlike or they leave it open."""
         if question.type != self.question.type or not menu_likeness(self.question, question):
             return None
         pairs = pair_options(menu_of(self.question), menu_of(question))
@@ -135,11 +159,11 @@ class ActionPolicy(BaseModel):
             return None
 
     def answer_behind(self, action: str) -> str | None:
-        """The true answer that makes it the best action, if there is just one."""
+        """Returns the true answer under which `action` is the cheapest, if there is just one."""
         suited = [
             outcome
             for outcome in self.question.outcomes
-            if min(self.table, key=lambda own: self.table[own][outcome]) == action
+            if min(self.table, key=lambda candidate: self.table[candidate][outcome]) == action
         ]
         return suited[0] if len(suited) == 1 else None
 

@@ -36,7 +36,8 @@ def check_json(value: Any, depth: int = 1) -> None:
             raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")
         if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
             raise ValueError("object keys must be strings")
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        items = (*value, *value.values()) if isinstance(value, dict) else value
+        for item in items:
             check_json(item, depth + 1)
     elif isinstance(value, float):
         if not math.isfinite(value):
@@ -73,9 +74,10 @@ def as_text(content: Any) -> str:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """Every string in a JSON value, apart from its objects' keys."""
+    """Yields every string in a JSON value, apart from its objects' keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from texts_in(item)

@@ -15,7 +15,7 @@ MOST_REPEATS = 100_000
 
 
 class SlowPatternError(InputError):
-    pass
+    """A pattern ran past its time limit on some text."""
 
 
 def check_pattern(pattern: str) -> str:

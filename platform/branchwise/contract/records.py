@@ -31,6 +31,8 @@ class Feedback(BaseModel):
 
 
 class Labelled(BaseModel):
+    """What a record adds to a question: a label, a soft target or feedback."""
+
     label: str | int | bool | None = None
     target: dict[str, Annotated[float, Field(ge=0, strict=True)]] | None = None
     feedback: Feedback | None = None
@@ -46,7 +48,7 @@ class Labelled(BaseModel):
 
     @property
     def is_labelled(self) -> bool:
-        """Otherwise it has only feedback."""
+        """Whether the question has a label or a target, and not only feedback."""
         return self.label is not None or self.target is not None
 
     @model_validator(mode="after")
@@ -54,11 +56,15 @@ class Labelled(BaseModel):
         if not (self.is_labelled or self.feedback):
             raise ValueError("needs a label or a target, or else feedback")
         outcomes = self.outcomes
-        if self.feedback and (action := as_outcome(self.feedback.action)) not in outcomes:
-            mend = suggest(action, outcomes)
-            raise ValueError(f"the feedback's action {action!r} is not an answer to this question. {mend}")
-        if self.feedback and len(outcomes) < 2:
-            raise ValueError("feedback needs a question with two or more answers")
+        if self.feedback:
+            action = as_outcome(self.feedback.action)
+            if action not in outcomes:
+                mend = suggest(action, outcomes)
+                raise ValueError(
+                    f"the feedback's action {action!r} is not an answer to this question. {mend}"
+                )
+            if len(outcomes) < 2:
+                raise ValueError("feedback needs a question with two or more answers")
         if self.label is not None and self._labelled_outcome not in outcomes:
             mend = suggest(self._labelled_outcome, outcomes)
             raise ValueError(f"the label {self.label!r} is not an answer to this question. {mend}")
@@ -72,7 +78,7 @@ class Labelled(BaseModel):
         return self
 
     def distribution(self) -> list[float]:
-        """What training aims at, in the order of `outcomes`. A target wins over a label.
+        """Returns what training aims at, in the order of `outcomes`. A target wins over a label.
 
         With only feedback it is all zeros.
         """
@@ -81,7 +87,7 @@ class Labelled(BaseModel):
         return [mass.get(outcome, 0.0) / total for outcome in self.outcomes]
 
     def gold(self) -> int:
-        """The outcome that counts as right. A label wins over a target."""
+        """Returns the position of the outcome that counts as right. A label wins over a target."""
         if self.label is not None:
             return self.outcomes.index(self._labelled_outcome)
         distribution = self.distribution()
@@ -93,14 +99,20 @@ class Labelled(BaseModel):
 
 
 class LabelledChoice(Choice, Labelled):
+    """A Choice whose label is an option's name."""
+
     label: str | None = None
 
 
 class LabelledScore(Score, Labelled):
+    """A Score whose label is a level's number, from 0."""
+
     label: StrictInt | None = None
 
 
 class LabelledNoul(Noul, Labelled):
+    """A Noul whose label is true or false."""
+
     label: StrictBool | None = None
 
 
@@ -108,6 +120,8 @@ LabelledQuestion = Annotated[LabelledChoice | LabelledScore | LabelledNoul, Fiel
 
 
 class Record(StateDocument):
+    """One state with its labelled questions: the unit of training and evaluation."""
+
     format_version: Literal[1] = 1
     questions: dict[QuestionId, LabelledQuestion] = Field(min_length=1)
     task: str = DEFAULT_TASK
@@ -116,7 +130,7 @@ class Record(StateDocument):
     slices: dict[str, str] | list[str] | None = None
     weight: float = Field(default=1.0, gt=0)
     conversation: StrictBool = False
-    """The state is a list of turns, and the questions are also asked after each of them."""
+    """Whether the state is a list of turns, with the questions also asked after each of them."""
 
     @model_validator(mode="after")
     def _a_conversation_has_turns(self) -> Self:
@@ -132,7 +146,7 @@ class Record(StateDocument):
         return self.model_dump_json(exclude_defaults=True)
 
     def state_hash(self) -> int:
-        """Blind to letter case and spacing. Checkpoints store it, so it must never change."""
+        """Hashes the state, ignoring case and spacing. Checkpoints store this, so it must never change."""
         return stable_hash(" ".join(as_text(self.state).casefold().split()))
 
     def split_hash(self) -> int:

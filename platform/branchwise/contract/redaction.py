@@ -12,6 +12,8 @@ from branchwise.contract.requests import Choice, Noul, Request, Score
 
 
 class Redactor:
+    """Replaces each match of a named pattern by `[name]`, in text, JSON or a whole document."""
+
     def __init__(self, patterns: Mapping[str, str], never_fails: bool = False) -> None:
         """With `never_fails`, a text that a pattern is too slow to search is hidden whole."""
         self._patterns = {f"[{name}]": pattern for name, pattern in patterns.items()}
@@ -28,7 +30,7 @@ class Redactor:
         return text
 
     def _replacement(self, marker: str, match: Any) -> str:
-        """A match that is only part of another pattern's marker stays."""
+        """Returns the text to put in. A match that is only part of another pattern's marker stays."""
         start, end = match.span()
         others = (other for other in self._patterns if other != marker)
         is_in_a_marker = any(
@@ -47,15 +49,15 @@ class Redactor:
         return value if redacted == str(value) else redacted
 
     def _names(self, names: list[str]) -> list[str]:
-        """Keys and options that come out alike are numbered, so that none swallows another."""
-        distinct = dict[str, None]()
-        counts = Counter[str]()
+        """Redacts keys or options, and numbers those that come out alike so that none swallows another."""
+        distinct: dict[str, None] = {}
+        counts: Counter[str] = Counter()
         for name in map(self.text, names):
-            own = name
-            while own in distinct:
+            numbered = name
+            while numbered in distinct:
                 counts[name] += 1
-                own = f"{name} ({counts[name] + 1})"
-            distinct[own] = None
+                numbered = f"{name} ({counts[name] + 1})"
+            distinct[numbered] = None
         return list(distinct)
 
     def apply(self, document: Request | Record) -> None:

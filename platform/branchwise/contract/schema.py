@@ -19,8 +19,6 @@ from branchwise.errors import InputError, suggest
 Document = TypeVar("Document", bound=BaseModel)
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -33,7 +31,7 @@ OneOrMore = Annotated[
 
 
 def describe(error: ValidationError) -> str:
-    """One clause per fault, each led by its field. The values are left out: they are users' data."""
+    """Returns one clause per fault, led by its field. The values are left out: they are users' data."""
     clauses = []
     for fault in error.errors():
         field = ".".join(str(part) for part in fault["loc"])
@@ -62,18 +60,22 @@ Pattern = Annotated[str, AfterValidator(check_pattern)]
 
 
 class Section(BaseModel):
+    """A group of settings that people type. An unknown key is refused, with a suggestion."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _knows_every_key(cls, document: Any) -> Any:
         document = cls._spelled_out(document)
-        for key in document if isinstance(document, dict) else ():
+        if not isinstance(document, dict):
+            return document
+        for key in document:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
         return document
 
     @classmethod
     def _spelled_out(cls, document: Any) -> Any:
-        """A section with a short form expands it here."""
+        """Returns the document in its long form. A section that has a short form overrides this."""
         return document

@@ -21,8 +21,6 @@ _SPACING_AND_PUNCTUATION = regex.compile(r"(?!(?<=\d)[.,]\d|(?<!\w)-\d)[\p{P}\p{
 _LONGEST_REMEMBERED = 200
 _LONGEST_LOOSENED = 1_000_000
 
-QuestionPart = Literal["instructions", "criteria"]
-
 # An id with more forms than this is asked differently in each record, and its forms are users' data.
 MOST_FORMS = 20
 # But a form that this many records share is a question of its own.
@@ -30,6 +28,8 @@ RECURRING_FROM = 10
 MOST_QUESTIONS = 1000
 _ANY = "*"
 _ANY_CRITERIA = {"choice": {_ANY: None}, "score": [_ANY], "noul": None}
+
+QuestionPart = Literal["instructions", "criteria"]
 
 
 def _loosened(text: str) -> str:
@@ -40,7 +40,7 @@ _remembered = lru_cache(2**14)(_loosened)
 
 
 def loosely(content: Any) -> str:
-    """The text without its letter case, spacing and punctuation."""
+    """Returns the text without its letter case, spacing and punctuation."""
     text = "" if content is None else as_text(content)
     if len(text) > _LONGEST_LOOSENED:  # it is past every token limit, and about to be refused
         return text
@@ -48,7 +48,7 @@ def loosely(content: Any) -> str:
 
 
 def wording_of(question: Question) -> tuple[str, ...]:
-    """What it asks, apart from its menu. A Noul's descriptions are part of that."""
+    """Returns what the question asks, apart from its menu. A Noul's descriptions are part of that."""
     if isinstance(question, Noul):
         sides = question.criteria or NoulCriteria()
         return loosely(question.instructions), loosely(sides.true), loosely(sides.false)
@@ -56,12 +56,12 @@ def wording_of(question: Question) -> tuple[str, ...]:
 
 
 def menu_of(question: Question) -> list[str]:
-    """Each outcome's name as a person would give it: a level goes by its text."""
+    """Returns each outcome's name as a person would give it: a level goes by its text."""
     return list(map(as_text, question.criteria)) if isinstance(question, Score) else question.outcomes
 
 
 def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
-    """From positions in `asked` to those in `known`. Names such as C and C# match only exactly."""
+    """Maps positions in `asked` to those in `known`. Names such as C and C# match only exactly."""
     exact = {name: position for position, name in enumerate(known)}
     pairs = {position: exact[name] for position, name in enumerate(asked) if name in exact}
     taken = set(pairs.values())
@@ -76,7 +76,7 @@ def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
 
 
 def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True) -> float:
-    """From 0, for another menu, to 1 for the same. A subset or a few added options lie between."""
+    """Returns 0 for another menu and 1 for the same. A subset or a few added options lie between."""
     known_menu = menu_of(known)
     asked_menu = menu_of(asked)
     shared = len(pair_options(known_menu, asked_menu))
@@ -86,15 +86,17 @@ def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True
 
 
 class TrainedQuestion(BaseModel):
+    """A question that a model trained on, as its checkpoint remembers it."""
+
     id: str
     question: Question
     rewordings: list[str] = []
     varies: list[QuestionPart] = []
     """What differed from record to record. `question` holds a placeholder for it."""
     schema_first: bool = False
-    """Whether it keeps that layout from an ancestor, however few options it has."""
+    """Whether it keeps the schema-first layout from an ancestor, however few options it has."""
     superseded: bool = False
-    """An ancestor's, whose menu has since changed."""
+    """Whether it is an ancestor's question whose menu has since changed."""
 
     @classmethod
     def of(
@@ -107,11 +109,11 @@ class TrainedQuestion(BaseModel):
 
     @classmethod
     def any_of(cls, kind: str) -> "TrainedQuestion":
-        """Stands for questions of that type that are not listed."""
+        """Returns a placeholder that stands for the unlisted questions of that type."""
         return cls.of(kind, {"type": kind}, ["instructions", "criteria"])
 
     def is_schema_first(self, threshold: int) -> bool | None:
-        """None where its menu varied, and with it perhaps its layout."""
+        """Whether it goes before the state. None where its menu varied, and with it perhaps its layout."""
         if "criteria" in self.varies:
             return None
         return self.schema_first or len(self.question.outcomes) >= threshold
@@ -120,18 +122,20 @@ class TrainedQuestion(BaseModel):
         instructions, *sides = wording_of(self.question)
         asked_instructions, *asked_sides = wording_of(asked)
         is_same = asked_instructions in (instructions, *map(loosely, self.rewordings))
-        return (is_same or "instructions" in self.varies) and (
-            sides == asked_sides or "criteria" in self.varies
-        )
+        if not (is_same or "instructions" in self.varies):
+            return False
+        return sides == asked_sides or "criteria" in self.varies
 
 
 class Match(NamedTuple):
+    """The trained question that is nearest to a caller's."""
+
     trained: TrainedQuestion
     is_same_question: bool
-    """Otherwise it shares only the wording, or only the menu."""
+    """False where the two share only the wording, or only the menu."""
 
     def new_options(self, asked: Question) -> list[str]:
-        """Those that training never offered, or described otherwise."""
+        """Returns the asked options that training never offered, or described otherwise."""
         known = self.trained.question
         if "criteria" in self.trained.varies:
             return []
@@ -147,9 +151,9 @@ class Match(NamedTuple):
         return [name for position, name in enumerate(menu) if position not in pairs]
 
     def respelled(self, asked: Question) -> Question:
-        """With training's letter case, spacing and punctuation, and its options in the caller's order."""
+        """Returns `asked` with training's case, spacing and punctuation. Its options keep their order."""
         known = self.trained.question
-        changes = dict[str, Any]()
+        changes: dict[str, Any] = {}
         wordings = (
             [] if "instructions" in self.trained.varies else [known.instructions, *self.trained.rewordings]
         )
@@ -165,7 +169,8 @@ class Match(NamedTuple):
                 changes["criteria"][name] = _spelling(description, [known.criteria.get(name)])
         elif isinstance(known, Score) and isinstance(asked, Score):
             changes["criteria"] = [
-                known.criteria[pairs[n]] if n in pairs else level for n, level in enumerate(asked.criteria)
+                known.criteria[pairs[position]] if position in pairs else level
+                for position, level in enumerate(asked.criteria)
             ]
         elif self.is_same_question:
             changes["criteria"] = known.criteria
@@ -179,11 +184,16 @@ def _spelling(given: Any, trained: Sequence[Any]) -> Any:
 
 
 def _evidence(is_alike: bool, varies: bool) -> int:
-    return 1 if is_alike and varies else 2 if is_alike else 0
+    if not is_alike:
+        return 0
+    return 1 if varies else 2
 
 
 def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | None:
-    """A part that training held fixed counts for more than one that varied. A tie goes to the first."""
+    """Returns the trained question that is most like `asked`, or None if none is close.
+
+    A part that training held fixed counts for more than one that varied. A tie goes to the first.
+    """
     best = None
     best_rank = (2, -1, 0.0)
     for trained in questions:
@@ -196,14 +206,15 @@ def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | No
         # It breaks a tie between trained questions that differ only in case or punctuation.
         known = trained.question
         verbatim_parts = (known.instructions == asked.instructions) + (known.criteria == asked.criteria)
-        if (rank := (wording + menu, menu, likeness + 1e-9 * verbatim_parts)) > best_rank:
+        rank = (wording + menu, menu, likeness + 1e-9 * verbatim_parts)
+        if rank > best_rank:
             best = Match(trained, bool(wording and menu))
             best_rank = rank
     return best
 
 
 def questions_in(records: Iterable[Mapping[str, Any]]) -> list[TrainedQuestion]:
-    """Of labelled records as JSON, in the order of their first appearance."""
+    """Returns the questions in labelled records, given as JSON, in the order of their first appearance."""
     forms: dict[tuple[Any, str, str], Counter[tuple[str, str]]] = defaultdict(Counter)
     for record in records:
         for name, question in record["questions"].items():
@@ -231,6 +242,6 @@ def _questions_under(name: str, kind: str, counts: Counter[tuple[str, str]]) -> 
     questions = [TrainedQuestion.of(name, content(form)) for form in listed]
     if len(listed) < len(counts):
         parts: tuple[QuestionPart, ...] = ("instructions", "criteria")
-        varies = [part for n, part in enumerate(parts) if len({form[n] for form in counts}) > 1]
+        varies = [part for index, part in enumerate(parts) if len({form[index] for form in counts}) > 1]
         questions.append(TrainedQuestion.of(name, content(next(iter(counts))), varies))
     return questions

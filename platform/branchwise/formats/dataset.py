@@ -1,13 +1,10 @@
 """An ingested data set's files and manifest."""
 
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
 from branchwise.formats.versioned import StoredFormat
-
-if TYPE_CHECKING:
-    pass
 
 Split = Literal["train", "validation", "calibration", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
@@ -19,9 +16,11 @@ OVERLAPS = "overlaps.jsonl"
 
 
 class SourceSummary(BaseModel):
+    """What became of one source's rows during ingest."""
+
     task: str
     rows: int
-    """Each was kept, filtered, rejected, merged into another rater's, or dropped as overlapping."""
+    """All the rows. Each was kept, filtered, rejected, merged with another rater's, or overlapping."""
     kept: int = 0
     filtered: int = 0
     rejected: int = 0
@@ -29,10 +28,12 @@ class SourceSummary(BaseModel):
     overlapping: int = 0
     shortened: int = 0
     options: dict[str, list[str]] = {}
-    """By question, those that were taken from the labels."""
+    """The options that were taken from the labels, by question."""
 
 
 class DatasetManifest(BaseModel):
+    """An ingested data set's fingerprint and counts."""
+
     format_version: int = DATASET_FORMAT.version
     fingerprint: str
     counts: dict[Split, int]

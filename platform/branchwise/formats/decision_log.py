@@ -1,4 +1,4 @@
-"""The decision log: what an endpoint answered, and how it turned out.
+"""The decision log's entries and files: what an endpoint answered, and how it turned out.
 
 Files are only ever added whole, so many endpoints can share one folder.
 """
@@ -29,41 +29,47 @@ from branchwise.storage.scratch import sweep_once
 
 LOG_FORMAT = StoredFormat("the decision log")
 ID_PATTERN = r"^req_[0-9a-f]{32}$"
+LOG_MANIFEST = "log.json"
+SUFFIX = ".jsonl.gz"
 MOST_OUTCOMES = 10_000
 _YES_AND_NO = ("yes", "no", "true", "false")
 
 RequestId = Annotated[str, Field(pattern=ID_PATTERN)]
-
-LOG_MANIFEST = "log.json"
-SUFFIX = ".jsonl.gz"
+LogKind = Literal["decisions", "outcomes", "erased"]
 
 
 def new_request_id(seconds: float | None = None) -> str:
-    """It starts with its time, so an outcome tells when its decision was made."""
-    return f"req_{int(time.time() if seconds is None else seconds):09x}{os.urandom(12).hex()[:23]}"
+    """Returns an id that starts with its time, so an outcome tells when its decision was made."""
+    if seconds is None:
+        seconds = time.time()
+    return f"req_{int(seconds):09x}{os.urandom(12).hex()[:23]}"
 
 
 def time_of(request_id: str) -> datetime:
-    """To the second."""
+    """Returns the time at which the id was made, to the second."""
     return datetime.fromtimestamp(int(request_id[4:13], 16), UTC)
 
 
 def masked(option: str) -> str:
-    """Stands for an option's name that must not be stored, in a decision and in its outcome alike."""
+    """Returns the stand-in for an option's name that must not be stored, in decisions and outcomes alike."""
     return f"[hash {stable_hash(option) % 2**64:016x}]"
 
 
 class LogEntry(BaseModel):
+    """What every line of the log has: its format version and its request's id."""
+
     format_version: int = LOG_FORMAT.version
     request_id: RequestId
 
 
 class LoggedAnswer(BaseModel):
+    """One question of a decision, with its probabilities and the action taken."""
+
     question: Question
     content_hash: str
-    """Of the question before it was redacted."""
+    """The hash of the question before it was redacted."""
     probabilities: list[float]
-    """In the order of the question's outcomes."""
+    """The probabilities, in the order of the question's outcomes."""
     action: str
     acted_on: str | None
     """The answer that makes the action right. None for one such as review, which suits several or none."""
@@ -74,6 +80,8 @@ class LoggedAnswer(BaseModel):
 
 
 class Decision(LogEntry):
+    """One answered request, as the log keeps it."""
+
     time: datetime
     model: str
     """The version's URI."""
@@ -104,7 +112,8 @@ class Outcome(BaseModel):
         # A position, a yes or a no tells nothing, and would match nothing once masked.
         is_plain = self.label is None or len(text) < 2 or text.lower() in _YES_AND_NO
         label = self.label if is_plain or redactor.text(text) == text else masked(text)
-        return Received(**self.model_dump() | {"label": label}, time=datetime.now(UTC))
+        fields = self.model_dump() | {"label": label}
+        return Received(**fields, time=datetime.now(UTC))
 
 
 class Outcomes(BaseModel):
@@ -120,14 +129,13 @@ class Outcomes(BaseModel):
 
 
 class Received(Outcome, LogEntry):
+    """An outcome as the log keeps it, with the time at which it arrived."""
+
     time: datetime
 
 
-LogKind = Literal["decisions", "outcomes", "erased"]
-
-
 class LogManifest(BaseModel):
-    """These belong to the log, so that a restart with fewer flags neither deletes nor reveals anything."""
+    """The log's settings. It keeps them, so a restart with fewer flags deletes and reveals nothing."""
 
     format_version: int = LOG_FORMAT.version
     days: int = Field(default=90, ge=1, le=36_500)
@@ -143,7 +151,7 @@ def write_lines(file: Location, lines: Iterable[bytes]) -> None:
 
 
 def read_lines(file: Location) -> Iterator[tuple[str, bytes]]:
-    """Each with its request id."""
+    """Yields each line of a log file, after its request id."""
     try:
         lines = gzip.decompress(file.read_bytes()).splitlines()
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -155,19 +163,22 @@ def read_lines(file: Location) -> Iterator[tuple[str, bytes]]:
 
 @dataclass(frozen=True)
 class DecisionLog:
+    """A decision log's folder, with a folder for each kind of entry and each day."""
+
     root: Location
 
     @classmethod
     def create(cls, location: str, redact: dict[str, str], days: int | None = None) -> Self:
-        """Or goes on with the one that is there. Retention deletes, so no other folder is taken over."""
-        log = cls(place := Location.at(location))
+        """Starts a log, or goes on with the one there. Retention deletes, so other folders are refused."""
+        root = Location.at(location)
+        log = cls(root)
         manifest = LogManifest()
-        if not place.is_file() and (place / LOG_MANIFEST).is_file():
+        if not root.is_file() and (root / LOG_MANIFEST).is_file():
             manifest = log.manifest()
-        elif place.is_file() or any(not name.startswith((".", "lost+found")) for name in place.names()):
-            raise InputError(f"{place} holds something other than a decision log. Choose an empty folder.")
+        elif root.is_file() or any(not name.startswith((".", "lost+found")) for name in root.names()):
+            raise InputError(f"{root} holds something other than a decision log. Choose an empty folder.")
         manifest = LogManifest(days=days or manifest.days, redact=manifest.redact | redact)
-        (place / LOG_MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode())
+        (root / LOG_MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode())
         return log
 
     @classmethod
@@ -182,18 +193,19 @@ class DecisionLog:
         return LOG_FORMAT.read(LogManifest, self.root / LOG_MANIFEST)
 
     def append(self, kind: LogKind, lines: Iterable[bytes], name: str | None = None) -> None:
-        """On disk when it returns. A retry gives the same `name`, so that it cannot write them twice."""
+        """Writes the lines to disk. A retry gives the same `name`, so that it cannot write them twice."""
         day, file = (name or new_name()).split("/")
         write_lines(self.root / kind / day / file, lines)
         if self.root.is_path:  # an earlier day's folder is never written to again
-            for earlier in [own for own in self._days(kind) if own < day][-1:]:
-                sweep_once(Path(str(self.root / kind / earlier)))
+            earlier_days = [other for other in self._days(kind) if other < day]
+            if earlier_days:
+                sweep_once(Path(str(self.root / kind / earlier_days[-1])))
 
     def _days(self, kind: LogKind) -> list[str]:
         return sorted(name for name in (self.root / kind).names() if re.fullmatch(r"\d{4}-\d\d-\d\d", name))
 
     def files(self, kind: LogKind, since: datetime | None = None) -> list[Location]:
-        """Oldest first. Those written before the day of `since` hold nothing that is later."""
+        """Returns the files, oldest first, from the day of `since`. Earlier ones hold nothing later."""
         first = f"{since.astimezone(UTC):%Y-%m-%d}" if since else ""
         folders = (self.root / kind / day for day in self._days(kind) if day >= first)
         return [folder / name for folder in folders for name in sorted(folder.names()) if _is_ours(name)]
@@ -202,7 +214,8 @@ class DecisionLog:
         return {request_id for file in self.files("erased") for request_id, _ in read_lines(file)}
 
     def expire(self, today: date | None = None) -> None:
-        oldest = str((today or datetime.now(UTC).date()) - timedelta(self.manifest().days))
+        today = today or datetime.now(UTC).date()
+        oldest = str(today - timedelta(self.manifest().days))
         for kind in get_args(LogKind):
             for day in self._days(kind):
                 if day < oldest:

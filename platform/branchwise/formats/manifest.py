@@ -20,19 +20,21 @@ class AnswerProfile(BaseModel):
 
     right: int
     confidence: list[int]
-    """By the top probability, in equal bins."""
+    """The counts by top probability, in equal bins."""
     answers: dict[str, int] = {}
-    """By the top answer. Empty where the questions have only their type in common."""
+    """The counts by top answer. Empty where the questions have only their type in common."""
 
 
 class Calibration(BaseModel):
+    """A model's fitted temperatures, and how it answered the records that they were fitted on."""
+
     temperature: float = Field(gt=0, allow_inf_nan=False)
     questions: int
-    """How many it was fitted on."""
+    """How many questions it was fitted on."""
     finer: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
     """Temperatures for a type, as `choice`, and for a type and option count, as `choice/4`."""
     profiles: dict[str, AnswerProfile] = {}
-    """By a hash of the question. Those that seldom recur are together under their type."""
+    """The profiles by question hash. Questions that seldom recur are together under their type."""
 
     def temperature_for(self, type: str, num_outcomes: int) -> float:
         return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature
@@ -42,10 +44,10 @@ UNCALIBRATED = Calibration(temperature=1.0, questions=0)
 
 
 class StateProfile(BaseModel):
-    """Of the states that a model was trained and calibrated on. Their n-grams are in a file of their own."""
+    """A summary of the states that a model was trained and calibrated on. Their n-grams are stored apart."""
 
     letters: dict[str, int]
-    """By script."""
+    """The number of letters in each script."""
     shortest: int
     longest: int
     novelty_limit: float
@@ -53,22 +55,26 @@ class StateProfile(BaseModel):
 
 
 class Lineage(BaseModel):
+    """The run, the data and the parent that a checkpoint came from."""
+
     run_id: str | None = None
     dataset: str | None = None
     """The fingerprint of the ingested data set."""
     steps: int = 0
     parent: str | None = None
     earlier_datasets: list[str] = []
-    """Those that its ancestors trained on."""
+    """The data sets that its ancestors trained on."""
 
 
 class Manifest(BaseModel):
+    """The contents of a checkpoint's manifest.json."""
+
     format_version: int = CHECKPOINT_FORMAT.version
     name: str
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
     spec: ModelSpec
     weights: Literal["adapter", "full", "full+adapter", "none"]
-    """What it holds besides the head."""
+    """Which weights the checkpoint holds besides the head."""
     calibration: Calibration | None = None
     policies: list[ActionPolicy] = []
     profile: StateProfile | None = None

@@ -23,9 +23,9 @@ class StoredFormat:
     """One kind of stored document. To change it, append an upgrade, and add an archive to the tests."""
 
     name: str
-    """As messages call it."""
+    """What error messages call the document."""
     upgrades: Sequence[Upgrade] = ()
-    """The first leads from version 1 to version 2."""
+    """The upgrades in order. The first leads from version 1 to version 2."""
     version_key: str = "format_version"
     default_version: int | None = None
     """The version of a document that names none. People who type one may leave it out."""

@@ -32,19 +32,25 @@ def digest(sums: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
-def compare(listed: Mapping[str, str], found: Mapping[str, str]) -> None:
-    for name in sorted({*listed, *found}):
-        if listed.get(name) != found.get(name):
-            fault = "is missing" if name not in found else "has changed" if name in listed else "was added"
+def compare(listed: Mapping[str, str], actual: Mapping[str, str]) -> None:
+    for name in sorted({*listed, *actual}):
+        if listed.get(name) != actual.get(name):
+            if name not in actual:
+                fault = "is missing"
+            elif name in listed:
+                fault = "has changed"
+            else:
+                fault = "was added"
             raise InputError(f"{name} {fault}. Copy it again from its source.")
 
 
 def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
     with error_prefix(f"{what} is damaged"):
-        if not (folder / FILE).is_file() or not isinstance(
-            listed := load_json((folder / FILE).read_bytes()), dict
-        ):
+        file = folder / FILE
+        listed = load_json(file.read_bytes()) if file.is_file() else None
+        if not isinstance(listed, dict):
             raise InputError(f"{FILE} is missing. Copy it again from its source.")
-        compare(listed, found := of(folder))
-        if expected_digest not in (None, digest(found)):
+        actual = of(folder)
+        compare(listed, actual)
+        if expected_digest not in (None, digest(actual)):
             raise InputError("its files are not those that were registered. Copy it again from its source.")

@@ -21,7 +21,8 @@ def _location() -> Path:
 
 def home() -> Path:
     try:
-        (folder := _location()).mkdir(parents=True, exist_ok=True)
+        folder = _location()
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BranchwiseError(f"Cannot make the folder {folder}: {error.strerror}. {MAKE_ROOM}") from None
     return folder
@@ -35,14 +36,14 @@ def who_am_i() -> str:
 
 
 def sweep_home() -> None:
-    """Any other folder is swept when it is next written to."""
+    """Removes abandoned scratch files from the home. Any other folder is swept when next written to."""
     for name in ("", "checkpoints", "datasets", "downloads", "reports"):
         sweep(_location() / name)
 
 
 @contextmanager
 def exclusively(lock: Path) -> Iterator[None]:
-    """Other processes on this machine wait."""
+    """Holds a file lock for the block. Other processes on this machine wait."""
     with lock.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
@@ -54,7 +55,7 @@ def _stamps(folder: Path) -> dict[str, list[int]]:
 
 
 def is_as_downloaded(folder: Path, is_whole: Callable[[Path], bool] = Path.is_dir) -> bool:
-    """By its files' sizes and times. Where those were never noted, `is_whole` decides."""
+    """Whether the files keep their noted sizes and times. Where none were noted, `is_whole` decides."""
     try:
         noted = json.loads(folder.with_suffix(".files").read_bytes())
     except (OSError, ValueError):
@@ -65,7 +66,7 @@ def is_as_downloaded(folder: Path, is_whole: Callable[[Path], bool] = Path.is_di
 def downloaded(
     key: str, download: Callable[[Path], None], is_whole: Callable[[Path], bool] = Path.is_dir
 ) -> Path:
-    """The folder that `download` fills, once on this machine, and again if its files are damaged."""
+    """Returns the folder that `download` fills, once on this machine, and again if its files are damaged."""
     folder = home() / "downloads" / key
     if is_as_downloaded(folder, is_whole):
         return folder
@@ -82,7 +83,7 @@ def downloaded(
 
 
 def link_tree(source: Path, destination: Path) -> None:
-    """A copy that shares the files where it can, so they must be replaced and never written to."""
+    """Copies a folder, sharing its files where it can, so they must be replaced and never written to."""
 
     def link_or_copy(file: str, copy: str) -> None:
         try:

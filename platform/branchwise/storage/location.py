@@ -33,7 +33,7 @@ _WITHOUT_FOLDERS = ("s3", "gcs")
 
 
 class StorageError(BranchwiseError):
-    pass
+    """A file or folder could not be read, written or removed."""
 
 
 def is_uri(location: str) -> bool:
@@ -49,9 +49,11 @@ def refuse_secret(location: str) -> str:
 
 
 def split_query(location: str) -> tuple[str, str]:
-    """A store's options follow a question mark, which is otherwise a wildcard."""
+    """Splits a store's options off a URI. They follow a question mark, which is otherwise a wildcard."""
     base, _, query = location.rpartition("?")
-    return (base, f"?{query}") if base and is_uri(location) and "=" in query else (location, "")
+    if base and is_uri(location) and "=" in query:
+        return base, f"?{query}"
+    return location, ""
 
 
 @cache
@@ -77,23 +79,23 @@ def filesystem_of(location: str) -> tuple[Any, str]:
 
 
 def storage() -> "Location":
-    """Where data sets, runs and checkpoints go."""
+    """Returns where data sets, runs and checkpoints go."""
     with error_prefix(STORAGE_VARIABLE):
         return Location.at(os.environ.get(STORAGE_VARIABLE) or home())
 
 
 @dataclass(frozen=True)
 class Location:
+    """A file or a folder, on disk or in an object store."""
+
     location: str
 
     @classmethod
     def at(cls, given: "str | Path | Location") -> Self:
         base, query = split_query(refuse_secret(str(given)))
-        return cls(
-            re.sub(r"(?<=[^/:])/+$", "", base) + query
-            if is_uri(base)
-            else str(Path(base).expanduser().resolve())
-        )
+        if is_uri(base):
+            return cls(re.sub(r"(?<=[^/:])/+$", "", base) + query)
+        return cls(str(Path(base).expanduser().resolve()))
 
     def __str__(self) -> str:
         return self.location
@@ -113,7 +115,7 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        """A bucket is its own parent."""
+        """The folder that holds it. A bucket is its own parent."""
         base, query = split_query(self.location)
         return Location(posixpath.dirname(base) + query) if self.is_path or base.count("/") > 2 else self
 
@@ -141,17 +143,17 @@ class Location:
         from pyarrow.fs import FileSelector
 
         with self._opened() as (filesystem, path):
-            found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=is_deep))
-        return {posixpath.relpath(f"/{info.path}", f"/{path}"): info for info in found}
+            infos = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=is_deep))
+        return {posixpath.relpath(f"/{info.path}", f"/{path}"): info for info in infos}
 
     def names(self) -> set[str]:
-        """Of the files and folders in it."""
+        """Returns the names of the files and folders in this folder."""
         return set(self._listed(is_deep=False))
 
     def _files(self) -> dict[str, str]:
-        """By name, something that changes when the file does."""
+        """Maps each file's name to a stamp that changes when the file does."""
         listed = self._listed(is_deep=True)
-        return {name: f"{self} {_version(own)}" for name, own in listed.items() if own.is_file}
+        return {name: f"{self} {_version(info)}" for name, info in listed.items() if info.is_file}
 
     def read_bytes(self) -> bytes:
         with self._opened() as (filesystem, path), filesystem.open_input_stream(path, None) as file:
@@ -159,11 +161,12 @@ class Location:
 
     @contextmanager
     def _output(self) -> Iterator[Any]:
-        """A reader finds the file whole or not at all."""
+        """Yields a stream to write the file through. A reader finds the file whole or not at all."""
         with self._opened("write") as (filesystem, path):
             scratch = path
             if filesystem.type_name not in _WITHOUT_FOLDERS:
-                filesystem.create_dir(folder := posixpath.dirname(path))
+                folder = posixpath.dirname(path)
+                filesystem.create_dir(folder)
                 scratch = f"{folder}/{scratch_name()}"
                 if self.is_path:
                     sweep_once(Path(folder))
@@ -189,12 +192,16 @@ class Location:
     def remove(self) -> None:
         kind = self._kind()
         with self._opened("remove") as (filesystem, path), suppress(FileNotFoundError):
-            (filesystem.delete_file if kind == "File" else filesystem.delete_dir)(path)
+            if kind == "File":
+                filesystem.delete_file(path)
+            else:
+                filesystem.delete_dir(path)
 
     @contextmanager
     def probe(self) -> Iterator["Location"]:
-        """An empty file in it, for as long as the block."""
-        (file := self / scratch_name()).write_bytes(b"")
+        """Yields an empty file in this folder, and removes it after the block."""
+        file = self / scratch_name()
+        file.write_bytes(b"")
         try:
             yield file
         finally:
@@ -217,14 +224,15 @@ class Location:
         (self / checksums.FILE).write_bytes(json.dumps(sums, indent=2).encode())
 
     def upload(self, files: Mapping[str, Path], sums: Mapping[str, str]) -> None:
-        """The checksums go first, so that an interrupted upload is known for one."""
+        """Uploads a folder. The checksums go first, so that an interrupted upload is known for one."""
         self._write_sums(sums)
         _in_threads(lambda name: (self / name)._send(files[name]), sums)
 
     def add(self, files: Mapping[str, Path]) -> None:
         """Gives a whole folder the files that it lacks. The checksums go last, so it stays whole."""
         sums = self._sums()
-        missing = files.keys() - (sums or self._files()).keys()
+        present = sums or self._files()
+        missing = files.keys() - present.keys()
         _in_threads(lambda name: (self / name)._send(files[name]), missing)
         if sums and missing:
             self._write_sums(sums | {name: checksums.of_file(files[name]) for name in missing})
@@ -248,7 +256,9 @@ class Location:
             return None
         with error_prefix(str(self / checksums.FILE)):
             sums = load_json((self / checksums.FILE).read_bytes())
-            if not isinstance(sums, dict) or any(n.startswith("/") or ".." in n.split("/") for n in sums):
+            if not isinstance(sums, dict) or any(
+                name.startswith("/") or ".." in name.split("/") for name in sums
+            ):
                 raise InputError("it does not list this folder's files. Copy it again from its source.")
         return sums
 
@@ -260,7 +270,7 @@ class Location:
     def download_files(
         self, names: Iterable[str], folder: Path, sums: Mapping[str, str] | None = None
     ) -> None:
-        """Of those named, the files that are there. `folder` must be empty."""
+        """Downloads those of the named files that exist into `folder`, which must be empty."""
 
         def fetch(name: str) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -272,16 +282,19 @@ class Location:
             ):
                 shutil.copyfileobj(source, file, 2**23)
 
-        _in_threads(fetch, names := list(names))
-        if sums := sums or self._sums():
+        names = list(names)
+        _in_threads(fetch, names)
+        sums = sums or self._sums()
+        if sums:
             with error_prefix(f"{self} is damaged"):
                 checksums.compare({name: sums[name] for name in names if name in sums}, checksums.of(folder))
 
     def _link(self, without: tuple[str, ...]) -> Path:
-        return home() / "downloads" / f"{checksums.digest({self.location: ''.join(without)})[:24]}.link"
+        key = checksums.digest({self.location: "".join(without)})
+        return home() / "downloads" / f"{key[:24]}.link"
 
     def copy_here(self, without: tuple[str, ...] = ()) -> Path | None:
-        """Of a folder that never changes."""
+        """Returns this machine's copy of a folder that never changes, or None if it has no sound one."""
         copies = (link.resolve() for link in map(self._link, ((), without)) if link.exists())
         return next(filter(is_as_downloaded, copies), None)
 
@@ -292,16 +305,21 @@ class Location:
         """
         if self.is_path:
             return Path(self.location)
-        if never_changes and (folder := self.copy_here(without)):
-            return folder
+        copy = self.copy_here(without) if never_changes else None
+        if copy:
+            return copy
         if self.is_file():
             with self._opened() as (filesystem, path):
                 key = checksums.digest({self.location: _version(filesystem.get_file_info(path))})
-            return downloaded(key[:24], lambda own: self.parent.download_files([self.name], own)) / self.name
+            folder = downloaded(key[:24], lambda scratch: self.parent.download_files([self.name], scratch))
+            return folder / self.name
         sums = self._sums()
-        if not (files := {n: own for n, own in (sums or self._files()).items() if not n.endswith(without)}):
+        stamps = sums or self._files()
+        files = {name: stamp for name, stamp in stamps.items() if not name.endswith(without)}
+        if not files:
             raise InputError(f"There is nothing at {self}.")
-        folder = downloaded(checksums.digest(files)[:24], lambda own: self.download_files(files, own, sums))
+        key = checksums.digest(files)
+        folder = downloaded(key[:24], lambda scratch: self.download_files(files, scratch, sums))
         if never_changes:
             with suppress(FileExistsError):
                 self._link(without).symlink_to(folder.name)

@@ -23,7 +23,7 @@ LockCheck = Callable[[], None]
 
 def hold_lock(lock: Location, refusal: str) -> AbstractContextManager[LockCheck]:
     """Yields a check, which raises the refusal once another driver has taken the lock."""
-    return (_locked if lock.is_path else _beating)(lock, refusal)
+    return _locked(lock, refusal) if lock.is_path else _beating(lock, refusal)
 
 
 @contextmanager
@@ -38,9 +38,10 @@ def _locked(lock: Location, refusal: str) -> Iterator[LockCheck]:
 
 @contextmanager
 def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
-    """A store has no locks, so the holder keeps rewriting a file. No two machines' clocks are compared.
+    """Holds a lock in a store, which has none, by rewriting a file again and again.
 
-    The last writer wins, so a holder that reads back another's id gives way.
+    No two machines' clocks are compared. The last writer wins, so a holder that reads back another's id gives
+    way.
     """
     owner = uuid.uuid4().hex.encode()
     stop = threading.Event()
@@ -67,11 +68,11 @@ def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
         if lost.is_set():
             raise InputError(refusal)
 
-    if found := last_beat():
+    if earlier_beat := last_beat():
         logger.info("Checking that the run's last driver has gone")
         for _ in range(BEATS_MISSED):
             time.sleep(BEAT_SECONDS)
-            if last_beat() not in (found, None):
+            if last_beat() not in (earlier_beat, None):
                 raise InputError(refusal)
     beat()
     heart = threading.Thread(target=keep_beating, daemon=True)

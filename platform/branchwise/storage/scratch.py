@@ -19,9 +19,10 @@ _NAME = re.compile(r"\.scratch-(?P<machine>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f
 
 @cache
 def _machine() -> str:
-    """Containers may share a host's name, but not its process ids."""
+    """Returns an id for this machine. Containers may share a host's name, but not its process ids."""
     namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
-    return f"{zlib.crc32(f'{socket.gethostname()} {namespace}'.encode()):08x}"
+    identity = f"{socket.gethostname()} {namespace}"
+    return f"{zlib.crc32(identity.encode()):08x}"
 
 
 def scratch_name() -> str:
@@ -29,7 +30,8 @@ def scratch_name() -> str:
 
 
 def _is_abandoned(entry: os.DirEntry[str]) -> bool:
-    if not (name := _NAME.fullmatch(entry.name)):
+    name = _NAME.fullmatch(entry.name)
+    if not name:
         return False
     if name["machine"] != _machine():
         return time.time() - entry.stat().st_mtime > ABANDONED_SECONDS
@@ -41,12 +43,13 @@ def _is_abandoned(entry: os.DirEntry[str]) -> bool:
 
 
 def sweep(folder: Path) -> None:
-    """Removes what killed processes left in it, as far as it may."""
+    """Removes what killed processes left in the folder, as far as it may."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(OSError):
                 if _is_abandoned(entry):
-                    (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+                    remove = shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink
+                    remove(entry.path)
 
 
 # For a folder that gets thousands of files, where listing it for each would be slow.
@@ -56,7 +59,8 @@ sweep_once = lru_cache(1024)(sweep)
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     sweep(parent)
-    (folder := parent / scratch_name()).mkdir(parents=True)
+    folder = parent / scratch_name()
+    folder.mkdir(parents=True)
     try:
         yield folder
     finally:
@@ -67,7 +71,8 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 def staged(folder: Path, replace: bool = False) -> Iterator[Path]:
     """Yields a scratch folder that becomes `folder` on success, so a reader never finds half of one."""
     with scratch_folder(folder.parent) as scratch:
-        (new := scratch / "new").mkdir()
+        new = scratch / "new"
+        new.mkdir()
         yield new
         if replace and folder.exists():
             folder.rename(scratch / "old")

@@ -11,7 +11,7 @@ from branchwise.errors import InputError
 
 
 def decoded(stream: Any, encoding: str = "utf-8") -> TextIO:
-    """A byte-order mark overrules `encoding`."""
+    """Returns the binary stream as text. A byte-order mark overrules `encoding`."""
     buffered = io.BufferedReader(stream)
     marked = json.detect_encoding(buffered.peek(4)[:4])
     return io.TextIOWrapper(buffered, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding)
