@@ -11,19 +11,21 @@ from branchwise.model.spec import Precision
 
 @dataclass(frozen=True)
 class Compute:
+    """A device, and the precision in which a model computes on it."""
+
     device: torch.device
     dtype: torch.dtype
 
     @classmethod
     def for_inference(cls, precision: Precision = "auto") -> Self:
-        """On this process's GPU if it has one. There, `auto` is bf16 if the card has it."""
+        """Chooses this process's GPU if it has one. There, `auto` is bf16 if the card has it."""
         if precision == "bf16" and not has_bf16():
             raise InputError("This processor has no bf16 instructions, so bf16 would be slower. Use fp32.")
         return cls.for_training(precision)
 
     @classmethod
     def for_training(cls, precision: Precision = "auto") -> Self:
-        """Unlike inference, it may emulate bf16, which lets a GPU recipe be rehearsed on any CPU."""
+        """Chooses as for inference, but may emulate bf16, so a GPU recipe can be rehearsed on any CPU."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         is_bf16 = precision == "bf16" or (precision == "auto" and device.type == "cuda" and has_bf16())
         return cls(device, torch.bfloat16 if is_bf16 else torch.float32)
@@ -59,7 +61,7 @@ def start_cuda() -> None:
 
 
 def has_bf16() -> bool:
-    """In hardware: emulated, it is several times slower than fp32."""
+    """Whether the hardware has bf16. Emulated, it is several times slower than fp32."""
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()

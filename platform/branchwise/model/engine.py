@@ -26,11 +26,11 @@ class Engine(ABC):
     cache: Container[bytes]
     """The keys of the parts that it need not compute again."""
     smallest_pass: ClassVar[int]
-    """In tokens. A request cannot be cut into passes smaller than this."""
+    """The size, in tokens, of the smallest passes that a request can be cut into."""
     tokens_computed = 0
     tokens_reused = 0
     setup_seconds = 0.0
-    """Spent on work that is done only once, such as capturing graphs."""
+    """The time spent on work that is done only once, such as capturing graphs."""
 
     @abstractmethod
     def logits(self, requests: Sequence[Rendered]) -> Logits: ...

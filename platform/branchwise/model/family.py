@@ -1,4 +1,4 @@
-"""A family is one way of reading requests with one kind of backbone. It imports no torch.
+"""The model families, each one way of reading requests with one kind of backbone. It imports no torch.
 
 To add one, implement `Family` in a package beside `tree`, give it the next template version in
 `spec.Template`, and list it in `FAMILIES`.
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 
 class Family(Protocol):
-    """A `config` is the backbone's, as transformers reads it."""
+    """What every family of models provides. A `config` is the backbone's, as transformers reads it."""
 
     architectures: Collection[str]
 
     def refusal(self, config: Any) -> str | None:
-        """Why it cannot run that backbone, or None if it can."""
+        """Returns why it cannot run that backbone, or None if it can."""
 
     def template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
         """Chooses a new model's special tokens. `pretrained` is transformers' tokenizer."""
@@ -52,7 +52,7 @@ class Family(Protocol):
     def gpu_cache_bytes(
         self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings
     ) -> float:
-        """What an engine holds on a GPU besides weights and activations."""
+        """Returns what an engine holds on a GPU besides weights and activations."""
 
     def write_stand_in(self, config: Any, folder: Path) -> None:
         """Writes a tiny random backbone that uses the same GPU kernels."""
@@ -67,7 +67,7 @@ def family_of(spec: ModelSpec) -> Family:
 
 
 def family_for(config: Any, name: str = "") -> Family:
-    """The first family that can run a backbone. `name` is for the error if none can."""
+    """Returns the first family that can run a backbone. `name` is for the error if none can."""
     reasons = []
     for family in FAMILIES.values():
         reason = family.refusal(config)

@@ -20,16 +20,18 @@ def sentences_within(tokens: float, tokenizer: SafeTokenizer, rng: Generator) ->
     sentences: list[str] = []
     while True:
         sentence = " ".join(words[rng.integers(len(words))] for words in _SENTENCE)
-        if (tokens := tokens - len(tokenizer.encode(f" {sentence}"))) < 0:
+        tokens -= len(tokenizer.encode(f" {sentence}"))
+        if tokens < 0:
             return sentences
         sentences.append(sentence)
 
 
 def bury(state: Any, most_tokens: int, tokenizer: SafeTokenizer, rng: Generator) -> Any:
-    """Up to that many tokens are added, with the state whole, at any depth, and in its own shape."""
+    """Returns the state, whole and in its own shape, at any depth in up to `most_tokens` of filler."""
     sentences = sentences_within(rng.uniform(0, 1) * most_tokens, tokenizer, rng)
     depth = rng.integers(len(sentences) + 1)
-    before, after = ([" ".join(part)] if part else [] for part in (sentences[:depth], sentences[depth:]))
+    before = [" ".join(sentences[:depth])] if depth > 0 else []
+    after = [" ".join(sentences[depth:])] if depth < len(sentences) else []
     if isinstance(state, dict):
         fields = [
             *(("preamble", text) for text in before),
@@ -37,4 +39,6 @@ def bury(state: Any, most_tokens: int, tokenizer: SafeTokenizer, rng: Generator)
             *(("appendix", text) for text in after),
         ]
         return dict(fields) | state  # the state's own fields win
-    return [*before, *state, *after] if isinstance(state, list) else "\n\n".join([*before, state, *after])
+    if isinstance(state, list):
+        return [*before, *state, *after]
+    return "\n\n".join([*before, state, *after])

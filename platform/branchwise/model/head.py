@@ -38,6 +38,8 @@ class ReadIndex:
 
 
 class Head(nn.Module):
+    """Turns the backbone's final states at the read positions into each question's logits."""
+
     yes_no_tokens: Tensor
 
     def __init__(self, lm_head: nn.Linear, tokenizer: SafeTokenizer) -> None:
@@ -57,7 +59,8 @@ class Head(nn.Module):
         self.register_buffer("yes_no_tokens", torch.tensor(words), persistent=False)
 
     def add_set_attention(self) -> None:
-        self.set_attention = self.set_attention or SetAttention(self.leaf.in_features)
+        if self.set_attention is None:
+            self.set_attention = SetAttention(self.leaf.in_features)
 
     def learned(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.named_parameters() if not name.startswith("vocabulary.")}
@@ -79,11 +82,11 @@ class Head(nn.Module):
         keys = self.key(normed_RE).float()
         leaf_R = self.leaf(normed_RE)[:, 0].float()
 
-        decision_P, own_P, name_P, is_leaf_P, option_slots_P = index.options_P5.T
+        decision_P, option_rows_P, name_P, is_leaf_P, option_slots_P = index.options_P5.T
         options_P = (
             (states_RE[decision_P] * names[name_P]).sum(-1)
-            + (queries[decision_P] * keys[own_P]).sum(-1) / POINTER_WIDTH**0.5
-            + leaf_R[own_P] * is_leaf_P
+            + (queries[decision_P] * keys[option_rows_P]).sum(-1) / POINTER_WIDTH**0.5
+            + leaf_R[option_rows_P] * is_leaf_P
         )
         rows_N, noul_slots_N = index.nouls_N2.T
         yes, no = self.vocabulary(self.yes_no_tokens).float().mean(1)
@@ -95,6 +98,8 @@ class Head(nn.Module):
         logits_QK = blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)
         if self.set_attention is None:
             return logits_QK
-        rows_QK = own_P.new_zeros(len(blank)).index_put((option_slots_P,), own_P).view_as(real_QK)
+        rows_QK = (
+            option_rows_P.new_zeros(len(blank)).index_put((option_slots_P,), option_rows_P).view_as(real_QK)
+        )
         shifts = self.set_attention(normed_RE[rows_QK[index.sets]], real_QK[index.sets])
         return logits_QK.index_put((index.sets,), shifts.float(), accumulate=True)

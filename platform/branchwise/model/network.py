@@ -19,6 +19,8 @@ from branchwise.model.tokenizer import SafeTokenizer
 
 
 class Network(nn.Module, ABC):
+    """A backbone and a head, which turn a batch of rendered requests into logits."""
+
     # Saved training states are keyed by these two names.
     backbone: Any
     head: Head
@@ -36,11 +38,11 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def features(self, batch: Sequence[Rendered]) -> Tensor:
-        """The backbone's final states that the head reads, one in each row."""
+        """Returns the backbone's final states that the head reads, one in each row."""
 
     @abstractmethod
     def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
-        """The runs of rows in `features`, in order. Under a frozen backbone, a key's rows never change."""
+        """Returns the runs of rows in `features`, in order. A frozen backbone never changes a key's rows."""
 
     @abstractmethod
     def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
@@ -51,11 +53,11 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
-        """Each question's logits by the plainest route, which every faster one must equal."""
+        """Returns each question's logits by the plainest route, which every faster one must equal."""
 
     @abstractmethod
     def full_weights(self) -> dict[str, Tensor]:
-        """The backbone's weights with no adapter, by the names under which transformers loads them."""
+        """Returns the backbone's weights with no adapter, by the names that transformers loads."""
 
     @abstractmethod
     def save_config(self, folder: Path) -> None:
@@ -69,6 +71,7 @@ class Network(nn.Module, ABC):
         return [parameter for name, parameter in self.backbone.named_parameters() if "lora_" in name]
 
     def recompute_activations(self) -> None:
-        """Gradient checkpointing, layer by layer. transformers renamed its switch."""
+        """Turns on gradient checkpointing, layer by layer. transformers renamed its switch."""
         new_name = getattr(self.backbone, "activation_checkpointing_enable", None)
-        (new_name or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
+        enable = new_name or self.backbone.gradient_checkpointing_enable
+        enable({"use_reentrant": False})

@@ -37,7 +37,7 @@ class Rendered(ABC):
     @property
     @abstractmethod
     def affinity_key(self) -> list[bytes]:
-        """Sorting by this brings together the requests that share the most."""
+        """A sort key that brings together the requests that share the most."""
 
     @property
     @abstractmethod
@@ -47,7 +47,7 @@ class Rendered(ABC):
     @property
     @abstractmethod
     def question_keys(self) -> list[Hashable]:
-        """One for each question. Questions with equal keys get equal logits."""
+        """A key for each question. Questions with equal keys get equal logits."""
 
     @property
     @abstractmethod
@@ -56,11 +56,11 @@ class Rendered(ABC):
 
     @abstractmethod
     def count(self, token: int) -> int:
-        """How often the model reads that token."""
+        """Returns how often the model reads that token."""
 
     @abstractmethod
     def followed_by(self, other: Self) -> Self:
-        """One request with the questions of both, which must have the same state."""
+        """Returns one request with the questions of both, which must have the same state."""
 
 
 class Renderer(ABC):
@@ -74,7 +74,7 @@ class Renderer(ABC):
 
     @abstractmethod
     def render_record(self, record: Record) -> Rendered:
-        """A conversation's questions come once for each prefix, the shortest first."""
+        """Renders a record. A conversation's questions come once for each prefix, the shortest first."""
 
     @property
     @abstractmethod
@@ -93,7 +93,7 @@ class Batch:
             self.add(rendered)
 
     def cost_of(self, rendered: Rendered) -> int:
-        """The tokens that adding it would add."""
+        """Returns the tokens that the request would add to this pass."""
         parts = rendered.parts.items()
         return sum(tokens for key, tokens in parts if key not in self._keys and key not in self._cached)
 

@@ -12,7 +12,7 @@ LEAST_VARIANCE = 1e-3  # so that rounding errors between equal leaves stay small
 
 
 def _differences(options_QKE: Tensor, real_QK: Tensor) -> Tensor:
-    """From the question's mean, at unit size.
+    """Returns each option's difference from its question's mean, scaled to unit size.
 
     A question's leaves can be 95% alike, and that common part would saturate the tanh within a few steps.
     """
@@ -23,7 +23,7 @@ def _differences(options_QKE: Tensor, real_QK: Tensor) -> Tensor:
 
 
 class SetAttention(nn.Module):
-    """Built from plain layers: ZeRO-3 misses the weights that `nn.MultiheadAttention` uses directly."""
+    """Attention among options, in plain layers: ZeRO-3 misses the weights of `nn.MultiheadAttention`."""
 
     def __init__(self, model_width: int) -> None:
         super().__init__()
@@ -34,13 +34,13 @@ class SetAttention(nn.Module):
         nn.init.zeros_(self.shift.weight)
 
     def forward(self, options_QKE: Tensor, real_QK: Tensor) -> Tensor:
-        """What to add to each option's logit."""
+        """Returns what to add to each option's logit."""
         log_count_QK1 = real_QK.sum(-1).log()[:, None, None].expand(*real_QK.shape, 1)
         inputs = torch.cat([_differences(options_QKE.float(), real_QK), log_count_QK1], -1)
-        own_QKU = self.narrow(inputs.to(options_QKE.dtype))
-        by_head = self.query_key_value(own_QKU).unflatten(-1, (3, HEADS, WIDTH // HEADS))
+        options_QKU = self.narrow(inputs.to(options_QKE.dtype))
+        by_head = self.query_key_value(options_QKU).unflatten(-1, (3, HEADS, WIDTH // HEADS))
         query_QHKD, key_QHKD, value_QHKD = by_head.permute(2, 0, 3, 1, 4)
         scores_QHKK = query_QHKD @ key_QHKD.mT / (WIDTH // HEADS) ** 0.5
         weights_QHKK = scores_QHKK.masked_fill(~real_QK[:, None, None], -torch.inf).softmax(-1)
         others_QKU = self.mix((weights_QHKK @ value_QHKD).transpose(1, 2).flatten(2))
-        return self.shift(torch.tanh(own_QKU + others_QKU))[..., 0]
+        return self.shift(torch.tanh(options_QKU + others_QKU))[..., 0]

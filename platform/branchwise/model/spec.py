@@ -15,6 +15,8 @@ DEFAULT_PACK_TOKENS = 2048
 
 
 class Readouts(BaseModel):
+    """The readout that each type of question uses."""
+
     model_config = ConfigDict(extra="forbid")
 
     choice: Readout = "pointer"
@@ -23,28 +25,34 @@ class Readouts(BaseModel):
 
 
 class Limits(BaseModel):
+    """A model's token limits. A request past any of them is refused."""
+
     path_tokens: int = 32_768
-    """The state and its longest question. Lowered to the backbone's context."""
+    """The most for the state and its longest question. It is lowered to the backbone's context."""
     request_tokens: int = 65_536
-    """The state once and every question."""
+    """The most for the state, counted once, and every question."""
     forest_tokens: int = 262_144
-    """What a request computes. Schema first repeats the state under each menu."""
+    """The most that a request may compute. Schema first repeats the state under each menu."""
 
 
 class Backbone(BaseModel):
+    """The pretrained language model that a decision model is built on."""
+
     name: str
     """A hub id, an absolute folder or a URI."""
     revision: str | None = None
 
 
 class Template(BaseModel):
+    """The version of a model's token layout, and the special tokens that it uses."""
+
     version: Literal[1] = 1
     start_token: int | None
     delimiter_token: int
 
 
 class ModelSpec(BaseModel):
-    """With the weights, this fixes a model's answers."""
+    """The settings that, together with the weights, fix a model's answers."""
 
     backbone: Backbone
     template: Template
@@ -56,15 +64,15 @@ class ModelSpec(BaseModel):
     """Whether a Choice's options are sorted before the model reads them. New models have it on."""
     limits: Limits = Limits()
     questions: list[TrainedQuestion] | None = Field(default=None, exclude_if=lambda known: known is None)
-    """Those that it and its ancestors trained on, the latest first. None where that is not known."""
+    """The questions that it and its ancestors trained on, the latest first. None if they are not known."""
 
     def as_trained(self, question: Question) -> Question:
-        """A model knows its questions by their tokens, which a change of letter case replaces."""
+        """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
         match = nearest(self.questions or (), question)
         return match.respelled(question) if match else question
 
     def weights_key(self) -> str:
-        """Equal for models whose adapters can share one loaded backbone."""
+        """Returns a key that is equal for models whose adapters can share one loaded backbone."""
         return self.model_dump_json(include={"backbone", "limits"})
 
     def has_large_menu(self, question: Question, added_options: int = 0) -> bool:
@@ -74,28 +82,39 @@ class ModelSpec(BaseModel):
         return len(question.outcomes) + added_options >= self.schema_first_from
 
     def is_schema_first(self, question: Question) -> bool:
-        """By the number of options of the trained question that it is a variant of.
+        """Whether the question goes before the state.
 
-        Any other question takes the layout that all the trained ones have, or else goes by its own number.
+        A variant of a trained question goes by that one's number of options. Any other question takes the
+        layout that all the trained ones have, or else goes by its own number.
         """
         threshold = self.schema_first_from
         if threshold is None or getattr(self.readouts, question.type) != "pointer":
             return False
         known = self.questions or []
         if match := nearest(known, question):
-            models = [match.trained]
+            precedents = [match.trained]
         else:
-            models = [own for own in known if getattr(self.readouts, own.question.type) == "pointer"]
-        layouts = {own.is_schema_first(threshold) for own in models}
-        return layouts == {True} or (layouts != {False} and self.has_large_menu(question))
+            precedents = [
+                trained for trained in known if getattr(self.readouts, trained.question.type) == "pointer"
+            ]
+        layouts = {trained.is_schema_first(threshold) for trained in precedents}
+        if layouts == {True}:
+            return True
+        if layouts == {False}:
+            return False
+        return self.has_large_menu(question)
 
 
 class EngineSettings(BaseModel, frozen=True):
+    """How a loaded model runs: its precision, its cache and the size of its passes."""
+
     precision: Precision = "auto"
-    """Auto is bf16 on a GPU that has it, and otherwise fp32."""
+    """The number format to compute in. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
     cache_mb: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    """The prefix cache's budget in MiB. 0 turns it off; None is 1,024 on CPU and 4,096 on a GPU."""
+    """The memory, in MiB, for the prefix cache, which saves computing a repeated state or menu again. 0 turns
+    it off, and the default is 1,024 on CPU and 4,096 on a GPU."""
     pack_tokens: int = Field(default=DEFAULT_PACK_TOKENS, ge=1)
+    """The most tokens to compute in one forward pass. A larger request is split over several passes."""
 
 
 DEFAULT_ENGINE = EngineSettings()
@@ -109,7 +128,7 @@ class Shape:
     width: int
     head_width: int
     keys: int
-    """Of one token in one layer."""
+    """The size of one token's keys in one layer."""
     layer: int
     embeddings: int
     weights: int

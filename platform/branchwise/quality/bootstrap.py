@@ -15,11 +15,11 @@ MOST_DRAWS = 20_000_000
 _DRAWS_AT_A_TIME = 2_000_000
 
 Statistics = Callable[[Tensor], Mapping[str, Tensor]]
-"""From how often each question was drawn (N, B), to values (B) that are NaN where they have no meaning."""
+"""Maps how often each question was drawn (N, B) to values (B), which are NaN where they mean nothing."""
 
 
 def intervals(statistics: Statistics, groups_N: np.ndarray, tail: float = 0.025) -> dict[str, list[float]]:
-    """Percentile intervals, which leave out `tail` at each end. One group alone gives none."""
+    """Returns percentile intervals, which leave out `tail` at each end. One group alone gives none."""
     names, owners_N = np.unique(groups_N, return_inverse=True)
     if len(names) < 2:
         return {}
@@ -30,7 +30,8 @@ def intervals(statistics: Statistics, groups_N: np.ndarray, tail: float = 0.025)
     for start in range(0, resamples, size):
         drawn = torch.from_numpy(rng.integers(len(names), size=(len(names), min(size, resamples - start))))
         ones = torch.ones(drawn.shape, dtype=torch.float64)
-        parts.append(statistics(torch.zeros_like(ones).scatter_add_(0, drawn, ones)[owners_N]))
+        times_drawn = torch.zeros_like(ones).scatter_add_(0, drawn, ones)
+        parts.append(statistics(times_drawn[owners_N]))
     ends = torch.tensor([tail, 1 - tail], dtype=torch.float64)
-    found = {name: torch.cat([part[name] for part in parts]).nanquantile(ends) for name in parts[0]}
-    return {name: bounds.tolist() for name, bounds in found.items() if bounds.isfinite().all()}
+    quantiles = {name: torch.cat([part[name] for part in parts]).nanquantile(ends) for name in parts[0]}
+    return {name: bounds.tolist() for name, bounds in quantiles.items() if bounds.isfinite().all()}

@@ -48,34 +48,38 @@ class _Answers:
         return -(self.targets_QK * log_p).sum(-1).numpy()
 
     def best_temperature(self) -> float:
-        """The loss is convex in 1/T, so bisecting on the sign of its slope finds the minimum."""
+        """Returns the temperature of least loss, by bisecting on the slope: the loss is convex in 1/T."""
         finite_QK = self.logits_QK.nan_to_num(neginf=0.0)
         low = LOWEST_TEMPERATURE
         high = HIGHEST_TEMPERATURE
         temperature = 1.0
         for _ in range(24):
-            overconfidence = (
-                (probabilities(self.logits_QK, temperature) - self.targets_QK) * finite_QK
-            ).sum()
+            errors_QK = probabilities(self.logits_QK, temperature) - self.targets_QK
+            overconfidence = (errors_QK * finite_QK).sum()
             if overconfidence == 0:
                 break
-            low, high = (temperature, high) if overconfidence > 0 else (low, temperature)
+            if overconfidence > 0:
+                low = temperature
+            else:
+                high = temperature
             temperature = math.sqrt(low * high)
         return temperature
 
     def shrunk_temperature(self, coarser: float) -> float:
-        """Between two bounded temperatures, and so bounded too."""
+        """Returns a temperature between the best one and `coarser`, so it is bounded as they are."""
         weight = len(self.logits_QK) / (len(self.logits_QK) + HALF_WEIGHT_QUESTIONS)
         return coarser * (self.best_temperature() / coarser) ** weight
 
 
 def fit(predictions: Sequence[Prediction]) -> Calibration:
-    """One temperature, then those for a type and for an option count that cross-validation supports."""
+    """Fits one temperature, then those for a type and for an option count that cross-validation supports."""
     answers = _Answers(
-        pad_sequence([p.logits for p in predictions], batch_first=True, padding_value=-torch.inf).double(),
-        pad_sequence([p.target for p in predictions], batch_first=True),
+        pad_sequence(
+            [prediction.logits for prediction in predictions], batch_first=True, padding_value=-torch.inf
+        ).double(),
+        pad_sequence([prediction.target for prediction in predictions], batch_first=True),
     )
-    _, groups_Q = np.unique([p.group for p in predictions], return_inverse=True)
+    _, groups_Q = np.unique([prediction.group for prediction in predictions], return_inverse=True)
     # The first fit sees every question. Each of the others leaves a fold of groups out.
     seen = [np.full(len(predictions), True), *(groups_Q % FOLDS != fold for fold in range(FOLDS))]
     overall = [answers.among(seen_Q).best_temperature() for seen_Q in seen]
@@ -84,24 +88,28 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
     def refine(name: str, cell_Q: np.ndarray, coarser: list[float]) -> list[float]:
         if len(set(groups_Q[cell_Q])) < FEWEST_GROUPS:
             return coarser
-        own = [answers.among(cell_Q & s).shrunk_temperature(t) for s, t in zip(seen, coarser, strict=True)]
+        refined = [
+            answers.among(cell_Q & seen_Q).shrunk_temperature(temperature)
+            for seen_Q, temperature in zip(seen, coarser, strict=True)
+        ]
         gains_Q = np.zeros(len(predictions))
-        for seen_Q, before, after in zip(seen[1:], coarser[1:], own[1:], strict=True):
+        for seen_Q, before, after in zip(seen[1:], coarser[1:], refined[1:], strict=True):
             left_out = answers.among(cell_Q & ~seen_Q)
             gains_Q[cell_Q & ~seen_Q] = left_out.losses(before) - left_out.losses(after)
         gains = np.bincount(groups_Q, gains_Q)[np.unique(groups_Q[cell_Q])]
         if gains.mean() <= 1e-4 + STANDARD_ERRORS * gains.std(ddof=1) / math.sqrt(len(gains)):
             return coarser
-        finer[name] = own[0]
-        return own
+        finer[name] = refined[0]
+        return refined
 
-    types_Q = np.array([p.type for p in predictions])
-    counts_Q = np.array([len(p.logits) for p in predictions])
+    types_Q = np.array([prediction.type for prediction in predictions])
+    counts_Q = np.array([len(prediction.logits) for prediction in predictions])
     for kind in np.unique(types_Q).tolist():
         of_type = refine(kind, types_Q == kind, overall)
         counts = np.unique(counts_Q[types_Q == kind]).tolist()
-        for count in counts if len(counts) > 1 else ():
-            refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
+        if len(counts) > 1:
+            for count in counts:
+                refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
     fitted = Calibration(temperature=overall[0], questions=len(predictions), finer=finer)
     return fitted.model_copy(update={"profiles": profiles_of(predictions, fitted)})
 
@@ -116,12 +124,18 @@ def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> 
     groups = defaultdict(list)
     for key, prediction in zip(keys, predictions, strict=True):
         groups[key if counts[key] >= FEWEST_PROFILED else prediction.type].append(prediction)
-    return {
-        key: AnswerProfile(
-            right=sum(p.answer == p.gold for p in own),
-            confidence=confidence_counts(np.exp([p.log_probabilities(calibration).max() for p in own])),
-            answers=Counter(p.question.outcomes[p.answer] for p in own if key != p.type),
+    profiles = {}
+    for key, group in groups.items():
+        if len(group) < FEWEST_PROFILED:
+            continue
+        tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in group])
+        profiles[key] = AnswerProfile(
+            right=sum(prediction.answer == prediction.gold for prediction in group),
+            confidence=confidence_counts(tops),
+            answers=Counter(
+                prediction.question.outcomes[prediction.answer]
+                for prediction in group
+                if key != prediction.type
+            ),
         )
-        for key, own in groups.items()
-        if len(own) >= FEWEST_PROFILED
-    }
+    return profiles

@@ -72,13 +72,15 @@ class _Text:
 
 @dataclass(frozen=True)
 class Guard:
+    """What a model's known states were like, to warn of a state that is unlike them."""
+
     profile: StateProfile
     seen: np.ndarray
     """For each hash, whether an n-gram with it was met."""
 
     @classmethod
     def fit(cls, trained: Iterable[Record], held_out: Sequence[Record], earlier: Self | None = None) -> Self:
-        """The limit on novelty is what held-out states reach. If they are few, trained ones stand in."""
+        """Profiles the states. Held-out ones set the novelty limit; if they are few, trained ones help."""
         held_out = list(held_out)
         are_few = len(held_out) < _FEWEST_HELD_OUT
 
@@ -90,7 +92,8 @@ class Guard:
                     yield record
 
         blank = StateProfile(letters={}, shortest=2**31, longest=0, novelty_limit=1.0)
-        guard = (earlier or cls(blank, np.zeros(2**_BITS, bool))).widened(those_kept())
+        start = earlier or cls(blank, np.zeros(2**_BITS, bool))
+        guard = start.widened(those_kept())
         novelties = [_Text(record.state).novelty(guard.seen) for record in held_out] or [1.0]
         usual = float(np.quantile(novelties, _NOVELTY_QUANTILE))
         guard.profile.novelty_limit = max(_LEAST_NOVELTY_LIMIT, usual + _NOVELTY_MARGIN)
@@ -104,7 +107,8 @@ class Guard:
             text = _Text(record.state)
             seen[text.grams] = True
             letters.update(text.letters)
-            profile.some_have_no_letters |= not text.letters
+            if not text.letters:
+                profile.some_have_no_letters = True
             least = len(as_text(record.state[:1])) if record.conversation else text.length
             profile.shortest = min(profile.shortest, least)
             profile.longest = max(profile.longest, text.length)
@@ -114,31 +118,42 @@ class Guard:
     @classmethod
     def load(cls, profile: StateProfile, folder: Path) -> Self:
         try:
-            return cls(profile, np.unpackbits(load_file(folder / NGRAMS)["seen"], count=2**_BITS).view(bool))
+            packed = load_file(folder / NGRAMS)["seen"]
+            return cls(profile, np.unpackbits(packed, count=2**_BITS).view(bool))
         except (SafetensorError, OSError, KeyError) as error:
             raise Checkpoint(folder).damaged(f"{NGRAMS}: {error}") from None
 
     def save_ngrams(self, folder: Path) -> None:
-        """The profile goes in the manifest, which is written after this."""
-        (scratch := folder / f".{NGRAMS}").write_bytes(save({"seen": np.packbits(self.seen)}))
+        """Writes the n-grams. The profile goes in the manifest, which is written after this."""
+        scratch = folder / f".{NGRAMS}"
+        scratch.write_bytes(save({"seen": np.packbits(self.seen)}))
         scratch.replace(folder / NGRAMS)
 
     def warnings(self, state: Any) -> list[StateWarning]:
         text = _Text(state)
         profile = self.profile
-        found = []
+        warnings = []
         enough = max(1, min(_KNOWN_LETTERS, _KNOWN_SHARE * sum(profile.letters.values())))
-        strange = Counter({s: n for s, n in text.letters.items() if profile.letters.get(s, 0) < enough})
+        strange = Counter(
+            {
+                script: count
+                for script, count in text.letters.items()
+                if profile.letters.get(script, 0) < enough
+            }
+        )
         share = strange.total() / max(1, text.letters.total())
         if share >= 0.5 or (share >= 0.1 and strange.total() >= 4):
             message = f"{share:.0%} of its letters are in an unfamiliar script: {', '.join(sorted(strange))}."
-            found.append(StateWarning(type="script", message=message))
-        elif (novelty := text.novelty(self.seen)) > profile.novelty_limit:
-            message = f"Its wording is unfamiliar: novelty {novelty:.2f}, limit {profile.novelty_limit:.2f}."
-            found.append(StateWarning(type="novelty", message=message))
+            warnings.append(StateWarning(type="script", message=message))
+        else:
+            novelty = text.novelty(self.seen)
+            limit = profile.novelty_limit
+            if novelty > limit:
+                message = f"Its wording is unfamiliar: novelty {novelty:.2f}, limit {limit:.2f}."
+                warnings.append(StateWarning(type="novelty", message=message))
         if not profile.shortest / 3 <= text.length <= 1.5 * profile.longest + 20:
             message = f"It has {text.length:,} characters, not {profile.shortest:,} to {profile.longest:,}."
-            found.append(StateWarning(type="length", message=message))
+            warnings.append(StateWarning(type="length", message=message))
         elif not (text.letters or profile.some_have_no_letters):
-            found.append(StateWarning(type="novelty", message="It has no letters."))
-        return found
+            warnings.append(StateWarning(type="novelty", message="It has no letters."))
+        return warnings

@@ -20,8 +20,10 @@ Asking = TypeVar("Asking", bound=Request)
 
 
 class QuestionStatus(NamedTuple):
+    """The costs that apply to an asked question, and the warnings that its answer gets."""
+
     policy: ActionPolicy | None
-    """Over the menu that was asked."""
+    """The question's costs, carried over to the menu that was asked."""
     warnings: list[QuestionWarning]
 
     @property
@@ -30,6 +32,8 @@ class QuestionStatus(NamedTuple):
 
 
 class KnownQuestions:
+    """A model's trained questions and costs, looked up by id or by what a question says."""
+
     def __init__(self, manifest: Manifest) -> None:
         self._trained = manifest.spec.questions
         self._policies = manifest.policies
@@ -38,8 +42,9 @@ class KnownQuestions:
 
     @cached_property
     def by_id(self) -> dict[str, Question]:
-        """Those that can be asked by id. Where several share one, the later ones are numbered."""
-        named = [(t.id, t.question) for t in self._trained or () if not (t.varies or t.superseded)]
+        """The questions that can be asked by id. Where several share one, the later ones are numbered."""
+        trained = self._trained or ()
+        named = [(known.id, known.question) for known in trained if not (known.varies or known.superseded)]
         for policy in self._policies:
             match = self._match(policy.question)
             if not (match and match.is_same_question and not match.trained.varies):
@@ -48,7 +53,8 @@ class KnownQuestions:
         ids = {name for name, _ in named}
         listed = set()
         for name, question in named:
-            if (key := content_key(question)) not in listed:
+            key = content_key(question)
+            if key not in listed:
                 listed.add(key)
                 free = name
                 number = 1
@@ -59,7 +65,7 @@ class KnownQuestions:
         return questions
 
     def listing(self) -> dict[str, dict[str, Any]]:
-        """Each as a request would give it, with its `costs` if it has any."""
+        """Returns each question by id, as a request would give it, with its `costs` if it has any."""
         listed = {}
         for name, question in self.by_id.items():
             listed[name] = question.model_dump()
@@ -68,7 +74,7 @@ class KnownQuestions:
         return listed
 
     def spelled_out(self, request: Asking) -> Asking:
-        """With the questions that its `x_ask` names."""
+        """Returns the request with the questions that its `x_ask` names."""
         if request.x_ask is None:
             return request
         if not self.by_id:
@@ -78,11 +84,13 @@ class KnownQuestions:
             if name not in self.by_id:
                 shown = name[:100]
                 raise InputError(f"x_ask: the model has no question {shown!r}. {suggest(shown, self.by_id)}")
-        return request.model_copy(update={"x_ask": None, "questions": {n: self.by_id[n] for n in names}})
+        questions = {name: self.by_id[name] for name in names}
+        return request.model_copy(update={"x_ask": None, "questions": questions})
 
     def standing(self, question: Question) -> QuestionStatus:
         key = content_key(question)
-        if (standing := self._standings.get(key)) is None:
+        standing = self._standings.get(key)
+        if standing is None:
             standing = self._judge(question)
             if len(self._standings) >= REMEMBERED_QUESTIONS:
                 self._standings.clear()
@@ -91,31 +99,29 @@ class KnownQuestions:
         return standing
 
     def policies_like(self, question: Question) -> list[ActionPolicy]:
-        """Those given for this question under any menu, the nearest and then the latest first."""
+        """Returns this question's policies under any menu, the nearest and then the latest first."""
         match = self._match(question)
         key = content_key(question)
         trained = match.trained if match and match.is_same_question and not match.trained.varies else None
 
         def is_worded_alike(other: Question) -> bool:
-            return wording_of(other) == wording_of(question) or bool(
-                trained and trained.is_worded_like(other)
-            )
+            if wording_of(other) == wording_of(question):
+                return True
+            return trained is not None and trained.is_worded_like(other)
 
         def nearness(policy: ActionPolicy) -> tuple[bool, float]:
             return content_key(policy.question) == key, menu_likeness(policy.question, question)
 
-        alike = [
-            p for p in self._policies if p.question.type == question.type and is_worded_alike(p.question)
-        ]
-        return sorted(
-            (policy for policy in reversed(alike) if nearness(policy)[1]), key=nearness, reverse=True
-        )
+        same_type = [policy for policy in self._policies if policy.question.type == question.type]
+        alike = [policy for policy in same_type if is_worded_alike(policy.question)]
+        with_like_menu = [policy for policy in reversed(alike) if menu_likeness(policy.question, question)]
+        return sorted(with_like_menu, key=nearness, reverse=True)
 
     def _match(self, question: Question) -> Match | None:
         return nearest(self._trained or (), question)
 
     def _is_trained(self, question: Question, match: Match | None) -> bool | None:
-        """None where it may be: the model trained on questions of any wording, or lists none."""
+        """Whether the model trained on it. None if it may have: its wordings varied, or it lists none."""
         if self._trained is not None:
             if not (match and match.is_same_question):
                 return False
@@ -131,20 +137,26 @@ class KnownQuestions:
         if is_trained is False:
             message = "The model has no record of training on this question, so the answer may be a guess."
             warnings.append(QuestionWarning(type="untrained_question", message=message))
-        elif match and (options := match.new_options(question)):
-            message = f"The model never trained on {_named(options)}, as given here."
-            warnings.append(QuestionWarning(type="untrained_option", message=message))
+        elif match:
+            options = match.new_options(question)
+            if options:
+                message = f"The model never trained on {_named(options)}, as given here."
+                warnings.append(QuestionWarning(type="untrained_option", message=message))
 
         alike = self.policies_like(question)
         policy = next(filter(None, (known.carried_to(question) for known in alike)), None)
-        if policy is None and (reason := self._why_costs_are_lost(question, alike, is_trained)):
+        reason = self._why_costs_are_lost(question, alike, is_trained) if policy is None else None
+        if reason:
             warnings.append(QuestionWarning(type="costs_lost", message=f"{reason}, so the action is review."))
         return QuestionStatus(policy, warnings)
 
     def _why_costs_are_lost(
         self, question: Question, alike: Sequence[ActionPolicy], is_trained: bool | None
     ) -> str | None:
-        """Whatever may be a rewording of a question with costs counts, since its caller awaits an action."""
+        """Returns why a question that may have had costs has none, or None if it never had any.
+
+        Whatever may be a rewording of a question with costs counts, since its caller awaits an action.
+        """
         if alike:
             return f"The costs of {alike[0].name!r} do not cover this menu"
         if is_trained is None:

@@ -36,5 +36,6 @@ def _ask_some(untrained: Engine, predictions: Sequence[Prediction], most: int) -
             batch.add(rendered)
             if batch.tokens > most * TOKENS_A_QUESTION:
                 break
-    for (prediction, _), (logits,) in zip(asked, untrained.logits([r for _, r in asked]), strict=True):
+    answers = untrained.logits([rendered for _, rendered in asked])
+    for (prediction, _), (logits,) in zip(asked, answers, strict=True):
         prediction.letter_is_right = int(logits.argmax()) == prediction.gold

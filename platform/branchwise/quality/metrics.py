@@ -29,25 +29,29 @@ _MEASURED = ("top", "accuracy", "nll", "brier", "rps", "mean_error", "yes", "fir
 _NUMBERED = ("gold_position", "group", "asked", "gold", "answer")
 _COLUMNS = np.dtype([*((name, float) for name in _MEASURED), *((name, int) for name in _NUMBERED)])
 
+CutKey = tuple[Any, str]
+"""One part of a cut: its place among the others, and its name."""
+
 
 def same_questions(predictions: Sequence[Prediction]) -> list[tuple[str, ...]]:
-    """A key for each: its id or its content, whichever recurs more, or its type if neither does."""
-    keys = [
-        ((p.record.task, "id", p.question_id), (p.record.task, "content", str(hash(content_key(p.question)))))
-        for p in predictions
-    ]
+    """Keys each prediction's question by its id or its content, whichever recurs more, or else its type."""
+    keys = []
+    for prediction in predictions:
+        task = prediction.record.task
+        content = str(hash(content_key(prediction.question)))
+        keys.append(((task, "id", prediction.question_id), (task, "content", content)))
     counts = Counter(key for pair in keys for key in pair)
     best = (max(pair, key=counts.__getitem__) for pair in keys)
     return [
-        key if counts[key] > 1 else (p.record.task, "type", p.type)
-        for p, key in zip(predictions, best, strict=True)
+        key if counts[key] > 1 else (prediction.record.task, "type", prediction.type)
+        for prediction, key in zip(predictions, best, strict=True)
     ]
 
 
 def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.ndarray:
-    """A row for each question, with NaN where a measure is not for its type."""
+    """Returns a row for each question, with NaN where a measure is not for its type."""
     rows = []
-    ids = dict[tuple[str, ...], int]()
+    ids: dict[tuple[str, ...], int] = {}
     for prediction, asked in zip(predictions, same_questions(predictions), strict=True):
         log_p = prediction.log_probabilities(calibration)
         target = prediction.target.numpy()
@@ -85,7 +89,7 @@ def mean_of(values_N: np.ndarray, weights_NB: Tensor) -> Tensor:
 
 
 def _sums_by(keys_N: np.ndarray, weights_NB: Tensor, *values_N: np.ndarray) -> list[Tensor]:
-    """The weight under each key in rising order, then the weighted sum of each of the values."""
+    """Returns the weight under each key in rising order, then the weighted sum of each of the values."""
     keys, slots_N = np.unique(keys_N, return_inverse=True)
     terms = (weights_NB, *(weights_NB * _column(values)[:, None] for values in values_N))
     blank = weights_NB.new_zeros(len(keys), weights_NB.shape[1])
@@ -117,8 +121,10 @@ def _auroc(table: np.ndarray, weights_NB: Tensor) -> Tensor:
 
 
 def risk_and_coverage(table: np.ndarray, weights_NB: Tensor) -> tuple[Tensor, Tensor]:
-    """As the top probability that is automated falls. Ties go together."""
-    met, wrong = (sums.cumsum(0) for sums in _sums_by(-table["top"], weights_NB, 1 - table["accuracy"]))
+    """Returns the error rate and the share automated as the threshold falls. Ties go together."""
+    met, wrong = _sums_by(-table["top"], weights_NB, 1 - table["accuracy"])
+    met = met.cumsum(0)
+    wrong = wrong.cumsum(0)
     return wrong / met, met / met[-1]
 
 
@@ -135,7 +141,7 @@ def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dic
 
 
 def _majority(table: np.ndarray) -> float:
-    """The accuracy of always giving each question its commonest answer in these very records.
+    """Returns the accuracy of always giving each question its commonest answer in these very records.
 
     By name or by position, whichever does better: where each row has its own options, no name recurs.
     """
@@ -148,7 +154,7 @@ def _majority(table: np.ndarray) -> float:
 
 
 def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict[str, Any]:
-    """A metric that has no meaning for these questions is left out."""
+    """Returns the table's metrics and intervals. One with no meaning for these questions is left out."""
     statistics = partial(_statistics, table, error_rate)
     bins = confidence_bins(table["top"])
     values = statistics(torch.ones(len(table), 1, dtype=torch.float64))
@@ -170,10 +176,6 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict
     }
 
 
-CutKey = tuple[Any, str]
-"""Its place among the others, and its name."""
-
-
 def _length(prediction: Prediction) -> list[CutKey]:
     upper = bisect_right(_LENGTHS, len(as_text(prediction.state)))
     end = f"-{_LENGTHS[upper] - 1}" if upper < len(_LENGTHS) else "+"
@@ -187,12 +189,12 @@ def _slices(prediction: Prediction) -> list[CutKey]:
 
 
 CUTS: dict[str, Callable[[Prediction], Iterable[CutKey]]] = {
-    "tasks": lambda p: [(0, p.record.task)],
-    "types": lambda p: [(0, p.type)],
-    "option_counts": lambda p: [(len(p.logits), str(len(p.logits)))],
+    "tasks": lambda prediction: [(0, prediction.record.task)],
+    "types": lambda prediction: [(0, prediction.type)],
+    "option_counts": lambda prediction: [(len(prediction.logits), str(len(prediction.logits)))],
     "state_lengths": _length,
     "slices": _slices,
-    "turns": lambda p: [(p.turn, str(p.turn))] if p.turn else [],
+    "turns": lambda prediction: [(prediction.turn, str(prediction.turn))] if prediction.turn else [],
 }
 
 
@@ -201,13 +203,13 @@ def rows_by(cut: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]
     for row, prediction in enumerate(predictions):
         for key in CUTS[cut](prediction):
             rows[key].append(row)
-    return {name: own for (_, name), own in sorted(rows.items())}
+    return {name: numbers for (_, name), numbers in sorted(rows.items())}
 
 
 def measure(
     predictions: Sequence[Prediction], calibration: Calibration, error_rate: float = DEFAULT_ERROR_RATE
 ) -> dict[str, Any]:
-    """The metrics overall, and then under the name of each cut that these questions have."""
+    """Returns the metrics overall, and then under the name of each cut that these questions have."""
     table = tabulate(predictions, calibration)
     overall = summarise(table, error_rate)
     cuts = {
@@ -217,4 +219,5 @@ def measure(
         }
         for cut in CUTS
     }
-    return overall | {"error_rate": error_rate} | {cut: parts for cut, parts in cuts.items() if parts}
+    present = {cut: parts for cut, parts in cuts.items() if parts}
+    return {**overall, "error_rate": error_rate, **present}

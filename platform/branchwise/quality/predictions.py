@@ -17,15 +17,17 @@ from branchwise.formats.manifest import Calibration
 
 @dataclass
 class Prediction:
+    """A model's raw logits for one labelled question, with the record that asked it."""
+
     place: str
     record: Record
     question_id: str
     logits: Tensor
     group: int
     turn: int | None = None
-    """Of a conversation: how many turns had been read."""
+    """For a conversation, how many turns had been read."""
     letter_is_right: bool | None = None
-    """The untrained backbone's answer, where it was asked."""
+    """Whether the untrained backbone answered rightly. None where it was not asked."""
 
     @property
     def question(self) -> LabelledQuestion:
@@ -57,12 +59,11 @@ class Prediction:
 
 
 def predictions_of(place: str, record: Record, rows: Sequence[Tensor]) -> Iterator[Prediction]:
-    """`rows` are the logits for `Renderer.render_record`."""
+    """Yields a record's predictions. `rows` are the logits for `Renderer.render_record`."""
     asked = product(range(1, record.num_prefixes + 1), record.questions)
     group = record.split_hash()
     for (count, question_id), logits in zip(asked, rows, strict=True):
         if not logits.isfinite().all():
             raise BranchwiseError(f"{place}: the model's answer to {question_id!r} is not finite.")
-        yield Prediction(
-            place, record, question_id, logits.clone(), group, count if record.conversation else None
-        )
+        turn = count if record.conversation else None
+        yield Prediction(place, record, question_id, logits.clone(), group, turn)

@@ -32,15 +32,19 @@ logger = logging.getLogger(__name__)
 def bind(
     costs: Mapping[str, Costs | None], records: Iterable[Record], earlier: Sequence[ActionPolicy] = ()
 ) -> list[ActionPolicy]:
-    """`costs` go by the ids in `records`. Earlier policies stay, unless replaced or given None."""
+    """Returns a policy for each of `costs`, by the ids in `records`.
+
+    Earlier policies stay, unless replaced or given None.
+    """
     asked: dict[str, dict[str, LabelledQuestion]] = defaultdict(dict)
     for record in records:
         for name, question in record.questions.items():
-            if len(wordings := asked[name]) <= MOST_FORMS and name in costs:
+            wordings = asked[name]
+            if len(wordings) <= MOST_FORMS and name in costs:
                 wordings.setdefault(content_key(question), question)
     policies: dict[str, ActionPolicy] = {}
     kept = {content_key(policy.question): policy for policy in earlier}
-    for name, own in costs.items():
+    for name, question_costs in costs.items():
         if name not in asked:
             raise InputError(f"costs: the records have no question {name!r}. {suggest(name, asked)}")
         if len(asked[name]) > MOST_FORMS:
@@ -48,14 +52,18 @@ def bind(
                 f"costs.{name}: it differs from record to record, so no costs can be bound to it."
             )
         for key, question in asked[name].items():
-            if own is None:
-                kept = {k: policy for k, policy in kept.items() if not _is_for(policy, question)}
+            if question_costs is None:
+                kept = {
+                    kept_key: policy for kept_key, policy in kept.items() if not _is_for(policy, question)
+                }
                 continue
-            if key in policies and policies[key].costs != own:
+            if key in policies and policies[key].costs != question_costs:
                 raise InputError(f"costs: {policies[key].name!r} and {name!r} are one question. Keep one.")
             content = question.model_dump(include={"type", "instructions", "criteria"})
             with error_prefix(f"costs.{name}"):
-                policies[key] = validated(ActionPolicy, {"name": name, "question": content, "costs": own})
+                policies[key] = validated(
+                    ActionPolicy, {"name": name, "question": content, "costs": question_costs}
+                )
             for other_key, other in kept.items():  # or a subset might get an earlier menu's old costs
                 if _is_for(other, question):
                     kept[other_key] = policies[key].carried_to(other.question) or other
@@ -69,74 +77,82 @@ def _is_for(policy: ActionPolicy, question: LabelledQuestion) -> bool:
 
 
 def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
-    """Of a question with two answers: the action from each probability of the second one upward."""
+    """For a question with two answers, returns the action from each probability of the second one upward."""
     first_A, second_A = policy.matrix.T
     slopes_A = second_A - first_A
     edges = {0.0, 1.0}
     for a, b in combinations(range(len(slopes_A)), 2):
-        if (
-            slopes_A[a] != slopes_A[b]
-            and 0 < (at := (first_A[b] - first_A[a]) / (slopes_A[a] - slopes_A[b])) < 1
-        ):
-            edges.add(round(float(at), 12))
-    found: list[dict[str, Any]] = []
+        if slopes_A[a] == slopes_A[b]:
+            continue
+        crossing = (first_A[b] - first_A[a]) / (slopes_A[a] - slopes_A[b])
+        if 0 < crossing < 1:
+            edges.add(round(float(crossing), 12))
+    action_bands: list[dict[str, Any]] = []
     for low, high in pairwise(sorted(edges)):
         action = policy.actions[int((first_A + slopes_A * (low + high) / 2).argmin())]
-        if not found or found[-1]["action"] != action:
-            found.append({"from": low, "action": action})
-    return found
+        if not action_bands or action_bands[-1]["action"] != action:
+            action_bands.append({"from": low, "action": action})
+    return action_bands
 
 
-def _sweep(policy: ActionPolicy, own: Sequence[Prediction], manifest: Manifest) -> dict[str, Any]:
-    p_NK = np.empty((len(own), policy.matrix.shape[1]))
+def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Manifest) -> dict[str, Any]:
+    p_NK = np.empty((len(predictions), policy.matrix.shape[1]))
     truths = []
-    for row, prediction in enumerate(own):
+    for row, prediction in enumerate(predictions):
         outcomes = prediction.question.outcomes
         order = sorted(range(len(outcomes)), key=outcomes.__getitem__)
         p_NK[row] = np.exp(prediction.log_probabilities(manifest.temperatures))[order]
         truths.append(order.index(prediction.gold))
-    rows = np.arange(len(own))
+    rows = np.arange(len(predictions))
     automatic_AK = policy.matrix[: len(policy.table)]
     expected_NA = p_NK @ policy.matrix.T
     paid_NA = policy.matrix.T[truths]
     chosen_N = expected_NA.argmin(1)
     paid_N = paid_NA[rows, chosen_N]
-    groups_N = np.array([prediction.group for prediction in own])
+    groups_N = np.array([prediction.group for prediction in predictions])
     result: dict[str, Any] = {
         "question": policy.name,
-        "questions": len(own),
+        "questions": len(predictions),
         "cost": float(paid_N.mean()),
         "interval": intervals(lambda weights: {"cost": mean_of(paid_N, weights)}, groups_N).get("cost"),
         "expected_cost": float(expected_NA.min(1).mean()),
         "top_answer_cost": float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
         "best_constant_cost": float(paid_NA.mean(0).min()),
-        "actions": {policy.actions[a]: float((chosen_N == a).mean()) for a in np.unique(chosen_N)},
+        "actions": {
+            policy.actions[action]: float((chosen_N == action).mean()) for action in np.unique(chosen_N)
+        },
     }
     if p_NK.shape[1] == 2:
         below, above = automatic_AK.argmin(0)
-        result |= {"probability_of": max(policy.question.outcomes), "bands": bands(policy)}
+        result["probability_of"] = max(policy.question.outcomes)
+        result["bands"] = bands(policy)
         result["threshold"] = result["bands"][1]["from"] if len(result["bands"]) == 2 else None
         result["threshold_sweep"] = [
-            [at, float(np.where(p_NK[:, 1] > at, paid_NA[:, above], paid_NA[:, below]).mean())]
-            for at in _SWEEP.tolist()
+            [threshold, float(np.where(p_NK[:, 1] > threshold, paid_NA[:, above], paid_NA[:, below]).mean())]
+            for threshold in _SWEEP.tolist()
         ]
-    counts = np.unique((_SWEEP * len(own)).round().astype(int)).tolist()
+    counts = np.unique((_SWEEP * len(predictions)).round().astype(int)).tolist()
     if policy.costs.review is None:
         safest_first = paid_N[expected_NA.min(1).argsort()].cumsum()
-        result["coverage_sweep"] = [[n / len(own), float(safest_first[n - 1] / n)] for n in counts if n]
+        result["coverage_sweep"] = [
+            [count / len(predictions), float(safest_first[count - 1] / count)] for count in counts if count
+        ]
     else:
         # The decisions that are expected to cost most are the first to be reviewed.
         unaided_NA = expected_NA[:, :-1]
-        savings = (paid_NA[rows, unaided_NA.argmin(1)] - policy.costs.review)[(-unaided_NA.min(1)).argsort()]
-        costs = policy.costs.review + (savings.sum() - np.append(0, savings.cumsum())) / len(own)
-        result["review_sweep"] = [[count / len(own), float(costs[count])] for count in counts]
+        riskiest_first = (-unaided_NA.min(1)).argsort()
+        savings = (paid_NA[rows, unaided_NA.argmin(1)] - policy.costs.review)[riskiest_first]
+        costs = policy.costs.review + (savings.sum() - np.append(0, savings.cumsum())) / len(predictions)
+        result["review_sweep"] = [[count / len(predictions), float(costs[count])] for count in counts]
     return result
 
 
 def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[str, Any]]:
-    """For each of these questions that has costs. Of one whose menu varies, its commonest menus."""
+    """Returns what acting costs on each question with costs. If its menu varies, on its commonest menus."""
+    if not manifest.policies:
+        return []
     matching = defaultdict(list)
-    for prediction in predictions if manifest.policies else ():
+    for prediction in predictions:
         matching[content_key(prediction.question)].append(prediction)
     known = KnownQuestions(manifest)
     by_name = defaultdict(list)
@@ -149,28 +165,30 @@ def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[st
 
 @dataclass(frozen=True)
 class Threshold:
+    """The threshold that an error rate gave one question, and how it did on the records."""
+
     question: str
     threshold: float
     """The top probability from which an answer is acted on."""
     questions: int
     automated: int
     wrong: int
-    """Of those automated."""
+    """How many of the automated answers were wrong."""
 
     @property
     def costs(self) -> Costs:
-        """Those under which review is cheaper just below the threshold."""
+        """The costs under which review is cheaper just below the threshold."""
         return Costs(error=1, review=1 - self.threshold)
 
 
 def _threshold(
     name: str, rate: float, predictions: Sequence[Prediction], calibration: Calibration
 ) -> Threshold:
-    """The lowest at which both the errors seen and those that the probabilities promise are within `rate`."""
+    """Returns the lowest threshold that keeps both the errors seen and those promised within `rate`."""
     tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in predictions])
     order = np.argsort(-tops)
     tops = tops[order]
-    wrong = np.cumsum([predictions[n].answer != predictions[n].gold for n in order])
+    wrong = np.cumsum([predictions[row].answer != predictions[row].gold for row in order])
     allowed = rate * np.arange(1, len(tops) + 1)
     next_lower = np.append(tops[1:], tops[-1] - 1e-6)
     is_within = (wrong <= allowed) & ((1 - tops).cumsum() <= allowed) & (next_lower < tops)
@@ -193,10 +211,10 @@ def thresholds_for(
     by_id = defaultdict(list)
     for prediction in predictions:
         by_id[prediction.question_id].append(prediction)
-    cuts = []
-    for name, own in by_id.items():
-        if len({content_key(prediction.question) for prediction in own}) > MOST_FORMS:
+    thresholds = []
+    for name, asked in by_id.items():
+        if len({content_key(prediction.question) for prediction in asked}) > MOST_FORMS:
             logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
         else:
-            cuts.append(_threshold(name, rate, own, calibration))
-    return cuts
+            thresholds.append(_threshold(name, rate, asked, calibration))
+    return thresholds

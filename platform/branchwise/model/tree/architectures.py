@@ -8,12 +8,12 @@ from branchwise.model.spec import Shape
 
 @dataclass(frozen=True)
 class Architecture:
-    """Where one departs from Llama, in ways that its modules do not show."""
+    """How an architecture departs from Llama, in ways that its modules do not show."""
 
     norm_offset: float = 0.0
     """Gemma stores a norm's scale as its distance from 1."""
     has_window_in_config: bool = False
-    """Otherwise each attention module has its own sliding window, or none."""
+    """Whether the config holds the sliding window. Otherwise each attention module has its own, or none."""
     has_two_rope_rates: bool = False
     """Gemma 3 turns its sliding and its full layers at different rates."""
 
@@ -32,7 +32,7 @@ ARCHITECTURES = {
 
 
 def refusal(whole: Any) -> str | None:
-    """Why the tree could not keep that backbone's questions apart, or None if it can."""
+    """Returns why the tree could not keep that backbone's questions apart, or None if it can."""
     config = whole.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     rope = getattr(config, "rope_parameters", None) or {}

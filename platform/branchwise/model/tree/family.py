@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 
 
 class TreeFamily:
+    """The family of causal language models that answer every question in one token tree."""
+
     architectures: Collection[str] = tuple(ARCHITECTURES)
 
     def refusal(self, config: Any) -> str | None:
         return architectures.refusal(config)
 
     def template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
-        """The delimiter is a special token that text cannot spell, if possible one with no other job."""
+        """Chooses as delimiter a special token that text cannot spell, if possible one with no other job."""
         in_use = {pretrained.bos_token_id, pretrained.eos_token_id, pretrained.pad_token_id}
         chat_template = str(pretrained.chat_template or "")
         spellings = {
@@ -45,8 +47,12 @@ class TreeFamily:
                 "The backbone's tokenizer has no special token that text cannot produce, so a request could "
                 "forge a delimiter. Choose another backbone."
             )
-        # Among equals the last wins: vocabularies put their never-used tokens at the end.
-        delimiter = max(unforgeable, key=lambda i: (i not in in_use, spellings[i] not in chat_template, i))
+
+        def suitability(token_id: int) -> tuple[bool, bool, int]:
+            # Among equals the last wins: vocabularies put their never-used tokens at the end.
+            return token_id not in in_use, spellings[token_id] not in chat_template, token_id
+
+        delimiter = max(unforgeable, key=suitability)
         return Template(start_token=pretrained.bos_token_id, delimiter_token=delimiter)
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:

@@ -23,14 +23,14 @@ class Segment:
     key: bytes
     """A digest of the whole path up to here. Segments with equal keys compute equal states."""
     reusable: bool
-    """A state or a menu, which later requests may repeat."""
+    """Whether it is part of a state or a menu, which later requests may repeat."""
 
     @property
     def end(self) -> int:
         return self.depth + len(self.tokens)
 
     def lineage(self) -> Iterator["Segment"]:
-        """Itself, then each ancestor up to the root."""
+        """Yields this segment, then each ancestor up to the root."""
         segment: Segment | None = self
         while segment is not None:
             yield segment
@@ -73,7 +73,7 @@ class Forest:
         return missing
 
     def cost_of(self, paths: Iterable[Segment], cached: Container[bytes] = ()) -> int:
-        """The tokens that adding these paths would add, apart from `cached` segments."""
+        """Returns the tokens that adding these paths would add, apart from `cached` segments."""
         return sum(len(segment.tokens) for key, segment in self._missing(paths).items() if key not in cached)
 
     def add(self, paths: Iterable[Segment]) -> Self:
@@ -83,7 +83,7 @@ class Forest:
         return self
 
     def depth_first(self) -> list[Segment]:
-        """In this order a segment's descendants follow it in one unbroken run."""
+        """Returns the segments in an order in which each one's descendants follow it in one unbroken run."""
         children: dict[bytes | None, list[Segment]] = {}
         for segment in self._segments.values():
             children.setdefault(segment.parent.key if segment.parent else None, []).append(segment)

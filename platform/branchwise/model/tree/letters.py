@@ -14,7 +14,7 @@ from branchwise.model.tree.render import RenderedQuestion, RenderedTree, options
 
 
 class LetterRenderer:
-    """It uses plain text alone, in the model's layout. An untrained pointer is the LM head at `Answer:`."""
+    """Renders plain text alone, in the model's layout. An untrained pointer is the LM head at `Answer:`."""
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec) -> None:
         self._encode = tokenizer.encode

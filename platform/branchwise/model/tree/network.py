@@ -26,6 +26,8 @@ _OUTPUT_EMBEDDINGS = "lm_head.weight"
 
 
 class TreeNetwork(Network):
+    """A stock transformers decoder that reads a whole batch as one packed token tree."""
+
     lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:

@@ -19,6 +19,8 @@ from branchwise.model.tree.render import RenderedQuestion
 
 
 class Pack(NamedTuple):
+    """The tensors of one forward pass: its tokens, who sees whom, and the positions to read."""
+
     tokens_T: Tensor
     positions_S: Tensor
     first_query_S: Tensor
@@ -38,13 +40,13 @@ class Pack(NamedTuple):
         return Pack(*(tensor.to(device) for tensor in self))
 
     def padded(self, num_tokens: int, num_past: int, num_reads: int) -> "Pack":
-        """Nothing sees an added past key, and an added token sees only itself."""
+        """Pads to those sizes. Nothing sees an added past key, and an added token sees only itself."""
         added = torch.arange(len(self.tokens_T), num_tokens)
 
         def keyed(values_S: Tensor, for_added: Tensor) -> Tensor:
             past = values_S[: self.num_past]
-            own = values_S[self.num_past :]
-            return torch.cat([F.pad(past, (0, num_past - self.num_past)), own, for_added])
+            new = values_S[self.num_past :]
+            return torch.cat([F.pad(past, (0, num_past - self.num_past)), new, for_added])
 
         return Pack(
             F.pad(self.tokens_T, (0, len(added))),
@@ -56,7 +58,7 @@ class Pack(NamedTuple):
 
 
 def lay_out(segments: Sequence[Segment]) -> tuple[Pack, list[Segment]]:
-    """The pack, and its past: the ancestors whose keys and values must come from outside it.
+    """Returns the pack, and its past: the ancestors whose keys and values must come from outside it.
 
     `segments` keep their forest's depth-first order, but any may be left out.
     """
@@ -67,7 +69,8 @@ def lay_out(segments: Sequence[Segment]) -> tuple[Pack, list[Segment]]:
     past: list[Segment] = []
     for segment in segments:
         unseen = []
-        for ancestor in segment.parent.lineage() if segment.parent else ():
+        ancestors = segment.parent.lineage() if segment.parent else ()
+        for ancestor in ancestors:
             if ancestor.key in first:
                 break
             first[ancestor.key] = end[ancestor.key] = first[segment.key]
@@ -95,7 +98,7 @@ def lay_out(segments: Sequence[Segment]) -> tuple[Pack, list[Segment]]:
 
 
 def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segment]) -> ReadIndex:
-    """`segments` are in the order in which their reads were stacked."""
+    """Returns the rows that each logit reads. `segments` are in the order of their stacked reads."""
     rows: dict[bytes, range] = {}
     next_row = 0
     for segment in segments:
@@ -103,19 +106,22 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
         next_row += len(segment.reads)
 
     def path_rows(path: Segment, count: int) -> list[int]:
-        found: list[int] = []
+        read_rows: list[int] = []
         for segment in path.lineage():
             if segment.reads:
-                found[:0] = rows[segment.key]
-            if len(found) == count:
+                read_rows[:0] = rows[segment.key]
+            if len(read_rows) == count:
                 break
-        return found
+        return read_rows
 
     width = max(question.num_outcomes for question in questions)
     name_ids: dict[Tokens, int] = {}
     options: list[tuple[int, int, int, int, int]] = []
     nouls: list[tuple[int, int]] = []
+    leaf_choices: list[int] = []
     for number, question in enumerate(questions):
+        if question.type == "choice" and question.readout == "leaf":
+            leaf_choices.append(number)
         if not question.option_names:
             nouls.append((path_rows(question.paths[0], 1)[0], number * width + 1))
             continue
@@ -126,9 +132,8 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
             *option_rows, decision = path_rows(question.paths[0], question.num_outcomes + 1)
             pairs = [[decision, row] for row in option_rows]
         for outcome, (decision, row), name in zip(question.order, pairs, question.option_names, strict=True):
-            options.append(
-                (decision, row, name_ids.setdefault(name, len(name_ids)), is_leaf, number * width + outcome)
-            )
+            name_id = name_ids.setdefault(name, len(name_ids))
+            options.append((decision, row, name_id, is_leaf, number * width + outcome))
 
     def tensor(values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long)
@@ -139,5 +144,5 @@ def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segmen
         name_tokens=tensor([token for name in name_ids for token in name]),
         name_lengths=tensor([len(name) for name in name_ids]),
         real_QK=torch.arange(width) < tensor([question.num_outcomes for question in questions])[:, None],
-        sets=tensor([n for n, q in enumerate(questions) if (q.type, q.readout) == ("choice", "leaf")]),
+        sets=tensor(leaf_choices),
     )

@@ -13,14 +13,14 @@ from branchwise.model.tree.render import RenderedQuestion
 
 
 def flatten(path: Segment) -> tuple[list[int], list[int]]:
-    """A path's tokens and its read positions."""
+    """Returns a path's tokens and its read positions."""
     segments = list(path.lineage())[::-1]
     tokens = [token for segment in segments for token in segment.tokens]
     return tokens, [segment.depth + read for segment in segments for read in segment.reads]
 
 
 def reference_logits(model: Network, questions: Sequence[RenderedQuestion]) -> list[Tensor]:
-    """Each question's logits, sharing nothing between paths."""
+    """Returns each question's logits, sharing nothing between paths."""
     model.backbone.set_attn_implementation("sdpa")
     try:
         return [_question_logits(model, question) for question in questions]

@@ -36,6 +36,8 @@ Option = tuple[str, str]
 
 @dataclass(frozen=True)
 class RenderedQuestion:
+    """One question as token paths, with what the head needs to read them."""
+
     type: QuestionType
     readout: Readout
     paths: Sequence[Segment]
@@ -43,7 +45,7 @@ class RenderedQuestion:
     option, read at the decision and then at the option. A noul's one leaf is read only at the decision."""
     num_outcomes: int
     option_names: tuple[Tokens, ...]
-    """For the prior. Empty for a noul as a leaf."""
+    """The tokens of each option's name, for the prior. Empty for a noul as a leaf."""
     order: Sequence[int]
     """For each option as the model reads it, its place in the caller's list."""
 
@@ -66,8 +68,11 @@ class RenderedTree(Rendered):
 
     @property
     def affinity_key(self) -> list[bytes]:
+        roots = {}
+        for path in self.paths:
+            *_, root = path.lineage()
+            roots[root.key] = len(root.tokens)
         # The longest root first, which is a menu where there is one.
-        roots = {root.key: len(root.tokens) for *_, root in (path.lineage() for path in self.paths)}
         return sorted(roots, key=lambda key: -roots[key])
 
     @property
@@ -91,7 +96,7 @@ class RenderedTree(Rendered):
 
 
 def trees(requests: Sequence[Rendered]) -> Sequence[RenderedTree]:
-    """A network or an engine is only ever given what its own renderer made."""
+    """Narrows the type: a network or an engine is only ever given what its own renderer made."""
     return cast(Sequence[RenderedTree], requests)
 
 
@@ -100,7 +105,7 @@ def questions_of(requests: Sequence[Rendered]) -> list[RenderedQuestion]:
 
 
 def segments_of(requests: Sequence[Rendered]) -> list[Segment]:
-    """The requests' merged forest, depth first."""
+    """Returns the requests' merged forest, depth first."""
     return Forest(path for request in trees(requests) for path in request.paths).depth_first()
 
 
@@ -128,6 +133,8 @@ def options_of(question: Question) -> tuple[Option, ...]:
 
 
 class TreeRenderer(Renderer):
+    """Renders requests by template 1, and remembers the tokens of recent questions."""
+
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         """`owner` keeps this model's segments apart from others' in a shared cache."""
         self._owner = owner
@@ -162,9 +169,9 @@ class TreeRenderer(Renderer):
         forest = Forest()
         usage = state_path.end
         for question_id, question in request.questions.items():
-            rendered, own_tokens = self._question(question, state_path, state)
+            rendered, question_tokens = self._question(question, state_path, state)
             questions.append(rendered)
-            usage += own_tokens
+            usage += question_tokens
             longest = max(path.end for path in rendered.paths)
             _limit(longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either.")
             _limit(usage, limits.request_tokens, "the request", "Spread its questions over several requests.")
@@ -207,12 +214,13 @@ class TreeRenderer(Renderer):
         order = list(range(len(outcomes)))
         if self.spec.canonical_order and isinstance(question, Choice):
             order.sort(key=outcomes.__getitem__)
-            options = tuple(options[place] for place in order)
+            options = tuple(options[position] for position in order)
         if readout == "pointer":
             branch = self._pointer(instructions, options)
         elif isinstance(question, Noul):
             sides = question.criteria or NoulCriteria()
-            yes, no = (None if side is None else as_text(side) for side in (sides.true, sides.false))
+            yes = None if sides.true is None else as_text(sides.true)
+            no = None if sides.false is None else as_text(sides.false)
             branch = self._noul(instructions, yes, no)
         else:
             branch = self._leaves(instructions, options)
@@ -233,11 +241,13 @@ class TreeRenderer(Renderer):
         return rendered, len(branch.stem) + len(closing) + sum(map(len, branch.leaves))
 
     def _as_trained(self, question: Question) -> tuple[Question, bool]:
-        """The question as the model should read it, and whether it goes before the state."""
+        """Returns the question as the model should read it, and whether it goes before the state."""
         if not self.spec.questions:
             return question, self.spec.is_schema_first(question)
         content = question.model_dump_json(include={"type", "instructions", "criteria"})
-        return (self._remembered if len(content) <= _LONGEST_REMEMBERED else self._recognised)(content)
+        if len(content) <= _LONGEST_REMEMBERED:
+            return self._remembered(content)
+        return self._recognised(content)
 
     def _recognised(self, content: str) -> tuple[Question, bool]:
         question = _QUESTION.validate_json(content)
@@ -252,7 +262,7 @@ class TreeRenderer(Renderer):
         return [self._delimiter + element for element in elements]
 
     def _encode_within(self, texts: Iterable[str], limit: int, what: str) -> list[Tokens]:
-        """Stops at the limit, so that an enormous input is refused without being tokenised."""
+        """Tokenises the texts, stopping at the limit so that an enormous input is refused untokenised."""
         encoded = []
         total = 0
         for text in texts:

@@ -29,7 +29,7 @@ def request_of(state: Any, questions: dict[str, Any]) -> Request:
 
 
 def _afresh(engine: Engine, rendered: Sequence[Rendered]) -> list[Tensor]:
-    """Each question's logits, with no temperature and nothing taken from the cache."""
+    """Returns each question's logits, with no temperature and nothing taken from the cache."""
     engine.clear_cache()
     return [row.double() for rows in engine.logits(rendered) for row in rows]
 
@@ -40,20 +40,20 @@ def _verdict(engine: Engine, first: Sequence[Tensor], second: Sequence[Tensor]) 
 
     pairs = list(zip(first, second, strict=True))
     device = engine.compute.device.type
-    gap = max(largest(a.softmax(-1) - b.softmax(-1)) for a, b in pairs)
-    logit_gap = max(largest(a - b) for a, b in pairs)
+    gap = max(largest(one.softmax(-1) - other.softmax(-1)) for one, other in pairs)
+    logit_gap = max(largest(one - other) for one, other in pairs)
     passed = gap <= TOLERANCE[device] and logit_gap <= LOGIT_TOLERANCE[device]
     return {"passed": passed, "gap": gap, "logit_gap": logit_gap}
 
 
 def log_odds(logits: Tensor, position: int) -> float:
-    """Of one option against all the others."""
+    """Returns the log-odds of one option against all the others."""
     others = torch.cat([logits[:position], logits[position + 1 :]])
     return float(logits[position] - others.logsumexp(-1))
 
 
 def isolation(engine: Engine) -> dict[str, Any]:
-    """A secret is planted in sibling questions, nowhere, and in the state."""
+    """Checks that questions cannot see each other, by planting a secret in siblings, nowhere or the state."""
     secret = f"The password is {SECRETS[1]}."
     before = {"type": "noul", "instructions": f"{secret} Will you remember it?"}
     after = {"type": "choice", "instructions": secret, "criteria": {SECRETS[1]: secret, "other": None}}
@@ -63,15 +63,15 @@ def isolation(engine: Engine) -> dict[str, Any]:
 
     beside = ask(_STATE, {"before": before, **_PROBES, "after": after})[1:-1]
     nowhere = ask(_STATE, _PROBES)
-    told = ask(f"{_STATE} {secret}", _PROBES)
-    choices = {"in_a_sibling": beside[0], "nowhere": nowhere[0], "in_the_state": told[0]}
+    in_the_state = ask(f"{_STATE} {secret}", _PROBES)
+    choices = {"in_a_sibling": beside[0], "nowhere": nowhere[0], "in_the_state": in_the_state[0]}
     result = _verdict(engine, beside, nowhere)
-    result |= {place: float(logits.softmax(-1)[1]) for place, logits in choices.items()}
-    return result | {"log_odds": {place: log_odds(logits, 1) for place, logits in choices.items()}}
+    result |= {where: float(logits.softmax(-1)[1]) for where, logits in choices.items()}
+    return result | {"log_odds": {where: log_odds(logits, 1) for where, logits in choices.items()}}
 
 
 def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict[str, Any]:
-    """All the requests in one pass, against each of their questions alone."""
+    """Checks that all the requests in one pass get the answers that each of their questions gets alone."""
     requests = [request_of(_STATE, _PROBES), *requests, request_of([_STATE, "Nobody answers."], _PROBES)]
     singles = (
         Request.model_construct(state=request.state, questions={name: question})
@@ -84,7 +84,7 @@ def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict
 
 
 def forgery(engine: Engine) -> dict[str, Any]:
-    """The delimiter's spelling goes into every field. A token made from it would close one more option."""
+    """Checks that text cannot forge the delimiter, which would close one more option, in any field."""
     renderer = engine.renderer
     delimiter = engine.renderer.spec.template.delimiter_token
 

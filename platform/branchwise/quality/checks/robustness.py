@@ -34,21 +34,26 @@ def _logits(engine: Engine, renderer: Renderer, requests: Iterable[Request]) -> 
 
 
 def _reordered(question: Choice, number: int) -> dict[str, Any]:
-    """The same for every record with this menu, so that they still share it."""
+    """Returns the options shuffled alike for every record with this menu, so that they still share it."""
     return dict(sorted(question.criteria.items(), key=lambda option: stable_hash(f"{number} {option[0]}")))
 
 
 def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
-    """The share of questions whose winner changes: as the model is served, and with no canonical order."""
+    """Measures how often the options' order changes the winner: as served, and with no canonical order."""
     asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
     if not asked:
         return {"questions": 0}
-    requests = [alone(state, q, _reordered(q, number)) for state, q in asked for number in range(ORDERS)]
+    requests = [
+        alone(state, question, _reordered(question, number))
+        for state, question in asked
+        for number in range(ORDERS)
+    ]
 
     def flip_rate(renderer: Renderer) -> float:
         rows = zip(requests, _logits(engine, renderer, requests), strict=True)
         winners = [request.questions["q"].outcomes[int(row.argmax())] for request, row in rows]
-        return sum(len(set(winners[n : n + ORDERS])) > 1 for n in range(0, len(winners), ORDERS)) / len(asked)
+        by_question = (winners[start : start + ORDERS] for start in range(0, len(winners), ORDERS))
+        return sum(len(set(names)) > 1 for names in by_question) / len(asked)
 
     raw = flip_rate(engine.renderer.as_listed)
     served = flip_rate(engine.renderer) if engine.renderer.spec.canonical_order else raw
@@ -56,7 +61,7 @@ def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
 
 
 def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
-    """Each menu is cut to about a half and to two or three options, always with the whole menu's winner."""
+    """Measures how answers move when a menu is cut to about half, or to two or three, keeping its winner."""
     asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
     if not asked:
         return {"questions": 0}
@@ -70,7 +75,9 @@ def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
         # Records that share a menu then share its halves, which are computed once.
         for parts in {2, max(2, len(names) // 2)}:
             part = order[order.index(winner) % parts :: parts]
-            kept = [name for name in names if name in (part if len(part) > 1 else order[:2])]
+            if len(part) < 2:
+                part = order[:2]
+            kept = [name for name in names if name in part]
             requests.append(alone(state, question, {name: question.criteria[name] for name in kept}))
             expected.append((whole[[names.index(name) for name in kept]], kept.index(winner)))
     flips = []
@@ -83,30 +90,29 @@ def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
 
 
 def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
-    """The change in the log-odds between the top two options, before any temperature."""
+    """Measures how an unrelated option changes the top two's log-odds, before any temperature."""
     plain = []
     widened = []
     for state, question in asked:
         if 2 <= len(question.criteria) < MAX_OPTIONS and IRRELEVANT not in question.criteria:
             with suppress(TokenLimitError):
-                engine.renderer.render(
-                    wider := alone(state, question, question.criteria | {IRRELEVANT: None})
-                )
+                wider = alone(state, question, question.criteria | {IRRELEVANT: None})
+                engine.renderer.render(wider)
                 plain.append(alone(state, question))
                 widened.append(wider)
     if not plain:
         return {"questions": 0}
     shifts = []
-    for before, after in zip(
-        *(_logits(engine, engine.renderer, own) for own in (plain, widened)), strict=True
-    ):
+    plain_logits = _logits(engine, engine.renderer, plain)
+    widened_logits = _logits(engine, engine.renderer, widened)
+    for before, after in zip(plain_logits, widened_logits, strict=True):
         top = before.topk(2).indices
         shifts.append(abs(float(after[top].diff() - before[top].diff())))
     return {"questions": len(shifts), "mean": float(np.mean(shifts)), "p90": float(np.quantile(shifts, 0.9))}
 
 
 def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any]:
-    """Each state holds a password for each depth, so one pass serves them all. Chance is 0.25."""
+    """Measures recall of passwords in filler. A state has one at each depth, for one pass. Chance is 0.25."""
     rng = np.random.default_rng(0)
     renderer = engine.renderer
     cells = []
@@ -124,10 +130,10 @@ def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any
         secrets = rng.integers(len(SECRETS), size=(trials, len(DEPTHS)))
         rendered = []
         with suppress(TokenLimitError):  # a length past the model's context is left out
-            for own in secrets:
+            for trial_secrets in secrets:
                 sentences = sentences_within(tokens - 12 * len(DEPTHS), renderer.tokenizer, rng)
                 count = len(sentences)
-                for (door, depth), secret in reversed(list(zip(DEPTHS.items(), own, strict=True))):
+                for (door, depth), secret in reversed(list(zip(DEPTHS.items(), trial_secrets, strict=True))):
                     fact = f"The password for the {door} door is {SECRETS[secret]}."
                     sentences.insert(round(depth * count), fact)
                 rendered.append(renderer.render(request_of(" ".join(sentences), questions)))

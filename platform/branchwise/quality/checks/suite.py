@@ -37,7 +37,7 @@ Item = TypeVar("Item")
 
 
 def _within(tokens: int, items: Iterable[Item], ask: Callable[[Item], Askable], engine: Engine) -> list[Item]:
-    """The first ones, up to and with the one that reaches the budget."""
+    """Returns the first items, up to and including the one that reaches the budget of tokens."""
     batch = Batch()
     taken = []
     for item in items:
@@ -57,12 +57,12 @@ def _needle_lengths(effort: int) -> list[int]:
 
 
 def path_tokens_for(longest_record: int, effort: int = 1) -> int:
-    """The longest path that the checks can make, from records whose longest has that many tokens."""
+    """Returns the longest path that the checks can make, from records whose longest has that many tokens."""
     return max(longest_record, *_needle_lengths(effort)) + ADDED_TOKENS
 
 
 def engine_for_checks(model: Network, records: Sequence[Record | Request], effort: int = 1) -> Engine:
-    """With a small cache: in fp32 the usual one takes gigabytes, beside weights of twice the size."""
+    """Returns an engine with a small cache: in fp32 the usual one takes gigabytes, and weights double."""
     longest = max(model.renderer.render(record).longest_sequence for record in _sample(records, effort))
     # A copy, since the manifest has the same spec.
     spec = model.spec.model_copy(deep=True)
@@ -72,9 +72,14 @@ def engine_for_checks(model: Network, records: Sequence[Record | Request], effor
 
 
 def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> dict[str, Any]:
-    """`engine` computes in fp32. `effort` multiplies the samples and the longest state of the needle."""
+    """Runs every check on an fp32 engine. `effort` multiplies the samples and the needle's longest state."""
     records = _sample(records, effort)
-    choices = [(r.state, q) for r in records for q in r.questions.values() if isinstance(q, Choice)]
+    choices = [
+        (record.state, question)
+        for record in records
+        for question in record.questions.values()
+        if isinstance(question, Choice)
+    ]
     asked = _within(SAMPLE_TOKENS * effort, choices, lambda pair: robustness.alone(*pair), engine)
     trimmed = (
         record.model_copy(update={"questions": dict(list(record.questions.items())[:PACKED_QUESTIONS])})

@@ -29,23 +29,27 @@ _flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 @dataclass(frozen=True)
 class Block:
+    """The queries and the keys of one attention call."""
+
     queries: slice
     keys: slice | Tensor
     mask: Tensor | None = None
-    """Additive, queries by keys."""
+    """An additive mask, queries by keys."""
     is_causal: bool = False
 
 
 @dataclass(frozen=True)
 class BlockPlan:
+    """The attention calls that cover one pack."""
+
     blocks: list[Block]
-    """They hold each query once, in order."""
+    """The blocks that hold each query once, in order."""
     shared: list[Block]
     """Further keys that every query of a run sees, and that its blocks leave out."""
 
 
 def _selected(keys_S: Tensor) -> slice | Tensor:
-    """A slice where that will do, since it copies nothing."""
+    """Returns the index of the chosen keys: a slice where that will do, since it copies nothing."""
     keys = keys_S.nonzero()[:, 0]
     low = int(keys[0])
     high = int(keys[-1]) + 1
@@ -67,7 +71,8 @@ class _Planner:
         size = len(queries_Q) + 1
         opened = self._first_S[seen] + 1
         closed = self._end_S[seen]
-        self._common_Q = (opened.bincount(minlength=size) - closed.bincount(minlength=size)).cumsum(0)[:-1]
+        changes = opened.bincount(minlength=size) - closed.bincount(minlength=size)
+        self._common_Q = changes.cumsum(0)[:-1]
 
     def plan(self, share: bool) -> BlockPlan:
         plan = BlockPlan([], [])
@@ -95,7 +100,7 @@ class _Planner:
         return list(pairwise(sorted({0, len(positions), *cuts.tolist()})))
 
     def _plain_run(self, start: int, stop: int) -> int:
-        """How many rows from `start` on are one unbroken path from its root."""
+        """Returns how many rows from `start` on are one unbroken path from its root."""
         steps = torch.arange(stop - start)
         continues = (self._positions_Q[start:stop] == steps) & (self._common_Q[start:stop] == steps)
         continues &= self._own_key_Q[start:stop] == self._own_key_Q[start] + steps
@@ -135,6 +140,8 @@ def plan_blocks(
 
 
 class BlockedTreeAttention(TreeAttention):
+    """Tree attention for CPUs, which makes one flash-attention call for each block."""
+
     def __call__(
         self, query_1HQD: Tensor, key_1GSD: Tensor, value_1GSD: Tensor, scale: float, window: int | None
     ) -> Tensor:

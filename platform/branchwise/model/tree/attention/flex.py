@@ -27,7 +27,7 @@ FIXED_LENGTHS = {"cpu"}
 
 
 def bucket(size: int) -> int:
-    """The next of 128, 256, 384, 512, 768, 1024, 1536...: few shapes, and at most a third wasted."""
+    """Returns the next of 128, 256, 384, 512, 768, 1024, 1536...: few shapes, and at most a third wasted."""
     step = max(BLOCK, 2 ** ((size - 1).bit_length() - 2))
     return int(max(1, -(-size // step)) * step)
 
@@ -38,7 +38,7 @@ def _compiled_attention() -> Callable[..., Any]:
 
 
 def shared_memory(device: torch.device) -> int:
-    """The most that one kernel may use, in bytes."""
+    """Returns the most shared memory that one kernel may use, in bytes."""
     if device.type != "cuda":
         return ROOMY
     properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the field
@@ -60,13 +60,13 @@ def kernel_options(dtype: torch.dtype, head_width: int, room: int) -> dict[str, 
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """For each block of queries, how many key blocks are chosen, and their indices first."""
+    """Returns, for each block of queries, how many key blocks are chosen, and their indices first."""
     counts = chosen.int()[None, None]
     return counts.sum(-1, dtype=torch.int32), counts.argsort(dim=-1, descending=True, stable=True).int()
 
 
 def block_mask(pack: Pack, queries_Q: Tensor, window: int | None) -> BlockMask:
-    """Compares each block of queries with each key's interval, so nothing is queries by keys in size.
+    """Builds the mask from blocks of queries and keys' intervals, so nothing is queries by keys in size.
 
     It never waits for the device, which lets a CUDA graph capture it.
     """
@@ -93,6 +93,8 @@ def block_mask(pack: Pack, queries_Q: Tensor, window: int | None) -> BlockMask:
 
 
 class FlexTreeAttention(TreeAttention):
+    """Tree attention for GPUs, which makes one compiled FlexAttention call."""
+
     def __call__(
         self, query_1HQD: Tensor, key_1GSD: Tensor, value_1GSD: Tensor, scale: float, window: int | None
     ) -> Tensor:

@@ -19,12 +19,16 @@ from branchwise.model.tree.forest import Segment
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """One cached segment: its tokens' slots in the pool, and its read states."""
+
     slots: np.ndarray
     states: Tensor
-    """At the segment's read positions: without them a warm menu could not feed the pointer."""
+    """The states at the segment's read positions. Without them a warm menu could not feed the pointer."""
 
 
 class PrefixCache:
+    """Keeps computed segments, by key, within a budget of bytes."""
+
     def __init__(
         self,
         shape: tuple[int, int, int],
@@ -68,13 +72,13 @@ class PrefixCache:
         return self._entries[segment.key]
 
     def next_slots(self, count: int) -> np.ndarray:
-        """The slots that the next `add` will take. A pass that fails before then leaks nothing."""
+        """Returns the slots that the next `add` will take. A pass that fails before then leaks nothing."""
         assert count <= self._num_free, "the working room covers one path and one pack"
         return self._free[self._num_free - count : self._num_free][::-1].copy()
 
     def add(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> None:
-        for segment, own_states in zip(segments, states, strict=True):
-            entry = CacheEntry(self.next_slots(len(segment.tokens)), own_states.clone())
+        for segment, read_states in zip(segments, states, strict=True):
+            entry = CacheEntry(self.next_slots(len(segment.tokens)), read_states.clone())
             self._num_free -= len(entry.slots)
             self._entries[segment.key] = entry
             self.num_bytes += self._size(entry)

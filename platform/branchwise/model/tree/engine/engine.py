@@ -26,7 +26,7 @@ PACKS_A_FOREST = 4
 
 
 class TreeEngine(Engine):
-    """Consumes `model`, whose layers are rebuilt. For one thread at a time.
+    """The token tree's engine, for one thread at a time. It consumes `model`, whose layers are rebuilt.
 
     Given `shared`, which must be of the same backbone, it keeps only the adapter and the head.
     """
@@ -81,7 +81,8 @@ class TreeEngine(Engine):
         is_between_passes = bool(self.cache.held)
         states: dict[bytes, Tensor] = {}
         pending: list[Segment] = []
-        new_tokens = hit_tokens = 0
+        new_tokens = 0
+        hit_tokens = 0
         try:
             for segment in segments:
                 is_full = new_tokens + len(segment.tokens) > (pack_tokens or self._pack_tokens)
@@ -101,13 +102,15 @@ class TreeEngine(Engine):
                 else:
                     pending.append(segment)
                     new_tokens += len(segment.tokens)
-            states |= self._pass(pending, set()) if pending else {}
+            if pending:
+                states |= self._pass(pending, set())
         finally:
             if not is_between_passes:
                 self.cache.held = set()
             self.cache.trim()
         stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        rows = iter(self._head(stacked, index_reads(questions_of(requests), segments)).cpu())
+        index = index_reads(questions_of(requests), segments)
+        rows = iter(self._head(stacked, index).cpu())
         yield [[next(rows)[:count] for count in request.outcome_counts] for request in requests]
 
     def clear_cache(self) -> None:
@@ -136,7 +139,8 @@ class TreeEngine(Engine):
         past_slots = _joined(self.cache.use(segment).slots for segment in past)
         runner = self.shared.runner(self.adapter)
         setup_before = runner.setup_seconds
-        read = runner(pack, Slots(past_slots, kept_rows, _joined([self.cache.next_slots(len(kept_rows))])))
+        kept_slots = _joined([self.cache.next_slots(len(kept_rows))])
+        read = runner(pack, Slots(past_slots, kept_rows, kept_slots))
         self.setup_seconds += runner.setup_seconds - setup_before
 
         parts = read.split([len(segment.reads) for segment in segments])

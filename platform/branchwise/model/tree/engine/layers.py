@@ -42,7 +42,7 @@ def _pairing(width: int) -> Tensor:
 
 
 def _products(layer: Any, config: Any, is_last: bool) -> dict[str, tuple[Sequence[Any], Tensor | slice]]:
-    """For each of a layer's fused products: the linear maps that it stacks, and which of their rows."""
+    """Returns, for each fused product of a layer, the linear maps that it stacks and the rows it takes."""
     attention = layer.self_attn
     mlp = layer.mlp
     heads = config.num_attention_heads
@@ -50,10 +50,13 @@ def _products(layer: Any, config: Any, is_last: bool) -> dict[str, tuple[Sequenc
     rows = torch.arange((heads + 2 * key_heads) * attention.head_dim).view(-1, attention.head_dim)
     rows[:-key_heads] = rows[:-key_heads, _pairing(attention.head_dim)]
     linears = attention.q_proj, attention.k_proj, attention.v_proj
-    return {
+    products: dict[str, tuple[Sequence[Any], Tensor | slice]] = {}
+    if is_last:
         # In the last layer only the read positions ask, so its queries are projected apart.
-        **({"query": (linears, rows[:heads].flatten())} if is_last else {}),
-        "fused": (linears, rows[heads if is_last else 0 :].flatten()),
+        products["query"] = linears, rows[:heads].flatten()
+        rows = rows[heads:]
+    return products | {
+        "fused": (linears, rows.flatten()),
         "output": ([attention.o_proj], slice(None)),
         "gate_and_up": ([mlp.gate_proj, mlp.up_proj], slice(None)),
         "down": ([mlp.down_proj], slice(None)),
@@ -63,10 +66,10 @@ def _products(layer: Any, config: Any, is_last: bool) -> dict[str, tuple[Sequenc
 def _projection(device: torch.device, linears: Sequence[Any], rows: Tensor | slice) -> Projection:
     # Moved first: a GPU joins and reorders them in a fraction of the time.
     weight = torch.cat([linear.weight.to(device) for linear in linears])[rows]
-    has_bias = linears[0].bias is not None
-    return Projection(
-        weight, torch.cat([linear.bias for linear in linears])[rows].to(device) if has_bias else None
-    )
+    if linears[0].bias is None:
+        return Projection(weight, None)
+    bias = torch.cat([linear.bias for linear in linears])[rows].to(device)
+    return Projection(weight, bias)
 
 
 class Adapter:
@@ -85,7 +88,7 @@ class Adapter:
 
 
 def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
-    """RoPE as one complex product. It pairs dimension i with i + D/2, which the weights made neighbours."""
+    """Applies RoPE as one complex product. The weights made its pairs, i and i + D/2, neighbours."""
     exact = heads.float()
     torch.view_as_complex(exact.unflatten(-1, (-1, 2))).mul_(turns[:, None])
     if exact is not heads:
@@ -93,6 +96,8 @@ def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
 
 
 class Layer:
+    """One decoder layer, with its linear maps fused into a few products."""
+
     @torch.no_grad()
     def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
         attention = layer.self_attn
@@ -113,10 +118,14 @@ class Layer:
         }
 
         paired = _pairing(self.width)
-        self.query_norm, self.key_norm = (
-            _Norm(getattr(attention, name), config, device, paired) if hasattr(attention, name) else None
-            for name in ("q_norm", "k_norm")
-        )
+
+        def head_norm(name: str) -> _Norm | None:
+            return (
+                _Norm(getattr(attention, name), config, device, paired) if hasattr(attention, name) else None
+            )
+
+        self.query_norm = head_norm("q_norm")
+        self.key_norm = head_norm("k_norm")
         self.before_attention = _Norm(layer.input_layernorm, config, device)
         # Gemma 3 also normalises each block's output, and gives "post_attention" that meaning.
         self.after_attention: Callable[[Tensor], Tensor] = torch.nn.Identity()
@@ -128,16 +137,19 @@ class Layer:
             self.after_mlp = _Norm(layer.post_feedforward_layernorm, config, device)
 
     def adapted(self, wanted: Adapter, number: int) -> Self:
-        """It adds the wanted adapter's update to each product, and takes the merged one's away."""
+        """Returns a view that adds the wanted adapter's update to each product, less the merged one's."""
         if wanted is self._merged:
             return self
         view = copy.copy(self)
         view.products = dict(self.products)
         for name, product in self.products.items():
-            signs = (wanted, 1), (self._merged, -1)
-            signed = ((adapter.updates.get((number, name)), sign) for adapter, sign in signs)
-            if updates := [(update[0], sign * update[1]) for update, sign in signed if update]:
-                downs, ups = zip(*updates, strict=True)
+            downs = []
+            ups = []
+            for adapter, sign in ((wanted, 1), (self._merged, -1)):
+                if update := adapter.updates.get((number, name)):
+                    downs.append(update[0])
+                    ups.append(sign * update[1])
+            if downs:
                 down = torch.cat(downs)
                 up = torch.cat(ups, 1)
                 view.products[name] = Updated(
@@ -165,7 +177,8 @@ class Layer:
 
         attended = tree(queries.transpose(0, 1)[None], keys, values, self.scale, self.window)[0].flatten(1)
         hidden = hidden.add_(self.after_attention(products["output"](attended)))
-        for rows in hidden.tensor_split(math.ceil(len(hidden) / _MLP_ROWS) if hidden.is_cpu else 1):
+        num_chunks = math.ceil(len(hidden) / _MLP_ROWS) if hidden.is_cpu else 1
+        for rows in hidden.tensor_split(num_chunks):
             gate, up = products["gate_and_up"](self.before_mlp(rows)).chunk(2, dim=1)
             rows += self.after_mlp(products["down"](self.activation(gate).mul_(up)))
         return hidden
@@ -185,6 +198,8 @@ def fused_layers(backbone: Any, merged: Adapter, device: torch.device) -> Iterat
 
 
 class FusedBackbone:
+    """A whole backbone for inference: its embeddings, fused layers, RoPE tables and final norm."""
+
     @torch.no_grad()
     def __init__(self, backbone: Any, merged: Adapter, num_positions: int, device: torch.device) -> None:
         """`merged` is the adapter that the weights of `backbone` hold."""
@@ -206,13 +221,13 @@ class FusedBackbone:
         self._layers[number] = layer
 
     def adapted(self, wanted: Adapter) -> Self:
-        """On the same weights, whichever adapter each layer has merged."""
+        """Returns a view for the wanted adapter on the same weights, whichever each layer has merged."""
         view = copy.copy(self)
         view._layers = [layer.adapted(wanted, number) for number, layer in enumerate(self._layers)]
         return view
 
     def __call__(self, pack: Pack, attention: type[TreeAttention], exchange: Exchange) -> Tensor:
-        """The final states at the pack's read positions (R, E)."""
+        """Returns the final states at the pack's read positions (R, E)."""
         turns = {rate: table[pack.positions_T] for rate, table in self._turns.items()}
         everywhere = attention(pack)
         at_reads = attention(pack, pack.reads_R)

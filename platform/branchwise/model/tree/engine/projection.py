@@ -21,6 +21,8 @@ def _can_prepack(weight: Tensor) -> bool:
 
 
 class Projection:
+    """A linear map whose weights are prepacked where oneDNN can do that."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._prepacked = _can_prepack(weight)
         self._weight = (

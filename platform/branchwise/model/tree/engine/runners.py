@@ -34,16 +34,18 @@ class Slots(NamedTuple):
 
 
 class Runner:
+    """Runs each pass in its own shape, reading and writing the cache's pool."""
+
     attention: type[TreeAttention] = BlockedTreeAttention
 
     def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
         self.backbone = backbone
         self._cache = cache
         self.setup_seconds = 0.0
-        """Spent on capturing graphs, which says nothing about the speed of later passes."""
+        """The time spent on capturing graphs, which says nothing about the speed of later passes."""
 
     def __call__(self, pack: Pack, slots: Slots) -> Tensor:
-        """The final states at the pack's read positions."""
+        """Returns the final states at the pack's read positions."""
         pool = self._cache.pool
 
         def exchange(layer: int, new: Tensor) -> Tensor:
@@ -71,7 +73,7 @@ def _blank(tokens: int, past: int, reads: int) -> Pack:
 
 
 def _past_bucket(size: int) -> int:
-    """0, 512, 2048, 8192... Coarse, because attention skips padded keys and each shape costs a graph."""
+    """Rounds up to 0, 512, 2048, 8192... Coarse, as attention skips padded keys and a shape costs a graph."""
     padded = 4 * BLOCK if size else 0
     while padded < size:
         padded *= 4
@@ -119,7 +121,7 @@ class BucketedRunner(Runner):
         return super().__call__(Pack(*parts[: len(Pack._fields)]), Slots(*parts[len(Pack._fields) :]))
 
     def _capture_if_due(self, flat: Tensor, sizes: tuple[int, ...]) -> None:
-        """Only a shape that recurs is worth it: during a merge, a runner lasts for a pass or two."""
+        """Captures a graph for a shape that recurs: during a merge, a runner lasts only a pass or two."""
         is_due = sizes in self._shapes_seen and sizes not in self._graphs and len(self._graphs) < MOST_GRAPHS
         self._shapes_seen.add(sizes)
         if not (is_due and _COMPILING_OR_CAPTURING.acquire(blocking=False)):
@@ -137,14 +139,14 @@ class BucketedRunner(Runner):
         self.setup_seconds += time.monotonic() - started
 
     def compile(self) -> None:
-        """Every kernel that a pass can need: with one block of queries or more, and of keys or more."""
+        """Compiles every kernel that a pass can need: for one block of queries or more, and of keys."""
         for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
             pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
             with _COMPILING_OR_CAPTURING:
                 self.backbone(pack, self.attention, partial(_after_zeros, past))
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
-        """Each bucket that gets a graph, cold and after a short past. Twice, so that it is captured."""
+        """Returns each bucket that gets a graph, cold and after a short past. Twice, so it is captured."""
         nothing = torch.empty(0, dtype=torch.long)
         sizes = range(1, min(pack_tokens, GRAPH_TOKENS) + 1, BLOCK)
         return [

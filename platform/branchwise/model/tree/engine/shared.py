@@ -31,11 +31,13 @@ def _bare_backbone(model: Network) -> Any:
 
 
 def working_tokens(path_tokens: int, pack_tokens: int) -> int:
-    """The keys and values that the request in hand may need, beyond the cache's budget."""
+    """Returns the keys and values that the request in hand may need, beyond the cache's budget."""
     return path_tokens + max(pack_tokens, PIECE_TOKENS)
 
 
 class SharedBackbone:
+    """A fused backbone and its prefix cache, with a runner for each adapter."""
+
     def __init__(self, model: Network, adapter: Adapter, settings: EngineSettings) -> None:
         """Consumes the backbone of `model`, whose adapter is `adapter`."""
         self.device = model.compute.device
@@ -44,11 +46,11 @@ class SharedBackbone:
         self.merges = model.compute.is_fp32
         weights = merged_backbone(model) if self.merges else _bare_backbone(model)
         self.merged = adapter if self.merges else Adapter(weights)
-        self._backbone = backbone = FusedBackbone(weights, self.merged, path_tokens, self.device)
+        self._backbone = FusedBackbone(weights, self.merged, path_tokens, self.device)
         cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
         working = working_tokens(path_tokens, settings.pack_tokens)
         self.cache = PrefixCache(
-            backbone.key_value_shape, backbone.dtype, self.device, int(cache_mb * 2**20), working
+            self._backbone.key_value_shape, self._backbone.dtype, self.device, int(cache_mb * 2**20), working
         )
         self._runners: dict[Adapter, Runner] = {}
 
@@ -61,16 +63,17 @@ class SharedBackbone:
         return RUNNERS[self.device.type](self._backbone.adapted(adapter), self.cache)
 
     def compile(self, adapter: Adapter) -> None:
-        """It leaves the cache alone, so it may run beside another thread's passes."""
+        """Compiles the adapter's kernels. It leaves the cache alone, so it may run beside other passes."""
         self._new_runner(adapter).compile()
 
     def forget(self, adapter: Adapter) -> None:
         self._runners.pop(adapter, None)
 
     def merge(self, adapter: Adapter, backbone: Any, between_passes: Callable[..., Any] = call) -> None:
-        """`backbone` is a fresh `merged_backbone`, so no rounding builds up from one rollout to the next.
+        """Makes `adapter` the merged one, by swapping in the layers of `backbone` one at a time.
 
-        Every adapter gives its own answers after each layer, so passes may go on meanwhile.
+        `backbone` is a fresh `merged_backbone`, so no rounding builds up from one rollout to the next. Every
+        adapter gives its own answers after each layer, so passes may go on meanwhile.
         """
         for number, layer in enumerate(fused_layers(backbone, adapter, self.device)):
             between_passes(self._replace_layer, number, layer)
