@@ -34,7 +34,7 @@ def _loading(backbone: Backbone) -> Iterator[None]:
 
 
 def _stored(backbone: Backbone, with_weights: bool = False) -> Path | None:
-    """Its folder or its snapshot. None if it must come from the hub."""
+    """Returns the backbone's folder or its snapshot, or None if it must come from the hub."""
     if is_folder(backbone.name):
         without = () if with_weights else snapshots.WEIGHTS
         return Location.at(backbone.name).download(without, never_changes=True)
@@ -42,12 +42,14 @@ def _stored(backbone: Backbone, with_weights: bool = False) -> Path | None:
 
 
 def _tokenizer_folder(backbone: Backbone) -> Path:
-    if not (folder := _stored(backbone)):
+    folder = _stored(backbone)
+    if not folder:
         return hub.fetch_tokenizer(backbone)
     if is_folder(backbone.name) or hub.has_vocabulary(folder):
         return folder
     # A snapshot without its tokenizer, which the storage may have gained since this machine's copy.
-    if hub.has_vocabulary(folder := snapshots.latest_copy(backbone)):
+    folder = snapshots.latest_copy(backbone)
+    if hub.has_vocabulary(folder):
         return folder
     try:
         folder = hub.fetch_tokenizer(backbone)
@@ -100,12 +102,12 @@ def _text_config_in(folder: Path, backbone: Backbone) -> Any:
 
 
 def text_config(backbone: Backbone) -> Any:
-    """Of a model that also reads images, only the language model is used."""
+    """Returns the config of the language model, which is all that is used of one that also reads images."""
     return _text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
 
 
 def _tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int) -> Any:
-    """Given no files, transformers makes up a tokenizer of a few tokens for some families."""
+    """Loads and checks a tokenizer: given no files, transformers makes up a tiny one for some families."""
     with _loading(backbone):
         pretrained = AutoTokenizer.from_pretrained(str(folder), local_files_only=True)
     if len(pretrained) < LEAST_SHARE_OF_VOCABULARY * vocab_size:
@@ -125,7 +127,7 @@ def load_tokenizer(backbone: Backbone) -> tuple[Any, SafeTokenizer]:
 def describe_backbone(
     name: str, readouts: Readouts | None = None, schema_first_from: int | None = None
 ) -> tuple[ModelSpec, SafeTokenizer]:
-    """All that rendering needs for a new model. It loads no weights."""
+    """Returns all that rendering needs for a new model. It loads no weights."""
     backbone = pin(name)
     config = text_config(backbone)
     pretrained, tokenizer = load_tokenizer(backbone)

@@ -1,4 +1,4 @@
-"""A checkpoint's files, and whether they are whole. It loads no model."""
+"""A checkpoint's files, whether they are whole, and the questions that they name. It loads no model."""
 
 import json
 import shutil
@@ -22,10 +22,9 @@ BACKBONE = "backbone"
 HEAD = "head.safetensors"
 INDEX = "model.safetensors.index.json"
 NGRAMS = "ngrams.safetensors"
+RECIPE = "recipe.json"
 TOKENIZER = "tokenizer.json"
 TRAINED_STATES = "trained_states.safetensors"
-
-RECIPE = "recipe.json"
 
 _TYPES = ("choice", "score", "noul")
 _PARTS: tuple[QuestionPart, ...] = ("instructions", "criteria")
@@ -47,11 +46,11 @@ class Checkpoint:
             raise self.damaged(f"{TOKENIZER}: {error}") from None
 
     def tuned_backbone(self) -> Backbone | None:
-        """The backbone inside it, if a stage tuned all the weights."""
+        """Returns the backbone inside it, if a stage tuned all the weights."""
         return Backbone(name=str(self.folder / BACKBONE)) if self.manifest().has_full_weights else None
 
     def trained_states(self) -> set[int]:
-        """The hashes of every state that it or an ancestor trained on."""
+        """Returns the hashes of every state that it or an ancestor trained on."""
         try:
             with safe_open(self.folder / TRAINED_STATES, "numpy") as file:
                 return set(file.get_tensor("hashes").tolist())
@@ -72,7 +71,7 @@ class Checkpoint:
         return manifest
 
     def check_files(self) -> Manifest:
-        """For a folder with no checksums: every file is there, and none is cut short."""
+        """Checks a folder with no checksums for missing or cut files, and returns its manifest."""
         manifest = self.require_weights()
         paths = {
             self.folder / TRAINED_STATES,
@@ -93,7 +92,7 @@ class Checkpoint:
         return manifest
 
     def match_modes(self) -> None:
-        """safetensors writes for the owner alone, whatever the umask."""
+        """Gives the tensor files the manifest's mode: safetensors ignores the umask and writes owner-only."""
         for path in self.folder.rglob("*.safetensors"):
             if path.stat().st_nlink == 1:  # one that is shared with another checkpoint stays as it is
                 shutil.copymode(self.folder / MANIFEST, path)
@@ -107,27 +106,31 @@ class Checkpoint:
 def recovered_questions(
     checkpoint: Path, manifest: Manifest, validation_records: Callable[[], str]
 ) -> list[TrainedQuestion] | None:
-    """Its recipe's and, if it was calibrated on others too, those of its validation records."""
+    """Returns the trained questions of a checkpoint whose manifest lists none, or None if there are none.
+
+    They are its recipe's and, if it was calibrated on others too, those of its validation records.
+    """
     questions = _questions_in_recipe(checkpoint)
 
     def listed() -> set[str]:
-        return {content_hash(own.question) for own in questions}
+        return {content_hash(trained.question) for trained in questions}
 
     def lacks_some() -> bool:
         return not listed().union(_TYPES).issuperset(manifest.temperatures.profiles)
 
     if manifest.lineage.dataset and (not questions or lacks_some()):
-        for own in questions_in(map(json.loads, filter(None, validation_records().split("\n")))):
-            if own.varies or content_hash(own.question) not in listed():
-                questions.append(own)
-    if questions and lacks_some() and not any(own.varies for own in questions):
+        for trained in questions_in(map(json.loads, filter(None, validation_records().split("\n")))):
+            if trained.varies or content_hash(trained.question) not in listed():
+                questions.append(trained)
+    if questions and lacks_some() and not any(trained.varies for trained in questions):
         questions += [TrainedQuestion.any_of(kind) for kind in _TYPES]
     return questions or None
 
 
 def _questions_in_recipe(checkpoint: Path) -> list[TrainedQuestion]:
-    """A source of labelled records names none."""
-    if not (path := checkpoint / RECIPE).is_file():
+    """Returns the questions that the checkpoint's recipe names. A source of labelled records names none."""
+    path = checkpoint / RECIPE
+    if not path.is_file():
         return []
     questions = []
     with error_prefix(str(path)):

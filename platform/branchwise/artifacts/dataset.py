@@ -37,7 +37,7 @@ class Dataset:
 
     @classmethod
     def find(cls, given: str | Path | Location) -> tuple[Self, Split | None] | None:
-        """The data set that a DATA argument names, with the split if it names one. None for other data."""
+        """Returns the data set that a DATA argument names, and the split if named. None for other data."""
         location = Location.at(given)
         for split in SPLITS:
             if location.name == split and cls(location.parent).exists():
@@ -47,7 +47,9 @@ class Dataset:
         # A folder of a user's own records may have a dataset.json of theirs.
         names = location.names()
         has_records = any(name.lower().endswith(JSON_LINES) for name in names)
-        return None if has_records and names.isdisjoint(SPLITS) else (cls(location), None)
+        if has_records and names.isdisjoint(SPLITS):
+            return None
+        return cls(location), None
 
     def __str__(self) -> str:
         return str(self.location)
@@ -63,15 +65,17 @@ class Dataset:
         return self.at(self.location.download())
 
     def table(self, split: Split, columns: list[str] | None = None) -> "pyarrow.Table":
-        """A split's rows in their files' order, however the writing tasks were scheduled."""
+        """Returns a split's rows in their files' order, however the writing tasks were scheduled."""
         import pyarrow.parquet
 
         order = ["file_index", "line"]
-        table = pyarrow.parquet.read_table(self._folder(split), columns=columns and [*order, *columns])
+        if columns:
+            columns = [*order, *columns]
+        table = pyarrow.parquet.read_table(self._folder(split), columns=columns)
         return table.sort_by([(column, "ascending") for column in order])
 
     def records(self, split: Split) -> Iterator[tuple[str, Record]]:
-        """Each record of a split, with the file and line that it came from."""
+        """Yields each record of a split, with the file and line that it came from."""
         self.manifest()  # refuses a newer format
         if any(self._folder(split).glob("*.parquet")):
             for row in self.table(split).to_pylist():
@@ -83,7 +87,7 @@ class Dataset:
 
 
 def download_records(data: str | Path) -> Path:
-    """A file or folder of records on this machine. A split comes with the rest of its data set."""
+    """Returns a file or folder of records on this machine. A split comes with the rest of its data set."""
     location = Location.at(data)
     if location.is_path:
         return Path(data)
@@ -94,10 +98,11 @@ def download_records(data: str | Path) -> Path:
 
 
 def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each document with its line number. Arrow's reader would reorder options and retype values."""
+    """Yields each document with its line number. Arrow's reader would reorder options and retype values."""
     with open_text(path) as file:
         for number, line in enumerate(file, start=1):
-            if (line := line.removeprefix("\ufeff")).strip():  # each of several joined files has a mark
+            line = line.removeprefix("\ufeff")  # each of several joined files has a mark
+            if line.strip():
                 try:
                     yield number, load_json(line)
                 except InputError as error:
@@ -107,7 +112,7 @@ def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
-    """Each record of a file or folder with where it came from. Of a whole data set, `split` is read."""
+    """Yields each record of a file or folder, with its source. Of a whole data set, `split` is read."""
     if not data.exists():
         raise InputError(f"{data} does not exist. Give a JSON Lines file of labelled records, or a folder.")
     if ingested := Dataset.find(data):

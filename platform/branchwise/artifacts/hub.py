@@ -42,7 +42,7 @@ def fetch_config(backbone: Backbone) -> Path:
 
 
 def fetch_latest_config(backbone: Backbone) -> Path:
-    """Of the commit that a branch or a tag stands for now, or with no route to the hub, in the cache."""
+    """Fetches the config of the commit that a branch or tag names now or, offline, in the cache."""
     with _explained(backbone):
         return Path(hf_hub_download(backbone.name, CONFIG_NAME, revision=backbone.revision)).parent
 
@@ -95,7 +95,10 @@ def _download_if_there(backbone: Backbone, name: str) -> Path | None:
 
 
 def _status(error: Exception) -> int | None:
-    """A mirror's refusal lacks the hub's own headers, and the client wraps it as a lost connection."""
+    """Returns the HTTP status behind an error, if there is one.
+
+    A mirror's refusal lacks the hub's own headers, and the client wraps it as a lost connection.
+    """
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     return response.status_code if response else None
 

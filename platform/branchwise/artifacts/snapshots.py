@@ -17,29 +17,30 @@ def _place(name: str, revision: str) -> Location:
 
 
 def _label(name: str, revision: str) -> Location:
-    """Holds the commit that a branch or a tag stood for."""
+    """Returns the file that holds the commit that a branch or a tag stood for."""
     return _place(name, f"refs/{revision}")
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
-    if os.environ.get(STORAGE_VARIABLE) and (label := _label(name, revision or DEFAULT_REVISION)).is_file():
-        return label.read_bytes().decode()
-    return None
+    if not os.environ.get(STORAGE_VARIABLE):
+        return None
+    label = _label(name, revision or DEFAULT_REVISION)
+    return label.read_bytes().decode() if label.is_file() else None
 
 
 def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
-    """None if there is no snapshot."""
+    """Returns this machine's copy of the backbone's snapshot, or None if there is no snapshot."""
     if not (os.environ.get(STORAGE_VARIABLE) and backbone.revision):
         return None
-    place = _place(backbone.name, backbone.revision)
+    location = _place(backbone.name, backbone.revision)
     without = () if with_weights else WEIGHTS
-    if place.copy_here(without) or place.is_whole():
-        return place.download(without, never_changes=True)
+    if location.copy_here(without) or location.is_whole():
+        return location.download(without, never_changes=True)
     return None
 
 
 def latest_copy(backbone: Backbone) -> Path:
-    """Without the weights."""
+    """Returns a copy of the snapshot as the storage has it now, without the weights."""
     assert backbone.revision
     return _place(backbone.name, backbone.revision).download(WEIGHTS)
 
@@ -53,12 +54,12 @@ def complete(backbone: Backbone, folder: Path) -> None:
 
 def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Location:
     assert backbone.revision
-    place = _place(backbone.name, backbone.revision)
-    if place.is_whole():
+    location = _place(backbone.name, backbone.revision)
+    if location.is_whole():
         complete(backbone, folder)
     else:
         sums = checksums.of(folder)
-        place.upload({name: folder / name for name in sums}, sums)
+        location.upload({name: folder / name for name in sums}, sums)
     for revision in {asked_for or DEFAULT_REVISION, backbone.revision}:
         _label(backbone.name, revision).write_bytes(backbone.revision.encode())
-    return place
+    return location

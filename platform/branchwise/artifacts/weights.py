@@ -26,9 +26,8 @@ def save(model: Network, manifest: Manifest, state_hashes: Iterable[int], folder
     if manifest.has_adapter:
         model.backbone.save_pretrained(str(folder / ADAPTER), save_embedding_layers=False)
         (folder / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's blank model card
-    save_file(
-        {name: value.detach().cpu().clone() for name, value in model.head.learned().items()}, folder / HEAD
-    )
+    head = {name: value.detach().cpu().clone() for name, value in model.head.learned().items()}
+    save_file(head, folder / HEAD)
     save_file({"hashes": torch.tensor(sorted(set(state_hashes)), dtype=torch.int64)}, folder / TRAINED_STATES)
     model.tokenizer.backend.save(str(folder / TOKENIZER), pretty=False)
     manifest.write(folder)

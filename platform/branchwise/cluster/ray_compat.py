@@ -16,7 +16,7 @@ ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
 
 def _patch(module: Any, name: str, value: Any) -> None:
-    """Assigning to a name that Ray no longer has would do nothing, and say nothing."""
+    """Replaces a name in one of Ray's modules. Plain assignment would say nothing if Ray had dropped it."""
     if not hasattr(module, name):
         raise BranchwiseError(
             f"This release of Ray has no {module.__name__}.{name}. Install the one that Branchwise requires."
@@ -25,21 +25,21 @@ def _patch(module: Any, name: str, value: Any) -> None:
 
 
 def disable_auto_init() -> None:
-    """Or any call after a shutdown, such as a half-read data set's finaliser, starts an unguarded Ray."""
+    """Stops a call after shutdown, such as a half-read data set's finaliser, starting an unguarded Ray."""
     from ray._private import auto_init_hook
 
     _patch(auto_init_hook, "enable_auto_connect", False)
 
 
 def use_loopback_address() -> None:
-    """Ray reads this setting from the environment on import, which may already have happened."""
+    """Keeps Ray on loopback. It reads this from the environment on import, which may have happened."""
     from ray._private import ray_constants
 
     _patch(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
 def listen_on_node_address_only() -> None:
-    """Call it from a deployment's constructor, which runs before Serve opens the port.
+    """Binds a replica to its node's address. Call it from the constructor, before Serve opens the port.
 
     Serve binds each replica's gRPC server to every interface and has no setting for it. Callers dial the
     node's own address, which for an embedded Ray is loopback.
@@ -54,14 +54,14 @@ def listen_on_node_address_only() -> None:
 
 
 def machine_cores() -> int:
-    """Within a container's limit."""
+    """Returns this machine's number of cores, within a container's limit."""
     from ray._private.utils import get_num_cpus
 
     return int(get_num_cpus())
 
 
 def machine_memory() -> int:
-    """In bytes, within a container's limit."""
+    """Returns this machine's memory in bytes, within a container's limit."""
     from ray._common.utils import get_system_memory
 
     return int(get_system_memory())
@@ -74,7 +74,7 @@ def embedded_processes_are_alive() -> bool:
 
 
 def serve_address() -> tuple[str, int] | None:
-    """Where the cluster's Serve listens, if it has started. That is fixed until it is shut down."""
+    """Returns where the cluster's Serve listens, if it has started. That is fixed until it is shut down."""
     from ray.serve.context import _get_global_client
     from ray.serve.exceptions import RayServeException
 
@@ -86,7 +86,7 @@ def serve_address() -> tuple[str, int] | None:
 
 
 def store_value(namespace: str, key: str, value: bytes) -> None:
-    """In Ray's own store, which lasts as long as the cluster."""
+    """Puts a value in Ray's own store, which lasts as long as the cluster."""
     from ray.experimental import internal_kv
 
     internal_kv._internal_kv_put(key, value, namespace=namespace)

@@ -1,4 +1,4 @@
-"""What a cluster has or can grow to, and so whether some work can ever be scheduled on it."""
+"""What a cluster has or can grow to, whether some work can ever be scheduled on it, and how to size it."""
 
 import logging
 import math
@@ -23,19 +23,20 @@ GROUPS_VARIABLE = "BRANCHWISE_NODE_GROUPS"
 LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"
 WAIT_MINUTES = 30
 NOTE_SECONDS = 120
-
-Role = Literal["training", "serving"]
-Resources = Mapping[str, float]
-
 DEFAULT_CPU_WORKERS = 2
 CORES_AN_ACTOR = 4
 CLUSTER_MAX_REPLICAS = 8
+
+Role = Literal["training", "serving"]
+Resources = Mapping[str, float]
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class NodeGroup:
+    """Some nodes of one kind: what each has, and how many there are or may be."""
+
     resources: Resources
     count: int
 
@@ -60,13 +61,13 @@ def _launchable() -> list[NodeGroup]:
         else:
             config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
         most = config.get("max_workers", 10**6)
-        return [
-            NodeGroup(
-                {key: float(amount) for key, amount in kind["resources"].items()},
-                1 if name == config.get("head_node_type") else min(most, int(kind.get("max_workers", most))),
-            )
-            for name, kind in config.get("available_node_types", {}).items()
-        ]
+        groups = []
+        for name, kind in config.get("available_node_types", {}).items():
+            resources = {key: float(amount) for key, amount in kind["resources"].items()}
+            is_head = name == config.get("head_node_type")
+            count = 1 if is_head else min(most, int(kind.get("max_workers", most)))
+            groups.append(NodeGroup(resources, count))
+        return groups
     except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError):
         raise InputError(
             f"{GROUPS_VARIABLE if given else path} does not list node groups. Write each as in "
@@ -87,7 +88,8 @@ def _described(each: Resources) -> str:
 
 
 def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: str = "") -> None:
-    started = noted = time.monotonic()
+    started = time.monotonic()
+    noted = started
     while not is_done():
         if time.monotonic() > started + 60 * minutes:
             raise BranchwiseError(
@@ -101,16 +103,13 @@ def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: st
 
 
 class Capacity:
-    """Of the nodes that take a role's work: those with a resource of its name if any has one, else all."""
+    """The room on the nodes that take a role's work: those with a resource of its name, or else all."""
 
     def __init__(self, role: Role, live: list[NodeGroup], launchable: list[NodeGroup]) -> None:
-        self.placement: dict[str, float] = (
-            {role: 0.001} if any(role in g.resources for g in live + launchable) else {}
-        )
-        self._live, self._launchable = (
-            [group for group in groups if self.placement.keys() <= group.resources.keys()]
-            for groups in (live, launchable)
-        )
+        is_reserved = any(role in group.resources for group in live + launchable)
+        self.placement: dict[str, float] = {role: 0.001} if is_reserved else {}
+        self._live = [group for group in live if not is_reserved or role in group.resources]
+        self._launchable = [group for group in launchable if not is_reserved or role in group.resources]
 
     @staticmethod
     def of_cluster(role: Role, cluster: Cluster | None = None) -> "Capacity":
@@ -121,16 +120,17 @@ class Capacity:
         return Capacity(role, live, _launchable())
 
     def largest(self, resource: str) -> int:
-        """On one node."""
+        """Returns the most of a resource that one node has."""
         groups = (group for group in self._live + self._launchable if group.count)
         return int(max((group.resources.get(resource, 0) for group in groups), default=0))
 
     def usual(self, resource: str) -> int:
-        """What is there now or, of a group that has scaled to zero, what its first node brings."""
-        return int(sum(group.resources.get(resource, 0) for group in self._live)) or self.largest(resource)
+        """Returns how much of a resource there is now or, after scaling to zero, what one node brings."""
+        live = int(sum(group.resources.get(resource, 0) for group in self._live))
+        return live or self.largest(resource)
 
     def cores_per_gpu(self) -> int:
-        """A GPU's share of its node, on the node that has the least. Ray gives a task that many threads."""
+        """Returns the fewest cores that a GPU has on any node. Ray gives a task that many threads."""
         groups = (group.resources for group in self._live + self._launchable if group.count)
         shares = [node.get("CPU", 0) // node["GPU"] for node in groups if node.get("GPU")]
         return max(1, int(min(shares, default=1)))
@@ -139,15 +139,17 @@ class Capacity:
         return max(room_in(self._live, each), room_in(self._launchable, each))
 
     def require(self, count: int, each: Resources, asker: str) -> None:
-        if (room := self.room(each)) < count:
+        room = self.room(each)
+        if room < count:
             needs = _described(each)
+            when = " at its largest" if self._launchable else ""
             raise InputError(
                 f"{asker} can never be scheduled: it asks for {count} x {needs}, and the cluster has room "
-                f"for {room}{' at its largest' * bool(self._launchable)}. Ask for less, or add nodes."
+                f"for {room}{when}. Ask for less, or add nodes."
             )
 
     def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
-        """Ray would wait for ever, and say nothing. Asking also makes an autoscaler add the nodes."""
+        """Waits for room, and makes an autoscaler add the nodes. Ray would wait for ever, and say nothing."""
         self.require(count, each, asker)
         bundle = {name: amount for name, amount in each.items() if amount} | self.placement
         room = placement_group([bundle] * count)
@@ -157,7 +159,7 @@ class Capacity:
             remove_placement_group(room)
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """For work that loads a model, which the driver's node must not. Its process ends with it."""
+        """Runs work that loads a model, which the driver's node must not, in a process that ends with it."""
         each = {
             "CPU": self._cores_for_each(1),
             "GPU": min(1, self.largest("GPU")),
@@ -167,7 +169,7 @@ class Capacity:
         return ray.get(task(_on_its_device).remote(work, *arguments))
 
     def workers(self, wanted: int | None, must_fit: bool = False) -> Sizing:
-        """Training workers: one a GPU. On CPU, two processes outrun one with twice the threads."""
+        """Sizes training workers: one a GPU. On CPU, two processes outrun one with twice the threads."""
         gpus = self.usual("GPU")
         count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, self._cores()))
         # Beside a GPU, the cores run an offloaded optimizer.
@@ -179,14 +181,14 @@ class Capacity:
         return Sizing(count, each | self.placement)
 
     def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
-        """The fewest actors to start with, and the most. Other work may hold some of the nodes."""
+        """Returns the fewest actors to start with, and the most. Other work may hold some of the nodes."""
         count = wanted or self._usual_actors()
         # One core is left to the readers.
         cores = min(CORES_AN_ACTOR, max(0, self._cores() - 1) // count)
         return wanted or 1, Sizing(count, self._actor(cores))
 
     def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
-        """The most replicas in each pool. A replica takes a GPU, or its share of one, if there are any."""
+        """Sizes each pool at its largest. A replica takes a GPU, or its share of one, if there are any."""
         gpus_each = gpus_each or min(1, self.usual("GPU"))
         cores = 1 if gpus_each else min(CORES_AN_ACTOR, max(1, self.largest("CPU")))
         return Sizing(most or max(fewest, CLUSTER_MAX_REPLICAS), {"CPU": cores, "GPU": gpus_each})
@@ -206,7 +208,7 @@ class Capacity:
 
 
 class MachineCapacity(Capacity):
-    """An embedded Ray's. It cannot grow, and the processes of one piece of work divide its cores."""
+    """An embedded Ray's capacity. It cannot grow, and the processes of one piece of work divide its cores."""
 
     def __init__(self, role: Role, live: list[NodeGroup], cores: int) -> None:
         super().__init__(role, live, [])
@@ -252,7 +254,7 @@ def _on_its_device(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def require_assigned_gpu() -> None:
-    """For a task or an actor that is about to compute. Without CUDA it would quietly take the CPU."""
+    """Checks that a task's or an actor's GPU works. Without CUDA it would quietly take the CPU."""
     from branchwise.model.compute import start_cuda
 
     if not ray.get_gpu_ids() or session.has_logical_gpus():

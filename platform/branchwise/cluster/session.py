@@ -60,7 +60,7 @@ def has_logical_gpus() -> bool:
 
 
 def progress_interval() -> float:
-    """In seconds. A log file gets a line now and then in place of a redraw at each step."""
+    """Returns the seconds between progress updates. A log file gets a line now and then, and no redraws."""
     return 0.1 if sys.stderr.isatty() else 20
 
 
@@ -74,7 +74,7 @@ class Cluster(ABC):
         return RemoteCluster() if os.environ.get("RAY_ADDRESS") else EmbeddedCluster()
 
     def cores(self) -> int:
-        """The cores that really compute, over all nodes."""
+        """Returns the cores that really compute, over all nodes."""
         import ray
 
         return int(ray.cluster_resources().get("CPU", 0))
@@ -83,7 +83,7 @@ class Cluster(ABC):
         return True
 
     def settings(self, serves: bool) -> dict[str, str]:
-        """The environment variables that Ray must find when it is imported."""
+        """Returns the environment variables that Ray must find when it is imported."""
         return QUIET
 
     @abstractmethod
@@ -91,7 +91,7 @@ class Cluster(ABC):
 
 
 class RemoteCluster(Cluster):
-    """The one at RAY_ADDRESS, which outlives the command."""
+    """The cluster at RAY_ADDRESS, which outlives the command."""
 
     is_embedded = False
 
@@ -113,7 +113,7 @@ class RemoteCluster(Cluster):
 
 
 class EmbeddedCluster(Cluster):
-    """One that is started on this machine for the command. It stays on loopback."""
+    """A Ray that is started on this machine for the command. It stays on loopback."""
 
     is_embedded = True
 
@@ -126,8 +126,10 @@ class EmbeddedCluster(Cluster):
         return ray_compat.embedded_processes_are_alive()
 
     def settings(self, serves: bool) -> dict[str, str]:
-        tuning = {name: os.environ.get(name, value) for name, value in _FOR_SERVING.items()} if serves else {}
-        return QUIET | _LOOPBACK | tuning
+        settings = QUIET | _LOOPBACK
+        if serves:
+            settings |= {name: os.environ.get(name, value) for name, value in _FOR_SERVING.items()}
+        return settings
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -156,7 +158,7 @@ class EmbeddedCluster(Cluster):
 
 @contextmanager
 def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[None]:
-    """Ray is up inside the block. An embedded one is gone afterwards, however the block ends."""
+    """Keeps Ray up inside the block. An embedded one is gone afterwards, however the block ends."""
     cluster = Cluster.current()
     os.environ.update(cluster.settings(serves))
     if runs_actor_pools:  # Ray's core prints an error about Ray Data's own restartable actors at every start
@@ -205,7 +207,7 @@ def environment(**values: str) -> Iterator[None]:
 
 
 def unwrapped_error(error: BaseException) -> BranchwiseError | None:
-    """The Branchwise error that Ray wrapped on its way from a worker, if there is one."""
+    """Returns the Branchwise error that Ray wrapped on its way from a worker, if there is one."""
     from ray.exceptions import RayTaskError
 
     pending = [error]

@@ -12,24 +12,25 @@ from branchwise.storage.location import Location
 
 
 def _has_other_nodes() -> bool:
-    """A head that runs no model will have some, even if none has started yet."""
+    """Whether the cluster has other nodes. A head that runs no model will, even if none has started yet."""
     cluster = Cluster.current()
     return not cluster.is_embedded and (len(live_nodes()) > 1 or not cluster.cores())
 
 
-def require_shared(place: Location, setting: str, is_only_read: bool = False) -> None:
-    """`setting` is what the user would change."""
+def require_shared(location: Location, setting: str, is_only_read: bool = False) -> None:
+    """Refuses a location that the nodes do not share. `setting` is what the user would change."""
     if not is_only_read:
-        place.check_is_writable()
-    if not (place.is_path and _has_other_nodes()):
+        location.check_is_writable()
+    if not (location.is_path and _has_other_nodes()):
         return
-    with place.probe() as mark:
-        look, nodes = ray.remote(lambda: os.path.exists(mark.location)), live_nodes()  # noqa: PTH110
+    with location.probe() as mark:
+        look = ray.remote(lambda: os.path.exists(mark.location))  # noqa: PTH110
+        nodes = live_nodes()
         seen = ray.get([look.options(**on_node(node["NodeID"])).remote() for node in nodes])
-    if not all(seen) or (len(nodes) == 1 and place == Location.at(home())):
+    if not all(seen) or (len(nodes) == 1 and location == Location.at(home())):
         raise InputError(
-            f"The cluster's nodes do not share {place}. Set {setting} to a URI such as s3://bucket/folder, "
-            "or to a disk that they all mount."
+            f"The cluster's nodes do not share {location}. "
+            f"Set {setting} to a URI such as s3://bucket/folder, or to a disk that they all mount."
         )
 
 

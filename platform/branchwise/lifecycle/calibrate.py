@@ -54,9 +54,12 @@ logger = logging.getLogger(__name__)
 
 
 class CostsFile(Versioned):
+    """The YAML file that `branchwise thresholds` reads."""
+
     stored_as = yaml_format("the file of costs")
 
     costs: dict[str, Costs | None] = Field(min_length=1)
+    """The costs of each question, by its id in the records. `null` removes a question's costs."""
 
 
 def warn_if_doubtful(fitted: Calibration) -> None:
@@ -99,7 +102,7 @@ def _stored_records(model: ResolvedModel) -> SourcedRecords:
 
 
 def calibrated(model: ResolvedModel, predictions: list[Prediction]) -> ResolvedModel:
-    """The model with temperatures fitted to those predictions. Nothing is stored."""
+    """Returns the model with temperatures fitted to those predictions. Nothing is stored."""
     return model.with_manifest(calibration=calibration.fit(predictions))
 
 
@@ -127,7 +130,7 @@ def set_costs(
     error_rate: float | None = None,
 ) -> CostsResult:
     """Stores the costs in a file. `error_rate` gives costs to each question that the file does not name."""
-    given = read_settings(CostsFile, costs).costs if costs else {}
+    given_costs = read_settings(CostsFile, costs).costs if costs else {}
     model = fetch_model(name)
     if not model.manifest.calibration:
         raise InputError(
@@ -135,13 +138,13 @@ def set_costs(
         )
     records = _stored_records(model) if data is None else _held_out(model, data)
     plain = [record for _, record in records]
-    policies = thresholds.bind(given, plain, model.manifest.policies)
+    policies = thresholds.bind(given_costs, plain, model.manifest.policies)
     predictions = LocalPredictor().predict(model, records)
     result = CostsResult(model=model.uri, costs=[])
     if error_rate is not None:
-        others = [prediction for prediction in predictions if prediction.question_id not in given]
+        others = [prediction for prediction in predictions if prediction.question_id not in given_costs]
         chosen = thresholds.thresholds_for(error_rate, others, model.manifest.temperatures)
-        if not (chosen or given):
+        if not (chosen or given_costs):
             raise InputError("These records have no question that can be given a threshold.")
         policies = thresholds.bind(
             {threshold.question: threshold.costs for threshold in chosen}, plain, policies

@@ -44,7 +44,7 @@ def with_baseline(
     error_rate: float = metrics.DEFAULT_ERROR_RATE,
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
-    """The evaluation, with the untrained backbone's accuracy on a sample of the same questions."""
+    """Returns the evaluation, with the untrained backbone's accuracy on a sample of the same questions."""
     predictor.ask_by_letter(model, predictions, letter_questions)
     return evaluation_of(model, predictions, error_rate)
 
@@ -57,7 +57,7 @@ def evaluate(
     error_rate: float = metrics.DEFAULT_ERROR_RATE,
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
-    """Given a folder, it also judges the model by the default policy, and writes the report there."""
+    """Measures the model. Given a folder, it also judges by the default policy and writes a report there."""
     repeats = trained_on(model, records)
     if repeats:
         logger.warning("Warning: the model trained on %d of these %d states.", len(repeats), len(records))
@@ -86,7 +86,7 @@ def check(model: ResolvedModel, data: Data | None, effort: int = 1) -> CheckResu
 
 
 def _rival_of(model: ResolvedModel) -> Champion | None:
-    """The champion of a registered version's model, unless it is the champion itself."""
+    """Returns the champion of a registered version's model, unless it is the champion itself."""
     if not isinstance(model.ref, VersionRef):
         return None
     from branchwise.registry.versions import Registry

@@ -38,7 +38,7 @@ class Champion:
 
     def fetched_here(self) -> Self:
         try:
-            return replace(self, model=self.model and self.model.fetched_here())
+            return replace(self, model=self.model.fetched_here() if self.model else None)
         except BranchwiseError as error:
             return replace(self, model=None, fault=str(error))
 
@@ -63,42 +63,48 @@ def champion_of(
 
 
 def _every_task(registry: "Registry", uri: str, earlier: list[str]) -> SourcedRecords:
-    """A champion may still serve a task for which only a predecessor has records."""
+    """Returns the champion's records, and its predecessors' for other tasks, which it may still serve."""
     records = list(validation_records(registry, uri))
     for other in earlier[:MOST_PREDECESSORS]:
         with suppress(InputError):  # it has been deleted
             known = {record.task for _, record in records}
-            records += [
-                placed for placed in validation_records(registry, other) if placed[1].task not in known
-            ]
+            stored = validation_records(registry, other)
+            records += [(place, record) for place, record in stored if record.task not in known]
     return records
 
 
-def _with_the_champions(records: SourcedRecords, theirs: SourcedRecords) -> SourcedRecords:
-    """So that a task which only the champion trained on is compared too. Where both ask, ours stands."""
+def _with_the_champions(records: SourcedRecords, champion_records: SourcedRecords) -> SourcedRecords:
+    """Adds the champion's questions that `records` lack, so a task only it trained on is compared too."""
     known = {
-        (record.state_hash(), content_key(q)) for _, record in records for q in record.questions.values()
+        (record.state_hash(), content_key(question))
+        for _, record in records
+        for question in record.questions.values()
     }
     more = []
-    for place, record in theirs:
+    for place, record in champion_records:
         state = record.state_hash()
-        if new := {name: q for name, q in record.questions.items() if (state, content_key(q)) not in known}:
+        new = {
+            name: question
+            for name, question in record.questions.items()
+            if (state, content_key(question)) not in known
+        }
+        if new:
             more.append((place, record.model_copy(update={"questions": new})))
     return [*records, *more]
 
 
 def _judge_costs(result: Judgement, champion: ResolvedModel, policy: Policy) -> None:
-    """Callers who act on `x_action` would otherwise lose it with the promotion."""
+    """Notes or fails the champion's costs that the model lacks, since callers would lose `x_action`."""
     model = result.model
     asked = [known.question for known in champion.manifest.policies] + list(model.questions.by_id.values())
-    lost = dict.fromkeys(
-        repr(theirs.name)
-        for question in asked
-        if (theirs := champion.questions.standing(question).policy)
-        and not model.questions.standing(question).policy
-    )
+    lost: list[str] = []
+    for question in asked:
+        champion_costs = champion.questions.standing(question).policy
+        if champion_costs and not model.questions.standing(question).policy:
+            lost.append(repr(champion_costs.name))
+    names = ", ".join(dict.fromkeys(lost))
     detail = (
-        f"The champion has costs for {', '.join(lost)}, and it has none: x_action would go. Add them with "
+        f"The champion has costs for {names}, and it has none: x_action would go. Add them with "
         "`branchwise thresholds`."
     )
     if policy.keeps_costs and champion.manifest.policies:
@@ -115,15 +121,14 @@ def judge(
     predictor: Predictor,
     answered: list[Prediction] | None = None,
 ) -> Judgement:
-    """`answered` are the model's predictions for `records`, if it has made them already."""
+    """Applies the policy to the model. `answered` are its predictions for `records`, if already made."""
     seen = model.trained_states()
     if answered is None:
         answered = predictor.predict(model, unseen(records, seen))
     predictions = [prediction for prediction in answered if prediction.record.state_hash() not in seen]
     checks = predictor.checks(model, records)
-    result = Judgement(
-        model, predictions, checks, list(rules.standalone_rules(model.manifest, predictions, checks, policy))
-    )
+    standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
+    result = Judgement(model, predictions, checks, standalone)
     if champion is None:
         result.notes.append("No other version holds the alias, so there is no comparison.")
         return result
@@ -136,17 +141,23 @@ def judge(
         logger.info("Comparing it with %s", champion.uri)
         pooled = _with_the_champions(records, champion.records)
         seen = seen | champion.model.trained_states()
-        if not (shared := unseen(pooled, seen)):
+        shared = unseen(pooled, seen)
+        if not shared:
             raise BranchwiseError("There are no records that neither trained on. Give --data.")
-        own = [prediction for prediction in predictions if prediction.record.state_hash() not in seen]
-        own += predictor.predict(model, unseen(pooled[len(records) :], seen))
-        theirs = predictor.predict(champion.model, shared)
+        model_answers = [
+            prediction for prediction in predictions if prediction.record.state_hash() not in seen
+        ]
+        model_answers += predictor.predict(model, unseen(pooled[len(records) :], seen))
+        champion_answers = predictor.predict(champion.model, shared)
     except BranchwiseError as error:
         result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))
         return result
-    result.differences = rules.compare((own, model.manifest), (theirs, champion.model.manifest), policy)
+    result.differences = rules.compare(
+        (model_answers, model.manifest), (champion_answers, champion.model.manifest), policy
+    )
     for difference in result.differences:
-        result.rules.append(rule := difference.rule(policy))
+        rule = difference.rule(policy)
+        result.rules.append(rule)
         if rule.passed and difference.finding == "unsure":
             result.notes.append(f"{rule.name} passes unproven: {rule.detail}")
     lost = {record.task for _, record in pooled} - {record.task for _, record in shared}

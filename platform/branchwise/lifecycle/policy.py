@@ -17,58 +17,98 @@ Amount = Annotated[float, Field(ge=0)] | None
 
 
 class Floors(Section):
+    """The least that a version must reach. `null` turns a limit off, and one not measurable fails."""
+
     questions: Annotated[int, Field(ge=0)] | None
+    """The fewest labelled questions that the version may be judged on."""
     calibration_questions: Annotated[int, Field(ge=0)] | None
+    """The fewest questions that its temperature may have been fitted on."""
     accuracy: Fraction
+    """The lowest share of questions whose most probable answer is the label."""
     accuracy_over_majority: Annotated[float, Field(ge=-1, le=1)] | None
+    """How far its accuracy must be above that of always giving each question's commonest label."""
     macro_f1: Fraction
+    """The lowest mean F1 over the answers, in which a rare answer counts as much as a common one."""
     automatable: Fraction
+    """The lowest share of questions, taken surest first, that it must answer with at most 5% wrong."""
     needle_recall: Fraction
+    """The lowest share of passwords that it must find in long filler text. Chance is 0.25."""
 
     def by_split(self) -> dict[str, int]:
-        """The fewest labelled questions in each split that the gate depends on."""
+        """Returns the fewest labelled questions in each split that the gate depends on."""
         return {"validation": self.questions or 0, "calibration": self.calibration_questions or 0}
 
 
 class Ceilings(Section):
+    """The most that a version may reach. `null` turns a limit off, and one not measurable fails."""
+
     ece: Fraction
+    """The highest expected calibration error: the mean gap between the top probability and accuracy. It reads
+    high on few questions."""
     nll: Amount
+    """The highest mean negative log-likelihood of the labels, which punishes confident mistakes most."""
     brier: Amount
+    """The highest Brier score: the mean squared distance between the probabilities and the label."""
     confident_errors: Fraction
+    """The highest share of questions answered wrongly with a probability of 0.9 or more."""
     flip_rate: Fraction
+    """The highest share of Choices whose winner changes when a caller reorders the options."""
     raw_flip_rate: Fraction
+    """The highest share of Choices whose winner changes with the order, if options are not sorted first."""
     subset_flip_rate: Fraction
+    """The highest share of shortened menus in which the whole menu's winner no longer wins."""
     irrelevant_shift: Amount
+    """The highest mean change in the top two options' log-odds when an unrelated option is added."""
 
 
 class Margins(Section):
+    """How much worse than the champion a version may be, on the same questions."""
+
     accuracy: Fraction
+    """How far the version's accuracy may fall below the champion's. `null` turns this comparison off."""
     nll: Amount
+    """How far its negative log-likelihood may rise above the champion's. `null` turns this comparison off."""
     confidence: Annotated[float, Field(ge=0.5, le=0.995)]
-    """Of each end of the interval."""
+    """The confidence of each end of the interval around a difference. A higher one needs more records to
+    reach a finding."""
     when_unsure: Annotated[Literal["pass", "refuse"], AnyCase]
+    """Whether to `pass` or `refuse` when the records cannot tell if the version is within the margin."""
 
 
 class Policy(Versioned):
+    """The rules that a version must pass to be promoted."""
+
     stored_as = yaml_format("the policy")
 
     calibrated: bool
+    """Whether the version must have a fitted temperature."""
     keeps_costs: bool
+    """Whether the version must have costs for every question for which the champion has them. Without them,
+    callers would lose `x_action`."""
     checks: list[Annotated[Literal["isolation", "packed", "forgery"], AnyCase]]
+    """The checks of the model's mechanism that the version must pass."""
     at_least: Floors
+    """The lower limits on the version's metrics and checks."""
     at_most: Ceilings
+    """The upper limits on the version's metrics and checks."""
     overall: Margins
+    """How much worse than the champion the version may be, over all the questions."""
     per_task: Margins
+    """How much worse than the champion the version may be on any one task."""
 
 
 def load_policy(path: Path | None = None) -> Policy:
+    """Returns the default policy, with the changes in the file at `path` if one is given."""
     document = read_mapping(DEFAULT)
-    for key, value in read_mapping(path).items() if path else ():
-        if value is None and isinstance(document.get(key), dict | list):
+    changes = read_mapping(path) if path else {}
+    for key, value in changes.items():
+        default = document.get(key)
+        if value is None and isinstance(default, dict | list):
             raise InputError(f"{path}: `{key}` is empty. Fill it in, remove it, or write `{key}: off`.")
-        if str(value).lower() == "off" and isinstance(section := document.get(key), dict | list):
-            value = [] if isinstance(section, list) else dict.fromkeys(section.keys() - _NOT_LIMITS)
-        are_sections = isinstance(value, dict) and isinstance(document.get(key), dict)
-        document[key] = document[key] | value if are_sections else value
+        if str(value).lower() == "off" and isinstance(default, dict | list):
+            value = [] if isinstance(default, list) else dict.fromkeys(default.keys() - _NOT_LIMITS)
+        if isinstance(value, dict) and isinstance(default, dict):
+            value = default | value
+        document[key] = value
     with error_prefix(str(path or DEFAULT)):
         return validated(Policy, document)

@@ -36,7 +36,7 @@ class Predictor(ABC):
 
     @abstractmethod
     def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterable[list[Tensor]]:
-        """For each record in order, each question's raw logits."""
+        """Returns each question's raw logits, for each record in order."""
 
     @abstractmethod
     def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]: ...
@@ -48,15 +48,14 @@ class Predictor(ABC):
     def predict(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         pairs = zip(records, self.logits(model, records), strict=True)
         predictions: list[Prediction] = []
-        for (place, record), rows in tqdm(
-            pairs, "Scoring", len(records), leave=False, unit="record", disable=None
-        ):
+        progress = tqdm(pairs, "Scoring", len(records), leave=False, unit="record", disable=None)
+        for (place, record), rows in progress:
             predictions += predictions_of(place, record, rows)
         return predictions
 
 
 class LocalPredictor(Predictor):
-    """In this process. It holds one engine at a time, so comparing models needs the memory of one."""
+    """Runs models in this process, one engine at a time, so comparing two needs the memory of one."""
 
     def __init__(self) -> None:
         self._engines: dict[str, Engine] = {}

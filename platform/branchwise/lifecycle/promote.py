@@ -62,7 +62,9 @@ def gate(
     model = fetch_model(version.ref)
     previous = Aliases(registry, version.name).holders.get(alias)
     records = load_records(data, "validation") if data else validation_records(registry, version.uri)
-    champion = champion_of(registry, version.name, alias, not data) if previous != version.version else None
+    champion = None
+    if previous != version.version:
+        champion = champion_of(registry, version.name, alias, not data)
     judgement = judge(model, records, policy, champion, predictor)
 
     predictions = judgement.predictions
@@ -77,7 +79,9 @@ def gate(
     registry.run_of(version).log_text(page, name)
 
     verdict = judgement.verdict
-    promoted = not is_dry_run and promote(version, verdict, alias, previous, reason, force)
+    promoted = False
+    if not is_dry_run:
+        promoted = promote(version, verdict, alias, previous, reason, force)
     return Promotion(
         **dict(verdict), alias=str(AliasRef(version.name, alias)), promoted=promoted, report=str(path)
     )

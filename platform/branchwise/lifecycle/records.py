@@ -35,7 +35,7 @@ Data = str | Path | MappedRows
 
 
 def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[SourcedRecords, int]:
-    """Also how many questions were left out. Feedback does not say which answer was right."""
+    """Drops the questions with only feedback, which names no right answer. Returns the rest, and how many."""
     kept = []
     left_out = 0
     for place, record in records:
@@ -60,6 +60,7 @@ def load_records(data: Data, split: Split) -> SourcedRecords:
 
 
 def trained_on(model: ResolvedModel, records: SourcedRecords) -> list[str]:
+    """Returns the file and line of each record whose state the model trained on."""
     seen = model.trained_states()
     return [place for place, record in records if record.state_hash() in seen]
 
@@ -69,16 +70,18 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
 
 
 def as_lines(records: SourcedRecords) -> str:
-    """Of too many, whole groups are chosen by their hashes."""
+    """Returns the records as JSON Lines. If they are too many, whole groups are chosen by their hashes."""
     chosen = sorted((record for _, record in records), key=Record.split_hash)[:STORED_RECORDS]
     return "".join(f"{record.as_json()}\n" for record in chosen)
 
 
 def from_lines(text: str, owner: str) -> SourcedRecords:
     lines = enumerate(filter(None, text.split("\n")), start=1)
-    return [(f"{owner}, validation record {n}", Record.model_validate_json(line)) for n, line in lines]
+    return [
+        (f"{owner}, validation record {number}", Record.model_validate_json(line)) for number, line in lines
+    ]
 
 
 def validation_records(registry: "Registry", uri: str) -> SourcedRecords:
-    """The records that a version keeps for the gate."""
+    """Returns the records that a version keeps for the gate."""
     return from_lines(registry.validation_lines(registry.resolve(uri)), uri)

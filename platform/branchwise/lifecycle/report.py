@@ -50,40 +50,45 @@ def _risk_curve(table: np.ndarray) -> list[list[float]]:
 
 
 def _confusions(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
-    """For the questions that are asked most: a grid of few answers, or the commonest mistakes."""
+    """Returns, for the questions asked most, a grid of few answers or the commonest mistakes."""
     pairs: dict[tuple[str, str], Counter[tuple[str, str]]] = defaultdict(Counter)
-    for p in predictions:
-        pairs[p.record.task, p.question_id][_named(p, p.gold), _named(p, p.answer)] += 1
-    found = []
-    for (task, question), counts in heapq.nlargest(
-        MOST_QUESTIONS, pairs.items(), lambda item: item[1].total()
-    ):
+    for prediction in predictions:
+        pair = _named(prediction, prediction.gold), _named(prediction, prediction.answer)
+        pairs[prediction.record.task, prediction.question_id][pair] += 1
+    most_asked = heapq.nlargest(MOST_QUESTIONS, pairs.items(), lambda item: item[1].total())
+    confusions = []
+    for (task, question), counts in most_asked:
         answers = sorted({name for pair in counts for name in pair})
-        found.append(
+        mistakes = [(gold, answer, count) for (gold, answer), count in counts.most_common() if gold != answer]
+        confusions.append(
             {
                 "task": task,
                 "question": question,
                 "answers": answers if len(answers) <= LARGEST_GRID else None,
                 "counts": counts,
-                "mistakes": [(*p, n) for p, n in counts.most_common() if p[0] != p[1]][:MOST_CONFUSIONS],
+                "mistakes": mistakes[:MOST_CONFUSIONS],
             }
         )
-    return found
+    return confusions
 
 
 def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:
     wrong = np.flatnonzero(table["accuracy"] == 0)
-    return [
-        {
-            "probability": table["top"][row],
-            "place": (p := predictions[row]).place,
-            "state": _excerpt(p.state),
-            "question": p.question_id,
-            "answer": _named(p, p.answer),
-            "label": _named(p, p.gold),
-        }
-        for row in wrong[np.argsort(-table["top"][wrong], kind="stable")[:MOST_ERRORS]]
-    ]
+    surest_first = wrong[np.argsort(-table["top"][wrong], kind="stable")]
+    errors = []
+    for row in surest_first[:MOST_ERRORS]:
+        prediction = predictions[row]
+        errors.append(
+            {
+                "probability": table["top"][row],
+                "place": prediction.place,
+                "state": _excerpt(prediction.state),
+                "question": prediction.question_id,
+                "answer": _named(prediction, prediction.answer),
+                "label": _named(prediction, prediction.gold),
+            }
+        )
+    return errors
 
 
 def render(
@@ -93,15 +98,17 @@ def render(
     judged_on: str,
     evaluation: Evaluation | None,
 ) -> str:
-    """`evaluation` is of `predictions`, which may be for other records than the judgement was."""
+    """Returns the page. `evaluation` is of `predictions`, whose records may not be those that were judged."""
     figures: dict[str, Any] = {}
     if evaluation:
         table = metrics.tabulate(predictions, judgement.model.manifest.temperatures)
         types = metrics.rows_by("types", predictions)
+        risk = {"all": _risk_curve(table)}
+        if len(types) > 1:
+            risk |= {name: _risk_curve(table[rows]) for name, rows in types.items()}
         figures = {
             "results": evaluation.dump(),
-            "risk": {"all": _risk_curve(table)}
-            | {name: _risk_curve(table[rows]) for name, rows in types.items() if len(types) > 1},
+            "risk": risk,
             "confusions": _confusions(predictions),
             "errors": _confident_errors(predictions, table),
         }

@@ -30,7 +30,7 @@ class ResolvedModel:
     """What responses call the model."""
     manifest: Manifest
     checkpoint: Checkpoint | None
-    """None for an untrained backbone."""
+    """The checkpoint's files, or None for an untrained backbone."""
 
     @classmethod
     def untrained(cls, spec: ModelSpec) -> Self:
@@ -43,7 +43,7 @@ class ResolvedModel:
 
     @property
     def weights_key(self) -> str:
-        """Equal for models that can share one loaded backbone."""
+        """A key that is equal for models that can share one loaded backbone."""
         return self.uri if self.manifest.has_full_weights else self.manifest.spec.weights_key()
 
     @cached_property

@@ -9,16 +9,20 @@ HEADLINE = ("accuracy", "nll", "brier", "ece")
 
 Interval = list[float]
 Checks = dict[str, dict[str, Any]]
-"""By the check's name, its figures. One that can fail has `passed`."""
+"""Each check's figures, by its name. A check that can fail has `passed`."""
 
 
 class Result(BaseModel):
+    """The base of every command's result."""
+
     def dump(self) -> dict[str, Any]:
-        """As JSON. A field that was never set is left out."""
+        """Returns the result as JSON values. A field that was never set is left out."""
         return self.model_dump(mode="json", exclude_unset=True)
 
 
 class ModelResult(Result):
+    """A result that is about one model."""
+
     model: str
 
 
@@ -83,6 +87,8 @@ class Evaluation(Metrics, ModelResult):
 
 
 class CheckResult(ModelResult):
+    """The figures of each check that ran on a model."""
+
     checks: Checks
 
     @property
@@ -91,8 +97,10 @@ class CheckResult(ModelResult):
 
 
 class CostsResult(ModelResult):
+    """The costs that a model was given, and what they come to on the records."""
+
     thresholds: list[dict[str, Any]] = []
-    """Those that an error rate gave."""
+    """The thresholds that an error rate gave."""
     costs: list[CostSweep]
 
 
@@ -120,6 +128,8 @@ class Verdict(ModelResult):
 
 
 class Promotion(Verdict):
+    """The gate's verdict, and whether the alias moved."""
+
     alias: str
     promoted: bool
     """Whether the alias now names the version."""
@@ -127,15 +137,21 @@ class Promotion(Verdict):
 
 
 class Rollback(ModelResult):
+    """The version that an alias went back to, and the one that it left."""
+
     alias: str
     undone: str | None
 
 
 class History(Result):
+    """The moves of a model's aliases, oldest first."""
+
     history: list[dict[str, Any]]
 
 
 class VersionSummary(ModelResult):
+    """One registered version, as a list shows it."""
+
     name: str
     version: int
     aliases: list[str]
@@ -149,29 +165,41 @@ class VersionSummary(ModelResult):
 
 
 class VersionList(Result):
+    """Every registered version."""
+
     models: list[VersionSummary]
 
 
 class VersionDetails(VersionSummary):
+    """One registered version, with its backbone, its questions and its manifest."""
+
     backbone: str
     questions: dict[str, dict[str, Any]]
     manifest: dict[str, Any]
 
 
 class Exported(ModelResult):
+    """The version that was exported, and the folder that holds it."""
+
     out: str
 
 
 class Snapshot(Result):
+    """A backbone that was copied from the hub, and where the copy is."""
+
     backbone: str
     revision: str | None
     snapshot: str
 
 
 class CanaryStarted(ModelResult):
+    """The version that is now tried out, and its share of the requests."""
+
     share: float
     is_shadow: bool
 
 
 class CanaryStopped(Result):
+    """The version that was being tried out, if there was one."""
+
     stopped: str | None

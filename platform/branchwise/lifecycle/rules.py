@@ -25,7 +25,7 @@ _MENDS = {
 
 @dataclass(frozen=True)
 class Difference:
-    """Between the candidate and the champion, in one metric and on the same questions."""
+    """The gap between the candidate and the champion, in one metric and on the same questions."""
 
     task: str | None
     metric: str
@@ -33,7 +33,7 @@ class Difference:
     candidate: float
     champion: float
     interval: list[float] | None
-    """Of the candidate's figure less the champion's."""
+    """The bootstrap interval of the candidate's figure less the champion's."""
     margin: float
     finding: Literal["not worse", "unsure", "worse"]
 
@@ -53,25 +53,29 @@ class Difference:
 
 
 def _differences(
-    task: str | None, own: np.ndarray, theirs: np.ndarray, margins: Margins
+    task: str | None, candidate_table: np.ndarray, champion_table: np.ndarray, margins: Margins
 ) -> Iterator[Difference]:
     def mean_gap(metric: str, weights: Tensor) -> dict[str, Tensor]:
-        return {metric: mean_of(own[metric] - theirs[metric], weights)}
+        return {metric: mean_of(candidate_table[metric] - champion_table[metric], weights)}
 
     for metric, towards_worse in (("accuracy", -1), ("nll", 1)):
-        if (margin := getattr(margins, metric)) is None:
+        margin = getattr(margins, metric)
+        if margin is None:
             continue
-        interval = intervals(partial(mean_gap, metric), own["group"], 1 - margins.confidence).get(metric)
-        candidate = float(own[metric].mean())
-        champion = float(theirs[metric].mean())
+        interval = intervals(partial(mean_gap, metric), candidate_table["group"], 1 - margins.confidence).get(
+            metric
+        )
+        candidate = float(candidate_table[metric].mean())
+        champion = float(champion_table[metric].mean())
         # One group gives no interval, and is judged by the difference itself.
-        least, most = sorted(towards_worse * end for end in interval or [candidate - champion] * 2)
+        ends = interval or [candidate - champion, candidate - champion]
+        least, most = sorted(towards_worse * end for end in ends)
         finding: Literal["not worse", "unsure", "worse"] = "unsure"
         if most <= margin + 1e-5:  # or rounding alone would fail an equal model at a margin of 0
             finding = "not worse"
         elif least > 0 and towards_worse * (candidate - champion) > margin:
             finding = "worse"
-        yield Difference(task, metric, len(own), candidate, champion, interval, margin, finding)
+        yield Difference(task, metric, len(candidate_table), candidate, champion, interval, margin, finding)
 
 
 def compare(
@@ -79,12 +83,18 @@ def compare(
     champion: tuple[Sequence[Prediction], Manifest],
     policy: Policy,
 ) -> list[Difference]:
-    """Both answered the same questions in the same order, so the bootstrap is paired."""
-    own, theirs = (tabulate(answers, manifest.temperatures) for answers, manifest in (candidate, champion))
-    found = list(_differences(None, own, theirs, policy.overall))
-    for task, rows in rows_by("tasks", candidate[0]).items():
-        found += _differences(task, own[rows], theirs[rows], policy.per_task)
-    return found
+    """Returns the differences overall and by task.
+
+    Both models answered the same questions in the same order, so the bootstrap is paired.
+    """
+    candidate_answers, candidate_manifest = candidate
+    champion_answers, champion_manifest = champion
+    candidate_table = tabulate(candidate_answers, candidate_manifest.temperatures)
+    champion_table = tabulate(champion_answers, champion_manifest.temperatures)
+    differences = list(_differences(None, candidate_table, champion_table, policy.overall))
+    for task, rows in rows_by("tasks", candidate_answers).items():
+        differences += _differences(task, candidate_table[rows], champion_table[rows], policy.per_task)
+    return differences
 
 
 def _check_detail(name: str, check: dict[str, Any]) -> str:
@@ -96,7 +106,7 @@ def _check_detail(name: str, check: dict[str, Any]) -> str:
 def standalone_rules(
     manifest: Manifest, predictions: Sequence[Prediction], checks: dict[str, Any], policy: Policy
 ) -> Iterator[Rule]:
-    """Those that need no champion."""
+    """Yields the policy's rules that need no champion."""
     if policy.calibrated:
         fitted = manifest.calibration
         detail = f"On {fitted.questions:,} questions." if fitted else "It is not. Run `branchwise calibrate`."
@@ -120,7 +130,8 @@ def standalone_rules(
         for name, limit in getattr(policy, section).model_dump(exclude_none=True).items():
             if name == "calibration_questions" and not manifest.calibration:
                 continue
-            if (value := figures[name]) is None:
+            value = figures[name]
+            if value is None:
                 yield Rule(f"{section}.{name}", False, "These records have nothing to measure it on.")
             else:
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"

@@ -34,6 +34,8 @@ def _now() -> datetime:
 
 
 class Move(BaseModel):
+    """One entry in an alias's history: a promotion, a forced one or a rollback."""
+
     format_version: int = MOVE_FORMAT.version
     action: Literal["promote", "force", "rollback"]
     alias: str
@@ -85,7 +87,7 @@ class Aliases:
         return not move.is_pending or self.holders.get(move.alias) == move.version
 
     def history(self, alias: str | None = None) -> list[Move]:
-        """Oldest first."""
+        """Returns the moves that happened, of one alias or of all, oldest first."""
         return [move for move in self._moves.values() if self._happened(move) and alias in (None, move.alias)]
 
     def is_on_record(self, alias: str) -> bool:
@@ -94,17 +96,18 @@ class Aliases:
         return bool(history) and history[-1].version == self.holders.get(alias)
 
     def canary(self, alias: str) -> Canary | None:
-        """It ends when the alias next moves."""
-        if (text := self._tags.get(CANARY_TAG + alias)) is None:
+        """Returns the alias's canary, if it has one. A canary ends when the alias next moves."""
+        text = self._tags.get(CANARY_TAG + alias)
+        if text is None:
             return None
-        trial = CANARY_FORMAT.loads(Canary, text)
-        return trial if trial.version != self.holders.get(alias) else None
+        canary = CANARY_FORMAT.loads(Canary, text)
+        return canary if canary.version != self.holders.get(alias) else None
 
-    def set_canary(self, alias: str, trial: Canary | None) -> None:
+    def set_canary(self, alias: str, canary: Canary | None) -> None:
         with reported():
-            if trial:
+            if canary:
                 self._registry.client.set_registered_model_tag(
-                    self._name, CANARY_TAG + alias, trial.model_dump_json()
+                    self._name, CANARY_TAG + alias, canary.model_dump_json()
                 )
             elif CANARY_TAG + alias in self._tags:
                 self._registry.client.delete_registered_model_tag(self._name, CANARY_TAG + alias)
@@ -113,7 +116,8 @@ class Aliases:
         now = Aliases(self._registry, self._name)
         client = self._registry.client
         name = self._name
-        if (holder := now.holders.get(move.alias)) != move.previous:
+        holder = now.holders.get(move.alias)
+        if holder != move.previous:
             raise BranchwiseError(f"{name}@{move.alias} moved to version {holder} meanwhile. Try again.")
 
         def confirm(key: str, move: Move) -> None:
@@ -137,7 +141,7 @@ class Aliases:
     def promote(
         self, alias: str, version: int, previous: int | None, reason: str | None, failed: Sequence[str] = ()
     ) -> None:
-        """`previous` is the holder that it was judged against. With failed rules, it counts as forced."""
+        """Moves the alias from `previous`, the holder judged against. With failed rules, it is forced."""
         self.move(
             Move(
                 action="force" if failed else "promote",
@@ -165,8 +169,10 @@ class Aliases:
                 while held and held[-1] != move.version:
                     held.pop()
             else:
-                held += [move.previous] if move.previous and held[-1:] != [move.previous] else []
-                held += [move.version] if move.version != move.previous else []
+                if move.previous and held[-1:] != [move.previous]:
+                    held.append(move.previous)
+                if move.version != move.previous:
+                    held.append(move.version)
         if held[-1:] == [self.holders.get(alias)]:
             held.pop()
         while held and not self._is_whole(held[-1]):

@@ -29,7 +29,7 @@ def database() -> Path:
 
 
 def fault_in(cause: BaseException | str) -> BranchwiseError:
-    """SQLite's own words tell a full or protected disk from a damaged file."""
+    """Returns the error to raise. SQLite's own words tell a full or protected disk from a damaged file."""
     if "locked" in str(cause):
         mend = "Another process holds it. Try again."
     elif any(sign in str(cause).lower() for sign in ("readonly", "full", "i/o", "unable to open", "errno")):
@@ -43,7 +43,7 @@ def fault_in(cause: BaseException | str) -> BranchwiseError:
 
 
 def ready_uri() -> str:
-    """Absolute, because MLflow's defaults hang on the working directory, which differs on workers."""
+    """Readies the database and returns its absolute URI, since workers have other working directories."""
     path = database()
     try:
         if not path.exists():
@@ -56,12 +56,12 @@ def ready_uri() -> str:
 
 
 def _uri(path: Path) -> str:
-    """A % or a ? in the path must stay part of it."""
+    """Returns the file's SQLite URI, in which a % or a ? stays part of the path."""
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
 
 def _create(path: Path) -> None:
-    """MLflow builds its tables in many steps, and cannot go on from the middle of them."""
+    """Creates the database whole or not at all: MLflow builds it in many steps, and cannot resume them."""
     with exclusively(path.with_suffix(".lock")), scratch_folder(path.parent) as scratch:
         if not path.exists():
             uri = _uri(scratch / path.name)
@@ -70,7 +70,7 @@ def _create(path: Path) -> None:
 
 
 def _follow_the_home(connection: sqlite3.Connection) -> None:
-    """MLflow stores where artifacts are as absolute URIs, which a move or a copy leaves behind."""
+    """Updates the artifacts' absolute URIs that MLflow stores, which a move or a copy leaves behind."""
     for name, before in connection.execute("SELECT name, artifact_location FROM experiments").fetchall():
         folder = home() / ARTIFACTS / name
         old_folder = Path(unquote(urlparse(before or "").path))

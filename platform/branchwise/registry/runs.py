@@ -37,6 +37,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 @contextmanager
 def reported() -> Iterator[None]:
+    """Turns MLflow's and the database's errors into a BranchwiseError that says what to check."""
     try:
         yield
     except (MlflowException, SQLAlchemyError) as error:
@@ -92,7 +93,7 @@ class Run:
             self._client.log_batch(self.id, metrics=rows)
 
     def set_status(self, status: str) -> None:
-        """Waits only briefly, since finished work must not hang on a server that is down."""
+        """Sets the status, waiting only briefly: finished work must not hang on a server that is down."""
         done = threading.Event()
 
         def send() -> None:

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Export(BaseModel):
+    """The contents of export.json: which version was exported, and its metrics."""
+
     format_version: int = EXPORT_FORMAT.version
     model: str
     metrics: dict[str, float]
@@ -35,11 +37,11 @@ def export_version(registry: Registry, uri: str, out: Path, with_records: bool) 
         shutil.copytree(registry.fetch(version), scratch / "checkpoint")
         if version.digest:
             checksums.verify(scratch / "checkpoint", f"The local copy of {version.uri}", version.digest)
-        for name, text in registry.evidence(version).items() if with_records else ():
-            (scratch / name).write_text(text, "utf-8")
-        (scratch / EXPORT).write_text(
-            Export(model=version.uri, metrics=version.metrics).model_dump_json(indent=2)
-        )
+        if with_records:
+            for name, text in registry.evidence(version).items():
+                (scratch / name).write_text(text, "utf-8")
+        export = Export(model=version.uri, metrics=version.metrics)
+        (scratch / EXPORT).write_text(export.model_dump_json(indent=2))
         (scratch / checksums.FILE).write_text(json.dumps(checksums.of(scratch), indent=2))
     return version
 
@@ -55,7 +57,7 @@ def _keep_or_mend(registry: Registry, version: Version, checkpoint: Path, sums: 
 
 
 def import_version(registry: Registry, folder: Path) -> Version:
-    """From an export, or a checkpoint folder. Files that are registered already make no new version."""
+    """Registers an export or a checkpoint folder. Files that are registered already make no new version."""
     if links := [path for path in folder.rglob("*") if path.is_symlink()]:
         raise InputError(f"{links[0]} is a link, and may lead out of the folder. Copy the file in its place.")
     if (folder / MANIFEST).is_file():
@@ -82,7 +84,8 @@ def import_version(registry: Registry, folder: Path) -> Version:
             for name in evidence.keys() - registry.evidence(version).keys():
                 registry.run_of(version).log_text(evidence[name], name)
             return version
-    if not manifest.has_full_weights and Path(backbone := manifest.spec.backbone.name).is_absolute():
+    backbone = manifest.spec.backbone.name
+    if not manifest.has_full_weights and Path(backbone).is_absolute():
         logger.warning("Warning: wherever it is used, its backbone must be at %s.", backbone)
     with registry.run(manifest.name) as run:
         run.log_document(export.model_dump(), EXPORT)

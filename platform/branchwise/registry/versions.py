@@ -41,6 +41,8 @@ _EMPTY = "It is empty: `branchwise run` registers a model."
 
 @dataclass(frozen=True)
 class Version:
+    """A registered version, as MLflow's entry and its tags describe it."""
+
     name: str
     version: int
     aliases: list[str]
@@ -63,6 +65,8 @@ class Version:
 
 
 class Registry:
+    """The MLflow registry: the configured server, or the embedded one."""
+
     def __init__(self) -> None:
         with error_prefix("MLFLOW_TRACKING_URI"):
             configured = refuse_secret(os.environ.get("MLFLOW_TRACKING_URI", ""))
@@ -85,7 +89,7 @@ class Registry:
             run.set_status("FINISHED")
 
     def link_to(self, run: Run) -> str | None:
-        """Its page on the tracking server."""
+        """Returns the run's page on the tracking server, or None if there is no server."""
         return f"{self._uri.rstrip('/')}/#/runs/{run.id}" if self._uri.startswith("http") else None
 
     def _create_run(self, name: str) -> str:
@@ -118,7 +122,7 @@ class Registry:
         metrics: Mapping[str, float],
         evidence: Mapping[str, str] | None = None,
     ) -> Version:
-        """The version is created last, so it never names weights or a temperature that are not there."""
+        """Stores a checkpoint, then creates its version, which thus never names anything that is missing."""
         manifest = Manifest.read(checkpoint)
         sums = checksums.of(checkpoint)
         tags: dict[str, Any] = {
@@ -146,16 +150,16 @@ class Registry:
             while True:
                 page = self.client.search_model_versions(page_token=token)
                 entries += [entry for entry in page if _is_readable(entry)]
-                if not (token := page.token):
+                token = page.token
+                if not token:
                     break
-            aliases = {
-                name: self.client.get_registered_model(name).aliases for name in {e.name for e in entries}
-            }
+            names = {entry.name for entry in entries}
+            aliases = {name: self.client.get_registered_model(name).aliases for name in names}
         versions = [_version(entry, aliases[entry.name]) for entry in entries]
         return sorted(versions, key=lambda version: (version.name, version.version))
 
     def model(self, name: str) -> Any:
-        """MLflow's entry, with its aliases and tags."""
+        """Returns MLflow's entry for the model, with its aliases and tags."""
         if entry := self.find_model(name):
             return entry
         known = sorted({version.name for version in self.versions()})
@@ -197,7 +201,7 @@ class Registry:
         return _version(entry, aliases)
 
     def fetch(self, version: Version) -> Path:
-        """A local copy of the version's checkpoint, downloaded once and checked against its checksums."""
+        """Returns a local copy of the checkpoint, downloaded once and checked against its checksums."""
         key = f"{stable_hash(version.source) % 2**64:016x}"
 
         def is_whole(folder: Path) -> bool:
@@ -206,7 +210,7 @@ class Registry:
         return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder), is_whole))
 
     def verify(self, version: Version) -> None:
-        """Of the files in the store, which other machines will fetch, whatever copy this one has."""
+        """Checks the files in the store, which other machines will fetch, whatever copy this one has."""
         try:
             with scratch_folder(home()) as folder:
                 self._download(version, folder)
@@ -221,9 +225,10 @@ class Registry:
                 download_artifacts(f"{version.source}/", dst_path=str(folder), tracking_uri=self._uri)
             except MlflowException as error:
                 # It reports each file's failure as text.
-                if cause := re.search(
+                cause = re.search(
                     r"No space left on device|Disk quota exceeded|File too large", error.message
-                ):
+                )
+                if cause:
                     raise OSError(cause[0]) from None
                 raise
         if version.digest:
@@ -238,16 +243,14 @@ class Registry:
         return Run(self.client, version.run_id)
 
     def validation_lines(self, version: Version) -> str:
-        """Its validation records as JSON Lines. Empty if it has none."""
+        """Returns the version's validation records as JSON Lines, or an empty string if it has none."""
         return self.evidence(version).get(VALIDATION, "")
 
     def evidence(self, version: Version) -> dict[str, str]:
-        """Those that the version has of its validation records and its report, by file name."""
+        """Returns the version's validation records and report as text, by file name, if it has them."""
         with reported(), tempfile.TemporaryDirectory() as folder:
-            names = {entry.path for entry in self.client.list_artifacts(version.run_id)} & {
-                VALIDATION,
-                REPORT,
-            }
+            stored = {entry.path for entry in self.client.list_artifacts(version.run_id)}
+            names = stored & {VALIDATION, REPORT}
             return {
                 name: Path(self.client.download_artifacts(version.run_id, name, folder)).read_text("utf-8")
                 for name in names
@@ -259,7 +262,7 @@ def _is_readable(entry: Any) -> bool:
 
 
 def _checkpoint_in(download: Path) -> Path:
-    """Whether a store's download keeps the source's last folder depends on the kind of store."""
+    """Returns the checkpoint in a download. Only some kinds of store keep the source's last folder."""
     return download / "checkpoint" if (download / "checkpoint").is_dir() else download
 
 
