@@ -18,9 +18,8 @@ def prepare(overrides: Sequence[str] = ()) -> Recipe:
     folder = home() / "demo"
     folder.mkdir(exist_ok=True)
     write_tickets(folder)
-    return load_recipe(
-        shutil.copyfile(Path(__file__).with_name("recipe.yaml"), folder / "recipe.yaml"), overrides
-    )
+    recipe_file = shutil.copyfile(Path(__file__).with_name("recipe.yaml"), folder / "recipe.yaml")
+    return load_recipe(recipe_file, overrides)
 
 
 def sample_request(recipe: Recipe) -> dict[str, Any]:

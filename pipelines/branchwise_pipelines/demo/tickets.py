@@ -19,7 +19,7 @@ _QUESTIONS = ("team", "urgency", "call")
 
 
 def phrasings(split: Split) -> dict[str, dict[str, list[str]]]:
-    """Question, then label, then the sentences that `split` may use."""
+    """Returns the sentences that `split` may use, by question and then by label."""
     phrases = yaml.safe_load(Path(__file__).with_name("phrases.yaml").read_text(encoding="utf-8"))
     return {
         question: {

@@ -23,22 +23,22 @@ _PADDING = regex.compile(r"[\s\p{Cf}]*")
 _PADDING_AT_THE_END = regex.compile(r"[\s\p{Cf}]*", regex.REVERSE)
 
 
-class MissingColumnError(InputError):
-    pass
-
-
 # Every row of a file may lack the same key.
 _suggest = lru_cache(4096)(suggest)
 
 
+class MissingColumnError(InputError):
+    """A row has no column, or no path, of the name that was asked for."""
+
+
 def fold(name: str) -> str:
-    """The form in which column names and labels are compared."""
+    """Returns the form in which column names and labels are compared."""
     visible = name if name.isascii() else _INVISIBLE.sub("", unicodedata.normalize("NFKC", name))
     return " ".join(visible.split()).casefold().removesuffix(".")
 
 
 def trimmed(text: str) -> str:
-    """Without the spaces and invisible characters at its ends."""
+    """Returns the text without the spaces and invisible characters at its ends."""
     if text.isascii():
         return text.strip()
     start = _PADDING.match(text).end()
@@ -47,7 +47,9 @@ def trimmed(text: str) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    return (value.strip() if isinstance(value, str) else value) in (None, "", [], {})
+    if isinstance(value, str):
+        return not value.strip()
+    return value in (None, "", [], {})
 
 
 def is_template(expression: str) -> bool:
@@ -59,18 +61,18 @@ def columns_in(expression: str) -> list[str]:
 
 
 def prefixes(column: str) -> list[str]:
-    """`a.b.c`, `a.b`, `a`: a column's own name may hold a dot."""
+    """Returns `a.b.c`, `a.b` and `a` for `a.b.c`, since a column's own name may hold a dot."""
     parts = column.split(".")
     return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
 
 
 @lru_cache(4096)
 def find(column: str, names: tuple[str, ...]) -> tuple[str, str]:
-    """The one of `names` that holds `column`, and the path that is left inside it."""
+    """Returns the one of `names` that holds `column`, and the path that is left inside it."""
     for prefix in prefixes(column):
-        matches = [name for name in names if name == prefix] or [
-            name for name in names if fold(name) == fold(prefix)
-        ]
+        matches = [name for name in names if name == prefix]
+        if not matches:
+            matches = [name for name in names if fold(name) == fold(prefix)]
         if len(matches) > 1:
             raise InputError(f"{len(matches)} columns are named {prefix!r}. Rename all but one.")
         if matches:
@@ -79,7 +81,7 @@ def find(column: str, names: tuple[str, ...]) -> tuple[str, str]:
 
 
 def structured(value: Any, column: str) -> Any:
-    """A table holds a list or an object as JSON text."""
+    """Returns a cell's value, parsed if it is a list or an object that a table holds as JSON text."""
     if not (isinstance(value, str) and value.startswith(("[", "{"))):
         return value
     try:
@@ -89,25 +91,27 @@ def structured(value: Any, column: str) -> Any:
 
 
 def has_reply(turns: list[Any]) -> bool:
-    """Whether it is a chat that ends with the assistant's turn."""
+    """Whether the turns are a chat that ends with the assistant's turn."""
     last = turns[-1] if turns and isinstance(turns[-1], dict) else {}
     return text_of(last.get("role", last.get("from"))).lower() in _ASSISTANTS
 
 
 def _named_items(items: list[Any], step: str) -> dict[str, Any]:
-    """What a step of a path may name in a list."""
+    """Returns the items of a list under the names by which a step of a path may pick them."""
     if step == REPLY and has_reply(items):
         return {step: items[-1]}
     if step == BEFORE_REPLY:
         return {step: items[:-1] if has_reply(items) else items}
     key, equals, wanted = step.partition("=")
-    for item in items if equals else ():
-        if isinstance(item, dict) and text_of(item.get(key)) == wanted:
-            return {step: item}
+    if equals:
+        for item in items:
+            if isinstance(item, dict) and text_of(item.get(key)) == wanted:
+                return {step: item}
     return {str(position): item for position, item in enumerate(items)}
 
 
 def cell(values: Values, column: str) -> Any:
+    """Returns the value that a column's name, or a dotted path, leads to in a row."""
     if column in values:
         return values[column]
     name, path = find(column, tuple(values))
@@ -129,7 +133,7 @@ def cell(values: Values, column: str) -> Any:
 
 
 def missing_from(values: Values, columns: Iterable[str]) -> list[str]:
-    """JSON often leaves out a key that has no value."""
+    """Returns the columns that a row lacks. JSON often leaves out a key that has no value."""
     missing = []
     for column in columns:
         try:
@@ -144,7 +148,7 @@ def text_of(value: Any) -> str:
 
 
 def evaluate(values: Values, expression: str) -> Any:
-    """A column's value as it is, or a filled template. A template whose columns are all blank is None."""
+    """Returns a column's value as it is, or a filled template, or None if all its columns are blank."""
     if not is_template(expression):
         return cell(values, expression)
     texts = {column: text_of(cell(values, column)) for column in columns_in(expression)}

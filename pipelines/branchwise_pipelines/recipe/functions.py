@@ -27,6 +27,8 @@ FunctionName = Annotated[str, AfterValidator(_check_function)]
 
 @dataclass(frozen=True)
 class UserFunction:
+    """A function in a user's file or module, in a form that can be sent to workers."""
+
     place: str
     name: str
     code: bytes
@@ -34,12 +36,13 @@ class UserFunction:
 
     @classmethod
     def named(cls, reference: str) -> Self:
-        place, _, name = reference.rpartition(":")
+        file_or_module, _, name = reference.rpartition(":")
         try:
-            spec = None if place.endswith(".py") else importlib.util.find_spec(place)
-            function = cls(place, name, Path(spec.origin if spec and spec.origin else place).read_bytes())
+            spec = None if file_or_module.endswith(".py") else importlib.util.find_spec(file_or_module)
+            file = Path(spec.origin if spec and spec.origin else file_or_module)
+            function = cls(file_or_module, name, file.read_bytes())
         except (ImportError, OSError):
-            raise InputError(f"Cannot find {place}, for the function {name!r}.") from None
+            raise InputError(f"Cannot find {file_or_module}, for the function {name!r}.") from None
         _load(function)
         return function
 

@@ -40,7 +40,7 @@ def apply_override(document: dict[str, Any], override: str) -> None:
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    """A relative path hangs on the recipe's folder, or on the working directory when it is an override."""
+    """Reads a recipe. A path is relative to its folder, or in an override to the working directory."""
     with open_text(path) as file:
         document = parse_yaml(file.read(), str(path))
     if not isinstance(document, dict):
@@ -51,14 +51,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         apply_override(document, override)
     with error_prefix(str(path)):
         recipe = validated(Recipe, document)
-        files = (location for source in recipe.sources for own in source.files.values() for location in own)
-        for location in (
-            recipe.backbone,
-            recipe.data_root,
-            recipe.start_from,
-            *(recipe.replay_from or ()),
-            *files,
-        ):
+        files = [file for source in recipe.sources for listed in source.files.values() for file in listed]
+        replayed = recipe.replay_from or []
+        for location in (recipe.backbone, recipe.data_root, recipe.start_from, *replayed, *files):
             refuse_secret(location or "")
 
     def anchor(*keys: str) -> Path:
@@ -67,8 +62,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     def anchored(key: str, location: str) -> str:
         return location if is_uri(location) else str((anchor(key) / Path(location).expanduser()).resolve())
 
-    if (folder := anchor("backbone") / Path(recipe.backbone).expanduser()).is_dir():
-        recipe.backbone = str(folder.resolve())
+    backbone_folder = anchor("backbone") / Path(recipe.backbone).expanduser()
+    if backbone_folder.is_dir():
+        recipe.backbone = str(backbone_folder.resolve())
     recipe.data_root = anchored("data_root", recipe.data_root)
     if recipe.start_from and isinstance(parse_ref(recipe.start_from), FolderRef):
         recipe.start_from = anchored("start_from", recipe.start_from)
@@ -86,5 +82,6 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def anchored_function(function: str, folder: Path) -> str:
-    place, _, name = function.rpartition(":")
-    return f"{(folder / Path(place).expanduser()).resolve()}:{name}" if place.endswith(".py") else function
+    """Returns `FILE.py:NAME` with its file made absolute from `folder`, and `MODULE:NAME` as it is."""
+    file, _, name = function.rpartition(":")
+    return f"{(folder / Path(file).expanduser()).resolve()}:{name}" if file.endswith(".py") else function

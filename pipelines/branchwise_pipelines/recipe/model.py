@@ -9,7 +9,7 @@ from branchwise_pipelines.recipe.schema import Recipe
 
 
 def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple[ModelSpec, SafeTokenizer]:
-    """`parent` is `start_from`, where the caller has fetched it already."""
+    """Returns the spec and the tokenizer. `parent` is `start_from`, if the caller has fetched it."""
     if recipe.start_from:
         return _continued(recipe, parent or fetch_model(recipe.start_from))
     readouts = Readouts(**recipe.readouts.model_dump(exclude={"set_attention"}))
@@ -20,7 +20,7 @@ def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple
 
 
 def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTokenizer]:
-    """Its weights were trained for its own backbone and layout, so the recipe may only repeat those."""
+    """Describes the parent. Its weights fit only its backbone and layout, so a recipe must keep those."""
     assert parent.checkpoint
     spec = parent.manifest.spec.model_copy(deep=True)
     wanted = recipe.model_dump(include={"backbone", "schema_first_from"}, exclude_unset=True)
@@ -28,16 +28,21 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     pinned = f"{spec.backbone.name}@{spec.backbone.revision}"
     if wanted.get("backbone") == pinned:
         del wanted["backbone"]
-    # It starts at zero, so it can be added.
-    spec.set_attention |= spec.readouts.choice == "leaf" and wanted.get("set_attention", False)
+    # Set attention starts at zero, so it can be added.
+    adds_set_attention = spec.readouts.choice == "leaf" and wanted.get("set_attention", False)
+    spec.set_attention |= adds_set_attention
     if "canonical_order" in recipe.model_fields_set:
         spec.canonical_order = recipe.canonical_order
-    found = {"backbone": spec.backbone.name, "schema_first_from": spec.schema_first_from}
-    found |= spec.readouts.model_dump() | {"set_attention": spec.set_attention}
+    trained = {
+        "backbone": spec.backbone.name,
+        "schema_first_from": spec.schema_first_from,
+        **spec.readouts.model_dump(),
+        "set_attention": spec.set_attention,
+    }
     for key, value in wanted.items():
-        if value != found[key]:
+        if value != trained[key]:
             raise InputError(
-                f"The recipe's `{key}` is {value}, and {parent.uri} was trained with {found[key]}. Leave "
+                f"The recipe's `{key}` is {value}, and {parent.uri} was trained with {trained[key]}. Leave "
                 "the key out, or leave out `start_from`."
             )
     return spec, parent.checkpoint.tokenizer()

@@ -119,15 +119,17 @@ class QuestionMapping(Section):
         return _KINDS[self.type].model_validate(fixed | from_row)
 
     def for_each_tag(self, question_id: str) -> dict[str, Self]:
+        """Returns a Noul for each of the `tags`, with it as `positive`, or else this question, by id."""
         if not self.tags or self.positive:
             return {question_id: self}
         questions = {}
         for tag in self.tags:
             spoken = tag.replace("_", " ")
+            rewordings = [text.replace(TAG, spoken) for text in self.rewordings] if self.rewordings else None
             changed = {
                 "positive": [tag],
                 "instructions": self.instructions.replace(TAG, spoken),  # type: ignore[union-attr]
-                "rewordings": self.rewordings and [text.replace(TAG, spoken) for text in self.rewordings],
+                "rewordings": rewordings,
             }
             questions[f"{question_id}_{tag}"] = self.model_copy(update=changed)
         return questions
@@ -135,10 +137,9 @@ class QuestionMapping(Section):
     @model_validator(mode="before")
     @classmethod
     def _tags_have_defaults(cls, document: Any) -> Any:
-        has_tags = isinstance(document, dict) and document.get("tags")
-        return (
-            {"type": "noul", "instructions": f"Does this apply: {TAG}?"} | document if has_tags else document
-        )
+        if isinstance(document, dict) and document.get("tags"):
+            return {"type": "noul", "instructions": f"Does this apply: {TAG}?"} | document
+        return document
 
     @model_validator(mode="after")
     def _is_a_valid_question(self) -> Self:
@@ -158,8 +159,9 @@ class QuestionMapping(Section):
             if self.bins or self.positions_from is not None:
                 raise ValueError("`bins` and `positions_from` need the options listed in `criteria`")
         elif not self.criteria_from:
+            stand_in = {"instructions": "?"} if self.instructions_from else {}
             try:
-                question = self.question(**({"instructions": "?"} if self.instructions_from else {}))
+                question = self.question(**stand_in)
             except ValidationError as error:
                 raise ValueError(describe(error)) from None
             self._check_counts(len(question.outcomes))
@@ -172,12 +174,11 @@ class QuestionMapping(Section):
             raise ValueError("`tags` asks yes or no of each tag, so it needs `type: noul`")
         if len(set(map(fold, tags))) < len(tags) or len(tags) > MAX_OPTIONS:
             raise ValueError(f"tags: list up to {MAX_OPTIONS}, each once")
+        wordings = [self.instructions, *(self.rewordings or ())]
         if self.positive:
             if not set(self.positive) <= set(tags):
                 raise ValueError("give `tags` or `positive`, not both")
-        elif not all(
-            isinstance(text, str) and TAG in text for text in [self.instructions, *(self.rewordings or ())]
-        ):
+        elif not all(isinstance(text, str) and TAG in text for text in wordings):
             raise ValueError(f'with `tags`, the instructions need {TAG}, as in "Is it about {TAG}?"')
 
     def _tidy_criteria(self) -> None:
@@ -199,7 +200,8 @@ class QuestionMapping(Section):
                 raise ValueError(f"criteria: a noul describes `true` and `false`, not {min(unknown)!r}")
 
     def _check_counts(self, answers: int) -> None:
-        if self.bins and (len(self.bins) != answers - 1 or any(a >= b for a, b in pairwise(self.bins))):
+        are_rising = all(low < high for low, high in pairwise(self.bins or ()))
+        if self.bins and (len(self.bins) != answers - 1 or not are_rising):
             raise ValueError(f"bins: {answers} answers need {answers - 1} rising edges between them")
         if isinstance(self.votes, list) and len(self.votes) != answers:
             raise ValueError(f"votes: list a column for each of the {answers} answers, in their order")

@@ -169,4 +169,5 @@ class Recipe(Versioned):
         return self
 
     def task_of(self, source: Source) -> str:
+        """Returns the name under which metrics report a source."""
         return source.task or self.name

@@ -36,7 +36,9 @@ class Condition(Section):
 
     @classmethod
     def _spelled_out(cls, document: Any) -> Any:
-        return {"one_of": document or ""} if isinstance(document, str | list | None) else document
+        if document is None or isinstance(document, str | list):
+            return {"one_of": document or ""}
+        return document
 
 
 class Turns(Section):
@@ -174,10 +176,11 @@ class Source(Layout):
 
     @property
     def asking_columns(self) -> list[str]:
-        """All that a request is made of."""
+        """The columns that a request is made of."""
         state = self.state.values() if isinstance(self.state, dict) else [self.state]
         turns = [self.turns.column] if self.turns else []
-        return [*_columns(state), *turns, *(c for q in self.questions.values() for c in q.asking_columns)]
+        asked = [column for question in self.questions.values() for column in question.asking_columns]
+        return [*_columns(state), *turns, *asked]
 
     @property
     def all_columns(self) -> list[str]:
@@ -187,21 +190,21 @@ class Source(Layout):
 
     @property
     def sparse_columns(self) -> list[str]:
-        """Those that a row may lack. The rest are named in its error, with the nearest that it has."""
-        needed: list[Any] = [self.state, self.turns and self.turns.column]
+        """The columns that a row may lack. Any other that it lacks is an error, which suggests a name."""
+        needed: list[Any] = [self.state, self.turns.column if self.turns else None]
         for question in self.questions.values():
-            needed += [
-                question.criteria_from,
-                *(() if question.optional else (question.label, question.votes)),
-            ]
+            needed.append(question.criteria_from)
+            if not question.optional:
+                needed += [question.label, question.votes]
         return [column for column in self.all_columns if column not in needed or column in self.where]
 
     @field_validator("files", mode="before")
     @classmethod
     def _bare_paths_are_train(cls, files: Any) -> Any:
-        for split in files if isinstance(files, dict) else ():
-            if split not in SPLITS:
-                raise ValueError(f"unknown split {split!r}. {suggest(str(split), SPLITS)}")
+        if isinstance(files, dict):
+            for split in files:
+                if split not in SPLITS:
+                    raise ValueError(f"unknown split {split!r}. {suggest(str(split), SPLITS)}")
         return {"train": files} if isinstance(files, str | list) else files
 
     @field_validator("sample", mode="before")

@@ -16,22 +16,26 @@ _KEPT = {
 
 
 def _with_earlier_tasks(recipe: Recipe, earlier: Recipe) -> Recipe:
-    """Labelled records map no columns, so a model that goes on with those alone scores rows as before."""
-    own = [source for source in recipe.sources if source.questions or source.function]
-    tasks = set(map(recipe.task_of, own))
+    """Returns the recipe with the earlier one's sources for the tasks that it does not map itself.
+
+    Labelled records map no columns, so a model that goes on with those alone scores rows as before.
+    """
+    mapped = [source for source in recipe.sources if source.questions or source.function]
+    tasks = set(map(recipe.task_of, mapped))
     inherited = [
         source.model_copy(update={"task": earlier.task_of(source)})
         for source in earlier.sources
         if source.questions and earlier.task_of(source) not in tasks
     ]
-    base = recipe if own or not inherited else earlier
-    return base.model_copy(update={"name": recipe.name, "sources": own + inherited or recipe.sources})
+    base = recipe if mapped or not inherited else earlier
+    sources = [*mapped, *inherited] or recipe.sources
+    return base.model_copy(update={"name": recipe.name, "sources": sources})
 
 
 def write_trained_recipe(
     recipe: Recipe, data: DatasetManifest, checkpoint: Path, parent: Checkpoint | None = None
 ) -> None:
-    """With the options that were taken from the labels written out, and the parent's other tasks."""
+    """Stores the recipe, with the options that were taken from the labels and the parent's other tasks."""
     recipe = recipe.model_copy(deep=True)
     for source, summary in zip(recipe.sources, data.sources, strict=True):
         for name, options in summary.options.items():

@@ -177,7 +177,8 @@ class Train(Stage):
     def _stages_inherit(self) -> Self:
         shared = self.model_dump(include=set(Stage.model_fields) - {"steps"}, exclude_unset=True)
         given = [shared | stage.model_dump(exclude_unset=True) for stage in self.stages]
-        self.stages = [Stage(**_DEFAULTS_BY_TUNE[keys.get("tune", "lora")] | keys) for keys in given]
+        filled = [_DEFAULTS_BY_TUNE[keys.get("tune", "lora")] | keys for keys in given]
+        self.stages = [Stage(**keys) for keys in filled]
         return self
 
     @model_validator(mode="after")
@@ -187,12 +188,13 @@ class Train(Stage):
             raise ValueError("`objective: reward` needs `reward: FILE.py:NAME`, the function that gives it")
         if not rewarded and any(stage.reward for stage in self.stages):
             raise ValueError("`reward` is used only by a stage with `objective: reward`")
-        if self.zero < (needed := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
+        needed = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+        if self.zero < needed:
             raise ValueError(f"`offload: {self.offload}` needs `zero` to be at least {needed}")
         return self
 
     def idle_keys(self) -> dict[str, tuple[Objective, ...]]:
-        """Those that are changed from their defaults to no effect, each with the objectives that read it."""
+        """Returns the keys that are changed to no effect, each with the objectives that read it."""
         idle = {}
         for key, readers in _READ_ONLY_BY.items():
             default = Stage.model_fields[key].default
