@@ -27,17 +27,20 @@ def _reader(lines: Any, separator: str, layout: Layout, **options: Any) -> Any:
 
 
 def _head(text: Iterator[str], layout: Layout) -> list[str]:
-    """The first lines, and enough further ones to close a quoted field."""
+    """Returns the first lines, and enough further ones to close a quoted field."""
     head = list(islice(text, SEARCH_LINES + (layout.header_line or 0)))
     quotes = sum(line.count('"') for line in head)
-    while quotes % 2 and len(head) < 100 * SEARCH_LINES and (line := next(text, "")):
+    while quotes % 2 and len(head) < 100 * SEARCH_LINES:
+        line = next(text, "")
+        if not line:
+            break
         head.append(line)
         quotes += line.count('"')
     return head
 
 
 def _likeliest_separator(head: Sequence[str], layout: Layout) -> str:
-    """The one that gives most rows the same number of fields, and leaves no quote inside a bare field."""
+    """Returns the separator that gives most rows one width, and leaves no quote inside a bare field."""
 
     def fitness(separator: str) -> tuple[float, bool, int]:
         widths = [len(cells) for cells in _reader(head, separator, layout) if "".join(cells).strip()]
@@ -52,10 +55,13 @@ def _likeliest_separator(head: Sequence[str], layout: Layout) -> str:
 
 
 def _find_header(name: str, head: Sequence[str], layout: Layout, wanted: Wanted) -> tuple[str, Cells, int]:
-    """The separator, the header's cells, and the number of lines before the data."""
+    """Returns the separator, the header's cells, and the number of lines before the data."""
     separators = layout.separator or SEPARATORS
     if columns := layout.columns:
-        fits = {s: sum(len(cells) == len(columns) for cells in _reader(head, s, layout)) for s in separators}
+        fits = {
+            separator: sum(len(cells) == len(columns) for cells in _reader(head, separator, layout))
+            for separator in separators
+        }
         return max(separators, key=fits.__getitem__), columns, 0
 
     def best_of(starts: Iterable[int], separators: str) -> tuple[str, Cells, int]:
@@ -82,12 +88,13 @@ def _find_header(name: str, head: Sequence[str], layout: Layout, wanted: Wanted)
     if not layout.header_line:
         reader = _reader(head, separator, layout, skipinitialspace=False)
         ends, rows = zip(*((reader.line_num, cells) for cells in reader), strict=True)
-        starts = [(0, *ends)[first_full_row(rows)]]
+        row_starts = [0, *ends]
+        starts = [row_starts[first_full_row(rows)]]
     return best_of(starts, separator)
 
 
 def _valid_rows(separator: str) -> re.Pattern[str]:
-    """As RFC 4180 has them: a field that holds a quote is itself quoted."""
+    """Returns a pattern for rows as RFC 4180 has them: a field that holds a quote is itself quoted."""
     ends = re.escape(separator) + r"\n"
     field = rf'(?: *+"(?:[^"]++|"")*+"|[^"{ends}]*+)'
     return re.compile(rf"{field}(?:[{ends}]{field})*+")
@@ -115,7 +122,7 @@ class _Records:
 
 
 class _QuoteWatch:
-    """Where quotes are left unescaped, two of them swallow the rows between.
+    """Watches for quotes that were left unescaped, two of which swallow the rows between.
 
     A valid file can look the same, so it is refused only if it also breaks the rules of quoting.
     """
@@ -130,7 +137,8 @@ class _QuoteWatch:
     def is_first_suspect(self, line: int, written: str, cells: Cells, fits: bool) -> bool:
         if '"' not in written:
             return False
-        self._has_bare_quotes |= not self._valid.fullmatch(written)
+        if not self._valid.fullmatch(written):
+            self._has_bare_quotes = True
         has_line_breaks = any("\n" in text for text in cells)
         is_first = has_line_breaks and not self._suspect_line and self._looks_like_rows(written, cells)
         if is_first:
@@ -160,17 +168,20 @@ def delimited_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[R
             separator, names, skipped = _find_header(file.name, searched, layout, wanted)
         except csv.Error as error:
             raise _unreadable(file.name, error) from None
-        separator = _NO_SEPARATOR if len(names) == 1 else separator
+        if len(names) == 1:
+            separator = _NO_SEPARATOR
         header = Header(names, wanted, f"{file.name}, line {skipped}" if skipped else file.name)
         records = _Records(chain(head[skipped:], text), skipped + 1, separator, layout)
         watch = _QuoteWatch(file.name, separator)
         first_length = 0
         try:
             for (line, written), cells in header.data_among(records):
-                cells = [separator.join(cells)] if separator == _NO_SEPARATOR else cells
+                if separator == _NO_SEPARATOR:
+                    cells = [separator.join(cells)]
                 fits = len(cells) >= header.width and not "".join(cells[header.width :]).strip()
                 # Rows may end in more empty fields than the header does, but only if they all do.
-                first_length = first_length or (len(cells) if fits else 0)
+                if fits and not first_length:
+                    first_length = len(cells)
                 fits = fits and len(cells) in (header.width, header.length, first_length)
                 is_suspect = layout.quotes is None and watch.is_first_suspect(line, written, cells, fits)
                 if fits:
@@ -193,9 +204,9 @@ def _unreadable(place: str, error: csv.Error) -> InputError:
 
 
 def _misfit(line: int, cells: Cells, header: Header, separator: str) -> Row:
-    return Row(
-        line,
-        {},
-        f"the row has {len(cells)} field{'s' * (len(cells) > 1)}, and the table has {header.width} columns. "
-        f"Complete or remove the row, and put quotes around text that holds {separator!r}.",
+    fields = "fields" if len(cells) > 1 else "field"
+    fault = (
+        f"the row has {len(cells)} {fields}, and the table has {header.width} columns. "
+        f"Complete or remove the row, and put quotes around text that holds {separator!r}."
     )
+    return Row(line, {}, fault)

@@ -20,7 +20,7 @@ from branchwise_pipelines.tables.sparse_sheets import without_gaps
 
 @contextmanager
 def _workbook(file: DataFile) -> Iterator[tuple[CalamineWorkbook, Callable[[int], int]]]:
-    """With the number that a spreadsheet shows for each row."""
+    """Yields the workbook, and a function that gives the number that a spreadsheet shows for a row."""
     try:
         with file.stream() as stream:
             content, shown_as = without_gaps(stream.read(), file.name)
@@ -34,7 +34,8 @@ def _workbook(file: DataFile) -> Iterator[tuple[CalamineWorkbook, Callable[[int]
 
 def _filled_sheets(workbook: CalamineWorkbook) -> dict[str, Any]:
     names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    return {name: sheet for name in names if (sheet := workbook.get_sheet_by_name(name)).height}
+    sheets = {name: workbook.get_sheet_by_name(name) for name in names}
+    return {name: sheet for name, sheet in sheets.items() if sheet.height}
 
 
 def sheet_heights(file: DataFile) -> dict[str, int]:
@@ -43,23 +44,27 @@ def sheet_heights(file: DataFile) -> dict[str, int]:
 
 
 def _cells(sheet: Any) -> Iterator[list[str]]:
-    """From the sheet's first row, and from the first column that holds something."""
+    """Yields each row's cells, from the sheet's first row and the first column that holds something."""
     merges: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-        merges[top].append((left - (sheet.start or (0, 0))[1], bottom))
+        first_column = sheet.start[1] if sheet.start else 0
+        merges[top].append((left - first_column, bottom))
+    if not sheet.height:
+        return
     merged: dict[int, tuple[Any, int]] = {}
-    for number, row in enumerate(sheet.iter_rows() if sheet.height else ()):
+    for number, row in enumerate(sheet.iter_rows()):
         # Cells that are merged down a column hold their value for each of those rows.
-        merged |= {
-            left: (row[left], bottom) for left, bottom in merges.get(number, ()) if 0 <= left < len(row)
-        }
+        for left, bottom in merges.get(number, ()):
+            if 0 <= left < len(row):
+                merged[left] = row[left], bottom
         for left, (value, bottom) in merged.items():
-            row[left] = value if number <= bottom else row[left]
+            if number <= bottom:
+                row[left] = value
         if row.count("") == len(row):
             yield row
             continue
         # A sheet stores every number as a float.
-        values = (int(v) if isinstance(v, float) and v.is_integer() else plain(v) for v in row)
+        values = (int(cell) if isinstance(cell, float) and cell.is_integer() else plain(cell) for cell in row)
         yield [text_of(value).replace("\r\n", "\n") for value in values]
 
 
@@ -89,7 +94,8 @@ def excel_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
     if not any(map(any, head)):
         return
     if layout.columns:
-        if not (width := max(map(reach, _cells(sheet)))) <= len(layout.columns) <= sheet.width:
+        width = max(map(reach, _cells(sheet)))
+        if not width <= len(layout.columns) <= sheet.width:
             raise InputError(f"{file.name} has {width} columns, and `columns` names {len(layout.columns)}.")
         skipped = 0
     elif layout.header_line:
@@ -102,5 +108,6 @@ def excel_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
     else:
         skipped = 1 + first_full_row(head)
     header = Header(layout.columns or head[skipped - 1], wanted, f"{file.name}, row {shown_as(skipped or 1)}")
-    for number, cells in header.data_among(islice(enumerate(_cells(sheet), start=1), skipped, None)):
+    below_header = islice(enumerate(_cells(sheet), start=1), skipped, None)
+    for number, cells in header.data_among(below_header):
         yield Row(shown_as(number), header.named(cells))

@@ -51,8 +51,10 @@ _warn_once = cache(logging.getLogger(__name__).warning)
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file, on disk or in an object store, that can be opened as bytes or as text."""
+
     name: str
-    """As messages and outputs call it."""
+    """The name by which messages and outputs call the file."""
     filesystem: Any
     path: str
 
@@ -74,7 +76,7 @@ class DataFile:
         }
 
     def version(self) -> str:
-        """Changes when the file does. A stored object is not downloaded just to tell."""
+        """Returns text that changes when the file does. A stored object is not downloaded just to tell."""
         if not isinstance(self.filesystem, LocalFileSystem):
             info = self.filesystem.get_file_info(self.path)
             return f"{self.path} {info.size} {info.mtime_ns}"
@@ -122,7 +124,7 @@ class DataFile:
 
 
 def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataFile]:
-    """`location` hangs on `root`, unless it is absolute or a URI. Files come in the order of their names."""
+    """Returns the files in order of name. `location` is relative to `root`, unless absolute or a URI."""
     stands_alone = is_uri(location) or location.startswith(("/", "~"))
     shown = split_query(location)[0]
     whole = shown if stands_alone else posixpath.join(split_query(root)[0], location)
@@ -137,20 +139,22 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
             pattern = None
         else:
             parts = shown.split("/")
-            first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+            first = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts))
             fixed = "/".join(parts[:first])
             pattern = "/".join(parts[first:])
             path = posixpath.normpath(posixpath.join(path, *[".."] * len(parts[first:])))
-        found = _inside(filesystem, path, pattern) if pattern != "" else []
+        names = _inside(filesystem, path, pattern) if pattern != "" else []
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"cannot list {whole}: {error}") from None
 
-    files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in found]
+    files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in names]
     if pattern is None:
-        others = {f.name for f in files if not (any_suffix or f.format) or _ABOUT_THE_DATA.search(f.name)}
-        others |= {f.name for f in files if f.name.endswith("/state.json") and _info_beside(f.name) in others}
+        others = {file.name for file in files if not (any_suffix or file.format)}
+        others |= {file.name for file in files if _ABOUT_THE_DATA.search(file.name)}
+        state_files = [file.name for file in files if file.name.endswith("/state.json")]
+        others |= {name for name in state_files if _info_beside(name) in others}
         if others:
             _warn_once(f"Left out as not data: {', '.join(sorted(others)[:3])} ({len(others):,} in all).")
         files = [file for file in files if file.name not in others]
@@ -164,8 +168,7 @@ def _info_beside(name: str) -> str:
 
 
 def _inside(filesystem: Any, folder: str, pattern: str | None) -> list[str]:
-    """Relative names, without hidden files, a writer's markers such as _SUCCESS, and Excel's locks."""
-
+    """Returns relative names, without hidden files, markers such as _SUCCESS, and Excel's locks."""
     is_deep = pattern is None or "/" in pattern or "**" in pattern
     listed = filesystem.get_file_info(FileSelector(folder, allow_not_found=True, recursive=is_deep))
     names = (posixpath.relpath(f"/{info.path}", f"/{folder}") for info in listed if info.is_file)

@@ -24,7 +24,7 @@ Position = TypeVar("Position")
 
 
 def reach(cells: Cells) -> int:
-    """The number of cells up to the last that holds something."""
+    """Returns the number of cells up to the last that holds something."""
     return max((number for number, text in enumerate(cells, start=1) if text.strip()), default=0)
 
 
@@ -34,7 +34,7 @@ def count_named(cells: Cells, columns: Sequence[str]) -> int:
 
 
 def first_full_row(rows: Sequence[Cells]) -> int:
-    """Where the recipe names no column: the first row that is as wide as the table, and is no title."""
+    """Returns the likeliest header where no column is named: the first full row that is no title."""
     reaches = [reach(cells) for cells in rows]
     counts = Counter(filter(None, reaches))
     usual = max(counts, key=lambda width: (counts[width], width))
@@ -50,12 +50,12 @@ def first_full_row(rows: Sequence[Cells]) -> int:
 
 
 def _groups_columns(cells: Cells, following: Cells, below: Sequence[Cells]) -> bool:
-    """The upper row of a header of two, whose names each span several columns."""
+    """Whether `cells` are the upper row of a header of two, whose names each span several columns."""
 
     def is_a_name(text: str) -> bool:
         return 0 < len(text.split()) <= 3 and not _FIGURE.fullmatch(text)
 
-    spans = any(not text.strip() for text in cells) or any(a == b for a, b in pairwise(cells))
+    spans = any(not text.strip() for text in cells) or any(left == right for left, right in pairwise(cells))
     names = following[: len(cells)]
     pairs = [(name, text) for row in below for name, text in zip(names, row, strict=False) if text.strip()]
     return (
@@ -73,13 +73,19 @@ def _is_totals(cells: Cells) -> bool:
 
 
 class Header:
+    """A table's header, which names the cells of the rows below it."""
+
     def __init__(self, cells: Cells, wanted: Wanted, place: str) -> None:
         self.width = reach(cells)
         self.length = len(cells)
         self._folded = [fold(text) for text in cells[: self.width]]
-        names = [trimmed(text) or f"column {n}" for n, text in enumerate(cells[: self.width], start=1)]
+        names = [
+            trimmed(text) or f"column {number}" for number, text in enumerate(cells[: self.width], start=1)
+        ]
         repeats = Counter(names)
-        distinct = [f"{name} {n}" if repeats[name] > 1 else name for n, name in enumerate(names, start=1)]
+        distinct = [
+            f"{name} {number}" if repeats[name] > 1 else name for number, name in enumerate(names, start=1)
+        ]
         with error_prefix(place):
             for column in wanted.columns:
                 with suppress(MissingColumnError):
@@ -92,7 +98,7 @@ class Header:
         return len(cells) >= self.width and all(fold(text) == name for text, name in pairs)
 
     def _reordered_in(self, cells: Cells) -> list[int] | None:
-        """Where each column is in a later export that has them in another order."""
+        """Returns where each column is, if `cells` are a later export's header in another order."""
         if len(cells) < self.width or len(cells[0]) > 1000 or fold(cells[0]) not in self._folded:
             return None
         names = [fold(text) for text in cells[: self.width]]
@@ -100,10 +106,10 @@ class Header:
         return [names.index(name) for name in self._folded] if is_the_header else None
 
     def data_among(self, rows: Iterable[tuple[Position, Cells]]) -> Iterator[tuple[Position, Cells]]:
-        """Not empty rows, the header again where exports were joined, or totals that end an export."""
+        """Yields the rows, without empty ones, a header repeated by joining exports, or closing totals."""
         totals: list[tuple[Position, Cells]] = []
         order: list[int] | None = None
-        for place, cells in rows:
+        for position, cells in rows:
             if not any(map(str.strip, cells)):
                 continue
             if self._is_repeated_in(cells):
@@ -113,13 +119,13 @@ class Header:
                 totals = []
                 order = reordered
             elif _is_totals(cells):
-                totals.append((place, cells))
+                totals.append((position, cells))
             else:
                 yield from totals  # with rows after them, they were data
                 totals = []
                 if order and len(cells) >= self.width:
-                    cells = [*(cells[position] for position in order), *cells[self.width :]]
-                yield place, cells
+                    cells = [*(cells[index] for index in order), *cells[self.width :]]
+                yield position, cells
 
     def named(self, cells: Cells) -> dict[str, str]:
         return {name: cells[index].strip() for name, index in self._indices.items()}

@@ -31,6 +31,8 @@ def _library(name: str) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class HubSplit:
+    """One split of a Hugging Face data set."""
+
     name: str
     dataset: str
     subset: str | None
@@ -46,7 +48,11 @@ class HubSplit:
             features = stream.features or {}
             if features:
                 stream = stream.select_columns(wanted.among(list(features)))
-            classes = {c: f.names for c, f in features.items() if isinstance(f, datasets.ClassLabel)}
+            classes = {
+                column: feature.names
+                for column, feature in features.items()
+                if isinstance(feature, datasets.ClassLabel)
+            }
             for number, values in enumerate(stream, start=1):
                 # A class is stored as its position, and as -1 where the label is withheld.
                 for column in classes.keys() & values.keys():
@@ -61,15 +67,16 @@ def hub_splits(source: Source, data_root: str) -> list[tuple[Split, HubSplit]]:
     dataset = str(folder) if folder.is_dir() else source.dataset
     with _library(source.dataset) as datasets:
         files = datasets.load_dataset_builder(dataset, source.subset).config.data_files
-    chosen = (
-        source.files or {split: [split] for split in _USUAL_SPLITS if split in files} or {"train": ["train"]}
-    )
-    found = []
+    chosen = source.files or {split: [split] for split in _USUAL_SPLITS if split in files}
+    if not chosen:
+        chosen = {"train": ["train"]}
+    splits = []
     for split, names in chosen.items():
         for name in names:
             if name not in files:
                 raise InputError(f"{source.dataset} has no split {name!r}. {suggest(name, map(str, files))}")
             # On the hub, each file's commit; on disk, its modification time.
             origin = repr((list(files[name]), files[name].origin_metadata))
-            found.append((split, HubSplit(f"{source.dataset}[{name}]", dataset, source.subset, name, origin)))
-    return found
+            part = HubSplit(f"{source.dataset}[{name}]", dataset, source.subset, name, origin)
+            splits.append((split, part))
+    return splits

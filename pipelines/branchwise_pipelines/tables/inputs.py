@@ -37,6 +37,8 @@ _READERS = {
 
 @dataclass(frozen=True)
 class Input:
+    """A file or a hub's split, with how to read it and the source and split that it belongs to."""
+
     origin: DataFile | HubSplit
     layout: Layout
     wanted: Wanted
@@ -48,7 +50,7 @@ class Input:
         return self.origin.name
 
     def first_values(self) -> dict[str, Any]:
-        """Each column's first value."""
+        """Returns each column's first value."""
         with closing(self.rows()) as rows:
             return dict(ChainMap(*(row.values for row in islice(rows, _PEEKED_ROWS))))
 
@@ -69,14 +71,16 @@ class Input:
         wanted = replace(self.wanted, columns=in_file, others=others)
         try:
             for row in _READERS[kind](self.origin, self.layout, wanted):
-                yield row._replace(values=_with(partitions, row.values)) if partitions else row
+                if partitions:
+                    row = row._replace(values=_with(partitions, row.values))
+                yield row
         except RecursionError:
             raise InputError(f"{self.name}: JSON is nested more than {MAX_DEPTH} levels deep.") from None
 
 
 def _with(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str, Any]:
-    own = set(map(fold, values))
-    return {name: value for name, value in partitions.items() if fold(name) not in own} | values
+    in_file = set(map(fold, values))
+    return {name: value for name, value in partitions.items() if fold(name) not in in_file} | values
 
 
 def recipe_inputs(recipe: Recipe) -> list[Input]:
@@ -89,27 +93,26 @@ def recipe_inputs(recipe: Recipe) -> list[Input]:
                     raise InputError(f"say what answers {question_id!r}: `label`, `votes` or `raters`.")
             if source.dataset:
                 origins = {(split, part.name): part for split, part in hub_splits(source, recipe.data_root)}
-            for split, locations in {} if source.dataset else source.files.items():
-                for location in locations:
-                    try:
-                        files = list_files(recipe.data_root, location, any_suffix=bool(source.format))
-                    except InputError as error:
-                        raise InputError(f"{error} Check `files`, or set data_root=FOLDER.") from None
-                    origins |= {(split, file.path): file for file in files}
+            else:
+                for split, locations in source.files.items():
+                    for location in locations:
+                        try:
+                            files = list_files(recipe.data_root, location, any_suffix=bool(source.format))
+                        except InputError as error:
+                            raise InputError(f"{error} Check `files`, or set data_root=FOLDER.") from None
+                        origins |= {(split, file.path): file for file in files}
         for (split, _), origin in origins.items():
             is_table = isinstance(origin, DataFile) and (source.format or origin.format) in ("csv", "excel")
             if is_table and not (source.questions or source.function):
                 raise InputError(f"{origin.name} is a table. Give its source a `state` and `questions`.")
-            # A function may read any column, and may make those that the recipe names.
-            wanted = (
-                Wanted(source.all_columns)
-                if source.questions and not source.function
-                else Wanted(others=True)
-            )
+            if source.questions and not source.function:
+                wanted = Wanted(source.all_columns)
+            else:  # a function may read any column, and may make those that the recipe names
+                wanted = Wanted(others=True)
             if isinstance(source.rows_at, dict):
-                for own_split, keys in source.rows_at.items():
+                for keys_split, keys in source.rows_at.items():
                     layouts = (source.model_copy(update={"rows_at": key}) for key in keys)
-                    inputs += [Input(origin, layout, wanted, number, own_split) for layout in layouts]
+                    inputs += [Input(origin, layout, wanted, number, keys_split) for layout in layouts]
             else:
                 inputs.append(Input(origin, source, wanted, number, split))
     return inputs

@@ -16,7 +16,7 @@ from branchwise_pipelines.tables.row import Row, Wanted, typed_row
 
 
 def _rows(documents: Iterable[tuple[int, Any]], layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    """An array's items are named by `columns`, by the array at `header_line`, or by their positions."""
+    """Yields rows. An array's items are named by `columns`, the array at `header_line`, or position."""
     names = layout.columns
     for line, document in documents:
         if isinstance(document, InputError):
@@ -37,7 +37,8 @@ def _rows(documents: Iterable[tuple[int, Any]], layout: Layout, wanted: Wanted) 
 def _lines(file: DataFile, layout: Layout) -> Iterator[tuple[int, Any]]:
     with file.text(layout.encoding) as text:
         for line, content in enumerate(text, start=1):
-            if (content := content.removeprefix("\ufeff")).strip():  # each of several joined files has a mark
+            content = content.removeprefix("\ufeff")  # each of several joined files has a mark
+            if content.strip():
                 try:
                     document = load_json(content)
                 except InputError as error:
@@ -68,7 +69,7 @@ def json_lines_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[
 
 
 def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    """An array, arrays under `rows_at`, or objects one after another, as warehouses write them."""
+    """Yields the rows of an array, of arrays under `rows_at`, or of a warehouse's objects one by one."""
     with file.text(layout.encoding) as text:
         start = text.read(4096).lstrip()
         if not start:
@@ -77,9 +78,13 @@ def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
         is_lines = False
         if not (is_array or layout.rows_at):
             with suppress(InputError):
-                is_lines = bool(load_json((start + text.readline(MAX_BODY_BYTES)).partition("\n")[0]))
+                start += text.readline(MAX_BODY_BYTES)
+                is_lines = bool(load_json(start.partition("\n")[0]))
     if is_lines:
         yield from json_lines_rows(file, layout, wanted)
         return
-    for prefix in [f"{key}.item" for key in layout.row_keys] or ["item" if is_array else ""]:
+    prefixes = [f"{key}.item" for key in layout.row_keys]
+    if not prefixes:
+        prefixes = ["item" if is_array else ""]
+    for prefix in prefixes:
         yield from _rows(_items(file, layout, prefix), layout, wanted)

@@ -20,7 +20,7 @@ _OUT_OF_RANGE = (OverflowError, ValueError, pyarrow.ArrowException)
 
 @contextmanager
 def _opened(file: DataFile, layout: Layout) -> Iterator[tuple[pyarrow.Schema, Any]]:
-    """Its schema, and a function from columns to batches of them."""
+    """Yields the file's schema, and a function from columns to batches of them."""
     with file.seekable() as handle:
         if (layout.format or file.format) == "arrow":
             stream = pyarrow.ipc.open_stream(handle)
@@ -60,7 +60,7 @@ def columnar_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Ro
 
 
 def class_names(file: DataFile, layout: Layout) -> dict[str, list[str]]:
-    """By column, the names that a Hugging Face file gives to the labels that it stores as positions."""
+    """Returns by column the names that a Hugging Face file gives to labels that it stores as positions."""
     names = {}
     with _opened(file, layout) as (schema, _), suppress(AttributeError, KeyError, TypeError, ValueError):
         for column, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():

@@ -12,6 +12,8 @@ from branchwise_pipelines.recipe.columns import find, fold, prefixes
 
 
 class Row(NamedTuple):
+    """One row of a file: its values by column, or the reason that it could not be read."""
+
     line: int
     """Where it starts in a text file or a sheet. In Parquet and a JSON array, its number from 1."""
     values: dict[str, Any]
@@ -23,6 +25,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Wanted:
+    """The columns that a reader is asked for."""
+
     columns: Sequence[str] = ()
     """A table must have these, and they tell its header from a title."""
     others: bool = False
@@ -40,7 +44,7 @@ class Wanted:
 
 
 def plain(value: Any, exact: type = str) -> Any:
-    """As JSON can hold it, with a Decimal as an `exact`. A data frame writes a missing number as NaN."""
+    """Returns a value as JSON can hold it: a Decimal as an `exact`, and a data frame's NaN as None."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
@@ -62,7 +66,7 @@ def plain(value: Any, exact: type = str) -> Any:
 
 
 def typed_row(line: int, values: dict[str, Any], wanted: Wanted, exact: type = str) -> Row:
-    """A value that cannot be read spoils the row only if its column is needed. Otherwise it is left out."""
+    """Returns a row of plain values. An unreadable one spoils it if it is needed, and is else left out."""
     row = {}
     for name, value in values.items():
         try:

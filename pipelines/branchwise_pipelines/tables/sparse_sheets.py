@@ -47,7 +47,7 @@ class _Axis:
 
 
 def _sheets(content: bytes) -> dict[str, bytes]:
-    """Empty for any other file, which is then its reader's to open or refuse."""
+    """Returns each sheet's XML, or none for a file that is no .xlsx, which its reader opens or refuses."""
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             names = [name for name in archive.namelist() if re.search(r"worksheets/[^/]*\.xml$", name)]
@@ -57,10 +57,10 @@ def _sheets(content: bytes) -> dict[str, bytes]:
 
 
 def without_gaps(content: bytes, name: str) -> tuple[bytes, Callable[[int], int]]:
-    """The workbook, and the number that each of its rows had before."""
+    """Returns the workbook, and a function that gives the number that each of its rows had before."""
     sheets = _sheets(content)
-    used_rows = set[int]()
-    used_columns = set[int]()
+    used_rows: set[int] = set()
+    used_columns: set[int] = set()
     corners = []
     count = 0
     for xml in sheets.values():
@@ -70,11 +70,11 @@ def without_gaps(content: bytes, name: str) -> tuple[bytes, Callable[[int], int]
             letters.add(match[2])
             numbers.add(match[3])
             count += 1
-        own_rows = set(map(int, numbers))
-        own_columns = set(map(_column_number, letters))
-        corners.append((max(own_rows), max(own_columns)))
-        used_rows |= own_rows
-        used_columns |= own_columns
+        sheet_rows = set(map(int, numbers))
+        sheet_columns = set(map(_column_number, letters))
+        corners.append((max(sheet_rows), max(sheet_columns)))
+        used_rows |= sheet_rows
+        used_columns |= sheet_columns
     most = max(FREE_AREA, AREA_A_CELL * count)
     if sum(height * width for height, width in corners) <= most:
         return content, lambda number: number
@@ -90,7 +90,8 @@ def without_gaps(content: bytes, name: str) -> tuple[bytes, Callable[[int], int]
     def merged_range(match: re.Match[bytes]) -> bytes:
         return match[1] + reference(match[2], match[3]) + b":" + reference(match[4], match[5])
 
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+    out = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(out, "w") as new:
         for part in old.namelist():
             if part in sheets:
                 xml = _POSITION.sub(lambda match: match[1] + reference(match[2], match[3]), sheets[part])

@@ -16,7 +16,7 @@ _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{[^\[\]]*\}\])"
 
 
 def fasttext_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    """`text`, and `label` as a list if the line has any."""
+    """Yields rows with a `text`, and a `label` that is a list if the line has any."""
     with file.text(layout.encoding) as lines:
         for number, line in enumerate(lines, start=1):
             if line.strip():
@@ -32,10 +32,12 @@ def _examples(examples: Any) -> list[Any]:
 
 
 def rasa_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
-    """`text` and `intent`, numbered from 1. Synonyms, lookup tables and stories are not examples."""
+    """Yields a `text` and an `intent` for each example, from 1. Synonyms, lookups and stories are none."""
     with file.text(layout.encoding) as text:
         document = parse_yaml(text.read(), file.name)
-    blocks = (document.get("nlu") if isinstance(document, dict) else None) or []
+    blocks = document.get("nlu") if isinstance(document, dict) else None
+    if not blocks:
+        return
     if not (isinstance(blocks, list) and all(isinstance(block, dict) for block in blocks)):
         raise InputError(f"{file.name}: `nlu` is not a list of intents with their examples.")
     pairs = (

@@ -34,6 +34,8 @@ MOST_SLOW_ROWS = 3
 
 
 class Mapper:
+    """Turns a source's rows into records or requests, and keeps its observations about them."""
+
     def __init__(self, recipe: Recipe, source: Source) -> None:
         self.source = source
         self.function = RowFunction.named(source.function) if source.function else None
@@ -41,7 +43,8 @@ class Mapper:
         self._number = partial(number, decimal=source.decimal, observations=self.observations)
         self._sparse_columns = source.sparse_columns
         self.questions = {
-            name: QuestionReader(q, self._number, self.observations) for name, q in source.questions.items()
+            name: QuestionReader(mapping, self._number, self.observations)
+            for name, mapping in source.questions.items()
         }
         self.redactor = Redactor(recipe.redact)
         self._reasons_redactor = Redactor(recipe.redact, never_fails=True)
@@ -49,7 +52,7 @@ class Mapper:
         self._task = recipe.task_of(source)
 
     def values(self, row: Row, filtered: bool = True) -> Values | None:
-        """After the source's function. None where that, or `where`, leaves the row out."""
+        """Returns a row's values after the source's function, or None if that or `where` drops it."""
         if row.fault:
             raise InputError(row.fault)
         if row.may_hide_rows:
@@ -62,7 +65,9 @@ class Mapper:
             ("column", column) for column in self._sparse_columns if column not in missing
         )
         values = values | dict.fromkeys(missing)
-        return values if not filtered or passes(values, self.source.where, self._number) else None
+        if filtered and not passes(values, self.source.where, self._number):
+            return None
+        return values
 
     def state(self, values: Values) -> Any:
         return state_of(values, self.source, self._number)
@@ -78,7 +83,10 @@ class Mapper:
     def record(self, values: Values) -> Record:
         if self.questions:
             state = self.state(values)
-            labelled = {name: q for name, reader in self.questions.items() if (q := reader.labelled(values))}
+            labelled = {}
+            for name, reader in self.questions.items():
+                if question := reader.labelled(values):
+                    labelled[name] = question
             if not labelled:
                 raise InputError(
                     "no question has an answer. Fill one in, or leave such rows out with `where`."
@@ -91,8 +99,9 @@ class Mapper:
         return record
 
     def reason(self, error: InputError, row: Row) -> str:
-        """Fit to store. It is redacted before it is shortened, so that no pattern meets half a value."""
-        self._slow_rows += isinstance(error, SlowPatternError)
+        """Returns why a row is bad, fit to store: redacted, then cut, so no pattern meets half a value."""
+        if isinstance(error, SlowPatternError):
+            self._slow_rows += 1
         if self._slow_rows > MOST_SLOW_ROWS:
             raise InputError(f"On line {row.line}, as on {MOST_SLOW_ROWS} rows before it, {error}")
         reason = self._reasons_redactor.text(str(error).strip()).encode(errors="backslashreplace").decode()
@@ -105,13 +114,15 @@ class Mapper:
 
     def _extras(self, values: Values) -> dict[str, Any]:
         source = self.source
-        extras = dict[str, Any]()
+        extras: dict[str, Any] = {}
         if source.conversation:
             extras["conversation"] = True
         if source.group:
             extras["group"] = text_of(evaluate(values, source.group)) or None
-        if source.time and (time := text_of(evaluate(values, source.time))):
-            extras["time"] = moment(time, source.time, source.day_first).isoformat()
+        if source.time:
+            time = text_of(evaluate(values, source.time))
+            if time:
+                extras["time"] = moment(time, source.time, source.day_first).isoformat()
         if isinstance(source.weight, str):
             extras["weight"] = self._number(cell(values, source.weight), source.weight)
         elif source.weight:
@@ -122,6 +133,8 @@ class Mapper:
 
 
 class RowFunction(UserFunction):
+    """A source's `function`, which turns a row's values into others or leaves the row out."""
+
     def __call__(self, values: dict[str, Any]) -> dict[str, Any] | None:
         result = self.call(values)
         if not isinstance(result, dict | None):
@@ -146,7 +159,9 @@ def _opening(values: Values, state: str | dict[str, str]) -> Any:
         if all(map(is_blank, fields.values())):
             raise InputError("every column of the state is empty. Fill one in, or remove the row.")
         # As text, so that a table and its JSON or Parquet copy give the same state.
-        return {key: v if isinstance(v, dict | list) else text_of(v) for key, v in fields.items()}
+        return {
+            key: field if isinstance(field, dict | list) else text_of(field) for key, field in fields.items()
+        }
     value = evaluate(values, state)
     if is_blank(value):
         raise InputError(f"column {state!r} is empty. Fill in the state, or remove the row.")

@@ -1,4 +1,4 @@
-"""Mistakes that no single row shows. Rows leave clues, and a source's are judged together."""
+"""Mistakes that no single row shows. Rows leave observations, and a source's are judged together."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -46,14 +46,14 @@ def about_quoted_rows(line: int | str) -> str:
 
 
 def warnings_from(observations: Observations) -> Iterator[str]:
-    """What may well be right, and so stops nothing."""
-    for kind, place in sorted(observations):
+    """Yields a warning on each thing that may well be right, and so stops nothing."""
+    for kind, seen_in in sorted(observations):
         if kind == "quoted rows":
-            yield about_quoted_rows(place)
-        elif kind == "no" and ("yes", place) not in observations:
-            yield f"no row that was read has any of the `tags` or `positive` labels in column {place!r}."
+            yield about_quoted_rows(seen_in)
+        elif kind == "no" and ("yes", seen_in) not in observations:
+            yield f"no row that was read has any of the `tags` or `positive` labels in column {seen_in!r}."
         elif kind == "positive inside a label":
             yield (
-                f"column {place!r} has labels that contain a positive one, and count as no. If they are "
+                f"column {seen_in!r} has labels that contain a positive one, and count as no. If they are "
                 "several labels, set the question's `label_separator`."
             )

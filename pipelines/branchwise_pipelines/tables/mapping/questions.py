@@ -44,7 +44,7 @@ class _Menu:
         self._exact = {name: position for position, name in enumerate(self.names)}
         keys = Counter(map(label_key, self._exact))
         self._folded = {
-            label_key(n): position for n, position in self._exact.items() if keys[label_key(n)] == 1
+            label_key(name): position for name, position in self._exact.items() if keys[label_key(name)] == 1
         }
 
     def position_of(self, name: str) -> int | None:
@@ -52,6 +52,8 @@ class _Menu:
 
 
 class QuestionReader:
+    """Reads one of a source's questions, and its answer, from each row."""
+
     def __init__(self, mapping: QuestionMapping, number: ReadNumber, observations: Observations) -> None:
         self._mapping = mapping
         self._number = number
@@ -69,7 +71,7 @@ class QuestionReader:
         return (self._fixed or self._own_menu(values)).asked
 
     def labelled(self, values: Values) -> dict[str, Any] | None:
-        """None where an optional question has no answer."""
+        """Returns the question with its answer, or None where an optional question has no answer."""
         mapping = self._mapping
         menu = self._fixed or self._own_menu(values)
         answer: dict[str, Any] = {}
@@ -84,28 +86,31 @@ class QuestionReader:
             target[outcome] = target.get(outcome, 0.0) + count
         if any(target.values()):
             answer["target"] = {outcome: count for outcome, count in target.items() if count}
-        if not answer and mapping.feedback and (feedback := self._feedback(values, mapping.feedback, menu)):
-            answer["feedback"] = feedback
+        if not answer and mapping.feedback:
+            feedback = self._feedback(values, mapping.feedback, menu)
+            if feedback:
+                answer["feedback"] = feedback
         if not (answer or mapping.optional):
             raise self._unanswered()
         return menu.asked | answer if answer else None
 
     def labels_in(self, values: Values) -> list[str]:
-        """For a Choice that takes its options from them."""
+        """Returns the row's labels, for a Choice that takes its options from them."""
         mapping = self._mapping
         columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
-        columns += [mapping.feedback.action] if mapping.feedback else []
+        if mapping.feedback:
+            columns.append(mapping.feedback.action)
         cells = {column: cell(values, column) for column in columns}
-        found = [self._one_label(value, column) for column, value in cells.items() if self._is_answer(value)]
+        labels = [self._one_label(value, column) for column, value in cells.items() if self._is_answer(value)]
         if isinstance(mapping.votes, str):
             votes = structured(cell(values, mapping.votes), mapping.votes)
             if votes and not isinstance(votes, dict):
                 raise InputError("votes that are not named by their labels need the question's `criteria`.")
-            found += votes or ()
-        found = list(filter(None, map(self._rename, found)))
-        if not (found or mapping.optional):
+            labels += votes or ()
+        labels = list(filter(None, map(self._rename, labels)))
+        if not (labels or mapping.optional):
             raise self._unanswered()
-        return found
+        return labels
 
     def _feedback(self, values: Values, columns: FeedbackColumns, menu: _Menu) -> dict[str, Any] | None:
         action = cell(values, columns.action)
@@ -126,7 +131,7 @@ class QuestionReader:
         return feedback
 
     def _amount(self, value: Any, column: str) -> float:
-        """A number, or yes or no."""
+        """Returns a cell's number, with yes as 1 and no as 0."""
         key = label_key(text_of(value))
         return float(TRUTH[key]) if key in TRUTH else self._number(value, column)
 
@@ -139,14 +144,14 @@ class QuestionReader:
 
     def _own_menu(self, values: Values) -> _Menu:
         mapping = self._mapping
-        from_row = dict[str, Any]()
+        from_row: dict[str, Any] = {}
         options = None
         if mapping.instructions_from:
-            if is_blank(instructions := evaluate(values, mapping.instructions_from)):
+            instructions = evaluate(values, mapping.instructions_from)
+            if is_blank(instructions):
                 raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
-            from_row["instructions"] = (
-                instructions if isinstance(instructions, dict | list) else text_of(instructions)
-            )
+            is_structured = isinstance(instructions, dict | list)
+            from_row["instructions"] = instructions if is_structured else text_of(instructions)
         if isinstance(mapping.criteria_from, str):
             options = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
             if not isinstance(options, list | dict):
@@ -165,31 +170,39 @@ class QuestionReader:
         return _Menu(mapping, names, criteria=criteria, **from_row)
 
     def _votes(self, values: Values, menu: _Menu) -> Iterator[tuple[int, float]]:
-        """Positions with their counts."""
+        """Yields the position of each answer that was voted on, with its count."""
         votes = self._mapping.votes
 
         def count(value: Any, column: str) -> float:
             return self._amount(value, column) if text_of(value) else 0.0
 
         for column in self._mapping.raters or ():
-            if self._is_answer(value := cell(values, column)):
+            value = cell(values, column)
+            if self._is_answer(value):
                 yield self._position(value, column, menu), 1.0
         if isinstance(votes, dict):
             for label, column in votes.items():
                 yield self._position(label, column, menu), count(cell(values, column), column)
         elif isinstance(votes, list):
             for position, column in enumerate(votes):
-                if (amount := count(cell(values, column), column)) and position >= len(menu.names):
+                amount = count(cell(values, column), column)
+                if amount and position >= len(menu.names):
                     raise InputError(f"column {column!r} has votes for an option that this row lacks.")
                 if amount:
                     yield position, amount
-        elif votes and not is_blank(held := structured(cell(values, votes), votes)):
+        elif votes:
+            held = structured(cell(values, votes), votes)
+            if is_blank(held):
+                return
             if isinstance(held, dict):
-                yield from ((self._position(name, votes, menu), count(n, votes)) for name, n in held.items())
+                for label, amount in held.items():
+                    yield self._position(label, votes, menu), count(amount, votes)
             elif isinstance(held, list) and len(held) == len(menu.names):
                 yield from enumerate(count(amount, votes) for amount in held)
             elif self._mapping.type == "noul" and not isinstance(held, list) and count(held, votes) <= 1:
-                yield from ((0, 1 - count(held, votes)), (1, count(held, votes)))
+                share_of_yes = count(held, votes)
+                yield 0, 1 - share_of_yes
+                yield 1, share_of_yes
             else:
                 raise InputError(
                     f"column {votes!r} must hold {len(menu.names)} counts, counts by label or, for a noul, "
@@ -200,7 +213,8 @@ class QuestionReader:
         mapping = self._mapping
         if self._positives:
             return int(self._positives.has_one(value, column))
-        text = self._rename(given := self._one_label(value, column, menu))
+        given = self._one_label(value, column, menu)
+        text = self._rename(given)
         if mapping.bins:
             return bisect_right(mapping.bins, self._number(value if text == given else text, column))
         if mapping.type == "noul":
@@ -220,7 +234,7 @@ class QuestionReader:
         return self._renamed.get(label_key(label), label)
 
     def _is_answer(self, value: Any) -> bool:
-        """A mark such as #N/A is none, unless the recipe names it."""
+        """Whether a cell holds an answer. A mark such as #N/A is none, unless the recipe names it."""
         if not is_missing(value):
             return True
         if not isinstance(value, str | None):
@@ -229,15 +243,17 @@ class QuestionReader:
         return key in self._renamed or (bool(key) and key in self._named)
 
     def _one_label(self, value: Any, column: str, menu: _Menu | None = None) -> str:
-        """A list of one is that label, as tools that allow several write it."""
+        """Returns a cell's label. A list of one is that label, as tools that allow several write it."""
         is_an_option = menu and isinstance(value, str) and menu.position_of(value) is not None
         items = None if is_an_option or label_key(text_of(value)) in self._renamed else listed(value)
         if items and len(items) > 1:
             raise InputError(f"column {column!r} holds several labels, {text_of(value)}. {USE_TAGS}")
-        return label_text(value if items is None else next(iter(items), None), column)
+        if items is not None:
+            value = items[0] if items else None
+        return label_text(value, column)
 
     def _option_or_level(self, text: str, column: str, menu: _Menu) -> tuple[int | None, str]:
-        """Its position, or else None and the mend."""
+        """Returns the position of the answer that a label names, or else None and how to mend it."""
         mapping = self._mapping
         key = label_key(text)
         first = self._mapping.positions_from
@@ -246,17 +262,17 @@ class QuestionReader:
             by_column = None
             if key in self._option_columns[: len(menu.names)]:
                 by_column = self._option_columns.index(key)
-            if len(readings := {by_name, by_column} - {None}) > 1:
-                return (
-                    None,
-                    "It names both an option and another's column. Use `label_map` and `positions_from`.",
-                )
+            readings = {by_name, by_column} - {None}
+            if len(readings) > 1:
+                mend = "It names both an option and another's column. Use `label_map` and `positions_from`."
+                return None, mend
             if readings:
                 return readings.pop(), ""
             # Where levels are named by numbers, another number is a mistake and not a position.
             if mapping.type == "score" and not any(map(str.isdigit, menu.names)):
                 first = 0
-        if first is not None and key in (positions := [str(first + n) for n in range(len(menu.names))]):
+        positions = [] if first is None else [str(first + offset) for offset in range(len(menu.names))]
+        if key in positions:
             if mapping.positions_from is None:
                 self._observations.add(("position", column))
             return positions.index(key), ""

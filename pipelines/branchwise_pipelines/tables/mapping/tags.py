@@ -43,7 +43,7 @@ def _parsed(text: str) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    """Label Studio's answers: several choices, or paths in a taxonomy."""
+    """Returns the labels inside a Label Studio answer: several choices, or paths in a taxonomy."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and "taxonomy" in value[0]:
         (value,) = value
     if not (isinstance(value, dict) and len(value) == 1):
@@ -55,7 +55,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def listed(value: Any) -> list[Any] | None:
-    """The items of a list, or of its text as JSON, Python or numpy writes it."""
+    """Returns the items of a flat list, or of its text as JSON, Python or numpy writes it, or else None."""
     if (
         isinstance(value, str)
         and value.startswith(("[", "{", "('", '("', "()"))
@@ -80,12 +80,12 @@ def parts_of(text: str, separator: str) -> list[str]:
 
 
 def pieces_of(label: str) -> list[str]:
-    """As parted by any sign."""
+    """Returns the pieces of a label, as parted by any sign."""
     return list(filter(None, (piece.strip(f"{_AROUND_A_PART}()") for piece in SEPARATOR.split(label))))
 
 
 def separator_among(labels: Mapping[str, int]) -> str | None:
-    """The sign that joins several labels in a cell, given how often each of a column's values occurs.
+    """Returns the sign that joins several labels in a cell, given how often each of a column's values occurs.
 
     The parts of a name such as `card/lost` keep their places.
     Tags also occur alone, in other places, or with several others.
@@ -99,18 +99,18 @@ def _joins(labels: Mapping[str, int], sign: str) -> bool:
     split = {label: list(map(label_key, parts_of(label, sign))) for label in labels}
     joined = {label: parts for label, parts in split.items() if len(parts) > 1}
     alone = {parts[0] for parts in split.values() if len(parts) == 1}
-    places = defaultdict(set)
+    positions = defaultdict(set)
     company = Counter(part for parts in joined.values() for part in parts)
     for parts in joined.values():
-        for place, part in enumerate(parts):
-            places[part].add(place)
+        for position, part in enumerate(parts):
+            positions[part].add(position)
 
     def is_of_tags(parts: Sequence[str]) -> bool:
         if sign[0] == " ":
             return alone.issuperset(parts)
         if sign[0] in USUAL_SEPARATORS and all(company[part] > 1 for part in parts):  # as in `login;urgent`
             return True
-        free = sum(part in alone or len(places[part]) > 1 for part in parts)
+        free = sum(part in alone or len(positions[part]) > 1 for part in parts)
         return free >= (1 if sign[0] in ";|" else 2)
 
     tagged = sum(labels[label] for label, parts in joined.items() if is_of_tags(parts))
@@ -118,6 +118,8 @@ def _joins(labels: Mapping[str, int], sign: str) -> bool:
 
 
 class Positives:
+    """Tells whether a cell holds one of a Noul's `positive` labels."""
+
     def __init__(self, mapping: QuestionMapping, observations: Observations) -> None:
         self._positive = mapping.positive or []
         self._tags = mapping.tags or []
@@ -129,22 +131,28 @@ class Positives:
     def has_one(self, value: Any, column: str) -> bool:
         if isinstance(value, str) and label_key(value) in self._renamed:
             is_yes = self._any([value])
-        elif (items := listed(value)) is not None:
-            is_yes = self._any([value] if isinstance(value, str) else []) or self._any(
-                label_text(tag, column) for tag in self._tags_in(items, column)
-            )
         else:
-            text = label_text(value, column)
-            parts = parts_of(text, self._separator) if self._separator else []
-            is_yes = self._any([text, *parts]) or any(self._hides_one(p, column) for p in parts or [text])
+            is_yes = self._holds_one(value, column)
         self._observations.add(("yes" if is_yes else "no", column))
         return is_yes
+
+    def _holds_one(self, value: Any, column: str) -> bool:
+        items = listed(value)
+        if items is None:
+            text = label_text(value, column)
+            parts = parts_of(text, self._separator) if self._separator else []
+            if self._any([text, *parts]):
+                return True
+            return any(self._hides_one(part, column) for part in parts or [text])
+        if isinstance(value, str) and self._any([value]):
+            return True
+        return self._any(label_text(tag, column) for tag in self._tags_in(items, column))
 
     def _any(self, labels: Iterable[str]) -> bool:
         return any(is_among(self._renamed.get(label_key(label), label), self._positive) for label in labels)
 
     def _hides_one(self, label: str, column: str) -> bool:
-        """Of a label that is not positive as a whole. Where its parts leave doubt, the user is told."""
+        """Whether a label that is not positive has a positive part. Where in doubt, the user is told."""
         if label_key(label) in self._named:
             return False
         pieces = pieces_of(label)
@@ -161,7 +169,7 @@ class Positives:
         return False
 
     def _tags_in(self, items: list[Any], column: str) -> list[Any]:
-        """A list of zeros and ones is a multi-hot vector, unless it may be of tags that are so named."""
+        """Returns a list's tags. Zeros and ones are a multi-hot vector, unless tags may be so named."""
         vector = as_vector(items)
         tags = self._tags
         are_numbered = not {"0", "1", "true", "false"}.isdisjoint([*self._named, *self._renamed])

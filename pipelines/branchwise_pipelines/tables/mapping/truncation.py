@@ -16,6 +16,8 @@ GAP = " ... "
 
 
 class Truncator:
+    """Renders records and requests within the token limit, as the recipe's `too_long` says."""
+
     def __init__(self, recipe: Recipe, spec: ModelSpec, tokenizer: SafeTokenizer) -> None:
         spec = spec.model_copy(deep=True)
         spec.limits.path_tokens = min(spec.limits.path_tokens, recipe.max_tokens or spec.limits.path_tokens)
@@ -28,7 +30,7 @@ class Truncator:
         return self._renderer.render(document)
 
     def fit(self, document: Askable) -> tuple[Rendered, bool]:
-        """The document rendered, and whether its state had to be shortened, which happens in place."""
+        """Returns the document rendered, and whether its state had to be shortened, which is in place."""
         try:
             return self._render(document), False
         except TokenLimitError as error:
@@ -49,7 +51,8 @@ class Truncator:
         size = len(as_text(whole))
         while most < size and not overflows(most):
             most *= 2
-        if overflows(bisect_left(range(1, most + 1), True, key=overflows) or 1):
+        most_that_fits = bisect_left(range(1, most + 1), True, key=overflows)
+        if overflows(max(most_that_fits, 1)):  # which also leaves the state cut to that length
             raise TokenLimitError(
                 "its questions leave no room for a state. Shorten them, or raise `max_tokens`."
             )
@@ -57,7 +60,7 @@ class Truncator:
 
 
 def _cut(value: Any, characters: int, way: TooLong) -> Any:
-    """Keeps about that many characters: of a list in whole turns, and of an object in each field."""
+    """Returns about that many characters of a value: a list in whole turns, and an object in each field."""
     if isinstance(value, dict):
         return {key: _cut(item, characters, way) for key, item in value.items()}
     if not isinstance(value, str | list) or len(as_text(value)) <= characters:
@@ -65,18 +68,24 @@ def _cut(value: Any, characters: int, way: TooLong) -> Any:
     at_start = {"keep_start": characters, "keep_end": 0}.get(way, (characters + 1) // 2)
     at_end = characters - at_start
     if isinstance(value, str):
-        return value[:at_start] + GAP * bool(at_start and at_end) + value[len(value) - at_end :]
+        gap = GAP if at_start and at_end else ""
+        return value[:at_start] + gap + value[len(value) - at_end :]
     if len(value) == 1:
         return [_cut(value[0], characters, way)]
     start = _leading(value[:-1] if at_end else value, at_start, "keep_start")
-    return start + _leading(value[len(start) :][::-1], at_end, "keep_end")[::-1]
+    rest = value[len(start) :]
+    end = _leading(rest[::-1], at_end, "keep_end")[::-1]
+    return start + end
 
 
 def _leading(turns: list[Any], characters: int, way: TooLong) -> list[Any]:
-    """The turns that fit. Only a first turn that is too long by itself is cut."""
+    """Returns the first turns that fit. Only a first turn that is too long by itself is cut."""
+    if not characters:
+        return []
     kept: list[Any] = []
-    for turn in turns if characters else ():
-        if (size := len(as_text(turn)) + 1) > characters:
+    for turn in turns:
+        size = len(as_text(turn)) + 1
+        if size > characters:
             return kept or [_cut(turn, characters, way)]
         kept.append(turn)
         characters -= size

@@ -17,6 +17,9 @@ from branchwise_pipelines.recipe.columns import Values, cell, fold, is_blank, te
 from branchwise_pipelines.recipe.source import Condition
 from branchwise_pipelines.tables.mapping.observations import Observations
 
+ReadNumber = Callable[[Any, str], float]
+"""A function that reads a number, given a value and its column."""
+
 USE_TAGS = "For a yes or no on each of several labels, make it a noul with `tags`."
 # With the words that Excel writes in German, French and Spanish.
 TRUTH = {
@@ -28,10 +31,6 @@ TRUTH = {
 _MISSING = re.compile(
     r"\\N|#(N/A|N/D|NV|N/B|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|CALC!|ERROR!)", re.IGNORECASE
 )
-
-ReadNumber = Callable[[Any, str], float]
-"""Takes a value and its column."""
-
 _GROUPED = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
@@ -39,22 +38,23 @@ _GROUPED = {
 
 
 def label_text(value: Any, column: str) -> str:
-    """Labels are text, so `NA`, `None` and `01` stay what they are."""
+    """Returns a label as text, so that `NA`, `None` and `01` stay what they are."""
     if isinstance(value, dict | list):
         raise InputError(f"column {column!r} holds a list or an object. A label is one value. {USE_TAGS}")
     return trimmed(text_of(value))
 
 
 def is_missing(value: Any) -> bool:
-    """Blank, or a mark such as #N/A that stands for no label."""
+    """Whether a value is blank, or a mark such as #N/A that stands for no label."""
     if isinstance(value, str):
-        return not (text := trimmed(value)) or bool(_MISSING.fullmatch(text))
+        text = trimmed(value)
+        return not text or bool(_MISSING.fullmatch(text))
     return is_blank(value)
 
 
 @lru_cache(4096)
 def label_key(label: str) -> str:
-    """Folded, and with 1.0 as 1, which is how spreadsheets and data frames write it."""
+    """Returns a label folded, and with 1.0 as 1, which is how spreadsheets and data frames write it."""
     text = fold(label).replace("\N{MINUS SIGN}", "-")
     whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", text)
     return whole[1] if whole else text
@@ -62,12 +62,18 @@ def label_key(label: str) -> str:
 
 def number(value: Any, column: str, decimal: str | None, observations: Observations) -> float:
     text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", fold(text_of(value))).replace("\N{MINUS SIGN}", "-")
-    marks = "." if not isinstance(value, str) else decimal or (".," if "," in text else ".")
+    if not isinstance(value, str):
+        marks = "."
+    elif decimal:
+        marks = decimal
+    else:
+        marks = ".," if "," in text else "."
     readings = set()
     for mark in marks:
         if _GROUPED[mark].fullmatch(text):
+            thousands = "," if mark == "." else "."
             with suppress(ValueError):
-                readings.add(float(text.replace("," if mark == "." else ".", "").replace(",", ".")))
+                readings.add(float(text.replace(thousands, "").replace(",", ".")))
     if len(readings) > 1:
         raise InputError(
             f"column {column!r} holds {text!r}, whose comma may mark decimals or thousands. Set the "
@@ -90,15 +96,17 @@ def _zone(name: str | None, offset: int | None) -> tzinfo:
 
 
 def moment(value: Any, column: str, day_first: bool | None) -> datetime:
-    """UTC unless it says otherwise. A bare number counts seconds or milliseconds since 1970."""
+    """Returns a time, in UTC unless it says otherwise. A number is seconds or milliseconds since 1970."""
     text = text_of(value)
     try:
         if re.fullmatch(r"(\d{9,10}|\d{13})(\.\d*)?", text):
             return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
         with suppress(ValueError):
-            found = datetime.fromisoformat(text)
-            return found if found.tzinfo else found.replace(tzinfo=UTC)
-        orders = [False] if re.match(r"\d{4}", text) else [True, False] if day_first is None else [day_first]
+            parsed = datetime.fromisoformat(text)
+            return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+        orders = [True, False] if day_first is None else [day_first]
+        if re.match(r"\d{4}", text):  # the month follows a leading year
+            orders = [False]
         # Parts that the text lacks come from the default, so two defaults show them up.
         readings, others = (
             {dateutil.parser.parse(text, default=default, dayfirst=order, tzinfos=_zone) for order in orders}
@@ -127,7 +135,7 @@ def moment(value: Any, column: str, day_first: bool | None) -> datetime:
 
 
 def is_among(text: str, labels: Sequence[str]) -> bool:
-    """`true` and `yes` in a recipe stand for every spelling of them, and so do their opposites."""
+    """Whether the text is one of the labels, where `true`, `yes` and their opposites match any spelling."""
     key = label_key(text)
     return any(
         key == wanted

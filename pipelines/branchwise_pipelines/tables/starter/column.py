@@ -23,6 +23,8 @@ _SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s[\W\d]*[^\W\d]|[\u0e00-\u0eff\u3040-\u
 
 
 class Tags(NamedTuple):
+    """The tags of a column whose cells hold several labels, and how a cell writes them."""
+
     names: list[str]
     separator: str | None = None
     is_vector: bool = False
@@ -30,27 +32,29 @@ class Tags(NamedTuple):
 
 @dataclass(eq=False)
 class Column:
+    """Counts of what one column, or one path into the rows, holds in a sample."""
+
     name: str
     is_in_a_list: bool = False
     characters: int = 0
     longest: int = 0
     worded: int = 0
-    """Values of several words, or in a script that has no spaces."""
+    """The number of values of several words, or in a script that has no spaces."""
     dated: int = 0
-    """Values that start with a date."""
+    """The number of values that start with a date."""
     lists: int = 0
-    """Values that may be the turns of a conversation."""
+    """The number of values that may be the turns of a conversation."""
     has_objects: bool = False
     empty_lists: int = 0
     labels: Counter[str] = field(default_factory=Counter)
-    """By `label_key`. It stops growing once they can be neither options nor sets of tags."""
+    """Each value's count, by `label_key`. It stops growing once they can be neither options nor tags."""
     spellings: dict[str, str] = field(default_factory=dict)
     rows: MutableSequence[int] = field(default_factory=lambda: array("I"))
-    """Those in which it has a value."""
+    """The rows in which it has a value."""
     digest: int = 0
-    """Equal for columns with the same values."""
+    """A hash that is equal for columns with the same values."""
     labelled_files: set[int] = field(default_factory=set)
-    """Those in which it holds anything but -1, which marks a withheld label."""
+    """The files in which it holds anything but -1, which marks a withheld label."""
     class_names: list[str] | None = None
     _words: set[str] = field(default_factory=set)
 
@@ -59,24 +63,28 @@ class Column:
         if items == []:
             self.empty_lists += 1
             return
-        text = trimmed(text_of(items[0] if items and len(items) == 1 else items or value))
-        texts = list(texts_in(items or value))
+        content = items or value
+        text = trimmed(text_of(items[0] if items and len(items) == 1 else content))
+        texts = list(texts_in(content))
         self.rows.append(row)
         self.characters += sum(map(len, texts)) or len(text)
         self.longest = max(self.longest, len(text))
-        self.worded += any(_SEVERAL_WORDS.search(own[:200]) for own in texts)
+        self.worded += any(_SEVERAL_WORDS.search(part[:200]) for part in texts)
         self.dated += bool(names.DATE.match(text))
-        turns = items or value
-        self.has_objects |= items is None and isinstance(value, dict | list)
-        self.lists += isinstance(turns, list) and all(isinstance(turn, dict | str) for turn in turns)
+        if items is None and isinstance(value, dict | list):
+            self.has_objects = True
+        if isinstance(content, list) and all(isinstance(turn, dict | str) for turn in content):
+            self.lists += 1
         self.digest = hash((self.digest, text))
         if text not in ("-1", "-1.0"):
             self.labelled_files.add(file)
         if self._is_counted:
             text = text[: 10 * _LONGEST_LABEL]
-            self.labels[key := label_key(text)] += 1
+            key = label_key(text)
+            self.labels[key] += 1
             self.spellings.setdefault(key, text)
-            self._words.update(words_in(key) if self.labels[key] == 1 else ())
+            if self.labels[key] == 1:
+                self._words.update(words_in(key))
 
     def lies_inside(self, other: "Column") -> bool:
         return self.name.startswith(f"{other.name}.")
@@ -95,13 +103,13 @@ class Column:
 
     @property
     def repeats(self) -> bool:
-        """Few values, most of which occur again: what a label does."""
+        """Whether it has few values, most of which occur again, as a label does."""
         is_short = self.longest <= _LONGEST_LABEL
         return is_short and len(self.labels) <= MAX_OPTIONS and len(self.labels) <= max(2, 0.5 * self.filled)
 
     @property
     def marks_gaps_with_minus_one(self) -> bool:
-        """As Hugging Face does, among classes that count from 0."""
+        """Whether -1 stands for no label among classes that count from 0, as on Hugging Face."""
         classes = set(self.labels) - {"-1"}
         are_positions = len(classes) > 1 and classes == set(map(str, range(len(classes))))
         is_rare = are_positions and self.labels["-1"] < 0.02 * self.filled
@@ -121,19 +129,21 @@ class Column:
 
     @cached_property
     def tags(self) -> Tags | None:
-        """Where its cells hold several labels each."""
+        """The column's tags, if its cells hold several labels each."""
         if self.has_objects or not self._is_counted or len(self.labels) < 2:
             return None
         cells = {self.spellings[key]: count for key, count in self.labels.items()}
-        lists = {text: items for text in cells if (items := listed(text))}
+        parsed = {text: listed(text) for text in cells}
+        lists = {text: items for text, items in parsed.items() if items}
         vectors = [as_vector(items) for items in lists.values()]
-        if len(lists) == len(cells) and None not in vectors and len({len(own or ()) for own in vectors}) == 1:
-            return Tags([f"tag_{position}" for position in range(len(vectors[0] or ()))], is_vector=True)
+        lengths = {len(vector or ()) for vector in vectors}
+        if len(lists) == len(cells) and None not in vectors and len(lengths) == 1:
+            return Tags([f"tag_{position}" for position in range(lengths.pop())], is_vector=True)
         separator = None if lists else separator_among(cells)
         if not (lists or separator):
             return None
-        counts = Counter[str]()
-        spellings = dict[str, str]()
+        counts: Counter[str] = Counter()
+        spellings: dict[str, str] = {}
         for text, count in cells.items():
             parts = parts_of(text, separator) if separator else list(map(text_of, lists.get(text, [text])))
             if lists and len(set(parts)) < len(parts):  # votes, or words

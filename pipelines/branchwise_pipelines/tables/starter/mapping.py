@@ -17,7 +17,7 @@ from branchwise_pipelines.tables.starter.sample import TableSample
 
 
 def state_columns(texts: list[Column]) -> list[Column]:
-    """One conversation, if it is most of the text, or else the plain texts."""
+    """Returns one conversation, if it is most of the text, or else the plain texts."""
     conversations = [column for column in texts if column.lists == column.filled]
     turns = max(conversations, key=lambda column: column.characters, default=None)
     plain = [column for column in texts if column not in conversations]
@@ -34,7 +34,8 @@ def mapping_lines(sample: TableSample, roles: Roles) -> Iterator[str]:
     else:
         assumed = "all are known before the decision. Remove any that is not"
         yield setting(4, "state", [column.name for column in texts], assumed)
-    unused = [c for c in sample.columns if c not in (*texts, *labels, verdict) and not c.is_in_a_list]
+    outer = [column for column in sample.columns if not column.is_in_a_list]
+    unused = [column for column in outer if column not in (*texts, *labels, verdict)]
     if any(RATER.intersection(words_in(column.name)) for column in unused):
         yield "    # one_row_per_rater: true  # if several raters judged each text"
     yield from _where(sample, roles)
@@ -66,7 +67,7 @@ def answered_rows(labels: Sequence[Column]) -> int:
 
 def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
     readable = sample.rows - len(sample.faults)
-    conditions = dict[str, Any]()
+    conditions: dict[str, Any] = {}
     reasons = []
     # A question that is answered wherever any is stands for them all.
     answered = answered_rows(roles.labels)
@@ -74,9 +75,12 @@ def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
     for group in (roles.texts, leading or roles.labels):
         column = group[0]
         gaps = [""]
-        gaps += ["[]"] if column.empty_lists and not column.tags else []
-        gaps += ["-1"] if column.marks_gaps_with_minus_one else []
-        count = readable - _answered(column) + (column.labels["-1"] if "-1" in gaps else 0)
+        count = readable - _answered(column)
+        if column.empty_lists and not column.tags:
+            gaps.append("[]")
+        if column.marks_gaps_with_minus_one:
+            gaps.append("-1")
+            count += column.labels["-1"]
         if len(group) == 1 and count:
             conditions[column.name] = {"none_of": gaps if len(gaps) > 1 else ""}
             reasons.append(f"{count:,} with no {column.title!r}")
@@ -86,11 +90,8 @@ def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
         if status and column.name.endswith(".0") and "submitted" in status.labels and len(status.labels) > 1:
             conditions[f"{status.name}.0"] = ["submitted", ""]
             reasons.append("drafts and discarded answers")
-    if (
-        (status := sample.by_name.get("status"))
-        and "discarded" in status.labels
-        and status not in roles.labels
-    ):
+    status = sample.by_name.get("status")
+    if status and "discarded" in status.labels and status not in roles.labels:
         conditions[status.name] = {"none_of": "discarded"}
         reasons.append("those discarded")
     if roles.verdict:
@@ -128,11 +129,12 @@ def _questions(labels: list[Column], rows: int) -> Iterator[str]:
 
 
 def as_yaml(value: Any) -> str:
-    """On one line, and quoted unless it is a plain word, so that users' text stays text."""
+    """Returns a value on one line, quoted unless it is a plain word, so that users' text stays text."""
     if isinstance(value, list):
         return f"[{', '.join(map(as_yaml, value))}]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{as_yaml(key)}: {as_yaml(item)}' for key, item in value.items())}}}"
+        pairs = ", ".join(f"{as_yaml(key)}: {as_yaml(item)}" for key, item in value.items())
+        return "{" + pairs + "}"
     if not isinstance(value, str):
         return str(value)
     if re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value != "null":
@@ -141,4 +143,5 @@ def as_yaml(value: Any) -> str:
 
 
 def setting(indent: int, key: str, value: Any, assumed: str = "") -> str:
-    return f"{' ' * indent}{as_yaml(key)}: {as_yaml(value)}" + (f"  # assumed: {assumed}" if assumed else "")
+    line = f"{' ' * indent}{as_yaml(key)}: {as_yaml(value)}"
+    return f"{line}  # assumed: {assumed}" if assumed else line

@@ -71,11 +71,11 @@ def is_suggestion(name: str) -> bool:
 
 
 def names_people_ids_or_dates(name: str) -> bool:
-    """By its last word, so that `user_intent` is an intent."""
+    """Whether a column is named for those, judged by its last word so that `user_intent` is an intent."""
     words = [word for word in words_in(name) if not word.isdigit()]
     return is_id(name) or name.startswith("_") or not (PEOPLE | _IDS | _DATES).isdisjoint(words[-1:])
 
 
 def are_bookkeeping(values: set[str]) -> bool:
-    """Dates, addresses, ids, or the stages of a workflow."""
-    return values <= _STAGES or all(DATE.match(v) or _ADDRESS_OR_ID.fullmatch(v) for v in values)
+    """Whether the values are dates, addresses, ids, or the stages of a workflow."""
+    return values <= _STAGES or all(DATE.match(value) or _ADDRESS_OR_ID.fullmatch(value) for value in values)

@@ -21,7 +21,7 @@ Leaf = tuple[str, Any, bool]
 
 
 def _expanded(value: Any) -> Any:
-    """A table holds an object, or a list of them, as JSON text."""
+    """Returns a value, parsed if it is an object, or a list of them, that a table holds as JSON text."""
     if isinstance(value, str) and value.startswith(("{", "[")) and listed(value) is None:
         with suppress(InputError):
             return load_json(value)
@@ -38,7 +38,8 @@ def leaves(value: Any, path: str = "", is_in_a_list: bool = False) -> Iterator[L
     yield path, value, is_in_a_list
     is_a_taxonomy = isinstance(value, list) and listed(value) not in (None, value)
     is_open = isinstance(value, list) and may_descend and not is_a_taxonomy
-    if is_open and (items := [item for item in value if not _is_a_span(item)]):
+    items = [item for item in value if not _is_a_span(item)] if is_open else []
+    if items:
         for step, item in _steps(items, path):
             if step == BEFORE_REPLY:
                 yield f"{path}.{step}", item, True
@@ -47,13 +48,13 @@ def leaves(value: Any, path: str = "", is_in_a_list: bool = False) -> Iterator[L
 
 
 def _is_a_span(item: Any) -> bool:
-    """It labels some words, and not the text."""
+    """Whether an annotation labels some words, and not the whole text."""
     fields = item.get("value", item) if isinstance(item, dict) else None
     return isinstance(fields, dict) and not {"start", "start_offset"}.isdisjoint(fields)
 
 
 def _steps(items: list[Any], path: str) -> Iterator[tuple[str, Any]]:
-    """The parts of a list that may be a text or a label."""
+    """Yields the parts of a list that may be a text or a label, each after the step that names it."""
     words = words_in(path)
     first = items[0]
     if not all(isinstance(item, dict) for item in items):
@@ -83,7 +84,8 @@ def _parts_of_a_chat(turns: list[dict[str, Any]], role: str) -> Iterator[tuple[s
     if has_reply(turns):
         yield REPLY, said(turns[-1])
         yield BEFORE_REPLY, turns[:-1]
-        if len(asked := [turn for turn in turns[:-1] if turn.get(role) not in ("system", "developer")]) == 1:
+        asked = [turn for turn in turns[:-1] if turn.get(role) not in ("system", "developer")]
+        if len(asked) == 1:
             yield f"{role}={asked[0].get(role)}", said(asked[0])
 
 
@@ -102,7 +104,7 @@ def _first_that_stands(answers: list[dict[str, Any]]) -> Iterator[tuple[str, Any
 
 
 def is_a_persons_answer(path: str) -> bool:
-    """The answer itself, as labelling tools store it, and not what they note about it."""
+    """Whether a path leads to an answer as labelling tools store it, and not to a note about one."""
     steps = path.split(".")
     is_listed = any(step.isdigit() or "=" in step for step in steps)
     is_in_answers = not names.ANSWERS.isdisjoint(steps) or "status=submitted" in steps
@@ -110,12 +112,12 @@ def is_a_persons_answer(path: str) -> bool:
 
 
 def title_of(path: str, is_in_a_list: bool) -> str:
-    """What a person would call it."""
+    """Returns what a person would call the value at a path."""
     if not (is_in_a_list or path == "accept" or path.isdigit()):
         return path
     steps = path.split(".")
-    subjects = [
-        step.partition("=")[2] for step in steps if step.startswith(tuple(f"{s}=" for s in _SUBJECTS))
-    ]
-    named = [s for s in steps if not (s.isdigit() or "=" in s or s in (EACH, REPLY, *_WRAPPERS))]
+    subject_prefixes = tuple(f"{key}=" for key in _SUBJECTS)
+    subjects = [step.partition("=")[2] for step in steps if step.startswith(subject_prefixes)]
+    unnamed = (EACH, REPLY, *_WRAPPERS)
+    named = [step for step in steps if not (step.isdigit() or "=" in step or step in unnamed)]
     return " ".join(subjects or named) or "label"

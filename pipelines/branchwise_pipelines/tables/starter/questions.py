@@ -27,6 +27,8 @@ _SCALES = (
 
 
 class Guess(NamedTuple):
+    """The keys of a question that was guessed from a column, and the reason for its type."""
+
     settings: dict[str, Any]
     reason: str
 
@@ -50,7 +52,7 @@ def _by_position(classes: list[str]) -> dict[str, str]:
 def _bins(column: Column) -> dict[str, list[Any]]:
     amounts = sorted(column.labels.elements(), key=float)
     above_least = [amount for amount in amounts if float(amount) > float(amounts[0])]
-    cuts = (max(amounts[len(amounts) * n // BINS], above_least[0], key=float) for n in range(1, BINS))
+    cuts = (max(amounts[len(amounts) * part // BINS], above_least[0], key=float) for part in range(1, BINS))
     edges = list({float(cut): cut for cut in cuts}.values())
     levels = [
         f"under {edges[0]}",
@@ -72,7 +74,9 @@ def question_for(column: Column) -> Guess:
             f"column {column.name!r} holds lists, but not of up to {MAX_OPTIONS} tags that recur. To take "
             f"one item of each, give --label {column.name}.0"
         )
-    keys = set(column.labels) - ({"-1"} if column.marks_gaps_with_minus_one else set())
+    keys = set(column.labels)
+    if column.marks_gaps_with_minus_one:
+        keys.discard("-1")
     spoken = " ".join(words_in(column.title)) or column.name
     if re.fullmatch(r"column ?\d+", spoken):
         spoken = "label"

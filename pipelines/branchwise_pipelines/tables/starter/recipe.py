@@ -29,7 +29,7 @@ LONG_TEXT = 8000
 
 
 def _shares(rows: int) -> tuple[dict[str, float], str]:
-    """Of the held-out splits, and why, if they are not the defaults."""
+    """Returns the held-out splits' shares, and the reason if they are not the defaults."""
     usual: dict[str, float] = {split: getattr(Splits(), split) for split in SPLITS[1:]}
     if rows < FEW_ROWS:
         why = "there are too few rows for four splits, so `models promote` will need --data or --force"
@@ -43,12 +43,12 @@ def _shares(rows: int) -> tuple[dict[str, float], str]:
 
 def _settings(sample: TableSample, texts: Sequence[Column], labels: Sequence[Column]) -> Iterator[str]:
     answered = answered_rows(labels)
+    bad = len(sample.faults) / sample.rows
     if labels and answered > max(column.filled for column in labels) and answered < sample.rows:
         why = f"{sample.rows - answered:,} rows that answer no question are left out"
-        yield setting(
-            0, "tolerated_rejects", min(1, math.ceil(150 * (1 - answered / sample.rows)) / 100), why
-        )
-    elif (bad := len(sample.faults) / sample.rows) > Recipe.model_fields["tolerated_rejects"].default:
+        unanswered = 1 - answered / sample.rows
+        yield setting(0, "tolerated_rejects", min(1, math.ceil(150 * unanswered) / 100), why)
+    elif bad > Recipe.model_fields["tolerated_rejects"].default:
         why = f"{len(sample.faults):,} broken rows, such as line {sample.faults[0].line}, are left out"
         yield setting(0, "tolerated_rejects", min(1, math.ceil(bad * 150) / 100), why)
     if sum(column.longest for column in texts) > LONG_TEXT:
@@ -62,7 +62,8 @@ def _settings(sample: TableSample, texts: Sequence[Column], labels: Sequence[Col
     if why:
         yield setting(0, "splits", shares, why)
     batch = 8 if rows < 2000 else 32
-    epochs = min(10, math.ceil(ENOUGH_STEPS * batch / ((1 - sum(shares.values())) * rows)))
+    training_rows = (1 - sum(shares.values())) * rows
+    epochs = min(10, math.ceil(ENOUGH_STEPS * batch / training_rows))
     yield "train:"
     yield setting(2, "batch_size", batch)
     yield setting(2, "epochs", epochs, "few rows need several passes" if epochs > 1 else "")
@@ -77,16 +78,19 @@ def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str,
     if are_split and (not are_all or (root and len(files) <= MOST_LISTED)):
         return setting(0, "files", by_split, "the files' names say their splits")
     pooled = f"its {len(files)} files are pooled, and then split" if len(files) > 1 else ""
-    return setting(0, "files", (PurePath(whole).name if root else whole) if are_all else names, pooled)
+    if not are_all:
+        return setting(0, "files", names, pooled)
+    return setting(0, "files", PurePath(whole).name if root else whole, pooled)
 
 
 def _withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataFile]:
-    """Beside a training file, those whose labels are all missing or -1."""
+    """Returns the files, beside a training file, whose labels are all missing or -1."""
     labelled = set().union(*(column.labelled_files for column in labels))
     is_training = [split_named_in(file.name) == "train" for file in files]
     if not any(is_training[number] for number in labelled):
         return []
-    return [file for n, file in enumerate(files[:SAMPLED_ROWS]) if n not in labelled and not is_training[n]]
+    sampled = enumerate(files[:SAMPLED_ROWS])
+    return [file for number, file in sampled if number not in labelled and not is_training[number]]
 
 
 def _look_at(
@@ -131,8 +135,9 @@ def starter_recipe(
     name = re.sub(r"[^A-Za-z0-9]+", "-", path.name.split(".")[0]).strip("-")[:100] or "model"
     beside = not (is_uri(location) or re.search(r"[*?\[]", str(path.parent)))
     kind = "labelled records" if sample.are_records else "rows"
-    seen = f"{'the first ' * (sample.rows == SAMPLED_ROWS)}{sample.rows:,} {kind}"
-    header = sample.notes.get("header")
+    seen = f"{sample.rows:,} {kind}"
+    if sample.rows == SAMPLED_ROWS:
+        seen = f"the first {seen}"
     lines = [
         f"# A starter recipe, from {seen}. Check what it assumed, then:",
         "#   branchwise ingest RECIPE --show 3",
@@ -140,22 +145,18 @@ def starter_recipe(
         setting(0, "version", RECIPE_FORMAT.version),
         setting(0, "name", name),
         setting(0, "backbone", SMALL_BACKBONE),
-        *([setting(0, "data_root", str(path.parent))] if beside else []),
-        "",
-        "sources:",
-        "  - "
-        + _files_setting(
-            files, path.parent if beside else None, location if is_uri(location) else str(path), are_all
-        ),
-        *(f"    # Left out, since its labels are withheld: {file.name!r}" for file in withheld[:10]),
-        *([f"    # assumed: the header is {header}. If not, give init header_line=N"] if header else []),
-        *(
-            setting(4, key, value, sample.notes.get(key, ""))
-            for key, value in sample.layout.items()
-            if value is not None
-        ),
-        *mapping,
-        "",
-        *_settings(sample, roles.texts, roles.labels),
     ]
+    root = path.parent if beside else None
+    if root:
+        lines.append(setting(0, "data_root", str(root)))
+    whole = location if is_uri(location) else str(path)
+    lines += ["", "sources:", "  - " + _files_setting(files, root, whole, are_all)]
+    for file in withheld[:10]:
+        lines.append(f"    # Left out, since its labels are withheld: {file.name!r}")
+    if header := sample.notes.get("header"):
+        lines.append(f"    # assumed: the header is {header}. If not, give init header_line=N")
+    for key, value in sample.layout.items():
+        if value is not None:
+            lines.append(setting(4, key, value, sample.notes.get(key, "")))
+    lines += [*mapping, "", *_settings(sample, roles.texts, roles.labels)]
     return "\n".join(lines) + "\n"

@@ -21,14 +21,20 @@ _VERDICTS = {"accept", "reject", "ignore"}
 
 
 class Roles(NamedTuple):
+    """The columns that a starter recipe uses, by the part that each plays."""
+
     texts: list[Column]
     labels: list[Column]
     verdict: Column | None
-    """Says whether a person accepted the row's label, rejected it or skipped the row."""
+    """The column that says whether a person accepted the row's label, rejected it or skipped the row."""
 
 
 def suggests(column: Column, words: set[str]) -> bool:
     return not words.isdisjoint(words_in(column.title))
+
+
+def _ends_in(column: Column, words: set[str]) -> bool:
+    return not words.isdisjoint(words_in(column.name)[-1:])
 
 
 def roles_in(sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str]) -> Roles:
@@ -67,12 +73,16 @@ def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
     distinct = {column.digest: column for column in reversed(columns) if _may_be_text(column, labels)}
     free = list(reversed(distinct.values()))
     texts = _likeliest_texts([column for column in free if not column.is_in_a_list])
-    beside_a_label = [c for c in free if c.is_in_a_list and any(_are_of_one_list(c, own) for own in labels)]
+    in_lists = [column for column in free if column.is_in_a_list]
+    beside_a_label = [
+        column for column in in_lists if any(_are_of_one_list(column, label) for label in labels)
+    ]
     if not texts or (beside_a_label and not any(suggests(column, names.TEXT) for column in texts)):
         # Of a chat, the one question that every row has, or else the turns.
         most = max((column.filled for column in beside_a_label), default=0)
         whole = [column for column in beside_a_label if column.filled == most and len(column.labels) > 1]
-        texts = _likeliest_texts([c for c in whole if not c.lists]) or _likeliest_texts(whole) or texts
+        plain = [column for column in whole if not column.lists]
+        texts = _likeliest_texts(plain) or _likeliest_texts(whole) or texts
     if not texts:
         shown = [column.name for column in columns if not column.is_in_a_list]
         raise InputError(f"none of {shown[:30]} looks like text. Name it with --text.")
@@ -85,21 +95,28 @@ def _are_of_one_list(column: Column, other: Column) -> bool:
 
 def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
     def is_suspect(column: Column) -> bool:
-        """One that repeats may be the label in words. Dated ones are comments, added later."""
+        """Whether it may be no text: one that repeats may be a label, and dated ones later comments."""
         is_named_so = suggests(column, names.TEXT)
         return (
             (not column.is_turns and (column.repeats or column.dated > column.filled / 2))
-            or len(column.labels) == 1 < column.filled
+            or (len(column.labels) == 1 and column.filled > 1)
             or suggests(column, names.AFTERWARDS | names.LABEL | names.TAGS)
             or (not is_named_so and (suggests(column, names.CONTEXT) or bool(column.tags)))
         )
 
-    worded = [c for c in columns if c.is_turns or (c.worded > c.filled / 2 and not c.lists)]
+    worded = [
+        column
+        for column in columns
+        if column.is_turns or (column.worded > column.filled / 2 and not column.lists)
+    ]
     unsuspected = [column for column in worded if not is_suspect(column)]
-    long_enough = min(LONG_ENOUGH, max((c.characters / c.filled for c in unsuspected), default=0))
-    texts = [c for c in unsuspected if suggests(c, names.TEXT) or c.characters / c.filled >= long_enough]
+    lengths = {column: column.characters / column.filled for column in unsuspected}
+    long_enough = min(LONG_ENOUGH, max(lengths.values(), default=0))
+    texts = [column for column in lengths if suggests(column, names.TEXT) or lengths[column] >= long_enough]
+    if texts:
+        return texts
     others = worded or [column for column in columns if suggests(column, names.TEXT)]
-    return texts or sorted(others, key=lambda column: -column.characters)[:1]
+    return sorted(others, key=lambda column: -column.characters)[:1]
 
 
 def _is_a_measure(column: Column) -> bool:
@@ -116,11 +133,12 @@ def _is_bookkeeping(column: Column) -> bool:
 
 
 def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
-    people = {key for c in columns if names.PEOPLE.intersection(words_in(c.name)[-1:]) for key in c.labels}
+    people = {key for column in columns if _ends_in(column, names.PEOPLE) for key in column.labels}
 
     # Jira spreads one field's labels over as many columns of one name as it needs.
-    stems = Counter(re.sub(r"(?<=s) \d+$", "", column.name) for column in columns)
-    spread = {c for c in columns if stems[re.sub(r"(?<=s) \d+$", "", c.name)] > 1}
+    stems = {column: re.sub(r"(?<=s) \d+$", "", column.name) for column in columns}
+    stem_counts = Counter(stems.values())
+    spread = {column for column, stem in stems.items() if stem_counts[stem] > 1}
 
     def is_possible(column: Column) -> bool:
         is_one_of_few = 1 < len(column.labels) <= MAX_OPTIONS and not column.has_several_in_a_cell
@@ -135,22 +153,22 @@ def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list
 
 
 def _may_yet_be_a_label(column: Column, columns: Sequence[Column]) -> bool:
-    """With nothing better: `author_stance`, or a `language` that is all that the file has beside its text."""
-    last = words_in(column.name)[-1:]
-    if _is_a_measure(column) or names.ORIGINS.intersection(last):
+    """Whether it will do with nothing better: `author_stance`, or a `language` alone beside the text."""
+    if _is_a_measure(column) or _ends_in(column, names.ORIGINS):
         return False
-    return len(columns) == 2 or names.CONTEXT.isdisjoint(last)
+    return len(columns) == 2 or not _ends_in(column, names.CONTEXT)
 
 
 def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_verdict: bool) -> list[Column]:
-    """People's answers if there are any, or else columns called labels, or else those that repeat."""
+    """Returns people's answers if there are any, or else columns called labels, or else those that repeat."""
     possible = _possible_labels(columns, texts)
     recurring = [column for column in possible if column.tags or len(column.labels) < column.filled]
-    answers = [c for c in possible if is_a_persons_answer(c.name) and (c in recurring or not c.worded)]
+    answers = [column for column in possible if is_a_persons_answer(column.name)]
+    answers = [column for column in answers if column in recurring or not column.worded]
     outer = [column for column in recurring if not column.is_in_a_list]
-    called = [c for c in outer if names.LABEL.intersection(words_in(c.name)[-1:])]
-    if has_verdict:
-        called = called or [column for column in columns if column.name == "label" and column.filled]
+    called = [column for column in outer if _ends_in(column, names.LABEL)]
+    if has_verdict and not called:
+        called = [column for column in columns if column.name == "label" and column.filled]
     repeating = [
         column
         for column in recurring
@@ -159,17 +177,21 @@ def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_v
             (column.tags or column.repeats) and not (_is_a_measure(column) or suggests(column, names.CONTEXT))
         )
     ]
-    usual = [c for c in repeating if c in outer and not suggests(c, names.PROGRESS | {"project"})]
+    about_progress = names.PROGRESS | {"project"}
+    usual = [column for column in repeating if column in outer and not suggests(column, about_progress)]
     if any(suggests(column, names.TAGS) and column.filled > rows / 2 for column in usual):
         usual = [column for column in usual if suggests(column, _HINTS)]
-    labels = answers or called or usual or [c for c in repeating if c not in outer] or repeating
-    labels = labels or [column for column in outer if column.repeats and _may_yet_be_a_label(column, columns)]
+    nested = [column for column in repeating if column not in outer]
+    labels = answers or called or usual or nested or repeating
     if not labels:
-        passed_over = [c.name for c in columns if c.repeats and len(c.labels) > 1 and c not in texts]
+        labels = [column for column in outer if column.repeats and _may_yet_be_a_label(column, columns)]
+    if not labels:
+        varied = [column for column in columns if column.repeats and len(column.labels) > 1]
+        passed_over = [column.name for column in varied if column not in texts]
+        note = f" (passed over: {', '.join(map(repr, passed_over[:8]))})" if passed_over else ""
         raise InputError(
-            "it has no labels: beside the text, no column looks like a person's answer"
-            + (f" (passed over: {', '.join(map(repr, passed_over[:8]))})" if passed_over else "")
-            + ". Add a column of labels, or name one with --label."
+            f"it has no labels: beside the text, no column looks like a person's answer{note}. Add a column "
+            "of labels, or name one with --label."
         )
     likeliest = sorted(labels, key=lambda column: not suggests(column, _HINTS))[:MOST_QUESTIONS]
     return [column for column in labels if column in likeliest]

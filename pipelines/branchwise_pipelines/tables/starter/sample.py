@@ -22,14 +22,13 @@ from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.nesting import leaves
 from branchwise_pipelines.tables.tool_formats import FASTTEXT_LABEL
 
+SAMPLED_ROWS = 50_000
+_MOST_COLUMNS = 500
 _LAYOUT_ROWS = 2000
 _YAML = (".yml", ".yaml")
 
 Notes = dict[str, str]
 """Why each layout key that was guessed is there."""
-
-SAMPLED_ROWS = 50_000
-_MOST_COLUMNS = 500
 
 
 def first_rows(file: DataFile, layout: dict[str, Any], most: int) -> Iterator[Row]:
@@ -38,22 +37,25 @@ def first_rows(file: DataFile, layout: dict[str, Any], most: int) -> Iterator[Ro
 
 
 def files_at(location: str, layout: dict[str, Any]) -> list[DataFile]:
-    """A folder with no data file may be Rasa's."""
+    """Returns the data files at a location, or else its YAML files, which may be Rasa's."""
     try:
         return list_files(".", location, any_suffix="format" in layout)
     except InputError:
-        if files := [f for f in list_files(".", location, any_suffix=True) if f.path.endswith(_YAML)]:
-            return files
+        files = list_files(".", location, any_suffix=True)
+        if yaml_files := [file for file in files if file.path.endswith(_YAML)]:
+            return yaml_files
         raise
 
 
 def guess_layout(file: DataFile, layout: dict[str, Any]) -> Notes:
-    """Adds to `layout`."""
+    """Adds the keys that the file seems to need to `layout`, and returns the reason for each."""
     notes = {} if "format" in layout else _guess_format(file, layout)
     kind = layout.get("format") or file.format
-    if kind == "excel" and "sheet" not in layout and len(heights := sheet_heights(file)) > 1:
-        layout["sheet"] = max(heights, key=heights.__getitem__)
-        notes["sheet"] = f"the longest of {list(heights)}"
+    if kind == "excel" and "sheet" not in layout:
+        heights = sheet_heights(file)
+        if len(heights) > 1:
+            layout["sheet"] = max(heights, key=heights.__getitem__)
+            notes["sheet"] = f"the longest of {list(heights)}"
 
     def sample() -> list[dict[str, Any]]:
         return [row.values for row in first_rows(file, layout, _LAYOUT_ROWS) if not row.fault]
@@ -103,12 +105,15 @@ def _guess_where_rows_are(document: dict[str, Any], layout: dict[str, Any]) -> N
         layout["rows_at"] = by_split
         note = "the lists' names say their splits"
     else:
-        layout["rows_at"] = longest = max(lists, key=lambda name: len(lists[name]))
+        longest = max(lists, key=lambda name: len(lists[name]))
+        layout["rows_at"] = longest
         others = [name for name in lists if name != longest]
         note = "the file's longest list"
         if isinstance(lists[longest][0], list) and isinstance(document.get("columns"), list):
             layout.setdefault("columns", list(map(str, document["columns"])))  # as pandas writes them
-    return {"rows_at": note + (f". Not used: {others[:10]}" if others else "")}
+    if others:
+        note += f". Not used: {others[:10]}"
+    return {"rows_at": note}
 
 
 def _is_an_array_of_names(row: dict[str, Any]) -> bool:
@@ -124,11 +129,14 @@ def _guess_header(rows: list[dict[str, Any]], file: DataFile, layout: dict[str, 
     if is_sentence or recurs >= max(2, len(rows) / MAX_OPTIONS):
         layout["columns"] = [f"column{number}" for number in range(1, len(header) + 1)]
         return {"columns": "the first row looks like data, not like a header"}
-    return {"header": ", ".join(map(repr, header[:4])) + " and so on" * (len(header) > 4)}
+    shown = ", ".join(map(repr, header[:4]))
+    return {"header": f"{shown} and so on" if len(header) > 4 else shown}
 
 
 @dataclass
 class TableSample:
+    """The layout of some files, and their columns as seen in the first rows."""
+
     layout: dict[str, Any]
     notes: Notes
     rows: int = 0
@@ -141,13 +149,13 @@ class TableSample:
         return list(self.by_name.values())
 
     def named(self, name: str) -> Column:
-        """The column that a user means."""
-        own, rest = find(name, tuple(self.by_name))
+        """Returns the column that a user means by a name."""
+        known_name, rest = find(name, tuple(self.by_name))
         if rest:
-            raise InputError(f"no row has a value at {name!r}. Check the part after {own!r}.")
-        if not self.by_name[own].filled:
+            raise InputError(f"no row has a value at {name!r}. Check the part after {known_name!r}.")
+        if not self.by_name[known_name].filled:
             raise InputError(f"column {name!r} is empty. If it holds formulas, open and save the workbook.")
-        return self.by_name[own]
+        return self.by_name[known_name]
 
     def add(self, values: Values, file: int, chosen: Sequence[str]) -> None:
         cells = {path: (value, is_in_a_list) for path, value, is_in_a_list in leaves(values)}
@@ -171,7 +179,7 @@ class TableSample:
 def sample_table(
     files: Sequence[DataFile], layout: dict[str, Any], chosen: Sequence[str] = ()
 ) -> TableSample:
-    """`chosen` are columns or paths that the user has named."""
+    """Samples the files' first rows. `chosen` are columns or paths that the user has named."""
     layout = dict(layout)
     sample = TableSample(layout, guess_layout(files[0], layout))
     for number, file in enumerate(files[:SAMPLED_ROWS]):
