@@ -8,6 +8,8 @@ from branchwise.storage.location import Location
 
 
 class IngestResult(Result):
+    """What `ingest` reports: where the data set is, and what became of the rows."""
+
     dataset: str
     fingerprint: str
     counts: dict[Split, int]

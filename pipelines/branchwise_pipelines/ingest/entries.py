@@ -51,8 +51,10 @@ SCHEMA = pyarrow.schema(
 
 
 class Measure(Protocol):
+    """Holds a record to the token limit."""
+
     def __call__(self, record: Record) -> tuple[int, bool]:
-        """Its tokens, and whether it had to be shortened."""
+        """Returns the record's number of tokens, and whether it had to be shortened."""
 
 
 def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
@@ -68,20 +70,24 @@ def stored_fields(record: Record, source: Source) -> RowEntry:
             label = f"(action was {'right' if question.feedback.outcome >= 0.5 else 'wrong'})"
         elif mapping and mapping.criteria_from:
             label = f"position {gold}"
+        elif isinstance(question, Score):
+            label = as_text(question.criteria[gold])
         else:
-            label = (
-                as_text(question.criteria[gold]) if isinstance(question, Score) else question.outcomes[gold]
-            )
+            label = question.outcomes[gold]
         labels.append((record.task, name, label))
     return {"record": record.as_json(), "labels": json.dumps(labels)}
 
 
 class EntryMaker:
+    """Turns the rows of a recipe's inputs into entries."""
+
     def __init__(self, recipe: Recipe, inputs: Sequence[Input]) -> None:
         self._splits = recipe.splits
         self._inputs = inputs
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
-        self._filled = [{part.split for part in inputs if part.source == n} for n in range(len(self.mappers))]
+        self._filled = [
+            {part.split for part in inputs if part.source == number} for number in range(len(self.mappers))
+        ]
 
     def entries(self, index: int, rows: Iterable[Row], measure: Measure) -> Iterator[RowEntry]:
         part = self._inputs[index]
@@ -97,14 +103,15 @@ class EntryMaker:
             }
             try:
                 values = mapper.values(row)
-                entry |= {"fate": "filtered"} if values is None else self._kept(part, mapper, values, measure)
+                if values is None:
+                    entry["fate"] = "filtered"
+                else:
+                    entry |= self._kept(part, mapper, values, measure)
             except InputError as error:
                 entry |= {"fate": "rejected", "reason": mapper.reason(error, row)}
-            yield entry | {
-                "observations": json.dumps(list(mapper.observations))
-                if len(mapper.observations) > known
-                else None
-            }
+            has_new = len(mapper.observations) > known
+            entry["observations"] = json.dumps(list(mapper.observations)) if has_new else None
+            yield entry
 
     def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> RowEntry:
         record = mapper.record(values)
@@ -131,7 +138,7 @@ class EntryMaker:
 
 
 def merge_ratings(entries: Iterable[RowEntry], sources: Sequence[Source]) -> Iterator[RowEntry]:
-    """An item takes the place, and the other fields, of its first row. The rest are marked as merged."""
+    """Yields each rated item with the position and other fields of its first row, and the rest as merged."""
     ordered = sorted(entries, key=lambda entry: (entry["file_index"], entry["line"]))
     items: dict[int, list[RowEntry]] = defaultdict(list)
     for entry in ordered:
@@ -140,15 +147,18 @@ def merge_ratings(entries: Iterable[RowEntry], sources: Sequence[Source]) -> Ite
     for entry in ordered:
         if entry["fate"] != "kept":
             yield entry
-        elif (ratings := items[entry["item"]])[0] is entry:
+            continue
+        ratings = items[entry["item"]]
+        if ratings[0] is entry:
             tokens = max(rating["tokens"] for rating in ratings)
-            yield entry | {"tokens": tokens} | stored_fields(_merged(ratings), sources[entry["source"]])
+            fields = stored_fields(_merged(ratings), sources[entry["source"]])
+            yield {**entry, "tokens": tokens, **fields}
         else:
             yield entry | {"fate": "merged", "split": None, "record": None}
 
 
 def _merged(ratings: Sequence[RowEntry]) -> Record:
-    """Each rater has one vote on each question, however many options they marked."""
+    """Returns one record in which each rater has one vote a question, however many options they marked."""
     records = [Record.model_validate_json(rating["record"]) for rating in ratings]
     questions: dict[str, LabelledQuestion] = {}
     votes: dict[str, Counter[str]] = defaultdict(Counter)

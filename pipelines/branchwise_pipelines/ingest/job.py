@@ -60,7 +60,7 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
         _READING_RULES,
         recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
         spec.model_dump(exclude={"set_attention", "canonical_order", "questions"}),
-        [function and (function.name, function.code.hex()) for function in functions],
+        [(function.name, function.code.hex()) if function else None for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
@@ -69,33 +69,40 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
 def ingest(
     recipe: Recipe, out: Path | Location | None = None, model: tuple[ModelSpec, SafeTokenizer] | None = None
 ) -> tuple[Location, DatasetManifest]:
-    """Needs a connection to Ray. An earlier data set at `out` is replaced; anything else there is refused."""
+    """Returns the data set's folder and manifest. Needs a connection to Ray.
+
+    An earlier data set at `out` is replaced; anything else there is refused.
+    """
     inputs = recipe_inputs(recipe)
-    (spec, tokenizer) = model or describe_model(recipe)
+    spec, tokenizer = model or describe_model(recipe)
     digest = fingerprint(recipe, inputs, spec)
     folder = Location.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
     if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
         raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
 
-    if folder.is_whole() and (manifest := Dataset(folder).manifest()).fingerprint == digest:
+    manifest = Dataset(folder).manifest() if folder.is_whole() else None
+    if manifest and manifest.fingerprint == digest:
         logger.info("Nothing has changed, so %s is reused.", folder)
     else:
-        logger.info("Ingesting %s%s", ", ".join(p.name for p in inputs[:4]), ", ..." * (len(inputs) > 4))
+        names = ", ".join(part.name for part in inputs[:4])
+        logger.info("Ingesting %s%s", names, ", ..." if len(inputs) > 4 else "")
         resolved = resolve_options(recipe, inputs)
         entries = make_entries(resolved, inputs, spec, tokenizer)
         with folder.written() as scratch:
             tally = write_splits(entries, scratch)
             _check(tally, recipe, scratch, storage() / "rejects" / f"{recipe.name}-{digest}.jsonl")
             manifest = tally.manifest(digest, recipe, resolved)
-            (scratch / DATASET_MANIFEST).write_text(
-                manifest.model_dump_json(indent=2) + "\n", encoding="utf-8"
-            )
+            text = manifest.model_dump_json(indent=2)
+            (scratch / DATASET_MANIFEST).write_text(text + "\n", encoding="utf-8")
     _report(manifest, folder)
     return folder, manifest
 
 
 def _is_at_most_a_dataset(names: set[str]) -> bool:
-    """A store keeps no empty folder, and may hold an interrupted upload."""
+    """Whether a folder is empty or holds only a data set's files, perhaps from an interrupted upload.
+
+    Not all have to be there, since a store keeps no empty folder.
+    """
     marks = {DATASET_MANIFEST, checksums.FILE}
     return not names or (bool(names & marks) and names <= {REJECTS, OVERLAPS, *marks, *SPLITS})
 
@@ -108,7 +115,8 @@ def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Locati
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
     tally.check_the_rest(recipe)
     tally.warn()
-    for task in set(recipe.splits.held_out_tasks or ()) - tally.tasks:
+    if unknown_tasks := set(recipe.splits.held_out_tasks or ()) - tally.tasks:
+        task = unknown_tasks.pop()
         raise InputError(
             f"splits.held_out_tasks: no record has the task {task!r}. {suggest(task, sorted(tally.tasks))}"
         )
@@ -131,7 +139,8 @@ def _report(manifest: DatasetManifest, folder: Location) -> None:
     for task, questions in manifest.labels.items():
         for question, splits in questions.items():
             counts = splits.get("train", {})
-            if counts and (unseen := [label for label in splits.get("test", {}) if label not in counts]):
+            unseen = [label for label in splits.get("test", {}) if label not in counts]
+            if counts and unseen:
                 logger.warning(
                     "Warning: in %s, the test split answers %r with %s, which training never does.",
                     task,
@@ -154,7 +163,8 @@ def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
             census.count(inputs[chunk.input], chunk.rows, mappers[inputs[chunk.input].source])
         return as_result(census)
 
-    if chosen := [n for n, part in enumerate(inputs) if open_questions(recipe.sources[part.source])]:
+    chosen = [index for index, part in enumerate(inputs) if open_questions(recipe.sources[part.source])]
+    if chosen:
         chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
         for census in results_of(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
             total.add(census)
@@ -164,7 +174,7 @@ def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
 def make_entries(
     recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec, tokenizer: SafeTokenizer
 ) -> list[Any]:
-    """Data sets of entries, held in Ray's object store, which spills to disk."""
+    """Returns Ray data sets of entries, held in Ray's object store, which spills to disk."""
     maker = EntryMaker(recipe, inputs)
 
     def map_rows(batch: pyarrow.Table) -> Iterator[pyarrow.Table]:
@@ -184,11 +194,10 @@ def make_entries(
     def merge(table: pyarrow.Table) -> pyarrow.Table:
         return as_table(merge_ratings(table.to_pylist(), recipe.sources))
 
+    are_by_rater = [recipe.sources[part.source].one_row_per_rater for part in inputs]
     datasets = []
     for by_rater in (False, True):
-        chosen = [
-            n for n, part in enumerate(inputs) if recipe.sources[part.source].one_row_per_rater == by_rater
-        ]
+        chosen = [index for index, is_by_rater in enumerate(are_by_rater) if is_by_rater == by_rater]
         if not chosen:
             continue
         chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
@@ -218,10 +227,12 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
         for row, reason in overlap_reasons(table, ray.get(shared)).items():
             entries[row] |= {"fate": "overlapping", "reason": reason}
         files = {}
+        kept = [row for row, entry in enumerate(entries) if entry["fate"] == "kept"]
         for position, split in enumerate(SPLITS):
-            if rows := [n for n, e in enumerate(entries) if e["fate"] == "kept" and e["split"] == position]:
+            if rows := [row for row in kept if entries[row]["split"] == position]:
                 name = "part-{file_index:05}-{line:010}.parquet".format(**entries[rows[0]])
-                pyarrow.parquet.write_table(table.select(STORED.names).take(rows), content := io.BytesIO())
+                content = io.BytesIO()
+                pyarrow.parquet.write_table(table.select(STORED.names).take(rows), content)
                 files[f"{split}/{name}"] = content.getvalue()
         tally = RowCounts()
         tally.count(entries)

@@ -28,11 +28,11 @@ logger = logging.getLogger(__name__)
 
 
 def labelled_data(model: str, data: str, overrides: Sequence[str] = (), task: str | None = None) -> Data:
-    """`data` itself where it is an ingested data set, or plain JSON Lines of labelled records."""
+    """Returns the records in `data`, or `data` itself if it is a data set or JSON Lines of records."""
     if Path(data).is_fifo():  # it can be read only once
         return data
-    place = Location.at(data)
-    if not overrides and (_is_plain_records(place) or Dataset.find(place)):
+    location = Location.at(data)
+    if not overrides and (_is_plain_records(location) or Dataset.find(location)):
         return data
     layout: dict[str, object] = {}
     for override in overrides:
@@ -62,16 +62,19 @@ def labelled_data(model: str, data: str, overrides: Sequence[str] = (), task: st
         raise
 
 
-def _is_plain_records(place: Location) -> bool:
-    """Their own reader names every fault in them. A name that says no format has always meant these."""
-    if place.is_file():
-        files = list_files(".", str(place))
+def _is_plain_records(location: Location) -> bool:
+    """Whether this is uncompressed JSON Lines of records, whose own reader names every fault in them.
+
+    A file name that says no format has always meant these.
+    """
+    if location.is_file():
+        files = list_files(".", str(location))
         if files[0].format is None and not files[0].compression:
             with files[0].stream() as stream:
                 return b"{" in stream.read(16)
     else:
-        names = sorted(name for name in place.names() if name.lower().endswith(JSON_LINES))
-        files = list_files(".", str(place / names[0])) if names else []
+        names = sorted(name for name in location.names() if name.lower().endswith(JSON_LINES))
+        files = list_files(".", str(location / names[0])) if names else []
     if not files or files[0].format != "jsonl" or files[0].compression:
         return False
     keys = Input(files[0], Layout(), Wanted(others=True)).first_values()
@@ -85,7 +88,7 @@ def _holds_records(file: DataFile, layout: Layout) -> bool:
 
 
 def _fitted_to(data: str, recipe: Recipe) -> Recipe:
-    """It reads `data`, with the filters and the group for which that has columns."""
+    """Returns a recipe that reads `data`, with the filters and the group for which that has columns."""
     source = recipe.sources[0].model_copy(update={"files": {"test": [data]}, "dataset": None})
     if isinstance(source.rows_at, dict):
         source.files = {"train": [data]}
@@ -106,5 +109,8 @@ def _mapped(data: str, recipe: Recipe, model: str) -> MappedRows:
     ref = parse_ref(model)
     origin = {"backbone": ref.backbone} if isinstance(ref, BaseRef) else {"start_from": model}
     entries = kept_entries(recipe.model_copy(update=origin))
-    records = [(f"{e['file']}, line {e['line']}", Record.model_validate_json(e["record"])) for e in entries]
+    records = [
+        (f"{entry['file']}, line {entry['line']}", Record.model_validate_json(entry["record"]))
+        for entry in entries
+    ]
     return MappedRows(data, records)

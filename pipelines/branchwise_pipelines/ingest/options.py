@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_questions(source: Source) -> list[str]:
+    """Returns the ids of the Choices that take their options from the labels."""
     return [name for name, question in source.questions.items() if question.takes_options_from_labels]
 
 
@@ -38,13 +39,15 @@ class LabelCensus:
                 fault = f"{part.name}: {about_quoted_rows(row.line)}"
                 self._first_faults.setdefault(part.source, (row.line, fault))
             try:
-                if (values := mapper.values(row)) is None:
+                values = mapper.values(row)
+                if values is None:
                     continue
                 mapper.state(values)  # a footer or another bad row must not add an option
                 for name in names:
                     counts = self._counts[part.source, name]
                     known = len(counts)
-                    counts.update(labels := mapper.questions[name].labels_in(values))
+                    labels = mapper.questions[name].labels_in(values)
+                    counts.update(labels)
                     if part.split == "train":
                         self._in_training[part.source, name].update(map(label_key, labels))
                     if len(counts) > max(known, 4 * MAX_OPTIONS):
@@ -63,11 +66,12 @@ class LabelCensus:
                 raise _too_many(*key)
 
     def resolved(self, recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
-        """A copy whose open questions list their options."""
+        """Returns a copy of the recipe whose open questions list their options."""
         recipe = recipe.model_copy(deep=True)
         for number, source in enumerate(recipe.sources):
             for name in open_questions(source):
-                options = _options(counts := self._counts[number, name])
+                counts = self._counts[number, name]
+                options = _options(counts)
                 _check_for_joined_labels(counts, source.questions[name].answer_columns[0])
                 if len(options) > MAX_OPTIONS:
                     raise _too_many(number, name)
@@ -87,7 +91,7 @@ class LabelCensus:
         return recipe
 
     def _warn(self, source: int, question: str, options: Sequence[str], redactor: Redactor) -> None:
-        counts = Counter[str]()
+        counts: Counter[str] = Counter()
         in_training = self._in_training[source, question]
         for label, count in self._counts[source, question].items():
             counts[label_key(label)] += count
@@ -106,12 +110,12 @@ class LabelCensus:
                     "Warning: in %r, %s: %s. Merge them with `label_map`, or leave them out with `where`.",
                     question,
                     why,
-                    shown + ", ..." * (len(names) > 10),
+                    f"{shown}, ..." if len(names) > 10 else shown,
                 )
 
 
 def _check_for_joined_labels(counts: Counter[str], column: str) -> None:
-    """Other signs than the usual ones may well be part of a name, as in `north east`."""
+    """Refuses cells of several labels. An unusual sign only warns: it may be in a name, as `north east`."""
     if separator := separator_among(counts):
         message = (
             f"Column {column!r} holds several labels in a cell, parted by {separator!r}. {USE_TAGS} If each "
@@ -123,7 +127,7 @@ def _check_for_joined_labels(counts: Counter[str], column: str) -> None:
 
 
 def _options(counts: Counter[str]) -> list[str]:
-    """Labels that fold to the same text are one option, under its commonest spelling."""
+    """Returns the sorted options. Labels that fold to the same text are one, in its commonest spelling."""
     spellings: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (not label.isprintable(), -counts[label], label)):
         spellings.setdefault(label_key(label), label)
@@ -139,10 +143,11 @@ def _too_many(source: int, question: str) -> InputError:
 
 
 def resolve_here(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
-    """In this process, without Ray."""
+    """Returns the recipe with its options listed, counting the labels in this process, without Ray."""
     total = LabelCensus()
     for part in inputs:
-        if open_questions(source := recipe.sources[part.source]):
+        source = recipe.sources[part.source]
+        if open_questions(source):
             census = LabelCensus()
             census.count(part, part.rows(), Mapper(recipe, source))
             total.add(census)

@@ -37,19 +37,23 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
 
     def measure(record: Record) -> tuple[int, bool]:
         is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
-        return 0, not is_small and truncator().fit(record)[1]
+        if is_small:
+            return 0, False
+        _, shortened = truncator().fit(record)
+        return 0, shortened
 
     inputs = recipe_inputs(recipe)
     maker = EntryMaker(resolve_here(recipe, inputs), inputs)
     for source, parts in groupby(enumerate(inputs), key=lambda numbered: numbered[1].source):
         entries = chain.from_iterable(maker.entries(index, part.rows(), measure) for index, part in parts)
-        yield from (
-            merge_ratings(entries, recipe.sources) if recipe.sources[source].one_row_per_rater else entries
-        )
+        if recipe.sources[source].one_row_per_rater:
+            yield from merge_ratings(entries, recipe.sources)
+        else:
+            yield from entries
 
 
 def kept_entries(recipe: Recipe, count: int | None = None) -> list[RowEntry]:
-    """In the files' order. A source as a whole is judged only if every row was read."""
+    """Returns entries in the files' order. A source as a whole is judged only if every row was read."""
     kept: list[RowEntry] = []
     rejects: list[str] = []
     tally = RowCounts()
@@ -73,5 +77,5 @@ def kept_entries(recipe: Recipe, count: int | None = None) -> list[RowEntry]:
 
 
 def first_records(recipe: Recipe, count: int) -> list[str]:
-    """As JSON."""
+    """Returns the first records, each as JSON text."""
     return [entry["record"] for entry in kept_entries(recipe, count)]

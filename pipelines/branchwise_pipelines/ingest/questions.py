@@ -35,9 +35,10 @@ def _one_source(recipe: Recipe, task: str | None) -> Source:
 
 
 def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Source:
-    """Options that come from labels are those that the model trained on, or else the labelled files'."""
+    """Returns the source with its open options listed: the model's own, or else the labelled files'."""
     source = source.model_copy(deep=True)
-    for known in trained.sources if trained else ():
+    trained_sources = trained.sources if trained else []
+    for known in trained_sources:
         for name in open_questions(source):
             if (
                 known.task == source.task
@@ -52,7 +53,7 @@ def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Sou
 
 
 def keeping(recipe: Recipe, keys: set[str]) -> Recipe:
-    """With only those keys of its sources."""
+    """Returns a copy of the recipe whose sources have only those keys."""
     sources = [validated(Source, source.model_dump(include=keys)) for source in recipe.sources]
     return recipe.model_copy(update={"sources": sources})
 
@@ -69,11 +70,12 @@ def choose_questions(
         source = Source(files={"train": ["requests"]})
     else:
         source = _with_options(recipe, _one_source(recipe, task), trained)
-    own = source.model_dump()
-    shared = recipe.model_dump(include=_RECIPE_KEYS)
+    source_keys = source.model_dump()
+    recipe_keys = recipe.model_dump(include=_RECIPE_KEYS)
     for override in overrides:
-        apply_override(shared if override.partition("=")[0].split(".")[0] in _RECIPE_KEYS else own, override)
-    chosen = validated(Recipe, shared | {"sources": [own]})
+        key = override.partition("=")[0].split(".")[0]
+        apply_override(recipe_keys if key in _RECIPE_KEYS else source_keys, override)
+    chosen = validated(Recipe, recipe_keys | {"sources": [source_keys]})
 
     source = chosen.sources[0]
     if source.function:

@@ -18,7 +18,10 @@ KEYS = {"state": "state_hash", "group": "group_hash"}
 
 
 def assign_split(record: Record, given: Split, filled: set[Split], source: Source, splits: Splits) -> Split:
-    """It depends on the record alone, so adding rows moves none. `filled` have files of their own."""
+    """Returns a record's split, which depends on the record alone, so that adding rows moves none.
+
+    `given` is its file's split, and `filled` are the splits that have files of their own.
+    """
     if record.task in (splits.held_out_tasks or ()):
         return "test"
     if given != "train":
@@ -41,7 +44,7 @@ def assign_split(record: Record, given: Split, filled: set[Split], source: Sourc
 
 
 def is_sampled(record: Record, share: float) -> bool:
-    """By a hash of its own, since the one that chose the split is uneven within a split."""
+    """Whether a sample keeps the record. It has its own hash, as the split's is uneven within a split."""
     return stable_hash(f"sample {record.split_hash()}") % 2**32 / 2**32 < share
 
 
@@ -53,7 +56,7 @@ class Shared(NamedTuple):
 
 
 def find_shared(*blocks: pyarrow.Table) -> dict[str, Shared]:
-    """The one step that sees every row at once, so it takes only their hashes and splits."""
+    """Finds the states and groups in several splits. It sees all rows at once, so it takes only hashes."""
     table = pyarrow.concat_tables(block for block in blocks if len(block))
     shared = {}
     for name, column in KEYS.items():
@@ -65,13 +68,13 @@ def find_shared(*blocks: pyarrow.Table) -> dict[str, Shared]:
 
 
 def overlap_reasons(table: pyarrow.Table, shared: dict[str, Shared]) -> dict[int, str]:
-    """By row, why it has to go."""
+    """Returns the rows that have to go, each with the reason."""
     reasons = {}
     for name, column in reversed(KEYS.items()):
         keepers = shared[name].keepers.take(pyarrow.compute.index_in(table[column], shared[name].hashes))
         loses = pyarrow.compute.less(table["split"], keepers).fill_null(False)
         for row in np.flatnonzero(loses.to_numpy()).tolist():
-            own = SPLITS[table["split"][row].as_py()]
+            loser = SPLITS[table["split"][row].as_py()]
             keeper = SPLITS[keepers[row].as_py()]
-            reasons[row] = f"dropped from {own}: its {name} is also in {keeper}."
+            reasons[row] = f"dropped from {loser}: its {name} is also in {keeper}."
     return reasons

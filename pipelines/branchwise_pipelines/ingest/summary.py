@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class RowCounts:
+    """Counts of the rows' fates, splits, lengths and labels, with each source's observations."""
+
     fates: Counter[tuple[int, str]] = field(default_factory=Counter)
     splits: Counter[int] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
@@ -58,7 +60,8 @@ class RowCounts:
         self.tasks |= other.tasks
         if self.labels is not None:
             self.labels.update(other.labels)
-            self.labels = self.labels if len(self.labels) <= MOST_LABELS else None
+            if len(self.labels) > MOST_LABELS:
+                self.labels = None
         for source, observations in other.observations.items():
             self.observations[source] |= observations
         for source, rejects in other.first_rejects.items():
@@ -68,10 +71,12 @@ class RowCounts:
         self.first_rejects[source] = sorted(self.first_rejects.get(source, []) + rejects)[:_EXAMPLES]
 
     def rows_of(self, source: int) -> int:
-        return sum(n for (own, fate), n in self.fates.items() if own == source and fate != "shortened")
+        return sum(
+            count for (number, fate), count in self.fates.items() if number == source and fate != "shortened"
+        )
 
     def check_rejects(self, recipe: Recipe) -> None:
-        """Source by source, so that a large clean one cannot hide a small broken one."""
+        """Refuses too many bad rows source by source, so a large clean one cannot hide a broken one."""
         for number, source in enumerate(recipe.sources):
             rejected = self.fates[number, "rejected"]
             rows = self.rows_of(number) - self.fates[number, "filtered"]
@@ -90,7 +95,9 @@ class RowCounts:
 
     def check_the_rest(self, recipe: Recipe) -> None:
         for number, source in enumerate(recipe.sources):
-            if self.rows_of(number) and (doubt := next(errors_from(source, self.observations[number]), None)):
+            if not self.rows_of(number):
+                continue
+            if doubt := next(errors_from(source, self.observations[number]), None):
                 raise InputError(f"sources.{number}: {doubt}")
         if not self.splits:
             why = ", ".join(f"{count:,} {fate}" for (_, fate), count in sorted(self.fates.items()))
@@ -102,15 +109,13 @@ class RowCounts:
         sources = []
         redactor = Redactor(given.redact)
         for number, (source, listed) in enumerate(zip(given.sources, resolved.sources, strict=True)):
-            counts = {fate: count for (own, fate), count in self.fates.items() if own == number}
+            counts = {fate: count for (index, fate), count in self.fates.items() if index == number}
             options = {
-                q: list(redactor.content(listed.questions[q].criteria)) for q in open_questions(source)
+                name: list(redactor.content(listed.questions[name].criteria))
+                for name in open_questions(source)
             }
-            sources.append(
-                SourceSummary(
-                    task=given.task_of(source), rows=self.rows_of(number), options=options, **counts
-                )
-            )
+            rows = self.rows_of(number)
+            sources.append(SourceSummary(task=given.task_of(source), rows=rows, options=options, **counts))
         return DatasetManifest(
             fingerprint=fingerprint,
             counts={split: self.splits[position] for position, split in enumerate(SPLITS)},
@@ -131,7 +136,8 @@ class RowCounts:
     def _balance(self) -> dict[str, Any]:
         balance: dict[str, Any] = {}
         for (task, question, split, label), count in sorted((self.labels or {}).items()):
-            balance.setdefault(task, {}).setdefault(question, {}).setdefault(SPLITS[split], {})[label] = count
+            by_split = balance.setdefault(task, {}).setdefault(question, {})
+            by_split.setdefault(SPLITS[split], {})[label] = count
         return {
             task: {
                 name: splits

@@ -14,9 +14,21 @@ if TYPE_CHECKING:
 RAY_FROM_RECORDS = 5000
 
 
+class ScoreResult(ModelResult):
+    """What `score` reports: where the scores are, and what became of the rows."""
+
+    out: str
+    rows: int
+    failed: int
+    shortened: int
+    resumed: int
+    """The rows that an earlier run had done."""
+    ids: list[str]
+
+
 @contextmanager
 def predictor_for(num_records: int = 0, actors: int | None = None) -> Iterator["Predictor"]:
-    """Yields one that runs in this process, unless there is a cluster or too much to do."""
+    """Yields a predictor that runs in this process, or on Ray if there is a cluster or much to do."""
     if actors or num_records >= RAY_FROM_RECORDS or not Cluster.current().is_embedded:
         with session.connected(runs_actor_pools=True):
             from branchwise_pipelines.score.predictor import RayPredictor
@@ -26,13 +38,3 @@ def predictor_for(num_records: int = 0, actors: int | None = None) -> Iterator["
         from branchwise.lifecycle.predictor import LocalPredictor
 
         yield LocalPredictor()
-
-
-class ScoreResult(ModelResult):
-    out: str
-    rows: int
-    failed: int
-    shortened: int
-    resumed: int
-    """The rows that an earlier run had done."""
-    ids: list[str]

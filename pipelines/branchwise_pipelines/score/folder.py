@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 class StoredJob(BaseModel):
+    """What a folder's scores were made from, which a rerun must match."""
+
     format_version: int = SCORES_FORMAT.version
     model: str
     fingerprints: dict[str, str]
@@ -36,28 +38,30 @@ class StoredJob(BaseModel):
 
 @dataclass(frozen=True)
 class ScoreFolder:
+    """The folder that a job writes its scores to, with a receipt for each chunk that is done."""
+
     root: Location
     suffix: str
     rows_per_file: int
 
     @classmethod
     def claim(cls, out: Path | Location, plan: ScoringPlan, rows_per_file: int) -> Self:
-        """A folder that an earlier run began keeps that run's `rows_per_file`."""
+        """Takes a folder for a job. One that an earlier run began keeps that run's `rows_per_file`."""
         job = StoredJob(model=plan.model.uri, fingerprints=plan.fingerprints(), rows_per_file=rows_per_file)
-        place = Location.at(out)
-        if (place / JOB).is_file():
-            earlier = SCORES_FORMAT.read(StoredJob, place / JOB)
+        root = Location.at(out)
+        if (root / JOB).is_file():
+            earlier = SCORES_FORMAT.read(StoredJob, root / JOB)
             for name, digest in job.fingerprints.items():
                 if earlier.fingerprints.get(name) != digest:
                     raise InputError(
-                        f"{place} holds scores from a job with another {name}. Repeat that job, on "
+                        f"{root} holds scores from a job with another {name}. Repeat that job, on "
                         f"{earlier.model}, or choose a new folder."
                     )
-            return cls(place, plan.sheet.format, earlier.rows_per_file)
-        if place.is_file() or place.names() - {PROGRESS}:
-            raise InputError(f"{place} holds something other than scores. Choose a new or empty folder.")
-        (place / JOB).write_bytes(job.model_dump_json(indent=2).encode())
-        return cls(place, plan.sheet.format, rows_per_file)
+            return cls(root, plan.sheet.format, earlier.rows_per_file)
+        if root.is_file() or root.names() - {PROGRESS}:
+            raise InputError(f"{root} holds something other than scores. Choose a new or empty folder.")
+        (root / JOB).write_bytes(job.model_dump_json(indent=2).encode())
+        return cls(root, plan.sheet.format, rows_per_file)
 
     def put(self, index: int, number: int, content: bytes, counts: dict[str, int]) -> None:
         name = _part(index, number)
@@ -73,7 +77,7 @@ class ScoreFolder:
         }
 
     def begin(self) -> Callable[[int, int], bool]:
-        """Returns whether an input's chunk was done by an earlier run."""
+        """Clears stale files, and returns a test of whether an earlier run did an input's chunk."""
         for name in self.root.names():
             if name == SUCCESS or re.fullmatch(r"\.[0-9a-f]{32}", name):  # the second was left half written
                 (self.root / name).remove()
@@ -81,15 +85,17 @@ class ScoreFolder:
         return lambda index, number: _part(index, number) in done
 
     def is_finished(self) -> bool:
-        return (self.root / SUCCESS).is_file() and self._receipts() == self._parts() != set()
+        if not (self.root / SUCCESS).is_file():
+            return False
+        receipts = self._receipts()
+        return receipts == self._parts() and bool(receipts)
 
     def finish(self, plan: ScoringPlan, scored_now: int) -> ScoreResult:
-        """The result of this run and the earlier ones."""
+        """Marks the folder as finished, and returns the result of this run and the earlier ones."""
         totals: Counter[str] = Counter()
         with ThreadPoolExecutor(COPYING_THREADS) as threads:
-            for receipt in threads.map(
-                Location.read_bytes, (self.root / PROGRESS / n for n in self._receipts())
-            ):
+            files = [self.root / PROGRESS / name for name in self._receipts()]
+            for receipt in threads.map(Location.read_bytes, files):
                 totals.update(json.loads(receipt))
         if totals["failed"] == totals["rows"]:
             raise InputError(

@@ -33,13 +33,15 @@ logger = logging.getLogger(__name__)
 
 
 class Scorer:
+    """An actor that holds the model, and writes a file of scores for each chunk of rows."""
+
     def __init__(self, plan: ScoringPlan, folder: ScoreFolder) -> None:
         self._plan = plan
         self._folder = folder
 
     @cached_property
     def _loaded(self) -> tuple[ResolvedModel, Engine, Truncator]:
-        """Not in the constructor, where Ray would hide why a model cannot be loaded."""
+        """The model, loaded at first use: in the constructor, Ray would hide why it cannot be."""
         require_assigned_gpu()
         model = self._plan.model.fetched_here()
         engine = model.engine(EngineSettings(precision=self._plan.precision))
@@ -54,9 +56,8 @@ class Scorer:
         scored: list[Scored] = []
         asked: dict[int, tuple[Request, Rendered]] = {}
         for number, row in enumerate(chunk.rows):
-            blank = Scored(
-                plan.inputs[chunk.input].name, row.line, {name: _id(row, name) for name in plan.sheet.ids}
-            )
+            ids = {name: _id(row, name) for name in plan.sheet.ids}
+            blank = Scored(plan.inputs[chunk.input].name, row.line, ids)
             try:
                 request = self._request(row)
                 rendered, shortened = truncator.fit(request)
@@ -65,14 +66,14 @@ class Scorer:
             except InputError as error:
                 scored.append(blank._replace(error=plan.mapper.reason(error, row)))
         logits = engine.logits([rendered for _, rendered in asked.values()])
-        for (number, pair), rows in zip(asked.items(), logits, strict=True):
-            response = respond(model, *pair, rows)
+        for (number, (request, rendered)), request_logits in zip(asked.items(), logits, strict=True):
+            response = respond(model, request, rendered, request_logits)
             kinds = [warning.type for warning in response.x_warnings] + question_warnings(response)
-            kinds += ["quoted_rows"] if chunk.rows[number].may_hide_rows else []
+            if chunk.rows[number].may_hide_rows:
+                kinds.append("quoted_rows")
             warnings = ", ".join(dict.fromkeys(kinds)) or None
-            scored[number] = scored[number]._replace(
-                answers=response.model_dump()["answers"], warnings=warnings
-            )
+            answers = response.model_dump()["answers"]
+            scored[number] = scored[number]._replace(answers=answers, warnings=warnings)
         counts = {
             "rows": len(scored),
             "failed": len(scored) - len(asked),
@@ -83,9 +84,10 @@ class Scorer:
 
     def _request(self, row: Row) -> Request:
         mapper = self._plan.mapper
-        values = (
-            json.loads(row.values["record"]) if self._plan.is_dataset else mapper.values(row, filtered=False)
-        )
+        if self._plan.is_dataset:
+            values = json.loads(row.values["record"])
+        else:
+            values = mapper.values(row, filtered=False)
         if values is None:
             raise InputError("the source's function left the row out.")
         return self._plan.model.questions.spelled_out(mapper.request(values))
@@ -99,7 +101,7 @@ def _id(row: Row, name: str) -> Any:
 
 
 def actor_pool(actors: int | None) -> dict[str, Any]:
-    """Ray Data's options for a pool of actors that each hold a model, once there is room for it."""
+    """Returns Ray Data's options for a pool of actors that each hold a model, once there is room."""
     capacity = Capacity.of_cluster("training")
     fewest, most = capacity.scoring_actors(actors)
     capacity.wait_for_room(fewest, most.each, "--actors")
@@ -112,7 +114,7 @@ def actor_pool(actors: int | None) -> dict[str, Any]:
 
 
 def score(plan: ScoringPlan, folder: ScoreFolder, actors: int | None = None) -> ScoreResult:
-    """Needs a connection to Ray."""
+    """Scores the chunks that the folder still lacks. Needs a connection to Ray."""
     pool = actor_pool(actors)
     scored_now = 0
     require_shared(folder.root, "--out")

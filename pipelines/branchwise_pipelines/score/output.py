@@ -24,24 +24,30 @@ _OPENS_A_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 class Scored(NamedTuple):
+    """One row of the output: where it came from, and its answers or the reason that it has none."""
+
     file: str
     line: int
     ids: dict[str, Any]
     answers: dict[str, Any] | None = None
-    """As in a response."""
+    """The answers by question id, as in a response."""
     shortened: bool = False
     error: str | None = None
     warnings: str | None = None
 
 
 class OutputColumn(NamedTuple):
+    """A column of the output, and where its value is found."""
+
     name: str
     type: Any
     path: tuple[str, ...]
-    """To its value in a row's JSON form."""
+    """The keys that lead to its value in a row's JSON form."""
 
 
 class Sheet:
+    """The output's format and columns, which turn scored rows into a file's bytes."""
+
     def __init__(
         self,
         format: OutputFormat,
@@ -57,16 +63,16 @@ class Sheet:
             OutputColumn("source_file", _TEXT, ("source_file",)),
             OutputColumn("source_line", pyarrow.int64(), ("source_line",)),
             *(OutputColumn(name, pyarrow.int64() if name in integer_ids else _TEXT, (name,)) for name in ids),
-            *(
-                [OutputColumn("answers", _TEXT, ("answers",))]
-                if format == "jsonl"
-                else _answer_columns(recipe, has_actions)
-            ),
-            *([OutputColumn("shortened", pyarrow.bool_(), ("shortened",))] if self._shortens else []),
-            OutputColumn("warnings", _TEXT, ("warnings",)),
-            OutputColumn("error", _TEXT, ("error",)),
         ]
-        ((name, count),) = Counter(column.name for column in self._columns).most_common(1)
+        if format == "jsonl":
+            self._columns.append(OutputColumn("answers", _TEXT, ("answers",)))
+        else:
+            self._columns.extend(_answer_columns(recipe, has_actions))
+        if self._shortens:
+            self._columns.append(OutputColumn("shortened", pyarrow.bool_(), ("shortened",)))
+        self._columns.append(OutputColumn("warnings", _TEXT, ("warnings",)))
+        self._columns.append(OutputColumn("error", _TEXT, ("error",)))
+        name, count = Counter(column.name for column in self._columns).most_common(1)[0]
         if count > 1 or "answers" in ids:
             raise InputError(
                 f"Two columns of the output would be named {name!r}. Rename the id or the question."
@@ -131,12 +137,13 @@ def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[OutputColumn]
 
 def _value(document: Any, column: OutputColumn) -> Any:
     for key in column.path:
-        if (document := document.get(key)) is None:
+        document = document.get(key)
+        if document is None:
             return None
     return as_text(document).encode(errors="backslashreplace").decode() if column.type == _TEXT else document
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    """Returns a cell with an apostrophe before what looks like a formula, so a spreadsheet shows text."""
     is_formula = isinstance(value, str) and _OPENS_A_FORMULA.match(value) and not re.fullmatch(r"-\d+", value)
     return f"'{value}" if is_formula else value

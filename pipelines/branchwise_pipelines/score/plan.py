@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ScoringPlan:
+    """What a job scores, with which model and questions, and into which columns."""
+
     model: ResolvedModel
     precision: Precision
     recipe: Recipe
@@ -38,16 +40,19 @@ class ScoringPlan:
     sheet: Sheet
 
     def fingerprints(self) -> dict[str, str]:
-        """What has to be the same for a job to go on where another stopped.
+        """Returns digests of what has to be the same for a job to go on where another stopped.
 
         Stored jobs hold these digests, so a manifest or a recipe must not dump a new field at its default.
         """
         function = self.mapper.function
-        left_out: Any = {"spec": {"questions"}} | ({} if self.model.checkpoint else {"created": True})
+        code = function.code.hex() if function else None
+        left_out: Any = {"spec": {"questions"}}
+        if not self.model.checkpoint:
+            left_out["created"] = True
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
-            "set of questions": [self.recipe.model_dump_json(), function and function.code.hex()],
+            "set of questions": [self.recipe.model_dump_json(), code],
             "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
         }
         return {
@@ -84,31 +89,36 @@ def make_plan(
         recipe = None
         ids = ids or ("file", "line")
     has_format = any(override.startswith("format=") for override in overrides)
-    # The scores may be inside the folder that is scored, and a rerun must not take them for data.
-    listed = list_files(".", data, any_suffix=has_format)
-    inside = out and Path(filesystem_of(str(out))[1]).resolve()
-    if not (
-        files := [own for own in listed if not (inside and Path(own.path).resolve().is_relative_to(inside))]
-    ):
+    files = list_files(".", data, any_suffix=has_format)
+    if out:
+        # The scores may be inside the folder that is scored, and a rerun must not take them for data.
+        out_folder = Path(filesystem_of(str(out))[1]).resolve()
+        files = [file for file in files if not Path(file.path).resolve().is_relative_to(out_folder)]
+    if not files:
         raise InputError(f"{data} is inside --out. Choose a new folder for the scores.")
-    found = fetch_model(model)
+    resolved = fetch_model(model)
     are_requests = is_dataset or _are_requests(files[0])
-    trained = read_trained_recipe(found.checkpoint)
-    asked = choose_questions(recipe, trained and keeping(trained, ASKING_KEYS), task, overrides, are_requests)
+    trained = read_trained_recipe(resolved.checkpoint)
+    if trained:
+        trained = keeping(trained, ASKING_KEYS)
+    asked = choose_questions(recipe, trained, task, overrides, are_requests)
     source = asked.sources[0]
 
     needed = [] if source.function else source.asking_columns
     first = Input(files[0], source, Wanted(needed, others=True)).first_values()
     if not first and len(files) == 1:
         raise InputError(f"There are no readable rows in {files[0].name}.")
-    for column in missing_from(first, needed) if first else ():
-        logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
-    ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name) and name not in source.questions]
+    if first:
+        for column in missing_from(first, needed):
+            logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
+    ids = list(dict.fromkeys(ids))
+    if not ids:
+        ids = [name for name in first if is_id(name) and name not in source.questions]
     with error_prefix(files[0].name):
         examples = {name: cell(first, name) if first else None for name in ids}
     is_typed = (source.format or files[0].format) == "parquet"
     integer_ids = [name for name, value in examples.items() if is_typed and type(value) is int]
     wanted = Wanted([*needed, *ids]) if needed else Wanted(others=True)
     inputs = [Input(file, source, wanted) for file in files]
-    sheet = Sheet(output, ids, integer_ids, asked, bool(found.manifest.policies))
-    return ScoringPlan(found, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)
+    sheet = Sheet(output, ids, integer_ids, asked, bool(resolved.manifest.policies))
+    return ScoringPlan(resolved, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

@@ -27,7 +27,7 @@ class _Answerer:
 
     @cached_property
     def _engine(self) -> Engine:
-        """Not in the constructor, where Ray would hide why a model cannot be loaded."""
+        """The engine, loaded at first use: in the constructor, Ray would hide why it cannot be."""
         require_assigned_gpu()
         return self._model.fetched_here().engine()
 
@@ -47,7 +47,7 @@ def _by_letter(model: ResolvedModel, predictions: list[Prediction], most: int) -
 
 
 class RayPredictor(Predictor):
-    """It loads no model in this process, which may be on a cluster's head. Needs a connection to Ray."""
+    """Runs a model on Ray, and loads none in this process, which may be on a cluster's head."""
 
     def __init__(self, actors: int | None) -> None:
         self._pool = actor_pool(actors)
@@ -80,7 +80,7 @@ class RayPredictor(Predictor):
             batch_format="pyarrow",
             **self._pool,
         )
-        early = dict[int, list[list[float]]]()
+        early: dict[int, list[list[float]]] = {}
         wanted = 0
         for block in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
             early |= dict(zip(block["number"].to_pylist(), block["logits"].to_pylist(), strict=True))
