@@ -56,73 +56,8 @@ class RunEvaluation:
     evidence: dict[str, str]
 
 
-def held_out(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
-    """A model that starts from another may have met held-out states already."""
-    return unseen(labelled_only(dataset.records(split))[0], seen)
-
-
-def calibrate_and_judge(checkpoint: Location, dataset: Dataset, champion: Champion | None) -> RunEvaluation:
-    """Runs on a node that may load the model."""
-    model = fetch_model(checkpoint)
-    dataset = dataset.download()
-    champion = champion and champion.fetched_here()
-    predictor = LocalPredictor()
-    seen = model.trained_states()
-    records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
-    predictions = {split: predictor.predict(model, records[split]) for split in HELD_OUT}
-
-    model = calibrated(model, predictions["calibration"])
-    judgement = judge(
-        model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
-    )
-    evaluations = {
-        split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
-    }
-    evaluations["test"] = with_baseline(model, predictions["test"], predictor)
-    judged_on = "the validation split, under the default policy"
-    page = report.render(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
-    evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}
-    return RunEvaluation(
-        model.manifest.temperatures, evaluations, judgement.checks, judgement.verdict, evidence
-    )
-
-
-@contextmanager
-def _running(
-    recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Setup], None] | None = None
-) -> Iterator[tuple[RunFolder, Run, LockCheck]]:
-    """A new run, or the one to resume. `check` sees its data set before any training."""
-    rewards_of(recipe)  # a faulty file is reported before the run begins
-    require_shared(storage(), STORAGE_VARIABLE)
-    require_tracking_server()
-    if resume is None and name and (resume := RunFolder.id_of(name)):
-        logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
-    folder = RunFolder.find(resume) if resume is not None else None
-    if folder:
-        check_unchanged(recipe, setup := folder.setup())
-    else:
-        setup, tokenizer = set_up(recipe)
-    if check:
-        check(setup)
-    with ExitStack() as stack:
-        if folder:
-            check_lock = stack.enter_context(folder.locked())
-        run = stack.enter_context((registry := Registry()).run(recipe.name, resume))
-        logger.info("MLflow run: %s", registry.link_to(run) or run.id)
-        if not folder:
-            run.log_settings(setup.recipe | {"workers": setup.workers})
-            run.log_dataset(recipe.name, setup.dataset, Dataset.at(setup.dataset).manifest())
-            setup.manifest.lineage.run_id = run.id
-            folder = RunFolder.create(run.id, setup, tokenizer, name)
-            check_lock = stack.enter_context(folder.locked())
-        try:
-            yield folder, run, check_lock
-        except KeyboardInterrupt:
-            logger.warning("To go on from the last checkpoint, add --resume %s", run.id)
-            raise
-
-
 def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> TrainResult:
+    """Ingests and trains, and stops at the uncalibrated checkpoint."""
     with _running(recipe, resume, name) as (folder, run, check_lock):
         checkpoint = train(recipe, folder, run, check_lock, will_evaluate=False)
     progress = folder.progress()
@@ -135,6 +70,105 @@ def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = N
         kept_step=kept.step,
         **{f"validation_{metric}": value for metric, value in kept.metrics.items()},
     )
+
+
+def run_recipe(
+    recipe: Recipe, resume: str | None = None, name: str | None = None, champion_anyway: str | None = None
+) -> RunResult:
+    """Trains, calibrates, evaluates and registers a model, and promotes it if the recipe says so.
+
+    `champion_anyway` is a reason to make the new version the champion, whatever the policy says.
+    """
+    alias = recipe.promote_to or CHAMPION
+    check_names(alias, None)
+    with _running(recipe, resume, name, _check_held_out) as (folder, run, check_lock):
+        checkpoint = train(recipe, folder, run, check_lock, will_evaluate=True)
+        dataset = Dataset(Location(folder.setup().dataset))
+
+        logger.info("Calibrating and evaluating")
+        try:
+            registry = Registry()
+            champion = champion_of(registry, recipe.name, alias)
+            capacity = Capacity.of_cluster("training")
+            finished: RunEvaluation = capacity.run(calibrate_and_judge, checkpoint, dataset, champion)
+            check_lock()
+            warn_if_doubtful(finished.calibration)
+            checkpoint = _with_calibration(checkpoint, finished.calibration)
+            known = registry.versions() if resume or name else []
+            version = next((version for version in known if version.run_id == run.id), None)
+            if not version:
+                version = _register(registry, checkpoint.download(), run, folder, finished)
+        except (BranchwiseError, ray.exceptions.RayError) as error:
+            raise BranchwiseError(
+                f"{session.unwrapped_error(error) or error}\n"
+                f"The model is safe in {checkpoint}. To register it, add --resume {run.id}"
+            ) from None
+
+    page = storage() / "reports" / f"{version.name}-{version.version}.html"
+    page.write_bytes(finished.evidence[REPORT].encode())
+    verdict = finished.verdict
+    if not verdict.passed:
+        logger.warning(
+            "Warning: the default policy would not promote it:\n  %s", "\n  ".join(verdict.failed_rules)
+        )
+    test_results = finished.evaluations["test"].dump()
+    test_results["model"] = version.uri
+    result = RunResult(
+        **test_results,
+        checkpoint=str(checkpoint),
+        dataset=str(dataset),
+        run_id=run.id,
+        report=str(page),
+        failed_rules=verdict.failed_rules,
+        checks=finished.checks,
+    )
+    if recipe.promote_to:
+        result.promoted = verdict.passed
+        if verdict.passed:
+            _promote_once(registry, version, verdict, alias)
+    if champion_anyway:
+        holder = Aliases(registry, version.name).holders.get(CHAMPION)
+        promote(version, verdict, CHAMPION, holder, champion_anyway, force=True)
+    return result
+
+
+@contextmanager
+def _running(
+    recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Setup], None] | None = None
+) -> Iterator[tuple[RunFolder, Run, LockCheck]]:
+    """Holds a new run open, or the one to resume. `check` sees its data set before any training."""
+    rewards_of(recipe)  # a faulty file is reported before the run begins
+    require_shared(storage(), STORAGE_VARIABLE)
+    require_tracking_server()
+    if resume is None and name:
+        resume = RunFolder.id_of(name)
+        if resume:
+            logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
+    folder = RunFolder.find(resume) if resume is not None else None
+    if folder:
+        setup = folder.setup()
+        check_unchanged(recipe, setup)
+    else:
+        setup, tokenizer = set_up(recipe)
+    if check:
+        check(setup)
+    with ExitStack() as stack:
+        if folder:
+            check_lock = stack.enter_context(folder.locked())
+        registry = Registry()
+        run = stack.enter_context(registry.run(recipe.name, resume))
+        logger.info("MLflow run: %s", registry.link_to(run) or run.id)
+        if not folder:
+            run.log_settings(setup.recipe | {"workers": setup.workers})
+            run.log_dataset(recipe.name, setup.dataset, Dataset.at(setup.dataset).manifest())
+            setup.manifest.lineage.run_id = run.id
+            folder = RunFolder.create(run.id, setup, tokenizer, name)
+            check_lock = stack.enter_context(folder.locked())
+        try:
+            yield folder, run, check_lock
+        except KeyboardInterrupt:
+            logger.warning("To go on from the last checkpoint, add --resume %s", run.id)
+            raise
 
 
 def _check_held_out(setup: Setup) -> None:
@@ -158,73 +192,40 @@ def _check_held_out(setup: Setup) -> None:
             logger.warning("Warning: %d %s records %s, and are left out.", left_out, split, why)
 
 
-def run_recipe(
-    recipe: Recipe, resume: str | None = None, name: str | None = None, champion_anyway: str | None = None
-) -> RunResult:
-    """`champion_anyway` is a reason to make the new version the champion, whatever the policy says."""
-    alias = recipe.promote_to or CHAMPION
-    check_names(alias, None)
-    with _running(recipe, resume, name, _check_held_out) as (folder, run, check_lock):
-        checkpoint = train(recipe, folder, run, check_lock, will_evaluate=True)
-        dataset = Dataset(Location(folder.setup().dataset))
+def held_out(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
+    """Returns the split's labelled records, without the states that the model, or its parent, has seen."""
+    return unseen(labelled_only(dataset.records(split))[0], seen)
 
-        logger.info("Calibrating and evaluating")
-        try:
-            registry = Registry()
-            champion = champion_of(registry, recipe.name, alias)
-            capacity = Capacity.of_cluster("training")
-            finished: RunEvaluation = capacity.run(calibrate_and_judge, checkpoint, dataset, champion)
-            check_lock()
-            warn_if_doubtful(finished.calibration)
-            checkpoint = _with_calibration(checkpoint, finished.calibration)
-            known = registry.versions() if resume or name else []
-            version = next((version for version in known if version.run_id == run.id), None)
-            version = version or _register(registry, checkpoint.download(), run, folder, finished)
-        except (BranchwiseError, ray.exceptions.RayError) as error:
-            raise BranchwiseError(
-                f"{session.unwrapped_error(error) or error}\n"
-                f"The model is safe in {checkpoint}. To register it, add --resume {run.id}"
-            ) from None
 
-    page = storage() / "reports" / f"{version.name}-{version.version}.html"
-    page.write_bytes(finished.evidence[REPORT].encode())
-    verdict = finished.verdict
-    if not verdict.passed:
-        logger.warning(
-            "Warning: the default policy would not promote it:\n  %s", "\n  ".join(verdict.failed_rules)
-        )
-    result = RunResult(
-        **finished.evaluations["test"].dump() | {"model": version.uri},
-        checkpoint=str(checkpoint),
-        dataset=str(dataset),
-        run_id=run.id,
-        report=str(page),
-        failed_rules=verdict.failed_rules,
-        checks=finished.checks,
+def calibrate_and_judge(checkpoint: Location, dataset: Dataset, champion: Champion | None) -> RunEvaluation:
+    """Calibrates the checkpoint, evaluates it and judges it. It runs on a node that may load the model."""
+    model = fetch_model(checkpoint)
+    dataset = dataset.download()
+    if champion:
+        champion = champion.fetched_here()
+    predictor = LocalPredictor()
+    seen = model.trained_states()
+    records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
+    predictions = {split: predictor.predict(model, records[split]) for split in HELD_OUT}
+
+    model = calibrated(model, predictions["calibration"])
+    judgement = judge(
+        model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
     )
-    if recipe.promote_to:
-        result.promoted = verdict.passed
-        if verdict.passed:
-            _promote_once(registry, version, verdict, alias)
-    if champion_anyway:
-        holder = Aliases(registry, version.name).holders.get(CHAMPION)
-        promote(version, verdict, CHAMPION, holder, champion_anyway, force=True)
-    return result
-
-
-def _promote_once(registry: Registry, version: Version, verdict: Verdict, alias: str) -> None:
-    """A run may be repeated, and must not then undo a rollback or a later promotion."""
-    if any(move.version == version.version for move in Aliases(registry, version.name).history(alias)):
-        logger.info("%s has been the %s before, so the alias stays where it is.", version.uri, alias)
-        return
-    previous = registry.resolve(verdict.champion).version if verdict.champion else None
-    promote(version, verdict, alias, previous, "Its recipe says so, and the default policy passed it.")
-    replaced = f", in place of {verdict.champion}" if previous not in (None, version.version) else ""
-    logger.info("The gate passed %s. It is now the %s%s.", version.uri, alias, replaced)
+    evaluations = {
+        split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
+    }
+    evaluations["test"] = with_baseline(model, predictions["test"], predictor)
+    judged_on = "the validation split, under the default policy"
+    page = report.render(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
+    evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}
+    return RunEvaluation(
+        model.manifest.temperatures, evaluations, judgement.checks, judgement.verdict, evidence
+    )
 
 
 def _with_calibration(checkpoint: Location, calibration: Calibration) -> Location:
-    """A folder in a store cannot be changed in one step, so there it gets a sibling."""
+    """Returns the calibrated checkpoint. A store cannot change a folder in one step, so it gets a sibling."""
     folder = checkpoint.download()
     manifest = Manifest.read(folder).model_copy(update={"calibration": calibration})
     if checkpoint.is_path:
@@ -255,3 +256,14 @@ def _register(
     version = registry.register(checkpoint, run, metrics, finished.evidence)
     registry.note_verdict(version, finished.verdict.passed)
     return version
+
+
+def _promote_once(registry: Registry, version: Version, verdict: Verdict, alias: str) -> None:
+    """Promotes, unless it has before: a repeated run must not undo a rollback or a later promotion."""
+    if any(move.version == version.version for move in Aliases(registry, version.name).history(alias)):
+        logger.info("%s has been the %s before, so the alias stays where it is.", version.uri, alias)
+        return
+    previous = registry.resolve(verdict.champion).version if verdict.champion else None
+    promote(version, verdict, alias, previous, "Its recipe says so, and the default policy passed it.")
+    replaced = f", in place of {verdict.champion}" if previous not in (None, version.version) else ""
+    logger.info("The gate passed %s. It is now the %s%s.", version.uri, alias, replaced)

@@ -4,6 +4,8 @@ from branchwise.lifecycle.results import Evaluation, Result
 
 
 class TrainResult(Result):
+    """The checkpoint that training made, with its metrics on the validation sample."""
+
     checkpoint: str
     dataset: str
     run_id: str

@@ -15,6 +15,8 @@ from branchwise_pipelines.train.run_folder import RunFolder, Setup
 
 @dataclass(frozen=True)
 class TrainingJob:
+    """All that a worker needs to train, and its way to report to the driver."""
+
     recipe: Recipe
     setup: Setup
     folder: RunFolder
@@ -25,12 +27,12 @@ class TrainingJob:
     will_evaluate: bool
     """Whether evaluation and the checks follow the training."""
 
-    def tell(self, reports: Notice | StepReport) -> None:
+    def tell(self, report: Notice | StepReport) -> None:
         if is_lead():
-            self.reports.put(reports)
+            self.reports.put(report)
 
-    def tell_and_wait(self, reports: StepReport) -> None:
+    def tell_and_wait(self, report: StepReport) -> None:
         """Returns once the driver has taken this, and so has dealt with all that came before."""
-        self.tell(reports)
+        self.tell(report)
         while is_lead() and not self.reports.empty():
             time.sleep(0.01)

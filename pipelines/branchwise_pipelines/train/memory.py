@@ -25,11 +25,11 @@ HEAD_STATE_BYTES = 2 * GIB
 
 @dataclass(frozen=True)
 class Need:
-    """In bytes, where the worker computes."""
+    """The memory that a worker needs where it computes, in bytes."""
 
     weights: float
     optimizer: float
-    """With the gradients."""
+    """The optimizer's state, with the gradients."""
     activations: float
 
     @property
@@ -43,6 +43,8 @@ class Need:
 
 @dataclass(frozen=True)
 class Setting:
+    """What a worker's memory depends on: the backbone, the recipe, the workers and the device."""
+
     config: Any
     train: Train
     workers: int
@@ -58,37 +60,33 @@ class Setting:
         return {"head": 0, "lora": adapter, "full": shape.layers * shape.layer + shape.embeddings}[tune]
 
     def _share(self, from_stage: int) -> float:
-        """Of what ZeRO splits from that stage on."""
+        """Returns a worker's share of what ZeRO splits from that stage on."""
         return 1 / self.workers if self.train.zero >= from_stage else 1
 
     def need(self, tune: Tune, tokens: int, checkpointing: bool) -> Need:
-        """`tokens` is the largest pack."""
+        """Returns what a worker needs when its largest pack has `tokens` tokens."""
         shape = self._shape
         train = self.train
         size = self.compute.dtype.itemsize
         trained = self._trained(tune)
         offload = train.offload if self.compute.is_gpu else "none"
-        held = 0 if offload == "all" else (shape.weights + trained * (tune == "lora")) * self._share(3)
-        gathered = (shape.embeddings + shape.layer) * (train.zero == 3)
+        adapter = trained if tune == "lora" else 0
+        held = 0 if offload == "all" else (shape.weights + adapter) * self._share(3)
+        gathered = shape.embeddings + shape.layer if train.zero == 3 else 0
         # An fp32 copy, its gradient and Adam's two moments.
-        optimizer = trained * (size * self._share(2) + (16 * self._share(1) if offload == "none" else 0))
+        state_bytes = 16 * self._share(1) if offload == "none" else 0
+        optimizer = trained * (size * self._share(2) + state_bytes)
         if tune == "head":
             activations = shape.activations
         elif checkpointing:
             activations = shape.layers * shape.width + 2 * shape.activations
         else:
             activations = (shape.layers + 1) * shape.activations
-        return Need(
-            (held + gathered) * size,
-            optimizer,
-            activations
-            * tokens
-            * size
-            * (1 if self.compute.is_gpu or train.zero == 3 else CPU_ACTIVATION_FACTOR),
-        )
+        factor = 1 if self.compute.is_gpu or train.zero == 3 else CPU_ACTIVATION_FACTOR
+        return Need((held + gathered) * size, optimizer, activations * tokens * size * factor)
 
     def host_bytes(self, tune: Tune) -> float:
-        """The peak of a GPU's worker: while it loads the weights, or a saved state."""
+        """Returns the host's peak for a GPU's worker: while it loads the weights, or a saved state."""
         weights = self._shape.weights * self.compute.dtype.itemsize * self._share(3)
         # A saved state is an fp32 copy and two moments. Offloaded, it lands beside a copy and its gradient.
         state = self._trained(tune) * self._share(1) * (12 if self.train.offload == "none" else 20)
@@ -96,14 +94,14 @@ class Setting:
         return peak + (HEAD_STATE_BYTES if tune == "head" else 0) + OVERHEAD_BYTES
 
     def wants_checkpointing(self, packs: Iterable[tuple[Tune, int]], room: float) -> bool:
-        """`packs` has each stage's largest."""
+        """Returns whether to use gradient checkpointing. `packs` has each stage's largest."""
         if self.train.gradient_checkpointing is not None:
             return self.train.gradient_checkpointing
         return any(self.need(*pack, checkpointing=False).total > 0.9 * room for pack in packs)
 
 
 def room(compute: Compute) -> float:
-    """The bytes that this worker can count on: its GPU's, or its share of the node's."""
+    """Returns the bytes that this worker can count on: its GPU's, or its share of the node's."""
     if gpu_bytes := compute.gpu_bytes():
         return gpu_bytes
     # Ray kills workers when a node's memory is 95% full.

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Notice:
+    """A line for the driver to log."""
+
     text: str
     level: int = logging.INFO
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """With no metrics, the workers are about to take the step after this one."""
+    """A step's metrics. With none, the workers are about to take the step after this one."""
 
     step: int
     doing: str

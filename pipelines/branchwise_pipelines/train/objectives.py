@@ -15,7 +15,7 @@ RANKED_WEIGHT = 1.0
 
 
 def log_probabilities(logits_QK: Tensor) -> Tensor:
-    """0 past a question's outcomes, so that a product with them is never NaN."""
+    """Returns the log-softmax, with 0 past a question's outcomes so that a product with it is never NaN."""
     return logits_QK.log_softmax(-1).masked_fill(logits_QK.isneginf(), 0.0)
 
 
@@ -36,19 +36,19 @@ def symmetric_kl(logits_QK: Tensor, others_QK: Tensor) -> Tensor:
 
 
 def ranked_probability_score(probabilities: Tensor, targets: Tensor, levels: Tensor) -> Tensor:
-    """Both running sums are 1 from the last level on, so padding adds nothing."""
+    """Returns the RPS. Both running sums are 1 from the last level on, so padding adds nothing."""
     gaps = probabilities.cumsum(-1) - targets.cumsum(-1)
     return gaps.square().sum(-1) / (levels - 1).clamp(min=1)
 
 
 def ranked(logits_QK: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
-    """The ranked probability score where answers have an order, and Brier where they have none."""
+    """Returns the ranked probability score where answers have an order, and Brier where they have none."""
     ordered_Q = ranked_probability_score(logits_QK.softmax(-1), targets_QK, (~logits_QK.isneginf()).sum(-1))
     return torch.where(ordinal_Q, ordered_Q, brier(logits_QK, targets_QK))
 
 
 def proper_reward(logits: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
-    """Log plus spherical score, less the ranked score for Score questions. The truth maximises each."""
+    """Returns log plus spherical score, less the ranked score of a Score. The truth maximises each."""
     probabilities = logits.softmax(-1)
     log_score = (targets_QK * logits.log_softmax(-1).clamp(min=LOG_FLOOR)).sum(-1)
     spherical = (targets_QK * probabilities).sum(-1) / probabilities.norm(dim=-1)
@@ -58,6 +58,8 @@ def proper_reward(logits: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tens
 
 @dataclass(frozen=True)
 class Reinforcement:
+    """Each question's loss, with the mean and the variance of the rewards behind it."""
+
     loss_Q: Tensor
     reward_Q: Tensor
     reward_variance_Q: Tensor
@@ -89,13 +91,13 @@ def gaussian_policy(
 
 
 def draw_answers(logits_QK: Tensor, uniform_QG: Tensor) -> Tensor:
-    """One answer from the model's own distribution for each number in [0, 1)."""
+    """Returns one answer from the model's own distribution for each number in [0, 1)."""
     drawn_QG = torch.searchsorted(logits_QK.detach().softmax(-1).cumsum(-1), uniform_QG, right=True)
     return drawn_QG.minimum((~logits_QK.isneginf()).sum(-1, keepdim=True) - 1)
 
 
 def paired_reward(logits_QK: Tensor, targets_QK: Tensor, drawn_QG: Tensor) -> Reinforcement:
-    """Each drawn answer earns for being right and pays for each other draw that agrees with it.
+    """REINFORCE where each drawn answer earns for being right and pays for each other draw that agrees.
 
     The expected gradient is Brier's. Without the payment, all mass would go to the likeliest answer.
     """
@@ -114,7 +116,7 @@ def paired_reward(logits_QK: Tensor, targets_QK: Tensor, drawn_QG: Tensor) -> Re
 
 
 def outcome_cross_entropy(logits_QK: Tensor, actions_Q: Tensor, outcomes_Q: Tensor) -> Tensor:
-    """On all that feedback tells: the answer was this action, or it was one of the others."""
+    """Returns the cross-entropy on all that feedback tells: the answer was this action, or another."""
     log_p_QK = logits_QK.log_softmax(-1)
     log_right_Q = log_p_QK.gather(1, actions_Q[:, None])[:, 0]
     log_wrong_Q = log_p_QK.scatter(1, actions_Q[:, None], -torch.inf).logsumexp(-1)
@@ -122,7 +124,7 @@ def outcome_cross_entropy(logits_QK: Tensor, actions_Q: Tensor, outcomes_Q: Tens
 
 
 def importance_weights(logits_QK: Tensor, actions_Q: Tensor, propensities_Q: Tensor, clip: float) -> Tensor:
-    """How much more often the model would take each logged action than the logging policy did."""
+    """Returns how much more often the model would take each logged action than the logging policy did."""
     p_Q = logits_QK.detach().softmax(-1).gather(1, actions_Q[:, None])[:, 0]
     return (p_Q / propensities_Q).clamp(max=clip)
 
@@ -135,7 +137,7 @@ def logged_reinforce(
 
 
 def td_targets(logits_TQK: Tensor, outcomes_QK: Tensor, td_lambda: float) -> Tensor:
-    """For T prefixes: the last aims at the outcome, and each other at a mix of what follows it."""
+    """Returns targets for T prefixes: the outcome for the last, and for each other a mix of what follows."""
     targets = [outcomes_QK]
     for next_QK in logits_TQK.detach().softmax(-1)[1:].flip(0):
         targets.append((1 - td_lambda) * next_QK + td_lambda * targets[-1])

@@ -32,7 +32,7 @@ _REQUEST = request_of("Red.", {"q": {"type": "choice", "criteria": {"red": None,
 
 @dataclass(frozen=True)
 class Machine:
-    """In bytes."""
+    """A machine's memory, in bytes."""
 
     gpu: float | None
     host: float
@@ -44,7 +44,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Phase:
-    """Its peak, in bytes."""
+    """A phase of a run, with its peak memory in bytes."""
 
     name: str
     gpu: float
@@ -75,7 +75,7 @@ def training(setting: Setting, tune: Tune, tokens: int, checkpointing: bool, wor
 
 
 def finishing(config: Any, path_tokens: int, longest_record: int, compute: Compute) -> list[Phase]:
-    """What `run` does after training."""
+    """Returns the phases that `run` goes through after training."""
     checked_tokens = min(path_tokens, suite.path_tokens_for(longest_record))
     return [
         _engine("evaluation", config, compute, path_tokens, DEFAULT_ENGINE),
@@ -84,7 +84,7 @@ def finishing(config: Any, path_tokens: int, longest_record: int, compute: Compu
 
 
 def serving(config: Any, path_tokens: int, compute: Compute) -> Phase:
-    """One replica, with the default cache."""
+    """Returns the phase of one replica that serves with the default cache."""
     return _engine("serving", config, compute, path_tokens, DEFAULT_ENGINE)
 
 
@@ -102,6 +102,8 @@ def _engine(name: str, config: Any, compute: Compute, path_tokens: int, settings
 
 @dataclass(frozen=True)
 class StandIn:
+    """A tiny random model with the backbone's attention heads, on which each phase is tried."""
+
     spec: ModelSpec
     tokenizer: SafeTokenizer
     head_width: int
@@ -111,7 +113,8 @@ class StandIn:
             model = load_network(self.spec, self.tokenizer, compute).to(compute.device)
             model.backbone.requires_grad_(True)
             model([model.renderer.render(_REQUEST)]).sum().backward()
-            if not all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None):
+            gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+            if not all(gradient.isfinite().all() for gradient in gradients):
                 raise ValueError("a gradient is not finite.")
 
     def answer(self) -> None:
@@ -125,7 +128,8 @@ class StandIn:
     def check(self) -> None:
         compute = Compute.for_inference("fp32")
         with self._trying("The checks", compute):
-            checks = run_checks(engine_for_checks(load_network(self.spec, self.tokenizer, compute), []))
+            network = load_network(self.spec, self.tokenizer, compute)
+            checks = run_checks(engine_for_checks(network, []))
             if not (checks["isolation"]["passed"] and checks["packed"]["passed"]):
                 raise ValueError("questions in one pass change each other's answers.")
 

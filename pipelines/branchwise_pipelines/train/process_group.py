@@ -22,7 +22,8 @@ def _backend() -> str:
 def join_group(rendezvous: str, timeout_s: int, rank: int, world_size: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    if (backend := _backend()) == "nccl":
+    backend = _backend()
+    if backend == "nccl":
         torch.cuda.set_device(rank)
     torch.distributed.init_process_group(
         backend,
@@ -39,12 +40,11 @@ class _FileBackend(Backend):
     def on_start(self, worker_group: Any, config: "SameMachineConfig") -> None:
         size = len(worker_group)
         arguments = (config.rendezvous, config.timeout_s)
-        ray.get(
-            [
-                worker_group.execute_single_async(rank, join_group, *arguments, rank, size)
-                for rank in range(size)
-            ]
-        )
+        joins = [
+            worker_group.execute_single_async(rank, join_group, *arguments, rank, size)
+            for rank in range(size)
+        ]
+        ray.get(joins)
 
 
 @dataclass
@@ -79,7 +79,7 @@ def is_lead() -> bool:
 
 
 def from_every_worker(value: Value) -> list[Value]:
-    """In rank order. Every worker must call it."""
+    """Returns each worker's value, in rank order. Every worker must call it."""
     values = [value] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values

@@ -13,7 +13,7 @@ from branchwise_pipelines.train.data.batches import Example
 
 
 def _keyed_by_outcome(question: LabelledQuestion) -> dict[str, Any]:
-    """With its answers spelled as the keys of the probabilities are, whatever its type."""
+    """Returns the question's dump, with answers spelled as the probabilities' keys are, whatever its type."""
     asked = question.model_dump()
     outcomes = question.outcomes
     if question.is_labelled:
@@ -25,8 +25,10 @@ def _keyed_by_outcome(question: LabelledQuestion) -> dict[str, Any]:
 
 
 class Reward(UserFunction):
+    """The function that a stage with `objective: reward` maximises."""
+
     def of(self, logits_GQK: Tensor, examples: Sequence[Example]) -> Tensor:
-        """(G, Q) rewards for G draws of the examples' Q questions."""
+        """Returns (G, Q) rewards for G draws of the examples' Q questions."""
         draws_of = iter(logits_GQK.softmax(-1).transpose(0, 1).tolist())
         rewards = []
         for example in examples:

@@ -25,7 +25,7 @@ RUN_FORMAT = StoredFormat("the run", is_strict=True)
 
 
 class Setup(BaseModel):
-    """Fixed when the run begins. A resumed run uses these, even if an alias or a file has changed."""
+    """What is fixed when a run begins. A resumed run uses it, even if an alias or a file has changed."""
 
     format_version: int = RUN_FORMAT.version
     recipe: dict[str, Any]
@@ -47,7 +47,7 @@ class Setup(BaseModel):
         return [Dataset.at(location).download() for location in self.replayed]
 
     def fetch_parent(self) -> Checkpoint | None:
-        """The checkpoint of `start_from`. A node that lacks the driver's folder downloads its own."""
+        """Returns the checkpoint of `start_from`. A node that lacks the driver's folder downloads its own."""
         if self.parent_found_at is None:
             return None
         if self.parent_found_at.is_dir():
@@ -68,6 +68,8 @@ class KeptWeights(BaseModel):
 
 
 class Progress(BaseModel):
+    """How far a run has come, as of its last saved state."""
+
     finished: list[KeptWeights] = []
     """One for each stage that is over."""
     steps_run: int = 0
@@ -84,6 +86,8 @@ class Progress(BaseModel):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder in the storage: its setup, progress, saved states and kept weights."""
+
     root: Location
 
     @classmethod
@@ -107,14 +111,15 @@ class RunFolder:
 
     @staticmethod
     def id_of(name: str) -> str | None:
-        return file.read_bytes().decode() if (file := _id_file(name)).is_file() else None
+        file = _id_file(name)
+        return file.read_bytes().decode() if file.is_file() else None
 
     @property
     def run_id(self) -> str:
         return self.root.name
 
     def state(self, step: int) -> Location:
-        """DeepSpeed's own files, in a folder for each worker."""
+        """Returns the folder of DeepSpeed's own files, which has a folder for each worker."""
         return self.root / "states" / str(step)
 
     def weights(self, kept: KeptWeights) -> Location:
@@ -132,7 +137,7 @@ class RunFolder:
         return setup
 
     def _moved(self, location: str) -> str:
-        """Where a data set or a checkpoint is now, if the storage was moved or copied with this run in it."""
+        """Returns where a data set or checkpoint is now, if the storage was moved or copied with the run."""
         before = Location(location)
         now = self.root.parent.parent / before.parent.name / before.name
         is_in_a_storage = now.is_path and before.parent.name in ("datasets", "checkpoints")
@@ -143,7 +148,7 @@ class RunFolder:
             return validated(Progress, load_json((self.root / "progress.json").read_bytes()))
 
     def record(self, progress: Progress) -> None:
-        """Call it once all that `progress` names is stored. Only then is the rest removed."""
+        """Writes `progress`, and then removes what it does not name. All that it names must be stored."""
         self._write("progress.json", progress)
         needed = {
             "weights": {str(kept.step) for kept in [*progress.finished[-1:], progress.best] if kept},
@@ -164,9 +169,11 @@ def _id_file(name: str) -> Location:
     return storage() / "names" / name
 
 
-def check_state(place: Location) -> None:
-    """On the driver, where a damaged file cannot pass for a lost worker. A store has checksums instead."""
-    for file in sorted(Path(str(place)).glob("*/*.pt")) if place.is_path else ():
+def check_state(location: Location) -> None:
+    """Refuses a damaged state on the driver, where it cannot pass for a lost worker."""
+    if not location.is_path:  # a store has checksums instead
+        return
+    for file in sorted(Path(str(location)).glob("*/*.pt")):
         try:
             with zipfile.ZipFile(file) as archive:
                 is_whole = archive.testzip() is None

@@ -51,7 +51,9 @@ _OPTIONS, _WORDING, _SIBLINGS, _FILLER, _SECOND_ORDER = range(1, 6)
 
 def rewordings_of(recipe: Recipe) -> Rewordings:
     questions = (question for source in recipe.sources for question in source.questions.values())
-    return {as_text(q.instructions): q.rewordings for q in questions if q.rewordings}
+    return {
+        as_text(question.instructions): question.rewordings for question in questions if question.rewordings
+    }
 
 
 def _key(*texts: str) -> int:
@@ -60,7 +62,8 @@ def _key(*texts: str) -> int:
 
 def _shuffled(question: Choice, seed: int, step: int, *stream: int) -> dict[str, Any]:
     options = list(question.criteria.items())
-    order = np.random.default_rng([seed, step, _key(*question.criteria), *stream]).permutation(len(options))
+    rng = np.random.default_rng([seed, step, _key(*question.criteria), *stream])
+    order = rng.permutation(len(options))
     return dict(options[index] for index in order)
 
 
@@ -71,7 +74,7 @@ def shuffle_options(record: Record, seed: int, step: int) -> None:
 
 
 def reordered(record: Record, key: tuple[int, int, int], share: float) -> dict[str, LabelledQuestion]:
-    """For that share of records, a copy of each Choice with three or more options, in another order."""
+    """Returns, for that share of records, a reordered copy of each Choice with three or more options."""
     if np.random.default_rng([*key, _SECOND_ORDER]).random() >= share:
         return {}
     return {
@@ -89,15 +92,14 @@ def vary(
     spec: ModelSpec,
     tokenizer: SafeTokenizer,
 ) -> Record:
-    """`key` is the seed, the step and the record's row. Returns a copy if anything may change."""
+    """Returns the record varied, as a copy if anything may change. `key` is the seed, step and row."""
     if settings == Augment() and not rewordings:
         return record
-    (seed, step, row) = key
+    seed, step, row = key
     record = record.model_copy(deep=True)
     if settings.drop_questions:
-        names = _thinned(
-            list(record.questions), settings.drop_questions, np.random.default_rng([*key, _SIBLINGS])
-        )
+        rng = np.random.default_rng([*key, _SIBLINGS])
+        names = _thinned(list(record.questions), settings.drop_questions, rng)
         record.questions = {name: record.questions[name] for name in names}
 
     for name, question in record.questions.items():
@@ -114,11 +116,12 @@ def vary(
         ):
             _add_an_option(question, settings, np.random.default_rng([seed, step, owner, _OPTIONS]))
 
-    filler = 0 if record.conversation else settings.filler
-    if filler and (rng := np.random.default_rng([*key, _FILLER])).random() < filler:
-        # Half the room, which leaves the other half to the questions.
-        room = (spec.limits.path_tokens - len(tokenizer.encode(as_text(record.state)))) // 2
-        record.state = bury(record.state, min(settings.filler_tokens, room), tokenizer, rng)
+    if settings.filler and not record.conversation:
+        rng = np.random.default_rng([*key, _FILLER])
+        if rng.random() < settings.filler:
+            # Half the room, which leaves the other half to the questions.
+            room = (spec.limits.path_tokens - len(tokenizer.encode(as_text(record.state)))) // 2
+            record.state = bury(record.state, min(settings.filler_tokens, room), tokenizer, rng)
     return record
 
 
@@ -127,12 +130,16 @@ def _may_go_first(question: LabelledQuestion, spec: ModelSpec) -> bool:
 
 
 def _thinned(names: list[str], chance: float, rng: Generator) -> list[str]:
-    """Each is left out with that chance, but never all."""
-    return [name for name in names if rng.random() >= chance] or [names[rng.integers(len(names))]]
+    """Returns the names, each left out with that chance, but never all."""
+    kept = [name for name in names if rng.random() >= chance]
+    return kept or [names[rng.integers(len(names))]]
 
 
 def _add_an_option(question: LabelledChoice, settings: Augment, rng: Generator) -> None:
-    """Options make way for "none" whatever the label, so the menu itself says nothing about the answer."""
+    """May add an irrelevant option, or a "none".
+
+    Options make way for "none" whatever the label, so the menu itself says nothing about the answer.
+    """
     draw = rng.random()
     with_none = settings.none_right + settings.none_wrong
     taken = {fold(name.replace("_", " ")) for name in question.criteria}
@@ -150,6 +157,5 @@ def _add_an_option(question: LabelledChoice, settings: Augment, rng: Generator) 
         question.label = none
     if question.target:
         moved = sum(mass for name, mass in question.target.items() if name not in kept)
-        question.target = {name: mass for name, mass in question.target.items() if name in kept} | {
-            none: moved
-        }
+        question.target = {name: mass for name, mass in question.target.items() if name in kept}
+        question.target[none] = moved

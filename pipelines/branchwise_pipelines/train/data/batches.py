@@ -12,6 +12,8 @@ from branchwise_pipelines.train.data.schedule import Step
 
 @dataclass(frozen=True)
 class Example:
+    """A record as one step asks it, rendered into tokens."""
+
     row: int
     record: Record
     rendered: Rendered
@@ -26,7 +28,7 @@ class Example:
 
     @property
     def asked(self) -> list[LabelledQuestion]:
-        """Of a conversation, once for each prefix."""
+        """The record's questions. Those of a conversation come once for each prefix."""
         return list(self.record.questions.values()) * self.record.num_prefixes
 
 
@@ -35,7 +37,7 @@ def rendered_of(pack: Sequence[Example]) -> list[Rendered]:
 
 
 def tokens_of(pack: Sequence[Example]) -> int:
-    """What one pass over the examples computes."""
+    """Returns the number of tokens that one pass over the examples computes."""
     return Batch(rendered_of(pack)).tokens
 
 
@@ -52,10 +54,10 @@ def make_examples(
         if stage.shuffle_options:
             shuffle_options(record, seed, step.number)
         plain = plain_example(row, record, renderer.as_listed if stage.shuffle_options else renderer)
-        if not (
-            stage.permutation_weight
-            and (copies := reordered(record, (seed, step.number, row), stage.permutation_share))
-        ):
+        if not stage.permutation_weight:
+            return plain
+        copies = reordered(record, (seed, step.number, row), stage.permutation_share)
+        if not copies:
             return plain
         again = renderer.as_listed.render(record.model_copy(update={"questions": copies}))
         return Example(row, record, plain.rendered.followed_by(again), copies)
@@ -64,9 +66,8 @@ def make_examples(
     for row, record in zip(step.rows, records, strict=True):
         key = (seed, step.number, row)
         try:
-            examples.append(
-                example(row, vary(record, key, stage.augment, rewordings, renderer.spec, renderer.tokenizer))
-            )
+            varied = vary(record, key, stage.augment, rewordings, renderer.spec, renderer.tokenizer)
+            examples.append(example(row, varied))
         except TokenLimitError:  # it only just fitted
             examples.append(example(row, record))
     return examples

@@ -11,7 +11,7 @@ ExamplePack = list[Example]
 
 
 def _in_runs(examples: Sequence[Example], costs: Sequence[float], count: int) -> list[ExamplePack]:
-    """Keeps neighbours together, and so keeps menus shared."""
+    """Returns packs that keep neighbours together, and so keep menus shared."""
     packs: list[ExamplePack] = [[] for _ in range(count)]
     dealt = 0.0
     total = sum(costs)
@@ -22,7 +22,7 @@ def _in_runs(examples: Sequence[Example], costs: Sequence[float], count: int) ->
 
 
 def _largest_first(examples: Sequence[Example], costs: Sequence[float], count: int) -> list[ExamplePack]:
-    """Evens out records of very different lengths."""
+    """Returns packs filled largest first, which evens out records of very different lengths."""
     packs: list[ExamplePack] = [[] for _ in range(count)]
     loads = [(0.0, number) for number in range(count)]
     for example, cost in sorted(zip(examples, costs, strict=True), key=lambda pair: -pair[1]):
@@ -33,7 +33,7 @@ def _largest_first(examples: Sequence[Example], costs: Sequence[float], count: i
 
 
 def pack_rounds(examples: Sequence[Example], num_workers: int, pack_tokens: int) -> list[list[ExamplePack]]:
-    """Rounds, each with a pack for every worker. Only a lone example may exceed the budget.
+    """Returns rounds, each with a pack for every worker. Only a lone example may exceed the budget.
 
     The last round may be short of packs.
     """
@@ -45,7 +45,7 @@ def pack_rounds(examples: Sequence[Example], num_workers: int, pack_tokens: int)
     ]
 
     def plans(count: int) -> Iterator[tuple[int, list[ExamplePack]]]:
-        """Those that fit, with their time: a round lasts as long as its largest pack."""
+        """Yields the plans that fit, with their time: a round lasts as long as its largest pack."""
         for split in (_in_runs, _largest_first):
             sized = [(tokens_of(pack), pack) for pack in split(ordered, costs, count) if pack]
             sized.sort(key=lambda pair: -pair[0])
@@ -53,14 +53,16 @@ def pack_rounds(examples: Sequence[Example], num_workers: int, pack_tokens: int)
                 yield sum(tokens for tokens, _ in sized[::num_workers]), [pack for _, pack in sized]
 
     rounds = math.ceil(sum(min(cost, pack_tokens) for cost in costs) / (num_workers * pack_tokens))
-    while not (found := list(plans(rounds * num_workers))):
+    fitting = list(plans(rounds * num_workers))
+    while not fitting:
         rounds = math.ceil(rounds * 1.1)
-    _, packs = min(found, key=lambda plan: plan[0])
+        fitting = list(plans(rounds * num_workers))
+    _, packs = min(fitting, key=lambda plan: plan[0])
     return [packs[start : start + num_workers] for start in range(0, len(packs), num_workers)]
 
 
 def packs_of_rank(rounds: Sequence[Sequence[ExamplePack]], rank: int) -> Iterator[tuple[ExamplePack, bool]]:
-    """One a round, and whether it counts. A worker that skipped a round would hang the rest."""
+    """Yields a pack each round, and whether it counts. A worker that skipped a round would hang the rest."""
     for packs in rounds:
         if rank < len(packs):
             yield packs[rank], True

@@ -19,21 +19,24 @@ from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, ro
 
 
 def epoch_size(recipe: Recipe, num_new: int) -> int:
-    """An epoch is one pass over the new records, whatever is replayed between them."""
+    """Returns the rows in an epoch: one pass over the new records, and what is replayed between them."""
     return math.ceil(num_new / (1 - recipe.replay))
 
 
 class TrainingRecords:
-    """Its rows are the data set's train split, then any replayed ones."""
+    """The records to train on, by row: the data set's train split, then any replayed ones."""
 
     def __init__(self, recipe: Recipe, dataset: Dataset, replayed: Sequence[Dataset]) -> None:
         self._recipe = recipe
         counts = dataset.manifest().counts
-        self._table = self._new = dataset.table("train")
+        self._new = dataset.table("train")
+        self._table = self._new
         self._validation = dataset.table("validation") if counts["validation"] else None
         if replayed:
             old = pyarrow.concat_tables(earlier.table("train") for earlier in replayed)
-            for split in (split for split in SPLITS if counts[split] and split != "train"):
+            for split in SPLITS:
+                if split == "train" or not counts[split]:
+                    continue
                 held_out = dataset.table(split, ["state_hash"])["state_hash"]
                 is_held_out = pyarrow.compute.is_in(old["state_hash"], held_out.combine_chunks())
                 old = old.filter(pyarrow.compute.invert(is_held_out))
@@ -44,19 +47,22 @@ class TrainingRecords:
             self._table = pyarrow.concat_tables([self._new, old])
 
     def check_serves_every_stage(self) -> None:
-        """Otherwise such a stage would quietly be plain cross-entropy."""
+        """Refuses a stage that no record suits, since it would quietly be plain cross-entropy."""
 
         def mentioning(text: str) -> Iterator[Record]:
-            """The records whose JSON has the text anywhere, even in the state."""
+            """Yields the records whose JSON has the text anywhere, even in the state."""
             lines = self._table["record"]
             for line in lines.filter(pyarrow.compute.match_substring(lines, text)):
                 yield Record.model_validate_json(line.as_py())
 
         for stage in self._recipe.train.stages:
-            questions = (q for record in mentioning('"feedback":{') for q in record.questions.values())
+            questions = (
+                question for record in mentioning('"feedback":{') for question in record.questions.values()
+            )
             if stage.objective == "feedback" and not any(question.feedback for question in questions):
                 raise InputError("`objective: feedback` needs questions with `feedback`, and none has any.")
-            if stage.td_lambda < 1 and not any(r.conversation for r in mentioning('"conversation":true')):
+            conversations = (record.conversation for record in mentioning('"conversation":true'))
+            if stage.td_lambda < 1 and not any(conversations):
                 raise InputError("`td_lambda` needs conversations. Set the source's `conversation: true`.")
 
     def steps(self) -> Iterator[Step]:
@@ -85,7 +91,7 @@ class TrainingRecords:
         return int(self._table["tokens"].to_numpy().argmax())
 
     def sample(self, seen: set[int]) -> tuple[list[Record], bool]:
-        """Records to judge the model on, and whether they are held out. None has a state in `seen`."""
+        """Returns records to judge the model on, and whether they are held out from it and from `seen`."""
         size = self._recipe.train.validation_records
         table = self._validation
         hashes = [] if table is None else table["state_hash"].to_pylist()

@@ -13,6 +13,8 @@ from branchwise_pipelines.recipe.training import Stage, Train
 
 @dataclass(frozen=True)
 class Step:
+    """One optimizer step: its stage, its rates and its rows."""
+
     number: int
     """From 1, over the whole run."""
     stage: Stage
@@ -27,7 +29,7 @@ class Step:
 
 
 def stage_lengths(train: Train, num_records: int) -> list[int]:
-    """Under a cap every stage shrinks in proportion, so each still runs and its rate still decays."""
+    """Returns each stage's steps. Under a cap all shrink in proportion, so each still runs and decays."""
     wanted = [
         stage.steps or math.ceil(stage.epochs * num_records / min(stage.batch_size, num_records))
         for stage in train.stages
@@ -36,7 +38,8 @@ def stage_lengths(train: Train, num_records: int) -> list[int]:
         return wanted
     lengths = [int(index < train.steps) for index in range(len(wanted))]
     for _ in range(train.steps - sum(lengths)):
-        lengths[min(range(len(wanted)), key=lambda index: lengths[index] / wanted[index])] += 1
+        behind = min(range(len(wanted)), key=lambda index: lengths[index] / wanted[index])
+        lengths[behind] += 1
     return lengths
 
 
@@ -49,7 +52,7 @@ def _rate(stage: Stage, index: int, length: int) -> float:
 
 
 def steps(train: Train, num_records: int, order: Iterator[int], num_validation: int = 0) -> Iterator[Step]:
-    """Batches are consecutive runs of one endless `order`, so no row is dropped."""
+    """Yields the run's steps. Batches are consecutive runs of one endless `order`, so no row is dropped."""
     number = 0
     for position, length in enumerate(stage_lengths(train, num_records)):
         stage = train.stages[position]
@@ -79,7 +82,7 @@ def every_row_in_turn(num_rows: int, *key: int) -> Iterator[int]:
 
 
 def row_order(source_of_row: np.ndarray, sources: Sequence[Source], seed: int) -> Iterator[int]:
-    """With shares, each draw goes to the source furthest behind its own, and takes that source's next row.
+    """Yields rows without end. With shares, each is the next of the source furthest behind its share.
 
     So any stretch holds the mixture, a small source repeats, and a large one skips no row for good.
     """
@@ -88,7 +91,8 @@ def row_order(source_of_row: np.ndarray, sources: Sequence[Source], seed: int) -
     present = np.unique(source_of_row).tolist()
     rows = [np.flatnonzero(source_of_row == number) for number in present]
     orders = [
-        every_row_in_turn(len(own), seed, number + 1) for number, own in zip(present, rows, strict=True)
+        every_row_in_turn(len(source_rows), seed, number + 1)
+        for number, source_rows in zip(present, rows, strict=True)
     ]
     shares = np.array([sources[number].share for number in present])
     drawn = np.zeros(len(present))
@@ -99,6 +103,7 @@ def row_order(source_of_row: np.ndarray, sources: Sequence[Source], seed: int) -
 
 
 def with_replay(new: Iterator[int], old: Iterator[int], share: float) -> Iterator[int]:
-    """That share of any stretch comes from `old`."""
+    """Yields rows, of which that share in any stretch comes from `old`."""
     for draw in count():
-        yield next(old if int((draw + 1) * share) > int(draw * share) else new)
+        is_replayed = int((draw + 1) * share) > int(draw * share)
+        yield next(old if is_replayed else new)

@@ -67,7 +67,8 @@ def train(
     setup = folder.setup()
     out = storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = Dataset.at(setup.dataset).manifest()
-    lengths = [n for n in stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"])) if n]
+    planned = stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"]))
+    lengths = [length for length in planned if length]
     with MetricsLogger(run, home() / "runs" / run.id / "metrics.jsonl") as metrics_logger:
         if len(folder.progress().finished) < len(lengths):
             logger.info(
@@ -105,16 +106,18 @@ def train(
 
 
 def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
-    """Ray Train's own retries would also repeat a bad record or a faulty reward, so the loop is here."""
+    """Restarts lost workers. Ray Train's own retries would also repeat a bad record or a faulty reward."""
     failures = 0
     saved = 0
     while True:
         try:
-            return attempt()
+            attempt()
+            return
         except TrainingFailedError as error:
-            if own := session.unwrapped_error(error):
-                raise own from None
-            cause = str(next(iter(getattr(error, "worker_failures", {}).values()), error)).strip()
+            if branchwise_error := session.unwrapped_error(error):
+                raise branchwise_error from None
+            worker_errors = getattr(error, "worker_failures", {}).values()
+            cause = str(next(iter(worker_errors), error)).strip()
             earlier = saved
             saved = folder.progress().steps_run
             failures = 1 if saved > earlier else failures + 1
@@ -135,22 +138,21 @@ def _attempt(
     check_lock: LockCheck,
     will_evaluate: bool,
 ) -> None:
-    if (saved := folder.progress().saved_step) is not None:
-        check_state(folder.state(saved))
-    # The queue must outlive any worker's node.
+    saved_step = folder.progress().saved_step
+    if saved_step is not None:
+        check_state(folder.state(saved_step))
     setup = folder.setup()
+    # The queue must outlive any worker's node.
     reports = Queue(actor_options=beside_the_driver())
-    assignment = TrainingJob(
-        recipe, setup, folder, folder.tokenizer(), rewards_of(recipe), reports, will_evaluate
-    )
+    job = TrainingJob(recipe, setup, folder, folder.tokenizer(), rewards_of(recipe), reports, will_evaluate)
     workers = Capacity.of_cluster("training").workers(setup.workers)
-    rays_own = folder.root / ".ray"
+    ray_folder = folder.root / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
-    filesystem, path = filesystem_of(str(rays_own))
+    filesystem, path = filesystem_of(str(ray_folder))
     with tempfile.TemporaryDirectory() as scratch:
         trainer = TorchTrainer(
             enter,
-            train_loop_config={"assignment": cloudpickle.dumps(assignment)},
+            train_loop_config={"training_job": cloudpickle.dumps(job)},
             torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
             if Cluster.current().is_embedded
             else ClusterConfig(),
@@ -173,12 +175,12 @@ def _attempt(
         )
         follow(_reports_until(result, reports, check_lock), num_steps, metrics_logger)
     reports.shutdown()
-    rays_own.remove()
+    ray_folder.remove()
     result.result()
 
 
 def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
-    """On the main thread Ray Train would take over Ctrl-C, and exit with status 0."""
+    """Calls `fit` on a thread. On the main one Ray Train would take over Ctrl-C, and exit with status 0."""
     result: Future[Any] = Future()
 
     def fit() -> None:
@@ -195,7 +197,7 @@ def _reports_until(
     result: Future[Any], reports: Queue, check_lock: LockCheck
 ) -> Iterator[Notice | StepReport]:
     while not (result.done() and reports.empty()):
-        check_lock()  # workers record no progress until their news is taken
+        check_lock()  # workers record no progress until their reports are taken
         with suppress(Empty):
             yield reports.get(timeout=0.5)
 

@@ -29,12 +29,15 @@ logger = logging.getLogger(__name__)
 
 
 class MetricsLogger:
+    """Logs metrics to a file at once, and from there to the MLflow run in the background."""
+
     def __init__(self, run: Run, path: Path) -> None:
         self._run = run
         self._path = path
         path.parent.mkdir(parents=True, exist_ok=True)
         self._points: list[Point] = []
-        for line in path.read_text().splitlines() if path.exists() else ():
+        lines = path.read_text().splitlines() if path.exists() else []
+        for line in lines:
             with suppress(ValueError):  # a line that a killed driver left half written
                 self._points += map(tuple, json.loads(line))
         self._steps = {step for *_, step in self._points}
@@ -43,7 +46,7 @@ class MetricsLogger:
         self._sender = threading.Thread(target=self._send, daemon=True)
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        """A step that is taken again after a restart is logged once."""
+        """Logs a step's metrics. A step that is taken again after a restart is logged once."""
         if step not in self._steps:
             points = [(name, value, int(time.time() * 1000), step) for name, value in metrics.items()]
             with self._path.open("a") as file:
@@ -65,7 +68,8 @@ class MetricsLogger:
             logger.warning("Warning: MLflow lacks some metrics. `--resume %s` sends them.", self._run.id)
 
     def _send(self) -> None:
-        is_down = is_last = False
+        is_down = False
+        is_last = False
         while not is_last:
             is_last = self._closing.wait(PAUSE_SECONDS)
             try:
@@ -82,27 +86,28 @@ class MetricsLogger:
 
 
 def follow(reports: Iterable[Notice | StepReport], num_steps: int, metrics_logger: MetricsLogger) -> None:
+    """Shows the workers' reports as a progress bar and log lines, and logs their metrics."""
     bar = None
     validation = ""
     interval = session.progress_interval()
     with ExitStack() as stack:
-        for item in reports:
-            if isinstance(item, Notice):
+        for report in reports:
+            if isinstance(report, Notice):
                 with tqdm.external_write_mode():
-                    logger.log(item.level, "%s", item.text)
+                    logger.log(report.level, "%s", report.text)
                 continue
             if bar is None:  # made late, so that the time left does not count the workers' start
                 bar = tqdm(
-                    desc=item.doing,
+                    desc=report.doing,
                     total=num_steps,
-                    initial=item.step,
+                    initial=report.step,
                     bar_format=_BAR,
                     mininterval=interval,
                     miniters=1,
                 )
                 stack.enter_context(bar)
-            if metrics := item.metrics:
-                metrics_logger.add(item.step, metrics)
+            if metrics := report.metrics:
+                metrics_logger.add(report.step, metrics)
                 if "validation.loss" in metrics:
                     validation = f" (validation {metrics['validation.loss']:.3f})"
                 if "validation.reward" in metrics:
@@ -110,5 +115,5 @@ def follow(reports: Iterable[Notice | StepReport], num_steps: int, metrics_logge
                 rate = metrics["train.tokens_per_second"]
                 speed = f"{rate:,.0f} tokens/s" if rate else "on stored states"
                 bar.set_postfix_str(f"loss {metrics['train.loss']:.3f}{validation}, {speed}", refresh=False)
-            bar.set_description_str(item.doing, refresh=False)
-            bar.update(item.step - bar.n)
+            bar.set_description_str(report.doing, refresh=False)
+            bar.update(report.step - bar.n)

@@ -27,6 +27,7 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.augment import rewordings_of
 from branchwise_pipelines.train.run_folder import Setup
 
+MOST_RECORDS = 200_000
 _BOUND_RECORDS = 2000
 # They change the speed, the memory or the safety of a run, and not its weights.
 _FREE_TO_CHANGE = {
@@ -42,16 +43,7 @@ _FREE_TO_CHANGE = {
     },
 }
 
-MOST_RECORDS = 200_000
-
 logger = logging.getLogger(__name__)
-
-
-def _compared(recipe: Recipe) -> dict[str, Any]:
-    """A function goes by its file's name, since each job unpacks it in a folder of its own."""
-    keys = flatten(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE))  # type: ignore[arg-type]
-    is_function = (".reward", ".function")
-    return {key: Path(own).name if own and key.endswith(is_function) else own for key, own in keys.items()}
 
 
 def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
@@ -67,7 +59,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
         raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
     lineage = Lineage(dataset=data.fingerprint)
-    spec.questions = questions = trained_questions(recipe, dataset)
+    questions = trained_questions(recipe, dataset)
+    spec.questions = questions
     policies = []
     if parent:
         spec.questions = with_inherited(questions, parent)
@@ -94,10 +87,14 @@ def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[s
     mend = "Ingest the old recipe with --out DIR, and set `replay_from` to DIR."
     folders = list(map(Location.at, recipe.replay_from or ()))
     datasets = storage() / "datasets"
-    for fingerprint in () if folders else lineage.earlier_datasets:
-        if not (found := sorted(name for name in datasets.names() if name.endswith(f"-{fingerprint}"))):
-            raise InputError(f"{parent.uri} trained on the data set {fingerprint}, which is not here. {mend}")
-        folders.append(datasets / found[0])
+    if not folders:
+        for fingerprint in lineage.earlier_datasets:
+            names = sorted(name for name in datasets.names() if name.endswith(f"-{fingerprint}"))
+            if not names:
+                raise InputError(
+                    f"{parent.uri} trained on the data set {fingerprint}, which is not here. {mend}"
+                )
+            folders.append(datasets / names[0])
     if not folders:
         raise InputError(f"{parent.uri} has trained on nothing, so nothing can be replayed. Set replay=0.")
     for folder in folders:
@@ -111,7 +108,9 @@ def check_unchanged(recipe: Recipe, setup: Setup) -> None:
     now = _compared(recipe)
     was["train.workers"] = setup.workers
     now["train.workers"] = recipe.train.workers or setup.workers
-    if changes := [f"{k} was {was.get(k)}, not {now.get(k)}" for k in was | now if was.get(k) != now.get(k)]:
+    changed = [key for key in was | now if was.get(key) != now.get(key)]
+    if changed:
+        changes = [f"{key} was {was.get(key)}, not {now.get(key)}" for key in changed]
         raise InputError(
             f"The run began with another recipe: {'; '.join(changes[:3])}. Resume it with the same recipe "
             "and overrides, or start a new run."
@@ -120,6 +119,16 @@ def check_unchanged(recipe: Recipe, setup: Setup) -> None:
     for needed in filter(None, [setup.dataset, parent.folder if parent else None, *setup.replayed]):
         if not Location.at(needed).exists():
             raise InputError(f"The run cannot go on without {needed}. Restore it, or start a new run.")
+
+
+def _compared(recipe: Recipe) -> dict[str, Any]:
+    """Returns the keys that a resumed run may not change, with their values."""
+    keys = flatten(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE))  # type: ignore[arg-type]
+    for key, value in keys.items():
+        # A function goes by its file's name, since each job unpacks it in a folder of its own.
+        if value and key.endswith((".reward", ".function")):
+            keys[key] = Path(value).name
+    return keys
 
 
 def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]:
@@ -133,7 +142,10 @@ def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]
 
 
 def with_inherited(questions: Sequence[TrainedQuestion], parent: ResolvedModel) -> list[TrainedQuestion]:
-    """A question has one layout, so its earlier menus take that of its latest."""
+    """Returns the questions, then those of the parent's that they do not repeat.
+
+    A question has one layout, so its earlier menus take that of its latest.
+    """
     spec = parent.manifest.spec
     latest = [trained.model_copy() for trained in questions]
     for trained in latest:
@@ -154,7 +166,7 @@ def with_inherited(questions: Sequence[TrainedQuestion], parent: ResolvedModel) 
 def inherited_costs(
     recipe: Recipe, questions: Sequence[TrainedQuestion], parent: ResolvedModel
 ) -> list[ActionPolicy]:
-    """The parent's, and copies of them for the questions that this recipe has changed under the same id."""
+    """Returns the parent's costs, and copies for the questions that the recipe changed under the same id."""
     policies = {content_key(policy.question): policy for policy in parent.manifest.policies}
     for trained in questions:
         if trained.varies or content_key(trained.question) in policies:

@@ -4,7 +4,7 @@ import pickle
 
 
 def enter(config: dict[str, bytes]) -> None:
-    """Ray Train's controller also loads this and its argument, so the heavy imports wait until here."""
+    """Starts a worker. Ray Train's controller also loads this and its argument, so heavy imports wait."""
     from branchwise_pipelines.train.worker.loop import work
 
-    work(pickle.loads(config["assignment"]))
+    work(pickle.loads(config["training_job"]))

@@ -54,19 +54,22 @@ MOST_NAMED = 10
 
 
 def work(job: TrainingJob) -> None:
+    """Checks that the run fits on this worker, and then trains each stage that is left."""
     require_assigned_gpu()
     nodes = from_every_worker(ray.util.get_node_ip_address())
-    where = f"The workers are on {', '.join(dict.fromkeys(nodes))}."
-    job.tell(Notice(where, logging.INFO if len(set(nodes)) > 1 else logging.DEBUG))
+    level = logging.INFO if len(set(nodes)) > 1 else logging.DEBUG
+    job.tell(Notice(f"The workers are on {', '.join(dict.fromkeys(nodes))}.", level))
     training_records = TrainingRecords(job.recipe, job.setup.fetch_dataset(), job.setup.fetch_replayed())
     progress = job.folder.progress()
     training_records.check_serves_every_stage()
+
     packs = list(largest_packs(job, training_records))
     parent = job.setup.fetch_parent()
     tuned = parent.tuned_backbone() if parent else None
     config = text_config(tuned or job.setup.manifest.spec.backbone)
     try_later_phases(job, config)
     checkpointing = plan_memory(job, config, packs)
+
     try:
         while len(progress.finished) < len(packs):
             is_last = len(progress.finished) == len(packs) - 1
@@ -77,6 +80,8 @@ def work(job: TrainingJob) -> None:
 
 
 class StageRun:
+    """One stage of the run on this worker: its steps, its validations and its saved states."""
+
     def __init__(
         self,
         job: TrainingJob,
@@ -90,13 +95,13 @@ class StageRun:
         self._progress = progress
         self._is_last = is_last
         self._index = len(progress.finished)
-        self._stage = stage = job.recipe.train.stages[self._index]
+        stage = job.recipe.train.stages[self._index]
+        self._stage = stage
         self._doing = f"{stage.tune} {stage.objective}"
         self._inherited = job.setup.inherited_states()
         self._sample, self._is_held_out = training_records.sample(self._inherited)
-        if not self._is_held_out and any(
-            own.patience or own.validate_every for own in job.recipe.train.stages
-        ):
+        needs_held_out = any(other.patience or other.validate_every for other in job.recipe.train.stages)
+        if needs_held_out and not self._is_held_out:
             raise InputError(
                 "`patience` and `validate_every` need validation records that the model has not trained on. "
                 "Raise splits.validation, or give a source a `validation` file."
@@ -115,41 +120,41 @@ class StageRun:
         self._next_save = time.monotonic() + FEWEST_SECONDS_BETWEEN_SAVES
 
     def train(self) -> Progress:
-        """Returns the progress that the next stage starts with."""
+        """Takes the stage's steps, and returns the progress that the next stage starts with."""
         job = self._job
         stage = self._stage
         progress = self._progress
         if stage.objective == "feedback" and stage.anchor_weight:
             self._learner.anchor(self._steps())
-        before = (
-            self._look().metrics(stage, self._learner.reward) if self._start and self._is_held_out else {}
-        )
+        before: dict[str, float] = {}
+        if self._start and self._is_held_out:
+            before = self._look().metrics(stage, self._learner.reward)
         if progress.saved_step:
             zero.restore_state(self._learner.engine, job.folder.state(progress.saved_step))
-        job.tell(StepReport(next(self._steps()).number - 1, self._doing, {}))
+        first_step = next(self._steps())
+        job.tell(StepReport(first_step.number - 1, self._doing, {}))
 
         for step in self._steps():
             metrics = {f"train.{name}": value for name, value in self._learner.take(step, progress).items()}
             progress.steps_run += 1
-            progress.has_moved |= metrics["train.gradient_norm"] > 0
-            if validates := step.ends_stage or (step.validates and self._is_held_out):
+            if metrics["train.gradient_norm"] > 0:
+                progress.has_moved = True
+            validates = step.ends_stage or (step.validates and self._is_held_out)
+            if validates:
                 metrics |= {f"validation.{name}": value for name, value in self._validate(step).items()}
             job.tell(StepReport(step.number, self._doing, metrics))
             if step.ends_stage:
                 break
             if progress.validations_since_best == stage.patience:
-                job.tell(
-                    Notice(
-                        f"Stopping early at step {step.number}: {stage.patience} validations brought no gain."
-                    )
-                )
+                reason = f"{stage.patience} validations brought no gain"
+                job.tell(Notice(f"Stopping early at step {step.number}: {reason}."))
                 break
             if validates or self._is_time_to_save(step):
                 self._save(step.number)
 
         assert progress.best
-        for note in _comments(self._index, before, progress, step):
-            job.tell(note)
+        for notice in _comments(self._index, before, progress, step):
+            job.tell(notice)
         self._learner.engine.destroy()
         following = Progress(
             finished=[*progress.finished, progress.best], steps_run=progress.steps_run, last_step=step.number
@@ -158,7 +163,7 @@ class StageRun:
         return following
 
     def _steps(self) -> Iterator[Step]:
-        """Those still to take."""
+        """Returns the stage's steps that are still to take."""
         done = self._progress.saved_step or 0
         return (
             step for step in self._records.steps() if step.stage_index == self._index and step.number > done
@@ -168,6 +173,7 @@ class StageRun:
         return Validation(records or self._sample, self._model.renderer, self._learner.passes.logits)
 
     def _validate(self, step: Step) -> dict[str, float]:
+        """Keeps the weights if they are the ones to hand on, and returns their held-out metrics."""
         progress = self._progress
         look = self._look()
         metrics = look.metrics(self._stage, self._learner.reward)
@@ -176,10 +182,13 @@ class StageRun:
                 f"The validation loss is not finite after step {step.number}. Lower the stage's lr."
             )
         is_best = progress.lowest_badness is None or _badness(metrics) < progress.lowest_badness
-        progress.validations_since_best = 0 if is_best else progress.validations_since_best + 1
         if is_best:
+            progress.validations_since_best = 0
             progress.lowest_badness = _badness(metrics)
-        metrics = metrics if self._is_held_out else {}
+        else:
+            progress.validations_since_best += 1
+        if not self._is_held_out:
+            metrics = {}
         if is_best or self._stage.keep == "last":
             ignoring = self._ignoring_the_state(look) if self._is_last else []
             progress.best = KeptWeights(step=step.number, metrics=metrics, ignoring_the_state=ignoring)
@@ -194,7 +203,7 @@ class StageRun:
     def _export(self, kept: KeptWeights) -> None:
         job = self._job
         ends = [earlier.step for earlier in self._progress.finished] + [kept.step]
-        rows = set[int]()
+        rows: set[int] = set()
         manifest = job.setup.manifest.model_copy(deep=True)
         for step in self._records.steps():
             if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
@@ -225,7 +234,38 @@ class StageRun:
         dist.barrier()
 
 
+def _badness(metrics: dict[str, float]) -> float:
+    return -metrics["reward"] if "reward" in metrics else metrics["loss"]
+
+
+def _comments(index: int, before: dict[str, float], progress: Progress, last: Step) -> Iterator[Notice]:
+    """Yields notices on a stage that has ended. `before` has the metrics of the weights it started from."""
+    assert progress.best
+    after = progress.best.metrics
+    warning = f"Warning: train.stages.{index}"
+    if progress.best.step != last.number:
+        yield Notice(f"Keeping the weights of step {progress.best.step}, which did best on validation.")
+    if not progress.has_moved:
+        yield Notice(
+            f"{warning} learned nothing: no draw or action did better than another.", logging.WARNING
+        )
+    if not before:
+        return
+    # A reward sharpens the probabilities, which is no harm while a temperature can undo it.
+    limit = before["loss"] * (HIGHEST_TEMPERATURE if "reward" in after else 1.1) + 0.01
+    worse = []
+    if after["loss"] > limit:
+        worse.append("loss")
+    if "reward" in after and after["reward"] < before["reward"] - 0.05 * abs(before["reward"]):
+        worse.append("reward")
+    for name in worse:
+        change = f"from {before[name]:.3f} to {after[name]:.3f}"
+        yield Notice(f"{warning} made the validation {name} worse, {change}.", logging.WARNING)
+
+
 class Learner:
+    """Takes optimizer steps on one stage's model, in step with the other workers."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -241,9 +281,8 @@ class Learner:
         self.reward = reward
         self.engine: Any = zero.start_engine(model, recipe.train)
         self.engine.train()
-        self.passes = (HeadPasses if stage.tune == "head" else Passes)(
-            self.engine, model, recipe.train.pack_tokens
-        )
+        passes_class = HeadPasses if stage.tune == "head" else Passes
+        self.passes = passes_class(self.engine, model, recipe.train.pack_tokens)
 
     def anchor(self, steps: Iterable[Step]) -> None:
         """Keeps the model's present answers to those steps, in far less memory than a frozen copy of it."""
@@ -252,31 +291,36 @@ class Learner:
             self._anchors[step.number] = dict(zip(step.rows, logits, strict=True))
 
     def take(self, step: Step, progress: Progress) -> dict[str, float]:
-        """Returns its metrics."""
+        """Takes one step, and returns its metrics."""
         started = time.perf_counter()
         tokens_before = self.passes.tokens
-        seed = self._recipe.seed
         examples = self._records.examples(step, self._renderer)
         anchors = self._anchors.pop(step.number, {})
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         spread = math.sqrt(progress.reward_variance or 1.0)
-        reward_scale = step.sigma * (spread if self.reward else max(spread, LEAST_SPREAD))
-        loss_of = StepLoss(step, examples, seed, reward_scale, anchors, self.reward)
+        if not self.reward:
+            spread = max(spread, LEAST_SPREAD)
+        loss_of = StepLoss(step, examples, self._recipe.seed, step.sigma * spread, anchors, self.reward)
 
         sums = torch.zeros(3, dtype=torch.float64)
-        non_finite = set[int]()
+        non_finite: set[int] = set()
         for pack, logits, counts in self.passes.each_pack(examples):
             result = loss_of(logits, pack)
             # DeepSpeed averages over workers; the loss is a sum over the global question count.
-            self.engine.backward(result.loss * (counts * dist.get_world_size() / num_questions))
+            scale = dist.get_world_size() / num_questions if counts else 0.0
+            self.engine.backward(result.loss * scale)
             if counts:
                 sums += result.sums.cpu()
                 non_finite.update(result.non_finite_rows)
-        reports = from_every_worker((sums.tolist(), non_finite))
-        if non_finite := set().union(*(rows for _, rows in reports)):
-            raise self._failure("loss", step, self._at_fault([e for e in examples if e.row in non_finite]))
-        loss, reward, variance = (sum(own[n] for own, _ in reports) / num_questions for n in range(3))
+
+        gathered = from_every_worker((sums.tolist(), non_finite))
+        sums_by_worker, non_finite_by_worker = zip(*gathered, strict=True)
+        non_finite = set().union(*non_finite_by_worker)
+        if non_finite:
+            suspects = [example for example in examples if example.row in non_finite]
+            raise self._failure("loss", step, self._at_fault(suspects))
+        loss, reward, variance = (sum(column) / num_questions for column in zip(*sums_by_worker, strict=True))
 
         norm = zero.update(self.engine, self._recipe.train, step.head_lr, step.lr)
         if not 0 <= norm < math.inf:  # DeepSpeed reports some overflows as -1
@@ -296,41 +340,20 @@ class Learner:
         return metrics
 
     def _at_fault(self, suspects: Sequence[Example]) -> Sequence[Example]:
-        """A NaN spreads to the rest of its pack, so each is run again alone."""
-        alone = ((example, self.passes.logits([example])[0]) for example in suspects)
-        return [example for example, logits in alone if logits.softmax(-1).isnan().any()] or suspects
+        """Returns the suspects that give a NaN when run alone, or else all. A NaN spreads within its pack."""
+        faulty = []
+        for example in suspects:
+            logits = self.passes.logits([example])[0]
+            if logits.softmax(-1).isnan().any():
+                faulty.append(example)
+        return faulty or suspects
 
     def _failure(self, what: str, step: Step, examples: Sequence[Example]) -> BranchwiseError:
         places = [self._records.place(row) for row in sorted({example.row for example in examples})]
-        more = [f"and {len(places) - MOST_NAMED} more"] * (len(places) > MOST_NAMED)
+        lines = places[:MOST_NAMED]
+        if len(places) > MOST_NAMED:
+            lines.append(f"and {len(places) - MOST_NAMED} more")
         return BranchwiseError(
             f"The {what} is not finite at step {step.number}. Check these records and their weights, or "
-            "lower the stage's lr:" + "".join(f"\n  {place}" for place in [*places[:MOST_NAMED], *more])
+            "lower the stage's lr:" + "".join(f"\n  {line}" for line in lines)
         )
-
-
-def _badness(metrics: dict[str, float]) -> float:
-    return -metrics["reward"] if "reward" in metrics else metrics["loss"]
-
-
-def _comments(index: int, before: dict[str, float], progress: Progress, last: Step) -> Iterator[Notice]:
-    """On a stage that has ended. `before` is how the weights that it started from did."""
-    assert progress.best
-    after = progress.best.metrics
-    warning = f"Warning: train.stages.{index}"
-    if progress.best.step != last.number:
-        yield Notice(f"Keeping the weights of step {progress.best.step}, which did best on validation.")
-    if not progress.has_moved:
-        yield Notice(
-            f"{warning} learned nothing: no draw or action did better than another.", logging.WARNING
-        )
-    if not before:
-        return
-    # A reward sharpens the probabilities, which is no harm while a temperature can undo it.
-    limit = before["loss"] * (HIGHEST_TEMPERATURE if "reward" in after else 1.1) + 0.01
-    worse = ["loss"] * (after["loss"] > limit)
-    if "reward" in after and after["reward"] < before["reward"] - 0.05 * abs(before["reward"]):
-        worse.append("reward")
-    for name in worse:
-        change = f"from {before[name]:.3f} to {after[name]:.3f}"
-        yield Notice(f"{warning} made the validation {name} worse, {change}.", logging.WARNING)

@@ -23,12 +23,14 @@ from branchwise_pipelines.train.reward import Reward
 
 @dataclass(frozen=True)
 class Labels:
+    """What is known of the right answers to some examples' questions: targets, or logged feedback."""
+
     targets_QK: Tensor
     """All zeros where there is only feedback."""
     weights_Q: Tensor
     ordinal_Q: Tensor
     logged_F: Tensor
-    """Positions among the Q."""
+    """The positions of the F among the Q."""
     actions_F: Tensor
     outcomes_F: Tensor
     propensities_F: Tensor
@@ -36,20 +38,24 @@ class Labels:
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device | None = None) -> Self:
         asked = [question for example in examples for question in example.asked]
-        logged = {n: q.feedback for n, q in enumerate(asked) if q.feedback and not q.is_labelled}
+        logged = {
+            position: question.feedback
+            for position, question in enumerate(asked)
+            if question.feedback and not question.is_labelled
+        }
         tensors = (
             pad_sequence([torch.tensor(question.distribution()) for question in asked], batch_first=True),
             torch.tensor([example.record.weight for example in examples for _ in example.asked]),
             torch.tensor([question.type == "score" for question in asked]),
             torch.tensor(list(logged), dtype=torch.long),
-            torch.tensor([asked[number].action() for number in logged], dtype=torch.long),
+            torch.tensor([asked[position].action() for position in logged], dtype=torch.long),
             torch.tensor([feedback.outcome for feedback in logged.values()]),
             torch.tensor([feedback.propensity for feedback in logged.values()]),
         )
         return cls(*(tensor.to(device) for tensor in tensors))
 
     def on_feedback(self, values_Q: Tensor, values_F: Tensor) -> Tensor:
-        """`values_Q`, but for the questions that have only feedback."""
+        """Returns `values_Q`, with `values_F` in place for the questions that have only feedback."""
         return values_Q.index_put((self.logged_F,), values_F)
 
     def cross_entropy(self, logits_QK: Tensor) -> Tensor:
@@ -59,16 +65,18 @@ class Labels:
 
 @dataclass(frozen=True)
 class PackLoss:
+    """The loss of one pack, with what the step reports about it."""
+
     loss: Tensor
     """Summed over its questions."""
     sums: Tensor
-    """Of cross-entropy, reward and reward variance."""
+    """The sums of cross-entropy, reward and reward variance."""
     non_finite_rows: list[int]
 
 
 @dataclass(frozen=True)
 class StepLoss:
-    """All that a pack's loss needs from beyond the pack is here, and is the same on every worker."""
+    """The loss of a step's packs. It holds all they need from beyond themselves, alike on every worker."""
 
     step: Step
     examples: Sequence[Example]
@@ -81,18 +89,22 @@ class StepLoss:
     def __call__(self, all_logits: Tensor, pack: Sequence[Example]) -> PackLoss:
         stage = self.step.stage
         by_example = all_logits.split([example.num_rendered for example in pack])
-        own = [logits[: len(example.asked)] for example, logits in zip(pack, by_example, strict=True)]
-        logits_QK = torch.cat(own)
+        asked_logits = [
+            logits[: len(example.asked)] for example, logits in zip(pack, by_example, strict=True)
+        ]
+        logits_QK = torch.cat(asked_logits)
         labels = Labels.of(pack, all_logits.device)
         if stage.td_lambda < 1:
-            labels = replace(labels, targets_QK=_bootstrapped(own, labels, pack, stage.td_lambda))
+            labels = replace(labels, targets_QK=_bootstrapped(asked_logits, labels, pack, stage.td_lambda))
 
         supervised_Q = labels.cross_entropy(logits_QK)
         result = self._objective(logits_QK, labels, pack, supervised_Q)
-        beside = stage.cross_entropy_weight
         loss_Q = result.loss_Q
         if stage.objective != "cross_entropy":
-            loss_Q = loss_Q + (stage.objective == "rlcd" if beside is None else beside) * supervised_Q
+            supervised_weight = stage.cross_entropy_weight
+            if supervised_weight is None:
+                supervised_weight = 1.0 if stage.objective == "rlcd" else 0.0
+            loss_Q = loss_Q + supervised_weight * supervised_Q
         if any(example.copies for example in pack):
             disagreement_Q = torch.cat(list(map(_disagreement, pack, by_example)))
             loss_Q = loss_Q + stage.permutation_weight * disagreement_Q
@@ -108,7 +120,7 @@ class StepLoss:
     def _objective(
         self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example], supervised_Q: Tensor
     ) -> Reinforcement:
-        """A question that the objective cannot use gets cross-entropy."""
+        """Returns the stage's own loss. A question that the objective cannot use gets cross-entropy."""
         stage = self.step.stage
         targets_QK = labels.targets_QK
         zeros_Q = torch.zeros_like(supervised_Q)
@@ -145,7 +157,7 @@ class StepLoss:
         return objectives.gaussian_policy(logits_QK, reward, noise_GQK, self.step.sigma, self.reward_scale)
 
     def _draw(self, pack: Sequence[Example], draw: Callable[[Generator, int], np.ndarray]) -> Tensor:
-        """Keyed by record, so a question gets the same draws in any pack and on any worker."""
+        """Returns random draws keyed by record, so a question gets the same in any pack and on any worker."""
         draws = []
         for example in pack:
             rng = np.random.default_rng([self.seed, self.step.number, example.row])
@@ -176,24 +188,26 @@ class StepLoss:
         return loss_F + stage.anchor_weight * objectives.kl_divergence(logits_FK, start_QK[labels.logged_F])
 
 
-def _bootstrapped(own: Sequence[Tensor], labels: Labels, pack: Sequence[Example], td_lambda: float) -> Tensor:
+def _bootstrapped(
+    asked_logits: Sequence[Tensor], labels: Labels, pack: Sequence[Example], td_lambda: float
+) -> Tensor:
     targets = []
-    for example, logits, known in zip(pack, own, labels.targets_QK.split(list(map(len, own))), strict=True):
+    known_targets = labels.targets_QK.split([len(logits) for logits in asked_logits])
+    for example, logits, known in zip(pack, asked_logits, known_targets, strict=True):
         logits_TQK = logits.unflatten(0, (example.record.num_prefixes, -1))
-        targets.append(
-            objectives.td_targets(logits_TQK, known[: logits_TQK.shape[1]], td_lambda).flatten(0, 1)
-        )
+        targets_TQK = objectives.td_targets(logits_TQK, known[: logits_TQK.shape[1]], td_lambda)
+        targets.append(targets_TQK.flatten(0, 1))
     return torch.cat(targets)
 
 
 def _disagreement(example: Example, logits: Tensor) -> Tensor:
-    """For each question asked, its symmetric KL with its reordered copy, or 0."""
+    """Returns, for each question asked, its symmetric KL with its reordered copy, or 0."""
     questions = example.record.questions
     count = len(example.asked)
     values = list(logits.new_zeros(count))
     for (name, copy), copy_K in zip(example.copies.items(), logits[count:], strict=True):
         row = count - len(questions) + list(questions).index(name)
-        place = {outcome: position for position, outcome in enumerate(copy.outcomes)}
-        order = [place[outcome] for outcome in questions[name].outcomes]
+        positions = {outcome: position for position, outcome in enumerate(copy.outcomes)}
+        order = [positions[outcome] for outcome in questions[name].outcomes]
         values[row] = objectives.symmetric_kl(logits[row, : len(order)], copy_K[order])
     return torch.stack(values)

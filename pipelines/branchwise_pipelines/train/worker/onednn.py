@@ -23,7 +23,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight) = context.saved_tensors
+        inputs, weight = context.saved_tensors
         rows = gradient.flatten(0, -2)
         of_inputs, of_weight, of_bias = context.needs_input_grad
         return (

@@ -17,32 +17,36 @@ from branchwise_pipelines.train.process_group import from_every_worker
 
 
 class Passes:
-    """Through the whole model."""
+    """Runs examples through the whole model, divided among the workers."""
 
     def __init__(self, engine: Any, model: Network, pack_tokens: int) -> None:
         self._engine = engine
         self._model = model
         self._pack_tokens = pack_tokens
         self.tokens = 0
-        """That the backbone has computed, on all workers."""
+        """How many tokens the backbone has computed, on all workers."""
 
     def each_pack(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, Tensor, bool]]:
-        """This worker's packs with their logits, and whether each counts or is filler."""
+        """Yields this worker's packs with their logits, and whether each counts or is filler."""
         for pack, counts in self._packs_here(examples):
             yield pack, self._engine(self._model, rendered_of(pack)), counts
 
     def logits(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Each example's (questions, outcomes) logits, on every worker and with no gradient."""
-        own: dict[int, Tensor] = {}
+        """Returns each example's (questions, outcomes) logits, on every worker and with no gradient."""
+        computed: dict[int, Tensor] = {}
         positions = {id(example): position for position, example in enumerate(examples)}
         with self._evaluating():
             for pack, logits, counts in self.each_pack(examples):
+                if not counts:
+                    continue
                 parts = logits.cpu().split([example.num_rendered for example in pack])
-                for example, part in zip(pack, parts, strict=True) if counts else ():
+                for example, part in zip(pack, parts, strict=True):
                     width = max(example.rendered.outcome_counts)
-                    own[positions[id(example)]] = part[:, :width].clone()
-        found = {position: part for theirs in from_every_worker(own) for position, part in theirs.items()}
-        return [found[position] for position in range(len(examples))]
+                    computed[positions[id(example)]] = part[:, :width].clone()
+        gathered = {
+            position: part for share in from_every_worker(computed) for position, part in share.items()
+        }
+        return [gathered[position] for position in range(len(examples))]
 
     def _packs_here(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, bool]]:
         rounds = pack_rounds(examples, dist.get_world_size(), self._pack_tokens) if examples else []
@@ -62,7 +66,7 @@ class Passes:
 
 
 class HeadPasses(Passes):
-    """A frozen backbone's features never change, so every worker keeps those that it has room for."""
+    """Passes that train only the head. Features never change, so each worker keeps those it has room for."""
 
     def __init__(self, engine: Any, model: Network, pack_tokens: int) -> None:
         super().__init__(engine, model, pack_tokens)
@@ -87,7 +91,7 @@ class HeadPasses(Passes):
             yield pack, self._engine(model.logits_from, features.to(self._engine.device), batch), counts
 
     def _compute_features(self, examples: Sequence[Example]) -> dict[bytes, Tensor]:
-        """The workers divide the examples, and then exchange the results."""
+        """Returns the examples' features. The workers divide the examples, and then exchange the results."""
         if not examples:
             return {}
         computed: dict[bytes, Tensor] = {}
@@ -97,7 +101,7 @@ class HeadPasses(Passes):
                 rows = self._model.feature_rows(batch)
                 parts = self._engine(self._model.features, batch).cpu().split(list(rows.values()))
                 computed |= {key: part.clone() for key, part in zip(rows, parts, strict=True)}
-        fresh = {key: part for theirs in from_every_worker(computed) for key, part in theirs.items()}
+        fresh = {key: part for share in from_every_worker(computed) for key, part in share.items()}
         for key, part in fresh.items():
             if key not in self._kept and part.nbytes <= self._room:
                 self._kept[key] = part

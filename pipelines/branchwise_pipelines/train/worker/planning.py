@@ -26,7 +26,7 @@ _STEPS_SAMPLED = 8
 
 
 def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterator[tuple[Tune, int]]:
-    """For each stage, in tokens: of its first steps' packs and the longest record."""
+    """Yields each stage's `tune` and largest pack in tokens, of its first steps and the longest record."""
     spec = job.setup.manifest.spec
     recipe = job.recipe
     renderer = family_of(spec).renderer(spec, job.tokenizer)
@@ -36,7 +36,8 @@ def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterat
         packs = [[longest]]
         for step in islice(steps, _STEPS_SAMPLED):
             examples = training_records.examples(step, renderer)
-            packs.append(pack_rounds(examples, dist.get_world_size(), recipe.train.pack_tokens)[0][0])
+            rounds = pack_rounds(examples, dist.get_world_size(), recipe.train.pack_tokens)
+            packs.append(rounds[0][0])
         yield recipe.train.stages[index].tune, max(tokens_of(pack) for pack in packs)
 
 
@@ -48,7 +49,7 @@ def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) ->
     room = min(from_every_worker(memory.room(compute)))
     checkpointing = setting.wants_checkpointing(packs, room)
     need = max((setting.need(*pack, checkpointing) for pack in packs), key=lambda need: need.total)
-    how = " with gradient checkpointing" * checkpointing
+    how = " with gradient checkpointing" if checkpointing else ""
     job.tell(Notice(f"A worker needs about {need} of memory{how}, and has {room / memory.GIB:.1f}."))
     if need.total > room:
         job.tell(Notice(f"Warning: this run is unlikely to fit in memory. {SAVE_MEMORY}", logging.WARNING))
@@ -61,7 +62,7 @@ def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) ->
 
 
 def try_later_phases(job: TrainingJob, config: Any) -> None:
-    """A failure here costs seconds. After training, it would cost the run."""
+    """Tries each phase on a stand-in. A failure here costs seconds; after training, it would cost the run."""
     spec = job.setup.manifest.spec
     train = job.recipe.train
     if job.will_evaluate:

@@ -40,7 +40,7 @@ class Validation:
         self._logits = logits_of(self._examples)
 
     def metrics(self, stage: Stage, reward: Reward | None) -> dict[str, float]:
-        """A stage that maximises a reward has a `reward`, and is judged by that in place of `loss`."""
+        """Returns the metrics. A stage that maximises a reward gets `reward`, which outranks `loss`."""
         logits_QK = _stacked(self._logits)
         labels = Labels.of(self._examples)
         values = {"loss": labels.cross_entropy(logits_QK)}
@@ -58,12 +58,13 @@ class Validation:
         metrics = {name: fmean(value_Q.tolist(), weights) for name, value_Q in values.items()}
         asked = (question for example in self._examples for question in example.asked)
         answers = zip(asked, logits_QK.argmax(-1).tolist(), strict=True)
-        if right := [question.gold() == answer for question, answer in answers if question.is_labelled]:
+        right = [question.gold() == answer for question, answer in answers if question.is_labelled]
+        if right:
             metrics["accuracy"] = sum(right) / len(right)
         return metrics
 
     def ignoring_the_state(self) -> list[str]:
-        """The questions that are answered about as well from another record's state."""
+        """Returns the questions that are answered about as well from another record's state."""
         pairs = self._with_other_states()
         # Where records share a question, another record's answer is the answer from its state.
         known = {
@@ -79,22 +80,22 @@ class Validation:
 
         gains = defaultdict(list)
         answers = defaultdict(set)
-        for own, other in pairs:
-            count = len(own.record.questions)
+        for original, other in pairs:
+            record = original.record
             labels = Labels.of([other])
-            swapped = _stacked([known[key][None] for key in other.rendered.question_keys])[
-                :, : labels.targets_QK.shape[1]
-            ]
-            gain_Q = labels.cross_entropy(swapped) - labels.cross_entropy(self._logits[own.row][-count:])
-            for name, gain in zip(own.record.questions, gain_Q.tolist(), strict=True):
-                gains[own.record.task, name].append(gain)
-                question = own.record.questions[name]
-                answers[own.record.task, name].add(question.gold() if question.is_labelled else own.row)
+            swapped_QK = _stacked([known[key][None] for key in other.rendered.question_keys])
+            swapped_QK = swapped_QK[:, : labels.targets_QK.shape[1]]
+            original_QK = self._logits[original.row][-len(record.questions) :]
+            gain_Q = labels.cross_entropy(swapped_QK) - labels.cross_entropy(original_QK)
+            for name, gain in zip(record.questions, gain_Q.tolist(), strict=True):
+                gains[record.task, name].append(gain)
+                question = record.questions[name]
+                answers[record.task, name].add(question.gold() if question.is_labelled else original.row)
         # Where every record has the same answer, another record's state serves as well as its own.
         judged = {
-            key: torch.tensor(found)
-            for key, found in gains.items()
-            if len(found) >= FEWEST_TO_JUDGE and len(answers[key]) > 1
+            key: torch.tensor(question_gains)
+            for key, question_gains in gains.items()
+            if len(question_gains) >= FEWEST_TO_JUDGE and len(answers[key]) > 1
         }
         return [
             f"{name!r} in {task}"
@@ -108,8 +109,10 @@ class Validation:
         for example in self._examples:
             by_task[example.record.task].append(example)
         for examples in by_task.values():
-            for own, other in zip(examples, [*examples[1:], examples[0]], strict=True):
-                record = own.record.model_copy(update={"state": other.record.state, "conversation": False})
+            for original, other in zip(examples, [*examples[1:], examples[0]], strict=True):
+                record = original.record.model_copy(
+                    update={"state": other.record.state, "conversation": False}
+                )
                 with suppress(TokenLimitError):
-                    pairs.append((own, plain_example(own.row, record, self._renderer)))
+                    pairs.append((original, plain_example(original.row, record, self._renderer)))
         return pairs

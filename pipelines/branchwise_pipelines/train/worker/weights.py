@@ -1,4 +1,4 @@
-"""A stage begins by loading a checkpoint, and hands on another. So stages may come in any order."""
+"""Loading the checkpoint that a stage begins with, and exporting the one that it hands on."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -30,7 +30,10 @@ BLANK_SHARE = 0.1
 def load(
     start: Checkpoint | None, spec: ModelSpec, tokenizer: SafeTokenizer, recipe: Recipe, tune: Tune
 ) -> Network:
-    """An adapter that is there already goes on learning in a LoRA stage, and stays as it is in others."""
+    """Returns the model, with only what the stage tunes unfrozen. So stages may come in any order.
+
+    An adapter that is there already goes on learning in a LoRA stage, and stays as it is in others.
+    """
     train = recipe.train
     compute = Compute.for_training(train.precision)
     torch.manual_seed(recipe.seed)
@@ -54,8 +57,9 @@ def load(
 
 @torch.no_grad()
 def _fill_blank_delimiter(model: Network) -> None:
-    """A token that pretraining never met may have an embedding near zero, which the first norm magnifies.
+    """Gives the delimiter an embedding of the usual norm, if its own is near zero.
 
+    A token that pretraining never met may have such an embedding, which the first norm magnifies.
     Frozen, that does no harm. Tuned, its gradient is several times all the others, and clipping mutes them.
     """
     embeddings = model.backbone.get_input_embeddings().weight
@@ -74,13 +78,18 @@ def export(
     tune: Tune,
     folder: Location,
 ) -> None:
-    """Every worker must call it, and the first one writes."""
-    inherited = start and start.tuned_backbone()
-    held = ["full"] * bool(tune == "full" or inherited) + ["adapter"] * bool(model.adapter())
+    """Writes the model as a checkpoint. Every worker must call it, and the first one writes."""
+    inherited = start.tuned_backbone() if start else None
+    held = []
+    if tune == "full" or inherited:
+        held.append("full")
+    if model.adapter():
+        held.append("adapter")
     manifest = manifest.model_copy(update={"weights": "+".join(held) or "none"})
     small = [*model.head.learned().values(), *model.adapter()]
     large = _one_by_one(model, tune)
     if not is_lead():
+        # Gathering is collective, so the others take part in each one that the lead makes.
         with zero.gathered(small):
             pass
         deque(large, maxlen=0)
@@ -96,6 +105,8 @@ def export(
 
 
 def _one_by_one(model: Network, tune: Tune) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in model.full_weights().items() if tune == "full" else ():
+    if tune != "full":
+        return
+    for name, parameter in model.full_weights().items():
         with zero.gathered([parameter]):
             yield name, parameter

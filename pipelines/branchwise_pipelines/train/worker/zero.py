@@ -21,12 +21,12 @@ from branchwise_pipelines.recipe.training import Train
 # Elements. DeepSpeed's default of 5e8 would allocate 2 GB to reduce a LoRA.
 BUCKET_SIZE = 20_000_000
 
+# Unless the weights are split, only the first worker writes them, and all read them.
+_COMMON = "mp_rank_00_model_states.pt"
+
 # On CPU DeepSpeed would compile a shared-memory all-reduce, which needs g++ and over a minute.
 # Gloo moves a LoRA's gradients in a small fraction of a step.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-# Unless the weights are split, only the first worker writes them, and all read them.
-_COMMON = "mp_rank_00_model_states.pt"
 
 
 def _is_fp32(train: Train) -> bool:
@@ -34,7 +34,7 @@ def _is_fp32(train: Train) -> bool:
 
 
 def _deepspeed_clips(train: Train) -> bool:
-    """Around a bare optimizer it would clip without reporting the norm."""
+    """Returns whether DeepSpeed clips. Around a bare optimizer it would, without reporting the norm."""
     return train.zero > 0 or not _is_fp32(train)
 
 
@@ -77,7 +77,7 @@ def partitioned_loading(train: Train) -> Iterator[None]:
 
 
 class _Root(nn.Module):
-    """ZeRO-3 starts and ends its bookkeeping at the root's forward, so every call goes through it."""
+    """Wraps every call to the model, since ZeRO-3 starts and ends its bookkeeping at the root's forward."""
 
     def __init__(self, model: Network) -> None:
         super().__init__()
@@ -88,12 +88,14 @@ class _Root(nn.Module):
 
 
 def start_engine(model: Network, train: Train) -> Any:
-    """The engine is called with a part of the model and its arguments, as in `engine(model.head, ...)`."""
+    """Returns the engine. Call it with a part of the model and its arguments: `engine(model.head, ...)`."""
     head = set(model.head.learned().values())
     backbone = [
         parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in head
     ]
-    groups = [{"params": list(model.head.learned().values())}, *([{"params": backbone}] if backbone else [])]
+    groups = [{"params": list(model.head.learned().values())}]
+    if backbone:
+        groups.append({"params": backbone})
     optimizer = torch.optim.AdamW(groups, lr=train.lr, weight_decay=train.weight_decay, fused=True)
     engine = deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=_config(train))[0]
     # Of a model that was loaded in partitions, DeepSpeed moves only the parameters.
@@ -119,29 +121,30 @@ def update(engine: Any, train: Train, head_lr: float, backbone_lr: float) -> flo
 
 
 def gathered(parameters: Iterable[Tensor], to_change: bool = False) -> Any:
-    """Under ZeRO-3 weights are whole only inside this block, which every worker must enter."""
+    """Returns a block, which every worker must enter. Under ZeRO-3 the weights are whole only inside it."""
     return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if to_change else None)
 
 
-def save_state(engine: Any, place: Location) -> None:
-    with (place / str(dist.get_rank())).written() as folder:
+def save_state(engine: Any, location: Location) -> None:
+    with (location / str(dist.get_rank())).written() as folder:
         engine.save_checkpoint(folder, tag=".", save_latest=False, exclude_frozen_parameters=True)
 
 
-def restore_state(engine: Any, place: Location) -> None:
-    names = [(place / str(rank)).names() for rank in range(dist.get_world_size())]
+def restore_state(engine: Any, location: Location) -> None:
+    names = [(location / str(rank)).names() for rank in range(dist.get_world_size())]
     with scratch_folder(home()) as scratch:
-        own = scratch / "own"
+        state = scratch / "own"
         first = scratch / "first"
-        own.mkdir()
-        (place / str(dist.get_rank())).download_files(names[dist.get_rank()], own)
+        state.mkdir()
+        (location / str(dist.get_rank())).download_files(names[dist.get_rank()], state)
         if dist.get_rank() and _COMMON in names[0]:
-            (place / "0").download_files([_COMMON], first)
-            (first / _COMMON).rename(own / _COMMON)
+            (location / "0").download_files([_COMMON], first)
+            (first / _COMMON).rename(state / _COMMON)
         for name in set().union(*names):  # DeepSpeed looks for the other workers' files, but reads none
-            (own / name).touch()
+            (state / name).touch()
         # It only warns about a missing state, and training would go on from the wrong weights.
-        if not engine.load_checkpoint(scratch, tag=own.name, load_module_strict=False)[0]:
-            raise BranchwiseError(f"The training state is missing from {place}. Start a new run.")
+        loaded_from, _ = engine.load_checkpoint(scratch, tag=state.name, load_module_strict=False)
+        if not loaded_from:
+            raise BranchwiseError(f"The training state is missing from {location}. Start a new run.")
     # ZeRO-3 learns which weights a module reads from its first pass, but only if none is gathered yet.
     engine.empty_partition_cache()
