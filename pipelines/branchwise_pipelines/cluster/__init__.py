@@ -4,6 +4,8 @@ from branchwise.lifecycle.results import Result
 
 
 class JobSummary(Result):
+    """A submitted job, with its MLflow run if it has begun one."""
+
     name: str
     job: str
     command: str
@@ -15,4 +17,6 @@ class JobSummary(Result):
 
 
 class JobList(Result):
+    """A cluster's jobs, the latest first."""
+
     jobs: list[JobSummary]

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 
 import yaml
@@ -25,43 +26,46 @@ logger = logging.getLogger(__name__)
 
 
 class JobBundle:
+    """Gathers what a job needs. Each method takes a local name, and returns the one that the job can use."""
+
     def __init__(self, folder: Path, storage: Location | None) -> None:
         self.folder = folder
         self._storage = storage
         self._packed: dict[Path, str] = {}
 
     def file(self, path: Path) -> str:
-        """Its name in the job's working folder."""
-        if (name := self._packed.get(path)) is None:
-            name = self._packed[path] = f"{len(self._packed)}/{path.name}"
+        """Copies a file to the job's working folder, and returns its name there."""
+        name = self._packed.get(path)
+        if name is None:
+            name = f"{len(self._packed)}/{path.name}"
+            self._packed[path] = name
             (self.folder / name).parent.mkdir()
             shutil.copyfile(path, self.folder / name)
         return name
 
     def function(self, reference: str) -> str:
-        """A module must be installed on the nodes."""
-        place, _, name = reference.rpartition(":")
-        if not place.endswith(".py"):
+        """Takes a function's file along. A module is not taken, and must be installed on the nodes."""
+        module, _, name = reference.rpartition(":")
+        if not module.endswith(".py"):
             return reference
         UserFunction.named(reference)
-        return f"{self.file(Path(place))}:{name}"
+        return f"{self.file(Path(module))}:{name}"
 
     def _uploaded(self, files: Mapping[str, Path], name: str) -> Location:
-        """The same files always get the same place, and are sent once."""
+        """Returns the folder of the uploaded files. The same files always get the same one, and go once."""
         if self._storage is None:
             raise InputError(
                 f"The cluster cannot read {next(iter(files.values()))}, which is on this machine. To have it "
                 f"uploaded, set {STORAGE_VARIABLE}, or `submit`'s --storage. Or copy it to a store, and give "
                 "its URI."
             )
-        sums = {own: checksums.of_file(path) for own, path in files.items()}
-        place = self._storage / "uploads" / checksums.digest(sums)[:16] / name
-        if not place.is_whole():
-            logger.info(
-                "Uploading %.1f MB to %s", sum(own.stat().st_size for own in files.values()) / 1e6, place
-            )
-            place.upload(files, sums)
-        return place
+        sums = {file_name: checksums.of_file(path) for file_name, path in files.items()}
+        location = self._storage / "uploads" / checksums.digest(sums)[:16] / name
+        if not location.is_whole():
+            size = sum(path.stat().st_size for path in files.values())
+            logger.info("Uploading %.1f MB to %s", size / 1e6, location)
+            location.upload(files, sums)
+        return location
 
     def whole_folder(self, location: str) -> str:
         if is_uri(location):
@@ -87,7 +91,7 @@ class JobBundle:
         return self.whole_folder(name) if Path(name).expanduser().is_dir() else refuse_secret(name)
 
     def data(self, location: str) -> str:
-        """A file, folder or glob, a data set or one of its splits."""
+        """Uploads a file, folder or glob, a data set or one of its splits, and returns where it then is."""
         if is_uri(location):
             return refuse_secret(location)
         path = Path(location).expanduser().resolve()
@@ -101,8 +105,10 @@ class JobBundle:
         while "=" in top.name and f"{top.name}/" in files[0].name:  # it gives a column
             top = top.parent
         names = {f"data/{Path(file.path).relative_to(top)}": Path(file.path) for file in files}
-        place = self._uploaded(names, "files")
-        return str(place / (next(iter(names)) if path.is_file() else "data" if path.is_dir() else "data/**"))
+        uploaded = self._uploaded(names, "files")
+        if path.is_file():
+            return str(uploaded / next(iter(names)))
+        return str(uploaded / ("data" if path.is_dir() else "data/**"))
 
     def recipe(self, recipe: Recipe, with_data: bool = True) -> str:
         recipe = recipe.model_copy(deep=True)
@@ -110,6 +116,7 @@ class JobBundle:
             self._upload_sources(recipe)
             if "backbone" in recipe.model_fields_set:
                 recipe.backbone = self._backbone(recipe.backbone)
+            # Each is assigned even if empty, which marks it as set.
             recipe.start_from = recipe.start_from and self.model(recipe.start_from)
             recipe.replay_from = recipe.replay_from and list(map(self.whole_folder, recipe.replay_from))
         for stage in (recipe.train, *recipe.train.stages):
@@ -123,34 +130,39 @@ class JobBundle:
         return "recipe.yaml"
 
     def _upload_sources(self, recipe: Recipe) -> None:
-        """Each local pattern gives way to the files that it matched."""
+        """Uploads the sources' local files, and replaces each pattern with the files that it matched."""
         root = recipe.data_root
-        found = {}
+        matched = {}
         for number, source in enumerate(recipe.sources):
             if source.dataset and Path(root, source.dataset).exists():
                 raise InputError(
                     f"sources.{number}.dataset is a folder on this machine. List its `files` instead."
                 )
-            for location in (
-                () if source.dataset else (own for split in source.files.values() for own in split)
-            ):
+            if source.dataset:
+                continue
+            for location in chain.from_iterable(source.files.values()):
                 if not is_uri(location) and (location.startswith(("/", "~")) or not is_uri(root)):
                     files = list_files(root, location, any_suffix=bool(source.format))
-                    found[number, location] = [Path(file.path) for file in files]
-        if not found:
+                    matched[number, location] = [Path(file.path) for file in files]
+        if not matched:
             return
-        paths = [path for own in found.values() for path in own]
-        top = Path(os.path.commonpath([path.parent for path in paths] + [Path(root)] * (not is_uri(root))))
+        paths = list(chain.from_iterable(matched.values()))
+        folders = [path.parent for path in paths]
+        if not is_uri(root):
+            folders.append(Path(root))
+        top = Path(os.path.commonpath(folders))
         # One level down, where no file of the user's can meet the checksums.
-        place = self._uploaded({f"data/{path.relative_to(top)}": path for path in paths}, "files") / "data"
-        recipe.data_root = root if is_uri(root) else str(place)
+        uploaded = self._uploaded({f"data/{path.relative_to(top)}": path for path in paths}, "files") / "data"
+        recipe.data_root = root if is_uri(root) else str(uploaded)
 
         def moved(number: int, location: str) -> list[str]:
-            names = [str(path.relative_to(top)) for path in found.get((number, location), ())]
-            return [str(place / name) if is_uri(root) else name for name in names] or [location]
+            names = [str(path.relative_to(top)) for path in matched.get((number, location), ())]
+            if not names:
+                return [location]
+            return [str(uploaded / name) for name in names] if is_uri(root) else names
 
         for number, source in enumerate(recipe.sources):
             source.files = {
-                split: [new for location in own for new in moved(number, location)]
-                for split, own in source.files.items()
+                split: [new for location in locations for new in moved(number, location)]
+                for split, locations in source.files.items()
             }

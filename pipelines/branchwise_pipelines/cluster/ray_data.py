@@ -25,13 +25,15 @@ _READ_TASKS_A_CORE = 8
 
 
 class Chunk(NamedTuple):
+    """Consecutive rows of one input, with the input's index and the chunk's number within it."""
+
     input: int
     number: int
     rows: list[Row]
 
 
 def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
-    """The bounds depend on the rows alone, which is what lets a scoring job resume."""
+    """Yields chunks as JSON text. Their bounds depend on the rows alone, so a scoring job can resume."""
     batch: list[str] = []
     size = 0
     for row in rows:
@@ -47,7 +49,7 @@ def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
 
 
 def numbered(count: int) -> Any:
-    """A data set of the numbers of so many files, in its column `id`."""
+    """Returns a data set of the numbers of so many files, in its column `id`."""
     quieten_ray_data()
     blocks = min(count, _READ_TASKS_A_CORE * max(1, Cluster.current().cores()))
     dataset = ray.data.range(count, override_num_blocks=blocks)
@@ -57,7 +59,7 @@ def numbered(count: int) -> Any:
 
 
 def as_result(value: Any) -> pyarrow.Table:
-    """A step's way to hand any object to the driver."""
+    """Returns a table through which a step hands any object to the driver."""
     return pyarrow.table({"result": [pickle.dumps(value)]})
 
 
@@ -72,7 +74,7 @@ def read_chunks(
     block_bytes: int,
     is_done: Callable[[int, int], bool] = lambda index, number: False,
 ) -> Any:
-    """`block_bytes` holds for every later step of the data set too."""
+    """Returns a data set of the chosen inputs' chunks. `block_bytes` holds for its later steps too."""
 
     def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
         for index in (chosen[position] for position in batch["id"]):
@@ -93,7 +95,8 @@ def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
 
 def quieten_ray_data() -> None:
     context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
     # Wrapped, an error would lose its cause on the way to the driver.
     context.raise_original_map_exception = True
     # Errors reach the caller as exceptions; Ray Data would also print each with a traceback.

@@ -33,6 +33,8 @@ _RUN_LINK = re.compile(r"^MLflow run: (\S*?(\w+))$", re.MULTILINE)
 
 
 class JobClient:
+    """Branchwise's jobs on one cluster, through Ray's Jobs API."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         ray_compat.silence_job_client()
@@ -56,13 +58,13 @@ class JobClient:
             ) from None
 
     def all(self) -> list[Any]:
-        """Branchwise's, the latest first."""
+        """Returns Branchwise's jobs, the latest first."""
         with self._reported():
-            own = [job for job in self._client.list_jobs() if NAME_KEY in (job.metadata or {})]
-        return sorted(own, key=lambda job: -job.start_time)
+            jobs = [job for job in self._client.list_jobs() if NAME_KEY in (job.metadata or {})]
+        return sorted(jobs, key=lambda job: -job.start_time)
 
     def find(self, name: str) -> str:
-        """The id of the job, or of the latest with that name."""
+        """Returns the id of the job, or of the latest with that name."""
         jobs = self.all()
         for job in jobs:
             if name in (job.submission_id, job.metadata[NAME_KEY]):
@@ -77,7 +79,7 @@ class JobClient:
             raise InputError(f"The job {name} is still going. Follow it with `jobs logs`, or `jobs stop` it.")
 
     def submit(self, name: str, arguments: Sequence[str], folder: Path, variables: Mapping[str, str]) -> str:
-        """`folder` becomes the job's working folder."""
+        """Submits a command, with `folder` as its working folder, and returns the job's id."""
         variables = {
             **session.QUIET,
             session.JOB_VARIABLE: name,
@@ -88,7 +90,8 @@ class JobClient:
             # Copies, since Ray would obey a .gitignore, and must not meet a link.
             modules = [_copy_package(package, Path(copies)) for package in PACKAGES]
             environment: dict[str, Any] = {"py_modules": modules, "env_vars": variables}
-            environment |= {"working_dir": str(folder)} if any(folder.iterdir()) else {}
+            if any(folder.iterdir()):
+                environment["working_dir"] = str(folder)
             return str(
                 self._client.submit_job(
                     entrypoint=shlex.join(["exec", "python", "-m", "branchwise_cli", *arguments]),
@@ -103,7 +106,7 @@ class JobClient:
             return str(self._client.get_job_logs(job_id))
 
     def follow(self, job_id: str, show: Callable[[str], None]) -> None:
-        """Until the job has ended."""
+        """Passes the job's log to `show` until the job has ended."""
 
         async def tail() -> None:
             async for text in self._client.tail_job_logs(job_id):
@@ -135,8 +138,8 @@ class JobClient:
             "command": job.metadata[COMMAND_KEY],
             "status": job.status.value.lower(),
             "started": datetime.fromtimestamp(job.start_time / 1000, UTC).isoformat(timespec="seconds"),
-            "run_id": link and link[2],
-            "run_url": link and link[1],
+            "run_id": link[2] if link else None,
+            "run_url": link[1] if link else None,
             "exit_status": job.driver_exit_code,
             "message": job.message,
             "result": json.loads(results[-1]) if results else None,

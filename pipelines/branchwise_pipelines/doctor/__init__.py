@@ -16,5 +16,7 @@ class Finding:
 
 
 class Diagnosis(Result):
+    """All of the doctor's findings, and whether every one passed."""
+
     passed: bool
     findings: list[Finding]

@@ -39,28 +39,28 @@ def checked(node: str, name: str, check: Callable[[], str]) -> Finding:
         return Finding(node, name, True, check())
     except Exception as error:
         cause = session.unwrapped_error(error) or error
-        is_own = isinstance(cause, BranchwiseError)
-        return Finding(node, name, False, str(cause) if is_own else f"{type(cause).__name__}: {cause}")
+        is_expected = isinstance(cause, BranchwiseError)
+        return Finding(node, name, False, str(cause) if is_expected else f"{type(cause).__name__}: {cause}")
 
 
 def installed() -> dict[str, str]:
-    found = {own.name.lower(): own.version for own in metadata.distributions() if own.name}
-    return {"python": platform.python_version()} | {name: found.get(name, "missing") for name in SUPPORTED}
+    versions = {package.name.lower(): package.version for package in metadata.distributions() if package.name}
+    return {"python": platform.python_version()} | {name: versions.get(name, "missing") for name in SUPPORTED}
 
 
 def _versions(drivers: dict[str, str]) -> str:
     from packaging.specifiers import SpecifierSet
 
-    found = installed()
+    versions = installed()
     for name, bounds in SUPPORTED.items():
-        if found[name] == "missing" or found[name] not in SpecifierSet(bounds, prereleases=True):
-            raise BranchwiseError(f"{name} is {found[name]}. Run: pip install '{name}{bounds}'")
-    for name, version in found.items():
+        if versions[name] == "missing" or versions[name] not in SpecifierSet(bounds, prereleases=True):
+            raise BranchwiseError(f"{name} is {versions[name]}. Run: pip install '{name}{bounds}'")
+    for name, version in versions.items():
         if version.partition("+")[0] != drivers[name].partition("+")[0]:
             raise BranchwiseError(
                 f"{name} is {version}, and {drivers[name]} on the head. Use one image for all."
             )
-    return ", ".join(f"{name} {version}" for name, version in found.items())
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def _compiler(has_gpus: bool) -> str:
@@ -72,9 +72,8 @@ def _compiler(has_gpus: bool) -> str:
             "DeepSpeed and FlexAttention build kernels with c++ and ninja, and one is not on PATH. Run: "
             "apt-get install g++ ninja-build"
         )
-    return subprocess.run([compiler, "--version"], capture_output=True, text=True, check=True).stdout.split(
-        "\n"
-    )[0]
+    output = subprocess.run([compiler, "--version"], capture_output=True, text=True, check=True).stdout
+    return output.split("\n")[0]
 
 
 def _gpus(declared: int, may_be_logical: bool) -> str:
@@ -85,13 +84,14 @@ def _gpus(declared: int, may_be_logical: bool) -> str:
         del os.environ["CUDA_VISIBLE_DEVICES"]
     import torch
 
-    if (found := torch.cuda.device_count()) >= declared:
+    count = torch.cuda.device_count()
+    if count >= declared:
         _compile_a_kernel()
-        return ", ".join(torch.cuda.get_device_name(number) for number in range(found))
+        return ", ".join(torch.cuda.get_device_name(number) for number in range(count))
     if may_be_logical:
         return f"{declared} logical"
     raise BranchwiseError(
-        f"Ray declares {declared} and torch {torch.__version__} finds {found}, so GPU work would fail. "
+        f"Ray declares {declared} and torch {torch.__version__} finds {count}, so GPU work would fail. "
         "Install the NVIDIA driver and a CUDA build of torch, and give the container its GPUs. For a "
         "rehearsal, add --logical-gpus."
     )
@@ -104,7 +104,8 @@ def _compile_a_kernel() -> None:
 
     start_cuda()
     try:
-        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device="cuda")).sum().item()
+        kernel = torch.compile(lambda x: x.sin() + 1, fullgraph=True)
+        kernel(torch.ones(8, device="cuda")).sum().item()
     except Exception as error:
         reason = first_line(error)
         raise BranchwiseError(
@@ -114,18 +115,19 @@ def _compile_a_kernel() -> None:
 
 
 def _storage(mark: Location, only_serves: bool) -> str:
-    if (own := storage()) != mark.parent:
+    location = storage()
+    if location != mark.parent:
         raise BranchwiseError(
-            f"It is {own} here, and {mark.parent} on the head. Set {STORAGE_VARIABLE} to one URI."
+            f"It is {location} here, and {mark.parent} on the head. Set {STORAGE_VARIABLE} to one URI."
         )
     if not mark.is_file():
         raise BranchwiseError(
-            f"It cannot see what the head wrote to {own}. Set {STORAGE_VARIABLE} to a shared URI."
+            f"It cannot see what the head wrote to {location}. Set {STORAGE_VARIABLE} to a shared URI."
         )
     if only_serves:
-        return f"reads {own}"
-    own.check_is_writable()
-    return f"reads and writes {own}"
+        return f"reads {location}"
+    location.check_is_writable()
+    return f"reads and writes {location}"
 
 
 def _registry(drivers: str | None) -> str:
@@ -163,7 +165,7 @@ def _workers_on(node: Resources, recipe: Recipe) -> int:
 
 
 def _phases_check(recipe: Recipe, node: Resources) -> dict[str, Callable[[], str]]:
-    """Empty for a node that neither trains nor serves, such as a head."""
+    """Returns the node's `phases` check, or none if it neither trains nor serves, as with a head."""
     workers = Capacity.of_cluster("training").workers(recipe.train.workers)
     workers_here = _workers_on(node, recipe)
     serving = Capacity.of_cluster("serving")
@@ -198,12 +200,13 @@ def _resources(recipe: Recipe | None) -> str:
 
 
 def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
-    """Needs a connection to Ray. Only nodes that are running can be examined."""
+    """Runs the checks on the cluster and on each node that is running. Needs a connection to Ray."""
     mark = storage() / f".probe-{uuid.uuid4().hex}"
     versions = installed()
     tracking = os.environ.get("MLFLOW_TRACKING_URI")
+    stored = checked("cluster", "storage", partial(_leave, mark))
     findings = [
-        stored := checked("cluster", "storage", partial(_leave, mark)),
+        stored,
         checked("cluster", "registry", _one_registry),
         checked("cluster", "resources", lambda: _resources(recipe)),
     ]
@@ -211,16 +214,18 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
     for node in live_nodes():
         gpus = int(node["Resources"].get("GPU", 0))
         name = node["NodeManagerAddress"]
-        only_serves = node["Resources"].keys() & {"serving", "training"} == {"serving"}
+        only_serves = "serving" in node["Resources"] and "training" not in node["Resources"]
         checks: dict[str, Callable[[], str]] = {
             "versions": partial(_versions, versions),
             "compiler": partial(_compiler, bool(gpus)),
             "gpus": partial(_gpus, gpus, may_be_logical),
             "registry": partial(_registry, tracking),
         }
-        checks |= {"storage": partial(_storage, mark, only_serves)} if stored.passed else {}
+        if stored.passed:
+            checks["storage"] = partial(_storage, mark, only_serves)
         if recipe:
-            checks |= {"recipe": partial(_inputs, recipe)} | _phases_check(recipe, node["Resources"])
+            checks["recipe"] = partial(_inputs, recipe)
+            checks |= _phases_check(recipe, node["Resources"])
         task = ray.remote(max_calls=1, max_retries=0, **on_node(node["NodeID"]))(_examine)
         asked[task.remote(name, checks)] = name
     if recipe and not any(_workers_on(node["Resources"], recipe) for node in live_nodes()):

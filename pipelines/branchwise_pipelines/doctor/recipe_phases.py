@@ -15,6 +15,8 @@ from branchwise_pipelines.train.preflight import stand_in
 
 @dataclass(frozen=True)
 class NodeRole:
+    """The part that one node would take in a run, and in serving its model."""
+
     workers: int
     workers_here: int
     """0 on a node that does not train."""
@@ -22,7 +24,10 @@ class NodeRole:
 
 
 def try_role(recipe: Recipe, role: NodeRole) -> str:
-    """It reads no data, so it takes each pack to be full and each record to be within `max_tokens`."""
+    """Tries each phase of the role, and returns the memory that each needs.
+
+    It reads no data, so it takes each pack to be full and each record to be within `max_tokens`.
+    """
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
     tuned = parent.checkpoint.tuned_backbone() if parent and parent.checkpoint else None

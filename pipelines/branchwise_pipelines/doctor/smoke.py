@@ -67,22 +67,27 @@ def _records() -> Iterator[str]:
 
 @contextmanager
 def registered() -> Iterator[str]:
-    """Yields the new version's URI. Needs a connection to Ray."""
+    """Trains and registers a tiny model, and yields its URI. Needs a connection to Ray."""
     name = f"smoke-{uuid.uuid4().hex[:8]}"
-    own = storage() / "uploads" / name
+    uploads = storage() / "uploads" / name
     registry = Registry()
     result = None
     try:
-        with (own / "backbone").written() as folder:
+        with (uploads / "backbone").written() as folder:
             _write_backbone(folder)
-        (own / "records.jsonl").write_bytes("".join(_records()).encode())
+        (uploads / "records.jsonl").write_bytes("".join(_records()).encode())
         train = {
             "steps": 3,
             "batch_size": 8,
             "workers": min(2, Capacity.of_cluster("training").workers(None).count),
             "validation_records": 8,
         }
-        recipe = {"name": name, "backbone": str(own / "backbone"), "data_root": str(own), "train": train}
+        recipe = {
+            "name": name,
+            "backbone": str(uploads / "backbone"),
+            "data_root": str(uploads),
+            "train": train,
+        }
         logging.disable(logging.WARNING)  # that three steps teach it nothing
         try:
             result = run_recipe(Recipe.model_validate(recipe | {"sources": [{"files": "records.jsonl"}]}))
@@ -91,11 +96,11 @@ def registered() -> Iterator[str]:
         yield result.model
     finally:
         with suppress(BranchwiseError), reported():
-            own.remove()
+            uploads.remove()
             for folder_name in ("datasets", "checkpoints", "reports"):
-                for found in (storage() / folder_name).names():
-                    if found.startswith(name):
-                        (storage() / folder_name / found).remove()
+                for entry in (storage() / folder_name).names():
+                    if entry.startswith(name):
+                        (storage() / folder_name / entry).remove()
             if result:
                 (storage() / "runs" / result.run_id).remove()
                 registry.client.delete_registered_model(name)
@@ -112,25 +117,26 @@ def _gaps(model: ResolvedModel) -> tuple[str, dict[str, float]]:
     gaps = {}
     for precision in ("fp32", "auto"):
         engine = model.engine(EngineSettings(precision=precision))
-        found = [
+        actual = [
             row.cpu().double().softmax(-1) for _ in ("cold", "cached") for row in engine.logits([rendered])[0]
         ]
-        gaps[precision] = float(
-            torch.stack([(a - b).abs().max() for a, b in zip(found, expected * 2, strict=True)]).max()
-        )
+        row_gaps = [
+            (row - reference).abs().max() for row, reference in zip(actual, expected * 2, strict=True)
+        ]
+        gaps[precision] = float(torch.stack(row_gaps).max())
     return network.compute.device_name(), gaps
 
 
 def parity(model: ResolvedModel) -> str:
-    """Of the engine on a serving node's device with the plain reference on its CPU."""
+    """Compares the engine on a serving node's device with the plain reference on its CPU."""
     device, gaps = Capacity.of_cluster("serving").run(_gaps, model)
-    found = (
+    detail = (
         f"On {device}, the gap to the reference is {gaps['fp32']:.1e} in fp32 and {gaps['auto']:.1e} in auto."
     )
     if not all(gaps[precision] <= most for precision, most in MOST_GAP.items()):
         mend = "Serve with --precision fp32." if gaps["fp32"] <= MOST_GAP["fp32"] else "Do not serve on it."
-        raise BranchwiseError(f"{found} That is too far. {mend}")
-    return found
+        raise BranchwiseError(f"{detail} That is too far. {mend}")
+    return detail
 
 
 def smoke_test(ask_endpoint: Callable[[str, dict[str, Any]], Response]) -> Iterator[Finding]:

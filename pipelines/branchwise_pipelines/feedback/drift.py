@@ -21,11 +21,11 @@ def has_drifted(usual: Sequence[int], live: Sequence[int]) -> bool:
     def distance(drawn: np.ndarray) -> np.ndarray:
         return np.abs(drawn / usual_K.sum() - (usual_K + live_K - drawn) / live_K.sum()).sum(-1) / 2
 
-    shuffled = distance(
-        np.random.default_rng(0).multivariate_hypergeometric(usual_K + live_K, usual_K.sum(), DRAWS)
-    )
-    found = distance(usual_K)
-    return bool((shuffled >= found - 1e-12).mean() <= CHANCE and found - shuffled.mean() >= LEAST_SHIFT)
+    rng = np.random.default_rng(0)
+    shuffled = distance(rng.multivariate_hypergeometric(usual_K + live_K, usual_K.sum(), DRAWS))
+    observed = distance(usual_K)
+    chance = (shuffled >= observed - 1e-12).mean()
+    return bool(chance <= CHANCE and observed - shuffled.mean() >= LEAST_SHIFT)
 
 
 def answers_have_drifted(usual: Mapping[str, int], live: Counter[str]) -> bool:

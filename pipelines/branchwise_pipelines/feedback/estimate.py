@@ -25,7 +25,7 @@ FIGURES = ("cost", "logged_cost", "difference")
 
 
 def _costs(policy: ActionPolicy | None, outcomes: list[str], p_K: Sequence[float]) -> np.ndarray:
-    """Under each true answer, of the action that `p_K` leads to. With no costs, an error is 1."""
+    """Returns each true answer's cost for the action that `p_K` leads to. With no costs, an error is 1."""
     if policy is None:
         return 1.0 - np.eye(1, len(outcomes), int(np.argmax(p_K)))[0]
     row = policy.matrix[policy.actions.index(policy.cheapest(outcomes, p_K))]
@@ -35,7 +35,7 @@ def _costs(policy: ActionPolicy | None, outcomes: list[str], p_K: Sequence[float
 def bounded_cost(
     costs_K: np.ndarray, p_K: np.ndarray, answer: LoggedAnswer, known: KnownOutcome
 ) -> list[float]:
-    """The estimate, and the least and the most that it could be. They are right on average, not row by row.
+    """Returns the estimate, and the least and the most that it could be. They hold on average, not by row.
 
     For answers that could have been tried it is doubly robust, with `p_K` as the model of the outcome. The
     log cannot tell the others apart: the estimate shares their chance as the logged version did, so that no
@@ -50,30 +50,33 @@ def bounded_cost(
     truth_K = p_K * tried_K
     truth_K[taken] += (bool(known.was_right) - p_K[taken]) / answer.propensities[answer.action]
     # Where all could be tried the rest is 0 on average, and the commonest cost gives the least noise.
-    untried = costs_K[~tried_K] if not tried_K.all() else np.median(costs_K, keepdims=True)
-    likely = np.average(
-        untried, weights=None if tried_K.all() else np.array(answer.probabilities)[~tried_K] + 1e-12
-    )
-    return [truth_K @ costs_K + (1 - truth_K.sum()) * own for own in (likely, untried.min(), untried.max())]
+    if tried_K.all():
+        untried = np.median(costs_K, keepdims=True)
+        weights = None
+    else:
+        untried = costs_K[~tried_K]
+        weights = np.array(answer.probabilities)[~tried_K] + 1e-12
+    likely = np.average(untried, weights=weights)
+    return [truth_K @ costs_K + (1 - truth_K.sum()) * cost for cost in (likely, untried.min(), untried.max())]
 
 
-def unbiased(told: Sequence[tuple[LoggedAnswer, KnownOutcome]]) -> list[KnownOutcome]:
-    """Weighing by propensity needs the kind of outcome not to depend on whether the action was right."""
-    labelled, partial = (
-        [
-            known.confirms(answer)
-            for answer, known in told
-            if answer.acted_on is not None and (known.label is None) == is_partial
-        ]
-        for is_partial in (False, True)
-    )
+def unbiased(pairs: Sequence[tuple[LoggedAnswer, KnownOutcome]]) -> list[KnownOutcome]:
+    """Returns the outcomes, such that their kind does not depend on whether the action was right.
+
+    Weighing by propensity needs that.
+    """
+    acted = [(answer, known) for answer, known in pairs if answer.acted_on is not None]
+    labelled = [known.confirms(answer) for answer, known in acted if known.label is not None]
+    partial = [known.confirms(answer) for answer, known in acted if known.label is None]
     if all(partial) and not all(labelled):  # every mistake has its label, so every answer is known
-        return [KnownOutcome(answer.acted_on) if known.label is None else known for answer, known in told]
-    if not drift.has_drifted(*([sum(own), len(own) - sum(own)] for own in (labelled, partial))):
-        return [known for _, known in told]
+        return [KnownOutcome(answer.acted_on) if known.label is None else known for answer, known in pairs]
+    labelled_counts = [sum(labelled), len(labelled) - sum(labelled)]
+    partial_counts = [sum(partial), len(partial) - sum(partial)]
+    if not drift.has_drifted(labelled_counts, partial_counts):
+        return [known for _, known in pairs]
     return [
-        KnownOutcome(was_right=k.confirms(answer)) if len(answer.propensities) > 1 else k
-        for answer, k in told
+        KnownOutcome(was_right=known.confirms(answer)) if len(answer.propensities) > 1 else known
+        for answer, known in pairs
     ]
 
 
@@ -86,18 +89,20 @@ class _Asked(NamedTuple):
 
     def figures(self, known: KnownOutcome) -> list[list[float]]:
         outcomes = self.answer.question.outcomes
-        own_K, logged_K = (
-            _costs(self.policy, outcomes, list(p)) for p in (self.p_K, self.answer.probabilities)
-        )
-        return [bounded_cost(c, self.p_K, self.answer, known) for c in (own_K, logged_K, own_K - logged_K)]
+        candidate_K = _costs(self.policy, outcomes, list(self.p_K))
+        logged_K = _costs(self.policy, outcomes, list(self.answer.probabilities))
+        costs = (candidate_K, logged_K, candidate_K - logged_K)
+        return [bounded_cost(costs_K, self.p_K, self.answer, known) for costs_K in costs]
 
 
 def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
     groups_N = np.array([row.group for row in rows])
-    told = unbiased([(row.answer, row.known) for row in rows])
-    values = np.array([row.figures(known) for row, known in zip(rows, told, strict=True)])
-    columns = {f"{name} {end}": values[:, n, end] for n, name in enumerate(FIGURES) for end in (1, 2)}
-    ends = intervals(lambda weights: {key: mean_of(own, weights) for key, own in columns.items()}, groups_N)
+    outcomes = unbiased([(row.answer, row.known) for row in rows])
+    values = np.array([row.figures(known) for row, known in zip(rows, outcomes, strict=True)])
+    columns = {f"{name} {end}": values[:, index, end] for index, name in enumerate(FIGURES) for end in (1, 2)}
+    ends = intervals(
+        lambda weights: {key: mean_of(column, weights) for key, column in columns.items()}, groups_N
+    )
     return {
         "decisions": len(rows),
         **dict(zip(FIGURES, values[:, :, 0].mean(0).tolist(), strict=True)),
@@ -106,9 +111,13 @@ def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
 
 
 def estimate(candidate: ResolvedModel, cases: Sequence[Case], predictor: Predictor) -> CostEstimate:
-    """Both it and the logged probabilities act by the candidate's costs, with no guard and no exploration."""
+    """Returns the candidate's costs beside those of the logged probabilities.
+
+    Both act by the candidate's costs, with no guard and no exploration.
+    """
     records = [(case.decision.request_id, case.record()) for case in cases]
-    if not (new := unseen(records, candidate.trained_states())):
+    new = unseen(records, candidate.trained_states())
+    if not new:
         why = "It has trained on all the decisions" if cases else "There are no decisions"
         raise InputError(f"{why} that have outcomes. Wait for more, or widen --since and --until.")
     by_id = {case.decision.request_id: case for case in cases}

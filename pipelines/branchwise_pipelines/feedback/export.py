@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class ExportedRecord(NamedTuple):
+    """A case as a line of JSON, with what is needed to choose it and to place it in a split."""
+
     seconds: float
     model: str
     labels: int
@@ -49,7 +51,8 @@ def as_records(cases: Sequence[Case]) -> list[ExportedRecord]:
 
 
 def check_out(out: Location) -> None:
-    if (names := out.names()) and not (UNMATCHED in names and names <= _OURS):
+    names = out.names()
+    if names and not (UNMATCHED in names and names <= _OURS):
         raise InputError(f"{out} holds something other than a log's records. Choose a new or empty folder.")
 
 
@@ -59,7 +62,7 @@ def _name_of(model: str) -> str | None:
 
 
 def _recipe(out: Location, name: str | None) -> bytes:
-    """One that is there may have been edited, and stays."""
+    """Returns the recipe's text. One that is there may have been edited, and stays."""
     if (out / RECIPE).is_file():
         return (out / RECIPE).read_bytes()
     if name is None:
@@ -70,65 +73,81 @@ def _recipe(out: Location, name: str | None) -> bytes:
 def _warn_if_few(split: Split, labels: int) -> None:
     if not labels:
         logger.warning("Warning: the %s split has no full label, and `run` needs some.", split)
-    elif labels < (floor := load_policy().at_least.by_split().get(split, 0)):
+        return
+    floor = load_policy().at_least.by_split().get(split, 0)
+    if labels < floor:
         logger.warning(
             "Warning: the gate needs %d full labels in the %s split, which has %d. Raise --%s.",
-            *(floor, split, labels, split),
+            floor,
+            split,
+            labels,
+            split,
         )
 
 
 def export(
     records: Iterable[ExportedRecord],
-    tally: OutcomeCounts,
+    counts: OutcomeCounts,
     out: Location,
     shares: Mapping[Split, float],
     name: str | None,
 ) -> dict[str, Any]:
-    """`shares` are of the held-out splits, which take the latest records. They wait on disk to be counted."""
+    """Writes the records, their recipe and the unmatched outcomes, and returns what it wrote.
+
+    `shares` are of the held-out splits, which take the latest records. Records wait on disk to be counted.
+    """
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
         times = []
         labels = []
         names = set()
-        for own in records:
-            names.add(_name_of(own.model))
-            if name in (None, _name_of(own.model)):
-                print(own.record, file=spool)
-                times.append(own.seconds)
-                labels.append(own.labels)
+        for exported in records:
+            names.add(_name_of(exported.model))
+            if name in (None, _name_of(exported.model)):
+                print(exported.record, file=spool)
+                times.append(exported.seconds)
+                labels.append(exported.labels)
         if name is None and len(names) > 1:
             listed = ", ".join(sorted(filter(None, names)))
             raise InputError(f"Several models answered. Say whose records to take with --name: {listed}.")
         if not times:
             whose = f" by {name}" if name else ""
             raise InputError(f"No decision{whose} has an outcome. `branchwise feedback report` says why.")
-        starts = np.round(len(times) * (1 - np.cumsum([shares[split] for split in SPLITS[:0:-1]])))[::-1]
-        positions = np.searchsorted(starts, np.argsort(np.argsort(times, kind="stable")), side="right")
+        shares_from_last = np.cumsum([shares[split] for split in SPLITS[:0:-1]])
+        starts = np.round(len(times) * (1 - shares_from_last))[::-1]
+        ranks = np.argsort(np.argsort(times, kind="stable"))
+        positions = np.searchsorted(starts, ranks, side="right")
         recipe = _recipe(out, name or names.pop())
         spool.seek(0)
         with out.written() as folder, ExitStack() as stack:
-            files = [stack.enter_context((folder / f"{s}.jsonl").open("w", encoding="utf-8")) for s in SPLITS]
+            paths = [folder / f"{split}.jsonl" for split in SPLITS]
+            files = [stack.enter_context(path.open("w", encoding="utf-8")) for path in paths]
             for position, line in zip(positions, spool, strict=True):
                 files[position].write(line)
-            (folder / UNMATCHED).write_text("".join(f"{json.dumps(own)}\n" for own in tally.unmatched))
+            (folder / UNMATCHED).write_text(
+                "".join(f"{json.dumps(outcome)}\n" for outcome in counts.unmatched)
+            )
             (folder / RECIPE).write_bytes(recipe)
     splits = {}
     for position, split in enumerate(SPLITS):
-        own_times, own_labels = (np.array(values)[positions == position] for values in (times, labels))
-        start = (
-            datetime.fromtimestamp(own_times.min(), UTC).isoformat(timespec="seconds")
-            if len(own_times)
-            else None
-        )
-        splits[split] = {"records": len(own_times), "labelled": int((own_labels > 0).sum()), "from": start}
+        split_times = np.array(times)[positions == position]
+        split_labels = np.array(labels)[positions == position]
+        start = None
+        if len(split_times):
+            start = datetime.fromtimestamp(split_times.min(), UTC).isoformat(timespec="seconds")
+        splits[split] = {
+            "records": len(split_times),
+            "labelled": int((split_labels > 0).sum()),
+            "from": start,
+        }
         if position:
-            _warn_if_few(split, int(own_labels.sum()))
+            _warn_if_few(split, int(split_labels.sum()))
     return {"out": str(out), "recipe": str(out / RECIPE), "splits": splits}
 
 
 def export_log(
     log: DecisionLog, window: Window, out: Location, shares: Mapping[Split, float], name: str | None
 ) -> LoggedRecords:
-    """Needs a connection to Ray."""
+    """Joins a log and writes its records to `out`. Needs a connection to Ray."""
     counts = OutcomeCounts()
     written = export(join(log, window, as_records, counts), counts, out, shares, name)
     return LoggedRecords(**written, **counts.summary())

@@ -1,4 +1,4 @@
-"""The work on a whole log, on Ray Data. Each needs a connection to Ray."""
+"""Joining and erasing across a whole log, on Ray Data. Both need a connection to Ray."""
 
 import logging
 import zlib
@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Window:
+    """A span of decision times: from `since`, up to and without `until`."""
+
     since: datetime | None = None
     until: datetime | None = None
 
@@ -53,9 +55,9 @@ def _files(log: DecisionLog, since: datetime | None = None) -> list[tuple[LogKin
 
 
 def join(
-    log: DecisionLog, window: Window, work: Callable[[Sequence[Case]], list[T]], tally: OutcomeCounts
+    log: DecisionLog, window: Window, work: Callable[[Sequence[Case]], list[T]], counts: OutcomeCounts
 ) -> Iterator[T]:
-    """Yields what `work` makes of each share of the cases, on the workers, and counts into `tally`."""
+    """Yields what `work` makes of each share of the cases, on the workers, and counts into `counts`."""
     files = _files(log, window.since)
     erased = log.erased()
     logger.info("Reading %s files of %s", f"{len(files):,}", log.root)
@@ -66,10 +68,10 @@ def join(
             rows += [
                 {
                     "bucket": zlib.crc32(request_id.encode()) % BUCKETS,
-                    "order": number << 32 | place,
+                    "order": number << 32 | position,
                     "line": line,
                 }
-                for place, (request_id, line) in enumerate(read_lines(files[number][1]))
+                for position, (request_id, line) in enumerate(read_lines(files[number][1]))
                 if window.holds(request_id) and request_id not in erased
             ]
             if len(rows) >= 1000:
@@ -87,22 +89,24 @@ def join(
                     decisions.append(LOG_FORMAT.loads(Decision, row["line"]))
                 else:
                     outcomes.append(LOG_FORMAT.loads(Received, row["line"]))
-        cases, own = match(decisions, sorted(outcomes, key=lambda outcome: outcome.time))
-        return as_result((work(cases), own))
+        cases, bucket_counts = match(decisions, sorted(outcomes, key=lambda outcome: outcome.time))
+        return as_result((work(cases), bucket_counts))
 
-    if (
-        not files
-        or not (lines := numbered(len(files)).map_batches(read, batch_size=None).materialize()).count()
-    ):
+    if not files:
         return
-    for results, own in results_of(lines.groupby("bucket").map_groups(matched, batch_format="pyarrow")):
-        tally.add(own)
+    lines = numbered(len(files)).map_batches(read, batch_size=None).materialize()
+    if not lines.count():
+        return
+    buckets = lines.groupby("bucket").map_groups(matched, batch_format="pyarrow")
+    for results, bucket_counts in results_of(buckets):
+        counts.add(bucket_counts)
         yield from results
 
 
 def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
-    """The ids are written down first, so that no reader uses them, whatever is still on its way."""
-    log.append("erased", (line_of(LogEntry(request_id=own)) for own in sorted(request_ids)))
+    """Removes the requests' decisions and outcomes from the log."""
+    # The ids are written down first, so that no reader uses them, whatever is still on its way.
+    log.append("erased", (line_of(LogEntry(request_id=request_id)) for request_id in sorted(request_ids)))
     erased = log.erased()
     files = _files(log, min(map(time_of, erased)))
 
@@ -110,9 +114,10 @@ def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
         removed = []
         for kind, file in (files[number] for number in batch["id"]):
             lines = list(read_lines(file))
-            if found := [(kind, request_id) for request_id, _ in lines if request_id in erased]:
+            matches = [(kind, request_id) for request_id, _ in lines if request_id in erased]
+            if matches:
                 write_lines(file, (line for request_id, line in lines if request_id not in erased))
-                removed += found
+                removed += matches
         return as_result(removed)
 
     parts = results_of(numbered(len(files)).map_batches(rewrite, batch_size=None)) if files else ()
@@ -126,6 +131,6 @@ def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
 
 
 def cases_with_outcomes(log: DecisionLog, window: Window) -> list[Case]:
-    """Oldest first."""
+    """Returns the cases that have an outcome, oldest first."""
     cases = join(log, window, with_outcomes, OutcomeCounts())
     return sorted(cases, key=lambda case: case.decision.request_id)

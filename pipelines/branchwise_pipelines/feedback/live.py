@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 
 class LiveAnswer(NamedTuple):
+    """What the report needs of one logged answer."""
+
     time: datetime
     model: str
     question: str
@@ -48,7 +50,10 @@ class LiveAnswer(NamedTuple):
 
 
 def _verdict(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tuple[bool, float]:
-    """Under exploration only the top answer's own turns count, so the kind of outcome cannot bias it."""
+    """Returns whether the top answer was right, and the weight of that verdict.
+
+    Under exploration only the top answer's own turns count, so the kind of outcome cannot bias it.
+    """
     if known and answer.acted_on == top:
         return known.confirms(answer), 1 / answer.propensities[answer.action]
     if known and known.label is not None and len(answer.propensities) == 1:
@@ -92,7 +97,7 @@ def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
                 "ece": calibration_error(top_N, right_N, weights_NB),
             }
 
-        figures |= {name: float(own) for name, own in statistics(torch.ones(len(judged), 1)).items()}
+        figures |= {name: float(value) for name, value in statistics(torch.ones(len(judged), 1)).items()}
         figures["intervals"] = intervals(statistics, np.arange(len(judged)))
     return figures
 
@@ -100,30 +105,34 @@ def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
 def _signals(rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerProfile) -> list[str]:
     count = sum(usual.confidence)
     errors = 1 - figures.get("accuracy", math.nan)
-    found = {
+    confidence = confidence_counts(np.array([row.top for row in rows]))
+    signals = {
         "accuracy": drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
-        "confidence": drift.has_drifted(usual.confidence, confidence_counts(np.array([r.top for r in rows]))),
+        "confidence": drift.has_drifted(usual.confidence, confidence),
         "answers": drift.answers_have_drifted(usual.answers, Counter(row.answer for row in rows)),
         # The guard was fitted to pass the calibration states.
         "states": drift.share_has_risen(0, count, figures["flagged"], len(rows)),
     }
-    return [name for name, is_found in found.items() if is_found]
+    return [name for name, is_raised in signals.items() if is_raised]
 
 
 def _question(rows: list[LiveAnswer], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
     rows.sort()
     count = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD))
-    periods = list[dict[str, Any]]()
+    periods: list[dict[str, Any]] = []
     for number in range(count):
-        own = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
-        periods.append((figures := _figures(own)) | {"drift": usual and _signals(own, figures, usual)})
+        period_rows = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
+        figures = _figures(period_rows)
+        figures["drift"] = _signals(period_rows, figures, usual) if usual else None
+        periods.append(figures)
     # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
-    judged = next((own for own in reversed(periods) if own["judged"] >= FEWEST_JUDGED), periods[-1])
+    judged = next((period for period in reversed(periods) if period["judged"] >= FEWEST_JUDGED), periods[-1])
     lagging = [name for name in judged["drift"] or () if name == "accuracy"]
-    return (_figures(rows) if count > 1 else periods[0]) | {
+    overall = _figures(rows) if count > 1 else periods[0]
+    return overall | {
         "to": rows[-1].time.isoformat(),
-        "usual_accuracy": usual and usual.right / sum(usual.confidence),
-        "drift": usual and list(dict.fromkeys(lagging + periods[-1]["drift"])),
+        "usual_accuracy": usual.right / sum(usual.confidence) if usual else None,
+        "drift": list(dict.fromkeys(lagging + periods[-1]["drift"])) if usual else None,
         "periods": periods,
     }
 
@@ -137,7 +146,10 @@ def _profiles(model: str) -> dict[str, AnswerProfile]:
 
 
 def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[str, Any]]:
-    """A question goes by its content if the version knows that, else by its id, and a rare id by its type."""
+    """Returns the figures of each version and question.
+
+    A question goes by its content if the version knows that, else by its id, and a rare id by its type.
+    """
     seen = list(observed)
     profiles = cache(_profiles)
     groups = defaultdict(list)
@@ -146,27 +158,27 @@ def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[st
         name = f"(other {row.type})" if is_rare(asked[row.question], len(asked)) else row.question
         question = (row.key, "") if row.key in profiles(row.model) else (row.type, name)
         groups[row.model, *question].append(row)
-    questions = [
-        {"model": model, "question": name or Counter(row.question for row in rows).most_common(1)[0][0]}
-        | _question(rows, profiles(model).get(key), most_periods)
-        for (model, key, name), rows in groups.items()
-    ]
-    return sorted(questions, key=lambda own: (own["question"], own["from"], own["model"]))
+    summaries = []
+    for (model, key, name), rows in groups.items():
+        shown_name = name or Counter(row.question for row in rows).most_common(1)[0][0]
+        figures = _question(rows, profiles(model).get(key), most_periods)
+        summaries.append({"model": model, "question": shown_name, **figures})
+    return sorted(summaries, key=lambda summary: (summary["question"], summary["from"], summary["model"]))
 
 
 def has_drifted(questions: Sequence[dict[str, Any]]) -> bool:
-    """Of each model and question, only the version that answered last counts."""
-    latest = sorted(questions, key=lambda own: own["to"])
-    current = {(own["model"].rpartition("/")[0], own["question"]): own["model"] for own in latest}
-    return any(
-        own["drift"]
-        for own in latest
-        if own["model"] == current[own["model"].rpartition("/")[0], own["question"]]
-    )
+    """Returns whether any has drifted. Of each model and question, only the last version to answer counts."""
+
+    def key(summary: dict[str, Any]) -> tuple[str, str]:
+        return summary["model"].rpartition("/")[0], summary["question"]
+
+    by_time = sorted(questions, key=lambda summary: summary["to"])
+    current = {key(summary): summary["model"] for summary in by_time}
+    return any(summary["drift"] for summary in by_time if summary["model"] == current[key(summary)])
 
 
 def live_report(log: DecisionLog, window: Window, most_periods: int) -> LiveReport:
-    """Needs a connection to Ray."""
+    """Joins a log and reports on each of its questions. Needs a connection to Ray."""
     counts = OutcomeCounts()
     questions = summarise(join(log, window, observe, counts), most_periods)
     return LiveReport(

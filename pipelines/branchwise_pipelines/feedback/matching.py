@@ -22,24 +22,28 @@ NEEDS_A_LABEL = "the action stood for no one answer, so only a label says what w
 
 
 class KnownOutcome(NamedTuple):
-    """One of the two."""
+    """What is known of an answer: its true label, or else only whether the action was right."""
 
     label: str | None = None
     was_right: bool | None = None
 
     def confirms(self, answer: LoggedAnswer) -> bool:
-        """Whether the action was right."""
+        """Returns whether the action was right."""
         return bool(self.was_right) if self.label is None else self.label == answer.acted_on
 
 
 @dataclass(frozen=True)
 class Case:
+    """A logged decision, with what its outcomes have settled."""
+
     decision: Decision
     known: dict[str, KnownOutcome]
-    """By question."""
+    """The settled outcomes, by question."""
 
     def record(self) -> Record:
-        questions = {name: _labelled(self.decision.answers[name], own) for name, own in self.known.items()}
+        questions = {
+            name: _labelled(self.decision.answers[name], known) for name, known in self.known.items()
+        }
         document = {"state": self.decision.state, "questions": questions, "task": TASK}
         return Record.model_validate(document | {"time": self.decision.time.isoformat()})
 
@@ -49,12 +53,14 @@ def with_outcomes(cases: Sequence[Case]) -> list[Case]:
 
 
 def is_rare(times_asked: int, num_questions: int) -> bool:
-    """Callers may make up an id for each request, so a long report merges the rare ones."""
+    """Returns whether a long report merges the question, since callers may make up an id for each request."""
     return times_asked < FEWEST_PROFILED and num_questions > MOST_LISTED
 
 
 @dataclass
 class OutcomeCounts:
+    """How many decisions there were, what became of their outcomes, and which of those matched none."""
+
     decisions: int = 0
     fates: Counter[str] = field(default_factory=Counter)
     unmatched: list[dict[str, Any]] = field(default_factory=list)
@@ -66,14 +72,16 @@ class OutcomeCounts:
 
     def refuse(self, outcome: Received, reason: str) -> None:
         self.fates["unmatched"] += 1
-        told = outcome.model_dump(include={"request_id", "question", "label", "was_right"}, exclude_none=True)
-        self.unmatched.append(told | {"reason": reason})
+        fields = outcome.model_dump(
+            include={"request_id", "question", "label", "was_right"}, exclude_none=True
+        )
+        self.unmatched.append(fields | {"reason": reason})
 
     def summary(self) -> dict[str, Any]:
         return {
             "decisions": self.decisions,
             "outcomes": {fate: self.fates[fate] for fate in FATES},
-            "unmatched": dict(Counter(own["reason"] for own in self.unmatched).most_common()),
+            "unmatched": dict(Counter(outcome["reason"] for outcome in self.unmatched).most_common()),
         }
 
 
@@ -93,33 +101,38 @@ def _labelled(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
 
 
 def _spelled(text: str, spellings: Mapping[str, str]) -> str | None:
-    """The one name whose spelling it is, exactly or else as people type it."""
-    exact = [name for name, own in spellings.items() if own == text]
-    matches = exact or [name for name, own in spellings.items() if label_key(own) == label_key(text)]
+    """Returns the one name that is spelled as `text`, exactly or else as people type it."""
+    matches = [name for name, spelling in spellings.items() if spelling == text]
+    if not matches:
+        matches = [name for name, spelling in spellings.items() if label_key(spelling) == label_key(text)]
     return matches[0] if len(matches) == 1 else None
 
 
 def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
-    """However it is spelled. For a Score a JSON number is a position, and text is first a level."""
+    """Returns the answer that a label names, however it is spelled.
+
+    For a Score a JSON number is a position, and text is first a level.
+    """
     question = answer.question
     text = as_outcome(label)
     if isinstance(question, Noul):
         return as_outcome(TRUTH[label_key(text)]) if label_key(text) in TRUTH else None
     is_position = isinstance(question, Score) and isinstance(label, int)
-    if not is_position and (
-        name := answer.masked_options.get(text) or answer.masked_options.get(masked(text))
-    ):
-        return name
+    if not is_position:
+        name = answer.masked_options.get(text) or answer.masked_options.get(masked(text))
+        if name:
+            return name
     spellings = dict(zip(question.outcomes, question.outcomes, strict=True))
     if isinstance(question, Score) and isinstance(label, str):
         levels = dict(zip(question.outcomes, map(as_text, question.criteria), strict=True))
         are_numbers = any(label_key(level).lstrip("-").isdigit() for level in levels.values())
-        spellings = spellings if label_key(text).isdigit() and not are_numbers else levels
+        if are_numbers or not label_key(text).isdigit():
+            spellings = levels
     return _spelled(text, spellings)
 
 
 def _known(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
-    """Or why it says nothing."""
+    """Returns what the outcome says of the answer, or the reason that it says nothing."""
     if outcome.label is not None:
         label = answer_named(outcome.label, answer)
         return NO_ANSWER if label is None else KnownOutcome(label)
@@ -133,39 +146,43 @@ def _known(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
     return KnownOutcome(left[0]) if left else NO_ANSWER
 
 
-def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, tally: OutcomeCounts) -> KnownOutcome | None:
-    """A repeat changes nothing, so one that is delivered again cannot undo its correction."""
+def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeCounts) -> KnownOutcome | None:
+    """Returns the outcome that stands. A repeat changes nothing, so it cannot undo its own correction."""
     standing = None
-    seen = set[tuple[KnownOutcome, int]]()
-    for outcome in sorted(outcomes, key=lambda own: own.revision):
-        if isinstance(known := _known(outcome, answer), str):
-            tally.refuse(outcome, known)
+    seen: set[tuple[KnownOutcome, int]] = set()
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.revision):
+        known = _known(outcome, answer)
+        if isinstance(known, str):
+            counts.refuse(outcome, known)
             continue
         has_label = standing is not None and standing.label is not None
         says_less = standing and has_label and known.was_right == standing.confirms(answer)
         if says_less or known == standing or (known, outcome.revision) in seen:
-            tally.fates["duplicate"] += 1
+            counts.fates["duplicate"] += 1
         else:
-            tally.fates["replaced" if standing else "used"] += 1
+            counts.fates["replaced" if standing else "used"] += 1
             standing = known
         seen.add((known, outcome.revision))
     return standing
 
 
 def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[list[Case], OutcomeCounts]:
-    """`outcomes` come in the order of their arrival."""
+    """Returns each decision's case, and the counts. `outcomes` come in the order of their arrival."""
     by_id = {decision.request_id: decision for decision in decisions}
     cases = {request_id: Case(decision, {}) for request_id, decision in sorted(by_id.items())}
-    tally = OutcomeCounts(len(cases))
-    told = defaultdict(list)
+    counts = OutcomeCounts(len(cases))
+    by_answer = defaultdict(list)
     for outcome in outcomes:
-        if (decision := by_id.get(outcome.request_id)) is None:
-            tally.refuse(outcome, NO_DECISION)
-        elif (name := _spelled(outcome.question, {own: own for own in decision.answers})) is None:
-            tally.refuse(outcome, NO_QUESTION)
-        else:
-            told[outcome.request_id, name].append(outcome)
-    for (request_id, name), own in told.items():
-        if known := _settle(own, by_id[request_id].answers[name], tally):
+        decision = by_id.get(outcome.request_id)
+        if decision is None:
+            counts.refuse(outcome, NO_DECISION)
+            continue
+        name = _spelled(outcome.question, {question: question for question in decision.answers})
+        if name is None:
+            counts.refuse(outcome, NO_QUESTION)
+            continue
+        by_answer[outcome.request_id, name].append(outcome)
+    for (request_id, name), received in by_answer.items():
+        if known := _settle(received, by_id[request_id].answers[name], counts):
             cases[request_id].known[name] = known
-    return list(cases.values()), tally
+    return list(cases.values()), counts

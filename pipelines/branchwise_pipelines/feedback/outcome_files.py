@@ -24,12 +24,13 @@ _ID_SPELLINGS = ("request_id", "request id", "request-id", "requestid")
 
 
 def request_id(text: Any) -> str:
-    if not re.match(ID_PATTERN, found := text_of(text).lower()):
+    lowered = text_of(text).lower()
+    if not re.match(ID_PATTERN, lowered):
         raise InputError(
             f"{text_of(text)[:60]!r} is not a request id. Give the response's x-typesafe-request-id: "
             "req_ and 32 hex digits."
         )
-    return found
+    return lowered
 
 
 def _plain(name: str) -> str:
@@ -37,18 +38,20 @@ def _plain(name: str) -> str:
 
 
 def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values]]:
-    """By our names for the columns, which match with or without their underscores."""
-    keys = dict[str, Any]()
-    renamed = dict[str, str]()
+    """Yields each row's place and values, by our names for the columns, with or without their underscores."""
+    keys: dict[str, Any] = {}
+    renamed: dict[str, str] = {}
     for override in overrides:
-        if (pair := override.partition("="))[0] in COLUMNS and pair[2]:
-            renamed[pair[0]] = pair[2]
+        name, _, column = override.partition("=")
+        if name in COLUMNS and column:
+            renamed[name] = column
         else:
             apply_override(keys, override)
     layout = validated(Layout, keys)
     for file in list_files(".", location, any_suffix=bool(layout.format)):
         for row in Input(file, layout, Wanted(list(renamed.values()), True, _ID_SPELLINGS)).rows():
-            with error_prefix(place := f"{file.name}, line {row.line}"):
+            place = f"{file.name}, line {row.line}"
+            with error_prefix(place):
                 if row.fault:
                     raise InputError(row.fault)
                 values = _by_our_names(row.values, renamed)
@@ -56,17 +59,20 @@ def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values
 
 
 def _by_our_names(values: Values, renamed: Mapping[str, str]) -> Values:
-    found = {name: cell(values, column) for name, column in renamed.items()}
-    for name in (name for name in COLUMNS if name not in renamed):
-        if len(columns := [own for own in values if _plain(own) == _plain(name)]) > 1:
+    cells = {name: cell(values, column) for name, column in renamed.items()}
+    for name in COLUMNS:
+        if name in renamed:
+            continue
+        columns = [column for column in values if _plain(column) == _plain(name)]
+        if len(columns) > 1:
             raise InputError(f"{columns[0]!r} and {columns[1]!r} both look like {name}. Give {name}=COLUMN.")
         if columns:
-            found[name] = values[columns[0]]
-    if "request_id" not in found:
+            cells[name] = values[columns[0]]
+    if "request_id" not in cells:
         raise InputError(
             f"there is no request_id among {', '.join(map(repr, values))}. Give request_id=COLUMN."
         )
-    return found
+    return cells
 
 
 def _outcome(values: Values, question: str | None) -> Outcome | None:
@@ -77,14 +83,18 @@ def _outcome(values: Values, question: str | None) -> Outcome | None:
     if "question" not in given and question is None:
         raise InputError("it names no question. Fill in a column `question`, or give --question ID.")
     given["question"] = text_of(given.get("question", question))
-    if isinstance(label := given.get("label"), float):  # a data frame's column of positions with gaps
+    label = given.get("label")
+    if isinstance(label, float):  # a data frame's column of positions with gaps
         given["label"] = int(label) if label.is_integer() else str(label)
     if "was_right" in given:
-        if (key := label_key(text_of(given["was_right"]))) not in TRUTH:
+        key = label_key(text_of(given["was_right"]))
+        if key not in TRUTH:
             raise InputError(f"was_right is {key[:60]!r}. Write yes or no.")
         given["was_right"] = TRUTH[key]
-    if "revision" in given and (key := label_key(text_of(given["revision"]))).removeprefix("-").isdecimal():
-        given["revision"] = int(key)
+    if "revision" in given:
+        key = label_key(text_of(given["revision"]))
+        if key.removeprefix("-").isdecimal():
+            given["revision"] = int(key)
     try:
         check_json(given)
     except ValueError as error:
@@ -93,16 +103,19 @@ def _outcome(values: Values, question: str | None) -> Outcome | None:
 
 
 def read_outcomes(location: str, overrides: Sequence[str], question: str | None) -> tuple[list[Outcome], int]:
-    """Also how many rows have no outcome yet."""
+    """Returns the outcomes, and how many rows have none yet."""
     outcomes = []
     blank = 0
     has_column = False
     for place, values in _rows(location, overrides):
         with error_prefix(place):
             outcome = _outcome(values, question)
-        outcomes += [outcome] if outcome else []
-        blank = blank + (not outcome)
-        has_column = has_column or "label" in values or "was_right" in values
+        if outcome:
+            outcomes.append(outcome)
+        else:
+            blank += 1
+        if "label" in values or "was_right" in values:
+            has_column = True
     if blank and not has_column:
         raise InputError(
             f"{location} has no column `label` or `was_right`. Give label=COLUMN or was_right=COLUMN."
@@ -116,6 +129,6 @@ def add_outcomes(
     outcomes, blank = read_outcomes(location, overrides, question)
     redactor = Redactor(log.manifest().redact)
     for start in range(0, len(outcomes), OUTCOMES_A_FILE):
-        some = outcomes[start : start + OUTCOMES_A_FILE]
-        log.append("outcomes", (line_of(outcome.received(redactor)) for outcome in some))
+        batch = outcomes[start : start + OUTCOMES_A_FILE]
+        log.append("outcomes", (line_of(outcome.received(redactor)) for outcome in batch))
     return OutcomesAdded(stored=len(outcomes), blank=blank)
