@@ -43,11 +43,10 @@ _ONE_LOOP = {
 
 
 def claimable_port(port: int, host: str = LOOPBACK) -> int:
-    """`port` if it is free, or any free one for 0."""
+    """Returns `port` if it is free, or any free one for 0."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        with socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ) as probe:
+        with socket.create_server((host, port), family=family) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
         raise InputError(
@@ -83,7 +82,7 @@ def replica_options(replicas: Sizing, placement: Resources, settings: ServeSetti
 
 
 def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, name: str | None) -> Any:
-    """Given the application's name, it first makes sure of room for the replicas."""
+    """Returns the Serve application. Given its name, it first makes sure of room for the replicas."""
     names_of(routes, settings.aliases)
     if given := settings.decisions:
         redact = DecisionLog.create(given.location, given.redact, given.days).manifest().redact
@@ -117,7 +116,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
 
 
 def application(args: dict[str, Any]) -> Any:
-    """What a Serve configuration imports. Its cluster's worker nodes may not have started yet."""
+    """Builds the application for a Serve configuration, whose worker nodes may not have started yet."""
     settings = validated(ServeSettings, {key: value for key, value in args.items() if key != "models"})
     return build(first_routes(args["models"]), settings, RemoteCluster(), None)
 
@@ -127,7 +126,7 @@ def _is_deployed(name: str) -> bool:
 
 
 def _cause(name: str, error: Exception) -> str:
-    """Serve's own error names only the deployment. Its status has the replica's traceback."""
+    """Returns why a deploy failed. Serve's error names only the deployment; its status has the traceback."""
     application = serve.status().applications.get(name)
     deployments = application.deployments.values() if application else ()
     messages = [deployment.message for deployment in deployments if deployment.status == "DEPLOY_FAILED"]
@@ -142,7 +141,8 @@ def deploy(
     logging.getLogger("ray.serve").disabled = True  # in this process only; replicas keep their log files
     host = settings.host
     prefix = "" if name == APP_NAME else f"/{name}"
-    if (fixed := ray_compat.serve_address()) is None:
+    fixed = ray_compat.serve_address()
+    if fixed is None:
         port = claimable_port(port, host)
     elif fixed[0] == host and port in (0, fixed[1]):
         port = fixed[1]
@@ -161,7 +161,8 @@ def deploy(
         ingress = serve.run(built, name=name, route_prefix=prefix or "/")
     except RuntimeError as error:
         raise BranchwiseError(f"The endpoint did not start: {_cause(name, error)}") from None
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}{prefix}", ingress
+    url_host = f"[{host}]" if ":" in host else host
+    return f"http://{url_host}:{port}{prefix}", ingress
 
 
 @contextmanager

@@ -14,11 +14,13 @@ LOST_DECISIONS = "lost decisions"
 
 @dataclass(frozen=True)
 class ReplicaRequest:
+    """A valid request on its way to a replica, with what the router needs to choose one."""
+
     model: str
     """The version's URI."""
     request: Request
     size: int
-    """Of its body, which stands in for its tokens until they are counted."""
+    """The bytes of its body, which stand in for its tokens until they are counted."""
     affinity: int
     """Equal for requests that could use each other's cache entries."""
     is_mirror: bool = False
@@ -28,15 +30,17 @@ class ReplicaRequest:
 
 @dataclass(frozen=True)
 class Answered:
+    """A replica's response, with what the ingress logs and measures of it."""
+
     body: str
     winners: list[str]
     top_probabilities: list[tuple[str, float]]
-    """Each with its question's type."""
+    """Each answer's top probability, with its question's type."""
     warnings: list[str]
     question_warnings: list[str]
     input_tokens: int
     seconds: Mapping[str, float]
-    """By phase."""
+    """The time taken, by phase."""
     pack_requests: int
     pack_fill: float
     computed_tokens: float
@@ -48,7 +52,7 @@ class Answered:
 
 @dataclass(frozen=True)
 class Refused:
-    """Returned, not raised: Serve would log it as the replica's failure."""
+    """A replica's refusal. It is returned, not raised: Serve would log it as the replica's failure."""
 
     reason: Literal["max_tokens_exceeded", "queue_full", "expired"]
     message: str
@@ -56,7 +60,7 @@ class Refused:
 
 @dataclass(frozen=True)
 class BrokenReplica:
-    """From a broken replica, in the seconds before Serve replaces it."""
+    """The reply of a broken replica, in the seconds before Serve replaces it."""
 
     replica: str
 
@@ -74,6 +78,6 @@ class SharedState:
         ray_compat.store_value(self._name, key, pickle.dumps(value))
 
     def read(self, key: str) -> Any:
-        """None if nothing was posted."""
+        """Returns the value, or None if nothing was posted."""
         value = ray_compat.stored_value(self._name, key)
-        return value and pickle.loads(value)
+        return pickle.loads(value) if value else None

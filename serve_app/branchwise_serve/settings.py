@@ -19,6 +19,8 @@ MOST_EXPLORED = 0.2
 
 
 class DecisionSettings(BaseModel):
+    """Where the decision log is, what it keeps, and which questions it explores."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     location: str = Field(min_length=1)
@@ -33,12 +35,14 @@ class DecisionSettings(BaseModel):
 
 
 class ServeSettings(BaseModel):
+    """All of an endpoint's settings but its models and its port."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     host: str = LOOPBACK
     keys_file: Path | None = None
     key_digests: dict[str, float | None] = Field(default={}, repr=False)
-    """Of the keys from the environment, with their rate limits. The keys themselves never reach Ray."""
+    """The digests of the environment's keys, with their rate limits. The keys never reach Ray."""
     allow_anonymous: bool = False
     aliases: dict[str, str] = {}
     """More names that `model` may take, each with the name that it stands for."""
@@ -55,7 +59,7 @@ class ServeSettings(BaseModel):
     max_replicas: int | None = Field(default=None, ge=1)
     gpus: float | None = Field(default=None, gt=0, le=1)
     target_tokens: int | None = Field(default=None, ge=1)
-    """Queued on each replica. None is a quarter of the queue."""
+    """The tokens to have queued on each replica. None is a quarter of the queue."""
     upscale_seconds: float = Field(default=5.0, ge=0)
     downscale_seconds: float = Field(default=120.0, ge=0)
     poll_seconds: float = Field(default=2.0, gt=0)
@@ -91,7 +95,7 @@ def http_options(host: str, port: int) -> dict[str, Any]:
 
 
 def serve_config(models: Sequence[str], port: int, settings: ServeSettings) -> dict[str, Any]:
-    """As `serve deploy` and a RayService take it."""
+    """Returns the configuration, as `serve deploy` and a RayService take it."""
     arguments = {"models": list(models)} | settings.model_dump(mode="json", exclude_defaults=True)
     return {
         "proxy_location": "EveryNode",

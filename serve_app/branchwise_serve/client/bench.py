@@ -29,15 +29,17 @@ def _uncached(state: Any) -> Any:
 
 
 class Load:
+    """Sends some requests to an endpoint, in turn and without end."""
+
     def __init__(
         self, url: str, key: str | None, requests: Sequence[Mapping[str, Any]], is_cached: bool
     ) -> None:
         self._url = f"{url}/v1/systemone"
         self._requests = itertools.cycle(requests)
         self._is_cached = is_cached
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {key}"} if key else {}
-        )
+        self._headers = {"Content-Type": "application/json"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
 
     def session(self, reply_seconds: float = REPLY_SECONDS) -> aiohttp.ClientSession:
         timeout = aiohttp.ClientTimeout(reply_seconds)
@@ -45,12 +47,11 @@ class Load:
         return aiohttp.ClientSession(headers=self._headers, timeout=timeout, connector=connector)
 
     async def send(self, session: aiohttp.ClientSession, due: float | None = None) -> tuple[int, float, str]:
-        """The status (0 for none), the seconds since it was due, and the reply."""
+        """Sends one request. Returns the status (0 for none), the seconds since it was due, and the reply."""
         request = next(self._requests)
         due = due or time.monotonic()
-        body = json.dumps(
-            {**request, "state": request["state"] if self._is_cached else _uncached(request["state"])}
-        )
+        state = request["state"] if self._is_cached else _uncached(request["state"])
+        body = json.dumps({**request, "state": state})
         try:
             async with session.post(self._url, data=body, allow_redirects=False) as response:
                 text = await response.text(errors="replace")
@@ -61,7 +62,7 @@ class Load:
     async def at_rate(
         self, session: aiohttp.ClientSession, rate: float, seconds: float
     ) -> list[tuple[int, float, str]]:
-        """Arrivals are random and never wait for a reply, as independent callers' would be."""
+        """Sends requests at random times, never waiting for a reply, as independent callers would."""
         count = max(FEWEST_REQUESTS, round(rate * seconds))
         start = time.monotonic()
         tasks = []
@@ -86,16 +87,19 @@ async def find_rate(
             status, taken, text = await load.send(session)
             if status not in (200, 429):
                 raise BranchwiseError(f"The endpoint answered {status or 'nothing'}: {text[:300]}")
-            idle += [taken] * (status == 200)
-        if (alone := min(idle, default=0)) * 1000 > target_ms:
+            if status == 200:
+                idle.append(taken)
+        alone = min(idle, default=0)
+        if alone * 1000 > target_ms:
             raise BranchwiseError(
                 f"One request alone takes {1000 * alone:.0f} ms, over the target of {target_ms:g}."
             )
 
-        trials = list[RateTrial]()
+        trials: list[RateTrial] = []
         held = 0.0
         failed = None
-        first = rate = min(most, 0.5 / (alone or 1))
+        first = min(most, 0.5 / (alone or 1))
+        rate = first
         while True:
             replies = await load.at_rate(session, rate, seconds)
             times = [1000 * taken for status, taken, _ in replies if status == 200]
@@ -104,8 +108,16 @@ async def find_rate(
             holds = tail is not None and tail <= target_ms and lost <= TOLERATED_FAILURES * len(replies)
             trials.append(RateTrial(rate, len(replies), lost, p50, tail, holds))
             tell(trials[-1])
-            held, failed = (rate, failed) if holds else (held, rate)
+            if holds:
+                held = rate
+            else:
+                failed = rate
             if held >= most or (failed and (failed <= CLOSE_ENOUGH * held or failed < first / 16)):
                 best = max((trial.rate for trial in trials if trial.holds), default=0.0)
                 return Benchmark(rate=best, latency_ms=target_ms, percentile=percentile, trials=trials)
-            rate = min(most, 2 * rate) if failed is None else (held * failed) ** 0.5 or failed / 2
+            if failed is None:
+                rate = min(most, 2 * rate)
+            elif held:
+                rate = (held * failed) ** 0.5
+            else:
+                rate = failed / 2

@@ -5,9 +5,10 @@ from typing import Any
 
 
 def by_queued_tokens(context: Any) -> tuple[int, dict[str, Any]]:
-    """Each replica reports its queue in units of the target. Serve adds the bounds and the delays."""
+    """Returns the replicas needed, each reporting its queue in targets. Serve adds the bounds and delays."""
     reported = context.aggregated_metrics or {}
-    loads, asked = (reported.get(name, {}).values() for name in ("load", "was_asked"))
+    loads = reported.get("load", {}).values()
+    asked = reported.get("was_asked", {}).values()
     if context.current_num_replicas and not loads:
         return context.target_num_replicas, {}
     is_in_use = context.total_num_requests > 0 or any(asked)

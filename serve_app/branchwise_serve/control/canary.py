@@ -13,6 +13,8 @@ LATENCIES_KEPT = 10_000
 
 @dataclass
 class Side:
+    """One version's requests, failures and latencies during a trial."""
+
     requests: int = 0
     errors: int = 0
     refused: int = 0
@@ -31,7 +33,7 @@ class Side:
 
 @dataclass
 class Comparison:
-    """Of the requests that went to both."""
+    """The holder and the candidate, side by side on the requests that went to both."""
 
     holder: Side = field(default_factory=Side)
     candidate: Side = field(default_factory=Side)
@@ -39,7 +41,7 @@ class Comparison:
     disagreements: int = 0
 
     def compare(self, first: Answered, second: Answered) -> int:
-        differing = sum(a != b for a, b in zip(first.winners, second.winners, strict=True))
+        differing = sum(one != other for one, other in zip(first.winners, second.winners, strict=True))
         self.questions += len(first.winners)
         self.disagreements += differing
         return differing

@@ -30,15 +30,22 @@ LOADING_SECONDS = 1800
 def publish(
     shared_state: SharedState, routes: Sequence[Route], more: Sequence[tuple[str, ResolvedModel]] = ()
 ) -> None:
-    """`more` are versions that a pool may hold but need not load: those on their way in or out."""
+    """Posts the routes, and each pool's versions, to the shared state.
+
+    `more` are versions that a pool may hold but need not load: those on their way in or out.
+    """
     for pool in {route.pool for route in routes}:
-        wanted = {model.uri: (model, False) for own, model in more if own == pool}
-        wanted |= {r.tried.uri: (r.tried, False) for r in routes if r.pool == pool and r.tried}
-        shared_state.post(pool, wanted | {r.model.uri: (r.model, True) for r in routes if r.pool == pool})
+        pool_routes = [route for route in routes if route.pool == pool]
+        wanted = {model.uri: (model, False) for model_pool, model in more if model_pool == pool}
+        wanted |= {route.tried.uri: (route.tried, False) for route in pool_routes if route.tried}
+        wanted |= {route.model.uri: (route.model, True) for route in pool_routes}
+        shared_state.post(pool, wanted)
     shared_state.post(ROUTES, list(routes))
 
 
 class Controller:
+    """Keeps each route in step with its alias and canary, and switches only to a version that is ready."""
+
     def __init__(
         self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings, monitor: Monitor
     ) -> None:
@@ -49,18 +56,20 @@ class Controller:
         self.routes: list[Route] = shared_state.read(ROUTES)
         self.names = names_of(self.routes, settings.aliases)
         self.comparisons: dict[str, Comparison] = defaultdict(Comparison)
-        """Of each canary with its holder, by the route's label."""
-        self._users = Counter[str]()
+        """The comparison of each canary with its holder, by the route's label."""
+        self._users: Counter[str] = Counter()
         self._in_transit: dict[str, tuple[str, ResolvedModel]] = {}
         self._failures: dict[str, tuple[float, str]] = {}
         self._reads: dict[int, asyncio.Future[Aliases]] = {}
         self.tasks = [
-            asyncio.create_task(self._follow(n)) for n, route in enumerate(self.routes) if route.alias
+            asyncio.create_task(self._follow(number))
+            for number, route in enumerate(self.routes)
+            if route.alias
         ]
 
     @contextmanager
     def using(self, route: Route) -> Iterator[None]:
-        """A version is retired only once no request that chose it is left."""
+        """Holds the route's versions. One is retired only once no request that chose it is left."""
         uris = [model.uri for model in (route.model, route.tried) if model]
         self._users.update(uris)
         try:
@@ -115,7 +124,9 @@ class Controller:
         tried = await self._ready(route, "canary_failed", VersionRef(name, trial.version) if trial else None)
         changed = replace(route, model=model or route.model, trial=trial if tried else None, tried=tried)
         if changed != route:
-            self._in_transit |= {own.uri: (route.pool, own) for own in (route.model, route.tried) if own}
+            for outgoing in (route.model, route.tried):
+                if outgoing:
+                    self._in_transit[outgoing.uri] = route.pool, outgoing
             self.routes[number] = changed
             self.names = names_of(self.routes, self._settings.aliases)
             self.comparisons.pop(route.label, None)
@@ -123,15 +134,15 @@ class Controller:
                 route.label, route.model.name, changed.model.name, tried.name if tried else None
             )
         # Another route's newcomer counts as in use while it loads.
-        in_transit = {uri: own for uri, own in self._in_transit.items() if self._users[uri]}
+        in_transit = {uri: entry for uri, entry in self._in_transit.items() if self._users[uri]}
         if changed != route or len(in_transit) < len(self._in_transit):
             self._in_transit = in_transit
             publish(self._shared_state, self.routes, list(in_transit.values()))
 
     async def _ready(self, route: Route, reason: str, ref: VersionRef | None) -> ResolvedModel | None:
-        """That version, once every running replica of the pool has loaded, warmed and probed it."""
+        """Returns that version, once every running replica of the pool has loaded, warmed and probed it."""
         uri = str(ref) if ref else None
-        model = next((own for own in (route.model, route.tried) if own and own.uri == uri), None)
+        model = next((held for held in (route.model, route.tried) if held and held.uri == uri), None)
         fault = None
         if uri and not model:
             failed_at, fault = self._failures.get(uri, (-RETRY_SECONDS, None))
@@ -159,7 +170,7 @@ class Controller:
         faults = [await handle.prepare.remote(model)]
         if not faults[0]:
             faults = await handle.broadcast("prepare", model).results_async(return_exceptions=True)
-        # An exception is a replica that has gone. Its successor reads the noticeboard.
+        # An exception is a replica that has gone. Its successor reads the shared state.
         for fault in faults:
             if isinstance(fault, str):
                 raise BranchwiseError(fault)

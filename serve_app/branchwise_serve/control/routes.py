@@ -20,7 +20,7 @@ class Route:
     model: ResolvedModel
     pool: str
     alias: str | None = None
-    """The one that it follows."""
+    """The alias that it follows."""
     trial: "Canary | None" = None
     tried: ResolvedModel | None = None
 
@@ -30,7 +30,7 @@ class Route:
 
 
 def approved_version(aliases: "Aliases", alias: str) -> int | None:
-    """The alias's holder. If the champion got there with no record, the last one that has a record."""
+    """Returns the alias's holder. If the champion got there with no record, the last that has a record."""
     if alias != CHAMPION or aliases.is_on_record(alias):
         return aliases.holders.get(alias)
     return next((move.version for move in reversed(aliases.history(alias))), None)
@@ -45,7 +45,8 @@ def _model_and_alias(model: str) -> tuple[ResolvedModel, str | None]:
 
     registry = Registry()
     version = registry.resolve(ref)
-    if (number := approved_version(Aliases(registry, version.name), ref.alias)) is None:
+    number = approved_version(Aliases(registry, version.name), ref.alias)
+    if number is None:
         raise InputError(
             f"{version.uri} is the champion, but never met the gate. Run `branchwise models promote` on it."
         )
@@ -53,25 +54,31 @@ def _model_and_alias(model: str) -> tuple[ResolvedModel, str | None]:
 
 
 def first_routes(models: Sequence[str]) -> list[Route]:
-    """Models of one backbone share a pool of replicas."""
-    routes = []
-    pools = dict[str, str]()
+    """Returns a route for each model. Models of one backbone share a pool of replicas."""
+    routes: list[Route] = []
+    pools: dict[str, str] = {}
     for given in models:
         model, alias = _model_and_alias(given)
         backbone = model.uri if model.manifest.has_full_weights else model.manifest.spec.backbone.name
-        routes.append(Route(model, pools.setdefault(backbone, f"model-{len(pools)}"), alias))
-        if routes[-1].label in (route.label for route in routes[:-1]):
-            raise InputError(f"Two of the models are called {routes[-1].label!r}. Serve each name once.")
+        pool = pools.setdefault(backbone, f"model-{len(pools)}")
+        route = Route(model, pool, alias)
+        if any(earlier.label == route.label for earlier in routes):
+            raise InputError(f"Two of the models are called {route.label!r}. Serve each name once.")
+        routes.append(route)
     return routes
 
 
 def names_of(routes: Sequence[Route], aliases: Mapping[str, str]) -> dict[str, int]:
-    """Each name that `model` may take, with its route's number. The first route to claim one gets it."""
+    """Returns each name that `model` may take, with the number of the first route to claim it."""
     names: dict[str, int] = {}
     for number, route in enumerate(routes):
         for name in (route.model.name, route.label, route.model.manifest.name, SDK_DEFAULT_MODEL):
             names.setdefault(name, number)
-    lasting = {name: n for name, n in names.items() if not (routes[n].alias and name == routes[n].model.name)}
+    lasting = {
+        name: number
+        for name, number in names.items()
+        if not (routes[number].alias and name == routes[number].model.name)
+    }
     for alias, name in aliases.items():
         if name not in lasting:
             raise InputError(f"--alias {alias}={name}: no model keeps that name. {suggest(name, lasting)}")

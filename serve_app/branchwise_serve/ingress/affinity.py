@@ -18,7 +18,7 @@ LEAST_SLACK_BYTES = 4096
 
 
 def affinity(model: ResolvedModel, request: Request) -> int:
-    """Of the largest thing that a replica could have cached: the state, or a menu that goes before it."""
+    """Returns a hash of the largest thing that a replica could cache: the state, or a menu before it."""
     state = request.state
     spec = model.manifest.spec
     start = as_text(state[0] if isinstance(state, list) and state else state)[:STATE_START]
@@ -33,7 +33,7 @@ def affinity(model: ResolvedModel, request: Request) -> int:
 
 
 class CacheRouter(RequestRouter):
-    """To a replica that has seen the prefix, unless it is further behind than computing it again would be."""
+    """Prefers a replica that has seen the prefix, unless it is further behind than recomputing would be."""
 
     def initialize_state(self, **unused: Any) -> None:
         self._seen_by: OrderedDict[int, set[Any]] = OrderedDict()
@@ -55,19 +55,20 @@ class CacheRouter(RequestRouter):
                 loads[replica_id] -= max(job.size, LEAST_SLACK_BYTES)
         if job and job.avoid:
             # A broken replica fails at once, and so is always the least loaded.
-            candidate_replicas = [r for r in candidate_replicas if r.replica_id.unique_id not in job.avoid]
+            candidate_replicas = [
+                replica for replica in candidate_replicas if replica.replica_id.unique_id not in job.avoid
+            ]
         ranked = sorted(candidate_replicas, key=lambda replica: (loads[replica.replica_id], random.random()))
         return [[replica] for replica in ranked]
 
     def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:
         if job := _job_of(pending_request):
             # A request and its mirror have one id.
-            self._in_flight[replica_id].setdefault(pending_request.metadata.internal_request_id, []).append(
-                job.size
-            )
-            self._seen_by[job.affinity] = (
-                self._seen_by.pop(job.affinity, set()) & self._in_flight.keys()
-            ) | {replica_id}
+            request_id = pending_request.metadata.internal_request_id
+            self._in_flight[replica_id].setdefault(request_id, []).append(job.size)
+            # Popped and put back, which makes it the last to be forgotten.
+            replica_ids = self._seen_by.pop(job.affinity, set()) & self._in_flight.keys()
+            self._seen_by[job.affinity] = replica_ids | {replica_id}
             if len(self._seen_by) > REMEMBERED_PREFIXES:
                 self._seen_by.popitem(last=False)
 

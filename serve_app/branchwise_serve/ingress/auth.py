@@ -22,16 +22,16 @@ def _digest(key: str) -> str:
 
 
 def parse_keys(entries: Iterable[str], place: str) -> Rates:
-    """A message never quotes an entry, which may hold a key."""
+    """Returns each key's rate limit, by its digest. An error never quotes an entry, which may hold a key."""
     rates: Rates = {}
     for number, entry in enumerate(entries, start=1):
-        if entry := re.sub(r"(^|\s)#.*", "", entry, flags=re.DOTALL).strip():
-            match = re.fullmatch(r"([!-~]+)(?:\s+(\d*\.?\d+)(?:/s)?)?", entry)
-            if not match or (match[2] and not float(match[2])):
-                raise InputError(
-                    f"{place} {number}: write a key in ASCII, and optionally its requests a second."
-                )
-            rates[_digest(match[1])] = float(match[2]) if match[2] else None
+        text = re.sub(r"(^|\s)#.*", "", entry, flags=re.DOTALL).strip()
+        if not text:
+            continue
+        match = re.fullmatch(r"([!-~]+)(?:\s+(\d*\.?\d+)(?:/s)?)?", text)
+        if not match or (match[2] and not float(match[2])):
+            raise InputError(f"{place} {number}: write a key in ASCII, and optionally its requests a second.")
+        rates[_digest(match[1])] = float(match[2]) if match[2] else None
     return rates
 
 
@@ -41,6 +41,8 @@ def read_keys(path: Path) -> Rates:
 
 
 class Keys:
+    """The keys that an endpoint accepts, kept in step with their file, and what each has left to spend."""
+
     def __init__(self, fixed: Mapping[str, float | None], file: Path | None) -> None:
         self._fixed = dict(fixed)
         self._file = file
@@ -60,7 +62,7 @@ class Keys:
                 self.fault = str(error)
 
     def identify(self, authorization: str) -> str | None:
-        """The digest of a known key. Every key is compared, so the time taken says nothing of any."""
+        """Returns the digest of a known key. Every key is compared, so the time taken says nothing of any."""
         self.refresh()
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip())
@@ -68,12 +70,16 @@ class Keys:
         return matches[0] if matches and scheme.lower() == "bearer" else None
 
     def wait_before(self, digest: str) -> float:
-        """0 if the key may make a request now, which is then counted. It can save up one second's worth."""
-        if (rate := self._rates.get(digest)) is None:
+        """Returns the seconds to wait, or 0 and counts the request. A key can save up one second's worth."""
+        rate = self._rates.get(digest)
+        if rate is None:
             return 0
         now = time.monotonic()
         most = max(1.0, rate)
         left, then = self._allowances.get(digest, (most, now))
         left = min(most, left + (now - then) * rate)
-        self._allowances[digest] = left - (left >= 1), now
-        return max(0, (1 - left) / rate)
+        if left >= 1:
+            self._allowances[digest] = left - 1, now
+            return 0
+        self._allowances[digest] = left, now
+        return (1 - left) / rate

@@ -36,6 +36,8 @@ _DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "zstd": zstd.open}
 
 
 class Refusal(Exception):
+    """An error reply. `reason` is for the metrics and `cause` for the log, and the caller sees neither."""
+
     def __init__(
         self,
         status: int,
@@ -47,7 +49,6 @@ class Refusal(Exception):
         faults: list[dict[str, Any]] | None = None,
         cause: str | None = None,
     ) -> None:
-        """`reason` is for the metrics and `cause` for the log. The caller sees neither."""
         self.status = status
         self.reason = reason or error_type
         self.cause = cause
@@ -76,7 +77,7 @@ def _invalid(faults: list[dict[str, Any]]) -> Refusal:
 
 
 def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
-    """Stops one byte past `most`."""
+    """Returns the body decompressed, up to one byte past `most`."""
     if encoding not in _DECOMPRESSORS:
         return body
     try:
@@ -93,7 +94,7 @@ def _has_too_many_marks(text: bytes) -> bool:
 
 
 def _has_too_many_values(body: bytes) -> bool:
-    """Counted outside the strings."""
+    """Returns whether the body has too many JSON values, by the marks outside its strings."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 4 * MOST_VALUES:  # a key and a string for each value
         return True
@@ -101,8 +102,9 @@ def _has_too_many_values(body: bytes) -> bool:
 
 
 def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireRequest) -> tuple[Any, int]:
-    """Also its size once decompressed."""
-    _check_size(len(body := _decompressed(body, encoding, MAX_BODY_BYTES)))
+    """Returns the validated document, and its size once decompressed."""
+    body = _decompressed(body, encoding, MAX_BODY_BYTES)
+    _check_size(len(body))
     if _has_too_many_marks(body) and _has_too_many_values(body):
         raise _too_many(f"{MOST_VALUES:,} JSON values")
     try:
@@ -118,9 +120,11 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
         faults = error.errors(include_url=False, include_context=False, include_input=False)[:MOST_FAULTS]
         if faults[0]["type"] == IMAGES_UNSUPPORTED:
             raise Refusal(400, "api_usage_error", faults[0]["msg"]) from None
-        raise _invalid(
-            [{"loc": ["body", *f["loc"]], "msg": f["msg"][:300], "type": f["type"]} for f in faults]
-        ) from None
+        details = [
+            {"loc": ["body", *fault["loc"]], "msg": fault["msg"][:300], "type": fault["type"]}
+            for fault in faults
+        ]
+        raise _invalid(details) from None
 
 
 def _encoding_of(http: HttpRequest) -> str:
@@ -136,7 +140,7 @@ def _encoding_of(http: HttpRequest) -> str:
 
 
 class Reader:
-    """However many callers there are, their bodies stay within one budget of memory."""
+    """Reads and parses bodies, within one budget of memory however many callers there are."""
 
     def __init__(self) -> None:
         self._bytes = 0
@@ -169,10 +173,8 @@ class Reader:
                 ) from None
             body = b"".join(chunks)
             chunks = []
-            if (
-                len(body) <= _INLINE_BYTES
-                and len(plain := _decompressed(body, encoding, _INLINE_BYTES)) <= _INLINE_BYTES
-            ):
+            plain = _decompressed(body, encoding, _INLINE_BYTES) if len(body) <= _INLINE_BYTES else None
+            if plain is not None and len(plain) <= _INLINE_BYTES:
                 request, size = parse(plain, kind=kind)
             else:
                 loop = asyncio.get_running_loop()

@@ -48,14 +48,9 @@ STORING_SECONDS = 20
 MOST_WAITING = 100_000
 
 
-def _masked_options(asked: Question, redacted: Question) -> dict[str, str]:
-    options = zip(menu_of(asked), menu_of(redacted), redacted.outcomes, strict=True)
-    return {masked(old): outcome for old, new, outcome in options if old != new}
-
-
 @dataclass(frozen=True)
 class PendingDecision:
-    """All that the request's own task does is to note these."""
+    """A decision that waits to be written. The request's own task does no more than note these."""
 
     request_id: str
     time: datetime
@@ -91,19 +86,30 @@ class PendingDecision:
         renamed = dict(zip(chances, redacted.outcomes, strict=True))
         propensities = self.propensities.get(name, {action: 1.0})
         policy = self.model.questions.standing(asked).policy
-        acted_on = action if action in chances else policy.answer_behind(action) if policy else None
+        acted_on: str | None = None
+        if action in chances:
+            acted_on = action
+        elif policy:
+            acted_on = policy.answer_behind(action)
         return LoggedAnswer(
             question=redacted,
             content_hash=content_hash(asked),
             probabilities=list(chances.values()),
             action=renamed.get(action, action),
             acted_on=None if acted_on is None else renamed[acted_on],
-            propensities={renamed.get(own, own): chance for own, chance in propensities.items()},
+            propensities={renamed.get(option, option): chance for option, chance in propensities.items()},
             masked_options=_masked_options(asked, redacted),
         )
 
 
+def _masked_options(asked: Question, redacted: Question) -> dict[str, str]:
+    options = zip(menu_of(asked), menu_of(redacted), redacted.outcomes, strict=True)
+    return {masked(old): outcome for old, new, outcome in options if old != new}
+
+
 class DecisionLogger:
+    """Samples decisions, explores on them, and writes them to the log in the background."""
+
     def __init__(self, settings: DecisionSettings, monitor: Monitor) -> None:
         self._settings = settings
         self._monitor = monitor
@@ -124,7 +130,7 @@ class DecisionLogger:
         self.task = asyncio.create_task(self._keep_writing())
 
     def note(self, request_id: str, model: ResolvedModel, request: Request, body: str) -> tuple[str, bool]:
-        """The body to send, in which exploration may have changed an action, and whether it is logged."""
+        """Returns the body to send, whose actions exploration may change, and whether it is logged."""
         if self._never_asked:
             self._look_for_explored(request)
         is_logged = self._rng.random() < self._settings.share
@@ -132,9 +138,8 @@ class DecisionLogger:
         if is_logged and self._bytes >= WAITING_BYTES:
             self._monitor.decisions.labels("dropped").inc()
             is_logged = False
-        if rates := {
-            name: rate for name, rate in self._settings.explore.items() if name in request.questions
-        }:
+        rates = {name: rate for name, rate in self._settings.explore.items() if name in request.questions}
+        if rates:
             response = Response.model_validate_json(body)
             # An experiment that is not logged teaches nothing, and a flagged state is no place for one.
             may_explore = is_logged and not response.x_warnings
@@ -145,11 +150,11 @@ class DecisionLogger:
                 propensities[name] = explore(response.answers[name], rate if may_explore else 0, rng)
             body = response.model_dump_json()
         if is_logged:
-            noted = PendingDecision(
+            pending = PendingDecision(
                 request_id, datetime.now(UTC), model, request.model_dump_json(), body, propensities
             )
-            self._waiting.append(noted)
-            self._bytes += noted.size
+            self._waiting.append(pending)
+            self._bytes += pending.size
             if self._bytes >= FILE_BYTES and not self._unwritten:
                 self._is_due.set()
         return body, is_logged
@@ -169,25 +174,28 @@ class DecisionLogger:
     def _write(self, name: str, batch: list[PendingDecision]) -> int:
         """Returns how many it wrote. One that cannot be made an entry must not hold up the rest."""
         lines = []
-        for noted in batch:
+        for pending in batch:
             try:
-                lines.append(line_of(noted.as_decision(self._redactor)))
+                lines.append(line_of(pending.as_decision(self._redactor)))
             except Exception as error:
-                self._monitor.log("decision_dropped", request_id=noted.request_id, cause=type(error).__name__)
+                self._monitor.log(
+                    "decision_dropped", request_id=pending.request_id, cause=type(error).__name__
+                )
         self._log.append("decisions", lines, name)
         return len(lines)
 
     async def _flush(self) -> None:
-        """A batch that fails is kept, and tried again under the same name."""
-        for _ in range(1 + bool(self._unwritten)):
+        """Writes what is waiting. A batch that fails is kept, and tried first, under the same name."""
+        batches = 2 if self._unwritten else 1
+        for _ in range(batches):
             if not self._unwritten and self._waiting:
                 self._unwritten = (new_name(), self._waiting)
                 self._waiting = []
             if self._unwritten:
                 written = await asyncio.to_thread(self._write, *self._unwritten)
-                (_, batch) = self._unwritten
+                _, batch = self._unwritten
                 self._unwritten = None
-                self._bytes -= sum(noted.size for noted in batch)
+                self._bytes -= sum(pending.size for pending in batch)
                 self._dropped += len(batch) - written
                 self._monitor.decisions.labels("written").inc(written)
                 self._monitor.decisions.labels("dropped").inc(len(batch) - written)
@@ -219,13 +227,16 @@ class DecisionLogger:
         self._is_closing = True
         self._is_due.set()
         await asyncio.wait([self.task], timeout=CLOSING_SECONDS)
-        if lost := len(self._waiting) + (len(self._unwritten[1]) if self._unwritten else 0):
+        lost = len(self._waiting)
+        if self._unwritten:
+            lost += len(self._unwritten[1])
+        if lost:
             self._monitor.log("decisions_lost", count=lost)
         return lost + self._dropped
 
 
 class OutcomeWriter:
-    """Requests that arrive during one write share the next file."""
+    """Stores outcomes. Requests that arrive during one write share the next file."""
 
     def __init__(self, settings: DecisionSettings) -> None:
         self._log = DecisionLog(Location(settings.location))
@@ -243,7 +254,8 @@ class OutcomeWriter:
             raise Refusal(529, "overloaded", "Too many outcomes are waiting for the store. Send them again.")
         batch += outcomes
         await asyncio.wait([writing], timeout=STORING_SECONDS)
-        if fault := writing.result() if writing.done() else TimeoutError():
+        fault = writing.result() if writing.done() else TimeoutError()
+        if fault:
             message = "The outcomes may not have been stored. Send them again."
             raise Refusal(503, "unavailable", message, cause=repr(fault)[:500])
 

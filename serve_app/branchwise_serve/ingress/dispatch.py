@@ -37,6 +37,8 @@ FULL_SECONDS = 0.5
 
 
 class Dispatcher:
+    """Sends each request to a replica, and during a trial mirrors it to the other version."""
+
     def __init__(
         self, pools: Mapping[str, Any], controller: Controller, monitor: Monitor, pack_tokens: int
     ) -> None:
@@ -46,7 +48,7 @@ class Dispatcher:
         self._mirrors: set[asyncio.Task[None]] = set()
         self._large_bytes = BYTES_A_TOKEN * pack_tokens
         self._full_until: dict[str, float] = {}
-        self._broken = deque[str](maxlen=REMEMBERED_BROKEN)
+        self._broken: deque[str] = deque(maxlen=REMEMBERED_BROKEN)
 
     async def answer(self, route: Route, request: Request, size: int) -> tuple[ResolvedModel, Answered]:
         trial = route.trial
@@ -103,13 +105,11 @@ class Dispatcher:
         started = time.monotonic()
         side.requests += 1
         try:
-            answered = await self._call(
-                route.pool,
-                model,
-                ReplicaRequest(model.uri, request, size, affinity(model, request), is_mirror),
-            )
+            job = ReplicaRequest(model.uri, request, size, affinity(model, request), is_mirror)
+            answered = await self._call(route.pool, model, job)
         except Refusal as refusal:
-            side.refused += refusal.status == 529
+            if refusal.status == 529:
+                side.refused += 1
             if refusal.status in (500, 503):
                 side.errors += 1
                 if model is route.tried:  # no caller sees it, so nothing else would tell
@@ -120,7 +120,7 @@ class Dispatcher:
         return answered
 
     async def _offer(self, pool: str, job: ReplicaRequest) -> Answered | Refused | BrokenReplica:
-        """Under overload the ingress refuses by itself, which is quicker and spares the replica."""
+        """Asks a replica. Under overload it refuses by itself, which is quicker and spares the replica."""
         is_ordinary = job.size <= self._large_bytes and not job.is_mirror  # the others have other limits
         if is_ordinary and time.monotonic() < self._full_until.get(pool, 0):
             return QUEUE_FULL

@@ -32,6 +32,8 @@ COUNT_REPLICAS_SECONDS = 2
 
 
 class Ingress:
+    """The one deployment that takes every HTTP request."""
+
     async def __init__(  # type: ignore[misc]
         self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings
     ) -> None:
@@ -43,8 +45,11 @@ class Ingress:
         self._keys = Keys(settings.key_digests, settings.keys_file)
         self._controller = Controller(shared_state, pools, settings, self._monitor)
         self._dispatcher = Dispatcher(pools, self._controller, self._monitor, settings.engine.pack_tokens)
-        self._decision_logger = settings.decisions and DecisionLogger(settings.decisions, self._monitor)
-        self._outcome_writer = settings.decisions and OutcomeWriter(settings.decisions)
+        self._decision_logger: DecisionLogger | None = None
+        self._outcome_writer: OutcomeWriter | None = None
+        if settings.decisions:
+            self._decision_logger = DecisionLogger(settings.decisions, self._monitor)
+            self._outcome_writer = OutcomeWriter(settings.decisions)
         self._application = serve.get_replica_context().app_name
         self._replicas = dict.fromkeys(pools, 0)
         self._counting = asyncio.create_task(self._keep_counting())
@@ -64,7 +69,8 @@ class Ingress:
     async def __call__(self, http: Request) -> Response:
         started = time.monotonic()
         path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
-        http.state.logged = logged = {"request_id": new_request_id(), "model": "", "status": 499}
+        logged = {"request_id": new_request_id(), "model": "", "status": 499}
+        http.state.logged = logged
         method, handler = self._routes.get(path, (None, None))
         try:
             if handler is None:
@@ -78,7 +84,8 @@ class Ingress:
             refusal = error if isinstance(error, Refusal) else _unexpected(error)
             response = refusal.response()
             logged["status"] = refusal.status
-            response.headers.update({"allow": str(method)} if refusal.status == 405 else {})
+            if refusal.status == 405:
+                response.headers["allow"] = str(method)
             logged |= {"reason": refusal.reason, "cause": refusal.cause}
         else:
             logged["status"] = response.status_code
@@ -102,19 +109,23 @@ class Ingress:
     def _authenticate(self, http: Request) -> str | None:
         if not self._settings.has_keys:
             return None
-        if (digest := self._keys.identify(http.headers.get("authorization", ""))) is None:
+        digest = self._keys.identify(http.headers.get("authorization", ""))
+        if digest is None:
             raise Refusal(401, "authentication_error", "Send a valid key, as Authorization: Bearer KEY.")
         http.state.logged["key"] = digest[:8]
         return digest
 
     def _admit(self, http: Request) -> None:
-        if (digest := self._authenticate(http)) and (wait := self._keys.wait_before(digest)):
+        digest = self._authenticate(http)
+        wait = self._keys.wait_before(digest) if digest else 0
+        if wait:
             raise Refusal(429, "rate_limit_error", "This key is over its rate limit.", retry_seconds=wait)
 
     async def _decide(self, http: Request) -> Response:
         self._admit(http)
         async with self._reader.request(http, WireRequest) as (request, size):
-            if (number := self._controller.names.get(request.model)) is None:
+            number = self._controller.names.get(request.model)
+            if number is None:
                 name = request.model[:100]
                 raise Refusal(
                     400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._controller.names)}"
@@ -156,7 +167,8 @@ class Ingress:
             raise Refusal(401, "authentication_error", message)
         async with self._reader.request(http, Outcomes) as (given, _):
             await self._outcome_writer.store(given.outcomes)
-        http.state.logged["outcomes"] = count = len(given.outcomes)
+        count = len(given.outcomes)
+        http.state.logged["outcomes"] = count
         self._monitor.outcomes.inc(count)
         return JSONResponse({"stored": count})
 
@@ -165,13 +177,11 @@ class Ingress:
         cards = []
         for name, number in self._controller.names.items():
             model = self._controller.routes[number].model
-            description = (
-                f"{model.name}, a decision model on {model.manifest.spec.backbone.name.rsplit('/')[-1]}"
-            )
+            backbone = model.manifest.spec.backbone.name.rsplit("/")[-1]
             cards.append(
                 {
                     "name": name,
-                    "description": description,
+                    "description": f"{model.name}, a decision model on {backbone}",
                     "release_date": f"{model.manifest.created:%Y-%m-%d}",
                     "x_questions": model.questions.listing(),
                 }
@@ -213,7 +223,7 @@ class Ingress:
         return JSONResponse({"healthy": True})
 
     async def _ready(self, http: Request) -> Response:
-        """It asks no replica, so a probe never wakes a pool that has scaled to zero."""
+        """Says whether every pool can answer. It asks no replica, so it never wakes a pool from zero."""
         if self._settings.min_replicas and not all(self._replicas.values()):
             await self._count_replicas()
             if not all(self._replicas.values()):
@@ -228,7 +238,8 @@ class Ingress:
 
     async def _count_replicas(self) -> None:
         with suppress(Exception):  # Serve's controller is restarting, and the last count stands
-            deployments = (await asyncio.to_thread(serve.status)).applications[self._application].deployments
+            status = await asyncio.to_thread(serve.status)
+            deployments = status.applications[self._application].deployments
             for pool in self._replicas:
                 self._replicas[pool] = deployments[pool].replica_states.get("RUNNING", 0)
                 self._monitor.replicas.labels(pool).set(self._replicas[pool])
@@ -242,16 +253,15 @@ class Ingress:
             await asyncio.sleep(COUNT_REPLICAS_SECONDS)
 
     async def check_health(self) -> None:
-        for task in (
-            self._counting,
-            *self._controller.tasks,
-            *([self._decision_logger.task] if self._decision_logger else []),
-        ):
+        tasks = [self._counting, *self._controller.tasks]
+        if self._decision_logger:
+            tasks.append(self._decision_logger.task)
+        for task in tasks:
             if task.done():
                 task.result()
 
     async def __del__(self) -> None:
-        """Serve awaits it once the last request has ended."""
+        """Closes the decision log. Serve awaits it once the last request has ended."""
         if recorder := getattr(self, "_recorder", None):
             self._shared_state.post(LOST_DECISIONS, await recorder.close())
 

@@ -10,6 +10,20 @@ from branchwise.contract.answers import Response
 from branchwise.contract.requests import WireRequest
 from branchwise.formats.decision_log import Outcomes
 
+_REFUSALS = {
+    400: "An unknown model or question id, images, a corrupt compressed body, or too many tokens",
+    401: "A missing or wrong key",
+    404: "The endpoint keeps no decision log",
+    408: "The body was too slow to arrive",
+    413: "A body over 32 MiB",
+    415: "Another content type or encoding",
+    429: "The key's rate limit",
+    500: "The model failed",
+    503: "No replica can answer, or the store did not",
+    529: "The queue is full",
+}
+_OF_A_BODY = (400, 401, 408, 413, 415, 422, 429, 500, 503, 529)
+
 
 class ModelCard(BaseModel):
     name: str
@@ -45,21 +59,6 @@ class Invalid(BaseModel):
     detail: list[Fault] = Field(min_length=1)
 
 
-_REFUSALS = {
-    400: "An unknown model or question id, images, a corrupt compressed body, or too many tokens",
-    401: "A missing or wrong key",
-    404: "The endpoint keeps no decision log",
-    408: "The body was too slow to arrive",
-    413: "A body over 32 MiB",
-    415: "Another content type or encoding",
-    429: "The key's rate limit",
-    500: "The model failed",
-    503: "No replica can answer, or the store did not",
-    529: "The queue is full",
-}
-_OF_A_BODY = (400, 401, 408, 413, 415, 422, 429, 500, 503, 529)
-
-
 def _body(kind: type[BaseModel] | None) -> dict[str, Any]:
     schema = {"$ref": f"#/components/schemas/{kind.__name__}"} if kind else {"type": "object"}
     return {"content": {"application/json": {"schema": schema}}}
@@ -67,15 +66,16 @@ def _body(kind: type[BaseModel] | None) -> dict[str, Any]:
 
 def _operation(summary: str, kind: type[BaseModel] | None, *refusals: int) -> dict[str, Any]:
     def response(status: int, description: str, kind: type[BaseModel] | None) -> dict[str, Any]:
-        names = ["x-typesafe-request-id", *["retry-after", "retry-after-ms"] * (status in (429, 503, 529))]
+        names = ["x-typesafe-request-id"]
+        if status in (429, 503, 529):
+            names += ["retry-after", "retry-after-ms"]
         headers = {name: {"required": True, "schema": {"type": "string"}} for name in names}
         return {str(status): {"description": description, "headers": headers, **_body(kind)}}
 
     responses = response(200, summary, kind)
     for status in refusals:
-        responses |= response(
-            status, _REFUSALS.get(status, "An invalid request"), Invalid if status == 422 else Error
-        )
+        description = _REFUSALS.get(status, "An invalid request")
+        responses |= response(status, description, Invalid if status == 422 else Error)
     return {"summary": summary, "responses": responses}
 
 
@@ -93,6 +93,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
     deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
+    listing = _operation("The names that `model` may take, and their questions", ModelList, 401)
     metrics = {
         "200": {
             "description": "Prometheus metrics",
@@ -104,15 +105,12 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
         "info": {"title": "Branchwise", "version": __version__},
         "paths": {
             "/v1/systemone": {
-                "post": deciding | guarded | {"requestBody": {"required": True, **_body(WireRequest)}}
+                "post": {**deciding, **guarded, "requestBody": {"required": True, **_body(WireRequest)}}
             },
             "/v1/outcomes": {
-                "post": storing | guarded | {"requestBody": {"required": True, **_body(Outcomes)}}
+                "post": {**storing, **guarded, "requestBody": {"required": True, **_body(Outcomes)}}
             },
-            "/v1/models": {
-                "get": _operation("The names that `model` may take, and their questions", ModelList, 401)
-                | guarded
-            },
+            "/v1/models": {"get": listing | guarded},
             "/status": {"get": _operation("Versions, canaries, replicas and alerts", None, 401) | guarded},
             "/health": {"get": _operation("The endpoint is alive", None)},
             "/ready": {"get": _operation("Every model can answer", None, 503)},

@@ -26,13 +26,15 @@ class Broken(Exception):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError, and so do some of CUDA's libraries."""
+    # torch's CPU allocator raises a plain RuntimeError, and so do some of CUDA's libraries.
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error) for s in signs)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return any(sign in str(error) for sign in signs)
 
 
 def _is_lasting(error: Exception) -> bool:
-    """After an illegal access, a device assert or an ECC fault, every CUDA call in the process fails."""
+    """Returns whether every later CUDA call fails, as after an illegal access, an assert or an ECC fault."""
     is_from_device = isinstance(error, torch.AcceleratorError) or (
         isinstance(error, RuntimeError) and str(error).startswith(_DEVICE_FAULTS)
     )
@@ -40,6 +42,8 @@ def _is_lasting(error: Exception) -> bool:
 
 
 class ModelThread:
+    """Runs work on the model one piece at a time, and notices a hang or a lasting fault."""
+
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(
             1, thread_name_prefix="model", initializer=os.nice, initargs=(_NICENESS,)
@@ -50,7 +54,8 @@ class ModelThread:
 
     def check(self) -> None:
         """Raises Broken from the first lasting fault on."""
-        if (since := self._busy_since) is not None:
+        since = self._busy_since  # read once, since the model's thread clears it
+        if since is not None:
             seconds = time.monotonic() - since
             if seconds > max(HUNG_SECONDS, min(MOST_HUNG_SECONDS, HUNG_FACTOR * self._longest_seconds)):
                 self._fault = self._fault or f"A pass has not ended in {seconds:.0f} s."
@@ -61,12 +66,13 @@ class ModelThread:
         return await asyncio.wrap_future(self._executor.submit(self._watched, work, *arguments))
 
     def run_and_wait(self, work: Callable[..., T], *arguments: Any) -> T:
-        """For a thread other than the event loop's."""
+        """Does as `run`, for a thread other than the event loop's."""
         return self._executor.submit(self._watched, work, *arguments).result()
 
     def _watched(self, work: Callable[..., T], *arguments: Any) -> T:
         self.check()
-        self._busy_since = started = time.monotonic()
+        started = time.monotonic()
+        self._busy_since = started
         try:
             return work(*arguments)
         except Exception as error:

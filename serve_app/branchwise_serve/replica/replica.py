@@ -32,7 +32,7 @@ logger = logging.getLogger("ray.serve")
 
 
 class Replica:
-    """The noticeboard says which versions its pool holds, and whether each is serving or only being tried."""
+    """Answers with its pool's versions. The shared state names them, and says which are only being tried."""
 
     async def __init__(self, pool: str, shared_state: SharedState, settings: ServeSettings) -> None:  # type: ignore[misc]
         # Imported here so that the ingress, which imports this module, never loads torch.
@@ -63,10 +63,12 @@ class Replica:
         await self._versions.keep_only(self._wanted)
 
     async def check_health(self) -> None:
-        """Serve calls it every few seconds, which is also when retired versions are let go."""
+        """Raises if it is broken, and lets retired versions go. Serve calls it every few seconds."""
         self._scheduler.check_health()
-        if self._updating and self._updating.done() and (error := self._updating.exception()):
-            logger.error("A replica could not update its versions: %r", error)
+        if self._updating and self._updating.done():
+            error = self._updating.exception()
+            if error:
+                logger.error("A replica could not update its versions: %r", error)
         if self._updating is None or self._updating.done():
             self._updating = asyncio.create_task(self._update())
 
@@ -80,7 +82,7 @@ class Replica:
         return {"load": load, "was_asked": float(was_asked)}
 
     async def prepare(self, model: ResolvedModel) -> str | None:
-        """Returns why it cannot be served, if it cannot."""
+        """Loads a version. Returns why it cannot be served, if it cannot."""
         try:
             await self._versions.add(model)
         except Exception as error:

@@ -27,19 +27,21 @@ T = TypeVar("T")
 
 
 class QueueFull(Exception):
-    pass
+    """The queue has no room for the request."""
 
 
 class LargeQueueFull(QueueFull):
-    """Small requests may still have room."""
+    """The queue for large requests has no room. Small ones may still have some."""
 
 
 class Expired(Exception):
-    pass
+    """The request waited too long for its first pass."""
 
 
 @dataclass
 class Computed:
+    """A request's logits, with the work of the pack that it ran in."""
+
     started: float
     logits: list[Tensor] = field(default_factory=list)
     pack_requests: int = 1
@@ -72,15 +74,18 @@ class _Waiting:
 
 
 class Scheduler:
+    """Queues a replica's requests, within a budget of tokens, and runs them in packs."""
+
     def __init__(self, pack_tokens: int, queue_tokens: int | None, queue_seconds: float) -> None:
         self._pack_tokens = pack_tokens
         self._queue_tokens = queue_tokens
         self._queue_seconds = queue_seconds
-        self._small = deque[_Waiting]()
-        self._large = deque[_Waiting]()
+        self._small: deque[_Waiting] = deque()
+        self._large: deque[_Waiting] = deque()
         self._running: tuple[_Waiting, Generator[Logits, None, None], Computed] | None = None
         self._tokens = {"small": 0, "large": 0}
-        self._recent_tokens = self._recent_seconds = 0.0
+        self._recent_tokens = 0.0
+        self._recent_seconds = 0.0
         self._draining: asyncio.Task[None] | None = None
         # Off the event loop, or nothing could queue during a pass.
         self._model_thread = ModelThread()
@@ -88,7 +93,7 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        """Of every request that is not yet answered."""
+        """The tokens of every request that is not yet answered."""
         return sum(self._tokens.values())
 
     @property
@@ -96,7 +101,10 @@ class Scheduler:
         return self._queue_tokens or max(self._pack_tokens, self._tokens_in(self._queue_seconds / 2))
 
     def large_pass_tokens(self, engine: Engine) -> int:
-        """On a slow device a whole pack would outlast the small requests that wait for it."""
+        """Returns the size of a large request's passes.
+
+        On a slow device a whole pack would outlast the small requests that wait for it.
+        """
         tokens = self._tokens_in(self._queue_seconds / 4) or self._pack_tokens
         return min(self._pack_tokens, max(engine.smallest_pass, tokens))
 
@@ -121,20 +129,19 @@ class Scheduler:
         return await self._model_thread.run(work, *arguments)
 
     def wait_between_passes(self, work: Callable[..., T], *arguments: Any) -> T:
-        """For a thread other than the event loop's."""
+        """Does as `between_passes`, for a thread other than the event loop's."""
         return self._model_thread.run_and_wait(work, *arguments)
 
     @contextmanager
     def room_for(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
-        """Large requests have a queue of their own, so they never shut small ones out."""
+        """Holds room in a queue. Large requests have one of their own, so they never shut small ones out."""
         lane = "large" if is_large else "small"
         ahead = self._tokens[lane]
         if is_mirror and self.queued_tokens >= _ROOM_FOR_MIRRORS * self.capacity:
             raise QueueFull
-        if (
-            ahead - (self._running[0].rendered.compute_tokens if is_large and self._running else 0)
-            >= self.capacity
-        ):
+        if is_large and self._running:
+            ahead -= self._running[0].rendered.compute_tokens
+        if ahead >= self.capacity:
             raise LargeQueueFull if is_large else QueueFull
         self._tokens[lane] += tokens
         try:
@@ -153,16 +160,16 @@ class Scheduler:
     async def submit(
         self, engine: Engine, rendered: Rendered, is_mirror: bool = False, is_probe: bool = False
     ) -> Computed:
-        """A probe is never refused and never expires, so a version can be rolled out under any load."""
+        """Runs a request. A probe is never refused and never expires, so a rollout works under any load."""
         self._model_thread.check()
         loop = asyncio.get_running_loop()
         waiting = _Waiting(engine, rendered, loop.create_future())
         is_large = self._is_large(waiting)
         with nullcontext() if is_probe else self.room_for(rendered.compute_tokens, is_large, is_mirror):
-            (self._large if is_large else self._small).append(waiting)
-            waiting.expiry = (
-                None if is_probe else loop.call_later(self._queue_seconds, waiting.end, Expired())
-            )
+            queue = self._large if is_large else self._small
+            queue.append(waiting)
+            if not is_probe:
+                waiting.expiry = loop.call_later(self._queue_seconds, waiting.end, Expired())
             if self._draining is None or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
             self._unanswered.add(waiting)
@@ -185,8 +192,10 @@ class Scheduler:
         if not self._small:
             return []
         engine = self._small[0].engine
-        own = (waiting for waiting in self._small if waiting.engine is engine)
-        pack = next(fill_packs(own, lambda waiting: waiting.rendered, self._pack_tokens, engine.cache))
+        same_engine = (waiting for waiting in self._small if waiting.engine is engine)
+        pack = next(
+            fill_packs(same_engine, lambda waiting: waiting.rendered, self._pack_tokens, engine.cache)
+        )
         taken = set(pack)
         self._small = deque(waiting for waiting in self._small if waiting not in taken)
         return pack
@@ -204,7 +213,8 @@ class Scheduler:
         return logits
 
     async def _run(self, pack: list[_Waiting], is_retry: bool = False) -> None:
-        if not (pack := [waiting for waiting in pack if not waiting.outcome.done()]):
+        pack = [waiting for waiting in pack if not waiting.outcome.done()]
+        if not pack:
             return
         requests = [waiting.rendered for waiting in pack]
         if is_retry and Batch(requests, pack[0].engine.cache).tokens > self._pack_tokens:
@@ -238,17 +248,18 @@ class Scheduler:
 
     async def _advance_the_large_one(self) -> None:
         while self._large and not self._running:
-            if not (waiting := self._large.popleft()).outcome.done():
-                passes = waiting.engine.passes(
-                    [waiting.rendered], waiting.pass_tokens or self.large_pass_tokens(waiting.engine)
-                )
+            waiting = self._large.popleft()
+            if not waiting.outcome.done():
+                pass_tokens = waiting.pass_tokens or self.large_pass_tokens(waiting.engine)
+                passes = waiting.engine.passes([waiting.rendered], pass_tokens)
                 self._running = waiting, passes, Computed(time.monotonic())
         if not self._running:
             return
         waiting, passes, outcome = self._running
         if not waiting.outcome.done():
             try:
-                if not (logits := await self._step([waiting], passes.__next__, outcome)):
+                logits = await self._step([waiting], passes.__next__, outcome)
+                if not logits:
                     return
                 outcome.logits = logits[0]
                 waiting.end(outcome)

@@ -30,12 +30,17 @@ _PROBES = {
 
 @dataclass(frozen=True)
 class LoadedVersion:
+    """A version, with the engine that runs it."""
+
     model: ResolvedModel
     engine: Engine
 
 
 async def in_a_brief_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """A thread that has used torch keeps a team of OpenMP threads, which slows every pass while it lives."""
+    """Runs `work` on a thread that then ends.
+
+    A thread that has used torch keeps a team of OpenMP threads, which slows every pass while it lives.
+    """
     thread = ThreadPoolExecutor(1, thread_name_prefix="brief")
     try:
         return await asyncio.wrap_future(thread.submit(work, *arguments))
@@ -44,11 +49,13 @@ async def in_a_brief_thread(work: Callable[..., T], *arguments: Any) -> T:
 
 
 class Versions:
+    """Loads a replica's versions, and lets one go once it is neither wanted nor in use."""
+
     def __init__(self, settings: EngineSettings, scheduler: Scheduler) -> None:
         self._settings = settings
         self._scheduler = scheduler
         self.held: dict[str, LoadedVersion] = {}
-        self._users = Counter[str]()
+        self._users: Counter[str] = Counter()
         self._one_change_at_a_time = asyncio.Lock()
 
     @contextmanager
@@ -60,13 +67,14 @@ class Versions:
             self._users[uri] -= 1
 
     async def add(self, model: ResolvedModel) -> None:
-        """Loads, warms and probes it. The others go on answering meanwhile."""
+        """Loads, warms and probes a version. The others go on answering meanwhile."""
         async with self._one_change_at_a_time:
             if model.uri in self.held:
                 return
             model = await in_a_brief_thread(model.fetched_here)
             network = await in_a_brief_thread(model.load, self._settings.precision)
-            loaded = LoadedVersion(model, await in_a_brief_thread(self._engine, model, network))
+            engine = await in_a_brief_thread(self._engine, model, network)
+            loaded = LoadedVersion(model, engine)
             try:
                 await in_a_brief_thread(loaded.engine.warm_up, self._scheduler.wait_between_passes)
                 await self._probe(loaded)
@@ -80,7 +88,7 @@ class Versions:
         return family_of(network.spec).engine(network, self._settings, next(siblings, None))
 
     async def _probe(self, loaded: LoadedVersion) -> None:
-        """The second, longer state gives the scheduler its first measure of speed."""
+        """Answers two requests. The second, longer one gives the scheduler its first measure of speed."""
         for state in ("Warming up.", f"{time.time()}: a state of some length. " * 12):
             request = Request.model_validate({"state": state, "questions": _PROBES})
             try:
