@@ -34,7 +34,8 @@ def any_folder(context: click.Context, option: click.Parameter, value: str | Non
 def local_folder(context: click.Context, option: click.Parameter, value: str | None) -> Path | None:
     if value and is_uri(value):
         raise click.BadParameter("give a path, and not a URI.")
-    return Path(place.location) if (place := any_folder(context, option, value)) else None
+    folder = any_folder(context, option, value)
+    return Path(folder.location) if folder else None
 
 
 def existing_data(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -46,11 +47,17 @@ def existing_data(context: click.Context, option: click.Parameter, value: str | 
 def web_address(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
     if value and not value.startswith(("http://", "https://")):
         raise click.BadParameter("give the address of Ray's dashboard, as in http://127.0.0.1:8265")
-    return value and refuse_secret(value).rstrip("/")
+    return refuse_secret(value).rstrip("/") if value else value
+
+
+def base_url(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value and not value.startswith(("http://", "https://")):
+        raise click.BadParameter("give the endpoint's root, as in http://127.0.0.1:8000")
+    return value.rstrip("/").removesuffix("/systemone").removesuffix("/v1") if value else value
 
 
 def address_option(is_required: bool = False, help: str = "The cluster's dashboard.") -> Any:
-    """Only a command that always needs it takes it from the environment."""
+    """Returns --address. Only a command that always needs it takes it from the environment."""
     variable = "RAY_API_SERVER_ADDRESS" if is_required else None
     return click.option(
         "--address", required=is_required, envvar=variable, callback=web_address, metavar="URL", help=help
@@ -59,7 +66,7 @@ def address_option(is_required: bool = False, help: str = "The cluster's dashboa
 
 @contextmanager
 def keys_as_arguments() -> Iterator[None]:
-    """A reader's message names a key of the source, which a command with no recipe takes as an argument."""
+    """Adds to an error that names a key of the source: a command with no recipe takes it as an argument."""
     try:
         yield
     except InputError as error:
@@ -76,14 +83,13 @@ def job_name(context: click.Context, option: click.Parameter, value: str | None)
 
 
 def recipe_command(function: Callable[..., Any]) -> click.Command:
-    function = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(json_option(function))
-    return click.command()(
-        click.argument("path", metavar="RECIPE", type=click.Path(path_type=Path))(function)
-    )
+    path = click.argument("path", metavar="RECIPE", type=click.Path(path_type=Path))
+    overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+    return click.command()(path(overrides(json_option(function))))
 
 
 def recipe_with_its_files(path: Path, overrides: tuple[str, ...]) -> Recipe:
-    """A missing file is reported before Ray starts."""
+    """Loads a recipe and lists its files, so that a missing one is reported before Ray starts."""
     recipe = load_recipe(path, overrides)
     from branchwise_pipelines.tables.inputs import recipe_inputs
 
@@ -97,7 +103,7 @@ def reading_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def labelled(model: str, data: str | None, overrides: Sequence[str], task: str | None) -> Any:
-    """DATA as the library takes it, or None."""
+    """Returns DATA as the library takes it, or None."""
     if not data:
         if overrides or task:
             raise click.UsageError("KEY=VALUE and --task say how to read DATA, and there is none.")
@@ -106,9 +112,3 @@ def labelled(model: str, data: str | None, overrides: Sequence[str], task: str |
 
     with keys_as_arguments():
         return labelled_data(model, data, overrides, task)
-
-
-def base_url(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    if value and not value.startswith(("http://", "https://")):
-        raise click.BadParameter("give the endpoint's root, as in http://127.0.0.1:8000")
-    return value and value.rstrip("/").removesuffix("/systemone").removesuffix("/v1")

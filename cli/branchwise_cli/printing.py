@@ -35,11 +35,13 @@ def print_json(document: Any) -> None:
 def _cell(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
-    return f"{value:.4f}" if isinstance(value, float) else "" if value is None else _printable(str(value))
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return "" if value is None else _printable(str(value))
 
 
 def _printable(text: str) -> str:
-    """Users' text must not break a line, or steer the terminal."""
+    """Returns the text escaped, since users' text must not break a line or steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -55,7 +57,7 @@ def span(interval: Sequence[float] | None) -> str:
 
 
 def print_fields(fields: Mapping[str, Any], without: Container[str] = ()) -> None:
-    """One line for each field that has a value. A mapping's items count as fields."""
+    """Prints a line for each field that has a value. A mapping's items count as fields."""
     rows: list[tuple[str, Any]] = []
     for key, value in fields.items():
         if value is not None and key not in without:
@@ -72,7 +74,7 @@ def show(result: Result, as_json: bool) -> None:
 
 @singledispatch
 def print_result(result: Result) -> None:
-    """For a person. A result that needs more than its fields registers its own way."""
+    """Prints a result for a person. One that needs more than its fields registers its own way."""
     print_fields(result.dump())
 
 

@@ -36,8 +36,8 @@ def snapshot(backbone: str, storage: str, as_json: bool) -> None:
     from branchwise.artifacts.backbones import snapshot
 
     with session.environment(**{STORAGE_VARIABLE: storage}):
-        pinned, place = snapshot(backbone)
-    show(Snapshot(backbone=pinned.name, revision=pinned.revision, snapshot=str(place)), as_json)
+        pinned, location = snapshot(backbone)
+    show(Snapshot(backbone=pinned.name, revision=pinned.revision, snapshot=str(location)), as_json)
 
 
 @click.command()
@@ -58,11 +58,13 @@ def doctor(
     """Check every node, and that a recipe can run."""
     if address:
         given = remote.given_in(click.get_current_context())
-        ended = remote.follow(*remote.send(address, ["doctor"], doctor, given))
+        cluster, job_id = remote.send(address, ["doctor"], doctor, given)
+        ended = remote.follow(cluster, job_id)
         remote.show_result(ended, as_json)
-        return remote.exit_as(ended)
+        remote.exit_as(ended)
+        return
     recipe = load_recipe(path, overrides) if path else None
-    logical = str(int(logical_gpus or session.has_logical_gpus()))
+    logical = "1" if logical_gpus or session.has_logical_gpus() else "0"
     with session.environment(**{session.LOGICAL_GPUS: logical}), session.connected():
         from branchwise_pipelines.doctor.checks import examine
 
@@ -76,10 +78,8 @@ def doctor(
     failed = sum(not finding.passed for finding in findings)
     show(Diagnosis(passed=not failed, findings=findings), as_json)
     if failed:
-        raise BranchwiseError(
-            f"{failed} of {len(findings)} checks failed." + " The smoke run needs them." * is_skipped
-        )
-    return None
+        skipped = " The smoke run needs them." if is_skipped else ""
+        raise BranchwiseError(f"{failed} of {len(findings)} checks failed.{skipped}")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -99,14 +99,15 @@ def submit(
     """
     word, *rest = arguments if arguments[0] in SUBMITTED else ("run", *arguments)
     command = SUBMITTED[word]
-    words = ["models"] * (word == "promote") + [word]
+    words = ["models", word] if word == "promote" else [word]
     context = command.make_context(word, rest, click.get_current_context())
     cluster, job_id = remote.send(address, words, command, remote.given_in(context), name, storage)
     if detach:
-        return show(JobSummary.model_validate(cluster.describe(job_id)), context.params["as_json"])
+        show(JobSummary.model_validate(cluster.describe(job_id)), context.params["as_json"])
+        return
     ended = remote.follow(cluster, job_id)
     remote.show_result(ended, context.params["as_json"], job=ended["name"])
-    return remote.exit_as(ended)
+    remote.exit_as(ended)
 
 
 @click.group()
@@ -122,14 +123,15 @@ def list_jobs(address: str, limit: int, as_json: bool) -> None:
     """The latest jobs, with their MLflow runs."""
     from branchwise_pipelines.cluster.submit import JobClient
 
-    found = (cluster := JobClient(address)).all()
-    listed = [JobSummary.model_validate(cluster.describe(job.submission_id)) for job in found[:limit]]
+    cluster = JobClient(address)
+    all_jobs = cluster.all()
+    listed = [JobSummary.model_validate(cluster.describe(job.submission_id)) for job in all_jobs[:limit]]
     if as_json:
         print_json(JobList(jobs=listed).dump())
     else:
         print_table([_COLUMNS, *([getattr(job, column) for column in _COLUMNS] for job in listed)])
-    if len(found) > limit:
-        click.echo(f"There are {len(found) - limit} more. Raise --limit.", err=True)
+    if len(all_jobs) > limit:
+        click.echo(f"There are {len(all_jobs) - limit} more. Raise --limit.", err=True)
 
 
 @jobs.command()
@@ -141,13 +143,15 @@ def logs(job: str, address: str, follow: bool, as_json: bool) -> None:
     """Print a job's log, and its result. With --json, the log goes to standard error."""
     from branchwise_pipelines.cluster.submit import JobClient
 
-    job_id = (cluster := JobClient(address)).find(job)
-    if not follow:
-        remote.show_log(cluster.logs(job_id), err=as_json)
-    found = remote.follow(cluster, job_id, err=as_json) if follow else cluster.describe(job_id)
-    remote.show_result(found, as_json)
+    cluster = JobClient(address)
+    job_id = cluster.find(job)
     if follow:
-        remote.exit_as(found)
+        ended = remote.follow(cluster, job_id, err=as_json)
+        remote.show_result(ended, as_json)
+        remote.exit_as(ended)
+    else:
+        remote.show_log(cluster.logs(job_id), err=as_json)
+        remote.show_result(cluster.describe(job_id), as_json)
 
 
 @jobs.command()
@@ -159,5 +163,6 @@ def stop(job: str, address: str, as_json: bool) -> None:
     from branchwise_pipelines.cluster.submit import JobClient
 
     cluster = JobClient(address)
-    cluster.stop(job_id := cluster.find(job))
+    job_id = cluster.find(job)
+    cluster.stop(job_id)
     show(JobSummary.model_validate(cluster.describe(job_id)), as_json)

@@ -124,8 +124,9 @@ def score(
         plan = make_plan(recipe=load_recipe(recipe) if recipe else None, out=out, **asked)
     folder = ScoreFolder.claim(out, plan, rows_per_file)
     if folder.is_finished():
-        return show(folder.finish(plan, scored_now=0), as_json)
+        show(folder.finish(plan, scored_now=0), as_json)
+        return
     with session.connected(runs_actor_pools=True):
         from branchwise_pipelines.score import job
 
-        return show(job.score(plan, folder, actors), as_json)
+        show(job.score(plan, folder, actors), as_json)

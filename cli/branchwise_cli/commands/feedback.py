@@ -17,27 +17,28 @@ from branchwise_pipelines.score import predictor_for
 
 _LIVE = ("from", "decisions", "judged", "accuracy", "ece", "confidence", "flagged")
 
+log_argument = click.argument("log", callback=lambda context, option, value: DecisionLog.open(value))
+
 
 def _moment(context: click.Context, option: click.Parameter, value: str | None) -> datetime | None:
     try:
         if value and value.endswith("d"):
             return datetime.now(UTC) - timedelta(float(value[:-1]))
-        found = datetime.fromisoformat(value) if value is not None else None
+        moment = datetime.fromisoformat(value) if value is not None else None
     except (ValueError, OverflowError):
         raise click.BadParameter("write 2025-03-31, 2025-03-31T14:30+01:00, or 7d for a week ago") from None
-    return found.replace(tzinfo=found.tzinfo or UTC) if found else None
-
-
-log_argument = click.argument("log", callback=lambda context, option, value: DecisionLog.open(value))
+    return moment.replace(tzinfo=moment.tzinfo or UTC) if moment else None
 
 
 def window_options(function: Callable[..., Any]) -> Callable[..., Any]:
     since = click.option("--since", callback=_moment, metavar="TIME", help="Of the decisions: a date, or 7d.")
-    return since(
-        click.option("--until", callback=_moment, metavar="TIME", help="Up to, and without, this.")(
-            json_option(function)
-        )
-    )
+    until = click.option("--until", callback=_moment, metavar="TIME", help="Up to, and without, this.")
+    return since(until(json_option(function)))
+
+
+def _share_option(split: str) -> Any:
+    kind = click.FloatRange(0, 1, min_open=True, max_open=True)
+    return click.option(f"--{split}", type=kind, default=0.1, show_default=True, help="Its share.")
 
 
 def _print_matching(result: Matching) -> None:
@@ -106,11 +107,6 @@ def _live(result: LiveReport) -> None:
         ]
         print_table([(*_LIVE, "accuracy, 95%", "drift"), *rows])
         click.echo()
-
-
-def _share_option(split: str) -> Any:
-    kind = click.FloatRange(0, 1, min_open=True, max_open=True)
-    return click.option(f"--{split}", type=kind, default=0.1, show_default=True, help="Its share.")
 
 
 @feedback.command()
@@ -182,7 +178,9 @@ def erase(log: DecisionLog, ids: tuple[str, ...], file: TextIO | None, as_json: 
     """Remove these requests' decisions and outcomes from the log."""
     from branchwise_pipelines.feedback import join, outcome_files
 
-    if not (wanted := set(map(outcome_files.request_id, [*ids, *filter(str.strip, file or ())]))):
+    lines = [line for line in file if line.strip()] if file else []
+    wanted = {outcome_files.request_id(text) for text in [*ids, *lines]}
+    if not wanted:
         raise InputError("Give request ids, or --file.")
     with session.connected():
         result = join.erase(log, wanted)

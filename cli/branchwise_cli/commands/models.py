@@ -22,9 +22,9 @@ from branchwise_cli.printing import print_fields, print_result, print_table, sho
 from branchwise_pipelines.score import predictor_for
 from branchwise_serve.client.http import CanaryReport, canary_report
 
-reason_option = click.option("--reason", help="Why, for the history.")
-
 DEFAULT_SHARE = 0.05
+
+reason_option = click.option("--reason", help="Why, for the history.")
 
 
 @click.group()
@@ -171,7 +171,8 @@ def import_folder(folder: Path, as_json: bool) -> None:
     from branchwise.registry.transfer import import_version
     from branchwise.registry.versions import Registry
 
-    show(ModelResult(model=import_version(Registry(), folder).uri), as_json)
+    version = import_version(Registry(), folder)
+    show(ModelResult(model=version.uri), as_json)
 
 
 @models.command()

@@ -90,7 +90,7 @@ def thresholds(
     costs = Path(files.pop()) if has_costs else None
     from branchwise.lifecycle.calibrate import set_costs
 
-    data = labelled(model, next(iter(files), None), overrides, task)
+    data = labelled(model, files[0] if files else None, overrides, task)
     show(set_costs(model, data, costs, dry_run, error_rate), as_json)
 
 

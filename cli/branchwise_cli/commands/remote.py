@@ -41,9 +41,10 @@ _RESULTS: dict[str, type[Result]] = {
 
 
 def _packed(given: dict[str, Any], bundle: "JobBundle") -> dict[str, Any]:
-    """The commands agree on what their parameters are called."""
+    """Returns the parameters as the job takes them. The commands agree on what theirs are called."""
     if "path" in given:
-        given["path"] = bundle.recipe(load_recipe(given["path"], given.pop("overrides", ())))
+        recipe = load_recipe(given["path"], given.pop("overrides", ()))
+        given["path"] = bundle.recipe(recipe)
     for name in given.keys() & {"out", "folder"}:
         if given[name].is_path:
             raise InputError(
@@ -66,19 +67,28 @@ def _packed(given: dict[str, Any], bundle: "JobBundle") -> dict[str, Any]:
 
 
 def _arguments(command: click.Command, given: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the command line that gives the command these parameters."""
+
     def each(kind: type) -> Iterator[tuple[click.Parameter, Any]]:
         for parameter in command.params:
-            if isinstance(parameter, kind) and (value := given.get(str(parameter.name))) is not None:
-                pairs = tuple(map("=".join, value.items())) if isinstance(value, dict) else value
-                yield from ((parameter, own) for own in (pairs if isinstance(pairs, tuple) else [pairs]))
+            value = given.get(str(parameter.name))
+            if value is None or not isinstance(parameter, kind):
+                continue
+            if isinstance(value, dict):
+                value = tuple("=".join(pair) for pair in value.items())
+            items = value if isinstance(value, tuple) else [value]
+            for item in items:
+                yield parameter, item
 
-    yield from (option.opts[0] + ("" if own is True else f"={own}") for option, own in each(click.Option))
+    for option, value in each(click.Option):
+        yield option.opts[0] if value is True else f"{option.opts[0]}={value}"
     yield "--"
-    yield from (str(own) for _, own in each(click.Argument))
+    for _, value in each(click.Argument):
+        yield str(value)
 
 
 def given_in(context: click.Context) -> dict[str, Any]:
-    """What the user typed, less what only concerns the sending."""
+    """Returns what the user typed, less what only concerns the sending."""
     return {
         name: value
         for name, value in context.params.items()
@@ -101,11 +111,13 @@ def send(
     name = name or f"{words[-1]}-{uuid.uuid4().hex[:6]}"
     jobs.check_is_free(name)
     variables = {"BRANCHWISE_USER": who_am_i()}
-    place = None
-    if storage := storage or os.environ.get(STORAGE_VARIABLE):
-        variables[STORAGE_VARIABLE] = str(place := Location.at(storage))
+    storage = storage or os.environ.get(STORAGE_VARIABLE)
+    location = None
+    if storage:
+        location = Location.at(storage)
+        variables[STORAGE_VARIABLE] = str(location)
     with tempfile.TemporaryDirectory() as folder:
-        given = _packed(given, JobBundle(Path(folder), place)) | {"name": name, "as_json": True}
+        given = _packed(given, JobBundle(Path(folder), location)) | {"name": name, "as_json": True}
         job_id = jobs.submit(name, [*words, *_arguments(command, given)], Path(folder), variables)
     click.echo(f"Submitted the job {name}.", err=True)
     return jobs, job_id

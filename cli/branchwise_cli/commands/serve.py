@@ -49,28 +49,29 @@ _SAMPLE = {
 
 def _news(status: dict[str, Any]) -> set[str]:
     lines = {f"Alert: {alert['route']} {alert['reason']}: {alert['message']}" for alert in status["alerts"]}
-    for own in status["models"]:
-        canary = f", and trying {own['canary']['model']}" if own["canary"] else ""
-        lines.add(f"{own['name']} is {own['model']}{canary}.")
+    for route in status["models"]:
+        canary = f", and trying {route['canary']['model']}" if route["canary"] else ""
+        lines.add(f"{route['name']} is {route['model']}{canary}.")
     return lines
 
 
 def stay_up(url: str, ingress: Any, log: Path | None) -> None:
     """Tells of rollouts and alerts as they come."""
-    click.echo(f"Serving at {url}. Press Ctrl-C to stop." + f" The log is {log}." * bool(log), err=True)
-    told: set[str] = set()
+    where = f" The log is {log}." if log else ""
+    click.echo(f"Serving at {url}. Press Ctrl-C to stop.{where}", err=True)
+    shown: set[str] = set()
     with suppress(KeyboardInterrupt):
         while True:
             with suppress(Exception):  # the ingress is restarting
-                news = _news(ingress.status.remote().result(timeout_s=10))
-                for line in sorted(news - told):
+                lines = _news(ingress.status.remote().result(timeout_s=10))
+                for line in sorted(lines - shown):
                     click.echo(line, err=True)
-                told = news
+                shown = lines
             time.sleep(3)
 
 
 def log_file(given: Path | None, port: int) -> Path | None:
-    """On a cluster the ingress is on another machine, and by default logs where Ray does."""
+    """Returns the ingress's log file. On a cluster it is on another machine, and by default Ray's own."""
     if not Cluster.current().is_embedded:
         return given
     path = (given or home() / "logs" / f"serve-{port}.jsonl").resolve()
@@ -82,13 +83,12 @@ def log_file(given: Path | None, port: int) -> Path | None:
 def _keys(file: Path | None) -> dict[str, Any]:
     if file and not read_keys(file):
         raise InputError(f"{file} holds no key. Write one on each line.")
-    digests = parse_keys(
-        os.environ.get(KEYS_VARIABLE, "").replace(",", "\n").splitlines(), f"{KEYS_VARIABLE}, entry"
-    )
+    entries = os.environ.get(KEYS_VARIABLE, "").replace(",", "\n").splitlines()
+    digests = parse_keys(entries, f"{KEYS_VARIABLE}, entry")
     if KEYS_VARIABLE in os.environ and not (digests or file):
         raise InputError(f"{KEYS_VARIABLE} is set, and holds no key. Fill it in, or unset it.")
     os.environ.pop(KEYS_VARIABLE, None)  # Ray's processes would inherit it
-    return {"keys_file": file and file.absolute(), "key_digests": digests}
+    return {"keys_file": file.absolute() if file else None, "key_digests": digests}
 
 
 def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None:
@@ -101,19 +101,8 @@ def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None
             raise InputError(f"The cluster cannot read {model}. Give models:/NAME@ALIAS, or a URI.")
 
 
-def _pairs(*names: str, metavar: str, help: str) -> Any:
-    def parse(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-        if not all(all(value.partition("=")) for value in values):
-            raise click.BadParameter(f"write {metavar}")
-        if len(pairs := dict(value.split("=", 1) for value in values)) < len(values):
-            raise click.BadParameter("a name is given twice")
-        return pairs
-
-    return click.option(*names, multiple=True, callback=parse, metavar=metavar, help=help)
-
-
 def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[str, Any] | None:
-    """Takes its flags out of `options`."""
+    """Returns the decision log's settings, if it has a location, and takes their flags out of `options`."""
     flags = {
         "share": "decisions_share",
         "days": "decisions_days",
@@ -121,16 +110,29 @@ def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[
         "explore": "explore",
         "explore_seed": "explore_seed",
     }
-    given = {key: value for key, flag in flags.items() if (value := options.pop(flag))}
-    if (location := options["decisions"]) is None:
-        for key in given:
-            raise InputError(
-                f"--{flags[key].replace('_', '-')} is for the decision log. Add --decisions DIR."
-            )
+    values = {key: options.pop(flag) for key, flag in flags.items()}
+    given = {key: value for key, value in values.items() if value}
+    location = options["decisions"]
+    if location is None:
+        if given:
+            flag = flags[next(iter(given))].replace("_", "-")
+            raise InputError(f"--{flag} is for the decision log. Add --decisions DIR.")
         return None
     if not location or (is_for_a_cluster and not (is_uri(location) or location.startswith("/"))):
         raise InputError("Give --decisions a folder: for a cluster, a URI or an absolute path on its head.")
     return given | {"location": str(Location.at(location))}
+
+
+def _pairs(*names: str, metavar: str, help: str) -> Any:
+    def parse(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+        if not all(all(value.partition("=")) for value in values):
+            raise click.BadParameter(f"write {metavar}")
+        pairs = dict(value.split("=", 1) for value in values)
+        if len(pairs) < len(values):
+            raise click.BadParameter("a name is given twice")
+        return pairs
+
+    return click.option(*names, multiple=True, callback=parse, metavar=metavar, help=help)
 
 
 def _number(name: str, kind: click.ParamType, help: str) -> Any:
@@ -204,38 +206,47 @@ def serve(
         if not port:
             raise InputError("A Serve configuration needs a fixed --port.")
         config = serve_config(models, port, settings)
-        return (
-            print_json(config) if as_json else click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)
-        )
+        if as_json:
+            print_json(config)
+        else:
+            click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)
+        return
     if address:
         given = remote.given_in(click.get_current_context()) | {"detach": True}
-        remote.exit_as(ended := remote.follow(*remote.send(address, ["serve"], serve, given)))
-        return remote.show_result(ended, as_json)
+        cluster, job_id = remote.send(address, ["serve"], serve, given)
+        ended = remote.follow(cluster, job_id)
+        remote.exit_as(ended)
+        remote.show_result(ended, as_json)
+        return
     if detach and Cluster.current().is_embedded:
         raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
     settings = validated(ServeSettings, options | _keys(keys))
-    names_of(routes := first_routes(models), settings.aliases)
+    routes = first_routes(models)
+    names_of(routes, settings.aliases)
 
     if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
         DecisionLog.create(settings.decisions.location, {})
 
     from branchwise_serve.app import claimable_port, deploy, serving
 
-    port = claimable_port(port, settings.host) if Cluster.current().is_embedded else port
+    if Cluster.current().is_embedded:
+        port = claimable_port(port, settings.host)
     settings = settings.model_copy(update={"log": log_file(log, port)})
     with session.connected(serves=True):
         if detach:
             url, _ = deploy(routes, port, settings)
-            return show(Deployment(url=url, models=[route.model.uri for route in routes]), as_json)
+            show(Deployment(url=url, models=[route.model.uri for route in routes]), as_json)
+            return
         with serving(routes, port, settings) as (url, ingress):
-            return stay_up(url, ingress, settings.log)
+            stay_up(url, ingress, settings.log)
 
 
 def _requests(path: Path) -> list[Any]:
     with open_text(path) as file, error_prefix(str(path)):
         text = file.read()
         are_lines = path.suffix.lower() in (".jsonl", ".ndjson")
-        documents = [load_json(own) for own in (text.split("\n") if are_lines else [text]) if own.strip()]
+        parts = text.split("\n") if are_lines else [text]
+        documents = [load_json(part) for part in parts if part.strip()]
         if not documents:
             raise InputError("it holds no request.")
         return [validated(Request, document).model_dump(exclude_unset=True) for document in documents]
@@ -288,7 +299,7 @@ def bench(
         )
 
     given: list[Any] = _requests(path) if path else [_SAMPLE]
-    requests = [own | {"model": model or own.get("model") or SDK_DEFAULT_MODEL} for own in given]
+    requests = [request | {"model": model or request.get("model") or SDK_DEFAULT_MODEL} for request in given]
     load = Load(url, os.environ.get(KEY_VARIABLE), requests, cached)
     show(asyncio.run(find_rate(load, latency_ms, percentile, seconds, max_rate, tell)), as_json)
 
