@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from branchwise.cluster import session
+from branchwise.lifecycle.records import load_records
 
 RECIPES = Path(__file__).parent / "comparisons"
 Result = dict[str, Any]
@@ -55,8 +56,8 @@ class Bench:
             model = fetch_model(trained["checkpoint"])
             dataset = Path((on or trained)["dataset"])
             predict = partial(predictor.LocalPredictor().predict, model)
-            fitted = calibration.fit(predict(predictor.load_records(dataset, "calibration")))
-            records = predictor.load_records(dataset, "test")
+            fitted = calibration.fit(predict(load_records(dataset, "calibration")))
+            records = load_records(dataset, "test")
             records = random.Random(0).sample(list(records), min(count, len(records)))
             answers = [
                 {

@@ -8,6 +8,7 @@ from pathlib import Path
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.contract.records import Feedback
 from branchwise.lifecycle import predictor
+from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.quality.calibration import probabilities
 
@@ -39,7 +40,7 @@ def write_log(checkpoint: Path, dataset: Path, temperature: float, folder: Path)
     """The model draws an answer to training rows that it never met, and learns only whether it was right."""
     rng = random.Random(0)
     seen = Checkpoint(checkpoint).trained_states()
-    unseen = [row for row in predictor.load_records(dataset, "train") if row[1].state_hash() not in seen]
+    unseen = [row for row in load_records(dataset, "train") if row[1].state_hash() not in seen]
     rows = rng.sample(unseen, LOGGED_DECISIONS)
     predictions = predictor.LocalPredictor().predict(fetch_model(checkpoint), rows)
     logged = []

@@ -7,6 +7,7 @@ import pytest
 
 from archives import ARCHIVES, check_answers, unpacked
 from branchwise import Decider
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
@@ -38,7 +39,7 @@ def root(request, tmp_path_factory):
 def test_a_checkpoint_gives_the_answers_that_it_gave(root):
     (folder,) = root.glob("home/checkpoints/*")
     check_answers(folder, root)
-    assert read_trained_recipe(folder).sources[0].questions.keys() == QUESTIONS.keys()
+    assert read_trained_recipe(Checkpoint(folder)).sources[0].questions.keys() == QUESTIONS.keys()
     assert len(fetch_model(folder).manifest.calibration.profiles) == len(QUESTIONS)
 
 

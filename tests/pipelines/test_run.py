@@ -9,6 +9,7 @@ from answers import evaluated
 from branchwise import InputError
 from branchwise.artifacts.dataset import Dataset
 from branchwise.lifecycle import calibrate, predictor
+from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise_pipelines.recipe.load import load_recipe
@@ -71,7 +72,7 @@ def test_the_version_comes_with_its_report_its_costs_and_its_guard(trained, mlfl
 def test_ray_data_gives_the_same_predictions_in_the_same_order(trained):
     model, records = (
         fetch_model(trained["model"]),
-        predictor.load_records(Path(trained["dataset"]), "train") * 3,
+        load_records(Path(trained["dataset"]), "train") * 3,
     )
     here, there = (own.predict(model, records) for own in (predictor.LocalPredictor(), RayPredictor(2)))
     assert len(records) > 2 * RECORDS_A_BLOCK

@@ -75,7 +75,7 @@ def log(traffic, tmp_path):
     ]
     return write_log(
         tmp_path / "log", decisions, told[::-1], told[:10], [outcome(decision(), label="red")]
-    ).place
+    ).root
 
 
 def test_the_report_notices_the_shift_and_only_then(log, traffic, capsys):

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.resolve import fetch_model
@@ -60,7 +61,9 @@ def test_the_largest_fits_in_24_gb_and_reloads_with_what_it_learned(tmp_path):
     result, peak, overrides = train("1.7B", tmp_path, "train.steps=3")
     assert peak < 24e9
     assert flat(weights(result["checkpoint"])["adapter"], "lora_B").count_nonzero() > 0
-    records, _ = TrainingRecords(load_recipe(RECIPE, overrides), Path(result["dataset"]), []).sample(set())
+    records, _ = TrainingRecords(load_recipe(RECIPE, overrides), Dataset.at(result["dataset"]), []).sample(
+        set()
+    )
     predictions = LocalPredictor().predict(
         fetch_model(result["checkpoint"]), [("", record) for record in records]
     )

@@ -8,6 +8,7 @@ from branchwise.artifacts import weights
 from branchwise.contract.records import Record
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle import evaluate, predictor
+from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.quality.predictions import predictions_of
 from branchwise.storage.location import Location
@@ -54,7 +55,7 @@ def write_records(path, records):
 
 
 def evaluated(model, data, folder=None, letter_questions=0):
-    records = predictor.load_records(data, "test")
+    records = load_records(data, "test")
     return evaluate.evaluate(
         fetch_model(model),
         records,

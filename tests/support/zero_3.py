@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from branchwise.artifacts import weights as checkpoint
 from branchwise.artifacts.backbones import describe_backbone
 from branchwise.contract.records import Record
 from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.resolve import fetch_model
 from branchwise.storage.location import Location
 from tiny import largest_gap, save_backbone
 
@@ -41,9 +41,9 @@ def export_gap(folder, tune, precision, workers, **shape):
     finally:
         for process in processes:
             process.kill()
-    model = checkpoint.load(folder / "exported")
+    model = fetch_model(folder / "exported").load()
     with torch.no_grad():
-        exported = model([model.renderer.render_record(record).questions[0] for record in RECORDS])
+        exported = model([model.renderer.render_record(record) for record in RECORDS])
     return largest_gap(exported, torch.load(folder / "validated.pt"))
 
 

@@ -47,7 +47,7 @@ _SAMPLE = {
 }
 
 
-def _news(status: dict[str, Any]) -> set[str]:
+def _status_lines(status: dict[str, Any]) -> set[str]:
     lines = {f"Alert: {alert['route']} {alert['reason']}: {alert['message']}" for alert in status["alerts"]}
     for route in status["models"]:
         canary = f", and trying {route['canary']['model']}" if route["canary"] else ""
@@ -63,7 +63,7 @@ def stay_up(url: str, ingress: Any, log: Path | None) -> None:
     with suppress(KeyboardInterrupt):
         while True:
             with suppress(Exception):  # the ingress is restarting
-                lines = _news(ingress.status.remote().result(timeout_s=10))
+                lines = _status_lines(ingress.status.remote().result(timeout_s=10))
                 for line in sorted(lines - shown):
                     click.echo(line, err=True)
                 shown = lines

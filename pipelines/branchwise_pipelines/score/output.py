@@ -74,6 +74,7 @@ class Sheet:
         self._columns.append(OutputColumn("error", _TEXT, ("error",)))
         name, count = Counter(column.name for column in self._columns).most_common(1)[0]
         if count > 1 or "answers" in ids:
+            name = name if count > 1 else "answers"
             raise InputError(
                 f"Two columns of the output would be named {name!r}. Rename the id or the question."
             )

@@ -20,8 +20,8 @@ def _location() -> Path:
 
 
 def home() -> Path:
+    folder = _location()
     try:
-        folder = _location()
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BranchwiseError(f"Cannot make the folder {folder}: {error.strerror}. {MAKE_ROOM}") from None

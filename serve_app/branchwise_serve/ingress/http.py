@@ -262,8 +262,8 @@ class Ingress:
 
     async def __del__(self) -> None:
         """Closes the decision log. Serve awaits it once the last request has ended."""
-        if recorder := getattr(self, "_recorder", None):
-            self._shared_state.post(LOST_DECISIONS, await recorder.close())
+        if decision_logger := getattr(self, "_decision_logger", None):
+            self._shared_state.post(LOST_DECISIONS, await decision_logger.close())
 
 
 def _spelled_out(model: ResolvedModel, request: WireRequest) -> WireRequest:

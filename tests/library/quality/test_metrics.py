@@ -14,6 +14,7 @@ from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.compute import Compute
 from branchwise.model.tree.engine.engine import TreeEngine
+from branchwise.model.tree.letters import LetterRenderer
 from branchwise.model.tree.reference import flatten
 from branchwise.quality import letters
 from branchwise.quality.metrics import measure
@@ -130,8 +131,9 @@ def test_the_letter_baseline_is_the_stock_language_models_choice(backbone, schem
     stock, encode = AutoModelForCausalLM.from_pretrained(backbone), engine.renderer.tokenizer.encode
     predictions = [predicted("choice", [0.0] * 3, n % 3, "red " * n) for n in range(12)]
     letters.ask_by_letter(engine, predictions, 100)
+    render_lettered = LetterRenderer(engine.renderer.tokenizer, engine.renderer.spec).render
     for prediction in predictions:
-        (path,) = letters._render(prediction, engine.renderer, "ABC").paths
+        (path,) = render_lettered(prediction.state, prediction.question).paths
         logits = stock(torch.tensor([flatten(path)[0]])).logits[0, -1]
         answer = torch.stack([logits[list(encode(f" {letter}"))].mean() for letter in "ABC"]).argmax()
         assert prediction.letter_is_right == (answer == prediction.gold)

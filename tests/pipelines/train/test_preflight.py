@@ -7,6 +7,7 @@ import torch
 
 from branchwise import BranchwiseError
 from branchwise.artifacts.backbones import describe_backbone, text_config
+from branchwise.model.compute import Compute
 from branchwise.model.tree.attention import blocked
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe
@@ -26,7 +27,7 @@ def test_every_family_has_a_stand_in_that_leaves_the_seed_alone(backbone_of, fam
     backbone = backbone_of(family)
     seed = torch.get_rng_state()
     with stand_in_for(backbone) as small:
-        small.learn(torch.bfloat16)
+        small.learn(Compute.for_training("bf16"))
         small.answer()
     assert torch.equal(torch.get_rng_state(), seed)
 
@@ -41,7 +42,7 @@ def test_a_kernel_that_fails_only_in_fp32_at_the_real_width_is_met(tmp_path, mon
 
     monkeypatch.setattr(blocked.BlockedTreeAttention, "__call__", too_wide)
     with stand_in_for(save_backbone(tmp_path, "qwen3", head_dim=128)) as small:
-        small.learn(torch.bfloat16)
+        small.learn(Compute.for_training("bf16"))
         with pytest.raises(
             BranchwiseError, match=r"checks would fail here, in fp32 with heads of 128: No.*\.$"
         ):
@@ -53,7 +54,7 @@ def test_a_kernel_that_runs_and_gives_no_numbers_is_met(backbone, monkeypatch):
     monkeypatch.setattr(blocked.BlockedTreeAttention, "__call__", lambda *given: attend(*given) * torch.nan)
     with stand_in_for(backbone) as small:
         with pytest.raises(BranchwiseError, match=r"Training would fail.*not finite"):
-            small.learn(torch.float32)
+            small.learn(Compute.for_training("fp32"))
         with pytest.raises(BranchwiseError, match=r"checks would fail.*each other's answers"):
             small.check()
 

@@ -12,7 +12,7 @@ import torch
 from answers import evaluated
 from branchwise import BranchwiseError, InputError
 from branchwise.artifacts.checkpoint import Checkpoint
-from branchwise.artifacts.dataset import read_records
+from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.records import Record
 from branchwise.formats.manifest import Manifest
@@ -126,8 +126,8 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
     setup = RunFolder.find(result["run_id"]).setup()
     pool = TrainingRecords(
         recipe.model_copy(update={"train": Train(batch_size=8, epochs=20)}),
-        setup.records,
-        setup.replayed_records,
+        setup.fetch_dataset(),
+        setup.fetch_replayed(),
     )
     batches = [step.rows for step in pool.steps()]
     assert {sum("boxes.csv" in pool.place(row) for row in rows) for rows in batches} == {2}
@@ -188,7 +188,7 @@ def test_a_stage_that_the_data_cannot_serve_is_refused_whatever_its_states_say(
     ]
     recipe = recipe_of(records, tmp_path, backbone=str(backbone), train={key: value})
     with pytest.raises(InputError, match=f"`{key}.*needs"):
-        TrainingRecords(recipe, ingest(recipe)[0].download(), []).check_serves_every_stage()
+        TrainingRecords(recipe, Dataset(ingest(recipe)[0]), []).check_serves_every_stage()
 
 
 @pytest.mark.slow

@@ -251,7 +251,7 @@ def test_a_foreign_folder_a_newer_format_and_a_damaged_file_are_refused(tmp_path
         DecisionLog.create(str(tmp_path), {})
     with pytest.raises(InputError, match="not a decision log"):
         DecisionLog.open(str(tmp_path))
-    file = DecisionLog.create(str(tmp_path / "log"), {}).place / "a.jsonl.gz"
+    file = DecisionLog.create(str(tmp_path / "log"), {}).root / "a.jsonl.gz"
     for content, message in (
         (gzip.compress(b'{"format_version": 2}'), "upgrade"),
         (gzip.compress(b"{}")[:-3], "damaged"),

@@ -55,7 +55,7 @@ def test_the_bucketed_flex_path_equals_the_reference_cold_and_warm(backbone_of, 
     backbone = backbone_of("qwen2")
     model, fast = (
         random_model(backbone),
-        engine.Engine(random_model(backbone), EngineSettings(pack_tokens=128)),
+        engine.TreeEngine(random_model(backbone), EngineSettings(pack_tokens=128)),
     )
     fast.warm_up()
     rendered = render(model.renderer, random_requests(1, count=6))
@@ -84,7 +84,7 @@ def test_any_thread_may_compile_more_shapes_than_torch_allows_by_default(monkeyp
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 def test_the_engine_in_bf16_stays_near_fp32_on_any_processor(backbone_of, family):
     model = random_model(backbone_of(family))
-    rounded = engine.Engine(random_model(backbone_of(family), dtype=torch.bfloat16))
+    rounded = engine.TreeEngine(random_model(backbone_of(family), dtype=torch.bfloat16))
     rendered = render(model.renderer, random_requests(1))
     with torch.no_grad():
         expected = model.reference_logits(rendered)

@@ -9,7 +9,6 @@ from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.reference import flatten
 from branchwise.model.tree.render import questions_of
 from tiny import FAMILIES, gradients, largest_gap, random_model, random_requests, render
-from workloads import questions
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -29,7 +28,7 @@ def test_packed_equals_the_reference_in_probabilities_and_gradients(backbone_of,
 def test_every_readout_and_layout_equals_the_reference(backbone, readout, schema_first_from):
     model = random_model(backbone, schema_first_from, choice=readout, score=readout, noul=readout)
     batch = render(model.renderer, random_requests(7, count=6))
-    assert {question.type for question in questions} == {"choice", "score", "noul"}
+    assert {question.type for question in questions_of(batch)} == {"choice", "score", "noul"}
     assert largest_gap(model(batch), model.reference_logits(batch)) < 1e-5
 
 
@@ -76,7 +75,7 @@ def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):
         logits = stock(torch.tensor([tokens])).logits[0, reads[0 if question.readout == "leaf" else -1]]
         return logits[list(model.tokenizer.encode(words))].mean().item()
 
-    pick, size, yes_or_no = questions
+    pick, size, yes_or_no = questions_of(batch)
     expected = [
         [next_token_logit(pick, " red"), next_token_logit(pick, " small box")],
         [next_token_logit(size, " small"), next_token_logit(size, " large")],
