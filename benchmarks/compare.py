@@ -1,4 +1,4 @@
-"""`make compare`: objectives and readouts at equal budgets. docs/objectives.md has the table.
+"""`make compare`: objectives and readouts at equal budgets. docs/results.md has the table.
 
 Finished rows are kept in --out, so it can be stopped and started again. It exits with status 1 if a
 comparison's best row does not beat the majority answer beyond the interval.

@@ -207,7 +207,7 @@ def policy_rows(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
 
 
 def undescribed_keys() -> set[str]:
-    roots = [Recipe, CostsFile, Policy]
+    roots = [Recipe, CostsFile, Policy, *(result for kinds in RESULTS.values() for result in kinds)]
     return {
         f"{schema.__name__}.{key}"
         for root in roots

@@ -24,5 +24,5 @@ splits: {validation: 0.1, calibration: 0.15, test: 0.15}
 train:
   batch_size: 8
   epochs: 2
-  # 1 aims every turn at the run's outcome. docs/objectives.md compares lower values.
+  # 1 aims every turn at the run's outcome. docs/results.md compares lower values.
   td_lambda: 1

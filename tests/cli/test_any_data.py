@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from branchwise import Decider, InputError
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.formats.manifest import Manifest
 from branchwise.registry.transfer import export_version, import_version
@@ -66,7 +67,7 @@ def test_labelled_records_come_in_any_format_too(trained, tmp_path):
 
 def test_the_filters_and_layout_of_the_training_files_apply_where_they_fit(trained, tmp_path, caplog):
     folder = shutil.copytree(trained["checkpoint"], tmp_path / "model")
-    recipe = read_trained_recipe(folder).model_dump()
+    recipe = read_trained_recipe(Checkpoint(folder)).model_dump()
     recipe["sources"][0] |= {"columns": [*ROWS[0], "kept"], "where": {"kept": "yes"}}
     (folder / "recipe.json").write_text(json.dumps(recipe))
     (tmp_path / "bare.csv").write_text("a box,red,small,no,yes\nthe box,red,small,no,no\n")

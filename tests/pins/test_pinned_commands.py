@@ -1,12 +1,12 @@
 """The command's help, and the keys of each `--json`. Those that need an endpoint are pinned beside one."""
 
 import json
+import subprocess
+import sys
 
-import click
 import pytest
 
 from archives import ARCHIVES, stored_request, unpacked
-from branchwise_cli.main import branchwise
 from calling import command
 from pinning import assert_pinned_json, pinned_text
 
@@ -37,15 +37,25 @@ COMMANDS = {
 }
 
 
+# In a process of its own, since click keeps the help option of the first context that a command meets.
+EVERY_HELP = """
+import click
+from branchwise_cli.main import branchwise
+
 def help_of(command, parent=None):
     context = click.Context(command, parent, command.name, terminal_width=110, **command.context_settings)
     yield command.get_help(context)
     for _, inner in sorted(getattr(command, "commands", {}).items()):
         yield from help_of(inner, context)
 
+print(*help_of(branchwise), sep="\\n\\n")
+"""
+
 
 def test_every_help():
-    text = "\n\n".join(help_of(branchwise)) + "\n"
+    text = subprocess.run(
+        [sys.executable, "-c", EVERY_HELP], capture_output=True, text=True, check=True
+    ).stdout
     assert text == pinned_text("help.txt", text)
 
 

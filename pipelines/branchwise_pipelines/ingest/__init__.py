@@ -11,16 +11,28 @@ class IngestResult(Result):
     """What `ingest` reports: where the data set is, and what became of the rows."""
 
     dataset: str
+    """Where the data set is."""
     fingerprint: str
+    """A hash of the files, the recipe's data keys and the tokenizer. The data set is reused while it
+    holds."""
     counts: dict[Split, int]
+    """The number of records in each split."""
     filtered: int
+    """The number of rows that the recipe left out."""
     rejected: int
+    """The number of bad rows, which `rejects.jsonl` lists."""
     merged: int
+    """The number of raters' rows that were merged into another row's record."""
     overlapping: int
+    """The number of rows dropped because another split has their state or group."""
     shortened: int
+    """The number of states that were cut to fit."""
     sources: list[dict[str, Any]]
+    """The same counts for each source."""
     tokens: dict[str, int]
+    """The records' lengths in tokens."""
     labels: dict[str, Any]
+    """How often each label occurs, by task, question and split."""
 
     @classmethod
     def of(cls, location: Location, manifest: DatasetManifest) -> Self:

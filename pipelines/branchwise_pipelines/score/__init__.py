@@ -18,12 +18,17 @@ class ScoreResult(ModelResult):
     """What `score` reports: where the scores are, and what became of the rows."""
 
     out: str
+    """The folder of scores."""
     rows: int
+    """The number of rows."""
     failed: int
+    """The number of bad rows, which have an `error` and no answers."""
     shortened: int
+    """The number of states that were cut to fit."""
     resumed: int
     """The rows that an earlier run had done."""
     ids: list[str]
+    """The id columns that were kept."""
 
 
 @contextmanager

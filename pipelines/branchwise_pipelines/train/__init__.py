@@ -7,20 +7,33 @@ class TrainResult(Result):
     """The checkpoint that training made, with its metrics on the validation sample."""
 
     checkpoint: str
+    """Where the uncalibrated checkpoint is."""
     dataset: str
+    """Where the data set is."""
     run_id: str
+    """The id of the MLflow run, which `--resume` takes."""
     steps: int
+    """The number of steps taken."""
     kept_step: int
+    """The step whose weights were kept."""
     validation_loss: float | None = None
+    """That step's cross-entropy on the validation sample."""
     validation_reward: float | None = None
+    """That step's mean reward, in a `feedback` or `reward` stage."""
     validation_accuracy: float | None = None
+    """That step's accuracy on the validation sample."""
 
 
 class RunResult(Evaluation):
     """The new version, with its metrics on the test split."""
 
     checkpoint: str
+    """Where the calibrated checkpoint is."""
     dataset: str
+    """Where the data set is."""
     run_id: str
+    """The id of the MLflow run, which `--resume` takes."""
     failed_rules: list[str]
+    """The rules of the default policy that the version fails on the validation split."""
     promoted: bool | None = None
+    """If the recipe has `promote_to`, whether the version got that alias."""

@@ -24,72 +24,124 @@ class ModelResult(Result):
     """A result that is about one model."""
 
     model: str
+    """The model that the result is about, such as `models:/tickets/2`."""
 
 
 class Metrics(Result):
     """The figures of some questions. One that has no meaning for them is not set."""
 
     questions: int
+    """The number of labelled questions."""
     accuracy: float
+    """How often the most probable answer is the label."""
     nll: float
+    """The mean negative log-likelihood."""
     brier: float
+    """The mean squared distance from the target, summed over answers. For a Noul that is twice the one-sided
+    form."""
     rps: float | None = None
+    """For Scores, the ranked probability score."""
     mean_error: float | None = None
+    """For Scores, the mean distance between the expected level and the label."""
     first_option: float
+    """A baseline's accuracy: always the first option, the lowest level, or no."""
     letter_logits: float | None = None
+    """A baseline's accuracy: the untrained backbone reads lettered options, and its likeliest letter is
+    taken."""
     macro_f1: float
+    """The mean F1 over each question's answers that occur, as a label or as the model's choice."""
     ece: float
+    """The expected calibration error: the mean gap between the top probability and accuracy, over 10 equal
+    bins. It reads high on few questions."""
     auroc: float | None = None
+    """The area under the ROC curve of the Nouls, taken together."""
     confident_errors: float
+    """The share of questions answered wrongly with a probability of 0.9 or more."""
     automatable: float
+    """The largest share of questions, surest first, whose error rate is within `error_rate`."""
     majority: float
+    """A baseline's accuracy: always each question's commonest label in the same records or, if that does
+    better, its commonest position."""
     letter_questions: int
+    """The number of questions behind `letter_logits`: by default, up to 200 of each task."""
     intervals: dict[str, Interval]
+    """Each figure's 95% interval, from a bootstrap over groups. A record with no `group` is grouped by its
+    state."""
     bins: list[dict[str, int | float]]
+    """The bins behind `ece`, with their counts."""
 
 
 class CostSweep(Result):
     """What acting on one question's costs comes to, and what other thresholds would."""
 
     question: str
+    """The question's id."""
     questions: int
+    """The number of labelled questions that the costs were tried on, without the guard."""
     cost: float
+    """The mean cost of a decision."""
     interval: Interval | None
+    """The 95% interval of `cost`."""
     expected_cost: float
+    """The cost that the probabilities promise. If it lies outside `interval`, recalibrate."""
     top_answer_cost: float
+    """The cost of always acting on the most probable answer."""
     best_constant_cost: float
+    """The cost of always taking the same action, the best one."""
     actions: dict[str, float]
+    """The share of decisions that took each action."""
     probability_of: str | None = None
+    """With two answers, the one whose probability `bands` and `threshold` refer to."""
     bands: list[dict[str, Any]] = []
+    """With two answers, the `action` that holds `from` each probability upward."""
     threshold: float | None = None
+    """With two answers, the boundary between the bands, if there is just one."""
     threshold_sweep: list[list[float]] = []
+    """With two answers, pairs of a threshold and its cost, with no review."""
     coverage_sweep: list[list[float]] = []
+    """Without a `review` cost, pairs of the share automated, safest first, and its mean cost."""
     review_sweep: list[list[float]] = []
+    """With a `review` cost, pairs of the share reviewed, riskiest first, and the mean cost."""
 
 
 class Evaluation(Metrics, ModelResult):
     """A model's metrics on some records: overall, and in each cut that the records have."""
 
     temperature: float
+    """The temperature of questions that have no finer one."""
     finer_temperatures: dict[str, float]
+    """The temperatures of particular question types and option counts."""
     error_rate: float
+    """The error rate that `automatable` allows."""
     tasks: dict[str, Metrics]
+    """The metrics by task."""
     types: dict[str, Metrics]
+    """The metrics by question type."""
     option_counts: dict[str, Metrics]
+    """The metrics by number of options."""
     state_lengths: dict[str, Metrics]
+    """The metrics by the state's length in characters."""
     slices: dict[str, Metrics] = {}
+    """The metrics by each value of the sources' `slices`."""
     turns: dict[str, Metrics] = {}
+    """For conversations, the metrics by turn."""
     flagged: float | None = None
+    """The share of states that the guard flags."""
     costs: list[CostSweep]
+    """What each question's costs come to on these records."""
     trained_on: int | None = None
+    """The number of these records that the model trained on. They stay in the figures."""
     checks: Checks = {}
+    """Each check's figures, by its name, where a report was written."""
     report: str | None = None
+    """Where the HTML report is."""
 
 
 class CheckResult(ModelResult):
     """The figures of each check that ran on a model."""
 
     checks: Checks
+    """Each check's figures, by its name. A check that can fail has `passed`."""
 
     @property
     def failed(self) -> list[str]:
@@ -102,6 +154,7 @@ class CostsResult(ModelResult):
     thresholds: list[dict[str, Any]] = []
     """The thresholds that an error rate gave."""
     costs: list[CostSweep]
+    """What each question's costs come to on the records."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +162,11 @@ class Rule:
     """One rule of a policy, as it applied to one model."""
 
     name: str
+    """The rule's name, which starts with its key in the policy."""
     passed: bool
+    """Whether the rule holds."""
     detail: str
+    """The figures that decided it."""
 
 
 class Verdict(ModelResult):
@@ -119,8 +175,11 @@ class Verdict(ModelResult):
     champion: str | None
     """The version that it was compared with."""
     passed: bool
+    """Whether every rule holds."""
     rules: list[Rule]
+    """Each rule that was applied."""
     notes: list[str]
+    """Remarks that do not change the verdict."""
 
     @property
     def failed_rules(self) -> list[str]:
@@ -131,75 +190,102 @@ class Promotion(Verdict):
     """The gate's verdict, and whether the alias moved."""
 
     alias: str
+    """The alias that was to be moved."""
     promoted: bool
     """Whether the alias now names the version."""
     report: str
+    """Where the HTML report is."""
 
 
 class Rollback(ModelResult):
     """The version that an alias went back to, and the one that it left."""
 
     alias: str
+    """The alias that was moved back to `model`."""
     undone: str | None
+    """The version that held the alias until now."""
 
 
 class History(Result):
     """The moves of a model's aliases, oldest first."""
 
     history: list[dict[str, Any]]
+    """Each move, with its `action`, `alias`, `version`, `previous`, `who`, `when`, `reason` and
+    `failed_rules`."""
 
 
 class VersionSummary(ModelResult):
     """One registered version, as a list shows it."""
 
     name: str
+    """The registered model's name."""
     version: int
+    """The version's number."""
     aliases: list[str]
+    """The aliases that point at it."""
     created: str
+    """When it was registered."""
     run_id: str
+    """The id of its MLflow run."""
     source: str
+    """Where MLflow keeps its files."""
     temperature: float
+    """Its overall temperature."""
     metrics: dict[str, float]
+    """Its recorded metrics, such as `test.accuracy`."""
     digest: str | None
+    """The checksum of its files."""
     gate: str | None
+    """The gate's latest verdict on it."""
 
 
 class VersionList(Result):
     """Every registered version."""
 
     models: list[VersionSummary]
+    """Every registered version."""
 
 
 class VersionDetails(VersionSummary):
     """One registered version, with its backbone, its questions and its manifest."""
 
     backbone: str
+    """The backbone's name."""
     questions: dict[str, dict[str, Any]]
+    """The questions that it trained on, by id, with their costs."""
     manifest: dict[str, Any]
+    """The checkpoint's manifest."""
 
 
 class Exported(ModelResult):
     """The version that was exported, and the folder that holds it."""
 
     out: str
+    """The folder that was written."""
 
 
 class Snapshot(Result):
     """A backbone that was copied from the hub, and where the copy is."""
 
     backbone: str
+    """The backbone's hub id."""
     revision: str | None
+    """The commit that was copied."""
     snapshot: str
+    """Where the copy is."""
 
 
 class CanaryStarted(ModelResult):
     """The version that is now tried out, and its share of the requests."""
 
     share: float
+    """The share of the alias's requests that it gets."""
     is_shadow: bool
+    """Whether it only sees those requests, and callers never get its answers."""
 
 
 class CanaryStopped(Result):
     """The version that was being tried out, if there was one."""
 
     stopped: str | None
+    """The version whose trial was ended, if there was one."""

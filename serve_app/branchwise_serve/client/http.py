@@ -20,13 +20,17 @@ class Deployment(Result):
     """An endpoint that has been deployed, and the versions that it serves."""
 
     url: str
+    """The endpoint's address."""
     models: list[str]
+    """The models that it serves."""
 
 
 class CanaryReport(ModelResult):
     """An alias's holder, and how the canary beside it compares, if there is one."""
 
     canary: dict[str, Any] | None
+    """The trial, if there is one: its `disagreement` with the alias's holder, and the requests, errors,
+    refusals and latency of the `candidate` and the `holder`."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,17 @@ class RateTrial:
     """How an endpoint did at one rate of requests a second."""
 
     rate: float
+    """The requests a second that were tried."""
     sent: int
+    """The number of requests sent."""
     failed: int
+    """The number that got no answer."""
     p50_ms: float | None
+    """The median latency."""
     latency_ms: float | None
     """The latency at the target's percentile."""
     holds: bool
+    """Whether the latency met the target, with at most 1% failing."""
 
 
 class Benchmark(Result):
@@ -48,8 +57,11 @@ class Benchmark(Result):
     rate: float
     """The highest rate that held."""
     latency_ms: float
+    """The target latency."""
     percentile: float
+    """The percentile that had to meet it."""
     trials: list[RateTrial]
+    """Each rate that was tried."""
 
 
 def call(url: str, body: str | None = None, key: str | None = None) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from branchwise import Request
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import read_records
 from branchwise.formats.dataset import SPLITS
 from branchwise_pipelines.ingest.job import ingest
@@ -83,7 +84,11 @@ def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbon
     write_trained_recipe(recipe, manifest, tmp_path)
     source = recipe.sources[0]
     asked = choose_questions(
-        None, read_trained_recipe(tmp_path), source.task, [f"function={source.function or 'null'}"], False
+        None,
+        read_trained_recipe(Checkpoint(tmp_path)),
+        source.task,
+        [f"function={source.function or 'null'}"],
+        False,
     )
     mapper, row = Mapper(asked, asked.sources[0]), next(recipe_inputs(recipe)[0].rows())
     request = mapper.request(mapper.values(row))

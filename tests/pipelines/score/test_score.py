@@ -112,6 +112,7 @@ def test_a_recipes_questions_are_written_to_csv_with_no_formula(run, tmp_path):
         ("id,text\n", {}, "no readable rows"),
         ("id,text\n1,a\n", {"ids": ["idd"]}, "Did you mean 'id'"),
         ("colour,text\n1,a\n", {"ids": ["colour"]}, "Two columns"),
+        ("answers,text\n1,a\n", {"ids": ["answers"]}, "named 'answers'"),
         ("id,text\n1,a\n", {"task": "box"}, "Did you mean 'boxes'"),
         ("id,text\n1,a\n", {"overrides": ["stat=id"]}, "Did you mean 'state'"),
     ],

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from branchwise import Request
+from branchwise.artifacts.ref import FolderRef
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.aliases import Canary
 from branchwise_serve.control.routes import Route
@@ -31,7 +32,10 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
     backbone, tmp_path, is_shadow, reply, errors
 ):
     holder, monitor = fetch_model(f"base:{backbone}"), Monitor(tmp_path / "log")
-    trial, tried = Canary(version=2, share=1, is_shadow=is_shadow), replace(holder, uri="new", name="new")
+    trial, tried = (
+        Canary(version=2, share=1, is_shadow=is_shadow),
+        replace(holder, ref=FolderRef("new"), name="new"),
+    )
 
     async def decide(job):
         if job.model == "new" and isinstance(reply, Exception):
