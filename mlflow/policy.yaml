@@ -1,4 +1,4 @@
-# What `branchwise models promote` asks of a version. docs/promotion.md explains each rule.
+# What `branchwise models promote` asks of a version. docs/reference/policy.md explains each rule.
 # A file given with --policy needs only the keys that it changes. `null` turns a limit off, and `off` a section.
 version: 1
 

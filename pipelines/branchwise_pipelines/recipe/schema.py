@@ -26,7 +26,7 @@ class Splits(Section):
     """How records are split. A split that nothing else fills draws its share from the `train` rows."""
 
     validation: Share = 0.1
-    """The share of records used for comparing settings, whose metrics go to MLflow. A hash of the `group`, or
+    """The share of records that pick the best weights, and that the gate judges on. A hash of the `group`, or
     else of the state, picks them. The three shares must add up to less than 1."""
     calibration: Share = 0.1
     """The share of records used for fitting the temperature."""

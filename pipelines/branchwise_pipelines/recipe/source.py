@@ -85,8 +85,8 @@ class Layout(Section):
     """The key, or dotted path, of the array of rows inside a JSON object. It may name several by split, as in
     `{train: [train, extra], test: test}`, and then `files` names no splits."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark, `","` or `"."`, for a number such as `1,234`. Without it, `1.234` is less than 2,
-    unless the source also has decimal commas, which is an error."""
+    """The decimal mark, `","` or `"."`, for a number such as `1,234`. By default a point is the decimal
+    mark. A number such as `1.234` beside decimal commas is then an error."""
     day_first: bool | None = None
     """Whether the day comes before the month in a date such as `03/04/2025`."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from branchwise import Request
 from branchwise.artifacts.ref import FolderRef
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.aliases import Canary
+from branchwise_serve.control.canary import Comparison
 from branchwise_serve.control.routes import Route
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.dispatch import Dispatcher
@@ -44,7 +46,9 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
 
     async def ask():
         pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
-        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), monitor, 2048)
+        dispatcher = Dispatcher(
+            pools, SimpleNamespace(using=nullcontext, comparisons=defaultdict(Comparison)), monitor, 2048
+        )
         await dispatcher.answer(Route(holder, "pool", "champion", trial, tried), Request(**REQUEST), 10)
         await asyncio.gather(*dispatcher._mirrors)
 
