@@ -1,6 +1,7 @@
 """What each release stored still opens. A failure here is mended in the reader, never in the archive."""
 
 import shutil
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -73,7 +74,7 @@ def test_a_copied_home_is_read_in_place_of_the_original(root, tmp_path, monkeypa
     copy = shutil.copytree(root / "home", tmp_path / "home")
     for name in ("BRANCHWISE_HOME", "BRANCHWISE_STORAGE"):
         monkeypatch.setenv(name, str(copy))
-    assert RunFolder.find(RunFolder.id_of("first")).Path(str(setup().fetch_dataset())).is_relative_to(copy)
+    assert Path(RunFolder.find(RunFolder.id_of("first")).setup().dataset).is_relative_to(copy)
     assert Registry().resolve("models:/boxes/1").source.startswith(copy.as_uri())
 
 

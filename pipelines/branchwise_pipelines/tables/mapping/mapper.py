@@ -9,6 +9,7 @@ from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
+from branchwise.formats.dataset import RECORD_FORMAT
 from branchwise_pipelines.recipe.columns import (
     MissingColumnError,
     Values,
@@ -94,7 +95,7 @@ class Mapper:
             document = {"state": state, "questions": labelled}
         else:
             document = {key: value for key, value in values.items() if value is not None}
-        record = validated(Record, {"task": self._task, **document, **self._extras(values)})
+        record = RECORD_FORMAT.parse(Record, {"task": self._task, **document, **self._extras(values)})
         self.redactor.apply(record)
         return record
 
