@@ -115,7 +115,7 @@ def _costs(result: CostsResult) -> None:
 
 @print_result.register
 def _promotion(result: Promotion) -> None:
-    print_fields(result.dump(), without={"rules", "notes"})
+    print_fields({"model": result.model, "alias": result.alias} | result.dump(), without={"rules", "notes"})
 
 
 @print_result.register

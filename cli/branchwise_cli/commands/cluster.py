@@ -103,7 +103,7 @@ def submit(
     context = command.make_context(word, rest, click.get_current_context())
     cluster, job_id = remote.send(address, words, command, remote.given_in(context), name, storage)
     if detach:
-        show(JobSummary.model_validate(cluster.describe(job_id)), context.params["as_json"])
+        show(JobSummary.model_validate(cluster.describe(job_id), extra="ignore"), context.params["as_json"])
         return
     ended = remote.follow(cluster, job_id)
     remote.show_result(ended, context.params["as_json"], job=ended["name"])
@@ -125,7 +125,10 @@ def list_jobs(address: str, limit: int, as_json: bool) -> None:
 
     cluster = JobClient(address)
     all_jobs = cluster.all()
-    listed = [JobSummary.model_validate(cluster.describe(job.submission_id)) for job in all_jobs[:limit]]
+    listed = [
+        JobSummary.model_validate(cluster.describe(job.submission_id), extra="ignore")
+        for job in all_jobs[:limit]
+    ]
     if as_json:
         print_json(JobList(jobs=listed).dump())
     else:
@@ -165,4 +168,4 @@ def stop(job: str, address: str, as_json: bool) -> None:
     cluster = JobClient(address)
     job_id = cluster.find(job)
     cluster.stop(job_id)
-    show(JobSummary.model_validate(cluster.describe(job_id)), as_json)
+    show(JobSummary.model_validate(cluster.describe(job_id), extra="ignore"), as_json)

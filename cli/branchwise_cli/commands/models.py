@@ -67,7 +67,8 @@ def show_version(model: str, as_json: bool) -> None:
 
 @print_result.register
 def _version(result: VersionDetails) -> None:
-    print_fields(result.dump(), without={"questions", "manifest"})
+    first = {"model": result.model, "backbone": result.backbone}
+    print_fields(first | result.dump(), without={"questions", "manifest"})
     for name, question in result.questions.items():
         click.echo()
         parts = {key: as_text(part) for key, part in question.items() if part is not None}

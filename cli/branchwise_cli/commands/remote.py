@@ -157,7 +157,7 @@ def show_result(ended: Mapping[str, Any], as_json: bool, **more: str) -> None:
         print_json(ended["result"] | more)
     else:
         print_fields(more)
-        print_result(_RESULTS[ended["command"]].model_validate(ended["result"]))
+        print_result(_RESULTS[ended["command"]].model_validate(ended["result"], extra="ignore"))
 
 
 def exit_as(ended: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """The scoring job: Ray Data streams chunks of rows to a pool of actors, each with its own engine."""
 
-import json
 import logging
 from functools import cached_property
 from typing import Any
@@ -16,6 +15,7 @@ from branchwise.contract.answers import question_warnings
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import InputError
+from branchwise.formats.dataset import load_record_fields
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.rendering import Rendered
@@ -85,7 +85,7 @@ class Scorer:
     def _request(self, row: Row) -> Request:
         mapper = self._plan.mapper
         if self._plan.is_dataset:
-            values = json.loads(row.values["record"])
+            values = load_record_fields(row.values["record"])
         else:
             values = mapper.values(row, filtered=False)
         if values is None:

@@ -36,4 +36,4 @@ class RunResult(Evaluation):
     failed_rules: list[str]
     """The rules of the default policy that the version fails on the validation split."""
     promoted: bool | None = None
-    """If the recipe has `promote_to`, whether the version got that alias."""
+    """If the recipe has `promote_to`, whether the policy let the version take that alias."""

@@ -11,9 +11,7 @@ from pydantic import BaseModel, field_validator
 
 from branchwise.artifacts.checkpoint import TOKENIZER, Checkpoint
 from branchwise.artifacts.dataset import Dataset
-from branchwise.contract.json import load_json
-from branchwise.contract.schema import validated
-from branchwise.errors import BranchwiseError, InputError, error_prefix, suggest
+from branchwise.errors import BranchwiseError, InputError, suggest
 from branchwise.formats.manifest import CHECKPOINT_FORMAT, Manifest
 from branchwise.formats.versioned import StoredFormat
 from branchwise.lifecycle.resolve import fetch_model
@@ -22,6 +20,7 @@ from branchwise.storage.location import Location, storage
 from branchwise.storage.lock import LockCheck, hold_lock
 
 RUN_FORMAT = StoredFormat("the run", is_strict=True)
+PROGRESS_FORMAT = StoredFormat("the run's progress", default_version=1, is_strict=True)
 
 
 class Setup(BaseModel):
@@ -70,6 +69,7 @@ class KeptWeights(BaseModel):
 class Progress(BaseModel):
     """How far a run has come, as of its last saved state."""
 
+    format_version: int = PROGRESS_FORMAT.version
     finished: list[KeptWeights] = []
     """One for each stage that is over."""
     steps_run: int = 0
@@ -144,8 +144,7 @@ class RunFolder:
         return str(now) if is_in_a_storage and now.exists() else location
 
     def progress(self) -> Progress:
-        with error_prefix(str(self.root / "progress.json")):
-            return validated(Progress, load_json((self.root / "progress.json").read_bytes()))
+        return PROGRESS_FORMAT.read(Progress, self.root / "progress.json")
 
     def record(self, progress: Progress) -> None:
         """Writes `progress`, and then removes what it does not name. All that it names must be stored."""

@@ -13,6 +13,7 @@ from branchwise.contract.hashing import content_hash
 from branchwise.contract.json import load_json
 from branchwise.contract.trained import QuestionPart, TrainedQuestion, questions_in
 from branchwise.errors import InputError, error_prefix
+from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.spec import Backbone
 from branchwise.model.tokenizer import SafeTokenizer
@@ -119,7 +120,7 @@ def recovered_questions(
         return not listed().union(_TYPES).issuperset(manifest.temperatures.profiles)
 
     if manifest.lineage.dataset and (not questions or lacks_some()):
-        for trained in questions_in(map(json.loads, filter(None, validation_records().split("\n")))):
+        for trained in questions_in(map(load_record_fields, filter(None, validation_records().split("\n")))):
             if trained.varies or content_hash(trained.question) not in listed():
                 questions.append(trained)
     if questions and lacks_some() and not any(trained.varies for trained in questions):

@@ -15,6 +15,7 @@ from branchwise.formats.dataset import (
     SPLITS,
     DatasetManifest,
     Split,
+    load_record,
 )
 from branchwise.storage.location import Location
 from branchwise.storage.text import open_text
@@ -79,7 +80,7 @@ class Dataset:
         self.manifest()  # refuses a newer format
         if any(self._folder(split).glob("*.parquet")):
             for row in self.table(split).to_pylist():
-                yield f"{row['file']}, line {row['line']}", Record.model_validate_json(row["record"])
+                yield f"{row['file']}, line {row['line']}", load_record(row["record"])
 
     def _folder(self, split: Split) -> Path:
         assert self.location.is_path, "a data set in a store is downloaded first"

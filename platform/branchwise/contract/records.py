@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
@@ -122,7 +122,8 @@ LabelledQuestion = Annotated[LabelledChoice | LabelledScore | LabelledNoul, Fiel
 class Record(StateDocument):
     """One state with its labelled questions: the unit of training and evaluation."""
 
-    format_version: Literal[1] = 1
+    format_version: int = 1
+    """A record that names none is of version 1, so `as_json` writes it only from version 2 on."""
     questions: dict[QuestionId, LabelledQuestion] = Field(min_length=1)
     task: str = DEFAULT_TASK
     group: str | int | None = None

@@ -1,9 +1,11 @@
 """An ingested data set's files and manifest."""
 
-from typing import Literal, get_args
+import json
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
+from branchwise.contract.records import Record
 from branchwise.formats.versioned import StoredFormat
 
 Split = Literal["train", "validation", "calibration", "test"]
@@ -44,3 +46,13 @@ class DatasetManifest(BaseModel):
 
     def total(self, fate: str) -> int:
         return sum(getattr(source, fate) for source in self.sources)
+
+
+def load_record(text: str) -> Record:
+    """Reads one stored record, of any released version."""
+    return RECORD_FORMAT.loads(Record, text)
+
+
+def load_record_fields(text: str) -> dict[str, Any]:
+    """Reads one stored record as plain JSON, without validating it."""
+    return RECORD_FORMAT.upgraded(json.loads(text))

@@ -24,16 +24,19 @@ def promote(
     previous: int | None,
     reason: str | None = None,
     force: bool = False,
+    is_verified: bool = False,
 ) -> bool:
     """Records the verdict, and moves the alias if it allows. Returns whether the alias names the version.
 
     `previous` held the alias when the version was judged. If another does by now, the move is refused.
+    `is_verified` says that the caller has just checked the stored files, which takes a whole download.
     """
     registry = Registry()
     registry.note_verdict(version, verdict.passed)
     if not (verdict.passed or force):
         return False
-    registry.verify(version)
+    if not is_verified:
+        registry.verify(version)
     aliases = Aliases(registry, version.name)
     if not (previous == version.version and aliases.is_on_record(alias)):
         aliases.promote(alias, version.version, previous, reason, verdict.failed_rules)
@@ -81,7 +84,7 @@ def gate(
     verdict = judgement.verdict
     promoted = False
     if not is_dry_run:
-        promoted = promote(version, verdict, alias, previous, reason, force)
+        promoted = promote(version, verdict, alias, previous, reason, force, is_verified=True)
     return Promotion(
         **dict(verdict), alias=str(AliasRef(version.name, alias)), promoted=promoted, report=str(path)
     )

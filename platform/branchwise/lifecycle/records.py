@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from branchwise.artifacts.dataset import download_records, read_records
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError
-from branchwise.formats.dataset import RECORD_FORMAT, Split
+from branchwise.formats.dataset import Split, load_record
 from branchwise.lifecycle.resolve import ResolvedModel
 
 if TYPE_CHECKING:
@@ -77,9 +77,7 @@ def as_lines(records: SourcedRecords) -> str:
 
 def from_lines(text: str, owner: str) -> SourcedRecords:
     lines = enumerate(filter(None, text.split("\n")), start=1)
-    return [
-        (f"{owner}, validation record {number}", RECORD_FORMAT.loads(Record, line)) for number, line in lines
-    ]
+    return [(f"{owner}, validation record {number}", load_record(line)) for number, line in lines]
 
 
 def validation_records(registry: "Registry", uri: str) -> SourcedRecords:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
 
@@ -14,6 +14,9 @@ Checks = dict[str, dict[str, Any]]
 
 class Result(BaseModel):
     """The base of every command's result."""
+
+    # Or a new figure that nobody declared here would vanish from the output.
+    model_config = ConfigDict(extra="forbid")
 
     def dump(self) -> dict[str, Any]:
         """Returns the result as JSON values. A field that was never set is left out."""

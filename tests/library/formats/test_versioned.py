@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from answers import save_checkpoint
 from branchwise import Decider
 from branchwise.errors import InputError
+from branchwise.formats import dataset
 from branchwise.formats.versioned import StoredFormat
 from branchwise.formats.yaml import Versioned, read_settings, yaml_format
 
@@ -61,3 +62,15 @@ def test_a_checkpoint_with_a_key_from_a_later_release_is_refused(backbone, tmp_p
     file.write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=f"the key '{path}', which this release does not know"):
         Decider.load(file.parent)
+
+
+def test_a_record_is_upgraded_once_and_then_says_so(monkeypatch):
+    louder = StoredFormat(
+        "the record", [lambda first: first | {"state": f"{first['state']}!"}], default_version=1
+    )
+    monkeypatch.setattr(dataset, "RECORD_FORMAT", louder)
+    first = json.dumps(
+        {"state": "Help", "questions": {"q": {"type": "noul", "instructions": "Urgent?", "label": True}}}
+    )
+    second = dataset.load_record(first).as_json()
+    assert dataset.load_record(second).state == dataset.load_record_fields(first)["state"] == "Help!"

@@ -10,7 +10,7 @@ import pyarrow.compute
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
-from branchwise.formats.dataset import SPLITS
+from branchwise.formats.dataset import SPLITS, load_record
 from branchwise.model.rendering import Renderer
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.augment import rewordings_of
@@ -53,7 +53,7 @@ class TrainingRecords:
             """Yields the records whose JSON has the text anywhere, even in the state."""
             lines = self._table["record"]
             for line in lines.filter(pyarrow.compute.match_substring(lines, text)):
-                yield Record.model_validate_json(line.as_py())
+                yield load_record(line.as_py())
 
         for stage in self._recipe.train.stages:
             questions = (
@@ -75,7 +75,7 @@ class TrainingRecords:
         return steps(recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()))
 
     def records(self, rows: Iterable[int]) -> list[Record]:
-        return [Record.model_validate_json(self._table["record"][row].as_py()) for row in rows]
+        return [load_record(self._table["record"][row].as_py()) for row in rows]
 
     def examples(self, step: Step, renderer: Renderer) -> list[Example]:
         recipe = self._recipe
@@ -104,4 +104,4 @@ class TrainingRecords:
 
     def _draw(self, table: pyarrow.Table, rows: Sequence[int], size: int) -> list[Record]:
         chosen = np.random.default_rng(self._recipe.seed).permutation(rows)[:size]
-        return list(map(Record.model_validate_json, table["record"].take(chosen).to_pylist()))
+        return list(map(load_record, table["record"].take(chosen).to_pylist()))

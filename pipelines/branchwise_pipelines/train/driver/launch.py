@@ -24,7 +24,7 @@ from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError
-from branchwise.formats.dataset import Split
+from branchwise.formats.dataset import Split, load_record
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.calibrate import write_revision
 from branchwise.lifecycle.resolve import fetch_model
@@ -206,7 +206,7 @@ def _sample(dataset: Dataset, split: Split, most: int) -> Iterator[Record]:
     if dataset.manifest().counts[split]:
         texts = dataset.table(split)["record"]
         for row in np.random.default_rng(0).permutation(len(texts))[:most].tolist():
-            yield Record.model_validate_json(texts[row].as_py())
+            yield load_record(texts[row].as_py())
 
 
 def write_profile(setup: Setup, checkpoint: Path) -> None:

@@ -1,6 +1,5 @@
 """What a run fixes before it trains, and what a resumed run must leave as it was."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text
 from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
 from branchwise.errors import InputError
+from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Lineage, Manifest
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.tokenizer import SafeTokenizer
@@ -134,7 +134,7 @@ def _compared(recipe: Recipe) -> dict[str, Any]:
 def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]:
     texts = dataset.table("train")["record"]
     rows = range(0, len(texts), math.ceil(len(texts) / MOST_RECORDS))
-    questions = questions_in(json.loads(texts[row].as_py()) for row in rows)
+    questions = questions_in(load_record_fields(texts[row].as_py()) for row in rows)
     rewordings = rewordings_of(recipe)
     for trained in questions:
         trained.rewordings = list(rewordings.get(as_text(trained.question.instructions), ()))
