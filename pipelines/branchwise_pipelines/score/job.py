@@ -21,7 +21,7 @@ from branchwise.model.engine import Engine
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings
 from branchwise_pipelines.cluster.ray_data import Chunk, chunks_in, read_chunks
-from branchwise_pipelines.recipe.columns import cell
+from branchwise_pipelines.recipe.columns import Values, cell
 from branchwise_pipelines.score import ScoreResult
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.output import Scored
@@ -85,7 +85,7 @@ class Scorer:
     def _request(self, row: Row) -> Request:
         mapper = self._plan.mapper
         if self._plan.is_dataset:
-            values = load_record_fields(row.values["record"])
+            values: Values | None = load_record_fields(row.values["record"])
         else:
             values = mapper.values(row, filtered=False)
         if values is None:

@@ -1,7 +1,7 @@
 """The model families, each one way of reading requests with one kind of backbone. It imports no torch.
 
-To add one, implement `Family` in a package beside `tree`, give it the next template version in
-`spec.Template`, and list it in `FAMILIES`.
+To add one, implement `Family` in a package beside `tree`, with its own `Renderer`, `Rendered`, `Network`
+and `Engine`. Give it the next template version in `spec.Template`, and list it in `FAMILIES`.
 """
 
 from collections.abc import Callable, Collection
