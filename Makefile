@@ -28,8 +28,12 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: lint
 	$(IN_PARALLEL) $(PYTEST)
 
+# These need nearly all of 24 GB, so nothing may run beside them.
+ALONE := tests/scenarios/test_larger_backbones.py
+
 test-slow: setup
-	$(IN_PARALLEL) -m slow $(PYTEST)
+	$(IN_PARALLEL) -m slow --ignore $(ALONE) $(PYTEST)
+	$(if $(PYTEST),,$(BIN)/pytest -m slow $(ALONE))
 
 # In a network of its own that has only loopback, so nothing in it can listen or talk beyond that.
 cluster-test: setup $(SERVICES)
