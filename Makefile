@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVICES := .venv/services
 TRITON := .venv/triton
+PEERS := .venv/peers
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -56,6 +57,15 @@ $(TRITON):
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/cpu.py $(BENCH)
+
+bench-encoder: setup $(PEERS)/installed
+	$(BIN)/python benchmarks/encoder.py --data $(DATA) --peers $(PEERS)/bin/python $(BENCH)
+
+# In an environment of their own, since SetFit needs an earlier transformers.
+$(PEERS)/installed:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet torch==2.13.0 setfit sentence-transformers scikit-learn
+	touch $@
 
 bench-data: setup
 	$(BIN)/python benchmarks/data.py $(BENCH)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from branchwise.model.compute import Compute
-from branchwise.model.tree.engine.projection import Projection
+from branchwise.model.projection import Projection
 
 
 def seconds(run: Callable[[], Any]) -> float:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tiny import save_backbone
+from tiny import ENCODERS, save_backbone, save_encoder, sentence_files
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,7 +39,11 @@ def backbone_of(tmp_path_factory):
 
     def backbone(family):
         if family not in made:
-            made[family] = save_backbone(tmp_path_factory.mktemp(family), family)
+            folder = tmp_path_factory.mktemp(family)
+            if family in ENCODERS:
+                made[family] = save_encoder(folder, family, sentence_files())
+            else:
+                made[family] = save_backbone(folder, family)
         return made[family]
 
     return backbone

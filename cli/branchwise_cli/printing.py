@@ -88,6 +88,10 @@ def _evaluation(result: Evaluation) -> None:
     finer = {f"temperature, {name}": value for name, value in fields.pop("finer_temperatures").items()}
     # Under its own name it would read as the model's error rate.
     fields["errors allowed in automatable"] = fields.pop("error_rate")
+    if frozen := fields.pop("frozen_encoder", None):
+        fields["frozen-encoder baseline"] = "{accuracy:.4f}, where the model has {model_accuracy:.4f}".format(
+            **frozen
+        )
     print_fields(first | finer | fields, without={*_METRICS, *_CUTS, *_ONLY_IN_JSON})
 
     groups: list[tuple[str, Metrics]] = [("all", result)]

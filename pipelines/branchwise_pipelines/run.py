@@ -19,6 +19,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.dataset import Split
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle import report
+from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.calibrate import calibrated, warn_if_doubtful, write_revision
 from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
 from branchwise.lifecycle.judge import Champion, champion_of, judge
@@ -36,7 +37,7 @@ from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult, TrainResult
-from branchwise_pipelines.train.driver.launch import rewards_of, train
+from branchwise_pipelines.train.driver.launch import MOST_TRAINED, rewards_of, train
 from branchwise_pipelines.train.driver.setup import check_unchanged, set_up
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
 
@@ -90,7 +91,9 @@ def run_recipe(
             registry = Registry()
             champion = champion_of(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
-            finished: RunEvaluation = capacity.run(calibrate_and_judge, checkpoint, dataset, champion)
+            finished: RunEvaluation = capacity.run(
+                calibrate_and_judge, checkpoint, dataset, champion, recipe.baseline
+            )
             check_lock()
             warn_if_doubtful(finished.calibration)
             checkpoint = _with_calibration(checkpoint, finished.calibration)
@@ -134,7 +137,7 @@ def run_recipe(
 
 @contextmanager
 def _running(
-    recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Setup], None] | None = None
+    recipe: Recipe, resume: str | None, name: str | None, check: Callable[[Recipe, Setup], None] | None = None
 ) -> Iterator[tuple[RunFolder, Run, LockCheck]]:
     """Holds a new run open, or the one to resume. `check` sees its data set before any training."""
     rewards_of(recipe)  # a faulty file is reported before the run begins
@@ -151,7 +154,7 @@ def _running(
     else:
         setup, tokenizer = set_up(recipe)
     if check:
-        check(setup)
+        check(recipe, setup)
     with ExitStack() as stack:
         if folder:
             check_lock = stack.enter_context(folder.locked())
@@ -171,11 +174,14 @@ def _running(
             raise
 
 
-def _check_held_out(setup: Setup) -> None:
+def _check_held_out(recipe: Recipe, setup: Setup) -> None:
     dataset = setup.fetch_dataset()
     counts = dataset.manifest().counts
     seen = setup.inherited_states()
     for split in ("calibration", "test"):
+        if split == "calibration" and not counts[split] and recipe.can_cross_validate(setup.manifest.spec):
+            logger.info("There is no calibration split, so cross-validation will give the temperature.")
+            continue
         if not counts[split]:
             raise InputError(
                 f"The {split} split is empty ({sum(counts.values())} records in all). "
@@ -197,7 +203,9 @@ def held_out(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
     return unseen(labelled_only(dataset.records(split))[0], seen)
 
 
-def calibrate_and_judge(checkpoint: Location, dataset: Dataset, champion: Champion | None) -> RunEvaluation:
+def calibrate_and_judge(
+    checkpoint: Location, dataset: Dataset, champion: Champion | None, baseline: str | None
+) -> RunEvaluation:
     """Calibrates the checkpoint, evaluates it and judges it. It runs on a node that may load the model."""
     model = fetch_model(checkpoint)
     dataset = dataset.download()
@@ -208,7 +216,10 @@ def calibrate_and_judge(checkpoint: Location, dataset: Dataset, champion: Champi
     records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
     predictions = {split: predictor.predict(model, records[split]) for split in HELD_OUT}
 
-    model = calibrated(model, predictions["calibration"])
+    if predictions["calibration"]:
+        model = calibrated(model, predictions["calibration"])
+    elif not model.manifest.calibration:
+        raise InputError("No training record has a label to calibrate on. Raise splits.calibration.")
     judgement = judge(
         model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
     )
@@ -216,6 +227,11 @@ def calibrate_and_judge(checkpoint: Location, dataset: Dataset, champion: Champi
         split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
     }
     evaluations["test"] = with_baseline(model, predictions["test"], predictor)
+    if baseline:
+        training = dataset.sample("train", MOST_TRAINED)
+        frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, predictions["test"])
+        if frozen:
+            evaluations["test"].frozen_encoder = frozen
     judged_on = "the validation split, under the default policy"
     page = report.render(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
     evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}

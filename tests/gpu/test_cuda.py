@@ -7,15 +7,18 @@ import pytest
 import torch
 
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.model.family import family_of
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.engine.shared import merged_backbone
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from shapes import save_shape
 from tiny import (
+    ENCODERS,
     FAMILIES,
     gradients,
     largest_gap,
+    random_encoder,
     random_model,
     random_requests,
     render,
@@ -49,6 +52,18 @@ def test_the_engine_equals_the_reference_in_fp32(backbone_of, family):
     engine.warm_up()
     assert worst_gap_cold_and_warm(engine, random_model(backbone), random_requests(1, count=8)) < 1e-5
     assert engine.shared.runner(engine.adapter)._graphs
+
+
+@pytest.mark.parametrize("layout", ["apart", "joint"])
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_an_encoder_equals_the_reference_in_answers_and_gradients(backbone_of, kind, layout):
+    served = random_encoder(backbone_of(kind), layout)
+    engine = family_of(served.spec).engine(served, EngineSettings(pack_tokens=384))
+    model = random_encoder(backbone_of(kind), layout)
+    assert worst_gap_cold_and_warm(engine, model, random_requests(1, count=8)) < 1e-4
+    batch = render(model.renderer, random_requests(0))
+    expected = gradients(model, model.reference_logits(batch))
+    torch.testing.assert_close(gradients(model, model(batch)), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from branchwise.model.compute import Compute
+from branchwise.model.encoder import attention
+from branchwise.model.family import family_of
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import network
 from branchwise.model.tree.attention import flex
@@ -16,7 +18,7 @@ from branchwise.model.tree.engine import shared
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.worker import zero
-from tiny import FAMILIES, random_model, random_requests, render
+from tiny import ENCODERS, FAMILIES, random_encoder, random_model, random_requests, render
 
 META, aten = torch.device("meta"), torch.ops.aten
 
@@ -53,6 +55,7 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setitem(by_device, "meta", by_device["cuda"])
     monkeypatch.setattr(Compute, "for_inference", lambda: Compute(META, torch.float32))
     monkeypatch.setattr(flex, "_compiled_attention", lambda: dense_attention)
+    monkeypatch.setattr(attention, "pads_attention", lambda device: True)
     # So that `.to` keeps a parameter's identity, as it does between the CPU and CUDA.
     torch.__future__.set_swap_module_params_on_conversion(True)
     yield
@@ -102,3 +105,25 @@ def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family, dtype
                 first.shared.merge(second.adapter, merged)
     assert first.cache.pool.is_meta
     assert first.tokens_reused
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("layout", ["apart", "joint"])
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_an_encoder_leaves_no_tensor_behind(backbone_of, monkeypatch, kind, layout, dtype):
+    model = random_encoder(backbone_of(kind), layout, dtype)
+    model.recompute_activations()
+    monkeypatch.setattr(zero.deepspeed, "initialize", initialize_zero_3)
+    zero.start_engine(model.train(), Train(zero=3))
+    batch = render(model.renderer, random_requests(0))
+    with CudasRules():
+        model(batch).logsumexp(-1).sum().backward()
+    assert all(parameter.grad.is_meta for parameter in model.adapter())
+
+    served = random_encoder(backbone_of(kind), layout, dtype)
+    engine = family_of(served.spec).engine(served, EngineSettings(pack_tokens=256))
+    with CudasRules():
+        engine.warm_up()
+        for _ in ("cold", "cached"):
+            assert all(row.is_cpu for rows in engine.logits(batch) for row in rows)
+    assert engine.tokens_reused

@@ -22,7 +22,7 @@ from typesafe_sdk import (
 )
 
 from aliases import point
-from answers import save_checkpoint
+from answers import save_checkpoint, save_encoder_checkpoint
 from branchwise import Decider
 from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.registry.aliases import Aliases
@@ -398,3 +398,21 @@ def test_a_models_questions_are_listed_and_asked_by_id(url):
     reworded = {"round": {"type": "noul", "instructions": "is it a ball"}}
     assert call(url, asking | {"questions": reworded})[1]["answers"]["round"]["x_action"] == "review"
     assert metric(url, "question_warnings_total", type="costs_lost") == before + 1
+
+
+def test_no_call_fails_in_rollouts_from_one_family_to_the_other_and_back(url, live, backbone_of, folder):
+    versions = [
+        import_version(
+            Registry(), save_encoder_checkpoint(folder / layout, backbone_of(kind), layout, "live")
+        ).uri
+        for kind, layout in (("bert", "apart"), ("modernbert", "joint"))
+    ]
+    versions.append(live(9))
+    with sdk_traffic(url, "live", retries=False, threads=4, pause=0.02) as replies:
+        for uri in versions:
+            point(uri)
+            answered_by(replies, uri.removeprefix("models:/"))
+    for uri in versions:
+        expected = Decider.load(uri).decide(REQUEST)
+        nouls = [reply.answers["round"].noul for reply in replies if reply.model == expected["model"]]
+        assert nouls == pytest.approx([expected["answers"]["round"]["noul"]] * len(nouls), abs=1e-5)

@@ -12,7 +12,8 @@ from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.quality.predictions import predictions_of
 from branchwise.storage.location import Location
-from tiny import random_model
+from tiny import random_encoder, random_model
+from toy_task import QUESTIONS
 
 
 def predicted(kind, logits, gold, state="a state", target=None, **extras):
@@ -45,6 +46,15 @@ def save_checkpoint(folder, backbone, name="tiny", seed=0, temperature=1.0, trai
         Manifest(name=name, spec=model.spec, weights="adapter", calibration=calibration),
         hashes,
         folder,
+    )
+    return folder
+
+
+def save_encoder_checkpoint(folder, backbone, layout, name="tiny"):
+    model = random_encoder(backbone, layout, questions=QUESTIONS)
+    calibration = Calibration(temperature=1.5, questions=100)
+    weights.save(
+        model, Manifest(name=name, spec=model.spec, weights="adapter", calibration=calibration), [], folder
     )
     return folder
 

@@ -3,14 +3,16 @@
 import json
 import random
 import shutil
+import string
 from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.contract.requests import Request
+from branchwise.contract.trained import TrainedQuestion
 from branchwise.model.compute import Compute
 from branchwise.model.spec import Readouts
 
@@ -38,6 +40,17 @@ FAMILIES = {
     "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma3": {"sliding_window": WINDOW, "layer_types": ["full_attention", "sliding_attention"]},
 }
+ENCODERS = {
+    **{kind: {"intermediate_size": 64} for kind in ("bert", "roberta", "xlm-roberta", "mpnet")},
+    "distilbert": {"hidden_dim": 64},
+    "modernbert": {
+        "intermediate_size": 64,
+        "local_attention": WINDOW,
+        **dict.fromkeys(("bos_token_id", "cls_token_id"), 0),
+        **dict.fromkeys(("eos_token_id", "sep_token_id"), 2),
+    },
+}
+MENU = {"type": "choice", "instructions": "which", "criteria": dict.fromkeys(WORDS)}
 
 
 def save_backbone(folder, family="llama", **settings):
@@ -82,6 +95,76 @@ def save_backbone(folder, family="llama", **settings):
     return folder
 
 
+def save_encoder(folder, kind="bert", sentence_files=None, **settings):
+    """RoBERTa's relatives get a vocabulary in which text could spell a special token, as theirs allow."""
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    letters = [*string.ascii_letters, *string.digits, *string.punctuation]
+    if kind in ("roberta", "xlm-roberta"):
+        pieces = [*special, *(f"▁{word}" for word in dict.fromkeys(WORDS)), "▁", *letters]
+        tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    else:
+        pieces = dict.fromkeys([*special, *WORDS, *letters, *(f"##{letter}" for letter in letters)])
+        tokenizer = Tokenizer(
+            models.WordPiece({piece: number for number, piece in enumerate(pieces)}, unk_token="<unk>")
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    names = ("cls_token", "pad_token", "sep_token", "unk_token", "mask_token")
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, **dict(zip(names, special, strict=True))
+    ).save_pretrained(folder)
+    shape = {
+        "vocab_size": len(pieces),
+        "hidden_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "pad_token_id": 1,
+    }
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model(kind, **shape | ENCODERS[kind] | settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    for name, content in (sentence_files or {}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def sentence_files(window=64, pooling="mean_tokens", prompts=None, modules=("Transformer", "Pooling")):
+    """What sentence-transformers saves beside an encoder."""
+    return {
+        "modules.json": [{"type": f"sentence_transformers.models.{module}"} for module in modules],
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True},
+        "sentence_bert_config.json": {"max_seq_length": window},
+        "config_sentence_transformers.json": {"prompts": prompts or {}},
+    }
+
+
+def random_encoder(backbone, layout, dtype=torch.float32, questions=None):
+    """With an adapter and a head that are far from zero, as after training."""
+    spec, tokenizer = describe_backbone(str(backbone), layout=layout)
+    spec.questions = [
+        TrainedQuestion.of(name, asked) for name, asked in (questions or {"menu": MENU}).items()
+    ]
+    torch.manual_seed(1)
+    model = load_network(spec, tokenizer, replace(Compute.for_inference(), dtype=dtype))
+    model.add_lora(rank=4, alpha=8)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter += 0.05 * torch.randn_like(parameter)
+        if layout == "apart":
+            model.head.table.weight[0] = 0
+        else:
+            model.head.scorer[-1].weight *= 10
+    return model.eval()
+
+
 def with_config(backbone, folder, **changes):
     """A copy whose config no longer fits its weights, for work that must stop before it loads them."""
     config = shutil.copytree(backbone, folder) / "config.json"
@@ -122,13 +205,12 @@ def random_requests(seed, count=4):
     """Short and long states of every shape, with states, turns and menus that recur between requests."""
     rng = random.Random(seed)
     turns = [text(rng, 60) for _ in range(5)]
-    menu = {"type": "choice", "instructions": "which", "criteria": dict.fromkeys(WORDS)}
     requests = []
     for _ in range(count):
         state = rng.choice(
             [text(rng, 20), text(rng, 600), {"a": text(rng, 9)}, turns[: rng.randint(0, 5)], "", turns[0]]
         )
-        questions = [rng.choice([random_question(rng)] * 3 + [menu]) for _ in range(rng.randint(1, 5))]
+        questions = [rng.choice([random_question(rng)] * 3 + [MENU]) for _ in range(rng.randint(1, 5))]
         requests.append(
             {"state": state, "questions": {f"q{i}": question for i, question in enumerate(questions)}}
         )

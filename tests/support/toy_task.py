@@ -26,6 +26,7 @@ def write_toy_recipe(folder, backbone, rows=400):
     recipe = {
         "name": "boxes",
         "backbone": str(backbone),
+        "baseline": None,
         "sources": [{"files": "boxes.csv", "state": "text", "questions": questions}],
         "costs": {"round": {"false_alarm": 1, "miss": 9}},
         "train": {

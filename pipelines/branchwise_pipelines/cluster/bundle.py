@@ -116,6 +116,8 @@ class JobBundle:
             self._upload_sources(recipe)
             if "backbone" in recipe.model_fields_set:
                 recipe.backbone = self._backbone(recipe.backbone)
+            if recipe.baseline and "baseline" in recipe.model_fields_set:
+                recipe.baseline = self._backbone(recipe.baseline)
             # Each is assigned even if empty, which marks it as set.
             recipe.start_from = recipe.start_from and self.model(recipe.start_from)
             recipe.replay_from = recipe.replay_from and list(map(self.whole_folder, recipe.replay_from))

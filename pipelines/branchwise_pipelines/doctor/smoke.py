@@ -85,6 +85,7 @@ def registered() -> Iterator[str]:
         recipe = {
             "name": name,
             "backbone": str(uploads / "backbone"),
+            "baseline": None,
             "data_root": str(uploads),
             "train": train,
         }

@@ -13,7 +13,7 @@ from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Score
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
-from branchwise_pipelines.ingest.splits import assign_split, is_sampled
+from branchwise_pipelines.ingest.splits import draw_split, is_sampled, split_shares
 from branchwise_pipelines.recipe.columns import Values
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Source
@@ -46,6 +46,9 @@ SCHEMA = pyarrow.schema(
         ("labels", pyarrow.string()),
         ("observations", pyarrow.string()),  # all so far, whenever a row adds one
         ("item", pyarrow.int64()),  # what a rater rated
+        # For stratified splits: the hash of what stays together, and each split's share as JSON.
+        ("unit", pyarrow.int64()),
+        ("shares", pyarrow.string()),
     ]
 )
 
@@ -117,13 +120,19 @@ class EntryMaker:
         record = mapper.record(values)
         source = mapper.source
         # Both before shortening, so that a new limit moves no row and merges no two items.
-        split = assign_split(record, part.split, self._filled[part.source], source, self._splits)
+        shares = split_shares(record, part.split, self._filled[part.source], source, self._splits)
+        split = draw_split(record, shares)
         if split in source.sample and not is_sampled(record, source.sample[split]):
             return {"fate": "filtered"}
         item = None
         if source.one_row_per_rater:
             asked = [question.asked(values) for question in mapper.questions.values()]
             item = stable_hash(json.dumps([part.source, part.split, record.group, record.state, asked]))
+        to_deal = {}
+        training_share = 1 - sum(shares.values())
+        if self._splits.stratify and training_share:
+            in_order = [shares.get(name, training_share * (name == "train")) for name in SPLITS]
+            to_deal = {"unit": record.split_hash(), "shares": json.dumps(in_order)}
         tokens, shortened = measure(record)
         return {
             "fate": "kept",
@@ -133,6 +142,7 @@ class EntryMaker:
             "state_hash": record.state_hash(),
             "group_hash": None if record.group is None else record.split_hash(),
             "item": item,
+            **to_deal,
             **stored_fields(record, source),
         }
 
@@ -154,7 +164,7 @@ def merge_ratings(entries: Iterable[RowEntry], sources: Sequence[Source]) -> Ite
             fields = stored_fields(_merged(ratings), sources[entry["source"]])
             yield {**entry, "tokens": tokens, **fields}
         else:
-            yield entry | {"fate": "merged", "split": None, "record": None}
+            yield entry | {"fate": "merged", "split": None, "record": None, "unit": None}
 
 
 def _merged(ratings: Sequence[RowEntry]) -> Record:

@@ -26,6 +26,7 @@ from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage import checksums
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
+from branchwise_pipelines.ingest import strata
 from branchwise_pipelines.ingest.entries import STORED, EntryMaker, as_table, merge_ratings
 from branchwise_pipelines.ingest.options import LabelCensus, open_questions
 from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reasons
@@ -38,7 +39,7 @@ from branchwise_pipelines.tables.mapping.truncation import Truncator
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
-    **dict.fromkeys(("canonical_order", "costs", "promote_to"), True),
+    **dict.fromkeys(("canonical_order", "costs", "promote_to", "layout", "guard", "baseline"), True),
     "readouts": {"set_attention"},
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }
@@ -55,10 +56,13 @@ logger = logging.getLogger(__name__)
 
 def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str:
     functions = [RowFunction.named(source.function) if source.function else None for source in recipe.sources]
+    settings = recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA)  # type: ignore[arg-type]
+    if not recipe.splits.stratify:  # so that a data set from a release without the key is still reused
+        del settings["splits"]["stratify"]
     parts = [
         __version__,
         _READING_RULES,
-        recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA),  # type: ignore[arg-type]
+        settings,
         spec.model_dump(exclude={"set_attention", "canonical_order", "questions"}),
         [(function.name, function.code.hex()) if function else None for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
@@ -88,6 +92,8 @@ def ingest(
         logger.info("Ingesting %s%s", names, ", ..." if len(inputs) > 4 else "")
         resolved = resolve_options(recipe, inputs)
         entries = make_entries(resolved, inputs, spec, tokenizer)
+        if recipe.splits.stratify:
+            entries = stratified(entries)
         with folder.written() as scratch:
             tally = write_splits(entries, scratch)
             _check(tally, recipe, scratch, storage() / "rejects" / f"{recipe.name}-{digest}.jsonl")
@@ -210,6 +216,17 @@ def make_entries(
             entries = buckets.map_groups(merge, batch_format="pyarrow").materialize()
         datasets.append(entries)
     return datasets
+
+
+def stratified(datasets: Sequence[Any]) -> list[Any]:
+    """Returns the entries with new splits for those that a hash had placed."""
+    blocks = [ref for data in datasets for ref in data.select_columns(strata.COLUMNS).to_arrow_refs()]
+    dealt = ray.remote(strata.deal).remote(*blocks)
+
+    def restate(table: pyarrow.Table) -> pyarrow.Table:
+        return strata.with_splits(table, ray.get(dealt))
+
+    return [data.map_batches(restate, **_WHOLE_BLOCKS).materialize() for data in datasets]
 
 
 def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:

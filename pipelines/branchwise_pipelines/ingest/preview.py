@@ -37,7 +37,7 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
 
     def measure(record: Record) -> tuple[int, bool]:
         is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
-        if is_small:
+        if is_small and recipe.layout != "joint":  # whose context may be a few hundred tokens
             return 0, False
         _, shortened = truncator().fit(record)
         return 0, shortened

@@ -17,29 +17,35 @@ from branchwise_pipelines.tables.mapping.values import moment
 KEYS = {"state": "state_hash", "group": "group_hash"}
 
 
-def assign_split(record: Record, given: Split, filled: set[Split], source: Source, splits: Splits) -> Split:
-    """Returns a record's split, which depends on the record alone, so that adding rows moves none.
+def split_shares(
+    record: Record, given: Split, filled: set[Split], source: Source, splits: Splits
+) -> dict[Split, float]:
+    """Returns the chance of each split that a record may go to. What they leave is the chance of `train`.
 
     `given` is its file's split, and `filled` are the splits that have files of their own.
     """
     if record.task in (splits.held_out_tasks or ()):
-        return "test"
+        return {"test": 1}
     if given != "train":
-        return given
+        return {given: 1}
     if splits.from_time and (source.time or not source.questions):
         if record.time is None:
             raise InputError("it has no time, which splits.from_time needs. Fill it in, or remove the row.")
         time = moment(record.time, "time", source.day_first)
         for cut, start in splits.from_time.items():
             if time >= start:
-                return cut
+                return {cut: 1}
         filled = filled | set(splits.from_time)
+    return {split: getattr(splits, split) for split in reversed(SPLITS[1:]) if split not in filled}
+
+
+def draw_split(record: Record, shares: dict[Split, float]) -> Split:
+    """Returns a record's split, which depends on the record alone, so that adding rows moves none."""
     point = record.split_hash() % 2**32 / 2**32
-    for split in reversed(SPLITS[1:]):
-        if split not in filled:
-            point -= getattr(splits, split)
-            if point < 0:
-                return split
+    for split, share in shares.items():
+        point -= share
+        if point < 0:
+            return split
     return "train"
 
 

@@ -53,7 +53,14 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         recipe = validated(Recipe, document)
         files = [file for source in recipe.sources for listed in source.files.values() for file in listed]
         replayed = recipe.replay_from or []
-        for location in (recipe.backbone, recipe.data_root, recipe.start_from, *replayed, *files):
+        for location in (
+            recipe.backbone,
+            recipe.baseline,
+            recipe.data_root,
+            recipe.start_from,
+            *replayed,
+            *files,
+        ):
             refuse_secret(location or "")
 
     def anchor(*keys: str) -> Path:
@@ -65,6 +72,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     backbone_folder = anchor("backbone") / Path(recipe.backbone).expanduser()
     if backbone_folder.is_dir():
         recipe.backbone = str(backbone_folder.resolve())
+    baseline_folder = anchor("baseline") / Path(recipe.baseline or "").expanduser()
+    if recipe.baseline and baseline_folder.is_dir():
+        recipe.baseline = str(baseline_folder.resolve())
     recipe.data_root = anchored("data_root", recipe.data_root)
     if recipe.start_from and isinstance(parse_ref(recipe.start_from), FolderRef):
         recipe.start_from = anchored("start_from", recipe.start_from)

@@ -13,8 +13,8 @@ def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple
     if recipe.start_from:
         return _continued(recipe, parent or fetch_model(recipe.start_from))
     readouts = Readouts(**recipe.readouts.model_dump(exclude={"set_attention"}))
-    spec, tokenizer = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from)
-    spec.set_attention = readouts.choice == "leaf" and recipe.readouts.set_attention
+    spec, tokenizer = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from, recipe.layout)
+    spec.set_attention = spec.readouts.choice == "leaf" and recipe.readouts.set_attention
     spec.canonical_order = recipe.canonical_order
     return spec, tokenizer
 
@@ -23,8 +23,10 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     """Describes the parent. Its weights fit only its backbone and layout, so a recipe must keep those."""
     assert parent.checkpoint
     spec = parent.manifest.spec.model_copy(deep=True)
-    wanted = recipe.model_dump(include={"backbone", "schema_first_from"}, exclude_unset=True)
-    wanted |= recipe.readouts.model_dump(exclude_unset=True)
+    wanted = recipe.model_dump(include={"backbone", "layout"}, exclude_unset=True, exclude_none=True)
+    if not spec.layout:
+        wanted |= recipe.model_dump(include={"schema_first_from"}, exclude_unset=True)
+        wanted |= recipe.readouts.model_dump(exclude_unset=True)
     pinned = f"{spec.backbone.name}@{spec.backbone.revision}"
     if wanted.get("backbone") == pinned:
         del wanted["backbone"]
@@ -35,6 +37,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
         spec.canonical_order = recipe.canonical_order
     trained = {
         "backbone": spec.backbone.name,
+        "layout": spec.layout or "none, being a causal model",
         "schema_first_from": spec.schema_first_from,
         **spec.readouts.model_dump(),
         "set_attention": spec.set_attention,

@@ -10,13 +10,16 @@ from branchwise.artifacts.ref import BaseRef, parse_ref
 from branchwise.contract.costs import Costs
 from branchwise.contract.schema import AnyCase, Chance, Count, Name, OneOrMore, Pattern, Section, Share
 from branchwise.errors import suggest
+from branchwise.formats.manifest import GuardWarning
 from branchwise.formats.yaml import Versioned, yaml_format
-from branchwise.model.spec import Readout, Readouts
+from branchwise.model.spec import EncoderLayout, ModelSpec, Readout, Readouts
 from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.recipe.training import Train
 
 RECIPE_FORMAT = yaml_format("the recipe")
 SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 HeldOut = Literal["validation", "calibration", "test"]
 TooLong = Literal["reject", "keep_start", "keep_end", "keep_both_ends"]
@@ -29,9 +32,13 @@ class Splits(Section):
     """The share of records that pick the best weights, and that the gate judges on. A hash of the `group`, or
     else of the state, picks them. The three shares must add up to less than 1."""
     calibration: Share = 0.1
-    """The share of records used for fitting the temperature."""
+    """The share of records used for fitting the temperature. It may be 0 where a new encoder's only stage is
+    a `head` stage that is fitted exactly, which is then calibrated by cross-validation."""
     test: Share = 0.1
     """The share of records used for the figures that `run` prints."""
+    stratify: bool = False
+    """Whether each answer's records are divided in these shares, with at least one in `train`. A record's
+    split then depends on the other rows, so adding rows may move it."""
     from_time: dict[HeldOut, datetime] = {}
     """The date on which each split starts, as in `{validation: 2025-09-01, test: 2025-11-01}`. In a source
     with a `time`, each runs to the next one's date and takes no share. A time with no offset is UTC."""
@@ -85,8 +92,11 @@ class Recipe(Versioned):
     """The name of the registered model and of the MLflow experiment. It has up to 100 ASCII letters, digits,
     dots, `-` and `_`, and starts with a letter or digit."""
     backbone: str = SMALL_BACKBONE
-    """The language model to build on: a hub id, `HUB_ID@REVISION`, or a folder or its URI. A folder is
-    relative to the recipe's folder, or in an override to the working directory."""
+    """The causal language model or the encoder to build on: a hub id, `HUB_ID@REVISION`, or a folder or its
+    URI. A folder is relative to the recipe's folder, or in an override to the working directory."""
+    layout: Annotated[EncoderLayout, AnyCase] | None = None
+    """How an encoder reads a request. `apart`, the default, encodes the state once for all questions. `joint`
+    reads it anew with each question, which suits relations between two texts."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
     """A trained model to go on from: `models:/tickets@champion`, a version, or a checkpoint folder. The
     backbone, layout and readouts are that model's, and a recipe that names others is refused. A folder is
@@ -125,9 +135,9 @@ class Recipe(Versioned):
     schema_first_from: Count | None = None
     """Pointer questions with this many options or more go before the state, so that a fixed menu is computed
     once for many records. The price is that the options cannot see the state. Left out, the state always goes
-    first."""
+    first. An encoder ignores it."""
     readouts: RecipeReadouts = RecipeReadouts()
-    """How the answer to each type of question is read from the backbone."""
+    """How the answer to each type of question is read from a causal backbone. An encoder ignores it."""
     canonical_order: bool = True
     """Whether the model sorts a Choice's options by name first, so that the caller's order changes nothing.
     With `start_from`, the parent's setting is kept unless the recipe gives one."""
@@ -135,6 +145,13 @@ class Recipe(Versioned):
     """What mistakes cost, by question id, as in `refund: {false_alarm: 1, miss: 9}`. Answers then carry the
     cheapest action as `x_action`. A model inherits the costs of `start_from`, and `null` removes a
     question's."""
+    guard: list[Annotated[GuardWarning, AnyCase]] | None = None
+    """The warnings that the guard may give about a state, of `script`, `novelty` and `length`. Left out, they
+    are all three, or those of `start_from`. For a multilingual encoder, `[length]` lets other languages
+    through."""
+    baseline: Annotated[str, Field(min_length=1)] | None = SMALL_ENCODER
+    """The frozen encoder on which `run` fits a logistic regression for each fixed question, to show beside
+    the model's own accuracy. `null` turns that off."""
     train: Train = Field(default_factory=Train)
     """How to train: the run's own settings, and its stages."""
 
@@ -156,6 +173,8 @@ class Recipe(Versioned):
                 )
         if self.splits.from_time and all(source.questions and not source.time for source in self.sources):
             raise ValueError("splits.from_time needs a source that names its `time` column")
+        if self.splits.stratify and any(source.sample for source in self.sources):
+            raise ValueError("splits.stratify cannot keep every answer in a `sample`. Leave one of them out")
         return self
 
     @model_validator(mode="after")
@@ -167,6 +186,11 @@ class Recipe(Versioned):
         if self.start_from and isinstance(parse_ref(self.start_from), BaseRef):
             raise ValueError("`start_from` takes a trained model. Name an untrained one in `backbone`")
         return self
+
+    def can_cross_validate(self, spec: ModelSpec) -> bool:
+        """Whether its training is one exact fit, which is cheap enough to repeat without each fold."""
+        stages = self.train.stages
+        return not self.start_from and len(stages) == 1 and stages[0].is_solved_exactly(spec)
 
     def task_of(self, source: Source) -> str:
         """Returns the name under which metrics report a source."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
-from branchwise.model.spec import DEFAULT_PACK_TOKENS, Precision
+from branchwise.model.spec import DEFAULT_PACK_TOKENS, ModelSpec, Precision
 from branchwise_pipelines.recipe.functions import FunctionName
 
 Tune = Literal["head", "lora", "full"]
@@ -58,7 +58,9 @@ class Stage(Section):
     tune: Annotated[Tune, AnyCase] = "lora"
     """What is trained: `head` is the head alone, `lora` adds an adapter on every projection of every layer,
     and `full` trains the head and the backbone. An adapter that is there already goes on at its own rank
-    under `lora`, and stays as it is under `full`."""
+    under `lora`, and stays as it is under `full`. With an `apart` encoder, fixed questions, `cross_entropy`
+    and no `augment` or `td_lambda`, a `head` stage is fitted exactly in one step, and needs no length or
+    rate."""
     objective: Annotated[Objective, AnyCase] = "cross_entropy"
     """The loss that the stage trains on. `cross_entropy`, `brier`, `ranked`, `rlcd` and `paired` are proper:
     they are best served by the true probabilities. `feedback` learns from logged actions, and `reward` from
@@ -127,6 +129,12 @@ class Stage(Section):
     """For `objective: reward`, your own function, as `FILE.py:NAME` or `MODULE:NAME`. It takes
     `probabilities`, `question` and `record`, and returns a finite number, always the same for the same
     arguments."""
+
+    def is_solved_exactly(self, spec: ModelSpec) -> bool:
+        """Whether the stage is one fit to convergence, which needs a linear head and fixed records."""
+        is_plain = self.objective == "cross_entropy" and self.td_lambda == 1 and self.augment == Augment()
+        are_fixed = not any(known.varies for known in spec.questions or ())
+        return self.tune == "head" and is_plain and spec.layout == "apart" and are_fixed
 
 
 class Train(Stage):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from branchwise.artifacts import hub, snapshots
 from branchwise.errors import InputError, first_line
 from branchwise.model.family import family_for, family_of
-from branchwise.model.spec import Backbone, Limits, ModelSpec, Readouts
+from branchwise.model.spec import Backbone, EncoderLayout, ModelSpec, Readouts
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.location import Location, StorageError, is_uri
 
@@ -91,6 +91,7 @@ def snapshot(name: str) -> tuple[Backbone, Location]:
     pinned = Backbone(name=asked.name, revision=folder.name)
     config = _text_config_in(folder, pinned)
     _tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
+    hub.fetch_extras(pinned, family_for(config).extra_files)
     return pinned, snapshots.save(pinned, asked.revision, hub.fetch_weights(pinned))
 
 
@@ -125,20 +126,24 @@ def load_tokenizer(backbone: Backbone) -> tuple[Any, SafeTokenizer]:
 
 
 def describe_backbone(
-    name: str, readouts: Readouts | None = None, schema_first_from: int | None = None
+    name: str,
+    readouts: Readouts | None = None,
+    schema_first_from: int | None = None,
+    layout: EncoderLayout | None = None,
 ) -> tuple[ModelSpec, SafeTokenizer]:
-    """Returns all that rendering needs for a new model. It loads no weights."""
+    """Returns all that rendering needs for a new model. It loads no weights.
+
+    `readouts` and `schema_first_from` are for a causal model, and an encoder ignores them.
+    """
     backbone = pin(name)
     config = text_config(backbone)
+    family = family_for(config)
     pretrained, tokenizer = load_tokenizer(backbone)
-    spec = ModelSpec(
-        backbone=backbone,
-        template=family_for(config).template(pretrained, tokenizer, config),
-        schema_first_from=schema_first_from,
-        readouts=readouts or Readouts(),
-        canonical_order=True,
-        limits=Limits(path_tokens=min(Limits().path_tokens, config.max_position_embeddings)),
-    )
+    folder = _stored(backbone) or hub.fetch_extras(backbone, family.extra_files)
+    spec = family.new_spec(backbone, pretrained, tokenizer, config, folder, layout)
+    if not spec.layout:
+        spec.schema_first_from = schema_first_from
+        spec.readouts = readouts or Readouts()
     return spec, tokenizer
 
 

@@ -82,6 +82,15 @@ class Dataset:
             for row in self.table(split).to_pylist():
                 yield f"{row['file']}, line {row['line']}", load_record(row["record"])
 
+    def sample(self, split: Split, most: int) -> Iterator[Record]:
+        """Yields up to that many of a split's records, in an order that is random and always the same."""
+        import numpy as np
+
+        if self.manifest().counts[split]:
+            texts = self.table(split)["record"]
+            for row in np.random.default_rng(0).permutation(len(texts))[:most].tolist():
+                yield load_record(texts[row].as_py())
+
     def _folder(self, split: Split) -> Path:
         assert self.location.is_path, "a data set in a store is downloaded first"
         return Path(str(self.location / split))

@@ -4,7 +4,8 @@ The hub is asked only for what the cache lacks, so a machine that has the files 
 """
 
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -29,6 +30,8 @@ TOKENIZER_FILES = (_SETTINGS, *_EXTRAS, *(name for names in _VOCABULARIES for na
 
 WHAT_TO_GIVE = "Give a hub id or a folder with a config, safetensors weights and a tokenizer."
 _LOG_IN = "set HF_TOKEN on every node, or run `branchwise snapshot` on a machine that has it."
+
+logger = logging.getLogger(__name__)
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -60,6 +63,29 @@ def fetch_tokenizer(backbone: Backbone) -> Path:
                 _download_if_there(pinned, name)
             if has_vocabulary(folder):
                 break
+    return folder
+
+
+def fetch_extras(backbone: Backbone, names: Sequence[str]) -> Path:
+    """Fetches those of the files that the repository has. Without the first, it has none."""
+    folder = fetch_config(backbone)
+    pinned = Backbone(name=backbone.name, revision=folder.name)
+    for name in names:
+        try:
+            # The cache also remembers a file that the repository lacks.
+            if not try_to_load_from_cache(backbone.name, name, revision=folder.name):
+                _download_if_there(pinned, name)
+        except (OSError, HTTPError) as error:
+            # A mirror's "not found" is not cached, so offline this may only be asking again.
+            logger.warning(
+                "Warning: the hub did not say whether %s has %s, so it is read without: %s",
+                backbone.name,
+                name,
+                first_line(error),
+            )
+            break
+        if not (folder / names[0]).is_file():
+            break
     return folder
 
 

@@ -38,8 +38,7 @@ def load(checkpoint: Checkpoint, compute: Compute) -> Network:
     manifest = checkpoint.require_weights()
     try:
         model = load_network(manifest.spec, checkpoint.tokenizer(), compute, checkpoint.tuned_backbone())
-        head = load_file(checkpoint.folder / HEAD)
-        model.head.load_state_dict({**head, "vocabulary.weight": model.head.vocabulary.weight})
+        model.head.load_learned(load_file(checkpoint.folder / HEAD))
         if manifest.has_adapter:
             model.backbone = PeftModel.from_pretrained(
                 model.backbone,

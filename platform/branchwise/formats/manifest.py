@@ -14,6 +14,8 @@ from branchwise.model.spec import ModelSpec
 CHECKPOINT_FORMAT = StoredFormat("the checkpoint", is_strict=True)
 MANIFEST = "manifest.json"
 
+GuardWarning = Literal["script", "novelty", "length"]
+
 
 class AnswerProfile(BaseModel):
     """How a model answered one question on its calibration records, as counts."""
@@ -52,6 +54,8 @@ class StateProfile(BaseModel):
     longest: int
     novelty_limit: float
     some_have_no_letters: bool = False
+    silenced: list[GuardWarning] = Field(default=[], exclude_if=lambda kinds: not kinds)
+    """The warnings that the guard does not give."""
 
 
 class Lineage(BaseModel):

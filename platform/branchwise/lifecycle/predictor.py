@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
+from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.engine import Engine
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
@@ -29,6 +30,14 @@ def logits_of(engine: Engine, records: SourcedRecords) -> Iterator[list[Tensor]]
             with error_prefix(place):
                 rendered.append(engine.renderer.render_record(record))
         yield from engine.logits(rendered)
+
+
+def _untrained(model: ResolvedModel) -> ResolvedModel:
+    """Returns the model's backbone alone. A new `joint` head has no opinion, so that is read `apart`."""
+    spec = model.manifest.spec
+    if spec.layout != "joint":
+        return ResolvedModel.untrained(spec)
+    return fetch_model(BaseRef("@".join(filter(None, [spec.backbone.name, spec.backbone.revision]))))
 
 
 class Predictor(ABC):
@@ -76,7 +85,7 @@ class LocalPredictor(Predictor):
         if not most:
             return
         try:
-            untrained = self._engine(ResolvedModel.untrained(model.manifest.spec))
+            untrained = self._engine(_untrained(model))
             letters.ask_by_letter(untrained, predictions, most)
         except InputError as error:  # a fully tuned model can do without its backbone
             logger.warning("Warning: there is no letter-logit baseline. %s", error)

@@ -49,8 +49,8 @@ class Metrics(Result):
     first_option: float
     """A baseline's accuracy: always the first option, the lowest level, or no."""
     letter_logits: float | None = None
-    """A baseline's accuracy: the untrained backbone reads lettered options, and its likeliest letter is
-    taken."""
+    """A baseline's accuracy: the untrained backbone. A causal one reads lettered options, and its likeliest
+    letter is taken. An encoder takes the option that is nearest to the state."""
     macro_f1: float
     """The mean F1 over each question's answers that occur, as a label or as the model's choice."""
     ece: float
@@ -107,6 +107,21 @@ class CostSweep(Result):
     """With a `review` cost, pairs of the share reviewed, riskiest first, and the mean cost."""
 
 
+class FrozenBaseline(Result):
+    """How a logistic regression on a frozen encoder does on the fixed questions, beside the model."""
+
+    backbone: str
+    """The encoder."""
+    training_records: int
+    """The number of records that the regression was fitted on. A large split is sampled."""
+    questions: int
+    """The number of test questions that both answered."""
+    accuracy: float
+    """The regression's accuracy on them."""
+    model_accuracy: float
+    """The model's accuracy on them."""
+
+
 class Evaluation(Metrics, ModelResult):
     """A model's metrics on some records: overall, and in each cut that the records have."""
 
@@ -138,6 +153,8 @@ class Evaluation(Metrics, ModelResult):
     """Each check's figures, by its name, where a report was written."""
     report: str | None = None
     """Where the HTML report is."""
+    frozen_encoder: FrozenBaseline | None = None
+    """From `run`, the baseline that the recipe's `baseline` names, if it has fixed questions."""
 
 
 class CheckResult(ModelResult):

@@ -1,17 +1,18 @@
 """The model families, each one way of reading requests with one kind of backbone. It imports no torch.
 
 To add one, implement `Family` in a package beside `tree`, with its own `Renderer`, `Rendered`, `Network`
-and `Engine`. Give it the next template version in `spec.Template`, and list it in `FAMILIES`.
+and `Engine`. Give it a template of the next version in `spec.py`, and list it in `FAMILIES`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from branchwise.contract.requests import Question
 from branchwise.errors import InputError
+from branchwise.model.encoder.family import EncoderFamily
 from branchwise.model.rendering import Rendered, Renderer
-from branchwise.model.spec import EngineSettings, ModelSpec, Shape, Template
+from branchwise.model.spec import Backbone, EncoderLayout, EngineSettings, ModelSpec, Shape
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.family import TreeFamily
 
@@ -25,16 +26,26 @@ class Family(Protocol):
     """What every family of models provides. A `config` is the backbone's, as transformers reads it."""
 
     architectures: Collection[str]
+    extra_files: Sequence[str]
+    """Settings that a backbone may have beside its config. Without the first, it has none of them."""
 
     def refusal(self, config: Any) -> str | None:
         """Returns why it cannot run that backbone, or None if it can."""
 
-    def template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
-        """Chooses a new model's special tokens. `pretrained` is transformers' tokenizer."""
+    def new_spec(
+        self,
+        backbone: Backbone,
+        pretrained: Any,
+        tokenizer: SafeTokenizer,
+        config: Any,
+        folder: Path,
+        layout: EncoderLayout | None,
+    ) -> ModelSpec:
+        """Describes a new model. `pretrained` is transformers' tokenizer, and `folder` has its files."""
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer: ...
 
-    def letter_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
+    def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         """Renders a state and a question for the untrained backbone, as a baseline."""
 
     def network(
@@ -59,7 +70,7 @@ class Family(Protocol):
 
 
 # By the template version that their checkpoints store.
-FAMILIES: dict[int, Family] = {1: TreeFamily()}
+FAMILIES: dict[int, Family] = {1: TreeFamily(), 2: EncoderFamily()}
 
 
 def family_of(spec: ModelSpec) -> Family:
@@ -67,12 +78,13 @@ def family_of(spec: ModelSpec) -> Family:
 
 
 def family_for(config: Any, name: str = "") -> Family:
-    """Returns the first family that can run a backbone. `name` is for the error if none can."""
-    reasons = []
-    for family in FAMILIES.values():
-        reason = family.refusal(config)
-        if reason is None:
-            return family
-        reasons.append(reason)
+    """Returns the family that runs a backbone. `name` is for the error if none can."""
+    owners = (family for family in FAMILIES.values() if config.model_type in family.architectures)
+    family = next(
+        owners, FAMILIES[1]
+    )  # most unknown architectures are causal, and the tree says what it lacks
+    reason = family.refusal(config)
+    if reason is None:
+        return family
     supported = ", ".join(kind for family in FAMILIES.values() for kind in family.architectures)
-    raise InputError(f"The backbone {name!r} is refused: {'; '.join(reasons)}. Supported: {supported}.")
+    raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {supported}.")

@@ -1,21 +1,30 @@
 """A model that can be trained: a pretrained backbone, an optional LoRA, and a head.
 
-Shapes: Q questions, K the most outcomes.
+Shapes: Q questions, K the most outcomes, E model width, C = E + 1.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
-from branchwise.model.head import Head
 from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
+
+
+class Head(nn.Module):
+    """What turns a backbone's final states into logits. Every checkpoint holds its learned weights."""
+
+    def learned(self) -> dict[str, nn.Parameter]:
+        return dict(self.named_parameters())
+
+    def load_learned(self, weights: Mapping[str, Tensor]) -> None:
+        self.load_state_dict(weights)
 
 
 class Network(nn.Module, ABC):
@@ -30,7 +39,7 @@ class Network(nn.Module, ABC):
     renderer: Renderer
     compute: Compute
     """Where it is meant to run. Its weights are on the CPU until a trainer or an engine moves them."""
-    lora_targets: ClassVar[Sequence[str]]
+    lora_targets: Sequence[str]
 
     @abstractmethod
     def use_spec(self, spec: ModelSpec) -> None:
@@ -75,3 +84,23 @@ class Network(nn.Module, ABC):
         new_name = getattr(self.backbone, "activation_checkpointing_enable", None)
         enable = new_name or self.backbone.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+
+
+class LinearNetwork(Network):
+    """A network whose logits are linear in one vector of the state, so that a head can be fitted exactly."""
+
+    @abstractmethod
+    def freeze(self) -> None:
+        """Moves it to its device and rebuilds it for speed. It can then be neither trained nor saved."""
+
+    @abstractmethod
+    def state_vectors(self, batch: Sequence[Rendered]) -> Tensor:
+        """Returns the vector that each question reads (Q, E)."""
+
+    @abstractmethod
+    def classifier(self, request: Rendered) -> Tensor:
+        """Returns the weights of the request's first question (K, C). The last column is the bias."""
+
+    @abstractmethod
+    def shift_classifier(self, request: Rendered, change_KC: Tensor) -> None:
+        """Adds to those weights, and to no other question's. It must be a trained question."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from typing import Any, Protocol, Self, TypeVar
 
 from branchwise.contract.records import Record
+from branchwise.errors import TokenLimitError
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 
@@ -52,7 +53,7 @@ class Rendered(ABC):
     @property
     @abstractmethod
     def longest_sequence(self) -> int:
-        """The most tokens that any one token attends to."""
+        """The most tokens that the state and one question take together."""
 
     @abstractmethod
     def count(self, token: int) -> int:
@@ -80,6 +81,11 @@ class Renderer(ABC):
     @abstractmethod
     def as_listed(self) -> "Renderer":
         """A renderer that leaves options in the caller's order."""
+
+
+def require_within(tokens: int, limit: int, what: str, mend: str) -> None:
+    if tokens > limit:
+        raise TokenLimitError(f"{what} has at least {tokens:,} tokens, and the limit is {limit:,}. {mend}")
 
 
 class Batch:

@@ -9,9 +9,11 @@ from branchwise.contract.requests import Question
 from branchwise.contract.trained import TrainedQuestion, nearest
 
 Readout = Literal["pointer", "leaf"]
+EncoderLayout = Literal["apart", "joint"]
 Precision = Literal["auto", "fp32", "bf16"]
 
 DEFAULT_PACK_TOKENS = 2048
+ENCODER_CACHE_MB = 256
 
 
 class Readouts(BaseModel):
@@ -44,18 +46,36 @@ class Backbone(BaseModel):
 
 
 class Template(BaseModel):
-    """The version of a model's token layout, and the special tokens that it uses."""
+    """The version of a causal model's token layout, and the special tokens that it uses."""
 
     version: Literal[1] = 1
     start_token: int | None
     delimiter_token: int
 
 
+class EncoderTemplate(BaseModel):
+    """An encoder's token layout, its special tokens, and how it makes one vector of a text."""
+
+    version: Literal[2] = 2
+    layout: EncoderLayout
+    start_token: int
+    delimiter_token: int
+    marker_token: int | None
+    reserved_tokens: list[int]
+    """The special tokens, which no text may become."""
+    window: int = Field(gt=2)
+    """The most tokens in one sequence."""
+    pooling: Literal["mean", "cls"] = "mean"
+    lower_case: bool = False
+    state_prefix: str = ""
+    option_prefix: str = ""
+
+
 class ModelSpec(BaseModel):
     """The settings that, together with the weights, fix a model's answers."""
 
     backbone: Backbone
-    template: Template
+    template: Template | EncoderTemplate = Field(discriminator="version")
     schema_first_from: int | None = None
     readouts: Readouts = Readouts()
     set_attention: bool = False
@@ -65,6 +85,11 @@ class ModelSpec(BaseModel):
     limits: Limits = Limits()
     questions: list[TrainedQuestion] | None = Field(default=None, exclude_if=lambda known: known is None)
     """The questions that it and its ancestors trained on, the latest first. None if they are not known."""
+
+    @property
+    def layout(self) -> EncoderLayout | None:
+        """An encoder's layout, or None for a causal model."""
+        return self.template.layout if isinstance(self.template, EncoderTemplate) else None
 
     def as_trained(self, question: Question) -> Question:
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
@@ -112,7 +137,7 @@ class EngineSettings(BaseModel, frozen=True):
     """The number format to compute in. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
     cache_mb: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """The memory, in MiB, for the prefix cache, which saves computing a repeated state or menu again. 0 turns
-    it off, and the default is 1,024 on CPU and 4,096 on a GPU."""
+    it off, and the default is 1,024 on CPU and 4,096 on a GPU, or 256 for an encoder."""
     pack_tokens: int = Field(default=DEFAULT_PACK_TOKENS, ge=1)
     """The most tokens to compute in one forward pass. A larger request is split over several passes."""
 

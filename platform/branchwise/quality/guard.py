@@ -156,4 +156,4 @@ class Guard:
             warnings.append(StateWarning(type="length", message=message))
         elif not (text.letters or profile.some_have_no_letters):
             warnings.append(StateWarning(type="novelty", message="It has no letters."))
-        return warnings
+        return [warning for warning in warnings if warning.type not in profile.silenced]

@@ -26,7 +26,7 @@ def ask_by_letter(untrained: Engine, predictions: Sequence[Prediction], most: in
 
 def _ask_some(untrained: Engine, predictions: Sequence[Prediction], most: int) -> None:
     spec = untrained.renderer.spec
-    render = family_of(spec).letter_renderer(untrained.renderer)
+    render = family_of(spec).baseline_renderer(untrained.renderer)
     batch = Batch()
     asked = []
     for prediction in random.Random(0).sample(predictions, min(most, len(predictions))):

@@ -18,6 +18,7 @@ from branchwise_pipelines.tables.starter.nesting import title_of
 
 _LONGEST_LABEL = 120
 _LONGEST_TAG = 60
+_MOST_EXCERPTS = 200
 _MOST_WORDS = 4 * MAX_OPTIONS
 _SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s[\W\d]*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{2}")
 
@@ -56,6 +57,8 @@ class Column:
     labelled_files: set[int] = field(default_factory=set)
     """The files in which it holds anything but -1, which marks a withheld label."""
     class_names: list[str] | None = None
+    excerpts: list[str] = field(default_factory=list)
+    """The start of some values, from all through the sample."""
     _words: set[str] = field(default_factory=set)
 
     def add(self, value: Any, file: int, row: int) -> None:
@@ -68,6 +71,8 @@ class Column:
         texts = list(texts_in(content))
         self.rows.append(row)
         self.characters += sum(map(len, texts)) or len(text)
+        if len(self.excerpts) < _MOST_EXCERPTS or self.filled % 100 == 0:
+            self.excerpts.append(" ".join(part[:300] for part in texts[:5]))
         self.longest = max(self.longest, len(text))
         self.worded += any(_SEVERAL_WORDS.search(part[:200]) for part in texts)
         self.dated += bool(names.DATE.match(text))

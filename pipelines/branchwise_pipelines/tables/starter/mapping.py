@@ -57,6 +57,10 @@ def _says_yes_or_no(roles: Roles) -> bool:
     return has_rejections and [column.name for column in roles.labels] == ["label"]
 
 
+def words_questions_by_row(roles: Roles) -> bool:
+    return _says_yes_or_no(roles) and len(roles.labels[0].labels) > 1
+
+
 def _answered(column: Column) -> int:
     return column.filled + (column.empty_lists if column.tags else 0)
 

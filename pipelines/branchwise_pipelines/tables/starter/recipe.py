@@ -12,8 +12,9 @@ from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.policy import load_policy
 from branchwise.storage.location import is_uri
 from branchwise_pipelines.recipe.load import apply_override
-from branchwise_pipelines.recipe.schema import RECIPE_FORMAT, SMALL_BACKBONE, Recipe, Splits
+from branchwise_pipelines.recipe.schema import RECIPE_FORMAT, Recipe, Splits
 from branchwise_pipelines.tables.files import DataFile
+from branchwise_pipelines.tables.starter.backbone import BackboneChoice, choose_backbone
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.mapping import answered_rows, mapping_lines, setting, state_columns
 from branchwise_pipelines.tables.starter.names import split_named_in
@@ -23,25 +24,35 @@ from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample
 LARGE_MENU = 20
 MOST_LISTED = 200
 FEW_ROWS = 200
+# From here on, the usual share gives a calibration split of a few hundred.
+ENOUGH_TO_SET_ASIDE = 3000
 ENOUGH_STEPS = 60
 # Characters that may come near the small backbone's 8,192 tokens.
 LONG_TEXT = 8000
 
 
-def _shares(rows: int) -> tuple[dict[str, float], str]:
-    """Returns the held-out splits' shares, and the reason if they are not the defaults."""
+def _shares(rows: int, can_cross_validate: bool) -> tuple[dict[str, float], list[str]]:
+    """Returns the held-out splits' shares, and the reasons why they are not the defaults."""
     usual: dict[str, float] = {split: getattr(Splits(), split) for split in SPLITS[1:]}
     if rows < FEW_ROWS:
-        why = "there are too few rows for four splits, so `models promote` will need --data or --force"
-        return {"validation": 0, "calibration": 0.2, "test": 0.2}, why
-    # A hash picks the rows, so a split that only averages the gate's floor falls short half the time.
-    floors = load_policy().at_least.by_split()
-    needed = {split: math.ceil(150 * floor / rows) / 100 for split, floor in floors.items()}
-    raised = {split: share for split, share in needed.items() if share > usual[split]}
-    return usual | raised, "smaller splits would be too few for `models promote`" if raised else ""
+        shares = {"validation": 0, "calibration": 0.2, "test": 0.2}
+        reasons = ["there are too few rows for four splits, so `models promote` will need --data or --force"]
+    else:
+        # Rows of one group stay together, so a split that only averages the gate's floor may fall short.
+        floors = load_policy().at_least.by_split()
+        needed = {split: math.ceil(150 * floor / rows) / 100 for split, floor in floors.items()}
+        raised = {split: share for split, share in needed.items() if share > usual[split]}
+        shares = usual | raised
+        reasons = ["smaller splits would be too few for `models promote`"] if raised else []
+    if can_cross_validate and rows < ENOUGH_TO_SET_ASIDE:
+        shares["calibration"] = 0
+        reasons.append("cross-validation gives the temperature")
+    return shares, reasons
 
 
-def _settings(sample: TableSample, texts: Sequence[Column], labels: Sequence[Column]) -> Iterator[str]:
+def _settings(
+    sample: TableSample, texts: Sequence[Column], labels: Sequence[Column], backbone: BackboneChoice
+) -> Iterator[str]:
     answered = answered_rows(labels)
     bad = len(sample.faults) / sample.rows
     if labels and answered > max(column.filled for column in labels) and answered < sample.rows:
@@ -53,14 +64,25 @@ def _settings(sample: TableSample, texts: Sequence[Column], labels: Sequence[Col
         yield setting(0, "tolerated_rejects", min(1, math.ceil(bad * 150) / 100), why)
     if sum(column.longest for column in texts) > LONG_TEXT:
         yield setting(0, "too_long", "keep_both_ends", "a state past the token limit loses its middle")
-    if any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels):
+    has_large_menu = any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels)
+    if has_large_menu and not backbone.is_encoder:
         yield setting(
             0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so it goes first and is computed once"
         )
     rows = max((column.filled for column in labels), default=0) or sample.rows
-    shares, why = _shares(rows)
-    if why:
-        yield setting(0, "splits", shares, why)
+    shares, reasons = _shares(rows, backbone.is_encoder)
+    splits: dict[str, Any] = dict(shares) if reasons else {}
+    if not backbone.questions_vary:
+        splits["stratify"] = "true"
+        reasons.append("every answer is in training")
+    if splits:
+        yield setting(0, "splits", splits, "; ".join(reasons))
+    if backbone.is_encoder:
+        yield "train:"
+        yield setting(
+            2, "tune", "head", "the encoder stays frozen. docs/encoders.md says when to tune it too"
+        )
+        return
     batch = 8 if rows < 2000 else 32
     training_rows = (1 - sum(shares.values())) * rows
     epochs = min(10, math.ceil(ENOUGH_STEPS * batch / training_rows))
@@ -124,6 +146,7 @@ def starter_recipe(
         sample, roles = _look_at(location, files, layout, texts, labels)
     with error_prefix(location):
         mapping = [] if sample.are_records else list(mapping_lines(sample, roles))
+    backbone = choose_backbone(sample, roles)
     # A `format` makes every file in a folder count as data, so those that do are listed.
     are_all = not withheld and not ("format" in sample.notes and files[0].name != location)
 
@@ -144,7 +167,7 @@ def starter_recipe(
         "#   branchwise run RECIPE",
         setting(0, "version", RECIPE_FORMAT.version),
         setting(0, "name", name),
-        setting(0, "backbone", SMALL_BACKBONE),
+        setting(0, "backbone", backbone.name, backbone.reason),
     ]
     root = path.parent if beside else None
     if root:
@@ -158,5 +181,5 @@ def starter_recipe(
     for key, value in sample.layout.items():
         if value is not None:
             lines.append(setting(4, key, value, sample.notes.get(key, "")))
-    lines += [*mapping, "", *_settings(sample, roles.texts, roles.labels)]
+    lines += [*mapping, "", *_settings(sample, roles.texts, roles.labels, backbone)]
     return "\n".join(lines) + "\n"

@@ -142,7 +142,12 @@ class TableSample:
     rows: int = 0
     faults: list[Row] = field(default_factory=list)
     by_name: dict[str, Column] = field(default_factory=dict)
-    are_records: bool = False
+    records: list[dict[str, Any]] = field(default_factory=list)
+    """The first rows that are labelled records already."""
+
+    @property
+    def are_records(self) -> bool:
+        return bool(self.records)
 
     @property
     def columns(self) -> list[Column]:
@@ -189,7 +194,8 @@ def sample_table(
             if row.fault:
                 sample.faults.append(row)
             elif "state" in row.values and isinstance(row.values.get("questions"), dict):
-                sample.are_records = True
+                if len(sample.records) < _LAYOUT_ROWS:
+                    sample.records.append(row.values)
             else:
                 sample.add(row.values, number, chosen)
     if (layout.get("format") or files[0].format) in ("parquet", "arrow"):

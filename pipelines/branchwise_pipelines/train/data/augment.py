@@ -104,7 +104,7 @@ def vary(
 
     for name, question in record.questions.items():
         wording = as_text(question.instructions)
-        owner = _key(wording, *question.outcomes) if _may_go_first(question, spec) else _key(str(row), name)
+        owner = _key(wording, *question.outcomes) if _may_be_shared(question, spec) else _key(str(row), name)
         if others := rewordings.get(wording):
             choice = np.random.default_rng([seed, step, owner, _WORDING]).integers(len(others) + 1)
             question.instructions = [question.instructions, *others][choice]
@@ -125,7 +125,10 @@ def vary(
     return record
 
 
-def _may_go_first(question: LabelledQuestion, spec: ModelSpec) -> bool:
+def _may_be_shared(question: LabelledQuestion, spec: ModelSpec) -> bool:
+    """Whether records may share the computing of the question, and so should get the same changes to it."""
+    if spec.layout:
+        return spec.layout == "apart"
     return spec.has_large_menu(question, added_options=1) or spec.is_schema_first(question)
 
 

@@ -1,7 +1,7 @@
 """The records that a run may train on, and the steps that draw them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow
@@ -26,7 +26,11 @@ def epoch_size(recipe: Recipe, num_new: int) -> int:
 class TrainingRecords:
     """The records to train on, by row: the data set's train split, then any replayed ones."""
 
-    def __init__(self, recipe: Recipe, dataset: Dataset, replayed: Sequence[Dataset]) -> None:
+    def __init__(
+        self, recipe: Recipe, dataset: Dataset, replayed: Sequence[Dataset], exact: Collection[int] = ()
+    ) -> None:
+        """`exact` are the positions of the stages that are fitted in one step."""
+        self._exact = exact
         self._recipe = recipe
         counts = dataset.manifest().counts
         self._new = dataset.table("train")
@@ -72,7 +76,9 @@ class TrainingRecords:
         if num_old := len(self._table) - num_new:
             old = (num_new + row for row in every_row_in_turn(num_old, recipe.seed, num_new))
             order = with_replay(order, old, recipe.replay)
-        return steps(recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()))
+        return steps(
+            recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()), self._exact
+        )
 
     def records(self, rows: Iterable[int]) -> list[Record]:
         return [load_record(self._table["record"][row].as_py()) for row in rows]
@@ -90,9 +96,9 @@ class TrainingRecords:
     def longest_row(self) -> int:
         return int(self._table["tokens"].to_numpy().argmax())
 
-    def sample(self, seen: set[int]) -> tuple[list[Record], bool]:
+    def sample(self, seen: set[int], size: int | None = None) -> tuple[list[Record], bool]:
         """Returns records to judge the model on, and whether they are held out from it and from `seen`."""
-        size = self._recipe.train.validation_records
+        size = size or self._recipe.train.validation_records
         table = self._validation
         hashes = [] if table is None else table["state_hash"].to_pylist()
         if rows := [row for row, state in enumerate(hashes) if state not in seen]:

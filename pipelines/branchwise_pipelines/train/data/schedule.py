@@ -1,12 +1,13 @@
 """What each step does and which rows it takes, as a pure function of the recipe and the record count."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
 import numpy as np
 
+from branchwise.model.spec import ModelSpec
 from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.recipe.training import Stage, Train
 
@@ -26,14 +27,22 @@ class Step:
     """The global batch, before it is dealt to workers."""
     validates: bool
     ends_stage: bool
+    is_exact: bool = False
+    """Whether it is a whole stage, fitted to convergence on an epoch's rows."""
 
 
-def stage_lengths(train: Train, num_records: int) -> list[int]:
+def exact_stages(train: Train, spec: ModelSpec) -> list[int]:
+    return [position for position, stage in enumerate(train.stages) if stage.is_solved_exactly(spec)]
+
+
+def stage_lengths(train: Train, num_records: int, exact: Collection[int] = ()) -> list[int]:
     """Returns each stage's steps. Under a cap all shrink in proportion, so each still runs and decays."""
     wanted = [
         stage.steps or math.ceil(stage.epochs * num_records / min(stage.batch_size, num_records))
         for stage in train.stages
     ]
+    for position in exact:
+        wanted[position] = 1
     if train.steps is None or sum(wanted) <= train.steps:
         return wanted
     lengths = [int(index < train.steps) for index in range(len(wanted))]
@@ -51,12 +60,14 @@ def _rate(stage: Stage, index: int, length: int) -> float:
     return {"linear": left, "cosine": math.sin(left * math.pi / 2) ** 2, "none": 1.0}[stage.decay]
 
 
-def steps(train: Train, num_records: int, order: Iterator[int], num_validation: int = 0) -> Iterator[Step]:
+def steps(
+    train: Train, num_records: int, order: Iterator[int], num_validation: int = 0, exact: Collection[int] = ()
+) -> Iterator[Step]:
     """Yields the run's steps. Batches are consecutive runs of one endless `order`, so no row is dropped."""
     number = 0
-    for position, length in enumerate(stage_lengths(train, num_records)):
+    for position, length in enumerate(stage_lengths(train, num_records, exact)):
         stage = train.stages[position]
-        size = min(stage.batch_size, num_records)
+        size = num_records if position in exact else min(stage.batch_size, num_records)
         # By default, never so often that validating costs over a quarter of the training.
         affordable = 2 * min(num_validation, train.validation_records) // size
         interval = stage.validate_every or max(math.ceil(length / (20 if stage.patience else 5)), affordable)
@@ -73,6 +84,7 @@ def steps(train: Train, num_records: int, order: Iterator[int], num_validation: 
                 rows=list(islice(order, size)),
                 validates=(index + 1) % interval == 0 or index + 1 == length,
                 ends_stage=index + 1 == length,
+                is_exact=position in exact,
             )
 
 

@@ -10,9 +10,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import numpy as np
 from ray import cloudpickle
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
@@ -22,10 +21,8 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster import session
 from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
-from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError
-from branchwise.formats.dataset import Split, load_record
-from branchwise.formats.manifest import Manifest
+from branchwise.formats.manifest import GuardWarning, Manifest
 from branchwise.lifecycle.calibrate import write_revision
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.quality.guard import Guard
@@ -36,7 +33,7 @@ from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.stored import write_trained_recipe
 from branchwise_pipelines.train.data.records import epoch_size
-from branchwise_pipelines.train.data.schedule import stage_lengths
+from branchwise_pipelines.train.data.schedule import exact_stages, stage_lengths
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
@@ -67,7 +64,8 @@ def train(
     setup = folder.setup()
     out = storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = Dataset.at(setup.dataset).manifest()
-    planned = stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"]))
+    exact = exact_stages(recipe.train, setup.manifest.spec)
+    planned = stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"]), exact)
     lengths = [length for length in planned if length]
     with MetricsLogger(run, home() / "runs" / run.id / "metrics.jsonl") as metrics_logger:
         if len(folder.progress().finished) < len(lengths):
@@ -93,7 +91,7 @@ def train(
         with out.written() as scratch:
             link_tree(folder.weights(kept).download(), scratch)
             write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
-            write_profile(setup, scratch)
+            write_profile(recipe, setup, scratch)
         folder.weights(kept).remove()
     if kept.ignoring_the_state:
         logger.warning(
@@ -202,21 +200,16 @@ def _reports_until(
             yield reports.get(timeout=0.5)
 
 
-def _sample(dataset: Dataset, split: Split, most: int) -> Iterator[Record]:
-    if dataset.manifest().counts[split]:
-        texts = dataset.table(split)["record"]
-        for row in np.random.default_rng(0).permutation(len(texts))[:most].tolist():
-            yield load_record(texts[row].as_py())
-
-
-def write_profile(setup: Setup, checkpoint: Path) -> None:
+def write_profile(recipe: Recipe, setup: Setup, checkpoint: Path) -> None:
     """Fits a new checkpoint's guard, to its own states and to all that its parent's knew."""
     dataset = setup.fetch_dataset()
     parent = setup.fetch_parent()
     guard = Guard.fit(
-        _sample(dataset, "train", MOST_TRAINED),
-        list(_sample(dataset, "calibration", MOST_HELD_OUT)),
+        dataset.sample("train", MOST_TRAINED),
+        list(dataset.sample("calibration", MOST_HELD_OUT)),
         fetch_model(parent.folder).guard if parent else None,
     )
+    if recipe.guard is not None:
+        guard.profile.silenced = [kind for kind in get_args(GuardWarning) if kind not in recipe.guard]
     manifest = Manifest.read(checkpoint).model_copy(update={"profile": guard.profile})
     write_revision(checkpoint, manifest, guard)

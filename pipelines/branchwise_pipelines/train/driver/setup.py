@@ -33,6 +33,7 @@ _BOUND_RECORDS = 2000
 _FREE_TO_CHANGE = {
     "data_root": True,
     "promote_to": True,
+    "baseline": True,
     "train": {
         "workers",
         "pack_tokens",

@@ -20,19 +20,22 @@ from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.model.network import Network
+from branchwise.formats.manifest import Calibration
+from branchwise.model.network import LinearNetwork, Network
 from branchwise.quality.calibration import HIGHEST_TEMPERATURE
+from branchwise.quality.regression import ENOUGH_HELD_OUT
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Stage
 from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.records import TrainingRecords
-from branchwise_pipelines.train.data.schedule import Step
+from branchwise_pipelines.train.data.schedule import Step, exact_stages
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
 from branchwise_pipelines.train.process_group import from_every_worker, is_lead
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import KeptWeights, Progress
 from branchwise_pipelines.train.worker import weights, zero
+from branchwise_pipelines.train.worker.fit import HeadFit
 from branchwise_pipelines.train.worker.loss import StepLoss
 from branchwise_pipelines.train.worker.passes import HeadPasses, Passes
 from branchwise_pipelines.train.worker.planning import (
@@ -59,7 +62,10 @@ def work(job: TrainingJob) -> None:
     nodes = from_every_worker(ray.util.get_node_ip_address())
     level = logging.INFO if len(set(nodes)) > 1 else logging.DEBUG
     job.tell(Notice(f"The workers are on {', '.join(dict.fromkeys(nodes))}.", level))
-    training_records = TrainingRecords(job.recipe, job.setup.fetch_dataset(), job.setup.fetch_replayed())
+    exact = exact_stages(job.recipe.train, job.setup.manifest.spec)
+    training_records = TrainingRecords(
+        job.recipe, job.setup.fetch_dataset(), job.setup.fetch_replayed(), exact
+    )
     progress = job.folder.progress()
     training_records.check_serves_every_stage()
 
@@ -118,6 +124,7 @@ class StageRun:
         reward = job.rewards[stage.reward] if stage.objective == "reward" and stage.reward else None
         self._learner = Learner(job.recipe, training_records, stage, self._model, reward)
         self._next_save = time.monotonic() + FEWEST_SECONDS_BETWEEN_SAVES
+        self._calibration: Calibration | None = None
 
     def train(self) -> Progress:
         """Takes the stage's steps, and returns the progress that the next stage starts with."""
@@ -135,9 +142,10 @@ class StageRun:
         job.tell(StepReport(first_step.number - 1, self._doing, {}))
 
         for step in self._steps():
-            metrics = {f"train.{name}": value for name, value in self._learner.take(step, progress).items()}
+            taken = self._fit(step) if step.is_exact else self._learner.take(step, progress)
+            metrics = {f"train.{name}": value for name, value in taken.items()}
             progress.steps_run += 1
-            if metrics["train.gradient_norm"] > 0:
+            if step.is_exact or metrics["train.gradient_norm"] > 0:
                 progress.has_moved = True
             validates = step.ends_stage or (step.validates and self._is_held_out)
             if validates:
@@ -161,6 +169,18 @@ class StageRun:
         )
         self._record(following, step.number)
         return following
+
+    def _fit(self, step: Step) -> dict[str, float]:
+        """Solves the stage exactly. With no calibration split, its folds give the temperatures."""
+        assert isinstance(self._model, LinearNetwork)
+        job = self._job
+        fit = HeadFit(self._learner.engine, self._model, self._learner.passes, self._records, job.tell)
+        validation, is_held_out = self._records.sample(self._inherited, ENOUGH_HELD_OUT)
+        metrics = fit.take(step, self._start is None, validation if is_held_out else [])
+        has_split = job.setup.fetch_dataset().manifest().counts["calibration"]
+        if job.recipe.can_cross_validate(self._model.spec) and not has_split:
+            self._calibration = fit.cross_validated()
+        return metrics
 
     def _steps(self) -> Iterator[Step]:
         """Returns the stage's steps that are still to take."""
@@ -205,6 +225,7 @@ class StageRun:
         ends = [earlier.step for earlier in self._progress.finished] + [kept.step]
         rows: set[int] = set()
         manifest = job.setup.manifest.model_copy(deep=True)
+        manifest.calibration = self._calibration
         for step in self._records.steps():
             if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
                 rows.update(step.rows)

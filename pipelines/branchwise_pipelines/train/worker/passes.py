@@ -1,8 +1,9 @@
 """Forward passes on the workers, which must all make the same calls in the same order."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Passes:
         """Returns each example's (questions, outcomes) logits, on every worker and with no gradient."""
         computed: dict[int, Tensor] = {}
         positions = {id(example): position for position, example in enumerate(examples)}
-        with self._evaluating():
+        with self.evaluating():
             for pack, logits, counts in self.each_pack(examples):
                 if not counts:
                     continue
@@ -48,13 +49,29 @@ class Passes:
         }
         return [gathered[position] for position in range(len(examples))]
 
+    def rows_of(self, function: Callable[..., Tensor], examples: Sequence[Example]) -> list[Tensor]:
+        """Returns what a method of the model gives for each example's questions, on every worker."""
+        positions = {id(example): position for position, example in enumerate(examples)}
+        computed = []
+        with self.evaluating():
+            for pack, counts in self._packs_here(examples):
+                rows = self._engine(function, rendered_of(pack)).cpu()
+                if counts:
+                    computed.append(([positions[id(example)] for example in pack], rows))
+        gathered: dict[int, Tensor] = {}
+        for places, rows in chain.from_iterable(from_every_worker(computed)):
+            gathered.update(
+                zip(places, rows.split([examples[place].num_rendered for place in places]), strict=True)
+            )
+        return [gathered[position] for position in range(len(examples))]
+
     def _packs_here(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, bool]]:
         rounds = pack_rounds(examples, dist.get_world_size(), self._pack_tokens) if examples else []
         self.tokens += sum(tokens_of(pack) for packs in rounds for pack in packs)
         return packs_of_rank(rounds, dist.get_rank())
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         was_training = self._engine.training
         self._engine.eval()
         with torch.no_grad():
@@ -95,7 +112,7 @@ class HeadPasses(Passes):
         if not examples:
             return {}
         computed: dict[bytes, Tensor] = {}
-        with self._evaluating():
+        with self.evaluating():
             for pack, _ in self._packs_here(examples):
                 batch = rendered_of(pack)
                 rows = self._model.feature_rows(batch)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -23,6 +24,7 @@ from branchwise_pipelines.train.process_group import from_every_worker
 
 SAVE_MEMORY = "Lower train.pack_tokens, set train.zero=3, add workers or, on GPUs, set train.offload."
 _STEPS_SAMPLED = 8
+_EXACT_ROWS_SAMPLED = 256
 
 
 def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterator[tuple[Tune, int]]:
@@ -35,7 +37,8 @@ def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterat
     for index, steps in groupby(training_records.steps(), lambda step: step.stage_index):
         packs = [[longest]]
         for step in islice(steps, _STEPS_SAMPLED):
-            examples = training_records.examples(step, renderer)
+            rows = step.rows[:_EXACT_ROWS_SAMPLED] if step.is_exact else step.rows
+            examples = training_records.examples(replace(step, rows=rows), renderer)
             rounds = pack_rounds(examples, dist.get_world_size(), recipe.train.pack_tokens)
             packs.append(rounds[0][0])
         yield recipe.train.stages[index].tune, max(tokens_of(pack) for pack in packs)

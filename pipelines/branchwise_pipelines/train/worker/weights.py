@@ -39,10 +39,8 @@ def load(
     torch.manual_seed(recipe.seed)
     with zero.partitioned_loading(train):
         model = weights.load(start, compute) if start else load_network(spec, tokenizer, compute)
-    # The recipe may order options otherwise than the checkpoint did.
+    # The recipe may order options otherwise, or ask other questions, than the checkpoint did.
     model.use_spec(spec)
-    if spec.set_attention:
-        model.head.add_set_attention()
     if tune == "lora" and not model.adapter():
         model.add_lora(train.lora_rank, train.lora_alpha)
     model.backbone.requires_grad_(tune == "full")
@@ -51,7 +49,7 @@ def load(
     if tune == "full":
         _fill_blank_delimiter(model)
     if compute.is_fp32 and not compute.is_gpu:
-        onednn.use_in(model.backbone)
+        onednn.use_in(model if spec.layout == "joint" else model.backbone)
     return model
 
 

@@ -1,13 +1,13 @@
 """The token tree as a `Family`. Whatever needs torch is imported only when it is called for."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.requests import Question
 from branchwise.errors import InputError
 from branchwise.model.rendering import Rendered, Renderer
-from branchwise.model.spec import EngineSettings, ModelSpec, Shape, Template
+from branchwise.model.spec import Backbone, EncoderLayout, EngineSettings, Limits, ModelSpec, Shape, Template
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree import architectures
 from branchwise.model.tree.architectures import ARCHITECTURES
@@ -24,11 +24,32 @@ class TreeFamily:
     """The family of causal language models that answer every question in one token tree."""
 
     architectures: Collection[str] = tuple(ARCHITECTURES)
+    extra_files: Sequence[str] = ()
 
     def refusal(self, config: Any) -> str | None:
         return architectures.refusal(config)
 
-    def template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
+    def new_spec(
+        self,
+        backbone: Backbone,
+        pretrained: Any,
+        tokenizer: SafeTokenizer,
+        config: Any,
+        folder: Path,
+        layout: EncoderLayout | None,
+    ) -> ModelSpec:
+        if layout:
+            raise InputError(
+                f"`layout` is for encoders, and {backbone.name} is a causal model. Leave it out."
+            )
+        return ModelSpec(
+            backbone=backbone,
+            template=self._template(pretrained, tokenizer, config),
+            canonical_order=True,
+            limits=Limits(path_tokens=min(Limits().path_tokens, config.max_position_embeddings)),
+        )
+
+    def _template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
         """Chooses as delimiter a special token that text cannot spell, if possible one with no other job."""
         in_use = {pretrained.bos_token_id, pretrained.eos_token_id, pretrained.pad_token_id}
         chat_template = str(pretrained.chat_template or "")
@@ -58,7 +79,7 @@ class TreeFamily:
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
         return TreeRenderer(tokenizer, spec)
 
-    def letter_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
+    def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         return LetterRenderer(renderer.tokenizer, renderer.spec).render
 
     def network(

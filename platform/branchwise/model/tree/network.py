@@ -9,7 +9,6 @@ import transformers
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
-from branchwise.model.head import Head
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import ModelSpec
@@ -17,6 +16,7 @@ from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.attention import TREE_ATTENTION, TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import FlexTreeAttention, bucket
+from branchwise.model.tree.head import TreeHead
 from branchwise.model.tree.pack import index_reads, lay_out
 from branchwise.model.tree.reference import reference_logits
 from branchwise.model.tree.render import TreeRenderer, questions_of, segments_of
@@ -28,13 +28,13 @@ _OUTPUT_EMBEDDINGS = "lm_head.weight"
 class TreeNetwork(Network):
     """A stock transformers decoder that reads a whole batch as one packed token tree."""
 
+    head: TreeHead
     lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
         super().__init__()
         self.tokenizer = tokenizer
         self.compute = compute
-        self.use_spec(spec)
         with torch.random.fork_rng([]):  # how it was loaded must not change the new weights that follow
             causal_lm = transformers.AutoModelForCausalLM.from_pretrained(
                 str(weights),
@@ -46,9 +46,8 @@ class TreeNetwork(Network):
                 use_kernels=False,
             )
         self.backbone = causal_lm.get_decoder().requires_grad_(False)
-        self.head = Head(causal_lm.get_output_embeddings(), tokenizer)
-        if spec.set_attention:
-            self.head.add_set_attention()
+        self.head = TreeHead(causal_lm.get_output_embeddings(), tokenizer)
+        self.use_spec(spec)
         self.eval()
 
     @property
@@ -58,6 +57,8 @@ class TreeNetwork(Network):
     def use_spec(self, spec: ModelSpec) -> None:
         self.spec = spec
         self.renderer = TreeRenderer(self.tokenizer, spec)
+        if spec.set_attention:
+            self.head.add_set_attention()
 
     def features(self, batch: Sequence[Rendered]) -> Tensor:
         pack, _ = lay_out(segments_of(batch))

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.model.head import ReadIndex
 from branchwise.model.tokenizer import Tokens
 from branchwise.model.tree.forest import Segment
+from branchwise.model.tree.head import ReadIndex
 from branchwise.model.tree.render import RenderedQuestion
 
 

@@ -34,7 +34,7 @@ def _question_logits(model: Network, question: RenderedQuestion) -> Tensor:
     for path in question.paths:
         tokens, reads = flatten(path)
         output = model.backbone(
-            input_ids=torch.tensor([tokens], device=model.head.yes_no_tokens.device), use_cache=False
+            input_ids=torch.tensor([tokens], device=model.backbone.device), use_cache=False
         )
         states.append(output.last_hidden_state[0, reads])
         segments += list(path.lineage())[::-1]

@@ -20,8 +20,7 @@ from pydantic import TypeAdapter
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
-from branchwise.errors import TokenLimitError
-from branchwise.model.rendering import Askable, Rendered, Renderer
+from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import ModelSpec, Readout
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
@@ -173,9 +172,13 @@ class TreeRenderer(Renderer):
             questions.append(rendered)
             usage += question_tokens
             longest = max(path.end for path in rendered.paths)
-            _limit(longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either.")
-            _limit(usage, limits.request_tokens, "the request", "Spread its questions over several requests.")
-            _limit(
+            require_within(
+                longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either."
+            )
+            require_within(
+                usage, limits.request_tokens, "the request", "Spread its questions over several requests."
+            )
+            require_within(
                 forest.add(rendered.paths).num_tokens,
                 limits.forest_tokens,
                 "the request, with its state repeated under each schema-first question,",
@@ -195,7 +198,7 @@ class TreeRenderer(Renderer):
             path = extend(path, turn, reusable=True)
             for question in record.questions.values():
                 questions.append(self._question(question, path, turns[:count])[0])
-                _limit(
+                require_within(
                     forest.add(questions[-1].paths).num_tokens,
                     self.spec.limits.request_tokens,
                     "the conversation, with its questions after every turn,",
@@ -257,7 +260,7 @@ class TreeRenderer(Renderer):
         limit = self.spec.limits.path_tokens
         if not isinstance(state, list):
             return self._encode_within([as_text(state)], limit, "the state")
-        _limit(len(state), limit, "the state", "Shorten it.")
+        require_within(len(state), limit, "the state", "Shorten it.")
         elements = self._encode_within(map(as_text, state), limit, "the state")
         return [self._delimiter + element for element in elements]
 
@@ -266,10 +269,10 @@ class TreeRenderer(Renderer):
         encoded = []
         total = 0
         for text in texts:
-            _limit(total + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
+            require_within(total + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
             encoded.append(self.tokenizer.encode(f" {text}"))
             total += len(encoded[-1])
-        _limit(total, limit, what, "Shorten it.")
+        require_within(total, limit, what, "Shorten it.")
         return encoded
 
     def _field(self, cue: str, text: str | None) -> Tokens:
@@ -314,8 +317,3 @@ def _chain(
 
 def _ending_in_a_read(parent: Segment, tokens: Tokens, earlier_reads: Sequence[int] = ()) -> Segment:
     return extend(parent, tokens, [*earlier_reads, len(tokens) - 1])
-
-
-def _limit(tokens: int, limit: int, what: str, mend: str) -> None:
-    if tokens > limit:
-        raise TokenLimitError(f"{what} has at least {tokens:,} tokens, and the limit is {limit:,}. {mend}")

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from branchwise.model.projection import Projection, Updated
 from branchwise.model.tree.architectures import ARCHITECTURES
 from branchwise.model.tree.attention import TreeAttention
-from branchwise.model.tree.engine.projection import Projection, Updated
 from branchwise.model.tree.pack import Pack
 
 # On CPU, larger temporaries leave the processor's cache and are paged in afresh for every layer.

@@ -6,14 +6,16 @@ opinion is how much the backbone wants to write its name after "Answer:"; for a 
 Shapes: R read positions, E model width, Q questions, K the most outcomes, P options and levels, N nouls.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from branchwise.model.set_attention import SetAttention
+from branchwise.model.network import Head
 from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.tree.set_attention import SetAttention
 
 POINTER_WIDTH = 256
 
@@ -37,7 +39,7 @@ class ReadIndex:
         return ReadIndex(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
-class Head(nn.Module):
+class TreeHead(Head):
     """Turns the backbone's final states at the read positions into each question's logits."""
 
     yes_no_tokens: Tensor
@@ -64,6 +66,9 @@ class Head(nn.Module):
 
     def learned(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.named_parameters() if not name.startswith("vocabulary.")}
+
+    def load_learned(self, weights: Mapping[str, Tensor]) -> None:
+        self.load_state_dict({**weights, "vocabulary.weight": self.vocabulary.weight})
 
     def forward(self, states_RE: Tensor, index: ReadIndex) -> Tensor:
         """Returns fp32 logits (Q, K), -inf past each question's outcomes.

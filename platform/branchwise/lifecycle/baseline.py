@@ -1,0 +1,120 @@
+"""The plain alternative for a fixed question: a frozen sentence encoder under a logistic regression."""
+
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from branchwise.artifacts.ref import BaseRef
+from branchwise.contract.hashing import content_key
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Request
+from branchwise.contract.trained import TrainedQuestion
+from branchwise.errors import InputError
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.results import FrozenBaseline
+from branchwise.model.network import LinearNetwork
+from branchwise.model.rendering import Rendered, fill_packs
+from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise.quality.predictions import Prediction
+from branchwise.quality.regression import LabelledVectors, fit_regression
+
+# Of the training states, and again of the test states: about half a minute each on two cores.
+MOST_TOKENS = 400_000
+_ANY_QUESTION = Request.model_validate(
+    {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}
+)
+
+logger = logging.getLogger(__name__)
+
+
+def frozen_baseline(
+    backbone: str, trained: Sequence[TrainedQuestion], training: Iterable[Record], test: Sequence[Prediction]
+) -> FrozenBaseline | None:
+    """Fits the baseline to the fixed questions, and compares it with the model's answers in `test`.
+
+    `training` must be in random order, since it is read only as far as the budget.
+    """
+    fixed = {content_key(known.question) for known in trained if not known.varies}
+    predictions = [prediction for prediction in test if content_key(prediction.question) in fixed]
+    if not predictions:
+        return None
+    logger.info("Fitting the frozen-encoder baseline")
+    try:
+        network = fetch_model(BaseRef(backbone)).load()
+        if not isinstance(network, LinearNetwork):
+            raise InputError(f"{backbone} is not an encoder.")
+        network.freeze()
+        return _compared(backbone, network, fixed, training, predictions)
+    except InputError as error:
+        logger.warning("Warning: there is no frozen-encoder baseline. %s Or set `baseline: null`.", error)
+        return None
+
+
+def _compared(
+    backbone: str,
+    network: LinearNetwork,
+    fixed: set[str],
+    training: Iterable[Record],
+    predictions: list[Prediction],
+) -> FrozenBaseline | None:
+    by_question: dict[str, LabelledVectors] = {}
+    examples = _with_vectors(network, ((record, record.state) for record in training))
+    for record, vector in examples:
+        for question in record.questions.values():
+            if (key := content_key(question)) in fixed:
+                by_question.setdefault(key, LabelledVectors(question.outcomes)).add(vector, question, record)
+    classifiers = {
+        key: fit_regression(rows, torch.zeros(len(rows.outcomes), len(rows.vectors[0]) + 1)).weights_KC
+        for key, rows in by_question.items()
+    }
+
+    asked = [prediction for prediction in predictions if content_key(prediction.question) in classifiers]
+    by_state = defaultdict(list)
+    for prediction in asked:
+        by_state[id(prediction.record), prediction.turn].append(prediction)
+    shuffled = random.Random(0).sample(list(by_state.values()), len(by_state))
+    baseline_right = []
+    model_right = []
+    for siblings, vector in _with_vectors(network, ((siblings, siblings[0].state) for siblings in shuffled)):
+        for prediction in siblings:
+            key = content_key(prediction.question)
+            logits = classifiers[key] @ F.pad(vector, (0, 1), value=1.0)
+            winner = by_question[key].outcomes[int(logits.argmax())]
+            baseline_right.append(winner == prediction.question.outcomes[prediction.gold])
+            model_right.append(prediction.answer == prediction.gold)
+    if not model_right:
+        return None
+    return FrozenBaseline(
+        backbone=backbone,
+        training_records=len(examples),
+        questions=len(model_right),
+        accuracy=sum(baseline_right) / len(model_right),
+        model_accuracy=sum(model_right) / len(model_right),
+    )
+
+
+def _with_vectors(network: LinearNetwork, items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Tensor]]:
+    """Returns the first items, as far as the budget, each with its state's vector in place of the state."""
+
+    def within_budget() -> Iterator[tuple[Any, Rendered]]:
+        spent = 0
+        for item, state in items:
+            rendered = network.renderer.render(_ANY_QUESTION.model_copy(update={"state": state}))
+            yield item, rendered
+            spent += next(iter(rendered.parts.values()))
+            if spent > MOST_TOKENS:
+                return
+
+    by_length = sorted(within_budget(), key=lambda pair: pair[1].compute_tokens)
+    pairs: list[tuple[Any, Tensor]] = []
+    for pack in fill_packs(by_length, lambda pair: pair[1], DEFAULT_PACK_TOKENS):
+        with torch.no_grad():
+            vectors = network.state_vectors([rendered for _, rendered in pack]).cpu()
+        pairs += zip((item for item, _ in pack), vectors.unbind(), strict=True)
+    return pairs

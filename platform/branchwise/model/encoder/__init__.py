@@ -1,0 +1,1 @@
+"""Encoders, such as BERT: small bidirectional models for questions that recur."""

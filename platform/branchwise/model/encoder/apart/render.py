@@ -1,0 +1,183 @@
+"""Rendering in the `apart` layout: every text is its own sequence, or several if it is long.
+
+    state           [CLS] STATE [SEP]           (a long one in windows of near-equal length)
+    instructions    [CLS] INSTRUCTIONS [SEP]
+    each option     [CLS] OPTION [SEP]
+
+A Noul's options are what "no" and "yes" mean. Checkpoints are trained on these exact tokens. Any change
+needs a new template version.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Self, cast
+
+from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
+from branchwise.contract.trained import TrainedQuestion, menu_of, nearest, pair_options
+from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, key_of
+from branchwise.model.rendering import Rendered
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer, Tokens
+
+# What a Noul's "no" means by default. Some backbones find all texts alike, so no fixed cosine would do.
+OTHERWISE = "Something else."
+NO_ROW = 0
+
+
+class OptionTable:
+    """The row of the head's table for each option that the model trained on."""
+
+    def __init__(self, questions: Sequence[TrainedQuestion]) -> None:
+        self._questions = questions
+        sizes = [0 if "criteria" in known.varies else len(known.question.outcomes) for known in questions]
+        *starts, self.num_rows = accumulate(sizes, initial=NO_ROW + 1)
+        self._starts = dict(zip(map(id, questions), starts, strict=True))
+
+    def rows(self, asked: Question) -> tuple[int, ...]:
+        """Returns each outcome's row, or NO_ROW.
+
+        A Choice keeps its rows under other words. Scales and yes-or-no are shared by unrelated questions.
+        """
+        menu = menu_of(asked)
+        match = nearest(self._questions, asked)
+        if not match or "criteria" in match.trained.varies:
+            return (NO_ROW,) * len(menu)
+        if not (match.is_same_question or isinstance(asked, Choice)):
+            return (NO_ROW,) * len(menu)
+        start = self._starts[id(match.trained)]
+        pairs = pair_options(menu_of(match.trained.question), menu)
+        return tuple(start + pairs[place] if place in pairs else NO_ROW for place in range(len(menu)))
+
+    def rows_in(self, earlier: "OptionTable") -> list[int]:
+        """Returns, for each of its rows, the earlier table's row for the same option."""
+        rows = [NO_ROW]
+        for known in self._questions:
+            if "criteria" not in known.varies:
+                rows += earlier.rows(known.question)
+        return rows
+
+
+@dataclass(frozen=True)
+class WindowedText:
+    """A text that becomes one vector."""
+
+    key: bytes
+    windows: Sequence[Tokens]
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class ApartQuestion:
+    """A question's texts: its instructions, and then each outcome's."""
+
+    key: bytes
+    texts: Sequence[WindowedText]
+    rows: tuple[int, ...]
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class RenderedApart(Rendered):
+    """States and the questions about each. Its parts are the states and the questions."""
+
+    asked: Sequence[tuple[WindowedText, Sequence[ApartQuestion]]]
+    usage_tokens: int
+
+    @cached_property
+    def parts(self) -> Mapping[bytes, int]:
+        parts = {}
+        for state, questions in self.asked:
+            parts[state.key] = state.num_tokens
+            parts.update({question.key: question.num_tokens for question in questions})
+        return parts
+
+    @cached_property
+    def compute_tokens(self) -> int:  # type: ignore[override]
+        return sum(self.parts.values())
+
+    @property
+    def affinity_key(self) -> list[bytes]:
+        state, questions = self.asked[0]
+        return [*(question.key for question in questions), state.key]
+
+    @property
+    def outcome_counts(self) -> list[int]:
+        return [len(question.rows) for _, questions in self.asked for question in questions]
+
+    @property
+    def question_keys(self) -> list[Hashable]:
+        return [(state.key, question.key) for state, questions in self.asked for question in questions]
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(
+            state.num_tokens + question.num_tokens
+            for state, questions in self.asked
+            for question in questions
+        )
+
+    def count(self, token: int) -> int:
+        texts = [state for state, _ in self.asked]
+        texts += [text for _, questions in self.asked for question in questions for text in question.texts]
+        return sum(window[1:-1].count(token) for text in texts for window in text.windows)
+
+    def followed_by(self, other: Self) -> Self:
+        return type(self)([*self.asked, *other.asked], self.usage_tokens)
+
+
+def aparts(requests: Sequence[Rendered]) -> Sequence[RenderedApart]:
+    """Narrows the type: a network or an engine is only ever given what its own renderer made."""
+    return cast(Sequence[RenderedApart], requests)
+
+
+def _option_texts(question: Question) -> list[str]:
+    if isinstance(question, Choice):
+        return list(choice_options(question))
+    if isinstance(question, Score):
+        return list(map(as_prose, question.criteria))
+    sides = question.criteria or NoulCriteria()
+    return [as_prose(sides.false or OTHERWISE), as_prose(sides.true or question.instructions or OTHERWISE)]
+
+
+class ApartRenderer(EncoderRenderer[ApartQuestion]):
+    """Renders requests in the `apart` layout. The options' order changes nothing, so it is the caller's."""
+
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec) -> None:
+        super().__init__(tokenizer, spec)
+        self.table = OptionTable(spec.questions or [])
+        # A prefix's closing space belongs to the first word, as it would if the two were one text.
+        self._state_prefix = tokenizer.encode(self.template.state_prefix.rstrip())
+        self._option_prefix = tokenizer.encode(self.template.option_prefix.rstrip())
+
+    def _after(self, prefix: str, text: str) -> str:
+        return prefix[len(prefix.rstrip()) :] + text
+
+    def _state_tokens(self, state: Any) -> Tokens:
+        return self._encode(self._after(self.template.state_prefix, as_prose(state)), "the state")
+
+    def _windowed(self, prefix: Tokens, tokens: Tokens) -> WindowedText:
+        opening = (self.template.start_token, *prefix)
+        closing = (self.template.delimiter_token,)
+        room = max(1, self.template.window - len(opening) - len(closing))
+        count = max(1, math.ceil(len(tokens) / room))
+        cuts = pairwise(number * len(tokens) // count for number in range(count + 1))
+        windows = [opening + tokens[start:end] + closing for start, end in cuts]
+        return WindowedText(key_of(prefix, tokens), windows, sum(map(len, windows)))
+
+    def _prepare(self, question: Question) -> ApartQuestion:
+        texts = []
+        total = 0
+        for text in (as_prose(question.instructions or question.type), *_option_texts(question)):
+            tokens = self._encode(self._after(self.template.option_prefix, text), "a question", total)
+            texts.append(self._windowed(self._option_prefix, tokens))
+            total += texts[-1].num_tokens
+        rows = self.table.rows(question)
+        return ApartQuestion(key_of(rows, *(text.key for text in texts)), texts, rows, total)
+
+    def _assemble(self, states: Sequence[Tokens], questions: Sequence[ApartQuestion], usage: int) -> Rendered:
+        return RenderedApart(
+            [(self._windowed(self._state_prefix, state), questions) for state in states], usage
+        )

@@ -1,0 +1,102 @@
+"""Many sequences in one pass, end to end with no padding, each attending only to itself.
+
+Shapes: T tokens, N sequences in a group, L their length, H heads, D head width, E = H * D.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from branchwise.model.tokenizer import Tokens
+
+SHORTEST_PADDED = 16
+
+
+def pads_attention(device: torch.device) -> bool:
+    """A GPU pays for each kernel and a CPU for each token, so a GPU attends in a few padded groups."""
+    return device.type == "cuda"
+
+
+def _power_of_two(length: int) -> int:
+    return max(SHORTEST_PADDED, 1 << (length - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Neighbouring sequences that attend in one call. The tensors are None unless some are padded."""
+
+    count: int
+    length: int
+    num_tokens: int
+    rows_NL: Tensor | None = None
+    visible_N1LL: Tensor | None = None
+    real_rows: Tensor | None = None
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "_Group":
+        longest = max(lengths)
+        if min(lengths) == longest:
+            return cls(len(lengths), longest, sum(lengths))
+        real_NL = np.arange(longest) < np.array(lengths)[:, None]
+        rows_NL = real_NL.cumsum().reshape(real_NL.shape) - 1
+        is_real_NL = torch.from_numpy(real_NL).to(device)
+        return cls(
+            len(lengths),
+            longest,
+            sum(lengths),
+            torch.from_numpy(rows_NL).to(device),
+            # Padding sees everything, so that no row of a sliding window is empty.
+            is_real_NL[:, None, None, :] | ~is_real_NL[:, None, :, None],
+            torch.from_numpy(np.flatnonzero(real_NL)).to(device),
+        )
+
+
+class SequencePack:
+    """The tokens of one pass. Give it sequences in order of length, so that they attend in few calls."""
+
+    def __init__(self, sequences: Sequence[Tokens], device: torch.device) -> None:
+        lengths = [len(sequence) for sequence in sequences]
+        total = sum(lengths)
+        self.longest = max(lengths)
+        self.starts = np.cumsum([0, *lengths[:-1]])
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        tokens = np.fromiter(chain.from_iterable(sequences), np.int64, total)
+        columns = np.stack([tokens, np.arange(total) - self.starts[owners], owners])
+        self.tokens_T, self.positions_T, self.owners_T = torch.from_numpy(columns).to(device)
+        by_size = groupby(lengths, _power_of_two if pads_attention(device) else None)
+        self._groups = [_Group.of(list(alike), device) for _, alike in by_size]
+
+    def attend(
+        self, projected_T3HD: Tensor, bias_1HLL: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        """Returns attention's output (T, E). `reach` is how far a token sees each way."""
+        outputs = []
+        parts = projected_T3HD.split([group.num_tokens for group in self._groups])
+        for group, part in zip(self._groups, parts, strict=True):
+            if group.rows_NL is None:
+                part_NL3HD = part.unflatten(0, (group.count, group.length))
+            else:
+                part_NL3HD = part[group.rows_NL]
+            query_NHLD, key_NHLD, value_NHLD = part_NL3HD.permute(2, 0, 3, 1, 4).unbind()
+            mask = _mask(group, bias_1HLL, reach, part.device)
+            mixed_NHLD = F.scaled_dot_product_attention(query_NHLD, key_NHLD, value_NHLD, mask)
+            mixed = mixed_NHLD.transpose(1, 2).reshape(group.count * group.length, -1)
+            outputs.append(mixed if group.real_rows is None else mixed[group.real_rows])
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _mask(group: _Group, bias_1HLL: Tensor | None, reach: int | None, device: torch.device) -> Tensor | None:
+    length = group.length
+    visible = group.visible_N1LL
+    if reach is not None and length > reach + 1:
+        near_LL = torch.ones(length, length, dtype=torch.bool, device=device).triu(-reach).tril(reach)
+        visible = near_LL if visible is None else visible & near_LL
+    if bias_1HLL is None:
+        return visible
+    bias = bias_1HLL[..., :length, :length]
+    return bias.contiguous() if visible is None else torch.where(visible, bias, -torch.inf)

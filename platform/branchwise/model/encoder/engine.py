@@ -1,0 +1,115 @@
+"""What the engines of both layouts share: fused layers, a cache of results, and passes within a budget."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from operator import call
+
+from torch import Tensor
+
+from branchwise.contract.requests import Request
+from branchwise.model.encoder.network import EncoderNetwork
+from branchwise.model.engine import BetweenPasses, Engine, Logits
+from branchwise.model.network import Network
+from branchwise.model.rendering import Rendered, fill_packs
+from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
+
+# Requests are merged this many packs at a time, so that a pack holds sequences of like length.
+PACKS_AT_A_TIME = 8
+# What Python and torch hold for an entry, beside its numbers.
+_ENTRY_BYTES = 700
+_WARM_UP = {"state": "Ready.", "questions": {"q": {"type": "choice", "criteria": {"a": None, "b": None}}}}
+
+
+class ResultCache:
+    """Small tensors by key. Those unused for longest go first."""
+
+    def __init__(self, budget_bytes: float) -> None:
+        self._entries: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._budget_bytes = budget_bytes
+        self.held_bytes = 0
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def get(self, key: bytes) -> Tensor | None:
+        entry = self._entries.get(key)
+        if entry is not None:
+            self._entries.move_to_end(key)
+        return entry
+
+    def add(self, key: bytes, entry: Tensor) -> None:
+        if key in self._entries or not self._budget_bytes:
+            return
+        self._entries[key] = entry.clone()  # a view would keep its whole pass alive
+        self.held_bytes += entry.nbytes + _ENTRY_BYTES
+        while self.held_bytes > self._budget_bytes:
+            _, oldest = self._entries.popitem(last=False)
+            self.held_bytes -= oldest.nbytes + _ENTRY_BYTES
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.held_bytes = 0
+
+
+class EncoderEngine(Engine):
+    """An encoder's engine, for one thread at a time. It consumes `model`, whose layers are rebuilt.
+
+    Encoders are small, so versions share no backbone.
+    """
+
+    smallest_pass = 256
+    cache: ResultCache
+
+    def __init__(self, model: EncoderNetwork, settings: EngineSettings) -> None:
+        self.renderer = model.renderer
+        self.compute = model.compute
+        self.cache = ResultCache(
+            (ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb) * 2**20
+        )
+        self._pack_tokens = settings.pack_tokens
+        model.freeze()
+        self._stack = model.stack()
+
+    def logits(self, requests: Sequence[Rendered]) -> Logits:
+        groups = fill_packs(
+            requests, lambda request: request, PACKS_AT_A_TIME * self._pack_tokens, self.cache
+        )
+        return [rows for group in groups for logits in self.passes(group) for rows in logits]
+
+    def _cached(self, parts: Mapping[bytes, int]) -> dict[bytes, Tensor]:
+        """Returns what the cache has of those parts. The caller holds them, as a pause may evict them."""
+        known = {}
+        for key, tokens in parts.items():
+            entry = self.cache.get(key)
+            if entry is not None:
+                known[key] = entry
+                self.tokens_reused += tokens
+        return known
+
+    def _cuts(self, lengths: Sequence[int], pack_tokens: int | None) -> Iterator[tuple[int, int]]:
+        """Yields where each pass starts and ends among sequences of those lengths. A long one goes alone."""
+        start = 0
+        tokens = 0
+        for place, length in enumerate(lengths):
+            if tokens and tokens + length > (pack_tokens or self._pack_tokens):
+                yield start, place
+                start = place
+                tokens = 0
+            tokens += length
+        if lengths:
+            yield start, len(lengths)
+
+    def warm_up(self, between_passes: BetweenPasses = call) -> None:
+        between_passes(self.logits, [self.renderer.render(Request.model_validate(_WARM_UP))])
+
+    def clear_cache(self) -> None:
+        self.cache.clear()
+
+    def release(self) -> None:
+        self.cache.clear()
+
+    def should_own_backbone(self, engines: Sequence[Engine]) -> bool:
+        return False
+
+    def own_backbone(self, network: Network, between_passes: BetweenPasses = call) -> None:
+        """Does nothing, since its backbone is its own already."""

@@ -1,0 +1,106 @@
+"""Encoders as a `Family`. Whatever needs torch is imported only when it is called for."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from branchwise.contract.requests import Question, Request
+from branchwise.model.encoder import architectures, template
+from branchwise.model.encoder.apart.render import ApartRenderer
+from branchwise.model.encoder.architectures import ARCHITECTURES
+from branchwise.model.encoder.joint.render import JointRenderer
+from branchwise.model.rendering import Rendered, Renderer
+from branchwise.model.spec import (
+    ENCODER_CACHE_MB,
+    Backbone,
+    EncoderLayout,
+    EngineSettings,
+    Limits,
+    ModelSpec,
+    Shape,
+)
+from branchwise.model.tokenizer import SafeTokenizer
+
+if TYPE_CHECKING:
+    from branchwise.model.compute import Compute
+    from branchwise.model.engine import Engine
+    from branchwise.model.network import Network
+
+
+class EncoderFamily:
+    """The family of bidirectional encoders, in the `apart` and the `joint` layout."""
+
+    architectures: Collection[str] = tuple(ARCHITECTURES)
+    extra_files: Sequence[str] = template.FILES
+
+    def refusal(self, config: Any) -> str | None:
+        return architectures.refusal(config)
+
+    def new_spec(
+        self,
+        backbone: Backbone,
+        pretrained: Any,
+        tokenizer: SafeTokenizer,
+        config: Any,
+        folder: Path,
+        layout: EncoderLayout | None,
+    ) -> ModelSpec:
+        chosen = template.new_template(pretrained, config, folder, layout or "apart")
+        limits = Limits()
+        if chosen.layout == "joint":
+            limits.path_tokens = min(limits.path_tokens, chosen.window)
+        return ModelSpec(backbone=backbone, template=chosen, canonical_order=True, limits=limits)
+
+    def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
+        return (ApartRenderer if spec.layout == "apart" else JointRenderer)(tokenizer, spec)
+
+    def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
+        return lambda state, question: renderer.render(
+            Request.model_construct(state=state, questions={"q": question})
+        )
+
+    def network(
+        self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: "Compute"
+    ) -> "Network":
+        from branchwise.model.encoder.apart.network import ApartNetwork
+        from branchwise.model.encoder.joint.network import JointNetwork
+
+        return (ApartNetwork if spec.layout == "apart" else JointNetwork)(spec, tokenizer, weights, compute)
+
+    def engine(
+        self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
+    ) -> "Engine":
+        from branchwise.model.encoder.apart.engine import ApartEngine
+        from branchwise.model.encoder.apart.network import ApartNetwork
+        from branchwise.model.encoder.joint.engine import JointEngine
+        from branchwise.model.encoder.joint.network import JointNetwork
+
+        if isinstance(network, ApartNetwork):
+            return ApartEngine(network, settings)
+        assert isinstance(network, JointNetwork)
+        return JointEngine(network, settings)
+
+    def shape(self, config: Any) -> Shape:
+        return architectures.shape_of(config)
+
+    def gpu_cache_bytes(
+        self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings
+    ) -> float:
+        return (ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb) * 2**20
+
+    def write_stand_in(self, config: Any, folder: Path) -> None:
+        from safetensors.torch import save_file
+        from transformers import AutoModel
+        from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
+
+        width = self.shape(config).head_width
+        small = config.from_dict(config.to_dict())
+        small.hidden_size = width
+        small.num_attention_heads = 1
+        small.num_hidden_layers = 2
+        setattr(small, architectures.inner_width_key(config), width)
+        if kinds := getattr(config, "layer_types", None):
+            small.layer_types = [min(kinds), max(kinds)]
+        # Not `save_pretrained`, which writes on the first of a run's workers only.
+        small.to_json_file(folder / CONFIG_NAME)
+        save_file(AutoModel.from_config(small).state_dict(), folder / SAFE_WEIGHTS_NAME)

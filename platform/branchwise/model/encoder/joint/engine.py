@@ -1,0 +1,42 @@
+"""Inference in the `joint` layout. Each question reads the state anew, so it costs both."""
+
+from collections.abc import Generator, Sequence
+
+import torch
+
+from branchwise.model.encoder.attention import SequencePack
+from branchwise.model.encoder.engine import EncoderEngine
+from branchwise.model.encoder.joint.network import JointNetwork
+from branchwise.model.encoder.joint.render import distinct_by_length, sequences_of
+from branchwise.model.engine import Logits
+from branchwise.model.rendering import Rendered
+from branchwise.model.spec import EngineSettings
+
+
+class JointEngine(EncoderEngine):
+    """It caches logits, which serves the same question about the same state."""
+
+    def __init__(self, model: JointNetwork, settings: EngineSettings) -> None:
+        super().__init__(model, settings)
+        self._head = model.head
+        self._head.fuse()
+
+    @torch.inference_mode()
+    def passes(
+        self, requests: Sequence[Rendered], pack_tokens: int | None = None
+    ) -> Generator[Logits, None, None]:
+        distinct = distinct_by_length(requests)
+        known = self._cached({sequence.key: len(sequence.tokens) for sequence in distinct})
+        pending = [sequence for sequence in distinct if sequence.key not in known]
+        for start, end in self._cuts([len(sequence.tokens) for sequence in pending], pack_tokens):
+            if start:
+                yield []
+            sequences = pending[start:end]
+            pack = SequencePack([sequence.tokens for sequence in sequences], self.compute.device)
+            logits = self._head(self._stack(pack), pack, sequences).cpu()
+            self.tokens_computed += len(pack.tokens_T)
+            rows = logits.split([len(sequence.question.markers) for sequence in sequences])
+            for sequence, row in zip(sequences, rows, strict=True):
+                known[sequence.key] = row
+                self.cache.add(sequence.key, row)
+        yield [[known[sequence.key].clone() for sequence in sequences_of([request])] for request in requests]

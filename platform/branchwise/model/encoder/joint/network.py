@@ -1,0 +1,60 @@
+"""The trainable `joint` model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from branchwise.model.compute import Compute
+from branchwise.model.encoder.attention import SequencePack
+from branchwise.model.encoder.joint.head import JointHead
+from branchwise.model.encoder.joint.render import (
+    JointRenderer,
+    JointSequence,
+    distinct_by_length,
+    sequences_of,
+)
+from branchwise.model.encoder.network import EncoderNetwork, padded
+from branchwise.model.rendering import Rendered
+from branchwise.model.spec import ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
+
+
+class JointNetwork(EncoderNetwork):
+    """Its features are every token's final state, since the head attends to them all."""
+
+    head: JointHead
+
+    def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
+        super().__init__(tokenizer, weights, compute)
+        self.use_spec(spec)
+        self.head = JointHead(self.backbone.config.hidden_size)
+        self.eval()
+
+    def use_spec(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.renderer = JointRenderer(self.tokenizer, spec)
+
+    def _pack(self, sequences: Sequence[JointSequence]) -> SequencePack:
+        return SequencePack([sequence.tokens for sequence in sequences], self.device)
+
+    def features(self, batch: Sequence[Rendered]) -> Tensor:
+        return self.stack()(self._pack(distinct_by_length(batch)))
+
+    def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
+        return {sequence.key: len(sequence.tokens) for sequence in distinct_by_length(batch)}
+
+    def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+        distinct = distinct_by_length(batch)
+        logits = self.head(features, self._pack(distinct), distinct)
+        rows = logits.split([len(sequence.question.markers) for sequence in distinct])
+        by_key = {sequence.key: row for sequence, row in zip(distinct, rows, strict=True)}
+        asked = [by_key[sequence.key] for sequence in sequences_of(batch)]
+        return padded(torch.cat(asked), list(map(len, asked)))
+
+    def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
+        return [
+            self.head(self.stock_states(sequence.tokens), self._pack([sequence]), [sequence])
+            for sequence in sequences_of(batch)
+        ]

@@ -1,0 +1,132 @@
+"""Rendering in the `joint` layout, which follows laya's: one sequence for each question.
+
+    [CLS] TYPE question: INSTRUCTIONS [SEP] [MASK] OPTION [MASK] OPTION ... [SEP] STATE [SEP]
+
+Each option is read at the marker before it. Nothing is cut: a sequence past the context is refused.
+Checkpoints are trained on these exact tokens. Any change needs a new template version.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, cast, get_args
+
+from branchwise.contract.requests import Choice, NoulCriteria, Question, QuestionType, Score
+from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, key_of
+from branchwise.model.rendering import Rendered, require_within
+from branchwise.model.tokenizer import Tokens
+
+TYPES = get_args(QuestionType)
+
+
+@dataclass(frozen=True)
+class JointQuestion:
+    """The tokens before the state."""
+
+    opening: Tokens
+    type_number: int
+    markers: tuple[int, ...]
+    """The position of each option's marker, in the caller's order."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.opening) + 1
+
+
+@dataclass(frozen=True)
+class JointSequence:
+    """One question about one state."""
+
+    key: bytes
+    tokens: Tokens
+    question: JointQuestion
+
+
+@dataclass(frozen=True)
+class RenderedJoint(Rendered):
+    """A sequence for each question. Those are its parts."""
+
+    sequences: Sequence[JointSequence]
+    usage_tokens: int
+    compute_tokens: int
+
+    @cached_property
+    def parts(self) -> Mapping[bytes, int]:
+        return {sequence.key: len(sequence.tokens) for sequence in self.sequences}
+
+    @property
+    def affinity_key(self) -> list[bytes]:
+        """Requests share nothing, so those of like length go together."""
+        return [self.longest_sequence.to_bytes(4), self.sequences[0].key]
+
+    @property
+    def outcome_counts(self) -> list[int]:
+        return [len(sequence.question.markers) for sequence in self.sequences]
+
+    @property
+    def question_keys(self) -> list[Hashable]:
+        return [sequence.key for sequence in self.sequences]
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(self.parts.values())
+
+    def count(self, token: int) -> int:
+        return sum(sequence.tokens.count(token) for sequence in self.sequences)
+
+    def followed_by(self, other: Self) -> Self:
+        tokens = sum({**self.parts, **other.parts}.values())
+        return type(self)([*self.sequences, *other.sequences], self.usage_tokens, tokens)
+
+
+def sequences_of(requests: Sequence[Rendered]) -> list[JointSequence]:
+    """Returns every question's. A network or an engine is only ever given what its own renderer made."""
+    return [sequence for request in cast(Sequence[RenderedJoint], requests) for sequence in request.sequences]
+
+
+def distinct_by_length(requests: Sequence[Rendered]) -> list[JointSequence]:
+    distinct = {sequence.key: sequence for sequence in sequences_of(requests)}
+    return sorted(distinct.values(), key=lambda sequence: len(sequence.tokens))
+
+
+def _option_texts(question: Question) -> list[str]:
+    if isinstance(question, Choice):
+        return list(choice_options(question))
+    if isinstance(question, Score):
+        return [f"level {number}: {as_prose(level)}" for number, level in enumerate(question.criteria)]
+    sides = question.criteria or NoulCriteria()
+    return [f"false: {as_prose(sides.false or 'no')}", f"true: {as_prose(sides.true or 'yes')}"]
+
+
+class JointRenderer(EncoderRenderer[JointQuestion]):
+    """Renders requests in the `joint` layout."""
+
+    def _state_tokens(self, state: Any) -> Tokens:
+        return self._encode(as_prose(state), "the state")
+
+    def _prepare(self, question: Question) -> JointQuestion:
+        template = self.template
+        assert template.marker_token is not None
+        instructions = f"{question.type} question: {as_prose(question.instructions or '')}"
+        opening = [template.start_token, *self._encode(instructions, "a question"), template.delimiter_token]
+        texts = _option_texts(question)
+        order = list(range(len(texts)))
+        if self.spec.canonical_order and isinstance(question, Choice):
+            order.sort(key=question.outcomes.__getitem__)
+        markers = [0] * len(texts)
+        for place in order:
+            markers[place] = len(opening)
+            opening += [template.marker_token, *self._encode(f" {texts[place]}", "a question", len(opening))]
+        return JointQuestion((*opening, template.delimiter_token), TYPES.index(question.type), tuple(markers))
+
+    def _assemble(self, states: Sequence[Tokens], questions: Sequence[JointQuestion], usage: int) -> Rendered:
+        total = sum(len(state) + question.num_tokens for state in states for question in questions)
+        what = "the request, with its state repeated under each question,"
+        require_within(total, self.spec.limits.forest_tokens, what, "Spread them over several requests.")
+        sequences = []
+        for state in states:
+            for question in questions:
+                tokens = (*question.opening, *state, self.template.delimiter_token)
+                sequences.append(JointSequence(key_of(tokens, question.markers), tokens, question))
+        distinct = {sequence.key: len(sequence.tokens) for sequence in sequences}
+        return RenderedJoint(sequences, usage, sum(distinct.values()))

@@ -1,0 +1,150 @@
+"""An encoder's layers over a pack. Training calls the stock model's own modules, and an engine fuses them.
+
+There is no dropout, so that workers and resumes change nothing.
+
+Shapes: T tokens, E model width, H heads, D head width.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
+from branchwise.model.encoder.attention import SequencePack
+from branchwise.model.projection import Projection
+
+Map = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class EncoderLayer:
+    """One transformer layer, as the maps that it is made of."""
+
+    num_heads: int
+    query_key_value: Sequence[Map]
+    output: Map
+    attention_norm: Map
+    up: Map
+    activation: Map
+    down: Map
+    feed_forward_norm: Map
+    is_pre_norm: bool = False
+    is_gated: bool = False
+
+    def __call__(self, states_TE: Tensor, attend: Map, reads: Tensor | None = None) -> Tensor:
+        """Returns every token's new state, or only those at `reads`."""
+        inputs_TE = self.attention_norm(states_TE) if self.is_pre_norm else states_TE
+        parts = [project(inputs_TE) for project in self.query_key_value]
+        projected = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        mixed_TE = attend(projected.unflatten(-1, (3, self.num_heads, -1)))
+        if reads is not None:
+            states_TE = states_TE[reads]
+            mixed_TE = mixed_TE[reads]
+        states_TE = states_TE + self.output(mixed_TE)
+        if self.is_pre_norm:
+            return states_TE + self._feed_forward(self.feed_forward_norm(states_TE))
+        states_TE = self.attention_norm(states_TE)
+        return self.feed_forward_norm(states_TE + self._feed_forward(states_TE))
+
+    def _feed_forward(self, inputs_TE: Tensor) -> Tensor:
+        inner = self.up(inputs_TE)
+        if not self.is_gated:
+            return self.down(self.activation(inner))
+        inner, gate = inner.chunk(2, -1)
+        return self.down(self.activation(inner) * gate)
+
+    def fused(self) -> Self:
+        """Returns it for inference: one product for queries, keys and values, and every weight prepacked."""
+        linears: Any = [*self.query_key_value, self.output, self.up, self.down]
+        if not all(isinstance(linear, nn.Linear) for linear in linears):  # an adapter that is not merged
+            return self
+        return replace(
+            self,
+            query_key_value=[_projection(*linears[:-3])],
+            output=_projection(linears[-3]),
+            up=_projection(linears[-2]),
+            down=_projection(linears[-1]),
+        )
+
+
+def _projection(*linears: nn.Linear) -> Projection:
+    weight = torch.cat([linear.weight.detach() for linear in linears])
+    if linears[0].bias is None:
+        return Projection(weight, None)
+    return Projection(weight, torch.cat([linear.bias.detach() for linear in linears]))
+
+
+class LayerStack:
+    """A stock encoder's embeddings and layers, which compute a pack as the model would each sequence."""
+
+    def __init__(self, stock: Any, recomputes: bool = False) -> None:
+        """`recomputes` turns on gradient checkpointing, layer by layer."""
+        self._stock = stock
+        self._config = stock.config
+        self._recomputes = recomputes
+        self._architecture = architecture = ARCHITECTURES[stock.config.model_type]
+        names = ("output", "attention_norm", "up", "activation", "down", "feed_forward_norm")
+        self._layers = [
+            EncoderLayer(
+                stock.config.num_attention_heads,
+                [layer.get_submodule(path) for path in architecture.query_key_value],
+                **{name: attrgetter(getattr(architecture, name))(layer) for name in names},
+                is_pre_norm=architecture.is_modern,
+                is_gated=architecture.is_modern,
+            )
+            for layer in stock.get_submodule(architecture.layers)
+        ]
+
+    def fuse(self) -> None:
+        """Rebuilds the layers for inference, and takes them from the stock model so as to hold one copy."""
+        del self._stock.get_submodule(self._architecture.layers)[:]
+        for number, layer in enumerate(self._layers):
+            self._layers[number] = layer.fused()
+
+    def __call__(self, pack: SequencePack, reads: Tensor | None = None) -> Tensor:
+        """Returns every token's final state, or those at `reads`, where alone the last layer is finished."""
+        states_TE = self._embed(pack)
+        attentions = self._attentions(pack, states_TE)
+        for layer, attend in zip(self._layers, attentions, strict=True):
+            layer_reads = reads if layer is self._layers[-1] else None
+            if self._recomputes and torch.is_grad_enabled():
+                states_TE = checkpoint(layer, states_TE, attend, layer_reads, use_reentrant=False)
+            else:
+                states_TE = layer(states_TE, attend, layer_reads)
+        return self._stock.final_norm(states_TE) if self._architecture.is_modern else states_TE
+
+    def _embed(self, pack: SequencePack) -> Tensor:
+        if self._architecture.is_modern:
+            return self._stock.embeddings(input_ids=pack.tokens_T[None])[0]
+        positions_T = pack.positions_T + first_position(self._config)
+        return self._stock.embeddings(input_ids=pack.tokens_T[None], position_ids=positions_T[None])[0]
+
+    def _attentions(self, pack: SequencePack, states_TE: Tensor) -> list[Map]:
+        """Returns each layer's attention."""
+        if self._architecture.is_modern:
+            kinds = self._config.layer_types
+            by_kind = {kind: self._rotary_attention(pack, states_TE, kind) for kind in set(kinds)}
+            return [by_kind[kind] for kind in kinds]
+        bias_1HLL = None
+        if self._architecture.has_relative_bias:
+            bias_1HLL = self._stock.encoder.compute_position_bias(states_TE[None, : pack.longest])
+        return [partial(pack.attend, bias_1HLL=bias_1HLL)] * len(self._layers)
+
+    def _rotary_attention(self, pack: SequencePack, states_TE: Tensor, kind: str) -> Map:
+        angles = self._stock.rotary_emb(states_TE.float(), pack.positions_T[None], kind)
+        cos_T11D, sin_T11D = (angle[0, :, None, None] for angle in angles)
+        reach = self._config.sliding_window if kind == "sliding_attention" else None
+
+        def attend(projected_T3HD: Tensor) -> Tensor:
+            turned_T2HD, value_T1HD = projected_T3HD.split([2, 1], 1)
+            first, second = turned_T2HD.chunk(2, -1)
+            turned_T2HD = turned_T2HD * cos_T11D + torch.cat([-second, first], -1) * sin_T11D
+            return pack.attend(torch.cat([turned_T2HD.to(value_T1HD.dtype), value_T1HD], 1), reach=reach)
+
+        return attend

@@ -1,0 +1,105 @@
+"""What the networks of both layouts share: a stock encoder, with no task head of its own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftModel
+from torch import Tensor, nn
+
+from branchwise.model.compute import Compute
+from branchwise.model.encoder.architectures import ARCHITECTURES
+from branchwise.model.encoder.layers import LayerStack
+from branchwise.model.network import Network
+from branchwise.model.tokenizer import SafeTokenizer, Tokens
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Keeps transformers from listing the weights of a pooler or a task head, which are not used."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _load(weights: Path, dtype: torch.dtype) -> Any:
+    config = transformers.AutoConfig.from_pretrained(str(weights), local_files_only=True)
+    options = {"add_pooling_layer": False} if ARCHITECTURES[config.model_type].has_pooler else {}
+    # How it was loaded must not change the new weights that follow.
+    with torch.random.fork_rng([]), _quietly():
+        stock, report = transformers.AutoModel.from_pretrained(
+            str(weights),
+            local_files_only=True,
+            dtype=dtype,
+            use_safetensors=True,
+            use_kernels=False,
+            output_loading_info=True,
+            **options,
+        )
+    if report["missing_keys"]:
+        raise ValueError(f"its weights lack {min(report['missing_keys'])}.")
+    for module in stock.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    return stock.requires_grad_(False)
+
+
+class EncoderNetwork(Network):
+    """A stock transformers encoder, whose modules compute many sequences at once with no padding."""
+
+    def __init__(self, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+        self.compute = compute
+        self.backbone = _load(weights, compute.dtype)
+        linears = (name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear))
+        self.lora_targets = sorted({name.rpartition(".")[2] for name in linears})
+        # Not a parameter's, which ZeRO-3 may have moved to the host.
+        self.register_buffer("_on_device", torch.empty(0), persistent=False)
+        self._recomputes = False
+        self._fused: LayerStack | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_on_device").device
+
+    def stack(self) -> LayerStack:
+        return self._fused or LayerStack(self._stock(), self._recomputes)
+
+    def freeze(self) -> None:
+        # In bf16, rounding would erase a small update.
+        if self.adapter() and self.compute.is_fp32:
+            self.backbone = self.backbone.merge_and_unload()
+        self.to(self.compute.device).requires_grad_(False).eval()
+        self._fused = self.stack()
+        self._fused.fuse()
+
+    def stock_states(self, sequence: Tokens) -> Tensor:
+        """Returns one sequence's final states, by transformers' own forward pass."""
+        return self.backbone(input_ids=torch.tensor([sequence], device=self.device)).last_hidden_state[0]
+
+    def recompute_activations(self) -> None:
+        self._recomputes = True
+
+    def full_weights(self) -> dict[str, Tensor]:
+        named = self._stock().named_parameters()
+        return {name.replace(".base_layer", ""): weight for name, weight in named if "lora_" not in name}
+
+    def save_config(self, folder: Path) -> None:
+        self._stock().config.save_pretrained(folder)
+
+    def _stock(self) -> Any:
+        return self.backbone.get_base_model() if isinstance(self.backbone, PeftModel) else self.backbone
+
+
+def padded(rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """Lays each question's logits, which are end to end in `rows`, in a row of its own, filled with -inf."""
+    real_QK = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    slots = real_QK.flatten().nonzero()[:, 0].to(rows.device)
+    return rows.new_full((real_QK.numel(),), -torch.inf).index_put((slots,), rows).view(real_QK.shape)

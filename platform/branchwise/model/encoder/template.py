@@ -1,0 +1,83 @@
+"""A new encoder's template: its special tokens, and how its own files say to pool and prefix a text."""
+
+from pathlib import Path
+from typing import Any
+
+from branchwise.contract.json import load_json
+from branchwise.errors import InputError, error_prefix
+from branchwise.model.encoder.architectures import context_of
+from branchwise.model.spec import EncoderLayout, EncoderTemplate
+
+# What sentence-transformers saves beside a model. Without the first, the others mean nothing.
+MODULES = "modules.json"
+POOLING = "1_Pooling/config.json"
+LENGTH = "sentence_bert_config.json"
+PROMPTS = "config_sentence_transformers.json"
+FILES = (MODULES, POOLING, LENGTH, PROMPTS)
+
+_POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
+_TRY_JOINT = "Choose another backbone, or set `layout: joint`."
+
+
+def new_template(pretrained: Any, config: Any, folder: Path, layout: EncoderLayout) -> EncoderTemplate:
+    """`pretrained` is transformers' tokenizer, and `folder` holds the backbone's files."""
+    needed = ["cls_token", "sep_token", *(["mask_token"] if layout == "joint" else [])]
+    for name in needed:
+        if getattr(pretrained, f"{name}_id") is None:
+            raise InputError(f"The backbone's tokenizer has no {name}. Choose another backbone.")
+    fields = {
+        "layout": layout,
+        "start_token": pretrained.cls_token_id,
+        "delimiter_token": pretrained.sep_token_id,
+        "marker_token": pretrained.mask_token_id,
+        "reserved_tokens": sorted(set(pretrained.all_special_ids) - {pretrained.unk_token_id}),
+        "window": context_of(config),
+    }
+    try:
+        if layout == "apart" and (folder / MODULES).is_file():
+            fields |= _sentence_settings(folder, context_of(config))
+        return EncoderTemplate.model_validate(fields)
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"The sentence-transformers files in {folder} are damaged. Copy the backbone again."
+        ) from None
+
+
+def _read(path: Path) -> Any:
+    with error_prefix(str(path)):
+        return load_json(path.read_bytes()) if path.is_file() else {}
+
+
+def _sentence_settings(folder: Path, context: int) -> dict[str, Any]:
+    kinds = {module["type"].rpartition(".")[2] for module in _read(folder / MODULES)}
+    if others := kinds - {"Transformer", "Pooling", "Normalize"}:
+        raise InputError(
+            f"The backbone's embedding needs a {min(others)} module, which is not run. {_TRY_JOINT}"
+        )
+    length = _read(folder / LENGTH)
+    listed = _read(folder / PROMPTS)
+    prompts = listed.get("prompts") or {}
+    default = prompts.get(listed.get("default_prompt_name")) or ""
+    return {
+        "pooling": _pooling(_read(folder / POOLING)),
+        "window": min(context, length.get("max_seq_length") or context),
+        "lower_case": bool(length.get("do_lower_case")),
+        "state_prefix": prompts.get("query") or default,
+        "option_prefix": prompts.get("document") or prompts.get("passage") or default,
+    }
+
+
+def _pooling(settings: dict[str, Any]) -> str:
+    """Reads the mode, which newer files name and older ones flag."""
+    named = settings.get("pooling_mode") or []
+    modes = [named] if isinstance(named, str) else list(named)
+    for flag, is_on in settings.items():
+        if flag.startswith("pooling_mode_") and is_on:
+            modes.append(_POOLING_FLAGS.get(flag, flag.removeprefix("pooling_mode_")))
+    if not settings.get("include_prompt", True):
+        modes.append("leaving out its prompt")
+    if modes not in ([], ["mean"], ["cls"]):
+        raise InputError(f"The backbone pools by {' and '.join(modes)}, and not by mean or cls. {_TRY_JOINT}")
+    return str(modes[0]) if modes else "mean"

@@ -1,0 +1,140 @@
+"""What both layouts do to turn a request into sequences. It imports no torch.
+
+Checkpoints are trained on these exact tokens. Any change needs a new template version.
+"""
+
+import hashlib
+from abc import abstractmethod
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from pydantic import TypeAdapter
+
+from branchwise.contract.json import as_text
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Choice, Question
+from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
+from branchwise.model.spec import EncoderTemplate, ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer, Tokens
+
+REMEMBERED_QUESTIONS = 2048
+_LONGEST_REMEMBERED = 20_000
+_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+_CONTENT = {"type", "instructions", "criteria"}
+
+
+def key_of(*parts: Sequence[int] | bytes) -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        digest.update(len(part).to_bytes(4))
+        digest.update(part if isinstance(part, bytes) else array("I", part))
+    return digest.digest()
+
+
+def as_prose(content: Any) -> str:
+    """Writes JSON as lines of `key: value`. Encoders were trained on sentences, and brackets are noise."""
+    if isinstance(content, dict):
+        return "\n".join(f"{key}: {as_prose(value)}" for key, value in content.items())
+    if isinstance(content, list):
+        return "\n".join(map(as_prose, content))
+    return as_text(content)
+
+
+def choice_options(question: Choice) -> Iterator[str]:
+    for name, description in question.criteria.items():
+        spoken = name.replace("_", " ")
+        yield spoken if description is None else f"{spoken}: {as_prose(description)}"
+
+
+class HasTokens(Protocol):
+    """A question's tokens, which depend on no state."""
+
+    @property
+    def num_tokens(self) -> int: ...
+
+
+Prepared = TypeVar("Prepared", bound=HasTokens)
+
+
+class EncoderRenderer(Renderer, Generic[Prepared]):
+    """Holds requests to their limits, and remembers the tokens of recent questions."""
+
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec) -> None:
+        assert isinstance(spec.template, EncoderTemplate)
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.template = spec.template
+        self._reserved = frozenset(spec.template.reserved_tokens)
+        self._remembered = lru_cache(REMEMBERED_QUESTIONS)(self._recognised)
+
+    @abstractmethod
+    def _prepare(self, question: Question) -> Prepared: ...
+
+    @abstractmethod
+    def _state_tokens(self, state: Any) -> Tokens: ...
+
+    @abstractmethod
+    def _assemble(self, states: Sequence[Tokens], questions: Sequence[Prepared], usage: int) -> Rendered:
+        """Asks every question about each state, in that order."""
+
+    @cached_property
+    def as_listed(self) -> Self:
+        return type(self)(self.tokenizer, self.spec.model_copy(update={"canonical_order": False}))
+
+    def render(self, request: Askable) -> Rendered:
+        return self._render(request, 1)
+
+    def render_record(self, record: Record) -> Rendered:
+        return self._render(record, record.num_prefixes)
+
+    def _render(self, request: Askable, num_prefixes: int) -> Rendered:
+        limits = self.spec.limits
+        state = self._state_tokens(request.state)
+        questions = []
+        usage = len(state)
+        for question_id, question in request.questions.items():
+            prepared = self._question(question)
+            questions.append(prepared)
+            usage += prepared.num_tokens
+            together = len(state) + prepared.num_tokens
+            if together > limits.path_tokens or usage > limits.request_tokens:
+                what = f"the state with question {question_id!r}"
+                require_within(together, limits.path_tokens, what, "Shorten either.")
+                mend = "Spread its questions over several requests."
+                require_within(usage, limits.request_tokens, "the request", mend)
+
+        prefixes = []
+        total = 0
+        for count in range(1, num_prefixes):
+            prefixes.append(self._state_tokens(request.state[:count]))
+            total += len(prefixes[-1])
+            what = "the conversation, read again after every turn,"
+            require_within(total, limits.forest_tokens, what, "Join its turns into fewer.")
+        return self._assemble([*prefixes, state], questions, usage)
+
+    def _question(self, question: Question) -> Prepared:
+        content = question.__pydantic_serializer__.to_json(question, include=_CONTENT)
+        if len(content) <= _LONGEST_REMEMBERED:
+            return self._remembered(content)
+        return self._recognised(content)
+
+    def _recognised(self, content: bytes) -> Prepared:
+        return self._prepare(self.spec.as_trained(_QUESTION.validate_json(content)))
+
+    def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
+        """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
+        limit = self.spec.limits.path_tokens
+        require_within(spent + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
+        tokens = self.tokenizer.encode(text.lower() if self.template.lower_case else text)
+        if not self._reserved.isdisjoint(tokens):
+            tokens = tuple(piece for token in tokens for piece in self._as_plain_text(token))
+        require_within(spent + len(tokens), limit, what, "Shorten it.")
+        return tokens
+
+    def _as_plain_text(self, token: int) -> Tokens:
+        """Spells out a special token. A SentencePiece vocabulary would make one from the text `</s>`."""
+        if token not in self._reserved:
+            return (token,)
+        return self.tokenizer.encode(" ".join(str(self.tokenizer.backend.id_to_token(token))))

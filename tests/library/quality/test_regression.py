@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from branchwise.contract.records import Record
+from branchwise.quality.regression import PENALTIES, LabelledVectors, fit_regression
+
+NAMES = ["a", "b", "c"]
+
+
+def rows_of(vectors, answers, order=lambda number: NAMES, **options):
+    rows = options.pop("rows", None) or LabelledVectors(NAMES)
+    for number, (vector, answer) in enumerate(zip(vectors, answers, strict=True)):
+        known = answer if isinstance(answer, dict) else {"label": NAMES[answer]}
+        question = {"type": "choice", "criteria": dict.fromkeys(order(number)), **known}
+        record = Record(state=f"state {number}", questions={"q": question})
+        rows.add(vector, record.questions["q"], record, **options)
+    return rows
+
+
+def drawn(count, signal=1.5, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    answers = torch.randint(3, (count,), generator=generator)
+    return torch.randn(count, 8, generator=generator) + signal * torch.eye(3, 8)[
+        answers
+    ] + 5, answers.tolist()
+
+
+def chances(fit, vectors):
+    return (vectors @ fit.weights_KC[:, :-1].T + fit.weights_KC[:, -1]).softmax(-1)
+
+
+def test_it_reaches_the_optimum_that_scikit_learn_finds():
+    vectors, answers = drawn(300)
+    fit = fit_regression(rows_of(vectors, answers), torch.zeros(3, 9))
+    centred = vectors - vectors.mean(0)
+    inputs = np.c_[centred / centred.square().sum(1).mean().sqrt(), np.ones(300)]
+    theirs = LogisticRegression(C=1 / fit.penalty, fit_intercept=False, tol=1e-10).fit(inputs, answers)
+    assert chances(fit, vectors).numpy() == pytest.approx(theirs.predict_proba(inputs), abs=2e-3)
+
+
+def test_noise_gets_the_strongest_penalty_and_held_out_answers_do_not_flatter():
+    generator = torch.Generator().manual_seed(0)
+    vectors, answers = torch.randn(90, 200, generator=generator), drawn(90)[1]
+    fit = fit_regression(rows_of(vectors, answers), torch.zeros(3, 201))
+    assert fit.penalty == PENALTIES[0] > fit_regression(rows_of(*drawn(300, 4)), torch.zeros(3, 9)).penalty
+    assert fit.held_out_rows == list(range(90))
+    held_out = (torch.stack(fit.held_out_logits).argmax(1) == torch.tensor(answers)).float().mean()
+    assert held_out < 0.45 < 0.55 < (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean()
+
+
+def test_the_order_in_which_records_list_their_options_changes_nothing():
+    vectors, answers = drawn(60)
+    plain = fit_regression(rows_of(vectors, answers), torch.zeros(3, 9))
+    turned = rows_of(vectors, answers, lambda number: NAMES[number % 3 :] + NAMES[: number % 3])
+    assert torch.equal(fit_regression(turned, torch.zeros(3, 9)).weights_KC, plain.weights_KC)
+
+
+def test_rows_that_only_judge_are_not_learned():
+    vectors, answers = drawn(100)
+    rows = rows_of(
+        torch.full((200, 8), 5.0) + 3 * torch.eye(8)[0],
+        [1] * 200,
+        rows=rows_of(vectors, answers),
+        only_judges=True,
+    )
+    fit = fit_regression(rows, torch.zeros(3, 9))
+    assert fit.held_out_rows == list(range(100, 300))
+    assert chances(fit, rows.vectors[-1]).argmax() == 0
+
+
+def test_it_learns_from_hearing_only_which_actions_were_wrong():
+    vectors, answers = drawn(400, 3)
+    wrong = [
+        {"feedback": {"action": NAMES[(answer + 1 + row % 2) % 3], "outcome": 0}}
+        for row, answer in enumerate(answers)
+    ]
+    fit = fit_regression(rows_of(vectors, wrong), torch.zeros(3, 9))
+    assert (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean() > 0.9
+
+
+def test_one_row_moves_the_prior_towards_its_label():
+    prior = torch.zeros(3, 9)
+    fit = fit_regression(rows_of(torch.ones(1, 8), [2]), prior)
+    assert chances(fit, torch.ones(8)).argmax() == 2

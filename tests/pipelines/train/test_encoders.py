@@ -1,0 +1,107 @@
+"""Encoders on Ray Train and DeepSpeed, from a recipe to a registered version."""
+
+from pathlib import Path
+
+import pytest
+
+from branchwise import Decider
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Manifest
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.run import run_recipe, train_recipe
+from tiny import numbers
+from toy_task import QUESTIONS, write_toy_recipe
+
+REQUEST = {"state": "the large green round", "questions": QUESTIONS}
+FIT = ["train.stages=[{tune: head}]", "splits={calibration: 0, test: 0.3, stratify: true}"]
+
+
+def toy(folder, backbone, *overrides):
+    return load_recipe(write_toy_recipe(folder, backbone), overrides)
+
+
+def answers_of(checkpoint):
+    return Decider.load(checkpoint).decide(REQUEST)["answers"]
+
+
+def is_right(answers):
+    return (
+        answers["colour"]["choice"] == "green"
+        and answers["size"]["score"] > 1.5
+        and answers["round"]["noul"] > 0.5
+    )
+
+
+@pytest.fixture(scope="module")
+def fitted(cluster, backbone_of, tmp_path_factory):
+    encoder = backbone_of("bert")
+    overrides = ["name=fitted", f"baseline={encoder}", "guard=[length]", *FIT]
+    return run_recipe(toy(tmp_path_factory.mktemp("fitted"), encoder, *overrides))
+
+
+def test_a_head_is_fitted_in_one_step_and_calibrated_with_no_split_for_it(fitted):
+    manifest = Manifest.read(Path(fitted.checkpoint))
+    assert (manifest.lineage.steps, manifest.weights) == (1, "none")
+    assert manifest.calibration.questions > 500
+    assert fitted.accuracy > 0.9 > 0.6 > fitted.letter_logits and fitted.ece < 0.08
+    assert not fitted.failed_rules
+    assert is_right(answers_of(fitted.model))
+
+
+def test_the_report_shows_the_frozen_baseline_on_the_same_questions(fitted):
+    frozen = fitted.frozen_encoder
+    assert (frozen.questions, frozen.model_accuracy) == (fitted.questions, pytest.approx(fitted.accuracy))
+    assert frozen.accuracy > 0.85
+    assert f"{frozen.accuracy:.3f}</td></tr></table>" in Path(fitted.report).read_text()
+
+
+def test_the_recipe_chooses_the_guards_warnings(fitted):
+    decider = Decider.load(fitted.model)
+    assert "x_warnings" not in decider.decide(REQUEST | {"state": "большая зелёная коробка"})
+    warnings = decider.decide(REQUEST | {"state": "коробка " * 50})["x_warnings"]
+    assert [warning["type"] for warning in warnings] == ["length"]
+
+
+def test_a_fit_is_the_same_on_one_worker_and_under_zero_3(fitted, backbone_of, tmp_path):
+    for how in ("train.workers=1", "train.zero=3"):
+        again = train_recipe(toy(tmp_path, backbone_of("bert"), *FIT, how))
+        for name, answer in answers_of(again.checkpoint).items():
+            assert numbers(answer) == pytest.approx(numbers(answers_of(fitted.checkpoint)[name]), abs=0.01)
+
+
+def test_a_child_is_tuned_by_every_kind_of_stage_and_keeps_its_parents_guard(fitted, backbone_of, tmp_path):
+    stages = (
+        "[{tune: lora, objective: rlcd, steps: 2}, {tune: full, objective: paired, steps: 2},"
+        " {tune: head, objective: brier, steps: 2}, {tune: head}]"
+    )
+    overrides = [
+        f"start_from={fitted.model}",
+        f"train.stages={stages}",
+        "train.lr=1e-4",
+        "train.keep=last",
+        *FIT[1:],
+    ]
+    result = train_recipe(toy(tmp_path, backbone_of("bert"), *overrides))
+    manifest = Manifest.read(Path(result.checkpoint))
+    assert (result.steps, manifest.weights, manifest.calibration) == (7, "full+adapter", None)
+    assert manifest.profile.silenced == ["script", "novelty"]
+    assert is_right(answers_of(result.checkpoint))
+    with pytest.raises(InputError, match=r"`layout` is joint, and .* was trained with apart"):
+        train_recipe(toy(tmp_path, backbone_of("bert"), f"start_from={fitted.model}", "layout=joint"))
+
+
+def test_the_joint_layout_learns_under_zero_3_with_checkpointing(cluster, backbone_of, tmp_path):
+    stages = "[{tune: head, steps: 2}, {tune: full, steps: 90}]"
+    overrides = ["name=joint", "layout=joint", "train.lr=3e-3", f"train.stages={stages}"]
+    saving = ["train.zero=3", "train.gradient_checkpointing=true"]
+    result = run_recipe(toy(tmp_path, backbone_of("modernbert"), *overrides, *saving))
+    assert result.accuracy > result.majority + 0.2
+    assert all(result.checks[name]["passed"] for name in ("isolation", "packed", "forgery"))
+    assert result.letter_questions and result.frozen_encoder is None
+
+
+def test_a_recipe_that_cannot_be_cross_validated_still_needs_a_calibration_split(
+    cluster, backbone_of, tmp_path
+):
+    with pytest.raises(InputError, match="The calibration split is empty"):
+        run_recipe(toy(tmp_path, backbone_of("bert"), "splits.calibration=0"))
