@@ -61,7 +61,7 @@ bench: setup
 bench-encoder: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/encoder.py --data $(DATA) --peers $(PEERS)/bin/python $(BENCH)
 
-# In an environment of their own, since SetFit needs an earlier transformers.
+# In an environment of their own, so that their requirements cannot move ours.
 $(PEERS)/installed:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.13.0 setfit sentence-transformers scikit-learn

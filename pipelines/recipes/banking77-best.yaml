@@ -1,0 +1,25 @@
+# Banking77 (Casanueva et al. 2020, CC BY 4.0) as well as two cores can in half an hour.
+#   branchwise run pipelines/recipes/banking77-best.yaml data_root=FOLDER
+# FOLDER/banking77/ holds the official train.csv and test.csv. docs/results.md says what to expect.
+version: 1
+name: banking77
+backbone: sentence-transformers/all-mpnet-base-v2
+data_root: data
+
+sources:
+  - files:
+      train: banking77/train.csv
+      test: banking77/test.csv
+    state: text
+    questions:
+      intent:
+        type: choice
+        instructions: What does this bank customer's message ask about?
+        label: category
+
+splits: {validation: 0.02, calibration: 0.04, stratify: true}
+
+train:
+  workers: 1
+  stages:
+    - {tune: head}
