@@ -90,7 +90,8 @@ def _rows(path: Path) -> list[dict[str, str]]:
 
 def _figures(result: dict[str, Any], minutes: float) -> str:
     low, high = result["intervals"]["accuracy"]
-    return f"accuracy {result['accuracy']:.4f} ({low:.3f} to {high:.3f}), ECE {result['ece']:.4f}, {minutes:.1f} min"
+    accuracy = f"{result['accuracy']:.4f} ({low:.3f} to {high:.3f})"
+    return f"accuracy {accuracy}, ECE {result['ece']:.4f}, {minutes:.1f} min"
 
 
 def fast(bench: Bench) -> Verdicts:

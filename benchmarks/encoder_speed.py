@@ -17,7 +17,7 @@ MANY = 50
 def rows_a_second(
     checkpoint: str, texts: Sequence[str], peer_command: list[str]
 ) -> list[tuple[float, float]]:
-    """Returns our rate and the peer's for each repeat. They take turns, and we start each with a cold cache."""
+    """Returns our rate and the peer's for each repeat. They take turns, and our cache starts cold."""
     rates = []
     pipes: dict[str, Any] = {
         "stdin": subprocess.PIPE,

@@ -1,5 +1,6 @@
 """The entry point: the command tree, and how errors and interruptions end."""
 
+import gc
 import logging
 import os
 import signal
@@ -82,6 +83,8 @@ def _run() -> None:
 
 
 def main() -> None:
+    # Imports and records are many lasting objects, which it would walk again and again.
+    gc.set_threshold(50_000)
     _set_up_logging()
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)

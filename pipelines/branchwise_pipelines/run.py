@@ -100,6 +100,7 @@ def run_recipe(
             known = registry.versions() if resume or name else []
             version = next((version for version in known if version.run_id == run.id), None)
             if not version:
+                logger.info("Registering")
                 version = _register(registry, checkpoint.download(), run, folder, finished)
         except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
@@ -214,7 +215,11 @@ def calibrate_and_judge(
     predictor = LocalPredictor()
     seen = model.trained_states()
     records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
-    predictions = {split: predictor.predict(model, records[split]) for split in HELD_OUT}
+    predictions = {}
+    for split in HELD_OUT:
+        if records[split]:
+            logger.info("Answering the %s %s records", f"{len(records[split]):,}", split)
+        predictions[split] = predictor.predict(model, records[split])
 
     if predictions["calibration"]:
         model = calibrated(model, predictions["calibration"])

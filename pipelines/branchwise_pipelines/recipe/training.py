@@ -144,9 +144,9 @@ class Train(Stage):
     """The stages, which run in order and take their defaults from the keys directly under `train`. Each
     starts from the weights that the one before kept, with a new optimizer."""
     workers: Count | None = None
-    """The number of training processes; left out, one for each GPU, or else 2. Each gets the same number of
-    packs a step, of near-equal cost, and a GPU's worker also gets its share of the node's cores. It cannot
-    change when a run is resumed."""
+    """The number of training processes; left out, one for each GPU, or else 2, or 1 where every stage is
+    fitted exactly. Each gets the same number of packs a step, of near-equal cost, and a GPU's worker also
+    gets its share of the node's cores. It cannot change when a run is resumed."""
     zero: Annotated[int, Field(ge=0, le=3)] = 2
     """DeepSpeed's ZeRO stage. 0 splits nothing among the workers, 1 splits the optimizer, 2 the gradients
     too, and 3 the weights too, as they are loaded. 3 is the slowest, so use it only where the backbone does

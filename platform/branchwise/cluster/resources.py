@@ -222,6 +222,10 @@ class MachineCapacity(Capacity):
     def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
         self.require(count, each, asker)
 
+    def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs it here, which saves importing torch again. On a GPU only a process's end frees everything."""
+        return super().run(work, *arguments) if self.largest("GPU") else work(*arguments)
+
     def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
         count = wanted or self._usual_actors()
         room = self.usual("GPU") or self._real_cores

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,7 +19,8 @@ from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from branchwise.quality.predictions import Prediction, predictions_of
 
-_RECORDS_AT_A_TIME = 128
+_RECORDS_AT_A_TIME = 512
+LOG_SECONDS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +59,11 @@ class Predictor(ABC):
     def predict(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         pairs = zip(records, self.logits(model, records), strict=True)
         predictions: list[Prediction] = []
-        progress = tqdm(pairs, "Scoring", len(records), leave=False, unit="record", disable=None)
+        # A log file gets a line now and then, and none from a short job.
+        every = 0.1 if sys.stderr.isatty() else LOG_SECONDS
+        progress = tqdm(
+            pairs, "Scoring", len(records), leave=False, unit="record", mininterval=every, delay=every
+        )
         for (place, record), rows in progress:
             predictions += predictions_of(place, record, rows)
         return predictions
@@ -84,6 +90,7 @@ class LocalPredictor(Predictor):
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], most: int) -> None:
         if not most:
             return
+        logger.info("Asking the untrained backbone")
         try:
             untrained = self._engine(_untrained(model))
             letters.ask_by_letter(untrained, predictions, most)

@@ -164,6 +164,7 @@ def _attempt(
                 worker_runtime_env={"env_vars": allocator},
             ),
         )
+        logger.info("Starting the worker%s", "s" * (workers.count > 1))
         result = _fit_in_background(trainer)
         wait_until(
             lambda: result.done() or not reports.empty(),

@@ -50,7 +50,8 @@ logger = logging.getLogger(__name__)
 def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     for key, readers in recipe.train.idle_keys().items():
         logger.warning("Warning: `%s` does nothing without `objective: %s`.", key, " or ".join(readers))
-    workers = Capacity.of_cluster("training").workers(recipe.train.workers, must_fit=True).count
+    capacity = Capacity.of_cluster("training")
+    workers = capacity.workers(recipe.train.workers, must_fit=True).count
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
     location, data = ingest(recipe, model=(spec, tokenizer))
@@ -73,6 +74,9 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
+    is_only_a_fit = all(stage.is_solved_exactly(spec) for stage in recipe.train.stages)
+    if is_only_a_fit and not (recipe.train.workers or capacity.usual("GPU")):
+        workers = 1  # a second one would take longer to start than it saves
     setup = Setup(
         recipe=recipe.model_dump(mode="json"),
         workers=workers,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
+import ray
 import torch.distributed as dist
 
 from branchwise.errors import BranchwiseError
@@ -76,6 +77,8 @@ def try_later_phases(job: TrainingJob, config: Any) -> None:
                 f"The run could train but not finish: {'; '.join(shortfalls)}. Use a larger machine or a "
                 "smaller backbone, or only train here, with `branchwise train`."
             )
+    if not ray.get_gpu_ids():  # a CPU has no kernels to build, which is what can fail
+        return
     with stand_in(config, spec, job.tokenizer) as small:
         if any(stage.tune != "head" for stage in train.stages):
             small.learn(Compute.for_training(train.precision))
