@@ -155,7 +155,7 @@ def _running(
     else:
         setup, tokenizer = set_up(recipe)
     if check:
-        check(recipe, setup)
+        check(recipe.for_model(setup.manifest.spec), setup)
     with ExitStack() as stack:
         if folder:
             check_lock = stack.enter_context(folder.locked())

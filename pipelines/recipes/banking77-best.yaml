@@ -1,4 +1,4 @@
-# Banking77 (Casanueva et al. 2020, CC BY 4.0) as well as two cores can in half an hour.
+# Banking77 (Casanueva et al. 2020, CC BY 4.0) on a larger encoder.
 #   branchwise run pipelines/recipes/banking77-best.yaml data_root=FOLDER
 # FOLDER/banking77/ holds the official train.csv and test.csv. docs/results.md says what to expect.
 version: 1
@@ -21,5 +21,8 @@ splits: {validation: 0.02, calibration: 0.04, stratify: true}
 
 train:
   workers: 1
+  zero: 0
+  shuffle_options: false
   stages:
     - {tune: head}
+    - {tune: full, epochs: 3, lr: 5e-5, batch_size: 128, keep: last}

@@ -21,5 +21,11 @@ splits: {validation: 0.02, calibration: 0.04, stratify: true}
 
 train:
   workers: 1
+  zero: 0
+  shuffle_options: false
   stages:
     - {tune: head}
+    - {tune: full, epochs: 2, lr: 1e-4, batch_size: 128, keep: last}
+
+# The first stage is that baseline already.
+baseline: null

@@ -15,7 +15,7 @@ from contextlib import closing
 from pathlib import Path
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent))
+sys.path.insert(0, str(HERE.parent / "support"))
 
 TYPED = {
     "costs.yaml": "version: 1\ncosts:\n  colour: {error: 5, review: 1}\n",

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import time
+from functools import cache
 
 import psutil
 import pytest
@@ -17,20 +18,28 @@ SETTINGS = ("train.checkpoint_every=1", "--json")
 
 
 @pytest.fixture(scope="module")
-def whole(backbone, tmp_path_factory):
-    return json.loads(
-        branchwise("train", write_recipe(tmp_path_factory.mktemp("whole"), backbone), *SETTINGS).stdout
-    )
+def whole_run_of(tmp_path_factory):
+    @cache
+    def whole_run(backbone):
+        path = write_recipe(tmp_path_factory.mktemp("whole"), backbone)
+        return json.loads(branchwise("train", path, *SETTINGS).stdout)
+
+    return whole_run
 
 
 @pytest.mark.parametrize(
-    "stop",
-    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
-    ids=["ctrl-c", "lost driver"],
+    ("family", "stop"),
+    [
+        pytest.param("llama", signal.SIGINT, marks=pytest.mark.slow, id="ctrl-c"),
+        pytest.param("llama", signal.SIGKILL, id="lost driver"),
+        pytest.param("bert", signal.SIGKILL, marks=pytest.mark.slow, id="encoder"),
+    ],
 )
 def test_a_stopped_run_resumes_to_the_same_weights_in_the_same_mlflow_run(
-    backbone, tmp_path, whole, mlflow, home, stop
+    backbone_of, tmp_path, whole_run_of, mlflow, home, family, stop
 ):
+    backbone = backbone_of(family)
+    whole = whole_run_of(backbone)
     path, log = write_recipe(tmp_path, backbone), tmp_path / "log"
     (tmp_path / "wait.order").touch()
     with (

@@ -67,6 +67,7 @@ def write_recipe(folder, backbone):
     recipe = {
         "name": "stages",
         "backbone": str(backbone),
+        "baseline": None,
         "sources": [{"files": "records.jsonl"}],
         "readouts": {"choice": "leaf", "score": "pointer"},
         "train": train | {"stages": STAGES},

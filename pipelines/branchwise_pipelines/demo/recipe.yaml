@@ -1,7 +1,8 @@
 # The demo: three questions about synthetic support tickets. Copy it to start a recipe of your own.
 version: 1
 name: demo
-backbone: HuggingFaceTB/SmolLM2-135M-Instruct
+# For a causal model: branchwise demo backbone=HuggingFaceTB/SmolLM2-135M-Instruct
+backbone: sentence-transformers/all-MiniLM-L6-v2
 
 sources:
   - task: tickets
@@ -24,6 +25,7 @@ sources:
         label: call
 
 train:
+  tune: lora
   batch_size: 8
   lr: 5e-4
   stages:

@@ -33,7 +33,7 @@ def try_role(recipe: Recipe, role: NodeRole) -> str:
     tuned = parent.checkpoint.tuned_backbone() if parent and parent.checkpoint else None
     config = text_config(tuned or spec.backbone)
     machine = preflight.Machine.this()
-    train = recipe.train
+    train = recipe.for_model(spec).train
     path_tokens = spec.limits.path_tokens
     inference = Compute.for_inference()
     training = Compute.for_training(train.precision)

@@ -41,6 +41,7 @@ _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
     **dict.fromkeys(("canonical_order", "costs", "promote_to", "layout", "guard", "baseline"), True),
     "readouts": {"set_attention"},
+    "splits": {"cross_validate"},
     "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
 }
 # Raised whenever the same files would give other records, so that an earlier data set is not reused.
@@ -79,6 +80,7 @@ def ingest(
     """
     inputs = recipe_inputs(recipe)
     spec, tokenizer = model or describe_model(recipe)
+    recipe = recipe.for_model(spec)
     digest = fingerprint(recipe, inputs, spec)
     folder = Location.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
     if folder.is_file() or not _is_at_most_a_dataset(folder.names()):

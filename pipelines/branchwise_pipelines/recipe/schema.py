@@ -32,10 +32,12 @@ class Splits(Section):
     """The share of records that pick the best weights, and that the gate judges on. A hash of the `group`, or
     else of the state, picks them. The three shares must add up to less than 1."""
     calibration: Share = 0.1
-    """The share of records used for fitting the temperature. It may be 0 where a new encoder's only stage is
-    a `head` stage that is fitted exactly, which is then calibrated by cross-validation."""
+    """The share of records used for fitting the temperature."""
     test: Share = 0.1
     """The share of records used for the figures that `run` prints."""
+    cross_validate: bool = False
+    """Whether the `calibration` share goes to `train` instead, if a new encoder's only stage is fitted
+    exactly. Cross-validation then gives the temperature. Any other run ignores it."""
     stratify: bool = False
     """Whether each answer's records are divided in these shares, with at least one in `train`. A record's
     split then depends on the other rows, so adding rows may move it."""
@@ -186,6 +188,20 @@ class Recipe(Versioned):
         if self.start_from and isinstance(parse_ref(self.start_from), BaseRef):
             raise ValueError("`start_from` takes a trained model. Name an untrained one in `backbone`")
         return self
+
+    def for_model(self, spec: ModelSpec) -> Self:
+        """Returns it with the defaults that depend on the model filled in."""
+        if spec.layout != "apart":
+            return self
+        recipe = self.model_copy(deep=True)
+        for stage in recipe.train.stages:
+            stage.tune_the_head_by_default()
+        # Before ingest the questions are unknown, so they must not decide the splits.
+        if self.splits.cross_validate and recipe.can_cross_validate(
+            spec.model_copy(update={"questions": None})
+        ):
+            recipe.splits.calibration = 0
+        return recipe
 
     def can_cross_validate(self, spec: ModelSpec) -> bool:
         """Whether its training is one exact fit, which is cheap enough to repeat without each fold."""

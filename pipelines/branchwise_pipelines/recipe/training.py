@@ -56,11 +56,11 @@ class Stage(Section):
     """One stage of training. Each key may also stand directly under `train`, as the stages' default."""
 
     tune: Annotated[Tune, AnyCase] = "lora"
-    """What is trained: `head` is the head alone, `lora` adds an adapter on every projection of every layer,
-    and `full` trains the head and the backbone. An adapter that is there already goes on at its own rank
-    under `lora`, and stays as it is under `full`. With an `apart` encoder, fixed questions, `cross_entropy`
-    and no `augment` or `td_lambda`, a `head` stage is fitted exactly in one step, and needs no length or
-    rate."""
+    """What is trained; left out, `head` for an `apart` encoder, and otherwise `lora`. `head` is the head
+    alone, `lora` adds an adapter on every projection of every layer, and `full` trains the head and the
+    backbone. An adapter that is there already goes on at its own rank under `lora`, and stays as it is under
+    `full`. With an `apart` encoder, fixed questions, `cross_entropy` and no `augment` or `td_lambda`, a
+    `head` stage is fitted exactly in one step, and needs no length or rate."""
     objective: Annotated[Objective, AnyCase] = "cross_entropy"
     """The loss that the stage trains on. `cross_entropy`, `brier`, `ranked`, `rlcd` and `paired` are proper:
     they are best served by the true probabilities. `feedback` learns from logged actions, and `reward` from
@@ -129,6 +129,12 @@ class Stage(Section):
     """For `objective: reward`, your own function, as `FILE.py:NAME` or `MODULE:NAME`. It takes
     `probabilities`, `question` and `record`, and returns a finite number, always the same for the same
     arguments."""
+
+    def tune_the_head_by_default(self) -> None:
+        if "tune" not in self.model_fields_set:
+            for key, value in {"tune": "head", **_DEFAULTS_BY_TUNE["head"]}.items():
+                if key not in self.model_fields_set:
+                    setattr(self, key, value)
 
     def is_solved_exactly(self, spec: ModelSpec) -> bool:
         """Whether the stage is one fit to convergence, which needs a linear head and fixed records."""

@@ -6,8 +6,10 @@ from collections import Counter
 import pytest
 
 from branchwise import InputError
-from branchwise_pipelines.ingest.splits import assign_split
+from branchwise.artifacts.backbones import describe_backbone
+from branchwise_pipelines.ingest.splits import draw_split, split_shares
 from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE, SMALL_ENCODER
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
 from shown import parquet, shown, started_from, table, workbook, write_files
 
@@ -146,7 +148,8 @@ def test_a_small_file_is_split_so_that_the_gate_has_enough(tmp_path, labelled, b
     (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "t.csv"), labels=["team"]))
     recipe = load_recipe(tmp_path / "recipe.yaml")
     counts = Counter(
-        assign_split(record, "train", set(), recipe.sources[0], recipe.splits) for record in shown(recipe)
+        draw_split(record, split_shares(record, "train", set(), recipe.sources[0], recipe.splits))
+        for record in shown(recipe)
     )
     assert counts.total() == labelled and counts["train"] > labelled / 3
     assert min(counts["validation"], counts["calibration"]) >= 30
@@ -197,3 +200,58 @@ def test_text_and_label_may_be_paths_into_lists(started):
     assert [(r.state, r.questions["votes"].label) for r in records[:2]] == [("box 0", "a"), ("box 1", "b")]
     with pytest.raises(InputError, match=r"no row has a value at 'votes\.2'"):
         started("t.json", json.dumps(rows), labels=["votes.2"])
+
+
+def started_with(tmp_path, name, content):
+    write_files(tmp_path, {name: content})
+    (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / name)))
+    return load_recipe(tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "backbone"),
+    [
+        ("Where is my parcel? It is late", SMALL_ENCODER),
+        ("Printer jam, floor", SMALL_ENCODER),
+        ("The café in Zürich was closed", SMALL_ENCODER),
+        ("Mein Paket ist nicht angekommen", MULTILINGUAL_ENCODER),
+        ("No he recibido mi paquete", MULTILINGUAL_ENCODER),
+        ("Моя посылка не пришла", MULTILINGUAL_ENCODER),
+        ("我的包裹还没到", MULTILINGUAL_ENCODER),
+        ("Where is my parcel? " * 80, SMALL_BACKBONE),
+    ],
+)
+def test_the_backbone_suits_the_texts(tmp_path, text, backbone):
+    rows = [[f"{text} {n}", "ab"[n % 2]] for n in range(40)]
+    recipe = started_with(tmp_path, "t.csv", table([["text", "team"], *rows]))
+    is_encoder = backbone != SMALL_BACKBONE
+    assert recipe.backbone == backbone and recipe.splits.stratify
+    assert recipe.splits.cross_validate == is_encoder
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "expected"),
+    [("bert", None, ("head", 0)), ("bert", "joint", ("lora", 0.2)), ("llama", None, ("lora", 0.2))],
+)
+def test_a_starter_recipe_suits_any_backbone_in_place_of_its_own(
+    tmp_path, backbone_of, family, layout, expected
+):
+    recipe = started_with(tmp_path, "t.csv", table([HEADER, *TICKETS]))
+    recipe = recipe.for_model(describe_backbone(str(backbone_of(family)), layout=layout)[0])
+    assert (recipe.train.stages[0].tune, recipe.splits.calibration) == expected
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_records_whose_questions_vary_get_a_causal_model(tmp_path, varies):
+    records = [
+        {
+            "state": f"box {n}",
+            "questions": {"q": {"type": "noul", "instructions": f"Is it {n * varies}?", "label": True}},
+        }
+        for n in range(40)
+    ]
+    recipe = started_with(tmp_path, "t.jsonl", "\n".join(map(json.dumps, records)))
+    assert (recipe.backbone, recipe.splits.stratify) == (
+        SMALL_BACKBONE if varies else SMALL_ENCODER,
+        not varies,
+    )

@@ -13,7 +13,7 @@ from tiny import numbers
 from toy_task import QUESTIONS, write_toy_recipe
 
 REQUEST = {"state": "the large green round", "questions": QUESTIONS}
-FIT = ["train.stages=[{tune: head}]", "splits={calibration: 0, test: 0.3, stratify: true}"]
+FIT = ["train.stages=[{steps: 5}]", "splits={cross_validate: true, test: 0.3, stratify: true}"]
 
 
 def toy(folder, backbone, *overrides):
@@ -62,6 +62,7 @@ def test_the_recipe_chooses_the_guards_warnings(fitted):
     assert [warning["type"] for warning in warnings] == ["length"]
 
 
+@pytest.mark.slow
 def test_a_fit_is_the_same_on_one_worker_and_under_zero_3(fitted, backbone_of, tmp_path):
     for how in ("train.workers=1", "train.zero=3"):
         again = train_recipe(toy(tmp_path, backbone_of("bert"), *FIT, how))
@@ -90,10 +91,11 @@ def test_a_child_is_tuned_by_every_kind_of_stage_and_keeps_its_parents_guard(fit
         train_recipe(toy(tmp_path, backbone_of("bert"), f"start_from={fitted.model}", "layout=joint"))
 
 
-def test_the_joint_layout_learns_under_zero_3_with_checkpointing(cluster, backbone_of, tmp_path):
+@pytest.mark.parametrize("zero", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_joint_layout_learns_with_checkpointing(cluster, backbone_of, tmp_path, zero):
     stages = "[{tune: head, steps: 2}, {tune: full, steps: 90}]"
     overrides = ["name=joint", "layout=joint", "train.lr=3e-3", f"train.stages={stages}"]
-    saving = ["train.zero=3", "train.gradient_checkpointing=true"]
+    saving = [f"train.zero={zero}", "train.gradient_checkpointing=true"]
     result = run_recipe(toy(tmp_path, backbone_of("modernbert"), *overrides, *saving))
     assert result.accuracy > result.majority + 0.2
     assert all(result.checks[name]["passed"] for name in ("isolation", "packed", "forgery"))

@@ -31,7 +31,7 @@ ENOUGH_STEPS = 60
 LONG_TEXT = 8000
 
 
-def _shares(rows: int, can_cross_validate: bool) -> tuple[dict[str, float], list[str]]:
+def _shares(rows: int) -> tuple[dict[str, float], list[str]]:
     """Returns the held-out splits' shares, and the reasons why they are not the defaults."""
     usual: dict[str, float] = {split: getattr(Splits(), split) for split in SPLITS[1:]}
     if rows < FEW_ROWS:
@@ -44,9 +44,6 @@ def _shares(rows: int, can_cross_validate: bool) -> tuple[dict[str, float], list
         raised = {split: share for split, share in needed.items() if share > usual[split]}
         shares = usual | raised
         reasons = ["smaller splits would be too few for `models promote`"] if raised else []
-    if can_cross_validate and rows < ENOUGH_TO_SET_ASIDE:
-        shares["calibration"] = 0
-        reasons.append("cross-validation gives the temperature")
     return shares, reasons
 
 
@@ -65,27 +62,26 @@ def _settings(
     if sum(column.longest for column in texts) > LONG_TEXT:
         yield setting(0, "too_long", "keep_both_ends", "a state past the token limit loses its middle")
     has_large_menu = any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels)
-    if has_large_menu and not backbone.is_encoder:
+    if has_large_menu:
         yield setting(
-            0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so it goes first and is computed once"
+            0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so a causal model computes it once"
         )
     rows = max((column.filled for column in labels), default=0) or sample.rows
-    shares, reasons = _shares(rows, backbone.is_encoder)
+    shares, reasons = _shares(rows)
     splits: dict[str, Any] = dict(shares) if reasons else {}
+    if backbone.is_encoder and rows < ENOUGH_TO_SET_ASIDE:
+        splits["cross_validate"] = "true"
+        reasons.append("no rows are set aside for the temperature")
     if not backbone.questions_vary:
         splits["stratify"] = "true"
         reasons.append("every answer is in training")
     if splits:
         yield setting(0, "splits", splits, "; ".join(reasons))
-    if backbone.is_encoder:
-        yield "train:"
-        yield setting(
-            2, "tune", "head", "the encoder stays frozen. docs/encoders.md says when to tune it too"
-        )
-        return
     batch = 8 if rows < 2000 else 32
     training_rows = (1 - sum(shares.values())) * rows
     epochs = min(10, math.ceil(ENOUGH_STEPS * batch / training_rows))
+    if backbone.is_encoder:
+        yield "# The encoder's head is fitted exactly. These apply with `tune: lora`, or a causal backbone."
     yield "train:"
     yield setting(2, "batch_size", batch)
     yield setting(2, "epochs", epochs, "few rows need several passes" if epochs > 1 else "")

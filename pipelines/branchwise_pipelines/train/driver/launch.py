@@ -62,6 +62,7 @@ def train(
 ) -> Location:
     """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
     setup = folder.setup()
+    recipe = recipe.for_model(setup.manifest.spec)
     out = storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = Dataset.at(setup.dataset).manifest()
     exact = exact_stages(recipe.train, setup.manifest.spec)

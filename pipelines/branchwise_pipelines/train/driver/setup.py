@@ -54,6 +54,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     workers = capacity.workers(recipe.train.workers, must_fit=True).count
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
+    recipe = recipe.for_model(spec)
     location, data = ingest(recipe, model=(spec, tokenizer))
     dataset = Dataset(location).download()
     if not data.counts["train"]:
@@ -110,7 +111,7 @@ def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[s
 
 def check_unchanged(recipe: Recipe, setup: Setup) -> None:
     was = _compared(Recipe.model_validate(setup.recipe))
-    now = _compared(recipe)
+    now = _compared(recipe.for_model(setup.manifest.spec))
     was["train.workers"] = setup.workers
     now["train.workers"] = recipe.train.workers or setup.workers
     changed = [key for key in was | now if was.get(key) != now.get(key)]
