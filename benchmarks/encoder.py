@@ -21,6 +21,7 @@ from statistics import fmean, median
 from typing import Any
 
 from branchwise import Decider
+from branchwise.model.compute import has_bf16
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_ENCODER
 from encoder_speed import question_scaling, rows_a_second
 
@@ -29,6 +30,7 @@ RECIPES = HERE.parent / "pipelines" / "recipes"
 FAST = RECIPES / "banking77-fast.yaml"
 FEW_LABELS = {0: 0.62, 2: 0.71, 10: 0.86}
 SEEDS = (0, 1, 2)
+QUICKEST_PRECISION = f"train.precision={'bf16' if has_bf16() else 'fp32'}"
 # Model-written, and model-labelled with Banking77's intents.
 ABROAD = {
     "Моя новая карта до сих пор не пришла.": "card_arrival",
@@ -116,7 +118,7 @@ def fast(bench: Bench) -> Verdicts:
 
 def best(bench: Bench) -> Verdicts:
     recipe = RECIPES / "banking77-best.yaml"
-    result, minutes = bench.ours("run", recipe, f"data_root={bench.data}")
+    result, minutes = bench.ours("run", recipe, f"data_root={bench.data}", QUICKEST_PRECISION)
     is_met = result["accuracy"] >= 0.94 and minutes <= 100
     yield _judged(f"{recipe.name}: {_figures(result, minutes)}", "0.94 and 100 min", is_met)
 

@@ -23,6 +23,7 @@ train:
   workers: 1
   zero: 0
   shuffle_options: false
+  pack_tokens: 4096  # a whole step, so that the options are encoded once
   stages:
     - {tune: head}
     - {tune: full, epochs: 2, lr: 1e-4, batch_size: 128, keep: last}

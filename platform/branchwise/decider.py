@@ -1,5 +1,6 @@
 """Answering requests in this process, without Ray."""
 
+import math
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,9 +16,16 @@ from branchwise.errors import BranchwiseError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
-from branchwise.quality.calibration import probabilities
 
 Wire = dict[str, Any]
+
+
+def _softmax(logits: Sequence[float], temperature: float) -> list[float]:
+    """In plain Python, since for one question torch's calls cost more than their arithmetic."""
+    top = max(logits)
+    weights = [math.exp((logit - top) / temperature) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
@@ -25,13 +33,15 @@ def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: 
     answers = {}
     warnings = model.guard.warnings(request.state) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
-        if not row.isfinite().all():
+        values = row.tolist()
+        if not all(map(math.isfinite, values)):
             raise BranchwiseError(f"{model.name} gave a non-finite answer to question {question_id!r}.")
-        temperature = model.manifest.temperatures.temperature_for(question.type, len(row))
-        chances = probabilities(row, temperature).tolist()
+        temperature = model.manifest.temperatures.temperature_for(question.type, len(values))
+        chances = _softmax(values, temperature)
         typed_answer = answer(question, chances)
         standing = model.questions.standing(question)
-        typed_answer.x_warnings = list(standing.warnings)
+        if standing.warnings:
+            typed_answer.x_warnings = list(standing.warnings)
         if standing.policy:
             typed_answer.x_action = (
                 REVIEW if warnings else standing.policy.cheapest(question.outcomes, chances)

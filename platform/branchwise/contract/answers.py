@@ -26,7 +26,7 @@ class ChoiceAnswer(BaseModel):
     confidence: float
     probabilities: dict[str, float]
     x_action: Action = None
-    x_warnings: QuestionWarnings = []
+    x_warnings: QuestionWarnings = Field(default_factory=list)
 
 
 class ScoreAnswer(BaseModel):
@@ -36,14 +36,14 @@ class ScoreAnswer(BaseModel):
     probabilities: dict[str, float]
     legend: dict[str, Content]
     x_action: Action = None
-    x_warnings: QuestionWarnings = []
+    x_warnings: QuestionWarnings = Field(default_factory=list)
 
 
 class NoulAnswer(BaseModel):
     type: Literal["noul"] = "noul"
     noul: float
     x_action: Action = None
-    x_warnings: QuestionWarnings = []
+    x_warnings: QuestionWarnings = Field(default_factory=list)
 
 
 Answer = Annotated[ChoiceAnswer | ScoreAnswer | NoulAnswer, Field(discriminator="type")]
@@ -73,7 +73,7 @@ def question_warnings(response: Response) -> list[str]:
 
 def _peak(probabilities: Sequence[float]) -> int:
     """Returns the position of the top probability. A tie goes to the first option or the lowest level."""
-    return max(range(len(probabilities)), key=probabilities.__getitem__)
+    return probabilities.index(max(probabilities))
 
 
 def _clamp(confidence: float) -> float:

@@ -82,6 +82,12 @@ class Noul(BaseModel):
 
 
 Question = Annotated[Choice | Score | Noul, Field(discriminator="type")]
+_CONTENT = {"type", "instructions", "criteria"}
+
+
+def content_json(question: Question) -> bytes:
+    """Returns the question as it was asked, without any label. It is quick enough to be a cache's key."""
+    return question.__pydantic_serializer__.to_json(question, include=_CONTENT)
 
 
 class StateDocument(BaseModel):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
-from branchwise.contract.requests import Question, Request
+from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.trained import Match, menu_likeness, nearest, wording_of
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import Manifest
@@ -38,7 +38,7 @@ class KnownQuestions:
         self._trained = manifest.spec.questions
         self._policies = manifest.policies
         self._calibrated_on = manifest.temperatures.profiles
-        self._standings: dict[str, QuestionStatus] = {}
+        self._standings: dict[bytes, QuestionStatus] = {}
 
     @cached_property
     def by_id(self) -> dict[str, Question]:
@@ -88,7 +88,7 @@ class KnownQuestions:
         return request.model_copy(update={"x_ask": None, "questions": questions})
 
     def standing(self, question: Question) -> QuestionStatus:
-        key = content_key(question)
+        key = content_json(question)
         standing = self._standings.get(key)
         if standing is None:
             standing = self._judge(question)

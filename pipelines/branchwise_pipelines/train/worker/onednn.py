@@ -14,6 +14,13 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """Returns `gradient.T @ inputs`. The narrower of the two goes first, since that one is copied."""
+    if gradient.shape[1] <= inputs.shape[1]:
+        return _product(gradient.T, inputs.T)
+    return _product(inputs.T, gradient.T).T
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -28,7 +35,7 @@ class _Product(torch.autograd.Function):
         of_inputs, of_weight, of_bias = context.needs_input_grad
         return (
             _product(gradient, weight.T) if of_inputs else None,
-            rows.T @ inputs.flatten(0, -2) if of_weight else None,
+            _weight_gradient(rows, inputs.flatten(0, -2)) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )
 

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Choice, Question
+from branchwise.contract.requests import Choice, Question, content_json
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
@@ -22,7 +22,6 @@ from branchwise.model.tokenizer import SafeTokenizer, Tokens
 REMEMBERED_QUESTIONS = 2048
 _LONGEST_REMEMBERED = 20_000
 _QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
-_CONTENT = {"type", "instructions", "criteria"}
 
 
 def key_of(*parts: Sequence[int] | bytes) -> bytes:
@@ -115,7 +114,7 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
         return self._assemble([*prefixes, state], questions, usage)
 
     def _question(self, question: Question) -> Prepared:
-        content = question.__pydantic_serializer__.to_json(question, include=_CONTENT)
+        content = content_json(question)
         if len(content) <= _LONGEST_REMEMBERED:
             return self._remembered(content)
         return self._recognised(content)
