@@ -98,7 +98,7 @@ def _figures(result: dict[str, Any], minutes: float) -> str:
 
 def fast(bench: Bench) -> Verdicts:
     """The quick recipe from CSV to version, and then that version's speed."""
-    result, minutes = bench.ours("run", FAST, f"data_root={bench.data}")
+    result, minutes = bench.ours("run", FAST, f"data_root={bench.data}", QUICKEST_PRECISION)
     is_met = result["accuracy"] >= 0.93 and result["ece"] <= 0.02 and minutes <= 5
     yield _judged(f"{FAST.name}: {_figures(result, minutes)}", "0.93, 0.02 and 5 min", is_met)
     theirs, minutes = bench.peer("regression", bench.banking)
@@ -171,7 +171,9 @@ def few(bench: Bench) -> Verdicts:
 def snli(bench: Bench) -> Verdicts:
     recipe = RECIPES / "snli-joint.yaml"
     for layout in ("joint", "apart"):
-        result, minutes = bench.ours("run", recipe, f"data_root={bench.data}", f"layout={layout}")
+        result, minutes = bench.ours(
+            "run", recipe, f"data_root={bench.data}", f"layout={layout}", QUICKEST_PRECISION
+        )
         by_type = ", ".join(f"{kind} {part['accuracy']:.4f}" for kind, part in result["types"].items())
         line = f"SNLI, {layout}: {_figures(result, minutes)}; {by_type}"
         if layout == "joint":

@@ -3,7 +3,6 @@
 Shapes: N rows, E their width, C = E + 1, whose last column is the bias, K outcomes, F folds.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -69,7 +68,8 @@ class Regression:
     loss: float
     """The mean over the training rows, without the penalty."""
     held_out_rows: list[int]
-    held_out_logits: Sequence[Tensor]
+    held_out_logits: Tensor
+    """A row for each. One tensor, since every view of it would be pickled with all its storage."""
 
 
 class _Problem:
@@ -161,6 +161,4 @@ def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     mean_loss = float((training_1N * problem.losses(problem.logits(final_1KC))).sum() / training_1N.sum())
     held_out_rows = held_out_FN.any(0).nonzero()[:, 0]
     weights_KC = prior_KC + problem.on_raw_vectors(final_1KC[0])
-    return Regression(
-        weights_KC, penalty, mean_loss, held_out_rows.tolist(), unseen_KN.T[held_out_rows].unbind()
-    )
+    return Regression(weights_KC, penalty, mean_loss, held_out_rows.tolist(), unseen_KN.T[held_out_rows])

@@ -43,7 +43,12 @@ from branchwise_pipelines.train.run_folder import RunFolder, Setup, check_state
 from branchwise_pipelines.train.worker import enter
 
 # Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_TOP_PAD_": str(2**26),  # training has a thread of its own, whose heaps ignore that threshold
+    "THP_MEM_ALLOC_ENABLE": "1",  # for tensors past the first threshold, such as the embeddings' gradient
+}
 # ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
 
