@@ -1,4 +1,4 @@
-"""The tutorial's own commands, run in a shell on a tiny backbone."""
+"""The tutorial's own commands, run in a shell on the pretrained encoder that `init` names."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from branchwise_pipelines.recipe.schema import SMALL_BACKBONE
 from calling import endpoint
 from pages import ROOT, blocks
 
@@ -18,8 +17,6 @@ pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs/tutorial.md"
 URL = "http://127.0.0.1:8000"
-# A random backbone learns little, so its figures are not held to any limit. The other rules still apply.
-LENIENT_POLICY = "at_least: {accuracy_over_majority: null}\nat_most: {ece: null}\n"
 
 
 def shell(commands):
@@ -33,7 +30,7 @@ def keys_of(value):
     return {key: keys_of(inner) for key, inner in value.items()} if isinstance(value, dict) else None
 
 
-def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(backbone, tmp_path, monkeypatch):
+def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "home"))
@@ -44,16 +41,13 @@ def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(backbone, tmp_pa
     assert "cp docs/tickets.csv " in setup
     shutil.copy(ROOT / "docs/tickets.csv", tmp_path)
     shell(init)
-    recipe = tmp_path / "tickets.yaml"
-    recipe.write_text(recipe.read_text().replace(SMALL_BACKBONE, str(backbone)))
-    (tmp_path / "policy.yaml").write_text(LENIENT_POLICY)
 
     record, *responses = map(json.loads, blocks(PAGE, "json"))
     assert json.loads(shell(ingest)) == record
     assert "models:/tickets/1" in shell(run)
     printed = [shell(decide)]
     assert "models:/tickets/2" in shell(thresholds)
-    shell(f"{promote.strip()} --policy policy.yaml")
+    shell(promote)
     assert serve.startswith("branchwise serve ")
     with endpoint(tmp_path, *shlex.split(serve)[2:]) as (url, _):
         printed += [shell(curl.replace(URL, url)) for curl in curls]
@@ -61,3 +55,4 @@ def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(backbone, tmp_pa
     for response, shown in zip(map(json.loads, printed), responses, strict=True):
         assert response["model"] == shown["model"]
         assert keys_of(response) == keys_of(shown)
+        assert response["answers"]["team"].get("x_action") == shown["answers"]["team"].get("x_action")

@@ -2,7 +2,7 @@
 version: 1
 name: demo
 # For a causal model: branchwise demo backbone=HuggingFaceTB/SmolLM2-135M-Instruct
-backbone: sentence-transformers/all-MiniLM-L6-v2
+backbone: sentence-transformers/all-MiniLM-L12-v2
 
 sources:
   - task: tickets
@@ -26,11 +26,13 @@ sources:
 
 train:
   tune: lora
-  batch_size: 8
-  lr: 5e-4
+  batch_size: 16
+  lr: 2e-3
+  head_lr: 5e-4
   stages:
     - objective: cross_entropy
       steps: 64
     - objective: rlcd
-      steps: 12
+      steps: 8
       lr: 5e-5
+      head_lr: 5e-5
