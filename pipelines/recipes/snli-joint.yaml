@@ -30,7 +30,8 @@ train:
   zero: 0
   tune: full
   shuffle_options: false
-  batch_size: 16
+  batch_size: 32
+  pack_tokens: 4096
   lr: 1e-4
   head_lr: 3e-4
   epochs: 2
