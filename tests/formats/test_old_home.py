@@ -13,7 +13,7 @@ from pinning import assert_pinned_json
 @pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("unfinished-*.tar.xz")), ids=lambda path: path.name)
 def test_an_unfinished_run_ends_where_its_own_release_would_have(archive, tmp_path):
     with unpacked(archive, tmp_path) as root:
-        done = branchwise(*json.loads((root / "arguments.json").read_text()), "--json")
+        done = branchwise(*json.loads((root / "arguments.json").read_text()), "baseline=null", "--json")
         assert "There is a run named stopped" in done.stderr
         check_answers("models:/boxes/1", root, tolerance=1e-3)
     assert_pinned_json("run", json.loads(done.stdout))

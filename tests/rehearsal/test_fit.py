@@ -75,7 +75,8 @@ def shortfalls(planned, machine):
 
 def test_every_recipe_for_a_large_backbone_is_here():
     recipes = map(load_recipe, ROOT.glob("pipelines/recipes/*.yaml"))
-    assert {recipe.name for recipe in recipes if "SmolLM2" not in recipe.backbone} == PROMISED.keys()
+    small = ("HuggingFaceTB/SmolLM2", "sentence-transformers/")
+    assert {recipe.name for recipe in recipes if not recipe.backbone.startswith(small)} == PROMISED.keys()
 
 
 @pytest.mark.parametrize("where", ["its comment", "cluster.yaml", "rayjob.yaml"])

@@ -228,7 +228,7 @@ def test_an_invalid_request_names_its_field_and_echoes_no_data(url, body, loc):
     assert set(reply["detail"][0]) == {"loc", "msg", "type"}
 
 
-@pytest.mark.parametrize(("route", "examples"), [("/v1/systemone", 120), ("/v1/outcomes", 40)])
+@pytest.mark.parametrize(("route", "examples"), [("/v1/systemone", 120), ("/v1/outcomes", 120)])
 def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url, route, examples):
     config = schemathesis.Config.from_dict({"seed": 0, "generation": {"mode": "all"}})
     schema, codes = schemathesis.openapi.from_url(f"{url}/openapi.json", config=config), set()

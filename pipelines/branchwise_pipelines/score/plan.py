@@ -26,6 +26,14 @@ from branchwise_pipelines.tables.row import Wanted
 
 logger = logging.getLogger(__name__)
 
+# Keys that came after jobs were first stored, and that bear on no score.
+_ONLY_FOR_TRAINING: Any = {
+    "layout": True,
+    "guard": True,
+    "baseline": True,
+    "splits": {"stratify", "cross_validate"},
+}
+
 
 @dataclass(frozen=True)
 class ScoringPlan:
@@ -52,7 +60,7 @@ class ScoringPlan:
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
-            "set of questions": [self.recipe.model_dump_json(), code],
+            "set of questions": [self.recipe.model_dump_json(exclude=_ONLY_FOR_TRAINING), code],
             "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
         }
         return {

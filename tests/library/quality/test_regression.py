@@ -46,7 +46,7 @@ def test_noise_gets_the_strongest_penalty_and_held_out_answers_do_not_flatter():
     fit = fit_regression(rows_of(vectors, answers), torch.zeros(3, 201))
     assert fit.penalty == PENALTIES[0] > fit_regression(rows_of(*drawn(300, 4)), torch.zeros(3, 9)).penalty
     assert fit.held_out_rows == list(range(90))
-    held_out = (torch.stack(fit.held_out_logits).argmax(1) == torch.tensor(answers)).float().mean()
+    held_out = (fit.held_out_logits.argmax(1) == torch.tensor(answers)).float().mean()
     assert held_out < 0.45 < 0.55 < (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean()
 
 
