@@ -19,7 +19,15 @@ from pydantic import TypeAdapter
 
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
+from branchwise.contract.requests import (
+    Choice,
+    Noul,
+    NoulCriteria,
+    Question,
+    QuestionType,
+    Score,
+    content_json,
+)
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import ModelSpec, Readout
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
@@ -247,12 +255,12 @@ class TreeRenderer(Renderer):
         """Returns the question as the model should read it, and whether it goes before the state."""
         if not self.spec.questions:
             return question, self.spec.is_schema_first(question)
-        content = question.model_dump_json(include={"type", "instructions", "criteria"})
+        content = content_json(question)
         if len(content) <= _LONGEST_REMEMBERED:
             return self._remembered(content)
         return self._recognised(content)
 
-    def _recognised(self, content: str) -> tuple[Question, bool]:
+    def _recognised(self, content: bytes) -> tuple[Question, bool]:
         question = _QUESTION.validate_json(content)
         return self.spec.as_trained(question), self.spec.is_schema_first(question)
 
