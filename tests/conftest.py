@@ -71,13 +71,23 @@ def mlflow(home):
 
 
 @pytest.fixture(scope="session")
-def trained(cluster, backbone, tmp_path_factory):
-    """The result of a whole run, on two DeepSpeed workers, of a task that a tiny backbone can learn."""
+def toy_run(cluster, backbone, tmp_path_factory):
+    """A whole run, on two DeepSpeed workers, of a task that a tiny backbone can learn.
+
+    Tests share its version, and some put it through the gate. `version` is as the run left it.
+    """
+    from branchwise.registry.versions import Registry
     from branchwise_pipelines.recipe.load import load_recipe
     from branchwise_pipelines.run import run_recipe
     from toy_task import write_toy_recipe
 
-    return run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone))).dump()
+    result = run_recipe(load_recipe(write_toy_recipe(tmp_path_factory.mktemp("toy"), backbone))).dump()
+    return SimpleNamespace(result=result, version=Registry().resolve(result["model"]))
+
+
+@pytest.fixture(scope="session")
+def trained(toy_run):
+    return toy_run.result
 
 
 @pytest.fixture(scope="session")

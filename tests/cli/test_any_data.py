@@ -115,10 +115,11 @@ def test_thresholds_take_the_training_file_or_no_data_and_an_error_rate(
         command(capsys, "thresholds", model, tmp_path / "boxes.csv")
 
 
-def test_a_run_lists_its_questions_its_count_and_its_verdict(trained, capsys):
+def test_a_run_lists_its_questions_its_count_and_its_verdict(trained, toy_run, capsys):
     assert [own.id for own in Manifest.read(Path(trained["checkpoint"])).spec.questions] == list(QUESTIONS)
     version = next(
         own for own in command(capsys, "models", "list")["models"] if own["model"] == trained["model"]
     )
     assert version["metrics"]["test.questions"] == trained["questions"]
-    assert version["gate"] == ("refused" if trained["failed_rules"] else "passed")
+    assert version["gate"] == Registry().resolve(trained["model"]).gate
+    assert toy_run.version.gate == ("refused" if trained["failed_rules"] else "passed")
