@@ -3,6 +3,7 @@
 Shapes: N rows, E their width, C = E + 1, whose last column is the bias, K outcomes, F folds.
 """
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -14,8 +15,12 @@ from branchwise.contract.records import LabelledQuestion, Record
 FOLDS = 10
 # Folds are tried until they hold this many rows, so a large set is fitted little more than once.
 ENOUGH_HELD_OUT = 1500
+# A held-out row judges a fit only if that fit has seen this many rows with its label.
+FEWEST_ALIKE = 2
 # From the strongest, each fit starting where the last one ended.
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
+# What suits sentence vectors, from 2 labels an outcome to over 100.
+USUAL_PENALTY = 0.03
 # Calibration comes later, so a fit is judged at its best of these.
 _TEMPERATURES = (0.5, 0.6, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0)
 _SEARCH_ITERATIONS = 25
@@ -135,6 +140,43 @@ def _held_out(rows: LabelledVectors) -> Tensor:
     return held_out_FN[: short_of_enough + 1]
 
 
+def _judges(rows: LabelledVectors, held_out_FN: Tensor) -> Tensor:
+    """Returns (N): whether the row helps to choose the penalty.
+
+    Holding out one of a label's two rows teaches the fit against that label, so such rows would always
+    favour learning nothing.
+    """
+    if any(rows.only_judges):
+        return held_out_FN[0]
+    right_NK = torch.stack(rows.right)
+    alike_FN = (~held_out_FN).float() @ right_NK @ right_NK.T
+    alike_FN[:, list(rows.wrong)] = FEWEST_ALIKE
+    return (held_out_FN & (alike_FN >= FEWEST_ALIKE)).any(0)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """The folds' fits under one penalty."""
+
+    penalty: float
+    mean_change_1KC: Tensor
+    unseen_KN: Tensor
+    """Each row's logits, from the one fit that has not seen it."""
+    losses: Tensor
+    """Of the rows that judge it, weighted."""
+
+
+def _chosen(attempts: list[_Attempt]) -> _Attempt:
+    """Returns the attempt nearest the usual penalty, of those within a standard error of the best."""
+    best = min(attempts, key=lambda attempt: float(attempt.losses.sum()))
+
+    def is_as_good(attempt: _Attempt) -> bool:
+        gaps = attempt.losses - best.losses
+        return bool(gaps.sum() <= (gaps - gaps.mean()).norm())
+
+    return min(filter(is_as_good, attempts), key=lambda own: abs(math.log(own.penalty / USUAL_PENALTY)))
+
+
 def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     """Fits a classifier. The penalty pulls it towards `prior_KC`."""
     is_training_N = ~torch.tensor(rows.only_judges)
@@ -144,21 +186,22 @@ def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     held_out_FN = _held_out(rows)
 
     change_FKC = torch.zeros(len(held_out_FN), *prior_KC.shape)
-    tried = []
+    judges_N = _judges(rows, held_out_FN)
+    attempts: list[_Attempt] = []
     for penalty in PENALTIES:
         change_FKC = problem.solved(change_FKC, weights_N * ~held_out_FN, penalty, _SEARCH_ITERATIONS)
-        # Each row's logits come from the one fit that has not seen it.
         unseen_1KN = (problem.logits(change_FKC) * held_out_FN[:, None]).sum(0, keepdim=True)
-        judged_N = weights_N * held_out_FN.any(0)
-        loss = min(float((judged_N * problem.losses(unseen_1KN / heat)).sum()) for heat in _TEMPERATURES)
-        tried.append((loss, penalty, change_FKC.mean(0, keepdim=True), unseen_1KN[0]))
-        if len(tried) > 1 and loss > tried[-2][0]:
+        heated = [(weights_N * problem.losses(unseen_1KN / heat))[0, judges_N] for heat in _TEMPERATURES]
+        losses = min(heated, key=lambda each: float(each.sum()))
+        attempts.append(_Attempt(penalty, change_FKC.mean(0, keepdim=True), unseen_1KN[0], losses))
+        if penalty <= USUAL_PENALTY and losses.sum() >= attempts[-2].losses.sum():
             break
-    _, penalty, start_1KC, unseen_KN = min(tried, key=lambda attempt: attempt[0])
+    chosen = _chosen(attempts)
 
     training_1N = (weights_N * is_training_N)[None]
-    final_1KC = problem.solved(start_1KC, training_1N, penalty, _MOST_ITERATIONS)
+    final_1KC = problem.solved(chosen.mean_change_1KC, training_1N, chosen.penalty, _MOST_ITERATIONS)
     mean_loss = float((training_1N * problem.losses(problem.logits(final_1KC))).sum() / training_1N.sum())
-    held_out_rows = held_out_FN.any(0).nonzero()[:, 0]
     weights_KC = prior_KC + problem.on_raw_vectors(final_1KC[0])
-    return Regression(weights_KC, penalty, mean_loss, held_out_rows.tolist(), unseen_KN.T[held_out_rows])
+    held_out_rows = held_out_FN.any(0).nonzero()[:, 0]
+    held_out_logits = chosen.unseen_KN.T[held_out_rows]
+    return Regression(weights_KC, chosen.penalty, mean_loss, held_out_rows.tolist(), held_out_logits)

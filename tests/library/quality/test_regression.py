@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 
 from branchwise.contract.records import Record
@@ -40,11 +41,11 @@ def test_it_reaches_the_optimum_that_scikit_learn_finds():
     assert chances(fit, vectors).numpy() == pytest.approx(theirs.predict_proba(inputs), abs=2e-3)
 
 
-def test_noise_gets_the_strongest_penalty_and_held_out_answers_do_not_flatter():
+def test_noise_gets_a_strong_penalty_and_held_out_answers_do_not_flatter():
     generator = torch.Generator().manual_seed(0)
     vectors, answers = torch.randn(90, 200, generator=generator), drawn(90)[1]
     fit = fit_regression(rows_of(vectors, answers), torch.zeros(3, 201))
-    assert fit.penalty == PENALTIES[0] > fit_regression(rows_of(*drawn(300, 4)), torch.zeros(3, 9)).penalty
+    assert fit.penalty >= PENALTIES[1] > fit_regression(rows_of(*drawn(300, 4)), torch.zeros(3, 9)).penalty
     assert fit.held_out_rows == list(range(90))
     held_out = (fit.held_out_logits.argmax(1) == torch.tensor(answers)).float().mean()
     assert held_out < 0.45 < 0.55 < (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean()
@@ -84,3 +85,27 @@ def test_one_row_moves_the_prior_towards_its_label():
     prior = torch.zeros(3, 9)
     fit = fit_regression(rows_of(torch.ones(1, 8), [2]), prior)
     assert chances(fit, torch.ones(8)).argmax() == 2
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_label_or_two_an_outcome_improve_on_a_fair_prior(labels, seed):
+    generator = torch.Generator().manual_seed(seed)
+    names = [f"intent {number}" for number in range(40)]
+    centres = F.normalize(torch.randn(40, 64, generator=generator))
+
+    def near(vectors, noise):
+        return F.normalize(vectors + noise * torch.randn(vectors.shape, generator=generator))
+
+    rows = LabelledVectors(names)
+    for number, vector in enumerate(near(centres.repeat(labels, 1), 0.2)):
+        question = {"type": "choice", "criteria": dict.fromkeys(names), "label": names[number % 40]}
+        record = Record(state=f"state {seed} {number}", questions={"q": question})
+        rows.add(vector, record.questions["q"], record)
+    prior = F.pad(8 * near(centres, 0.2), (0, 1))
+    unseen = F.pad(near(centres.repeat(50, 1), 0.2), (0, 1), value=1.0)
+
+    def accuracy(weights):
+        return ((unseen @ weights.T).argmax(1) == torch.arange(2000) % 40).float().mean()
+
+    assert accuracy(fit_regression(rows, prior).weights_KC) > accuracy(prior) + 0.1
