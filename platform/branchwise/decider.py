@@ -1,8 +1,10 @@
 """Answering requests in this process, without Ray."""
 
+import gc
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, overload
 
@@ -51,6 +53,18 @@ def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: 
         answers[question_id] = typed_answer
     usage = Usage(input_tokens=rendered.usage_tokens)
     return Response(model=model.name, answers=answers, usage=usage, x_warnings=warnings)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Answers hold no cycles, and a large batch of them would set off many collections of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Decider:
@@ -105,8 +119,9 @@ class Decider:
     def _answer(self, requests: Sequence[Any], prepared: Sequence[tuple[Request, Rendered]]) -> list[Any]:
         with self._one_at_a_time:
             logits = self._engine.logits([rendered for _, rendered in prepared])
-        responses = [respond(self._model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True)]
-        return [
-            response if isinstance(request, Request) else response.model_dump()
-            for request, response in zip(requests, responses, strict=True)
-        ]
+        responses = (respond(self._model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True))
+        with _collector_paused():
+            return [
+                response if isinstance(request, Request) else response.model_dump()
+                for request, response in zip(requests, responses, strict=True)
+            ]

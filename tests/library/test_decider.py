@@ -1,3 +1,4 @@
+import gc
 import json
 import random
 import shutil
@@ -124,3 +125,13 @@ def test_deciding_imports_no_ray_deepspeed_or_mlflow(folder):
         "print(sorted({'ray', 'deepspeed', 'mlflow', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "['torch']"
+
+
+@pytest.mark.parametrize("setting", [gc.disable, gc.enable])
+def test_the_callers_garbage_collector_is_left_as_it_was(decider, setting):
+    setting()
+    try:
+        decider.decide_many(random_requests(0))
+        assert gc.isenabled() == (setting is gc.enable)
+    finally:
+        gc.enable()
