@@ -54,6 +54,8 @@ class Bench:
     data: Path
     peers: Path
     scratch: Path
+    labels: Sequence[int]
+    """How many of each intent `few` tries."""
 
     @property
     def banking(self) -> Path:
@@ -151,7 +153,8 @@ def _untrained_accuracy(bench: Bench) -> float:
 def few(bench: Bench) -> Verdicts:
     """What `init` would write: a head alone, with every label used for training."""
     overrides = ["splits={validation: 0, calibration: 0}", "train={tune: head}", "baseline=null"]
-    for count, target in FEW_LABELS.items():
+    for count in bench.labels:
+        target = FEW_LABELS[count]
         accuracies = defaultdict(list)
         for seed in SEEDS:
             folder = _few_labels(bench, count, seed)
@@ -207,9 +210,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds banking77/ and snli/")
     parser.add_argument("--peers", type=Path, required=True, help="the Python that has the peers")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--labels", nargs="+", type=int, choices=FEW_LABELS, default=list(FEW_LABELS))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments.data.resolve(), arguments.peers.absolute(), Path(scratch))
+        bench = Bench(arguments.data.resolve(), arguments.peers.absolute(), Path(scratch), arguments.labels)
         verdicts = [is_met for name in arguments.only for is_met in PARTS[name](bench)]
     sys.exit(not all(verdicts))
 
