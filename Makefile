@@ -29,7 +29,7 @@ IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: lint
 	$(IN_PARALLEL) $(PYTEST)
 
-# These need nearly all of 24 GB, so nothing may run beside them.
+# These need over half of 24 GB, so nothing may run beside them.
 ALONE := tests/scenarios/test_larger_backbones.py
 
 test-slow: setup

@@ -21,6 +21,8 @@ OVERHEAD_BYTES = 1.3 * GIB
 CPU_ACTIVATION_FACTOR = 1.6
 # Of a frozen backbone's states, which a worker keeps on the host.
 HEAD_STATE_BYTES = 2 * GIB
+# How far ZeRO-3 may gather ahead of the layer at work. DeepSpeed's default is ten times as many.
+PREFETCHED_WEIGHTS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ class Setting:
         offload = train.offload if self.compute.is_gpu else "none"
         adapter = trained if tune == "lora" else 0
         held = 0 if offload == "all" else (shape.weights + adapter) * self._share(3)
-        gathered = shape.embeddings + shape.layer if train.zero == 3 else 0
+        # Prefetching stops at its limit, which the embeddings or a layer may pass by themselves.
+        ahead = min(PREFETCHED_WEIGHTS, shape.weights)
+        gathered = max(shape.embeddings + shape.layer, ahead) if train.zero == 3 else 0
         # An fp32 copy, its gradient and Adam's two moments.
         state_bytes = 16 * self._share(1) if offload == "none" else 0
         optimizer = trained * (size * self._share(2) + state_bytes)

@@ -17,6 +17,7 @@ from branchwise.storage.home import home
 from branchwise.storage.location import Location
 from branchwise.storage.scratch import scratch_folder
 from branchwise_pipelines.recipe.training import Train
+from branchwise_pipelines.train.memory import PREFETCHED_WEIGHTS
 
 # Elements. DeepSpeed's default of 5e8 would allocate 2 GB to reduce a LoRA.
 BUCKET_SIZE = 20_000_000
@@ -47,6 +48,8 @@ def _config(train: Train) -> dict[str, Any]:
         # By default a billion gathered weights stay for the backward pass, which is all of a small model.
         "stage3_max_reuse_distance": 0,
         "stage3_prefetch_bucket_size": BUCKET_SIZE,
+        # Each module prefetches a bucket, however small it is, so adapters run ahead until they meet this.
+        "stage3_max_live_parameters": PREFETCHED_WEIGHTS,
     }
     to_host = {"device": "cpu", "pin_memory": Compute.for_training().is_gpu}
     if train.offload != "none":
