@@ -113,7 +113,8 @@ def run_recipe(
     verdict = finished.verdict
     if not verdict.passed:
         logger.warning(
-            "Warning: the default policy would not promote it:\n  %s", "\n  ".join(verdict.failed_rules)
+            "Warning: by the default policy, `models promote` would refuse it:\n  %s",
+            "\n  ".join(verdict.failed_rules),
         )
     test_results = finished.evaluations["test"].dump()
     test_results["model"] = version.uri

@@ -162,6 +162,18 @@ class Recipe(Versioned):
     def _is_text(cls, root: Any) -> Any:
         return os.fspath(root) if isinstance(root, os.PathLike) else root
 
+    @field_validator("guard", mode="before")
+    @classmethod
+    def _may_be_one(cls, warnings: Any) -> Any:
+        return [warnings] if isinstance(warnings, str) else warnings
+
+    @field_validator("baseline", mode="before")
+    @classmethod
+    def _is_no_switch(cls, encoder: Any) -> Any:
+        if str(encoder).lower() in ("true", "false", "yes", "no", "on", "off") or encoder == "none":
+            raise ValueError("name an encoder, or give null for no baseline")
+        return encoder
+
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:
         if len({source.share is None for source in self.sources}) > 1:

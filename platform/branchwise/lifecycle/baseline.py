@@ -48,7 +48,7 @@ def frozen_baseline(
     try:
         network = fetch_model(BaseRef(backbone)).load()
         if not isinstance(network, LinearNetwork):
-            raise InputError(f"{backbone} is not an encoder.")
+            raise InputError(f"{backbone} is not an encoder. Name one as `baseline`.")
         network.freeze()
         return _compared(backbone, network, fixed, training, predictions)
     except InputError as error:

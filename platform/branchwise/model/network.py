@@ -102,5 +102,9 @@ class LinearNetwork(Network):
         """Returns the weights of the request's first question (K, C). The last column is the bias."""
 
     @abstractmethod
+    def weaken_opinion(self, share: float) -> None:
+        """Leaves that share of the backbone's own opinion in every logit of a new head."""
+
+    @abstractmethod
     def shift_classifier(self, request: Rendered, change_KC: Tensor) -> None:
         """Adds to those weights, and to no other question's. It must be a trained question."""

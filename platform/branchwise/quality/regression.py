@@ -47,7 +47,7 @@ class LabelledVectors:
         vector: Tensor,
         question: LabelledQuestion,
         record: Record,
-        times: int = 1,
+        times: float = 1,
         only_judges: bool = False,
     ) -> None:
         """Adds a row. If any `only_judges`, those alone choose the penalty, in place of cross-validation."""

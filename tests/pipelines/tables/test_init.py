@@ -227,6 +227,7 @@ def test_the_backbone_suits_the_texts(tmp_path, text, backbone):
     is_encoder = backbone != SMALL_BACKBONE
     assert recipe.backbone == backbone and recipe.splits.stratify
     assert recipe.splits.cross_validate == is_encoder
+    assert recipe.baseline == (backbone if is_encoder else SMALL_ENCODER)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,14 @@ from pathlib import Path
 import pytest
 
 from branchwise import Decider
+from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.resolve import fetch_model
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
-from tiny import numbers
+from branchwise_pipelines.train.data.records import TrainingRecords
+from tiny import numbers, render
 from toy_task import QUESTIONS, write_toy_recipe
 
 REQUEST = {"state": "the large green round", "questions": QUESTIONS}
@@ -35,7 +38,7 @@ def is_right(answers):
 @pytest.fixture(scope="module")
 def fitted(cluster, backbone_of, tmp_path_factory):
     encoder = backbone_of("bert")
-    overrides = ["name=fitted", f"baseline={encoder}", "guard=[length]", *FIT]
+    overrides = ["name=fitted", f"baseline={encoder}", "guard=length", *FIT]
     return run_recipe(toy(tmp_path_factory.mktemp("fitted"), encoder, *overrides))
 
 
@@ -60,6 +63,35 @@ def test_the_recipe_chooses_the_guards_warnings(fitted):
     assert "x_warnings" not in decider.decide(REQUEST | {"state": "большая зелёная коробка"})
     warnings = decider.decide(REQUEST | {"state": "коробка " * 50})["x_warnings"]
     assert [warning["type"] for warning in warnings] == ["length"]
+
+
+def test_an_option_that_training_never_saw_keeps_most_of_the_backbones_opinion(fitted, backbone_of):
+    question = QUESTIONS["colour"] | {"criteria": {"small": None, "square box": None}}
+
+    def gap(model):
+        engine = fetch_model(model).engine()
+        ((logits,),) = engine.logits(render(engine.renderer, [REQUEST | {"questions": {"q": question}}]))
+        return float(logits[1] - logits[0])
+
+    assert gap(fitted.model) == pytest.approx(0.8 * gap(f"base:{backbone_of('bert')}"), rel=0.01)
+
+
+def test_an_exact_fit_replays_every_old_row_at_the_recipes_share(fitted, backbone_of, tmp_path):
+    recipe = toy(tmp_path, backbone_of("bert"), f"start_from={fitted.model}", "replay=0.2", FIT[0])
+    dataset = Dataset.at(fitted.dataset)
+    count = dataset.manifest().counts["train"]
+    records = TrainingRecords(recipe, dataset, [dataset], exact=[0])
+    (step,) = records.steps()
+    times = records.times_drawn(step)
+    assert sorted(times) == list(range(2 * count))
+    replayed = sum(times[row] for row in range(count, 2 * count))
+    assert replayed / sum(times.values()) == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize("value", ["false", "off", "True", "none"])
+def test_the_baseline_is_no_switch(backbone, tmp_path, value):
+    with pytest.raises(InputError, match="baseline: name an encoder, or give null"):
+        toy(tmp_path, backbone, f"baseline={value}")
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.policy import load_policy
 from branchwise.storage.location import is_uri
 from branchwise_pipelines.recipe.load import apply_override
-from branchwise_pipelines.recipe.schema import RECIPE_FORMAT, Recipe, Splits
+from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, RECIPE_FORMAT, Recipe, Splits
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.starter.backbone import BackboneChoice, choose_backbone
 from branchwise_pipelines.tables.starter.column import Column
@@ -61,6 +61,8 @@ def _settings(
         yield setting(0, "tolerated_rejects", min(1, math.ceil(bad * 150) / 100), why)
     if sum(column.longest for column in texts) > LONG_TEXT:
         yield setting(0, "too_long", "keep_both_ends", "a state past the token limit loses its middle")
+    if backbone.name == MULTILINGUAL_ENCODER:
+        yield setting(0, "baseline", backbone.name, "the usual one reads only English")
     has_large_menu = any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels)
     if has_large_menu:
         yield setting(

@@ -1,7 +1,9 @@
 """The records that a run may train on, and the steps that draw them."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 import pyarrow
@@ -16,6 +18,9 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.augment import rewordings_of
 from branchwise_pipelines.train.data.batches import Example, make_examples
 from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, row_order, steps, with_replay
+
+# An exact fit encodes each of them, at some hundreds a second.
+MOST_REPLAYED_AT_ONCE = 20_000
 
 
 def epoch_size(recipe: Recipe, num_new: int) -> int:
@@ -79,6 +84,22 @@ class TrainingRecords:
         return steps(
             recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()), self._exact
         )
+
+    def times_drawn(self, step: Step) -> Mapping[int, float]:
+        """Returns how often each row counts in the step.
+
+        An exact fit spreads the replayed share over all old rows, so that no rare answer is left out.
+        """
+        times = Counter(step.rows)
+        num_new = len(self._new)
+        num_old = len(self._table) - num_new
+        drawn = sum(count for row, count in times.items() if row >= num_new)
+        if not (step.is_exact and drawn):
+            return times
+        spread = min(num_old, max(drawn, MOST_REPLAYED_AT_ONCE))
+        old = islice(every_row_in_turn(num_old, self._recipe.seed, num_new), spread)
+        new: dict[int, float] = {row: count for row, count in times.items() if row < num_new}
+        return new | {num_new + row: drawn / spread for row in old}
 
     def records(self, rows: Iterable[int]) -> list[Record]:
         return [load_record(self._table["record"][row].as_py()) for row in rows]

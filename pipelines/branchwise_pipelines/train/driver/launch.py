@@ -174,7 +174,7 @@ def _attempt(
         result = _fit_in_background(trainer)
         wait_until(
             lambda: result.done() or not reports.empty(),
-            f"start {workers.count} workers",
+            "start the worker" if workers.count == 1 else f"start {workers.count} workers",
             recipe.train.wait_minutes,
             f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
         )

@@ -17,14 +17,16 @@ from branchwise.errors import InputError
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Lineage, Manifest
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality import thresholds
 from branchwise.registry.runs import flatten
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.recipe.model import describe_model
-from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
 from branchwise_pipelines.train.data.augment import rewordings_of
+from branchwise_pipelines.train.data.schedule import exact_stages
 from branchwise_pipelines.train.run_folder import Setup
 
 MOST_RECORDS = 200_000
@@ -75,6 +77,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
+    _mention_ignored_keys(recipe, spec)
     is_only_a_fit = all(stage.is_solved_exactly(spec) for stage in recipe.train.stages)
     if is_only_a_fit and not (recipe.train.workers or capacity.usual("GPU")):
         workers = 1  # a second one would take longer to start than it saves
@@ -87,6 +90,17 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         manifest=Manifest(name=recipe.name, spec=spec, weights="none", lineage=lineage, policies=policies),
     )
     return setup, tokenizer
+
+
+def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
+    if spec.layout and recipe.readouts != RecipeReadouts():
+        logger.warning("Warning: `readouts` does nothing on an encoder.")
+    if spec.layout == "apart" and any(stage.permutation_weight for stage in recipe.train.stages):
+        logger.warning("Warning: `permutation_weight` does nothing in `apart`, where options have no order.")
+    if recipe.splits.cross_validate and recipe.splits.calibration:
+        logger.info("Only a new encoder's exact fit is cross-validated, so the calibration split is kept.")
+    for position in exact_stages(recipe.train, spec):
+        logger.info("train.stages.%d is fitted exactly, whatever its epochs, lr and batch_size.", position)
 
 
 def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[str]:

@@ -4,7 +4,6 @@ Shapes: K outcomes, C the model's width plus 1.
 """
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +29,9 @@ from branchwise_pipelines.train.worker.passes import Passes
 
 # A new head is pulled towards this share of the backbone's opinion, which in full outweighs a few labels.
 OPINION_SHARE = 0.4
+# An option that is added later keeps this share. In full it takes trained options' states from them, and at
+# their share it hardly ever wins.
+UNTRAINED_SHARE = 0.8
 RECORDS_AT_A_TIME = 1024
 SECONDS_BETWEEN_NOTICES = 10
 
@@ -75,9 +77,12 @@ class HeadFit:
 
         questions = list(self._questions.values())
         self._tell(Notice(f"Fitting {len(questions)} question{'s' * (len(questions) > 1)} to convergence"))
+        if is_new:
+            with zero.gathered(self._model.head.learned().values(), to_change=True):
+                self._model.weaken_opinion(UNTRAINED_SHARE)
         with self._passes.evaluating():
             before = [self._engine(self._model.classifier, question.request).cpu() for question in questions]
-        share = OPINION_SHARE if is_new else 1.0
+        share = OPINION_SHARE / UNTRAINED_SHARE if is_new else 1.0
         here = range(dist.get_rank(), len(questions), dist.get_world_size())
         fitted = {place: fit_regression(questions[place].rows, share * before[place]) for place in here}
         gathered = {place: fit for part in from_every_worker(fitted) for place, fit in part.items()}
@@ -112,7 +117,7 @@ class HeadFit:
                     yield Prediction(self._records.place(row), record, name, logits, record.split_hash())
 
     def _read_training(self, step: Step) -> None:
-        times = Counter(step.rows)
+        times = self._records.times_drawn(step)
         rows = sorted(times)
         next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
         for start in range(0, len(rows), RECORDS_AT_A_TIME):
@@ -123,7 +128,7 @@ class HeadFit:
             pairs = zip(chunk, self._records.records(chunk), strict=True)
             self._read([(row, record, times[row]) for row, record in pairs], only_judges=False)
 
-    def _read(self, records: Sequence[tuple[int, Record, int]], only_judges: bool) -> None:
+    def _read(self, records: Sequence[tuple[int, Record, float]], only_judges: bool) -> None:
         """Encodes the records, each given with its row and how often it counts, and files their questions."""
         renderer = self._model.renderer
         examples = [plain_example(row, record, renderer) for row, record, _ in records]

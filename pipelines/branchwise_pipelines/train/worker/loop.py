@@ -228,7 +228,7 @@ class StageRun:
         manifest.calibration = self._calibration
         for step in self._records.steps():
             if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
-                rows.update(step.rows)
+                rows.update(self._records.times_drawn(step))
                 manifest.lineage.steps += 1
         hashes = self._inherited.union(self._records.state_hashes(rows))
         weights.export(self._model, manifest, hashes, self._start, self._stage.tune, job.folder.weights(kept))

@@ -81,6 +81,11 @@ class ApartHead(Head):
         return OPINION_SCALE * F.pad(options_PE, (0, 1)) + learned_PC
 
     @torch.no_grad()
+    def weaken_opinion(self, share: float) -> None:
+        """Has the map, which must be at zero, take back all but that share of the opinion."""
+        self.map.weight.diagonal()[:-1] = (share - 1) * OPINION_SCALE / MAP_GAIN
+
+    @torch.no_grad()
     def shift(self, question: ApartQuestion, change_KC: Tensor) -> None:
         """Adds to a trained question's classifier.
 

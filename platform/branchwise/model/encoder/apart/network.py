@@ -107,6 +107,9 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
         _, question = _pairs([request])[0]
         return self.head(self._vectors(question.texts), [question])
 
+    def weaken_opinion(self, share: float) -> None:
+        self.head.weaken_opinion(share)
+
     def shift_classifier(self, request: Rendered, change_KC: Tensor) -> None:
         _, question = _pairs([request])[0]
         self.head.shift(question, change_KC)
