@@ -173,10 +173,9 @@ def few(bench: Bench) -> Verdicts:
 
 def snli(bench: Bench) -> Verdicts:
     recipe = RECIPES / "snli-joint.yaml"
-    for layout in ("joint", "apart"):
-        result, minutes = bench.ours(
-            "run", recipe, f"data_root={bench.data}", f"layout={layout}", QUICKEST_PRECISION
-        )
+    usual_apart = ["layout=apart", f"backbone={SMALL_ENCODER}", "train.lr=1e-4"]
+    for layout, overrides in (("joint", []), ("apart", usual_apart)):
+        result, minutes = bench.ours("run", recipe, f"data_root={bench.data}", *overrides, QUICKEST_PRECISION)
         by_type = ", ".join(f"{kind} {part['accuracy']:.4f}" for kind, part in result["types"].items())
         line = f"SNLI, {layout}: {_figures(result, minutes)}; {by_type}"
         if layout == "joint":

@@ -2,13 +2,13 @@
 #   branchwise run pipelines/recipes/snli-joint.yaml data_root=FOLDER
 version: 1
 name: snli
-backbone: sentence-transformers/all-MiniLM-L6-v2
+backbone: answerdotai/ModernBERT-base
 layout: joint
 data_root: data
 
 sources:
   - files: {train: snli/train.jsonl, test: snli/test.jsonl}
-    sample: {test: 0.2}
+    sample: {test: 0.1}
     state: {premise: sentence1, hypothesis: sentence2}
     group: sentence1
     questions:
@@ -23,15 +23,19 @@ sources:
         label: gold_label
         positive: contradiction
 
-splits: {validation: 0.04, calibration: 0.04}
+splits: {validation: 0.02, calibration: 0.03}
 
 train:
   workers: 1
   zero: 0
   tune: full
   shuffle_options: false
-  batch_size: 32
+  batch_size: 16
   pack_tokens: 4096
-  lr: 1e-4
-  head_lr: 3e-4
-  epochs: 2
+  lr: 5e-5
+  head_lr: 2e-4
+  steps: 240
+  validate_every: 80
+  validation_records: 96
+
+baseline: null

@@ -75,7 +75,7 @@ def shortfalls(planned, machine):
 
 def test_every_recipe_for_a_large_backbone_is_here():
     recipes = map(load_recipe, ROOT.glob("pipelines/recipes/*.yaml"))
-    small = ("HuggingFaceTB/SmolLM2", "sentence-transformers/")
+    small = ("HuggingFaceTB/SmolLM2", "sentence-transformers/", "answerdotai/ModernBERT-base")
     assert {recipe.name for recipe in recipes if not recipe.backbone.startswith(small)} == PROMISED.keys()
 
 

@@ -75,6 +75,11 @@ class SequencePack:
         self, projected_T3HD: Tensor, bias_1HLL: Tensor | None = None, reach: int | None = None
     ) -> Tensor:
         """Returns attention's output (T, E). `reach` is how far a token sees each way."""
+        dtype = projected_T3HD.dtype
+        # On CPU the backward pass takes eight times as long in bf16.
+        if projected_T3HD.requires_grad and projected_T3HD.is_cpu and dtype != torch.float32:
+            bias_1HLL = None if bias_1HLL is None else bias_1HLL.float()
+            return self.attend(projected_T3HD.float(), bias_1HLL, reach).to(dtype)
         outputs = []
         parts = projected_T3HD.split([group.num_tokens for group in self._groups])
         for group, part in zip(self._groups, parts, strict=True):
