@@ -141,6 +141,7 @@ def test_a_gpus_worker_gets_its_share_of_the_nodes_cores(monkeypatch):
     assert Capacity.of_cluster("training").workers(6, must_fit=True).each == {"CPU": 8, "GPU": 1}
 
 
+@pytest.mark.slow
 def test_the_doctor_tries_each_phase_and_holds_its_memory_against_the_node(cluster, backbone, tmp_path):
     def phases(folder):
         findings = examine(load_recipe(write_toy_recipe(tmp_path, folder)), False)

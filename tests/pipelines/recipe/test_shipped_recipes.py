@@ -59,7 +59,9 @@ def test_every_shipped_recipe_has_its_counts_here():
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")
-@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "snli" else pytest.mark.slow) for name in COUNTS]
+)
 def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbone, name, tmp_path):
     recipe = load_recipe(RECIPES / f"{name}.yaml", [f"data_root={DATA}", f"backbone={backbone}"])
     place, manifest = ingest(recipe)
