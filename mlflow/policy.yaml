@@ -38,3 +38,10 @@ per_task:
   nll: 0.15
   confidence: 0.95
   when_unsure: pass
+
+# How much worse than its start a version may be, on each task that its recipe anchored.
+anchored:
+  accuracy: 0.03
+  nll: null
+  confidence: 0.95
+  when_unsure: pass

@@ -23,7 +23,8 @@ from branchwise_cli.commands import cluster, data, feedback, models, quality, se
 def branchwise() -> None:
     """Train, calibrate, register and serve decision models.
 
-    MODEL is a checkpoint folder or its URI, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+    MODEL is a checkpoint folder or its URI, models:/NAME@ALIAS, models:/NAME/VERSION, a chat model as
+    chat:HUB_ID, a published decision model as hub:HUB_ID, or an untrained backbone as base:HUB_ID.
     DATA is labelled records, or any file that the model's recipe reads.
     """
 

@@ -79,7 +79,7 @@ class Decider:
     def load(
         cls, model: str | Path, *, precision: Precision = "auto", cache_mb: float | None = None
     ) -> "Decider":
-        """Loads a checkpoint folder, models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID.
+        """Loads a folder, models:/NAME@ALIAS, models:/NAME/VERSION, chat:ID, hub:ID or base:ID.
 
         `precision` is fp32 on CPU and bf16 on a GPU unless given. `cache_mb=0` turns the prefix cache off.
         """

@@ -6,7 +6,7 @@ from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.reference import flatten
 from branchwise.model.tree.render import questions_of
 from pinning import pinned
-from tiny import FAMILIES, random_model, random_requests, render
+from tiny import FAMILIES, HYBRIDS, random_model, random_requests, render
 from toy_task import QUESTIONS
 
 LAYOUTS = {
@@ -29,6 +29,8 @@ def test_the_tokens_and_read_positions_of_each_layout(backbone):
 def test_the_logits_of_each_architecture(backbone_of):
     logits = {}
     for name in FAMILIES:
+        if name in HYBRIDS:  # the pins are of a release that refused them
+            continue
         engine = TreeEngine(random_model(backbone_of(name)))
         answers = engine.logits(render(engine.renderer, random_requests(0)))
         logits[name] = [round(logit, 5) for rows in answers for row in rows for logit in row.tolist()]

@@ -8,7 +8,13 @@ from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.contract.requests import Request
@@ -40,6 +46,22 @@ FAMILIES = {
     "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma3": {"sliding_window": WINDOW, "layer_types": ["full_attention", "sliding_attention"]},
 }
+_HYBRID = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "num_hidden_layers": 3,
+}
+HYBRIDS = {
+    "qwen3_5_text": _HYBRID | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    "qwen3_5": _HYBRID | {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
+}
+FAMILIES |= HYBRIDS
+_WITH_VISION = {
+    "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    "qwen3_5": {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 48},
+}
 ENCODERS = {
     **{kind: {"intermediate_size": 64} for kind in ("bert", "roberta", "xlm-roberta", "mpnet")},
     "distilbert": {"hidden_dim": 64},
@@ -53,14 +75,16 @@ ENCODERS = {
 MENU = {"type": "choice", "instructions": "which", "criteria": dict.fromkeys(WORDS)}
 
 
-def save_backbone(folder, family="llama", **settings):
+def save_backbone(folder, family="llama", special=SPECIAL, **settings):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        special_tokens=SPECIAL, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+        special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
     cues = ["Text:", "Question:", "Options:", "Answer:", "Yes if:", "No if:"]
+    if special != SPECIAL:  # a chat model replies with these
+        cues += ["Yes", "No"]
     tokenizer.train_from_iterator([" " + " ".join([*WORDS, "yes", "Yes", "no", "No"]), *cues], trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(
         folder
@@ -81,16 +105,20 @@ def save_backbone(folder, family="llama", **settings):
     }
     torch.manual_seed(0)
     config = AutoConfig.for_model(
-        "gemma3_text" if family == "gemma3" else family, **shape | FAMILIES[family] | settings
+        f"{family}_text" if family in _WITH_VISION else family, **shape | FAMILIES[family] | settings
     )
-    if family == "gemma3":
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        config = AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision)
-    model = AutoModelForCausalLM.from_config(config)
+    if family in _WITH_VISION:
+        config = AutoConfig.for_model(
+            family, text_config=config.to_dict(), vision_config=_WITH_VISION[family]
+        )
+    model = (AutoModelForImageTextToText if family == "qwen3_5" else AutoModelForCausalLM).from_config(config)
     with torch.no_grad():  # norms and biases start as constants, which would hide their being dropped
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # as they start, linear layers forget within a token or two
+                parameter.copy_(torch.linspace(-6, 0, len(parameter)))
     model.save_pretrained(folder)
     return folder
 

@@ -9,7 +9,7 @@ import click
 from branchwise.artifacts.ref import CHAMPION, ModelName
 from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.results import Exported, History, ModelResult, Verdict, VersionDetails, VersionList
+from branchwise.lifecycle.results import Exported, History, Verdict, VersionDetails, VersionList
 from branchwise_cli.options import (
     base_url,
     existing_data,
@@ -165,15 +165,13 @@ def export(model: str, out: Path, no_records: bool, as_json: bool) -> None:
 
 
 @models.command("import")
-@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("source")
 @json_option
-def import_folder(folder: Path, as_json: bool) -> None:
-    """Register an export, or a checkpoint folder. No alias moves."""
-    from branchwise.registry.transfer import import_version
-    from branchwise.registry.versions import Registry
+def import_model(source: str, as_json: bool) -> None:
+    """Register an export, a checkpoint folder, chat:HUB_ID or hub:HUB_ID. No alias moves."""
+    from branchwise.lifecycle import versions
 
-    version = import_version(Registry(), folder)
-    show(ModelResult(model=version.uri), as_json)
+    show(versions.import_model(source), as_json)
 
 
 @models.command()

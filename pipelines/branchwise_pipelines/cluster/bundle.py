@@ -13,9 +13,10 @@ from pathlib import Path
 import yaml
 
 from branchwise.artifacts.dataset import Dataset
-from branchwise.artifacts.ref import BaseRef, FolderRef, parse_ref
+from branchwise.artifacts.ref import BaseRef, FolderRef, ForeignRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.resolve import is_published_folder
 from branchwise.storage import checksums
 from branchwise.storage.location import STORAGE_VARIABLE, Location, is_uri, refuse_secret
 from branchwise_pipelines.recipe.functions import UserFunction
@@ -80,8 +81,12 @@ class JobBundle:
         ref = parse_ref(model)
         if isinstance(ref, BaseRef):
             return str(BaseRef(self._backbone(ref.backbone)))
+        if isinstance(ref, ForeignRef):
+            return str(type(ref)(self._backbone(ref.source)))
         if not isinstance(ref, FolderRef):
             return model
+        if not is_uri(model) and is_published_folder(model):
+            return self.whole_folder(model)
         manifest = None if is_uri(model) else Manifest.read(Path(model).expanduser())
         if manifest and not manifest.has_full_weights and manifest.spec.backbone.name.startswith("/"):
             logger.warning("Warning: every node needs its backbone at %s.", manifest.spec.backbone.name)

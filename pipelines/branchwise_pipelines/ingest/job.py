@@ -42,7 +42,9 @@ _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("canonical_order", "costs", "promote_to", "layout", "guard", "baseline"), True),
     "readouts": {"set_attention"},
     "splits": {"cross_validate"},
-    "sources": {"__all__": {"share": True, "function": True, "questions": {"__all__": {"rewordings"}}}},
+    "sources": {
+        "__all__": {"share": True, "anchor": True, "function": True, "questions": {"__all__": {"rewordings"}}}
+    },
 }
 # Raised whenever the same files would give other records, so that an earlier data set is not reused.
 _READING_RULES = 2

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from branchwise.artifacts.ref import FolderRef, parse_ref
+from branchwise.artifacts.ref import FolderRef, ForeignRef, parse_ref
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.yaml import parse_yaml
@@ -76,8 +76,11 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     if recipe.baseline and baseline_folder.is_dir():
         recipe.baseline = str(baseline_folder.resolve())
     recipe.data_root = anchored("data_root", recipe.data_root)
-    if recipe.start_from and isinstance(parse_ref(recipe.start_from), FolderRef):
-        recipe.start_from = anchored("start_from", recipe.start_from)
+    start = parse_ref(recipe.start_from) if recipe.start_from else None
+    if isinstance(start, FolderRef):
+        recipe.start_from = anchored("start_from", start.folder)
+    elif isinstance(start, ForeignRef) and (anchor("start_from") / Path(start.source).expanduser()).is_dir():
+        recipe.start_from = str(type(start)(anchored("start_from", start.source)))
     if recipe.replay_from:
         recipe.replay_from = [anchored("replay_from", folder) for folder in recipe.replay_from]
     for number, stage in enumerate(recipe.train.stages):

@@ -24,7 +24,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     assert parent.checkpoint
     spec = parent.manifest.spec.model_copy(deep=True)
     wanted = recipe.model_dump(include={"backbone", "layout"}, exclude_unset=True, exclude_none=True)
-    if not spec.layout:
+    if not (spec.layout or spec.is_foreign):
         wanted |= recipe.model_dump(include={"schema_first_from"}, exclude_unset=True)
         wanted |= recipe.readouts.model_dump(exclude_unset=True)
     pinned = f"{spec.backbone.name}@{spec.backbone.revision}"

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from branchwise.artifacts.ref import BaseRef, parse_ref
 from branchwise.contract.costs import Costs
 from branchwise.contract.schema import AnyCase, Chance, Count, Name, OneOrMore, Pattern, Section, Share
-from branchwise.errors import suggest
+from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import GuardWarning
 from branchwise.formats.yaml import Versioned, yaml_format
 from branchwise.model.spec import EncoderLayout, ModelSpec, Readout, Readouts
@@ -100,8 +100,8 @@ class Recipe(Versioned):
     """How an encoder reads a request. `apart`, the default, encodes the state once for all questions. `joint`
     reads it anew with each question, which suits relations between two texts."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
-    """A trained model to go on from: `models:/tickets@champion`, a version, or a checkpoint folder. The
-    backbone, layout and readouts are that model's, and a recipe that names others is refused. A folder is
+    """A model to go on from: `models:/tickets@champion`, a version, `chat:HUB_ID`, `hub:HUB_ID` or a folder.
+    The backbone, layout and readouts are that model's, and a recipe that names others is refused. A folder is
     relative to the recipe's folder, or in an override to the working directory."""
     replay: Share = 0
     """The share of each batch that is filled from the train splits of `start_from` and its ancestors, apart
@@ -195,6 +195,11 @@ class Recipe(Versioned):
     def _replays_a_model(self) -> Self:
         if self.replay and not self.start_from:
             raise ValueError("`replay` needs `start_from`, the model whose data it replays")
+        anchors = [source.anchor for source in self.sources]
+        if any(anchors) and not self.start_from:
+            raise ValueError("a source's `anchor` needs `start_from`, the model to stay near")
+        if all(anchors):
+            raise ValueError("every source is an `anchor`, so there is nothing to learn")
         if self.replay_from and not self.replay:
             raise ValueError("`replay_from` needs `replay`, the share of each batch that it fills")
         if self.start_from and isinstance(parse_ref(self.start_from), BaseRef):
@@ -205,6 +210,10 @@ class Recipe(Versioned):
         """Returns it with the defaults that depend on the model filled in."""
         if spec.layout != "apart":
             return self
+        if any(source.anchor for source in self.sources):
+            raise InputError(
+                "`anchor` is not for an `apart` encoder, which keeps weights by question. Use `replay`."
+            )
         recipe = self.model_copy(deep=True)
         for stage in recipe.train.stages:
             stage.tune_the_head_by_default()

@@ -134,6 +134,10 @@ class Source(Layout):
     """The configuration of `dataset` to read."""
     task: str | None = None
     """The name under which metrics report this source. Left out, it is the recipe's `name`."""
+    anchor: bool = Field(default=False, exclude_if=lambda is_anchor: not is_anchor)
+    """Whether training holds the model near `start_from` on this source, so that it keeps its skill at other
+    questions. Its rows aim at the model's own answers from before the stage. Their labels serve only to
+    validate and calibrate, and for the gate to compare the two."""
     share: Positive | None = None
     """The source's part in a mixture; give it for every source or for none. With shares of 1 and 3, a quarter
     of each batch is from the first source, whatever their sizes. Without shares, each record counts once an

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from branchwise.artifacts.dataset import Dataset
+from branchwise.artifacts.ref import BaseRef, ForeignRef
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import Precision
@@ -55,7 +56,7 @@ class ScoringPlan:
         function = self.mapper.function
         code = function.code.hex() if function else None
         left_out: Any = {"spec": {"questions"}}
-        if not self.model.checkpoint:
+        if isinstance(self.model.ref, BaseRef | ForeignRef):  # each machine makes its manifest anew
             left_out["created"] = True
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=left_out),

@@ -89,28 +89,34 @@ def snapshot(name: str) -> tuple[Backbone, Location]:
     asked = _as_asked(name)
     folder = hub.fetch_latest_config(asked)
     pinned = Backbone(name=asked.name, revision=folder.name)
-    config = _text_config_in(folder, pinned)
-    _tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
+    config = text_config_in(folder, pinned)
+    tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
     hub.fetch_extras(pinned, family_for(config).extra_files)
     return pinned, snapshots.save(pinned, asked.revision, hub.fetch_weights(pinned))
 
 
-def _text_config_in(folder: Path, backbone: Backbone) -> Any:
+def config_in(folder: Path, backbone: Backbone) -> Any:
     with _loading(backbone):
-        whole = AutoConfig.from_pretrained(str(folder), local_files_only=True)
+        return AutoConfig.from_pretrained(str(folder), local_files_only=True, trust_remote_code=False)
+
+
+def text_config_in(folder: Path, backbone: Backbone) -> Any:
+    whole = config_in(folder, backbone)
     family_for(whole, backbone.name)  # refuses a backbone that no family can run
     return whole.get_text_config()
 
 
 def text_config(backbone: Backbone) -> Any:
     """Returns the config of the language model, which is all that is used of one that also reads images."""
-    return _text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
+    return text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
 
 
-def _tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int) -> Any:
+def tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int = 0) -> Any:
     """Loads and checks a tokenizer: given no files, transformers makes up a tiny one for some families."""
     with _loading(backbone):
-        pretrained = AutoTokenizer.from_pretrained(str(folder), local_files_only=True)
+        pretrained = AutoTokenizer.from_pretrained(
+            str(folder), local_files_only=True, trust_remote_code=False
+        )
     if len(pretrained) < LEAST_SHARE_OF_VOCABULARY * vocab_size:
         raise InputError(
             f"The backbone {backbone.name!r} is refused: its tokenizer has {len(pretrained):,} tokens, and "
@@ -121,7 +127,7 @@ def _tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int) -> Any:
 
 def load_tokenizer(backbone: Backbone) -> tuple[Any, SafeTokenizer]:
     vocab_size = text_config(backbone).vocab_size
-    pretrained = _tokenizer_in(_tokenizer_folder(backbone), backbone, vocab_size)
+    pretrained = tokenizer_in(_tokenizer_folder(backbone), backbone, vocab_size)
     return pretrained, SafeTokenizer(pretrained.backend_tokenizer)
 
 

@@ -104,6 +104,27 @@ def fetch_weights(backbone: Backbone) -> Path:
     return folder
 
 
+def fetch_file(repository: Backbone, name: str) -> Path | None:
+    with _explained(repository):
+        # The cache also remembers a file that the repository lacks.
+        cached = try_to_load_from_cache(repository.name, name, revision=repository.revision)
+        return None if cached and not isinstance(cached, str) else _download_if_there(repository, name)
+
+
+def fetch_first(repository: Backbone, names: Sequence[str]) -> tuple[str, str] | None:
+    """Fetches the first of the files that is there, and returns its name and the commit."""
+
+    def is_cached(name: str) -> bool:
+        return isinstance(try_to_load_from_cache(repository.name, name, revision=repository.revision), str)
+
+    with _explained(repository):
+        cached_first = sorted(names, key=is_cached, reverse=True)
+    for name in cached_first:
+        if path := fetch_file(repository, name):
+            return name, path.parents[name.count("/")].name
+    return None
+
+
 def _download(backbone: Backbone, name: str) -> Path:
     cached = try_to_load_from_cache(backbone.name, name, revision=backbone.revision)
     if isinstance(cached, str):

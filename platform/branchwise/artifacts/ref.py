@@ -32,6 +32,26 @@ class BaseRef:
 
 
 @dataclass(frozen=True)
+class ChatRef:
+    """A stock chat model, by its hub id or its folder."""
+
+    source: str
+
+    def __str__(self) -> str:
+        return f"chat:{self.source}"
+
+
+@dataclass(frozen=True)
+class HubRef:
+    """A decision model in its publisher's own format, by its hub id or its folder."""
+
+    source: str
+
+    def __str__(self) -> str:
+        return f"hub:{self.source}"
+
+
+@dataclass(frozen=True)
 class VersionRef:
     """A registered version, by its number."""
 
@@ -54,7 +74,8 @@ class AliasRef:
 
 
 RegisteredRef = VersionRef | AliasRef
-ModelRef = FolderRef | BaseRef | RegisteredRef
+ForeignRef = ChatRef | HubRef
+ModelRef = FolderRef | BaseRef | ForeignRef | RegisteredRef
 
 
 def parse_ref(model: object) -> ModelRef:
@@ -62,6 +83,10 @@ def parse_ref(model: object) -> ModelRef:
     text = str(model)
     if text.startswith("base:"):
         return BaseRef(text.removeprefix("base:"))
+    if text.startswith("chat:"):
+        return ChatRef(text.removeprefix("chat:"))
+    if text.startswith("hub:"):
+        return HubRef(text.removeprefix("hub:"))
     if text.startswith("models:"):
         return parse_registered_ref(text)
     return FolderRef(text)

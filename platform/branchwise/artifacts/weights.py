@@ -16,6 +16,7 @@ from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
 from branchwise.model.compute import Compute
 from branchwise.model.network import Network
+from branchwise.model.tokenizer import SafeTokenizer
 
 SHARD_BYTES = 2**30
 
@@ -26,10 +27,21 @@ def save(model: Network, manifest: Manifest, state_hashes: Iterable[int], folder
     if manifest.has_adapter:
         model.backbone.save_pretrained(str(folder / ADAPTER), save_embedding_layers=False)
         (folder / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's blank model card
-    head = {name: value.detach().cpu().clone() for name, value in model.head.learned().items()}
+    head = {name: value.detach().cpu().clone() for name, value in model.head.stored().items()}
+    save_head(head, model.tokenizer, manifest, state_hashes, folder)
+
+
+def save_head(
+    head: dict[str, Tensor],
+    tokenizer: SafeTokenizer,
+    manifest: Manifest,
+    state_hashes: Iterable[int],
+    folder: Path,
+) -> None:
+    """Writes the files that every checkpoint has."""
     save_file(head, folder / HEAD)
     save_file({"hashes": torch.tensor(sorted(set(state_hashes)), dtype=torch.int64)}, folder / TRAINED_STATES)
-    model.tokenizer.backend.save(str(folder / TOKENIZER), pretty=False)
+    tokenizer.backend.save(str(folder / TOKENIZER), pretty=False)
     manifest.write(folder)
     Checkpoint(folder).match_modes()
 
@@ -55,6 +67,11 @@ def load(checkpoint: Checkpoint, compute: Compute) -> Network:
 
 def write_full_weights(model: Network, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Writes the backbone as an ordinary transformers folder, a shard at a time."""
+    write_shards(weights, folder)
+    model.save_config(folder)
+
+
+def write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     folder.mkdir(parents=True)
     file_of: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
@@ -71,4 +88,3 @@ def write_full_weights(model: Network, weights: Iterable[tuple[str, Tensor]], fo
         shard[name] = weight.detach().to("cpu", copy=True)
     flush()
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": file_of}, indent=2))
-    model.save_config(folder)

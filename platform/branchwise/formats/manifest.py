@@ -58,6 +58,13 @@ class StateProfile(BaseModel):
     """The warnings that the guard does not give."""
 
 
+class Anchor(BaseModel):
+    """The model that training held this one near, and on which tasks."""
+
+    model: str
+    tasks: list[str]
+
+
 class Lineage(BaseModel):
     """The run, the data and the parent that a checkpoint came from."""
 
@@ -68,6 +75,7 @@ class Lineage(BaseModel):
     parent: str | None = None
     earlier_datasets: list[str] = []
     """The data sets that its ancestors trained on."""
+    anchor: Anchor | None = Field(default=None, exclude_if=lambda anchor: anchor is None)
 
 
 class Manifest(BaseModel):
@@ -107,6 +115,6 @@ class Manifest(BaseModel):
         if not path.is_file():
             raise InputError(
                 f"{folder} is not a checkpoint: it has no {MANIFEST}. A model is a checkpoint folder, "
-                "models:/NAME@ALIAS, models:/NAME/VERSION or base:HUB_ID."
+                "models:/NAME@ALIAS, models:/NAME/VERSION, chat:HUB_ID, hub:HUB_ID or base:HUB_ID."
             )
         return CHECKPOINT_FORMAT.read(cls, path)

@@ -15,7 +15,7 @@ from pathlib import Path
 from pydantic import Field
 
 from branchwise.artifacts import weights
-from branchwise.artifacts.ref import VersionRef
+from branchwise.artifacts.ref import FolderRef, VersionRef
 from branchwise.contract.costs import Costs
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
@@ -171,7 +171,7 @@ def _store(
     """Stores the model with its changed manifest, and returns the name that it then has."""
     if isinstance(model.ref, VersionRef):
         return _register_successor(model, guard, metrics, fitted_on)
-    if model.checkpoint and not is_uri(model.uri):
+    if model.checkpoint and isinstance(model.ref, FolderRef) and not is_uri(model.uri):
         write_revision(model.checkpoint.folder, model.manifest, guard)
         return model.uri
     name = re.sub(r"[^\w-]", "_", model.manifest.name)  # anyone may have written the manifest

@@ -113,6 +113,34 @@ def _judge_costs(result: Judgement, champion: ResolvedModel, policy: Policy) -> 
         result.notes.append(detail)
 
 
+def _judge_anchored(result: Judgement, records: SourcedRecords, policy: Policy, predictor: Predictor) -> None:
+    """Compares the model with its start, on the tasks on which training held it near that."""
+    model = result.model
+    anchor = model.manifest.lineage.anchor
+    if not anchor or (policy.anchored.accuracy is None and policy.anchored.nll is None):
+        return
+    logger.info("Comparing it with its start, %s", anchor.model)
+    try:
+        start = fetch_model(anchor.model)
+        seen = model.trained_states() | start.trained_states()
+        shared = [(place, record) for place, record in unseen(records, seen) if record.task in anchor.tasks]
+        start_answers = predictor.predict(start, shared) if shared else []
+    except BranchwiseError as error:
+        result.rules.append(Rule("anchored", False, f"It cannot be compared with {anchor.model}. {error}"))
+        return
+    for task in sorted(set(anchor.tasks) - {record.task for _, record in shared}):
+        result.notes.append(f"The anchored task {task!r} has no held-out records here, and is not compared.")
+    answers = [
+        prediction
+        for prediction in result.predictions
+        if prediction.record.task in anchor.tasks and prediction.record.state_hash() not in seen
+    ]
+    if shared:
+        result.rules += rules.anchored_rules(
+            (answers, model.manifest), (start_answers, start.manifest), policy
+        )
+
+
 def judge(
     model: ResolvedModel,
     records: SourcedRecords,
@@ -129,6 +157,7 @@ def judge(
     checks = predictor.checks(model, records)
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
     result = Judgement(model, predictions, checks, standalone)
+    _judge_anchored(result, records, policy, predictor)
     if champion is None:
         result.notes.append("No other version holds the alias, so there is no comparison.")
         return result

@@ -62,7 +62,7 @@ class Ceilings(Section):
 
 
 class Margins(Section):
-    """How much worse than the champion a version may be, on the same questions."""
+    """How much worse than the champion, or than its start, a version may be on the same questions."""
 
     accuracy: Fraction
     """How far the version's accuracy may fall below the champion's. `null` turns this comparison off."""
@@ -95,6 +95,9 @@ class Policy(Versioned):
     """How much worse than the champion the version may be, over all the questions."""
     per_task: Margins
     """How much worse than the champion the version may be on any one task."""
+    anchored: Margins
+    """How much worse than the model that it started from the version may be, on each task that its recipe
+    anchored."""
 
 
 def load_policy(path: Path | None = None) -> Policy:

@@ -37,7 +37,7 @@ def logits_of(engine: Engine, records: SourcedRecords) -> Iterator[list[Tensor]]
 def _untrained(model: ResolvedModel) -> ResolvedModel:
     """Returns the model's backbone alone. A new `joint` head has no opinion, so that is read `apart`."""
     spec = model.manifest.spec
-    if spec.layout != "joint":
+    if spec.layout != "joint" and not spec.is_foreign:
         return ResolvedModel.untrained(spec)
     return fetch_model(BaseRef("@".join(filter(None, [spec.backbone.name, spec.backbone.revision]))))
 

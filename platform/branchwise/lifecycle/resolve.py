@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
-from branchwise.artifacts.ref import BaseRef, FolderRef, ModelRef, parse_ref
-from branchwise.formats.manifest import Manifest
+from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
+from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.family import family_of
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, ModelSpec, Precision
 from branchwise.quality.known_questions import KnownQuestions
@@ -97,6 +97,14 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
         spec, _ = describe_backbone(ref.backbone)
         spec.questions = []
         return ResolvedModel.untrained(spec)
+    if isinstance(ref, FolderRef) and is_published_folder(ref.folder):
+        ref = HubRef(ref.folder)
+    if isinstance(ref, ChatRef | HubRef):
+        from branchwise.artifacts.published import fetch_chat, fetch_published
+
+        pinned, checkpoint = fetch_chat(ref) if isinstance(ref, ChatRef) else fetch_published(ref)
+        manifest = checkpoint.manifest()
+        return ResolvedModel(pinned, manifest.name, manifest, checkpoint)
     if isinstance(ref, FolderRef):
         location = Location.at(ref.folder)
         checkpoint = Checkpoint(location.download())
@@ -110,6 +118,15 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
     checkpoint = Checkpoint(registry.fetch(version))
     manifest = _with_its_questions(checkpoint, lambda: registry.validation_lines(version))
     return ResolvedModel(version.ref, f"{version.name}/{version.version}", manifest, checkpoint)
+
+
+def is_published_folder(folder: str) -> bool:
+    location = Location.at(folder)
+    if (location / MANIFEST).is_file():
+        return False
+    from branchwise.artifacts.published import is_published
+
+    return is_published(location)
 
 
 def _with_its_questions(checkpoint: Checkpoint, validation_lines: Callable[[], str]) -> Manifest:

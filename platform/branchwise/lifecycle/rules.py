@@ -37,12 +37,13 @@ class Difference:
     margin: float
     finding: Literal["not worse", "unsure", "worse"]
 
-    def rule(self, policy: Policy) -> Rule:
-        margins = policy.overall if self.task is None else policy.per_task
-        name = f"overall.{self.metric}" if self.task is None else f"per_task.{self.metric} of {self.task!r}"
-        detail = (
-            f"{self.candidate:.3f} against the champion's {self.champion:.3f} on {self.questions:,} questions"
-        )
+    def rule(self, policy: Policy, is_anchored: bool = False) -> Rule:
+        """`is_anchored` says that the other model is the candidate's start."""
+        section = "overall" if self.task is None else "anchored" if is_anchored else "per_task"
+        margins = getattr(policy, section)
+        name = f"{section}.{self.metric}" + ("" if self.task is None else f" of {self.task!r}")
+        other = "its start's" if is_anchored else "the champion's"
+        detail = f"{self.candidate:.3f} against {other} {self.champion:.3f} on {self.questions:,} questions"
         if self.interval:
             detail += f", a difference of {self.interval[0]:+.3f} to {self.interval[1]:+.3f}"
         detail += f"; the margin is {self.margin:g}."
@@ -95,6 +96,20 @@ def compare(
     for task, rows in rows_by("tasks", candidate_answers).items():
         differences += _differences(task, candidate_table[rows], champion_table[rows], policy.per_task)
     return differences
+
+
+def anchored_rules(
+    candidate: tuple[Sequence[Prediction], Manifest],
+    start: tuple[Sequence[Prediction], Manifest],
+    policy: Policy,
+) -> Iterator[Rule]:
+    """Yields a rule for each task. Both models answered the same questions in the same order."""
+    candidate_table, start_table = (
+        tabulate(answers, manifest.temperatures) for answers, manifest in (candidate, start)
+    )
+    for task, rows in rows_by("tasks", candidate[0]).items():
+        for difference in _differences(task, candidate_table[rows], start_table[rows], policy.anchored):
+            yield difference.rule(policy, is_anchored=True)
 
 
 def _check_detail(name: str, check: dict[str, Any]) -> str:

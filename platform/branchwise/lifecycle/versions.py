@@ -1,21 +1,31 @@
 """Looking at registered versions, rolling an alias back, and trying a version out as a canary."""
 
 from dataclasses import asdict
+from pathlib import Path
 
-from branchwise.artifacts.ref import CHAMPION, AliasRef, ModelName, VersionRef
+from branchwise.artifacts.ref import (
+    CHAMPION,
+    AliasRef,
+    ForeignRef,
+    ModelName,
+    VersionRef,
+    parse_ref,
+)
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.resolve import fetch_model, is_published_folder
 from branchwise.lifecycle.results import (
     CanaryStarted,
     CanaryStopped,
     History,
+    ModelResult,
     Rollback,
     VersionDetails,
     VersionList,
     VersionSummary,
 )
 from branchwise.registry.aliases import Aliases, Canary, check_names
+from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 
 
@@ -34,6 +44,19 @@ def describe_version(uri: str) -> VersionDetails:
         manifest=model.manifest.model_dump(mode="json"),
         **asdict(version),
     )
+
+
+def import_model(name: str) -> ModelResult:
+    """Registers an export, a checkpoint folder, a chat model or a published one."""
+    ref = parse_ref(name)
+    folder = Path(name).expanduser()
+    if not (isinstance(ref, ForeignRef) or folder.is_dir()):
+        raise InputError(f"There is no folder {name!r}. Give a folder, chat:HUB_ID or hub:HUB_ID.")
+    if isinstance(ref, ForeignRef) or is_published_folder(name):
+        checkpoint = fetch_model(ref).checkpoint
+        assert checkpoint
+        folder = checkpoint.folder
+    return ModelResult(model=import_version(Registry(), folder).uri)
 
 
 def _whole_model(text: str) -> ModelName:

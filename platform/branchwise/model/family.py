@@ -70,7 +70,7 @@ class Family(Protocol):
 
 
 # By the template version that their checkpoints store.
-FAMILIES: dict[int, Family] = {1: TreeFamily(), 2: EncoderFamily()}
+FAMILIES: dict[int, Family] = {**dict.fromkeys((1, 3, 4, 5), TreeFamily()), 2: EncoderFamily()}
 
 
 def family_of(spec: ModelSpec) -> Family:
@@ -86,5 +86,7 @@ def family_for(config: Any, name: str = "") -> Family:
     reason = family.refusal(config)
     if reason is None:
         return family
-    supported = ", ".join(kind for family in FAMILIES.values() for kind in family.architectures)
+    supported = ", ".join(
+        dict.fromkeys(kind for family in FAMILIES.values() for kind in family.architectures)
+    )
     raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {supported}.")

@@ -23,6 +23,10 @@ class Head(nn.Module):
     def learned(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
 
+    def stored(self) -> Mapping[str, Tensor]:
+        """Returns what a checkpoint holds of it, which `load_learned` takes."""
+        return self.learned()
+
     def load_learned(self, weights: Mapping[str, Tensor]) -> None:
         self.load_state_dict(weights)
 

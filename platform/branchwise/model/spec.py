@@ -1,11 +1,11 @@
 """The settings of a model and of the engine that runs it. Recipes import this, so it needs no torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from branchwise.contract.requests import Question
+from branchwise.contract.requests import Question, QuestionType
 from branchwise.contract.trained import TrainedQuestion, nearest
 
 Readout = Literal["pointer", "leaf"]
@@ -69,13 +69,76 @@ class EncoderTemplate(BaseModel):
     lower_case: bool = False
     state_prefix: str = ""
     option_prefix: str = ""
+    laya_head_layers: int | None = Field(default=None, ge=0, exclude_if=lambda layers: layers is None)
+    """Set for a laya checkpoint, which also words its options and states in its own way."""
+
+
+class ChatTemplate(BaseModel):
+    """A chat model's one user turn, and the labels at whose logits its reply is read."""
+
+    version: Literal[3] = 3
+    opening: list[int]
+    """The tokens before the user's text."""
+    closing: list[int]
+    """The tokens after it, up to where the reply gives a label."""
+    delimiter_token: int
+    """The token that ends the turn."""
+    reserved_tokens: list[int]
+    labels: dict[str, int]
+    """The options' labels in order, with their tokens."""
+    no_and_yes: tuple[int, int]
+    orders: int = Field(ge=1)
+    """In how many orders the options are listed. Their logits are averaged."""
+    prior_weight: float
+    """How much of the logits for an empty state is taken off."""
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.labels) + 2
+
+
+class BracketTemplate(BaseModel):
+    """kev's layout, which any2jev follows: five delimiters, and a pointer from the last to each option."""
+
+    version: Literal[4] = 4
+    dialect: Literal["kev", "any2jev"]
+    delimiters: tuple[int, int, int, int, int]
+    """They open the state, a question and an option, close an option, and ask for the decision."""
+    reserved_tokens: list[int]
+    pointer_width: int = Field(gt=0)
+    has_own_embeddings: bool
+    """Whether the head holds the delimiters' embeddings, in place of the backbone's."""
+
+    @property
+    def delimiter_token(self) -> int:
+        return self.delimiters[3]
+
+
+class JinjaTemplate(BaseModel):
+    """transformers' decision format: a Jinja prompt for each question, which is read at one place."""
+
+    version: Literal[5] = 5
+    settings: dict[str, Any]
+    """The arguments of transformers' DecisionConfig."""
+    tokenizer_settings: dict[str, Any]
+    """The chat template, and the special tokens that templates name."""
+    delimiter_token: int
+    reserved_tokens: list[int]
+    label_tokens: dict[QuestionType, list[int]] | None
+    """The tokens whose logits are read, or None if the model has a head of its own."""
+    first_rows: dict[QuestionType, int]
+    """Where each type's labels start among the head's rows."""
+    num_rows: int = Field(gt=0)
+    softcap: float | None = Field(default=None, gt=0)
 
 
 class ModelSpec(BaseModel):
     """The settings that, together with the weights, fix a model's answers."""
 
     backbone: Backbone
-    template: Template | EncoderTemplate = Field(discriminator="version")
+    template: Template | EncoderTemplate | ChatTemplate | BracketTemplate | JinjaTemplate = Field(
+        discriminator="version"
+    )
     schema_first_from: int | None = None
     readouts: Readouts = Readouts()
     set_attention: bool = False
@@ -90,6 +153,13 @@ class ModelSpec(BaseModel):
     def layout(self) -> EncoderLayout | None:
         """An encoder's layout, or None for a causal model."""
         return self.template.layout if isinstance(self.template, EncoderTemplate) else None
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is a chat model or a published one, or was tuned from either."""
+        if isinstance(self.template, EncoderTemplate):
+            return self.template.laya_head_layers is not None
+        return not isinstance(self.template, Template)
 
     def as_trained(self, question: Question) -> Question:
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""

@@ -1,6 +1,7 @@
 """Turning users' text into tokens that can never be mistaken for the template's own."""
 
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -31,6 +32,17 @@ class SafeTokenizer:
 
     def encode(self, text: str) -> Tokens:
         return self._remembered(text) if len(text) <= _SHORT_TEXT else self._encode(text)
+
+    def encode_without(self, text: str, reserved: frozenset[int]) -> Tokens:
+        """Spells out any reserved token. SentencePiece would make one of `</s>`, and Qwen of `<think>`."""
+        tokens = self.encode(text)
+        if reserved.isdisjoint(tokens):
+            return tokens
+        spelled = (self._spelled_out(token) if token in reserved else (token,) for token in tokens)
+        return tuple(chain.from_iterable(spelled))
+
+    def _spelled_out(self, token: int) -> Tokens:
+        return self.encode(" ".join(str(self.backend.id_to_token(token))))
 
     def fewest_tokens(self, text: str) -> int:
         return len(text) // self._longest_token

@@ -11,7 +11,7 @@ LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 64,
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("qwen3_5_text", {}, "linear_attention layers would carry"),
+        ("qwen3_next", {}, "linear_attention layers would carry"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("llama", {"rope_parameters": LONG_ROPE}, "longrope RoPE"),
         ("gemma2", {}, "soft-caps"),

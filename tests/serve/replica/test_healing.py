@@ -154,7 +154,7 @@ def test_requests_are_answered_rightly_all_through_a_compile_and_a_merge(backbon
         await versions.add(new)
         expected = {uri: await ask(uri) for uri in (old.uri, new.uri)}
         monkeypatch.undo()
-        monkeypatch.setattr(layers, "_projection", after_a_request(layers._projection, new.uri))
+        monkeypatch.setattr(layers, "projection", after_a_request(layers.projection, new.uri))
         await versions.keep_only(lambda: {new.uri})
         return expected
 

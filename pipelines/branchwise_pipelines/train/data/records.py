@@ -101,6 +101,15 @@ class TrainingRecords:
         new: dict[int, float] = {row: count for row, count in times.items() if row < num_new}
         return new | {num_new + row: drawn / spread for row in old}
 
+    def anchored(self, rows: Iterable[int]) -> set[int]:
+        """Returns those of the rows that come from a source with `anchor`."""
+        sources = self._recipe.sources
+        if not any(source.anchor for source in sources):
+            return set()
+        return {
+            row for row in rows if row < len(self._new) and sources[self._new["source"][row].as_py()].anchor
+        }
+
     def records(self, rows: Iterable[int]) -> list[Record]:
         return [load_record(self._table["record"][row].as_py()) for row in rows]
 

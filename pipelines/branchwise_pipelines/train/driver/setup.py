@@ -15,7 +15,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
 from branchwise.errors import InputError
 from branchwise.formats.dataset import load_record_fields
-from branchwise.formats.manifest import Lineage, Manifest
+from branchwise.formats.manifest import Anchor, Lineage, Manifest
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -73,6 +73,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
         lineage.parent = parent.uri
         lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
+        if tasks := _anchored_tasks(recipe, dataset):
+            lineage.anchor = Anchor(model=parent.uri, tasks=tasks)
     if recipe.costs:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
@@ -101,6 +103,14 @@ def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
         logger.info("Only a new encoder's exact fit is cross-validated, so the calibration split is kept.")
     for position in exact_stages(recipe.train, spec):
         logger.info("train.stages.%d is fitted exactly, whatever its epochs, lr and batch_size.", position)
+
+
+def _anchored_tasks(recipe: Recipe, dataset: Dataset) -> list[str]:
+    anchors = {number for number, source in enumerate(recipe.sources) if source.anchor}
+    if not anchors:
+        return []
+    rows = dataset.table("train", ["source", "record"]).to_pylist()
+    return sorted({load_record_fields(row["record"])["task"] for row in rows if row["source"] in anchors})
 
 
 def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[str]:

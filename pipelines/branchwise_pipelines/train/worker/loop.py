@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -131,8 +132,10 @@ class StageRun:
         job = self._job
         stage = self._stage
         progress = self._progress
-        if stage.objective == "feedback" and stage.anchor_weight:
-            self._learner.anchor(self._steps())
+        anchors_every_row = stage.objective == "feedback" and stage.anchor_weight > 0
+        if anchors_every_row or job.setup.manifest.lineage.anchor:
+            job.tell(Notice("Noting the model's present answers, to hold it near them"))
+            self._learner.anchor(self._steps(), anchors_every_row)
         before: dict[str, float] = {}
         if self._start and self._is_held_out:
             before = self._look().metrics(stage, self._learner.reward)
@@ -305,11 +308,13 @@ class Learner:
         passes_class = HeadPasses if stage.tune == "head" else Passes
         self.passes = passes_class(self.engine, model, recipe.train.pack_tokens)
 
-    def anchor(self, steps: Iterable[Step]) -> None:
+    def anchor(self, steps: Iterable[Step], every_row: bool) -> None:
         """Keeps the model's present answers to those steps, in far less memory than a frozen copy of it."""
         for step in steps:
-            logits = self.passes.logits(self._records.examples(step, self._renderer))
-            self._anchors[step.number] = dict(zip(step.rows, logits, strict=True))
+            anchored = self._records.anchored(step.rows)
+            rows = [row for row in step.rows if every_row or row in anchored]
+            logits = self.passes.logits(self._records.examples(replace(step, rows=rows), self._renderer))
+            self._anchors[step.number] = dict(zip(rows, logits, strict=True))
 
     def take(self, step: Step, progress: Progress) -> dict[str, float]:
         """Takes one step, and returns its metrics."""
@@ -322,7 +327,15 @@ class Learner:
         spread = math.sqrt(progress.reward_variance or 1.0)
         if not self.reward:
             spread = max(spread, LEAST_SPREAD)
-        loss_of = StepLoss(step, examples, self._recipe.seed, step.sigma * spread, anchors, self.reward)
+        loss_of = StepLoss(
+            step,
+            examples,
+            self._recipe.seed,
+            step.sigma * spread,
+            anchors,
+            self.reward,
+            self._records.anchored(step.rows),
+        )
 
         sums = torch.zeros(3, dtype=torch.float64)
         non_finite: set[int] = set()

@@ -3,7 +3,7 @@
 Shapes: Q questions, K the most outcomes, G draws, F the questions that have only feedback.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
@@ -85,6 +85,8 @@ class StepLoss:
     anchors: Mapping[int, Tensor]
     """By row, the starting model's logits for the record as this step asks it."""
     reward: Reward | None = None
+    anchored: Container[int] = ()
+    """The rows that aim at their anchors, whatever their labels and the objective."""
 
     def __call__(self, all_logits: Tensor, pack: Sequence[Example]) -> PackLoss:
         stage = self.step.stage
@@ -108,6 +110,8 @@ class StepLoss:
         if any(example.copies for example in pack):
             disagreement_Q = torch.cat(list(map(_disagreement, pack, by_example)))
             loss_Q = loss_Q + stage.permutation_weight * disagreement_Q
+        if any(example.row in self.anchored for example in pack):
+            loss_Q = self._held_near_the_start(loss_Q, asked_logits, pack)
         loss_Q = labels.weights_Q * loss_Q
 
         rows = [example.row for example in pack for _ in example.asked]
@@ -116,6 +120,17 @@ class StepLoss:
             torch.stack([supervised_Q, result.reward_Q, result.reward_variance_Q]).detach().sum(1),
             [row for row, is_finite in zip(rows, loss_Q.isfinite().tolist(), strict=True) if not is_finite],
         )
+
+    def _held_near_the_start(
+        self, loss_Q: Tensor, asked_logits: Sequence[Tensor], pack: Sequence[Example]
+    ) -> Tensor:
+        """Returns the losses, with each anchored row's KL from its anchor in place of its own."""
+        losses = list(loss_Q.split(list(map(len, asked_logits))))
+        for place, (example, logits) in enumerate(zip(pack, asked_logits, strict=True)):
+            if example.row in self.anchored:
+                start = self.anchors[example.row][: len(logits)].to(logits.device)
+                losses[place] = objectives.kl_divergence(start, logits[:, : start.shape[1]])
+        return torch.cat(losses)
 
     def _objective(
         self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example], supervised_Q: Tensor

@@ -46,7 +46,7 @@ def load(
     model.backbone.requires_grad_(tune == "full")
     for parameter in model.adapter():
         parameter.requires_grad_(tune == "lora")
-    if tune == "full":
+    if tune == "full" and not spec.is_foreign:
         _fill_blank_delimiter(model)
     if compute.is_fp32 and not compute.is_gpu:
         onednn.use_in(model if spec.layout == "joint" else model.backbone)

@@ -8,7 +8,7 @@ from branchwise.contract.requests import Question, Request
 from branchwise.model.encoder import architectures, template
 from branchwise.model.encoder.apart.render import ApartRenderer
 from branchwise.model.encoder.architectures import ARCHITECTURES
-from branchwise.model.encoder.joint.render import JointRenderer
+from branchwise.model.encoder.joint.laya import joint_renderer
 from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.spec import (
     ENCODER_CACHE_MB,
@@ -52,7 +52,7 @@ class EncoderFamily:
         return ModelSpec(backbone=backbone, template=chosen, canonical_order=True, limits=limits)
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
-        return (ApartRenderer if spec.layout == "apart" else JointRenderer)(tokenizer, spec)
+        return (ApartRenderer if spec.layout == "apart" else joint_renderer)(tokenizer, spec)
 
     def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         return lambda state, question: renderer.render(

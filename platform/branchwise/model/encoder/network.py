@@ -29,7 +29,9 @@ def _quietly() -> Iterator[None]:
 
 
 def _load(weights: Path, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.from_pretrained(str(weights), local_files_only=True)
+    config = transformers.AutoConfig.from_pretrained(
+        str(weights), local_files_only=True, trust_remote_code=False
+    )
     options = {"add_pooling_layer": False} if ARCHITECTURES[config.model_type].has_pooler else {}
     # How it was loaded must not change the new weights that follow.
     with torch.random.fork_rng([]), _quietly():
@@ -37,6 +39,7 @@ def _load(weights: Path, dtype: torch.dtype) -> Any:
             str(weights),
             local_files_only=True,
             dtype=dtype,
+            trust_remote_code=False,
             use_safetensors=True,
             use_kernels=False,
             output_loading_info=True,

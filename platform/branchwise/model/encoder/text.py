@@ -126,14 +126,8 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
         """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
         limit = self.spec.limits.path_tokens
         require_within(spent + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
-        tokens = self.tokenizer.encode(text.lower() if self.template.lower_case else text)
-        if not self._reserved.isdisjoint(tokens):
-            tokens = tuple(piece for token in tokens for piece in self._as_plain_text(token))
+        tokens = self.tokenizer.encode_without(
+            text.lower() if self.template.lower_case else text, self._reserved
+        )
         require_within(spent + len(tokens), limit, what, "Shorten it.")
         return tokens
-
-    def _as_plain_text(self, token: int) -> Tokens:
-        """Spells out a special token. A SentencePiece vocabulary would make one from the text `</s>`."""
-        if token not in self._reserved:
-            return (token,)
-        return self.tokenizer.encode(" ".join(str(self.tokenizer.backend.id_to_token(token))))

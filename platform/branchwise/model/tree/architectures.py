@@ -16,14 +16,20 @@ class Architecture:
     """Whether the config holds the sliding window. Otherwise each attention module has its own, or none."""
     has_two_rope_rates: bool = False
     """Gemma 3 turns its sliding and its full layers at different rates."""
+    is_hybrid: bool = False
+    """Whether some layers are gated delta nets. Qwen3.5's others gate their attention's output."""
 
 
 _GEMMA_3 = Architecture(norm_offset=1.0, has_two_rope_rates=True)
+_QWEN_3_5 = Architecture(norm_offset=1.0, is_hybrid=True)
+LINEAR = "linear_attention"
 
 ARCHITECTURES = {
     "llama": Architecture(),
     "qwen2": Architecture(),
     "qwen3": Architecture(),
+    "qwen3_5": _QWEN_3_5,
+    "qwen3_5_text": _QWEN_3_5,
     "mistral": Architecture(has_window_in_config=True),
     "gemma": Architecture(norm_offset=1.0),
     "gemma3": _GEMMA_3,
@@ -38,6 +44,10 @@ def refusal(whole: Any) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer_rope = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     rope_types = {str(parameters.get("rope_type")) for parameters in per_layer_rope} & {"dynamic", "longrope"}
+    if ARCHITECTURES.get(whole.model_type, Architecture()).is_hybrid:
+        if "full_attention" not in config.layer_types:
+            return "it has no full-attention layer"
+        layer_types.discard(LINEAR)
     if layer_types:
         return f"its {min(layer_types)} layers would carry one question into the next"
     if rope_types:
@@ -51,24 +61,48 @@ def refusal(whole: Any) -> str | None:
     return None
 
 
+def _linear_sizes(config: Any) -> tuple[int, int]:
+    """Returns the widths of a linear layer's convolved channels and of its values."""
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    return 2 * config.linear_num_key_heads * config.linear_key_head_dim + values, values
+
+
+def snapshot_bytes(config: Any) -> int:
+    """Returns the size of all the linear layers' states for one path, which are in fp32."""
+    if not ARCHITECTURES[config.model_type].is_hybrid:
+        return 0
+    channels, values = _linear_sizes(config)
+    each = config.linear_key_head_dim * values + (config.linear_conv_kernel_dim - 1) * channels
+    return int(4 * each * config.layer_types.count(LINEAR))
+
+
 def shape_of(config: Any) -> Shape:
+    """Returns the sizes. Those of a hybrid's layer are the larger kind's."""
+    is_hybrid = ARCHITECTURES[config.model_type].is_hybrid
     width = config.hidden_size
     inner = config.intermediate_size
     layers = config.num_hidden_layers
     head_width = int(getattr(config, "head_dim", None) or width // config.num_attention_heads)
     queries = config.num_attention_heads * head_width
     keys = config.num_key_value_heads * head_width
-    matrices = [(width, queries)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
-    layer = sum(rows * columns for rows, columns in matrices)
+    # Each matrix has the model's width on one side, and these on the other.
+    attention = [2 * queries if is_hybrid else queries, queries, keys, keys, *[inner] * 3]
+    each_layer = [attention] * layers
+    mixer_activations = 2 * queries + 4 * keys
+    if is_hybrid:
+        channels, values = _linear_sizes(config)
+        linear = [channels, values, values, *[config.linear_num_value_heads] * 2, *[inner] * 3]
+        each_layer = [linear if kind == LINEAR else attention for kind in config.layer_types]
+        mixer_activations = 2 * (8 * channels + 12 * values)  # twice, since they are in fp32
     embeddings = config.vocab_size * width
     return Shape(
         layers=layers,
         width=width,
         head_width=head_width,
         keys=keys,
-        layer=layer,
+        layer=width * max(map(sum, each_layer)),
         embeddings=embeddings,
-        weights=layers * layer + embeddings * (1 if config.tie_word_embeddings else 2),
-        lora_weights_per_rank=layers * sum(rows + columns for rows, columns in matrices),
-        activations=4 * inner + 8 * width + 2 * queries + 4 * keys,
+        weights=width * sum(map(sum, each_layer)) + embeddings * (1 if config.tie_word_embeddings else 2),
+        lora_weights_per_rank=sum(width + side for sides in each_layer for side in sides),
+        activations=4 * inner + 8 * width + mixer_activations,
     )

@@ -12,7 +12,7 @@ from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree import architectures
 from branchwise.model.tree.architectures import ARCHITECTURES
 from branchwise.model.tree.letters import LetterRenderer
-from branchwise.model.tree.render import TreeRenderer
+from branchwise.model.tree.renderers import renderer_for
 
 if TYPE_CHECKING:
     from branchwise.model.compute import Compute
@@ -77,7 +77,7 @@ class TreeFamily:
         return Template(start_token=pretrained.bos_token_id, delimiter_token=delimiter)
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
-        return TreeRenderer(tokenizer, spec)
+        return renderer_for(tokenizer, spec)
 
     def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         return LetterRenderer(renderer.tokenizer, renderer.spec).render

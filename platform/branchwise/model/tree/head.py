@@ -6,8 +6,7 @@ opinion is how much the backbone wants to write its name after "Answer:"; for a 
 Shapes: R read positions, E model width, Q questions, K the most outcomes, P options and levels, N nouls.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,42 +14,47 @@ from torch import Tensor, nn
 
 from branchwise.model.network import Head
 from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.tree.forest import Segment
+from branchwise.model.tree.reads import blank_logits, index_reads
+from branchwise.model.tree.render import RenderedQuestion
 from branchwise.model.tree.set_attention import SetAttention
 
 POINTER_WIDTH = 256
 
 
-@dataclass(frozen=True)
-class ReadIndex:
-    """Which states each logit takes, and its slot in the flattened (Q, K) result."""
+class CausalHead(Head):
+    """Turns the backbone's final states at the read positions into each question's logits.
 
-    options_P5: Tensor
-    """Each option's decision row, own row, name, whether it is a leaf, and slot."""
-    nouls_N2: Tensor
-    """Each noul leaf's row, and the slot of its "yes". Its "no" keeps the logit 0."""
-    name_tokens: Tensor
-    name_lengths: Tensor
-    real_QK: Tensor
-    """Whether the question has that outcome."""
-    sets: Tensor
-    """The numbers of the questions that are a Choice read from leaves."""
+    It is called with those states, the questions, and the segments in the order of their reads. It returns
+    fp32 logits (Q, K), which are -inf past each question's outcomes. Every submodule runs even with nothing
+    to do, because ZeRO-3 needs all ranks to call the same ones.
+    """
 
-    def to(self, device: torch.device) -> "ReadIndex":
-        return ReadIndex(*(getattr(self, field.name).to(device) for field in fields(self)))
+    def __init__(self, lm_head: nn.Linear) -> None:
+        super().__init__()
+        # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
+        self.vocabulary = nn.Embedding(lm_head.out_features, lm_head.in_features, device="meta")
+        self.vocabulary.weight = lm_head.weight.requires_grad_(False)
+
+    def learned(self) -> dict[str, nn.Parameter]:
+        return {name: value for name, value in self.named_parameters() if not name.startswith("vocabulary.")}
+
+    def load_learned(self, weights: Mapping[str, Tensor]) -> None:
+        self.load_state_dict({**weights, "vocabulary.weight": self.vocabulary.weight})
+
+    def embed(self, embeddings: nn.Module, tokens_T: Tensor) -> Tensor:
+        """Returns the backbone's input, for which a head may hold some tokens' embeddings itself."""
+        return embeddings(tokens_T)
 
 
-class TreeHead(Head):
-    """Turns the backbone's final states at the read positions into each question's logits."""
+class TreeHead(CausalHead):
+    """The pointer and leaf readouts of Branchwise's own template."""
 
     yes_no_tokens: Tensor
 
     def __init__(self, lm_head: nn.Linear, tokenizer: SafeTokenizer) -> None:
-        super().__init__()
-        # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
-        vocabulary_size = lm_head.out_features
+        super().__init__(lm_head)
         width = lm_head.in_features
-        self.vocabulary = nn.Embedding(vocabulary_size, width, device="meta")
-        self.vocabulary.weight = lm_head.weight.requires_grad_(False)
         self.query = nn.Linear(width, POINTER_WIDTH, bias=False)
         self.key = nn.Linear(width, POINTER_WIDTH, bias=False)
         self.leaf = nn.Linear(width, 1)
@@ -64,18 +68,10 @@ class TreeHead(Head):
         if self.set_attention is None:
             self.set_attention = SetAttention(self.leaf.in_features)
 
-    def learned(self) -> dict[str, nn.Parameter]:
-        return {name: value for name, value in self.named_parameters() if not name.startswith("vocabulary.")}
-
-    def load_learned(self, weights: Mapping[str, Tensor]) -> None:
-        self.load_state_dict({**weights, "vocabulary.weight": self.vocabulary.weight})
-
-    def forward(self, states_RE: Tensor, index: ReadIndex) -> Tensor:
-        """Returns fp32 logits (Q, K), -inf past each question's outcomes.
-
-        Every submodule runs even with nothing to do, because ZeRO-3 needs all ranks to call the same ones.
-        """
-        index = index.to(states_RE.device)
+    def forward(
+        self, states_RE: Tensor, questions: Sequence[RenderedQuestion], segments: Sequence[Segment]
+    ) -> Tensor:
+        index = index_reads(questions, segments).to(states_RE.device)
         states_RE = states_RE.float()
         normed_RE = F.rms_norm(states_RE, states_RE.shape[-1:], eps=1e-6).to(self.query.weight.dtype)
 
@@ -98,7 +94,7 @@ class TreeHead(Head):
         nouls_N = states_RE[rows_N] @ (yes - no) + leaf_R[rows_N]
 
         real_QK = index.real_QK
-        blank = torch.where(real_QK, 0.0, -torch.inf).flatten().float()
+        blank = blank_logits(real_QK)
         slots = torch.cat([option_slots_P, noul_slots_N])
         logits_QK = blank.index_put((slots,), torch.cat([options_P, nouls_N])).view_as(real_QK)
         if self.set_attention is None:

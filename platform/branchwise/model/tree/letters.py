@@ -7,7 +7,7 @@ from typing import Any
 
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Question
-from branchwise.model.spec import ModelSpec
+from branchwise.model.spec import ModelSpec, Template
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.forest import extend
 from branchwise.model.tree.render import RenderedQuestion, RenderedTree, options_of
@@ -18,7 +18,9 @@ class LetterRenderer:
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec) -> None:
         self._encode = tokenizer.encode
+        assert isinstance(spec.template, Template)
         self._spec = spec
+        self._start = () if spec.template.start_token is None else (spec.template.start_token,)
         # After Z come the pairs that are one token, since a logit scores only one.
         pairs = map("".join, product(ascii_uppercase, repeat=2))
         self._letters = [*ascii_uppercase, *sorted(pairs, key=lambda pair: len(self._encode(f" {pair}")))]
@@ -30,15 +32,13 @@ class LetterRenderer:
         lines = "".join(f"{letter}. {text}\n" for letter, text in zip(letters, options, strict=True))
         menu = encode(f"Question: {as_text(question.instructions or '')}\n{lines}")
         text = encode(f"Text: {as_text(state)}\n")
-        start_token = self._spec.template.start_token
-        start = () if start_token is None else (start_token,)
         # A pointer wants a read for each option too. Its learned part is zero, so any will do.
         reads = range(len(options))
         # By the count alone: here every question is a pointer, whatever the model's own readouts.
         if len(options) >= (self._spec.schema_first_from or math.inf):
-            path = extend(extend(None, start + menu, reads, reusable=True), text)
+            path = extend(extend(None, self._start + menu, reads, reusable=True), text)
         else:
-            path = extend(extend(None, start + text), menu, reads)
+            path = extend(extend(None, self._start + text), menu, reads)
         cue = encode("Answer:")
         path = extend(path, cue, [len(cue) - 1])
         names = tuple(encode(f" {letter}") for letter in letters)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -11,32 +12,47 @@ from torch import Tensor, nn
 from branchwise.model.compute import Compute
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered
-from branchwise.model.spec import ModelSpec
+from branchwise.model.spec import BracketTemplate, ChatTemplate, JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.tree import recurrence
 from branchwise.model.tree.attention import TREE_ATTENTION, TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import FlexTreeAttention, bucket
-from branchwise.model.tree.head import TreeHead
-from branchwise.model.tree.pack import index_reads, lay_out
+from branchwise.model.tree.foreign.heads import BracketHead, LabelHead
+from branchwise.model.tree.head import CausalHead, TreeHead
+from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.reference import reference_logits
-from branchwise.model.tree.render import TreeRenderer, questions_of, segments_of
+from branchwise.model.tree.render import questions_of, segments_of
+from branchwise.model.tree.renderers import renderer_for
 
 ATTENTION: dict[str, type[TreeAttention]] = {"cpu": BlockedTreeAttention, "cuda": FlexTreeAttention}
 _OUTPUT_EMBEDDINGS = "lm_head.weight"
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_LINEAR_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
+
+
+def _new_head(spec: ModelSpec, lm_head: nn.Linear, tokenizer: SafeTokenizer) -> CausalHead:
+    if isinstance(spec.template, BracketTemplate):
+        return BracketHead(lm_head, spec.template)
+    if isinstance(spec.template, ChatTemplate):
+        return LabelHead(lm_head, spec.template.num_rows)
+    if isinstance(spec.template, JinjaTemplate):
+        template = spec.template
+        return LabelHead(lm_head, template.num_rows, template.label_tokens is not None, template.softcap)
+    return TreeHead(lm_head, tokenizer)
 
 
 class TreeNetwork(Network):
     """A stock transformers decoder that reads a whole batch as one packed token tree."""
 
-    head: TreeHead
-    lora_targets = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+    head: CausalHead
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
         super().__init__()
         self.tokenizer = tokenizer
         self.compute = compute
         with torch.random.fork_rng([]):  # how it was loaded must not change the new weights that follow
-            causal_lm = transformers.AutoModelForCausalLM.from_pretrained(
+            causal_lm, report = transformers.AutoModelForCausalLM.from_pretrained(
                 str(weights),
                 local_files_only=True,
                 dtype=compute.dtype,
@@ -44,31 +60,46 @@ class TreeNetwork(Network):
                 use_safetensors=True,
                 # Or, with the weights on a GPU, transformers downloads code chosen for inference only.
                 use_kernels=False,
+                trust_remote_code=False,
+                output_loading_info=True,
             )
+        if missing := set(report["missing_keys"]) - {_OUTPUT_EMBEDDINGS}:
+            raise ValueError(f"its weights lack {min(missing)}.")
         self.backbone = causal_lm.get_decoder().requires_grad_(False)
-        self.head = TreeHead(causal_lm.get_output_embeddings(), tokenizer)
+        linear_layers = [layer.linear_attn for layer in self.backbone.layers if hasattr(layer, "linear_attn")]
+        for layer in linear_layers:
+            recurrence.use_in(layer)
+        self._conv_width: int | None = linear_layers[0].conv_kernel_size if linear_layers else None
+        self.lora_targets = _PROJECTIONS + (_LINEAR_PROJECTIONS if linear_layers else ())
+        self.head = _new_head(spec, causal_lm.get_output_embeddings(), tokenizer)
+        # Not a parameter's, which ZeRO-3 may have moved to the host.
+        self.register_buffer("_on_device", torch.empty(0), persistent=False)
         self.use_spec(spec)
         self.eval()
 
     @property
     def device(self) -> torch.device:
-        return self.head.yes_no_tokens.device
+        return self.get_buffer("_on_device").device
 
     def use_spec(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.renderer = TreeRenderer(self.tokenizer, spec)
-        if spec.set_attention:
+        self.renderer = renderer_for(self.tokenizer, spec)
+        if spec.set_attention and isinstance(self.head, TreeHead):
             self.head.add_set_attention()
 
     def features(self, batch: Sequence[Rendered]) -> Tensor:
-        pack, _ = lay_out(segments_of(batch))
+        segments = segments_of(batch)
+        pack, _ = lay_out(segments)
         attention = ATTENTION[self.device.type]
         if attention is FlexTreeAttention:
             pack = pack.padded(bucket(len(pack.tokens_T)), 0, len(pack.reads_R))
         pack = pack.to(self.device)
-        tree = attention(pack)
+        plans: dict[str, Any] = {"tree": attention(pack)}
+        if self._conv_width:
+            plans["recurrence"] = recurrence.TreeRecurrence(segments, self._conv_width, self.device)
+        embedded = self.head.embed(self.backbone.embed_tokens, pack.tokens_T)
         states = self.backbone(
-            input_ids=pack.tokens_T[None], position_ids=pack.positions_T[None], use_cache=False, tree=tree
+            inputs_embeds=embedded[None], position_ids=pack.positions_T[None], use_cache=False, **plans
         ).last_hidden_state[0]
         return states[pack.reads_R]
 
@@ -76,7 +107,7 @@ class TreeNetwork(Network):
         return {segment.key: len(segment.reads) for segment in segments_of(batch) if segment.reads}
 
     def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
-        return self.head(features, index_reads(questions_of(batch), segments_of(batch)))
+        return self.head(features, questions_of(batch), segments_of(batch))
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
         return reference_logits(self, questions_of(batch))

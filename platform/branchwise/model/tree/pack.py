@@ -3,19 +3,16 @@
 Shapes: T tokens computed in this pass, S keys (the past ones, then those T), R read positions.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.model.tokenizer import Tokens
 from branchwise.model.tree.forest import Segment
-from branchwise.model.tree.head import ReadIndex
-from branchwise.model.tree.render import RenderedQuestion
 
 
 class Pack(NamedTuple):
@@ -95,54 +92,3 @@ def lay_out(segments: Sequence[Segment]) -> tuple[Pack, list[Segment]]:
         reads_R=torch.tensor(reads, dtype=torch.long),
     )
     return pack, past
-
-
-def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segment]) -> ReadIndex:
-    """Returns the rows that each logit reads. `segments` are in the order of their stacked reads."""
-    rows: dict[bytes, range] = {}
-    next_row = 0
-    for segment in segments:
-        rows[segment.key] = range(next_row, next_row + len(segment.reads))
-        next_row += len(segment.reads)
-
-    def path_rows(path: Segment, count: int) -> list[int]:
-        read_rows: list[int] = []
-        for segment in path.lineage():
-            if segment.reads:
-                read_rows[:0] = rows[segment.key]
-            if len(read_rows) == count:
-                break
-        return read_rows
-
-    width = max(question.num_outcomes for question in questions)
-    name_ids: dict[Tokens, int] = {}
-    options: list[tuple[int, int, int, int, int]] = []
-    nouls: list[tuple[int, int]] = []
-    leaf_choices: list[int] = []
-    for number, question in enumerate(questions):
-        if question.type == "choice" and question.readout == "leaf":
-            leaf_choices.append(number)
-        if not question.option_names:
-            nouls.append((path_rows(question.paths[0], 1)[0], number * width + 1))
-            continue
-        is_leaf = question.readout == "leaf"
-        if is_leaf:
-            pairs = [path_rows(path, 2) for path in question.paths]
-        else:
-            *option_rows, decision = path_rows(question.paths[0], question.num_outcomes + 1)
-            pairs = [[decision, row] for row in option_rows]
-        for outcome, (decision, row), name in zip(question.order, pairs, question.option_names, strict=True):
-            name_id = name_ids.setdefault(name, len(name_ids))
-            options.append((decision, row, name_id, is_leaf, number * width + outcome))
-
-    def tensor(values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long)
-
-    return ReadIndex(
-        options_P5=tensor(options).view(-1, 5),
-        nouls_N2=tensor(nouls).view(-1, 2),
-        name_tokens=tensor([token for name in name_ids for token in name]),
-        name_lengths=tensor([len(name) for name in name_ids]),
-        real_QK=torch.arange(width) < tensor([question.num_outcomes for question in questions])[:, None],
-        sets=tensor(leaf_choices),
-    )

@@ -1,6 +1,7 @@
 """What a model means: one stock causal pass per path. Every faster route is tested against this."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,6 @@ from torch import Tensor
 from branchwise.model.network import Network
 from branchwise.model.tree.attention import TREE_ATTENTION
 from branchwise.model.tree.forest import Segment
-from branchwise.model.tree.pack import index_reads
 from branchwise.model.tree.render import RenderedQuestion
 
 
@@ -28,14 +28,15 @@ def reference_logits(model: Network, questions: Sequence[RenderedQuestion]) -> l
         model.backbone.set_attn_implementation(TREE_ATTENTION)
 
 
-def _question_logits(model: Network, question: RenderedQuestion) -> Tensor:
+def _question_logits(model: Any, question: RenderedQuestion) -> Tensor:
     states = []
     segments = []
     for path in question.paths:
         tokens, reads = flatten(path)
-        output = model.backbone(
-            input_ids=torch.tensor([tokens], device=model.backbone.device), use_cache=False
+        embedded = model.head.embed(
+            model.backbone.embed_tokens, torch.tensor(tokens, device=model.backbone.device)
         )
+        output = model.backbone(inputs_embeds=embedded[None], use_cache=False)
         states.append(output.last_hidden_state[0, reads])
         segments += list(path.lineage())[::-1]
-    return model.head(torch.cat(states), index_reads([question], segments))[0]
+    return model.head(torch.cat(states), [question], segments)[0]

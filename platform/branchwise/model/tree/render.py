@@ -13,7 +13,7 @@ Checkpoints are trained on these exact tokens. Any change needs a new template v
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 from pydantic import TypeAdapter
 
@@ -29,7 +29,7 @@ from branchwise.contract.requests import (
     content_json,
 )
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
-from branchwise.model.spec import ModelSpec, Readout
+from branchwise.model.spec import ModelSpec, Readout, Template
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
 
@@ -42,11 +42,22 @@ Option = tuple[str, str]
 
 
 @dataclass(frozen=True)
+class Labelling:
+    """The labels that one path gave a question's outcomes, in the caller's order."""
+
+    weight: float
+    """Its part in the question's logits."""
+    tokens: Sequence[int]
+    rows: Sequence[int]
+    """Each label's row in the head."""
+
+
+@dataclass(frozen=True)
 class RenderedQuestion:
     """One question as token paths, with what the head needs to read them."""
 
     type: QuestionType
-    readout: Readout
+    readout: Readout | Literal["label"]
     paths: Sequence[Segment]
     """A pointer has one path, read at each option and then at the decision. A leaf has one for each
     option, read at the decision and then at the option. A noul's one leaf is read only at the decision."""
@@ -55,6 +66,8 @@ class RenderedQuestion:
     """The tokens of each option's name, for the prior. Empty for a noul as a leaf."""
     order: Sequence[int]
     """For each option as the model reads it, its place in the caller's list."""
+    labellings: Sequence[Labelling] = ()
+    """One for each path of a question that is read at labels. Each of those paths has one read."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,7 @@ class TreeRenderer(Renderer):
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         """`owner` keeps this model's segments apart from others' in a shared cache."""
+        assert isinstance(spec.template, Template)
         self._owner = owner
         self.spec = spec
         self.tokenizer = tokenizer

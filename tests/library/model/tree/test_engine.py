@@ -15,6 +15,7 @@ from branchwise.model.tree.engine import runners
 from branchwise.model.tree.engine.engine import TreeEngine
 from tiny import (
     FAMILIES,
+    HYBRIDS,
     WINDOW,
     WORDS,
     largest_gap,
@@ -54,7 +55,7 @@ def words(word, count):
     return " ".join([word] * count)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
 def test_cold_warm_evicted_and_chunked_all_equal_the_reference(backbone_of, family):
     backbone = backbone_of(family)
     requests = random_requests(1, count=6) + about(text(random.Random(0), 900), NOUL, MENU)
@@ -127,8 +128,8 @@ def test_a_failed_pass_leaves_the_cache_sound(backbone, monkeypatch):
     )
     real = runners.Runner.__call__
 
-    def fail_after_writing(self, pack, slots):
-        states = real(self, pack, slots)
+    def fail_after_writing(self, pack, *others):
+        states = real(self, pack, *others)
         if pack.num_past > 500:
             raise MemoryError
         return states

@@ -34,8 +34,9 @@ class _Weights(nn.Module):
 
     def as_layer(self) -> EncoderLayer:
         width = self.output.in_features
+        heads = max(1, width // HEAD_WIDTH)
         return EncoderLayer(
-            width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1,
+            1 if width % heads else heads,
             [self.query_key_value],
             self.output,
             self.attention_norm,
@@ -50,10 +51,10 @@ class _Weights(nn.Module):
 class JointHead(Head):
     """Turns the backbone's final states into a logit at each marker. Untrained, every logit is 0."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, num_layers: int) -> None:
         super().__init__()
         self.types = nn.Embedding.from_pretrained(torch.zeros(len(TYPES), width), freeze=False)
-        layers = [_Weights(width) for _ in range(NUM_LAYERS)]
+        layers = [_Weights(width) for _ in range(num_layers)]
         self.layers = nn.ModuleList(layers)
         last = nn.Linear(width, 1, bias=False)
         nn.init.zeros_(last.weight)
@@ -72,7 +73,10 @@ class JointHead(Head):
         markers = [start + marker for start, sequence in starts for marker in sequence.question.markers]
         added_TE = self.types(types[pack.owners_T])
         states_TE = states_TE.to(added_TE.dtype) + added_TE
-        *earlier, last = self._layers
-        for layer in earlier:
+        markers_P = torch.tensor(markers, device=device)
+        for layer in self._layers[:-1]:
             states_TE = layer(states_TE, pack.attend)
-        return self.scorer(last(states_TE, pack.attend, torch.tensor(markers, device=device)))[:, 0].float()
+        read_PE = (
+            self._layers[-1](states_TE, pack.attend, markers_P) if self._layers else states_TE[markers_P]
+        )
+        return self.scorer(read_PE)[:, 0].float()

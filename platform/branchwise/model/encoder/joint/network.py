@@ -8,16 +8,16 @@ from torch import Tensor
 
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.attention import SequencePack
-from branchwise.model.encoder.joint.head import JointHead
+from branchwise.model.encoder.joint.head import NUM_LAYERS, JointHead
+from branchwise.model.encoder.joint.laya import joint_renderer
 from branchwise.model.encoder.joint.render import (
-    JointRenderer,
     JointSequence,
     distinct_by_length,
     sequences_of,
 )
 from branchwise.model.encoder.network import EncoderNetwork, padded
 from branchwise.model.rendering import Rendered
-from branchwise.model.spec import ModelSpec
+from branchwise.model.spec import EncoderTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 
 
@@ -29,12 +29,14 @@ class JointNetwork(EncoderNetwork):
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
         super().__init__(tokenizer, weights, compute)
         self.use_spec(spec)
-        self.head = JointHead(self.backbone.config.hidden_size)
+        assert isinstance(spec.template, EncoderTemplate)
+        layers = spec.template.laya_head_layers
+        self.head = JointHead(self.backbone.config.hidden_size, NUM_LAYERS if layers is None else layers)
         self.eval()
 
     def use_spec(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.renderer = JointRenderer(self.tokenizer, spec)
+        self.renderer = joint_renderer(self.tokenizer, spec)
 
     def _pack(self, sequences: Sequence[JointSequence]) -> SequencePack:
         return SequencePack([sequence.tokens for sequence in sequences], self.device)

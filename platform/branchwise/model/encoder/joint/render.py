@@ -89,27 +89,29 @@ def distinct_by_length(requests: Sequence[Rendered]) -> list[JointSequence]:
     return sorted(distinct.values(), key=lambda sequence: len(sequence.tokens))
 
 
-def _option_texts(question: Question) -> list[str]:
-    if isinstance(question, Choice):
-        return list(choice_options(question))
-    if isinstance(question, Score):
-        return [f"level {number}: {as_prose(level)}" for number, level in enumerate(question.criteria)]
-    sides = question.criteria or NoulCriteria()
-    return [f"false: {as_prose(sides.false or 'no')}", f"true: {as_prose(sides.true or 'yes')}"]
-
-
 class JointRenderer(EncoderRenderer[JointQuestion]):
     """Renders requests in the `joint` layout."""
 
+    def _text(self, content: Any) -> str:
+        return as_prose(content)
+
+    def _option_texts(self, question: Question) -> list[str]:
+        if isinstance(question, Choice):
+            return list(choice_options(question))
+        if isinstance(question, Score):
+            return [f"level {number}: {self._text(level)}" for number, level in enumerate(question.criteria)]
+        sides = question.criteria or NoulCriteria()
+        return [f"false: {as_prose(sides.false or 'no')}", f"true: {as_prose(sides.true or 'yes')}"]
+
     def _state_tokens(self, state: Any) -> Tokens:
-        return self._encode(as_prose(state), "the state")
+        return self._encode(self._text(state), "the state")
 
     def _prepare(self, question: Question) -> JointQuestion:
         template = self.template
         assert template.marker_token is not None
-        instructions = f"{question.type} question: {as_prose(question.instructions or '')}"
+        instructions = f"{question.type} question: {self._text(question.instructions or '')}"
         opening = [template.start_token, *self._encode(instructions, "a question"), template.delimiter_token]
-        texts = _option_texts(question)
+        texts = self._option_texts(question)
         order = list(range(len(texts)))
         if self.spec.canonical_order and isinstance(question, Choice):
             order.sort(key=question.outcomes.__getitem__)

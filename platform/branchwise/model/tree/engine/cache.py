@@ -6,8 +6,8 @@ different keys.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from branchwise.errors import InputError
 from branchwise.model.tree.forest import Segment
+from branchwise.model.tree.recurrence import Snapshot
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class CacheEntry:
     slots: np.ndarray
     states: Tensor
     """The states at the segment's read positions. Without them a warm menu could not feed the pointer."""
+    snapshot: Snapshot | None = None
+    """A hybrid's linear layers at the segment's end, if they were saved."""
 
 
 class PrefixCache:
@@ -36,13 +39,15 @@ class PrefixCache:
         device: torch.device,
         budget_bytes: int,
         working_tokens: int,
+        snapshot_bytes: int = 0,
     ) -> None:
-        """`shape` is (layers, key and value heads, head width).
+        """`shape` is (attention layers, key and value heads, head width).
 
         `working_tokens` is room beyond the budget for the request in hand. Between calls it is empty.
         """
         layers, heads, width = shape
         self.budget_bytes = budget_bytes
+        self.snapshot_bytes = snapshot_bytes
         self.num_bytes = 0
         self._token_bytes = layers * heads * width * dtype.itemsize
         capacity = budget_bytes // self._token_bytes + working_tokens
@@ -67,6 +72,9 @@ class PrefixCache:
     def __contains__(self, key: object) -> bool:
         return key in self._entries
 
+    def has_snapshot(self, key: bytes) -> bool:
+        return self._entries[key].snapshot is not None
+
     def use(self, segment: Segment) -> CacheEntry:
         self._entries.move_to_end(segment.key)
         return self._entries[segment.key]
@@ -84,6 +92,12 @@ class PrefixCache:
             self.num_bytes += self._size(entry)
             if not segment.reusable:
                 self._single_use.add(segment.key)
+
+    def add_snapshots(self, snapshots: Mapping[bytes, Snapshot]) -> None:
+        for key, snapshot in snapshots.items():
+            if not self.has_snapshot(key):
+                self._entries[key] = replace(self._entries[key], snapshot=snapshot)
+                self.num_bytes += self.snapshot_bytes
 
     def trim(self, needed: Iterable[bytes] = ()) -> None:
         """Drops what was kept only for an earlier chunk, then whatever is over the budget."""
@@ -106,7 +120,8 @@ class PrefixCache:
             self._evict(key)
 
     def _size(self, entry: CacheEntry) -> int:
-        return len(entry.slots) * self._token_bytes + entry.states.nbytes
+        snapshot_bytes = 0 if entry.snapshot is None else self.snapshot_bytes
+        return len(entry.slots) * self._token_bytes + entry.states.nbytes + snapshot_bytes
 
     def _evict(self, key: bytes) -> None:
         entry = self._entries.pop(key)

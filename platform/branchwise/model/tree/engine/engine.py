@@ -14,12 +14,16 @@ from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
 from branchwise.model.tree.engine.cache import PrefixCache
-from branchwise.model.tree.engine.layers import Adapter
+from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.engine.runners import Slots
 from branchwise.model.tree.engine.shared import SharedBackbone, merged_backbone
+from branchwise.model.tree.engine.snapshots import SnapshotPlan
 from branchwise.model.tree.forest import PIECE_TOKENS, Segment
-from branchwise.model.tree.pack import index_reads, lay_out
-from branchwise.model.tree.render import TreeRenderer, questions_of, segments_of
+from branchwise.model.tree.head import CausalHead
+from branchwise.model.tree.pack import lay_out
+from branchwise.model.tree.recurrence import TreeRecurrence
+from branchwise.model.tree.render import questions_of, segments_of
+from branchwise.model.tree.renderers import renderer_for
 
 # Requests are merged this many packs at a time: enough to fill passes, few enough to bound the readout.
 PACKS_A_FOREST = 4
@@ -40,10 +44,11 @@ class TreeEngine(Engine):
         settings: EngineSettings = DEFAULT_ENGINE,
         shared: SharedBackbone | None = None,
     ) -> None:
+        assert isinstance(model.head, CausalHead)
         self.renderer = (
-            TreeRenderer(model.tokenizer, model.spec, uuid.uuid4().bytes) if shared else model.renderer
+            renderer_for(model.tokenizer, model.spec, uuid.uuid4().bytes) if shared else model.renderer
         )
-        self.adapter = Adapter(model.backbone)
+        self.adapter = Adapter(model.backbone, model.head.embed)
         self.shared = shared or SharedBackbone(model, self.adapter, settings)
         self.cache = self.shared.cache
         self.compute = model.compute
@@ -79,6 +84,7 @@ class TreeEngine(Engine):
         """
         segments = segments_of(requests)
         is_between_passes = bool(self.cache.held)
+        plan = SnapshotPlan(segments, self.cache) if self.shared.conv_width else None
         states: dict[bytes, Tensor] = {}
         pending: list[Segment] = []
         new_tokens = 0
@@ -88,14 +94,14 @@ class TreeEngine(Engine):
                 is_full = new_tokens + len(segment.tokens) > (pack_tokens or self._pack_tokens)
                 if pending and (is_full or hit_tokens > self._path_tokens) and not is_between_passes:
                     needed = {ancestor.key for ancestor in segment.lineage()}
-                    states |= self._pass(pending, needed)
-                    self.cache.held = needed
+                    states |= self._pass(pending, needed, plan)
+                    self.cache.held = needed | plan.hits if plan else needed
                     self.cache.trim()
                     pending = []
                     new_tokens = 0
                     hit_tokens = 0
                     yield []
-                if segment.key in self.cache:
+                if segment.key in (plan.hits if plan else self.cache):
                     states[segment.key] = self.cache.use(segment).states
                     hit_tokens += len(segment.tokens)
                     self.tokens_reused += len(segment.tokens)
@@ -103,14 +109,13 @@ class TreeEngine(Engine):
                     pending.append(segment)
                     new_tokens += len(segment.tokens)
             if pending:
-                states |= self._pass(pending, set())
+                states |= self._pass(pending, set(), plan)
         finally:
             if not is_between_passes:
                 self.cache.held = set()
             self.cache.trim()
         stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        index = index_reads(questions_of(requests), segments)
-        rows = iter(self._head(stacked, index).cpu())
+        rows = iter(self._head(stacked, questions_of(requests), segments).cpu())
         yield [[next(rows)[:count] for count in request.outcome_counts] for request in requests]
 
     def clear_cache(self) -> None:
@@ -127,27 +132,45 @@ class TreeEngine(Engine):
         self.shared.merge(self.adapter, merged_backbone(network), between_passes)
         self.warm_up(between_passes)
 
-    def _pass(self, segments: Sequence[Segment], needed: set[bytes]) -> dict[bytes, Tensor]:
+    def _pass(
+        self, segments: Sequence[Segment], needed: set[bytes], plan: SnapshotPlan | None
+    ) -> dict[bytes, Tensor]:
         pack, past = lay_out(segments)
         starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
         kept = {
             segment: np.arange(start, start + len(segment.tokens))
             for segment, start in zip(segments, starts, strict=False)
             if segment.key in needed or (segment.reusable and self.cache.budget_bytes)
+            if segment.key not in self.cache  # a hybrid may compute a segment again, for its snapshot
         }
         kept_rows = _joined(kept.values())
         past_slots = _joined(self.cache.use(segment).slots for segment in past)
         runner = self.shared.runner(self.adapter)
         setup_before = runner.setup_seconds
         kept_slots = _joined([self.cache.next_slots(len(kept_rows))])
-        read = runner(pack, Slots(past_slots, kept_rows, kept_slots))
+        recurrence = self._recurrence(segments, plan) if plan else None
+        read = runner(pack, Slots(past_slots, kept_rows, kept_slots), recurrence)
         self.setup_seconds += runner.setup_seconds - setup_before
 
         parts = read.split([len(segment.reads) for segment in segments])
         states = {segment.key: part for segment, part in zip(segments, parts, strict=True)}
         self.cache.add(list(kept), [states[segment.key] for segment in kept])
+        if recurrence:
+            self.cache.add_snapshots(recurrence.snapshots)
         self.tokens_computed += len(pack.tokens_T)
         return states
+
+    def _recurrence(self, segments: Sequence[Segment], plan: SnapshotPlan) -> TreeRecurrence:
+        here = {segment.key for segment in segments}
+        past = {}
+        for parent in (segment.parent for segment in segments):
+            if parent and parent.key not in here:
+                snapshot = self.cache.use(parent).snapshot
+                assert snapshot is not None, "a segment with no snapshot is computed again"
+                past[parent.key] = snapshot
+        return TreeRecurrence(
+            segments, self.shared.conv_width, self.shared.device, past, plan.wanted(segments)
+        )
 
 
 def _joined(indices: Iterable[np.ndarray]) -> Tensor:

@@ -13,16 +13,18 @@ from torch import Tensor
 from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import BLOCK, FlexTreeAttention, bucket
+from branchwise.model.tree.engine.backbone import FusedBackbone
 from branchwise.model.tree.engine.cache import PrefixCache
-from branchwise.model.tree.engine.layers import FusedBackbone
 from branchwise.model.tree.forest import extend
 from branchwise.model.tree.pack import Pack, lay_out
+from branchwise.model.tree.recurrence import TreeRecurrence
 
 # A larger pass keeps the GPU busy for longer than its kernels take to launch, so a graph gains nothing.
 GRAPH_TOKENS = 1024
 MOST_GRAPHS = 64
 # Loading a kernel waits for the whole device, which would spoil another thread's capture.
 _COMPILING_OR_CAPTURING = threading.Lock()
+_ONE_TOKEN = extend(None, [0], [0])
 
 
 class Slots(NamedTuple):
@@ -44,7 +46,7 @@ class Runner:
         self.setup_seconds = 0.0
         """The time spent on capturing graphs, which says nothing about the speed of later passes."""
 
-    def __call__(self, pack: Pack, slots: Slots) -> Tensor:
+    def __call__(self, pack: Pack, slots: Slots, recurrence: TreeRecurrence | None = None) -> Tensor:
         """Returns the final states at the pack's read positions."""
         pool = self._cache.pool
 
@@ -58,7 +60,7 @@ class Runner:
             joined[pack.num_past :] = new
             return joined
 
-        return self.backbone(pack, self.attention, exchange)
+        return self.backbone(pack, self.attention, exchange, recurrence)
 
     def compile(self) -> None:
         """Nothing on CPU has to be compiled."""
@@ -69,7 +71,7 @@ class Runner:
 
 
 def _blank(tokens: int, past: int, reads: int) -> Pack:
-    return lay_out([extend(None, [0], [0])])[0].padded(tokens, past, reads)
+    return lay_out([_ONE_TOKEN])[0].padded(tokens, past, reads)
 
 
 def _past_bucket(size: int) -> int:
@@ -91,7 +93,7 @@ class BucketedRunner(Runner):
         self._shapes_seen: set[tuple[int, ...]] = set()
         self._graph_memory = torch.cuda.graph_pool_handle() if cache.pool.is_cuda else None
 
-    def __call__(self, pack: Pack, slots: Slots) -> Tensor:
+    def __call__(self, pack: Pack, slots: Slots, recurrence: TreeRecurrence | None = None) -> Tensor:
         tokens = bucket(len(pack.tokens_T))
         past = _past_bucket(pack.num_past)
         reads = BLOCK if len(pack.reads_R) <= BLOCK else tokens
@@ -105,20 +107,23 @@ class BucketedRunner(Runner):
         # One tensor, so one copy to the device.
         flat = torch.cat(inputs)
         sizes = tuple(map(len, inputs))
-        if tokens <= GRAPH_TOKENS and self._cache.pool.is_cuda:
+        # A hybrid's chunks differ from pack to pack, so it has no graphs.
+        if tokens <= GRAPH_TOKENS and self._cache.pool.is_cuda and not recurrence:
             self._capture_if_due(flat, sizes)
         if sizes in self._graphs:
             graph, static_inputs, states = self._graphs[sizes]
             static_inputs.copy_(flat)
             graph.replay()
         else:
-            states = self._run(flat.to(self._cache.pool.device), sizes)
+            states = self._run(flat.to(self._cache.pool.device), sizes, recurrence)
         return states[: len(pack.reads_R)].clone()
 
-    def _run(self, flat: Tensor, sizes: Sequence[int]) -> Tensor:
+    def _run(self, flat: Tensor, sizes: Sequence[int], recurrence: TreeRecurrence | None = None) -> Tensor:
         # Copies, because a compiled kernel is specialised on a view's offset into its base.
         parts = [part.clone() for part in flat.split(list(sizes))]
-        return super().__call__(Pack(*parts[: len(Pack._fields)]), Slots(*parts[len(Pack._fields) :]))
+        return super().__call__(
+            Pack(*parts[: len(Pack._fields)]), Slots(*parts[len(Pack._fields) :]), recurrence
+        )
 
     def _capture_if_due(self, flat: Tensor, sizes: tuple[int, ...]) -> None:
         """Captures a graph for a shape that recurs: during a merge, a runner lasts only a pass or two."""
@@ -142,11 +147,17 @@ class BucketedRunner(Runner):
         """Compiles every kernel that a pass can need: for one block of queries or more, and of keys."""
         for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
             pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
+            conv_width = self.backbone.conv_width
+            recurrence = (
+                TreeRecurrence([_ONE_TOKEN], conv_width, pack.tokens_T.device) if conv_width else None
+            )
             with _COMPILING_OR_CAPTURING:
-                self.backbone(pack, self.attention, partial(_after_zeros, past))
+                self.backbone(pack, self.attention, partial(_after_zeros, past), recurrence)
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
         """Returns each bucket that gets a graph, cold and after a short past. Twice, so it is captured."""
+        if self.backbone.conv_width:
+            return []
         nothing = torch.empty(0, dtype=torch.long)
         sizes = range(1, min(pack_tokens, GRAPH_TOKENS) + 1, BLOCK)
         return [

@@ -13,8 +13,11 @@ from peft import PeftModel
 
 from branchwise.model.network import Network
 from branchwise.model.spec import EngineSettings
+from branchwise.model.tree.architectures import snapshot_bytes
+from branchwise.model.tree.engine.backbone import FusedBackbone, fused_layers
 from branchwise.model.tree.engine.cache import PrefixCache
-from branchwise.model.tree.engine.layers import Adapter, FusedBackbone, Layer, fused_layers
+from branchwise.model.tree.engine.layers import Layer
+from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.engine.runners import BucketedRunner, Runner
 from branchwise.model.tree.forest import PIECE_TOKENS
 
@@ -47,10 +50,16 @@ class SharedBackbone:
         weights = merged_backbone(model) if self.merges else _bare_backbone(model)
         self.merged = adapter if self.merges else Adapter(weights)
         self._backbone = FusedBackbone(weights, self.merged, path_tokens, self.device)
+        self.conv_width = self._backbone.conv_width
         cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
         working = working_tokens(path_tokens, settings.pack_tokens)
         self.cache = PrefixCache(
-            self._backbone.key_value_shape, self._backbone.dtype, self.device, int(cache_mb * 2**20), working
+            self._backbone.key_value_shape,
+            self._backbone.dtype,
+            self.device,
+            int(cache_mb * 2**20),
+            working,
+            snapshot_bytes(weights.config),
         )
         self._runners: dict[Adapter, Runner] = {}
 

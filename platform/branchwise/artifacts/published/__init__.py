@@ -1,0 +1,76 @@
+"""Chat models and others' decision checkpoints, each converted once into a checkpoint of our own.
+
+From there on nothing tells them from a model that was trained here. No code of theirs runs.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from branchwise.artifacts.backbones import pin
+from branchwise.artifacts.checkpoint import Checkpoint
+from branchwise.artifacts.published import chat, decision_json, kev, laya
+from branchwise.artifacts.published.converted import Converted
+from branchwise.artifacts.published.repository import Repository, stamps_of
+from branchwise.artifacts.ref import ChatRef, HubRef
+from branchwise.errors import InputError, error_prefix
+from branchwise.storage.home import downloaded
+from branchwise.storage.location import Location
+
+# Raised whenever the same files would be converted otherwise, so that no earlier result is reused.
+_CONVERSION_RULES = 1
+
+# By the file that tells the format.
+_CONVERTERS: dict[str, Callable[[Repository], Converted]] = {
+    kev.ANY2JEV: kev.convert_any2jev,
+    kev.KEV: kev.convert_kev,
+    laya.SETTINGS: laya.convert,
+    decision_json.SETTINGS: decision_json.convert,
+}
+_SAVE_AGAIN = (
+    "Load it with transformers' AutoModelForDecision, and give the folder that save_pretrained writes."
+)
+_REFUSALS = {
+    "decider_config.json": "decider's format is not read.",
+    "decision_config.json": f"pplx-decider's format is not read. {_SAVE_AGAIN}",
+    "judge_config.json": f"JEV's own format is not read. {_SAVE_AGAIN}",
+}
+_TELLING_FILES = (*_CONVERTERS, *_REFUSALS)
+
+
+def is_published(location: Location) -> bool:
+    return any((location / name).is_file() for name in _TELLING_FILES)
+
+
+def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
+    """Returns the name of these very weights, and their checkpoint."""
+    backbone = pin(ref.source)
+    pinned = ChatRef("@".join(filter(None, [backbone.name, backbone.revision])))
+    stamps = stamps_of(Path(backbone.name)) if Path(backbone.name).is_absolute() else []
+    return pinned, _converted_once(pinned, stamps, backbone.name, lambda: chat.convert(backbone))
+
+
+def fetch_published(ref: HubRef) -> tuple[HubRef, Checkpoint]:
+    """Returns the name of these very weights, and their checkpoint."""
+    repository, telling = Repository.open(ref.source, _TELLING_FILES)
+    if telling is None:
+        raise InputError(
+            f"{ref} is not a decision model of kev, any2jev, laya or transformers: it has none of "
+            f"{', '.join(_CONVERTERS)}. For a chat model, write chat:{ref.source}."
+        )
+    if telling in _REFUSALS:
+        raise InputError(f"{ref} is refused: {_REFUSALS[telling]}")
+    pinned = HubRef(repository.pinned)
+    convert = _CONVERTERS[telling]
+    return pinned, _converted_once(pinned, repository.stamps(), repository.name, lambda: convert(repository))
+
+
+def _converted_once(
+    ref: ChatRef | HubRef, stamps: list[tuple[str, int, int]], source: str, convert: Callable[[], Converted]
+) -> Checkpoint:
+    name = re.sub(r"[^\w.-]", "_", Location(source).name, flags=re.ASCII).lstrip("._-")[:100] or "model"
+    digest = hashlib.sha256(json.dumps([_CONVERSION_RULES, str(ref), stamps]).encode()).hexdigest()[:16]
+    with error_prefix(str(ref)):
+        return Checkpoint(downloaded(f"converted-{digest}", lambda folder: convert().write(name, folder)))

@@ -1,0 +1,94 @@
+"""A stock chat model. Its chat template is rendered once, in Jinja's sandbox, and kept as tokens."""
+
+from itertools import chain, product
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
+
+from branchwise.artifacts.backbones import load_tokenizer, text_config
+from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within
+from branchwise.contract.requests import MAX_OPTIONS
+from branchwise.errors import InputError, first_line
+from branchwise.model.family import family_for, family_of
+from branchwise.model.spec import Backbone, ChatTemplate, ModelSpec
+
+ORDERS = 2
+PRIOR_WEIGHT = 0.0
+CUE = ""
+
+_PLACEHOLDER = "USERTEXTGOESHERE"
+# Some templates write today's date, which must not change a model's answers.
+_ONE_DAY = "{% macro strftime_now(format) %}01 Jan 2026{% endmacro %}"
+
+
+def convert(backbone: Backbone) -> Converted:
+    import torch
+
+    config = text_config(backbone)
+    pretrained, _ = load_tokenizer(backbone)
+    template = chat_template(pretrained)
+    limits = limits_within(config.max_position_embeddings)
+    spec = ModelSpec(backbone=backbone, template=template, canonical_order=True, limits=limits)
+    if family_of(spec) is not family_for(config):
+        raise InputError("it is not a causal language model. Name an encoder after base:.")
+    return Converted(
+        spec, pretrained, {"labels.weight": torch.zeros(template.num_rows, config.hidden_size + 1)}
+    )
+
+
+def chat_template(
+    pretrained: Any, orders: int = ORDERS, prior_weight: float = PRIOR_WEIGHT, cue: str = CUE
+) -> ChatTemplate:
+    """`cue` is how the reply begins, before its label."""
+    before, after = _around_the_text(pretrained)
+
+    def encode(text: str) -> list[int]:
+        return list(pretrained.encode(text, add_special_tokens=False, split_special_tokens=False))
+
+    def token_of(label: str) -> int | None:
+        tokens = encode(f" {label}" if cue else label)
+        return tokens[0] if len(tokens) == 1 and tokens[0] != pretrained.unk_token_id else None
+
+    reserved = control_tokens(pretrained, str(pretrained.chat_template))
+    closing = encode(after + cue)
+    delimiter = next((token for token in closing if token in reserved), None)
+    if delimiter is None or not encode(before):
+        raise InputError("its chat template marks turns with ordinary text, so a request could forge one.")
+    no = token_of("No")
+    yes = token_of("Yes")
+    if no is None or yes is None:
+        raise InputError("its tokenizer has no single token for Yes or for No.")
+    pairs = chain(product(ascii_uppercase, repeat=2), product(ascii_uppercase, ascii_lowercase))
+    labels: dict[str, int] = {}
+    for label in chain(ascii_uppercase, map("".join, pairs)):
+        token = token_of(label)
+        if token is not None and token not in labels.values() and len(labels) < MAX_OPTIONS:
+            labels[label] = token
+    return ChatTemplate(
+        opening=encode(before),
+        closing=closing,
+        delimiter_token=delimiter,
+        reserved_tokens=reserved,
+        labels=labels,
+        no_and_yes=(no, yes),
+        orders=orders,
+        prior_weight=prior_weight,
+    )
+
+
+def _around_the_text(pretrained: Any) -> tuple[str, str]:
+    if not pretrained.chat_template:
+        raise InputError("it has no chat template. Name the model's instruction-tuned form.")
+    try:
+        prompt = pretrained.apply_chat_template(
+            [{"role": "user", "content": _PLACEHOLDER}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            chat_template=_ONE_DAY + pretrained.get_chat_template(),
+        )
+    except Exception as error:  # a template may raise anything
+        raise InputError(f"its chat template fails: {first_line(error)}") from None
+    if prompt.count(_PLACEHOLDER) != 1:
+        raise InputError("its chat template does not write the user's text once, as it is.")
+    before, _, after = prompt.partition(_PLACEHOLDER)
+    return before, after

@@ -1,0 +1,92 @@
+"""A published PEFT adapter, reduced to the plain LoRA that the engine can merge and share."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from branchwise.artifacts.published.repository import Repository
+from branchwise.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+
+# Whatever wraps the decoder comes before "layers".
+_MATRIX = re.compile(r"(?:.*\.)?(?P<module>layers\.\d+\.\w+\.\w+)\.(?P<half>lora_[AB])\.weight")
+_TRAINED_ROWS = "embed_tokens.token_adapter.trainable_tokens_delta"
+_EMBEDDINGS = re.compile(r".*embed_tokens(\.token_adapter\.base_layer)?\.weight")
+# Each would change the arithmetic.
+_UNSUPPORTED = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication"),
+    *("alora_invocation_tokens", "target_parameters", "use_qalora"),
+)
+
+
+class PeftSettings(BaseModel):
+    """What is read of adapter_config.json."""
+
+    model_config = ConfigDict(extra="allow")
+
+    peft_type: Literal["LORA"]
+    r: int = Field(gt=0)
+    lora_alpha: float
+    use_rslora: bool = False
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Lora:
+    """An adapter's matrices, by the names that our checkpoints use, and the embeddings that came with it."""
+
+    settings: PeftSettings
+    matrices: dict[str, "Tensor"]
+    trained_rows: dict[int, "Tensor"]
+    """By token. They replace the backbone's."""
+    embeddings: "Tensor | None"
+    """All of them, which PEFT saves if the vocabulary has grown."""
+
+    @classmethod
+    def read(cls, repository: Repository, subfolder: str = "") -> Self:
+        settings = repository.settings(str(PurePosixPath(subfolder, CONFIG)), PeftSettings)
+        for key in _UNSUPPORTED:
+            if getattr(settings, key, None):
+                raise InputError(f"its adapter has `{key}`, and only a plain LoRA is served.")
+        matrices = {}
+        trained_rows = {}
+        embeddings = None
+        for name, tensor in repository.tensors(str(PurePosixPath(subfolder, WEIGHTS))):
+            if match := _MATRIX.fullmatch(name):
+                matrices[f"base_model.model.{match['module']}.{match['half']}.weight"] = tensor
+            elif name.endswith(_TRAINED_ROWS):
+                indices: Any = settings.trainable_token_indices or []
+                tokens = next(iter(indices.values())) if isinstance(indices, dict) else indices
+                if len(tokens) != len(tensor):
+                    raise InputError(f"its adapter has {len(tensor)} embeddings for {len(tokens)} tokens.")
+                trained_rows = dict(zip(tokens, tensor, strict=True))
+            elif _EMBEDDINGS.fullmatch(name):
+                embeddings = tensor
+            else:
+                raise InputError(
+                    f"its adapter holds {name}, and only a LoRA on the decoder's layers is served."
+                )
+        if not matrices:
+            raise InputError("its adapter holds no LoRA.")
+        return cls(settings, matrices, trained_rows, embeddings)
+
+    def write(self, folder: Path) -> None:
+        from peft import LoraConfig
+        from safetensors.torch import save_file
+
+        rank = self.settings.r
+        alpha = self.settings.lora_alpha * (math.sqrt(rank) if self.settings.use_rslora else 1)
+        modules = {name.removeprefix("base_model.model.").rsplit(".", 2)[0] for name in self.matrices}
+        LoraConfig(r=rank, lora_alpha=alpha, target_modules=sorted(modules)).save_pretrained(str(folder))
+        save_file(self.matrices, folder / WEIGHTS)

@@ -1,0 +1,1 @@
+"""Templates and readouts that others defined: a chat model's, kev's and transformers'."""

@@ -1,0 +1,132 @@
+"""Template 5: transformers' decision format. transformers writes each question's prompt, in Jinja's sandbox.
+
+The prompts are tokenised whole, as there. Whatever they all begin with is then computed once.
+"""
+
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from branchwise.contract.json import as_text
+from branchwise.contract.requests import Choice, Noul, Question
+from branchwise.errors import InputError, first_line
+from branchwise.model.rendering import require_within
+from branchwise.model.spec import JinjaTemplate, ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.tree.foreign.renderer import Asked, ForeignRenderer
+from branchwise.model.tree.forest import extend
+from branchwise.model.tree.render import Labelling, RenderedQuestion
+
+_SENTINELS = ("<|mark|>", "<|split|>")
+# Each prompt repeats the state, so this bounds the time that tokenising a request takes.
+MOST_TOKENISED = 2**21
+
+
+class JinjaRenderer(ForeignRenderer):
+    """Renders requests by template 5."""
+
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
+        super().__init__(tokenizer, spec, owner)
+        assert isinstance(spec.template, JinjaTemplate)
+        self._template = spec.template
+        spellings = [*_SENTINELS, *(str(tokenizer.backend.id_to_token(token)) for token in self._reserved)]
+        self._control_token = re.compile("|".join(map(re.escape, spellings)))
+        # transformers switches its tokenizer's settings while it encodes.
+        self._one_at_a_time = threading.Lock()
+
+    @cached_property
+    def _stock(self) -> tuple[Any, Any]:
+        """transformers' settings and tokenizer. That is a copy, since it gains the sentinels."""
+        import transformers
+
+        backend = Tokenizer.from_str(self.tokenizer.backend.to_str())
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, **self._template.tokenizer_settings
+        )
+        settings = self._template.settings | {"sanitize_control_tokens": True}
+        return transformers.decision.DecisionConfig(**settings), tokenizer
+
+    def _ask(self, state: Any, questions: Iterable[Question]) -> Asked:
+        asked = [self.spec.as_trained(question) for question in questions]
+        state_tokens = len(self._encode(as_text(state), "the state"))
+        what = "the request, with its state repeated under each question,"
+        require_within(state_tokens * len(asked), MOST_TOKENISED, what, "Spread them over several requests.")
+        state = self._with_plain_keys(state)
+        prompts = []
+        usage = state_tokens
+        for question in asked:
+            prompts.append(self._prompt(state, question))
+            usage += len(prompts[-1]) - state_tokens
+            require_within(
+                usage, self.spec.limits.request_tokens, "the request", "Spread its questions over several."
+            )
+
+        # Each keeps a token of its own, to be read at.
+        columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+        shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+        root = extend(None, shared, (), True, self._owner) if shared else None
+        uncounted = state_tokens
+        for question, prompt in zip(asked, prompts, strict=True):
+            ending = prompt[len(shared) :]
+            path = extend(root, ending, [len(ending) - 1], False, self._owner)
+            order = self._order_of(question)
+            rendered = RenderedQuestion(
+                question.type, "label", [path], len(order), (), order, [self._labels(question)]
+            )
+            yield rendered, uncounted + max(0, len(prompt) - state_tokens)
+            uncounted = 0
+
+    def _order_of(self, question: Question) -> Sequence[int]:
+        if isinstance(question, Noul):
+            return list(map(question.outcomes.index, self._template.settings["noul_options"]))
+        return super()._order_of(question)
+
+    def _labels(self, question: Question) -> Labelling:
+        order = self._order_of(question)
+        places = sorted(range(len(order)), key=order.__getitem__)
+        tokens = self._template.label_tokens
+        first_row = self._template.first_rows[question.type]
+        return Labelling(
+            1.0,
+            [tokens[question.type][place] if tokens else 0 for place in places],
+            [first_row + place for place in places],
+        )
+
+    def _prompt(self, state: Any, question: Question) -> list[int]:
+        """Returns the prompt's tokens, up to where it is read."""
+        content = question.model_dump(include={"type", "instructions", "criteria"})
+        what = "a question"
+        limit = self.spec.limits.path_tokens
+        require_within(self.tokenizer.fewest_tokens(as_text(content)), limit, what, "Shorten it.")
+        if isinstance(question, Choice):
+            options = list(question.criteria.items())
+            content["criteria"] = dict(options[place] for place in self._order_of(question))
+        request = {"state": state, "questions": {"question": self._with_plain_keys(content)}}
+        with self._one_at_a_time:
+            settings, tokenizer = self._stock
+            try:
+                ((inputs, (parsed,)),) = settings.prepare_inputs(request, tokenizer)
+            except Exception as error:  # a template may raise anything
+                raise InputError(
+                    f"The model's own template refuses the question: {first_line(error)}"
+                ) from None
+        marks = inputs["marks"].tolist()
+        if len(marks) != 1 or not marks[0] or len(parsed.options) != len(question.outcomes):
+            raise InputError(f"The model's own template must mark one place to read, and marks {len(marks)}.")
+        return list(inputs["input_ids"][0, : marks[0]].tolist())
+
+    def _with_plain_keys(self, content: Any) -> Any:
+        """Breaks up the control tokens in objects' keys. transformers takes care of those in values."""
+        if isinstance(content, list):
+            return list(map(self._with_plain_keys, content))
+        if not isinstance(content, dict):
+            return content
+        return {
+            self._control_token.sub(lambda found: " ".join(found[0]), key): self._with_plain_keys(value)
+            for key, value in content.items()
+        }

@@ -1,0 +1,107 @@
+"""What the foreign templates' renderers share: limits, conversations and the encoding of users' text."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, Self, TypeVar
+
+from pydantic import TypeAdapter
+
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Choice, Question, content_json
+from branchwise.model.rendering import Askable, Renderer, require_within
+from branchwise.model.spec import ModelSpec, Template
+from branchwise.model.tokenizer import SafeTokenizer, Tokens
+from branchwise.model.tree.forest import Forest
+from branchwise.model.tree.render import RenderedQuestion, RenderedTree
+
+REMEMBERED_QUESTIONS = 2048
+_LONGEST_REMEMBERED = 20_000
+_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+
+Prepared = TypeVar("Prepared")
+Asked = Iterator[tuple[RenderedQuestion, int]]
+"""Each question as paths, with the tokens that it adds to the usage. The first counts the state too."""
+
+
+class ForeignRenderer(Renderer):
+    """Holds requests to their limits. A subclass lays out the paths."""
+
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
+        assert not isinstance(spec.template, Template)
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self._owner = owner
+        self._reserved = frozenset(spec.template.reserved_tokens)
+
+    @abstractmethod
+    def _ask(self, state: Any, questions: Iterable[Question]) -> Asked: ...
+
+    @cached_property
+    def as_listed(self) -> Self:
+        return type(self)(
+            self.tokenizer, self.spec.model_copy(update={"canonical_order": False}), self._owner
+        )
+
+    def render(self, request: Askable) -> RenderedTree:
+        limits = self.spec.limits
+        questions = []
+        forest = Forest()
+        usage = 0
+        spread = "Spread its questions over several requests."
+        asked = self._ask(request.state, request.questions.values())
+        for question_id, (rendered, tokens) in zip(request.questions, asked, strict=True):
+            questions.append(rendered)
+            usage += tokens
+            longest = max(path.end for path in rendered.paths)
+            require_within(
+                longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either."
+            )
+            require_within(usage, limits.request_tokens, "the request", spread)
+            computed = forest.add(rendered.paths).num_tokens
+            require_within(computed, limits.forest_tokens, "the request, as the model reads it,", spread)
+        return RenderedTree(questions, usage, forest.num_tokens)
+
+    def render_record(self, record: Record) -> RenderedTree:
+        whole = self.render(record)
+        forest = Forest(whole.paths)
+        earlier = []
+        for count in range(1, record.num_prefixes):
+            for rendered, _ in self._ask(record.state[:count], record.questions.values()):  # type: ignore[index]
+                earlier.append(rendered)
+                require_within(
+                    forest.add(rendered.paths).num_tokens,
+                    self.spec.limits.request_tokens,
+                    "the conversation, with its questions after every turn,",
+                    "Join its turns into fewer, or shorten the questions.",
+                )
+        return RenderedTree([*earlier, *whole.questions], whole.usage_tokens, forest.num_tokens)
+
+    def _remembering(self, prepare: Callable[[Question], Prepared]) -> Callable[[Question], Prepared]:
+        """Returns `prepare` for questions as training spelled them, which remembers the recent ones."""
+
+        def from_json(content: bytes) -> Prepared:
+            return prepare(self.spec.as_trained(_QUESTION.validate_json(content)))
+
+        remembered = lru_cache(REMEMBERED_QUESTIONS)(from_json)
+
+        def prepared(question: Question) -> Prepared:
+            content = content_json(question)
+            return remembered(content) if len(content) <= _LONGEST_REMEMBERED else from_json(content)
+
+        return prepared
+
+    def _order_of(self, question: Question) -> Sequence[int]:
+        """Returns, for each option as the model reads it, its place in the caller's list."""
+        outcomes = question.outcomes
+        if self.spec.canonical_order and isinstance(question, Choice):
+            return sorted(range(len(outcomes)), key=outcomes.__getitem__)
+        return range(len(outcomes))
+
+    def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
+        """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
+        limit = self.spec.limits.path_tokens
+        require_within(spent + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
+        tokens = self.tokenizer.encode_without(text, self._reserved)
+        require_within(spent + len(tokens), limit, what, "Shorten it.")
+        return tokens
