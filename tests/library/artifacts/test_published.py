@@ -24,7 +24,7 @@ from published import (
     save_jev,
     save_laya,
 )
-from tiny import largest_gap, numbers, random_requests, render
+from tiny import WINDOW, largest_gap, numbers, random_requests, render
 
 REQUESTS = [*random_requests(3, count=5), STRUCTURED]
 for request in REQUESTS:
@@ -81,7 +81,7 @@ def any2jev(base, tmp_path_factory):
     [
         ("qwen3", {}),
         ("qwen3_5_text", {}),
-        ("gemma3_text", {}),
+        ("gemma3_text", {"mode": "rows"}),
         ("llama", {"trainable_delimiters": False, "lora_targets": ["v_proj", "gate_proj"]}),
     ],
 )
@@ -105,6 +105,11 @@ def test_any2jev_with_delimiters_past_the_backbones_embeddings(tmp_path):
     assert gap(tmp_path / "model", by_any2jev(model)) < 1e-5
 
 
+def test_any2jev_is_held_to_the_sliding_window_that_it_ignores(tmp_path):
+    save_any2jev(save_chat_model(tmp_path / "base", "mistral"), tmp_path / "model")
+    assert fetch_model(tmp_path / "model").manifest.spec.limits.path_tokens == WINDOW
+
+
 def test_kev_with_an_adapter_or_with_all_its_weights(base, tmp_path):
     model = save_any2jev(base, tmp_path / "oracle", trainable_delimiters=False)
     # The two spell booleans differently.
@@ -121,7 +126,7 @@ def test_kev_with_an_adapter_or_with_all_its_weights(base, tmp_path):
 
 @pytest.mark.parametrize("head_layers", [2, 0])
 def test_laya(tmp_path, monkeypatch, head_layers):
-    import laya
+    import laya.agent
 
     folder = save_laya(tmp_path / "laya", head_layers=head_layers)
     monkeypatch.setattr(laya.agent, "round", lambda number, digits=0: number, raising=False)

@@ -24,6 +24,8 @@ from branchwise.storage.text import open_text
 SETTINGS = "decision.json"
 TEMPLATE = "decision_template.jinja"
 
+# transformers saves the head's weight under either name.
+_HEAD_NAMES = {"weight": "proj.weight", "proj.weight": "proj.weight", "proj.bias": "proj.bias"}
 _PROBE = Request.model_validate(
     {"state": "A text.", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}}
 )
@@ -137,7 +139,7 @@ def _with_its_own_head(
     if not getattr(config, "is_causal", True):
         raise InputError("its attention is bidirectional, so a state would see its questions.")
     config.tie_word_embeddings = True  # it has no LM head, and needs none
-    published = {name: tensor for name, tensor in repository.weights() if name.startswith("proj.")}
+    published = {_HEAD_NAMES[name]: tensor for name, tensor in repository.weights() if name in _HEAD_NAMES}
     if published.keys() != {"proj.weight", "proj.bias"}:
         raise InputError("its weights lack the head, `proj`.")
     rows = torch.cat([published["proj.weight"], published["proj.bias"][:, None]], 1)
@@ -153,7 +155,7 @@ def _with_its_own_head(
     )
     limits = limits_within(config.max_position_embeddings)
     spec = ModelSpec(backbone=repository.source, template=template, limits=limits)
-    weights = (pair for pair in repository.weights() if pair[0] not in published)
+    weights = (pair for pair in repository.weights() if pair[0] not in _HEAD_NAMES)
     return Converted(
         spec, pretrained, {"labels.weight": rows}, _calibration(settings), adapter, (config, weights)
     )

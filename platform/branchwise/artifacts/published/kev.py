@@ -53,6 +53,7 @@ class Any2jevSettings(BaseModel):
     temperature: Temperature = 1.0
     max_state: int = Field(default=1024, gt=0)
     max_branch: int = Field(default=1024, gt=0)
+    mode: str = "packed"
 
 
 def convert_kev(repository: Repository) -> Converted:
@@ -90,6 +91,9 @@ def convert_any2jev(repository: Repository) -> Converted:
     published = dict(repository.tensors("head.safetensors"))
     spec, head = _described("any2jev", backbone, config, pretrained, settings.delimiters, published, adapter)
     spec.limits = limits_within(config.max_position_embeddings, settings.max_state + settings.max_branch)
+    # Packed, any2jev ignores a sliding window, so only within one are its answers the stock model's.
+    if settings.mode == "packed" and (window := getattr(config, "sliding_window", None)):
+        spec.limits = limits_within(spec.limits.path_tokens, window)
     return Converted(
         spec, pretrained, head, Calibration(temperature=settings.temperature, questions=0), adapter
     )

@@ -56,7 +56,7 @@ class JinjaRenderer(ForeignRenderer):
         state_tokens = len(self._encode(as_text(state), "the state"))
         what = "the request, with its state repeated under each question,"
         require_within(state_tokens * len(asked), MOST_TOKENISED, what, "Spread them over several requests.")
-        state = self._with_plain_keys(state)
+        state = self._as_plain_text(state)
         prompts = []
         usage = state_tokens
         for question in asked:
@@ -106,7 +106,7 @@ class JinjaRenderer(ForeignRenderer):
         if isinstance(question, Choice):
             options = list(question.criteria.items())
             content["criteria"] = dict(options[place] for place in self._order_of(question))
-        request = {"state": state, "questions": {"question": self._with_plain_keys(content)}}
+        request = {"state": state, "questions": {"question": self._as_plain_text(content)}}
         with self._one_at_a_time:
             settings, tokenizer = self._stock
             try:
@@ -120,13 +120,12 @@ class JinjaRenderer(ForeignRenderer):
             raise InputError(f"The model's own template must mark one place to read, and marks {len(marks)}.")
         return list(inputs["input_ids"][0, : marks[0]].tolist())
 
-    def _with_plain_keys(self, content: Any) -> Any:
-        """Breaks up the control tokens in objects' keys. transformers takes care of those in values."""
+    def _as_plain_text(self, content: Any) -> Any:
+        """Spells out control tokens. transformers' own care misses keys, and objects printed whole."""
+        if isinstance(content, str):
+            return self._control_token.sub(lambda found: " ".join(found[0]), content)
         if isinstance(content, list):
-            return list(map(self._with_plain_keys, content))
-        if not isinstance(content, dict):
-            return content
-        return {
-            self._control_token.sub(lambda found: " ".join(found[0]), key): self._with_plain_keys(value)
-            for key, value in content.items()
-        }
+            return list(map(self._as_plain_text, content))
+        if isinstance(content, dict):
+            return {self._as_plain_text(key): self._as_plain_text(value) for key, value in content.items()}
+        return content
