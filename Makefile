@@ -4,7 +4,7 @@ SERVICES := .venv/services
 TRITON := .venv/triton
 PEERS := .venv/peers
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-chat bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -66,6 +66,9 @@ $(PEERS)/installed:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.13.0 setfit sentence-transformers scikit-learn
 	touch $@
+
+bench-chat: setup
+	$(BIN)/python benchmarks/chat.py --data $(DATA) $(BENCH)
 
 bench-data: setup
 	$(BIN)/python benchmarks/data.py $(BENCH)
