@@ -242,7 +242,7 @@ def tuning(bench: Bench) -> Verdicts:
         after = _ours(json.loads(printed)["checkpoint"], records)
     _show("Tuned on AG News", after)
     gain, *others = (fmean(after[task]) - fmean(before[task]) for task in TASKS)
-    line = f"{gain:+.3f} on AG News, and on the others {fmean(others):+.3f} on average, {min(others):+.3f} at worst"
+    line = f"{gain:+.3f} on AG News; elsewhere {fmean(others):+.3f} on average, {min(others):+.3f} at worst"
     yield _judged(line, "a gain, and at most 0.03 lost", gain > 0 and min(others) >= -0.03)
 
 
