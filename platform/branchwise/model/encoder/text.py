@@ -7,21 +7,16 @@ import hashlib
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Generic, Protocol, Self, TypeVar
-
-from pydantic import TypeAdapter
 
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Choice, Question, content_json
+from branchwise.contract.remembering import remembering
+from branchwise.contract.requests import Choice, Question
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
-
-REMEMBERED_QUESTIONS = 2048
-_LONGEST_REMEMBERED = 20_000
-_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
 
 def key_of(*parts: Sequence[int] | bytes) -> bytes:
@@ -66,7 +61,7 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
         self.tokenizer = tokenizer
         self.template = spec.template
         self._reserved = frozenset(spec.template.reserved_tokens)
-        self._remembered = lru_cache(REMEMBERED_QUESTIONS)(self._recognised)
+        self._question = remembering(lambda question: self._prepare(spec.as_trained(question)))
 
     @abstractmethod
     def _prepare(self, question: Question) -> Prepared: ...
@@ -112,15 +107,6 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
             what = "the conversation, read again after every turn,"
             require_within(total, limits.forest_tokens, what, "Join its turns into fewer.")
         return self._assemble([*prefixes, state], questions, usage)
-
-    def _question(self, question: Question) -> Prepared:
-        content = content_json(question)
-        if len(content) <= _LONGEST_REMEMBERED:
-            return self._remembered(content)
-        return self._recognised(content)
-
-    def _recognised(self, content: bytes) -> Prepared:
-        return self._prepare(self.spec.as_trained(_QUESTION.validate_json(content)))
 
     def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
         """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""

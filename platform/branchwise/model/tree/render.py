@@ -15,10 +15,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, Self, cast
 
-from pydantic import TypeAdapter
-
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
+from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import (
     Choice,
     Noul,
@@ -26,7 +25,6 @@ from branchwise.contract.requests import (
     Question,
     QuestionType,
     Score,
-    content_json,
 )
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import ModelSpec, Readout, Template
@@ -34,8 +32,6 @@ from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
 
 REMEMBERED_QUESTIONS = 512
-_LONGEST_REMEMBERED = 20_000
-_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
 Option = tuple[str, str]
 """The name that the prior scores, and the text that the model reads."""
@@ -168,7 +164,7 @@ class TreeRenderer(Renderer):
         self._answer_cue = tokenizer.encode("Answer:")
         self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
         self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
-        self._remembered = lru_cache(4 * REMEMBERED_QUESTIONS)(self._recognised)
+        self._remembered = remembering(self._recognised)
         self._noul = lru_cache(REMEMBERED_QUESTIONS)(self._noul_branch)
 
     @cached_property
@@ -269,13 +265,9 @@ class TreeRenderer(Renderer):
         """Returns the question as the model should read it, and whether it goes before the state."""
         if not self.spec.questions:
             return question, self.spec.is_schema_first(question)
-        content = content_json(question)
-        if len(content) <= _LONGEST_REMEMBERED:
-            return self._remembered(content)
-        return self._recognised(content)
+        return self._remembered(question)
 
-    def _recognised(self, content: bytes) -> tuple[Question, bool]:
-        question = _QUESTION.validate_json(content)
+    def _recognised(self, question: Question) -> tuple[Question, bool]:
         return self.spec.as_trained(question), self.spec.is_schema_first(question)
 
     def _state_parts(self, state: Any) -> list[Tokens]:

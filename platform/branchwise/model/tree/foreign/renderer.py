@@ -2,22 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from pydantic import TypeAdapter
-
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Choice, Question, content_json
+from branchwise.contract.remembering import remembering
+from branchwise.contract.requests import Choice, Question
 from branchwise.model.rendering import Askable, Renderer, require_within
 from branchwise.model.spec import ModelSpec, Template
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.render import RenderedQuestion, RenderedTree
-
-REMEMBERED_QUESTIONS = 2048
-_LONGEST_REMEMBERED = 20_000
-_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
 Prepared = TypeVar("Prepared")
 Asked = Iterator[tuple[RenderedQuestion, int]]
@@ -79,17 +74,7 @@ class ForeignRenderer(Renderer):
 
     def _remembering(self, prepare: Callable[[Question], Prepared]) -> Callable[[Question], Prepared]:
         """Returns `prepare` for questions as training spelled them, which remembers the recent ones."""
-
-        def from_json(content: bytes) -> Prepared:
-            return prepare(self.spec.as_trained(_QUESTION.validate_json(content)))
-
-        remembered = lru_cache(REMEMBERED_QUESTIONS)(from_json)
-
-        def prepared(question: Question) -> Prepared:
-            content = content_json(question)
-            return remembered(content) if len(content) <= _LONGEST_REMEMBERED else from_json(content)
-
-        return prepared
+        return remembering(lambda question: prepare(self.spec.as_trained(question)))
 
     def _order_of(self, question: Question) -> Sequence[int]:
         """Returns, for each option as the model reads it, its place in the caller's list."""
