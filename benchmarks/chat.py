@@ -123,12 +123,12 @@ def _theirs(model: str, records: dict[str, list[Record]]) -> Hits:
 
 def _show(who: str, hits: Hits) -> float:
     accuracies = [fmean(each) for each in hits.values()]
-    print(f"{who:<44}" + "".join(f"{value:>10.3f}" for value in [*accuracies, fmean(accuracies)]), flush=True)
+    print(f"{who:<50}" + "".join(f"{value:>10.3f}" for value in [*accuracies, fmean(accuracies)]), flush=True)
     return fmean(accuracies)
 
 
 def _heading() -> None:
-    print(f"{PRECISION:<44}" + "".join(f"{name:>10}" for name in [*TASKS, "mean"]))
+    print(f"{PRECISION:<50}" + "".join(f"{name:>10}" for name in [*TASKS, "mean"]))
 
 
 def ways(bench: Bench) -> Verdicts:
@@ -145,15 +145,17 @@ def ways(bench: Bench) -> Verdicts:
             changed, tokenizer
         )
     hits: dict[str, Hits] = {way: {task: [] for task in TASKS} for way in renderers}
+    losses: dict[str, list[float]] = {way: [] for way in renderers}
     for task, rows in records.items():
         for row in rows:
             # In one forest, since the ways have most of their paths in common.
             *_, logits = engine.passes([renderer.render(row) for renderer in renderers.values()])
             for way, (each,) in zip(renderers, logits, strict=True):
                 hits[way][task].append(int(each.argmax()) == _label(row))
+                losses[way].append(-float(torch.as_tensor(each).log_softmax(0)[_label(row)]))
     _heading()
     for way in renderers:
-        _show(way, hits[way])
+        _show(f"{way}: loss {fmean(losses[way]):.3f}", hits[way])
     yield True
 
 
