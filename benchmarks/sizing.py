@@ -1,32 +1,34 @@
 """The sizing table of docs/cluster.md, computed from the backbones' shapes. It measures nothing."""
 
 import torch
-from transformers import Qwen3Config
+from transformers import Qwen3_5TextConfig
 
 from branchwise.model.compute import Compute
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train import preflight
 from branchwise_pipelines.train.memory import GIB, Setting
 
-COMMON = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+# Qwen3.5-4B and -9B. The class's defaults give their layers, heads and vocabulary.
 SHAPES = [
-    Qwen3Config(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True, **COMMON),
-    Qwen3Config(hidden_size=4096, intermediate_size=12288, tie_word_embeddings=False, **COMMON),
+    Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True),
+    Qwen3_5TextConfig(hidden_size=4096, intermediate_size=12288, tie_word_embeddings=False),
 ]
 PACK = 2048
 LONGEST_PATH = 32_768
 
 
-def training(config: Qwen3Config, tune: str, workers: int, checkpointing: bool, **settings: object) -> float:
+def training(
+    config: Qwen3_5TextConfig, tune: str, workers: int, checkpointing: bool, **settings: object
+) -> float:
     setting = Setting(config, Train(**settings), workers, Compute(torch.device("cuda"), torch.bfloat16))
     return setting.need(tune, PACK, checkpointing).total
 
 
-def serving(config: Qwen3Config) -> float:
+def serving(config: Qwen3_5TextConfig) -> float:
     return preflight.serving(config, LONGEST_PATH, Compute(torch.device("cuda"), torch.bfloat16)).gpu
 
 
-def checking(config: Qwen3Config) -> float:
+def checking(config: Qwen3_5TextConfig) -> float:
     _, checks = preflight.finishing(config, LONGEST_PATH, PACK, Compute(torch.device("cuda"), torch.bfloat16))
     return checks.gpu
 

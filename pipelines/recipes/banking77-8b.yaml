@@ -1,8 +1,8 @@
-# Banking77 on Qwen3-8B, with one worker on each GPU. It has not run on a GPU.
+# Banking77 from the published kev-9b, with one worker on each GPU. It has not run on a GPU.
 #   branchwise run pipelines/recipes/banking77-8b.yaml data_root=FOLDER
 version: 1
 name: banking77-8b
-backbone: Qwen/Qwen3-8B
+start_from: hub:jaredpalmer/kev-9b@v1.0
 data_root: data
 
 sources:
@@ -12,10 +12,11 @@ sources:
       intent: {type: choice, instructions: "What does this bank customer's message ask about?", label: category}
 
 splits: {validation: 0.04, calibration: 0.06}
+# Read only if the command names a `backbone` to start from instead.
 schema_first_from: 20
 
-# The head first, so that its early errors do not disturb the backbone, and then every weight. That is split
-# over the GPUs with Adam's state in host memory: allow two 40 GB cards and 192 GB of it.
+# The head first, which is cheap, and then every weight. That is split over the GPUs, with Adam's state in
+# host memory: allow two 48 GB cards and 256 GB of it.
 train:
   zero: 3
   offload: optimizer
@@ -23,5 +24,5 @@ train:
   pack_tokens: 4096
   batch_size: 128
   stages:
-    - {tune: head, epochs: 3, lr: 1e-3}
+    - {tune: head, epochs: 3, lr: 1e-4}
     - {tune: full, epochs: 2, lr: 1e-5, head_lr: 1e-4, patience: 3}

@@ -1,8 +1,8 @@
-# general.yaml on Qwen3-4B and on all the rows, with one worker on each GPU. It has not run on a GPU.
+# general.yaml from the published kev-4b, on all the rows, with one worker on each GPU. It has not run on a GPU.
 #   branchwise run pipelines/recipes/general-4b.yaml data_root=FOLDER
 version: 1
 name: general-4b
-backbone: Qwen/Qwen3-4B
+start_from: hub:jaredpalmer/kev-4b@v1.0
 data_root: data
 
 sources:
@@ -68,7 +68,7 @@ sources:
     questions:
       spam: {type: noul, instructions: "Is this message spam?", label: label, positive: spam}
 
-  # The last three are held out, one of each question type.
+  # The last three are held out, one of each question type. kev itself may have trained on them.
   - task: boolq
     files: {test: boolq/test.jsonl}
     state: "{title}: {passage}"
@@ -108,5 +108,5 @@ train:
   batch_size: 32
   epochs: 2
   lr: 5e-5
-  head_lr: 5e-4
+  head_lr: 1e-4
   patience: 3

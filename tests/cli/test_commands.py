@@ -83,6 +83,7 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
         (["score", "nowhere", "request.json", "--out", "s3://a:b@bucket"], "with a password"),
         (["submit", "missing.yaml", "--address", "127.0.0.1:9"], "address of Ray's dashboard"),
         (["serve", "nowhere", "--print-config"], "The cluster cannot read nowhere"),
+        (["serve", "chat:.", "--print-config"], "The cluster cannot read chat:."),
         (["serve", "nowhere", "--detach"], "An embedded Ray ends"),
         (["serve", "nowhere", "--port", "0"], "is not a checkpoint"),
         (["evaluate", "nowhere", "records.jsonl"], "records.jsonl, line 1: questions"),

@@ -15,16 +15,23 @@ from branchwise_pipelines.train import preflight
 from branchwise_pipelines.train.memory import Setting
 
 ROOT = Path(__file__).parents[2]
-_QWEN3 = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-# From the published configs.
+# Qwen3.5-4B and -9B. The config's defaults give their layers, heads and vocabulary.
 SHAPES = {
-    "Qwen/Qwen3-4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
-    "Qwen/Qwen3-8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
+    "hub:jaredpalmer/kev-4b@v1.0": {
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "tie_word_embeddings": True,
+    },
+    "hub:jaredpalmer/kev-9b@v1.0": {
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "tie_word_embeddings": False,
+    },
 }
 # What each recipe's comment asks for.
 PROMISED = {
     "banking77-4b": Machine("L4", 1, 32e9),
-    "banking77-8b": Machine("A100", 2, 192e9),
+    "banking77-8b": Machine("L40S", 2, 256e9),
     "general-4b": Machine("L4", 1, 32e9),
 }
 # Longer than any record of the recipes' data sets.
@@ -52,7 +59,7 @@ def pod(name):
 
 def recipe_and_config(name):
     recipe = load_recipe(ROOT / "pipelines" / "recipes" / f"{name}.yaml")
-    return recipe, AutoConfig.for_model("qwen3", **SHAPES[recipe.backbone])
+    return recipe, AutoConfig.for_model("qwen3_5_text", **SHAPES[recipe.start_from])
 
 
 def run_phases(name, machine):
@@ -76,7 +83,8 @@ def shortfalls(planned, machine):
 def test_every_recipe_for_a_large_backbone_is_here():
     recipes = map(load_recipe, ROOT.glob("pipelines/recipes/*.yaml"))
     small = ("HuggingFaceTB/SmolLM2", "sentence-transformers/", "answerdotai/ModernBERT-base")
-    assert {recipe.name for recipe in recipes if not recipe.backbone.startswith(small)} == PROMISED.keys()
+    starts = {recipe.name: (recipe.start_from or recipe.backbone).removeprefix("chat:") for recipe in recipes}
+    assert {name for name, start in starts.items() if not start.startswith(small)} == PROMISED.keys()
 
 
 @pytest.mark.parametrize("where", ["its comment", "cluster.yaml", "rayjob.yaml"])

@@ -1,4 +1,4 @@
-"""The GPU recipes on CPU workers, from a small Qwen3 on the hub and an empty cache to the endpoint."""
+"""The GPU recipes on CPU workers, from a small kev on the hub and an empty cache to the endpoint."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from branchwise.formats.manifest import Manifest
 from calling import call, endpoint
 from commands import branchwise
 from hub import shard
-from tiny import save_backbone
+from published import as_kev, save_any2jev, save_chat_model
 
 RECIPES = Path(__file__).parents[2] / "pipelines" / "recipes"
 DATA = RECIPES.parents[2] / "shared" / "data"
@@ -30,8 +30,15 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_a_gpu_recipe_ends_in_a_version_that_answers(hub, tmp_path, monkeypatch, name):
     monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "home"))
-    backbone = hub.publish("tiny/qwen3", shard(save_backbone(tmp_path / "qwen3", "qwen3", head_dim=128)))
-    overrides = [f"data_root={DATA}", f"backbone={backbone}", "train.workers=2", *STEPS[name]]
+    base = save_chat_model(tmp_path / "base", "qwen3_5")
+    save_any2jev(base, tmp_path / "any2jev")
+    kev = as_kev(tmp_path / "any2jev", tmp_path / "kev", base=hub.publish("tiny/qwen3.5", shard(base)))
+    overrides = [
+        f"data_root={DATA}",
+        f"start_from=hub:{hub.publish('tiny/kev', kev)}",
+        "train.workers=2",
+        *STEPS[name],
+    ]
     result = json.loads(branchwise("run", RECIPES / f"{name}.yaml", *overrides, "--json").stdout)
     assert result["model"] == f"models:/{name}/1"
     assert all(result["checks"][check]["passed"] for check in ("isolation", "packed", "forgery"))

@@ -76,10 +76,10 @@ def as_kev(any2jev, folder, **changes):
     return folder
 
 
-def save_laya(folder, **changes):
+def save_laya(folder, width=128, **changes):
     from laya.common import DecisionModel
 
-    base = save_encoder(folder.with_name(f"{folder.name}-base"), "modernbert", hidden_size=128)
+    base = save_encoder(folder.with_name(f"{folder.name}-base"), "modernbert", hidden_size=width)
     settings = {
         "encoder": "answerdotai/ModernBERT-large",
         "head_layers": 2,

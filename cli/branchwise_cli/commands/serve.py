@@ -10,7 +10,7 @@ from typing import Any
 import click
 import yaml
 
-from branchwise.artifacts.ref import FolderRef, parse_ref
+from branchwise.artifacts.ref import FolderRef, ForeignRef, parse_ref
 from branchwise.cluster import session
 from branchwise.cluster.session import Cluster
 from branchwise.contract.json import load_json
@@ -97,8 +97,11 @@ def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None
     if not all(path.is_absolute() for path in paths if path):
         raise InputError("--keys and --log name files on the cluster's head. Give absolute paths.")
     for model in map(refuse_secret, models):
-        if isinstance(parse_ref(model), FolderRef) and not (model.startswith("/") or is_uri(model)):
+        ref = parse_ref(model)
+        if isinstance(ref, FolderRef) and not (model.startswith("/") or is_uri(model)):
             raise InputError(f"The cluster cannot read {model}. Give models:/NAME@ALIAS, or a URI.")
+        if isinstance(ref, ForeignRef) and not ref.source.startswith("/") and Path(ref.source).is_dir():
+            raise InputError(f"The cluster cannot read {model}. Give a hub id, or an absolute path.")
 
 
 def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[str, Any] | None:

@@ -47,6 +47,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise InputError(
             f"{path} is not a recipe. A recipe is a YAML mapping with at least `name` and `sources`."
         )
+    overridden = {override.partition("=")[0] for override in overrides}
+    if "backbone" in overridden and str(document.get("start_from")).startswith("hub:"):
+        del document["start_from"]  # a published model fits no other backbone
     for override in overrides:
         apply_override(document, override)
     with error_prefix(str(path)):
@@ -64,7 +67,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
             refuse_secret(location or "")
 
     def anchor(*keys: str) -> Path:
-        return Path() if any(override.partition("=")[0] in keys for override in overrides) else path.parent
+        return Path() if overridden.intersection(keys) else path.parent
 
     def anchored(key: str, location: str) -> str:
         return location if is_uri(location) else str((anchor(key) / Path(location).expanduser()).resolve())

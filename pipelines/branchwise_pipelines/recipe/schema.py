@@ -8,7 +8,17 @@ from pydantic import Field, field_validator, model_validator
 
 from branchwise.artifacts.ref import BaseRef, parse_ref
 from branchwise.contract.costs import Costs
-from branchwise.contract.schema import AnyCase, Chance, Count, Name, OneOrMore, Pattern, Section, Share
+from branchwise.contract.schema import (
+    MAY_BE_ONE,
+    AnyCase,
+    Chance,
+    Count,
+    Name,
+    OneOrMore,
+    Pattern,
+    Section,
+    Share,
+)
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import GuardWarning
 from branchwise.formats.yaml import Versioned, yaml_format
@@ -147,7 +157,7 @@ class Recipe(Versioned):
     """What mistakes cost, by question id, as in `refund: {false_alarm: 1, miss: 9}`. Answers then carry the
     cheapest action as `x_action`. A model inherits the costs of `start_from`, and `null` removes a
     question's."""
-    guard: list[Annotated[GuardWarning, AnyCase]] | None = None
+    guard: Annotated[list[Annotated[GuardWarning, AnyCase]] | None, MAY_BE_ONE] = None
     """The warnings that the guard may give about a state, of `script`, `novelty` and `length`. Left out, they
     are all three, or those of `start_from`. For a multilingual encoder, `[length]` lets other languages
     through."""
@@ -162,14 +172,9 @@ class Recipe(Versioned):
     def _is_text(cls, root: Any) -> Any:
         return os.fspath(root) if isinstance(root, os.PathLike) else root
 
-    @field_validator("guard", mode="before")
-    @classmethod
-    def _may_be_one(cls, warnings: Any) -> Any:
-        return [warnings] if isinstance(warnings, str) else warnings
-
     @field_validator("baseline", mode="before")
     @classmethod
-    def _is_no_switch(cls, encoder: Any) -> Any:
+    def _names_an_encoder(cls, encoder: Any) -> Any:
         if str(encoder).lower() in ("true", "false", "yes", "no", "on", "off") or encoder == "none":
             raise ValueError("name an encoder, or give null for no baseline")
         return encoder

@@ -23,11 +23,8 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]
-OneOrMore = Annotated[
-    list[str],
-    Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+MAY_BE_ONE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+OneOrMore = Annotated[list[str], Field(min_length=1), MAY_BE_ONE]
 
 
 def describe(error: ValidationError) -> str:

@@ -172,7 +172,8 @@ def _chosen(attempts: list[_Attempt]) -> _Attempt:
 
     def is_as_good(attempt: _Attempt) -> bool:
         gaps = attempt.losses - best.losses
-        return bool(gaps.sum() <= (gaps - gaps.mean()).norm())
+        standard_error = gaps.std(correction=0) / len(gaps) ** 0.5
+        return bool(gaps.mean() <= standard_error)
 
     return min(filter(is_as_good, attempts), key=lambda own: abs(math.log(own.penalty / USUAL_PENALTY)))
 

@@ -40,7 +40,7 @@ COUNTS = {
     "strategyqa": (2_061, 229),
 }
 FOR_GPUS = ("banking77-4b", "banking77-8b", "general-4b")
-FOR_RESULTS = ("banking77-full", "general")
+FOR_RESULTS = ("ag_news-chat", "banking77-full", "general")
 LEAKS = {
     "casino": "Submit-Deal|Accept-Deal|Reject-Deal|Walk-Away|points_scored|issue2",
     "chaosnli": "label_|entropy",

@@ -104,6 +104,13 @@ def test_one_from_the_hub_is_imported_and_calibrated_and_stays_as_published(hub,
     assert not hub.requests
 
 
+def test_naming_a_backbone_replaces_a_published_start(tmp_path, backbone):
+    assert toy(tmp_path, "hub:tiny/kev").start_from == "hub:tiny/kev"
+    recipe = toy(tmp_path, "hub:tiny/kev", f"backbone={backbone}")
+    assert (recipe.start_from, recipe.backbone) == (None, str(backbone))
+    assert toy(tmp_path, "models:/mine/1", f"backbone={backbone}").start_from == "models:/mine/1"
+
+
 def test_an_anchor_needs_a_start(tmp_path, backbone):
     with pytest.raises(InputError, match="needs `start_from`"):
         load_recipe(write_toy_recipe(tmp_path, backbone), ["sources.0.anchor=true"])

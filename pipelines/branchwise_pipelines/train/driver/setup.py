@@ -50,13 +50,12 @@ logger = logging.getLogger(__name__)
 
 
 def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
-    for key, readers in recipe.train.idle_keys().items():
-        logger.warning("Warning: `%s` does nothing without `objective: %s`.", key, " or ".join(readers))
     capacity = Capacity.of_cluster("training")
     workers = capacity.workers(recipe.train.workers, must_fit=True).count
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
     recipe = recipe.for_model(spec)
+    _mention_ignored_keys(recipe, spec)
     location, data = ingest(recipe, model=(spec, tokenizer))
     dataset = Dataset(location).download()
     if not data.counts["train"]:
@@ -79,7 +78,6 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
-    _mention_ignored_keys(recipe, spec)
     is_only_a_fit = all(stage.is_solved_exactly(spec) for stage in recipe.train.stages)
     if is_only_a_fit and not (recipe.train.workers or capacity.usual("GPU")):
         workers = 1  # a second one would take longer to start than it saves
@@ -95,6 +93,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
 
 
 def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
+    for key, readers in recipe.train.idle_keys().items():
+        logger.warning("Warning: `%s` does nothing without `objective: %s`.", key, " or ".join(readers))
     if spec.layout and recipe.readouts != RecipeReadouts():
         logger.warning("Warning: `readouts` does nothing on an encoder.")
     if spec.layout == "apart" and any(stage.permutation_weight for stage in recipe.train.stages):

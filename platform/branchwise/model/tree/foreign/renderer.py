@@ -62,7 +62,7 @@ class ForeignRenderer(Renderer):
         forest = Forest(whole.paths)
         earlier = []
         for count in range(1, record.num_prefixes):
-            for rendered, _ in self._ask(record.state[:count], record.questions.values()):  # type: ignore[index]
+            for rendered, _ in self._ask(record.state[:count], record.questions.values()):
                 earlier.append(rendered)
                 require_within(
                     forest.add(rendered.paths).num_tokens,
