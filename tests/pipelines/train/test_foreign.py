@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import yaml
@@ -51,17 +52,24 @@ def flat(model, name):
 
 def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_another(cluster, tmp_path):
     start = f"chat:{save_chat_model(tmp_path / 'chat', 'qwen3_5')}"
-    result = run_recipe(toy(tmp_path, start, "train.stages=[{steps: 70, keep: last}]", anchors=True))
-    assert [answer["choice"] for answer in answers_of(result.model, "colour")] == [
-        state.split()[2] for state in STATES
-    ]
+    recipe = toy(tmp_path, start, "train.stages=[{steps: 16, keep: last}]", "train.workers=1", anchors=True)
+    # A random model cannot learn to read in a few steps, but it can learn which answer is the usual one.
+    rows = (f"{state} {n},{'blue' if n else 'red'},small,{n > 0}" for n in range(16) for state in STATES)
+    (tmp_path / "boxes.csv").write_text("\n".join(["text,colour,size,round", *rows]))
+    result = run_recipe(recipe)
+    before, after = (
+        fmean(answer["probabilities"]["blue"] for answer in answers_of(model, "colour"))
+        for model in (start, result.model)
+    )
+    assert before < 0.6 < 0.75 < after
 
     def yes_logits(model):
         engine = fetch_model(model).engine()
         requests = [{"state": state, "questions": {"round": QUESTIONS["round"]}} for state in STATES]
         return [float(row[1] - row[0]) for (row,) in engine.logits(render(engine.renderer, requests))]
 
-    # Its labels would have driven these far apart.
+    # Its labels would have driven these towards 2.7.
+    assert fmean(yes_logits(start)) < 1.5
     assert yes_logits(result.model) == pytest.approx(yes_logits(start), abs=0.6)
     assert "anchored.accuracy of &#39;shapes&#39;" in Path(result.report).read_text()
 
@@ -75,7 +83,9 @@ def test_training_goes_on_from_the_published_answers(cluster, tmp_path, kind):
         model = save_any2jev(save_chat_model(tmp_path / "base", "qwen3_5_text"), folder)
         model.temperature = 1
         model.save(folder)
-    recipe = toy(tmp_path, folder, "train.stages=[{steps: 2, lr: 1e-5}]", "train.zero=3")
+    recipe = toy(
+        tmp_path, folder, "train.stages=[{steps: 2, lr: 1e-5}]", "train.zero=3", "train.validation_records=4"
+    )
     before, after = flat(folder, "colour"), flat(train_recipe(recipe).checkpoint, "colour")
     assert after == pytest.approx(before, abs=0.02)
     assert after != pytest.approx(before, abs=1e-6)

@@ -20,6 +20,7 @@ from branchwise.model.tree.engine.layers import Layer
 from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.engine.runners import BucketedRunner, Runner
 from branchwise.model.tree.forest import PIECE_TOKENS
+from branchwise.model.tree.head import CausalHead
 
 DEFAULT_CACHE_MB = {"cpu": 1024, "cuda": 4096}
 RUNNERS: dict[str, type[Runner]] = {"cpu": Runner, "cuda": BucketedRunner}
@@ -45,6 +46,7 @@ class SharedBackbone:
         """Consumes the backbone of `model`, whose adapter is `adapter`."""
         self.device = model.compute.device
         path_tokens = model.spec.limits.path_tokens
+        assert isinstance(model.head, CausalHead)
         self.vocabulary = model.head.vocabulary
         self.merges = model.compute.is_fp32
         weights = merged_backbone(model) if self.merges else _bare_backbone(model)
