@@ -255,7 +255,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds a folder for each task")
     parser.add_argument("--model", default=LARGE)
-    parser.add_argument("--train-questions", type=int, default=60, help="of each task, for `ways`")
+    parser.add_argument("--train-questions", type=int, default=50, help="of each task, for `ways`")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
     bench = Bench(arguments.data.resolve(), arguments.model, arguments.train_questions)

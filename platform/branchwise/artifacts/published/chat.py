@@ -11,9 +11,10 @@ from branchwise.errors import InputError, first_line
 from branchwise.model.family import family_for, family_of
 from branchwise.model.spec import Backbone, ChatTemplate, ModelSpec
 
+# Chosen by the `ways` part of benchmarks/chat.py. Four orders gain about a point, for twice the menus' tokens.
 ORDERS = 2
 PRIOR_WEIGHT = 0.0
-CUE = ""
+CUE = "Answer:"
 
 _PLACEHOLDER = "USERTEXTGOESHERE"
 # Some templates write today's date, which must not change a model's answers.
