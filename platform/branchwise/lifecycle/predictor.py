@@ -19,7 +19,7 @@ from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from branchwise.quality.predictions import Prediction, predictions_of
 
-_RECORDS_AT_A_TIME = 512
+_RECORDS_AT_A_TIME = 128
 LOG_SECONDS = 20
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,14 @@ class Predictor(ABC):
         # A log file gets a line now and then, and none from a short job.
         every = 0.1 if sys.stderr.isatty() else LOG_SECONDS
         progress = tqdm(
-            pairs, "Scoring", len(records), leave=False, unit="record", mininterval=every, delay=every
+            pairs,
+            "Scoring",
+            len(records),
+            leave=False,
+            unit="record",
+            mininterval=every,
+            miniters=_RECORDS_AT_A_TIME,  # they arrive together, so only then is the rate right
+            delay=every,
         )
         for (place, record), rows in progress:
             predictions += predictions_of(place, record, rows)
