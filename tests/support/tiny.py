@@ -84,7 +84,7 @@ def save_backbone(folder, family="llama", special=SPECIAL, **settings):
     )
     cues = ["Text:", "Question:", "Options:", "Answer:", "Yes if:", "No if:"]
     if special != SPECIAL:  # a chat model replies with these
-        cues += ["Yes", "No"]
+        cues += ["Yes", "No", *(f" {letter}" for letter in string.ascii_uppercase)]
     tokenizer.train_from_iterator([" " + " ".join([*WORDS, "yes", "Yes", "no", "No"]), *cues], trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(
         folder

@@ -46,9 +46,10 @@ def test_a_logit_is_the_stock_models_mean_over_the_orders_less_its_prior(folder)
     )
     assert "\nA. blue\nB. green\nC. red: a box\n" in texts[0]
     assert "\nA. red: a box\nB. green\nC. blue\n" in texts[1]
+    assert texts[0].endswith("<|im_start|>assistant\n<think></think>Answer:")
     assert texts[2] == texts[0].replace("the box", "N/A")
 
-    letters = tokenizer.convert_tokens_to_ids(["A", "B", "C"])
+    letters = tokenizer.encode(" A B C", add_special_tokens=False)
     forward, backward, empty_forward, empty_backward = (
         stock(torch.tensor([prompt])).logits[0, -1, letters] for prompt in prompts
     )
@@ -104,7 +105,7 @@ def test_255_options_get_labels_of_one_token_each(tmp_path):
 
     folder = save_chat_model(tmp_path / "many", vocab_size=700)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(list(map("".join, itertools.product(string.ascii_uppercase, repeat=2)))[:260])
+    tokenizer.add_tokens([f" {a}{b}" for a, b in itertools.product(string.ascii_uppercase, repeat=2)][:260])
     tokenizer.save_pretrained(folder)
     answer = Decider.load(f"chat:{folder}").decide({"state": "red", "questions": menu})["answers"]["q"]
     assert len(set(answer["probabilities"].values())) == 255

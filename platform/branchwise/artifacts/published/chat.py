@@ -46,8 +46,9 @@ def chat_template(
         return list(pretrained.encode(text, add_special_tokens=False, split_special_tokens=False))
 
     def token_of(label: str) -> int | None:
-        tokens = encode(f" {label}" if cue else label)
-        return tokens[0] if len(tokens) == 1 and tokens[0] != pretrained.unk_token_id else None
+        # After the cue, since some tokenizers spell a text's first word otherwise.
+        *before_it, token = encode(f"{cue} {label}".lstrip())
+        return token if before_it == encode(cue) and token != pretrained.unk_token_id else None
 
     reserved = control_tokens(pretrained, str(pretrained.chat_template))
     closing = encode(after + cue)
