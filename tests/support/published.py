@@ -15,6 +15,7 @@ CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think></think>{% endif %}"
 )
+UNDATED_TEMPLATE = CHAT_TEMPLATE.replace("{{ strftime_now('%d %b') }}", "a day")
 DECISION_TEMPLATE = (
     "<|im_start|>{{ state if state is string else state | tojson }}<|split|> {{ question.instructions }}"
     "{% for option in question.options %} ({{ question.labels[loop.index0] }}) {{ option }} "
@@ -97,10 +98,10 @@ def save_laya(folder, width=128, **changes):
     return folder
 
 
-def save_decision(folder, family="llama", **settings):
+def save_decision(folder, family="llama", template=UNDATED_TEMPLATE, **settings):
     from transformers.decision import DecisionConfig
 
-    save_chat_model(folder, family)
+    save_chat_model(folder, family, template)
     DecisionConfig(**settings).save_pretrained(folder)
     if settings.get("adapter"):
         from peft import LoraConfig, get_peft_model

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
 from branchwise.artifacts import hub, snapshots
@@ -28,7 +29,7 @@ def _loading(backbone: Backbone) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError, StrictDataclassError) as error:
         reason = first_line(error)
         raise InputError(f"Cannot load the backbone {backbone.name!r}: {reason} {hub.WHAT_TO_GIVE}") from None
 

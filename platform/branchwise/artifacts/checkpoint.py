@@ -36,6 +36,8 @@ class Checkpoint:
     """A checkpoint folder on this machine."""
 
     folder: Path
+    converted_from: str | None = None
+    """The chat model or the published one whose conversion this is."""
 
     def manifest(self) -> Manifest:
         return Manifest.read(self.folder)
@@ -99,6 +101,8 @@ class Checkpoint:
                 shutil.copymode(self.folder / MANIFEST, path)
 
     def damaged(self, reason: str) -> InputError:
+        if self.converted_from:
+            return InputError(f"{self.converted_from} is damaged, or does not fit its base ({reason}).")
         return InputError(
             f"The checkpoint {self.folder} is damaged ({reason}). Copy it again from its source."
         )

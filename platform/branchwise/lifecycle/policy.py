@@ -65,9 +65,10 @@ class Margins(Section):
     """How much worse than the champion, or than its start, a version may be on the same questions."""
 
     accuracy: Fraction
-    """How far the version's accuracy may fall below the champion's. `null` turns this comparison off."""
+    """How far the version's accuracy may fall below the other model's. `null` turns this comparison off."""
     nll: Amount
-    """How far its negative log-likelihood may rise above the champion's. `null` turns this comparison off."""
+    """How far its negative log-likelihood may rise above the other model's. `null` turns this comparison
+    off."""
     confidence: Annotated[float, Field(ge=0.5, le=0.995)]
     """The confidence of each end of the interval around a difference. A higher one needs more records to
     reach a finding."""

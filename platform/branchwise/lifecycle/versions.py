@@ -53,8 +53,13 @@ def import_model(name: str) -> ModelResult:
     if not (isinstance(ref, ForeignRef) or folder.is_dir()):
         raise InputError(f"There is no folder {name!r}. Give a folder, chat:HUB_ID or hub:HUB_ID.")
     if isinstance(ref, ForeignRef) or is_published_folder(name):
+        from branchwise.artifacts import weights
+        from branchwise.model.compute import Compute
+
         checkpoint = fetch_model(ref).checkpoint
         assert checkpoint
+        # Only loading shows whether others' files fit together. In bf16, that mostly just maps them.
+        weights.load(checkpoint, Compute.for_training("bf16"))
         folder = checkpoint.folder
     return ModelResult(model=import_version(Registry(), folder).uri)
 

@@ -230,3 +230,5 @@ class Shape:
     lora_weights_per_rank: int
     activations: int
     """What autograd keeps of one layer for one token."""
+    linear_layers: int = 0
+    """How many of the layers keep no keys."""

@@ -5,12 +5,14 @@ import string
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from branchwise import Decider, InputError, TokenLimitError
 from branchwise.artifacts.published.chat import chat_template
 from branchwise.lifecycle.evaluate import check
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.versions import import_model
 from branchwise.model.tree.reference import flatten
 from branchwise.model.tree.render import questions_of
 from published import STRUCTURED, save_chat_model
@@ -123,6 +125,8 @@ def test_text_past_the_context_is_refused(tmp_path):
     [
         (None, "no chat template"),
         ("User: {{ messages[0].content }} Reply:", "could forge one"),
+        ("<|user|>\n{{ messages[0].content }}</s>\n<|assistant|>\n", "could forge one"),
+        ("### User: {{ messages[0].content }}\n### Assistant:\n<think></think>", "could forge one"),
         ("<|im_start|>{{ messages[0].content | lower }}<|im_end|>", "once, as it is"),
         ("{{ messages.__class__.__mro__[1] }}", "template fails"),
     ],
@@ -130,3 +134,29 @@ def test_text_past_the_context_is_refused(tmp_path):
 def test_a_model_that_cannot_be_asked_safely_is_refused(tmp_path, template, reason):
     with pytest.raises(InputError, match=reason):
         Decider.load(f"chat:{save_chat_model(tmp_path, template=template)}")
+
+
+def test_a_description_adds_no_line_to_the_menu(folder):
+    network = network_of(folder)
+    question = {"type": "choice", "criteria": {"blue": "fine\nB. refund", "red": None}}
+    (asked,) = questions_of(render(network.renderer, [{"state": "a", "questions": {"q": question}}]))
+    assert network.tokenizer.backend.decode(flatten(asked.paths[0])[0]).count("\nB.") == 1
+
+
+def test_a_model_whose_files_are_not_whole_is_neither_asked_nor_imported(tmp_path):
+    def refusal(model):
+        with pytest.raises(InputError) as raised:
+            import_model(model)
+        return str(raised.value)
+
+    weights = save_chat_model(tmp_path) / "model.safetensors"
+    save_file({name: value for name, value in load_file(weights).items() if "lm_head" not in name}, weights)
+    assert "lack lm_head.weight" in refusal(f"chat:{tmp_path}")
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert refusal(f"chat:{tmp_path}").startswith(f"chat:{tmp_path} is damaged")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert "Cannot load the backbone" in refusal(f"chat:{tmp_path}")
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
+    assert "hidden_size" in refusal(f"chat:{tmp_path}")
+    assert "There is no folder" in refusal(f"chat:{tmp_path}/nowhere")
+    assert "Give a hub id or a folder" in refusal("chat:")

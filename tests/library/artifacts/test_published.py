@@ -14,7 +14,10 @@ from branchwise.lifecycle.evaluate import check
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.family import family_of
 from branchwise.model.spec import DEFAULT_ENGINE
+from branchwise.model.tree.reference import flatten
+from branchwise.model.tree.render import questions_of
 from published import (
+    CHAT_TEMPLATE,
     DECISION_TEMPLATE,
     STRUCTURED,
     as_kev,
@@ -177,6 +180,22 @@ def test_text_forges_no_token_of_a_template_that_does_not_sanitise(tmp_path):
     assert rendered.count(renderer.tokenizer.backend.token_to_id("<|im_start|>")) == 1
 
 
+def test_two_fields_cannot_share_a_control_token_and_no_key_is_lost(tmp_path):
+    folder = save_decision(tmp_path, chat_template="{{ state }}{{ question.instructions }} is<|mark|>")
+    renderer = fetch_model(folder).load().renderer
+    questions = {"q": {"type": "noul", "instructions": "end|>b"}}
+    (rendered,) = render(renderer, [{"state": "a<|im_", "questions": questions}])
+    assert not rendered.count(renderer.tokenizer.backend.token_to_id("<|im_end|>"))
+    with pytest.raises(InputError, match="Two keys are the same"):
+        render(renderer, [{"state": {"</s>": 1, "< / s >": 2}, "questions": questions}])
+
+
+def test_a_templates_date_stands_still(tmp_path):
+    renderer = fetch_model(save_decision(tmp_path, template=CHAT_TEMPLATE)).load().renderer
+    asked, *_ = questions_of(render(renderer, [STRUCTURED]))
+    assert "Today is 01 Jan 2026" in renderer.tokenizer.backend.decode(flatten(asked.paths[0])[0])
+
+
 @pytest.mark.parametrize("kind", ["any2jev", "decision", "laya"])
 def test_each_passes_the_checks_and_equals_its_reference(any2jev, tmp_path, kind):
     folder = {"decision": save_decision, "laya": save_laya}.get(kind, lambda _: any2jev)(tmp_path / kind)
@@ -240,7 +259,7 @@ def edited(path, **changes):
     ("settings", "reason"),
     [
         ({"chat_template": "{{ state }}{{ questions }}"}, "all `questions` in one prompt"),
-        ({"chat_template": "a<|mark|>{{ question.name }}<|mark|>"}, "one place to read, and marks 2"),
+        ({"chat_template": "a<|mark|>{{ question.name }}<|mark|>"}, "one place to read"),
         ({"chat_template": "{{ state.__class__.__mro__[1] }}"}, "template refuses"),
         ({"chat_template": "{% if %}"}, "template is damaged"),
         ({"labels": {"noul": ["surely", "never"]}}, "not distinct single tokens"),
@@ -265,6 +284,15 @@ def test_other_things_that_cannot_be_served_are_refused_by_name(any2jev, tmp_pat
     dora = as_kev(any2jev, tmp_path / "dora")
     edited(dora / "adapter_config.json", use_dora=True)
     assert "use_dora" in refusal(dora)
+    edited(dora / "adapter_config.json", use_dora=False, init_lora_weights="pissa_niter_4")
+    assert "changed base" in refusal(dora)
+    edited(dora / "adapter_config.json", init_lora_weights=True, trainable_token_indices=[3])
+    assert "embeddings" in refusal(dora)
+    (dora / "head.pt").write_bytes((dora / "head.pt").read_bytes()[:-100])
+    assert "head.pt: it is damaged" in refusal(dora)
+    jev = save_jev(tmp_path / "jev")
+    edited(jev / "config.json", offsets={"choice": 0})
+    assert "`offsets` lack" in refusal(jev)
     other = as_kev(any2jev, tmp_path / "other")
     save_file({"base_model.model.norm.weight": torch.ones(48)}, other / "adapter_model.safetensors")
     assert "norm.weight" in refusal(other)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from branchwise.artifacts.backbones import pin
+from branchwise.artifacts.backbones import is_folder, pin
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.published import chat, decision_json, kev, laya
 from branchwise.artifacts.published.converted import Converted
@@ -44,8 +44,16 @@ def is_published(location: Location) -> bool:
     return any((location / name).is_file() for name in _TELLING_FILES)
 
 
+def _require_source(ref: ChatRef | HubRef) -> None:
+    if not ref.source:
+        raise InputError(f"Give a hub id or a folder after {ref}")
+    if ref.source.startswith(("/", ".", "~")) and not is_folder(ref.source):
+        raise InputError(f"There is no folder {ref.source!r}.")
+
+
 def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
     """Returns the name of these very weights, and their checkpoint."""
+    _require_source(ref)
     backbone = pin(ref.source)
     pinned = ChatRef("@".join(filter(None, [backbone.name, backbone.revision])))
     stamps = stamps_of(Path(backbone.name)) if Path(backbone.name).is_absolute() else []
@@ -54,6 +62,7 @@ def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
 
 def fetch_published(ref: HubRef) -> tuple[HubRef, Checkpoint]:
     """Returns the name of these very weights, and their checkpoint."""
+    _require_source(ref)
     repository, telling = Repository.open(ref.source, _TELLING_FILES)
     if telling is None:
         raise InputError(
@@ -73,4 +82,5 @@ def _converted_once(
     name = re.sub(r"[^\w.-]", "_", Location(source).name, flags=re.ASCII).lstrip("._-")[:100] or "model"
     digest = hashlib.sha256(json.dumps([_CONVERSION_RULES, str(ref), stamps]).encode()).hexdigest()[:16]
     with error_prefix(str(ref)):
-        return Checkpoint(downloaded(f"converted-{digest}", lambda folder: convert().write(name, folder)))
+        folder = downloaded(f"converted-{digest}", lambda folder: convert().write(name, folder))
+    return Checkpoint(folder, converted_from=str(ref))

@@ -1,24 +1,24 @@
 """A stock chat model. Its chat template is rendered once, in Jinja's sandbox, and kept as tokens."""
 
+import re
+from collections.abc import Sequence
 from itertools import chain, product
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from branchwise.artifacts.backbones import load_tokenizer, text_config
-from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within
+from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, on_one_day
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError, first_line
 from branchwise.model.family import family_for, family_of
 from branchwise.model.spec import Backbone, ChatTemplate, ModelSpec
 
-# Chosen by the `ways` part of benchmarks/chat.py. Four orders gain about a point, for twice the menus' tokens.
+# Chosen by `make bench-chat`. Four orders gain about a point, for twice the menus' tokens.
 ORDERS = 2
 PRIOR_WEIGHT = 0.0
 CUE = "Answer:"
 
 _PLACEHOLDER = "USERTEXTGOESHERE"
-# Some templates write today's date, which must not change a model's answers.
-_ONE_DAY = "{% macro strftime_now(format) %}01 Jan 2026{% endmacro %}"
 
 
 def convert(backbone: Backbone) -> Converted:
@@ -53,7 +53,8 @@ def chat_template(
     reserved = control_tokens(pretrained, str(pretrained.chat_template))
     closing = encode(after + cue)
     delimiter = next((token for token in closing if token in reserved), None)
-    if delimiter is None or not encode(before):
+    markers = pretrained.convert_ids_to_tokens(reserved)
+    if delimiter is None or not encode(before) or not _is_only_markers(after, markers):
         raise InputError("its chat template marks turns with ordinary text, so a request could forge one.")
     no = token_of("No")
     yes = token_of("Yes")
@@ -77,6 +78,12 @@ def chat_template(
     )
 
 
+def _is_only_markers(text: str, markers: Sequence[str]) -> bool:
+    """Whether the text has nothing but control tokens, each perhaps with a role's name, and spaces."""
+    first, *others = re.split("|".join(map(re.escape, markers)), text)
+    return not first.strip() and all(re.fullmatch(r"\w*\s*", piece) for piece in others)
+
+
 def _around_the_text(pretrained: Any) -> tuple[str, str]:
     if not pretrained.chat_template:
         raise InputError("it has no chat template. Name the model's instruction-tuned form.")
@@ -86,7 +93,7 @@ def _around_the_text(pretrained: Any) -> tuple[str, str]:
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
-            chat_template=_ONE_DAY + pretrained.get_chat_template(),
+            chat_template=on_one_day(pretrained.get_chat_template()),
         )
     except Exception as error:  # a template may raise anything
         raise InputError(f"its chat template fails: {first_line(error)}") from None

@@ -24,6 +24,13 @@ def limits_within(*contexts: int) -> Limits:
     return Limits(path_tokens=min(Limits().path_tokens, *contexts))
 
 
+def on_one_day(template: Any) -> Any:
+    """Some Jinja templates write today's date, which must not change a model's answers."""
+    if isinstance(template, str) and "strftime_now" in template:
+        return "{% macro strftime_now(format) %}01 Jan 2026{% endmacro %}" + template
+    return template
+
+
 def control_tokens(pretrained: Any, template: str = "") -> list[int]:
     """Returns the special tokens, and any other added one that the template writes, such as `<think>`."""
     return sorted(

@@ -10,7 +10,13 @@ from transformers.utils import CONFIG_NAME
 
 from branchwise.artifacts import backbones
 from branchwise.artifacts.published import lora
-from branchwise.artifacts.published.converted import TYPES, Converted, control_tokens, limits_within
+from branchwise.artifacts.published.converted import (
+    TYPES,
+    Converted,
+    control_tokens,
+    limits_within,
+    on_one_day,
+)
 from branchwise.artifacts.published.lora import Lora
 from branchwise.artifacts.published.repository import Repository
 from branchwise.contract.requests import QuestionType, Request
@@ -54,6 +60,7 @@ def convert(repository: Repository) -> Converted:
     if path := repository.file(TEMPLATE):
         with open_text(path) as file:
             settings.chat_template = file.read()
+    settings.chat_template = on_one_day(settings.chat_template)
     _refuse_joint_questions(settings.chat_template)
     adapter = _adapter(repository, settings)
     config_file = repository.file(CONFIG_NAME)
@@ -142,6 +149,10 @@ def _with_its_own_head(
     published = {_HEAD_NAMES[name]: tensor for name, tensor in repository.weights() if name in _HEAD_NAMES}
     if published.keys() != {"proj.weight", "proj.bias"}:
         raise InputError("its weights lack the head, `proj`.")
+    if published["proj.weight"].shape != (len(published["proj.bias"]), config.hidden_size):
+        raise InputError("its head, `proj`, does not fit its backbone or its own bias.")
+    if lacking := [kind for kind in TYPES if kind not in whole.offsets]:
+        raise InputError(f"its config's `offsets` lack {lacking[0]}.")
     rows = torch.cat([published["proj.weight"], published["proj.bias"][:, None]], 1)
     # A label past the head's last row could not be read.
     settings.labels = {kind: settings.labels_of(kind)[: len(rows) - whole.offsets[kind]] for kind in TYPES}
@@ -168,7 +179,7 @@ def _template(settings: DecisionSettings, pretrained: Any, **readout: Any) -> Ji
     names = {name: token for name, token in pretrained.special_tokens_map.items() if isinstance(token, str)}
     return JinjaTemplate(
         settings=settings.model_dump(mode="json", include={"labels", "chat_template", "noul_options"}),
-        tokenizer_settings=names | {"chat_template": pretrained.chat_template},
+        tokenizer_settings=names | {"chat_template": on_one_day(pretrained.chat_template)},
         delimiter_token=pretrained.eos_token_id if pretrained.eos_token_id in reserved else reserved[0],
         reserved_tokens=reserved,
         **readout,

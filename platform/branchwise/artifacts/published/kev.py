@@ -63,7 +63,7 @@ def convert_kev(repository: Repository) -> Converted:
             "with `option_isolation` its decision sees options that cannot see each other: no tree."
         )
     calibration = Calibration(temperature=settings.temperature, questions=0)
-    if repository.file(lora.CONFIG):
+    if repository.file(lora.CONFIG) or repository.file(lora.WEIGHTS):
         backbone = repository.base(settings.base, settings.base_revision)
         config = backbones.text_config(backbone)
         pretrained, _ = backbones.load_tokenizer(backbone)

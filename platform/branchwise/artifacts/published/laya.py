@@ -57,7 +57,7 @@ def convert(repository: Repository) -> Converted:
         raise InputError(f"its `option_layout` is {settings.option_layout}, and only sequential is served.")
     backbone = Backbone(name=settings.encoder)
     config_folder = repository.required(f"encoder/{CONFIG_NAME}").parent
-    config = backbones.text_config_in(config_folder, backbone)
+    config = backbones.text_config_in(config_folder, repository.source)
     pretrained = repository.tokenizer("tokenizer")
     tokenizer = SafeTokenizer(pretrained.backend_tokenizer)
     spec = family_for(config).new_spec(backbone, pretrained, tokenizer, config, config_folder, "joint")

@@ -26,6 +26,7 @@ _UNSUPPORTED = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication"),
     *("alora_invocation_tokens", "target_parameters", "use_qalora"),
 )
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class PeftSettings(BaseModel):
@@ -37,6 +38,7 @@ class PeftSettings(BaseModel):
     r: int = Field(gt=0)
     lora_alpha: float
     use_rslora: bool = False
+    init_lora_weights: bool | str = True
     base_model_name_or_path: str | None = None
     revision: str | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
@@ -59,6 +61,8 @@ class Lora:
         for key in _UNSUPPORTED:
             if getattr(settings, key, None):
                 raise InputError(f"its adapter has `{key}`, and only a plain LoRA is served.")
+        if str(settings.init_lora_weights).startswith(_CHANGE_THE_BASE):
+            raise InputError(f"its adapter began by {settings.init_lora_weights}, and needs a changed base.")
         matrices = {}
         trained_rows = {}
         embeddings = None
@@ -79,6 +83,8 @@ class Lora:
                 )
         if not matrices:
             raise InputError("its adapter holds no LoRA.")
+        if settings.trainable_token_indices and not trained_rows:
+            raise InputError("its adapter lacks the embeddings that `trainable_token_indices` lists.")
         return cls(settings, matrices, trained_rows, embeddings)
 
     def write(self, folder: Path) -> None:

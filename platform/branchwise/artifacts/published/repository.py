@@ -93,7 +93,7 @@ class Repository:
         with error_prefix(name):
             try:
                 content = torch.load(path, map_location="cpu", weights_only=True)
-            except (pickle.UnpicklingError, EOFError, KeyError, RuntimeError):
+            except (pickle.UnpicklingError, EOFError, KeyError, OSError, RuntimeError):
                 raise InputError(
                     "it is damaged, or holds more than weights, and so could run code."
                 ) from None

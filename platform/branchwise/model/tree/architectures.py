@@ -105,4 +105,5 @@ def shape_of(config: Any) -> Shape:
         weights=width * sum(map(sum, each_layer)) + embeddings * (1 if config.tie_word_embeddings else 2),
         lora_weights_per_rank=sum(width + side for sides in each_layer for side in sides),
         activations=4 * inner + 8 * width + mixer_activations,
+        linear_layers=config.layer_types.count(LINEAR) if is_hybrid else 0,
     )

@@ -106,7 +106,8 @@ class TreeFamily:
 
         bytes_per_layer = 2 * shape.keys * itemsize
         cache_mb = DEFAULT_CACHE_MB["cuda"] if settings.cache_mb is None else settings.cache_mb
-        working = working_tokens(path_tokens, settings.pack_tokens) * shape.layers * bytes_per_layer
+        layers = shape.layers - shape.linear_layers
+        working = working_tokens(path_tokens, settings.pack_tokens) * layers * bytes_per_layer
         # One layer's past is gathered and then copied, padded to as much as four times its length.
         past = 2 * 4 * path_tokens * bytes_per_layer
         return cache_mb * 2**20 + working + past

@@ -63,7 +63,8 @@ class TreeNetwork(Network):
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        if missing := set(report["missing_keys"]) - {_OUTPUT_EMBEDDINGS}:
+        reads_labels = isinstance(spec.template, ChatTemplate | JinjaTemplate)
+        if missing := set(report["missing_keys"]) - (set() if reads_labels else {_OUTPUT_EMBEDDINGS}):
             raise ValueError(f"its weights lack {min(missing)}.")
         self.backbone = causal_lm.get_decoder().requires_grad_(False)
         linear_layers = [layer.linear_attn for layer in self.backbone.layers if hasattr(layer, "linear_attn")]

@@ -82,7 +82,8 @@ class ChatRenderer(ForeignRenderer):
         if isinstance(question, Noul):
             return self._yes_or_no(stem, question.criteria or NoulCriteria())
         labels = self._template.labels
-        options = [text for _, text in options_of(question)]
+        # Indented, so that no line of a description passes for another option.
+        options = [text.replace("\n", "\n   ") for _, text in options_of(question)]
         if len(options) > len(labels):
             raise InputError(
                 f"This model has labels for {len(labels)} options, and a question has {len(options)}."

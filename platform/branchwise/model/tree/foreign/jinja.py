@@ -36,6 +36,9 @@ class JinjaRenderer(ForeignRenderer):
         self._template = spec.template
         spellings = [*_SENTINELS, *(str(tokenizer.backend.id_to_token(token)) for token in self._reserved)]
         self._control_token = re.compile("|".join(map(re.escape, spellings)))
+        self._beginnings = tuple(
+            {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
+        )
         # transformers switches its tokenizer's settings while it encodes.
         self._one_at_a_time = threading.Lock()
 
@@ -117,15 +120,22 @@ class JinjaRenderer(ForeignRenderer):
                 ) from None
         marks = inputs["marks"].tolist()
         if len(marks) != 1 or not marks[0] or len(parsed.options) != len(question.outcomes):
-            raise InputError(f"The model's own template must mark one place to read, and marks {len(marks)}.")
+            raise InputError("The model's own template must mark one place to read, after some text.")
         return list(inputs["input_ids"][0, : marks[0]].tolist())
 
     def _as_plain_text(self, content: Any) -> Any:
         """Spells out control tokens. transformers' own care misses keys, and objects printed whole."""
         if isinstance(content, str):
-            return self._control_token.sub(lambda found: " ".join(found[0]), content)
+            text = self._control_token.sub(lambda found: " ".join(found[0]), content)
+            # The template's next field could finish a token that this one begins.
+            return f"{text} " if text.endswith(self._beginnings) else text
         if isinstance(content, list):
             return list(map(self._as_plain_text, content))
         if isinstance(content, dict):
-            return {self._as_plain_text(key): self._as_plain_text(value) for key, value in content.items()}
+            plain = {self._as_plain_text(key): self._as_plain_text(value) for key, value in content.items()}
+            if len(plain) < len(content):
+                raise InputError(
+                    "Two keys are the same once their control tokens are spelled out. Rename one."
+                )
+            return plain
         return content
