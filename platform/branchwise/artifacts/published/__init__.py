@@ -57,7 +57,8 @@ def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
     backbone = pin(ref.source)
     pinned = ChatRef("@".join(filter(None, [backbone.name, backbone.revision])))
     stamps = stamps_of(Path(backbone.name)) if Path(backbone.name).is_absolute() else []
-    return pinned, _converted_once(pinned, stamps, backbone.name, lambda: chat.convert(backbone))
+    key = [stamps, chat.ORDERS, chat.PRIOR_WEIGHT, chat.CUE]
+    return pinned, _converted_once(pinned, key, backbone.name, lambda: chat.convert(backbone))
 
 
 def fetch_published(ref: HubRef) -> tuple[HubRef, Checkpoint]:
@@ -77,10 +78,11 @@ def fetch_published(ref: HubRef) -> tuple[HubRef, Checkpoint]:
 
 
 def _converted_once(
-    ref: ChatRef | HubRef, stamps: list[tuple[str, int, int]], source: str, convert: Callable[[], Converted]
+    ref: ChatRef | HubRef, key: object, source: str, convert: Callable[[], Converted]
 ) -> Checkpoint:
+    """`key` is whatever else the result depends on, as JSON."""
     name = re.sub(r"[^\w.-]", "_", Location(source).name, flags=re.ASCII).lstrip("._-")[:100] or "model"
-    digest = hashlib.sha256(json.dumps([_CONVERSION_RULES, str(ref), stamps]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps([_CONVERSION_RULES, str(ref), key]).encode()).hexdigest()[:16]
     with error_prefix(str(ref)):
         folder = downloaded(f"converted-{digest}", lambda folder: convert().write(name, folder))
     return Checkpoint(folder, converted_from=str(ref))
