@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.decision import DecisionConfig
 
 from branchwise import Decider
 from branchwise.artifacts.backbones import load_tokenizer
@@ -221,10 +222,14 @@ def hybrid(bench: Bench) -> Verdicts:
     pretrained, tokenizer = load_tokenizer(fetch_model(f"chat:{MEDIUM}").manifest.spec.backbone)
     config = transformers.AutoConfig.for_model("qwen3_5_text", vocab_size=len(pretrained), **HYBRID_SHAPE)
     with tempfile.TemporaryDirectory() as folder:
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        stock = transformers.AutoModelForCausalLM.from_config(config).eval()
+        stock.save_pretrained(folder)
         pretrained.save_pretrained(folder)
         decider = Decider.load(f"chat:{folder}", precision="fp32")
-        pipeline = transformers.pipeline("decision", model=folder, dtype=torch.float32)
+        # Given the folder, the pipeline would build a far larger `jev` model from its defaults.
+        pipeline = transformers.pipeline(
+            "decision", model=stock, tokenizer=pretrained, decision_config=DecisionConfig()
+        )
         requests = [_long_request(tokenizer, seed) for seed in range(REPEATS + 1)]
         own, ratio = _ratio(decider.decide, pipeline, requests)
     yield _judged(
