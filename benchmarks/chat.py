@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -43,7 +43,6 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TASKS = ("ag_news", "boolq", "cosmosqa", "sst5", "sms_spam")
 TEST_QUESTIONS = 200
-REPEATS = 3
 PRECISION: Precision = "bf16" if has_bf16() else "fp32"
 DTYPE = torch.bfloat16 if has_bf16() else torch.float32
 # Qwen3.5-0.8B, but for its vocabulary, which no pass reads.
@@ -71,6 +70,7 @@ class Bench:
     data: Path
     model: str
     train_questions: int
+    repeats: int
 
     def records(self, split: str, count: int) -> dict[str, list[Record]]:
         """Returns a seeded sample of each task's file for that split."""
@@ -200,9 +200,13 @@ def _long_request(tokenizer: Any, seed: int) -> dict[str, Any]:
     }
 
 
-def _ratio(ours: Any, theirs: Any, requests: Sequence[dict[str, Any]]) -> tuple[float, float]:
-    """Returns our seconds and how many times as fast that is. The first request only warms up."""
-    times = [(seconds(partial(ours, request)), seconds(partial(theirs, request))) for request in requests][1:]
+def _ratio(ours: Any, theirs: Any, tokenizer: Any, repeats: int) -> tuple[float, float]:
+    """Returns our seconds and how many times as fast that is."""
+    warm_up = {"state": "A field.", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}}
+    ours(warm_up)
+    theirs(warm_up)
+    requests = [_long_request(tokenizer, seed) for seed in range(repeats)]
+    times = [(seconds(partial(ours, request)), seconds(partial(theirs, request))) for request in requests]
     return median(own for own, _ in times), median(other / own for own, other in times)
 
 
@@ -210,9 +214,7 @@ def speed(bench: Bench) -> Verdicts:
     _, tokenizer = load_tokenizer(fetch_model(f"chat:{bench.model}").manifest.spec.backbone)
     decider = Decider.load(f"chat:{bench.model}", precision=PRECISION)
     pipeline = transformers.pipeline("decision", model=bench.model, dtype=DTYPE)
-    own, ratio = _ratio(
-        decider.decide, pipeline, [_long_request(tokenizer, seed) for seed in range(REPEATS + 1)]
-    )
+    own, ratio = _ratio(decider.decide, pipeline, tokenizer, bench.repeats)
     yield _judged(
         f"8 questions on 512 tokens, {PRECISION}: {own:.2f} s, {ratio:.1f}x the pipeline", "5x", ratio >= 5
     )
@@ -230,8 +232,7 @@ def hybrid(bench: Bench) -> Verdicts:
         pipeline = transformers.pipeline(
             "decision", model=stock, tokenizer=pretrained, decision_config=DecisionConfig()
         )
-        requests = [_long_request(tokenizer, seed) for seed in range(REPEATS + 1)]
-        own, ratio = _ratio(decider.decide, pipeline, requests)
+        own, ratio = _ratio(decider.decide, pipeline, tokenizer, bench.repeats)
     yield _judged(
         f"The same on Qwen3.5-0.8B's shape, fp32: {own:.2f} s, {ratio:.1f}x one call each", "4x", ratio >= 4
     )
@@ -261,9 +262,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds a folder for each task")
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--train-questions", type=int, default=50, help="of each task, for `ways`")
+    parser.add_argument("--repeats", type=int, default=3, help="for `speed` and `hybrid`")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
-    bench = Bench(arguments.data.resolve(), arguments.model, arguments.train_questions)
+    bench = Bench(arguments.data.resolve(), arguments.model, arguments.train_questions, arguments.repeats)
     verdicts = [is_met for name in arguments.only for is_met in PARTS[name](bench)]
     sys.exit(not all(verdicts))
 
