@@ -54,7 +54,7 @@ def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_anoth
     start = f"chat:{save_chat_model(tmp_path / 'chat', 'qwen3_5')}"
     recipe = toy(tmp_path, start, "train.stages=[{steps: 16, keep: last}]", "train.workers=1", anchors=True)
     # A random model cannot learn to read in a few steps, but it can learn which answer is the usual one.
-    rows = (f"{state} {n},{'blue' if n else 'red'},small,{n > 0}" for n in range(16) for state in STATES)
+    rows = (f"{state} {n},{'blue' if n else 'red'},small,{n == 0}" for n in range(16) for state in STATES)
     (tmp_path / "boxes.csv").write_text("\n".join(["text,colour,size,round", *rows]))
     result = run_recipe(recipe)
     before, after = (
@@ -68,12 +68,13 @@ def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_anoth
         requests = [{"state": state, "questions": {"round": QUESTIONS["round"]}} for state in STATES]
         return [float(row[1] - row[0]) for (row,) in engine.logits(render(engine.renderer, requests))]
 
-    # Its labels would have driven these towards 2.7.
-    assert fmean(yes_logits(start)) < 1.5
+    # Its labels would have driven these towards -2.7.
+    assert fmean(yes_logits(start)) > 0
     assert yes_logits(result.model) == pytest.approx(yes_logits(start), abs=0.6)
     assert "anchored.accuracy of &#39;shapes&#39;" in Path(result.report).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["any2jev", "laya"])
 def test_training_goes_on_from_the_published_answers(cluster, tmp_path, kind):
     folder = tmp_path / kind
