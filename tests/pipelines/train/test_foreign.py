@@ -52,13 +52,16 @@ def flat(model, name):
 
 def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_another(cluster, tmp_path):
     start = f"chat:{save_chat_model(tmp_path / 'chat', 'qwen3_5')}"
-    recipe = toy(tmp_path, start, "train.stages=[{steps: 16, keep: last}]", "train.workers=1", anchors=True)
+    recipe = toy(
+        tmp_path, start, "train.stages=[{steps: 24, lr: 0.003, keep: last}]", "train.workers=1", anchors=True
+    )
     # A random model cannot learn to read in a few steps, but it can learn which answer is the usual one.
-    rows = (f"{state} {n},{'blue' if n else 'red'},small,{n == 0}" for n in range(16) for state in STATES)
+    # Green is the middle option, so it has the same letter in both orders.
+    rows = (f"{state} {n},{'green' if n else 'red'},small,{n == 0}" for n in range(16) for state in STATES)
     (tmp_path / "boxes.csv").write_text("\n".join(["text,colour,size,round", *rows]))
     result = run_recipe(recipe)
     before, after = (
-        fmean(answer["probabilities"]["blue"] for answer in answers_of(model, "colour"))
+        fmean(answer["probabilities"]["green"] for answer in answers_of(model, "colour"))
         for model in (start, result.model)
     )
     assert before < 0.6 < 0.75 < after

@@ -102,7 +102,7 @@ def test_a_paused_request_survives_others_that_empty_a_small_cache(backbone_of, 
 
 def test_the_joint_head_is_two_ordinary_pre_norm_layers():
     torch.manual_seed(0)
-    head = JointHead(128)
+    head = JointHead(128, num_layers=2)
     with torch.no_grad():
         for parameter in head.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
