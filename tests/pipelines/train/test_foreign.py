@@ -60,11 +60,8 @@ def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_anoth
     rows = (f"{state} {n},{'green' if n else 'red'},small,{n == 0}" for n in range(16) for state in STATES)
     (tmp_path / "boxes.csv").write_text("\n".join(["text,colour,size,round", *rows]))
     result = run_recipe(recipe)
-    before, after = (
-        fmean(answer["probabilities"]["green"] for answer in answers_of(model, "colour"))
-        for model in (start, result.model)
-    )
-    assert before < 0.6 < 0.75 < after
+    assert "green" not in {answer["choice"] for answer in answers_of(start, "colour")}
+    assert {answer["choice"] for answer in answers_of(result.model, "colour")} == {"green"}
 
     def yes_logits(model):
         engine = fetch_model(model).engine()
