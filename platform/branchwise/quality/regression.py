@@ -172,8 +172,8 @@ def _chosen(attempts: list[_Attempt]) -> _Attempt:
 
     def is_as_good(attempt: _Attempt) -> bool:
         gaps = attempt.losses - best.losses
-        standard_error = gaps.std(correction=0) / len(gaps) ** 0.5
-        return bool(gaps.mean() <= standard_error)
+        error_of_the_sum = (gaps - gaps.mean()).norm()  # 0 where no row is held out
+        return bool(gaps.sum() <= error_of_the_sum)
 
     return min(filter(is_as_good, attempts), key=lambda own: abs(math.log(own.penalty / USUAL_PENALTY)))
 
