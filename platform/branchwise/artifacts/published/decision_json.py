@@ -37,7 +37,7 @@ _PROBE = Request.model_validate(
 )
 
 
-class DecisionSettings(BaseModel):
+class DecisionJson(BaseModel):
     """What is read of decision.json."""
 
     labels: dict[QuestionType, list[str]] = {}
@@ -56,7 +56,7 @@ class DecisionSettings(BaseModel):
 def convert(repository: Repository) -> Converted:
     if not find_spec("transformers.decision"):
         raise InputError("this release of transformers cannot read its format. Upgrade transformers.")
-    settings = repository.settings(SETTINGS, DecisionSettings)
+    settings = repository.settings(SETTINGS, DecisionJson)
     if path := repository.file(TEMPLATE):
         with open_text(path) as file:
             settings.chat_template = file.read()
@@ -89,7 +89,7 @@ def _refuse_joint_questions(template: str | None) -> None:
         )
 
 
-def _adapter(repository: Repository, settings: DecisionSettings) -> Lora | None:
+def _adapter(repository: Repository, settings: DecisionJson) -> Lora | None:
     if not (settings.adapter or repository.file(lora.CONFIG)):
         return None
     adapter = Lora.read(repository, settings.adapter or "")
@@ -100,7 +100,7 @@ def _adapter(repository: Repository, settings: DecisionSettings) -> Lora | None:
 
 def _read_at_labels(
     repository: Repository,
-    settings: DecisionSettings,
+    settings: DecisionJson,
     has_weights: bool,
     pretrained: Any,
     adapter: Lora | None,
@@ -137,7 +137,7 @@ def _read_at_labels(
 
 
 def _with_its_own_head(
-    repository: Repository, settings: DecisionSettings, whole: Any, pretrained: Any, adapter: Lora | None
+    repository: Repository, settings: DecisionJson, whole: Any, pretrained: Any, adapter: Lora | None
 ) -> Converted:
     import torch
 
@@ -172,7 +172,7 @@ def _with_its_own_head(
     )
 
 
-def _template(settings: DecisionSettings, pretrained: Any, **readout: Any) -> JinjaTemplate:
+def _template(settings: DecisionJson, pretrained: Any, **readout: Any) -> JinjaTemplate:
     reserved = control_tokens(pretrained, settings.chat_template or str(pretrained.chat_template))
     if not reserved:
         raise InputError("its tokenizer has no special token.")
@@ -186,6 +186,6 @@ def _template(settings: DecisionSettings, pretrained: Any, **readout: Any) -> Ji
     )
 
 
-def _calibration(settings: DecisionSettings) -> Calibration | None:
+def _calibration(settings: DecisionJson) -> Calibration | None:
     finer = {str(kind): temperature for kind, temperature in settings.temperature.items()}
     return Calibration(temperature=1.0, questions=0, finer=finer) if finer else None
