@@ -47,7 +47,7 @@ def submit_all(engine, requests, cancel=(), queue_tokens=10**6, seconds=600):
 
 def before_each_pass(engine, monkeypatch, hook):
     real = engine._pass
-    monkeypatch.setattr(engine, "_pass", lambda segments, needed: hook(segments) or real(segments, needed))
+    monkeypatch.setattr(engine, "_pass", lambda segments, *others: hook(segments) or real(segments, *others))
 
 
 def assert_right(engine, requests, outcomes):
