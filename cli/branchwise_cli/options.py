@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import glob
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,9 +21,15 @@ precision_option = click.option(
     "--precision",
     type=click.Choice(get_args(Precision)),
     default="auto",
-    help="Auto is bf16 on a GPU, else fp32.",
+    help="Auto is the version's own if it has one, else bf16 on a GPU and fp32 on CPU.",
 )
 task_option = click.option("--task", help="Whose columns and questions DATA has, where there are several.")
+
+
+def a_number(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and math.isnan(value):
+        raise click.BadParameter("give a number")
+    return value
 
 
 def any_folder(context: click.Context, option: click.Parameter, value: str | None) -> Location | None:

@@ -20,7 +20,7 @@ from branchwise.formats.dataset import Split
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle import report
 from branchwise.lifecycle.baseline import frozen_baseline
-from branchwise.lifecycle.calibrate import calibrated, warn_if_doubtful, write_revision
+from branchwise.lifecycle.calibrate import calibrated, warn_if_doubtful
 from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
 from branchwise.lifecycle.judge import Champion, champion_of, judge
 from branchwise.lifecycle.policy import load_policy
@@ -29,6 +29,7 @@ from branchwise.lifecycle.promote import promote
 from branchwise.lifecycle.records import as_lines, labelled_only, unseen
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.results import HEADLINE, Evaluation, Verdict
+from branchwise.lifecycle.revisions import write_revision
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version

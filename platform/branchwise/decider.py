@@ -81,7 +81,8 @@ class Decider:
     ) -> "Decider":
         """Loads a folder, models:/NAME@ALIAS, models:/NAME/VERSION, chat:ID, hub:ID or base:ID.
 
-        `precision` is fp32 on CPU and bf16 on a GPU unless given. `cache_mb=0` turns the prefix cache off.
+        Unless given, `precision` is the one that `models optimize` chose, or else fp32 on CPU and bf16 on a
+        GPU. `cache_mb=0` turns the prefix cache off.
         """
         settings = validated(EngineSettings, {"precision": precision, "cache_mb": cache_mb})
         return cls(fetch_model(model), settings)

@@ -9,8 +9,9 @@ import click
 from branchwise.artifacts.ref import CHAMPION, ModelName
 from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.results import Exported, History, Verdict, VersionDetails, VersionList
+from branchwise.lifecycle.results import Exported, History, Optimization, Verdict, VersionDetails, VersionList
 from branchwise_cli.options import (
+    a_number,
     base_url,
     existing_data,
     json_option,
@@ -29,7 +30,7 @@ reason_option = click.option("--reason", help="Why, for the history.")
 
 @click.group()
 def models() -> None:
-    """List, promote, roll back and move registered versions."""
+    """List, optimise, promote, roll back and move registered versions."""
 
 
 @models.command("list")
@@ -118,6 +119,66 @@ def promote(
     _tell_verdict(result)
     if not (result.passed or result.promoted):
         raise BranchwiseError(f"The gate refuses {result.model}. To overrule it, add --force --reason TEXT.")
+
+
+@models.command()
+@click.argument("model")
+@click.argument("data", callback=existing_data)
+@reading_options
+@click.option(
+    "--max-loss",
+    type=click.FloatRange(0, 100),
+    callback=a_number,
+    default=0.5,
+    show_default=True,
+    help="The points of accuracy that the successor may lose.",
+)
+@click.option(
+    "--layers",
+    type=click.IntRange(1),
+    multiple=True,
+    help="A depth to try; repeat it for several. Default: 5/6, 2/3, 1/2 and 1/3 of the layers.",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(0),
+    default=200,
+    show_default=True,
+    help="The most training steps that recover each cut. 0 trains nothing.",
+)
+@click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the trials, and store nothing.")
+@json_option
+def optimize(
+    model: str, data: str, overrides: tuple[str, ...], task: str | None, as_json: bool, **options: Any
+) -> None:
+    """Find the fastest precision and depth on this machine that keep a model's accuracy.
+
+    A registered version gets a successor, and any other model a new folder. No alias moves.
+    """
+    from branchwise.lifecycle.optimize.search import optimize
+
+    show(optimize(model, labelled(model, data, overrides, task), **options), as_json)
+
+
+@print_result.register
+def _optimization(result: Optimization) -> None:
+    rows: list[Sequence[Any]] = [
+        ("layers", "precision", "records/s", "speed", "accuracy", "points lost", "95%", "nll", "ece", "")
+    ]
+    for place, trial in enumerate(result.trials):
+        marks = {"parent": place == 0, "recovered": trial.is_recovered, "chosen": place == result.chosen}
+        speed = (f"{trial.records_a_second:,.1f}", f"{trial.speed_up:.2f}x")
+        interval = " to ".join(f"{end:.1f}" for end in trial.loss_interval or ())
+        loss = (f"{trial.loss:.2f}", interval) if place else ("", "")
+        figures = (*speed, trial.accuracy, *loss, trial.nll, trial.ece)
+        rows.append((trial.layers, trial.precision, *figures, [mark for mark in marks if marks[mark]]))
+    print_table(rows)
+    click.echo()
+    tested = {
+        f"test, {name}": f"accuracy {figures.accuracy:.4f}, ece {figures.ece:.4f}"
+        for name, figures in result.test.items()
+    }
+    print_fields({"model": result.model, "held-out questions": result.questions} | tested)
 
 
 @models.command()

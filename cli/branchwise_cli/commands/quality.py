@@ -1,6 +1,5 @@
 """The commands that try a model: calibrate, thresholds, evaluate, check and decide."""
 
-import math
 import re
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +14,7 @@ from branchwise.formats.yaml import read_mapping
 from branchwise.lifecycle.results import CheckResult
 from branchwise.storage.location import Location
 from branchwise_cli.options import (
+    a_number,
     any_folder,
     existing_data,
     json_option,
@@ -29,12 +29,6 @@ _YAML = (".yaml", ".yml")
 _NOT_FIGURES = ("passed", "cells", "log_odds")
 
 data_argument = click.argument("data", callback=existing_data)
-
-
-def _a_number(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and math.isnan(value):
-        raise click.BadParameter("give a number from 0 to 1")
-    return value
 
 
 @click.command()
@@ -59,7 +53,7 @@ def calibrate(model: str, data: str, overrides: tuple[str, ...], task: str | Non
 @click.option(
     "--error-rate",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    callback=_a_number,
+    callback=a_number,
     help="In place of costs: the largest share of the answers acted on that may be wrong.",
 )
 @task_option
@@ -116,7 +110,7 @@ def _holds_costs(only_file: str, is_expected: bool) -> bool:
     "--error-rate",
     type=click.FloatRange(0, 1),
     default=0.05,
-    callback=_a_number,
+    callback=a_number,
     show_default=True,
     help="That the automatable share may have.",
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from branchwise.artifacts.backbones import text_config
+from branchwise.artifacts.backbones import config_of
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.compute import Compute
@@ -30,8 +30,8 @@ def try_role(recipe: Recipe, role: NodeRole) -> str:
     """
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
-    tuned = parent.checkpoint.tuned_backbone() if parent and parent.checkpoint else None
-    config = text_config(tuned or spec.backbone)
+    tuned = parent.tuned_backbone() if parent else None
+    config = config_of(spec, tuned)
     machine = preflight.Machine.this()
     train = recipe.for_model(spec).train
     path_tokens = spec.limits.path_tokens

@@ -39,7 +39,9 @@ from branchwise_pipelines.tables.mapping.truncation import Truncator
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
-    **dict.fromkeys(("canonical_order", "costs", "promote_to", "layout", "guard", "baseline"), True),
+    **dict.fromkeys(
+        ("canonical_order", "costs", "promote_to", "layout", "layers", "guard", "baseline"), True
+    ),
     "readouts": {"set_attention"},
     "splits": {"cross_validate"},
     "sources": {
@@ -66,7 +68,7 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
         __version__,
         _READING_RULES,
         settings,
-        spec.model_dump(exclude={"set_attention", "canonical_order", "questions"}),
+        spec.model_dump(exclude={"set_attention", "canonical_order", "questions", "layers"}),
         [(function.name, function.code.hex()) if function else None for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]

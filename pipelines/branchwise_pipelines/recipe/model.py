@@ -1,7 +1,7 @@
 """The model that a recipe describes: a new one, or the one that it starts from."""
 
-from branchwise.artifacts.backbones import describe_backbone
-from branchwise.errors import InputError
+from branchwise.artifacts.backbones import describe_backbone, with_layers
+from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import ModelSpec, Readouts
 from branchwise.model.tokenizer import SafeTokenizer
@@ -10,8 +10,20 @@ from branchwise_pipelines.recipe.schema import Recipe
 
 def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple[ModelSpec, SafeTokenizer]:
     """Returns the spec and the tokenizer. `parent` is `start_from`, if the caller has fetched it."""
+    tuned = None
     if recipe.start_from:
-        return _continued(recipe, parent or fetch_model(recipe.start_from))
+        parent = parent or fetch_model(recipe.start_from)
+        tuned = parent.tuned_backbone()
+        spec, tokenizer = _continued(recipe, parent)
+    else:
+        spec, tokenizer = _new(recipe)
+    if recipe.layers:
+        with error_prefix("layers"):
+            spec = with_layers(spec, recipe.layers, tuned)
+    return spec, tokenizer
+
+
+def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
     readouts = Readouts(**recipe.readouts.model_dump(exclude={"set_attention"}))
     spec, tokenizer = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from, recipe.layout)
     spec.set_attention = spec.readouts.choice == "leaf" and recipe.readouts.set_attention

@@ -109,6 +109,9 @@ class Recipe(Versioned):
     layout: Annotated[EncoderLayout, AnyCase] | None = None
     """How an encoder reads a request. `apart`, the default, encodes the state once for all questions. `joint`
     reads it anew with each question, which suits relations between two texts."""
+    layers: Count | None = None
+    """How many of the backbone's layers to train and serve, counted from the first. Fewer are faster, and
+    usually less accurate. Left out, they are all of them, or those of `start_from`."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
     """A model to go on from: `models:/tickets@champion`, a version, `chat:HUB_ID`, `hub:HUB_ID` or a folder.
     The backbone, layout and readouts are that model's, and a recipe that names others is refused. A folder is

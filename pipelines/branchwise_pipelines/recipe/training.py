@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
-from branchwise.model.spec import DEFAULT_PACK_TOKENS, ModelSpec, Precision
+from branchwise.model.spec import DEFAULT_PACK_TOKENS, ModelSpec, TrainingPrecision
 from branchwise_pipelines.recipe.functions import FunctionName
 
 Tune = Literal["head", "lora", "full"]
@@ -157,7 +157,7 @@ class Train(Stage):
     """DeepSpeed's ZeRO stage. 0 splits nothing among the workers, 1 splits the optimizer, 2 the gradients
     too, and 3 the weights too, as they are loaded. 3 is the slowest, so use it only where the backbone does
     not fit otherwise."""
-    precision: Annotated[Precision, AnyCase] = "auto"
+    precision: Annotated[TrainingPrecision, AnyCase] = "auto"
     """`fp32`, `bf16`, or `auto`, which is `bf16` on a GPU that has it and otherwise `fp32`. In bf16 the
     optimizer keeps fp32 copies, and losses are in fp32. On most CPUs bf16 is several times slower."""
     offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"

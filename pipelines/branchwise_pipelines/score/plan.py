@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 # Keys that came after jobs were first stored, and that bear on no score.
 _ONLY_FOR_TRAINING: Any = {
     "layout": True,
+    "layers": True,
     "guard": True,
     "baseline": True,
     "splits": {"stratify", "cross_validate"},

@@ -139,9 +139,8 @@ class StandIn:
             yield
         except Exception as error:
             reason = first_line(error)
-            precision = "fp32" if compute.is_fp32 else "bf16"
             raise BranchwiseError(
-                f"{phase} would fail here, in {precision} with heads of {self.head_width}: {reason}"
+                f"{phase} would fail here, in {compute.precision} with heads of {self.head_width}: {reason}"
             ) from error
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 from branchwise.artifacts import hub, snapshots
 from branchwise.errors import InputError, first_line
 from branchwise.model.family import family_for, family_of
-from branchwise.model.spec import Backbone, EncoderLayout, ModelSpec, Readouts
+from branchwise.model.spec import Backbone, EncoderLayout, ModelSpec, Readouts, shorten
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.location import Location, StorageError, is_uri
 
@@ -110,6 +110,23 @@ def text_config_in(folder: Path, backbone: Backbone) -> Any:
 def text_config(backbone: Backbone) -> Any:
     """Returns the config of the language model, which is all that is used of one that also reads images."""
     return text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
+
+
+def config_of(spec: ModelSpec, tuned: Backbone | None = None) -> Any:
+    """Returns the config of the layers that a model runs. `tuned` replaces its backbone."""
+    return shorten(text_config(tuned or spec.backbone), spec.layers)
+
+
+def with_layers(spec: ModelSpec, layers: int, tuned: Backbone | None = None) -> ModelSpec:
+    """Returns the spec of the model's first layers, or says why those would not run."""
+    config = config_of(spec, tuned)
+    if layers > config.num_hidden_layers:
+        raise InputError(f"The model has {config.num_hidden_layers} layers, so it cannot keep {layers}.")
+    if layers == config.num_hidden_layers:
+        return spec
+    if reason := family_of(spec).refusal(shorten(config, layers)):
+        raise InputError(f"The model cannot stop after layer {layers}: {reason}. Keep more layers.")
+    return spec.model_copy(update={"layers": layers}, deep=True)
 
 
 def tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int = 0) -> Any:

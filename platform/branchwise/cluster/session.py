@@ -43,10 +43,10 @@ _LOOPBACK = {
     "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
     "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
 }
-# An endpoint shares its cores with Ray's own processes, which by default outrank it and poll far more than
-# it needs.
+# By default Ray's workers give way to every other process on the machine.
+_EQUAL_PRIORITY = {"RAY_worker_niceness": "0"}
+# An endpoint shares its cores with Ray's own processes, which by default poll far more than it needs.
 _FOR_SERVING = {
-    "RAY_worker_niceness": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
@@ -126,10 +126,8 @@ class EmbeddedCluster(Cluster):
         return ray_compat.embedded_processes_are_alive()
 
     def settings(self, serves: bool) -> dict[str, str]:
-        settings = QUIET | _LOOPBACK
-        if serves:
-            settings |= {name: os.environ.get(name, value) for name, value in _FOR_SERVING.items()}
-        return settings
+        defaults = _EQUAL_PRIORITY | _FOR_SERVING if serves else _EQUAL_PRIORITY
+        return QUIET | _LOOPBACK | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from branchwise.contract.costs import ActionPolicy
 from branchwise.errors import InputError
 from branchwise.formats.versioned import StoredFormat
-from branchwise.model.spec import ModelSpec
+from branchwise.model.spec import ModelSpec, NumberFormat
 
 CHECKPOINT_FORMAT = StoredFormat("the checkpoint", is_strict=True)
 MANIFEST = "manifest.json"
@@ -87,6 +87,8 @@ class Manifest(BaseModel):
     spec: ModelSpec
     weights: Literal["adapter", "full", "full+adapter", "none"]
     """Which weights the checkpoint holds besides the head."""
+    precision: NumberFormat | None = Field(default=None, exclude_if=lambda precision: precision is None)
+    """The precision at which `models optimize` measured and calibrated it. None leaves it to the device."""
     calibration: Calibration | None = None
     policies: list[ActionPolicy] = []
     profile: StateProfile | None = None

@@ -5,28 +5,22 @@ A folder on disk is updated in place. A registered version gets a successor, and
 
 import logging
 import math
-import re
-import shutil
-from collections.abc import Mapping
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 
 from pydantic import Field
 
-from branchwise.artifacts import weights
-from branchwise.artifacts.ref import FolderRef, VersionRef
+from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.costs import Costs
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
-from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.formats.manifest import Calibration
 from branchwise.formats.yaml import Versioned, read_settings, yaml_format
 from branchwise.lifecycle.evaluate import evaluation_of
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import (
     Data,
     MappedRows,
-    as_lines,
     load_records,
     trained_on,
     unseen,
@@ -34,13 +28,10 @@ from branchwise.lifecycle.records import (
 )
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results import HEADLINE, CostsResult, CostSweep, Evaluation
+from branchwise.lifecycle.revisions import store
 from branchwise.quality import calibration, thresholds
 from branchwise.quality.guard import Guard
 from branchwise.quality.predictions import Prediction
-from branchwise.storage import checksums
-from branchwise.storage.home import home
-from branchwise.storage.location import is_uri, storage
-from branchwise.storage.scratch import scratch_folder
 
 FEW_QUESTIONS = 100
 _AT_A_BOUND = {
@@ -118,7 +109,7 @@ def calibrate(name: str, data: Data) -> Evaluation:
     # Without the guard, which now knows these very states and would flag none.
     evaluation = evaluation_of(fitted.with_manifest(profile=None), predictions)
     metrics = {f"calibration.{metric}": getattr(evaluation, metric) for metric in HEADLINE}
-    evaluation.model = _store(fitted.with_manifest(profile=guard.profile), guard, metrics, records)
+    evaluation.model = store(fitted.with_manifest(profile=guard.profile), guard, metrics, records)
     return evaluation
 
 
@@ -153,64 +144,5 @@ def set_costs(
     priced = model.with_manifest(policies=policies)
     result.costs = [CostSweep(**sweep) for sweep in thresholds.sweep(predictions, priced.manifest)]
     if not is_dry_run:
-        result.model = _store(priced, model.guard, {})
+        result.model = store(priced, model.guard, {})
     return result
-
-
-def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None) -> None:
-    """Changes a checkpoint in place. Files are replaced and never written to, since copies may share them."""
-    if guard:
-        guard.save_ngrams(folder)
-    (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry or a store, and about to be stale
-    manifest.write(folder)
-
-
-def _store(
-    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords = ()
-) -> str:
-    """Stores the model with its changed manifest, and returns the name that it then has."""
-    if isinstance(model.ref, VersionRef):
-        return _register_successor(model, guard, metrics, fitted_on)
-    if model.checkpoint and isinstance(model.ref, FolderRef) and not is_uri(model.uri):
-        write_revision(model.checkpoint.folder, model.manifest, guard)
-        return model.uri
-    name = re.sub(r"[^\w-]", "_", model.manifest.name)  # anyone may have written the manifest
-    location = storage() / "checkpoints" / f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
-    with location.written() as scratch:
-        if model.checkpoint:
-            shutil.copytree(model.checkpoint.folder, scratch, dirs_exist_ok=True)
-        else:
-            weights.save(model.load(), model.manifest, [], scratch)
-        write_revision(scratch, model.manifest, guard)
-    return str(location)
-
-
-def _register_successor(
-    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords
-) -> str:
-    from branchwise.registry.versions import VALIDATION, Registry
-
-    assert model.checkpoint
-    registry = Registry()
-    lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
-    manifest = model.manifest.model_copy(update={"lineage": lineage})
-    # Of the parent's figures, only accuracy and the counts outlive a new temperature.
-    kept = {
-        name: value
-        for name, value in registry.resolve(model.uri).metrics.items()
-        if not metrics or name.endswith((".accuracy", ".questions"))
-    }
-    stored = validation_records(registry, model.uri)
-    fair = unseen(stored, {record.state_hash() for _, record in fitted_on})
-    if len(fair) < len(stored):
-        logger.warning(
-            "Warning: %d of these are validation records, which the gate will no longer use.",
-            len(stored) - len(fair),
-        )
-    with scratch_folder(home()) as folder, registry.run(manifest.name) as run:
-        shutil.copytree(model.checkpoint.folder, folder, dirs_exist_ok=True)
-        write_revision(folder, manifest, guard)
-        run.log_metrics({"temperature": manifest.temperatures.temperature, **kept, **metrics})
-        uri = registry.register(folder, run, {**kept, **metrics}, {VALIDATION: as_lines(fair)}).uri
-    logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
-    return uri

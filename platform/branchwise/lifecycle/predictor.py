@@ -25,6 +25,11 @@ LOG_SECONDS = 20
 logger = logging.getLogger(__name__)
 
 
+def progress_seconds() -> float:
+    """A log file gets a line now and then, and none from a short job."""
+    return 0.1 if sys.stderr.isatty() else LOG_SECONDS
+
+
 def logits_of(engine: Engine, records: SourcedRecords) -> Iterator[list[Tensor]]:
     for start in range(0, len(records), _RECORDS_AT_A_TIME):
         rendered = []
@@ -38,7 +43,7 @@ def _untrained(model: ResolvedModel) -> ResolvedModel:
     """Returns the model's backbone alone. A new `joint` head has no opinion, so that is read `apart`."""
     spec = model.manifest.spec
     if spec.layout != "joint" and not spec.is_foreign:
-        return ResolvedModel.untrained(spec)
+        return ResolvedModel.untrained(spec.model_copy(update={"layers": None}))
     return fetch_model(BaseRef("@".join(filter(None, [spec.backbone.name, spec.backbone.revision]))))
 
 
@@ -59,8 +64,7 @@ class Predictor(ABC):
     def predict(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         pairs = zip(records, self.logits(model, records), strict=True)
         predictions: list[Prediction] = []
-        # A log file gets a line now and then, and none from a short job.
-        every = 0.1 if sys.stderr.isatty() else LOG_SECONDS
+        every = progress_seconds()
         progress = tqdm(
             pairs,
             "Scoring",
@@ -90,7 +94,9 @@ class LocalPredictor(Predictor):
         self._release()
         plain = [record for _, record in records]
         try:
-            return run_checks(engine_for_checks(model.load("fp32"), plain, effort), plain, effort)
+            # bf16 rounds each pack its own way, by more than the checks allow.
+            network = model.load("int8" if model.manifest.precision == "int8" else "fp32")
+            return run_checks(engine_for_checks(network, plain, effort), plain, effort)
         finally:
             gc.collect()  # before another engine needs the memory
 

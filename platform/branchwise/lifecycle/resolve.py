@@ -1,5 +1,6 @@
 """From a model's name to its files on this machine, and from those to a network or an engine."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,16 +9,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
 from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
+from branchwise.errors import InputError
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.family import family_of
-from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, ModelSpec, Precision
+from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, Precision
 from branchwise.quality.known_questions import KnownQuestions
 from branchwise.storage.location import Location
 
 if TYPE_CHECKING:
+    from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
     from branchwise.quality.guard import Guard
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,9 @@ class ResolvedModel:
     @property
     def weights_key(self) -> str:
         """A key that is equal for models that can share one loaded backbone."""
-        return self.uri if self.manifest.has_full_weights else self.manifest.spec.weights_key()
+        if self.manifest.has_full_weights:
+            return self.uri
+        return f"{self.manifest.spec.weights_key()} {self.manifest.precision}"
 
     @cached_property
     def guard(self) -> "Guard | None":
@@ -70,11 +77,42 @@ class ResolvedModel:
     def trained_states(self) -> set[int]:
         return self.checkpoint.trained_states() if self.checkpoint else set()
 
-    def load(self, precision: Precision = "fp32") -> "Network":
-        from branchwise.artifacts import backbones, weights
+    def tuned_backbone(self) -> Backbone | None:
+        return self.checkpoint.tuned_backbone() if self.checkpoint else None
+
+    def compute(self, precision: Precision) -> "Compute":
+        """Returns how it runs here. `auto` is its own precision, if it has one."""
         from branchwise.model.compute import Compute
 
-        compute = Compute.for_inference(precision)
+        own = self.manifest.precision
+        if not own or precision != "auto":
+            return Compute.for_inference(precision)
+        try:
+            return Compute.for_inference(own)
+        except InputError as error:
+            raise InputError(
+                f"{self.uri} was optimised for {own}, which this machine cannot run. {error} Give that as "
+                "--precision, or run `branchwise models optimize` on a machine like this one."
+            ) from None
+
+    def load_to_answer(self, precision: Precision) -> "Network":
+        """Loads it for callers, who are warned if that is not the precision at which it was judged."""
+        from branchwise.model.compute import Compute
+
+        own = self.manifest.precision
+        if own and precision not in ("auto", own):
+            logger.warning("Warning: %s was calibrated and judged in %s, not %s.", self.uri, own, precision)
+        compute = self.compute(precision)
+        if compute.is_int8 and Compute.for_inference().is_gpu:
+            logger.warning("Warning: %s runs in int8, which uses the CPU and not the GPU.", self.uri)
+        return self.load_on(compute)
+
+    def load(self, precision: Precision = "fp32") -> "Network":
+        return self.load_on(self.compute(precision))
+
+    def load_on(self, compute: "Compute") -> "Network":
+        from branchwise.artifacts import backbones, weights
+
         spec = self.manifest.spec
         if self.checkpoint is None:
             _, tokenizer = backbones.load_tokenizer(spec.backbone)
@@ -85,7 +123,7 @@ class ResolvedModel:
         return network
 
     def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
-        return family_of(self.manifest.spec).engine(self.load(settings.precision), settings)
+        return family_of(self.manifest.spec).engine(self.load_to_answer(settings.precision), settings)
 
 
 def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:

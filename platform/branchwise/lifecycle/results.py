@@ -177,6 +177,48 @@ class CostsResult(ModelResult):
     """What each question's costs come to on the records."""
 
 
+class Trial(Result):
+    """How fast and how right a model is at one depth and one precision."""
+
+    layers: int
+    """The number of layers that it runs."""
+    precision: str
+    """`fp32`, `bf16` or `int8`."""
+    is_recovered: bool
+    """Whether it was trained on its parent's answers after the cut."""
+    records_a_second: float
+    """Its speed on this machine, from text to logits, in full passes."""
+    speed_up: float
+    """Its speed over the parent's."""
+    accuracy: float
+    """Its accuracy on the held-out questions."""
+    loss: float
+    """The points of accuracy that it is below the parent. A gain is negative."""
+    loss_interval: Interval | None
+    """The 95% interval of `loss`, from a paired bootstrap."""
+    nll: float
+    """The mean negative log-likelihood, at its own temperatures."""
+    ece: float
+    """The expected calibration error, at its own temperatures."""
+
+
+class Optimization(ModelResult):
+    """What `models optimize` tried, and what it chose. `model` is the parent if nothing was stored."""
+
+    parent: str
+    """The model that was to be made faster."""
+    questions: int
+    """The number of held-out questions behind each trial."""
+    max_loss: float
+    """The points of accuracy that the choice was allowed to lose."""
+    trials: list[Trial]
+    """The parent as it ran before, and then each candidate."""
+    chosen: int | None
+    """The place in `trials` of the fastest candidate within the loss, if any is faster than the parent."""
+    test: dict[str, Metrics] = {}
+    """The `parent` and the `chosen` candidate on a data set's test split, which has no say in the choice."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """One rule of a policy, as it applied to one model."""

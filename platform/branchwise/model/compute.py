@@ -6,7 +6,11 @@ from typing import Self
 import torch
 
 from branchwise.errors import BranchwiseError, InputError, first_line
-from branchwise.model.spec import Precision
+from branchwise.model.kernels import CompiledKernels, Kernels
+from branchwise.model.spec import NumberFormat, Precision, TrainingPrecision
+
+# On a CPU, torch.compile needs a C++ compiler.
+COMPILED_ON = {"cuda"}
 
 
 @dataclass(frozen=True)
@@ -15,16 +19,25 @@ class Compute:
 
     device: torch.device
     dtype: torch.dtype
+    is_int8: bool = False
+    """Whether an engine's products are in int8. Weights are loaded, and all else is computed, in fp32."""
 
     @classmethod
     def for_inference(cls, precision: Precision = "auto") -> Self:
-        """Chooses this process's GPU if it has one. There, `auto` is bf16 if the card has it."""
+        """Chooses this process's GPU if it has one. There, `auto` is bf16 if the card has it.
+
+        int8 always runs on the CPU.
+        """
         if precision == "bf16" and not has_bf16():
             raise InputError("This processor has no bf16 instructions, so bf16 would be slower. Use fp32.")
+        if precision == "int8":
+            if not has_int8():
+                raise InputError("int8 needs an x86 processor with AVX2. Use fp32.")
+            return cls(torch.device("cpu"), torch.float32, is_int8=True)
         return cls.for_training(precision)
 
     @classmethod
-    def for_training(cls, precision: Precision = "auto") -> Self:
+    def for_training(cls, precision: TrainingPrecision = "auto") -> Self:
         """Chooses as for inference, but may emulate bf16, so a GPU recipe can be rehearsed on any CPU."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         is_bf16 = precision == "bf16" or (precision == "auto" and device.type == "cuda" and has_bf16())
@@ -39,7 +52,21 @@ class Compute:
         return self.dtype == torch.float32
 
     def in_fp32(self) -> Self:
-        return replace(self, dtype=torch.float32)
+        return replace(self, dtype=torch.float32, is_int8=False)
+
+    @property
+    def precision(self) -> NumberFormat:
+        if self.is_int8:
+            return "int8"
+        return "fp32" if self.is_fp32 else "bf16"
+
+    def kernels(self) -> Kernels:
+        """Returns the steps that an engine's layers are made of."""
+        if self.is_int8:
+            from branchwise.model.int8.kernels import Int8Kernels  # a GPU host may lack numba
+
+            return Int8Kernels()
+        return CompiledKernels(self.dtype) if self.device.type in COMPILED_ON else Kernels()
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.is_gpu else "CPU"
@@ -58,6 +85,20 @@ def start_cuda() -> None:
             f"CUDA does not start in torch {torch.__version__}: {reason}. It needs a CUDA build of torch, "
             "and a driver and a card that the build supports. docs/gpus.md lists them."
         ) from None
+
+
+def suited_precisions() -> list[NumberFormat]:
+    """Returns the precisions that this machine's GPU, or else its processor, has instructions for."""
+    suits: dict[NumberFormat, bool] = {
+        "fp32": True,
+        "bf16": has_bf16(),
+        "int8": has_int8() and not torch.cuda.is_available(),
+    }
+    return [precision for precision in suits if suits[precision]]
+
+
+def has_int8() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx2"))
 
 
 def has_bf16() -> bool:

@@ -4,17 +4,40 @@ Shapes: Q questions, K the most outcomes, E model width, C = E + 1.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
 from branchwise.model.rendering import Rendered, Renderer
-from branchwise.model.spec import ModelSpec
+from branchwise.model.spec import ModelSpec, shorten
 from branchwise.model.tokenizer import SafeTokenizer
+
+
+def read_config(weights: Path, layers: int | None) -> Any:
+    """Returns the config of the backbone's first layers, so that no others are loaded."""
+    config = transformers.AutoConfig.from_pretrained(
+        str(weights), local_files_only=True, trust_remote_code=False
+    )
+    return shorten(config, layers)
+
+
+@contextmanager
+def loading_weights() -> Iterator[None]:
+    """Keeps transformers from listing unused weights, and from changing the new weights that follow."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 class Head(nn.Module):
@@ -47,7 +70,12 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def use_spec(self, spec: ModelSpec) -> None:
-        """Keeps the weights, and takes other limits, order of options or known questions."""
+        """Keeps the weights, and takes other limits, order of options, known questions or fewer layers."""
+
+    def _keep_layers(self, layers: nn.ModuleList, count: int | None) -> None:
+        if count and count < len(layers):
+            del layers[count:]
+            shorten(self.backbone.config, count)
 
     @abstractmethod
     def features(self, batch: Sequence[Rendered]) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The row count that oneDNN lays the weights out for. Any other count works with the same layout.
-_TYPICAL_ROWS = 512
+TYPICAL_ROWS = 512
 
 
 def _can_prepack(weight: Tensor) -> bool:
@@ -26,7 +26,7 @@ class Projection:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._prepacked = _can_prepack(weight)
         self._weight = (
-            torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if self._prepacked else weight
+            torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS) if self._prepacked else weight
         )
         self._bias = bias
 

@@ -10,7 +10,9 @@ from branchwise.contract.trained import TrainedQuestion, nearest
 
 Readout = Literal["pointer", "leaf"]
 EncoderLayout = Literal["apart", "joint"]
-Precision = Literal["auto", "fp32", "bf16"]
+NumberFormat = Literal["fp32", "bf16", "int8"]
+Precision = Literal["auto", "fp32", "bf16", "int8"]
+TrainingPrecision = Literal["auto", "fp32", "bf16"]
 
 DEFAULT_PACK_TOKENS = 2048
 ENCODER_CACHE_MB = 256
@@ -139,6 +141,8 @@ class ModelSpec(BaseModel):
     template: Template | EncoderTemplate | ChatTemplate | BracketTemplate | JinjaTemplate = Field(
         discriminator="version"
     )
+    layers: int | None = Field(default=None, ge=1, exclude_if=lambda layers: layers is None)
+    """How many of the backbone's layers it runs, counted from the first. None means all."""
     schema_first_from: int | None = None
     readouts: Readouts = Readouts()
     set_attention: bool = False
@@ -168,7 +172,7 @@ class ModelSpec(BaseModel):
 
     def weights_key(self) -> str:
         """Returns a key that is equal for models whose adapters can share one loaded backbone."""
-        return self.model_dump_json(include={"backbone", "limits"})
+        return self.model_dump_json(include={"backbone", "layers", "limits"})
 
     def has_large_menu(self, question: Question, added_options: int = 0) -> bool:
         """Whether its number of options alone would put the question before the state."""
@@ -200,11 +204,22 @@ class ModelSpec(BaseModel):
         return self.has_large_menu(question)
 
 
+def shorten(config: Any, layers: int | None) -> Any:
+    """Changes transformers' config, in place, to that of the backbone's first layers. Returns it."""
+    text = config.get_text_config()
+    if layers and layers < text.num_hidden_layers:
+        text.num_hidden_layers = layers
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[:layers]
+    return config
+
+
 class EngineSettings(BaseModel, frozen=True):
     """How a loaded model runs: its precision, its cache and the size of its passes."""
 
     precision: Precision = "auto"
-    """The number format to compute in. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    """The number format to compute in. `auto` is the model's own, if `models optimize` gave it one. Otherwise
+    it is bf16 on a GPU that has it, and fp32 on CPU."""
     cache_mb: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """The memory, in MiB, for the prefix cache, which saves computing a repeated state or menu again. 0 turns
     it off, and the default is 1,024 on CPU and 4,096 on a GPU, or 256 for an encoder."""

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 # Of the model's thread and those that it starts, so that on busy cores a refusal never waits for a pass.
-_NICENESS = 15
+# Much more, and any other process on the machine would starve the model.
+_NICENESS = 2
 # Work is hung once it has taken this many times as long as any before it, within these bounds.
 HUNG_FACTOR = 100
 HUNG_SECONDS = 120.0

@@ -72,7 +72,7 @@ class Versions:
             if model.uri in self.held:
                 return
             model = await in_a_brief_thread(model.fetched_here)
-            network = await in_a_brief_thread(model.load, self._settings.precision)
+            network = await in_a_brief_thread(model.load_to_answer, self._settings.precision)
             engine = await in_a_brief_thread(self._engine, model, network)
             loaded = LoadedVersion(model, engine)
             try:

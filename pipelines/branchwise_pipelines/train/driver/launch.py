@@ -23,8 +23,8 @@ from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.formats.manifest import GuardWarning, Manifest
-from branchwise.lifecycle.calibrate import write_revision
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.revisions import write_revision
 from branchwise.quality.guard import Guard
 from branchwise.registry.runs import Run
 from branchwise.storage.home import home, link_tree

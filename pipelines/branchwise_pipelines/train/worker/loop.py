@@ -16,7 +16,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from branchwise.artifacts.backbones import text_config
+from branchwise.artifacts.backbones import config_of
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.records import Record
@@ -73,7 +73,7 @@ def work(job: TrainingJob) -> None:
     packs = list(largest_packs(job, training_records))
     parent = job.setup.fetch_parent()
     tuned = parent.tuned_backbone() if parent else None
-    config = text_config(tuned or job.setup.manifest.spec.backbone)
+    config = config_of(job.setup.manifest.spec, tuned)
     try_later_phases(job, config)
     checkpointing = plan_memory(job, config, packs)
 

@@ -1,14 +1,19 @@
 """What the engines of both layouts share: fused layers, a cache of results, and passes within a budget."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from operator import call
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from branchwise.contract.requests import Request
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine, Logits
+from branchwise.model.lanes import ONE_LANE, lanes_for
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
@@ -18,6 +23,8 @@ PACKS_AT_A_TIME = 8
 # What Python and torch hold for an entry, beside its numbers.
 _ENTRY_BYTES = 700
 _WARM_UP = {"state": "Ready.", "questions": {"q": {"type": "choice", "criteria": {"a": None, "b": None}}}}
+
+Item = TypeVar("Item")
 
 
 class ResultCache:
@@ -98,6 +105,20 @@ class EncoderEngine(Engine):
             tokens += length
         if lengths:
             yield start, len(lengths)
+
+    def _in_lanes(
+        self, work: Callable[[Sequence[Item]], Tensor], items: Sequence[Item], lengths: Sequence[int]
+    ) -> Tensor:
+        """Runs one pass as several side by side, each over a run of its sequences. Returns their results."""
+        total = sum(lengths)
+        self.tokens_computed += total
+        lanes = lanes_for(self.compute.device, total)
+        if max(lengths) * lanes.count > total:  # a sequence cannot be divided
+            lanes = ONE_LANE
+        starts = list(accumulate(lengths, initial=0))
+        cuts = sorted({0, *(bisect_left(starts, rows.stop) for rows in lanes.shares(total))})
+        runs = [items[start:end] for start, end in pairwise(cuts)]
+        return torch.cat(lanes.run(lanes.map, work, runs[::-1])[::-1])
 
     def warm_up(self, between_passes: BetweenPasses = call) -> None:
         between_passes(self.logits, [self.renderer.render(Request.model_validate(_WARM_UP))])

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
 from branchwise.model.encoder.attention import SequencePack
-from branchwise.model.projection import Projection
+from branchwise.model.kernels import Activation, Kernels, activate
 
 Map = Callable[[Tensor], Tensor]
 
@@ -36,13 +37,14 @@ class EncoderLayer:
     feed_forward_norm: Map
     is_pre_norm: bool = False
     is_gated: bool = False
+    fused_activation: Activation | None = None
 
     def __call__(self, states_TE: Tensor, attend: Map, reads: Tensor | None = None) -> Tensor:
         """Returns every token's new state, or only those at `reads`."""
         inputs_TE = self.attention_norm(states_TE) if self.is_pre_norm else states_TE
         parts = [project(inputs_TE) for project in self.query_key_value]
         projected = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-        mixed_TE = attend(projected.unflatten(-1, (3, self.num_heads, -1)))
+        mixed_TE = attend(projected.view(len(projected), 3, self.num_heads, -1))
         if reads is not None:
             states_TE = states_TE[reads]
             mixed_TE = mixed_TE[reads]
@@ -53,35 +55,47 @@ class EncoderLayer:
         return self.feed_forward_norm(states_TE + self._feed_forward(states_TE))
 
     def _feed_forward(self, inputs_TE: Tensor) -> Tensor:
-        inner = self.up(inputs_TE)
-        if not self.is_gated:
-            return self.down(self.activation(inner))
-        inner, gate = inner.chunk(2, -1)
-        return self.down(self.activation(inner) * gate)
+        if self.fused_activation:
+            return self.down(self.fused_activation(self.up, inputs_TE))
+        return self.down(activate(self.activation, self.is_gated, self.up, inputs_TE))
 
-    def fused(self) -> Self:
+    def fused(self, kernels: Kernels) -> Self:
         """Returns it for inference: one product for queries, keys and values, and every weight prepacked."""
         linears: Any = [*self.query_key_value, self.output, self.up, self.down]
         if not all(isinstance(linear, nn.Linear) for linear in linears):  # an adapter that is not merged
             return self
         return replace(
             self,
-            query_key_value=[_projection(*linears[:-3])],
-            output=_projection(linears[-3]),
-            up=_projection(linears[-2]),
-            down=_projection(linears[-1]),
+            query_key_value=[_projection(kernels, *linears[:-3])],
+            output=_projection(kernels, linears[-3]),
+            up=_projection(kernels, linears[-2]),
+            down=_projection(kernels, linears[-1]),
+            attention_norm=_plain(self.attention_norm),
+            feed_forward_norm=_plain(self.feed_forward_norm),
+            fused_activation=kernels.activation(self.activation, self.is_gated),
         )
 
 
-def _projection(*linears: nn.Linear) -> Projection:
+def _projection(kernels: Kernels, *linears: nn.Linear) -> Map:
     weight = torch.cat([linear.weight.detach() for linear in linears])
     if linears[0].bias is None:
-        return Projection(weight, None)
-    return Projection(weight, torch.cat([linear.bias.detach() for linear in linears]))
+        return kernels.projection(weight, None)
+    return kernels.projection(weight, torch.cat([linear.bias.detach() for linear in linears]))
+
+
+def _plain(norm: Map) -> Map:
+    """For a short request, calling a module takes longer than its arithmetic."""
+    if not isinstance(norm, nn.LayerNorm):
+        return norm
+    settings = (norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+    return lambda states_TE: torch.layer_norm(states_TE, *settings)
 
 
 class LayerStack:
     """A stock encoder's embeddings and layers, which compute a pack as the model would each sequence."""
+
+    pack: type[SequencePack] = SequencePack
+    """The kind of pack that it takes."""
 
     def __init__(self, stock: Any, recomputes: bool = False) -> None:
         """`recomputes` turns on gradient checkpointing, layer by layer."""
@@ -101,11 +115,17 @@ class LayerStack:
             for layer in stock.get_submodule(architecture.layers)
         ]
 
-    def fuse(self) -> None:
+    def fuse(self, compute: Compute) -> None:
         """Rebuilds the layers for inference, and takes them from the stock model so as to hold one copy."""
         del self._stock.get_submodule(self._architecture.layers)[:]
+        # An encoder's warm-up meets too few shapes to compile for them all.
+        kernels = Kernels() if compute.is_gpu else compute.kernels()
         for number, layer in enumerate(self._layers):
-            self._layers[number] = layer.fused()
+            self._layers[number] = layer.fused(kernels)
+        if compute.is_int8:
+            from branchwise.model.encoder.ordered import OrderedPack  # it needs numba
+
+            self.pack = OrderedPack
 
     def __call__(self, pack: SequencePack, reads: Tensor | None = None) -> Tensor:
         """Returns every token's final state, or those at `reads`, where alone the last layer is finished."""

@@ -1,7 +1,6 @@
 """What the networks of both layouts share: a stock encoder, with no task head of its own."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +12,18 @@ from torch import Tensor, nn
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES
 from branchwise.model.encoder.layers import LayerStack
-from branchwise.model.network import Network
+from branchwise.model.network import Network, loading_weights, read_config
+from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Keeps transformers from listing the weights of a pooler or a task head, which are not used."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-def _load(weights: Path, dtype: torch.dtype) -> Any:
-    config = transformers.AutoConfig.from_pretrained(
-        str(weights), local_files_only=True, trust_remote_code=False
-    )
+def _load(weights: Path, layers: int | None, dtype: torch.dtype) -> Any:
+    config = read_config(weights, layers)
     options = {"add_pooling_layer": False} if ARCHITECTURES[config.model_type].has_pooler else {}
-    # How it was loaded must not change the new weights that follow.
-    with torch.random.fork_rng([]), _quietly():
+    with loading_weights():
         stock, report = transformers.AutoModel.from_pretrained(
             str(weights),
+            config=config,
             local_files_only=True,
             dtype=dtype,
             trust_remote_code=False,
@@ -56,11 +43,11 @@ def _load(weights: Path, dtype: torch.dtype) -> Any:
 class EncoderNetwork(Network):
     """A stock transformers encoder, whose modules compute many sequences at once with no padding."""
 
-    def __init__(self, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
+    def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
         super().__init__()
         self.tokenizer = tokenizer
         self.compute = compute
-        self.backbone = _load(weights, compute.dtype)
+        self.backbone = _load(weights, spec.layers, compute.dtype)
         linears = (name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear))
         self.lora_targets = sorted({name.rpartition(".")[2] for name in linears})
         # Not a parameter's, which ZeRO-3 may have moved to the host.
@@ -72,6 +59,11 @@ class EncoderNetwork(Network):
     def device(self) -> torch.device:
         return self.get_buffer("_on_device").device
 
+    def use_spec(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        stock = self._stock()
+        self._keep_layers(stock.get_submodule(ARCHITECTURES[stock.config.model_type].layers), spec.layers)
+
     def stack(self) -> LayerStack:
         return self._fused or LayerStack(self._stock(), self._recomputes)
 
@@ -81,7 +73,7 @@ class EncoderNetwork(Network):
             self.backbone = self.backbone.merge_and_unload()
         self.to(self.compute.device).requires_grad_(False).eval()
         self._fused = self.stack()
-        self._fused.fuse()
+        self._fused.fuse(self.compute)
 
     def stock_states(self, sequence: Tokens) -> Tensor:
         """Returns one sequence's final states, by transformers' own forward pass."""

@@ -94,7 +94,13 @@ class TreeFamily:
     ) -> "Engine":
         from branchwise.model.tree.engine.engine import TreeEngine
 
-        return TreeEngine(network, settings, sibling.shared if isinstance(sibling, TreeEngine) else None)
+        if (
+            isinstance(sibling, TreeEngine)
+            and sibling.compute == network.compute
+            and not network.compute.is_int8
+        ):
+            return TreeEngine(network, settings, sibling.shared)
+        return TreeEngine(network, settings)
 
     def shape(self, config: Any) -> Shape:
         return architectures.shape_of(config)

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
-from branchwise.model.network import Network
+from branchwise.model.network import Network, loading_weights, read_config
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import BracketTemplate, ChatTemplate, JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -51,9 +51,10 @@ class TreeNetwork(Network):
         super().__init__()
         self.tokenizer = tokenizer
         self.compute = compute
-        with torch.random.fork_rng([]):  # how it was loaded must not change the new weights that follow
+        with loading_weights():
             causal_lm, report = transformers.AutoModelForCausalLM.from_pretrained(
                 str(weights),
+                config=read_config(weights, spec.layers),
                 local_files_only=True,
                 dtype=compute.dtype,
                 attn_implementation=TREE_ATTENTION,
@@ -84,6 +85,7 @@ class TreeNetwork(Network):
 
     def use_spec(self, spec: ModelSpec) -> None:
         self.spec = spec
+        self._keep_layers(self.backbone.layers, spec.layers)
         self.renderer = renderer_for(self.tokenizer, spec)
         if spec.set_attention and isinstance(self.head, TreeHead):
             self.head.add_set_attention()

@@ -68,11 +68,14 @@ def engine_for_checks(model: Network, records: Sequence[Record | Request], effor
     spec = model.spec.model_copy(deep=True)
     spec.limits.path_tokens = min(spec.limits.path_tokens, path_tokens_for(longest, effort))
     model.use_spec(spec)
+    # A hybrid's chunks round each pack their own way, which int8 would magnify past the checks' tolerance.
+    if family_of(spec).shape(model.backbone.config).linear_layers:
+        model.compute = model.compute.in_fp32()
     return family_of(spec).engine(model, SETTINGS)
 
 
 def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> dict[str, Any]:
-    """Runs every check on an fp32 engine. `effort` multiplies the samples and the needle's longest state."""
+    """Runs every check, in fp32 or int8. `effort` multiplies the samples and the needle's longest state."""
     records = _sample(records, effort)
     choices = [
         (record.state, question)

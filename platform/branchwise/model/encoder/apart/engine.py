@@ -5,6 +5,7 @@ Shapes: S states, P options, C the model's width plus 1.
 
 from collections import defaultdict
 from collections.abc import Generator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ class ApartEngine(EncoderEngine):
     def __init__(self, model: ApartNetwork, settings: EngineSettings) -> None:
         super().__init__(model, settings)
         self._head = model.head
-        self._pooling = model.renderer.template.pooling
+        pooling = model.renderer.template.pooling
+        self._window_sums = partial(window_sums, self._stack, pooling=pooling, device=self.compute.device)
 
     @torch.inference_mode()
     def passes(
@@ -44,8 +46,7 @@ class ApartEngine(EncoderEngine):
         for start, end in self._cuts(lengths, pack_tokens):
             if start:
                 yield []
-            sums.append(window_sums(self._stack, windows[start:end], self._pooling, self.compute.device))
-            self.tokens_computed += sum(lengths[start:end])
+            sums.append(self._in_lanes(self._window_sums, windows[start:end], lengths[start:end]))
         if texts:
             known |= self._remember(states, questions, text_vectors(texts, windows, torch.cat(sums)))
         yield _logits(aparts(requests), known)

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from branchwise.model.encoder.apart.render import NO_ROW, ApartQuestion, WindowedText
-from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.layers import LayerStack
 from branchwise.model.network import Head
 from branchwise.model.tokenizer import Tokens
@@ -32,7 +31,7 @@ def distinct_windows(texts: Sequence[WindowedText]) -> list[Tokens]:
 
 def window_sums(stack: LayerStack, windows: Sequence[Tokens], pooling: str, device: torch.device) -> Tensor:
     """Returns (W, E): the sum of each window's token states, or its first state times its length."""
-    pack = SequencePack(windows, device)
+    pack = stack.pack(windows, device)
     if pooling == "cls":
         lengths_W = torch.tensor([len(window) for window in windows], device=device)
         return stack(pack, torch.from_numpy(pack.starts).to(device)).float() * lengths_W[:, None]

@@ -49,7 +49,7 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
     renderer: ApartRenderer
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__(tokenizer, weights, compute)
+        super().__init__(spec, tokenizer, weights, compute)
         self.spec = spec
         self.renderer = ApartRenderer(tokenizer, spec)
         self.head = ApartHead(self.backbone.config.hidden_size, self.renderer.table.num_rows)
@@ -59,7 +59,7 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
         renderer = ApartRenderer(self.tokenizer, spec)
         if spec.questions != self.spec.questions:
             self.head.keep_rows(renderer.table.rows_in(self.renderer.table))
-        self.spec = spec
+        super().use_spec(spec)
         self.renderer = renderer
 
     def _vectors(self, texts: Sequence[WindowedText]) -> Tensor:

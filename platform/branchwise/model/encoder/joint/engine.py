@@ -3,11 +3,11 @@
 from collections.abc import Generator, Sequence
 
 import torch
+from torch import Tensor
 
-from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.engine import EncoderEngine
 from branchwise.model.encoder.joint.network import JointNetwork
-from branchwise.model.encoder.joint.render import distinct_by_length, sequences_of
+from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, sequences_of
 from branchwise.model.engine import Logits
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings
@@ -28,15 +28,18 @@ class JointEngine(EncoderEngine):
         distinct = distinct_by_length(requests)
         known = self._cached({sequence.key: len(sequence.tokens) for sequence in distinct})
         pending = [sequence for sequence in distinct if sequence.key not in known]
-        for start, end in self._cuts([len(sequence.tokens) for sequence in pending], pack_tokens):
+        lengths = [len(sequence.tokens) for sequence in pending]
+        for start, end in self._cuts(lengths, pack_tokens):
             if start:
                 yield []
             sequences = pending[start:end]
-            pack = SequencePack([sequence.tokens for sequence in sequences], self.compute.device)
-            logits = self._head(self._stack(pack), pack, sequences).cpu()
-            self.tokens_computed += len(pack.tokens_T)
+            logits = self._in_lanes(self._logits, sequences, lengths[start:end]).cpu()
             rows = logits.split([len(sequence.question.markers) for sequence in sequences])
             for sequence, row in zip(sequences, rows, strict=True):
                 known[sequence.key] = row
                 self.cache.add(sequence.key, row)
         yield [[known[sequence.key].clone() for sequence in sequences_of([request])] for request in requests]
+
+    def _logits(self, sequences: Sequence[JointSequence]) -> Tensor:
+        pack = self._stack.pack([sequence.tokens for sequence in sequences], self.compute.device)
+        return self._head(self._stack(pack), pack, sequences)

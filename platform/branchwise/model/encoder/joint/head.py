@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.joint.render import TYPES, JointSequence
 from branchwise.model.encoder.layers import EncoderLayer
+from branchwise.model.kernels import Kernels
 from branchwise.model.network import Head
 
 NUM_LAYERS = 2
@@ -62,7 +63,8 @@ class JointHead(Head):
         self._layers = [weights.as_layer() for weights in layers]
 
     def fuse(self) -> None:
-        self._layers = [layer.fused() for layer in self._layers]
+        """Prepacks its layers, which stay in fp32 whatever the backbone's precision."""
+        self._layers = [layer.fused(Kernels()) for layer in self._layers]
         del self.layers[:]
 
     def forward(self, states_TE: Tensor, pack: SequencePack, sequences: Sequence[JointSequence]) -> Tensor:

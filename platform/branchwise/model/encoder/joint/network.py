@@ -27,7 +27,7 @@ class JointNetwork(EncoderNetwork):
     head: JointHead
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__(tokenizer, weights, compute)
+        super().__init__(spec, tokenizer, weights, compute)
         self.use_spec(spec)
         assert isinstance(spec.template, EncoderTemplate)
         layers = spec.template.laya_head_layers
@@ -35,7 +35,7 @@ class JointNetwork(EncoderNetwork):
         self.eval()
 
     def use_spec(self, spec: ModelSpec) -> None:
-        self.spec = spec
+        super().use_spec(spec)
         self.renderer = joint_renderer(self.tokenizer, spec)
 
     def _pack(self, sequences: Sequence[JointSequence]) -> SequencePack:

@@ -1,7 +1,7 @@
 """Tree attention: each token attends to its ancestors and, causally, to its own segment.
 
-`blocked` implements it for CPUs and `flex` for GPUs. This module is their interface, and the hook that
-puts either under a stock transformers backbone.
+`blocked` implements it for CPUs, `ordered` for int8 and `flex` for GPUs. This module is their interface, and
+the hook that puts one under a stock transformers backbone.
 
 Shapes: H query heads, G key heads, Q queries, S keys, D head width.
 """

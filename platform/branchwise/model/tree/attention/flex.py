@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from branchwise.model.kernels import RECOMPILE_LIMIT
 from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.pack import Pack
 
 BLOCK = 128
-# Each kind of head and each precision compiles a few kernels, and torch's own limit would fail the ninth.
-RECOMPILE_LIMIT = 1024
 # The shared memory, in bytes, of the A100. torch tunes its tiles for cards with at least this much.
 ROOMY = 166_912
 # torch's kernel for CPUs fails to compile unless the lengths are fixed.

@@ -5,6 +5,7 @@ Shapes: T tokens, R read positions, E model width, G key heads, D head width.
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any, Self
@@ -12,36 +13,44 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from branchwise.model.compute import Compute
+from branchwise.model.kernels import rms_norm
+from branchwise.model.lanes import ONE_LANE, Lanes
 from branchwise.model.tree.architectures import ARCHITECTURES
 from branchwise.model.tree.attention import TreeAttention
-from branchwise.model.tree.engine.layers import AttentionLayer, Layer, LinearLayer, Norm
+from branchwise.model.tree.engine.layers import AttentionLayer, Layer, LinearLayer, norm_settings
 from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.pack import Pack
 from branchwise.model.tree.recurrence import TreeRecurrence
+
+Rate = tuple[str, ...]
+"""Which of a backbone's RoPE tables a layer uses. It is empty if there is only one."""
 
 Exchange = Callable[[int, Tensor], Tensor]
 """Takes an attention layer's number and its new keys and values (T, 2G, D), and puts the past before them."""
 
 
-def fused_layers(backbone: Any, merged: Adapter, device: torch.device) -> Iterator[Layer]:
+def fused_layers(backbone: Any, merged: Adapter, compute: Compute) -> Iterator[Layer]:
     """Empties `backbone` layer by layer, so that the weights are never held twice."""
     while backbone.layers:
         layer = backbone.layers.pop(0)
         kind = LinearLayer if hasattr(layer, "linear_attn") else AttentionLayer
-        yield kind(layer, backbone.config, device, not backbone.layers, merged)
+        yield kind(layer, backbone.config, compute, not backbone.layers, merged)
 
 
 class FusedBackbone:
     """A whole backbone for inference: its embeddings, fused layers, RoPE tables and final norm."""
 
     @torch.no_grad()
-    def __init__(self, backbone: Any, merged: Adapter, num_positions: int, device: torch.device) -> None:
+    def __init__(self, backbone: Any, merged: Adapter, num_positions: int, compute: Compute) -> None:
         """`merged` is the adapter that the weights of `backbone` hold."""
         config = backbone.config
+        device = compute.device
+        self.compute = compute
         self._embeddings = backbone.embed_tokens.to(device)
         self._embed = merged.embed
-        self._norm = Norm(backbone.norm, config, device)
-        self._layers = list(fused_layers(backbone, merged, device))
+        self._norm = partial(rms_norm, *norm_settings(backbone.norm, config, device))
+        self._layers = list(fused_layers(backbone, merged, compute))
 
         has_two_rates = ARCHITECTURES[config.model_type].has_two_rope_rates
         self._rates = [(kind,) for kind in config.layer_types] if has_two_rates else [()] * len(self._layers)
@@ -71,19 +80,54 @@ class FusedBackbone:
         attention: type[TreeAttention],
         exchange: Exchange,
         recurrence: TreeRecurrence | None = None,
+        lanes: Lanes = ONE_LANE,
     ) -> Tensor:
-        """Returns the final states at the pack's read positions (R, E)."""
-        turns = {rate: table[pack.positions_T] for rate, table in self._turns.items()}
-        everywhere = attention(pack)
-        at_reads = attention(pack, pack.reads_R)
+        """Returns the final states at the pack's read positions (R, E). A recurrence needs one lane."""
+
+        def share_out(hidden: Tensor, tokens: Tensor) -> list[_Share]:
+            shares = []
+            for rows in lanes.shares(len(tokens)):
+                positions = pack.positions_T[tokens[rows]]
+                turns = {rate: table[positions] for rate, table in self._turns.items()}
+                shares.append(_Share(hidden[rows], turns, attention(pack, tokens[rows])))
+            return shares
+
         # In bf16, the residual stream's large components would round away much of each layer's update.
         hidden = self._embed(self._embeddings, pack.tokens_T).float()
+        shares = share_out(hidden, torch.arange(len(hidden), device=hidden.device))
         attention_layers = count()
         for layer, rate in zip(self._layers, self._rates, strict=True):
-            if isinstance(layer, AttentionLayer):
-                tree = at_reads if layer.is_last else everywhere
-                hidden = layer(hidden, turns[rate], tree, partial(exchange, next(attention_layers)))
-            else:
-                assert isinstance(layer, LinearLayer) and recurrence
+            if isinstance(layer, LinearLayer):
+                assert recurrence and len(shares) == 1
                 hidden = layer(hidden, recurrence, pack.reads_R)
+                continue
+            assert isinstance(layer, AttentionLayer)
+            new = lanes.map(partial(_project, layer, rate), shares)
+            keys_values = exchange(next(attention_layers), torch.cat(new) if len(new) > 1 else new[0])
+            if layer.is_last:
+                hidden = hidden[pack.reads_R]
+                shares = share_out(hidden, pack.reads_R) if len(hidden) else []
+            # Later rows see more keys, and the longest work should not start last.
+            lanes.map(partial(_attend, layer, rate, keys_values), shares[::-1])
         return self._norm(hidden)
+
+
+@dataclass
+class _Share:
+    """The rows of a pass that a lane takes at a time."""
+
+    hidden: Tensor
+    """A view of the pass's residual stream, which the layers change in place."""
+    turns: dict[Rate, Tensor]
+    tree: TreeAttention
+    projected: Tensor | None = None
+
+
+def _project(layer: AttentionLayer, rate: Rate, share: _Share) -> Tensor:
+    """Returns the share's keys and values."""
+    share.projected = layer.project(share.hidden, share.turns[rate])
+    return share.projected[:, -2 * layer.key_heads :]
+
+
+def _attend(layer: AttentionLayer, rate: Rate, keys_values: Tensor, share: _Share) -> None:
+    layer.attend(share.hidden, share.projected, share.turns[rate], share.tree, keys_values)

@@ -5,66 +5,60 @@ Shapes: T tokens, S keys, R read positions, E model width, H query heads, G key 
 
 import copy
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from branchwise.model.compute import Compute
+from branchwise.model.kernels import Step, rms_norm
 from branchwise.model.projection import Updated
 from branchwise.model.tree.architectures import ARCHITECTURES
 from branchwise.model.tree.attention import TreeAttention
-from branchwise.model.tree.engine.products import Adapter, pairing, products_of, projection
+from branchwise.model.tree.engine.products import Adapter, pairing, products_of, stacked
 from branchwise.model.tree.recurrence import DeltaRule, TreeRecurrence
 
 # On CPU, larger temporaries leave the processor's cache and are paged in afresh for every layer.
 _MLP_ROWS = 512
 
 
-class Norm:
-    def __init__(
-        self, module: Any, config: Any, device: torch.device, order: Tensor | slice = slice(None)
-    ) -> None:
-        weight = module.weight.float() + ARCHITECTURES[config.model_type].norm_offset
-        self._weight = weight[order].to(device)
-        self._epsilon = config.rms_norm_eps
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return F.rms_norm(inputs.float(), self._weight.shape, self._weight, self._epsilon)
+def norm_settings(module: Any, config: Any, device: torch.device) -> tuple[Tensor, float]:
+    """Returns an RMS norm's weight and epsilon."""
+    weight = module.weight.float() + ARCHITECTURES[config.model_type].norm_offset
+    return weight.to(device), config.rms_norm_eps
 
 
-def _rotate_in_place(heads: Tensor, turns: Tensor) -> None:
-    """Applies RoPE as one complex product. The weights made the two of each pair neighbours."""
-    heads = heads[..., : 2 * turns.shape[1]]
-    exact = heads.float()
-    torch.view_as_complex(exact.unflatten(-1, (-1, 2))).mul_(turns[:, None])
-    if exact is not heads:
-        heads.copy_(exact)
+def _unchanged(rows: Tensor) -> Tensor:
+    return rows
 
 
 class Layer:
     """What both kinds of decoder layer have: fused products, norms and the MLP."""
 
     @torch.no_grad()
-    def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
+    def __init__(self, layer: Any, config: Any, compute: Compute, is_last: bool, merged: Adapter) -> None:
         self._merged = merged
         self._dtype = layer.mlp.down_proj.weight.dtype
-        self._device = device
+        self._device = compute.device
+        self._kernels = kernels = compute.kernels()
         self.is_last = is_last
-        self.activation = layer.mlp.act_fn
-        self.products: dict[str, Callable[[Tensor], Tensor]] = {
-            name: projection(device, *parts) for name, parts in products_of(layer, config, is_last).items()
+        self.activation = kernels.activation(layer.mlp.act_fn, is_gated=True)
+        self.products = {
+            name: kernels.projection(*stacked(compute.device, *parts))
+            for name, parts in products_of(layer, config, is_last).items()
         }
-        self.before_attention = Norm(layer.input_layernorm, config, device)
+        settings = partial(norm_settings, config=config, device=compute.device)
+        self.before_attention = kernels.input_norm(*settings(layer.input_layernorm))
         # Gemma 3 also normalises each block's output, and gives "post_attention" that meaning.
-        self.after_attention: Callable[[Tensor], Tensor] = torch.nn.Identity()
-        self.after_mlp: Callable[[Tensor], Tensor] = torch.nn.Identity()
-        self.before_mlp = Norm(layer.post_attention_layernorm, config, device)
+        self.after_attention: Step = _unchanged
+        self.after_mlp: Step = _unchanged
         if hasattr(layer, "pre_feedforward_layernorm"):
-            self.after_attention = self.before_mlp
-            self.before_mlp = Norm(layer.pre_feedforward_layernorm, config, device)
-            self.after_mlp = Norm(layer.post_feedforward_layernorm, config, device)
+            self.after_attention = partial(rms_norm, *settings(layer.post_attention_layernorm))
+            self.before_mlp = kernels.input_norm(*settings(layer.pre_feedforward_layernorm))
+            self.after_mlp = partial(rms_norm, *settings(layer.post_feedforward_layernorm))
+        else:
+            self.before_mlp = kernels.input_norm(*settings(layer.post_attention_layernorm))
 
     def adapted(self, wanted: Adapter, number: int) -> Self:
         """Returns a view that adds the wanted adapter's update to each product, less the merged one's."""
@@ -93,8 +87,8 @@ class Layer:
         hidden = hidden.add_(self.after_attention(products["output"](mixed)))
         num_chunks = math.ceil(len(hidden) / _MLP_ROWS) if hidden.is_cpu else 1
         for rows in hidden.tensor_split(num_chunks):
-            gate, up = products["gate_and_up"](self.before_mlp(rows)).chunk(2, dim=1)
-            rows += self.after_mlp(products["down"](self.activation(gate).mul_(up)))
+            inner = self.activation(products["gate_and_up"], self.before_mlp(rows))
+            rows += self.after_mlp(products["down"](inner))
         return hidden
 
 
@@ -102,10 +96,11 @@ class AttentionLayer(Layer):
     """A layer in which a token attends to its ancestors."""
 
     @torch.no_grad()
-    def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
-        super().__init__(layer, config, device, is_last, merged)
+    def __init__(self, layer: Any, config: Any, compute: Compute, is_last: bool, merged: Adapter) -> None:
+        super().__init__(layer, config, compute, is_last, merged)
         attention = layer.self_attn
         architecture = ARCHITECTURES[config.model_type]
+        self.query_heads = config.num_attention_heads
         self.key_heads = config.num_key_value_heads
         self.width = attention.head_dim
         self.scale = attention.scaling
@@ -114,54 +109,57 @@ class AttentionLayer(Layer):
         self.window: int | None = getattr(window_holder, "sliding_window", None)
         paired = pairing(self.width, config)
 
-        def head_norm(name: str) -> Norm | None:
-            return (
-                Norm(getattr(attention, name), config, device, paired) if hasattr(attention, name) else None
-            )
+        def head_norm(name: str) -> Step | None:
+            if not hasattr(attention, name):
+                return None
+            weight, epsilon = norm_settings(getattr(attention, name), config, compute.device)
+            return partial(rms_norm, weight[paired], epsilon)
 
         self.query_norm = head_norm("q_norm")
         self.key_norm = head_norm("k_norm")
 
-    def __call__(
-        self, hidden: Tensor, turns: Tensor, tree: TreeAttention, with_past: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        normed = self.before_attention(hidden)
-        projected = self.products["fused"](normed).unflatten(1, (-1, self.width))
-        queries = projected[:, : -2 * self.key_heads]
-        keys_values = projected[:, -2 * self.key_heads :]
-        self._position(keys_values[:, : self.key_heads], self.key_norm, turns)
-        keys, values = with_past(keys_values).transpose(0, 1)[None].chunk(2, dim=1)
-        if self.is_last:
-            hidden = hidden[tree.queries_Q]
-            turns = turns[tree.queries_Q]
-            if not len(hidden):
-                return hidden
-            queries = self.products["query"](normed[tree.queries_Q]).unflatten(1, (-1, self.width))
-        if self.is_gated:
-            queries, gates = queries.chunk(2, dim=1)
-        self._position(queries, self.query_norm, turns)
+    def project(self, hidden: Tensor, turns: Tensor) -> Tensor:
+        """Returns the rows' heads, of which the last 2G are the finished keys and the values."""
+        projected = self.products["fused"](self.before_attention(hidden)).view(len(hidden), -1, self.width)
+        self._position(projected, slice(-2 * self.key_heads, -self.key_heads), self.key_norm, turns)
+        return projected
 
-        attended = tree(queries.transpose(0, 1)[None], keys, values, self.scale, self.window)[0]
+    def attend(
+        self,
+        hidden: Tensor,
+        projected: Tensor | None,
+        turns: Tensor,
+        tree: TreeAttention,
+        keys_values: Tensor,
+    ) -> None:
+        """Finishes the layer for some rows, in place. The last layer makes its own `projected`."""
+        if projected is None:
+            projected = self.products["query"](self.before_attention(hidden)).view(
+                len(hidden), -1, self.width
+            )
+        self._position(projected, slice(self.query_heads), self.query_norm, turns)
+        queries = projected[None, :, : self.query_heads].transpose(1, 2)
+        keys, values = keys_values.transpose(0, 1)[None].chunk(2, dim=1)
+        attended = tree(queries, keys, values, self.scale, self.window)[0]
         if self.is_gated:
-            attended = attended * gates.sigmoid()
-        return self._finish(hidden, attended.flatten(1))
+            attended = attended * projected[:, self.query_heads : 2 * self.query_heads].sigmoid()
+        self._finish(hidden, attended.flatten(1))
 
-    @staticmethod
-    def _position(heads: Tensor, norm: Norm | None, turns: Tensor) -> None:
+    def _position(self, heads: Tensor, chosen: slice, norm: Step | None, turns: Tensor) -> None:
         if norm:
-            heads.copy_(norm(heads))
-        _rotate_in_place(heads, turns)
+            heads[:, chosen] = norm(heads[:, chosen])
+        self._kernels.rotate(heads, chosen, turns)
 
 
 class LinearLayer(Layer):
     """A hybrid's layer in which a token goes on from its parent's state."""
 
     @torch.no_grad()
-    def __init__(self, layer: Any, config: Any, device: torch.device, is_last: bool, merged: Adapter) -> None:
-        super().__init__(layer, config, device, is_last, merged)
+    def __init__(self, layer: Any, config: Any, compute: Compute, is_last: bool, merged: Adapter) -> None:
+        super().__init__(layer, config, compute, is_last, merged)
         mixer = layer.linear_attn
-        self._rule = DeltaRule.of(mixer, device)
-        self._gated_norm = mixer.norm.to(device)
+        self._rule = DeltaRule.of(mixer, compute.device)
+        self._gated_norm = mixer.norm.to(compute.device)
         self._sizes = [mixer.conv_dim, mixer.value_dim, mixer.num_v_heads, mixer.num_v_heads]
 
     def __call__(self, hidden: Tensor, recurrence: TreeRecurrence, reads: Tensor) -> Tensor:

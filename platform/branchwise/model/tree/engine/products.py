@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from branchwise.model.projection import Projection
 from branchwise.model.tree.architectures import ARCHITECTURES
 
 Product = tuple[Sequence[Any], Tensor | slice]
@@ -56,13 +55,15 @@ def products_of(layer: Any, config: Any, is_last: bool) -> dict[str, Product]:
     return products | {"gate_and_up": ([mlp.gate_proj, mlp.up_proj], _ALL), "down": ([mlp.down_proj], _ALL)}
 
 
-def projection(device: torch.device, linears: Sequence[Any], rows: Tensor | slice) -> Projection:
+def stacked(
+    device: torch.device, linears: Sequence[Any], rows: Tensor | slice
+) -> tuple[Tensor, Tensor | None]:
+    """Returns a product's weight and bias."""
     # Moved first: a GPU joins and reorders them in a fraction of the time.
     weight = torch.cat([linear.weight.to(device) for linear in linears])[rows]
     if linears[0].bias is None:
-        return Projection(weight, None)
-    bias = torch.cat([linear.bias for linear in linears])[rows].to(device)
-    return Projection(weight, bias)
+        return weight, None
+    return weight, torch.cat([linear.bias for linear in linears])[rows].to(device)
 
 
 def _update(linear: Any) -> tuple[Tensor, Tensor]:

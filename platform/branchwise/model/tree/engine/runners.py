@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from branchwise.model.lanes import ONE_LANE, Lanes, lanes_for
 from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import BLOCK, FlexTreeAttention, bucket
@@ -43,6 +44,10 @@ class Runner:
     def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
         self.backbone = backbone
         self._cache = cache
+        if backbone.compute.is_int8:
+            from branchwise.model.tree.attention.ordered import OrderedTreeAttention  # it needs numba
+
+            self.attention = OrderedTreeAttention
         self.setup_seconds = 0.0
         """The time spent on capturing graphs, which says nothing about the speed of later passes."""
 
@@ -60,10 +65,22 @@ class Runner:
             joined[pack.num_past :] = new
             return joined
 
-        return self.backbone(pack, self.attention, exchange, recurrence)
+        lanes = ONE_LANE if recurrence else self._lanes(len(pack.tokens_T))
+        return lanes.run(self.backbone, pack, self.attention, exchange, recurrence, lanes)
+
+    def _lanes(self, num_tokens: int) -> Lanes:
+        return lanes_for(self.backbone.compute.device, num_tokens)
 
     def compile(self) -> None:
-        """Nothing on CPU has to be compiled."""
+        """On CPU only int8 has kernels to compile, and one token meets them all."""
+        if self.backbone.compute.is_int8:
+            self._run_blank(1, 0)
+
+    def _run_blank(self, tokens: int, past: int) -> None:
+        pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
+        conv_width = self.backbone.conv_width
+        recurrence = TreeRecurrence([_ONE_TOKEN], conv_width, pack.tokens_T.device) if conv_width else None
+        self.backbone(pack, self.attention, partial(_after_zeros, past), recurrence)
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
         """Passes that are worth running once before any request."""
@@ -118,6 +135,10 @@ class BucketedRunner(Runner):
             states = self._run(flat.to(self._cache.pool.device), sizes, recurrence)
         return states[: len(pack.reads_R)].clone()
 
+    def _lanes(self, num_tokens: int) -> Lanes:
+        """Its attention needs whole blocks of queries."""
+        return ONE_LANE
+
     def _run(self, flat: Tensor, sizes: Sequence[int], recurrence: TreeRecurrence | None = None) -> Tensor:
         # Copies, because a compiled kernel is specialised on a view's offset into its base.
         parts = [part.clone() for part in flat.split(list(sizes))]
@@ -146,13 +167,8 @@ class BucketedRunner(Runner):
     def compile(self) -> None:
         """Compiles every kernel that a pass can need: for one block of queries or more, and of keys."""
         for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
-            pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
-            conv_width = self.backbone.conv_width
-            recurrence = (
-                TreeRecurrence([_ONE_TOKEN], conv_width, pack.tokens_T.device) if conv_width else None
-            )
             with _COMPILING_OR_CAPTURING:
-                self.backbone(pack, self.attention, partial(_after_zeros, past), recurrence)
+                self._run_blank(tokens, past)
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
         """Returns each bucket that gets a graph, cold and after a short past. Twice, so it is captured."""

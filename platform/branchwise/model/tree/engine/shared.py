@@ -2,7 +2,7 @@
 
 In fp32 one adapter is merged into the weights, and costs nothing. Each other adds its own low-rank update to
 every projection, and takes the merged one's away. In bf16 none is merged, since that would round away much
-of a small update.
+of a small update. In int8 the adapter is merged before the weights are rounded, so nothing is shared.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class SharedBackbone:
         self.merges = model.compute.is_fp32
         weights = merged_backbone(model) if self.merges else _bare_backbone(model)
         self.merged = adapter if self.merges else Adapter(weights)
-        self._backbone = FusedBackbone(weights, self.merged, path_tokens, self.device)
+        self._backbone = FusedBackbone(weights, self.merged, path_tokens, model.compute)
         self.conv_width = self._backbone.conv_width
         cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
         working = working_tokens(path_tokens, settings.pack_tokens)
@@ -86,7 +86,7 @@ class SharedBackbone:
         `backbone` is a fresh `merged_backbone`, so no rounding builds up from one rollout to the next. Every
         adapter gives its own answers after each layer, so passes may go on meanwhile.
         """
-        for number, layer in enumerate(fused_layers(backbone, adapter, self.device)):
+        for number, layer in enumerate(fused_layers(backbone, adapter, self._backbone.compute)):
             between_passes(self._replace_layer, number, layer)
         self.merged = adapter
 

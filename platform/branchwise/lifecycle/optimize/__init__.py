@@ -1,0 +1,1 @@
+"""`branchwise models optimize`: a faster successor, at another precision or with fewer layers."""

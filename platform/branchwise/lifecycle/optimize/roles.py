@@ -1,0 +1,101 @@
+"""Which of the given records recover a cut, which judge the candidates, and which fit their temperatures."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from branchwise.artifacts.dataset import Dataset, download_records
+from branchwise.artifacts.ref import VersionRef
+from branchwise.contract.records import SourcedRecords
+from branchwise.errors import InputError
+from branchwise.lifecycle.records import (
+    Data,
+    MappedRows,
+    labelled_only,
+    load_records,
+    unseen,
+    validation_records,
+)
+from branchwise.lifecycle.resolve import ResolvedModel
+
+# With fewer, one changed answer is more than the default loss.
+FEW_HELD_OUT = 200
+# Enough to tell half a point. Every candidate answers them all.
+MOST_HELD_OUT = 3000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The records for each step. Neither the parent nor any candidate trains on a held-out one."""
+
+    recovery: SourcedRecords
+    held_out: SourcedRecords
+    calibration: SourcedRecords
+    """Those of the held-out records that are not kept for the gate."""
+    test: SourcedRecords
+
+
+def _states(records: SourcedRecords) -> set[int]:
+    return {record.state_hash() for _, record in records}
+
+
+def _by_group(records: SourcedRecords) -> SourcedRecords:
+    """Returns them in an order that is random and always the same, with each group together."""
+    return sorted(records, key=lambda pair: pair[1].split_hash())
+
+
+def _kept_for_the_gate(model: ResolvedModel) -> set[int]:
+    if not isinstance(model.ref, VersionRef):
+        return set()
+    from branchwise.registry.versions import Registry
+
+    return _states(validation_records(Registry(), model.uri))
+
+
+def _whole_dataset(data: Data) -> Dataset | None:
+    if isinstance(data, MappedRows) or Path(data).is_fifo():
+        return None
+    dataset, split = Dataset.find(data) or (None, None)
+    return Dataset.at(download_records(data)) if dataset and not split else None
+
+
+def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords, SourcedRecords]:
+    """Returns the records that the model trained on, and the others. Plenty of new ones are halved."""
+    new = _by_group(unseen(records, trained))
+    if len(new) < len(records) or len(new) < 2 * FEW_HELD_OUT:
+        return unseen(records, _states(new)), new
+    boundary = new[min(len(new) // 2, MOST_HELD_OUT)][1].split_hash()
+    held_out = [pair for pair in new if pair[1].split_hash() <= boundary]
+    return new[len(held_out) :], held_out
+
+
+def roles_in(data: Data, model: ResolvedModel) -> Roles:
+    trained = model.trained_states()
+    for_the_gate = _kept_for_the_gate(model)
+    test: SourcedRecords = []
+    if dataset := _whole_dataset(data):
+        recovery: SourcedRecords = list(dataset.records("train"))
+        validation, calibration, test = (
+            unseen(labelled_only(dataset.records(split))[0], trained)
+            for split in ("validation", "calibration", "test")
+        )
+        held_out = _by_group([*validation, *calibration])
+        for_the_gate |= _states(validation)
+    else:
+        recovery, held_out = _divided(load_records(data, "calibration"), trained)
+    if not held_out:
+        raise InputError(
+            f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
+            "Give the whole data set that `run` named, or rows that the model has not seen."
+        )
+    held_out = held_out[:MOST_HELD_OUT]
+    if len(held_out) < FEW_HELD_OUT:
+        logger.warning(
+            "Warning: %d held-out records are too few to measure a small loss. Give %d or more.",
+            len(held_out),
+            FEW_HELD_OUT,
+        )
+    recovery = unseen(recovery, for_the_gate | _states(held_out) | _states(test))
+    return Roles(recovery, held_out, unseen(held_out, for_the_gate) or held_out, test)

@@ -1,0 +1,164 @@
+"""The search: every precision at full depth, and then fewer and fewer layers until too much is lost."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from branchwise.artifacts.backbones import with_layers
+from branchwise.artifacts.ref import VersionRef
+from branchwise.errors import InputError, error_prefix
+from branchwise.lifecycle.calibrate import warn_if_doubtful
+from branchwise.lifecycle.optimize.recovery import Lesson, cut, lessons_from
+from branchwise.lifecycle.optimize.roles import Roles, roles_in
+from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict
+from branchwise.lifecycle.records import Data
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.results import HEADLINE, Metrics, Optimization
+from branchwise.lifecycle.revisions import register_successor, write_new_folder
+from branchwise.model.compute import suited_precisions
+from branchwise.model.spec import NumberFormat
+from branchwise.quality.guard import Guard
+from branchwise.quality.metrics import summarise, tabulate
+from branchwise.storage.home import home
+from branchwise.storage.scratch import scratch_folder
+
+SHARES_OF_DEPTH = (5 / 6, 2 / 3, 1 / 2, 1 / 3)
+# A smaller gain may be the noise of timing, and is not worth a new version.
+LEAST_SPEED_UP = 1.1
+
+logger = logging.getLogger(__name__)
+
+
+def depths_for(model: ResolvedModel, asked: Sequence[int]) -> list[int]:
+    """Returns the depths to cut to, the deepest first."""
+    spec, tuned, whole = model.manifest.spec, model.tuned_backbone(), depth_of(model)
+    depths = set(asked)
+    with error_prefix("--layers"):
+        for depth in asked:
+            with_layers(spec, depth, tuned)
+    for share in () if asked else SHARES_OF_DEPTH:
+        depth = max(1, round(share * whole))
+        with suppress(InputError):  # a hybrid needs a layer that attends
+            with_layers(spec, depth, tuned)
+            depths.add(depth)
+    return sorted(depths - {whole}, reverse=True)
+
+
+class Search:
+    """The candidates that have been measured, of which the first is the parent."""
+
+    def __init__(self, parent: ResolvedModel, roles: Roles, max_loss: float, steps: int) -> None:
+        self._roles = roles
+        self._max_loss = max_loss
+        self._steps = steps if roles.recovery else 0
+        self.parent = measure(parent, roles)
+        self.candidates = [self.parent]
+
+    def _is_within(self, candidate: Candidate) -> bool:
+        return candidate.trial.loss <= self._max_loss
+
+    def _try(self, model: ResolvedModel, precision: NumberFormat, is_recovered: bool = False) -> Candidate:
+        model = model.with_manifest(precision=precision)
+        self.candidates.append(measure(model, self._roles, self.parent, is_recovered))
+        return self.candidates[-1]
+
+    @cached_property
+    def _lessons(self) -> list[Lesson]:
+        logger.info("Asking the parent for the answers to recover from")
+        return lessons_from(self.parent.model, self._roles.recovery, self._steps)
+
+    def run(self, depths: Sequence[int], scratch: Path) -> None:
+        speeds = {}
+        for precision in suited_precisions():
+            is_own = precision == self.parent.trial.precision
+            whole = self.parent if is_own else self._try(self.parent.model, precision)
+            speeds[precision] = whole.trial.speed_up
+        fastest_first = sorted(speeds, key=speeds.__getitem__, reverse=True)
+
+        # Each cut starts from the last, which has less to make up than one from the parent would.
+        model = self.parent.model
+        is_recovered = False
+        for depth in depths:
+            shorter = cut(model, depth, scratch / f"{depth}")
+            if not self._is_within(self._try(shorter, fastest_first[0], is_recovered)):
+                untried = fastest_first[1:]
+                if self._steps:
+                    shorter = cut(model, depth, scratch / f"{depth}-recovered", self._lessons, self._steps)
+                    is_recovered = True
+                    untried = fastest_first
+                best_speed = (self.chosen() or self.parent).trial.speed_up
+                gain = self.parent.trial.layers / depth
+                hopeful = (precision for precision in untried if speeds[precision] * gain > best_speed)
+                if not any(self._is_within(self._try(shorter, each, is_recovered)) for each in hopeful):
+                    return
+            model = shorter
+
+    def chosen(self) -> Candidate | None:
+        good = (each for each in self.candidates if self._is_within(each))
+        fastest = max(good, key=lambda each: each.trial.speed_up)
+        return fastest if fastest.trial.speed_up >= LEAST_SPEED_UP else None
+
+
+def _tested(model: ResolvedModel, roles: Roles) -> Metrics:
+    predictions = predict(model.engine(), roles.test)
+    return Metrics(**summarise(tabulate(predictions, model.manifest.temperatures)))
+
+
+def _store(chosen: Candidate, roles: Roles, tested: Metrics | None) -> str:
+    model = chosen.model
+    plain = [record for _, record in roles.calibration]
+    guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])
+    lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
+    model = model.with_manifest(profile=guard.profile, lineage=lineage)
+    if not isinstance(model.ref, VersionRef):
+        return write_new_folder(model, guard)
+    metrics = {f"optimize.{name}": getattr(chosen.trial, name) for name in ("speed_up", "loss")}
+    if tested:
+        metrics |= {f"test.{name}": getattr(tested, name) for name in ("questions", *HEADLINE)}
+    return register_successor(model, guard, metrics, roles.calibration)
+
+
+def optimize(
+    name: str, data: Data, max_loss: float, layers: Sequence[int], steps: int, is_dry_run: bool = False
+) -> Optimization:
+    """Stores the fastest candidate that loses at most `max_loss` points. `steps` recover each cut."""
+    parent = fetch_model(name)
+    try:
+        parent.compute("auto")
+    except InputError:
+        logger.warning(
+            "Warning: this machine cannot run %s, so fp32 is the start.", parent.manifest.precision
+        )
+        parent = parent.with_manifest(precision="fp32")
+    depths = depths_for(parent, layers)
+    roles = roles_in(data, parent)
+    if depths and steps and not roles.recovery:
+        logger.warning("Warning: no records are left to recover a cut from. Give the training rows too.")
+    with scratch_folder(home()) as scratch:
+        search = Search(parent, roles, max_loss, steps)
+        search.run(depths, scratch)
+        chosen = search.chosen()
+        result = Optimization(
+            model=parent.uri,
+            parent=parent.uri,
+            questions=len(search.parent.predictions),
+            max_loss=max_loss,
+            trials=[candidate.trial for candidate in search.candidates],
+            chosen=next((place for place, each in enumerate(search.candidates) if each is chosen), None),
+        )
+        if not chosen:
+            logger.info(
+                "Nothing is %gx as fast within %g points, so the model stays as it is.",
+                LEAST_SPEED_UP,
+                max_loss,
+            )
+            return result
+        warn_if_doubtful(chosen.model.manifest.temperatures)
+        if roles.test:
+            logger.info("Scoring the test split")
+            result.test = {"parent": _tested(parent, roles), "chosen": _tested(chosen.model, roles)}
+        if not is_dry_run:
+            result.model = _store(chosen, roles, result.test.get("chosen"))
+    return result

@@ -1,0 +1,90 @@
+"""Measuring one candidate: its speed on this machine, and its answers beside the parent's."""
+
+import gc
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from branchwise.artifacts.backbones import config_of
+from branchwise.contract.records import SourcedRecords
+from branchwise.lifecycle.calibrate import calibrated
+from branchwise.lifecycle.optimize.roles import Roles
+from branchwise.lifecycle.predictor import logits_of
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.lifecycle.results import Trial
+from branchwise.model.engine import Engine
+from branchwise.quality.bootstrap import intervals
+from branchwise.quality.metrics import mean_of, summarise, tabulate
+from branchwise.quality.predictions import Prediction, predictions_of
+
+# Timing goes on for about this long, and at least this often. Other work only ever adds, so the best counts.
+TIMING_SECONDS = 2.0
+FEWEST_TIMINGS = 3
+TIMED_RECORDS = 128
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model at one depth and one precision, calibrated there, with what it did on the held-out records."""
+
+    model: ResolvedModel
+    predictions: list[Prediction]
+    trial: Trial
+
+
+def depth_of(model: ResolvedModel) -> int:
+    return config_of(model.manifest.spec, model.tuned_backbone()).num_hidden_layers
+
+
+def records_a_second(engine: Engine, records: SourcedRecords) -> float:
+    sample = records[:TIMED_RECORDS]
+    timings: list[float] = []
+    while len(timings) < FEWEST_TIMINGS or sum(timings) < TIMING_SECONDS:
+        engine.clear_cache()
+        # The questions are cached in use, so one record outside the sample brings them in.
+        list(logits_of(engine, records[len(sample) :][:1]))
+        started = time.perf_counter()
+        list(logits_of(engine, sample))
+        timings.append(time.perf_counter() - started)
+    return len(sample) / min(timings)
+
+
+def predict(engine: Engine, records: SourcedRecords) -> list[Prediction]:
+    answered = zip(records, logits_of(engine, records), strict=True)
+    return [each for (place, record), rows in answered for each in predictions_of(place, record, rows)]
+
+
+def measure(
+    model: ResolvedModel, roles: Roles, parent: Candidate | None = None, is_recovered: bool = False
+) -> Candidate:
+    """Runs the model at its manifest's precision. With no `parent`, it is the parent."""
+    gc.collect()  # the last candidate's engine
+    engine = model.engine()
+    engine.warm_up()
+    predictions = predict(engine, roles.held_out)
+    speed = records_a_second(engine, roles.held_out)
+    fitted_on = {id(record) for _, record in roles.calibration}
+    fitted = calibrated(model, [each for each in predictions if id(each.record) in fitted_on])
+
+    table = tabulate(predictions, fitted.manifest.temperatures)
+    reference = tabulate(parent.predictions, parent.model.manifest.temperatures) if parent else table
+    points_lost = 100 * (reference["accuracy"] - table["accuracy"])
+    figures: dict[str, Any] = summarise(table)
+    interval = intervals(lambda weights: {"loss": mean_of(points_lost, weights)}, table["group"])
+    trial = Trial(
+        layers=depth_of(model),
+        precision=engine.compute.precision,
+        is_recovered=is_recovered,
+        records_a_second=speed,
+        speed_up=speed / parent.trial.records_a_second if parent else 1.0,
+        loss=round(float(points_lost.mean()), 9),
+        loss_interval=interval.get("loss"),
+        **{name: figures[name] for name in ("accuracy", "nll", "ece")},
+    )
+    logger.info(
+        "%d layers in %s: %.2fx, accuracy %.4f", trial.layers, trial.precision, trial.speed_up, trial.accuracy
+    )
+    return Candidate(fitted, predictions, trial)

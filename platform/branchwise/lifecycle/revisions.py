@@ -1,0 +1,88 @@
+"""Storing a changed model: in its own folder, in a new one, or as a registered version's successor."""
+
+import logging
+import re
+import shutil
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from branchwise.artifacts import weights
+from branchwise.artifacts.ref import FolderRef, VersionRef
+from branchwise.contract.records import SourcedRecords
+from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.records import as_lines, unseen, validation_records
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.quality.guard import Guard
+from branchwise.storage import checksums
+from branchwise.storage.home import home
+from branchwise.storage.location import is_uri, storage
+from branchwise.storage.scratch import scratch_folder
+
+logger = logging.getLogger(__name__)
+
+
+def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None) -> None:
+    """Changes a checkpoint in place. Files are replaced and never written to, since copies may share them."""
+    if guard:
+        guard.save_ngrams(folder)
+    (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry or a store, and about to be stale
+    manifest.write(folder)
+
+
+def store(
+    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords = ()
+) -> str:
+    """Stores the model with its changed manifest, and returns the name that it then has."""
+    if isinstance(model.ref, VersionRef):
+        from branchwise.registry.versions import Registry
+
+        # Of the parent's figures, only accuracy and the counts outlive a new temperature.
+        kept = {
+            name: value
+            for name, value in Registry().resolve(model.uri).metrics.items()
+            if not metrics or name.endswith((".accuracy", ".questions"))
+        }
+        return register_successor(model, guard, {**kept, **metrics}, fitted_on)
+    if model.checkpoint and isinstance(model.ref, FolderRef) and not is_uri(model.uri):
+        write_revision(model.checkpoint.folder, model.manifest, guard)
+        return model.uri
+    return write_new_folder(model, guard)
+
+
+def write_new_folder(model: ResolvedModel, guard: Guard | None) -> str:
+    name = re.sub(r"[^\w-]", "_", model.manifest.name)  # anyone may have written the manifest
+    location = storage() / "checkpoints" / f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+    with location.written() as scratch:
+        if model.checkpoint:
+            shutil.copytree(model.checkpoint.folder, scratch, dirs_exist_ok=True)
+        else:
+            weights.save(model.load(), model.manifest, [], scratch)
+        write_revision(scratch, model.manifest, guard)
+    return str(location)
+
+
+def register_successor(
+    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords
+) -> str:
+    """Registers the model's checkpoint and manifest as a child of the version that its `ref` names."""
+    from branchwise.registry.versions import VALIDATION, Registry
+
+    assert model.checkpoint
+    registry = Registry()
+    lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
+    manifest = model.manifest.model_copy(update={"lineage": lineage})
+    stored = validation_records(registry, model.uri)
+    fair = unseen(stored, {record.state_hash() for _, record in fitted_on})
+    if len(fair) < len(stored):
+        logger.warning(
+            "Warning: %d of these are validation records, which the gate will no longer use.",
+            len(stored) - len(fair),
+        )
+    with scratch_folder(home()) as folder, registry.run(manifest.name) as run:
+        shutil.copytree(model.checkpoint.folder, folder, dirs_exist_ok=True)
+        write_revision(folder, manifest, guard)
+        run.log_metrics({"temperature": manifest.temperatures.temperature, **metrics})
+        uri = registry.register(folder, run, metrics, {VALIDATION: as_lines(fair)}).uri
+    logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)
+    return uri

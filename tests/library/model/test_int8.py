@@ -1,0 +1,186 @@
+"""int8 stays near fp32, and gives one answer in any pack, on any lane and on every instruction set."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from answers import save_checkpoint, save_encoder_checkpoint
+from branchwise import Decider
+from branchwise.errors import InputError
+from branchwise.model import compute
+from branchwise.model.compute import Compute, has_int8
+from branchwise.model.family import family_of
+from branchwise.model.int8 import products, rows
+from branchwise.model.int8.kernels import Int8Kernels, Int8Projection
+from branchwise.model.spec import EngineSettings
+from tiny import (
+    ENCODERS,
+    FAMILIES,
+    HYBRIDS,
+    largest_gap,
+    numbers,
+    random_encoder,
+    random_model,
+    random_requests,
+    render,
+)
+
+pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
+
+# The head is in fp32, and rounds by its batch.
+SAME = 1e-5
+# Random weights in 48 dimensions magnify rounding several times as much as a trained model's do.
+NEAR_ON_AVERAGE = 0.03
+MODELS = [*((family, None) for family in FAMILIES), *((kind, "apart") for kind in ENCODERS)]
+MODELS += [("bert", "joint"), ("modernbert", "joint")]
+
+
+def engine_of(backbone, layout=None, precision="int8", sibling=None, **settings):
+    model = random_encoder(backbone, layout) if layout else random_model(backbone)
+    model.compute = Compute.for_inference(precision)
+    return family_of(model.spec).engine(model, EngineSettings(**settings), sibling)
+
+
+def rows_of(engine, requests):
+    return [row for rows in engine.logits(render(engine.renderer, requests)) for row in rows]
+
+
+def short_enough(seed, layout):
+    requests = random_requests(seed, count=6)
+    return [each | {"state": str(each["state"])[:60]} for each in requests] if layout == "joint" else requests
+
+
+def mean_gap(logits, expected):
+    return np.mean([largest_gap([row], [other]) for row, other in zip(logits, expected, strict=True)])
+
+
+@pytest.mark.parametrize(("family", "layout"), MODELS)
+def test_an_answer_is_near_fp32s_and_the_same_alone_in_a_pack_and_from_the_cache(backbone_of, family, layout):
+    backbone, requests = backbone_of(family), short_enough(3, layout)
+    engine = engine_of(backbone, layout, pack_tokens=700)
+    packed = rows_of(engine, requests)
+    assert 0 < mean_gap(packed, rows_of(engine_of(backbone, layout, "fp32"), requests)) < NEAR_ON_AVERAGE
+
+    cached = rows_of(engine, requests)
+    uncached = engine_of(backbone, layout, cache_mb=0)
+    alone = [row for request in requests for row in rows_of(uncached, [request])]
+    for other in (cached, alone):
+        if family in HYBRIDS:  # its recurrence rounds by the pack, which tips some integers
+            assert mean_gap(packed, other) < NEAR_ON_AVERAGE / 3
+        else:
+            assert largest_gap(packed, other) < SAME
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama", None), ("bert", "apart")])
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_lanes_change_no_answer(backbone_of, family, layout, precision):
+    engine = engine_of(backbone_of(family), layout, precision, cache_mb=0)
+    threads = torch.get_num_threads()
+    answers = []
+    try:
+        for count in (1, 2, 6):
+            torch.set_num_threads(count)
+            answers.append(rows_of(engine, random_requests(5)))
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(threads)
+    assert max(largest_gap(answers[0], other) for other in answers[1:]) < SAME
+
+
+@pytest.mark.parametrize("other_precision", ["int8", "fp32"])
+def test_another_version_on_the_same_backbone_changes_no_answer(backbone, other_precision):
+    requests = random_requests(4)
+    expected = rows_of(engine_of(backbone), requests)
+    model = random_model(backbone)
+    model.compute = Compute.for_inference(other_precision)
+    for parameter in model.adapter():
+        parameter.data *= -2
+    other = family_of(model.spec).engine(model, EngineSettings())
+    others_before = rows_of(other, requests)
+    assert largest_gap(others_before, expected) > 0.05
+
+    assert largest_gap(rows_of(engine_of(backbone, sibling=other), requests), expected) < SAME
+    assert largest_gap(rows_of(other, requests), others_before) < SAME
+
+
+@pytest.mark.parametrize("product", [products.PlainProduct, products.PrepackedProduct, products.Avx2Product])
+@pytest.mark.parametrize(("count", "inputs", "outputs"), [(1, 64, 3), (7, 100, 70), (33, 576, 192)])
+def test_every_product_gives_the_exact_sums_of_the_most_extreme_inputs(product, count, inputs, outputs):
+    rng = np.random.default_rng(0)
+    weight, _ = rows.quantise_weights(rng.standard_normal((outputs, inputs), np.float32))
+    signed = rng.choice([-127, 127], (count, weight.shape[1]))
+    sums = product(weight)((signed + product.zero_point).astype(np.uint8))
+    assert (sums[:, :outputs] == signed @ weight.T.astype(np.int64)).all()
+
+
+def test_a_component_that_dwarfs_the_rest_leaves_them_their_precision():
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(32, 256), torch.randn(16, 256)
+    inputs[:, 7], weight[:, 7] = 300, 0
+    exact = inputs @ weight.T
+    step = inputs.abs().amax(1, keepdim=True) / 127
+    plain_error = ((inputs / step).round() * step @ weight.T - exact).std()
+    assert (Int8Projection(weight, None)(inputs) - exact).std() < plain_error / 2
+
+
+def test_a_row_of_zeros_gives_the_bias_and_a_nan_reaches_only_its_own_row():
+    projection = Int8Projection(torch.randn(5, 10), torch.arange(5.0))
+    inputs = torch.zeros(3, 10)
+    inputs[1, 4] = torch.nan
+    outputs = projection(inputs)
+    assert outputs[1].isnan().all()
+    assert outputs[[0, 2]].tolist() == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_an_activation_that_no_kernel_has_is_computed_as_it_is():
+    up, inputs = Int8Projection(torch.randn(8, 10), None), torch.randn(3, 10)
+    assert Int8Kernels().activation(torch.relu, False)(up, inputs).equal(up(inputs).relu())
+
+
+ANSWER = """
+import json, sys
+from branchwise import Decider
+from branchwise.model.int8.products import best_product
+requests = json.load(sys.stdin)
+answers = [Decider.load(model, precision="int8").decide_many(requests) for model in sys.argv[1:]]
+print(json.dumps([best_product().__name__, answers]))
+"""
+
+
+def all_numbers(responses):
+    return [number for each in responses for answer in each["answers"].values() for number in numbers(answer)]
+
+
+@pytest.mark.parametrize("cap", ["AVX2", "AVX2_VNNI", "AVX512_CORE_VNNI", "AVX512_CORE_AMX"])
+def test_every_instruction_set_gives_the_same_answers(backbone_of, tmp_path, cap):
+    needs = {"AVX2_VNNI": "avx_vnni", "AVX512_CORE_VNNI": "avx512_vnni", "AVX512_CORE_AMX": "amx_int8"}
+    if not torch.cpu.get_capabilities().get(needs.get(cap, "avx2")):
+        pytest.skip(f"this processor has no {cap}")
+    models = [
+        save_checkpoint(tmp_path / "causal", backbone_of("llama")),
+        save_encoder_checkpoint(tmp_path / "encoder", backbone_of("bert"), "apart"),
+    ]
+    requests = random_requests(6, count=2)
+    printed = subprocess.run(
+        [sys.executable, "-c", ANSWER, *models],
+        input=json.dumps(requests).encode(),
+        env=os.environ | {"ONEDNN_MAX_CPU_ISA": cap},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    product, answers = json.loads(printed.stdout)
+    assert (product == "Avx2Product") == (cap == "AVX2")
+    for model, capped in zip(models, answers, strict=True):
+        here = Decider.load(model, precision="int8").decide_many(requests)
+        assert all_numbers(capped) == pytest.approx(all_numbers(here), abs=SAME)
+
+
+def test_a_processor_without_the_instructions_says_so(monkeypatch):
+    monkeypatch.setattr(compute, "has_int8", lambda: False)
+    with pytest.raises(InputError, match="needs an x86 processor with AVX2"):
+        Compute.for_inference("int8")
