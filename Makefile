@@ -3,6 +3,8 @@ BIN := .venv/bin
 SERVICES := .venv/services
 TRITON := .venv/triton
 PEERS := .venv/peers
+RUNTIMES := .venv/runtimes
+LLAMA := .venv/llama
 
 .PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-chat bench-data bench-train bench-serve bench-replay compare
 
@@ -54,9 +56,22 @@ gpu-rehearsal: setup $(TRITON)
 $(TRITON):
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.7.1
 
-bench: setup
+bench: setup $(RUNTIMES)/installed $(LLAMA)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python benchmarks/cpu.py $(BENCH)
+	$(BIN)/python benchmarks/cpu.py --runtimes $(RUNTIMES)/bin/python --llama $(LLAMA)/bin \
+		$(if $(DATA),--data $(DATA)) $(BENCH)
+
+# OpenVINO runs without its telemetry package, which would report home.
+$(RUNTIMES)/installed:
+	$(PYTHON) -m venv $(RUNTIMES)
+	$(RUNTIMES)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxruntime openvino nncf scikit-learn
+	$(RUNTIMES)/bin/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+$(LLAMA):
+	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches llama.cpp."; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge \
+		'llama.cpp=*=cpu*'
 
 bench-encoder: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/encoder.py --data $(DATA) --peers $(PEERS)/bin/python $(BENCH)

@@ -13,6 +13,7 @@ from branchwise.artifacts import weights
 from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.formats.manifest import Manifest
 from branchwise.model.compute import Compute
+from branchwise.model.network import Network
 from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.pack import lay_out
 from workloads import Request
@@ -39,13 +40,19 @@ def flops(config: Any, positions: Iterable[int]) -> float:
     return float(config.num_hidden_layers * sum(a_token + 4 * queries * (p + 1) for p in positions))
 
 
+def write_checkpoint(backbone: str, folder: Path) -> Network:
+    """Writes an untrained LoRA checkpoint. Menus of 20 or more options go first."""
+    model = load_network(*describe_backbone(backbone, schema_first_from=20), Compute.for_inference())
+    model.add_lora(rank=16, alpha=32)
+    weights.save(model, Manifest(name="bench", spec=model.spec, weights="adapter"), [], folder)
+    return model
+
+
 class Branchwise:
-    """A LoRA checkpoint behind `Decider`, with its defaults. Menus of 20 or more options go first."""
+    """A LoRA checkpoint behind `Decider`, with its defaults."""
 
     def __init__(self, backbone: str, scratch: Path) -> None:
-        model = load_network(*describe_backbone(backbone, schema_first_from=20), Compute.for_inference())
-        model.add_lora(rank=16, alpha=32)
-        weights.save(model, Manifest(name="bench", spec=model.spec, weights="adapter"), [], scratch)
+        model = write_checkpoint(backbone, scratch)
         self.decider = branchwise.Decider.load(scratch)
         # Its own renderer, so that counting tokens does not warm the one being timed.
         self._renderer = model.renderer

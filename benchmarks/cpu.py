@@ -1,6 +1,6 @@
-"""`make bench`: every workload on Branchwise, stock transformers and any2jev, in one run.
+"""`make bench`: the engine against its peers on CPU. It exits with status 1 if a target is missed.
 
-It exits with status 1 if a target is missed.
+The parts `encoder` and `causal` need Banking77, and first train and optimise a model.
 """
 
 import argparse
@@ -8,19 +8,23 @@ import random
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from contenders import Any2Jev, Branchwise, Job, Stock, flops
+import engine_speed
+import optimised
+from contenders import Any2Jev, Branchwise, Job, Stock, flops, write_checkpoint
 from limits import cached_question_scaling
 from timing import ceiling_flops, seconds
 from workloads import WORKLOADS, Request, cold
 
 BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_SCALING = 11
+PARTS = (*WORKLOADS, "llama", "release", "busy")
+WITH_DATA = ("encoder", "causal")
 
 
 def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
@@ -43,13 +47,8 @@ def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--plot", type=Path, help="write the speed-ups here as a picture")
-    arguments = parser.parse_args()
-
+def in_fp32(names: list[str], repeats: int, picture: Path | None) -> Iterator[bool]:
+    """Those workloads on Branchwise, stock transformers and any2jev."""
     with tempfile.TemporaryDirectory() as scratch:
         ours = Branchwise(BACKBONE, Path(scratch))
         stock = Stock(BACKBONE)
@@ -69,15 +68,14 @@ def main() -> None:
     print(f"{BACKBONE}, fp32, {torch.get_num_threads()} threads. Ceiling: {ceiling / 1e9:.0f} GFLOPS.")
 
     speed_ups: dict[str, dict[str, float]] = defaultdict(dict)
-    missed = False
-    for name in arguments.only:
+    for name in names:
         workload = WORKLOADS[name]
         times = defaultdict(list)
         shares = defaultdict(list)
         if name.startswith("warm"):
             ours(workload.requests(rng)).run()
         # Contenders take turns within a repeat, so that a slow spell of the machine falls on all of them.
-        for _ in range(arguments.repeats):
+        for _ in range(repeats):
             requests = workload.requests(rng)
             singly = ["any2jev singly"] if len(requests) > 1 else []
             for who in dict.fromkeys(["Branchwise", "any2jev", *singly, "per question", *workload.targets]):
@@ -93,16 +91,56 @@ def main() -> None:
                 ratio = speed_ups[name][who] = median(ratios)
                 line += f"  {ratio:6.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
                 if target := workload.targets.get(who):
-                    missed |= ratio < target
+                    yield ratio >= target
                     line += f"  target {target}x: {'met' if ratio >= target else 'MISSED'}"
             print(line, flush=True)
 
-    scaling = cached_question_scaling(arguments.repeats)
-    missed |= scaling > MOST_SCALING
+    scaling = cached_question_scaling(repeats)
+    yield scaling <= MOST_SCALING
     print(f"\n1,500 questions over 150, 23,000 tokens cached: {scaling:.1f}x, target at most {MOST_SCALING}x")
-    if arguments.plot:
-        plot(speed_ups, arguments.plot)
-    sys.exit(missed)
+    if picture:
+        plot(speed_ups, picture)
+
+
+def verdicts(arguments: argparse.Namespace, checkpoint: Path) -> Iterator[bool]:
+    parts, repeats, data = arguments.only, arguments.repeats, arguments.data
+    if workloads := [part for part in parts if part in WORKLOADS]:
+        yield from in_fp32(workloads, repeats, arguments.plot)
+    write_checkpoint(BACKBONE, checkpoint)
+    if "llama" in parts:
+        yield from engine_speed.against_llama_cpp(checkpoint, BACKBONE, arguments.llama, repeats)
+    if "release" in parts:
+        yield from engine_speed.against_the_release(checkpoint, repeats)
+    if "busy" in parts:
+        yield from engine_speed.beside_a_busy_process(checkpoint, repeats)
+    if "encoder" in parts:
+        result = optimised.optimised("banking77-fast.yaml", data, arguments.encoder)
+        yield from optimised.encoder(result, data, arguments.runtimes, repeats)
+    if "causal" in parts:
+        yield from optimised.causal(
+            optimised.optimised("banking77.yaml", data, arguments.causal), data, repeats
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, *WITH_DATA])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="write the speed-ups in fp32 here as a picture")
+    parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("--runtimes", type=Path, help="a Python that has ONNX Runtime and OpenVINO")
+    parser.add_argument("--data", type=Path, help="the folder that holds banking77/")
+    for part in WITH_DATA:
+        parser.add_argument(
+            f"--{part}", type=Path, help="what `models optimize --json` printed, to skip training"
+        )
+    arguments = parser.parse_args()
+    arguments.only = arguments.only or [*PARTS, *(WITH_DATA if arguments.data else ())]
+    if not arguments.data and set(WITH_DATA) & set(arguments.only):
+        parser.error("the parts encoder and causal need DATA=FOLDER")
+    with tempfile.TemporaryDirectory() as scratch:
+        met = list(verdicts(arguments, Path(scratch) / "checkpoint"))
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

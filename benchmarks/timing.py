@@ -1,8 +1,13 @@
 """Timing jobs, and the machine's ceiling to hold them against."""
 
+import json
+import math
+import os
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -10,6 +15,8 @@ import torch.nn.functional as F
 
 from branchwise.model.compute import Compute
 from branchwise.model.projection import Projection
+
+CORES = torch.get_num_threads()
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -34,3 +41,34 @@ def ceiling_flops(config: Any) -> float:
         for multiply in (partial(F.linear, inputs, weight), partial(Projection(weight, None), inputs)):
             best = max(best, 2 * rows * inner * columns / min(seconds(multiply) for _ in range(10)))
     return best
+
+
+class Process:
+    """A program that answers each JSON line with another. `greeting` is what it printed first."""
+
+    def __init__(self, *command: object, **variables: str) -> None:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(
+            list(map(str, command)), text=True, env=os.environ | variables, **pipes
+        )
+        self.greeting = self._read()
+
+    def _read(self) -> Any:
+        assert self._process.stdout
+        return json.loads(self._process.stdout.readline())
+
+    def ask(self, question: Any) -> Any:
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        return self._read()
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def verdict(title: str, ratios: Sequence[float], least: float = 0, most: float = math.inf) -> bool:
+    """Prints the median ratio and its range, and returns whether it meets the target."""
+    is_met = least <= median(ratios) <= most
+    target = f"at least {least:g}x" if least else f"at most {most:g}x"
+    spread = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"  {title}: {spread}, target {target}: {'met' if is_met else 'MISSED'}", flush=True)
+    return is_met

@@ -50,6 +50,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "models history": [results.History],
     "models import": [results.ModelResult],
     "models list": [results.VersionList],
+    "models optimize": [results.Optimization],
     "models promote": [results.Promotion],
     "models rollback": [results.Rollback],
     "models show": [results.VersionDetails],

@@ -11,6 +11,7 @@ import torch
 from cards import CARDS
 from pretending import Kernel, pretend
 
+from branchwise.model import compute
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import network
 from branchwise.model.tree.engine import runners, shared
@@ -22,17 +23,20 @@ ROWS = 64
 
 class Interpreted(Kernel):
     attention_kernels = 0
+    all_kernels = 0
 
     def __init__(self, source):
         super().__init__(source)
         Interpreted.attention_kernels += self.is_attention
+        Interpreted.all_kernels += 1
 
     def run(self, *arguments, stream):
         if self.is_attention:  # its grid comes last
             self.function[arguments[-3:]](*arguments[:-3])
         else:
             named = dict(zip(self.launch["triton_meta"]["signature"], arguments, strict=False))
-            self.function[(-(-named["xnumel"] // ROWS),)](*arguments, XBLOCK=ROWS)
+            blocks = {"XBLOCK": ROWS} | ({"R0_BLOCK": ROWS} if "R0_BLOCK" in self.function.arg_names else {})
+            self.function[(-(-named["xnumel"] // ROWS),)](*arguments, **blocks)
 
 
 def served(backbone):
@@ -41,12 +45,13 @@ def served(backbone):
     with ThreadPoolExecutor(1) as brief_thread:
         brief_thread.submit(engine.warm_up).result()
     warm, model = Interpreted.attention_kernels, random_model(backbone)
+    all_warm = Interpreted.all_kernels
     long_state = {"state": "red box " * 350, "questions": {"q": {"type": "noul", "instructions": "red"}}}
     rendered = render(model.renderer, [*random_requests(1, count=2), long_state])
     with torch.no_grad():
         expected = model.reference_logits(rendered)
     gaps = [largest_gap([row for rows in engine.logits(rendered) for row in rows], expected) for _ in "12"]
-    return {"gap": max(gaps), "kernels": warm, "late_kernels": Interpreted.attention_kernels - warm}
+    return {"gap": max(gaps), "kernels": warm, "late_kernels": Interpreted.all_kernels - all_warm}
 
 
 def gradient_gap(backbone):
@@ -59,6 +64,7 @@ def gradient_gap(backbone):
 def main():
     pretend(CARDS["L40S"], Interpreted)
     network.ATTENTION["cpu"], shared.RUNNERS["cpu"] = network.ATTENTION["cuda"], runners.BucketedRunner
+    compute.COMPILED_ON.add("cpu")
     runners.GRAPH_TOKENS = 0  # there are none to capture, and the interpreter is slow
     with tempfile.TemporaryDirectory() as folder:
         backbone = save_backbone(folder, "qwen2", num_attention_heads=2, num_key_value_heads=1, head_dim=128)

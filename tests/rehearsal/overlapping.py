@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from cards import CARDS
 from pretending import Kernel, pretend
 
+from branchwise.model import compute
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine import runners, shared
 from branchwise.model.tree.engine.engine import TreeEngine
@@ -22,6 +23,7 @@ def engine_with(head_width):
 def main():
     pretend(CARDS["L40S"], Kernel)
     shared.RUNNERS["cpu"] = runners.BucketedRunner
+    compute.COMPILED_ON.add("cpu")
     old, new = engine_with(64), engine_with(128)
     old.warm_up()
     rendered, passes, failures = render(old.renderer, random_requests(0, count=1)), 0, set()

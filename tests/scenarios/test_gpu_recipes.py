@@ -1,5 +1,6 @@
 """The GPU recipes on CPU workers, from a small kev on the hub and an empty cache to the endpoint."""
 
+import csv
 import json
 import os
 import shutil
@@ -27,6 +28,17 @@ STEPS = {
 }
 
 
+def sample_of_banking77(root):
+    """A tiny tokenizer spells the menu in thousands of tokens, so a few intents must do."""
+    (root / "banking77").mkdir()
+    for name in ("train.csv", "test.csv"):
+        with (DATA / "banking77" / name).open(newline="", encoding="utf-8") as file:
+            header, *rows = csv.reader(file)
+        with (root / "banking77" / name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([header, *(row for row in rows if row[1].startswith("card_a"))])
+    return root
+
+
 @pytest.mark.parametrize("name", STEPS)
 def test_a_gpu_recipe_ends_in_a_version_that_answers(hub, tmp_path, monkeypatch, name):
     monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "home"))
@@ -34,7 +46,7 @@ def test_a_gpu_recipe_ends_in_a_version_that_answers(hub, tmp_path, monkeypatch,
     save_any2jev(base, tmp_path / "any2jev")
     kev = as_kev(tmp_path / "any2jev", tmp_path / "kev", base=hub.publish("tiny/qwen3.5", shard(base)))
     overrides = [
-        f"data_root={DATA}",
+        f"data_root={sample_of_banking77(tmp_path)}",
         f"start_from=hub:{hub.publish('tiny/kev', kev)}",
         "train.workers=2",
         *STEPS[name],

@@ -16,6 +16,7 @@ from branchwise.model import compute
 from branchwise.model.compute import Compute, has_int8
 from branchwise.model.family import family_of
 from branchwise.model.int8 import products, rows
+from branchwise.model.int8.instructions import AMX, AVX2, VNNI, best_instructions
 from branchwise.model.int8.kernels import Int8Kernels, Int8Projection
 from branchwise.model.spec import EngineSettings
 from tiny import (
@@ -108,14 +109,20 @@ def test_another_version_on_the_same_backbone_changes_no_answer(backbone, other_
     assert largest_gap(rows_of(other, requests), others_before) < SAME
 
 
-@pytest.mark.parametrize("product", [products.PlainProduct, products.PrepackedProduct, products.Avx2Product])
-@pytest.mark.parametrize(("count", "inputs", "outputs"), [(1, 64, 3), (7, 100, 70), (33, 576, 192)])
-def test_every_product_gives_the_exact_sums_of_the_most_extreme_inputs(product, count, inputs, outputs):
+@pytest.mark.parametrize("instructions", [AVX2, VNNI, AMX])
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs"), [(1, 64, 3), (17, 100, 70), (33, 576, 192), (64, 8, 33)]
+)
+def test_every_product_gives_the_exact_sums_of_the_most_extreme_inputs(instructions, count, inputs, outputs):
+    if instructions > best_instructions():
+        pytest.skip("this processor lacks them")
     rng = np.random.default_rng(0)
-    weight, _ = rows.quantise_weights(rng.standard_normal((outputs, inputs), np.float32))
-    signed = rng.choice([-127, 127], (count, weight.shape[1]))
-    sums = product(weight)((signed + product.zero_point).astype(np.uint8))
-    assert (sums[:, :outputs] == signed @ weight.T.astype(np.int64)).all()
+    weight, scales = rows.quantise_weights(rng.standard_normal((outputs, inputs), np.float32))
+    weights = products.laid_out(weight, scales, scales)._replace(instructions=instructions)
+    signed = rng.choice([-127, 127], (products.STRIP, weight.shape[1]))
+    sums = products.blank_sums(weights)
+    products.multiply((signed + products.ZERO_POINT).astype(np.uint8), count, weights, sums)
+    assert (sums[:count, :outputs] == signed[:count] @ weight.T.astype(np.int64)).all()
 
 
 def test_a_component_that_dwarfs_the_rest_leaves_them_their_precision():
@@ -145,10 +152,10 @@ def test_an_activation_that_no_kernel_has_is_computed_as_it_is():
 ANSWER = """
 import json, sys
 from branchwise import Decider
-from branchwise.model.int8.products import best_product
+from branchwise.model.int8.instructions import best_instructions
 requests = json.load(sys.stdin)
 answers = [Decider.load(model, precision="int8").decide_many(requests) for model in sys.argv[1:]]
-print(json.dumps([best_product().__name__, answers]))
+print(json.dumps([best_instructions(), answers]))
 """
 
 
@@ -156,11 +163,23 @@ def all_numbers(responses):
     return [number for each in responses for answer in each["answers"].values() for number in numbers(answer)]
 
 
-@pytest.mark.parametrize("cap", ["AVX2", "AVX2_VNNI", "AVX512_CORE_VNNI", "AVX512_CORE_AMX"])
-def test_every_instruction_set_gives_the_same_answers(backbone_of, tmp_path, cap):
-    needs = {"AVX2_VNNI": "avx_vnni", "AVX512_CORE_VNNI": "avx512_vnni", "AVX512_CORE_AMX": "amx_int8"}
-    if not torch.cpu.get_capabilities().get(needs.get(cap, "avx2")):
-        pytest.skip(f"this processor has no {cap}")
+@pytest.mark.parametrize(("cap", "instructions"), [("AVX2", AVX2), ("AVX512_CORE_VNNI", VNNI)])
+def test_a_cap_on_the_instruction_set_changes_no_answer(backbone_of, tmp_path, cap, instructions):
+    if instructions >= best_instructions():
+        pytest.skip("this processor has nothing better")
+    check_same_answers(backbone_of, tmp_path, instructions, ONEDNN_MAX_CPU_ISA=cap)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("features", "instructions"), [("", AVX2), (",+avxvnni", VNNI)])
+def test_kernels_built_without_avx_512_change_no_answer(backbone_of, tmp_path, features, instructions):
+    if features and not torch.cpu.get_capabilities().get("avx_vnni"):
+        pytest.skip("this processor has no AVX-VNNI")
+    built_for = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"+avx,+avx2,+fma{features}"}
+    check_same_answers(backbone_of, tmp_path, instructions, NUMBA_CACHE_DIR=str(tmp_path), **built_for)
+
+
+def check_same_answers(backbone_of, tmp_path, instructions, **variables):
     models = [
         save_checkpoint(tmp_path / "causal", backbone_of("llama")),
         save_encoder_checkpoint(tmp_path / "encoder", backbone_of("bert"), "apart"),
@@ -169,12 +188,12 @@ def test_every_instruction_set_gives_the_same_answers(backbone_of, tmp_path, cap
     printed = subprocess.run(
         [sys.executable, "-c", ANSWER, *models],
         input=json.dumps(requests).encode(),
-        env=os.environ | {"ONEDNN_MAX_CPU_ISA": cap},
+        env=os.environ | variables,
         stdout=subprocess.PIPE,
         check=True,
     )
-    product, answers = json.loads(printed.stdout)
-    assert (product == "Avx2Product") == (cap == "AVX2")
+    used, answers = json.loads(printed.stdout)
+    assert used == instructions
     for model, capped in zip(models, answers, strict=True):
         here = Decider.load(model, precision="int8").decide_many(requests)
         assert all_numbers(capped) == pytest.approx(all_numbers(here), abs=SAME)

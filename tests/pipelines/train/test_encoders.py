@@ -1,5 +1,7 @@
 """Encoders on Ray Train and DeepSpeed, from a recipe to a registered version."""
 
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -56,6 +58,18 @@ def test_the_report_shows_the_frozen_baseline_on_the_same_questions(fitted):
     assert (frozen.questions, frozen.model_accuracy) == (fitted.questions, pytest.approx(fitted.accuracy))
     assert frozen.accuracy > 0.85
     assert f"{frozen.accuracy:.3f}</td></tr></table>" in Path(fitted.report).read_text()
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_recipe_trains_and_serves_only_the_first_layers(cluster, backbone_of, tmp_path, family):
+    stages = "train.stages=[{tune: full, steps: 2}]"
+    path = write_toy_recipe(tmp_path, backbone_of(family), rows=60)
+    checkpoint = Path(train_recipe(load_recipe(path, ["layers=1", "train.workers=1", stages])).checkpoint)
+    names = json.loads((checkpoint / "backbone/model.safetensors.index.json").read_text())["weight_map"]
+    assert {number for name in names for number in re.findall(r"layers?\.(\d)", name)} == {"0"}
+    assert Decider.load(checkpoint).decide({"state": "a red box", "x_ask": "all"})["answers"]
+    with pytest.raises(InputError, match="layers: The model has 2 layers, so it cannot keep 3"):
+        train_recipe(load_recipe(path, ["layers=3"]))
 
 
 def test_the_recipe_chooses_the_guards_warnings(fitted):

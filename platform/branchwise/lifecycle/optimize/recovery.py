@@ -64,10 +64,10 @@ def cut(
 ) -> ResolvedModel:
     """Writes the model's first layers to the folder, trained on the lessons if there are any."""
     spec = with_layers(model.manifest.spec, layers, model.tuned_backbone())
-    network = model.load_on(Compute.for_training("fp32"))
-    network.use_spec(spec)
     # An encoder is small enough to tune and store whole, and then runs with no adapter to slow it.
     is_whole = bool(spec.layout)
+    network = model.load_on(Compute.for_training("bf16" if has_bf16() and not is_whole else "fp32"))
+    network.use_spec(spec)
     if is_whole and network.adapter():
         network.backbone = network.backbone.merge_and_unload()
     if lessons:
@@ -77,8 +77,10 @@ def cut(
     kind = "+".join(name for name in held if held[name]) or "none"
     manifest = model.manifest.model_copy(update={"spec": spec, "weights": kind})
     weights.save(network, manifest, model.trained_states() | {each.state_hash for each in lessons}, folder)
-    if held["full"]:
+    if is_whole:
         weights.write_full_weights(network, network.full_weights().items(), folder / BACKBONE)
+    elif tuned := model.tuned_backbone():
+        (folder / BACKBONE).symlink_to(Path(tuned.name).resolve())  # storing the model copies it
     for name in (NGRAMS, RECIPE):
         if model.checkpoint and (model.checkpoint.folder / name).is_file():
             shutil.copyfile(model.checkpoint.folder / name, folder / name)
@@ -110,7 +112,8 @@ def _batches(lessons: Sequence[Lesson], steps: int) -> Iterator[list[Lesson]]:
 def _loss(network: Network, pack: Sequence[Lesson], temperature: float) -> Tensor:
     """Returns the cross-entropy against the parent's softened answers, summed over the questions."""
     batch = [lesson.rendered for lesson in pack]
-    with torch.autocast(network.compute.device.type, torch.bfloat16, enabled=has_bf16()):
+    is_mixed = has_bf16() and network.compute.is_fp32
+    with torch.autocast(network.compute.device.type, torch.bfloat16, enabled=is_mixed):
         features = network.features(batch)
     logits_QK = network.logits_from(features.float(), batch)
     answers = [(row / temperature).softmax(0) for lesson in pack for row in lesson.logits]

@@ -96,6 +96,8 @@ class LayerStack:
 
     pack: type[SequencePack] = SequencePack
     """The kind of pack that it takes."""
+    _whole: Callable[[SequencePack, Tensor | None], Tensor] | None = None
+    """What computes it all, in place of the layers."""
 
     def __init__(self, stock: Any, recomputes: bool = False) -> None:
         """`recomputes` turns on gradient checkpointing, layer by layer."""
@@ -120,15 +122,21 @@ class LayerStack:
         del self._stock.get_submodule(self._architecture.layers)[:]
         # An encoder's warm-up meets too few shapes to compile for them all.
         kernels = Kernels() if compute.is_gpu else compute.kernels()
-        for number, layer in enumerate(self._layers):
-            self._layers[number] = layer.fused(kernels)
         if compute.is_int8:
-            from branchwise.model.encoder.ordered import OrderedPack  # it needs numba
+            from branchwise.model.encoder.ordered import OrderedPack, PostNormStack  # they need numba
 
             self.pack = OrderedPack
+            if PostNormStack.can_run(self._layers):
+                fused = [layer.fused(kernels) for layer in self._layers]
+                self._whole = PostNormStack(self._stock, self._layers, fused)
+                self._layers.clear()
+        for number, layer in enumerate(self._layers):
+            self._layers[number] = layer.fused(kernels)
 
     def __call__(self, pack: SequencePack, reads: Tensor | None = None) -> Tensor:
         """Returns every token's final state, or those at `reads`, where alone the last layer is finished."""
+        if self._whole:
+            return self._whole(pack, reads)
         states_TE = self._embed(pack)
         attentions = self._attentions(pack, states_TE)
         for layer, attend in zip(self._layers, attentions, strict=True):

@@ -1,16 +1,21 @@
-"""A pack for int8 models, in which each token sums its own sequence's keys in order.
+"""An encoder in int8: its packs, in which each token sums its own keys in order, and its fused stack.
 
 Shapes: T tokens, L the longest sequence, H heads, D head width, E = H * D.
 """
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.int8.attention import NO_BIAS, NO_WINDOW, attend
+from branchwise.model.int8.encoder import PostNormWeights, embed, run_layer
+from branchwise.model.int8.kernels import as_array, curve_of
+from branchwise.model.int8.rows import LayerNormWeights
 from branchwise.model.tokenizer import Tokens
 
 
@@ -22,7 +27,7 @@ class OrderedPack(SequencePack):
         owners_T = self.owners_T.numpy()
         positions_T = self.positions_T.numpy()
         ends = np.append(self.starts[1:], len(owners_T))
-        self._layout = (
+        self.layout = (
             np.arange(len(owners_T)),
             positions_T,
             self.starts[owners_T],
@@ -37,5 +42,51 @@ class OrderedPack(SequencePack):
         scale = queries_THD.shape[-1] ** -0.5
         window = NO_WINDOW if reach is None else reach + 1
         bias_HLL = NO_BIAS if bias_1HLL is None else bias_1HLL.numpy()[0]
-        mixed_THD = attend(queries_THD, keys_THD, values_THD, *self._layout, scale, window, bias_HLL)
+        mixed_THD = attend(queries_THD, keys_THD, values_THD, *self.layout, scale, window, bias_HLL)
         return torch.from_numpy(mixed_THD.reshape(len(mixed_THD), -1))
+
+
+def _norm(module: Any) -> LayerNormWeights:
+    return LayerNormWeights(as_array(module.weight), as_array(module.bias), module.eps)
+
+
+class PostNormStack:
+    """A BERT-like encoder that leaves Python once for each layer, so lanes seldom wait for its lock."""
+
+    def __init__(self, stock: Any, layers: Sequence[Any], fused: Sequence[Any]) -> None:
+        """`layers` hold the stock model's modules, and `fused` the same layers' int8 projections."""
+        embeddings = stock.embeddings
+        by_position = embeddings.position_embeddings.weight[first_position(stock.config) :]
+        if hasattr(embeddings, "token_type_embeddings"):
+            by_position = by_position + embeddings.token_type_embeddings.weight[0]
+        by_token = embeddings.word_embeddings.weight
+        self._embeddings = (as_array(by_token), as_array(by_position), _norm(embeddings.LayerNorm))
+        has_bias = ARCHITECTURES[stock.config.model_type].has_relative_bias
+        self._position_bias = stock.encoder.compute_position_bias if has_bias else None
+        self._layers = [
+            PostNormWeights(
+                layer.num_heads,
+                products.query_key_value[0].weights,
+                products.output.weights,
+                _norm(layer.attention_norm),
+                products.up.weights,
+                cast(np.ndarray, curve_of(layer.activation)),
+                products.down.weights,
+                _norm(layer.feed_forward_norm),
+            )
+            for layer, products in zip(layers, fused, strict=True)
+        ]
+
+    @staticmethod
+    def can_run(layers: Sequence[Any]) -> bool:
+        return all(not layer.is_pre_norm and curve_of(layer.activation) is not None for layer in layers)
+
+    def __call__(self, pack: Any, reads: Tensor | None) -> Tensor:
+        states_TE = embed(pack.tokens_T.numpy(), pack.layout[1], *self._embeddings)
+        states = torch.from_numpy(states_TE)
+        bias_HLL = NO_BIAS
+        if self._position_bias:
+            bias_HLL = as_array(self._position_bias(states[None, : pack.longest])[0])
+        for layer in self._layers:
+            run_layer(states_TE, pack.layout, bias_HLL, layer)
+        return states if reads is None else states[reads]

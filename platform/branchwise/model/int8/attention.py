@@ -12,7 +12,16 @@ from functools import partial
 import numpy as np
 from numpy import float32, ndarray
 
-from branchwise.model.int8.vectors import WIDTH, exp, kernel, load, multiply_add, store
+from branchwise.model.int8.vectors import (
+    WIDTH,
+    aligned_floats,
+    exp,
+    kernel,
+    load,
+    multiply_add,
+    store,
+    use_widest_vectors,
+)
 
 NO_WINDOW = 2**40
 NO_BIAS = np.empty((0, 0, 0), float32)
@@ -33,6 +42,7 @@ def _visible(
     mask_NW: ndarray,
 ) -> int:
     """Lists the keys that any of these rows sees, and writes their additive mask. Returns N."""
+    use_widest_vectors()
     count = 0
     for key in range(len(first_S)):
         first = first_S[key]
@@ -83,6 +93,7 @@ def _score(
 @kernel
 def _exponentiate(scores_NW: ndarray, highest_W: ndarray, totals_W: ndarray) -> None:
     """Turns the scores into softmax's numerators in place, and writes its denominators."""
+    use_widest_vectors()
     highest_W[:] = _HIDDEN
     totals_W[:] = 0
     width = len(highest_W)
@@ -124,14 +135,6 @@ def _mix(weights_NW: ndarray, values_SD: ndarray, keys_N: ndarray, mixed_DW: nda
             store(mixed_DW, start + 3 * WIDTH, sum_3)
 
 
-@kernel
-def _aligned(rows: int) -> ndarray:
-    """Returns room for that many vectors, none of which straddles a cache line needlessly."""
-    floats = np.empty((rows + 1) * WIDTH, float32)
-    skipped = (-np.intp(floats.ctypes.data) % 64) // 4
-    return floats[skipped : skipped + rows * WIDTH].reshape(rows, WIDTH)
-
-
 # With any strides, or each way of slicing the heads would be compiled anew.
 _SIGNATURE = f"({'float32[:, :, :], ' * 3}{'int64[:], ' * 5}float64, int64, float32[:, :, :])"
 
@@ -160,11 +163,11 @@ def attend(
     group = num_heads // key_heads
     outputs_QHD = np.empty((len(rows_Q), num_heads, width), float32)
     keys = np.empty(len(first_S) + 4, np.uintp)
-    mask = _aligned(len(keys))
-    scores = _aligned(len(keys))
-    queries_DW = _aligned(width)
-    mixed_DW = _aligned(-(-width // 4) * 4)
-    highest_W, totals_W = _aligned(1)[0], _aligned(1)[0]
+    mask = aligned_floats(len(keys), WIDTH)
+    scores = aligned_floats(len(keys), WIDTH)
+    queries_DW = aligned_floats(width, WIDTH)
+    mixed_DW = aligned_floats(-(-width // 4) * 4, WIDTH)
+    highest_W, totals_W = aligned_floats(1, WIDTH)[0], aligned_floats(1, WIDTH)[0]
 
     # The heads that share their keys lie side by side. The last vector repeats its last query.
     num_slots = len(rows_Q) * group

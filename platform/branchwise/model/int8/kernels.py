@@ -5,7 +5,7 @@ Shapes: T rows, K inputs, N outputs, H heads, D head width.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from branchwise.model.int8 import rows
-from branchwise.model.int8.products import best_product
+from branchwise.model.int8.products import laid_out
+from branchwise.model.int8.rows import Quantised
 from branchwise.model.kernels import Activation, Kernels, Step
 
 # The a, b and c with which x * sigmoid(a x + b x^3 + c x^5) is SiLU, GELU's tanh form, and nearly GELU.
@@ -21,37 +22,28 @@ _CURVES = np.array([(1, 0, 0), (1.5957691, 0.0713548, 0), (1.5950158, 0.0740113,
 _MOST_CURVE_ERROR = 1e-4
 
 
-class Quantised(NamedTuple):
-    """Rotated rows as bytes, and the scale of each."""
-
-    bytes_TP: ndarray
-    scales_T: ndarray
-
-
 def as_array(tensor: Tensor) -> ndarray:
     """Returns it contiguous, or numba would compile a slower kernel for it."""
     return np.ascontiguousarray(tensor.numpy())
+
+
+def _quantised(inputs: Tensor | Quantised) -> Quantised:
+    return inputs if isinstance(inputs, Quantised) else rows.quantise(as_array(inputs))
 
 
 class Int8Projection:
     """A linear map with a scale for each row of its weights, and for each row of its inputs."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        bytes_NP, self._scales_N = rows.quantise_weights(as_array(weight.detach()))
-        self._multiply = best_product()(bytes_NP)
-        self._bias_N = np.zeros_like(self._scales_N) if bias is None else as_array(bias.detach())
-
-    def sums(self, inputs: Tensor | Quantised) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-        """Returns the integer sums, their rows' scales, their columns' scales and the bias."""
-        if not isinstance(inputs, Quantised):
-            inputs = Quantised(*rows.quantise(as_array(inputs), self._multiply.zero_point))
-        return self._multiply(inputs.bytes_TP), inputs.scales_T, self._scales_N, self._bias_N
+        bytes_NP, scales_N = rows.quantise_weights(as_array(weight.detach()))
+        bias_N = np.zeros_like(scales_N) if bias is None else as_array(bias.detach())
+        self.weights = laid_out(bytes_NP, scales_N, bias_N)
 
     def __call__(self, inputs: Tensor | Quantised) -> Tensor:
-        return torch.from_numpy(rows.dequantise(*self.sums(inputs)))
+        return torch.from_numpy(rows.project(_quantised(inputs), self.weights))
 
 
-def _curve_of(function: Callable[[Tensor], Tensor]) -> ndarray | None:
+def curve_of(function: Callable[[Tensor], Tensor]) -> ndarray | None:
     """Returns the curve that is this activation, or None if it is some other."""
     x = torch.linspace(-6, 6, 121)
     for curve in _CURVES:
@@ -65,9 +57,6 @@ def _curve_of(function: Callable[[Tensor], Tensor]) -> ndarray | None:
 class Int8Kernels(Kernels):
     """Fused steps around int8 products. The residual stream and attention stay in fp32."""
 
-    def __init__(self) -> None:
-        self._zero_point = best_product().zero_point
-
     def projection(self, weight: Tensor, bias: Tensor | None) -> Step:
         return Int8Projection(weight, bias)
 
@@ -75,16 +64,16 @@ class Int8Kernels(Kernels):
         return partial(self._norm, as_array(weight), epsilon)
 
     def _norm(self, weight_K: ndarray, epsilon: float, inputs_TK: Tensor) -> Quantised:
-        return Quantised(*rows.norm_and_quantise(as_array(inputs_TK), weight_K, epsilon, self._zero_point))
+        return rows.norm_and_quantise(as_array(inputs_TK), weight_K, epsilon)
 
     def activation(self, function: Step, is_gated: bool) -> Activation:
-        curve = _curve_of(function)
+        curve = curve_of(function)
         if curve is None:
             return super().activation(function, is_gated)
         return partial(self._activate, curve, is_gated)
 
     def _activate(self, curve: ndarray, is_gated: bool, up: Any, inputs: Any) -> Quantised:
-        return Quantised(*rows.activate_and_quantise(*up.sums(inputs), curve, is_gated, self._zero_point))
+        return rows.project_and_activate(_quantised(inputs), up.weights, curve, is_gated)
 
     def rotate(self, heads_THD: Tensor, chosen: slice, turns: Tensor) -> None:
         first, end, _ = chosen.indices(heads_THD.shape[1])

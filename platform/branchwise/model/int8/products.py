@@ -1,115 +1,134 @@
-"""Products of bytes, by whichever route is fastest on this processor. All give the same sums.
+"""Products of bytes. Every instruction set reads the same layout, and gives the same sums.
 
-Shapes: T rows, P inputs, N outputs, G groups of 4 inputs, B blocks of a vector of outputs.
+oneDNN has these too, but each of its calls costs more than a short request's sums, and no kernel can call it.
+
+Shapes: S rows of a strip, P inputs, N outputs, G groups of 4 inputs, B blocks of a vector of outputs.
 """
 
-from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import njit
 from numpy import ndarray
 
-from branchwise.model.int8.rows import BLOCK, LARGEST
-from branchwise.model.int8.vectors import WIDTH, add_products, kernel, load, store
-from branchwise.model.projection import TYPICAL_ROWS
+from branchwise.model.int8.instructions import (
+    AMX,
+    VNNI,
+    add_by_amx,
+    add_by_avx2,
+    add_by_vnni,
+    best_instructions,
+    configure_tiles,
+    load_tile,
+    prefetch,
+    release_tiles,
+    store_tile,
+)
+from branchwise.model.int8.vectors import WIDTH, aligned_floats, kernel, load, store
 
+ZERO_POINT = 128
+"""Added to the inputs, which must be unsigned."""
+TILE_ROWS = 32
+STRIP = 64
+"""The rows that are multiplied at a time, so that their sums are still in cache for the next step."""
 _GROUP = 4
+_LINE = 64
+# In a small pass the weights come from memory, and must be asked for this many bytes ahead.
+_AHEAD = 8192
 
 
-class PlainProduct:
-    """For AVX-512 with VNNI, where it is as fast as a prepacked one, and a call costs less."""
+class Int8Weights(NamedTuple):
+    """A linear map as the kernels take it."""
 
-    zero_point = 0
+    blocks_BP: ndarray
+    offsets_N: ndarray
+    """What undoes the zero point, padded to whole blocks."""
+    scales_N: ndarray
+    bias_N: ndarray
+    instructions: int
 
-    def __init__(self, weight_NP: ndarray) -> None:
-        self._weight_PN = torch.from_numpy(weight_NP).T.contiguous()
 
-    def __call__(self, bytes_TP: ndarray) -> ndarray:
-        return torch._int_mm(torch.from_numpy(bytes_TP.view(np.int8)), self._weight_PN).numpy()
-
-
-class PrepackedProduct:
-    """For AMX and AVX-VNNI. Inputs are unsigned, or without AMX the kernel would be 1,000 times as slow."""
-
-    zero_point = 128
-
-    def __init__(self, weight_NP: ndarray) -> None:
-        outputs, inputs = weight_NP.shape
-        self._weight = torch.ops.onednn.qlinear_prepack(torch.from_numpy(weight_NP), [TYPICAL_ROWS, inputs])
-        self._scales = torch.ones(outputs)
-        self._zero_points = torch.zeros(outputs, dtype=torch.long)
-
-    def __call__(self, bytes_TP: ndarray) -> ndarray:
-        inputs = (torch.from_numpy(bytes_TP), 1.0, self.zero_point)
-        weights = (self._weight, self._scales, self._zero_points)
-        outputs = (1.0, 0, torch.float32)
-        return torch.ops.onednn.qlinear_pointwise.default(
-            *inputs, *weights, None, *outputs, "none", [], ""
-        ).numpy()
+def laid_out(bytes_NP: ndarray, scales_N: ndarray, bias_N: ndarray) -> Int8Weights:
+    padded_NP = np.pad(bytes_NP, ((0, -len(bytes_NP) % WIDTH), (0, 0)))
+    num_blocks = len(padded_NP) // WIDTH
+    by_group = torch.from_numpy(padded_NP).view(num_blocks, WIDTH, -1, _GROUP).transpose(1, 2)
+    blocks_BP = by_group.reshape(num_blocks, -1).numpy()  # torch aligns it to a cache line
+    offsets_N = -ZERO_POINT * padded_NP.sum(1, dtype=np.int32)
+    return Int8Weights(blocks_BP, offsets_N, scales_N, bias_N, best_instructions())
 
 
 @kernel
-def _multiply(bytes_TP: ndarray, blocks_BP: ndarray, offsets_N: ndarray) -> ndarray:
-    """Four rows at a time, whose sums stay in registers. The last row is repeated to make up four."""
-    words_TG = bytes_TP.view(np.uint32)
-    rows, groups = words_TG.shape
-    sums_TN = np.empty((rows, len(offsets_N)), np.int32)
+def blank_sums(weights: Int8Weights) -> ndarray:
+    """Each row has a spare line, or a column's rows might all compete for the same places in the cache."""
+    return aligned_floats(STRIP, len(weights.offsets_N) + 16).view(np.int32)
+
+
+@njit(inline="always")
+def _by_vectors(add: Any, bytes_SP: ndarray, rows: int, weights: Int8Weights, sums_SN: ndarray) -> None:
+    """Four rows at a time, whose sums stay in registers."""
+    words_SG = bytes_SP.view(np.uint32)
+    groups = words_SG.shape[1]
+    stride = sums_SN.shape[1]
+    blocks_BP = weights.blocks_BP
     for block in range(len(blocks_BP)):
         column = block * WIDTH
-        for row_0 in range(0, rows, 4):
-            row_1 = min(row_0 + 1, rows - 1)
-            row_2 = min(row_0 + 2, rows - 1)
-            row_3 = min(row_0 + 3, rows - 1)
-            sums_0 = sums_1 = sums_2 = sums_3 = load(offsets_N, column)
+        for row in range(0, rows, 4):
+            sums_0 = sums_1 = sums_2 = sums_3 = load(weights.offsets_N, column)
             for group in range(groups):
                 start = (block * groups + group) * _GROUP * WIDTH
-                sums_0 = add_products(sums_0, words_TG[np.uintp(row_0), group], blocks_BP, start)
-                sums_1 = add_products(sums_1, words_TG[np.uintp(row_1), group], blocks_BP, start)
-                sums_2 = add_products(sums_2, words_TG[np.uintp(row_2), group], blocks_BP, start)
-                sums_3 = add_products(sums_3, words_TG[np.uintp(row_3), group], blocks_BP, start)
-            store(sums_TN, row_0 * len(offsets_N) + column, sums_0)
-            store(sums_TN, row_1 * len(offsets_N) + column, sums_1)
-            store(sums_TN, row_2 * len(offsets_N) + column, sums_2)
-            store(sums_TN, row_3 * len(offsets_N) + column, sums_3)
-    return sums_TN
+                sums_0 = add(sums_0, words_SG[np.uintp(row), group], blocks_BP, start)
+                sums_1 = add(sums_1, words_SG[np.uintp(row + 1), group], blocks_BP, start)
+                sums_2 = add(sums_2, words_SG[np.uintp(row + 2), group], blocks_BP, start)
+                sums_3 = add(sums_3, words_SG[np.uintp(row + 3), group], blocks_BP, start)
+            store(sums_SN, row * stride + column, sums_0)
+            store(sums_SN, (row + 1) * stride + column, sums_1)
+            store(sums_SN, (row + 2) * stride + column, sums_2)
+            store(sums_SN, (row + 3) * stride + column, sums_3)
 
 
-class Avx2Product:
-    """For AVX2 without VNNI. A call to oneDNN's costs as much as a short request's sums.
+@kernel
+def _by_tiles(bytes_SP: ndarray, rows: int, weights: Int8Weights, sums_SN: ndarray) -> None:
+    """32 rows by 32 outputs at a time. Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights."""
+    inputs = bytes_SP.shape[1]
+    stride = sums_SN.shape[1]
+    blocks_BP, offsets_N = weights.blocks_BP, weights.offsets_N
+    configure_tiles()
+    for block in range(len(blocks_BP)):
+        column = block * WIDTH
+        for row in range(0, rows, TILE_ROWS):
+            load_tile(0, offsets_N, column, 0)
+            load_tile(1, offsets_N, column + 16, 0)
+            load_tile(2, offsets_N, column, 0)
+            load_tile(3, offsets_N, column + 16, 0)
+            for first in range(0, inputs, _LINE):
+                start = (block * inputs + first) * WIDTH
+                load_tile(4, bytes_SP, row * inputs + first, inputs)
+                load_tile(6, blocks_BP, start, 2 * _LINE)
+                add_by_amx(0, 4, 6)
+                load_tile(7, blocks_BP, start + _LINE, 2 * _LINE)
+                add_by_amx(1, 4, 7)
+                if row + 16 < rows:
+                    load_tile(5, bytes_SP, (row + 16) * inputs + first, inputs)
+                    add_by_amx(2, 5, 6)
+                    add_by_amx(3, 5, 7)
+                if not row:
+                    for line in range(WIDTH):
+                        prefetch(blocks_BP, start + _AHEAD + line * _LINE)
+            store_tile(0, sums_SN, row * stride + column, 4 * stride)
+            store_tile(1, sums_SN, row * stride + column + 16, 4 * stride)
+            if row + 16 < rows:
+                store_tile(2, sums_SN, (row + 16) * stride + column, 4 * stride)
+                store_tile(3, sums_SN, (row + 16) * stride + column + 16, 4 * stride)
+    release_tiles()
 
-    Its rows of sums are padded to whole vectors.
-    """
 
-    zero_point = 128
-
-    def __init__(self, weight_NP: ndarray) -> None:
-        padded_NP = np.pad(weight_NP, ((0, -len(weight_NP) % WIDTH), (0, 0)))
-        num_blocks = len(padded_NP) // WIDTH
-        by_group = torch.from_numpy(padded_NP).view(num_blocks, WIDTH, -1, _GROUP).transpose(1, 2)
-        self._blocks_BP = by_group.reshape(num_blocks, -1).numpy()  # torch aligns it to a cache line
-        self._offsets_N = -self.zero_point * padded_NP.sum(1, dtype=np.int32)
-
-    def __call__(self, bytes_TP: ndarray) -> ndarray:
-        return _multiply(bytes_TP, self._blocks_BP, self._offsets_N)
-
-
-Product = PlainProduct | PrepackedProduct | Avx2Product
-
-
-def _has_vnni() -> bool:
-    """Tries a product that saturates without it, since oneDNN may be capped below the processor."""
-    multiply = PrepackedProduct(np.full((BLOCK, BLOCK), LARGEST, np.int8))
-    sums = multiply(np.full((BLOCK, BLOCK), LARGEST + multiply.zero_point, np.uint8))
-    return bool((sums == BLOCK * LARGEST**2).all())
-
-
-@cache
-def best_product() -> type[Product]:
-    if not _has_vnni():
-        return Avx2Product
-    capabilities = torch.cpu.get_capabilities()
-    return (
-        PlainProduct
-        if capabilities.get("avx512_vnni") and not capabilities.get("amx_int8")
-        else PrepackedProduct
-    )
+@kernel
+def multiply(bytes_SP: ndarray, rows: int, weights: Int8Weights, sums_SN: ndarray) -> None:
+    """Writes the sums of the first rows. Both arrays must have room to round those up to whole tiles."""
+    if weights.instructions == AMX:
+        _by_tiles(bytes_SP, rows, weights, sums_SN)
+    elif weights.instructions == VNNI:
+        _by_vectors(add_by_vnni, bytes_SP, rows, weights, sums_SN)
+    else:
+        _by_vectors(add_by_avx2, bytes_SP, rows, weights, sums_SN)

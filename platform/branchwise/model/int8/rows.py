@@ -4,13 +4,27 @@ A language model's activations have a few components that dwarf the rest, and wo
 So each block of a row is first multiplied by a Hadamard matrix, which spreads them evenly. The weights are
 multiplied likewise, which leaves the product as it was. It needs no calibration data.
 
-Shapes: T rows, K inputs, P inputs padded to whole blocks, N outputs, H heads, D head width.
+Shapes: T rows, K inputs, P inputs padded to whole blocks, N outputs, S rows of a strip, H heads,
+D head width.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, ndarray
 
-from branchwise.model.int8.vectors import WIDTH, exp, hadamard, kernel, load, multiply_add, store
+from branchwise.model.int8.products import STRIP, TILE_ROWS, ZERO_POINT, Int8Weights, blank_sums, multiply
+from branchwise.model.int8.vectors import (
+    WIDTH,
+    aligned_floats,
+    exp,
+    hadamard,
+    kernel,
+    load,
+    multiply_add,
+    store,
+    use_widest_vectors,
+)
 
 BLOCK = 64
 LARGEST = 127
@@ -20,11 +34,27 @@ _SMALLEST_RANGE = float32(1e-20)
 _SATURATED_SQUARE = float32(50)
 
 
+class Quantised(NamedTuple):
+    """Rotated rows as bytes, and the scale of each. The bytes have spare rows, to fill the last tile."""
+
+    bytes_TP: ndarray
+    scales_T: ndarray
+
+
+class LayerNormWeights(NamedTuple):
+    weight_K: ndarray
+    bias_K: ndarray
+    epsilon: float
+
+
 @kernel
 def _blank(rows: int, inputs: int) -> tuple[ndarray, ndarray, ndarray]:
     """Returns room for the bytes (T, P), for their scales (T) and for one row of floats (P)."""
     padded = -(-inputs // BLOCK) * BLOCK
-    return np.empty((rows, padded), np.uint8), np.empty(rows, float32), np.zeros(padded, float32)
+    bytes_TP = aligned_floats(-(-rows // TILE_ROWS) * TILE_ROWS, padded // 4).view(np.uint8)
+    row_P = aligned_floats(1, padded)[0]
+    row_P[:] = 0
+    return bytes_TP, np.empty(rows, float32), row_P
 
 
 @kernel
@@ -61,12 +91,13 @@ def quantise_weights(weight_NK: ndarray) -> tuple[ndarray, ndarray]:
             bytes_NP[row, place] = np.int32(np.rint(row_P[place] / scale))
         # Rotating both sides multiplies their product by the block's size.
         scales_N[row] = scale / BLOCK
-    return bytes_NP.view(np.int8), scales_N
+    return bytes_NP[:rows].view(np.int8), scales_N
 
 
 @kernel
-def _quantise_row(row_P: ndarray, zero_point: int, bytes_P: ndarray) -> float32:
+def _quantise_row(row_P: ndarray, bytes_P: ndarray) -> float32:
     """Rotates the row and writes it as bytes. Returns their scale, and leaves the row's padding at zero."""
+    use_widest_vectors()
     _spread(row_P)
     # Magnitudes order as their bits do, and a NaN's are the highest, so it reaches the answer.
     bits_P = row_P.view(np.int32)
@@ -76,87 +107,124 @@ def _quantise_row(row_P: ndarray, zero_point: int, bytes_P: ndarray) -> float32:
     scale = (np.int32(highest).view(float32) + _SMALLEST_RANGE) / float32(LARGEST)
     inverse = float32(1) / scale
     for place in range(len(row_P)):
-        bytes_P[place] = np.int32(np.rint(row_P[place] * inverse)) + zero_point
+        bytes_P[place] = np.int32(np.rint(row_P[place] * inverse)) + ZERO_POINT
     row_P[-BLOCK:] = 0
     return scale
 
 
 @kernel
-def quantise(inputs_TK: ndarray, zero_point: int) -> tuple[ndarray, ndarray]:
-    """Returns the rotated rows as bytes (T, P), and the scale of each (T)."""
+def quantise(inputs_TK: ndarray) -> Quantised:
+    use_widest_vectors()
     rows, width = inputs_TK.shape
     bytes_TP, scales_T, row_P = _blank(rows, width)
     for row in range(rows):
         for place in range(width):
             row_P[place] = inputs_TK[row, place]
-        scales_T[row] = _quantise_row(row_P, zero_point, bytes_TP[row])
-    return bytes_TP, scales_T
+        scales_T[row] = _quantise_row(row_P, bytes_TP[row])
+    return Quantised(bytes_TP, scales_T)
 
 
 @kernel
-def norm_and_quantise(
-    inputs_TK: ndarray, weight_K: ndarray, epsilon: float, zero_point: int
-) -> tuple[ndarray, ndarray]:
+def norm_and_quantise(inputs_TK: ndarray, weight_K: ndarray, epsilon: float) -> Quantised:
     """Does as `quantise`, after an RMS norm. Dividing a whole row changes only its scale."""
+    use_widest_vectors()
     rows, width = inputs_TK.shape
     bytes_TP, scales_T, row_P = _blank(rows, width)
-    squares = np.empty(BLOCK, float32)
+    sums = np.empty(BLOCK, float32)
     for row in range(rows):
         for place in range(width):
             row_P[place] = inputs_TK[row, place]
-        squares[:] = 0
-        for start in range(0, len(row_P), BLOCK):
-            block = row_P[start:]
-            for place in range(BLOCK):
-                squares[place] += block[place] * block[place]
+        size = np.sqrt(_total(row_P, row_P, sums) / width + epsilon)
         for place in range(width):
             row_P[place] *= weight_K[place]
-        scale = _quantise_row(row_P, zero_point, bytes_TP[row])
-        scales_T[row] = scale / np.sqrt(squares.sum() / width + epsilon)
-    return bytes_TP, scales_T
+        scales_T[row] = _quantise_row(row_P, bytes_TP[row]) / size
+    return Quantised(bytes_TP, scales_T)
 
 
 @kernel
-def dequantise(sums_TN: ndarray, scales_T: ndarray, scales_N: ndarray, bias_N: ndarray) -> ndarray:
-    outputs_TN = np.empty((len(sums_TN), len(scales_N)), float32)
-    for row in range(len(sums_TN)):
-        scale = scales_T[row]
-        for place in range(len(scales_N)):
-            outputs_TN[row, place] = float32(sums_TN[row, place]) * scale * scales_N[place] + bias_N[place]
+def project(inputs: Quantised, weights: Int8Weights) -> ndarray:
+    """Returns the product in floats (T, N)."""
+    use_widest_vectors()
+    bytes_TP, scales_T = inputs
+    scales_N, bias_N = weights.scales_N, weights.bias_N
+    outputs_TN = aligned_floats(len(scales_T), len(scales_N))
+    sums_SN = blank_sums(weights)
+    for first in range(0, len(scales_T), STRIP):
+        count = min(STRIP, len(scales_T) - first)
+        multiply(bytes_TP[first:], count, weights, sums_SN)
+        for row in range(count):
+            scale, sums_N, outputs_N = scales_T[first + row], sums_SN[row], outputs_TN[first + row]
+            for place in range(len(scales_N)):
+                outputs_N[place] = float32(sums_N[place]) * scale * scales_N[place] + bias_N[place]
     return outputs_TN
 
 
 @kernel
-def activate_and_quantise(
-    sums_TN: ndarray,
-    scales_T: ndarray,
-    scales_N: ndarray,
-    bias_N: ndarray,
-    curve: ndarray,
-    is_gated: bool,
-    zero_point: int,
-) -> tuple[ndarray, ndarray]:
-    """Turns one product's sums into the next one's bytes, through x * sigmoid(a x + b x^3 + c x^5).
+def project_and_activate(
+    inputs: Quantised, weights: Int8Weights, curve: ndarray, is_gated: bool
+) -> Quantised:
+    """Returns the next product's inputs, through x * sigmoid(a x + b x^3 + c x^5).
 
     `curve` holds a, b and c. If it is gated, the second half of a row multiplies the activated first.
     """
-    rows = len(sums_TN)
+    use_widest_vectors()
+    bytes_TP, scales_T = inputs
+    scales_N, bias_N = weights.scales_N, weights.bias_N
     width = len(scales_N) // 2 if is_gated else len(scales_N)
-    bytes_TP, next_scales_T, row_P = _blank(rows, width)
+    next_bytes_TP, next_scales_T, row_P = _blank(len(scales_T), width)
     linear, cubic, quintic = curve
     gate_scales = scales_N[width:]
     gate_bias = bias_N[width:]
+    sums_SN = blank_sums(weights)
+    for first in range(0, len(scales_T), STRIP):
+        count = min(STRIP, len(scales_T) - first)
+        multiply(bytes_TP[first:], count, weights, sums_SN)
+        for row in range(count):
+            scale, sums_N = scales_T[first + row], sums_SN[row]
+            for place in range(width):
+                x = float32(sums_N[place]) * scale * scales_N[place] + bias_N[place]
+                square = min(x * x, _SATURATED_SQUARE)
+                row_P[place] = x / (float32(1) + exp(-x * ((quintic * square + cubic) * square + linear)))
+            gate_sums = sums_N[width:]
+            for place in range(len(gate_scales)):
+                row_P[place] *= float32(gate_sums[place]) * scale * gate_scales[place] + gate_bias[place]
+            next_scales_T[first + row] = _quantise_row(row_P, next_bytes_TP[first + row])
+    return Quantised(next_bytes_TP, next_scales_T)
+
+
+@kernel
+def _total(values_P: ndarray, factors_P: ndarray, sums: ndarray) -> float32:
+    """Returns the sum of their products, in an order that no vector's width changes."""
+    use_widest_vectors()
+    sums[:] = 0
+    for start in range(0, len(values_P), BLOCK):
+        values, factors = values_P[start:], factors_P[start:]
+        for place in range(len(sums)):
+            sums[place] += values[place] * factors[place]
+    total = float32(0)
+    for place in range(BLOCK // 4):
+        total += (sums[place] + sums[place + 16]) + (sums[place + 32] + sums[place + 48])
+    return total
+
+
+@kernel
+def add_and_norm(states_TK: ndarray, added_TK: ndarray, norm: LayerNormWeights) -> None:
+    """Replaces the states by the layer norm of the sum."""
+    use_widest_vectors()
+    rows, width = states_TK.shape
+    weight_K, bias_K, epsilon = norm
+    _, _, row_P = _blank(0, width)
+    ones_P, sums = np.ones_like(row_P), np.empty(BLOCK, float32)
     for row in range(rows):
-        scale = scales_T[row]
+        states_K, added_K = states_TK[row], added_TK[row]
         for place in range(width):
-            x = float32(sums_TN[row, place]) * scale * scales_N[place] + bias_N[place]
-            square = min(x * x, _SATURATED_SQUARE)
-            row_P[place] = x / (float32(1) + exp(-x * ((quintic * square + cubic) * square + linear)))
-        gate_sums = sums_TN[row, width:]
-        for place in range(len(gate_scales)):
-            row_P[place] *= float32(gate_sums[place]) * scale * gate_scales[place] + gate_bias[place]
-        next_scales_T[row] = _quantise_row(row_P, zero_point, bytes_TP[row])
-    return bytes_TP, next_scales_T
+            row_P[place] = states_K[place] + added_K[place]
+        mean = _total(row_P, ones_P, sums) / float32(width)
+        for place in range(width):
+            row_P[place] -= mean
+        inverse = float32(1 / np.sqrt(_total(row_P, row_P, sums) / width + epsilon))
+        for place in range(width):
+            states_K[place] = row_P[place] * inverse * weight_K[place] + bias_K[place]
 
 
 @kernel

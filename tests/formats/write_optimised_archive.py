@@ -1,0 +1,57 @@
+"""Writes NAME.tar.xz, with a checkpoint of each family that is cut to one layer and runs in int8.
+
+python tests/formats/write_optimised_archive.py NAME
+"""
+
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent / "support"))
+
+
+def write(root, scratch):
+    from answers import save_checkpoint, save_encoder_checkpoint
+    from branchwise import Decider
+    from branchwise.artifacts import snapshots
+    from branchwise.lifecycle.optimize.recovery import cut
+    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.model.spec import Backbone
+    from tiny import save_backbone, save_encoder, sentence_files
+    from toy_task import QUESTIONS
+
+    # As snapshots, so that no checkpoint names a folder.
+    backbones = {
+        "causal": save_backbone(scratch / "llama", hidden_size=16),
+        "encoder": save_encoder(
+            scratch / "bert", "bert", sentence_files(), hidden_size=16, max_position_embeddings=64
+        ),
+    }
+    for name, folder in backbones.items():
+        snapshots.save(Backbone(name=f"branchwise-tests/{name}", revision="0" * 40), None, folder)
+    parents = {
+        "causal": save_checkpoint(scratch / "causal", "branchwise-tests/causal"),
+        "encoder": save_encoder_checkpoint(scratch / "encoder", "branchwise-tests/encoder", "apart"),
+    }
+    requests = [
+        {"state": state, "questions": QUESTIONS} for state in ("the large blue round", {"a": "red box"})
+    ]
+    expected = {"requests": requests}
+    for name, parent in parents.items():
+        cut(fetch_model(parent).with_manifest(precision="int8"), 1, root / name)
+        expected[name] = Decider.load(root / name, precision="fp32").decide_many(requests)
+    (root / "expected.json").write_text(json.dumps(expected))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="formats-") as folder, tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(
+            BRANCHWISE_HOME=f"{folder}/home", BRANCHWISE_STORAGE=f"{folder}/home", HF_HUB_OFFLINE="1"
+        )
+        write(Path(folder), Path(scratch))
+        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
+            file.add(folder, ".")
