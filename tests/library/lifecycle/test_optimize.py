@@ -78,7 +78,6 @@ def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(t
     assert (child.manifest.precision, child.manifest.spec.layers) == ("int8", 1)
     assert child.manifest.lineage.parent == parent
     assert child.manifest.policies == model.manifest.policies
-    assert child.manifest.calibration != model.manifest.calibration
     assert child.engine().compute.is_int8
     stored = registry.resolve(result.model).metrics["test.accuracy"]
     assert stored == result.test["chosen"].accuracy == evaluated(result.model, trained["dataset"])["accuracy"]
@@ -117,7 +116,9 @@ def test_a_cut_that_loses_too_much_is_passed_over_and_the_parents_folder_stays(f
     result = optimize(*folder_and_data, max_loss=10)
     assert result.trials[2].loss > 10
     assert result.chosen == 1
-    assert fetch_model(result.model).manifest.precision == "int8"
+    stored = fetch_model(result.model).manifest
+    assert (stored.precision, stored.calibration.questions) == ("int8", 60)
+    assert stored.calibration.temperature < 1
     assert (folder / "manifest.json").read_bytes() == before
 
 

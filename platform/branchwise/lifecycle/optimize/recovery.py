@@ -35,6 +35,8 @@ SOFTENING = 2.0
 LORA_RANK = 16
 SMALL_PARTS_RATE = 1e-3
 FULL_WEIGHTS_RATE = 2e-4
+# A chat or published model is read through its own logits, which a faster rate would wreck.
+FOREIGN_RATE = 1e-4
 WARM_UP_SHARE = 0.1
 
 
@@ -98,7 +100,8 @@ def _optimizer(network: Network, is_whole: bool) -> torch.optim.Optimizer:
     small = [*network.head.learned().values(), *network.adapter()]
     for parameter in (*whole, *small):
         parameter.requires_grad_()
-    groups = [{"params": whole, "lr": FULL_WEIGHTS_RATE}, {"params": small, "lr": SMALL_PARTS_RATE}]
+    small_rate = FOREIGN_RATE if network.spec.is_foreign else SMALL_PARTS_RATE
+    groups = [{"params": whole, "lr": FULL_WEIGHTS_RATE}, {"params": small, "lr": small_rate}]
     return torch.optim.AdamW(groups, weight_decay=0, fused=True)
 
 

@@ -59,6 +59,9 @@ class Search:
     def _is_within(self, candidate: Candidate) -> bool:
         return candidate.trial.loss <= self._max_loss
 
+    def _fastest_within(self, candidates: Sequence[Candidate]) -> Candidate:
+        return max(filter(self._is_within, candidates), key=lambda each: each.trial.speed_up)
+
     def _try(self, model: ResolvedModel, precision: NumberFormat, is_recovered: bool = False) -> Candidate:
         model = model.with_manifest(precision=precision)
         self.candidates.append(measure(model, self._roles, self.parent, is_recovered))
@@ -67,7 +70,8 @@ class Search:
     @cached_property
     def _lessons(self) -> list[Lesson]:
         logger.info("Asking the parent for the answers to recover from")
-        return lessons_from(self.parent.model, self._roles.recovery, self._steps)
+        whole = [each for each in self.candidates if each.trial.layers == self.parent.trial.layers]
+        return lessons_from(self._fastest_within(whole).model, self._roles.recovery, self._steps)
 
     def run(self, depths: Sequence[int], scratch: Path) -> None:
         speeds = {}
@@ -96,8 +100,7 @@ class Search:
             model = shorter
 
     def chosen(self) -> Candidate | None:
-        good = (each for each in self.candidates if self._is_within(each))
-        fastest = max(good, key=lambda each: each.trial.speed_up)
+        fastest = self._fastest_within(self.candidates)
         return fastest if fastest.trial.speed_up >= LEAST_SPEED_UP else None
 
 
