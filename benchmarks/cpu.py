@@ -114,11 +114,15 @@ def verdicts(arguments: argparse.Namespace, checkpoint: Path) -> Iterator[bool]:
     if "busy" in parts:
         yield from engine_speed.beside_a_busy_process(checkpoint, repeats)
     if "encoder" in parts:
-        result = optimised.optimised("banking77-fast.yaml", data, arguments.encoder)
+        result = optimised.optimised(
+            "banking77-fast.yaml", data, arguments.encoder, *optimised.ENCODER_OPTIONS
+        )
         yield from optimised.encoder(result, data, arguments.runtimes, repeats)
     if "causal" in parts:
         yield from optimised.causal(
-            optimised.optimised("banking77.yaml", data, arguments.causal), data, repeats
+            optimised.optimised("banking77.yaml", data, arguments.causal, *optimised.CAUSAL_OPTIONS),
+            data,
+            repeats,
         )
 
 

@@ -21,6 +21,10 @@ HALF_A_POINT = 0.005
 MOST_ECE = 0.025
 SINGLES = 300
 CAUSAL_ROWS = 512
+# The encoder's bar is the frozen baseline, which is a little below its parent.
+ENCODER_OPTIONS = ("--max-loss", 0.75)
+# Every default depth would take over half an hour on 2 cores.
+CAUSAL_OPTIONS = ("--layers", 20, "--steps", 100)
 
 
 def _branchwise(*arguments: object) -> dict[str, Any]:
@@ -28,13 +32,13 @@ def _branchwise(*arguments: object) -> dict[str, Any]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def optimised(recipe: str, data: Path, result: Path | None) -> dict[str, Any]:
+def optimised(recipe: str, data: Path, result: Path | None, *options: object) -> dict[str, Any]:
     """Returns what `models optimize --json` printed: from `result`, or after training by the recipe."""
     if result:
         return json.loads(result.read_text())
     precision = f"train.precision={'bf16' if has_bf16() else 'fp32'}"
     run = _branchwise("run", RECIPES / recipe, f"data_root={data.resolve()}", "name=bench", precision)
-    return _branchwise("models", "optimize", run["model"], run["dataset"])
+    return _branchwise("models", "optimize", run["model"], run["dataset"], *options)
 
 
 def _texts(data: Path) -> list[str]:

@@ -52,14 +52,21 @@ def _script(letter: str) -> str:
     return unicodedata.name(letter, "unnamed").split()[0].partition("-")[0].capitalize()
 
 
+_FOLDED_ASCII = "".join(_folded(chr(code)) for code in range(128))
+
+
 class _Text:
     def __init__(self, state: Any) -> None:
         self.length = len(as_text(state))
         # An object's keys are left out, since they are the same in familiar states and in strange ones.
-        words = "".join(map(_folded, " ".join(texts_in(state)))).split()
-        self.letters: Counter[str] = Counter()
-        for letter, count in Counter("".join(words)).items():
-            self.letters[_script(letter)] += count
+        text = " ".join(texts_in(state))
+        self.letters: dict[str, int]
+        if text.isascii():  # the same result, several times as fast
+            words = text.translate(_FOLDED_ASCII).split()
+            self.letters = {_script("a"): sum(map(len, words))} if words else {}
+        else:
+            words = "".join(map(_folded, text)).split()
+            self.letters = Counter(map(_script, "".join(words)))
         codes = np.frombuffer(f" {' '.join(words)} ".encode("utf-32-le"), np.uint32).astype(np.uint64)
         hashes = np.zeros(max(0, len(codes) - _GRAM + 1), np.uint64)
         for offset in range(_GRAM):
@@ -134,15 +141,10 @@ class Guard:
         profile = self.profile
         warnings = []
         enough = max(1, min(_KNOWN_LETTERS, _KNOWN_SHARE * sum(profile.letters.values())))
-        strange = Counter(
-            {
-                script: count
-                for script, count in text.letters.items()
-                if profile.letters.get(script, 0) < enough
-            }
-        )
-        share = strange.total() / max(1, text.letters.total())
-        if share >= 0.5 or (share >= 0.1 and strange.total() >= 4):
+        strange = [script for script in text.letters if profile.letters.get(script, 0) < enough]
+        num_strange = sum(text.letters[script] for script in strange)
+        share = num_strange / max(1, sum(text.letters.values()))
+        if share >= 0.5 or (share >= 0.1 and num_strange >= 4):
             message = f"{share:.0%} of its letters are in an unfamiliar script: {', '.join(sorted(strange))}."
             warnings.append(StateWarning(type="script", message=message))
         else:

@@ -29,16 +29,11 @@ pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
 @pytest.fixture(autouse=True)
 def speeds(monkeypatch):
     speeds = {"fp32": 1, "int8": 3}
-    measure = search.measure
 
-    def measured(model, *arguments):
-        depth = trials.depth_of(model)
-        monkeypatch.setattr(
-            trials, "records_a_second", lambda engine, _: speeds[engine.compute.precision] / depth
-        )
-        return measure(model, *arguments)
+    def records_a_second(engine, records):
+        return speeds[engine.compute.precision] / (engine.renderer.spec.layers or 2)
 
-    monkeypatch.setattr(search, "measure", measured)
+    monkeypatch.setattr(trials, "records_a_second", records_a_second)
     monkeypatch.setattr(search, "suited_precisions", lambda: list(speeds))
     return speeds
 
@@ -108,6 +103,16 @@ def test_nothing_slower_or_barely_faster_is_chosen(folder_and_data, speeds):
     result = optimize(*folder_and_data, layers=[2])
     assert tried(result) == [(2, "fp32", False), (2, "int8", False)]
     assert (result.chosen, result.model) == (None, result.parent)
+
+
+def test_a_slow_spell_during_the_parents_timing_makes_nothing_look_faster(
+    folder_and_data, speeds, monkeypatch
+):
+    speeds["int8"] = 0.9
+    steady, spell = trials.records_a_second, iter([0.3])
+    monkeypatch.setattr(trials, "records_a_second", lambda *given: steady(*given) * next(spell, 1))
+    result = optimize(*folder_and_data, layers=[2])
+    assert (result.chosen, result.trials[1].speed_up) == (None, 0.9)
 
 
 def test_a_cut_that_loses_too_much_is_passed_over_and_the_parents_folder_stays(folder_and_data):

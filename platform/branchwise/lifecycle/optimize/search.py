@@ -12,7 +12,7 @@ from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.calibrate import warn_if_doubtful
 from branchwise.lifecycle.optimize.recovery import Lesson, cut, lessons_from
 from branchwise.lifecycle.optimize.roles import Roles, roles_in
-from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict
+from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict, time_again
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results import HEADLINE, Metrics, Optimization
@@ -27,6 +27,8 @@ from branchwise.storage.scratch import scratch_folder
 SHARES_OF_DEPTH = (5 / 6, 2 / 3, 1 / 2, 1 / 3)
 # A smaller gain may be the noise of timing, and is not worth a new version.
 LEAST_SPEED_UP = 1.1
+FINALISTS = 3
+RUN_OFFS = 2
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +101,17 @@ class Search:
                     return
             model = shorter
 
+    def run_off(self) -> None:
+        """Times the parent and the finalists again in turn, since a slow spell may have fallen on one."""
+        within = filter(self._is_within, self.candidates[1:])
+        finalists = sorted(within, key=lambda each: each.trial.speed_up)[-FINALISTS:]
+        logger.info("Timing the best again")
+        for _ in range(RUN_OFFS if finalists else 0):
+            for candidate in (self.parent, *finalists):
+                time_again(candidate, self._roles)
+        for candidate in self.candidates:
+            candidate.trial.speed_up = candidate.trial.records_a_second / self.parent.trial.records_a_second
+
     def chosen(self) -> Candidate | None:
         fastest = self._fastest_within(self.candidates)
         return fastest if fastest.trial.speed_up >= LEAST_SPEED_UP else None
@@ -142,6 +155,7 @@ def optimize(
     with scratch_folder(home()) as scratch:
         search = Search(parent, roles, max_loss, steps)
         search.run(depths, scratch)
+        search.run_off()
         chosen = search.chosen()
         result = Optimization(
             model=parent.uri,

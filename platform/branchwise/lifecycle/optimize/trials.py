@@ -57,13 +57,23 @@ def predict(engine: Engine, records: SourcedRecords) -> list[Prediction]:
     return [each for (place, record), rows in answered for each in predictions_of(place, record, rows)]
 
 
+def _warm_engine(model: ResolvedModel) -> Engine:
+    gc.collect()  # the last candidate's
+    engine = model.engine()
+    engine.warm_up()
+    return engine
+
+
+def time_again(candidate: Candidate, roles: Roles) -> None:
+    speed = records_a_second(_warm_engine(candidate.model), roles.held_out)
+    candidate.trial.records_a_second = max(candidate.trial.records_a_second, speed)
+
+
 def measure(
     model: ResolvedModel, roles: Roles, parent: Candidate | None = None, is_recovered: bool = False
 ) -> Candidate:
     """Runs the model at its manifest's precision. With no `parent`, it is the parent."""
-    gc.collect()  # the last candidate's engine
-    engine = model.engine()
-    engine.warm_up()
+    engine = _warm_engine(model)
     predictions = predict(engine, roles.held_out)
     speed = records_a_second(engine, roles.held_out)
     fitted_on = {id(record) for _, record in roles.calibration}
