@@ -85,14 +85,13 @@ class Search:
 
         # Each cut starts from the last, which has less to make up than one from the parent would.
         model = self.parent.model
-        is_recovered = False
         for depth in depths:
             shorter = cut(model, depth, scratch / f"{depth}")
-            if not self._is_within(self._try(shorter, fastest_first[0], is_recovered)):
+            if not self._is_within(self._try(shorter, fastest_first[0])):
+                is_recovered = bool(self._steps)
                 untried = fastest_first[1:]
-                if self._steps:
+                if is_recovered:
                     shorter = cut(model, depth, scratch / f"{depth}-recovered", self._lessons, self._steps)
-                    is_recovered = True
                     untried = fastest_first
                 best_speed = (self.chosen() or self.parent).trial.speed_up
                 gain = self.parent.trial.layers / depth
