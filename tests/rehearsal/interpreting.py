@@ -8,8 +8,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import triton.language as tl
 from cards import CARDS
 from pretending import Kernel, pretend
+from torch._inductor.runtime.triton_helpers import libdevice
 
 from branchwise.model import compute
 from branchwise.model.spec import EngineSettings
@@ -64,6 +66,7 @@ def gradient_gap(backbone):
 def main():
     pretend(CARDS["L40S"], Interpreted)
     network.ATTENTION["cpu"], shared.RUNNERS["cpu"] = network.ATTENTION["cuda"], runners.BucketedRunner
+    libdevice.rsqrt, libdevice.exp = (lambda x: tl.rsqrt(x)), (lambda x: tl.exp(x))  # only a card has its own
     compute.COMPILED_ON.add("cpu")
     runners.GRAPH_TOKENS = 0  # there are none to capture, and the interpreter is slow
     with tempfile.TemporaryDirectory() as folder:

@@ -108,7 +108,7 @@ class Recipe(Versioned):
     URI. A folder is relative to the recipe's folder, or in an override to the working directory."""
     layout: Annotated[EncoderLayout, AnyCase] | None = None
     """How an encoder reads a request. `apart`, the default, encodes the state once for all questions. `joint`
-    reads it anew with each question, which suits relations between two texts."""
+    reads it anew together with each question."""
     layers: Count | None = None
     """How many of the backbone's layers to train and serve, counted from the first. Fewer are faster, and
     usually less accurate. Left out, they are all of them, or those of `start_from`."""
