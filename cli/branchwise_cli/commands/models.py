@@ -68,7 +68,14 @@ def show_version(model: str, as_json: bool) -> None:
 
 @print_result.register
 def _version(result: VersionDetails) -> None:
-    first = {"model": result.model, "backbone": result.backbone}
+    manifest = result.manifest
+    first = {
+        "model": result.model,
+        "backbone": result.backbone,
+        "layers": manifest["spec"].get("layers"),
+        "precision": manifest.get("precision"),
+        "parent": manifest["lineage"]["parent"],
+    }
     print_fields(first | result.dump(), without={"questions", "manifest"})
     for name, question in result.questions.items():
         click.echo()
@@ -163,10 +170,26 @@ def optimize(
 @print_result.register
 def _optimization(result: Optimization) -> None:
     rows: list[Sequence[Any]] = [
-        ("layers", "precision", "records/s", "speed", "accuracy", "points lost", "95%", "nll", "ece", "")
+        (
+            "layers",
+            "precision",
+            "records/s",
+            "speed",
+            "accuracy",
+            "points lost",
+            "lost, 95%",
+            "nll",
+            "ece",
+            "",
+        )
     ]
     for place, trial in enumerate(result.trials):
-        marks = {"parent": place == 0, "recovered": trial.is_recovered, "chosen": place == result.chosen}
+        marks = {
+            "parent": place == 0,
+            "recovered": trial.is_recovered,
+            "loses too much": trial.loss > result.max_loss,
+            "chosen": place == result.chosen,
+        }
         speed = (f"{trial.records_a_second:,.1f}", f"{trial.speed_up:.2f}x")
         interval = " to ".join(f"{end:.1f}" for end in trial.loss_interval or ())
         loss = (f"{trial.loss:.2f}", interval) if place else ("", "")
@@ -178,7 +201,9 @@ def _optimization(result: Optimization) -> None:
         f"test, {name}": f"accuracy {figures.accuracy:.4f}, ece {figures.ece:.4f}"
         for name, figures in result.test.items()
     }
-    print_fields({"model": result.model, "held-out questions": result.questions} | tested)
+    stored = "nothing" if result.model == result.parent else result.model
+    limits = {"held-out questions": result.questions, "points allowed": f"{result.max_loss:g}"}
+    print_fields({"stored": stored} | limits | tested)
 
 
 @models.command()

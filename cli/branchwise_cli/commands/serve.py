@@ -226,6 +226,8 @@ def serve(
     settings = validated(ServeSettings, options | _keys(keys))
     routes = first_routes(models)
     names_of(routes, settings.aliases)
+    for route in routes:  # a replica's own warning stays in Ray's logs
+        route.model.warn_if_overridden(settings.engine.precision)
 
     if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
         DecisionLog.create(settings.decisions.location, {})

@@ -91,17 +91,20 @@ class ResolvedModel:
             return Compute.for_inference(own)
         except InputError as error:
             raise InputError(
-                f"{self.uri} was optimised for {own}, which this machine cannot run. {error} Give that as "
-                "--precision, or run `branchwise models optimize` on a machine like this one."
+                f"{self.uri} was optimised for {own}, which this machine cannot run. {error} `serve` and "
+                "`score` take that as --precision. For other commands, run `branchwise models optimize` here."
             ) from None
+
+    def warn_if_overridden(self, precision: Precision) -> None:
+        own = self.manifest.precision
+        if own and precision not in ("auto", own):
+            logger.warning("Warning: %s was calibrated and judged in %s, not %s.", self.uri, own, precision)
 
     def load_to_answer(self, precision: Precision) -> "Network":
         """Loads it for callers, who are warned if that is not the precision at which it was judged."""
         from branchwise.model.compute import Compute
 
-        own = self.manifest.precision
-        if own and precision not in ("auto", own):
-            logger.warning("Warning: %s was calibrated and judged in %s, not %s.", self.uri, own, precision)
+        self.warn_if_overridden(precision)
         compute = self.compute(precision)
         if compute.is_int8 and Compute.for_inference().is_gpu:
             logger.warning("Warning: %s runs in int8, which uses the CPU and not the GPU.", self.uri)

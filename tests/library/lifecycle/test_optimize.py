@@ -189,17 +189,22 @@ def test_more_layers_than_the_model_has_are_refused(folder_and_data):
 
 
 def test_rows_that_the_model_trained_on_recover_and_never_judge(shelf, tmp_path):
-    records = shelf.labelled_by(0, 90)
+    records = shelf.labelled_by(0, 100)
     model = fetch_model(shelf.add(records[60:70], trained_on=records[:60]))
     roles = roles_in(write_records(tmp_path / "all.jsonl", records), model)
     assert states(roles.recovery) == model.trained_states()
-    assert (len(roles.held_out), len(roles.calibration)) == (30, 20)
+    assert (len(roles.held_out), len(roles.calibration)) == (40, 30)
     with pytest.raises(InputError, match="has no held-out records"):
         roles_in(write_records(tmp_path / "seen.jsonl", records[:60]), model)
+    with pytest.raises(InputError, match="has 2 held-out questions, too few"):
+        roles_in(write_records(tmp_path / "few.jsonl", records[:62]), model)
+    assert not roles_in(write_records(tmp_path / "one-seen.jsonl", records[59:]), model).recovery
 
 
 def test_plenty_of_new_rows_are_halved_by_group(shelf, tmp_path):
     records = [each | {"group": str(number // 7)} for number, each in enumerate(shelf.labelled_by(0, 420))]
-    roles = roles_in(write_records(tmp_path / "new.jsonl", records), fetch_model(shelf.add()))
+    repeat = shelf.labelled_by(0, 1, "old")
+    model = fetch_model(shelf.add(trained_on=repeat))
+    roles = roles_in(write_records(tmp_path / "new.jsonl", records + repeat), model)
     trained, held_out = ({record.group for _, record in part} for part in (roles.recovery, roles.held_out))
-    assert (len(trained), len(held_out), trained & held_out) == (29, 31, set())
+    assert (len(trained), len(held_out), trained & held_out) == (30, 31, set())

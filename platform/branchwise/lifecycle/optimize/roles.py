@@ -22,6 +22,10 @@ from branchwise.lifecycle.resolve import ResolvedModel
 FEW_HELD_OUT = 200
 # Enough to tell half a point. Every candidate answers them all.
 MOST_HELD_OUT = 3000
+# The default policy asks for as many.
+FEWEST_QUESTIONS = 30
+# Training on fewer makes a cut worse.
+FEWEST_TO_RECOVER = 50
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +37,16 @@ class Roles:
     recovery: SourcedRecords
     held_out: SourcedRecords
     calibration: SourcedRecords
-    """Those of the held-out records that are not kept for the gate."""
+    """Those of the held-out records that are not kept for the gate, unless they are too few."""
     test: SourcedRecords
 
 
 def _states(records: SourcedRecords) -> set[int]:
     return {record.state_hash() for _, record in records}
+
+
+def _num_questions(records: SourcedRecords) -> int:
+    return sum(len(record.questions) for _, record in records)
 
 
 def _by_group(records: SourcedRecords) -> SourcedRecords:
@@ -62,13 +70,14 @@ def _whole_dataset(data: Data) -> Dataset | None:
 
 
 def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords, SourcedRecords]:
-    """Returns the records that the model trained on, and the others. Plenty of new ones are halved."""
+    """Returns the records that the model trained on, and the others. If most are new, those are halved."""
     new = _by_group(unseen(records, trained))
-    if len(new) < len(records) or len(new) < 2 * FEW_HELD_OUT:
-        return unseen(records, _states(new)), new
+    seen = unseen(records, _states(new))
+    if len(new) < max(len(seen), 2 * FEW_HELD_OUT):
+        return seen, new
     boundary = new[min(len(new) // 2, MOST_HELD_OUT)][1].split_hash()
     held_out = [pair for pair in new if pair[1].split_hash() <= boundary]
-    return new[len(held_out) :], held_out
+    return [*seen, *new[len(held_out) :]], held_out
 
 
 def roles_in(data: Data, model: ResolvedModel) -> Roles:
@@ -91,6 +100,11 @@ def roles_in(data: Data, model: ResolvedModel) -> Roles:
             "Give the whole data set that `run` named, or rows that the model has not seen."
         )
     held_out = held_out[:MOST_HELD_OUT]
+    if (questions := _num_questions(held_out)) < FEWEST_QUESTIONS:
+        raise InputError(
+            f"{data} has {questions} held-out questions, too few to calibrate on. "
+            f"Give {FEWEST_QUESTIONS} or more."
+        )
     if len(held_out) < FEW_HELD_OUT:
         logger.warning(
             "Warning: %d held-out records are too few to measure a small loss. Give %d or more.",
@@ -98,4 +112,10 @@ def roles_in(data: Data, model: ResolvedModel) -> Roles:
             FEW_HELD_OUT,
         )
     recovery = unseen(recovery, for_the_gate | _states(held_out) | _states(test))
-    return Roles(recovery, held_out, unseen(held_out, for_the_gate) or held_out, test)
+    calibration = unseen(held_out, for_the_gate)
+    return Roles(
+        recovery if len(recovery) >= FEWEST_TO_RECOVER else [],
+        held_out,
+        calibration if _num_questions(calibration) >= FEWEST_QUESTIONS else held_out,
+        test,
+    )

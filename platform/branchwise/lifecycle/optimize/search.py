@@ -71,7 +71,7 @@ class Search:
 
     @cached_property
     def _lessons(self) -> list[Lesson]:
-        logger.info("Asking the parent for the answers to recover from")
+        logger.info("Cuts are recovered from the parent's answers to %d records", len(self._roles.recovery))
         whole = [each for each in self.candidates if each.trial.layers == self.parent.trial.layers]
         return lessons_from(self._fastest_within(whole).model, self._roles.recovery, self._steps)
 
@@ -150,7 +150,7 @@ def optimize(
     depths = depths_for(parent, layers)
     roles = roles_in(data, parent)
     if depths and steps and not roles.recovery:
-        logger.warning("Warning: no records are left to recover a cut from. Give the training rows too.")
+        logger.warning("Warning: too few records are left to recover a cut from. Give the training rows too.")
     with scratch_folder(home()) as scratch:
         search = Search(parent, roles, max_loss, steps)
         search.run(depths, scratch)
