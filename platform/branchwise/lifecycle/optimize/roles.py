@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Roles:
+class RecordRoles:
     """The records for each step. Neither the parent nor any candidate trains on a held-out one."""
 
     recovery: SourcedRecords
@@ -80,7 +80,7 @@ def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords
     return [*seen, *new[len(held_out) :]], held_out
 
 
-def roles_in(data: Data, model: ResolvedModel) -> Roles:
+def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
     trained = model.trained_states()
     for_the_gate = _kept_for_the_gate(model)
     test: SourcedRecords = []
@@ -113,7 +113,7 @@ def roles_in(data: Data, model: ResolvedModel) -> Roles:
         )
     recovery = unseen(recovery, for_the_gate | _states(held_out) | _states(test))
     calibration = unseen(held_out, for_the_gate)
-    return Roles(
+    return RecordRoles(
         recovery if len(recovery) >= FEWEST_TO_RECOVER else [],
         held_out,
         calibration if _num_questions(calibration) >= FEWEST_QUESTIONS else held_out,

@@ -11,7 +11,7 @@ from branchwise.artifacts.ref import VersionRef
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.calibrate import warn_if_doubtful
 from branchwise.lifecycle.optimize.recovery import Lesson, cut, lessons_from
-from branchwise.lifecycle.optimize.roles import Roles, roles_in
+from branchwise.lifecycle.optimize.roles import RecordRoles, roles_in
 from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict, time_again
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
@@ -51,7 +51,7 @@ def depths_for(model: ResolvedModel, asked: Sequence[int]) -> list[int]:
 class Search:
     """The candidates that have been measured, of which the first is the parent."""
 
-    def __init__(self, parent: ResolvedModel, roles: Roles, max_loss: float, steps: int) -> None:
+    def __init__(self, parent: ResolvedModel, roles: RecordRoles, max_loss: float, steps: int) -> None:
         self._roles = roles
         self._max_loss = max_loss
         self._steps = steps if roles.recovery else 0
@@ -116,12 +116,12 @@ class Search:
         return fastest if fastest.trial.speed_up >= LEAST_SPEED_UP else None
 
 
-def _tested(model: ResolvedModel, roles: Roles) -> Metrics:
+def _tested(model: ResolvedModel, roles: RecordRoles) -> Metrics:
     predictions = predict(model.engine(), roles.test)
     return Metrics(**summarise(tabulate(predictions, model.manifest.temperatures)))
 
 
-def _store(chosen: Candidate, roles: Roles, tested: Metrics | None) -> str:
+def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str:
     model = chosen.model
     plain = [record for _, record in roles.calibration]
     guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])

@@ -9,7 +9,7 @@ from typing import Any
 from branchwise.artifacts.backbones import config_of
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.calibrate import calibrated
-from branchwise.lifecycle.optimize.roles import Roles
+from branchwise.lifecycle.optimize.roles import RecordRoles
 from branchwise.lifecycle.predictor import logits_of
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.lifecycle.results import Trial
@@ -64,13 +64,13 @@ def _warm_engine(model: ResolvedModel) -> Engine:
     return engine
 
 
-def time_again(candidate: Candidate, roles: Roles) -> None:
+def time_again(candidate: Candidate, roles: RecordRoles) -> None:
     speed = records_a_second(_warm_engine(candidate.model), roles.held_out)
     candidate.trial.records_a_second = max(candidate.trial.records_a_second, speed)
 
 
 def measure(
-    model: ResolvedModel, roles: Roles, parent: Candidate | None = None, is_recovered: bool = False
+    model: ResolvedModel, roles: RecordRoles, parent: Candidate | None = None, is_recovered: bool = False
 ) -> Candidate:
     """Runs the model at its manifest's precision. With no `parent`, it is the parent."""
     engine = _warm_engine(model)
