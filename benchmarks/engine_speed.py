@@ -78,7 +78,7 @@ def _busy_process() -> Iterator[None]:
 def beside_a_busy_process(checkpoint: Path, repeats: int) -> Iterator[bool]:
     print("\nTime beside one busy process, over time alone")
     rng = random.Random(0)
-    kinds = {WORKLOADS[name].title: WORKLOADS[name].requests for name in ("short", "medium")}
+    kinds = {WORKLOADS[name].title: WORKLOADS[name].requests for name in ("short", "medium", "warm-state")}
     kinds["One short request at a time"] = cold(12, 1)
     for precision in suited_precisions():
         decider = Decider.load(checkpoint, precision=precision)

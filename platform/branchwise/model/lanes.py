@@ -15,10 +15,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from branchwise.model.compute import Compute
+
 # Each lane reads all the weights and needs Python's lock, so further cores join a lane and do not add one.
 MOST_LANES = 4
 # With fewer rows, a lane spends longer reading the weights than multiplying by them.
-FEWEST_ROWS = 16
+FEWEST_ROWS = 96
+# int8's weights are a quarter of the size, and its kernels have no threads of their own to fall back on.
+FEWEST_INT8_ROWS = 16
 # With more, a lane's temporaries leave its core's cache.
 MOST_ROWS = 256
 
@@ -97,10 +101,11 @@ ONE_LANE = Lanes()
 _parallel_lanes = cache(ParallelLanes)
 
 
-def lanes_for(device: torch.device, num_rows: int) -> Lanes:
+def lanes_for(compute: Compute, num_rows: int) -> Lanes:
     """Returns the lanes for a pass of that size, within the caller's number of torch threads."""
     num_threads = torch.get_num_threads()
     count = max(count for count in range(1, MOST_LANES + 1) if num_threads % count == 0)
-    if device.type != "cpu" or count == 1 or num_rows < count * FEWEST_ROWS:
+    fewest = FEWEST_INT8_ROWS if compute.is_int8 else FEWEST_ROWS
+    if compute.device.type != "cpu" or count == 1 or num_rows < count * fewest:
         return ONE_LANE
     return _parallel_lanes(count, num_threads)

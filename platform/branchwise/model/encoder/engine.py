@@ -112,7 +112,7 @@ class EncoderEngine(Engine):
         """Runs one pass as several side by side, each over a run of its sequences. Returns their results."""
         total = sum(lengths)
         self.tokens_computed += total
-        lanes = lanes_for(self.compute.device, total)
+        lanes = lanes_for(self.compute, total)
         if max(lengths) * lanes.count > total:  # a sequence cannot be divided
             lanes = ONE_LANE
         starts = list(accumulate(lengths, initial=0))

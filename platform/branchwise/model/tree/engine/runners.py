@@ -69,7 +69,7 @@ class Runner:
         return lanes.run(self.backbone, pack, self.attention, exchange, recurrence, lanes)
 
     def _lanes(self, num_tokens: int) -> Lanes:
-        return lanes_for(self.backbone.compute.device, num_tokens)
+        return lanes_for(self.backbone.compute, num_tokens)
 
     def compile(self) -> None:
         """On CPU only int8 has kernels to compile, and one token meets them all."""
