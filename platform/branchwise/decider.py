@@ -57,7 +57,7 @@ def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Answers hold no cycles, and a large batch of them would set off many collections of the whole heap."""
+    """A batch makes no cycles, and a large one would set off many collections of the whole heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -107,9 +107,10 @@ class Decider:
         """Answers in order, sharing passes. Nothing is computed unless every request is valid."""
         given = list(requests)
         prepared = []
-        for number, request in enumerate(given):
-            with error_prefix(f"requests[{number}]"):
-                prepared.append(self._prepare(request))
+        with _collector_paused():
+            for number, request in enumerate(given):
+                with error_prefix(f"requests[{number}]"):
+                    prepared.append(self._prepare(request))
         return self._answer(given, prepared)
 
     def _prepare(self, request: Request | Wire) -> tuple[Request, Rendered]:

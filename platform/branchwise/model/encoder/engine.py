@@ -78,9 +78,8 @@ class EncoderEngine(Engine):
         self._stack = model.stack()
 
     def logits(self, requests: Sequence[Rendered]) -> Logits:
-        groups = fill_packs(
-            requests, lambda request: request, PACKS_AT_A_TIME * self._pack_tokens, self.cache
-        )
+        budget = PACKS_AT_A_TIME * self._pack_tokens
+        groups = fill_packs(requests, lambda request: request, budget, self.cache)
         return [rows for group in groups for logits in self.passes(group) for rows in logits]
 
     def _cached(self, parts: Mapping[bytes, int]) -> dict[bytes, Tensor]:
@@ -113,8 +112,8 @@ class EncoderEngine(Engine):
         total = sum(lengths)
         self.tokens_computed += total
         lanes = lanes_for(self.compute, total)
-        if max(lengths) * lanes.count > total:  # a sequence cannot be divided
-            lanes = ONE_LANE
+        if lanes is ONE_LANE or max(lengths) * lanes.count > total:  # a sequence cannot be divided
+            return work(items)
         starts = list(accumulate(lengths, initial=0))
         cuts = sorted({0, *(bisect_left(starts, rows.stop) for rows in lanes.shares(total))})
         runs = [items[start:end] for start, end in pairwise(cuts)]

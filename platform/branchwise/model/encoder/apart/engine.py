@@ -48,7 +48,7 @@ class ApartEngine(EncoderEngine):
                 yield []
             sums.append(self._in_lanes(self._window_sums, windows[start:end], lengths[start:end]))
         if texts:
-            known |= self._remember(states, questions, text_vectors(texts, windows, torch.cat(sums)))
+            known |= self._remember(states, questions, text_vectors(texts, windows, _joined(sums)))
         yield _logits(aparts(requests), known)
 
     def _remember(
@@ -65,6 +65,11 @@ class ApartEngine(EncoderEngine):
         return fresh
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Copying a lone classifier would cost a short request as much as using it."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 def _logits(requests: Sequence[RenderedApart], known: dict[bytes, Tensor]) -> Logits:
     """Returns the logits, with one product for all the states that are asked the same questions."""
     asked = [pair for request in requests for pair in request.asked]
@@ -75,7 +80,7 @@ def _logits(requests: Sequence[RenderedApart], known: dict[bytes, Tensor]) -> Lo
     for keys, places in places_by_questions.items():
         classifiers = [known[key] for key in keys]
         states_SC = torch.stack([known[asked[place][0].key] for place in places])
-        logits_SP = (states_SC @ torch.cat(classifiers).T).cpu()
+        logits_SP = (states_SC @ _joined(classifiers).T).cpu()
         by_question = (part.unbind() for part in logits_SP.split(list(map(len, classifiers)), 1))
         rows.update(zip(places, zip(*by_question, strict=True), strict=True))
     in_order = (rows[place] for place in range(len(asked)))

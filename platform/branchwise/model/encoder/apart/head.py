@@ -42,9 +42,14 @@ def window_sums(stack: LayerStack, windows: Sequence[Tokens], pooling: str, devi
 def text_vectors(texts: Sequence[WindowedText], windows: Sequence[Tokens], sums_WE: Tensor) -> Tensor:
     """Returns each text's unit vector, in which its windows are pooled together."""
     places = {window: place for place, window in enumerate(windows)}
+    if all(len(text.windows) == 1 for text in texts):
+        rows = [places[text.windows[0]] for text in texts]
+        return F.normalize(sums_WE if rows == list(range(len(windows))) else sums_WE[rows])
     pairs = [(number, places[window]) for number, text in enumerate(texts) for window in text.windows]
-    owners, rows = torch.tensor(pairs, device=sums_WE.device).T
-    return F.normalize(sums_WE.new_zeros(len(texts), sums_WE.shape[1]).index_add(0, owners, sums_WE[rows]))
+    owners_W, rows_W = torch.tensor(pairs, device=sums_WE.device).T
+    return F.normalize(
+        sums_WE.new_zeros(len(texts), sums_WE.shape[1]).index_add(0, owners_W, sums_WE[rows_W])
+    )
 
 
 def with_ones(vectors: Tensor) -> Tensor:
