@@ -11,11 +11,11 @@ from statistics import median
 from branchwise import Decider
 from branchwise.model.compute import suited_precisions
 from llama_cpp import LlamaCpp
+from release import RELEASE, checked_out
 from timing import Process, seconds, verdict
 from workloads import WORKLOADS, Requests, cold
 
 HERE = Path(__file__).parent
-RELEASE = "eceec83"
 STATE_TOKENS = 512
 MOST_SLOWDOWN = 2.3
 
@@ -43,14 +43,9 @@ def against_llama_cpp(checkpoint: Path, backbone: str, programs: Path, repeats: 
 def against_the_release(checkpoint: Path, repeats: int) -> Iterator[bool]:
     """Each runs in a process of its own, and they take turns."""
     source = checkpoint.parent / "release"
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "platform"], cwd=HERE.parent, capture_output=True, check=True
-    )
-    source.mkdir()
-    subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
     command = (sys.executable, HERE / "answering.py", checkpoint)
     with (
-        closing(Process(*command, PYTHONPATH=str(source / "platform"))) as old,
+        closing(Process(*command, PYTHONPATH=checked_out(source))) as old,
         closing(Process(*command)) as new,
     ):
         assert old.greeting.startswith(str(source))

@@ -32,16 +32,20 @@ def _branchwise(*arguments: object) -> dict[str, Any]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
+def trained(recipe: str, data: Path) -> dict[str, Any]:
+    precision = f"train.precision={'bf16' if has_bf16() else 'fp32'}"
+    return _branchwise("run", RECIPES / recipe, f"data_root={data.resolve()}", "name=bench", precision)
+
+
 def optimised(recipe: str, data: Path, result: Path | None, *options: object) -> dict[str, Any]:
     """Returns what `models optimize --json` printed: from `result`, or after training by the recipe."""
     if result:
         return json.loads(result.read_text())
-    precision = f"train.precision={'bf16' if has_bf16() else 'fp32'}"
-    run = _branchwise("run", RECIPES / recipe, f"data_root={data.resolve()}", "name=bench", precision)
+    run = trained(recipe, data)
     return _branchwise("models", "optimize", run["model"], run["dataset"], *options)
 
 
-def _texts(data: Path) -> list[str]:
+def banking_texts(data: Path) -> list[str]:
     with (data / "banking77" / "test.csv").open(newline="", encoding="utf-8") as file:
         return [row["text"] for row in csv.DictReader(file)]
 
@@ -85,7 +89,7 @@ def encoder(result: dict[str, Any], data: Path, runtimes: Path, repeats: int) ->
     if not _describe("The Banking77 encoder", result):
         yield False
         return
-    model, texts = result["model"], _texts(data)
+    model, texts = result["model"], banking_texts(data)
     backbone = fetch_model(model).manifest.spec.backbone.name
     with closing(Process(runtimes, HERE / "runtime_peers.py", backbone, data / "banking77")) as peers:
         ours, baseline = result["test"]["chosen"]["accuracy"], peers.greeting["baseline"]
@@ -113,7 +117,7 @@ def causal(result: dict[str, Any], data: Path, repeats: int) -> Iterator[bool]:
     claim = f"Accuracy {after['accuracy']:.4f}, within half a point of {before['accuracy']:.4f}"
     yield _holds(claim, after["accuracy"] >= before["accuracy"] - HALF_A_POINT)
     yield _holds(f"ECE {after['ece']:.4f}, at most {MOST_ECE}", after["ece"] <= MOST_ECE)
-    texts = _texts(data)
+    texts = banking_texts(data)
     sample = texts[:: len(texts) // CAUSAL_ROWS]
     ratios = [_rows(result["parent"], sample) / _rows(result["model"], sample) for _ in range(repeats)]
     yield verdict("Over its fp32 self", ratios, least=2.5)

@@ -132,7 +132,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def server(tmp_path):
     """A real MLflow tracking server."""
-    from branchwise_serve.app import claimable_port
+    from branchwise_serve.ports import claimable_port
 
     port = claimable_port(0)
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import secrets
-import socket
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,18 +21,24 @@ from branchwise.contract.schema import validated
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise_serve.client.http import call
-from branchwise_serve.control import controller
+from branchwise_serve.control.controller import Controller
+from branchwise_serve.control.keys import parse_keys
 from branchwise_serve.control.routes import Route, first_routes, names_of
-from branchwise_serve.ingress.auth import parse_keys
-from branchwise_serve.ingress.http import Ingress
-from branchwise_serve.messages import LOST_DECISIONS, SharedState
+from branchwise_serve.control.table import RoutingTable
+from branchwise_serve.ingress.ingress import Ingress
+from branchwise_serve.ports import claimable_port, reserved
 from branchwise_serve.replica.replica import Replica
-from branchwise_serve.settings import APP_NAME, LOOPBACK, ServeSettings, http_options
+from branchwise_serve.settings import APP_NAME, ServeSettings
+from branchwise_serve.shared_state import LOST_DECISIONS, SharedState
 
-# So high that the limit in tokens is met first. Serve's default of 5 would cap every pack at five requests.
-REQUESTS_A_REPLICA = 4096
-WAITING_FOR_A_REPLICA = 1024
+# Serve's default of 5 would hold back the requests that come through its proxy.
+REQUESTS_AN_INGRESS = 16_384
+CORES_AN_INGRESS = 4
+MOST_INGRESSES = 8
 DRAIN_SECONDS = 300
+READY_SECONDS = 60
+_PORTS = SharedState(f"{APP_NAME}-ports")
+_LOGS = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
 # Nothing of ours blocks its loop, so Serve need not pass each request between threads.
 _ONE_LOOP = {
     "env_vars": {
@@ -41,17 +47,20 @@ _ONE_LOOP = {
     }
 }
 
+logger = logging.getLogger(__name__)
 
-def claimable_port(port: int, host: str = LOOPBACK) -> int:
-    """Returns `port` if it is free, or any free one for 0."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        with socket.create_server((host, port), family=family) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port."
-        ) from error
+
+def _autoscaling(fewest: int, most: int, settings: ServeSettings) -> dict[str, Any]:
+    return {
+        "policy": {"policy_function": "branchwise_serve.control.autoscaling.by_load"},
+        "min_replicas": fewest,
+        "initial_replicas": max(1, fewest),
+        "max_replicas": most,
+        "metrics_interval_s": 0.5,
+        "look_back_period_s": 2,
+        "upscale_delay_s": settings.upscale_seconds,
+        "downscale_delay_s": settings.downscale_seconds,
+    }
 
 
 def replica_options(replicas: Sizing, placement: Resources, settings: ServeSettings) -> dict[str, Any]:
@@ -62,22 +71,27 @@ def replica_options(replicas: Sizing, placement: Resources, settings: ServeSetti
             "resources": placement,
             "runtime_env": _ONE_LOOP,
         },
-        "max_ongoing_requests": REQUESTS_A_REPLICA,
-        "max_queued_requests": WAITING_FOR_A_REPLICA,
+        "max_ongoing_requests": 100,
         "max_constructor_retry_count": 3,
         "health_check_period_s": 2,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
-        "request_router_config": {"request_router_class": "branchwise_serve.ingress.affinity.CacheRouter"},
-        "autoscaling_config": {
-            "policy": {"policy_function": "branchwise_serve.control.autoscaling.by_queued_tokens"},
-            "min_replicas": settings.min_replicas,
-            "initial_replicas": max(1, settings.min_replicas),
-            "max_replicas": replicas.count,
-            "metrics_interval_s": 1,
-            "look_back_period_s": 5,
-            "upscale_delay_s": settings.upscale_seconds,
-            "downscale_delay_s": settings.downscale_seconds,
-        },
+        "autoscaling_config": _autoscaling(settings.min_replicas, replicas.count, settings),
+    }
+
+
+def ingress_options(placement: Resources, settings: ServeSettings) -> dict[str, Any]:
+    """Unless they are spread, ingresses are on the head, whose address lasts as long as the cluster."""
+    room = MOST_INGRESSES if settings.spread_ingresses else ray_compat.machine_cores() // CORES_AN_INGRESS
+    most = settings.max_ingresses or max(settings.min_ingresses, min(MOST_INGRESSES, room))
+    resources = placement if settings.spread_ingresses else ON_THE_HEAD
+    return {
+        "ray_actor_options": {"num_cpus": 0, "resources": resources, "runtime_env": _ONE_LOOP},
+        "max_ongoing_requests": REQUESTS_AN_INGRESS,
+        "max_constructor_retry_count": 3,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        # Shorter than a replica's, so that in a stop it takes no request that no replica would answer.
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "autoscaling_config": _autoscaling(settings.min_ingresses, most, settings),
     }
 
 
@@ -89,7 +103,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
         settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
     shared_state = SharedState(f"{APP_NAME}-{uuid.uuid4().hex}")
     names = sorted({route.pool for route in routes})
-    controller.publish(shared_state, routes)
+    RoutingTable(tuple(routes)).publish(shared_state)
     capacity = Capacity.of_cluster("serving", cluster)
     replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
     if name and not cluster.is_embedded:
@@ -97,22 +111,17 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
         check = capacity.require if _is_deployed(name) else capacity.wait_for_room
         check(len(names) * max(1, settings.min_replicas), replicas.each, "The endpoint")
     options = replica_options(replicas, capacity.placement, settings)
-    logs = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
     pools = {
-        pool: serve.deployment(Replica, name=pool, **options, **logs).bind(pool, shared_state, settings)
+        pool: serve.deployment(Replica, name=pool, **options, **_LOGS).bind(pool, shared_state, settings)
         for pool in names
     }
-    # One, so that rate limits, metrics and rollouts need no agreement between processes. It is on the head,
-    # so that no call is lost with a worker node.
+    # On the head, where the key file is.
+    on_the_head = {"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_LOOP}
+    controller = serve.deployment(Controller, name="controller", ray_actor_options=on_the_head, **_LOGS)
     ingress = serve.deployment(
-        Ingress,
-        name="ingress",
-        ray_actor_options={"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_LOOP},
-        max_ongoing_requests=4 * REQUESTS_A_REPLICA,
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
-        **logs,
+        Ingress, name="ingress", **ingress_options(capacity.placement, settings), **_LOGS
     )
-    return ingress.bind(shared_state, pools, settings)
+    return ingress.bind(shared_state, pools, controller.bind(shared_state, pools, settings), settings)
 
 
 def application(args: dict[str, Any]) -> Any:
@@ -122,7 +131,7 @@ def application(args: dict[str, Any]) -> Any:
 
 
 def _is_deployed(name: str) -> bool:
-    return bool(ray_compat.serve_address()) and name in serve.status().applications
+    return ray_compat.is_serve_up() and name in serve.status().applications
 
 
 def _cause(name: str, error: Exception) -> str:
@@ -134,35 +143,52 @@ def _cause(name: str, error: Exception) -> str:
     return re.sub(r"^branchwise\.errors\.\w+: ", "", last_line)
 
 
+def _port_for(port: int, host: str, name: str) -> tuple[int, bool]:
+    """Returns the endpoint's port, and whether Serve's proxy has it and passes requests on."""
+    proxy = ray_compat.proxy_address()
+    if proxy and proxy[0] == host and port in (0, proxy[1]) and name == APP_NAME:
+        logger.warning(
+            "Warning: Ray Serve's proxy has port %d, and passes on only about 100 requests a second. For the "
+            "ingresses to listen themselves, choose another --port, or first run Ray's `serve shutdown`.",
+            proxy[1],
+        )
+        return proxy[1], True
+    earlier = _PORTS.read(name) if _is_deployed(name) else None
+    return earlier if earlier and port in (0, earlier) else claimable_port(port, host), False
+
+
+def _wait_until_connected(ingress: Any) -> None:
+    """Serve says that the replicas run a moment before an ingress has found them."""
+    deadline = time.monotonic() + READY_SECONDS
+    while not all(model["replicas"] for model in ingress.status.remote().result()["models"]):
+        if time.monotonic() > deadline:
+            raise BranchwiseError(
+                "The ingress cannot reach the replicas. Let the nodes connect to each other on any port."
+            )
+        time.sleep(0.1)
+
+
 def deploy(
     routes: Sequence[Route], port: int, settings: ServeSettings, name: str = APP_NAME
 ) -> tuple[str, Any]:
     """Returns the endpoint's URL and the ingress's handle, once it can answer. Needs a connection to Ray."""
     logging.getLogger("ray.serve").disabled = True  # in this process only; replicas keep their log files
     host = settings.host
-    prefix = "" if name == APP_NAME else f"/{name}"
-    fixed = ray_compat.serve_address()
-    if fixed is None:
-        port = claimable_port(port, host)
-    elif fixed[0] == host and port in (0, fixed[1]):
-        port = fixed[1]
-    else:
-        raise InputError(
-            f"The cluster's Serve listens on {fixed[0]}, port {fixed[1]}. Give that --host and --port, or "
-            "first run Ray's `serve shutdown`."
-        )
-    built = build(routes, settings, Cluster.current(), name)
-    serve.start(
-        proxy_location="HeadOnly",
-        http_options=http_options(host, port),
-        logging_config={"enable_access_log": False},
-    )
-    try:
-        ingress = serve.run(built, name=name, route_prefix=prefix or "/")
-    except RuntimeError as error:
-        raise BranchwiseError(f"The endpoint did not start: {_cause(name, error)}") from None
+    port, is_proxied = _port_for(port, host, name)
+    own_port = None if is_proxied else port
+    with reserved(port, host):
+        built = build(routes, settings.model_copy(update={"port": own_port}), Cluster.current(), name)
+        if not ray_compat.is_serve_up():
+            serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False})
+        _PORTS.post(name, own_port)
+        try:
+            ingress = serve.run(built, name=name, route_prefix="/" if is_proxied else None)
+        except RuntimeError as error:
+            raise BranchwiseError(f"The endpoint did not start: {_cause(name, error)}") from None
+    if settings.min_replicas:
+        _wait_until_connected(ingress)
     url_host = f"[{host}]" if ":" in host else host
-    return f"http://{url_host}:{port}{prefix}", ingress
+    return f"http://{url_host}:{port}", ingress
 
 
 @contextmanager
@@ -170,7 +196,7 @@ def serving(
     routes: Sequence[Route], port: int, settings: ServeSettings, name: str = APP_NAME
 ) -> Iterator[tuple[str, Any]]:
     """Deploys for the length of the block. A cluster's Serve is left as it was found."""
-    was_up = ray_compat.serve_address() is not None
+    was_up = ray_compat.is_serve_up()
     if _is_deployed(name):
         raise InputError("The cluster has an endpoint already. To replace it, add --detach.")
     try:
@@ -178,7 +204,7 @@ def serving(
         shared_state = ingress.shared_state.remote().result() if settings.decisions else None
         yield url, ingress
     finally:
-        if Cluster.current().is_alive() and ray_compat.serve_address():
+        if Cluster.current().is_alive() and ray_compat.is_serve_up():
             with suppress(TimeoutError):  # Serve waits a minute, and a drain may take longer
                 serve.delete(name)
             wait_until(lambda: not _is_deployed(name), "end the requests in hand", DRAIN_SECONDS / 60)
@@ -189,12 +215,13 @@ def serving(
 
 
 def _require_all_stored(shared_state: SharedState, log: str) -> None:
-    lost = shared_state.read(LOST_DECISIONS) if Cluster.current().is_alive() else None
-    if lost is None:
-        raise BranchwiseError(
-            f"The endpoint ended abruptly, so its last decisions may be missing from {log}."
-        )
-    if lost:
+    # An ingress posts None as it starts, and its count as it stops.
+    counts: list[Any] = (
+        list(shared_state.read_all(LOST_DECISIONS).values()) if Cluster.current().is_alive() else [None]
+    )
+    if None in counts:
+        raise BranchwiseError(f"An ingress ended abruptly, so its last decisions may be missing from {log}.")
+    if lost := sum(counts):
         raise BranchwiseError(
             f"{lost:,} decisions that were acknowledged as logged could not be stored in {log}. "
             "The endpoint's log has the cause."
@@ -203,9 +230,8 @@ def _require_all_stored(shared_state: SharedState, log: str) -> None:
 
 def ask_once(model: str, request: dict[str, Any]) -> Response:
     """Serves a model for one request, beside any endpoint that the cluster has, under a key of its own."""
-    host, port = ray_compat.serve_address() or (LOOPBACK, 0)
     key = secrets.token_hex()
     routes = first_routes([model])
-    settings = ServeSettings(host=host, key_digests=parse_keys([key], ""), max_replicas=1)
-    with serving(routes, port, settings, routes[0].model.manifest.name) as (url, _):
+    settings = ServeSettings(key_digests=parse_keys([key], ""), max_replicas=1)
+    with serving(routes, 0, settings, routes[0].model.manifest.name) as (url, _):
         return validated(Response, call(f"{url}/v1/systemone", json.dumps(request), key))

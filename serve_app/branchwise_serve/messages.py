@@ -1,31 +1,27 @@
 """What the ingress and the replicas tell each other."""
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from branchwise.cluster import ray_compat
 from branchwise.contract.requests import Request
 
 BYTES_A_TOKEN = 4
-LOST_DECISIONS = "lost decisions"
+DRAINING = "draining"
 
 
 @dataclass(frozen=True)
 class ReplicaRequest:
-    """A valid request on its way to a replica, with what the router needs to choose one."""
+    """A valid request on its way to a replica."""
 
     model: str
     """The version's URI."""
     request: Request
     size: int
     """The bytes of its body, which stand in for its tokens until they are counted."""
-    affinity: int
-    """Equal for requests that could use each other's cache entries."""
+    waited: float = 0
+    """The seconds that it took to get through the ingress, which count as waiting."""
     is_mirror: bool = False
-    avoid: frozenset[str] = frozenset()
-    """The replicas that have said that they are broken."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Answered:
 
 @dataclass(frozen=True)
 class Refused:
-    """A replica's refusal. It is returned, not raised: Serve would log it as the replica's failure."""
+    """A replica's refusal."""
 
     reason: Literal["max_tokens_exceeded", "queue_full", "expired"]
     message: str
@@ -60,24 +56,15 @@ class Refused:
 
 @dataclass(frozen=True)
 class BrokenReplica:
-    """The reply of a broken replica, in the seconds before Serve replaces it."""
-
-    replica: str
+    """Another replica must answer: this one has broken, or died."""
 
 
+@dataclass(frozen=True)
+class Failed:
+    """The model failed on this request."""
+
+    cause: str
+
+
+Reply = Answered | Refused | BrokenReplica | Failed
 QUEUE_FULL = Refused("queue_full", "The queue is full. Try again shortly.")
-
-
-class SharedState:
-    """Values in Ray's own store, which outlive any replica and need no registry."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def post(self, key: str, value: Any) -> None:
-        ray_compat.store_value(self._name, key, pickle.dumps(value))
-
-    def read(self, key: str) -> Any:
-        """Returns the value, or None if nothing was posted."""
-        value = ray_compat.stored_value(self._name, key)
-        return pickle.loads(value) if value else None

@@ -35,11 +35,13 @@ class DecisionSettings(BaseModel):
 
 
 class ServeSettings(BaseModel):
-    """All of an endpoint's settings but its models and its port."""
+    """All of an endpoint's settings but its models."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     host: str = LOOPBACK
+    port: int | None = Field(default=None, ge=1, le=65_535)
+    """The port that the ingresses open themselves. With None, requests come through Serve's proxy."""
     keys_file: Path | None = None
     key_digests: dict[str, float | None] = Field(default={}, repr=False)
     """The digests of the environment's keys, with their rate limits. The keys never reach Ray."""
@@ -62,6 +64,9 @@ class ServeSettings(BaseModel):
     """The tokens to have queued on each replica. None is a quarter of the queue."""
     upscale_seconds: float = Field(default=5.0, ge=0)
     downscale_seconds: float = Field(default=120.0, ge=0)
+    min_ingresses: int = Field(default=1, ge=1)
+    max_ingresses: int | None = Field(default=None, ge=1)
+    spread_ingresses: bool = False
     poll_seconds: float = Field(default=2.0, gt=0)
 
     @property
@@ -87,19 +92,21 @@ class ServeSettings(BaseModel):
             )
         if self.max_replicas and self.min_replicas > self.max_replicas:
             raise ValueError("--min-replicas is more than --max-replicas")
+        if self.max_ingresses and self.min_ingresses > self.max_ingresses:
+            raise ValueError("--min-ingresses is more than --max-ingresses")
         return self
-
-
-def http_options(host: str, port: int) -> dict[str, Any]:
-    return {"host": host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS}
 
 
 def serve_config(models: Sequence[str], port: int, settings: ServeSettings) -> dict[str, Any]:
     """Returns the configuration, as `serve deploy` and a RayService take it."""
+    http_options = {"host": settings.host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS}
+    proxies: dict[str, Any] = {"proxy_location": "EveryNode", "http_options": http_options}
+    if settings.spread_ingresses:  # they take the proxies' place
+        proxies = {"proxy_location": "Disabled"}
+        settings = settings.model_copy(update={"port": port})
     arguments = {"models": list(models)} | settings.model_dump(mode="json", exclude_defaults=True)
     return {
-        "proxy_location": "EveryNode",
-        "http_options": http_options(settings.host, port),
+        **proxies,
         "logging_config": {"enable_access_log": False},
         "applications": [
             {

@@ -215,6 +215,24 @@ def test_it_is_served_on_both_nodes_and_no_call_fails_when_one_is_killed(url, no
         answered_by(replies, "boxes/1")
 
 
+def test_ingresses_on_two_nodes_share_the_calls_and_losing_one_node_loses_none(url, command, nodes):
+    options = ["--min-replicas", 2, "--spread-ingresses", "--min-ingresses", 3, "--max-ingresses", 3]
+    command("serve", "models:/boxes@champion", "--port", nodes.port, *options, "--address", nodes.address)
+    doomed = next(node for node in nodes.workers if node.runs("branchwise:ingress"))
+    assert sum(node.runs("branchwise:ingress") for node in (nodes.nodes[0], *nodes.workers)) >= 2
+    before = {call(url, REQUEST)[2]["x-branchwise-ingress"] for _ in range(60)}
+    assert len(before) == 3
+    with sdk_traffic(url, "boxes", retries=True, threads=8) as replies:
+        answered_by(replies, "boxes/1")
+        doomed.kill()
+        answered_by(replies, "boxes/1")
+        wait_for(lambda: {"ingress", "replica"} == {lost["role"] for lost in status(url)["lost_processes"]})
+        nodes.add_worker()
+        wait_for(lambda: replicas(url) == 2 and status(url)["ingresses"] == 3)
+        answered_by(replies, "boxes/1")
+    wait_for(lambda: len({call(url, REQUEST)[2]["x-branchwise-ingress"] for _ in range(60)} - before) >= 1)
+
+
 def test_a_job_whose_gpus_stay_taken_says_so_and_ends(url, submit):
     errors = submit("recipe.yaml", "name=impatient", "train.wait_minutes=0.1", status=1).stderr
     assert "did not start 2 workers in 0.1 minutes" in errors

@@ -17,17 +17,20 @@ from answers import save_checkpoint
 from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from calling import REQUEST, alerts, answered_by, call, endpoint, jevcompat, sdk_traffic, status, wait_for
+from calling import (
+    REQUEST,
+    a_replica,
+    alerts,
+    answered_by,
+    call,
+    endpoint,
+    jevcompat,
+    sdk_traffic,
+    status,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slow
-
-
-def a_replica(command, deployment):
-    return next(
-        child
-        for child in command.children(recursive=True)
-        if f"branchwise:{deployment}" in " ".join(child.cmdline())
-    )
 
 
 def replicas(url):
@@ -87,6 +90,7 @@ def test_replicas_go_from_1_to_3_and_back_and_to_zero(backbone, tmp_path):
             wait_for(lambda: replicas(url) == 1)
         wait_for(lambda: replicas(url) == 0 and call(url, path="/ready")[0] == 200)
         assert call(url, REQUEST)[0] == 200
+        assert status(url)["lost_processes"] == []
 
 
 def test_no_call_fails_while_the_registry_is_down_or_a_replica_is_killed(
@@ -158,6 +162,7 @@ def test_a_broken_replica_is_replaced_and_no_call_fails(backbone, tmp_path, monk
             (tmp_path / "order").rename(tmp_path / str(broken.pid))
             wait_for(lambda: not broken.is_running(), 120)
             wait_for(lambda: replicas(url) == count)
+            wait_for(lambda: [lost["role"] for lost in status(url)["lost_processes"]] == ["replica"])
             answered_by(replies, "tiny")
 
 

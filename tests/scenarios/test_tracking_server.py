@@ -11,7 +11,7 @@ from branchwise import BranchwiseError, Decider
 from branchwise.registry.versions import Registry
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import train_recipe
-from branchwise_serve.app import claimable_port
+from branchwise_serve.ports import claimable_port
 from toy_task import QUESTIONS, write_toy_recipe
 
 

@@ -6,9 +6,12 @@ import json
 import re
 import shlex
 import shutil
+import socket
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import schemathesis
@@ -23,13 +26,14 @@ from typesafe_sdk import (
 
 from aliases import point
 from answers import save_checkpoint, save_encoder_checkpoint
-from branchwise import Decider
+from branchwise import Decider, InputError
 from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise_serve.app import claimable_port, serving
+from branchwise_serve.app import serving
 from branchwise_serve.control.routes import first_routes
+from branchwise_serve.ports import claimable_port, reserved
 from branchwise_serve.settings import ServeSettings
 from calling import (
     KEY,
@@ -186,6 +190,11 @@ def test_keys_are_checked_limited_and_rotated(url, folder):
     (folder / "keys").write_text(f"{KEY}\nnew-key\n")
     wait_for(lambda: call(url, REQUEST, key="new-key")[0] == 200)
     assert call(url, REQUEST, key="slow-key")[0] == 401
+    (folder / "keys").write_text("not a key\n")
+    wait_for(lambda: alerts(url) == {"keys_unreadable"})
+    assert call(url, REQUEST, key="new-key")[0] == 200
+    (folder / "keys").write_text(f"{KEY}\n")
+    wait_for(lambda: not alerts(url))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +209,7 @@ def test_keys_are_checked_limited_and_rotated(url, folder):
             "request_too_large",
         ),
         ({"body": b" ", "headers": {"Content-Length": str(2**26)}}, 413, "request_too_large"),
+        ({"body": b" " * 34_000_000}, 413, "request_too_large"),
         ({"body": REQUEST, "headers": {"Content-Type": "text/plain"}}, 415, "unsupported_media_type"),
         ({"path": "/nowhere"}, 404, "not_found"),
         ({}, 405, "method_not_allowed"),
@@ -353,6 +363,33 @@ def test_a_shadow_never_answers_and_a_canary_takes_its_share(url, live, capsys, 
     differing = sum(winner(a) != winner(b) for a, b in zip(first, second, strict=True))
     assert found["disagreement"] == pytest.approx(differing / 3) and differing
     assert (found["candidate"]["errors"], found["candidate"]["p95_ms"] > 0) == (0, True)
+
+
+def test_a_hang_up_is_a_499(url, folder):
+    before = metric(url, "requests_total", status="499")
+    body = json.dumps(REQUEST | {"state": "red " * 20_000}).encode()
+    head = (
+        f"POST /v1/systemone HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    for sent, pause in ((body[:100], 0.2), (body, 0), (body, 0.05)):
+        with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
+            connection.sendall(head.encode() + sent)
+            time.sleep(pause)
+    wait_for(lambda: metric(url, "requests_total", status="499") == before + 3, 30)
+    assert metric(url, "requests_total", status="500") == 0
+
+
+def test_the_routes_and_the_header_of_serves_proxy_are_still_there(url):
+    with urllib.request.urlopen(f"{url}/-/healthz") as response:
+        assert response.read() == b"success"
+    assert call(url, REQUEST, headers={"X-Request-Id": "mine"})[2]["x-request-id"] == "mine"
+
+
+def test_a_second_endpoint_cannot_share_the_port(url):
+    with pytest.raises(InputError, match="Cannot listen"):
+        claimable_port(urlsplit(url).port)
+    with reserved(1, "127.0.0.1"), pytest.raises(InputError, match="is starting"), reserved(1, "127.0.0.1"):
+        pass
 
 
 def test_a_probe_may_use_head(url):

@@ -1,45 +1,103 @@
 """Keys, settings, scaling, routing and parsing, none of which needs a running endpoint."""
 
-import asyncio
 import json
+import random
+import zlib
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from branchwise import InputError
+from branchwise import InputError, Request
 from branchwise.cluster.resources import MachineCapacity, NodeGroup
 from branchwise.contract.schema import validated
-from branchwise_serve.control.autoscaling import by_queued_tokens
-from branchwise_serve.ingress import auth
-from branchwise_serve.ingress.affinity import CacheRouter
-from branchwise_serve.ingress.auth import Keys, parse_keys
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise_serve.control.autoscaling import by_load
+from branchwise_serve.control.keys import digest_of, parse_keys, read_keys
+from branchwise_serve.ingress import auth, pace, view
+from branchwise_serve.ingress.affinity import CacheRouter, affinity
+from branchwise_serve.ingress.auth import Keys
 from branchwise_serve.ingress.body import Refusal, parse
-from branchwise_serve.messages import ReplicaRequest
+from branchwise_serve.ingress.pace import Pace
 from branchwise_serve.settings import ServeSettings
+from calling import REQUEST
 
 
-def test_keys_rotate_and_a_broken_file_changes_nothing(tmp_path, monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
     monkeypatch.setattr(auth, "time", clock := SimpleNamespace(monotonic=lambda: clock.now, now=0))
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=clock.monotonic, process_time=lambda: 0))
+    return clock
+
+
+def keys_with(*entries):
+    keys = Keys()
+    keys.rates = parse_keys(entries, "")
+    return keys
+
+
+def test_a_key_file_gives_keys_and_limits_and_its_errors_quote_no_key(tmp_path, clock):
     (path := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# billing\r\n\r\nold#1  2/s  # theirs\r\n")
-    known = Keys(parse_keys(["fixed"], ""), path)
-
-    def accepted():
-        clock.now += 5
-        return [key for key in ("fixed", "old#1", "new", "old", "") if known.identify(f"bearer {key}")]
-
-    assert accepted() == ["fixed", "old#1"]
+    known = keys_with("fixed")
+    known.rates |= read_keys(path)
+    accepted = [key for key in ("fixed", "old#1", "new", "old", "") if known.identify(f"bearer {key}")]
+    assert accepted == ["fixed", "old#1"]
     assert not known.identify("Basic fixed")
     limited = known.identify("Bearer old#1")
     assert [known.wait_before(limited) for _ in range(4)] == [0, 0, 0.5, 0.5]
     clock.now += 0.5
     assert known.wait_before(limited) == 0
-    path.write_text("new\n")
-    assert accepted() == ["fixed", "new"]
     path.write_text("secret fast\n")
-    assert accepted() == ["fixed", "new"]
-    assert "line 1" in known.fault and "secret" not in known.fault
+    with pytest.raises(InputError, match="line 1") as caught:
+        read_keys(path)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("rate", [0.5, 5, 50])
+@pytest.mark.parametrize("weights", [[1], [1, 1], [1, 1, 1, 1], [20, 1]], ids=str)
+@pytest.mark.parametrize("demand", [0.9, 4])
+def test_a_key_gets_its_rate_however_its_requests_fall_among_the_ingresses(clock, rate, weights, demand):
+    rng, digest, seconds = random.Random(0), digest_of("a"), 500 / rate
+    ingresses = [keys_with(f"a {rate}") for _ in weights]
+    next_turn = 0
+    sent = round(demand * rate * seconds)
+    for due in (number / (demand * rate) for number in range(sent)):
+        while next_turn <= due:
+            clock.now = next_turn
+            next_turn += view.TURN_SECONDS
+            for keys in ingresses:
+                keys.hear_of({id(other): dict(other.spent) for other in ingresses if other is not keys})
+        clock.now = due
+        rng.choices(ingresses, weights)[0].wait_before(digest)
+    admitted = sum(keys.spent[digest] for keys in ingresses)
+    allowed = min(sent, rate * seconds)
+    assert 0.95 * allowed <= admitted <= allowed + 2 * len(weights) * max(1, rate)
+    assert demand > 1 or admitted == sent
+
+
+def test_a_new_ingress_owes_nothing_for_the_past(clock):
+    keys, digest = keys_with("a 1"), digest_of("a")
+    keys.hear_of({"old": {digest: 10**6}})
+    assert keys.wait_before(digest) == 0
+    keys.hear_of({"old": {digest: 10**6 + 2}, "newer": {digest: 1}})
+    assert keys.wait_before(digest) == pytest.approx(4)
+
+
+def test_the_ingress_sheds_only_once_it_has_been_behind_for_a_while(clock):
+    watch = Pace()
+
+    def refusals(seconds, waited):
+        found = []
+        for _ in range(round(100 * seconds)):
+            clock.now += 0.01
+            found.append(watch.is_too_late(clock.now - waited))
+        return found
+
+    assert not any(refusals(0.4, waited=0.3) + refusals(0.01, waited=0) + refusals(0.4, waited=0.3))
+    assert refusals(0.3, waited=0.3)[-1]
+    clock.now += 60
+    assert not any(refusals(0.1, waited=0.3) + refusals(2, waited=0.001))
 
 
 def test_listening_beyond_loopback_needs_keys_or_a_flag():
@@ -73,29 +131,38 @@ def test_replicas_follow_the_queued_tokens(loads, was_asked, wanted):
     context = SimpleNamespace(
         aggregated_metrics=reported, current_num_replicas=2, target_num_replicas=2, total_num_requests=0
     )
-    assert by_queued_tokens(context)[0] == wanted
+    assert by_load(context)[0] == wanted
+
+
+def idle_replicas(names="abcd"):
+    return [SimpleNamespace(id=name, load=0) for name in names]
 
 
 def test_a_prefix_returns_to_its_replica_unless_that_is_busy():
-    router, replicas = CacheRouter.__new__(CacheRouter), [SimpleNamespace(replica_id=name) for name in "abcd"]
-    router.initialize_state()
+    router, replicas = CacheRouter(), idle_replicas()
 
-    def send(name, prefix, finishes=True):
-        metadata = SimpleNamespace(internal_request_id=name)
-        pending = SimpleNamespace(
-            args=[ReplicaRequest("", None, 3000, prefix)],
-            metadata=metadata,
-            routing_context=SimpleNamespace(),
-        )
-        chosen = asyncio.run(router.choose_replicas(replicas, pending))[0][0].replica_id
-        router.on_request_routed(pending, chosen, None)
-        if finishes:
-            router.on_request_completed(chosen, name)
-        return chosen
+    def send(prefix, finishes=True):
+        chosen = router.choose(replicas, prefix, 3000)
+        chosen.load += 0 if finishes else 3000
+        return chosen.id
 
-    (home,) = {send(n, prefix=1) for n in range(20)}
-    assert [send(n, prefix=1, finishes=False) == home for n in range(3)] == [True, True, False]
-    assert send(9, prefix=2) != home
+    (home,) = {send(prefix=1) for _ in range(20)}
+    assert [send(prefix=1, finishes=False) == home for _ in range(3)] == [True, True, False]
+    assert home not in {send(prefix) for prefix in range(2, 50)}
+
+
+def test_ingresses_agree_on_a_prefixs_home_and_a_new_replica_takes_only_its_share():
+    def homes(names):
+        return [CacheRouter().choose(idle_replicas(names), prefix, 100).id for prefix in range(1000)]
+
+    assert homes("abc") == homes("cab")
+    moved = [new for old, new in zip(homes("abc"), homes("abcd"), strict=True) if old != new]
+    assert set(moved) == {"d"} and 200 < len(moved) < 300
+
+
+def test_affinity_is_the_same_in_every_process(backbone):
+    model = SimpleNamespace(uri="models:/a/1", manifest=fetch_model(f"base:{backbone}").manifest)
+    assert affinity(model, Request(**REQUEST)) == zlib.crc32(b"models:/a/1 the box large blue round")
 
 
 WORDS = st.sampled_from(
@@ -142,3 +209,13 @@ def test_a_monstrous_body_is_refused_in_little_memory(body, status):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (caught.value.status, peak < 64 * 2**20) == (status, True)
+
+
+def test_of_thousands_of_faulty_questions_only_the_first_is_described():
+    questions = {
+        f"q{number}": {"type": "noul", "instructions": "ok?" * (number < 7)} for number in range(5000)
+    }
+    with pytest.raises(Refusal) as caught:
+        parse(json.dumps(REQUEST | {"questions": questions}).encode())
+    (fault,) = json.loads(caught.value.response().body)["detail"]
+    assert fault["loc"][:3] == ["body", "questions", "q7"]

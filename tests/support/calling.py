@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typesafe_sdk import RetryPolicy, TypeSafeClient
 
 from branchwise_cli.main import branchwise
-from branchwise_serve.app import claimable_port
+from branchwise_serve.ports import claimable_port
 from toy_task import QUESTIONS
 
 KEY = "a-key"
@@ -41,6 +41,14 @@ def endpoint(folder, *arguments, status=0):
             process.terminate()
     assert process.returncode == status
     assert "Traceback" not in errors.read_text()
+
+
+def a_replica(command, deployment):
+    return next(
+        child
+        for child in command.children(recursive=True)
+        if f"branchwise:{deployment}" in " ".join(child.cmdline())
+    )
 
 
 def call(url, body=None, path="/v1/systemone", headers=(), key=KEY):

@@ -75,7 +75,7 @@ ENCODERS = {
 MENU = {"type": "choice", "instructions": "which", "criteria": dict.fromkeys(WORDS)}
 
 
-def save_backbone(folder, family="llama", special=SPECIAL, **settings):
+def save_backbone(folder, family="llama", special=SPECIAL, words=WORDS, **settings):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -85,7 +85,7 @@ def save_backbone(folder, family="llama", special=SPECIAL, **settings):
     cues = ["Text:", "Question:", "Options:", "Answer:", "Yes if:", "No if:"]
     if special != SPECIAL:  # a chat model replies with these
         cues += ["Yes", "No", *(f" {letter}" for letter in string.ascii_uppercase)]
-    tokenizer.train_from_iterator([" " + " ".join([*WORDS, "yes", "Yes", "no", "No"]), *cues], trainer)
+    tokenizer.train_from_iterator([" " + " ".join([*words, "yes", "Yes", "no", "No"]), *cues], trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(
         folder
     )

@@ -26,8 +26,9 @@ from branchwise_cli.commands import remote
 from branchwise_cli.options import address_option, base_url, json_option, precision_option
 from branchwise_cli.printing import print_fields, print_json, print_result, show
 from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment
+from branchwise_serve.control.keys import parse_keys, read_keys
 from branchwise_serve.control.routes import first_routes, names_of
-from branchwise_serve.ingress.auth import parse_keys, read_keys
+from branchwise_serve.ports import claimable_port
 from branchwise_serve.settings import LOOPBACK, SDK_DEFAULT_MODEL, ServeSettings, serve_config
 
 DEFAULT_PORT = 8000
@@ -49,6 +50,10 @@ _SAMPLE = {
 
 def _status_lines(status: dict[str, Any]) -> set[str]:
     lines = {f"Alert: {alert['route']} {alert['reason']}: {alert['message']}" for alert in status["alerts"]}
+    for lost in status["lost_processes"]:
+        lines.add(
+            f"Lost the {lost['role']} {lost['id']} on {lost['node']} at {lost['time']}. Serve replaces it."
+        )
     for route in status["models"]:
         canary = f", and trying {route['canary']['model']}" if route["canary"] else ""
         lines.add(f"{route['name']} is {route['model']}{canary}.")
@@ -56,7 +61,7 @@ def _status_lines(status: dict[str, Any]) -> set[str]:
 
 
 def stay_up(url: str, ingress: Any, log: Path | None) -> None:
-    """Tells of rollouts and alerts as they come."""
+    """Tells of rollouts, alerts and lost processes as they come."""
     where = f" The log is {log}." if log else ""
     click.echo(f"Serving at {url}. Press Ctrl-C to stop.{where}", err=True)
     shown: set[str] = set()
@@ -123,6 +128,11 @@ def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[
         return None
     if not location or (is_for_a_cluster and not (is_uri(location) or location.startswith("/"))):
         raise InputError("Give --decisions a folder: for a cluster, a URI or an absolute path on its head.")
+    has_nodes = is_for_a_cluster or not Cluster.current().is_embedded
+    if has_nodes and options["spread_ingresses"] and not is_uri(location):
+        raise InputError(
+            "Every node's ingress writes the decision log. Give a URI, or file:// for a shared disk."
+        )
     return given | {"location": str(Location.at(location))}
 
 
@@ -167,6 +177,9 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 @click.option("--explore-seed", type=click.IntRange(min=1), hidden=True)
 @_number("--min-replicas", click.IntRange(min=0), "For each backbone. 0 scales to zero.")
 @_number("--max-replicas", click.IntRange(min=1), "Default: one a GPU or 4 cores.")
+@_number("--min-ingresses", click.IntRange(min=1), "The processes that take HTTP requests.")
+@_number("--max-ingresses", click.IntRange(min=1), "Default: one for 4 of the head's cores, up to 8.")
+@click.option("--spread-ingresses", is_flag=True, help="Run them on any node, and not only on the head.")
 @_number("--gpus", click.FloatRange(0, 1, min_open=True), "The share of a GPU that a replica takes.")
 @_number("--target-tokens", click.IntRange(min=1), "Queued on each replica. Default: a quarter of the queue.")
 @_number("--upscale-seconds", click.FloatRange(min=0), "Over the target, before replicas are added.")
@@ -232,7 +245,7 @@ def serve(
     if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
         DecisionLog.create(settings.decisions.location, {})
 
-    from branchwise_serve.app import claimable_port, deploy, serving
+    from branchwise_serve.app import deploy, serving
 
     if Cluster.current().is_embedded:
         port = claimable_port(port, settings.host)

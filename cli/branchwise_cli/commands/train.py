@@ -60,7 +60,8 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str |
     """Train, register and serve a model on synthetic support tickets."""
     recipe = demo_data.prepare(overrides)
 
-    from branchwise_serve.app import claimable_port, serving
+    from branchwise_serve.app import serving
+    from branchwise_serve.ports import claimable_port
 
     claimable_port(port or 0)  # now, and not after minutes of training
     click.echo(f"The demo's tickets are synthetic. They and its recipe are in {recipe.data_root}.", err=True)

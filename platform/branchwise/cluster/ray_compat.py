@@ -73,16 +73,42 @@ def embedded_processes_are_alive() -> bool:
     return bool(worker._global_node.remaining_processes_alive())
 
 
-def serve_address() -> tuple[str, int] | None:
-    """Returns where the cluster's Serve listens, if it has started. That is fixed until it is shut down."""
+def _serve_client() -> Any:
     from ray.serve.context import _get_global_client
     from ray.serve.exceptions import RayServeException
 
     try:
-        options = _get_global_client().http_config
+        return _get_global_client()
     except RayServeException:
         return None
-    return options.host, options.port
+
+
+def is_serve_up() -> bool:
+    return _serve_client() is not None
+
+
+def proxy_address() -> tuple[str, int] | None:
+    """Returns where Serve's proxies listen, if it has any. That is fixed until it is shut down."""
+    import ray
+
+    client = _serve_client()
+    if client is None or ray.get(client._controller.get_proxy_location.remote()) in (None, "Disabled"):
+        return None
+    return client.http_config.host, client.http_config.port
+
+
+def actor_name_and_node() -> tuple[str, str]:
+    """Returns this actor's name, and its node's address. Serve's names end in # and the replica's id."""
+    import ray
+
+    return str(ray.get_runtime_context().get_actor_name()), ray.util.get_node_ip_address()
+
+
+def living_actors() -> set[str]:
+    """Returns their names. Serve never restarts an actor, so a name goes with it."""
+    import ray
+
+    return {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
 
 
 def store_value(namespace: str, key: str, value: bytes) -> None:
@@ -96,6 +122,27 @@ def stored_value(namespace: str, key: str) -> bytes | None:
     from ray.experimental import internal_kv
 
     return internal_kv._internal_kv_get(key, namespace=namespace)
+
+
+def stored_keys(namespace: str, prefix: str) -> list[str]:
+    from ray.experimental import internal_kv
+
+    return [key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=namespace)]
+
+
+def stored_values(namespace: str, keys: list[str]) -> dict[str, bytes]:
+    """Returns the values of those keys that still have one."""
+    from ray.experimental import internal_kv
+
+    client = internal_kv.internal_kv_get_gcs_client()
+    found = client.internal_kv_multi_get([key.encode() for key in keys], namespace.encode())
+    return {key.decode(): value for key, value in found.items()}
+
+
+def delete_value(namespace: str, key: str) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_del(key, namespace=namespace)
 
 
 def silence_job_client() -> None:

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 
-def by_queued_tokens(context: Any) -> tuple[int, dict[str, Any]]:
-    """Returns the replicas needed, each reporting its queue in targets. Serve adds the bounds and delays."""
+def by_load(context: Any) -> tuple[int, dict[str, Any]]:
+    """Returns the replicas needed, each reporting its load in targets. Serve adds the bounds and delays."""
     reported = context.aggregated_metrics or {}
     loads = reported.get("load", {}).values()
     asked = reported.get("was_asked", {}).values()

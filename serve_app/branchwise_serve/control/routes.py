@@ -23,6 +23,13 @@ class Route:
     """The alias that it follows."""
     trial: "Canary | None" = None
     tried: ResolvedModel | None = None
+    since: int = 0
+    """The number of the routing table that last changed it."""
+
+    @property
+    def trial_key(self) -> str:
+        """A key for the canary's figures, which start afresh whenever the route changes."""
+        return f"{self.label} {self.since}"
 
     @property
     def label(self) -> str:

@@ -9,14 +9,14 @@ import zlib
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 
 from branchwise.contract.json import MAX_BODY_BYTES, load_json
-from branchwise.contract.requests import IMAGES_UNSUPPORTED, WireRequest
+from branchwise.contract.requests import IMAGES_UNSUPPORTED, Question, WireRequest
 from branchwise.contract.schema import Document
 from branchwise.errors import InputError
 
@@ -32,6 +32,8 @@ MOST_FAULTS = 20
 BYTES_IN_FLIGHT = 4 * MAX_BODY_BYTES
 READING_SECONDS = 30
 _INLINE_BYTES = 16_384
+_MANY_QUESTIONS = 1000
+_UP_TO_A_FAULT: TypeAdapter[Any] = TypeAdapter(Annotated[dict[str, Question], FailFast()])
 _DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "zstd": zstd.open}
 
 
@@ -101,6 +103,16 @@ def _has_too_many_values(body: bytes) -> bool:
     return _has_too_many_marks(b"".join(unescaped.split(b'"')[::2]))
 
 
+def _first_faulty(questions: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns only the first faulty question, since to describe thousands of faults takes seconds."""
+    try:
+        _UP_TO_A_FAULT.validate_python(questions)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        return {name: questions[name]} if name in questions else None
+    return None
+
+
 def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireRequest) -> tuple[Any, int]:
     """Returns the validated document, and its size once decompressed."""
     body = _decompressed(body, encoding, MAX_BODY_BYTES)
@@ -112,6 +124,8 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
         questions = document.get("questions") if isinstance(document, dict) else None
         if isinstance(questions, dict) and len(questions) > MOST_QUESTIONS:
             raise _too_many(f"{MOST_QUESTIONS:,} questions")
+        if isinstance(questions, dict) and len(questions) > _MANY_QUESTIONS:
+            document["questions"] = _first_faulty(questions) or questions
         return kind.model_validate(document), len(body)
     except InputError as error:
         raise _invalid([{"loc": ["body"], "msg": str(error)[:300], "type": "json_invalid"}]) from None

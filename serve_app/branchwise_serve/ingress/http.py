@@ -1,60 +1,52 @@
 """The HTTP routes. They check the key, validate and hand over; the ingress itself loads no model."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from ray import serve
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
-from branchwise.cluster.ray_compat import listen_on_node_address_only
 from branchwise.contract.requests import WireRequest
 from branchwise.errors import InputError, suggest
 from branchwise.formats.decision_log import Outcomes, new_request_id
 from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise_serve.control.controller import Controller
 from branchwise_serve.ingress import openapi
-from branchwise_serve.ingress.auth import Keys
 from branchwise_serve.ingress.body import Reader, Refusal
 from branchwise_serve.ingress.decision_log import DecisionLogger, OutcomeWriter
-from branchwise_serve.ingress.dispatch import Dispatcher
-from branchwise_serve.messages import LOST_DECISIONS, SharedState
+from branchwise_serve.ingress.dispatch import Dispatcher, Routed, refusal_of
+from branchwise_serve.ingress.listener import ARRIVED
+from branchwise_serve.ingress.pace import Pace
+from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.view import View
+from branchwise_serve.messages import QUEUE_FULL
+from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
 
 DECIDE = "/v1/systemone"
 OUTCOMES = "/v1/outcomes"
-COUNT_REPLICAS_SECONDS = 2
 
 
-class Ingress:
-    """The one deployment that takes every HTTP request."""
+class Routes:
+    """Answers each HTTP request."""
 
-    async def __init__(  # type: ignore[misc]
-        self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings
+    def __init__(
+        self, view: View, pools: Mapping[str, Pool], settings: ServeSettings, monitor: Monitor
     ) -> None:
-        listen_on_node_address_only()
+        self._view = view
+        self._pools = pools
         self._settings = settings
-        self._monitor = Monitor(settings.log)
+        self._monitor = monitor
         self._reader = Reader()
-        self._shared_state = shared_state
-        self._keys = Keys(settings.key_digests, settings.keys_file)
-        self._controller = Controller(shared_state, pools, settings, self._monitor)
-        self._dispatcher = Dispatcher(pools, self._controller, self._monitor, settings.engine.pack_tokens)
-        self._decision_logger: DecisionLogger | None = None
+        self._dispatcher = Dispatcher(pools, view, monitor)
+        self.pace = Pace()
+        self.decision_logger: DecisionLogger | None = None
         self._outcome_writer: OutcomeWriter | None = None
         if settings.decisions:
-            self._decision_logger = DecisionLogger(settings.decisions, self._monitor)
+            self.decision_logger = DecisionLogger(settings.decisions, monitor)
             self._outcome_writer = OutcomeWriter(settings.decisions)
-        self._application = serve.get_replica_context().app_name
-        self._replicas = dict.fromkeys(pools, 0)
-        self._counting = asyncio.create_task(self._keep_counting())
-        for route in self._controller.routes:
-            self._monitor.serving.labels(route.label, route.model.name).set(1)
         self._routes: dict[str, tuple[str, Callable[[Request], Awaitable[Response]]]] = {
             DECIDE: ("POST", self._decide),
             OUTCOMES: ("POST", self._outcomes),
@@ -66,8 +58,8 @@ class Ingress:
             "/openapi.json": ("GET", self._openapi),
         }
 
-    async def __call__(self, http: Request) -> Response:
-        started = time.monotonic()
+    async def respond(self, http: Request) -> Response:
+        arrived = http.scope.setdefault(ARRIVED, time.monotonic())
         path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
         logged = {"request_id": new_request_id(), "model": "", "status": 499}
         http.state.logged = logged
@@ -91,14 +83,15 @@ class Ingress:
             logged["status"] = response.status_code
         finally:  # 499 stays for a caller who has gone
             if path in (DECIDE, OUTCOMES) or logged["status"] in (401, 500):
-                self._record(path, logged, time.monotonic() - started)
-        response.headers["x-typesafe-request-id"] = str(logged["request_id"])
+                self._record(path, logged, time.monotonic() - arrived)
+        response.headers.append("x-typesafe-request-id", str(logged["request_id"]))
+        response.headers.append("x-branchwise-ingress", self._view.id)
         return response
 
     def _record(self, path: str, logged: dict[str, Any], seconds: float) -> None:
         monitor = self._monitor
         model = logged["model"]
-        monitor.log("request", path=path, ms=round(1000 * seconds, 1), **logged)
+        monitor.log("request", path=path, ms=round(1000 * seconds, 1), ingress=self._view.id, **logged)
         if path == DECIDE:
             monitor.requests.labels(model, logged["status"]).inc()
             if logged["status"] == 200:
@@ -109,7 +102,7 @@ class Ingress:
     def _authenticate(self, http: Request) -> str | None:
         if not self._settings.has_keys:
             return None
-        digest = self._keys.identify(http.headers.get("authorization", ""))
+        digest = self._view.keys.identify(http.headers.get("authorization", ""))
         if digest is None:
             raise Refusal(401, "authentication_error", "Send a valid key, as Authorization: Bearer KEY.")
         http.state.logged["key"] = digest[:8]
@@ -117,25 +110,43 @@ class Ingress:
 
     def _admit(self, http: Request) -> None:
         digest = self._authenticate(http)
-        wait = self._keys.wait_before(digest) if digest else 0
+        wait = self._view.keys.wait_before(digest) if digest else 0
         if wait:
             raise Refusal(429, "rate_limit_error", "This key is over its rate limit.", retry_seconds=wait)
 
+    def _shed(self, http: Request) -> None:
+        """Refuses a request unread if there is no room for it, whatever it asks."""
+        size = int(http.headers.get("content-length", 0))
+        refusal = None
+        if self.pace.is_too_late(http.scope[ARRIVED]):
+            refusal = Refusal(
+                529, "overloaded", "The ingress is behind. Try again shortly.", reason="ingress_behind"
+            )
+        elif all(pool.refuses(size) for pool in self._pools.values()):
+            refusal = refusal_of(QUEUE_FULL)
+        if refusal:
+            routes = self._view.table.routes
+            http.state.logged["model"] = routes[0].model.name if len(routes) == 1 else ""
+            raise refusal
+
     async def _decide(self, http: Request) -> Response:
         self._admit(http)
+        self._shed(http)
         async with self._reader.request(http, WireRequest) as (request, size):
-            number = self._controller.names.get(request.model)
+            number = self._view.names.get(request.model)
             if number is None:
                 name = request.model[:100]
                 raise Refusal(
-                    400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._controller.names)}"
+                    400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._view.names)}"
                 )
-            route = self._controller.routes[number]
+            table = self._view.table
+            route = table.routes[number]
             http.state.logged["model"] = route.model.name
             if request.x_ask:
                 request = _spelled_out(route.model, request)
                 size = len(request.model_dump_json())
-            model, answered = await self._dispatcher.answer(route, request, size)
+            routed = Routed(request, size, http.scope[ARRIVED], table, route)
+            model, answered = await self._dispatcher.answer(routed)
         phases = {phase: round(1000 * seconds, 1) for phase, seconds in answered.seconds.items()}
         http.state.logged |= {
             "model": model.name,
@@ -151,10 +162,8 @@ class Ingress:
             "server-timing": ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items()),
         }
         body = answered.body
-        if self._decision_logger:
-            body, is_logged = self._decision_logger.note(
-                http.state.logged["request_id"], model, request, body
-            )
+        if self.decision_logger:
+            body, is_logged = self.decision_logger.note(http.state.logged["request_id"], model, request, body)
             headers["x-branchwise-logged"] = str(is_logged).lower()
         return Response(body, media_type="application/json", headers=headers)
 
@@ -175,8 +184,8 @@ class Ingress:
     async def _models(self, http: Request) -> Response:
         self._authenticate(http)
         cards = []
-        for name, number in self._controller.names.items():
-            model = self._controller.routes[number].model
+        for name, number in self._view.names.items():
+            model = self._view.table.routes[number].model
             backbone = model.manifest.spec.backbone.name.rsplit("/")[-1]
             cards.append(
                 {
@@ -188,32 +197,36 @@ class Ingress:
             )
         return JSONResponse({"models": cards})
 
-    async def shared_state(self) -> SharedState:
-        return self._shared_state
-
     async def status(self) -> dict[str, Any]:
+        overview = await self._view.overview()
         models = []
-        for route in self._controller.routes:
+        for route in self._view.table.routes:
             canary = None
             if route.trial and route.tried:
                 canary = {
                     "model": route.tried.name,
                     **route.trial.model_dump(mode="json", exclude={"format_version", "version"}),
+                    **overview.figures.comparisons.get(route.trial_key, Comparison()).summary(),
                 }
-                canary |= self._controller.comparisons[route.label].summary()
             models.append(
                 {
                     "name": route.label,
                     "model": route.model.name,
-                    "replicas": self._replicas[route.pool],
+                    "replicas": overview.replicas[route.pool],
                     "canary": canary,
                 }
             )
         alerts = [
-            {"route": route, "reason": reason, "message": text}
-            for (route, reason), text in self._monitor.alerts.items()
+            {"route": route, "reason": reason, "message": message}
+            for (route, reason), message in overview.figures.alerts.items()
+            if message is not None
         ]
-        return {"models": models, "alerts": alerts}
+        return {
+            "models": models,
+            "alerts": alerts,
+            "ingresses": overview.ingresses,
+            "lost_processes": list(overview.past.losses),
+        }
 
     async def _status(self, http: Request) -> Response:
         self._authenticate(http)
@@ -224,46 +237,16 @@ class Ingress:
 
     async def _ready(self, http: Request) -> Response:
         """Says whether every pool can answer. It asks no replica, so it never wakes a pool from zero."""
-        if self._settings.min_replicas and not all(self._replicas.values()):
-            await self._count_replicas()
-            if not all(self._replicas.values()):
-                raise Refusal(503, "unavailable", "No replica can answer yet.")
+        if self._settings.min_replicas and not all(pool.replicas for pool in self._pools.values()):
+            raise Refusal(503, "unavailable", "No replica can answer yet.")
         return JSONResponse({"ready": True})
 
     async def _metrics(self, http: Request) -> Response:
-        return Response(self._monitor.exposition(list(self._replicas)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        overview = await self._view.overview()
+        return Response(overview.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _openapi(self, http: Request) -> Response:
-        return JSONResponse(openapi.document(list(self._controller.names), self._settings.has_keys))
-
-    async def _count_replicas(self) -> None:
-        with suppress(Exception):  # Serve's controller is restarting, and the last count stands
-            status = await asyncio.to_thread(serve.status)
-            deployments = status.applications[self._application].deployments
-            for pool in self._replicas:
-                self._replicas[pool] = deployments[pool].replica_states.get("RUNNING", 0)
-                self._monitor.replicas.labels(pool).set(self._replicas[pool])
-
-    async def _keep_counting(self) -> None:
-        while True:
-            await self._count_replicas()
-            if self._settings.keys_file:
-                self._keys.refresh()
-                self._monitor.alert("", "keys_unreadable", self._keys.fault)
-            await asyncio.sleep(COUNT_REPLICAS_SECONDS)
-
-    async def check_health(self) -> None:
-        tasks = [self._counting, *self._controller.tasks]
-        if self._decision_logger:
-            tasks.append(self._decision_logger.task)
-        for task in tasks:
-            if task.done():
-                task.result()
-
-    async def __del__(self) -> None:
-        """Closes the decision log. Serve awaits it once the last request has ended."""
-        if decision_logger := getattr(self, "_decision_logger", None):
-            self._shared_state.post(LOST_DECISIONS, await decision_logger.close())
+        return JSONResponse(openapi.document(list(self._view.names), self._settings.has_keys))
 
 
 def _spelled_out(model: ResolvedModel, request: WireRequest) -> WireRequest:

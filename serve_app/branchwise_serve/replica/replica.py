@@ -6,13 +6,12 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from ray import serve
-
-from branchwise.cluster.ray_compat import listen_on_node_address_only
+from branchwise.cluster import ray_compat
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.answers import Response, question_warnings, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.messages import (
     BYTES_A_TOKEN,
     QUEUE_FULL,
@@ -20,9 +19,11 @@ from branchwise_serve.messages import (
     BrokenReplica,
     Refused,
     ReplicaRequest,
-    SharedState,
+    Reply,
 )
+from branchwise_serve.replica.link_server import LinkServer
 from branchwise_serve.settings import ServeSettings
+from branchwise_serve.shared_state import TABLE, TABLE_NUMBER, ReplicaMember, SharedState
 
 # Below this, a thread costs more than the work.
 INLINE_BYTES = 8192
@@ -32,7 +33,7 @@ logger = logging.getLogger("ray.serve")
 
 
 class Replica:
-    """Answers with its pool's versions. The shared state names them, and says which are only being tried."""
+    """Answers with its pool's versions. The routing table names them, and says which are only being tried."""
 
     async def __init__(self, pool: str, shared_state: SharedState, settings: ServeSettings) -> None:  # type: ignore[misc]
         # Imported here so that the ingress, which imports this module, never loads torch.
@@ -40,21 +41,28 @@ class Replica:
         from branchwise_serve.replica.versions import Versions
 
         require_assigned_gpu()
-        listen_on_node_address_only()
+        ray_compat.listen_on_node_address_only()
         self._pool = pool
         self._shared_state = shared_state
         self._settings = settings
-        self._id = serve.get_replica_context().replica_id.unique_id
+        self._table: RoutingTable = shared_state.read(TABLE)
         self._scheduler = Scheduler(
             settings.engine.pack_tokens, settings.queue_tokens, settings.queue_seconds
         )
         self._versions = Versions(settings.engine, self._scheduler)
         self._was_asked = False
+        self._is_broken = False
         self._updating: asyncio.Task[None] | None = None
         await self._update()
+        self._links = LinkServer(self._decide)
+        name, node = ray_compat.actor_name_and_node()
+        self._member = ReplicaMember(name, node, pool, await self._links.listen(node), self._links.secret)
+        shared_state.post(self._member.key, self._member)
 
     def _wanted(self) -> Mapping[str, tuple[ResolvedModel, bool]]:
-        return self._shared_state.read(self._pool)
+        if self._shared_state.read(TABLE_NUMBER) > self._table.number:
+            self._table = self._shared_state.read(TABLE)
+        return self._table.versions_of(self._pool)
 
     async def _update(self) -> None:
         for model, is_serving in self._wanted().values():
@@ -64,13 +72,31 @@ class Replica:
 
     async def check_health(self) -> None:
         """Raises if it is broken, and lets retired versions go. Serve calls it every few seconds."""
-        self._scheduler.check_health()
+        try:
+            self._scheduler.check_health()
+        except Exception:
+            self._give_up()
+            raise
         if self._updating and self._updating.done():
             error = self._updating.exception()
             if error:
                 logger.error("A replica could not update its versions: %r", error)
         if self._updating is None or self._updating.done():
             self._updating = asyncio.create_task(self._update())
+
+    def _give_up(self) -> None:
+        self._is_broken = True
+        self._links.stop_taking_requests()
+
+    async def __del__(self) -> None:
+        """Serve awaits this. A broken replica leaves its post, so that the controller reports it."""
+        if hasattr(self, "_member"):
+            await self._links.drain()
+            if not self._is_broken:
+                self._shared_state.remove(self._member.key)
+
+    async def wake(self) -> None:
+        self._was_asked = True
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         scheduler = self._scheduler
@@ -89,28 +115,30 @@ class Replica:
             return str(error) or repr(error)
         return None
 
-    async def decide(self, job: ReplicaRequest) -> Answered | Refused | BrokenReplica:
+    async def _decide(self, job: ReplicaRequest) -> Reply:
         from branchwise.decider import respond
         from branchwise_serve.replica.model_thread import Broken
         from branchwise_serve.replica.scheduler import Expired, LargeQueueFull, QueueFull
         from branchwise_serve.replica.versions import in_a_brief_thread
 
-        arrived = time.monotonic()
         self._was_asked = True
         pack_tokens = self._settings.engine.pack_tokens
         is_small = job.size <= INLINE_BYTES
         try:
             if job.model not in self._versions.held:  # it started during a rollout
                 await self._versions.add(self._wanted()[job.model][0])
+            arrived = time.monotonic()
             with self._versions.using(job.model) as loaded:
                 guess = job.size // BYTES_A_TOKEN
                 with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
                     render = partial(loaded.engine.renderer.render, job.request)
                     rendered = render() if is_small else await asyncio.to_thread(render)
                 queued = time.monotonic()
-                outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror)
+                waited = job.waited + queued - arrived
+                outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror, waited=waited)
         except Broken:
-            return BrokenReplica(self._id)
+            self._give_up()
+            return BrokenReplica()
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
         except LargeQueueFull:
@@ -141,6 +169,6 @@ class Replica:
             pack_fill=outcome.computed_tokens / outcome.passes / pack_tokens,
             computed_tokens=outcome.computed_tokens / outcome.pack_requests,
             reused_tokens=outcome.reused_tokens / outcome.pack_requests,
-            replica=self._id,
+            replica=self._member.id,
             queued_tokens=self._scheduler.queued_tokens,
         )

@@ -158,7 +158,12 @@ class Scheduler:
         )
 
     async def submit(
-        self, engine: Engine, rendered: Rendered, is_mirror: bool = False, is_probe: bool = False
+        self,
+        engine: Engine,
+        rendered: Rendered,
+        is_mirror: bool = False,
+        is_probe: bool = False,
+        waited: float = 0,
     ) -> Computed:
         """Runs a request. A probe is never refused and never expires, so a rollout works under any load."""
         self._model_thread.check()
@@ -169,7 +174,7 @@ class Scheduler:
             queue = self._large if is_large else self._small
             queue.append(waiting)
             if not is_probe:
-                waiting.expiry = loop.call_later(self._queue_seconds, waiting.end, Expired())
+                waiting.expiry = loop.call_later(self._queue_seconds - waited, waiting.end, Expired())
             if self._draining is None or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
             self._unanswered.add(waiting)

@@ -63,6 +63,10 @@ def test_values_are_kept_apart_by_namespace(cluster):
     ray_compat.store_value("one", "key", b"value")
     assert ray_compat.stored_value("one", "key") == b"value"
     assert ray_compat.stored_value("another", "key") is None
+    assert (ray_compat.stored_keys("one", "k"), ray_compat.stored_keys("one", "x")) == (["key"], [])
+    assert ray_compat.stored_values("one", ["key", "gone"]) == {"key": b"value"}
+    ray_compat.delete_value("one", "key")
+    assert ray_compat.stored_value("one", "key") is None
 
 
 def test_the_machines_size_is_read():

@@ -51,7 +51,7 @@ def test_a_typed_file_that_names_no_version_is_of_the_first(tmp_path):
     assert read_settings(TypedDuration, tmp_path / "duration.yaml").seconds == 7200
 
 
-@pytest.mark.parametrize("path", ["layers", "spec.layers", "spec.limits.layers", "calibration.bias"])
+@pytest.mark.parametrize("path", ["layers", "spec.experts", "spec.limits.layers", "calibration.bias"])
 def test_a_checkpoint_with_a_key_from_a_later_release_is_refused(backbone, tmp_path, path):
     file = save_checkpoint(tmp_path / "model", backbone) / "manifest.json"
     section = manifest = json.loads(file.read_text())

@@ -1,24 +1,29 @@
-"""What a canary leaves in the log and the metrics. The replicas are stand-ins that fail on demand."""
+"""From the dispatcher to the replicas, over real links. The models are stand-ins that fail on demand."""
 
 import asyncio
 import json
-from collections import defaultdict
-from contextlib import nullcontext
+import pickle
+import time
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from ray.serve.exceptions import DeploymentUnavailableError
 
 from branchwise import Request
 from branchwise.artifacts.ref import FolderRef
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.aliases import Canary
-from branchwise_serve.control.canary import Comparison
 from branchwise_serve.control.routes import Route
 from branchwise_serve.ingress.body import Refusal
-from branchwise_serve.ingress.dispatch import Dispatcher
-from branchwise_serve.messages import QUEUE_FULL, Answered, Refused
+from branchwise_serve.ingress.dispatch import Dispatcher, Routed
+from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.link import Link
+from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused
 from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.replica.link_server import LinkServer
+from branchwise_serve.shared_state import ReplicaMember
 from calling import REQUEST
 
 ANSWERED = Answered(
@@ -26,65 +31,203 @@ ANSWERED = Answered(
 )
 
 
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+async def answers(job):
+    return ANSWERED
+
+
+class Endpoint:
+    def __init__(self, backbone, log):
+        self.route = Route(fetch_model(f"base:{backbone}"), "pool")
+        self.monitor = Monitor(log)
+        self.handle = SimpleNamespace(wake=SimpleNamespace(remote=None))
+        self.pool = Pool(self.handle, 8192)
+        self.dispatcher = Dispatcher({"pool": self.pool}, SimpleNamespace(using=nullcontext), self.monitor)
+
+    async def add_replica(self, name, decide):
+        server = LinkServer(decide)
+        port = await server.listen("127.0.0.1")
+        self.pool.connect_to([ReplicaMember(name, "127.0.0.1", "pool", port, server.secret)])
+        await until(lambda: name in [replica.id for replica in self.pool.replicas])
+        return server
+
+    async def status(self, size=10, state="a box"):
+        request = Request(**REQUEST | {"state": state})
+        try:
+            await self.dispatcher.answer(Routed(request, size, time.monotonic(), None, self.route))
+        except Refusal as refusal:
+            return refusal.status
+        return 200
+
+    def total(self, name):
+        families = self.monitor.registry.collect()
+        return sum(
+            one.value for family in families for one in family.samples if one.name == f"branchwise_{name}"
+        )
+
+
+@pytest.fixture
+def endpoint(backbone, tmp_path):
+    return Endpoint(backbone, tmp_path / "log")
+
+
 @pytest.mark.parametrize("is_shadow", [True, False])
 @pytest.mark.parametrize(
     ("reply", "errors"), [(ANSWERED, 0), (ValueError("broken"), 1), (Refused("max_tokens_exceeded", ""), 0)]
 )
 def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
-    backbone, tmp_path, is_shadow, reply, errors
+    endpoint, tmp_path, is_shadow, reply, errors
 ):
-    holder, monitor = fetch_model(f"base:{backbone}"), Monitor(tmp_path / "log")
-    trial, tried = (
-        Canary(version=2, share=1, is_shadow=is_shadow),
-        replace(holder, ref=FolderRef("new"), name="new"),
-    )
+    holder = endpoint.route.model
+    tried = replace(holder, ref=FolderRef("new"), name="new")
+    endpoint.route = Route(holder, "pool", "champion", Canary(version=2, share=1, is_shadow=is_shadow), tried)
 
     async def decide(job):
         if job.model == "new" and isinstance(reply, Exception):
             raise reply
         return reply if job.model == "new" else ANSWERED
 
-    async def ask():
-        pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
-        dispatcher = Dispatcher(
-            pools, SimpleNamespace(using=nullcontext, comparisons=defaultdict(Comparison)), monitor, 2048
-        )
-        await dispatcher.answer(Route(holder, "pool", "champion", trial, tried), Request(**REQUEST), 10)
-        await asyncio.gather(*dispatcher._mirrors)
+    async def run():
+        await endpoint.add_replica("one", decide)
+        assert await endpoint.status() == 200
+        await asyncio.gather(*endpoint.dispatcher._mirrors)
 
-    def total(name):
-        return sum(
-            own.value for family in monitor.registry.collect() for own in family.samples if own.name == name
-        )
-
-    asyncio.run(ask())
-    assert (total("branchwise_canary_errors_total"), total("branchwise_guard_warnings_total")) == (errors, 1)
-    assert [json.loads(line)["cause"] for line in (tmp_path / "log").open()] == [
-        "ValueError('broken')"
-    ] * errors
+    asyncio.run(run())
+    assert (endpoint.total("canary_errors_total"), endpoint.total("guard_warnings_total")) == (errors, 1)
+    causes = [json.loads(line)["cause"] for line in (tmp_path / "log").read_text().splitlines()]
+    assert causes == ["ValueError('broken')"] * errors
 
 
-def test_while_a_queue_is_full_the_ingress_refuses_by_itself_until_an_answer_comes(
-    backbone, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("branchwise_serve.ingress.dispatch.FULL_SECONDS", 600)
-    route, sizes = Route(fetch_model(f"base:{backbone}"), "pool"), []
+def test_while_a_queue_is_full_the_ingress_refuses_by_itself_until_an_answer_comes(endpoint, monkeypatch):
+    monkeypatch.setattr("branchwise_serve.ingress.pool.FULL_SECONDS", 600)
+    sizes, may_end = [], asyncio.Event()
 
     async def decide(job):
         sizes.append(job.size)
+        if job.size == 1:
+            await may_end.wait()
         return {9: Refused("queue_full", "For large ones."), 10: QUEUE_FULL}.get(job.size, ANSWERED)
 
-    async def statuses():
-        pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
-        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), Monitor(tmp_path / "log"), 2048)
-        for size in (9, 10, 11, 10**6, 12):
-            try:
-                await dispatcher.answer(route, Request(**REQUEST), size)
-                yield 200
-            except Refusal as refusal:
-                yield refusal.status
+    async def run():
+        await endpoint.add_replica("one", decide)
+        queued = asyncio.create_task(endpoint.status(1))
+        await until(lambda: sizes)
+        assert [await endpoint.status(size) for size in (9, 10, 11, 10**6)] == [529, 529, 529, 200]
+        assert endpoint.pool.refuses(11) and not endpoint.pool.refuses(10**6)
+        may_end.set()
+        assert (await queued, await endpoint.status(12)) == (200, 200)
 
-    async def collect():
-        return [status async for status in statuses()]
+    asyncio.run(run())
+    assert sizes == [1, 9, 10, 10**6, 12]
 
-    assert (asyncio.run(collect()), sizes) == ([529, 529, 529, 200, 200], [9, 10, 10**6, 12])
+
+@pytest.mark.parametrize("fault", ["is full", "is broken", "dies"])
+def test_another_replica_answers_for_one_that_cannot(endpoint, fault):
+    asked = []
+
+    async def run():
+        async def faulty(job):
+            asked.append(job)
+            if fault == "dies":
+                next(iter(server._links)).close()
+            return QUEUE_FULL if fault == "is full" else BrokenReplica()
+
+        server = await endpoint.add_replica("faulty", faulty)
+        await endpoint.add_replica("well", answers)
+        assert [await endpoint.status(state=str(number)) for number in range(20)] == [200] * 20
+
+    asyncio.run(run())
+    assert asked
+    if fault != "is full":
+        assert (len(asked), endpoint.total("retries_total")) == (1, 1)
+
+
+def test_a_draining_replica_answers_what_it_has_and_gets_no_more(endpoint):
+    asked, may_end = [], asyncio.Event()
+
+    async def slow(job):
+        asked.append(job)
+        await may_end.wait()
+        return ANSWERED
+
+    async def run():
+        server = await endpoint.add_replica("leaving", slow)
+        in_hand = asyncio.create_task(endpoint.status())
+        await until(lambda: asked)
+        draining = asyncio.create_task(server.drain())
+        await endpoint.add_replica("staying", answers)
+        await until(lambda: len(endpoint.pool.replicas) == 1)
+        assert (await endpoint.status(), draining.done()) == (200, False)
+        may_end.set()
+        assert await in_hand == 200
+        await until(draining.done)
+
+    asyncio.run(run())
+    assert (len(asked), endpoint.total("retries_total")) == (1, 0)
+
+
+def test_a_replica_drops_a_request_whose_caller_has_gone(endpoint):
+    events = []
+
+    async def forever(job):
+        events.append("began")
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        events.append("dropped")
+
+    async def run():
+        await endpoint.add_replica("one", forever)
+        request = asyncio.create_task(endpoint.status())
+        await until(lambda: events)
+        request.cancel()
+        await until(lambda: events == ["began", "dropped"])
+        assert endpoint.pool.replicas[0].load == 0
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("outcome", "status"), [("starts", 200), ("has failed", 503), ("stops", 503)])
+def test_requests_to_an_empty_pool_wake_it_once_and_only_so_many_wait(endpoint, monkeypatch, outcome, status):
+    monkeypatch.setattr("branchwise_serve.ingress.pool.WAITING_FOR_A_REPLICA", 3)
+    calls = []
+
+    async def wake():
+        calls.append(outcome)
+        if outcome == "has failed":
+            raise DeploymentUnavailableError("pool")
+        if outcome == "starts":
+            await endpoint.add_replica("one", answers)
+        else:
+            endpoint.pool.stop_waiting()
+        await asyncio.Future()
+
+    async def run():
+        endpoint.handle.wake.remote = wake
+        return await asyncio.gather(*(endpoint.status() for _ in range(4)))
+
+    assert (asyncio.run(run()), len(calls)) == ([status] * 3 + [529], 1)
+
+
+def test_a_replica_reads_nothing_from_a_caller_without_its_secret():
+    asked = []
+
+    async def decide(job):
+        asked.append(job)
+
+    async def run():
+        server = LinkServer(decide)
+        port = await server.listen("127.0.0.1")
+        assert await Link.dial("127.0.0.1", port, bytes(32)) is None
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        message = pickle.dumps([(0, "a request")])
+        writer.write(bytes(32) + len(message).to_bytes(8) + message)
+        assert await reader.read() == b""
+        assert await Link.dial("127.0.0.1", port, server.secret)
+
+    asyncio.run(run())
+    assert not asked

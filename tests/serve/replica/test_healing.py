@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from answers import save_checkpoint
-from branchwise import Request
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine import layers, runners
 from branchwise.model.tree.engine.engine import TreeEngine
-from branchwise_serve.control.routes import Route
 from branchwise_serve.replica.scheduler import Scheduler
 from branchwise_serve.replica.versions import Versions
 from calling import REQUEST
@@ -96,37 +93,6 @@ def test_a_hung_pass_fails_the_health_check_and_frees_its_requests(engine, monke
         may_end.set()
 
 
-def test_the_ingress_asks_another_replica_and_goes_on_avoiding_the_broken_one(backbone, tmp_path):
-    from branchwise_serve.ingress.affinity import CacheRouter
-    from branchwise_serve.ingress.dispatch import Dispatcher
-    from branchwise_serve.messages import Answered, BrokenReplica
-    from branchwise_serve.observability.metrics import Monitor
-
-    router, asked = CacheRouter.__new__(CacheRouter), []
-    router.initialize_state()
-    ids = [type("Id", (), {"unique_id": name})() for name in ("broken", "well")]
-    router._in_flight[ids[1]]["a request"] = [10**6]  # so the broken one looks the better choice
-
-    async def decide(job):
-        pending = SimpleNamespace(args=[job], routing_context=SimpleNamespace())
-        ranks = await router.choose_replicas([SimpleNamespace(replica_id=each) for each in ids], pending)
-        asked.append(name := ranks[0][0].replica_id.unique_id)
-        return (
-            BrokenReplica(name)
-            if name == "broken"
-            else Answered("{}", [], [], [], [], 9, {}, 1, 0.5, 9, 0, name, 0)
-        )
-
-    async def run():
-        pools = {"pool": SimpleNamespace(decide=SimpleNamespace(remote=decide))}
-        dispatcher = Dispatcher(pools, SimpleNamespace(using=nullcontext), Monitor(tmp_path / "log"), 2048)
-        for _ in range(2):
-            await dispatcher.answer(Route(fetch_model(f"base:{backbone}"), "pool"), Request(**REQUEST), 10)
-
-    asyncio.run(run())
-    assert asked == ["broken", "well", "well"]
-
-
 def test_requests_are_answered_rightly_all_through_a_compile_and_a_merge(backbone, tmp_path, monkeypatch):
     old, new = (fetch_model(save_checkpoint(tmp_path / f"{n}", backbone, seed=n)) for n in (1, 2))
     adapter = new.checkpoint.folder / "adapter" / "adapter_model.safetensors"
@@ -154,7 +120,7 @@ def test_requests_are_answered_rightly_all_through_a_compile_and_a_merge(backbon
         await versions.add(new)
         expected = {uri: await ask(uri) for uri in (old.uri, new.uri)}
         monkeypatch.undo()
-        monkeypatch.setattr(layers, "projection", after_a_request(layers.projection, new.uri))
+        monkeypatch.setattr(layers, "stacked", after_a_request(layers.stacked, new.uri))
         await versions.keep_only(lambda: {new.uri})
         return expected
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from branchwise_serve.messages import Answered
 
-LATENCIES_KEPT = 10_000
+LATENCIES_KEPT = 2000
 
 
 @dataclass
@@ -19,6 +19,12 @@ class Side:
     errors: int = 0
     refused: int = 0
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=LATENCIES_KEPT))
+
+    def add(self, other: "Side") -> None:
+        self.requests += other.requests
+        self.errors += other.errors
+        self.refused += other.refused
+        self.seconds = deque([*self.seconds, *other.seconds])
 
     def summary(self) -> dict[str, Any]:
         p50, p95 = (1000 * np.quantile(self.seconds, [0.5, 0.95])).tolist() if self.seconds else (None, None)
@@ -45,6 +51,12 @@ class Comparison:
         self.questions += len(first.winners)
         self.disagreements += differing
         return differing
+
+    def add(self, other: "Comparison") -> None:
+        self.holder.add(other.holder)
+        self.candidate.add(other.candidate)
+        self.questions += other.questions
+        self.disagreements += other.disagreements
 
     def summary(self) -> dict[str, Any]:
         return {

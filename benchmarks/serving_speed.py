@@ -1,0 +1,152 @@
+"""The endpoint's speed: against the release, bare uvicorn, a FastAPI server and `Decider`."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import uvloop
+
+from branchwise import Decider
+from branchwise.formats.decision_log import DecisionLog, read_lines
+from branchwise.lifecycle.resolve import fetch_model
+from callers import Callers, on_the_wire
+from endpoints import QUESTIONS, Server, endpoint, peer, requests, row
+from optimised import banking_texts
+from release import RELEASE, checked_out
+from timing import seconds
+
+MANY = 64
+# As many as the default queue holds for SmolLM2-135M on 2 cores.
+FEW = 16
+IDLE_REQUESTS = 60
+# Until the release has measured its speed, its queue is too short for that many callers.
+ROOM = "--queue-tokens=100000"
+# In which the other's threads stop spinning.
+PAUSE_SECONDS = 0.1
+
+
+def messages(count: int) -> list[bytes]:
+    return list(map(on_the_wire, requests(count)))
+
+
+def rate_and_cpu(server: Server, count: int) -> tuple[float, float]:
+    """Returns the requests a second, and each one's milliseconds of CPU outside the model's replica."""
+    batch = messages(count)
+    before = server.cpu_outside_the_replicas()
+    rate = server.rate(batch, MANY)
+    return rate, 1000 * (server.cpu_outside_the_replicas() - before) / count
+
+
+async def added_to_an_idle_request(server: Server, decider: Decider) -> float:
+    """Returns the milliseconds by which the endpoint is slower than `Decider`."""
+    added = []
+    with Callers(server.port) as callers:
+        for request in requests(IDLE_REQUESTS):
+            time.sleep(PAUSE_SECONDS)
+            own = seconds(lambda request=request: decider.decide(request))
+            time.sleep(PAUSE_SECONDS)
+            reply = await callers.send(on_the_wire(request))
+            assert reply.status == 200
+            added.append(reply.seconds - own)
+    return 1000 * median(added)
+
+
+def transport(tiny: str, repeats: int) -> Iterator[bool]:
+    """A tiny backbone, so that the time is the transport's. Each server has the machine to itself."""
+    decider = Decider.load(tiny)
+
+    def measured(server: Server, count: int) -> tuple[float, float, float]:
+        rate_and_cpu(server, count // 4)
+        rates, costs = zip(*(rate_and_cpu(server, count) for _ in range(repeats)), strict=True)
+        return median(rates), median(costs), uvloop.run(added_to_an_idle_request(server, decider))
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        endpoint(tiny, ROOM, PYTHONPATH=checked_out(Path(folder))) as old,
+    ):
+        old_rate, old_cost, old_added = measured(old, 500)
+    with endpoint(tiny, ROOM) as new:
+        rate, cost, added = measured(new, 3000)
+        before = new.cpu_seconds(":ingress"), time.process_time()
+        new.rate(messages(3000), MANY)
+        ingress, generator = new.cpu_seconds(":ingress") - before[0], time.process_time() - before[1]
+    with peer(sys.executable, "bare_uvicorn.py") as bare:
+        bare_cost = median(rate_and_cpu(bare, 10_000)[1] for _ in range(repeats))
+    figure = f"{rate / old_rate:.1f}x {RELEASE}: {rate:.0f} a second against {old_rate:.0f}"
+    yield row(f"A tiny backbone, {MANY} callers", figure, "5x", rate >= 5 * old_rate)
+    figure = f"{cost / bare_cost:.1f}x bare uvicorn: {cost:.2f} ms against {bare_cost:.2f}"
+    yield row("CPU for each request, outside the replica", figure, "8x", cost <= 8 * bare_cost)
+    figure = f"{added / old_added:.2f}x {RELEASE}: {added:.1f} ms against {old_added:.1f}"
+    yield row("Added to one idle request", figure, "a third", added <= old_added / 3)
+    print(
+        f"CPU ms a request: ingress {ingress / 3:.2f}, callers {generator / 3:.2f}, {RELEASE} {old_cost:.1f}"
+    )
+
+
+def _share_of_decider(server: Server, model: str, batch: list[dict], callers: int) -> tuple[float, float]:
+    """Returns the endpoint's rate, and that over the rate of a `Decider` with an empty cache."""
+    decider = Decider.load(model)
+    decider.decide(batch[0] | {"state": "Warming up."})
+    in_process = len(batch) / seconds(lambda: decider.decide_many(batch))
+    rate = server.rate(list(map(on_the_wire, batch)), callers)
+    return rate, rate / in_process
+
+
+def causal(model: str, repeats: int) -> Iterator[bool]:
+    with endpoint(model) as server:
+        server.rate(messages(2 * FEW), FEW)
+        turns = [_share_of_decider(server, model, requests(96), FEW) for _ in range(repeats)]
+    rate, share = map(median, zip(*turns, strict=True))
+    yield row(f"{model}, {FEW} callers", f"{share:.0%} of Decider, {rate:.1f} a second", "90%", share >= 0.9)
+
+
+def encoder(model: str, data: Path, peers: Path, repeats: int) -> Iterator[bool]:
+    """Each repeat has a share of the test rows to itself, so no state is cached."""
+    texts = banking_texts(data)
+    backbone = fetch_model(model).manifest.spec.backbone.name
+    turns = []
+    with (
+        endpoint(model) as ours,
+        peer(peers, "fastapi_peer.py", backbone, data / "banking77" / "test.csv") as theirs,
+    ):
+        for number in range(repeats):
+            batch = [
+                {"model": "jev-latest", "state": text, "x_ask": "all"} for text in texts[number::repeats]
+            ]
+            rates = [
+                theirs.rate([on_the_wire(one, path) for one in batch], MANY) for path in ("/each", "/batched")
+            ]
+            rate, share = _share_of_decider(ours, model, batch, MANY)
+            turns.append((rate, share, *rates, rate / max(rates)))
+    rate, share, each, batched, lead = map(median, zip(*turns, strict=True))
+    title = f"The Banking77 encoder, {MANY} callers"
+    figure = f"{lead:.2f}x FastAPI: {rate:.0f} a second against {batched:.0f} batched and {each:.0f} singly"
+    yield row(title, figure, "1.5x", lead >= 1.5)
+    yield row(title, f"{share:.0%} of Decider", "60%", share >= 0.6)
+
+
+def with_the_log(model: str, repeats: int) -> Iterator[bool]:
+    """Two endpoints take short turns on the same requests, and each goes first as often."""
+    with tempfile.TemporaryDirectory() as folder:
+        logging = (
+            f"--decisions={folder}",
+            r"--redact=EMAIL=(?<![\w.+-])[\w.+-]+@[\w.-]+",
+            f"--explore={min(QUESTIONS)}=0.1",
+        )
+        with endpoint(model) as plain, endpoint(model, *logging) as logged:
+
+            def ratio(number: int, batch: list[bytes]) -> float:
+                rates = {server: server.rate(batch, FEW) for server in (plain, logged)[:: (-1) ** number]}
+                return rates[logged] / rates[plain]
+
+            ratio(0, messages(FEW))
+            ratios = [ratio(number, messages(FEW)) for number in range(4 * repeats)]
+        written = sum(1 for file in DecisionLog.open(folder).files("decisions") for _ in read_lines(file))
+    figure = (
+        f"{median(ratios):.1%} of that without ({min(ratios):.0%} to {max(ratios):.0%}), {written} logged"
+    )
+    is_met = median(ratios) >= 0.95 and written == FEW * (1 + len(ratios))
+    yield row("Throughput with the decision log", figure, "95%", is_met)

@@ -1,0 +1,40 @@
+"""The routing table: which versions answer, and which others the replicas must still hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise_serve.control.routes import Route
+from branchwise_serve.shared_state import TABLE, TABLE_NUMBER, SharedState
+
+
+@dataclass(frozen=True)
+class Spare:
+    """A version on its way in or out."""
+
+    model: ResolvedModel
+    since: int
+    """From this table on, it is held only for requests that chose it by an earlier one."""
+
+
+@dataclass(frozen=True)
+class RoutingTable:
+    """Every change makes a new table, with the next number. Only the controller publishes them."""
+
+    routes: tuple[Route, ...]
+    number: int = 1
+    spares: Mapping[tuple[str, str], Spare] = field(default_factory=dict)
+    """By pool and URI."""
+
+    def versions_of(self, pool: str) -> dict[str, tuple[ResolvedModel, bool]]:
+        """Returns by URI each version that the pool may hold, and whether a new replica must load it."""
+        routes = [route for route in self.routes if route.pool == pool]
+        versions = {
+            uri: (spare.model, False) for (held_by, uri), spare in self.spares.items() if held_by == pool
+        }
+        versions |= {route.tried.uri: (route.tried, False) for route in routes if route.tried}
+        return versions | {route.model.uri: (route.model, True) for route in routes}
+
+    def publish(self, shared_state: SharedState) -> None:
+        shared_state.post(TABLE, self)
+        shared_state.post(TABLE_NUMBER, self.number)

@@ -1,0 +1,70 @@
+"""One ingress, from its start to its stop."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from branchwise.cluster import ray_compat
+from branchwise_serve.ingress.http import Routes
+from branchwise_serve.ingress.listener import Listener
+from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.view import View
+from branchwise_serve.messages import BYTES_A_TOKEN
+from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.settings import ServeSettings
+from branchwise_serve.shared_state import LOST_DECISIONS, SharedState
+
+
+class Ingress:
+    """The deployment that takes HTTP requests: on its own port, or else from Serve's proxy."""
+
+    async def __init__(  # type: ignore[misc]
+        self, shared_state: SharedState, pools: Mapping[str, Any], controller: Any, settings: ServeSettings
+    ) -> None:
+        """`controller` is given only so that Serve deploys it."""
+        ray_compat.listen_on_node_address_only()
+        self._shared_state = shared_state
+        monitor = Monitor(settings.log)
+        large_bytes = BYTES_A_TOKEN * settings.engine.pack_tokens
+        self._pools = {name: Pool(handle, large_bytes) for name, handle in pools.items()}
+        self._view = View(shared_state, self._pools, settings.aliases, monitor)
+        await self._view.start()
+        routes = Routes(self._view, self._pools, settings, monitor)
+        self._listener = None
+        if settings.port:
+            self._listener = Listener(routes.respond, settings.host, settings.port)
+        if settings.decisions:
+            shared_state.post(LOST_DECISIONS + self._view.id, None)
+        self._routes = routes
+
+    async def __call__(self, http: Request) -> Response:
+        return await self._routes.respond(http)
+
+    async def shared_state(self) -> SharedState:
+        return self._shared_state
+
+    async def status(self) -> dict[str, Any]:
+        return await self._routes.status()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"load": self._routes.pace.load()}
+
+    async def check_health(self) -> None:
+        for part in (self._view, self._listener, self._routes.decision_logger):
+            if part and part.task.done():
+                part.task.result()
+
+    async def __del__(self) -> None:
+        """Serve awaits this. It answers the requests in hand, and then closes the decision log."""
+        if not hasattr(self, "_routes"):  # it did not start
+            return
+        for pool in self._pools.values():
+            pool.stop_waiting()
+        if self._listener:
+            await asyncio.gather(self._listener.close(), return_exceptions=True)
+        if decision_logger := self._routes.decision_logger:
+            self._shared_state.post(LOST_DECISIONS + self._view.id, await decision_logger.close())
+        await self._view.leave()

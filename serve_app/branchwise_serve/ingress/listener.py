@@ -1,0 +1,155 @@
+"""The endpoint's port. Each ingress opens it itself, and the kernel shares new connections among them."""
+
+import asyncio
+import resource
+import socket
+import struct
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from branchwise_serve.ingress.body import READING_SECONDS
+from branchwise_serve.settings import APP_NAME, KEEP_ALIVE_SECONDS
+
+ARRIVED = "branchwise.arrived"
+_CONNECTION = "branchwise.connection"
+# A connection stays with its ingress. Once it is this old a reply closes it, so a new ingress gets its share.
+CONNECTION_SECONDS = 30
+# Before it stops, its replies close their connections for this long, so that no caller is cut off mid-send.
+LAME_DUCK_SECONDS = 1
+MOST_HEADER_BYTES = 2**20
+BACKLOG = 4096
+# `tcpi_last_data_recv` in Linux's `tcp_info`, in milliseconds. It moves in steps of up to 10.
+_SINCE_LAST_DATA = struct.Struct("52xI")
+_CLOCK_STEP_MS = 10
+
+
+class _Connection(HttpToolsProtocol):
+    """uvicorn's protocol, which also times a request's arrival, and closes a connection of no more use."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.answering: asyncio.Task[Any] | None = None
+        self._useless_at = time.monotonic() + READING_SECONDS
+        self._header_bytes: int | None = None
+        self._keeps_alive = True
+
+    def close_if_useless(self) -> None:
+        if self.answering is None and time.monotonic() > self._useless_at:
+            self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+            if self._header_bytes > MOST_HEADER_BYTES:
+                self.send_400_response("The headers are too long.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        now = time.monotonic()
+        self._useless_at = now + READING_SECONDS
+        self._header_bytes = 0
+        # While the ingress is behind, a request waits in the kernel before anything here sees it.
+        connection = self.transport.get_extra_info("socket")
+        (waited_ms,) = _SINCE_LAST_DATA.unpack(
+            connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_DATA.size)
+        )
+        scope: Any = self.scope
+        scope[ARRIVED] = now - waited_ms / 1000 if waited_ms > _CLOCK_STEP_MS else now
+        scope[_CONNECTION] = self
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._header_bytes = None
+        # To close on a body that is still arriving resets the connection, and the caller never sees why.
+        self._keeps_alive = self.cycle.keep_alive
+        self.cycle.keep_alive = True
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.cycle.response_started:
+            self.cycle.keep_alive &= self._keeps_alive
+        elif not self.parser.should_keep_alive():
+            self.shutdown()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._useless_at = time.monotonic() + KEEP_ALIVE_SECONDS
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.answering:
+            self.answering.cancel()
+
+
+class Listener:
+    """Serves HTTP on the ingress's own event loop, with no proxy between."""
+
+    def __init__(self, respond: Callable[[Request], Awaitable[Response]], host: str, port: int) -> None:
+        self._respond = respond
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listening = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, reuse_port=True, dualstack_ipv6=host == "::"
+        )
+        config = uvicorn.Config(
+            self._application,
+            interface="asgi3",
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            limit_connection_max_age=CONNECTION_SECONDS,
+            timeout_lame_duck=LAME_DUCK_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        self.task = asyncio.create_task(self._serve(listening))
+
+    async def _serve(self, listening: socket.socket) -> None:
+        serving = asyncio.create_task(self._server.serve([listening]))
+        while not serving.done():
+            await asyncio.wait([serving], timeout=1)
+            connections: Any = self._server.server_state.connections
+            for connection in list(connections):
+                connection.close_if_useless()
+        serving.result()
+
+    async def _application(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: _Connection = scope[_CONNECTION]
+        request = Request(scope, receive)
+        connection.answering = asyncio.current_task()
+        with suppress(asyncio.CancelledError):  # the caller has hung up
+            try:
+                response = _as_serves_proxy(scope["path"]) or await self._respond(request)
+            finally:
+                connection.answering = None
+            request_id = request.headers.get("x-request-id") or response.headers.get("x-typesafe-request-id")
+            if request_id:
+                response.headers.append("x-request-id", request_id)
+            await response(scope, receive, send)
+
+    async def close(self) -> None:
+        """Returns once the requests in hand have been answered."""
+        self._server.should_exit = True
+        await self.task
+
+
+def _as_serves_proxy(path: str) -> Response | None:
+    """Answers the two routes of Serve's proxy, which load balancers and KubeRay probe."""
+    if path == "/-/healthz":
+        return PlainTextResponse("success")
+    return JSONResponse({"/": APP_NAME}) if path == "/-/routes" else None

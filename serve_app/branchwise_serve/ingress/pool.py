@@ -1,0 +1,183 @@
+"""An ingress's connections to the replicas of one pool."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import DeploymentUnavailableError
+
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise_serve.ingress.affinity import CacheRouter, affinity
+from branchwise_serve.link import Link
+from branchwise_serve.messages import DRAINING, QUEUE_FULL, BrokenReplica, ReplicaRequest, Reply
+from branchwise_serve.shared_state import ReplicaMember
+
+# Requests in one replica's hands. So many that its limit in tokens is usually met first.
+MOST_IN_HAND = 4096
+WAITING_FOR_A_REPLICA = 1024
+# A full queue has room for as many as leave it. After this long it may have grown, so it is tried again.
+FULL_SECONDS = 0.25
+WAKING_SECONDS = 0.5
+
+
+class NoReplica(Exception):
+    """No replica is running, and none will come."""
+
+
+class Connection:
+    """The requests that this ingress has in one replica's hands."""
+
+    def __init__(self, id: str, link: Link) -> None:
+        self.id = id
+        self.load = 0
+        """Their bytes."""
+        self.is_usable = True
+        self._link = link
+        self._numbers = itertools.count()
+        self._in_hand: dict[int, asyncio.Future[Reply]] = {}
+        self._room = MOST_IN_HAND
+        self._room_until = -math.inf
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._in_hand) >= (self._room if time.monotonic() < self._room_until else MOST_IN_HAND)
+
+    async def ask(self, job: ReplicaRequest) -> Reply:
+        number = next(self._numbers)
+        self._in_hand[number] = waiting = asyncio.get_running_loop().create_future()
+        self.load += job.size
+        self._link.send((number, job))
+        try:
+            reply = await waiting
+        except asyncio.CancelledError:
+            self._link.send((number, None))
+            raise
+        finally:
+            del self._in_hand[number]
+            self.load -= job.size
+            self._close_if_done()
+        if reply == QUEUE_FULL and not job.is_mirror:
+            self._room = max(1, len(self._in_hand))
+            self._room_until = time.monotonic() + FULL_SECONDS
+        return reply
+
+    async def receive(self) -> None:
+        """Hands out the replies, until the connection ends."""
+        try:
+            async for number, reply in self._link.messages():
+                if reply == DRAINING or isinstance(reply, BrokenReplica):
+                    self.is_usable = False
+                    self._close_if_done()
+                waiting = self._in_hand.get(number)
+                if waiting and not waiting.done():
+                    waiting.set_result(reply)
+        finally:
+            self.is_usable = False
+            self._link.close()
+            for waiting in self._in_hand.values():
+                if not waiting.done():
+                    waiting.set_result(BrokenReplica())
+
+    def _close_if_done(self) -> None:
+        if not (self.is_usable or self._in_hand):
+            self._link.close()
+
+
+class Pool:
+    """Sends a request to the best replica that has room, and wakes a pool that has none."""
+
+    def __init__(self, handle: Any, large_bytes: int) -> None:
+        self._handle = handle
+        self._large_bytes = large_bytes
+        self._router = CacheRouter()
+        self._connections: dict[str, Connection] = {}
+        self._connecting: dict[str, asyncio.Task[None]] = {}
+        self._has_changed = asyncio.Event()
+        self._waking: asyncio.Task[None] | None = None
+        self._waiting = 0
+        self._is_closing = False
+
+    @property
+    def replicas(self) -> list[Connection]:
+        return [connection for connection in self._connections.values() if connection.is_usable]
+
+    def refuses(self, size: int) -> bool:
+        """Returns whether every replica would refuse this many bytes. Large requests queue apart."""
+        replicas = self.replicas
+        return bool(replicas) and size <= self._large_bytes and all(replica.is_full for replica in replicas)
+
+    def connect_to(self, members: Sequence[ReplicaMember]) -> None:
+        for member in members:
+            if member.id not in self._connecting:
+                self._connecting[member.id] = asyncio.create_task(self._stay_connected(member))
+
+    async def _stay_connected(self, member: ReplicaMember) -> None:
+        try:
+            if link := await Link.dial(member.node, member.port, member.secret):
+                self._connections[member.id] = connection = Connection(member.id, link)
+                self._has_changed.set()
+                await connection.receive()
+        finally:
+            self._connections.pop(member.id, None)
+            del self._connecting[member.id]
+
+    async def ask(self, model: ResolvedModel, job: ReplicaRequest) -> Reply:
+        while not self.replicas:
+            if self._waiting >= WAITING_FOR_A_REPLICA:
+                return QUEUE_FULL
+            await self._wait_for_a_replica()
+        is_large = job.size > self._large_bytes
+        refused_by = []
+        while True:
+            replicas = self.replicas
+            roomy = [one for one in replicas if one not in refused_by and (is_large or not one.is_full)]
+            if not roomy:
+                return QUEUE_FULL
+            chosen = roomy[0]
+            if len(replicas) > 1:
+                chosen = self._router.choose(roomy, affinity(model, job.request), job.size)
+            reply = await chosen.ask(job)
+            if reply != QUEUE_FULL:
+                return reply
+            refused_by.append(chosen)
+
+    async def _wait_for_a_replica(self) -> None:
+        if self._is_closing:
+            raise NoReplica
+        if self._waking is None or self._waking.done():
+            self._waking = asyncio.create_task(self._wake())
+        self._waiting += 1
+        try:
+            await asyncio.shield(self._waking)
+        finally:
+            self._waiting -= 1
+
+    async def _wake(self) -> None:
+        self._has_changed.clear()
+        if self.replicas or self._is_closing:
+            return
+        tasks = [asyncio.create_task(self._has_changed.wait()), asyncio.create_task(self._ask_serve())]
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        for task in done:
+            task.result()
+
+    async def _ask_serve(self) -> None:
+        """A call through Serve's handle is what makes Serve scale a pool up from zero."""
+        try:
+            with suppress(RayError):  # the replica that has just died
+                await self._handle.wake.remote()
+        except DeploymentUnavailableError:
+            raise NoReplica from None
+        await asyncio.sleep(WAKING_SECONDS)
+
+    def stop_waiting(self) -> None:
+        """The ingress is stopping, perhaps with the whole endpoint, so no new replica may ever come."""
+        self._is_closing = True
+        self._has_changed.set()

@@ -1,0 +1,82 @@
+"""A connection between an ingress and a replica. A call through Serve's handles costs more than a small pass.
+
+Messages are pickled, so a replica reads none until the caller has shown the secret that it posted in Ray's
+store. Whoever can read that store can already run code on the cluster.
+"""
+
+import asyncio
+import hmac
+import pickle
+import socket
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, Self
+
+GREETING_SECONDS = 5
+# A node that has lost power closes nothing, so the kernel probes a silent connection, and gives up.
+PROBE_SECONDS = 2
+LOST_SECONDS = 10
+_SIZE_BYTES = 8
+_WELCOME = b"\x01"
+
+
+class Link:
+    """Sends and receives messages. All that are sent in one turn of the event loop go as one write."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._outgoing: list[Any] = []
+        connection = writer.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * LOST_SECONDS)
+
+    @classmethod
+    async def dial(cls, host: str, port: int, secret: bytes) -> Self | None:
+        """Returns None unless the replica with that secret is there. Another process may have its port."""
+        with suppress(OSError, EOFError):
+            async with asyncio.timeout(GREETING_SECONDS):
+                reader, writer = await asyncio.open_connection(host, port)
+                writer.write(secret)
+                if await reader.readexactly(len(_WELCOME)) == _WELCOME:
+                    return cls(reader, writer)
+        return None
+
+    @classmethod
+    async def accept(
+        cls, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: bytes
+    ) -> Self | None:
+        """Returns None, and hangs up, unless the caller knows the secret."""
+        with suppress(OSError, EOFError):
+            async with asyncio.timeout(GREETING_SECONDS):
+                if hmac.compare_digest(await reader.readexactly(len(secret)), secret):
+                    writer.write(_WELCOME)
+                    return cls(reader, writer)
+        writer.close()
+        return None
+
+    def send(self, message: Any) -> None:
+        if not self._outgoing:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outgoing.append(message)
+
+    def _flush(self) -> None:
+        messages = self._outgoing
+        self._outgoing = []
+        if messages and not self._writer.is_closing():
+            data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+            self._writer.writelines([len(data).to_bytes(_SIZE_BYTES), data])
+
+    async def messages(self) -> AsyncIterator[Any]:
+        """Yields what arrives, until the connection ends."""
+        with suppress(OSError, EOFError):
+            while True:
+                size = int.from_bytes(await self._reader.readexactly(_SIZE_BYTES))
+                for message in pickle.loads(await self._reader.readexactly(size)):
+                    yield message
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()

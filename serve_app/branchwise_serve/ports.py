@@ -1,0 +1,31 @@
+"""Making sure that an endpoint's port is its own. Ingresses share one, so two endpoints could as well."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from branchwise.errors import InputError
+from branchwise_serve.settings import LOOPBACK
+
+
+def claimable_port(port: int, host: str = LOOPBACK) -> int:
+    """Returns `port` if it is free, or any free one for 0."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port."
+        ) from error
+
+
+@contextmanager
+def reserved(port: int, host: str) -> Iterator[None]:
+    """Keeps other commands off the port while this one's ingresses start. A crash leaves no mark behind."""
+    with socket.socket(socket.AF_UNIX) as mark:
+        try:
+            mark.bind(f"\0branchwise {host} {port}")
+        except OSError:
+            raise InputError(f"Another endpoint is starting on port {port}. Choose another --port.") from None
+        yield

@@ -1,0 +1,125 @@
+"""What the endpoint's port does with each kind of connection, on real sockets and without Ray."""
+
+import asyncio
+import socket
+import time
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+from starlette.responses import PlainTextResponse
+
+from branchwise_serve.ingress import listener
+from branchwise_serve.ingress.listener import ARRIVED, Listener
+from branchwise_serve.ports import claimable_port
+
+GET = b"GET /%s HTTP/1.1\r\nHost: a\r\n\r\n"
+
+
+async def respond(request):
+    if request.url.path == "/slow":
+        await asyncio.sleep(2.5)
+    return PlainTextResponse(f"{time.monotonic() - request.scope[ARRIVED]:.3f}.")
+
+
+@asynccontextmanager
+async def listening(respond=respond, port=None):
+    port = port or claimable_port(0)
+    server = Listener(respond, "127.0.0.1", port)
+    try:
+        async with asyncio.timeout(60):
+            yield port
+    finally:
+        await server.close()
+
+
+async def reply_to(port, sent):
+    """Returns all that arrives before the server hangs up."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(sent)
+    with suppress(ConnectionResetError):
+        return await reader.read()
+    return b""
+
+
+def test_idle_and_half_sent_connections_are_closed_and_a_slow_answer_is_not(monkeypatch):
+    monkeypatch.setattr(listener, "READING_SECONDS", 0.3)
+    monkeypatch.setattr(listener, "KEEP_ALIVE_SECONDS", 1)
+    unread = b"POST / HTTP/1.1\r\nContent-Length: 100\r\n\r\nhalf"
+
+    async def trickle(port):
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"GET / HTTP/1.1\r\nA: ")
+        with pytest.raises(ConnectionError):
+            while True:
+                writer.write(b"a")
+                await writer.drain()
+                await asyncio.sleep(0.05)
+
+    async def run():
+        async with listening() as port:
+            sent = (b"", b"GET / HT", GET % b"", GET % b"" + b"GET", unread, GET % b"slow")
+            *replies, _ = await asyncio.gather(*(reply_to(port, one) for one in sent), trickle(port))
+        return [reply.count(b"200 OK") for reply in replies]
+
+    assert asyncio.run(run()) == [0, 0, 1, 1, 1, 1]
+
+
+def test_endless_headers_are_refused():
+    async def run():
+        async with listening() as port:
+            return await reply_to(port, b"GET / HTTP/1.1\r\nA: " + b"a" * 2**21 + b"\r\n\r\n")
+
+    assert b"200 OK" not in asyncio.run(run())
+
+
+def test_a_wait_in_the_kernel_counts_as_waiting():
+    async def run():
+        async with listening() as port:
+            with socket.create_connection(("127.0.0.1", port)) as connection:
+                connection.sendall(GET % b"")
+                time.sleep(0.5)  # as a loop that is behind would
+                reader, _ = await asyncio.open_connection(sock=connection)
+                await reader.readuntil(b"\r\n\r\n")
+                return float(await reader.readexactly(5))
+
+    assert asyncio.run(run()) > 0.45
+
+
+def test_a_caller_who_is_still_sending_gets_the_refusal_and_then_its_close():
+    async def run():
+        async with listening() as port:
+            head = b"POST / HTTP/1.1\r\nConnection: close\r\nContent-Length: 20000000\r\n\r\n"
+            return await reply_to(port, head + bytes(20_000_000))
+
+    assert b"200 OK" in asyncio.run(run())
+
+
+def test_an_old_connection_is_closed_by_a_reply(monkeypatch):
+    monkeypatch.setattr(listener, "CONNECTION_SECONDS", 0.2)
+
+    async def run():
+        async with listening() as port:
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.sleep(1)
+            writer.write(GET % b"")
+            return await reader.read()
+
+    assert b"connection: close" in asyncio.run(run())
+
+
+def test_listeners_share_a_port_and_one_that_stops_answers_what_it_has():
+    def named(name):
+        async def answer(request):
+            await asyncio.sleep(2)
+            return PlainTextResponse(name, headers={"connection": "close"})
+
+        return answer
+
+    async def run():
+        async with listening(named("1")) as port:
+            async with listening(named("2"), port):
+                replies = asyncio.gather(*(reply_to(port, GET % b"") for _ in range(40)))
+                await asyncio.sleep(0.3)
+            return {reply[-1:] for reply in await replies}
+
+    assert asyncio.run(run()) == {b"1", b"2"}
