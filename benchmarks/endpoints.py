@@ -21,6 +21,8 @@ from branchwise_serve.ports import claimable_port
 from callers import in_turn, on_the_wire
 from workloads import questions, words
 
+# A tiny backbone's pass is mostly Python, so a second thread only takes the callers' core.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 RNG = random.Random(0)
 QUESTIONS = questions(RNG, 3)
 

@@ -17,7 +17,7 @@ import psutil
 import serving_load
 import serving_speed
 from branchwise_pipelines.recipe.schema import SMALL_BACKBONE
-from endpoints import QUESTIONS
+from endpoints import ONE_THREAD, QUESTIONS
 from optimised import trained
 from serving_speed import FEW, MANY
 from tiny import save_backbone
@@ -36,7 +36,7 @@ def verdicts(arguments: argparse.Namespace, tiny: str) -> Iterator[bool]:
     if "causal" in parts:
         yield from serving_speed.causal(model, repeats)
     if "tiny-overload" in parts:
-        yield from serving_load.overloaded("A tiny backbone", tiny, 4000, MANY)
+        yield from serving_load.overloaded("A tiny backbone", tiny, 4000, MANY, **ONE_THREAD)
     if "overload" in parts:
         yield from serving_load.overloaded(model, model, 96, FEW)
     if "scale-up" in parts:

@@ -57,11 +57,11 @@ async def _flooded(server: Server, title: str, messages: Iterator[bytes], capaci
     ]
 
 
-def overloaded(title: str, model: str, count: int, callers: int) -> list[bool]:
+def overloaded(title: str, model: str, count: int, callers: int, **variables: str) -> list[bool]:
     """Capacity is the rate at which that many callers get that many answers."""
     messages = endless_messages()
     # A cache that is soon full, or its growth would hide whether anything else grows.
-    with endpoint(model, "--cache-mb=64") as server:
+    with endpoint(model, "--cache-mb=64", **variables) as server:
         server.rate(list(itertools.islice(messages, count // 4)), callers)
         capacity = server.rate(list(itertools.islice(messages, count)), callers)
         return uvloop.run(_flooded(server, title, messages, capacity))

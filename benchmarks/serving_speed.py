@@ -13,7 +13,7 @@ from branchwise import Decider
 from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.lifecycle.resolve import fetch_model
 from callers import Callers, on_the_wire
-from endpoints import QUESTIONS, Server, endpoint, peer, requests, row
+from endpoints import ONE_THREAD, QUESTIONS, Server, endpoint, peer, requests, row
 from optimised import banking_texts
 from release import RELEASE, checked_out
 from timing import seconds
@@ -65,10 +65,10 @@ def transport(tiny: str, repeats: int) -> Iterator[bool]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        endpoint(tiny, ROOM, PYTHONPATH=checked_out(Path(folder))) as old,
+        endpoint(tiny, ROOM, PYTHONPATH=checked_out(Path(folder)), **ONE_THREAD) as old,
     ):
         old_rate, old_cost, old_added = measured(old, 500)
-    with endpoint(tiny, ROOM) as new:
+    with endpoint(tiny, ROOM, **ONE_THREAD) as new:
         rate, cost, added = measured(new, 3000)
         before = new.cpu_seconds(":ingress"), time.process_time()
         new.rate(messages(3000), MANY)

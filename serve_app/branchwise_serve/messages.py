@@ -6,7 +6,6 @@ from typing import Literal
 
 from branchwise.contract.requests import Request
 
-BYTES_A_TOKEN = 4
 DRAINING = "draining"
 
 

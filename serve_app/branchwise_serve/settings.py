@@ -16,6 +16,7 @@ SDK_DEFAULT_MODEL = "jev-latest"
 # Longer than the 30 s for which the official SDK reuses an idle connection.
 KEEP_ALIVE_SECONDS = 75
 MOST_EXPLORED = 0.2
+BYTES_A_TOKEN = 4
 
 
 class DecisionSettings(BaseModel):
@@ -68,6 +69,11 @@ class ServeSettings(BaseModel):
     max_ingresses: int | None = Field(default=None, ge=1)
     spread_ingresses: bool = False
     poll_seconds: float = Field(default=2.0, gt=0)
+
+    @property
+    def large_bytes(self) -> int:
+        """A body of more bytes probably overflows a pack."""
+        return BYTES_A_TOKEN * self.engine.pack_tokens
 
     @property
     def has_keys(self) -> bool:

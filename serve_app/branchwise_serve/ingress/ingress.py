@@ -8,11 +8,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from branchwise.cluster import ray_compat
+from branchwise_serve.garbage import collect_seldom
 from branchwise_serve.ingress.http import Routes
 from branchwise_serve.ingress.listener import Listener
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.ingress.view import View
-from branchwise_serve.messages import BYTES_A_TOKEN
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
 from branchwise_serve.shared_state import LOST_DECISIONS, SharedState
@@ -28,8 +28,7 @@ class Ingress:
         ray_compat.listen_on_node_address_only()
         self._shared_state = shared_state
         monitor = Monitor(settings.log)
-        large_bytes = BYTES_A_TOKEN * settings.engine.pack_tokens
-        self._pools = {name: Pool(handle, large_bytes) for name, handle in pools.items()}
+        self._pools = {name: Pool(handle, settings.large_bytes) for name, handle in pools.items()}
         self._view = View(shared_state, self._pools, settings.aliases, monitor)
         await self._view.start()
         routes = Routes(self._view, self._pools, settings, monitor)
@@ -39,6 +38,7 @@ class Ingress:
         if settings.decisions:
             shared_state.post(LOST_DECISIONS + self._view.id, None)
         self._routes = routes
+        collect_seldom()
 
     async def __call__(self, http: Request) -> Response:
         return await self._routes.respond(http)

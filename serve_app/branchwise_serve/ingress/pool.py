@@ -20,8 +20,8 @@ from branchwise_serve.shared_state import ReplicaMember
 # Requests in one replica's hands. So many that its limit in tokens is usually met first.
 MOST_IN_HAND = 4096
 WAITING_FOR_A_REPLICA = 1024
-# A full queue has room for as many as leave it. After this long it may have grown, so it is tried again.
-FULL_SECONDS = 0.25
+# Each reply says how much room there is. With none for this long, the replica is asked again.
+ROOM_SECONDS = 0.5
 WAKING_SECONDS = 0.5
 
 
@@ -32,44 +32,48 @@ class NoReplica(Exception):
 class Connection:
     """The requests that this ingress has in one replica's hands."""
 
-    def __init__(self, id: str, link: Link) -> None:
+    def __init__(self, id: str, link: Link, large_bytes: int) -> None:
         self.id = id
         self.load = 0
         """Their bytes."""
         self.is_usable = True
         self._link = link
+        self._large_bytes = large_bytes
         self._numbers = itertools.count()
         self._in_hand: dict[int, asyncio.Future[Reply]] = {}
-        self._room = MOST_IN_HAND
+        self._small_bytes = 0
+        self._room = math.inf
         self._room_until = -math.inf
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._in_hand) >= (self._room if time.monotonic() < self._room_until else MOST_IN_HAND)
+    def refuses(self, size: int) -> bool:
+        """Returns whether it has no room. Large requests queue apart, and only the replica can tell."""
+        is_full = self._small_bytes >= self._room and time.monotonic() < self._room_until
+        return len(self._in_hand) >= MOST_IN_HAND or (is_full and size <= self._large_bytes)
 
     async def ask(self, job: ReplicaRequest) -> Reply:
         number = next(self._numbers)
         self._in_hand[number] = waiting = asyncio.get_running_loop().create_future()
+        small_bytes = job.size if job.size <= self._large_bytes else 0
         self.load += job.size
+        self._small_bytes += small_bytes
         self._link.send((number, job))
         try:
-            reply = await waiting
+            return await waiting
         except asyncio.CancelledError:
             self._link.send((number, None))
             raise
         finally:
             del self._in_hand[number]
             self.load -= job.size
+            self._small_bytes -= small_bytes
             self._close_if_done()
-        if reply == QUEUE_FULL and not job.is_mirror:
-            self._room = max(1, len(self._in_hand))
-            self._room_until = time.monotonic() + FULL_SECONDS
-        return reply
 
     async def receive(self) -> None:
         """Hands out the replies, until the connection ends."""
         try:
-            async for number, reply in self._link.messages():
+            async for number, reply, room in self._link.messages():
+                self._room = room
+                self._room_until = time.monotonic() + ROOM_SECONDS
                 if reply == DRAINING or isinstance(reply, BrokenReplica):
                     self.is_usable = False
                     self._close_if_done()
@@ -107,9 +111,9 @@ class Pool:
         return [connection for connection in self._connections.values() if connection.is_usable]
 
     def refuses(self, size: int) -> bool:
-        """Returns whether every replica would refuse this many bytes. Large requests queue apart."""
+        """Returns whether every replica would refuse this many bytes."""
         replicas = self.replicas
-        return bool(replicas) and size <= self._large_bytes and all(replica.is_full for replica in replicas)
+        return bool(replicas) and all(replica.refuses(size) for replica in replicas)
 
     def connect_to(self, members: Sequence[ReplicaMember]) -> None:
         for member in members:
@@ -119,7 +123,7 @@ class Pool:
     async def _stay_connected(self, member: ReplicaMember) -> None:
         try:
             if link := await Link.dial(member.node, member.port, member.secret):
-                self._connections[member.id] = connection = Connection(member.id, link)
+                self._connections[member.id] = connection = Connection(member.id, link, self._large_bytes)
                 self._has_changed.set()
                 await connection.receive()
         finally:
@@ -131,11 +135,10 @@ class Pool:
             if self._waiting >= WAITING_FOR_A_REPLICA:
                 return QUEUE_FULL
             await self._wait_for_a_replica()
-        is_large = job.size > self._large_bytes
         refused_by = []
         while True:
             replicas = self.replicas
-            roomy = [one for one in replicas if one not in refused_by and (is_large or not one.is_full)]
+            roomy = [one for one in replicas if one not in refused_by and not one.refuses(job.size)]
             if not roomy:
                 return QUEUE_FULL
             chosen = roomy[0]

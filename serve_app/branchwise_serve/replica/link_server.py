@@ -1,20 +1,37 @@
 """A replica's end of its connections to the ingresses."""
 
 import asyncio
+import math
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from branchwise_serve.link import Link
 from branchwise_serve.messages import DRAINING, Failed, ReplicaRequest, Reply
+
+# From this fill on, each ingress is told how much it may send, and refuses the rest without a round trip.
+CROWDED = 0.1
+# They fill the queue only so far, since its size moves with the replica's measured speed.
+AIMED_AT = 0.9
+_DRAINING = None, DRAINING, 0
 
 
 class LinkServer:
     """Answers each request as soon as it can, in any order, and drops those whose caller has gone."""
 
-    def __init__(self, decide: Callable[[ReplicaRequest], Awaitable[Reply]]) -> None:
+    def __init__(
+        self,
+        decide: Callable[[ReplicaRequest], Awaitable[Reply]],
+        fill: Callable[[], float],
+        large_bytes: int,
+    ) -> None:
+        """`fill` returns the share of the queue for small requests that is taken."""
         self._decide = decide
+        self._fill = fill
+        self._large_bytes = large_bytes
         self.secret = secrets.token_bytes(32)
-        self._links: set[Link] = set()
+        self._links: dict[Link, int] = {}
+        """With the bytes of each one's small requests."""
 
     async def listen(self, host: str) -> int:
         """Returns the port."""
@@ -26,16 +43,17 @@ class LinkServer:
         if link is None:
             return
         if not self._server.is_serving():
-            link.send((None, DRAINING))
-        self._links.add(link)
+            link.send(_DRAINING)
+        self._links[link] = 0
         in_hand: dict[int, asyncio.Task[None]] = {}
 
         async def answer(number: int, job: ReplicaRequest) -> None:
             try:
-                reply = await self._decide(job)
+                with self._holding(link, job.size):
+                    reply = await self._decide(job)
             except Exception as error:
                 reply = Failed(repr(error)[:500])
-            link.send((number, reply))
+            link.send((number, reply, self._room_for(link)))
             in_hand.pop(number, None)
 
         try:
@@ -45,17 +63,36 @@ class LinkServer:
                 elif number in in_hand:
                     in_hand.pop(number).cancel()
         finally:
-            self._links.remove(link)
+            del self._links[link]
             link.close()
             for task in in_hand.values():
                 task.cancel()
+
+    @contextmanager
+    def _holding(self, link: Link, size: int) -> Iterator[None]:
+        size = size if size <= self._large_bytes else 0
+        self._links[link] += size
+        try:
+            yield
+        finally:
+            if link in self._links:
+                self._links[link] -= size
+
+    def _room_for(self, link: Link) -> float:
+        """Returns the bytes of small requests that this ingress may have here."""
+        fill = self._fill()
+        if fill < CROWDED:
+            return math.inf
+        # Its own, and an equal share of what is free, or of the excess.
+        free = sum(self._links.values()) * (AIMED_AT / fill - 1)
+        return max(1, self._links.get(link, 0) + free / max(1, len(self._links)))
 
     def stop_taking_requests(self) -> None:
         """Each ingress hangs up once it has its last answer."""
         if self._server.is_serving():
             self._server.close()
             for link in self._links:
-                link.send((None, DRAINING))
+                link.send(_DRAINING)
 
     async def drain(self) -> None:
         self.stop_taking_requests()

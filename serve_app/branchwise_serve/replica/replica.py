@@ -12,8 +12,8 @@ from branchwise.contract.answers import Response, question_warnings, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise_serve.control.table import RoutingTable
+from branchwise_serve.garbage import collect_seldom
 from branchwise_serve.messages import (
-    BYTES_A_TOKEN,
     QUEUE_FULL,
     Answered,
     BrokenReplica,
@@ -22,7 +22,7 @@ from branchwise_serve.messages import (
     Reply,
 )
 from branchwise_serve.replica.link_server import LinkServer
-from branchwise_serve.settings import ServeSettings
+from branchwise_serve.settings import BYTES_A_TOKEN, ServeSettings
 from branchwise_serve.shared_state import TABLE, TABLE_NUMBER, ReplicaMember, SharedState
 
 # Below this, a thread costs more than the work.
@@ -54,7 +54,8 @@ class Replica:
         self._is_broken = False
         self._updating: asyncio.Task[None] | None = None
         await self._update()
-        self._links = LinkServer(self._decide)
+        collect_seldom()
+        self._links = LinkServer(self._decide, self._scheduler.fill, settings.large_bytes)
         name, node = ray_compat.actor_name_and_node()
         self._member = ReplicaMember(name, node, pool, await self._links.listen(node), self._links.secret)
         shared_state.post(self._member.key, self._member)

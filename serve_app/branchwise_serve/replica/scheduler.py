@@ -18,7 +18,7 @@ from branchwise.model.engine import Engine, Logits
 from branchwise.model.rendering import Batch, Rendered, fill_packs
 from branchwise_serve.replica.model_thread import Broken, ModelThread, is_out_of_memory
 
-# In the measure of speed, each pack counts for this much less than the next.
+# In the measure of speed, each second, or each longer pack, counts for this much less than the next.
 _SPEED_MEMORY = 0.8
 # A mirrored request is welcome only while the queue is this empty.
 _ROOM_FOR_MIRRORS = 0.25
@@ -100,6 +100,10 @@ class Scheduler:
     def capacity(self) -> int:
         return self._queue_tokens or max(self._pack_tokens, self._tokens_in(self._queue_seconds / 2))
 
+    def fill(self) -> float:
+        """Returns the share of the queue for small requests that is taken."""
+        return self._tokens["small"] / self.capacity
+
     def large_pass_tokens(self, engine: Engine) -> int:
         """Returns the size of a large request's passes.
 
@@ -112,8 +116,9 @@ class Scheduler:
         return int(seconds * self._recent_tokens / self._recent_seconds) if self._recent_seconds else 0
 
     def note_speed(self, tokens: int, seconds: float) -> None:
-        self._recent_tokens = _SPEED_MEMORY * self._recent_tokens + tokens
-        self._recent_seconds = _SPEED_MEMORY * self._recent_seconds + seconds
+        kept = _SPEED_MEMORY ** min(1, seconds)
+        self._recent_tokens = kept * self._recent_tokens + tokens
+        self._recent_seconds = kept * self._recent_seconds + seconds
 
     def check_health(self) -> None:
         try:

@@ -49,8 +49,8 @@ class Endpoint:
         self.pool = Pool(self.handle, 8192)
         self.dispatcher = Dispatcher({"pool": self.pool}, SimpleNamespace(using=nullcontext), self.monitor)
 
-    async def add_replica(self, name, decide):
-        server = LinkServer(decide)
+    async def add_replica(self, name, decide, fill=lambda: 0):
+        server = LinkServer(decide, fill, 8192)
         port = await server.listen("127.0.0.1")
         self.pool.connect_to([ReplicaMember(name, "127.0.0.1", "pool", port, server.secret)])
         await until(lambda: name in [replica.id for replica in self.pool.replicas])
@@ -103,27 +103,31 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
     assert causes == ["ValueError('broken')"] * errors
 
 
-def test_while_a_queue_is_full_the_ingress_refuses_by_itself_until_an_answer_comes(endpoint, monkeypatch):
-    monkeypatch.setattr("branchwise_serve.ingress.pool.FULL_SECONDS", 600)
-    sizes, may_end = [], asyncio.Event()
+def test_a_crowded_replica_says_how_much_room_it_has_and_the_ingress_refuses_the_rest(endpoint, monkeypatch):
+    monkeypatch.setattr("branchwise_serve.ingress.pool.ROOM_SECONDS", 600)
+    queue, may_end = [], asyncio.Event()
 
     async def decide(job):
-        sizes.append(job.size)
-        if job.size == 1:
+        if job.size == 100:
+            queue.append(job)
             await may_end.wait()
-        return {9: Refused("queue_full", "For large ones."), 10: QUEUE_FULL}.get(job.size, ANSWERED)
+            queue.pop()
+        return ANSWERED
 
     async def run():
-        await endpoint.add_replica("one", decide)
-        queued = asyncio.create_task(endpoint.status(1))
-        await until(lambda: sizes)
-        assert [await endpoint.status(size) for size in (9, 10, 11, 10**6)] == [529, 529, 529, 200]
-        assert endpoint.pool.refuses(11) and not endpoint.pool.refuses(10**6)
+        await endpoint.add_replica("one", decide, fill=lambda: len(queue) / 16)
+        early = [asyncio.create_task(endpoint.status(100)) for _ in range(10)]
+        await until(lambda: len(queue) == 10)
+        assert await endpoint.status(1) == 200
+        late = [asyncio.create_task(endpoint.status(100)) for _ in range(10)]
+        await until(lambda: len(queue) == 15)
+        assert endpoint.pool.refuses(1)
+        assert (await endpoint.status(1), await endpoint.status(10**6)) == (529, 200)
         may_end.set()
-        assert (await queued, await endpoint.status(12)) == (200, 200)
+        assert await asyncio.gather(*early, *late) == [200] * 15 + [529] * 5
+        assert await endpoint.status(1) == 200
 
     asyncio.run(run())
-    assert sizes == [1, 9, 10, 10**6, 12]
 
 
 @pytest.mark.parametrize("fault", ["is full", "is broken", "dies"])
@@ -220,7 +224,7 @@ def test_a_replica_reads_nothing_from_a_caller_without_its_secret():
         asked.append(job)
 
     async def run():
-        server = LinkServer(decide)
+        server = LinkServer(decide, lambda: 0, 8192)
         port = await server.listen("127.0.0.1")
         assert await Link.dial("127.0.0.1", port, bytes(32)) is None
         reader, writer = await asyncio.open_connection("127.0.0.1", port)

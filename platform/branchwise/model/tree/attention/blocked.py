@@ -11,6 +11,7 @@ Shapes: H query heads, G key heads, Q queries, S keys, D head width.
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,31 +49,37 @@ class BlockPlan:
     """Further keys that every query of a run sees, and that its blocks leave out."""
 
 
-def _selected(keys_S: Tensor) -> slice | Tensor:
+def _selected(keys_S: np.ndarray) -> slice | np.ndarray:
     """Returns the index of the chosen keys: a slice where that will do, since it copies nothing."""
-    keys = keys_S.nonzero()[:, 0]
+    keys = np.flatnonzero(keys_S)
     low = int(keys[0])
     high = int(keys[-1]) + 1
     return slice(low, high) if high - low == len(keys) else keys
 
 
+def _for_torch(keys: slice | np.ndarray) -> slice | Tensor:
+    return keys if isinstance(keys, slice) else torch.from_numpy(keys)
+
+
 class _Planner:
-    def __init__(self, pack: Pack, queries_Q: Tensor, window: int | None, dtype: torch.dtype) -> None:
+    """It works in numpy, whose calls on such small arrays cost a fraction of torch's."""
+
+    def __init__(self, pack: Pack, queries_Q: np.ndarray, window: int | None, dtype: torch.dtype) -> None:
         self._window = window
         self._dtype = dtype
-        self._positions_S = pack.positions_S
-        self._positions_Q = pack.positions_T[queries_Q]
+        self._positions_S = pack.positions_S.numpy()
+        self._positions_Q = pack.positions_T.numpy()[queries_Q]
         self._own_key_Q = pack.num_past + queries_Q
         # The rows of `queries_Q` that see each key.
-        self._first_S = torch.searchsorted(queries_Q, pack.first_query_S)
-        self._end_S = torch.searchsorted(queries_Q, pack.end_query_S)
+        self._first_S = np.searchsorted(queries_Q, pack.first_query_S.numpy()).astype(np.int32)
+        self._end_S = np.searchsorted(queries_Q, pack.end_query_S.numpy()).astype(np.int32)
         # How many keys each row has in common with the row before it.
         seen = self._end_S > self._first_S
         size = len(queries_Q) + 1
         opened = self._first_S[seen] + 1
         closed = self._end_S[seen]
-        changes = opened.bincount(minlength=size) - closed.bincount(minlength=size)
-        self._common_Q = changes.cumsum(0)[:-1]
+        changes = np.bincount(opened, minlength=size) - np.bincount(closed, minlength=size)
+        self._common_Q = changes.cumsum()[:-1]
 
     def plan(self, share: bool) -> BlockPlan:
         plan = BlockPlan([], [])
@@ -95,16 +102,16 @@ class _Planner:
         """Cuts wherever a long run of ancestors ends or begins, so that no block pays for another's."""
         positions = self._positions_Q
         common = self._common_Q[1:]
-        changed = torch.maximum(positions[:-1] + 1, positions[1:]) - common
-        cuts = (changed >= LONG_RUN).nonzero()[:, 0] + 1
+        changed = np.maximum(positions[:-1] + 1, positions[1:]) - common
+        cuts = np.flatnonzero(changed >= LONG_RUN) + 1
         return list(pairwise(sorted({0, len(positions), *cuts.tolist()})))
 
     def _plain_run(self, start: int, stop: int) -> int:
         """Returns how many rows from `start` on are one unbroken path from its root."""
-        steps = torch.arange(stop - start)
+        steps = np.arange(stop - start)
         continues = (self._positions_Q[start:stop] == steps) & (self._common_Q[start:stop] == steps)
         continues &= self._own_key_Q[start:stop] == self._own_key_Q[start] + steps
-        return int(continues.cumprod(0).sum())
+        return int(continues.cumprod().sum())
 
     def _add_blocks(self, plan: BlockPlan, start: int, stop: int, share: bool) -> None:
         shared_S = (self._first_S <= start) & (self._end_S >= stop)
@@ -112,7 +119,7 @@ class _Planner:
         if self._window:
             shared_S &= self._positions_S > self._positions_Q[start:stop].max() - self._window
         if share and shared_S.sum() >= LONG_RUN:
-            plan.shared.append(Block(slice(start, stop), _selected(shared_S)))
+            plan.shared.append(Block(slice(start, stop), _for_torch(_selected(shared_S))))
         else:
             shared_S[:] = False
         # Training keeps each block's gathered keys for the backward pass, so it wants fewer blocks.
@@ -120,23 +127,24 @@ class _Planner:
         for row in range(start, stop, size):
             plan.blocks.append(self._masked_block(row, min(row + size, stop), shared_S))
 
-    def _masked_block(self, start: int, stop: int, left_out_S: Tensor) -> Block:
-        rows = torch.arange(start, stop)[:, None]
+    def _masked_block(self, start: int, stop: int, left_out_S: np.ndarray) -> Block:
+        rows = np.arange(start, stop, dtype=np.int32)[:, None]
         positions = self._positions_Q[start:stop, None]
-        needed_S = (self._first_S.clamp(min=start) < self._end_S.clamp(max=stop)) & ~left_out_S
+        needed_S = (np.maximum(self._first_S, start) < np.minimum(self._end_S, stop)) & ~left_out_S
         if self._window:
             needed_S &= self._positions_S > positions.min() - self._window
         keys = _selected(needed_S)
         visible = (self._first_S[keys] <= rows) & (rows < self._end_S[keys])
         if self._window:
             visible &= self._positions_S[keys] > positions - self._window
-        return Block(slice(start, stop), keys, torch.where(visible, 0.0, -torch.inf).to(self._dtype))
+        mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32(-np.inf)))
+        return Block(slice(start, stop), _for_torch(keys), mask.to(self._dtype))
 
 
 def plan_blocks(
     pack: Pack, queries_Q: Tensor, window: int | None, dtype: torch.dtype, share: bool
 ) -> BlockPlan:
-    return _Planner(pack, queries_Q, window, dtype).plan(share)
+    return _Planner(pack, queries_Q.numpy(), window, dtype).plan(share)
 
 
 class BlockedTreeAttention(TreeAttention):
