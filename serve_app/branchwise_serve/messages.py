@@ -47,9 +47,9 @@ class Answered:
 
 @dataclass(frozen=True)
 class Refused:
-    """A replica's refusal."""
+    """Why a request gets no answer."""
 
-    reason: Literal["max_tokens_exceeded", "queue_full", "expired"]
+    reason: Literal["max_tokens_exceeded", "queue_full", "expired", "ingress_behind"]
     message: str
 
 

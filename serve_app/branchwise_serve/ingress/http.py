@@ -20,13 +20,14 @@ from branchwise_serve.ingress.listener import ARRIVED
 from branchwise_serve.ingress.pace import Pace
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.ingress.view import View
-from branchwise_serve.messages import QUEUE_FULL
+from branchwise_serve.messages import QUEUE_FULL, Refused
 from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
 
 DECIDE = "/v1/systemone"
 OUTCOMES = "/v1/outcomes"
+BEHIND = Refused("ingress_behind", "The ingress is behind. Try again shortly.")
 
 
 class Routes:
@@ -74,6 +75,8 @@ class Routes:
             return Response(status_code=499)
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else _unexpected(error)
+            # It would hold this frame, which holds it. Under overload, collecting those stalls the loop.
+            error.__traceback__ = None
             response = refusal.response()
             logged["status"] = refusal.status
             if refusal.status == 405:
@@ -114,24 +117,19 @@ class Routes:
         if wait:
             raise Refusal(429, "rate_limit_error", "This key is over its rate limit.", retry_seconds=wait)
 
-    def _shed(self, http: Request) -> None:
-        """Refuses a request unread if there is no room for it, whatever it asks."""
+    def _no_room(self, http: Request) -> Refused | None:
+        """Returns why to refuse a request unread, whatever it asks."""
         size = int(http.headers.get("content-length", 0))
-        refusal = None
         if self.pace.is_too_late(http.scope[ARRIVED]):
-            refusal = Refusal(
-                529, "overloaded", "The ingress is behind. Try again shortly.", reason="ingress_behind"
-            )
-        elif all(pool.refuses(size) for pool in self._pools.values()):
-            refusal = refusal_of(QUEUE_FULL)
-        if refusal:
-            routes = self._view.table.routes
-            http.state.logged["model"] = routes[0].model.name if len(routes) == 1 else ""
-            raise refusal
+            return BEHIND
+        return QUEUE_FULL if all(pool.refuses(size) for pool in self._pools.values()) else None
 
     async def _decide(self, http: Request) -> Response:
         self._admit(http)
-        self._shed(http)
+        if refused := self._no_room(http):
+            routes = self._view.table.routes
+            http.state.logged["model"] = routes[0].model.name if len(routes) == 1 else ""
+            raise refusal_of(refused)
         async with self._reader.request(http, WireRequest) as (request, size):
             number = self._view.names.get(request.model)
             if number is None:

@@ -129,7 +129,7 @@ class Listener:
         serving.result()
 
     async def _application(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection: _Connection = scope[_CONNECTION]
+        connection: _Connection = scope.pop(_CONNECTION)
         request = Request(scope, receive)
         connection.answering = asyncio.current_task()
         with suppress(asyncio.CancelledError):  # the caller has hung up
