@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # Two processes with a thread each outrun one with two. A file's tests share fixtures, so they stay together.
-IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test: lint
 	$(IN_PARALLEL) $(PYTEST)

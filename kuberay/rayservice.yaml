@@ -5,13 +5,9 @@ kind: RayService
 metadata:
   name: branchwise
 spec:
-  # branchwise serve models:/tickets@champion --host 0.0.0.0 --keys /etc/branchwise/keys --gpus 1 --max-replicas 4 --print-config
+  # branchwise serve models:/tickets@champion --host 0.0.0.0 --keys /etc/branchwise/keys --gpus 1 --max-replicas 4 --spread-ingresses --min-ingresses 2 --print-config
   serveConfigV2: |
-    proxy_location: EveryNode
-    http_options:
-      host: 0.0.0.0
-      port: 8000
-      keep_alive_timeout_s: 75
+    proxy_location: Disabled
     logging_config:
       enable_access_log: false
     applications:
@@ -22,9 +18,12 @@ spec:
         models:
         - models:/tickets@champion
         host: 0.0.0.0
+        port: 8000
         keys_file: /etc/branchwise/keys
         max_replicas: 4
         gpus: 1.0
+        min_ingresses: 2
+        spread_ingresses: true
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
@@ -89,7 +88,7 @@ spec:
                   limits: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1}
                   # Backbones and versions are downloaded to the container's own disk.
                   requests: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1, ephemeral-storage: 100Gi}
-                # A pod with no replica has no proxy, and stays unready.
+                # A pod with no ingress stays unready, and gets no calls.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: 8000}
                   timeoutSeconds: 5

@@ -12,6 +12,27 @@ import pytest
 
 from tiny import ENCODERS, save_backbone, save_encoder, sentence_files
 
+# The files that take minutes. One that started last would run on alone, with a core idle.
+LONGEST_FIRST = (
+    "test_resume.py",
+    "test_encoders.py",
+    "test_embedded.py",
+    "test_score.py",
+    "test_old_home.py",
+    "test_workers.py",
+    "test_endpoint.py",
+    "test_commands.py",
+    "test_optimize.py",
+    "test_foreign.py",
+    "test_flex.py",
+    "test_stages.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):

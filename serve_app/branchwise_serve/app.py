@@ -148,7 +148,7 @@ def _port_for(port: int, host: str, name: str) -> tuple[int, bool]:
     proxy = ray_compat.proxy_address()
     if proxy and proxy[0] == host and port in (0, proxy[1]) and name == APP_NAME:
         logger.warning(
-            "Warning: Ray Serve's proxy has port %d, and passes on only about 100 requests a second. For the "
+            "Warning: Ray Serve's proxy has port %d, and costs each request several milliseconds. For the "
             "ingresses to listen themselves, choose another --port, or first run Ray's `serve shutdown`.",
             proxy[1],
         )

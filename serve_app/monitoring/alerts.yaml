@@ -19,6 +19,15 @@ groups:
         for: 10m
         labels: {severity: page}
         annotations: {summary: Over 5% of requests find the queue full.}
+      - alert: BranchwiseLosesProcesses
+        expr: increase(branchwise_lost_processes_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations: {summary: "The endpoint lost a process, and Serve replaces it: {{ $labels.role }}."}
+      - alert: BranchwiseControllerDown
+        expr: branchwise_alert{reason="controller_down"} == 1
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: The controller is down. Answers go on.}
       - alert: BranchwiseSlow
         expr: histogram_quantile(0.95, sum by (le, model) (rate(branchwise_latency_seconds_bucket{phase="total"}[5m]))) > 2.5
         for: 10m

@@ -111,7 +111,9 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
                 "post": {**storing, **guarded, "requestBody": {"required": True, **_body(Outcomes)}}
             },
             "/v1/models": {"get": listing | guarded},
-            "/status": {"get": _operation("Versions, canaries, replicas and alerts", None, 401) | guarded},
+            "/status": {
+                "get": _operation("Versions, canaries, replicas and alerts", None, 401, 503) | guarded
+            },
             "/health": {"get": _operation("The endpoint is alive", None)},
             "/ready": {"get": _operation("Every model can answer", None, 503)},
             "/metrics": {"get": {"summary": "Prometheus metrics", "responses": metrics}},

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -11,6 +12,7 @@ from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.answers import Response, question_warnings, top_of
 from branchwise.errors import TokenLimitError
 from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.storage.home import home
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.garbage import collect_seldom
 from branchwise_serve.messages import (
@@ -36,6 +38,9 @@ class Replica:
     """Answers with its pool's versions. The routing table names them, and says which are only being tried."""
 
     async def __init__(self, pool: str, shared_state: SharedState, settings: ServeSettings) -> None:  # type: ignore[misc]
+        collect_seldom()  # first, since collections are a fifth of the time that the imports take
+        # Beside the downloads, so that one disk keeps all that the next replica needs.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home() / "compiled"))
         # Imported here so that the ingress, which imports this module, never loads torch.
         from branchwise_serve.replica.scheduler import Scheduler
         from branchwise_serve.replica.versions import Versions
@@ -54,7 +59,6 @@ class Replica:
         self._is_broken = False
         self._updating: asyncio.Task[None] | None = None
         await self._update()
-        collect_seldom()
         self._links = LinkServer(self._decide, self._scheduler.fill, settings.large_bytes)
         name, node = ray_compat.actor_name_and_node()
         self._member = ReplicaMember(name, node, pool, await self._links.listen(node), self._links.secret)
