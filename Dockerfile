@@ -14,8 +14,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3-dev python3-venv rsync openssh-client wget \
     && rm -rf /var/lib/apt/lists/*
 RUN python3 -m venv /opt/venv && echo 'PATH=/opt/venv/bin:$PATH' > /etc/profile.d/branchwise.sh
-# By default Ray's workers give way to every other process on the machine.
-ENV PATH=/opt/venv/bin:$PATH RAY_worker_niceness=0 \
+# By default Ray's workers give way to every other process, and Serve waits minutes for a frozen one.
+ENV PATH=/opt/venv/bin:$PATH RAY_worker_niceness=0 RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 \
     RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true HF_HUB_DISABLE_TELEMETRY=1
 COPY . /opt/branchwise
 # boto3 is for the autoscaler on the head.

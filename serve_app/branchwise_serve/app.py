@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray import serve
 
@@ -38,6 +39,8 @@ MOST_INGRESSES = 8
 DRAIN_SECONDS = 300
 READY_SECONDS = 60
 _PORTS = SharedState(f"{APP_NAME}-ports")
+# Serve gives up on a process after three checks in a row fail.
+_HEALTH_CHECKS = {"health_check_period_s": 2, "health_check_timeout_s": 10}
 _LOGS = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
 # Nothing of ours blocks its loop, so Serve need not pass each request between threads.
 _ONE_LOOP = {
@@ -73,7 +76,7 @@ def replica_options(replicas: Sizing, placement: Resources, settings: ServeSetti
         },
         "max_ongoing_requests": 100,
         "max_constructor_retry_count": 3,
-        "health_check_period_s": 2,
+        **_HEALTH_CHECKS,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "autoscaling_config": _autoscaling(settings.min_replicas, replicas.count, settings),
     }
@@ -88,6 +91,7 @@ def ingress_options(placement: Resources, settings: ServeSettings) -> dict[str, 
         "ray_actor_options": {"num_cpus": 0, "resources": resources, "runtime_env": _ONE_LOOP},
         "max_ongoing_requests": REQUESTS_AN_INGRESS,
         "max_constructor_retry_count": 3,
+        **_HEALTH_CHECKS,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         # Shorter than a replica's, so that in a stop it takes no request that no replica would answer.
         "graceful_shutdown_wait_loop_s": 0.1,
@@ -117,7 +121,9 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
     }
     # On the head, where the key file is.
     on_the_head = {"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_LOOP}
-    controller = serve.deployment(Controller, name="controller", ray_actor_options=on_the_head, **_LOGS)
+    controller = serve.deployment(
+        Controller, name="controller", ray_actor_options=on_the_head, **_HEALTH_CHECKS, **_LOGS
+    )
     ingress = serve.deployment(
         Ingress, name="ingress", **ingress_options(capacity.placement, settings), **_LOGS
     )
@@ -202,7 +208,9 @@ def serving(
     try:
         url, ingress = deploy(routes, port, settings, name)
         shared_state = ingress.shared_state.remote().result() if settings.decisions else None
-        yield url, ingress
+        # While a lone ingress restarts, the port looks free.
+        with reserved(urlsplit(url).port or 0, settings.host):
+            yield url, ingress
     finally:
         if Cluster.current().is_alive() and ray_compat.is_serve_up():
             with suppress(TimeoutError):  # Serve waits a minute, and a drain may take longer
@@ -215,13 +223,18 @@ def serving(
 
 
 def _require_all_stored(shared_state: SharedState, log: str) -> None:
+    if not Cluster.current().is_alive():
+        raise BranchwiseError(
+            f"The endpoint ended abruptly, so its last decisions may be missing from {log}."
+        )
     # An ingress posts None as it starts, and its count as it stops.
-    counts: list[Any] = (
-        list(shared_state.read_all(LOST_DECISIONS).values()) if Cluster.current().is_alive() else [None]
-    )
-    if None in counts:
-        raise BranchwiseError(f"An ingress ended abruptly, so its last decisions may be missing from {log}.")
-    if lost := sum(counts):
+    counts = shared_state.read_all(LOST_DECISIONS)
+    if crashed := [key.removeprefix(LOST_DECISIONS) for key, count in counts.items() if count is None]:
+        raise BranchwiseError(
+            f"The last decisions of the ingress {', '.join(crashed)} may be missing from {log}, since it "
+            "ended abruptly. The endpoint's log says when."
+        )
+    if lost := sum(counts.values()):
         raise BranchwiseError(
             f"{lost:,} decisions that were acknowledged as logged could not be stored in {log}. "
             "The endpoint's log has the cause."

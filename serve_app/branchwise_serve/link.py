@@ -16,6 +16,7 @@ GREETING_SECONDS = 5
 # A node that has lost power closes nothing, so the kernel probes a silent connection, and gives up.
 PROBE_SECONDS = 2
 LOST_SECONDS = 10
+PING_SECONDS = 1
 _SIZE_BYTES = 8
 _WELCOME = b"\x01"
 
@@ -27,6 +28,8 @@ class Link:
         self._reader = reader
         self._writer = writer
         self._outgoing: list[Any] = []
+        self.frames = 0
+        """How many writes have arrived, pings too."""
         connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_SECONDS)
@@ -74,8 +77,17 @@ class Link:
         with suppress(OSError, EOFError):
             while True:
                 size = int.from_bytes(await self._reader.readexactly(_SIZE_BYTES))
-                for message in pickle.loads(await self._reader.readexactly(size)):
+                self.frames += 1
+                for message in pickle.loads(await self._reader.readexactly(size)) if size else ():
                     yield message
+
+    def ping(self) -> None:
+        """Sends no message, but shows that this process's loop still turns."""
+        if not self._writer.is_closing():
+            self._writer.write(bytes(_SIZE_BYTES))
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
 
     def close(self) -> None:
         self._flush()

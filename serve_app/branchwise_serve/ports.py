@@ -22,10 +22,10 @@ def claimable_port(port: int, host: str = LOOPBACK) -> int:
 
 @contextmanager
 def reserved(port: int, host: str) -> Iterator[None]:
-    """Keeps other commands off the port while this one's ingresses start. A crash leaves no mark behind."""
+    """Keeps other commands off the port while no ingress has it open. A crash leaves no mark behind."""
     with socket.socket(socket.AF_UNIX) as mark:
         try:
             mark.bind(f"\0branchwise {host} {port}")
         except OSError:
-            raise InputError(f"Another endpoint is starting on port {port}. Choose another --port.") from None
+            raise InputError(f"Another endpoint has port {port}. Choose another --port.") from None
         yield

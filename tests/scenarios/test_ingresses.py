@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from aliases import point
@@ -201,3 +202,29 @@ def test_a_busy_ingress_gets_company_and_no_call_fails_when_that_leaves(backbone
         with sdk_traffic(url, "jev-latest", retries=False, threads=8, pause=0.2):
             wait_for(lambda: status(url)["ingresses"] == 1)
         assert lost_roles(url) == []
+
+
+def test_a_frozen_replica_loses_its_requests_to_another_and_a_frozen_ingress_is_replaced(pair):
+    wait_for(lambda: status(pair.url)["models"][0]["replicas"] == 2)
+    frozen = a_replica(pair.process, "model-0")
+    frozen.suspend()
+    with ThreadPoolExecutor(20) as pool:
+        codes = pool.map(lambda number: call(pair.url, REQUEST | {"state": f"box {number}"})[0], range(20))
+        assert set(codes) == {200}
+    wait_for(lambda: metric(pair.url, "retries_total"), 30)
+    ingress = a_replica(pair.process, "ingress")
+    ingress.suspend()
+    wait_for(lambda: not (frozen.is_running() or ingress.is_running()), 120)
+    wait_for(lambda: sorted(lost_roles(pair.url)[-2:]) == ["ingress", "replica"])
+
+
+def test_a_stop_answers_a_request_that_is_still_arriving(backbone, tmp_path):
+    body = json.dumps(REQUEST).encode()
+    with endpoint(tmp_path, f"base:{backbone}") as (url, process):
+        connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
+        connection.request("POST", "/v1/systemone", body[:10], {"Content-Length": str(len(body))})
+        process.terminate()
+        time.sleep(10)
+        connection.send(body[10:])
+        assert connection.getresponse().status == 200
+        wait_for(lambda: process.status() == psutil.STATUS_ZOMBIE)

@@ -388,7 +388,7 @@ def test_the_routes_and_the_header_of_serves_proxy_are_still_there(url):
 def test_a_second_endpoint_cannot_share_the_port(url):
     with pytest.raises(InputError, match="Cannot listen"):
         claimable_port(urlsplit(url).port)
-    with reserved(1, "127.0.0.1"), pytest.raises(InputError, match="is starting"), reserved(1, "127.0.0.1"):
+    with pytest.raises(InputError, match="Another endpoint"), reserved(urlsplit(url).port, "127.0.0.1"):
         pass
 
 

@@ -49,7 +49,10 @@ _SAMPLE = {
 
 
 def _status_lines(status: dict[str, Any]) -> set[str]:
-    lines = {f"Alert: {alert['route']} {alert['reason']}: {alert['message']}" for alert in status["alerts"]}
+    lines = set()
+    for alert in status["alerts"]:
+        about = f"{alert['route']} {alert['reason']}".strip()
+        lines.add(f"Alert: {about}: {alert['message']}")
     for lost in status["lost_processes"]:
         lines.add(
             f"Lost the {lost['role']} {lost['id']} on {lost['node']} at {lost['time']}. Serve replaces it."
@@ -221,6 +224,10 @@ def serve(
         settings = validated(ServeSettings, options | {"keys_file": keys, "log": log})
         if not port:
             raise InputError("A Serve configuration needs a fixed --port.")
+        if not settings.spread_ingresses:
+            click.echo(
+                "This sends requests through Serve's proxy. --spread-ingresses is far faster.", err=True
+            )
         config = serve_config(models, port, settings)
         if as_json:
             print_json(config)

@@ -13,3 +13,7 @@ def by_load(context: Any) -> tuple[int, dict[str, Any]]:
         return context.target_num_replicas, {}
     is_in_use = context.total_num_requests > 0 or any(asked)
     return max(math.ceil(sum(loads)), int(is_in_use)), {}
+
+
+# The name by which a Serve configuration that overrides a pool's `autoscaling_config` keeps this policy.
+by_queued_tokens = by_load

@@ -62,9 +62,14 @@ class Ingress:
         if not hasattr(self, "_routes"):  # it did not start
             return
         for pool in self._pools.values():
-            pool.stop_waiting()
+            pool.hold_replicas()
         if self._listener:
-            await asyncio.gather(self._listener.close(), return_exceptions=True)
+            closing = asyncio.create_task(self._listener.close())
+            while not closing.done():
+                await asyncio.wait([closing], timeout=0.5)
+                if self._view.controller_has_left:
+                    for pool in self._pools.values():
+                        pool.stop_waiting()
         if decision_logger := self._routes.decision_logger:
             self._shared_state.post(LOST_DECISIONS + self._view.id, await decision_logger.close())
         await self._view.leave()

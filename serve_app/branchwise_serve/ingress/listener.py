@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+import httptools
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -40,13 +41,25 @@ class _Connection(HttpToolsProtocol):
         self._useless_at = time.monotonic() + READING_SECONDS
         self._header_bytes: int | None = None
         self._keeps_alive = True
+        self._declined_upgrade: bytes | None = None
 
     def close_if_useless(self) -> None:
         if self.answering is None and time.monotonic() > self._useless_at:
             self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+            return
+        except httptools.HttpParserUpgrade as upgrade:
+            if headers := self._declined_upgrade:
+                # The parser would skip the body, so it gets the headers again without the offer.
+                self._declined_upgrade = None
+                self.parser = httptools.HttpRequestParser(self)
+                self.data_received(headers + data[upgrade.args[0] :])
         if self._header_bytes is not None:
             self._header_bytes += len(data)
             if self._header_bytes > MOST_HEADER_BYTES:
@@ -67,13 +80,21 @@ class _Connection(HttpToolsProtocol):
         scope[_CONNECTION] = self
 
     def on_headers_complete(self) -> None:
-        super().on_headers_complete()
         self._header_bytes = None
+        if (
+            self.parser.should_upgrade() and self.parser.get_method() == b"POST"
+        ):  # as Java's client offers HTTP/2
+            fields = b"".join(b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade")
+            self._declined_upgrade = b"POST %s HTTP/1.1\r\n%s\r\n" % (self.url, fields)
+            return
+        super().on_headers_complete()
         # To close on a body that is still arriving resets the connection, and the caller never sees why.
         self._keeps_alive = self.cycle.keep_alive
         self.cycle.keep_alive = True
 
     def on_message_complete(self) -> None:
+        if self._declined_upgrade is not None:
+            return
         super().on_message_complete()
         if not self.cycle.response_started:
             self.cycle.keep_alive &= self._keeps_alive

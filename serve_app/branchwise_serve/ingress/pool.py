@@ -13,7 +13,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
-from branchwise_serve.link import Link
+from branchwise_serve.link import PING_SECONDS, Link
 from branchwise_serve.messages import DRAINING, QUEUE_FULL, BrokenReplica, ReplicaRequest, Reply
 from branchwise_serve.shared_state import ReplicaMember
 
@@ -23,6 +23,8 @@ WAITING_FOR_A_REPLICA = 1024
 # Each reply says how much room there is. With none for this long, the replica is asked again.
 ROOM_SECONDS = 0.5
 WAKING_SECONDS = 0.5
+# A replica that misses this many pings is frozen. Counted, not timed, since the ingress may stall too.
+MISSED_PINGS = 15
 
 
 class NoReplica(Exception):
@@ -37,6 +39,8 @@ class Connection:
         self.load = 0
         """Their bytes."""
         self.is_usable = True
+        self.stays = False
+        """Whether to go on using a replica that is draining, which waits until the ingress hangs up."""
         self._link = link
         self._large_bytes = large_bytes
         self._numbers = itertools.count()
@@ -70,22 +74,32 @@ class Connection:
 
     async def receive(self) -> None:
         """Hands out the replies, until the connection ends."""
+        watching = asyncio.create_task(self._hang_up_on_silence())
         try:
             async for number, reply, room in self._link.messages():
                 self._room = room
                 self._room_until = time.monotonic() + ROOM_SECONDS
-                if reply == DRAINING or isinstance(reply, BrokenReplica):
+                if (reply == DRAINING and not self.stays) or isinstance(reply, BrokenReplica):
                     self.is_usable = False
                     self._close_if_done()
                 waiting = self._in_hand.get(number)
                 if waiting and not waiting.done():
                     waiting.set_result(reply)
         finally:
+            watching.cancel()
             self.is_usable = False
             self._link.close()
             for waiting in self._in_hand.values():
                 if not waiting.done():
                     waiting.set_result(BrokenReplica())
+
+    async def _hang_up_on_silence(self) -> None:
+        missed = 0
+        while missed < MISSED_PINGS:
+            frames = self._link.frames
+            await asyncio.sleep(PING_SECONDS)
+            missed = missed + 1 if self._link.frames == frames else 0
+        self._link.abort()
 
     def _close_if_done(self) -> None:
         if not (self.is_usable or self._in_hand):
@@ -180,7 +194,12 @@ class Pool:
             raise NoReplica from None
         await asyncio.sleep(WAKING_SECONDS)
 
+    def hold_replicas(self) -> None:
+        """The ingress is stopping. If the replicas are too, they must first answer its last requests."""
+        for connection in self._connections.values():
+            connection.stays = True
+
     def stop_waiting(self) -> None:
-        """The ingress is stopping, perhaps with the whole endpoint, so no new replica may ever come."""
+        """The whole endpoint is stopping, so no new replica will come."""
         self._is_closing = True
         self._has_changed.set()

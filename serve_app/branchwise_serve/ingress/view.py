@@ -22,6 +22,7 @@ from branchwise_serve.shared_state import (
     CONTROL,
     FIGURES,
     LIVE,
+    MEMBERS,
     TABLE,
     TABLE_NUMBER,
     Control,
@@ -59,6 +60,8 @@ class View:
         self.keys = Keys()
         self._users: Counter[int] = Counter()
         self._ingresses = 1
+        self.controller_has_left = False
+        """It stopped in good order, which it does only with the whole endpoint."""
         # One, so that posts arrive in order, and an outage holds no more.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shared-state")
 
@@ -103,6 +106,7 @@ class View:
             self._use(table)
         if CONTROL in live:
             self.keys.rates = live[CONTROL].rates
+            self.controller_has_left = MEMBERS + live[CONTROL].name not in live
         others = [
             post for post in live.values() if isinstance(post, IngressMember) and post.name != member.name
         ]

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from branchwise_serve.link import Link
+from branchwise_serve.link import PING_SECONDS, Link
 from branchwise_serve.messages import DRAINING, Failed, ReplicaRequest, Reply
 
 # From this fill on, each ingress is told how much it may send, and refuses the rest without a round trip.
@@ -14,6 +14,12 @@ CROWDED = 0.1
 # They fill the queue only so far, since its size moves with the replica's measured speed.
 AIMED_AT = 0.9
 _DRAINING = None, DRAINING, 0
+
+
+async def _keep_pinging(link: Link) -> None:
+    while True:
+        await asyncio.sleep(PING_SECONDS)
+        link.ping()
 
 
 class LinkServer:
@@ -56,6 +62,7 @@ class LinkServer:
             link.send((number, reply, self._room_for(link)))
             in_hand.pop(number, None)
 
+        pinging = asyncio.create_task(_keep_pinging(link))
         try:
             async for number, job in link.messages():
                 if job is not None:
@@ -63,6 +70,7 @@ class LinkServer:
                 elif number in in_hand:
                     in_hand.pop(number).cancel()
         finally:
+            pinging.cancel()
             del self._links[link]
             link.close()
             for task in in_hand.values():

@@ -65,11 +65,16 @@ class Replica:
         shared_state.post(self._member.key, self._member)
 
     def _wanted(self) -> Mapping[str, tuple[ResolvedModel, bool]]:
-        if self._shared_state.read(TABLE_NUMBER) > self._table.number:
-            self._table = self._shared_state.read(TABLE)
         return self._table.versions_of(self._pool)
 
+    async def _read_table(self) -> None:
+        """On a thread, so that answers go on while the head is down."""
+        if await asyncio.to_thread(self._shared_state.read, TABLE_NUMBER) > self._table.number:
+            table = await asyncio.to_thread(self._shared_state.read, TABLE)
+            self._table = max(table, self._table, key=lambda table: table.number)
+
     async def _update(self) -> None:
+        await self._read_table()
         for model, is_serving in self._wanted().values():
             if is_serving:
                 await self._versions.add(model)
@@ -115,6 +120,7 @@ class Replica:
     async def prepare(self, model: ResolvedModel) -> str | None:
         """Loads a version. Returns why it cannot be served, if it cannot."""
         try:
+            await self._read_table()  # or an older one would have it let go at once
             await self._versions.add(model)
         except Exception as error:
             return str(error) or repr(error)
@@ -131,6 +137,7 @@ class Replica:
         is_small = job.size <= INLINE_BYTES
         try:
             if job.model not in self._versions.held:  # it started during a rollout
+                await self._read_table()
                 await self._versions.add(self._wanted()[job.model][0])
             arrived = time.monotonic()
             with self._versions.using(job.model) as loaded:

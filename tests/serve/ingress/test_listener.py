@@ -1,6 +1,7 @@
 """What the endpoint's port does with each kind of connection, on real sockets and without Ray."""
 
 import asyncio
+import re
 import socket
 import time
 from contextlib import asynccontextmanager, suppress
@@ -123,3 +124,16 @@ def test_listeners_share_a_port_and_one_that_stops_answers_what_it_has():
             return {reply[-1:] for reply in await replies}
 
     assert asyncio.run(run()) == {b"1", b"2"}
+
+
+def test_a_post_that_offers_http_2_keeps_its_body():
+    async def echo(request):
+        return PlainTextResponse(await request.body())
+
+    async def run():
+        offer = b"POST / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 4\r\n\r\nbody"
+        last = b"POST / HTTP/1.1\r\nConnection: close\r\nContent-Length: 4\r\n\r\nlast"
+        async with listening(echo) as port:
+            return await reply_to(port, offer + offer + last)
+
+    assert re.findall(rb"\r\n\r\n(.{4})", asyncio.run(run())) == [b"body", b"body", b"last"]
