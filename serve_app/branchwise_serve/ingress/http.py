@@ -130,6 +130,7 @@ class Routes:
             routes = self._view.table.routes
             http.state.logged["model"] = routes[0].model.name if len(routes) == 1 else ""
             raise refusal_of(refused)
+        waited = time.monotonic() - http.scope[ARRIVED]
         async with self._reader.request(http, WireRequest) as (request, size):
             number = self._view.names.get(request.model)
             if number is None:
@@ -143,7 +144,8 @@ class Routes:
             if request.x_ask:
                 request = _spelled_out(route.model, request)
                 size = len(request.model_dump_json())
-            routed = Routed(request, size, http.scope[ARRIVED], table, route)
+            # The time that the caller took to send the body is not waiting.
+            routed = Routed(request, size, time.monotonic() - waited, table, route)
             model, answered = await self._dispatcher.answer(routed)
         phases = {phase: round(1000 * seconds, 1) for phase, seconds in answered.seconds.items()}
         http.state.logged |= {

@@ -67,9 +67,11 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        now = time.monotonic()
-        self._useless_at = now + READING_SECONDS
+        self._useless_at = time.monotonic() + READING_SECONDS
         self._header_bytes = 0
+
+    def _note_arrival(self) -> None:
+        now = time.monotonic()
         # While the ingress is behind, a request waits in the kernel before anything here sees it.
         connection = self.transport.get_extra_info("socket")
         (waited_ms,) = _SINCE_LAST_DATA.unpack(
@@ -87,6 +89,7 @@ class _Connection(HttpToolsProtocol):
             fields = b"".join(b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade")
             self._declined_upgrade = b"POST %s HTTP/1.1\r\n%s\r\n" % (self.url, fields)
             return
+        self._note_arrival()
         super().on_headers_complete()
         # To close on a body that is still arriving resets the connection, and the caller never sees why.
         self._keeps_alive = self.cycle.keep_alive
