@@ -7,7 +7,7 @@ import secrets
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -182,7 +182,7 @@ def deploy(
     host = settings.host
     port, is_proxied = _port_for(port, host, name)
     own_port = None if is_proxied else port
-    with reserved(port, host):
+    with nullcontext() if _is_deployed(name) else reserved(port, host):
         built = build(routes, settings.model_copy(update={"port": own_port}), Cluster.current(), name)
         if not ray_compat.is_serve_up():
             serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False})

@@ -83,9 +83,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None
-        if (
-            self.parser.should_upgrade() and self.parser.get_method() == b"POST"
-        ):  # as Java's client offers HTTP/2
+        # Java's client, for one, offers HTTP/2 in this way.
+        if self.parser.should_upgrade() and self.parser.get_method() == b"POST":
             fields = b"".join(b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade")
             self._declined_upgrade = b"POST %s HTTP/1.1\r\n%s\r\n" % (self.url, fields)
             return

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from branchwise_serve.link import PING_SECONDS, Link
 from branchwise_serve.messages import DRAINING, Failed, ReplicaRequest, Reply
+from branchwise_serve.settings import BYTES_A_TOKEN
 
-# From this fill on, each ingress is told how much it may send, and refuses the rest without a round trip.
+# Once the queue is this full, each ingress is told how much it may send, and refuses the rest itself.
 CROWDED = 0.1
 # They fill the queue only so far, since its size moves with the replica's measured speed.
 AIMED_AT = 0.9
@@ -28,12 +29,12 @@ class LinkServer:
     def __init__(
         self,
         decide: Callable[[ReplicaRequest], Awaitable[Reply]],
-        fill: Callable[[], float],
+        queue: Callable[[], tuple[int, int]],
         large_bytes: int,
     ) -> None:
-        """`fill` returns the share of the queue for small requests that is taken."""
+        """`queue` returns the tokens in the queue for small requests, and the most that it holds."""
         self._decide = decide
-        self._fill = fill
+        self._queue = queue
         self._large_bytes = large_bytes
         self.secret = secrets.token_bytes(32)
         self._links: dict[Link, int] = {}
@@ -88,11 +89,12 @@ class LinkServer:
 
     def _room_for(self, link: Link) -> float:
         """Returns the bytes of small requests that this ingress may have here."""
-        fill = self._fill()
-        if fill < CROWDED:
+        tokens, capacity = self._queue()
+        if tokens < CROWDED * capacity:
             return math.inf
+        bytes_a_token = max(BYTES_A_TOKEN, sum(self._links.values()) / tokens)
         # Its own, and an equal share of what is free, or of the excess.
-        free = sum(self._links.values()) * (AIMED_AT / fill - 1)
+        free = bytes_a_token * (AIMED_AT * capacity - tokens)
         return max(1, self._links.get(link, 0) + free / max(1, len(self._links)))
 
     def stop_taking_requests(self) -> None:

@@ -59,7 +59,7 @@ class Replica:
         self._is_broken = False
         self._updating: asyncio.Task[None] | None = None
         await self._update()
-        self._links = LinkServer(self._decide, self._scheduler.fill, settings.large_bytes)
+        self._links = LinkServer(self._decide, self._scheduler.small_queue, settings.large_bytes)
         name, node = ray_compat.actor_name_and_node()
         self._member = ReplicaMember(name, node, pool, await self._links.listen(node), self._links.secret)
         shared_state.post(self._member.key, self._member)

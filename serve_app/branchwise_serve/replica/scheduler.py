@@ -100,9 +100,9 @@ class Scheduler:
     def capacity(self) -> int:
         return self._queue_tokens or max(self._pack_tokens, self._tokens_in(self._queue_seconds / 2))
 
-    def fill(self) -> float:
-        """Returns the share of the queue for small requests that is taken."""
-        return self._tokens["small"] / self.capacity
+    def small_queue(self) -> tuple[int, int]:
+        """Returns the tokens in the queue for small requests, and the most that it holds."""
+        return self._tokens["small"], self.capacity
 
     def large_pass_tokens(self, engine: Engine) -> int:
         """Returns the size of a large request's passes.

@@ -49,8 +49,8 @@ class Endpoint:
         self.pool = Pool(self.handle, 8192)
         self.dispatcher = Dispatcher({"pool": self.pool}, SimpleNamespace(using=nullcontext), self.monitor)
 
-    async def add_replica(self, name, decide, fill=lambda: 0):
-        server = LinkServer(decide, fill, 8192)
+    async def add_replica(self, name, decide, queue=lambda: (0, 1)):
+        server = LinkServer(decide, queue, 8192)
         port = await server.listen("127.0.0.1")
         self.pool.connect_to([ReplicaMember(name, "127.0.0.1", "pool", port, server.secret)])
         await until(lambda: name in [replica.id for replica in self.pool.replicas])
@@ -115,7 +115,7 @@ def test_a_crowded_replica_says_how_much_room_it_has_and_the_ingress_refuses_the
         return ANSWERED
 
     async def run():
-        await endpoint.add_replica("one", decide, fill=lambda: len(queue) / 16)
+        await endpoint.add_replica("one", decide, queue=lambda: (10 * len(queue), 160))
         early = [asyncio.create_task(endpoint.status(100)) for _ in range(10)]
         await until(lambda: len(queue) == 10)
         assert await endpoint.status(1) == 200
@@ -126,6 +126,15 @@ def test_a_crowded_replica_says_how_much_room_it_has_and_the_ingress_refuses_the
         may_end.set()
         assert await asyncio.gather(*early, *late) == [200] * 15 + [529] * 5
         assert await endpoint.status(1) == 200
+
+    asyncio.run(run())
+
+
+def test_a_queue_that_cached_long_states_half_fill_still_has_room_for_short_ones(endpoint):
+    async def run():
+        await endpoint.add_replica("one", answers, queue=lambda: (5000, 10_000))
+        assert await endpoint.status(10**6) == 200
+        assert await asyncio.gather(*(endpoint.status(100) for _ in range(50))) == [200] * 50
 
     asyncio.run(run())
 
@@ -224,7 +233,7 @@ def test_a_replica_reads_nothing_from_a_caller_without_its_secret():
         asked.append(job)
 
     async def run():
-        server = LinkServer(decide, lambda: 0, 8192)
+        server = LinkServer(decide, lambda: (0, 1), 8192)
         port = await server.listen("127.0.0.1")
         assert await Link.dial("127.0.0.1", port, bytes(32)) is None
         reader, writer = await asyncio.open_connection("127.0.0.1", port)

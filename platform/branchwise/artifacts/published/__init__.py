@@ -37,11 +37,11 @@ _REFUSALS = {
     "decision_config.json": f"pplx-decider's format is not read. {_SAVE_AGAIN}",
     "judge_config.json": f"JEV's own format is not read. {_SAVE_AGAIN}",
 }
-_TELLING_FILES = (*_CONVERTERS, *_REFUSALS)
+_MARKER_FILES = (*_CONVERTERS, *_REFUSALS)
 
 
 def is_published(location: Location) -> bool:
-    return any((location / name).is_file() for name in _TELLING_FILES)
+    return any((location / name).is_file() for name in _MARKER_FILES)
 
 
 def _require_source(ref: ChatRef | HubRef) -> None:
@@ -64,16 +64,16 @@ def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
 def fetch_published(ref: HubRef) -> tuple[HubRef, Checkpoint]:
     """Returns the name of these very weights, and their checkpoint."""
     _require_source(ref)
-    repository, telling = Repository.open(ref.source, _TELLING_FILES)
-    if telling is None:
+    repository, marker = Repository.open(ref.source, _MARKER_FILES)
+    if marker is None:
         raise InputError(
             f"{ref} is not a decision model of kev, any2jev, laya or transformers: it has none of "
             f"{', '.join(_CONVERTERS)}. For a chat model, write chat:{ref.source}."
         )
-    if telling in _REFUSALS:
-        raise InputError(f"{ref} is refused: {_REFUSALS[telling]}")
+    if marker in _REFUSALS:
+        raise InputError(f"{ref} is refused: {_REFUSALS[marker]}")
     pinned = HubRef(repository.pinned)
-    convert = _CONVERTERS[telling]
+    convert = _CONVERTERS[marker]
     return pinned, _converted_once(pinned, repository.stamps(), repository.name, lambda: convert(repository))
 
 

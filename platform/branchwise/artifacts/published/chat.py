@@ -7,7 +7,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from branchwise.artifacts.backbones import load_tokenizer, text_config
-from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, on_one_day
+from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, with_fixed_date
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError, first_line
 from branchwise.model.family import family_for, family_of
@@ -93,7 +93,7 @@ def _around_the_text(pretrained: Any) -> tuple[str, str]:
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
-            chat_template=on_one_day(pretrained.get_chat_template()),
+            chat_template=with_fixed_date(pretrained.get_chat_template()),
         )
     except Exception as error:  # a template may raise anything
         raise InputError(f"its chat template fails: {first_line(error)}") from None

@@ -24,7 +24,7 @@ def limits_within(*contexts: int) -> Limits:
     return Limits(path_tokens=min(Limits().path_tokens, *contexts))
 
 
-def on_one_day(template: Any) -> Any:
+def with_fixed_date(template: Any) -> Any:
     """Some Jinja templates write today's date, which must not change a model's answers."""
     if isinstance(template, str) and "strftime_now" in template:
         return "{% macro strftime_now(format) %}01 Jan 2026{% endmacro %}" + template

@@ -15,7 +15,7 @@ from branchwise.artifacts.published.converted import (
     Converted,
     control_tokens,
     limits_within,
-    on_one_day,
+    with_fixed_date,
 )
 from branchwise.artifacts.published.lora import Lora
 from branchwise.artifacts.published.repository import Repository
@@ -60,7 +60,7 @@ def convert(repository: Repository) -> Converted:
     if path := repository.file(TEMPLATE):
         with open_text(path) as file:
             settings.chat_template = file.read()
-    settings.chat_template = on_one_day(settings.chat_template)
+    settings.chat_template = with_fixed_date(settings.chat_template)
     _refuse_joint_questions(settings.chat_template)
     adapter = _adapter(repository, settings)
     config_file = repository.file(CONFIG_NAME)
@@ -179,7 +179,7 @@ def _template(settings: DecisionJson, pretrained: Any, **readout: Any) -> JinjaT
     names = {name: token for name, token in pretrained.special_tokens_map.items() if isinstance(token, str)}
     return JinjaTemplate(
         settings=settings.model_dump(mode="json", include={"labels", "chat_template", "noul_options"}),
-        tokenizer_settings=names | {"chat_template": on_one_day(pretrained.chat_template)},
+        tokenizer_settings=names | {"chat_template": with_fixed_date(pretrained.chat_template)},
         delimiter_token=pretrained.eos_token_id if pretrained.eos_token_id in reserved else reserved[0],
         reserved_tokens=reserved,
         **readout,

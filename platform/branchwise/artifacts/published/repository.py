@@ -35,18 +35,18 @@ class Repository:
     subfolder: str = ""
 
     @classmethod
-    def open(cls, name: str, telling_files: Sequence[str]) -> tuple[Self, str | None]:
+    def open(cls, name: str, marker_files: Sequence[str]) -> tuple[Self, str | None]:
         """Opens a folder or OWNER/NAME[/SUBFOLDER][@REVISION], and returns the first file that it has."""
         if backbones.is_folder(name):
             location = Location.at(name)
             folder = location.download()
-            telling = next((file for file in telling_files if (folder / file).is_file()), None)
-            return cls(Backbone(name=str(location)), folder), telling
+            marker = next((file for file in marker_files if (folder / file).is_file()), None)
+            return cls(Backbone(name=str(location)), folder), marker
         path, _, revision = name.partition("@")
         parts = path.split("/")
         asked = Backbone(name="/".join(parts[:2]), revision=revision or None)
         subfolder = "/".join(parts[2:])
-        names = {str(PurePosixPath(subfolder, file)): file for file in telling_files}
+        names = {str(PurePosixPath(subfolder, file)): file for file in marker_files}
         found = hub.fetch_first(asked, list(names))
         if not found:
             return cls(asked, None, subfolder), None
