@@ -55,7 +55,7 @@ def test_a_gpu_recipe_ends_in_a_version_that_answers(hub, tmp_path, monkeypatch,
     assert result["model"] == f"models:/{name}/1"
     assert all(result["checks"][check]["passed"] for check in ("isolation", "packed", "forgery"))
     weights = Manifest.read(Path(result["checkpoint"])).weights
-    assert weights == {"banking77-4b": "adapter", "banking77-8b": "full"}[name]
+    assert weights == {"banking77-4b": "adapter", "banking77-8b": "full+adapter"}[name]
 
     shutil.rmtree(os.environ["HF_HUB_CACHE"])  # as on a serving node
     question = {"type": "choice", "criteria": {"card_arrival": None, "exchange_rate": None}}
