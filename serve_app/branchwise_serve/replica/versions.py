@@ -16,11 +16,13 @@ from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.family import family_of
 from branchwise.model.network import Network
+from branchwise.model.rendering import Batch
 from branchwise.model.spec import EngineSettings
 from branchwise_serve.replica.scheduler import Scheduler
 
 T = TypeVar("T")
 
+_WARMING_REQUESTS = 32
 _PROBES = {
     "noul": {"type": "noul", "instructions": "Is it ready?"},
     "choice": {"type": "choice", "instructions": "Which?", "criteria": {"ready": None, "not yet": None}},
@@ -78,6 +80,7 @@ class Versions:
             try:
                 await in_a_brief_thread(loaded.engine.warm_up, self._scheduler.wait_between_passes)
                 await self._probe(loaded)
+                await self._cache_its_questions(loaded)
             except BaseException:
                 await self._scheduler.between_passes(loaded.engine.release)
                 raise
@@ -97,6 +100,29 @@ class Versions:
                 continue
             outcome = await self._scheduler.submit(loaded.engine, rendered, is_probe=True)
             respond(loaded.model, request, rendered, outcome.logits)
+
+    async def _cache_its_questions(self, loaded: LoadedVersion) -> None:
+        """Asks the model's own questions, if requests share those.
+
+        The queue counts their tokens, which then cost nothing. Until the scheduler has seen that, it would
+        refuse a burst that takes a moment.
+        """
+        known = loaded.model.questions
+        if not known.by_id:
+            return
+        states = (f"Message {number} is here to warm the model up." for number in range(_WARMING_REQUESTS))
+        try:
+            first, *rest = (
+                loaded.engine.renderer.render(known.spelled_out(Request(state=state, x_ask="all")))
+                for state in states
+            )
+        except TokenLimitError:
+            return
+        if Batch([first]).cost_of(rest[0]) < first.compute_tokens / 2:
+            await self._scheduler.submit(loaded.engine, first, is_probe=True)
+            await asyncio.gather(
+                *(self._scheduler.submit(loaded.engine, each, is_probe=True) for each in rest)
+            )
 
     async def keep_only(self, wanted: Callable[[], Container[str]]) -> None:
         """Lets the other versions go. A shared backbone is then optimised for one that remains."""
