@@ -5,8 +5,10 @@ another process holds up the rest hundreds of times in a pass. Lanes seldom meet
 and take over each other's work.
 """
 
+import ctypes
 import math
-import threading
+import resource
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -21,8 +23,12 @@ from branchwise.model.compute import Compute
 MOST_LANES = 4
 # With fewer rows, a lane spends longer reading the weights than multiplying by them.
 FEWEST_ROWS = 96
-# int8's weights are a quarter of the size, and its kernels have no threads of their own to fall back on.
-FEWEST_INT8_ROWS = 16
+# Where torch's threads are no better: int8's kernels have none, and on crowded cores they stall.
+FEWEST_ROWS_IN_NEED = 16
+# The cores are crowded if threads lose them this often in a pass. They are then taken to stay so for a while.
+CROWDED_SWITCHES = 8
+CROWDED_SWITCHES_A_SECOND = 100
+CROWDED_SECONDS = 10
 # With more, a lane's temporaries leave its core's cache.
 MOST_ROWS = 256
 
@@ -47,22 +53,37 @@ class Lanes:
         return [slice(0, num_rows)]
 
 
+class WatchedLane(Lanes):
+    """One lane, which notices when other processes take its cores."""
+
+    crowded_until = 0.0
+
+    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        started = time.monotonic()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+        result = work(*arguments)
+        switches = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
+        now = time.monotonic()
+        if switches > max(CROWDED_SWITCHES, CROWDED_SWITCHES_A_SECOND * (now - started)):
+            self.crowded_until = now + CROWDED_SECONDS
+        return result
+
+
+def _limit_this_thread(num_threads: int) -> None:
+    """`torch.set_num_threads` would also change MKL for other threads, whose attention would slow."""
+    torch.get_num_threads()  # or a thread's first operator would reset the number
+    libraries = ctypes.CDLL(torch._C.__file__)
+    libraries.omp_set_num_threads(num_threads)
+    if torch.backends.mkl.is_available():
+        libraries.MKL_Set_Num_Threads_Local(num_threads)
+
+
 class ParallelLanes(Lanes):
     """Several lanes, which divide torch's threads among them."""
 
     def __init__(self, count: int, num_threads: int) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(count, thread_name_prefix="lane")
-        all_started = threading.Barrier(count)
-
-        def start() -> None:
-            torch.get_num_threads()  # or a thread's first operator would reset the number
-            torch.set_num_threads(num_threads // count)
-            all_started.wait()
-
-        for started in [self._pool.submit(start) for _ in range(count)]:
-            started.result()
-        torch.set_num_threads(num_threads)  # the last one set is the default for new threads
+        self._pool = ThreadPoolExecutor(count, "lane", _limit_this_thread, (num_threads // count,))
 
     def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return self._pool.submit(_in_inference_mode, work, *arguments).result()
@@ -98,6 +119,7 @@ def _in_inference_mode(work: Callable[..., Result], *arguments: Any) -> Result:
 
 
 ONE_LANE = Lanes()
+_WATCHED_LANE = WatchedLane()
 _parallel_lanes = cache(ParallelLanes)
 
 
@@ -105,7 +127,9 @@ def lanes_for(compute: Compute, num_rows: int) -> Lanes:
     """Returns the lanes for a pass of that size, within the caller's number of torch threads."""
     num_threads = torch.get_num_threads()
     count = max(count for count in range(1, MOST_LANES + 1) if num_threads % count == 0)
-    fewest = FEWEST_INT8_ROWS if compute.is_int8 else FEWEST_ROWS
-    if compute.device.type != "cpu" or count == 1 or num_rows < count * fewest:
+    if compute.device.type != "cpu" or count == 1 or num_rows < count * FEWEST_ROWS_IN_NEED:
         return ONE_LANE
+    is_crowded = time.monotonic() < _WATCHED_LANE.crowded_until
+    if num_rows < count * FEWEST_ROWS and not (compute.is_int8 or is_crowded):
+        return _WATCHED_LANE
     return _parallel_lanes(count, num_threads)

@@ -13,7 +13,7 @@ from torch import Tensor
 from branchwise.contract.requests import Request
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine, Logits
-from branchwise.model.lanes import ONE_LANE, lanes_for
+from branchwise.model.lanes import lanes_for
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
@@ -112,7 +112,9 @@ class EncoderEngine(Engine):
         total = sum(lengths)
         self.tokens_computed += total
         lanes = lanes_for(self.compute, total)
-        if lanes is ONE_LANE or max(lengths) * lanes.count > total:  # a sequence cannot be divided
+        if lanes.count == 1:
+            return lanes.run(work, items)
+        if max(lengths) * lanes.count > total:  # a sequence cannot be divided
             return work(items)
         starts = list(accumulate(lengths, initial=0))
         cuts = sorted({0, *(bisect_left(starts, rows.stop) for rows in lanes.shares(total))})
