@@ -49,7 +49,7 @@ class Lanes:
         return [work(item) for item in items]
 
     def shares(self, num_rows: int) -> list[slice]:
-        """Divides the rows into equal runs, so that every lane gets as many."""
+        """Divides the rows into equal runs, so that every lane gets as many. None is empty."""
         return [slice(0, num_rows)]
 
 
@@ -109,7 +109,7 @@ class ParallelLanes(Lanes):
         return [results[place] for place in range(len(items))]
 
     def shares(self, num_rows: int) -> list[slice]:
-        count = self.count * math.ceil(num_rows / (self.count * MOST_ROWS))
+        count = max(1, min(num_rows, self.count * math.ceil(num_rows / (self.count * MOST_ROWS))))
         return [slice(*bounds) for bounds in pairwise(num_rows * cut // count for cut in range(count + 1))]
 
 

@@ -203,3 +203,18 @@ def test_a_processor_without_the_instructions_says_so(monkeypatch):
     monkeypatch.setattr(compute, "has_int8", lambda: False)
     with pytest.raises(InputError, match="needs an x86 processor with AVX2"):
         Compute.for_inference("int8")
+
+
+@pytest.mark.parametrize("threads", [2, 4])
+def test_a_long_state_may_have_fewer_reads_than_there_are_lanes(backbone, threads):
+    request = {"state": "the box " * 250, "questions": {"q": {"type": "noul", "instructions": "is it red"}}}
+    decider = Decider.load(f"base:{backbone}", cache_mb=0)
+    before = torch.get_num_threads()
+    answers = []
+    try:
+        for count in (1, threads):
+            torch.set_num_threads(count)
+            answers.append(decider.decide(request)["answers"]["q"]["noul"])
+    finally:
+        torch.set_num_threads(before)
+    assert answers[0] == pytest.approx(answers[1], abs=1e-5)
