@@ -15,7 +15,7 @@ from branchwise import __version__
 from branchwise.cluster import session
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.storage.home import sweep_home
-from branchwise_cli.commands import cluster, data, feedback, models, quality, serve, train
+from branchwise_cli.commands import cluster, data, feedback, models, quality, review, serve, train
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -43,6 +43,7 @@ for command in (
     quality.check,
     quality.decide,
     data.score,
+    review.review,
     models.models,
     feedback.feedback,
     cluster.submit,

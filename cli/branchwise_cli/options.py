@@ -99,9 +99,11 @@ def recipe_with_its_files(path: Path, overrides: tuple[str, ...]) -> Recipe:
     """Loads a recipe and lists its files, so that a missing one is reported before Ray starts."""
     recipe = load_recipe(path, overrides)
     from branchwise_pipelines.tables.inputs import recipe_inputs
+    from branchwise_pipelines.tables.reviews import read_reviews
 
     with error_prefix(str(path)):
         recipe_inputs(recipe)
+        read_reviews(recipe)
     return recipe
 
 

@@ -80,7 +80,8 @@ def print_result(result: Result) -> None:
 
 @print_result.register
 def _evaluation(result: Evaluation) -> None:
-    fields = result.dump()
+    fields = result.model_dump(mode="json", exclude_unset=True)
+    right = "agreement" if result.agreement_with else "accuracy"
     first = {
         key: fields.pop(key, None)
         for key in ("model", "checkpoint", "dataset", "run_id", "report", "temperature")
@@ -92,6 +93,17 @@ def _evaluation(result: Evaluation) -> None:
         fields["frozen-encoder baseline"] = "{accuracy:.4f}, where the model has {model_accuracy:.4f}".format(
             **frozen
         )
+    if teachers := fields.pop("agreement_with", None):
+        fields["no real labels"] = f"every figure is agreement with {', '.join(teachers)}"
+    if taught := fields.pop("taught", None):
+        fields["agreement"] = "{agreement:.4f} with the teacher, on {questions:,} more questions".format(
+            **taught
+        )
+    if escalated := fields.pop("escalated", None):
+        fields["escalated"] = "{share:.1%} to {to}, under a probability of {below:.3f}".format(**escalated)
+        fields[f"{right} alone"] = escalated["accuracy"]
+    if scope := fields.pop("out_of_scope", None):
+        fields["out of scope"] = "{caught:.1%} of {states:,} states flagged as off-topic".format(**scope)
     print_fields(first | finer | fields, without={*_METRICS, *_CUTS, *_ONLY_IN_JSON})
 
     groups: list[tuple[str, Metrics]] = [("all", result)]
@@ -99,7 +111,7 @@ def _evaluation(result: Evaluation) -> None:
         parts = getattr(result, cut)
         if len(parts) > 1:
             groups += [(label.format(name), part) for name, part in parts.items()]
-    rows: list[Sequence[Any]] = [("", *_METRICS, "accuracy, 95%")]
+    rows: list[Sequence[Any]] = [("", "questions", right, *_METRICS[2:], f"{right}, 95%")]
     for name, part in groups:
         figures = [getattr(part, metric) for metric in _METRICS]
         rows.append((name, *figures, span(part.intervals.get("accuracy"))))

@@ -1,9 +1,10 @@
 """A recipe from end to end: ingest, train, calibrate, evaluate, register. Each needs a connection to Ray."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,24 @@ from branchwise.cluster.sharing import require_shared, require_tracking_server
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.dataset import Split
-from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle import report
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.calibrate import calibrated, warn_if_doubtful
+from branchwise.lifecycle.escalate import with_cut
 from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
 from branchwise.lifecycle.judge import Champion, champion_of, judge
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.promote import promote
 from branchwise.lifecycle.records import as_lines, labelled_only, unseen
-from branchwise.lifecycle.resolve import fetch_model
-from branchwise.lifecycle.results import HEADLINE, Evaluation, Verdict
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.results import Evaluation, Verdict
 from branchwise.lifecycle.revisions import write_revision
+from branchwise.lifecycle.topics import MOST_RECORDS, held_out_vectors, known_vectors
+from branchwise.quality import topics, truth
+from branchwise.quality.guard import Guard
+from branchwise.quality.predictions import Prediction
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
@@ -38,7 +44,8 @@ from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult, TrainResult
-from branchwise_pipelines.train.driver.launch import MOST_TRAINED, rewards_of, train
+from branchwise_pipelines.train.driver.guard import MOST_TRAINED
+from branchwise_pipelines.train.driver.launch import rewards_of, train
 from branchwise_pipelines.train.driver.setup import check_unchanged, set_up
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
 
@@ -49,9 +56,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunEvaluation:
-    """What follows training: the temperatures, the held-out metrics, the verdict and its evidence."""
+    """What follows training: the calibrated model, the held-out metrics, the verdict and its evidence."""
 
-    calibration: Calibration
+    manifest: Manifest
+    guard: Guard | None
     evaluations: dict[Split, Evaluation]
     checks: dict[str, Any]
     verdict: Verdict
@@ -86,6 +94,7 @@ def run_recipe(
     with _running(recipe, resume, name, _check_held_out) as (folder, run, check_lock):
         checkpoint = train(recipe, folder, run, check_lock, will_evaluate=True)
         dataset = Dataset(Location(folder.setup().dataset))
+        replayed = [Dataset(Location(location)) for location in folder.setup().replayed]
 
         logger.info("Calibrating and evaluating")
         try:
@@ -93,11 +102,11 @@ def run_recipe(
             champion = champion_of(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
             finished: RunEvaluation = capacity.run(
-                calibrate_and_judge, checkpoint, dataset, champion, recipe.baseline
+                calibrate_and_judge, checkpoint, dataset, replayed, champion, recipe.baseline
             )
             check_lock()
-            warn_if_doubtful(finished.calibration)
-            checkpoint = _with_calibration(checkpoint, finished.calibration)
+            warn_if_doubtful(finished.manifest.temperatures)
+            checkpoint = _with_calibration(checkpoint, finished)
             known = registry.versions() if resume or name else []
             version = next((version for version in known if version.run_id == run.id), None)
             if not version:
@@ -117,7 +126,9 @@ def run_recipe(
             "Warning: by the default policy, `models promote` would refuse it:\n  %s",
             "\n  ".join(verdict.failed_rules),
         )
-    test_results = finished.evaluations["test"].dump()
+    if verdict.agreement_with:
+        logger.warning("Warning: %s", verdict.notes[0])
+    test_results = finished.evaluations["test"].model_dump(exclude_unset=True)
     test_results["model"] = version.uri
     result = RunResult(
         **test_results,
@@ -181,6 +192,8 @@ def _check_held_out(recipe: Recipe, setup: Setup) -> None:
     dataset = setup.fetch_dataset()
     counts = dataset.manifest().counts
     seen = setup.inherited_states()
+    if escalation := setup.manifest.escalation:
+        seen |= fetch_model(escalation.to).trained_states()
     for split in ("calibration", "test"):
         if split == "calibration" and not counts[split] and recipe.can_cross_validate(setup.manifest.spec):
             logger.info("There is no calibration split, so cross-validation will give the temperature.")
@@ -207,7 +220,11 @@ def held_out(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
 
 
 def calibrate_and_judge(
-    checkpoint: Location, dataset: Dataset, champion: Champion | None, baseline: str | None
+    checkpoint: Location,
+    dataset: Dataset,
+    replayed: Sequence[Dataset],
+    champion: Champion | None,
+    baseline: str | None,
 ) -> RunEvaluation:
     """Calibrates the checkpoint, evaluates it and judges it. It runs on a node that may load the model."""
     model = fetch_model(checkpoint)
@@ -215,18 +232,23 @@ def calibrate_and_judge(
     if champion:
         champion = champion.fetched_here()
     predictor = LocalPredictor()
-    seen = model.trained_states()
+    seen = model.states_known_to_either()
     records = {split: held_out(dataset, split, seen) for split in HELD_OUT}
     predictions = {}
     for split in HELD_OUT:
         if records[split]:
             logger.info("Answering the %s %s records", f"{len(records[split]):,}", split)
-        predictions[split] = predictor.predict(model, records[split])
+        predictions[split] = predictor.predict_alone(model, records[split])
 
+    model = _with_topics(
+        model, [dataset, *replayed], predictions["calibration"] or predictions["validation"], predictor
+    )
     if predictions["calibration"]:
         model = calibrated(model, predictions["calibration"])
+        model = with_cut(model, predictions["calibration"], predictor)
     elif not model.manifest.calibration:
         raise InputError("No training record has a label to calibrate on. Raise splits.calibration.")
+    predictions = {split: predictor.escalated(model, own) for split, own in predictions.items()}
     judgement = judge(
         model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
     )
@@ -236,29 +258,43 @@ def calibrate_and_judge(
     evaluations["test"] = with_baseline(model, predictions["test"], predictor)
     if baseline:
         training = dataset.sample("train", MOST_TRAINED)
-        frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, predictions["test"])
+        tested = truth.to_judge_on(predictions["test"], enough=1)
+        frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, tested)
         if frozen:
             evaluations["test"].frozen_encoder = frozen
     judged_on = "the validation split, under the default policy"
     page = report.render(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
     evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}
     return RunEvaluation(
-        model.manifest.temperatures, evaluations, judgement.checks, judgement.verdict, evidence
+        model.manifest, model.guard, evaluations, judgement.checks, judgement.verdict, evidence
     )
 
 
-def _with_calibration(checkpoint: Location, calibration: Calibration) -> Location:
+def _with_topics(
+    model: ResolvedModel, datasets: Sequence[Dataset], held_out: list[Prediction], predictor: LocalPredictor
+) -> ResolvedModel:
+    settings = model.manifest.topics
+    if not (settings and model.guard) or settings.limit is not None:  # a resumed run has fitted them
+        return model
+    samples = [dataset.download().sample("train", MOST_RECORDS) for dataset in datasets]
+    in_turn = filter(None, chain.from_iterable(zip_longest(*samples)))
+    known = known_vectors(predictor.state_encoder(model), in_turn, settings)
+    return model.with_guard(topics.fitted(model.guard, known, held_out_vectors(held_out, settings)))
+
+
+def _with_calibration(checkpoint: Location, finished: RunEvaluation) -> Location:
     """Returns the calibrated checkpoint. A store cannot change a folder in one step, so it gets a sibling."""
     folder = checkpoint.download()
-    manifest = Manifest.read(folder).model_copy(update={"calibration": calibration})
+    fitted = {name: getattr(finished.manifest, name) for name in ("calibration", "profile", "escalation")}
+    manifest = Manifest.read(folder).model_copy(update=fitted)
     if checkpoint.is_path:
-        write_revision(folder, manifest)
+        write_revision(folder, manifest, finished.guard)
         return checkpoint
     sibling = checkpoint.parent / f"{checkpoint.name}-calibrated"
     if not sibling.is_whole():
         with sibling.written() as scratch:
             link_tree(folder, scratch)
-            write_revision(scratch, manifest)
+            write_revision(scratch, manifest, finished.guard)
     return sibling
 
 
@@ -266,13 +302,14 @@ def _register(
     registry: Registry, checkpoint: Path, run: Run, folder: RunFolder, finished: RunEvaluation
 ) -> Version:
     metrics = {
-        f"{split}.{metric}": getattr(evaluation, metric)
+        name: value
         for split, evaluation in finished.evaluations.items()
-        for metric in (*HEADLINE, "questions")
+        for name, value in evaluation.headline(split).items()
     }
     # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
     run.log_metrics(
-        {"temperature": finished.calibration.temperature, **metrics}, folder.progress().last_step + 1
+        {"temperature": finished.manifest.temperatures.temperature, **metrics},
+        folder.progress().last_step + 1,
     )
     document = {str(split): evaluation.dump() for split, evaluation in finished.evaluations.items()}
     run.log_document(document | {"checks": finished.checks}, "evaluation.json")

@@ -1,6 +1,7 @@
 """Answering requests in this process, without Ray."""
 
 import gc
+import logging
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,16 +11,20 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from branchwise.contract.answers import Response, Usage, answer
+from branchwise.contract.answers import Response, Usage, answer, top_of
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
-from branchwise.errors import BranchwiseError, error_prefix
+from branchwise.errors import BranchwiseError, InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.model.engine import vectors_in
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
+from branchwise.quality import escalation
 
 Wire = dict[str, Any]
+
+logger = logging.getLogger(__name__)
 
 
 def _softmax(logits: Sequence[float], temperature: float) -> list[float]:
@@ -33,7 +38,7 @@ def _softmax(logits: Sequence[float], temperature: float) -> list[float]:
 def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
     """Turns one request's logits into calibrated answers, with their actions and warnings."""
     answers = {}
-    warnings = model.guard.warnings(request.state) if model.guard else []
+    warnings = model.guard.warnings(request.state, *vectors_in(logits)) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
         values = row.tolist()
         if not all(map(math.isfinite, values)):
@@ -45,11 +50,14 @@ def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: 
         if standing.warnings:
             typed_answer.x_warnings = list(standing.warnings)
         if standing.policy:
+            is_doubted = warnings and escalation.doubts(model.manifest, warnings, top_of(typed_answer)[0])
             typed_answer.x_action = (
-                REVIEW if warnings else standing.policy.cheapest(question.outcomes, chances)
+                REVIEW if is_doubted else standing.policy.cheapest(question.outcomes, chances)
             )
         elif standing.has_lost_its_costs:
             typed_answer.x_action = REVIEW
+        if model.manifest.escalation:
+            typed_answer.x_model = model.name
         answers[question_id] = typed_answer
     usage = Usage(input_tokens=rendered.usage_tokens)
     return Response(model=model.name, answers=answers, usage=usage, x_warnings=warnings)
@@ -67,13 +75,67 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+Prepared = tuple[Request, Rendered]
+
+
+class LoadedModel:
+    """A model's engine, with that of the larger model that it escalates to."""
+
+    def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
+        self.model = model
+        self.engine = model.engine(settings)
+        self._one_at_a_time = threading.Lock()
+        self._larger: LoadedModel | None = None
+        self.fault: str | None = None
+        """Why the larger model could not be loaded."""
+        try:
+            if larger := model.larger():
+                self._larger = LoadedModel(larger, settings.model_copy(update={"precision": "auto"}))
+        except BranchwiseError as error:
+            self.fault = str(error)
+
+    def answer(self, prepared: Sequence[Prepared]) -> list[Response]:
+        with self._one_at_a_time:
+            logits = self.engine.logits([rendered for _, rendered in prepared])
+            logits = self.engine.with_vectors(logits, [[request.state] for request, _ in prepared])
+        with _collector_paused():
+            responses = [
+                respond(self.model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True)
+            ]
+        if self.model.manifest.escalation:
+            self._escalate([request for request, _ in prepared], responses)
+        return responses
+
+    def _escalate(self, requests: Sequence[Request], responses: Sequence[Response]) -> None:
+        manifest = self.model.manifest
+        waiting = []
+        prepared = []
+        for request, response in zip(requests, responses, strict=True):
+            if not (reasons := escalation.reasons_in(manifest, response)):
+                continue
+            if not self._larger:
+                escalation.fall_back(response, reasons, "It could not be loaded.")
+                continue
+            smaller_request = escalation.handed_up(request, reasons)
+            try:
+                prepared.append((smaller_request, self._larger.engine.renderer.render(smaller_request)))
+                waiting.append((request, response, reasons))
+            except InputError as error:
+                escalation.fall_back(response, reasons, str(error))
+        if self._larger and prepared:
+            for asked, larger in zip(waiting, self._larger.answer(prepared), strict=True):
+                escalation.join(manifest, self.model.questions, *asked, larger)
+
+
 class Decider:
     """A loaded model. A dict in gives a dict out; a `Request` in gives a `Response` out."""
 
     def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
         self._model = model
-        self._engine = model.engine(settings)
-        self._one_at_a_time = threading.Lock()
+        self._loaded = LoadedModel(model, settings)
+        self._engine = self._loaded.engine
+        if self._loaded.fault:
+            logger.warning("Warning: what it would escalate gets the action review. %s", self._loaded.fault)
 
     @classmethod
     def load(
@@ -113,15 +175,13 @@ class Decider:
                     prepared.append(self._prepare(request))
         return self._answer(given, prepared)
 
-    def _prepare(self, request: Request | Wire) -> tuple[Request, Rendered]:
+    def _prepare(self, request: Request | Wire) -> Prepared:
         typed = request if isinstance(request, Request) else validated(Request, request)
         typed = self._model.questions.spelled_out(typed)
         return typed, self._engine.renderer.render(typed)
 
-    def _answer(self, requests: Sequence[Any], prepared: Sequence[tuple[Request, Rendered]]) -> list[Any]:
-        with self._one_at_a_time:
-            logits = self._engine.logits([rendered for _, rendered in prepared])
-        responses = (respond(self._model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True))
+    def _answer(self, requests: Sequence[Any], prepared: Sequence[Prepared]) -> list[Any]:
+        responses = self._loaded.answer(prepared)
         with _collector_paused():
             return [
                 response if isinstance(request, Request) else response.model_dump()

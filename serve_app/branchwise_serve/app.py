@@ -24,7 +24,7 @@ from branchwise.formats.decision_log import DecisionLog
 from branchwise_serve.client.http import call
 from branchwise_serve.control.controller import Controller
 from branchwise_serve.control.keys import parse_keys
-from branchwise_serve.control.routes import Route, first_routes, names_of
+from branchwise_serve.control.routes import Route, first_routes, names_of, pools_of
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.ingress import Ingress
 from branchwise_serve.ports import claimable_port, reserved
@@ -106,7 +106,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
         redact = DecisionLog.create(given.location, given.redact, given.days).manifest().redact
         settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
     shared_state = SharedState(f"{APP_NAME}-{uuid.uuid4().hex}")
-    names = sorted({route.pool for route in routes})
+    names = pools_of(routes)
     RoutingTable(tuple(routes)).publish(shared_state)
     capacity = Capacity.of_cluster("serving", cluster)
     replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
@@ -166,7 +166,12 @@ def _port_for(port: int, host: str, name: str) -> tuple[int, bool]:
 def _wait_until_connected(ingress: Any) -> None:
     """Serve says that the replicas run a moment before an ingress has found them."""
     deadline = time.monotonic() + READY_SECONDS
-    while not all(model["replicas"] for model in ingress.status.remote().result()["models"]):
+
+    def is_connected() -> bool:
+        models = ingress.status.remote().result()["models"]
+        return all(model["replicas"] and model.get("escalates_to", model)["replicas"] for model in models)
+
+    while not is_connected():
         if time.monotonic() > deadline:
             raise BranchwiseError(
                 "The ingress cannot reach the replicas. Let the nodes connect to each other on any port."

@@ -1,9 +1,10 @@
 """What the ingress and the replicas tell each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from branchwise.contract.answers import EscalationReason, Response, question_warnings, top_of
 from branchwise.contract.requests import Request
 
 DRAINING = "draining"
@@ -43,6 +44,20 @@ class Answered:
     """This and the one before are the request's even share of its pack's."""
     replica: str
     queued_tokens: int
+    to_escalate: Mapping[str, EscalationReason] = field(default_factory=dict)
+    """The questions that the larger model should answer, each with the reason."""
+
+
+def summary_of(response: Response) -> dict[str, Any]:
+    """Returns the fields of `Answered` that come from the response, so that no ingress need parse it."""
+    winners = [(answer.type, *top_of(answer)) for answer in response.answers.values()]
+    return {
+        "body": response.model_dump_json(),
+        "winners": [name for _, name, _ in winners],
+        "top_probabilities": [(kind, probability) for kind, _, probability in winners],
+        "warnings": [warning.type for warning in response.x_warnings],
+        "question_warnings": question_warnings(response),
+    }
 
 
 @dataclass(frozen=True)

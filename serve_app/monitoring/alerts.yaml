@@ -60,6 +60,13 @@ groups:
         for: 1h
         labels: {severity: ticket}
         annotations: {summary: No request has had a question that is to be explored.}
+      - alert: BranchwiseEscalationFails
+        expr: >-
+          sum by (model) (rate(branchwise_escalations_total{outcome!="answered"}[10m]))
+          / sum by (model) (rate(branchwise_escalations_total[10m])) > 0.1
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "The larger model leaves over 10% of the questions from {{ $labels.model }} unanswered."}
       - alert: BranchwiseUnfamiliarInput
         expr: >-
           sum by (model) (rate(branchwise_guard_warnings_total[30m]))

@@ -1,12 +1,14 @@
 """The commands that read a user's files: init, ingest and score."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from branchwise.cluster import session
-from branchwise.storage.location import Location
+from branchwise.contract.schema import validated
+from branchwise.storage.location import Location, refuse_secret
 from branchwise_cli.options import (
     any_folder,
     json_option,
@@ -18,6 +20,7 @@ from branchwise_cli.options import (
 from branchwise_cli.printing import print_fields, print_result, show
 from branchwise_pipelines.ingest import IngestResult
 from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.recipe.teaching import Teacher
 
 ROWS_PER_FILE = 500
 
@@ -31,15 +34,46 @@ ROWS_PER_FILE = 500
 @click.option(
     "--label", "labels", multiple=True, metavar="COLUMN", help="A column or path that it should predict."
 )
-def init(location: str, overrides: tuple[str, ...], texts: tuple[str, ...], labels: tuple[str, ...]) -> None:
+@click.option(
+    "--options",
+    "names",
+    multiple=True,
+    metavar="A,B,C",
+    help="For rows with no labels: the answers to choose among. Repeat it where a name has a comma.",
+)
+@click.option(
+    "--options-file", metavar="FILE", help="The same, as a list or a table of names and their descriptions."
+)
+@click.option("--question", help="With options: the question, in your own words.")
+@click.option("--teacher", metavar="MODEL|URL", help="What answers the rows that have no label.")
+def init(
+    location: str,
+    overrides: tuple[str, ...],
+    texts: tuple[str, ...],
+    labels: tuple[str, ...],
+    names: tuple[str, ...],
+    options_file: str | None,
+    question: str | None,
+    teacher: str | None,
+) -> None:
     """Print a starter recipe for a file, folder, glob or URI.
 
     KEY=VALUE says what the file does not, as in encoding=cp1252 or sheet=Tickets.
     """
     from branchwise_pipelines.tables.starter.recipe import starter_recipe
+    from branchwise_pipelines.tables.starter.unlabelled import menu_from
 
+    if names and options_file:
+        raise click.UsageError("Give --options or --options-file, not both.")
+    if (question or teacher) and not (names or options_file):
+        raise click.UsageError("--question and --teacher go with --options or --options-file.")
+    if len(names) == 1 and os.path.isfile(names[0]):  # noqa: PTH113 (Path fails on a long list)
+        options_file = names[0]
+    if teacher:
+        validated(Teacher, refuse_secret(teacher))
+    menu = menu_from(names, options_file, question) if names or options_file else None
     with keys_as_arguments():
-        click.echo(starter_recipe(location, texts, labels, overrides), nl=False)
+        click.echo(starter_recipe(location, texts, labels, overrides, menu, teacher), nl=False)
 
 
 @recipe_command
@@ -63,7 +97,7 @@ def ingest(
             click.echo(record)
         if out is None:
             return
-    with session.connected():
+    with session.connected(runs_actor_pools=bool(recipe.teacher)):
         from branchwise_pipelines.ingest import job
 
         folder, manifest = job.ingest(recipe, out)

@@ -94,9 +94,12 @@ def _live(result: LiveReport) -> None:
     _print_matching(result)
     for question in result.questions:
         usual = question["usual_accuracy"]
-        then = (
-            "no profile, so drift is not judged" if usual is None else f"accuracy {usual:.3f} at calibration"
+        lacking = (
+            "no profile, so drift is not judged"
+            if question["drift"] is None
+            else "no real labels at calibration"
         )
+        then = lacking if usual is None else f"accuracy {usual:.3f} at calibration"
         print_table([(question["question"], question["model"], then)])
         periods = list(question["periods"])
         if len(periods) > 1:

@@ -53,6 +53,9 @@ def _versions(result: VersionList) -> None:
         count = int(metrics["test.questions"]) if "test.questions" in metrics else None
         figures = (metrics.get("test.accuracy"), metrics.get("test.ece"), count)
         rows.append((version.model, version.aliases, version.created, *figures, version.gate))
+    agreements = [version.metrics.get("test.agreement") for version in result.models]
+    if any(agreement is not None for agreement in agreements):
+        rows = [(*row, cell) for row, cell in zip(rows, ["agreement", *agreements], strict=True)]
     print_table(rows)
 
 
@@ -75,6 +78,8 @@ def _version(result: VersionDetails) -> None:
         "layers": manifest["spec"].get("layers"),
         "precision": manifest.get("precision"),
         "parent": manifest["lineage"]["parent"],
+        "teachers": manifest["lineage"].get("teachers"),
+        "escalates to": manifest.get("escalation", {}).get("to"),
     }
     print_fields(first | result.dump(), without={"questions", "manifest"})
     for name, question in result.questions.items():
@@ -167,15 +172,57 @@ def optimize(
     show(optimize(model, labelled(model, data, overrides, task), **options), as_json)
 
 
+@models.command()
+@click.argument("model")
+@click.argument("data", callback=existing_data, required=False)
+@reading_options
+@click.option("--to", metavar="MODEL", help="The larger model. Default: the one that it has.")
+@click.option(
+    "--share", type=click.FloatRange(0, 1), callback=a_number, help="The share to hand up. Default: 0.1."
+)
+@click.option(
+    "--accuracy",
+    type=click.FloatRange(0, 1),
+    callback=a_number,
+    help="In place of --share: the accuracy that the pair should reach.",
+)
+@click.option("--stop", is_flag=True, help="Escalate no more. It takes no DATA.")
+@click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the pair's figures, and store nothing.")
+@json_option
+def escalate(
+    model: str,
+    data: str | None,
+    overrides: tuple[str, ...],
+    task: str | None,
+    stop: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Have a larger model answer what this one is unsure of, finds off-topic or never trained on.
+
+    A checkpoint folder is updated in place; a registered version gets a new version.
+    Of an ingested data set, the calibration split is used.
+    """
+    if options["share"] is not None and options["accuracy"] is not None:
+        raise click.UsageError("Give --share or --accuracy, not both.")
+    if stop == bool(data) or (stop and any(options.values())):
+        raise click.UsageError("Give DATA to choose the cut on, or --stop alone.")
+    from branchwise.lifecycle.calibrate import set_escalation, stop_escalating
+
+    records = labelled(model, data, overrides, task)
+    show(stop_escalating(model) if stop else set_escalation(model, records, **options), as_json)
+
+
 @print_result.register
 def _optimization(result: Optimization) -> None:
+    right = "agreement" if result.agreement_with else "accuracy"
     rows: list[Sequence[Any]] = [
         (
             "layers",
             "precision",
             "records/s",
             "speed",
-            "accuracy",
+            right,
             "points lost",
             "lost, 95%",
             "nll",
@@ -198,7 +245,7 @@ def _optimization(result: Optimization) -> None:
     print_table(rows)
     click.echo()
     tested = {
-        f"test, {name}": f"accuracy {figures.accuracy:.4f}, ece {figures.ece:.4f}"
+        f"test, {name}": f"{right} {figures.accuracy:.4f}, ece {figures.ece:.4f}"
         for name, figures in result.test.items()
     }
     stored = "nothing" if result.model == result.parent else result.model

@@ -32,7 +32,7 @@ def resume_options(function: Callable[..., Any]) -> Callable[..., Any]:
 def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None) -> None:
     """Ingest, train, calibrate, evaluate and register."""
     recipe = recipe_with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
-    with session.connected():
+    with session.connected(runs_actor_pools=bool(recipe.teacher)):
         from branchwise_pipelines.run import run_recipe
 
         show(run_recipe(recipe, resume, name), as_json)
@@ -45,7 +45,7 @@ def train(
 ) -> None:
     """Ingest if needed, then train a checkpoint."""
     recipe = recipe_with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
-    with session.connected():
+    with session.connected(runs_actor_pools=bool(recipe.teacher)):
         from branchwise_pipelines.run import train_recipe
 
         show(train_recipe(recipe, resume, name), as_json)

@@ -21,6 +21,7 @@ from branchwise.storage import checksums
 from branchwise.storage.location import STORAGE_VARIABLE, Location, is_uri, refuse_secret
 from branchwise_pipelines.recipe.functions import UserFunction
 from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.decision_log import LoggedDecisions
 from branchwise_pipelines.tables.files import list_files
 
 logger = logging.getLogger(__name__)
@@ -126,6 +127,14 @@ class JobBundle:
             # Each is assigned even if empty, which marks it as set.
             recipe.start_from = recipe.start_from and self.model(recipe.start_from)
             recipe.replay_from = recipe.replay_from and list(map(self.whole_folder, recipe.replay_from))
+            if recipe.teacher and recipe.teacher.model and not recipe.teacher.url:
+                recipe.teacher.model = self.model(recipe.teacher.model)
+            if recipe.escalate:
+                recipe.escalate.to = self.model(recipe.escalate.to)
+            if "encoder" in recipe.off_topic.model_fields_set:
+                recipe.off_topic.encoder = self._backbone(recipe.off_topic.encoder)
+            for sheet in recipe.reviewed:
+                sheet.file = self.data(sheet.file)
         for stage in (recipe.train, *recipe.train.stages):
             if stage.reward:
                 stage.reward = self.function(stage.reward) if stage is not recipe.train else None
@@ -145,6 +154,8 @@ class JobBundle:
                 raise InputError(
                     f"sources.{number}.dataset is a folder on this machine. List its `files` instead."
                 )
+            if source.decisions:
+                source.decisions = self.whole_folder(str(LoggedDecisions.at(root, source.decisions).log.root))
             if source.dataset:
                 continue
             for location in chain.from_iterable(source.files.values()):

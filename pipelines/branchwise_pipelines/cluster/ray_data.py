@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow
 import ray
 
+from branchwise.cluster.resources import Capacity
 from branchwise.cluster.session import Cluster
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.row import Row
@@ -64,7 +65,9 @@ def as_result(value: Any) -> pyarrow.Table:
 
 
 def results_of(dataset: Any) -> Iterator[Any]:
-    return (pickle.loads(row["result"]) for row in dataset.iter_rows())
+    """Yields each result as soon as it is there. Prefetching would hold some back."""
+    blocks = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    return (pickle.loads(result) for block in blocks if len(block) for result in block["result"].to_pylist())
 
 
 def read_chunks(
@@ -91,6 +94,19 @@ def read_chunks(
 def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
     for chunk in batch.to_pylist():
         yield Chunk(chunk["input"], chunk["number"], [Row(*row) for row in json.loads(chunk["rows"])])
+
+
+def actor_pool(actors: int | None, asker: str = "--actors") -> dict[str, Any]:
+    """Returns Ray Data's options for a pool of actors that each hold a model, once there is room."""
+    capacity = Capacity.of_cluster("training")
+    fewest, most = capacity.scoring_actors(actors)
+    capacity.wait_for_room(fewest, most.each, asker)
+    return {
+        "compute": ray.data.ActorPoolStrategy(min_size=fewest, max_size=most.count),
+        "num_cpus": most.each["CPU"],
+        "num_gpus": most.each["GPU"],
+        "resources": capacity.placement,
+    }
 
 
 def quieten_ray_data() -> None:

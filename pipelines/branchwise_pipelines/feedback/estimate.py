@@ -19,7 +19,8 @@ from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of
 from branchwise_pipelines.feedback import CostEstimate, drift
-from branchwise_pipelines.feedback.matching import Case, KnownOutcome, is_rare
+from branchwise_pipelines.feedback.live import is_rare
+from branchwise_pipelines.tables.outcomes import Case, KnownOutcome
 
 FIGURES = ("cost", "logged_cost", "difference")
 
@@ -116,7 +117,7 @@ def estimate(candidate: ResolvedModel, cases: Sequence[Case], predictor: Predict
     Both act by the candidate's costs, with no guard and no exploration.
     """
     records = [(case.decision.request_id, case.record()) for case in cases]
-    new = unseen(records, candidate.trained_states())
+    new = unseen(records, candidate.states_known_to_either())
     if not new:
         why = "It has trained on all the decisions" if cases else "There are no decisions"
         raise InputError(f"{why} that have outcomes. Wait for more, or widen --since and --until.")

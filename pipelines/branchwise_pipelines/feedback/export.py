@@ -20,7 +20,7 @@ from branchwise.storage import checksums
 from branchwise.storage.location import Location
 from branchwise_pipelines.feedback import LoggedRecords
 from branchwise_pipelines.feedback.join import Window, join
-from branchwise_pipelines.feedback.matching import Case, OutcomeCounts, with_outcomes
+from branchwise_pipelines.tables.outcomes import Case, OutcomeCounts, with_outcomes
 
 RECIPE = "recipe.yaml"
 UNMATCHED = "unmatched.jsonl"

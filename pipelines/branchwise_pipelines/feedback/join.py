@@ -26,7 +26,7 @@ from branchwise.formats.decision_log import (
 from branchwise.storage.location import Location
 from branchwise_pipelines.cluster.ray_data import as_result, numbered, results_of
 from branchwise_pipelines.feedback import Erasure
-from branchwise_pipelines.feedback.matching import Case, OutcomeCounts, match, with_outcomes
+from branchwise_pipelines.tables.outcomes import Case, OutcomeCounts, match, with_outcomes
 
 BUCKETS = 256
 _JOINED: tuple[LogKind, ...] = ("decisions", "outcomes")

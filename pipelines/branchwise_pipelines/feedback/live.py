@@ -20,13 +20,14 @@ from branchwise.formats.decision_log import DecisionLog, LoggedAnswer
 from branchwise.formats.manifest import AnswerProfile
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.calibration import confidence_counts
+from branchwise.quality.calibration import FEWEST_PROFILED, confidence_counts
 from branchwise.quality.metrics import calibration_error, mean_of
 from branchwise_pipelines.feedback import LiveReport, drift
 from branchwise_pipelines.feedback.join import Window, join
-from branchwise_pipelines.feedback.matching import Case, KnownOutcome, OutcomeCounts, is_rare
+from branchwise_pipelines.tables.outcomes import Case, KnownOutcome, OutcomeCounts
 
 SHOWN_UNMATCHED = 20
+MOST_LISTED = 20
 FEWEST_A_PERIOD = 100
 FEWEST_JUDGED = 50
 
@@ -47,6 +48,11 @@ class LiveAnswer(NamedTuple):
     is_right: bool
     weight: float
     """0 where nothing says whether the top answer was right."""
+
+
+def is_rare(times_asked: int, num_questions: int) -> bool:
+    """Returns whether a long report merges the question, since callers may make up an id for each request."""
+    return times_asked < FEWEST_PROFILED and num_questions > MOST_LISTED
 
 
 def _verdict(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tuple[bool, float]:
@@ -102,28 +108,33 @@ def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
     return figures
 
 
-def _signals(rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerProfile) -> list[str]:
+def _signals(
+    rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerProfile, flagged: float
+) -> list[str]:
     count = sum(usual.confidence)
     errors = 1 - figures.get("accuracy", math.nan)
     confidence = confidence_counts(np.array([row.top for row in rows]))
     signals = {
-        "accuracy": drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
+        "accuracy": not usual.is_agreement
+        and drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
         "confidence": drift.has_drifted(usual.confidence, confidence),
         "answers": drift.answers_have_drifted(usual.answers, Counter(row.answer for row in rows)),
-        # The guard was fitted to pass the calibration states.
-        "states": drift.share_has_risen(0, count, figures["flagged"], len(rows)),
+        "states": drift.share_has_risen(flagged, count, figures["flagged"], len(rows)),
     }
     return [name for name, is_raised in signals.items() if is_raised]
 
 
-def _question(rows: list[LiveAnswer], usual: AnswerProfile | None, most_periods: int) -> dict[str, Any]:
+def _question(
+    rows: list[LiveAnswer], usual: AnswerProfile | None, flagged: float, most_periods: int
+) -> dict[str, Any]:
+    """`flagged` is the share of states that the guard was fitted to flag."""
     rows.sort()
     count = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD))
     periods: list[dict[str, Any]] = []
     for number in range(count):
         period_rows = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
         figures = _figures(period_rows)
-        figures["drift"] = _signals(period_rows, figures, usual) if usual else None
+        figures["drift"] = _signals(period_rows, figures, usual, flagged) if usual else None
         periods.append(figures)
     # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
     judged = next((period for period in reversed(periods) if period["judged"] >= FEWEST_JUDGED), periods[-1])
@@ -131,18 +142,20 @@ def _question(rows: list[LiveAnswer], usual: AnswerProfile | None, most_periods:
     overall = _figures(rows) if count > 1 else periods[0]
     return overall | {
         "to": rows[-1].time.isoformat(),
-        "usual_accuracy": usual.right / sum(usual.confidence) if usual else None,
+        "usual_accuracy": usual.right / sum(usual.confidence) if usual and not usual.is_agreement else None,
         "drift": list(dict.fromkeys(lagging + periods[-1]["drift"])) if usual else None,
         "periods": periods,
     }
 
 
-def _profiles(model: str) -> dict[str, AnswerProfile]:
+def _expected_of(model: str) -> tuple[dict[str, AnswerProfile], float]:
+    """Returns a version's profiles, and the share of usual states that its guard flags."""
     try:
-        return fetch_model(model).manifest.temperatures.profiles
+        manifest = fetch_model(model).manifest
+        return manifest.temperatures.profiles, manifest.topics.share if manifest.topics else 0
     except BranchwiseError as error:
         logger.warning("Warning: the drift of %s is not judged. %s", model, error)
-        return {}
+        return {}, 0
 
 
 def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[str, Any]]:
@@ -151,17 +164,18 @@ def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[st
     A question goes by its content if the version knows that, else by its id, and a rare id by its type.
     """
     seen = list(observed)
-    profiles = cache(_profiles)
+    expected_of = cache(_expected_of)
     groups = defaultdict(list)
     asked = Counter(row.question for row in seen)
     for row in seen:
         name = f"(other {row.type})" if is_rare(asked[row.question], len(asked)) else row.question
-        question = (row.key, "") if row.key in profiles(row.model) else (row.type, name)
+        question = (row.key, "") if row.key in expected_of(row.model)[0] else (row.type, name)
         groups[row.model, *question].append(row)
     summaries = []
     for (model, key, name), rows in groups.items():
         shown_name = name or Counter(row.question for row in rows).most_common(1)[0][0]
-        figures = _question(rows, profiles(model).get(key), most_periods)
+        profiles, flagged = expected_of(model)
+        figures = _question(rows, profiles.get(key), flagged, most_periods)
         summaries.append({"model": model, "question": shown_name, **figures})
     return sorted(summaries, key=lambda summary: (summary["question"], summary["from"], summary["model"]))
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+from pydantic import Field
+
 from branchwise.formats.dataset import DatasetManifest, Split
 from branchwise.lifecycle.results import Result
 from branchwise.storage.location import Location
@@ -33,11 +35,17 @@ class IngestResult(Result):
     """The records' lengths in tokens."""
     labels: dict[str, Any]
     """How often each label occurs, by task, question and split."""
+    taught: dict[str, int] = Field(default={})
+    """How many questions each teacher answered, if any did."""
 
     @classmethod
     def of(cls, location: Location, manifest: DatasetManifest) -> Self:
         fates = ("filtered", "rejected", "merged", "overlapping", "shortened")
         totals = {fate: manifest.total(fate) for fate in fates}
         return cls.model_validate(
-            {"dataset": str(location), **manifest.model_dump(exclude={"format_version"}), **totals}
+            {
+                "dataset": str(location),
+                **manifest.model_dump(exclude={"format_version", "reviewed"}),
+                **totals,
+            }
         )

@@ -13,15 +13,19 @@ from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Score
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
-from branchwise_pipelines.ingest.splits import draw_split, is_sampled, split_shares
+from branchwise_pipelines.ingest.splits import draw_split, is_sampled, reviewed_shares, split_shares
 from branchwise_pipelines.recipe.columns import Values
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.tables.decision_log import ONLY_TRAINS
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
+from branchwise_pipelines.tables.reviews import read_reviews
 from branchwise_pipelines.tables.row import Row
 
 RowEntry = dict[str, Any]
+
+NO_REAL_LABEL = "(no real label)"
 
 STORED = pyarrow.schema(
     {
@@ -49,6 +53,9 @@ SCHEMA = pyarrow.schema(
         # For stratified splits: the hash of what stays together, and each split's share as JSON.
         ("unit", pyarrow.int64()),
         ("shares", pyarrow.string()),
+        ("is_taught", pyarrow.bool_()),  # a teacher has answered one of its questions, or is to
+        ("reviewed", pyarrow.int64()),  # the hash under which a review sheet answered it
+        ("review_fault", pyarrow.string()),
     ]
 )
 
@@ -69,7 +76,9 @@ def stored_fields(record: Record, source: Source) -> RowEntry:
     for name, question in record.questions.items():
         gold = question.gold()
         mapping = source.questions.get(name)
-        if question.feedback and not question.is_labelled:
+        if question.taught_by:
+            label = NO_REAL_LABEL
+        elif question.feedback and not question.is_labelled:
             label = f"(action was {'right' if question.feedback.outcome >= 0.5 else 'wrong'})"
         elif mapping and mapping.criteria_from:
             label = f"position {gold}"
@@ -78,7 +87,8 @@ def stored_fields(record: Record, source: Source) -> RowEntry:
         else:
             label = question.outcomes[gold]
         labels.append((record.task, name, label))
-    return {"record": record.as_json(), "labels": json.dumps(labels)}
+    is_taught = any(question.taught_by for question in record.questions.values())
+    return {"record": record.as_json(), "labels": json.dumps(labels), "is_taught": is_taught}
 
 
 class EntryMaker:
@@ -87,6 +97,8 @@ class EntryMaker:
     def __init__(self, recipe: Recipe, inputs: Sequence[Input]) -> None:
         self._splits = recipe.splits
         self._inputs = inputs
+        self._has_teacher = bool(recipe.teacher)
+        self.reviews = read_reviews(recipe)
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
         self._filled = [
             {part.split for part in inputs if part.source == number} for number in range(len(self.mappers))
@@ -118,11 +130,32 @@ class EntryMaker:
 
     def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> RowEntry:
         record = mapper.record(values)
+        review = self.reviews.get(record.state_hash()) if self.reviews else None
+        fields: RowEntry = {}
+        if review and review.answers_some_of(record):
+            fields["reviewed"] = record.state_hash()
+            try:
+                review.apply(record)
+            except InputError as error:
+                return {"fate": "filtered", "review_fault": str(error), **fields}
+        else:
+            review = None
+        if not self._has_teacher:
+            record.questions = {
+                name: each for name, each in record.questions.items() if not each.is_unanswered
+            }
+            if not record.questions:
+                return {"fate": "filtered"}
         source = mapper.source
         # Both before shortening, so that a new limit moves no row and merges no two items.
         shares = split_shares(record, part.split, self._filled[part.source], source, self._splits)
+        part_of_sheet = review.part if review else None
+        if source.decisions and values.get(ONLY_TRAINS):
+            part_of_sheet = "teach"
+        if part_of_sheet and not self._splits.from_time:
+            shares = reviewed_shares(part_of_sheet, record, shares)
         split = draw_split(record, shares)
-        if split in source.sample and not is_sampled(record, source.sample[split]):
+        if not review and split in source.sample and not is_sampled(record, source.sample[split]):
             return {"fate": "filtered"}
         item = None
         if source.one_row_per_rater:
@@ -130,7 +163,7 @@ class EntryMaker:
             item = stable_hash(json.dumps([part.source, part.split, record.group, record.state, asked]))
         to_deal = {}
         training_share = 1 - sum(shares.values())
-        if self._splits.stratify and training_share:
+        if self._splits.stratify and training_share and part_of_sheet in (None, "check"):
             in_order = [shares.get(name, training_share * (name == "train")) for name in SPLITS]
             to_deal = {"unit": record.split_hash(), "shares": json.dumps(in_order)}
         tokens, shortened = measure(record)
@@ -143,6 +176,7 @@ class EntryMaker:
             "group_hash": None if record.group is None else record.split_hash(),
             "item": item,
             **to_deal,
+            **fields,
             **stored_fields(record, source),
         }
 
@@ -178,5 +212,7 @@ def _merged(ratings: Sequence[RowEntry]) -> Record:
             votes[name].update(dict(zip(question.outcomes, question.distribution(), strict=True)))
     for name, question in questions.items():
         question.label = None
+        if any(votes[name].values()):
+            question.taught_by = None
         question.target = dict(+votes[name]) or None
     return records[0].model_copy(update={"questions": questions})

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import logging
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,21 +28,24 @@ from branchwise.storage import checksums
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
 from branchwise_pipelines.ingest import strata
-from branchwise_pipelines.ingest.entries import STORED, EntryMaker, as_table, merge_ratings
+from branchwise_pipelines.ingest.entries import NO_REAL_LABEL, STORED, EntryMaker, as_table, merge_ratings
 from branchwise_pipelines.ingest.options import LabelCensus, open_questions
 from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reasons
 from branchwise_pipelines.ingest.summary import RowCounts
+from branchwise_pipelines.ingest.teaching import with_teachers_answers
 from branchwise_pipelines.recipe.model import describe_model
-from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.tables.inputs import Input, recipe_inputs
 from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
 from branchwise_pipelines.tables.mapping.truncation import Truncator
+from branchwise_pipelines.tables.reviews import check_all_found, read_reviews, sheet_inputs
+from branchwise_pipelines.teacher.answerer import Answerer
+from branchwise_pipelines.teacher.asking import answerer_for
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
-    **dict.fromkeys(
-        ("canonical_order", "costs", "promote_to", "layout", "layers", "guard", "baseline"), True
-    ),
+    **dict.fromkeys(("canonical_order", "costs", "promote_to"), True),
+    **LATER_KEYS,
     "readouts": {"set_attention"},
     "splits": {"cross_validate"},
     "sources": {
@@ -59,7 +63,9 @@ _WHOLE_BLOCKS: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
 logger = logging.getLogger(__name__)
 
 
-def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str:
+def fingerprint(
+    recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec, teacher: Answerer | None = None
+) -> str:
     functions = [RowFunction.named(source.function) if source.function else None for source in recipe.sources]
     settings = recipe.model_dump(mode="json", exclude=_NO_BEARING_ON_DATA)  # type: ignore[arg-type]
     if not recipe.splits.stratify:  # so that a data set from a release without the key is still reused
@@ -72,6 +78,10 @@ def fingerprint(recipe: Recipe, inputs: Sequence[Input], spec: ModelSpec) -> str
         [(function.name, function.code.hex()) if function else None for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]
+    if teacher:
+        parts.append([teacher.key, teacher.settings.weight])
+    if recipe.reviewed:
+        parts.append([sheet.origin.version() for sheet in sheet_inputs(recipe)])
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
@@ -85,7 +95,8 @@ def ingest(
     inputs = recipe_inputs(recipe)
     spec, tokenizer = model or describe_model(recipe)
     recipe = recipe.for_model(spec)
-    digest = fingerprint(recipe, inputs, spec)
+    teacher = answerer_for(recipe.teacher) if recipe.teacher else None
+    digest = fingerprint(recipe, inputs, spec, teacher)
     folder = Location.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
     if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
         raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
@@ -100,10 +111,18 @@ def ingest(
         entries = make_entries(resolved, inputs, spec, tokenizer)
         if recipe.splits.stratify:
             entries = stratified(entries)
+        kept_rejects = storage() / "rejects" / f"{recipe.name}-{digest}.jsonl"
         with folder.written() as scratch:
             tally = write_splits(entries, scratch)
-            _check(tally, recipe, scratch, storage() / "rejects" / f"{recipe.name}-{digest}.jsonl")
+            _check(tally, recipe, scratch, kept_rejects)  # before a teacher's time is spent
+            tally.warn()
+            taught: dict[str, int] = {}
+            if tally.has_taught:
+                entries, taught = with_teachers_answers(entries, recipe, teacher)
+                tally = write_splits(entries, scratch)
+                _check(tally, recipe, scratch, kept_rejects)
             manifest = tally.manifest(digest, recipe, resolved)
+            manifest.taught = taught
             text = manifest.model_dump_json(indent=2)
             (scratch / DATASET_MANIFEST).write_text(text + "\n", encoding="utf-8")
     _report(manifest, folder)
@@ -126,7 +145,7 @@ def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Locati
         kept_rejects.write_bytes((scratch / REJECTS).read_bytes())
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
     tally.check_the_rest(recipe)
-    tally.warn()
+    check_all_found(read_reviews(recipe), tally.reviewed, recipe.tolerated_rejects)
     if unknown_tasks := set(recipe.splits.held_out_tasks or ()) - tally.tasks:
         task = unknown_tasks.pop()
         raise InputError(
@@ -136,6 +155,8 @@ def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Locati
 
 def _report(manifest: DatasetManifest, folder: Location) -> None:
     logger.info("Records: %s", ", ".join(f"{count:,} {split}" for split, count in manifest.counts.items()))
+    for teacher, count in manifest.taught.items():
+        logger.info("Questions answered by %r: %s.", teacher, f"{count:,}")
     notes = {
         "filtered": ("Rows left out by a filter", ""),
         "rejected": ("Warning: bad rows were rejected", f" See {folder / REJECTS}."),
@@ -151,7 +172,9 @@ def _report(manifest: DatasetManifest, folder: Location) -> None:
     for task, questions in manifest.labels.items():
         for question, splits in questions.items():
             counts = splits.get("train", {})
-            unseen = [label for label in splits.get("test", {}) if label not in counts]
+            if NO_REAL_LABEL in counts:
+                continue
+            unseen = [label for label in splits.get("test", {}) if label not in (*counts, NO_REAL_LABEL)]
             if counts and unseen:
                 logger.warning(
                     "Warning: in %s, the test split answers %r with %s, which training never does.",
@@ -239,6 +262,7 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
     """Drops overlaps, writes the rest as Parquet, and lists the dropped rows beside them."""
     total = RowCounts()
     for split in SPLITS:
+        shutil.rmtree(folder / split, ignore_errors=True)
         (folder / split).mkdir()
     hashes = [
         ref for data in datasets for ref in data.select_columns(["split", *KEYS.values()]).to_arrow_refs()

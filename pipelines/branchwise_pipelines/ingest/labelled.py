@@ -1,7 +1,7 @@
 """A command's DATA: labelled records in any format, or a user's own rows, read by the model's recipe."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +34,18 @@ def labelled_data(model: str, data: str, overrides: Sequence[str] = (), task: st
     location = Location.at(data)
     if not overrides and (_is_plain_records(location) or Dataset.find(location)):
         return data
+    return mapped_rows(model, data, overrides, task)
+
+
+def mapped_rows(
+    model: str,
+    data: str,
+    overrides: Sequence[str],
+    task: str | None,
+    given: Recipe | None = None,
+    adapt: Callable[[Recipe], Recipe] = lambda recipe: recipe,
+) -> MappedRows:
+    """Reads a file by the given recipe, or else by the model's. `adapt` has the last word on that."""
     layout: dict[str, object] = {}
     for override in overrides:
         if override.partition("=")[0] in Layout.model_fields:
@@ -41,24 +53,28 @@ def labelled_data(model: str, data: str, overrides: Sequence[str] = (), task: st
     file = list_files(".", data, any_suffix="format" in layout)[0]
     if _holds_records(file, validated(Layout, layout)):
         source = validated(Source, {"files": data, **layout})
-        return _mapped(data, Recipe(name=DEFAULT_TASK, sources=[source], tolerated_rejects=0), model)
+        return _mapped(data, adapt(Recipe(name=DEFAULT_TASK, sources=[source], tolerated_rejects=0)), model)
 
     resolved = fetch_model(model)
     trained = read_trained_recipe(resolved.checkpoint)
+    if given:
+        chosen = choose_questions(given, trained, task, overrides, False)
+        return _mapped(data, adapt(_fitted_to(data, chosen)), resolved.uri)
     if not (trained and any(source.questions or source.function for source in trained.sources)):
         raise InputError(
             f"{data} is not labelled records, and {resolved.uri} keeps no recipe that would read it. Make "
-            "records with `branchwise ingest RECIPE --out DIR`, and give that folder."
+            "records with `branchwise ingest RECIPE --out DIR`, and give that folder. `review` also takes "
+            "--recipe."
         )
     plain = choose_questions(None, keeping(trained, ASKING_KEYS | LABELLING_KEYS), task, overrides, False)
     try:
-        return _mapped(data, _fitted_to(data, plain), resolved.uri)
+        return _mapped(data, adapt(_fitted_to(data, plain)), resolved.uri)
     except InputError:
         # It may be laid out as the training files were: with no header, say, or in another encoding.
         as_trained = choose_questions(None, trained, task, overrides, False)
         with suppress(InputError):
             if as_trained != plain:
-                return _mapped(data, _fitted_to(data, as_trained), resolved.uri)
+                return _mapped(data, adapt(_fitted_to(data, as_trained)), resolved.uri)
         raise
 
 
@@ -89,7 +105,7 @@ def _holds_records(file: DataFile, layout: Layout) -> bool:
 
 def _fitted_to(data: str, recipe: Recipe) -> Recipe:
     """Returns a recipe that reads `data`, with the filters and the group for which that has columns."""
-    source = recipe.sources[0].model_copy(update={"files": {"test": [data]}, "dataset": None})
+    source = recipe.sources[0].model_copy(update={"files": {"test": [data]}, "dataset": None, "sample": {}})
     if isinstance(source.rows_at, dict):
         source.files = {"train": [data]}
     if not source.function:

@@ -23,7 +23,8 @@ def _one_source(recipe: Recipe, task: str | None) -> Source:
         raise InputError(f"There is no task {task!r}. {suggest(task, tasks)}")
     if task is None and len(tasks) > 1 and tasks[0] != recipe.name:
         raise InputError(f"Say whose questions to ask with --task: {', '.join(tasks)}.")
-    first, *others = (source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0]))
+    sources = [source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0])]
+    first, *others = [source for source in sources if not source.decisions] or sources
     if any(
         (other.state, other.turns, other.questions) != (first.state, first.turns, first.questions)
         for other in others

@@ -13,6 +13,7 @@ from branchwise.formats.dataset import SPLITS, Split
 from branchwise_pipelines.recipe.schema import Splits
 from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.tables.mapping.values import moment
+from branchwise_pipelines.tables.reviews import Part
 
 KEYS = {"state": "state_hash", "group": "group_hash"}
 
@@ -37,6 +38,15 @@ def split_shares(
                 return {cut: 1}
         filled = filled | set(splits.from_time)
     return {split: getattr(splits, split) for split in reversed(SPLITS[1:]) if split not in filled}
+
+
+def reviewed_shares(part: Part, record: Record, shares: dict[Split, float]) -> dict[Split, float]:
+    """Returns a reviewed row's shares. One that was picked for being hard trains, and a random one tests."""
+    total = sum(shares.values())
+    if part == "random" and total:
+        return {split: share / total for split, share in shares.items()}
+    # Alone in `train`, a row would be dropped for its group's sake.
+    return {} if part == "teach" and total < 1 and record.group is None else shares
 
 
 def draw_split(record: Record, shares: dict[Split, float]) -> Split:

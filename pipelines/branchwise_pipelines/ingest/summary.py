@@ -16,6 +16,7 @@ from branchwise_pipelines.ingest.entries import RowEntry
 from branchwise_pipelines.ingest.options import open_questions
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.mapping.observations import Observations, errors_from, warnings_from
+from branchwise_pipelines.tables.reviews import refuse_faults
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MOST_LABELS = 50_000
@@ -36,6 +37,9 @@ class RowCounts:
     tasks: set[str] = field(default_factory=set)
     observations: dict[int, Observations] = field(default_factory=lambda: defaultdict(set))
     first_rejects: dict[int, list[tuple[int, int, str]]] = field(default_factory=dict)
+    reviewed: set[int] = field(default_factory=set)
+    review_faults: set[str] = field(default_factory=set)
+    has_taught: bool = False
 
     def count(self, entries: Iterable[RowEntry]) -> None:
         assert self.labels is not None
@@ -43,7 +47,12 @@ class RowCounts:
             self.fates[entry["source"], entry["fate"]] += 1
             if entry["observations"]:
                 self.observations[entry["source"]].update(map(tuple, json.loads(entry["observations"])))
+            if entry.get("reviewed") is not None:
+                self.reviewed.add(entry["reviewed"])
+            if entry.get("review_fault"):
+                self.review_faults.add(entry["review_fault"])
             if entry["fate"] == "kept":
+                self.has_taught |= entry["is_taught"]
                 self.fates[entry["source"], "shortened"] += entry["shortened"]
                 self.splits[entry["split"]] += 1
                 self.lengths[entry["tokens"]] += 1
@@ -58,6 +67,9 @@ class RowCounts:
         self.splits.update(other.splits)
         self.lengths.update(other.lengths)
         self.tasks |= other.tasks
+        self.reviewed |= other.reviewed
+        self.review_faults |= other.review_faults
+        self.has_taught |= other.has_taught
         if self.labels is not None:
             self.labels.update(other.labels)
             if len(self.labels) > MOST_LABELS:
@@ -94,6 +106,7 @@ class RowCounts:
                 logger.warning("Warning: in sources.%d, %s", number, caution)
 
     def check_the_rest(self, recipe: Recipe) -> None:
+        refuse_faults(self.review_faults)
         for number, source in enumerate(recipe.sources):
             if not self.rows_of(number):
                 continue
@@ -122,6 +135,7 @@ class RowCounts:
             sources=sources,
             tokens=self._token_lengths(),
             labels=self._balance(),
+            reviewed=sorted(self.reviewed),
         )
 
     def _token_lengths(self) -> dict[str, int]:

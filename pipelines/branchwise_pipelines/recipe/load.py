@@ -5,16 +5,19 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from branchwise.artifacts.ref import FolderRef, ForeignRef, parse_ref
-from branchwise.contract.schema import validated
+from branchwise.artifacts.ref import BaseRef, FolderRef, ForeignRef, parse_ref
+from branchwise.contract.schema import Section, validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.yaml import parse_yaml
 from branchwise.storage.location import is_uri, refuse_secret
 from branchwise.storage.text import open_text
 from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.teaching import Escalate, Teacher
 
 # Mappings whose keys may look like the numbers of list items.
 _KEYED_BY_USERS = ("label_map", "questions", "costs", "redact")
+# Sections that may be one word, and then have no key for an override to change.
+_SHORT_FORMS: dict[str, type[Section]] = {"teacher": Teacher, "escalate": Escalate}
 
 
 def apply_override(document: dict[str, Any], override: str) -> None:
@@ -25,6 +28,8 @@ def apply_override(document: dict[str, Any], override: str) -> None:
     node: Any = document
     try:
         for key, following in pairwise([*parents, last]):
+            if isinstance(node, list) and key == str(len(node)):  # one more item
+                node.append({})
             if isinstance(node, dict) and node.get(key) is None:
                 node[key] = [{}] if following.isdigit() and key not in _KEYED_BY_USERS else {}
             node = node[int(key) if isinstance(node, list) else key]
@@ -51,6 +56,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     if "backbone" in overridden and str(document.get("start_from")).startswith("hub:"):
         del document["start_from"]  # a published model fits no other backbone
     for override in overrides:
+        section, dot, _ = override.partition("=")[0].partition(".")
+        if dot and section in _SHORT_FORMS:
+            document[section] = _SHORT_FORMS[section].spelled_out(document.get(section))
         apply_override(document, override)
     with error_prefix(str(path)):
         recipe = validated(Recipe, document)
@@ -61,6 +69,11 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
             recipe.baseline,
             recipe.data_root,
             recipe.start_from,
+            recipe.teacher and recipe.teacher.model,
+            recipe.escalate and recipe.escalate.to,
+            recipe.off_topic.encoder,
+            *(sheet.file for sheet in recipe.reviewed),
+            *(source.decisions for source in recipe.sources),
             *replayed,
             *files,
         ):
@@ -70,20 +83,36 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         return Path() if overridden.intersection(keys) else path.parent
 
     def anchored(key: str, location: str) -> str:
-        return location if is_uri(location) else str((anchor(key) / Path(location).expanduser()).resolve())
+        folder = anchor(key, key.partition(".")[0])
+        return location if is_uri(location) else str((folder / Path(location).expanduser()).resolve())
 
-    backbone_folder = anchor("backbone") / Path(recipe.backbone).expanduser()
-    if backbone_folder.is_dir():
-        recipe.backbone = str(backbone_folder.resolve())
-    baseline_folder = anchor("baseline") / Path(recipe.baseline or "").expanduser()
-    if recipe.baseline and baseline_folder.is_dir():
-        recipe.baseline = str(baseline_folder.resolve())
+    def anchored_backbone(key: str, name: str) -> str:
+        return anchored(key, name) if Path(anchored(key, name)).is_dir() else name
+
+    def anchored_model(key: str, model: str) -> str:
+        ref = parse_ref(model)
+        if isinstance(ref, FolderRef):
+            return anchored(key, ref.folder)
+        if isinstance(ref, BaseRef):
+            return str(BaseRef(anchored_backbone(key, ref.backbone)))
+        return str(type(ref)(anchored_backbone(key, ref.source))) if isinstance(ref, ForeignRef) else model
+
+    # Only a key that changes is assigned, since that marks it as given.
+    if (backbone := anchored_backbone("backbone", recipe.backbone)) != recipe.backbone:
+        recipe.backbone = backbone
+    if recipe.baseline and (baseline := anchored_backbone("baseline", recipe.baseline)) != recipe.baseline:
+        recipe.baseline = baseline
+    if "encoder" in recipe.off_topic.model_fields_set:
+        recipe.off_topic.encoder = anchored_backbone("off_topic.encoder", recipe.off_topic.encoder)
     recipe.data_root = anchored("data_root", recipe.data_root)
-    start = parse_ref(recipe.start_from) if recipe.start_from else None
-    if isinstance(start, FolderRef):
-        recipe.start_from = anchored("start_from", start.folder)
-    elif isinstance(start, ForeignRef) and (anchor("start_from") / Path(start.source).expanduser()).is_dir():
-        recipe.start_from = str(type(start)(anchored("start_from", start.source)))
+    if recipe.start_from:
+        recipe.start_from = anchored_model("start_from", recipe.start_from)
+    if recipe.teacher and recipe.teacher.model and not recipe.teacher.url:
+        recipe.teacher.model = anchored_model("teacher.model", recipe.teacher.model)
+    if recipe.escalate:
+        recipe.escalate.to = anchored_model("escalate.to", recipe.escalate.to)
+    for sheet in recipe.reviewed:
+        sheet.file = anchored("reviewed", sheet.file)
     if recipe.replay_from:
         recipe.replay_from = [anchored("replay_from", folder) for folder in recipe.replay_from]
     for number, stage in enumerate(recipe.train.stages):

@@ -24,12 +24,17 @@ from branchwise.formats.manifest import GuardWarning
 from branchwise.formats.yaml import Versioned, yaml_format
 from branchwise.model.spec import EncoderLayout, ModelSpec, Readout, Readouts
 from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.recipe.teaching import SMALL_ENCODER, Escalate, OffTopic, ReviewSheet, Teacher
 from branchwise_pipelines.recipe.training import Train
 
 RECIPE_FORMAT = yaml_format("the recipe")
 SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+# Keys that came after data sets and scoring jobs were first stored. A stored digest must not see them.
+LATER_KEYS = dict.fromkeys(
+    ("layout", "layers", "guard", "baseline", "teacher", "reviewed", "off_topic", "escalate"), True
+)
 
 HeldOut = Literal["validation", "calibration", "test"]
 TooLong = Literal["reject", "keep_start", "keep_end", "keep_both_ends"]
@@ -131,6 +136,12 @@ class Recipe(Versioned):
     """Fixes the initial weights, the batches, the augmentation and RLCD's noise."""
     sources: list[Source] = Field(min_length=1)
     """The files to read, and the questions that their columns answer. List at least one source."""
+    teacher: Teacher | None = None
+    """A model, or the URL of an endpoint, that answers each question for which a row has no label."""
+    reviewed: Annotated[list[ReviewSheet], MAY_BE_ONE] = []
+    """Filled-in sheets from `branchwise review`. Their answers replace those of the same states in `sources`,
+    and a later sheet overrules an earlier one. With no teacher, rows that still have no answer are left
+    out."""
     splits: Splits = Splits()
     """How records are divided among `train`, `validation`, `calibration` and `test`."""
     tolerated_rejects: Chance = 0.01
@@ -161,9 +172,14 @@ class Recipe(Versioned):
     cheapest action as `x_action`. A model inherits the costs of `start_from`, and `null` removes a
     question's."""
     guard: Annotated[list[Annotated[GuardWarning, AnyCase]] | None, MAY_BE_ONE] = None
-    """The warnings that the guard may give about a state, of `script`, `novelty` and `length`. Left out, they
-    are all three, or those of `start_from`. For a multilingual encoder, `[length]` lets other languages
-    through."""
+    """The warnings that the guard may give about a state, of `script`, `novelty`, `length` and
+    `off_topic`. Left out, they are all four, or those of `start_from`. For a multilingual encoder,
+    `[length, off_topic]` lets other languages through."""
+    off_topic: OffTopic = OffTopic()
+    """How the guard tells that a state is off-topic."""
+    escalate: Escalate | None = None
+    """A larger model that answers what this one should not. A model inherits that of `start_from`, and `null`
+    removes it."""
     baseline: Annotated[str, Field(min_length=1)] | None = SMALL_ENCODER
     """The frozen encoder on which `run` fits a logistic regression for each fixed question, to show beside
     the model's own accuracy. `null` turns that off."""
@@ -235,7 +251,13 @@ class Recipe(Versioned):
     def can_cross_validate(self, spec: ModelSpec) -> bool:
         """Whether its training is one exact fit, which is cheap enough to repeat without each fold."""
         stages = self.train.stages
-        return not self.start_from and len(stages) == 1 and stages[0].is_solved_exactly(spec)
+        is_plain = not (self.start_from or self.escalate)  # a cut is chosen on the calibration split
+        return is_plain and len(stages) == 1 and stages[0].is_solved_exactly(spec)
+
+    @property
+    def has_unanswered_rows(self) -> bool:
+        """Whether a row may lack its labels, since a teacher or a review sheet may give them."""
+        return bool(self.teacher or self.reviewed)
 
     def task_of(self, source: Source) -> str:
         """Returns the name under which metrics report a source."""

@@ -35,7 +35,7 @@ class Condition(Section):
     Python's `regex` package."""
 
     @classmethod
-    def _spelled_out(cls, document: Any) -> Any:
+    def spelled_out(cls, document: Any) -> Any:
         if document is None or isinstance(document, str | list):
             return {"one_of": document or ""}
         return document
@@ -54,7 +54,7 @@ class Turns(Section):
     """Keeps the turns whose fields meet every condition, as in `{role: {none_of: grader}}`."""
 
     @classmethod
-    def _spelled_out(cls, document: Any) -> Any:
+    def spelled_out(cls, document: Any) -> Any:
         return {"column": document} if isinstance(document, str) else document
 
 
@@ -132,6 +132,9 @@ class Source(Layout):
     read, unless `files` picks others. Class labels arrive as their names."""
     subset: str | None = None
     """The configuration of `dataset` to read."""
+    decisions: str | None = Field(default=None, exclude_if=lambda folder: folder is None)
+    """In place of `files`, the folder of an endpoint's decision log. The logged answers count as a teacher's,
+    and outcomes as real labels. Of a version that escalates, only the larger model's answers are taken."""
     task: str | None = None
     """The name under which metrics report this source. Left out, it is the recipe's `name`."""
     anchor: bool = Field(default=False, exclude_if=lambda is_anchor: not is_anchor)
@@ -243,7 +246,9 @@ class Source(Layout):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.files or self.dataset):
+        if self.decisions and (self.files or self.dataset or self.questions):
+            raise ValueError("a decision log has its own states and questions, so give `decisions` alone")
+        if not (self.files or self.dataset or self.decisions):
             raise ValueError("give `files`, or a Hugging Face `dataset`")
         if isinstance(self.rows_at, dict) and set(self.files) != {"train"}:
             raise ValueError("`rows_at` names the splits, so `files` cannot")

@@ -7,7 +7,7 @@ from branchwise.formats.dataset import DatasetManifest
 from branchwise_pipelines.recipe.schema import RECIPE_FORMAT, Recipe
 from branchwise_pipelines.recipe.source import Layout
 
-ASKING_KEYS = {"files", "dataset", "task", "function", "state", "turns", "questions"}
+ASKING_KEYS = {"files", "dataset", "decisions", "task", "function", "state", "turns", "questions"}
 LABELLING_KEYS = {"where", "group", "conversation", "one_row_per_rater", "decimal"}
 _KEPT = {
     **dict.fromkeys(("name", "max_tokens", "too_long", "redact"), True),

@@ -5,22 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow
-import ray
 from tqdm import tqdm
 
 from branchwise.cluster import session
-from branchwise.cluster.resources import Capacity, require_assigned_gpu
+from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.cluster.sharing import require_shared
 from branchwise.contract.answers import question_warnings
 from branchwise.contract.requests import Request
-from branchwise.decider import respond
+from branchwise.decider import LoadedModel
 from branchwise.errors import InputError
 from branchwise.formats.dataset import load_record_fields
-from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.model.engine import Engine
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings
-from branchwise_pipelines.cluster.ray_data import Chunk, chunks_in, read_chunks
+from branchwise_pipelines.cluster.ray_data import Chunk, actor_pool, chunks_in, read_chunks
 from branchwise_pipelines.recipe.columns import Values, cell
 from branchwise_pipelines.score import ScoreResult
 from branchwise_pipelines.score.folder import ScoreFolder
@@ -40,19 +37,19 @@ class Scorer:
         self._folder = folder
 
     @cached_property
-    def _loaded(self) -> tuple[ResolvedModel, Engine, Truncator]:
+    def _loaded(self) -> tuple[LoadedModel, Truncator]:
         """The model, loaded at first use: in the constructor, Ray would hide why it cannot be."""
         require_assigned_gpu()
         model = self._plan.model.fetched_here()
-        engine = model.engine(EngineSettings(precision=self._plan.precision))
-        return model, engine, Truncator(self._plan.recipe, model.manifest.spec, engine.renderer.tokenizer)
+        loaded = LoadedModel(model, EngineSettings(precision=self._plan.precision))
+        return loaded, Truncator(self._plan.recipe, model.manifest.spec, loaded.engine.renderer.tokenizer)
 
     def __call__(self, batch: pyarrow.Table) -> dict[str, list[int]]:
         return {"rows": [self._score(chunk) for chunk in chunks_in(batch)]}
 
     def _score(self, chunk: Chunk) -> int:
         plan = self._plan
-        model, engine, truncator = self._loaded
+        loaded, truncator = self._loaded
         scored: list[Scored] = []
         asked: dict[int, tuple[Request, Rendered]] = {}
         for number, row in enumerate(chunk.rows):
@@ -65,9 +62,7 @@ class Scorer:
                 scored.append(blank._replace(shortened=shortened))
             except InputError as error:
                 scored.append(blank._replace(error=plan.mapper.reason(error, row)))
-        logits = engine.logits([rendered for _, rendered in asked.values()])
-        for (number, (request, rendered)), request_logits in zip(asked.items(), logits, strict=True):
-            response = respond(model, request, rendered, request_logits)
+        for number, response in zip(asked, loaded.answer(list(asked.values())), strict=True):
             kinds = [warning.type for warning in response.x_warnings] + question_warnings(response)
             if chunk.rows[number].may_hide_rows:
                 kinds.append("quoted_rows")
@@ -98,19 +93,6 @@ def _id(row: Row, name: str) -> Any:
         return cell(row.values, name)
     except InputError:
         return None
-
-
-def actor_pool(actors: int | None) -> dict[str, Any]:
-    """Returns Ray Data's options for a pool of actors that each hold a model, once there is room."""
-    capacity = Capacity.of_cluster("training")
-    fewest, most = capacity.scoring_actors(actors)
-    capacity.wait_for_room(fewest, most.each, "--actors")
-    return {
-        "compute": ray.data.ActorPoolStrategy(min_size=fewest, max_size=most.count),
-        "num_cpus": most.each["CPU"],
-        "num_gpus": most.each["GPU"],
-        "resources": capacity.placement,
-    }
 
 
 def score(plan: ScoringPlan, folder: ScoreFolder, actors: int | None = None) -> ScoreResult:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -15,12 +14,12 @@ from branchwise.contract.json import as_text
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError
 from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.formulas import inert
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]
 
 _TEXT = pyarrow.string()
 _NUMBER = pyarrow.float64()
-_OPENS_A_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 class Scored(NamedTuple):
@@ -55,6 +54,7 @@ class Sheet:
         integer_ids: Sequence[str],
         recipe: Recipe,
         has_actions: bool,
+        escalates: bool = False,
     ) -> None:
         self.format = format
         self.ids = ids
@@ -67,7 +67,7 @@ class Sheet:
         if format == "jsonl":
             self._columns.append(OutputColumn("answers", _TEXT, ("answers",)))
         else:
-            self._columns.extend(_answer_columns(recipe, has_actions))
+            self._columns.extend(_answer_columns(recipe, has_actions, escalates))
         if self._shortens:
             self._columns.append(OutputColumn("shortened", pyarrow.bool_(), ("shortened",)))
         self._columns.append(OutputColumn("warnings", _TEXT, ("warnings",)))
@@ -90,7 +90,7 @@ class Sheet:
         if self.format == "csv":
             text = io.StringIO()
             lines_of_cells = [table, *zip(*table.values(), strict=True)]
-            csv.writer(text).writerows(map(_inert, cells) for cells in lines_of_cells)
+            csv.writer(text).writerows(map(inert, cells) for cells in lines_of_cells)
             return text.getvalue().encode("utf-8-sig")
         buffer = io.BytesIO()
         schema = pyarrow.schema((column.name, column.type) for column in self._columns)
@@ -115,7 +115,7 @@ class Sheet:
         }
 
 
-def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[OutputColumn]:
+def _answer_columns(recipe: Recipe, has_actions: bool, escalates: bool) -> Iterator[OutputColumn]:
     questions = recipe.sources[0].questions
     redactor = Redactor(recipe.redact)
     if not questions:
@@ -123,7 +123,9 @@ def _answer_columns(recipe: Recipe, has_actions: bool) -> Iterator[OutputColumn]
     for name, question in questions.items():
         answer = ("answers", name)
         yield OutputColumn(name, _TEXT if question.type == "choice" else _NUMBER, (*answer, question.type))
-        if has_actions:
+        if escalates:
+            yield OutputColumn(f"{name}.model", _TEXT, (*answer, "x_model"))
+        if has_actions or escalates:
             yield OutputColumn(f"{name}.action", _TEXT, (*answer, "x_action"))
         if question.type == "noul":
             continue
@@ -142,9 +144,3 @@ def _value(document: Any, column: OutputColumn) -> Any:
         if document is None:
             return None
     return as_text(document).encode(errors="backslashreplace").decode() if column.type == _TEXT else document
-
-
-def _inert(value: Any) -> Any:
-    """Returns a cell with an apostrophe before what looks like a formula, so a spreadsheet shows text."""
-    is_formula = isinstance(value, str) and _OPENS_A_FORMULA.match(value) and not re.fullmatch(r"-\d+", value)
-    return f"'{value}" if is_formula else value

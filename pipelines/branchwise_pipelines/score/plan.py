@@ -16,7 +16,7 @@ from branchwise.model.spec import Precision
 from branchwise.storage.location import Location, filesystem_of
 from branchwise_pipelines.ingest.questions import choose_questions, keeping
 from branchwise_pipelines.recipe.columns import cell, is_id, missing_from
-from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.recipe.stored import ASKING_KEYS, read_trained_recipe
 from branchwise_pipelines.score.output import OutputFormat, Sheet
@@ -27,14 +27,7 @@ from branchwise_pipelines.tables.row import Wanted
 
 logger = logging.getLogger(__name__)
 
-# Keys that came after jobs were first stored, and that bear on no score.
-_ONLY_FOR_TRAINING: Any = {
-    "layout": True,
-    "layers": True,
-    "guard": True,
-    "baseline": True,
-    "splits": {"stratify", "cross_validate"},
-}
+_ONLY_FOR_TRAINING: Any = {**LATER_KEYS, "splits": {"stratify", "cross_validate"}}
 
 
 @dataclass(frozen=True)
@@ -130,5 +123,10 @@ def make_plan(
     integer_ids = [name for name, value in examples.items() if is_typed and type(value) is int]
     wanted = Wanted([*needed, *ids]) if needed else Wanted(others=True)
     inputs = [Input(file, source, wanted) for file in files]
-    sheet = Sheet(output, ids, integer_ids, asked, bool(resolved.manifest.policies))
+    try:
+        resolved.larger()
+    except InputError as error:
+        logger.warning("Warning: what it would escalate gets the action review. %s", error)
+    manifest = resolved.manifest
+    sheet = Sheet(output, ids, integer_ids, asked, bool(manifest.policies), bool(manifest.escalation))
     return ScoringPlan(resolved, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

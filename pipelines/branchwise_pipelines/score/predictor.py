@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow
 import ray
 import torch
@@ -13,10 +14,9 @@ from branchwise.cluster.resources import Capacity, require_assigned_gpu
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor, logits_of
 from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.model.engine import Engine
+from branchwise.model.engine import Engine, LogitsAndVectors, vectors_in
 from branchwise.quality.predictions import Prediction
-from branchwise_pipelines.cluster.ray_data import quieten_ray_data
-from branchwise_pipelines.score.job import actor_pool
+from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
 
 RECORDS_A_BLOCK = 256
 
@@ -33,8 +33,10 @@ class _Answerer:
 
     def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
         records = [(row["place"], Record.model_validate_json(row["record"])) for row in block.to_pylist()]
-        logits = [[row.tolist() for row in rows] for rows in logits_of(self._engine, records)]
-        return pyarrow.table({"number": block["number"], "logits": logits})
+        answers = [
+            ([row.tolist() for row in rows], vectors_in(rows)) for rows in logits_of(self._engine, records)
+        ]
+        return as_result(dict(zip(block["number"].to_pylist(), answers, strict=True)))
 
 
 def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> dict[str, Any]:
@@ -80,10 +82,11 @@ class RayPredictor(Predictor):
             batch_format="pyarrow",
             **self._pool,
         )
-        early: dict[int, list[list[float]]] = {}
+        early: dict[int, tuple[list[list[float]], list[np.ndarray]]] = {}
         wanted = 0
-        for block in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
-            early |= dict(zip(block["number"].to_pylist(), block["logits"].to_pylist(), strict=True))
+        for answers in results_of(answered):
+            early |= answers
             while wanted in early:
-                yield [torch.tensor(row) for row in early.pop(wanted)]
+                rows, vectors = early.pop(wanted)
+                yield LogitsAndVectors(map(torch.tensor, rows), vectors)
                 wanted += 1

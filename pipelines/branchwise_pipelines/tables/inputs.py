@@ -14,6 +14,7 @@ from branchwise_pipelines.recipe.columns import fold
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.tables.csv import delimited_rows
+from branchwise_pipelines.tables.decision_log import LoggedDecisions
 from branchwise_pipelines.tables.excel import excel_rows
 from branchwise_pipelines.tables.files import FORMATS, DataFile, list_files
 from branchwise_pipelines.tables.hub import HubSplit, hub_splits
@@ -21,6 +22,8 @@ from branchwise_pipelines.tables.json import json_lines_rows, json_rows
 from branchwise_pipelines.tables.parquet import columnar_rows
 from branchwise_pipelines.tables.row import Row, Wanted
 from branchwise_pipelines.tables.tool_formats import fasttext_rows, rasa_rows
+
+Origin = DataFile | HubSplit | LoggedDecisions
 
 _PEEKED_ROWS = 100
 _READERS = {
@@ -37,9 +40,9 @@ _READERS = {
 
 @dataclass(frozen=True)
 class Input:
-    """A file or a hub's split, with how to read it and the source and split that it belongs to."""
+    """A file, a hub's split or a log, with how to read it and the source and split that it belongs to."""
 
-    origin: DataFile | HubSplit
+    origin: Origin
     layout: Layout
     wanted: Wanted
     source: int = 0
@@ -55,7 +58,7 @@ class Input:
             return dict(ChainMap(*(row.values for row in islice(rows, _PEEKED_ROWS))))
 
     def rows(self) -> Generator[Row, None, None]:
-        if isinstance(self.origin, HubSplit):
+        if isinstance(self.origin, HubSplit | LoggedDecisions):
             yield from self.origin.rows(self.wanted)
             return
         kind = self.layout.format or self.origin.format
@@ -86,12 +89,21 @@ def _with(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str
 def recipe_inputs(recipe: Recipe) -> list[Input]:
     inputs = []
     for number, source in enumerate(recipe.sources):
-        origins: dict[tuple[Split, str], DataFile | HubSplit] = {}
+        origins: dict[tuple[Split, str], Origin] = {}
         with error_prefix(f"sources.{number}"):
             for question_id, question in source.questions.items():
-                if not question.answer_columns:
-                    raise InputError(f"say what answers {question_id!r}: `label`, `votes` or `raters`.")
-            if source.dataset:
+                if not (question.answer_columns or recipe.has_unanswered_rows):
+                    raise InputError(
+                        f"say what answers {question_id!r}: `label`, `votes` or `raters`. Or give the recipe "
+                        "a `teacher`."
+                    )
+                if question.takes_options_from_labels and not question.answer_columns:
+                    raise InputError(f"{question_id!r} has no labels, so list its options in `criteria`.")
+            if source.decisions:
+                origins = {
+                    ("train", source.decisions): LoggedDecisions.at(recipe.data_root, source.decisions)
+                }
+            elif source.dataset:
                 origins = {(split, part.name): part for split, part in hub_splits(source, recipe.data_root)}
             else:
                 for split, locations in source.files.items():
@@ -104,7 +116,10 @@ def recipe_inputs(recipe: Recipe) -> list[Input]:
         for (split, _), origin in origins.items():
             is_table = isinstance(origin, DataFile) and (source.format or origin.format) in ("csv", "excel")
             if is_table and not (source.questions or source.function):
-                raise InputError(f"{origin.name} is a table. Give its source a `state` and `questions`.")
+                raise InputError(
+                    f"{origin.name} is a table. Give its source a `state` and `questions`. If it is a "
+                    "review sheet, list it under the recipe's `reviewed`."
+                )
             if source.questions and not source.function:
                 wanted = Wanted(source.all_columns)
             else:  # a function may read any column, and may make those that the recipe names

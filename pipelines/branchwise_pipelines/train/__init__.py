@@ -22,6 +22,8 @@ class TrainResult(Result):
     """That step's mean reward, in a `feedback` or `reward` stage."""
     validation_accuracy: float | None = None
     """That step's accuracy on the validation sample."""
+    validation_agreement: float | None = None
+    """That step's agreement with a teacher, on the sample's questions that have no real label."""
 
 
 class RunResult(Evaluation):

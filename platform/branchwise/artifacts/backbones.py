@@ -171,12 +171,17 @@ def describe_backbone(
     return spec, tokenizer
 
 
+def whole_folder(backbone: Backbone) -> Path:
+    """Returns the folder that holds the backbone with its weights, which are downloaded if need be."""
+    return _stored(backbone, with_weights=True) or hub.fetch_weights(backbone)
+
+
 def load_network(
     spec: ModelSpec, tokenizer: SafeTokenizer, compute: "Compute", tuned: Backbone | None = None
 ) -> "Network":
     """Downloads the backbone if need be, and loads it under a new head. `tuned` replaces its weights."""
     backbone = tuned or spec.backbone
     text_config(backbone)
-    folder = _stored(backbone, with_weights=True) or hub.fetch_weights(backbone)
+    folder = whole_folder(backbone)
     with _loading(backbone):
         return family_of(spec).network(spec, tokenizer, folder, compute)

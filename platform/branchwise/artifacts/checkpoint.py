@@ -24,7 +24,10 @@ HEAD = "head.safetensors"
 INDEX = "model.safetensors.index.json"
 NGRAMS = "ngrams.safetensors"
 RECIPE = "recipe.json"
+REVIEWED = "reviewed_states.safetensors"
 TOKENIZER = "tokenizer.json"
+TOPICS = "topics.safetensors"
+TOPIC_ENCODER = "topic_encoder"
 TRAINED_STATES = "trained_states.safetensors"
 
 _TYPES = ("choice", "score", "noul")
@@ -54,11 +57,18 @@ class Checkpoint:
 
     def trained_states(self) -> set[int]:
         """Returns the hashes of every state that it or an ancestor trained on."""
+        return self._hashes(TRAINED_STATES)
+
+    def reviewed_states(self) -> set[int]:
+        """Returns the hashes of the states that the review sheets of its recipe answered."""
+        return self._hashes(REVIEWED) if (self.folder / REVIEWED).is_file() else set()
+
+    def _hashes(self, name: str) -> set[int]:
         try:
-            with safe_open(self.folder / TRAINED_STATES, "numpy") as file:
+            with safe_open(self.folder / name, "numpy") as file:
                 return set(file.get_tensor("hashes").tolist())
         except (SafetensorError, OSError) as error:
-            raise self.damaged(f"{TRAINED_STATES}: {error}") from None
+            raise self.damaged(f"{name}: {error}") from None
 
     def require_weights(self) -> Manifest:
         """Returns its manifest, once it is sure of every file that loading needs."""
@@ -83,6 +93,10 @@ class Checkpoint:
         }
         if manifest.profile:
             paths.add(self.folder / NGRAMS)
+        if manifest.topics and manifest.topics.limit is not None:
+            paths.add(self.folder / TOPICS)
+        if manifest.topics and manifest.topics.has_encoder:
+            paths.add(self.folder / TOPIC_ENCODER / "config.json")
         for path in sorted(paths):
             try:
                 if path.suffix == ".json":

@@ -40,10 +40,14 @@ def save_head(
 ) -> None:
     """Writes the files that every checkpoint has."""
     save_file(head, folder / HEAD)
-    save_file({"hashes": torch.tensor(sorted(set(state_hashes)), dtype=torch.int64)}, folder / TRAINED_STATES)
+    save_hashes(state_hashes, folder / TRAINED_STATES)
     tokenizer.backend.save(str(folder / TOKENIZER), pretty=False)
     manifest.write(folder)
     Checkpoint(folder).match_modes()
+
+
+def save_hashes(state_hashes: Iterable[int], file: Path) -> None:
+    save_file({"hashes": torch.tensor(sorted(set(state_hashes)), dtype=torch.int64)}, file)
 
 
 def load(checkpoint: Checkpoint, compute: Compute) -> Network:

@@ -11,9 +11,16 @@ from branchwise.contract.requests import Choice, Noul, Question
 Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
 """What the model's costs for this question say to do, if it has any."""
 
+AnsweredBy = Annotated[str | None, Field(exclude_if=lambda name: name is None)]
+"""The model that gave the answer, where a version escalates."""
+
+EscalationReason = Literal["unsure", "off_topic", "unfamiliar", "untrained"]
+Escalated = Annotated[EscalationReason | None, Field(exclude_if=lambda reason: reason is None)]
+"""Why the larger model gave the answer, if it did."""
+
 
 class QuestionWarning(BaseModel):
-    type: Literal["untrained_question", "untrained_option", "costs_lost"]
+    type: Literal["untrained_question", "untrained_option", "costs_lost", "escalation_failed"]
     message: str
 
 
@@ -27,6 +34,8 @@ class ChoiceAnswer(BaseModel):
     probabilities: dict[str, float]
     x_action: Action = None
     x_warnings: QuestionWarnings = Field(default_factory=list)
+    x_model: AnsweredBy = None
+    x_escalated: Escalated = None
 
 
 class ScoreAnswer(BaseModel):
@@ -37,6 +46,8 @@ class ScoreAnswer(BaseModel):
     legend: dict[str, Content]
     x_action: Action = None
     x_warnings: QuestionWarnings = Field(default_factory=list)
+    x_model: AnsweredBy = None
+    x_escalated: Escalated = None
 
 
 class NoulAnswer(BaseModel):
@@ -44,6 +55,8 @@ class NoulAnswer(BaseModel):
     noul: float
     x_action: Action = None
     x_warnings: QuestionWarnings = Field(default_factory=list)
+    x_model: AnsweredBy = None
+    x_escalated: Escalated = None
 
 
 Answer = Annotated[ChoiceAnswer | ScoreAnswer | NoulAnswer, Field(discriminator="type")]
@@ -55,7 +68,7 @@ class Usage(BaseModel):
 
 
 class StateWarning(BaseModel):
-    type: Literal["script", "length", "novelty"]
+    type: Literal["script", "length", "novelty", "off_topic"]
     message: str
 
 

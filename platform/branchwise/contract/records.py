@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from branchwise.contract.hashing import stable_hash
-from branchwise.contract.json import as_text
+from branchwise.contract.json import Content, as_text
 from branchwise.contract.requests import Choice, Noul, QuestionId, Score, StateDocument
 from branchwise.errors import suggest
 
@@ -36,6 +36,8 @@ class Labelled(BaseModel):
     label: str | int | bool | None = None
     target: dict[str, Annotated[float, Field(ge=0, strict=True)]] | None = None
     feedback: Feedback | None = None
+    taught_by: str | None = None
+    """The model whose answer `target` is. During ingest, with no target yet, the one that will be asked."""
 
     if TYPE_CHECKING:
 
@@ -51,9 +53,15 @@ class Labelled(BaseModel):
         """Whether the question has a label or a target, and not only feedback."""
         return self.label is not None or self.target is not None
 
+    @property
+    def is_unanswered(self) -> bool:
+        return not (self.is_labelled or self.feedback)
+
     @model_validator(mode="after")
     def _names_real_outcomes(self) -> Self:
-        if not (self.is_labelled or self.feedback):
+        if self.label is not None:
+            self.taught_by = None  # the label counts as right, whoever gave the target
+        if not (self.is_labelled or self.feedback or self.taught_by):
             raise ValueError("needs a label or a target, or else feedback")
         outcomes = self.outcomes
         if self.feedback:
@@ -142,6 +150,12 @@ class Record(StateDocument):
     @property
     def num_prefixes(self) -> int:
         return len(self.state) if self.conversation else 1
+
+    def prefixes(self) -> list[Content]:
+        """Returns each state that the questions are asked of, the shortest first."""
+        if self.conversation and isinstance(self.state, list):
+            return [self.state[:count] for count in range(1, len(self.state) + 1)]
+        return [self.state]
 
     def as_json(self) -> str:
         return self.model_dump_json(exclude_defaults=True)

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from branchwise.contract.records import Record
 from branchwise.formats.versioned import StoredFormat
@@ -43,6 +43,10 @@ class DatasetManifest(BaseModel):
     tokens: dict[str, int] = {}
     labels: dict[str, dict[str, dict[Split, dict[str, int]]]] = {}
     """How often each answer is the right one, by task, question and split."""
+    taught: dict[str, int] = Field(default={}, exclude_if=lambda taught: not taught)
+    """How many questions each teacher answered."""
+    reviewed: list[int] = Field(default=[], exclude_if=lambda states: not states)
+    """The hashes of the states that a review sheet answered."""
 
     def total(self, fate: str) -> int:
         return sum(getattr(source, fate) for source in self.sources)

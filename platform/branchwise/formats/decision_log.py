@@ -77,6 +77,8 @@ class LoggedAnswer(BaseModel):
     """The chance of each action that could have been taken."""
     masked_options: dict[str, str] = {}
     """For each option or level that was redacted: its mask, and the answer that it is."""
+    answered_by: str | None = Field(default=None, exclude_if=lambda uri: uri is None)
+    """Where the version escalates, the URI of whichever model answered."""
 
 
 class Decision(LogEntry):

@@ -14,7 +14,7 @@ from branchwise.model.spec import ModelSpec, NumberFormat
 CHECKPOINT_FORMAT = StoredFormat("the checkpoint", is_strict=True)
 MANIFEST = "manifest.json"
 
-GuardWarning = Literal["script", "novelty", "length"]
+GuardWarning = Literal["script", "novelty", "length", "off_topic"]
 
 
 class AnswerProfile(BaseModel):
@@ -25,6 +25,8 @@ class AnswerProfile(BaseModel):
     """The counts by top probability, in equal bins."""
     answers: dict[str, int] = {}
     """The counts by top answer. Empty where the questions have only their type in common."""
+    is_agreement: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether `right` counts agreement with a teacher."""
 
 
 class Calibration(BaseModel):
@@ -37,12 +39,27 @@ class Calibration(BaseModel):
     """Temperatures for a type, as `choice`, and for a type and option count, as `choice/4`."""
     profiles: dict[str, AnswerProfile] = {}
     """The profiles by question hash. Questions that seldom recur are together under their type."""
+    is_agreement: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether it was fitted to a teacher's answers, for lack of real labels."""
 
     def temperature_for(self, type: str, num_outcomes: int) -> float:
         return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature
 
 
 UNCALIBRATED = Calibration(temperature=1.0, questions=0)
+
+
+class TopicProfile(BaseModel):
+    """How the guard tells that a state is off-topic. The prototypes of the known topics are stored apart."""
+
+    share: float = Field(ge=0, lt=1)
+    """The share of calibration states to flag."""
+    limit: float | None = Field(default=None, allow_inf_nan=False)
+    """The cosine to the nearest prototype under which a state is flagged. None until it is calibrated."""
+    has_encoder: bool
+    """Whether the checkpoint holds a sentence encoder for this, since the model makes no state vector."""
+    out_of_scope: list[str] = []
+    """The options that mark a state as none of the known topics."""
 
 
 class StateProfile(BaseModel):
@@ -56,6 +73,21 @@ class StateProfile(BaseModel):
     some_have_no_letters: bool = False
     silenced: list[GuardWarning] = Field(default=[], exclude_if=lambda kinds: not kinds)
     """The warnings that the guard does not give."""
+    topics: TopicProfile | None = Field(default=None, exclude_if=lambda topics: topics is None)
+
+
+class Escalation(BaseModel):
+    """The larger model that answers what this one should not, and where the line between them is."""
+
+    to: str
+    """The larger model's URI, which is never an alias."""
+    created: datetime | None
+    """When its weights were made, since another registry may have other weights under that URI."""
+    share: float | None = Field(default=None, ge=0, le=1)
+    accuracy: float | None = Field(default=None, ge=0, le=1)
+    """One of these two is the target, from which each calibration chooses `below`."""
+    below: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    """A question is escalated if its top probability is under this."""
 
 
 class Anchor(BaseModel):
@@ -76,6 +108,8 @@ class Lineage(BaseModel):
     earlier_datasets: list[str] = []
     """The data sets that its ancestors trained on."""
     anchor: Anchor | None = Field(default=None, exclude_if=lambda anchor: anchor is None)
+    teachers: list[str] = Field(default=[], exclude_if=lambda teachers: not teachers)
+    """The models whose answers it or an ancestor trained on."""
 
 
 class Manifest(BaseModel):
@@ -92,11 +126,16 @@ class Manifest(BaseModel):
     calibration: Calibration | None = None
     policies: list[ActionPolicy] = []
     profile: StateProfile | None = None
+    escalation: Escalation | None = Field(default=None, exclude_if=lambda escalation: escalation is None)
     lineage: Lineage = Lineage()
 
     @property
     def temperatures(self) -> Calibration:
         return self.calibration or UNCALIBRATED
+
+    @property
+    def topics(self) -> TopicProfile | None:
+        return self.profile.topics if self.profile else None
 
     @property
     def has_adapter(self) -> bool:

@@ -94,7 +94,7 @@ class Versioned(Section):
     """The file's format version."""
 
     @classmethod
-    def _spelled_out(cls, document: Any) -> Any:
+    def spelled_out(cls, document: Any) -> Any:
         return cls.stored_as.upgraded(document)
 
 

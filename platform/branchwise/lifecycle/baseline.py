@@ -13,11 +13,11 @@ from torch import Tensor
 from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Request
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.results import FrozenBaseline
+from branchwise.lifecycle.topics import ANY_QUESTION
 from branchwise.model.network import LinearNetwork
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
@@ -26,9 +26,6 @@ from branchwise.quality.regression import LabelledVectors, fit_regression
 
 # Of the training states, and again of the test states: about half a minute each on two cores.
 MOST_TOKENS = 400_000
-_ANY_QUESTION = Request.model_validate(
-    {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}
-)
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +102,7 @@ def _with_vectors(network: LinearNetwork, items: Iterable[tuple[Any, Any]]) -> l
     def within_budget() -> Iterator[tuple[Any, Rendered]]:
         spent = 0
         for item, state in items:
-            rendered = network.renderer.render(_ANY_QUESTION.model_copy(update={"state": state}))
+            rendered = network.renderer.render(ANY_QUESTION.model_copy(update={"state": state}))
             yield item, rendered
             spent += next(iter(rendered.parts.values()))
             if spent > MOST_TOKENS:

@@ -3,6 +3,7 @@
 import json
 import logging
 from datetime import UTC, datetime
+from statistics import fmean
 
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import SourcedRecords
@@ -12,9 +13,18 @@ from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, trained_on
 from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.lifecycle.results import CheckResult, CostSweep, Evaluation
-from branchwise.quality import letters, metrics, thresholds
-from branchwise.quality.predictions import Prediction
+from branchwise.lifecycle.results import (
+    CheckResult,
+    CostSweep,
+    Escalations,
+    Evaluation,
+    OutOfScope,
+    TeacherAgreement,
+)
+from branchwise.quality import letters, metrics, thresholds, truth
+from branchwise.quality.guard import Guard
+from branchwise.quality.predictions import Prediction, one_for_each_state
+from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage.location import Location
 
 logger = logging.getLogger(__name__)
@@ -24,6 +34,9 @@ def evaluation_of(
     model: ResolvedModel, predictions: list[Prediction], error_rate: float = metrics.DEFAULT_ERROR_RATE
 ) -> Evaluation:
     calibration = model.manifest.temperatures
+    real, taught = truth.real_and_taught(predictions)
+    every_state = one_for_each_state(predictions)
+    predictions = real or taught
     evaluation = Evaluation(
         model=model.uri,
         temperature=calibration.temperature,
@@ -31,10 +44,49 @@ def evaluation_of(
         costs=[CostSweep(**sweep) for sweep in thresholds.sweep(predictions, model.manifest)],
         **metrics.measure(predictions, calibration, error_rate),
     )
+    teachers = truth.teachers_in(taught)
+    if real and taught:
+        agreement = truth.share_right(taught)
+        evaluation.taught = TeacherAgreement(teachers=teachers, questions=len(taught), agreement=agreement)
+    elif taught:
+        evaluation.agreement_with = teachers
     if guard := model.guard:
-        states = {id(prediction.record): prediction.record.state for prediction in predictions}.values()
-        evaluation.flagged = sum(bool(guard.warnings(state)) for state in states) / len(states)
+        whole = {id(each.record): each for each in every_state}.values()
+        evaluation.flagged = fmean(bool(guard.warnings(each.state, each.vector)) for each in whole)
+        if out_of_scope := _out_of_scope(guard, predictions):
+            evaluation.out_of_scope = out_of_scope
+    if escalation := model.manifest.escalation:
+        own = [each.answer if each.own_answer is None else each.own_answer for each in predictions]
+        evaluation.escalated = Escalations(
+            to=escalation.to,
+            below=escalation.below,
+            share=fmean(each.own_answer is not None for each in predictions),
+            accuracy=fmean(answer == each.gold for answer, each in zip(own, predictions, strict=True)),
+        )
     return evaluation
+
+
+def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | None:
+    options = guard.profile.topics.out_of_scope if guard.profile.topics else []
+    if not any(is_out_of_scope(each.record, options) for each in predictions):
+        return None
+    called_so = {
+        (id(each.record), each.turn) for each in predictions if each.question.outcomes[each.answer] in options
+    }
+    caught, handled, false_alarms = [], [], []
+    for each in one_for_each_state(predictions):
+        kinds = [warning.type for warning in guard.warnings(each.state, each.vector)]
+        if is_out_of_scope(each.record, options):
+            caught.append("off_topic" in kinds)
+            handled.append(bool(kinds) or (id(each.record), each.turn) in called_so)
+        else:
+            false_alarms.append("off_topic" in kinds)
+    return OutOfScope(
+        states=len(caught),
+        caught=fmean(caught),
+        caught_or_answered=fmean(handled),
+        false_alarms=fmean(false_alarms) if false_alarms else None,
+    )
 
 
 def with_baseline(
@@ -45,7 +97,7 @@ def with_baseline(
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
     """Returns the evaluation, with the untrained backbone's accuracy on a sample of the same questions."""
-    predictor.ask_by_letter(model, predictions, letter_questions)
+    predictor.ask_by_letter(model, truth.to_judge_on(predictions, 1), letter_questions)
     return evaluation_of(model, predictions, error_rate)
 
 

@@ -1,6 +1,7 @@
 """Judging a model by a policy: on its answers, on its checks, and against the champion."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -16,6 +17,7 @@ from branchwise.lifecycle.records import unseen, validation_records
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results import Rule
 from branchwise.lifecycle.rules import Judgement
+from branchwise.quality import truth
 from branchwise.quality.predictions import Prediction
 
 if TYPE_CHECKING:
@@ -141,6 +143,25 @@ def _judge_anchored(result: Judgement, records: SourcedRecords, policy: Policy, 
         )
 
 
+def _notes_on(model: ResolvedModel, answered: list[Prediction], judged: list[Prediction]) -> Iterator[str]:
+    """Yields what a reader must know of whose answers were judged, and against what."""
+    real, taught = truth.real_and_taught(answered)
+    if truth.teachers_in(judged):
+        count = f"only {len(real)}" if real else "no"
+        yield f"It has {count} real held-out labels, so it is judged on its agreement with the teacher."
+    elif taught:
+        unchecked = sorted({each.question_id for each in taught} - {each.question_id for each in real})
+        yield (
+            f"Its agreement with the teacher, which is not judged, is {truth.share_right(taught):.3f} on "
+            f"{len(taught):,} more questions."
+        )
+        if unchecked:
+            yield f"It has no real held-out labels for {', '.join(map(repr, unchecked[:10]))}."
+    if model.manifest.escalation and judged:
+        share = sum(each.own_answer is not None for each in judged) / len(judged)
+        yield f"It is judged together with {model.manifest.escalation.to}, which answered {share:.1%}."
+
+
 def judge(
     model: ResolvedModel,
     records: SourcedRecords,
@@ -150,14 +171,16 @@ def judge(
     answered: list[Prediction] | None = None,
 ) -> Judgement:
     """Applies the policy to the model. `answered` are its predictions for `records`, if already made."""
-    seen = model.trained_states()
+    seen = model.states_known_to_either()
     if answered is None:
         answered = predictor.predict(model, unseen(records, seen))
-    predictions = [prediction for prediction in answered if prediction.record.state_hash() not in seen]
+    fair = [prediction for prediction in answered if prediction.record.state_hash() not in seen]
+    predictions = truth.to_judge_on(fair)
     checks = predictor.checks(model, records)
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
     result = Judgement(model, predictions, checks, standalone)
-    _judge_anchored(result, records, policy, predictor)
+    result.notes += _notes_on(model, fair, predictions)
+    _judge_anchored(result, truth.only(records, bool(result.teachers)), policy, predictor)
     if champion is None:
         result.notes.append("No other version holds the alias, so there is no comparison.")
         return result
@@ -168,13 +191,20 @@ def judge(
             raise BranchwiseError(champion.fault)
         _judge_costs(result, champion.model, policy)
         logger.info("Comparing it with %s", champion.uri)
-        pooled = _with_the_champions(records, champion.records)
-        seen = seen | champion.model.trained_states()
+        seen = seen | champion.model.states_known_to_either()
+        # The champion's real labels may be enough, where the model's own are not.
+        either = truth.records_to_judge_on(unseen([*records, *champion.records], seen))
+        are_taught = bool(truth.only(either, are_taught=True))
+        records = truth.only(records, are_taught)
+        pooled = _with_the_champions(records, truth.only(champion.records, are_taught))
         shared = unseen(pooled, seen)
         if not shared:
             raise BranchwiseError("There are no records that neither trained on. Give --data.")
         model_answers = [
-            prediction for prediction in predictions if prediction.record.state_hash() not in seen
+            prediction
+            for prediction in fair
+            if prediction.record.state_hash() not in seen
+            and bool(prediction.question.taught_by) == are_taught
         ]
         model_answers += predictor.predict(model, unseen(pooled[len(records) :], seen))
         champion_answers = predictor.predict(champion.model, shared)

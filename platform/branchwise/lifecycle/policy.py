@@ -23,6 +23,9 @@ class Floors(Section):
     """The fewest labelled questions that the version may be judged on."""
     calibration_questions: Annotated[int, Field(ge=0)] | None
     """The fewest questions that its temperature may have been fitted on."""
+    real_labels: Annotated[int, Field(ge=0)] | None
+    """The fewest real labels that it may be judged on. With 30 or more here, no version passes on its
+    agreement with a teacher."""
     accuracy: Fraction
     """The lowest share of questions whose most probable answer is the label."""
     accuracy_over_majority: Annotated[float, Field(ge=-1, le=1)] | None
@@ -51,6 +54,8 @@ class Ceilings(Section):
     """The highest Brier score: the mean squared distance between the probabilities and the label."""
     confident_errors: Fraction
     """The highest share of questions answered wrongly with a probability of 0.9 or more."""
+    escalated: Fraction
+    """The highest share of questions that it may hand to a larger model."""
     flip_rate: Fraction
     """The highest share of Choices whose winner changes when a caller reorders the options."""
     raw_flip_rate: Fraction

@@ -2,21 +2,26 @@
 
 import gc
 import logging
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from branchwise.artifacts.ref import BaseRef
-from branchwise.contract.records import SourcedRecords
+from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.topics import EncodeStates, state_encoder
 from branchwise.model.engine import Engine
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
+from branchwise.quality.escalation import doubts, reason_for
 from branchwise.quality.predictions import Prediction, predictions_of
 
 _RECORDS_AT_A_TIME = 128
@@ -32,11 +37,12 @@ def progress_seconds() -> float:
 
 def logits_of(engine: Engine, records: SourcedRecords) -> Iterator[list[Tensor]]:
     for start in range(0, len(records), _RECORDS_AT_A_TIME):
+        batch = records[start : start + _RECORDS_AT_A_TIME]
         rendered = []
-        for place, record in records[start : start + _RECORDS_AT_A_TIME]:
+        for place, record in batch:
             with error_prefix(place):
                 rendered.append(engine.renderer.render_record(record))
-        yield from engine.logits(rendered)
+        yield from engine.with_vectors(engine.logits(rendered), [record.prefixes() for _, record in batch])
 
 
 def _untrained(model: ResolvedModel) -> ResolvedModel:
@@ -45,6 +51,21 @@ def _untrained(model: ResolvedModel) -> ResolvedModel:
     if spec.layout != "joint" and not spec.is_foreign:
         return ResolvedModel.untrained(spec.model_copy(update={"layers": None}))
     return fetch_model(BaseRef("@".join(filter(None, [spec.backbone.name, spec.backbone.revision]))))
+
+
+def is_escalated(model: ResolvedModel, prediction: Prediction, below: float) -> bool:
+    question = prediction.question
+    warnings = model.guard.warnings(prediction.state, prediction.vector) if model.guard else []
+    state_doubts = doubts(model.manifest, warnings, question.outcomes[prediction.answer])
+    top = math.exp(prediction.log_probabilities(model.manifest.temperatures).max())
+    return bool(reason_for(state_doubts, model.questions.standing(question).warnings, top, below))
+
+
+def _asked_alone(prediction: Prediction) -> Record:
+    questions = {prediction.question_id: prediction.question}
+    return prediction.record.model_copy(
+        update={"state": prediction.state, "questions": questions, "conversation": False}
+    )
 
 
 class Predictor(ABC):
@@ -62,6 +83,35 @@ class Predictor(ABC):
         """Sets `letter_is_right` on up to `most` predictions of each task."""
 
     def predict(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
+        """Returns the answers that callers would get, some of which may be a larger model's."""
+        return self.escalated(model, self.predict_alone(model, records))
+
+    def escalated(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
+        """Returns the model's own predictions, with the larger one's in place of those that it hands up."""
+        escalation = model.manifest.escalation
+        if not escalation:
+            return predictions
+        rows = [row for row, each in enumerate(predictions) if is_escalated(model, each, escalation.below)]
+        larger = dict(zip(rows, self.by_the_larger(model, [predictions[row] for row in rows]), strict=True))
+        return [larger.get(row, own) for row, own in enumerate(predictions)]
+
+    def by_the_larger(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
+        """Returns the larger model's answers to the same questions, as if `model` had given them."""
+        larger = model.larger()
+        assert larger
+        if not predictions:
+            return []
+        logger.info("Asking %s %s questions", larger.uri, f"{len(predictions):,}")
+        records = [(each.place, _asked_alone(each)) for each in predictions]
+        answers = []
+        for own, theirs in zip(predictions, self.predict_alone(larger, records), strict=True):
+            # Scaled so that the small model's temperature gives the larger one's probabilities.
+            temperature = model.manifest.temperatures.temperature_for(own.type, len(own.logits))
+            logits = temperature * torch.from_numpy(theirs.log_probabilities(larger.manifest.temperatures))
+            answers.append(replace(own, logits=logits, own_answer=own.answer))
+        return answers
+
+    def predict_alone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         pairs = zip(records, self.logits(model, records), strict=True)
         predictions: list[Prediction] = []
         every = progress_seconds()
@@ -109,6 +159,11 @@ class LocalPredictor(Predictor):
             letters.ask_by_letter(untrained, predictions, most)
         except InputError as error:  # a fully tuned model can do without its backbone
             logger.warning("Warning: there is no letter-logit baseline. %s", error)
+
+    def state_encoder(self, model: ResolvedModel) -> EncodeStates:
+        """Returns what makes the guard's vectors. The model must have topics."""
+        engine = self._engine(model)
+        return engine.encode_states or state_encoder(engine)
 
     def _engine(self, model: ResolvedModel) -> Engine:
         if model.uri not in self._engines:

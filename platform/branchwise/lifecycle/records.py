@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from branchwise.artifacts.dataset import download_records, read_records
+from branchwise.artifacts.dataset import Dataset, download_records, read_records
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split, load_record
@@ -59,9 +59,17 @@ def load_records(data: Data, split: Split) -> SourcedRecords:
     return records
 
 
+def whole_dataset(data: Data) -> Dataset | None:
+    """Returns the data set on this machine, if DATA names one with all its splits."""
+    if isinstance(data, MappedRows) or Path(data).is_fifo():
+        return None
+    dataset, split = Dataset.find(data) or (None, None)
+    return Dataset.at(download_records(data)) if dataset and not split else None
+
+
 def trained_on(model: ResolvedModel, records: SourcedRecords) -> list[str]:
     """Returns the file and line of each record whose state the model trained on."""
-    seen = model.trained_states()
+    seen = model.states_known_to_either()
     return [place for place, record in records if record.state_hash() in seen]
 
 
@@ -71,7 +79,11 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
 
 def as_lines(records: SourcedRecords) -> str:
     """Returns the records as JSON Lines. If they are too many, whole groups are chosen by their hashes."""
-    chosen = sorted((record for _, record in records), key=Record.split_hash)[:STORED_RECORDS]
+
+    def real_ones_first(record: Record) -> tuple[bool, int]:
+        return all(question.taught_by for question in record.questions.values()), record.split_hash()
+
+    chosen = sorted((record for _, record in records), key=real_ones_first)[:STORED_RECORDS]
     return "".join(f"{record.as_json()}\n" for record in chosen)
 
 

@@ -14,7 +14,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.requests import Score
 from branchwise.lifecycle.results import Evaluation
 from branchwise.lifecycle.rules import Judgement
-from branchwise.quality import metrics
+from branchwise.quality import metrics, truth
 from branchwise.quality.predictions import Prediction
 
 MOST_ERRORS = 20
@@ -101,13 +101,14 @@ def render(
     """Returns the page. `evaluation` is of `predictions`, whose records may not be those that were judged."""
     figures: dict[str, Any] = {}
     if evaluation:
+        predictions = truth.to_judge_on(predictions, 1)
         table = metrics.tabulate(predictions, judgement.model.manifest.temperatures)
         types = metrics.rows_by("types", predictions)
         risk = {"all": _risk_curve(table)}
         if len(types) > 1:
             risk |= {name: _risk_curve(table[rows]) for name, rows in types.items()}
         figures = {
-            "results": evaluation.dump(),
+            "results": evaluation.model_dump(mode="json", exclude_unset=True),
             "risk": risk,
             "confusions": _confusions(predictions),
             "errors": _confident_errors(predictions, table),

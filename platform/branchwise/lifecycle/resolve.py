@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -36,6 +36,8 @@ class ResolvedModel:
     manifest: Manifest
     checkpoint: Checkpoint | None
     """The checkpoint's files, or None for an untrained backbone."""
+    unsaved_guard: "Guard | None" = field(default=None, compare=False)
+    """A guard that has just been fitted, in place of the checkpoint's."""
 
     @classmethod
     def untrained(cls, spec: ModelSpec) -> Self:
@@ -59,6 +61,8 @@ class ResolvedModel:
 
         if not (self.manifest.profile and self.checkpoint):
             return None
+        if self.unsaved_guard:
+            return self.unsaved_guard
         return Guard.load(self.manifest.profile, self.checkpoint.folder)
 
     @cached_property
@@ -74,8 +78,33 @@ class ResolvedModel:
     def with_manifest(self, **changes: Any) -> Self:
         return replace(self, manifest=self.manifest.model_copy(update=changes))
 
+    def with_guard(self, guard: "Guard") -> Self:
+        return replace(self.with_manifest(profile=guard.profile), unsaved_guard=guard)
+
     def trained_states(self) -> set[int]:
         return self.checkpoint.trained_states() if self.checkpoint else set()
+
+    def states_known_to_either(self) -> set[int]:
+        """Returns the states that it, or the larger model that it escalates to, trained on."""
+        larger = self.larger()
+        return self.trained_states() | (larger.trained_states() if larger else set())
+
+    def larger(self) -> "ResolvedModel | None":
+        """Fetches the model that it escalates to, if there is one."""
+        escalation = self.manifest.escalation
+        if not escalation:
+            return None
+        mend = f"Name another with `branchwise models escalate {self.uri} --to MODEL`."
+        try:
+            larger = fetch_model(escalation.to)
+        except InputError as error:
+            raise InputError(f"{self.uri} escalates to {escalation.to}. {error} {mend}") from None
+        if escalation.created not in (None, larger.manifest.created):
+            raise InputError(f"{escalation.to} is not the model with which {self.uri} was judged. {mend}")
+        return larger.alone()
+
+    def alone(self) -> Self:
+        return self.with_manifest(escalation=None) if self.manifest.escalation else self
 
     def tuned_backbone(self) -> Backbone | None:
         return self.checkpoint.tuned_backbone() if self.checkpoint else None
@@ -126,7 +155,19 @@ class ResolvedModel:
         return network
 
     def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
-        return family_of(self.manifest.spec).engine(self.load_to_answer(settings.precision), settings)
+        return self.engine_of(self.load_to_answer(settings.precision), settings)
+
+    def engine_of(
+        self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
+    ) -> "Engine":
+        """Consumes `network`. It may share the weights of `sibling`, which has the same `weights_key`."""
+        engine = family_of(self.manifest.spec).engine(network, settings, sibling)
+        topics = self.manifest.topics
+        if topics and topics.has_encoder and self.checkpoint:
+            from branchwise.lifecycle.topics import bundled_encoder
+
+            engine.encode_states = bundled_encoder(self.checkpoint)
+        return engine
 
 
 def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:

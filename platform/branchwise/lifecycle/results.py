@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
 
@@ -28,6 +28,31 @@ class ModelResult(Result):
 
     model: str
     """The model that the result is about, such as `models:/tickets/2`."""
+
+
+class Measured(ModelResult):
+    """A result whose figures are against real labels or, for lack of them, against a teacher's answers."""
+
+    agreement_with: list[str] = Field(default=[], exclude_if=lambda teachers: not teachers)
+    """The teachers, if every figure is against their answers and not against real labels. Each `accuracy` is
+    then called `agreement`."""
+
+    def dump(self) -> dict[str, Any]:
+        document = super().dump()
+        return dict(_as_agreement(document)) if self.agreement_with else document
+
+
+def _as_agreement(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_agreement, value))
+    if not isinstance(value, dict):
+        return value
+    # Under a user's own name for a task or a slice there is always an object.
+    names = {"accuracy": "agreement", "model_accuracy": "model_agreement"}
+    return {
+        key if isinstance(item, dict) else names.get(key, key): _as_agreement(item)
+        for key, item in value.items()
+    }
 
 
 class Metrics(Result):
@@ -72,6 +97,50 @@ class Metrics(Result):
     state."""
     bins: list[dict[str, int | float]]
     """The bins behind `ece`, with their counts."""
+
+
+def headline(metrics: Metrics, split: str, is_agreement: bool) -> dict[str, float]:
+    """Returns the figures that the registry keeps. No agreement goes under a name that truth has."""
+    if is_agreement:
+        return {f"{split}.agreement": metrics.accuracy, f"{split}.agreement_questions": metrics.questions}
+    return {f"{split}.{name}": getattr(metrics, name) for name in (*HEADLINE, "questions")}
+
+
+class TeacherAgreement(Result):
+    """How often the model agrees with its teachers, on the questions that have no real label."""
+
+    teachers: list[str]
+    """The models that answered them."""
+    questions: int
+    """The number of those questions."""
+    agreement: float
+    """How often the model's most probable answer is the teacher's."""
+
+
+class OutOfScope(Result):
+    """What becomes of the states whose label says that they are out of scope."""
+
+    states: int
+    """The number of those states."""
+    caught: float
+    """The share of them that the guard flags as `off_topic`."""
+    caught_or_answered: float
+    """The share that it flags for any reason, or that the model itself calls out of scope."""
+    false_alarms: float | None
+    """The share of the other states that it flags as `off_topic`."""
+
+
+class Escalations(Result):
+    """How the questions were divided between the model and the larger one."""
+
+    to: str
+    """The larger model."""
+    below: float
+    """The top probability under which a question goes to it."""
+    share: float
+    """The share of the questions that it answered."""
+    accuracy: float
+    """The accuracy that the small model would have had alone."""
 
 
 class CostSweep(Result):
@@ -122,7 +191,7 @@ class FrozenBaseline(Result):
     """The model's accuracy on them."""
 
 
-class Evaluation(Metrics, ModelResult):
+class Evaluation(Metrics, Measured):
     """A model's metrics on some records: overall, and in each cut that the records have."""
 
     temperature: float
@@ -155,6 +224,21 @@ class Evaluation(Metrics, ModelResult):
     """Where the HTML report is."""
     frozen_encoder: FrozenBaseline | None = None
     """From `run`, the baseline that the recipe's `baseline` names, if it has fixed questions."""
+    taught: TeacherAgreement | None = None
+    """Beside real labels, the questions that only a teacher answered. No other figure counts them."""
+    out_of_scope: OutOfScope | None = None
+    """The guard's catch rate, if some records are out of scope."""
+    escalated: Escalations | None = None
+    """If the model escalates, what went to the larger one. The other figures are the pair's."""
+
+    def headline(self, split: str) -> dict[str, float]:
+        figures = headline(self, split, bool(self.agreement_with))
+        if self.taught:
+            figures[f"{split}.agreement"] = self.taught.agreement
+            figures[f"{split}.agreement_questions"] = self.taught.questions
+        if self.escalated:
+            figures[f"{split}.escalated"] = self.escalated.share
+        return figures
 
 
 class CheckResult(ModelResult):
@@ -168,7 +252,7 @@ class CheckResult(ModelResult):
         return [name for name, figures in self.checks.items() if figures.get("passed") is False]
 
 
-class CostsResult(ModelResult):
+class CostsResult(Measured):
     """The costs that a model was given, and what they come to on the records."""
 
     thresholds: list[dict[str, Any]] = []
@@ -202,7 +286,7 @@ class Trial(Result):
     """The expected calibration error, at its own temperatures."""
 
 
-class Optimization(ModelResult):
+class Optimization(Measured):
     """What `models optimize` tried, and what it chose. `model` is the parent if nothing was stored."""
 
     parent: str
@@ -231,7 +315,7 @@ class Rule:
     """The figures that decided it."""
 
 
-class Verdict(ModelResult):
+class Verdict(Measured):
     """Whether a model meets a policy."""
 
     champion: str | None

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None) -> None:
     """Changes a checkpoint in place. Files are replaced and never written to, since copies may share them."""
     if guard:
-        guard.save_ngrams(folder)
+        guard.save_arrays(folder)
     (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry or a store, and about to be stale
     manifest.write(folder)
 
@@ -41,7 +41,7 @@ def store(
         kept = {
             name: value
             for name, value in Registry().resolve(model.uri).metrics.items()
-            if not metrics or name.endswith((".accuracy", ".questions"))
+            if not metrics or name.endswith((".accuracy", ".agreement", "questions"))
         }
         return register_successor(model, guard, {**kept, **metrics}, fitted_on)
     if model.checkpoint and isinstance(model.ref, FolderRef) and not is_uri(model.uri):

@@ -1,8 +1,9 @@
 """A policy's rules, applied to figures that are already measured."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -15,8 +16,21 @@ from branchwise.lifecycle.results import Rule, Verdict
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of, rows_by, summarise, tabulate
 from branchwise.quality.predictions import Prediction
+from branchwise.quality.truth import teachers_in
 
+_IS_AGREEMENT = " This is agreement with the teacher."
+_NEED_LABELS = (
+    "accuracy",
+    "accuracy_over_majority",
+    "macro_f1",
+    "automatable",
+    "ece",
+    "nll",
+    "brier",
+    "confident_errors",
+)
 _MENDS = {
+    "real_labels": " `branchwise review` picks rows to label.",
     "questions": " Give --data, or train with a larger validation split.",
     "calibration_questions": " Run `branchwise calibrate` on more, or train with a larger calibration split.",
     "ece": " It reads high on under a few hundred questions: give --data with more, or calibrate again.",
@@ -36,6 +50,7 @@ class Difference:
     """The bootstrap interval of the candidate's figure less the champion's."""
     margin: float
     finding: Literal["not worse", "unsure", "worse"]
+    is_agreement: bool = False
 
     def rule(self, policy: Policy, is_anchored: bool = False) -> Rule:
         """`is_anchored` says that the other model is the candidate's start."""
@@ -49,6 +64,8 @@ class Difference:
         detail += f"; the margin is {self.margin:g}."
         if self.finding == "unsure":
             detail += " They are too few to tell."
+        if self.is_agreement:
+            detail += _IS_AGREEMENT
         passed = self.finding == "not worse" or (self.finding == "unsure" and margins.when_unsure == "pass")
         return Rule(name, passed, detail)
 
@@ -95,7 +112,8 @@ def compare(
     differences = list(_differences(None, candidate_table, champion_table, policy.overall))
     for task, rows in rows_by("tasks", candidate_answers).items():
         differences += _differences(task, candidate_table[rows], champion_table[rows], policy.per_task)
-    return differences
+    is_agreement = bool(teachers_in(candidate_answers))
+    return [replace(difference, is_agreement=is_agreement) for difference in differences]
 
 
 def anchored_rules(
@@ -125,6 +143,8 @@ def standalone_rules(
     if policy.calibrated:
         fitted = manifest.calibration
         detail = f"On {fitted.questions:,} questions." if fitted else "It is not. Run `branchwise calibrate`."
+        if fitted and fitted.is_agreement:
+            detail += " Their answers were a teacher's."
         yield Rule("calibrated", fitted is not None, detail)
     for name in policy.checks:
         yield Rule(f"checks.{name}", checks[name]["passed"], _check_detail(name, checks[name]))
@@ -132,7 +152,10 @@ def standalone_rules(
         yield Rule("validation", False, "It has no labelled records that it did not train on. Give --data.")
         return
     figures = summarise(tabulate(predictions, manifest.temperatures))
+    is_agreement = bool(teachers_in(predictions))
     figures |= {
+        "real_labels": 0 if is_agreement else len(predictions),
+        "escalated": fmean(each.own_answer is not None for each in predictions),
         "accuracy_over_majority": round(figures["accuracy"] - figures["majority"], 12),
         "calibration_questions": manifest.temperatures.questions,
         "needle_recall": checks["needle"].get("recall"),
@@ -152,7 +175,8 @@ def standalone_rules(
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
                 passed = sign * (value - limit) >= 0
                 mend = "" if passed else _MENDS.get(name, "")
-                yield Rule(f"{section}.{name}", passed, f"{shown}; the {word} is {limit:g}.{mend}")
+                kind = _IS_AGREEMENT if is_agreement and name in _NEED_LABELS else ""
+                yield Rule(f"{section}.{name}", passed, f"{shown}; the {word} is {limit:g}.{kind}{mend}")
 
 
 @dataclass
@@ -172,6 +196,11 @@ class Judgement:
         return [rule for rule in self.rules if not rule.passed]
 
     @property
+    def teachers(self) -> list[str]:
+        """Whose answers it was judged on, for lack of real labels."""
+        return teachers_in(self.predictions)
+
+    @property
     def verdict(self) -> Verdict:
         return Verdict(
             model=self.model.uri,
@@ -179,4 +208,5 @@ class Judgement:
             passed=not self.failed,
             rules=self.rules,
             notes=self.notes,
+            agreement_with=self.teachers,
         )

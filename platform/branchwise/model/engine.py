@@ -1,9 +1,9 @@
 """Inference, as a scheduler sees it: rendered requests in, logits out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from operator import call
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
@@ -11,11 +11,26 @@ from branchwise.model.compute import Compute
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, Renderer
 
+if TYPE_CHECKING:
+    import numpy as np
+
 Logits = list[list[Tensor]]
 """For each request, each question's raw logits."""
 
 BetweenPasses = Callable[..., Any]
 """Calls a function, with its arguments, at a moment when no pass is running."""
+
+
+class LogitsAndVectors(list[Tensor]):
+    """One request's logits, with a unit vector of its state, or of each prefix of a conversation."""
+
+    def __init__(self, logits: Iterable[Tensor], vectors: "Sequence[np.ndarray]") -> None:
+        super().__init__(logits)
+        self.vectors = vectors
+
+
+def vectors_in(logits: Sequence[Tensor]) -> "Sequence[np.ndarray]":
+    return logits.vectors if isinstance(logits, LogitsAndVectors) else ()
 
 
 class Engine(ABC):
@@ -31,6 +46,18 @@ class Engine(ABC):
     tokens_reused = 0
     setup_seconds = 0.0
     """The time spent on work that is done only once, such as capturing graphs."""
+    encode_states: "Callable[[Sequence[Any]], Sequence[np.ndarray]] | None" = None
+    """Where the guard needs a vector of each state and this engine makes none, what does."""
+
+    def with_vectors(self, logits: Logits, states: Sequence[Sequence[Any]]) -> Logits:
+        """Adds the vectors that the guard needs. `states` has each request's one, or its prefixes."""
+        if not (self.encode_states and logits):
+            return logits
+        vectors = iter(self.encode_states([state for own in states for state in own]))
+        return [
+            LogitsAndVectors(rows, [next(vectors) for _ in own])
+            for rows, own in zip(logits, states, strict=True)
+        ]
 
     @abstractmethod
     def logits(self, requests: Sequence[Rendered]) -> Logits: ...

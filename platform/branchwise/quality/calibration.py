@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from branchwise.contract.hashing import content_hash
 from branchwise.formats.manifest import AnswerProfile, Calibration
+from branchwise.quality import truth
 from branchwise.quality.metrics import ECE_BINS, confidence_bins
 from branchwise.quality.predictions import Prediction
 
@@ -73,6 +74,7 @@ class _Answers:
 
 def fit(predictions: Sequence[Prediction]) -> Calibration:
     """Fits one temperature, then those for a type and for an option count that cross-validation supports."""
+    predictions = truth.to_judge_on(predictions)
     answers = _Answers(
         pad_sequence(
             [prediction.logits for prediction in predictions], batch_first=True, padding_value=-torch.inf
@@ -110,7 +112,10 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
         if len(counts) > 1:
             for count in counts:
                 refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
-    fitted = Calibration(temperature=overall[0], questions=len(predictions), finer=finer)
+    is_agreement = bool(truth.teachers_in(predictions))
+    fitted = Calibration(
+        temperature=overall[0], questions=len(predictions), finer=finer, is_agreement=is_agreement
+    )
     return fitted.model_copy(update={"profiles": profiles_of(predictions, fitted)})
 
 
@@ -131,6 +136,7 @@ def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> 
         tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in group])
         profiles[key] = AnswerProfile(
             right=sum(prediction.answer == prediction.gold for prediction in group),
+            is_agreement=calibration.is_agreement,
             confidence=confidence_counts(tops),
             answers=Counter(
                 prediction.question.outcomes[prediction.answer]

@@ -6,7 +6,7 @@ A model's own confidence cannot say. It is often sure of text that it cannot rea
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from branchwise.artifacts.checkpoint import NGRAMS, Checkpoint
+from branchwise.artifacts.checkpoint import NGRAMS, TOPICS, Checkpoint
 from branchwise.contract.answers import StateWarning
 from branchwise.contract.json import as_text, texts_in
 from branchwise.contract.records import Record
@@ -84,6 +84,8 @@ class Guard:
     profile: StateProfile
     seen: np.ndarray
     """For each hash, whether an n-gram with it was met."""
+    prototypes: np.ndarray | None = None
+    """A unit vector in each row, for each topic that the states had."""
 
     @classmethod
     def fit(cls, trained: Iterable[Record], held_out: Sequence[Record], earlier: Self | None = None) -> Self:
@@ -120,23 +122,33 @@ class Guard:
             profile.shortest = min(profile.shortest, least)
             profile.longest = max(profile.longest, text.length)
         profile.letters = dict(letters.most_common())
-        return type(self)(profile, seen)
+        return replace(self, profile=profile, seen=seen)
 
     @classmethod
     def load(cls, profile: StateProfile, folder: Path) -> Self:
-        try:
-            packed = load_file(folder / NGRAMS)["seen"]
-            return cls(profile, np.unpackbits(packed, count=2**_BITS).view(bool))
-        except (SafetensorError, OSError, KeyError) as error:
-            raise Checkpoint(folder).damaged(f"{NGRAMS}: {error}") from None
+        def read(name: str, key: str) -> np.ndarray:
+            try:
+                return np.asarray(load_file(folder / name)[key])
+            except (SafetensorError, OSError, KeyError) as error:
+                raise Checkpoint(folder).damaged(f"{name}: {error}") from None
 
-    def save_ngrams(self, folder: Path) -> None:
-        """Writes the n-grams. The profile goes in the manifest, which is written after this."""
-        scratch = folder / f".{NGRAMS}"
-        scratch.write_bytes(save({"seen": np.packbits(self.seen)}))
-        scratch.replace(folder / NGRAMS)
+        seen = np.unpackbits(read(NGRAMS, "seen"), count=2**_BITS).view(bool)
+        topics = profile.topics
+        has_prototypes = topics and (topics.limit is not None or (folder / TOPICS).is_file())
+        return cls(profile, seen, read(TOPICS, "prototypes") if has_prototypes else None)
 
-    def warnings(self, state: Any) -> list[StateWarning]:
+    def save_arrays(self, folder: Path) -> None:
+        """Writes the n-grams and prototypes. The profile goes in the manifest, which is written next."""
+        files = {NGRAMS: {"seen": np.packbits(self.seen)}}
+        if self.prototypes is not None:
+            files[TOPICS] = {"prototypes": self.prototypes}
+        for name, arrays in files.items():
+            scratch = folder / f".{name}"
+            scratch.write_bytes(save(arrays))
+            scratch.replace(folder / name)
+
+    def warnings(self, state: Any, vector: np.ndarray | None = None) -> list[StateWarning]:
+        """Without the state's `vector`, its topic is not judged."""
         text = _Text(state)
         profile = self.profile
         warnings = []
@@ -158,4 +170,10 @@ class Guard:
             warnings.append(StateWarning(type="length", message=message))
         elif not (text.letters or profile.some_have_no_letters):
             warnings.append(StateWarning(type="novelty", message="It has no letters."))
+        least = profile.topics.limit if profile.topics else None
+        if least is not None and vector is not None and self.prototypes is not None:
+            likeness = float((self.prototypes @ vector).max())
+            if likeness < least:
+                message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {least:.2f}."
+                warnings.append(StateWarning(type="off_topic", message=message))
         return [warning for warning in warnings if warning.type not in profile.silenced]

@@ -1,6 +1,6 @@
 """A model's answer to one labelled question."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -13,6 +13,7 @@ from torch import Tensor
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.errors import BranchwiseError
 from branchwise.formats.manifest import Calibration
+from branchwise.model.engine import vectors_in
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Prediction:
     """For a conversation, how many turns had been read."""
     letter_is_right: bool | None = None
     """Whether the untrained backbone answered rightly. None where it was not asked."""
+    vector: np.ndarray | None = None
+    """The state's, for the guard."""
+    own_answer: int | None = None
+    """If the larger model gave the logits, what the small one had answered."""
 
     @property
     def question(self) -> LabelledQuestion:
@@ -62,8 +67,14 @@ def predictions_of(place: str, record: Record, rows: Sequence[Tensor]) -> Iterat
     """Yields a record's predictions. `rows` are the logits for `Renderer.render_record`."""
     asked = product(range(1, record.num_prefixes + 1), record.questions)
     group = record.split_hash()
+    vectors = vectors_in(rows)
     for (count, question_id), logits in zip(asked, rows, strict=True):
         if not logits.isfinite().all():
             raise BranchwiseError(f"{place}: the model's answer to {question_id!r} is not finite.")
         turn = count if record.conversation else None
-        yield Prediction(place, record, question_id, logits.clone(), group, turn)
+        vector = vectors[count - 1] if vectors else None
+        yield Prediction(place, record, question_id, logits.clone(), group, turn, vector=vector)
+
+
+def one_for_each_state(predictions: Iterable[Prediction]) -> list[Prediction]:
+    return list({(id(each.record), each.turn): each for each in predictions}.values())

@@ -178,6 +178,18 @@ def _chosen(attempts: list[_Attempt]) -> _Attempt:
     return min(filter(is_as_good, attempts), key=lambda own: abs(math.log(own.penalty / USUAL_PENALTY)))
 
 
+def out_of_fold(rows: LabelledVectors, prior_KC: Tensor, penalty: float, folds: int) -> Tensor:
+    """Returns (N, K): each row's logits, from a fit that has seen neither it nor its group."""
+    weights_N = torch.tensor(rows.weights)
+    problem = _Problem(rows, prior_KC, torch.ones(len(weights_N), dtype=torch.bool))
+    held_out_FN = torch.tensor(rows.folds) % folds == torch.arange(folds)[:, None]
+    training_FN = weights_N / weights_N.mean() * ~held_out_FN
+    change_FKC = problem.solved(
+        torch.zeros(folds, *prior_KC.shape), training_FN, penalty, 3 * _SEARCH_ITERATIONS
+    )
+    return (problem.logits(change_FKC) * held_out_FN[:, None]).sum(0).T
+
+
 def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     """Fits a classifier. The penalty pulls it towards `prior_KC`."""
     is_training_N = ~torch.tensor(rows.only_judges)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -51,8 +51,8 @@ class Rollouts:
         self.table = replace(self.table, number=self.table.number + 1, **changes)
         self.table.publish(self._shared_state)
 
-    def _spares_with(self, pool: str, *models: ResolvedModel | None) -> dict[tuple[str, str], Spare]:
-        more = {(pool, model.uri): Spare(model, self.table.number + 1) for model in models if model}
+    def _spares_with(self, held: Iterable[tuple[str, ResolvedModel]]) -> dict[tuple[str, str], Spare]:
+        more = {(pool, model.uri): Spare(model, self.table.number + 1) for pool, model in held}
         return {**self.table.spares, **more}
 
     def retire(self, oldest_table: int) -> None:
@@ -106,31 +106,50 @@ class Rollouts:
         alert(route.label, "not_gated", fault if holder and approved != holder else None)
         alert(route.label, "alias_missing", None if holder else "The alias has been deleted.")
 
-        model = await self._ready(route, "load_failed", VersionRef(name, approved) if approved else None)
-        tried = await self._ready(route, "canary_failed", VersionRef(name, trial.version) if trial else None)
-        changed = replace(route, model=model or route.model, trial=trial if tried else None, tried=tried)
+        larger = dict(route.larger)
+        model = await self._ready(
+            route, "load_failed", VersionRef(name, approved) if approved else None, larger
+        )
+        tried = await self._ready(
+            route, "canary_failed", VersionRef(name, trial.version) if trial else None, larger
+        )
+        model = model or route.model
+        larger = {each.uri: larger[each.uri] for each in (model, tried) if each and each.uri in larger}
+        changed = replace(route, model=model, trial=trial if tried else None, tried=tried, larger=larger)
+        fault = "The larger model shares the small one's replicas. To scale them apart, restart."
+        alert(
+            route.label, "shared_replicas", fault if model.uri in larger and not route.larger_pool else None
+        )
         if changed != route:
             routes = list(self.table.routes)
             routes[number] = replace(changed, since=self.table.number + 1)
-            self._publish(
-                routes=tuple(routes), spares=self._spares_with(route.pool, route.model, route.tried)
-            )
+            leaving = [(pool, held) for pool, held, _ in route.held_by_pool()]
+            self._publish(routes=tuple(routes), spares=self._spares_with(leaving))
             canary = tried.name if tried else None
             self._monitor.log("rollout", route=route.label, model=changed.model.name, canary=canary)
         self._arriving.pop(route.label, None)
 
-    async def _ready(self, route: Route, reason: str, ref: VersionRef | None) -> ResolvedModel | None:
-        """Returns that version, once every running replica of the pool has loaded, warmed and probed it."""
+    async def _ready(
+        self, route: Route, reason: str, ref: VersionRef | None, larger: dict[str, ResolvedModel]
+    ) -> ResolvedModel | None:
+        """Returns that version, once every running replica of the pool has loaded, warmed and probed it.
+
+        A model that it escalates to is made ready too, and added to `larger`.
+        """
         uri = str(ref) if ref else None
         model = next((held for held in (route.model, route.tried) if held and held.uri == uri), None)
         fault = None
         if uri and not model:
             failed_at, fault = self._failures.get(uri, (-RETRY_SECONDS, None))
             if fault is None or time.monotonic() - failed_at >= RETRY_SECONDS:
-                self._arriving[route.label].add((route.pool, uri))
                 try:
                     async with asyncio.timeout(LOADING_SECONDS):
-                        model = await self._load(route.pool, uri)
+                        arriving = await asyncio.to_thread(fetch_model, uri)
+                        if partner := await asyncio.to_thread(arriving.larger):
+                            await self._load(route, route.escalation_pool, partner)
+                            larger[uri] = partner
+                        await self._load(route, route.pool, arriving)
+                        model = arriving
                         fault = None
                     self._failures.pop(uri, None)
                 except Exception as error:
@@ -139,10 +158,10 @@ class Rollouts:
         self._monitor.alert(route.label, reason, fault)
         return model
 
-    async def _load(self, pool: str, uri: str) -> ResolvedModel:
-        model = await asyncio.to_thread(fetch_model, uri)
+    async def _load(self, route: Route, pool: str, model: ResolvedModel) -> None:
+        self._arriving[route.label].add((pool, model.uri))
         handle = self._pools[pool]
-        self._publish(spares=self._spares_with(pool, model))
+        self._publish(spares=self._spares_with([(pool, model)]))
         # One first: it wakes a pool that has scaled to zero, and a bad version troubles no other.
         faults = [await handle.prepare.remote(model)]
         if not faults[0]:
@@ -151,4 +170,3 @@ class Rollouts:
         for fault in faults:
             if isinstance(fault, str):
                 raise BranchwiseError(fault)
-        return model

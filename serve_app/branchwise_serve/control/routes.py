@@ -1,7 +1,7 @@
 """Which version answers to which name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef, VersionRef, parse_ref
@@ -25,6 +25,23 @@ class Route:
     tried: ResolvedModel | None = None
     since: int = 0
     """The number of the routing table that last changed it."""
+    larger_pool: str | None = None
+    """Where the models run that its versions escalate to, if not in their own pool."""
+    larger: Mapping[str, ResolvedModel] = field(default_factory=dict)
+    """Those models, by the URI of the version that escalates."""
+
+    @property
+    def escalation_pool(self) -> str:
+        return self.larger_pool or self.pool
+
+    def held_by_pool(self) -> list[tuple[str, ResolvedModel, bool]]:
+        """Returns each model that it needs, with its pool and whether that must have it to answer callers."""
+        held = []
+        for version in filter(None, (self.tried, self.model)):
+            held.append((self.pool, version, version is self.model))
+            if larger := self.larger.get(version.uri):
+                held.append((self.escalation_pool, larger, version is self.model))
+        return held
 
     @property
     def trial_key(self) -> str:
@@ -60,19 +77,32 @@ def _model_and_alias(model: str) -> tuple[ResolvedModel, str | None]:
     return fetch_model(VersionRef(version.name, number)), ref.alias
 
 
+def _backbone_of(model: ResolvedModel) -> str:
+    return model.uri if model.manifest.has_full_weights else model.manifest.spec.backbone.name
+
+
 def first_routes(models: Sequence[str]) -> list[Route]:
     """Returns a route for each model. Models of one backbone share a pool of replicas."""
     routes: list[Route] = []
     pools: dict[str, str] = {}
     for given in models:
         model, alias = _model_and_alias(given)
-        backbone = model.uri if model.manifest.has_full_weights else model.manifest.spec.backbone.name
-        pool = pools.setdefault(backbone, f"model-{len(pools)}")
+        pool = pools.setdefault(_backbone_of(model), f"model-{len(pools)}")
         route = Route(model, pool, alias)
         if any(earlier.label == route.label for earlier in routes):
             raise InputError(f"Two of the models are called {route.label!r}. Serve each name once.")
         routes.append(route)
+    for number, route in enumerate(routes):
+        if larger := route.model.larger():
+            # Even on the small model's backbone it gets a pool of its own, so that the two scale apart.
+            is_taken = pools.get(_backbone_of(larger)) == route.pool
+            pool = pools.setdefault(_backbone_of(larger) + " larger" * is_taken, f"model-{len(pools)}")
+            routes[number] = replace(route, larger_pool=pool, larger={route.model.uri: larger})
     return routes
+
+
+def pools_of(routes: Sequence[Route]) -> list[str]:
+    return sorted({pool for route in routes for pool in (route.pool, route.escalation_pool)})
 
 
 def names_of(routes: Sequence[Route], aliases: Mapping[str, str]) -> dict[str, int]:

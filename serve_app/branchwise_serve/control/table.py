@@ -28,12 +28,12 @@ class RoutingTable:
 
     def versions_of(self, pool: str) -> dict[str, tuple[ResolvedModel, bool]]:
         """Returns by URI each version that the pool may hold, and whether a new replica must load it."""
-        routes = [route for route in self.routes if route.pool == pool]
         versions = {
             uri: (spare.model, False) for (held_by, uri), spare in self.spares.items() if held_by == pool
         }
-        versions |= {route.tried.uri: (route.tried, False) for route in routes if route.tried}
-        return versions | {route.model.uri: (route.model, True) for route in routes}
+        held = [each for route in self.routes for each in route.held_by_pool() if each[0] == pool]
+        serving_last = sorted(held, key=lambda each: each[2])
+        return versions | {model.uri: (model, is_serving) for _, model, is_serving in serving_last}
 
     def publish(self, shared_state: SharedState) -> None:
         shared_state.post(TABLE, self)

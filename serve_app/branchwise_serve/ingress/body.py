@@ -53,6 +53,7 @@ class Refusal(Exception):
     ) -> None:
         self.status = status
         self.reason = reason or error_type
+        self.message = message
         self.cause = cause
         self._detail = faults or {"error_type": error_type, "message": message}
         self._retry_seconds = retry_seconds

@@ -91,7 +91,11 @@ class PendingDecision:
             acted_on = action
         elif policy:
             acted_on = policy.answer_behind(action)
+        answered_by = None
+        if escalation := self.model.manifest.escalation:
+            answered_by = escalation.to if answer.x_escalated else self.model.uri
         return LoggedAnswer(
+            answered_by=answered_by,
             question=redacted,
             content_hash=content_hash(asked),
             probabilities=list(chances.values()),

@@ -6,14 +6,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
 from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.quality import escalation
 from branchwise_serve.control.routes import Route
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import NoReplica, Pool
 from branchwise_serve.ingress.view import View
-from branchwise_serve.messages import Answered, BrokenReplica, Failed, Refused, ReplicaRequest
+from branchwise_serve.messages import Answered, BrokenReplica, Failed, Refused, ReplicaRequest, summary_of
 from branchwise_serve.observability.canary import Comparison, Side
 from branchwise_serve.observability.metrics import Monitor
 
@@ -105,12 +107,49 @@ class Dispatcher:
                 if model is route.tried:  # no caller sees it, so nothing else would tell
                     self._monitor.canary_failed(model.name, refusal.reason, refusal.cause)
             raise
+        if answered.to_escalate:
+            answered = await self._escalated(routed, model, answered, is_mirror)
         side.seconds.append(time.monotonic() - started)
         self._monitor.answered(model.name, route.pool, answered, is_mirror)
         return answered
 
-    async def _call(self, pool: Pool, model: ResolvedModel, job: ReplicaRequest) -> Answered:
+    async def _escalated(
+        self, routed: Routed, model: ResolvedModel, own: Answered, is_mirror: bool
+    ) -> Answered:
+        """Returns the answer with the larger model's in it. That one's faults never fail the request."""
+        route = routed.route
+        larger = route.larger[model.uri]
+        reasons = own.to_escalate
+        response = Response.model_validate_json(own.body)
+        request = escalation.handed_up(routed.request, reasons)
+        started = time.monotonic()
+        waited = 0 if is_mirror else started - routed.arrived
+        job = ReplicaRequest(larger.uri, request, len(request.model_dump_json()), waited, is_mirror)
+        try:
+            answered = await self._call(self._pools[route.escalation_pool], larger, job, may_wait=False)
+        except Refusal as refusal:
+            escalation.fall_back(response, reasons, refusal.message)
+            outcome = refusal.reason
+            if refusal.cause:
+                self._monitor.log("escalation_error", model=larger.name, cause=refusal.cause)
+        else:
+            theirs = Response.model_validate_json(answered.body)
+            escalation.join(model.manifest, model.questions, routed.request, response, reasons, theirs)
+            outcome = "answered"
+            self._monitor.answered(larger.name, route.escalation_pool, answered, is_mirror)
+        for reason in () if is_mirror else reasons.values():
+            self._monitor.escalations.labels(model.name, reason, outcome).inc()
+        seconds = {**own.seconds, "escalate": time.monotonic() - started}
+        return replace(own, **summary_of(response), seconds=seconds)
+
+    async def _call(
+        self, pool: Pool, model: ResolvedModel, job: ReplicaRequest, may_wait: bool = True
+    ) -> Answered:
+        """Without `may_wait`, a pool with no replica is woken for later requests, and this one is refused."""
         for _ in range(ATTEMPTS):
+            if not (may_wait or pool.replicas):
+                pool.start_waking()
+                break
             try:
                 async with asyncio.timeout(LONGEST_SECONDS):
                     reply = await pool.ask(model, job)

@@ -37,7 +37,8 @@ class Routes:
         self, view: View, pools: Mapping[str, Pool], settings: ServeSettings, monitor: Monitor
     ) -> None:
         self._view = view
-        self._pools = pools
+        # Those that callers ask. Requests are answered without a larger model's.
+        self._front_pools = [pools[name] for name in {route.pool for route in view.table.routes}]
         self._settings = settings
         self._monitor = monitor
         self._reader = Reader()
@@ -122,7 +123,7 @@ class Routes:
         size = int(http.headers.get("content-length", 0))
         if self.pace.is_too_late(http.scope[ARRIVED]):
             return BEHIND
-        return QUEUE_FULL if all(pool.refuses(size) for pool in self._pools.values()) else None
+        return QUEUE_FULL if all(pool.refuses(size) for pool in self._front_pools) else None
 
     async def _decide(self, http: Request) -> Response:
         self._admit(http)
@@ -199,7 +200,7 @@ class Routes:
 
     async def status(self) -> dict[str, Any]:
         overview = await self._view.overview()
-        models = []
+        models: list[dict[str, Any]] = []
         for route in self._view.table.routes:
             canary = None
             if route.trial and route.tried:
@@ -216,6 +217,9 @@ class Routes:
                     "canary": canary,
                 }
             )
+            if larger := route.larger.get(route.model.uri):
+                replicas = overview.replicas[route.escalation_pool]
+                models[-1]["escalates_to"] = {"model": larger.name, "replicas": replicas}
         alerts = [
             {"route": route, "reason": reason, "message": message}
             for (route, reason), message in overview.figures.alerts.items()
@@ -237,7 +241,7 @@ class Routes:
 
     async def _ready(self, http: Request) -> Response:
         """Says whether every pool can answer. It asks no replica, so it never wakes a pool from zero."""
-        if self._settings.min_replicas and not all(pool.replicas for pool in self._pools.values()):
+        if self._settings.min_replicas and not all(pool.replicas for pool in self._front_pools):
             raise Refusal(503, "unavailable", "No replica can answer yet.")
         return JSONResponse({"ready": True})
 

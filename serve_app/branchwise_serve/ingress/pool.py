@@ -163,14 +163,18 @@ class Pool:
                 return reply
             refused_by.append(chosen)
 
+    def start_waking(self) -> asyncio.Task[None]:
+        if self._waking is None or self._waking.done():
+            self._waking = asyncio.create_task(self._wake())
+            self._waking.add_done_callback(lambda task: task.cancelled() or task.exception())  # none may wait
+        return self._waking
+
     async def _wait_for_a_replica(self) -> None:
         if self._is_closing:
             raise NoReplica
-        if self._waking is None or self._waking.done():
-            self._waking = asyncio.create_task(self._wake())
         self._waiting += 1
         try:
-            await asyncio.shield(self._waking)
+            await asyncio.shield(self.start_waking())
         finally:
             self._waiting -= 1
 

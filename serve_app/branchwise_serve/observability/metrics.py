@@ -47,6 +47,9 @@ class Monitor:
         )
         self.canary_errors = Counter("canary_errors", "Hidden from callers.", ["model"], **common)
         self.retries = Counter("retries", "Requests sent again because a replica died.", ["model"], **common)
+        self.escalations = Counter(
+            "escalations", "Questions meant for a larger model.", ["model", "reason", "outcome"], **common
+        )
         self.decisions = Counter(
             "logged_decisions", "Written, or dropped for lack of room.", ["fate"], **common
         )

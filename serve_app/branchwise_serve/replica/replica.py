@@ -9,9 +9,10 @@ from functools import partial
 
 from branchwise.cluster import ray_compat
 from branchwise.cluster.resources import require_assigned_gpu
-from branchwise.contract.answers import Response, question_warnings, top_of
+from branchwise.contract.answers import Response
 from branchwise.errors import TokenLimitError
 from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.quality.escalation import reasons_in
 from branchwise.storage.home import home
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.garbage import collect_seldom
@@ -22,6 +23,7 @@ from branchwise_serve.messages import (
     Refused,
     ReplicaRequest,
     Reply,
+    summary_of,
 )
 from branchwise_serve.replica.link_server import LinkServer
 from branchwise_serve.settings import BYTES_A_TOKEN, ServeSettings
@@ -147,7 +149,9 @@ class Replica:
                     rendered = render() if is_small else await asyncio.to_thread(render)
                 queued = time.monotonic()
                 waited = job.waited + queued - arrived
-                outcome = await self._scheduler.submit(loaded.engine, rendered, job.is_mirror, waited=waited)
+                outcome = await self._scheduler.submit(
+                    loaded.engine, rendered, job.is_mirror, waited=waited, state=job.request.state
+                )
         except Broken:
             self._give_up()
             return BrokenReplica()
@@ -164,13 +168,9 @@ class Replica:
         computed = time.monotonic()
         work = partial(respond, loaded.model, job.request, rendered, outcome.logits)
         response: Response = work() if is_small else await in_a_brief_thread(work)
-        winners = [(answer.type, *top_of(answer)) for answer in response.answers.values()]
         return Answered(
-            body=response.model_dump_json(),
-            winners=[name for _, name, _ in winners],
-            top_probabilities=[(kind, probability) for kind, _, probability in winners],
-            warnings=[warning.type for warning in response.x_warnings],
-            question_warnings=question_warnings(response),
+            **summary_of(response),
+            to_escalate=reasons_in(loaded.model.manifest, response),
             input_tokens=rendered.usage_tokens,
             seconds={
                 "tokenize": queued - arrived,

@@ -56,6 +56,7 @@ class _Waiting:
     engine: Engine
     rendered: Rendered
     outcome: asyncio.Future[Computed]
+    state: Any = ""
     expiry: asyncio.TimerHandle | None = None
     pass_tokens: int | None = None
     """Set once it has run out of memory alone."""
@@ -169,11 +170,12 @@ class Scheduler:
         is_mirror: bool = False,
         is_probe: bool = False,
         waited: float = 0,
+        state: Any = "",
     ) -> Computed:
         """Runs a request. A probe is never refused and never expires, so a rollout works under any load."""
         self._model_thread.check()
         loop = asyncio.get_running_loop()
-        waiting = _Waiting(engine, rendered, loop.create_future())
+        waiting = _Waiting(engine, rendered, loop.create_future(), state)
         is_large = self._is_large(waiting)
         with nullcontext() if is_probe else self.room_for(rendered.compute_tokens, is_large, is_mirror):
             queue = self._large if is_large else self._small
@@ -216,7 +218,8 @@ class Scheduler:
             waiting.stop_the_clock()
         computed = engine.tokens_computed
         reused = engine.tokens_reused
-        logits = await self.between_passes(work)
+        states = [[waiting.state] for waiting in pack]
+        logits = await self.between_passes(lambda: engine.with_vectors(work(), states))
         outcome.passes += 1
         outcome.computed_tokens += engine.tokens_computed - computed
         outcome.reused_tokens += engine.tokens_reused - reused

@@ -14,7 +14,6 @@ from branchwise.decider import respond
 from branchwise.errors import TokenLimitError
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.model.engine import Engine
-from branchwise.model.family import family_of
 from branchwise.model.network import Network
 from branchwise.model.rendering import Batch
 from branchwise.model.spec import EngineSettings
@@ -88,7 +87,7 @@ class Versions:
 
     def _engine(self, model: ResolvedModel, network: Network) -> Engine:
         siblings = (held.engine for held in self.held.values() if held.model.weights_key == model.weights_key)
-        return family_of(network.spec).engine(network, self._settings, next(siblings, None))
+        return model.engine_of(network, self._settings, next(siblings, None))
 
     async def _probe(self, loaded: LoadedVersion) -> None:
         """Answers two requests. The second, longer one gives the scheduler its first measure of speed."""
@@ -98,7 +97,7 @@ class Versions:
                 rendered = loaded.engine.renderer.render(request)
             except TokenLimitError:  # a very short context
                 continue
-            outcome = await self._scheduler.submit(loaded.engine, rendered, is_probe=True)
+            outcome = await self._scheduler.submit(loaded.engine, rendered, is_probe=True, state=state)
             respond(loaded.model, request, rendered, outcome.logits)
 
     async def _cache_its_questions(self, loaded: LoadedVersion) -> None:

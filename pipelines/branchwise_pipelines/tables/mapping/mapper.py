@@ -29,6 +29,7 @@ from branchwise_pipelines.tables.mapping.questions import QuestionReader
 from branchwise_pipelines.tables.mapping.values import ReadNumber, moment, number, passes
 from branchwise_pipelines.tables.row import Row, plain
 
+NOT_YET_ASKED = "(not yet asked)"
 _REASON_ENDS = 250
 # After so many rows on which a pattern ran out of time, the fault is the pattern's.
 MOST_SLOW_ROWS = 3
@@ -44,12 +45,13 @@ class Mapper:
         self._number = partial(number, decimal=source.decimal, observations=self.observations)
         self._sparse_columns = source.sparse_columns
         self.questions = {
-            name: QuestionReader(mapping, self._number, self.observations)
+            name: QuestionReader(mapping, self._number, self.observations, recipe.has_unanswered_rows)
             for name, mapping in source.questions.items()
         }
         self.redactor = Redactor(recipe.redact)
         self._reasons_redactor = Redactor(recipe.redact, never_fails=True)
         self._slow_rows = 0
+        self._keeps_unanswered = recipe.has_unanswered_rows
         self._task = recipe.task_of(source)
 
     def values(self, row: Row, filtered: bool = True) -> Values | None:
@@ -88,6 +90,8 @@ class Mapper:
             for name, reader in self.questions.items():
                 if question := reader.labelled(values):
                     labelled[name] = question
+                elif self._keeps_unanswered:
+                    labelled[name] = reader.asked(values)
             if not labelled:
                 raise InputError(
                     "no question has an answer. Fill one in, or leave such rows out with `where`."
@@ -95,7 +99,12 @@ class Mapper:
             document = {"state": state, "questions": labelled}
         else:
             document = {key: value for key, value in values.items() if value is not None}
+        if self._keeps_unanswered and isinstance(document.get("questions"), dict):
+            document["questions"] = {name: _awaiting(each) for name, each in document["questions"].items()}
         record = RECORD_FORMAT.parse(Record, {"task": self._task, **document, **self._extras(values)})
+        for name, checked in record.questions.items():
+            if checked.is_unanswered and not self._keeps_unanswered:
+                raise InputError(f"questions.{name}: needs a label or a target, or else feedback")
         self.redactor.apply(record)
         return record
 
@@ -131,6 +140,15 @@ class Mapper:
         if source.slices:
             extras["slices"] = {column: text_of(cell(values, column)) for column in source.slices}
         return extras
+
+
+def _awaiting(question: Any) -> Any:
+    """Marks a question with no answer as one that is still to be asked, which makes it valid."""
+    if isinstance(question, dict) and all(
+        question.get(key) is None for key in ("label", "target", "feedback")
+    ):
+        return question | {"taught_by": NOT_YET_ASKED}
+    return question
 
 
 class RowFunction(UserFunction):

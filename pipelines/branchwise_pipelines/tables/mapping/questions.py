@@ -54,8 +54,15 @@ class _Menu:
 class QuestionReader:
     """Reads one of a source's questions, and its answer, from each row."""
 
-    def __init__(self, mapping: QuestionMapping, number: ReadNumber, observations: Observations) -> None:
+    def __init__(
+        self,
+        mapping: QuestionMapping,
+        number: ReadNumber,
+        observations: Observations,
+        may_be_unanswered: bool = False,
+    ) -> None:
         self._mapping = mapping
+        self._is_optional = mapping.optional or may_be_unanswered
         self._number = number
         self._observations = observations
         self._renamed = {label_key(old): new for old, new in (mapping.label_map or {}).items()}
@@ -90,7 +97,7 @@ class QuestionReader:
             feedback = self._feedback(values, mapping.feedback, menu)
             if feedback:
                 answer["feedback"] = feedback
-        if not (answer or mapping.optional):
+        if not (answer or self._is_optional):
             raise self._unanswered()
         return menu.asked | answer if answer else None
 
@@ -108,7 +115,7 @@ class QuestionReader:
                 raise InputError("votes that are not named by their labels need the question's `criteria`.")
             labels += votes or ()
         labels = list(filter(None, map(self._rename, labels)))
-        if not (labels or mapping.optional):
+        if not (labels or self._is_optional):
             raise self._unanswered()
         return labels
 

@@ -8,7 +8,8 @@ import regex
 
 from branchwise.contract.json import texts_in
 from branchwise.contract.trained import questions_in
-from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE, SMALL_ENCODER
+from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE
+from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.starter.mapping import words_questions_by_row
 from branchwise_pipelines.tables.starter.roles import Roles
 from branchwise_pipelines.tables.starter.sample import TableSample

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import yaml
@@ -25,7 +25,8 @@ def state_columns(texts: list[Column]) -> list[Column]:
     return [turns] if turns and is_most else plain
 
 
-def mapping_lines(sample: TableSample, roles: Roles) -> Iterator[str]:
+def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | None = None) -> Iterator[str]:
+    """`questions` are the lines of a question that was given, and needs no label."""
     texts, labels, verdict = roles
     if texts[0].lists == texts[0].filled:
         yield setting(4, "turns", texts[0].name, "a list of turns. Keep out any that give the answer away")
@@ -38,9 +39,11 @@ def mapping_lines(sample: TableSample, roles: Roles) -> Iterator[str]:
     unused = [column for column in outer if column not in (*texts, *labels, verdict)]
     if any(RATER.intersection(words_in(column.name)) for column in unused):
         yield "    # one_row_per_rater: true  # if several raters judged each text"
-    yield from _where(sample, roles)
+    yield from _where(sample, roles._replace(labels=[]) if questions else roles)
     yield "    questions:"
-    if verdict and _says_yes_or_no(roles):
+    if questions:
+        yield from questions
+    elif verdict and _says_yes_or_no(roles):
         yield from _question_on_a_verdict(labels[0], verdict)
     else:
         yield from _questions(labels, sample.rows - len(sample.faults))
@@ -76,7 +79,7 @@ def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
     # A question that is answered wherever any is stands for them all.
     answered = answered_rows(roles.labels)
     leading = [column for column in roles.labels if column.filled == answered][:1]
-    for group in (roles.texts, leading or roles.labels):
+    for group in filter(None, (roles.texts, leading or roles.labels)):
         column = group[0]
         gaps = [""]
         count = readable - _answered(column)

@@ -13,6 +13,7 @@ from branchwise.lifecycle.policy import load_policy
 from branchwise.storage.location import is_uri
 from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, RECIPE_FORMAT, Recipe, Splits
+from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.starter.backbone import BackboneChoice, choose_backbone
 from branchwise_pipelines.tables.starter.column import Column
@@ -20,6 +21,7 @@ from branchwise_pipelines.tables.starter.mapping import answered_rows, mapping_l
 from branchwise_pipelines.tables.starter.names import split_named_in
 from branchwise_pipelines.tables.starter.roles import Roles, roles_in
 from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample, files_at, sample_table
+from branchwise_pipelines.tables.starter.unlabelled import CHAT_TEACHER, Menu, question_lines
 
 LARGE_MENU = 20
 MOST_LISTED = 200
@@ -48,7 +50,11 @@ def _shares(rows: int) -> tuple[dict[str, float], list[str]]:
 
 
 def _settings(
-    sample: TableSample, texts: Sequence[Column], labels: Sequence[Column], backbone: BackboneChoice
+    sample: TableSample,
+    texts: Sequence[Column],
+    labels: Sequence[Column],
+    backbone: BackboneChoice,
+    menu: Menu | None,
 ) -> Iterator[str]:
     answered = answered_rows(labels)
     bad = len(sample.faults) / sample.rows
@@ -64,17 +70,17 @@ def _settings(
     if backbone.name == MULTILINGUAL_ENCODER:
         yield setting(0, "baseline", backbone.name, "the usual one reads only English")
     has_large_menu = any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels)
-    if has_large_menu:
+    if has_large_menu or (menu and len(menu.options) >= LARGE_MENU):
         yield setting(
             0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so a causal model computes it once"
         )
     rows = max((column.filled for column in labels), default=0) or sample.rows
     shares, reasons = _shares(rows)
     splits: dict[str, Any] = dict(shares) if reasons else {}
-    if backbone.is_encoder and rows < ENOUGH_TO_SET_ASIDE:
+    if backbone.is_encoder and not menu and rows < ENOUGH_TO_SET_ASIDE:
         splits["cross_validate"] = "true"
         reasons.append("no rows are set aside for the temperature")
-    if not backbone.questions_vary:
+    if not (backbone.questions_vary or menu):
         splits["stratify"] = "true"
         reasons.append("every answer is in training")
     if splits:
@@ -87,6 +93,19 @@ def _settings(
     yield "train:"
     yield setting(2, "batch_size", batch)
     yield setting(2, "epochs", epochs, "few rows need several passes" if epochs > 1 else "")
+
+
+def _teacher_lines(menu: Menu, teacher: str | None, backbone: BackboneChoice) -> Iterator[str]:
+    if teacher:
+        yield setting(0, "teacher", teacher)
+    elif len(menu.options) >= LARGE_MENU:
+        encoder = backbone.name if backbone.is_encoder else SMALL_ENCODER
+        why = "a small chat model loses its way in so long a menu. Name a large one if you have it"
+        yield setting(0, "teacher", f"base:{encoder}", why)
+    else:
+        why = "it takes 7 GB of memory, and on a CPU a second or more for each row. A larger one is better"
+        yield setting(0, "teacher", CHAT_TEACHER, why)
+    yield "# reviewed: [review-1.xlsx]  # once a person has filled in a sheet from `branchwise review`"
 
 
 def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str, are_all: bool) -> str:
@@ -119,6 +138,7 @@ def _look_at(
     layout: dict[str, Any],
     texts: Sequence[str],
     labels: Sequence[str],
+    needs_labels: bool = True,
 ) -> tuple[TableSample, Roles]:
     sample = sample_table(files, layout, [*texts, *labels])
     if sample.are_records:
@@ -127,23 +147,35 @@ def _look_at(
         fault = f" Line {sample.faults[0].line}: {sample.faults[0].fault}" if sample.faults else ""
         raise InputError(f"There are no rows in {location}.{fault}")
     with error_prefix(location):
-        roles = roles_in(sample, texts, labels)
+        roles = roles_in(sample, texts, labels, needs_labels)
     return sample, roles._replace(texts=state_columns(roles.texts))
 
 
 def starter_recipe(
-    location: str, texts: Sequence[str] = (), labels: Sequence[str] = (), overrides: Sequence[str] = ()
+    location: str,
+    texts: Sequence[str] = (),
+    labels: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    menu: Menu | None = None,
+    teacher: str | None = None,
 ) -> str:
+    """Returns the recipe's text. Given a `menu`, the rows need no labels, since a teacher answers them."""
     layout: dict[str, Any] = {}
     for override in overrides:
         apply_override(layout, override)
     files = files_at(location, layout)
-    sample, roles = _look_at(location, files, layout, texts, labels)
-    if withheld := _withheld(files, roles.labels):
+    sample, roles = _look_at(location, files, layout, texts, labels, needs_labels=not menu)
+    if menu and (sample.are_records or len(roles.labels) > 1):
+        raise InputError(
+            "Options make one question about a table's rows, so they go with at most one --label."
+        )
+    withheld = [] if menu else _withheld(files, roles.labels)
+    if withheld:
         files = [file for file in files if file not in withheld]
         sample, roles = _look_at(location, files, layout, texts, labels)
     with error_prefix(location):
-        mapping = [] if sample.are_records else list(mapping_lines(sample, roles))
+        given = question_lines(menu, roles.labels[0].name if roles.labels else None) if menu else None
+        mapping = [] if sample.are_records else list(mapping_lines(sample, roles, given))
     backbone = choose_backbone(sample, roles)
     # A `format` makes every file in a folder count as data, so those that do are listed.
     are_all = not withheld and not ("format" in sample.notes and files[0].name != location)
@@ -179,5 +211,8 @@ def starter_recipe(
     for key, value in sample.layout.items():
         if value is not None:
             lines.append(setting(4, key, value, sample.notes.get(key, "")))
-    lines += [*mapping, "", *_settings(sample, roles.texts, roles.labels, backbone)]
+    lines += [*mapping, ""]
+    if menu:
+        lines += _teacher_lines(menu, teacher, backbone)
+    lines += _settings(sample, roles.texts, [] if menu else roles.labels, backbone, menu)
     return "\n".join(lines) + "\n"

@@ -37,7 +37,9 @@ def _ends_in(column: Column, words: set[str]) -> bool:
     return not words.isdisjoint(words_in(column.name)[-1:])
 
 
-def roles_in(sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str]) -> Roles:
+def roles_in(
+    sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str], needs_labels: bool = True
+) -> Roles:
     texts = list(dict.fromkeys(map(sample.named, chosen_texts)))
     labels = list(dict.fromkeys(map(sample.named, chosen_labels)))
     for column in texts:
@@ -50,7 +52,9 @@ def roles_in(sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Se
     verdict = _verdict(sample)
     if verdict in labels:
         verdict = None
-    if not labels:
+    if not needs_labels:
+        verdict = None
+    elif not labels:
         others = [column for column in sample.columns if column is not verdict]
         labels = _labels(others, texts or _texts(others, []), sample.rows, bool(verdict))
     return Roles(texts or _texts(sample.columns, labels), labels, verdict)
@@ -191,7 +195,7 @@ def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_v
         note = f" (passed over: {', '.join(map(repr, passed_over[:8]))})" if passed_over else ""
         raise InputError(
             f"it has no labels: beside the text, no column looks like a person's answer{note}. Add a column "
-            "of labels, or name one with --label."
+            "of labels, or name one with --label. To have a teacher label the rows, give --options."
         )
     likeliest = sorted(labels, key=lambda column: not suggests(column, _HINTS))[:MOST_QUESTIONS]
     return [column for column in labels if column in likeliest]

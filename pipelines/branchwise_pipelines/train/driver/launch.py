@@ -9,23 +9,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from ray import cloudpickle
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 from ray.util.queue import Empty, Queue
 
+from branchwise.artifacts.checkpoint import REVIEWED
 from branchwise.artifacts.dataset import Dataset
+from branchwise.artifacts.weights import save_hashes
 from branchwise.cluster import session
 from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
-from branchwise.formats.manifest import GuardWarning, Manifest
-from branchwise.lifecycle.resolve import fetch_model
-from branchwise.lifecycle.revisions import write_revision
-from branchwise.quality.guard import Guard
 from branchwise.registry.runs import Run
 from branchwise.storage.home import home, link_tree
 from branchwise.storage.location import Location, filesystem_of, storage
@@ -34,12 +31,13 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.stored import write_trained_recipe
 from branchwise_pipelines.train.data.records import epoch_size
 from branchwise_pipelines.train.data.schedule import exact_stages, stage_lengths
+from branchwise_pipelines.train.driver.guard import write_guard
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
 from branchwise_pipelines.train.process_group import ClusterConfig, SameMachineConfig
 from branchwise_pipelines.train.reward import Reward
-from branchwise_pipelines.train.run_folder import RunFolder, Setup, check_state
+from branchwise_pipelines.train.run_folder import RunFolder, check_state
 from branchwise_pipelines.train.worker import enter
 
 # Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
@@ -51,9 +49,6 @@ _KEEP_FREED_MEMORY = {
 }
 # ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
-
-MOST_TRAINED = 200_000
-MOST_HELD_OUT = 20_000
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +92,9 @@ def train(
         with out.written() as scratch:
             link_tree(folder.weights(kept).download(), scratch)
             write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
-            write_profile(recipe, setup, scratch)
+            if data.reviewed:
+                save_hashes(data.reviewed, scratch / REVIEWED)
+            write_guard(recipe, setup, scratch)
         folder.weights(kept).remove()
     if kept.ignoring_the_state:
         logger.warning(
@@ -205,18 +202,3 @@ def _reports_until(
         check_lock()  # workers record no progress until their reports are taken
         with suppress(Empty):
             yield reports.get(timeout=0.5)
-
-
-def write_profile(recipe: Recipe, setup: Setup, checkpoint: Path) -> None:
-    """Fits a new checkpoint's guard, to its own states and to all that its parent's knew."""
-    dataset = setup.fetch_dataset()
-    parent = setup.fetch_parent()
-    guard = Guard.fit(
-        dataset.sample("train", MOST_TRAINED),
-        list(dataset.sample("calibration", MOST_HELD_OUT)),
-        fetch_model(parent.folder).guard if parent else None,
-    )
-    if recipe.guard is not None:
-        guard.profile.silenced = [kind for kind in get_args(GuardWarning) if kind not in recipe.guard]
-    manifest = Manifest.read(checkpoint).model_copy(update={"profile": guard.profile})
-    write_revision(checkpoint, manifest, guard)

@@ -13,9 +13,10 @@ from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text
 from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
-from branchwise.errors import InputError
+from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
-from branchwise.formats.manifest import Anchor, Lineage, Manifest
+from branchwise.formats.manifest import Anchor, Escalation, Lineage, Manifest
+from branchwise.lifecycle.escalate import escalation_to
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -27,6 +28,7 @@ from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
 from branchwise_pipelines.train.data.augment import rewordings_of
 from branchwise_pipelines.train.data.schedule import exact_stages
+from branchwise_pipelines.train.driver.guard import out_of_scope_options
 from branchwise_pipelines.train.run_folder import Setup
 
 MOST_RECORDS = 200_000
@@ -36,6 +38,7 @@ _FREE_TO_CHANGE = {
     "data_root": True,
     "promote_to": True,
     "baseline": True,
+    "teacher": {"most_calls", "rate", "actors"},
     "train": {
         "workers",
         "pack_tokens",
@@ -56,13 +59,15 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     spec, tokenizer = describe_model(recipe, parent)
     recipe = recipe.for_model(spec)
     _mention_ignored_keys(recipe, spec)
+    escalation = _escalation(recipe, parent)
     location, data = ingest(recipe, model=(spec, tokenizer))
     dataset = Dataset(location).download()
     if not data.counts["train"]:
         raise InputError("The train split is empty. Give a source a `train` file with more rows.")
     if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
         raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
-    lineage = Lineage(dataset=data.fingerprint)
+    inherited = parent.manifest.lineage.teachers if parent else []
+    lineage = Lineage(dataset=data.fingerprint, teachers=list(dict.fromkeys([*data.taught, *inherited])))
     questions = trained_questions(recipe, dataset)
     spec.questions = questions
     policies = []
@@ -74,6 +79,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
         if tasks := _anchored_tasks(recipe, dataset):
             lineage.anchor = Anchor(model=parent.uri, tasks=tasks)
+    out_of_scope_options(recipe, spec)  # a misspelt one is refused before training
     if recipe.costs:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
@@ -87,9 +93,27 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         dataset=str(location),
         replayed=_old_data(recipe, parent, lineage) if parent and recipe.replay else [],
         parent_found_at=parent.checkpoint.folder if parent and parent.checkpoint else None,
-        manifest=Manifest(name=recipe.name, spec=spec, weights="none", lineage=lineage, policies=policies),
+        manifest=Manifest(
+            name=recipe.name,
+            spec=spec,
+            weights="none",
+            lineage=lineage,
+            policies=policies,
+            escalation=escalation,
+        ),
     )
     return setup, tokenizer
+
+
+def _escalation(recipe: Recipe, parent: ResolvedModel | None) -> Escalation | None:
+    if given := recipe.escalate:
+        with error_prefix("escalate.to"):
+            return escalation_to(given.to, given.share, given.accuracy)
+    if "escalate" in recipe.model_fields_set or not (parent and parent.manifest.escalation):
+        return None
+    logger.info("It will escalate to %s, as %s does.", parent.manifest.escalation.to, parent.uri)
+    parent.larger()
+    return parent.manifest.escalation.model_copy(update={"below": 0.0})
 
 
 def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:

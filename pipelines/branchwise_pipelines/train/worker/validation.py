@@ -57,11 +57,11 @@ class Validation:
         weights = [example.record.weight for example in self._examples for _ in example.asked]
         metrics = {name: fmean(value_Q.tolist(), weights) for name, value_Q in values.items()}
         asked = (question for example in self._examples for question in example.asked)
-        answers = zip(asked, logits_QK.argmax(-1).tolist(), strict=True)
-        right = [question.gold() == answer for question, answer in answers if question.is_labelled]
-        if right:
-            metrics["accuracy"] = sum(right) / len(right)
-        return metrics
+        right = defaultdict(list)
+        for question, answer in zip(asked, logits_QK.argmax(-1).tolist(), strict=True):
+            if question.is_labelled:
+                right["agreement" if question.taught_by else "accuracy"].append(question.gold() == answer)
+        return metrics | {name: fmean(verdicts) for name, verdicts in right.items()}
 
     def ignoring_the_state(self) -> list[str]:
         """Returns the questions that are answered about as well from another record's state."""

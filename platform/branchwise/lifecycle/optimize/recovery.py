@@ -18,7 +18,15 @@ from tqdm import tqdm
 
 from branchwise.artifacts import weights
 from branchwise.artifacts.backbones import with_layers
-from branchwise.artifacts.checkpoint import BACKBONE, NGRAMS, RECIPE, Checkpoint
+from branchwise.artifacts.checkpoint import (
+    BACKBONE,
+    NGRAMS,
+    RECIPE,
+    REVIEWED,
+    TOPIC_ENCODER,
+    TOPICS,
+    Checkpoint,
+)
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, error_prefix
 from branchwise.lifecycle.predictor import logits_of, progress_seconds
@@ -83,9 +91,11 @@ def cut(
         weights.write_full_weights(network, network.full_weights().items(), folder / BACKBONE)
     elif tuned := model.tuned_backbone():
         (folder / BACKBONE).symlink_to(Path(tuned.name).resolve())  # storing the model copies it
-    for name in (NGRAMS, RECIPE):
+    for name in (NGRAMS, RECIPE, REVIEWED, TOPICS):
         if model.checkpoint and (model.checkpoint.folder / name).is_file():
             shutil.copyfile(model.checkpoint.folder / name, folder / name)
+    if model.checkpoint and manifest.topics and manifest.topics.has_encoder:
+        (folder / TOPIC_ENCODER).symlink_to((model.checkpoint.folder / TOPIC_ENCODER).resolve())
     checkpoint = Checkpoint(folder)
     checkpoint.match_modes()
     return replace(model, manifest=manifest, checkpoint=checkpoint)

@@ -2,21 +2,20 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
-from branchwise.artifacts.dataset import Dataset, download_records
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
 from branchwise.lifecycle.records import (
     Data,
-    MappedRows,
     labelled_only,
     load_records,
     unseen,
     validation_records,
+    whole_dataset,
 )
 from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.quality import truth
 
 # With fewer, one changed answer is more than the default loss.
 FEW_HELD_OUT = 200
@@ -62,13 +61,6 @@ def _kept_for_the_gate(model: ResolvedModel) -> set[int]:
     return _states(validation_records(Registry(), model.uri))
 
 
-def _whole_dataset(data: Data) -> Dataset | None:
-    if isinstance(data, MappedRows) or Path(data).is_fifo():
-        return None
-    dataset, split = Dataset.find(data) or (None, None)
-    return Dataset.at(download_records(data)) if dataset and not split else None
-
-
 def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords, SourcedRecords]:
     """Returns the records that the model trained on, and the others. If most are new, those are halved."""
     new = _by_group(unseen(records, trained))
@@ -81,10 +73,10 @@ def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords
 
 
 def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
-    trained = model.trained_states()
+    trained = model.states_known_to_either()
     for_the_gate = _kept_for_the_gate(model)
     test: SourcedRecords = []
-    if dataset := _whole_dataset(data):
+    if dataset := whole_dataset(data):
         recovery: SourcedRecords = list(dataset.records("train"))
         validation, calibration, test = (
             unseen(labelled_only(dataset.records(split))[0], trained)
@@ -99,7 +91,8 @@ def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
             "Give the whole data set that `run` named, or rows that the model has not seen."
         )
-    held_out = held_out[:MOST_HELD_OUT]
+    held_out = truth.records_to_judge_on(held_out)[:MOST_HELD_OUT]
+    test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
     if (questions := _num_questions(held_out)) < FEWEST_QUESTIONS:
         raise InputError(
             f"{data} has {questions} held-out questions, too few to calibrate on. "

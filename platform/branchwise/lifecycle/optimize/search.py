@@ -8,19 +8,25 @@ from pathlib import Path
 
 from branchwise.artifacts.backbones import with_layers
 from branchwise.artifacts.ref import VersionRef
+from branchwise.contract.records import Record
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.calibrate import warn_if_doubtful
+from branchwise.lifecycle.escalate import with_cut
 from branchwise.lifecycle.optimize.recovery import Lesson, cut, lessons_from
 from branchwise.lifecycle.optimize.roles import RecordRoles, roles_in
 from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict, time_again
+from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
-from branchwise.lifecycle.results import HEADLINE, Metrics, Optimization
+from branchwise.lifecycle.results import Metrics, Optimization, headline
 from branchwise.lifecycle.revisions import register_successor, write_new_folder
+from branchwise.lifecycle.topics import held_out_vectors, known_vectors, state_encoder
 from branchwise.model.compute import suited_precisions
 from branchwise.model.spec import NumberFormat
+from branchwise.quality import topics, truth
 from branchwise.quality.guard import Guard
 from branchwise.quality.metrics import summarise, tabulate
+from branchwise.quality.predictions import Prediction
 from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
 
@@ -121,17 +127,32 @@ def _tested(model: ResolvedModel, roles: RecordRoles) -> Metrics:
     return Metrics(**summarise(tabulate(predictions, model.manifest.temperatures)))
 
 
-def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str:
+def _guard_of(chosen: Candidate, roles: RecordRoles, predictions: list[Prediction]) -> Guard:
     model = chosen.model
     plain = [record for _, record in roles.calibration]
     guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])
-    lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
-    model = model.with_manifest(profile=guard.profile, lineage=lineage)
+    known = guard.profile.topics
+    if not known or known.has_encoder or not len(held_out := held_out_vectors(predictions, known)):
+        return guard
+    # The vectors are the model's own, and have moved.
+    shuffled = sorted((record for _, record in roles.recovery), key=Record.state_hash)
+    trained = known_vectors(state_encoder(model.engine()), shuffled, known)
+    if len(trained):
+        return topics.refitted(guard, trained, held_out)
+    return topics.fitted(guard, held_out[::2], held_out[1::2])
+
+
+def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str:
+    fitted_on = {id(record) for _, record in roles.calibration}
+    predictions = [each for each in chosen.predictions if id(each.record) in fitted_on]
+    guard = _guard_of(chosen, roles, predictions)
+    model = with_cut(chosen.model.with_guard(guard), predictions, LocalPredictor())
+    model = model.with_manifest(lineage=model.manifest.lineage.model_copy(update={"parent": model.uri}))
     if not isinstance(model.ref, VersionRef):
         return write_new_folder(model, guard)
     metrics = {f"optimize.{name}": getattr(chosen.trial, name) for name in ("speed_up", "loss")}
-    if tested:
-        metrics |= {f"test.{name}": getattr(tested, name) for name in ("questions", *HEADLINE)}
+    if tested and not model.manifest.escalation:  # its figures are of the small model alone
+        metrics |= headline(tested, "test", bool(truth.teachers_in(predictions)))
     return register_successor(model, guard, metrics, roles.calibration)
 
 
@@ -164,6 +185,8 @@ def optimize(
             trials=[candidate.trial for candidate in search.candidates],
             chosen=next((place for place, each in enumerate(search.candidates) if each is chosen), None),
         )
+        if teachers := truth.teachers_in(search.parent.predictions):
+            result.agreement_with = teachers
         if not chosen:
             logger.info(
                 "Nothing is %gx as fast within %g points, so the model stays as it is.",

@@ -6,7 +6,9 @@ Shapes: S states, P options, C the model's width plus 1.
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from branchwise.model.encoder.apart.head import distinct_windows, text_vectors, 
 from branchwise.model.encoder.apart.network import ApartNetwork
 from branchwise.model.encoder.apart.render import ApartQuestion, RenderedApart, WindowedText, aparts
 from branchwise.model.encoder.engine import EncoderEngine
-from branchwise.model.engine import Logits
+from branchwise.model.engine import Logits, LogitsAndVectors
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings
 
@@ -77,11 +79,16 @@ def _logits(requests: Sequence[RenderedApart], known: dict[bytes, Tensor]) -> Lo
     for place, (_, questions) in enumerate(asked):
         places_by_questions[tuple(question.key for question in questions)].append(place)
     rows: dict[int, Sequence[Tensor]] = {}
+    vectors: dict[int, np.ndarray] = {}
     for keys, places in places_by_questions.items():
         classifiers = [known[key] for key in keys]
         states_SC = torch.stack([known[asked[place][0].key] for place in places])
         logits_SP = (states_SC @ _joined(classifiers).T).cpu()
         by_question = (part.unbind() for part in logits_SP.split(list(map(len, classifiers)), 1))
         rows.update(zip(places, zip(*by_question, strict=True), strict=True))
-    in_order = (rows[place] for place in range(len(asked)))
-    return [[row for _ in request.asked for row in next(in_order)] for request in requests]
+        vectors.update(zip(places, states_SC.cpu().numpy()[:, :-1], strict=True))
+    ends = accumulate((len(request.asked) for request in requests), initial=0)
+    return [
+        LogitsAndVectors((row for place in own for row in rows[place]), [vectors[place] for place in own])
+        for own in starmap(range, pairwise(ends))
+    ]

@@ -9,11 +9,9 @@ from branchwise.contract.json import as_text
 from branchwise.contract.records import Record, as_outcome
 from branchwise.contract.requests import Choice, Noul, Score
 from branchwise.formats.decision_log import Decision, LoggedAnswer, Received, masked
-from branchwise.quality.calibration import FEWEST_PROFILED
 from branchwise_pipelines.tables.mapping.values import TRUTH, label_key
 
 TASK = "live"
-MOST_LISTED = 20
 FATES = ("used", "duplicate", "replaced", "unmatched")
 NO_DECISION = "no such decision: it was not sampled, was dropped, has expired or is not yet written"
 NO_QUESTION = "the request had no such question"
@@ -40,21 +38,16 @@ class Case:
     known: dict[str, KnownOutcome]
     """The settled outcomes, by question."""
 
+    def labelled_questions(self) -> dict[str, dict[str, Any]]:
+        return {name: _labelled(self.decision.answers[name], known) for name, known in self.known.items()}
+
     def record(self) -> Record:
-        questions = {
-            name: _labelled(self.decision.answers[name], known) for name, known in self.known.items()
-        }
-        document = {"state": self.decision.state, "questions": questions, "task": TASK}
+        document = {"state": self.decision.state, "questions": self.labelled_questions(), "task": TASK}
         return Record.model_validate(document | {"time": self.decision.time.isoformat()})
 
 
 def with_outcomes(cases: Sequence[Case]) -> list[Case]:
     return [case for case in cases if case.known]
-
-
-def is_rare(times_asked: int, num_questions: int) -> bool:
-    """Returns whether a long report merges the question, since callers may make up an id for each request."""
-    return times_asked < FEWEST_PROFILED and num_questions > MOST_LISTED
 
 
 @dataclass

@@ -1,0 +1,86 @@
+"""The command that picks rows for a person to label or check."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from branchwise.storage.location import Location
+from branchwise_cli.options import a_number, existing_data, json_option, keys_as_arguments, reading_options
+from branchwise_cli.printing import show
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.review import SUFFIXES
+
+
+def _new_sheet(context: click.Context, option: click.Parameter, value: str) -> Location:
+    sheet = Location.at(value)
+    if not sheet.name.lower().endswith(SUFFIXES):
+        raise click.BadParameter(f"end its name in {' or '.join(SUFFIXES)}.")
+    if sheet.exists():
+        raise click.BadParameter(f"{value} exists, and may hold someone's answers. Choose a new name.")
+    return sheet
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data", callback=existing_data)
+@reading_options
+@click.option("--out", required=True, metavar="FILE", callback=_new_sheet, help="A new .csv or .xlsx file.")
+@click.option(
+    "--rows",
+    type=click.IntRange(1, 10_000),
+    default=200,
+    show_default=True,
+    help="The most unlabelled rows to list, and again the most labelled ones.",
+)
+@click.option(
+    "--random",
+    "random_share",
+    type=click.FloatRange(0, 1),
+    callback=a_number,
+    default=0.25,
+    show_default=True,
+    help="The share of the unlabelled rows to draw at random, for testing.",
+)
+@click.option(
+    "--recipe",
+    "recipe_path",
+    type=click.Path(path_type=Path),
+    help="Ask its questions, and count its `reviewed` sheets. Needed before any model is trained.",
+)
+@click.option(
+    "--pool",
+    type=click.IntRange(1),
+    default=20_000,
+    show_default=True,
+    help="The most rows to look at, drawn at random. Lower it for a slow model.",
+)
+@click.option("--encoder", help="The sentence encoder that tells which rows are alike. Default: the model's.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Fixes the random draws.")
+@json_option
+def review(
+    model: str,
+    data: str,
+    overrides: tuple[str, ...],
+    task: str | None,
+    out: Location,
+    recipe_path: Path | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Write a sheet of the rows most worth a person's look.
+
+    Of rows with no label, it lists those that would teach most, and some at random. Of labelled rows, it
+    lists the labels that look wrong. Name the filled-in sheet under the recipe's `reviewed`.
+    """
+    recipe = load_recipe(recipe_path) if recipe_path else None
+    out.parent.check_is_writable()
+    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise_pipelines.review import job
+    from branchwise_pipelines.review.rows import read_rows
+    from branchwise_pipelines.tables.reviews import read_reviews
+
+    reviewed = set(read_reviews(recipe)) if recipe else set()
+    with keys_as_arguments():
+        records = read_rows(model, data, overrides, task, recipe)
+    show(job.review(fetch_model(model), records, reviewed, out, job.ReviewSettings(**settings)), as_json)

@@ -1,0 +1,148 @@
+"""The step of ingest that answers the questions without a label. It changes no row's split."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import ray
+
+from branchwise.contract.hashing import content_key
+from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.contract.redaction import Redactor
+from branchwise.formats.dataset import SPLITS
+from branchwise.formats.manifest import UNCALIBRATED
+from branchwise.formats.teacher_answers import key_of
+from branchwise.quality.truth import ENOUGH_REAL
+from branchwise_pipelines.ingest.entries import RowEntry, as_table, stored_fields
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.teacher.answerer import Answerer
+from branchwise_pipelines.teacher.asking import Answers, ask, calibration_on, logits_in
+
+# The labelled records that an uncalibrated teacher is also asked about.
+MOST_TO_CALIBRATE = 200
+LEAST_WEIGHT = 0.02
+_TRAIN, _VALIDATION, _CALIBRATION = map(SPLITS.index, ("train", "validation", "calibration"))
+
+
+def _blocks(datasets: Sequence[Any]) -> Iterator[list[RowEntry]]:
+    return (ray.get(block).to_pylist() for data in datasets for block in data.to_arrow_refs())
+
+
+def _kept(datasets: Sequence[Any]) -> Iterator[RowEntry]:
+    return (entry for block in _blocks(datasets) for entry in block if entry["fate"] == "kept")
+
+
+def _record(entry: RowEntry) -> Record:
+    return Record.model_validate_json(entry["record"])
+
+
+def _with_only(record: Record, names: Sequence[str]) -> Record:
+    return record.model_copy(update={"questions": {name: record.questions[name] for name in names}})
+
+
+def _real_ids(record: Record) -> list[str]:
+    return [name for name, each in record.questions.items() if each.is_labelled and not each.taught_by]
+
+
+def _is_all_taught(record: Record) -> bool:
+    return all(question.taught_by for question in record.questions.values())
+
+
+class _Teaching:
+    """What the real labels and the teacher say, gathered in passes over the entries."""
+
+    def __init__(self, datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None) -> None:
+        self._recipe = recipe
+        self._real: dict[tuple[int, str], LabelledQuestion] = {}
+        self._answers: Answers = {}
+        self._calibration = UNCALIBRATED
+        self.taught: Counter[str] = Counter()
+
+        taught_states = {entry["state_hash"] for entry in _kept(datasets) if entry["is_taught"]}
+        in_training: Counter[bool] = Counter()
+        for entry in _kept(datasets):
+            record = _record(entry) if entry["state_hash"] in taught_states else None
+            if entry["split"] == _TRAIN:
+                in_training[bool(record and _is_all_taught(record))] += 1
+            if record:
+                real = _with_only(record, _real_ids(record)).questions.values()
+                self._real |= {(entry["state_hash"], content_key(question)): question for question in real}
+        self._weight = 1.0
+        if in_training[True] and in_training[False]:
+            self._weight = min(1.0, max(LEAST_WEIGHT, in_training[False] / in_training[True]))
+        if teacher:
+            self._weight = teacher.settings.weight or self._weight
+            self._ask(teacher, datasets)
+
+    def _outranked(self, entry: RowEntry) -> Record:
+        """Returns the entry's record, with the real labels that other rows have for its state."""
+        record = _record(entry)
+        for name, question in record.questions.items():
+            if question.taught_by:
+                real = self._real.get((entry["state_hash"], content_key(question)))
+                if real:
+                    answer = {"label": real.label, "target": real.target, "taught_by": None}
+                    record.questions[name] = question.model_copy(update=answer)
+        return record
+
+    def _ask(self, teacher: Answerer, datasets: Sequence[Any]) -> None:
+        records = (self._outranked(entry) for entry in _kept(datasets) if entry["is_taught"])
+        unanswered = [
+            _with_only(record, names)
+            for record in records
+            if (names := [name for name, question in record.questions.items() if question.is_unanswered])
+        ]
+        if not unanswered:
+            return
+        labelled = [] if teacher.is_calibrated else _to_calibrate_on(datasets)
+        self._answers = ask(teacher, [*labelled, *unanswered])
+        if not teacher.is_calibrated:
+            self._calibration = calibration_on(labelled, self._answers)
+
+    def answered(self, entry: RowEntry) -> RowEntry:
+        if not (entry["fate"] == "kept" and entry["is_taught"]):
+            return entry
+        record = self._outranked(entry)
+        for question in record.questions.values():
+            if not question.is_unanswered:
+                continue
+            answer = self._answers[key_of(record.state, question)]
+            if isinstance(answer, str):
+                reason = Redactor(self._recipe.redact, never_fails=True).text(answer)
+                dropped = dict.fromkeys(("split", "record"))
+                return entry | dropped | {"fate": "rejected", "reason": f"the teacher refused it. {reason}"}
+            temperature = self._calibration.temperature_for(question.type, len(question.outcomes))
+            logits = logits_in(answer, question.outcomes) / temperature
+            weights = np.exp(logits - logits.max())
+            question.target = dict(zip(question.outcomes, (weights / weights.sum()).tolist(), strict=True))
+            question.taught_by = answer.teacher
+        self.taught.update(question.taught_by for question in record.questions.values() if question.taught_by)
+        if _is_all_taught(record) and entry["split"] in (_TRAIN, _VALIDATION):
+            record.weight *= self._weight
+        return entry | stored_fields(record, self._recipe.sources[entry["source"]])
+
+
+def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
+    """Returns records with only their real labels: those of the calibration split, and then of `train`."""
+    usable = (entry for entry in _kept(datasets) if entry["split"] in (_CALIBRATION, _TRAIN))
+    parsed = ((entry, _record(entry)) for entry in usable)
+    real = (
+        (entry["split"] == _TRAIN, entry["state_hash"], _with_only(record, _real_ids(record)))
+        for entry, record in parsed
+        if _real_ids(record)
+    )
+    records = [record for *_, record in heapq.nsmallest(MOST_TO_CALIBRATE, real, key=lambda each: each[:2])]
+    return records if sum(len(record.questions) for record in records) >= ENOUGH_REAL else []
+
+
+def with_teachers_answers(
+    datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None
+) -> tuple[list[Any], dict[str, int]]:
+    """Returns the entries with every question answered, and how many each teacher answered."""
+    teaching = _Teaching(datasets, recipe, teacher)
+    blocks = [ray.put(as_table(map(teaching.answered, block))) for block in _blocks(datasets) if block]
+    entries = ray.data.from_arrow_refs(blocks)
+    entries.context.execution_options.preserve_order = True  # so that rejects are listed in order
+    return [entries], dict(teaching.taught)

@@ -1,0 +1,118 @@
+"""The question for rows that have no labels: its options come from a flag or a file."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from branchwise.contract.requests import MAX_OPTIONS
+from branchwise.errors import InputError
+from branchwise.formats.yaml import parse_yaml
+from branchwise_pipelines.recipe.columns import fold, text_of, trimmed
+from branchwise_pipelines.tables.files import DataFile, list_files
+from branchwise_pipelines.tables.starter.mapping import as_yaml, setting
+
+CHAT_TEACHER = "chat:HuggingFaceTB/SmolLM2-1.7B-Instruct"
+QUESTION_ID = "intent"
+_USUAL_QUESTION = "What is this about?"
+_HEADERS = {"option", "intent", "label", "name", "category", "class", "topic", "answer"}
+_ABOVE_THE_HEADER = 3
+_MOST_BYTES = 2**20
+
+Options = dict[str, str | None]
+
+
+class Menu(NamedTuple):
+    """The question that `init` was given."""
+
+    options: Options
+    instructions: str | None = None
+    note: str = ""
+    """What was assumed in reading the options."""
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    word = fold(cells[0]).removesuffix(" name").removesuffix("_name")
+    return word in _HEADERS or word.removesuffix("s") in _HEADERS or word in ("categories", "classes")
+
+
+def _rows_of(file: DataFile) -> list[list[str]]:
+    """Returns each row's cells: a name, and perhaps a description."""
+    if file.format == "excel":
+        try:
+            with file.seekable() as stream:
+                sheet = CalamineWorkbook.from_filelike(io.BytesIO(stream.read())).get_sheet_by_index(0)
+        except CalamineError as error:
+            raise InputError(f"Cannot read {file.name}: {error}") from None
+        return [list(map(text_of, row)) for row in sheet.to_python()]
+    with file.text("utf-8-sig") as stream:
+        text = stream.read(_MOST_BYTES + 1)
+    if len(text) > _MOST_BYTES:
+        raise InputError(f"{file.name} is too large to be a list of options. Is it the file of rows?")
+    name = file.name.lower()
+    if name.endswith((".json", ".yaml", ".yml")):
+        listed = parse_yaml(text, file.name)
+        pairs = listed.items() if isinstance(listed, dict) else ((item, "") for item in listed or ())
+        rows = [[item, description or ""] for item, description in pairs]
+        if isinstance(listed, str) or not all(isinstance(cell, str) for row in rows for cell in row):
+            raise InputError(f"{file.name} must be a list of names, or map each name to its description.")
+        return rows
+    if name.endswith((".csv", ".tsv")):
+        lines = text.splitlines()
+        separator = max(",;\t|", key=lambda sign: sum(sign in line for line in lines) + (sign == "\t") / 2)
+        return list(csv.reader(lines, delimiter=separator))
+    return [line.replace("\t", ": ").split(": ", 1) for line in text.splitlines()]
+
+
+def _options(rows: Sequence[Sequence[str]], origin: str) -> Options:
+    options: Options = {}
+    for name, *rest in rows:
+        if not name:
+            raise InputError(f"{origin}: {rest[0]!r} describes an option that has no name.")
+        if fold(name) in map(fold, options):
+            raise InputError(f"{origin}: {name!r} is there twice. List each option once.")
+        options[name] = next(filter(None, rest), None)
+        if len(options) > MAX_OPTIONS:
+            raise InputError(
+                f"{origin} has more than {MAX_OPTIONS} options, the most that a choice can offer."
+            )
+    if len(options) < 2:
+        raise InputError(
+            f"{origin} needs two or more options: in a flag with commas between, in a file one a line."
+        )
+    return options
+
+
+def menu_from(names: Sequence[str], path: str | None, instructions: str | None) -> Menu:
+    if path is None:
+        listed = [
+            trimmed(name) for text in names for name in (text.split(",") if len(names) == 1 else [text])
+        ]
+        return Menu(_options([[name] for name in listed if name], "--options"), instructions)
+    file = list_files(".", path, any_suffix=True)[0]
+    try:
+        rows = [cells for row in _rows_of(file) if any(cells := list(map(trimmed, row)))]
+    except InputError as error:
+        raise InputError(str(error).partition(", or set the source's")[0]) from None
+    is_a_table = file.format == "excel" or file.name.lower().endswith((".csv", ".tsv"))
+    headers = [number for number, row in enumerate(rows[: _ABOVE_THE_HEADER + 1]) if _is_header(row)]
+    if not (is_a_table and headers):
+        return Menu(_options(rows, file.name), instructions)
+    skipped = ", ".join(repr(row[0][:40]) for row in rows[: headers[0] + 1])
+    return Menu(
+        _options(rows[headers[0] + 1 :], file.name), instructions, f"these rows are no options: {skipped}"
+    )
+
+
+def question_lines(menu: Menu, label: str | None) -> Iterator[str]:
+    yield f"      {as_yaml(label or QUESTION_ID)}:"
+    yield setting(8, "type", "choice")
+    assumed = "" if menu.instructions else "a question in your own words gets better answers. See --question"
+    yield setting(8, "instructions", menu.instructions or _USUAL_QUESTION, assumed)
+    yield f"        criteria:  # assumed: {menu.note}" if menu.note else "        criteria:"
+    for name, description in menu.options.items():
+        yield setting(10, name, description) if description else f"          {as_yaml(name)}: null"
+    if label:
+        yield setting(8, "label", label, "the teacher answers where it is empty")

@@ -1,0 +1,67 @@
+"""A teacher's stored answers, so that it is never asked anything twice. They hold no state's text."""
+
+import gzip
+import hashlib
+import json
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from branchwise.contract.hashing import content_key
+from branchwise.contract.requests import Question
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.versioned import StoredFormat
+from branchwise.storage.location import Location, storage
+
+ANSWERS_FORMAT = StoredFormat("the teacher's answer")
+_SUFFIX = ".jsonl.gz"
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def key_of(state: Any, question: Question) -> str:
+    """Returns what an answer is stored under. It must never change."""
+    return _digest(json.dumps([state, content_key(question)]))
+
+
+class TeacherAnswer(BaseModel):
+    """A teacher's answer to one question about one state."""
+
+    format_version: int = ANSWERS_FORMAT.version
+    key: str
+    teacher: str
+    probabilities: list[float]
+    """In the sorted order of the question's outcomes."""
+
+
+@dataclass(frozen=True)
+class AnswerStore:
+    """One teacher's folder. Files are only ever added whole, so several runs can share it."""
+
+    folder: Location
+
+    @classmethod
+    def of(cls, teacher_key: str) -> Self:
+        return cls(storage() / "teachers" / _digest(teacher_key)[:16])
+
+    def add(self, answers: Sequence[TeacherAnswer]) -> None:
+        if answers:
+            lines = "".join(f"{answer.model_dump_json()}\n" for answer in answers)
+            (self.folder / f"{uuid.uuid4().hex}{_SUFFIX}").write_bytes(gzip.compress(lines.encode()))
+
+    def answers(self) -> Iterator[TeacherAnswer]:
+        for name in sorted(self.folder.names()):
+            if name.endswith(_SUFFIX) and not name.startswith("."):
+                file = self.folder / name
+                try:
+                    lines = gzip.decompress(file.read_bytes()).splitlines()
+                except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                    raise InputError(f"{file} is damaged ({error}). Remove it, to ask those again.") from None
+                with error_prefix(str(file)):
+                    yield from [ANSWERS_FORMAT.loads(TeacherAnswer, line) for line in lines]

@@ -1,0 +1,101 @@
+"""The vectors by which the guard judges a state's topic: a model's own, or a bundled sentence encoder's."""
+
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+from branchwise.artifacts import backbones
+from branchwise.artifacts.checkpoint import TOPIC_ENCODER, Checkpoint
+from branchwise.contract.json import texts_in
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Request
+from branchwise.errors import InputError
+from branchwise.formats.manifest import TopicProfile
+from branchwise.model.compute import Compute
+from branchwise.model.engine import Engine, vectors_in
+from branchwise.model.family import family_of
+from branchwise.model.spec import EngineSettings
+from branchwise.quality.predictions import Prediction, one_for_each_state
+from branchwise.quality.topics import is_out_of_scope
+from branchwise.storage import checksums
+
+# The bundled encoder judges a state by its opening, so that a huge one does not hold up a pass.
+OPENING_CHARACTERS = 2000
+_BUNDLED = (".json", ".txt", ".model", ".safetensors")
+MOST_RECORDS = 4000
+MOST_CHARACTERS = 1_500_000
+ANY_QUESTION = Request.model_validate(
+    {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}
+)
+
+EncodeStates = Callable[[Sequence[Any]], Sequence[np.ndarray]]
+
+
+def state_encoder(engine: Engine) -> EncodeStates:
+    """Returns a function from states to unit vectors. The engine must be of an `apart` encoder."""
+
+    def encode(states: Sequence[Any]) -> list[np.ndarray]:
+        requests = (ANY_QUESTION.model_copy(update={"state": state}) for state in states)
+        return [vectors_in(rows)[0] for rows in engine.logits(list(map(engine.renderer.render, requests)))]
+
+    return encode
+
+
+def frozen_encoder(backbone: str) -> EncodeStates:
+    """Loads an untrained sentence encoder, which reads the opening of each state's texts."""
+    spec, tokenizer = backbones.describe_backbone(backbone)
+    if spec.layout != "apart":
+        raise InputError(f"{backbone} is not a sentence encoder.")
+    network = backbones.load_network(spec, tokenizer, Compute.for_inference())
+    encode = state_encoder(family_of(spec).engine(network, EngineSettings(cache_mb=8)))
+    return lambda states: encode([" ".join(texts_in(state))[:OPENING_CHARACTERS] for state in states])
+
+
+def bundled_encoder(checkpoint: Checkpoint) -> EncodeStates:
+    folder = checkpoint.folder / TOPIC_ENCODER
+    if not folder.is_dir():
+        raise checkpoint.damaged(f"{TOPIC_ENCODER} is missing")
+    return frozen_encoder(str(folder))
+
+
+def bundle_encoder(name: str, checkpoint: Path) -> None:
+    """Copies a sentence encoder into a checkpoint, at half its size, so that serving needs nothing more."""
+    spec, _ = backbones.describe_backbone(name)
+    if spec.layout != "apart":
+        raise InputError(f"{name} is not a sentence encoder.")
+    source = backbones.whole_folder(spec.backbone)
+    files = [path for path in source.iterdir() if path.suffix in _BUNDLED and path.name != checksums.FILE]
+    files += [source / name for name in family_of(spec).extra_files if (source / name).is_file()]
+    for path in files:
+        copy = checkpoint / TOPIC_ENCODER / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".safetensors":
+            weights = load_file(path).items()
+            halved = {key: value.half() if value.is_floating_point() else value for key, value in weights}
+            save_file(halved, copy, {"format": "pt"})
+        else:
+            shutil.copyfile(path, copy)
+    Checkpoint(checkpoint).match_modes()
+
+
+def known_vectors(encode: EncodeStates, records: Iterable[Record], topics: TopicProfile) -> np.ndarray:
+    """Returns the vectors of the first states that are in scope, as far as the budget."""
+    states: list[Any] = []
+    characters = 0
+    for record in records:
+        if len(states) >= MOST_RECORDS or characters >= MOST_CHARACTERS:
+            break
+        if not is_out_of_scope(record, topics.out_of_scope):
+            prefixes = record.prefixes()
+            states.append(prefixes[len(states) % len(prefixes)])
+            characters += sum(map(len, texts_in(states[-1])))
+    return np.array(encode(states))
+
+
+def held_out_vectors(predictions: Iterable[Prediction], topics: TopicProfile) -> np.ndarray:
+    states = one_for_each_state(predictions)
+    return np.array([each.vector for each in states if not is_out_of_scope(each.record, topics.out_of_scope)])

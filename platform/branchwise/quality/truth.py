@@ -1,0 +1,57 @@
+"""Keeping real labels apart from a teacher's answers. No figure is ever measured on both."""
+
+from collections.abc import Iterable, Sequence
+
+from branchwise.contract.records import SourcedRecords
+from branchwise.quality.predictions import Prediction
+
+# The gate's usual floor. With fewer real labels, a teacher's many answers say more.
+ENOUGH_REAL = 30
+
+
+def teachers_in(predictions: Iterable[Prediction]) -> list[str]:
+    return sorted({each.question.taught_by for each in predictions if each.question.taught_by})
+
+
+def real_and_taught(predictions: Iterable[Prediction]) -> tuple[list[Prediction], list[Prediction]]:
+    real: list[Prediction] = []
+    taught: list[Prediction] = []
+    for prediction in predictions:
+        (taught if prediction.question.taught_by else real).append(prediction)
+    return real, taught
+
+
+def to_judge_on(predictions: Iterable[Prediction], enough: int = ENOUGH_REAL) -> list[Prediction]:
+    """Returns those with real labels or, if these are too few, those with a teacher's answers."""
+    real, taught = real_and_taught(predictions)
+    return real if len(real) >= min(enough, len(taught)) else taught
+
+
+def only(records: SourcedRecords, are_taught: bool) -> SourcedRecords:
+    """Returns the records with just the questions that a teacher answered, or just the others."""
+    kept = []
+    for place, record in records:
+        questions = {
+            name: question
+            for name, question in record.questions.items()
+            if bool(question.taught_by) == are_taught
+        }
+        if len(questions) == len(record.questions):
+            kept.append((place, record))
+        elif questions:
+            kept.append((place, record.model_copy(update={"questions": questions})))
+    return kept
+
+
+def count_questions(records: SourcedRecords) -> int:
+    return sum(len(record.questions) * record.num_prefixes for _, record in records)
+
+
+def records_to_judge_on(records: SourcedRecords, enough: int = ENOUGH_REAL) -> SourcedRecords:
+    """Does as `to_judge_on`, for records."""
+    real, taught = only(records, are_taught=False), only(records, are_taught=True)
+    return real if count_questions(real) >= min(enough, count_questions(taught)) else taught
+
+
+def share_right(predictions: Sequence[Prediction]) -> float:
+    return sum(each.answer == each.gold for each in predictions) / len(predictions)
