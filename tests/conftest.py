@@ -22,6 +22,7 @@ LONGEST_FIRST = (
     "test_workers.py",
     "test_endpoint.py",
     "test_commands.py",
+    "test_teaching.py",
     "test_optimize.py",
     "test_foreign.py",
     "test_flex.py",

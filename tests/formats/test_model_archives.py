@@ -3,17 +3,24 @@
 import json
 import tarfile
 
+import numpy as np
 import pytest
 
 from archives import ARCHIVES
 from branchwise import Decider
+from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.manifest import Manifest
+from branchwise.formats.teacher_answers import key_of
+from branchwise_pipelines.ingest.preview import first_records
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.teacher.asking import answerer_for, ask, logits_in
 from tiny import numbers
 
 MODELS = {
     "encoder-1": ["apart", "joint"],
     "foreign-1": ["chat", "any2jev", "kev", "laya", "jev"],
     "optimised-1": ["causal", "encoder"],
+    "taught-1": ["student"],
 }
 
 
@@ -29,6 +36,7 @@ def test_a_model_gives_the_answers_that_it_gave(archive, model, tmp_path, monkey
         assert response["usage"] == expected["usage"]
         for name, answer in expected["answers"].items():
             assert numbers(response["answers"][name]) == pytest.approx(numbers(answer), abs=1e-5)
+            assert response["answers"][name].get("x_escalated") == answer.get("x_escalated")
 
 
 @pytest.mark.parametrize("model", MODELS["optimised-1"])
@@ -37,3 +45,25 @@ def test_an_optimised_model_keeps_its_depth_and_its_precision(model, tmp_path):
         file.extractall(tmp_path, filter="data")
     manifest = Manifest.read(tmp_path / model)
     assert (manifest.spec.layers, manifest.precision) == (1, "int8")
+
+
+def test_a_teachers_answers_a_review_sheet_and_an_escalated_decision_are_still_read(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVES / "taught-1.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe(tmp_path / "pile.yaml", ["teacher.most_calls=0"])
+    records = [record for _, record in Dataset.at("dataset").records("train")]
+    taught = [record for record in records if record.questions["colour"].taught_by == recipe.teacher.model]
+    answers = ask(answerer_for(recipe.teacher), taught)
+    assert len(taught) > 90
+    for record in taught:
+        question = record.questions["colour"]
+        logits = logits_in(answers[key_of(record.state, question)], question.outcomes)
+        assert np.exp(logits) == pytest.approx(question.distribution())
+
+    overrides = ["teacher=null", "reviewed=sheet.csv", "sources.1.decisions=log"]
+    *reviewed, logged = map(json.loads, first_records(load_recipe(tmp_path / "pile.yaml", overrides), 100))
+    assert len(reviewed) == json.loads((tmp_path / "expected.json").read_text())["reviewed"]
+    assert all(record["questions"]["colour"]["label"] in record["state"] for record in reviewed)
+    assert logged["questions"]["colour"]["taught_by"] == recipe.teacher.model

@@ -4,26 +4,19 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from calling import endpoint
+from commands import shell
 from pages import ROOT, blocks
 
 pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs/tutorial.md"
 URL = "http://127.0.0.1:8000"
-
-
-def shell(commands):
-    done = subprocess.run(["bash", "-eo", "pipefail", "-c", commands], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Traceback" not in done.stderr
-    return done.stdout
 
 
 def keys_of(value):

@@ -27,10 +27,13 @@ from typesafe_sdk import (
 from aliases import point
 from answers import save_checkpoint, save_encoder_checkpoint
 from branchwise import Decider, InputError
+from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
+from branchwise_pipelines.ingest.job import ingest
+from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_serve.app import serving
 from branchwise_serve.control.routes import first_routes
 from branchwise_serve.ports import claimable_port, reserved
@@ -51,7 +54,7 @@ from calling import (
 from pages import ROOT, blocks
 from pinning import assert_pinned_json
 from tiny import numbers
-from toy_task import QUESTIONS
+from toy_task import QUESTIONS, boxes, write_pile
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +79,7 @@ def live(backbone, folder):
 @pytest.fixture(scope="module")
 def url(trained, live, folder):
     point(trained["model"])
-    (folder / "keys").write_text(f"{KEY}\nslow-key 0.01\n")
+    (folder / "keys").write_text(f"{KEY}\nslow-key 0.01\nteacher-key 10\n")
     own = ServeSettings(
         keys_file=folder / "keys",
         log=folder / "log",
@@ -113,6 +116,28 @@ def test_the_official_sdk_reads_all_three_answer_types(url, sdk):
         assert response.answers["round"].noul > 0.5
         assert response.usage.input_tokens > 0
         assert response.raw_http_response.json()["answers"]["round"]["x_action"] == "true"
+
+
+def test_it_teaches_over_http_within_its_keys_limit_and_never_sees_what_is_redacted(
+    url, folder, backbone, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("BRANCHWISE_TEACHER_KEY", "teacher-key")
+    colours = {f"{text} 555-0199": colour for text, colour in boxes(40).items()}
+    keys = {"teacher": {"url": url, "model": "boxes"}, "redact": {"PHONE": r"555-\d+"}}
+    place, manifest = ingest(
+        load_recipe(write_pile(tmp_path, backbone, [(text, "") for text in colours], **keys))
+    )
+    assert manifest.taught == {f"boxes/1 at {url}": 40}
+    records = [record for _, record in Dataset(place).records("train")]
+    assert all(sum(record.questions["colour"].target.values()) == pytest.approx(1) for record in records)
+
+    def seen():
+        files = DecisionLog.open(str(folder / "decisions")).files("decisions")
+        return b"".join(line for file in files for _, line in read_lines(file))
+
+    wait_for(lambda: seen().count(b"[PHONE]") >= 40)
+    assert seen().count(b"[PHONE]") == 40 and b"555-0199" not in seen()
+    assert metric(url, "requests_total", status="429")
 
 
 def test_the_sdk_lists_models_and_sends_zstd(sdk):

@@ -11,3 +11,10 @@ def branchwise(*arguments, status=0, **options):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def shell(commands):
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", commands], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout

@@ -27,6 +27,7 @@ def write_toy_recipe(folder, backbone, rows=400):
         "name": "boxes",
         "backbone": str(backbone),
         "baseline": None,
+        "guard": ["script", "novelty", "length"],  # `off_topic` would copy a pretrained encoder in
         "sources": [{"files": "boxes.csv", "state": "text", "questions": questions}],
         "costs": {"round": {"false_alarm": 1, "miss": 9}},
         "train": {
@@ -38,3 +39,24 @@ def write_toy_recipe(folder, backbone, rows=400):
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
     return folder / "recipe.yaml"
+
+
+def boxes(count, seed=0):
+    """Returns that many different states, each with its colour."""
+    rng, found = random.Random(seed), {}
+    while len(found) < count:
+        colour = rng.choice(COLOURS)
+        filler = rng.choices(["the", "a", "of", "and", "box"], k=rng.randint(1, 4))
+        found[" ".join([*filler, rng.choice(SIZES), colour, rng.choice(["round", "square"])])] = colour
+    return found
+
+
+def write_pile(folder, backbone, rows, **keys):
+    """Writes rows of a text and its colour, which may be empty, and a recipe for them."""
+    with (folder / "pile.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "colour"), *rows])
+    questions = {"colour": QUESTIONS["colour"] | {"label": "colour"}}
+    source = {"files": "pile.csv", "state": "text", "questions": questions}
+    recipe = {"name": "pile", "backbone": str(backbone), "baseline": None, "sources": [source]} | keys
+    (folder / "pile.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+    return folder / "pile.yaml"

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from branchwise.contract.costs import ActionPolicy
 from branchwise_pipelines.feedback import matching
-from branchwise_pipelines.feedback.matching import KnownOutcome, match
+from branchwise_pipelines.tables.outcomes import KnownOutcome, match
 from logged import answered, decision, outcome
 from toy_task import COLOURS, QUESTIONS
 

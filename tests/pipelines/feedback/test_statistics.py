@@ -9,7 +9,7 @@ from branchwise.formats.decision_log import LoggedAnswer
 from branchwise.formats.manifest import AnswerProfile
 from branchwise_pipelines.feedback import drift, live
 from branchwise_pipelines.feedback.estimate import bounded_cost, unbiased
-from branchwise_pipelines.feedback.matching import Case, KnownOutcome
+from branchwise_pipelines.tables.outcomes import Case, KnownOutcome
 from logged import answered, decision
 from toy_task import COLOURS, QUESTIONS
 

@@ -9,7 +9,8 @@ from branchwise import InputError
 from branchwise.artifacts.backbones import describe_backbone
 from branchwise_pipelines.ingest.splits import draw_split, split_shares
 from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE, SMALL_ENCODER
+from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE
+from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
 from shown import parquet, shown, started_from, table, workbook, write_files
 

@@ -23,7 +23,7 @@ from branchwise.formats.decision_log import (
     read_lines,
 )
 from branchwise.lifecycle.resolve import fetch_model
-from branchwise_pipelines.feedback.matching import match
+from branchwise_pipelines.tables.outcomes import match
 from branchwise_serve.ingress import decision_log
 from branchwise_serve.ingress import decision_log as outcomes
 from branchwise_serve.ingress.body import Refusal

@@ -13,6 +13,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from branchwise import Request
 from branchwise.artifacts.ref import FolderRef
+from branchwise.contract.answers import Response, answer
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.aliases import Canary
 from branchwise_serve.control.routes import Route
@@ -20,7 +21,7 @@ from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.dispatch import Dispatcher, Routed
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.link import Link
-from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused
+from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused, summary_of
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.replica.link_server import LinkServer
 from branchwise_serve.shared_state import ReplicaMember
@@ -47,7 +48,8 @@ class Endpoint:
         self.monitor = Monitor(log)
         self.handle = SimpleNamespace(wake=SimpleNamespace(remote=None))
         self.pool = Pool(self.handle, 8192)
-        self.dispatcher = Dispatcher({"pool": self.pool}, SimpleNamespace(using=nullcontext), self.monitor)
+        self.pools = {"pool": self.pool}
+        self.dispatcher = Dispatcher(self.pools, SimpleNamespace(using=nullcontext), self.monitor)
 
     async def add_replica(self, name, decide, queue=lambda: (0, 1)):
         server = LinkServer(decide, queue, 8192)
@@ -244,3 +246,66 @@ def test_a_replica_reads_nothing_from_a_caller_without_its_secret():
 
     asyncio.run(run())
     assert not asked
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [
+        ("answer", "answered"),
+        (QUEUE_FULL, "queue_full"),
+        (ValueError("broken"), "internal_error"),
+        (None, "unavailable"),
+    ],
+)
+def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_no_request(
+    endpoint, reply, outcome
+):
+    small = endpoint.route.model
+    larger = replace(small, ref=FolderRef("larger"), name="larger")
+    endpoint.route = Route(small, "pool", larger_pool="larger", larger={small.uri: larger})
+    woken, asked = [], []
+
+    def answered(model, names):
+        typed = Request(**REQUEST).questions
+        answers = {
+            name: answer(typed[name], [1 / len(typed[name].outcomes)] * len(typed[name].outcomes))
+            for name in names
+        }
+        response = Response(model=model, answers=answers, usage={"input_tokens": 1})
+        return replace(ANSWERED, **summary_of(response))
+
+    async def by_the_small(job):
+        return replace(answered("small", job.request.questions), to_escalate={"round": "unsure"})
+
+    async def by_the_larger(job):
+        asked.extend(job.request.questions)
+        if isinstance(reply, Exception):
+            raise reply
+        return answered("larger", job.request.questions) if reply == "answer" else reply
+
+    async def wake():
+        woken.append(True)
+
+    async def run():
+        await endpoint.add_replica("one", by_the_small)
+        endpoint.pool = endpoint.pools["larger"] = Pool(
+            SimpleNamespace(wake=SimpleNamespace(remote=wake)), 8192
+        )
+        if reply:
+            await endpoint.add_replica("two", by_the_larger)
+        routed = Routed(Request(**REQUEST), 10, time.monotonic(), None, endpoint.route)
+        _, result = await endpoint.dispatcher.answer(routed)
+        await until(lambda: reply or woken)
+        return json.loads(result.body)["answers"]
+
+    answers = asyncio.run(run())
+    assert asked == ["round"] * bool(reply) and "x_action" not in answers["colour"]
+    if reply == "answer":
+        assert (answers["round"]["x_model"], answers["round"]["x_escalated"]) == ("larger", "unsure")
+    else:
+        assert (answers["round"]["x_warnings"][0]["type"], answers["round"]["x_action"]) == (
+            "escalation_failed",
+            "review",
+        )
+    labels = {"model": small.name, "reason": "unsure", "outcome": outcome}
+    assert endpoint.monitor.registry.get_sample_value("branchwise_escalations_total", labels) == 1
