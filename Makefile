@@ -6,7 +6,7 @@ PEERS := .venv/peers
 RUNTIMES := .venv/runtimes
 LLAMA := .venv/llama
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-chat bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -84,6 +84,10 @@ $(PEERS)/installed:
 
 bench-chat: setup
 	$(BIN)/python benchmarks/chat.py --data $(DATA) $(BENCH)
+
+bench-teach: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/teaching.py --data $(DATA) $(BENCH)
 
 bench-data: setup
 	$(BIN)/python benchmarks/data.py $(BENCH)

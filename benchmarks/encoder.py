@@ -22,7 +22,8 @@ from typing import Any
 
 from branchwise import Decider
 from branchwise.model.compute import has_bf16
-from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_ENCODER
+from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER
+from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from encoder_speed import question_scaling, rows_a_second
 
 HERE = Path(__file__).parent

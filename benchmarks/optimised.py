@@ -27,14 +27,14 @@ ENCODER_OPTIONS = ("--max-loss", 0.75)
 CAUSAL_OPTIONS = ("--layers", 20, "--steps", 100)
 
 
-def _branchwise(*arguments: object) -> dict[str, Any]:
+def branchwise(*arguments: object) -> dict[str, Any]:
     command = [sys.executable, "-m", "branchwise_cli", *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def trained(recipe: str, data: Path) -> dict[str, Any]:
     precision = f"train.precision={'bf16' if has_bf16() else 'fp32'}"
-    return _branchwise("run", RECIPES / recipe, f"data_root={data.resolve()}", "name=bench", precision)
+    return branchwise("run", RECIPES / recipe, f"data_root={data.resolve()}", "name=bench", precision)
 
 
 def optimised(recipe: str, data: Path, result: Path | None, *options: object) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def optimised(recipe: str, data: Path, result: Path | None, *options: object) ->
     if result:
         return json.loads(result.read_text())
     run = trained(recipe, data)
-    return _branchwise("models", "optimize", run["model"], run["dataset"], *options)
+    return branchwise("models", "optimize", run["model"], run["dataset"], *options)
 
 
 def banking_texts(data: Path) -> list[str]:

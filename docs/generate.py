@@ -23,7 +23,7 @@ from branchwise.lifecycle import results
 from branchwise.lifecycle.calibrate import CostsFile
 from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise_cli.main import branchwise
-from branchwise_pipelines import cluster, doctor, feedback, ingest, score, train
+from branchwise_pipelines import cluster, doctor, feedback, ingest, review, score, train
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_serve.client import http
 
@@ -46,6 +46,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "jobs list": [cluster.JobList],
     "jobs stop": [cluster.JobSummary],
     "models canary": [results.CanaryStarted, http.CanaryReport, results.CanaryStopped],
+    "models escalate": [results.Evaluation, results.ModelResult],
     "models export": [results.Exported],
     "models history": [results.History],
     "models import": [results.ModelResult],
@@ -54,6 +55,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "models promote": [results.Promotion],
     "models rollback": [results.Rollback],
     "models show": [results.VersionDetails],
+    "review": [review.ReviewResult],
     "run": [train.RunResult],
     "score": [score.ScoreResult],
     "serve": [http.Deployment],

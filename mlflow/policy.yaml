@@ -9,6 +9,7 @@ checks: [isolation, packed, forgery]
 at_least:
   questions: 30
   calibration_questions: 30
+  real_labels: null
   accuracy: null
   accuracy_over_majority: 0
   macro_f1: null
@@ -20,6 +21,7 @@ at_most:
   nll: null
   brier: null
   confident_errors: null
+  escalated: null
   flip_rate: null
   raw_flip_rate: null
   subset_flip_rate: null
