@@ -66,6 +66,8 @@ def test_the_guide_leads_from_an_unlabelled_file_to_a_pair_that_learns_from_its_
         assert refund["x_warnings"][-1]["type"] == "escalation_failed"
         wait_for(lambda: answers()["refund"]["x_model"] == SMALLER)
         assert metric(url, "escalations_total", reason="untrained", outcome="answered") == 2
+        for number in range(50):
+            shell(curl.replace(URL, url).replace("my order", f"order {number}"))
 
     shell(learn)
     assert "refund" in json.loads(shell("branchwise models show models:/inbox/4 --json"))["questions"]

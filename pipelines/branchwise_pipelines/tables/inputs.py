@@ -100,9 +100,10 @@ def recipe_inputs(recipe: Recipe) -> list[Input]:
                 if question.takes_options_from_labels and not question.answer_columns:
                     raise InputError(f"{question_id!r} has no labels, so list its options in `criteria`.")
             if source.decisions:
-                origins = {
-                    ("train", source.decisions): LoggedDecisions.at(recipe.data_root, source.decisions)
-                }
+                asked = (each.instructions for other in recipe.sources for each in other.questions.values())
+                origins["train", source.decisions] = LoggedDecisions.at(
+                    recipe.data_root, source.decisions, asked
+                )
             elif source.dataset:
                 origins = {(split, part.name): part for split, part in hub_splits(source, recipe.data_root)}
             else:

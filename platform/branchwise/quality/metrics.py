@@ -25,7 +25,18 @@ CONFIDENT = 0.9
 DEFAULT_ERROR_RATE = 0.05
 _LENGTHS = (0, 100, 300, 1_000, 3_000, 10_000, 30_000)
 
-_MEASURED = ("top", "accuracy", "nll", "brier", "rps", "mean_error", "yes", "first_option", "letter_logits")
+_MEASURED = (
+    "top",
+    "accuracy",
+    "chance_right",
+    "nll",
+    "brier",
+    "rps",
+    "mean_error",
+    "yes",
+    "first_option",
+    "letter_logits",
+)
 _NUMBERED = ("gold_position", "group", "asked", "gold", "answer")
 _COLUMNS = np.dtype([*((name, float) for name in _MEASURED), *((name, int) for name in _NUMBERED)])
 
@@ -65,6 +76,8 @@ def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.
             (
                 p.max(),
                 prediction.answer == gold,
+                # A student that matches a hesitant teacher is calibrated, however often the two agree.
+                target[prediction.answer] if prediction.question.taught_by else prediction.answer == gold,
                 -(target @ log_p),
                 np.square(p - target).sum(),
                 np.square(np.cumsum(p - target)).sum() / max(1, len(p) - 1) if is_score else math.nan,
@@ -133,7 +146,7 @@ def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dic
     risk, coverage = risk_and_coverage(table, weights_NB)
     return {name: mean_of(table[name], weights_NB) for name in averaged} | {
         "macro_f1": _macro_f1(table, weights_NB),
-        "ece": calibration_error(table["top"], table["accuracy"], weights_NB),
+        "ece": calibration_error(table["top"], table["chance_right"], weights_NB),
         "auroc": _auroc(table, weights_NB),
         "confident_errors": mean_of((table["top"] >= CONFIDENT) * (1 - table["accuracy"]), weights_NB),
         "automatable": (coverage * (risk <= error_rate + 1e-12)).amax(0),
@@ -169,7 +182,7 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict
                 "from": number / ECE_BINS,
                 "count": int((bins == number).sum()),
                 "probability": float(table["top"][bins == number].mean()),
-                "accuracy": float(table["accuracy"][bins == number].mean()),
+                "accuracy": float(table["chance_right"][bins == number].mean()),
             }
             for number in np.unique(bins).tolist()
         ],

@@ -1,12 +1,14 @@
 """Real labels and a teacher's answers are never counted together."""
 
 import pytest
+import torch
 
 from aliases import point
 from answers import evaluated, predicted, save_checkpoint, write_records
+from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
-from branchwise.quality import calibration
+from branchwise.quality import calibration, metrics
 
 
 def taught(records, shift=0):
@@ -50,3 +52,11 @@ def test_a_student_is_compared_on_the_champions_real_labels_and_not_on_its_own_t
         and "the champion's 1.000 on 60 questions" in rule.detail
         and "agreement" not in rule.detail
     )
+
+
+def test_a_student_that_matches_a_hesitant_teacher_has_no_calibration_error():
+    chances = torch.tensor([0.4, 0.6])
+    prediction = predicted("noul", chances.log(), 1, target=chances)
+    prediction.question.taught_by = "big"
+    figures = metrics.measure([prediction], UNCALIBRATED)
+    assert (figures["accuracy"], figures["ece"]) == (1, pytest.approx(0, abs=1e-6))

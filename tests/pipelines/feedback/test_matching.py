@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from branchwise.contract.costs import ActionPolicy
-from branchwise_pipelines.feedback import matching
+from branchwise_pipelines.tables import outcomes as matching
 from branchwise_pipelines.tables.outcomes import KnownOutcome, match
 from logged import answered, decision, outcome
 from toy_task import COLOURS, QUESTIONS

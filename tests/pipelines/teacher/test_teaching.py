@@ -152,8 +152,11 @@ def test_a_decision_log_teaches_only_what_a_larger_model_or_an_outcome_said(back
         )
 
     served, corrected, erased = (logged(state, large) for state in ("served", "corrected", "erased"))
-    escalated = [logged(f"escalated {number}", small, by=large) for number in range(20)]
-    decisions = [served, corrected, erased, logged("its own", small, by=small), *escalated]
+    escalated = [logged(f"escalated {number}", small, by=large) for number in range(50)]
+    rare = decision(
+        "rare", model=small, round=answered(QUESTIONS["round"], [0.5, 0.5], "true", answered_by=large)
+    )
+    decisions = [served, corrected, erased, logged("its own", small, by=small), rare, *escalated]
     log = write_log(tmp_path / "log", decisions, [outcome(corrected, label="blue")])
     log.append("erased", [line_of(LogEntry(request_id=erased.request_id))])
     manifest, records = ingested(write_pile(tmp_path, backbone, [], sources=[{"decisions": "log"}]))
@@ -166,4 +169,4 @@ def test_a_decision_log_teaches_only_what_a_larger_model_or_an_outcome_said(back
     )
     assert (answers["corrected"].label, answers["corrected"].taught_by) == ("blue", None)
     assert {split for split, record in records if record.state.startswith("escalated")} == {"train"}
-    assert manifest.taught == {large: 21}
+    assert manifest.taught == {large: 51} and manifest.total("filtered") == 2

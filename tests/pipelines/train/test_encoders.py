@@ -126,12 +126,13 @@ def test_a_child_is_tuned_by_every_kind_of_stage_and_keeps_its_parents_guard(fit
         f"train.stages={stages}",
         "train.lr=1e-4",
         "train.keep=last",
+        "guard=null",
         *FIT[1:],
     ]
     result = train_recipe(toy(tmp_path, backbone_of("bert"), *overrides))
     manifest = Manifest.read(Path(result.checkpoint))
     assert (result.steps, manifest.weights, manifest.calibration) == (7, "full+adapter", None)
-    assert manifest.profile.silenced == ["script", "novelty"]
+    assert manifest.profile.silenced == ["script", "novelty", "off_topic"]
     assert is_right(answers_of(result.checkpoint))
     with pytest.raises(InputError, match=r"`layout` is joint, and .* was trained with apart"):
         train_recipe(toy(tmp_path, backbone_of("bert"), f"start_from={fitted.model}", "layout=joint"))

@@ -61,7 +61,7 @@ class Mapper:
         if row.may_hide_rows:
             self.observations.add(("quoted rows", str(row.line)))
         values = self.function(row.values) if self.function else row.values
-        if values is None:
+        if values is None or (self.source.decisions and not values.get("questions")):
             return None
         missing = missing_from(values, self._sparse_columns)
         self.observations.update(
