@@ -56,6 +56,12 @@ def test_options_from_a_flag_give_a_recipe_with_a_teacher_that_reads_every_row(i
             DESCRIBED,
         ),
         ("a.csv", "name;description\nbilling;Bills, and refunds\nno;\n01;=x: {y}\n", DESCRIBED),
+        (
+            "a.csv",
+            'id,Description,Count,Label\n1,"Bills, and refunds",4,billing\n2,,5,no\n3,=x: {y},6,01',
+            DESCRIBED,
+        ),
+        ("a.txt", "```\nbilling\nno\n01\n```", PLAIN),
         ("a.json", json.dumps(DESCRIBED), DESCRIBED),
         ("a.yaml", "- billing\n- no\n- 01\n", PLAIN),
     ],

@@ -10,7 +10,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
 from branchwise.formats.yaml import parse_yaml
-from branchwise_pipelines.recipe.columns import fold, text_of, trimmed
+from branchwise_pipelines.recipe.columns import fold, is_id, text_of, trimmed
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.starter.mapping import as_yaml, setting
 
@@ -33,9 +33,18 @@ class Menu(NamedTuple):
     """What was assumed in reading the options."""
 
 
-def _is_header(cells: Sequence[str]) -> bool:
-    word = fold(cells[0]).removesuffix(" name").removesuffix("_name")
+def _names_the_options(title: str) -> bool:
+    word = fold(title).removesuffix(" name").removesuffix("_name")
     return word in _HEADERS or word.removesuffix("s") in _HEADERS or word in ("categories", "classes")
+
+
+def _named_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Returns each row's name and description. Among several other columns, the title must say which."""
+    name = next(place for place, title in enumerate(header) if _names_the_options(title))
+    others = [place for place, title in enumerate(header) if title and place != name and not is_id(title)]
+    described = [place for place in others if fold(header[place]).startswith(("descr", "defin", "meaning"))]
+    places = [name, *(described or others * (len(others) == 1))[:1]]
+    return [[row[place] if place < len(row) else "" for place in places] for row in rows]
 
 
 def _rows_of(file: DataFile) -> list[list[str]]:
@@ -62,7 +71,7 @@ def _rows_of(file: DataFile) -> list[list[str]]:
     if name.endswith((".csv", ".tsv")):
         lines = text.splitlines()
         separator = max(",;\t|", key=lambda sign: sum(sign in line for line in lines) + (sign == "\t") / 2)
-        return list(csv.reader(lines, delimiter=separator))
+        return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
     return [line.replace("\t", ": ").split(": ", 1) for line in text.splitlines()]
 
 
@@ -70,7 +79,7 @@ def _options(rows: Sequence[Sequence[str]], origin: str) -> Options:
     options: Options = {}
     for name, *rest in rows:
         if not name:
-            raise InputError(f"{origin}: {rest[0]!r} describes an option that has no name.")
+            raise InputError(f"{origin}: the row after {len(options)} options has no name. Fill it in.")
         if fold(name) in map(fold, options):
             raise InputError(f"{origin}: {name!r} is there twice. List each option once.")
         options[name] = next(filter(None, rest), None)
@@ -96,14 +105,14 @@ def menu_from(names: Sequence[str], path: str | None, instructions: str | None) 
         rows = [cells for row in _rows_of(file) if any(cells := list(map(trimmed, row)))]
     except InputError as error:
         raise InputError(str(error).partition(", or set the source's")[0]) from None
-    is_a_table = file.format == "excel" or file.name.lower().endswith((".csv", ".tsv"))
-    headers = [number for number, row in enumerate(rows[: _ABOVE_THE_HEADER + 1]) if _is_header(row)]
-    if not (is_a_table and headers):
-        return Menu(_options(rows, file.name), instructions)
-    skipped = ", ".join(repr(row[0][:40]) for row in rows[: headers[0] + 1])
-    return Menu(
-        _options(rows[headers[0] + 1 :], file.name), instructions, f"these rows are no options: {skipped}"
-    )
+    rows = [row for row in rows if not row[0].startswith("```")]
+    if file.format == "excel" or file.name.lower().endswith((".csv", ".tsv")):
+        for number, header in enumerate(rows[: _ABOVE_THE_HEADER + 1]):
+            if any(map(_names_the_options, header)):
+                skipped = ", ".join(repr(" ".join(row)[:40]) for row in rows[: number + 1])
+                options = _options(_named_columns(header, rows[number + 1 :]), file.name)
+                return Menu(options, instructions, f"these rows are no options: {skipped}")
+    return Menu(_options(rows, file.name), instructions)
 
 
 def question_lines(menu: Menu, label: str | None) -> Iterator[str]:
