@@ -30,6 +30,7 @@ HOSTILE = {
 @pytest.fixture
 def review(backbone_of, tmp_path, capsys):
     encoder = backbone_of("bert")
+    capsys.readouterr()  # saving the first backbone prints a line
 
     def review(rows, out, *options, **keys):
         recipe = write_pile(tmp_path, encoder, rows, **keys)
