@@ -116,9 +116,9 @@ class LoadedModel:
             if not self._larger:
                 escalation.fall_back(response, reasons, "It could not be loaded.")
                 continue
-            smaller_request = escalation.handed_up(request, reasons)
+            doubtful = escalation.handed_up(request, reasons)
             try:
-                prepared.append((smaller_request, self._larger.engine.renderer.render(smaller_request)))
+                prepared.append((doubtful, self._larger.engine.renderer.render(doubtful)))
                 waiting.append((request, response, reasons))
             except InputError as error:
                 escalation.fall_back(response, reasons, str(error))

@@ -43,7 +43,7 @@ def _with_only(record: Record, names: Sequence[str]) -> Record:
 
 
 def _real_ids(record: Record) -> list[str]:
-    return [name for name, each in record.questions.items() if each.is_labelled and not each.taught_by]
+    return [name for name, each in record.questions.items() if each.has_real_label]
 
 
 def _is_all_taught(record: Record) -> bool:

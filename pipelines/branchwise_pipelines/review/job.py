@@ -35,7 +35,7 @@ class ReviewSettings:
 
 
 def _lacks_a_label(record: Record) -> bool:
-    return any(question.taught_by or not question.is_labelled for question in record.questions.values())
+    return not all(question.has_real_label for question in record.questions.values())
 
 
 def _one_for_each_state(records: SourcedRecords) -> list[tuple[str, Record]]:
@@ -78,7 +78,7 @@ def _rows_to_label(
     suggestions: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
     own_vectors = {}
     for prediction in predictor.predict_alone(model, pool):
-        if prediction.question.taught_by or not prediction.question.is_labelled:
+        if not prediction.question.has_real_label:
             log_p = prediction.log_probabilities(model.manifest.temperatures)
             suggestions[id(prediction.record)][prediction.question_id] = log_p
         own_vectors[id(prediction.record)] = prediction.vector
@@ -131,8 +131,7 @@ def review(
     known = [(place, record) for place, record in states if record.state_hash() in settled]
 
     spec = model.manifest.spec
-    own_backbone = "@".join(filter(None, [spec.backbone.name, spec.backbone.revision]))
-    encoder = settings.encoder or (own_backbone if spec.layout == "apart" else SMALL_ENCODER)
+    encoder = settings.encoder or (spec.backbone.pinned_name if spec.layout == "apart" else SMALL_ENCODER)
     frozen = cache(lambda: frozen_encoder(encoder))
     predictor = LocalPredictor()
     to_label = _rows_to_label(model, unlabelled, known, settings, predictor, frozen)
@@ -140,7 +139,7 @@ def review(
     with_any_label = [
         (place, record)
         for place, record in records
-        if any(question.is_labelled and not question.taught_by for question in record.questions.values())
+        if any(question.has_real_label for question in record.questions.values())
     ]
     rows = [*_rows_to_check(model, with_any_label, listed, settings, predictor, frozen), *to_label]
     if rows:

@@ -74,7 +74,7 @@ def second_opinions(
     by_question = defaultdict(list)
     for row, (_, record) in enumerate(records):
         for name, question in record.questions.items():
-            if question.is_labelled and not question.taught_by:
+            if question.has_real_label:
                 by_question[content_key(question)].append((row, name))
     trained = model.trained_states()
     for_the_model = []

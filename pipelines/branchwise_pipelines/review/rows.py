@@ -36,7 +36,8 @@ def _keeping_unlabelled(data: str, given: Recipe | None, recipe: Recipe) -> Reci
         missing = missing_from(first, question.answer_columns)
         for column in question.answer_columns:
             condition = source.where.get(column)
-            if condition and (missing or set(condition.none_of or ["kept"]) <= _GAPS):
+            only_drops_gaps = condition and condition.none_of and set(condition.none_of) <= _GAPS
+            if only_drops_gaps or (condition and missing):
                 del source.where[column]
         if missing:
             source.questions[name] = question.model_copy(update=_NO_ANSWERS)

@@ -1,6 +1,5 @@
 """The review sheet, as CSV or Excel. `tables/reviews.py` reads it back."""
 
-import csv
 import io
 import json
 from collections import Counter
@@ -15,8 +14,8 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
 from branchwise_pipelines.recipe.columns import fold
-from branchwise_pipelines.tables.formulas import inert
-from branchwise_pipelines.tables.reviews import KEY, SUGGESTED, Part, answers_to, key_of
+from branchwise_pipelines.tables.formulas import inert_csv
+from branchwise_pipelines.tables.reviews import KEY, SUGGESTED, Part, answers_to, review_key
 
 # A spreadsheet's cell holds 32,767 units of UTF-16, and a character may take two.
 CELL_CHARACTERS = 16_000
@@ -46,7 +45,7 @@ def _cells(row: SheetRow, name: str) -> tuple[str | None, float | None, str | No
     if question is None:
         return None, None, None
     answers = answers_to(question)
-    label = answers[question.gold()] if question.is_labelled and not question.taught_by else None
+    label = answers[question.gold()] if question.has_real_label else None
     log_p = row.suggestions.get(name)
     if log_p is None:
         return None, None, label
@@ -81,7 +80,7 @@ def _table(rows: Sequence[SheetRow]) -> tuple[dict[str, list[Any]], dict[str, li
         if any(labels):
             columns.append((f"{name} now", labels))
     columns.append(("source", [row.place for row in rows]))
-    columns.append((KEY, [key_of(row.part, row.record.state_hash()) for row in rows]))
+    columns.append((KEY, [review_key(row.part, row.record.state_hash()) for row in rows]))
     name, count = Counter(fold(name) for name, _ in columns).most_common(1)[0]
     if count > 1:
         raise InputError(f"Two columns of the sheet would be named {name!r}. Rename the question.")
@@ -90,9 +89,7 @@ def _table(rows: Sequence[SheetRow]) -> tuple[dict[str, list[Any]], dict[str, li
 
 def as_csv(rows: Sequence[SheetRow]) -> bytes:
     columns, _ = _table(rows)
-    text = io.StringIO()
-    csv.writer(text).writerows(map(inert, cells) for cells in [columns, *zip(*columns.values(), strict=True)])
-    return text.getvalue().encode("utf-8-sig")
+    return inert_csv(columns)
 
 
 def as_excel(rows: Sequence[SheetRow]) -> bytes:

@@ -1,6 +1,5 @@
 """Scored rows as Parquet, CSV or JSON Lines. Every file of a job has the same columns."""
 
-import csv
 import io
 import json
 from collections import Counter
@@ -14,7 +13,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.formulas import inert
+from branchwise_pipelines.tables.formulas import inert_csv
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]
 
@@ -88,10 +87,7 @@ class Sheet:
             column.name: [_value(document, column) for document in documents] for column in self._columns
         }
         if self.format == "csv":
-            text = io.StringIO()
-            lines_of_cells = [table, *zip(*table.values(), strict=True)]
-            csv.writer(text).writerows(map(inert, cells) for cells in lines_of_cells)
-            return text.getvalue().encode("utf-8-sig")
+            return inert_csv(table)
         buffer = io.BytesIO()
         schema = pyarrow.schema((column.name, column.type) for column in self._columns)
         try:

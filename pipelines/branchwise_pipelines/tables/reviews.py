@@ -38,7 +38,7 @@ _EXAMPLES = 5
 logger = logging.getLogger(__name__)
 
 
-def key_of(part: Part, state_hash: int) -> str:
+def review_key(part: Part, state_hash: int) -> str:
     return f"{part}-{state_hash.to_bytes(8, 'big', signed=True).hex()}"
 
 

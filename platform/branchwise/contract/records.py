@@ -37,7 +37,7 @@ class Labelled(BaseModel):
     target: dict[str, Annotated[float, Field(ge=0, strict=True)]] | None = None
     feedback: Feedback | None = None
     taught_by: str | None = None
-    """The model whose answer `target` is. During ingest, with no target yet, the one that will be asked."""
+    """The model whose answer `target` is. With no target, the question is still to be asked."""
 
     if TYPE_CHECKING:
 
@@ -54,6 +54,11 @@ class Labelled(BaseModel):
         return self.label is not None or self.target is not None
 
     @property
+    def has_real_label(self) -> bool:
+        """Whether it has a label or a target that no teacher gave."""
+        return self.is_labelled and not self.taught_by
+
+    @property
     def is_unanswered(self) -> bool:
         return not (self.is_labelled or self.feedback)
 
@@ -61,7 +66,7 @@ class Labelled(BaseModel):
     def _names_real_outcomes(self) -> Self:
         if self.label is not None:
             self.taught_by = None  # the label counts as right, whoever gave the target
-        if not (self.is_labelled or self.feedback or self.taught_by):
+        if self.is_unanswered and not self.taught_by:
             raise ValueError("needs a label or a target, or else feedback")
         outcomes = self.outcomes
         if self.feedback:

@@ -36,7 +36,7 @@ def escalation_to(name: str, share: float | None, accuracy: float | None) -> Esc
         )
     return Escalation(
         to=larger.uri,
-        # These have a revision in their URI, and each machine makes their manifest anew.
+        # Each machine makes their manifest anew, so its date tells nothing.
         created=None if isinstance(larger.ref, BaseRef | ForeignRef) else larger.manifest.created,
         share=DEFAULT_SHARE if share is None and accuracy is None else share,
         accuracy=accuracy,

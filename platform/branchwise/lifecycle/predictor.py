@@ -50,7 +50,7 @@ def _untrained(model: ResolvedModel) -> ResolvedModel:
     spec = model.manifest.spec
     if spec.layout != "joint" and not spec.is_foreign:
         return ResolvedModel.untrained(spec.model_copy(update={"layers": None}))
-    return fetch_model(BaseRef("@".join(filter(None, [spec.backbone.name, spec.backbone.revision]))))
+    return fetch_model(BaseRef(spec.backbone.pinned_name))
 
 
 def is_escalated(model: ResolvedModel, prediction: Prediction, below: float) -> bool:

@@ -18,7 +18,8 @@ from branchwise.formats.manifest import TopicProfile
 from branchwise.model.compute import Compute
 from branchwise.model.engine import Engine, vectors_in
 from branchwise.model.family import family_of
-from branchwise.model.spec import EngineSettings
+from branchwise.model.spec import EngineSettings, ModelSpec
+from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality.predictions import Prediction, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage import checksums
@@ -45,11 +46,16 @@ def state_encoder(engine: Engine) -> EncodeStates:
     return encode
 
 
+def _describe_encoder(name: str) -> tuple[ModelSpec, SafeTokenizer]:
+    spec, tokenizer = backbones.describe_backbone(name)
+    if spec.layout != "apart":
+        raise InputError(f"{name} is not a sentence encoder.")
+    return spec, tokenizer
+
+
 def frozen_encoder(backbone: str) -> EncodeStates:
     """Loads an untrained sentence encoder, which reads the opening of each state's texts."""
-    spec, tokenizer = backbones.describe_backbone(backbone)
-    if spec.layout != "apart":
-        raise InputError(f"{backbone} is not a sentence encoder.")
+    spec, tokenizer = _describe_encoder(backbone)
     network = backbones.load_network(spec, tokenizer, Compute.for_inference())
     encode = state_encoder(family_of(spec).engine(network, EngineSettings(cache_mb=8)))
     return lambda states: encode([" ".join(texts_in(state))[:OPENING_CHARACTERS] for state in states])
@@ -64,9 +70,7 @@ def bundled_encoder(checkpoint: Checkpoint) -> EncodeStates:
 
 def bundle_encoder(name: str, checkpoint: Path) -> None:
     """Copies a sentence encoder into a checkpoint, at half its size, so that serving needs nothing more."""
-    spec, _ = backbones.describe_backbone(name)
-    if spec.layout != "apart":
-        raise InputError(f"{name} is not a sentence encoder.")
+    spec, _ = _describe_encoder(name)
     source = backbones.whole_folder(spec.backbone)
     files = [path for path in source.iterdir() if path.suffix in _BUNDLED and path.name != checksums.FILE]
     files += [source / name for name in family_of(spec).extra_files if (source / name).is_file()]

@@ -46,6 +46,11 @@ class Backbone(BaseModel):
     """A hub id, an absolute folder or a URI."""
     revision: str | None = None
 
+    @property
+    def pinned_name(self) -> str:
+        """Its name as a recipe gives it, with `@REVISION` if it has one."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
 
 class Template(BaseModel):
     """The version of a causal model's token layout, and the special tokens that it uses."""

@@ -47,10 +47,10 @@ def count_questions(records: SourcedRecords) -> int:
     return sum(len(record.questions) * record.num_prefixes for _, record in records)
 
 
-def records_to_judge_on(records: SourcedRecords, enough: int = ENOUGH_REAL) -> SourcedRecords:
+def records_to_judge_on(records: SourcedRecords) -> SourcedRecords:
     """Does as `to_judge_on`, for records."""
     real, taught = only(records, are_taught=False), only(records, are_taught=True)
-    return real if count_questions(real) >= min(enough, count_questions(taught)) else taught
+    return real if count_questions(real) >= min(ENOUGH_REAL, count_questions(taught)) else taught
 
 
 def share_right(predictions: Sequence[Prediction]) -> float:

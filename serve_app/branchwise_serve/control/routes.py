@@ -95,8 +95,10 @@ def first_routes(models: Sequence[str]) -> list[Route]:
     for number, route in enumerate(routes):
         if larger := route.model.larger():
             # Even on the small model's backbone it gets a pool of its own, so that the two scale apart.
-            is_taken = pools.get(_backbone_of(larger)) == route.pool
-            pool = pools.setdefault(_backbone_of(larger) + " larger" * is_taken, f"model-{len(pools)}")
+            backbone = _backbone_of(larger)
+            if pools.get(backbone) == route.pool:
+                backbone += " larger"
+            pool = pools.setdefault(backbone, f"model-{len(pools)}")
             routes[number] = replace(route, larger_pool=pool, larger={route.model.uri: larger})
     return routes
 
