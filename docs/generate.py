@@ -23,7 +23,7 @@ from branchwise.lifecycle import results
 from branchwise.lifecycle.calibrate import CostsFile
 from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise_cli.main import branchwise
-from branchwise_pipelines import cluster, doctor, feedback, ingest, review, score, train
+from branchwise_pipelines import clean, cluster, doctor, feedback, ingest, review, score, train
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_serve.client import http
 
@@ -35,6 +35,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "bench": [http.Benchmark],
     "calibrate": [results.Evaluation],
     "check": [results.CheckResult],
+    "clean": [clean.Cleaning],
     "doctor": [doctor.Diagnosis],
     "evaluate": [results.Evaluation],
     "feedback add": [feedback.OutcomesAdded],
@@ -46,6 +47,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "jobs list": [cluster.JobList],
     "jobs stop": [cluster.JobSummary],
     "models canary": [results.CanaryStarted, http.CanaryReport, results.CanaryStopped],
+    "models compare": [results.ModelComparison],
     "models escalate": [results.Evaluation, results.ModelResult],
     "models export": [results.Exported],
     "models history": [results.History],

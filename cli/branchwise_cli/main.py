@@ -15,7 +15,7 @@ from branchwise import __version__
 from branchwise.cluster import session
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.storage.home import sweep_home
-from branchwise_cli.commands import cluster, data, feedback, models, quality, review, serve, train
+from branchwise_cli.commands import clean, cluster, data, feedback, models, quality, review, serve, train
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -46,6 +46,7 @@ for command in (
     review.review,
     models.models,
     feedback.feedback,
+    clean.clean,
     cluster.submit,
     cluster.jobs,
     cluster.doctor,

@@ -10,11 +10,9 @@ from typing import Any, get_args
 import click
 
 from branchwise.contract.schema import check_name
-from branchwise.errors import InputError, error_prefix
+from branchwise.errors import InputError
 from branchwise.model.spec import Precision
 from branchwise.storage.location import Location, is_uri, refuse_secret
-from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_pipelines.recipe.schema import Recipe
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 precision_option = click.option(
@@ -93,18 +91,6 @@ def recipe_command(function: Callable[..., Any]) -> click.Command:
     path = click.argument("path", metavar="RECIPE", type=click.Path(path_type=Path))
     overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
     return click.command()(path(overrides(json_option(function))))
-
-
-def recipe_with_its_files(path: Path, overrides: tuple[str, ...]) -> Recipe:
-    """Loads a recipe and lists its files, so that a missing one is reported before Ray starts."""
-    recipe = load_recipe(path, overrides)
-    from branchwise_pipelines.tables.inputs import recipe_inputs
-    from branchwise_pipelines.tables.reviews import read_reviews
-
-    with error_prefix(str(path)):
-        recipe_inputs(recipe)
-        read_reviews(recipe)
-    return recipe
 
 
 def reading_options(function: Callable[..., Any]) -> Callable[..., Any]:

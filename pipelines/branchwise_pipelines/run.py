@@ -19,7 +19,6 @@ from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.dataset import Split
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle import report
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.calibrate import calibrated, warn_if_doubtful
 from branchwise.lifecycle.escalate import with_cut
@@ -29,6 +28,7 @@ from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.promote import promote
 from branchwise.lifecycle.records import as_lines, labelled_only, unseen
+from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results import Evaluation, Verdict
 from branchwise.lifecycle.revisions import write_revision
@@ -63,7 +63,8 @@ class RunEvaluation:
     evaluations: dict[Split, Evaluation]
     checks: dict[str, Any]
     verdict: Verdict
-    evidence: dict[str, str]
+    report: Report
+    validation_lines: str
 
 
 def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> TrainResult:
@@ -119,13 +120,8 @@ def run_recipe(
             ) from None
 
     page = storage() / "reports" / f"{version.name}-{version.version}.html"
-    page.write_bytes(finished.evidence[REPORT].encode())
+    page.write_bytes(finished.report.named(version.label).html().encode())
     verdict = finished.verdict
-    if not verdict.passed:
-        logger.warning(
-            "Warning: by the default policy, `models promote` would refuse it:\n  %s",
-            "\n  ".join(verdict.failed_rules),
-        )
     if verdict.agreement_with:
         logger.warning("Warning: %s", verdict.notes[0])
     test_results = finished.evaluations["test"].model_dump(exclude_unset=True)
@@ -173,7 +169,7 @@ def _running(
         if folder:
             check_lock = stack.enter_context(folder.locked())
         registry = Registry()
-        run = stack.enter_context(registry.run(recipe.name, resume))
+        run = stack.enter_context(registry.run(recipe.name, resume, _about(setup, name)))
         logger.info("MLflow run: %s", registry.link_to(run) or run.id)
         if not folder:
             run.log_settings(setup.recipe | {"workers": setup.workers})
@@ -186,6 +182,19 @@ def _running(
         except KeyboardInterrupt:
             logger.warning("To go on from the last checkpoint, add --resume %s", run.id)
             raise
+
+
+def _about(setup: Setup, name: str | None) -> str:
+    """Returns what tells the run from the model's others, for its name in MLflow."""
+    recipe = Recipe.model_validate(setup.recipe)
+    start = Location(setup.manifest.lineage.parent or setup.manifest.spec.backbone.name).name
+    if str(setup.manifest.lineage.parent).startswith("models:/"):
+        start = str(setup.manifest.lineage.parent).removeprefix("models:/")
+    stages = [
+        "head" if stage.is_solved_exactly(setup.manifest.spec) else f"{stage.tune} at lr {stage.lr:g}"
+        for stage in recipe.train.stages
+    ]
+    return ", ".join(filter(None, [name, f"trained from {start}", *stages]))
 
 
 def _check_held_out(recipe: Recipe, setup: Setup) -> None:
@@ -255,18 +264,19 @@ def calibrate_and_judge(
     evaluations = {
         split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
     }
-    evaluations["test"] = with_baseline(model, predictions["test"], predictor)
+    frozen = None
     if baseline:
         training = dataset.sample("train", MOST_TRAINED)
         tested = truth.to_judge_on(predictions["test"], enough=1)
         frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, tested)
-        if frozen:
-            evaluations["test"].frozen_encoder = frozen
+    evaluations["test"] = with_baseline(model, predictions["test"], predictor)
+    if frozen:
+        evaluations["test"].frozen_encoder = frozen
     judged_on = "the validation split, under the default policy"
-    page = report.render(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
-    evidence = {REPORT: page, VALIDATION: as_lines(records["validation"])}
+    report = Report.of(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
+    lines = as_lines(records["validation"])
     return RunEvaluation(
-        model.manifest, model.guard, evaluations, judgement.checks, judgement.verdict, evidence
+        model.manifest, model.guard, evaluations, judgement.checks, judgement.verdict, report, lines
     )
 
 
@@ -313,7 +323,9 @@ def _register(
     )
     document = {str(split): evaluation.dump() for split, evaluation in finished.evaluations.items()}
     run.log_document(document | {"checks": finished.checks}, "evaluation.json")
-    version = registry.register(checkpoint, run, metrics, finished.evidence)
+    evidence = {REPORT: finished.report.html(), VALIDATION: finished.validation_lines}
+    version = registry.register(checkpoint, run, metrics, evidence)
+    run.log_text(finished.report.named(version.label).html(), REPORT)  # only now has it a number
     registry.note_verdict(version, finished.verdict.passed)
     return version
 

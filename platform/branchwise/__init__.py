@@ -1,5 +1,6 @@
 """Branchwise: decision models that answer many typed questions about one state in one pass."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.answers import Response
@@ -8,15 +9,16 @@ from branchwise.errors import BranchwiseError, InputError, TokenLimitError
 
 if TYPE_CHECKING:
     from branchwise.decider import Decider
+    from branchwise_pipelines.notebook import run
 
 __version__ = "0.1.0"
-__all__ = ["BranchwiseError", "Decider", "InputError", "Request", "Response", "TokenLimitError"]
+__all__ = ["BranchwiseError", "Decider", "InputError", "Request", "Response", "TokenLimitError", "run"]
+
+# Imported at first use: `--help` and recipe errors must not wait for torch.
+_MODULES = {"Decider": "branchwise.decider", "run": "branchwise_pipelines.notebook"}
 
 
 def __getattr__(name: str) -> Any:
-    # Decider brings in torch, which `--help` and recipe errors must not wait for.
-    if name == "Decider":
-        from branchwise.decider import Decider
-
-        return Decider
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'branchwise' has no attribute {name!r}")

@@ -3,11 +3,12 @@
 import gc
 import logging
 import math
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from torch import Tensor
 
@@ -21,6 +22,9 @@ from branchwise.model.engine import vectors_in
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
 from branchwise.quality import escalation
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Wire = dict[str, Any]
 
@@ -128,7 +132,10 @@ class LoadedModel:
 
 
 class Decider:
-    """A loaded model. A dict in gives a dict out; a `Request` in gives a `Response` out."""
+    """A loaded model. A dict gives a dict, a `Request` a `Response`, and a DataFrame a DataFrame.
+
+    A plain text is a state that is asked all the model's own questions, and gives a dict.
+    """
 
     def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
         self._model = model
@@ -157,16 +164,27 @@ class Decider:
     @overload
     def decide(self, request: Request) -> Response: ...
     @overload
-    def decide(self, request: Wire) -> Wire: ...
-    def decide(self, request: Request | Wire) -> Response | Wire:
+    def decide(self, request: Wire | str) -> Wire: ...
+    def decide(self, request: Request | Wire | str) -> Response | Wire:
         return self._answer([request], [self._prepare(request)])[0]
 
     @overload
     def decide_many(self, requests: Iterable[Request]) -> list[Response]: ...
     @overload
-    def decide_many(self, requests: Iterable[Wire]) -> list[Wire]: ...
-    def decide_many(self, requests: Iterable[Any]) -> list[Any]:
-        """Answers in order, sharing passes. Nothing is computed unless every request is valid."""
+    def decide_many(self, requests: Iterable[Wire | str]) -> list[Wire]: ...
+    @overload
+    def decide_many(self, requests: "DataFrame") -> "DataFrame": ...
+    def decide_many(self, requests: Any) -> Any:
+        """Answers in order, sharing passes. Nothing is computed unless every request is valid.
+
+        A DataFrame is read as `branchwise score` reads a file, so a bad row only gets an `error`.
+        """
+        if isinstance(requests, str):
+            raise InputError("Give decide_many a list of texts, or give decide this one.")
+        if "pandas" in sys.modules and isinstance(requests, sys.modules["pandas"].DataFrame):
+            from branchwise_pipelines.score.frame import score_frame
+
+            return score_frame(self._loaded, requests)
         given = list(requests)
         prepared = []
         with _collector_paused():
@@ -175,7 +193,13 @@ class Decider:
                     prepared.append(self._prepare(request))
         return self._answer(given, prepared)
 
-    def _prepare(self, request: Request | Wire) -> Prepared:
+    def _prepare(self, request: Request | Wire | str) -> Prepared:
+        if isinstance(request, str):
+            if not self._model.questions.by_id:
+                raise InputError(
+                    "The model has no questions of its own. Give a dict with `state` and `questions`."
+                )
+            request = {"state": request, "x_ask": "all"}
         typed = request if isinstance(request, Request) else validated(Request, request)
         typed = self._model.questions.spelled_out(typed)
         return typed, self._engine.renderer.render(typed)

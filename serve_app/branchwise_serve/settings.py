@@ -51,6 +51,8 @@ class ServeSettings(BaseModel):
     """More names that `model` may take, each with the name that it stands for."""
     log: Path | None = None
     decisions: DecisionSettings | None = None
+    no_console: bool = False
+    """Whether to leave out the console and the API's page."""
 
     engine: EngineSettings = DEFAULT_ENGINE
     queue_tokens: int | None = Field(default=None, ge=1)

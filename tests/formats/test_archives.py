@@ -1,6 +1,7 @@
 """What each release stored still opens. A failure here is mended in the reader, never in the archive."""
 
 import shutil
+import tarfile
 from pathlib import Path
 
 import pyarrow.parquet
@@ -102,6 +103,15 @@ def test_finished_scores_are_not_made_again_by_a_later_release(root, capsys, mon
         monkeypatch.setattr(f"{module}.__version__", "99.0", raising=False)
     result = command(capsys, "score", "models:/boxes/1", "boxes.csv", "--out", "scores")
     assert result["rows"] == result["resumed"] == len(pyarrow.parquet.read_table(root / "scores")) == 200
+
+
+def test_scores_with_their_text_are_not_made_again(root, capsys):
+    with tarfile.open(ARCHIVES / "scores-1.tar.xz") as archive:
+        archive.extractall(root, filter="data")
+    arguments = ["score", "models:/boxes/1", "boxes.csv", "--out", "with-text"]
+    assert command(capsys, *arguments, "--keep-text")["resumed"] == 200
+    with pytest.raises(InputError, match="--keep-text"):
+        command(capsys, *arguments)
 
 
 def test_a_decision_log_gives_its_records(root):

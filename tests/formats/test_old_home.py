@@ -2,17 +2,20 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 
 from archives import ARCHIVES, check_answers, check_response, stored_request, unpacked
+from branchwise_pipelines.clean.job import clean
 from calling import call, endpoint
 from commands import branchwise
 from pinning import assert_pinned_json
 
 
 @pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("unfinished-*.tar.xz")), ids=lambda path: path.name)
-def test_an_unfinished_run_ends_where_its_own_release_would_have(archive, tmp_path):
+def test_an_unfinished_run_outlives_clean_and_ends_where_its_own_release_would_have(archive, tmp_path):
     with unpacked(archive, tmp_path) as root:
+        assert clean((), lambda found: True).unfinished
         done = branchwise(*json.loads((root / "arguments.json").read_text()), "baseline=null", "--json")
         assert "There is a run named stopped" in done.stderr
         check_answers("models:/boxes/1", root, tolerance=1e-3)
@@ -23,10 +26,18 @@ def test_an_unfinished_run_ends_where_its_own_release_would_have(archive, tmp_pa
 @pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("version-*.tar.xz")), ids=lambda path: path.name)
 def test_a_stored_version_serves_scores_and_is_trained_on(archive, tmp_path):
     with unpacked(archive, tmp_path) as root:
-        with endpoint(root, "models:/boxes@champion") as (url, _):
+        assert clean((), lambda found: True).freed
+        with endpoint(root, "models:/boxes@champion", "--no-console") as (url, _):
+            assert [call(url, path=path)[0] for path in ("/", "/docs", "/console/main.js")] == [404] * 3
             check_response(call(url, stored_request(root) | {"model": "boxes"})[1], root)
         scores = branchwise("score", "models:/boxes/1", "boxes.csv", "--out", "new-scores", "--json")
         assert json.loads(scores.stdout)["rows"] == 200
+        # A job that began without the top probability ends without it.
+        part = min(root.glob("scores/part-*"))
+        columns = pyarrow.parquet.read_schema(part).names
+        part.unlink()
+        branchwise("score", "models:/boxes/1", "boxes.csv", "--out", "scores")
+        assert pyarrow.parquet.read_schema(part).names == columns
         settings = ["start_from=models:/boxes/1", "replay=0.5", "train.stages=[{steps: 2}]"]
         trained = branchwise("train", "recipe.yaml", *settings, "train.workers=1", "--json")
         assert json.loads(trained.stdout)["steps"] == 2

@@ -19,6 +19,8 @@ COMMANDS = {
     "score": "score models:/boxes/1 boxes.csv --out scores",
     "models-list": "models list",
     "models-show": "models show models:/boxes/1",
+    "models-compare": "models compare models:/boxes/1 models:/boxes/2",
+    "clean": "clean",
     "models-history": "models history boxes",
     "models-export": "models export models:/boxes/1 another-export",
     "models-import": "models import another-export",

@@ -1,6 +1,7 @@
 """Real Ray Train, DeepSpeed and MLflow, on a tiny backbone."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -64,7 +65,13 @@ def test_the_version_comes_with_its_report_its_costs_and_its_guard(trained, mlfl
     assert {"report.html", "validation.jsonl"} <= {
         entry.path for entry in mlflow.list_artifacts(trained["run_id"])
     }
-    assert "passes the gate" in Path(trained["report"]).read_text()
+    assert "boxes/1 passes the gate" in Path(trained["report"]).read_text()
+    assert list(trained["by_question"]) == ["colour", "size", "round"]
+    assert re.fullmatch(
+        r"boxes/1: trained from \S+, lora at lr 0.01, .*", mlflow.get_run(trained["run_id"]).info.run_name
+    )
+    copies = Path(trained["checkpoint"]), fetch_model(trained["model"]).checkpoint.folder
+    assert Path.samefile(*(folder / "head.safetensors" for folder in copies))
     assert (trained["failed_rules"], trained["flagged"], trained["costs"][0]["threshold"]) == ([], 0, 0.1)
     assert trained["accuracy"] > trained["letter_logits"] + 0.3
 

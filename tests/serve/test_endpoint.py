@@ -10,9 +10,11 @@ import socket
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import openai
 import pytest
 import schemathesis
 import yaml
@@ -118,6 +120,55 @@ def test_the_official_sdk_reads_all_three_answer_types(url, sdk):
         assert response.raw_http_response.json()["answers"]["round"]["x_action"] == "true"
 
 
+def test_the_openai_package_gets_the_same_probabilities_and_reads_errors(url):
+    colour, size, is_round = QUESTIONS.values()
+    questions = [
+        {
+            "type": "choice",
+            "name": "colour",
+            "instructions": colour["instructions"],
+            "choices": [{"value": name} for name in colour["criteria"]],
+        },
+        {
+            "type": "score",
+            "instructions": size["instructions"],
+            "levels": [{"label": name} for name in size["criteria"]],
+        },
+        {"type": "predicate", "name": "round", "instructions": is_round["instructions"]},
+    ]
+    _, expected, _ = call(url, REQUEST)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, _strict_response_validation=True) as client:
+        ask = partial(client.decisions.create, model="boxes", input=REQUEST["state"], questions=questions)
+        decision = ask()
+        with pytest.raises(openai.BadRequestError, match="Did you mean 'boxes'") as unknown:
+            ask(model="boxs")
+        with pytest.raises(openai.BadRequestError) as invalid:
+            ask(questions=[questions[0] | {"choices": []}])
+        with pytest.raises(openai.AuthenticationError):
+            ask(extra_headers={"Authorization": "Bearer wrong"})
+    assert (unknown.value.code, invalid.value.param) == ("api_usage_error", "questions[0].choices")
+    choice, score, predicate = decision.answers
+    chances = [each.probability for each in (*choice.probabilities, *score.probabilities, predicate)]
+    theirs = [number for each in expected["answers"].values() for number in numbers(each)]
+    assert chances == pytest.approx(theirs, abs=1e-5)
+    assert (choice.choice, score.name, score.probabilities[2].label) == ("blue", None, "large")
+    assert (score.score, predicate.x_action) == (
+        pytest.approx(expected["answers"]["size"]["score"], abs=1e-5),
+        "true",
+    )
+    assert (decision.model, decision.usage.total_tokens) == ("boxes/1", expected["usage"]["input_tokens"])
+
+
+def test_the_console_and_all_that_it_names_need_no_key(url):
+    waiting, seen = ["/", "/docs"], set()
+    while waiting:
+        seen.add(path := waiting.pop())
+        code, text, headers = call(url, path=path, key="")
+        assert code == 200 and "default-src 'none'" in headers["content-security-policy"]
+        waiting += {f"/console/{name}" for name in re.findall(r'"(?:console|\.)/(\w+\.\w+)"', text)} - seen
+    assert len(seen) == len(list((ROOT / "serve_app/branchwise_serve/console/static").iterdir()))
+
+
 def test_it_teaches_over_http_within_its_keys_limit_and_never_sees_what_is_redacted(
     url, folder, backbone, tmp_path, monkeypatch
 ):
@@ -160,10 +211,11 @@ def test_the_sdk_lists_models_and_sends_zstd(sdk):
 
 def test_the_docs_examples_run(url, capsys):
     for page in ("api.md", "feedback.md"):
-        (code,) = blocks(ROOT / "docs" / page, "python")
-        exec(code.replace("http://127.0.0.1:8000", url).replace('"local"', repr(KEY)), {})
-    probability, stored = capsys.readouterr().out.splitlines()
+        for code in blocks(ROOT / "docs" / page, "python"):
+            exec(code.replace("http://127.0.0.1:8000", url).replace('"local"', repr(KEY)), {})
+    probability, by_openai, stored = capsys.readouterr().out.splitlines()
     assert (0 < float(probability) < 1, stored) == (True, "{'stored': 1}")
+    assert float(by_openai) == pytest.approx(float(probability), abs=1e-5)
 
     (curl,) = (block for block in blocks(ROOT / "README.md", "sh") if block.startswith("curl"))
     (shown,) = map(json.loads, blocks(ROOT / "README.md", "json"))
@@ -263,7 +315,9 @@ def test_an_invalid_request_names_its_field_and_echoes_no_data(url, body, loc):
     assert set(reply["detail"][0]) == {"loc", "msg", "type"}
 
 
-@pytest.mark.parametrize(("route", "examples"), [("/v1/systemone", 120), ("/v1/outcomes", 120)])
+@pytest.mark.parametrize(
+    ("route", "examples"), [("/v1/systemone", 120), ("/v1/outcomes", 120), ("/v1/decisions", 40)]
+)
 def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url, route, examples):
     config = schemathesis.Config.from_dict({"seed": 0, "generation": {"mode": "all"}})
     schema, codes = schemathesis.openapi.from_url(f"{url}/openapi.json", config=config), set()
@@ -290,7 +344,7 @@ def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url, r
         )
 
     check()
-    assert {200, 422} <= codes
+    assert {200, 400 if route == "/v1/decisions" else 422} <= codes
 
 
 def test_the_log_has_the_request_id_and_neither_the_state_nor_the_key(url, folder):

@@ -6,7 +6,16 @@ from pathlib import Path
 
 PINS = Path(__file__).parents[1] / "pins"
 # Under these keys, the names come from the data.
-_BY_NAME = ("tasks", "types", "option_counts", "state_lengths", "actions", "profiles", "unmatched")
+_BY_NAME = (
+    "by_question",
+    "tasks",
+    "types",
+    "option_counts",
+    "state_lengths",
+    "actions",
+    "profiles",
+    "unmatched",
+)
 
 
 def pinned_text(name, text):

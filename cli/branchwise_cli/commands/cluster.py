@@ -10,7 +10,7 @@ from branchwise.lifecycle.results import Snapshot
 from branchwise.storage.location import STORAGE_VARIABLE
 from branchwise_cli.commands import data, models, quality, remote, train
 from branchwise_cli.options import address_option, job_name, json_option
-from branchwise_cli.printing import print_json, print_table, show
+from branchwise_cli.printing.basics import print_json, print_table, show
 from branchwise_pipelines.cluster import JobList, JobSummary
 from branchwise_pipelines.doctor import Diagnosis
 from branchwise_pipelines.recipe.load import load_recipe

@@ -15,12 +15,12 @@ from branchwise_cli.options import (
     keys_as_arguments,
     precision_option,
     recipe_command,
-    recipe_with_its_files,
 )
-from branchwise_cli.printing import print_fields, print_result, show
+from branchwise_cli.printing.basics import print_fields, print_result, show
 from branchwise_pipelines.ingest import IngestResult
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.teaching import Teacher
+from branchwise_pipelines.tables.recipe_files import recipe_with_its_files
 
 ROWS_PER_FILE = 500
 
@@ -126,6 +126,7 @@ def _ingested(result: IngestResult) -> None:
 @click.option(
     "--id", "ids", multiple=True, metavar="COLUMN", help="A column to keep. Default: those named like an id."
 )
+@click.option("--keep-text", "keeps_text", is_flag=True, help="Add the column `state`: what the model read.")
 @click.option(
     "--format",
     "output",

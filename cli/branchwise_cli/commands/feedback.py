@@ -11,7 +11,7 @@ from branchwise.errors import InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.storage.location import Location
 from branchwise_cli.options import any_folder, json_option, keys_as_arguments
-from branchwise_cli.printing import print_result, print_table, show, span
+from branchwise_cli.printing.basics import print_result, print_table, show, span
 from branchwise_pipelines.feedback import CostEstimate, LiveReport, LoggedRecords, Matching
 from branchwise_pipelines.score import predictor_for
 

@@ -10,6 +10,7 @@ from branchwise.artifacts.ref import CHAMPION, ModelName
 from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.results import Exported, History, Optimization, Verdict, VersionDetails, VersionList
+from branchwise_cli.commands.compare import compare
 from branchwise_cli.options import (
     a_number,
     base_url,
@@ -19,7 +20,7 @@ from branchwise_cli.options import (
     local_folder,
     reading_options,
 )
-from branchwise_cli.printing import print_fields, print_result, print_table, show
+from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
 from branchwise_pipelines.score import predictor_for
 from branchwise_serve.client.http import CanaryReport, canary_report
 
@@ -30,7 +31,10 @@ reason_option = click.option("--reason", help="Why, for the history.")
 
 @click.group()
 def models() -> None:
-    """List, optimise, promote, roll back and move registered versions."""
+    """List, compare, optimise, promote, roll back and move registered versions."""
+
+
+models.add_command(compare)
 
 
 @models.command("list")
@@ -50,9 +54,9 @@ def _versions(result: VersionList) -> None:
     rows: list[Sequence[Any]] = [("model", "aliases", "created", "accuracy", "ece", "questions", "gate")]
     for version in result.models:
         metrics = version.metrics
-        count = int(metrics["test.questions"]) if "test.questions" in metrics else None
-        figures = (metrics.get("test.accuracy"), metrics.get("test.ece"), count)
-        rows.append((version.model, version.aliases, version.created, *figures, version.gate))
+        count = metrics.get("test.questions") or metrics.get("test.agreement_questions")
+        figures = (metrics.get("test.accuracy"), metrics.get("test.ece"), int(count) if count else None)
+        rows.append((version.model, version.aliases, version.created, *figures, version.gate or "not judged"))
     agreements = [version.metrics.get("test.agreement") for version in result.models]
     if any(agreement is not None for agreement in agreements):
         rows = [(*row, cell) for row, cell in zip(rows, ["agreement", *agreements], strict=True)]

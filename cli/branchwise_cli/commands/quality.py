@@ -22,7 +22,7 @@ from branchwise_cli.options import (
     reading_options,
     task_option,
 )
-from branchwise_cli.printing import print_json, print_result, print_table, show
+from branchwise_cli.printing.basics import print_json, print_result, print_table, show
 from branchwise_pipelines.score import RAY_FROM_RECORDS, predictor_for
 
 _YAML = (".yaml", ".yml")

@@ -15,7 +15,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.lifecycle.results import Evaluation, Promotion, Result
 from branchwise.storage.home import who_am_i
 from branchwise.storage.location import STORAGE_VARIABLE, Location
-from branchwise_cli.printing import print_fields, print_json, print_result
+from branchwise_cli.printing.basics import print_fields, print_json, print_result
 from branchwise_pipelines.doctor import Diagnosis
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.score import ScoreResult

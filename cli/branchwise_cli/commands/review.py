@@ -7,7 +7,7 @@ import click
 
 from branchwise.storage.location import Location
 from branchwise_cli.options import a_number, existing_data, json_option, keys_as_arguments, reading_options
-from branchwise_cli.printing import show
+from branchwise_cli.printing.basics import show
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.review import SUFFIXES
 

@@ -24,7 +24,7 @@ from branchwise.storage.location import Location, is_uri, refuse_secret
 from branchwise.storage.text import open_text
 from branchwise_cli.commands import remote
 from branchwise_cli.options import address_option, base_url, json_option, precision_option
-from branchwise_cli.printing import print_fields, print_json, print_result, show
+from branchwise_cli.printing.basics import print_fields, print_json, print_result, show
 from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment
 from branchwise_serve.control.keys import parse_keys, read_keys
 from branchwise_serve.control.routes import first_routes, names_of
@@ -63,10 +63,12 @@ def _status_lines(status: dict[str, Any]) -> set[str]:
     return lines
 
 
-def stay_up(url: str, ingress: Any, log: Path | None) -> None:
+def stay_up(url: str, ingress: Any, settings: ServeSettings) -> None:
     """Tells of rollouts, alerts and lost processes as they come."""
-    where = f" The log is {log}." if log else ""
+    where = f" The log is {settings.log}." if settings.log else ""
     click.echo(f"Serving at {url}. Press Ctrl-C to stop.{where}", err=True)
+    if not settings.no_console:
+        click.echo(f"To try it and watch it, open {url}/ in a browser.", err=True)
     shown: set[str] = set()
     with suppress(KeyboardInterrupt):
         while True:
@@ -164,6 +166,9 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
     "--keys", type=click.Path(path_type=Path), help="A file with a key on each line, and its rate limit."
 )
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
+@click.option(
+    "--no-console", is_flag=True, help="Serve neither the console at / nor the API's page at /docs."
+)
 @_pairs("--alias", "aliases", metavar="NAME=MODEL", help="Another name for a model.")
 @click.option(
     "--log", type=click.Path(dir_okay=False, path_type=Path), help="Default: in BRANCHWISE_HOME/logs."
@@ -263,7 +268,7 @@ def serve(
             show(Deployment(url=url, models=[route.model.uri for route in routes]), as_json)
             return
         with serving(routes, port, settings) as (url, ingress):
-            stay_up(url, ingress, settings.log)
+            stay_up(url, ingress, settings)
 
 
 def _requests(path: Path) -> list[Any]:

@@ -12,10 +12,13 @@ from branchwise.artifacts.ref import CHAMPION, AliasRef
 from branchwise.cluster import session
 from branchwise.errors import InputError
 from branchwise_cli.commands.serve import DEFAULT_PORT, PORTS, log_file, stay_up
-from branchwise_cli.options import job_name, recipe_command, recipe_with_its_files
-from branchwise_cli.printing import print_json, show
+from branchwise_cli.options import job_name, recipe_command
+from branchwise_cli.printing.basics import print_fields, print_json, print_lines, print_result, show
+from branchwise_cli.printing.evaluations import print_questions, remarks_on
 from branchwise_pipelines import demo as demo_data
-from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.tables.recipe_files import recipe_with_its_files
+from branchwise_pipelines.train import RunResult
 from branchwise_serve.client.http import call
 from branchwise_serve.control.routes import first_routes
 from branchwise_serve.settings import ServeSettings
@@ -31,11 +34,42 @@ def resume_options(function: Callable[..., Any]) -> Callable[..., Any]:
 @resume_options
 def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None) -> None:
     """Ingest, train, calibrate, evaluate and register."""
-    recipe = recipe_with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
+    recipe = recipe_with_its_files(path, overrides, is_resumed=resume is not None)
     with session.connected(runs_actor_pools=bool(recipe.teacher)):
         from branchwise_pipelines.run import run_recipe
 
-        show(run_recipe(recipe, resume, name), as_json)
+        result = run_recipe(recipe, resume, name)
+    show(result, as_json)
+    if as_json:
+        _warn_of_a_refusal(result)
+    else:
+        click.echo(f"Next: {_next_step(result, recipe)}")
+
+
+def _warn_of_a_refusal(result: RunResult) -> None:
+    if result.failed_rules:
+        rules = "\n  ".join(result.failed_rules)
+        click.echo(f"Warning: by the default policy, `models promote` would refuse it:\n  {rules}", err=True)
+
+
+def _next_step(result: RunResult, recipe: Recipe) -> str:
+    if result.promoted:
+        return f"branchwise serve {AliasRef(recipe.name, str(recipe.promote_to))}"
+    if result.failed_rules:
+        on_more_rows = f"branchwise models promote {result.model} --data FILE"
+        return f"read the report, and mend the recipe. Or judge it on more rows: {on_more_rows}"
+    return f"branchwise models promote {result.model}"
+
+
+@print_result.register
+def _run(result: RunResult) -> None:
+    print_fields(
+        {name: getattr(result, name) for name in ("model", "checkpoint", "dataset", "run_id", "report")}
+    )
+    click.echo()
+    print_questions(result)
+    click.echo()
+    print_lines([*remarks_on(result), *result.summary()])
 
 
 @recipe_command
@@ -44,7 +78,7 @@ def train(
     path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None
 ) -> None:
     """Ingest if needed, then train a checkpoint."""
-    recipe = recipe_with_its_files(path, overrides) if resume is None else load_recipe(path, overrides)
+    recipe = recipe_with_its_files(path, overrides, is_resumed=resume is not None)
     with session.connected(runs_actor_pools=bool(recipe.teacher)):
         from branchwise_pipelines.run import train_recipe
 
@@ -83,7 +117,7 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str |
         with serving(routes, port, settings) as (url, ingress):
             _show_one_answer(f"{url}/v1/systemone", json.dumps(demo_data.sample_request(recipe)))
             if not stop:
-                stay_up(url, ingress, settings.log)
+                stay_up(url, ingress, settings)
 
 
 def _show_one_answer(url: str, body: str) -> None:

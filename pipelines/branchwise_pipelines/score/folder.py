@@ -34,6 +34,8 @@ class StoredJob(BaseModel):
     model: str
     fingerprints: dict[str, str]
     rows_per_file: int
+    has_top_probability: bool = False
+    """A job that began without those columns goes on without, so that all its files are alike."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +45,28 @@ class ScoreFolder:
     root: Location
     suffix: str
     rows_per_file: int
+    has_top_probability: bool = True
 
     @classmethod
     def claim(cls, out: Path | Location, plan: ScoringPlan, rows_per_file: int) -> Self:
         """Takes a folder for a job. One that an earlier run began keeps that run's `rows_per_file`."""
-        job = StoredJob(model=plan.model.uri, fingerprints=plan.fingerprints(), rows_per_file=rows_per_file)
+        job = StoredJob(
+            model=plan.model.uri,
+            fingerprints=plan.fingerprints(),
+            rows_per_file=rows_per_file,
+            has_top_probability=True,
+        )
         root = Location.at(out)
         if (root / JOB).is_file():
             earlier = SCORES_FORMAT.read(StoredJob, root / JOB)
             for name, digest in job.fingerprints.items():
                 if earlier.fingerprints.get(name) != digest:
+                    what = name.replace("--format", "--keep-text, --format")  # stored jobs hold the name
                     raise InputError(
-                        f"{root} holds scores from a job with another {name}. Repeat that job, on "
+                        f"{root} holds scores from a job with another {what}. Repeat that job, on "
                         f"{earlier.model}, or choose a new folder."
                     )
-            return cls(root, plan.sheet.format, earlier.rows_per_file)
+            return cls(root, plan.sheet.format, earlier.rows_per_file, earlier.has_top_probability)
         if root.is_file() or root.names() - {PROGRESS}:
             raise InputError(f"{root} holds something other than scores. Choose a new or empty folder.")
         (root / JOB).write_bytes(job.model_dump_json(indent=2).encode())

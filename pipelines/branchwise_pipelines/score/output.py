@@ -1,10 +1,11 @@
 """Scored rows as Parquet, CSV or JSON Lines. Every file of a job has the same columns."""
 
+import copy
 import io
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import pyarrow
 import pyarrow.parquet
@@ -17,6 +18,7 @@ from branchwise_pipelines.tables.formulas import inert_csv
 
 OutputFormat = Literal["parquet", "jsonl", "csv"]
 
+TOP_PROBABILITY = "top_probability"
 _TEXT = pyarrow.string()
 _NUMBER = pyarrow.float64()
 
@@ -32,6 +34,7 @@ class Scored(NamedTuple):
     shortened: bool = False
     error: str | None = None
     warnings: str | None = None
+    state: Any = None
 
 
 class OutputColumn(NamedTuple):
@@ -54,15 +57,20 @@ class Sheet:
         recipe: Recipe,
         has_actions: bool,
         escalates: bool = False,
+        keeps_text: bool = False,
     ) -> None:
         self.format = format
         self.ids = ids
+        self.keeps_text = keeps_text
+        self.has_top_probability = True
         self._shortens = recipe.too_long != "reject"
         self._columns = [
             OutputColumn("source_file", _TEXT, ("source_file",)),
             OutputColumn("source_line", pyarrow.int64(), ("source_line",)),
             *(OutputColumn(name, pyarrow.int64() if name in integer_ids else _TEXT, (name,)) for name in ids),
         ]
+        if keeps_text:
+            self._columns.append(OutputColumn("state", _TEXT, ("state",)))
         if format == "jsonl":
             self._columns.append(OutputColumn("answers", _TEXT, ("answers",)))
         else:
@@ -78,20 +86,29 @@ class Sheet:
                 f"Two columns of the output would be named {name!r}. Rename the id or the question."
             )
 
-    def encode(self, rows: Sequence[Scored]) -> bytes:
+    def without_top_probability(self) -> Self:
+        sheet = copy.copy(self)
+        sheet.has_top_probability = False
+        sheet._columns = [column for column in self._columns if column.path[2:] != (TOP_PROBABILITY,)]
+        return sheet
+
+    def _values(self, rows: Sequence[Scored]) -> dict[str, list[Any]]:
         documents = [self._document(row) for row in rows]
-        if self.format == "jsonl":
-            lines = "".join(json.dumps(document, ensure_ascii=False) + "\n" for document in documents)
-            return lines.encode(errors="backslashreplace")
-        table = {
-            column.name: [_value(document, column) for document in documents] for column in self._columns
-        }
-        if self.format == "csv":
-            return inert_csv(table)
-        buffer = io.BytesIO()
+        return {column.name: [_value(document, column) for document in documents] for column in self._columns}
+
+    def table(self, rows: Sequence[Scored]) -> pyarrow.Table:
         schema = pyarrow.schema((column.name, column.type) for column in self._columns)
+        return pyarrow.table(self._values(rows), schema)
+
+    def encode(self, rows: Sequence[Scored]) -> bytes:
+        if self.format == "jsonl":
+            lines = "".join(json.dumps(self._document(row), ensure_ascii=False) + "\n" for row in rows)
+            return lines.encode(errors="backslashreplace")
+        if self.format == "csv":
+            return inert_csv(self._values(rows))
+        buffer = io.BytesIO()
         try:
-            pyarrow.parquet.write_table(pyarrow.table(table, schema), buffer)
+            pyarrow.parquet.write_table(self.table(rows), buffer)
         except (pyarrow.ArrowException, OverflowError):
             raise InputError(
                 f"{rows[0].file}: an id is not a 64-bit integer, as the first was. Use --format jsonl."
@@ -104,6 +121,7 @@ class Sheet:
             "source_file": row.file,
             "source_line": row.line,
             **row.ids,
+            **({"state": row.state} if self.keeps_text else {}),
             "answers": row.answers,
             **flags,
             "warnings": row.warnings,
@@ -119,6 +137,7 @@ def _answer_columns(recipe: Recipe, has_actions: bool, escalates: bool) -> Itera
     for name, question in questions.items():
         answer = ("answers", name)
         yield OutputColumn(name, _TEXT if question.type == "choice" else _NUMBER, (*answer, question.type))
+        yield OutputColumn(f"{name}.{TOP_PROBABILITY}", _NUMBER, (*answer, TOP_PROBABILITY))
         if escalates:
             yield OutputColumn(f"{name}.model", _TEXT, (*answer, "x_model"))
         if has_actions or escalates:

@@ -52,11 +52,14 @@ class ScoringPlan:
         left_out: Any = {"spec": {"questions"}}
         if isinstance(self.model.ref, BaseRef | ForeignRef):  # each machine makes its manifest anew
             left_out["created"] = True
+        columns = [self.sheet.ids, self.sheet.format, self.precision]
+        if self.sheet.keeps_text:
+            columns.append("--keep-text")
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
             "set of questions": [self.recipe.model_dump_json(exclude=_ONLY_FOR_TRAINING), code],
-            "choice of --id, --format or --precision": [self.sheet.ids, self.sheet.format, self.precision],
+            "choice of --id, --format or --precision": columns,
         }
         return {
             name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()
@@ -82,6 +85,7 @@ def make_plan(
     output: OutputFormat = "parquet",
     precision: Precision = "auto",
     out: Path | Location | None = None,
+    keeps_text: bool = False,
 ) -> ScoringPlan:
     ingested = Dataset.find(data)
     is_dataset = ingested is not None
@@ -128,5 +132,7 @@ def make_plan(
     except InputError as error:
         logger.warning("Warning: what it would escalate gets the action review. %s", error)
     manifest = resolved.manifest
-    sheet = Sheet(output, ids, integer_ids, asked, bool(manifest.policies), bool(manifest.escalation))
+    sheet = Sheet(
+        output, ids, integer_ids, asked, bool(manifest.policies), bool(manifest.escalation), keeps_text
+    )
     return ScoringPlan(resolved, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

@@ -1,5 +1,8 @@
 """Fine-tuning on Ray Train with DeepSpeed."""
 
+from typing import Any
+
+from branchwise.lifecycle.report.sentences import handling_of
 from branchwise.lifecycle.results import Evaluation, Result
 
 
@@ -39,3 +42,18 @@ class RunResult(Evaluation):
     """The rules of the default policy that the version fails on the validation split."""
     promoted: bool | None = None
     """If the recipe has `promote_to`, whether the policy let the version take that alias."""
+
+    def summary(self) -> list[str]:
+        """Returns a sentence for each question, and then the verdict."""
+        is_agreement = bool(self.agreement_with)
+        lines = [
+            f"{name}: {handling_of(figures, is_agreement)}" for name, figures in self.by_question.items()
+        ]
+        if self.failed_rules:
+            return [*lines, f"The gate refuses {self.model}:", *(f"  {rule}" for rule in self.failed_rules)]
+        caveat = ", on its agreement with the teacher alone" if is_agreement else ""
+        return [*lines, f"{self.model} passes the gate{caveat}."]
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """What a notebook shows, in place of every field."""
+        printer.text("\n".join([*self.summary(), f"The report is {self.report}"]))

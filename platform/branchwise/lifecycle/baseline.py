@@ -35,7 +35,8 @@ def frozen_baseline(
 ) -> FrozenBaseline | None:
     """Fits the baseline to the fixed questions, and compares it with the model's answers in `test`.
 
-    `training` must be in random order, since it is read only as far as the budget.
+    It sets their `frozen_is_right`. `training` must be in random order, since it is read only as far as the
+    budget.
     """
     fixed = {content_key(known.question) for known in trained if not known.varies}
     predictions = [prediction for prediction in test if content_key(prediction.question) in fixed]
@@ -83,7 +84,8 @@ def _compared(
             key = content_key(prediction.question)
             logits = classifiers[key] @ F.pad(vector, (0, 1), value=1.0)
             winner = by_question[key].outcomes[int(logits.argmax())]
-            baseline_right.append(winner == prediction.question.outcomes[prediction.gold])
+            prediction.frozen_is_right = winner == prediction.question.outcomes[prediction.gold]
+            baseline_right.append(prediction.frozen_is_right)
             model_right.append(prediction.answer == prediction.gold)
     if not model_right:
         return None

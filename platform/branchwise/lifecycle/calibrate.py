@@ -127,7 +127,7 @@ def calibrate(name: str, data: Data) -> Evaluation:
     warn_if_doubtful(fitted.manifest.temperatures)
     # Without the guard, which now knows these very states and would flag none.
     evaluation = evaluation_of(fitted.with_manifest(profile=None), predictor.escalated(fitted, predictions))
-    evaluation.model = store(fitted, guard, evaluation.headline("calibration"), records)
+    evaluation.model = store(fitted, "calibrated", guard, evaluation.headline("calibration"), records)
     return evaluation
 
 
@@ -174,9 +174,11 @@ def stop_escalating(name: str) -> ModelResult:
 
 def _stored_anew(model: ResolvedModel, metrics: dict[str, float], fitted_on: SourcedRecords = ()) -> str:
     """Stores a model that answers otherwise than its parent, and so keeps none of that one's figures."""
+    escalation = model.manifest.escalation
+    change = f"escalating to {escalation.to}" if escalation else "no longer escalating"
     if isinstance(model.ref, VersionRef):
-        return register_successor(model, model.guard, metrics, fitted_on)
-    return store(model, model.guard, metrics)
+        return register_successor(model, change, model.guard, metrics, fitted_on)
+    return store(model, change, model.guard, metrics)
 
 
 def _judged_apart(predictions: list[Prediction]) -> list[Prediction]:
@@ -222,5 +224,5 @@ def set_costs(
     priced = model.with_manifest(policies=policies)
     result.costs = [CostSweep(**sweep) for sweep in thresholds.sweep(predictions, priced.manifest)]
     if not is_dry_run:
-        result.model = store(priced, model.guard, {})
+        result.model = store(priced, "with costs", model.guard, {})
     return result

@@ -7,11 +7,11 @@ from statistics import fmean
 
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import SourcedRecords
-from branchwise.lifecycle import report
 from branchwise.lifecycle.judge import Champion, champion_of, judge
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, trained_on
+from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.lifecycle.results import (
     CheckResult,
@@ -19,10 +19,12 @@ from branchwise.lifecycle.results import (
     Escalations,
     Evaluation,
     OutOfScope,
+    QuestionMetrics,
     TeacherAgreement,
 )
 from branchwise.quality import letters, metrics, thresholds, truth
 from branchwise.quality.guard import Guard
+from branchwise.quality.handling import Handled, handled_by_costs
 from branchwise.quality.predictions import Prediction, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage.location import Location
@@ -42,6 +44,7 @@ def evaluation_of(
         temperature=calibration.temperature,
         finer_temperatures=calibration.finer,
         costs=[CostSweep(**sweep) for sweep in thresholds.sweep(predictions, model.manifest)],
+        by_question=_by_question(model, predictions, error_rate),
         **metrics.measure(predictions, calibration, error_rate),
     )
     teachers = truth.teachers_in(taught)
@@ -64,6 +67,27 @@ def evaluation_of(
             accuracy=fmean(answer == each.gold for answer, each in zip(own, predictions, strict=True)),
         )
     return evaluation
+
+
+def _by_question(
+    model: ResolvedModel, predictions: list[Prediction], error_rate: float
+) -> dict[str, QuestionMetrics]:
+    table = metrics.tabulate(predictions, model.manifest.temperatures)
+    figures = {}
+    for name, rows in metrics.rows_by_question(predictions).items():
+        asked = [predictions[row] for row in rows]
+        by_costs = handled_by_costs(asked, model.manifest, model.questions, model.guard)
+        # A fixed threshold, since the best one for these very records would flatter the model.
+        handled = by_costs or Handled.from_threshold(table[rows], metrics.CONFIDENT)
+        figures[name] = QuestionMetrics(
+            **metrics.summarise(table[rows], error_rate),
+            threshold=None if by_costs else metrics.CONFIDENT,
+            handled=handled.acted_on,
+            handled_wrongly=handled.wrong,
+        )
+        if frozen := [each.frozen_is_right for each in asked if each.frozen_is_right is not None]:
+            figures[name].frozen_encoder = fmean(frozen)
+    return figures
 
 
 def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | None:
@@ -96,9 +120,12 @@ def with_baseline(
     error_rate: float = metrics.DEFAULT_ERROR_RATE,
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
-    """Returns the evaluation, with the untrained backbone's accuracy on a sample of the same questions."""
+    """Returns the evaluation, with the speed, and the untrained backbone's accuracy on a sample."""
     predictor.ask_by_letter(model, truth.to_judge_on(predictions, 1), letter_questions)
-    return evaluation_of(model, predictions, error_rate)
+    evaluation = evaluation_of(model, predictions, error_rate)
+    if speed := predictor.speed_of(model):
+        evaluation.speed = speed
+    return evaluation
 
 
 def evaluate(
@@ -122,7 +149,7 @@ def evaluate(
     evaluation.trained_on = len(repeats)
     if folder and judgement:
         judged_on = "the given records, under the default policy"
-        page = report.render(judgement, predictions, "the given records", judged_on, evaluation)
+        page = Report.of(judgement, predictions, "the given records", judged_on, evaluation).html()
         evaluation.checks = judgement.checks
         evaluation.report = str(folder / "report.html")
         (folder / "report.html").write_bytes(page.encode())

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from branchwise.artifacts.ref import CHAMPION, VersionRef
-from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.lifecycle import rules
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
-from branchwise.lifecycle.records import unseen, validation_records
+from branchwise.lifecycle.records import pooled, unseen, validation_records
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results import Rule
 from branchwise.lifecycle.rules import Judgement
@@ -73,26 +72,6 @@ def _every_task(registry: "Registry", uri: str, earlier: list[str]) -> SourcedRe
             stored = validation_records(registry, other)
             records += [(place, record) for place, record in stored if record.task not in known]
     return records
-
-
-def _with_the_champions(records: SourcedRecords, champion_records: SourcedRecords) -> SourcedRecords:
-    """Adds the champion's questions that `records` lack, so a task only it trained on is compared too."""
-    known = {
-        (record.state_hash(), content_key(question))
-        for _, record in records
-        for question in record.questions.values()
-    }
-    more = []
-    for place, record in champion_records:
-        state = record.state_hash()
-        new = {
-            name: question
-            for name, question in record.questions.items()
-            if (state, content_key(question)) not in known
-        }
-        if new:
-            more.append((place, record.model_copy(update={"questions": new})))
-    return [*records, *more]
 
 
 def _judge_costs(result: Judgement, champion: ResolvedModel, policy: Policy) -> None:
@@ -196,8 +175,9 @@ def judge(
         either = truth.records_to_judge_on(unseen([*records, *champion.records], seen))
         are_taught = bool(truth.only(either, are_taught=True))
         records = truth.only(records, are_taught)
-        pooled = _with_the_champions(records, truth.only(champion.records, are_taught))
-        shared = unseen(pooled, seen)
+        # With the champion's, so that a task that only it trained on is compared too.
+        both = pooled(records, truth.only(champion.records, are_taught))
+        shared = unseen(both, seen)
         if not shared:
             raise BranchwiseError("There are no records that neither trained on. Give --data.")
         model_answers = [
@@ -206,7 +186,7 @@ def judge(
             if prediction.record.state_hash() not in seen
             and bool(prediction.question.taught_by) == are_taught
         ]
-        model_answers += predictor.predict(model, unseen(pooled[len(records) :], seen))
+        model_answers += predictor.predict(model, unseen(both[len(records) :], seen))
         champion_answers = predictor.predict(champion.model, shared)
     except BranchwiseError as error:
         result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))
@@ -219,7 +199,7 @@ def judge(
         result.rules.append(rule)
         if rule.passed and difference.finding == "unsure":
             result.notes.append(f"{rule.name} passes unproven: {rule.detail}")
-    lost = {record.task for _, record in pooled} - {record.task for _, record in shared}
+    lost = {record.task for _, record in both} - {record.task for _, record in shared}
     is_judged = policy.per_task.accuracy is not None or policy.per_task.nll is not None
     for task in sorted(lost):
         why = "One of the two trained on all its records, so it cannot be compared."
@@ -227,6 +207,6 @@ def judge(
             result.rules.append(Rule(f"per_task of {task!r}", False, f"{why} Give --data."))
         else:
             result.notes.append(f"The task {task!r} is left out. {why}")
-    if left_out := len(pooled) - len(shared):
+    if left_out := len(both) - len(shared):
         result.notes.append(f"The comparison leaves out {left_out:,} records that one of the two trained on.")
     return result

@@ -4,7 +4,9 @@ import gc
 import logging
 import math
 import sys
+import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,6 +19,7 @@ from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.results import Speed
 from branchwise.lifecycle.topics import EncodeStates, state_encoder
 from branchwise.model.engine import Engine
 from branchwise.quality import letters
@@ -82,6 +85,10 @@ class Predictor(ABC):
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], most: int) -> None:
         """Sets `letter_is_right` on up to `most` predictions of each task."""
 
+    def speed_of(self, model: ResolvedModel) -> Speed | None:
+        """Returns how fast the model has answered so far, if that was measured."""
+        return None
+
     def predict(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         """Returns the answers that callers would get, some of which may be a larger model's."""
         return self.escalated(model, self.predict_alone(model, records))
@@ -135,9 +142,24 @@ class LocalPredictor(Predictor):
 
     def __init__(self) -> None:
         self._engines: dict[str, Engine] = {}
+        self._num_records: dict[str, int] = defaultdict(int)
+        self._seconds: dict[str, float] = defaultdict(float)
 
-    def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterable[list[Tensor]]:
-        return logits_of(self._engine(model), records)
+    def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[list[Tensor]]:
+        engine = self._engine(model)
+        started = time.perf_counter()
+        for rows in logits_of(engine, records):
+            self._seconds[model.uri] += time.perf_counter() - started
+            self._num_records[model.uri] += 1
+            yield rows
+            started = time.perf_counter()
+
+    def speed_of(self, model: ResolvedModel) -> Speed | None:
+        if not self._num_records[model.uri]:
+            return None
+        compute = model.compute("auto")
+        device = compute.device_name() if compute.is_gpu else "the CPU"
+        return Speed(records_a_second=self._num_records[model.uri] / self._seconds[model.uri], device=device)
 
     def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]:
         logger.info("Checking the mechanism")

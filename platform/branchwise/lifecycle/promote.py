@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef
 from branchwise.errors import InputError
-from branchwise.lifecycle import report
 from branchwise.lifecycle.evaluate import with_baseline
 from branchwise.lifecycle.judge import champion_of, judge
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, validation_records
+from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.results import Promotion, Verdict
 from branchwise.registry.aliases import Aliases, check_names
@@ -73,9 +73,8 @@ def gate(
     predictions = judgement.predictions
     evaluation = with_baseline(model, predictions, predictor) if predictions else None
     shown = str(data or "the validation records")
-    page = report.render(
-        judgement, predictions, shown, f"{shown}, under the policy given to promote", evaluation
-    )
+    judged_on = f"{shown}, under the policy given to promote"
+    page = Report.of(judgement, predictions, shown, judged_on, evaluation).html()
     name = f"gate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html"
     path = storage() / "reports" / f"{version.name}-{version.version}-{name}"
     path.write_bytes(page.encode())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from branchwise.artifacts.dataset import Dataset, download_records, read_records
+from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split, load_record
@@ -75,6 +76,26 @@ def trained_on(model: ResolvedModel, records: SourcedRecords) -> list[str]:
 
 def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
     return [(place, record) for place, record in records if record.state_hash() not in seen]
+
+
+def pooled(records: SourcedRecords, others: SourcedRecords) -> SourcedRecords:
+    """Returns the records, and then the others' questions that they lack."""
+    known = {
+        (record.state_hash(), content_key(question))
+        for _, record in records
+        for question in record.questions.values()
+    }
+    more = []
+    for place, record in others:
+        state = record.state_hash()
+        new = {
+            name: question
+            for name, question in record.questions.items()
+            if (state, content_key(question)) not in known
+        }
+        if new:
+            more.append((place, record.model_copy(update={"questions": new})))
+    return [*records, *more]
 
 
 def as_lines(records: SourcedRecords) -> str:

@@ -199,7 +199,7 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
     version = registry.resolve(ref)
     checkpoint = Checkpoint(registry.fetch(version))
     manifest = _with_its_questions(checkpoint, lambda: registry.validation_lines(version))
-    return ResolvedModel(version.ref, f"{version.name}/{version.version}", manifest, checkpoint)
+    return ResolvedModel(version.ref, version.label, manifest, checkpoint)
 
 
 def is_published_folder(folder: str) -> bool:

@@ -99,6 +99,28 @@ class Metrics(Result):
     """The bins behind `ece`, with their counts."""
 
 
+class QuestionMetrics(Metrics):
+    """The figures of one question, and how much of it the model handles with no person."""
+
+    threshold: float | None
+    """The top probability from which an answer counts as handled. Null if the question's costs decide."""
+    handled: int
+    """The number of answers that reach the threshold or, with costs, whose action is not `review`."""
+    handled_wrongly: int
+    """How many of those are wrong."""
+    frozen_encoder: float | None = None
+    """From `run`, the accuracy of a logistic regression on a frozen encoder."""
+
+
+class Speed(Result):
+    """How fast a model answered while it was evaluated."""
+
+    records_a_second: float
+    """From text to logits, in batches, without loading. A larger model's time is not counted."""
+    device: str
+    """What computed them."""
+
+
 def headline(metrics: Metrics, split: str, is_agreement: bool) -> dict[str, float]:
     """Returns the figures that the registry keeps. No agreement goes under a name that truth has."""
     if is_agreement:
@@ -200,6 +222,8 @@ class Evaluation(Metrics, Measured):
     """The temperatures of particular question types and option counts."""
     error_rate: float
     """The error rate that `automatable` allows."""
+    by_question: dict[str, QuestionMetrics]
+    """The metrics by question id. Past the 50 most asked, the others are together."""
     tasks: dict[str, Metrics]
     """The metrics by task."""
     types: dict[str, Metrics]
@@ -231,6 +255,20 @@ class Evaluation(Metrics, Measured):
     escalated: Escalations | None = None
     """If the model escalates, what went to the larger one. The other figures are the pair's."""
 
+    speed: Speed | None = None
+    """How fast it answered, unless the work was spread over Ray."""
+
+    def cuts(self) -> dict[str, dict[str, Metrics]]:
+        """Returns each cut's parts, without those that only repeat the whole, a question or another part."""
+        shown: list[Metrics] = [self, *self.by_question.values()]
+        cuts: dict[str, dict[str, Metrics]] = {}
+        for cut in ("tasks", "slices", "turns", "types", "option_counts", "state_lengths"):
+            for name, part in getattr(self, cut).items():
+                if not any((part.questions, part.nll) == (other.questions, other.nll) for other in shown):
+                    cuts.setdefault(cut, {})[name] = part
+                    shown.append(part)
+        return cuts
+
     def headline(self, split: str) -> dict[str, float]:
         figures = headline(self, split, bool(self.agreement_with))
         if self.taught:
@@ -259,6 +297,72 @@ class CostsResult(Measured):
     """The thresholds that an error rate gave."""
     costs: list[CostSweep]
     """What each question's costs come to on the records."""
+
+
+class SideFigures(Result):
+    """One of two models' figures."""
+
+    accuracy: float
+    """How often the most probable answer is the label."""
+    nll: float
+    """The mean negative log-likelihood."""
+
+
+class PairedFigures(Result):
+    """Two models' figures on the same questions."""
+
+    questions: int
+    """The number of those questions."""
+    first: SideFigures
+    """The first model's figures."""
+    second: SideFigures
+    """The second model's figures."""
+    intervals: dict[str, Interval]
+    """For each figure, the 95% interval of the second's less the first's, from a paired bootstrap."""
+    changed: int
+    """The number of questions that they answer differently."""
+    fixed: int
+    """The number that only the second gets right."""
+    broken: int
+    """The number that only the first gets right."""
+
+
+class ChangedAnswer(Result):
+    """A question that two models answer differently."""
+
+    change: str
+    """`broken`, `fixed` or `still wrong`."""
+    question: str
+    """The question's id."""
+    label: str
+    """The right answer."""
+    first: str
+    """The first model's answer."""
+    first_probability: float
+    """Its probability for that."""
+    second: str
+    """The second model's answer."""
+    second_probability: float
+    """Its probability for that."""
+    state: str
+    """The state, as text."""
+    place: str
+    """The record's file and line."""
+
+
+class ModelComparison(Measured):
+    """Two models on the same records. `model` is the second."""
+
+    first: str
+    """The model that it is compared with."""
+    trained_on: int
+    """The number of records that are left out, since one of the two trained on them."""
+    overall: PairedFigures
+    """The figures of all questions together."""
+    by_question: dict[str, PairedFigures]
+    """The figures by question id."""
+    changes: list[ChangedAnswer]
+    """Every answer that changed: the broken ones first, and within each kind the surest."""
 
 
 class Trial(Result):

@@ -15,7 +15,7 @@ from branchwise.lifecycle.records import as_lines, unseen, validation_records
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.quality.guard import Guard
 from branchwise.storage import checksums
-from branchwise.storage.home import home
+from branchwise.storage.home import home, link_tree
 from branchwise.storage.location import is_uri, storage
 from branchwise.storage.scratch import scratch_folder
 
@@ -31,7 +31,11 @@ def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None)
 
 
 def store(
-    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords = ()
+    model: ResolvedModel,
+    change: str,
+    guard: Guard | None,
+    metrics: Mapping[str, float],
+    fitted_on: SourcedRecords = (),
 ) -> str:
     """Stores the model with its changed manifest, and returns the name that it then has."""
     if isinstance(model.ref, VersionRef):
@@ -43,7 +47,7 @@ def store(
             for name, value in Registry().resolve(model.uri).metrics.items()
             if not metrics or name.endswith((".accuracy", ".agreement", "questions"))
         }
-        return register_successor(model, guard, {**kept, **metrics}, fitted_on)
+        return register_successor(model, change, guard, {**kept, **metrics}, fitted_on)
     if model.checkpoint and isinstance(model.ref, FolderRef) and not is_uri(model.uri):
         write_revision(model.checkpoint.folder, model.manifest, guard)
         return model.uri
@@ -63,9 +67,16 @@ def write_new_folder(model: ResolvedModel, guard: Guard | None) -> str:
 
 
 def register_successor(
-    model: ResolvedModel, guard: Guard | None, metrics: Mapping[str, float], fitted_on: SourcedRecords
+    model: ResolvedModel,
+    change: str,
+    guard: Guard | None,
+    metrics: Mapping[str, float],
+    fitted_on: SourcedRecords,
 ) -> str:
-    """Registers the model's checkpoint and manifest as a child of the version that its `ref` names."""
+    """Registers the model's checkpoint and manifest as a child of the version that its `ref` names.
+
+    `change` says how it differs, for the name of its run.
+    """
     from branchwise.registry.versions import VALIDATION, Registry
 
     assert model.checkpoint
@@ -79,8 +90,11 @@ def register_successor(
             "Warning: %d of these are validation records, which the gate will no longer use.",
             len(stored) - len(fair),
         )
-    with scratch_folder(home()) as folder, registry.run(manifest.name) as run:
-        shutil.copytree(model.checkpoint.folder, folder, dirs_exist_ok=True)
+    with (
+        scratch_folder(home()) as folder,
+        registry.run(manifest.name, about=f"{model.name}, {change}") as run,
+    ):
+        link_tree(model.checkpoint.folder, folder)
         write_revision(folder, manifest, guard)
         run.log_metrics({"temperature": manifest.temperatures.temperature, **metrics})
         uri = registry.register(folder, run, metrics, {VALIDATION: as_lines(fair)}).uri

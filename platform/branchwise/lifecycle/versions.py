@@ -60,7 +60,7 @@ def import_model(name: str) -> ModelResult:
         assert checkpoint
         # Only loading shows whether others' files fit together. In bf16, that mostly just maps them.
         weights.load(checkpoint, Compute.for_training("bf16"))
-        folder = checkpoint.folder
+        return ModelResult(model=import_version(Registry(), checkpoint.folder, name).uri)
     return ModelResult(model=import_version(Registry(), folder).uri)
 
 

@@ -23,6 +23,8 @@ from branchwise.quality.predictions import Prediction
 ECE_BINS = 10
 CONFIDENT = 0.9
 DEFAULT_ERROR_RATE = 0.05
+MOST_QUESTIONS = 50
+OTHER_QUESTIONS = "(other questions)"
 _LENGTHS = (0, 100, 300, 1_000, 3_000, 10_000, 30_000)
 
 _MEASURED = (
@@ -217,6 +219,21 @@ def rows_by(cut: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]
         for key in CUTS[cut](prediction):
             rows[key].append(row)
     return {name: numbers for (_, name), numbers in sorted(rows.items())}
+
+
+def rows_by_question(predictions: Sequence[Prediction]) -> dict[str, list[int]]:
+    """Groups by question id, led by its task where tasks share an id. Past the limit, the rarest are one."""
+    asked = [(prediction.record.task, prediction.question_id) for prediction in predictions]
+    counts = Counter(asked)
+    tasks_of_id = Counter(question_id for _, question_id in counts)
+    names = {
+        (task, question_id): question_id if tasks_of_id[question_id] == 1 else f"{task}: {question_id}"
+        for (task, question_id), _ in counts.most_common(MOST_QUESTIONS)
+    }
+    rows = defaultdict(list)
+    for row, key in enumerate(asked):
+        rows[names.get(key, OTHER_QUESTIONS)].append(row)
+    return dict(sorted(rows.items(), key=lambda pair: pair[0] == OTHER_QUESTIONS))
 
 
 def measure(

@@ -29,6 +29,8 @@ class Prediction:
     """For a conversation, how many turns had been read."""
     letter_is_right: bool | None = None
     """Whether the untrained backbone answered rightly. None where it was not asked."""
+    frozen_is_right: bool | None = None
+    """The same, for the frozen-encoder baseline."""
     vector: np.ndarray | None = None
     """The state's, for the guard."""
     own_answer: int | None = None

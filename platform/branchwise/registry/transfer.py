@@ -56,7 +56,7 @@ def _keep_or_mend(registry: Registry, version: Version, checkpoint: Path, sums: 
         logger.info("The registry had a damaged copy of it, which is now mended.")
 
 
-def import_version(registry: Registry, folder: Path) -> Version:
+def import_version(registry: Registry, folder: Path, origin: str | None = None) -> Version:
     """Registers an export or a checkpoint folder. Files that are registered already make no new version."""
     if links := [path for path in folder.rglob("*") if path.is_symlink()]:
         raise InputError(f"{links[0]} is a link, and may lead out of the folder. Copy the file in its place.")
@@ -87,7 +87,7 @@ def import_version(registry: Registry, folder: Path) -> Version:
     backbone = manifest.spec.backbone.name
     if not manifest.has_full_weights and Path(backbone).is_absolute():
         logger.warning("Warning: wherever it is used, its backbone must be at %s.", backbone)
-    with registry.run(manifest.name) as run:
+    with registry.run(manifest.name, about=f"imported from {origin or export.model}") as run:
         run.log_document(export.model_dump(), EXPORT)
         run.log_metrics(export.metrics)
         return registry.register(checkpoint, run, export.metrics, evidence)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
@@ -18,14 +20,14 @@ from mlflow.models import Model
 from branchwise.artifacts.ref import AliasRef, RegisteredRef, VersionRef, parse_registered_ref
 from branchwise.contract.hashing import stable_hash
 from branchwise.errors import BranchwiseError, InputError, error_prefix, suggest
-from branchwise.formats.manifest import Manifest
+from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
 from branchwise.storage import checksums
-from branchwise.storage.home import MAKE_ROOM, downloaded, home
+from branchwise.storage.home import MAKE_ROOM, downloaded, home, link_tree
 from branchwise.storage.location import refuse_secret
-from branchwise.storage.scratch import scratch_folder
+from branchwise.storage.scratch import scratch_folder, staged
 
 VERSION_FORMAT = StoredFormat("the registered version")
 FORMAT_TAG = "branchwise.format_version"
@@ -35,6 +37,7 @@ DIGEST_TAG = "branchwise.sha256"
 GATE_TAG = "branchwise.gate"
 VALIDATION = "validation.jsonl"
 REPORT = "report.html"
+LONGEST_RUN_NAME = 250
 
 _EMPTY = "It is empty: `branchwise run` registers a model."
 
@@ -60,6 +63,11 @@ class Version:
         return VersionRef(self.name, self.version)
 
     @property
+    def label(self) -> str:
+        """What responses call it."""
+        return f"{self.name}/{self.version}"
+
+    @property
     def uri(self) -> str:
         return str(self.ref)
 
@@ -76,9 +84,10 @@ class Registry:
             self.client = MlflowClient(self._uri, self._uri)
 
     @contextmanager
-    def run(self, name: str, resumed_id: str | None = None) -> Iterator[Run]:
+    def run(self, name: str, resumed_id: str | None = None, about: str = "registered") -> Iterator[Run]:
+        """Holds a run of the model open. A new one is called `NAME: about`."""
         with reported():
-            run = Run(self.client, resumed_id or self._create_run(name))
+            run = Run(self.client, resumed_id or self._create_run(name, about))
             if resumed_id:
                 run.set_status("RUNNING")
             try:
@@ -92,18 +101,24 @@ class Registry:
         """Returns the run's page on the tracking server, or None if there is no server."""
         return f"{self._uri.rstrip('/')}/#/runs/{run.id}" if self._uri.startswith("http") else None
 
-    def _create_run(self, name: str) -> str:
+    def _create_run(self, name: str, about: str) -> str:
         if experiment := self.client.get_experiment_by_name(name):
             experiment_id = experiment.experiment_id
         else:
             location = (self._artifacts / name).as_uri() if self._artifacts else None
             experiment_id = self.client.create_experiment(name, location)
-        return self.client.create_run(experiment_id).info.run_id
+        return self.client.create_run(
+            experiment_id, run_name=f"{name}: {about}"[:LONGEST_RUN_NAME]
+        ).info.run_id
 
     def store(self, checkpoint: Path, sums: Mapping[str, str], run: Run) -> None:
         try:
             with reported():
-                self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
+                stored = _in_the_home(f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint")
+                if stored:
+                    _store_here(checkpoint, stored)
+                else:
+                    self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
         except OSError as error:
             raise BranchwiseError(f"Cannot store the checkpoint: {str(error)[:500]}. {MAKE_ROOM}") from None
         run.log_document(sums, f"checkpoint/{checksums.FILE}")
@@ -135,24 +150,33 @@ class Registry:
             self.store(checkpoint, sums, run)
             for name, text in (evidence or {}).items():
                 run.log_text(text, name)
-            source = f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint"
+            info = self.client.get_run(run.id).info
             try:
                 self.client.create_registered_model(manifest.name)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-            return _version(self.client.create_model_version(manifest.name, source, run.id, tags), {})
+            source = f"{info.artifact_uri}/checkpoint"
+            version = _version(self.client.create_model_version(manifest.name, source, run.id, tags), {})
+            about = info.run_name.removeprefix(f"{manifest.name}: ")
+            self.client.update_run(run.id, name=f"{version.label}: {about}"[:LONGEST_RUN_NAME])
+        return version
 
-    def versions(self) -> list[Version]:
+    def entries(self) -> list[Any]:
+        """Returns MLflow's entry for every version, whoever registered it."""
+        entries = []
+        token = None
         with reported():
-            entries = []
-            token = None
             while True:
                 page = self.client.search_model_versions(page_token=token)
-                entries += [entry for entry in page if _is_readable(entry)]
+                entries += page
                 token = page.token
                 if not token:
-                    break
+                    return entries
+
+    def versions(self) -> list[Version]:
+        entries = list(filter(_is_readable, self.entries()))
+        with reported():
             names = {entry.name for entry in entries}
             aliases = {name: self.client.get_registered_model(name).aliases for name in names}
         versions = [_version(entry, aliases[entry.name]) for entry in entries]
@@ -202,11 +226,11 @@ class Registry:
 
     def fetch(self, version: Version) -> Path:
         """Returns a local copy of the checkpoint, downloaded once and checked against its checksums."""
-        key = f"{stable_hash(version.source) % 2**64:016x}"
 
         def is_whole(folder: Path) -> bool:
             return version.digest in (None, checksums.digest(checksums.of(_checkpoint_in(folder))))
 
+        key = download_key(version.source)
         return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder), is_whole))
 
     def verify(self, version: Version) -> None:
@@ -220,6 +244,20 @@ class Registry:
             ) from None
 
     def _download(self, version: Version, folder: Path) -> None:
+        stored = _in_the_home(version.source)
+        if stored and stored.is_dir():
+            link_tree(stored, folder)
+        else:
+            self._download_with_mlflow(version, folder)
+        if version.digest:
+            try:
+                checksums.verify(_checkpoint_in(folder), version.uri, version.digest)
+            except InputError as error:
+                raise InputError(
+                    f"{error} Run `branchwise models import` on its checkpoint folder or its export."
+                ) from None
+
+    def _download_with_mlflow(self, version: Version, folder: Path) -> None:
         with reported():
             try:
                 download_artifacts(f"{version.source}/", dst_path=str(folder), tracking_uri=self._uri)
@@ -231,13 +269,12 @@ class Registry:
                 if cause:
                     raise OSError(cause[0]) from None
                 raise
-        if version.digest:
-            try:
-                checksums.verify(_checkpoint_in(folder), version.uri, version.digest)
-            except InputError as error:
-                raise InputError(
-                    f"{error} Run `branchwise models import` on its checkpoint folder or its export."
-                ) from None
+
+    def manifest_text(self, source: str) -> str:
+        """Returns the manifest of the version that is stored there, and downloads nothing else."""
+        with reported(), tempfile.TemporaryDirectory() as folder:
+            file = download_artifacts(f"{source}/{MANIFEST}", dst_path=folder, tracking_uri=self._uri)
+            return Path(file).read_text("utf-8")
 
     def run_of(self, version: Version) -> Run:
         return Run(self.client, version.run_id)
@@ -255,6 +292,27 @@ class Registry:
                 name: Path(self.client.download_artifacts(version.run_id, name, folder)).read_text("utf-8")
                 for name in names
             }
+
+
+def download_key(source: str) -> str:
+    return f"{stable_hash(source) % 2**64:016x}"
+
+
+def _in_the_home(uri: str) -> Path | None:
+    """Returns the path of the embedded registry's artifact, or None for any other."""
+    path = Path(unquote(uri.removeprefix("file://")))
+    return path if uri.startswith("file://") and path.is_relative_to(home()) else None
+
+
+def _store_here(checkpoint: Path, stored: Path) -> None:
+    """Shares the home's own files. Any other is copied, since its owner may yet write to it."""
+    with staged(stored, replace=True) as scratch:
+        if checkpoint.resolve().is_relative_to(home()):
+            link_tree(checkpoint, scratch)
+        else:
+            shutil.copytree(checkpoint, scratch, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        for name in checksums.NOT_SUMMED:  # MLflow would write into the shared file
+            (scratch / name).unlink(missing_ok=True)
 
 
 def _is_readable(entry: Any) -> bool:

@@ -155,6 +155,10 @@ class Location:
         listed = self._listed(is_deep=True)
         return {name: f"{self} {_version(info)}" for name, info in listed.items() if info.is_file}
 
+    def size(self) -> int:
+        """Returns the bytes of all the files in this folder."""
+        return sum(info.size for info in self._listed(is_deep=True).values() if info.is_file)
+
     def read_bytes(self) -> bytes:
         with self._opened() as (filesystem, path), filesystem.open_input_stream(path, None) as file:
             return bytes(file.read())
@@ -261,6 +265,10 @@ class Location:
             ):
                 raise InputError("it does not list this folder's files. Copy it again from its source.")
         return sums
+
+    def file_sums(self) -> dict[str, str]:
+        """Returns the checksums of a folder's files: for a store, as they were when it was written."""
+        return checksums.of(Path(self.location)) if self.is_path else self._sums() or {}
 
     def is_whole(self) -> bool:
         """Whether `written` or `upload` got to the end."""

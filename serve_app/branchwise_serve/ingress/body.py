@@ -55,15 +55,20 @@ class Refusal(Exception):
         self.reason = reason or error_type
         self.message = message
         self.cause = cause
-        self._detail = faults or {"error_type": error_type, "message": message}
+        self.error_type = error_type
+        self.faults = faults
         self._retry_seconds = retry_seconds
 
-    def response(self) -> JSONResponse:
+    def headers(self) -> dict[str, str]:
         headers = {"www-authenticate": "Bearer"} if self.status == 401 else {}
         if self.status in (429, 503, 529):
             headers["retry-after"] = str(math.ceil(self._retry_seconds))
             headers["retry-after-ms"] = str(math.ceil(1000 * self._retry_seconds))
-        return JSONResponse({"detail": self._detail}, self.status, headers)
+        return headers
+
+    def response(self) -> JSONResponse:
+        detail = self.faults or {"error_type": self.error_type, "message": self.message}
+        return JSONResponse({"detail": detail}, self.status, self.headers())
 
 
 def _check_size(size: int) -> None:

@@ -12,11 +12,13 @@ from branchwise.contract.requests import WireRequest
 from branchwise.errors import InputError, suggest
 from branchwise.formats.decision_log import Outcomes, new_request_id
 from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise_serve import console
 from branchwise_serve.ingress import openapi
 from branchwise_serve.ingress.body import Reader, Refusal
 from branchwise_serve.ingress.decision_log import DecisionLogger, OutcomeWriter
 from branchwise_serve.ingress.dispatch import Dispatcher, Routed, refusal_of
 from branchwise_serve.ingress.listener import ARRIVED
+from branchwise_serve.ingress.openai_envelope import DecisionRequest, error_response
 from branchwise_serve.ingress.pace import Pace
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.ingress.view import View
@@ -26,6 +28,7 @@ from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
 
 DECIDE = "/v1/systemone"
+DECIDE_AS_OPENAI = "/v1/decisions"
 OUTCOMES = "/v1/outcomes"
 BEHIND = Refused("ingress_behind", "The ingress is behind. Try again shortly.")
 
@@ -51,6 +54,7 @@ class Routes:
             self._outcome_writer = OutcomeWriter(settings.decisions)
         self._routes: dict[str, tuple[str, Callable[[Request], Awaitable[Response]]]] = {
             DECIDE: ("POST", self._decide),
+            DECIDE_AS_OPENAI: ("POST", self._decide_as_openai),
             OUTCOMES: ("POST", self._outcomes),
             "/v1/models": ("GET", self._models),
             "/status": ("GET", self._status),
@@ -59,16 +63,19 @@ class Routes:
             "/metrics": ("GET", self._metrics),
             "/openapi.json": ("GET", self._openapi),
         }
+        self._no_such_route = f"There is no such route. Use {', '.join(self._routes)}."
+        if not settings.no_console:
+            self._routes |= {path: ("GET", page.respond) for path, page in console.pages().items()}
 
     async def respond(self, http: Request) -> Response:
         arrived = http.scope.setdefault(ARRIVED, time.monotonic())
-        path = http.scope["path"].removeprefix(http.scope.get("root_path", ""))
+        path = http.scope["path"].removeprefix(http.scope.get("root_path", "")) or "/"
         logged = {"request_id": new_request_id(), "model": "", "status": 499}
         http.state.logged = logged
         method, handler = self._routes.get(path, (None, None))
         try:
             if handler is None:
-                raise Refusal(404, "not_found", f"There is no such route. Use {', '.join(self._routes)}.")
+                raise Refusal(404, "not_found", self._no_such_route)
             if http.method != method and (http.method, method) != ("HEAD", "GET"):
                 raise Refusal(405, "method_not_allowed", f"Use {method} for {path}.")
             response = await handler(http)
@@ -78,15 +85,15 @@ class Routes:
             refusal = error if isinstance(error, Refusal) else _unexpected(error)
             # It would hold this frame, which holds it. Under overload, collecting those stalls the loop.
             error.__traceback__ = None
-            response = refusal.response()
-            logged["status"] = refusal.status
+            response = error_response(refusal) if path == DECIDE_AS_OPENAI else refusal.response()
+            logged["status"] = response.status_code
             if refusal.status == 405:
                 response.headers["allow"] = str(method)
             logged |= {"reason": refusal.reason, "cause": refusal.cause}
         else:
             logged["status"] = response.status_code
         finally:  # 499 stays for a caller who has gone
-            if path in (DECIDE, OUTCOMES) or logged["status"] in (401, 500):
+            if path in (DECIDE, DECIDE_AS_OPENAI, OUTCOMES) or logged["status"] in (401, 500):
                 self._record(path, logged, time.monotonic() - arrived)
         response.headers.append("x-typesafe-request-id", str(logged["request_id"]))
         response.headers.append("x-branchwise-ingress", self._view.id)
@@ -96,7 +103,7 @@ class Routes:
         monitor = self._monitor
         model = logged["model"]
         monitor.log("request", path=path, ms=round(1000 * seconds, 1), ingress=self._view.id, **logged)
-        if path == DECIDE:
+        if path in (DECIDE, DECIDE_AS_OPENAI):
             monitor.requests.labels(model, logged["status"]).inc()
             if logged["status"] == 200:
                 monitor.latency.labels(model, "total").observe(seconds)
@@ -125,29 +132,45 @@ class Routes:
             return BEHIND
         return QUEUE_FULL if all(pool.refuses(size) for pool in self._front_pools) else None
 
-    async def _decide(self, http: Request) -> Response:
+    def _admit_decision(self, http: Request) -> float:
+        """Returns the seconds that the request has waited. The time to send its body is not waiting."""
         self._admit(http)
         if refused := self._no_room(http):
             routes = self._view.table.routes
             http.state.logged["model"] = routes[0].model.name if len(routes) == 1 else ""
             raise refusal_of(refused)
-        waited = time.monotonic() - http.scope[ARRIVED]
+        return float(time.monotonic() - http.scope[ARRIVED])
+
+    async def _decide(self, http: Request) -> Response:
+        waited = self._admit_decision(http)
         async with self._reader.request(http, WireRequest) as (request, size):
-            number = self._view.names.get(request.model)
-            if number is None:
-                name = request.model[:100]
-                raise Refusal(
-                    400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._view.names)}"
-                )
-            table = self._view.table
-            route = table.routes[number]
-            http.state.logged["model"] = route.model.name
-            if request.x_ask:
-                request = _spelled_out(route.model, request)
-                size = len(request.model_dump_json())
-            # The time that the caller took to send the body is not waiting.
-            routed = Routed(request, size, time.monotonic() - waited, table, route)
-            model, answered = await self._dispatcher.answer(routed)
+            body, headers = await self._answer(http, request, size, waited)
+        return Response(body, media_type="application/json", headers=headers)
+
+    async def _decide_as_openai(self, http: Request) -> Response:
+        waited = self._admit_decision(http)
+        async with self._reader.request(http, DecisionRequest) as (envelope, size):
+            body, headers = await self._answer(http, envelope.request, size, waited)
+        return Response(envelope.reply(body), media_type="application/json", headers=headers)
+
+    async def _answer(
+        self, http: Request, request: WireRequest, size: int, waited: float
+    ) -> tuple[str, dict[str, str]]:
+        """Returns a System One response's body, and its headers."""
+        number = self._view.names.get(request.model)
+        if number is None:
+            name = request.model[:100]
+            raise Refusal(
+                400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._view.names)}"
+            )
+        table = self._view.table
+        route = table.routes[number]
+        http.state.logged["model"] = route.model.name
+        if request.x_ask:
+            request = _spelled_out(route.model, request)
+            size = len(request.model_dump_json())
+        routed = Routed(request, size, time.monotonic() - waited, table, route)
+        model, answered = await self._dispatcher.answer(routed)
         phases = {phase: round(1000 * seconds, 1) for phase, seconds in answered.seconds.items()}
         http.state.logged |= {
             "model": model.name,
@@ -166,7 +189,7 @@ class Routes:
         if self.decision_logger:
             body, is_logged = self.decision_logger.note(http.state.logged["request_id"], model, request, body)
             headers["x-branchwise-logged"] = str(is_logged).lower()
-        return Response(body, media_type="application/json", headers=headers)
+        return body, headers
 
     async def _outcomes(self, http: Request) -> Response:
         self._admit(http)

@@ -9,6 +9,7 @@ from branchwise import __version__
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import WireRequest
 from branchwise.formats.decision_log import Outcomes
+from branchwise_serve.ingress.openai_envelope import DecisionRequest
 
 _REFUSALS = {
     400: "An unknown model or question id, images, a corrupt compressed body, or too many tokens",
@@ -59,12 +60,31 @@ class Invalid(BaseModel):
     detail: list[Fault] = Field(min_length=1)
 
 
+class Decision(BaseModel):
+    model: str
+    answers: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+class OpenAiErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class OpenAiError(BaseModel):
+    error: OpenAiErrorDetail
+
+
 def _body(kind: type[BaseModel] | None) -> dict[str, Any]:
     schema = {"$ref": f"#/components/schemas/{kind.__name__}"} if kind else {"type": "object"}
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def _operation(summary: str, kind: type[BaseModel] | None, *refusals: int) -> dict[str, Any]:
+def _operation(
+    summary: str, kind: type[BaseModel] | None, *refusals: int, error: type[BaseModel] = Error
+) -> dict[str, Any]:
     def response(status: int, description: str, kind: type[BaseModel] | None) -> dict[str, Any]:
         names = ["x-typesafe-request-id"]
         if status in (429, 503, 529):
@@ -75,23 +95,37 @@ def _operation(summary: str, kind: type[BaseModel] | None, *refusals: int) -> di
     responses = response(200, summary, kind)
     for status in refusals:
         description = _REFUSALS.get(status, "An invalid request")
-        responses |= response(status, description, Invalid if status == 422 else Error)
+        responses |= response(status, description, Invalid if status == 422 else error)
     return {"summary": summary, "responses": responses}
 
 
 def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
-    kinds = (WireRequest, Response, Outcomes, Stored, ModelList, Error, Invalid)
+    kinds = (
+        WireRequest,
+        Response,
+        Outcomes,
+        Stored,
+        ModelList,
+        Error,
+        Invalid,
+        DecisionRequest,
+        Decision,
+        OpenAiError,
+    )
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
     )
     request = schemas["$defs"]["WireRequest"]
     request["properties"]["model"]["enum"] = model_names
+    schemas["$defs"]["DecisionRequest"]["properties"]["model"]["enum"] = model_names
     request["oneOf"] = [
         {"required": ["questions"], "properties": {"x_ask": {"type": "null"}}},
         {"required": ["x_ask"], "properties": {"x_ask": {"type": ["string", "array"]}, "questions": False}},
     ]
     guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
     deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
+    statuses = [status for status in _OF_A_BODY if status != 422]
+    as_openai = _operation("The same, for OpenAI's clients", Decision, *statuses, error=OpenAiError)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
     listing = _operation("The names that `model` may take, and their questions", ModelList, 401)
     metrics = {
@@ -106,6 +140,9 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
         "paths": {
             "/v1/systemone": {
                 "post": {**deciding, **guarded, "requestBody": {"required": True, **_body(WireRequest)}}
+            },
+            "/v1/decisions": {
+                "post": {**as_openai, **guarded, "requestBody": {"required": True, **_body(DecisionRequest)}}
             },
             "/v1/outcomes": {
                 "post": {**storing, **guarded, "requestBody": {"required": True, **_body(Outcomes)}}

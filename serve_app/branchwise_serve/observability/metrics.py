@@ -28,7 +28,7 @@ class Monitor:
         disable_created_metrics()
         self.registry = CollectorRegistry()
         common: dict[str, Any] = {"namespace": "branchwise", "registry": self.registry}
-        self.requests = Counter("requests", "Replies to POST /v1/systemone.", ["model", "status"], **common)
+        self.requests = Counter("requests", "Replies to requests for answers.", ["model", "status"], **common)
         self.refusals = Counter("refusals", "Replies other than 200.", ["model", "reason"], **common)
         self.latency = Histogram(
             "latency_seconds", "Of answers, by phase.", ["model", "phase"], buckets=_SECONDS, **common

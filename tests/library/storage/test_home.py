@@ -86,10 +86,17 @@ def test_a_registry_that_cannot_be_written_is_named_with_its_mend(copy, checkpoi
 @pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
 def test_a_damaged_download_is_fetched_again(copy, is_from_an_earlier_release):
     whole = of(folder := fetch_model("models:/tiny/1").checkpoint.folder)
-    os.truncate(folder / "head.safetensors", 100)
+    (folder / "head.safetensors").unlink()  # to write into it would damage the registry's own, which it is
+    (folder / "head.safetensors").write_bytes(b"cut")
     if is_from_an_earlier_release:
         next(copy.glob("downloads/*.files")).unlink()
     assert of(fetch_model("models:/tiny/1").checkpoint.folder) == whole
+
+
+def test_a_folder_that_was_imported_may_be_changed(copy, checkpoints, tmp_path):
+    version = import_version(Registry(), shutil.copytree(checkpoints[1], tmp_path / "mine"))
+    os.truncate(tmp_path / "mine/head.safetensors", 100)
+    assert Decider.load(version.uri).decide(REQUEST)["answers"]
 
 
 def test_importing_a_version_again_mends_it(copy, checkpoints):

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 
 import pyarrow.parquet
 import pytest
@@ -39,10 +40,12 @@ def json_rows(folder):
 def test_the_models_own_questions_get_deciders_answers_and_a_rerun_fills_the_gaps(run, trained, tmp_path):
     rows = [{"Order ID": 2**60 + n, "text": text, "note": "x"} for n, text in enumerate([*TEXTS, None])]
     files = {"a.parquet": parquet(rows[:12]), "b.parquet": parquet(rows[12:])}
+    run = partial(run, keeps_text=True)
     result = run(files, actors=2)
     assert (result["rows"], result["failed"], result["resumed"], result["ids"]) == (28, 1, 0, ["Order ID"])
     *scored, failed = table = pyarrow.parquet.read_table(tmp_path / "out").to_pylist()
     assert [row["Order ID"] for row in table] == [row["Order ID"] for row in rows]
+    assert [row["state"] for row in table] == [*TEXTS, None]
     assert (failed["source_line"], failed["round"], "is empty" in failed["error"]) == (16, None, True)
 
     responses = Decider.load(trained["model"]).decide_many(
@@ -51,6 +54,7 @@ def test_the_models_own_questions_get_deciders_answers_and_a_rerun_fills_the_gap
     for row, response in zip(scored, responses, strict=True):
         colour, size, is_round = response["answers"].values()
         assert row["colour"] == colour["choice"]
+        assert row["colour.top_probability"] == pytest.approx(max(numbers(colour)), abs=1e-5)
         own = [value for name, value in row.items() if ".p." in name] + [row["size"], row["round"]]
         assert own == pytest.approx(
             [*numbers(colour), *numbers(size), size["score"], is_round["noul"]], abs=1e-5

@@ -57,7 +57,7 @@ def test_the_report_shows_the_frozen_baseline_on_the_same_questions(fitted):
     frozen = fitted.frozen_encoder
     assert (frozen.questions, frozen.model_accuracy) == (fitted.questions, pytest.approx(fitted.accuracy))
     assert frozen.accuracy > 0.85
-    assert f"{frozen.accuracy:.3f}</td></tr></table>" in Path(fitted.report).read_text()
+    assert f"it has {frozen.accuracy:.1%} and this model" in Path(fitted.report).read_text()
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

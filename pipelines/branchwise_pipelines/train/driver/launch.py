@@ -24,7 +24,7 @@ from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.registry.runs import Run
-from branchwise.storage.home import home, link_tree
+from branchwise.storage.home import link_tree
 from branchwise.storage.location import Location, filesystem_of, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
@@ -32,7 +32,7 @@ from branchwise_pipelines.recipe.stored import write_trained_recipe
 from branchwise_pipelines.train.data.records import epoch_size
 from branchwise_pipelines.train.data.schedule import exact_stages, stage_lengths
 from branchwise_pipelines.train.driver.guard import write_guard
-from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow
+from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow, metrics_file
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
 from branchwise_pipelines.train.process_group import ClusterConfig, SameMachineConfig
@@ -68,7 +68,7 @@ def train(
     exact = exact_stages(recipe.train, setup.manifest.spec)
     planned = stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"]), exact)
     lengths = [length for length in planned if length]
-    with MetricsLogger(run, home() / "runs" / run.id / "metrics.jsonl") as metrics_logger:
+    with MetricsLogger(run, metrics_file(run.id)) as metrics_logger:
         if len(folder.progress().finished) < len(lengths):
             logger.info(
                 "Training run %s on %d records with %s",

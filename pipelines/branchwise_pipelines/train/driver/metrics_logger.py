@@ -17,6 +17,7 @@ from tqdm import tqdm
 from branchwise.cluster import session
 from branchwise.errors import BranchwiseError
 from branchwise.registry.runs import Point, Run
+from branchwise.storage.home import home
 from branchwise_pipelines.train.messages import Notice, StepReport
 
 BATCH_POINTS = 1000
@@ -26,6 +27,10 @@ LAST_WAIT_SECONDS = 15
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
 
 logger = logging.getLogger(__name__)
+
+
+def metrics_file(run_id: str) -> Path:
+    return home() / "runs" / run_id / "metrics.jsonl"
 
 
 class MetricsLogger:

@@ -153,7 +153,8 @@ def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str
     metrics = {f"optimize.{name}": getattr(chosen.trial, name) for name in ("speed_up", "loss")}
     if tested and not model.manifest.escalation:  # its figures are of the small model alone
         metrics |= headline(tested, "test", bool(truth.teachers_in(predictions)))
-    return register_successor(model, guard, metrics, roles.calibration)
+    change = f"optimised to {chosen.trial.layers} layers in {chosen.trial.precision}"
+    return register_successor(model, change, guard, metrics, roles.calibration)
 
 
 def optimize(

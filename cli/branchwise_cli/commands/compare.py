@@ -1,0 +1,109 @@
+"""The command that sets two models side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from branchwise.lifecycle.results import ChangedAnswer, ModelComparison, PairedFigures
+from branchwise.storage.location import Location
+from branchwise_cli.options import existing_data, json_option, labelled, reading_options
+from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
+from branchwise_pipelines.score import predictor_for
+from branchwise_pipelines.tables.formulas import inert_csv
+
+CHANGES_SHOWN = 10
+_STATE_WIDTH = 70
+
+
+def _new_csv(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    if path and (path.suffix.lower() != ".csv" or path.exists()):
+        raise click.BadParameter("give the name of a new .csv file")
+    return path
+
+
+@click.command()
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@click.argument("data", callback=existing_data, required=False)
+@reading_options
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    callback=_new_csv,
+    help="A new CSV file for every changed answer.",
+)
+@json_option
+def compare(
+    first: str,
+    second: str,
+    data: str | None,
+    overrides: tuple[str, ...],
+    task: str | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Answer the same records with two models, and show the figures and the answers that changed.
+
+    Of an ingested data set, the test split is used; with no DATA, the validation records of both.
+    """
+    from branchwise.lifecycle import compare
+    from branchwise.lifecycle.resolve import fetch_model
+
+    models = fetch_model(first), fetch_model(second)
+    records = compare.records_for(*models, labelled(second, data, overrides, task))
+    with predictor_for(len(records)) as predictor:
+        result = compare.compare(*models, records, predictor)
+    if out:
+        columns = {
+            name: [getattr(row, name) for row in result.changes] for name in ChangedAnswer.model_fields
+        }
+        Location.at(out).write_bytes(inert_csv(columns))
+    show(result, as_json)
+
+
+def _difference(figures: PairedFigures, metric: str) -> str:
+    gap = getattr(figures.second, metric) - getattr(figures.first, metric)
+    interval = figures.intervals.get(metric)
+    return f"{gap:+.3f}" + (f" ({interval[0]:+.3f} to {interval[1]:+.3f})" if interval else "")
+
+
+def _conclusion(result: ModelComparison) -> str:
+    low, high = result.overall.intervals.get("accuracy", (0, 0))
+    does = "agrees with the teacher" if result.agreement_with else "is right"
+    if not result.changes:
+        return "They give the same answer to every question."
+    if low <= 0 <= high:
+        return f"These records cannot tell which {does} more often."
+    return f"{'B' if low > 0 else 'A'} {does} more often, by more than chance would explain."
+
+
+@print_result.register
+def _comparison(result: ModelComparison) -> None:
+    right = "agreement" if result.agreement_with else "accuracy"
+    left_out = f"{result.trained_on:,} records that one of them trained on" if result.trained_on else None
+    print_fields({"A": result.first, "B": result.model, "left out": left_out})
+    parts = list(result.by_question.items())
+    if len(parts) > 1:
+        parts.append(("(all)", result.overall))
+    rows: list[Sequence[Any]] = [
+        ("question", "cases", f"{right} A", "B", "B less A, 95%", "nll, B less A", "fixed", "broken")
+    ]
+    for name, figures in parts:
+        sides = figures.first.accuracy, figures.second.accuracy
+        gaps = _difference(figures, "accuracy"), _difference(figures, "nll")
+        rows.append((name, figures.questions, *sides, *gaps, figures.fixed, figures.broken))
+    click.echo()
+    print_table(rows)
+    if result.changes:
+        rows = [("change", "question", "teacher" if result.agreement_with else "label", "A", "B", "state")]
+        for row in result.changes[:CHANGES_SHOWN]:
+            answers = f"{row.first} {row.first_probability:.2f}", f"{row.second} {row.second_probability:.2f}"
+            state = row.state if len(row.state) <= _STATE_WIDTH else f"{row.state[:_STATE_WIDTH]}..."
+            rows.append((row.change, row.question, row.label, *answers, state))
+        click.echo()
+        print_table(rows)
+    if len(result.changes) > CHANGES_SHOWN:
+        click.echo(f"These are {CHANGES_SHOWN} of {len(result.changes):,}. --out FILE.csv writes them all.")
+    click.echo(f"\n{_conclusion(result)}")

@@ -1,0 +1,104 @@
+"""Printing a model's figures, question by question, and what its costs come to."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.results import CostsResult, CostSweep, Evaluation, Metrics
+from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
+
+_MOST_ACTIONS = 6
+_CUT_LABELS = {"option_counts": "{} options", "state_lengths": "{} characters", "turns": "turn {}"}
+_HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder"}
+
+
+def _print_parts(result: Evaluation, parts: Sequence[tuple[str, Metrics]], metrics: Sequence[str]) -> None:
+    right = "agreement" if result.agreement_with else "accuracy"
+
+    def figure(part: Metrics, metric: str) -> float | None:
+        value = getattr(part, metric, None)
+        return value if isinstance(value, float) else None
+
+    metrics = [name for name in metrics if any(figure(part, name) is not None for _, part in parts)]
+    rows: list[Sequence[Any]] = [
+        ("question", "cases", right, "95%", *(_HEADINGS.get(name, name) for name in metrics))
+    ]
+    for name, part in parts:
+        figures = [figure(part, metric) for metric in metrics]
+        rows.append((name, part.questions, part.accuracy, span(part.intervals.get("accuracy")), *figures))
+    print_table(rows)
+
+
+def print_questions(result: Evaluation) -> None:
+    """Prints the few figures that matter, for each question."""
+    metrics = ("majority", "letter_logits", "frozen_encoder", "ece")
+    _print_parts(result, list(result.by_question.items()), metrics)
+
+
+def remarks_on(result: Evaluation) -> Iterator[str]:
+    if result.agreement_with:
+        yield f"There are no real labels: every figure is agreement with {', '.join(result.agreement_with)}."
+    if taught := result.taught:
+        yield f"On {taught.questions:,} more cases, its agreement with the teacher is {taught.agreement:.1%}."
+    if escalated := result.escalated:
+        right = "agreement" if result.agreement_with else "accuracy"
+        yield (
+            f"It escalated {escalated.share:.1%} to {escalated.to}, under a probability of "
+            f"{escalated.below:.3f}. Its {right} alone is {escalated.accuracy:.4f}."
+        )
+    if scope := result.out_of_scope:
+        yield f"The guard flags {scope.caught:.1%} of {scope.states:,} out-of-scope states as off-topic."
+
+
+@print_result.register
+def _evaluation(result: Evaluation) -> None:
+    fields = {"model": result.model, "report": result.report, "temperature": result.temperature}
+    fields |= {f"temperature, {name}": value for name, value in result.finer_temperatures.items()}
+    print_fields(fields | {"flagged": result.flagged, "trained_on": result.trained_on or None})
+
+    parts: list[tuple[str, Metrics]] = list(result.by_question.items())
+    if len(parts) > 1:
+        parts.append(("(all)", result))
+    for cut, cut_parts in result.cuts().items():
+        parts += [(f"({_CUT_LABELS.get(cut, '{}').format(name)})", part) for name, part in cut_parts.items()]
+    click.echo()
+    _print_parts(result, parts, ("majority", "letter_logits", "macro_f1", "nll", "ece", "automatable"))
+    is_agreement = bool(result.agreement_with)
+    sentences = [f"{name}: {handling_of(part, is_agreement)}" for name, part in result.by_question.items()]
+    click.echo()
+    print_lines([*remarks_on(result), *sentences])
+    _print_costs(result.costs)
+
+
+@print_result.register
+def _costs(result: CostsResult) -> None:
+    print_fields({"model": result.model})
+    if result.thresholds:
+        click.echo()
+        print_table([tuple(result.thresholds[0]), *(tuple(row.values()) for row in result.thresholds)])
+    _print_costs(result.costs)
+
+
+def _print_costs(sweeps: Sequence[CostSweep]) -> None:
+    if not sweeps:
+        return
+    rows: list[Sequence[Any]] = [
+        ("costs of", "questions", "cost", "95%", "top answer", "best constant", "actions")
+    ]
+    for sweep in sweeps:
+        figures = (sweep.cost, span(sweep.interval), sweep.top_answer_cost, sweep.best_constant_cost)
+        rows.append((sweep.question, sweep.questions, *figures, _actions(sweep)))
+    click.echo()
+    print_table(rows)
+
+
+def _actions(sweep: CostSweep) -> list[str]:
+    if sweep.bands:
+        actions = [f"{band['action']} from {band['from']:.4g}" for band in sweep.bands]
+        actions[-1] += f" (the probability of {sweep.probability_of})"
+        return actions
+    shares = sorted(sweep.actions.items(), key=lambda pair: -pair[1])
+    actions = [f"{name} {share:.0%}" for name, share in shares]
+    return actions if len(actions) <= _MOST_ACTIONS else [*actions[:_MOST_ACTIONS], "..."]

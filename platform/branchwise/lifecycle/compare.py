@@ -1,0 +1,119 @@
+"""Two models on the same records: paired figures, and the answers that changed."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from branchwise.artifacts.ref import VersionRef
+from branchwise.contract.json import as_text
+from branchwise.contract.records import SourcedRecords
+from branchwise.errors import InputError
+from branchwise.lifecycle.predictor import Predictor
+from branchwise.lifecycle.records import Data, load_records, pooled, unseen, validation_records
+from branchwise.lifecycle.report.questions import outcome_name
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.lifecycle.results import ChangedAnswer, ModelComparison, PairedFigures, SideFigures
+from branchwise.quality import metrics, truth
+from branchwise.quality.bootstrap import intervals
+from branchwise.quality.predictions import Prediction
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Answers:
+    """One model's answers, and their table from `metrics.tabulate`."""
+
+    predictions: list[Prediction]
+    table: np.ndarray
+
+    def rows(self, rows: Sequence[int]) -> "_Answers":
+        return _Answers([self.predictions[row] for row in rows], self.table[rows])
+
+    def figures(self) -> SideFigures:
+        return SideFigures(accuracy=self.table["accuracy"].mean(), nll=self.table["nll"].mean())
+
+
+def records_for(first: ResolvedModel, second: ResolvedModel, data: Data | None) -> SourcedRecords:
+    """Returns the records of `data`, or else the validation records of both."""
+    if data:
+        return load_records(data, "test")
+    from branchwise.registry.versions import Registry
+
+    records: SourcedRecords = []
+    for model in (second, first):
+        if isinstance(model.ref, VersionRef):
+            records = pooled(records, validation_records(Registry(), model.uri))
+    if not records:
+        raise InputError("Neither model keeps validation records. Give DATA, a file of labelled rows.")
+    return records
+
+
+def _paired(first: _Answers, second: _Answers) -> PairedFigures:
+    def gaps(weights: Tensor) -> dict[str, Tensor]:
+        return {
+            metric: metrics.mean_of(second.table[metric] - first.table[metric], weights)
+            for metric in SideFigures.model_fields
+        }
+
+    gain = second.table["accuracy"] - first.table["accuracy"]
+    pairs = zip(first.predictions, second.predictions, strict=True)
+    return PairedFigures(
+        questions=len(gain),
+        first=first.figures(),
+        second=second.figures(),
+        intervals=intervals(gaps, first.table["group"]),
+        changed=sum(before.answer != after.answer for before, after in pairs),
+        fixed=int((gain > 0).sum()),
+        broken=int((gain < 0).sum()),
+    )
+
+
+def _changes(first: _Answers, second: _Answers) -> list[ChangedAnswer]:
+    changes = []
+    for row, (before, after) in enumerate(zip(first.predictions, second.predictions, strict=True)):
+        if before.answer != after.answer:
+            outcomes = {before.answer: "broken", after.answer: "fixed"}
+            change = ChangedAnswer(
+                change=outcomes.get(after.gold, "still wrong"),
+                question=after.question_id,
+                label=outcome_name(after, after.gold),
+                first=outcome_name(before, before.answer),
+                first_probability=first.table["top"][row],
+                second=outcome_name(after, after.answer),
+                second_probability=second.table["top"][row],
+                state=as_text(after.state),
+                place=after.place,
+            )
+            changes.append(change)
+    return sorted(changes, key=lambda change: (change.change, -change.second_probability))
+
+
+def compare(
+    first: ResolvedModel, second: ResolvedModel, records: SourcedRecords, predictor: Predictor
+) -> ModelComparison:
+    fair = unseen(records, first.states_known_to_either() | second.states_known_to_either())
+    if not fair:
+        raise InputError(f"One of the two trained on all {len(records):,} records. Give DATA with new rows.")
+    judged = truth.records_to_judge_on(fair)
+    sides = []
+    for model in (first, second):
+        logger.info("Asking %s", model.uri)
+        predictions = predictor.predict(model, judged)
+        sides.append(_Answers(predictions, metrics.tabulate(predictions, model.manifest.temperatures)))
+    before, after = sides
+    return ModelComparison(
+        first=first.uri,
+        model=second.uri,
+        agreement_with=truth.teachers_in(after.predictions),
+        trained_on=len(records) - len(fair),
+        overall=_paired(before, after),
+        by_question={
+            name: _paired(before.rows(rows), after.rows(rows))
+            for name, rows in metrics.rows_by_question(after.predictions).items()
+        },
+        changes=_changes(before, after),
+    )

@@ -1,0 +1,91 @@
+"""The report: one HTML file that loads nothing and runs nothing. The template escapes every value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import jinja2
+import numpy as np
+
+from branchwise.lifecycle.report import sentences
+from branchwise.lifecycle.report.questions import QuestionSection, excerpt, outcome_name
+from branchwise.lifecycle.results import Evaluation
+from branchwise.lifecycle.rules import Judgement
+from branchwise.quality import metrics, truth
+from branchwise.quality.predictions import Prediction
+
+MOST_ERRORS = 20
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "templates"),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"handling_of": sentences.handling_of, "one_in": sentences.one_in}
+
+
+def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:
+    wrong = np.flatnonzero(table["accuracy"] == 0)
+    surest_first = wrong[np.argsort(-table["top"][wrong], kind="stable")]
+    errors = []
+    for row in surest_first[:MOST_ERRORS]:
+        prediction = predictions[row]
+        errors.append(
+            {
+                "probability": table["top"][row],
+                "place": prediction.place,
+                "state": excerpt(prediction.state),
+                "question": prediction.question_id,
+                "answer": excerpt(outcome_name(prediction, prediction.answer), 80),
+                "label": excerpt(outcome_name(prediction, prediction.gold), 80),
+            }
+        )
+    return errors
+
+
+@dataclass(frozen=True)
+class Report:
+    """A page's contents, without the predictions, so that it is small enough to send to another node."""
+
+    name: str
+    contents: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        judgement: Judgement,
+        predictions: list[Prediction],
+        described_as: str,
+        judged_on: str,
+        evaluation: Evaluation | None,
+    ) -> Self:
+        """`evaluation` is of `predictions`, whose records may not be those that were judged."""
+        manifest = judgement.model.manifest
+        contents: dict[str, Any] = {
+            "manifest": manifest,
+            "verdict": judgement.verdict,
+            "judged_questions": len(judgement.predictions),
+            "checks": judgement.checks,
+            "differences": judgement.differences,
+            "data": described_as,
+            "judged_on": judged_on,
+            "now": datetime.now(UTC),
+        }
+        if evaluation:
+            predictions = truth.to_judge_on(predictions, 1)
+            table = metrics.tabulate(predictions, manifest.temperatures)
+            contents["results"] = evaluation
+            contents["errors"] = _confident_errors(predictions, table)
+            contents["sections"] = {
+                name: QuestionSection.of([predictions[row] for row in rows], table[rows])
+                for name, rows in metrics.rows_by_question(predictions).items()
+            }
+        return cls(judgement.model.name, contents)
+
+    def named(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def html(self) -> str:
+        return _TEMPLATES.get_template("report.html").render(name=self.name, **self.contents)

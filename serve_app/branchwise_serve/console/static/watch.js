@@ -1,0 +1,73 @@
+// The Watch page: what serves, alerts, and live charts.
+
+import { call } from "./api.js";
+import { SHOWN_MS, chart } from "./chart.js";
+import { byId, element, milliseconds, notice, percent } from "./dom.js";
+import { between, reading } from "./metrics.js";
+
+// Ingresses post their counts each second, so readings closer than that would show noise.
+const LEAST_GAP_MS = 1000;
+const CHARTS = [
+  { title: "Traffic", series: { requests: "requests a second", failed: "failed" }, format: (rate) => rate.toFixed(1) },
+  { title: "Latency", series: { median: "median", slowest: "95th percentile" }, format: milliseconds },
+  { title: "Confidence", series: { confidence: "mean top probability" }, format: percent, top: 1 },
+];
+
+let lastReading;
+let points = [];
+
+function canaryFacts(canary) {
+  if (!canary) return [["Canary", "None"]];
+  const role = canary.is_shadow ? "sees" : "answers";
+  const differing = canary.questions ? `${percent(canary.disagreement)} of ${canary.questions} questions` : "Not yet known";
+  return [
+    [canary.is_shadow ? "Shadow" : "Canary", `${canary.model} ${role} ${percent(canary.share)} of requests`],
+    ["Disagrees on", differing],
+    ["Its errors", String(canary.candidate.errors)],
+  ];
+}
+
+function routeCard(route) {
+  const larger = route.escalates_to;
+  const facts = [
+    ["Serving", route.model],
+    ["Replicas", String(route.replicas)],
+    ...(larger ? [["Escalates to", larger.model], ["Its replicas", String(larger.replicas)]] : []),
+    ...canaryFacts(route.canary),
+  ];
+  const rows = facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
+  return element("div", { class: "card" }, element("h2", {}, route.name), element("dl", {}, rows));
+}
+
+function alertsOf(status) {
+  const alerts = status.alerts.map(({ route, reason, message }) =>
+    notice("bad", element("b", {}, `${route} ${reason}: `), message),
+  );
+  const losses = status.lost_processes
+    .slice(-3)
+    .map((lost) => notice("warn", `A ${lost.role} process was lost on ${lost.node} at ${lost.time}.`));
+  return [...(alerts.length ? alerts : [notice("good", "No alerts.")]), ...losses];
+}
+
+// Only on a change, or a screen reader would repeat it, and selected text would be lost.
+function update(id, nodes) {
+  const text = nodes.map((node) => node.textContent).join("");
+  if (byId(id).textContent !== text) byId(id).replaceChildren(...nodes);
+}
+
+function addReading(now) {
+  if (lastReading && now.time - lastReading.time < LEAST_GAP_MS) return;
+  if (lastReading) points.push(between(lastReading, now));
+  points = points.filter((point) => now.time - point.time <= SHOWN_MS);
+  lastReading = now;
+}
+
+export async function refresh() {
+  const status = await call("status");
+  update("alerts", alertsOf(status));
+  update("serving", status.models.map(routeCard));
+  addReading(reading(await call("metrics")));
+  byId("charts").replaceChildren(...CHARTS.map((settings) => chart(settings, points)));
+  const ingresses = status.ingresses === 1 ? "1 ingress" : `${status.ingresses} ingresses`;
+  byId("footnote").textContent = `The charts cover all models and ${ingresses}, from when you opened this page.`;
+}

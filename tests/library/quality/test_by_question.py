@@ -1,0 +1,88 @@
+"""Each question's own figures, and the sentence and the tables that a report makes of them."""
+
+import math
+import random
+
+import pytest
+from scipy.stats import binomtest
+from sklearn.metrics import precision_recall_fscore_support
+
+from answers import predicted, save_checkpoint
+from branchwise.contract.costs import ActionPolicy
+from branchwise.formats.manifest import UNCALIBRATED
+from branchwise.lifecycle.evaluate import evaluation_of
+from branchwise.lifecycle.report.questions import QuestionSection
+from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.resolve import fetch_model
+from branchwise.quality import metrics
+from branchwise.quality.handling import Handled
+
+
+@pytest.fixture(scope="module")
+def model(backbone, tmp_path_factory):
+    return fetch_model(save_checkpoint(tmp_path_factory.mktemp("model"), backbone))
+
+
+def nouls(count, yes, label, name="noul", **extras):
+    predictions = [
+        predicted("noul", [0, math.log(yes / (1 - yes))], label, f"{name} {yes} {label} {n}", **extras)
+        for n in range(count)
+    ]
+    for prediction in predictions:
+        prediction.record.questions = {name: prediction.question}
+        prediction.question_id = name
+    return predictions
+
+
+def test_two_questions_of_one_type_are_told_apart_and_no_row_repeats(model):
+    spam = [*nouls(99, 0.95, True, "spam"), *nouls(1, 0.95, False, "spam"), *nouls(45, 0.6, True, "spam")]
+    result = evaluation_of(model, [*spam, *nouls(20, 0.7, False, "rude")])
+    assert [handling_of(figures, False) for figures in result.by_question.values()] == [
+        "From a probability of 0.9, it handles 69% by itself, and 1 in 100 of those wrongly (1 of 100).",
+        "From a probability of 0.9, it handles none of the 20 by itself.",
+    ]
+    assert [figures.accuracy for figures in result.by_question.values()] == pytest.approx([144 / 145, 0])
+    assert result.cuts() == {}
+
+
+def test_with_costs_the_sentence_counts_the_actions_that_callers_get(model):
+    predictions = [*nouls(6, 0.85, True), *nouls(2, 0.85, False), *nouls(8, 0.7, True)]
+    question = {"type": "noul", "instructions": "Is it?"}
+    policy = ActionPolicy(name="noul", question=question, costs={"error": 5, "review": 1})
+    (figures,) = evaluation_of(model.with_manifest(policies=[policy]), predictions).by_question.values()
+    assert handling_of(figures, True) == (
+        "With its costs, it handles 50% by itself, and 25% of those unlike the teacher (2 of 8)."
+    )
+
+
+def test_every_question_is_counted_once_whatever_its_task_or_rarity():
+    rare = [each for number in range(60) for each in nouls(1, 0.7, True, f"q{number}")]
+    rows = metrics.rows_by_question([*rare, *nouls(2, 0.7, True, task="a"), *nouls(3, 0.7, True, task="b")])
+    assert sorted(row for own in rows.values() for row in own) == list(range(65))
+    assert {name: len(own) for name, own in rows.items() if len(own) > 1} == {
+        "a: noul": 2,
+        "b: noul": 3,
+        "(other questions)": 12,
+    }
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_precision_recall_and_the_worst_case_are_those_of_other_libraries(seed):
+    rng = random.Random(seed)
+    predictions = [
+        predicted("choice", [rng.gauss(0, 3) for _ in range(4)], rng.randrange(4)) for _ in range(90)
+    ]
+    section = QuestionSection.of(predictions, metrics.tabulate(predictions, UNCALIBRATED))
+    pairs = [each.gold for each in predictions], [each.answer for each in predictions]
+    precision, recall, _, _ = precision_recall_fscore_support(*pairs)
+    assert [option.precision for option in section.options] == pytest.approx(precision)
+    assert [option.recall for option in section.options] == pytest.approx(recall)
+    assert section.thresholds[0] == Handled(
+        90,
+        90,
+        sum(times for *_, times in section.confusions.items())
+        - sum(option.right for option in section.options),
+    )
+    for handled in (*section.thresholds.values(), Handled(30, 30, 0)):
+        interval = binomtest(handled.wrong, handled.acted_on).proportion_ci(method="wilson")
+        assert handled.highest_error_rate == pytest.approx(interval.high, abs=1e-3)
