@@ -20,8 +20,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from branchwise.lifecycle import results
-from branchwise.lifecycle.calibrate import CostsFile
+from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.policy import Policy, load_policy
+from branchwise.lifecycle.results import comparison, evaluation, versions
 from branchwise_cli.main import branchwise
 from branchwise_pipelines import clean, cluster, doctor, feedback, ingest, review, score, train
 from branchwise_pipelines.recipe.schema import Recipe
@@ -33,11 +34,11 @@ NOTICE = "Generated from the code by `docs/generate.py`. Part of [the reference]
 # What each command prints with --json. `decide` prints a response, and `submit` its command's result.
 RESULTS: dict[str, Sequence[type]] = {
     "bench": [http.Benchmark],
-    "calibrate": [results.Evaluation],
-    "check": [results.CheckResult],
+    "calibrate": [evaluation.Evaluation],
+    "check": [evaluation.CheckResult],
     "clean": [clean.Cleaning],
     "doctor": [doctor.Diagnosis],
-    "evaluate": [results.Evaluation],
+    "evaluate": [evaluation.Evaluation],
     "feedback add": [feedback.OutcomesAdded],
     "feedback erase": [feedback.Erasure],
     "feedback estimate": [feedback.CostEstimate],
@@ -46,23 +47,23 @@ RESULTS: dict[str, Sequence[type]] = {
     "ingest": [ingest.IngestResult],
     "jobs list": [cluster.JobList],
     "jobs stop": [cluster.JobSummary],
-    "models canary": [results.CanaryStarted, http.CanaryReport, results.CanaryStopped],
-    "models compare": [results.ModelComparison],
-    "models escalate": [results.Evaluation, results.ModelResult],
-    "models export": [results.Exported],
-    "models history": [results.History],
+    "models canary": [versions.CanaryStarted, http.CanaryReport, versions.CanaryStopped],
+    "models compare": [comparison.ModelComparison],
+    "models escalate": [evaluation.Evaluation, results.ModelResult],
+    "models export": [versions.Exported],
+    "models history": [versions.History],
     "models import": [results.ModelResult],
-    "models list": [results.VersionList],
-    "models optimize": [results.Optimization],
-    "models promote": [results.Promotion],
-    "models rollback": [results.Rollback],
-    "models show": [results.VersionDetails],
+    "models list": [versions.VersionList],
+    "models optimize": [comparison.Optimization],
+    "models promote": [versions.Promotion],
+    "models rollback": [versions.Rollback],
+    "models show": [versions.VersionDetails],
     "review": [review.ReviewResult],
     "run": [train.RunResult],
     "score": [score.ScoreResult],
     "serve": [http.Deployment],
-    "snapshot": [results.Snapshot],
-    "thresholds": [results.CostsResult],
+    "snapshot": [versions.Snapshot],
+    "thresholds": [evaluation.CostsResult],
     "train": [train.TrainResult],
 }
 OTHER_RESULTS = (

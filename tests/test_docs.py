@@ -14,7 +14,7 @@ import pytest
 from branchwise.contract.records import Record
 from branchwise.contract.schema import validated
 from branchwise.formats.yaml import parse_yaml
-from branchwise.lifecycle.calibrate import CostsFile
+from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.policy import load_policy
 from branchwise_cli.commands.cluster import SUBMITTED
 from branchwise_pipelines.recipe.schema import Recipe

@@ -30,7 +30,8 @@ from branchwise.lifecycle.promote import promote
 from branchwise.lifecycle.records import as_lines, labelled_only, unseen
 from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
-from branchwise.lifecycle.results import Evaluation, Verdict
+from branchwise.lifecycle.results.evaluation import Evaluation
+from branchwise.lifecycle.results.versions import Verdict
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.lifecycle.topics import MOST_RECORDS, held_out_vectors, known_vectors
 from branchwise.quality import topics, truth

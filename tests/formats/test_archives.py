@@ -15,7 +15,7 @@ from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import Decision, DecisionLog, Received, read_lines
 from branchwise.formats.yaml import read_settings
-from branchwise.lifecycle.calibrate import CostsFile
+from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.judge import champion_of
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.resolve import fetch_model

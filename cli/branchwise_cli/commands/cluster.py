@@ -6,7 +6,7 @@ import click
 
 from branchwise.cluster import session
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.results import Snapshot
+from branchwise.lifecycle.results.versions import Snapshot
 from branchwise.storage.location import STORAGE_VARIABLE
 from branchwise_cli.commands import data, models, quality, remote, train
 from branchwise_cli.options import address_option, job_name, json_option

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from branchwise.lifecycle.results import ChangedAnswer, ModelComparison, PairedFigures
+from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures
 from branchwise.storage.location import Location
 from branchwise_cli.options import existing_data, json_option, labelled, reading_options
 from branchwise_cli.printing.basics import print_fields, print_result, print_table, show

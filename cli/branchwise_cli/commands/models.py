@@ -9,7 +9,8 @@ import click
 from branchwise.artifacts.ref import CHAMPION, ModelName
 from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.results import Exported, History, Optimization, Verdict, VersionDetails, VersionList
+from branchwise.lifecycle.results.comparison import Optimization
+from branchwise.lifecycle.results.versions import Exported, History, Verdict, VersionDetails, VersionList
 from branchwise_cli.commands.compare import compare
 from branchwise_cli.options import (
     a_number,
@@ -211,7 +212,7 @@ def escalate(
         raise click.UsageError("Give --share or --accuracy, not both.")
     if stop == bool(data) or (stop and any(options.values())):
         raise click.UsageError("Give DATA to choose the cut on, or --stop alone.")
-    from branchwise.lifecycle.calibrate import set_escalation, stop_escalating
+    from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 
     records = labelled(model, data, overrides, task)
     show(stop_escalating(model) if stop else set_escalation(model, records, **options), as_json)

@@ -11,7 +11,7 @@ from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import BranchwiseError, InputError, error_prefix
 from branchwise.formats.yaml import read_mapping
-from branchwise.lifecycle.results import CheckResult
+from branchwise.lifecycle.results.evaluation import CheckResult
 from branchwise.storage.location import Location
 from branchwise_cli.options import (
     a_number,
@@ -82,7 +82,7 @@ def thresholds(
     if len(files) == 1:
         has_costs = _holds_costs(files[0], is_expected=has_costs)
     costs = Path(files.pop()) if has_costs else None
-    from branchwise.lifecycle.calibrate import set_costs
+    from branchwise.lifecycle.costs import set_costs
 
     data = labelled(model, files[0] if files else None, overrides, task)
     show(set_costs(model, data, costs, dry_run, error_rate), as_json)

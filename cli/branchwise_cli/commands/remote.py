@@ -12,7 +12,9 @@ from click.core import ParameterSource
 
 from branchwise.cluster import session
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.lifecycle.results import Evaluation, Promotion, Result
+from branchwise.lifecycle.results import Result
+from branchwise.lifecycle.results.evaluation import Evaluation
+from branchwise.lifecycle.results.versions import Promotion
 from branchwise.storage.home import who_am_i
 from branchwise.storage.location import STORAGE_VARIABLE, Location
 from branchwise_cli.printing.basics import print_fields, print_json, print_result

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from branchwise.cluster import session
-from branchwise.lifecycle.results import Promotion, Result
+from branchwise.lifecycle.results import Result
+from branchwise.lifecycle.results.versions import Promotion
 from branchwise_pipelines.doctor import Diagnosis
 
 

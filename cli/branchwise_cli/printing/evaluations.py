@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from branchwise.lifecycle.report.sentences import handling_of
-from branchwise.lifecycle.results import CostsResult, CostSweep, Evaluation, Metrics
+from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep, Evaluation, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
 _MOST_ACTIONS = 6

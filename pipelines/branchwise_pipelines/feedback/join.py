@@ -21,8 +21,8 @@ from branchwise.formats.decision_log import (
     line_of,
     read_lines,
     time_of,
-    write_lines,
 )
+from branchwise.formats.lines import write_gzipped
 from branchwise.storage.location import Location
 from branchwise_pipelines.cluster.ray_data import as_result, numbered, results_of
 from branchwise_pipelines.feedback import Erasure
@@ -116,7 +116,7 @@ def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
             lines = list(read_lines(file))
             matches = [(kind, request_id) for request_id, _ in lines if request_id in erased]
             if matches:
-                write_lines(file, (line for request_id, line in lines if request_id not in erased))
+                write_gzipped(file, (line for request_id, line in lines if request_id not in erased))
                 removed += matches
         return as_result(removed)
 

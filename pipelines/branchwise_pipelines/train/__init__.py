@@ -3,7 +3,8 @@
 from typing import Any
 
 from branchwise.lifecycle.report.sentences import handling_of
-from branchwise.lifecycle.results import Evaluation, Result
+from branchwise.lifecycle.results import Result
+from branchwise.lifecycle.results.evaluation import Evaluation
 
 
 class TrainResult(Result):

@@ -3,12 +3,10 @@
 Files are only ever added whole, so many endpoints can share one folder.
 """
 
-import gzip
 import os
 import re
 import time
 import uuid
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -23,6 +21,7 @@ from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question, QuestionId
 from branchwise.contract.schema import Name, Pattern
 from branchwise.errors import InputError, error_prefix
+from branchwise.formats.lines import read_gzipped, write_gzipped
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.location import Location
 from branchwise.storage.scratch import sweep_once
@@ -148,18 +147,11 @@ def line_of(entry: LogEntry) -> bytes:
     return entry.model_dump_json().encode()
 
 
-def write_lines(file: Location, lines: Iterable[bytes]) -> None:
-    file.write_bytes(gzip.compress(b"".join(line + b"\n" for line in lines), compresslevel=4))
-
-
 def read_lines(file: Location) -> Iterator[tuple[str, bytes]]:
     """Yields each line of a log file, after its request id."""
-    try:
-        lines = gzip.decompress(file.read_bytes()).splitlines()
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{file} is damaged ({error}). Restore it, or move it out of the log.") from None
+    lines = read_gzipped(file, "Restore it, or move it out of the log.")
     with error_prefix(str(file)):
-        for line in filter(bytes.strip, lines):
+        for line in lines:
             yield LOG_FORMAT.loads(LogEntry, line).request_id, line
 
 
@@ -197,7 +189,7 @@ class DecisionLog:
     def append(self, kind: LogKind, lines: Iterable[bytes], name: str | None = None) -> None:
         """Writes the lines to disk. A retry gives the same `name`, so that it cannot write them twice."""
         day, file = (name or new_name()).split("/")
-        write_lines(self.root / kind / day / file, lines)
+        write_gzipped(self.root / kind / day / file, lines)
         if self.root.is_path:  # an earlier day's folder is never written to again
             earlier_days = [other for other in self._days(kind) if other < day]
             if earlier_days:

@@ -1,10 +1,8 @@
 """A teacher's stored answers, so that it is never asked anything twice. They hold no state's text."""
 
-import gzip
 import hashlib
 import json
 import uuid
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +11,8 @@ from pydantic import BaseModel
 
 from branchwise.contract.hashing import content_key
 from branchwise.contract.requests import Question
-from branchwise.errors import InputError, error_prefix
+from branchwise.errors import error_prefix
+from branchwise.formats.lines import read_gzipped, write_gzipped
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.location import Location, storage
 
@@ -52,16 +51,13 @@ class AnswerStore:
 
     def add(self, answers: Sequence[TeacherAnswer]) -> None:
         if answers:
-            lines = "".join(f"{answer.model_dump_json()}\n" for answer in answers)
-            (self.folder / f"{uuid.uuid4().hex}{_SUFFIX}").write_bytes(gzip.compress(lines.encode()))
+            lines = (answer.model_dump_json().encode() for answer in answers)
+            write_gzipped(self.folder / f"{uuid.uuid4().hex}{_SUFFIX}", lines)
 
     def answers(self) -> Iterator[TeacherAnswer]:
         for name in sorted(self.folder.names()):
             if name.endswith(_SUFFIX) and not name.startswith("."):
                 file = self.folder / name
-                try:
-                    lines = gzip.decompress(file.read_bytes()).splitlines()
-                except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                    raise InputError(f"{file} is damaged ({error}). Remove it, to ask those again.") from None
+                lines = read_gzipped(file, "Remove it, to ask those again.")
                 with error_prefix(str(file)):
                     yield from [ANSWERS_FORMAT.loads(TeacherAnswer, line) for line in lines]

@@ -16,7 +16,7 @@ from branchwise.contract.records import Record
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
 from branchwise.lifecycle.resolve import fetch_model
-from branchwise.lifecycle.results import FrozenBaseline
+from branchwise.lifecycle.results.evaluation import FrozenBaseline
 from branchwise.lifecycle.topics import ANY_QUESTION
 from branchwise.model.network import LinearNetwork
 from branchwise.model.rendering import Rendered, fill_packs

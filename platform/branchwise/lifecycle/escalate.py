@@ -5,11 +5,20 @@ import math
 
 import numpy as np
 
-from branchwise.artifacts.ref import BaseRef, ForeignRef
+from branchwise.artifacts.ref import BaseRef, ForeignRef, VersionRef
+from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Escalation
-from branchwise.lifecycle.predictor import Predictor, is_escalated
+from branchwise.lifecycle.evaluate import evaluation_of
+from branchwise.lifecycle.predictor import LocalPredictor, Predictor, is_escalated
+from branchwise.lifecycle.records import (
+    Data,
+    calibration_records,
+)
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.results import ModelResult
+from branchwise.lifecycle.results.evaluation import Evaluation
+from branchwise.lifecycle.revisions import register_successor, store
 from branchwise.quality import truth
 from branchwise.quality.calibration import profiles_of
 from branchwise.quality.predictions import Prediction
@@ -102,3 +111,48 @@ def with_cut(model: ResolvedModel, predictions: list[Prediction], predictor: Pre
         escalation=escalation.model_copy(update={"below": below}),
         calibration=calibration.model_copy(update={"profiles": profiles}),
     )
+
+
+def set_escalation(
+    name: str, data: Data, to: str | None, share: float | None, accuracy: float | None, is_dry_run: bool
+) -> Evaluation:
+    """Pairs a model with a larger one, and chooses the cut. With no `to`, it keeps the one that it has."""
+    model = fetch_model(name)
+    if not model.manifest.calibration:
+        raise InputError(f"{model.uri} is not calibrated, so it cannot tell when it is unsure. Calibrate it.")
+    earlier = model.manifest.escalation
+    if earlier and share is None and accuracy is None:
+        share, accuracy = earlier.share, earlier.accuracy
+    to = to or (earlier.to if earlier else None)
+    if not to:
+        raise InputError(f"{model.uri} escalates to no model yet. Name one with --to.")
+    escalation = escalation_to(to, share, accuracy)
+    if escalation.to == model.uri:
+        raise InputError(f"{model.uri} cannot escalate to itself. Name a larger model.")
+    model = model.with_manifest(escalation=escalation)
+    records = calibration_records(model, data)
+    predictor = LocalPredictor()
+    predictions = predictor.predict_alone(model, records)
+    model = with_cut(model, predictions, predictor)
+    evaluation = evaluation_of(model, predictor.escalated(model, predictions))
+    if not is_dry_run:
+        evaluation.model = _stored_anew(model, evaluation.headline("calibration"), records)
+    return evaluation
+
+
+def stop_escalating(name: str) -> ModelResult:
+    model = fetch_model(name)
+    if not (model.manifest.escalation and model.manifest.calibration):
+        raise InputError(f"{model.uri} escalates to no model.")
+    # The profiles are the pair's, so the model alone would seem to have drifted from them.
+    calibration = model.manifest.calibration.model_copy(update={"profiles": {}})
+    return ModelResult(model=_stored_anew(model.with_manifest(escalation=None, calibration=calibration), {}))
+
+
+def _stored_anew(model: ResolvedModel, metrics: dict[str, float], fitted_on: SourcedRecords = ()) -> str:
+    """Stores a model that answers otherwise than its parent, and so keeps none of that one's figures."""
+    escalation = model.manifest.escalation
+    change = f"escalating to {escalation.to}" if escalation else "no longer escalating"
+    if isinstance(model.ref, VersionRef):
+        return register_successor(model, change, model.guard, metrics, fitted_on)
+    return store(model, change, model.guard, metrics)

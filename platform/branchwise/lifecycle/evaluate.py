@@ -13,7 +13,7 @@ from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, trained_on
 from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.lifecycle.results import (
+from branchwise.lifecycle.results.evaluation import (
     CheckResult,
     CostSweep,
     Escalations,

@@ -14,7 +14,7 @@ from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
 from branchwise.lifecycle.records import pooled, unseen, validation_records
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
-from branchwise.lifecycle.results import Rule
+from branchwise.lifecycle.results.versions import Rule
 from branchwise.lifecycle.rules import Judgement
 from branchwise.quality import truth
 from branchwise.quality.predictions import Prediction

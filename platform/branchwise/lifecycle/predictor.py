@@ -19,7 +19,7 @@ from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
-from branchwise.lifecycle.results import Speed
+from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.lifecycle.topics import EncodeStates, state_encoder
 from branchwise.model.engine import Engine
 from branchwise.quality import letters

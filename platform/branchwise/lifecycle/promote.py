@@ -11,7 +11,7 @@ from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, validation_records
 from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.resolve import fetch_model
-from branchwise.lifecycle.results import Promotion, Verdict
+from branchwise.lifecycle.results.versions import Promotion, Verdict
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.versions import Registry, Version
 from branchwise.storage.location import storage

@@ -78,6 +78,23 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
     return [(place, record) for place, record in records if record.state_hash() not in seen]
 
 
+def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
+    """Returns records to fit a temperature or a cut on, which the model must not have trained on."""
+    records = load_records(data, "calibration")
+    repeats = trained_on(model, records)
+    if isinstance(data, MappedRows) and 0 < len(repeats) < len(records):
+        logger.info(
+            "The model trained on %d of these %d rows, which are left out.", len(repeats), len(records)
+        )
+        return unseen(records, model.states_known_to_either())
+    if repeats:
+        raise InputError(
+            f"The model or an ancestor trained on {len(repeats):,} of these {len(records):,} states (first: "
+            f"{repeats[0]}), so it is overconfident on them. Use held-out records."
+        )
+    return records
+
+
 def pooled(records: SourcedRecords, others: SourcedRecords) -> SourcedRecords:
     """Returns the records, and then the others' questions that they lack."""
     known = {

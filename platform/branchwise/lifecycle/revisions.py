@@ -1,4 +1,4 @@
-"""Storing a changed model: in its own folder, in a new one, or as a registered version's successor."""
+"""Storing a changed model: a folder in place, a version as its successor, and any other in a new folder."""
 
 import logging
 import re

@@ -14,11 +14,11 @@ from branchwise.artifacts.ref import (
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.resolve import fetch_model, is_published_folder
-from branchwise.lifecycle.results import (
+from branchwise.lifecycle.results import ModelResult
+from branchwise.lifecycle.results.versions import (
     CanaryStarted,
     CanaryStopped,
     History,
-    ModelResult,
     Rollback,
     VersionDetails,
     VersionList,

@@ -37,7 +37,7 @@ def fault_in(cause: BaseException | str) -> BranchwiseError:
     else:
         mend = (
             "Restore it from a copy. Or move it away to start an empty registry, and `branchwise models "
-            f"import` the folders in {home() / 'checkpoints'}."
+            f"import` the folders {home() / ARTIFACTS}/NAME/RUN/artifacts/checkpoint."
         )
     return BranchwiseError(f"The registry {database()} cannot be used: {cause}. {mend}")
 

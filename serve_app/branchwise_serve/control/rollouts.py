@@ -106,14 +106,14 @@ class Rollouts:
         alert(route.label, "not_gated", fault if holder and approved != holder else None)
         alert(route.label, "alias_missing", None if holder else "The alias has been deleted.")
 
-        larger = dict(route.larger)
-        model = await self._ready(
-            route, "load_failed", VersionRef(name, approved) if approved else None, larger
+        model, for_model = await self._ready(
+            route, "load_failed", VersionRef(name, approved) if approved else None
         )
-        tried = await self._ready(
-            route, "canary_failed", VersionRef(name, trial.version) if trial else None, larger
+        tried, for_tried = await self._ready(
+            route, "canary_failed", VersionRef(name, trial.version) if trial else None
         )
         model = model or route.model
+        larger = {**route.larger, **for_model, **for_tried}
         larger = {each.uri: larger[each.uri] for each in (model, tried) if each and each.uri in larger}
         changed = replace(route, model=model, trial=trial if tried else None, tried=tried, larger=larger)
         fault = "The larger model shares the small one's replicas. To scale them apart, restart."
@@ -130,14 +130,15 @@ class Rollouts:
         self._arriving.pop(route.label, None)
 
     async def _ready(
-        self, route: Route, reason: str, ref: VersionRef | None, larger: dict[str, ResolvedModel]
-    ) -> ResolvedModel | None:
+        self, route: Route, reason: str, ref: VersionRef | None
+    ) -> tuple[ResolvedModel | None, dict[str, ResolvedModel]]:
         """Returns that version, once every running replica of the pool has loaded, warmed and probed it.
 
-        A model that it escalates to is made ready too, and added to `larger`.
+        A model that it escalates to is made ready too, and returned under the version's URI.
         """
         uri = str(ref) if ref else None
         model = next((held for held in (route.model, route.tried) if held and held.uri == uri), None)
+        larger = {}
         fault = None
         if uri and not model:
             failed_at, fault = self._failures.get(uri, (-RETRY_SECONDS, None))
@@ -156,7 +157,7 @@ class Rollouts:
                     fault = f"{uri} cannot be served. {str(error) or type(error).__name__}"
                     self._failures[uri] = time.monotonic(), fault
         self._monitor.alert(route.label, reason, fault)
-        return model
+        return model, larger
 
     async def _load(self, route: Route, pool: str, model: ResolvedModel) -> None:
         self._arriving[route.label].add((pool, model.uri))

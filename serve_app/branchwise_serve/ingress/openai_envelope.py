@@ -218,7 +218,8 @@ class DecisionRequest(BaseModel):
 
     model: str
     input: Annotated[
-        Annotated[str, Tag(_TEXT)] | Annotated[list[InputItem], Field(min_length=1, fail_fast=True), Tag(_LIST)],
+        Annotated[str, Tag(_TEXT)]
+        | Annotated[list[InputItem], Field(min_length=1, fail_fast=True), Tag(_LIST)],
         _TEXT_OR_LIST,
     ]
     questions: Annotated[list[AnyQuestion], Field(min_length=1, max_length=MOST_QUESTIONS, fail_fast=True)]

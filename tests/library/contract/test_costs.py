@@ -5,7 +5,7 @@ from answers import predicted, save_checkpoint, write_records
 from branchwise import Decider, InputError
 from branchwise.contract.costs import Costs
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle import calibrate
+from branchwise.lifecycle.costs import set_costs
 from branchwise.quality import thresholds
 from toy_task import QUESTIONS
 
@@ -68,7 +68,7 @@ def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_pat
     (costs := tmp_path / "costs.yaml").write_text(
         "costs:\n  colour: {error: 1, matrix: {Green: {red: 0, blue: 0}}}"
     )
-    calibrate.set_costs(str(folder), data, costs)
+    set_costs(str(folder), data, costs)
     questions = {
         "renamed": colour | {"criteria": dict.fromkeys(["blue", "red", "green"])},
         "colour": colour | {"instructions": "what colour"},
@@ -78,7 +78,7 @@ def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_pat
     assert answers["colour"]["x_action"] == "review"
 
     costs.write_text("costs: {colour: null}")
-    calibrate.set_costs(str(folder), data, costs)
+    set_costs(str(folder), data, costs)
     assert Manifest.read(folder).policies == []
     for text, message in [
         ("costs: {color: {error: 1}}", "Did you mean 'colour'"),
@@ -89,4 +89,4 @@ def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_pat
     ]:
         costs.write_text(text)
         with pytest.raises(InputError, match=message):
-            calibrate.set_costs(str(folder), data, costs)
+            set_costs(str(folder), data, costs)

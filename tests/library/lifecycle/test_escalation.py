@@ -9,7 +9,9 @@ import pytest
 from answers import evaluated, save_checkpoint, save_encoder_checkpoint, write_records
 from branchwise import Decider, InputError
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle.calibrate import calibrate, set_costs, set_escalation, stop_escalating
+from branchwise.lifecycle.calibrate import calibrate
+from branchwise.lifecycle.costs import set_costs
+from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model

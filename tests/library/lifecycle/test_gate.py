@@ -12,7 +12,7 @@ from branchwise.lifecycle import calibrate
 from branchwise.lifecycle.judge import champion_of
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
-from branchwise.lifecycle.results import Verdict
+from branchwise.lifecycle.results.versions import Verdict
 from branchwise.registry.aliases import Aliases, Move
 from branchwise_pipelines import run
 from calling import command

@@ -7,6 +7,7 @@ from answers import predicted, save_checkpoint, write_records
 from branchwise import Decider, InputError
 from branchwise.artifacts.checkpoint import NGRAMS
 from branchwise.lifecycle import calibrate
+from branchwise.lifecycle.costs import set_costs
 from branchwise.quality.guard import Guard
 from branchwise_pipelines.demo.tickets import write_tickets
 from toy_task import QUESTIONS
@@ -91,7 +92,7 @@ def test_a_flagged_state_goes_to_review(backbone, tmp_path):
     data = write_records(tmp_path / "data.jsonl", [{"state": "a red box", "questions": labelled}] * 10)
     (tmp_path / "costs.yaml").write_text("costs: {round: {false_alarm: 0, miss: 1}}")
     calibrate.calibrate(str(folder), data)
-    calibrate.set_costs(str(folder), data, tmp_path / "costs.yaml")
+    set_costs(str(folder), data, tmp_path / "costs.yaml")
     usual, strange = Decider.load(folder).decide_many(
         {"state": s, "questions": asked} for s in ("a red box", "红色的盒子")
     )

@@ -18,7 +18,8 @@ from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, p
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
-from branchwise.lifecycle.results import Metrics, Optimization, headline
+from branchwise.lifecycle.results.comparison import Optimization
+from branchwise.lifecycle.results.evaluation import Metrics, headline
 from branchwise.lifecycle.revisions import register_successor, write_new_folder
 from branchwise.lifecycle.topics import held_out_vectors, known_vectors, state_encoder
 from branchwise.model.compute import suited_precisions

@@ -12,7 +12,7 @@ from branchwise.lifecycle.calibrate import calibrated
 from branchwise.lifecycle.optimize.roles import RecordRoles
 from branchwise.lifecycle.predictor import logits_of
 from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.lifecycle.results import Trial
+from branchwise.lifecycle.results.comparison import Trial
 from branchwise.model.engine import Engine
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of, summarise, tabulate

@@ -8,9 +8,9 @@ from typing import Any, Self
 import jinja2
 import numpy as np
 
-from branchwise.lifecycle.report import sentences
 from branchwise.lifecycle.report.questions import QuestionSection, excerpt, outcome_name
-from branchwise.lifecycle.results import Evaluation
+from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.rules import Judgement
 from branchwise.quality import metrics, truth
 from branchwise.quality.predictions import Prediction
@@ -23,7 +23,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"handling_of": sentences.handling_of, "one_in": sentences.one_in}
+_TEMPLATES.globals["handling_of"] = handling_of
 
 
 def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:
