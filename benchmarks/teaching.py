@@ -167,7 +167,7 @@ def main() -> int:
         "--data", type=Path, required=True, help="the folder of banking77/, ag_news/ and sms_spam/"
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--taught", type=int, default=1000, help="the articles that the teacher labels")
+    parser.add_argument("--taught", type=int, default=2000, help="the articles that the teacher labels")
     parser.add_argument("--tested", type=int, default=500, help="the articles that both are tested on")
     parser.add_argument("--precision", default="auto", help="the teacher's")
     parser.add_argument("--small", help="a Banking77 model for `topics`, to skip training")
