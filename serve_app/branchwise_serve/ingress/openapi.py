@@ -60,7 +60,7 @@ class Invalid(BaseModel):
     detail: list[Fault] = Field(min_length=1)
 
 
-class Decision(BaseModel):
+class DecisionReply(BaseModel):
     model: str
     answers: list[dict[str, Any]]
     usage: dict[str, Any]
@@ -125,7 +125,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
     deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
     statuses = [status for status in _OF_A_BODY if status != 422]
-    as_openai = _operation("The same, for OpenAI's clients", Decision, *statuses, error=OpenAiError)
+    as_openai = _operation("The same, for OpenAI's clients", DecisionReply, *statuses, error=OpenAiError)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
     listing = _operation("The names that `model` may take, and their questions", ModelList, 401)
     metrics = {
