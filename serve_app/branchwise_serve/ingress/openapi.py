@@ -109,7 +109,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
         Error,
         Invalid,
         DecisionRequest,
-        Decision,
+        DecisionReply,
         OpenAiError,
     )
     _, schemas = models_json_schema(
