@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -131,6 +131,13 @@ class LoadedModel:
                 escalation.join(manifest, self.model.questions, *asked, larger)
 
 
+def _as_frame(given: Any) -> "DataFrame | None":
+    pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
+    if pandas and isinstance(given, pandas.Series) and any(isinstance(each, str) for each in given):
+        return given.to_frame()
+    return given if pandas and isinstance(given, pandas.DataFrame) else None
+
+
 class Decider:
     """A loaded model. A dict gives a dict, a `Request` a `Response`, and a DataFrame a DataFrame.
 
@@ -177,14 +184,17 @@ class Decider:
     def decide_many(self, requests: Any) -> Any:
         """Answers in order, sharing passes. Nothing is computed unless every request is valid.
 
-        A DataFrame is read as `branchwise score` reads a file, so a bad row only gets an `error`.
+        A DataFrame, or a Series of texts, is read as `branchwise score` reads a file. So it gives a
+        DataFrame, in which a bad row only gets an `error`.
         """
-        if isinstance(requests, str):
-            raise InputError("Give decide_many a list of texts, or give decide this one.")
-        if "pandas" in sys.modules and isinstance(requests, sys.modules["pandas"].DataFrame):
+        if isinstance(requests, str | Mapping | Request) or not isinstance(requests, Iterable):
+            raise InputError(
+                "Give decide_many a list of texts or requests, or a DataFrame. For one, use decide."
+            )
+        if (frame := _as_frame(requests)) is not None:
             from branchwise_pipelines.score.frame import score_frame
 
-            return score_frame(self._loaded, requests)
+            return score_frame(self._loaded, frame)
         given = list(requests)
         prepared = []
         with _collector_paused():
@@ -200,6 +210,11 @@ class Decider:
                     "The model has no questions of its own. Give a dict with `state` and `questions`."
                 )
             request = {"state": request, "x_ask": "all"}
+        if not isinstance(request, Request | dict):
+            kind = type(request).__name__
+            raise InputError(
+                f"must be a text, or a JSON object with a state and questions, and not a {kind}."
+            )
         typed = request if isinstance(request, Request) else validated(Request, request)
         typed = self._model.questions.spelled_out(typed)
         return typed, self._engine.renderer.render(typed)

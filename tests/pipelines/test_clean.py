@@ -112,6 +112,7 @@ def test_an_unfinished_run_goes_only_if_it_is_abandoned_and_not_going(tmp_path, 
         run_id = RunFolder.id_of("stopped")
         result = command(capsys, "clean", "--yes")
         assert (result["unneeded"], len(result["unfinished"])) == ([], 1)
+        assert "--resume can go on with it" in result["unfinished"][0]["reason"]
         with pytest.raises(InputError, match=f"Did you mean '{run_id}'"):
             command(capsys, "clean", "--abandon", run_id[:-1])
         with RunFolder.find(run_id).locked(), pytest.raises(InputError, match="still going"):

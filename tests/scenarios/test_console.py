@@ -128,6 +128,7 @@ def test_questions_are_edited_added_and_removed(page):
     size.get_by_role("button", name="Remove").click()
     page.get_by_role("button", name="Add a question").click()
     page.keyboard.type("is the box empty")
+    page.get_by_label("Model").select_option("rival/1")
     with page.expect_request("**/v1/systemone") as sent:
         ask(page)
     assert sent.value.post_data_json["questions"] == {
@@ -168,9 +169,9 @@ def test_the_apis_errors_are_shown_in_its_own_words(page):
     sign_in(page)
     ask(page, "red " * 40_000)
     expect(page.get_by_role("alert")).to_contain_text("max_tokens_exceeded")
-    page.get_by_role("button", name="Add a question").click()
-    ask(page)
-    expect(page.get_by_role("alert")).to_contain_text(re.compile("question_4.*a noul needs instructions"))
+    page.get_by_label("The state is JSON").check()
+    ask(page, "12")
+    expect(page.get_by_role("alert")).to_have_text("state: must be a string, an object or an array")
 
 
 def test_hostile_text_stays_text_on_the_page_and_in_the_copied_calls(page, url, tmp_path):
@@ -199,7 +200,7 @@ def test_hostile_text_stays_text_on_the_page_and_in_the_copied_calls(page, url, 
     assert not list(tmp_path.iterdir())
 
 
-def test_nothing_overflows_a_narrow_screen(page):
+def test_nothing_overflows_a_narrow_screen(page, url):
     page.set_viewport_size({"width": 320, "height": 640})
     sign_in(page)
     page.get_by_label("Model").select_option("odd/1")
@@ -212,7 +213,7 @@ def test_nothing_overflows_a_narrow_screen(page):
     page.get_by_role("link", name="Watch").click()
     expect(page.locator("#charts figure")).to_have_count(3)
     assert not overflows(page)
-    page.get_by_role("link", name="API").click()
+    page.goto(f"{url}/docs")
     expect(page.get_by_role("heading", name="POST /v1/decisions")).to_be_visible()
     expect(page.locator(".route").first).to_contain_text("x_ask")
     assert not overflows(page)

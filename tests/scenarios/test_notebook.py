@@ -29,7 +29,7 @@ def test_the_notebook_trains_and_answers_and_can_train_again(tmp_path, monkeypat
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     summary, accuracies, team, table, again = (each.data["text/plain"] for each in outputs if "data" in each)
-    assert "team: From a probability of 0.9, it handles" in summary and "passes the gate" in summary
+    assert "team: It handles" in summary and "passes the gate" in summary
     assert ast.literal_eval(accuracies)["team"] > 0.9
     assert ast.literal_eval(team)["choice"] == "billing"
     assert "team.top_probability" in table and "ticket_id" in table

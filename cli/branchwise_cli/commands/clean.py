@@ -18,7 +18,9 @@ def _print_findings(result: Cleaning) -> None:
     if result.unneeded:
         print_table([(_size(item.bytes), item.location, item.reason) for item in result.unneeded])
     if result.unfinished:
-        click.echo("These runs have no version, and stay. To give one up, add --abandon RUN.")
+        click.echo(
+            "These runs have no version, and stay. To give one up, add --abandon and its folder's name."
+        )
         print_table([(_size(item.bytes), item.location, item.reason) for item in result.unfinished])
 
 
@@ -54,4 +56,4 @@ def clean(yes: bool, abandoned: tuple[str, ...], as_json: bool) -> None:
     elif result.freed:
         click.echo(f"Freed {_size(result.bytes)}.")
     else:
-        click.echo(f"Nothing was removed. To free {_size(result.bytes)}, add --yes.")
+        click.echo(f"Nothing was removed. To remove these {_size(result.bytes)}, add --yes.")

@@ -73,7 +73,7 @@ def _conclusion(result: ModelComparison) -> str:
     low, high = result.overall.intervals.get("accuracy", (0, 0))
     does = "agrees with the teacher" if result.agreement_with else "is right"
     if not result.changes:
-        return "They give the same answer to every question."
+        return "They give the same top answer to every question. Their actions are not compared."
     if low <= 0 <= high:
         return f"These records cannot tell which {does} more often."
     return f"{'B' if low > 0 else 'A'} {does} more often, by more than chance would explain."
@@ -88,7 +88,7 @@ def _comparison(result: ModelComparison) -> None:
     if len(parts) > 1:
         parts.append(("(all)", result.overall))
     rows: list[Sequence[Any]] = [
-        ("question", "cases", f"{right} A", "B", "B less A, 95%", "nll, B less A", "fixed", "broken")
+        ("question", "cases", f"{right} A", "B", "B - A (95%)", "log loss, B - A", "fixed", "broken")
     ]
     for name, figures in parts:
         sides = figures.first.accuracy, figures.second.accuracy

@@ -52,7 +52,7 @@ def _versions(result: VersionList) -> None:
     if not result.models:
         click.echo("No model is registered yet. `branchwise run RECIPE` registers one.", err=True)
         return
-    rows: list[Sequence[Any]] = [("model", "aliases", "created", "accuracy", "ece", "questions", "gate")]
+    rows: list[Sequence[Any]] = [("model", "aliases", "created", "accuracy", "ece", "cases", "gate")]
     for version in result.models:
         metrics = version.metrics
         count = metrics.get("test.questions") or metrics.get("test.agreement_questions")

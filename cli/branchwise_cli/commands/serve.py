@@ -59,7 +59,10 @@ def _status_lines(status: dict[str, Any]) -> set[str]:
         )
     for route in status["models"]:
         canary = f", and trying {route['canary']['model']}" if route["canary"] else ""
-        lines.add(f"{route['name']} is {route['model']}{canary}.")
+        is_fixed = route["name"] == route["model"]
+        lines.add(
+            f"{route['name']} is ready." if is_fixed else f"{route['name']} is {route['model']}{canary}."
+        )
     return lines
 
 

@@ -85,7 +85,7 @@ def _print_costs(sweeps: Sequence[CostSweep]) -> None:
     if not sweeps:
         return
     rows: list[Sequence[Any]] = [
-        ("costs of", "questions", "cost", "95%", "top answer", "best constant", "actions")
+        ("costs of", "cases", "cost", "95%", "top answer", "best constant", "actions")
     ]
     for sweep in sweeps:
         figures = (sweep.cost, span(sweep.interval), sweep.top_answer_cost, sweep.best_constant_cost)

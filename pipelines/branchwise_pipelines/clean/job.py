@@ -4,9 +4,11 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 
-from branchwise.registry.runs import Run
+from branchwise.errors import BranchwiseError
+from branchwise.registry.runs import Run, reported
 from branchwise.registry.versions import Registry
 from branchwise.storage.home import exclusively, home
 from branchwise.storage.location import Location, storage
@@ -15,6 +17,11 @@ from branchwise_pipelines.clean import Cleaning, StoredItem
 from branchwise_pipelines.clean.survey import Survey, Unneeded
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, metrics_file
 from branchwise_pipelines.train.run_folder import RunFolder
+
+_FATES = {
+    "RUNNING": "it is still going, or was killed",
+    "FINISHED": "it finished, and its checkpoint may be the only copy of that model",
+}
 
 
 def _sizes(folders: Sequence[Location]) -> list[int]:
@@ -32,14 +39,25 @@ def _sizes(folders: Sequence[Location]) -> list[int]:
     return sizes
 
 
-def _result(unneeded: Sequence[Unneeded], unfinished: Sequence[Location]) -> Cleaning:
+def _about_run(registry: Registry, run_id: str) -> str:
+    try:
+        with reported():
+            info = registry.client.get_run(run_id).info
+    except BranchwiseError:
+        return "this registry does not know it, so another may have its version"
+    began = datetime.fromtimestamp(info.start_time / 1000, UTC)
+    fate = _FATES.get(info.status, "it stopped, and --resume can go on with it")
+    return f"{info.run_name}; began {began:%Y-%m-%d %H:%M} UTC; {fate}"
+
+
+def _result(registry: Registry, unneeded: Sequence[Unneeded], unfinished: Sequence[Location]) -> Cleaning:
     sizes = _sizes([item.location for item in unneeded])
     items = [
         StoredItem(location=str(item.location), bytes=size, reason=item.reason)
         for item, size in zip(unneeded, sizes, strict=True)
     ]
     kept = [
-        StoredItem(location=str(folder), bytes=size, reason=f"--resume {folder.name} can go on with it")
+        StoredItem(location=str(folder), bytes=size, reason=_about_run(registry, folder.name))
         for folder, size in zip(unfinished, _sizes(unfinished), strict=True)
     ]
     return Cleaning(unneeded=items, unfinished=kept, bytes=sum(sizes), freed=False)
@@ -75,14 +93,17 @@ def clean(abandoned: Collection[str], is_confirmed: Callable[[Cleaning], bool]) 
     """Finds what can go, and removes it if `is_confirmed` says so."""
     registry = Registry()
     survey = Survey(registry, abandoned)
+    for run_id in abandoned:  # one that is going is refused before anything is offered
+        with RunFolder(storage() / "runs" / run_id).locked():
+            pass
     shown = survey.unneeded()
-    result = _result(shown, survey.unfinished)
+    result = _result(registry, shown, survey.unfinished)
     if not is_confirmed(result):
         return result
     # A run may have begun while the question waited.
     survey = Survey(registry, abandoned)
     unneeded = [item for item in survey.unneeded() if item in shown]
-    result = _result(unneeded, survey.unfinished)
+    result = _result(registry, unneeded, survey.unfinished)
     with ExitStack() as stack:
         for item in unneeded:
             if item.run_id:

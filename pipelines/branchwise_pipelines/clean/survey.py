@@ -108,7 +108,7 @@ class Survey:
             if folder.name in self._named or run_id in self._staying:
                 continue
             if run_id in self._abandoned:
-                yield Unneeded(folder, "the checkpoint of an abandoned run")
+                yield Unneeded(folder, "the checkpoint of an abandoned run, which no version holds")
             elif run_id in self._versions and self._is_a_second_copy(folder, run_id):
                 yield Unneeded(folder, f"a second copy of {self._versions[run_id].uri}")
 

@@ -49,7 +49,8 @@ def _as_asked(loaded: LoadedModel, frame: pandas.DataFrame) -> tuple[Recipe, pan
     columns = list(frame.columns)
     if "state" in columns and ("questions" in columns or "x_ask" in columns):
         return choose_questions(None, trained, None, (), are_requests=True), frame
-    text = "state" if "state" in columns else columns[0] if len(columns) == 1 else None
+    is_one_text = len(columns) == 1 and not pandas.api.types.is_numeric_dtype(frame[columns[0]].dropna())
+    text = columns[0] if is_one_text else None
     recipe = choose_questions(None, trained, None, (), are_requests=True)
     sources = trained.sources if trained else []
     if trained and len({trained.task_of(source) for source in sources}) == 1 and sources[0].questions:
@@ -60,11 +61,12 @@ def _as_asked(loaded: LoadedModel, frame: pandas.DataFrame) -> tuple[Recipe, pan
             return recipe, frame.rename(columns={text: source.state})
         if lacking:
             raise InputError(
-                f"The DataFrame has no column {lacking[0]!r}, which the model reads. Rename one."
+                f"The DataFrame has no column {lacking[0]!r}, which the model reads. Rename that column."
             )
         return recipe, frame
     if not loaded.model.questions.by_id:
         raise InputError("The model has no questions of its own. Give the columns `state` and `questions`.")
+    text = "state" if "state" in columns else text
     if text is None:
         raise InputError("Say which column holds the text: name it `state`, or give that column alone.")
     return recipe, pandas.DataFrame({"state": frame[text], "x_ask": "all"})

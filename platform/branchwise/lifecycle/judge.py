@@ -161,7 +161,7 @@ def judge(
     result.notes += _notes_on(model, fair, predictions)
     _judge_anchored(result, truth.only(records, bool(result.teachers)), policy, predictor)
     if champion is None:
-        result.notes.append("No other version holds the alias, so there is no comparison.")
+        result.notes.append("No other version is live, so there is no comparison.")
         return result
 
     result.champion = champion.uri

@@ -3,6 +3,7 @@
 Shapes: N questions, B resamples.
 """
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 RESAMPLES = 1000
 FEWEST_RESAMPLES = 200
 MOST_DRAWS = 20_000_000
+_Z = 1.96
 _DRAWS_AT_A_TIME = 2_000_000
 
 Statistics = Callable[[Tensor], Mapping[str, Tensor]]
@@ -35,3 +37,9 @@ def intervals(statistics: Statistics, groups_N: np.ndarray, tail: float = 0.025)
     ends = torch.tensor([tail, 1 - tail], dtype=torch.float64)
     quantiles = {name: torch.cat([part[name] for part in parts]).nanquantile(ends) for name in parts[0]}
     return {name: bounds.tolist() for name, bounds in quantiles.items() if bounds.isfinite().all()}
+
+
+def highest_rate(events: int, trials: int) -> float:
+    """Returns the top of a rate's 95% Wilson interval, which has a width even if nothing happened."""
+    spread = _Z * math.sqrt(events * (1 - events / trials) + _Z**2 / 4)
+    return min(1.0, (events + _Z**2 / 2 + spread) / (trials + _Z**2))

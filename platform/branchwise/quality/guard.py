@@ -166,7 +166,10 @@ class Guard:
                 message = f"Its wording is unfamiliar: novelty {novelty:.2f}, limit {limit:.2f}."
                 warnings.append(StateWarning(type="novelty", message=message))
         if not profile.shortest / 3 <= text.length <= 1.5 * profile.longest + 20:
-            message = f"It has {text.length:,} characters, not {profile.shortest:,} to {profile.longest:,}."
+            message = (
+                f"It has {text.length:,} characters, where the model's own states have "
+                f"{profile.shortest:,} to {profile.longest:,}."
+            )
             warnings.append(StateWarning(type="length", message=message))
         elif not (text.letters or profile.some_have_no_letters):
             warnings.append(StateWarning(type="novelty", message="It has no letters."))

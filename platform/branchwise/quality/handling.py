@@ -1,6 +1,5 @@
 """How much of a question a model handles by itself, and how often it is then wrong."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,12 +8,11 @@ import numpy as np
 
 from branchwise.contract.costs import REVIEW
 from branchwise.formats.manifest import Manifest
+from branchwise.quality.bootstrap import highest_rate
 from branchwise.quality.escalation import doubts
 from branchwise.quality.guard import Guard
 from branchwise.quality.known_questions import KnownQuestions
 from branchwise.quality.predictions import Prediction
-
-_Z = 1.96
 
 
 @dataclass(frozen=True)
@@ -36,16 +34,8 @@ class Handled:
         return self.acted_on / self.questions
 
     @property
-    def error_rate(self) -> float | None:
-        return self.wrong / self.acted_on if self.acted_on else None
-
-    @property
-    def highest_error_rate(self) -> float:
-        """The top of the error rate's 95% Wilson interval, which has a width even with no errors."""
-        if not self.acted_on:
-            return 1.0
-        spread = _Z * math.sqrt(self.wrong * (1 - self.wrong / self.acted_on) + _Z**2 / 4)
-        return min(1.0, (self.wrong + _Z**2 / 2 + spread) / (self.acted_on + _Z**2))
+    def highest_error_rate(self) -> float | None:
+        return highest_rate(self.wrong, self.acted_on) if self.acted_on else None
 
 
 def handled_by_costs(

@@ -17,7 +17,7 @@ from torch import Tensor
 from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text
 from branchwise.formats.manifest import Calibration
-from branchwise.quality.bootstrap import intervals
+from branchwise.quality.bootstrap import highest_rate, intervals
 from branchwise.quality.predictions import Prediction
 
 ECE_BINS = 10
@@ -173,12 +173,17 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict
     statistics = partial(_statistics, table, error_rate)
     bins = confidence_bins(table["top"])
     values = statistics(torch.ones(len(table), 1, dtype=torch.float64))
+    bounds = intervals(statistics, table["group"])
+    # With no error to resample, or nothing else, the bootstrap would claim to be certain.
+    doubt = highest_rate(0, len(np.unique(table["group"])))
+    if "accuracy" in bounds and len(np.unique(table["accuracy"])) == 1:
+        bounds["accuracy"] = [1 - doubt, 1.0] if table["accuracy"].all() else [0.0, doubt]
     return {
         "questions": len(table),
         **{name: float(value) for name, value in values.items() if value.isfinite()},
         "majority": _majority(table),
         "letter_questions": int((~np.isnan(table["letter_logits"])).sum()),
-        "intervals": intervals(statistics, table["group"]),
+        "intervals": bounds,
         "bins": [
             {
                 "from": number / ECE_BINS,

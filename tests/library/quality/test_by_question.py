@@ -38,11 +38,13 @@ def test_two_questions_of_one_type_are_told_apart_and_no_row_repeats(model):
     spam = [*nouls(99, 0.95, True, "spam"), *nouls(1, 0.95, False, "spam"), *nouls(45, 0.6, True, "spam")]
     result = evaluation_of(model, [*spam, *nouls(20, 0.7, False, "rude")])
     assert [handling_of(figures, False) for figures in result.by_question.values()] == [
-        "From a probability of 0.9, it handles 69% by itself, and 1 in 100 of those wrongly (1 of 100).",
-        "From a probability of 0.9, it handles none of the 20 by itself.",
+        "It handles 69% by itself, and 1 in 100 of those wrongly. "
+        "Those are the 100 answers with a probability of 0.9 or more.",
+        "It handles none of the 20 by itself: there is no answer with a probability of 0.9 or more.",
     ]
     assert [figures.accuracy for figures in result.by_question.values()] == pytest.approx([144 / 145, 0])
     assert result.cuts() == {}
+    assert result.by_question["rude"].intervals["accuracy"] == pytest.approx([0, 0.161], abs=1e-3)
 
 
 def test_with_costs_the_sentence_counts_the_actions_that_callers_get(model):
@@ -51,7 +53,8 @@ def test_with_costs_the_sentence_counts_the_actions_that_callers_get(model):
     policy = ActionPolicy(name="noul", question=question, costs={"error": 5, "review": 1})
     (figures,) = evaluation_of(model.with_manifest(policies=[policy]), predictions).by_question.values()
     assert handling_of(figures, True) == (
-        "With its costs, it handles 50% by itself, and 25% of those unlike the teacher (2 of 8)."
+        "It handles 50% by itself, and 25% of those unlike the teacher. "
+        "Those are the 8 answers that its costs act on."
     )
 
 

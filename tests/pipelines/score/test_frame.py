@@ -22,13 +22,23 @@ def decider(tmp_path_factory):
 
 def test_a_text_is_asked_the_models_own_questions(decider):
     spelled_out = decider.decide({"state": TEXTS[0], "questions": QUESTIONS})
-    for response in (decider.decide(TEXTS[0]), decider.decide_many(pandas.Series(TEXTS))[0]):
+    for response in (decider.decide(TEXTS[0]), decider.decide_many(TEXTS)[0]):
         assert response["answers"]["round"] == pytest.approx(spelled_out["answers"]["round"], abs=1e-5)
-    with pytest.raises(InputError, match="a list of texts"):
-        decider.decide_many(TEXTS[0])
+    for one in (TEXTS[0], {"state": TEXTS[0], "x_ask": "all"}, None):
+        with pytest.raises(InputError, match="For one, use decide"):
+            decider.decide_many(one)
+    with pytest.raises(InputError, match=r"requests\[1\]: must be a text"):
+        decider.decide_many([TEXTS[0], None])
 
 
-@pytest.mark.parametrize("columns", [["text", "other"], ["TEXT", "other"], ["state", "other"], ["body"], [0]])
+def test_a_series_of_texts_keeps_its_index_and_one_of_requests_gives_a_list(decider):
+    answers = decider.decide_many(pandas.Series([None, *TEXTS], index=[7, 8, 9]))
+    assert answers["error"].notna().to_dict() == {7: True, 8: False, 9: False}
+    (response,) = decider.decide_many(pandas.Series([{"state": TEXTS[0], "x_ask": "all"}]))
+    assert response["answers"]["colour"]["choice"] == answers["colour"][8]
+
+
+@pytest.mark.parametrize("columns", [["text", "other"], ["TEXT", "other"], ["body"], [0]])
 def test_a_frame_gives_a_frame_under_its_index_and_a_bad_row_only_its_error(decider, columns):
     frame = pandas.DataFrame(dict.fromkeys(columns, (TEXTS[0], np.nan, TEXTS[1])), index=["b", "a", "b"])
     answers = decider.decide_many(frame)
@@ -43,8 +53,9 @@ def test_a_frame_gives_a_frame_under_its_index_and_a_bad_row_only_its_error(deci
 
 
 def test_a_frame_that_does_not_say_where_the_text_is(decider):
-    with pytest.raises(InputError, match="no column 'text'"):
-        decider.decide_many(pandas.DataFrame({"subject": TEXTS, "body": TEXTS}))
+    for columns in ({"body": TEXTS, "state": ["CA", "NY"]}, {"id": [1, 2]}):
+        with pytest.raises(InputError, match="no column 'text'"):
+            decider.decide_many(pandas.DataFrame(columns))
     with pytest.raises(InputError, match="Two columns are named 'text'"):
         decider.decide_many(pandas.DataFrame([TEXTS], columns=["text", "text"]))
 

@@ -13,6 +13,7 @@ from branchwise.lifecycle.report.sentences import handling_of
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.rules import Judgement
 from branchwise.quality import metrics, truth
+from branchwise.quality.bootstrap import highest_rate
 from branchwise.quality.predictions import Prediction
 
 MOST_ERRORS = 20
@@ -23,7 +24,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals["handling_of"] = handling_of
+_TEMPLATES.globals |= {"handling_of": handling_of, "highest_rate": highest_rate}
 
 
 def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:

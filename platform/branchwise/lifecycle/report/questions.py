@@ -77,11 +77,11 @@ class QuestionSection:
 
 
 def _thresholds(table: np.ndarray) -> dict[float, Handled]:
-    """Leaves out a threshold that gives the same as the one below it."""
+    """Leaves out a threshold that gives the same as the one below it, unless the first sentence names it."""
     rows: dict[float, Handled] = {}
     for threshold in THRESHOLDS:
         handled = Handled.from_threshold(table, threshold)
-        if handled not in rows.values():
+        if handled not in rows.values() or threshold == metrics.CONFIDENT:
             rows[threshold] = handled
     return rows
 

@@ -9,15 +9,16 @@ def _one_in(rate: float) -> str:
 
 
 def handling_of(figures: QuestionMetrics, is_agreement: bool) -> str:
-    """Returns a sentence that follows the question's name."""
-    condition = (
-        "With its costs" if figures.threshold is None else f"From a probability of {figures.threshold:g}"
-    )
+    """Returns what follows the question's name."""
+    if figures.threshold is None:
+        handled = "that its costs act on"
+    else:
+        handled = f"with a probability of {figures.threshold:g} or more"
     if not figures.handled:
-        return f"{condition}, it handles none of the {figures.questions:,} by itself."
+        return f"It handles none of the {figures.questions:,} by itself: there is no answer {handled}."
     share = figures.handled / figures.questions
     shown = "over 99%" if 0.99 < share < 1 else "under 1%" if share < 0.01 else f"{share:.0%}"
     errors = _one_in(figures.handled_wrongly / figures.handled) if figures.handled_wrongly else "none"
     how = "unlike the teacher" if is_agreement else "wrongly"
-    counts = f"{figures.handled_wrongly:,} of {figures.handled:,}"
-    return f"{condition}, it handles {shown} by itself, and {errors} of those {how} ({counts})."
+    answers = f"Those are the {figures.handled:,} answers" if figures.handled > 1 else "That is one answer"
+    return f"It handles {shown} by itself, and {errors} of those {how}. {answers} {handled}."

@@ -18,7 +18,7 @@ function describe(status, text) {
     // A proxy's own error page.
   }
   if (Array.isArray(detail)) {
-    return detail.map((fault) => `${fault.loc.slice(1).join(".") || "The request"}: ${fault.msg}`).join(" ");
+    return detail.map((fault) => `${fault.loc.slice(1).join(".") || "The request"}: ${fault.msg.replace("Value error, ", "")}`).join(" ");
   }
   return detail?.message ?? `The endpoint answered with status ${status}.`;
 }

@@ -2,7 +2,7 @@
 
 import { asText, byId, element, hint } from "./dom.js";
 
-const TYPES = { choice: "Choice: one of several", score: "Score: a level", noul: "Noul: yes or no" };
+const TYPES = { choice: "Choice", score: "Score", noul: "Yes or no" };
 const CRITERIA_LABELS = {
   choice: "Options, one on each line, as name or name: description",
   score: "Levels, one on each line, lowest first",
@@ -10,6 +10,9 @@ const CRITERIA_LABELS = {
 
 let editors = [];
 let fieldCount = 0;
+let isEdited = false;
+
+export const hasEdits = () => isEdited;
 
 const oneLine = (content) => asText(content).replace(/\s+/g, " ").trim();
 
@@ -54,7 +57,10 @@ class Editor {
       this.criteriaField,
       element("div", { class: "actions" }, remove),
     );
-    this.node.addEventListener("input", () => this.update());
+    this.node.addEventListener("input", () => {
+      isEdited = true;
+      this.update();
+    });
     this.update();
   }
 
@@ -65,6 +71,7 @@ class Editor {
   }
 
   remove() {
+    isEdited = true;
     editors = editors.filter((editor) => editor !== this);
     this.node.remove();
     byId("add").focus();
@@ -88,6 +95,7 @@ class Editor {
     const text = this.instructions.value;
     const instructions = text === this.untouched.instructions ? this.original.instructions : text;
     const criteria = this.editedCriteria();
+    if (!(instructions || criteria)) throw new Error(`The question "${this.id.value}" is empty. Write it, or remove it.`);
     return { type: this.type.value, ...(instructions && { instructions }), ...(criteria && { criteria }) };
   }
 }
@@ -103,6 +111,7 @@ export function showQuestions(questions) {
   editors = Object.entries(questions).map(([id, question]) => new Editor(id, question));
   byId("questions").replaceChildren(...editors.map((editor) => editor.node));
   if (!editors.length) addQuestion();
+  isEdited = false;
 }
 
 export function addQuestion() {

@@ -24,7 +24,7 @@ export function asPython(request, needsKey) {
   const key = needsKey ? 'os.environ["BRANCHWISE_API_KEY"]' : '"local"';
   return [
     ...(needsKey ? ["import os", ""] : []),
-    "from typesafe_sdk import TypeSafeClient",
+    "from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk",
     "",
     `client = TypeSafeClient(base_url=${python(root())}, api_key=${key})`,
     "response = client.system_one(",

@@ -3,7 +3,7 @@
 import { errorCard, responseCard } from "./answers.js";
 import { KeyRefused, call, hasKey } from "./api.js";
 import { byId } from "./dom.js";
-import { addQuestion, editedQuestions, showQuestions } from "./questions.js";
+import { addQuestion, editedQuestions, hasEdits, showQuestions } from "./questions.js";
 import { asCurl, asPython } from "./snippets.js";
 
 let cards = new Map();
@@ -112,7 +112,7 @@ byId("request").addEventListener("keydown", (event) => {
     byId("request").requestSubmit();
   }
 });
-byId("model").addEventListener("change", showOwnQuestions);
+byId("model").addEventListener("change", () => hasEdits() || showOwnQuestions());
 byId("reset").addEventListener("click", () => loadModels().then(showOwnQuestions));
 byId("add").addEventListener("click", () => addQuestion().instructions.focus());
 byId("copy-curl").addEventListener("click", () => copy(asCurl));
