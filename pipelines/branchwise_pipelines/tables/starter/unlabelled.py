@@ -111,7 +111,7 @@ def menu_from(names: Sequence[str], path: str | None, instructions: str | None) 
             if any(map(_names_the_options, header)):
                 skipped = ", ".join(repr(" ".join(row)[:40]) for row in rows[: number + 1])
                 options = _options(_named_columns(header, rows[number + 1 :]), file.name)
-                return Menu(options, instructions, f"these rows are no options: {skipped}")
+                return Menu(options, instructions, f"these rows are a title or a header: {skipped}")
     return Menu(_options(rows, file.name), instructions)
 
 
