@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
 from branchwise.storage import checksums
-from branchwise.storage.home import MAKE_ROOM, downloaded, home, link_tree
+from branchwise.storage.home import MAKE_ROOM, downloaded, home, is_ours, link_tree
 from branchwise.storage.location import refuse_secret
 from branchwise.storage.scratch import scratch_folder, staged
 
@@ -115,8 +114,8 @@ class Registry:
         try:
             with reported():
                 stored = _in_the_home(f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint")
-                if stored:
-                    _store_here(checkpoint, stored)
+                if stored and is_ours(checkpoint):
+                    _share(checkpoint, stored)
                 else:
                     self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
         except OSError as error:
@@ -304,13 +303,9 @@ def _in_the_home(uri: str) -> Path | None:
     return path if uri.startswith("file://") and path.is_relative_to(home()) else None
 
 
-def _store_here(checkpoint: Path, stored: Path) -> None:
-    """Shares the home's own files. Any other is copied, since its owner may yet write to it."""
+def _share(checkpoint: Path, stored: Path) -> None:
     with staged(stored, replace=True) as scratch:
-        if checkpoint.resolve().is_relative_to(home()):
-            link_tree(checkpoint, scratch)
-        else:
-            shutil.copytree(checkpoint, scratch, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        link_tree(checkpoint, scratch)
         for name in checksums.NOT_SUMMED:  # MLflow would write into the shared file
             (scratch / name).unlink(missing_ok=True)
 

@@ -82,6 +82,12 @@ def downloaded(
     return folder
 
 
+def is_ours(folder: Path) -> bool:
+    """Whether Branchwise made the folder. A user may yet write into any other, so it is never shared."""
+    places = [home() / "checkpoints", home() / "downloads", *home().glob(".scratch-*")]
+    return any(map(folder.resolve().is_relative_to, places))
+
+
 def link_tree(source: Path, destination: Path) -> None:
     """Copies a folder, sharing its files where it can, so they must be replaced and never written to."""
 
