@@ -13,6 +13,7 @@ import torch.distributed as dist
 from branchwise.errors import BranchwiseError
 from branchwise.model.compute import Compute
 from branchwise.model.family import family_of
+from branchwise.quality.checks import suite
 from branchwise_pipelines.recipe.training import Tune
 from branchwise_pipelines.train import memory, preflight
 from branchwise_pipelines.train.data.batches import plain_example, tokens_of
@@ -77,7 +78,8 @@ def try_later_phases(job: TrainingJob, config: Any) -> None:
                 f"The run could train but not finish: {'; '.join(shortfalls)}. Use a larger machine or a "
                 "smaller backbone, or only train here, with `branchwise train`."
             )
-    if not ray.get_gpu_ids():  # a CPU has no kernels to build, which is what can fail
+    # Two things can fail: a GPU's kernels, and a context too short for the checks' own requests.
+    if not ray.get_gpu_ids() and spec.limits.path_tokens >= suite.ADDED_TOKENS:
         return
     with stand_in(config, spec, job.tokenizer) as small:
         if any(stage.tune != "head" for stage in train.stages):
