@@ -38,6 +38,13 @@ def use_loopback_address() -> None:
     _patch(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
+def forget_token() -> None:
+    """Makes Ray read its token again. It keeps the first for the process's life, which may see many Rays."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
 def listen_on_node_address_only() -> None:
     """Binds a replica to its node's address. Call it from the constructor, before Serve opens the port.
 

@@ -142,6 +142,7 @@ class EmbeddedCluster(Cluster):
             (Path(ray_home) / "ray_bootstrap_config.yaml").write_text("{}\n")
             token = Path(ray_home) / "auth_token"
             token.write_text(os.urandom(32).hex())
+            ray_compat.forget_token()
             try:
                 with environment(RAY_AUTH_TOKEN_PATH=str(token)):
                     with environment(HOME=ray_home):
@@ -154,6 +155,7 @@ class EmbeddedCluster(Cluster):
                     yield
             finally:
                 _stop(earlier)
+                ray_compat.forget_token()
 
 
 @contextmanager
