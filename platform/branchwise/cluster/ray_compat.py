@@ -39,7 +39,7 @@ def use_loopback_address() -> None:
 
 
 def forget_token() -> None:
-    """Makes Ray read its token again. It keeps the first for the process's life, which may see many Rays."""
+    """Clears the token that Ray caches in this process, so that the next cluster can have its own."""
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()
