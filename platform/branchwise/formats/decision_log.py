@@ -78,6 +78,8 @@ class LoggedAnswer(BaseModel):
     """For each option or level that was redacted: its mask, and the answer that it is."""
     answered_by: str | None = Field(default=None, exclude_if=lambda uri: uri is None)
     """Where the version escalates, the URI of whichever model answered."""
+    warnings: list[str] | None = None
+    """The types of the answer's own warnings. None in an entry that did not record them."""
 
 
 class Decision(LogEntry):

@@ -1,7 +1,7 @@
 """From a model's name to its files on this machine, and from those to a network or an engine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +38,8 @@ class ResolvedModel:
     """The checkpoint's files, or None for an untrained backbone."""
     unsaved_guard: "Guard | None" = field(default=None, compare=False)
     """A guard that has just been fitted, in place of the checkpoint's."""
+    redaction: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The patterns, by name, that were redacted from what it trained on."""
 
     @classmethod
     def untrained(cls, spec: ModelSpec) -> Self:

@@ -96,6 +96,7 @@ class PendingDecision:
             answered_by = escalation.to if answer.x_escalated else self.model.uri
         return LoggedAnswer(
             answered_by=answered_by,
+            warnings=[warning.type for warning in answer.x_warnings],
             question=redacted,
             content_hash=content_hash(asked),
             probabilities=list(chances.values()),
