@@ -53,7 +53,7 @@ _NO_BEARING_ON_DATA: dict[str, object] = {
     },
 }
 # Raised whenever the same files would give other records, so that an earlier data set is not reused.
-_READING_RULES = 2
+_READING_RULES = 3
 
 CHUNK_ROWS = 2048
 BLOCK_BYTES = 4 * 2**20
