@@ -1,5 +1,7 @@
 """Which split a record goes to, and which copy goes where two splits share a state or a group."""
 
+import json
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ import pyarrow
 import pyarrow.compute
 
 from branchwise.contract.hashing import stable_hash
-from branchwise.contract.records import Record
+from branchwise.contract.records import Record, hash_text
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, Split
 from branchwise_pipelines.recipe.schema import Splits
@@ -16,6 +18,17 @@ from branchwise_pipelines.tables.mapping.values import moment
 from branchwise_pipelines.tables.reviews import Part
 
 KEYS = {"state": "state_hash", "group": "group_hash"}
+
+
+def overlap_keys(record: Record) -> dict[str, int | None]:
+    """Returns the hashes by which splits are compared. Unicode's forms and the order of keys do not count."""
+    state = record.state
+    text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False, sort_keys=True)
+    group = unicodedata.normalize("NFC", f"group {record.group}")
+    return {
+        "overlap_hash": hash_text(unicodedata.normalize("NFKC", text)),
+        "group_hash": None if record.group is None else stable_hash(group),
+    }
 
 
 def split_shares(

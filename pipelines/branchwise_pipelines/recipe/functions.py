@@ -1,11 +1,12 @@
 """A Python function that a recipe names."""
 
+import hashlib
 import importlib.util
 import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator
 
 from branchwise.errors import InputError, suggest
+from branchwise_pipelines.recipe.imports import find_local_modules
 
 
 def _check_function(function: str) -> str:
@@ -32,7 +34,14 @@ class UserFunction:
     place: str
     name: str
     code: bytes
-    """A file's code travels with the job, so that workers need no copy. It also tells when it changed."""
+    """A file's code travels with the job, so that workers need no copy."""
+    modules: tuple[tuple[str, str], ...] = ()
+    """The name and digest of each module of the user's own that it runs."""
+
+    @property
+    def version(self) -> str:
+        """Text that changes when the function's file does, or a local module that it imports."""
+        return self.code.hex() + "".join(digest for name, digest in self.modules if name != self.place)
 
     @classmethod
     def named(cls, reference: str) -> Self:
@@ -43,7 +52,11 @@ class UserFunction:
             function = cls(file_or_module, name, file.read_bytes())
         except (ImportError, OSError):
             raise InputError(f"Cannot find {file_or_module}, for the function {name!r}.") from None
-        _load(function)
+        for _ in range(2):  # since loading it may add to the path on which its imports are found
+            found = find_local_modules(function.code, spec.name if spec else None, file.parent)
+            digests = ((name, hashlib.sha256(code).hexdigest()) for name, code in sorted(found.items()))
+            function = replace(function, modules=tuple(digests))
+            _load(function)
         return function
 
     def call(self, *arguments: Any) -> Any:
@@ -57,6 +70,9 @@ class UserFunction:
 
 @cache
 def _load(function: UserFunction) -> Callable[..., Any]:
+    # A notebook or a worker may hold a module as it was before an edit.
+    for name, _ in function.modules:
+        sys.modules.pop(name, None)
     try:
         if function.place.endswith(".py"):
             module = ModuleType(f"recipe_function_{Path(function.place).stem}")

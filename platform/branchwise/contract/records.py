@@ -1,7 +1,8 @@
 """A labelled record: a request whose questions carry a label, a soft target or logged feedback."""
 
 import math
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
@@ -16,6 +17,10 @@ DEFAULT_TASK = "default"
 
 def as_outcome(answer: str | int | bool | None) -> str:
     return str(answer).lower() if isinstance(answer, bool) else str(answer)
+
+
+def hash_text(text: str) -> int:
+    return stable_hash(" ".join(text.casefold().split()))
 
 
 class Feedback(BaseModel):
@@ -167,7 +172,13 @@ class Record(StateDocument):
 
     def state_hash(self) -> int:
         """Hashes the state, ignoring case and spacing. Checkpoints store this, so it must never change."""
-        return stable_hash(" ".join(as_text(self.state).casefold().split()))
+        return hash_text(as_text(self.state))
+
+    def is_among(self, state_hashes: Container[int]) -> bool:
+        """Whether the state has one of these hashes, with its accents composed, decomposed or as written."""
+        text = as_text(self.state)
+        forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
+        return any(hash_text(form) in state_hashes for form in forms)
 
     def split_hash(self) -> int:
         return self.state_hash() if self.group is None else stable_hash(f"group {self.group}")

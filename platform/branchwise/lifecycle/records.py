@@ -71,11 +71,11 @@ def whole_dataset(data: Data) -> Dataset | None:
 def trained_on(model: ResolvedModel, records: SourcedRecords) -> list[str]:
     """Returns the file and line of each record whose state the model trained on."""
     seen = model.states_known_to_either()
-    return [place for place, record in records if record.state_hash() in seen]
+    return [place for place, record in records if record.is_among(seen)]
 
 
 def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
-    return [(place, record) for place, record in records if record.state_hash() not in seen]
+    return [(place, record) for place, record in records if not record.is_among(seen)]
 
 
 def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
