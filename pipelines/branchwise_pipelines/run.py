@@ -40,6 +40,7 @@ from branchwise.quality.predictions import Prediction
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
+from branchwise.storage import marks
 from branchwise.storage.home import link_tree
 from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
 from branchwise.storage.lock import LockCheck
@@ -154,30 +155,34 @@ def _running(
     rewards_of(recipe)  # a faulty file is reported before the run begins
     require_shared(storage(), STORAGE_VARIABLE)
     require_tracking_server()
+    registry = Registry()
     if resume is None and name:
         resume = RunFolder.id_of(name)
         if resume:
             logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
-    folder = RunFolder.find(resume) if resume is not None else None
-    if folder:
-        setup = folder.setup()
-        check_unchanged(recipe, setup)
-    else:
-        setup, tokenizer = set_up(recipe)
-    if check:
-        check(recipe.for_model(setup.manifest.spec), setup)
+    # The lease lasts until the run's own folder is locked, and names all that it needs.
     with ExitStack() as stack:
-        if folder:
-            check_lock = stack.enter_context(folder.locked())
-        registry = Registry()
-        run = stack.enter_context(registry.run(recipe.name, resume, _about(setup, name)))
-        logger.info("MLflow run: %s", registry.link_to(run) or run.id)
-        if not folder:
-            run.log_settings(setup.recipe | {"workers": setup.workers})
-            run.log_dataset(recipe.name, setup.dataset, Dataset.at(setup.dataset).manifest())
-            setup.manifest.lineage.run_id = run.id
-            folder = RunFolder.create(run.id, setup, tokenizer, name)
-            check_lock = stack.enter_context(folder.locked())
+        with marks.leased(recipe.name, f"{resume} {recipe.model_dump_json()}"):
+            folder = RunFolder.find(resume) if resume is not None else None
+            if folder:
+                setup = folder.setup()
+                check_unchanged(recipe, setup)
+            else:
+                setup, tokenizer = set_up(recipe)
+            if check:
+                check(recipe.for_model(setup.manifest.spec), setup)
+            if folder:
+                check_lock = stack.enter_context(folder.locked())
+            run = stack.enter_context(registry.run(recipe.name, resume, _about(setup, name)))
+            logger.info("MLflow run: %s", registry.link_to(run) or run.id)
+            marks.add(run.id, marks.registry_mark())
+            marks.add_to_named(setup.model_dump_json(), run.id)
+            if not folder:
+                run.log_settings(setup.recipe | {"workers": setup.workers})
+                run.log_dataset(recipe.name, setup.dataset, Dataset.at(setup.dataset).manifest())
+                setup.manifest.lineage.run_id = run.id
+                folder = RunFolder.create(run.id, setup, tokenizer, name)
+                check_lock = stack.enter_context(folder.locked())
         try:
             yield folder, run, check_lock
         except KeyboardInterrupt:
@@ -337,6 +342,12 @@ def _promote_once(registry: Registry, version: Version, verdict: Verdict, alias:
         logger.info("%s has been the %s before, so the alias stays where it is.", version.uri, alias)
         return
     previous = registry.resolve(verdict.champion).version if verdict.champion else None
-    promote(version, verdict, alias, previous, "Its recipe says so, and the default policy passed it.")
+    try:
+        promote(version, verdict, alias, previous, "Its recipe says so, and the default policy passed it.")
+    except BranchwiseError as error:
+        raise BranchwiseError(
+            f"{error}\n{version.uri} is registered. To judge it again: "
+            f"branchwise models promote {version.uri} --alias {alias}"
+        ) from None
     replaced = f", in place of {verdict.champion}" if previous not in (None, version.version) else ""
     logger.info("The gate passed %s. It is now the %s%s.", version.uri, alias, replaced)

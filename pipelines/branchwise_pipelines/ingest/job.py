@@ -24,7 +24,7 @@ from branchwise.errors import InputError, suggest
 from branchwise.formats.dataset import DATASET_MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
-from branchwise.storage import checksums
+from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
 from branchwise_pipelines.ingest import strata
@@ -92,6 +92,17 @@ def ingest(
 
     An earlier data set at `out` is replaced; anything else there is refused.
     """
+    if out:
+        return _ingest(recipe, out, model)
+    with marks.leased(recipe.name):
+        folder, manifest = _ingest(recipe, None, model)
+        marks.add(folder.name, marks.registry_mark(), marks.INGESTED)
+    return folder, manifest
+
+
+def _ingest(
+    recipe: Recipe, out: Path | Location | None, model: tuple[ModelSpec, SafeTokenizer] | None
+) -> tuple[Location, DatasetManifest]:
     inputs = recipe_inputs(recipe)
     spec, tokenizer = model or describe_model(recipe)
     recipe = recipe.for_model(spec)
@@ -134,8 +145,8 @@ def _is_at_most_a_dataset(names: set[str]) -> bool:
 
     Not all have to be there, since a store keeps no empty folder.
     """
-    marks = {DATASET_MANIFEST, checksums.FILE}
-    return not names or (bool(names & marks) and names <= {REJECTS, OVERLAPS, *marks, *SPLITS})
+    signs = {DATASET_MANIFEST, checksums.FILE}
+    return not names or (bool(names & signs) and names <= {REJECTS, OVERLAPS, *signs, *SPLITS})
 
 
 def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Location) -> None:

@@ -2,19 +2,21 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
 from branchwise.artifacts import weights
+from branchwise.artifacts.checkpoint import NGRAMS, TOPICS
 from branchwise.artifacts.ref import FolderRef, VersionRef
 from branchwise.contract.records import SourcedRecords
-from branchwise.formats.manifest import Manifest
+from branchwise.errors import error_prefix
+from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.lifecycle.records import as_lines, unseen, validation_records
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.quality.guard import Guard
 from branchwise.storage import checksums
+from branchwise.storage.copies import copy_tree
 from branchwise.storage.home import home, link_tree
 from branchwise.storage.location import is_uri, storage
 from branchwise.storage.scratch import scratch_folder
@@ -23,11 +25,19 @@ logger = logging.getLogger(__name__)
 
 
 def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None) -> None:
-    """Changes a checkpoint in place. Files are replaced and never written to, since copies may share them."""
+    """Changes a checkpoint in place, and its checksums. Files are replaced, since a link may share them.
+
+    The other files keep the checksums that they had, so a damaged one stays known.
+    """
+    with error_prefix(f"{folder} is damaged"):
+        listed = checksums.listed_in(folder)
+    written = [MANIFEST]
     if guard:
         guard.save_arrays(folder)
-    (folder / checksums.FILE).unlink(missing_ok=True)  # from a registry or a store, and about to be stale
+        written += [NGRAMS] if guard.prototypes is None else [NGRAMS, TOPICS]
     manifest.write(folder)
+    names = written if listed else checksums.names_in(folder)
+    checksums.write(folder, (listed or {}) | {name: checksums.of_file(folder / name) for name in names})
 
 
 def store(
@@ -59,7 +69,8 @@ def write_new_folder(model: ResolvedModel, guard: Guard | None) -> str:
     location = storage() / "checkpoints" / f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
     with location.written() as scratch:
         if model.checkpoint:
-            shutil.copytree(model.checkpoint.folder, scratch, dirs_exist_ok=True)
+            checksums.checked(model.checkpoint.folder, model.uri)
+            copy_tree(model.checkpoint.folder, scratch)
         else:
             weights.save(model.load(), model.manifest, [], scratch)
         write_revision(scratch, model.manifest, guard)

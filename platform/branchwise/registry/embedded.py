@@ -52,10 +52,10 @@ def ready_uri() -> str:
             _follow_the_home(connection)
     except (sqlite3.Error, OSError) as error:
         raise fault_in(error) from None
-    return _uri(path)
+    return uri_of(path)
 
 
-def _uri(path: Path) -> str:
+def uri_of(path: Path) -> str:
     """Returns the file's SQLite URI, in which a % or a ? stays part of the path."""
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
@@ -64,7 +64,7 @@ def _create(path: Path) -> None:
     """Creates the database whole or not at all: MLflow builds it in many steps, and cannot resume them."""
     with exclusively(path.with_suffix(".lock")), scratch_folder(path.parent) as scratch:
         if not path.exists():
-            uri = _uri(scratch / path.name)
+            uri = uri_of(scratch / path.name)
             MlflowClient(uri, uri).search_registered_models()
             (scratch / path.name).rename(path)
 

@@ -1,18 +1,17 @@
 """Moving a version between registries, by way of a folder."""
 
-import json
 import logging
-import shutil
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from branchwise.artifacts.checkpoint import Checkpoint
-from branchwise.errors import InputError
+from branchwise.artifacts.checkpoint import NGRAMS, TOPICS, Checkpoint
+from branchwise.errors import InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST
 from branchwise.formats.versioned import StoredFormat
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
 from branchwise.storage import checksums
+from branchwise.storage.copies import copy_tree
 from branchwise.storage.scratch import staged
 
 EXPORT_FORMAT = StoredFormat("the export")
@@ -34,7 +33,7 @@ def export_version(registry: Registry, uri: str, out: Path, with_records: bool) 
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Choose a new folder.")
     with staged(out) as scratch:
-        shutil.copytree(registry.fetch(version), scratch / "checkpoint")
+        copy_tree(registry.fetch(version), scratch / "checkpoint")
         if version.digest:
             checksums.verify(scratch / "checkpoint", f"The local copy of {version.uri}", version.digest)
         if with_records:
@@ -42,7 +41,7 @@ def export_version(registry: Registry, uri: str, out: Path, with_records: bool) 
                 (scratch / name).write_text(text, "utf-8")
         export = Export(model=version.uri, metrics=version.metrics)
         (scratch / EXPORT).write_text(export.model_dump_json(indent=2))
-        (scratch / checksums.FILE).write_text(json.dumps(checksums.of(scratch), indent=2))
+        checksums.write(scratch, checksums.of(scratch))
     return version
 
 
@@ -56,13 +55,24 @@ def _keep_or_mend(registry: Registry, version: Version, checkpoint: Path, sums: 
         logger.info("The registry had a damaged copy of it, which is now mended.")
 
 
+def _compare_with_its_version(
+    checkpoint: Path, sums: dict[str, str], version: Version, registered: dict[str, str]
+) -> None:
+    """Refuses a run's folder, even one without checksums, whose weights are not those that it registered."""
+    is_the_runs = checkpoint.resolve().name.endswith(version.run_id)
+    if is_the_runs or sums[MANIFEST] == registered.get(MANIFEST):
+        names = registered.keys() - {MANIFEST, NGRAMS, TOPICS}  # which calibrating in place changes
+        with error_prefix(f"{checkpoint}, the checkpoint of {version.uri}, is damaged"):
+            checksums.compare(
+                {name: registered[name] for name in names}, {name: sums[name] for name in names & sums.keys()}
+            )
+
+
 def import_version(registry: Registry, folder: Path, origin: str | None = None) -> Version:
     """Registers an export or a checkpoint folder. Files that are registered already make no new version."""
     if links := [path for path in folder.rglob("*") if path.is_symlink()]:
         raise InputError(f"{links[0]} is a link, and may lead out of the folder. Copy the file in its place.")
     if (folder / MANIFEST).is_file():
-        if (folder / checksums.FILE).exists():
-            checksums.verify(folder, str(folder))
         checkpoint = folder
         export = Export(model=str(folder), metrics={})
         evidence = {}
@@ -75,15 +85,19 @@ def import_version(registry: Registry, folder: Path, origin: str | None = None) 
     else:
         raise InputError(f"{folder} is neither an export nor a checkpoint: it has no {EXPORT} or {MANIFEST}.")
 
+    sums = checksums.checked(checkpoint, str(checkpoint))
     manifest = Checkpoint(checkpoint).check_files()
-    sums = checksums.of(checkpoint)
     digest = checksums.digest(sums)
-    for version in registry.versions():
+    versions = registry.versions()
+    for version in versions:
         if version.digest == digest:
             _keep_or_mend(registry, version, checkpoint, sums)
             for name in evidence.keys() - registry.evidence(version).keys():
                 registry.run_of(version).log_text(evidence[name], name)
             return version
+    for version in versions:
+        if version.run_id == manifest.lineage.run_id:
+            _compare_with_its_version(checkpoint, sums, version, registry.stored_sums(version))
     backbone = manifest.spec.backbone.name
     if not manifest.has_full_weights and Path(backbone).is_absolute():
         logger.warning("Warning: wherever it is used, its backbone must be at %s.", backbone)

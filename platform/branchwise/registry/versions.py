@@ -1,10 +1,11 @@
 """Model versions: registering, finding and fetching them."""
 
+import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,8 +24,9 @@ from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
-from branchwise.storage import checksums
-from branchwise.storage.home import MAKE_ROOM, downloaded, home, is_ours, link_tree
+from branchwise.storage import checksums, marks
+from branchwise.storage.copies import copy_tree, linked_files, make_read_only, unshare
+from branchwise.storage.home import MAKE_ROOM, downloaded, home
 from branchwise.storage.location import refuse_secret
 from branchwise.storage.scratch import scratch_folder, staged
 
@@ -39,6 +41,8 @@ REPORT = "report.html"
 LONGEST_RUN_NAME = 250
 
 _EMPTY = "It is empty: `branchwise run` registers a model."
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,7 @@ class Registry:
     """The MLflow registry: the configured server, or the embedded one."""
 
     def __init__(self) -> None:
-        with error_prefix("MLFLOW_TRACKING_URI"):
-            configured = refuse_secret(os.environ.get("MLFLOW_TRACKING_URI", ""))
+        configured = _configured_uri()
         self._artifacts = None if configured else home() / embedded.ARTIFACTS
         with reported():
             self._uri = configured or embedded.ready_uri()
@@ -105,7 +108,12 @@ class Registry:
             experiment_id = experiment.experiment_id
         else:
             location = (self._artifacts / name).as_uri() if self._artifacts else None
-            experiment_id = self.client.create_experiment(name, location)
+            try:
+                experiment_id = self.client.create_experiment(name, location)
+            except MlflowException:
+                if not (experiment := self.client.get_experiment_by_name(name)):
+                    raise
+                experiment_id = experiment.experiment_id  # another run has just made it
         return self.client.create_run(
             experiment_id, run_name=f"{name}: {about}"[:LONGEST_RUN_NAME]
         ).info.run_id
@@ -114,8 +122,10 @@ class Registry:
         try:
             with reported():
                 stored = _in_the_home(f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint")
-                if stored and is_ours(checkpoint):
-                    _share(checkpoint, stored)
+                if stored:
+                    with staged(stored, replace=True) as scratch:
+                        copy_tree(checkpoint, scratch)
+                        make_read_only(scratch)
                 else:
                     self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
         except OSError as error:
@@ -138,7 +148,8 @@ class Registry:
     ) -> Version:
         """Stores a checkpoint, then creates its version, which thus never names anything that is missing."""
         manifest = Manifest.read(checkpoint)
-        sums = checksums.of(checkpoint)
+        sums = checksums.checked(checkpoint, str(checkpoint))
+        marks.add_to_named(manifest.model_dump_json(), run.id)
         tags: dict[str, Any] = {
             FORMAT_TAG: VERSION_FORMAT.version,
             TEMPERATURE_TAG: manifest.temperatures.temperature,
@@ -230,10 +241,17 @@ class Registry:
             return version.digest in (None, checksums.digest(checksums.of(_checkpoint_in(folder))))
 
         key = download_key(version.source)
+        if (stored := _in_the_home(version.source)) and linked_files(stored):
+            # The model's other versions are likely to be links to the same files.
+            give_own_files(stored.parents[2].glob("*/artifacts/checkpoint"))
+        give_own_files([home() / "downloads" / key])
         return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder), is_whole))
 
     def verify(self, version: Version) -> None:
         """Checks the files in the store, which other machines will fetch, whatever copy this one has."""
+        if stored := _in_the_home(version.source):
+            _verify(version, stored)
+            return
         try:
             with scratch_folder(home()) as folder:
                 self._download(version, folder)
@@ -244,17 +262,21 @@ class Registry:
 
     def _download(self, version: Version, folder: Path) -> None:
         stored = _in_the_home(version.source)
-        if stored and stored.is_dir():
-            link_tree(stored, folder)
-        else:
+        if not stored:
             self._download_with_mlflow(version, folder)
-        if version.digest:
-            try:
-                checksums.verify(_checkpoint_in(folder), version.uri, version.digest)
-            except InputError as error:
-                raise InputError(
-                    f"{error} Run `branchwise models import` on its checkpoint folder or its export."
-                ) from None
+        elif stored.is_dir():
+            copy_tree(stored, folder)
+        _verify(version, _checkpoint_in(folder))
+        make_read_only(_checkpoint_in(folder))
+
+    def stored_sums(self, version: Version) -> dict[str, str]:
+        """Returns the checksums with which the version was registered, or none if they are lost."""
+        with suppress(MlflowException, OSError, InputError), tempfile.TemporaryDirectory() as folder:
+            download_artifacts(f"{version.source}/{checksums.FILE}", dst_path=folder, tracking_uri=self._uri)
+            sums = checksums.listed_in(Path(folder)) or {}
+            if checksums.digest(sums) == version.digest:
+                return sums
+        return {}
 
     def _download_with_mlflow(self, version: Version, folder: Path) -> None:
         with reported():
@@ -303,11 +325,46 @@ def _in_the_home(uri: str) -> Path | None:
     return path if uri.startswith("file://") and path.is_relative_to(home()) else None
 
 
-def _share(checkpoint: Path, stored: Path) -> None:
-    with staged(stored, replace=True) as scratch:
-        link_tree(checkpoint, scratch)
-        for name in checksums.NOT_SUMMED:  # MLflow would write into the shared file
-            (scratch / name).unlink(missing_ok=True)
+def _configured_uri() -> str:
+    """Returns the tracking server's URI, or an empty string for the embedded registry."""
+    with error_prefix("MLFLOW_TRACKING_URI"):
+        uri = refuse_secret(os.environ.get("MLFLOW_TRACKING_URI", ""))
+        if re.match(r"\s*(databricks(-uc)?|uc)(:|\s*$)", uri, re.IGNORECASE):
+            raise InputError(
+                "Databricks and Unity Catalog are not supported, since they name models and experiments in "
+                "other ways. Give an MLflow server's URL, or unset it for the built-in registry."
+            )
+    registry = os.environ.get("MLFLOW_REGISTRY_URI", "")
+    if registry and registry.rstrip("/") != (uri.rstrip("/") or embedded.uri_of(embedded.database())):
+        raise InputError(
+            "MLFLOW_REGISTRY_URI names a separate registry, and Branchwise keeps runs and versions in one. "
+            "Unset it, or set MLFLOW_TRACKING_URI to the same server, which cannot be Databricks."
+        )
+    return uri
+
+
+def give_own_files(folders: Iterable[Path]) -> None:
+    """Parts versions' files from their hard links, through which one write would damage them all."""
+    for folder in folders:
+        try:
+            unshare(folder)
+        except FileNotFoundError:  # another process has replaced or freed it
+            continue
+        except OSError as error:
+            logger.warning(
+                "Warning: %s shares its files with other folders: %s. %s", folder, error, MAKE_ROOM
+            )
+            return
+
+
+def _verify(version: Version, checkpoint: Path) -> None:
+    try:
+        if version.digest or not (checkpoint / MANIFEST).is_file():
+            checksums.verify(checkpoint, version.uri, version.digest)
+    except InputError as error:
+        raise InputError(
+            f"{error} Run `branchwise models import` on its checkpoint folder or its export."
+        ) from None
 
 
 def _is_readable(entry: Any) -> bool:

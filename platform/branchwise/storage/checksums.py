@@ -44,13 +44,38 @@ def compare(listed: Mapping[str, str], actual: Mapping[str, str]) -> None:
             raise InputError(f"{name} {fault}. Copy it again from its source.")
 
 
-def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
-    with error_prefix(f"{what} is damaged"):
-        file = folder / FILE
-        listed = load_json(file.read_bytes()) if file.is_file() else None
+def listed_in(folder: Path) -> dict[str, str] | None:
+    """Returns the checksums that the folder came with, if it has any."""
+    file = folder / FILE
+    if not file.is_file():
+        return None
+    with error_prefix(FILE):
+        listed = load_json(file.read_bytes())
         if not isinstance(listed, dict):
-            raise InputError(f"{FILE} is missing. Copy it again from its source.")
+            raise InputError("it lists no files. Copy it again from its source.")
+    return listed
+
+
+def checked(folder: Path, what: str) -> dict[str, str]:
+    """Returns the files' checksums. A folder that came with others is refused."""
+    with error_prefix(f"{what} is damaged"):
+        listed = listed_in(folder)
         actual = of(folder)
-        compare(listed, actual)
+        if listed is not None:
+            compare(listed, actual)
+    return actual
+
+
+def verify(folder: Path, what: str, expected_digest: str | None = None) -> None:
+    actual = checked(folder, what)
+    with error_prefix(f"{what} is damaged"):
+        if not (folder / FILE).is_file():
+            raise InputError(f"{FILE} is missing. Copy it again from its source.")
         if expected_digest not in (None, digest(actual)):
             raise InputError("its files are not those that were registered. Copy it again from its source.")
+
+
+def write(folder: Path, sums: Mapping[str, str]) -> None:
+    scratch = folder / f".{FILE}"
+    scratch.write_text(json.dumps(sums, indent=2))
+    scratch.replace(folder / FILE)

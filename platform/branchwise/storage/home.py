@@ -6,11 +6,12 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from branchwise.errors import BranchwiseError
-from branchwise.storage.scratch import staged, sweep
+from branchwise.storage import checksums, in_use
+from branchwise.storage.scratch import scratch_name, staged, sweep
 
 MAKE_ROOM = "Make sure that the disk has room and that you may write there, or set BRANCHWISE_HOME."
 
@@ -50,17 +51,44 @@ def exclusively(lock: Path) -> Iterator[None]:
 
 
 def _stamps(folder: Path) -> dict[str, list[int]]:
+    """No writer can set the time of a file's last change, as `cp -p` sets that of its contents."""
     files = {path.relative_to(folder).as_posix(): path.stat() for path in folder.rglob("*") if path.is_file()}
-    return {name: [file.st_size, int(file.st_mtime)] for name, file in files.items()}
+    return {name: [file.st_size, int(file.st_mtime), file.st_ctime_ns] for name, file in files.items()}
+
+
+def _note(folder: Path, stamps: dict[str, list[int]], sums: dict[str, str]) -> None:
+    scratch = folder.with_name(scratch_name())
+    scratch.write_text(json.dumps({name: [*stamps[name], sums[name]] for name in sums}))
+    scratch.replace(folder.with_suffix(".files"))
 
 
 def is_as_downloaded(folder: Path, is_whole: Callable[[Path], bool] = Path.is_dir) -> bool:
-    """Whether the files keep their noted sizes and times. Where none were noted, `is_whole` decides."""
+    """Whether the files are those that were noted. If so, `clean` leaves them while this process lives.
+
+    They are read only if they have been touched. Where no checksums were noted, `is_whole` decides.
+    """
+    in_use.hold(folder)
     try:
         noted = json.loads(folder.with_suffix(".files").read_bytes())
     except (OSError, ValueError):
-        return folder.is_dir() and is_whole(folder)
-    return noted.items() <= _stamps(folder).items()
+        noted = {}
+    try:
+        stamps = _stamps(folder)
+        if noted and all(stamps.get(name) == note[:3] for name, note in noted.items()):
+            return True
+        if not (folder.is_dir() and noted.keys() <= stamps.keys()):
+            return False
+        sums = {name: checksums.of_file(folder / name) for name in noted or stamps}
+        if noted and all(note[3:] for note in noted.values()):
+            is_sound = sums == {name: note[3] for name, note in noted.items()}
+        else:  # a note may have only a size and a time
+            is_sound = all(stamps[name][:2] == note for name, note in noted.items()) and is_whole(folder)
+    except FileNotFoundError:  # another process is replacing it
+        return False
+    if is_sound:
+        with suppress(OSError):
+            _note(folder, stamps, sums)
+    return is_sound
 
 
 def downloaded(
@@ -76,20 +104,16 @@ def downloaded(
             if not is_as_downloaded(folder, is_whole):
                 with staged(folder, replace=True) as scratch:
                     download(scratch)
-                    folder.with_suffix(".files").write_text(json.dumps(_stamps(scratch)))
+                    stamps = _stamps(scratch)
+                    _note(folder, stamps, {name: checksums.of_file(scratch / name) for name in stamps})
+                in_use.hold(folder)
     except OSError as error:
         raise BranchwiseError(f"Cannot download to {folder}: {error}. {MAKE_ROOM}") from None
     return folder
 
 
-def is_ours(folder: Path) -> bool:
-    """Whether Branchwise made the folder. A user may yet write into any other, so it is never shared."""
-    places = [home() / "checkpoints", home() / "downloads", *home().glob(".scratch-*")]
-    return any(map(folder.resolve().is_relative_to, places))
-
-
 def link_tree(source: Path, destination: Path) -> None:
-    """Copies a folder, sharing its files where it can, so they must be replaced and never written to."""
+    """Copies a folder by hard links where it can. It is for scratch: what lasts needs `copy_tree`."""
 
     def link_or_copy(file: str, copy: str) -> None:
         try:

@@ -19,7 +19,7 @@ from urllib.parse import quote, unquote
 
 from branchwise.contract.json import load_json
 from branchwise.errors import BranchwiseError, InputError, error_prefix
-from branchwise.storage import checksums
+from branchwise.storage import checksums, in_use
 from branchwise.storage.home import downloaded, home, is_as_downloaded
 from branchwise.storage.scratch import scratch_folder, scratch_name, staged, sweep_once
 
@@ -312,6 +312,7 @@ class Location:
         Of a folder that `never_changes`, a machine that has a copy does not ask the store again.
         """
         if self.is_path:
+            in_use.hold(Path(self.location))
             return Path(self.location)
         copy = self.copy_here(without) if never_changes else None
         if copy:

@@ -1,4 +1,4 @@
-"""Keeping a second driver out of a run. A killed one must not keep its successor out."""
+"""Keeping a second process out of a run or a `clean`. A killed one must not keep its successor out."""
 
 import fcntl
 import logging
@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from branchwise.errors import InputError
+from branchwise.storage.home import exclusively
 from branchwise.storage.location import Location, StorageError
 
 BEAT_SECONDS = 4.0
@@ -24,6 +25,40 @@ LockCheck = Callable[[], None]
 def hold_lock(lock: Location, refusal: str) -> AbstractContextManager[LockCheck]:
     """Yields a check, which raises the refusal once another driver has taken the lock."""
     return _locked(lock, refusal) if lock.is_path else _beating(lock, refusal)
+
+
+@contextmanager
+def hold_in_turn(lock: Location, refusal: str) -> Iterator[LockCheck]:
+    """Waits for the lock. Only in a store can another take it first, which raises the refusal."""
+    if lock.is_path:
+        with exclusively(Path(lock.location)):
+            yield lambda: None
+    else:
+        wait_until_free(lock)
+        with _beating(lock, refusal) as check:
+            yield check
+
+
+def wait_until_free(lock: Location) -> None:
+    if lock.is_path:
+        with suppress(FileNotFoundError), Path(lock.location).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        return
+    beat = _last_beat(lock)
+    missed = 0
+    while beat and missed < BEATS_MISSED:
+        time.sleep(BEAT_SECONDS)
+        earlier, beat = beat, _last_beat(lock)
+        missed = missed + 1 if beat == earlier else 0
+
+
+def _last_beat(lock: Location) -> bytes | None:
+    try:
+        return lock.read_bytes()
+    except StorageError:
+        if lock.exists():
+            raise
+        return None
 
 
 @contextmanager
@@ -47,14 +82,11 @@ def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
     stop = threading.Event()
     lost = threading.Event()
 
-    def last_beat() -> bytes | None:
-        return lock.read_bytes() if lock.is_file() else None
-
     def beat() -> None:
         lock.write_bytes(owner + b" " + uuid.uuid4().hex.encode())
 
     def is_held() -> bool:
-        if not (last_beat() or b"").startswith(owner):
+        if not (_last_beat(lock) or b"").startswith(owner):
             lost.set()
         return not lost.is_set()
 
@@ -68,11 +100,11 @@ def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
         if lost.is_set():
             raise InputError(refusal)
 
-    if earlier_beat := last_beat():
-        logger.info("Checking that the run's last driver has gone")
+    if earlier_beat := _last_beat(lock):
+        logger.info("Checking that the last holder of %s has gone", lock)
         for _ in range(BEATS_MISSED):
             time.sleep(BEAT_SECONDS)
-            if last_beat() not in (earlier_beat, None):
+            if _last_beat(lock) not in (earlier_beat, None):
                 raise InputError(refusal)
     beat()
     heart = threading.Thread(target=keep_beating, daemon=True)

@@ -29,16 +29,17 @@ def scratch_name() -> str:
     return f".scratch-{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
 
 
-def _is_abandoned(entry: os.DirEntry[str]) -> bool:
-    name = _NAME.fullmatch(entry.name)
+def is_abandoned(scratch: str, written: float) -> bool:
+    """Whether the process that chose this name, and last wrote at that time, has ended."""
+    name = _NAME.fullmatch(scratch)
     if not name:
         return False
     if name["machine"] != _machine():
-        return time.time() - entry.stat().st_mtime > ABANDONED_SECONDS
+        return time.time() - written > ABANDONED_SECONDS
     try:
         os.kill(int(name["pid"]), 0)
-    except ProcessLookupError:
-        return True
+    except OSError as error:  # another user's process refuses the signal
+        return isinstance(error, ProcessLookupError)
     return False
 
 
@@ -47,7 +48,7 @@ def sweep(folder: Path) -> None:
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(OSError):
-                if _is_abandoned(entry):
+                if _NAME.fullmatch(entry.name) and is_abandoned(entry.name, entry.stat().st_mtime):
                     remove = shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink
                     remove(entry.path)
 
