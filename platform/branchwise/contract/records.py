@@ -146,6 +146,8 @@ class Record(StateDocument):
     task: str = DEFAULT_TASK
     group: str | int | None = None
     time: str | float | None = None
+    x_request_id: str | None = None
+    """The logged request that it was made from, by which an erasure finds it."""
     slices: dict[str, str] | list[str] | None = None
     weight: float = Field(default=1.0, gt=0)
     conversation: StrictBool = False
