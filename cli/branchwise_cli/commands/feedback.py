@@ -178,7 +178,7 @@ def _estimate(result: CostEstimate) -> None:
 @click.option("--file", type=click.File(encoding="utf-8-sig", errors="replace"), help="An id on each line.")
 @json_option
 def erase(log: DecisionLog, ids: tuple[str, ...], file: TextIO | None, as_json: bool) -> None:
-    """Remove these requests' decisions and outcomes from the log."""
+    """Remove these requests' decisions and outcomes from the log, and keep them out of later training."""
     from branchwise_pipelines.feedback import join, outcome_files
 
     lines = [line for line in file if line.strip()] if file else []

@@ -11,20 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from branchwise.artifacts.erasures import follow_log
 from branchwise.artifacts.ref import VersionRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, Split
 from branchwise.formats.decision_log import DecisionLog
+from branchwise.formats.erasures import ORIGIN, LogOrigin
 from branchwise.lifecycle.policy import load_policy
 from branchwise.storage import checksums
 from branchwise.storage.location import Location
+from branchwise.storage.private import make_private, make_tree_private
 from branchwise_pipelines.feedback import LoggedRecords
 from branchwise_pipelines.feedback.join import Window, join
 from branchwise_pipelines.tables.outcomes import Case, OutcomeCounts, with_outcomes
 
 RECIPE = "recipe.yaml"
 UNMATCHED = "unmatched.jsonl"
-_OURS = {RECIPE, UNMATCHED, checksums.FILE, *(f"{split}.jsonl" for split in SPLITS)}
+_OURS = {RECIPE, UNMATCHED, ORIGIN, checksums.FILE, *(f"{split}.jsonl" for split in SPLITS)}
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class ExportedRecord(NamedTuple):
     seconds: float
     model: str
     labels: int
+    state_hash: int
     record: str
 
 
@@ -44,9 +48,11 @@ def as_records(cases: Sequence[Case]) -> list[ExportedRecord]:
             case.decision.time.timestamp(),
             case.decision.model,
             sum(known.label is not None for known in case.known.values()),
-            case.record().as_json(),
+            record.state_hash(),
+            record.as_json(),
         )
         for case in with_outcomes(cases)
+        for record in [case.record()]
     ]
 
 
@@ -85,7 +91,20 @@ def _warn_if_few(split: Split, labels: int) -> None:
         )
 
 
+def _assign_splits(
+    times: Sequence[float], states: Sequence[int], shares: Mapping[Split, float]
+) -> np.ndarray:
+    """Returns each record's position in SPLITS. A state keeps its first, or ingest would drop it."""
+    ranks: dict[int, int] = {}
+    for index in np.argsort(times, kind="stable"):
+        ranks.setdefault(states[index], len(ranks))
+    shares_from_last = np.cumsum([shares[split] for split in SPLITS[:0:-1]])
+    starts = np.round(len(ranks) * (1 - shares_from_last))[::-1]
+    return np.searchsorted(starts, [ranks[state] for state in states], side="right")
+
+
 def export(
+    log: DecisionLog,
     records: Iterable[ExportedRecord],
     counts: OutcomeCounts,
     out: Location,
@@ -99,26 +118,36 @@ def export(
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
         times = []
         labels = []
+        states = []
         names = set()
+        of_other_models = 0
         for exported in records:
             names.add(_name_of(exported.model))
             if name in (None, _name_of(exported.model)):
                 print(exported.record, file=spool)
                 times.append(exported.seconds)
                 labels.append(exported.labels)
+                states.append(exported.state_hash)
+            else:
+                of_other_models += 1
+        counts.warn_of_unmatched()
+        if of_other_models:
+            logger.warning(
+                "Warning: requests with outcomes are left out because another model than %s answered them: "
+                "%s. Take them with another --name.",
+                *(name, f"{of_other_models:,}"),
+            )
         if name is None and len(names) > 1:
             listed = ", ".join(sorted(filter(None, names)))
             raise InputError(f"Several models answered. Say whose records to take with --name: {listed}.")
         if not times:
             whose = f" by {name}" if name else ""
             raise InputError(f"No decision{whose} has an outcome. `branchwise feedback report` says why.")
-        shares_from_last = np.cumsum([shares[split] for split in SPLITS[:0:-1]])
-        starts = np.round(len(times) * (1 - shares_from_last))[::-1]
-        ranks = np.argsort(np.argsort(times, kind="stable"))
-        positions = np.searchsorted(starts, ranks, side="right")
+        positions = _assign_splits(times, states, shares)
         recipe = _recipe(out, name or names.pop())
         spool.seek(0)
         with out.written() as folder, ExitStack() as stack:
+            make_private(folder)  # it holds what the log does
             paths = [folder / f"{split}.jsonl" for split in SPLITS]
             files = [stack.enter_context(path.open("w", encoding="utf-8")) for path in paths]
             for position, line in zip(positions, spool, strict=True):
@@ -127,6 +156,8 @@ def export(
                 "".join(f"{json.dumps(outcome)}\n" for outcome in counts.unmatched)
             )
             (folder / RECIPE).write_bytes(recipe)
+            (folder / ORIGIN).write_text(LogOrigin(log=str(log.root)).model_dump_json())
+            make_tree_private(folder)
     splits = {}
     for position, split in enumerate(SPLITS):
         split_times = np.array(times)[positions == position]
@@ -149,5 +180,6 @@ def export_log(
 ) -> LoggedRecords:
     """Joins a log and writes its records to `out`. Needs a connection to Ray."""
     counts = OutcomeCounts()
-    written = export(join(log, window, as_records, counts), counts, out, shares, name)
+    follow_log(log)
+    written = export(log, join(log, window, as_records, counts), counts, out, shares, name)
     return LoggedRecords(**written, **counts.summary())

@@ -5,10 +5,12 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow
 
+from branchwise.artifacts.erasures import follow_log
 from branchwise.cluster.sharing import require_shared
 from branchwise.errors import error_prefix
 from branchwise.formats.decision_log import (
@@ -22,11 +24,11 @@ from branchwise.formats.decision_log import (
     read_lines,
     time_of,
 )
-from branchwise.formats.lines import write_gzipped
+from branchwise.formats.erasures import ErasedRequest
 from branchwise.storage.location import Location
 from branchwise_pipelines.cluster.ray_data import as_result, numbered, results_of
 from branchwise_pipelines.feedback import Erasure
-from branchwise_pipelines.tables.outcomes import Case, OutcomeCounts, match, with_outcomes
+from branchwise_pipelines.tables.outcomes import Case, NewOptions, OutcomeCounts, match, with_outcomes
 
 BUCKETS = 256
 _JOINED: tuple[LogKind, ...] = ("decisions", "outcomes")
@@ -55,9 +57,16 @@ def _files(log: DecisionLog, since: datetime | None = None) -> list[tuple[LogKin
 
 
 def join(
-    log: DecisionLog, window: Window, work: Callable[[Sequence[Case]], list[T]], counts: OutcomeCounts
+    log: DecisionLog,
+    window: Window,
+    work: Callable[[Sequence[Case]], list[T]],
+    counts: OutcomeCounts,
+    adds_options: bool = True,
 ) -> Iterator[T]:
-    """Yields what `work` makes of each share of the cases, on the workers, and counts into `counts`."""
+    """Yields what `work` makes of each share of the cases, on the workers, and counts into `counts`.
+
+    With `adds_options`, a label that recurs though its menu lacks it becomes an option.
+    """
     files = _files(log, window.since)
     erased = log.erased()
     logger.info("Reading %s files of %s", f"{len(files):,}", log.root)
@@ -79,7 +88,7 @@ def join(
                 rows = []
         yield pyarrow.Table.from_pylist(rows, _LINES)
 
-    def matched(bucket: pyarrow.Table) -> pyarrow.Table:
+    def matched(new_options: NewOptions, bucket: pyarrow.Table) -> pyarrow.Table:
         decisions = []
         outcomes = []
         for row in bucket.sort_by("order").to_pylist():
@@ -89,7 +98,9 @@ def join(
                     decisions.append(LOG_FORMAT.loads(Decision, row["line"]))
                 else:
                     outcomes.append(LOG_FORMAT.loads(Received, row["line"]))
-        cases, bucket_counts = match(decisions, sorted(outcomes, key=lambda outcome: outcome.time))
+        cases, bucket_counts = match(
+            decisions, sorted(outcomes, key=lambda outcome: outcome.time), new_options
+        )
         return as_result((work(cases), bucket_counts))
 
     if not files:
@@ -97,7 +108,13 @@ def join(
     lines = numbered(len(files)).map_batches(read, batch_size=None).materialize()
     if not lines.count():
         return
-    buckets = lines.groupby("bucket").map_groups(matched, batch_format="pyarrow")
+    grouped = lines.groupby("bucket")
+    buckets = grouped.map_groups(partial(matched, {}), batch_format="pyarrow").materialize()
+    first_counts = OutcomeCounts()
+    for _, bucket_counts in results_of(buckets) if adds_options else ():
+        first_counts.add(bucket_counts)
+    if new_options := first_counts.find_new_options():
+        buckets = grouped.map_groups(partial(matched, new_options), batch_format="pyarrow")
     for results, bucket_counts in results_of(buckets):
         counts.add(bucket_counts)
         yield from results
@@ -115,13 +132,17 @@ def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
         for kind, file in (files[number] for number in batch["id"]):
             lines = list(read_lines(file))
             matches = [(kind, request_id) for request_id, _ in lines if request_id in erased]
+            if matches and kind == "decisions":  # before they go: records with no id are known by time
+                gone = (LOG_FORMAT.loads(ErasedRequest, line) for key, line in lines if key in erased)
+                log.append("erased", map(line_of, gone))
             if matches:
-                write_gzipped(file, (line for request_id, line in lines if request_id not in erased))
+                log.rewrite(file, (line for request_id, line in lines if request_id not in erased))
                 removed += matches
         return as_result(removed)
 
     parts = results_of(numbered(len(files)).map_batches(rewrite, batch_size=None)) if files else ()
     removed = [pair for part in parts for pair in part]
+    follow_log(log)
     decisions = [request_id for kind, request_id in removed if kind == "decisions"]
     return Erasure(
         decisions=len(decisions),
@@ -132,5 +153,5 @@ def erase(log: DecisionLog, request_ids: set[str]) -> Erasure:
 
 def cases_with_outcomes(log: DecisionLog, window: Window) -> list[Case]:
     """Returns the cases that have an outcome, oldest first."""
-    cases = join(log, window, with_outcomes, OutcomeCounts())
+    cases = join(log, window, with_outcomes, OutcomeCounts(), adds_options=False)
     return sorted(cases, key=lambda case: case.decision.request_id)

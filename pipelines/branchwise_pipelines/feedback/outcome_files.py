@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from branchwise.contract.json import check_json
-from branchwise.contract.redaction import Redactor
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.decision_log import ID_PATTERN, DecisionLog, Outcome, line_of
@@ -127,7 +126,7 @@ def add_outcomes(
     log: DecisionLog, location: str, overrides: Sequence[str], question: str | None
 ) -> OutcomesAdded:
     outcomes, blank = read_outcomes(location, overrides, question)
-    redactor = Redactor(log.manifest().redact)
+    redactor = log.manifest().redactor()
     for start in range(0, len(outcomes), OUTCOMES_A_FILE):
         batch = outcomes[start : start + OUTCOMES_A_FILE]
         log.append("outcomes", (line_of(outcome.received(redactor)) for outcome in batch))

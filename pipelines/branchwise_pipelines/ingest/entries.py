@@ -7,17 +7,26 @@ from typing import Any, Protocol
 
 import pyarrow
 
+from branchwise.artifacts.erasures import Erasures
 from branchwise.contract.hashing import stable_hash
 from branchwise.contract.json import as_text
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Score
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
-from branchwise_pipelines.ingest.splits import draw_split, is_sampled, reviewed_shares, split_shares
+from branchwise.storage.location import Location
+from branchwise_pipelines.ingest.splits import (
+    draw_split,
+    is_sampled,
+    overlap_keys,
+    reviewed_shares,
+    split_shares,
+)
 from branchwise_pipelines.recipe.columns import Values
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Source
-from branchwise_pipelines.tables.decision_log import ONLY_TRAINS
+from branchwise_pipelines.tables.decision_log import ONLY_TRAINS, LoggedDecisions
+from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
 from branchwise_pipelines.tables.reviews import read_reviews
@@ -46,7 +55,9 @@ SCHEMA = pyarrow.schema(
         ("reason", pyarrow.string()),
         ("split", pyarrow.int8()),  # its position in SPLITS
         ("group_hash", pyarrow.int64()),
+        ("overlap_hash", pyarrow.int64()),
         ("shortened", pyarrow.bool_()),
+        ("is_erased", pyarrow.bool_()),  # filtered, since its request was erased from a log
         ("labels", pyarrow.string()),
         ("observations", pyarrow.string()),  # all so far, whenever a row adds one
         ("item", pyarrow.int64()),  # what a rater rated
@@ -91,6 +102,13 @@ def stored_fields(record: Record, source: Source) -> RowEntry:
     return {"record": record.as_json(), "labels": json.dumps(labels), "is_taught": is_taught}
 
 
+def find_erasures(inputs: Sequence[Input]) -> Erasures:
+    """Returns the erased requests, if any of the files may hold a log's records. A log skips its own."""
+    files = [part.origin for part in inputs if isinstance(part.origin, DataFile) and part.wanted.others]
+    folders = {Location(file.path).parent for file in files if file.filesystem.type_name == "local"}
+    return Erasures.load(folders) if files else Erasures()
+
+
 class EntryMaker:
     """Turns the rows of a recipe's inputs into entries."""
 
@@ -98,6 +116,10 @@ class EntryMaker:
         self._splits = recipe.splits
         self._inputs = inputs
         self._has_teacher = bool(recipe.teacher)
+        self._erasures = find_erasures(inputs)
+        for part in inputs:
+            if isinstance(part.origin, LoggedDecisions):
+                _ = part.origin.survey  # here, since a worker may not reach the registry or the user
         self.reviews = read_reviews(recipe)
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
         self._filled = [
@@ -117,19 +139,22 @@ class EntryMaker:
                 "line": row.line,
             }
             try:
-                values = mapper.values(row)
+                entry["is_erased"] = self._erasures.covers(row.values, part.name)
+                values = None if entry["is_erased"] else mapper.values(row)
                 if values is None:
                     entry["fate"] = "filtered"
                 else:
-                    entry |= self._kept(part, mapper, values, measure)
+                    entry |= self._kept(part, mapper, row, values, measure)
             except InputError as error:
                 entry |= {"fate": "rejected", "reason": mapper.reason(error, row)}
             has_new = len(mapper.observations) > known
             entry["observations"] = json.dumps(list(mapper.observations)) if has_new else None
             yield entry
 
-    def _kept(self, part: Input, mapper: Mapper, values: Values, measure: Measure) -> RowEntry:
+    def _kept(self, part: Input, mapper: Mapper, row: Row, values: Values, measure: Measure) -> RowEntry:
         record = mapper.record(values)
+        if isinstance(request_id := row.values.get("x_request_id"), str):  # even if a function dropped it
+            record.x_request_id = request_id
         review = self.reviews.get(record.state_hash()) if self.reviews else None
         fields: RowEntry = {}
         if review and review.answers_some_of(record):
@@ -173,7 +198,7 @@ class EntryMaker:
             "tokens": tokens,
             "shortened": shortened,
             "state_hash": record.state_hash(),
-            "group_hash": None if record.group is None else record.split_hash(),
+            **overlap_keys(record),
             "item": item,
             **to_deal,
             **fields,

@@ -1,25 +1,42 @@
-"""A decision log as a source: each logged answer is a teacher's, unless an outcome says better."""
+"""A decision log as a source: each outcome is a label, and each other answer that is sound a teacher's."""
 
 import hashlib
+import logging
 import posixpath
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from branchwise.contract.json import as_text
+from branchwise.artifacts.erasures import follow_log
 from branchwise.contract.trained import loosely
 from branchwise.errors import error_prefix
-from branchwise.formats.decision_log import LOG_FORMAT, Decision, DecisionLog, Received, read_lines
+from branchwise.formats.decision_log import LOG_FORMAT, Decision, DecisionLog, LogKind, Received, read_lines
 from branchwise.storage.location import Location, is_uri
-from branchwise_pipelines.tables.outcomes import Case, match
+from branchwise_pipelines.recipe.source import Source
+from branchwise_pipelines.tables.logged_answers import TOO_RARE, AnswerScreen
+from branchwise_pipelines.tables.outcomes import Case, NewOptions, OutcomeCounts, match, name_commonest
 from branchwise_pipelines.tables.row import Row, Wanted
+
+if TYPE_CHECKING:
+    from branchwise_pipelines.tables.inputs import Input
 
 # Marks a row that was escalated. Those are the hard ones, so they would make any held-out figure too low.
 ONLY_TRAINS = "x_only_trains"
-# A student stops escalating a question once it has trained on it, however little.
-FEWEST_STATES = 50
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LogSurvey:
+    """What only the whole log tells about one of its decisions."""
+
+    screen: AnswerScreen
+    new_options: NewOptions
+    left_out: dict[str, Counter[str]]
+    """The answers that teach nothing, by reason and question."""
 
 
 @dataclass(frozen=True)
@@ -28,69 +45,125 @@ class LoggedDecisions:
 
     name: str
     log: DecisionLog
-    taught_anyway: frozenset[str] = frozenset()
-    """The instructions, loosely, of the questions that the recipe's other sources ask."""
+    inputs: Sequence["Input"] = field(default=(), compare=False, repr=False)
+    """All the recipe's inputs. A question that one of the others asks is not new."""
+    start_from: str | None = None
 
     @classmethod
-    def at(cls, root: str, location: str, taught_anyway: Iterable[Any] = ()) -> Self:
+    def at(
+        cls, root: str, location: str, inputs: Sequence["Input"] = (), start_from: str | None = None
+    ) -> Self:
         stands_alone = is_uri(location) or location.startswith(("/", "~"))
         folder = location if stands_alone else str(Location.at(root) / posixpath.normpath(location))
-        return cls(
-            location.partition("?")[0], DecisionLog.open(folder), frozenset(map(loosely, taught_anyway))
-        )
+        return cls(location.partition("?")[0], DecisionLog.open(folder), inputs, start_from)
+
+    @cached_property
+    def _files(self) -> dict[LogKind, list[Location]]:
+        """Listed once, so that the rows are those that were surveyed while an endpoint writes on."""
+        kinds: tuple[LogKind, ...] = ("outcomes", "decisions", "erased")  # an outcome follows its decision
+        return {kind: self.log.files(kind) for kind in kinds}
 
     def version(self) -> str:
-        """Files are only ever added whole, and erasing adds one too, so their names tell."""
-        names = (file.name for kind in ("decisions", "outcomes", "erased") for file in self.log.files(kind))
-        return hashlib.sha256(" ".join(names).encode()).hexdigest()
-
-    def _decisions(self) -> Iterator[tuple[int, Decision]]:
-        erased = self.log.erased()
-        numbers = count(1)
-        for file in self.log.files("decisions"):
-            for (request_id, line), number in zip(read_lines(file), numbers, strict=False):
-                if request_id not in erased:
-                    with error_prefix(str(file)):
-                        decision = LOG_FORMAT.loads(Decision, line)
-                    yield number, decision
-
-    def _too_rare(self) -> set[str]:
-        """Returns the hashes of the new questions that were escalated too seldom to learn."""
-        states = defaultdict(set)
-        for _, decision in self._decisions():
-            for answer in decision.answers.values():
-                is_new = loosely(answer.question.instructions) not in self.taught_anyway
-                if is_new and answer.answered_by not in (None, decision.model):
-                    states[answer.content_hash].add(hash(as_text(decision.state)))
-        return {key for key, asked_of in states.items() if len(asked_of) < FEWEST_STATES}
+        """Files are only ever added whole, and erasing adds one too, so their names tell what it holds."""
+        names = [file.name for files in self._files.values() for file in files]
+        # What teaches also depends on `start_from`, and on which of the versions that answered are here.
+        left_out = sorted((reason, counts.total()) for reason, counts in self.survey.left_out.items())
+        return hashlib.sha256(f"{names} {left_out}".encode()).hexdigest()
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         """Yields a row for each decision. One that teaches nothing has no questions."""
-        too_rare = self._too_rare()
+        survey = self.survey
+        for number, case in self._cases(survey.new_options, OutcomeCounts()):
+            yield Row(number, _record(case, survey.screen))
+
+    def _cases(self, new_options: NewOptions, counts: OutcomeCounts) -> Iterator[tuple[int, Case]]:
+        passed = self.log.erased()
         outcomes = defaultdict(list)
-        for file in self.log.files("outcomes"):
-            with error_prefix(str(file)):
-                for request_id, line in read_lines(file):
-                    outcomes[request_id].append(LOG_FORMAT.loads(Received, line))
-        for number, decision in self._decisions():
-            own = sorted(outcomes.get(decision.request_id, ()), key=lambda outcome: outcome.time)
-            (case,), _ = match([decision], own)
-            yield Row(number, _record(case, too_rare))
+        for file in self._files["outcomes"]:
+            for request_id, line in read_lines(file):
+                if request_id not in passed:
+                    with error_prefix(str(file)):
+                        outcomes[request_id].append(LOG_FORMAT.loads(Received, line))
+        numbers = count(1)
+        for file in self._files["decisions"]:
+            for (request_id, line), number in zip(read_lines(file), numbers, strict=False):
+                if request_id in passed:
+                    continue
+                passed.add(request_id)  # after a crash, it may be stored twice
+                with error_prefix(str(file)):
+                    decision = LOG_FORMAT.loads(Decision, line)
+                received = sorted(outcomes.pop(request_id, ()), key=lambda outcome: outcome.time)
+                (case,), case_counts = match([decision], received, new_options)
+                counts.add(case_counts)
+                yield number, case
+        counts.add(match([], (outcome for orphans in outcomes.values() for outcome in orphans))[1])
+
+    def _asked_elsewhere(self) -> Iterator[Any]:
+        """Yields the instructions of the other inputs' questions."""
+        for part in self.inputs:
+            if isinstance(part.layout, Source) and part.layout.questions:
+                yield from (question.instructions for question in part.layout.questions.values())
+            elif not isinstance(part.origin, LoggedDecisions):  # labelled records
+                for row in part.rows():
+                    questions = row.values.get("questions")
+                    for question in questions.values() if isinstance(questions, dict) else ():
+                        yield question.get("instructions") if isinstance(question, dict) else None
+
+    @cached_property
+    def survey(self) -> LogSurvey:
+        """Reads the log once, on the driver, and says what will not teach. Workers get the result."""
+        follow_log(self.log)
+        screen = AnswerScreen(set(map(loosely, self._asked_elsewhere())), self.start_from)
+        counts = OutcomeCounts()
+        tally = self._tally(screen, {}, counts)
+        if new_options := counts.find_new_options():
+            counts = OutcomeCounts()
+            tally = self._tally(screen, new_options, counts)
+        counts.warn_of_unmatched()
+        left_out: dict[str, Counter[str]] = defaultdict(Counter)
+        new: Counter[str] = Counter()
+        for (name, key, reason, has_outcome), number in tally.items():
+            if not (reason or has_outcome) and screen.is_too_rare(key):
+                reason = TOO_RARE
+            if reason:
+                left_out[reason][name] += number
+            elif screen.is_new(key):
+                new[name] += number
+        for reason, questions in left_out.items():
+            logger.warning(
+                "Warning: in %s, answers are left out because %s: %s, to %s.",
+                *(self.name, reason, f"{questions.total():,}", name_commonest(questions)),
+            )
+        if new:
+            logger.warning(
+                "%s brings questions that no other source asks. A model that trains on them answers them "
+                "with no warning. Their answers: %s.",
+                *(self.name, name_commonest(new)),
+            )
+        return LogSurvey(screen, new_options, dict(left_out))
+
+    def _tally(
+        self, screen: AnswerScreen, new_options: NewOptions, counts: OutcomeCounts
+    ) -> Counter[tuple[str, str, str | None, bool]]:
+        """Counts the answers by question id, content hash, reason to leave out, and having an outcome."""
+        tally: Counter[tuple[str, str, str | None, bool]] = Counter()
+        for _, case in self._cases(new_options, counts):
+            for name, answer in case.decision.answers.items():
+                reason = screen.observe(case, name)
+                tally[name, answer.content_hash, reason, name in case.known] += 1
+        return tally
 
 
-def _record(case: Case, too_rare: set[str]) -> dict[str, Any]:
+def _record(case: Case, screen: AnswerScreen) -> dict[str, Any]:
     decision = case.decision
     questions = case.labelled_questions()
     is_escalated = False
     for name, answer in decision.answers.items():
-        if answer.content_hash in too_rare:
-            questions.pop(name, None)
-            continue
-        if name in questions or answer.answered_by == decision.model:
+        if name in case.known or screen.why_left_out(case, name) or screen.is_too_rare(answer.content_hash):
             continue
         target = dict(zip(answer.question.outcomes, answer.probabilities, strict=True))
         teacher = answer.answered_by or decision.model
         questions[name] = answer.question.model_dump() | {"target": target, "taught_by": teacher}
         is_escalated |= bool(answer.answered_by)
-    time = decision.time.isoformat()
-    return {"state": decision.state, "questions": questions, "time": time, ONLY_TRAINS: is_escalated}
+    # Moved to `train`, an outcome would be dropped wherever a held-out split has its state too.
+    return case.request_fields() | {"questions": questions, ONLY_TRAINS: is_escalated and not case.known}

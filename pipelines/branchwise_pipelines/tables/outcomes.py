@@ -1,22 +1,38 @@
 """Settling what is known of each logged answer, from outcomes that come late, twice, or corrected."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record, as_outcome
-from branchwise.contract.requests import Choice, Noul, Score
-from branchwise.formats.decision_log import Decision, LoggedAnswer, Received, masked
+from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, Score
+from branchwise.formats.decision_log import Decision, LoggedAnswer, Received
+from branchwise.formats.erasures import LIVE_TASK
 from branchwise_pipelines.tables.mapping.values import TRUTH, label_key
 
-TASK = "live"
 FATES = ("used", "duplicate", "replaced", "unmatched")
 NO_DECISION = "no such decision: it was not sampled, was dropped, has expired or is not yet written"
 NO_QUESTION = "the request had no such question"
 NO_ANSWER = "the label is not an answer to the question"
 NEEDS_A_LABEL = "the action stood for no one answer, so only a label says what was right"
+# A label that fewer requests have is taken for a slip, and not for an option that the menu lacks.
+MIN_NEW_OPTION_REQUESTS = 5
+MAX_NAMED = 5
+_MENDS = {
+    NO_DECISION: "Check their ids, `serve --decisions-share` and the log's retention.",
+    NO_QUESTION: "Send them again with the question's id, as with `branchwise feedback add`.",
+    NO_ANSWER: "Send them again with a label from the menu, as with `branchwise feedback add`. A Choice "
+    f"gains an option once {MIN_NEW_OPTION_REQUESTS} requests have it as their label.",
+    NEEDS_A_LABEL: "Send them again with a `label`, as with `branchwise feedback add`.",
+}
+
+NewOptions = Mapping[str, Sequence[str]]
+"""The options that outcomes name and a menu lacks, by the question's content hash."""
+
+logger = logging.getLogger(__name__)
 
 
 class KnownOutcome(NamedTuple):
@@ -37,13 +53,24 @@ class Case:
     decision: Decision
     known: dict[str, KnownOutcome]
     """The settled outcomes, by question."""
+    disputed: set[str] = field(default_factory=set)
+    """The questions whose outcomes could not be used, and so may speak against the logged answer."""
 
     def labelled_questions(self) -> dict[str, dict[str, Any]]:
         return {name: _labelled(self.decision.answers[name], known) for name, known in self.known.items()}
 
+    def request_fields(self) -> dict[str, Any]:
+        """Returns what a record keeps of the request, besides its questions."""
+        decision = self.decision
+        return {
+            "state": decision.state,
+            "time": decision.time.isoformat(),
+            "x_request_id": decision.request_id,
+        }
+
     def record(self) -> Record:
-        document = {"state": self.decision.state, "questions": self.labelled_questions(), "task": TASK}
-        return Record.model_validate(document | {"time": self.decision.time.isoformat()})
+        document = {"questions": self.labelled_questions(), "task": LIVE_TASK}
+        return Record.model_validate(self.request_fields() | document)
 
 
 def with_outcomes(cases: Sequence[Case]) -> list[Case]:
@@ -57,11 +84,45 @@ class OutcomeCounts:
     decisions: int = 0
     fates: Counter[str] = field(default_factory=Counter)
     unmatched: list[dict[str, Any]] = field(default_factory=list)
+    off_menu: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many requests have each label that could be a new option, by content hash and label."""
 
     def add(self, other: "OutcomeCounts") -> None:
         self.decisions += other.decisions
         self.fates.update(other.fates)
         self.unmatched += other.unmatched
+        self.off_menu.update(other.off_menu)
+
+    def find_new_options(self) -> NewOptions:
+        """Returns the labels that recur off their menus, each in its commonest spelling, and says which."""
+        spellings: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for (question, label), count in sorted(self.off_menu.items()):
+            spellings[question, label_key(label)][label] = count
+        options = defaultdict(list)
+        added: Counter[str] = Counter()
+        for (question, _), counts in spellings.items():
+            if counts.total() >= MIN_NEW_OPTION_REQUESTS:
+                ((label, _),) = counts.most_common(1)
+                options[question].append(label)
+                added[label] += counts.total()
+        if added:
+            logger.warning(
+                "Warning: outcomes name options that their questions lacked, which are added: %s. If one is "
+                "another name for an old option, send its outcomes again with that name.",
+                name_commonest(added),
+            )
+        return dict(options)
+
+    def warn_of_unmatched(self) -> None:
+        for reason, count in self.summary()["unmatched"].items():
+            outcomes = [outcome for outcome in self.unmatched if outcome["reason"] == reason]
+            key = "label" if reason == NO_ANSWER else "question"
+            named = name_commonest(Counter(str(outcome.get(key)) for outcome in outcomes))
+            logger.warning(
+                "Warning: outcomes that cannot be used: %s, such as that of %s, with the %s %s. "
+                "The reason: %s. %s",
+                *(f"{count:,}", outcomes[0]["request_id"], key, named, reason, _MENDS[reason]),
+            )
 
     def refuse(self, outcome: Received, reason: str) -> None:
         self.fates["unmatched"] += 1
@@ -76,6 +137,12 @@ class OutcomeCounts:
             "outcomes": {fate: self.fates[fate] for fate in FATES},
             "unmatched": dict(Counter(outcome["reason"] for outcome in self.unmatched).most_common()),
         }
+
+
+def name_commonest(counts: Counter[str]) -> str:
+    """Returns the commonest names with their counts, for a message."""
+    named = ", ".join(f"{name[:60]!r} ({count:,})" for name, count in counts.most_common(MAX_NAMED))
+    return named + (f" and {len(counts) - MAX_NAMED:,} more" if len(counts) > MAX_NAMED else "")
 
 
 def _labelled(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
@@ -112,8 +179,8 @@ def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
         return as_outcome(TRUTH[label_key(text)]) if label_key(text) in TRUTH else None
     is_position = isinstance(question, Score) and isinstance(label, int)
     if not is_position:
-        name = answer.masked_options.get(text) or answer.masked_options.get(masked(text))
-        if name:
+        name = answer.find_masked(text)
+        if name is not None:
             return name
     spellings = dict(zip(question.outcomes, question.outcomes, strict=True))
     if isinstance(question, Score) and isinstance(label, str):
@@ -139,12 +206,42 @@ def _known(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
     return KnownOutcome(left[0]) if left else NO_ANSWER
 
 
+def _could_be_an_option(label: str | int | bool | None, answer: LoggedAnswer) -> bool:
+    """Whether a label that names no answer is a name, and not a position, a verdict, a mask or ambiguous."""
+    if not (isinstance(label, str) and isinstance(answer.question, Choice)):
+        return False
+    key = label_key(label)
+    is_name = bool(key) and not (key in TRUTH or key.isdigit() or key.startswith("[hash "))
+    return is_name and key not in map(label_key, answer.question.outcomes)
+
+
+def _add_options(answer: LoggedAnswer, options: Sequence[str]) -> LoggedAnswer:
+    question = answer.question
+    if not (options and isinstance(question, Choice)):
+        return answer
+    added = options[: MAX_OPTIONS - len(question.criteria)]
+    question = question.model_copy(update={"criteria": question.criteria | dict.fromkeys(added)})
+    probabilities = [*answer.probabilities, *[0.0] * len(added)]
+    return answer.model_copy(update={"question": question, "probabilities": probabilities})
+
+
 def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeCounts) -> KnownOutcome | None:
     """Returns the outcome that stands. A repeat changes nothing, so it cannot undo its own correction."""
     standing = None
     seen: set[tuple[KnownOutcome, int]] = set()
-    for outcome in sorted(outcomes, key=lambda outcome: outcome.revision):
+    outcomes = sorted(outcomes, key=lambda outcome: outcome.revision)
+    labels = {(each.label, each.revision): each.label for each in outcomes if each.label is not None}
+    latest = next(reversed(labels.values()), None)
+    is_off_menu = latest is not None and answer_named(latest, answer) is None
+    if is_off_menu and _could_be_an_option(latest, answer):
+        counts.off_menu[answer.content_hash, str(latest).strip()] += 1
+    for outcome in outcomes:
         known = _known(outcome, answer)
+        # The latest label mends what could not be used, and withdraws earlier labels even if it cannot be.
+        is_withdrawn = is_off_menu and outcome.label not in (None, latest)
+        if is_withdrawn or (isinstance(known, str) and latest is not None and not is_off_menu):
+            counts.fates["replaced"] += 1
+            continue
         if isinstance(known, str):
             counts.refuse(outcome, known)
             continue
@@ -159,8 +256,13 @@ def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeC
     return standing
 
 
-def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[list[Case], OutcomeCounts]:
-    """Returns each decision's case, and the counts. `outcomes` come in the order of their arrival."""
+def match(
+    decisions: Iterable[Decision], outcomes: Iterable[Received], new_options: NewOptions | None = None
+) -> tuple[list[Case], OutcomeCounts]:
+    """Returns each decision's case, and the counts. `outcomes` come in the order of their arrival.
+
+    Every answer with an outcome gains its `new_options`, or a menu would give its label away.
+    """
     by_id = {decision.request_id: decision for decision in decisions}
     cases = {request_id: Case(decision, {}) for request_id, decision in sorted(by_id.items())}
     counts = OutcomeCounts(len(cases))
@@ -170,12 +272,22 @@ def match(decisions: Iterable[Decision], outcomes: Iterable[Received]) -> tuple[
         if decision is None:
             counts.refuse(outcome, NO_DECISION)
             continue
-        name = _spelled(outcome.question, {question: question for question in decision.answers})
+        ids = {question: question for question in decision.answers}
+        name = decision.find_question(outcome.question) or _spelled(outcome.question, ids)
         if name is None:
             counts.refuse(outcome, NO_QUESTION)
             continue
         by_answer[outcome.request_id, name].append(outcome)
     for (request_id, name), received in by_answer.items():
-        if known := _settle(received, by_id[request_id].answers[name], counts):
-            cases[request_id].known[name] = known
+        case = cases[request_id]
+        answer = case.decision.answers[name]
+        if new_options:
+            answer = _add_options(answer, new_options.get(answer.content_hash, ()))
+            answers = case.decision.answers | {name: answer}
+            case = replace(case, decision=case.decision.model_copy(update={"answers": answers}))
+            cases[request_id] = case
+        if known := _settle(received, answer, counts):
+            case.known[name] = known
+        else:
+            case.disputed.add(name)
     return list(cases.values()), counts

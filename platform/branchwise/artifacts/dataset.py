@@ -1,10 +1,12 @@
 """Reading labelled records: JSON Lines files, and the Parquet data sets that ingest writes."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from branchwise.artifacts.erasures import Erasures
 from branchwise.contract.json import load_json
 from branchwise.contract.records import Record
 from branchwise.errors import InputError, error_prefix
@@ -16,6 +18,7 @@ from branchwise.formats.dataset import (
     DatasetManifest,
     Split,
     load_record,
+    load_record_fields,
 )
 from branchwise.storage.location import Location
 from branchwise.storage.text import open_text
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     import pyarrow
 
 JSON_LINES = (".jsonl", ".ndjson")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,16 @@ class Dataset:
             for row in np.random.default_rng(0).permutation(len(texts))[:most].tolist():
                 yield load_record(texts[row].as_py())
 
+    def find_erased(self, split: Split, erasures: Erasures) -> list[int]:
+        """Returns the rows of the split's table that were made from erased requests."""
+        if not (erasures and self.manifest().counts[split]):
+            return []
+        table = self.download().table(split)
+        rows = enumerate(zip(table["record"], table["file"], strict=True))
+        return [
+            row for row, (text, file) in rows if erasures.covers(load_record_fields(str(text)), str(file))
+        ]
+
     def _folder(self, split: Split) -> Path:
         assert self.location.is_path, "a data set in a store is downloaded first"
         return Path(str(self.location / split))
@@ -122,7 +137,23 @@ def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
-    """Yields each record of a file or folder, with its source. Of a whole data set, `split` is read."""
+    """Yields each record of a file or folder, with its source. Of a whole data set, `split` is read.
+
+    Those of erased requests are left out.
+    """
+    erasures = Erasures.load([Location.at(data if data.is_dir() else data.parent)])
+    erased = 0
+    for place, record in _read_all(data, split):
+        fields = {"x_request_id": record.x_request_id, "time": record.time, "task": record.task}
+        if erasures.covers(fields, place.rpartition(", line ")[0]):
+            erased += 1
+        else:
+            yield place, record
+    if erased:
+        logger.warning("Warning: records of erased requests are left out of %s: %s.", data, f"{erased:,}")
+
+
+def _read_all(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
     if not data.exists():
         raise InputError(f"{data} does not exist. Give a JSON Lines file of labelled records, or a folder.")
     if ingested := Dataset.find(data):

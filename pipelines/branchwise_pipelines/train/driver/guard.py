@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from branchwise.artifacts.checkpoint import TOPIC_ENCODER, Checkpoint
+from branchwise.contract.guesses import OUT_OF_SCOPE_NAMES
 from branchwise.contract.requests import Choice
 from branchwise.contract.trained import loosely
 from branchwise.errors import InputError, suggest
@@ -16,13 +17,12 @@ from branchwise.lifecycle.revisions import write_revision
 from branchwise.lifecycle.topics import bundle_encoder
 from branchwise.model.spec import ModelSpec
 from branchwise.quality.guard import Guard
-from branchwise.storage.home import link_tree
+from branchwise.storage.copies import copy_tree
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.run_folder import Setup
 
 MOST_TRAINED = 200_000
 MOST_HELD_OUT = 20_000
-_OUT_OF_SCOPE = {"outofscope", "oos", "offtopic", "outofdomain"}
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def out_of_scope_options(recipe: Recipe, spec: ModelSpec) -> list[str]:
     named = {loosely(name): name for name in recipe.off_topic.options or ()}
     for key in named.keys() - set(map(loosely, options)):
         raise InputError(f"off_topic.options: no Choice has {named[key]!r}. {suggest(named[key], options)}")
-    return [option for option in options if loosely(option) in (named or _OUT_OF_SCOPE)]
+    return [option for option in options if loosely(option) in (named or OUT_OF_SCOPE_NAMES)]
 
 
 def write_guard(recipe: Recipe, setup: Setup, checkpoint: Path) -> None:
@@ -79,7 +79,7 @@ def _topics(
     if not topics.has_encoder:
         return topics
     if parent and parent.checkpoint and earlier:  # the parent's prototypes fit no other encoder
-        link_tree(parent.checkpoint.folder / TOPIC_ENCODER, checkpoint / TOPIC_ENCODER)
+        copy_tree(parent.checkpoint.folder / TOPIC_ENCODER, checkpoint / TOPIC_ENCODER)
         return topics
     try:
         bundle_encoder(recipe.off_topic.encoder, checkpoint)

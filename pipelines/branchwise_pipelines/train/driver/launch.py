@@ -24,7 +24,7 @@ from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.registry.runs import Run
-from branchwise.storage.home import link_tree
+from branchwise.storage.copies import copy_tree
 from branchwise.storage.location import Location, filesystem_of, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
@@ -90,7 +90,7 @@ def train(
         if not folder.weights(kept).is_whole():
             raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
         with out.written() as scratch:
-            link_tree(folder.weights(kept).download(), scratch)
+            copy_tree(folder.weights(kept).download(), scratch)
             write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
             if data.reviewed:
                 save_hashes(data.reviewed, scratch / REVIEWED)

@@ -11,7 +11,7 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster.resources import Capacity
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_key
-from branchwise.contract.json import as_text
+from branchwise.contract.json import as_text, find_common_keys
 from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
@@ -28,6 +28,7 @@ from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
 from branchwise_pipelines.train.data.augment import rewordings_of
 from branchwise_pipelines.train.data.schedule import exact_stages
+from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
 from branchwise_pipelines.train.driver.guard import out_of_scope_options
 from branchwise_pipelines.train.run_folder import Setup
 
@@ -38,7 +39,7 @@ _FREE_TO_CHANGE = {
     "data_root": True,
     "promote_to": True,
     "baseline": True,
-    "teacher": {"most_calls", "rate", "actors"},
+    "teacher": {"most_calls", "rate", "actors", "timeout"},
     "train": {
         "workers",
         "pack_tokens",
@@ -70,6 +71,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     lineage = Lineage(dataset=data.fingerprint, teachers=list(dict.fromkeys([*data.taught, *inherited])))
     questions = trained_questions(recipe, dataset)
     spec.questions = questions
+    keys = find_common_keys(record.state for record in dataset.sample("train", _BOUND_RECORDS))
+    spec.key_order = list(dict.fromkeys([*(spec.key_order or ()), *keys]))
     policies = []
     if parent:
         spec.questions = with_inherited(questions, parent)
@@ -154,7 +157,7 @@ def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[s
     for folder in folders:
         if not (Dataset(folder).exists() and Dataset(folder).manifest().counts["train"]):
             raise InputError(f"{folder} is not a data set with a train split. {mend}")
-    return list(map(str, folders))
+    return list(map(str, drop_erased(folders, recipe.name)))
 
 
 def check_unchanged(recipe: Recipe, setup: Setup) -> None:
@@ -173,6 +176,7 @@ def check_unchanged(recipe: Recipe, setup: Setup) -> None:
     for needed in filter(None, [setup.dataset, parent.folder if parent else None, *setup.replayed]):
         if not Location.at(needed).exists():
             raise InputError(f"The run cannot go on without {needed}. Restore it, or start a new run.")
+    check_none_erased(setup)
 
 
 def _compared(recipe: Recipe) -> dict[str, Any]:
