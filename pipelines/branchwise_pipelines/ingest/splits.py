@@ -17,7 +17,7 @@ from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.tables.mapping.values import moment
 from branchwise_pipelines.tables.reviews import Part
 
-KEYS = {"state": "state_hash", "group": "group_hash"}
+KEYS = {"state": "overlap_hash", "group": "group_hash"}
 
 
 def overlap_keys(record: Record) -> dict[str, int | None]:

@@ -16,6 +16,11 @@ Values = Mapping[str, Any]
 EACH = "*"
 REPLY = "reply"
 BEFORE_REPLY = "before_reply"
+_SPLIT_NAMES = {
+    "train": "train",
+    "test": "test",
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+}
 _ASSISTANTS = ("assistant", "gpt", "model", "bot")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
@@ -159,6 +164,10 @@ def evaluate(values: Values, expression: str) -> Any:
 
 def words_in(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_named_in(name: str) -> str | None:
+    return next((_SPLIT_NAMES[word] for word in reversed(words_in(name)) if word in _SPLIT_NAMES), None)
 
 
 def is_id(name: str) -> bool:

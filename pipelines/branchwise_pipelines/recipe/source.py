@@ -15,7 +15,7 @@ from branchwise_pipelines.recipe.columns import columns_in, fold, prefixes
 from branchwise_pipelines.recipe.functions import FunctionName
 from branchwise_pipelines.recipe.question import QuestionMapping
 
-Format = Literal["csv", "json", "jsonl", "parquet", "arrow", "excel", "fasttext", "rasa"]
+Format = Literal["csv", "json", "jsonl", "parquet", "arrow", "excel", "fasttext", "rasa", "text"]
 
 
 class Condition(Section):
@@ -63,7 +63,8 @@ class Layout(Section):
 
     format: Annotated[Format, AnyCase] | None = None
     """The files' format, where their names do not say. `tsv`, `ndjson` and `xlsx` are other names for `csv`,
-    `jsonl` and `excel`. `fasttext` and `rasa` must always be named here."""
+    `jsonl` and `excel`. `fasttext` and `rasa` must always be named here. `text` makes each file one row, with
+    the columns `text`, `label` (its folder) and `subfolder`; a folder of text files is read so by default."""
     encoding: str = "utf-8-sig"
     """The encoding of text that is not UTF-8, such as `cp1252`. A byte-order mark in the file overrules
     it."""
@@ -76,6 +77,9 @@ class Layout(Section):
     header_line: Count | None = None
     """The line or row of the header, counted from 1. Left out, the header is looked for in the first 50
     lines."""
+    header_rows: Count | None = Field(default=None, exclude_if=lambda rows: rows is None)
+    """The number of rows in the header, of which the first names the columns. Left out, up to three further
+    rows count as header if they are unlike the data, as a survey's wordings or a row of units are."""
     columns: OneOrMore | None = None
     """The columns' names, for a table with no header or for JSON rows that are arrays. It cannot go with
     `header_line`."""
@@ -133,8 +137,9 @@ class Source(Layout):
     subset: str | None = None
     """The configuration of `dataset` to read."""
     decisions: str | None = Field(default=None, exclude_if=lambda folder: folder is None)
-    """In place of `files`, the folder of an endpoint's decision log. The logged answers count as a teacher's,
-    and outcomes as real labels. Of a version that escalates, only the larger model's answers are taken."""
+    """In place of `files`, the folder of an endpoint's decision log. Outcomes count as real labels, and the
+    logged answers as a teacher's, except those that were warned of as guesses. Of a version that escalates,
+    only the larger model's answers are taken."""
     task: str | None = None
     """The name under which metrics report this source. Left out, it is the recipe's `name`."""
     anchor: bool = Field(default=False, exclude_if=lambda is_anchor: not is_anchor)
@@ -252,8 +257,9 @@ class Source(Layout):
             raise ValueError("give `files`, or a Hugging Face `dataset`")
         if isinstance(self.rows_at, dict) and set(self.files) != {"train"}:
             raise ValueError("`rows_at` names the splits, so `files` cannot")
-        if self.columns and self.header_line:
-            raise ValueError("`columns` is for a file with no header, so it cannot have a `header_line`")
+        if self.columns and (self.header_line or self.header_rows):
+            key = "a `header_line`" if self.header_line else "`header_rows`"
+            raise ValueError(f"`columns` is for a file with no header, so it cannot have {key}")
         if bool(self.state or self.turns) != bool(self.questions):
             raise ValueError("give both `state` and `questions`, or neither for files of labelled records")
         if self.one_row_per_rater and any(question.feedback for question in self.questions.values()):

@@ -10,14 +10,16 @@ from typing import Any
 from branchwise.contract.json import MAX_BODY_BYTES
 from branchwise.errors import InputError
 from branchwise_pipelines.recipe.source import Layout
-from branchwise_pipelines.tables.files import DataFile
+from branchwise_pipelines.tables.files import ARFF_ADVICE, DataFile
 from branchwise_pipelines.tables.header import SEARCH_LINES, Cells, Header, count_named, first_full_row
+from branchwise_pipelines.tables.quotes import QuoteWatch, valid_rows
 from branchwise_pipelines.tables.row import Row, Wanted
 
 SEPARATORS = ",\t;|"
 # A table of one column has no separator, so a comma in its text is just text.
 _NO_SEPARATOR = "\x1f"
 _SEARCHED_CHARACTERS = 1_000_000
+_ARFF = re.compile(r"\s*@relation\s.*\n\s*@attribute\s", re.IGNORECASE)
 
 
 def _reader(lines: Any, separator: str, layout: Layout, **options: Any) -> Any:
@@ -46,7 +48,7 @@ def _likeliest_separator(head: Sequence[str], layout: Layout) -> str:
         widths = [len(cells) for cells in _reader(head, separator, layout) if "".join(cells).strip()]
         counts = Counter(width for width in widths if width > 1)
         usual = max(counts, key=lambda width: (counts[width], width), default=1)
-        is_regular = bool(_valid_rows(separator).fullmatch("".join(head)))
+        is_regular = bool(valid_rows(separator).fullmatch("".join(head)))
         return counts[usual] / max(1, len(widths)), is_regular, usual
 
     fitnesses = {separator: fitness(separator) for separator in SEPARATORS}
@@ -93,13 +95,6 @@ def _find_header(name: str, head: Sequence[str], layout: Layout, wanted: Wanted)
     return best_of(starts, separator)
 
 
-def _valid_rows(separator: str) -> re.Pattern[str]:
-    """Returns a pattern for rows as RFC 4180 has them: a field that holds a quote is itself quoted."""
-    ends = re.escape(separator) + r"\n"
-    field = rf'(?: *+"(?:[^"]++|"")*+"|[^"{ends}]*+)'
-    return re.compile(rf"{field}(?:[{ends}]{field})*+")
-
-
 class _Records:
     """A file's rows, each with its first line and its text as written."""
 
@@ -121,42 +116,6 @@ class _Records:
             self._written = []
 
 
-class _QuoteWatch:
-    """Watches for quotes that were left unescaped, two of which swallow the rows between.
-
-    A valid file can look the same, so it is refused only if it also breaks the rules of quoting.
-    """
-
-    def __init__(self, name: str, separator: str) -> None:
-        self._name = name
-        self._separator = separator
-        self._valid = _valid_rows(separator)
-        self._suspect_line = 0
-        self._has_bare_quotes = False
-
-    def is_first_suspect(self, line: int, written: str, cells: Cells, fits: bool) -> bool:
-        if '"' not in written:
-            return False
-        if not self._valid.fullmatch(written):
-            self._has_bare_quotes = True
-        has_line_breaks = any("\n" in text for text in cells)
-        is_first = has_line_breaks and not self._suspect_line and self._looks_like_rows(written, cells)
-        if is_first:
-            self._suspect_line = line
-        if (has_line_breaks and not fits) or (self._suspect_line and self._has_bare_quotes):
-            raise InputError(
-                f"{self._name}, line {self._suspect_line if fits else line}: a quoted field runs over what "
-                "look like further rows. Set the source's `quotes: false` if quotes in this file are plain "
-                "text, or `quotes: true` if they are not."
-            )
-        return is_first
-
-    def _looks_like_rows(self, written: str, cells: Cells) -> bool:
-        lines = written.removesuffix("\n").split("\n")
-        is_just_prose = len(cells) == 1 or (self._separator == "," and "".join(cells).count(",") == 1)
-        return not is_just_prose and all(line.count(self._separator) == len(cells) - 1 for line in lines)
-
-
 def delimited_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
     csv.field_size_limit(MAX_BODY_BYTES)
     with file.text(layout.encoding) as text:
@@ -164,6 +123,8 @@ def delimited_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[R
         if not "".join(head).strip(f'{SEPARATORS}" \n'):
             return
         searched = [line[:_SEARCHED_CHARACTERS] for line in head]
+        if _ARFF.match("".join(line for line in searched if line.strip() and not line.startswith("%"))):
+            raise InputError(f"{file.name} {ARFF_ADVICE}")
         try:
             separator, names, skipped = _find_header(file.name, searched, layout, wanted)
         except csv.Error as error:
@@ -172,10 +133,10 @@ def delimited_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[R
             separator = _NO_SEPARATOR
         header = Header(names, wanted, f"{file.name}, line {skipped}" if skipped else file.name)
         records = _Records(chain(head[skipped:], text), skipped + 1, separator, layout)
-        watch = _QuoteWatch(file.name, separator)
+        watch = QuoteWatch(file.name, separator, f"{separator} " in head[max(0, skipped - 1)])
         first_length = 0
         try:
-            for (line, written), cells in header.data_among(records):
+            for (line, written), cells in header.data_among(records, layout):
                 if separator == _NO_SEPARATOR:
                     cells = [separator.join(cells)]
                 fits = len(cells) >= header.width and not "".join(cells[header.width :]).strip()

@@ -109,5 +109,5 @@ def excel_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
         skipped = 1 + first_full_row(head)
     header = Header(layout.columns or head[skipped - 1], wanted, f"{file.name}, row {shown_as(skipped or 1)}")
     below_header = islice(enumerate(_cells(sheet), start=1), skipped, None)
-    for number, cells in header.data_among(below_header):
+    for number, cells in header.data_among(below_header, layout):
         yield Row(shown_as(number), header.named(cells))

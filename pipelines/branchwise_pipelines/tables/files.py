@@ -1,12 +1,14 @@
 """Finding and opening data files: paths, folders and globs, on disk or in an object store."""
 
 import glob
+import json
 import logging
+import math
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
@@ -21,6 +23,7 @@ from branchwise.storage import checksums
 from branchwise.storage.location import filesystem_of, is_uri, split_query
 from branchwise.storage.text import decoded
 from branchwise_pipelines.recipe.source import Format
+from branchwise_pipelines.tables import documents
 
 FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), "csv"),
@@ -31,6 +34,10 @@ FORMATS: dict[str, Format] = {
     ".arrow": "arrow",
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+ARFF_ADVICE = (
+    "is in Weka's ARFF format, which Branchwise does not read. Convert it to CSV or JSON Lines, for example "
+    "with the Python package liac-arff."
+)
 
 _SIGNATURES = {
     b"PK\x03\x04": ("a workbook or a zip archive", ".xlsx, or unpack it"),
@@ -46,7 +53,7 @@ _ABOUT_THE_DATA = re.compile(
     re.IGNORECASE,
 )
 
-_warn_once = cache(logging.getLogger(__name__).warning)
+warn_once = cache(logging.getLogger(__name__).warning)
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,10 @@ class DataFile:
     """The name by which messages and outputs call the file."""
     filesystem: Any
     path: str
+    classes: tuple[str, ...] = ()
+    """The folders that it was sorted into, which label it if it is read as one text."""
+    is_document: bool = False
+    """Whether it was found among text files that are no tables."""
 
     @property
     def compression(self) -> str | None:
@@ -64,6 +75,8 @@ class DataFile:
 
     @property
     def format(self) -> Format | None:
+        if self.is_document:
+            return "text"
         path = PurePosixPath(self.path.lower())
         return FORMATS.get((path.with_suffix("") if self.compression else path).suffix)
 
@@ -133,7 +146,7 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
         path = posixpath.normpath(base if stands_alone else posixpath.join(base, location))
         kind = filesystem.get_file_info(path).type
         if kind == FileType.File:
-            return [DataFile(shown, filesystem, path)]
+            return [DataFile(shown, filesystem, path, (PurePosixPath(path).parent.name,))]
         if kind == FileType.Directory:
             fixed = shown
             pattern = None
@@ -150,17 +163,47 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
         raise InputError(f"cannot list {whole}: {error}") from None
 
     files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in names]
-    if pattern is None:
-        others = {file.name for file in files if not (any_suffix or file.format)}
-        others |= {file.name for file in files if _ABOUT_THE_DATA.search(file.name)}
-        state_files = [file.name for file in files if file.name.endswith("/state.json")]
-        others |= {name for name in state_files if _info_beside(name) in others}
-        if others:
-            _warn_once(f"Left out as not data: {', '.join(sorted(others)[:3])} ({len(others):,} in all).")
-        files = [file for file in files if file.name not in others]
-    if not files:
+    others = set() if pattern else _about_the_data(files)
+    candidates = [file for file in files if file.name not in others]
+    if texts := [] if any_suffix else _documents_among(candidates):
+        candidates = [replace(file, is_document=True) for file in texts]
+    kept = [file for file in candidates if pattern or any_suffix or file.format]
+    if others := {file.name for file in files} - {file.name for file in kept}:
+        warn_once(f"Left out as not data: {', '.join(sorted(others)[:3])} ({len(others):,} in all).")
+    if not kept:
         raise InputError(f"there is no data file at {whole}.")
-    return files
+    inside = [file.path.removeprefix(path).lstrip("/") for file in kept]
+    classes = documents.find_classes(inside)
+    if not any("/" in name for name in inside):  # the folder of one class
+        classes = documents.find_classes([f"{posixpath.basename(path)}/"]) * len(kept)
+    return [replace(file, classes=folders) for file, folders in zip(kept, classes, strict=True)]
+
+
+def _about_the_data(files: Sequence[DataFile]) -> set[str]:
+    names = {file.name for file in files if _ABOUT_THE_DATA.search(file.name)}
+    state_files = [file.name for file in files if file.name.endswith("/state.json")]
+    return names | {name for name in state_files if _info_beside(name) in names}
+
+
+def _documents_among(files: Sequence[DataFile]) -> list[DataFile]:
+    """Returns the text files, if they are the data and each is one row."""
+    texts = [file for file in files if documents.is_named_as_text(file.name)]
+    if tables := sum(bool(file.format) for file in files) - sum(bool(file.format) for file in texts):
+        # Notes beside a table are no data, and an index beside the folders of classes is none either.
+        plain = [posixpath.dirname(file.name) for file in texts if file.format]
+        if len(plain) <= 2 * tables or len(set(plain)) < 2:
+            return []
+    if len(texts) < 2:
+        return []
+    # Those with a table's suffix decide, so that notes beside them do not.
+    judged = [file for file in texts if file.format]
+    judged = judged if len(judged) > len(texts) / 10 else texts
+    starts = []
+    for file in judged[:: math.ceil(len(judged) / documents.MAX_PEEKED_FILES)]:
+        with file.stream() as stream:
+            start = stream.read(documents.PEEKED_BYTES)
+        starts.append(start.decode(json.detect_encoding(start), "ignore"))
+    return [] if documents.are_tables(starts) else texts
 
 
 def _info_beside(name: str) -> str:

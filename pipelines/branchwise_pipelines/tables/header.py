@@ -4,12 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, islice, pairwise, takewhile
 from typing import TypeVar
 
 from branchwise.errors import error_prefix
 from branchwise_pipelines.recipe.columns import MissingColumnError, find, fold, prefixes, trimmed
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.files import warn_once
 from branchwise_pipelines.tables.row import Wanted
+from branchwise_pipelines.tables.subheaders import count_subheaders
 
 SEARCH_LINES = 50
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}")
@@ -39,6 +42,8 @@ def first_full_row(rows: Sequence[Cells]) -> int:
     counts = Counter(filter(None, reaches))
     usual = max(counts, key=lambda width: (counts[width], width))
     full = [number for number, width in enumerate(reaches) if width >= usual]
+    if full[0] and _is_completed_by(rows[full[0] - 1], rows[full[0] :]):
+        return full[0] - 1
     for number, following in pairwise(full):
         cells = rows[number][:usual]
         is_dated = any(map(_DATE.search, cells)) and not any(map(_DATE.search, rows[following]))
@@ -47,6 +52,14 @@ def first_full_row(rows: Sequence[Cells]) -> int:
         if not (is_title or _groups_columns(cells, rows[following], rows[following + 1 :])):
             return number
     return full[0]
+
+
+def _is_completed_by(cells: Cells, below: Sequence[Cells]) -> bool:
+    """Whether `cells` are a header whose last name spans columns, which its next row tells apart."""
+    named_here = sum(
+        bool(upper.strip()) and not lower.strip() for upper, lower in zip(cells, below[0], strict=False)
+    )
+    return named_here > 1 and count_subheaders(cells, below[:SEARCH_LINES]) > 0
 
 
 def _groups_columns(cells: Cells, following: Cells, below: Sequence[Cells]) -> bool:
@@ -76,7 +89,14 @@ class Header:
     """A table's header, which names the cells of the rows below it."""
 
     def __init__(self, cells: Cells, wanted: Wanted, place: str) -> None:
-        self.width = reach(cells)
+        self._cells = cells
+        self._wanted = wanted
+        self._place = place
+        self._name_columns(reach(cells))
+
+    def _name_columns(self, width: int) -> None:
+        cells = self._cells
+        self.width = width
         self.length = len(cells)
         self._folded = [fold(text) for text in cells[: self.width]]
         names = [
@@ -86,11 +106,11 @@ class Header:
         distinct = [
             f"{name} {number}" if repeats[name] > 1 else name for number, name in enumerate(names, start=1)
         ]
-        with error_prefix(place):
-            for column in wanted.columns:
+        with error_prefix(self._place):
+            for column in self._wanted.columns:
                 with suppress(MissingColumnError):
                     find(column, tuple(names))  # refuses a name that several have
-            kept = set(wanted.among(distinct))
+            kept = set(self._wanted.among(distinct))
         self._indices = {name: index for index, name in enumerate(distinct) if name in kept}
 
     def _is_repeated_in(self, cells: Cells) -> bool:
@@ -105,12 +125,32 @@ class Header:
         is_the_header = len(set(names)) == self.width and set(names) == set(self._folded)
         return [names.index(name) for name in self._folded] if is_the_header else None
 
-    def data_among(self, rows: Iterable[tuple[Position, Cells]]) -> Iterator[tuple[Position, Cells]]:
-        """Yields the rows, without empty ones, a header repeated by joining exports, or closing totals."""
+    def _find_subheaders(self, head: Sequence[Cells], layout: Layout) -> Sequence[Cells]:
+        """Returns the first rows that are a part of the header, and takes in columns that only they name."""
+        if layout.columns or layout.header_rows:
+            count = (layout.header_rows or 1) - 1
+        else:
+            body = list(takewhile(lambda cells: not self._is_repeated_in(cells), head))
+            if count := count_subheaders(self._cells, body):
+                warn_once(
+                    f"{self._place}: the header has {count + 1} rows. If the last is data, set the source's "
+                    "`header_rows`."
+                )
+        if count:
+            self._name_columns(min(self.length, max(map(reach, [self._cells, *head[:count]]))))
+        return head[:count]
+
+    def data_among(
+        self, rows: Iterable[tuple[Position, Cells]], layout: Layout
+    ) -> Iterator[tuple[Position, Cells]]:
+        """Yields the rows, without empty ones, the header's further rows and repeats, or closing totals."""
+        filled = (row for row in rows if any(map(str.strip, row[1])))
+        head = list(islice(filled, SEARCH_LINES))
+        subheaders = self._find_subheaders([cells for _, cells in head], layout)
         totals: list[tuple[Position, Cells]] = []
         order: list[int] | None = None
-        for position, cells in rows:
-            if not any(map(str.strip, cells)):
+        for position, cells in chain(head, filled):
+            if cells in subheaders:
                 continue
             if self._is_repeated_in(cells):
                 totals = []

@@ -1,16 +1,20 @@
-"""The text formats of fastText and Rasa, which are neither tables nor JSON."""
+"""Formats that are neither tables nor JSON: fastText's, Rasa's, and a file that is one text."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from branchwise.contract.json import MAX_BODY_BYTES
 from branchwise.errors import InputError
 from branchwise.formats.yaml import parse_yaml
 from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.row import Row, Wanted
 
-FASTTEXT_LABEL = re.compile(r"(?<![^\s\ufeff])__label__(\S+)")
+# People and fastText's own scripts put commas between the labels, and before the text.
+FASTTEXT_LABEL = re.compile(
+    r"(?<![^\s\ufeff,;])__label__(\S+?)(?:[,;](?=__label__)|[,;:]?(?!\S)(?: [,;](?!\S))?)"
+)
 # Rasa marks an entity as [Paris](city), [Paris]{"entity": "city"} or [Paris][{...}, {...}].
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{[^\[\]]*\}\])")
 
@@ -21,8 +25,22 @@ def fasttext_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Ro
         for number, line in enumerate(lines, start=1):
             if line.strip():
                 text = FASTTEXT_LABEL.sub("", line).removeprefix("\ufeff").strip()
-                text = text.removeprefix(", ")  # as fastText's own scripts write it
                 yield Row(number, {"text": text, "label": FASTTEXT_LABEL.findall(line) or None})
+
+
+def text_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
+    """Yields the file as one row, with the names of its folders as its `label` and `subfolder`."""
+    try:
+        with file.text(layout.encoding) as stream:
+            text = stream.read(MAX_BODY_BYTES + 1)
+    except InputError as error:
+        yield Row(1, {}, str(error))
+        return
+    if len(text) > MAX_BODY_BYTES:
+        yield Row(1, {}, f"the file has over {MAX_BODY_BYTES:,} characters. Shorten or remove it.")
+        return
+    label, subfolder, *_ = *file.classes, None, None
+    yield Row(1, {"text": text.strip(), "label": label, "subfolder": subfolder})
 
 
 def _examples(examples: Any) -> list[Any]:

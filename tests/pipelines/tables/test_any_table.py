@@ -34,7 +34,8 @@ def tables(cells):
 def check(path, header, rows, wanted):
     expected = [[re.sub("\r\n?", "\n", cell).strip() for cell in row] for row in rows]
     (file,) = list_files(".", str(path))
-    read = list(Input(file, Layout(), wanted).rows())
+    # A few cells at random can look like a row of units, which test_headers.py is about.
+    read = list(Input(file, Layout(header_rows=1), wanted).rows())
     assert [row.values for row in read] == [
         dict(zip(header, row, strict=True)) for row in expected if any(row)
     ]

@@ -337,6 +337,31 @@ def test_the_shared_samples(tmp_path):
         shown(load_recipe(SHARED / "doccano-hash-positive.yaml"))
 
 
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the shared samples are not here")
+@pytest.mark.parametrize(
+    ("name", "count", "second"),
+    [
+        ("complaints.csv", 6, {"product": "Mortgage", "issue": "Escrow"}),
+        ("qualtrics.csv", 9, {"q2": "Price", "q3": False}),
+        ("fasttext-commas.txt", 8, {"label_billing": True, "label_delivery": False, "label_login": False}),
+        ("news", 6, {"label": "business"}),
+        (
+            "github-issues.json",
+            10,
+            {"labels_name_bug": False, "labels_name_documentation": False, "labels_name_enhancement": True},
+        ),
+    ],
+)
+def test_the_shared_samples_with_columns_or_rows_to_leave_out(tmp_path, name, count, second):
+    (tmp_path / "data").mkdir()
+    records = started_from(tmp_path, {}, SHARED / name)
+    assert (len(records), {name: each.label for name, each in records[1].questions.items()}) == (
+        count,
+        second,
+    )
+    assert isinstance(records[1].state, str) or list(records[1].state) == ["title", "body"]
+
+
 def test_a_taxonomy_is_a_choice_and_spans_are_no_question(tmp_path):
     tasks = each(label_studio, unlabelled=False)
     for n, (task, (_, team)) in enumerate(zip(tasks, ROWS, strict=True)):

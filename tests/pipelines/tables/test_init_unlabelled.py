@@ -62,6 +62,15 @@ def test_options_from_a_flag_give_a_recipe_with_a_teacher_that_reads_every_row(i
             DESCRIBED,
         ),
         ("a.txt", "```\nbilling\nno\n01\n```", PLAIN),
+        ("a.txt", "billing:\xa0Bills, and refunds\nno\n01\u202f: =x: {y}\n", DESCRIBED),
+        ("a.txt", "billing\uff1aBills, and refunds\nno\n01\t=x: {y}\n", DESCRIBED),
+        ("a.csv", "Our intents\nintent\nbilling\nno\n01\n", PLAIN),
+        ("a.csv", "question\nanswer\npraise\n", dict.fromkeys(["question", "answer", "praise"])),
+        ("a.csv", "late box\n\nlabel\n\npraise\n", dict.fromkeys(["late box", "label", "praise"])),
+        ("a.csv", "name\nclass\npraise\n", dict.fromkeys(["name", "class", "praise"])),
+        ("a.csv", "option\nanswer\npraise\n", dict.fromkeys(["answer", "praise"])),
+        ("a.csv", "ask,Wants help\nanswer,Gives it\n", {"ask": "Wants help", "answer": "Gives it"}),
+        ("a.csv", "answer,Gives some help\nask,Wants it\n", {"answer": "Gives some help", "ask": "Wants it"}),
         ("a.json", json.dumps(DESCRIBED), DESCRIBED),
         ("a.yaml", "- billing\n- no\n- 01\n", PLAIN),
     ],
@@ -69,6 +78,13 @@ def test_options_from_a_flag_give_a_recipe_with_a_teacher_that_reads_every_row(i
 def test_options_come_from_a_file_however_it_is_typed(init, tmp_path, name, content, expected):
     (tmp_path / name).write_text(content, encoding="utf-8", newline="")
     assert criteria(init("--options-file", tmp_path / name)) == expected
+
+
+@pytest.mark.parametrize("content", ["answer\nask\npraise", "label,A fault in the label\nask,Wants help"])
+def test_a_first_row_that_may_be_an_option_is_never_dropped(init, tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match="may be a header or an option"):
+        init("--options-file", tmp_path / "a.csv")
 
 
 def test_options_come_from_a_workbook(init, tmp_path):

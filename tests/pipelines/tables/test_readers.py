@@ -10,8 +10,12 @@ import pyarrow.parquet
 import pytest
 
 from branchwise import InputError
+from branchwise_pipelines.recipe.source import Layout
+from branchwise_pipelines.tables.files import list_files
+from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.row import Wanted
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
-from shown import parquet, records_of, workbook
+from shown import parquet, records_of, table, workbook
 
 QUESTIONS = {
     "team": {"type": "choice", "label": "team"},
@@ -280,11 +284,63 @@ def test_an_option_of_one_row_or_of_the_test_file_alone_is_remarked_on(tmp_path,
 
 
 def test_a_column_that_cannot_be_read_matters_only_if_it_is_used(read, tmp_path):
-    table = pyarrow.Table.from_pylist(ROWS).append_column("uuid", pyarrow.array([b"\xff" * 16] * 3))
-    table = table.append_column("until", pyarrow.array([2**63 - 1, 0, -(2**62)], pyarrow.timestamp("us")))
-    pyarrow.parquet.write_table(table, buffer := io.BytesIO())
+    typed = pyarrow.Table.from_pylist(ROWS).append_column("uuid", pyarrow.array([b"\xff" * 16] * 3))
+    typed = typed.append_column("until", pyarrow.array([2**63 - 1, 0, -(2**62)], pyarrow.timestamp("us")))
+    pyarrow.parquet.write_table(typed, buffer := io.BytesIO())
     assert read(buffer.getvalue(), "data.parquet") == EXPECTED
     assert "state: text" in starter_recipe(str(tmp_path / "data.parquet"), ["text"], ["team"])
     for column, cause in (("uuid", "bytes"), ("until", "a timestamp")):
         with pytest.raises(InputError, match=f"line 1: column '{column}' holds {cause}"):
             read(buffer.getvalue(), "data.parquet", group=column)
+
+
+def test_commas_between_fasttext_labels_are_no_part_of_them(tmp_path):
+    lines = [
+        "__label__a, __label__b, one, two",
+        "__label__a,__label__b x",
+        "__label__a , y",
+        "z __label__b,1;",
+    ]
+    (tmp_path / "t.txt").write_text("\n".join(lines))
+    (file,) = list_files(".", str(tmp_path / "t.txt"))
+    rows = Input(file, Layout(format="fasttext"), Wanted()).rows()
+    assert [tuple(row.values.values()) for row in rows] == [
+        ("one, two", ["a", "b"]),
+        ("x", ["a", "b"]),
+        ("y", ["a"]),
+        ("z", ["b,1"]),
+    ]
+
+
+@pytest.mark.parametrize("name", ["t.arff", "t.ARFF.gz", "t.txt"])
+@pytest.mark.parametrize("overrides", [[], ["format=csv"]])
+def test_arff_is_refused_by_name(tmp_path, name, overrides):
+    content = (
+        b"% About\n\n@RELATION t\n\n@attribute text string\n@attribute y {a,b}\n@data\n'x, y',a\n'z',b\n"
+    )
+    (tmp_path / name).write_bytes(gzip.compress(content) if "gz" in name else content)
+    with pytest.raises(InputError, match=r"ARFF.*Convert it to CSV"):
+        starter_recipe(str(tmp_path / name), overrides=overrides)
+
+
+@pytest.mark.parametrize("rows_before", [0, 40])
+@pytest.mark.parametrize(
+    ("text", "is_stray"),
+    [
+        ("I paid, twice.\nPlease, help.", False),
+        ("Dear team,\nit was 1,200 in all", False),
+        ("See part A, section 6\n16, and reply.", False),
+        ("open,a\n42,shut", True),
+        ("open,b\n42,between,a\n43,shut", True),
+    ],
+)
+def test_only_lines_that_suit_the_columns_look_like_rows(read, caplog, text, is_stray, rows_before):
+    rows = [[n, f"box {n}", "ab"[n % 2]] for n in range(44)]
+    rows[rows_before][1] = text
+    assert len(read(table([["id", "text", "team"], *rows]), questions={"team": QUESTIONS["team"]})) == 44
+    assert ("runs over" in caplog.text) == is_stray
+
+
+def test_two_stray_quotes_on_neighbouring_rows_of_two_columns_are_remarked_on(read, caplog):
+    read('text,team\nx,a\ny,b\n"open,a\na nail of 5",b\n', questions={"team": QUESTIONS["team"]})
+    assert "line 4 has a quoted field that runs over" in caplog.text

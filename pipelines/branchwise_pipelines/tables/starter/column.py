@@ -19,6 +19,9 @@ from branchwise_pipelines.tables.starter.nesting import title_of
 _LONGEST_LABEL = 120
 _LONGEST_TAG = 60
 _MOST_EXCERPTS = 200
+# Columns are compared in the first rows, and then in every so many, since a file may be sorted by label.
+_FIRST_COMPARED = 1000
+_COMPARED_EVERY = 23
 _MOST_WORDS = 4 * MAX_OPTIONS
 _SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s[\W\d]*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{2}")
 
@@ -41,6 +44,8 @@ class Column:
     longest: int = 0
     worded: int = 0
     """The number of values of several words, or in a script that has no spaces."""
+    sentences: int = 0
+    """The number of values that end as a sentence does."""
     dated: int = 0
     """The number of values that start with a date."""
     lists: int = 0
@@ -59,6 +64,10 @@ class Column:
     class_names: list[str] | None = None
     excerpts: list[str] = field(default_factory=list)
     """The start of some values, from all through the sample."""
+    cells: dict[int, str] = field(default_factory=dict)
+    """The start of the value in some rows, which are the same for every column."""
+    wording: str = ""
+    """What a further row of the header calls it, as a survey's export words its question."""
     _words: set[str] = field(default_factory=set)
 
     def add(self, value: Any, file: int, row: int) -> None:
@@ -75,6 +84,9 @@ class Column:
             self.excerpts.append(" ".join(part[:300] for part in texts[:5]))
         self.longest = max(self.longest, len(text))
         self.worded += any(_SEVERAL_WORDS.search(part[:200]) for part in texts)
+        self.sentences += text.endswith(tuple(".?!\u3002\uff1f\uff01"))
+        if row < _FIRST_COMPARED or row % _COMPARED_EVERY == 0:
+            self.cells[row] = label_key(text[:300])
         self.dated += bool(names.DATE.match(text))
         if items is None and isinstance(value, dict | list):
             self.has_objects = True
@@ -93,6 +105,20 @@ class Column:
 
     def lies_inside(self, other: "Column") -> bool:
         return self.name.startswith(f"{other.name}.")
+
+    def suggests(self, words: set[str]) -> bool:
+        return not words.isdisjoint(words_in(self.title))
+
+    @property
+    def is_prose(self) -> bool:
+        return self.is_turns or self.suggests(names.TEXT) or self.sentences > self.filled / 2
+
+    @property
+    def question(self) -> str | None:
+        """The question that the header asks, if it asks one."""
+        asked = [text for text in (self.name, self.wording) if text.endswith("?") and len(text.split()) > 2]
+        is_a_code = re.fullmatch(r"[A-Za-z]{1,8} ?\d[\w.]*", self.name) and len(self.wording.split()) > 2
+        return asked[0] if asked else self.wording if is_a_code or "?" in self.wording else None
 
     @property
     def filled(self) -> int:

@@ -27,7 +27,7 @@ def state_columns(texts: list[Column]) -> list[Column]:
 
 def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | None = None) -> Iterator[str]:
     """`questions` are the lines of a question that was given, and needs no label."""
-    texts, labels, verdict = roles
+    texts, labels, verdict, leaks = roles
     if texts[0].lists == texts[0].filled:
         yield setting(4, "turns", texts[0].name, "a list of turns. Keep out any that give the answer away")
     elif len(texts) == 1:
@@ -35,6 +35,8 @@ def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | 
     else:
         assumed = "all are known before the decision. Remove any that is not"
         yield setting(4, "state", [column.name for column in texts], assumed)
+    for column, label in leaks:
+        yield f"    # Kept out of the state, since it gives {label.title!r} away: {column.name!r}"
     outer = [column for column in sample.columns if not column.is_in_a_list]
     unused = [column for column in outer if column not in (*texts, *labels, verdict)]
     if any(RATER.intersection(words_in(column.name)) for column in unused):
@@ -126,7 +128,9 @@ def _questions(labels: list[Column], rows: int) -> Iterator[str]:
         yield f"      {as_yaml(name if name and ids.count(name) == 1 else column.name)}:"
         notes = {
             "type": guess.reason,
-            "instructions": "made from the column's name. Your own words teach it faster",
+            "instructions": "as the header words it"
+            if guess.settings["instructions"] == column.question
+            else "made from the column's name. Your own words teach it faster",
         }
         yield from (setting(8, key, value, notes.get(key, "")) for key, value in guess.settings.items())
         is_one_of_several = column.is_in_a_list and is_a_persons_answer(column.name)

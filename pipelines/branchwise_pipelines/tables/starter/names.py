@@ -13,6 +13,10 @@ LABEL = _words("label target class gold answer y annotation")
 TAGS = _words("labels tags")
 ORDERED = _words("rating stars score priority severity urgency level grade satisfaction")
 UNORDERED = _words("label class category topic intent team type code queue department")
+RATINGS = _words("ratings scores grades levels sentiment polarity nps")
+COUNTS = _words("count counts cnt quantity qty total")
+BEFORE_A_COUNT = _words("n num number nb times")
+SERIALS = _words("number no nr num ref reference serial code")
 TEXT = _words("text body message content description review comment sentence subject title summary")
 RATER = _words("rater annotator")
 # Where labelling tools keep what a person answered, and what a model proposed.
@@ -23,7 +27,7 @@ PEOPLE = RATER | _words(
     "agent assignee author user users username reporter creator watcher watchers owner requester reviewer "
     "labeler labeller worker judge editor manager approver submitter sender recipient participants by email"
 )
-_IDS = _words("id ids uid uuid guid qid key hash idx index url link phone")
+IDS = _words("id ids uid uuid guid qid key hash idx index url link phone")
 _DATES = _words("date time datetime timestamp at created updated year month week day")
 # Known when the text arrives, or about how it was handled: nobody needs a model for these.
 CONTEXT = (
@@ -45,11 +49,6 @@ _STAGES = {
 AFTERWARDS = _words(
     "resolution reply response explanation rationale reason solution close closing closure comments"
 )
-SPLIT_NAMES = {
-    "train": "train",
-    "test": "test",
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-}
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 DATE = re.compile(
@@ -58,10 +57,6 @@ DATE = re.compile(
     re.IGNORECASE,
 )
 _ADDRESS_OR_ID = re.compile(r"[^\s@]+@[^\s@]+\.\w+|[\da-f]{8}(-?[\da-f]{4}){2}[-\da-f]*")
-
-
-def split_named_in(name: str) -> str | None:
-    return next((SPLIT_NAMES[word] for word in reversed(words_in(name)) if word in SPLIT_NAMES), None)
 
 
 def is_suggestion(name: str) -> bool:
@@ -73,7 +68,7 @@ def is_suggestion(name: str) -> bool:
 def names_people_ids_or_dates(name: str) -> bool:
     """Whether a column is named for those, judged by its last word so that `user_intent` is an intent."""
     words = [word for word in words_in(name) if not word.isdigit()]
-    return is_id(name) or name.startswith("_") or not (PEOPLE | _IDS | _DATES).isdisjoint(words[-1:])
+    return is_id(name) or name.startswith("_") or not (PEOPLE | IDS | _DATES).isdisjoint(words[-1:])
 
 
 def are_bookkeeping(values: set[str]) -> bool:

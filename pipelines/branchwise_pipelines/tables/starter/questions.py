@@ -11,7 +11,6 @@ from branchwise_pipelines.recipe.question import TAG
 from branchwise_pipelines.tables.mapping.values import TRUTH
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column, Tags
-from branchwise_pipelines.tables.starter.roles import suggests
 
 BINS = 5
 _SCALES = (
@@ -80,11 +79,12 @@ def question_for(column: Column) -> Guess:
     spoken = " ".join(words_in(column.title)) or column.name
     if re.fullmatch(r"column ?\d+", spoken):
         spoken = "label"
-    asked = {"instructions": column.name if column.name.endswith("?") else f"What is the {spoken}?"}
+    usual = column.name if column.name.endswith("?") else f"What is the {spoken}?"
+    asked = {"instructions": column.question or usual}
     if column.class_names:
         settings = {"type": "choice", **asked, "label_map": _by_position(column.class_names)}
         return Guess(settings, "the file names its classes")
-    is_unordered = suggests(column, names.UNORDERED) and not suggests(column, names.ORDERED)
+    is_unordered = column.suggests(names.UNORDERED) and not column.suggests(names.ORDERED)
     are_amounts = len(keys) > MAX_LEVELS and all(re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", key) for key in keys)
     if are_amounts and not is_unordered:
         return Guess(
@@ -96,9 +96,8 @@ def question_for(column: Column) -> Guess:
             f"question has 2 to {MAX_OPTIONS} answers. For amounts, write a recipe with `bins`."
         )
     if keys <= set(TRUTH) and len({TRUTH[key] for key in keys}) == 2:
-        return Guess(
-            {"type": "noul", "instructions": f"Does this apply: {spoken}?"}, "its values are yes or no"
-        )
+        instructions = column.question or f"Does this apply: {spoken}?"
+        return Guess({"type": "noul", "instructions": instructions}, "its values are yes or no")
     if 2 < len(keys) <= MAX_LEVELS:
         if all(re.fullmatch(r"-?(0|[1-9]\d?)", key) for key in keys) and not is_unordered:
             levels = sorted(keys, key=int)

@@ -1,5 +1,6 @@
 """The starter recipe's text: YAML that runs as it is, with a comment on each assumption."""
 
+import glob
 import math
 import posixpath
 import re
@@ -7,18 +8,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
+from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.policy import load_policy
 from branchwise.storage.location import is_uri
+from branchwise_pipelines.recipe.columns import split_named_in
 from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, RECIPE_FORMAT, Recipe, Splits
+from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.files import DataFile
+from branchwise_pipelines.tables.inputs import format_of, in_classes
 from branchwise_pipelines.tables.starter.backbone import BackboneChoice, choose_backbone
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.mapping import answered_rows, mapping_lines, setting, state_columns
-from branchwise_pipelines.tables.starter.names import split_named_in
 from branchwise_pipelines.tables.starter.roles import Roles, roles_in
 from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample, files_at, sample_table
 from branchwise_pipelines.tables.starter.unlabelled import CHAT_TEACHER, Menu, question_lines
@@ -122,6 +126,20 @@ def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str,
     return setting(0, "files", PurePath(whole).name if root else whole, pooled)
 
 
+def _folders_setting(files: Sequence[DataFile], location: str, whole: str) -> str:
+    """Returns `files` for text files, which are too many to list. `whole` is the recipe's name for them."""
+    by_split: dict[str | None, dict[str, None]] = {}
+    for file in files:
+        if file.classes:
+            folders = posixpath.relpath(file.name, location.partition("?")[0]).split("/")[:-1]
+            folder = "/".join(folders[: max(0, len(folders) - len(file.classes))])
+            by_split.setdefault(split_named_in(folder), {})[posixpath.join(whole, folder)] = None
+    if len(by_split) > 1 and "train" in by_split and None not in by_split and not glob.has_magic(whole):
+        listed = {split: list(folders) for split, folders in by_split.items()}
+        return setting(0, "files", listed, "each file is one text, and the folders name its split and label")
+    return setting(0, "files", whole, "each file is one text, and its folder's name is its `label`")
+
+
 def _withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataFile]:
     """Returns the files, beside a training file, whose labels are all missing or -1."""
     labelled = set().union(*(column.labelled_files for column in labels))
@@ -164,12 +182,16 @@ def starter_recipe(
     for override in overrides:
         apply_override(layout, override)
     files = files_at(location, layout)
+    are_documents = format_of(files[0], validated(Layout, layout)) == "text"
+    if are_documents:
+        texts = texts or ["text"]
+        files = files if menu else in_classes(files)
     sample, roles = _look_at(location, files, layout, texts, labels, needs_labels=not menu)
     if menu and (sample.are_records or len(roles.labels) > 1):
         raise InputError(
             "Options make one question about a table's rows, so they go with at most one --label."
         )
-    withheld = [] if menu else _withheld(files, roles.labels)
+    withheld = [] if menu or are_documents else _withheld(files, roles.labels)
     if withheld:
         files = [file for file in files if file not in withheld]
         sample, roles = _look_at(location, files, layout, texts, labels)
@@ -203,11 +225,17 @@ def starter_recipe(
     if root:
         lines.append(setting(0, "data_root", str(root)))
     whole = location if is_uri(location) else str(path)
-    lines += ["", "sources:", "  - " + _files_setting(files, root, whole, are_all)]
+    if are_documents:
+        listed = _folders_setting([] if menu else files, location, path.name if root else whole)
+    else:
+        listed = _files_setting(files, root, whole, are_all)
+    lines += ["", "sources:", f"  - {listed}"]
     for file in withheld[:10]:
         lines.append(f"    # Left out, since its labels are withheld: {file.name!r}")
     if header := sample.notes.get("header"):
         lines.append(f"    # assumed: the header is {header}. If not, give init header_line=N")
+    if last := sample.notes.get("subheaders"):
+        lines.append(f"    # assumed: the header goes on to line {last}. If not, give init header_rows=1")
     for key, value in sample.layout.items():
         if value is not None:
             lines.append(setting(4, key, value, sample.notes.get(key, "")))

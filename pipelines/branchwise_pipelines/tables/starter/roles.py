@@ -3,13 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import is_id, is_template, words_in
+from branchwise_pipelines.recipe.columns import EACH, is_id, is_template, words_in
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.starter.counts import find_counts
+from branchwise_pipelines.tables.starter.features import is_feature, is_writing
+from branchwise_pipelines.tables.starter.leaks import gives_away
 from branchwise_pipelines.tables.starter.nesting import is_a_persons_answer
 from branchwise_pipelines.tables.starter.sample import TableSample
 
@@ -27,10 +31,8 @@ class Roles(NamedTuple):
     labels: list[Column]
     verdict: Column | None
     """The column that says whether a person accepted the row's label, rejected it or skipped the row."""
-
-
-def suggests(column: Column, words: set[str]) -> bool:
-    return not words.isdisjoint(words_in(column.title))
+    leaks: Sequence[tuple[Column, Column]] = ()
+    """The columns that were kept out of the state, each with the label that it gives away."""
 
 
 def _ends_in(column: Column, words: set[str]) -> bool:
@@ -56,8 +58,57 @@ def roles_in(
         verdict = None
     elif not labels:
         others = [column for column in sample.columns if column is not verdict]
-        labels = _labels(others, texts or _texts(others, []), sample.rows, bool(verdict))
-    return Roles(texts or _texts(sample.columns, labels), labels, verdict)
+        likely_texts = texts or _texts(others, [])
+        if not (likely_texts or any(_ends_in(column, names.LABEL) for column in others)):
+            raise _no_text(others, "Name it with --text, or the column to predict with --label.")
+        labels = _labels(others, likely_texts, sample.rows, bool(verdict))
+    if texts:
+        return Roles(texts, labels, verdict)
+    texts, leaks = _state([column for column in sample.columns if column is not verdict], labels)
+    if not texts:
+        raise _no_text(sample.columns, "Name it with --text.")
+    return Roles(texts, labels, verdict, leaks)
+
+
+def _no_text(columns: Sequence[Column], advice: str) -> InputError:
+    shown = [column.name for column in columns if not column.is_in_a_list]
+    return InputError(f"none of {shown[:30]} looks like text. {advice}")
+
+
+def _state(
+    columns: Sequence[Column], labels: Sequence[Column]
+) -> tuple[list[Column], list[tuple[Column, Column]]]:
+    """Returns the texts, or a table's amounts and categories, and apart from them those that leak."""
+    leaks: dict[Column, Column] = {}
+
+    def without_leaks(candidates: list[Column]) -> list[Column]:
+        for column, label in product(candidates, labels):
+            if column not in leaks and gives_away(column, label):
+                leaks[column] = label
+        return [column for column in candidates if column not in leaks]
+
+    first = texts = _texts(columns, labels)
+    while texts != without_leaks(texts):
+        texts = _texts([column for column in columns if column not in leaks], labels)
+    # The most varied writing is the text, however well it predicts the label.
+    writing = max(filter(is_writing, first), key=_variety, default=None)
+    if writing in leaks and not any(
+        is_writing(text) and _variety(text) > _variety(writing) for text in texts
+    ):
+        del leaks[writing]
+        texts = [column for column in first if column not in leaks]
+    if labels and not any(map(is_writing, texts)):
+        features = without_leaks(
+            [column for column in columns if _may_be_text(column, labels) and is_feature(column)]
+        )
+        if len(set(features) - set(texts)) > bool(texts):
+            texts = features
+    return (texts, list(leaks.items())) if texts else (first, [])
+
+
+def _variety(column: Column) -> tuple[float, bool, float]:
+    distinct = len(set(column.cells.values())) / max(1, len(column.cells))
+    return round(distinct, 1), column.is_prose, column.characters / column.filled
 
 
 def _verdict(sample: TableSample) -> Column | None:
@@ -81,15 +132,12 @@ def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
     beside_a_label = [
         column for column in in_lists if any(_are_of_one_list(column, label) for label in labels)
     ]
-    if not texts or (beside_a_label and not any(suggests(column, names.TEXT) for column in texts)):
+    if not texts or (beside_a_label and not any(column.suggests(names.TEXT) for column in texts)):
         # Of a chat, the one question that every row has, or else the turns.
         most = max((column.filled for column in beside_a_label), default=0)
         whole = [column for column in beside_a_label if column.filled == most and len(column.labels) > 1]
         plain = [column for column in whole if not column.lists]
         texts = _likeliest_texts(plain) or _likeliest_texts(whole) or texts
-    if not texts:
-        shown = [column.name for column in columns if not column.is_in_a_list]
-        raise InputError(f"none of {shown[:30]} looks like text. Name it with --text.")
     return texts
 
 
@@ -100,12 +148,12 @@ def _are_of_one_list(column: Column, other: Column) -> bool:
 def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
     def is_suspect(column: Column) -> bool:
         """Whether it may be no text: one that repeats may be a label, and dated ones later comments."""
-        is_named_so = suggests(column, names.TEXT)
+        is_named_so = column.suggests(names.TEXT)
         return (
             (not column.is_turns and (column.repeats or column.dated > column.filled / 2))
             or (len(column.labels) == 1 and column.filled > 1)
-            or suggests(column, names.AFTERWARDS | names.LABEL | names.TAGS)
-            or (not is_named_so and (suggests(column, names.CONTEXT) or bool(column.tags)))
+            or column.suggests(names.AFTERWARDS | names.LABEL | names.TAGS)
+            or (not is_named_so and (column.suggests(names.CONTEXT) or bool(column.tags)))
         )
 
     worded = [
@@ -116,10 +164,10 @@ def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
     unsuspected = [column for column in worded if not is_suspect(column)]
     lengths = {column: column.characters / column.filled for column in unsuspected}
     long_enough = min(LONG_ENOUGH, max(lengths.values(), default=0))
-    texts = [column for column in lengths if suggests(column, names.TEXT) or lengths[column] >= long_enough]
+    texts = [column for column in lengths if column.suggests(names.TEXT) or lengths[column] >= long_enough]
     if texts:
         return texts
-    others = worded or [column for column in columns if suggests(column, names.TEXT)]
+    others = worded or [column for column in columns if column.suggests(names.TEXT)]
     return sorted(others, key=lambda column: -column.characters)[:1]
 
 
@@ -130,8 +178,8 @@ def _is_a_measure(column: Column) -> bool:
 def _is_bookkeeping(column: Column) -> bool:
     is_about_answers = names.ANSWERS.intersection(words_in(column.name))
     return (
-        names.names_people_ids_or_dates(column.name)
-        or (names.are_bookkeeping(set(column.labels)) and not suggests(column, names.LABEL))
+        (names.names_people_ids_or_dates(column.name) and not column.question)
+        or (names.are_bookkeeping(set(column.labels)) and not column.suggests(names.LABEL))
         or bool(is_about_answers and column.name not in names.ANSWERS)
     )
 
@@ -144,6 +192,8 @@ def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list
     stem_counts = Counter(stems.values())
     spread = {column for column, stem in stems.items() if stem_counts[stem] > 1}
 
+    counts = find_counts(columns)
+
     def is_possible(column: Column) -> bool:
         is_one_of_few = 1 < len(column.labels) <= MAX_OPTIONS and not column.has_several_in_a_cell
         if not (column.tags or is_one_of_few) or column in texts or names.is_suggestion(column.name):
@@ -151,7 +201,9 @@ def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list
         if column.has_objects or any(other.lies_inside(column) and other.is_in_a_list for other in columns):
             return False
         are_people = column.worded == column.filled and set(column.labels) <= people
-        return is_a_persons_answer(column.name) or not (are_people or _is_bookkeeping(column))
+        return is_a_persons_answer(column.name) or not (
+            are_people or column in counts or _is_bookkeeping(column)
+        )
 
     return [column for column in columns if column not in spread and is_possible(column)]
 
@@ -163,28 +215,43 @@ def _may_yet_be_a_label(column: Column, columns: Sequence[Column]) -> bool:
     return len(columns) == 2 or not _ends_in(column, names.CONTEXT)
 
 
+def _listed_tags(columns: Sequence[Column]) -> list[Column]:
+    """Returns, of each list of objects that is named for tags, the field that names them."""
+    fields: dict[str, list[Column]] = {}
+    for column in columns:
+        items, is_a_list, _ = column.name.partition(f".{EACH}.")
+        if is_a_list and (names.TAGS | {"categories", "topics"}).intersection(words_in(items)):
+            fields.setdefault(items, []).append(column)
+    naming = {"name", "title", "label", "tag", "text", "value"}
+    return [max(group, key=lambda column: _ends_in(column, naming)) for group in fields.values()]
+
+
 def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_verdict: bool) -> list[Column]:
     """Returns people's answers if there are any, or else columns called labels, or else those that repeat."""
     possible = _possible_labels(columns, texts)
     recurring = [column for column in possible if column.tags or len(column.labels) < column.filled]
     answers = [column for column in possible if is_a_persons_answer(column.name)]
     answers = [column for column in answers if column in recurring or not column.worded]
-    outer = [column for column in recurring if not column.is_in_a_list]
+    listed_tags = _listed_tags(recurring)
+    outer = [column for column in recurring if not column.is_in_a_list or column in listed_tags]
     called = [column for column in outer if _ends_in(column, names.LABEL)]
     if has_verdict and not called:
         called = [column for column in columns if column.name == "label" and column.filled]
     repeating = [
         column
         for column in recurring
-        if suggests(column, _HINTS)
+        if column.suggests(_HINTS)
         or (
-            (column.tags or column.repeats) and not (_is_a_measure(column) or suggests(column, names.CONTEXT))
+            (column.tags or column.repeats)
+            and not (_is_a_measure(column) or (column.suggests(names.CONTEXT) and not column.question))
         )
     ]
     about_progress = names.PROGRESS | {"project"}
-    usual = [column for column in repeating if column in outer and not suggests(column, about_progress)]
-    if any(suggests(column, names.TAGS) and column.filled > rows / 2 for column in usual):
-        usual = [column for column in usual if suggests(column, _HINTS)]
+    usual = [column for column in repeating if column in outer and not column.suggests(about_progress)]
+    if any(column.suggests(names.TAGS) and column.filled > rows / 2 for column in usual):
+        usual = [column for column in usual if column.suggests(_HINTS)]
+    if any(column.wording and column.question for column in usual):  # a survey, beside its tool's own columns
+        usual = [column for column in usual if column.question or not column.wording]
     nested = [column for column in repeating if column not in outer]
     labels = answers or called or usual or nested or repeating
     if not labels:
@@ -197,5 +264,5 @@ def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_v
             f"it has no labels: beside the text, no column looks like a person's answer{note}. Add a column "
             "of labels, or name one with --label. To have a teacher label the rows, give --options."
         )
-    likeliest = sorted(labels, key=lambda column: not suggests(column, _HINTS))[:MOST_QUESTIONS]
+    likeliest = sorted(labels, key=lambda column: not column.suggests(_HINTS))[:MOST_QUESTIONS]
     return [column for column in labels if column in likeliest]

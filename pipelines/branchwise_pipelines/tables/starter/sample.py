@@ -9,17 +9,18 @@ from typing import Any
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import Values, cell, find
+from branchwise_pipelines.recipe.columns import Values, cell, find, split_named_in
 from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.tables.excel import sheet_heights
 from branchwise_pipelines.tables.files import DataFile, list_files
-from branchwise_pipelines.tables.inputs import Input
+from branchwise_pipelines.tables.inputs import Input, format_of
 from branchwise_pipelines.tables.mapping.values import is_missing
 from branchwise_pipelines.tables.parquet import class_names
 from branchwise_pipelines.tables.row import Row, Wanted
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.nesting import leaves
+from branchwise_pipelines.tables.subheaders import MAX_SUBHEADERS
 from branchwise_pipelines.tables.tool_formats import FASTTEXT_LABEL
 
 SAMPLED_ROWS = 50_000
@@ -37,20 +38,20 @@ def first_rows(file: DataFile, layout: dict[str, Any], most: int) -> Iterator[Ro
 
 
 def files_at(location: str, layout: dict[str, Any]) -> list[DataFile]:
-    """Returns the data files at a location, or else its YAML files, which may be Rasa's."""
+    """Returns the data files at a location, or else its YAML, which may be Rasa's, or ARFF, to say so."""
     try:
         return list_files(".", location, any_suffix="format" in layout)
     except InputError:
         files = list_files(".", location, any_suffix=True)
-        if yaml_files := [file for file in files if file.path.endswith(_YAML)]:
-            return yaml_files
+        if others := [file for file in files if file.path.endswith((*_YAML, ".arff"))]:
+            return others
         raise
 
 
 def guess_layout(file: DataFile, layout: dict[str, Any]) -> Notes:
     """Adds the keys that the file seems to need to `layout`, and returns the reason for each."""
     notes = {} if "format" in layout else _guess_format(file, layout)
-    kind = layout.get("format") or file.format
+    kind = format_of(file, validated(Layout, layout))
     if kind == "excel" and "sheet" not in layout:
         heights = sheet_heights(file)
         if len(heights) > 1:
@@ -64,7 +65,7 @@ def guess_layout(file: DataFile, layout: dict[str, Any]) -> Notes:
     if kind == "json" and len(rows) == 1 and "rows_at" not in layout:
         notes |= _guess_where_rows_are(rows[0], layout)
         rows = sample()
-    if rows and not {"columns", "header_line"} & set(layout):
+    if rows and kind != "text" and not {"columns", "header_line", "header_rows"} & set(layout):
         if kind in ("csv", "excel"):
             notes |= _guess_header(rows, file, layout)
         elif _is_an_array_of_names(rows[0]):
@@ -85,6 +86,15 @@ def _guess_format(file: DataFile, layout: dict[str, Any]) -> Notes:
     return {}
 
 
+def _subheaders(file: DataFile, layout: dict[str, Any]) -> list[Row]:
+    """Returns the header's rows after its first."""
+    if format_of(file, validated(Layout, layout)) not in ("csv", "excel") or "columns" in layout:
+        return []
+    data_starts = [row.line for row in first_rows(file, layout, 1)]
+    below_the_names = first_rows(file, layout | {"header_rows": 1}, MAX_SUBHEADERS)
+    return [row for row in below_the_names if data_starts and row.line < data_starts[0]]
+
+
 def _lists_in(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
     for name, value in document.items():
         if isinstance(value, dict):
@@ -99,7 +109,7 @@ def _guess_where_rows_are(document: dict[str, Any], layout: dict[str, Any]) -> N
         return {}
     by_split: dict[str | None, list[str]] = {}
     for name in lists:
-        by_split.setdefault(names.split_named_in(name), []).append(name)
+        by_split.setdefault(split_named_in(name), []).append(name)
     others = by_split.pop(None, [])
     if "train" in by_split and len(lists) - len(others) > 1:
         layout["rows_at"] = by_split
@@ -126,7 +136,7 @@ def _guess_header(rows: list[dict[str, Any]], file: DataFile, layout: dict[str, 
     # A real header's cell is seldom also the value in many of its rows.
     recurs = max(sum(row[name] == name for row in rows) for name in header)
     is_sentence = any(len(name.split()) > 8 and not name.endswith("?") for name in header)
-    if is_sentence or recurs >= max(2, len(rows) / MAX_OPTIONS):
+    if (is_sentence or recurs >= max(2, len(rows) / MAX_OPTIONS)) and not _subheaders(file, layout):
         layout["columns"] = [f"column{number}" for number in range(1, len(header) + 1)]
         return {"columns": "the first row looks like data, not like a header"}
     shown = ", ".join(map(repr, header[:4]))
@@ -198,6 +208,11 @@ def sample_table(
                     sample.records.append(row.values)
             else:
                 sample.add(row.values, number, chosen)
+    if subheaders := _subheaders(files[0], layout):
+        sample.notes["subheaders"] = str(subheaders[-1].line)
+        for name, wording in subheaders[0].values.items():
+            if name in sample.by_name:
+                sample.by_name[name].wording = " ".join(str(wording).split())
     if (layout.get("format") or files[0].format) in ("parquet", "arrow"):
         for name, classes in class_names(files[0], validated(Layout, layout)).items():
             if name in sample.by_name:

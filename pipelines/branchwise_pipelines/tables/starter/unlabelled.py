@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ CHAT_TEACHER = "chat:HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION_ID = "intent"
 _USUAL_QUESTION = "What is this about?"
 _HEADERS = {"option", "intent", "label", "name", "category", "class", "topic", "answer"}
+# Titles that are just as likely to be an option.
+_DOUBTFUL = {"name", "class", "answer"}
+_DESCRIBES = ("descr", "defin", "meaning")
+_OTHER_TITLES = (*_DESCRIBES, "expla", "example", "note", "detail", "what ", "when ", "criteri")
+_BEFORE_A_DESCRIPTION = re.compile(r":[\s\u200b\u2060\ufeff]|[\t\uff1a]")
 _ABOVE_THE_HEADER = 3
 _MOST_BYTES = 2**20
 
@@ -38,11 +44,41 @@ def _names_the_options(title: str) -> bool:
     return word in _HEADERS or word.removesuffix("s") in _HEADERS or word in ("categories", "classes")
 
 
+def _is_header(row: Sequence[str], below: Sequence[Sequence[str]], origin: str) -> bool:
+    """Whether a row names the columns, and is not an option that happens to be called `answer` or `label`."""
+    name = next((place for place, title in enumerate(row) if _names_the_options(title)), None)
+    if name is None:
+        return False
+    others = [title for place, title in enumerate(row) if title and place != name]
+    if any(fold(title).startswith(_OTHER_TITLES) or is_id(title) for title in others):
+        return True
+    options = [cells[name] for cells in below if len(cells) > name and cells[name]]
+    is_set_apart = all(option[0].isupper() != row[name][0].isupper() for option in options)
+    is_among_its_like = name == 0 and any(map(_names_the_options, options))
+    if is_among_its_like and not is_set_apart and fold(row[name]) in _DOUBTFUL:
+        return False
+    is_described = any(len(title.split()) > 2 for title in others)
+    if is_set_apart or not (is_described or (fold(row[name]) in _DOUBTFUL and not others)):
+        return True
+    if is_described and (name > 0 or fold(row[name]) in _DOUBTFUL):
+        return False
+    raise InputError(
+        f"{origin}: {row[name]!r} may be a header or an option. If it is a header, delete its row. If not, "
+        "put the header `option` above it."
+    )
+
+
+def _is_title(row: Sequence[str], header: Sequence[str]) -> bool:
+    """Whether a row above a header is no option: it is narrower, or it speaks of the list."""
+    is_narrower = sum(map(bool, row)) < sum(map(bool, header))
+    return is_narrower or (len(words := " ".join(row).split()) > 1 and any(map(_names_the_options, words)))
+
+
 def _named_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
     """Returns each row's name and description. Among several other columns, the title must say which."""
     name = next(place for place, title in enumerate(header) if _names_the_options(title))
     others = [place for place, title in enumerate(header) if title and place != name and not is_id(title)]
-    described = [place for place in others if fold(header[place]).startswith(("descr", "defin", "meaning"))]
+    described = [place for place in others if fold(header[place]).startswith(_DESCRIBES)]
     places = [name, *(described or others * (len(others) == 1))[:1]]
     return [[row[place] if place < len(row) else "" for place in places] for row in rows]
 
@@ -72,7 +108,7 @@ def _rows_of(file: DataFile) -> list[list[str]]:
         lines = text.splitlines()
         separator = max(",;\t|", key=lambda sign: sum(sign in line for line in lines) + (sign == "\t") / 2)
         return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
-    return [line.replace("\t", ": ").split(": ", 1) for line in text.splitlines()]
+    return [_BEFORE_A_DESCRIPTION.split(line, 1) for line in text.splitlines()]
 
 
 def _options(rows: Sequence[Sequence[str]], origin: str) -> Options:
@@ -102,13 +138,18 @@ def menu_from(names: Sequence[str], path: str | None, instructions: str | None) 
         return Menu(_options([[name] for name in listed if name], "--options"), instructions)
     file = list_files(".", path, any_suffix=True)[0]
     try:
-        rows = [cells for row in _rows_of(file) if any(cells := list(map(trimmed, row)))]
+        lines = [list(map(trimmed, row)) for row in _rows_of(file)]
     except InputError as error:
         raise InputError(str(error).partition(", or set the source's")[0]) from None
-    rows = [row for row in rows if not row[0].startswith("```")]
+    numbers = [number for number, row in enumerate(lines) if any(row) and not row[0].startswith("```")]
+    rows = [lines[number] for number in numbers]
     if file.format == "excel" or file.name.lower().endswith((".csv", ".tsv")):
         for number, header in enumerate(rows[: _ABOVE_THE_HEADER + 1]):
-            if any(map(_names_the_options, header)):
+            follows_a_gap = number > 0 and numbers[number] > numbers[number - 1] + 1
+            follows_titles = all(_is_title(row, header) for row in rows[:number])
+            is_spaced = len(numbers) > number + 1 and numbers[number + 1] > numbers[number] + 1
+            may_be_header = follows_titles or (follows_a_gap and not is_spaced)
+            if may_be_header and _is_header(header, rows[number + 1 :], file.name):
                 skipped = ", ".join(repr(" ".join(row)[:40]) for row in rows[: number + 1])
                 options = _options(_named_columns(header, rows[number + 1 :]), file.name)
                 return Menu(options, instructions, f"these rows are a title or a header: {skipped}")

@@ -1,0 +1,75 @@
+"""Columns that give a label away, so that a model that read them would learn nothing else."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from branchwise_pipelines.recipe.columns import words_in
+from branchwise_pipelines.tables.starter import names
+from branchwise_pipelines.tables.starter.column import Column
+
+# Of the agreement beyond chance. A few rows may be mislabelled, or share a value such as "Other".
+_MIN_KAPPA = 0.8
+_MIN_ROWS = 6
+_MAX_DECIMAL_CODES = 50
+_MAX_CHANCE = 1e-4
+
+
+def _agreement(groups: Iterable[list[str]]) -> float:
+    """Returns the chance that a row has the same label as another row of its group."""
+    agreeing = rows = 0.0
+    for group in groups:
+        agreeing += sum(count * (count - 1) for count in Counter(group).values()) / (len(group) - 1)
+        rows += len(group)
+    return agreeing / rows
+
+
+def _predicts(pairs: list[tuple[str, str]]) -> bool:
+    """Whether most values recur, and with the same label. A value that occurs once predicts nothing."""
+    by_value = defaultdict(list)
+    for value, answer in pairs:
+        by_value[value].append(answer)
+    groups = [group for group in by_value.values() if len(group) > 1]
+    answers = [answer for group in groups for answer in group]
+    if len(answers) < max(_MIN_ROWS, len(pairs) / 2):
+        return False
+    chance = _agreement([answers])
+    return _agreement(groups) - chance > _MIN_KAPPA * (1 - chance)
+
+
+def _quotes(pairs: list[tuple[str, str]]) -> bool:
+    """Whether nearly every value holds its row's label, and not another row's."""
+
+    def holds(value: str, answer: str) -> bool:
+        return len(answer) > 2 and f" {' '.join(words_in(answer))} " in f" {' '.join(words_in(value))} "
+
+    answers = list(dict.fromkeys(answer for _, answer in pairs))
+    if len(answers) < 2:
+        return False
+    following = dict(zip(answers, [*answers[1:], answers[0]], strict=True))
+    telling = sum(holds(value, answer) and not holds(value, following[answer]) for value, answer in pairs)
+    return telling >= 0.95 * len(pairs)
+
+
+def _is_filled_for_one_answer(pairs: list[tuple[str, str]], label: Column) -> bool:
+    ((answer, count),) = Counter(answer for _, answer in pairs).most_common(1)
+    share = sum(other == answer for other in label.cells.values()) / len(label.cells)
+    return count >= 0.95 * len(pairs) and share < 0.8 and share**count < _MAX_CHANCE
+
+
+def gives_away(column: Column, label: Column) -> bool:
+    """Whether the column is the label's code, its sub-category or a note on it. What people wrote is not."""
+    pairs = [(value, label.cells[row]) for row, value in column.cells.items() if row in label.cells]
+    if len(pairs) < _MIN_ROWS:
+        return False
+    if (
+        any(re.fullmatch(r"-?\d+\.\d+", value) for value, _ in pairs)
+        and len(column.labels) > _MAX_DECIMAL_CODES
+    ):
+        return _is_filled_for_one_answer(pairs, label)  # an amount such as a price may recur, and is no code
+    if not column.is_prose:
+        return _predicts(pairs) or _quotes(pairs) or _is_filled_for_one_answer(pairs, label)
+    # A text may well recur, as a thread's subject does, but not as one text for each answer.
+    is_one_each = len({value for value, _ in pairs}) <= len({answer for _, answer in pairs})
+    is_named_for_it = column.suggests(set(words_in(label.title)) - names.TEXT | {"sub", "subcategory"})
+    return (is_one_each or is_named_for_it) and _predicts(pairs)
