@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+import ray
 from ray import serve
 
 from branchwise.cluster import ray_compat
@@ -21,16 +22,18 @@ from branchwise.contract.answers import Response
 from branchwise.contract.schema import validated
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.decision_log import DecisionLog
+from branchwise.storage.location import Location
 from branchwise_serve.client.http import call
 from branchwise_serve.control.controller import Controller
 from branchwise_serve.control.keys import parse_keys
 from branchwise_serve.control.routes import Route, first_routes, names_of, pools_of
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.ingress import Ingress
+from branchwise_serve.observability.figures import Past
 from branchwise_serve.ports import claimable_port, reserved
 from branchwise_serve.replica.replica import Replica
 from branchwise_serve.settings import APP_NAME, ServeSettings
-from branchwise_serve.shared_state import LOST_DECISIONS, SharedState
+from branchwise_serve.shared_state import PAST, SharedState
 
 # Serve's default of 5 would hold back the requests that come through its proxy.
 REQUESTS_AN_INGRESS = 16_384
@@ -103,7 +106,10 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
     """Returns the Serve application. Given its name, it first makes sure of room for the replicas."""
     names_of(routes, settings.aliases)
     if given := settings.decisions:
-        redact = DecisionLog.create(given.location, given.redact, given.days).manifest().redact
+        log = DecisionLog.create(given.location, given.redact, given.days)
+        for _, model, _ in (held for route in routes for held in route.held_by_pool()):
+            log.learn_patterns(model.redaction)
+        redact = log.manifest().redact
         settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
     shared_state = SharedState(f"{APP_NAME}-{uuid.uuid4().hex}")
     names = pools_of(routes)
@@ -212,10 +218,11 @@ def serving(
         raise InputError("The cluster has an endpoint already. To replace it, add --detach.")
     try:
         url, ingress = deploy(routes, port, settings, name)
-        shared_state = ingress.shared_state.remote().result() if settings.decisions else None
+        shared_state = ingress.shared_state.remote().result()
         # While a lone ingress restarts, the port looks free.
         with reserved(urlsplit(url).port or 0, settings.host):
             yield url, ingress
+        lost_nodes = _find_lost_nodes(shared_state)
     finally:
         if Cluster.current().is_alive() and ray_compat.is_serve_up():
             with suppress(TimeoutError):  # Serve waits a minute, and a drain may take longer
@@ -223,26 +230,34 @@ def serving(
             wait_until(lambda: not _is_deployed(name), "end the requests in hand", DRAIN_SECONDS / 60)
             if not (was_up or Cluster.current().is_embedded or serve.status().applications):
                 serve.shutdown()
-    if shared_state and settings.decisions:
-        _require_all_stored(shared_state, settings.decisions.location)
+    if settings.decisions:
+        _store_last_decisions(DecisionLog(Location(settings.decisions.location)), lost_nodes)
 
 
-def _require_all_stored(shared_state: SharedState, log: str) -> None:
-    if not Cluster.current().is_alive():
-        raise BranchwiseError(
-            f"The endpoint ended abruptly, so its last decisions may be missing from {log}."
+def _find_lost_nodes(shared_state: SharedState) -> list[str]:
+    """Returns the nodes that have left the cluster, and on which an ingress ended abruptly."""
+    if Cluster.current().is_embedded:
+        return []
+    past: Past = shared_state.read(PAST) or Past()
+    living = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    return sorted({loss["node"] for loss in past.losses if loss["role"] == "ingress"} - living)
+
+
+def _store_last_decisions(log: DecisionLog, lost_nodes: Sequence[str]) -> None:
+    """Stores what ingresses left in this machine's journal. It fails only if a journal is out of reach."""
+    try:
+        log.store_journal()
+    except (BranchwiseError, OSError) as error:
+        logger.warning(
+            "Warning: %s The last decisions are safe in %s. The next command that serves or reads the log "
+            "stores them.",
+            error,
+            log.journal,
         )
-    # An ingress posts None as it starts, and its count as it stops.
-    counts = shared_state.read_all(LOST_DECISIONS)
-    if crashed := [key.removeprefix(LOST_DECISIONS) for key, count in counts.items() if count is None]:
+    if lost_nodes:
         raise BranchwiseError(
-            f"The last decisions of the ingress {', '.join(crashed)} may be missing from {log}, since it "
-            "ended abruptly. The endpoint's log says when."
-        )
-    if lost := sum(counts.values()):
-        raise BranchwiseError(
-            f"{lost:,} decisions that were acknowledged as logged could not be stored in {log}. "
-            "The endpoint's log has the cause."
+            f"The cluster lost {', '.join(lost_nodes)}, and with it the journal of an ingress. Its last "
+            f"decisions may be missing from {log.root}."
         )
 
 

@@ -16,9 +16,8 @@ LIVE = "live/"
 TABLE_NUMBER = f"{LIVE}table number"
 CONTROL = f"{LIVE}control"
 MEMBERS = f"{LIVE}members/"
-# These two have a key for each ingress.
+# With a key for each ingress.
 FIGURES = "figures/"
-LOST_DECISIONS = "lost decisions/"
 PAST = "past"
 
 Rates = dict[str, float | None]

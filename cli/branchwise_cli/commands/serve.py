@@ -21,6 +21,7 @@ from branchwise.formats.decision_log import DecisionLog
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
 from branchwise.storage.home import home
 from branchwise.storage.location import Location, is_uri, refuse_secret
+from branchwise.storage.private import make_private_folder, open_private
 from branchwise.storage.text import open_text
 from branchwise_cli.commands import remote
 from branchwise_cli.options import address_option, base_url, json_option, precision_option
@@ -87,9 +88,11 @@ def log_file(given: Path | None, port: int) -> Path | None:
     """Returns the ingress's log file. On a cluster it is on another machine, and by default Ray's own."""
     if not Cluster.current().is_embedded:
         return given
+    if not given:
+        make_private_folder(home() / "logs")
     path = (given or home() / "logs" / f"serve-{port}.jsonl").resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.open("a").close()
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    open_private(path).close()
     return path
 
 

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from branchwise.artifacts.ref import VersionRef
 from branchwise.errors import BranchwiseError
+from branchwise.formats.decision_log import DecisionLog
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.storage.location import Location
 from branchwise_serve.control.routes import Route, approved_version
 from branchwise_serve.control.table import RoutingTable, Spare
 from branchwise_serve.observability.metrics import Monitor
@@ -160,6 +162,10 @@ class Rollouts:
         return model, larger
 
     async def _load(self, route: Route, pool: str, model: ResolvedModel) -> None:
+        decisions = self._settings.decisions
+        # Only for new patterns, so that a failing store seldom holds up a rollback.
+        if decisions and not model.redaction.items() <= route.model.redaction.items():
+            await asyncio.to_thread(DecisionLog(Location(decisions.location)).learn_patterns, model.redaction)
         self._arriving[route.label].add((pool, model.uri))
         handle = self._pools[pool]
         self._publish(spares=self._spares_with([(pool, model)]))

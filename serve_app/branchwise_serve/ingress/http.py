@@ -187,7 +187,11 @@ class Routes:
         }
         body = answered.body
         if self.decision_logger:
-            body, is_logged = self.decision_logger.note(http.state.logged["request_id"], model, request, body)
+            models = [model, route.larger[model.uri]] if answered.to_escalate else [model]
+            may_log = http.headers.get("x-branchwise-log", "").lower() != "false"
+            body, is_logged = await self.decision_logger.note(
+                http.state.logged["request_id"], models, request, size, body, may_log
+            )
             headers["x-branchwise-logged"] = str(is_logged).lower()
         return body, headers
 

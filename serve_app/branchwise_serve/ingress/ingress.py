@@ -15,7 +15,7 @@ from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.ingress.view import View
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
-from branchwise_serve.shared_state import LOST_DECISIONS, SharedState
+from branchwise_serve.shared_state import SharedState
 
 
 class Ingress:
@@ -35,8 +35,6 @@ class Ingress:
         self._listener = None
         if settings.port:
             self._listener = Listener(routes.respond, settings.host, settings.port)
-        if settings.decisions:
-            shared_state.post(LOST_DECISIONS + self._view.id, None)
         self._routes = routes
         collect_seldom()
 
@@ -71,5 +69,5 @@ class Ingress:
                     for pool in self._pools.values():
                         pool.stop_waiting()
         if decision_logger := self._routes.decision_logger:
-            self._shared_state.post(LOST_DECISIONS + self._view.id, await decision_logger.close())
+            await decision_logger.close()
         await self._view.leave()

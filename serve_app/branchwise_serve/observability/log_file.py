@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from branchwise.storage.private import make_private, open_private
+
 LOG_BYTES = 100 * 2**20
 LOGS_KEPT = 4
 CHECK_SECONDS = 1
@@ -16,9 +18,11 @@ class LogFile:
     """Appends each line in one write, so lines never mix. Whichever writer finds the file full rotates it."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for number in range(LOGS_KEPT):
+            make_private(Path(f"{path}.{number + 1}"))
         self._path = path
-        self._file = path.open("ab", buffering=0)
+        self._file = open_private(path)
         self._checked_at = -math.inf
 
     def write(self, line: str) -> None:
@@ -38,7 +42,7 @@ class LogFile:
                 if self._is_current():
                     self._rotate()
         if not self._is_current():
-            self._file, old = self._path.open("ab", buffering=0), self._file
+            self._file, old = open_private(self._path), self._file
             old.close()
 
     def _rotate(self) -> None:

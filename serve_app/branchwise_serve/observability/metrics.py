@@ -51,7 +51,7 @@ class Monitor:
             "escalations", "Questions meant for a larger model.", ["model", "reason", "outcome"], **common
         )
         self.decisions = Counter(
-            "logged_decisions", "Written, or dropped for lack of room.", ["fate"], **common
+            "logged_decisions", "Written to the journal, or dropped.", ["fate"], **common
         )
         self.outcomes = Counter("outcomes", "Stored and acknowledged.", **common)
 

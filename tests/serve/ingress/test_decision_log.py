@@ -6,6 +6,7 @@ import json
 import random
 import threading
 from collections import Counter
+from dataclasses import replace
 from datetime import date
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from branchwise.formats.decision_log import (
     read_lines,
 )
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise_pipelines.feedback.outcome_files import add_outcomes
 from branchwise_pipelines.tables.outcomes import match
 from branchwise_serve.ingress import decision_log
 from branchwise_serve.ingress import decision_log as outcomes
@@ -51,13 +53,13 @@ def start(place, **given):
     return log, DecisionSettings(location=str(place), flush_seconds=0.01, **given)
 
 
-def note(own, model, document=REQUEST, **more):
+async def note(own, model, document=REQUEST, may_log=True, **more):
     request, request_id = Request(**document), new_request_id()
     answers = {
         name: answer(q, [1 / len(q.outcomes)] * len(q.outcomes)) for name, q in request.questions.items()
     }
     body = Response(model="m", answers=answers, usage={"input_tokens": 1}, **more).model_dump_json()
-    body, is_logged = own.note(request_id, model, request, body)
+    body, is_logged = await own.note(request_id, [model], request, len(json.dumps(document)), body, may_log)
     assert ("x_action" in body) == bool(own._settings.explore)
     return request_id, is_logged and body
 
@@ -88,7 +90,7 @@ def test_nothing_that_a_pattern_matches_is_stored_and_redacted_options_still_get
 
     async def run():
         own = DecisionLogger(settings, monitor)
-        request_id, _ = note(
+        request_id, _ = await note(
             own, model, {"state": {"cy@x.com": ["dee@x.com"]}, "questions": {"owner": owner}}
         )
         await OutcomeWriter(settings).store(
@@ -117,7 +119,7 @@ def test_redaction_hides_numbers_and_loses_no_label(tmp_path, model, monitor, qu
     log, settings = start(tmp_path / "log", redact={"N": r"\d+"})
 
     async def run():
-        request_id, _ = note(
+        request_id, _ = await note(
             own := DecisionLogger(settings, monitor), model, {"state": "a", "questions": {"q": question}}
         )
         await OutcomeWriter(settings).store([Outcome(request_id=request_id, question="q", label=label)])
@@ -133,12 +135,99 @@ def test_redaction_hides_numbers_and_loses_no_label(tmp_path, model, monitor, qu
     )
 
 
+PHONE = {"EMAIL": r"555-\d+"}  # under the name of another pattern
+
+
+@pytest.mark.parametrize("route", ["HTTP", "file"])
+@pytest.mark.parametrize(
+    ("flags", "versions", "later_flags", "hidden"),
+    [
+        (EMAIL, PHONE, {}, [b"@x.com", b"555-"]),
+        ({}, EMAIL | {"P": PHONE["EMAIL"]}, {}, [b"@x.com", b"555-"]),
+        (EMAIL, {}, PHONE, [b"@x.com"]),
+        ({}, {}, EMAIL, []),
+        ({}, {}, PHONE, []),
+    ],
+)
+def test_flags_and_the_version_redact_everything_and_outcomes_match_whatever_changed(
+    tmp_path, model, monitor, route, flags, versions, later_flags, hidden
+):
+    log, settings = start(tmp_path / "log", redact=flags)
+    menu = {"type": "choice", "instructions": "555-1 ann@x.com?", "criteria": {"a": "555-2", "555-3": None}}
+    questions = {
+        "is bo@x.com late": menu,
+        "is cy@x.com late": {"type": "score", "criteria": ["no one", "dee@x.com"]},
+        "555-4": {"type": "noul", "instructions": "Is it?"},
+    }
+    labels = dict(zip(questions, ["555-3", "dee@x.com", "yes"], strict=True))
+
+    async def run():
+        own, writer = DecisionLogger(settings, monitor), OutcomeWriter(settings)
+        log.learn_patterns(versions)  # as a promotion does
+        document = {"state": {"555-5": "eve@x.com"}, "questions": questions}
+        request_id, _ = await note(own, replace(model, redaction=versions), document)
+        journalled = b"".join(segment.path.read_bytes() for segment in log.segments())
+        assert request_id.encode() in journalled and not any(text in journalled for text in hidden)
+        DecisionLog.create(settings.location, later_flags)
+        told = [{"request_id": request_id, "question": name, "label": one} for name, one in labels.items()]
+        if route == "HTTP":
+            await writer.store([Outcome(**one) for one in told])
+        else:
+            (tmp_path / "told.jsonl").write_text("\n".join(map(json.dumps, told)))
+            add_outcomes(log, str(tmp_path / "told.jsonl"), [], None)
+        await own.close()
+
+    asyncio.run(run())
+    (decided,), told = lines(log, "decisions"), lines(log, "outcomes")
+    assert not any(text in b"".join([decided, *told]) for text in hidden)
+    (case,), _ = match([Decision.model_validate_json(decided)], map(Received.model_validate_json, told))
+    assert [question.gold() for question in case.record().questions.values()] == [1, 1, 1]
+
+
+def test_one_versions_patterns_leave_anothers_decisions_alone(tmp_path, model, monitor):
+    log, settings = start(tmp_path / "log")
+    log.learn_patterns(EMAIL)
+
+    async def run():
+        own = DecisionLogger(settings, monitor)
+        for version in (replace(model, redaction=EMAIL), model):
+            await note(own, version, REQUEST | {"state": "ann@x.com"})
+        await own.close()
+
+    asyncio.run(run())
+    assert [json.loads(line)["state"] for line in lines(log, "decisions")] == ["[EMAIL]", "ann@x.com"]
+
+
+def test_a_decision_that_is_not_journalled_is_not_acknowledged_and_does_not_explore(tmp_path, model, monitor):
+    log, settings = start(tmp_path / "log", explore={"colour": 0.2})
+    request = Request(**REQUEST)
+    answers = {
+        name: answer(one, [1 / len(one.outcomes)] * len(one.outcomes))
+        for name, one in request.questions.items()
+    }
+    body = Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump_json()
+
+    async def run():
+        own = DecisionLogger(settings, monitor)
+        replies = [await own.note(new_request_id(), [model], request, 1, body, False) for _ in range(50)]
+        assert count(monitor, "dropped") == 0
+        log.journal.touch()
+        replies += [await own.note(new_request_id(), [model], request, 1, body) for _ in range(50)]
+        await until(lambda: monitor.alerts)
+        await own.close()
+        return {(json.loads(sent)["answers"]["colour"]["x_action"], is_logged) for sent, is_logged in replies}
+
+    assert asyncio.run(run()) == {("red", False)}
+    assert (lines(log, "decisions"), count(monitor, "dropped")) == ([], 50)
+
+
 def test_one_entry_that_cannot_be_made_is_dropped_alone(tmp_path, model, monitor):
     log, settings = start(tmp_path / "log")
 
     async def run():
-        (own := DecisionLogger(settings, monitor)).note(new_request_id(), model, Request(**REQUEST), "{}")
-        note(own, model)
+        own = DecisionLogger(settings, monitor)
+        assert await own.note(new_request_id(), [model], Request(**REQUEST), 1, "{}") == ("{}", False)
+        await note(own, model)
         await own.close()
 
     asyncio.run(run())
@@ -152,8 +241,10 @@ def test_only_sampled_and_familiar_requests_explore_and_the_log_has_the_action_t
 
     async def run():
         (own := DecisionLogger(settings, monitor))._rng.seed(0)
-        warned = [note(own, model, x_warnings=[{"type": "script", "message": ""}])[1] for _ in range(20)]
-        sent = dict(note(own, model) for _ in range(400))
+        warned = [
+            (await note(own, model, x_warnings=[{"type": "script", "message": ""}]))[1] for _ in range(20)
+        ]
+        sent = dict([await note(own, model) for _ in range(400)])
         await own.close()
         return list(filter(None, warned)), {key: json.loads(body) for key, body in sent.items() if body}
 
@@ -180,7 +271,7 @@ def test_exploration_draws_as_it_says_and_leaves_out_the_implausible_and_review(
 
 
 @pytest.mark.parametrize("fault", ["hangs", "is full"])
-def test_a_bad_store_costs_counted_entries_and_what_was_held_is_written_once_it_is_back(
+def test_a_bad_store_loses_nothing_acknowledged_and_a_full_journal_acknowledges_nothing(
     tmp_path, model, monitor, monkeypatch, fault
 ):
     (log, settings), append = start(tmp_path / "log"), DecisionLog.append
@@ -193,24 +284,25 @@ def test_a_bad_store_costs_counted_entries_and_what_was_held_is_written_once_it_
         append(*arguments)
 
     monkeypatch.setattr(DecisionLog, "append", faulty)
-    monkeypatch.setattr(decision_log, "WAITING_BYTES", 10_000)
+    monkeypatch.setattr(decision_log, "MAX_JOURNAL_BYTES", 10_000)
 
     async def run():
         own = DecisionLogger(settings, monitor)
-        noted = [note(own, model)]
+        noted = [await note(own, model)]
         await until(was_tried.is_set if fault == "hangs" else lambda: monitor.alerts)
-        noted += [note(own, model) for _ in range(49)]
-        assert lines(log, "decisions") == []
+        noted += [await note(own, model) for _ in range(49)]
+        assert not (tmp_path / "log/decisions").exists()
         is_back.set()
-        await until(
-            lambda: count(monitor, "written") + count(monitor, "dropped") == 50 and not monitor.alerts
-        )
+        await until(lambda: not own._journal_bytes)
+        noted.append(await note(own, model))
+        assert noted[-1][1]
+        await until(lambda: not monitor.alerts)
         await own.close()
         return [request_id for request_id, body in noted if body]
 
     kept = asyncio.run(run())
     assert [json.loads(line)["request_id"] for line in lines(log, "decisions")] == kept
-    assert 0 < count(monitor, "dropped") == 50 - len(kept)
+    assert 0 < count(monitor, "dropped") == 51 - len(kept)
 
 
 def test_outcomes_are_acknowledged_only_once_stored_and_share_a_file(tmp_path, monkeypatch):
@@ -238,11 +330,16 @@ def test_retention_removes_whole_old_days_and_nothing_else(tmp_path):
     DecisionLog.create(str(tmp_path), EMAIL, days=7)
     log = DecisionLog.create(str(tmp_path), {})  # as at a restart without the flags
     assert log.manifest().redact == EMAIL
-    for kind in ("decisions", "outcomes"):
+    for kind in ("decisions", "outcomes", "erased"):
         for day in ("2025-03-01", "2025-03-02", "mine"):
             log.append(kind, [], f"{day}/a.jsonl.gz")
     log.expire(today=date(2025, 3, 9))
-    assert Counter(path.parent.name for path in tmp_path.rglob("*.gz")) == {"2025-03-02": 2, "mine": 2}
+    assert Counter(path.parent.name for path in tmp_path.rglob("*.gz")) == {
+        "2025-03-01": 1,
+        "2025-03-02": 3,
+        "mine": 3,
+    }
+    assert (tmp_path / "erased/2025-03-01").is_dir()
 
 
 def test_a_foreign_folder_a_newer_format_and_a_damaged_file_are_refused(tmp_path):
@@ -272,7 +369,7 @@ def test_a_question_to_explore_that_nobody_asks_raises_an_alert_until_someone_do
     async def counts():
         own, found = DecisionLogger(settings, monitor), []
         for document in (REQUEST, REQUEST, REQUEST, late):
-            note(own, model, document)
+            await note(own, model, document)
             found.append(sum("question color." in message for message in monitor.alerts.values()))
         await own.close()
         return found
@@ -286,10 +383,10 @@ def test_a_pattern_that_runs_out_of_time_hides_the_whole_text_and_loses_no_entry
     async def run():
         own = DecisionLogger(settings, monitor)
         for state in ("0123456789abcdef" * 1500 + " ada@example.com", "fine"):
-            note(own, model, REQUEST | {"state": state})
-        return await own.close()
+            await note(own, model, REQUEST | {"state": state})
+        await own.close()
 
-    assert asyncio.run(run()) == 0
+    asyncio.run(run())
     assert [json.loads(line)["state"] for line in lines(log, "decisions")] == ["[EMAIL]", "fine"]
 
 

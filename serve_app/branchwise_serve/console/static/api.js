@@ -26,8 +26,10 @@ function describe(status, text) {
 export async function call(path, body) {
   if (/[^\x20-\x7e]/.test(key)) throw new KeyRefused(); // no header can hold it
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  // A trial is not live traffic, so no model may learn from it.
+  const posting = { "Content-Type": "application/json", "x-branchwise-log": "false" };
   const options = body
-    ? { method: "POST", body: JSON.stringify(body), headers: { ...headers, "Content-Type": "application/json" } }
+    ? { method: "POST", body: JSON.stringify(body), headers: { ...headers, ...posting } }
     : { headers, signal: AbortSignal.timeout(10_000) };
   let response, text;
   try {

@@ -1,0 +1,122 @@
+"""Making the log's entry for an answered request, redacted."""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from branchwise.contract.answers import Answer, Response, probabilities_of
+from branchwise.contract.costs import ActionPolicy
+from branchwise.contract.hashing import content_hash
+from branchwise.contract.redaction import Redactor
+from branchwise.contract.requests import Question, Request, content_json
+from branchwise.contract.trained import menu_of
+from branchwise.formats.decision_log import Decision, LoggedAnswer, line_of
+from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
+from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise_serve.ingress.exploration import action_of
+
+MAX_CACHED_QUESTIONS = 512
+MAX_CACHED_BYTES = 32_768
+
+
+class _Prepared(NamedTuple):
+    """What an entry holds of a question, whatever the answer."""
+
+    id: str
+    redacted: Question
+    content_hash: str
+    masked_options: dict[str, str]
+    renamed: dict[str, str]
+    """Each outcome's name once redacted."""
+    policy: ActionPolicy | None
+    policy_renamed: dict[str, str]
+    """The same, from the names that the policy has."""
+
+    def find_answer_behind(self, action: str) -> str | None:
+        if action in self.renamed:
+            return self.renamed[action]
+        answer = self.policy.answer_behind(action) if self.policy else None
+        return None if answer is None else self.policy_renamed[answer]
+
+
+def _redact(question: Question, redactor: Redactor) -> Question:
+    request = Request.model_construct(state="", questions={"": question.model_copy(deep=True)})
+    redactor.apply(request)
+    return request.questions[""]
+
+
+class EntryMaker:
+    """Makes one version's entries. Callers repeat their questions, so the work on each is cached."""
+
+    def __init__(self, model: ResolvedModel, patterns: Iterable[tuple[str, str]]) -> None:
+        self._model = model
+        self._redactor = LogRedactor(patterns)
+        self._cache: dict[tuple[str, bytes], _Prepared] = {}
+
+    def make_line(
+        self, request_id: str, request: Request, body: str, propensities: Mapping[str, dict[str, float]]
+    ) -> bytes:
+        response = Response.model_validate_json(body)
+        answers = {}
+        for name, question in request.questions.items():
+            prepared = self._prepare_once(name, question)
+            answers[prepared.id] = self._make_answer(prepared, response.answers[name], propensities.get(name))
+        decision = Decision(
+            request_id=request_id,
+            time=datetime.now(UTC),
+            model=self._model.uri,
+            state=self._redactor.content(request.state),
+            warnings=[warning.type for warning in response.x_warnings],
+            answers=answers,
+        )
+        return line_of(decision)
+
+    def _prepare_once(self, name: str, question: Question) -> _Prepared:
+        content = content_json(question)
+        prepared = self._cache.get((name, content))
+        if prepared is None:
+            prepared = self._prepare(name, question)
+            if len(self._cache) >= MAX_CACHED_QUESTIONS:
+                self._cache.clear()
+            if len(name) + len(content) <= MAX_CACHED_BYTES:
+                self._cache[name, content] = prepared
+        return prepared
+
+    def _prepare(self, name: str, asked: Question) -> _Prepared:
+        known = self._model.questions
+        redacted = _redact(asked, self._redactor)
+        options = zip(menu_of(asked), menu_of(redacted), redacted.outcomes, strict=True)
+        # The version's costs may know the question only as it was redacted for training.
+        seen = _redact(asked, LogRedactor(self._model.redaction.items()))
+        if not known.standing(seen).policy:
+            seen = asked
+        return _Prepared(
+            # The version's own ids are not callers' text, and its successor should keep them.
+            id=name if name in known.by_id else mask_if_matched(name, self._redactor),
+            redacted=redacted,
+            content_hash=content_hash(asked),
+            masked_options={masked(old): outcome for old, new, outcome in options if old != new},
+            renamed=dict(zip(asked.outcomes, redacted.outcomes, strict=True)),
+            policy=known.standing(seen).policy,
+            policy_renamed=dict(zip(seen.outcomes, redacted.outcomes, strict=True)),
+        )
+
+    def _make_answer(
+        self, question: _Prepared, answer: Answer, propensities: dict[str, float] | None
+    ) -> LoggedAnswer:
+        action = action_of(answer)
+        renamed = question.renamed
+        answered_by = None
+        if escalation := self._model.manifest.escalation:
+            answered_by = escalation.to if answer.x_escalated else self._model.uri
+        return LoggedAnswer(
+            answered_by=answered_by,
+            warnings=[warning.type for warning in answer.x_warnings],
+            question=question.redacted,
+            content_hash=question.content_hash,
+            probabilities=list(probabilities_of(answer).values()),
+            action=renamed.get(action, action),
+            acted_on=question.find_answer_behind(action),
+            propensities={renamed.get(one, one): p for one, p in (propensities or {action: 1.0}).items()},
+            masked_options=question.masked_options,
+        )
