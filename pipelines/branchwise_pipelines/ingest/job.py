@@ -9,7 +9,9 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow
@@ -28,17 +30,24 @@ from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
 from branchwise_pipelines.ingest import strata
-from branchwise_pipelines.ingest.entries import NO_REAL_LABEL, STORED, EntryMaker, as_table, merge_ratings
+from branchwise_pipelines.ingest.entries import (
+    NO_REAL_LABEL,
+    STORED,
+    EntryMaker,
+    as_table,
+    find_erasures,
+    merge_ratings,
+)
 from branchwise_pipelines.ingest.options import LabelCensus, open_questions
 from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reasons
 from branchwise_pipelines.ingest.summary import RowCounts
-from branchwise_pipelines.ingest.teaching import with_teachers_answers
+from branchwise_pipelines.ingest.teaching import TaughtEntries, teach
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.tables.inputs import Input, recipe_inputs
 from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
 from branchwise_pipelines.tables.mapping.truncation import Truncator
-from branchwise_pipelines.tables.reviews import check_all_found, read_reviews, sheet_inputs
+from branchwise_pipelines.tables.reviews import check_all_found, check_columns, read_reviews, sheet_inputs
 from branchwise_pipelines.teacher.answerer import Answerer
 from branchwise_pipelines.teacher.asking import answerer_for
 
@@ -75,13 +84,15 @@ def fingerprint(
         _READING_RULES,
         settings,
         spec.model_dump(exclude={"set_attention", "canonical_order", "questions", "layers"}),
-        [(function.name, function.code.hex()) if function else None for function in functions],
+        [(function.name, function.version) if function else None for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]
     if teacher:
-        parts.append([teacher.key, teacher.settings.weight])
+        parts.append([teacher.key, teacher.settings.weight, teacher.settings.ignore_warnings])
     if recipe.reviewed:
         parts.append([sheet.origin.version() for sheet in sheet_inputs(recipe)])
+    if erasures := find_erasures(inputs):
+        parts.append(erasures.digest())
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
@@ -108,36 +119,59 @@ def _ingest(
     recipe = recipe.for_model(spec)
     teacher = answerer_for(recipe.teacher) if recipe.teacher else None
     digest = fingerprint(recipe, inputs, spec, teacher)
+    kept_rejects = storage() / "rejects" / f"{recipe.name}-{digest}.jsonl"
+    if out:
+        _check_destination(Location.at(out))
+
+    @cache
+    def read() -> tuple[Recipe, list[Any]]:
+        names = ", ".join(part.name for part in inputs[:4])
+        logger.info("Ingesting %s%s", names, ", ..." if len(inputs) > 4 else "")
+        resolved = resolve_options(recipe, inputs)
+        entries = make_entries(resolved, inputs, spec, tokenizer)
+        return resolved, stratified(entries) if recipe.splits.stratify else entries
+
+    def write(entries: Sequence[Any], scratch: Path) -> RowCounts:
+        tally = write_splits(entries, scratch)
+        _check(tally, recipe, scratch, kept_rejects)
+        return tally
+
+    def check_and_teach(scratch: Path) -> tuple[RowCounts, TaughtEntries | None]:
+        _, entries = read()
+        tally = write(entries, scratch)  # before a teacher's time is spent
+        tally.warn()
+        return tally, teach(entries, recipe, teacher) if tally.has_taught else None
+
+    taught = None
+    if teacher and teacher.settings.url:
+        # An endpoint may have become another model, or now answer a row that it failed on.
+        with TemporaryDirectory() as temporary:
+            _, taught = check_and_teach(Path(temporary))
+        if taught:
+            digest = hashlib.sha256(f"{digest} {taught.digest}".encode()).hexdigest()[:16]
     folder = Location.at(out) if out else storage() / "datasets" / f"{recipe.name}-{digest}"
-    if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
-        raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
+    _check_destination(folder)
 
     manifest = Dataset(folder).manifest() if folder.is_whole() else None
     if manifest and manifest.fingerprint == digest:
         logger.info("Nothing has changed, so %s is reused.", folder)
     else:
-        names = ", ".join(part.name for part in inputs[:4])
-        logger.info("Ingesting %s%s", names, ", ..." if len(inputs) > 4 else "")
-        resolved = resolve_options(recipe, inputs)
-        entries = make_entries(resolved, inputs, spec, tokenizer)
-        if recipe.splits.stratify:
-            entries = stratified(entries)
-        kept_rejects = storage() / "rejects" / f"{recipe.name}-{digest}.jsonl"
         with folder.written() as scratch:
-            tally = write_splits(entries, scratch)
-            _check(tally, recipe, scratch, kept_rejects)  # before a teacher's time is spent
-            tally.warn()
-            taught: dict[str, int] = {}
-            if tally.has_taught:
-                entries, taught = with_teachers_answers(entries, recipe, teacher)
-                tally = write_splits(entries, scratch)
-                _check(tally, recipe, scratch, kept_rejects)
-            manifest = tally.manifest(digest, recipe, resolved)
-            manifest.taught = taught
+            if not taught:
+                tally, taught = check_and_teach(scratch)
+            if taught:
+                tally = write(taught.entries, scratch)
+            manifest = tally.manifest(digest, recipe, read()[0])
+            manifest.taught = taught.counts if taught else {}
             text = manifest.model_dump_json(indent=2)
             (scratch / DATASET_MANIFEST).write_text(text + "\n", encoding="utf-8")
     _report(manifest, folder)
     return folder, manifest
+
+
+def _check_destination(folder: Location) -> None:
+    if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
+        raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
 
 
 def _is_at_most_a_dataset(names: set[str]) -> bool:
@@ -155,8 +189,16 @@ def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Locati
     except InputError as error:
         kept_rejects.write_bytes((scratch / REJECTS).read_bytes())
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
+    reviews = read_reviews(recipe)
+    if not tally.review_faults:  # whose rows, and so whose questions, were not counted
+        check_columns(
+            reviews,
+            {question for _, question, *_ in tally.labels or ()}.union(
+                *(source.questions for source in recipe.sources)
+            ),
+        )
     tally.check_the_rest(recipe)
-    check_all_found(read_reviews(recipe), tally.reviewed, recipe.tolerated_rejects)
+    check_all_found(reviews, tally.reviewed, recipe.tolerated_rejects)
     if unknown_tasks := set(recipe.splits.held_out_tasks or ()) - tally.tasks:
         task = unknown_tasks.pop()
         raise InputError(

@@ -1,9 +1,11 @@
 """The step of ingest that answers the questions without a label. It changes no row's split."""
 
+import hashlib
 import heapq
-from collections import Counter
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
@@ -11,6 +13,7 @@ import ray
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.redaction import Redactor
+from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.formats.teacher_answers import key_of
@@ -18,12 +21,25 @@ from branchwise.quality.truth import ENOUGH_REAL
 from branchwise_pipelines.ingest.entries import RowEntry, as_table, stored_fields
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.teacher.answerer import Answerer
-from branchwise_pipelines.teacher.asking import Answers, ask, calibration_on, logits_in
+from branchwise_pipelines.teacher.asking import Answers, Guess, Taught, ask, calibration_on, logits_in
 
 # The labelled records that an uncalibrated teacher is also asked about.
 MOST_TO_CALIBRATE = 200
 LEAST_WEIGHT = 0.02
 _TRAIN, _VALIDATION, _CALIBRATION = map(SPLITS.index, ("train", "validation", "calibration"))
+_MAX_NAMED = 10
+
+logger = logging.getLogger(__name__)
+
+
+class TaughtEntries(NamedTuple):
+    """The entries with every question answered or left out."""
+
+    entries: list[Any]
+    counts: dict[str, int]
+    """How many questions each teacher answered."""
+    digest: str
+    """Changes with what the recipe's teacher said."""
 
 
 def _blocks(datasets: Sequence[Any]) -> Iterator[list[RowEntry]]:
@@ -59,6 +75,8 @@ class _Teaching:
         self._answers: Answers = {}
         self._calibration = UNCALIBRATED
         self.taught: Counter[str] = Counter()
+        self._warnings: dict[str, set[str]] = defaultdict(set)
+        self._guessed: Counter[str] = Counter()
 
         taught_states = {entry["state_hash"] for entry in _kept(datasets) if entry["is_taught"]}
         in_training: Counter[bool] = Counter()
@@ -105,23 +123,51 @@ class _Teaching:
         if not (entry["fate"] == "kept" and entry["is_taught"]):
             return entry
         record = self._outranked(entry)
-        for question in record.questions.values():
+        dropped = entry | dict.fromkeys(("split", "record"))
+        for name, question in list(record.questions.items()):
             if not question.is_unanswered:
                 continue
             answer = self._answers[key_of(record.state, question)]
             if isinstance(answer, str):
                 reason = Redactor(self._recipe.redact, never_fails=True).text(answer)
-                dropped = dict.fromkeys(("split", "record"))
-                return entry | dropped | {"fate": "rejected", "reason": f"the teacher refused it. {reason}"}
+                return dropped | {"fate": "rejected", "reason": f"the teacher gave no answer. {reason}"}
+            if isinstance(answer, Guess):
+                self._guessed[name] += 1
+                self._warnings[name].update(answer.warnings)
+                del record.questions[name]
+                continue
             temperature = self._calibration.temperature_for(question.type, len(question.outcomes))
             logits = logits_in(answer, question.outcomes) / temperature
             weights = np.exp(logits - logits.max())
             question.target = dict(zip(question.outcomes, (weights / weights.sum()).tolist(), strict=True))
             question.taught_by = answer.teacher
+        if not record.questions:
+            return dropped | {"fate": "filtered"}
         self.taught.update(question.taught_by for question in record.questions.values() if question.taught_by)
         if _is_all_taught(record) and entry["split"] in (_TRAIN, _VALIDATION):
             record.weight *= self._weight
         return entry | stored_fields(record, self._recipe.sources[entry["source"]])
+
+    def describe_guesses(self) -> str | None:
+        if not self._guessed:
+            return None
+        counts = [
+            f"{count:,} to {name!r} ({', '.join(sorted(self._warnings[name]))})"
+            for name, count in self._guessed.most_common(_MAX_NAMED)
+        ]
+        more = ", and more" if len(self._guessed) > _MAX_NAMED else ""
+        return (
+            f"{self._guessed.total():,} of the teacher's answers were warned of as guesses, so they train "
+            f"nothing: {', '.join(counts)}{more}. If you know that it answers these well, set "
+            f"teacher.ignore_warnings=[{','.join(sorted(set().union(*self._warnings.values())))}]."
+        )
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for key, answer in sorted(self._answers.items()):
+            said = (answer.teacher, answer.logits.tolist()) if isinstance(answer, Taught) else None
+            digest.update(repr((key, said, isinstance(answer, Guess))).encode())
+        return digest.hexdigest()
 
 
 def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
@@ -137,12 +183,13 @@ def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
     return records if sum(len(record.questions) for record in records) >= ENOUGH_REAL else []
 
 
-def with_teachers_answers(
-    datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None
-) -> tuple[list[Any], dict[str, int]]:
-    """Returns the entries with every question answered, and how many each teacher answered."""
+def teach(datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None) -> TaughtEntries:
     teaching = _Teaching(datasets, recipe, teacher)
     blocks = [ray.put(as_table(map(teaching.answered, block))) for block in _blocks(datasets) if block]
     entries = ray.data.from_arrow_refs(blocks)
     entries.context.execution_options.preserve_order = True  # so that rejects are listed in order
-    return [entries], dict(teaching.taught)
+    if guesses := teaching.describe_guesses():
+        if not any(_kept([entries])):
+            raise InputError(f"There are no rows to use. {guesses}")
+        logger.warning("Warning: %s", guesses)
+    return TaughtEntries([entries], dict(teaching.taught), teaching.digest())

@@ -1,11 +1,13 @@
 """The recipe's schema for learning without labels: the teacher, review sheets, topics and escalation."""
 
-from typing import Annotated, Any, Self
+import re
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
-from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
+from branchwise.contract.schema import MAY_BE_ONE, AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
+from branchwise.formats.manifest import GuardWarning
 from branchwise.model.spec import Precision
 
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -13,6 +15,7 @@ KEY_VARIABLE = "BRANCHWISE_TEACHER_KEY"
 _SCHEMES = ("http://", "https://")
 
 Text = Annotated[str, Field(min_length=1)]
+GuessWarning = Literal["untrained_question", "untrained_option", GuardWarning]
 
 
 class Teacher(Section):
@@ -20,18 +23,25 @@ class Teacher(Section):
 
     model: Text | None = None
     """Any MODEL, such as `chat:HUB_ID` or `models:/general@champion`. With `url`, it is the name that the
-    endpoint knows, by default `jev-latest`. `teacher: MODEL` and `teacher: URL` are the short forms."""
+    endpoint knows, and left out, the endpoint's own default. `teacher: MODEL` and `teacher: URL` are the
+    short forms."""
     url: Text | None = None
     """The root of a System One endpoint. Its key, if it needs one, comes from the environment variable
     `BRANCHWISE_TEACHER_KEY`."""
     weight: Positive | None = None
     """How much a record that only a teacher answered counts, beside 1 for one with a real label. Left out,
     such records together count as much as the real ones, but each from 0.02 to 1."""
+    ignore_warnings: Annotated[list[Annotated[GuessWarning, AnyCase]], MAY_BE_ONE] = []
+    """The warnings in spite of which an answer teaches, such as `[untrained_question, off_topic]`. Any other
+    marks a guess, which trains nothing. A local model that is meant for any question adds its own: a `base:`
+    model, or one whose recipe has `splits.held_out_tasks`."""
     most_calls: Annotated[int, Field(ge=0)] | None = None
     """The most calls to make, one for each state. If more are needed, the command says how many and makes
     none."""
     rate: Positive | None = None
     """With `url`, the most calls a second. The endpoint's own limit is respected in any case."""
+    timeout: Positive = 120
+    """With `url`, the most seconds that one reply may take."""
     precision: Annotated[Precision, AnyCase] = "auto"
     """Without `url`, the precision in which the teacher runs, as for `score`."""
     actors: Count | None = None
@@ -49,10 +59,11 @@ class Teacher(Section):
             raise ValueError("give a `model` or a `url`")
         if self.url:
             parts = urlsplit(self.url)
+            # A password with a slash in it would pass for a port and a path.
+            if parts.query or re.search(r"//([^/]*|[^/]*:.*[^/])@", self.url):
+                raise ValueError(f"the URL is stored, so it can hold no secret. Set {KEY_VARIABLE}")
             if not (self.url.lower().startswith(_SCHEMES) and parts.hostname and parts.port != 0):
                 raise ValueError("give the endpoint's root, as in http://127.0.0.1:8000")
-            if parts.username or parts.password or parts.query:
-                raise ValueError(f"the URL is stored, so it can hold no secret. Set {KEY_VARIABLE}")
             self.url = self.url.rstrip("/").removesuffix("/systemone").removesuffix("/v1")
         elif str(self.model).lower().startswith(_SCHEMES):
             raise ValueError("give an endpoint as `url`")

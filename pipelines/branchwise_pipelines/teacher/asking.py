@@ -1,7 +1,10 @@
 """Getting a teacher's answers: from the store where it has them, and else by asking."""
 
 import logging
-from collections.abc import Iterable
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from branchwise.cluster import session
-from branchwise.contract.answers import probabilities_of
+from branchwise.contract.answers import Response, probabilities_of
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError
@@ -18,11 +21,14 @@ from branchwise.formats.teacher_answers import AnswerStore, TeacherAnswer, key_o
 from branchwise.quality import calibration, truth
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.answerer import Answerer
+from branchwise_pipelines.teacher.answerer import Answerer, Stored, make_request, read_warnings
 from branchwise_pipelines.teacher.endpoint import EndpointTeacher
 from branchwise_pipelines.teacher.model import ModelTeacher
+from branchwise_pipelines.teacher.quoting import hide_key
+from branchwise_pipelines.teacher.replies import adds_up
 
-_LEAST_PROBABILITY = 1e-12
+_MIN_PROBABILITY = 1e-12
+_NOT_ASKED_AGAIN = "It gave no answer in an earlier run, and could not be asked again in this one."
 
 logger = logging.getLogger(__name__)
 
@@ -35,68 +41,136 @@ class Taught(NamedTuple):
     """In the sorted order of the question's outcomes."""
 
 
-Answers = dict[str, Taught | str]
-"""By `key_of`: the answer, or why the teacher refused."""
+class Guess(NamedTuple):
+    """An answer that trains nothing, because of these warnings."""
+
+    warnings: list[str]
+
+
+Answers = dict[str, Taught | Guess | str]
+"""By `key_of`: the answer, or why the teacher gave none."""
 
 
 def answerer_for(settings: Teacher) -> Answerer:
     return EndpointTeacher(settings) if settings.url else ModelTeacher(settings)
 
 
-def _taught(answer: TeacherAnswer) -> Taught:
-    return Taught(answer.teacher, np.log(np.maximum(answer.probabilities, _LEAST_PROBABILITY)))
+def _read(answer: TeacherAnswer, settings: Teacher) -> Taught | Guess | str:
+    if not answer.probabilities:
+        return _NOT_ASKED_AGAIN
+    if warnings := [kind for kind in answer.warnings or () if kind not in settings.ignore_warnings]:
+        return Guess(warnings)
+    chances = np.array(answer.probabilities)
+    # What rounding took is shared evenly. Scaling would make 0.4 beside 200 rounded zeros a certainty.
+    chances += max(0, 1 - chances.sum()) / len(chances)
+    author = hide_key(answer.teacher) if settings.url and answer.warnings is None else answer.teacher
+    return Taught(author, np.log(np.maximum(chances / chances.sum(), _MIN_PROBABILITY)))
+
+
+def _load(store: AnswerStore, wanted: Iterable[str]) -> dict[str, TeacherAnswer]:
+    """Returns the latest answer under each key, unless its probabilities are not whole."""
+    keys = set(wanted)
+    in_order = sorted((each for each in store.answers() if each.key in keys), key=lambda each: each.time)
+    latest = {answer.key: answer for answer in in_order}
+    broken = [key for key, each in latest.items() if each.probabilities and not adds_up(each.probabilities)]
+    if broken:
+        logger.warning(
+            "Warning: the probabilities of %s stored answers do not add up to 1, so those are asked again.",
+            f"{len(broken):,}",
+        )
+    for key in broken:
+        del latest[key]
+    return latest
+
+
+def _make_requests(questions: Iterable[tuple[Record, str]]) -> list[Request]:
+    by_record = (list(group) for _, group in groupby(questions, lambda question: id(question[0])))
+    return [make_request(group[0][0], (name for _, name in group)) for group in by_record]
+
+
+def _count_spare_calls(settings: Teacher, needed: int) -> int:
+    most = settings.most_calls
+    if most is not None and needed > most:
+        raise InputError(
+            f"The teacher would get {needed:,} calls, and teacher.most_calls is {most:,}. Raise that, or "
+            "keep fewer rows with a source's `sample`."
+        )
+    return sys.maxsize if most is None else most - needed
 
 
 def ask(teacher: Answerer, records: Iterable[Record]) -> Answers:
-    """Returns an answer to each of the records' questions. Only states and questions reach the teacher."""
-    store = AnswerStore.of(teacher.key)
-    answers: Answers = {answer.key: _taught(answer) for answer in store.answers()}
-    requests = []
-    wanted: set[str] = set()
+    """Returns what the teacher says to each of the records' questions."""
+    settings = teacher.settings
+    wanted: dict[str, tuple[Record, str]] = {}
     for record in records:
-        new = {}
         for name, question in record.questions.items():
-            key = key_of(record.state, question)
-            if key not in answers and key not in wanted:
-                new[name] = question.model_dump(include={"type", "instructions", "criteria"})
-            wanted.add(key)
-        if new:
-            requests.append(Request.model_validate({"state": record.state, "questions": new}))
-    _announce(teacher, len(requests), len(wanted & answers.keys()))
-    if not requests:
-        return answers
+            wanted.setdefault(key_of(record.state, question), (record, name))
+    store = AnswerStore.of(teacher.key)
+    known = _load(store, wanted)
 
+    def request_unknown() -> list[Request]:
+        return _make_requests(question for key, question in wanted.items() if key not in known)
+
+    requests = request_unknown()
+    spare = _count_spare_calls(settings, len(requests))
+    stored = [Stored(*wanted[key], answer) for key, answer in known.items() if answer.probabilities]
+    if stored and (outdated := teacher.find_outdated(stored, spare)):
+        known = {key: answer for key, answer in known.items() if key not in outdated}
+        requests = request_unknown()
+        spare = _count_spare_calls(settings, len(requests))
+    # Rows that failed before are asked again, but are no reason to stop if the teacher has gone.
+    if requests or teacher.is_reachable:
+        failed = (wanted[key] for key in wanted if key in known and not known[key].probabilities)
+        requests += _make_requests(failed)[:spare]
+
+    num_stored = sum(bool(answer.probabilities) for answer in known.values())
+    earlier = f" It has already answered {num_stored:,} of the questions." if num_stored else ""
+    logger.info("The teacher, %s, gets %s calls.%s", teacher.name, f"{len(requests):,}", earlier)
+    if teacher.may_flag_states and (unsure := sum(answer.warnings is None for answer in known.values())):
+        logger.warning(
+            "Warning: %s stored answers do not record whether the teacher flagged their states. To ask them "
+            "again, remove %s.",
+            f"{unsure:,}",
+            store.folder,
+        )
+    answers = {key: _read(answer, settings) for key, answer in known.items()}
+    if requests:
+        answers.update(_call(teacher, requests, store))
+    return answers
+
+
+def _call(
+    teacher: Answerer, requests: Sequence[Request], store: AnswerStore
+) -> Iterator[tuple[str, Taught | Guess | str]]:
     with tqdm(
         desc="Asked", total=len(requests), unit=" calls", mininterval=session.progress_interval()
     ) as bar:
         for replies in teacher.replies(requests):
-            arrived = []
-            for number, reply in replies.items():
-                for name, asked in requests[number].questions.items():
-                    key = key_of(requests[number].state, asked)
-                    if isinstance(reply, str):
-                        answers[key] = reply
-                        continue
-                    chances = probabilities_of(reply.answers[name])
-                    in_order = [chances.get(outcome, 0.0) for outcome in sorted(asked.outcomes)]
-                    arrived.append(
-                        TeacherAnswer(key=key, teacher=teacher.author_of(reply), probabilities=in_order)
-                    )
-            store.add(arrived)
-            answers |= {answer.key: _taught(answer) for answer in arrived}
+            arrived = [
+                (_make_answer(teacher, requests[number], name, reply), reply)
+                for number, reply in replies.items()
+                for name in requests[number].questions
+            ]
+            store.add([answer for answer, _ in arrived])
+            for answer, reply in arrived:
+                yield answer.key, reply if isinstance(reply, str) else _read(answer, teacher.settings)
             bar.update(len(replies))
-    return answers
 
 
-def _announce(teacher: Answerer, calls: int, known: int) -> None:
-    most = teacher.settings.most_calls
-    if most is not None and calls > most:
-        raise InputError(
-            f"The teacher would get {calls:,} calls, and teacher.most_calls is {most:,}. Raise that, or keep "
-            "fewer rows with a source's `sample`."
-        )
-    earlier = f" It has already answered {known:,} of the questions." if known else ""
-    logger.info("The teacher, %s, gets %s calls.%s", teacher.name, f"{calls:,}", earlier)
+def _make_answer(teacher: Answerer, request: Request, name: str, reply: Response | str) -> TeacherAnswer:
+    """A failure is stored without its cause, which may quote the state."""
+    question = request.questions[name]
+    key = key_of(request.state, question)
+    if isinstance(reply, str):
+        return TeacherAnswer(key=key, teacher=teacher.name, probabilities=[], warnings=[], time=time.time())
+    chances = probabilities_of(reply.answers[name])
+    return TeacherAnswer(
+        key=key,
+        teacher=teacher.author_of(reply),
+        probabilities=[chances[outcome] for outcome in sorted(question.outcomes)],
+        warnings=read_warnings(reply, name, teacher.out_of_scope),
+        time=time.time(),
+    )
 
 
 def logits_in(answer: Taught, outcomes: list[str]) -> np.ndarray:

@@ -4,182 +4,206 @@ One process makes every call, so the rate limit is exact and the key never reach
 """
 
 import asyncio
-import ipaddress
 import logging
-import math
-import os
 import random
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
+from collections.abc import Collection, Iterator, Sequence
 from urllib.parse import urlsplit
 
-import aiohttp
-from pydantic import ValidationError
-
-from branchwise.contract.answers import Response, probabilities_of, question_warnings
+from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
 from branchwise.errors import BranchwiseError, InputError
 from branchwise_pipelines.recipe.teaching import KEY_VARIABLE, Teacher
-from branchwise_pipelines.teacher.answerer import Replies
+from branchwise_pipelines.teacher.answerer import Replies, Stored, make_request, read_warnings
+from branchwise_pipelines.teacher.client import DEFAULT_ALIAS, MAX_ATTEMPTS, Client, back_off, is_loopback
+from branchwise_pipelines.teacher.quoting import hide_key, read_key
+from branchwise_pipelines.teacher.replies import Failure
 
-DEFAULT_MODEL = "jev-latest"
-AT_A_TIME = 8
-ATTEMPTS = 8
-FIRST_WAIT_SECONDS = 0.5
-LONGEST_WAIT_SECONDS = 300
-REPLY_SECONDS = 300
+MAX_OPEN_CALLS = 8
+MAX_ROW_ATTEMPTS = 4
+MAX_PROBES = 32
+# If so many rows fail, and it has never answered one, the fault is not the rows'.
+MAX_FAILED_AT_FIRST = 20
+# A shorter key is a dummy, which a URL may hold by chance.
+MIN_SECRET_LENGTH = 16
 STORE_SECONDS = 2
-# If so many are refused before any is answered, the fault is not the rows'.
-MOST_REFUSED_AT_FIRST = 20
-_ABOUT_THE_REQUEST = (400, 413, 422)
-_SHOWN_CHARACTERS = 300
+
+# Any working endpoint answers this. It is asked only of one that has answered no row yet.
+_QUESTION = {"type": "choice", "instructions": "Is it a greeting?", "criteria": {"yes": None, "no": None}}
+_GREETING = Request.model_validate({"state": "Hello.", "questions": {"greeting": _QUESTION}})
 
 logger = logging.getLogger(__name__)
 
 
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+def _blame(teacher: str, failure: Failure) -> BranchwiseError:
+    """Returns the error for a failure that is the teacher's, and not a row's."""
+    said = f"{failure.cause}."
+    start = f"The teacher, {teacher},"
+    kept = "Its answers so far are kept."
+    match failure.kind:
+        case "bad key":
+            return InputError(f"{start} refuses the key. {said} Set {KEY_VARIABLE}.")
+        case "forbidden":
+            return InputError(
+                f"{start} forbids every request. {said} Check {KEY_VARIABLE}, and any firewall before it."
+            )
+        case "unpaid":
+            return InputError(f"{start} wants payment. {said} Add credit, and run it again. {kept}")
+        case "refused":
+            return InputError(f"{start} refuses every request. {said}")
+        case "malformed":
+            return InputError(f"{start} is not a System One endpoint. {said}")
+    return BranchwiseError(f"{start} does not answer. {said} Run it again later. {kept}")
 
 
-def _asked_wait(headers: Mapping[str, str]) -> float | None:
-    """Returns the seconds for which the endpoint asks to be left alone, if it says."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            return max(0.0, unit * float(headers[name]))
-    with suppress(KeyError, ValueError):
-        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return None
+class _Calling:
+    """One round of calls. A failure counts against its row only once the teacher has answered after it."""
 
+    def __init__(self, teacher: "EndpointTeacher", requests: Sequence[Request]) -> None:
+        self._teacher = teacher
+        self._requests = requests
+        self._failures: dict[int, Failure] = {}
+        self._since_an_answer: list[Failure] = []
+        self._fault: Failure | None = None
+        self._checking = asyncio.Lock()
+        self.arrived: Replies = {}
 
-def _answers_all(response: Response, request: Request) -> bool:
-    for name, question in request.questions.items():
-        answer = response.answers.get(name)
-        chances = probabilities_of(answer) if answer and answer.type == question.type else {}
-        are_chances = all(0 <= chance <= 1 for chance in chances.values()) and sum(chances.values()) > 0
-        if not (are_chances and chances.keys() <= set(question.outcomes)):
-            return False
-    return True
+    async def run(self) -> None:
+        # In random order, so that a file may begin with any number of bad rows.
+        numbers = random.sample(range(len(self._requests)), len(self._requests))
+        async with Client.open(self._teacher.settings) as client:
+            for attempt in range(MAX_ROW_ATTEMPTS):
+                if attempt:
+                    await back_off(attempt)
+                waiting = iter(numbers)
+                await asyncio.gather(*(self._keep_calling(client, waiting) for _ in range(MAX_OPEN_CALLS)))
+                if any(failure.kind != "refused" for failure in self._since_an_answer):
+                    await self._check_teacher(client)
+                if self._fault:
+                    raise _blame(self._teacher.name, self._fault)
+                numbers = [number for number, failure in self._failures.items() if failure.kind == "failed"]
+                if not numbers:
+                    break
+        self.arrived |= {number: f"{failure.cause}." for number, failure in self._failures.items()}
+
+    async def _keep_calling(self, client: Client, waiting: Iterator[int]) -> None:
+        """After a fault it starts no call, but those in hand are finished and kept."""
+        for number in waiting:
+            async with self._checking:
+                if len(self._since_an_answer) >= MAX_OPEN_CALLS:
+                    await self._check_teacher(client)
+            if self._fault:
+                return
+            outcome = await client.call(self._requests[number])
+            if isinstance(outcome, Response):
+                self.arrived[number] = outcome
+                self._failures.pop(number, None)
+                self._since_an_answer.clear()
+                self._teacher.answered = self._requests[number]
+                continue
+            self._failures[number] = outcome
+            self._since_an_answer.append(outcome)
+            is_useless = not self._teacher.answered and len(self._failures) >= MAX_FAILED_AT_FIRST
+            is_rationed = outcome.kind == "busy" and outcome.wait is not None
+            if is_useless or is_rationed or outcome.kind in ("bad key", "unpaid"):
+                self._fault = self._fault or outcome
+
+    async def _check_teacher(self, client: Client) -> None:
+        if not self._fault:
+            outcome = await client.call(self._teacher.answered or _GREETING, MAX_ATTEMPTS)
+            if isinstance(outcome, Failure):
+                self._fault = outcome
+            self._since_an_answer.clear()
 
 
 class EndpointTeacher:
     """Calls an endpoint within its limits, and tries again where that may help."""
 
     is_calibrated = True
+    may_flag_states = True
+    out_of_scope: Collection[str] = ()
 
     def __init__(self, settings: Teacher) -> None:
         self.settings = settings
-        self._model = settings.model or DEFAULT_MODEL
-        self.name = self.key = f"{self._model} at {settings.url}"
-        self._next_call = 0.0
-        self._paused_until = 0.0
-        self._answered = 0
-        self._refused = 0
-
-    def author_of(self, response: Response) -> str:
-        return f"{response.model[:100]} at {self.settings.url}"
-
-    def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:
-        arrived: Replies = {}
-        with asyncio.Runner() as runner:
-            calling = runner.get_loop().create_task(self._call_all(requests, arrived))
-            while not calling.done():
-                try:
-                    runner.run(asyncio.wait([calling], timeout=STORE_SECONDS))
-                finally:  # on Ctrl-C too
-                    yield dict(arrived)
-                    arrived.clear()
-            calling.result()
-
-    async def _call_all(self, requests: Sequence[Request], arrived: Replies) -> None:
-        key = os.environ.get(KEY_VARIABLE, "").strip()
+        self.name = f"{settings.model} at {settings.url}" if settings.model else str(settings.url)
+        self.key = f"{settings.model or DEFAULT_ALIAS} at {settings.url}"
+        self.is_reachable = True
+        self.answered: Request | None = None
+        """One that it has answered, now or in an earlier run. It tells a bad row from a broken teacher."""
+        key = read_key()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} has characters that no key has. Set it again.")
-        address = urlsplit(str(self.settings.url))
-        is_local = _is_loopback(str(address.hostname))
-        if address.scheme == "http" and not is_local:
+        if len(key) >= MIN_SECRET_LENGTH and key in self.name:
+            raise InputError(
+                f"teacher: its `url` and `model` are stored, so neither may hold {KEY_VARIABLE}."
+            )
+        address = urlsplit(str(settings.url))
+        if address.fragment:
+            raise InputError("teacher.url: give the endpoint's root, without the # and what follows it.")
+        if address.scheme == "http" and not is_loopback(str(settings.url)):
             logger.warning(
                 "Warning: the teacher's URL is not https, so the rows and the key travel unencrypted."
             )
-        waiting = iter(enumerate(requests))
-        faults: list[BranchwiseError] = []
+        if f".{address.hostname}".rstrip(".").endswith(".typesafe.ai"):
+            logger.warning(
+                "Warning: the teacher is hosted by TypeSafe, whose terms are reported to restrict training a "
+                "model on Jev's output. Read your agreement with TypeSafe before you train on its answers."
+            )
 
-        async def keep_calling() -> None:
-            """After a fault it starts no call, but those in hand are finished and kept."""
-            for number, request in waiting:
+    def author_of(self, response: Response) -> str:
+        return f"{hide_key(response.model[:1000])[:100]} at {self.settings.url}"
+
+    def find_outdated(self, stored: Sequence[Stored], max_calls: int) -> set[str]:
+        """Asks a stored question again, to see who answers now.
+
+        Of answers that were stored without their warnings, it asks one for each question's id.
+        """
+        shuffled = random.sample(stored, len(stored))
+        self.answered = make_request(shuffled[-1].record, [shuffled[-1].name])
+        unchecked = {each.name: each for each in shuffled if each.answer.warnings is None}
+        probes = [*unchecked.values()] or shuffled[:1]
+        requests = [make_request(each.record, [each.name]) for each in probes[: min(MAX_PROBES, max_calls)]]
+        outcomes = asyncio.run(self._probe(requests)) if requests else []
+        responses = [outcome for outcome in outcomes if isinstance(outcome, Response)]
+        if not responses:
+            self.is_reachable = False
+            causes = (outcome.cause for outcome in outcomes if isinstance(outcome, Failure))
+            logger.warning(
+                "Warning: the teacher could not be asked whether it is still the same model, so its stored "
+                "answers are used. %s.",
+                next(causes, "teacher.most_calls leaves no call for that"),
+            )
+            return set()
+
+        authors = set(map(self.author_of, responses))
+        guessed = {
+            name
+            for response in responses
+            for name in response.answers
+            if set(read_warnings(response, name)) - set(self.settings.ignore_warnings)
+        }
+        replaced = [each.answer for each in stored if each.answer.teacher not in authors]
+        if replaced:
+            logger.warning(
+                "The teacher answers as %r, so the %s stored answers of %r are asked again.",
+                min(authors),
+                f"{len(replaced):,}",
+                replaced[0].teacher,
+            )
+        suspect = (each.answer for each in stored if each.answer.warnings is None and each.name in guessed)
+        return {answer.key for answer in (*replaced, *suspect)}
+
+    async def _probe(self, requests: Sequence[Request]) -> list[Response | Failure]:
+        async with Client.open(self.settings) as client:
+            return await asyncio.gather(*(client.call(request, MAX_ROW_ATTEMPTS) for request in requests))
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:
+        calling = _Calling(self, requests)
+        with asyncio.Runner() as runner:
+            task = runner.get_loop().create_task(calling.run())
+            while not task.done():
                 try:
-                    arrived[number] = await self._reply(session, request)
-                except BranchwiseError as error:
-                    faults.append(error)
-                if faults:
-                    return
-
-        async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=aiohttp.ClientTimeout(REPLY_SECONDS),
-            trust_env=not is_local,
-        ) as session:
-            await asyncio.gather(*(keep_calling() for _ in range(AT_A_TIME)))
-        if faults:
-            message = str(faults[0]).replace(key, "[the key]") if key else str(faults[0])
-            raise type(faults[0])(f"The teacher, {self.name}, {message}")
-
-    async def _wait_for_a_turn(self) -> None:
-        while (wait := max(self._next_call, self._paused_until) - time.monotonic()) > 0:
-            await asyncio.sleep(wait)
-        self._next_call = time.monotonic() + 1 / (self.settings.rate or math.inf)
-
-    async def _reply(self, session: aiohttp.ClientSession, request: Request) -> Response | str:
-        body = request.model_dump(mode="json", exclude={"model"}) | {"model": self._model}
-        url = f"{self.settings.url}/v1/systemone"
-        failures = 0
-        while True:
-            await self._wait_for_a_turn()
-            answered_before = self._answered
-            wait = None
-            try:
-                # A redirect could lead the rows and the key anywhere.
-                async with session.post(url, json=body, allow_redirects=False) as reply:
-                    text = await reply.text(errors="replace")
-                if (outcome := self._outcome(reply.status, text, request)) is not None:
-                    return outcome
-                cause = f"It replied {reply.status}: {text[:_SHOWN_CHARACTERS]!r}"
-                wait = _asked_wait(reply.headers)
-            except (aiohttp.ClientError, TimeoutError) as error:
-                cause = str(error) or f"It gave no reply in {REPLY_SECONDS} s"
-            failures += 1
-            if failures >= ATTEMPTS or (wait or 0) > LONGEST_WAIT_SECONDS:
-                raise BranchwiseError(
-                    f"does not answer. {cause}. Its answers so far are kept, so run it again."
-                )
-            if wait is None:
-                await asyncio.sleep(FIRST_WAIT_SECONDS * 2 ** (failures - 1) * random.uniform(0.75, 1))
-            else:
-                self._paused_until = max(self._paused_until, time.monotonic() + wait)
-                await asyncio.sleep(wait)
-                if self._answered > answered_before:  # it only lost its turn to another call
-                    failures = 0
-
-    def _outcome(self, status: int, text: str, request: Request) -> Response | str | None:
-        """Returns the response, or why this request is refused, or None if it is worth another try."""
-        said = f"{status}: {text[:_SHOWN_CHARACTERS]!r}"
-        if status in (408, 429) or status >= 500:
-            return None
-        if status in (401, 403):
-            raise InputError(f"refuses the key ({status}). Set {KEY_VARIABLE}.")
-        if status in _ABOUT_THE_REQUEST:
-            self._refused += 1
-            if not self._answered and self._refused >= MOST_REFUSED_AT_FIRST:
-                raise InputError(f"refuses every request, with {said}")
-            return f"It replied {said}"
-        with suppress(ValidationError):
-            response = Response.model_validate_json(text)
-            if status == 200 and _answers_all(response, request):
-                if "escalation_failed" in question_warnings(response):
-                    return None
-                self._answered += 1
-                return response
-        raise InputError(f"is not a System One endpoint. It replied {said}")
+                    runner.run(asyncio.wait([task], timeout=STORE_SECONDS))
+                finally:  # on Ctrl-C too
+                    yield dict(calling.arrived)
+                    calling.arrived.clear()
+            task.result()

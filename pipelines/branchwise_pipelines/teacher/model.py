@@ -1,27 +1,32 @@
 """A teacher that is a model, and runs in actors on Ray Data."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import pyarrow
 import ray
 
-from branchwise.artifacts.ref import BaseRef, ForeignRef
+from branchwise.artifacts.ref import BaseRef, ForeignRef, VersionRef
 from branchwise.cluster.resources import Capacity, require_assigned_gpu
 from branchwise.contract.answers import Response
+from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.decider import LoadedModel
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
-from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.answerer import Replies
+from branchwise_pipelines.recipe.stored import read_trained_recipe
+from branchwise_pipelines.recipe.teaching import GuessWarning, Teacher
+from branchwise_pipelines.teacher.answerer import Replies, Stored, find_failed_escalation
 
 # A block is what an interruption loses. A large job gets larger ones, and so fewer files.
 FEWEST_A_BLOCK = 16
 MOST_A_BLOCK = 512
 BLOCKS = 200
+
+logger = logging.getLogger(__name__)
 
 
 class _TeacherActor:
@@ -45,32 +50,66 @@ class _TeacherActor:
         for row in block.to_pylist():
             request = Request.model_validate_json(row["request"])
             try:
-                prepared[row["number"]] = request, loaded.engine.renderer.render(request)
+                prepared[row["number"]] = loaded.prepare(request)
             except InputError as error:
                 replies[row["number"]] = str(error)
-        replies.update(zip(prepared, loaded.answer(list(prepared.values())), strict=True))
+        for number, response in zip(prepared, loaded.answer(list(prepared.values())), strict=True):
+            replies[number] = find_failed_escalation(response) or response
         return as_result(replies)
+
+
+def _list_expected_warnings(model: ResolvedModel) -> list[GuessWarning]:
+    """Returns those that a model for any question gives on any new task, so that they mark no one answer."""
+    if isinstance(model.ref, BaseRef):
+        return ["untrained_question"]
+    recipe = read_trained_recipe(model.checkpoint)
+    is_general = recipe and recipe.splits.held_out_tasks
+    return ["untrained_question", "untrained_option", "novelty", "off_topic"] if is_general else []
 
 
 class ModelTeacher:
     """Any MODEL as a teacher. An alias is pinned to the version that holds it now."""
 
+    is_reachable = True
+
     def __init__(self, settings: Teacher) -> None:
-        self.settings = settings
         with error_prefix("teacher"):
             self._model = fetch_model(str(settings.model))
+        ignored = sorted({*settings.ignore_warnings, *_list_expected_warnings(self._model)})
+        if ignored != sorted(set(settings.ignore_warnings)):
+            logger.info(
+                "The teacher is meant for any question, so it teaches despite %s.", ", ".join(ignored)
+            )
+        self.settings = settings.model_copy(update={"ignore_warnings": ignored})
         manifest = self._model.manifest
         self.name = self._model.uri
         self.is_calibrated = bool(manifest.calibration)
+        self.may_flag_states = bool(manifest.topics) and "off_topic" not in ignored
+        self.out_of_scope: Collection[str] = manifest.topics.out_of_scope if manifest.topics else ()
         # A folder may be calibrated or replaced in place. The others get a new manifest on each machine.
         is_pinned = isinstance(self._model.ref, BaseRef | ForeignRef)
         content = (
             "" if is_pinned else manifest.model_dump_json(include={"created", "calibration", "escalation"})
         )
         self.key = f"{self.name} {manifest.spec.backbone.revision} {settings.precision} {content}"
+        if not isinstance(self._model.ref, VersionRef):  # which is refused once its folders change
+            self.key += self._model.fingerprint
 
     def author_of(self, response: Response) -> str:
         return self.name
+
+    def find_outdated(self, stored: Sequence[Stored], max_calls: int) -> set[str]:
+        """Of the answers that were stored without their warnings, returns those that will have had one."""
+        guard = self._model.guard
+
+        def is_suspect(record: Record, name: str) -> bool:
+            on_question = self._model.questions.standing(record.questions[name]).warnings
+            on_state = guard.warnings(record.state) if guard else []
+            kinds = {warning.type for warning in on_question} | {warning.type for warning in on_state}
+            return bool(kinds - {"costs_lost", *self.settings.ignore_warnings})
+
+        unchecked = (each for each in stored if each.answer.warnings is None)
+        return {answer.key for record, name, answer in unchecked if is_suspect(record, name)}
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:
         quieten_ray_data()

@@ -16,7 +16,7 @@ from branchwise.formats.lines import read_gzipped, write_gzipped
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.location import Location, storage
 
-ANSWERS_FORMAT = StoredFormat("the teacher's answer")
+ANSWERS_FORMAT = StoredFormat("the teacher's answer", [lambda old: old | {"warnings": None, "time": 0}])
 _SUFFIX = ".jsonl.gz"
 
 
@@ -36,7 +36,11 @@ class TeacherAnswer(BaseModel):
     key: str
     teacher: str
     probabilities: list[float]
-    """In the sorted order of the question's outcomes."""
+    """In the sorted order of the question's outcomes. Empty where the teacher gave no answer."""
+    warnings: list[str] | None
+    """The types of the warnings that make it a guess. None in version 1, which did not record them."""
+    time: float
+    """When it was stored, in Unix seconds. Of several answers under one key, the latest holds."""
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def test_a_workbook_holds_only_text_offers_the_answers_and_comes_back(review, tm
         ({"colour": "gren"}, r"sheet.csv, line 2: 'gren' is not an answer to 'colour'. Did you mean 'green'"),
         ({"colour": "red", KEY: ""}, "line 2: its 'review key' is missing or changed"),
         (
-            {"colour suggested": "red"},
+            {"colour probability": "1"},
             "has no answers. Write each in the column that is named as its question",
         ),
     ],

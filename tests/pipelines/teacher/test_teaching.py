@@ -22,6 +22,7 @@ from branchwise_pipelines.score import job as scoring
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.plan import make_plan
 from logged import answered, decision, outcome, write_log
+from mock_teacher import answering, mock_teacher
 from toy_task import QUESTIONS, boxes, write_pile
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -119,6 +120,35 @@ def test_a_teacher_is_never_asked_twice_and_says_first_how_many_calls_it_needs(
     direct = Decider.load(trained["model"]).decide({"state": record.state, "x_ask": ["colour"]})
     assert record.questions["colour"].target == pytest.approx(
         direct["answers"]["colour"]["probabilities"], abs=1e-5
+    )
+
+
+def test_a_models_guesses_train_nothing_and_are_counted(trained, backbone, tmp_path, caplog):
+    questions = {"colour": QUESTIONS["colour"], "heavy": {"type": "noul", "instructions": "is it heavy"}}
+    source = {"files": "pile.csv", "state": "text", "questions": questions}
+    rows = [*UNLABELLED[:20], ("совсем другой текст", "")]
+    manifest, records = ingested(
+        write_pile(tmp_path, backbone, rows, teacher=trained["model"], sources=[source])
+    )
+    assert [list(record.questions) for _, record in records] == [["colour"]] * 20
+    assert (manifest.taught, manifest.total("filtered")) == ({trained["model"]: 20}, 1)
+    assert "21 to 'heavy' (script, untrained_question), 1 to 'colour' (script)" in caplog.text
+
+
+def test_a_data_set_is_reused_only_while_an_endpoint_says_the_same(backbone, tmp_path):
+    first = UNLABELLED[0][0]
+    with mock_teacher() as server:
+        path = write_pile(tmp_path, backbone, UNLABELLED[:20], teacher=server.url, tolerated_rejects=0.1)
+        server.reply = lambda body: (403, b"Blocked", {}) if body["state"] == first else answering(body)
+        place, blocked = job.ingest(load_recipe(path))
+        reject = json.loads((place / "rejects.jsonl").read_bytes())
+        assert reject["line"] == 2 and "403: 'Blocked'" in reject["reason"]
+        assert job.ingest(load_recipe(path))[0] == place
+        server.reply = lambda body: answering(body, "big/8")
+        renewed, _ = ingested(path)
+    assert (blocked.taught, renewed.taught) == (
+        {f"big/7 at {server.url}": 19},
+        {f"big/8 at {server.url}": 20},
     )
 
 
