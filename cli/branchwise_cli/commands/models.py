@@ -1,6 +1,7 @@
 """The registry's commands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from branchwise.artifacts.ref import CHAMPION, ModelName
 from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.results.comparison import Optimization
-from branchwise.lifecycle.results.versions import Exported, History, Verdict, VersionDetails, VersionList
+from branchwise.lifecycle.results.versions import Exported, History, VersionDetails, VersionList
 from branchwise_cli.commands.compare import compare
 from branchwise_cli.options import (
     a_number,
@@ -27,7 +28,22 @@ from branchwise_serve.client.http import CanaryReport, canary_report
 
 DEFAULT_SHARE = 0.05
 
-reason_option = click.option("--reason", help="Why, for the history.")
+reason_option = click.option("--reason", help="Why, for the record.")
+
+
+def gate_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
+        ),
+        click.option("--data", callback=existing_data, help="Judge on these, not the validation records."),
+        reading_options,
+        click.option("--force", is_flag=True, help="Go ahead even if rules fail. Needs --reason."),
+        reason_option,
+    ]
+    for option in reversed(options):
+        function = option(function)
+    return function
 
 
 @click.group()
@@ -93,25 +109,10 @@ def _version(result: VersionDetails) -> None:
         print_table([("question", name), *parts.items()])
 
 
-def _tell_verdict(verdict: Verdict) -> None:
-    for note in verdict.notes:
-        click.echo(note, err=True)
-    if not verdict.passed:
-        click.echo(f"{verdict.model} fails these rules:", err=True)
-    for rule in verdict.failed_rules:
-        click.echo(f"  {rule}", err=True)
-
-
 @models.command()
 @click.argument("model")
 @click.option("--alias", default="champion", show_default=True, help="The alias to move.")
-@click.option(
-    "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
-)
-@click.option("--data", callback=existing_data, help="Judge on these, not the validation records.")
-@reading_options
-@click.option("--force", is_flag=True, help="Promote it even if rules fail. Needs --reason.")
-@reason_option
+@gate_options
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
 @json_option
 def promote(
@@ -133,7 +134,8 @@ def promote(
     with predictor_for() as predictor:
         result = gate(model, rules, data=records, predictor=predictor, **options)
     show(result, as_json)
-    _tell_verdict(result)
+    if result.explanation:
+        click.echo(result.explanation, err=True)
     if not (result.passed or result.promoted):
         raise BranchwiseError(f"The gate refuses {result.model}. To overrule it, add --force --reason TEXT.")
 
@@ -290,15 +292,16 @@ def _history(result: History) -> None:
 @click.argument("model")
 @click.argument("out", metavar="DIR", callback=local_folder)
 @click.option(
-    "--no-records", is_flag=True, help="Leave out the validation records, and the report that quotes data."
+    "--records/--no-records",
+    help="Include the validation records, which the gate judges on, and the report that quotes them.",
 )
 @json_option
-def export(model: str, out: Path, no_records: bool, as_json: bool) -> None:
+def export(model: str, out: Path, records: bool, as_json: bool) -> None:
     """Write a version to a new folder, with checksums."""
     from branchwise.registry.transfer import export_version
     from branchwise.registry.versions import Registry
 
-    version = export_version(Registry(), model, out, not no_records)
+    version = export_version(Registry(), model, out, records)
     show(Exported(model=version.uri, out=str(out)), as_json)
 
 
@@ -329,16 +332,33 @@ def import_model(source: str, as_json: bool) -> None:
     callback=base_url,
     help="The endpoint to report on.",
 )
+@gate_options
 @json_option
 def canary(
-    model: str, share: float | None, shadow: bool, stop: bool, alias: str | None, url: str, as_json: bool
+    model: str,
+    share: float | None,
+    shadow: bool,
+    stop: bool,
+    alias: str | None,
+    url: str,
+    policy: Path | None,
+    data: str | None,
+    overrides: tuple[str, ...],
+    task: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Send a share of an alias's traffic to a version, given as models:/NAME/VERSION.
+    """Send a share of an alias's traffic to a version, given as models:/NAME/VERSION, if it passes the gate.
 
     With only a NAME, report its disagreement, latency and errors.
     """
     named = ModelName.parse(model)
-    if not (stop or named.has_version or named.alias or share or shadow):
+    is_report = not (stop or named.has_version or named.alias or share or shadow)
+    if (is_report or stop or shadow) and (policy or data or overrides or task):
+        raise click.UsageError(
+            "--policy and --data are for the gate, which judges only a canary that answers."
+        )
+    if is_report:
         label = f"{named.name}@{alias or CHAMPION}"
         result = canary_report(url, label)
         if result.canary or as_json:
@@ -346,13 +366,23 @@ def canary(
         else:
             click.echo(f"{url} is trying out no version beside {label}.", err=True)
         return
-    from branchwise.lifecycle import versions
-
     if stop:
-        show(versions.stop_canary(named.name, alias or named.alias or CHAMPION), as_json)
-    else:
-        share = share or (1.0 if shadow else DEFAULT_SHARE)
-        show(versions.start_canary(model, alias or CHAMPION, share, shadow), as_json)
+        from branchwise.lifecycle.versions import stop_canary
+
+        show(stop_canary(named.name, alias or named.alias or CHAMPION), as_json)
+        return
+    from branchwise.lifecycle.policy import load_policy
+
+    rules = load_policy(policy)
+    from branchwise.lifecycle.promote import start_canary
+
+    share = share or (1.0 if shadow else DEFAULT_SHARE)
+    records = labelled(model, data, overrides, task)
+    with nullcontext() if shadow else predictor_for() as predictor:
+        started = start_canary(
+            model, alias or CHAMPION, share, shadow, rules, records, predictor=predictor, **options
+        )
+    show(started, as_json)
 
 
 @print_result.register

@@ -114,7 +114,7 @@ def _judge_anchored(result: Judgement, records: SourcedRecords, policy: Policy, 
     answers = [
         prediction
         for prediction in result.predictions
-        if prediction.record.task in anchor.tasks and prediction.record.state_hash() not in seen
+        if prediction.record.task in anchor.tasks and not prediction.record.is_among(seen)
     ]
     if shared:
         result.rules += rules.anchored_rules(
@@ -153,7 +153,7 @@ def judge(
     seen = model.states_known_to_either()
     if answered is None:
         answered = predictor.predict(model, unseen(records, seen))
-    fair = [prediction for prediction in answered if prediction.record.state_hash() not in seen]
+    fair = [prediction for prediction in answered if not prediction.record.is_among(seen)]
     predictions = truth.to_judge_on(fair)
     checks = predictor.checks(model, records)
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
@@ -183,8 +183,7 @@ def judge(
         model_answers = [
             prediction
             for prediction in fair
-            if prediction.record.state_hash() not in seen
-            and bool(prediction.question.taught_by) == are_taught
+            if not prediction.record.is_among(seen) and bool(prediction.question.taught_by) == are_taught
         ]
         model_answers += predictor.predict(model, unseen(both[len(records) :], seen))
         champion_answers = predictor.predict(champion.model, shared)

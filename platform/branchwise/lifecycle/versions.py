@@ -1,4 +1,4 @@
-"""Looking at registered versions, rolling an alias back, and trying a version out as a canary."""
+"""Looking at registered versions, rolling an alias back, and ending a canary's trial."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -12,11 +12,9 @@ from branchwise.artifacts.ref import (
     parse_ref,
 )
 from branchwise.errors import InputError
-from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.resolve import fetch_model, is_published_folder
 from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.versions import (
-    CanaryStarted,
     CanaryStopped,
     History,
     Rollback,
@@ -24,7 +22,7 @@ from branchwise.lifecycle.results.versions import (
     VersionList,
     VersionSummary,
 )
-from branchwise.registry.aliases import Aliases, Canary, check_names
+from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 
@@ -89,18 +87,6 @@ def roll_back(name: str, alias: str | None, reason: str | None) -> Rollback:
         alias=str(AliasRef(model.name, alias)),
         undone=str(VersionRef(model.name, move.previous)) if move.previous else None,
     )
-
-
-def start_canary(uri: str, alias: str, share: float, is_shadow: bool) -> CanaryStarted:
-    registry = Registry()
-    version = registry.resolve(uri)
-    if registry.resolve(AliasRef(version.name, alias)).ref == version.ref:
-        raise InputError(f"{version.uri} holds the alias {alias!r} already. Try out another version.")
-    if not (Manifest.read(registry.fetch(version)).calibration or is_shadow):
-        raise InputError(f"{version.uri} is not calibrated, so it may only be a --shadow.")
-    canary = Canary(version=version.version, share=share, is_shadow=is_shadow)
-    Aliases(registry, version.name).set_canary(alias, canary)
-    return CanaryStarted(model=version.uri, share=share, is_shadow=is_shadow)
 
 
 def stop_canary(name: str, alias: str) -> CanaryStopped:

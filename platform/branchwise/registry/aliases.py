@@ -2,12 +2,14 @@
 
 MLflow keeps no history and has no transactions. So a move is first written down as pending, then the alias
 is set in one call, and then the record is confirmed. A pending move counts only if the alias shows it.
+Processes that share a home take turns, and each refuses a change that was decided on an earlier state.
 """
 
 import logging
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -18,7 +20,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.versioned import StoredFormat
 from branchwise.registry.runs import reported
 from branchwise.registry.versions import Registry
-from branchwise.storage.home import who_am_i
+from branchwise.storage.home import exclusively, home, who_am_i
 
 MOVE_FORMAT = StoredFormat("The model's history")
 CANARY_FORMAT = StoredFormat("The canary")
@@ -55,6 +57,9 @@ class Canary(BaseModel):
     version: int
     share: float = Field(gt=0, le=1)
     is_shadow: bool
+    reason: str | None = None
+    failed_rules: list[str] = []
+    """The gate's rules that it was forced past."""
     who: str = Field(default_factory=who_am_i)
     when: datetime = Field(default_factory=_now)
 
@@ -68,6 +73,11 @@ def check_names(alias: str, reason: str | None) -> None:
         raise InputError(f"A reason is at most {LONGEST_REASON:,} characters. Shorten it.")
 
 
+def abridged(failed_rules: Sequence[str]) -> list[str]:
+    """Returns as much of them as fits in a tag."""
+    return [rule[:300] for rule in failed_rules[:10]]
+
+
 class Aliases:
     """One model's aliases and their history, as they were when this was made."""
 
@@ -76,7 +86,7 @@ class Aliases:
         self._name = name
         entry = registry.model(name)
         self.holders = {alias: int(number) for alias, number in entry.aliases.items()}
-        self._tags = entry.tags
+        self._tags = dict(entry.tags)
         self._moves = {
             key: MOVE_FORMAT.loads(Move, text)
             for key, text in sorted(entry.tags.items())
@@ -103,28 +113,51 @@ class Aliases:
         canary = CANARY_FORMAT.loads(Canary, text)
         return canary if canary.version != self.holders.get(alias) else None
 
+    @contextmanager
+    def locked(self, alias: str, holder: int | None) -> Iterator["Aliases"]:
+        """Yields the aliases as they are now, which no other process of this home changes during the block.
+
+        `holder` is the version that the caller took to hold the alias. If another does, that is refused.
+        """
+        with exclusively(home() / "aliases.lock"):
+            now = Aliases(self._registry, self._name)
+            if (number := now.holders.get(alias)) != holder:
+                change = f"moved to version {number}" if number else "was removed"
+                raise BranchwiseError(
+                    f"{self._name}@{alias} {change} meanwhile, so this change is refused. See "
+                    f"`branchwise models history {self._name}`, and try again if you still want it."
+                )
+            yield now
+
     def set_canary(self, alias: str, canary: Canary | None) -> None:
+        """Starts or ends a trial, unless the alias's holder or its canary has changed since this was made."""
+        with self.locked(alias, self.holders.get(alias)) as now:
+            if now.canary(alias) != self.canary(alias):
+                raise BranchwiseError(
+                    f"The canary of {self._name}@{alias} was changed meanwhile, so this change is refused. "
+                    "Try again if you still want it."
+                )
+            now._store_canary(alias, canary)
+            self._tags = now._tags
+
+    def _store_canary(self, alias: str, canary: Canary | None) -> None:
+        key = CANARY_TAG + alias
         with reported():
             if canary:
-                self._registry.client.set_registered_model_tag(
-                    self._name, CANARY_TAG + alias, canary.model_dump_json()
-                )
-            elif CANARY_TAG + alias in self._tags:
-                self._registry.client.delete_registered_model_tag(self._name, CANARY_TAG + alias)
+                self._tags[key] = canary.model_dump_json()
+                self._registry.client.set_registered_model_tag(self._name, key, self._tags[key])
+            elif self._tags.pop(key, None):
+                self._registry.client.delete_registered_model_tag(self._name, key)
 
     def move(self, move: Move) -> None:
-        now = Aliases(self._registry, self._name)
         client = self._registry.client
         name = self._name
-        holder = now.holders.get(move.alias)
-        if holder != move.previous:
-            raise BranchwiseError(f"{name}@{move.alias} moved to version {holder} meanwhile. Try again.")
 
         def confirm(key: str, move: Move) -> None:
             confirmed = move.model_copy(update={"is_pending": False})
             client.set_registered_model_tag(name, key, confirmed.model_dump_json())
 
-        with reported():
+        with self.locked(move.alias, move.previous) as now, reported():
             for key, earlier in now._moves.items():
                 if earlier.is_pending and earlier.alias == move.alias:
                     if now._happened(earlier):
@@ -136,7 +169,7 @@ class Aliases:
             client.set_registered_model_tag(name, key, move.model_dump_json())
             client.set_registered_model_alias(name, move.alias, str(move.version))
             confirm(key, move)
-        now.set_canary(move.alias, None)
+            now._store_canary(move.alias, None)
 
     def promote(
         self, alias: str, version: int, previous: int | None, reason: str | None, failed: Sequence[str] = ()
@@ -149,7 +182,7 @@ class Aliases:
                 version=version,
                 previous=previous,
                 reason=reason,
-                failed_rules=[rule[:300] for rule in failed[:10]],
+                failed_rules=abridged(failed),
             )
         )
 

@@ -16,6 +16,10 @@ from branchwise.storage.scratch import staged
 
 EXPORT_FORMAT = StoredFormat("the export")
 EXPORT = "export.json"
+NO_RECORDS = (
+    "To put it through the gate, give --data, or export it with `branchwise models export --records` and "
+    "import that."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +86,8 @@ def import_version(registry: Registry, folder: Path, origin: str | None = None) 
         checkpoint = folder / "checkpoint"
         paths = (folder / VALIDATION, folder / REPORT)
         evidence = {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
+        if VALIDATION not in evidence:
+            logger.info("The export has no validation records. %s", NO_RECORDS)
     else:
         raise InputError(f"{folder} is neither an export nor a checkpoint: it has no {EXPORT} or {MANIFEST}.")
 

@@ -150,6 +150,7 @@ def test_a_damaged_version_is_neither_forced_nor_rolled_back_to(shelf, mlflow):
     mlflow.delete_model_version(shelf.name, "3")
     shelf.registry.fetch(version := shelf.registry.resolve(uris[1]))
     head = Path(version.source.removeprefix("file://")) / "head.safetensors"
+    head.chmod(0o644)
     head.write_bytes(head.read_bytes()[:-4] + b"\0\0\0\0")
     with pytest.raises(InputError, match=r"head\.safetensors has changed"):
         promote(version.uri, force=True, reason="a drill")
@@ -229,11 +230,35 @@ def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
     assert shelf.champion() == first
 
 
+def test_a_canary_that_answers_passes_the_gate_first(shelf, capsys, tmp_path):
+    records = shelf.labelled_by(0, 40)
+    point(holder := shelf.add(records))
+    worse, equal = shelf.add(records, seed=1), shelf.add()
+
+    def start(*arguments):
+        command(capsys, "models", "canary", *arguments)
+        return Aliases(shelf.registry, shelf.name).canary("champion")
+
+    (policy := tmp_path / "policy.yaml").write_text("at_least: {questions: 41}")
+    with pytest.raises(BranchwiseError, match=r"(?s)at_least\.questions.*overall\.accuracy.*as a canary"):
+        start(worse, "--policy", policy)
+    with pytest.raises(InputError, match="needs a --reason"):
+        start(worse, "--force")
+    assert Aliases(shelf.registry, shelf.name).canary("champion") is None
+    assert start(worse, "--shadow").is_shadow
+    forced = start(worse, "--force", "--reason", "a drill")
+    assert (forced.version, forced.is_shadow, forced.reason) == (2, False, "a drill")
+    assert any(rule.startswith("overall.accuracy") for rule in forced.failed_rules)
+
+    passed = start(equal, "--data", write_records(tmp_path / "data.jsonl", records))
+    assert (passed.version, passed.failed_rules, shelf.champion()) == (3, [], holder)
+
+
 def test_stopping_a_canary_by_its_alias_leaves_the_champions_alone(shelf, capsys):
     holder, tried = shelf.add(), shelf.add()
     for alias in ("champion", "staging"):
         point(holder, alias)
-        command(capsys, "models", "canary", tried, "--alias", alias)
+        command(capsys, "models", "canary", tried, "--alias", alias, "--shadow")
     assert command(capsys, "models", "canary", f"models:/{shelf.name}@staging", "--stop") == {
         "stopped": tried
     }

@@ -7,21 +7,20 @@ import pytest
 from branchwise import Decider, InputError
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
-from branchwise.registry.transfer import export_version, import_version
+from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
+from calling import command
 
 
-def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch):
+def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch, capsys):
     records = shelf.labelled_by(0, 40)
     uri, out = shelf.add(records), tmp_path / "export"
     expected = Decider.load(uri).decide_many(records)
-    export_version(shelf.registry, uri, out, with_records=True)
-    export_version(shelf.registry, uri, tmp_path / "bare", with_records=False)
-    assert {path.name for path in (tmp_path / "bare").iterdir()} == {
-        "checkpoint",
-        "checksums.json",
-        "export.json",
-    }
+    command(capsys, "models", "export", uri, out, "--records")
+    for name, flags in {"bare": [], "told": ["--no-records"]}.items():
+        command(capsys, "models", "export", uri, tmp_path / name, *flags)
+        names = {path.name for path in (tmp_path / name).iterdir()}
+        assert names == {"checkpoint", "checksums.json", "export.json"}
 
     monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "elsewhere"))
     registry = Registry()
@@ -37,6 +36,9 @@ def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch)
     with pytest.raises(InputError, match="has changed"):
         import_version(registry, tmp_path / "has changed" / "checkpoint")
     version = import_version(registry, tmp_path / "bare")
+    refusal = gate(version.uri, load_policy())
+    assert not refusal.promoted and "models export --records" in refusal.explanation
+    version = registry.resolve(version.uri)
     assert [import_version(registry, out)] == registry.versions() == [version]
     assert version.metrics == {"test.accuracy": 0.5}
     assert Decider.load(version.uri).decide_many(records) == expected

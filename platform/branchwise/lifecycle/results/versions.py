@@ -34,6 +34,12 @@ class Verdict(Measured):
     def failed_rules(self) -> list[str]:
         return [f"{rule.name}: {rule.detail}" for rule in self.rules if not rule.passed]
 
+    @property
+    def explanation(self) -> str:
+        """The notes and the failed rules, one on each line."""
+        heading = [] if self.passed else [f"{self.model} fails these rules:"]
+        return "\n".join([*self.notes, *heading, *(f"  {rule}" for rule in self.failed_rules)])
+
 
 class Promotion(Verdict):
     """The gate's verdict, and whether the alias moved."""
@@ -131,6 +137,10 @@ class CanaryStarted(ModelResult):
     """The share of the alias's requests that it gets."""
     is_shadow: bool
     """Whether it only sees those requests, and callers never get its answers."""
+    report: str | None = None
+    """Where the gate's HTML report is. A shadow is not judged."""
+    failed_rules: list[str] = []
+    """The gate's rules that it was forced past."""
 
 
 class CanaryStopped(Result):
