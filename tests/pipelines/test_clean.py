@@ -13,7 +13,7 @@ from branchwise import Decider, InputError
 from branchwise.formats.manifest import Escalation, Manifest
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.versions import Registry
-from branchwise.storage import checksums
+from branchwise.storage import checksums, marks
 from branchwise.storage.location import storage
 from branchwise_pipelines.clean.job import clean
 from branchwise_pipelines.train.run_folder import RunFolder
@@ -126,21 +126,11 @@ def test_it_frees_an_object_store(old, bucket, capsys, monkeypatch):
     for folder in (*old.glob("home/datasets/*"), *old.glob("home/checkpoints/*"), *old.glob("home/runs/*")):
         with (bucket / folder.parent.name / folder.name).written() as scratch:
             shutil.copytree(folder, scratch, dirs_exist_ok=True)
-    before = bucket.size()
+    for name in (bucket / "datasets").names():
+        marks.add(name, marks.registry_mark(), marks.INGESTED)
+    before = bucket.size() - (bucket / "marks").size()
     result = command(capsys, "clean", "--yes")
-    assert len(result["unneeded"]) == 3 and before - bucket.size() == result["bytes"]
+    assert (
+        len(result["unneeded"]) == 3 and before - bucket.size() + (bucket / "marks").size() == result["bytes"]
+    )
     assert len((bucket / "datasets").names()) == 1
-
-
-def test_a_version_its_download_and_its_successor_share_their_files(old, capsys):
-    successor = command(capsys, "thresholds", "models:/boxes/1", "costs.yaml")["model"]
-    folders = [fetch_model(uri).checkpoint.folder for uri in ("models:/boxes/1", successor)]
-    folders += [
-        Path(Registry().resolve(uri).source.removeprefix("file://")) for uri in ("models:/boxes/1", successor)
-    ]
-    assert len({(folder / "head.safetensors").stat().st_ino for folder in folders}) == 1
-    for version in Registry().versions():
-        Registry().verify(version)
-    assert len({(folder / "MLmodel").read_text() for folder in folders}) == 2
-    run = Registry().client.get_run(Registry().resolve(successor).run_id)
-    assert run.info.run_name == "boxes/3: boxes/1, with costs"

@@ -13,6 +13,7 @@ from branchwise.lifecycle import calibrate, predictor
 from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.registry.versions import Registry
+from branchwise.storage import checksums
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe
 from branchwise_pipelines.score.predictor import RECORDS_A_BLOCK, RayPredictor
@@ -71,7 +72,9 @@ def test_the_version_comes_with_its_report_its_costs_and_its_guard(trained, mlfl
         r"boxes/1: trained from \S+, lora at lr 0.01, .*", mlflow.get_run(trained["run_id"]).info.run_name
     )
     copies = Path(trained["checkpoint"]), fetch_model(trained["model"]).checkpoint.folder
-    assert Path.samefile(*(folder / "head.safetensors" for folder in copies))
+    for folder in copies:
+        checksums.verify(folder, "a copy", Registry().resolve(trained["model"]).digest)
+        assert {file.stat().st_nlink for file in folder.rglob("*.safetensors")} == {1}
     assert (trained["failed_rules"], trained["flagged"], trained["costs"][0]["threshold"]) == ([], 0, 0.1)
     assert trained["accuracy"] > trained["letter_logits"] + 0.3
 

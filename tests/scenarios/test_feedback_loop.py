@@ -15,10 +15,11 @@ from branchwise.contract.requests import Request
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.revisions import write_revision
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise.storage.home import link_tree
+from branchwise.storage.copies import copy_tree
 from branchwise_pipelines.feedback.outcome_files import read_outcomes
 from branchwise_pipelines.ingest.questions import choose_questions
 from branchwise_pipelines.recipe.load import load_recipe
@@ -34,8 +35,8 @@ STEADY, SHIFTED = 200, 400
 @pytest.fixture(scope="module")
 def champion(trained, tmp_path_factory):
     """A copy under another name, so that its successor disturbs no other test."""
-    link_tree(Path(trained["checkpoint"]), folder := tmp_path_factory.mktemp("looped"))
-    fetch_model(folder).manifest.model_copy(update={"name": "looped"}).write(folder)
+    copy_tree(Path(trained["checkpoint"]), folder := tmp_path_factory.mktemp("looped"))
+    write_revision(folder, fetch_model(folder).manifest.model_copy(update={"name": "looped"}))
     point(uri := import_version(Registry(), folder).uri)
     return uri
 

@@ -1,23 +1,27 @@
 """Showing what can go, with the room that it takes, and then removing it."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from branchwise.errors import BranchwiseError
-from branchwise.registry.runs import Run, reported
+from branchwise.registry.runs import Run
 from branchwise.registry.versions import Registry
+from branchwise.storage import in_use, marks
 from branchwise.storage.home import exclusively, home
 from branchwise.storage.location import Location, storage
+from branchwise.storage.lock import hold_in_turn
 from branchwise.storage.scratch import scratch_folder
 from branchwise_pipelines.clean import Cleaning, StoredItem
 from branchwise_pipelines.clean.survey import Survey, Unneeded
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, metrics_file
 from branchwise_pipelines.train.run_folder import RunFolder
 
+_BUSY = "Another `branchwise clean` is going. Try again when it has ended."
 _FATES = {
     "RUNNING": "it is still going, or was killed",
     "FINISHED": "it finished, and its checkpoint may be the only copy of that model",
@@ -30,8 +34,9 @@ def _sizes(folders: Sequence[Location]) -> list[int]:
     sizes = []
     for folder in folders:
         size = 0 if folder.is_path else folder.size()
-        for file in Path(folder.location).rglob("*") if folder.is_path else ():
-            if file.is_file():
+        walk = os.walk(folder.location) if folder.is_path else ()
+        for file in (Path(parent, name) for parent, _, names in walk for name in names):
+            with suppress(FileNotFoundError):  # a run that is going removes its earlier states
                 status = file.lstat()
                 links[status.st_dev, status.st_ino] += 1
                 size += status.st_size if links[status.st_dev, status.st_ino] == status.st_nlink else 0
@@ -39,44 +44,48 @@ def _sizes(folders: Sequence[Location]) -> list[int]:
     return sizes
 
 
-def _about_run(registry: Registry, run_id: str) -> str:
-    try:
-        with reported():
-            info = registry.client.get_run(run_id).info
-    except BranchwiseError:
+def _about_run(info: Any) -> str:
+    if not info:
         return "this registry does not know it, so another may have its version"
     began = datetime.fromtimestamp(info.start_time / 1000, UTC)
     fate = _FATES.get(info.status, "it stopped, and --resume can go on with it")
     return f"{info.run_name}; began {began:%Y-%m-%d %H:%M} UTC; {fate}"
 
 
-def _result(registry: Registry, unneeded: Sequence[Unneeded], unfinished: Sequence[Location]) -> Cleaning:
+def _result(survey: Survey, unneeded: Sequence[Unneeded]) -> Cleaning:
     sizes = _sizes([item.location for item in unneeded])
     items = [
         StoredItem(location=str(item.location), bytes=size, reason=item.reason)
         for item, size in zip(unneeded, sizes, strict=True)
     ]
     kept = [
-        StoredItem(location=str(folder), bytes=size, reason=_about_run(registry, folder.name))
-        for folder, size in zip(unfinished, _sizes(unfinished), strict=True)
+        StoredItem(
+            location=str(folder), bytes=size, reason=_about_run(survey.ownership.run_info(folder.name))
+        )
+        for folder, size in zip(survey.unfinished, _sizes(survey.unfinished), strict=True)
     ]
     return Cleaning(unneeded=items, unfinished=kept, bytes=sum(sizes), freed=False)
 
 
-def _remove(folder: Location) -> None:
-    """Takes a local folder away in one step, so that nothing finds half of one and uses it."""
+def _remove(folder: Location) -> bool:
+    """Returns False if a process has begun to use it. A local one goes in one step, so none finds half."""
     if not folder.is_path:
         folder.remove()
-        return
+        return True
     path = Path(folder.location)
+    is_download = path.parent == home() / "downloads"
     with ExitStack() as stack:
-        if path.parent == home() / "downloads":
+        if is_download:
             stack.enter_context(exclusively(path.with_suffix(".lock")))
-            path.with_suffix(".files").unlink(missing_ok=True)
+        if not stack.enter_context(in_use.claimed(path)):
+            return False
         path.rename(stack.enter_context(scratch_folder(path.parent)) / path.name)
+        if is_download:
+            path.with_suffix(".files").unlink(missing_ok=True)
+    return True
 
 
-def _remove_run(registry: Registry, run_id: str, is_abandoned: bool) -> None:
+def _remove_run(registry: Registry, run_id: str, is_abandoned: bool) -> bool:
     metrics = metrics_file(run_id)
     if metrics.exists() and not is_abandoned:
         with MetricsLogger(Run(registry.client, run_id), metrics):  # it sends any that MLflow lacks
@@ -85,34 +94,38 @@ def _remove_run(registry: Registry, run_id: str, is_abandoned: bool) -> None:
     for name in names.names():
         if RunFolder.id_of(name) == run_id:
             (names / name).remove()
-    _remove(storage() / "runs" / run_id)
+    if not _remove(storage() / "runs" / run_id):
+        return False
     shutil.rmtree(metrics.parent, ignore_errors=True)
+    return True
 
 
 def clean(abandoned: Collection[str], is_confirmed: Callable[[Cleaning], bool]) -> Cleaning:
     """Finds what can go, and removes it if `is_confirmed` says so."""
     registry = Registry()
-    survey = Survey(registry, abandoned)
-    for run_id in abandoned:  # one that is going is refused before anything is offered
-        with RunFolder(storage() / "runs" / run_id).locked():
-            pass
-    shown = survey.unneeded()
-    result = _result(registry, shown, survey.unfinished)
+    in_use.release_all()
+    with hold_in_turn(marks.cleaning_lock(), _BUSY):
+        survey = Survey(registry, abandoned)
+        shown = survey.unneeded()
+        result = _result(survey, shown)
     if not is_confirmed(result):
         return result
-    # A run may have begun while the question waited.
-    survey = Survey(registry, abandoned)
-    unneeded = [item for item in survey.unneeded() if item in shown]
-    result = _result(registry, unneeded, survey.unfinished)
-    with ExitStack() as stack:
-        for item in unneeded:
-            if item.run_id:
-                stack.enter_context(RunFolder(item.location).locked())
+    # A run may have begun while the question waited. One that begins from here on waits for the lock.
+    with hold_in_turn(marks.cleaning_lock(), _BUSY) as check_lock:
+        survey = Survey(registry, abandoned)
+        unneeded = [item for item in survey.unneeded() if item in shown]
+        result = _result(survey, unneeded)
+        freed = []
         # Runs go last, so that an interrupted `--abandon` can be repeated.
         for item in sorted(unneeded, key=lambda item: bool(item.run_id)):
-            if item.run_id:
-                _remove_run(registry, item.run_id, item.run_id in abandoned)
-            else:
-                _remove(item.location)
+            check_lock()
+            run_id = item.run_id
+            if _remove_run(registry, run_id, run_id in abandoned) if run_id else _remove(item.location):
+                freed.append(item)
+        survey.update_marks(freed)
+    for version in registry.versions():
+        registry.unshare(version)
+    result.unneeded = [entry for entry, item in zip(result.unneeded, unneeded, strict=True) if item in freed]
+    result.bytes = sum(item.bytes for item in result.unneeded)
     result.freed = True
     return result

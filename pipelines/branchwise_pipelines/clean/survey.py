@@ -2,25 +2,26 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from branchwise.artifacts.ref import VersionRef
 from branchwise.errors import BranchwiseError, InputError, suggest
-from branchwise.formats.manifest import MANIFEST
+from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.registry import embedded
 from branchwise.registry.aliases import Aliases
-from branchwise.registry.runs import reported
 from branchwise.registry.versions import FORMAT_TAG, Registry, download_key
-from branchwise.storage import checksums
+from branchwise.storage import checksums, in_use, marks
 from branchwise.storage.home import home
 from branchwise.storage.location import Location, storage
+from branchwise_pipelines.clean.ownership import RUN_ID, Ownership
+from branchwise_pipelines.train.run_folder import RunFolder
 
-_DATASET = re.compile(r"(?P<model>.+)-(?P<fingerprint>[0-9a-f]{16})")
-_RUN_ID = re.compile(r"[0-9a-f]{32}")
 _VERSIONS_COPY = re.compile(r"[0-9a-f]{16}")
 _STORES_COPY = re.compile(r"[0-9a-f]{24}")
+_FOREIGN_MODEL = re.compile(r'"(?:chat|hub):([^"]+)"')
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Unneeded:
     location: Location
     reason: str
     run_id: str | None = None
-    """If it is a run's own folder, that run, which must not be going."""
+    """If it is a run's own folder, that run."""
 
 
 def _folders(parent: Location) -> list[Location]:
@@ -41,43 +42,80 @@ def _text_of(file: Location) -> str:
     return file.read_bytes().decode(errors="replace") if file.is_file() else ""
 
 
-def _shares_its_files(folder: Location) -> bool:
-    files = Path(folder.location).rglob("*") if folder.is_path else ()
-    return any(file.is_file() and file.stat().st_nlink > 1 for file in files)
+def _is_free(folder: Location) -> bool:
+    if not folder.is_path:
+        return True
+    with in_use.claimed(Path(folder.location)) as is_free:
+        return is_free
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "", name)
 
 
 class Survey:
     """The registry and the storage at one moment.
 
-    A folder is needed if a version, a run that stays or a checkpoint that stays names it. Their files are
-    searched as text, so that a key of a later release keeps its folder too.
+    A folder is needed if a version, a lease, a run that stays or a checkpoint that stays names it. Their
+    files are searched as text, so that a key of a later release keeps its folder too.
     """
 
     def __init__(self, registry: Registry, abandoned: Collection[str]) -> None:
+        # First, since a lease ends only once a run's folder and its marks have taken over.
+        leases = marks.read_leases()
+        self._ingesting = {model for model, _ in leases}
+        self._leased = "\n".join(text for _, text in leases)
         self._registry = registry
         self._entries = registry.entries()
         self._versions = {version.run_id: version for version in registry.versions()}
         self._runs = {folder.name: folder for folder in _folders(storage() / "runs")}
+        self.ownership = Ownership(registry, self._entries)
         registered = {entry.run_id for entry in self._entries}
         without_version = [run_id for run_id in self._runs if run_id not in registered]
-        for run_id in set(abandoned) - set(without_version):
-            mend = suggest(run_id, without_version, 5) if without_version else "There are none."
-            raise InputError(f"{run_id!r} is not a run without a version. {mend}")
+        for run_id in abandoned:
+            self._check_may_abandon(run_id, without_version)
         self._abandoned = set(abandoned)
         self.unfinished = [self._runs[run_id] for run_id in without_version if run_id not in abandoned]
         # Starting a named run again must find it finished, and not train anew.
         named = {_text_of(file) for file in _folders(storage() / "names")}
-        self._finished = self._runs.keys() & self._versions.keys() - named
+        self._finished = {
+            run_id
+            for run_id in self._runs.keys() & self._versions.keys() - named
+            if not (self.ownership.is_anothers(run_id) or self._is_going(run_id))
+        }
         self._staying = self._runs.keys() - self._finished - self._abandoned
 
         texts = [self._manifest_of(entry) for entry in self._entries if FORMAT_TAG in entry.tags]
-        texts += [str(entry.source) for entry in self._entries]
-        texts += [_text_of(self._runs[run_id] / "setup.json") for run_id in self._staying]
+        self._in_versions = "\n".join([*texts, *(str(entry.source) for entry in self._entries)])
+        texts = [_text_of(self._runs[run_id] / "setup.json") for run_id in self._staying]
         self._checkpoints = _folders(storage() / "checkpoints")
         texts += [
             _text_of(folder / MANIFEST) for folder in self._checkpoints if not self._is_abandoned(folder)
         ]
-        self._named = "\n".join(texts)
+        self._named = "\n".join([self._in_versions, self._leased, *texts])
+
+    def _check_may_abandon(self, run_id: str, without_version: list[str]) -> None:
+        if run_id not in without_version:
+            mend = suggest(run_id, without_version, 5) if without_version else "There are none."
+            raise InputError(f"{run_id!r} is not a run without a version. {mend}")
+        if not self.ownership.run_info(run_id):
+            raise InputError(
+                f"The run {run_id} is another registry's, which may have its version. Abandon it with the "
+                "BRANCHWISE_HOME and MLFLOW_TRACKING_URI that it ran with."
+            )
+        if self._is_going(run_id):
+            raise InputError(f"The run {run_id} is still going in another process.")
+
+    def _is_going(self, run_id: str) -> bool:
+        return run_id in self._leased or RunFolder(self._runs[run_id]).is_locked()
+
+    def update_marks(self, freed: Collection[Unneeded]) -> None:
+        """Also marks what the versions need, which a copied home or one from before the marks has not."""
+        for item in freed:
+            self.ownership.forget(item.location.name)
+        if not self._ingesting:  # or a run may have marked what nothing names yet
+            self.ownership.withdraw("\n".join([self._named, *self._runs]))
+        marks.add_to_named(self._in_versions)
 
     def _manifest_of(self, entry: Any) -> str:
         try:
@@ -93,7 +131,8 @@ class Survey:
 
     def unneeded(self) -> list[Unneeded]:
         found = [*self._old_runs(), *self._spare_checkpoints(), *self._datasets(), *self._deleted_versions()]
-        return [*found, *self._downloads()]
+        found += [*self._downloads(), *self._conversions()]
+        return [item for item in found if _is_free(item.location)]
 
     def _old_runs(self) -> Iterator[Unneeded]:
         for run_id in sorted(self._finished | self._abandoned):
@@ -104,8 +143,10 @@ class Survey:
     def _spare_checkpoints(self) -> Iterator[Unneeded]:
         """Any other checkpoint may be the only copy of a model."""
         for folder in self._checkpoints:
-            run_id = next(iter(_RUN_ID.findall(folder.name)[-1:]), "")
+            run_id = next(iter(RUN_ID.findall(folder.name)[-1:]), "")
             if folder.name in self._named or run_id in self._staying:
+                continue
+            if self.ownership.is_anothers(folder.name) or not _is_free(folder):
                 continue
             if run_id in self._abandoned:
                 yield Unneeded(folder, "the checkpoint of an abandoned run, which no version holds")
@@ -114,7 +155,7 @@ class Survey:
 
     def _is_a_second_copy(self, folder: Location, run_id: str) -> bool:
         version = self._versions[run_id]
-        if _shares_its_files(folder) or checksums.digest(folder.file_sums()) != version.digest:
+        if checksums.digest(folder.file_sums()) != version.digest:
             return False
         try:
             self._registry.verify(version)
@@ -123,12 +164,11 @@ class Survey:
         return True
 
     def _datasets(self) -> Iterator[Unneeded]:
-        known = {entry.name for entry in self._entries}
-        reported_on = {re.sub(r"-\d+\.html", "", name) for name in (storage() / "reports").names()}
         for folder in _folders(storage() / "datasets"):
-            name = _DATASET.fullmatch(folder.name)
-            # A model with a report and no version here is in another registry, whose needs are unknown.
-            if name and name["fingerprint"] not in self._named and name["model"] not in reported_on - known:
+            name = marks.DATASET.fullmatch(folder.name)
+            if not name or marks.is_named(folder.name, self._named) or name["model"] in self._ingesting:
+                continue
+            if self.ownership.may_free_dataset(folder.name, name["model"]):
                 yield Unneeded(folder, "a data set that no version or run has trained on")
 
     def _deleted_versions(self) -> Iterator[Unneeded]:
@@ -140,11 +180,8 @@ class Survey:
 
     def _has_ended(self, run_id: str) -> bool:
         """False too for another registry's run."""
-        try:
-            with reported():
-                return bool(self._registry.client.get_run(run_id).info.status != "RUNNING")
-        except BranchwiseError:
-            return False
+        info = self.ownership.run_info(run_id)
+        return bool(info) and info.status != "RUNNING"
 
     def _may_be_served(self) -> set[str]:
         """Returns the versions that an alias, a rollback or a canary would load."""
@@ -168,10 +205,24 @@ class Survey:
             if folder.name in self._named or folder.name in lasting:
                 continue
             if version:
-                is_wanted = version.uri in served or f'"{version.uri}"' in self._named
-                if not (is_wanted or _shares_its_files(folder)):
+                if not (version.uri in served or f'"{version.uri}"' in self._named):
                     yield Unneeded(folder, f"a download of {version.uri}, which has no alias")
             elif _VERSIONS_COPY.fullmatch(folder.name):
                 yield Unneeded(folder, "a download of a version that this registry does not have")
             elif _STORES_COPY.fullmatch(folder.name) and not self.unfinished:
                 yield Unneeded(folder, "a download from a store")
+
+    def _conversions(self) -> Iterator[Unneeded]:
+        """Of a model that something names, the latest conversion stays. Any other is made again if needed."""
+        sources = list(map(_letters, _FOREIGN_MODEL.findall(self._named)))
+        folders = [path for path in (home() / "downloads").glob("converted-*") if path.is_dir()]
+        kept = set()
+        for folder in sorted(folders, key=lambda path: -path.stat().st_mtime_ns):
+            with suppress(InputError):  # a damaged one goes
+                manifest = Manifest.read(folder)
+                model = (manifest.name, manifest.spec.backbone.name)
+                if model not in kept and any(_letters(manifest.name) in source for source in sources):
+                    kept.add(model)
+                    continue
+            if folder.name not in self._named:
+                yield Unneeded(Location(str(folder)), "a conversion of a chat model or a published one")

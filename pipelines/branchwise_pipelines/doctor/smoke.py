@@ -21,6 +21,7 @@ from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise.registry.runs import reported
 from branchwise.registry.versions import Registry
+from branchwise.storage import marks
 from branchwise.storage.location import storage
 from branchwise_pipelines.doctor import Finding
 from branchwise_pipelines.doctor.checks import checked
@@ -98,12 +99,13 @@ def registered() -> Iterator[str]:
     finally:
         with suppress(BranchwiseError), reported():
             uploads.remove()
-            for folder_name in ("datasets", "checkpoints", "reports"):
+            for folder_name in ("datasets", "checkpoints", "reports", "marks"):
                 for entry in (storage() / folder_name).names():
                     if entry.startswith(name):
                         (storage() / folder_name / entry).remove()
             if result:
                 (storage() / "runs" / result.run_id).remove()
+                marks.remove(result.run_id, marks.registry_mark())
                 registry.client.delete_registered_model(name)
             if experiment := registry.client.get_experiment_by_name(name):
                 registry.client.delete_experiment(experiment.experiment_id)

@@ -160,6 +160,15 @@ class RunFolder:
     def locked(self) -> AbstractContextManager[LockCheck]:
         return hold_lock(self.root / "lock", f"The run {self.run_id} is still going in another process.")
 
+    def is_locked(self) -> bool:
+        if not (self.root / "lock").is_file():
+            return False
+        try:
+            with self.locked():
+                return False
+        except InputError:
+            return True
+
     def _write(self, name: str, document: BaseModel) -> None:
         (self.root / name).write_bytes(f"{document.model_dump_json(indent=2)}\n".encode())
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,8 +24,7 @@ from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
-from branchwise.storage import checksums, marks
-from branchwise.storage.copies import copy_tree, linked_files, make_read_only, unshare
+from branchwise.storage import checksums, copies, marks
 from branchwise.storage.home import MAKE_ROOM, downloaded, home
 from branchwise.storage.location import refuse_secret
 from branchwise.storage.scratch import scratch_folder, staged
@@ -124,8 +123,8 @@ class Registry:
                 stored = _in_the_home(f"{self.client.get_run(run.id).info.artifact_uri}/checkpoint")
                 if stored:
                     with staged(stored, replace=True) as scratch:
-                        copy_tree(checkpoint, scratch)
-                        make_read_only(scratch)
+                        copies.copy_tree(checkpoint, scratch)
+                        copies.make_read_only(scratch)
                 else:
                     self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
         except OSError as error:
@@ -240,12 +239,24 @@ class Registry:
         def is_whole(folder: Path) -> bool:
             return version.digest in (None, checksums.digest(checksums.of(_checkpoint_in(folder))))
 
+        self.unshare(version)
         key = download_key(version.source)
-        if (stored := _in_the_home(version.source)) and linked_files(stored):
-            # The model's other versions are likely to be links to the same files.
-            give_own_files(stored.parents[2].glob("*/artifacts/checkpoint"))
-        give_own_files([home() / "downloads" / key])
         return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder), is_whole))
+
+    def unshare(self, version: Version) -> None:
+        """Parts its files from any hard links, through which one write would damage several versions."""
+        folders = [home() / "downloads" / download_key(version.source)]
+        stored = _in_the_home(version.source)
+        try:
+            if stored and copies.has_links(stored):  # then so have the model's other versions
+                folders += stored.parents[2].glob("*/artifacts/checkpoint")
+            for folder in folders:
+                with suppress(FileNotFoundError):  # another process has replaced or freed it
+                    copies.unshare(folder)
+        except OSError as error:
+            logger.warning(
+                "Warning: %s shares its files by hard links: %s. %s", version.uri, error, MAKE_ROOM
+            )
 
     def verify(self, version: Version) -> None:
         """Checks the files in the store, which other machines will fetch, whatever copy this one has."""
@@ -265,9 +276,9 @@ class Registry:
         if not stored:
             self._download_with_mlflow(version, folder)
         elif stored.is_dir():
-            copy_tree(stored, folder)
+            copies.copy_tree(stored, folder)
         _verify(version, _checkpoint_in(folder))
-        make_read_only(_checkpoint_in(folder))
+        copies.make_read_only(_checkpoint_in(folder))
 
     def stored_sums(self, version: Version) -> dict[str, str]:
         """Returns the checksums with which the version was registered, or none if they are lost."""
@@ -341,20 +352,6 @@ def _configured_uri() -> str:
             "Unset it, or set MLFLOW_TRACKING_URI to the same server, which cannot be Databricks."
         )
     return uri
-
-
-def give_own_files(folders: Iterable[Path]) -> None:
-    """Parts versions' files from their hard links, through which one write would damage them all."""
-    for folder in folders:
-        try:
-            unshare(folder)
-        except FileNotFoundError:  # another process has replaced or freed it
-            continue
-        except OSError as error:
-            logger.warning(
-                "Warning: %s shares its files with other folders: %s. %s", folder, error, MAKE_ROOM
-            )
-            return
 
 
 def _verify(version: Version, checkpoint: Path) -> None:

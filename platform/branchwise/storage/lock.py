@@ -31,6 +31,7 @@ def hold_lock(lock: Location, refusal: str) -> AbstractContextManager[LockCheck]
 def hold_in_turn(lock: Location, refusal: str) -> Iterator[LockCheck]:
     """Waits for the lock. Only in a store can another take it first, which raises the refusal."""
     if lock.is_path:
+        Path(lock.location).parent.mkdir(parents=True, exist_ok=True)
         with exclusively(Path(lock.location)):
             yield lambda: None
     else:

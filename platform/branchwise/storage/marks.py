@@ -21,6 +21,8 @@ from branchwise.storage.scratch import is_abandoned, scratch_name
 
 INGESTED = "ingested"
 """The mark of a data set that has had marks from its start. Any registry may need one without it."""
+OWN_HOME = "home"
+"""The mark of the built-in registry whose home is the storage, so that the two move together."""
 DATASET = re.compile(r"(?P<model>.+)-(?P<fingerprint>[0-9a-f]{16})")
 _FORMAT = {"format_version": 1}
 
@@ -34,7 +36,7 @@ def registry_mark() -> str:
     if server := os.environ.get("MLFLOW_TRACKING_URI"):
         return f"server-{checksums.digest({server.rstrip('/'): ''})[:16]}"
     if storage() == Location.at(home()):
-        return "home"  # the storage goes wherever the home does
+        return OWN_HOME
     file = home() / "id"
     with exclusively(file.with_suffix(".lock")):
         if not file.exists():

@@ -1,5 +1,6 @@
 """A home survives interruption, a race, a move and a copy, and names what is damaged in it."""
 
+import json
 import os
 import shutil
 import stat
@@ -83,13 +84,16 @@ def test_a_registry_that_cannot_be_written_is_named_with_its_mend(copy, checkpoi
         import_version(registry, checkpoints[1])
 
 
-@pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
-def test_a_damaged_download_is_fetched_again(copy, is_from_an_earlier_release):
+@pytest.mark.parametrize("note", ["as written", "none", "of sizes and times"])
+def test_a_damaged_download_is_fetched_again(copy, note):
     whole = of(folder := fetch_model("models:/tiny/1").checkpoint.folder)
-    (folder / "head.safetensors").unlink()  # to write into it would damage the registry's own, which it is
+    (folder / "head.safetensors").unlink()
     (folder / "head.safetensors").write_bytes(b"cut")
-    if is_from_an_earlier_release:
+    if note == "none":
         next(copy.glob("downloads/*.files")).unlink()
+    elif note == "of sizes and times":
+        stamps = {"head.safetensors": [3, int((folder / "head.safetensors").stat().st_mtime)]}
+        next(copy.glob("downloads/*.files")).write_text(json.dumps(stamps))
     assert of(fetch_model("models:/tiny/1").checkpoint.folder) == whole
 
 
@@ -100,7 +104,8 @@ def test_a_folder_that_was_imported_may_be_changed(copy, checkpoints, tmp_path):
 
 
 def test_importing_a_version_again_mends_it(copy, checkpoints):
-    os.truncate(next(copy.glob("artifacts/**/head.safetensors")), 100)
+    (head := next(copy.glob("artifacts/**/head.safetensors"))).chmod(0o644)
+    os.truncate(head, 100)
     with pytest.raises(InputError, match=r"head\.safetensors has changed.*models import"):
         fetch_model("models:/tiny/1")
     assert fetch_model(import_version(Registry(), checkpoints[0]).uri).name == "tiny/1"
@@ -111,6 +116,30 @@ def test_a_cut_checkpoint_is_not_registered(copy, checkpoints, tmp_path, name):
     os.truncate(shutil.copytree(checkpoints[1], tmp_path / "cut") / name, 100)
     with pytest.raises(InputError, match=f"damaged .{name}"):
         import_version(Registry(), tmp_path / "cut")
+
+
+@pytest.mark.parametrize(
+    ("variable", "uri", "message"),
+    [
+        *(
+            ("MLFLOW_TRACKING_URI", uri, "Databricks and Unity Catalog are not supported")
+            for uri in ("databricks", "databricks://profile", "databricks-uc", "databricks-uc://profile")
+        ),
+        ("MLFLOW_REGISTRY_URI", "databricks-uc", "MLFLOW_REGISTRY_URI names a separate registry"),
+        ("MLFLOW_REGISTRY_URI", "sqlite:///another.db", "MLFLOW_REGISTRY_URI names a separate registry"),
+    ],
+)
+def test_a_registry_that_would_not_be_used_as_asked_is_refused(monkeypatch, variable, uri, message):
+    monkeypatch.setattr("branchwise.registry.versions.MlflowClient", None)  # before any client is made
+    monkeypatch.setenv(variable, uri)
+    with pytest.raises(InputError, match=message):
+        Registry()
+
+
+def test_a_registry_uri_may_repeat_the_tracking_uri(copy, monkeypatch):
+    for variable in ("MLFLOW_REGISTRY_URI", "MLFLOW_TRACKING_URI"):
+        monkeypatch.setenv(variable, f"sqlite:///{copy / 'mlflow.db'}")
+        assert len(Registry().versions()) == 1
 
 
 def test_a_cut_training_state_is_named(tmp_path):
