@@ -6,6 +6,7 @@ import sys
 import time
 import urllib.request
 import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,8 @@ def home(tmp_path_factory):
         AWS_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
     )
+    # Or each new home would compile int8's kernels again.
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(sys.prefix) / "compiled"))
     os.environ["HF_DATASETS_CACHE"] = str(folder / "hub-datasets")
     return folder
 

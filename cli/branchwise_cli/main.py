@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import platform
 import signal
 import sys
 import warnings
@@ -17,16 +18,25 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.storage.home import sweep_home
 from branchwise_cli.commands import clean, cluster, data, feedback, models, quality, review, serve, train
 
+# They only read files, or talk to a cluster.
+_ON_ANY_SYSTEM = ("init", "submit", "jobs", "snapshot", "bench")
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
-def branchwise() -> None:
+@click.pass_context
+def branchwise(context: click.Context) -> None:
     """Train, calibrate, register and serve decision models.
 
     MODEL is a checkpoint folder or its URI, models:/NAME@ALIAS, models:/NAME/VERSION, a chat model as
     chat:HUB_ID, a published decision model as hub:HUB_ID, or an untrained backbone as base:HUB_ID.
     DATA is labelled records, or any file that the model's recipe reads.
     """
+    if platform.system() != "Linux" and context.invoked_subcommand not in _ON_ANY_SYSTEM:
+        raise BranchwiseError(
+            f"Branchwise needs Linux, and this is {platform.system()}. Run it in a container, or send the "
+            "work to a cluster with `branchwise submit`."
+        )
 
 
 for command in (

@@ -11,6 +11,7 @@ sources:
     questions:
       intent: {type: choice, instructions: "What does this bank customer's message ask about?", label: category}
 
+# kev has trained on Banking77, so these two splits may flatter it. Calibrate on new rows before you set a threshold.
 splits: {validation: 0.04, calibration: 0.06}
 # Read only if the command names a `backbone` to start from instead.
 schema_first_from: 20

@@ -68,13 +68,13 @@ sources:
     questions:
       spam: {type: noul, instructions: "Is this message spam?", label: label, positive: spam}
 
-  # The last three are held out, one of each question type. kev itself may have trained on them.
-  - task: boolq
-    files: {test: boolq/test.jsonl}
-    state: "{title}: {passage}"
-    group: title
+  # The last three are held out, one of each question type. kev's card lists none of them as training data. It
+  # does list AG News, MNLI and SST-5, so on those the held-out figures may flatter it.
+  - task: strategyqa
+    files: {test: strategyqa/test.json}
+    state: "{term} ({description}). {question}"
     questions:
-      answer: {type: noul, instructions_from: "{question}?", label: answer}
+      answer: {type: noul, instructions: "Is the answer to this question yes?", label: answer}
 
   - task: cosmosqa
     files: {test: cosmosqa/test.csv}
@@ -101,7 +101,7 @@ sources:
 splits:
   validation: 0.03
   calibration: 0.04
-  held_out_tasks: [boolq, cosmosqa, politeness]
+  held_out_tasks: [strategyqa, cosmosqa, politeness]
 
 # Allow one 24 GB card and 32 GB of host memory.
 train:

@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 import sys
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +15,9 @@ from branchwise.contract.answers import Response, Usage, answer, top_of
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
-from branchwise.errors import BranchwiseError, InputError, error_prefix
+from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, error_prefix, first_line
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.model import forks
 from branchwise.model.engine import vectors_in
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
@@ -46,7 +46,9 @@ def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: 
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
         values = row.tolist()
         if not all(map(math.isfinite, values)):
-            raise BranchwiseError(f"{model.name} gave a non-finite answer to question {question_id!r}.")
+            raise BranchwiseError(
+                f"{model.name} gave a non-finite answer to question number {len(answers) + 1}."
+            )
         temperature = model.manifest.temperatures.temperature_for(question.type, len(values))
         chances = _softmax(values, temperature)
         typed_answer = answer(question, chances)
@@ -88,15 +90,21 @@ class LoadedModel:
     def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
         self.model = model
         self.engine = model.engine(settings)
-        self._one_at_a_time = threading.Lock()
+        self._one_at_a_time = forks.new_lock()
         self._larger: LoadedModel | None = None
         self.fault: str | None = None
         """Why the larger model could not be loaded."""
         try:
             if larger := model.larger():
-                self._larger = LoadedModel(larger, settings.model_copy(update={"precision": "auto"}))
+                self._larger = LoadedModel(larger, settings)
+        except ChangedFolderError:
+            raise
         except BranchwiseError as error:
             self.fault = str(error)
+            logger.warning("Warning: what it would escalate gets the action review. %s", error)
+
+    def prepare(self, request: Request) -> Prepared:
+        return self.model.prepare(request, self.engine.renderer)
 
     def answer(self, prepared: Sequence[Prepared]) -> list[Response]:
         with self._one_at_a_time:
@@ -120,21 +128,37 @@ class LoadedModel:
             if not self._larger:
                 escalation.fall_back(response, reasons, "It could not be loaded.")
                 continue
-            doubtful = escalation.handed_up(request, reasons)
             try:
-                prepared.append((doubtful, self._larger.engine.renderer.render(doubtful)))
+                prepared.append(self._larger.prepare(escalation.handed_up(request, reasons)))
                 waiting.append((request, response, reasons))
             except InputError as error:
                 escalation.fall_back(response, reasons, str(error))
         if self._larger and prepared:
-            for asked, larger in zip(waiting, self._larger.answer(prepared), strict=True):
-                escalation.join(manifest, self.model.questions, *asked, larger)
+            answered = self._larger._answer_what_it_can(prepared)
+            for (request, response, reasons), larger in zip(waiting, answered, strict=True):
+                if larger:
+                    escalation.join(manifest, self.model.questions, request, response, reasons, larger)
+                else:
+                    escalation.fall_back(response, reasons, "It failed on this request.")
+
+    def _answer_what_it_can(self, prepared: Sequence[Prepared]) -> Sequence[Response | None]:
+        """Gives None for each request that fails. Halving finds those in few passes."""
+        try:
+            return self.answer(prepared)
+        except (BranchwiseError, MemoryError, RuntimeError) as error:
+            if len(prepared) == 1:
+                logger.warning("Warning: %s failed to answer. %s", self.model.uri, first_line(error))
+                return [None]
+        middle = len(prepared) // 2
+        return [*self._answer_what_it_can(prepared[:middle]), *self._answer_what_it_can(prepared[middle:])]
 
 
 def _as_frame(given: Any) -> "DataFrame | None":
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
-    if pandas and isinstance(given, pandas.Series) and any(isinstance(each, str) for each in given):
-        return given.to_frame()
+    if pandas and isinstance(given, pandas.Series):
+        has_requests = any(isinstance(each, Request | dict) for each in given)
+        is_texts = not has_requests or any(isinstance(each, str) for each in given)
+        return given.to_frame() if is_texts else None
     return given if pandas and isinstance(given, pandas.DataFrame) else None
 
 
@@ -148,8 +172,6 @@ class Decider:
         self._model = model
         self._loaded = LoadedModel(model, settings)
         self._engine = self._loaded.engine
-        if self._loaded.fault:
-            logger.warning("Warning: what it would escalate gets the action review. %s", self._loaded.fault)
 
     @classmethod
     def load(
@@ -216,8 +238,7 @@ class Decider:
                 f"must be a text, or a JSON object with a state and questions, and not a {kind}."
             )
         typed = request if isinstance(request, Request) else validated(Request, request)
-        typed = self._model.questions.spelled_out(typed)
-        return typed, self._engine.renderer.render(typed)
+        return self._model.prepare(self._model.questions.spelled_out(typed), self._engine.renderer)
 
     def _answer(self, requests: Sequence[Any], prepared: Sequence[Prepared]) -> list[Any]:
         responses = self._loaded.answer(prepared)

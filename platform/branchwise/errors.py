@@ -17,6 +17,10 @@ class TokenLimitError(InputError):
     """Text past one of the model's token limits. It is refused, never cut."""
 
 
+class ChangedFolderError(InputError):
+    """A folder that a model names, and that no longer holds what the model was made or judged with."""
+
+
 def suggest(word: str, known: Iterable[str], most_listed: int = 12) -> str:
     """Returns a sentence that offers the nearest known word, or else lists them."""
     names = list(known)

@@ -13,10 +13,10 @@ class _Model:
         self._decider = Decider.load(folder)
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
-        """Answers a request, a list, or a DataFrame of `state` and `questions` (which may be JSON text)."""
-        if isinstance(model_input, dict):
+        """Answers what a `Decider` does, but gives a list for a DataFrame of requests."""
+        if isinstance(model_input, dict | str):
             return self._decider.decide(model_input)
-        if hasattr(model_input, "to_dict"):
+        if {"questions", "x_ask"} & set(getattr(model_input, "columns", ())):
             # A data frame writes a missing value as NaN.
             model_input = model_input.astype(object).where(model_input.notna(), None).to_dict("records")
             model_input = [

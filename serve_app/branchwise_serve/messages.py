@@ -46,6 +46,8 @@ class Answered:
     queued_tokens: int
     to_escalate: Mapping[str, EscalationReason] = field(default_factory=dict)
     """The questions that the larger model should answer, each with the reason."""
+    read_state: Any = None
+    """The state for the larger model, where the small one read it otherwise than it was sent."""
 
 
 def summary_of(response: Response) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def summary_of(response: Response) -> dict[str, Any]:
 class Refused:
     """Why a request gets no answer."""
 
-    reason: Literal["max_tokens_exceeded", "queue_full", "expired", "ingress_behind"]
+    reason: Literal["max_tokens_exceeded", "invalid_request", "queue_full", "expired", "ingress_behind"]
     message: str
 
 

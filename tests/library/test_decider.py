@@ -5,13 +5,16 @@ import shutil
 import subprocess
 import sys
 
+import pandas
 import pytest
 import torch
 
+from answers import save_encoder_checkpoint
 from branchwise import Decider, InputError, Request, Response
 from branchwise.artifacts import weights
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.pyfunc import _Model
 from tiny import numbers, random_model, random_requests, render
 
 TEMPERATURE = 1.7
@@ -135,3 +138,17 @@ def test_the_callers_garbage_collector_is_left_as_it_was(decider, setting):
         assert gc.isenabled() == (setting is gc.enable)
     finally:
         gc.enable()
+
+
+def test_a_series_with_no_text_left_gives_the_usual_columns(backbone_of, tmp_path):
+    decider = Decider.load(save_encoder_checkpoint(tmp_path, backbone_of("bert"), "apart"))
+    texts = pandas.Series(["a red box", None], index=[7, 2])
+    whole, empty, missing = (decider.decide_many(part) for part in (texts, texts[:0], texts[1:]))
+    assert (list(empty.columns), len(empty)) == (list(whole.columns), 0)
+    assert missing.loc[2, "error"] == whole.loc[2, "error"] is not None
+
+
+def test_mlflows_model_takes_the_frames_that_a_decider_takes(backbone_of, tmp_path):
+    folder = save_encoder_checkpoint(tmp_path, backbone_of("bert"), "apart")
+    frame = pandas.DataFrame({"message": ["a red box", "a small one"]})
+    assert _Model(str(folder)).predict(frame).equals(Decider.load(folder).decide_many(frame))

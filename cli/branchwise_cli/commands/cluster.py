@@ -32,8 +32,11 @@ _COLUMNS = ("name", "command", "status", "started", "run_url")
 )
 @json_option
 def snapshot(backbone: str, storage: str, as_json: bool) -> None:
-    """Copy a backbone to the storage, for nodes that have no route to the hub."""
-    from branchwise.artifacts.backbones import snapshot
+    """Copy a backbone to the storage, for nodes that have no route to the hub.
+
+    BACKBONE is a hub id, or chat:HUB_ID, or hub:HUB_ID, which is copied together with its base.
+    """
+    from branchwise.artifacts.published import snapshot
 
     with session.environment(**{STORAGE_VARIABLE: storage}):
         pinned, location = snapshot(backbone)

@@ -3,7 +3,7 @@
 from branchwise.artifacts.backbones import describe_backbone, with_layers
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
-from branchwise.model.spec import ModelSpec, Readouts
+from branchwise.model.spec import EncoderTemplate, ModelSpec, Readouts
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise_pipelines.recipe.schema import Recipe
 
@@ -17,6 +17,8 @@ def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple
         spec, tokenizer = _continued(recipe, parent)
     else:
         spec, tokenizer = _new(recipe)
+    is_given = "redact" in recipe.model_fields_set
+    spec.redact = dict(parent.redaction if parent and not is_given else recipe.redact)
     if recipe.layers:
         with error_prefix("layers"):
             spec = with_layers(spec, recipe.layers, tuned)
@@ -28,6 +30,11 @@ def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
     spec, tokenizer = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from, recipe.layout)
     spec.set_attention = spec.readouts.choice == "leaf" and recipe.readouts.set_attention
     spec.canonical_order = recipe.canonical_order
+    if recipe.prefixes:
+        if not (isinstance(spec.template, EncoderTemplate) and spec.layout == "apart"):
+            raise InputError("`prefixes` is for an encoder in the `apart` layout. Leave it out.")
+        spec.template.state_prefix = recipe.prefixes.state
+        spec.template.option_prefix = recipe.prefixes.option
     return spec, tokenizer
 
 
@@ -36,6 +43,8 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     assert parent.checkpoint
     spec = parent.manifest.spec.model_copy(deep=True)
     wanted = recipe.model_dump(include={"backbone", "layout"}, exclude_unset=True, exclude_none=True)
+    if recipe.prefixes:
+        wanted["prefixes"] = [recipe.prefixes.state, recipe.prefixes.option]
     if not (spec.layout or spec.is_foreign):
         wanted |= recipe.model_dump(include={"schema_first_from"}, exclude_unset=True)
         wanted |= recipe.readouts.model_dump(exclude_unset=True)
@@ -50,6 +59,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     trained = {
         "backbone": spec.backbone.name,
         "layout": spec.layout or "none, being a causal model",
+        "prefixes": [getattr(spec.template, f"{part}_prefix", "") for part in ("state", "option")],
         "schema_first_from": spec.schema_first_from,
         **spec.readouts.model_dump(),
         "set_attention": spec.set_attention,

@@ -33,7 +33,8 @@ MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12
 
 # Keys that came after data sets and scoring jobs were first stored. A stored digest must not see them.
 LATER_KEYS = dict.fromkeys(
-    ("layout", "layers", "guard", "baseline", "teacher", "reviewed", "off_topic", "escalate"), True
+    ("layout", "layers", "prefixes", "guard", "baseline", "teacher", "reviewed", "off_topic", "escalate"),
+    True,
 )
 
 HeldOut = Literal["validation", "calibration", "test"]
@@ -100,6 +101,15 @@ class RecipeReadouts(Section):
     Options that make sense only beside each other need it."""
 
 
+class Prefixes(Section):
+    """The prompts of a sentence encoder."""
+
+    state: str = ""
+    """The text before a state, such as `"query: "`."""
+    option: str = ""
+    """The text before an option, such as `"passage: "`."""
+
+
 class Recipe(Versioned):
     """Which files to read, which questions their columns answer, and how to train."""
 
@@ -117,6 +127,9 @@ class Recipe(Versioned):
     layers: Count | None = None
     """How many of the backbone's layers to train and serve, counted from the first. Fewer are faster, and
     usually less accurate. Left out, they are all of them, or those of `start_from`."""
+    prefixes: Prefixes | None = None
+    """What an `apart` encoder reads before each text, where it was trained with prompts that its files do not
+    name. With `start_from`, they are that model's."""
     start_from: Annotated[str, Field(min_length=1)] | None = None
     """A model to go on from: `models:/tickets@champion`, a version, `chat:HUB_ID`, `hub:HUB_ID` or a folder.
     The backbone, layout and readouts are that model's, and a recipe that names others is refused. A folder is
@@ -157,7 +170,8 @@ class Recipe(Versioned):
     redact: dict[Name, Pattern] = {}
     """Regular expressions by name, in the syntax of Python's `regex` package. Each match becomes its name, as
     `[EMAIL]`, in states, questions, slices and the reasons for rejects, before any is stored. A group that
-    matches is stored as a hash."""
+    matches is stored as a hash. The model redacts every request in the same way. Left out, the patterns are
+    those of `start_from`."""
     schema_first_from: Count | None = None
     """Pointer questions with this many options or more go before the state, so that a fixed menu is computed
     once for many records. The price is that the options cannot see the state. Left out, the state always goes
@@ -232,13 +246,15 @@ class Recipe(Versioned):
 
     def for_model(self, spec: ModelSpec) -> Self:
         """Returns it with the defaults that depend on the model filled in."""
+        recipe = self.model_copy(deep=True)
+        if spec.redact and "redact" not in self.model_fields_set:
+            recipe.redact = spec.redact
         if spec.layout != "apart":
-            return self
+            return recipe
         if any(source.anchor for source in self.sources):
             raise InputError(
                 "`anchor` is not for an `apart` encoder, which keeps weights by question. Use `replay`."
             )
-        recipe = self.model_copy(deep=True)
         for stage in recipe.train.stages:
             stage.tune_the_head_by_default()
         # Before ingest the questions are unknown, so they must not decide the splits.

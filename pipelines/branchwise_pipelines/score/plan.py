@@ -48,7 +48,7 @@ class ScoringPlan:
         Stored jobs hold these digests, so a manifest or a recipe must not dump a new field at its default.
         """
         function = self.mapper.function
-        code = function.code.hex() if function else None
+        code = function.version if function else None
         left_out: Any = {"spec": {"questions"}}
         if isinstance(self.model.ref, BaseRef | ForeignRef):  # each machine makes its manifest anew
             left_out["created"] = True

@@ -35,9 +35,10 @@ class RowScorer:
         for number, row in enumerate(rows):
             blank = Scored(file, row.line, {name: _id(row, name) for name in self._sheet.ids})
             try:
-                request = self._request(row)
+                request, read = self._loaded.model.read(self._request(row))
                 blank = blank._replace(state=request.state)
-                rendered, shortened = self._truncator.fit(request)
+                rendered, shortened = self._truncator.fit(read)
+                request.state = read.state
                 asked[number] = request, rendered
                 scored.append(blank._replace(shortened=shortened))
             except InputError as error:

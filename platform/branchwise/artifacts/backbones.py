@@ -1,6 +1,6 @@
 """Finding and loading a pretrained backbone: in a folder, in a snapshot or on the hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +9,8 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
-from branchwise.artifacts import hub, snapshots
-from branchwise.errors import InputError, first_line
+from branchwise.artifacts import embedders, hub, pins, snapshots
+from branchwise.errors import ChangedFolderError, InputError, first_line
 from branchwise.model.family import family_for, family_of
 from branchwise.model.spec import Backbone, EncoderLayout, ModelSpec, Readouts, shorten
 from branchwise.model.tokenizer import SafeTokenizer
@@ -36,10 +36,20 @@ def _loading(backbone: Backbone) -> Iterator[None]:
 
 def _stored(backbone: Backbone, with_weights: bool = False) -> Path | None:
     """Returns the backbone's folder or its snapshot, or None if it must come from the hub."""
-    if is_folder(backbone.name):
-        without = () if with_weights else snapshots.WEIGHTS
-        return Location.at(backbone.name).download(without, never_changes=True)
-    return snapshots.folder_of(backbone, with_weights)
+    if not is_folder(backbone.name):
+        return snapshots.folder_of(backbone, with_weights)
+    without = () if with_weights else snapshots.WEIGHTS
+    location = Location.at(backbone.name)
+    folder = location.download(without, never_changes=True)
+    if backbone.files is None or not pins.find_change(backbone.files, folder, without):
+        return folder
+    folder = location.download(without)  # this machine's copy of a store's folder may be of other content
+    if change := pins.find_change(backbone.files, folder, without):
+        raise ChangedFolderError(
+            f"The folder {backbone.name} is not as it was when the model was made: {change}. Restore it, or "
+            "train or import a new version from it."
+        )
+    return folder
 
 
 def _tokenizer_folder(backbone: Backbone) -> Path:
@@ -75,9 +85,10 @@ def _as_asked(name: str) -> Backbone:
 
 
 def pin(name: str) -> Backbone:
-    """Fixes a name to an absolute folder, or to one commit on the hub: a snapshot's, if there is one."""
+    """Fixes a name to a folder's content, or to one commit on the hub: a snapshot's, if there is one."""
     if is_folder(name):
-        return Backbone(name=str(Location.at(name)))
+        location = Location.at(name)
+        return Backbone(name=str(location), files=pins.hash_backbone(location.download()))
     asked = _as_asked(name)
     commit = snapshots.commit_of(asked.name, asked.revision)
     return Backbone(name=asked.name, revision=commit or hub.fetch_config(asked).name)
@@ -154,21 +165,30 @@ def describe_backbone(
     readouts: Readouts | None = None,
     schema_first_from: int | None = None,
     layout: EncoderLayout | None = None,
+    is_bundled: bool = False,
 ) -> tuple[ModelSpec, SafeTokenizer]:
     """Returns all that rendering needs for a new model. It loads no weights.
 
-    `readouts` and `schema_first_from` are for a causal model, and an encoder ignores them.
+    `readouts` and `schema_first_from` are for a causal model, and an encoder ignores them. A backbone that
+    `is_bundled` is part of a stored model, so it must be read in the same way by every release.
     """
-    backbone = pin(name)
+    backbone = Backbone(name=name) if is_bundled else pin(name)
     config = text_config(backbone)
     family = family_for(config)
     pretrained, tokenizer = load_tokenizer(backbone)
-    folder = _stored(backbone) or hub.fetch_extras(backbone, family.extra_files)
+    folder = settings_folder(backbone, family.extra_files)
     spec = family.new_spec(backbone, pretrained, tokenizer, config, folder, layout)
+    if not is_bundled:
+        embedders.adapt_to_embedder(spec, pretrained, config, folder)
     if not spec.layout:
         spec.schema_first_from = schema_first_from
         spec.readouts = readouts or Readouts()
     return spec, tokenizer
+
+
+def settings_folder(backbone: Backbone, names: Sequence[str] = ()) -> Path:
+    """Returns the folder of the backbone's config, with those of the named files that it has."""
+    return _stored(backbone) or hub.fetch_extras(backbone, names)
 
 
 def whole_folder(backbone: Backbone) -> Path:

@@ -55,6 +55,15 @@ class Checkpoint:
         """Returns the backbone inside it, if a stage tuned all the weights."""
         return Backbone(name=str(self.folder / BACKBONE)) if self.manifest().has_full_weights else None
 
+    def recipe_redaction(self) -> dict[str, str]:
+        """Returns the patterns that its recipe redacted."""
+        if not (self.folder / RECIPE).is_file():
+            return {}
+        try:
+            return dict(json.loads((self.folder / RECIPE).read_bytes()).get("redact", {}))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise self.damaged(f"{RECIPE}: {error}") from None
+
     def trained_states(self) -> set[int]:
         """Returns the hashes of every state that it or an ancestor trained on."""
         return self._hashes(TRAINED_STATES)

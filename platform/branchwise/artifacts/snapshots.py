@@ -1,6 +1,7 @@
 """Copies of the hub's backbones in the storage, for nodes that have no route to the hub."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from branchwise.artifacts.hub import TOKENIZER_FILES
@@ -39,6 +40,14 @@ def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
     return None
 
 
+def folder_having(backbone: Backbone, names: Collection[str]) -> Path | None:
+    """Returns a copy of the snapshot that has one of those files, which the storage may have gained since."""
+    folder = folder_of(backbone, with_weights=True)
+    if folder and backbone.revision and not any((folder / name).is_file() for name in names):
+        return _place(backbone.name, backbone.revision).download()
+    return folder
+
+
 def latest_copy(backbone: Backbone) -> Path:
     """Returns a copy of the snapshot as the storage has it now, without the weights."""
     assert backbone.revision
@@ -56,7 +65,7 @@ def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Location:
     assert backbone.revision
     location = _place(backbone.name, backbone.revision)
     if location.is_whole():
-        complete(backbone, folder)
+        location.add({name: folder / name for name in checksums.names_in(folder)})
     else:
         sums = checksums.of(folder)
         location.upload({name: folder / name for name in sums}, sums)

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load as load_tensors
+from safetensors.torch import save_file
 from torch import Tensor
 
 from branchwise.artifacts.backbones import load_network
@@ -54,7 +55,7 @@ def load(checkpoint: Checkpoint, compute: Compute) -> Network:
     manifest = checkpoint.require_weights()
     try:
         model = load_network(manifest.spec, checkpoint.tokenizer(), compute, checkpoint.tuned_backbone())
-        model.head.load_learned(load_file(checkpoint.folder / HEAD))
+        model.head.load_learned(load_tensors((checkpoint.folder / HEAD).read_bytes()))
         if manifest.has_adapter:
             model.backbone = PeftModel.from_pretrained(
                 model.backbone,

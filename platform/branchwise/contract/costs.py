@@ -135,11 +135,15 @@ class ActionPolicy(BaseModel):
             rows.append([self.costs.review] * len(outcomes))
         return np.array(rows)
 
-    def carried_to(self, question: Question) -> "ActionPolicy | None":
-        """Returns these costs over that question's menu, or None if it is unlike or they leave it open."""
-        if question.type != self.question.type or not menu_likeness(self.question, question):
+    def carried_to(self, question: Question, redacted: Question | None = None) -> "ActionPolicy | None":
+        """Returns these costs over that question's menu, or None if it is unlike or they leave it open.
+
+        `redacted` is the question as the model reads it, by which its options are recognised.
+        """
+        read = redacted or question
+        if question.type != self.question.type or not menu_likeness(self.question, read):
             return None
-        pairs = pair_options(menu_of(self.question), menu_of(question))
+        pairs = pair_options(menu_of(self.question), menu_of(read))
         before = self.question.outcomes
         after = question.outcomes
         renamed = {before[known]: after[asked] for asked, known in pairs.items()}

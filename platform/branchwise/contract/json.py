@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, WithJsonSchema
@@ -11,6 +12,9 @@ from branchwise.errors import InputError
 
 MAX_DEPTH = 64
 MAX_BODY_BYTES = 32 * 1024 * 1024
+# A rarer key is more likely a user's data, such as an id, than part of the states' form.
+MIN_KEY_SHARE = 0.1
+MAX_ORDERED_KEYS = 1000
 
 
 def _check_content(value: Any) -> Any:
@@ -71,6 +75,35 @@ def load_json(text: str | bytes) -> Any:
 
 def as_text(content: Any) -> str:
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def sort_keys(value: Any, first: Sequence[str]) -> Any:
+    """Returns a copy in which every object has the keys `first` in that order, and then the rest sorted."""
+    ranks = {key: rank for rank, key in enumerate(first)}
+
+    def ordered(value: Any) -> Any:
+        if isinstance(value, dict):
+            keys = sorted(value, key=lambda key: (ranks.get(key, len(ranks)), key))
+            return {key: ordered(value[key]) for key in keys}
+        return list(map(ordered, value)) if isinstance(value, list) else value
+
+    return ordered(value)
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _keys_in(item)
+
+
+def find_common_keys(states: Iterable[Any]) -> list[str]:
+    """Returns the keys that recur among the states' objects, in the order in which they first appear."""
+    listed = [keys for state in states if (keys := list(dict.fromkeys(_keys_in(state))))]
+    counts = Counter(key for keys in listed for key in keys)
+    common = [key for key, count in counts.items() if count >= max(2, MIN_KEY_SHARE * len(listed))]
+    return common[:MAX_ORDERED_KEYS]
 
 
 def texts_in(value: Any) -> Iterator[str]:

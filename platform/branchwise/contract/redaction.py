@@ -1,5 +1,6 @@
 """Replacing whatever matches some patterns by the pattern's name, wherever a record holds text."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 from branchwise.contract.hashing import stable_hash
 from branchwise.contract.patterns import SlowPatternError, replaced
 from branchwise.contract.records import Record, as_outcome
-from branchwise.contract.requests import Choice, Noul, Request, Score
+from branchwise.contract.requests import Choice, Noul, Question, Request, Score
 
 
 class Redactor:
@@ -30,11 +31,10 @@ class Redactor:
         return text
 
     def _replacement(self, marker: str, match: Any) -> str:
-        """Returns the text to put in. A match that is only part of another pattern's marker stays."""
+        """Returns the text to put in. A match inside a marker stays, so redacting twice changes nothing."""
         start, end = match.span()
-        others = (other for other in self._patterns if other != marker)
         is_in_a_marker = any(
-            other in match.string[max(0, end - len(other)) : start + len(other)] for other in others
+            other in match.string[max(0, end - len(other)) : start + len(other)] for other in self._patterns
         )
         return str(match[0]) if is_in_a_marker or start == end else marker
 
@@ -48,11 +48,18 @@ class Redactor:
         redacted = self.text(str(value))  # JSON may hold a phone number as a number
         return value if redacted == str(value) else redacted
 
+    def _name(self, name: str) -> str:
+        """Redacts a key or an option. The number that an earlier redaction gave it stays."""
+        numbered = re.fullmatch(r"(.*)( \(\d{1,3}\))", name)
+        if numbered and any(marker in name for marker in self._patterns):
+            return self.text(numbered[1]) + numbered[2]
+        return self.text(name)
+
     def _names(self, names: list[str]) -> list[str]:
         """Redacts keys or options, and numbers those that come out alike so that none swallows another."""
         distinct: dict[str, None] = {}
         counts: Counter[str] = Counter()
-        for name in map(self.text, names):
+        for name in map(self._name, names):
             numbered = name
             while numbered in distinct:
                 counts[name] += 1
@@ -71,6 +78,19 @@ class Redactor:
             # One marker for every address would make all customers one group.
             if self.content(document.group) != document.group:
                 document.group = stable_hash(str(document.group))
+
+    def question(self, asked: Question) -> Question:
+        """Returns a redacted copy. If two options would get one name, their order would decide which is
+        which, so then the options stay as they are."""
+        if not self._patterns:
+            return asked
+        copy = asked.model_copy(deep=True)
+        if isinstance(copy, Choice) and len(set(map(self._name, copy.criteria))) < len(copy.criteria):
+            copy.instructions = self.content(copy.instructions)
+            copy.criteria = {name: self.content(meaning) for name, meaning in copy.criteria.items()}
+        else:
+            self._question(copy)
+        return copy
 
     def _question(self, question: Choice | Score | Noul) -> None:
         question.instructions = self.content(question.instructions)

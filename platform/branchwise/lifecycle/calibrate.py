@@ -7,7 +7,7 @@ from branchwise.contract.records import Record
 from branchwise.formats.manifest import Calibration
 from branchwise.lifecycle.escalate import with_cut
 from branchwise.lifecycle.evaluate import evaluation_of
-from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.predictor import LocalPredictor, read_record
 from branchwise.lifecycle.records import (
     Data,
     calibration_records,
@@ -60,7 +60,7 @@ def calibrate(name: str, data: Data) -> Evaluation:
     records = calibration_records(model, data)
     predictor = LocalPredictor()
     predictions = predictor.predict_alone(model, records)
-    plain = [record for _, record in records]
+    plain = [read_record(model.manifest.spec, record) for _, record in records]
     guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])
     if known := guard.profile.topics:
         held_out = held_out_vectors(predictions, known)

@@ -47,6 +47,7 @@ def escalation_to(name: str, share: float | None, accuracy: float | None) -> Esc
         to=larger.uri,
         # Each machine makes their manifest anew, so its date tells nothing.
         created=None if isinstance(larger.ref, BaseRef | ForeignRef) else larger.manifest.created,
+        fingerprint=larger.fingerprint,
         share=DEFAULT_SHARE if share is None and accuracy is None else share,
         accuracy=accuracy,
     )
@@ -82,6 +83,9 @@ def with_cut(model: ResolvedModel, predictions: list[Prediction], predictor: Pre
     escalation = model.manifest.escalation
     if not escalation:
         return model
+    if escalation.fingerprint is None and (unpinned := model.larger()):
+        escalation = escalation.model_copy(update={"fingerprint": unpinned.fingerprint})
+        model = model.with_manifest(escalation=escalation)
     calibration = model.manifest.temperatures
     predictions = truth.to_judge_on(predictions)
     # Those that go up whatever the cut come first, and then the least sure.

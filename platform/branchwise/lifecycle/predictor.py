@@ -17,11 +17,13 @@ from tqdm import tqdm
 
 from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
+from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.lifecycle.topics import EncodeStates, state_encoder
 from branchwise.model.engine import Engine
+from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from branchwise.quality.escalation import doubts, reason_for
@@ -38,14 +40,25 @@ def progress_seconds() -> float:
     return 0.1 if sys.stderr.isatty() else LOG_SECONDS
 
 
+def read_record(spec: ModelSpec, record: Record) -> Record:
+    """Returns a record as the model would read it in a request. Its labels may no longer fit."""
+    if isinstance(record.state, str) and not spec.redact:
+        return record
+    redactor = Redactor(spec.redact)
+    questions = {name: redactor.question(question) for name, question in record.questions.items()}
+    return record.model_copy(update={"state": read_state(spec, record.state), "questions": questions})
+
+
 def logits_of(engine: Engine, records: SourcedRecords) -> Iterator[list[Tensor]]:
     for start in range(0, len(records), _RECORDS_AT_A_TIME):
-        batch = records[start : start + _RECORDS_AT_A_TIME]
         rendered = []
-        for place, record in batch:
+        states = []
+        for place, record in records[start : start + _RECORDS_AT_A_TIME]:
             with error_prefix(place):
-                rendered.append(engine.renderer.render_record(record))
-        yield from engine.with_vectors(engine.logits(rendered), [record.prefixes() for _, record in batch])
+                read = read_record(engine.renderer.spec, record)
+                rendered.append(engine.renderer.render_record(read))
+                states.append(read.prefixes())
+        yield from engine.with_vectors(engine.logits(rendered), states)
 
 
 def _untrained(model: ResolvedModel) -> ResolvedModel:
@@ -121,6 +134,7 @@ class Predictor(ABC):
     def predict_alone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         pairs = zip(records, self.logits(model, records), strict=True)
         predictions: list[Prediction] = []
+        spec = model.manifest.spec
         every = progress_seconds()
         progress = tqdm(
             pairs,
@@ -133,6 +147,9 @@ class Predictor(ABC):
             delay=every,
         )
         for (place, record), rows in progress:
+            # The guard and the larger model get the state as this one read it.
+            if (state := read_state(spec, record.state)) != record.state or not isinstance(state, str):
+                record = record.model_copy(update={"state": state})
             predictions += predictions_of(place, record, rows)
         return predictions
 

@@ -1,6 +1,7 @@
 """From a model's name to its files on this machine, and from those to a network or an engine."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,17 +10,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
 from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
-from branchwise.errors import InputError
+from branchwise.contract.redaction import Redactor
+from branchwise.contract.requests import Request
+from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.family import family_of
 from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, Precision
 from branchwise.quality.known_questions import KnownQuestions
+from branchwise.storage import checksums
+from branchwise.storage.home import home
 from branchwise.storage.location import Location
 
 if TYPE_CHECKING:
     from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
+    from branchwise.model.rendering import Rendered, Renderer
     from branchwise.quality.guard import Guard
 
 logger = logging.getLogger(__name__)
@@ -40,6 +46,8 @@ class ResolvedModel:
     """A guard that has just been fitted, in place of the checkpoint's."""
     redaction: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The patterns, by name, that were redacted from what it trained on."""
+    keeps_precision: bool = field(default=False, compare=False)
+    """Whether it runs in its own precision whatever is asked for, as a larger model does."""
 
     @classmethod
     def untrained(cls, spec: ModelSpec) -> Self:
@@ -58,6 +66,22 @@ class ResolvedModel:
         return f"{self.manifest.spec.weights_key()} {self.manifest.precision}"
 
     @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the content of the folders that it names. It is empty if it names none."""
+        from branchwise.artifacts import backbones, pins
+
+        files = {}
+        if not self.manifest.has_full_weights:
+            files = {
+                f"backbone:{name}": sha for name, sha in (self.manifest.spec.backbone.files or {}).items()
+            }
+        if isinstance(self.ref, FolderRef) and self.checkpoint:
+            files |= pins.hash_model(self.checkpoint.folder)
+        elif isinstance(self.ref, HubRef) and backbones.is_folder(self.ref.source):
+            files |= pins.hash_model(Location.at(self.ref.source).download())
+        return checksums.digest(files) if files else ""
+
+    @cached_property
     def guard(self) -> "Guard | None":
         from branchwise.quality.guard import Guard
 
@@ -71,6 +95,22 @@ class ResolvedModel:
     def questions(self) -> KnownQuestions:
         return KnownQuestions(self.manifest)
 
+    def read(self, request: Request) -> tuple[Request, Request]:
+        """Returns a request with its state as training had states, and then with its questions so too."""
+        spec = self.manifest.spec
+        state = read_state(spec, request.state)
+        read = request = request if state is request.state else request.model_copy(update={"state": state})
+        if spec.redact:
+            standing = self.questions.standing
+            questions = {name: standing(question).redacted for name, question in request.questions.items()}
+            read = request.model_copy(update={"questions": questions})
+        return request, read
+
+    def prepare(self, request: Request, renderer: "Renderer") -> tuple[Request, "Rendered"]:
+        """Returns the request to respond to, which has the caller's own names for options, and its tokens."""
+        request, read = self.read(request)
+        return request, renderer.render(read)
+
     def fetched_here(self) -> Self:
         """Downloads its checkpoint, unless this machine has the folder."""
         if self.checkpoint is None or self.checkpoint.folder.is_dir():
@@ -79,6 +119,10 @@ class ResolvedModel:
 
     def with_manifest(self, **changes: Any) -> Self:
         return replace(self, manifest=self.manifest.model_copy(update=changes))
+
+    def in_callers_order(self) -> Self:
+        """Returns it reading a JSON state's keys in the order in which they come."""
+        return self.with_manifest(spec=self.manifest.spec.model_copy(update={"key_order": None}))
 
     def with_guard(self, guard: "Guard") -> Self:
         return replace(self.with_manifest(profile=guard.profile), unsaved_guard=guard)
@@ -103,7 +147,13 @@ class ResolvedModel:
             raise InputError(f"{self.uri} escalates to {escalation.to}. {error} {mend}") from None
         if escalation.created not in (None, larger.manifest.created):
             raise InputError(f"{escalation.to} is not the model with which {self.uri} was judged. {mend}")
-        return larger.alone()
+        if escalation.fingerprint not in (None, larger.fingerprint):
+            raise ChangedFolderError(
+                f"{escalation.to} has changed since {self.uri} was judged with it. {mend}"
+            )
+        if escalation.fingerprint is None and isinstance(larger.ref, ChatRef):
+            larger = larger.in_callers_order()  # as it read them when the pair was judged
+        return replace(larger.alone(), keeps_precision=True)
 
     def alone(self) -> Self:
         return self.with_manifest(escalation=None) if self.manifest.escalation else self
@@ -116,6 +166,7 @@ class ResolvedModel:
         from branchwise.model.compute import Compute
 
         own = self.manifest.precision
+        precision = "auto" if self.keeps_precision else precision
         if not own or precision != "auto":
             return Compute.for_inference(precision)
         try:
@@ -135,7 +186,8 @@ class ResolvedModel:
         """Loads it for callers, who are warned if that is not the precision at which it was judged."""
         from branchwise.model.compute import Compute
 
-        self.warn_if_overridden(precision)
+        if not self.keeps_precision:
+            self.warn_if_overridden(precision)
         compute = self.compute(precision)
         if compute.is_int8 and Compute.for_inference().is_gpu:
             logger.warning("Warning: %s runs in int8, which uses the CPU and not the GPU.", self.uri)
@@ -148,12 +200,21 @@ class ResolvedModel:
         from branchwise.artifacts import backbones, weights
 
         spec = self.manifest.spec
+        if compute.is_int8:
+            os.environ.setdefault("NUMBA_CACHE_DIR", str(home() / "compiled"))
         if self.checkpoint is None:
             _, tokenizer = backbones.load_tokenizer(spec.backbone)
-            return backbones.load_network(spec, tokenizer, compute)
-        _ = self.guard  # a damaged one is refused now, and not at the first request
-        network = weights.load(self.checkpoint, compute)
-        network.use_spec(spec)
+            network = backbones.load_network(spec, tokenizer, compute)
+        else:
+            _ = self.guard  # a damaged one is refused now, and not at the first request
+            if not self.manifest.has_full_weights:
+                with error_prefix(self.uri):
+                    backbones.whole_folder(spec.backbone)  # refuses one that has changed
+            network = weights.load(self.checkpoint, compute)
+            network.use_spec(spec)
+        is_in_the_hubs_cache = spec.backbone.revision and not self.manifest.has_full_weights
+        if not (compute.is_gpu or is_in_the_hubs_cache):
+            network.detach_from_files()
         return network
 
     def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
@@ -172,6 +233,12 @@ class ResolvedModel:
         return engine
 
 
+def read_state(spec: ModelSpec, state: Any) -> Any:
+    """Returns a state as the model reads it: redacted, and with its keys in order."""
+    state = spec.order_keys(state)
+    return Redactor(spec.redact).content(state) if spec.redact else state
+
+
 def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
     """Resolves a MODEL argument, and downloads its checkpoint once if that is in a registry or a store."""
     ref = parse_ref(model)
@@ -188,12 +255,13 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
 
         pinned, checkpoint = fetch_chat(ref) if isinstance(ref, ChatRef) else fetch_published(ref)
         manifest = checkpoint.manifest()
-        return ResolvedModel(pinned, manifest.name, manifest, checkpoint)
+        model = ResolvedModel(pinned, manifest.name, manifest, checkpoint)
+        return model.in_callers_order() if isinstance(ref, HubRef) else model  # as its publisher's code does
     if isinstance(ref, FolderRef):
         location = Location.at(ref.folder)
         checkpoint = Checkpoint(location.download())
         manifest = _with_its_questions(checkpoint, lambda: "")
-        return ResolvedModel(FolderRef(str(location)), manifest.name, manifest, checkpoint)
+        return _stored(FolderRef(str(location)), manifest.name, manifest, checkpoint)
 
     from branchwise.registry.versions import Registry
 
@@ -201,7 +269,19 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
     version = registry.resolve(ref)
     checkpoint = Checkpoint(registry.fetch(version))
     manifest = _with_its_questions(checkpoint, lambda: registry.validation_lines(version))
-    return ResolvedModel(version.ref, version.label, manifest, checkpoint)
+    return _stored(version.ref, version.label, manifest, checkpoint)
+
+
+def _stored(ref: ModelRef, name: str, manifest: Manifest, checkpoint: Checkpoint) -> ResolvedModel:
+    backbone = manifest.spec.backbone
+    is_unpinned = backbone.files is None and not (backbone.revision or manifest.has_full_weights)
+    if is_unpinned and Path(backbone.name).is_dir():
+        from branchwise.artifacts.pins import hash_backbone
+
+        # It then holds for as long as this one serves, and for its successors.
+        backbone.files = hash_backbone(Path(backbone.name))
+    redaction = manifest.spec.redact or checkpoint.recipe_redaction()
+    return ResolvedModel(ref, name, manifest, checkpoint, redaction=redaction)
 
 
 def is_published_folder(folder: str) -> bool:

@@ -46,17 +46,18 @@ def state_encoder(engine: Engine) -> EncodeStates:
     return encode
 
 
-def _describe_encoder(name: str) -> tuple[ModelSpec, SafeTokenizer]:
-    spec, tokenizer = backbones.describe_backbone(name)
+def _describe_encoder(name: str, is_bundled: bool = False) -> tuple[ModelSpec, SafeTokenizer]:
+    spec, tokenizer = backbones.describe_backbone(name, is_bundled=is_bundled)
     if spec.layout != "apart":
         raise InputError(f"{name} is not a sentence encoder.")
     return spec, tokenizer
 
 
-def frozen_encoder(backbone: str) -> EncodeStates:
+def frozen_encoder(backbone: str, is_bundled: bool = False) -> EncodeStates:
     """Loads an untrained sentence encoder, which reads the opening of each state's texts."""
-    spec, tokenizer = _describe_encoder(backbone)
+    spec, tokenizer = _describe_encoder(backbone, is_bundled)
     network = backbones.load_network(spec, tokenizer, Compute.for_inference())
+    network.detach_from_files()
     encode = state_encoder(family_of(spec).engine(network, EngineSettings(cache_mb=8)))
     return lambda states: encode([" ".join(texts_in(state))[:OPENING_CHARACTERS] for state in states])
 
@@ -65,7 +66,7 @@ def bundled_encoder(checkpoint: Checkpoint) -> EncodeStates:
     folder = checkpoint.folder / TOPIC_ENCODER
     if not folder.is_dir():
         raise checkpoint.damaged(f"{TOPIC_ENCODER} is missing")
-    return frozen_encoder(str(folder))
+    return frozen_encoder(str(folder), is_bundled=True)
 
 
 def bundle_encoder(name: str, checkpoint: Path) -> None:

@@ -21,6 +21,8 @@ from branchwise.model.compute import Compute
 
 # Each lane reads all the weights and needs Python's lock, so further cores join a lane and do not add one.
 MOST_LANES = 4
+# int8's kernels have no threads, so there only a lane can use a core.
+MAX_INT8_LANES = 16
 # With fewer rows, a lane spends longer reading the weights than multiplying by them.
 FEWEST_ROWS = 96
 # Where torch's threads are no better: int8's kernels have none, and on crowded cores they stall.
@@ -79,11 +81,11 @@ def _limit_this_thread(num_threads: int) -> None:
 
 
 class ParallelLanes(Lanes):
-    """Several lanes, which divide torch's threads among them."""
+    """Several lanes, on threads of one pool."""
 
-    def __init__(self, count: int, num_threads: int) -> None:
+    def __init__(self, count: int, pool: ThreadPoolExecutor) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(count, "lane", _limit_this_thread, (num_threads // count,))
+        self._pool = pool
 
     def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return self._pool.submit(_in_inference_mode, work, *arguments).result()
@@ -120,16 +122,28 @@ def _in_inference_mode(work: Callable[..., Result], *arguments: Any) -> Result:
 
 ONE_LANE = Lanes()
 _WATCHED_LANE = WatchedLane()
-_parallel_lanes = cache(ParallelLanes)
+
+
+@cache
+def _pool(size: int, num_threads: int) -> ThreadPoolExecutor:
+    """Returns threads that divide torch's own among them."""
+    return ThreadPoolExecutor(size, "lane", _limit_this_thread, (num_threads // size,))
+
+
+forget_threads = _pool.cache_clear
 
 
 def lanes_for(compute: Compute, num_rows: int) -> Lanes:
     """Returns the lanes for a pass of that size, within the caller's number of torch threads."""
     num_threads = torch.get_num_threads()
+    if compute.is_int8:
+        size = min(num_threads, MAX_INT8_LANES)
+        count = min(size, num_rows // FEWEST_ROWS_IN_NEED)
+        return ParallelLanes(count, _pool(size, num_threads)) if count > 1 else ONE_LANE
     count = max(count for count in range(1, MOST_LANES + 1) if num_threads % count == 0)
     if compute.device.type != "cpu" or count == 1 or num_rows < count * FEWEST_ROWS_IN_NEED:
         return ONE_LANE
     is_crowded = time.monotonic() < _WATCHED_LANE.crowded_until
-    if num_rows < count * FEWEST_ROWS and not (compute.is_int8 or is_crowded):
+    if num_rows < count * FEWEST_ROWS and not is_crowded:
         return _WATCHED_LANE
-    return _parallel_lanes(count, num_threads)
+    return ParallelLanes(count, _pool(count, num_threads))

@@ -104,6 +104,12 @@ class Network(nn.Module, ABC):
     def save_config(self, folder: Path) -> None:
         """Writes the config that goes with `full_weights`."""
 
+    def detach_from_files(self) -> None:
+        """Copies the weights that map a file, and so would change with it."""
+        for tensor in (*self.parameters(), *self.buffers()):
+            if not tensor.untyped_storage().resizable():  # torch did not allocate it
+                tensor.data = tensor.data.clone()
+
     def add_lora(self, rank: int, alpha: float) -> None:
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(self.lora_targets))
         self.backbone = get_peft_model(self.backbone, config)

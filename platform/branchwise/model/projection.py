@@ -4,6 +4,7 @@ oneDNN can also fuse an activation or a sum into the product, but on AVX2 that m
 them in place afterwards.
 """
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,11 @@ from torch import Tensor
 
 # The row count that oneDNN lays the weights out for. Any other count works with the same layout.
 TYPICAL_ROWS = 512
+
+# oneDNN compiles about 1 MB of code for each shape, and torch keeps 1,024 more in each thread. Compiling
+# takes as long as a short text's pass, so there is room for the four products of 64 lengths.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
 
 def _can_prepack(weight: Tensor) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from branchwise.contract.json import sort_keys
 from branchwise.contract.requests import Question, QuestionType
 from branchwise.contract.trained import TrainedQuestion, nearest
 
@@ -45,6 +46,8 @@ class Backbone(BaseModel):
     name: str
     """A hub id, an absolute folder or a URI."""
     revision: str | None = None
+    files: dict[str, str] | None = Field(default=None, exclude_if=lambda files: files is None)
+    """For a folder, the SHA-256 of each file that is read. A folder that differs is refused."""
 
     @property
     def pinned_name(self) -> str:
@@ -157,6 +160,11 @@ class ModelSpec(BaseModel):
     limits: Limits = Limits()
     questions: list[TrainedQuestion] | None = Field(default=None, exclude_if=lambda known: known is None)
     """The questions that it and its ancestors trained on, the latest first. None if they are not known."""
+    key_order: list[str] | None = Field(default=None, exclude_if=lambda keys: keys is None)
+    """The order in which a JSON state's keys are read, with any others sorted after them. None leaves them
+    in the caller's order."""
+    redact: dict[str, str] = Field(default={}, exclude_if=lambda patterns: not patterns)
+    """The patterns, by name, that are redacted from a request before it is read, as they were in training."""
 
     @property
     def layout(self) -> EncoderLayout | None:
@@ -174,6 +182,12 @@ class ModelSpec(BaseModel):
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
         match = nearest(self.questions or (), question)
         return match.respelled(question) if match else question
+
+    def order_keys(self, state: Any) -> Any:
+        """Returns the state with the keys of each of its objects in the model's order."""
+        if isinstance(state, str) or self.key_order is None:
+            return state
+        return sort_keys(state, self.key_order)
 
     def weights_key(self) -> str:
         """Returns a key that is equal for models whose adapters can share one loaded backbone."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
+from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.trained import Match, menu_likeness, nearest, wording_of
 from branchwise.errors import InputError, suggest
@@ -25,6 +26,8 @@ class QuestionStatus(NamedTuple):
     policy: ActionPolicy | None
     """The question's costs, carried over to the menu that was asked."""
     warnings: list[QuestionWarning]
+    redacted: Question
+    """The question as the model reads it."""
 
     @property
     def has_lost_its_costs(self) -> bool:
@@ -37,6 +40,7 @@ class KnownQuestions:
     def __init__(self, manifest: Manifest) -> None:
         self._trained = manifest.spec.questions
         self._policies = manifest.policies
+        self._redactor = Redactor(manifest.spec.redact, never_fails=True)
         self._calibrated_on = manifest.temperatures.profiles
         self._standings: dict[bytes, QuestionStatus] = {}
 
@@ -130,7 +134,8 @@ class KnownQuestions:
             return True
         return None if not self._calibrated_on or question.type in self._calibrated_on else False
 
-    def _judge(self, question: Question) -> QuestionStatus:
+    def _judge(self, asked: Question) -> QuestionStatus:
+        question = self._redactor.question(asked)
         match = self._match(question)
         warnings = []
         is_trained = self._is_trained(question, match)
@@ -144,11 +149,11 @@ class KnownQuestions:
                 warnings.append(QuestionWarning(type="untrained_option", message=message))
 
         alike = self.policies_like(question)
-        policy = next(filter(None, (known.carried_to(question) for known in alike)), None)
+        policy = next(filter(None, (known.carried_to(asked, question) for known in alike)), None)
         reason = self._why_costs_are_lost(question, alike, is_trained) if policy is None else None
         if reason:
             warnings.append(QuestionWarning(type="costs_lost", message=f"{reason}, so the action is review."))
-        return QuestionStatus(policy, warnings)
+        return QuestionStatus(policy, warnings, question)
 
     def _why_costs_are_lost(
         self, question: Question, alike: Sequence[ActionPolicy], is_trained: bool | None

@@ -36,7 +36,7 @@ class Routed:
 
 
 def refusal_of(refused: Refused) -> Refusal:
-    if refused.reason == "max_tokens_exceeded":
+    if refused.reason in ("max_tokens_exceeded", "invalid_request"):
         return Refusal(400, refused.reason, refused.message)
     return Refusal(529, "overloaded", refused.message, reason=refused.reason)
 
@@ -122,6 +122,8 @@ class Dispatcher:
         reasons = own.to_escalate
         response = Response.model_validate_json(own.body)
         request = escalation.handed_up(routed.request, reasons)
+        if own.read_state is not None:
+            request.state = own.read_state
         started = time.monotonic()
         waited = 0 if is_mirror else started - routed.arrived
         job = ReplicaRequest(larger.uri, request, len(request.model_dump_json()), waited, is_mirror)

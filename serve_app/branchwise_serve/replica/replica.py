@@ -10,6 +10,7 @@ from functools import partial
 from branchwise.cluster import ray_compat
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.answers import Response
+from branchwise.contract.patterns import SlowPatternError
 from branchwise.errors import TokenLimitError
 from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.quality.escalation import reasons_in
@@ -145,18 +146,22 @@ class Replica:
             with self._versions.using(job.model) as loaded:
                 guess = job.size // BYTES_A_TOKEN
                 with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
-                    render = partial(loaded.engine.renderer.render, job.request)
-                    rendered = render() if is_small else await asyncio.to_thread(render)
+                    prepare = partial(loaded.model.prepare, job.request, loaded.engine.renderer)
+                    # Users' patterns may be slow on any text.
+                    is_quick = is_small and not loaded.model.manifest.spec.redact
+                    request, rendered = prepare() if is_quick else await asyncio.to_thread(prepare)
                 queued = time.monotonic()
                 waited = job.waited + queued - arrived
                 outcome = await self._scheduler.submit(
-                    loaded.engine, rendered, job.is_mirror, waited=waited, state=job.request.state
+                    loaded.engine, rendered, job.is_mirror, waited=waited, state=request.state
                 )
         except Broken:
             self._give_up()
             return BrokenReplica()
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
+        except SlowPatternError:
+            return Refused("invalid_request", "The model's redaction took too long on this state.")
         except LargeQueueFull:
             return Refused("queue_full", "The queue for large requests is full. Try again shortly.")
         except QueueFull:
@@ -166,11 +171,13 @@ class Replica:
                 "expired", f"The request waited {self._settings.queue_seconds:g} s. Try again shortly."
             )
         computed = time.monotonic()
-        work = partial(respond, loaded.model, job.request, rendered, outcome.logits)
+        work = partial(respond, loaded.model, request, rendered, outcome.logits)
         response: Response = work() if is_small else await in_a_brief_thread(work)
+        reasons = reasons_in(loaded.model.manifest, response)
         return Answered(
             **summary_of(response),
-            to_escalate=reasons_in(loaded.model.manifest, response),
+            to_escalate=reasons,
+            read_state=request.state if reasons and request is not job.request else None,
             input_tokens=rendered.usage_tokens,
             seconds={
                 "tokenize": queued - arrived,

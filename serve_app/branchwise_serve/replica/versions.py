@@ -86,7 +86,8 @@ class Versions:
             self.held[model.uri] = loaded
 
     def _engine(self, model: ResolvedModel, network: Network) -> Engine:
-        siblings = (held.engine for held in self.held.values() if held.model.weights_key == model.weights_key)
+        alike = (held.engine for held in self.held.values() if held.model.weights_key == model.weights_key)
+        siblings = (engine for engine in alike if engine.compute == network.compute)
         return model.engine_of(network, self._settings, next(siblings, None))
 
     async def _probe(self, loaded: LoadedVersion) -> None:

@@ -15,7 +15,7 @@ from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.versions import import_model
 from branchwise.model.tree.reference import flatten
 from branchwise.model.tree.render import questions_of
-from published import STRUCTURED, save_chat_model
+from published import CHAT_TEMPLATE, STRUCTURED, save_chat_model
 from tiny import gradients, largest_gap, random_requests, render
 
 COLOUR = {
@@ -160,3 +160,18 @@ def test_a_model_whose_files_are_not_whole_is_neither_asked_nor_imported(tmp_pat
     assert "hidden_size" in refusal(f"chat:{tmp_path}")
     assert "There is no folder" in refusal(f"chat:{tmp_path}/nowhere")
     assert "Give a hub id or a folder" in refusal("chat:")
+
+
+@pytest.mark.parametrize("ending", ["<think>\n", "<think>"])
+def test_thoughts_that_a_template_always_begins_are_ended_before_the_answer(tmp_path, ending):
+    model = fetch_model(
+        f"chat:{save_chat_model(tmp_path, template=CHAT_TEMPLATE.replace('<think></think>', ending))}"
+    )
+    closing = model.checkpoint.tokenizer().backend.decode(model.manifest.spec.template.closing)
+    assert "".join(closing.split()).endswith("<think></think>Answer:")
+
+
+def test_thoughts_that_nothing_ends_are_refused(tmp_path):
+    folder = save_chat_model(tmp_path, template=CHAT_TEMPLATE.replace("<think></think>", "[THINK]"))
+    with pytest.raises(InputError, match=r"always begins thoughts with \[THINK\]"):
+        fetch_model(f"chat:{folder}")

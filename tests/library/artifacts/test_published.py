@@ -7,9 +7,11 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 
 from branchwise import Decider, InputError, TokenLimitError
+from branchwise.artifacts.published import snapshot
 from branchwise.lifecycle.evaluate import check
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise.model.family import family_of
@@ -301,3 +303,41 @@ def test_other_things_that_cannot_be_served_are_refused_by_name(any2jev, tmp_pat
     assert "write chat:" in refusal(f"hub:{tmp_path}")
     (tmp_path / "decider_config.json").write_text("{}")
     assert "decider's format" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("lost", ["layers.1.", "layers.0.self_attn.q_proj", "down_proj", "v_proj.lora_B"])
+def test_an_adapter_that_lacks_some_of_its_layers_is_refused(any2jev, tmp_path, lost):
+    file = as_kev(any2jev, tmp_path / "kev") / "adapter_model.safetensors"
+    whole = load_file(file)
+    kept = {name: tensor.clone() for name, tensor in whole.items() if lost not in name}
+    assert len(kept) < len(whole)
+    save_file(kept, file)
+    with pytest.raises(InputError, match=f"its adapter lacks .*{lost}"):
+        fetch_model(file.parent)
+    if lost == "layers.1.":
+        edited(file.with_name("adapter_config.json"), layers_to_transform=[0])
+        assert Decider.load(file.parent).decide(STRUCTURED)["answers"]
+
+
+def test_only_the_largest_kev_reads_past_8192_tokens(base, any2jev, tmp_path):
+    large = as_kev(any2jev, tmp_path / "large", base=str(shutil.copytree(base, tmp_path / "Qwen3.5-27B")))
+    limits = [
+        fetch_model(f).manifest.spec.limits.path_tokens for f in (as_kev(any2jev, tmp_path / "a"), large)
+    ]
+    assert limits == [8192, 32_768]
+
+
+@pytest.mark.parametrize("kind", ["kev", "laya", "decision"])
+def test_a_snapshot_answers_with_no_hub(hub, base, any2jev, tmp_path, monkeypatch, kind):
+    if kind == "kev":
+        folder = as_kev(any2jev, tmp_path / "kev", base=hub.publish("tiny/base", base))
+    else:
+        folder = {"laya": save_laya, "decision": save_decision}[kind](tmp_path / kind)
+    expected = Decider.load(folder).decide(STRUCTURED)["answers"]
+    shutil.rmtree(constants.HF_HUB_CACHE, ignore_errors=True)
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "storage"))
+    snapshot(name := f"hub:{hub.publish('tiny/published', folder)}")
+    hub.repositories.clear()
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "node"))
+    assert Decider.load(name).decide(STRUCTURED)["answers"] == expected

@@ -15,7 +15,8 @@ from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import load_records
 from branchwise.lifecycle.resolve import fetch_model
-from tiny import numbers
+from branchwise.model.compute import has_int8
+from tiny import numbers, render
 from toy_task import QUESTIONS, boxes
 
 COLOUR = {"colour": QUESTIONS["colour"]}
@@ -140,3 +141,28 @@ def test_a_question_is_handed_up_only_once_and_escalating_can_be_stopped(pair):
         set_escalation(larger, data, small, None, None, is_dry_run=False)
     stop_escalating(small)
     assert colours(small) == own
+
+
+def test_a_fault_of_the_larger_model_fails_only_the_requests_that_it_falls_on(pair):
+    small = pair[0]
+    escalating(pair)
+    decider = Decider.load(small)
+    engine = decider._loaded._larger.engine
+    (faulty,) = render(engine.renderer, [{"state": REQUESTS[3]["state"], "questions": {"new": NEW}}])
+    logits = engine.logits
+    engine.logits = lambda batch: [
+        [row * (math.nan if one.parts == faulty.parts else 1) for row in rows]
+        for one, rows in zip(batch, logits(batch), strict=True)
+    ]
+    responses = decider.decide_many([request | {"questions": {"new": NEW}} for request in REQUESTS[:7]])
+    answers = [response["answers"]["new"] for response in responses]
+    assert [answer["x_model"] for answer in answers] == [*["larger"] * 3, "small", *["larger"] * 3]
+    assert (answers[3]["x_warnings"][-1]["type"], answers[3]["x_action"]) == ("escalation_failed", "review")
+
+
+@pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
+def test_the_larger_model_keeps_its_precision_whatever_a_replica_asks_for(pair):
+    escalating(pair)
+    small = fetch_model(pair[0])
+    assert small.load_to_answer("int8").compute.is_int8
+    assert not small.larger().load_to_answer("int8").compute.is_int8

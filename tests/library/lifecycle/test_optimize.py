@@ -22,6 +22,7 @@ from branchwise.model.compute import has_int8
 from branchwise.registry.versions import VALIDATION, Registry
 from commands import branchwise
 from tiny import random_requests
+from toy_task import QUESTIONS, boxes
 
 pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
 
@@ -208,3 +209,16 @@ def test_plenty_of_new_rows_are_halved_by_group(shelf, tmp_path):
     roles = roles_in(write_records(tmp_path / "new.jsonl", records + repeat), model)
     trained, held_out = ({record.group for _, record in part} for part in (roles.recovery, roles.held_out))
     assert (len(trained), len(held_out), trained & held_out) == (30, 31, set())
+
+
+def test_questions_that_the_data_never_asks_keep_their_layers_and_their_temperatures(backbone_of, tmp_path):
+    folder = save_encoder_checkpoint(tmp_path / "model", backbone_of("bert"), "apart")
+    labelled = {"colour": QUESTIONS["colour"] | {"label": "red"}}
+    data = write_records(
+        tmp_path / "a.jsonl", [{"state": state, "questions": labelled} for state in boxes(60)]
+    )
+    result = optimize(folder, data)
+    assert tried(result) == [(2, "fp32", False), (2, "int8", False)]
+    assert fetch_model(result.model).manifest.calibration == fetch_model(folder).manifest.calibration
+    with pytest.raises(InputError, match=f"never asks '{list(QUESTIONS)[1]}'"):
+        optimize(folder, data, layers=[1])

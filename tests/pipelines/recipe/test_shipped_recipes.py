@@ -131,7 +131,10 @@ def test_the_recipes_for_results_ask_what_their_siblings_do():
         short.splits,
         short.schema_first_from,
     )
-    assert [source.model_copy(update={"sample": {}}) for source in general.sources] == large.sources
+    # kev trained on BoolQ, so its recipe holds out another Noul.
+    alike = [source.model_copy(update={"sample": {}}) for source in general.sources if source.task != "boolq"]
+    assert alike == [source for source in large.sources if source.task != "strategyqa"]
+    assert "strategyqa" in large.splits.held_out_tasks
     for is_held_out in (True, False):
         own = [s for s in general.sources if (s.task in general.splits.held_out_tasks) == is_held_out]
         assert {q.type for source in own for q in source.questions.values()} == {"choice", "score", "noul"}

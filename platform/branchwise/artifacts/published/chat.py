@@ -6,7 +6,8 @@ from itertools import chain, product
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from branchwise.artifacts.backbones import load_tokenizer, text_config
+from branchwise.artifacts.backbones import load_tokenizer, settings_folder, text_config
+from branchwise.artifacts.embedders import refuse_causal_embedder
 from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, with_fixed_date
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError, first_line
@@ -19,6 +20,9 @@ PRIOR_WEIGHT = 0.0
 CUE = "Answer:"
 
 _PLACEHOLDER = "USERTEXTGOESHERE"
+_OPEN_THOUGHTS = re.compile(
+    r"([<\[](?![^>\]]*(?:/|end|no))[\w|:]*(?:think|thought|reason)[\w|]*[>\]])\s*\Z", re.IGNORECASE
+)
 
 
 def convert(backbone: Backbone) -> Converted:
@@ -31,6 +35,7 @@ def convert(backbone: Backbone) -> Converted:
     spec = ModelSpec(backbone=backbone, template=template, canonical_order=True, limits=limits)
     if family_of(spec) is not family_for(config):
         raise InputError("it is not a causal language model. Name an encoder after base:.")
+    refuse_causal_embedder(backbone.name, settings_folder(backbone))
     return Converted(
         spec, pretrained, {"labels.weight": torch.zeros(template.num_rows, config.hidden_size + 1)}
     )
@@ -41,6 +46,7 @@ def chat_template(
 ) -> ChatTemplate:
     """`cue` is how the reply begins, before its label."""
     before, after = _around_the_text(pretrained)
+    after = _close_thoughts(after, pretrained)
 
     def encode(text: str) -> list[int]:
         return list(pretrained.encode(text, add_special_tokens=False, split_special_tokens=False))
@@ -50,7 +56,7 @@ def chat_template(
         *before_it, token = encode(f"{cue} {label}".lstrip())
         return token if before_it == encode(cue) and token != pretrained.unk_token_id else None
 
-    reserved = control_tokens(pretrained, str(pretrained.chat_template))
+    reserved = control_tokens(pretrained, str(pretrained.chat_template) + after)
     closing = encode(after + cue)
     delimiter = next((token for token in closing if token in reserved), None)
     markers = pretrained.convert_ids_to_tokens(reserved)
@@ -76,6 +82,18 @@ def chat_template(
         orders=orders,
         prior_weight=prior_weight,
     )
+
+
+def _close_thoughts(closing: str, pretrained: Any) -> str:
+    """Ends the thoughts that some templates always begin, or the answer would be read inside them."""
+    opened = _OPEN_THOUGHTS.search(closing)
+    if not opened:
+        return closing
+    marker = opened[1]
+    end = f"{marker[0]}/{marker[1:]}"
+    if end not in pretrained.get_added_vocab():
+        raise InputError(f"its chat template always begins thoughts with {marker}, and no token ends them.")
+    return f"{closing[: opened.end(1)]}\n\n{end}\n\n"
 
 
 def _is_only_markers(text: str, markers: Sequence[str]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from branchwise.artifacts.backbones import text_config
 from branchwise.artifacts.checkpoint import ADAPTER, BACKBONE, Checkpoint
 from branchwise.contract.requests import QuestionType
 from branchwise.contract.trained import TrainedQuestion
@@ -58,6 +59,9 @@ class Converted:
     def write(self, name: str, folder: Path) -> None:
         from branchwise.artifacts import weights
 
+        if self.lora:
+            own = self.whole_backbone
+            self.lora.require_whole(own[0] if own else text_config(self.spec.backbone))
         held = []
         if self.whole_backbone:
             config, tensors = self.whole_backbone
@@ -68,7 +72,8 @@ class Converted:
             self.lora.write(folder / ADAPTER)
             held.append("adapter")
         # It is meant for any question, so none gets a warning.
-        spec = self.spec.model_copy(update={"questions": list(map(TrainedQuestion.any_of, TYPES))})
+        questions = list(map(TrainedQuestion.any_of, TYPES))
+        spec = self.spec.model_copy(update={"questions": questions, "key_order": []})
         fields = {
             "name": name,
             "spec": spec,

@@ -1,5 +1,6 @@
 """The checkpoints of kev, and of any2jev, which has kev's template and head in other files."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -22,8 +23,9 @@ KEV = "head.pt"
 ANY2JEV = "any2jev.json"
 
 KEV_DELIMITERS = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>")
-# As far as its publisher has validated it.
+# As far as its publisher has validated it. The largest is validated past our own limit.
 KEV_PATH_TOKENS = 8192
+_LARGEST_BASE = re.compile(r"\b27B\b", re.IGNORECASE)
 _HEAD_NAMES = {
     "q.weight": "query.weight",
     "q.bias": "query.bias",
@@ -63,13 +65,14 @@ def convert_kev(repository: Repository) -> Converted:
             "with `option_isolation` its decision sees options that cannot see each other: no tree."
         )
     calibration = Calibration(temperature=settings.temperature, questions=0)
+    validated = [] if _LARGEST_BASE.search(settings.base) else [KEV_PATH_TOKENS]
     if repository.file(lora.CONFIG) or repository.file(lora.WEIGHTS):
         backbone = repository.base(settings.base, settings.base_revision)
         config = backbones.text_config(backbone)
         pretrained, _ = backbones.load_tokenizer(backbone)
         adapter = Lora.read(repository)
         spec, head = _described("kev", backbone, config, pretrained, KEV_DELIMITERS, settings.head, adapter)
-        spec.limits = limits_within(config.max_position_embeddings, KEV_PATH_TOKENS)
+        spec.limits = limits_within(config.max_position_embeddings, *validated)
         return Converted(spec, pretrained, head, calibration, adapter)
 
     backbone = Backbone(name=settings.base, revision=settings.base_revision)
@@ -77,7 +80,7 @@ def convert_kev(repository: Repository) -> Converted:
     config.tie_word_embeddings = True  # it has no LM head, and needs none
     pretrained = repository.tokenizer()
     spec, head = _described("kev", backbone, config, pretrained, KEV_DELIMITERS, settings.head, None)
-    spec.limits = limits_within(config.max_position_embeddings, KEV_PATH_TOKENS)
+    spec.limits = limits_within(config.max_position_embeddings, *validated)
     weights = (pair for pair in repository.weights() if pair[0] != "lm_head.weight")
     return Converted(spec, pretrained, head, calibration, whole_backbone=(config, weights))
 

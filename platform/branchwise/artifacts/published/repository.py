@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from branchwise.artifacts import backbones, hub
+from branchwise.artifacts import backbones, hub, snapshots
 from branchwise.contract.json import load_json
 from branchwise.contract.schema import Document, validated
 from branchwise.errors import InputError, error_prefix, first_line
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def stamps_of(folder: Path) -> list[tuple[str, int, int]]:
-    """Returns what changes whenever one of the folder's files does."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-
-
 @dataclass(frozen=True)
 class Repository:
     """A folder on this machine, or a commit on the hub whose files are fetched as they are asked for."""
@@ -33,25 +27,34 @@ class Repository:
     source: Backbone
     folder: Path | None
     subfolder: str = ""
+    copies_its_base: bool = False
+    """Whether the backbone that it names is put in the storage, as a snapshot."""
 
     @classmethod
-    def open(cls, name: str, marker_files: Sequence[str]) -> tuple[Self, str | None]:
-        """Opens a folder or OWNER/NAME[/SUBFOLDER][@REVISION], and returns the first file that it has."""
+    def open(cls, name: str, marker_files: Sequence[str], to_copy: bool = False) -> tuple[Self, str | None]:
+        """Opens a folder or OWNER/NAME[/SUBFOLDER][@REVISION], and returns the first file that it has.
+
+        A snapshot comes before the hub, unless it is opened `to_copy` it into one.
+        """
         if backbones.is_folder(name):
-            location = Location.at(name)
-            folder = location.download()
+            folder = Location.at(name).download()
             marker = next((file for file in marker_files if (folder / file).is_file()), None)
-            return cls(Backbone(name=str(location)), folder), marker
+            return cls(backbones.pin(name), folder), marker
         path, _, revision = name.partition("@")
         parts = path.split("/")
         asked = Backbone(name="/".join(parts[:2]), revision=revision or None)
         subfolder = "/".join(parts[2:])
         names = {str(PurePosixPath(subfolder, file)): file for file in marker_files}
+        stored = Backbone(name=asked.name, revision=snapshots.commit_of(asked.name, asked.revision))
+        if not to_copy and (copy := snapshots.folder_having(stored, names)):
+            for path, file in names.items():
+                if (copy / path).is_file():
+                    return cls(stored, copy, subfolder), file
         found = hub.fetch_first(asked, list(names))
         if not found:
             return cls(asked, None, subfolder), None
         file, commit = found
-        return cls(Backbone(name=asked.name, revision=commit), None, subfolder), names[file]
+        return cls(Backbone(name=asked.name, revision=commit), None, subfolder, to_copy), names[file]
 
     @property
     def name(self) -> str:
@@ -63,9 +66,6 @@ class Repository:
     def pinned(self) -> str:
         path = "/".join(filter(None, [self.source.name, self.subfolder]))
         return "@".join(filter(None, [path, self.source.revision]))
-
-    def stamps(self) -> list[tuple[str, int, int]]:
-        return stamps_of(self.folder) if self.folder else []
 
     def file(self, name: str) -> Path | None:
         path = PurePosixPath(self.subfolder, name)
@@ -127,6 +127,7 @@ class Repository:
     def base(self, name: str, revision: str | None) -> Backbone:
         """Returns the backbone that it names. One from the hub may name only another one there."""
         is_elsewhere = is_uri(name) or Path(name).is_absolute() or name.startswith((".", "~"))
-        if is_elsewhere and self.folder is None:
+        if is_elsewhere and self.source.revision:
             raise InputError(f"its base, {name!r}, is on its publisher's machine and not on the hub.")
-        return backbones.pin(f"{name}@{revision}" if revision and not is_elsewhere else name)
+        name = f"{name}@{revision}" if revision and not is_elsewhere else name
+        return backbones.snapshot(name)[0] if self.copies_its_base else backbones.pin(name)

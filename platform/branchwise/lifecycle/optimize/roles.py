@@ -4,7 +4,9 @@ import logging
 from dataclasses import dataclass
 
 from branchwise.artifacts.ref import VersionRef
+from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
+from branchwise.contract.trained import nearest
 from branchwise.errors import InputError
 from branchwise.lifecycle.records import (
     Data,
@@ -38,6 +40,10 @@ class RecordRoles:
     calibration: SourcedRecords
     """Those of the held-out records that are not kept for the gate, unless they are too few."""
     test: SourcedRecords
+    unasked: list[str]
+    """The ids of the model's questions that no held-out record asks."""
+    covers_the_model: bool
+    """Whether the held-out records ask all that the model is meant to answer."""
 
 
 def _states(records: SourcedRecords) -> set[int]:
@@ -70,6 +76,17 @@ def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords
     boundary = new[min(len(new) // 2, MOST_HELD_OUT)][1].split_hash()
     held_out = [pair for pair in new if pair[1].split_hash() <= boundary]
     return [*seen, *new[len(held_out) :]], held_out
+
+
+def _find_unasked(model: ResolvedModel, records: SourcedRecords) -> list[str]:
+    spec = model.manifest.spec
+    trained = [known for known in spec.questions or () if not known.superseded]
+    asked = {content_key(each): each for _, record in records for each in record.questions.values()}
+    matches = filter(None, (nearest(trained, question) for question in asked.values()))
+    found = {id(match.trained) for match in matches if match.is_same_question}
+    return [
+        known.id for known in trained if id(known) not in found and not (spec.is_foreign and known.varies)
+    ]
 
 
 def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
@@ -106,9 +123,13 @@ def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
         )
     recovery = unseen(recovery, for_the_gate | _states(held_out) | _states(test))
     calibration = unseen(held_out, for_the_gate)
+    unasked = _find_unasked(model, held_out)
     return RecordRoles(
         recovery if len(recovery) >= FEWEST_TO_RECOVER else [],
         held_out,
         calibration if _num_questions(calibration) >= FEWEST_QUESTIONS else held_out,
         test,
+        unasked,
+        # A chat model or a published one is meant for questions that no data foresees.
+        covers_the_model=not (unasked or model.manifest.spec.is_foreign),
     )

@@ -15,7 +15,7 @@ from branchwise.lifecycle.escalate import with_cut
 from branchwise.lifecycle.optimize.recovery import Lesson, cut, lessons_from
 from branchwise.lifecycle.optimize.roles import RecordRoles, roles_in
 from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict, time_again
-from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.predictor import LocalPredictor, read_record
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results.comparison import Optimization
@@ -130,7 +130,7 @@ def _tested(model: ResolvedModel, roles: RecordRoles) -> Metrics:
 
 def _guard_of(chosen: Candidate, roles: RecordRoles, predictions: list[Prediction]) -> Guard:
     model = chosen.model
-    plain = [record for _, record in roles.calibration]
+    plain = [read_record(model.manifest.spec, record) for _, record in roles.calibration]
     guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])
     known = guard.profile.topics
     if not known or known.has_encoder or not len(held_out := held_out_vectors(predictions, known)):
@@ -172,6 +172,18 @@ def optimize(
         parent = parent.with_manifest(precision="fp32")
     depths = depths_for(parent, layers)
     roles = roles_in(data, parent)
+    if depths and not roles.covers_the_model:
+        gap = (
+            f"never asks {', '.join(map(repr, roles.unasked[:5]))}"
+            if roles.unasked
+            else "cannot ask everything"
+        )
+        risk = f"{data} {gap}, and removing layers keeps only the answers that are measured."
+        if layers and roles.unasked:
+            raise InputError(f"{risk} Give records that ask every question, or leave out --layers.")
+        if not layers:
+            logger.info("%s So only the precision is tried, and the temperatures stay.", risk)
+            depths = []
     if depths and steps and not roles.recovery:
         logger.warning("Warning: too few records are left to recover a cut from. Give the training rows too.")
     with scratch_folder(home()) as scratch:

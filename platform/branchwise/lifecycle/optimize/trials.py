@@ -78,6 +78,9 @@ def measure(
     speed = records_a_second(engine, roles.held_out)
     fitted_on = {id(record) for _, record in roles.calibration}
     fitted = calibrated(model, [each for each in predictions if id(each.record) in fitted_on])
+    is_as_deep = not parent or depth_of(model) == parent.trial.layers
+    if model.manifest.calibration and is_as_deep and not roles.covers_the_model:
+        fitted = model  # questions share their temperatures, so those that are not asked would lose theirs
 
     table = tabulate(predictions, fitted.manifest.temperatures)
     reference = tabulate(parent.predictions, parent.model.manifest.temperatures) if parent else table

@@ -85,7 +85,8 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
 
     def _render(self, request: Askable, num_prefixes: int) -> Rendered:
         limits = self.spec.limits
-        state = self._state_tokens(request.state)
+        ordered = self.spec.order_keys(request.state)
+        state = self._state_tokens(ordered)
         questions = []
         usage = len(state)
         for question_id, question in request.questions.items():
@@ -102,7 +103,7 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
         prefixes = []
         total = 0
         for count in range(1, num_prefixes):
-            prefixes.append(self._state_tokens(request.state[:count]))
+            prefixes.append(self._state_tokens(ordered[:count]))
             total += len(prefixes[-1])
             what = "the conversation, read again after every turn,"
             require_within(total, limits.forest_tokens, what, "Join its turns into fewer.")

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, register_model
 
 FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
@@ -24,14 +26,29 @@ _INDICES = ir.VectorType(ir.IntType(32), WIDTH)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
+class _DiskCache(FunctionCache):
+    """A damaged file is compiled again, where numba would fail."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling may raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+
 def kernel(function: Callable[..., Any], signature: str | None = None) -> Callable[..., Any]:
     """Compiles the function, at its first call if it has no signature. The result is kept on disk."""
     options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
     function.__qualname__ += f"_{zlib.crc32(_SOURCES):08x}"  # which names its files in the cache
-    try:
-        return numba.njit(signature, cache=True, **options)(function)
-    except RuntimeError:  # no folder can be written to
-        return numba.njit(signature, **options)(function)
+    compiled = numba.njit(**options)(function)
+    with suppress(RuntimeError):  # no folder can be written to
+        compiled._cache = _DiskCache(function)
+    if signature:
+        compiled.compile(signature)
+        compiled.disable_compile()
+    return compiled
 
 
 class Vector(types.Type):

@@ -175,7 +175,7 @@ class TreeRenderer(Renderer):
 
     def render(self, request: Askable) -> RenderedTree:
         limits = self.spec.limits
-        state = self._state_parts(request.state)
+        state = self._state_parts(self.spec.order_keys(request.state))
         opening = self._start + self._text_cue
         # States share the opening. A long text is a root of its own, which attention runs unmasked.
         is_long_text = not isinstance(request.state, list) and len(state[0]) > PIECE_TOKENS
@@ -208,7 +208,7 @@ class TreeRenderer(Renderer):
         whole = self.render(record)
         if record.num_prefixes == 1:
             return whole
-        turns = self._state_parts(record.state)
+        turns = self._state_parts(self.spec.order_keys(record.state))
         path = _chain(None, [self._start + self._text_cue], True, self._owner)
         questions = []
         forest = Forest()

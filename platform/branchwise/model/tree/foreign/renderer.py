@@ -44,7 +44,7 @@ class ForeignRenderer(Renderer):
         forest = Forest()
         usage = 0
         spread = "Spread its questions over several requests."
-        asked = self._ask(request.state, request.questions.values())
+        asked = self._ask(self.spec.order_keys(request.state), request.questions.values())
         for question_id, (rendered, tokens) in zip(request.questions, asked, strict=True):
             questions.append(rendered)
             usage += tokens
@@ -61,8 +61,9 @@ class ForeignRenderer(Renderer):
         whole = self.render(record)
         forest = Forest(whole.paths)
         earlier = []
+        turns = self.spec.order_keys(record.state)
         for count in range(1, record.num_prefixes):
-            for rendered, _ in self._ask(record.state[:count], record.questions.values()):
+            for rendered, _ in self._ask(turns[:count], record.questions.values()):
                 earlier.append(rendered)
                 require_within(
                     forest.add(rendered.paths).num_tokens,

@@ -1,0 +1,57 @@
+"""Pinning a folder by its content, as a commit pins a repository on the hub."""
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
+
+from branchwise.artifacts.hub import TOKENIZER_FILES
+from branchwise.model.family import FAMILIES
+from branchwise.storage import checksums
+
+# Only what loading reads, so that a note, a log or a trainer's own checkpoints may come and go.
+_BACKBONE_FILES = {
+    *(CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, ADAPTER_CONFIG_NAME, "vocab.txt", *TOKENIZER_FILES),
+    *(name for family in FAMILIES.values() for name in family.extra_files),
+}
+_MODEL_SUFFIXES = (".safetensors", ".pt", ".json", ".jinja", ".model", "vocab.txt", "merges.txt")
+
+
+@lru_cache(4096)
+def _hash_once(path: Path, stamp: tuple[int, ...]) -> str:
+    return checksums.of_file(path)
+
+
+def _hash(path: Path) -> str:
+    stat = path.stat()  # no program can set a file's ctime back
+    return _hash_once(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+def _hash_all(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    present = sorted(name for name in names if (folder / name).is_file() and "/." not in f"/{name}")
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return dict(zip(present, threads.map(_hash, (folder / name for name in present)), strict=True))
+
+
+def hash_backbone(folder: Path, without: tuple[str, ...] = ()) -> dict[str, str]:
+    """Returns the SHA-256 of each file that a backbone is loaded from, less names that end in `without`."""
+    names = _BACKBONE_FILES | {path.name for path in folder.glob("*.safetensors")}
+    return _hash_all(folder, (name for name in names if not name.endswith(without)))
+
+
+def hash_model(folder: Path) -> dict[str, str]:
+    """Returns the same for a checkpoint, our own or a published one."""
+    return _hash_all(folder, (name for name in checksums.names_in(folder) if name.endswith(_MODEL_SUFFIXES)))
+
+
+def find_change(pinned: Mapping[str, str], folder: Path, without: tuple[str, ...] = ()) -> str | None:
+    """Returns the first way in which a backbone's folder differs from its pin, or None."""
+    found = hash_backbone(folder, without)
+    for name in sorted({*pinned, *found}):
+        if not name.endswith(without) and pinned.get(name) != found.get(name):
+            fault = "is missing" if name not in found else "has changed" if name in pinned else "was added"
+            return f"{name} {fault}"
+    return None
