@@ -1,6 +1,8 @@
 """Opening an archive of what a release stored."""
 
+import fcntl
 import json
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing, contextmanager
@@ -12,6 +14,21 @@ from branchwise import Decider
 from tiny import numbers
 
 ARCHIVES = Path(__file__).parents[1] / "formats"
+# A version names its backbone's folder, so a home with such versions opens only where it was written.
+HOME_IN_USE = Path("/tmp/branchwise-archived-home")
+
+
+@contextmanager
+def occupied(folder):
+    """Empty, and for this process alone."""
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from branchwise_pipelines.recipe.functions import UserFunction
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.decision_log import LoggedDecisions
 from branchwise_pipelines.tables.files import list_files
+from branchwise_pipelines.tables.inputs import format_of
 
 logger = logging.getLogger(__name__)
 
@@ -149,6 +150,7 @@ class JobBundle:
         """Uploads the sources' local files, and replaces each pattern with the files that it matched."""
         root = recipe.data_root
         matched = {}
+        whole = {}  # text files are labelled by their folders, so their location is kept
         for number, source in enumerate(recipe.sources):
             if source.dataset and Path(root, source.dataset).exists():
                 raise InputError(
@@ -162,10 +164,14 @@ class JobBundle:
                 if not is_uri(location) and (location.startswith(("/", "~")) or not is_uri(root)):
                     files = list_files(root, location, any_suffix=bool(source.format))
                     matched[number, location] = [Path(file.path) for file in files]
+                    if format_of(files[0], source) == "text":
+                        whole[number, location] = Path(
+                            os.path.normpath(Path(root, Path(location).expanduser()))
+                        )
         if not matched:
             return
         paths = list(chain.from_iterable(matched.values()))
-        folders = [path.parent for path in paths]
+        folders = [path.parent for path in (*paths, *whole.values())]
         if not is_uri(root):
             folders.append(Path(root))
         top = Path(os.path.commonpath(folders))
@@ -174,7 +180,9 @@ class JobBundle:
         recipe.data_root = root if is_uri(root) else str(uploaded)
 
         def moved(number: int, location: str) -> list[str]:
-            names = [str(path.relative_to(top)) for path in matched.get((number, location), ())]
+            key = number, location
+            chosen = [whole[key]] if key in whole else matched.get(key, ())
+            names = [str(path.relative_to(top)) for path in chosen]
             if not names:
                 return [location]
             return [str(uploaded / name) for name in names] if is_uri(root) else names

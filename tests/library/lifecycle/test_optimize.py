@@ -17,6 +17,7 @@ from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
 from branchwise.lifecycle.records import load_records, validation_records
 from branchwise.lifecycle.resolve import fetch_model
+from branchwise.lifecycle.revisions import write_revision
 from branchwise.model import compute
 from branchwise.model.compute import has_int8
 from branchwise.registry.versions import VALIDATION, Registry
@@ -57,7 +58,7 @@ def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(t
     model = fetch_model(folder)
     copy = tmp_path / "copy"
     shutil.copytree(folder, copy)
-    model.manifest.model_copy(update={"name": "faster-boxes"}).write(copy)
+    write_revision(copy, model.manifest.model_copy(update={"name": "faster-boxes"}))
     registry = Registry()
     with registry.run("faster-boxes") as run:
         lines = registry.validation_lines(registry.resolve(trained["model"]))
