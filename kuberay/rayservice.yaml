@@ -88,10 +88,13 @@ spec:
                   limits: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1}
                   # Backbones and versions are downloaded to the container's own disk.
                   requests: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1, ephemeral-storage: 100Gi}
-                # A pod with no ingress stays unready, and gets no calls.
+                # A pod with no ingress stays unready, and gets no calls. Its last ingress fails this for
+                # 15 seconds before it closes the port.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: 8000}
                   timeoutSeconds: 5
+                  periodSeconds: 2
+                  failureThreshold: 1
                 livenessProbe:
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   timeoutSeconds: 5

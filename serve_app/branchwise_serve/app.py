@@ -24,6 +24,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.storage.location import Location
 from branchwise_serve.client.http import call
+from branchwise_serve.control import deploys
 from branchwise_serve.control.controller import Controller
 from branchwise_serve.control.keys import parse_keys
 from branchwise_serve.control.routes import Route, first_routes, names_of, pools_of
@@ -41,7 +42,6 @@ CORES_AN_INGRESS = 4
 MOST_INGRESSES = 8
 DRAIN_SECONDS = 300
 READY_SECONDS = 60
-_PORTS = SharedState(f"{APP_NAME}-ports")
 # Serve gives up on a process after three checks in a row fail.
 _HEALTH_CHECKS = {"health_check_period_s": 2, "health_check_timeout_s": 10}
 _LOGS = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
@@ -113,13 +113,15 @@ def build(routes: Sequence[Route], settings: ServeSettings, cluster: Cluster, na
         settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
     shared_state = SharedState(f"{APP_NAME}-{uuid.uuid4().hex}")
     names = pools_of(routes)
-    RoutingTable(tuple(routes)).publish(shared_state)
     capacity = Capacity.of_cluster("serving", cluster)
     replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
     if name and not cluster.is_embedded:
         # One that it replaces holds the room already.
         check = capacity.require if _is_deployed(name) else capacity.wait_for_room
         check(len(names) * max(1, settings.min_replicas), replicas.each, "The endpoint")
+    if name:
+        deploys.register(shared_state, name)
+    RoutingTable(tuple(routes)).publish(shared_state)
     options = replica_options(replicas, capacity.placement, settings)
     pools = {
         pool: serve.deployment(Replica, name=pool, **options, **_LOGS).bind(pool, shared_state, settings)
@@ -165,7 +167,7 @@ def _port_for(port: int, host: str, name: str) -> tuple[int, bool]:
             proxy[1],
         )
         return proxy[1], True
-    earlier = _PORTS.read(name) if _is_deployed(name) else None
+    earlier = deploys.PORTS.read(name) if _is_deployed(name) else None
     return earlier if earlier and port in (0, earlier) else claimable_port(port, host), False
 
 
@@ -197,7 +199,7 @@ def deploy(
         built = build(routes, settings.model_copy(update={"port": own_port}), Cluster.current(), name)
         if not ray_compat.is_serve_up():
             serve.start(proxy_location="Disabled", logging_config={"enable_access_log": False})
-        _PORTS.post(name, own_port)
+        deploys.PORTS.post(name, own_port)
         try:
             ingress = serve.run(built, name=name, route_prefix="/" if is_proxied else None)
         except RuntimeError as error:
@@ -228,6 +230,7 @@ def serving(
             with suppress(TimeoutError):  # Serve waits a minute, and a drain may take longer
                 serve.delete(name)
             wait_until(lambda: not _is_deployed(name), "end the requests in hand", DRAIN_SECONDS / 60)
+            deploys.remove_all(name)  # where the last process could not
             if not (was_up or Cluster.current().is_embedded or serve.status().applications):
                 serve.shutdown()
     if settings.decisions:

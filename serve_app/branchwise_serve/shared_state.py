@@ -63,6 +63,7 @@ class IngressMember(Member):
     """No request in its hands chose a version by an earlier table."""
     spent: Mapping[str, int] = field(default_factory=dict)
     """By digest, the requests that it has ever admitted for each key with a rate limit."""
+    is_stopping: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,28 +73,34 @@ class Control:
     name: str
     rates: Rates
     alerts: Alerts
+    posted: float
+    """By the head's clock, so others look only at whether it changes."""
 
 
 class SharedState:
     """One endpoint's values. Each call waits for the head, so an ingress makes them on a thread."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.name = name
 
     def post(self, key: str, value: Any) -> None:
-        ray_compat.store_value(self._name, key, pickle.dumps(value))
+        ray_compat.store_value(self.name, key, pickle.dumps(value))
 
     def read(self, key: str) -> Any:
         """Returns the value, or None if nothing was posted."""
-        value = ray_compat.stored_value(self._name, key)
+        value = ray_compat.stored_value(self.name, key)
         return pickle.loads(value) if value else None
 
     def keys(self, prefix: str) -> list[str]:
-        return ray_compat.stored_keys(self._name, prefix)
+        return ray_compat.stored_keys(self.name, prefix)
 
     def read_all(self, prefix: str) -> dict[str, Any]:
-        values = ray_compat.stored_values(self._name, self.keys(prefix))
+        values = ray_compat.stored_values(self.name, self.keys(prefix))
         return {key: pickle.loads(value) for key, value in values.items()}
 
     def remove(self, key: str) -> None:
-        ray_compat.delete_value(self._name, key)
+        ray_compat.delete_value(self.name, key)
+
+    def clear(self) -> None:
+        for key in self.keys(""):
+            self.remove(key)

@@ -47,14 +47,14 @@ groups:
         expr: branchwise_alert{reason="keys_unreadable"} == 1
         for: 1m
         labels: {severity: ticket}
-        annotations: {summary: The key file cannot be read. Its last keys are still in use.}
+        annotations: {summary: "The key file has a broken line or cannot be read, so some or all keys are refused."}
       - alert: BranchwiseDecisionLogFailing
         expr: >-
           branchwise_alert{reason="decision_log_failing"} == 1
           or rate(branchwise_logged_decisions_total{fate="dropped"}[5m]) > 0
         for: 5m
         labels: {severity: ticket}
-        annotations: {summary: The decision log's store is failing or too slow. Answers go on.}
+        annotations: {summary: The decision log's store or journal is failing. Answers go on.}
       - alert: BranchwiseNeverExplores
         expr: branchwise_alert{reason="never_explored"} == 1
         for: 1h

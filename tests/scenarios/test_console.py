@@ -233,7 +233,7 @@ def test_traffic_a_canary_a_promotion_and_an_alert_are_seen_live(page, url, regi
         expect(traffic).to_have_text(re.compile(r"[1-9]\d*\.\d requests a second0\.0 failed"))
         expect(latency).to_contain_text(re.compile(r"\d ms median"))
         expect(confidence).to_contain_text(re.compile(r"\d\d\.\d% mean"))
-        start_canary(second, "champion", 0.5, is_shadow=False)
+        start_canary(second, "champion", 0.5, is_shadow=False, force=True, reason="a test")
         expect(card).to_contain_text("shown/2 answers 50.0% of requests")
         point(second)
         expect(card).to_contain_text(re.compile(r"Serving\s*shown/2.*Escalates to\s*rival/1"))

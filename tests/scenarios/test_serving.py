@@ -202,11 +202,11 @@ def test_killed_right_after_acknowledging_outcomes_it_has_lost_none(backbone, tm
     assert logged("decisions") == {request_id}
 
 
-def test_a_clean_stop_that_cannot_store_what_it_acknowledged_fails_loudly(backbone, tmp_path):
-    with endpoint(tmp_path, f"base:{backbone}", "--decisions", tmp_path / "log", status=1) as (url, _):
+def test_a_stop_that_cannot_store_its_decisions_keeps_them_for_later(backbone, tmp_path):
+    with endpoint(tmp_path, f"base:{backbone}", "--decisions", tmp_path / "log") as (url, _):
         (tmp_path / "log/decisions").write_text("a file where the folder should be")
         assert [call(url, REQUEST)[2]["x-branchwise-logged"] for _ in range(3)] == ["true"] * 3
-    assert (
-        "3 decisions that were acknowledged as logged could not be stored"
-        in (tmp_path / "stderr").read_text()
-    )
+    assert "The last decisions are safe in" in (tmp_path / "stderr").read_text()
+    (tmp_path / "log/decisions").unlink()
+    files = DecisionLog.open(str(tmp_path / "log")).files("decisions")
+    assert sum(1 for file in files for _ in read_lines(file)) == 3

@@ -267,9 +267,9 @@ def test_keys_are_checked_limited_and_rotated(url, folder):
     (folder / "keys").write_text(f"{KEY}\nnew-key\n")
     wait_for(lambda: call(url, REQUEST, key="new-key")[0] == 200)
     assert call(url, REQUEST, key="slow-key")[0] == 401
-    (folder / "keys").write_text("not a key\n")
+    (folder / "keys").write_text(f"not a key\n{KEY}\n")
     wait_for(lambda: alerts(url) == {"keys_unreadable"})
-    assert call(url, REQUEST, key="new-key")[0] == 200
+    wait_for(lambda: call(url, REQUEST, key="new-key")[0] == 401, 30)
     (folder / "keys").write_text(f"{KEY}\n")
     wait_for(lambda: not alerts(url))
 
@@ -382,6 +382,23 @@ def test_a_decision_is_logged_and_an_acknowledged_outcome_is_in_the_store(url, f
     assert decision["answers"]["round"]["propensities"] == {body["answers"]["round"]["x_action"]: 1}
 
 
+def test_a_trial_is_answered_and_not_logged(url, folder):
+    code, _, headers = call(url, REQUEST, headers={"x-branchwise-log": "false"})
+    assert (code, headers["x-branchwise-logged"]) == (200, "false")
+    files = DecisionLog.open(str(folder / "decisions")).files("decisions")
+    assert headers["x-typesafe-request-id"] not in {own for file in files for own, _ in read_lines(file)}
+
+
+def test_review_is_also_signalled_in_a_header(url):
+    assert "x-branchwise-review" not in call(url, REQUEST | {"questions": {"size": QUESTIONS["size"]}})[2]
+    request = REQUEST | {"state": "секрет", "questions": {"é,\r\n": QUESTIONS["round"]}}
+    _, body, headers = call(url, request)
+    assert (body["answers"]["é,\r\n"]["x_action"], headers["x-branchwise-review"]) == (
+        "review",
+        "%C3%A9%2C%0D%0A",
+    )
+
+
 def test_no_call_fails_across_a_promotion_a_rollback_and_versions_that_must_not_serve(url, live, mlflow):
     def poison(folder):
         head = folder / "head.safetensors"
@@ -425,7 +442,7 @@ def test_a_shadow_never_answers_and_a_canary_takes_its_share(url, live, capsys, 
         found = wait_for(lambda: report(is_shadow=True))
         assert {reply.model for reply in replies} == {"live/1"}
         assert_pinned_json("models-canary-report", command(capsys, "models", "canary", "live", "--url", url))
-        command(capsys, "models", "canary", candidate, "--share", 0.5)
+        command(capsys, "models", "canary", candidate, "--share", 0.5, "--force", "--reason", "a test")
         wait_for(lambda: report(is_shadow=False))
         assert {reply.model for reply in replies[-30:]} == {"live/1", name}
         assert command(capsys, "models", "canary", "live", "--stop") == {"stopped": candidate}

@@ -2,23 +2,27 @@
 
 import json
 import random
+import re
 import zlib
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from branchwise import InputError, Request
 from branchwise.cluster.resources import MachineCapacity, NodeGroup
+from branchwise.contract.answers import NoulAnswer, Response
 from branchwise.contract.schema import validated
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise_serve.control.autoscaling import by_load
-from branchwise_serve.control.keys import digest_of, parse_keys, read_keys
+from branchwise_serve.control.keys import GRACE_SECONDS, KeyFile, digest_of, parse_keys, read_keys
 from branchwise_serve.ingress import auth, pace, view
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
 from branchwise_serve.ingress.auth import Keys
 from branchwise_serve.ingress.body import Refusal, parse
+from branchwise_serve.ingress.http import list_for_review
 from branchwise_serve.ingress.pace import Pace
 from branchwise_serve.settings import ServeSettings
 from calling import REQUEST
@@ -52,6 +56,54 @@ def test_a_key_file_gives_keys_and_limits_and_its_errors_quote_no_key(tmp_path, 
     with pytest.raises(InputError, match="line 1") as caught:
         read_keys(path)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("broken", [b"secret fast", b"secret 0", b"secret 1 2", b"secret\xff", b"secret\0"])
+def test_a_broken_line_keeps_no_revoked_key_and_costs_no_other(tmp_path, broken):
+    (path := tmp_path / "keys").write_text("kept\nrevoked\n")
+    (file := KeyFile(path)).refresh()
+    assert (file.rates, file.fault) == (parse_keys(["kept", "revoked"], ""), None)
+    path.write_bytes(b"kept # Jos\xe9\n" + broken + b"\nnew 5\n")
+    file.refresh()
+    assert file.rates == parse_keys(["kept", "new 5"], "")
+    assert "line 2" in file.fault and "secret" not in file.fault
+
+
+def test_a_key_file_that_has_gone_fails_closed_after_its_grace(tmp_path, clock, monkeypatch):
+    monkeypatch.setattr("branchwise_serve.control.keys.time", clock)
+    (path := tmp_path / "keys").write_text("a-key\n")
+    file, seen = KeyFile(path), []
+    for change, seconds in ((None, 0), (path.unlink, 1), (path.mkdir, GRACE_SECONDS), (path.rmdir, 1)):
+        clock.now += seconds
+        if change:
+            change()
+        file.refresh()
+        seen.append((len(file.rates), bool(file.fault)))
+    assert seen == [(1, False), (1, True), (0, True), (0, True)]
+    path.write_text("a-key\n")
+    file.refresh()
+    assert (len(file.rates), file.fault) == (1, None)
+
+
+@given(st.dictionaries(st.text(min_size=1), st.sampled_from(["review", "true", None]), max_size=5))
+@example({"a,b\r\nSet-Cookie: é": "review", "*": "review", '"x_action":"review"': None})
+@settings(derandomize=True, max_examples=50)
+def test_the_review_header_is_plain_ascii_and_gives_back_the_ids(actions):
+    answers = {name: NoulAnswer(noul=0.5, x_action=action) for name, action in actions.items()}
+    header = list_for_review(
+        Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump_json()
+    )
+    assert re.fullmatch(r"[\w%,.~-]*", header, re.ASCII)
+    ids = [unquote(one) for one in header.split(",") if one]
+    assert ids == [name for name, action in actions.items() if action == "review"]
+
+
+def test_the_review_header_has_a_limit():
+    answers = {"q" * 3000: NoulAnswer(noul=0.5, x_action="review")}
+    assert (
+        list_for_review(Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump_json())
+        == "*"
+    )
 
 
 @pytest.mark.parametrize("rate", [0.5, 5, 50])

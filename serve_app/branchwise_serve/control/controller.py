@@ -1,13 +1,16 @@
 """The one process that changes the routing table. No request waits for it, so losing it loses none."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ray import serve
+
 from branchwise.cluster import ray_compat
-from branchwise.errors import InputError
-from branchwise_serve.control.keys import read_keys
+from branchwise_serve.control import deploys
+from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.members import sweep
 from branchwise_serve.control.rollouts import Rollouts
 from branchwise_serve.observability.metrics import Monitor
@@ -29,21 +32,23 @@ class Controller:
         self._monitor = Monitor(settings.log)
         self._member = Member(*ray_compat.actor_name_and_node())
         shared_state.post(self._member.key, self._member)
-        earlier: Control | None = shared_state.read(CONTROL)
-        self._rates = earlier.rates if earlier else settings.key_digests
+        # A Serve configuration does not tell its builder the name.
+        deploys.register(shared_state, serve.get_replica_context().app_name)
+        self._key_file = KeyFile(settings.keys_file) if settings.keys_file else None
         self._rollouts = Rollouts(shared_state, pools, settings, self._monitor)
         self._turning = asyncio.create_task(self._keep_turning())
 
     async def _keep_turning(self) -> None:
         while True:
-            if self._settings.keys_file:
-                fault = None
-                try:
-                    self._rates = self._settings.key_digests | read_keys(self._settings.keys_file)
-                except InputError as error:
-                    fault = str(error)
-                self._monitor.alert("", "keys_unreadable", fault)
-            self._shared_state.post(CONTROL, Control(self._member.name, self._rates, self._monitor.watched))
+            rates = self._settings.key_digests
+            if key_file := self._key_file:
+                key_file.refresh()
+                rates = rates | key_file.rates
+                self._monitor.alert("", "keys_unreadable", key_file.fault)
+            self._shared_state.post(
+                CONTROL, Control(self._member.name, rates, self._monitor.watched, time.time())
+            )
+            deploys.remove_replaced(self._shared_state)
             members = sweep(self._shared_state, self._rollouts.table, self._monitor)
             in_use = [member.oldest_table for member in members if isinstance(member, IngressMember)]
             self._rollouts.retire(min(in_use, default=self._rollouts.table.number))
@@ -58,4 +63,7 @@ class Controller:
         with suppress(Exception):  # one that failed leaves its post, and its successor reports it
             await self.check_health()
             self._turning.cancel()
+            for task in self._rollouts.tasks:
+                task.cancel()
             self._shared_state.remove(self._member.key)
+            await asyncio.to_thread(deploys.remove_if_deleted, self._shared_state)

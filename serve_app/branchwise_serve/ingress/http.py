@@ -1,13 +1,16 @@
 """The HTTP routes. They check the key, validate and hand over; the ingress itself loads no model."""
 
+import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
+from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import WireRequest
 from branchwise.errors import InputError, suggest
 from branchwise.formats.decision_log import Outcomes, new_request_id
@@ -31,6 +34,8 @@ DECIDE = "/v1/systemone"
 DECIDE_AS_OPENAI = "/v1/decisions"
 OUTCOMES = "/v1/outcomes"
 BEHIND = Refused("ingress_behind", "The ingress is behind. Try again shortly.")
+# A proxy may refuse a reply whose headers pass 4 KiB.
+MAX_REVIEW_HEADER_BYTES = 2048
 
 
 class Routes:
@@ -113,6 +118,8 @@ class Routes:
     def _authenticate(self, http: Request) -> str | None:
         if not self._settings.has_keys:
             return None
+        if self._view.has_stale_keys:
+            raise Refusal(503, "unavailable", "Keys cannot be checked while the cluster's head is down.")
         digest = self._view.keys.identify(http.headers.get("authorization", ""))
         if digest is None:
             raise Refusal(401, "authentication_error", "Send a valid key, as Authorization: Bearer KEY.")
@@ -193,6 +200,8 @@ class Routes:
                 http.state.logged["request_id"], models, request, size, body, may_log
             )
             headers["x-branchwise-logged"] = str(is_logged).lower()
+        if for_review := list_for_review(body):
+            headers["x-branchwise-review"] = for_review
         return body, headers
 
     async def _outcomes(self, http: Request) -> Response:
@@ -268,6 +277,8 @@ class Routes:
 
     async def _ready(self, http: Request) -> Response:
         """Says whether every pool can answer. It asks no replica, so it never wakes a pool from zero."""
+        if not self._view.is_ready:
+            raise Refusal(503, "unavailable", "The ingress is stopping.")
         if self._settings.min_replicas and not all(pool.replicas for pool in self._front_pools):
             raise Refusal(503, "unavailable", "No replica can answer yet.")
         return JSONResponse({"ready": True})
@@ -278,6 +289,15 @@ class Routes:
 
     async def _openapi(self, http: Request) -> Response:
         return JSONResponse(openapi.document(list(self._view.names), self._settings.has_keys))
+
+
+def list_for_review(body: str) -> str:
+    """Returns the ids whose action is review, percent-encoded, or `*` if they would not fit a header."""
+    if f'"x_action":"{REVIEW}"' not in body:  # most replies need no parsing
+        return ""
+    answers = json.loads(body)["answers"]
+    ids = ",".join(quote(name, safe="") for name, one in answers.items() if one.get("x_action") == REVIEW)
+    return ids if len(ids) <= MAX_REVIEW_HEADER_BYTES else "*"
 
 
 def _spelled_out(model: ResolvedModel, request: WireRequest) -> WireRequest:

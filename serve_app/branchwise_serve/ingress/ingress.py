@@ -10,12 +10,15 @@ from starlette.responses import Response
 from branchwise.cluster import ray_compat
 from branchwise_serve.garbage import collect_seldom
 from branchwise_serve.ingress.http import Routes
-from branchwise_serve.ingress.listener import Listener
+from branchwise_serve.ingress.listener import LAME_DUCK_SECONDS, Listener
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.ingress.view import View
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
 from branchwise_serve.shared_state import SharedState
+
+# For a load balancer to see its check fail, and to send its calls to other nodes.
+UNREADY_SECONDS = 15
 
 
 class Ingress:
@@ -27,14 +30,17 @@ class Ingress:
         """`controller` is given only so that Serve deploys it."""
         ray_compat.listen_on_node_address_only()
         self._shared_state = shared_state
+        self._is_spread = settings.spread_ingresses
         monitor = Monitor(settings.log)
         self._pools = {name: Pool(handle, settings.large_bytes) for name, handle in pools.items()}
-        self._view = View(shared_state, self._pools, settings.aliases, monitor)
+        self._view = View(shared_state, self._pools, settings, monitor)
         await self._view.start()
         routes = Routes(self._view, self._pools, settings, monitor)
         self._listener = None
         if settings.port:
-            self._listener = Listener(routes.respond, settings.host, settings.port)
+            self._listener = Listener(
+                routes.respond, settings.host, settings.port, lambda: self._view.is_ready
+            )
         self._routes = routes
         collect_seldom()
 
@@ -62,7 +68,11 @@ class Ingress:
         for pool in self._pools.values():
             pool.hold_replicas()
         if self._listener:
-            closing = asyncio.create_task(self._listener.close())
+            await self._view.announce_stop()
+            is_leaving_node = self._is_spread and not self._view.has_sibling
+            closing = asyncio.create_task(
+                self._listener.close(UNREADY_SECONDS if is_leaving_node else LAME_DUCK_SECONDS)
+            )
             while not closing.done():
                 await asyncio.wait([closing], timeout=0.5)
                 if self._view.controller_has_left:

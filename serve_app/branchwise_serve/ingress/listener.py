@@ -30,6 +30,23 @@ BACKLOG = 4096
 # `tcpi_last_data_recv` in Linux's `tcp_info`, in milliseconds. It moves in steps of up to 10.
 _SINCE_LAST_DATA = struct.Struct("52xI")
 _CLOCK_STEP_MS = 10
+RESET_CHECK_SECONDS = 0.05
+
+
+class _StartedEarly:
+    """A transport on which the first byte of the reply has been sent. It is the same for every status."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        transport.write(b"H")
+        self._transport = transport
+        self._sent = 1
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(data[self._sent :])
+        self._sent = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class _Connection(HttpToolsProtocol):
@@ -107,6 +124,26 @@ class _Connection(HttpToolsProtocol):
         super().on_response_complete()
         self._useless_at = time.monotonic() + KEEP_ALIVE_SECONDS
 
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Returns whether to stay open. A caller who has sent a whole request may still await its reply."""
+        cycle: Any = self.cycle
+        if cycle is None or cycle.more_body or cycle.response_complete:
+            return False
+        cycle.keep_alive = False
+        # One who has gone looks the same, until something is sent: its machine then resets the connection.
+        if not (cycle.response_started or self.pipeline or isinstance(cycle.transport, _StartedEarly)):
+            cycle.transport = _StartedEarly(self.transport)
+            self._abort_if_reset()
+        return True
+
+    def _abort_if_reset(self) -> None:
+        if self.transport.is_closing():
+            return
+        if self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.transport.abort()
+        else:
+            self.loop.call_later(RESET_CHECK_SECONDS, self._abort_if_reset)
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         if self.answering:
@@ -116,8 +153,15 @@ class _Connection(HttpToolsProtocol):
 class Listener:
     """Serves HTTP on the ingress's own event loop, with no proxy between."""
 
-    def __init__(self, respond: Callable[[Request], Awaitable[Response]], host: str, port: int) -> None:
+    def __init__(
+        self,
+        respond: Callable[[Request], Awaitable[Response]],
+        host: str,
+        port: int,
+        is_ready: Callable[[], bool],
+    ) -> None:
         self._respond = respond
+        self._is_ready = is_ready
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -137,7 +181,6 @@ class Listener:
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             limit_connection_max_age=CONNECTION_SECONDS,
-            timeout_lame_duck=LAME_DUCK_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self.task = asyncio.create_task(self._serve(listening))
@@ -157,7 +200,7 @@ class Listener:
         connection.answering = asyncio.current_task()
         with suppress(asyncio.CancelledError):  # the caller has hung up
             try:
-                response = _as_serves_proxy(scope["path"]) or await self._respond(request)
+                response = self._as_serves_proxy(scope["path"]) or await self._respond(request)
             finally:
                 connection.answering = None
             request_id = request.headers.get("x-request-id") or response.headers.get("x-typesafe-request-id")
@@ -165,14 +208,16 @@ class Listener:
                 response.headers.append("x-request-id", request_id)
             await response(scope, receive, send)
 
-    async def close(self) -> None:
-        """Returns once the requests in hand have been answered."""
+    def _as_serves_proxy(self, path: str) -> Response | None:
+        """Answers the two routes of Serve's proxy, which load balancers and KubeRay probe."""
+        if path not in ("/-/healthz", "/-/routes"):
+            return None
+        if not self._is_ready():
+            return PlainTextResponse("This node is being drained.", 503)
+        return PlainTextResponse("success") if path == "/-/healthz" else JSONResponse({"/": APP_NAME})
+
+    async def close(self, seconds: int = LAME_DUCK_SECONDS) -> None:
+        """Serves on for that long. Then it closes the port, and answers the requests in hand."""
+        self._server.config.timeout_lame_duck = seconds
         self._server.should_exit = True
         await self.task
-
-
-def _as_serves_proxy(path: str) -> Response | None:
-    """Answers the two routes of Serve's proxy, which load balancers and KubeRay probe."""
-    if path == "/-/healthz":
-        return PlainTextResponse("success")
-    return JSONResponse({"/": APP_NAME}) if path == "/-/routes" else None

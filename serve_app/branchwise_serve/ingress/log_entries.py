@@ -29,14 +29,12 @@ class _Prepared(NamedTuple):
     renamed: dict[str, str]
     """Each outcome's name once redacted."""
     policy: ActionPolicy | None
-    policy_renamed: dict[str, str]
-    """The same, from the names that the policy has."""
 
     def find_answer_behind(self, action: str) -> str | None:
         if action in self.renamed:
             return self.renamed[action]
         answer = self.policy.answer_behind(action) if self.policy else None
-        return None if answer is None else self.policy_renamed[answer]
+        return None if answer is None else self.renamed[answer]
 
 
 def _redact(question: Question, redactor: Redactor) -> Question:
@@ -86,10 +84,6 @@ class EntryMaker:
         known = self._model.questions
         redacted = _redact(asked, self._redactor)
         options = zip(menu_of(asked), menu_of(redacted), redacted.outcomes, strict=True)
-        # The version's costs may know the question only as it was redacted for training.
-        seen = _redact(asked, LogRedactor(self._model.redaction.items()))
-        if not known.standing(seen).policy:
-            seen = asked
         return _Prepared(
             # The version's own ids are not callers' text, and its successor should keep them.
             id=name if name in known.by_id else mask_if_matched(name, self._redactor),
@@ -97,8 +91,7 @@ class EntryMaker:
             content_hash=content_hash(asked),
             masked_options={masked(old): outcome for old, new, outcome in options if old != new},
             renamed=dict(zip(asked.outcomes, redacted.outcomes, strict=True)),
-            policy=known.standing(seen).policy,
-            policy_renamed=dict(zip(seen.outcomes, redacted.outcomes, strict=True)),
+            policy=known.standing(asked).policy,
         )
 
     def _make_answer(

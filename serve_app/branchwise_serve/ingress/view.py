@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ray.exceptions import RayError
 
 from branchwise.cluster import ray_compat
+from branchwise_serve.control import deploys
+from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.routes import names_of
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.auth import Keys
@@ -18,6 +21,7 @@ from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.observability.figures import Overview, add_up
 from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.settings import ServeSettings
 from branchwise_serve.shared_state import (
     CONTROL,
     FIGURES,
@@ -34,6 +38,8 @@ from branchwise_serve.shared_state import (
 TURN_SECONDS = 0.25
 FIGURES_SECONDS = 1
 HEAD_SECONDS = 5
+# Long enough for a lost head to come back.
+MAX_KEYS_AGE_SECONDS = 300
 
 T = TypeVar("T")
 
@@ -48,12 +54,19 @@ class View:
         self,
         shared_state: SharedState,
         pools: Mapping[str, Pool],
-        aliases: Mapping[str, str],
+        settings: ServeSettings,
         monitor: Monitor,
     ) -> None:
         self._shared_state = shared_state
         self._pools = pools
-        self._aliases = aliases
+        self._settings = settings
+        # On the head it reads the file itself, so that revoking a key needs no controller.
+        is_on_the_head = not settings.spread_ingresses
+        self._key_file = KeyFile(settings.keys_file) if settings.keys_file and is_on_the_head else None
+        self._control_posted = 0.0
+        self._control_seen = time.monotonic()
+        self.has_sibling = False
+        """Whether another ingress keeps this node's port open."""
         self._monitor = monitor
         self._member = IngressMember(*ray_compat.actor_name_and_node())
         self.id = self._member.id
@@ -74,6 +87,25 @@ class View:
             await asyncio.sleep(TURN_SECONDS)
         self.task = asyncio.create_task(self._keep_renewing())
 
+    @property
+    def has_stale_keys(self) -> bool:
+        """Whether its keys come from a controller that has been silent for too long."""
+        is_relayed = bool(self._settings.keys_file) and not self._key_file
+        return is_relayed and time.monotonic() - self._control_seen > MAX_KEYS_AGE_SECONDS
+
+    @property
+    def is_ready(self) -> bool:
+        """A load balancer checks a node's port, and not one of the ingresses that share it."""
+        return self.has_sibling or not self._member.is_stopping
+
+    async def announce_stop(self) -> None:
+        """Of two that stop at once on a node, at least the later learns that it has no sibling."""
+        self._member = replace(self._member, is_stopping=True)
+        try:
+            await asyncio.wait_for(self._renew(), HEAD_SECONDS)
+        except (RayError, TimeoutError):  # the head is down
+            self.has_sibling = False
+
     @contextmanager
     def using(self, table: RoutingTable) -> Iterator[None]:
         """Holds the table's versions. One is retired only once no request that chose it is left."""
@@ -85,13 +117,15 @@ class View:
 
     def _use(self, table: RoutingTable) -> None:
         self.table = table
-        self.names = names_of(table.routes, self._aliases)
+        self.names = names_of(table.routes, self._settings.aliases)
         self._monitor.keep_trials([route.trial_key for route in table.routes])
 
     async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def _exchange(self, member: IngressMember) -> tuple[dict[str, Any], RoutingTable | None]:
+        if self._key_file:
+            self._key_file.refresh()
         self._shared_state.post(member.key, member)
         live = self._shared_state.read_all(LIVE)
         is_stale = live[TABLE_NUMBER] > self.table.number
@@ -100,18 +134,23 @@ class View:
     async def _renew(self) -> bool:
         self._users = +self._users
         oldest = min(self._users, default=self.table.number)
-        member = IngressMember(self._member.name, self._member.node, oldest, dict(self.keys.spent))
+        member = replace(self._member, oldest_table=oldest, spent=dict(self.keys.spent))
         live, table = await self._on_thread(self._exchange, member)
         if table:
             self._use(table)
-        if CONTROL in live:
-            self.keys.rates = live[CONTROL].rates
-            self.controller_has_left = MEMBERS + live[CONTROL].name not in live
+        if control := live.get(CONTROL):
+            self.keys.rates = control.rates
+            self.controller_has_left = MEMBERS + control.name not in live
+            if control.posted != self._control_posted:
+                self._control_posted, self._control_seen = control.posted, time.monotonic()
+        if self._key_file:
+            self.keys.rates = self._settings.key_digests | self._key_file.rates
         others = [
             post for post in live.values() if isinstance(post, IngressMember) and post.name != member.name
         ]
         self.keys.hear_of({other.name: other.spent for other in others})
         self._ingresses = 1 + len(others)
+        self.has_sibling = any(other.node == member.node and not other.is_stopping for other in others)
         replicas = [post for post in live.values() if isinstance(post, ReplicaMember)]
         for name, pool in self._pools.items():
             pool.connect_to([replica for replica in replicas if replica.pool == name])
@@ -134,7 +173,7 @@ class View:
         figures, past = add_up(self._shared_state)
         control: Control = self._shared_state.read(CONTROL)
         figures.alerts |= control.alerts
-        fault = "The controller is down. Until it is back, versions and keys stay as they are."
+        fault = "The controller is down. Until it is back, versions stay as they are."
         figures.alerts["", "controller_down"] = None if control.name in ray_compat.living_actors() else fault
         serving = {route.label: route.model.name for route in self.table.routes}
         replicas = {name: len(pool.replicas) for name, pool in self._pools.items()}
@@ -156,3 +195,4 @@ class View:
         await self._post_figures()
         if not has_failed:
             await self._on_thread(self._shared_state.remove, self._member.key)
+            await self._on_thread(deploys.remove_if_deleted, self._shared_state)

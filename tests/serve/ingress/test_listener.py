@@ -7,6 +7,7 @@ import time
 from contextlib import asynccontextmanager, suppress
 
 import pytest
+import uvloop
 from starlette.responses import PlainTextResponse
 
 from branchwise_serve.ingress import listener
@@ -25,7 +26,7 @@ async def respond(request):
 @asynccontextmanager
 async def listening(respond=respond, port=None):
     port = port or claimable_port(0)
-    server = Listener(respond, "127.0.0.1", port)
+    server = Listener(respond, "127.0.0.1", port, lambda: True)
     try:
         async with asyncio.timeout(60):
             yield port
@@ -124,6 +125,49 @@ def test_listeners_share_a_port_and_one_that_stops_answers_what_it_has():
             return {reply[-1:] for reply in await replies}
 
     assert asyncio.run(run()) == {b"1", b"2"}
+
+
+POST = b"POST / HTTP/1.1\r\nContent-Length: 4\r\n\r\nbody"
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_caller_who_half_closes_gets_each_reply_and_one_who_has_gone_costs_no_more_work(run):
+    fates = []
+
+    async def slow_echo(request):
+        try:
+            body = await request.body()
+            await asyncio.sleep(30 if body == b"gone" else 0.1)
+        except asyncio.CancelledError:
+            fates.append("cancelled")
+            raise
+        return PlainTextResponse(body)
+
+    async def half_close(port, sent):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(sent)
+        writer.write_eof()
+        reply = await reader.read()
+        writer.close()
+        return reply
+
+    async def scenario():
+        async with listening(slow_echo) as port:
+            one, old, two = [
+                await half_close(port, sent) for sent in (POST, POST.replace(b"1.1", b"1.0"), POST * 2)
+            ]
+            whole = rb"HTTP/1.1 200 OK\r\n[^H]*?\r\n\r\nbody"
+            assert re.fullmatch(whole, one) and re.fullmatch(whole, old) and re.fullmatch(whole * 2, two)
+            assert not fates
+            assert await half_close(port, POST[:-1]) == await half_close(port, b"") == b""
+            fates.clear()
+            with socket.create_connection(("127.0.0.1", port)) as connection:
+                connection.sendall(POST.replace(b"body", b"gone"))
+                await asyncio.sleep(0.2)
+            while not fates:
+                await asyncio.sleep(0.01)
+
+    run(scenario())
 
 
 def test_a_post_that_offers_http_2_keeps_its_body():

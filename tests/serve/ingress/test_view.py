@@ -1,0 +1,73 @@
+"""What an ingress concludes from the other processes' posts, with a dictionary in place of Ray's store."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from branchwise.cluster import ray_compat
+from branchwise_serve.control.keys import parse_keys
+from branchwise_serve.control.table import RoutingTable
+from branchwise_serve.ingress import view
+from branchwise_serve.ingress.view import MAX_KEYS_AGE_SECONDS, View
+from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.settings import ServeSettings
+from branchwise_serve.shared_state import CONTROL, Control, SharedState
+
+
+class Posts(SharedState):
+    def __init__(self):
+        self.values = {}
+        self.post, self.read = self.values.__setitem__, self.values.get
+
+    def read_all(self, prefix):
+        return {key: value for key, value in dict(self.values).items() if key.startswith(prefix)}
+
+
+@pytest.fixture
+def posts():
+    RoutingTable(()).publish(posts := Posts())
+    posts.post(CONTROL, Control("controller", parse_keys(["revoked"], ""), {}, 1.0))
+    return posts
+
+
+@pytest.fixture
+def start(posts, monkeypatch):
+    async def start(name, node="a", **settings):
+        monkeypatch.setattr(ray_compat, "actor_name_and_node", lambda: (name, node))
+        own = View(posts, {}, ServeSettings(**settings), Monitor())
+        await own.start()
+        return own
+
+    return start
+
+
+def test_only_the_last_ingress_of_a_node_stops_being_ready(start):
+    async def run():
+        first, second, _ = await start("1"), await start("2"), await start("3", node="b")
+        await first.announce_stop()
+        assert first.is_ready and second.is_ready
+        await second.announce_stop()
+        await first._renew()
+        assert not (first.is_ready or second.is_ready)
+
+    asyncio.run(run())
+
+
+def test_a_silent_controller_does_not_keep_a_revoked_key_working(start, posts, tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(view, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    (keys := tmp_path / "keys").write_text("kept\n")
+
+    async def run():
+        on_the_head = await start("1", keys_file=keys)
+        spread = await start("2", keys_file=keys, spread_ingresses=True)
+        assert on_the_head.keys.rates == parse_keys(["kept"], "")
+        clock.now += MAX_KEYS_AGE_SECONDS + 1
+        await spread._renew()
+        assert spread.has_stale_keys and not on_the_head.has_stale_keys
+        posts.post(CONTROL, Control("its successor", on_the_head.keys.rates, {}, 2.0))
+        await spread._renew()
+        assert not spread.has_stale_keys and spread.keys.rates == on_the_head.keys.rates
+
+    asyncio.run(run())
