@@ -45,20 +45,25 @@ def verdicts(arguments: argparse.Namespace, tiny: str) -> Iterator[bool]:
         yield from serving_load.hostile(model)
     if "log" in parts:
         yield from serving_speed.with_the_log(model, repeats)
+    if "logged-rate" in parts:
+        yield from serving_speed.logged_rate(tiny, arguments.against, repeats)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*PARTS, "encoder"])
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, "encoder", "logged-rate"])
     parser.add_argument("--model", default=f"base:{SMALL_BACKBONE}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--data", type=Path, help="the folder that holds banking77/")
     parser.add_argument("--peers", type=Path, help="a Python that has sentence-transformers and FastAPI")
     parser.add_argument("--encoder", help="a model that banking77-fast.yaml trained, to skip training")
+    parser.add_argument("--against", type=Path, help="another checkout, for the part logged-rate")
     arguments = parser.parse_args()
     arguments.only = arguments.only or [*PARTS, *(["encoder"] if arguments.data else [])]
     if "encoder" in arguments.only and not arguments.data:
         parser.error("the part encoder needs DATA=FOLDER")
+    if "logged-rate" in arguments.only and not arguments.against:
+        parser.error("the part logged-rate needs --against FOLDER")
     psutil.cpu_times_percent()
     with tempfile.TemporaryDirectory() as folder:
         words = [*VOCABULARY, *re.findall(r"\w+", json.dumps(QUESTIONS))]  # each one token, as in a real one

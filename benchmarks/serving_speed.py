@@ -1,8 +1,11 @@
 """The endpoint's speed: against the release, bare uvicorn, a FastAPI server and `Decider`."""
 
+import os
+import re
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -15,7 +18,7 @@ from branchwise.lifecycle.resolve import fetch_model
 from callers import Callers, on_the_wire
 from endpoints import ONE_THREAD, QUESTIONS, Server, endpoint, peer, requests, row
 from optimised import banking_texts
-from release import RELEASE, checked_out
+from release import PACKAGES, RELEASE, checked_out
 from timing import seconds
 
 MANY = 64
@@ -26,6 +29,8 @@ IDLE_REQUESTS = 60
 ROOM = "--queue-tokens=100000"
 # In which the other's threads stop spinning.
 PAUSE_SECONDS = 0.1
+REDACT = r"--redact=EMAIL=(?<![\w.+-])[\w.+-]+@[\w.-]+"
+LOGGED_REQUESTS = 4000
 
 
 def messages(count: int) -> list[bytes]:
@@ -128,12 +133,49 @@ def encoder(model: str, data: Path, peers: Path, repeats: int) -> Iterator[bool]
     yield row(title, f"{share:.0%} of Decider", "60%", share >= 0.6)
 
 
+def _count_logged(server: Server) -> float:
+    with urllib.request.urlopen(f"{server.url}/metrics") as reply:
+        return float(re.findall(r'logged_decisions_total{fate="written"} (.+)', reply.read().decode())[0])
+
+
+def _logged_turn(server: Server, count: int) -> tuple[float, float]:
+    """Returns the requests a second, and the ingress's milliseconds of CPU for each, until all are logged."""
+    batch, logged, before = messages(count), _count_logged(server), server.cpu_seconds(":ingress")
+    rate = server.rate(batch, MANY)
+    while _count_logged(server) < logged + count:
+        time.sleep(1)
+    return rate, 1000 * (server.cpu_seconds(":ingress") - before) / count
+
+
+def logged_rate(tiny: str, other: Path, repeats: int) -> Iterator[bool]:
+    """Against another checkout, with and without a pattern. A tiny backbone makes the log's share largest."""
+    theirs = {"PYTHONPATH": os.pathsep.join(str(other.resolve() / name) for name in (*PACKAGES, "cli"))}
+    for title, options in (("Logged", [ROOM]), ("Logged and redacted", [ROOM, REDACT])):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            endpoint(tiny, f"--decisions={folder}/old", *options, **ONE_THREAD, **theirs) as old,
+            endpoint(tiny, f"--decisions={folder}/new", *options, **ONE_THREAD) as new,
+        ):
+            turns: dict[Server, list[tuple[float, float]]] = {old: [], new: []}
+            for server in turns:
+                _logged_turn(server, LOGGED_REQUESTS // 8)
+            for number in range(repeats):
+                for server in (old, new)[:: (-1) ** number]:
+                    turns[server].append(_logged_turn(server, LOGGED_REQUESTS))
+        (old_rate, old_cost), (rate, cost) = (map(median, zip(*own, strict=True)) for own in turns.values())
+        figure = (
+            f"{rate / old_rate:.1%} of {other}: {rate:.0f} a second against {old_rate:.0f}, "
+            f"and {cost:.2f} ms of the ingress's CPU against {old_cost:.2f}"
+        )
+        yield row(f"{title}, {MANY} callers", figure, "95%", rate >= 0.95 * old_rate)
+
+
 def with_the_log(model: str, repeats: int) -> Iterator[bool]:
     """Two endpoints take short turns on the same requests, and each goes first as often."""
     with tempfile.TemporaryDirectory() as folder:
         logging = (
             f"--decisions={folder}",
-            r"--redact=EMAIL=(?<![\w.+-])[\w.+-]+@[\w.-]+",
+            REDACT,
             f"--explore={min(QUESTIONS)}=0.1",
         )
         with endpoint(model) as plain, endpoint(model, *logging) as logged:
