@@ -21,6 +21,7 @@ def answered(question, probabilities, action, propensities=None, **more):
         "action": action,
         "acted_on": action,
         "propensities": propensities or {action: 1},
+        "warnings": [],
     } | more
 
 

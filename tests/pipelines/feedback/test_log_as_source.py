@@ -29,11 +29,11 @@ def own_storage(tmp_path, monkeypatch):
 
 
 def colour(**more):
-    return answered(QUESTIONS["colour"], [0.7, 0.2, 0.1], "red", **{"warnings": []} | more)
+    return answered(QUESTIONS["colour"], [0.7, 0.2, 0.1], "red", **more)
 
 
 def shape(**more):
-    return answered(QUESTIONS["round"], [0.1, 0.9], "true", **{"warnings": []} | more)
+    return answered(QUESTIONS["round"], [0.1, 0.9], "true", **more)
 
 
 def recipe_of(folder, *others, **keys):
