@@ -35,16 +35,19 @@ class RowCounts:
     lengths: Counter[int] = field(default_factory=Counter)
     labels: Counter[tuple[str, str, int, str]] | None = field(default_factory=Counter)
     tasks: set[str] = field(default_factory=set)
+    questions: set[str] = field(default_factory=set)
     observations: dict[int, Observations] = field(default_factory=lambda: defaultdict(set))
     first_rejects: dict[int, list[tuple[int, int, str]]] = field(default_factory=dict)
     reviewed: set[int] = field(default_factory=set)
     review_faults: set[str] = field(default_factory=set)
     has_taught: bool = False
+    erased: int = 0
 
     def count(self, entries: Iterable[RowEntry]) -> None:
         assert self.labels is not None
         for entry in entries:
             self.fates[entry["source"], entry["fate"]] += 1
+            self.erased += bool(entry.get("is_erased"))
             if entry["observations"]:
                 self.observations[entry["source"]].update(map(tuple, json.loads(entry["observations"])))
             if entry.get("reviewed") is not None:
@@ -59,6 +62,7 @@ class RowCounts:
                 for task, question, label in json.loads(entry["labels"]):
                     self.labels[task, question, entry["split"], label] += 1
                     self.tasks.add(task)
+                    self.questions.add(question)
             elif entry["fate"] == "rejected":
                 self._remember(entry["source"], [(entry["file_index"], entry["line"], describe_drop(entry))])
 
@@ -67,6 +71,8 @@ class RowCounts:
         self.splits.update(other.splits)
         self.lengths.update(other.lengths)
         self.tasks |= other.tasks
+        self.questions |= other.questions
+        self.erased += other.erased
         self.reviewed |= other.reviewed
         self.review_faults |= other.review_faults
         self.has_taught |= other.has_taught
@@ -101,6 +107,8 @@ class RowCounts:
                 )
 
     def warn(self) -> None:
+        if self.erased:
+            logger.warning("Warning: records of erased requests are left out: %s.", f"{self.erased:,}")
         for number, observations in sorted(self.observations.items()):
             for caution in islice(warnings_from(observations), _EXAMPLES):
                 logger.warning("Warning: in sources.%d, %s", number, caution)
