@@ -11,6 +11,8 @@ from branchwise_pipelines.recipe.columns import fold, words_in
 MAX_SUBHEADERS = 3
 # No one column is enough, since a row of data may have a slip or a rare label.
 _MIN_EVIDENCE = 3
+# Only a wide header outweighs a cell like those below it, as in a column that someone filled down.
+_AGAINST_DATA = 6
 _MAX_CHARACTERS = 200
 _AMOUNT_OR_DATE = re.compile(r"\W{0,3}\d[\d\W]*+(t[\d\W]+z?|[ap]m)?")
 _NO_VALUE = re.compile(r"#?n[./]?a|nan|null|none|nil|\\n|unknown|missing|pending|tb[acd]|not? .*|#.*")
@@ -70,20 +72,22 @@ def _evidence(names: Sequence[str], cells: Sequence[str], body: Sequence[Sequenc
             found.append(("gap" if len(values) == len(body) > 1 else None, key))
         elif key not in values:
             found.append((_compare(name[:_MAX_CHARACTERS], text, values), key))
+        # Under a name that spans columns, a ticked box holds its own title.
         elif len(set(values)) > 1 or all(map(str.strip, names[index : index + 2])):
-            return 0  # but under a name that spans columns, a ticked box holds its own title
+            found.append(("data", key))
     signs = Counter(sign for sign, _ in found)
-    if signs["data"]:
-        return 0
     units = {key for sign, key in found if sign == "unit"}
     evidence = 2 * (signs["name"] + signs["prompt"] + len(units)) + min(2, signs["new label"])
+    evidence -= _AGAINST_DATA * signs["data"]
     if texts := signs["sentence"] + (0 if signs["prompt"] else signs["question"]):
         return evidence - 2 * min(2, texts)
     # As in `Response` and `Open-Ended Response`, or `string` and `string`.
     words = Counter(
         word for sign, key in found if sign in ("title", "new label") for word in {*words_in(key)}
     )
-    return evidence + min(2, (signs["gap"] + 1) // 2) + (max(words.values(), default=0) > 1)
+    shares_a_word = max(words.values(), default=0) > 1
+    has_a_title = shares_a_word or any(signs[sign] for sign in ("name", "unit", "prompt", "title"))
+    return evidence + shares_a_word + min(2, (signs["gap"] + 1) // 2) * has_a_title
 
 
 def count_subheaders(names: Sequence[str], rows: Sequence[Sequence[str]]) -> int:

@@ -66,6 +66,12 @@ def test_further_header_rows_are_no_records_and_no_options(tmp_path, kind, suffi
         assert [area.instructions, again.instructions] == ASKED[1:]
 
 
+def test_a_column_filled_down_through_the_header_does_not_hide_it(tmp_path):
+    header, complete = HEADERS["wordings and ids"]
+    rows = [[*header[0], "batch"], *([*row, "March"] for row in [*header[1:], *complete(ANSWERS)])]
+    assert [record.state for record in started_from(tmp_path, {"t.csv": table(rows)})] == TEXTS
+
+
 def test_a_survey_tools_own_columns_are_no_questions(tmp_path):
     header = [[*WORDED[0], "Progress", "Finished"], [*WORDED[1], "Progress", "Finished"]]
     rows = [[*row, 50 if n % 4 else 100, n % 4 == 0] for n, row in enumerate(dated(ANSWERS))]

@@ -71,6 +71,8 @@ def test_options_from_a_flag_give_a_recipe_with_a_teacher_that_reads_every_row(i
         ("a.csv", "option\nanswer\npraise\n", dict.fromkeys(["answer", "praise"])),
         ("a.csv", "ask,Wants help\nanswer,Gives it\n", {"ask": "Wants help", "answer": "Gives it"}),
         ("a.csv", "answer,Gives some help\nask,Wants it\n", {"answer": "Gives some help", "ask": "Wants it"}),
+        ("a.csv", "sep=,\n# Source: desk\nbilling\nno\n01\n", PLAIN),
+        ("a.csv", "ask\nanswer,Reply\nthanks\n", {"ask": None, "answer": "Reply", "thanks": None}),
         ("a.json", json.dumps(DESCRIBED), DESCRIBED),
         ("a.yaml", "- billing\n- no\n- 01\n", PLAIN),
     ],

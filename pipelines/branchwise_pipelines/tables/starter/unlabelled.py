@@ -24,6 +24,8 @@ _DOUBTFUL = {"name", "class", "answer"}
 _DESCRIBES = ("descr", "defin", "meaning")
 _OTHER_TITLES = (*_DESCRIBES, "expla", "example", "note", "detail", "what ", "when ", "criteri")
 _BEFORE_A_DESCRIPTION = re.compile(r":[\s\u200b\u2060\ufeff]|[\t\uff1a]")
+# A Markdown fence, Excel's note of the separator, or an exporter's `# Source: ...`.
+_NO_OPTION = re.compile(r"```|sep=.?$|# \w+: ")
 _ABOVE_THE_HEADER = 3
 _MOST_BYTES = 2**20
 
@@ -44,34 +46,38 @@ def _names_the_options(title: str) -> bool:
     return word in _HEADERS or word.removesuffix("s") in _HEADERS or word in ("categories", "classes")
 
 
-def _is_header(row: Sequence[str], below: Sequence[Sequence[str]], origin: str) -> bool:
+def _is_header(rows: Sequence[Sequence[str]], number: int, follows_a_gap: bool, origin: str) -> bool:
     """Whether a row names the columns, and is not an option that happens to be called `answer` or `label`."""
+    row = rows[number]
     name = next((place for place, title in enumerate(row) if _names_the_options(title)), None)
     if name is None:
         return False
     others = [title for place, title in enumerate(row) if title and place != name]
     if any(fold(title).startswith(_OTHER_TITLES) or is_id(title) for title in others):
         return True
-    options = [cells[name] for cells in below if len(cells) > name and cells[name]]
-    is_set_apart = all(option[0].isupper() != row[name][0].isupper() for option in options)
-    is_among_its_like = name == 0 and any(map(_names_the_options, options))
-    if is_among_its_like and not is_set_apart and fold(row[name]) in _DOUBTFUL:
+    if not (follows_a_gap or all(map(_speaks_of_the_list, rows[:number]))):
         return False
-    is_described = any(len(title.split()) > 2 for title in others)
-    if is_set_apart or not (is_described or (fold(row[name]) in _DOUBTFUL and not others)):
+    options = [cells[name] for cells in rows[number + 1 :] if len(cells) > name and cells[name]]
+    if all(option[0].isupper() != row[name][0].isupper() for option in options):
         return True
-    if is_described and (name > 0 or fold(row[name]) in _DOUBTFUL):
+    is_doubtful = fold(row[name]) in _DOUBTFUL
+    is_described = any(len(title.split()) > 2 for title in others)
+    if not (is_doubtful or is_described):
+        return True
+    if (name > 0 and is_described) or (
+        is_doubtful and (is_described or any(map(_names_the_options, options)))
+    ):
         return False
     raise InputError(
-        f"{origin}: {row[name]!r} may be a header or an option. If it is a header, delete its row. If not, "
-        "put the header `option` above it."
+        f"{origin}: {row[name]!r} may be a header or an option. Make the first row a header that starts "
+        "with `option`."
     )
 
 
-def _is_title(row: Sequence[str], header: Sequence[str]) -> bool:
-    """Whether a row above a header is no option: it is narrower, or it speaks of the list."""
-    is_narrower = sum(map(bool, row)) < sum(map(bool, header))
-    return is_narrower or (len(words := " ".join(row).split()) > 1 and any(map(_names_the_options, words)))
+def _speaks_of_the_list(row: Sequence[str]) -> bool:
+    """Whether a row is a title such as `Our intents`."""
+    words = " ".join(row).split()
+    return len(words) > 1 and sum(map(bool, row)) == 1 and any(map(_names_the_options, words))
 
 
 def _named_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -141,15 +147,15 @@ def menu_from(names: Sequence[str], path: str | None, instructions: str | None) 
         lines = [list(map(trimmed, row)) for row in _rows_of(file)]
     except InputError as error:
         raise InputError(str(error).partition(", or set the source's")[0]) from None
-    numbers = [number for number, row in enumerate(lines) if any(row) and not row[0].startswith("```")]
+    numbers = [number for number, row in enumerate(lines) if any(row) and not _NO_OPTION.match(row[0])]
     rows = [lines[number] for number in numbers]
     if file.format == "excel" or file.name.lower().endswith((".csv", ".tsv")):
         for number, header in enumerate(rows[: _ABOVE_THE_HEADER + 1]):
-            follows_a_gap = number > 0 and numbers[number] > numbers[number - 1] + 1
-            follows_titles = all(_is_title(row, header) for row in rows[:number])
-            is_spaced = len(numbers) > number + 1 and numbers[number + 1] > numbers[number] + 1
-            may_be_header = follows_titles or (follows_a_gap and not is_spaced)
-            if may_be_header and _is_header(header, rows[number + 1 :], file.name):
+            # An empty line sets a title apart, unless one follows every row.
+            follows_a_gap = (
+                number > 0 and numbers[number] - 1 not in numbers and numbers[number] + 1 in numbers
+            )
+            if _is_header(rows, number, follows_a_gap, file.name):
                 skipped = ", ".join(repr(" ".join(row)[:40]) for row in rows[: number + 1])
                 options = _options(_named_columns(header, rows[number + 1 :]), file.name)
                 return Menu(options, instructions, f"these rows are a title or a header: {skipped}")
