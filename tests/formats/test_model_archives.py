@@ -47,7 +47,9 @@ def test_an_optimised_model_keeps_its_depth_and_its_precision(model, tmp_path):
     assert (manifest.spec.layers, manifest.precision) == (1, "int8")
 
 
-def test_a_teachers_answers_a_review_sheet_and_an_escalated_decision_are_still_read(tmp_path, monkeypatch):
+def test_a_teachers_answers_a_review_sheet_and_an_escalated_decision_are_still_read(
+    tmp_path, monkeypatch, caplog
+):
     with tarfile.open(ARCHIVES / "taught-1.tar.xz") as file:
         file.extractall(tmp_path, filter="data")
     monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "home"))
@@ -63,7 +65,8 @@ def test_a_teachers_answers_a_review_sheet_and_an_escalated_decision_are_still_r
         assert np.exp(logits) == pytest.approx(question.distribution())
 
     overrides = ["teacher=null", "reviewed=sheet.csv", "sources.1.decisions=log"]
-    *reviewed, logged = map(json.loads, first_records(load_recipe(tmp_path / "pile.yaml", overrides), 100))
+    reviewed = list(map(json.loads, first_records(load_recipe(tmp_path / "pile.yaml", overrides), 100)))
     assert len(reviewed) == json.loads((tmp_path / "expected.json").read_text())["reviewed"]
     assert all(record["questions"]["colour"]["label"] in record["state"] for record in reviewed)
-    assert logged["questions"]["colour"]["taught_by"] == recipe.teacher.model
+    # An untrained model gave the logged answer, so it is read but does not teach.
+    assert recipe.teacher.model in caplog.text and "1, to 'colour'" in caplog.text

@@ -191,12 +191,7 @@ def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Locati
         raise InputError(f"{error}\nAll of them are listed in {kept_rejects}.") from None
     reviews = read_reviews(recipe)
     if not tally.review_faults:  # whose rows, and so whose questions, were not counted
-        check_columns(
-            reviews,
-            {question for _, question, *_ in tally.labels or ()}.union(
-                *(source.questions for source in recipe.sources)
-            ),
-        )
+        check_columns(reviews, tally.questions.union(*(source.questions for source in recipe.sources)))
     tally.check_the_rest(recipe)
     check_all_found(reviews, tally.reviewed, recipe.tolerated_rejects)
     if unknown_tasks := set(recipe.splits.held_out_tasks or ()) - tally.tasks:

@@ -111,7 +111,9 @@ class _Calling:
         if not self._fault:
             outcome = await client.call(self._teacher.answered or _GREETING, MAX_ATTEMPTS)
             if isinstance(outcome, Failure):
-                self._fault = outcome
+                # A row's failure of the same kind names the user's own question, so it says more.
+                alike = (failure for failure in self._since_an_answer if failure.kind == outcome.kind)
+                self._fault = next(alike, outcome)
             self._since_an_answer.clear()
 
 

@@ -45,7 +45,7 @@ def hide_key(text: str) -> str:
             form[end - MIN_KEY_PART : end] for form in forms for end in range(MIN_KEY_PART, len(form) + 1)
         }
         pattern = "|".join(map(re.escape, sorted(parts)))
-    pieces = []
+    pieces: list[str] = []
     end = 0
     for match in re.finditer(f"(?=({pattern}))", plain, re.IGNORECASE):
         if not pieces or match.start() > end:

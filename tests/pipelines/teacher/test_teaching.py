@@ -8,6 +8,7 @@ import pytest
 
 from branchwise import Decider, InputError
 from branchwise.artifacts.dataset import Dataset
+from branchwise.contract.records import Record
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import LogEntry, line_of
 from branchwise.lifecycle.policy import load_policy
@@ -21,6 +22,7 @@ from branchwise_pipelines.run import run_recipe
 from branchwise_pipelines.score import job as scoring
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.plan import make_plan
+from branchwise_pipelines.tables.reviews import KEY, review_key
 from logged import answered, decision, outcome, write_log
 from mock_teacher import answering, mock_teacher
 from toy_task import QUESTIONS, boxes, write_pile
@@ -150,6 +152,17 @@ def test_a_data_set_is_reused_only_while_an_endpoint_says_the_same(backbone, tmp
         {f"big/7 at {server.url}": 19},
         {f"big/8 at {server.url}": 20},
     )
+
+
+def test_a_renamed_questions_column_stops_ingest_before_the_teacher_is_asked(backbone, tmp_path):
+    text = UNLABELLED[0][0]
+    key = review_key(
+        "teach", Record(state=text, questions={"q": QUESTIONS["round"] | {"label": True}}).state_hash()
+    )
+    (tmp_path / "sheet.csv").write_text(f"hue,hue suggested,{KEY}\nred,blue,{key}\n")
+    with mock_teacher() as server, pytest.raises(InputError, match="the column 'hue' holds answers"):
+        ingested(write_pile(tmp_path, backbone, UNLABELLED[:5], teacher=server.url, reviewed="sheet.csv"))
+    assert not server.calls
 
 
 def test_real_labels_outrank_a_teacher_and_calibrate_one_that_has_no_temperature(backbone, tmp_path, caplog):
