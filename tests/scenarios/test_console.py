@@ -16,7 +16,7 @@ from branchwise import Decider
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.formats.manifest import Escalation, Manifest
-from branchwise.lifecycle.versions import start_canary
+from branchwise.lifecycle.promote import start_canary
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from browsing import chromium
@@ -177,7 +177,9 @@ def test_the_apis_errors_are_shown_in_its_own_words(page):
 def test_hostile_text_stays_text_on_the_page_and_in_the_copied_calls(page, url, tmp_path):
     sign_in(page)
     page.get_by_label("Model").select_option("odd/1")
-    ask(page, HOSTILE)
+    with page.expect_request("**/v1/systemone") as trial:
+        ask(page, HOSTILE)
+    assert trial.value.headers["x-branchwise-log"] == "false"
     assert set(bars(page.locator(".answer").first)) == {HOSTILE, "__proto__"}
     assert (page.title(), page.locator("main img").count()) == ("Branchwise", 0)
     with pytest.raises(Exception, match="TrustedHTML"):
@@ -187,7 +189,7 @@ def test_hostile_text_stays_text_on_the_page_and_in_the_copied_calls(page, url, 
         page.get_by_role("button", name=f"Copy as {language}").click()
         expect(page.get_by_role("status")).to_have_text("Copied.")
         code = page.evaluate("navigator.clipboard.readText()")
-        assert KEY not in code
+        assert KEY not in code and "x-branchwise-log" not in code
         environment = os.environ | {"BRANCHWISE_API_KEY": KEY}
         return subprocess.check_output([*command, code], env=environment, cwd=tmp_path, text=True)
 

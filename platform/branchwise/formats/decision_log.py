@@ -25,7 +25,7 @@ from branchwise.contract.requests import Question, QuestionId
 from branchwise.contract.schema import Name, Pattern
 from branchwise.contract.trained import menu_of
 from branchwise.errors import InputError, error_prefix
-from branchwise.formats.journal import SEGMENT_SUFFIX, Lines, Segment, list_segments
+from branchwise.formats.journal import SEGMENT_SUFFIX, JournalSegment, Lines, list_segments
 from branchwise.formats.lines import read_gzipped, write_gzipped
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.formats.versioned import StoredFormat
@@ -181,7 +181,7 @@ def line_of(entry: LogEntry) -> bytes:
 def read_lines(file: Location) -> Iterator[tuple[str, bytes]]:
     """Yields each line of a log file, after its request id."""
     if file.name.endswith(SEGMENT_SUFFIX):
-        segment = Segment(Path(str(file)))
+        segment = JournalSegment(Path(str(file)))
         with suppress(FileNotFoundError):
             yield from segment.read()
             return
@@ -323,7 +323,7 @@ class DecisionLog:
     def _journal_at_home(self) -> Path:
         return home() / "journals" / f"{stable_hash(str(self._folder or self.root)) % 2**64:016x}"
 
-    def segments(self) -> list[Segment]:
+    def segments(self) -> list[JournalSegment]:
         # A folder on disk may be served by its path and read by its URI, or the other way round.
         folders = [self._journal_at_home, *([self._folder / JOURNAL] if self._folder else [])]
         return [segment for folder in folders for segment in list_segments(folder)]
@@ -341,7 +341,7 @@ class DecisionLog:
         if unreadable:
             raise unreadable
 
-    def _store_segment(self, segment: Segment, lines: Lines) -> None:
+    def _store_segment(self, segment: JournalSegment, lines: Lines) -> None:
         stored = None
         # Checked again after writing, since an erasure on another machine may not have seen the new file.
         while lines and (erased := self.erased(segment.started)) != stored:

@@ -43,7 +43,7 @@ class _Entry(BaseModel):
 
 
 @dataclass(frozen=True)
-class Segment:
+class JournalSegment:
     """One file of the journal. All its decisions were made on the day on which it started."""
 
     path: Path
@@ -92,8 +92,8 @@ class Segment:
                 self.path.unlink(missing_ok=True)
 
 
-def list_segments(folder: Path) -> list[Segment]:
-    return [Segment(path) for path in sorted(folder.glob("*")) if _NAME.fullmatch(path.name)]
+def list_segments(folder: Path) -> list[JournalSegment]:
+    return [JournalSegment(path) for path in sorted(folder.glob("*")) if _NAME.fullmatch(path.name)]
 
 
 class JournalWriter:

@@ -23,13 +23,13 @@ from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.storage.location import Location
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.exploration import explore
-from branchwise_serve.ingress.log_entries import EntryMaker
+from branchwise_serve.ingress.log_entries import LogLineMaker
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings
 
 MAX_JOURNAL_BYTES = 2**30
 MAX_INLINE_BYTES = 16_384
-MAX_ENTRY_MAKERS = 16
+MAX_LINE_MAKERS = 16
 EXPIRE_SECONDS = 3600
 CLOSING_SECONDS = 120
 # A question to explore that none of this many requests has asked is probably mistyped.
@@ -50,7 +50,7 @@ class DecisionLogger:
         self._journal = JournalWriter(self._log.journal)
         self._journal_bytes = 0
         self._journal_fault: str | None = None
-        self._makers: dict[tuple[object, ...], EntryMaker] = {}
+        self._makers: dict[tuple[object, ...], LogLineMaker] = {}
         self._threads = ThreadPoolExecutor(thread_name_prefix="redact")
         self._is_closing = asyncio.Event()
         self._expired_at = -math.inf
@@ -105,9 +105,9 @@ class DecisionLogger:
         patterns = [*self._settings.redact.items(), *(one for m in models for one in m.redaction.items())]
         key = models[0].uri, *patterns
         if key not in self._makers:
-            if len(self._makers) >= MAX_ENTRY_MAKERS:
+            if len(self._makers) >= MAX_LINE_MAKERS:
                 self._makers.clear()
-            self._makers[key] = EntryMaker(models[0], patterns)
+            self._makers[key] = LogLineMaker(models[0], patterns)
         make_line = partial(self._makers[key].make_line, request_id, request, body, propensities)
         # A pattern may be slow on any text, and must not hold up other requests.
         if patterns or size > MAX_INLINE_BYTES:

@@ -43,7 +43,7 @@ def _redact(question: Question, redactor: Redactor) -> Question:
     return request.questions[""]
 
 
-class EntryMaker:
+class LogLineMaker:
     """Makes one version's entries. Callers repeat their questions, so the work on each is cached."""
 
     def __init__(self, model: ResolvedModel, patterns: Iterable[tuple[str, str]]) -> None:
