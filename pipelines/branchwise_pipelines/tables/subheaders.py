@@ -15,6 +15,7 @@ _MIN_EVIDENCE = 3
 _AGAINST_DATA = 6
 _MAX_CHARACTERS = 200
 _AMOUNT_OR_DATE = re.compile(r"\W{0,3}\d[\d\W]*+(t[\d\W]+z?|[ap]m)?")
+_CODE = re.compile(r"[^\s\d]*+\d\S*")
 _NO_VALUE = re.compile(r"#?n[./]?a|nan|null|none|nil|\\n|unknown|missing|pending|tb[acd]|not? .*|#.*")
 
 Sign = Literal["data", "name", "unit", "prompt", "new label", "gap", "title", "sentence", "question"]
@@ -48,13 +49,15 @@ def _compare(name: str, text: str, values: Sequence[str]) -> Sign | None:
         return "unit" if is_a_word and len(values) > 1 else None
     if not values or _NO_VALUE.fullmatch(key):
         return None
+    if len(values) > 3 and all(map(_CODE.fullmatch, values)) and len(set(values)) == len(values):
+        return None if re.search(r"\d", key) else "unit"
     length = _count_words(key)
     lengths = list(map(_count_words, values))
     is_a_prompt = key.endswith(("?", ":"))
     is_about_the_column = _holds_name(key, name) and not any(_holds_name(value, name) for value in values[:5])
     if len(values) > 3 and len(set(values)) <= 0.6 * len(values) and max(lengths) < 5:
         asks = is_a_prompt and not any(value.endswith(("?", ":")) for value in values)
-        return "prompt" if asks or is_about_the_column or length > max(lengths) + 2 else "new label"
+        return "prompt" if asks or is_about_the_column or length > max(lengths) + 1 else "new label"
     if max(lengths) < 3:
         return None
     if length < max(3, min(4, *lengths)) and not text.rstrip().endswith((".", "!")):
@@ -78,9 +81,13 @@ def _evidence(names: Sequence[str], cells: Sequence[str], body: Sequence[Sequenc
     signs = Counter(sign for sign, _ in found)
     units = {key for sign, key in found if sign == "unit"}
     evidence = 2 * (signs["name"] + signs["prompt"] + len(units)) + min(2, signs["new label"])
+    # Columns called Q1 and Q2 need a wording.
+    evidence += bool(
+        signs["prompt"] and signs["question"] and sum(map(bool, map(_CODE.fullmatch, names))) > 1
+    )
     evidence -= _AGAINST_DATA * signs["data"]
     if texts := signs["sentence"] + (0 if signs["prompt"] else signs["question"]):
-        return evidence - 2 * min(2, texts)
+        return evidence - (1 if units and signs["prompt"] else 2) * min(2, texts)
     # As in `Response` and `Open-Ended Response`, or `string` and `string`.
     words = Counter(
         word for sign, key in found if sign in ("title", "new label") for word in {*words_in(key)}

@@ -37,6 +37,10 @@ HEADERS = {
         [["Respondent ID", "Start Date", *ASKED], ["", "", "Open-Ended Response", "Response", "Response"]],
         dated,
     ),
+    "wordings that ask nothing": (
+        [["id", *CODES[2:]], ["Respondent", "Tell us what went wrong", "Pick an area", "Would come again"]],
+        lambda rows: [[f"R_{n}x", *row] for n, row in enumerate(rows)],
+    ),
     "units": ([[*PLAIN, "weight"], ["", "", "", "kg"]], weighed),
     "units and dashes": ([[*PLAIN, "weight"], ["-", "-", "-", "[kg]"]], weighed),
     "units with a digit": ([[*PLAIN, "size"], ["", "", "", "m2"]], weighed),
@@ -70,6 +74,12 @@ def test_a_column_filled_down_through_the_header_does_not_hide_it(tmp_path):
     header, complete = HEADERS["wordings and ids"]
     rows = [[*header[0], "batch"], *([*row, "March"] for row in [*header[1:], *complete(ANSWERS)])]
     assert [record.state for record in started_from(tmp_path, {"t.csv": table(rows)})] == TEXTS
+
+
+def test_two_columns_show_a_wording_only_under_codes():
+    body = [row[:2] for row in ANSWERS]
+    assert count_subheaders(["Q1", "Q2"], [ASKED[:2], *body]) == 1
+    assert count_subheaders(["text", "area"], [["Where is my box?", "Is this Delivery?"], *body]) == 0
 
 
 def test_a_survey_tools_own_columns_are_no_questions(tmp_path):

@@ -33,6 +33,7 @@ LEAKS = {
     "detail": lambda n: f"Finer kind {n % 12} of matter" + ", with a very long name" * 6 * (n % 12 == 3),
     "kind_description": lambda n: f"Everything that has to do with desk {n % 3}. " * 4,
     "team description": lambda n: f"Matters of the kind {n % 6} go here. " * 5,
+    "picked": lambda n: f"I have the trouble {n % 9} on the list. " * (1 + 4 * (n % 9 == 1)),
     "path": lambda n: f"Support > {team(n).title()} > case number {n} of this year",
     "routing": lambda n: f"Sent on to the desk {n % 3} by the nightly rule, as usual" * (1 + n % 2 * 2),
     "mostly": lambda n: ("Other matters" if n < 3 else f"Finer kind {n % 9} of matter ") * 9,
@@ -71,6 +72,7 @@ def test_the_only_text_stays_even_if_it_repeats(first):
 COUNTS = {
     "likes": lambda n: n % 4,
     "reply_count": lambda n: n % 5 + 1,
+    "attempts": lambda n: [1, 1, 2, 1, 3][n % 5],
     "num_links": lambda n: n % 2,
     "Number of calls": lambda n: n % 3 + 1,
     "rating_count": lambda n: n % 6,

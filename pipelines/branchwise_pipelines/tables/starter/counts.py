@@ -31,7 +31,8 @@ def _counts_by_itself(column: Column) -> bool:
         return True
     lowest, highest = min(numbers), max(numbers)
     commonest = numbers.most_common(1)[0][0]
-    if highest < 2 or (lowest > 0 and highest <= _MAX_RATING):
+    is_a_rating = lowest > 0 and highest <= _MAX_RATING and numbers[1] < 0.45 * numbers.total()
+    if highest < 2 or is_a_rating or set(numbers) == {1, 2}:
         return False
     # Classes are numbered with no gaps, and a count trails off from none.
     first_gap = next(number for number in range(len(numbers) + 1) if number not in numbers)

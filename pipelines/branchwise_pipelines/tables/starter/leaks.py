@@ -13,6 +13,9 @@ _MIN_KAPPA = 0.8
 _MIN_ROWS = 6
 _MAX_DECIMAL_CODES = 50
 _MAX_CHANCE = 1e-4
+# A menu of sentences, unlike a set of passages, has short items that many rows pick.
+_MAX_ITEM_LENGTH = 150
+_MIN_ROWS_AN_ITEM = 4
 
 
 def _agreement(groups: Iterable[list[str]]) -> float:
@@ -70,6 +73,12 @@ def gives_away(column: Column, label: Column) -> bool:
     if not column.is_prose:
         return _predicts(pairs) or _quotes(pairs) or _is_filled_for_one_answer(pairs, label)
     # A text may well recur, as a thread's subject does, but not as one text for each answer.
-    is_one_each = len({value for value, _ in pairs}) <= len({answer for _, answer in pairs})
+    values = {value for value, _ in pairs}
+    is_one_each = len(values) <= len({answer for _, answer in pairs})
     is_named_for_it = column.suggests(set(words_in(label.title)) - names.TEXT | {"sub", "subcategory"})
-    return (is_one_each or is_named_for_it) and _predicts(pairs)
+    is_a_menu = (
+        len(pairs) >= _MIN_ROWS_AN_ITEM * len(values)
+        and column.characters <= _MAX_ITEM_LENGTH * column.filled
+        and not column.suggests(names.TEXT)
+    )
+    return (is_one_each or is_named_for_it or is_a_menu) and _predicts(pairs)

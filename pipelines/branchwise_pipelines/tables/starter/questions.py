@@ -78,7 +78,7 @@ def question_for(column: Column) -> Guess:
         keys.discard("-1")
     spoken = " ".join(words_in(column.title)) or column.name
     if re.fullmatch(r"column ?\d+", spoken):
-        spoken = "label"
+        spoken = " ".join(words_in(column.wording)) or "label"
     usual = column.name if column.name.endswith("?") else f"What is the {spoken}?"
     asked = {"instructions": column.question or usual}
     if column.class_names:
