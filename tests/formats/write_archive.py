@@ -56,7 +56,7 @@ def write(root):
         settings = DecisionSettings(location=str(log.root), explore={"colour": 0.1})
         recorder, ids = DecisionLogger(settings, Monitor()), [new_request_id() for _ in range(3)]
         for own in ids:
-            recorder.note(own, fetch_model("models:/boxes/1"), request, response.model_dump_json())
+            await recorder.note(own, [fetch_model("models:/boxes/1")], request, 1, response.model_dump_json())
         await recorder.close()
         return ids
 
@@ -69,7 +69,7 @@ def write(root):
         run("models promote models:/boxes/1 --force --reason fixture")
         run("calibrate models:/boxes/1 records.jsonl")
         run("models canary models:/boxes/2 --shadow")
-        run("models export models:/boxes/1 export")
+        run("models export models:/boxes/1 export --records")
         run("score models:/boxes/1 boxes.csv --out scores --actors 1")
         response = Decider.load("models:/boxes/1").decide(request)
         (root / "expected.json").write_text(json.dumps([request.model_dump(), response.model_dump()]))

@@ -245,14 +245,16 @@ class Registry:
 
     def unshare(self, version: Version) -> None:
         """Parts its files from any hard links, through which one write would damage several versions."""
-        folders = [home() / "downloads" / download_key(version.source)]
         stored = _in_the_home(version.source)
+        folders = [_checkpoint_in(home() / "downloads" / download_key(version.source))]
         try:
-            if stored and copies.has_links(stored):  # then so have the model's other versions
-                folders += stored.parents[2].glob("*/artifacts/checkpoint")
+            if stored:  # if it has links, so have the model's other versions
+                is_linked = copies.has_links(stored)
+                folders += stored.parents[2].glob("*/artifacts/checkpoint") if is_linked else [stored]
             for folder in folders:
                 with suppress(FileNotFoundError):  # another process has replaced or freed it
                     copies.unshare(folder)
+                    copies.make_read_only(folder)
         except OSError as error:
             logger.warning(
                 "Warning: %s shares its files by hard links: %s. %s", version.uri, error, MAKE_ROOM

@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from branchwise.storage import checksums
@@ -26,14 +27,13 @@ def copy_tree(source: Path, destination: Path) -> None:
     shutil.copytree(source, destination, copy_function=_copy_file, dirs_exist_ok=True)
 
 
-def _protect(file: Path) -> None:
-    file.chmod(file.stat().st_mode & ~_WRITABLE)
-
-
 def make_read_only(folder: Path) -> None:
-    """Protects the files that have checksums. MLflow writes the others."""
+    """Protects the files that have checksums, where it may. MLflow writes the others."""
     for name in checksums.names_in(folder):
-        _protect(folder / name)
+        mode = (folder / name).stat().st_mode
+        if mode & _WRITABLE:
+            with suppress(OSError):
+                (folder / name).chmod(mode & ~_WRITABLE)
 
 
 def _linked_files(folder: Path) -> list[Path]:
@@ -45,10 +45,8 @@ def has_links(folder: Path) -> bool:
 
 
 def unshare(folder: Path) -> None:
-    """Replaces each of the folder's hard links with a read-only copy. A reader finds one or the other."""
+    """Replaces each of the folder's hard links with a copy. A reader finds one or the other."""
     for file in _linked_files(folder):
         with scratch_folder(folder.parent) as scratch:
             _copy_file(file, scratch / file.name)
-            if file.name not in checksums.NOT_SUMMED:
-                _protect(scratch / file.name)
             (scratch / file.name).replace(file)

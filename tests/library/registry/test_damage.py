@@ -85,6 +85,7 @@ def test_the_hard_links_of_an_earlier_home_are_parted(old, mend):
         os.link(checkpoint / HEAD, folder / HEAD)
     mend()
     assert (checkpoint / HEAD).stat().st_nlink == 1
+    assert not any(file.stat().st_mode & 0o222 for file in old.glob(f"home/artifacts/**/{HEAD}"))
     overwrite_head(checkpoint)
     verify_all()
     check_answers("models:/boxes/1", old)
