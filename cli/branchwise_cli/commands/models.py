@@ -32,7 +32,7 @@ reason_option = click.option("--reason", help="Why, for the record.")
 
 
 def gate_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    options = [
+    options: list[Callable[..., Any]] = [
         click.option(
             "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
         ),
