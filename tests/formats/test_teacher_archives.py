@@ -8,7 +8,7 @@ import pytest
 from archives import ARCHIVES
 from branchwise.formats.teacher_answers import key_of
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.asking import Guess, answerer_for, ask
+from branchwise_pipelines.teacher.asking import WarnedAnswer, answerer_for, ask
 from mock_teacher import records
 
 
@@ -20,5 +20,5 @@ def test_an_answer_a_guess_and_a_refusal_are_still_told_apart(tmp_path, monkeypa
     answers = ask(answerer_for(Teacher(url=(tmp_path / "url").read_text(), most_calls=0)), rows)
     taught, guess, refusal = (answers[key_of(row.state, row.questions["q"])] for row in rows)
     assert np.exp(taught.logits) == pytest.approx([0.3, 0.7])
-    assert guess == Guess(["length"])
+    assert guess == WarnedAnswer(["length"])
     assert "no answer in an earlier run" in refusal

@@ -21,7 +21,7 @@ from branchwise.quality.truth import ENOUGH_REAL
 from branchwise_pipelines.ingest.entries import RowEntry, as_table, stored_fields
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.teacher.answerer import Answerer
-from branchwise_pipelines.teacher.asking import Answers, Guess, Taught, ask, calibration_on, logits_in
+from branchwise_pipelines.teacher.asking import Answers, Taught, WarnedAnswer, ask, calibration_on, logits_in
 
 # The labelled records that an uncalibrated teacher is also asked about.
 MOST_TO_CALIBRATE = 200
@@ -131,7 +131,7 @@ class _Teaching:
             if isinstance(answer, str):
                 reason = Redactor(self._recipe.redact, never_fails=True).text(answer)
                 return dropped | {"fate": "rejected", "reason": f"the teacher gave no answer. {reason}"}
-            if isinstance(answer, Guess):
+            if isinstance(answer, WarnedAnswer):
                 self._guessed[name] += 1
                 self._warnings[name].update(answer.warnings)
                 del record.questions[name]
@@ -166,7 +166,7 @@ class _Teaching:
         digest = hashlib.sha256()
         for key, answer in sorted(self._answers.items()):
             said = (answer.teacher, answer.logits.tolist()) if isinstance(answer, Taught) else None
-            digest.update(repr((key, said, isinstance(answer, Guess))).encode())
+            digest.update(repr((key, said, isinstance(answer, WarnedAnswer))).encode())
         return digest.hexdigest()
 
 

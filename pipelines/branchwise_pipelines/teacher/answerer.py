@@ -14,7 +14,7 @@ Replies = dict[int, Response | str]
 """By each request's number: its response, or why it got none."""
 
 
-class Stored(NamedTuple):
+class StoredAnswer(NamedTuple):
     """One of a record's questions, with the answer that an earlier run stored."""
 
     record: Record
@@ -37,7 +37,7 @@ class Answerer(Protocol):
     out_of_scope: Collection[str]
     """The options that mean "none of my topics", as far as that is known."""
 
-    def find_outdated(self, stored: Sequence[Stored], max_calls: int) -> set[str]:
+    def find_outdated(self, stored: Sequence[StoredAnswer], max_calls: int) -> set[str]:
         """Returns the keys of the stored answers that must be asked again."""
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:

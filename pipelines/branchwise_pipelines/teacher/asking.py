@@ -21,7 +21,7 @@ from branchwise.formats.teacher_answers import AnswerStore, TeacherAnswer, key_o
 from branchwise.quality import calibration, truth
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.answerer import Answerer, Stored, make_request, read_warnings
+from branchwise_pipelines.teacher.answerer import Answerer, StoredAnswer, make_request, read_warnings
 from branchwise_pipelines.teacher.endpoint import EndpointTeacher
 from branchwise_pipelines.teacher.model import ModelTeacher
 from branchwise_pipelines.teacher.quoting import hide_key
@@ -41,13 +41,13 @@ class Taught(NamedTuple):
     """In the sorted order of the question's outcomes."""
 
 
-class Guess(NamedTuple):
+class WarnedAnswer(NamedTuple):
     """An answer that trains nothing, because of these warnings."""
 
     warnings: list[str]
 
 
-Answers = dict[str, Taught | Guess | str]
+Answers = dict[str, Taught | WarnedAnswer | str]
 """By `key_of`: the answer, or why the teacher gave none."""
 
 
@@ -55,11 +55,11 @@ def answerer_for(settings: Teacher) -> Answerer:
     return EndpointTeacher(settings) if settings.url else ModelTeacher(settings)
 
 
-def _read(answer: TeacherAnswer, settings: Teacher) -> Taught | Guess | str:
+def _read(answer: TeacherAnswer, settings: Teacher) -> Taught | WarnedAnswer | str:
     if not answer.probabilities:
         return _NOT_ASKED_AGAIN
     if warnings := [kind for kind in answer.warnings or () if kind not in settings.ignore_warnings]:
-        return Guess(warnings)
+        return WarnedAnswer(warnings)
     chances = np.array(answer.probabilities)
     # What rounding took is shared evenly. Scaling would make 0.4 beside 200 rounded zeros a certainty.
     chances += max(0, 1 - chances.sum()) / len(chances)
@@ -113,7 +113,7 @@ def ask(teacher: Answerer, records: Iterable[Record]) -> Answers:
 
     requests = request_unknown()
     spare = _count_spare_calls(settings, len(requests))
-    stored = [Stored(*wanted[key], answer) for key, answer in known.items() if answer.probabilities]
+    stored = [StoredAnswer(*wanted[key], answer) for key, answer in known.items() if answer.probabilities]
     if stored and (outdated := teacher.find_outdated(stored, spare)):
         known = {key: answer for key, answer in known.items() if key not in outdated}
         requests = request_unknown()
@@ -141,7 +141,7 @@ def ask(teacher: Answerer, records: Iterable[Record]) -> Answers:
 
 def _call(
     teacher: Answerer, requests: Sequence[Request], store: AnswerStore
-) -> Iterator[tuple[str, Taught | Guess | str]]:
+) -> Iterator[tuple[str, Taught | WarnedAnswer | str]]:
     with tqdm(
         desc="Asked", total=len(requests), unit=" calls", mininterval=session.progress_interval()
     ) as bar:

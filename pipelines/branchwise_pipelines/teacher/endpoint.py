@@ -13,7 +13,7 @@ from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
 from branchwise.errors import BranchwiseError, InputError
 from branchwise_pipelines.recipe.teaching import KEY_VARIABLE, Teacher
-from branchwise_pipelines.teacher.answerer import Replies, Stored, make_request, read_warnings
+from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer, make_request, read_warnings
 from branchwise_pipelines.teacher.client import DEFAULT_ALIAS, MAX_ATTEMPTS, Client, back_off, is_loopback
 from branchwise_pipelines.teacher.quoting import hide_key, read_key
 from branchwise_pipelines.teacher.replies import Failure
@@ -154,7 +154,7 @@ class EndpointTeacher:
     def author_of(self, response: Response) -> str:
         return f"{hide_key(response.model[:1000])[:100]} at {self.settings.url}"
 
-    def find_outdated(self, stored: Sequence[Stored], max_calls: int) -> set[str]:
+    def find_outdated(self, stored: Sequence[StoredAnswer], max_calls: int) -> set[str]:
         """Asks a stored question again, to see who answers now.
 
         Of answers that were stored without their warnings, it asks one for each question's id.

@@ -19,7 +19,7 @@ from branchwise.model.spec import EngineSettings
 from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
 from branchwise_pipelines.recipe.stored import read_trained_recipe
 from branchwise_pipelines.recipe.teaching import GuessWarning, Teacher
-from branchwise_pipelines.teacher.answerer import Replies, Stored, find_failed_escalation
+from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer, find_failed_escalation
 
 # A block is what an interruption loses. A large job gets larger ones, and so fewer files.
 FEWEST_A_BLOCK = 16
@@ -98,7 +98,7 @@ class ModelTeacher:
     def author_of(self, response: Response) -> str:
         return self.name
 
-    def find_outdated(self, stored: Sequence[Stored], max_calls: int) -> set[str]:
+    def find_outdated(self, stored: Sequence[StoredAnswer], max_calls: int) -> set[str]:
         """Of the answers that were stored without their warnings, returns those that will have had one."""
         guard = self._model.guard
 

@@ -21,7 +21,7 @@ from branchwise.formats.lines import write_gzipped
 from branchwise.formats.teacher_answers import AnswerStore, key_of
 from branchwise_pipelines.recipe.teaching import KEY_VARIABLE, Teacher
 from branchwise_pipelines.teacher import client
-from branchwise_pipelines.teacher.asking import Guess, Taught, answerer_for
+from branchwise_pipelines.teacher.asking import Taught, WarnedAnswer, answerer_for
 from branchwise_pipelines.teacher.quoting import quote
 from branchwise_pipelines.teacher.replies import adds_up
 from mock_teacher import QUESTIONS, answering, mock_teacher, records, warned
@@ -270,7 +270,7 @@ def test_a_guess_teaches_nothing_unless_its_warnings_are_ignored(server, on_answ
     server.reply = lambda body: answering(body, on_state=on_state, q=on_answer)
     for most_calls in (None, 0):
         (answer,) = server.ask(rows, most_calls=most_calls).values()
-        assert answer == Guess(expected) if expected else isinstance(answer, Taught)
+        assert answer == WarnedAnswer(expected) if expected else isinstance(answer, Taught)
     (answer,) = server.ask(rows, most_calls=0, ignore_warnings=expected or []).values()
     assert isinstance(answer, Taught)
 
@@ -283,7 +283,7 @@ def test_partial_answers_and_guesses_of_version_1_are_asked_again(server, caplog
     for row in rows:
         partial, guessed, sound = (answers[key_of(row.state, each)] for each in row.questions.values())
         assert np.exp(partial.logits) == pytest.approx([0.1, 0.1, 0.1, 0.7])
-        assert guessed == Guess(["untrained_question"])
+        assert guessed == WarnedAnswer(["untrained_question"])
         assert np.exp(sound.logits) == pytest.approx([0.1, 0.9])
     assert (
         "20 stored answers do not add up" in caplog.text and "20 stored answers do not record" in caplog.text

@@ -10,7 +10,7 @@ from branchwise.contract.records import Record
 from branchwise.formats.teacher_answers import TeacherAnswer
 from branchwise.lifecycle.resolve import fetch_model
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.answerer import Stored
+from branchwise_pipelines.teacher.answerer import StoredAnswer
 from branchwise_pipelines.teacher.model import ModelTeacher
 from toy_task import QUESTIONS
 
@@ -45,7 +45,7 @@ def test_guesses_that_were_stored_without_their_warnings_are_asked_again(trained
     def stored(key, state, question, warnings=None):
         record = Record(state=state, questions={"q": question | {"taught_by": "nobody"}})
         answer = TeacherAnswer(key=key, teacher="", probabilities=[0, 1], warnings=warnings, time=0)
-        return Stored(record, "q", answer)
+        return StoredAnswer(record, "q", answer)
 
     new = {"type": "noul", "instructions": "is it heavy"}
     answers = [
