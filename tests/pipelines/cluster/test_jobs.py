@@ -153,3 +153,17 @@ def test_the_doctor_tries_each_phase_and_holds_its_memory_against_the_node(clust
     too_large = phases(with_config(backbone, tmp_path / "vast", intermediate_size=10**10))
     assert not too_large.passed
     assert "checking in fp32 needs about" in too_large.detail
+
+
+def test_a_folder_for_each_class_keeps_its_labels_once_uploaded(bundle, backbone, tmp_path):
+    for label in ("sport", "business"):
+        (tmp_path / "news" / label).mkdir(parents=True)
+        (tmp_path / "news" / label / "1.txt").write_text(f"An article about {label}, in a sentence.\n")
+    questions = {"topic": {"type": "choice", "criteria": ["sport", "business"], "label": "label"}}
+    source = {"files": "news", "state": "text", "questions": questions}
+    path = tmp_path / "news.yaml"
+    path.write_text(yaml.safe_dump({"name": "news", "backbone": str(backbone), "sources": [source]}))
+    expected = list(first_records(load_recipe(path), 5))
+    arrived = load_recipe(bundle.folder / bundle.recipe(load_recipe(path)))
+    shutil.rmtree(tmp_path / "news")
+    assert len(expected) == 2 and list(first_records(arrived, 5)) == expected
