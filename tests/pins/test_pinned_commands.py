@@ -24,7 +24,7 @@ COMMANDS = {
     "models-history": "models history boxes",
     "models-export": "models export models:/boxes/1 another-export",
     "models-import": "models import another-export",
-    "models-canary": "models canary models:/boxes/2 --share 0.5",
+    "models-canary": "models canary models:/boxes/2 --share 0.5 --force --reason pinned",
     "models-canary-stop": "models canary boxes --stop",
     "models-promote": "models promote models:/boxes/2 --force --reason pinned",
     "models-rollback": "models rollback boxes",
