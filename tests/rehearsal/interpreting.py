@@ -68,7 +68,6 @@ def main():
     network.ATTENTION["cpu"], shared.RUNNERS["cpu"] = network.ATTENTION["cuda"], runners.BucketedRunner
     libdevice.rsqrt, libdevice.exp = (lambda x: tl.rsqrt(x)), (lambda x: tl.exp(x))  # only a card has its own
     compute.COMPILED_ON.add("cpu")
-    runners.GRAPH_TOKENS = 0  # there are none to capture, and the interpreter is slow
     with tempfile.TemporaryDirectory() as folder:
         backbone = save_backbone(folder, "qwen2", num_attention_heads=2, num_key_value_heads=1, head_dim=128)
         print(json.dumps(served(backbone) | {"gradient_gap": gradient_gap(backbone)}))

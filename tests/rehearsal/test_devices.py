@@ -1,24 +1,25 @@
 """Passes with the weights on the meta device, which has no numbers. A tensor left on the CPU fails them."""
 
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from branchwise.model import graphs
 from branchwise.model.compute import Compute
 from branchwise.model.encoder import attention
 from branchwise.model.family import family_of
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import network
-from branchwise.model.tree.attention import flex
 from branchwise.model.tree.engine import shared
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.worker import zero
-from tiny import ENCODERS, FAMILIES, random_encoder, random_model, random_requests, render
+from recording import Recording, with_graphs
+from tiny import ENCODERS, FAMILIES, random_encoder, random_model, random_requests, render, save_backbone
 
 META, aten = torch.device("meta"), torch.ops.aten
 
@@ -40,21 +41,11 @@ class CudasRules(TorchDispatchMode):
         return operator(*arguments, **options)
 
 
-def dense_attention(query, key, value, block_mask, scale, **unused):
-    """Triton has no kernels for this device."""
-    assert block_mask.kv_indices.device == query.device
-    mask = block_mask.mask_mod(
-        0, 0, torch.arange(query.shape[2], device=META)[:, None], torch.arange(key.shape[2], device=META)
-    )
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-
-
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    for by_device in (network.ATTENTION, shared.RUNNERS):
-        monkeypatch.setitem(by_device, "meta", by_device["cuda"])
+    with_graphs(monkeypatch, "meta")
+    monkeypatch.setitem(network.ATTENTION, "meta", network.ATTENTION["cuda"])
     monkeypatch.setattr(Compute, "for_inference", lambda: Compute(META, torch.float32))
-    monkeypatch.setattr(flex, "_compiled_attention", lambda: dense_attention)
     monkeypatch.setattr(attention, "pads_attention", lambda device: True)
     # So that `.to` keeps a parameter's identity, as it does between the CPU and CUDA.
     torch.__future__.set_swap_module_params_on_conversion(True)
@@ -98,6 +89,7 @@ def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family, dtype
     second, merged = TreeEngine(models[1], settings, first.shared), shared.merged_backbone(models[2])
     with CudasRules():
         first.warm_up()
+        assert first.num_graphs
         for _ in ("before the merge", "after it"):
             for engine in (first, second):
                 assert len(engine.logits(render(engine.renderer, requests))) == len(requests)
@@ -124,6 +116,52 @@ def test_an_encoder_leaves_no_tensor_behind(backbone_of, monkeypatch, kind, layo
     engine = family_of(served.spec).engine(served, EngineSettings(pack_tokens=256))
     with CudasRules():
         engine.warm_up()
+        assert engine.num_graphs
         for _ in ("cold", "cached"):
             assert all(row.is_cpu for rows in engine.logits(batch) for row in rows)
     assert engine.tokens_reused
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_5_text", *ENCODERS])
+def test_a_captured_pass_depends_on_its_shape_and_on_no_value(backbone_of, monkeypatch, kind):
+    """It cannot read one from the device, which has none. Nor may the host's plan leave a trace in it."""
+    outlines = defaultdict(set)
+    passes = Counter()
+
+    def run(self, work, inputs, shape):
+        work(inputs.to(META))
+        with Recording() as recording:
+            outputs = work(inputs.to(META))
+        outlines[shape].add(tuple(recording.outline()))
+        passes[shape] += 1
+        return outputs
+
+    monkeypatch.setattr(graphs.Graphs, "run", run)
+    backbone = backbone_of(kind)
+    model = random_encoder(backbone, "apart") if kind in ENCODERS else random_model(backbone)
+    engine = family_of(model.spec).engine(model, EngineSettings(cache_mb=1, pack_tokens=128))
+    with CudasRules():
+        for request in render(engine.renderer, random_requests(3, count=4)):
+            engine.logits([request])
+    assert max(passes.values()) > 1
+    assert [len(each) for each in outlines.values()] == [1] * len(outlines)
+
+
+@pytest.mark.kernels
+def test_qwen_3_5s_layers_take_few_launches_outside_a_graph(tmp_path):
+    """Narrow, in bf16 with an adapter. Steps that a card compiles count by their parts."""
+    kinds = (["linear_attention"] * 3 + ["full_attention"]) * 8
+    backbone = save_backbone(tmp_path, "qwen3_5_text", num_hidden_layers=32, layer_types=kinds)
+    engine = TreeEngine(random_model(backbone, dtype=torch.bfloat16), EngineSettings(cache_mb=64))
+    with CudasRules():
+        engine.warm_up()
+    menu = {"type": "choice", "criteria": dict.fromkeys(["red", "green", "blue", "small"])}
+    for tokens, count, most in ((40, 6, 100), (2200, 5, 2000)):
+        questions = {str(n): menu | {"instructions": f"which box is {n}"} for n in range(count)}
+        rendered = render(engine.renderer, [{"state": " box" * tokens, "questions": questions}])
+        before = engine.tokens_computed
+        with Recording() as recording:
+            engine.logits(rendered)
+        computed, launches = engine.tokens_computed - before, recording.launches_on(META)
+        print(f"\n{count} questions on {tokens:,} tokens, {computed:,} in all: {launches:,} launches")
+        assert computed > tokens and 0 < launches < most

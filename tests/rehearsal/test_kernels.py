@@ -55,3 +55,18 @@ def test_passes_go_on_while_another_thread_compiles():
     (result,) = printed_by("overlapping.py")
     assert result["passes"] > 1
     assert not result["failures"]
+
+
+def test_a_hybrids_kernels_and_graphs_give_the_references_answers():
+    (result,) = printed_by("scanning.py", TRITON_INTERPRET="1")
+    print(f"\n{result}")
+    assert max(result["gap"], result["trees_gap"]) < 1e-5
+    assert result["checks"] == [True, True] and result["graphs"] and result["reused"]
+
+
+@pytest.mark.parametrize("name", {card.capability: name for name, card in CARDS.items()}.values())
+def test_a_hybrids_kernels_fit_each_cards_shared_memory(name):
+    cases = printed_by("compiling_scan.py", name)
+    print(f"\n{name}: {cases}")
+    assert [len(case["sizes"]) for case in cases] == [4, 4]
+    assert max(size for case in cases for size in case["sizes"].values()) < CARDS[name].shared_memory

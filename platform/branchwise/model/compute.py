@@ -40,6 +40,8 @@ class Compute:
     def for_training(cls, precision: TrainingPrecision = "auto") -> Self:
         """Chooses as for inference, but may emulate bf16, so a GPU recipe can be rehearsed on any CPU."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if device.type == "cuda":  # torch prefers it on new cards, and it plans anew for every shape
+            torch.backends.cuda.enable_cudnn_sdp(False)
         is_bf16 = precision == "bf16" or (precision == "auto" and device.type == "cuda" and has_bf16())
         return cls(device, torch.bfloat16 if is_bf16 else torch.float32)
 

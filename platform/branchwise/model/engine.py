@@ -72,6 +72,11 @@ class Engine(ABC):
     def warm_up(self, between_passes: BetweenPasses = call) -> None:
         """Does now whatever the first requests would otherwise wait for."""
 
+    @property
+    @abstractmethod
+    def num_graphs(self) -> int:
+        """How many shapes of pass it replays as CUDA graphs."""
+
     @abstractmethod
     def clear_cache(self) -> None: ...
 

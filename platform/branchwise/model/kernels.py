@@ -48,6 +48,10 @@ class Kernels:
     def activation(self, function: Step, is_gated: bool) -> Activation:
         return partial(activate, function, is_gated)
 
+    def gated_norm(self, stock: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        """Returns a linear layer's output norm, which also takes its gates."""
+        return stock
+
     def rotate(self, heads_THD: Tensor, chosen: slice, turns: Tensor) -> None:
         """Applies RoPE in place, as one complex product. The weights made the two of each pair neighbours."""
         heads = heads_THD[:, chosen, : 2 * turns.shape[1]]
@@ -72,6 +76,10 @@ def _turn(heads_THD: Tensor, turns_TD2: Tensor) -> Tensor:
 
 def _norm_and_round(weight: Tensor, epsilon: float, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     return (inputs * (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(dtype)
+
+
+def _norm_and_gate(weight: Tensor, epsilon: float, inputs: Tensor, gates: Tensor) -> Tensor:
+    return (_norm_and_round(weight, epsilon, inputs.dtype, inputs) * F.silu(gates.float())).to(gates.dtype)
 
 
 @cache
@@ -103,6 +111,9 @@ class CompiledKernels(Kernels):
         if not is_gated:
             return super().activation(function, is_gated)
         return lambda up, inputs: _run_compiled(_gate, function, up(inputs))
+
+    def gated_norm(self, stock: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        return partial(_run_compiled, _norm_and_gate, stock.weight.detach(), stock.variance_epsilon)
 
     def rotate(self, heads_THD: Tensor, chosen: slice, turns: Tensor) -> None:
         heads = heads_THD[:, chosen, : 2 * turns.shape[1]]

@@ -1,6 +1,7 @@
 """The settings of a model and of the engine that runs it. Recipes import this, so it needs no torch."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -250,6 +251,22 @@ DEFAULT_ENGINE = EngineSettings()
 
 
 @dataclass(frozen=True)
+class SnapshotShape:
+    """The sizes of all that a hybrid's linear layers remember of one path, in fp32."""
+
+    layers: list[int]
+    """The linear layers' numbers among all the layers."""
+    state: tuple[int, int, int]
+    """Its heads, key width and value width."""
+    tail: tuple[int, int]
+    """The convolution's last inputs, the oldest first, and their channels."""
+
+    @property
+    def num_bytes(self) -> int:
+        return 4 * len(self.layers) * (prod(self.state) + prod(self.tail))
+
+
+@dataclass(frozen=True)
 class Shape:
     """A backbone's sizes, counted in elements and not in bytes."""
 
@@ -266,3 +283,4 @@ class Shape:
     """What autograd keeps of one layer for one token."""
     linear_layers: int = 0
     """How many of the layers keep no keys."""
+    snapshot: SnapshotShape | None = None

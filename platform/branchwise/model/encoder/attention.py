@@ -5,6 +5,7 @@ Shapes: T tokens, N sequences in a group, L their length, H heads, D head width,
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, groupby
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from branchwise.model.tokenizer import Tokens
 
 SHORTEST_PADDED = 16
+MIN_DENSE_TOKENS = 64
 
 
 def pads_attention(device: torch.device) -> bool:
@@ -66,10 +68,24 @@ class SequencePack:
         self.starts = np.cumsum([0, *lengths[:-1]])
         owners = np.repeat(np.arange(len(lengths)), lengths)
         tokens = np.fromiter(chain.from_iterable(sequences), np.int64, total)
-        columns = np.stack([tokens, np.arange(total) - self.starts[owners], owners])
-        self.tokens_T, self.positions_T, self.owners_T = torch.from_numpy(columns).to(device)
-        by_size = groupby(lengths, _power_of_two if pads_attention(device) else None)
-        self._groups = [_Group.of(list(alike), device) for _, alike in by_size]
+        self._lengths = lengths
+        self._columns_3T = torch.from_numpy(
+            np.stack([tokens, np.arange(total) - self.starts[owners], owners])
+        )
+        self.tokens_T, self.positions_T, self.owners_T = self._columns_3T.to(device)
+
+    @cached_property
+    def _groups(self) -> list[_Group]:
+        device = self.tokens_T.device
+        by_size = groupby(self._lengths, _power_of_two if pads_attention(device) else None)
+        return [_Group.of(list(alike), device) for _, alike in by_size]
+
+    def padded(self) -> Tensor:
+        """Returns, on the host, the columns of a `DensePack` with one of a few sizes."""
+        count = len(self.tokens_T)
+        columns_3T = F.pad(self._columns_3T, (0, max(MIN_DENSE_TOKENS, _power_of_two(count)) - count))
+        columns_3T[2, count:] = -1
+        return columns_3T
 
     def attend(
         self, projected_T3HD: Tensor, bias_1HLL: Tensor | None = None, reach: int | None = None
@@ -93,6 +109,31 @@ class SequencePack:
             mixed = mixed_NHLD.transpose(1, 2).reshape(group.count * group.length, -1)
             outputs.append(mixed if group.real_rows is None else mixed[group.real_rows])
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+class DensePack:
+    """A small pass as one sequence, in which a mask keeps the texts apart. Its shape is only its length."""
+
+    def __init__(self, columns_3T: Tensor) -> None:
+        self.tokens_T, self.positions_T, owners_T = columns_3T
+        self.longest = len(owners_T)
+        self._together_TT = owners_T == owners_T[:, None]
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(
+        self, projected_T3HD: Tensor, bias_1HLL: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        """Within a text, tokens are as far apart here as there, so a relative bias and a window still fit."""
+        if reach not in self._masks:
+            visible_TT = self._together_TT if reach is None else self._together_TT.triu(-reach).tril(reach)
+            bias = projected_T3HD.new_zeros(()) if bias_1HLL is None else bias_1HLL
+            self._masks[reach] = torch.where(visible_TT, bias, -torch.inf)
+        query, key, value = projected_T3HD[None].permute(2, 0, 3, 1, 4).unbind()
+        return (
+            F.scaled_dot_product_attention(query, key, value, self._masks[reach])[0]
+            .transpose(0, 1)
+            .flatten(1)
+        )
 
 
 def _mask(group: _Group, bias_1HLL: Tensor | None, reach: int | None, device: torch.device) -> Tensor | None:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from branchwise.contract.requests import Request
+from branchwise.model import graphs
+from branchwise.model.encoder.attention import MIN_DENSE_TOKENS
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine, Logits
 from branchwise.model.lanes import lanes_for
@@ -123,6 +125,17 @@ class EncoderEngine(Engine):
 
     def warm_up(self, between_passes: BetweenPasses = call) -> None:
         between_passes(self.logits, [self.renderer.render(Request.model_validate(_WARM_UP))])
+        largest = min(self._pack_tokens, graphs.MAX_GRAPH_TOKENS) if self._stack.captured is not None else 0
+        for doublings in range((largest // MIN_DENSE_TOKENS).bit_length()):
+            for length in range(1, 1 + graphs.RUNS_TO_CAPTURE):
+                sequences = [(length,) * length] * ((MIN_DENSE_TOKENS << doublings) // length)
+                between_passes(
+                    torch.inference_mode()(self._stack), self._stack.pack(sequences, self.compute.device)
+                )
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self._stack.captured or ())
 
     def clear_cache(self) -> None:
         self.cache.clear()

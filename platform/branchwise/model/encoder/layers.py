@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from branchwise.model import graphs
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
-from branchwise.model.encoder.attention import SequencePack
+from branchwise.model.encoder.attention import DensePack, SequencePack
 from branchwise.model.kernels import Activation, Kernels, activate
 
 Map = Callable[[Tensor], Tensor]
@@ -98,12 +99,15 @@ class LayerStack:
     """The kind of pack that it takes."""
     _whole: Callable[[SequencePack, Tensor | None], Tensor] | None = None
     """What computes it all, in place of the layers."""
+    captured: graphs.Graphs | None = None
+    """Its small passes on a GPU, once it is fused."""
 
     def __init__(self, stock: Any, recomputes: bool = False) -> None:
         """`recomputes` turns on gradient checkpointing, layer by layer."""
         self._stock = stock
         self._config = stock.config
         self._recomputes = recomputes
+        self._dense_biases: dict[int, Tensor] = {}
         self._architecture = architecture = ARCHITECTURES[stock.config.model_type]
         names = ("output", "attention_norm", "up", "activation", "down", "feed_forward_norm")
         self._layers = [
@@ -120,6 +124,8 @@ class LayerStack:
     def fuse(self, compute: Compute) -> None:
         """Rebuilds the layers for inference, and takes them from the stock model so as to hold one copy."""
         del self._stock.get_submodule(self._architecture.layers)[:]
+        if compute.device.type in graphs.CAPTURERS:
+            self.captured = graphs.Graphs(compute.device, compute.dtype)
         # An encoder's warm-up meets too few shapes to compile for them all.
         kernels = Kernels() if compute.is_gpu else compute.kernels()
         if compute.is_int8:
@@ -137,6 +143,16 @@ class LayerStack:
         """Returns every token's final state, or those at `reads`, where alone the last layer is finished."""
         if self._whole:
             return self._whole(pack, reads)
+        count = len(pack.tokens_T)
+        if self.captured is not None and self.captured.is_on and count <= graphs.MAX_GRAPH_TOKENS:
+            columns_3T = pack.padded()
+            states_TE = self.captured.run(
+                lambda columns: self._run(DensePack(columns)), columns_3T, columns_3T.shape
+            )
+            return states_TE[:count].clone() if reads is None else states_TE[reads]
+        return self._run(pack, reads)
+
+    def _run(self, pack: SequencePack | DensePack, reads: Tensor | None = None) -> Tensor:
         states_TE = self._embed(pack)
         attentions = self._attentions(pack, states_TE)
         for layer, attend in zip(self._layers, attentions, strict=True):
@@ -147,13 +163,13 @@ class LayerStack:
                 states_TE = layer(states_TE, attend, layer_reads)
         return self._stock.final_norm(states_TE) if self._architecture.is_modern else states_TE
 
-    def _embed(self, pack: SequencePack) -> Tensor:
+    def _embed(self, pack: SequencePack | DensePack) -> Tensor:
         if self._architecture.is_modern:
             return self._stock.embeddings(input_ids=pack.tokens_T[None])[0]
         positions_T = pack.positions_T + first_position(self._config)
         return self._stock.embeddings(input_ids=pack.tokens_T[None], position_ids=positions_T[None])[0]
 
-    def _attentions(self, pack: SequencePack, states_TE: Tensor) -> list[Map]:
+    def _attentions(self, pack: SequencePack | DensePack, states_TE: Tensor) -> list[Map]:
         """Returns each layer's attention."""
         if self._architecture.is_modern:
             kinds = self._config.layer_types
@@ -161,10 +177,14 @@ class LayerStack:
             return [by_kind[kind] for kind in kinds]
         bias_1HLL = None
         if self._architecture.has_relative_bias:
-            bias_1HLL = self._stock.encoder.compute_position_bias(states_TE[None, : pack.longest])
+            bias_1HLL = self._dense_biases.get(pack.longest)
+            if bias_1HLL is None:
+                bias_1HLL = self._stock.encoder.compute_position_bias(states_TE[None, : pack.longest])
+            if isinstance(pack, DensePack):  # it is made on the host, which a graph cannot do
+                self._dense_biases[pack.longest] = bias_1HLL
         return [partial(pack.attend, bias_1HLL=bias_1HLL)] * len(self._layers)
 
-    def _rotary_attention(self, pack: SequencePack, states_TE: Tensor, kind: str) -> Map:
+    def _rotary_attention(self, pack: SequencePack | DensePack, states_TE: Tensor, kind: str) -> Map:
         angles = self._stock.rotary_emb(states_TE.float(), pack.positions_T[None], kind)
         cos_T11D, sin_T11D = (angle[0, :, None, None] for angle in angles)
         reach = self._config.sliding_window if kind == "sliding_attention" else None

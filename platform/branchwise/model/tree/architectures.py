@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from branchwise.model.spec import Shape
+from branchwise.model.spec import Shape, SnapshotShape
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,15 @@ def _linear_sizes(config: Any) -> tuple[int, int]:
     return 2 * config.linear_num_key_heads * config.linear_key_head_dim + values, values
 
 
-def snapshot_bytes(config: Any) -> int:
-    """Returns the size of all the linear layers' states for one path, which are in fp32."""
-    if not ARCHITECTURES[config.model_type].is_hybrid:
-        return 0
-    channels, values = _linear_sizes(config)
-    each = config.linear_key_head_dim * values + (config.linear_conv_kernel_dim - 1) * channels
-    return int(4 * each * config.layer_types.count(LINEAR))
+def snapshot_shape(config: Any) -> SnapshotShape | None:
+    """Returns the sizes of what the linear layers remember of one path, or None if there are none."""
+    if not (ARCHITECTURES[config.model_type].is_hybrid and LINEAR in config.layer_types):
+        return None
+    return SnapshotShape(
+        [number for number, kind in enumerate(config.layer_types) if kind == LINEAR],
+        (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim),
+        (config.linear_conv_kernel_dim - 1, _linear_sizes(config)[0]),
+    )
 
 
 def shape_of(config: Any) -> Shape:
@@ -106,4 +108,5 @@ def shape_of(config: Any) -> Shape:
         lora_weights_per_rank=sum(width + side for sides in each_layer for side in sides),
         activations=4 * inner + 8 * width + mixer_activations,
         linear_layers=config.layer_types.count(LINEAR) if is_hybrid else 0,
+        snapshot=snapshot_shape(config),
     )

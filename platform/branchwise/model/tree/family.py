@@ -108,6 +108,7 @@ class TreeFamily:
     def gpu_cache_bytes(
         self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings
     ) -> float:
+        from branchwise.model.tree.engine.cache import WORKING_SNAPSHOTS
         from branchwise.model.tree.engine.shared import DEFAULT_CACHE_MB, working_tokens
 
         bytes_per_layer = 2 * shape.keys * itemsize
@@ -116,7 +117,8 @@ class TreeFamily:
         working = working_tokens(path_tokens, settings.pack_tokens) * layers * bytes_per_layer
         # One layer's past is gathered and then copied, padded to as much as four times its length.
         past = 2 * 4 * path_tokens * bytes_per_layer
-        return cache_mb * 2**20 + working + past
+        snapshots = (1 + WORKING_SNAPSHOTS) * shape.snapshot.num_bytes if shape.snapshot else 0
+        return cache_mb * 2**20 + working + past + snapshots
 
     def write_stand_in(self, config: Any, folder: Path) -> None:
         from safetensors.torch import save_file

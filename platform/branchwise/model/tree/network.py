@@ -18,6 +18,7 @@ from branchwise.model.tree import recurrence
 from branchwise.model.tree.attention import TREE_ATTENTION, TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import FlexTreeAttention, bucket
+from branchwise.model.tree.chunks import ChunkPlan
 from branchwise.model.tree.foreign.heads import BracketHead, LabelHead
 from branchwise.model.tree.head import CausalHead, TreeHead
 from branchwise.model.tree.pack import lay_out
@@ -99,7 +100,9 @@ class TreeNetwork(Network):
         pack = pack.to(self.device)
         plans: dict[str, Any] = {"tree": attention(pack)}
         if self._conv_width:
-            plans["recurrence"] = recurrence.TreeRecurrence(segments, self._conv_width, self.device)
+            plans["recurrence"] = recurrence.TreeRecurrence(
+                ChunkPlan(segments, self._conv_width), self.device
+            )
         embedded = self.head.embed(self.backbone.embed_tokens, pack.tokens_T)
         states = self.backbone(
             inputs_embeds=embedded[None], position_ids=pack.positions_T[None], use_cache=False, **plans

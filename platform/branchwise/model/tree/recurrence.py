@@ -8,31 +8,20 @@ Shapes: T tokens, N chunks, C their length, H value heads, K key width, V value 
 W the convolution's width.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple, Self
+from itertools import groupby
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.model.tree.forest import Segment
+from branchwise.model.tree.chunks import ChunkPlan
+from branchwise.model.tree.snapshot_pool import SnapshotPool
 
-CHUNK_TOKENS = 64
-
-
-class LayerState(NamedTuple):
-    """All that one layer remembers of a path."""
-
-    state_HKV: Tensor
-    tail: Tensor
-    """The convolution's last W - 1 inputs, the oldest first."""
-
-
-Snapshot = dict[int, LayerState]
-"""Each linear layer's state at the end of a segment, by the layer's number."""
+_NO_SNAPSHOTS = torch.empty(0), torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -62,14 +51,8 @@ class DeltaRule:
         )
 
 
-@dataclass
-class _Chunk:
-    origin: int
-    """The row whose state it starts from."""
-    start: int
-    level: int
-    """How many chunks of this pack come before it on its path."""
-    length: int = 0
+Recurrence = Callable[[DeltaRule, Tensor, Tensor, Tensor], Tensor]
+"""Takes a layer's rule, inputs (T, X), decays and rates (T, H), and returns the tokens' reads (T, H, V)."""
 
 
 @dataclass(frozen=True)
@@ -83,85 +66,37 @@ class _Level:
     offsets: Tensor
 
 
-def _chunks(parents: Sequence[int]) -> list[_Chunk]:
-    """Cuts the tokens, whose parents are given, into chunks. A parent past the tokens is outside the pack."""
-    chunks: list[_Chunk] = []
-    levels: list[int] = []
-    for token, parent in enumerate(parents):
-        last = chunks[-1] if chunks else None
-        joins = (
-            last and last.length < CHUNK_TOKENS and (parent == last.origin or last.start <= parent < token)
-        )
-        if not joins:
-            chunks.append(_Chunk(parent, token, levels[parent] + 1 if parent < token else 0))
-        chunks[-1].length += 1
-        levels.append(chunks[-1].level)
-    return sorted(chunks, key=lambda chunk: chunk.level)
-
-
 class TreeRecurrence:
-    """One pack's plan, which serves every linear layer.
+    """One pack's recurrence in torch's own operators, a level of chunks at a time. It serves every layer."""
 
-    Its rows are the pack's tokens, then the tails of the snapshots that it goes on from, then a row of zeros.
-    """
-
-    def __init__(
-        self,
-        segments: Sequence[Segment],
-        conv_width: int,
-        device: torch.device,
-        past: Mapping[bytes, Snapshot] | None = None,
-        wanted: Sequence[bytes] = (),
-    ) -> None:
-        """`past` has each parent that is not among `segments`. Those in `wanted` get a snapshot."""
-        past = past or {}
-        ends = list(accumulate(len(segment.tokens) for segment in segments))
-        self.num_tokens = ends[-1]
-        tail = conv_width - 1
-        self._zero_row = self.num_tokens + tail * len(past)
-        last_rows = {segment.key: end - 1 for segment, end in zip(segments, ends, strict=True)}
-        last_rows |= {key: self.num_tokens + tail * place - 1 for place, key in enumerate(past, start=1)}
-        self._past = {last_rows[key]: snapshot for key, snapshot in past.items()}
-        self._wanted = {key: last_rows[key] for key in wanted}
-        self.snapshots: dict[bytes, Snapshot] = {key: {} for key in wanted}
-
-        parents = np.arange(-1, self._zero_row)
-        parents[self.num_tokens :: tail] = self._zero_row
-        for segment, end in zip(segments, ends, strict=True):
-            parent = last_rows[segment.parent.key] if segment.parent else self._zero_row
-            parents[end - len(segment.tokens)] = parent
-        windows = [np.arange(self.num_tokens)]
-        for _ in range(tail):
-            windows.insert(0, parents[windows[0]])
-        self._windows_WT = torch.from_numpy(np.stack(windows)).to(device)
-        self._plan_chunks(parents[: self.num_tokens].tolist(), device)
-
-    def _plan_chunks(self, parents: Sequence[int], device: torch.device) -> None:
-        chunks = _chunks(parents)
-        width = max(chunk.length for chunk in chunks)
+    def __init__(self, plan: ChunkPlan, device: torch.device, pool: SnapshotPool | None = None) -> None:
+        """`pool` is needed if the plan reads or writes snapshots."""
+        self._plan = plan
+        self._pool = pool
+        self._windows_WT = torch.from_numpy(plan.windows_WT).to(device)
+        chunks = sorted(plan.chunks, key=lambda chunk: chunk.level)
+        offsets_C = np.arange(max(chunk.length for chunk in chunks))
+        starts_N1, lengths_N1 = np.array([(chunk.start, chunk.length) for chunk in chunks]).T[..., None]
         # Padding repeats the first token, and no real token has it for an ancestor.
-        tokens_NC = np.zeros((len(chunks), width), np.int64)
-        ancestors_NCC = np.tile(np.eye(width, dtype=bool), (len(chunks), 1, 1))
-        places_T = np.empty(self.num_tokens, np.int64)
-        for number, chunk in enumerate(chunks):
-            for offset, token in enumerate(range(chunk.start, chunk.start + chunk.length)):
-                tokens_NC[number, offset] = token
-                places_T[token] = number * width + offset
-                if parents[token] != chunk.origin:
-                    ancestors_NCC[number, offset] |= ancestors_NCC[number, parents[token] - chunk.start]
+        is_real_NC = offsets_C < lengths_N1
+        tokens_NC = np.where(is_real_NC, starts_N1 + offsets_C, 0)
+        ends_NC = np.where(
+            is_real_NC, np.minimum(plan.ends_T[tokens_NC] - starts_N1, lengths_N1), offsets_C + 1
+        )
+        ancestors_NCC = (offsets_C <= offsets_C[:, None]) & (offsets_C[:, None] < ends_NC[:, None])
+        places_T = np.empty(plan.num_tokens, np.int64)
+        places_T[tokens_NC[is_real_NC]] = np.flatnonzero(is_real_NC)
         self._tokens_NC = torch.from_numpy(tokens_NC).to(device)
         self._ancestors_N1CC = torch.from_numpy(ancestors_NCC[:, None]).to(device)
         self._places_T = torch.from_numpy(places_T).to(device)
 
-        needed = {chunk.origin for chunk in chunks}.union(self._wanted.values())
         self._levels = []
         for _, grouped in groupby(chunks, lambda chunk: chunk.level):
             alike = list(grouped)
             exports = [
-                (chunk.start + offset, number, offset)
+                (token, number, token - chunk.start)
                 for number, chunk in enumerate(alike)
-                for offset in range(chunk.length)
-                if chunk.start + offset in needed
+                for token in chunk.exported
             ]
             _, numbers, offsets = torch.tensor(exports, dtype=torch.long, device=device).view(-1, 3).T
             origins = [chunk.origin for chunk in alike]
@@ -169,9 +104,10 @@ class TreeRecurrence:
 
     def __call__(self, rule: DeltaRule, inputs_TX: Tensor, decays_TH: Tensor, rates_TH: Tensor) -> Tensor:
         """Returns what each token reads from its state (T, H, V), in fp32. Padding reads zeros."""
-        count = self.num_tokens
+        count = self._plan.num_tokens
         heads = len(rule.decay_rates_H)
-        tails = [snapshot[rule.number].tail for snapshot in self._past.values()]
+        states_SHKV, tails_SWX = self._pool.of_layer(rule.number) if self._pool else _NO_SNAPSHOTS
+        tails = [tails_SWX[slot] for slot in self._plan.past.values()]
         rows = torch.cat([inputs_TX[:count].float(), *tails, torch.zeros_like(rule.filters_WX[:1])])
         mixed_TX = rows[:count] * rule.filters_WX[-1]
         for window_T, filter_X in zip(self._windows_WT[:-1], rule.filters_WX, strict=False):
@@ -190,13 +126,13 @@ class TreeRecurrence:
             log_decays_TH[..., None],
             rates_TH[:count, :, None].float().sigmoid(),
         )
-        states = {row: snapshot[rule.number].state_HKV for row, snapshot in self._past.items()}
+        states = {row: states_SHKV[slot] for row, slot in self._plan.past.items()}
         chunked = (part[self._tokens_NC].transpose(1, 2).contiguous() for part in by_token)
         read_NHCV = self._delta_rule(states, *chunked)
 
-        for key, token in self._wanted.items():
-            tail = rows[self._windows_WT[1:, token]]
-            self.snapshots[key][rule.number] = LayerState(states[token].clone(), tail)
+        for token, slot in self._plan.wanted.items():
+            states_SHKV[slot] = states[token]
+            tails_SWX[slot] = rows[self._windows_WT[1:, token]]
         read_THV = read_NHCV.transpose(1, 2).flatten(0, 1)[self._places_T] * rule.key_width**-0.5
         return F.pad(read_THV, (0, 0, 0, 0, 0, len(inputs_TX) - count))
 
@@ -218,7 +154,7 @@ class TreeRecurrence:
         solver_NHCC = inverse_NHCC * rates_NHC1.mT
         attention_NHCC = queries_NHCK @ keys_NHCK.mT * left_NHCC
 
-        states[self._zero_row] = keys_NHCK.new_zeros(
+        states[self._plan.zero_row] = keys_NHCK.new_zeros(
             keys_NHCK.shape[1], keys_NHCK.shape[3], values_NHCV.shape[3]
         )
         sizes = [len(level.origins) for level in self._levels]

@@ -4,11 +4,16 @@ import random
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from branchwise.model.spec import EngineSettings
-from branchwise.model.tree import recurrence
+from branchwise.model.tree import chunks
+from branchwise.model.tree.architectures import shape_of
+from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.engine import TreeEngine
-from tiny import HYBRIDS, MENU, gradients, largest_gap, random_model, random_requests, render, text
+from branchwise.model.tree.engine.shared import working_tokens
+from branchwise.model.tree.family import TreeFamily
+from tiny import HYBRIDS, MENU, WORDS, gradients, largest_gap, random_model, random_requests, render, text
 
 NOUL = {"type": "noul", "instructions": "is the box red"}
 
@@ -42,7 +47,7 @@ def expected_for(model, *requests):
 
 @pytest.mark.parametrize("chunk_tokens", [1, 5, 64])
 def test_chunks_may_end_anywhere_in_probabilities_and_gradients(hybrid, monkeypatch, chunk_tokens):
-    monkeypatch.setattr(recurrence, "CHUNK_TOKENS", chunk_tokens)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", chunk_tokens)
     model = random_model(hybrid)
     batch = render(model.renderer, random_requests(5, count=3))
     reference = model.reference_logits(batch)
@@ -78,8 +83,9 @@ def test_a_long_state_has_one_snapshot_and_a_fork_inside_it_is_computed_again(hy
     run(engine, about(" ".join(state)))
     token_bytes = engine.cache.pool[:, 0].nbytes
     assert (engine.cache.num_bytes - 903 * token_bytes) == engine.cache.snapshot_bytes
-    (snapshot,) = (entry.snapshot for entry in engine.cache._entries.values() if entry.snapshot)
-    held = sum(part.untyped_storage().nbytes() for layer in snapshot.values() for part in layer)
+    pool = engine.cache.snapshots
+    assert len(pool.free) == pool.capacity - 1
+    held = sum(part[1].nbytes for number in pool.shape.layers for part in pool.of_layer(number))
     assert held == engine.cache.snapshot_bytes
     assert run(engine, about(" ".join(state), NOUL | {"instructions": "blue"}))[1] < 20
 
@@ -116,3 +122,26 @@ def test_small_requests_may_run_between_the_passes_of_a_large_one(hybrid):
         assert largest_gap(run(engine, request)[0], expected_for(model, request)) < 1e-5
         last = logits
     assert largest_gap(last[0], expected_for(model, large)) < 1e-5
+
+
+def test_a_request_with_more_open_forks_than_slots_grows_the_pool(hybrid):
+    state = [f"{word} box" for word in WORDS[:12]]
+    requests = [about(state[:count]) for count in range(12, 0, -1)]
+    engine = engine_for(hybrid, cache_mb=0, pack_tokens=16)
+    before = engine.cache.snapshots.capacity
+    *_, logits = engine.passes(render(engine.renderer, requests))
+    assert (
+        largest_gap([row for rows in logits for row in rows], expected_for(random_model(hybrid), *requests))
+        < 1e-5
+    )
+    assert len(engine.cache.snapshots.free) == engine.cache.snapshots.capacity > before
+
+
+def test_on_a_gpu_both_pools_together_stay_within_the_budget_and_the_estimate():
+    config = AutoConfig.for_model("qwen3_5_text", hidden_size=2560, intermediate_size=9216)
+    shape, budget, working = shape_of(config), 4096 * 2**20, working_tokens(8192, 2048)
+    cache = PrefixCache((8, 8, 256), torch.bfloat16, torch.device("meta"), budget, working, shape.snapshot)
+    held = cache.pool.nbytes + (1 + cache.snapshots.capacity) * shape.snapshot.num_bytes
+    assert cache.max_snapshots > 50
+    assert budget < held < 1.15 * budget
+    assert held < TreeFamily().gpu_cache_bytes(shape, 2, 8192, EngineSettings())

@@ -21,7 +21,7 @@ from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.engine.layers import AttentionLayer, Layer, LinearLayer, norm_settings
 from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.pack import Pack
-from branchwise.model.tree.recurrence import TreeRecurrence
+from branchwise.model.tree.recurrence import DeltaRule, Recurrence
 
 Rate = tuple[str, ...]
 """Which of a backbone's RoPE tables a layer uses. It is empty if there is only one."""
@@ -55,14 +55,20 @@ class FusedBackbone:
         has_two_rates = ARCHITECTURES[config.model_type].has_two_rope_rates
         self._rates = [(kind,) for kind in config.layer_types] if has_two_rates else [()] * len(self._layers)
         self._turns = {}
+        positions = torch.arange(num_positions)[None]
+        if ARCHITECTURES[config.model_type].is_hybrid:  # it takes a time, a height and a width, for images
+            positions = positions.expand(3, 1, -1)
         for rate in set(self._rates):
-            cos, sin = backbone.rotary_emb(torch.empty(0), torch.arange(num_positions)[None], *rate)
+            cos, sin = backbone.rotary_emb(torch.empty(0), positions, *rate)
             self._turns[rate] = torch.complex(cos, sin)[0].chunk(2, dim=-1)[0].contiguous().to(device)
         self.dtype: torch.dtype = self._embeddings.weight.dtype
         attending = [layer for layer in self._layers if isinstance(layer, AttentionLayer)]
         self.key_value_shape = (len(attending), 2 * attending[0].key_heads, attending[0].width)
         self.conv_width: int = config.linear_conv_kernel_dim if len(attending) < len(self._layers) else 0
         """The width of the linear layers' convolution, or 0 if there are none."""
+
+    def first_rule(self) -> DeltaRule:
+        return next(layer.rule for layer in self._layers if isinstance(layer, LinearLayer))
 
     def replace_layer(self, number: int, layer: Layer) -> None:
         self._layers[number] = layer
@@ -79,7 +85,7 @@ class FusedBackbone:
         pack: Pack,
         attention: type[TreeAttention],
         exchange: Exchange,
-        recurrence: TreeRecurrence | None = None,
+        recurrence: Recurrence | None = None,
         lanes: Lanes = ONE_LANE,
     ) -> Tensor:
         """Returns the final states at the pack's read positions (R, E). A recurrence needs one lane."""

@@ -6,7 +6,7 @@ different keys.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +14,15 @@ import torch
 from torch import Tensor
 
 from branchwise.errors import InputError
+from branchwise.model.spec import SnapshotShape
 from branchwise.model.tree.forest import Segment
-from branchwise.model.tree.recurrence import Snapshot
+from branchwise.model.tree.snapshot_pool import SnapshotPool
+
+# Room beyond the budget for the request in hand.
+WORKING_SNAPSHOTS = 3
+MAX_SNAPSHOTS = 1024
+# Of a GPU's budget. Most states take less room than their snapshot, and are of no use without it.
+SNAPSHOTS_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -25,8 +32,8 @@ class CacheEntry:
     slots: np.ndarray
     states: Tensor
     """The states at the segment's read positions. Without them a warm menu could not feed the pointer."""
-    snapshot: Snapshot | None = None
-    """A hybrid's linear layers at the segment's end, if they were saved."""
+    snapshot: int | None = None
+    """The slot of a hybrid's linear layers at the segment's end, if they were saved."""
 
 
 class PrefixCache:
@@ -39,20 +46,30 @@ class PrefixCache:
         device: torch.device,
         budget_bytes: int,
         working_tokens: int,
-        snapshot_bytes: int = 0,
+        snapshot: SnapshotShape | None = None,
     ) -> None:
         """`shape` is (attention layers, key and value heads, head width).
 
         `working_tokens` is room beyond the budget for the request in hand. Between calls it is empty.
         """
         layers, heads, width = shape
+        self.snapshot_bytes = snapshot.num_bytes if snapshot else 0
+        """What a snapshot takes of `budget_bytes`."""
+        self.max_snapshots = min(MAX_SNAPSHOTS, budget_bytes // snapshot.num_bytes) if snapshot else 0
+        # A CPU commits only the pages in use, so there either pool may take all. A GPU commits both at once.
+        if snapshot and device.type != "cpu":
+            self.max_snapshots = int(SNAPSHOTS_SHARE * self.max_snapshots)
+            budget_bytes -= self.max_snapshots * snapshot.num_bytes
+            self.snapshot_bytes = 0
         self.budget_bytes = budget_bytes
-        self.snapshot_bytes = snapshot_bytes
         self.num_bytes = 0
         self._token_bytes = layers * heads * width * dtype.itemsize
         capacity = budget_bytes // self._token_bytes + working_tokens
         try:
             self.pool = torch.empty(layers, capacity + 1, heads, width, dtype=dtype, device=device)
+            self.snapshots = snapshot and SnapshotPool(
+                snapshot, self.max_snapshots + WORKING_SNAPSHOTS, device
+            )
         except RuntimeError:
             size = capacity * self._token_bytes / 2**20
             raise InputError(
@@ -93,10 +110,27 @@ class PrefixCache:
             if not segment.reusable:
                 self._single_use.add(segment.key)
 
-    def add_snapshots(self, snapshots: Mapping[bytes, Snapshot]) -> None:
-        for key, snapshot in snapshots.items():
-            if not self.has_snapshot(key):
-                self._entries[key] = replace(self._entries[key], snapshot=snapshot)
+    def next_snapshots(self, needed: int, optional: int, in_use: Collection[bytes]) -> list[int]:
+        """Returns slots for the needed snapshots, and for what it can of the others. The oldest make room."""
+        assert self.snapshots
+        pool = self.snapshots
+        count = needed + min(optional, self.max_snapshots)
+        for key, entry in self._entries.items():
+            if len(pool.free) >= count:
+                break
+            if entry.snapshot is not None and key not in in_use and key not in self.held:
+                pool.free.append(entry.snapshot)
+                self._entries[key] = replace(entry, snapshot=None)
+                self.num_bytes -= self.snapshot_bytes
+        if len(pool.free) < needed:
+            pool.grow(needed - len(pool.free) + WORKING_SNAPSHOTS)
+        return pool.free[: -count - 1 : -1]
+
+    def add_snapshots(self, slots: Mapping[bytes, int]) -> None:
+        for key, slot in slots.items():
+            if self.snapshots and not self.has_snapshot(key):
+                self.snapshots.free.remove(slot)
+                self._entries[key] = replace(self._entries[key], snapshot=slot)
                 self.num_bytes += self.snapshot_bytes
 
     def trim(self, needed: Iterable[bytes] = ()) -> None:
@@ -129,3 +163,5 @@ class PrefixCache:
         self._free[self._num_free : self._num_free + len(entry.slots)] = entry.slots[::-1]
         self._num_free += len(entry.slots)
         self.num_bytes -= self._size(entry)
+        if self.snapshots and entry.snapshot is not None:
+            self.snapshots.free.append(entry.snapshot)

@@ -13,6 +13,7 @@ from branchwise.model.engine import BetweenPasses, Engine, Logits
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
+from branchwise.model.tree.chunks import ChunkPlan
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.engine.runners import Slots
@@ -21,7 +22,6 @@ from branchwise.model.tree.engine.snapshots import SnapshotPlan
 from branchwise.model.tree.forest import PIECE_TOKENS, Segment
 from branchwise.model.tree.head import CausalHead
 from branchwise.model.tree.pack import lay_out
-from branchwise.model.tree.recurrence import TreeRecurrence
 from branchwise.model.tree.render import questions_of, segments_of
 from branchwise.model.tree.renderers import renderer_for
 
@@ -65,8 +65,8 @@ class TreeEngine(Engine):
         with torch.inference_mode():
             self.shared.compile(self.adapter)
         runner = between_passes(self.shared.runner, self.adapter)
-        for pack, slots in runner.common_shapes(self._pack_tokens):
-            between_passes(torch.inference_mode()(runner), pack, slots)
+        for blank in runner.common_shapes(self._pack_tokens):
+            between_passes(torch.inference_mode()(runner), *blank)
 
     def logits(self, requests: Sequence[Rendered]) -> Logits:
         groups = fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
@@ -118,6 +118,10 @@ class TreeEngine(Engine):
         rows = iter(self._head(stacked, questions_of(requests), segments).cpu())
         yield [[next(rows)[:count] for count in request.outcome_counts] for request in requests]
 
+    @property
+    def num_graphs(self) -> int:
+        return len(self.shared.runner(self.adapter).graphs)
+
     def clear_cache(self) -> None:
         self.cache.clear()
 
@@ -146,21 +150,25 @@ class TreeEngine(Engine):
         kept_rows = _joined(kept.values())
         past_slots = _joined(self.cache.use(segment).slots for segment in past)
         runner = self.shared.runner(self.adapter)
-        setup_before = runner.setup_seconds
+        setup_before = runner.graphs.setup_seconds
         kept_slots = _joined([self.cache.next_slots(len(kept_rows))])
-        recurrence = self._recurrence(segments, plan) if plan else None
-        read = runner(pack, Slots(past_slots, kept_rows, kept_slots), recurrence)
-        self.setup_seconds += runner.setup_seconds - setup_before
+        wanted = plan.wanted(segments) if plan else {}
+        chunks = (
+            ChunkPlan(segments, self.shared.conv_width, self._past_snapshots(segments), wanted)
+            if plan
+            else None
+        )
+        read = runner(pack, Slots(past_slots, kept_rows, kept_slots), chunks)
+        self.setup_seconds += runner.graphs.setup_seconds - setup_before
 
         parts = read.split([len(segment.reads) for segment in segments])
         states = {segment.key: part for segment, part in zip(segments, parts, strict=True)}
         self.cache.add(list(kept), [states[segment.key] for segment in kept])
-        if recurrence:
-            self.cache.add_snapshots(recurrence.snapshots)
+        self.cache.add_snapshots(wanted)
         self.tokens_computed += len(pack.tokens_T)
         return states
 
-    def _recurrence(self, segments: Sequence[Segment], plan: SnapshotPlan) -> TreeRecurrence:
+    def _past_snapshots(self, segments: Sequence[Segment]) -> dict[bytes, int]:
         here = {segment.key for segment in segments}
         past = {}
         for parent in (segment.parent for segment in segments):
@@ -168,9 +176,7 @@ class TreeEngine(Engine):
                 snapshot = self.cache.use(parent).snapshot
                 assert snapshot is not None, "a segment with no snapshot is computed again"
                 past[parent.key] = snapshot
-        return TreeRecurrence(
-            segments, self.shared.conv_width, self.shared.device, past, plan.wanted(segments)
-        )
+        return past
 
 
 def _joined(indices: Iterable[np.ndarray]) -> Tensor:

@@ -17,7 +17,7 @@ from branchwise.model.projection import Updated
 from branchwise.model.tree.architectures import ARCHITECTURES
 from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.engine.products import Adapter, pairing, products_of, stacked
-from branchwise.model.tree.recurrence import DeltaRule, TreeRecurrence
+from branchwise.model.tree.recurrence import DeltaRule, Recurrence
 
 # On CPU, larger temporaries leave the processor's cache and are paged in afresh for every layer.
 _MLP_ROWS = 512
@@ -158,14 +158,14 @@ class LinearLayer(Layer):
     def __init__(self, layer: Any, config: Any, compute: Compute, is_last: bool, merged: Adapter) -> None:
         super().__init__(layer, config, compute, is_last, merged)
         mixer = layer.linear_attn
-        self._rule = DeltaRule.of(mixer, compute.device)
-        self._gated_norm = mixer.norm.to(compute.device)
+        self.rule = DeltaRule.of(mixer, compute.device)
+        self._gated_norm = self._kernels.gated_norm(mixer.norm.to(compute.device))
         self._sizes = [mixer.conv_dim, mixer.value_dim, mixer.num_v_heads, mixer.num_v_heads]
 
-    def __call__(self, hidden: Tensor, recurrence: TreeRecurrence, reads: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, recurrence: Recurrence, reads: Tensor) -> Tensor:
         projected = self.products["fused"](self.before_attention(hidden))
         inputs, gates, decays, rates = projected.split(self._sizes, dim=1)
-        read = recurrence(self._rule, inputs, decays, rates)
+        read = recurrence(self.rule, inputs, decays, rates)
         if self.is_last:
             hidden = hidden[reads]
             if not len(hidden):

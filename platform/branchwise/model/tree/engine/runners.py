@@ -1,30 +1,30 @@
 """Running one pass against the cache's pool: as it comes on CPU, in bucketed shapes on a GPU."""
 
-import threading
-import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice, product
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from branchwise.model import graphs
 from branchwise.model.lanes import ONE_LANE, Lanes, lanes_for
 from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import BLOCK, FlexTreeAttention, bucket
+from branchwise.model.tree.chunks import ChunkPlan
 from branchwise.model.tree.engine.backbone import FusedBackbone
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.forest import extend
 from branchwise.model.tree.pack import Pack, lay_out
-from branchwise.model.tree.recurrence import TreeRecurrence
+from branchwise.model.tree.recurrence import Recurrence, TreeRecurrence
+from branchwise.model.tree.scan import ScanPlan, check_scan, lay_out_scan, scan
+from branchwise.model.tree.snapshot_pool import SnapshotPool
 
-# A larger pass keeps the GPU busy for longer than its kernels take to launch, so a graph gains nothing.
-GRAPH_TOKENS = 1024
-MOST_GRAPHS = 64
-# Loading a kernel waits for the whole device, which would spoil another thread's capture.
-_COMPILING_OR_CAPTURING = threading.Lock()
+_SCANS: WeakKeyDictionary[SnapshotPool, bool] = WeakKeyDictionary()
 _ONE_TOKEN = extend(None, [0], [0])
 
 
@@ -48,11 +48,15 @@ class Runner:
             from branchwise.model.tree.attention.ordered import OrderedTreeAttention  # it needs numba
 
             self.attention = OrderedTreeAttention
-        self.setup_seconds = 0.0
-        """The time spent on capturing graphs, which says nothing about the speed of later passes."""
+        self.graphs = graphs.Graphs(cache.pool.device, backbone.dtype)
 
-    def __call__(self, pack: Pack, slots: Slots, recurrence: TreeRecurrence | None = None) -> Tensor:
-        """Returns the final states at the pack's read positions."""
+    def __call__(self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None) -> Tensor:
+        """Returns the final states at the pack's read positions. `chunks` is for a hybrid."""
+        return self._run(
+            pack, slots, chunks and TreeRecurrence(chunks, self._cache.pool.device, self._cache.snapshots)
+        )
+
+    def _run(self, pack: Pack, slots: Slots, recurrence: Recurrence | None) -> Tensor:
         pool = self._cache.pool
 
         def exchange(layer: int, new: Tensor) -> Tensor:
@@ -77,18 +81,16 @@ class Runner:
             self._run_blank(1, 0)
 
     def _run_blank(self, tokens: int, past: int) -> None:
-        pack = _blank(tokens, past, tokens).to(self._cache.pool.device)
-        conv_width = self.backbone.conv_width
-        recurrence = TreeRecurrence([_ONE_TOKEN], conv_width, pack.tokens_T.device) if conv_width else None
+        pack = lay_out([_ONE_TOKEN])[0].padded(tokens, past, tokens).to(self._cache.pool.device)
+        recurrence = self._blank_recurrence(tokens) if self._cache.snapshots else None
         self.backbone(pack, self.attention, partial(_after_zeros, past), recurrence)
 
-    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
+    def _blank_recurrence(self, tokens: int) -> Recurrence:
+        return TreeRecurrence(ChunkPlan([_ONE_TOKEN], self.backbone.conv_width), self._cache.pool.device)
+
+    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots, ChunkPlan | None]]:
         """Passes that are worth running once before any request."""
         return []
-
-
-def _blank(tokens: int, past: int, reads: int) -> Pack:
-    return lay_out([_ONE_TOKEN])[0].padded(tokens, past, reads)
 
 
 def _past_bucket(size: int) -> int:
@@ -104,83 +106,86 @@ class BucketedRunner(Runner):
 
     attention = FlexTreeAttention
 
-    def __init__(self, backbone: FusedBackbone, cache: PrefixCache) -> None:
-        super().__init__(backbone, cache)
-        self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
-        self._shapes_seen: set[tuple[int, ...]] = set()
-        self._graph_memory = torch.cuda.graph_pool_handle() if cache.pool.is_cuda else None
-
-    def __call__(self, pack: Pack, slots: Slots, recurrence: TreeRecurrence | None = None) -> Tensor:
+    def __call__(self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None) -> Tensor:
         tokens = bucket(len(pack.tokens_T))
         past = _past_bucket(pack.num_past)
         reads = BLOCK if len(pack.reads_R) <= BLOCK else tokens
         scratch = self._cache.scratch_slot
+        snapshots = self._cache.snapshots
+        device = self._cache.pool.device
+        plain = TreeRecurrence(chunks, device, snapshots) if chunks and not self._can_scan() else None
         inputs = (
             *pack.padded(tokens, past, reads),
             F.pad(slots.past, (0, past - len(slots.past)), value=scratch),
             F.pad(slots.kept_rows, (0, tokens - len(slots.kept))),
             F.pad(slots.kept, (0, tokens - len(slots.kept)), value=scratch),
+            *(lay_out_scan(chunks, tokens) if chunks and not plain else ()),
         )
         # One tensor, so one copy to the device.
         flat = torch.cat(inputs)
         sizes = tuple(map(len, inputs))
-        # A hybrid's chunks differ from pack to pack, so it has no graphs.
-        if tokens <= GRAPH_TOKENS and self._cache.pool.is_cuda and not recurrence:
-            self._capture_if_due(flat, sizes)
-        if sizes in self._graphs:
-            graph, static_inputs, states = self._graphs[sizes]
-            static_inputs.copy_(flat)
-            graph.replay()
+        work = partial(self._run_flat, sizes, plain)
+        if tokens <= graphs.MAX_GRAPH_TOKENS and not plain:
+            # A pool that has grown is elsewhere.
+            states = self.graphs.run(work, flat, (sizes, snapshots and snapshots.capacity))
         else:
-            states = self._run(flat.to(self._cache.pool.device), sizes, recurrence)
+            states = work(flat.to(device))
         return states[: len(pack.reads_R)].clone()
 
     def _lanes(self, num_tokens: int) -> Lanes:
         """Its attention needs whole blocks of queries."""
         return ONE_LANE
 
-    def _run(self, flat: Tensor, sizes: Sequence[int], recurrence: TreeRecurrence | None = None) -> Tensor:
+    def _run_flat(self, sizes: Sequence[int], recurrence: Recurrence | None, flat: Tensor) -> Tensor:
         # Copies, because a compiled kernel is specialised on a view's offset into its base.
-        parts = [part.clone() for part in flat.split(list(sizes))]
-        return super().__call__(
-            Pack(*parts[: len(Pack._fields)]), Slots(*parts[len(Pack._fields) :]), recurrence
-        )
+        parts = (part.clone() for part in flat.split(list(sizes)))
+        pack = Pack(*islice(parts, len(Pack._fields)))
+        slots = Slots(*islice(parts, len(Slots._fields)))
+        if self._cache.snapshots and not recurrence:
+            recurrence = partial(scan, ScanPlan(*parts), self._cache.snapshots)
+        return self._run(pack, slots, recurrence)
 
-    def _capture_if_due(self, flat: Tensor, sizes: tuple[int, ...]) -> None:
-        """Captures a graph for a shape that recurs: during a merge, a runner lasts only a pass or two."""
-        is_due = sizes in self._shapes_seen and sizes not in self._graphs and len(self._graphs) < MOST_GRAPHS
-        self._shapes_seen.add(sizes)
-        if not (is_due and _COMPILING_OR_CAPTURING.acquire(blocking=False)):
-            return
-        try:
-            started = time.monotonic()
-            inputs = flat.cuda()
-            graph = torch.cuda.CUDAGraph()
-            self._run(inputs, sizes)  # compiling and tuning cannot happen during capture
-            with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
-                states = self._run(inputs, sizes)
-        finally:
-            _COMPILING_OR_CAPTURING.release()
-        self._graphs[sizes] = graph, inputs, states
-        self.setup_seconds += time.monotonic() - started
+    def _can_scan(self) -> bool:
+        """Checks the recurrence's kernels, once for all the runners that share the cache."""
+        pool = self._cache.snapshots
+        assert pool
+        if pool not in _SCANS:
+            with graphs.COMPILING_OR_CAPTURING:
+                _SCANS[pool] = check_scan(self.backbone.first_rule(), pool.shape, self.backbone.dtype)
+        return _SCANS[pool]
+
+    def _blank_recurrence(self, tokens: int) -> Recurrence:
+        pool = self._cache.snapshots
+        if not (pool and self._can_scan()):
+            return super()._blank_recurrence(tokens)
+        plan = lay_out_scan(ChunkPlan([_ONE_TOKEN], self.backbone.conv_width), tokens)
+        return partial(scan, plan.to(pool.device), pool)  # it reads only the empty slot, and writes none
 
     def compile(self) -> None:
         """Compiles every kernel that a pass can need: for one block of queries or more, and of keys."""
+        if self._cache.snapshots:
+            self._can_scan()
         for tokens, past in ((BLOCK, 0), (BLOCK, BLOCK), (2 * BLOCK, 0)):
-            with _COMPILING_OR_CAPTURING:
+            with graphs.COMPILING_OR_CAPTURING:
                 self._run_blank(tokens, past)
 
-    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots]]:
-        """Returns each bucket that gets a graph, cold and after a short past. Twice, so it is captured."""
-        if self.backbone.conv_width:
+    def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots, ChunkPlan | None]]:
+        """Returns each bucket that gets a graph, cold and after a short past, with a few different trees."""
+        if not self.graphs.is_on or (self._cache.snapshots and not self._can_scan()):
             return []
         nothing = torch.empty(0, dtype=torch.long)
-        sizes = range(1, min(pack_tokens, GRAPH_TOKENS) + 1, BLOCK)
-        return [
-            (_blank(tokens, past, 1), Slots(torch.full((past,), self._cache.scratch_slot), nothing, nothing))
-            for tokens in sorted(set(map(bucket, sizes)))
-            for past in (0, 0, 1, 1)
-        ]
+        sizes = range(1, min(pack_tokens, graphs.MAX_GRAPH_TOKENS) + 1, BLOCK)
+        passes = []
+        for tokens, past, forks in product(
+            sorted(set(map(bucket, sizes))), (0, 1), range(graphs.RUNS_TO_CAPTURE)
+        ):
+            state = extend(None, [forks] * (tokens - 8), [0])
+            segments = [state, *(extend(state, [number, 0], [1]) for number in range(forks))]
+            pack = lay_out(segments)[0]
+            slots = Slots(torch.full((past,), self._cache.scratch_slot), nothing, nothing)
+            chunks = ChunkPlan(segments, self.backbone.conv_width) if self._cache.snapshots else None
+            passes.append((pack.padded(tokens, past, len(pack.reads_R)), slots, chunks))
+        return passes
 
 
 def _after_zeros(past: int, layer: int, new: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from peft import PeftModel
 
 from branchwise.model.network import Network
 from branchwise.model.spec import EngineSettings
-from branchwise.model.tree.architectures import snapshot_bytes
+from branchwise.model.tree.architectures import snapshot_shape
 from branchwise.model.tree.engine.backbone import FusedBackbone, fused_layers
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.layers import Layer
@@ -61,7 +61,7 @@ class SharedBackbone:
             self.device,
             int(cache_mb * 2**20),
             working,
-            snapshot_bytes(weights.config),
+            snapshot_shape(weights.config),
         )
         self._runners: dict[Adapter, Runner] = {}
 

@@ -32,8 +32,8 @@ class SnapshotPlan:
                 if is_covered or cache.has_snapshot(segment.key):
                     self.hits.add(segment.key)
 
-    def wanted(self, segments: Sequence[Segment]) -> list[bytes]:
-        """Returns those of one pass's segments that a later pass goes on from, or a later request may."""
+    def wanted(self, segments: Sequence[Segment]) -> dict[bytes, int]:
+        """Returns slots for the segments that a later pass goes on from, or a later request may."""
         last = self._places[segments[-1].key]
         for_this_forest = []
         for_later = []
@@ -45,4 +45,5 @@ class SnapshotPlan:
                 is_a_middle_piece = len(children) == 1 and children[0].reusable
                 if not is_a_middle_piece:
                     for_later.append(segment.key)
-        return for_this_forest + for_later[: self._cache.budget_bytes // self._cache.snapshot_bytes]
+        slots = self._cache.next_snapshots(len(for_this_forest), len(for_later), self.hits)
+        return dict(zip(for_this_forest + for_later, slots, strict=False))
