@@ -19,7 +19,16 @@ from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.worker import zero
 from recording import Recording, with_graphs
-from tiny import ENCODERS, FAMILIES, random_encoder, random_model, random_requests, render, save_backbone
+from tiny import (
+    ENCODERS,
+    FAMILIES,
+    WORDS,
+    random_encoder,
+    random_model,
+    random_requests,
+    render,
+    save_backbone,
+)
 
 META, aten = torch.device("meta"), torch.ops.aten
 
@@ -157,11 +166,11 @@ def test_qwen_3_5s_layers_take_few_launches_outside_a_graph(tmp_path):
         engine.warm_up()
     menu = {"type": "choice", "criteria": dict.fromkeys(["red", "green", "blue", "small"])}
     for tokens, count, most in ((40, 6, 100), (2200, 5, 2000)):
-        questions = {str(n): menu | {"instructions": f"which box is {n}"} for n in range(count)}
-        rendered = render(engine.renderer, [{"state": " box" * tokens, "questions": questions}])
+        questions = {str(n): menu | {"instructions": WORDS[n]} for n in range(count)}
+        rendered = render(engine.renderer, [{"state": " ".join(["red"] * tokens), "questions": questions}])
         before = engine.tokens_computed
         with Recording() as recording:
             engine.logits(rendered)
         computed, launches = engine.tokens_computed - before, recording.launches_on(META)
         print(f"\n{count} questions on {tokens:,} tokens, {computed:,} in all: {launches:,} launches")
-        assert computed > tokens and 0 < launches < most
+        assert tokens < computed < tokens + 400 and 0 < launches < most

@@ -13,7 +13,7 @@ from torch import Tensor
 from branchwise.errors import first_line
 
 # A larger pass keeps the GPU busy for longer than its kernels take to launch, so a graph gains nothing.
-MAX_GRAPH_TOKENS = 1024
+MAX_GRAPH_TOKENS = 2048
 MAX_GRAPHS = 64
 # How often a shape must be run for its graph to be captured and checked.
 RUNS_TO_CAPTURE = 3

@@ -17,6 +17,8 @@ from branchwise.model.tokenizer import Tokens
 
 SHORTEST_PADDED = 16
 MIN_DENSE_TOKENS = 64
+# Past this, attending to every masked token costs more than a graph saves.
+MAX_DENSE_TOKENS = 1024
 
 
 def pads_attention(device: torch.device) -> bool:

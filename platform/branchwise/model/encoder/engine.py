@@ -12,7 +12,7 @@ from torch import Tensor
 
 from branchwise.contract.requests import Request
 from branchwise.model import graphs
-from branchwise.model.encoder.attention import MIN_DENSE_TOKENS
+from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, MIN_DENSE_TOKENS
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine, Logits
 from branchwise.model.lanes import lanes_for
@@ -125,7 +125,7 @@ class EncoderEngine(Engine):
 
     def warm_up(self, between_passes: BetweenPasses = call) -> None:
         between_passes(self.logits, [self.renderer.render(Request.model_validate(_WARM_UP))])
-        largest = min(self._pack_tokens, graphs.MAX_GRAPH_TOKENS) if self._stack.captured is not None else 0
+        largest = min(self._pack_tokens, MAX_DENSE_TOKENS) if self._stack.captured is not None else 0
         for doublings in range((largest // MIN_DENSE_TOKENS).bit_length()):
             for length in range(1, 1 + graphs.RUNS_TO_CAPTURE):
                 sequences = [(length,) * length] * ((MIN_DENSE_TOKENS << doublings) // length)

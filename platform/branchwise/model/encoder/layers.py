@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from branchwise.model import graphs
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
-from branchwise.model.encoder.attention import DensePack, SequencePack
+from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, DensePack, SequencePack
 from branchwise.model.kernels import Activation, Kernels, activate
 
 Map = Callable[[Tensor], Tensor]
@@ -144,7 +144,7 @@ class LayerStack:
         if self._whole:
             return self._whole(pack, reads)
         count = len(pack.tokens_T)
-        if self.captured is not None and self.captured.is_on and count <= graphs.MAX_GRAPH_TOKENS:
+        if self.captured is not None and self.captured.is_on and count <= MAX_DENSE_TOKENS:
             columns_3T = pack.padded()
             states_TE = self.captured.run(
                 lambda columns: self._run(DensePack(columns)), columns_3T, columns_3T.shape

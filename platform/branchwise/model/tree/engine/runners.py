@@ -179,7 +179,7 @@ class BucketedRunner(Runner):
         for tokens, past, forks in product(
             sorted(set(map(bucket, sizes))), (0, 1), range(graphs.RUNS_TO_CAPTURE)
         ):
-            state = extend(None, [forks] * (tokens - 8), [0])
+            state = extend(None, [forks] * (1 + forks), [0])
             segments = [state, *(extend(state, [number, 0], [1]) for number in range(forks))]
             pack = lay_out(segments)[0]
             slots = Slots(torch.full((past,), self._cache.scratch_slot), nothing, nothing)

@@ -4,7 +4,7 @@
 which takes the chunks in order, is a product with the state to read it, and two to move it on.
 
 Shapes: T tokens, C a chunk's, H value heads, G key heads, K key width, V value width, X convolved channels,
-W the convolution's width. BK and BV are widths padded to a power of two, or a part of one.
+W the convolution's width. B is a block of columns, and BK is K padded to a power of two.
 """
 
 # Triton takes an annotation for the type of a value on the device.
@@ -19,8 +19,8 @@ from torch import Tensor
 
 CONV_TOKENS = 16
 CONV_CHANNELS = 256
-# Of a state's columns, those that one program carries. Fewer make more programs, and leave room in each.
-CARRIED_COLUMNS = 32
+# With more at a time, fp32 would not fit in the shared memory of the smaller cards.
+COLUMNS = 32
 
 
 @triton.jit
@@ -62,12 +62,6 @@ def _keep_tails(
 
 
 @triton.jit
-def _load_unit_rows(pointers, is_real):
-    rows = tl.load(pointers, is_real, 0.0).to(tl.float32)
-    return rows / tl.sqrt(tl.sum(rows * rows, 1) + 1e-6)[:, None]
-
-
-@triton.jit
 def _invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
     """Inverts the identity plus a lower triangle, in blocks that double. A power series would cancel."""
     rows = tl.arange(0, C)[:, None]
@@ -86,12 +80,11 @@ def _invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
 def _solve(
     mixed, decays, rates, stride, decay_rates, decay_bias, counts, ends, chunks, by_key, writes, reads, since,
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    C: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
+    C: tl.constexpr, B: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(1)
     offsets = tl.arange(0, C)
-    k = tl.arange(0, BK)[None, :]
-    v = tl.arange(0, BV)[None, :]
+    columns = tl.arange(0, B)[None, :]
     chunk = tl.program_id(0)
     while chunk < tl.load(counts):
         tokens = tl.load(chunks + 4 * chunk) + offsets
@@ -112,28 +105,45 @@ def _solve(
         rate = tl.sigmoid(tl.load(rates + tokens * stride + head, is_real, 0.0).to(tl.float32))
         tl.store(since + tokens * H + head, since_start, is_real)
 
-        rows = mixed + tokens[:, None] * (2 * G * K + H * V)
-        has_key = is_real[:, None] & (k < K)
-        has_value = is_real[:, None] & (v < V)
-        key_rows = by_key + (tokens[:, None] * H + head) * 3 * K + k
-        value_rows = (tokens[:, None] * H + head) * V + v
-        keys = _load_unit_rows(rows + (G + head // (H // G)) * K + k, has_key)
-        tl.store(key_rows, keys, has_key)
-        overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * left * rate[:, None]
+        rows = mixed + tokens[:, None] * (2 * G * K + H * V) + columns
+        query_rows = rows + head // (H // G) * K
+        overlaps = tl.zeros((C, C), tl.float32)
+        attention = tl.zeros((C, C), tl.float32)
+        query_squares = tl.zeros((C,), tl.float32)
+        key_squares = tl.zeros((C,), tl.float32)
+        for first in range(0, K, B):
+            is_there = is_real[:, None] & (first + columns < K)
+            queries = tl.load(query_rows + first, is_there, 0.0).to(tl.float32)
+            keys = tl.load(query_rows + G * K + first, is_there, 0.0).to(tl.float32)
+            overlaps += tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
+            attention += tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+            query_squares += tl.sum(queries * queries, 1)
+            key_squares += tl.sum(keys * keys, 1)
+        query_scale = (K**-0.5 / tl.sqrt(query_squares + 1e-6))[:, None]
+        key_scale = 1 / tl.sqrt(key_squares + 1e-6)
+        attention *= left * query_scale * key_scale[None, :]
+        overlaps *= left * (rate * key_scale)[:, None] * key_scale[None, :]
         lower = tl.where(offsets[None, :] < offsets[:, None], overlaps, 0.0)
         solver = _invert(lower, C, PRECISION) * rate[None, :]
-        queries = _load_unit_rows(rows + head // (H // G) * K + k, has_key) * K**-0.5
-        attention = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * left
 
         # From a state S, the tokens write `written - erased @ S`, and read `reads + readers @ S`.
-        erased = tl.dot(solver, start_left * keys, input_precision=PRECISION)
-        tl.store(key_rows + K, erased, has_key)
-        readers = start_left * queries - tl.dot(attention, erased, input_precision=PRECISION)
-        tl.store(key_rows + 2 * K, readers, has_key)
-        values = tl.load(rows + 2 * G * K + head * V + v, has_value, 0.0).to(tl.float32)
-        written = tl.dot(solver, values, input_precision=PRECISION)
-        tl.store(writes + value_rows, written, has_value)
-        tl.store(reads + value_rows, tl.dot(attention, written, input_precision=PRECISION), has_value)
+        for first in range(0, K, B):
+            is_there = is_real[:, None] & (first + columns < K)
+            key_rows = by_key + (tokens[:, None] * H + head) * 3 * K + first + columns
+            queries = tl.load(query_rows + first, is_there, 0.0).to(tl.float32) * query_scale
+            keys = tl.load(query_rows + G * K + first, is_there, 0.0).to(tl.float32) * key_scale[:, None]
+            erased = tl.dot(solver, start_left * keys, input_precision=PRECISION)
+            readers = start_left * queries - tl.dot(attention, erased, input_precision=PRECISION)
+            tl.store(key_rows, keys, is_there)
+            tl.store(key_rows + K, erased, is_there)
+            tl.store(key_rows + 2 * K, readers, is_there)
+        for first in range(0, V, B):
+            is_there = is_real[:, None] & (first + columns < V)
+            value_rows = (tokens[:, None] * H + head) * V + first + columns
+            values = tl.load(rows + 2 * G * K + head * V + first, is_there, 0.0).to(tl.float32)
+            written = tl.dot(solver, values, input_precision=PRECISION)
+            tl.store(writes + value_rows, written, is_there)
+            tl.store(reads + value_rows, tl.dot(attention, written, input_precision=PRECISION), is_there)
         chunk += tl.num_programs(0)
 
 
@@ -141,13 +151,13 @@ def _solve(
 def _carry(
     by_key, writes, reads, since, counts, ends, chunks, exports, pool, scratch,
     H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    C: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
+    C: tl.constexpr, B: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program takes some columns of one head's states through every chunk, so it waits for no other."""
     head = tl.program_id(1)
     offsets = tl.arange(0, C)
     k = tl.arange(0, BK)
-    v = (tl.program_id(0) * BV + tl.arange(0, BV))[None, :]
+    v = (tl.program_id(0) * B + tl.arange(0, B))[None, :]
     cells = (head * K + k[:, None]) * V + v
     is_cell = (k[:, None] < K) & (v < V)
     export = 0
@@ -186,10 +196,6 @@ def _carry(
         chunk += 1
 
 
-def _padded(width: int) -> int:
-    return max(16, triton.next_power_of_2(width))
-
-
 def launch(
     by_token: Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -218,15 +224,14 @@ def launch(
     solved = new(T, H, 3, K), new(T, H, V), reads_THV, new(T, H)
     # Three products in tf32 are about as exact as one in fp32, and still use the tensor cores.
     precision = "tf32x3" if inputs_TX.dtype == torch.float32 else "tf32"
-    settings = {"H": H, "K": K, "V": V, "C": chunk_tokens, "BK": _padded(K), "PRECISION": precision}
+    settings = {"H": H, "K": K, "V": V, "C": chunk_tokens, "B": COLUMNS, "PRECISION": precision}
     # Chunks are seldom under half full, and a program takes several if need be.
     _solve[2 * triton.cdiv(T, chunk_tokens), H](
         mixed_TX, decays_TH, rates_TH, decays_TH.stride(0), decay_rates_H, decay_bias_H, counts, ends, chunks,
-        *solved, G=(X - H * V) // (2 * K), BV=_padded(V), **settings, num_warps=8, num_stages=1,
+        *solved, G=(X - H * V) // (2 * K), **settings, num_warps=8, num_stages=1,
     )  # fmt: skip
-    columns = min(CARRIED_COLUMNS, _padded(V))
-    _carry[triton.cdiv(V, columns), H](
+    _carry[triton.cdiv(V, COLUMNS), H](
         *solved, counts, ends, chunks, exports, states_SHKV, new(len(scratch), H, K, V),
-        BV=columns, **settings, num_warps=4, num_stages=1,
+        BK=max(16, triton.next_power_of_2(K)), **settings, num_warps=8, num_stages=1,
     )  # fmt: skip
     return reads_THV
