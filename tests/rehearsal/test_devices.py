@@ -161,7 +161,9 @@ def test_qwen_3_5s_layers_take_few_launches_outside_a_graph(tmp_path):
     """Narrow, in bf16 with an adapter. Steps that a card compiles count by their parts."""
     kinds = (["linear_attention"] * 3 + ["full_attention"]) * 8
     backbone = save_backbone(tmp_path, "qwen3_5_text", num_hidden_layers=32, layer_types=kinds)
-    engine = TreeEngine(random_model(backbone, dtype=torch.bfloat16), EngineSettings(cache_mb=64))
+    engine = TreeEngine(
+        random_model(backbone, schema_first_from=None, dtype=torch.bfloat16), EngineSettings(cache_mb=64)
+    )
     with CudasRules():
         engine.warm_up()
     menu = {"type": "choice", "criteria": dict.fromkeys(["red", "green", "blue", "small"])}
