@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from torch import Tensor
 
-from branchwise.contract.answers import Response, Usage, answer, top_of
+from branchwise.contract.answers import Answer, Response, Usage, answer, top_of
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
@@ -41,7 +41,7 @@ def _softmax(logits: Sequence[float], temperature: float) -> list[float]:
 
 def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
     """Turns one request's logits into calibrated answers, with their actions and warnings."""
-    answers = {}
+    answers: dict[str, Answer] = {}
     warnings = model.guard.warnings(request.state, *vectors_in(logits)) if model.guard else []
     for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
         values = row.tolist()

@@ -255,8 +255,9 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
 
         pinned, checkpoint = fetch_chat(ref) if isinstance(ref, ChatRef) else fetch_published(ref)
         manifest = checkpoint.manifest()
-        model = ResolvedModel(pinned, manifest.name, manifest, checkpoint)
-        return model.in_callers_order() if isinstance(ref, HubRef) else model  # as its publisher's code does
+        converted = ResolvedModel(pinned, manifest.name, manifest, checkpoint)
+        # A published model answers as its publisher's code does.
+        return converted.in_callers_order() if isinstance(ref, HubRef) else converted
     if isinstance(ref, FolderRef):
         location = Location.at(ref.folder)
         checkpoint = Checkpoint(location.download())

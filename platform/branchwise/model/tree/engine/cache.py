@@ -65,11 +65,10 @@ class PrefixCache:
         self.num_bytes = 0
         self._token_bytes = layers * heads * width * dtype.itemsize
         capacity = budget_bytes // self._token_bytes + working_tokens
+        slots = self.max_snapshots + WORKING_SNAPSHOTS
         try:
             self.pool = torch.empty(layers, capacity + 1, heads, width, dtype=dtype, device=device)
-            self.snapshots = snapshot and SnapshotPool(
-                snapshot, self.max_snapshots + WORKING_SNAPSHOTS, device
-            )
+            self.snapshots = SnapshotPool(snapshot, slots, device) if snapshot else None
         except RuntimeError:
             size = capacity * self._token_bytes / 2**20
             raise InputError(

@@ -52,9 +52,10 @@ class Runner:
 
     def __call__(self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None) -> Tensor:
         """Returns the final states at the pack's read positions. `chunks` is for a hybrid."""
-        return self._run(
-            pack, slots, chunks and TreeRecurrence(chunks, self._cache.pool.device, self._cache.snapshots)
-        )
+        return self._run(pack, slots, self._plain_recurrence(chunks) if chunks else None)
+
+    def _plain_recurrence(self, chunks: ChunkPlan) -> Recurrence:
+        return TreeRecurrence(chunks, self._cache.pool.device, self._cache.snapshots)
 
     def _run(self, pack: Pack, slots: Slots, recurrence: Recurrence | None) -> Tensor:
         pool = self._cache.pool
@@ -86,7 +87,7 @@ class Runner:
         self.backbone(pack, self.attention, partial(_after_zeros, past), recurrence)
 
     def _blank_recurrence(self, tokens: int) -> Recurrence:
-        return TreeRecurrence(ChunkPlan([_ONE_TOKEN], self.backbone.conv_width), self._cache.pool.device)
+        return self._plain_recurrence(ChunkPlan([_ONE_TOKEN], self.backbone.conv_width))
 
     def common_shapes(self, pack_tokens: int) -> list[tuple[Pack, Slots, ChunkPlan | None]]:
         """Passes that are worth running once before any request."""
@@ -112,8 +113,7 @@ class BucketedRunner(Runner):
         reads = BLOCK if len(pack.reads_R) <= BLOCK else tokens
         scratch = self._cache.scratch_slot
         snapshots = self._cache.snapshots
-        device = self._cache.pool.device
-        plain = TreeRecurrence(chunks, device, snapshots) if chunks and not self._can_scan() else None
+        plain = self._plain_recurrence(chunks) if chunks and not self._can_scan() else None
         inputs = (
             *pack.padded(tokens, past, reads),
             F.pad(slots.past, (0, past - len(slots.past)), value=scratch),
@@ -129,7 +129,7 @@ class BucketedRunner(Runner):
             # A pool that has grown is elsewhere.
             states = self.graphs.run(work, flat, (sizes, snapshots and snapshots.capacity))
         else:
-            states = work(flat.to(device))
+            states = work(flat.to(self._cache.pool.device))
         return states[: len(pack.reads_R)].clone()
 
     def _lanes(self, num_tokens: int) -> Lanes:

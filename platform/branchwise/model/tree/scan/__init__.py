@@ -7,6 +7,7 @@ Shapes: T tokens, H value heads, K key width, V value width, X convolved channel
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ def lay_out_scan(plan: ChunkPlan, num_tokens: int) -> ScanPlan:
     )
     padding = (0, num_tokens - plan.num_tokens)
 
-    def padded(values: list[tuple[int, ...]], width: int) -> Tensor:
+    def padded(values: Sequence[tuple[int, ...]], width: int) -> Tensor:
         return F.pad(
             torch.tensor(values, dtype=torch.long).flatten(), (0, width * (num_tokens - len(values)))
         )
