@@ -163,11 +163,13 @@ def logged_rate(tiny: str, other: Path, repeats: int) -> Iterator[bool]:
                 for server in (old, new)[:: (-1) ** number]:
                     turns[server].append(_logged_turn(server, LOGGED_REQUESTS))
         (old_rate, old_cost), (rate, cost) = (map(median, zip(*own, strict=True)) for own in turns.values())
+        # Turn by turn, so that a change in the machine's speed cancels out.
+        ratios = [after[0] / before[0] for before, after in zip(*turns.values(), strict=True)]
         figure = (
-            f"{rate / old_rate:.1%} of {other}: {rate:.0f} a second against {old_rate:.0f}, "
-            f"and {cost:.2f} ms of the ingress's CPU against {old_cost:.2f}"
+            f"{median(ratios):.1%} of {other} ({min(ratios):.0%} to {max(ratios):.0%}): {rate:.0f} a second "
+            f"against {old_rate:.0f}, and {cost:.2f} ms of the ingress's CPU against {old_cost:.2f}"
         )
-        yield row(f"{title}, {MANY} callers", figure, "95%", rate >= 0.95 * old_rate)
+        yield row(f"{title}, {MANY} callers", figure, "95%", median(ratios) >= 0.95)
 
 
 def with_the_log(model: str, repeats: int) -> Iterator[bool]:
