@@ -23,12 +23,14 @@ from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.storage.location import Location
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.exploration import explore
-from branchwise_serve.ingress.log_entries import LogLineMaker
+from branchwise_serve.ingress.log_entries import CPU_DEADLINE, LogLineMaker, OutOfTime
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings
 
 MAX_JOURNAL_BYTES = 2**30
 MAX_INLINE_BYTES = 16_384
+MAX_INLINE_SECONDS = 0.02
+OFF_LOOP_SECONDS = 60
 MAX_LINE_MAKERS = 16
 EXPIRE_SECONDS = 3600
 CLOSING_SECONDS = 120
@@ -52,6 +54,7 @@ class DecisionLogger:
         self._journal_fault: str | None = None
         self._makers: dict[tuple[object, ...], LogLineMaker] = {}
         self._threads = ThreadPoolExecutor(thread_name_prefix="redact")
+        self._off_loop_until = -math.inf
         self._is_closing = asyncio.Event()
         self._expired_at = -math.inf
         self._requests = 0
@@ -109,13 +112,24 @@ class DecisionLogger:
                 self._makers.clear()
             self._makers[key] = LogLineMaker(models[0], patterns)
         make_line = partial(self._makers[key].make_line, request_id, request, body, propensities)
-        # A pattern may be slow on any text, and must not hold up other requests.
-        if patterns or size > MAX_INLINE_BYTES:
+        line = self._make_inline(make_line) if size <= MAX_INLINE_BYTES else None
+        if line is None:
             line = await asyncio.get_running_loop().run_in_executor(self._threads, make_line)
-        else:
-            line = make_line()
         self._journal.append(line)
         self._journal_bytes += len(line)
+
+    def _make_inline(self, make_line: Callable[[], bytes]) -> bytes | None:
+        """A thread delays each reply, so it is only for while a slow pattern would hold up other requests."""
+        if time.monotonic() < self._off_loop_until:
+            return None
+        token = CPU_DEADLINE.set(time.thread_time() + MAX_INLINE_SECONDS)
+        try:
+            return make_line()
+        except OutOfTime:
+            self._off_loop_until = time.monotonic() + OFF_LOOP_SECONDS
+            return None
+        finally:
+            CPU_DEADLINE.reset(token)
 
     def _explore(
         self, request: Request, body: str, is_logged: bool

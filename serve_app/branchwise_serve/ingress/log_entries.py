@@ -1,6 +1,9 @@
 """Making the log's entry for an answered request, redacted."""
 
+import math
+import time
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -17,6 +20,22 @@ from branchwise_serve.ingress.exploration import action_of
 
 MAX_CACHED_QUESTIONS = 512
 MAX_CACHED_BYTES = 32_768
+
+
+class OutOfTime(Exception):
+    """Redacting has passed the caller's `CPU_DEADLINE`."""
+
+
+CPU_DEADLINE = ContextVar("CPU_DEADLINE", default=math.inf)
+"""By `time.thread_time`."""
+
+
+class _TimedRedactor(LogRedactor):
+    def text(self, text: str) -> str:
+        text = super().text(text)
+        if time.thread_time() > CPU_DEADLINE.get():
+            raise OutOfTime
+        return text
 
 
 class _Prepared(NamedTuple):
@@ -48,7 +67,7 @@ class LogLineMaker:
 
     def __init__(self, model: ResolvedModel, patterns: Iterable[tuple[str, str]]) -> None:
         self._model = model
-        self._redactor = LogRedactor(patterns)
+        self._redactor = _TimedRedactor(patterns)
         self._cache: dict[tuple[str, bytes], _Prepared] = {}
 
     def make_line(

@@ -382,8 +382,9 @@ def test_a_pattern_that_runs_out_of_time_hides_the_whole_text_and_loses_no_entry
 
     async def run():
         own = DecisionLogger(settings, monitor)
-        for state in ("0123456789abcdef" * 1500 + " ada@example.com", "fine"):
+        for state in ("0123456789abcdef" * 900 + " ada@example.com", "fine"):
             await note(own, model, REQUEST | {"state": state})
+            assert own._make_inline(bytes) is None  # the pattern has been taken off the event loop
         await own.close()
 
     asyncio.run(run())
