@@ -16,7 +16,7 @@ CHUNK_TOKENS = 64
 
 
 @dataclass
-class Chunk:
+class TokenChunk:
     """A run of tokens that all hang from one state."""
 
     origin: int
@@ -68,14 +68,14 @@ class ChunkPlan:
         self.windows_WT = np.stack(windows)
         """The rows that each token's convolution reads, itself last."""
 
-        self.chunks: list[Chunk] = []
+        self.chunks: list[TokenChunk] = []
         for parent, start, end in zip(origins, bounds, bounds[1:], strict=False):
             self._add_run(parent, start, end)
         for token in sorted({chunk.origin for chunk in self.chunks}.union(self.wanted)):
             if token < self.num_tokens:
                 self._chunk_of(token).exported.append(token)
 
-    def _chunk_of(self, token: int) -> Chunk:
+    def _chunk_of(self, token: int) -> TokenChunk:
         return self.chunks[bisect_right(self.chunks, token, key=lambda chunk: chunk.start) - 1]
 
     def _add_run(self, parent: int, start: int, end: int) -> None:
@@ -88,7 +88,7 @@ class ChunkPlan:
             )
             if not joins:
                 level = self._chunk_of(parent).level + 1 if parent < start else 0
-                self.chunks.append(Chunk(parent, start, level))
+                self.chunks.append(TokenChunk(parent, start, level))
             taken = min(end - start, CHUNK_TOKENS - self.chunks[-1].length)
             self.chunks[-1].length += taken
             start += taken
