@@ -383,6 +383,8 @@ def canary(
             model, alias or CHAMPION, share, shadow, rules, records, predictor=predictor, **options
         )
     show(started, as_json)
+    if not (shadow or started.failed_rules):
+        click.echo(f"{started.model} passes the gate.", err=True)
 
 
 @print_result.register

@@ -54,7 +54,7 @@ def print_fields(fields: Mapping[str, Any], without: Container[str] = ()) -> Non
     """Prints a line for each field that has a value. A mapping's items count as fields."""
     rows: list[tuple[str, Any]] = []
     for key, value in fields.items():
-        if value is not None and key not in without:
+        if value not in (None, []) and key not in without:
             rows += value.items() if isinstance(value, dict) else [(key, value)]
     print_table(rows)
 

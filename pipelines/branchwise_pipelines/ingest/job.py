@@ -133,7 +133,7 @@ def _ingest(
 
     def write(entries: Sequence[Any], scratch: Path) -> RowCounts:
         tally = write_splits(entries, scratch)
-        _check(tally, recipe, scratch, kept_rejects)
+        _check(tally, read()[0], scratch, kept_rejects)
         return tally
 
     def check_and_teach(scratch: Path) -> tuple[RowCounts, TaughtEntries | None]:

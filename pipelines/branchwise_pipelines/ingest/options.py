@@ -103,6 +103,12 @@ class LabelCensus:
                 option for option in options if in_training and label_key(option) not in in_training
             ],
         }
+        if sum(redactor.text(option) != option for option in options) > 1:
+            logger.warning(
+                "Warning: `redact` hides the names of several options of %r, so callers could not ask for "
+                "them by name. Give them other names with `label_map`.",
+                question,
+            )
         for why, names in doubtful.items():
             if names:
                 shown = ", ".join(repr(redactor.text(name)[:60]) for name in names[:10])

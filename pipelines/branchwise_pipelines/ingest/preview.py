@@ -13,6 +13,7 @@ from branchwise_pipelines.ingest.options import resolve_here
 from branchwise_pipelines.ingest.summary import RowCounts, describe_drop
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.inputs import recipe_inputs
+from branchwise_pipelines.tables.reviews import check_columns, read_reviews
 
 if TYPE_CHECKING:
     from branchwise_pipelines.tables.mapping.truncation import Truncator
@@ -43,7 +44,12 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
         return 0, shortened
 
     inputs = recipe_inputs(recipe)
-    maker = EntryMaker(resolve_here(recipe, inputs), inputs)
+    resolved = resolve_here(recipe, inputs)
+    if all(source.questions for source in recipe.sources):  # other sources tell theirs only once read
+        check_columns(
+            read_reviews(resolved), {name for source in recipe.sources for name in source.questions}
+        )
+    maker = EntryMaker(resolved, inputs)
     for source, parts in groupby(enumerate(inputs), key=lambda numbered: numbered[1].source):
         entries = chain.from_iterable(maker.entries(index, part.rows(), measure) for index, part in parts)
         if recipe.sources[source].one_row_per_rater:

@@ -203,7 +203,8 @@ def _documents_among(files: Sequence[DataFile]) -> list[DataFile]:
         with file.stream() as stream:
             start = stream.read(documents.PEEKED_BYTES)
         starts.append(start.decode(json.detect_encoding(start), "ignore"))
-    return [] if documents.are_tables(starts) else texts
+    in_classes = documents.are_in_classes([file.name for file in texts])
+    return [] if documents.are_tables(starts, in_classes) else texts
 
 
 def _info_beside(name: str) -> str:

@@ -156,8 +156,11 @@ def _find_answer_columns(
     ]
     if not asked and any(each.type == "noul" for each in lacking):
         menus.append({"yes", "no"})
-    renamed = [title for title in added if any({fold(text_of(v)) for v in filled[title]} <= m for m in menus)]
-    return answering + renamed
+
+    def is_mostly_from(menu: set[str], title: str) -> bool:
+        return 2 * sum(fold(text_of(value)) in menu for value in filled[title]) > len(filled[title])
+
+    return answering + [title for title in added if any(is_mostly_from(menu, title) for menu in menus)]
 
 
 def _filled_rows(sheet: Input, questions: Mapping[str, QuestionMapping]) -> Iterator[tuple[int, Review]]:

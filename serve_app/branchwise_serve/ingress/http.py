@@ -195,7 +195,7 @@ class Routes:
         body = answered.body
         if self.decision_logger:
             models = [model, route.larger[model.uri]] if answered.to_escalate else [model]
-            may_log = http.headers.get("x-branchwise-log", "").lower() != "false"
+            may_log = http.headers.get("x-branchwise-log", "").lower() not in ("false", "0", "no", "off")
             body, is_logged = await self.decision_logger.note(
                 http.state.logged["request_id"], models, request, size, body, may_log
             )

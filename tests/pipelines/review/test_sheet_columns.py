@@ -8,7 +8,7 @@ from branchwise import InputError
 from branchwise.contract.records import Record
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_pipelines.tables.reviews import KEY, check_columns, read_reviews, review_key
+from branchwise_pipelines.tables.reviews import KEY, review_key
 from toy_task import write_pile
 
 QUESTIONS = {
@@ -31,7 +31,6 @@ def labels(tmp_path):
         source = {"files": "pile.csv", "state": "text", "questions": questions}
         keys = {"sources": [source], "reviewed": names, "teacher": "http://127.0.0.1:1"}
         recipe = load_recipe(write_pile(tmp_path, "unused/backbone", [("hello", "")], **keys))
-        check_columns(read_reviews(recipe), questions)
         (entry,) = kept_entries(recipe)
         return {name: each.get("label") for name, each in json.loads(entry["record"])["questions"].items()}
 
@@ -80,3 +79,18 @@ def test_questions_with_like_ids_keep_their_own_columns(labels):
 def test_an_answer_that_no_question_would_get_is_named(labels, cells, message):
     with pytest.raises(InputError, match=message):
         labels(cells)
+
+
+def test_a_renamed_choice_whose_options_come_from_the_labels_is_noticed(tmp_path):
+    (tmp_path / "sheet.csv").write_text(f"team,{KEY}\nsales,{review_key('random', STATE_HASH)}\n")
+    source = {
+        "files": "pile.csv",
+        "state": "text",
+        "questions": {"queue": {"type": "choice", "label": "colour"}},
+    }
+    rows = [("hello", "billing"), ("bye", "sales")]
+    recipe = load_recipe(
+        write_pile(tmp_path, "unused/backbone", rows, sources=[source], reviewed="sheet.csv")
+    )
+    with pytest.raises(InputError, match="the column 'team' holds answers, but matches no question"):
+        kept_entries(recipe)

@@ -108,3 +108,24 @@ def test_folders_of_tables_named_txt_stay_tables(tmp_path, write, layout):
 def test_notes_beside_a_table_are_not_the_data(tmp_path):
     files = folder("{label}/{n}.md") | {"d/t.csv": table([("text", "label"), *LINES])}
     assert pairs(records_of(tmp_path, files, SOURCE)) == LINES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Customer:\tbox {}\nAgent:\tsorry",
+        "Hello\nbox {}",
+        "Hello, team\nbox {}\nThanks, Bo",
+        "你好,订单{}\n请处理,谢谢",
+    ],
+)
+def test_folders_of_many_short_files_outweigh_a_likeness_to_tables(tmp_path, text):
+    rows = [(text.format(n), label) for n, (_, label) in enumerate(ROWS)]
+    assert pairs(started_from(tmp_path, folder("{label}/{n}.", rows), "d")) == sorted(rows)
+
+
+def test_many_tables_with_one_header_stay_tables_in_any_folders(tmp_path):
+    files = {
+        f"d/{2024 + n % 2}/{n}.txt": table([("text", "label"), row], "\t") for n, row in enumerate(LINES)
+    }
+    assert pairs(records_of(tmp_path, files, SOURCE)) == LINES
