@@ -110,7 +110,7 @@ def test_the_callers_order_changes_nothing_and_is_kept(backbone, readout, seed):
 def test_the_checks_engine_has_room_for_their_inputs_and_little_more(backbone, monkeypatch, words):
     model, pools = fetch_model(f"base:{backbone}"), []
     create = PrefixCache.__init__
-    monkeypatch.setattr(PrefixCache, "__init__", lambda *given: pools.append(given[-2:]) or create(*given))
+    monkeypatch.setattr(PrefixCache, "__init__", lambda *given: pools.append(given[4:6]) or create(*given))
     question = {"type": "choice", "criteria": dict.fromkeys(WORDS), "label": "red"}
     record = Record.model_validate({"state": " red" * words, "questions": {"q": question}})
     checks = LocalPredictor().checks(model, [("a file", record)])
