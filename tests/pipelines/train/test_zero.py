@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from answers import save_checkpoint
-from branchwise.artifacts.backbones import describe_backbone
+from branchwise.artifacts.backbones import describe_backbone, pin
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.worker import weights, zero
@@ -40,6 +40,7 @@ def test_a_blank_delimiter_gets_an_embedding_only_where_it_would_be_tuned(
     before = stored["model.embed_tokens.weight"]
     before[delimiter] *= scale
     save_file({name: value.clone() for name, value in stored.items()}, tmp_path / "model.safetensors")
+    spec.backbone = pin(str(tmp_path))
     monkeypatch.setattr(zero, "partitioned_loading", nullcontext)  # which needs a process group
 
     model = weights.load(None, spec, tokenizer, Recipe(name="a", sources=[{"files": "a.jsonl"}]), tune)

@@ -134,7 +134,7 @@ def test_the_time_spent_on_a_new_shape_is_not_taken_for_the_replicas_speed(engin
 
     def capturing(self, *arguments):
         clock[0] += 101
-        self.setup_seconds = 100
+        self.graphs.setup_seconds = 100
         return run_pass(self, *arguments)
 
     monkeypatch.setattr(runners.Runner, "__call__", capturing)
