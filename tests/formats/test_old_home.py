@@ -11,8 +11,14 @@ from calling import call, endpoint
 from commands import branchwise
 from pinning import assert_pinned_json
 
+OLDEST_RUN, *LATER_RUNS = sorted(ARCHIVES.glob("unfinished-*.tar.xz"))
 
-@pytest.mark.parametrize("archive", sorted(ARCHIVES.glob("unfinished-*.tar.xz")), ids=lambda path: path.name)
+
+@pytest.mark.parametrize(
+    "archive",
+    [OLDEST_RUN, *(pytest.param(path, marks=pytest.mark.slow) for path in LATER_RUNS)],
+    ids=lambda path: path.name,
+)
 def test_an_unfinished_run_outlives_clean_and_ends_where_its_own_release_would_have(archive, tmp_path):
     with unpacked(archive, tmp_path) as root:
         assert clean((), lambda found: True).unfinished

@@ -21,6 +21,7 @@ _READ_ONLY_BY: dict[str, tuple[Objective, ...]] = {
     **dict.fromkeys(("noise_draws", "sigma_start", "sigma_end"), ("rlcd", "reward")),
     **dict.fromkeys(("propensity_clip", "anchor_weight"), ("feedback",)),
     "paired_draws": ("paired",),
+    "reward_arrays": ("reward",),
 }
 
 
@@ -98,8 +99,7 @@ class Stage(Section):
     score."""
 
     cross_entropy_weight: Weight | None = None
-    """The weight of a cross-entropy term beside any other objective. Left out, it is 1 for `rlcd`, and
-    otherwise 0."""
+    """The weight of a cross-entropy term beside any other objective. Left out, there is none."""
     permutation_weight: Weight = 0
     """The weight of a penalty on answers that change with the order of the options. It multiplies the
     symmetric KL between the two answers to a question that `permutation_share` asks twice."""
@@ -110,9 +110,10 @@ class Stage(Section):
     """In a `conversation`, each prefix aims at this times the next prefix's target, plus the rest times the
     model's own answer there. So 1 gives every prefix the outcome, and 0 gives each only the next turn's
     opinion. It works with any of the proper objectives."""
-    noise_draws: Annotated[int, Field(ge=2, le=1024)] = 4
+    noise_draws: Annotated[int, Field(ge=2, le=1024)] | None = None
     """For `rlcd` and `reward`, the number of noisy draws for each question, from 2 to 1,024. Their mean
-    reward is the baseline."""
+    reward is the baseline. Left out, it is one more than the question's options and at least 64, or 16 for a
+    `reward` without `reward_arrays`. The gradient is far less noisy with more draws than options."""
     sigma_start: Positive = 0.4
     """For `rlcd` and `reward`, the size of the Gaussian noise on the logits at the stage's start."""
     sigma_end: Positive = 0.1
@@ -129,6 +130,10 @@ class Stage(Section):
     """For `objective: reward`, your own function, as `FILE.py:NAME` or `MODULE:NAME`. It takes
     `probabilities`, `question` and `record`, and returns a finite number, always the same for the same
     arguments."""
+    reward_arrays: bool = False
+    """Whether `reward` takes all of a question's draws in one call, which makes many draws cheap. Its
+    `probabilities` is then a NumPy array with a row for each draw and a column for each of
+    `question["outcomes"]`, and it returns a number for each row."""
 
     def tune_the_head_by_default(self) -> None:
         if "tune" not in self.model_fields_set:

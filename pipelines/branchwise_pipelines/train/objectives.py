@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-LOG_FLOOR = -9.21  # log(1e-4): one wild draw must not drown the rest of its group
 SPHERICAL_WEIGHT = 0.75
 RANKED_WEIGHT = 1.0
 
@@ -49,11 +48,17 @@ def ranked(logits_QK: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
 
 def proper_reward(logits: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
     """Returns log plus spherical score, less the ranked score of a Score. The truth maximises each."""
-    probabilities = logits.softmax(-1)
-    log_score = (targets_QK * logits.log_softmax(-1).clamp(min=LOG_FLOOR)).sum(-1)
+    log_p = logits.log_softmax(-1)
+    probabilities = log_p.exp()
     spherical = (targets_QK * probabilities).sum(-1) / probabilities.norm(dim=-1)
+    # No floor: it would leave the most wrong answers with no gradient, and the score would not be proper.
+    reward = (targets_QK * log_p.clamp(min=torch.finfo(log_p.dtype).min)).sum(
+        -1
+    ) + SPHERICAL_WEIGHT * spherical
+    if not ordinal_Q.any():
+        return reward
     distance = ranked_probability_score(probabilities, targets_QK, (~logits.isneginf()).sum(-1))
-    return log_score + SPHERICAL_WEIGHT * spherical - RANKED_WEIGHT * distance * ordinal_Q
+    return reward - RANKED_WEIGHT * distance * ordinal_Q
 
 
 @dataclass(frozen=True)
@@ -78,15 +83,16 @@ def gaussian_policy(
     is one number for the whole step: dividing each question by its own spread would weigh a near miss like
     a gross one, and the optimum would no longer be the true probabilities.
     """
+    rewards_GQ = reward(logits_QK.detach().add(noise_GQK, alpha=sigma))
+    gains_GQ = rewards_GQ - rewards_GQ[0]  # so that equal rewards give exactly 0, which Adam cannot magnify
+    centred_GQ = gains_GQ - gains_GQ.mean(0)
+    # The gradient of a draw's log-density is its noise over sigma.
+    ascent_QK = (centred_GQ[..., None] * noise_GQK).mean(0) / (sigma * (reward_scale + 1e-6))
+    # Moving all logits together changes no reward, so that part of the estimate is only noise.
     real_QK = ~logits_QK.isneginf()
-    noise_GQK = noise_GQK * real_QK * sigma
-    noise_GQK = (noise_GQK - noise_GQK.sum(-1, keepdim=True) / real_QK.sum(-1, keepdim=True)) * real_QK
-    rewards_GQ = reward(logits_QK.detach() + noise_GQK)
-    centred_GQ = rewards_GQ - rewards_GQ.mean(0)
-
     finite_QK = logits_QK.masked_fill(~real_QK, 0.0)
-    surprise_GQ = (finite_QK.detach() + noise_GQK - finite_QK).square().sum(-1) / (2 * sigma**2)
-    loss_Q = (centred_GQ / (reward_scale + 1e-6) * surprise_GQ).mean(0)
+    centred_QK = (finite_QK - finite_QK.sum(-1, keepdim=True) / real_QK.sum(-1, keepdim=True)) * real_QK
+    loss_Q = -(ascent_QK * centred_QK).sum(-1)
     return Reinforcement(loss_Q, rewards_GQ.mean(0), centred_GQ.square().mean(0))
 
 

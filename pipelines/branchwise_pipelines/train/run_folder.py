@@ -19,7 +19,9 @@ from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.location import Location, storage
 from branchwise.storage.lock import LockCheck, hold_lock
 
-RUN_FORMAT = StoredFormat("the run", is_strict=True)
+V1_NOISE_DRAWS = 4
+
+RUN_FORMAT = StoredFormat("the run", [lambda setup: setup | {"began_in_version_1": True}], is_strict=True)
 PROGRESS_FORMAT = StoredFormat("the run's progress", default_version=1, is_strict=True)
 
 
@@ -33,6 +35,8 @@ class Setup(BaseModel):
     replayed: list[str] = []
     parent_found_at: Path | None = None
     manifest: Manifest
+    began_in_version_1: bool = False
+    """Such a run goes on with the estimator and the defaults that `rlcd` and `reward` had in that version."""
 
     @field_validator("manifest", mode="before")
     @classmethod

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from branchwise import InputError
 from branchwise.contract.records import Record
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.data.batches import make_examples, rendered_of
 from branchwise_pipelines.train.data.schedule import every_row_in_turn, steps
+from branchwise_pipelines.train.objectives import proper_reward
 from branchwise_pipelines.train.reward import Reward
-from branchwise_pipelines.train.worker.loss import StepLoss
+from branchwise_pipelines.train.worker.loss import Labels, StepLoss
 from tiny import random_model
 
 LEVELS, TRUTH = ["small", "medium", "large"], [0.6, 0.3, 0.1]
@@ -32,6 +34,8 @@ def model(backbone):
 
 
 def step_loss(model, records, anchors=None, reward=None, **settings):
+    if reward:
+        settings["reward"] = "own.py:reward"
     train = Train(batch_size=len(records), shuffle_options=False, **settings)
     step = replace(
         next(steps(train, len(records), every_row_in_turn(len(records), 0))), rows=range(len(records))
@@ -99,14 +103,14 @@ def test_reinforce_tilts_the_starting_model_by_each_actions_outcome(model):
     assert learned(loss_of) == pytest.approx(optimum.tolist(), abs=0.015)
 
 
-@pytest.mark.parametrize(("objective", "beside"), [("brier", 0), ("rlcd", 1), ("paired", 0)])
-def test_the_cross_entropy_term_and_a_records_weight(model, objective, beside):
+@pytest.mark.parametrize("objective", ["brier", "rlcd", "paired"])
+def test_the_cross_entropy_term_and_a_records_weight(model, objective):
     def loss(weight=1, **settings):
         loss_of = step_loss(model, [scores(EVENTS)[0] | {"weight": weight}], objective=objective, **settings)
         return loss_of(torch.tensor([TRUTH]).log(), loss_of.examples).loss.item()
 
     alone = loss(cross_entropy_weight=0)
-    assert loss() == pytest.approx(alone - beside * math.log(0.6), abs=1e-5)
+    assert loss() == alone
     assert loss(3, cross_entropy_weight=2) == pytest.approx(3 * (alone - 2 * math.log(0.6)), abs=1e-5)
 
 
@@ -177,9 +181,87 @@ def test_a_faulty_reward_is_a_clear_error(model, tmp_path, body, message):
         reward.of(torch.zeros(1, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
 
 
-def test_the_documented_reward_pays_right_answers_of_every_type(model, tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "objectives.md").read_text()
-    reward = reward_from(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], tmp_path)
+@pytest.mark.parametrize(
+    "body", ["1", "None", "[1, 2]", "[1, 2, float('inf')]", "'abc'", "[{}] * 3", "draws"]
+)
+def test_a_faulty_reward_on_arrays_is_a_clear_error(model, tmp_path, body):
+    reward = replace(reward_from(f"def reward(draws, *_): return {body}", tmp_path), takes_arrays=True)
+    with pytest.raises(InputError, match=r"(?s)'size'.*a finite number for each row.*were 3"):
+        reward.of(torch.zeros(3, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
+
+
+def menus(*sizes):
+    """One record for each size, which also asks a Noul."""
+    return [
+        {
+            "state": f"box {size}",
+            "questions": {
+                "round": {"type": "noul", "instructions": "round", "label": True},
+                "which": {"type": "choice", "criteria": dict.fromkeys(map(str, range(size))), "label": "1"},
+            },
+        }
+        for size in sizes
+    ]
+
+
+def random_logits(loss_of, spread):
+    torch.manual_seed(0)
+    asked = [question for example in loss_of.examples for question in example.asked]
+    rows = [spread * torch.randn(len(question.outcomes)) for question in asked]
+    return pad_sequence(rows, batch_first=True, padding_value=-math.inf).requires_grad_()
+
+
+def gradient(loss_of, logits):
+    return torch.autograd.grad(loss_of(logits, loss_of.examples).loss, logits)[0]
+
+
+@pytest.mark.parametrize("spread", [0.1, 2, 30])
+def test_one_step_of_rlcd_follows_the_rewards_gradient_on_any_menu(model, spread):
+    """With the largest spread, most answers are confidently wrong."""
+    loss_of = step_loss(model, menus(2, 3, 20, 63, 64, 77, 255), objective="rlcd")
+    logits = random_logits(loss_of, spread)
+    labels = Labels.of(loss_of.examples)
+    (exact,) = torch.autograd.grad(-proper_reward(logits, labels.targets_QK, labels.ordinal_Q).sum(), logits)
+    sampled = gradient(loss_of, logits)
+    counts = exact.norm(dim=1) > 0.1
+    assert counts.sum() >= 7
+    assert torch.cosine_similarity(sampled, exact)[counts].min() > 0.98
+    assert (sampled.norm(dim=1) / exact.norm(dim=1))[counts].mean() == pytest.approx(1, abs=0.15)
+
+
+def test_a_reward_on_arrays_trains_as_the_same_reward_on_single_draws(model, tmp_path):
+    single = reward_from(CORRECTNESS, tmp_path)
+    code = "def reward(draws, question, _): return draws[:, question['outcomes'].index(question['label'])]"
+    on_arrays = replace(reward_from(code, tmp_path), takes_arrays=True)
+    loss_of = step_loss(model, [CONVERSATION, *menus(5, 3)], objective="reward", noise_draws=8, reward=single)
+    logits = random_logits(loss_of, 1)
+    expected = gradient(loss_of, logits)
+    torch.testing.assert_close(gradient(replace(loss_of, reward=on_arrays), logits), expected)
+    assert (expected * Labels.of(loss_of.examples).targets_QK).sum(1).max() < 0
+
+
+@pytest.mark.parametrize(("takes_arrays", "draws"), [(False, [1] * 32), (True, [64, 101])])
+def test_a_reward_gets_many_draws_only_where_they_are_cheap(model, tmp_path, takes_arrays, draws):
+    code = f"""
+def reward(draws, *_):
+    rewards = {"draws[:, 0]" if takes_arrays else "0"}
+    with open(__file__ + ".calls", "a") as file:
+        print({"len(draws)" if takes_arrays else 1}, file=file)
+    return rewards
+"""
+    reward = replace(reward_from(code, tmp_path), takes_arrays=takes_arrays)
+    loss_of = step_loss(model, menus(100), objective="reward", reward=reward)
+    gradient(loss_of, random_logits(loss_of, 1))
+    assert list(map(int, (tmp_path / "own.py.calls").read_text().split())) == draws
+
+
+@pytest.mark.parametrize("written", ["in the docs", "in the docs on arrays", "in the recipe"])
+def test_the_documented_reward_pays_right_answers_of_every_type(model, tmp_path, written):
+    root = Path(__file__).parents[3]
+    codes = re.findall(r"```python\n(.*?)```", (root / "docs/objectives.md").read_text(), re.DOTALL)
+    codes.append((root / "pipelines/recipes/smart_home_reward.py").read_text())
+    code = dict(zip(["in the docs", "in the docs on arrays", "in the recipe"], codes, strict=True))[written]
+    reward = replace(reward_from(code, tmp_path), takes_arrays=written != "in the docs")
     questions = {
         "noul": {"type": "noul", "instructions": "red", "label": True},
         "score": SCORE | {"target": {"0": 1, "1": 3}},

@@ -26,6 +26,16 @@ def test_the_reward_by_hand_counts_distance_only_for_scores():
     assert rewards.tolist() == pytest.approx([unordered, unordered - (0.2**2 + 0.5**2) / 2], abs=1e-6)
 
 
+@pytest.mark.parametrize("size", [2, 5, 255])
+@pytest.mark.parametrize("is_ordinal", [False, True])
+def test_the_truth_earns_the_most_reward_even_for_rare_answers(size, is_ordinal):
+    torch.manual_seed(size)
+    truth = (6 * torch.randn(20, size, dtype=torch.float64)).log_softmax(-1).requires_grad_()
+    reward = partial(proper_reward, targets_QK=truth.detach().exp(), ordinal_Q=torch.full((20,), is_ordinal))
+    assert torch.autograd.grad(reward(truth).sum(), truth)[0].abs().max() < 1e-12
+    assert (reward(truth + torch.randn(50, 20, size)) < reward(truth)).all()
+
+
 def test_the_sampled_gradient_climbs_the_reward():
     torch.manual_seed(0)
     logits = torch.tensor([[1.0, -0.5, 0.3, PADDING]], requires_grad=True)

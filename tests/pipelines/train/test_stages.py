@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,8 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.train.data.records import TrainingRecords
-from branchwise_pipelines.train.driver.setup import set_up
-from branchwise_pipelines.train.run_folder import RunFolder
+from branchwise_pipelines.train.driver.setup import check_unchanged, set_up
+from branchwise_pipelines.train.run_folder import RUN_FORMAT, RunFolder, Setup
 from branchwise_pipelines.train.worker.validation import Validation
 from every_stage import curve
 from tiny import random_model, text
@@ -220,3 +221,17 @@ def test_ignoring_the_state_is_judged_only_where_the_answers_differ(backbone, la
     renderer = random_model(backbone).renderer
     validation = Validation(records, renderer, lambda examples: [torch.zeros(1, 2) for _ in examples])
     assert validation.ignoring_the_state() == called_out
+
+
+@pytest.mark.parametrize(
+    ("began", "now", "resumes"), [(4, None, True), (4, 4, True), (8, 8, True), (8, None, False)]
+)
+def test_a_run_of_version_1_keeps_the_draws_that_it_began_with(
+    trained, backbone, tmp_path, began, now, resumes
+):
+    path = write_toy_recipe(tmp_path, backbone)
+    stored = RunFolder.find(trained["run_id"]).setup().model_dump(mode="json", exclude={"began_in_version_1"})
+    recipe = load_recipe(path, [f"train.noise_draws={began}"]).model_dump(mode="json")
+    setup = RUN_FORMAT.parse(Setup, stored | {"format_version": 1, "recipe": recipe})
+    with nullcontext() if resumes else pytest.raises(InputError, match="noise_draws was 8, not 4"):
+        check_unchanged(load_recipe(path, [f"train.noise_draws={now}"] if now else []), setup)

@@ -30,7 +30,7 @@ from branchwise_pipelines.train.data.augment import rewordings_of
 from branchwise_pipelines.train.data.schedule import exact_stages
 from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
 from branchwise_pipelines.train.driver.guard import out_of_scope_options
-from branchwise_pipelines.train.run_folder import Setup
+from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, Setup
 
 MOST_RECORDS = 200_000
 _BOUND_RECORDS = 2000
@@ -162,7 +162,11 @@ def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[s
 
 def check_unchanged(recipe: Recipe, setup: Setup) -> None:
     was = _compared(Recipe.model_validate(setup.recipe))
-    now = _compared(recipe.for_model(setup.manifest.spec))
+    recipe = recipe.for_model(setup.manifest.spec)
+    if setup.began_in_version_1:
+        for stage in (recipe.train, *recipe.train.stages):
+            stage.noise_draws = stage.noise_draws or V1_NOISE_DRAWS
+    now = _compared(recipe)
     was["train.workers"] = setup.workers
     now["train.workers"] = recipe.train.workers or setup.workers
     changed = [key for key in was | now if was.get(key) != now.get(key)]

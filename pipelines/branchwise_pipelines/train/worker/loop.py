@@ -38,6 +38,7 @@ from branchwise_pipelines.train.run_folder import KeptWeights, Progress
 from branchwise_pipelines.train.worker import weights, zero
 from branchwise_pipelines.train.worker.fit import HeadFit
 from branchwise_pipelines.train.worker.loss import StepLoss
+from branchwise_pipelines.train.worker.loss_v1 import StepLossV1
 from branchwise_pipelines.train.worker.passes import HeadPasses, Passes
 from branchwise_pipelines.train.worker.planning import (
     SAVE_MEMORY,
@@ -52,8 +53,6 @@ FEWEST_SECONDS_BETWEEN_SAVES = 30
 WORK_PER_SAVE = 20
 
 REWARD_SCALE_MEMORY = 0.9
-# Once a model is nearly always right, the built-in reward hardly varies, and dividing would magnify noise.
-LEAST_SPREAD = 0.25
 MOST_NAMED = 10
 
 
@@ -122,8 +121,11 @@ class StageRun:
         )
         if checkpointing and stage.tune != "head":
             self._model.recompute_activations()
-        reward = job.rewards[stage.reward] if stage.objective == "reward" and stage.reward else None
-        self._learner = Learner(job.recipe, training_records, stage, self._model, reward)
+        reward = None
+        if stage.objective == "reward" and stage.reward:
+            reward = replace(job.rewards[stage.reward], takes_arrays=stage.reward_arrays)
+        loss_class = StepLossV1 if job.setup.began_in_version_1 else StepLoss
+        self._learner = Learner(job.recipe, training_records, stage, self._model, reward, loss_class)
         self._next_save = time.monotonic() + FEWEST_SECONDS_BETWEEN_SAVES
         self._calibration: Calibration | None = None
 
@@ -297,7 +299,9 @@ class Learner:
         stage: Stage,
         model: Network,
         reward: Reward | None,
+        loss_class: type[StepLoss] = StepLoss,
     ) -> None:
+        self._loss_class = loss_class
         self._recipe = recipe
         self._records = training_records
         self._renderer = model.renderer
@@ -325,9 +329,7 @@ class Learner:
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         spread = math.sqrt(progress.reward_variance or 1.0)
-        if not self.reward:
-            spread = max(spread, LEAST_SPREAD)
-        loss_of = StepLoss(
+        loss_of = self._loss_class(
             step,
             examples,
             self._recipe.seed,

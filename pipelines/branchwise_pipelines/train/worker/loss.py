@@ -3,6 +3,7 @@
 Shapes: Q questions, K the most outcomes, G draws, F the questions that have only feedback.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,8 +18,17 @@ from torch.nn.utils.rnn import pad_sequence
 from branchwise_pipelines.train import objectives
 from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.schedule import Step
+from branchwise_pipelines.train.noise import Noise, count_draws
 from branchwise_pipelines.train.objectives import Reinforcement, cross_entropy, outcome_cross_entropy
 from branchwise_pipelines.train.reward import Reward
+
+# For a reward that is called once a draw, where each draw costs Python's time.
+SEPARATE_DRAWS = 16
+# Keeps the noise's key apart from those of a row's draws, which begin with the seed and the step too.
+NOISE_STREAM = 2**31
+
+QuestionKey = tuple[int, int]
+"""A record's row, and a question's position among those that it asks."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,7 @@ class StepLoss:
     examples: Sequence[Example]
     seed: int
     reward_scale: float
+    """How much the draws' rewards have varied, by which a user's reward is divided."""
     anchors: Mapping[int, Tensor]
     """By row, the starting model's logits for the record as this step asks it."""
     reward: Reward | None = None
@@ -103,10 +114,7 @@ class StepLoss:
         result = self._objective(logits_QK, labels, pack, supervised_Q)
         loss_Q = result.loss_Q
         if stage.objective != "cross_entropy":
-            supervised_weight = stage.cross_entropy_weight
-            if supervised_weight is None:
-                supervised_weight = 1.0 if stage.objective == "rlcd" else 0.0
-            loss_Q = loss_Q + supervised_weight * supervised_Q
+            loss_Q = loss_Q + self._cross_entropy_weight() * supervised_Q
         if any(example.copies for example in pack):
             disagreement_Q = torch.cat(list(map(_disagreement, pack, by_example)))
             loss_Q = loss_Q + stage.permutation_weight * disagreement_Q
@@ -120,6 +128,9 @@ class StepLoss:
             torch.stack([supervised_Q, result.reward_Q, result.reward_variance_Q]).detach().sum(1),
             [row for row, is_finite in zip(rows, loss_Q.isfinite().tolist(), strict=True) if not is_finite],
         )
+
+    def _cross_entropy_weight(self) -> float:
+        return self.step.stage.cross_entropy_weight or 0.0
 
     def _held_near_the_start(
         self, loss_Q: Tensor, asked_logits: Sequence[Tensor], pack: Sequence[Example]
@@ -146,8 +157,7 @@ class StepLoss:
                 loss_Q = labels.on_feedback(supervised_Q, self._feedback(logits_QK, labels, pack))
                 return Reinforcement(loss_Q, zeros_Q, zeros_Q)
             case "reward":
-                assert self.reward
-                return self._gaussian(logits_QK, pack, partial(self.reward.of, examples=pack))
+                return self._gaussian(logits_QK, labels, pack)
             case "brier":
                 result = Reinforcement(objectives.brier(logits_QK, targets_QK), zeros_Q, zeros_Q)
             case "ranked":
@@ -155,21 +165,60 @@ class StepLoss:
                     objectives.ranked(logits_QK, targets_QK, labels.ordinal_Q), zeros_Q, zeros_Q
                 )
             case "rlcd":
-                proper = partial(objectives.proper_reward, targets_QK=targets_QK, ordinal_Q=labels.ordinal_Q)
-                result = self._gaussian(logits_QK, pack, proper)
+                result = self._gaussian(logits_QK, labels, pack)
             case "paired":
                 uniform = self._draw(pack, lambda rng, _: rng.random(stage.paired_draws, dtype=np.float32))
                 drawn_QG = objectives.draw_answers(logits_QK, uniform.to(logits_QK.device))
                 result = objectives.paired_reward(logits_QK, targets_QK, drawn_QG)
         return replace(result, loss_Q=labels.on_feedback(result.loss_Q, supervised_Q[labels.logged_F]))
 
-    def _gaussian(
-        self, logits_QK: Tensor, pack: Sequence[Example], reward: Callable[[Tensor], Tensor]
-    ) -> Reinforcement:
-        draws = self.step.stage.noise_draws
-        noise_QKG = self._draw(pack, lambda rng, size: rng.standard_normal((size, draws), dtype=np.float32))
-        noise_GQK = noise_QKG.permute(2, 0, 1).to(logits_QK.device)
-        return objectives.gaussian_policy(logits_QK, reward, noise_GQK, self.step.sigma, self.reward_scale)
+    def _gaussian(self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example]) -> Reinforcement:
+        """Takes the questions of one size at a time, so that small ones do not pay for large ones."""
+        positions_by_size = defaultdict(list)
+        for position, (_, size) in enumerate(_list_questions(pack)):
+            positions_by_size[size].append(position)
+        columns_3Q = logits_QK.new_zeros(3, len(logits_QK))
+        for size, positions in positions_by_size.items():
+            if self.reward:
+                reward = partial(self.reward.of, examples=pack, positions=positions)
+            else:
+                targets_QK, ordinal_Q = labels.targets_QK[positions, :size], labels.ordinal_Q[positions]
+                reward = partial(self._proper_reward, targets_QK=targets_QK, ordinal_Q=ordinal_Q)
+            noise_GQK = self._noise(pack, positions, size, logits_QK.device)
+            part = objectives.gaussian_policy(
+                logits_QK[positions, :size], reward, noise_GQK, self.step.sigma, self._scale()
+            )
+            columns_3Q[:, positions] = torch.stack([part.loss_Q, part.reward_Q, part.reward_variance_Q])
+        return Reinforcement(*columns_3Q)
+
+    def _proper_reward(self, logits_GQK: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tensor:
+        return objectives.proper_reward(logits_GQK, targets_QK, ordinal_Q)
+
+    def _scale(self) -> float:
+        """Only a user's reward has unknown units. The built-in one is on cross-entropy's scale as it is."""
+        return self.reward_scale if self.reward else 1.0
+
+    def _noise(
+        self, pack: Sequence[Example], positions: list[int], size: int, device: torch.device
+    ) -> Tensor:
+        """Returns (G, Q, K) draws for the pack's questions at those positions, which have `size` outcomes."""
+        indices, noise = self._noise_by_size[size]
+        questions = _list_questions(pack)
+        return noise.select([indices[questions[position][0]] for position in positions], device)
+
+    @cached_property
+    def _noise_by_size(self) -> dict[int, tuple[dict[QuestionKey, int], Noise]]:
+        """Drawn for the whole step, so that a question gets the same in any pack and on any worker."""
+        indices_by_size: dict[int, dict[QuestionKey, int]] = defaultdict(dict)
+        for key, size in _list_questions(self.examples):
+            indices_by_size[size].setdefault(key, len(indices_by_size[size]))
+        is_separate = self.reward and not self.reward.takes_arrays
+        noise_by_size = {}
+        for size, indices in indices_by_size.items():
+            draws = self.step.stage.noise_draws or (SEPARATE_DRAWS if is_separate else count_draws(size))
+            rng = np.random.default_rng([self.seed, self.step.number, size, NOISE_STREAM])
+            noise_by_size[size] = indices, Noise.draw(rng, draws, len(indices), size)
+        return noise_by_size
 
     def _draw(self, pack: Sequence[Example], draw: Callable[[Generator, int], np.ndarray]) -> Tensor:
         """Returns random draws keyed by record, so a question gets the same in any pack and on any worker."""
@@ -201,6 +250,15 @@ class StepLoss:
         rows = [row for example in pack for row in self.anchors[example.row][: len(example.asked)]]
         start_QK = pad_sequence(rows, batch_first=True, padding_value=-torch.inf).to(logits_QK.device)
         return loss_F + stage.anchor_weight * objectives.kl_divergence(logits_FK, start_QK[labels.logged_F])
+
+
+def _list_questions(examples: Sequence[Example]) -> list[tuple[QuestionKey, int]]:
+    """Returns each question that is asked, with its number of outcomes."""
+    return [
+        ((example.row, position), size)
+        for example in examples
+        for position, size in enumerate(example.rendered.outcome_counts[: len(example.asked)])
+    ]
 
 
 def _bootstrapped(
