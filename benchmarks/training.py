@@ -14,14 +14,9 @@ from functools import partial
 from statistics import median
 from types import SimpleNamespace
 
-import torch
-import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModel, AutoTokenizer
-
 from branchwise.contract.records import Record
+from branchwise.model.compute import Compute
 from branchwise.model.rendering import Renderer
-from branchwise.model.tree.network import TreeNetwork
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import SMALL_BACKBONE, Recipe
 from branchwise_pipelines.recipe.training import Train
@@ -31,10 +26,9 @@ from branchwise_pipelines.train.process_group import join_group
 from branchwise_pipelines.train.run_folder import Progress
 from branchwise_pipelines.train.worker import weights
 from branchwise_pipelines.train.worker.loop import Learner
+from stock import StockTrainer
 from timing import seconds
-from workloads import questions, words
-
-LABELS = {"choice": "billing", "noul": True, "score": 1}
+from workloads import labelled
 
 
 @dataclass(frozen=True)
@@ -45,54 +39,12 @@ class Workload:
     batch_size: int
     target: float
 
-    def records(self, rng: random.Random) -> list[Record]:
-        asked = [q | {"label": LABELS[q["type"]]} for q in questions(rng, max(3, self.questions)).values()]
-        return [
-            Record.model_validate(
-                {
-                    "state": words(rng, rng.randint(*self.state_tokens)),
-                    "questions": {f"q{n}": asked[(row + n) % len(asked)] for n in range(self.questions)},
-                }
-            )
-            for row in range(self.batch_size)
-        ]
-
 
 WORKLOADS = (
     Workload("8 questions, 256-token states", (256, 256), 8, 1, 3.0),
     Workload("1 question, 256-token states", (256, 256), 1, 3, 1.0),
     Workload("1 question, states of 10 to 100 tokens", (10, 100), 1, 12, 1.0),
 )
-
-
-class Stock:
-    """One padded row for each question, with its options listed, and a linear head on its last token."""
-
-    def __init__(self, backbone: str, train: Train) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(backbone, padding_side="right")
-        lora = LoraConfig(
-            r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules=list(TreeNetwork.lora_targets)
-        )
-        self._model = get_peft_model(AutoModel.from_pretrained(backbone, dtype=torch.float32), lora).train()
-        self._head = torch.nn.Linear(self._model.config.hidden_size, 4)
-        self._trained = [p for p in (*self._model.parameters(), *self._head.parameters()) if p.requires_grad]
-        self._optimizer = torch.optim.AdamW(self._trained, lr=train.lr, fused=True)
-
-    def take(self, records: list[Record]) -> None:
-        asked = [(record.state, question) for record in records for question in record.questions.values()]
-        rows = [
-            f"Text: {state}\nQuestion: {q.instructions}\n"
-            + (f"Options: {', '.join(q.criteria)}\n" if q.criteria else "")
-            + "Answer:"
-            for state, q in asked
-        ]
-        batch = self._tokenizer(rows, padding=True, return_tensors="pt")
-        states = self._model(**batch, use_cache=False).last_hidden_state
-        logits = self._head(states[range(len(rows)), batch["attention_mask"].sum(1) - 1])
-        F.cross_entropy(logits, torch.tensor([question.gold() for _, question in asked])).backward()
-        torch.nn.utils.clip_grad_norm_(self._trained, 1.0)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
 
 
 def examples_of(records: list[Record], step: Step, renderer: Renderer) -> list[Example]:
@@ -108,9 +60,9 @@ def main() -> int:
     recipe = Recipe.model_validate(
         {"name": "bench", "backbone": arguments.backbone, "sources": [{"files": "-"}]}
     )
-    stock = Stock(recipe.backbone, recipe.train)
+    stock = StockTrainer(recipe.backbone, Compute.for_training())
     rng = random.Random(0)
-    pool = SimpleNamespace()
+    pool = SimpleNamespace(anchored=lambda rows: set())
     missed = False
     model = weights.load(None, *describe_model(recipe), recipe, "lora")
     ours = Learner(recipe, pool, recipe.train.stages[0], model, None)
@@ -122,7 +74,7 @@ def main() -> int:
         for step in steps(
             Train(batch_size=size, epochs=arguments.repeats + 1), size, every_row_in_turn(size, 0)
         ):
-            records = workload.records(rng)
+            records = labelled(rng, workload.state_tokens, workload.questions, size)
             pool.examples = partial(examples_of, records)
             times.append(
                 (seconds(partial(ours.take, step, Progress())), seconds(partial(stock.take, records)))

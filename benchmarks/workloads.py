@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from branchwise.contract.records import Record
+
 Request = dict[str, Any]
 Requests = Callable[[random.Random], list[Request]]
 
@@ -36,6 +38,30 @@ def cold(state_tokens: int, num_questions: int, num_requests: int = 1) -> Reques
         return [{"state": words(rng, state_tokens), "questions": asked} for _ in range(num_requests)]
 
     return requests
+
+
+def varied(shortest: int, longest: int, num_requests: int) -> Requests:
+    """States of any length in that range, on three questions that never change."""
+    asked = questions(random.Random("varied"), 3)
+    return lambda rng: [
+        {"state": words(rng, rng.randint(shortest, longest)), "questions": asked} for _ in range(num_requests)
+    ]
+
+
+def labelled(
+    rng: random.Random, state_tokens: tuple[int, int], num_questions: int, count: int
+) -> list[Record]:
+    labels = {"choice": "billing", "noul": True, "score": 1}
+    asked = [q | {"label": labels[q["type"]]} for q in questions(rng, max(3, num_questions)).values()]
+    return [
+        Record.model_validate(
+            {
+                "state": words(rng, rng.randint(*state_tokens)),
+                "questions": {f"q{n}": asked[(row + n) % len(asked)] for n in range(num_questions)},
+            }
+        )
+        for row in range(count)
+    ]
 
 
 def known_state(rng: random.Random) -> list[Request]:
