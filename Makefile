@@ -5,6 +5,7 @@ TRITON := .venv/triton
 PEERS := .venv/peers
 RUNTIMES := .venv/runtimes
 LLAMA := .venv/llama
+LOWEST := .venv/lowest
 
 .PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
 
@@ -37,6 +38,19 @@ ALONE := tests/scenarios/test_larger_backbones.py
 test-slow: setup
 	$(IN_PARALLEL) -m slow --ignore $(ALONE) $(PYTEST)
 	$(if $(PYTEST),,$(BIN)/pytest -m slow $(ALONE))
+
+# All that a model needs to load and answer, so the environment is as bare as a GPU host.
+MODEL_NEEDS := fsspec huggingface-hub jinja2 numba numpy packaging peft psutil pyarrow pydantic pyyaml regex \
+	safetensors torch tqdm transformers
+
+$(LOWEST):
+	$(PYTHON) -m venv $@
+
+# Each at its lower bound, for a slow test that builds this itself. With torch's CUDA build, it takes 5 GB.
+$(LOWEST)/installed: pyproject.toml | $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --no-compile pytest pytest-xdist \
+		$$(for name in $(MODEL_NEEDS); do sed -nE "s/^ +\"$$name>=([0-9.]+).*/$$name==\1/p" pyproject.toml; done)
+	touch $@
 
 # In a network of its own that has only loopback, so nothing in it can listen or talk beyond that.
 cluster-test: setup $(SERVICES)
@@ -109,9 +123,12 @@ compare: setup
 
 # A GPU host may be offline, so these two install nothing: they use .venv if there is one, else $(PYTHON).
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+OFFLINE := HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
+# Compiling kernels takes most of the time, so a few processes share the card.
 test-gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m gpu tests/gpu
+	$(OFFLINE) $(GPU_PYTHON) -m pytest -m gpu --verbose -rfEs --durations 5 \
+		--numprocesses auto --maxprocesses 4 --dist worksteal tests/gpu $(PYTEST)
 
 bench-gpu:
-	HF_HUB_OFFLINE=1 PYTHONPATH=platform:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu.py $(BENCH)
+	$(OFFLINE) PYTHONPATH=platform:serve_app:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu.py $(BENCH)

@@ -200,7 +200,7 @@ def with_config(backbone, folder, **changes):
     return folder
 
 
-def random_model(backbone, schema_first_from=4, dtype=torch.float32, **readouts):
+def random_model(backbone, schema_first_from=4, dtype=torch.float32, std=0.08, **readouts):
     """With an adapter and a head that are far from zero, as after training."""
     spec, tokenizer = describe_backbone(str(backbone), Readouts(**readouts), schema_first_from)
     model = load_network(spec, tokenizer, replace(Compute.for_inference(), dtype=dtype))
@@ -209,7 +209,7 @@ def random_model(backbone, schema_first_from=4, dtype=torch.float32, **readouts)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.normal_(std=0.08)
+                parameter.normal_(std=std)
     return model.eval()
 
 
