@@ -13,13 +13,25 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from branchwise.cluster import session
 from branchwise.lifecycle.records import load_records
 
+if TYPE_CHECKING:
+    from branchwise.quality.predictions import Prediction
+    from branchwise_pipelines.recipe.schema import Recipe
+
 RECIPES = Path(__file__).parent / "comparisons"
 Result = dict[str, Any]
+
+
+def load_predictor(trained: Result) -> Callable[..., list["Prediction"]]:
+    from branchwise.lifecycle.predictor import LocalPredictor
+    from branchwise.lifecycle.resolve import fetch_model
+
+    return partial(LocalPredictor().predict, fetch_model(trained["checkpoint"]))
 
 
 class Bench:
@@ -28,34 +40,47 @@ class Bench:
         self.out = out
         self._overrides = overrides
 
-    def _once(self, name: str, make: Callable[[], Result]) -> Result:
+    def once(self, name: str, make: Callable[[], Result]) -> Result:
         if not (path := self.out / f"{name}.json").exists():
             path.write_text(json.dumps(make()))
         return json.loads(path.read_text())
 
-    def train(self, name: str, recipe: str, *overrides: str) -> Result:
+    def recipe(self, recipe: str | Path, *overrides: str) -> "Recipe":
+        from branchwise_pipelines.recipe.load import load_recipe
+
+        path = recipe if isinstance(recipe, Path) else RECIPES / f"{recipe}.yaml"
+        return load_recipe(path, [f"data_root={self.data}", *overrides, *self._overrides])
+
+    def train(self, name: str, recipe: str | Path, *overrides: str) -> Result:
         def run() -> Result:
-            from branchwise_pipelines.recipe.load import load_recipe
             from branchwise_pipelines.run import train_recipe
 
             started = time.monotonic()
-            given = [f"data_root={self.data}", *overrides, *self._overrides]
-            result = train_recipe(load_recipe(RECIPES / f"{recipe}.yaml", given)).dump()
+            result = train_recipe(self.recipe(recipe, *overrides)).dump()
             return result | {"minutes": (time.monotonic() - started) / 60}
 
-        return {"name": name} | self._once(f"{name}.trained", run)
+        return {"name": name} | self.once(f"{name}.trained", run)
+
+    def calibration_loss(self, trained: Result) -> float:
+        """The loss on the calibration split after fitting a temperature, by which a rate is chosen."""
+
+        def run() -> Result:
+            from branchwise.quality import calibration
+
+            predictions = load_predictor(trained)(load_records(Path(trained["dataset"]), "calibration"))
+            fitted = calibration.fit(predictions)
+            return {"loss": fmean(-p.target.numpy() @ p.log_probabilities(fitted) for p in predictions)}
+
+        return self.once(f"{trained['name']}.calibrated", run)["loss"]
 
     def test(self, trained: Result, count: int, on: Result | None = None) -> Result:
         """On the same `count` test records for every row, after fitting a temperature."""
 
         def run() -> Result:
-            from branchwise.lifecycle import predictor
-            from branchwise.lifecycle.resolve import fetch_model
             from branchwise.quality import calibration
 
-            model = fetch_model(trained["checkpoint"])
             dataset = Path((on or trained)["dataset"])
-            predict = partial(predictor.LocalPredictor().predict, model)
+            predict = load_predictor(trained)
             fitted = calibration.fit(predict(load_records(dataset, "calibration")))
             records = load_records(dataset, "test")
             records = random.Random(0).sample(list(records), min(count, len(records)))
@@ -71,19 +96,40 @@ class Bench:
             ]
             return {"temperature": fitted.temperature, "answers": answers}
 
-        return trained | self._once(f"{trained['name']}.tested", run)
+        return trained | self.once(f"{trained['name']}.tested", run)
 
 
-def _intents(bench: Bench, objective: str) -> Result:
-    return bench.test(bench.train(f"intents-{objective}", "intents", f"train.objective={objective}"), 1000)
+def _train_at(bench: Bench, recipe: str, objective: str, rate: float) -> Result:
+    name = f"{recipe}-{objective}-{rate:g}"
+    return bench.train(name, recipe, f"train.objective={objective}", f"train.lr={rate}")
+
+
+def _objectives(
+    bench: Bench, recipe: str, rates: dict[str, list[float]], tested: int, timed: int
+) -> list[Result]:
+    """Tests each objective at its best rate, and prints what a step of `rlcd` costs."""
+    from step_times import time_steps
+    from timing import verdict
+
+    rows = []
+    for objective, own_rates in rates.items():
+        trained = [_train_at(bench, recipe, objective, rate) for rate in own_rates]
+        rows.append(bench.test(min(trained, key=bench.calibration_loss), tested))
+    recipes = [bench.recipe(recipe, f"train.objective={name}") for name in ("cross_entropy", "rlcd")]
+    measure = partial(time_steps, recipes, Path(rows[0]["checkpoint"]), rows[0]["dataset"], timed)
+    for title, ratios in bench.once(f"{recipe}.timed", measure).items():
+        verdict(f"{title}, rlcd's time over cross-entropy's", ratios, most=1.15)
+    return rows
 
 
 def objectives(bench: Bench) -> list[Result]:
-    rows = [_intents(bench, objective) for objective in ("cross_entropy", "rlcd", "paired")]
-    both = bench.train(
-        "intents-rlcd-and-cross_entropy", "intents", "train.objective=rlcd", "train.cross_entropy_weight=1"
-    )
-    return [*rows, bench.test(both, 1000)]
+    rates = {name: [1e-3, 2e-3] for name in ("cross_entropy", "rlcd")}
+    return _objectives(bench, "intents", rates, tested=1000, timed=3)
+
+
+def head(bench: Bench) -> list[Result]:
+    rates = {name: [5e-3, 1e-2] for name in ("cross_entropy", "rlcd", "paired")}
+    return _objectives(bench, "head", rates, tested=3080, timed=24)
 
 
 def targets(bench: Bench) -> list[Result]:
@@ -121,7 +167,7 @@ def news(bench: Bench) -> list[Result]:
 def feedback(bench: Bench) -> list[Result]:
     from comparison_data import write_log
 
-    start = _intents(bench, "cross_entropy")
+    start = bench.test(_train_at(bench, "intents", "cross_entropy", 1e-3), 1000)
     if not (bench.out / "logged.jsonl").exists():
         write_log(Path(start["checkpoint"]), Path(start["dataset"]), start["temperature"], bench.out)
     shared = [f"data_root={bench.out}", f"start_from={start['checkpoint']}"]
@@ -140,19 +186,25 @@ def td(bench: Bench) -> list[Result]:
     return [bench.test(row, 400) for row in rows]
 
 
-COMPARISONS = {function.__name__: function for function in (objectives, targets, numbers, news, feedback, td)}
+COMPARISONS = {
+    function.__name__: function for function in (objectives, head, targets, numbers, news, feedback, td)
+}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_bench(parser: argparse.ArgumentParser) -> tuple[Bench, argparse.Namespace]:
     parser.add_argument("--data", type=Path, required=True, help="The folder of public data sets.")
     parser.add_argument("--out", type=Path, required=True, help="Holds the results, and is BRANCHWISE_HOME.")
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="Overrides for every row.")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     os.environ["BRANCHWISE_HOME"] = str(arguments.out.resolve())
-    bench = Bench(arguments.data.resolve(), arguments.out.resolve(), arguments.set)
+    return Bench(arguments.data.resolve(), arguments.out.resolve(), arguments.set), arguments
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    bench, arguments = parse_bench(parser)
 
     from intervals import print_comparison
 

@@ -8,4 +8,4 @@ sources:
     questions:
       intent: {type: choice, instructions: "What does this bank customer's message ask about?", label: category}
 splits: {validation: 0.01, calibration: 0.03}
-train: {steps: 24, batch_size: 64, lr: 1e-3, cross_entropy_weight: 0, validate_every: 24}
+train: {steps: 24, batch_size: 64, validate_every: 24}

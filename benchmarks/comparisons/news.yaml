@@ -12,4 +12,4 @@ sources:
         label: label
         positions_from: 1
 splits: {validation: 0.002, calibration: 0.008}
-train: {steps: 24, batch_size: 8, cross_entropy_weight: 0, validate_every: 24}
+train: {steps: 24, batch_size: 8, validate_every: 24}

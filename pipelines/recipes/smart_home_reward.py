@@ -1,4 +1,4 @@
-"""A reward in steps, which has no gradient, for smart_home-reward.yaml."""
+"""A reward in steps, which has no gradient, for smart_home.yaml."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 # Commands to a home assistant (Liu et al. 2019, CC BY 4.0), trained for a reward that has no gradient:
 # 1 for a right answer, -4 for a wrong one, and 0 for leaving it to a person.
-#   branchwise run pipelines/recipes/smart_home-reward.yaml data_root=FOLDER
+#   branchwise run pipelines/recipes/smart_home.yaml data_root=FOLDER
 # FOLDER/smart_home/ holds train.csv and test.csv, with the columns command, scenario and action, from
 # xliuhw/NLU-Evaluation-Data. docs/results.md compares it with cross-entropy and a threshold.
 version: 1
@@ -33,7 +33,7 @@ train:
       reward_arrays: true
       steps: 100
       batch_size: 128
-      lr: 2e-3
+      lr: 5e-4
       sigma_start: 1.5
       sigma_end: 1.5
       keep: last
