@@ -137,13 +137,13 @@ def test_a_captured_pass_depends_on_its_shape_and_on_no_value(backbone_of, monke
     outlines = defaultdict(set)
     passes = Counter()
 
-    def run(self, work, inputs, shape):
+    def run(self, work, inputs, shape, num_rows, plain=None):
         work(inputs.to(META))
         with Recording() as recording:
             outputs = work(inputs.to(META))
         outlines[shape].add(tuple(recording.outline()))
         passes[shape] += 1
-        return outputs
+        return outputs[:num_rows]
 
     monkeypatch.setattr(graphs.Graphs, "run", run)
     backbone = backbone_of(kind)

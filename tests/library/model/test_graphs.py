@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from branchwise.model import graphs
+from branchwise.model.encoder.attention import DensePack
 from branchwise.model.family import family_of
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import scan
@@ -60,7 +61,9 @@ def test_a_hybrid_keeps_the_plain_path_if_its_kernels_are_at_fault(backbone_of, 
 def test_a_graph_that_froze_a_value_never_answers(caplog):
     runs = graphs.Graphs(CPU, torch.float32)
     numbers = [1.0, 1.0, 1.0, 1.0, 2.0, 3.0]
-    results = [runs.run(lambda x: x * x.tolist()[0], torch.tensor([n]), "a shape").item() for n in numbers]
+    results = [
+        runs.run(lambda x: x * x.tolist()[0][0], torch.tensor([[n]]), "a shape", 1).item() for n in numbers
+    ]
     assert results == [n * n for n in numbers]
     assert not (runs.is_on or len(runs)) and "differs from the plain pass" in caplog.text
 
@@ -71,10 +74,35 @@ def test_a_capture_that_fails_leaves_the_plain_pass(monkeypatch, caplog):
 
     monkeypatch.setitem(graphs.CAPTURERS, "cpu", lambda: failing)
     runs = graphs.Graphs(CPU, torch.float32)
-    assert [runs.run(torch.neg, torch.tensor([n]), "a shape").item() for n in (1, 2, 3)] == [-1, -2, -3]
+    assert [runs.run(torch.neg, torch.tensor([n]), "a shape", 1).item() for n in (1, 2, 3)] == [-1, -2, -3]
     assert "could not be captured" in caplog.text
 
 
 def test_the_stand_in_notices_a_wait():
     with pytest.raises(AssertionError, match="waits for the device"):
         capture(lambda x: x * x.item(), torch.ones(1))
+
+
+def test_an_encoder_keeps_the_plain_path_if_its_captured_one_mixes_texts(backbone_of, monkeypatch, caplog):
+    create = DensePack.__init__
+
+    def mixing(self, columns):
+        create(self, columns)
+        self._together_TT = torch.ones_like(self._together_TT)
+
+    monkeypatch.setattr(DensePack, "__init__", mixing)
+    num_graphs, gap = served(lambda: random_encoder(backbone_of("bert"), "apart"))
+    assert num_graphs == 0 and gap < 1e-5 and "differs from the plain pass" in caplog.text
+
+
+def test_one_wrong_row_among_many_is_a_difference():
+    expected = torch.ones(128, 8)
+    assert graphs.agree(expected * 1.01, expected, torch.bfloat16)
+    assert not graphs.agree(expected.index_fill(0, torch.tensor(5), 1.3), expected, torch.bfloat16)
+
+
+def test_a_request_that_repeats_is_replayed_with_no_further_check():
+    runs, calls = graphs.Graphs(CPU, torch.float32), []
+    for _ in range(10):
+        runs.run(lambda x: calls.append(1) or -x, torch.ones(1, 1), "a shape", 1)
+    assert len(calls) == 5

@@ -128,7 +128,8 @@ class EncoderEngine(Engine):
         largest = min(self._pack_tokens, MAX_DENSE_TOKENS) if self._stack.captured is not None else 0
         for doublings in range((largest // MIN_DENSE_TOKENS).bit_length()):
             for length in range(1, 1 + graphs.RUNS_TO_CAPTURE):
-                sequences = [(length,) * length] * ((MIN_DENSE_TOKENS << doublings) // length)
+                count = (MIN_DENSE_TOKENS << doublings) // (4 * length)
+                sequences = [tuple(range(5 + n % 8, 5 + n % 8 + 4 * length)) for n in range(count)]
                 between_passes(
                     torch.inference_mode()(self._stack), self._stack.pack(sequences, self.compute.device)
                 )

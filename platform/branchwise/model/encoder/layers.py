@@ -146,11 +146,13 @@ class LayerStack:
         count = len(pack.tokens_T)
         if self.captured is not None and self.captured.is_on and count <= MAX_DENSE_TOKENS:
             columns_3T = pack.padded()
-            states_TE = self.captured.run(
-                lambda columns: self._run(DensePack(columns)), columns_3T, columns_3T.shape
-            )
-            return states_TE[:count].clone() if reads is None else states_TE[reads]
+            plain = partial(self._run, pack)
+            states_TE = self.captured.run(self._run_dense, columns_3T, columns_3T.shape, count, plain)
+            return states_TE if reads is None else states_TE[reads]
         return self._run(pack, reads)
+
+    def _run_dense(self, columns_3T: Tensor) -> Tensor:
+        return self._run(DensePack(columns_3T))
 
     def _run(self, pack: SequencePack | DensePack, reads: Tensor | None = None) -> Tensor:
         states_TE = self._embed(pack)

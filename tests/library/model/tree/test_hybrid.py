@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from branchwise.model.rendering import Batch
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import chunks
 from branchwise.model.tree.architectures import shape_of
@@ -145,3 +146,17 @@ def test_on_a_gpu_both_pools_together_stay_within_the_budget_and_the_estimate():
     assert cache.max_snapshots > 50
     assert budget < held < 1.15 * budget
     assert held < TreeFamily().gpu_cache_bytes(shape, 2, 8192, EngineSettings())
+
+
+def test_a_full_pool_evicts_whole_paths_and_keeps_room_for_a_long_request(hybrid, monkeypatch):
+    monkeypatch.setattr("branchwise.model.tree.engine.cache.MAX_SNAPSHOTS", 4)
+    engine = engine_for(hybrid, pack_tokens=256)
+    capacity = engine.cache.snapshots.capacity
+    requests = [about(" ".join([word] * 100)) for word in WORDS[:10]]
+    for request in requests:
+        run(engine, request)
+    costs = [Batch([each], engine.cache).tokens for each in render(engine.renderer, requests)]
+    assert [cost > 100 for cost in costs] == [True] * 6 + [False] * 4
+    both = [*requests, about(" ".join(["box"] * 900))]
+    assert largest_gap(run(engine, *both)[0], expected_for(random_model(hybrid), *both)) < 1e-5
+    assert engine.cache.snapshots.capacity == capacity

@@ -114,16 +114,26 @@ class PrefixCache:
         assert self.snapshots
         pool = self.snapshots
         count = needed + min(optional, self.max_snapshots)
-        for key, entry in self._entries.items():
-            if len(pool.free) >= count:
-                break
-            if entry.snapshot is not None and key not in in_use and key not in self.held:
-                pool.free.append(entry.snapshot)
-                self._entries[key] = replace(entry, snapshot=None)
-                self.num_bytes -= self.snapshot_bytes
+        self._free_snapshots(count, self.held.union(in_use))
         if len(pool.free) < needed:
             pool.grow(needed - len(pool.free) + WORKING_SNAPSHOTS)
         return pool.free[: -count - 1 : -1]
+
+    def _free_snapshots(self, count: int, needed: Collection[bytes]) -> None:
+        """Evicts the oldest entries until that many slots are free. A path with no snapshot is of no use."""
+        lacking = count - len(self.snapshots.free) if self.snapshots else 0
+        oldest: list[bytes] = []
+        num_to_evict = 0
+        for key, entry in self._entries.items():
+            if lacking <= 0:
+                break
+            if key not in needed:
+                oldest.append(key)
+                if entry.snapshot is not None:
+                    lacking -= 1
+                    num_to_evict = len(oldest)
+        for key in oldest[:num_to_evict]:
+            self._evict(key)
 
     def add_snapshots(self, slots: Mapping[bytes, int]) -> None:
         for key, slot in slots.items():
@@ -137,6 +147,8 @@ class PrefixCache:
         needed = self.held.union(needed)
         for key in [key for key in self._single_use if key not in needed]:
             self._evict(key)
+        if self.snapshots:
+            self._free_snapshots(self.snapshots.capacity - self.max_snapshots, needed)
         excess = self.num_bytes - self.budget_bytes
         oldest = []
         for key, entry in self._entries.items():

@@ -139,6 +139,7 @@ class TreeEngine(Engine):
     def _pass(
         self, segments: Sequence[Segment], needed: set[bytes], plan: SnapshotPlan | None
     ) -> dict[bytes, Tensor]:
+        wanted = plan.wanted(segments) if plan else {}  # first, since it may evict
         pack, past = lay_out(segments)
         starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
         kept = {
@@ -152,7 +153,6 @@ class TreeEngine(Engine):
         runner = self.shared.runner(self.adapter)
         setup_before = runner.graphs.setup_seconds
         kept_slots = _joined([self.cache.next_slots(len(kept_rows))])
-        wanted = plan.wanted(segments) if plan else {}
         chunks = (
             ChunkPlan(segments, self.shared.conv_width, self._past_snapshots(segments), wanted)
             if plan

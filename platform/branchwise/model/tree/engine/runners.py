@@ -106,6 +106,7 @@ class BucketedRunner(Runner):
     """Pads each pass to one of a few shapes, so that small passes can replay a graph."""
 
     attention = FlexTreeAttention
+    _num_snapshots = 0
 
     def __call__(self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None) -> Tensor:
         tokens = bucket(len(pack.tokens_T))
@@ -125,12 +126,12 @@ class BucketedRunner(Runner):
         flat = torch.cat(inputs)
         sizes = tuple(map(len, inputs))
         work = partial(self._run_flat, sizes, plain)
-        if tokens <= graphs.MAX_GRAPH_TOKENS and not plain:
-            # A pool that has grown is elsewhere.
-            states = self.graphs.run(work, flat, (sizes, snapshots and snapshots.capacity))
-        else:
-            states = work(flat.to(self._cache.pool.device))
-        return states[: len(pack.reads_R)].clone()
+        if tokens > graphs.MAX_GRAPH_TOKENS or plain:
+            return work(flat.to(self._cache.pool.device))[: len(pack.reads_R)].clone()
+        if snapshots and snapshots.capacity != self._num_snapshots:  # a pool that has grown is elsewhere
+            self._num_snapshots = snapshots.capacity
+            self.graphs.clear()
+        return self.graphs.run(work, flat, sizes, len(pack.reads_R))
 
     def _lanes(self, num_tokens: int) -> Lanes:
         """Its attention needs whole blocks of queries."""
@@ -179,8 +180,10 @@ class BucketedRunner(Runner):
         for tokens, past, forks in product(
             sorted(set(map(bucket, sizes))), (0, 1), range(graphs.RUNS_TO_CAPTURE)
         ):
-            state = extend(None, [forks] * (1 + forks), [0])
-            segments = [state, *(extend(state, [number, 0], [1]) for number in range(forks))]
+            segments = []
+            for root in range(tokens // 32):
+                state = extend(None, [root, *range(forks, forks + 23)], [] if forks else [23])
+                segments += [state, *(extend(state, [number, root], [1]) for number in range(forks))]
             pack = lay_out(segments)[0]
             slots = Slots(torch.full((past,), self._cache.scratch_slot), nothing, nothing)
             chunks = ChunkPlan(segments, self.backbone.conv_width) if self._cache.snapshots else None
