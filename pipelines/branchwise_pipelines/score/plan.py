@@ -27,7 +27,13 @@ from branchwise_pipelines.tables.row import Wanted
 
 logger = logging.getLogger(__name__)
 
-_ONLY_FOR_TRAINING: Any = {**LATER_KEYS, "splits": {"stratify", "cross_validate"}}
+_ONLY_FOR_TRAINING: Any = {
+    **LATER_KEYS,
+    "splits": {"stratify", "cross_validate"},
+    "train": {"reward_arrays": True, "stages": {"__all__": {"reward_arrays"}}},
+}
+# It has no bearing on scores, but every stored job's digest holds it.
+_NOISE_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,21 @@ class ScoringPlan:
         """
         function = self.mapper.function
         code = function.version if function else None
-        left_out: Any = {"spec": {"questions"}}
+        left_out: Any = {"spec": {"questions": True, "key_order": True}}
         if isinstance(self.model.ref, BaseRef | ForeignRef):  # each machine makes its manifest anew
             left_out["created"] = True
+        else:  # its date tells it from any other
+            left_out["spec"]["backbone"] = {"files"}
+        recipe = self.recipe.model_copy(deep=True)
+        for stage in (recipe.train, *recipe.train.stages):
+            stage.noise_draws = stage.noise_draws or _NOISE_DRAWS
         columns = [self.sheet.ids, self.sheet.format, self.precision]
         if self.sheet.keeps_text:
             columns.append("--keep-text")
         parts: dict[str, Any] = {
             "model": self.model.manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
-            "set of questions": [self.recipe.model_dump_json(exclude=_ONLY_FOR_TRAINING), code],
+            "set of questions": [recipe.model_dump_json(exclude=_ONLY_FOR_TRAINING), code],
             "choice of --id, --format or --precision": columns,
         }
         return {
