@@ -2,19 +2,21 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from typesafe_sdk import RetryPolicy, TypeSafeClient
 
+from branchwise import BranchwiseError
 from branchwise_cli.main import branchwise
 from branchwise_serve.ports import claimable_port
 from toy_task import QUESTIONS
@@ -28,9 +30,16 @@ def command(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+def free_port():
+    """Below those that the kernel hands out, one of which Ray could take while it starts."""
+    while True:
+        with suppress(BranchwiseError):
+            return claimable_port(random.SystemRandom().randrange(20_000, 32_000))
+
+
 @contextmanager
 def endpoint(folder, *arguments, status=0):
-    port, errors = claimable_port(0), folder / "stderr"
+    port, errors = free_port(), folder / "stderr"
     command = [sys.executable, "-m", "branchwise_cli", "serve", *map(str, arguments), "--port", str(port)]
     with errors.open("w") as file, subprocess.Popen(command, stderr=file) as process:
         try:
