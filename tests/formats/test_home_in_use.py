@@ -1,11 +1,12 @@
 """A home with an encoder, a taught version that escalates and a log answers, serves and retrains."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from archives import ARCHIVES, HOME_IN_USE, occupied, unpacked
-from branchwise import Decider
 from branchwise.artifacts.dataset import Dataset
 from calling import call, endpoint
 from commands import branchwise
@@ -18,6 +19,22 @@ def stored(request):
         yield json.loads((root / "expected.json").read_text())
 
 
+ANSWERING = """
+import json, sys
+from branchwise import Decider
+requests = json.load(sys.stdin)
+print(json.dumps({name: Decider.load(f"models:/{name}").decide_many(requests) for name in sys.argv[1:]}))
+"""
+
+
+def answered(requests, *models):
+    """In a process of its own, since MLflow would keep the database of the archive that was here before."""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ANSWERING, *models], input=json.dumps(requests), text=True
+    )
+    return json.loads(printed.splitlines()[-1])
+
+
 def check(responses, expected):
     for response, given in zip(responses, expected, strict=True):
         assert response.get("x_warnings") == given.get("x_warnings")
@@ -27,8 +44,8 @@ def check(responses, expected):
 
 
 def test_its_versions_keep_their_answers(stored):
-    for name in ("mail", "pile"):
-        check(Decider.load(f"models:/{name}@champion").decide_many(stored["requests"]), stored[name])
+    for name, responses in answered(stored["requests"], "mail@champion", "pile@champion").items():
+        check(responses, stored[name.removesuffix("@champion")])
 
 
 @pytest.mark.slow
@@ -53,7 +70,7 @@ def test_it_serves_and_retrains_from_its_log(stored):
 
     branchwise("run", "mail.yaml", "start_from=models:/mail@champion")
     texts = [{"text": "red", "sender": "a@b"}, {"sender": "[EMAIL]", "text": "red"}]
-    first, second = Decider.load("models:/mail/2").decide_many({"state": s, "x_ask": "all"} for s in texts)
+    first, second = answered([{"state": s, "x_ask": "all"} for s in texts], "mail/2")["mail/2"]
     assert numbers(first["answers"]["colour"]) == pytest.approx(
         numbers(second["answers"]["colour"]), abs=1e-5
     )
