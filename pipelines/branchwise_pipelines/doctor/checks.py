@@ -28,7 +28,7 @@ SUPPORTED = {
     "peft": ">=0.22,<0.23",
     "deepspeed": ">=0.20,<0.21",
     "mlflow": ">=3.18,<4",
-    "pydantic": ">=2.12,<3",
+    "pydantic": ">=2.12.2,<3",
     "pyarrow": ">=20",
 }
 NODE_SECONDS = 900
