@@ -29,7 +29,7 @@ from branchwise import Decider
 from branchwise.artifacts.backbones import load_tokenizer
 from branchwise.artifacts.published.chat import chat_template
 from branchwise.contract.records import Record
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_bf16
 from branchwise.model.family import family_of
 from branchwise.model.filler import sentences_within

@@ -29,7 +29,7 @@ Result = dict[str, Any]
 
 def load_predictor(trained: Result) -> Callable[..., list["Prediction"]]:
     from branchwise.lifecycle.predictor import LocalPredictor
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
 
     return partial(LocalPredictor().predict, fetch_model(trained["checkpoint"]))
 

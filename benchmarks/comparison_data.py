@@ -9,7 +9,7 @@ from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.contract.records import Feedback
 from branchwise.lifecycle import predictor
 from branchwise.lifecycle.records import load_records
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.quality.calibration import probabilities
 
 LOGGED_DECISIONS = 1536

@@ -22,7 +22,7 @@ from timing import ceiling_flops, seconds
 from workloads import WORKLOADS, Request, cold
 
 BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_SCALING = 11
+MAX_SCALING = 11
 PARTS = (*WORKLOADS, "llama", "release", "busy")
 WITH_DATA = ("encoder", "causal")
 
@@ -96,8 +96,8 @@ def in_fp32(names: list[str], repeats: int, picture: Path | None) -> Iterator[bo
             print(line, flush=True)
 
     scaling = cached_question_scaling(repeats)
-    yield scaling <= MOST_SCALING
-    print(f"\n1,500 questions over 150, 23,000 tokens cached: {scaling:.1f}x, target at most {MOST_SCALING}x")
+    yield scaling <= MAX_SCALING
+    print(f"\n1,500 questions over 150, 23,000 tokens cached: {scaling:.1f}x, target at most {MAX_SCALING}x")
     if picture:
         plot(speed_ups, picture)
 

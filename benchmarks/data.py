@@ -31,10 +31,10 @@ QUESTIONS = {
     "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "medium", "high"]},
     "refund": {"type": "noul", "instructions": "Is a refund wanted?"},
 }
-MOST_TIME = 12
-MOST_MEMORY = 1.1
-LEAST_THROUGHPUT = 0.85
-MOST_GAP = 1e-5
+MAX_TIME = 12
+MAX_MEMORY = 1.1
+MIN_THROUGHPUT = 0.85
+MAX_GAP = 1e-5
 ROWS_PER_FILE = 100
 ACTORS = 2
 
@@ -79,8 +79,8 @@ def ingest_growth(folder: Path, rows: int) -> dict[str, bool]:
     time_ratio = large_time / small_time
     memory_ratio = large_memory / small_memory
     return {
-        f"10x the rows take {time_ratio:.1f}x the time (at most {MOST_TIME})": time_ratio <= MOST_TIME,
-        f"and {memory_ratio:.2f}x the driver's memory (at most {MOST_MEMORY})": memory_ratio <= MOST_MEMORY,
+        f"10x the rows take {time_ratio:.1f}x the time (at most {MAX_TIME})": time_ratio <= MAX_TIME,
+        f"and {memory_ratio:.2f}x the driver's memory (at most {MAX_MEMORY})": memory_ratio <= MAX_MEMORY,
     }
 
 
@@ -127,9 +127,9 @@ def score_against_decider(folder: Path, rows: int) -> dict[str, bool]:
         found = [*(value for name, value in row.items() if ".p." in name), row["refund"]]
         gap = max(gap, *(abs(one - other) for one, other in zip(found, expected, strict=True)))
     return {
-        f"score reaches {rate / own_rate:.0%} of Decider (at least {LEAST_THROUGHPUT:.0%})": rate
-        >= LEAST_THROUGHPUT * own_rate,
-        f"and differs by {gap:.1e} (at most {MOST_GAP})": gap <= MOST_GAP,
+        f"score reaches {rate / own_rate:.0%} of Decider (at least {MIN_THROUGHPUT:.0%})": rate
+        >= MIN_THROUGHPUT * own_rate,
+        f"and differs by {gap:.1e} (at most {MAX_GAP})": gap <= MAX_GAP,
     }
 
 

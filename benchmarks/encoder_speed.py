@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from branchwise import Decider, Request
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from timing import seconds
 
 REPEATS = 3

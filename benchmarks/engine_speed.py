@@ -17,7 +17,7 @@ from workloads import WORKLOADS, Requests, cold
 
 HERE = Path(__file__).parent
 STATE_TOKENS = 512
-MOST_SLOWDOWN = 2.3
+MAX_SLOWDOWN = 2.3
 
 
 def against_llama_cpp(checkpoint: Path, backbone: str, programs: Path, repeats: int) -> Iterator[bool]:
@@ -92,4 +92,4 @@ def beside_a_busy_process(checkpoint: Path, repeats: int) -> Iterator[bool]:
                 alone = taken()
                 with _busy_process():
                     ratios.append(taken() / alone)
-            yield verdict(f"{title}, {precision}", ratios, most=MOST_SLOWDOWN)
+            yield verdict(f"{title}, {precision}", ratios, most=MAX_SLOWDOWN)

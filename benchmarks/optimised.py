@@ -11,14 +11,14 @@ from statistics import median
 from typing import Any
 
 from branchwise import Decider
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_bf16
 from timing import Process, seconds, verdict
 
 HERE = Path(__file__).parent
 RECIPES = HERE.parent / "pipelines" / "recipes"
 HALF_A_POINT = 0.005
-MOST_ECE = 0.025
+MAX_ECE = 0.025
 SINGLES = 300
 CAUSAL_ROWS = 512
 # The encoder's bar is the frozen baseline, which is a little below its parent.
@@ -116,7 +116,7 @@ def causal(result: dict[str, Any], data: Path, repeats: int) -> Iterator[bool]:
     before, after = result["test"]["parent"], result["test"]["chosen"]
     claim = f"Accuracy {after['accuracy']:.4f}, within half a point of {before['accuracy']:.4f}"
     yield _holds(claim, after["accuracy"] >= before["accuracy"] - HALF_A_POINT)
-    yield _holds(f"ECE {after['ece']:.4f}, at most {MOST_ECE}", after["ece"] <= MOST_ECE)
+    yield _holds(f"ECE {after['ece']:.4f}, at most {MAX_ECE}", after["ece"] <= MAX_ECE)
     texts = banking_texts(data)
     sample = texts[:: len(texts) // CAUSAL_ROWS]
     ratios = [_rows(result["parent"], sample) / _rows(result["model"], sample) for _ in range(repeats)]

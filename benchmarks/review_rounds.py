@@ -11,7 +11,7 @@ import yaml
 
 from branchwise import Decider
 from branchwise.cluster import session
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.storage.location import Location
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.schema import Recipe
@@ -20,7 +20,7 @@ from endpoints import row
 
 GOAL = 0.85
 ROUND = 150
-MOST_LABELS = 1500
+MAX_LABELS = 1500
 SEEDS = (0, 1, 2)
 
 Rows = list[dict[str, str]]
@@ -102,8 +102,8 @@ class Labelling:
             yield accuracy
 
     def at_random(self, seed: int) -> Iterator[float]:
-        texts = random.Random(seed).sample(list(self._truth), MOST_LABELS)
-        for count in range(ROUND, MOST_LABELS + 1, ROUND):
+        texts = random.Random(seed).sample(list(self._truth), MAX_LABELS)
+        for count in range(ROUND, MAX_LABELS + 1, ROUND):
             write_rows(
                 self._scratch / "drawn.csv",
                 [{"text": text, "intent": self._truth[text]} for text in texts[:count]],
@@ -113,7 +113,7 @@ class Labelling:
 
 def _until_the_goal(accuracies: Iterator[float]) -> list[float]:
     curve = []
-    while not curve or (curve[-1] < GOAL and ROUND * len(curve) < MOST_LABELS):
+    while not curve or (curve[-1] < GOAL and ROUND * len(curve) < MAX_LABELS):
         curve.append(next(accuracies))
     return curve
 

@@ -14,7 +14,7 @@ import uvloop
 
 from branchwise import Decider
 from branchwise.formats.decision_log import DecisionLog, read_lines
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from callers import Callers, on_the_wire
 from endpoints import ONE_THREAD, QUESTIONS, Server, endpoint, peer, requests, row
 from optimised import banking_texts

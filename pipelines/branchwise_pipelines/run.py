@@ -16,6 +16,7 @@ from branchwise.cluster import session
 from branchwise.cluster.resources import Capacity
 from branchwise.cluster.sharing import require_shared, require_tracking_server
 from branchwise.contract.records import SourcedRecords
+from branchwise.decision.guard import Guard
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.dataset import Split
 from branchwise.formats.manifest import Manifest
@@ -29,13 +30,12 @@ from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.promote import promote
 from branchwise.lifecycle.records import as_lines, labelled_only, unseen
 from branchwise.lifecycle.report.page import Report
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.results.versions import Verdict
 from branchwise.lifecycle.revisions import write_revision
-from branchwise.lifecycle.topics import MOST_RECORDS, held_out_vectors, known_vectors
+from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.loading.topics import MAX_RECORDS, held_out_vectors, known_vectors
 from branchwise.quality import topics, truth
-from branchwise.quality.guard import Guard
 from branchwise.quality.predictions import Prediction
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.runs import Run
@@ -46,7 +46,7 @@ from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult, TrainResult
-from branchwise_pipelines.train.driver.guard import MOST_TRAINED
+from branchwise_pipelines.train.driver.guard import MAX_TRAINED
 from branchwise_pipelines.train.driver.launch import rewards_of, train
 from branchwise_pipelines.train.driver.setup import check_unchanged, set_up
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
@@ -272,7 +272,7 @@ def calibrate_and_judge(
     }
     frozen = None
     if baseline:
-        training = dataset.sample("train", MOST_TRAINED)
+        training = dataset.sample("train", MAX_TRAINED)
         tested = truth.to_judge_on(predictions["test"], enough=1)
         frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, tested)
     evaluations["test"] = with_baseline(model, predictions["test"], predictor)
@@ -292,7 +292,7 @@ def _with_topics(
     settings = model.manifest.topics
     if not (settings and model.guard) or settings.limit is not None:  # a resumed run has fitted them
         return model
-    samples = [dataset.download().sample("train", MOST_RECORDS) for dataset in datasets]
+    samples = [dataset.download().sample("train", MAX_RECORDS) for dataset in datasets]
     in_turn = filter(None, chain.from_iterable(zip_longest(*samples)))
     known = known_vectors(predictor.state_encoder(model), in_turn, settings)
     return model.with_guard(topics.fitted(model.guard, known, held_out_vectors(held_out, settings)))

@@ -15,13 +15,13 @@ from branchwise.contract.answers import Answer, Response, Usage, answer, top_of
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
+from branchwise.decision import tiers as escalation
 from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, error_prefix, first_line
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model import forks
 from branchwise.model.engine import vectors_in
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
-from branchwise.quality import escalation
 
 if TYPE_CHECKING:
     from pandas import DataFrame

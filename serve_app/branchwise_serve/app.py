@@ -39,7 +39,7 @@ from branchwise_serve.shared_state import PAST, SharedState
 # Serve's default of 5 would hold back the requests that come through its proxy.
 REQUESTS_AN_INGRESS = 16_384
 CORES_AN_INGRESS = 4
-MOST_INGRESSES = 8
+MAX_INGRESSES = 8
 DRAIN_SECONDS = 300
 READY_SECONDS = 60
 # Serve gives up on a process after three checks in a row fail.
@@ -87,8 +87,8 @@ def replica_options(replicas: Sizing, placement: Resources, settings: ServeSetti
 
 def ingress_options(placement: Resources, settings: ServeSettings) -> dict[str, Any]:
     """Unless they are spread, ingresses are on the head, whose address lasts as long as the cluster."""
-    room = MOST_INGRESSES if settings.spread_ingresses else ray_compat.machine_cores() // CORES_AN_INGRESS
-    most = settings.max_ingresses or max(settings.min_ingresses, min(MOST_INGRESSES, room))
+    room = MAX_INGRESSES if settings.spread_ingresses else ray_compat.machine_cores() // CORES_AN_INGRESS
+    most = settings.max_ingresses or max(settings.min_ingresses, min(MAX_INGRESSES, room))
     resources = placement if settings.spread_ingresses else ON_THE_HEAD
     return {
         "ray_actor_options": {"num_cpus": 0, "resources": resources, "runtime_env": _ONE_LOOP},

@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 SDK_DEFAULT_MODEL = "jev-latest"
 # Longer than the 30 s for which the official SDK reuses an idle connection.
 KEEP_ALIVE_SECONDS = 75
-MOST_EXPLORED = 0.2
+MAX_EXPLORED = 0.2
 BYTES_A_TOKEN = 4
 
 
@@ -28,7 +28,7 @@ class DecisionSettings(BaseModel):
     share: float = Field(default=1.0, gt=0, le=1)
     days: int | None = Field(default=None, ge=1, le=36_500)
     redact: dict[Name, Pattern] = {}
-    explore: dict[str, Annotated[float, Field(gt=0, le=MOST_EXPLORED)]] = {}
+    explore: dict[str, Annotated[float, Field(gt=0, le=MAX_EXPLORED)]] = {}
     """By question id, the share of logged decisions that take another action."""
     explore_seed: int | None = None
     """For replays: a state then always gets the same action. It is not part of the public surface."""

@@ -19,7 +19,7 @@ from ray.autoscaler._private.util import prepare_config
 
 from aliases import point
 from branchwise import BranchwiseError
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage.location import Location, storage
 from calling import REQUEST, answered_by, call, sdk_traffic, status, wait_for

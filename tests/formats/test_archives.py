@@ -18,7 +18,7 @@ from branchwise.formats.yaml import read_settings
 from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.judge import champion_of
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry

@@ -29,7 +29,7 @@ def write(root):
     from branchwise.cluster import session
     from branchwise.contract.redaction import Redactor
     from branchwise.formats.decision_log import DecisionLog, Outcome, line_of, new_request_id
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
     from branchwise.model.spec import Backbone
     from branchwise_cli.main import branchwise
     from branchwise_serve.ingress.decision_log import DecisionLogger

@@ -27,7 +27,7 @@ def stored(folder, name):
 def write(root, scratch):
     import published
     from branchwise import Decider
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
     from toy_task import QUESTIONS
 
     base = published.save_chat_model(scratch / "base", "qwen3_5_text")

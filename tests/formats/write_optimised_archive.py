@@ -18,9 +18,9 @@ def write(root, scratch):
     from answers import save_checkpoint, save_encoder_checkpoint
     from branchwise import Decider
     from branchwise.artifacts import snapshots
-    from branchwise.lifecycle.optimize.recovery import cut
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
     from branchwise.model.spec import Backbone
+    from branchwise_pipelines.optimize.distillation import cut
     from tiny import save_backbone, save_encoder, sentence_files
     from toy_task import QUESTIONS
 

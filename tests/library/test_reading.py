@@ -16,7 +16,7 @@ from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.escalate import set_escalation
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import load_records
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe
 from published import save_chat_model

@@ -11,7 +11,7 @@ from answers import save_checkpoint
 from archives import ARCHIVES, check_answers, unpacked
 from branchwise import Decider, InputError
 from branchwise.formats.manifest import Escalation, Manifest
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage import checksums, marks
 from branchwise.storage.location import storage

@@ -16,7 +16,7 @@ from answers import save_checkpoint
 from archives import ARCHIVES, check_answers, unpacked
 from branchwise import InputError
 from branchwise.formats.manifest import Escalation, Manifest
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise.storage import lock, marks

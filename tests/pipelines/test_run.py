@@ -11,7 +11,7 @@ from branchwise import InputError
 from branchwise.artifacts.dataset import Dataset
 from branchwise.lifecycle import calibrate, predictor
 from branchwise.lifecycle.records import load_records
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage import checksums
 from branchwise_pipelines.recipe.load import load_recipe

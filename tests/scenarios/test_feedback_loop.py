@@ -14,8 +14,8 @@ from branchwise.contract.answers import probabilities_of, top_of
 from branchwise.contract.requests import Request
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import DecisionLog, read_lines
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.revisions import write_revision
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry

@@ -13,7 +13,7 @@ import pytest
 from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.lifecycle.predictor import LocalPredictor
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.quality.metrics import measure
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.train.data.records import TrainingRecords

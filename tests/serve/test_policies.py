@@ -15,7 +15,7 @@ from branchwise import InputError, Request
 from branchwise.cluster.resources import MachineCapacity, NodeGroup
 from branchwise.contract.answers import NoulAnswer, Response
 from branchwise.contract.schema import validated
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise_serve.control.autoscaling import by_load
 from branchwise_serve.control.keys import GRACE_SECONDS, KeyFile, digest_of, parse_keys, read_keys
 from branchwise_serve.ingress import auth, pace, view

@@ -9,7 +9,7 @@ from branchwise.contract.records import Record
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle import evaluate, predictor
 from branchwise.lifecycle.records import load_records
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.quality.predictions import predictions_of
 from branchwise.storage.location import Location
 from tiny import random_encoder, random_model

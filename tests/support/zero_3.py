@@ -13,7 +13,7 @@ import torch
 from branchwise.artifacts.backbones import describe_backbone
 from branchwise.contract.records import Record
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.storage.location import Location
 from tiny import largest_gap, save_backbone
 

@@ -49,7 +49,7 @@ def compare(
     Of an ingested data set, the test split is used; with no DATA, the validation records of both.
     """
     from branchwise.lifecycle import compare
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
 
     models = fetch_model(first), fetch_model(second)
     records = compare.records_for(*models, labelled(second, data, overrides, task))

@@ -149,7 +149,7 @@ def _records(result: LoggedRecords) -> None:
 @window_options
 def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None:
     """Estimate what MODEL would have cost on the logged traffic, against the versions that answered it."""
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
     from branchwise_pipelines.feedback import estimate, join
 
     candidate = fetch_model(model)

@@ -174,7 +174,7 @@ def optimize(
 
     A registered version gets a successor, and any other model a new folder. No alias moves.
     """
-    from branchwise.lifecycle.optimize.search import optimize
+    from branchwise_pipelines.optimize.search import optimize
 
     show(optimize(model, labelled(model, data, overrides, task), **options), as_json)
 

@@ -144,7 +144,7 @@ def evaluate(
     """
     from branchwise.lifecycle import evaluate
     from branchwise.lifecycle.records import load_records
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
 
     records = load_records(labelled(model, data, overrides, task), "test")
     resolved = fetch_model(model)
@@ -169,7 +169,7 @@ def check(
 ) -> None:
     """Check a model's mechanism, on built-in questions or those of DATA."""
     from branchwise.lifecycle import evaluate
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
 
     records = labelled(model, data, overrides, task)
     result = evaluate.check(fetch_model(model), records, effort)

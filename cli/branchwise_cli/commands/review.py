@@ -75,7 +75,7 @@ def review(
     """
     recipe = load_recipe(recipe_path) if recipe_path else None
     out.parent.check_is_writable()
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
     from branchwise_pipelines.review import job
     from branchwise_pipelines.review.rows import read_rows
     from branchwise_pipelines.tables.reviews import read_reviews

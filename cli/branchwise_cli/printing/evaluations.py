@@ -9,7 +9,7 @@ from branchwise.lifecycle.report.sentences import handling_of
 from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep, Evaluation, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
-_MOST_ACTIONS = 6
+_MAX_ACTIONS = 6
 _CUT_LABELS = {"option_counts": "{} options", "state_lengths": "{} characters", "turns": "turn {}"}
 _HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder"}
 
@@ -101,4 +101,4 @@ def _actions(sweep: CostSweep) -> list[str]:
         return actions
     shares = sorted(sweep.actions.items(), key=lambda pair: -pair[1])
     actions = [f"{name} {share:.0%}" for name, share in shares]
-    return actions if len(actions) <= _MOST_ACTIONS else [*actions[:_MOST_ACTIONS], "..."]
+    return actions if len(actions) <= _MAX_ACTIONS else [*actions[:_MAX_ACTIONS], "..."]

@@ -16,7 +16,7 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.artifacts.ref import BaseRef, FolderRef, ForeignRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle.resolve import is_published_folder
+from branchwise.loading.resolve import is_published_folder
 from branchwise.storage import checksums
 from branchwise.storage.location import STORAGE_VARIABLE, Location, is_uri, refuse_secret
 from branchwise_pipelines.recipe.functions import UserFunction

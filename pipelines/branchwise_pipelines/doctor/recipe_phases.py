@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from branchwise.artifacts.backbones import config_of
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import Compute
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe

@@ -17,7 +17,7 @@ from branchwise.cluster.resources import Capacity
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise.registry.runs import reported
 from branchwise.registry.versions import Registry
@@ -29,7 +29,7 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.run import run_recipe
 
 # In probabilities. On a GPU, `auto` is bf16.
-MOST_GAP = {"fp32": 1e-4, "auto": 0.03}
+MAX_GAP = {"fp32": 1e-4, "auto": 0.03}
 COLOURS = ["red", "green", "blue"]
 QUESTIONS: dict[str, dict[str, Any]] = {
     "colour": {"type": "choice", "instructions": "Colour?", "criteria": dict.fromkeys(COLOURS)},
@@ -136,8 +136,8 @@ def parity(model: ResolvedModel) -> str:
     detail = (
         f"On {device}, the gap to the reference is {gaps['fp32']:.1e} in fp32 and {gaps['auto']:.1e} in auto."
     )
-    if not all(gaps[precision] <= most for precision, most in MOST_GAP.items()):
-        mend = "Serve with --precision fp32." if gaps["fp32"] <= MOST_GAP["fp32"] else "Do not serve on it."
+    if not all(gaps[precision] <= most for precision, most in MAX_GAP.items()):
+        mend = "Serve with --precision fp32." if gaps["fp32"] <= MAX_GAP["fp32"] else "Do not serve on it."
         raise BranchwiseError(f"{detail} That is too far. {mend}")
     return detail
 

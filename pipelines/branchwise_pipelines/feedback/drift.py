@@ -8,7 +8,7 @@ import numpy as np
 DRAWS = 4000
 # Low, since a report makes several comparisons for each period of each question.
 CHANCE = 0.001
-LEAST_SHIFT = 0.05
+MIN_SHIFT = 0.05
 
 
 def has_drifted(usual: Sequence[int], live: Sequence[int]) -> bool:
@@ -25,7 +25,7 @@ def has_drifted(usual: Sequence[int], live: Sequence[int]) -> bool:
     shuffled = distance(rng.multivariate_hypergeometric(usual_K + live_K, usual_K.sum(), DRAWS))
     observed = distance(usual_K)
     chance = (shuffled >= observed - 1e-12).mean()
-    return bool(chance <= CHANCE and observed - shuffled.mean() >= LEAST_SHIFT)
+    return bool(chance <= CHANCE and observed - shuffled.mean() >= MIN_SHIFT)
 
 
 def answers_have_drifted(usual: Mapping[str, int], live: Counter[str]) -> bool:

@@ -15,7 +15,7 @@ from branchwise.errors import InputError
 from branchwise.formats.decision_log import LoggedAnswer
 from branchwise.lifecycle.predictor import Predictor
 from branchwise.lifecycle.records import unseen
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of
 from branchwise_pipelines.feedback import CostEstimate, drift

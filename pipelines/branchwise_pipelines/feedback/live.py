@@ -18,18 +18,18 @@ from torch import Tensor
 from branchwise.errors import BranchwiseError
 from branchwise.formats.decision_log import DecisionLog, LoggedAnswer
 from branchwise.formats.manifest import AnswerProfile
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.calibration import FEWEST_PROFILED, confidence_counts
+from branchwise.quality.calibration import MIN_PROFILED, confidence_counts
 from branchwise.quality.metrics import calibration_error, mean_of
 from branchwise_pipelines.feedback import LiveReport, drift
 from branchwise_pipelines.feedback.join import Window, join
 from branchwise_pipelines.tables.outcomes import Case, KnownOutcome, OutcomeCounts
 
 SHOWN_UNMATCHED = 20
-MOST_LISTED = 20
-FEWEST_A_PERIOD = 100
-FEWEST_JUDGED = 50
+MAX_LISTED = 20
+MIN_PER_PERIOD = 100
+MIN_JUDGED = 50
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class LiveAnswer(NamedTuple):
 
 def is_rare(times_asked: int, num_questions: int) -> bool:
     """Returns whether a long report merges the question, since callers may make up an id for each request."""
-    return times_asked < FEWEST_PROFILED and num_questions > MOST_LISTED
+    return times_asked < MIN_PROFILED and num_questions > MAX_LISTED
 
 
 def _verdict(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tuple[bool, float]:
@@ -129,7 +129,7 @@ def _question(
 ) -> dict[str, Any]:
     """`flagged` is the share of states that the guard was fitted to flag."""
     rows.sort()
-    count = max(1, min(most_periods, len(rows) // FEWEST_A_PERIOD))
+    count = max(1, min(most_periods, len(rows) // MIN_PER_PERIOD))
     periods: list[dict[str, Any]] = []
     for number in range(count):
         period_rows = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
@@ -137,7 +137,7 @@ def _question(
         figures["drift"] = _signals(period_rows, figures, usual, flagged) if usual else None
         periods.append(figures)
     # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
-    judged = next((period for period in reversed(periods) if period["judged"] >= FEWEST_JUDGED), periods[-1])
+    judged = next((period for period in reversed(periods) if period["judged"] >= MIN_JUDGED), periods[-1])
     lagging = [name for name in judged["drift"] or () if name == "accuracy"]
     overall = _figures(rows) if count > 1 else periods[0]
     return overall | {

@@ -11,7 +11,7 @@ from branchwise.contract.records import DEFAULT_TASK, Record
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError
 from branchwise.lifecycle.records import Data, MappedRows
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.storage.location import Location
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.ingest.questions import choose_questions, keeping

@@ -19,7 +19,7 @@ from branchwise_pipelines.tables.mapping.observations import Observations, error
 from branchwise_pipelines.tables.reviews import refuse_faults
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
-MOST_LABELS = 50_000
+MAX_LABELS = 50_000
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3
 
@@ -78,7 +78,7 @@ class RowCounts:
         self.has_taught |= other.has_taught
         if self.labels is not None:
             self.labels.update(other.labels)
-            if len(self.labels) > MOST_LABELS:
+            if len(self.labels) > MAX_LABELS:
                 self.labels = None
         for source, observations in other.observations.items():
             self.observations[source] |= observations

@@ -24,8 +24,8 @@ from branchwise_pipelines.teacher.answerer import Answerer
 from branchwise_pipelines.teacher.asking import Answers, Taught, WarnedAnswer, ask, calibration_on, logits_in
 
 # The labelled records that an uncalibrated teacher is also asked about.
-MOST_TO_CALIBRATE = 200
-LEAST_WEIGHT = 0.02
+MAX_TO_CALIBRATE = 200
+MIN_WEIGHT = 0.02
 _TRAIN, _VALIDATION, _CALIBRATION = map(SPLITS.index, ("train", "validation", "calibration"))
 _MAX_NAMED = 10
 
@@ -89,7 +89,7 @@ class _Teaching:
                 self._real |= {(entry["state_hash"], content_key(question)): question for question in real}
         self._weight = 1.0
         if in_training[True] and in_training[False]:
-            self._weight = min(1.0, max(LEAST_WEIGHT, in_training[False] / in_training[True]))
+            self._weight = min(1.0, max(MIN_WEIGHT, in_training[False] / in_training[True]))
         if teacher:
             self._weight = teacher.settings.weight or self._weight
             self._ask(teacher, datasets)
@@ -179,7 +179,7 @@ def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
         for entry, record in parsed
         if _real_ids(record)
     )
-    records = [record for *_, record in heapq.nsmallest(MOST_TO_CALIBRATE, real, key=lambda each: each[:2])]
+    records = [record for *_, record in heapq.nsmallest(MAX_TO_CALIBRATE, real, key=lambda each: each[:2])]
     return records if sum(len(record.questions) for record in records) >= ENOUGH_REAL else []
 
 

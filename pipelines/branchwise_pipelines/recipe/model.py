@@ -2,7 +2,7 @@
 
 from branchwise.artifacts.backbones import describe_backbone, with_layers
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EncoderTemplate, ModelSpec, Readouts
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise_pipelines.recipe.schema import Recipe

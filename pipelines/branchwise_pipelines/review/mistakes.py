@@ -11,14 +11,14 @@ import torch
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.predictor import Predictor
-from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.lifecycle.topics import EncodeStates
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.loading.topics import EncodeStates
 from branchwise.quality.regression import LabelledVectors, out_of_fold
 
 FOLDS = 5
 # Stronger than for training, so that a fit does not bend to the other wrong labels.
 PENALTY = 0.3
-FEWEST_ROWS = 20
+MIN_ROWS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def second_opinions(
         new = [(row, name) for row, name in asked if records[row][1].state_hash() not in trained]
         row, name = asked[0]
         knows_it = trained and not model.questions.standing(records[row][1].questions[name]).warnings
-        if len(asked) >= FEWEST_ROWS and not (knows_it and new == asked):
+        if len(asked) >= MIN_ROWS and not (knows_it and new == asked):
             to_fit.append(asked)
         else:
             for_the_model += new

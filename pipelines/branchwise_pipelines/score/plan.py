@@ -11,7 +11,7 @@ from typing import Any
 from branchwise.artifacts.dataset import Dataset
 from branchwise.artifacts.ref import BaseRef, ForeignRef
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import Precision
 from branchwise.storage.location import Location, filesystem_of
 from branchwise_pipelines.ingest.questions import choose_questions, keeping

@@ -13,7 +13,7 @@ from torch import Tensor
 from branchwise.cluster.resources import Capacity, require_assigned_gpu
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor, logits_of
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine, LogitsAndVectors, vectors_in
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of

@@ -7,10 +7,10 @@ from branchwise.artifacts.ref import ChatRef, HubRef, parse_ref
 from branchwise.contract.guesses import find_guess_warnings
 from branchwise.contract.json import as_text
 from branchwise.contract.trained import loosely, nearest
+from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import BranchwiseError
 from branchwise.formats.decision_log import Decision, LoggedAnswer
 from branchwise.formats.manifest import Manifest
-from branchwise.quality.known_questions import KnownQuestions
 from branchwise_pipelines.tables.outcomes import Case
 
 # A student stops escalating a question once it has trained on it, however little.
@@ -22,7 +22,7 @@ TOO_RARE = f"their question is new, and has fewer than {MIN_STATES} states to le
 
 
 def _fetch_manifest(model: str) -> Manifest | None:
-    from branchwise.lifecycle.resolve import fetch_model  # it is slow to import, and most logs need none
+    from branchwise.loading.resolve import fetch_model  # it is slow to import, and most logs need none
 
     try:
         return fetch_model(model).manifest

@@ -14,7 +14,7 @@ from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.decider import LoadedModel
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
 from branchwise_pipelines.recipe.stored import read_trained_recipe
@@ -22,8 +22,8 @@ from branchwise_pipelines.recipe.teaching import GuessWarning, Teacher
 from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer, find_failed_escalation
 
 # A block is what an interruption loses. A large job gets larger ones, and so fewer files.
-FEWEST_A_BLOCK = 16
-MOST_A_BLOCK = 512
+MIN_PER_BLOCK = 16
+MAX_PER_BLOCK = 512
 BLOCKS = 200
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class ModelTeacher:
         quieten_ray_data()
         has_gpus = Capacity.of_cluster("training").usual("GPU")
         pool = actor_pool(self.settings.actors or (None if has_gpus else 1), "teacher.actors")
-        size = min(MOST_A_BLOCK, max(FEWEST_A_BLOCK, len(requests) // BLOCKS))
+        size = min(MAX_PER_BLOCK, max(MIN_PER_BLOCK, len(requests) // BLOCKS))
         texts = pyarrow.array((request.model_dump_json() for request in requests), pyarrow.large_string())
         table = pyarrow.table({"number": range(len(requests)), "request": texts})
         # `take` copies. A slice would carry the whole table into each block.

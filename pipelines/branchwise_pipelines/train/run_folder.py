@@ -14,7 +14,7 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import BranchwiseError, InputError, suggest
 from branchwise.formats.manifest import CHECKPOINT_FORMAT, Manifest
 from branchwise.formats.versioned import StoredFormat
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.location import Location, storage
 from branchwise.storage.lock import LockCheck, hold_lock

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from branchwise.model.network import Network
 
 # Real backbones pad their embeddings by a few hundred rows at most.
-LEAST_SHARE_OF_VOCABULARY = 0.25
+MIN_SHARE_OF_VOCABULARY = 0.25
 
 
 @contextmanager
@@ -146,7 +146,7 @@ def tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int = 0) -> Any:
         pretrained = AutoTokenizer.from_pretrained(
             str(folder), local_files_only=True, trust_remote_code=False
         )
-    if len(pretrained) < LEAST_SHARE_OF_VOCABULARY * vocab_size:
+    if len(pretrained) < MIN_SHARE_OF_VOCABULARY * vocab_size:
         raise InputError(
             f"The backbone {backbone.name!r} is refused: its tokenizer has {len(pretrained):,} tokens, and "
             f"its config {vocab_size:,}. Its tokenizer.json is missing, or belongs to another model."

@@ -11,7 +11,7 @@ from branchwise.errors import InputError
 SECONDS = 0.25
 SECONDS_A_CHARACTER = 1e-6
 # The engine unrolls counted repeats when it compiles.
-MOST_REPEATS = 100_000
+MAX_REPEATS = 100_000
 
 
 class SlowPatternError(InputError):
@@ -22,8 +22,8 @@ def check_pattern(pattern: str) -> str:
     repeats = 1
     for is_after_a_group, least in regex.findall(r"(\)?)\{(\d{1,30})", pattern):
         repeats = repeats * max(1, int(least)) if is_after_a_group else max(repeats, int(least))
-    if repeats > MOST_REPEATS:
-        raise ValueError(f"its counted repeats come to over {MOST_REPEATS:,}. Use + or * for long runs")
+    if repeats > MAX_REPEATS:
+        raise ValueError(f"its counted repeats come to over {MAX_REPEATS:,}. Use + or * for long runs")
     try:
         regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError) as error:

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from branchwise.contract.requests import Question, content_json
 
-MOST_QUESTIONS = 2048
+MAX_QUESTIONS = 2048
 LONGEST_BYTES = 20_000
 _QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
@@ -21,7 +21,7 @@ def remembering(function: Callable[[Question], Result]) -> Callable[[Question], 
     def from_json(content: bytes) -> Result:
         return function(_QUESTION.validate_json(content))
 
-    recent = lru_cache(MOST_QUESTIONS)(from_json)
+    recent = lru_cache(MAX_QUESTIONS)(from_json)
 
     def remembered(question: Question) -> Result:
         content = content_json(question)

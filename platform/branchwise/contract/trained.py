@@ -22,10 +22,10 @@ _LONGEST_REMEMBERED = 200
 _LONGEST_LOOSENED = 1_000_000
 
 # An id with more forms than this is asked differently in each record, and its forms are users' data.
-MOST_FORMS = 20
+MAX_FORMS = 20
 # But a form that this many records share is a question of its own.
 RECURRING_FROM = 10
-MOST_QUESTIONS = 1000
+MAX_QUESTIONS = 1000
 _ANY = "*"
 _ANY_CRITERIA = {"choice": {_ANY: None}, "score": [_ANY], "noul": None}
 
@@ -220,13 +220,13 @@ def questions_in(records: Iterable[Mapping[str, Any]]) -> list[TrainedQuestion]:
         for name, question in record["questions"].items():
             counts = forms[record.get("task"), name, question["type"]]
             form = json.dumps(question.get("instructions")), json.dumps(question.get("criteria"))
-            if form in counts or len(counts) < MOST_QUESTIONS:
+            if form in counts or len(counts) < MAX_QUESTIONS:
                 counts[form] += 1
 
     questions: list[TrainedQuestion] = []
     kinds_left_out = set()
     for (_, name, kind), counts in forms.items():
-        if len(questions) >= MOST_QUESTIONS:
+        if len(questions) >= MAX_QUESTIONS:
             kinds_left_out.add(kind)
         else:
             questions += _questions_under(name, kind, counts)
@@ -237,7 +237,7 @@ def _questions_under(name: str, kind: str, counts: Counter[tuple[str, str]]) -> 
     def content(form: tuple[str, str]) -> dict[str, Any]:
         return {"type": kind, "instructions": json.loads(form[0]), "criteria": json.loads(form[1])}
 
-    is_fixed = len(counts) == 1 or (len(counts) <= MOST_FORMS and counts.total() >= 2 * len(counts))
+    is_fixed = len(counts) == 1 or (len(counts) <= MAX_FORMS and counts.total() >= 2 * len(counts))
     listed = [form for form, count in counts.items() if is_fixed or count >= RECURRING_FROM]
     questions = [TrainedQuestion.of(name, content(form)) for form in listed]
     if len(listed) < len(counts):

@@ -39,7 +39,7 @@ ID_PATTERN = r"^req_[0-9a-f]{32}$"
 LOG_MANIFEST = "log.json"
 JOURNAL = "journal"
 SUFFIX = ".jsonl.gz"
-MOST_OUTCOMES = 10_000
+MAX_OUTCOMES = 10_000
 _YES_AND_NO = ("yes", "no", "true", "false")
 
 RequestId = Annotated[str, Field(pattern=ID_PATTERN)]
@@ -141,7 +141,7 @@ class Outcome(BaseModel):
 class Outcomes(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    outcomes: list[Outcome] = Field(min_length=1, max_length=MOST_OUTCOMES)
+    outcomes: list[Outcome] = Field(min_length=1, max_length=MAX_OUTCOMES)
 
     @model_validator(mode="before")
     @classmethod

@@ -15,7 +15,7 @@ from branchwise.formats.versioned import StoredFormat, Upgrade
 from branchwise.storage.text import open_text
 
 # In values and characters, all that a file's aliases may stand for.
-MOST_ALIASED = 1_000_000
+MAX_ALIASED = 1_000_000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
@@ -46,7 +46,7 @@ class _TextLoader(yaml.SafeLoader):
         if is_alias:
             _require(node in self._extents, "an alias is inside its own anchor", mark)
             self._aliased += self._extents[node][0]
-            _require(self._aliased <= MOST_ALIASED, f"aliases repeat over {MOST_ALIASED:,} characters", mark)
+            _require(self._aliased <= MAX_ALIASED, f"aliases repeat over {MAX_ALIASED:,} characters", mark)
         elif isinstance(node, yaml.ScalarNode):
             self._extents[node] = 1 + len(node.value), 1
         else:

@@ -15,9 +15,9 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.results.evaluation import FrozenBaseline
-from branchwise.lifecycle.topics import ANY_QUESTION
+from branchwise.loading.resolve import fetch_model
+from branchwise.loading.topics import ANY_QUESTION
 from branchwise.model.network import LinearNetwork
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
@@ -25,7 +25,7 @@ from branchwise.quality.predictions import Prediction
 from branchwise.quality.regression import LabelledVectors, fit_regression
 
 # Of the training states, and again of the test states: about half a minute each on two cores.
-MOST_TOKENS = 400_000
+MAX_TOKENS = 400_000
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def _with_vectors(network: LinearNetwork, items: Iterable[tuple[Any, Any]]) -> l
             rendered = network.renderer.render(ANY_QUESTION.model_copy(update={"state": state}))
             yield item, rendered
             spent += next(iter(rendered.parts.values()))
-            if spent > MOST_TOKENS:
+            if spent > MAX_TOKENS:
                 return
 
     by_length = sorted(within_budget(), key=lambda pair: pair[1].compute_tokens)

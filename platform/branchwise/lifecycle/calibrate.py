@@ -4,6 +4,7 @@ import logging
 import math
 
 from branchwise.contract.records import Record
+from branchwise.decision.guard import Guard
 from branchwise.formats.manifest import Calibration
 from branchwise.lifecycle.escalate import with_cut
 from branchwise.lifecycle.evaluate import evaluation_of
@@ -13,12 +14,11 @@ from branchwise.lifecycle.records import (
     calibration_records,
     whole_dataset,
 )
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import store
-from branchwise.lifecycle.topics import MOST_RECORDS, held_out_vectors, known_vectors
+from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.loading.topics import MAX_RECORDS, held_out_vectors, known_vectors
 from branchwise.quality import calibration, topics
-from branchwise.quality.guard import Guard
 from branchwise.quality.predictions import Prediction
 
 FEW_QUESTIONS = 100
@@ -81,4 +81,4 @@ def calibrate(name: str, data: Data) -> Evaluation:
 
 def _training_sample(data: Data) -> list[Record]:
     dataset = whole_dataset(data)
-    return list(dataset.sample("train", MOST_RECORDS)) if dataset else []
+    return list(dataset.sample("train", MAX_RECORDS)) if dataset else []

@@ -14,8 +14,8 @@ from branchwise.errors import InputError
 from branchwise.lifecycle.predictor import Predictor
 from branchwise.lifecycle.records import Data, load_records, pooled, unseen, validation_records
 from branchwise.lifecycle.report.questions import outcome_name
-from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures, SideFigures
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality import metrics, truth
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.predictions import Prediction

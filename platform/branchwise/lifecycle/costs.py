@@ -18,9 +18,9 @@ from branchwise.lifecycle.records import (
     calibration_records,
     validation_records,
 )
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep
 from branchwise.lifecycle.revisions import store
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.quality import thresholds, truth
 from branchwise.quality.predictions import Prediction
 

@@ -15,10 +15,10 @@ from branchwise.lifecycle.records import (
     Data,
     calibration_records,
 )
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import register_successor, store
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.quality import truth
 from branchwise.quality.calibration import profiles_of
 from branchwise.quality.predictions import Prediction

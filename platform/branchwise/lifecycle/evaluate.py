@@ -7,12 +7,12 @@ from statistics import fmean
 
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import SourcedRecords
+from branchwise.decision.guard import Guard
 from branchwise.lifecycle.judge import Champion, champion_of, judge
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, trained_on
 from branchwise.lifecycle.report.page import Report
-from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.lifecycle.results.evaluation import (
     CheckResult,
     CostSweep,
@@ -22,8 +22,8 @@ from branchwise.lifecycle.results.evaluation import (
     QuestionMetrics,
     TeacherAgreement,
 )
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality import letters, metrics, thresholds, truth
-from branchwise.quality.guard import Guard
 from branchwise.quality.handling import Handled, handled_by_costs
 from branchwise.quality.predictions import Prediction, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope

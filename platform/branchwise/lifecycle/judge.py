@@ -13,16 +13,16 @@ from branchwise.lifecycle import rules
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
 from branchwise.lifecycle.records import pooled, unseen, validation_records
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.lifecycle.rules import Judgement
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.quality import truth
 from branchwise.quality.predictions import Prediction
 
 if TYPE_CHECKING:
     from branchwise.registry.versions import Registry
 
-MOST_PREDECESSORS = 20
+MAX_PREDECESSORS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def champion_of(
 def _every_task(registry: "Registry", uri: str, earlier: list[str]) -> SourcedRecords:
     """Returns the champion's records, and its predecessors' for other tasks, which it may still serve."""
     records = list(validation_records(registry, uri))
-    for other in earlier[:MOST_PREDECESSORS]:
+    for other in earlier[:MAX_PREDECESSORS]:
         with suppress(InputError):  # it has been deleted
             known = {record.task for _, record in records}
             stored = validation_records(registry, other)

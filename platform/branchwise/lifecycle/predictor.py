@@ -18,15 +18,15 @@ from tqdm import tqdm
 from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.contract.redaction import Redactor
+from branchwise.decision.tiers import doubts, reason_for
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.lifecycle.results.evaluation import Speed
-from branchwise.lifecycle.topics import EncodeStates, state_encoder
+from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
+from branchwise.loading.topics import EncodeStates, state_encoder
 from branchwise.model.engine import Engine
 from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
-from branchwise.quality.escalation import doubts, reason_for
 from branchwise.quality.predictions import Prediction, predictions_of
 
 _RECORDS_AT_A_TIME = 128

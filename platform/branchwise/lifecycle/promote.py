@@ -11,8 +11,8 @@ from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, load_records, validation_records
 from branchwise.lifecycle.report.page import Report
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.results.versions import CanaryStarted, Promotion, Verdict
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Aliases, Canary, abridged, check_names
 from branchwise.registry.transfer import NO_RECORDS
 from branchwise.registry.versions import Registry, Version

@@ -11,7 +11,7 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split, load_record
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 
 if TYPE_CHECKING:
     from branchwise.registry.versions import Registry

@@ -10,11 +10,11 @@ from branchwise.artifacts import weights
 from branchwise.artifacts.checkpoint import NGRAMS, TOPICS
 from branchwise.artifacts.ref import FolderRef, VersionRef
 from branchwise.contract.records import SourcedRecords
+from branchwise.decision.guard import Guard
 from branchwise.errors import error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.lifecycle.records import as_lines, unseen, validation_records
-from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.quality.guard import Guard
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage import checksums
 from branchwise.storage.copies import copy_tree
 from branchwise.storage.home import home, link_tree

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.policy import Margins, Policy
-from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.lifecycle.results.versions import Rule, Verdict
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of, rows_by, summarise, tabulate
 from branchwise.quality.predictions import Prediction

@@ -12,7 +12,6 @@ from branchwise.artifacts.ref import (
     parse_ref,
 )
 from branchwise.errors import InputError
-from branchwise.lifecycle.resolve import fetch_model, is_published_folder
 from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.versions import (
     CanaryStopped,
@@ -22,6 +21,7 @@ from branchwise.lifecycle.results.versions import (
     VersionList,
     VersionSummary,
 )
+from branchwise.loading.resolve import fetch_model, is_published_folder
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry

@@ -20,19 +20,19 @@ import torch
 from branchwise.model.compute import Compute
 
 # Each lane reads all the weights and needs Python's lock, so further cores join a lane and do not add one.
-MOST_LANES = 4
+MAX_LANES = 4
 # int8's kernels have no threads, so there only a lane can use a core.
 MAX_INT8_LANES = 16
 # With fewer rows, a lane spends longer reading the weights than multiplying by them.
-FEWEST_ROWS = 96
+MIN_ROWS = 96
 # Where torch's threads are no better: int8's kernels have none, and on crowded cores they stall.
-FEWEST_ROWS_IN_NEED = 16
+MIN_ROWS_IN_NEED = 16
 # The cores are crowded if threads lose them this often in a pass. They are then taken to stay so for a while.
 CROWDED_SWITCHES = 8
 CROWDED_SWITCHES_A_SECOND = 100
 CROWDED_SECONDS = 10
 # With more, a lane's temporaries leave its core's cache.
-MOST_ROWS = 256
+MAX_ROWS = 256
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -111,7 +111,7 @@ class ParallelLanes(Lanes):
         return [results[place] for place in range(len(items))]
 
     def shares(self, num_rows: int) -> list[slice]:
-        count = max(1, min(num_rows, self.count * math.ceil(num_rows / (self.count * MOST_ROWS))))
+        count = max(1, min(num_rows, self.count * math.ceil(num_rows / (self.count * MAX_ROWS))))
         return [slice(*bounds) for bounds in pairwise(num_rows * cut // count for cut in range(count + 1))]
 
 
@@ -138,12 +138,12 @@ def lanes_for(compute: Compute, num_rows: int) -> Lanes:
     num_threads = torch.get_num_threads()
     if compute.is_int8:
         size = min(num_threads, MAX_INT8_LANES)
-        count = min(size, num_rows // FEWEST_ROWS_IN_NEED)
+        count = min(size, num_rows // MIN_ROWS_IN_NEED)
         return ParallelLanes(count, _pool(size, num_threads)) if count > 1 else ONE_LANE
-    count = max(count for count in range(1, MOST_LANES + 1) if num_threads % count == 0)
-    if compute.device.type != "cpu" or count == 1 or num_rows < count * FEWEST_ROWS_IN_NEED:
+    count = max(count for count in range(1, MAX_LANES + 1) if num_threads % count == 0)
+    if compute.device.type != "cpu" or count == 1 or num_rows < count * MIN_ROWS_IN_NEED:
         return ONE_LANE
     is_crowded = time.monotonic() < _WATCHED_LANE.crowded_until
-    if num_rows < count * FEWEST_ROWS and not is_crowded:
+    if num_rows < count * MIN_ROWS and not is_crowded:
         return _WATCHED_LANE
     return ParallelLanes(count, _pool(count, num_threads))

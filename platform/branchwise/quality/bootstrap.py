@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 RESAMPLES = 1000
-FEWEST_RESAMPLES = 200
-MOST_DRAWS = 20_000_000
+MIN_RESAMPLES = 200
+MAX_DRAWS = 20_000_000
 _Z = 1.96
 _DRAWS_AT_A_TIME = 2_000_000
 
@@ -25,7 +25,7 @@ def intervals(statistics: Statistics, groups_N: np.ndarray, tail: float = 0.025)
     names, owners_N = np.unique(groups_N, return_inverse=True)
     if len(names) < 2:
         return {}
-    resamples = max(FEWEST_RESAMPLES, min(RESAMPLES, MOST_DRAWS // len(groups_N)))
+    resamples = max(MIN_RESAMPLES, min(RESAMPLES, MAX_DRAWS // len(groups_N)))
     rng = np.random.default_rng(0)
     size = max(1, _DRAWS_AT_A_TIME // len(groups_N))
     parts = []

@@ -24,10 +24,10 @@ HIGHEST_TEMPERATURE = 8.0
 FOLDS = 5
 # A finer temperature fitted on this many questions moves half way from the coarser one.
 HALF_WEIGHT_QUESTIONS = 50
-FEWEST_GROUPS = 25
+MIN_GROUPS = 25
 STANDARD_ERRORS = 1.64
 
-FEWEST_PROFILED = 10
+MIN_PROFILED = 10
 
 
 def probabilities(logits: Tensor, temperature: float) -> Tensor:
@@ -88,7 +88,7 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
     finer: dict[str, float] = {}
 
     def refine(name: str, cell_Q: np.ndarray, coarser: list[float]) -> list[float]:
-        if len(set(groups_Q[cell_Q])) < FEWEST_GROUPS:
+        if len(set(groups_Q[cell_Q])) < MIN_GROUPS:
             return coarser
         refined = [
             answers.among(cell_Q & seen_Q).shrunk_temperature(temperature)
@@ -128,10 +128,10 @@ def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> 
     counts = Counter(keys)
     groups = defaultdict(list)
     for key, prediction in zip(keys, predictions, strict=True):
-        groups[key if counts[key] >= FEWEST_PROFILED else prediction.type].append(prediction)
+        groups[key if counts[key] >= MIN_PROFILED else prediction.type].append(prediction)
     profiles = {}
     for key, group in groups.items():
-        if len(group) < FEWEST_PROFILED:
+        if len(group) < MIN_PROFILED:
             continue
         tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in group])
         profiles[key] = AnswerProfile(

@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 
 from branchwise.contract.costs import REVIEW
+from branchwise.decision.guard import Guard
+from branchwise.decision.questions import KnownQuestions
+from branchwise.decision.tiers import doubts
 from branchwise.formats.manifest import Manifest
 from branchwise.quality.bootstrap import highest_rate
-from branchwise.quality.escalation import doubts
-from branchwise.quality.guard import Guard
-from branchwise.quality.known_questions import KnownQuestions
 from branchwise.quality.predictions import Prediction
 
 

@@ -23,7 +23,7 @@ from branchwise.quality.predictions import Prediction
 ECE_BINS = 10
 CONFIDENT = 0.9
 DEFAULT_ERROR_RATE = 0.05
-MOST_QUESTIONS = 50
+MAX_QUESTIONS = 50
 OTHER_QUESTIONS = "(other questions)"
 _LENGTHS = (0, 100, 300, 1_000, 3_000, 10_000, 30_000)
 
@@ -233,7 +233,7 @@ def rows_by_question(predictions: Sequence[Prediction]) -> dict[str, list[int]]:
     tasks_of_id = Counter(question_id for _, question_id in counts)
     names = {
         (task, question_id): question_id if tasks_of_id[question_id] == 1 else f"{task}: {question_id}"
-        for (task, question_id), _ in counts.most_common(MOST_QUESTIONS)
+        for (task, question_id), _ in counts.most_common(MAX_QUESTIONS)
     }
     rows = defaultdict(list)
     for row, key in enumerate(asked):

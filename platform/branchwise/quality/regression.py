@@ -16,7 +16,7 @@ FOLDS = 10
 # Folds are tried until they hold this many rows, so a large set is fitted little more than once.
 ENOUGH_HELD_OUT = 1500
 # A held-out row judges a fit only if that fit has seen this many rows with its label.
-FEWEST_ALIKE = 2
+MIN_ALIKE = 2
 # From the strongest, each fit starting where the last one ended.
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0003)
 # What suits sentence vectors, from 2 labels an outcome to over 100.
@@ -24,7 +24,7 @@ USUAL_PENALTY = 0.03
 # Calibration comes later, so a fit is judged at its best of these.
 _TEMPERATURES = (0.5, 0.6, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0)
 _SEARCH_ITERATIONS = 25
-_MOST_ITERATIONS = 300
+_MAX_ITERATIONS = 300
 
 
 @dataclass
@@ -150,8 +150,8 @@ def _judges(rows: LabelledVectors, held_out_FN: Tensor) -> Tensor:
         return held_out_FN[0]
     right_NK = torch.stack(rows.right)
     alike_FN = (~held_out_FN).float() @ right_NK @ right_NK.T
-    alike_FN[:, list(rows.wrong)] = FEWEST_ALIKE
-    return (held_out_FN & (alike_FN >= FEWEST_ALIKE)).any(0)
+    alike_FN[:, list(rows.wrong)] = MIN_ALIKE
+    return (held_out_FN & (alike_FN >= MIN_ALIKE)).any(0)
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     chosen = _chosen(attempts)
 
     training_1N = (weights_N * is_training_N)[None]
-    final_1KC = problem.solved(chosen.mean_change_1KC, training_1N, chosen.penalty, _MOST_ITERATIONS)
+    final_1KC = problem.solved(chosen.mean_change_1KC, training_1N, chosen.penalty, _MAX_ITERATIONS)
     mean_loss = float((training_1N * problem.losses(problem.logits(final_1KC))).sum() / training_1N.sum())
     weights_KC = prior_KC + problem.on_raw_vectors(final_1KC[0])
     held_out_rows = held_out_FN.any(0).nonzero()[:, 0]

@@ -16,11 +16,11 @@ from branchwise.contract.costs import ActionPolicy, Costs
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.schema import validated
-from branchwise.contract.trained import MOST_FORMS, menu_likeness, wording_of
+from branchwise.contract.trained import MAX_FORMS, menu_likeness, wording_of
+from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import InputError, error_prefix, suggest
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.known_questions import KnownQuestions
 from branchwise.quality.metrics import mean_of
 from branchwise.quality.predictions import Prediction
 
@@ -40,14 +40,14 @@ def bind(
     for record in records:
         for name, question in record.questions.items():
             wordings = asked[name]
-            if len(wordings) <= MOST_FORMS and name in costs:
+            if len(wordings) <= MAX_FORMS and name in costs:
                 wordings.setdefault(content_key(question), question)
     policies: dict[str, ActionPolicy] = {}
     kept = {content_key(policy.question): policy for policy in earlier}
     for name, question_costs in costs.items():
         if name not in asked:
             raise InputError(f"costs: the records have no question {name!r}. {suggest(name, asked)}")
-        if len(asked[name]) > MOST_FORMS:
+        if len(asked[name]) > MAX_FORMS:
             raise InputError(
                 f"costs.{name}: it differs from record to record, so no costs can be bound to it."
             )
@@ -160,7 +160,7 @@ def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[st
         if policy := known.standing(asked[0].question).policy:
             by_name[policy.name].append((policy, asked))
     names = dict.fromkeys(policy.name for policy in manifest.policies)
-    return [_sweep(*pair, manifest) for name in names for pair in by_name[name][:MOST_FORMS]]
+    return [_sweep(*pair, manifest) for name in names for pair in by_name[name][:MAX_FORMS]]
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ def thresholds_for(
         by_id[prediction.question_id].append(prediction)
     thresholds = []
     for name, asked in by_id.items():
-        if len({content_key(prediction.question) for prediction in asked}) > MOST_FORMS:
+        if len({content_key(prediction.question) for prediction in asked}) > MAX_FORMS:
             logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
         else:
             thresholds.append(_threshold(name, rate, asked, calibration))

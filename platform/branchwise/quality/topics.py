@@ -11,14 +11,14 @@ import numpy as np
 
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice
-from branchwise.quality.guard import Guard
+from branchwise.decision.guard import Guard
 
-MOST_PROTOTYPES = 256
+MAX_PROTOTYPES = 256
 # With its ancestors'. Each costs a request one more dot product.
-MOST_KEPT = 2048
+MAX_KEPT = 2048
 # So that no prototype is one person's text.
 STATES_A_PROTOTYPE = 4
-FEWEST_HELD_OUT = 50
+MIN_HELD_OUT = 50
 # A state that is exactly at the limit must pass, whichever pack rounds it.
 _ROUNDING = 1e-4
 
@@ -36,7 +36,7 @@ def prototypes_of(vectors_NE: np.ndarray) -> np.ndarray:
     from sklearn.cluster import KMeans
 
     distinct = len(np.unique(vectors_NE, axis=0))
-    count = min(MOST_PROTOTYPES, math.ceil(distinct / STATES_A_PROTOTYPE))
+    count = min(MAX_PROTOTYPES, math.ceil(distinct / STATES_A_PROTOTYPE))
     centres_PE = KMeans(count, n_init=1, max_iter=20, random_state=0).fit(vectors_NE).cluster_centers_
     return np.ascontiguousarray(centres_PE / np.linalg.norm(centres_PE, axis=1, keepdims=True), np.float32)
 
@@ -62,7 +62,7 @@ def fitted(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard
     If those are few, a fifth of the known states is held out too.
     """
     assert guard.profile.topics
-    if len(held_out_NE) < FEWEST_HELD_OUT and len(known_NE) >= 5:
+    if len(held_out_NE) < MIN_HELD_OUT and len(known_NE) >= 5:
         is_lent_N = np.arange(len(known_NE)) % 5 == 4
         held_out_NE = np.array([*held_out_NE, *known_NE[is_lent_N]])
         known_NE = known_NE[~is_lent_N]
@@ -71,7 +71,7 @@ def fitted(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard
         parts.append(prototypes_of(known_NE))
     if not (parts and len(held_out_NE)):
         return guard
-    prototypes_PE = np.concatenate(parts)[-MOST_KEPT:]
+    prototypes_PE = np.concatenate(parts)[-MAX_KEPT:]
     limit = _limit(_likeness(prototypes_PE, held_out_NE), guard.profile.topics.share)
     topics = guard.profile.topics.model_copy(update={"limit": limit})
     return replace(
@@ -88,7 +88,7 @@ def widened(guard: Guard, vectors_NE: np.ndarray) -> Guard:
     is_flagged_N = _likeness(guard.prototypes, vectors_NE) < topics.limit
     if is_flagged_N.mean() > max(0.1, 2 * topics.share):
         return fitted(guard, vectors_NE[::2], vectors_NE[1::2])
-    return fitted(guard, vectors_NE[:0], vectors_NE) if len(vectors_NE) >= FEWEST_HELD_OUT else guard
+    return fitted(guard, vectors_NE[:0], vectors_NE) if len(vectors_NE) >= MIN_HELD_OUT else guard
 
 
 def refitted(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard:

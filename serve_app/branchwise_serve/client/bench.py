@@ -16,7 +16,7 @@ from branchwise.errors import BranchwiseError
 from branchwise_serve.client.http import Benchmark, RateTrial
 
 TOLERATED_FAILURES = 0.01
-FEWEST_REQUESTS = 20
+MIN_REQUESTS = 20
 CLOSE_ENOUGH = 1.15
 REPLY_SECONDS = 30
 
@@ -63,7 +63,7 @@ class Load:
         self, session: aiohttp.ClientSession, rate: float, seconds: float
     ) -> list[tuple[int, float, str]]:
         """Sends requests at random times, never waiting for a reply, as independent callers would."""
-        count = max(FEWEST_REQUESTS, round(rate * seconds))
+        count = max(MIN_REQUESTS, round(rate * seconds))
         start = time.monotonic()
         tasks = []
         for due in sorted(start + random.random() * count / rate for _ in range(count)):

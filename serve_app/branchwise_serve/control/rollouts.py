@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from branchwise.artifacts.ref import VersionRef
 from branchwise.errors import BranchwiseError
 from branchwise.formats.decision_log import DecisionLog
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.storage.location import Location
 from branchwise_serve.control.routes import Route, approved_version
 from branchwise_serve.control.table import RoutingTable, Spare

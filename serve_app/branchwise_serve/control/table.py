@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.control.routes import Route
 from branchwise_serve.shared_state import TABLE, TABLE_NUMBER, SharedState
 

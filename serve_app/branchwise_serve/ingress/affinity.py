@@ -8,12 +8,12 @@ from typing import Protocol, TypeVar
 
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Request
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 
 REMEMBERED_PREFIXES = 65_536
 # A state is known by its start, so that a conversation stays on one replica as it grows.
 STATE_START = 1000
-LEAST_SLACK_BYTES = 4096
+MIN_SLACK_BYTES = 4096
 
 
 def affinity(model: ResolvedModel, request: Request) -> int:
@@ -59,7 +59,7 @@ class CacheRouter:
 
         def cost(replica: Candidate) -> float:
             if replica.id in seen_by:
-                return replica.load - max(size, LEAST_SLACK_BYTES)
+                return replica.load - max(size, MIN_SLACK_BYTES)
             # Its home may not have it, so there it is worth less of a wait.
             return replica.load - (size / 2 if replica is ranked[0] else 0)
 

@@ -26,9 +26,9 @@ else:
     from backports import zstd
 
 # No request within the token limits comes near either, and both are found before the slow work.
-MOST_VALUES = 500_000
-MOST_QUESTIONS = 20_000
-MOST_FAULTS = 20
+MAX_VALUES = 500_000
+MAX_QUESTIONS = 20_000
+MAX_FAULTS = 20
 BYTES_IN_FLIGHT = 4 * MAX_BODY_BYTES
 READING_SECONDS = 30
 _INLINE_BYTES = 16_384
@@ -98,13 +98,13 @@ def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
 def _has_too_many_marks(text: bytes) -> bool:
     commas = text.count(b",")
     # With few commas, so many brackets can only nest, which the parser soon refuses.
-    return commas > MOST_VALUES or (commas > 1000 and text.count(b"[") + text.count(b"{") > MOST_VALUES)
+    return commas > MAX_VALUES or (commas > 1000 and text.count(b"[") + text.count(b"{") > MAX_VALUES)
 
 
 def _has_too_many_values(body: bytes) -> bool:
     """Returns whether the body has too many JSON values, by the marks outside its strings."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 4 * MOST_VALUES:  # a key and a string for each value
+    if unescaped.count(b'"') > 4 * MAX_VALUES:  # a key and a string for each value
         return True
     return _has_too_many_marks(b"".join(unescaped.split(b'"')[::2]))
 
@@ -124,12 +124,12 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
     body = _decompressed(body, encoding, MAX_BODY_BYTES)
     _check_size(len(body))
     if _has_too_many_marks(body) and _has_too_many_values(body):
-        raise _too_many(f"{MOST_VALUES:,} JSON values")
+        raise _too_many(f"{MAX_VALUES:,} JSON values")
     try:
         document = load_json(body)
         questions = document.get("questions") if isinstance(document, dict) else None
-        if isinstance(questions, dict) and len(questions) > MOST_QUESTIONS:
-            raise _too_many(f"{MOST_QUESTIONS:,} questions")
+        if isinstance(questions, dict) and len(questions) > MAX_QUESTIONS:
+            raise _too_many(f"{MAX_QUESTIONS:,} questions")
         if isinstance(questions, dict) and len(questions) > _MANY_QUESTIONS:
             document["questions"] = _first_faulty(questions) or questions
         return kind.model_validate(document), len(body)
@@ -137,7 +137,7 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
         raise _invalid([{"loc": ["body"], "msg": str(error)[:300], "type": "json_invalid"}]) from None
     except ValidationError as error:
         # Without pydantic's `input`, which would echo the caller's data.
-        faults = error.errors(include_url=False, include_context=False, include_input=False)[:MOST_FAULTS]
+        faults = error.errors(include_url=False, include_context=False, include_input=False)[:MAX_FAULTS]
         if faults[0]["type"] == IMAGES_UNSUPPORTED:
             raise Refusal(400, "api_usage_error", faults[0]["msg"]) from None
         details = [

@@ -19,7 +19,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.requests import Request
 from branchwise.formats.decision_log import DecisionLog, Outcome, line_of
 from branchwise.formats.journal import JournalWriter
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage.location import Location
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.exploration import explore
@@ -38,7 +38,7 @@ CLOSING_SECONDS = 120
 REQUESTS_TO_BE_ASKED = 1000
 
 STORING_SECONDS = 20
-MOST_WAITING = 100_000
+MAX_WAITING = 100_000
 
 
 class DecisionLogger:
@@ -211,7 +211,7 @@ class OutcomeWriter:
             batch: list[Outcome] = []
             self._next = batch, asyncio.create_task(self._write(batch))
         batch, writing = self._next
-        if len(batch) >= MOST_WAITING:
+        if len(batch) >= MAX_WAITING:
             raise Refusal(529, "overloaded", "Too many outcomes are waiting for the store. Send them again.")
         batch += outcomes
         await asyncio.wait([writing], timeout=STORING_SECONDS)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
-from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.quality import escalation
+from branchwise.decision import tiers as escalation
+from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.control.routes import Route
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.body import Refusal
@@ -21,7 +21,7 @@ from branchwise_serve.observability.metrics import Monitor
 
 ATTEMPTS = 2
 LONGEST_SECONDS = 900
-MOST_MIRRORS = 64
+MAX_MIRRORS = 64
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Dispatcher:
                 if trial.is_shadow or refusal.status == 529:
                     raise
                 return route.model, await self._ask(replace(routed, arrived=time.monotonic()), route.model)
-            if len(self._mirrors) < MOST_MIRRORS:
+            if len(self._mirrors) < MAX_MIRRORS:
                 mirror = asyncio.create_task(self._mirror(routed, *other, answered, comparison))
                 self._mirrors.add(mirror)
                 mirror.add_done_callback(self._mirrors.discard)

@@ -5,7 +5,7 @@ import random
 from branchwise.contract.answers import Answer, probabilities_of, top_of
 
 # Answers that the model all but rules out are never tried.
-LEAST_PLAUSIBLE = 0.02
+MIN_PLAUSIBLE = 0.02
 
 
 def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]:
@@ -15,7 +15,7 @@ def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]
     """
     chances = probabilities_of(answer)
     usual = action_of(answer)
-    others = [name for name, chance in chances.items() if chance >= LEAST_PLAUSIBLE and name != usual]
+    others = [name for name, chance in chances.items() if chance >= MIN_PLAUSIBLE and name != usual]
     propensities = {usual: 1.0}
     if rate and usual in chances and others:
         propensities = {usual: 1 - rate} | dict.fromkeys(others, rate / len(others))

@@ -14,7 +14,7 @@ from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import WireRequest
 from branchwise.errors import InputError, suggest
 from branchwise.formats.decision_log import Outcomes, new_request_id
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve import console
 from branchwise_serve.ingress import openapi
 from branchwise_serve.ingress.body import Reader, Refusal

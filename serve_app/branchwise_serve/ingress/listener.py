@@ -25,7 +25,7 @@ _CONNECTION = "branchwise.connection"
 CONNECTION_SECONDS = 30
 # Before it stops, its replies close their connections for this long, so that no caller is cut off mid-send.
 LAME_DUCK_SECONDS = 1
-MOST_HEADER_BYTES = 2**20
+MAX_HEADER_BYTES = 2**20
 BACKLOG = 4096
 # `tcpi_last_data_recv` in Linux's `tcp_info`, in milliseconds. It moves in steps of up to 10.
 _SINCE_LAST_DATA = struct.Struct("52xI")
@@ -79,7 +79,7 @@ class _Connection(HttpToolsProtocol):
                 self.data_received(headers + data[upgrade.args[0] :])
         if self._header_bytes is not None:
             self._header_bytes += len(data)
-            if self._header_bytes > MOST_HEADER_BYTES:
+            if self._header_bytes > MAX_HEADER_BYTES:
                 self.send_400_response("The headers are too long.")
 
     def on_message_begin(self) -> None:

@@ -15,7 +15,7 @@ from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.trained import menu_of
 from branchwise.formats.decision_log import Decision, LoggedAnswer, line_of
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.ingress.exploration import action_of
 
 MAX_CACHED_QUESTIONS = 512

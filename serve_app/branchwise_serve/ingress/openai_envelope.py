@@ -22,7 +22,7 @@ from branchwise.contract.json import as_text, check_json
 from branchwise.contract.requests import IMAGES_UNSUPPORTED, MAX_LEVELS, MAX_OPTIONS, WireRequest
 from branchwise_serve.ingress.body import Refusal
 
-MOST_QUESTIONS = 400
+MAX_QUESTIONS = 400
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 # The tags of the unions below, which pydantic puts in a fault's path and no caller has sent.
 _TEXT = "(text)"
@@ -222,7 +222,7 @@ class DecisionRequest(BaseModel):
         | Annotated[list[InputItem], Field(min_length=1, fail_fast=True), Tag(_LIST)],
         _TEXT_OR_LIST,
     ]
-    questions: Annotated[list[AnyQuestion], Field(min_length=1, max_length=MOST_QUESTIONS, fail_fast=True)]
+    questions: Annotated[list[AnyQuestion], Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)]
     _request: WireRequest = PrivateAttr()
 
     @model_validator(mode="before")

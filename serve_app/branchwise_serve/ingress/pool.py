@@ -11,14 +11,14 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
 from branchwise_serve.link import PING_SECONDS, Link
 from branchwise_serve.messages import DRAINING, QUEUE_FULL, BrokenReplica, ReplicaRequest, Reply
 from branchwise_serve.shared_state import ReplicaMember
 
 # Requests in one replica's hands. So many that its limit in tokens is usually met first.
-MOST_IN_HAND = 4096
+MAX_IN_FLIGHT = 4096
 WAITING_FOR_A_REPLICA = 1024
 # Each reply says how much room there is. With none for this long, the replica is asked again.
 ROOM_SECONDS = 0.5
@@ -52,7 +52,7 @@ class Connection:
     def refuses(self, size: int) -> bool:
         """Returns whether it has no room. Large requests queue apart, and only the replica can tell."""
         is_full = self._small_bytes >= self._room and time.monotonic() < self._room_until
-        return len(self._in_hand) >= MOST_IN_HAND or (is_full and size <= self._large_bytes)
+        return len(self._in_hand) >= MAX_IN_FLIGHT or (is_full and size <= self._large_bytes)
 
     async def ask(self, job: ReplicaRequest) -> Reply:
         number = next(self._numbers)

@@ -15,7 +15,7 @@ _NICENESS = 2
 # Work is hung once it has taken this many times as long as any before it, within these bounds.
 HUNG_FACTOR = 100
 HUNG_SECONDS = 120.0
-MOST_HUNG_SECONDS = 600.0
+MAX_HUNG_SECONDS = 600.0
 # cuBLAS and Triton report a device's faults as plain RuntimeErrors.
 _DEVICE_FAULTS = ("CUDA error", "CUDA driver error", "Triton Error [CUDA]")
 
@@ -58,7 +58,7 @@ class ModelThread:
         since = self._busy_since  # read once, since the model's thread clears it
         if since is not None:
             seconds = time.monotonic() - since
-            if seconds > max(HUNG_SECONDS, min(MOST_HUNG_SECONDS, HUNG_FACTOR * self._longest_seconds)):
+            if seconds > max(HUNG_SECONDS, min(MAX_HUNG_SECONDS, HUNG_FACTOR * self._longest_seconds)):
                 self._fault = self._fault or f"A pass has not ended in {seconds:.0f} s."
         if self._fault:
             raise Broken(self._fault)

@@ -11,9 +11,9 @@ from branchwise.cluster import ray_compat
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.answers import Response
 from branchwise.contract.patterns import SlowPatternError
+from branchwise.decision.tiers import reasons_in
 from branchwise.errors import TokenLimitError
-from branchwise.lifecycle.resolve import ResolvedModel
-from branchwise.quality.escalation import reasons_in
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage.home import home
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.garbage import collect_seldom

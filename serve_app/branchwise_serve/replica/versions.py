@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from branchwise.contract.requests import Request
 from branchwise.decider import respond
 from branchwise.errors import TokenLimitError
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.network import Network
 from branchwise.model.rendering import Batch

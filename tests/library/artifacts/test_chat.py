@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from branchwise import Decider, InputError, TokenLimitError
 from branchwise.artifacts.published.chat import chat_template
 from branchwise.lifecycle.evaluate import check
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.versions import import_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.tree.reference import flatten
 from branchwise.model.tree.render import questions_of
 from published import CHAT_TEMPLATE, STRUCTURED, save_chat_model

@@ -13,8 +13,8 @@ from branchwise import Decider, InputError
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.calibrate import calibrate
 from branchwise.lifecycle.escalate import set_escalation
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.versions import import_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.storage import checksums
 from published import as_kev, save_any2jev, save_chat_model
 from toy_task import QUESTIONS, boxes

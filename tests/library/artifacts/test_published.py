@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from branchwise import Decider, InputError, TokenLimitError
 from branchwise.artifacts.published import snapshot
 from branchwise.lifecycle.evaluate import check
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.family import family_of
 from branchwise.model.spec import DEFAULT_ENGINE
 from branchwise.model.tree.reference import flatten

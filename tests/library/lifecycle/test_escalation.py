@@ -14,7 +14,7 @@ from branchwise.lifecycle.costs import set_costs
 from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import load_records
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_int8
 from tiny import numbers, render
 from toy_task import QUESTIONS, boxes

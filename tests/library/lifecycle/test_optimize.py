@@ -11,16 +11,16 @@ from answers import evaluated, save_checkpoint, save_encoder_checkpoint, write_r
 from archives import ARCHIVES
 from branchwise import Decider
 from branchwise.errors import InputError
-from branchwise.lifecycle.optimize import recovery, search, trials
-from branchwise.lifecycle.optimize.roles import roles_in
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
 from branchwise.lifecycle.records import load_records, validation_records
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.revisions import write_revision
+from branchwise.loading.resolve import fetch_model
 from branchwise.model import compute
 from branchwise.model.compute import has_int8
 from branchwise.registry.versions import VALIDATION, Registry
+from branchwise_pipelines.optimize import distillation, search, trials
+from branchwise_pipelines.optimize.roles import roles_in
 from commands import branchwise
 from tiny import random_requests
 from toy_task import QUESTIONS, boxes
@@ -167,11 +167,11 @@ def check_cut(model, shelf, scratch):
     """Recovery must bring the stored cut nearer to its parent's answers."""
     parent = fetch_model(model)
     records = load_records(write_records(scratch / "records.jsonl", shelf.labelled_by(0, 24)), "test")
-    lessons = recovery.lessons_from(parent, records, 8)
+    lessons = distillation.lessons_from(parent, records, 8)
     depth = search.depths_for(parent, ())[-1]
 
     def distance(folder, *training):
-        recovery.cut(parent, depth, folder, *training)
+        distillation.cut(parent, depth, folder, *training)
         shorter = fetch_model(folder)
         assert trials.depth_of(shorter) == depth < trials.depth_of(parent)
         logits = shorter.engine().logits([lesson.rendered for lesson in lessons])

@@ -13,7 +13,7 @@ from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.lifecycle.evaluate import evaluation_of
 from branchwise.lifecycle.report.questions import QuestionSection
 from branchwise.lifecycle.report.sentences import handling_of
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.quality import metrics
 from branchwise.quality.handling import Handled
 

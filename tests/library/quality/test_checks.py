@@ -6,7 +6,7 @@ import torch
 from branchwise import Request
 from branchwise.contract.records import Record
 from branchwise.lifecycle.predictor import LocalPredictor
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import Compute
 from branchwise.model.tree.engine import engine as engine_module
 from branchwise.model.tree.engine.cache import PrefixCache

@@ -6,9 +6,9 @@ import pytest
 from answers import predicted, save_checkpoint, write_records
 from branchwise import Decider, InputError
 from branchwise.artifacts.checkpoint import NGRAMS
+from branchwise.decision.guard import Guard
 from branchwise.lifecycle import calibrate
 from branchwise.lifecycle.costs import set_costs
-from branchwise.quality.guard import Guard
 from branchwise_pipelines.demo.tickets import write_tickets
 from toy_task import QUESTIONS
 

@@ -12,7 +12,7 @@ from branchwise.contract.trained import TrainedQuestion, pair_options, questions
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import VALIDATION, Registry
 from branchwise_pipelines.recipe.schema import Recipe

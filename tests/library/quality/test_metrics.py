@@ -11,7 +11,7 @@ from answers import predicted
 from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.formats.manifest import UNCALIBRATED, Calibration
 from branchwise.lifecycle.predictor import LocalPredictor
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import Compute
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.letters import LetterRenderer

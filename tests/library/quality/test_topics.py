@@ -7,12 +7,12 @@ from answers import evaluated, save_checkpoint, write_records
 from branchwise import Decider, InputError
 from branchwise.artifacts.checkpoint import TOPICS
 from branchwise.contract.records import Record
+from branchwise.decision.guard import Guard
 from branchwise.formats.manifest import Manifest, TopicProfile
 from branchwise.lifecycle.calibrate import calibrate
 from branchwise.lifecycle.revisions import write_revision
-from branchwise.lifecycle.topics import bundle_encoder
+from branchwise.loading.topics import bundle_encoder
 from branchwise.quality import topics
-from branchwise.quality.guard import Guard
 from branchwise.storage.home import link_tree
 from toy_task import QUESTIONS, boxes
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save
 from archives import ARCHIVES, check_answers, unpacked
 from branchwise import Decider, InputError
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.revisions import write_revision
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise.storage import checksums

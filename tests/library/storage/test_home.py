@@ -14,7 +14,7 @@ from sqlalchemy import event
 
 from answers import save_checkpoint
 from branchwise import BranchwiseError, Decider, InputError
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise.storage.checksums import of

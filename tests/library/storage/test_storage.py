@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from answers import save_checkpoint
 from branchwise import Decider, InputError
 from branchwise.lifecycle import calibrate
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.storage import lock
 from branchwise.storage.home import downloaded
 from branchwise.storage.location import Location, StorageError, storage

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from branchwise.artifacts.checkpoint import RECIPE
 from branchwise.contract.records import Record
 from branchwise.formats.teacher_answers import TeacherAnswer
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.teaching import Teacher
 from branchwise_pipelines.teacher.answerer import StoredAnswer
 from branchwise_pipelines.teacher.model import ModelTeacher

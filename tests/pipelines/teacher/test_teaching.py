@@ -13,7 +13,7 @@ from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import LogEntry, line_of
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import gate
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage.location import Location
 from branchwise_pipelines.ingest import job

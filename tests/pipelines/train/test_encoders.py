@@ -10,7 +10,7 @@ from branchwise import Decider
 from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.train.data.records import TrainingRecords

@@ -9,8 +9,8 @@ import yaml
 
 from branchwise import Decider, InputError
 from branchwise.lifecycle.calibrate import calibrate
-from branchwise.lifecycle.resolve import fetch_model
 from branchwise.lifecycle.versions import import_model
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
 from published import save_any2jev, save_chat_model, save_laya

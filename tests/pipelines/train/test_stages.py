@@ -16,8 +16,8 @@ from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.records import Record
+from branchwise.decision.questions import KnownQuestions
 from branchwise.formats.manifest import Manifest
-from branchwise.quality.known_questions import KnownQuestions
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.model import describe_model

@@ -23,7 +23,7 @@ from branchwise.formats.decision_log import (
     new_request_id,
     read_lines,
 )
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.feedback.outcome_files import add_outcomes
 from branchwise_pipelines.tables.outcomes import match
 from branchwise_serve.ingress import decision_log

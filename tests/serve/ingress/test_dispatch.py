@@ -14,7 +14,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from branchwise import Request
 from branchwise.artifacts.ref import FolderRef
 from branchwise.contract.answers import Response, answer
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Canary
 from branchwise_serve.control.routes import Route
 from branchwise_serve.ingress.body import Refusal

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from answers import save_checkpoint
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine import layers, runners
 from branchwise.model.tree.engine.engine import TreeEngine

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from answers import save_checkpoint
-from branchwise.lifecycle.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise_serve.replica.scheduler import Expired, QueueFull, Scheduler

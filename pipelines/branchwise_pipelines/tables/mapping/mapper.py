@@ -32,7 +32,7 @@ from branchwise_pipelines.tables.row import Row, plain
 NOT_YET_ASKED = "(not yet asked)"
 _REASON_ENDS = 250
 # After so many rows on which a pattern ran out of time, the fault is the pattern's.
-MOST_SLOW_ROWS = 3
+MAX_SLOW_ROWS = 3
 
 
 class Mapper:
@@ -112,8 +112,8 @@ class Mapper:
         """Returns why a row is bad, fit to store: redacted, then cut, so no pattern meets half a value."""
         if isinstance(error, SlowPatternError):
             self._slow_rows += 1
-        if self._slow_rows > MOST_SLOW_ROWS:
-            raise InputError(f"On line {row.line}, as on {MOST_SLOW_ROWS} rows before it, {error}")
+        if self._slow_rows > MAX_SLOW_ROWS:
+            raise InputError(f"On line {row.line}, as on {MAX_SLOW_ROWS} rows before it, {error}")
         reason = self._reasons_redactor.text(str(error).strip()).encode(errors="backslashreplace").decode()
         if len(reason) > 2 * _REASON_ENDS:
             reason = f"{reason[:_REASON_ENDS]} ... {reason[-_REASON_ENDS:]}"

@@ -18,11 +18,11 @@ from branchwise_pipelines.tables.starter.nesting import title_of
 
 _LONGEST_LABEL = 120
 _LONGEST_TAG = 60
-_MOST_EXCERPTS = 200
+_MAX_EXCERPTS = 200
 # Columns are compared in the first rows, and then in every so many, since a file may be sorted by label.
 _FIRST_COMPARED = 1000
 _COMPARED_EVERY = 23
-_MOST_WORDS = 4 * MAX_OPTIONS
+_MAX_WORDS = 4 * MAX_OPTIONS
 _SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s[\W\d]*[^\W\d]|[\u0e00-\u0eff\u3040-\u9fff]{2}")
 
 
@@ -80,7 +80,7 @@ class Column:
         texts = list(texts_in(content))
         self.rows.append(row)
         self.characters += sum(map(len, texts)) or len(text)
-        if len(self.excerpts) < _MOST_EXCERPTS or self.filled % 100 == 0:
+        if len(self.excerpts) < _MAX_EXCERPTS or self.filled % 100 == 0:
             self.excerpts.append(" ".join(part[:300] for part in texts[:5]))
         self.longest = max(self.longest, len(text))
         self.worded += any(_SEVERAL_WORDS.search(part[:200]) for part in texts)
@@ -126,7 +126,7 @@ class Column:
 
     @property
     def _is_counted(self) -> bool:
-        return len(self.labels) <= MAX_OPTIONS or len(self._words) <= _MOST_WORDS
+        return len(self.labels) <= MAX_OPTIONS or len(self._words) <= _MAX_WORDS
 
     @property
     def title(self) -> str:

@@ -28,7 +28,7 @@ from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample
 from branchwise_pipelines.tables.starter.unlabelled import CHAT_TEACHER, Menu, question_lines
 
 LARGE_MENU = 20
-MOST_LISTED = 200
+MAX_LISTED = 200
 FEW_ROWS = 200
 # From here on, the usual share gives a calibration split of a few hundred.
 ENOUGH_TO_SET_ASIDE = 3000
@@ -118,7 +118,7 @@ def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str,
     for name in names:
         by_split.setdefault(split_named_in(name), []).append(name)
     are_split = len(by_split) > 1 and "train" in by_split and None not in by_split
-    if are_split and (not are_all or (root and len(files) <= MOST_LISTED)):
+    if are_split and (not are_all or (root and len(files) <= MAX_LISTED)):
         return setting(0, "files", by_split, "the files' names say their splits")
     pooled = f"its {len(files)} files are pooled, and then split" if len(files) > 1 else ""
     if not are_all:

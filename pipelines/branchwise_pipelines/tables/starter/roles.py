@@ -17,7 +17,7 @@ from branchwise_pipelines.tables.starter.leaks import gives_away
 from branchwise_pipelines.tables.starter.nesting import is_a_persons_answer
 from branchwise_pipelines.tables.starter.sample import TableSample
 
-MOST_QUESTIONS = 8
+MAX_QUESTIONS = 8
 # Characters. A shorter column is more often a name or a tag than a text.
 LONG_ENOUGH = 25
 _HINTS = names.ORDERED | names.UNORDERED | names.TAGS
@@ -264,5 +264,5 @@ def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_v
             f"it has no labels: beside the text, no column looks like a person's answer{note}. Add a column "
             "of labels, or name one with --label. To have a teacher label the rows, give --options."
         )
-    likeliest = sorted(labels, key=lambda column: not column.suggests(_HINTS))[:MOST_QUESTIONS]
+    likeliest = sorted(labels, key=lambda column: not column.suggests(_HINTS))[:MAX_QUESTIONS]
     return [column for column in labels if column in likeliest]

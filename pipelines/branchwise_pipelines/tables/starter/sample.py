@@ -24,7 +24,7 @@ from branchwise_pipelines.tables.subheaders import MAX_SUBHEADERS
 from branchwise_pipelines.tables.tool_formats import FASTTEXT_LABEL
 
 SAMPLED_ROWS = 50_000
-_MOST_COLUMNS = 500
+_MAX_COLUMNS = 500
 _LAYOUT_ROWS = 2000
 _YAML = (".yml", ".yaml")
 
@@ -185,7 +185,7 @@ class TableSample:
             if spelled not in self.by_name:
                 self.by_name[spelled] = Column(spelled, cells[spelled][1])
         for path, (value, is_in_a_list) in cells.items():
-            if path not in self.by_name and len(self.by_name) < _MOST_COLUMNS:
+            if path not in self.by_name and len(self.by_name) < _MAX_COLUMNS:
                 self.by_name[path] = Column(path, is_in_a_list)
             if path in self.by_name and (value == [] or not is_missing(value)):
                 self.by_name[path].add(value, file, self.rows)

@@ -27,7 +27,7 @@ _BEFORE_A_DESCRIPTION = re.compile(r":[\s\u200b\u2060\ufeff]|[\t\uff1a]")
 # A Markdown fence, Excel's note of the separator, or an exporter's `# Source: ...`.
 _NO_OPTION = re.compile(r"```|sep=.?$|# \w+: ")
 _ABOVE_THE_HEADER = 3
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 
 Options = dict[str, str | None]
 
@@ -99,8 +99,8 @@ def _rows_of(file: DataFile) -> list[list[str]]:
             raise InputError(f"Cannot read {file.name}: {error}") from None
         return [list(map(text_of, row)) for row in sheet.to_python()]
     with file.text("utf-8-sig") as stream:
-        text = stream.read(_MOST_BYTES + 1)
-    if len(text) > _MOST_BYTES:
+        text = stream.read(_MAX_BYTES + 1)
+    if len(text) > _MAX_BYTES:
         raise InputError(f"{file.name} is too large to be a list of options. Is it the file of rows?")
     name = file.name.lower()
     if name.endswith((".json", ".yaml", ".yml")):

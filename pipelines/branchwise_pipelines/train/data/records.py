@@ -20,7 +20,7 @@ from branchwise_pipelines.train.data.batches import Example, make_examples
 from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, row_order, steps, with_replay
 
 # An exact fit encodes each of them, at some hundreds a second.
-MOST_REPLAYED_AT_ONCE = 20_000
+MAX_REPLAYED_AT_ONCE = 20_000
 
 
 def epoch_size(recipe: Recipe, num_new: int) -> int:
@@ -96,7 +96,7 @@ class TrainingRecords:
         drawn = sum(count for row, count in times.items() if row >= num_new)
         if not (step.is_exact and drawn):
             return times
-        spread = min(num_old, max(drawn, MOST_REPLAYED_AT_ONCE))
+        spread = min(num_old, max(drawn, MAX_REPLAYED_AT_ONCE))
         old = islice(every_row_in_turn(num_old, self._recipe.seed, num_new), spread)
         new: dict[int, float] = {row: count for row, count in times.items() if row < num_new}
         return new | {num_new + row: drawn / spread for row in old}

@@ -10,19 +10,19 @@ from branchwise.artifacts.checkpoint import TOPIC_ENCODER, Checkpoint
 from branchwise.contract.guesses import OUT_OF_SCOPE_NAMES
 from branchwise.contract.requests import Choice
 from branchwise.contract.trained import loosely
+from branchwise.decision.guard import Guard
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import GuardWarning, Manifest, TopicProfile
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.revisions import write_revision
-from branchwise.lifecycle.topics import bundle_encoder
+from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.loading.topics import bundle_encoder
 from branchwise.model.spec import ModelSpec
-from branchwise.quality.guard import Guard
 from branchwise.storage.copies import copy_tree
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.run_folder import Setup
 
-MOST_TRAINED = 200_000
-MOST_HELD_OUT = 20_000
+MAX_TRAINED = 200_000
+MAX_HELD_OUT = 20_000
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ def write_guard(recipe: Recipe, setup: Setup, checkpoint: Path) -> None:
     parent_files = setup.fetch_parent()
     parent = fetch_model(parent_files.folder) if parent_files else None
     guard = Guard.fit(
-        dataset.sample("train", MOST_TRAINED),
-        list(dataset.sample("calibration", MOST_HELD_OUT)),
+        dataset.sample("train", MAX_TRAINED),
+        list(dataset.sample("calibration", MAX_HELD_OUT)),
         parent.guard if parent else None,
     )
     if recipe.guard is not None:

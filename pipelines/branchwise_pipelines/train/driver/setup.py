@@ -17,7 +17,7 @@ from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Anchor, Escalation, Lineage, Manifest
 from branchwise.lifecycle.escalate import escalation_to
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality import thresholds
@@ -32,7 +32,7 @@ from branchwise_pipelines.train.driver.erased import check_none_erased, drop_era
 from branchwise_pipelines.train.driver.guard import out_of_scope_options
 from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, Setup
 
-MOST_RECORDS = 200_000
+MAX_RECORDS = 200_000
 _BOUND_RECORDS = 2000
 # They change the speed, the memory or the safety of a run, and not its weights.
 _FREE_TO_CHANGE = {
@@ -195,7 +195,7 @@ def _compared(recipe: Recipe) -> dict[str, Any]:
 
 def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]:
     texts = dataset.table("train")["record"]
-    rows = range(0, len(texts), math.ceil(len(texts) / MOST_RECORDS))
+    rows = range(0, len(texts), math.ceil(len(texts) / MAX_RECORDS))
     questions = questions_in(load_record_fields(texts[row].as_py()) for row in rows)
     rewordings = rewordings_of(recipe)
     for trained in questions:

@@ -46,14 +46,14 @@ from branchwise_pipelines.train.worker.planning import (
     plan_memory,
     try_later_phases,
 )
-from branchwise_pipelines.train.worker.validation import FEWEST_TO_JUDGE, Validation
+from branchwise_pipelines.train.worker.validation import MIN_TO_JUDGE, Validation
 
 # Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
-FEWEST_SECONDS_BETWEEN_SAVES = 30
+MIN_SECONDS_BETWEEN_SAVES = 30
 WORK_PER_SAVE = 20
 
 REWARD_SCALE_MEMORY = 0.9
-MOST_NAMED = 10
+MAX_NAMED = 10
 
 
 def work(job: TrainingJob) -> None:
@@ -126,7 +126,7 @@ class StageRun:
             reward = replace(job.rewards[stage.reward], takes_arrays=stage.reward_arrays)
         loss_class = StepLossV1 if job.setup.began_in_version_1 else StepLoss
         self._learner = Learner(job.recipe, training_records, stage, self._model, reward, loss_class)
-        self._next_save = time.monotonic() + FEWEST_SECONDS_BETWEEN_SAVES
+        self._next_save = time.monotonic() + MIN_SECONDS_BETWEEN_SAVES
         self._calibration: Calibration | None = None
 
     def train(self) -> Progress:
@@ -221,8 +221,8 @@ class StageRun:
         return metrics
 
     def _ignoring_the_state(self, look: Validation) -> list[str]:
-        if self._is_held_out and len(self._sample) < FEWEST_TO_JUDGE:
-            look = self._look(self._records.training_sample(3 * FEWEST_TO_JUDGE))
+        if self._is_held_out and len(self._sample) < MIN_TO_JUDGE:
+            look = self._look(self._records.training_sample(3 * MIN_TO_JUDGE))
         return look.ignoring_the_state()
 
     def _export(self, kept: KeptWeights) -> None:
@@ -249,7 +249,7 @@ class StageRun:
         self._progress.saved_step = step
         self._record(self._progress, step)
         now = time.monotonic()
-        self._next_save = now + max(FEWEST_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (now - started))
+        self._next_save = now + max(MIN_SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (now - started))
 
     def _record(self, progress: Progress, step: int) -> None:
         # Recorded steps are never taken again, so a stop would lose any of their metrics still in the queue.
@@ -386,9 +386,9 @@ class Learner:
 
     def _failure(self, what: str, step: Step, examples: Sequence[Example]) -> BranchwiseError:
         places = [self._records.place(row) for row in sorted({example.row for example in examples})]
-        lines = places[:MOST_NAMED]
-        if len(places) > MOST_NAMED:
-            lines.append(f"and {len(places) - MOST_NAMED} more")
+        lines = places[:MAX_NAMED]
+        if len(places) > MAX_NAMED:
+            lines.append(f"and {len(places) - MAX_NAMED} more")
         return BranchwiseError(
             f"The {what} is not finite at step {step.number}. Check these records and their weights, or "
             "lower the stage's lr:" + "".join(f"\n  {line}" for line in lines)

@@ -18,9 +18,9 @@ from branchwise_pipelines.train.objectives import importance_weights
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.worker.loss import Labels
 
-FEWEST_TO_JUDGE = 20
+MIN_TO_JUDGE = 20
 # A gain in log-likelihood counts from this many nats, and this many standard errors above that.
-LEAST_GAIN = 0.01
+MIN_GAIN = 0.01
 STANDARD_ERRORS = 1.64
 
 LogitsOf = Callable[[Sequence[Example]], list[Tensor]]
@@ -95,12 +95,12 @@ class Validation:
         judged = {
             key: torch.tensor(question_gains)
             for key, question_gains in gains.items()
-            if len(question_gains) >= FEWEST_TO_JUDGE and len(answers[key]) > 1
+            if len(question_gains) >= MIN_TO_JUDGE and len(answers[key]) > 1
         }
         return [
             f"{name!r} in {task}"
             for (task, name), gain in judged.items()
-            if gain.mean() - STANDARD_ERRORS * gain.std() / len(gain) ** 0.5 < LEAST_GAIN
+            if gain.mean() - STANDARD_ERRORS * gain.std() / len(gain) ** 0.5 < MIN_GAIN
         ]
 
     def _with_other_states(self) -> list[tuple[Example, Example]]:

@@ -22,7 +22,7 @@ SETTINGS = "rl_agent_config.json"
 LOWEST_TEMPERATURE = 0.5
 HIGHEST_TEMPERATURE = 5.0
 _COUNTS = {"2": range(1, 3), "3-5": range(3, 6), "6-10": range(6, 11), "11+": range(11, MAX_OPTIONS + 1)}
-_MOST_OUTCOMES = {"choice": MAX_OPTIONS, "score": MAX_LEVELS, "noul": 2}
+_MAX_OUTCOMES = {"choice": MAX_OPTIONS, "score": MAX_LEVELS, "noul": 2}
 
 _RENAMED = {
     "head.layers.": "layers.",
@@ -79,7 +79,7 @@ def convert(repository: Repository) -> Converted:
 
 def _calibration(settings: LayaSettings) -> Calibration:
     finer: dict[str, float] = dict(zip(TYPES, settings.temperature, strict=True))
-    for kind, most in _MOST_OUTCOMES.items():
+    for kind, most in _MAX_OUTCOMES.items():
         for size, counts in _COUNTS.items():
             temperature = settings.temperature_by_options.get(f"{kind}:{size}")
             if temperature is not None:

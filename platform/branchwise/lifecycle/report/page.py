@@ -16,7 +16,7 @@ from branchwise.quality import metrics, truth
 from branchwise.quality.bootstrap import highest_rate
 from branchwise.quality.predictions import Prediction
 
-MOST_ERRORS = 20
+MAX_ERRORS = 20
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "templates"),
@@ -31,7 +31,7 @@ def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> l
     wrong = np.flatnonzero(table["accuracy"] == 0)
     surest_first = wrong[np.argsort(-table["top"][wrong], kind="stable")]
     errors = []
-    for row in surest_first[:MOST_ERRORS]:
+    for row in surest_first[:MAX_ERRORS]:
         prediction = predictions[row]
         errors.append(
             {

@@ -15,7 +15,7 @@ from branchwise.quality.handling import Handled
 from branchwise.quality.predictions import Prediction
 
 THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-MOST_CONFUSIONS = 10
+MAX_CONFUSIONS = 10
 CURVE_POINTS = 120
 
 
@@ -73,7 +73,7 @@ class QuestionSection:
         """The commonest, each as its label, its answer and its count."""
         wrong = [(*pair, count) for pair, count in self.confusions.most_common() if pair[0] != pair[1]]
         names = [option.name for option in self.options]
-        return [(names[label], names[answer], count) for label, answer, count in wrong[:MOST_CONFUSIONS]]
+        return [(names[label], names[answer], count) for label, answer, count in wrong[:MAX_CONFUSIONS]]
 
 
 def _thresholds(table: np.ndarray) -> dict[float, Handled]:

@@ -19,7 +19,7 @@ from branchwise.model.kernels import Activation, Kernels, Step
 
 # The a, b and c with which x * sigmoid(a x + b x^3 + c x^5) is SiLU, GELU's tanh form, and nearly GELU.
 _CURVES = np.array([(1, 0, 0), (1.5957691, 0.0713548, 0), (1.5950158, 0.0740113, -0.000703)], np.float32)
-_MOST_CURVE_ERROR = 1e-4
+_MAX_CURVE_ERROR = 1e-4
 
 
 def as_array(tensor: Tensor) -> ndarray:
@@ -49,7 +49,7 @@ def curve_of(function: Callable[[Tensor], Tensor]) -> ndarray | None:
     for curve in _CURVES:
         linear, cubic, quintic = curve.tolist()
         drawn = x * (linear * x + cubic * x**3 + quintic * x**5).sigmoid()
-        if (drawn - function(x)).abs().max() < _MOST_CURVE_ERROR:
+        if (drawn - function(x)).abs().max() < _MAX_CURVE_ERROR:
             return curve
     return None
 

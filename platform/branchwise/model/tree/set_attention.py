@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 WIDTH = 128
 HEADS = 4
-LEAST_VARIANCE = 1e-3  # so that rounding errors between equal leaves stay small
+MIN_VARIANCE = 1e-3  # so that rounding errors between equal leaves stay small
 
 
 def _differences(options_QKE: Tensor, real_QK: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def _differences(options_QKE: Tensor, real_QK: Tensor) -> Tensor:
     shares_QK1 = (real_QK / real_QK.sum(-1, keepdim=True))[..., None]
     centred_QKE = options_QKE - (shares_QK1 * options_QKE).sum(1, keepdim=True)
     variance_Q11 = (shares_QK1 * centred_QKE.square()).sum(1, keepdim=True).mean(2, keepdim=True)
-    return centred_QKE * (variance_Q11 + LEAST_VARIANCE).rsqrt()
+    return centred_QKE * (variance_Q11 + MIN_VARIANCE).rsqrt()
 
 
 class SetAttention(nn.Module):

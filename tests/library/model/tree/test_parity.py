@@ -63,7 +63,7 @@ def test_attention_work_follows_the_paths_and_not_the_pack(backbone):
 def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):
     from transformers import AutoModelForCausalLM
 
-    from branchwise.lifecycle.resolve import fetch_model
+    from branchwise.loading.resolve import fetch_model
 
     model, stock = fetch_model(f"base:{backbone}").load(), AutoModelForCausalLM.from_pretrained(backbone)
     asked = {

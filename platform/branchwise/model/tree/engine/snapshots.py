@@ -11,7 +11,7 @@ from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.forest import Segment
 
 # A shorter path is computed again, which costs less than its snapshot would push out of the cache.
-FEWEST_TOKENS = 64
+MIN_TOKENS = 64
 
 
 class SnapshotPlan:
@@ -41,7 +41,7 @@ class SnapshotPlan:
             children = self._children[segment.key]
             if any(self._places[child.key] > last and child.key not in self.hits for child in children):
                 for_this_forest.append(segment.key)
-            elif segment.reusable and segment.end >= FEWEST_TOKENS:
+            elif segment.reusable and segment.end >= MIN_TOKENS:
                 is_a_middle_piece = len(children) == 1 and children[0].reusable
                 if not is_a_middle_piece:
                     for_later.append(segment.key)

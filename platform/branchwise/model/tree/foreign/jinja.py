@@ -24,7 +24,7 @@ from branchwise.model.tree.render import Labelling, RenderedQuestion
 
 _SENTINELS = ("<|mark|>", "<|split|>")
 # Each prompt repeats the state, so this bounds the time that tokenising a request takes.
-MOST_TOKENISED = 2**21
+MAX_TOKENISED = 2**21
 
 
 class JinjaRenderer(ForeignRenderer):
@@ -58,7 +58,7 @@ class JinjaRenderer(ForeignRenderer):
         asked = [self.spec.as_trained(question) for question in questions]
         state_tokens = len(self._encode(as_text(state), "the state"))
         what = "the request, with its state repeated under each question,"
-        require_within(state_tokens * len(asked), MOST_TOKENISED, what, "Spread them over several requests.")
+        require_within(state_tokens * len(asked), MAX_TOKENISED, what, "Spread them over several requests.")
         state = self._as_plain_text(state)
         prompts = []
         usage = state_tokens

@@ -28,10 +28,10 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 # Counted as familiar n-grams of every state, so that one rare word in a short one is no alarm.
 _BENEFIT_OF_DOUBT = 20
-_LEAST_NOVELTY_LIMIT = 0.25
+_MIN_NOVELTY_LIMIT = 0.25
 _NOVELTY_QUANTILE = 0.995
 _NOVELTY_MARGIN = 0.05
-_FEWEST_HELD_OUT = 30
+_MIN_HELD_OUT = 30
 # A script is known from this many letters, or this share of them if that is less.
 _KNOWN_LETTERS = 500
 _KNOWN_SHARE = 0.005
@@ -91,7 +91,7 @@ class Guard:
     def fit(cls, trained: Iterable[Record], held_out: Sequence[Record], earlier: Self | None = None) -> Self:
         """Profiles the states. Held-out ones set the novelty limit; if they are few, trained ones help."""
         held_out = list(held_out)
-        are_few = len(held_out) < _FEWEST_HELD_OUT
+        are_few = len(held_out) < _MIN_HELD_OUT
 
         def those_kept() -> Iterator[Record]:
             for number, record in enumerate(trained):
@@ -105,7 +105,7 @@ class Guard:
         guard = start.widened(those_kept())
         novelties = [_Text(record.state).novelty(guard.seen) for record in held_out] or [1.0]
         usual = float(np.quantile(novelties, _NOVELTY_QUANTILE))
-        guard.profile.novelty_limit = max(_LEAST_NOVELTY_LIMIT, usual + _NOVELTY_MARGIN)
+        guard.profile.novelty_limit = max(_MIN_NOVELTY_LIMIT, usual + _NOVELTY_MARGIN)
         return guard.widened(held_out)
 
     def widened(self, records: Iterable[Record]) -> Self:

@@ -13,8 +13,8 @@ from branchwise.contract.answers import (
 )
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import Question, Request
+from branchwise.decision.questions import KnownQuestions
 from branchwise.formats.manifest import Manifest
-from branchwise.quality.known_questions import KnownQuestions
 
 Reasons = Mapping[str, EscalationReason]
 """Why each of a request's questions is escalated, by its id. Those that are not are left out."""

@@ -9,18 +9,18 @@ from typing import Any
 from branchwise.artifacts.backbones import config_of
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.calibrate import calibrated
-from branchwise.lifecycle.optimize.roles import RecordRoles
 from branchwise.lifecycle.predictor import logits_of
-from branchwise.lifecycle.resolve import ResolvedModel
 from branchwise.lifecycle.results.comparison import Trial
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of, summarise, tabulate
 from branchwise.quality.predictions import Prediction, predictions_of
+from branchwise_pipelines.optimize.roles import RecordRoles
 
 # Timing goes on for about this long, and at least this often. Other work only ever adds, so the best counts.
 TIMING_SECONDS = 2.0
-FEWEST_TIMINGS = 3
+MIN_TIMINGS = 3
 TIMED_RECORDS = 128
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def depth_of(model: ResolvedModel) -> int:
 def records_a_second(engine: Engine, records: SourcedRecords) -> float:
     sample = records[:TIMED_RECORDS]
     timings: list[float] = []
-    while len(timings) < FEWEST_TIMINGS or sum(timings) < TIMING_SECONDS:
+    while len(timings) < MIN_TIMINGS or sum(timings) < TIMING_SECONDS:
         engine.clear_cache()
         # The questions are cached in use, so one record outside the sample brings them in.
         list(logits_of(engine, records[len(sample) :][:1]))

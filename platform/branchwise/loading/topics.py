@@ -27,8 +27,8 @@ from branchwise.storage import checksums
 # The bundled encoder judges a state by its opening, so that a huge one does not hold up a pass.
 OPENING_CHARACTERS = 2000
 _BUNDLED = (".json", ".txt", ".model", ".safetensors")
-MOST_RECORDS = 4000
-MOST_CHARACTERS = 1_500_000
+MAX_RECORDS = 4000
+MAX_CHARACTERS = 1_500_000
 ANY_QUESTION = Request.model_validate(
     {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}
 )
@@ -92,7 +92,7 @@ def known_vectors(encode: EncodeStates, records: Iterable[Record], topics: Topic
     states: list[Any] = []
     characters = 0
     for record in records:
-        if len(states) >= MOST_RECORDS or characters >= MOST_CHARACTERS:
+        if len(states) >= MAX_RECORDS or characters >= MAX_CHARACTERS:
             break
         if not is_out_of_scope(record, topics.out_of_scope):
             prefixes = record.prefixes()

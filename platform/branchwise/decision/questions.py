@@ -15,7 +15,7 @@ from branchwise.formats.manifest import Manifest
 
 REMEMBERED_QUESTIONS = 2048
 _LONGEST_REMEMBERED = 20_000
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 Asking = TypeVar("Asking", bound=Request)
 
@@ -172,5 +172,5 @@ class KnownQuestions:
 
 
 def _named(options: Sequence[str]) -> str:
-    listed = ", ".join(repr(name[:60]) for name in options[:_MOST_NAMED])
-    return listed + (f" and {len(options) - _MOST_NAMED} more" if len(options) > _MOST_NAMED else "")
+    listed = ", ".join(repr(name[:60]) for name in options[:_MAX_NAMED])
+    return listed + (f" and {len(options) - _MAX_NAMED} more" if len(options) > _MAX_NAMED else "")

@@ -12,21 +12,21 @@ from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
 from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Request
+from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.family import family_of
 from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, Precision
-from branchwise.quality.known_questions import KnownQuestions
 from branchwise.storage import checksums
 from branchwise.storage.home import home
 from branchwise.storage.location import Location
 
 if TYPE_CHECKING:
+    from branchwise.decision.guard import Guard
     from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
     from branchwise.model.rendering import Rendered, Renderer
-    from branchwise.quality.guard import Guard
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class ResolvedModel:
 
     @cached_property
     def guard(self) -> "Guard | None":
-        from branchwise.quality.guard import Guard
+        from branchwise.decision.guard import Guard
 
         if not (self.manifest.profile and self.checkpoint):
             return None
@@ -227,7 +227,7 @@ class ResolvedModel:
         engine = family_of(self.manifest.spec).engine(network, settings, sibling)
         topics = self.manifest.topics
         if topics and topics.has_encoder and self.checkpoint:
-            from branchwise.lifecycle.topics import bundled_encoder
+            from branchwise.loading.topics import bundled_encoder
 
             engine.encode_states = bundled_encoder(self.checkpoint)
         return engine

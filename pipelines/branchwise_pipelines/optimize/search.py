@@ -9,31 +9,31 @@ from pathlib import Path
 from branchwise.artifacts.backbones import with_layers
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import Record
+from branchwise.decision.guard import Guard
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.calibrate import warn_if_doubtful
 from branchwise.lifecycle.escalate import with_cut
-from branchwise.lifecycle.optimize.recovery import Lesson, cut, lessons_from
-from branchwise.lifecycle.optimize.roles import RecordRoles, roles_in
-from branchwise.lifecycle.optimize.trials import Candidate, depth_of, measure, predict, time_again
 from branchwise.lifecycle.predictor import LocalPredictor, read_record
 from branchwise.lifecycle.records import Data
-from branchwise.lifecycle.resolve import ResolvedModel, fetch_model
 from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.evaluation import Metrics, headline
 from branchwise.lifecycle.revisions import register_successor, write_new_folder
-from branchwise.lifecycle.topics import held_out_vectors, known_vectors, state_encoder
+from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.loading.topics import held_out_vectors, known_vectors, state_encoder
 from branchwise.model.compute import suited_precisions
 from branchwise.model.spec import NumberFormat
 from branchwise.quality import topics, truth
-from branchwise.quality.guard import Guard
 from branchwise.quality.metrics import summarise, tabulate
 from branchwise.quality.predictions import Prediction
 from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
+from branchwise_pipelines.optimize.distillation import Lesson, cut, lessons_from
+from branchwise_pipelines.optimize.roles import RecordRoles, roles_in
+from branchwise_pipelines.optimize.trials import Candidate, depth_of, measure, predict, time_again
 
 SHARES_OF_DEPTH = (5 / 6, 2 / 3, 1 / 2, 1 / 3)
 # A smaller gain may be the noise of timing, and is not worth a new version.
-LEAST_SPEED_UP = 1.1
+MIN_SPEED_UP = 1.1
 FINALISTS = 3
 RUN_OFFS = 2
 
@@ -120,7 +120,7 @@ class Search:
 
     def chosen(self) -> Candidate | None:
         fastest = self._fastest_within(self.candidates)
-        return fastest if fastest.trial.speed_up >= LEAST_SPEED_UP else None
+        return fastest if fastest.trial.speed_up >= MIN_SPEED_UP else None
 
 
 def _tested(model: ResolvedModel, roles: RecordRoles) -> Metrics:
@@ -204,7 +204,7 @@ def optimize(
         if not chosen:
             logger.info(
                 "Nothing is %gx as fast within %g points, so the model stays as it is.",
-                LEAST_SPEED_UP,
+                MIN_SPEED_UP,
                 max_loss,
             )
             return result

@@ -30,14 +30,14 @@ from branchwise.artifacts.checkpoint import (
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, error_prefix
 from branchwise.lifecycle.predictor import logits_of, progress_seconds
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.compute import Compute, has_bf16
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
 
 BATCH_SIZE = 64
-MOST_EPOCHS = 8
+MAX_EPOCHS = 8
 # Softer answers also teach which wrong options are near.
 SOFTENING = 2.0
 LORA_RANK = 16
@@ -137,7 +137,7 @@ def _loss(network: Network, pack: Sequence[Lesson], temperature: float) -> Tenso
 def _distil(
     network: Network, is_whole: bool, lessons: Sequence[Lesson], steps: int, temperature: float
 ) -> None:
-    steps = min(steps, MOST_EPOCHS * math.ceil(len(lessons) / BATCH_SIZE))
+    steps = min(steps, MAX_EPOCHS * math.ceil(len(lessons) / BATCH_SIZE))
     torch.manual_seed(0)
     optimizer = _optimizer(network, is_whole)
     schedule = torch.optim.lr_scheduler.LambdaLR(

@@ -16,17 +16,17 @@ from branchwise.lifecycle.records import (
     validation_records,
     whole_dataset,
 )
-from branchwise.lifecycle.resolve import ResolvedModel
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality import truth
 
 # With fewer, one changed answer is more than the default loss.
 FEW_HELD_OUT = 200
 # Enough to tell half a point. Every candidate answers them all.
-MOST_HELD_OUT = 3000
+MAX_HELD_OUT = 3000
 # The default policy asks for as many.
-FEWEST_QUESTIONS = 30
+MIN_QUESTIONS = 30
 # Training on fewer makes a cut worse.
-FEWEST_TO_RECOVER = 50
+MIN_TO_RECOVER = 50
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords
     seen = unseen(records, _states(new))
     if len(new) < max(len(seen), 2 * FEW_HELD_OUT):
         return seen, new
-    boundary = new[min(len(new) // 2, MOST_HELD_OUT)][1].split_hash()
+    boundary = new[min(len(new) // 2, MAX_HELD_OUT)][1].split_hash()
     held_out = [pair for pair in new if pair[1].split_hash() <= boundary]
     return [*seen, *new[len(held_out) :]], held_out
 
@@ -108,12 +108,12 @@ def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
             "Give the whole data set that `run` named, or rows that the model has not seen."
         )
-    held_out = truth.records_to_judge_on(held_out)[:MOST_HELD_OUT]
+    held_out = truth.records_to_judge_on(held_out)[:MAX_HELD_OUT]
     test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
-    if (questions := _num_questions(held_out)) < FEWEST_QUESTIONS:
+    if (questions := _num_questions(held_out)) < MIN_QUESTIONS:
         raise InputError(
             f"{data} has {questions} held-out questions, too few to calibrate on. "
-            f"Give {FEWEST_QUESTIONS} or more."
+            f"Give {MIN_QUESTIONS} or more."
         )
     if len(held_out) < FEW_HELD_OUT:
         logger.warning(
@@ -125,9 +125,9 @@ def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
     calibration = unseen(held_out, for_the_gate)
     unasked = _find_unasked(model, held_out)
     return RecordRoles(
-        recovery if len(recovery) >= FEWEST_TO_RECOVER else [],
+        recovery if len(recovery) >= MIN_TO_RECOVER else [],
         held_out,
-        calibration if _num_questions(calibration) >= FEWEST_QUESTIONS else held_out,
+        calibration if _num_questions(calibration) >= MIN_QUESTIONS else held_out,
         test,
         unasked,
         # A chat model or a published one is meant for questions that no data foresees.

@@ -1,0 +1,1 @@
+"""From logits to decisions, on numpy alone: calibration, the guard, costs and tiers."""
