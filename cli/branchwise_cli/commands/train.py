@@ -16,8 +16,8 @@ from branchwise_cli.options import job_name, recipe_command
 from branchwise_cli.printing.basics import print_fields, print_json, print_lines, print_result, show
 from branchwise_cli.printing.evaluations import print_questions, remarks_on
 from branchwise_pipelines import demo as demo_data
+from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.recipe_files import recipe_with_its_files
 from branchwise_pipelines.train import RunResult
 from branchwise_serve.client.http import call
 from branchwise_serve.control.routes import first_routes
@@ -94,8 +94,8 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str |
     """Train, register and serve a model on synthetic support tickets."""
     recipe = demo_data.prepare(overrides)
 
-    from branchwise_serve.app import serving
     from branchwise_serve.ports import claimable_port
+    from branchwise_serve.ray.deploy import serving
 
     claimable_port(port or 0)  # now, and not after minutes of training
     click.echo(f"The demo's tickets are synthetic. They and its recipe are in {recipe.data_root}.", err=True)
