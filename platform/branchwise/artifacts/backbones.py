@@ -9,9 +9,9 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
-from branchwise.artifacts import embedders, hub, pins, snapshots
+from branchwise.artifacts import hub, pins, snapshots
 from branchwise.errors import ChangedFolderError, InputError, first_line
-from branchwise.model.family import family_for, family_of
+from branchwise.model.family import family_for, family_of, get_traits
 from branchwise.model.spec import Backbone, EncoderLayout, ModelSpec, Readouts, shorten
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.location import Location, StorageError, is_uri
@@ -179,8 +179,9 @@ def describe_backbone(
     folder = settings_folder(backbone, family.extra_files)
     spec = family.new_spec(backbone, pretrained, tokenizer, config, folder, layout)
     if not is_bundled:
-        embedders.adapt_to_embedder(spec, pretrained, config, folder)
-    if not spec.layout:
+        short_name = backbone.name if backbone.revision else Location(backbone.name).name
+        family.adapt_to_embedder(spec, pretrained, config, folder, short_name)
+    if get_traits(spec).has_readouts:
         spec.schema_first_from = schema_first_from
         spec.readouts = readouts or Readouts()
     return spec, tokenizer

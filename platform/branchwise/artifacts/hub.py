@@ -20,10 +20,9 @@ from huggingface_hub.errors import (
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from branchwise.errors import InputError, first_line
+from branchwise.model.family import FAMILIES
 from branchwise.model.spec import Backbone
 
-# Only a model that was tuned to embed has it. It comes with the tokenizer, so it is asked for only once.
-MODULES = "modules.json"
 _SETTINGS = "tokenizer_config.json"
 _EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 # A repository has its vocabulary in at least one of these forms.
@@ -60,7 +59,7 @@ def fetch_tokenizer(backbone: Backbone) -> Path:
     pinned = Backbone(name=backbone.name, revision=folder.name)
     with _explained(backbone):
         # The vocabulary comes last, so that an interrupted fetch never passes for a whole one.
-        for names in ((*_EXTRAS, MODULES, _SETTINGS), *_VOCABULARIES):
+        for names in ((*_EXTRAS, *{family.embedder_file for family in FAMILIES}, _SETTINGS), *_VOCABULARIES):
             for name in names:
                 _download_if_there(pinned, name)
             if has_vocabulary(folder):

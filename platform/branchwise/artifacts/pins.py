@@ -15,7 +15,7 @@ from branchwise.storage import checksums
 # Only what loading reads, so that a note, a log or a trainer's own checkpoints may come and go.
 _BACKBONE_FILES = {
     *(CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, ADAPTER_CONFIG_NAME, "vocab.txt", *TOKENIZER_FILES),
-    *(name for family in FAMILIES.values() for name in family.extra_files),
+    *(name for family in FAMILIES for name in family.extra_files),
 }
 _MODEL_SUFFIXES = (".safetensors", ".pt", ".json", ".jinja", ".model", "vocab.txt", "merges.txt")
 
@@ -49,9 +49,5 @@ def hash_model(folder: Path) -> dict[str, str]:
 
 def find_change(pinned: Mapping[str, str], folder: Path, without: tuple[str, ...] = ()) -> str | None:
     """Returns the first way in which a backbone's folder differs from its pin, or None."""
-    found = hash_backbone(folder, without)
-    for name in sorted({*pinned, *found}):
-        if not name.endswith(without) and pinned.get(name) != found.get(name):
-            fault = "is missing" if name not in found else "has changed" if name in pinned else "was added"
-            return f"{name} {fault}"
-    return None
+    kept = {name: sha for name, sha in pinned.items() if not name.endswith(without)}
+    return checksums.find_change(kept, hash_backbone(folder, without))

@@ -1,10 +1,10 @@
 """The model families, each one way of reading requests with one kind of backbone. It imports no torch.
 
 To add one, implement `Family` in a package beside `tree`, with its own `Renderer`, `Rendered`, `Network`
-and `Engine`. Give it a template of the next version in `spec.py`, and list it in `FAMILIES`.
+and `Engine`. Give it a template in `spec.py`, with a `kind` and the next `version`. List it in `FAMILIES`.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,7 +12,15 @@ from branchwise.contract.requests import Question
 from branchwise.errors import InputError
 from branchwise.model.encoder.family import EncoderFamily
 from branchwise.model.rendering import Rendered, Renderer
-from branchwise.model.spec import Backbone, EncoderLayout, EngineSettings, ModelSpec, Shape
+from branchwise.model.spec import (
+    Backbone,
+    EncoderLayout,
+    EngineSettings,
+    ModelSpec,
+    Shape,
+    TemplateKind,
+    Traits,
+)
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.family import TreeFamily
 
@@ -25,9 +33,12 @@ if TYPE_CHECKING:
 class Family(Protocol):
     """What every family of models provides. A `config` is the backbone's, as transformers reads it."""
 
+    kinds: Mapping[TemplateKind, Traits]
     architectures: Collection[str]
     extra_files: Sequence[str]
     """Settings that a backbone may have beside its config. Without the first, it has none of them."""
+    embedder_file: str
+    """What only a backbone that was tuned to embed has. It is fetched with the tokenizer."""
 
     def refusal(self, config: Any) -> str | None:
         """Returns why it cannot run that backbone, or None if it can."""
@@ -42,6 +53,11 @@ class Family(Protocol):
         layout: EncoderLayout | None,
     ) -> ModelSpec:
         """Describes a new model. `pretrained` is transformers' tokenizer, and `folder` has its files."""
+
+    def adapt_to_embedder(
+        self, spec: ModelSpec, pretrained: Any, config: Any, folder: Path, name: str
+    ) -> None:
+        """Has a new spec read an embedder or a reranker as that was trained to be read, or refuses it."""
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer: ...
 
@@ -69,24 +85,23 @@ class Family(Protocol):
         """Writes a tiny random backbone that uses the same GPU kernels."""
 
 
-# By the template version that their checkpoints store.
-FAMILIES: dict[int, Family] = {**dict.fromkeys((1, 3, 4, 5), TreeFamily()), 2: EncoderFamily()}
+FAMILIES: tuple[Family, ...] = (TreeFamily(), EncoderFamily())
 
 
 def family_of(spec: ModelSpec) -> Family:
-    return FAMILIES[spec.template.version]
+    return next(family for family in FAMILIES if spec.template.kind in family.kinds)
+
+
+def get_traits(spec: ModelSpec) -> Traits:
+    return family_of(spec).kinds[spec.template.kind]
 
 
 def family_for(config: Any, name: str = "") -> Family:
     """Returns the family that runs a backbone. `name` is for the error if none can."""
-    owners = (family for family in FAMILIES.values() if config.model_type in family.architectures)
-    family = next(
-        owners, FAMILIES[1]
-    )  # most unknown architectures are causal, and the tree says what it lacks
+    # Most unknown architectures are causal, and the tree says what it lacks.
+    family = next((family for family in FAMILIES if config.model_type in family.architectures), FAMILIES[0])
     reason = family.refusal(config)
     if reason is None:
         return family
-    supported = ", ".join(
-        dict.fromkeys(kind for family in FAMILIES.values() for kind in family.architectures)
-    )
+    supported = ", ".join(kind for family in FAMILIES for kind in family.architectures)
     raise InputError(f"The backbone {name!r} is refused: {reason}. Supported: {supported}.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,6 +12,7 @@ from branchwise.contract.trained import TrainedQuestion, nearest
 
 Readout = Literal["pointer", "leaf"]
 EncoderLayout = Literal["apart", "joint"]
+TemplateKind = Literal["tree", "chat", "brackets", "jinja", "apart", "joint", "laya"]
 NumberFormat = Literal["fp32", "bf16", "int8"]
 Precision = Literal["auto", "fp32", "bf16", "int8"]
 TrainingPrecision = Literal["auto", "fp32", "bf16"]
@@ -57,8 +58,9 @@ class Backbone(BaseModel):
 
 
 class Template(BaseModel):
-    """The version of a causal model's token layout, and the special tokens that it uses."""
+    """The special tokens of a causal model's token tree."""
 
+    kind: ClassVar[TemplateKind] = "tree"
     version: Literal[1] = 1
     start_token: int | None
     delimiter_token: int
@@ -83,10 +85,15 @@ class EncoderTemplate(BaseModel):
     laya_head_layers: int | None = Field(default=None, ge=0, exclude_if=lambda layers: layers is None)
     """Set for a laya checkpoint, which also words its options and states in its own way."""
 
+    @property
+    def kind(self) -> TemplateKind:
+        return self.layout if self.laya_head_layers is None else "laya"
+
 
 class ChatTemplate(BaseModel):
     """A chat model's one user turn, and the labels at whose logits its reply is read."""
 
+    kind: ClassVar[TemplateKind] = "chat"
     version: Literal[3] = 3
     opening: list[int]
     """The tokens before the user's text."""
@@ -111,6 +118,7 @@ class ChatTemplate(BaseModel):
 class BracketTemplate(BaseModel):
     """kev's layout, which any2jev follows: five delimiters, and a pointer from the last to each option."""
 
+    kind: ClassVar[TemplateKind] = "brackets"
     version: Literal[4] = 4
     dialect: Literal["kev", "any2jev"]
     delimiters: tuple[int, int, int, int, int]
@@ -128,6 +136,7 @@ class BracketTemplate(BaseModel):
 class JinjaTemplate(BaseModel):
     """transformers' decision format: a Jinja prompt for each question, which is read at one place."""
 
+    kind: ClassVar[TemplateKind] = "jinja"
     version: Literal[5] = 5
     settings: dict[str, Any]
     """The arguments of transformers' DecisionConfig."""
@@ -141,6 +150,21 @@ class JinjaTemplate(BaseModel):
     """Where each type's labels start among the head's rows."""
     num_rows: int = Field(gt=0)
     softcap: float | None = Field(default=None, gt=0)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What code outside a family may know of one kind of model."""
+
+    is_encoder: bool = False
+    embeds_states: bool = False
+    """Whether it makes one vector of a state, apart from the options, and has a linear head on that."""
+    has_deep_head: bool = False
+    """Whether its head has layers of its own, and so no opinion until it is trained."""
+    has_readouts: bool = False
+    """Whether `readouts` and `schema_first_from` apply to it."""
+    is_imported: bool = False
+    """Whether it is a chat model or a published one, or was tuned from either."""
 
 
 class ModelSpec(BaseModel):

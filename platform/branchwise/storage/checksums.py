@@ -32,16 +32,18 @@ def digest(sums: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
-def compare(listed: Mapping[str, str], actual: Mapping[str, str]) -> None:
+def find_change(listed: Mapping[str, str], actual: Mapping[str, str]) -> str | None:
+    """Returns the first way in which the files differ from their list, or None."""
     for name in sorted({*listed, *actual}):
         if listed.get(name) != actual.get(name):
-            if name not in actual:
-                fault = "is missing"
-            elif name in listed:
-                fault = "has changed"
-            else:
-                fault = "was added"
-            raise InputError(f"{name} {fault}. Copy it again from its source.")
+            fault = "is missing" if name not in actual else "has changed" if name in listed else "was added"
+            return f"{name} {fault}"
+    return None
+
+
+def compare(listed: Mapping[str, str], actual: Mapping[str, str]) -> None:
+    if change := find_change(listed, actual):
+        raise InputError(f"{change}. Copy it again from its source.")
 
 
 def listed_in(folder: Path) -> dict[str, str] | None:

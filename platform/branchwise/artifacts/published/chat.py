@@ -7,7 +7,6 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from branchwise.artifacts.backbones import load_tokenizer, settings_folder, text_config
-from branchwise.artifacts.embedders import refuse_causal_embedder
 from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, with_fixed_date
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError, first_line
@@ -35,7 +34,7 @@ def convert(backbone: Backbone) -> Converted:
     spec = ModelSpec(backbone=backbone, template=template, canonical_order=True, limits=limits)
     if family_of(spec) is not family_for(config):
         raise InputError("it is not a causal language model. Name an encoder after base:.")
-    refuse_causal_embedder(backbone.name, settings_folder(backbone))
+    family_of(spec).adapt_to_embedder(spec, pretrained, config, settings_folder(backbone), backbone.name)
     return Converted(
         spec, pretrained, {"labels.weight": torch.zeros(template.num_rows, config.hidden_size + 1)}
     )

@@ -1,6 +1,6 @@
 """Encoders as a `Family`. Whatever needs torch is imported only when it is called for."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ from branchwise.model.spec import (
     Limits,
     ModelSpec,
     Shape,
+    TemplateKind,
+    Traits,
 )
 from branchwise.model.tokenizer import SafeTokenizer
 
@@ -30,8 +32,14 @@ if TYPE_CHECKING:
 class EncoderFamily:
     """The family of bidirectional encoders, in the `apart` and the `joint` layout."""
 
+    kinds: Mapping[TemplateKind, Traits] = {
+        "apart": Traits(is_encoder=True, embeds_states=True),
+        "joint": Traits(is_encoder=True, has_deep_head=True),
+        "laya": Traits(is_encoder=True, has_deep_head=True, is_imported=True),
+    }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     extra_files: Sequence[str] = template.FILES
+    embedder_file = template.MODULES
 
     def refusal(self, config: Any) -> str | None:
         return architectures.refusal(config)
@@ -51,8 +59,14 @@ class EncoderFamily:
             limits.path_tokens = min(limits.path_tokens, chosen.window)
         return ModelSpec(backbone=backbone, template=chosen, canonical_order=True, limits=limits)
 
+    def adapt_to_embedder(
+        self, spec: ModelSpec, pretrained: Any, config: Any, folder: Path, name: str
+    ) -> None:
+        if spec.template.kind == "apart":
+            template.adapt_to_embedder(spec, pretrained, config, folder, name)
+
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
-        return (ApartRenderer if spec.layout == "apart" else joint_renderer)(tokenizer, spec)
+        return (ApartRenderer if spec.template.kind == "apart" else joint_renderer)(tokenizer, spec)
 
     def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         return lambda state, question: renderer.render(
@@ -65,7 +79,8 @@ class EncoderFamily:
         from branchwise.model.encoder.apart.network import ApartNetwork
         from branchwise.model.encoder.joint.network import JointNetwork
 
-        return (ApartNetwork if spec.layout == "apart" else JointNetwork)(spec, tokenizer, weights, compute)
+        network = ApartNetwork if spec.template.kind == "apart" else JointNetwork
+        return network(spec, tokenizer, weights, compute)
 
     def engine(
         self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None

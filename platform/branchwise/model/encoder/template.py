@@ -1,12 +1,13 @@
 """A new encoder's template: its special tokens, and how its own files say to pool and prefix a text."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError, error_prefix
 from branchwise.model.encoder.architectures import context_of
-from branchwise.model.spec import EncoderLayout, EncoderTemplate
+from branchwise.model.spec import EncoderLayout, EncoderTemplate, ModelSpec
 
 # What sentence-transformers saves beside a model. Without the first, the others mean nothing.
 MODULES = "modules.json"
@@ -16,6 +17,9 @@ PROMPTS = "config_sentence_transformers.json"
 FILES = (MODULES, POOLING, LENGTH, PROMPTS)
 
 _POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
+# e5's files name no prompt, though it was trained with one. Its authors give this for classification.
+_E5 = re.compile(r"(?<![a-z0-9])e5[-_](small|base|large)(?!.*instruct)", re.IGNORECASE)
+_E5_PREFIX = "query: "
 _TRY_JOINT = "Choose another backbone, or set `layout: joint`."
 
 
@@ -43,6 +47,28 @@ def new_template(pretrained: Any, config: Any, folder: Path, layout: EncoderLayo
         raise InputError(
             f"The sentence-transformers files in {folder} are damaged. Copy the backbone again."
         ) from None
+
+
+def adapt_to_embedder(spec: ModelSpec, pretrained: Any, config: Any, folder: Path, name: str) -> None:
+    template = spec.template
+    assert isinstance(template, EncoderTemplate)
+    if _scores_pairs(config):
+        raise InputError(
+            f"The backbone {spec.backbone.name!r} is refused: it is a cross-encoder, which scores two texts "
+            "together and gives no vector of one. Name a sentence encoder, or train it with `layout: joint`."
+        )
+    # Newer releases of sentence-transformers keep the length in the tokenizer.
+    if (folder / MODULES).is_file() and not _read(folder / LENGTH).get("max_seq_length"):
+        template.window = int(min(template.window, pretrained.model_max_length))
+    if _E5.search(name) and not template.state_prefix:
+        template.state_prefix = template.option_prefix = _E5_PREFIX
+
+
+def _scores_pairs(config: Any) -> bool:
+    """Whether it is a reranker, with its one score, or an entailment model."""
+    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    labels = " ".join(map(str, config.id2label.values())).lower()
+    return classifies and (config.num_labels == 1 or "entail" in labels)
 
 
 def _read(path: Path) -> Any:

@@ -1,13 +1,23 @@
 """The token tree as a `Family`. Whatever needs torch is imported only when it is called for."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.requests import Question
 from branchwise.errors import InputError
 from branchwise.model.rendering import Rendered, Renderer
-from branchwise.model.spec import Backbone, EncoderLayout, EngineSettings, Limits, ModelSpec, Shape, Template
+from branchwise.model.spec import (
+    Backbone,
+    EncoderLayout,
+    EngineSettings,
+    Limits,
+    ModelSpec,
+    Shape,
+    Template,
+    TemplateKind,
+    Traits,
+)
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree import architectures
 from branchwise.model.tree.architectures import ARCHITECTURES
@@ -23,8 +33,13 @@ if TYPE_CHECKING:
 class TreeFamily:
     """The family of causal language models that answer every question in one token tree."""
 
+    kinds: Mapping[TemplateKind, Traits] = {
+        "tree": Traits(has_readouts=True),
+        **dict.fromkeys(("chat", "brackets", "jinja"), Traits(is_imported=True)),
+    }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     extra_files: Sequence[str] = ()
+    embedder_file = "modules.json"
 
     def refusal(self, config: Any) -> str | None:
         return architectures.refusal(config)
@@ -75,6 +90,16 @@ class TreeFamily:
 
         delimiter = max(unforgeable, key=suitability)
         return Template(start_token=pretrained.bos_token_id, delimiter_token=delimiter)
+
+    def adapt_to_embedder(
+        self, spec: ModelSpec, pretrained: Any, config: Any, folder: Path, name: str
+    ) -> None:
+        if (folder / self.embedder_file).is_file():
+            raise InputError(
+                f"The backbone {spec.backbone.name!r} is refused: it is a causal model that was tuned to "
+                "embed or rank texts, so it no longer predicts words. Name the language model that it came "
+                "from, or an encoder."
+            )
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
         return renderer_for(tokenizer, spec)

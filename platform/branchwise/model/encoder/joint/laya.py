@@ -37,4 +37,4 @@ class LayaRenderer(JointRenderer):
 
 
 def joint_renderer(tokenizer: SafeTokenizer, spec: ModelSpec) -> JointRenderer:
-    return (LayaRenderer if spec.is_foreign else JointRenderer)(tokenizer, spec)
+    return (LayaRenderer if spec.template.kind == "laya" else JointRenderer)(tokenizer, spec)
