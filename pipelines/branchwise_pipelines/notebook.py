@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from branchwise.cluster import session
-from branchwise_pipelines.tables.recipe_files import recipe_with_its_files
+from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.train import RunResult
 
 

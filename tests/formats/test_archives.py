@@ -25,10 +25,10 @@ from branchwise.registry.versions import Registry
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.stored import read_trained_recipe
-from branchwise_pipelines.tables.outcomes import match
 from branchwise_pipelines.train.driver.setup import check_unchanged
 from branchwise_pipelines.train.run_folder import RunFolder
 from calling import command
+from logged import match
 from toy_task import QUESTIONS
 
 

@@ -14,24 +14,20 @@ sys.path.insert(0, str(HERE.parent / "support"))
 
 
 def write(root):
-    from branchwise.cluster import session
-    from branchwise_pipelines.feedback.join import erase
-    from branchwise_pipelines.tables.outcomes import match
-    from logged import decision, outcome, write_log
+    from branchwise_pipelines.feedback.erasing import erase
+    from logged import decision, match, outcome, write_log
 
     decisions = [decision("erased", seconds=0.5), decision("kept", seconds=1.5)]
     told = [outcome(each, label="red") for each in decisions]
     log = write_log(root / "log", decisions, told)
     cases, _ = match(decisions, told)
     (root / "records.jsonl").write_text("".join(f"{case.record().as_json()}\n" for case in cases))
-    with session.connected():
-        erase(log, {decisions[0].request_id})
+    erase(log, {decisions[0].request_id})
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="formats-") as folder:
         os.environ.update(BRANCHWISE_HOME=f"{folder}/home", BRANCHWISE_STORAGE=f"{folder}/storage")
-        os.environ.pop("RAY_ADDRESS", None)
         write(Path(folder))
         with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
             for name in ("storage/erasures", "records.jsonl"):

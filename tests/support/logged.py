@@ -1,5 +1,6 @@
 """Decisions and outcomes, made by hand."""
 
+import tempfile
 from datetime import UTC, datetime
 
 from pydantic import TypeAdapter
@@ -8,6 +9,8 @@ from branchwise.contract.hashing import content_hash
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question
 from branchwise.formats.decision_log import Decision, DecisionLog, Outcome, line_of, new_request_id
+from branchwise_pipelines.decision_log.join import LogReader
+from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from toy_task import QUESTIONS
 
 START = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
@@ -46,3 +49,10 @@ def write_log(place, decisions, *batches_of_outcomes):
     for outcomes in batches_of_outcomes:
         log.append("outcomes", map(line_of, outcomes))
     return log
+
+
+def match(decisions, outcomes):
+    """Returns the cases and the counts of a log that holds these."""
+    with tempfile.TemporaryDirectory() as folder:
+        counts = OutcomeCounts()
+        return list(LogReader(write_log(folder, decisions, outcomes)).join(counts)), counts

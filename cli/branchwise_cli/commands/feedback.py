@@ -6,12 +6,13 @@ from typing import Any, TextIO
 
 import click
 
-from branchwise.cluster import session
 from branchwise.errors import InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.storage.location import Location
 from branchwise_cli.options import any_folder, json_option, keys_as_arguments
 from branchwise_cli.printing.basics import print_result, print_table, show, span
+from branchwise_pipelines.decision_log.join import LogReader, Window
+from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from branchwise_pipelines.feedback import CostEstimate, LiveReport, LoggedRecords, Matching
 from branchwise_pipelines.score import predictor_for
 
@@ -83,10 +84,9 @@ def add(
 @window_options
 def live_report(log: DecisionLog, periods: int, as_json: bool, **window: Any) -> None:
     """Report each version's live accuracy, calibration and drift."""
-    with session.connected():
-        from branchwise_pipelines.feedback import join, live
+    from branchwise_pipelines.feedback.live import report_live
 
-        show(live.live_report(log, join.Window(**window), periods), as_json)
+    show(report_live(LogReader(log, Window(**window)), periods), as_json)
 
 
 @print_result.register
@@ -126,13 +126,12 @@ def records(
     log: DecisionLog, out: Location, name: str | None, since: Any, until: Any, as_json: bool, **shares: Any
 ) -> None:
     """Join decisions to their outcomes, as records split by time, with a recipe that retrains on them."""
-    from branchwise_pipelines.feedback import export, join
+    from branchwise_pipelines.feedback import export
 
     if not sum(shares.values()) < 1:
         raise InputError("--validation, --calibration and --test must add up to less than 1.")
     export.check_out(out)
-    with session.connected():
-        show(export.export_log(log, join.Window(since, until), out, shares, name), as_json)  # type: ignore[arg-type]
+    show(export.export(LogReader(log, Window(since, until)), out, shares, name), as_json)  # type: ignore[arg-type]
 
 
 @print_result.register
@@ -150,11 +149,11 @@ def _records(result: LoggedRecords) -> None:
 def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None:
     """Estimate what MODEL would have cost on the logged traffic, against the versions that answered it."""
     from branchwise.loading.resolve import fetch_model
-    from branchwise_pipelines.feedback import estimate, join
+    from branchwise_pipelines.feedback import estimate
 
     candidate = fetch_model(model)
-    with session.connected():
-        cases = join.cases_with_outcomes(log, join.Window(**window))
+    joined = LogReader(log, Window(**window)).join(OutcomeCounts(), needs_outcome=True)
+    cases = sorted(joined, key=lambda case: case.decision.request_id)
     with predictor_for(len(cases)) as predictor:
         show(estimate.estimate(candidate, cases, predictor), as_json)
 
@@ -179,14 +178,13 @@ def _estimate(result: CostEstimate) -> None:
 @json_option
 def erase(log: DecisionLog, ids: tuple[str, ...], file: TextIO | None, as_json: bool) -> None:
     """Remove these requests' decisions and outcomes from the log, and keep them out of later training."""
-    from branchwise_pipelines.feedback import join, outcome_files
+    from branchwise_pipelines.feedback import erasing, outcome_files
 
     lines = [line for line in file if line.strip()] if file else []
     wanted = {outcome_files.request_id(text) for text in [*ids, *lines]}
     if not wanted:
         raise InputError("Give request ids, or --file.")
-    with session.connected():
-        result = join.erase(log, wanted)
+    result = erasing.erase(log, wanted)
     if result.not_found:
         click.echo(
             "Warning: some have no decision in the log. One made in the last minute may yet be written.",

@@ -18,9 +18,9 @@ from branchwise.lifecycle.records import unseen
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of
+from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome
 from branchwise_pipelines.feedback import CostEstimate, drift
 from branchwise_pipelines.feedback.live import is_rare
-from branchwise_pipelines.tables.outcomes import Case, KnownOutcome
 
 FIGURES = ("cost", "logged_cost", "difference")
 

@@ -1,13 +1,12 @@
 """Writing a log's cases as labelled records, split by time, beside a recipe that learns from them."""
 
-import json
 import logging
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,45 +14,21 @@ from branchwise.artifacts.erasures import follow_log
 from branchwise.artifacts.ref import VersionRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, Split
-from branchwise.formats.decision_log import DecisionLog
 from branchwise.formats.erasures import ORIGIN, LogOrigin
 from branchwise.lifecycle.policy import load_policy
 from branchwise.storage import checksums
 from branchwise.storage.location import Location
 from branchwise.storage.private import make_private, make_tree_private
+from branchwise_pipelines.decision_log.join import LogReader
+from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from branchwise_pipelines.feedback import LoggedRecords
-from branchwise_pipelines.feedback.join import Window, join
-from branchwise_pipelines.tables.outcomes import Case, OutcomeCounts, with_outcomes
 
 RECIPE = "recipe.yaml"
 UNMATCHED = "unmatched.jsonl"
 _OURS = {RECIPE, UNMATCHED, ORIGIN, checksums.FILE, *(f"{split}.jsonl" for split in SPLITS)}
+_spool = partial(tempfile.TemporaryFile, "w+", encoding="utf-8", newline="\n")
 
 logger = logging.getLogger(__name__)
-
-
-class ExportedRecord(NamedTuple):
-    """A case as a line of JSON, with what is needed to choose it and to place it in a split."""
-
-    seconds: float
-    model: str
-    labels: int
-    state_hash: int
-    record: str
-
-
-def as_records(cases: Sequence[Case]) -> list[ExportedRecord]:
-    return [
-        ExportedRecord(
-            case.decision.time.timestamp(),
-            case.decision.model,
-            sum(known.label is not None for known in case.known.values()),
-            record.state_hash(),
-            record.as_json(),
-        )
-        for case in with_outcomes(cases)
-        for record in [case.record()]
-    ]
 
 
 def check_out(out: Location) -> None:
@@ -62,12 +37,12 @@ def check_out(out: Location) -> None:
         raise InputError(f"{out} holds something other than a log's records. Choose a new or empty folder.")
 
 
-def _name_of(model: str) -> str | None:
+def _parse_name(model: str) -> str | None:
     ref = parse_ref(model)
     return ref.name if isinstance(ref, VersionRef) else None
 
 
-def _recipe(out: Location, name: str | None) -> bytes:
+def _read_recipe(out: Location, name: str | None) -> bytes:
     """Returns the recipe's text. One that is there may have been edited, and stays."""
     if (out / RECIPE).is_file():
         return (out / RECIPE).read_bytes()
@@ -104,30 +79,28 @@ def _assign_splits(
 
 
 def export(
-    log: DecisionLog,
-    records: Iterable[ExportedRecord],
-    counts: OutcomeCounts,
-    out: Location,
-    shares: Mapping[Split, float],
-    name: str | None,
-) -> dict[str, Any]:
-    """Writes the records, their recipe and the unmatched outcomes, and returns what it wrote.
+    reader: LogReader, out: Location, shares: Mapping[Split, float], name: str | None
+) -> LoggedRecords:
+    """Writes the records, their recipe and the unmatched outcomes.
 
     `shares` are of the held-out splits, which take the latest records. Records wait on disk to be counted.
     """
-    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
+    follow_log(reader.log)
+    with _spool() as spool, _spool() as unmatched:
+        counts = OutcomeCounts(unmatched_file=unmatched)
         times = []
         labels = []
         states = []
         names = set()
         of_other_models = 0
-        for exported in records:
-            names.add(_name_of(exported.model))
-            if name in (None, _name_of(exported.model)):
-                print(exported.record, file=spool)
-                times.append(exported.seconds)
-                labels.append(exported.labels)
-                states.append(exported.state_hash)
+        for case in reader.join(counts, reader.find_new_options(), needs_outcome=True):
+            names.add(answered_by := _parse_name(case.decision.model))
+            if name in (None, answered_by):
+                record = case.record()
+                print(record.as_json(), file=spool)
+                times.append(case.decision.time.timestamp())
+                labels.append(sum(known.label is not None for known in case.known.values()))
+                states.append(record.state_hash())
             else:
                 of_other_models += 1
         counts.warn_of_unmatched()
@@ -144,19 +117,19 @@ def export(
             whose = f" by {name}" if name else ""
             raise InputError(f"No decision{whose} has an outcome. `branchwise feedback report` says why.")
         positions = _assign_splits(times, states, shares)
-        recipe = _recipe(out, name or names.pop())
+        recipe = _read_recipe(out, name or names.pop())
         spool.seek(0)
+        unmatched.seek(0)
         with out.written() as folder, ExitStack() as stack:
             make_private(folder)  # it holds what the log does
             paths = [folder / f"{split}.jsonl" for split in SPLITS]
             files = [stack.enter_context(path.open("w", encoding="utf-8")) for path in paths]
             for position, line in zip(positions, spool, strict=True):
                 files[position].write(line)
-            (folder / UNMATCHED).write_text(
-                "".join(f"{json.dumps(outcome)}\n" for outcome in counts.unmatched)
-            )
+            with (folder / UNMATCHED).open("w", encoding="utf-8") as file:
+                file.writelines(unmatched)
             (folder / RECIPE).write_bytes(recipe)
-            (folder / ORIGIN).write_text(LogOrigin(log=str(log.root)).model_dump_json())
+            (folder / ORIGIN).write_text(LogOrigin(log=str(reader.log.root)).model_dump_json())
             make_tree_private(folder)
     splits = {}
     for position, split in enumerate(SPLITS):
@@ -172,14 +145,4 @@ def export(
         }
         if position:
             _warn_if_few(split, int(split_labels.sum()))
-    return {"out": str(out), "recipe": str(out / RECIPE), "splits": splits}
-
-
-def export_log(
-    log: DecisionLog, window: Window, out: Location, shares: Mapping[Split, float], name: str | None
-) -> LoggedRecords:
-    """Joins a log and writes its records to `out`. Needs a connection to Ray."""
-    counts = OutcomeCounts()
-    follow_log(log)
-    written = export(log, join(log, window, as_records, counts), counts, out, shares, name)
-    return LoggedRecords(**written, **counts.summary())
+    return LoggedRecords(out=str(out), recipe=str(out / RECIPE), splits=splits, **counts.summary())

@@ -6,7 +6,7 @@ Shapes: N answers, B resamples.
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,17 +16,16 @@ import torch
 from torch import Tensor
 
 from branchwise.errors import BranchwiseError
-from branchwise.formats.decision_log import DecisionLog, LoggedAnswer
+from branchwise.formats.decision_log import LoggedAnswer
 from branchwise.formats.manifest import AnswerProfile
 from branchwise.loading.resolve import fetch_model
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.calibration import MIN_PROFILED, confidence_counts
 from branchwise.quality.metrics import calibration_error, mean_of
+from branchwise_pipelines.decision_log.join import LogReader
+from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome, OutcomeCounts
 from branchwise_pipelines.feedback import LiveReport, drift
-from branchwise_pipelines.feedback.join import Window, join
-from branchwise_pipelines.tables.outcomes import Case, KnownOutcome, OutcomeCounts
 
-SHOWN_UNMATCHED = 20
 MAX_LISTED = 20
 MIN_PER_PERIOD = 100
 MIN_JUDGED = 50
@@ -67,8 +66,7 @@ def _verdict(answer: LoggedAnswer, top: str, known: KnownOutcome | None) -> tupl
     return False, 0.0
 
 
-def observe(cases: Sequence[Case]) -> list[LiveAnswer]:
-    seen = []
+def observe(cases: Iterable[Case]) -> Iterator[LiveAnswer]:
     for case in cases:
         decision = case.decision
         for name, answer in case.decision.answers.items():
@@ -77,10 +75,7 @@ def observe(cases: Sequence[Case]) -> list[LiveAnswer]:
             top = question.outcomes[best]
             asked = decision.time, decision.model, name, answer.content_hash, question.type
             verdict = _verdict(answer, top, case.known.get(name))
-            seen.append(
-                LiveAnswer(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict)
-            )
-    return seen
+            yield LiveAnswer(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict)
 
 
 def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
@@ -125,11 +120,11 @@ def _signals(
 
 
 def _question(
-    rows: list[LiveAnswer], usual: AnswerProfile | None, flagged: float, most_periods: int
+    rows: list[LiveAnswer], usual: AnswerProfile | None, flagged: float, max_periods: int
 ) -> dict[str, Any]:
     """`flagged` is the share of states that the guard was fitted to flag."""
     rows.sort()
-    count = max(1, min(most_periods, len(rows) // MIN_PER_PERIOD))
+    count = max(1, min(max_periods, len(rows) // MIN_PER_PERIOD))
     periods: list[dict[str, Any]] = []
     for number in range(count):
         period_rows = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
@@ -148,7 +143,7 @@ def _question(
     }
 
 
-def _expected_of(model: str) -> tuple[dict[str, AnswerProfile], float]:
+def _fetch_profiles(model: str) -> tuple[dict[str, AnswerProfile], float]:
     """Returns a version's profiles, and the share of usual states that its guard flags."""
     try:
         manifest = fetch_model(model).manifest
@@ -158,24 +153,24 @@ def _expected_of(model: str) -> tuple[dict[str, AnswerProfile], float]:
         return {}, 0
 
 
-def summarise(observed: Iterable[LiveAnswer], most_periods: int) -> list[dict[str, Any]]:
+def summarise(observed: Iterable[LiveAnswer], max_periods: int) -> list[dict[str, Any]]:
     """Returns the figures of each version and question.
 
     A question goes by its content if the version knows that, else by its id, and a rare id by its type.
     """
     seen = list(observed)
-    expected_of = cache(_expected_of)
+    fetch_profiles = cache(_fetch_profiles)
     groups = defaultdict(list)
     asked = Counter(row.question for row in seen)
     for row in seen:
         name = f"(other {row.type})" if is_rare(asked[row.question], len(asked)) else row.question
-        question = (row.key, "") if row.key in expected_of(row.model)[0] else (row.type, name)
+        question = (row.key, "") if row.key in fetch_profiles(row.model)[0] else (row.type, name)
         groups[row.model, *question].append(row)
     summaries = []
     for (model, key, name), rows in groups.items():
         shown_name = name or Counter(row.question for row in rows).most_common(1)[0][0]
-        profiles, flagged = expected_of(model)
-        figures = _question(rows, profiles.get(key), flagged, most_periods)
+        profiles, flagged = fetch_profiles(model)
+        figures = _question(rows, profiles.get(key), flagged, max_periods)
         summaries.append({"model": model, "question": shown_name, **figures})
     return sorted(summaries, key=lambda summary: (summary["question"], summary["from"], summary["model"]))
 
@@ -191,13 +186,13 @@ def has_drifted(questions: Sequence[dict[str, Any]]) -> bool:
     return any(summary["drift"] for summary in by_time if summary["model"] == current[key(summary)])
 
 
-def live_report(log: DecisionLog, window: Window, most_periods: int) -> LiveReport:
-    """Joins a log and reports on each of its questions. Needs a connection to Ray."""
+def report_live(reader: LogReader, max_periods: int) -> LiveReport:
+    """Joins a log and reports on each of its questions."""
     counts = OutcomeCounts()
-    questions = summarise(join(log, window, observe, counts), most_periods)
+    questions = summarise(observe(reader.join(counts, reader.find_new_options())), max_periods)
     return LiveReport(
         **counts.summary(),
-        examples=counts.unmatched[:SHOWN_UNMATCHED],
+        examples=counts.examples,
         drifted=has_drifted(questions),
         questions=questions,
     )

@@ -15,6 +15,8 @@ from branchwise.contract.requests import Score
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise.storage.location import Location
+from branchwise_pipelines.decision_log.source import ONLY_TRAINS, LoggedDecisions
+from branchwise_pipelines.ingest.reviews import read_reviews
 from branchwise_pipelines.ingest.splits import (
     draw_split,
     is_sampled,
@@ -25,11 +27,9 @@ from branchwise_pipelines.ingest.splits import (
 from branchwise_pipelines.recipe.columns import Values
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Source
-from branchwise_pipelines.tables.decision_log import ONLY_TRAINS, LoggedDecisions
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
-from branchwise_pipelines.tables.reviews import read_reviews
 from branchwise_pipelines.tables.row import Row
 
 RowEntry = dict[str, Any]

@@ -39,15 +39,16 @@ from branchwise_pipelines.ingest.entries import (
     merge_ratings,
 )
 from branchwise_pipelines.ingest.options import LabelCensus, open_questions
+from branchwise_pipelines.ingest.reviews import check_all_found, check_columns, read_reviews, sheet_inputs
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reasons
 from branchwise_pipelines.ingest.summary import RowCounts
 from branchwise_pipelines.ingest.teaching import TaughtEntries, teach
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
-from branchwise_pipelines.tables.inputs import Input, recipe_inputs
+from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
 from branchwise_pipelines.tables.mapping.truncation import Truncator
-from branchwise_pipelines.tables.reviews import check_all_found, check_columns, read_reviews, sheet_inputs
 from branchwise_pipelines.teacher.answerer import Answerer
 from branchwise_pipelines.teacher.asking import answerer_for
 
@@ -114,7 +115,7 @@ def ingest(
 def _ingest(
     recipe: Recipe, out: Path | Location | None, model: tuple[ModelSpec, SafeTokenizer] | None
 ) -> tuple[Location, DatasetManifest]:
-    inputs = recipe_inputs(recipe)
+    inputs = list_inputs(recipe)
     spec, tokenizer = model or describe_model(recipe)
     recipe = recipe.for_model(spec)
     teacher = answerer_for(recipe.teacher) if recipe.teacher else None

@@ -10,10 +10,10 @@ from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
 from branchwise_pipelines.ingest.entries import EntryMaker, RowEntry, merge_ratings
 from branchwise_pipelines.ingest.options import resolve_here
+from branchwise_pipelines.ingest.reviews import check_columns, read_reviews
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.ingest.summary import RowCounts, describe_drop
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.inputs import recipe_inputs
-from branchwise_pipelines.tables.reviews import check_columns, read_reviews
 
 if TYPE_CHECKING:
     from branchwise_pipelines.tables.mapping.truncation import Truncator
@@ -43,7 +43,7 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
         _, shortened = truncator().fit(record)
         return 0, shortened
 
-    inputs = recipe_inputs(recipe)
+    inputs = list_inputs(recipe)
     resolved = resolve_here(recipe, inputs)
     if all(source.questions for source in recipe.sources):  # other sources tell theirs only once read
         check_columns(

@@ -7,10 +7,10 @@ from pathlib import Path
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, suggest
 from branchwise_pipelines.ingest.options import open_questions, resolve_here
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.recipe.load import anchored_function, apply_override
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Source
-from branchwise_pipelines.tables.inputs import recipe_inputs
 
 _RECIPE_KEYS = {"name", "max_tokens", "too_long", "redact"}
 
@@ -50,7 +50,7 @@ def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Sou
     if not open_questions(source):
         return source
     alone = recipe.model_copy(update={"sources": [source]})
-    return resolve_here(alone, recipe_inputs(alone)).sources[0]
+    return resolve_here(alone, list_inputs(alone)).sources[0]
 
 
 def keeping(recipe: Recipe, keys: set[str]) -> Recipe:

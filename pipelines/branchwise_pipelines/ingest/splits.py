@@ -12,10 +12,10 @@ from branchwise.contract.hashing import stable_hash
 from branchwise.contract.records import Record, hash_text
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, Split
+from branchwise_pipelines.ingest.reviews import Part
 from branchwise_pipelines.recipe.schema import Splits
 from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.tables.mapping.values import moment
-from branchwise_pipelines.tables.reviews import Part
 
 KEYS = {"state": "overlap_hash", "group": "group_hash"}
 

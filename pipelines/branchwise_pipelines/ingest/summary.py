@@ -14,9 +14,9 @@ from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, DatasetManifest, SourceSummary
 from branchwise_pipelines.ingest.entries import RowEntry
 from branchwise_pipelines.ingest.options import open_questions
+from branchwise_pipelines.ingest.reviews import refuse_faults
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.mapping.observations import Observations, errors_from, warnings_from
-from branchwise_pipelines.tables.reviews import refuse_faults
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000

@@ -17,10 +17,9 @@ def _has_other_nodes() -> bool:
     return not cluster.is_embedded and (len(live_nodes()) > 1 or not cluster.cores())
 
 
-def require_shared(location: Location, setting: str, is_only_read: bool = False) -> None:
+def require_shared(location: Location, setting: str) -> None:
     """Refuses a location that the nodes do not share. `setting` is what the user would change."""
-    if not is_only_read:
-        location.check_is_writable()
+    location.check_is_writable()
     if not (location.is_path and _has_other_nodes()):
         return
     with location.probe() as mark:

@@ -13,11 +13,11 @@ from branchwise.contract.trained import TrainedQuestion
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.revisions import write_revision
+from branchwise_pipelines.decision_log.outcomes import KnownOutcome
 from branchwise_pipelines.ingest.preview import kept_entries
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.inputs import recipe_inputs
-from branchwise_pipelines.tables.outcomes import KnownOutcome, match
-from logged import START, answered, decision, outcome, write_log
+from logged import START, answered, decision, match, outcome, write_log
 from toy_task import COLOURS, QUESTIONS
 
 SMALL, LARGE = "models:/small/1", "models:/large/1"
@@ -98,11 +98,11 @@ def test_an_entry_without_warnings_is_judged_by_the_version_that_answered(tmp_pa
     write_log(tmp_path / "log", decisions)
     assert asked(records_of(tmp_path)) == {"by a chat model": {"colour", "fraud"}}
     assert f"only {model} as it was then could tell" in caplog.text
-    without_it = recipe_inputs(recipe_of(tmp_path))[0].origin.version()
+    without_it = list_inputs(recipe_of(tmp_path))[0].origin.version()
 
     knowing_colour(tmp_path / "model", backbone)
     assert asked(records_of(tmp_path)) == {"by the model": {"colour"}, "by a chat model": {"colour", "fraud"}}
-    assert recipe_inputs(recipe_of(tmp_path))[0].origin.version() != without_it
+    assert list_inputs(recipe_of(tmp_path))[0].origin.version() != without_it
 
 
 @pytest.mark.parametrize("escalated", [0, 1, 49, 50])
@@ -162,7 +162,7 @@ def test_the_latest_label_stands_or_is_reported_and_never_gives_way_to_an_earlie
     logged = decision()
     (case,), counts = match([logged], [outcome(logged, label=label) for label in labels])
     if labels[-1] in COLOURS:
-        assert (case.known, counts.unmatched) == ({"colour": KnownOutcome(labels[-1])}, [])
+        assert (case.known, counts.examples) == ({"colour": KnownOutcome(labels[-1])}, [])
     else:
-        assert (case.known, [each["label"] for each in counts.unmatched]) == ({}, labels[-1:])
+        assert (case.known, [each["label"] for each in counts.examples]) == ({}, labels[-1:])
     assert counts.fates.total() == len(labels)

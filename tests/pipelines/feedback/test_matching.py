@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from branchwise.contract.costs import ActionPolicy
-from branchwise_pipelines.tables import outcomes as matching
-from branchwise_pipelines.tables.outcomes import KnownOutcome, match
-from logged import answered, decision, outcome
+from branchwise_pipelines.decision_log import outcomes as matching
+from branchwise_pipelines.decision_log.outcomes import KnownOutcome
+from logged import answered, decision, match, outcome
 from toy_task import COLOURS, QUESTIONS
 
 STARS = {"type": "score", "instructions": "stars", "criteria": ["1", "2", "3"]}
@@ -111,10 +111,10 @@ def test_what_matches_nothing_is_listed_with_its_reason():
     ]
     (case,), tally = match([reviewed], told)
     assert case.known == {}
-    assert [own["reason"] for own in tally.unmatched] == [
-        matching.NO_DECISION,
+    assert [own["reason"] for own in tally.examples] == [
         matching.NO_QUESTION,
         matching.NEEDS_A_LABEL,
+        matching.NO_DECISION,
     ]
 
 

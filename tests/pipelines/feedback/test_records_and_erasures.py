@@ -18,12 +18,12 @@ from branchwise.formats.decision_log import LogEntry, line_of
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.storage.location import Location
-from branchwise_pipelines.feedback.export import as_records, export
-from branchwise_pipelines.feedback.join import erase
+from branchwise_pipelines.decision_log.join import LogReader
+from branchwise_pipelines.feedback.erasing import erase
+from branchwise_pipelines.feedback.export import export
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.outcomes import match
 from branchwise_pipelines.train.driver.setup import check_unchanged, set_up
 from calling import command
 from logged import decision, outcome, write_log
@@ -39,8 +39,7 @@ def own_storage(tmp_path, monkeypatch):
 def exported(folder, decisions, name=None):
     told = [outcome(each, label="red") for each in decisions]
     log = write_log(folder / "log", decisions, told)
-    cases, counts = match(decisions, told)
-    export(log, as_records(cases), counts, Location.at(folder / "records"), SHARES, name)
+    export(LogReader(log), Location.at(folder / "records"), SHARES, name)
     return log
 
 
@@ -74,7 +73,7 @@ def test_a_state_that_recurs_stays_in_one_split_of_a_private_folder(tmp_path, ca
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
 
 
-def test_the_command_keeps_a_label_that_recurs_off_the_menu(cluster, tmp_path, capsys):
+def test_the_command_keeps_a_label_that_recurs_off_the_menu(tmp_path, capsys):
     decisions = requests(6)
     told = [outcome(each, label=label) for each, label in zip(decisions, ["pink"] * 5 + ["rde"], strict=True)]
     log = write_log(tmp_path / "log", decisions, told)
@@ -85,6 +84,8 @@ def test_the_command_keeps_a_label_that_recurs_off_the_menu(cluster, tmp_path, c
         for each in kept_entries(recipe_of(tmp_path))
     ]
     assert labels == ["pink"] * 5
+    (unmatched,) = map(json.loads, (tmp_path / "records/unmatched.jsonl").read_text().splitlines())
+    assert (unmatched["request_id"], unmatched["label"]) == (decisions[5].request_id, "rde")
 
 
 @pytest.mark.parametrize("has_ids", [True, False])
@@ -100,7 +101,7 @@ def test_earlier_records_lose_the_erased_request_and_no_other(tmp_path, caplog, 
     assert len(list(read_records(tmp_path / "records/train.jsonl", "train"))) == 14
 
 
-def test_an_erasure_outlasts_the_retention_and_the_log(cluster, tmp_path):
+def test_an_erasure_outlasts_the_retention_and_the_log(tmp_path):
     decisions = requests(20)
     log = exported(tmp_path, decisions)
     without_ids(tmp_path / "records")

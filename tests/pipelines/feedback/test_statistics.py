@@ -7,9 +7,9 @@ import pytest
 
 from branchwise.formats.decision_log import LoggedAnswer
 from branchwise.formats.manifest import AnswerProfile
+from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome
 from branchwise_pipelines.feedback import drift, live
 from branchwise_pipelines.feedback.estimate import bounded_cost, unbiased
-from branchwise_pipelines.tables.outcomes import Case, KnownOutcome
 from logged import answered, decision
 from toy_task import COLOURS, QUESTIONS
 
@@ -92,7 +92,7 @@ def test_the_estimate_holds_whichever_outcomes_get_a_label(labelled_if_right_and
 
 def test_drift_waits_for_late_outcomes_and_forgets_a_version_that_was_replaced(monkeypatch):
     usual = AnswerProfile(right=200, confidence=[0] * 7 + [200, 0, 0])
-    monkeypatch.setattr(live, "_expected_of", lambda model: ({"choice": usual}, 0))
+    monkeypatch.setattr(live, "_fetch_profiles", lambda model: ({"choice": usual}, 0))
     cases = [
         Case(decision(seconds=n), {"colour": KnownOutcome("blue")} if n < 100 else {}) for n in range(200)
     ]

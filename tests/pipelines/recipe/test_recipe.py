@@ -4,8 +4,8 @@ from branchwise import InputError
 from branchwise_pipelines import demo
 from branchwise_pipelines.demo.tickets import TICKETS, phrasings
 from branchwise_pipelines.ingest.preview import first_records
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.recipe.load import apply_override, load_recipe
-from branchwise_pipelines.tables.inputs import recipe_inputs
 
 RECIPE = """
 name: tickets
@@ -110,7 +110,7 @@ def test_data_root_hangs_on_the_recipe_and_an_override_on_the_working_directory(
 )
 def test_a_mistake_names_its_field_and_the_mend(load, override, message):
     with pytest.raises(InputError, match=message):
-        recipe_inputs(load(override))
+        list_inputs(load(override))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_the_demo_asks_all_three_types_and_holds_out_its_phrasings():
         for sentence in group
     ]
     assert len(sentences) == len(set(sentences))
-    assert {part.split: len(list(part.rows())) for part in recipe_inputs(recipe)} == TICKETS
+    assert {part.split: len(list(part.rows())) for part in list_inputs(recipe)} == TICKETS
     assert len(first_records(recipe, 10_000)) == sum(TICKETS.values())
 
 

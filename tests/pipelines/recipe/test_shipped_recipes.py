@@ -13,10 +13,10 @@ from branchwise.artifacts.dataset import read_records
 from branchwise.formats.dataset import SPLITS
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.ingest.questions import choose_questions
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.stored import read_trained_recipe, write_trained_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
-from branchwise_pipelines.tables.inputs import recipe_inputs
 from branchwise_pipelines.tables.mapping.mapper import Mapper
 
 RECIPES = Path(__file__).parents[3] / "pipelines" / "recipes"
@@ -93,7 +93,7 @@ def test_a_shipped_recipe_ingests_every_row_and_shows_no_answer(cluster, backbon
         [f"function={source.function or 'null'}"],
         False,
     )
-    mapper, row = Mapper(asked, asked.sources[0]), next(recipe_inputs(recipe)[0].rows())
+    mapper, row = Mapper(asked, asked.sources[0]), next(list_inputs(recipe)[0].rows())
     request = mapper.request(mapper.values(row))
     assert any(Request.model_validate(r.model_dump()) == request for r in records if r.state == request.state)
 

@@ -1,10 +1,11 @@
 """Settling what is known of each logged answer, from outcomes that come late, twice, or corrected."""
 
+import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
 
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record, as_outcome
@@ -21,6 +22,7 @@ NEEDS_A_LABEL = "the action stood for no one answer, so only a label says what w
 # A label that fewer requests have is taken for a slip, and not for an option that the menu lacks.
 MIN_NEW_OPTION_REQUESTS = 5
 MAX_NAMED = 5
+MAX_EXAMPLES = 20
 _MENDS = {
     NO_DECISION: "Check their ids, `serve --decisions-share` and the log's retention.",
     NO_QUESTION: "Send them again with the question's id, as with `branchwise feedback add`.",
@@ -55,9 +57,11 @@ class Case:
     """The settled outcomes, by question."""
     disputed: set[str] = field(default_factory=set)
     """The questions whose outcomes could not be used, and so may speak against the logged answer."""
+    number: int = 0
+    """The decision's position in the log, from 1."""
 
     def labelled_questions(self) -> dict[str, dict[str, Any]]:
-        return {name: _labelled(self.decision.answers[name], known) for name, known in self.known.items()}
+        return {name: _label(self.decision.answers[name], known) for name, known in self.known.items()}
 
     def request_fields(self) -> dict[str, Any]:
         """Returns what a record keeps of the request, besides its questions."""
@@ -73,25 +77,22 @@ class Case:
         return Record.model_validate(self.request_fields() | document)
 
 
-def with_outcomes(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if case.known]
-
-
 @dataclass
 class OutcomeCounts:
     """How many decisions there were, what became of their outcomes, and which of those matched none."""
 
     decisions: int = 0
     fates: Counter[str] = field(default_factory=Counter)
-    unmatched: list[dict[str, Any]] = field(default_factory=list)
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    """The first few unmatched outcomes, each with its reason."""
+    unmatched_file: IO[str] | None = None
+    """Takes all of them, as JSON Lines."""
+    unmatched: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """By reason, the counts of the labels or questions at fault."""
+    first_unmatched: dict[str, str] = field(default_factory=dict)
+    """By reason, a request's id."""
     off_menu: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many requests have each label that could be a new option, by content hash and label."""
-
-    def add(self, other: "OutcomeCounts") -> None:
-        self.decisions += other.decisions
-        self.fates.update(other.fates)
-        self.unmatched += other.unmatched
-        self.off_menu.update(other.off_menu)
 
     def find_new_options(self) -> NewOptions:
         """Returns the labels that recur off their menus, each in its commonest spelling, and says which."""
@@ -115,13 +116,12 @@ class OutcomeCounts:
 
     def warn_of_unmatched(self) -> None:
         for reason, count in self.summary()["unmatched"].items():
-            outcomes = [outcome for outcome in self.unmatched if outcome["reason"] == reason]
             key = "label" if reason == NO_ANSWER else "question"
-            named = name_commonest(Counter(str(outcome.get(key)) for outcome in outcomes))
+            named = name_commonest(self.unmatched[reason])
             logger.warning(
                 "Warning: outcomes that cannot be used: %s, such as that of %s, with the %s %s. "
                 "The reason: %s. %s",
-                *(f"{count:,}", outcomes[0]["request_id"], key, named, reason, _MENDS[reason]),
+                *(f"{count:,}", self.first_unmatched[reason], key, named, reason, _MENDS[reason]),
             )
 
     def refuse(self, outcome: Received, reason: str) -> None:
@@ -129,13 +129,20 @@ class OutcomeCounts:
         fields = outcome.model_dump(
             include={"request_id", "question", "label", "was_right"}, exclude_none=True
         )
-        self.unmatched.append(fields | {"reason": reason})
+        fields["reason"] = reason
+        self.unmatched[reason][str(outcome.label) if reason == NO_ANSWER else outcome.question] += 1
+        self.first_unmatched.setdefault(reason, outcome.request_id)
+        if len(self.examples) < MAX_EXAMPLES:
+            self.examples.append(fields)
+        if self.unmatched_file:
+            print(json.dumps(fields), file=self.unmatched_file)
 
     def summary(self) -> dict[str, Any]:
+        reasons = Counter({reason: names.total() for reason, names in self.unmatched.items()})
         return {
             "decisions": self.decisions,
             "outcomes": {fate: self.fates[fate] for fate in FATES},
-            "unmatched": dict(Counter(outcome["reason"] for outcome in self.unmatched).most_common()),
+            "unmatched": dict(reasons.most_common()),
         }
 
 
@@ -145,7 +152,7 @@ def name_commonest(counts: Counter[str]) -> str:
     return named + (f" and {len(counts) - MAX_NAMED:,} more" if len(counts) > MAX_NAMED else "")
 
 
-def _labelled(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
+def _label(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
     question = answer.question.model_dump()
     if known.label is None:
         propensity = answer.propensities[answer.action]
@@ -160,7 +167,7 @@ def _labelled(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
     return question | {"label": known.label if isinstance(answer.question, Choice) else int(known.label)}
 
 
-def _spelled(text: str, spellings: Mapping[str, str]) -> str | None:
+def _find_spelling(text: str, spellings: Mapping[str, str]) -> str | None:
     """Returns the one name that is spelled as `text`, exactly or else as people type it."""
     matches = [name for name, spelling in spellings.items() if spelling == text]
     if not matches:
@@ -168,7 +175,7 @@ def _spelled(text: str, spellings: Mapping[str, str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
+def find_answer(label: str | int | bool, answer: LoggedAnswer) -> str | None:
     """Returns the answer that a label names, however it is spelled.
 
     For a Score a JSON number is a position, and text is first a level.
@@ -188,13 +195,13 @@ def answer_named(label: str | int | bool, answer: LoggedAnswer) -> str | None:
         are_numbers = any(label_key(level).lstrip("-").isdigit() for level in levels.values())
         if are_numbers or not label_key(text).isdigit():
             spellings = levels
-    return _spelled(text, spellings)
+    return _find_spelling(text, spellings)
 
 
-def _known(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
+def _interpret(outcome: Received, answer: LoggedAnswer) -> KnownOutcome | str:
     """Returns what the outcome says of the answer, or the reason that it says nothing."""
     if outcome.label is not None:
-        label = answer_named(outcome.label, answer)
+        label = find_answer(outcome.label, answer)
         return NO_ANSWER if label is None else KnownOutcome(label)
     outcomes = answer.question.outcomes
     if answer.acted_on is None:
@@ -232,11 +239,11 @@ def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeC
     outcomes = sorted(outcomes, key=lambda outcome: outcome.revision)
     labels = {(each.label, each.revision): each.label for each in outcomes if each.label is not None}
     latest = next(reversed(labels.values()), None)
-    is_off_menu = latest is not None and answer_named(latest, answer) is None
+    is_off_menu = latest is not None and find_answer(latest, answer) is None
     if is_off_menu and _could_be_an_option(latest, answer):
         counts.off_menu[answer.content_hash, str(latest).strip()] += 1
     for outcome in outcomes:
-        known = _known(outcome, answer)
+        known = _interpret(outcome, answer)
         # The latest label mends what could not be used, and withdraws earlier labels even if it cannot be.
         is_withdrawn = is_off_menu and outcome.label not in (None, latest)
         if is_withdrawn or (isinstance(known, str) and latest is not None and not is_off_menu):
@@ -257,37 +264,30 @@ def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeC
 
 
 def match(
-    decisions: Iterable[Decision], outcomes: Iterable[Received], new_options: NewOptions | None = None
-) -> tuple[list[Case], OutcomeCounts]:
-    """Returns each decision's case, and the counts. `outcomes` come in the order of their arrival.
+    decision: Decision,
+    number: int,
+    outcomes: Iterable[Received],
+    new_options: NewOptions,
+    counts: OutcomeCounts,
+) -> Case:
+    """Settles a decision's outcomes, in the order of their arrival, and counts them into `counts`.
 
     Every answer with an outcome gains its `new_options`, or a menu would give its label away.
     """
-    by_id = {decision.request_id: decision for decision in decisions}
-    cases = {request_id: Case(decision, {}) for request_id, decision in sorted(by_id.items())}
-    counts = OutcomeCounts(len(cases))
-    by_answer = defaultdict(list)
-    for outcome in outcomes:
-        decision = by_id.get(outcome.request_id)
-        if decision is None:
-            counts.refuse(outcome, NO_DECISION)
-            continue
-        ids = {question: question for question in decision.answers}
-        name = decision.find_question(outcome.question) or _spelled(outcome.question, ids)
+    case = Case(decision, {}, number=number)
+    answers = decision.answers
+    by_question = defaultdict(list)
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.time):
+        ids = {question: question for question in answers}
+        name = decision.find_question(outcome.question) or _find_spelling(outcome.question, ids)
         if name is None:
             counts.refuse(outcome, NO_QUESTION)
-            continue
-        by_answer[outcome.request_id, name].append(outcome)
-    for (request_id, name), received in by_answer.items():
-        case = cases[request_id]
-        answer = case.decision.answers[name]
-        if new_options:
-            answer = _add_options(answer, new_options.get(answer.content_hash, ()))
-            answers = case.decision.answers | {name: answer}
-            case = replace(case, decision=case.decision.model_copy(update={"answers": answers}))
-            cases[request_id] = case
-        if known := _settle(received, answer, counts):
+        else:
+            by_question[name].append(outcome)
+    for name, received in by_question.items():
+        answers[name] = _add_options(answers[name], new_options.get(answers[name].content_hash, ()))
+        if known := _settle(received, answers[name], counts):
             case.known[name] = known
         else:
             case.disputed.add(name)
-    return list(cases.values()), counts
+    return case

@@ -11,7 +11,7 @@ from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import BranchwiseError
 from branchwise.formats.decision_log import Decision, LoggedAnswer
 from branchwise.formats.manifest import Manifest
-from branchwise_pipelines.tables.outcomes import Case
+from branchwise_pipelines.decision_log.outcomes import Case
 
 # A student stops escalating a question once it has trained on it, however little.
 MIN_STATES = 50
