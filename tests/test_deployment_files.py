@@ -64,6 +64,16 @@ def test_the_ray_services_configuration_is_what_its_command_prints_and_meets_ser
     assert ServeSettings.model_validate(application.args).has_keys
 
 
+def test_a_printed_configuration_has_the_ingresses_open_the_port_and_no_proxy():
+    printed = CliRunner().invoke(branchwise, ["serve", "models:/tickets/1", "--print-config"])
+    config = ServeDeploySchema.model_validate(yaml.safe_load(printed.stdout))
+    assert (config.proxy_location, config.applications[0].args["port"], printed.stderr) == (
+        "Disabled",
+        8000,
+        "",
+    )
+
+
 def test_the_ray_jobs_command_and_recipe_are_valid():
     _, name, *arguments = shlex.split(load("kuberay/rayjob.yaml")["spec"]["entrypoint"])
     given = branchwise.commands[name].make_context(name, arguments).params

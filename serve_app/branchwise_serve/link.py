@@ -1,6 +1,6 @@
 """A connection between an ingress and a replica. A call through Serve's handles costs more than a small pass.
 
-Messages are pickled, so a replica reads none until the caller has shown the secret that it posted in Ray's
+Messages are pickled, so a replica reads none until the caller has shown the secret that it put in Ray's
 store. Whoever can read that store can already run code on the cluster.
 """
 

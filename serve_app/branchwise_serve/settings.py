@@ -13,8 +13,6 @@ from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
 APP_NAME = "branchwise"
 LOOPBACK = "127.0.0.1"
 SDK_DEFAULT_MODEL = "jev-latest"
-# Longer than the 30 s for which the official SDK reuses an idle connection.
-KEEP_ALIVE_SECONDS = 75
 MAX_EXPLORED = 0.2
 BYTES_A_TOKEN = 4
 
@@ -107,14 +105,10 @@ class ServeSettings(BaseModel):
 
 def serve_config(models: Sequence[str], port: int, settings: ServeSettings) -> dict[str, Any]:
     """Returns the configuration, as `serve deploy` and a RayService take it."""
-    http_options = {"host": settings.host, "port": port, "keep_alive_timeout_s": KEEP_ALIVE_SECONDS}
-    proxies: dict[str, Any] = {"proxy_location": "EveryNode", "http_options": http_options}
-    if settings.spread_ingresses:  # they take the proxies' place
-        proxies = {"proxy_location": "Disabled"}
-        settings = settings.model_copy(update={"port": port})
+    settings = settings.model_copy(update={"port": port})
     arguments = {"models": list(models)} | settings.model_dump(mode="json", exclude_defaults=True)
     return {
-        **proxies,
+        "proxy_location": "Disabled",
         "logging_config": {"enable_access_log": False},
         "applications": [
             {

@@ -1,14 +1,11 @@
-"""What an endpoint's processes post for each other in Ray's own store, off the request path.
+"""What an endpoint's processes put in a store for each other, off the request path.
 
 The store outlives each of them and needs no registry, so any of them can restart while another is down.
 """
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
-
-from branchwise.cluster import ray_compat
+from typing import Any, ClassVar, Protocol
 
 TABLE = "table"
 # What each ingress reads at every turn.
@@ -28,11 +25,10 @@ Alerts = dict[tuple[str, str], str | None]
 
 @dataclass(frozen=True)
 class Member:
-    """A process of the endpoint. It removes its post when it stops in good order."""
+    """A process of the endpoint. It removes its entry when it stops in good order."""
 
     role: ClassVar[str] = "controller"
     name: str
-    """Its Ray actor's."""
     node: str
 
     @property
@@ -73,34 +69,32 @@ class Control:
     name: str
     rates: Rates
     alerts: Alerts
-    posted: float
+    written: float
     """By the head's clock, so others look only at whether it changes."""
 
 
-class SharedState:
-    """One endpoint's values. Each call waits for the head, so an ingress makes them on a thread."""
+class SharedState(Protocol):
+    """One endpoint's values. Each call may wait for the head, so an ingress makes them on a thread."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    outage: type[Exception]
+    """What a call raises while the head is down."""
+
+    def put(self, key: str, value: Any) -> None: ...
 
     def post(self, key: str, value: Any) -> None:
-        ray_compat.store_value(self.name, key, pickle.dumps(value))
+        self.put(key, value)
 
     def read(self, key: str) -> Any:
-        """Returns the value, or None if nothing was posted."""
-        value = ray_compat.stored_value(self.name, key)
-        return pickle.loads(value) if value else None
+        """Returns the value, or None if there is none."""
 
-    def keys(self, prefix: str) -> list[str]:
-        return ray_compat.stored_keys(self.name, prefix)
+    def read_all(self, prefix: str) -> dict[str, Any]: ...
 
-    def read_all(self, prefix: str) -> dict[str, Any]:
-        values = ray_compat.stored_values(self.name, self.keys(prefix))
-        return {key: pickle.loads(value) for key, value in values.items()}
+    def keys(self, prefix: str) -> list[str]: ...
 
-    def remove(self, key: str) -> None:
-        ray_compat.delete_value(self.name, key)
+    def remove(self, key: str) -> None: ...
 
-    def clear(self) -> None:
-        for key in self.keys(""):
-            self.remove(key)
+    def identify(self) -> tuple[str, str]:
+        """Returns this process's name and its node's address, as a `Member` takes them."""
+
+    def list_living(self) -> set[str]:
+        """Returns the names of the processes that are alive."""

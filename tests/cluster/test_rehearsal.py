@@ -301,10 +301,7 @@ def restored(last_answer, stack, services, image, command, tmp_path_factory):
     config = command(
         "serve", "models:/boxes@champion", "--port", cluster.port, *scaling, *queue, "--print-config"
     )
-    # Nodes on one machine cannot each have a proxy on the same port.
-    dashboard(
-        cluster, "/api/serve/applications/", yaml.safe_load(config.stdout) | {"proxy_location": "HeadOnly"}
-    )
+    dashboard(cluster, "/api/serve/applications/", yaml.safe_load(config.stdout))
 
     def is_running():
         application = dashboard(cluster, "/api/serve/applications/")["applications"]["branchwise"]

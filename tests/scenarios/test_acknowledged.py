@@ -21,8 +21,8 @@ from branchwise.formats.decision_log import DecisionLog, read_lines
 from branchwise.formats.manifest import Manifest
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise_serve.app import deploy, serving
 from branchwise_serve.control.routes import first_routes
+from branchwise_serve.ray.deploy import deploy, serving
 from branchwise_serve.settings import ServeSettings
 from calling import KEY, REQUEST, a_replica, call, command, endpoint, status, wait_for
 

@@ -36,9 +36,9 @@ from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_serve.app import serving
 from branchwise_serve.control.routes import first_routes
 from branchwise_serve.ports import claimable_port, reserved
+from branchwise_serve.ray.deploy import serving
 from branchwise_serve.settings import ServeSettings
 from calling import (
     KEY,

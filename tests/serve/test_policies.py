@@ -16,7 +16,7 @@ from branchwise.cluster.resources import MachineCapacity, NodeGroup
 from branchwise.contract.answers import NoulAnswer, Response
 from branchwise.contract.schema import validated
 from branchwise.loading.resolve import fetch_model
-from branchwise_serve.control.autoscaling import by_load
+from branchwise_serve.control.autoscaling import by_queued_tokens
 from branchwise_serve.control.keys import GRACE_SECONDS, KeyFile, digest_of, parse_keys, read_keys
 from branchwise_serve.ingress import auth, pace, view
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
@@ -183,7 +183,7 @@ def test_replicas_follow_the_queued_tokens(loads, was_asked, wanted):
     context = SimpleNamespace(
         aggregated_metrics=reported, current_num_replicas=2, target_num_replicas=2, total_num_requests=0
     )
-    assert by_load(context)[0] == wanted
+    assert by_queued_tokens(context)[0] == wanted
 
 
 def idle_replicas(names="abcd"):

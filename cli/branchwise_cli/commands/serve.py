@@ -69,6 +69,8 @@ def _status_lines(status: dict[str, Any]) -> set[str]:
 
 def stay_up(url: str, ingress: Any, settings: ServeSettings) -> None:
     """Tells of rollouts, alerts and lost processes as they come."""
+    from branchwise_serve.ray.deploy import read_status
+
     where = f" The log is {settings.log}." if settings.log else ""
     click.echo(f"Serving at {url}. Press Ctrl-C to stop.{where}", err=True)
     if not settings.no_console:
@@ -77,7 +79,7 @@ def stay_up(url: str, ingress: Any, settings: ServeSettings) -> None:
     with suppress(KeyboardInterrupt):
         while True:
             with suppress(Exception):  # the ingress is restarting
-                lines = _status_lines(ingress.status.remote().result(timeout_s=10))
+                lines = _status_lines(read_status(ingress, 10))
                 for line in sorted(lines - shown):
                     click.echo(line, err=True)
                 shown = lines
@@ -235,10 +237,6 @@ def serve(
         settings = validated(ServeSettings, options | {"keys_file": keys, "log": log})
         if not port:
             raise InputError("A Serve configuration needs a fixed --port.")
-        if not settings.spread_ingresses:
-            click.echo(
-                "This sends requests through Serve's proxy. --spread-ingresses is far faster.", err=True
-            )
         config = serve_config(models, port, settings)
         if as_json:
             print_json(config)
@@ -263,7 +261,7 @@ def serve(
     if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
         DecisionLog.create(settings.decisions.location, {})
 
-    from branchwise_serve.app import deploy, serving
+    from branchwise_serve.ray.deploy import deploy, serving
 
     if Cluster.current().is_embedded:
         port = claimable_port(port, settings.host)

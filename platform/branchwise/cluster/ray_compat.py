@@ -80,28 +80,14 @@ def embedded_processes_are_alive() -> bool:
     return bool(worker._global_node.remaining_processes_alive())
 
 
-def _serve_client() -> Any:
+def is_serve_up() -> bool:
     from ray.serve.context import _get_global_client
     from ray.serve.exceptions import RayServeException
 
     try:
-        return _get_global_client()
+        return _get_global_client() is not None
     except RayServeException:
-        return None
-
-
-def is_serve_up() -> bool:
-    return _serve_client() is not None
-
-
-def proxy_address() -> tuple[str, int] | None:
-    """Returns where Serve's proxies listen, if it has any. That is fixed until it is shut down."""
-    import ray
-
-    client = _serve_client()
-    if client is None or ray.get(client._controller.get_proxy_location.remote()) in (None, "Disabled"):
-        return None
-    return client.http_config.host, client.http_config.port
+        return False
 
 
 def actor_name_and_node() -> tuple[str, str]:

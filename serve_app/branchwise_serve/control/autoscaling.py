@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 
-def by_load(context: Any) -> tuple[int, dict[str, Any]]:
+def by_queued_tokens(context: Any) -> tuple[int, dict[str, Any]]:
     """Returns the replicas needed, each reporting its load in targets. Serve adds the bounds and delays."""
     reported = context.aggregated_metrics or {}
     loads = reported.get("load", {}).values()
@@ -13,7 +13,3 @@ def by_load(context: Any) -> tuple[int, dict[str, Any]]:
         return context.target_num_replicas, {}
     is_in_use = context.total_num_requests > 0 or any(asked)
     return max(math.ceil(sum(loads)), int(is_in_use)), {}
-
-
-# The name by which a Serve configuration that overrides a pool's `autoscaling_config` keeps this policy.
-by_queued_tokens = by_load

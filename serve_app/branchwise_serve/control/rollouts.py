@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -26,15 +26,22 @@ RETRY_SECONDS = 60
 REGISTRY_SECONDS = 15
 LOADING_SECONDS = 1800
 
+Loader = Callable[[ResolvedModel], Awaitable[None]]
+"""Has every running replica of one pool load a version, or raises."""
+
 
 class Rollouts:
     """Keeps each route in step with its alias and canary, and switches only to a version that is ready."""
 
     def __init__(
-        self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings, monitor: Monitor
+        self,
+        shared_state: SharedState,
+        loaders: Mapping[str, Loader],
+        settings: ServeSettings,
+        monitor: Monitor,
     ) -> None:
         self._shared_state = shared_state
-        self._pools = pools
+        self._loaders = loaders
         self._settings = settings
         self._monitor = monitor
         self.table: RoutingTable = shared_state.read(TABLE)
@@ -167,13 +174,5 @@ class Rollouts:
         if decisions and not model.redaction.items() <= route.model.redaction.items():
             await asyncio.to_thread(DecisionLog(Location(decisions.location)).learn_patterns, model.redaction)
         self._arriving[route.label].add((pool, model.uri))
-        handle = self._pools[pool]
         self._publish(spares=self._spares_with([(pool, model)]))
-        # One first: it wakes a pool that has scaled to zero, and a bad version troubles no other.
-        faults = [await handle.prepare.remote(model)]
-        if not faults[0]:
-            faults = await handle.broadcast("prepare", model).results_async(return_exceptions=True)
-        # An exception is a replica that has gone. Its successor reads the table.
-        for fault in faults:
-            if isinstance(fault, str):
-                raise BranchwiseError(fault)
+        await self._loaders[pool](model)

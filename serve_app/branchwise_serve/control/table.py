@@ -36,5 +36,5 @@ class RoutingTable:
         return versions | {model.uri: (model, is_serving) for _, model, is_serving in serving_last}
 
     def publish(self, shared_state: SharedState) -> None:
-        shared_state.post(TABLE, self)
-        shared_state.post(TABLE_NUMBER, self.number)
+        shared_state.put(TABLE, self)
+        shared_state.put(TABLE_NUMBER, self.number)

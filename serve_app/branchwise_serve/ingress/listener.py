@@ -1,4 +1,7 @@
-"""The endpoint's port. Each ingress opens it itself, and the kernel shares new connections among them."""
+"""The endpoint's port. Each ingress opens it itself, and the kernel shares new connections among them.
+
+Only this module touches uvicorn, whose internals it uses. Check it before moving to a new uvicorn release.
+"""
 
 import asyncio
 import resource
@@ -17,12 +20,14 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from branchwise_serve.ingress.body import READING_SECONDS
-from branchwise_serve.settings import APP_NAME, KEEP_ALIVE_SECONDS
+from branchwise_serve.settings import APP_NAME
 
 ARRIVED = "branchwise.arrived"
 _CONNECTION = "branchwise.connection"
 # A connection stays with its ingress. Once it is this old a reply closes it, so a new ingress gets its share.
 CONNECTION_SECONDS = 30
+# Longer than the 30 s for which the official SDK reuses an idle connection.
+KEEP_ALIVE_SECONDS = 75
 # Before it stops, its replies close their connections for this long, so that no caller is cut off mid-send.
 LAME_DUCK_SECONDS = 1
 MAX_HEADER_BYTES = 2**20
@@ -162,8 +167,8 @@ class Listener:
     ) -> None:
         self._respond = respond
         self._is_ready = is_ready
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listening = socket.create_server(
             (host, port), family=family, backlog=BACKLOG, reuse_port=True, dualstack_ipv6=host == "::"
@@ -200,7 +205,7 @@ class Listener:
         connection.answering = asyncio.current_task()
         with suppress(asyncio.CancelledError):  # the caller has hung up
             try:
-                response = self._as_serves_proxy(scope["path"]) or await self._respond(request)
+                response = self._answer_probe(scope["path"]) or await self._respond(request)
             finally:
                 connection.answering = None
             request_id = request.headers.get("x-request-id") or response.headers.get("x-typesafe-request-id")
@@ -208,7 +213,7 @@ class Listener:
                 response.headers.append("x-request-id", request_id)
             await response(scope, receive, send)
 
-    def _as_serves_proxy(self, path: str) -> Response | None:
+    def _answer_probe(self, path: str) -> Response | None:
         """Answers the two routes of Serve's proxy, which load balancers and KubeRay probe."""
         if path not in ("/-/healthz", "/-/routes"):
             return None

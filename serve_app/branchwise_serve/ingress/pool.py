@@ -4,12 +4,7 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
-
-from ray.exceptions import RayError
-from ray.serve.exceptions import DeploymentUnavailableError
+from collections.abc import Awaitable, Callable, Sequence
 
 from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
@@ -19,9 +14,9 @@ from branchwise_serve.shared_state import ReplicaMember
 
 # Requests in one replica's hands. So many that its limit in tokens is usually met first.
 MAX_IN_FLIGHT = 4096
-WAITING_FOR_A_REPLICA = 1024
-# Each reply says how much room there is. With none for this long, the replica is asked again.
-ROOM_SECONDS = 0.5
+MAX_WAITING = 1024
+# Each reply gives the free capacity. With no reply for this long, the replica is asked again.
+CAPACITY_SECONDS = 0.5
 WAKING_SECONDS = 0.5
 # A replica that misses this many pings is frozen. Counted, not timed, since the ingress may stall too.
 MISSED_PINGS = 15
@@ -46,12 +41,12 @@ class Connection:
         self._numbers = itertools.count()
         self._in_hand: dict[int, asyncio.Future[Reply]] = {}
         self._small_bytes = 0
-        self._room = math.inf
-        self._room_until = -math.inf
+        self._capacity = math.inf
+        self._capacity_until = -math.inf
 
     def refuses(self, size: int) -> bool:
-        """Returns whether it has no room. Large requests queue apart, and only the replica can tell."""
-        is_full = self._small_bytes >= self._room and time.monotonic() < self._room_until
+        """Returns whether it is full. Large requests queue apart, and only the replica can tell."""
+        is_full = self._small_bytes >= self._capacity and time.monotonic() < self._capacity_until
         return len(self._in_hand) >= MAX_IN_FLIGHT or (is_full and size <= self._large_bytes)
 
     async def ask(self, job: ReplicaRequest) -> Reply:
@@ -76,9 +71,9 @@ class Connection:
         """Hands out the replies, until the connection ends."""
         watching = asyncio.create_task(self._hang_up_on_silence())
         try:
-            async for number, reply, room in self._link.messages():
-                self._room = room
-                self._room_until = time.monotonic() + ROOM_SECONDS
+            async for number, reply, capacity in self._link.messages():
+                self._capacity = capacity
+                self._capacity_until = time.monotonic() + CAPACITY_SECONDS
                 if (reply == DRAINING and not self.stays) or isinstance(reply, BrokenReplica):
                     self.is_usable = False
                     self._close_if_done()
@@ -107,10 +102,11 @@ class Connection:
 
 
 class Pool:
-    """Sends a request to the best replica that has room, and wakes a pool that has none."""
+    """Sends a request to the best replica that is not full, and wakes a pool that has none."""
 
-    def __init__(self, handle: Any, large_bytes: int) -> None:
-        self._handle = handle
+    def __init__(self, start_replica: Callable[[], Awaitable[None]], large_bytes: int) -> None:
+        """`start_replica` asks for one, and raises `NoReplica` if none will come."""
+        self._start_replica = start_replica
         self._large_bytes = large_bytes
         self._router = CacheRouter()
         self._connections: dict[str, Connection] = {}
@@ -146,18 +142,18 @@ class Pool:
 
     async def ask(self, model: ResolvedModel, job: ReplicaRequest) -> Reply:
         while not self.replicas:
-            if self._waiting >= WAITING_FOR_A_REPLICA:
+            if self._waiting >= MAX_WAITING:
                 return QUEUE_FULL
             await self._wait_for_a_replica()
         refused_by = []
         while True:
             replicas = self.replicas
-            roomy = [one for one in replicas if one not in refused_by and not one.refuses(job.size)]
-            if not roomy:
+            free = [one for one in replicas if one not in refused_by and not one.refuses(job.size)]
+            if not free:
                 return QUEUE_FULL
-            chosen = roomy[0]
+            chosen = free[0]
             if len(replicas) > 1:
-                chosen = self._router.choose(roomy, affinity(model, job.request), job.size)
+                chosen = self._router.choose(free, affinity(model, job.request), job.size)
             reply = await chosen.ask(job)
             if reply != QUEUE_FULL:
                 return reply
@@ -182,20 +178,15 @@ class Pool:
         self._has_changed.clear()
         if self.replicas or self._is_closing:
             return
-        tasks = [asyncio.create_task(self._has_changed.wait()), asyncio.create_task(self._ask_serve())]
+        tasks = map(asyncio.create_task, (self._has_changed.wait(), self._ask_for_a_replica()))
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
         for task in done:
             task.result()
 
-    async def _ask_serve(self) -> None:
-        """A call through Serve's handle is what makes Serve scale a pool up from zero."""
-        try:
-            with suppress(RayError):  # the replica that has just died
-                await self._handle.wake.remote()
-        except DeploymentUnavailableError:
-            raise NoReplica from None
+    async def _ask_for_a_replica(self) -> None:
+        await self._start_replica()
         await asyncio.sleep(WAKING_SECONDS)
 
     def hold_replicas(self) -> None:

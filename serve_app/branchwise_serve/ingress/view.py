@@ -9,10 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ray.exceptions import RayError
-
-from branchwise.cluster import ray_compat
-from branchwise_serve.control import deploys
 from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.routes import names_of
 from branchwise_serve.control.table import RoutingTable
@@ -63,25 +59,25 @@ class View:
         # On the head it reads the file itself, so that revoking a key needs no controller.
         is_on_the_head = not settings.spread_ingresses
         self._key_file = KeyFile(settings.keys_file) if settings.keys_file and is_on_the_head else None
-        self._control_posted = 0.0
+        self._control_written = 0.0
         self._control_seen = time.monotonic()
         self.has_sibling = False
         """Whether another ingress keeps this node's port open."""
         self._monitor = monitor
-        self._member = IngressMember(*ray_compat.actor_name_and_node())
+        self._member = IngressMember(*shared_state.identify())
         self.id = self._member.id
         self.keys = Keys()
         self._users: Counter[int] = Counter()
         self._ingresses = 1
         self.controller_has_left = False
         """It stopped in good order, which it does only with the whole endpoint."""
-        # One, so that posts arrive in order, and an outage holds no more.
+        # One, so that writes arrive in order, and an outage holds no more.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="shared-state")
 
     async def start(self) -> None:
-        """Returns once the controller has posted the keys."""
+        """Returns once the controller has written the keys."""
         # Before it reads a table, or the controller could retire a version in that table.
-        self._shared_state.post(self._member.key, self._member)
+        self._shared_state.put(self._member.key, self._member)
         self._use(self._shared_state.read(TABLE))
         while not await self._renew():
             await asyncio.sleep(TURN_SECONDS)
@@ -103,7 +99,7 @@ class View:
         self._member = replace(self._member, is_stopping=True)
         try:
             await asyncio.wait_for(self._renew(), HEAD_SECONDS)
-        except (RayError, TimeoutError):  # the head is down
+        except (self._shared_state.outage, TimeoutError):  # the head is down
             self.has_sibling = False
 
     @contextmanager
@@ -126,7 +122,7 @@ class View:
     def _exchange(self, member: IngressMember) -> tuple[dict[str, Any], RoutingTable | None]:
         if self._key_file:
             self._key_file.refresh()
-        self._shared_state.post(member.key, member)
+        self._shared_state.put(member.key, member)
         live = self._shared_state.read_all(LIVE)
         is_stale = live[TABLE_NUMBER] > self.table.number
         return live, self._shared_state.read(TABLE) if is_stale else None
@@ -141,40 +137,41 @@ class View:
         if control := live.get(CONTROL):
             self.keys.rates = control.rates
             self.controller_has_left = MEMBERS + control.name not in live
-            if control.posted != self._control_posted:
-                self._control_posted, self._control_seen = control.posted, time.monotonic()
+            if control.written != self._control_written:
+                self._control_written, self._control_seen = control.written, time.monotonic()
         if self._key_file:
             self.keys.rates = self._settings.key_digests | self._key_file.rates
         others = [
-            post for post in live.values() if isinstance(post, IngressMember) and post.name != member.name
+            entry for entry in live.values() if isinstance(entry, IngressMember) and entry.name != member.name
         ]
         self.keys.hear_of({other.name: other.spent for other in others})
         self._ingresses = 1 + len(others)
         self.has_sibling = any(other.node == member.node and not other.is_stopping for other in others)
-        replicas = [post for post in live.values() if isinstance(post, ReplicaMember)]
+        replicas = [entry for entry in live.values() if isinstance(entry, ReplicaMember)]
         for name, pool in self._pools.items():
             pool.connect_to([replica for replica in replicas if replica.pool == name])
         return CONTROL in live
 
-    async def _post_figures(self) -> None:
-        await self._on_thread(self._shared_state.post, FIGURES + self._member.name, self._monitor.figures())
+    async def _put_figures(self) -> None:
+        await self._on_thread(self._shared_state.put, FIGURES + self._member.name, self._monitor.figures())
 
     async def _keep_renewing(self) -> None:
-        posted_at = time.monotonic()
+        put_at = time.monotonic()
         while True:
             await asyncio.sleep(TURN_SECONDS)
-            with suppress(RayError):  # the head is down
+            with suppress(self._shared_state.outage):  # the head is down
                 await self._renew()
-                if time.monotonic() - posted_at >= FIGURES_SECONDS:
-                    posted_at = time.monotonic()
-                    await self._post_figures()
+                if time.monotonic() - put_at >= FIGURES_SECONDS:
+                    put_at = time.monotonic()
+                    await self._put_figures()
 
     def _read_overview(self) -> Overview:
         figures, past = add_up(self._shared_state)
         control: Control = self._shared_state.read(CONTROL)
         figures.alerts |= control.alerts
         fault = "The controller is down. Until it is back, versions stay as they are."
-        figures.alerts["", "controller_down"] = None if control.name in ray_compat.living_actors() else fault
+        living = self._shared_state.list_living()
+        figures.alerts["", "controller_down"] = None if control.name in living else fault
         serving = {route.label: route.model.name for route in self.table.routes}
         replicas = {name: len(pool.replicas) for name, pool in self._pools.items()}
         return Overview(self._monitor.registry.collect(), figures, past, serving, replicas, self._ingresses)
@@ -182,17 +179,18 @@ class View:
     async def overview(self) -> Overview:
         try:
             async with asyncio.timeout(HEAD_SECONDS):
-                await self._post_figures()
+                await self._put_figures()
                 return await self._on_thread(self._read_overview)
-        except (TimeoutError, RayError):
+        except (TimeoutError, self._shared_state.outage):
             raise Refusal(
                 503, "unavailable", "The cluster's head, which keeps the figures, is down."
             ) from None
 
-    async def leave(self) -> None:
+    async def leave(self) -> bool:
+        """Returns whether it left in good order. If not, its entry stays, for the controller to report."""
         has_failed = self.task.done()
         self.task.cancel()
-        await self._post_figures()
+        await self._put_figures()
         if not has_failed:
             await self._on_thread(self._shared_state.remove, self._member.key)
-            await self._on_thread(deploys.remove_if_deleted, self._shared_state)
+        return not has_failed

@@ -54,7 +54,7 @@ class Past:
 
     figures: Figures = field(default_factory=Figures)
     ingresses: deque[str] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
-    """The latest whose figures it took over. Their own posts may not have been removed yet."""
+    """The latest whose figures it took over. Their own entries may not have been removed yet."""
     losses: deque[dict[str, str]] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     losses_by_role: Counter[str] = field(default_factory=Counter)
 
@@ -71,13 +71,13 @@ class Past:
 
 
 def add_up(shared_state: SharedState) -> tuple[Figures, Past]:
-    """Returns the whole endpoint's figures. It reads only what is posted, so every ingress gets the same."""
+    """Returns the whole endpoint's figures. It reads only the shared state, so every ingress gets the same."""
     # In this order, figures that move into the past meanwhile are counted exactly once.
-    posted = shared_state.read_all(FIGURES)
+    current = shared_state.read_all(FIGURES)
     past: Past = shared_state.read(PAST) or Past()
     total = Figures()
     total.add(past.figures)
-    for key, figures in posted.items():
+    for key, figures in current.items():
         if key.removeprefix(FIGURES) not in past.ingresses:
             total.add(figures)
     return total, past

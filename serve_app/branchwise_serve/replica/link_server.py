@@ -60,7 +60,7 @@ class LinkServer:
                     reply = await self._decide(job)
             except Exception as error:
                 reply = Failed(repr(error)[:500])
-            link.send((number, reply, self._room_for(link)))
+            link.send((number, reply, self._compute_capacity(link)))
             in_hand.pop(number, None)
 
         pinging = asyncio.create_task(_keep_pinging(link))
@@ -87,7 +87,7 @@ class LinkServer:
             if link in self._links:
                 self._links[link] -= size
 
-    def _room_for(self, link: Link) -> float:
+    def _compute_capacity(self, link: Link) -> float:
         """Returns the bytes of small requests that this ingress may have here."""
         tokens, capacity = self._queue()
         if tokens < CROWDED * capacity:

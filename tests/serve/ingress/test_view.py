@@ -1,11 +1,10 @@
-"""What an ingress concludes from the other processes' posts, with a dictionary in place of Ray's store."""
+"""What an ingress concludes from the other processes' entries, with a dictionary in place of Ray's store."""
 
 import asyncio
 from types import SimpleNamespace
 
 import pytest
 
-from branchwise.cluster import ray_compat
 from branchwise_serve.control.keys import parse_keys
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress import view
@@ -15,27 +14,28 @@ from branchwise_serve.settings import ServeSettings
 from branchwise_serve.shared_state import CONTROL, Control, SharedState
 
 
-class Posts(SharedState):
-    def __init__(self):
-        self.values = {}
-        self.post, self.read = self.values.__setitem__, self.values.get
+class InMemory(SharedState):
+    outage = ConnectionError
+
+    def __init__(self, values, name="", node=""):
+        self.values = values
+        self.put, self.read, self.identify = values.__setitem__, values.get, lambda: (name, node)
 
     def read_all(self, prefix):
         return {key: value for key, value in dict(self.values).items() if key.startswith(prefix)}
 
 
 @pytest.fixture
-def posts():
-    RoutingTable(()).publish(posts := Posts())
-    posts.post(CONTROL, Control("controller", parse_keys(["revoked"], ""), {}, 1.0))
-    return posts
+def store():
+    RoutingTable(()).publish(store := InMemory({}))
+    store.put(CONTROL, Control("controller", parse_keys(["revoked"], ""), {}, 1.0))
+    return store
 
 
 @pytest.fixture
-def start(posts, monkeypatch):
+def start(store):
     async def start(name, node="a", **settings):
-        monkeypatch.setattr(ray_compat, "actor_name_and_node", lambda: (name, node))
-        own = View(posts, {}, ServeSettings(**settings), Monitor())
+        own = View(InMemory(store.values, name, node), {}, ServeSettings(**settings), Monitor())
         await own.start()
         return own
 
@@ -54,7 +54,7 @@ def test_only_the_last_ingress_of_a_node_stops_being_ready(start):
     asyncio.run(run())
 
 
-def test_a_silent_controller_does_not_keep_a_revoked_key_working(start, posts, tmp_path, monkeypatch):
+def test_a_silent_controller_does_not_keep_a_revoked_key_working(start, store, tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(view, "time", SimpleNamespace(monotonic=lambda: clock.now))
     (keys := tmp_path / "keys").write_text("kept\n")
@@ -66,7 +66,7 @@ def test_a_silent_controller_does_not_keep_a_revoked_key_working(start, posts, t
         clock.now += MAX_KEYS_AGE_SECONDS + 1
         await spread._renew()
         assert spread.has_stale_keys and not on_the_head.has_stale_keys
-        posts.post(CONTROL, Control("its successor", on_the_head.keys.rates, {}, 2.0))
+        store.put(CONTROL, Control("its successor", on_the_head.keys.rates, {}, 2.0))
         await spread._renew()
         assert not spread.has_stale_keys and spread.keys.rates == on_the_head.keys.rates
 

@@ -12,7 +12,8 @@ from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.observability import log_file
 from branchwise_serve.observability.figures import Figures, Overview, Past, add_up
 from branchwise_serve.observability.metrics import Monitor
-from branchwise_serve.shared_state import FIGURES, IngressMember, SharedState
+from branchwise_serve.ray.store import RayStore
+from branchwise_serve.shared_state import FIGURES, IngressMember
 
 
 def exposed(monitor, figures, past):
@@ -46,13 +47,15 @@ def test_two_ingresses_counts_histograms_canaries_and_alerts_add_up():
     assert monitors[0].comparisons["a"].candidate.requests == 1
 
 
-def test_no_counter_falls_or_doubles_as_ingresses_come_and_go(cluster, tmp_path, monkeypatch):
+def test_no_counter_falls_or_doubles_as_ingresses_come_and_go(cluster, tmp_path):
     rng, living, counted, killed = random.Random(0), {}, 0, 0
-    monkeypatch.setattr(members.ray_compat, "living_actors", lambda: set(living))
     controller = Monitor(tmp_path / "log")
 
-    class Watched(SharedState):
+    class Watched(RayStore):
         """A scrape may come between any two of the controller's writes."""
+
+        def list_living(self):
+            return set(living)
 
         def remove(self, key):
             assert exposed(controller, *add_up(self))["outcomes_total",] == counted
@@ -61,12 +64,12 @@ def test_no_counter_falls_or_doubles_as_ingresses_come_and_go(cluster, tmp_path,
     shared_state = Watched(uuid.uuid4().hex)
     for number in range(30):
         member = IngressMember(f"ingress#{number}", "127.0.0.1")
-        shared_state.post(member.key, member)
+        shared_state.put(member.key, member)
         living[member.name] = Monitor()
         for name, monitor in living.items():
             monitor.outcomes.inc()
             counted += 1
-            shared_state.post(FIGURES + name, monitor.figures())
+            shared_state.put(FIGURES + name, monitor.figures())
         if rng.random() < 0.8:
             ended = IngressMember(rng.choice(list(living)), "")
             del living[ended.name]

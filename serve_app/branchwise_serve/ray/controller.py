@@ -4,18 +4,21 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ray import serve
 
 from branchwise.cluster import ray_compat
-from branchwise_serve.control import deploys
 from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.members import sweep
 from branchwise_serve.control.rollouts import Rollouts
 from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.ray import deploys
+from branchwise_serve.ray.replica import prepare_pool
+from branchwise_serve.ray.store import RayStore
 from branchwise_serve.settings import ServeSettings
-from branchwise_serve.shared_state import CONTROL, Control, IngressMember, Member, SharedState
+from branchwise_serve.shared_state import CONTROL, Control, IngressMember, Member
 
 TURN_SECONDS = 0.5
 
@@ -24,18 +27,19 @@ class Controller:
     """Follows the registry and the key file, retires versions, and reports processes that were lost."""
 
     async def __init__(  # type: ignore[misc]
-        self, shared_state: SharedState, pools: Mapping[str, Any], settings: ServeSettings
+        self, shared_state: RayStore, pools: Mapping[str, Any], settings: ServeSettings
     ) -> None:
         ray_compat.listen_on_node_address_only()
         self._shared_state = shared_state
         self._settings = settings
         self._monitor = Monitor(settings.log)
-        self._member = Member(*ray_compat.actor_name_and_node())
-        shared_state.post(self._member.key, self._member)
+        self._member = Member(*shared_state.identify())
+        shared_state.put(self._member.key, self._member)
         # A Serve configuration does not tell its builder the name.
-        deploys.register(shared_state, serve.get_replica_context().app_name)
+        deploys.register(shared_state, serve.get_replica_context().app_name, settings.port)
         self._key_file = KeyFile(settings.keys_file) if settings.keys_file else None
-        self._rollouts = Rollouts(shared_state, pools, settings, self._monitor)
+        loaders = {name: partial(prepare_pool, handle) for name, handle in pools.items()}
+        self._rollouts = Rollouts(shared_state, loaders, settings, self._monitor)
         self._turning = asyncio.create_task(self._keep_turning())
 
     async def _keep_turning(self) -> None:
@@ -45,7 +49,7 @@ class Controller:
                 key_file.refresh()
                 rates = rates | key_file.rates
                 self._monitor.alert("", "keys_unreadable", key_file.fault)
-            self._shared_state.post(
+            self._shared_state.put(
                 CONTROL, Control(self._member.name, rates, self._monitor.watched, time.time())
             )
             deploys.remove_replaced(self._shared_state)
@@ -60,7 +64,7 @@ class Controller:
                 task.result()
 
     async def __del__(self) -> None:
-        with suppress(Exception):  # one that failed leaves its post, and its successor reports it
+        with suppress(Exception):  # one that failed leaves its entry, and its successor reports it
             await self.check_health()
             self._turning.cancel()
             for task in self._rollouts.tasks:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -14,25 +15,29 @@ from branchwise_serve.ingress.listener import LAME_DUCK_SECONDS, Listener
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.ingress.view import View
 from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.ray import deploys
+from branchwise_serve.ray.replica import wake_pool
+from branchwise_serve.ray.store import RayStore
 from branchwise_serve.settings import ServeSettings
-from branchwise_serve.shared_state import SharedState
 
 # For a load balancer to see its check fail, and to send its calls to other nodes.
 UNREADY_SECONDS = 15
 
 
 class Ingress:
-    """The deployment that takes HTTP requests: on its own port, or else from Serve's proxy."""
+    """The deployment that takes HTTP requests, on a port that it opens itself."""
 
     async def __init__(  # type: ignore[misc]
-        self, shared_state: SharedState, pools: Mapping[str, Any], controller: Any, settings: ServeSettings
+        self, shared_state: RayStore, pools: Mapping[str, Any], controller: Any, settings: ServeSettings
     ) -> None:
         """`controller` is given only so that Serve deploys it."""
         ray_compat.listen_on_node_address_only()
         self._shared_state = shared_state
         self._is_spread = settings.spread_ingresses
         monitor = Monitor(settings.log)
-        self._pools = {name: Pool(handle, settings.large_bytes) for name, handle in pools.items()}
+        self._pools = {
+            name: Pool(partial(wake_pool, handle), settings.large_bytes) for name, handle in pools.items()
+        }
         self._view = View(shared_state, self._pools, settings, monitor)
         await self._view.start()
         routes = Routes(self._view, self._pools, settings, monitor)
@@ -45,9 +50,10 @@ class Ingress:
         collect_seldom()
 
     async def __call__(self, http: Request) -> Response:
+        """For a cluster whose Serve has a proxy, which takes a share of the port's connections."""
         return await self._routes.respond(http)
 
-    async def shared_state(self) -> SharedState:
+    async def shared_state(self) -> RayStore:
         return self._shared_state
 
     async def status(self) -> dict[str, Any]:
@@ -80,4 +86,5 @@ class Ingress:
                         pool.stop_waiting()
         if decision_logger := self._routes.decision_logger:
             await decision_logger.close()
-        await self._view.leave()
+        if await self._view.leave():
+            await asyncio.to_thread(deploys.remove_if_deleted, self._shared_state)

@@ -1,0 +1,125 @@
+"""Building the Serve application: a controller, ingresses, and a pool of replicas for each backbone."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from ray import serve
+
+from branchwise.cluster import ray_compat
+from branchwise.cluster.ray_compat import ON_THE_HEAD
+from branchwise.cluster.resources import Capacity, Resources, Sizing
+from branchwise.cluster.session import Cluster, RemoteCluster
+from branchwise.formats.decision_log import DecisionLog
+from branchwise_serve.control.routes import Route, names_of, pools_of
+from branchwise_serve.control.table import RoutingTable
+from branchwise_serve.ray import deploys
+from branchwise_serve.ray.controller import Controller
+from branchwise_serve.ray.ingress import Ingress
+from branchwise_serve.ray.replica import ReplicaActor
+from branchwise_serve.ray.store import RayStore
+from branchwise_serve.settings import APP_NAME, ServeSettings
+
+# Serve's default of 5 would hold back the requests that come through its proxy.
+MAX_PROXIED_REQUESTS = 16_384
+CORES_AN_INGRESS = 4
+MAX_INGRESSES = 8
+DRAIN_SECONDS = 300
+# Serve gives up on a process after three checks in a row fail.
+_HEALTH_CHECKS = {"health_check_period_s": 2, "health_check_timeout_s": 10}
+_LOGS = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
+# Nothing of ours blocks its loop, so Serve need not pass each request between threads.
+_ONE_LOOP = {
+    "env_vars": {
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    }
+}
+
+
+def _configure_autoscaling(minimum: int, maximum: int, settings: ServeSettings) -> dict[str, Any]:
+    return {
+        "policy": {"policy_function": "branchwise_serve.control.autoscaling.by_queued_tokens"},
+        "min_replicas": minimum,
+        "initial_replicas": max(1, minimum),
+        "max_replicas": maximum,
+        "metrics_interval_s": 0.5,
+        "look_back_period_s": 2,
+        "upscale_delay_s": settings.upscale_seconds,
+        "downscale_delay_s": settings.downscale_seconds,
+    }
+
+
+def _configure_replicas(replicas: Sizing, placement: Resources, settings: ServeSettings) -> dict[str, Any]:
+    return {
+        "ray_actor_options": {
+            "num_cpus": replicas.each["CPU"],
+            "num_gpus": replicas.each["GPU"],
+            "resources": placement,
+            "runtime_env": _ONE_LOOP,
+        },
+        "max_ongoing_requests": 100,
+        "max_constructor_retry_count": 3,
+        **_HEALTH_CHECKS,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        "autoscaling_config": _configure_autoscaling(settings.min_replicas, replicas.count, settings),
+    }
+
+
+def _configure_ingresses(placement: Resources, settings: ServeSettings) -> dict[str, Any]:
+    """Unless they are spread, ingresses are on the head, whose address lasts as long as the cluster."""
+    suited = MAX_INGRESSES if settings.spread_ingresses else ray_compat.machine_cores() // CORES_AN_INGRESS
+    maximum = settings.max_ingresses or max(settings.min_ingresses, min(MAX_INGRESSES, suited))
+    resources = placement if settings.spread_ingresses else ON_THE_HEAD
+    return {
+        "ray_actor_options": {"num_cpus": 0, "resources": resources, "runtime_env": _ONE_LOOP},
+        "max_ongoing_requests": MAX_PROXIED_REQUESTS,
+        "max_constructor_retry_count": 3,
+        **_HEALTH_CHECKS,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        # Shorter than a replica's, so that in a stop it takes no request that no replica would answer.
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "autoscaling_config": _configure_autoscaling(settings.min_ingresses, maximum, settings),
+    }
+
+
+def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = None) -> Any:
+    """Returns the Serve application. Given its name, it first waits for capacity for the replicas."""
+    # A Serve configuration gives no name, and its worker nodes may not have started yet.
+    cluster = Cluster.current() if name else RemoteCluster()
+    names_of(routes, settings.aliases)
+    if given := settings.decisions:
+        log = DecisionLog.create(given.location, given.redact, given.days)
+        for _, model, _ in (held for route in routes for held in route.held_by_pool()):
+            log.learn_patterns(model.redaction)
+        redact = log.manifest().redact
+        settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
+    shared_state = RayStore(f"{APP_NAME}-{uuid.uuid4().hex}")
+    names = pools_of(routes)
+    capacity = Capacity.of_cluster("serving", cluster)
+    replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
+    if name and not cluster.is_embedded:
+        # One that it replaces holds the capacity already.
+        check = capacity.require if is_deployed(name) else capacity.wait_for_room
+        check(len(names) * max(1, settings.min_replicas), replicas.each, "The endpoint")
+    if name:
+        deploys.register(shared_state, name, settings.port)
+    RoutingTable(tuple(routes)).publish(shared_state)
+    options = _configure_replicas(replicas, capacity.placement, settings)
+    pools = {
+        pool: serve.deployment(ReplicaActor, name=pool, **options, **_LOGS).bind(pool, shared_state, settings)
+        for pool in names
+    }
+    # On the head, where the key file is.
+    on_the_head = {"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_LOOP}
+    controller = serve.deployment(
+        Controller, name="controller", ray_actor_options=on_the_head, **_HEALTH_CHECKS, **_LOGS
+    )
+    ingress = serve.deployment(
+        Ingress, name="ingress", **_configure_ingresses(capacity.placement, settings), **_LOGS
+    )
+    return ingress.bind(shared_state, pools, controller.bind(shared_state, pools, settings), settings)
+
+
+def is_deployed(name: str) -> bool:
+    return ray_compat.is_serve_up() and name in serve.status().applications
