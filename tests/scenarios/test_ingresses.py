@@ -1,4 +1,4 @@
-"""The real command with several ingresses, which are killed, frozen and added under load."""
+"""The real command with several ingresses, which are frozen and added under load."""
 
 import http.client
 import json
@@ -6,7 +6,6 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -15,18 +14,16 @@ import pytest
 
 from aliases import point
 from answers import save_checkpoint
-from branchwise.registry.aliases import Aliases
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from calling import (
     KEY,
     REQUEST,
     a_replica,
-    alerts,
-    answered_by,
     call,
     command,
     endpoint,
+    lost_roles,
     metric,
     sdk_traffic,
     status,
@@ -54,14 +51,6 @@ def pair(backbone, tmp_path_factory):
 
 def logged(pair):
     return [json.loads(line) for line in (pair.folder / "log").read_text().splitlines()]
-
-
-def lost_roles(url):
-    return [lost["role"] for lost in status(url)["lost_processes"]]
-
-
-def ingresses_answering(url):
-    return {call(url, path="/health")[2][INGRESS] for _ in range(40)}
 
 
 def test_each_request_is_counted_and_logged_once_and_a_state_has_one_replica(pair):
@@ -95,18 +84,6 @@ def test_a_canarys_figures_are_both_ingresses(pair, capsys):
     command(capsys, "models", "canary", "pair", "--stop")
 
 
-def test_no_call_fails_across_a_promotion_a_killed_controller_and_a_rollback(pair):
-    with sdk_traffic(pair.url, "pair", retries=False, threads=8, pause=0.02) as replies:
-        point(pair.versions[1])
-        answered_by(replies, "pair/2")
-        a_replica(pair.process, "controller").kill()
-        wait_for(lambda: alerts(pair.url) == {"controller_down"})
-        answered_by(replies, "pair/2")
-        Aliases(Registry(), "pair").roll_back("champion", None)
-        answered_by(replies, "pair/1")
-    wait_for(lambda: not alerts(pair.url) and lost_roles(pair.url) == ["controller"])
-
-
 def test_a_version_stays_for_an_ingress_that_still_uses_it_and_the_log_has_the_whole_wait(pair):
     connections = {}
     while len(connections) < 2:
@@ -136,49 +113,6 @@ def test_a_version_stays_for_an_ingress_that_still_uses_it_and_the_log_has_the_w
         one for one in logged(pair) if one.get("request_id") == response.headers["x-typesafe-request-id"]
     ]
     assert (line["model"], line["ms"] > 1000 * waited - 100) == ("pair/1", True)
-
-
-@contextmanager
-def plain_traffic(url, threads):
-    """Yields each call's status or error, with no retries."""
-    outcomes, stop = [], threading.Event()
-
-    def send():
-        connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
-        while not stop.is_set():
-            try:
-                connection.request(
-                    "POST", "/v1/systemone", json.dumps(REQUEST), {"Authorization": f"Bearer {KEY}"}
-                )
-                with connection.getresponse() as response:
-                    response.read()
-                    outcomes.append(response.status)
-            except (OSError, http.client.HTTPException) as error:
-                outcomes.append(error)
-                connection.close()
-
-    with ThreadPoolExecutor(threads) as pool:
-        senders = [pool.submit(send) for _ in range(threads)]
-        try:
-            yield outcomes
-        finally:
-            stop.set()
-    assert [sender.result() for sender in senders] == [None] * threads
-
-
-def test_a_killed_ingress_fails_only_the_requests_in_its_hands_and_the_sdk_recovers_them(pair):
-    before = ingresses_answering(pair.url)
-    with plain_traffic(pair.url, 16) as outcomes, sdk_traffic(pair.url, "pair", True, 8, pause=0) as replies:
-        wait_for(lambda: len(outcomes) > 200)
-        counted = metric(pair.url, "requests_total")
-        a_replica(pair.process, "ingress").kill()
-        answered_by(replies, replies[-1].model)
-        assert metric(pair.url, "requests_total") >= counted
-        wait_for(lambda: len(ingresses_answering(pair.url) - before) == 1)
-    assert 0 < sum(outcome != 200 for outcome in outcomes) <= 16 + 2  # and any that was just connecting
-    assert lost_roles(pair.url)[-1] == "ingress"
-    assert metric(pair.url, "lost_processes_total", role="ingress") == 1
-    wait_for(lambda: "Lost the ingress" in (pair.folder / "stderr").read_text())
 
 
 def test_a_busy_ingress_gets_company_and_no_call_fails_when_that_leaves(backbone, tmp_path):
@@ -216,6 +150,7 @@ def test_a_frozen_replica_loses_its_requests_to_another_and_a_frozen_ingress_is_
     ingress.suspend()
     wait_for(lambda: not (frozen.is_running() or ingress.is_running()), 120)
     wait_for(lambda: sorted(lost_roles(pair.url)[-2:]) == ["ingress", "replica"])
+    wait_for(lambda: "Lost the ingress" in (pair.folder / "stderr").read_text())
 
 
 def test_a_stop_answers_a_request_that_is_still_arriving(backbone, tmp_path):

@@ -25,6 +25,7 @@ from calling import (
     call,
     endpoint,
     jevcompat,
+    lost_roles,
     sdk_traffic,
     status,
     wait_for,
@@ -162,7 +163,7 @@ def test_a_broken_replica_is_replaced_and_no_call_fails(backbone, tmp_path, monk
             (tmp_path / "order").rename(tmp_path / str(broken.pid))
             wait_for(lambda: not broken.is_running(), 120)
             wait_for(lambda: replicas(url) == count)
-            wait_for(lambda: [lost["role"] for lost in status(url)["lost_processes"]] == ["replica"])
+            wait_for(lambda: lost_roles(url) == ["replica"])
             answered_by(replies, "tiny")
 
 

@@ -53,11 +53,11 @@ def endpoint(folder, *arguments, status=0):
 
 
 def a_replica(command, deployment):
-    return next(
-        child
-        for child in command.children(recursive=True)
-        if f"branchwise:{deployment}" in " ".join(child.cmdline())
-    )
+    for child in command.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if f"branchwise:{deployment}" in " ".join(child.cmdline()):
+                return child
+    raise LookupError(deployment)
 
 
 def call(url, body=None, path="/v1/systemone", headers=(), key=KEY):
@@ -79,6 +79,10 @@ def status(url):
 
 def alerts(url):
     return {alert["reason"] for alert in status(url)["alerts"]}
+
+
+def lost_roles(url):
+    return [lost["role"] for lost in status(url)["lost_processes"]]
 
 
 def metric(url, name, **labels):
