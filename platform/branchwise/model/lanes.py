@@ -7,8 +7,6 @@ and take over each other's work.
 
 import ctypes
 import math
-import resource
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -25,12 +23,8 @@ MAX_LANES = 4
 MAX_INT8_LANES = 16
 # With fewer rows, a lane spends longer reading the weights than multiplying by them.
 MIN_ROWS = 96
-# Where torch's threads are no better: int8's kernels have none, and on crowded cores they stall.
-MIN_ROWS_IN_NEED = 16
-# The cores are crowded if threads lose them this often in a pass. They are then taken to stay so for a while.
-CROWDED_SWITCHES = 8
-CROWDED_SWITCHES_A_SECOND = 100
-CROWDED_SECONDS = 10
+# int8 has no other way to use more cores.
+MIN_INT8_ROWS = 16
 # With more, a lane's temporaries leave its core's cache.
 MAX_ROWS = 256
 
@@ -53,22 +47,6 @@ class Lanes:
     def shares(self, num_rows: int) -> list[slice]:
         """Divides the rows into equal runs, so that every lane gets as many. None is empty."""
         return [slice(0, num_rows)]
-
-
-class WatchedLane(Lanes):
-    """One lane, which notices when other processes take its cores."""
-
-    crowded_until = 0.0
-
-    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        started = time.monotonic()
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
-        result = work(*arguments)
-        switches = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
-        now = time.monotonic()
-        if switches > max(CROWDED_SWITCHES, CROWDED_SWITCHES_A_SECOND * (now - started)):
-            self.crowded_until = now + CROWDED_SECONDS
-        return result
 
 
 def _limit_this_thread(num_threads: int) -> None:
@@ -95,8 +73,8 @@ class ParallelLanes(Lanes):
         untaken = enumerate(items)
 
         def take() -> None:
-            for place, item in untaken:
-                results[place] = work(item)
+            for index, item in untaken:
+                results[index] = work(item)
 
         helpers = [
             self._pool.submit(_in_inference_mode, take) for _ in range(min(self.count, len(items)) - 1)
@@ -108,11 +86,11 @@ class ParallelLanes(Lanes):
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()
-        return [results[place] for place in range(len(items))]
+        return [results[index] for index in range(len(items))]
 
     def shares(self, num_rows: int) -> list[slice]:
         count = max(1, min(num_rows, self.count * math.ceil(num_rows / (self.count * MAX_ROWS))))
-        return [slice(*bounds) for bounds in pairwise(num_rows * cut // count for cut in range(count + 1))]
+        return [slice(*bounds) for bounds in pairwise(num_rows * part // count for part in range(count + 1))]
 
 
 def _in_inference_mode(work: Callable[..., Result], *arguments: Any) -> Result:
@@ -121,7 +99,6 @@ def _in_inference_mode(work: Callable[..., Result], *arguments: Any) -> Result:
 
 
 ONE_LANE = Lanes()
-_WATCHED_LANE = WatchedLane()
 
 
 @cache
@@ -138,12 +115,9 @@ def lanes_for(compute: Compute, num_rows: int) -> Lanes:
     num_threads = torch.get_num_threads()
     if compute.is_int8:
         size = min(num_threads, MAX_INT8_LANES)
-        count = min(size, num_rows // MIN_ROWS_IN_NEED)
+        count = min(size, num_rows // MIN_INT8_ROWS)
         return ParallelLanes(count, _pool(size, num_threads)) if count > 1 else ONE_LANE
     count = max(count for count in range(1, MAX_LANES + 1) if num_threads % count == 0)
-    if compute.device.type != "cpu" or count == 1 or num_rows < count * MIN_ROWS_IN_NEED:
+    if compute.device.type != "cpu" or count == 1 or num_rows < count * MIN_ROWS:
         return ONE_LANE
-    is_crowded = time.monotonic() < _WATCHED_LANE.crowded_until
-    if num_rows < count * MIN_ROWS and not is_crowded:
-        return _WATCHED_LANE
     return ParallelLanes(count, _pool(count, num_threads))
