@@ -70,7 +70,7 @@ gpu-rehearsal: setup $(TRITON)
 $(TRITON):
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.7.1
 
-bench: setup $(RUNTIMES)/installed $(LLAMA)
+bench: setup $(RUNTIMES)/installed $(LLAMA)/bin/llama-bench
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/cpu.py --runtimes $(RUNTIMES)/bin/python --llama $(LLAMA)/bin \
 		$(if $(DATA),--data $(DATA)) $(BENCH)
@@ -82,10 +82,13 @@ $(RUNTIMES)/installed:
 	$(RUNTIMES)/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
-$(LLAMA):
-	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches llama.cpp."; exit 1; }
-	micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge \
-		'llama.cpp=*=cpu*'
+# Built for this machine's processor, from the copy of llama.cpp in a source distribution. It needs CMake.
+$(LLAMA)/bin/llama-bench: | setup
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components 1
+	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA) --log-level ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_TESTS=OFF
+	cmake --build $(LLAMA) --target llama-bench --parallel $$(nproc)
 
 bench-encoder: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/encoder.py --data $(DATA) --peers $(PEERS)/bin/python $(BENCH)

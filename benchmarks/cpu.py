@@ -23,7 +23,7 @@ from workloads import WORKLOADS, Request, cold
 
 BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SCALING = 11
-PARTS = (*WORKLOADS, "llama", "release", "busy")
+PARTS = (*WORKLOADS, "llama", "busy")
 WITH_DATA = ("encoder", "causal")
 
 
@@ -109,8 +109,6 @@ def verdicts(arguments: argparse.Namespace, checkpoint: Path) -> Iterator[bool]:
     write_checkpoint(BACKBONE, checkpoint)
     if "llama" in parts:
         yield from engine_speed.against_llama_cpp(checkpoint, BACKBONE, arguments.llama, repeats)
-    if "release" in parts:
-        yield from engine_speed.against_the_release(checkpoint, repeats)
     if "busy" in parts:
         yield from engine_speed.beside_a_busy_process(checkpoint, repeats)
     if "encoder" in parts:

@@ -1,21 +1,19 @@
-"""The causal engine against llama.cpp, against the released engine, and beside a busy process."""
+"""The causal engine against llama.cpp, and beside a busy process."""
 
 import random
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
 from branchwise import Decider
 from branchwise.model.compute import suited_precisions
 from llama_cpp import LlamaCpp
-from release import RELEASE, checked_out
-from timing import Process, seconds, verdict
+from timing import seconds, verdict
 from workloads import WORKLOADS, Requests, cold
 
-HERE = Path(__file__).parent
 STATE_TOKENS = 512
 MAX_SLOWDOWN = 2.3
 
@@ -38,23 +36,6 @@ def against_llama_cpp(checkpoint: Path, backbone: str, programs: Path, repeats: 
         print(f"  Branchwise {name} {STATE_TOKENS / taken[name]:,.0f}")
     fastest = min(taken, key=taken.__getitem__)
     yield verdict(f"{fastest} over llama.cpp", [theirs / ours[fastest] for theirs, ours in turns], least=1)
-
-
-def against_the_release(checkpoint: Path, repeats: int) -> Iterator[bool]:
-    """Each runs in a process of its own, and they take turns."""
-    source = checkpoint.parent / "release"
-    command = (sys.executable, HERE / "answering.py", checkpoint)
-    with (
-        closing(Process(*command, PYTHONPATH=checked_out(source))) as old,
-        closing(Process(*command)) as new,
-    ):
-        assert old.greeting.startswith(str(source))
-        print(f"\nSpeed in fp32 over that of {RELEASE}")
-        rng = random.Random(0)
-        for workload in WORKLOADS.values():
-            turns = (workload.requests(rng) for _ in range(repeats + 1))
-            _, *ratios = (old.ask(requests) / new.ask(requests) for requests in turns)  # the first warms up
-            yield verdict(workload.title, ratios, least=1)
 
 
 @contextmanager

@@ -4,11 +4,9 @@ import asyncio
 import gzip
 import itertools
 import json
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import uvloop
@@ -18,7 +16,6 @@ from branchwise_serve.client.http import call
 from branchwise_serve.settings import ServeSettings
 from callers import Callers
 from endpoints import RNG, Server, endless_messages, endpoint, requests, row
-from release import RELEASE, checked_out
 from workloads import words
 
 OVERLOAD = 3
@@ -73,7 +70,7 @@ def overloaded(title: str, model: str, count: int, callers: int, **variables: st
 def scale_up(model: str, callers: int) -> None:
     """Times a burst, until the second replica has a process, and until an ingress can use it."""
 
-    async def burst(server: Server, title: str) -> None:
+    async def burst(server: Server) -> None:
         messages = endless_messages()
         start = time.monotonic()
         with Callers(server.port) as connections:
@@ -93,13 +90,11 @@ def scale_up(model: str, callers: int) -> None:
             warm = time.monotonic() - start
             is_over = True
             await sending
-        print(f"{title}: a second replica started {started:.1f} s after a burst, and was warm at {warm:.1f}.")
+        print(f"A second replica started {started:.1f} s after a burst, and was warm at {warm:.1f}.")
 
-    with tempfile.TemporaryDirectory() as folder:
-        for title, variables in ((RELEASE, {"PYTHONPATH": checked_out(Path(folder))}), ("Branchwise", {})):
-            with endpoint(model, "--max-replicas=2", **variables) as server:
-                time.sleep(10)
-                uvloop.run(burst(server, title))
+    with endpoint(model, "--max-replicas=2") as server:
+        time.sleep(10)
+        uvloop.run(burst(server))
 
 
 def hostile(model: str) -> list[bool]:

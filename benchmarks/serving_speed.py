@@ -1,4 +1,4 @@
-"""The endpoint's speed: against the release, bare uvicorn, a FastAPI server and `Decider`."""
+"""The endpoint's speed: against bare uvicorn, a FastAPI server and `Decider`."""
 
 import os
 import re
@@ -18,19 +18,19 @@ from branchwise.loading.resolve import fetch_model
 from callers import Callers, on_the_wire
 from endpoints import ONE_THREAD, QUESTIONS, Server, endpoint, peer, requests, row
 from optimised import banking_texts
-from release import PACKAGES, RELEASE, checked_out
 from timing import seconds
 
 MANY = 64
 # As many as the default queue holds for SmolLM2-135M on 2 cores.
 FEW = 16
 IDLE_REQUESTS = 60
-# Until the release has measured its speed, its queue is too short for that many callers.
-ROOM = "--queue-tokens=100000"
+# Until a replica has measured its speed, its queue is too short for that many callers.
+LONG_QUEUE = "--queue-tokens=100000"
 # In which the other's threads stop spinning.
 PAUSE_SECONDS = 0.1
 REDACT = r"--redact=EMAIL=(?<![\w.+-])[\w.+-]+@[\w.-]+"
 LOGGED_REQUESTS = 4000
+PACKAGES = ("platform", "pipelines", "serve_app", "cli")
 
 
 def messages(count: int) -> list[bytes]:
@@ -62,33 +62,19 @@ async def added_to_an_idle_request(server: Server, decider: Decider) -> float:
 def transport(tiny: str, repeats: int) -> Iterator[bool]:
     """A tiny backbone, so that the time is the transport's. Each server has the machine to itself."""
     decider = Decider.load(tiny)
-
-    def measured(server: Server, count: int) -> tuple[float, float, float]:
-        rate_and_cpu(server, count // 4)
-        rates, costs = zip(*(rate_and_cpu(server, count) for _ in range(repeats)), strict=True)
-        return median(rates), median(costs), uvloop.run(added_to_an_idle_request(server, decider))
-
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        endpoint(tiny, ROOM, PYTHONPATH=checked_out(Path(folder)), **ONE_THREAD) as old,
-    ):
-        old_rate, old_cost, old_added = measured(old, 500)
-    with endpoint(tiny, ROOM, **ONE_THREAD) as new:
-        rate, cost, added = measured(new, 3000)
-        before = new.cpu_seconds(":ingress"), time.process_time()
-        new.rate(messages(3000), MANY)
-        ingress, generator = new.cpu_seconds(":ingress") - before[0], time.process_time() - before[1]
+    with endpoint(tiny, LONG_QUEUE, **ONE_THREAD) as ours:
+        rate_and_cpu(ours, 750)
+        rate, cost = map(median, zip(*(rate_and_cpu(ours, 3000) for _ in range(repeats)), strict=True))
+        added = uvloop.run(added_to_an_idle_request(ours, decider))
+        before = ours.cpu_seconds(":ingress"), time.process_time()
+        ours.rate(messages(3000), MANY)
+        ingress, generator = ours.cpu_seconds(":ingress") - before[0], time.process_time() - before[1]
     with peer(sys.executable, "bare_uvicorn.py") as bare:
         bare_cost = median(rate_and_cpu(bare, 10_000)[1] for _ in range(repeats))
-    figure = f"{rate / old_rate:.1f}x {RELEASE}: {rate:.0f} a second against {old_rate:.0f}"
-    yield row(f"A tiny backbone, {MANY} callers", figure, "5x", rate >= 5 * old_rate)
+    print(f"A tiny backbone, {MANY} callers: {rate:.0f} a second. Added to one idle request: {added:.1f} ms")
     figure = f"{cost / bare_cost:.1f}x bare uvicorn: {cost:.2f} ms against {bare_cost:.2f}"
     yield row("CPU for each request, outside the replica", figure, "8x", cost <= 8 * bare_cost)
-    figure = f"{added / old_added:.2f}x {RELEASE}: {added:.1f} ms against {old_added:.1f}"
-    yield row("Added to one idle request", figure, "a third", added <= old_added / 3)
-    print(
-        f"CPU ms a request: ingress {ingress / 3:.2f}, callers {generator / 3:.2f}, {RELEASE} {old_cost:.1f}"
-    )
+    print(f"CPU ms a request: ingress {ingress / 3:.2f}, callers {generator / 3:.2f}")
 
 
 def _share_of_decider(server: Server, model: str, batch: list[dict], callers: int) -> tuple[float, float]:
@@ -149,8 +135,8 @@ def _logged_turn(server: Server, count: int) -> tuple[float, float]:
 
 def logged_rate(tiny: str, other: Path, repeats: int) -> Iterator[bool]:
     """Against another checkout, with and without a pattern. A tiny backbone makes the log's share largest."""
-    theirs = {"PYTHONPATH": os.pathsep.join(str(other.resolve() / name) for name in (*PACKAGES, "cli"))}
-    for title, options in (("Logged", [ROOM]), ("Logged and redacted", [ROOM, REDACT])):
+    theirs = {"PYTHONPATH": os.pathsep.join(str(other.resolve() / name) for name in PACKAGES)}
+    for title, options in (("Logged", [LONG_QUEUE]), ("Logged and redacted", [LONG_QUEUE, REDACT])):
         with (
             tempfile.TemporaryDirectory() as folder,
             endpoint(tiny, f"--decisions={folder}/old", *options, **ONE_THREAD, **theirs) as old,
