@@ -7,7 +7,6 @@ import platform
 import signal
 import sys
 import warnings
-from types import FrameType
 from typing import NoReturn
 
 import click
@@ -78,10 +77,6 @@ def _set_up_logging() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
-
-
 def _give_up(message: str, status: int) -> NoReturn:
     click.echo(message, err=True)
     sys.exit(status)
@@ -99,10 +94,10 @@ def main() -> None:
     # Imports and records are many lasting objects, which it would walk again and again.
     gc.set_threshold(50_000)
     _set_up_logging()
-    signal.signal(signal.SIGINT, _interrupt)
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
-        signal.signal(signal.SIGHUP, _interrupt)
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     sweep_home()
     try:
         _run()

@@ -22,6 +22,7 @@ precision_option = click.option(
     help="Auto is the version's own if it has one, else bf16 on a GPU and fp32 on CPU.",
 )
 task_option = click.option("--task", help="Whose columns and questions DATA has, where there are several.")
+overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
 def a_number(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -89,12 +90,11 @@ def job_name(context: click.Context, option: click.Parameter, value: str | None)
 
 def recipe_command(function: Callable[..., Any]) -> click.Command:
     path = click.argument("path", metavar="RECIPE", type=click.Path(path_type=Path))
-    overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-    return click.command()(path(overrides(json_option(function))))
+    return click.command()(path(overrides_argument(json_option(function))))
 
 
 def reading_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    return click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(task_option(function))
+    return overrides_argument(task_option(function))
 
 
 def labelled(model: str, data: str | None, overrides: Sequence[str], task: str | None) -> Any:

@@ -13,21 +13,22 @@ from branchwise_cli.options import (
     any_folder,
     json_option,
     keys_as_arguments,
+    overrides_argument,
     precision_option,
     recipe_command,
 )
 from branchwise_cli.printing.basics import print_fields, print_result, show
 from branchwise_pipelines.ingest import IngestResult
+from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.tables.recipe_files import recipe_with_its_files
 
 ROWS_PER_FILE = 500
 
 
 @click.command()
 @click.argument("location", metavar="FILE")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@overrides_argument
 @click.option(
     "--text", "texts", multiple=True, metavar="COLUMN", help="A column or path that the model reads."
 )
@@ -113,7 +114,7 @@ def _ingested(result: IngestResult) -> None:
 @click.command()
 @click.argument("model")
 @click.argument("data")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@overrides_argument
 @click.option(
     "--out", required=True, metavar="DIR", callback=any_folder, help="A new folder, or one to go on with."
 )

@@ -76,9 +76,9 @@ def review(
     recipe = load_recipe(recipe_path) if recipe_path else None
     out.parent.check_is_writable()
     from branchwise.loading.resolve import fetch_model
+    from branchwise_pipelines.ingest.reviews import read_reviews
     from branchwise_pipelines.review import job
     from branchwise_pipelines.review.rows import read_rows
-    from branchwise_pipelines.tables.reviews import read_reviews
 
     reviewed = set(read_reviews(recipe)) if recipe else set()
     with keys_as_arguments():

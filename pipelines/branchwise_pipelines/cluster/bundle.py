@@ -19,9 +19,9 @@ from branchwise.formats.manifest import Manifest
 from branchwise.loading.resolve import is_published_folder
 from branchwise.storage import checksums
 from branchwise.storage.location import STORAGE_VARIABLE, Location, is_uri, refuse_secret
+from branchwise_pipelines.decision_log.source import LoggedDecisions
 from branchwise_pipelines.recipe.functions import UserFunction
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.decision_log import LoggedDecisions
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.inputs import format_of
 

@@ -145,18 +145,17 @@ def _registry(drivers: str | None) -> str:
 
 
 def _inputs(recipe: Recipe) -> str:
+    from branchwise_pipelines.ingest.sources import list_inputs
     from branchwise_pipelines.recipe.model import describe_model
-    from branchwise_pipelines.tables.inputs import recipe_inputs
 
     backbone = describe_model(recipe)[0].backbone
-    pinned = "@".join(filter(None, (backbone.name, backbone.revision)))
-    return f"finds {len(recipe_inputs(recipe))} inputs, and {pinned}"
+    return f"finds {len(list_inputs(recipe))} inputs, and {backbone.pinned_name}"
 
 
 def _phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) -> str:
-    from branchwise_pipelines.doctor.recipe_phases import NodeRole, try_role
+    from branchwise_pipelines.doctor.recipe_phases import try_phases
 
-    return try_role(recipe, NodeRole(workers, workers_here, serves))
+    return try_phases(recipe, workers, workers_here, serves)
 
 
 def _workers_on(node: Resources, recipe: Recipe) -> int:

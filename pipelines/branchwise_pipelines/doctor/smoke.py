@@ -121,7 +121,9 @@ def _gaps(model: ResolvedModel) -> tuple[str, dict[str, float]]:
     for precision in ("fp32", "auto"):
         engine = model.engine(EngineSettings(precision=precision))
         actual = [
-            row.cpu().double().softmax(-1) for _ in ("cold", "cached") for row in engine.logits([rendered])[0]
+            torch.as_tensor(row).cpu().double().softmax(-1)
+            for _ in ("cold", "cached")
+            for row in engine.logits([rendered])[0]
         ]
         row_gaps = [
             (row - reference).abs().max() for row, reference in zip(actual, expected * 2, strict=True)

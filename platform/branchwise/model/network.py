@@ -4,8 +4,7 @@ Shapes: Q questions, K the most outcomes, E model width, C = E + 1.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +27,27 @@ def read_config(weights: Path, layers: int | None) -> Any:
     return shorten(config, layers)
 
 
-@contextmanager
-def loading_weights() -> Iterator[None]:
+def load_pretrained(auto_class: Any, weights: Path, may_lack: Collection[str], **options: Any) -> Any:
     """Keeps transformers from listing unused weights, and from changing the new weights that follow."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         with torch.random.fork_rng([]):
-            yield
+            stock, report = auto_class.from_pretrained(
+                str(weights),
+                local_files_only=True,
+                use_safetensors=True,
+                # Or, with the weights on a GPU, transformers downloads code chosen for inference only.
+                use_kernels=False,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **options,
+            )
     finally:
         transformers.logging.set_verbosity(verbosity)
+    if missing := set(report["missing_keys"]).difference(may_lack):
+        raise ValueError(f"its weights lack {min(missing)}.")
+    return stock
 
 
 class Head(nn.Module):
@@ -62,11 +72,20 @@ class Network(nn.Module, ABC):
     head: Head
 
     spec: ModelSpec
-    tokenizer: SafeTokenizer
     renderer: Renderer
-    compute: Compute
-    """Where it is meant to run. Its weights are on the CPU until a trainer or an engine moves them."""
     lora_targets: Sequence[str]
+
+    def __init__(self, tokenizer: SafeTokenizer, compute: Compute) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+        self.compute = compute
+        """Where it is meant to run. Its weights are on the CPU until a trainer or an engine moves them."""
+        # Not a parameter's, which ZeRO-3 may have moved to the host.
+        self.register_buffer("_on_device", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_on_device").device
 
     @abstractmethod
     def use_spec(self, spec: ModelSpec) -> None:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -40,14 +40,11 @@ def release_all() -> None:
 @contextmanager
 def claimed(folder: Path) -> Iterator[bool]:
     """Yields whether the folder is there and nothing holds it. If so, nothing can until the block ends."""
-    descriptor = None
     is_free = False
-    with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_free = True
-    try:
+    with ExitStack() as stack:
+        with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_free = True
         yield is_free
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)

@@ -59,7 +59,7 @@ def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
     """Returns the name of these very weights, and their checkpoint."""
     _require_source(ref)
     backbone = pin(ref.source)
-    pinned = ChatRef("@".join(filter(None, [backbone.name, backbone.revision])))
+    pinned = ChatRef(backbone.pinned_name)
     key = [backbone.files, chat.ORDERS, chat.PRIOR_WEIGHT, chat.CUE]
     return pinned, _converted_once(pinned, key, backbone.name, lambda: chat.convert(backbone))
 

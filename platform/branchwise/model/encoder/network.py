@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES
 from branchwise.model.encoder.layers import LayerStack
-from branchwise.model.network import Network, loading_weights, read_config
+from branchwise.model.network import Network, load_pretrained, read_config
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 
@@ -20,20 +20,9 @@ from branchwise.model.tokenizer import SafeTokenizer, Tokens
 def _load(weights: Path, layers: int | None, dtype: torch.dtype) -> Any:
     config = read_config(weights, layers)
     options = {"add_pooling_layer": False} if ARCHITECTURES[config.model_type].has_pooler else {}
-    with loading_weights():
-        stock, report = transformers.AutoModel.from_pretrained(
-            str(weights),
-            config=config,
-            local_files_only=True,
-            dtype=dtype,
-            trust_remote_code=False,
-            use_safetensors=True,
-            use_kernels=False,
-            output_loading_info=True,
-            **options,
-        )
-    if report["missing_keys"]:
-        raise ValueError(f"its weights lack {min(report['missing_keys'])}.")
+    stock = load_pretrained(
+        transformers.AutoModel, weights, may_lack=(), config=config, dtype=dtype, **options
+    )
     for module in stock.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -44,20 +33,12 @@ class EncoderNetwork(Network):
     """A stock transformers encoder, whose modules compute many sequences at once with no padding."""
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__()
-        self.tokenizer = tokenizer
-        self.compute = compute
+        super().__init__(tokenizer, compute)
         self.backbone = _load(weights, spec.layers, compute.dtype)
         linears = (name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear))
         self.lora_targets = sorted({name.rpartition(".")[2] for name in linears})
-        # Not a parameter's, which ZeRO-3 may have moved to the host.
-        self.register_buffer("_on_device", torch.empty(0), persistent=False)
         self._recomputes = False
         self._fused: LayerStack | None = None
-
-    @property
-    def device(self) -> torch.device:
-        return self.get_buffer("_on_device").device
 
     def use_spec(self, spec: ModelSpec) -> None:
         self.spec = spec

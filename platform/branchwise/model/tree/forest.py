@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -72,9 +72,9 @@ class Forest:
                 missing[segment.key] = segment
         return missing
 
-    def cost_of(self, paths: Iterable[Segment], cached: Container[bytes] = ()) -> int:
-        """Returns the tokens that adding these paths would add, apart from `cached` segments."""
-        return sum(len(segment.tokens) for key, segment in self._missing(paths).items() if key not in cached)
+    def cost_of(self, paths: Iterable[Segment]) -> int:
+        """Returns the tokens that adding these paths would add."""
+        return sum(len(segment.tokens) for segment in self._missing(paths).values())
 
     def add(self, paths: Iterable[Segment]) -> Self:
         missing = self._missing(paths)

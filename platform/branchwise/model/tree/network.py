@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
-from branchwise.model.network import Network, loading_weights, read_config
+from branchwise.model.network import Network, load_pretrained, read_config
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import BracketTemplate, ChatTemplate, JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -49,25 +48,16 @@ class TreeNetwork(Network):
     head: CausalHead
 
     def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__()
-        self.tokenizer = tokenizer
-        self.compute = compute
-        with loading_weights():
-            causal_lm, report = transformers.AutoModelForCausalLM.from_pretrained(
-                str(weights),
-                config=read_config(weights, spec.layers),
-                local_files_only=True,
-                dtype=compute.dtype,
-                attn_implementation=TREE_ATTENTION,
-                use_safetensors=True,
-                # Or, with the weights on a GPU, transformers downloads code chosen for inference only.
-                use_kernels=False,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+        super().__init__(tokenizer, compute)
         reads_labels = isinstance(spec.template, ChatTemplate | JinjaTemplate)
-        if missing := set(report["missing_keys"]) - (set() if reads_labels else {_OUTPUT_EMBEDDINGS}):
-            raise ValueError(f"its weights lack {min(missing)}.")
+        causal_lm = load_pretrained(
+            transformers.AutoModelForCausalLM,
+            weights,
+            may_lack=() if reads_labels else (_OUTPUT_EMBEDDINGS,),
+            config=read_config(weights, spec.layers),
+            dtype=compute.dtype,
+            attn_implementation=TREE_ATTENTION,
+        )
         self.backbone = causal_lm.get_decoder().requires_grad_(False)
         linear_layers = [layer.linear_attn for layer in self.backbone.layers if hasattr(layer, "linear_attn")]
         for layer in linear_layers:
@@ -75,14 +65,8 @@ class TreeNetwork(Network):
         self._conv_width: int | None = linear_layers[0].conv_kernel_size if linear_layers else None
         self.lora_targets = _PROJECTIONS + (_LINEAR_PROJECTIONS if linear_layers else ())
         self.head = _new_head(spec, causal_lm.get_output_embeddings(), tokenizer)
-        # Not a parameter's, which ZeRO-3 may have moved to the host.
-        self.register_buffer("_on_device", torch.empty(0), persistent=False)
         self.use_spec(spec)
         self.eval()
-
-    @property
-    def device(self) -> torch.device:
-        return self.get_buffer("_on_device").device
 
     def use_spec(self, spec: ModelSpec) -> None:
         self.spec = spec

@@ -1,8 +1,8 @@
 """laya's own wording of the `joint` layout. Where laya would cut a text, it is read whole or refused."""
 
-import json
 from typing import Any
 
+from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question
 from branchwise.model.encoder.joint.render import JointRenderer
 from branchwise.model.spec import ModelSpec
@@ -13,7 +13,7 @@ class LayaRenderer(JointRenderer):
     """Writes structured content as JSON, and leaves the underscores in options' names."""
 
     def _text(self, content: Any) -> str:
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        return as_text(content)
 
     def _option_texts(self, question: Question) -> list[str]:
         def text_or(content: Any, default: str) -> str:

@@ -6,7 +6,7 @@ different keys.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -142,19 +142,18 @@ class PrefixCache:
                 self._entries[key] = replace(self._entries[key], snapshot=slot)
                 self.num_bytes += self.snapshot_bytes
 
-    def trim(self, needed: Iterable[bytes] = ()) -> None:
+    def trim(self) -> None:
         """Drops what was kept only for an earlier chunk, then whatever is over the budget."""
-        needed = self.held.union(needed)
-        for key in [key for key in self._single_use if key not in needed]:
+        for key in [key for key in self._single_use if key not in self.held]:
             self._evict(key)
         if self.snapshots:
-            self._free_snapshots(self.snapshots.capacity - self.max_snapshots, needed)
+            self._free_snapshots(self.snapshots.capacity - self.max_snapshots, self.held)
         excess = self.num_bytes - self.budget_bytes
         oldest = []
         for key, entry in self._entries.items():
             if excess <= 0:
                 break
-            if key not in needed:
+            if key not in self.held:
                 oldest.append(key)
                 excess -= self._size(entry)
         for key in oldest:
