@@ -16,7 +16,7 @@ from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.process_group import join_group
 from branchwise_pipelines.train.run_folder import Progress
 from branchwise_pipelines.train.worker import weights
-from branchwise_pipelines.train.worker.loop import Learner
+from branchwise_pipelines.train.worker.loop import start_learner
 
 
 @cache
@@ -37,7 +37,7 @@ def time_steps(recipes: list[Recipe], checkpoint: Path, dataset: str, count: int
         stage = recipe.train.stages[0]
         model = weights.load(start, Manifest.read(checkpoint).spec, start.tokenizer(), recipe, stage.tune)
         records = TrainingRecords(recipe, Dataset(Location(dataset)), [])
-        learners.append(Learner(recipe, records, stage, model, None))
+        learners.append(start_learner(recipe, records, stage, model, None))
         plans.append(list(islice(records.steps(), count + 1)))
 
     def take_turns() -> list[float]:
@@ -45,7 +45,7 @@ def time_steps(recipes: list[Recipe], checkpoint: Path, dataset: str, count: int
         for steps in zip(*plans, strict=True):
             times = [time.process_time()]
             for learner, step in zip(learners, steps, strict=True):
-                learner.take(step, Progress())
+                learner.take(step, Progress(), {})
                 times.append(time.process_time())
             ratios.append((times[2] - times[1]) / (times[1] - times[0]))
         return ratios[1:]  # the first is a warm-up

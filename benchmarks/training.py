@@ -25,7 +25,7 @@ from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, st
 from branchwise_pipelines.train.process_group import join_group
 from branchwise_pipelines.train.run_folder import Progress
 from branchwise_pipelines.train.worker import weights
-from branchwise_pipelines.train.worker.loop import Learner
+from branchwise_pipelines.train.worker.loop import start_learner
 from stock import StockTrainer
 from timing import seconds
 from workloads import labelled
@@ -62,10 +62,11 @@ def main() -> int:
     )
     stock = StockTrainer(recipe.backbone, Compute.for_training())
     rng = random.Random(0)
-    pool = SimpleNamespace(anchored=lambda rows: set())
+    records: list[Record] = []
+    pool = SimpleNamespace(examples=lambda step, renderer: examples_of(records, step, renderer), place=str)
     missed = False
     model = weights.load(None, *describe_model(recipe), recipe, "lora")
-    ours = Learner(recipe, pool, recipe.train.stages[0], model, None)
+    ours = start_learner(recipe, pool, recipe.train.stages[0], model, None)
 
     print("| Workload | Branchwise, records/s | Stock | Ratio | Target |")
     for workload in WORKLOADS:
@@ -75,9 +76,8 @@ def main() -> int:
             Train(batch_size=size, epochs=arguments.repeats + 1), size, every_row_in_turn(size, 0)
         ):
             records = labelled(rng, workload.state_tokens, workload.questions, size)
-            pool.examples = partial(examples_of, records)
             times.append(
-                (seconds(partial(ours.take, step, Progress())), seconds(partial(stock.take, records)))
+                (seconds(partial(ours.take, step, Progress(), {})), seconds(partial(stock.take, records)))
             )
         own, other = zip(*times[1:], strict=True)  # the first step of each is a warm-up
         ratio = median(theirs / mine for mine, theirs in times[1:])

@@ -20,7 +20,7 @@ def write(root, scratch):
     from branchwise.artifacts import snapshots
     from branchwise.loading.resolve import fetch_model
     from branchwise.model.spec import Backbone
-    from branchwise_pipelines.optimize.distillation import cut
+    from branchwise_pipelines.optimize.distillation import drop_layers
     from tiny import save_backbone, save_encoder, sentence_files
     from toy_task import QUESTIONS
 
@@ -42,7 +42,7 @@ def write(root, scratch):
     ]
     expected = {"requests": requests}
     for name, parent in parents.items():
-        cut(fetch_model(parent).with_manifest(precision="int8"), 1, root / name)
+        drop_layers(fetch_model(parent).with_manifest(precision="int8"), 1, root / name)
         expected[name] = Decider.load(root / name, precision="fp32").decide_many(requests)
     (root / "expected.json").write_text(json.dumps(expected))
 

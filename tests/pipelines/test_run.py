@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from answers import evaluated
-from branchwise import InputError
+from branchwise import BranchwiseError, InputError
 from branchwise.artifacts.dataset import Dataset
-from branchwise.lifecycle import calibrate, predictor
+from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle import calibrate, fit, predictor
 from branchwise.lifecycle.records import load_records
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
@@ -106,3 +107,27 @@ def test_an_unknown_version_is_a_clear_error(trained, uri, message):
 def test_too_few_rows_stop_the_run_before_training(cluster, backbone, tmp_path):
     with pytest.raises(InputError, match="split is empty"):
         run_recipe(load_recipe(write_toy_recipe(tmp_path, backbone, rows=1)))
+
+
+def test_the_manifest_is_written_once_even_if_fitting_first_fails(cluster, backbone, tmp_path, monkeypatch):
+    short = ["name=once", "train.steps=2", "train.workers=1"]
+    recipe = load_recipe(write_toy_recipe(tmp_path, backbone), short)
+    written = []
+    write = Manifest.write
+    monkeypatch.setattr(Manifest, "write", lambda self, folder: written.append(self) or write(self, folder))
+
+    def fail(model, data):
+        raise BranchwiseError("Out of luck.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fit, "STEPS", (*fit.STEPS, fail))
+        with pytest.raises(BranchwiseError, match="Out of luck") as failure:
+            run_recipe(recipe, name="once")
+    weights = re.search(r"safe in (\S+)\. ", str(failure.value))[1]
+    assert fetch_model(weights).manifest.lineage.steps == 2
+
+    result = run_recipe(recipe, name="once")
+    assert run_recipe(recipe, name="once").checkpoint == result.checkpoint
+    assert written == [Manifest.read(Path(result.checkpoint))]
+    assert written[0].calibration and written[0].profile
+    assert not Path(weights).exists()

@@ -16,7 +16,8 @@ from branchwise import Decider
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.formats.manifest import Escalation, Manifest
-from branchwise.lifecycle.promote import start_canary
+from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.promote import Gate
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from browsing import chromium
@@ -235,7 +236,7 @@ def test_traffic_a_canary_a_promotion_and_an_alert_are_seen_live(page, url, regi
         expect(traffic).to_have_text(re.compile(r"[1-9]\d*\.\d requests a second0\.0 failed"))
         expect(latency).to_contain_text(re.compile(r"\d ms median"))
         expect(confidence).to_contain_text(re.compile(r"\d\d\.\d% mean"))
-        start_canary(second, "champion", 0.5, is_shadow=False, force=True, reason="a test")
+        Gate(load_policy(), force=True, reason="a test").start_canary(second, 0.5, is_shadow=False)
         expect(card).to_contain_text("shown/2 answers 50.0% of requests")
         point(second)
         expect(card).to_contain_text(re.compile(r"Serving\s*shown/2.*Escalates to\s*rival/1"))

@@ -121,6 +121,7 @@ def promote(
     data: str | None,
     overrides: tuple[str, ...],
     task: str | None,
+    is_dry_run: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -128,11 +129,11 @@ def promote(
     from branchwise.lifecycle.policy import load_policy
 
     rules = load_policy(policy)
-    from branchwise.lifecycle.promote import gate
+    from branchwise.lifecycle.promote import Gate
 
     records = labelled(model, data, overrides, task)
     with predictor_for() as predictor:
-        result = gate(model, rules, data=records, predictor=predictor, **options)
+        result = Gate(rules, data=records, predictor=predictor, **options).promote(model, is_dry_run)
     show(result, as_json)
     if result.explanation:
         click.echo(result.explanation, err=True)
@@ -213,7 +214,7 @@ def escalate(
     if options["share"] is not None and options["accuracy"] is not None:
         raise click.UsageError("Give --share or --accuracy, not both.")
     if stop == bool(data) or (stop and any(options.values())):
-        raise click.UsageError("Give DATA to choose the cut on, or --stop alone.")
+        raise click.UsageError("Give DATA to choose the threshold on, or --stop alone.")
     from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 
     records = labelled(model, data, overrides, task)
@@ -223,30 +224,18 @@ def escalate(
 @print_result.register
 def _optimization(result: Optimization) -> None:
     right = "agreement" if result.agreement_with else "accuracy"
-    rows: list[Sequence[Any]] = [
-        (
-            "layers",
-            "precision",
-            "records/s",
-            "speed",
-            right,
-            "points lost",
-            "lost, 95%",
-            "nll",
-            "ece",
-            "",
-        )
-    ]
-    for place, trial in enumerate(result.trials):
+    header = ("layers", "precision", "records/s", "speed", right, "points lost", "lost, 95%", "nll", "ece")
+    rows: list[Sequence[Any]] = [(*header, "")]
+    for index, trial in enumerate(result.trials):
         marks = {
-            "parent": place == 0,
+            "parent": index == 0,
             "recovered": trial.is_recovered,
             "loses too much": trial.loss > result.max_loss,
-            "chosen": place == result.chosen,
+            "chosen": index == result.chosen,
         }
         speed = (f"{trial.records_a_second:,.1f}", f"{trial.speed_up:.2f}x")
         interval = " to ".join(f"{end:.1f}" for end in trial.loss_interval or ())
-        loss = (f"{trial.loss:.2f}", interval) if place else ("", "")
+        loss = (f"{trial.loss:.2f}", interval) if index else ("", "")
         figures = (*speed, trial.accuracy, *loss, trial.nll, trial.ece)
         rows.append((trial.layers, trial.precision, *figures, [mark for mark in marks if marks[mark]]))
     print_table(rows)
@@ -374,14 +363,13 @@ def canary(
     from branchwise.lifecycle.policy import load_policy
 
     rules = load_policy(policy)
-    from branchwise.lifecycle.promote import start_canary
+    from branchwise.lifecycle.promote import Gate
 
     share = share or (1.0 if shadow else DEFAULT_SHARE)
     records = labelled(model, data, overrides, task)
     with nullcontext() if shadow else predictor_for() as predictor:
-        started = start_canary(
-            model, alias or CHAMPION, share, shadow, rules, records, predictor=predictor, **options
-        )
+        gate = Gate(rules, alias or CHAMPION, records, predictor=predictor, **options)
+        started = gate.start_canary(model, share, shadow)
     show(started, as_json)
     if not (shadow or started.failed_rules):
         click.echo(f"{started.model} passes the gate.", err=True)

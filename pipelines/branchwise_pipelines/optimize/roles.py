@@ -1,19 +1,18 @@
-"""Which of the given records recover a cut, which judge the candidates, and which fit their temperatures."""
+"""Which of the given records are distilled on, which judge the candidates, and which fit them."""
 
 import logging
 from dataclasses import dataclass
 
-from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.contract.trained import nearest
 from branchwise.errors import InputError
 from branchwise.lifecycle.records import (
     Data,
-    labelled_only,
+    gate_records,
+    held_out_records,
     load_records,
     unseen,
-    validation_records,
     whole_dataset,
 )
 from branchwise.loading.resolve import ResolvedModel
@@ -25,8 +24,8 @@ FEW_HELD_OUT = 200
 MAX_HELD_OUT = 3000
 # The default policy asks for as many.
 MIN_QUESTIONS = 30
-# Training on fewer makes a cut worse.
-MIN_TO_RECOVER = 50
+# Training on fewer does more harm than good.
+MIN_TO_DISTIL = 50
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ logger = logging.getLogger(__name__)
 class RecordRoles:
     """The records for each step. Neither the parent nor any candidate trains on a held-out one."""
 
-    recovery: SourcedRecords
+    distillation: SourcedRecords
     held_out: SourcedRecords
     calibration: SourcedRecords
     """Those of the held-out records that are not kept for the gate, unless they are too few."""
@@ -50,7 +49,7 @@ def _states(records: SourcedRecords) -> set[int]:
     return {record.state_hash() for _, record in records}
 
 
-def _num_questions(records: SourcedRecords) -> int:
+def _count_questions(records: SourcedRecords) -> int:
     return sum(len(record.questions) for _, record in records)
 
 
@@ -59,15 +58,7 @@ def _by_group(records: SourcedRecords) -> SourcedRecords:
     return sorted(records, key=lambda pair: pair[1].split_hash())
 
 
-def _kept_for_the_gate(model: ResolvedModel) -> set[int]:
-    if not isinstance(model.ref, VersionRef):
-        return set()
-    from branchwise.registry.versions import Registry
-
-    return _states(validation_records(Registry(), model.uri))
-
-
-def _divided(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords, SourcedRecords]:
+def _divide(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords, SourcedRecords]:
     """Returns the records that the model trained on, and the others. If most are new, those are halved."""
     new = _by_group(unseen(records, trained))
     seen = unseen(records, _states(new))
@@ -89,20 +80,19 @@ def _find_unasked(model: ResolvedModel, records: SourcedRecords) -> list[str]:
     ]
 
 
-def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
+def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
     trained = model.states_known_to_either()
-    for_the_gate = _kept_for_the_gate(model)
+    for_the_gate = _states(gate_records(model))
     test: SourcedRecords = []
     if dataset := whole_dataset(data):
-        recovery: SourcedRecords = list(dataset.records("train"))
+        distillation: SourcedRecords = list(dataset.records("train"))
         validation, calibration, test = (
-            unseen(labelled_only(dataset.records(split))[0], trained)
-            for split in ("validation", "calibration", "test")
+            held_out_records(dataset, split, trained) for split in ("validation", "calibration", "test")
         )
         held_out = _by_group([*validation, *calibration])
         for_the_gate |= _states(validation)
     else:
-        recovery, held_out = _divided(load_records(data, "calibration"), trained)
+        distillation, held_out = _divide(load_records(data, "calibration"), trained)
     if not held_out:
         raise InputError(
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
@@ -110,7 +100,7 @@ def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
         )
     held_out = truth.records_to_judge_on(held_out)[:MAX_HELD_OUT]
     test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
-    if (questions := _num_questions(held_out)) < MIN_QUESTIONS:
+    if (questions := _count_questions(held_out)) < MIN_QUESTIONS:
         raise InputError(
             f"{data} has {questions} held-out questions, too few to calibrate on. "
             f"Give {MIN_QUESTIONS} or more."
@@ -121,13 +111,13 @@ def roles_in(data: Data, model: ResolvedModel) -> RecordRoles:
             len(held_out),
             FEW_HELD_OUT,
         )
-    recovery = unseen(recovery, for_the_gate | _states(held_out) | _states(test))
+    distillation = unseen(distillation, for_the_gate | _states(held_out) | _states(test))
     calibration = unseen(held_out, for_the_gate)
     unasked = _find_unasked(model, held_out)
     return RecordRoles(
-        recovery if len(recovery) >= MIN_TO_RECOVER else [],
+        distillation if len(distillation) >= MIN_TO_DISTIL else [],
         held_out,
-        calibration if _num_questions(calibration) >= MIN_QUESTIONS else held_out,
+        calibration if _count_questions(calibration) >= MIN_QUESTIONS else held_out,
         test,
         unasked,
         # A chat model or a published one is meant for questions that no data foresees.

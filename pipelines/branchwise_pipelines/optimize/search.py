@@ -3,33 +3,29 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from branchwise.artifacts.backbones import with_layers
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import Record
-from branchwise.decision.guard import Guard
 from branchwise.errors import InputError, error_prefix
-from branchwise.lifecycle.calibrate import warn_if_doubtful
-from branchwise.lifecycle.escalate import with_cut
-from branchwise.lifecycle.predictor import LocalPredictor, read_record
+from branchwise.lifecycle.fit import fit, fit_temperatures, warn_if_doubtful
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.evaluation import Metrics, headline
-from branchwise.lifecycle.revisions import register_successor, write_new_folder
+from branchwise.lifecycle.revisions import store, write_new_folder
 from branchwise.loading.resolve import ResolvedModel, fetch_model
-from branchwise.loading.topics import held_out_vectors, known_vectors, state_encoder
 from branchwise.model.compute import suited_precisions
 from branchwise.model.spec import NumberFormat
-from branchwise.quality import topics, truth
+from branchwise.quality import truth
 from branchwise.quality.metrics import summarise, tabulate
-from branchwise.quality.predictions import Prediction
 from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
-from branchwise_pipelines.optimize.distillation import Lesson, cut, lessons_from
-from branchwise_pipelines.optimize.roles import RecordRoles, roles_in
-from branchwise_pipelines.optimize.trials import Candidate, depth_of, measure, predict, time_again
+from branchwise_pipelines.optimize.distillation import Distillation, drop_layers
+from branchwise_pipelines.optimize.roles import RecordRoles, assign_roles
+from branchwise_pipelines.optimize.trials import Candidate, count_layers, measure, predict, time_again
 
 SHARES_OF_DEPTH = (5 / 6, 2 / 3, 1 / 2, 1 / 3)
 # A smaller gain may be the noise of timing, and is not worth a new version.
@@ -40,9 +36,9 @@ RUN_OFFS = 2
 logger = logging.getLogger(__name__)
 
 
-def depths_for(model: ResolvedModel, asked: Sequence[int]) -> list[int]:
-    """Returns the depths to cut to, the deepest first."""
-    spec, tuned, whole = model.manifest.spec, model.tuned_backbone(), depth_of(model)
+def choose_depths(model: ResolvedModel, asked: Sequence[int]) -> list[int]:
+    """Returns the depths to try, the deepest first."""
+    spec, tuned, whole = model.manifest.spec, model.tuned_backbone(), count_layers(model)
     depths = set(asked)
     with error_prefix("--layers"):
         for depth in asked:
@@ -61,7 +57,7 @@ class Search:
     def __init__(self, parent: ResolvedModel, roles: RecordRoles, max_loss: float, steps: int) -> None:
         self._roles = roles
         self._max_loss = max_loss
-        self._steps = steps if roles.recovery else 0
+        self._steps = steps if roles.distillation else 0
         self.parent = measure(parent, roles)
         self.candidates = [self.parent]
 
@@ -71,16 +67,16 @@ class Search:
     def _fastest_within(self, candidates: Sequence[Candidate]) -> Candidate:
         return max(filter(self._is_within, candidates), key=lambda each: each.trial.speed_up)
 
-    def _try(self, model: ResolvedModel, precision: NumberFormat, is_recovered: bool = False) -> Candidate:
+    def _try(self, model: ResolvedModel, precision: NumberFormat, is_distilled: bool = False) -> Candidate:
         model = model.with_manifest(precision=precision)
-        self.candidates.append(measure(model, self._roles, self.parent, is_recovered))
+        self.candidates.append(measure(model, self._roles, self.parent, is_distilled))
         return self.candidates[-1]
 
     @cached_property
-    def _lessons(self) -> list[Lesson]:
-        logger.info("Cuts are recovered from the parent's answers to %d records", len(self._roles.recovery))
+    def _distillation(self) -> Distillation:
+        logger.info("Distilling from the parent's answers to %d records", len(self._roles.distillation))
         whole = [each for each in self.candidates if each.trial.layers == self.parent.trial.layers]
-        return lessons_from(self._fastest_within(whole).model, self._roles.recovery, self._steps)
+        return Distillation(self._fastest_within(whole).model, self._roles.distillation, self._steps)
 
     def run(self, depths: Sequence[int], scratch: Path) -> None:
         speeds = {}
@@ -90,20 +86,20 @@ class Search:
             speeds[precision] = whole.trial.speed_up
         fastest_first = sorted(speeds, key=speeds.__getitem__, reverse=True)
 
-        # Each cut starts from the last, which has less to make up than one from the parent would.
+        # Each depth starts from the last, which has less to make up than one from the parent would.
         model = self.parent.model
         for depth in depths:
-            shorter = cut(model, depth, scratch / f"{depth}")
+            shorter = drop_layers(model, depth, scratch / f"{depth}")
             if not self._is_within(self._try(shorter, fastest_first[0])):
-                is_recovered = bool(self._steps)
+                is_distilled = bool(self._steps)
                 untried = fastest_first[1:]
-                if is_recovered:
-                    shorter = cut(model, depth, scratch / f"{depth}-recovered", self._lessons, self._steps)
+                if is_distilled:
+                    shorter = drop_layers(model, depth, scratch / f"{depth}-distilled", self._distillation)
                     untried = fastest_first
                 best_speed = (self.chosen() or self.parent).trial.speed_up
                 gain = self.parent.trial.layers / depth
                 hopeful = (precision for precision in untried if speeds[precision] * gain > best_speed)
-                if not any(self._is_within(self._try(shorter, each, is_recovered)) for each in hopeful):
+                if not any(self._is_within(self._try(shorter, each, is_distilled)) for each in hopeful):
                     return
             model = shorter
 
@@ -123,45 +119,29 @@ class Search:
         return fastest if fastest.trial.speed_up >= MIN_SPEED_UP else None
 
 
-def _tested(model: ResolvedModel, roles: RecordRoles) -> Metrics:
+def _test(model: ResolvedModel, roles: RecordRoles) -> Metrics:
     predictions = predict(model.engine(), roles.test)
     return Metrics(**summarise(tabulate(predictions, model.manifest.temperatures)))
 
 
-def _guard_of(chosen: Candidate, roles: RecordRoles, predictions: list[Prediction]) -> Guard:
-    model = chosen.model
-    plain = [read_record(model.manifest.spec, record) for _, record in roles.calibration]
-    guard = model.guard.widened(plain) if model.guard else Guard.fit(plain, [])
-    known = guard.profile.topics
-    if not known or known.has_encoder or not len(held_out := held_out_vectors(predictions, known)):
-        return guard
-    # The vectors are the model's own, and have moved.
-    shuffled = sorted((record for _, record in roles.recovery), key=Record.state_hash)
-    trained = known_vectors(state_encoder(model.engine()), shuffled, known)
-    if len(trained):
-        return topics.refitted(guard, trained, held_out)
-    return topics.fitted(guard, held_out[::2], held_out[1::2])
-
-
 def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str:
-    fitted_on = {id(record) for _, record in roles.calibration}
-    predictions = [each for each in chosen.predictions if id(each.record) in fitted_on]
-    guard = _guard_of(chosen, roles, predictions)
-    model = with_cut(chosen.model.with_guard(guard), predictions, LocalPredictor())
+    shuffled = sorted((record for _, record in roles.distillation), key=Record.state_hash)
+    # Every candidate was judged with its temperatures.
+    model = fit(chosen.model, replace(chosen.fit_data, trained=shuffled), skip=[fit_temperatures])
     model = model.with_manifest(lineage=model.manifest.lineage.model_copy(update={"parent": model.uri}))
     if not isinstance(model.ref, VersionRef):
-        return write_new_folder(model, guard)
+        return write_new_folder(model)
     metrics = {f"optimize.{name}": getattr(chosen.trial, name) for name in ("speed_up", "loss")}
     if tested and not model.manifest.escalation:  # its figures are of the small model alone
-        metrics |= headline(tested, "test", bool(truth.teachers_in(predictions)))
+        metrics |= headline(tested, "test", bool(truth.teachers_in(chosen.fit_data.predictions)))
     change = f"optimised to {chosen.trial.layers} layers in {chosen.trial.precision}"
-    return register_successor(model, change, guard, metrics, roles.calibration)
+    return store(model, change, metrics, roles.calibration)
 
 
 def optimize(
     name: str, data: Data, max_loss: float, layers: Sequence[int], steps: int, is_dry_run: bool = False
 ) -> Optimization:
-    """Stores the fastest candidate that loses at most `max_loss` points. `steps` recover each cut."""
+    """Stores the fastest candidate that loses at most `max_loss` points. `steps` distil each depth."""
     parent = fetch_model(name)
     try:
         parent.compute("auto")
@@ -170,8 +150,8 @@ def optimize(
             "Warning: this machine cannot run %s, so fp32 is the start.", parent.manifest.precision
         )
         parent = parent.with_manifest(precision="fp32")
-    depths = depths_for(parent, layers)
-    roles = roles_in(data, parent)
+    depths = choose_depths(parent, layers)
+    roles = assign_roles(data, parent)
     if depths and not roles.covers_the_model:
         gap = (
             f"never asks {', '.join(map(repr, roles.unasked[:5]))}"
@@ -184,8 +164,8 @@ def optimize(
         if not layers:
             logger.info("%s So only the precision is tried, and the temperatures stay.", risk)
             depths = []
-    if depths and steps and not roles.recovery:
-        logger.warning("Warning: too few records are left to recover a cut from. Give the training rows too.")
+    if depths and steps and not roles.distillation:
+        logger.warning("Warning: too few records are left to distil on. Give the training rows too.")
     with scratch_folder(home()) as scratch:
         search = Search(parent, roles, max_loss, steps)
         search.run(depths, scratch)
@@ -197,7 +177,9 @@ def optimize(
             questions=len(search.parent.predictions),
             max_loss=max_loss,
             trials=[candidate.trial for candidate in search.candidates],
-            chosen=next((place for place, each in enumerate(search.candidates) if each is chosen), None),
+            chosen=next(
+                (index for index, candidate in enumerate(search.candidates) if candidate is chosen), None
+            ),
         )
         if teachers := truth.teachers_in(search.parent.predictions):
             result.agreement_with = teachers
@@ -211,7 +193,7 @@ def optimize(
         warn_if_doubtful(chosen.model.manifest.temperatures)
         if roles.test:
             logger.info("Scoring the test split")
-            result.test = {"parent": _tested(parent, roles), "chosen": _tested(chosen.model, roles)}
+            result.test = {"parent": _test(parent, roles), "chosen": _test(chosen.model, roles)}
         if not is_dry_run:
             result.model = _store(chosen, roles, result.test.get("chosen"))
     return result

@@ -8,7 +8,7 @@ from typing import Any
 
 from branchwise.artifacts.backbones import config_of
 from branchwise.contract.records import SourcedRecords
-from branchwise.lifecycle.calibrate import calibrated
+from branchwise.lifecycle.fit import FitData, fit_temperatures
 from branchwise.lifecycle.predictor import logits_of
 from branchwise.lifecycle.results.comparison import Trial
 from branchwise.loading.resolve import ResolvedModel
@@ -33,9 +33,10 @@ class Candidate:
     model: ResolvedModel
     predictions: list[Prediction]
     trial: Trial
+    fit_data: FitData
 
 
-def depth_of(model: ResolvedModel) -> int:
+def count_layers(model: ResolvedModel) -> int:
     return config_of(model.manifest.spec, model.tuned_backbone()).num_hidden_layers
 
 
@@ -70,15 +71,17 @@ def time_again(candidate: Candidate, roles: RecordRoles) -> None:
 
 
 def measure(
-    model: ResolvedModel, roles: RecordRoles, parent: Candidate | None = None, is_recovered: bool = False
+    model: ResolvedModel, roles: RecordRoles, parent: Candidate | None = None, is_distilled: bool = False
 ) -> Candidate:
     """Runs the model at its manifest's precision. With no `parent`, it is the parent."""
     engine = _warm_engine(model)
     predictions = predict(engine, roles.held_out)
     speed = records_a_second(engine, roles.held_out)
     fitted_on = {id(record) for _, record in roles.calibration}
-    fitted = calibrated(model, [each for each in predictions if id(each.record) in fitted_on])
-    is_as_deep = not parent or depth_of(model) == parent.trial.layers
+    own = [prediction for prediction in predictions if id(prediction.record) in fitted_on]
+    data = FitData(roles.calibration, own)
+    fitted = fit_temperatures(model, data)
+    is_as_deep = not parent or count_layers(model) == parent.trial.layers
     if model.manifest.calibration and is_as_deep and not roles.covers_the_model:
         fitted = model  # questions share their temperatures, so those that are not asked would lose theirs
 
@@ -88,9 +91,9 @@ def measure(
     figures: dict[str, Any] = summarise(table)
     interval = intervals(lambda weights: {"loss": mean_of(points_lost, weights)}, table["group"])
     trial = Trial(
-        layers=depth_of(model),
+        layers=count_layers(model),
         precision=engine.compute.precision,
-        is_recovered=is_recovered,
+        is_recovered=is_distilled,
         records_a_second=speed,
         speed_up=speed / parent.trial.records_a_second if parent else 1.0,
         loss=round(float(points_lost.mean()), 9),
@@ -100,4 +103,4 @@ def measure(
     logger.info(
         "%d layers in %s: %.2fx, accuracy %.4f", trial.layers, trial.precision, trial.speed_up, trial.accuracy
     )
-    return Candidate(fitted, predictions, trial)
+    return Candidate(fitted, predictions, trial, data)

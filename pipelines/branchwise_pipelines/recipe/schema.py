@@ -65,19 +65,19 @@ class Splits(Section):
 
     @field_validator("from_time", mode="before")
     @classmethod
-    def _are_iso_dates(cls, cuts: Any) -> Any:
+    def _are_iso_dates(cls, starts: Any) -> Any:
         try:
-            return {split: datetime.fromisoformat(str(time)) for split, time in cuts.items()}
+            return {split: datetime.fromisoformat(str(time)) for split, time in starts.items()}
         except (AttributeError, ValueError):
             raise ValueError("give each split's first day, as in {test: 2025-03-31}") from None
 
     @field_validator("from_time")
     @classmethod
-    def _latest_first(cls, cuts: dict[HeldOut, datetime]) -> dict[HeldOut, datetime]:
-        zoned = {split: time if time.tzinfo else time.replace(tzinfo=UTC) for split, time in cuts.items()}
+    def _latest_first(cls, starts: dict[HeldOut, datetime]) -> dict[HeldOut, datetime]:
+        zoned = {split: time if time.tzinfo else time.replace(tzinfo=UTC) for split, time in starts.items()}
         if len(set(zoned.values())) < len(zoned):
             raise ValueError("two splits cannot start at the same time")
-        return dict(sorted(zoned.items(), key=lambda cut: cut[1], reverse=True))
+        return dict(sorted(zoned.items(), key=lambda start: start[1], reverse=True))
 
     @model_validator(mode="after")
     def _leaves_some_to_train_on(self) -> Self:
@@ -267,7 +267,7 @@ class Recipe(Versioned):
     def can_cross_validate(self, spec: ModelSpec) -> bool:
         """Whether its training is one exact fit, which is cheap enough to repeat without each fold."""
         stages = self.train.stages
-        is_plain = not (self.start_from or self.escalate)  # a cut is chosen on the calibration split
+        is_plain = not (self.start_from or self.escalate)  # its threshold is fitted on the calibration split
         return is_plain and len(stages) == 1 and stages[0].is_solved_exactly(spec)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.messages import Notice, StepReport
-from branchwise_pipelines.train.process_group import is_lead
+from branchwise_pipelines.train.ranks import is_lead
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
 
@@ -22,10 +22,10 @@ class TrainingJob:
     folder: RunFolder
     tokenizer: SafeTokenizer
     rewards: Mapping[str, Reward]
-    reports: Any
-    """A Ray queue to the driver, so that no worker waits for MLflow."""
     will_evaluate: bool
     """Whether evaluation and the checks follow the training."""
+    reports: Any = None
+    """A Ray queue to the driver, so that no worker waits for MLflow. Each attempt has its own."""
 
     def tell(self, report: Notice | StepReport) -> None:
         if is_lead():

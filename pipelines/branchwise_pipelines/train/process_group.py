@@ -1,16 +1,14 @@
-"""Joining the workers in a process group, and exchanging values between them."""
+"""Joining the workers in a process group."""
 
 import os
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 import torch
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
-
-Value = TypeVar("Value")
 
 _TorchBackend: Any = TorchConfig().backend_cls
 
@@ -72,14 +70,3 @@ class ClusterConfig(TorchConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _DeviceBackend
-
-
-def is_lead() -> bool:
-    return torch.distributed.get_rank() == 0
-
-
-def from_every_worker(value: Value) -> list[Value]:
-    """Returns each worker's value, in rank order. Every worker must call it."""
-    values = [value] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values

@@ -12,6 +12,7 @@ from torch import Tensor
 from branchwise.contract.records import LabelledQuestion
 from branchwise.errors import InputError
 from branchwise_pipelines.recipe.functions import UserFunction
+from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.batches import Example
 
 
@@ -82,3 +83,7 @@ class Reward(UserFunction):
         if not (hasattr(value, "__float__") and math.isfinite(value)):
             raise InputError(f"{self.name}() returned {value!r:.80}. Return a finite number.")
         return float(value)
+
+
+def load_rewards(recipe: Recipe) -> dict[str, Reward]:
+    return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}

@@ -122,6 +122,14 @@ class RunFolder:
     def run_id(self) -> str:
         return self.root.name
 
+    @property
+    def extras(self) -> Location:
+        """The files that join the last weights in the checkpoint. They exist from the end of training."""
+        return self.root / "extras"
+
+    def checkpoint(self, name: str) -> Location:
+        return storage() / "checkpoints" / f"{name}-{self.run_id}"
+
     def state(self, step: int) -> Location:
         """Returns the folder of DeepSpeed's own files, which has a folder for each worker."""
         return self.root / "states" / str(step)

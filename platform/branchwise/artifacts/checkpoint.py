@@ -14,7 +14,7 @@ from branchwise.contract.json import load_json
 from branchwise.contract.trained import QuestionPart, TrainedQuestion, questions_in
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
-from branchwise.formats.manifest import MANIFEST, Manifest
+from branchwise.formats.manifest import Manifest
 from branchwise.model.spec import Backbone
 from branchwise.model.tokenizer import SafeTokenizer
 
@@ -93,7 +93,7 @@ class Checkpoint:
         return manifest
 
     def check_files(self) -> Manifest:
-        """Checks a folder with no checksums for missing or cut files, and returns its manifest."""
+        """Checks a folder with no checksums for missing or truncated files, and returns its manifest."""
         manifest = self.require_weights()
         paths = {
             self.folder / TRAINED_STATES,
@@ -118,10 +118,11 @@ class Checkpoint:
         return manifest
 
     def match_modes(self) -> None:
-        """Gives the tensor files the manifest's mode: safetensors ignores the umask and writes owner-only."""
+        """Gives the tensor files a JSON file's mode: safetensors ignores the umask and writes owner-only."""
+        usual = next(self.folder.glob("*.json"))
         for path in self.folder.rglob("*.safetensors"):
             if path.stat().st_nlink == 1:  # one that is shared with another checkpoint stays as it is
-                shutil.copymode(self.folder / MANIFEST, path)
+                shutil.copymode(usual, path)
 
     def damaged(self, reason: str) -> InputError:
         if self.converted_from:

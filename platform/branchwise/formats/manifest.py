@@ -147,6 +147,10 @@ class Manifest(BaseModel):
     def has_full_weights(self) -> bool:
         return self.weights in ("full", "full+adapter")
 
+    def with_weights(self, has_full: bool, has_adapter: bool) -> "Manifest":
+        kind = "+".join(["full"] * has_full + ["adapter"] * has_adapter) or "none"
+        return self.model_copy(update={"weights": kind}, deep=True)
+
     def write(self, folder: Path) -> None:
         scratch = folder / f".{MANIFEST}"
         scratch.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -7,20 +7,14 @@ from pathlib import Path
 
 from pydantic import Field
 
-from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.costs import Costs
-from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
 from branchwise.formats.yaml import Versioned, read_settings, yaml_format
 from branchwise.lifecycle.predictor import LocalPredictor
-from branchwise.lifecycle.records import (
-    Data,
-    calibration_records,
-    validation_records,
-)
+from branchwise.lifecycle.records import Data, calibration_records, gate_records
 from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep
-from branchwise.lifecycle.revisions import store
-from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.lifecycle.revisions import read_metrics, store
+from branchwise.loading.resolve import fetch_model
 from branchwise.quality import thresholds, truth
 from branchwise.quality.predictions import Prediction
 
@@ -34,17 +28,6 @@ class CostsFile(Versioned):
 
     costs: dict[str, Costs | None] = Field(min_length=1)
     """The costs of each question, by its id in the records. `null` removes a question's costs."""
-
-
-def _stored_records(model: ResolvedModel) -> SourcedRecords:
-    records: SourcedRecords = []
-    if isinstance(model.ref, VersionRef):
-        from branchwise.registry.versions import Registry
-
-        records = validation_records(Registry(), model.uri)
-    if not records:
-        raise InputError(f"{model.uri} holds no validation records. Give DATA.")
-    return records
 
 
 def _judged_apart(predictions: list[Prediction]) -> list[Prediction]:
@@ -70,7 +53,9 @@ def set_costs(
         raise InputError(
             f"{model.uri} is not calibrated, so its costs would mislead. Run `branchwise calibrate`."
         )
-    records = _stored_records(model) if data is None else calibration_records(model, data)
+    records = gate_records(model) if data is None else calibration_records(model, data)
+    if not records:
+        raise InputError(f"{model.uri} holds no validation records. Give DATA.")
     plain = [record for _, record in records]
     policies = thresholds.bind(given_costs, plain, model.manifest.policies)
     predictions = _judged_apart(LocalPredictor().predict(model, records))
@@ -80,7 +65,7 @@ def set_costs(
         logger.warning("Warning: for lack of real labels, an error here is a disagreement with the teacher.")
     if error_rate is not None:
         others = [prediction for prediction in predictions if prediction.question_id not in given_costs]
-        chosen = thresholds.thresholds_for(error_rate, others, model.manifest.temperatures)
+        chosen = thresholds.choose_thresholds(error_rate, others, model.manifest.temperatures)
         if not (chosen or given_costs):
             raise InputError("These records have no question that can be given a threshold.")
         policies = thresholds.bind(
@@ -90,5 +75,5 @@ def set_costs(
     priced = model.with_manifest(policies=policies)
     result.costs = [CostSweep(**sweep) for sweep in thresholds.sweep(predictions, priced.manifest)]
     if not is_dry_run:
-        result.model = store(priced, "with costs", model.guard, {})
+        result.model = store(priced, "with costs", read_metrics(model))
     return result

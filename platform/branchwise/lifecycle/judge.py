@@ -117,12 +117,13 @@ def _judge_anchored(result: Judgement, records: SourcedRecords, policy: Policy, 
         if prediction.record.task in anchor.tasks and not prediction.record.is_among(seen)
     ]
     if shared:
-        result.rules += rules.anchored_rules(
-            (answers, model.manifest), (start_answers, start.manifest), policy
+        gaps = rules.compare(
+            (answers, model.manifest), (start_answers, start.manifest), None, policy.anchored
         )
+        result.rules += [gap.rule(policy, is_anchored=True) for gap in gaps]
 
 
-def _notes_on(model: ResolvedModel, answered: list[Prediction], judged: list[Prediction]) -> Iterator[str]:
+def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[Prediction]) -> Iterator[str]:
     """Yields what a reader must know of whose answers were judged, and against what."""
     real, taught = truth.real_and_taught(answered)
     if truth.teachers_in(judged):
@@ -158,7 +159,7 @@ def judge(
     checks = predictor.checks(model, records)
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
     result = Judgement(model, predictions, checks, standalone)
-    result.notes += _notes_on(model, fair, predictions)
+    result.notes += _write_notes(model, fair, predictions)
     _judge_anchored(result, truth.only(records, bool(result.teachers)), policy, predictor)
     if champion is None:
         result.notes.append("No other version is live, so there is no comparison.")
@@ -191,7 +192,10 @@ def judge(
         result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))
         return result
     result.differences = rules.compare(
-        (model_answers, model.manifest), (champion_answers, champion.model.manifest), policy
+        (model_answers, model.manifest),
+        (champion_answers, champion.model.manifest),
+        policy.overall,
+        policy.per_task,
     )
     for difference in result.differences:
         rule = difference.rule(policy)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from branchwise.artifacts.dataset import Dataset, download_records, read_records
+from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.errors import InputError
@@ -78,8 +79,13 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
     return [(place, record) for place, record in records if not record.is_among(seen)]
 
 
+def held_out_records(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
+    """Returns the split's labelled records, without the states that the model, or its parent, has seen."""
+    return unseen(labelled_only(dataset.records(split))[0], seen)
+
+
 def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
-    """Returns records to fit a temperature or a cut on, which the model must not have trained on."""
+    """Returns records to fit the model on, which the model must not have trained on."""
     records = load_records(data, "calibration")
     repeats = trained_on(model, records)
     if isinstance(data, MappedRows) and 0 < len(repeats) < len(records):
@@ -133,3 +139,12 @@ def from_lines(text: str, owner: str) -> SourcedRecords:
 def validation_records(registry: "Registry", uri: str) -> SourcedRecords:
     """Returns the records that a version keeps for the gate."""
     return from_lines(registry.validation_lines(registry.resolve(uri)), uri)
+
+
+def gate_records(model: ResolvedModel) -> SourcedRecords:
+    """Returns the model's validation records, or none if it is not a registered version."""
+    if not isinstance(model.ref, VersionRef):
+        return []
+    from branchwise.registry.versions import Registry
+
+    return validation_records(Registry(), model.uri)

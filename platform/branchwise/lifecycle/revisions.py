@@ -13,7 +13,8 @@ from branchwise.contract.records import SourcedRecords
 from branchwise.decision.guard import Guard
 from branchwise.errors import error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
-from branchwise.lifecycle.records import as_lines, unseen, validation_records
+from branchwise.lifecycle.records import as_lines, gate_records, unseen
+from branchwise.loading.guard import save_guard
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage import checksums
 from branchwise.storage.copies import copy_tree
@@ -33,38 +34,35 @@ def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None)
         listed = checksums.listed_in(folder)
     written = [MANIFEST]
     if guard:
-        guard.save_arrays(folder)
+        save_guard(guard, folder)
         written += [NGRAMS] if guard.prototypes is None else [NGRAMS, TOPICS]
     manifest.write(folder)
     names = written if listed else checksums.names_in(folder)
     checksums.write(folder, (listed or {}) | {name: checksums.of_file(folder / name) for name in names})
 
 
+def read_metrics(model: ResolvedModel) -> dict[str, float]:
+    """Returns the figures that the registry keeps of the model, if it is a version."""
+    if not isinstance(model.ref, VersionRef):
+        return {}
+    from branchwise.registry.versions import Registry
+
+    return Registry().resolve(model.uri).metrics
+
+
 def store(
-    model: ResolvedModel,
-    change: str,
-    guard: Guard | None,
-    metrics: Mapping[str, float],
-    fitted_on: SourcedRecords = (),
+    model: ResolvedModel, change: str, metrics: Mapping[str, float], fitted_on: SourcedRecords = ()
 ) -> str:
     """Stores the model with its changed manifest, and returns the name that it then has."""
     if isinstance(model.ref, VersionRef):
-        from branchwise.registry.versions import Registry
-
-        # Of the parent's figures, only accuracy and the counts outlive a new temperature.
-        kept = {
-            name: value
-            for name, value in Registry().resolve(model.uri).metrics.items()
-            if not metrics or name.endswith((".accuracy", ".agreement", "questions"))
-        }
-        return register_successor(model, change, guard, {**kept, **metrics}, fitted_on)
+        return _register_successor(model, change, metrics, fitted_on)
     if model.checkpoint and isinstance(model.ref, FolderRef) and not is_uri(model.uri):
-        write_revision(model.checkpoint.folder, model.manifest, guard)
+        write_revision(model.checkpoint.folder, model.manifest, model.unsaved_guard)
         return model.uri
-    return write_new_folder(model, guard)
+    return write_new_folder(model)
 
 
-def write_new_folder(model: ResolvedModel, guard: Guard | None) -> str:
+def write_new_folder(model: ResolvedModel) -> str:
     name = re.sub(r"[^\w-]", "_", model.manifest.name)  # anyone may have written the manifest
     location = storage() / "checkpoints" / f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
     with location.written() as scratch:
@@ -73,16 +71,12 @@ def write_new_folder(model: ResolvedModel, guard: Guard | None) -> str:
             copy_tree(model.checkpoint.folder, scratch)
         else:
             weights.save(model.load(), model.manifest, [], scratch)
-        write_revision(scratch, model.manifest, guard)
+        write_revision(scratch, model.manifest, model.unsaved_guard)
     return str(location)
 
 
-def register_successor(
-    model: ResolvedModel,
-    change: str,
-    guard: Guard | None,
-    metrics: Mapping[str, float],
-    fitted_on: SourcedRecords,
+def _register_successor(
+    model: ResolvedModel, change: str, metrics: Mapping[str, float], fitted_on: SourcedRecords
 ) -> str:
     """Registers the model's checkpoint and manifest as a child of the version that its `ref` names.
 
@@ -94,7 +88,7 @@ def register_successor(
     registry = Registry()
     lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
     manifest = model.manifest.model_copy(update={"lineage": lineage})
-    stored = validation_records(registry, model.uri)
+    stored = gate_records(model)
     fair = unseen(stored, {record.state_hash() for _, record in fitted_on})
     if len(fair) < len(stored):
         logger.warning(
@@ -106,7 +100,7 @@ def register_successor(
         registry.run(manifest.name, about=f"{model.name}, {change}") as run,
     ):
         link_tree(model.checkpoint.folder, folder)
-        write_revision(folder, manifest, guard)
+        write_revision(folder, manifest, model.unsaved_guard)
         run.log_metrics({"temperature": manifest.temperatures.temperature, **metrics})
         uri = registry.register(folder, run, metrics, {VALIDATION: as_lines(fair)}).uri
     logger.info("No alias has moved. To serve the new version: branchwise models promote %s", uri)

@@ -18,6 +18,8 @@ from branchwise.quality.metrics import mean_of, rows_by, summarise, tabulate
 from branchwise.quality.predictions import Prediction
 from branchwise.quality.truth import teachers_in
 
+Answers = tuple[Sequence[Prediction], Manifest]
+
 _IS_AGREEMENT = " This is agreement with the teacher."
 _NEED_LABELS = (
     "accuracy",
@@ -97,37 +99,18 @@ def _differences(
 
 
 def compare(
-    candidate: tuple[Sequence[Prediction], Manifest],
-    champion: tuple[Sequence[Prediction], Manifest],
-    policy: Policy,
+    candidate: Answers, other: Answers, overall: Margins | None, per_task: Margins
 ) -> list[Difference]:
-    """Returns the differences overall and by task.
+    """Returns the differences overall, if that has margins, and by task.
 
     Both models answered the same questions in the same order, so the bootstrap is paired.
     """
-    candidate_answers, candidate_manifest = candidate
-    champion_answers, champion_manifest = champion
-    candidate_table = tabulate(candidate_answers, candidate_manifest.temperatures)
-    champion_table = tabulate(champion_answers, champion_manifest.temperatures)
-    differences = list(_differences(None, candidate_table, champion_table, policy.overall))
-    for task, rows in rows_by("tasks", candidate_answers).items():
-        differences += _differences(task, candidate_table[rows], champion_table[rows], policy.per_task)
-    is_agreement = bool(teachers_in(candidate_answers))
-    return [replace(difference, is_agreement=is_agreement) for difference in differences]
-
-
-def anchored_rules(
-    candidate: tuple[Sequence[Prediction], Manifest],
-    start: tuple[Sequence[Prediction], Manifest],
-    policy: Policy,
-) -> Iterator[Rule]:
-    """Yields a rule for each task. Both models answered the same questions in the same order."""
-    candidate_table, start_table = (
-        tabulate(answers, manifest.temperatures) for answers, manifest in (candidate, start)
-    )
+    own, theirs = (tabulate(answers, manifest.temperatures) for answers, manifest in (candidate, other))
+    differences = list(_differences(None, own, theirs, overall)) if overall else []
     for task, rows in rows_by("tasks", candidate[0]).items():
-        for difference in _differences(task, candidate_table[rows], start_table[rows], policy.anchored):
-            yield difference.rule(policy, is_anchored=True)
+        differences += _differences(task, own[rows], theirs[rows], per_task)
+    is_agreement = bool(teachers_in(candidate[0]))
+    return [replace(difference, is_agreement=is_agreement) for difference in differences]
 
 
 def _check_detail(name: str, check: dict[str, Any]) -> str:
@@ -192,10 +175,6 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def failed(self) -> list[Rule]:
-        return [rule for rule in self.rules if not rule.passed]
-
-    @property
     def teachers(self) -> list[str]:
         """Whose answers it was judged on, for lack of real labels."""
         return teachers_in(self.predictions)
@@ -205,7 +184,7 @@ class Judgement:
         return Verdict(
             model=self.model.uri,
             champion=self.champion,
-            passed=not self.failed,
+            passed=all(rule.passed for rule in self.rules),
             rules=self.rules,
             notes=self.notes,
             agreement_with=self.teachers,

@@ -19,8 +19,8 @@ from branchwise.quality import truth
 from branchwise.quality.metrics import ECE_BINS, confidence_bins
 from branchwise.quality.predictions import Prediction
 
-LOWEST_TEMPERATURE = 0.25
-HIGHEST_TEMPERATURE = 8.0
+MIN_TEMPERATURE = 0.25
+MAX_TEMPERATURE = 8.0
 FOLDS = 5
 # A finer temperature fitted on this many questions moves half way from the coarser one.
 HALF_WEIGHT_QUESTIONS = 50
@@ -51,8 +51,8 @@ class _Answers:
     def best_temperature(self) -> float:
         """Returns the temperature of least loss, by bisecting on the slope: the loss is convex in 1/T."""
         finite_QK = self.logits_QK.nan_to_num(neginf=0.0)
-        low = LOWEST_TEMPERATURE
-        high = HIGHEST_TEMPERATURE
+        low = MIN_TEMPERATURE
+        high = MAX_TEMPERATURE
         temperature = 1.0
         for _ in range(24):
             errors_QK = probabilities(self.logits_QK, temperature) - self.targets_QK
@@ -116,14 +116,14 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
     fitted = Calibration(
         temperature=overall[0], questions=len(predictions), finer=finer, is_agreement=is_agreement
     )
-    return fitted.model_copy(update={"profiles": profiles_of(predictions, fitted)})
+    return fitted.model_copy(update={"profiles": profile_answers(predictions, fitted)})
 
 
 def confidence_counts(tops: np.ndarray) -> list[int]:
     return list(np.bincount(confidence_bins(tops), minlength=ECE_BINS).tolist())
 
 
-def profiles_of(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, AnswerProfile]:
+def profile_answers(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, AnswerProfile]:
     keys = [content_hash(prediction.question) for prediction in predictions]
     counts = Counter(keys)
     groups = defaultdict(list)

@@ -181,7 +181,7 @@ class Threshold:
         return Costs(error=1, review=1 - self.threshold)
 
 
-def _threshold(
+def _choose_threshold(
     name: str, rate: float, predictions: Sequence[Prediction], calibration: Calibration
 ) -> Threshold:
     """Returns the lowest threshold that keeps both the errors seen and those promised within `rate`."""
@@ -205,7 +205,7 @@ def _threshold(
     return Threshold(name, float(tops[last] + next_lower[last]) / 2, len(tops), last + 1, int(wrong[last]))
 
 
-def thresholds_for(
+def choose_thresholds(
     rate: float, predictions: Sequence[Prediction], calibration: Calibration
 ) -> list[Threshold]:
     by_id = defaultdict(list)
@@ -216,5 +216,5 @@ def thresholds_for(
         if len({content_key(prediction.question) for prediction in asked}) > MAX_FORMS:
             logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
         else:
-            thresholds.append(_threshold(name, rate, asked, calibration))
+            thresholds.append(_choose_threshold(name, rate, asked, calibration))
     return thresholds

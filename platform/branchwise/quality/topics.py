@@ -32,7 +32,7 @@ def is_out_of_scope(record: Record, options: Collection[str]) -> bool:
     )
 
 
-def prototypes_of(vectors_NE: np.ndarray) -> np.ndarray:
+def find_prototypes(vectors_NE: np.ndarray) -> np.ndarray:
     from sklearn.cluster import KMeans
 
     distinct = len(np.unique(vectors_NE, axis=0))
@@ -45,7 +45,7 @@ def _likeness(prototypes_PE: np.ndarray, vectors_NE: np.ndarray) -> np.ndarray:
     return np.asarray((vectors_NE @ prototypes_PE.T).max(1))
 
 
-def _limit(likeness_N: np.ndarray, share: float) -> float:
+def _choose_limit(likeness_N: np.ndarray, share: float) -> float:
     """Returns the limit that flags that share of new states like these.
 
     Where these are too few to have such a share, it lies below them all, by their spread.
@@ -56,7 +56,7 @@ def _limit(likeness_N: np.ndarray, share: float) -> float:
     return float(likeness_N.min() - likeness_N.std()) - _ROUNDING
 
 
-def fitted(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard:
+def fit(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard:
     """Returns the guard with prototypes of the known states added, and a limit from the held-out ones.
 
     If those are few, a fifth of the known states is held out too.
@@ -68,29 +68,24 @@ def fitted(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard
         known_NE = known_NE[~is_lent_N]
     parts = [] if guard.prototypes is None else [guard.prototypes]
     if len(known_NE):
-        parts.append(prototypes_of(known_NE))
+        parts.append(find_prototypes(known_NE))
     if not (parts and len(held_out_NE)):
         return guard
     prototypes_PE = np.concatenate(parts)[-MAX_KEPT:]
-    limit = _limit(_likeness(prototypes_PE, held_out_NE), guard.profile.topics.share)
+    limit = _choose_limit(_likeness(prototypes_PE, held_out_NE), guard.profile.topics.share)
     topics = guard.profile.topics.model_copy(update={"limit": limit})
     return replace(
         guard, profile=guard.profile.model_copy(update={"topics": topics}), prototypes=prototypes_PE
     )
 
 
-def widened(guard: Guard, vectors_NE: np.ndarray) -> Guard:
+def widen(guard: Guard, vectors_NE: np.ndarray) -> Guard:
     """Returns the guard calibrated on these states. If they have new topics, half of them teach those."""
     topics = guard.profile.topics
     assert topics
     if guard.prototypes is None or topics.limit is None:
-        return fitted(guard, vectors_NE[::2], vectors_NE[1::2])
+        return fit(guard, vectors_NE[::2], vectors_NE[1::2])
     is_flagged_N = _likeness(guard.prototypes, vectors_NE) < topics.limit
     if is_flagged_N.mean() > max(0.1, 2 * topics.share):
-        return fitted(guard, vectors_NE[::2], vectors_NE[1::2])
-    return fitted(guard, vectors_NE[:0], vectors_NE) if len(vectors_NE) >= MIN_HELD_OUT else guard
-
-
-def refitted(guard: Guard, known_NE: np.ndarray, held_out_NE: np.ndarray) -> Guard:
-    """Returns the guard for a model whose vectors have changed, so that its prototypes are stale."""
-    return fitted(replace(guard, prototypes=None), known_NE, held_out_NE)
+        return fit(guard, vectors_NE[::2], vectors_NE[1::2])
+    return fit(guard, vectors_NE[:0], vectors_NE) if len(vectors_NE) >= MIN_HELD_OUT else guard

@@ -11,7 +11,7 @@ from branchwise import BranchwiseError, InputError
 from branchwise.lifecycle import calibrate
 from branchwise.lifecycle.judge import champion_of
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import gate
+from branchwise.lifecycle.promote import Gate
 from branchwise.lifecycle.results.versions import Verdict
 from branchwise.registry.aliases import Aliases, Move
 from branchwise_pipelines import run
@@ -19,7 +19,8 @@ from calling import command
 
 
 def promote(uri, **options):
-    return gate(uri, load_policy(), **options).dump()
+    is_dry_run = options.pop("is_dry_run", False)
+    return Gate(load_policy(), **options).promote(uri, is_dry_run).dump()
 
 
 def failures(result):
@@ -97,7 +98,7 @@ def test_a_policy_changes_only_what_it_names(shelf, tmp_path):
     (path := tmp_path / "policy.yaml").write_text(
         "at_most: {raw_flip_rate: 0, flip_rate: 0}\nat_least: {questions: 41}"
     )
-    result = gate(shelf.add(shelf.labelled_by(0, 40)), load_policy(path)).dump()
+    result = Gate(load_policy(path)).promote(shelf.add(shelf.labelled_by(0, 40))).dump()
     assert failures(result) == {"at_most.raw_flip_rate", "at_least.questions"}
     path.write_text("overall:\nat_least: {accuracy: 0.5}")
     with pytest.raises(InputError, match="`overall` is empty"):

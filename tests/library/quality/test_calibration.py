@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from answers import predicted
-from branchwise.lifecycle.calibrate import warn_if_doubtful
-from branchwise.quality.calibration import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE, fit
+from branchwise.lifecycle.fit import warn_if_doubtful
+from branchwise.quality.calibration import MAX_TEMPERATURE, MIN_TEMPERATURE, fit
 
 
 def answers(kind, count, factor, rows, seed=0):
@@ -48,9 +48,9 @@ def test_a_small_cell_is_shrunk_and_a_tiny_one_ignored():
 def test_every_temperature_is_bounded(caplog):
     right = [predicted("noul", [0.0, 0.1], 1, f"right {n}") for n in range(3000)]
     wrong = [predicted("score", [0.0, 1], 0, f"wrong {n}") for n in range(99)]
-    assert fit(right).temperature == pytest.approx(LOWEST_TEMPERATURE, rel=1e-4)
+    assert fit(right).temperature == pytest.approx(MIN_TEMPERATURE, rel=1e-4)
     finer = fit([*right, *wrong]).finer
-    assert finer and all(LOWEST_TEMPERATURE <= own <= HIGHEST_TEMPERATURE for own in finer.values())
+    assert finer and all(MIN_TEMPERATURE <= own <= MAX_TEMPERATURE for own in finer.values())
     assert fit([predicted("choice", [3.0], 0)]).temperature == 1
     warn_if_doubtful(fit(wrong))
     assert "only 99 questions" in caplog.text

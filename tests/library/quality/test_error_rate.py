@@ -4,7 +4,7 @@ import pytest
 from answers import predicted
 from branchwise.contract.costs import ActionPolicy
 from branchwise.formats.manifest import UNCALIBRATED
-from branchwise.quality.thresholds import thresholds_for
+from branchwise.quality.thresholds import choose_thresholds
 
 
 def calibrated(count, seed):
@@ -15,7 +15,7 @@ def calibrated(count, seed):
 
 @pytest.mark.parametrize("rate", [0.02, 0.1])
 def test_the_actions_hold_the_error_rate_on_new_records(rate):
-    (cut,) = thresholds_for(rate, calibrated(2000, seed=0), UNCALIBRATED)
+    (cut,) = choose_thresholds(rate, calibrated(2000, seed=0), UNCALIBRATED)
     assert 0 < cut.wrong <= rate * cut.automated
     new = calibrated(4000, seed=1)
     policy = ActionPolicy(name="q", question=new[0].question, costs=cut.costs)
@@ -25,5 +25,5 @@ def test_the_actions_hold_the_error_rate_on_new_records(rate):
 
 
 def test_a_model_that_is_sure_and_wrong_gets_no_threshold(caplog):
-    (cut,) = thresholds_for(0.05, [predicted("noul", [0.0, 9.0], n % 2) for n in range(50)], UNCALIBRATED)
+    (cut,) = choose_thresholds(0.05, [predicted("noul", [0.0, 9.0], n % 2) for n in range(50)], UNCALIBRATED)
     assert (cut.automated, cut.costs.review) == (0, 0) and "all go to review" in caplog.text

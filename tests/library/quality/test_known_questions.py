@@ -11,7 +11,7 @@ from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.trained import TrainedQuestion, pair_options, questions_in
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import gate
+from branchwise.lifecycle.promote import Gate
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import VALIDATION, Registry
@@ -219,7 +219,10 @@ def test_the_gate_refuses_to_lose_a_champions_costs(backbone, tmp_path):
         import_version(Registry(), checkpoint(tmp_path / str(n), backbone, costs=costs, name="costly")).uri
         for n, costs in enumerate([COSTS, None, {"error": 2}])
     ]
-    gate(uris[0], policy := load_policy(), force=True, reason="the first")
+    Gate(policy := load_policy(), force=True, reason="the first").promote(uris[0])
     for uri, keeps in zip(uris[1:], (False, True), strict=True):
-        rules = {rule["name"]: rule["passed"] for rule in gate(uri, policy, is_dry_run=True).dump()["rules"]}
+        rules = {
+            rule["name"]: rule["passed"]
+            for rule in Gate(policy).promote(uri, is_dry_run=True).dump()["rules"]
+        }
         assert rules["keeps_costs"] == keeps

@@ -47,13 +47,13 @@ def test_it_flags_the_share_that_was_asked_for_and_nearly_all_of_a_new_topic(see
     rng = np.random.default_rng(seed)
     known, other = rng.standard_normal((2, 10, 32))
     held_out = near(rng, known, 1000)
-    guard = topics.fitted(blank_guard(share), near(rng, known, 400), held_out)
+    guard = topics.fit(blank_guard(share), near(rng, known, 400), held_out)
     assert share - 0.005 < flagged(guard, held_out) <= share
     assert flagged(guard, near(rng, known, 2000)) == pytest.approx(share, rel=0.6)
     assert flagged(guard, near(rng, other, 200)) > 0.95
     assert len(guard.prototypes) == 100
 
-    wider = topics.widened(guard, near(rng, other, 400))
+    wider = topics.widen(guard, near(rng, other, 400))
     assert flagged(wider, near(rng, other, 400)) < 2.5 * share > flagged(wider, near(rng, known, 400))
 
 

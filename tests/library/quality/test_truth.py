@@ -7,7 +7,7 @@ from aliases import point
 from answers import evaluated, predicted, save_checkpoint, write_records
 from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import gate
+from branchwise.lifecycle.promote import Gate
 from branchwise.quality import calibration, metrics
 
 
@@ -44,7 +44,7 @@ def test_enough_real_labels_alone_fit_the_temperature(real, is_agreement):
 def test_a_student_is_compared_on_the_champions_real_labels_and_not_on_its_own_teacher(shelf):
     point(shelf.add(shelf.labelled_by(0, 60), seed=0))
     student = shelf.add(taught(shelf.labelled_by(1, 120)[60:]), seed=1)
-    verdict = gate(student, load_policy(), is_dry_run=True)
+    verdict = Gate(load_policy()).promote(student, is_dry_run=True)
     (rule,) = (rule for rule in verdict.rules if rule.name == "overall.accuracy")
     assert verdict.agreement_with == ["big"]
     assert (

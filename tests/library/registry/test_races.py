@@ -8,10 +8,9 @@ import pytest
 
 from aliases import point
 from branchwise import BranchwiseError
-from branchwise.lifecycle.promote import promote
+from branchwise.lifecycle.promote import promote, promote_once
 from branchwise.lifecycle.results.versions import Verdict
 from branchwise.registry.aliases import Aliases
-from branchwise_pipelines import run
 
 # It reads the aliases, and makes its change on the next line of input.
 RACER = """
@@ -73,7 +72,7 @@ def test_a_verdict_against_an_earlier_champion_moves_nothing(shelf):
     point(second)
     verdict = Verdict(model=third, champion=first, passed=True, rules=[], notes=[])
     with pytest.raises(BranchwiseError, match=f"(?s)moved to version 2 meanwhile.*{third} is registered"):
-        run._promote_once(shelf.registry, shelf.registry.resolve(third), verdict, "champion")
+        promote_once(shelf.registry, shelf.registry.resolve(third), verdict, "champion")
     with pytest.raises(BranchwiseError, match="moved to version 2 meanwhile"):
         promote(shelf.registry.resolve(first), verdict, "champion", previous=1)
     with pytest.raises(BranchwiseError, match="moved to version 2 meanwhile"):

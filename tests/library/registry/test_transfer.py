@@ -6,7 +6,7 @@ import pytest
 
 from branchwise import Decider, InputError
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import gate
+from branchwise.lifecycle.promote import Gate
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from calling import command
@@ -36,13 +36,13 @@ def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch,
     with pytest.raises(InputError, match="has changed"):
         import_version(registry, tmp_path / "has changed" / "checkpoint")
     version = import_version(registry, tmp_path / "bare")
-    refusal = gate(version.uri, load_policy())
+    refusal = Gate(load_policy()).promote(version.uri)
     assert not refusal.promoted and "models export --records" in refusal.explanation
     version = registry.resolve(version.uri)
     assert [import_version(registry, out)] == registry.versions() == [version]
     assert version.metrics == {"test.accuracy": 0.5}
     assert Decider.load(version.uri).decide_many(records) == expected
-    assert gate(version.uri, load_policy()).dump()["promoted"]
+    assert Gate(load_policy()).promote(version.uri).dump()["promoted"]
 
 
 def test_pyfunc_loads_a_version_and_predicts(shelf, home, monkeypatch):

@@ -12,7 +12,7 @@ from branchwise.contract.records import Record
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import LogEntry, line_of
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import gate
+from branchwise.lifecycle.promote import Gate
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage.location import Location
@@ -79,7 +79,7 @@ def test_agreement_is_never_called_accuracy(student, trained):
 
 def test_the_gate_marks_a_version_with_no_real_labels_and_a_policy_can_refuse_it(student, trained, tmp_path):
     (tmp_path / "policy.yaml").write_text("at_least: {real_labels: 30}")
-    verdict = gate(student.model, load_policy(tmp_path / "policy.yaml"), is_dry_run=True)
+    verdict = Gate(load_policy(tmp_path / "policy.yaml")).promote(student.model, is_dry_run=True)
     assert verdict.agreement_with == [trained["model"]]
     assert "no real held-out labels" in verdict.notes[0] and "judged together with" in verdict.notes[1]
     assert "at_least.real_labels" in [rule.name for rule in verdict.rules if not rule.passed]

@@ -12,7 +12,7 @@ from branchwise.errors import InputError
 from branchwise.formats.dataset import DATASET_MANIFEST, SPLITS, DatasetManifest
 from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
-from branchwise_pipelines.train.run_folder import Setup
+from branchwise_pipelines.train.run_folder import RunFolder, Setup
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def check_none_erased(setup: Setup) -> None:
     if not erased:
         return
     fault = f"run's data holds records of requests that have since been erased: {erased:,}."
-    checkpoint = storage() / "checkpoints" / f"{setup.manifest.name}-{setup.manifest.lineage.run_id}"
-    if not checkpoint.is_whole():
+    run = RunFolder(storage() / "runs" / str(setup.manifest.lineage.run_id))
+    if not (run.checkpoint(setup.manifest.name).is_whole() or run.extras.is_whole()):
         raise InputError(f"The {fault} Start a new run, which leaves them out.")
     logger.warning("Warning: the %s It has already trained. A new run would leave them out.", fault)

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,27 +17,23 @@ from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 from ray.util.queue import Empty, Queue
 
-from branchwise.artifacts.checkpoint import REVIEWED
 from branchwise.artifacts.dataset import Dataset
-from branchwise.artifacts.weights import save_hashes
 from branchwise.cluster import session
 from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.registry.runs import Run
-from branchwise.storage.copies import copy_tree
-from branchwise.storage.location import Location, filesystem_of, storage
+from branchwise.storage.location import filesystem_of
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.recipe.stored import write_trained_recipe
 from branchwise_pipelines.train.data.records import epoch_size
 from branchwise_pipelines.train.data.schedule import exact_stages, stage_lengths
-from branchwise_pipelines.train.driver.guard import write_guard
+from branchwise_pipelines.train.driver.draft import Draft, create_draft
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow, metrics_file
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
 from branchwise_pipelines.train.process_group import ClusterConfig, SameMachineConfig
-from branchwise_pipelines.train.reward import Reward
+from branchwise_pipelines.train.reward import load_rewards
 from branchwise_pipelines.train.run_folder import RunFolder, check_state
 from branchwise_pipelines.train.worker import enter
 
@@ -53,17 +50,10 @@ _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENA
 logger = logging.getLogger(__name__)
 
 
-def rewards_of(recipe: Recipe) -> dict[str, Reward]:
-    return {stage.reward: Reward.named(stage.reward) for stage in recipe.train.stages if stage.reward}
-
-
-def train(
-    recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, will_evaluate: bool
-) -> Location:
-    """Does what is left of the run, and returns the folder of its uncalibrated checkpoint."""
+def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, will_evaluate: bool) -> Draft:
+    """Does what is left of the run's training."""
     setup = folder.setup()
     recipe = recipe.for_model(setup.manifest.spec)
-    out = storage() / "checkpoints" / f"{recipe.name}-{run.id}"
     data = Dataset.at(setup.dataset).manifest()
     exact = exact_stages(recipe.train, setup.manifest.spec)
     planned = stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"]), exact)
@@ -80,22 +70,10 @@ def train(
                 logger.info(
                     "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
                 )
-            attempt = partial(
-                _attempt, recipe, folder, metrics_logger, sum(lengths), check_lock, will_evaluate
-            )
-            _until_done(attempt, recipe, folder)
+            job = TrainingJob(recipe, setup, folder, folder.tokenizer(), load_rewards(recipe), will_evaluate)
+            _until_done(partial(_attempt, job, metrics_logger, sum(lengths), check_lock), recipe, folder)
 
     kept = folder.progress().finished[-1]
-    if not out.is_whole():
-        if not folder.weights(kept).is_whole():
-            raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
-        with out.written() as scratch:
-            copy_tree(folder.weights(kept).download(), scratch)
-            write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
-            if data.reviewed:
-                save_hashes(data.reviewed, scratch / REVIEWED)
-            write_guard(recipe, setup, scratch)
-        folder.weights(kept).remove()
     if kept.ignoring_the_state:
         logger.warning(
             "Warning: the model seems to ignore the state. It answers %s no better than from another "
@@ -103,7 +81,7 @@ def train(
             "check that the state holds the answer.",
             ", ".join(kept.ignoring_the_state),
         )
-    return out
+    return create_draft(recipe, folder)
 
 
 def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
@@ -131,29 +109,21 @@ def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) 
             logger.warning("Warning: a worker was lost. Restarting after step %d. Cause: %s", saved, summary)
 
 
-def _attempt(
-    recipe: Recipe,
-    folder: RunFolder,
-    metrics_logger: MetricsLogger,
-    num_steps: int,
-    check_lock: LockCheck,
-    will_evaluate: bool,
-) -> None:
+def _attempt(job: TrainingJob, metrics_logger: MetricsLogger, num_steps: int, check_lock: LockCheck) -> None:
+    recipe, folder = job.recipe, job.folder
     saved_step = folder.progress().saved_step
     if saved_step is not None:
         check_state(folder.state(saved_step))
-    setup = folder.setup()
     # The queue must outlive any worker's node.
     reports = Queue(actor_options=beside_the_driver())
-    job = TrainingJob(recipe, setup, folder, folder.tokenizer(), rewards_of(recipe), reports, will_evaluate)
-    workers = Capacity.of_cluster("training").workers(setup.workers)
+    workers = Capacity.of_cluster("training").workers(job.setup.workers)
     ray_folder = folder.root / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
     filesystem, path = filesystem_of(str(ray_folder))
     with tempfile.TemporaryDirectory() as scratch:
         trainer = TorchTrainer(
             enter,
-            train_loop_config={"training_job": cloudpickle.dumps(job)},
+            train_loop_config={"training_job": cloudpickle.dumps(replace(job, reports=reports))},
             torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
             if Cluster.current().is_embedded
             else ClusterConfig(),

@@ -1,14 +1,16 @@
-"""What a run fixes before it trains, and what a resumed run must leave as it was."""
+"""Opening a run: what it fixes before it trains, and what a resumed run must leave as it was."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster.resources import Capacity
+from branchwise.cluster.sharing import require_shared, require_tracking_server
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text, find_common_keys
@@ -16,21 +18,26 @@ from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Anchor, Escalation, Lineage, Manifest
-from branchwise.lifecycle.escalate import escalation_to
+from branchwise.lifecycle.escalate import pin_larger_model
+from branchwise.lifecycle.records import held_out_records
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality import thresholds
-from branchwise.registry.runs import flatten
-from branchwise.storage.location import Location, storage
+from branchwise.registry.runs import Run, flatten
+from branchwise.registry.versions import Registry
+from branchwise.storage import marks
+from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
+from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
 from branchwise_pipelines.train.data.augment import rewordings_of
 from branchwise_pipelines.train.data.schedule import exact_stages
+from branchwise_pipelines.train.driver.draft import out_of_scope_options
 from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
-from branchwise_pipelines.train.driver.guard import out_of_scope_options
-from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, Setup
+from branchwise_pipelines.train.reward import load_rewards
+from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, RunFolder, Setup
 
 MAX_RECORDS = 200_000
 _BOUND_RECORDS = 2000
@@ -51,6 +58,62 @@ _FREE_TO_CHANGE = {
 }
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_run(
+    recipe: Recipe, resume: str | None, name: str | None, will_evaluate: bool
+) -> Iterator[tuple[RunFolder, Run, LockCheck]]:
+    """Holds a new run open, or the one to resume."""
+    load_rewards(recipe)  # a faulty file is reported before the run begins
+    require_shared(storage(), STORAGE_VARIABLE)
+    require_tracking_server()
+    registry = Registry()
+    if resume is None and name:
+        resume = RunFolder.id_of(name)
+        if resume:
+            logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
+    # The lease lasts until the run's own folder is locked, and names all that it needs.
+    with ExitStack() as stack:
+        with marks.leased(recipe.name, f"{resume} {recipe.model_dump_json()}"):
+            folder = RunFolder.find(resume) if resume is not None else None
+            if folder:
+                setup = folder.setup()
+                check_unchanged(recipe, setup)
+            else:
+                setup, tokenizer = set_up(recipe)
+            if will_evaluate:
+                _check_held_out(recipe.for_model(setup.manifest.spec), setup)
+            if folder:
+                check_lock = stack.enter_context(folder.locked())
+            run = stack.enter_context(registry.run(recipe.name, resume, _describe(setup, name)))
+            logger.info("MLflow run: %s", registry.link_to(run) or run.id)
+            marks.add(run.id, marks.registry_mark())
+            marks.add_to_named(setup.model_dump_json(), run.id)
+            if not folder:
+                run.log_settings(setup.recipe | {"workers": setup.workers})
+                run.log_dataset(recipe.name, setup.dataset, Dataset.at(setup.dataset).manifest())
+                setup.manifest.lineage.run_id = run.id
+                folder = RunFolder.create(run.id, setup, tokenizer, name)
+                check_lock = stack.enter_context(folder.locked())
+        try:
+            yield folder, run, check_lock
+        except KeyboardInterrupt:
+            logger.warning("To go on from the last checkpoint, add --resume %s", run.id)
+            raise
+
+
+def _describe(setup: Setup, name: str | None) -> str:
+    """Returns what tells the run from the model's others, for its name in MLflow."""
+    recipe = Recipe.model_validate(setup.recipe)
+    start = Location(setup.manifest.lineage.parent or setup.manifest.spec.backbone.name).name
+    if str(setup.manifest.lineage.parent).startswith("models:/"):
+        start = str(setup.manifest.lineage.parent).removeprefix("models:/")
+    stages = [
+        "head" if stage.is_solved_exactly(setup.manifest.spec) else f"{stage.tune} at lr {stage.lr:g}"
+        for stage in recipe.train.stages
+    ]
+    return ", ".join(filter(None, [name, f"trained from {start}", *stages]))
 
 
 def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
@@ -111,7 +174,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
 def _escalation(recipe: Recipe, parent: ResolvedModel | None) -> Escalation | None:
     if given := recipe.escalate:
         with error_prefix("escalate.to"):
-            return escalation_to(given.to, given.share, given.accuracy)
+            return pin_larger_model(given.to, given.share, given.accuracy)
     if "escalate" in recipe.model_fields_set or not (parent and parent.manifest.escalation):
         return None
     logger.info("It will escalate to %s, as %s does.", parent.manifest.escalation.to, parent.uri)
@@ -158,6 +221,32 @@ def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[s
         if not (Dataset(folder).exists() and Dataset(folder).manifest().counts["train"]):
             raise InputError(f"{folder} is not a data set with a train split. {mend}")
     return list(map(str, drop_erased(folders, recipe.name)))
+
+
+def _check_held_out(recipe: Recipe, setup: Setup) -> None:
+    dataset = setup.fetch_dataset()
+    counts = dataset.manifest().counts
+    seen = setup.inherited_states()
+    if escalation := setup.manifest.escalation:
+        seen |= fetch_model(escalation.to).trained_states()
+    for split in ("calibration", "test"):
+        if split == "calibration" and not counts[split] and recipe.can_cross_validate(setup.manifest.spec):
+            logger.info("There is no calibration split, so cross-validation will give the temperature.")
+            continue
+        if not counts[split]:
+            raise InputError(
+                f"The {split} split is empty ({sum(counts.values())} records in all). "
+                f"Add rows, raise splits.{split}, or give a source a `{split}` file."
+            )
+        usable = len(held_out_records(dataset, split, seen))
+        why = "have only feedback, or were trained on already"
+        if not usable:
+            raise InputError(
+                f"All the {split} records {why}. Give a source a `{split}` file of new, labelled rows, "
+                "or use `branchwise train`."
+            )
+        if left_out := counts[split] - usable:
+            logger.warning("Warning: %d %s records %s, and are left out.", left_out, split, why)
 
 
 def check_unchanged(recipe: Recipe, setup: Setup) -> None:

@@ -23,7 +23,7 @@ from branchwise_pipelines.train.data.batches import plain_example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.messages import Notice
-from branchwise_pipelines.train.process_group import from_every_worker
+from branchwise_pipelines.train.ranks import from_every_worker
 from branchwise_pipelines.train.worker import zero
 from branchwise_pipelines.train.worker.passes import Passes
 
@@ -50,17 +50,11 @@ class HeadFit:
     """Fits a linear head exactly. The workers divide the records, and then the questions."""
 
     def __init__(
-        self,
-        engine: Any,
-        model: LinearNetwork,
-        passes: Passes,
-        training_records: TrainingRecords,
-        tell: Callable[[Notice], None],
+        self, model: LinearNetwork, passes: Passes, records: TrainingRecords, tell: Callable[[Notice], None]
     ) -> None:
-        self._engine = engine
         self._model = model
         self._passes = passes
-        self._records = training_records
+        self._records = records
         self._tell = tell
         self._questions: dict[Any, _Question] = {}
         self._fits: list[Regression] = []
@@ -81,12 +75,14 @@ class HeadFit:
             with zero.gathered(self._model.head.learned().values(), to_change=True):
                 self._model.weaken_opinion(UNTRAINED_SHARE)
         with self._passes.evaluating():
-            before = [self._engine(self._model.classifier, question.request).cpu() for question in questions]
+            before = [
+                self._passes.engine(self._model.classifier, question.request).cpu() for question in questions
+            ]
         share = OPINION_SHARE / UNTRAINED_SHARE if is_new else 1.0
         here = range(dist.get_rank(), len(questions), dist.get_world_size())
-        fitted = {place: fit_regression(questions[place].rows, share * before[place]) for place in here}
-        gathered = {place: fit for part in from_every_worker(fitted) for place, fit in part.items()}
-        self._fits = [gathered[place] for place in range(len(questions))]
+        fitted = {index: fit_regression(questions[index].rows, share * before[index]) for index in here}
+        gathered = {index: fit for part in from_every_worker(fitted) for index, fit in part.items()}
+        self._fits = [gathered[index] for index in range(len(questions))]
         with zero.gathered(self._model.head.learned().values(), to_change=True):
             for question, fit, before_KC in zip(questions, self._fits, before, strict=True):
                 self._model.shift_classifier(question.request, fit.weights_KC - before_KC)
@@ -109,8 +105,8 @@ class HeadFit:
 
     def _held_out_predictions(self) -> Iterator[Prediction]:
         for question, fit in zip(self._questions.values(), self._fits, strict=True):
-            for place, logits in zip(fit.held_out_rows, fit.held_out_logits, strict=True):
-                row, name = question.askers[place]
+            for index, logits in zip(fit.held_out_rows, fit.held_out_logits, strict=True):
+                row, name = question.askers[index]
                 (record,) = self._records.records([row])
                 if record.questions[name].is_labelled:
                     logits = logits[list(map(question.rows.outcomes.index, record.questions[name].outcomes))]

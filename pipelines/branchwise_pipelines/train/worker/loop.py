@@ -1,16 +1,16 @@
 """The training loop, as every worker runs it.
 
-`work` runs each stage. `StageRun.train` takes a stage's steps, validates and saves. `Learner.take` is one
-step: examples, forward, loss, backward and update.
+`work` runs each stage. `StageRun.train` takes a stage's steps, validates and saves. Each step is
+`Learner.take`, in learner.py.
 """
 
 import gc
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import ray
 import torch
@@ -23,20 +23,20 @@ from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.manifest import Calibration
 from branchwise.model.network import LinearNetwork, Network
-from branchwise.quality.calibration import HIGHEST_TEMPERATURE
+from branchwise.quality.calibration import MAX_TEMPERATURE
 from branchwise.quality.regression import ENOUGH_HELD_OUT
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Stage
-from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step, exact_stages
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
-from branchwise_pipelines.train.process_group import from_every_worker, is_lead
+from branchwise_pipelines.train.ranks import from_every_worker, is_lead
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import KeptWeights, Progress
 from branchwise_pipelines.train.worker import weights, zero
 from branchwise_pipelines.train.worker.fit import HeadFit
+from branchwise_pipelines.train.worker.learner import Learner
 from branchwise_pipelines.train.worker.loss import StepLoss
 from branchwise_pipelines.train.worker.loss_v1 import StepLossV1
 from branchwise_pipelines.train.worker.passes import HeadPasses, Passes
@@ -51,9 +51,6 @@ from branchwise_pipelines.train.worker.validation import MIN_TO_JUDGE, Validatio
 # Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
 MIN_SECONDS_BETWEEN_SAVES = 30
 WORK_PER_SAVE = 20
-
-REWARD_SCALE_MEMORY = 0.9
-MAX_NAMED = 10
 
 
 def work(job: TrainingJob) -> None:
@@ -125,7 +122,7 @@ class StageRun:
         if stage.objective == "reward" and stage.reward:
             reward = replace(job.rewards[stage.reward], takes_arrays=stage.reward_arrays)
         loss_class = StepLossV1 if job.setup.began_in_version_1 else StepLoss
-        self._learner = Learner(job.recipe, training_records, stage, self._model, reward, loss_class)
+        self._learner = start_learner(job.recipe, training_records, stage, self._model, reward, loss_class)
         self._next_save = time.monotonic() + MIN_SECONDS_BETWEEN_SAVES
         self._calibration: Calibration | None = None
 
@@ -135,19 +132,24 @@ class StageRun:
         stage = self._stage
         progress = self._progress
         anchors_every_row = stage.objective == "feedback" and stage.anchor_weight > 0
+        anchors = {}
         if anchors_every_row or job.setup.manifest.lineage.anchor:
             job.tell(Notice("Noting the model's present answers, to hold it near them"))
-            self._learner.anchor(self._steps(), anchors_every_row)
+            anchors = {step.number: self._answer(step, anchors_every_row) for step in self._steps()}
         before: dict[str, float] = {}
         if self._start and self._is_held_out:
             before = self._look().metrics(stage, self._learner.reward)
         if progress.saved_step:
-            zero.restore_state(self._learner.engine, job.folder.state(progress.saved_step))
+            zero.restore_state(self._learner.passes.engine, job.folder.state(progress.saved_step))
         first_step = next(self._steps())
         job.tell(StepReport(first_step.number - 1, self._doing, {}))
 
         for step in self._steps():
-            taken = self._fit(step) if step.is_exact else self._learner.take(step, progress)
+            if step.is_exact:
+                taken = self._fit(step)
+            else:
+                anchored = self._records.anchored(step.rows)
+                taken = self._learner.take(step, progress, anchors.pop(step.number, {}), anchored)
             metrics = {f"train.{name}": value for name, value in taken.items()}
             progress.steps_run += 1
             if step.is_exact or metrics["train.gradient_norm"] > 0:
@@ -168,18 +170,25 @@ class StageRun:
         assert progress.best
         for notice in _comments(self._index, before, progress, step):
             job.tell(notice)
-        self._learner.engine.destroy()
+        self._learner.passes.engine.destroy()
         following = Progress(
             finished=[*progress.finished, progress.best], steps_run=progress.steps_run, last_step=step.number
         )
         self._record(following, step.number)
         return following
 
+    def _answer(self, step: Step, every_row: bool) -> dict[int, torch.Tensor]:
+        """Returns the model's present logits, which take far less memory than a frozen copy of it."""
+        anchored = self._records.anchored(step.rows)
+        rows = [row for row in step.rows if every_row or row in anchored]
+        logits = self._learner.passes.logits(self._learner.make_examples(replace(step, rows=rows)))
+        return dict(zip(rows, logits, strict=True))
+
     def _fit(self, step: Step) -> dict[str, float]:
         """Solves the stage exactly. With no calibration split, its folds give the temperatures."""
         assert isinstance(self._model, LinearNetwork)
         job = self._job
-        fit = HeadFit(self._learner.engine, self._model, self._learner.passes, self._records, job.tell)
+        fit = HeadFit(self._model, self._learner.passes, self._records, job.tell)
         validation, is_held_out = self._records.sample(self._inherited, ENOUGH_HELD_OUT)
         metrics = fit.take(step, self._start is None, validation if is_held_out else [])
         has_split = job.setup.fetch_dataset().manifest().counts["calibration"]
@@ -245,7 +254,7 @@ class StageRun:
 
     def _save(self, step: int) -> None:
         started = time.monotonic()
-        zero.save_state(self._learner.engine, self._job.folder.state(step))
+        zero.save_state(self._learner.passes.engine, self._job.folder.state(step))
         self._progress.saved_step = step
         self._record(self._progress, step)
         now = time.monotonic()
@@ -278,7 +287,7 @@ def _comments(index: int, before: dict[str, float], progress: Progress, last: St
     if not before:
         return
     # A reward sharpens the probabilities, which is no harm while a temperature can undo it.
-    limit = before["loss"] * (HIGHEST_TEMPERATURE if "reward" in after else 1.1) + 0.01
+    limit = before["loss"] * (MAX_TEMPERATURE if "reward" in after else 1.1) + 0.01
     worse = []
     if after["loss"] > limit:
         worse.append("loss")
@@ -289,107 +298,18 @@ def _comments(index: int, before: dict[str, float], progress: Progress, last: St
         yield Notice(f"{warning} made the validation {name} worse, {change}.", logging.WARNING)
 
 
-class Learner:
-    """Takes optimizer steps on one stage's model, in step with the other workers."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        training_records: TrainingRecords,
-        stage: Stage,
-        model: Network,
-        reward: Reward | None,
-        loss_class: type[StepLoss] = StepLoss,
-    ) -> None:
-        self._loss_class = loss_class
-        self._recipe = recipe
-        self._records = training_records
-        self._renderer = model.renderer
-        self._anchors: dict[int, dict[int, torch.Tensor]] = {}
-        self.reward = reward
-        self.engine: Any = zero.start_engine(model, recipe.train)
-        self.engine.train()
-        passes_class = HeadPasses if stage.tune == "head" else Passes
-        self.passes = passes_class(self.engine, model, recipe.train.pack_tokens)
-
-    def anchor(self, steps: Iterable[Step], every_row: bool) -> None:
-        """Keeps the model's present answers to those steps, in far less memory than a frozen copy of it."""
-        for step in steps:
-            anchored = self._records.anchored(step.rows)
-            rows = [row for row in step.rows if every_row or row in anchored]
-            logits = self.passes.logits(self._records.examples(replace(step, rows=rows), self._renderer))
-            self._anchors[step.number] = dict(zip(rows, logits, strict=True))
-
-    def take(self, step: Step, progress: Progress) -> dict[str, float]:
-        """Takes one step, and returns its metrics."""
-        started = time.perf_counter()
-        tokens_before = self.passes.tokens
-        examples = self._records.examples(step, self._renderer)
-        anchors = self._anchors.pop(step.number, {})
-        num_questions = sum(len(example.asked) for example in examples)
-        # Taken from earlier steps, so that it depends on neither the packing nor the workers.
-        spread = math.sqrt(progress.reward_variance or 1.0)
-        loss_of = self._loss_class(
-            step,
-            examples,
-            self._recipe.seed,
-            step.sigma * spread,
-            anchors,
-            self.reward,
-            self._records.anchored(step.rows),
-        )
-
-        sums = torch.zeros(3, dtype=torch.float64)
-        non_finite: set[int] = set()
-        for pack, logits, counts in self.passes.each_pack(examples):
-            result = loss_of(logits, pack)
-            # DeepSpeed averages over workers; the loss is a sum over the global question count.
-            scale = dist.get_world_size() / num_questions if counts else 0.0
-            self.engine.backward(result.loss * scale)
-            if counts:
-                sums += result.sums.cpu()
-                non_finite.update(result.non_finite_rows)
-
-        gathered = from_every_worker((sums.tolist(), non_finite))
-        sums_by_worker, non_finite_by_worker = zip(*gathered, strict=True)
-        non_finite = set().union(*non_finite_by_worker)
-        if non_finite:
-            suspects = [example for example in examples if example.row in non_finite]
-            raise self._failure("loss", step, self._at_fault(suspects))
-        loss, reward, variance = (sum(column) / num_questions for column in zip(*sums_by_worker, strict=True))
-
-        norm = zero.update(self.engine, self._recipe.train, step.head_lr, step.lr)
-        if not 0 <= norm < math.inf:  # DeepSpeed reports some overflows as -1
-            raise self._failure("gradient", step, examples)
-
-        metrics = {"loss": loss, "lr": step.lr, "head_lr": step.head_lr, "gradient_norm": norm}
-        metrics["tokens"] = self.passes.tokens - tokens_before
-        metrics["seconds"] = time.perf_counter() - started
-        metrics["tokens_per_second"] = metrics["tokens"] / metrics["seconds"]
-        if step.stage.objective in ("rlcd", "paired", "reward"):
-            metrics["reward"] = reward
-        if step.stage.objective in ("rlcd", "reward"):
-            metrics["sigma"] = step.sigma
-            latest = variance / step.sigma**2
-            earlier = progress.reward_variance or latest
-            progress.reward_variance = REWARD_SCALE_MEMORY * earlier + (1 - REWARD_SCALE_MEMORY) * latest
-        return metrics
-
-    def _at_fault(self, suspects: Sequence[Example]) -> Sequence[Example]:
-        """Returns the suspects that give a NaN when run alone, or else all. A NaN spreads within its pack."""
-        faulty = []
-        for example in suspects:
-            logits = self.passes.logits([example])[0]
-            if logits.softmax(-1).isnan().any():
-                faulty.append(example)
-        return faulty or suspects
-
-    def _failure(self, what: str, step: Step, examples: Sequence[Example]) -> BranchwiseError:
-        places = [self._records.place(row) for row in sorted({example.row for example in examples})]
-        lines = places[:MAX_NAMED]
-        if len(places) > MAX_NAMED:
-            lines.append(f"and {len(places) - MAX_NAMED} more")
-        return BranchwiseError(
-            f"The {what} is not finite at step {step.number}. Check these records and their weights, or "
-            "lower the stage's lr:" + "".join(f"\n  {line}" for line in lines)
-        )
+def start_learner(
+    recipe: Recipe,
+    records: TrainingRecords,
+    stage: Stage,
+    model: Network,
+    reward: Reward | None,
+    loss_class: type[StepLoss] = StepLoss,
+) -> Learner:
+    """Returns a learner whose weights DeepSpeed updates."""
+    engine = zero.start_engine(model, recipe.train)
+    engine.train()
+    passes = (HeadPasses if stage.tune == "head" else Passes)(engine, model, recipe.train.pack_tokens)
+    update = partial(zero.update, engine, recipe.train)
+    make_examples = partial(records.examples, renderer=model.renderer)
+    return Learner(make_examples, records.place, passes, update, recipe.seed, reward, loss_class)

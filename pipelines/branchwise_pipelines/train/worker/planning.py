@@ -22,7 +22,7 @@ from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice
 from branchwise_pipelines.train.preflight import stand_in
-from branchwise_pipelines.train.process_group import from_every_worker
+from branchwise_pipelines.train.ranks import from_every_worker
 
 SAVE_MEMORY = "Lower train.pack_tokens, set train.zero=3, add workers or, on GPUs, set train.offload."
 _STEPS_SAMPLED = 8

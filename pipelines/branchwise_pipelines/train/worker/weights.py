@@ -20,7 +20,7 @@ from branchwise.storage.home import link_tree
 from branchwise.storage.location import Location
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Tune
-from branchwise_pipelines.train.process_group import is_lead
+from branchwise_pipelines.train.ranks import is_lead
 from branchwise_pipelines.train.worker import onednn, zero
 
 # Of the usual norm. An embedding below it is blank.
@@ -78,12 +78,7 @@ def export(
 ) -> None:
     """Writes the model as a checkpoint. Every worker must call it, and the first one writes."""
     inherited = start.tuned_backbone() if start else None
-    held = []
-    if tune == "full" or inherited:
-        held.append("full")
-    if model.adapter():
-        held.append("adapter")
-    manifest = manifest.model_copy(update={"weights": "+".join(held) or "none"})
+    manifest = manifest.with_weights(tune == "full" or bool(inherited), bool(model.adapter()))
     small = [*model.head.learned().values(), *model.adapter()]
     large = _one_by_one(model, tune)
     if not is_lead():

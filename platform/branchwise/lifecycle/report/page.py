@@ -1,7 +1,7 @@
 """The report: one HTML file that loads nothing and runs nothing. The template escapes every value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -85,8 +85,5 @@ class Report:
             }
         return cls(judgement.model.name, contents)
 
-    def named(self, name: str) -> Self:
-        return replace(self, name=name)
-
-    def html(self) -> str:
-        return _TEMPLATES.get_template("report.html").render(name=self.name, **self.contents)
+    def html(self, name: str | None = None) -> str:
+        return _TEMPLATES.get_template("report.html").render(name=name or self.name, **self.contents)

@@ -12,7 +12,8 @@ from archives import ARCHIVES
 from branchwise import Decider
 from branchwise.errors import InputError
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import gate
+from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.promote import Gate
 from branchwise.lifecycle.records import load_records, validation_records
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.loading.resolve import fetch_model
@@ -20,7 +21,7 @@ from branchwise.model import compute
 from branchwise.model.compute import has_int8
 from branchwise.registry.versions import VALIDATION, Registry
 from branchwise_pipelines.optimize import distillation, search, trials
-from branchwise_pipelines.optimize.roles import roles_in
+from branchwise_pipelines.optimize.roles import assign_roles
 from commands import branchwise
 from tiny import random_requests
 from toy_task import QUESTIONS, boxes
@@ -79,7 +80,7 @@ def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(t
     stored = registry.resolve(result.model).metrics["test.accuracy"]
     assert stored == result.test["chosen"].accuracy == evaluated(result.model, trained["dataset"])["accuracy"]
     assert states(validation_records(registry, result.model)) == states(validation_records(registry, parent))
-    assert gate(result.model, load_policy(None), is_dry_run=True).failed_rules == []
+    assert Gate(load_policy()).promote(result.model, is_dry_run=True).failed_rules == []
 
 
 def test_the_command_prints_every_trial_and_a_dry_run_stores_nothing(trained):
@@ -152,7 +153,7 @@ def test_every_kind_of_model_is_cut_and_recovered(kind, shelf, backbone_of, tmp_
             if kind == "base"
             else save_checkpoint(tmp_path / "parent", backbone_of(kind))
         )
-    check_cut(model, shelf, tmp_path)
+    check_distilled(model, shelf, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["chat", "any2jev", "kev", "laya", "jev"])
@@ -160,28 +161,28 @@ def test_every_published_kind_is_cut_and_recovered(kind, shelf, tmp_path, monkey
     with tarfile.open(ARCHIVES / "foreign-1.tar.xz") as file:
         file.extractall(tmp_path, filter="data")
     monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "home"))
-    check_cut(tmp_path / kind, shelf, tmp_path)
+    check_distilled(tmp_path / kind, shelf, tmp_path)
 
 
-def check_cut(model, shelf, scratch):
-    """Recovery must bring the stored cut nearer to its parent's answers."""
+def check_distilled(model, shelf, scratch):
+    """Distillation must bring the shorter model nearer to its parent's answers."""
     parent = fetch_model(model)
     records = load_records(write_records(scratch / "records.jsonl", shelf.labelled_by(0, 24)), "test")
-    lessons = distillation.lessons_from(parent, records, 8)
-    depth = search.depths_for(parent, ())[-1]
+    answers = LocalPredictor().predict_alone(parent, records)
+    depth = search.choose_depths(parent, ())[-1]
 
     def distance(folder, *training):
-        distillation.cut(parent, depth, folder, *training)
+        distillation.drop_layers(parent, depth, folder, *training)
         shorter = fetch_model(folder)
-        assert trials.depth_of(shorter) == depth < trials.depth_of(parent)
-        logits = shorter.engine().logits([lesson.rendered for lesson in lessons])
-        pairs = zip(logits, lessons, strict=True)
+        assert trials.count_layers(shorter) == depth < trials.count_layers(parent)
+        pairs = zip(LocalPredictor().predict_alone(shorter, records), answers, strict=True)
         return sum(
-            float(kl_div(row.log_softmax(0), each.logits[0].softmax(0), reduction="sum"))
-            for (row,), each in pairs
+            float(kl_div(own.logits.log_softmax(0), theirs.logits.softmax(0), reduction="sum"))
+            for own, theirs in pairs
         )
 
-    assert distance(scratch / "recovered", lessons, 8) < distance(scratch / "cut")
+    taught = distillation.Distillation(parent, records, 8)
+    assert distance(scratch / "recovered", taught) < distance(scratch / "cut")
     assert fetch_model(scratch / "recovered").trained_states() >= states(records)
 
 
@@ -193,22 +194,24 @@ def test_more_layers_than_the_model_has_are_refused(folder_and_data):
 def test_rows_that_the_model_trained_on_recover_and_never_judge(shelf, tmp_path):
     records = shelf.labelled_by(0, 100)
     model = fetch_model(shelf.add(records[60:70], trained_on=records[:60]))
-    roles = roles_in(write_records(tmp_path / "all.jsonl", records), model)
-    assert states(roles.recovery) == model.trained_states()
+    roles = assign_roles(write_records(tmp_path / "all.jsonl", records), model)
+    assert states(roles.distillation) == model.trained_states()
     assert (len(roles.held_out), len(roles.calibration)) == (40, 30)
     with pytest.raises(InputError, match="has no held-out records"):
-        roles_in(write_records(tmp_path / "seen.jsonl", records[:60]), model)
+        assign_roles(write_records(tmp_path / "seen.jsonl", records[:60]), model)
     with pytest.raises(InputError, match="has 2 held-out questions, too few"):
-        roles_in(write_records(tmp_path / "few.jsonl", records[:62]), model)
-    assert not roles_in(write_records(tmp_path / "one-seen.jsonl", records[59:]), model).recovery
+        assign_roles(write_records(tmp_path / "few.jsonl", records[:62]), model)
+    assert not assign_roles(write_records(tmp_path / "one-seen.jsonl", records[59:]), model).distillation
 
 
 def test_plenty_of_new_rows_are_halved_by_group(shelf, tmp_path):
     records = [each | {"group": str(number // 7)} for number, each in enumerate(shelf.labelled_by(0, 420))]
     repeat = shelf.labelled_by(0, 1, "old")
     model = fetch_model(shelf.add(trained_on=repeat))
-    roles = roles_in(write_records(tmp_path / "new.jsonl", records + repeat), model)
-    trained, held_out = ({record.group for _, record in part} for part in (roles.recovery, roles.held_out))
+    roles = assign_roles(write_records(tmp_path / "new.jsonl", records + repeat), model)
+    trained, held_out = (
+        {record.group for _, record in part} for part in (roles.distillation, roles.held_out)
+    )
     assert (len(trained), len(held_out), trained & held_out) == (30, 31, set())
 
 

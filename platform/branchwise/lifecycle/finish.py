@@ -1,0 +1,113 @@
+"""What follows a run's training: fitting the model, evaluating and judging it, and registering it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from branchwise.artifacts.dataset import Dataset
+from branchwise.decision.guard import Guard
+from branchwise.formats.dataset import Split
+from branchwise.formats.manifest import Manifest
+from branchwise.lifecycle.baseline import frozen_baseline
+from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
+from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_topics
+from branchwise.lifecycle.judge import Champion, judge
+from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.records import as_lines, held_out_records
+from branchwise.lifecycle.report.page import Report
+from branchwise.lifecycle.results.evaluation import Evaluation
+from branchwise.lifecycle.results.versions import Verdict
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.loading.topics import MAX_RECORDS
+from branchwise.quality import truth
+from branchwise.registry.runs import Run
+from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
+
+HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
+MAX_BASELINE_RECORDS = 200_000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunEvaluation:
+    """The fitted model, its held-out metrics, the verdict and its evidence."""
+
+    manifest: Manifest
+    guard: Guard | None
+    evaluations: dict[Split, Evaluation]
+    checks: dict[str, Any]
+    verdict: Verdict
+    report: Report
+    validation_lines: str
+
+
+def fit_and_judge(
+    model: ResolvedModel, datasets: Sequence[Dataset], champion: Champion | None, baseline: str | None
+) -> RunEvaluation:
+    """Stores nothing. `datasets` are the run's own, and then those that it replayed."""
+    dataset = datasets[0].download()
+    if champion:
+        champion = champion.fetched_here()
+    predictor = LocalPredictor()
+    seen = model.states_known_to_either()
+    records = {split: held_out_records(dataset, split, seen) for split in HELD_OUT}
+    predictions = {}
+    for split in HELD_OUT:
+        if records[split]:
+            logger.info("Answering the %s %s records", f"{len(records[split]):,}", split)
+        predictions[split] = predictor.predict_alone(model, records[split])
+
+    samples = (part.download().sample("train", MAX_RECORDS) for part in datasets)
+    trained = filter(None, chain.from_iterable(zip_longest(*samples)))
+    data = FitData(
+        records["calibration"], predictions["calibration"], predictor, trained, predictions["validation"]
+    )
+    # Training showed the guard these states, and a run that is repeated has its topics too.
+    has_topics = model.manifest.topics and model.manifest.topics.limit is not None
+    model = fit(model, data, skip=[fit_guard, fit_topics] if has_topics else [fit_guard])
+
+    predictions = {split: predictor.escalated(model, own) for split, own in predictions.items()}
+    judgement = judge(
+        model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
+    )
+    evaluations = {
+        split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
+    }
+    frozen = None
+    if baseline:
+        training = dataset.sample("train", MAX_BASELINE_RECORDS)
+        tested = truth.to_judge_on(predictions["test"], enough=1)
+        frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, tested)
+    evaluations["test"] = with_baseline(model, predictions["test"], predictor)
+    if frozen:
+        evaluations["test"].frozen_encoder = frozen
+    judged_on = "the validation split, under the default policy"
+    report = Report.of(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
+    lines = as_lines(records["validation"])
+    return RunEvaluation(
+        model.manifest, model.guard, evaluations, judgement.checks, judgement.verdict, report, lines
+    )
+
+
+def register(
+    registry: Registry, checkpoint: Path, run: Run, last_step: int, finished: RunEvaluation
+) -> Version:
+    metrics = {
+        name: value
+        for split, evaluation in finished.evaluations.items()
+        for name, value in evaluation.headline(split).items()
+    }
+    # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
+    run.log_metrics({"temperature": finished.manifest.temperatures.temperature, **metrics}, last_step + 1)
+    document = {str(split): evaluation.dump() for split, evaluation in finished.evaluations.items()}
+    run.log_document(document | {"checks": finished.checks}, "evaluation.json")
+    evidence = {REPORT: finished.report.html(), VALIDATION: finished.validation_lines}
+    version = registry.register(checkpoint, run, metrics, evidence)
+    run.log_text(finished.report.html(version.label), REPORT)  # only now has it a number
+    registry.note_verdict(version, finished.verdict.passed)
+    return version

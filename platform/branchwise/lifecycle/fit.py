@@ -1,0 +1,173 @@
+"""The fitting sequence: all that a version learns from held-out records, once its weights are final.
+
+Each step reads its target from the manifest, and returns the model with what meets that target. Every
+command that changes a model's answers runs `STEPS`, so a new kind of threshold is one target and one step.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from branchwise.contract.records import Record, SourcedRecords
+from branchwise.decision.guard import Guard
+from branchwise.errors import InputError
+from branchwise.formats.manifest import Calibration
+from branchwise.lifecycle.predictor import LocalPredictor, is_escalated, read_record
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.loading.topics import held_out_vectors, known_vectors
+from branchwise.quality import calibration, topics, truth
+from branchwise.quality.predictions import Prediction
+
+FEW_QUESTIONS = 100
+# Towards a target accuracy, the larger model is asked this share of the questions at a time.
+_SHARE_AT_A_TIME = 0.1
+_AT_A_BOUND = {
+    calibration.MIN_TEMPERATURE: "these records show too few mistakes to tell how sure the model should "
+    "be. Calibrate on more, or on harder ones.",
+    calibration.MAX_TEMPERATURE: "on these records the model's confidence says little about whether it "
+    "is right. Check their labels, or train it on more like them.",
+}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FitData:
+    """What the steps learn from."""
+
+    records: SourcedRecords
+    """The calibration records, on which the model has not trained."""
+    predictions: list[Prediction]
+    """The model's own answers to them, with none escalated."""
+    predictor: LocalPredictor = field(default_factory=LocalPredictor)
+    trained: Iterable[Record] = ()
+    """Training records in a random order. They are read only if the topics are still to be learned."""
+    spare: Sequence[Prediction] = ()
+    """Answers to other held-out records, which set the topics' limit if there are no calibration records."""
+
+
+Step = Callable[[ResolvedModel, FitData], ResolvedModel]
+
+
+def fit_temperatures(model: ResolvedModel, data: FitData) -> ResolvedModel:
+    if data.predictions:
+        return model.with_manifest(calibration=calibration.fit(data.predictions))
+    if not model.manifest.calibration:  # from cross-validation, in training
+        raise InputError("No training record has a label to calibrate on. Raise splits.calibration.")
+    return model
+
+
+def fit_guard(model: ResolvedModel, data: FitData) -> ResolvedModel:
+    """Makes the records' scripts, wording and lengths familiar to the guard."""
+    records = [read_record(model.manifest.spec, record) for _, record in data.records]
+    return model.with_guard(model.guard.widened(records) if model.guard else Guard.fit(records, []))
+
+
+def fit_topics(model: ResolvedModel, data: FitData) -> ResolvedModel:
+    """Sets the limit that flags `topics.share` of the states. With none yet, it first learns the topics."""
+    target = model.manifest.topics
+    if not (target and model.guard):
+        return model
+    held_out = held_out_vectors(data.predictions or data.spare, target)
+    if target.limit is None and (trained := list(data.trained)):
+        known = known_vectors(data.predictor.state_encoder(model), trained, target)
+        return model.with_guard(topics.fit(model.guard, known, held_out))
+    return model.with_guard(topics.widen(model.guard, held_out)) if len(held_out) else model
+
+
+def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
+    """Sets the threshold that meets `escalation.share` or `escalation.accuracy`."""
+    escalation = model.manifest.escalation
+    if not escalation:
+        return model
+    if escalation.fingerprint is None and (unpinned := model.larger()):
+        escalation = escalation.model_copy(update={"fingerprint": unpinned.fingerprint})
+        model = model.with_manifest(escalation=escalation)
+    temperatures = model.manifest.temperatures
+    predictions = truth.to_judge_on(data.predictions)
+    # Those that are escalated whatever the threshold come first, and then the least sure.
+    tops = [
+        -1.0 if is_escalated(model, each, 0) else math.exp(each.log_probabilities(temperatures).max())
+        for each in predictions
+    ]
+    ranked = [predictions[row] for row in np.argsort(tops, kind="stable")]
+    tops.sort()
+    forced = tops.count(-1.0)
+    if escalation.accuracy is None:
+        count = max(forced, math.floor((escalation.share or 0) * len(ranked) + 1e-9))
+        larger = data.predictor.by_the_larger(model, ranked[:count])
+    else:
+        count, larger = _escalate_until(escalation.accuracy, model, ranked, forced, data.predictor)
+    below = 0.0
+    if count > forced:
+        below = (tops[count - 1] + tops[count]) / 2 if count < len(tops) else 1.0
+    logger.info(
+        "Questions are escalated under a top probability of %.3f: %.1f%% of those in calibration.",
+        below,
+        100 * count / len(ranked),
+    )
+    # Live traffic is compared with these, and there the pair answers.
+    profiles = calibration.profile_answers([*larger[:count], *ranked[count:]], temperatures)
+    return model.with_manifest(
+        escalation=escalation.model_copy(update={"below": below}),
+        calibration=temperatures.model_copy(update={"profiles": profiles}),
+    )
+
+
+# Each step may depend on those before it.
+STEPS: tuple[Step, ...] = (fit_temperatures, fit_guard, fit_topics, fit_escalation)
+
+
+def fit(model: ResolvedModel, data: FitData, skip: Collection[Step] = ()) -> ResolvedModel:
+    """Returns the fitted model, and stores nothing. `skip` names the steps whose results still hold."""
+    for step in STEPS:
+        if step not in skip:
+            model = step(model, data)
+    return model
+
+
+def warn_if_doubtful(fitted: Calibration) -> None:
+    if fitted.questions < FEW_QUESTIONS:
+        logger.warning(
+            "Warning: the temperature rests on only %d questions. Use %d or more before trusting it.",
+            fitted.questions,
+            FEW_QUESTIONS,
+        )
+    if fitted.is_agreement:
+        logger.warning(
+            "Warning: for lack of real labels, its probabilities are calibrated to the teacher's answers. "
+            "`branchwise review` picks rows to label."
+        )
+    for bound, why in _AT_A_BOUND.items():
+        if math.isclose(fitted.temperature, bound, rel_tol=1e-4):
+            logger.warning("Warning: the temperature stopped at its bound, %.2f: %s", bound, why)
+
+
+def _count_right(predictions: list[Prediction]) -> np.ndarray:
+    """Returns how many are right among the first 0, 1, 2 and so on."""
+    return np.cumsum([0, *(prediction.answer == prediction.gold for prediction in predictions)])
+
+
+def _escalate_until(
+    accuracy: float, model: ResolvedModel, ranked: list[Prediction], forced: int, predictor: LocalPredictor
+) -> tuple[int, list[Prediction]]:
+    """Returns how many of the first must be escalated to reach the accuracy, and the larger one's answers."""
+    own = _count_right(ranked)
+    larger = predictor.by_the_larger(model, ranked[:forced])
+    while True:
+        accuracies = (own[-1] - own[: len(larger) + 1] + _count_right(larger))[forced:] / len(ranked)
+        if accuracies.max() >= accuracy:
+            return forced + int(np.argmax(accuracies >= accuracy)), larger
+        if len(larger) == len(ranked):
+            logger.warning(
+                "Warning: the pair cannot reach %g on these records. The threshold is where it does best, "
+                "%.3f.",
+                accuracy,
+                accuracies.max(),
+            )
+            return forced + int(accuracies.argmax()), larger
+        following = ranked[len(larger) :][: math.ceil(_SHARE_AT_A_TIME * len(ranked))]
+        larger += predictor.by_the_larger(model, following)
