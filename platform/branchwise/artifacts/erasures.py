@@ -59,7 +59,7 @@ def _parse_time(text: Any) -> datetime | None:
 class Erasures:
     """The requests that were erased from any log that the storage follows."""
 
-    def __init__(self, logs: Iterable[DecisionLog], entries: Iterable[ErasedRequest]) -> None:
+    def __init__(self, logs: Iterable[DecisionLog] = (), entries: Iterable[ErasedRequest] = ()) -> None:
         entries = list(entries)
         self._logs = list(logs)
         self._ids = {entry.request_id for entry in entries}
