@@ -3,6 +3,7 @@
 Outcomes come in any order and at any time, so they wait in an index on disk while the decisions stream past.
 """
 
+import logging
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ _TABLES = """
 _ORPHANS = "SELECT file, line FROM outcomes WHERE request_id NOT IN decided ORDER BY rowid"
 
 Entry = TypeVar("Entry", bound=LogEntry)
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class LogReader:
         # First, so that no outcome is read without the decision that came before it.
         self.outcome_files = log.files("outcomes", window.since)
         self.decision_files = log.files("decisions", window.since)
+        logger.info("Reading %s files of %s", f"{len(self.outcome_files + self.decision_files):,}", log.root)
 
     def find_new_options(self) -> NewOptions:
         """Returns the labels that recur though their menus lack them. It takes a pass of its own."""

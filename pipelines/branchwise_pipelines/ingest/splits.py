@@ -46,9 +46,9 @@ def split_shares(
         if record.time is None:
             raise InputError("it has no time, which splits.from_time needs. Fill it in, or remove the row.")
         time = moment(record.time, "time", source.day_first)
-        for cut, start in splits.from_time.items():
+        for split, start in splits.from_time.items():
             if time >= start:
-                return {cut: 1}
+                return {split: 1}
         filled = filled | set(splits.from_time)
     return {split: getattr(splits, split) for split in reversed(SPLITS[1:]) if split not in filled}
 

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from branchwise.artifacts.ref import VersionRef
@@ -49,6 +48,7 @@ class Rollouts:
         self._arriving: dict[str, set[tuple[str, str]]] = defaultdict(set)
         """By route, the spares that it is loading."""
         self._failures: dict[str, tuple[float, str]] = {}
+        self._registry: Any = None
         self._reads: dict[int, asyncio.Future[Aliases]] = {}
         self.tasks = [
             asyncio.create_task(self._follow(number))
@@ -72,15 +72,11 @@ class Rollouts:
         if len(kept) < len(spares):
             self._publish(spares=kept)
 
-    @cached_property
-    def _registry(self) -> Any:
-        from branchwise.registry.versions import Registry
-
-        return Registry()
-
     def _read(self, name: str) -> "Aliases":
         from branchwise.registry.aliases import Aliases
+        from branchwise.registry.versions import Registry
 
+        self._registry = self._registry or Registry()
         return Aliases(self._registry, name)
 
     async def _follow(self, number: int) -> None:

@@ -8,7 +8,7 @@ from ray import serve
 
 from branchwise.cluster import ray_compat
 from branchwise.cluster.ray_compat import ON_THE_HEAD
-from branchwise.cluster.resources import Capacity, Resources, Sizing
+from branchwise.cluster.resources import Capacity, Resources
 from branchwise.cluster.session import Cluster, RemoteCluster
 from branchwise.formats.decision_log import DecisionLog
 from branchwise_serve.control.routes import Route, names_of, pools_of
@@ -25,9 +25,11 @@ MAX_PROXIED_REQUESTS = 16_384
 CORES_AN_INGRESS = 4
 MAX_INGRESSES = 8
 DRAIN_SECONDS = 300
-# Serve gives up on a process after three checks in a row fail.
-_HEALTH_CHECKS = {"health_check_period_s": 2, "health_check_timeout_s": 10}
-_LOGS = {"logging_config": {"encoding": "JSON", "enable_access_log": False}}
+_EVERY_PROCESS: dict[str, Any] = {
+    "health_check_period_s": 2,  # Serve gives up on a process after three checks in a row fail
+    "health_check_timeout_s": 10,
+    "logging_config": {"encoding": "JSON", "enable_access_log": False},
+}
 # Nothing of ours blocks its loop, so Serve need not pass each request between threads.
 _ONE_LOOP = {
     "env_vars": {
@@ -37,50 +39,41 @@ _ONE_LOOP = {
 }
 
 
-def _configure_autoscaling(minimum: int, maximum: int, settings: ServeSettings) -> dict[str, Any]:
-    return {
-        "policy": {"policy_function": "branchwise_serve.control.autoscaling.by_queued_tokens"},
-        "min_replicas": minimum,
-        "initial_replicas": max(1, minimum),
-        "max_replicas": maximum,
-        "metrics_interval_s": 0.5,
-        "look_back_period_s": 2,
-        "upscale_delay_s": settings.upscale_seconds,
-        "downscale_delay_s": settings.downscale_seconds,
-    }
-
-
-def _configure_replicas(replicas: Sizing, placement: Resources, settings: ServeSettings) -> dict[str, Any]:
-    return {
-        "ray_actor_options": {
-            "num_cpus": replicas.each["CPU"],
-            "num_gpus": replicas.each["GPU"],
-            "resources": placement,
-            "runtime_env": _ONE_LOOP,
-        },
-        "max_ongoing_requests": 100,
+def _configure_scaling(minimum: int, maximum: int, settings: ServeSettings) -> dict[str, Any]:
+    """Returns the options that replicas and ingresses share."""
+    return _EVERY_PROCESS | {
         "max_constructor_retry_count": 3,
-        **_HEALTH_CHECKS,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
-        "autoscaling_config": _configure_autoscaling(settings.min_replicas, replicas.count, settings),
+        "autoscaling_config": {
+            "policy": {"policy_function": "branchwise_serve.control.autoscaling.by_queued_tokens"},
+            "min_replicas": minimum,
+            "initial_replicas": max(1, minimum),
+            "max_replicas": maximum,
+            "metrics_interval_s": 0.5,
+            "look_back_period_s": 2,
+            "upscale_delay_s": settings.upscale_seconds,
+            "downscale_delay_s": settings.downscale_seconds,
+        },
     }
 
 
-def _configure_ingresses(placement: Resources, settings: ServeSettings) -> dict[str, Any]:
+def _place(resources: Resources, cpus: float = 0, gpus: float = 0) -> dict[str, Any]:
+    return {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "runtime_env": _ONE_LOOP}
+
+
+def _define_ingress(placement: Resources, settings: ServeSettings) -> Any:
     """Unless they are spread, ingresses are on the head, whose address lasts as long as the cluster."""
     suited = MAX_INGRESSES if settings.spread_ingresses else ray_compat.machine_cores() // CORES_AN_INGRESS
     maximum = settings.max_ingresses or max(settings.min_ingresses, min(MAX_INGRESSES, suited))
-    resources = placement if settings.spread_ingresses else ON_THE_HEAD
-    return {
-        "ray_actor_options": {"num_cpus": 0, "resources": resources, "runtime_env": _ONE_LOOP},
-        "max_ongoing_requests": MAX_PROXIED_REQUESTS,
-        "max_constructor_retry_count": 3,
-        **_HEALTH_CHECKS,
-        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+    return serve.deployment(
+        Ingress,
+        name="ingress",
+        ray_actor_options=_place(placement if settings.spread_ingresses else ON_THE_HEAD),
+        max_ongoing_requests=MAX_PROXIED_REQUESTS,
         # Shorter than a replica's, so that in a stop it takes no request that no replica would answer.
-        "graceful_shutdown_wait_loop_s": 0.1,
-        "autoscaling_config": _configure_autoscaling(settings.min_ingresses, maximum, settings),
-    }
+        graceful_shutdown_wait_loop_s=0.1,
+        **_configure_scaling(settings.min_ingresses, maximum, settings),
+    )
 
 
 def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = None) -> Any:
@@ -105,19 +98,18 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
     if name:
         deploys.register(shared_state, name, settings.port)
     RoutingTable(tuple(routes)).publish(shared_state)
-    options = _configure_replicas(replicas, capacity.placement, settings)
-    pools = {
-        pool: serve.deployment(ReplicaActor, name=pool, **options, **_LOGS).bind(pool, shared_state, settings)
-        for pool in names
-    }
+    replica = serve.deployment(
+        ReplicaActor,
+        ray_actor_options=_place(capacity.placement, replicas.each["CPU"], replicas.each["GPU"]),
+        max_ongoing_requests=100,
+        **_configure_scaling(settings.min_replicas, replicas.count, settings),
+    )
+    pools = {pool: replica.options(name=pool).bind(pool, shared_state, settings) for pool in names}
     # On the head, where the key file is.
-    on_the_head = {"num_cpus": 0, "resources": ON_THE_HEAD, "runtime_env": _ONE_LOOP}
     controller = serve.deployment(
-        Controller, name="controller", ray_actor_options=on_the_head, **_HEALTH_CHECKS, **_LOGS
+        Controller, name="controller", ray_actor_options=_place(ON_THE_HEAD), **_EVERY_PROCESS
     )
-    ingress = serve.deployment(
-        Ingress, name="ingress", **_configure_ingresses(capacity.placement, settings), **_LOGS
-    )
+    ingress = _define_ingress(capacity.placement, settings)
     return ingress.bind(shared_state, pools, controller.bind(shared_state, pools, settings), settings)
 
 

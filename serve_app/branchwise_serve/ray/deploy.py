@@ -8,11 +8,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import ray
 from ray import serve
 
 from branchwise.cluster import ray_compat
-from branchwise.cluster.resources import wait_until
+from branchwise.cluster.resources import live_nodes, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.decision_log import DecisionLog
@@ -114,7 +113,7 @@ def _find_lost_nodes(shared_state: SharedState) -> list[str]:
     if Cluster.current().is_embedded:
         return []
     past: Past = shared_state.read(PAST) or Past()
-    living = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    living = {node["NodeManagerAddress"] for node in live_nodes()}
     return sorted({loss["node"] for loss in past.losses if loss["role"] == "ingress"} - living)
 
 
