@@ -21,16 +21,16 @@ from typing import Any
 import torch
 import transformers
 
-from branchwise import Decider, Request
+from branchwise import Decider, Request, Response
 from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.contract.records import Record
-from branchwise.decider import respond
 from branchwise.errors import BranchwiseError
 from branchwise.model.compute import Compute, start_cuda
 from branchwise.model.network import Network
 from branchwise.model.rendering import fill_packs
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
 from branchwise_serve.replica.scheduler import Scheduler
+from branchwise_serve.replica.versions import LoadedVersion
 from contenders import write_checkpoint
 from shapes import ENCODER_SHAPES, SHAPES, save_shape
 from stock import LORA_ALPHA, LORA_RANK, ClippedAdamW, PaddedStock, StockTrainer, add_gradient, golds_of
@@ -75,14 +75,14 @@ class Callers:
     """Sends requests all at once to a replica's scheduler, which packs them. There is no HTTP."""
 
     def __init__(self, decider: Decider, loop: asyncio.Runner) -> None:
-        self._loaded = decider._loaded
+        self._loaded = LoadedVersion(decider._model, decider._engine)
         self._loop = loop
         self._scheduler = Scheduler(DEFAULT_PACK_TOKENS, queue_tokens=10**6, queue_seconds=600)
 
     async def _call(self, request: Request) -> Any:
         prepared = self._loaded.prepare(request)
-        computed = await self._scheduler.submit(self._loaded.engine, prepared[1])
-        return respond(self._loaded.model, *prepared, computed.logits)
+        computed = await self._scheduler.submit(self._loaded.engine, prepared[2])
+        return Response.model_validate(self._loaded.respond(*prepared, computed.scores)[0])
 
     async def _call_all(self, requests: Sequence[Request]) -> list[Any]:
         return await asyncio.gather(*map(self._call, requests))

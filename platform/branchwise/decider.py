@@ -1,72 +1,23 @@
 """Answering requests in this process, without Ray."""
 
 import gc
-import logging
-import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from torch import Tensor
-
-from branchwise.contract.answers import Answer, Response, Usage, answer, top_of
-from branchwise.contract.costs import REVIEW
+from branchwise.contract.answers import Response, Wire
+from branchwise.contract.json import is_unicode
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
-from branchwise.decision import tiers as escalation
-from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, error_prefix, first_line
+from branchwise.errors import InputError, error_prefix
+from branchwise.loading.loaded import LoadedModel, Prepared
 from branchwise.loading.resolve import ResolvedModel, fetch_model
-from branchwise.model import forks
-from branchwise.model.engine import vectors_in
-from branchwise.model.rendering import Rendered
 from branchwise.model.spec import EngineSettings, Precision
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-Wire = dict[str, Any]
-
-logger = logging.getLogger(__name__)
-
-
-def _softmax(logits: Sequence[float], temperature: float) -> list[float]:
-    """In plain Python, since for one question torch's calls cost more than their arithmetic."""
-    top = max(logits)
-    weights = [math.exp((logit - top) / temperature) for logit in logits]
-    total = sum(weights)
-    return [weight / total for weight in weights]
-
-
-def respond(model: ResolvedModel, request: Request, rendered: Rendered, logits: Sequence[Tensor]) -> Response:
-    """Turns one request's logits into calibrated answers, with their actions and warnings."""
-    answers: dict[str, Answer] = {}
-    warnings = model.guard.warnings(request.state, *vectors_in(logits)) if model.guard else []
-    for (question_id, question), row in zip(request.questions.items(), logits, strict=True):
-        values = row.tolist()
-        if not all(map(math.isfinite, values)):
-            raise BranchwiseError(
-                f"{model.name} gave a non-finite answer to question number {len(answers) + 1}."
-            )
-        temperature = model.manifest.temperatures.temperature_for(question.type, len(values))
-        chances = _softmax(values, temperature)
-        typed_answer = answer(question, chances)
-        standing = model.questions.standing(question)
-        if standing.warnings:
-            typed_answer.x_warnings = list(standing.warnings)
-        if standing.policy:
-            is_doubted = warnings and escalation.doubts(model.manifest, warnings, top_of(typed_answer)[0])
-            typed_answer.x_action = (
-                REVIEW if is_doubted else standing.policy.cheapest(question.outcomes, chances)
-            )
-        elif standing.has_lost_its_costs:
-            typed_answer.x_action = REVIEW
-        if model.manifest.escalation:
-            typed_answer.x_model = model.name
-        answers[question_id] = typed_answer
-    usage = Usage(input_tokens=rendered.usage_tokens)
-    return Response(model=model.name, answers=answers, usage=usage, x_warnings=warnings)
 
 
 @contextmanager
@@ -79,78 +30,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-Prepared = tuple[Request, Rendered]
-
-
-class LoadedModel:
-    """A model's engine, with that of the larger model that it escalates to."""
-
-    def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
-        self.model = model
-        self.engine = model.engine(settings)
-        self._one_at_a_time = forks.new_lock()
-        self._larger: LoadedModel | None = None
-        self.fault: str | None = None
-        """Why the larger model could not be loaded."""
-        try:
-            if larger := model.larger():
-                self._larger = LoadedModel(larger, settings)
-        except ChangedFolderError:
-            raise
-        except BranchwiseError as error:
-            self.fault = str(error)
-            logger.warning("Warning: what it would escalate gets the action review. %s", error)
-
-    def prepare(self, request: Request) -> Prepared:
-        return self.model.prepare(request, self.engine.renderer)
-
-    def answer(self, prepared: Sequence[Prepared]) -> list[Response]:
-        with self._one_at_a_time:
-            logits = self.engine.logits([rendered for _, rendered in prepared])
-            logits = self.engine.with_vectors(logits, [[request.state] for request, _ in prepared])
-        with _collector_paused():
-            responses = [
-                respond(self.model, *pair, rows) for pair, rows in zip(prepared, logits, strict=True)
-            ]
-        if self.model.manifest.escalation:
-            self._escalate([request for request, _ in prepared], responses)
-        return responses
-
-    def _escalate(self, requests: Sequence[Request], responses: Sequence[Response]) -> None:
-        manifest = self.model.manifest
-        waiting = []
-        prepared = []
-        for request, response in zip(requests, responses, strict=True):
-            if not (reasons := escalation.reasons_in(manifest, response)):
-                continue
-            if not self._larger:
-                escalation.fall_back(response, reasons, "It could not be loaded.")
-                continue
-            try:
-                prepared.append(self._larger.prepare(escalation.handed_up(request, reasons)))
-                waiting.append((request, response, reasons))
-            except InputError as error:
-                escalation.fall_back(response, reasons, str(error))
-        if self._larger and prepared:
-            answered = self._larger._answer_what_it_can(prepared)
-            for (request, response, reasons), larger in zip(waiting, answered, strict=True):
-                if larger:
-                    escalation.join(manifest, self.model.questions, request, response, reasons, larger)
-                else:
-                    escalation.fall_back(response, reasons, "It failed on this request.")
-
-    def _answer_what_it_can(self, prepared: Sequence[Prepared]) -> Sequence[Response | None]:
-        """Gives None for each request that fails. Halving finds those in few passes."""
-        try:
-            return self.answer(prepared)
-        except (BranchwiseError, MemoryError, RuntimeError) as error:
-            if len(prepared) == 1:
-                logger.warning("Warning: %s failed to answer. %s", self.model.uri, first_line(error))
-                return [None]
-        middle = len(prepared) // 2
-        return [*self._answer_what_it_can(prepared[:middle]), *self._answer_what_it_can(prepared[middle:])]
 
 
 def _as_frame(given: Any) -> "DataFrame | None":
@@ -213,24 +92,29 @@ class Decider:
             raise InputError(
                 "Give decide_many a list of texts or requests, or a DataFrame. For one, use decide."
             )
-        if (frame := _as_frame(requests)) is not None:
-            from branchwise_pipelines.score.frame import score_frame
-
-            return score_frame(self._loaded, frame)
-        given = list(requests)
-        prepared = []
         with _collector_paused():
-            for number, request in enumerate(given):
-                with error_prefix(f"requests[{number}]"):
-                    prepared.append(self._prepare(request))
-        return self._answer(given, prepared)
+            if (frame := _as_frame(requests)) is not None:
+                from branchwise.scoring.frame import score_frame  # which needs pandas and Arrow
+
+                return score_frame(self._loaded, frame)
+            given = list(requests)
+            prepared: list[Prepared] = []
+            try:
+                prepared.extend(map(self._prepare, given))
+            except InputError:
+                with error_prefix(f"requests[{len(prepared)}]"):
+                    raise
+            return self._answer(given, prepared)
 
     def _prepare(self, request: Request | Wire | str) -> Prepared:
+        known = self._model.questions
         if isinstance(request, str):
-            if not self._model.questions.by_id:
+            if not known.by_id:
                 raise InputError(
                     "The model has no questions of its own. Give a dict with `state` and `questions`."
                 )
+            if is_unicode(request):
+                return self._loaded.prepare(request, known.own)
             request = {"state": request, "x_ask": "all"}
         if not isinstance(request, Request | dict):
             kind = type(request).__name__
@@ -238,12 +122,10 @@ class Decider:
                 f"must be a text, or a JSON object with a state and questions, and not a {kind}."
             )
         typed = request if isinstance(request, Request) else validated(Request, request)
-        return self._model.prepare(self._model.questions.spelled_out(typed), self._engine.renderer)
+        return self._loaded.prepare(typed.state, known.prepare_request(typed))
 
     def _answer(self, requests: Sequence[Any], prepared: Sequence[Prepared]) -> list[Any]:
-        responses = self._loaded.answer(prepared)
-        with _collector_paused():
-            return [
-                response if isinstance(request, Request) else response.model_dump()
-                for request, response in zip(requests, responses, strict=True)
-            ]
+        return [
+            Response.model_validate(response) if isinstance(request, Request) else response
+            for request, response in zip(requests, self._loaded.respond(prepared), strict=True)
+        ]

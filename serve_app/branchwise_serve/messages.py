@@ -1,11 +1,12 @@
 """What the ingress and the replicas tell each other."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from branchwise.contract.answers import EscalationReason, Response, question_warnings, top_of
+from branchwise.contract.answers import Wire, probabilities_of, top_of
 from branchwise.contract.requests import Request
+from branchwise.decision.batch import Decisions
 
 DRAINING = "draining"
 
@@ -22,19 +23,32 @@ class ReplicaRequest:
     waited: float = 0
     """The seconds that it took to get through the ingress, which count as waiting."""
     is_mirror: bool = False
+    is_escalated: bool = False
+    x_ask: Literal["all"] | list[str] | None = None
+    """The ids under which the version knows the request's questions, which then need not be sent."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling a pydantic model costs the ingress more than its fields do."""
+        fields = self.model, self.size, self.waited, self.is_mirror, self.is_escalated
+        return _receive, (
+            self.request.state,
+            self.x_ask,
+            {} if self.x_ask else self.request.questions,
+            *fields,
+        )
+
+
+def _receive(state: Any, x_ask: Any, questions: Any, model: str, *fields: Any) -> ReplicaRequest:
+    return ReplicaRequest(
+        model, Request.model_construct(state=state, x_ask=x_ask, questions=questions), *fields
+    )
 
 
 @dataclass(frozen=True)
 class Answered:
     """A replica's response, with what the ingress logs and measures of it."""
 
-    body: str
-    winners: list[str]
-    top_probabilities: list[tuple[str, float]]
-    """Each answer's top probability, with its question's type."""
-    warnings: list[str]
-    question_warnings: list[str]
-    input_tokens: int
+    response: Wire
     seconds: Mapping[str, float]
     """The time taken, by phase."""
     pack_requests: int
@@ -44,22 +58,34 @@ class Answered:
     """This and the one before are the request's even share of its pack's."""
     replica: str
     queued_tokens: int
-    to_escalate: Mapping[str, EscalationReason] = field(default_factory=dict)
-    """The questions that the larger model should answer, each with the reason."""
+    decisions: Decisions | None = None
+    """What the response was written from, if it must be joined with another tier's."""
     read_state: Any = None
-    """The state for the larger model, where the small one read it otherwise than it was sent."""
+    """The state for the next tier, where this one read it otherwise than it was sent."""
+
+    @property
+    def winners(self) -> list[str]:
+        return [top_of(answer)[0] for answer in self.response["answers"].values()]
+
+    @property
+    def top_probabilities(self) -> list[tuple[str, float]]:
+        """Each answer's top probability, with its question's type."""
+        return [
+            (one["type"], max(probabilities_of(one).values())) for one in self.response["answers"].values()
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        return list_warnings(self.response)
+
+    @property
+    def question_warnings(self) -> list[str]:
+        return [kind for answer in self.response["answers"].values() for kind in list_warnings(answer)]
 
 
-def summary_of(response: Response) -> dict[str, Any]:
-    """Returns the fields of `Answered` that come from the response, so that no ingress need parse it."""
-    winners = [(answer.type, *top_of(answer)) for answer in response.answers.values()]
-    return {
-        "body": response.model_dump_json(),
-        "winners": [name for _, name, _ in winners],
-        "top_probabilities": [(kind, probability) for kind, _, probability in winners],
-        "warnings": [warning.type for warning in response.x_warnings],
-        "question_warnings": question_warnings(response),
-    }
+def list_warnings(document: Wire) -> list[str]:
+    """Returns the type of each warning on a response or an answer."""
+    return [warning["type"] for warning in document.get("x_warnings", ())]
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def write(root):
         settings = DecisionSettings(location=str(log.root), explore={"colour": 0.1})
         recorder, ids = DecisionLogger(settings, Monitor()), [new_request_id() for _ in range(3)]
         for own in ids:
-            await recorder.note(own, [fetch_model("models:/boxes/1")], request, 1, response.model_dump_json())
+            await recorder.note(own, [fetch_model("models:/boxes/1")], request, 1, response.model_dump())
         await recorder.close()
         return ids
 

@@ -30,7 +30,7 @@ def predicted(kind, logits, gold, state="a state", target=None, **extras):
         record.questions[kind].target = dict(
             zip(record.questions[kind].outcomes, target.tolist(), strict=True)
         )
-    (prediction,) = predictions_of("a file", record, [torch.as_tensor(logits)])
+    (prediction,) = predictions_of("a file", record, [torch.as_tensor(logits).numpy()])
     return prediction
 
 

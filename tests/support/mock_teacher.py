@@ -7,11 +7,11 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from branchwise.contract.answers import answer
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise_pipelines.recipe.teaching import Teacher
 from branchwise_pipelines.teacher.asking import answerer_for, ask
+from written import answer
 
 QUESTIONS = {
     "choice": {"type": "choice", "instructions": "Which?", "criteria": dict.fromkeys("abcd")},
@@ -36,7 +36,7 @@ def answering(body, model="big/7", on_state=(), **changes):
     answers = {}
     for name, question in Request.model_validate(body).questions.items():
         others = len(question.outcomes) - 1
-        answers[name] = answer(question, [0.3 / others] * others + [0.7]).model_dump() | changes.get(name, {})
+        answers[name] = answer(question, [0.3 / others] * others + [0.7]) | changes.get(name, {})
     return 200, {"model": model, "answers": answers, "usage": {"input_tokens": 1}} | warned(*on_state), {}
 
 

@@ -251,8 +251,12 @@ def render(renderer, requests):
 
 def largest_gap(logits, expected):
     """In probabilities. Rows may be padded."""
+
+    def chances(row):
+        return torch.as_tensor(row).cpu().double().softmax(-1)
+
     gaps = [
-        (row.cpu().double().softmax(-1)[: len(other)] - other.cpu().double().softmax(-1)).abs().max()
+        (chances(row)[: len(other)] - chances(other)).abs().max()
         for row, other in zip(logits, expected, strict=True)
     ]
     return float(torch.stack(gaps).max().detach())

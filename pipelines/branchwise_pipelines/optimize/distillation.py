@@ -27,7 +27,7 @@ from branchwise.artifacts.checkpoint import (
 )
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError
-from branchwise.lifecycle.predictor import logits_of, progress_seconds, read_record
+from branchwise.lifecycle.predictor import predict_records, progress_seconds, render_record
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.compute import Compute, has_bf16
 from branchwise.model.network import Network
@@ -58,13 +58,13 @@ class Distillation:
         self.records = random.Random(0).sample(list(records), min(len(records), steps * BATCH_SIZE))
         self._temperature = SOFTENING * parent.manifest.temperatures.temperature
         engine = parent.engine()
-        self._logits = {
-            row: pad_sequence(list(logits), batch_first=True, padding_value=-torch.inf) / self._temperature
-            for row, logits in enumerate(logits_of(engine, self.records))
-        }
+        self._logits = {}
         self._examples = []
-        for row, (_, record) in enumerate(self.records):
-            rendered = engine.renderer.render_record(read_record(parent.manifest.spec, record))
+        for row, own in enumerate(predict_records(engine, self.records)):
+            logits = pad_sequence([each.logits for each in own], batch_first=True, padding_value=-torch.inf)
+            self._logits[row] = logits / self._temperature
+            record = self.records[row][1]
+            rendered = render_record(engine.renderer, own[0].record)
             # A weight says how far to trust a label, and no label is read here.
             self._examples.append(Example(row, record.model_copy(update={"weight": 1.0}), rendered))
 

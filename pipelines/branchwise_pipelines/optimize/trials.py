@@ -4,18 +4,18 @@ import gc
 import logging
 import time
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, compress
 
 from branchwise.artifacts.backbones import config_of
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.fit import FitData, fit_temperatures
-from branchwise.lifecycle.predictor import logits_of
+from branchwise.lifecycle.predictor import predict_records, score_records
 from branchwise.lifecycle.results.comparison import Trial
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import mean_of, summarise, tabulate
-from branchwise.quality.predictions import Prediction, predictions_of
+from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.optimize.roles import RecordRoles
 
 # Timing goes on for about this long, and at least this often. Other work only ever adds, so the best counts.
@@ -26,7 +26,7 @@ TIMED_RECORDS = 128
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """A model at one depth and one precision, calibrated there, with what it did on the held-out records."""
 
@@ -46,16 +46,11 @@ def records_a_second(engine: Engine, records: SourcedRecords) -> float:
     while len(timings) < MIN_TIMINGS or sum(timings) < TIMING_SECONDS:
         engine.clear_cache()
         # The questions are cached in use, so one record outside the sample brings them in.
-        list(logits_of(engine, records[len(sample) :][:1]))
+        list(score_records(engine, records[len(sample) :][:1]))
         started = time.perf_counter()
-        list(logits_of(engine, sample))
+        list(score_records(engine, sample))
         timings.append(time.perf_counter() - started)
     return len(sample) / min(timings)
-
-
-def predict(engine: Engine, records: SourcedRecords) -> list[Prediction]:
-    answered = zip(records, logits_of(engine, records), strict=True)
-    return [each for (place, record), rows in answered for each in predictions_of(place, record, rows)]
 
 
 def _warm_engine(model: ResolvedModel) -> Engine:
@@ -75,11 +70,12 @@ def measure(
 ) -> Candidate:
     """Runs the model at its manifest's precision. With no `parent`, it is the parent."""
     engine = _warm_engine(model)
-    predictions = predict(engine, roles.held_out)
+    by_record = list(predict_records(engine, roles.held_out))
+    predictions = list(chain(*by_record))
     speed = records_a_second(engine, roles.held_out)
     fitted_on = {id(record) for _, record in roles.calibration}
-    own = [prediction for prediction in predictions if id(prediction.record) in fitted_on]
-    data = FitData(roles.calibration, own)
+    is_fitted_on = (id(record) in fitted_on for _, record in roles.held_out)
+    data = FitData(list(chain(*compress(by_record, is_fitted_on))))
     fitted = fit_temperatures(model, data)
     is_as_deep = not parent or count_layers(model) == parent.trial.layers
     if model.manifest.calibration and is_as_deep and not roles.covers_the_model:
@@ -88,7 +84,7 @@ def measure(
     table = tabulate(predictions, fitted.manifest.temperatures)
     reference = tabulate(parent.predictions, parent.model.manifest.temperatures) if parent else table
     points_lost = 100 * (reference["accuracy"] - table["accuracy"])
-    figures: dict[str, Any] = summarise(table)
+    figures = summarise(table)
     interval = intervals(lambda weights: {"loss": mean_of(points_lost, weights)}, table["group"])
     trial = Trial(
         layers=count_layers(model),

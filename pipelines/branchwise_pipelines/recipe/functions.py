@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -10,21 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, Self
-
-from pydantic import AfterValidator
+from typing import Any, Self
 
 from branchwise.errors import InputError, suggest
 from branchwise_pipelines.recipe.imports import find_local_modules
-
-
-def _check_function(function: str) -> str:
-    if not re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", function):
-        raise ValueError("write FILE.py:NAME or MODULE:NAME")
-    return function
-
-
-FunctionName = Annotated[str, AfterValidator(_check_function)]
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,13 @@ from branchwise.contract.schema import (
 )
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import GuardWarning
-from branchwise.formats.yaml import Versioned, yaml_format
+from branchwise.formats.yaml import Versioned
 from branchwise.model.spec import EncoderLayout, ModelSpec, Readout, Readouts
-from branchwise_pipelines.recipe.source import Source
+from branchwise.rows.recipe import RECIPE_FORMAT, TooLong
+from branchwise.rows.source import Source
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER, Escalate, OffTopic, ReviewSheet, Teacher
 from branchwise_pipelines.recipe.training import Train
 
-RECIPE_FORMAT = yaml_format("the recipe")
 SMALL_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -38,7 +38,6 @@ LATER_KEYS = dict.fromkeys(
 )
 
 HeldOut = Literal["validation", "calibration", "test"]
-TooLong = Literal["reject", "keep_start", "keep_end", "keep_both_ends"]
 
 
 class Splits(Section):

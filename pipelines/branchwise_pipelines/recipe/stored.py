@@ -4,10 +4,11 @@ from pathlib import Path
 
 from branchwise.artifacts.checkpoint import RECIPE, Checkpoint
 from branchwise.formats.dataset import DatasetManifest
-from branchwise_pipelines.recipe.schema import RECIPE_FORMAT, Recipe
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.recipe import ASKING_KEYS as ASKING_KEYS
+from branchwise.rows.recipe import RECIPE_FORMAT
+from branchwise.rows.source import Layout
+from branchwise_pipelines.recipe.schema import Recipe
 
-ASKING_KEYS = {"files", "dataset", "decisions", "task", "function", "state", "turns", "questions"}
 LABELLING_KEYS = {"where", "group", "conversation", "one_row_per_rater", "decimal"}
 _KEPT = {
     **dict.fromkeys(("name", "max_tokens", "too_long", "redact"), True),

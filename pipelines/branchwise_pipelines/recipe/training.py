@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
 from branchwise.model.spec import DEFAULT_PACK_TOKENS, ModelSpec, TrainingPrecision
-from branchwise_pipelines.recipe.functions import FunctionName
+from branchwise.rows.source import FunctionName
 
 Tune = Literal["head", "lora", "full"]
 Objective = Literal["cross_entropy", "brier", "ranked", "rlcd", "paired", "feedback", "reward"]

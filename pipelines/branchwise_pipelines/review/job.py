@@ -12,7 +12,8 @@ import numpy as np
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.loading.topics import EncodeStates, frozen_encoder
+from branchwise.loading.topics import frozen_encoder
+from branchwise.model.engine import EncodeStates
 from branchwise.storage.location import Location
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.review import ReviewResult, sheet

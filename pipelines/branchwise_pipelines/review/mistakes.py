@@ -12,7 +12,7 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.predictor import Predictor
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.loading.topics import EncodeStates
+from branchwise.model.engine import EncodeStates
 from branchwise.quality.regression import LabelledVectors, out_of_fold
 
 FOLDS = 5

@@ -13,9 +13,9 @@ from xlsxwriter.utility import xl_range_abs
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
+from branchwise_pipelines.ingest.reviews import KEY, SUGGESTED, Part, answers_to, review_key
 from branchwise_pipelines.recipe.columns import fold
 from branchwise_pipelines.tables.formulas import inert_csv
-from branchwise_pipelines.tables.reviews import KEY, SUGGESTED, Part, answers_to, review_key
 
 # A spreadsheet's cell holds 32,767 units of UTF-16, and a character may take two.
 CELL_CHARACTERS = 16_000

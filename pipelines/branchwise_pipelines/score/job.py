@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property
+from typing import Any
 
 import pyarrow
 from tqdm import tqdm
@@ -9,13 +10,17 @@ from tqdm import tqdm
 from branchwise.cluster import session
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.cluster.sharing import require_shared
-from branchwise.decider import LoadedModel
+from branchwise.errors import InputError
+from branchwise.loading.loaded import LoadedModel
 from branchwise.model.spec import EngineSettings
+from branchwise.rows.columns import cell
+from branchwise.rows.row import Row
+from branchwise.scoring.rows import RowScorer
 from branchwise_pipelines.cluster.ray_data import Chunk, actor_pool, chunks_in, read_chunks
 from branchwise_pipelines.score import ScoreResult
 from branchwise_pipelines.score.folder import ScoreFolder
+from branchwise_pipelines.score.output import encode
 from branchwise_pipelines.score.plan import ScoringPlan
-from branchwise_pipelines.score.rows import RowScorer
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +39,28 @@ class Scorer:
         require_assigned_gpu()
         plan = self._plan
         loaded = LoadedModel(plan.model.fetched_here(), EngineSettings(precision=plan.precision))
-        return RowScorer(loaded, plan.recipe, plan.mapper, self._sheet, plan.is_dataset)
+        return RowScorer(loaded, plan.recipe, plan.mapper, plan.is_dataset)
 
     def __call__(self, batch: pyarrow.Table) -> dict[str, list[int]]:
         return {"rows": [self._score(chunk) for chunk in chunks_in(batch)]}
 
     def _score(self, chunk: Chunk) -> int:
-        scored = self._rows.score(self._plan.inputs[chunk.input].name, chunk.rows)
-        counts = {
-            "rows": len(scored),
-            "failed": sum(row.answers is None for row in scored),
-            "shortened": sum(row.shortened for row in scored),
-        }
-        self._folder.put(chunk.input, chunk.number, self._sheet.encode(scored), counts)
-        return len(scored)
+        rows = chunk.rows
+        file = self._plan.inputs[chunk.input].name
+        scored = self._rows.score([None] * len(rows), rows.__getitem__)
+        scored.quoted = {number for number, row in enumerate(rows) if row.may_hide_rows}
+        ids = {name: [_find_id(row, name) for row in rows] for name in self._sheet.ids}
+        scored.origins = {"source_file": [file] * len(rows), "source_line": [row.line for row in rows], **ids}
+        counts = {"rows": len(rows), "failed": len(scored.errors), "shortened": len(scored.shortened)}
+        self._folder.put(chunk.input, chunk.number, encode(self._sheet, scored, file), counts)
+        return len(rows)
+
+
+def _find_id(row: Row, name: str) -> Any:
+    try:
+        return cell(row.values, name)
+    except InputError:
+        return None
 
 
 def score(plan: ScoringPlan, folder: ScoreFolder, actors: int | None = None) -> ScoreResult:

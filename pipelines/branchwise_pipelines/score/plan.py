@@ -13,17 +13,18 @@ from branchwise.artifacts.ref import BaseRef, ForeignRef
 from branchwise.errors import InputError, error_prefix
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import Precision
+from branchwise.rows.columns import cell, is_id, missing_from
+from branchwise.rows.recipe import ASKING_KEYS
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout
+from branchwise.scoring.sheet import OutputFormat, Sheet
 from branchwise.storage.location import Location, filesystem_of
 from branchwise_pipelines.ingest.questions import choose_questions, keeping
-from branchwise_pipelines.recipe.columns import cell, is_id, missing_from
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
-from branchwise_pipelines.recipe.source import Layout
-from branchwise_pipelines.recipe.stored import ASKING_KEYS, read_trained_recipe
-from branchwise_pipelines.score.output import OutputFormat, Sheet
+from branchwise_pipelines.recipe.stored import read_trained_recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
-from branchwise_pipelines.tables.row import Wanted
 
 logger = logging.getLogger(__name__)
 

@@ -4,17 +4,15 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow
 import ray
-import torch
-from torch import Tensor
 
 from branchwise.cluster.resources import Capacity, require_assigned_gpu
 from branchwise.contract.records import Record, SourcedRecords
-from branchwise.lifecycle.predictor import LocalPredictor, Predictor, logits_of
+from branchwise.lifecycle.predictor import LocalPredictor, Predictor, score_records
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.model.engine import Engine, LogitsAndVectors, vectors_in
+from branchwise.model.engine import Engine
+from branchwise.model.scores import Scores
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
 
@@ -33,10 +31,7 @@ class _Answerer:
 
     def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
         records = [(row["place"], Record.model_validate_json(row["record"])) for row in block.to_pylist()]
-        answers = [
-            ([row.tolist() for row in rows], vectors_in(rows)) for rows in logits_of(self._engine, records)
-        ]
-        return as_result(dict(zip(block["number"].to_pylist(), answers, strict=True)))
+        return as_result({block["number"][0].as_py(): Scores.join(score_records(self._engine, records))})
 
 
 def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> dict[str, Any]:
@@ -62,7 +57,7 @@ class RayPredictor(Predictor):
         for prediction, is_right in zip(predictions, verdicts, strict=False):
             prediction.letter_is_right = is_right
 
-    def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[list[Tensor]]:
+    def score(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[Scores]:
         if not records:
             return
         quieten_ray_data()
@@ -78,15 +73,15 @@ class RayPredictor(Predictor):
         answered = ray.data.from_arrow(blocks).map_batches(
             _Answerer,
             fn_constructor_args=(model,),
-            batch_size=RECORDS_A_BLOCK,
+            batch_size=None,
             batch_format="pyarrow",
             **self._pool,
         )
-        early: dict[int, tuple[list[list[float]], list[np.ndarray]]] = {}
+        early: dict[int, Scores] = {}
         wanted = 0
         for answers in results_of(answered):
             early |= answers
             while wanted in early:
-                rows, vectors = early.pop(wanted)
-                yield LogitsAndVectors(map(torch.tensor, rows), vectors)
-                wanted += 1
+                scores = early.pop(wanted)
+                yield scores
+                wanted += len(scores)

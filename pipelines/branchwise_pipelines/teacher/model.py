@@ -12,8 +12,8 @@ from branchwise.cluster.resources import Capacity, require_assigned_gpu
 from branchwise.contract.answers import Response
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
-from branchwise.decider import LoadedModel
 from branchwise.errors import InputError, error_prefix
+from branchwise.loading.loaded import LoadedModel
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
 from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
@@ -45,15 +45,17 @@ class _TeacherActor:
 
     def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
         loaded = self._loaded
+        known = loaded.model.questions
         replies: Replies = {}
         prepared = {}
         for row in block.to_pylist():
             request = Request.model_validate_json(row["request"])
             try:
-                prepared[row["number"]] = loaded.prepare(request)
+                prepared[row["number"]] = loaded.prepare(request.state, known.prepare_request(request))
             except InputError as error:
                 replies[row["number"]] = str(error)
-        for number, response in zip(prepared, loaded.answer(list(prepared.values())), strict=True):
+        responses = map(Response.model_validate, loaded.respond(list(prepared.values())))
+        for number, response in zip(prepared, responses, strict=True):
             replies[number] = find_failed_escalation(response) or response
         return as_result(replies)
 
@@ -104,7 +106,7 @@ class ModelTeacher:
 
         def is_suspect(record: Record, name: str) -> bool:
             on_question = self._model.questions.standing(record.questions[name]).warnings
-            on_state = guard.warnings(record.state) if guard else []
+            on_state = guard.check([record.state]).get(0, []) if guard else []
             kinds = {warning.type for warning in on_question} | {warning.type for warning in on_state}
             return bool(kinds - {"costs_lost", *self.settings.ignore_warnings})
 

@@ -1,12 +1,13 @@
-"""Answers, and the formulas that derive them from a question's probabilities."""
+"""Answers and responses, as callers get them."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from branchwise.contract.json import Content
-from branchwise.contract.requests import Choice, Noul, Question
+
+Wire = dict[str, Any]
+"""A request, a response or an answer, as JSON holds it."""
 
 Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
 """What the model's costs for this question say to do, if it has any."""
@@ -79,64 +80,14 @@ class Response(BaseModel):
     x_warnings: list[StateWarning] = Field(default=[], exclude_if=lambda warnings: not warnings)
 
 
-def question_warnings(response: Response) -> list[str]:
-    """Returns the type of each warning on an answer."""
-    return [warning.type for answer in response.answers.values() for warning in answer.x_warnings]
-
-
-def _peak(probabilities: Sequence[float]) -> int:
-    """Returns the position of the top probability. A tie goes to the first option or the lowest level."""
-    return probabilities.index(max(probabilities))
-
-
-def _clamp(confidence: float) -> float:
-    return min(1.0, max(0.0, confidence))
-
-
-def choice_confidence(probabilities: Sequence[float]) -> float:
-    """Returns how far the top probability has come from uniform towards 1."""
-    count = len(probabilities)
-    return 1.0 if count == 1 else _clamp((max(probabilities) * count - 1) / (count - 1))
-
-
-def score_confidence(probabilities: Sequence[float]) -> float:
-    """Returns 1 minus the spread about the top level, relative to a uniform answer's about the middle."""
-    count = len(probabilities)
-    peak = _peak(probabilities)
-    if count == 1:
-        return 1.0
-    spread = sum(p * abs(level - peak) for level, p in enumerate(probabilities))
-    uniform_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
-    return _clamp(1 - spread / uniform_spread)
-
-
-def probabilities_of(answer: Answer) -> dict[str, float]:
+def probabilities_of(answer: Answer | Wire) -> dict[str, float]:
     """Returns the answer's probabilities, in the order of its question's outcomes."""
-    if isinstance(answer, NoulAnswer):
-        return {"false": 1 - answer.noul, "true": answer.noul}
-    return answer.probabilities
+    fields = answer if isinstance(answer, dict) else vars(answer)
+    return fields.get("probabilities") or {"false": 1 - fields["noul"], "true": fields["noul"]}
 
 
-def top_of(answer: Answer) -> tuple[str, float]:
+def top_of(answer: Answer | Wire) -> tuple[str, float]:
     """Returns the most probable outcome and its probability."""
-    return max(probabilities_of(answer).items(), key=lambda pair: pair[1])
-
-
-def answer(question: Question, probabilities: Sequence[float]) -> Answer:
-    """Builds the typed answer from `probabilities`, which follow the order of `question.outcomes`."""
-    if isinstance(question, Noul):
-        return NoulAnswer(noul=probabilities[1])
-    outcomes = question.outcomes
-    by_outcome = dict(zip(outcomes, probabilities, strict=True))
-    if isinstance(question, Choice):
-        return ChoiceAnswer(
-            choice=outcomes[_peak(probabilities)],
-            confidence=choice_confidence(probabilities),
-            probabilities=by_outcome,
-        )
-    return ScoreAnswer(
-        score=sum(level * p for level, p in enumerate(probabilities)),
-        confidence=score_confidence(probabilities),
-        probabilities=by_outcome,
-        legend=dict(zip(outcomes, question.criteria, strict=True)),
-    )
+    chances = probabilities_of(answer)
+    outcome = max(chances, key=chances.__getitem__)
+    return outcome, chances[outcome]

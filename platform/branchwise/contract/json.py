@@ -28,13 +28,19 @@ Content = Annotated[
 ]
 
 
+def is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def check_json(value: Any, depth: int = 1) -> None:
     """Refuses what Python holds happily but the wire format forbids."""
     if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise ValueError("text holds a lone surrogate, which is not valid Unicode") from None
+        if not is_unicode(value):
+            raise ValueError("text holds a lone surrogate, which is not valid Unicode")
     elif isinstance(value, dict | list):
         if depth > MAX_DEPTH:
             raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")

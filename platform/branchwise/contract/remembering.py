@@ -10,7 +10,7 @@ from branchwise.contract.requests import Question, content_json
 
 MAX_QUESTIONS = 2048
 LONGEST_BYTES = 20_000
-_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+parse_question: Callable[[bytes], Question] = TypeAdapter(Question).validate_json
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,7 @@ def remembering(function: Callable[[Question], Result]) -> Callable[[Question], 
     """Returns `function` with a cache. It is given each question's content, without any label."""
 
     def from_json(content: bytes) -> Result:
-        return function(_QUESTION.validate_json(content))
+        return function(parse_question(content))
 
     recent = lru_cache(MAX_QUESTIONS)(from_json)
 

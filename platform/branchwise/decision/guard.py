@@ -7,23 +7,21 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
 
-from branchwise.artifacts.checkpoint import NGRAMS, TOPICS, Checkpoint
 from branchwise.contract.answers import StateWarning
 from branchwise.contract.json import as_text, texts_in
 from branchwise.contract.records import Record
-from branchwise.formats.manifest import StateProfile
+from branchwise.formats.manifest import GuardWarning, StateProfile
 
 # Checkpoints hold n-grams hashed with these, so they must never change.
 _GRAM = 4
 _BITS = 22
+NUM_HASHES = 2**_BITS
+_SHIFT = np.uint64(64 - _BITS)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 # Counted as familiar n-grams of every state, so that one rare word in a short one is no alarm.
@@ -35,6 +33,8 @@ _MIN_HELD_OUT = 30
 # A script is known from this many letters, or this share of them if that is less.
 _KNOWN_LETTERS = 500
 _KNOWN_SHARE = 0.005
+# Hashing takes 30 bytes for each character.
+_STATES_AT_A_TIME = 128
 
 
 @lru_cache(2**16)
@@ -52,29 +52,48 @@ def _script(letter: str) -> str:
     return unicodedata.name(letter, "unnamed").split()[0].partition("-")[0].capitalize()
 
 
-_FOLDED_ASCII = "".join(_folded(chr(code)) for code in range(128))
+_FOLDED_ASCII = "".join(_folded(chr(code)) for code in range(128)).encode().ljust(256)
 
 
-class _Text:
-    def __init__(self, state: Any) -> None:
-        self.length = len(as_text(state))
-        # An object's keys are left out, since they are the same in familiar states and in strange ones.
-        text = " ".join(texts_in(state))
-        self.letters: dict[str, int]
-        if text.isascii():  # the same result, several times as fast
-            words = text.translate(_FOLDED_ASCII).split()
-            self.letters = {_script("a"): sum(map(len, words))} if words else {}
-        else:
-            words = "".join(map(_folded, text)).split()
-            self.letters = Counter(map(_script, "".join(words)))
-        codes = np.frombuffer(f" {' '.join(words)} ".encode("utf-32-le"), np.uint32).astype(np.uint64)
-        hashes = np.zeros(max(0, len(codes) - _GRAM + 1), np.uint64)
-        for offset in range(_GRAM):
-            hashes = (hashes + codes[offset : offset + len(hashes)]) * _MULTIPLIER
-        self.grams = hashes >> np.uint64(64 - _BITS)
+def _fold(state: Any) -> str:
+    """Returns a state's words, with one space between them."""
+    # An object's keys are left out, since they are the same in familiar states and in strange ones.
+    text = state if isinstance(state, str) else " ".join(texts_in(state))
+    if text.isascii():  # the same result, several times as fast
+        return b" ".join(text.encode().translate(_FOLDED_ASCII).split()).decode()
+    return " ".join("".join(map(_folded, text)).split())
 
-    def novelty(self, seen: np.ndarray) -> float:
-        return np.count_nonzero(~seen[self.grams]) / (len(self.grams) + _BENEFIT_OF_DOUBT)
+
+def _count_letters(words: str) -> dict[str, int]:
+    """Returns the number of letters in each script."""
+    letters = words.replace(" ", "")
+    return {_script("a"): len(letters)} if letters and letters.isascii() else Counter(map(_script, letters))
+
+
+def _hash_grams(words: str) -> np.ndarray:
+    codes = np.frombuffer(f" {words} ".encode("utf-32-le"), np.uint32).astype(np.uint64)
+    count = max(0, len(codes) - _GRAM + 1)
+    hashes = codes[:count] * _MULTIPLIER
+    for offset in range(1, _GRAM):
+        hashes += codes[offset : offset + count]
+        hashes *= _MULTIPLIER
+    hashes >>= _SHIFT
+    return hashes.view(np.int64)
+
+
+def _measure_novelty(seen: np.ndarray, texts: Sequence[str]) -> list[float]:
+    """Returns the share of each folded text's n-grams that were never met."""
+    novelties = []
+    for first in range(0, len(texts), _STATES_AT_A_TIME):
+        some = texts[first : first + _STATES_AT_A_TIME]
+        # Each text keeps a space at either end, and the n-grams that span two texts are not counted.
+        is_seen = seen.take(_hash_grams("  ".join(some))).tobytes()
+        start = 0
+        for text in some:
+            count = len(text) + 3 - _GRAM if text else 0
+            novelties.append(is_seen.count(0, start, start + count) / (count + _BENEFIT_OF_DOUBT))
+            start += len(text) + 2
+    return novelties
 
 
 @dataclass(frozen=True)
@@ -101,9 +120,9 @@ class Guard:
                     yield record
 
         blank = StateProfile(letters={}, shortest=2**31, longest=0, novelty_limit=1.0)
-        start = earlier or cls(blank, np.zeros(2**_BITS, bool))
+        start = earlier or cls(blank, np.zeros(NUM_HASHES, bool))
         guard = start.widened(those_kept())
-        novelties = [_Text(record.state).novelty(guard.seen) for record in held_out] or [1.0]
+        novelties = _measure_novelty(guard.seen, [_fold(record.state) for record in held_out]) or [1.0]
         usual = float(np.quantile(novelties, _NOVELTY_QUANTILE))
         guard.profile.novelty_limit = max(_MIN_NOVELTY_LIMIT, usual + _NOVELTY_MARGIN)
         return guard.widened(held_out)
@@ -113,70 +132,66 @@ class Guard:
         seen = self.seen.copy()
         letters = Counter(self.profile.letters)
         for record in records:
-            text = _Text(record.state)
-            seen[text.grams] = True
-            letters.update(text.letters)
-            if not text.letters:
+            words = _fold(record.state)
+            seen[_hash_grams(words)] = True
+            letters.update(_count_letters(words))
+            if not words:
                 profile.some_have_no_letters = True
-            least = len(as_text(record.state[:1])) if record.conversation else text.length
+            length = len(as_text(record.state))
+            least = len(as_text(record.state[:1])) if record.conversation else length
             profile.shortest = min(profile.shortest, least)
-            profile.longest = max(profile.longest, text.length)
+            profile.longest = max(profile.longest, length)
         profile.letters = dict(letters.most_common())
         return replace(self, profile=profile, seen=seen)
 
-    @classmethod
-    def load(cls, profile: StateProfile, folder: Path) -> Self:
-        def read(name: str, key: str) -> np.ndarray:
-            try:
-                return np.asarray(load_file(folder / name)[key])
-            except (SafetensorError, OSError, KeyError) as error:
-                raise Checkpoint(folder).damaged(f"{name}: {error}") from None
+    @cached_property
+    def _known_scripts(self) -> set[str]:
+        letters = self.profile.letters
+        enough = max(1, min(_KNOWN_LETTERS, _KNOWN_SHARE * sum(letters.values())))
+        return {script for script, count in letters.items() if count >= enough}
 
-        seen = np.unpackbits(read(NGRAMS, "seen"), count=2**_BITS).view(bool)
-        topics = profile.topics
-        has_prototypes = topics and (topics.limit is not None or (folder / TOPICS).is_file())
-        return cls(profile, seen, read(TOPICS, "prototypes") if has_prototypes else None)
-
-    def save_arrays(self, folder: Path) -> None:
-        """Writes the n-grams and prototypes. The profile goes in the manifest, which is written next."""
-        files = {NGRAMS: {"seen": np.packbits(self.seen)}}
-        if self.prototypes is not None:
-            files[TOPICS] = {"prototypes": self.prototypes}
-        for name, arrays in files.items():
-            scratch = folder / f".{name}"
-            scratch.write_bytes(save(arrays))
-            scratch.replace(folder / name)
-
-    def warnings(self, state: Any, vector: np.ndarray | None = None) -> list[StateWarning]:
-        """Without the state's `vector`, its topic is not judged."""
-        text = _Text(state)
-        profile = self.profile
-        warnings = []
-        enough = max(1, min(_KNOWN_LETTERS, _KNOWN_SHARE * sum(profile.letters.values())))
-        strange = [script for script in text.letters if profile.letters.get(script, 0) < enough]
-        num_strange = sum(text.letters[script] for script in strange)
-        share = num_strange / max(1, sum(text.letters.values()))
+    def _describe_strange_letters(self, words: str) -> str | None:
+        letters = _count_letters(words)
+        strange = sorted(set(letters) - self._known_scripts)
+        num_strange = sum(letters[script] for script in strange)
+        share = num_strange / max(1, sum(letters.values()))
         if share >= 0.5 or (share >= 0.1 and num_strange >= 4):
-            message = f"{share:.0%} of its letters are in an unfamiliar script: {', '.join(sorted(strange))}."
-            warnings.append(StateWarning(type="script", message=message))
-        else:
-            novelty = text.novelty(self.seen)
-            limit = profile.novelty_limit
-            if novelty > limit:
-                message = f"Its wording is unfamiliar: novelty {novelty:.2f}, limit {limit:.2f}."
-                warnings.append(StateWarning(type="novelty", message=message))
-        if not profile.shortest / 3 <= text.length <= 1.5 * profile.longest + 20:
-            message = (
-                f"It has {text.length:,} characters, where the model's own states have "
-                f"{profile.shortest:,} to {profile.longest:,}."
-            )
-            warnings.append(StateWarning(type="length", message=message))
-        elif not (text.letters or profile.some_have_no_letters):
-            warnings.append(StateWarning(type="novelty", message="It has no letters."))
+            return f"{share:.0%} of its letters are in an unfamiliar script: {', '.join(strange)}."
+        return None
+
+    def check(
+        self, states: Sequence[Any], vectors: np.ndarray | None = None
+    ) -> dict[int, list[StateWarning]]:
+        """Returns the warnings of each state that has any, by row. Without `vectors`, no topic is judged."""
+        profile = self.profile
+        warnings: dict[int, list[StateWarning]] = {}
+
+        def warn(row: int, kind: GuardWarning, message: str) -> None:
+            if kind not in profile.silenced:
+                warnings.setdefault(row, []).append(StateWarning(type=kind, message=message))
+
+        texts = list(map(_fold, states))
+        knows_ascii = _script("a") in self._known_scripts
+        limit = profile.novelty_limit
+        min_length, max_length = profile.shortest / 3, 1.5 * profile.longest + 20
+        for row, novelty in enumerate(_measure_novelty(self.seen, texts)):
+            words = texts[row]
+            if not (knows_ascii and words.isascii()) and (message := self._describe_strange_letters(words)):
+                warn(row, "script", message)
+            elif novelty > limit:
+                warn(row, "novelty", f"Its wording is unfamiliar: novelty {novelty:.2f}, limit {limit:.2f}.")
+            length = len(as_text(states[row]))
+            if not min_length <= length <= max_length:
+                usual = f"{profile.shortest:,} to {profile.longest:,}"
+                warn(
+                    row, "length", f"It has {length:,} characters, where the model's own states have {usual}."
+                )
+            elif not (words or profile.some_have_no_letters):
+                warn(row, "novelty", "It has no letters.")
         least = profile.topics.limit if profile.topics else None
-        if least is not None and vector is not None and self.prototypes is not None:
-            likeness = float((self.prototypes @ vector).max())
-            if likeness < least:
-                message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {least:.2f}."
-                warnings.append(StateWarning(type="off_topic", message=message))
-        return [warning for warning in warnings if warning.type not in profile.silenced]
+        if least is not None and vectors is not None and self.prototypes is not None:
+            for row, likeness in enumerate((vectors @ self.prototypes.T).max(1).tolist()):
+                if likeness < least:
+                    message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {least:.2f}."
+                    warn(row, "off_topic", message)
+        return warnings

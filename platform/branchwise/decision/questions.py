@@ -1,37 +1,66 @@
 """What a model knows of a question: whether it trained on it, and what its mistakes cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
+
+import numpy as np
 
 from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
 from branchwise.contract.redaction import Redactor
+from branchwise.contract.remembering import LONGEST_BYTES, MAX_QUESTIONS, parse_question
 from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.trained import Match, menu_likeness, nearest, wording_of
+from branchwise.decision.layout import Layout, Standing
 from branchwise.errors import InputError, suggest
-from branchwise.formats.manifest import Manifest
+from branchwise.formats.manifest import Calibration, Manifest
 
-REMEMBERED_QUESTIONS = 2048
-_LONGEST_REMEMBERED = 20_000
+MAX_REMEMBERED_SETS = 256
+MAX_SET_BYTES = 40_000
 _MAX_NAMED = 5
 
-Asking = TypeVar("Asking", bound=Request)
+Contents = tuple[tuple[str, bytes], ...]
+"""Each question's id and `content_json`."""
 
 
-class QuestionStatus(NamedTuple):
-    """The costs that apply to an asked question, and the warnings that its answer gets."""
+class PreparedQuestions:
+    """The questions of a request. What takes time waits for its first use, so that a refusal is quick."""
 
-    policy: ActionPolicy | None
-    """The question's costs, carried over to the menu that was asked."""
-    warnings: list[QuestionWarning]
-    redacted: Question
-    """The question as the model reads it."""
+    def __init__(self, known: "KnownQuestions", contents: Contents) -> None:
+        self._known = known
+        self._contents = contents
+        # Copies, since a caller may change its own.
+        self.by_id = {name: parse_question(content) for name, content in contents}
+        self.num_bytes = sum(len(name) + len(content) for name, content in contents)
+        self._temperatures: tuple[Calibration, np.ndarray] | None = None
+
+    @cached_property
+    def standings(self) -> list[Standing]:
+        return [self._known.standing(self.by_id[name], content) for name, content in self._contents]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.standings, self._known.out_of_scope)
 
     @property
-    def has_lost_its_costs(self) -> bool:
-        return any(warning.type == "costs_lost" for warning in self.warnings)
+    def redacted(self) -> Mapping[str, Question]:
+        """The questions as the model reads them."""
+        if not self._known.redacts:
+            return self.by_id
+        return {name: standing.redacted for name, standing in zip(self.by_id, self.standings, strict=True)}
+
+    def look_up_temperatures(self, calibration: Calibration) -> np.ndarray:
+        """Returns the temperature of each outcome."""
+        last = self._temperatures
+        if last is None or last[0] is not calibration:
+            each = [calibration.temperature_for(s.redacted.type, len(s.outcomes)) for s in self.standings]
+            last = self._temperatures = calibration, np.array(each).repeat(self.layout.counts_Q)
+        return last[1]
+
+    def select(self, indices: Sequence[int]) -> "PreparedQuestions":
+        return self._known.recall(tuple(self._contents[index] for index in indices))
 
 
 class KnownQuestions:
@@ -42,7 +71,10 @@ class KnownQuestions:
         self._policies = manifest.policies
         self._redactor = Redactor(manifest.spec.redact, never_fails=True)
         self._calibrated_on = manifest.temperatures.profiles
-        self._standings: dict[bytes, QuestionStatus] = {}
+        self.redacts = bool(manifest.spec.redact)
+        self.out_of_scope = manifest.topics.out_of_scope if manifest.topics else []
+        self._standings: dict[bytes, Standing] = {}
+        self._sets: dict[Contents, PreparedQuestions] = {}
 
     @cached_property
     def by_id(self) -> dict[str, Question]:
@@ -77,28 +109,55 @@ class KnownQuestions:
                 listed[name]["costs"] = policy.costs.model_dump(exclude_defaults=True)
         return listed
 
-    def spelled_out(self, request: Asking) -> Asking:
-        """Returns the request with the questions that its `x_ask` names."""
+    @cached_property
+    def _own_contents(self) -> dict[str, bytes]:
+        return {name: content_json(question) for name, question in self.by_id.items()}
+
+    @cached_property
+    def own(self) -> PreparedQuestions:
+        """All the questions that can be asked by id."""
+        return PreparedQuestions(self, tuple(self._own_contents.items()))
+
+    def prepare_own(self) -> None:
+        """Does now what the first request would otherwise wait for."""
+        if self.by_id:
+            _ = self.own.layout
+
+    def prepare_request(self, request: Request) -> PreparedQuestions:
+        """Returns the request's own questions, or those that its `x_ask` names."""
         if request.x_ask is None:
-            return request
+            return self.prepare(request.questions)
         if not self.by_id:
             raise InputError("x_ask: the model has no fixed questions. Give `questions`.")
-        names = list(self.by_id) if request.x_ask == "all" else request.x_ask
-        for name in names:
+        if request.x_ask == "all":
+            return self.own
+        for name in request.x_ask:
             if name not in self.by_id:
                 shown = name[:100]
                 raise InputError(f"x_ask: the model has no question {shown!r}. {suggest(shown, self.by_id)}")
-        questions = {name: self.by_id[name] for name in names}
-        return request.model_copy(update={"x_ask": None, "questions": questions})
+        return self.recall(tuple({name: self._own_contents[name] for name in request.x_ask}.items()))
 
-    def standing(self, question: Question) -> QuestionStatus:
-        key = content_json(question)
+    def prepare(self, questions: Mapping[str, Question]) -> PreparedQuestions:
+        return self.recall(tuple((name, content_json(question)) for name, question in questions.items()))
+
+    def recall(self, contents: Contents) -> PreparedQuestions:
+        prepared = self._sets.get(contents)
+        if prepared is None:
+            prepared = PreparedQuestions(self, contents)
+            if len(self._sets) >= MAX_REMEMBERED_SETS:
+                self._sets.clear()
+            if prepared.num_bytes <= MAX_SET_BYTES:
+                self._sets[contents] = prepared
+        return prepared
+
+    def standing(self, question: Question, content: bytes | None = None) -> Standing:
+        key = content or content_json(question)
         standing = self._standings.get(key)
         if standing is None:
             standing = self._judge(question)
-            if len(self._standings) >= REMEMBERED_QUESTIONS:
+            if len(self._standings) >= MAX_QUESTIONS:
                 self._standings.clear()
-            if len(key) <= _LONGEST_REMEMBERED:
+            if len(key) <= LONGEST_BYTES:
                 self._standings[key] = standing
         return standing
 
@@ -134,7 +193,7 @@ class KnownQuestions:
             return True
         return None if not self._calibrated_on or question.type in self._calibrated_on else False
 
-    def _judge(self, asked: Question) -> QuestionStatus:
+    def _judge(self, asked: Question) -> Standing:
         question = self._redactor.question(asked)
         match = self._match(question)
         warnings = []
@@ -153,7 +212,7 @@ class KnownQuestions:
         reason = self._why_costs_are_lost(question, alike, is_trained) if policy is None else None
         if reason:
             warnings.append(QuestionWarning(type="costs_lost", message=f"{reason}, so the action is review."))
-        return QuestionStatus(policy, warnings, question)
+        return Standing(policy, warnings, question, asked.outcomes)
 
     def _why_costs_are_lost(
         self, question: Question, alike: Sequence[ActionPolicy], is_trained: bool | None

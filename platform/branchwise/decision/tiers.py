@@ -1,97 +1,103 @@
-"""Which questions go to the larger model, and how its answers join the small one's. It imports no torch."""
+"""Escalation: what one tier leaves to the next, and how the next one's answers join its own.
 
-from collections.abc import Mapping, Sequence
+Whoever runs the tiers, in one process or across an endpoint's pools, only carries each `Referral`.
+"""
 
-from branchwise.contract.answers import (
-    Answer,
-    EscalationReason,
-    QuestionWarning,
-    Response,
-    StateWarning,
-    probabilities_of,
-    top_of,
-)
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from branchwise.contract.answers import EscalationReason, QuestionWarning
 from branchwise.contract.costs import REVIEW
-from branchwise.contract.requests import Question, Request
-from branchwise.decision.questions import KnownQuestions
-from branchwise.formats.manifest import Manifest
-
-Reasons = Mapping[str, EscalationReason]
-"""Why each of a request's questions is escalated, by its id. Those that are not are left out."""
+from branchwise.decision.batch import REASONS, Decisions, Note
+from branchwise.decision.decide import apply_costs, find_doubts
+from branchwise.decision.questions import PreparedQuestions
 
 
-def doubts(manifest: Manifest, warnings: Sequence[StateWarning], top: str) -> Sequence[StateWarning]:
-    """Returns the warnings that speak against an answer. `off_topic` only confirms "out of scope"."""
-    if warnings and manifest.topics and top in manifest.topics.out_of_scope:
-        return [warning for warning in warnings if warning.type != "off_topic"]
-    return warnings
+@dataclass(frozen=True)
+class Referral:
+    """Some rows of a batch that leave the same questions to the next tier, for the same reasons."""
+
+    decisions: Decisions
+    rows: list[int]
+    states: Sequence[Any]
+    """Those rows', as the first tier read them."""
+    questions: PreparedQuestions
+    """Those that are escalated, as the first tier knows them."""
+    reasons: dict[int, EscalationReason]
+    """By each question's index in the batch."""
+    columns: np.ndarray
+    """Where their probabilities are in the batch."""
+
+    @property
+    def _cells(self) -> tuple[np.ndarray, list[int]]:
+        return np.array(self.rows)[:, None], list(self.reasons)
+
+    def halve(self) -> list[Self]:
+        halves = slice(len(self.rows) // 2), slice(len(self.rows) // 2, None)
+        return [replace(self, rows=self.rows[half], states=self.states[half]) for half in halves]
+
+    def settle(self, theirs: Decisions) -> None:
+        """Puts the next tier's answers into the batch. The costs are the version's own, if it has any.
+
+        That tier's guard decides only its own answers' actions: whether it was asked depends on the
+        siblings, so its warnings cannot be the state's.
+        """
+        own = self.decisions
+        cells = self._cells
+        warnings = {
+            number: [*own.state_warnings.get(row, ()), *theirs.state_warnings.get(number, ())]
+            for number, row in enumerate(self.rows)
+        }
+        doubts = find_doubts(self.questions, theirs.winners_NQ, warnings)
+        has_action = theirs.actions_NQ != np.array(None)
+        actions = np.where(has_action, np.where(doubts, REVIEW, theirs.actions_NQ), own.actions_NQ[cells])
+        apply_costs(self.questions, theirs.probabilities_NP, doubts, actions)
+        own.actions_NQ[cells] = actions
+        own.probabilities_NP[cells[0], self.columns] = theirs.probabilities_NP
+        own.winners_NQ[cells] = theirs.winners_NQ
+        own.tops_NQ[cells] = theirs.tops_NQ
+
+        notes = []
+        for number, reason in enumerate(self.reasons.values()):
+            standing = self.questions.standings[number]
+            said = list(theirs.notes[number].warnings)
+            if standing.policy:
+                said = [warning for warning in said if warning.type != "costs_lost"]
+            elif not has_action[0, number]:
+                said += [warning for warning in standing.warnings if warning.type == "costs_lost"]
+            notes.append(Note(said, theirs.model, reason))
+        self._close(notes, 0 if theirs.reasons_NQ is None else theirs.reasons_NQ)
+
+    def fall_back(self, cause: str) -> None:
+        """Marks the answers that the next tier should have given, and did not."""
+        own = self.decisions
+        message = f"The larger model did not answer, so this is the small one's answer. {cause}"
+        failed = QuestionWarning(type="escalation_failed", message=message)
+        own.actions_NQ[self._cells] = REVIEW
+        notes = (own.notes[own.note_indices_NQ[self.rows[0], index]] for index in self.reasons)
+        self._close([note._replace(warnings=[*note.warnings, failed]) for note in notes], 0)
+
+    def _close(self, notes: Sequence[Note], next_reasons: np.ndarray | int) -> None:
+        own = self.decisions
+        assert own.reasons_NQ is not None
+        own.reasons_NQ[self._cells] = next_reasons
+        own.note_indices_NQ[self._cells] = len(own.notes) + np.arange(len(notes))
+        own.notes += notes
 
 
-def reason_for(
-    state_doubts: Sequence[StateWarning], warnings: Sequence[QuestionWarning], top: float, below: float
-) -> EscalationReason | None:
-    if any(warning.type in ("untrained_question", "untrained_option") for warning in warnings):
-        return "untrained"
-    if state_doubts:
-        return "off_topic" if any(doubt.type == "off_topic" for doubt in state_doubts) else "unfamiliar"
-    return "unsure" if top < below else None
-
-
-def reasons_in(manifest: Manifest, response: Response) -> Reasons:
-    if not manifest.escalation:
-        return {}
-    reasons = {}
-    for name, answer in response.answers.items():
-        outcome, top = top_of(answer)
-        state_doubts = doubts(manifest, response.x_warnings, outcome)
-        if reason := reason_for(state_doubts, answer.x_warnings, top, manifest.escalation.below):
-            reasons[name] = reason
-    return reasons
-
-
-def handed_up(request: Request, reasons: Reasons) -> Request:
-    return request.model_copy(update={"questions": {name: request.questions[name] for name in reasons}})
-
-
-def _priced(question: Question, answer: Answer, known: KnownQuestions, is_doubted: bool, own: Answer) -> None:
-    """Gives the larger model's answer its action. The costs are the small version's, if it has any."""
-    if policy := known.standing(question).policy:
-        chances = list(probabilities_of(answer).values())
-        answer.x_action = REVIEW if is_doubted else policy.cheapest(question.outcomes, chances)
-        answer.x_warnings = [warning for warning in answer.x_warnings if warning.type != "costs_lost"]
-    elif answer.x_action is None:
-        answer.x_action = own.x_action
-        answer.x_warnings += [warning for warning in own.x_warnings if warning.type == "costs_lost"]
-    elif is_doubted:
-        answer.x_action = REVIEW
-
-
-def join(
-    manifest: Manifest,
-    known: KnownQuestions,
-    request: Request,
-    response: Response,
-    reasons: Reasons,
-    larger: Response,
-) -> None:
-    """Puts the larger model's answers into the small one's response.
-
-    The larger one's guard decides only its own answers' actions: whether it was asked depends on the
-    siblings, so its warnings cannot be the state's.
-    """
-    for name, reason in reasons.items():
-        answer = larger.answers[name]
-        is_doubted = bool(doubts(manifest, [*response.x_warnings, *larger.x_warnings], top_of(answer)[0]))
-        _priced(request.questions[name], answer, known, is_doubted, response.answers[name])
-        answer.x_model = larger.model
-        answer.x_escalated = reason
-        response.answers[name] = answer
-
-
-def fall_back(response: Response, reasons: Reasons, cause: str) -> None:
-    """Marks the answers that the larger model should have given, and did not."""
-    message = f"The larger model did not answer, so this is the small one's answer. {cause}"
-    for name in reasons:
-        answer = response.answers[name]
-        answer.x_warnings = [*answer.x_warnings, QuestionWarning(type="escalation_failed", message=message)]
-        answer.x_action = REVIEW
+def refer(questions: PreparedQuestions, decisions: Decisions, states: Sequence[Any]) -> Iterator[Referral]:
+    """Yields what the next tier must answer."""
+    if decisions.reasons_NQ is None:
+        return
+    alike = defaultdict(list)
+    for row in np.flatnonzero(decisions.reasons_NQ.any(1)).tolist():
+        alike[tuple(decisions.reasons_NQ[row].tolist())].append(row)
+    for codes, rows in alike.items():
+        reasons = {index: reason for index, code in enumerate(codes) if (reason := REASONS[code])}
+        columns = np.flatnonzero(questions.layout.spread(np.array([codes])))
+        asked = questions.select(list(reasons))
+        yield Referral(decisions, rows, [states[row] for row in rows], asked, reasons, columns)

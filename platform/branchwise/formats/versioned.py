@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from branchwise.contract.json import load_json
 from branchwise.contract.schema import Document, describe
 from branchwise.errors import InputError, error_prefix
-from branchwise.storage.location import Location
+
+if TYPE_CHECKING:
+    from branchwise.storage.location import Location
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 """Takes a document of one version, and returns it as the next version would have written it."""
@@ -72,6 +74,6 @@ class StoredFormat:
     def loads(self, kind: type[Document], text: str | bytes) -> Document:
         return self.parse(kind, load_json(text))
 
-    def read(self, kind: type[Document], file: Path | Location) -> Document:
+    def read(self, kind: type[Document], file: "Path | Location") -> Document:
         with error_prefix(str(file)):
             return self.loads(kind, file.read_bytes())

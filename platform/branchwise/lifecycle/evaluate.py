@@ -25,7 +25,7 @@ from branchwise.lifecycle.results.evaluation import (
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality import letters, metrics, thresholds, truth
 from branchwise.quality.handling import Handled, handled_by_costs
-from branchwise.quality.predictions import Prediction, one_for_each_state
+from branchwise.quality.predictions import Prediction, check_states, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage.location import Location
 
@@ -55,7 +55,7 @@ def evaluation_of(
         evaluation.agreement_with = teachers
     if guard := model.guard:
         whole = {id(each.record): each for each in every_state}.values()
-        evaluation.flagged = fmean(bool(guard.warnings(each.state, each.vector)) for each in whole)
+        evaluation.flagged = fmean(map(bool, check_states(guard, list(whole))))
         if out_of_scope := _out_of_scope(guard, predictions):
             evaluation.out_of_scope = out_of_scope
     if escalation := model.manifest.escalation:
@@ -76,7 +76,7 @@ def _by_question(
     figures = {}
     for name, rows in metrics.rows_by_question(predictions).items():
         asked = [predictions[row] for row in rows]
-        by_costs = handled_by_costs(asked, model.manifest, model.questions, model.guard)
+        by_costs = handled_by_costs(asked, model.tier, model.questions)
         # A fixed threshold, since the best one for these very records would flatter the model.
         handled = by_costs or Handled.from_threshold(table[rows], metrics.CONFIDENT)
         figures[name] = QuestionMetrics(
@@ -98,8 +98,9 @@ def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | N
         (id(each.record), each.turn) for each in predictions if each.question.outcomes[each.answer] in options
     }
     caught, handled, false_alarms = [], [], []
-    for each in one_for_each_state(predictions):
-        kinds = [warning.type for warning in guard.warnings(each.state, each.vector)]
+    states = one_for_each_state(predictions)
+    for each, warnings in zip(states, check_states(guard, states), strict=True):
+        kinds = [warning.type for warning in warnings]
         if is_out_of_scope(each.record, options):
             caught.append("off_topic" in kinds)
             handled.append(bool(kinds) or (id(each.record), each.turn) in called_so)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from branchwise.contract.records import Record, SourcedRecords
+from branchwise.contract.records import Record
 from branchwise.decision.guard import Guard
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
-from branchwise.lifecycle.predictor import LocalPredictor, is_escalated, read_record
+from branchwise.lifecycle.predictor import LocalPredictor, find_escalated
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.topics import held_out_vectors, known_vectors
 from branchwise.quality import calibration, topics, truth
@@ -38,10 +38,8 @@ logger = logging.getLogger(__name__)
 class FitData:
     """What the steps learn from."""
 
-    records: SourcedRecords
-    """The calibration records, on which the model has not trained."""
     predictions: list[Prediction]
-    """The model's own answers to them, with none escalated."""
+    """The model's own answers to calibration records, with none escalated."""
     predictor: LocalPredictor = field(default_factory=LocalPredictor)
     trained: Iterable[Record] = ()
     """Training records in a random order. They are read only if the topics are still to be learned."""
@@ -62,7 +60,7 @@ def fit_temperatures(model: ResolvedModel, data: FitData) -> ResolvedModel:
 
 def fit_guard(model: ResolvedModel, data: FitData) -> ResolvedModel:
     """Makes the records' scripts, wording and lengths familiar to the guard."""
-    records = [read_record(model.manifest.spec, record) for _, record in data.records]
+    records = list({id(prediction.record): prediction.record for prediction in data.predictions}.values())
     return model.with_guard(model.guard.widened(records) if model.guard else Guard.fit(records, []))
 
 
@@ -90,8 +88,8 @@ def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
     predictions = truth.to_judge_on(data.predictions)
     # Those that are escalated whatever the threshold come first, and then the least sure.
     tops = [
-        -1.0 if is_escalated(model, each, 0) else math.exp(each.log_probabilities(temperatures).max())
-        for each in predictions
+        -1.0 if is_forced else math.exp(each.log_probabilities(temperatures).max())
+        for each, is_forced in zip(predictions, find_escalated(model, predictions, 0), strict=True)
     ]
     ranked = [predictions[row] for row in np.argsort(tops, kind="stable")]
     tops.sort()

@@ -2,32 +2,32 @@
 
 import gc
 import logging
-import math
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import compress, pairwise
 from typing import Any
 
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.contract.redaction import Redactor
-from branchwise.decision.tiers import doubts, reason_for
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
-from branchwise.loading.topics import EncodeStates, state_encoder
-from branchwise.model.engine import Engine
+from branchwise.loading.topics import state_encoder
+from branchwise.model.engine import EncodeStates, Engine
+from branchwise.model.rendering import Rendered, Renderer
+from branchwise.model.scores import Scores
 from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
-from branchwise.quality.predictions import Prediction, predictions_of
+from branchwise.quality.predictions import Prediction, check_states, decide_predictions, predictions_of
 
 _RECORDS_AT_A_TIME = 128
 LOG_SECONDS = 20
@@ -41,24 +41,50 @@ def progress_seconds() -> float:
 
 
 def read_record(spec: ModelSpec, record: Record) -> Record:
-    """Returns a record as the model would read it in a request. Its labels may no longer fit."""
-    if isinstance(record.state, str) and not spec.redact:
-        return record
-    redactor = Redactor(spec.redact)
-    questions = {name: redactor.question(question) for name, question in record.questions.items()}
-    return record.model_copy(update={"state": read_state(spec, record.state), "questions": questions})
+    """Returns a record with its state as the model, its guard and any later tier read it."""
+    state = read_state(spec, record.state)
+    return record if state is record.state else record.model_copy(update={"state": state})
 
 
-def logits_of(engine: Engine, records: SourcedRecords) -> Iterator[list[Tensor]]:
+def render_record(renderer: Renderer, read: Record) -> Rendered:
+    """Renders a record from `read_record`, with its questions redacted as a request's would be."""
+    if renderer.spec.redact:
+        redact = Redactor(renderer.spec.redact).question
+        read = read.model_copy(update={"questions": {name: redact(q) for name, q in read.questions.items()}})
+    return renderer.render_record(read)
+
+
+def score_records(engine: Engine, records: SourcedRecords) -> Iterator[Scores]:
+    """Yields the scores of records from `read_record`, some at a time."""
     for start in range(0, len(records), _RECORDS_AT_A_TIME):
         rendered = []
         states = []
         for place, record in records[start : start + _RECORDS_AT_A_TIME]:
             with error_prefix(place):
-                read = read_record(engine.renderer.spec, record)
-                rendered.append(engine.renderer.render_record(read))
-                states.append(read.prefixes())
-        yield from engine.with_vectors(engine.logits(rendered), states)
+                rendered.append(render_record(engine.renderer, record))
+            states += record.prefixes()
+        yield engine.add_vectors(engine.logits(rendered), states)
+
+
+def _predict(
+    spec: ModelSpec, records: SourcedRecords, score: Callable[[SourcedRecords], Iterable[Scores]]
+) -> Iterator[list[Prediction]]:
+    read = []
+    for place, record in records:
+        with error_prefix(place):
+            read.append((place, read_record(spec, record)))
+    remaining = iter(read)
+    for scores in score(read):
+        start = 0
+        for rows, (place, record) in zip(scores, remaining, strict=False):
+            vectors = None if scores.vectors is None else scores.vectors[start:]
+            yield list(predictions_of(place, record, rows, vectors))
+            start += record.num_prefixes
+
+
+def predict_records(engine: Engine, records: SourcedRecords) -> Iterator[list[Prediction]]:
+    """Yields each record's predictions."""
+    return _predict(engine.renderer.spec, records, partial(score_records, engine))
 
 
 def _untrained(model: ResolvedModel) -> ResolvedModel:
@@ -69,12 +95,14 @@ def _untrained(model: ResolvedModel) -> ResolvedModel:
     return fetch_model(BaseRef(spec.backbone.pinned_name))
 
 
-def is_escalated(model: ResolvedModel, prediction: Prediction, below: float) -> bool:
-    question = prediction.question
-    warnings = model.guard.warnings(prediction.state, prediction.vector) if model.guard else []
-    state_doubts = doubts(model.manifest, warnings, question.outcomes[prediction.answer])
-    top = math.exp(prediction.log_probabilities(model.manifest.temperatures).max())
-    return bool(reason_for(state_doubts, model.questions.standing(question).warnings, top, below))
+def find_escalated(model: ResolvedModel, predictions: Sequence[Prediction], threshold: float) -> list[bool]:
+    """Returns whether each of a model's own answers would go to the next tier, under that threshold."""
+    escalated: set[int] = set()
+    tier = replace(model.tier, threshold=threshold)
+    for rows, _, decisions in decide_predictions(tier, model.questions, predictions):
+        if decisions.reasons_NQ is not None:
+            escalated.update(compress(rows, decisions.reasons_NQ[:, 0]))
+    return [row in escalated for row in range(len(predictions))]
 
 
 def _asked_alone(prediction: Prediction) -> Record:
@@ -88,8 +116,8 @@ class Predictor(ABC):
     """Runs models, in this process or elsewhere. Everything that measures a model goes through one."""
 
     @abstractmethod
-    def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterable[list[Tensor]]:
-        """Returns each question's raw logits, for each record in order."""
+    def score(self, model: ResolvedModel, records: SourcedRecords) -> Iterable[Scores]:
+        """Does as `score_records`."""
 
     @abstractmethod
     def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]: ...
@@ -107,37 +135,39 @@ class Predictor(ABC):
         return self.escalated(model, self.predict_alone(model, records))
 
     def escalated(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
-        """Returns the model's own predictions, with the larger one's in place of those that it hands up."""
-        escalation = model.manifest.escalation
-        if not escalation:
-            return predictions
-        rows = [row for row, each in enumerate(predictions) if is_escalated(model, each, escalation.below)]
-        larger = dict(zip(rows, self.by_the_larger(model, [predictions[row] for row in rows]), strict=True))
-        return [larger.get(row, own) for row, own in enumerate(predictions)]
+        """Returns the model's own predictions, with a later tier's in place of those that it escalates."""
+        predictions = list(predictions)
+        rows = list(range(len(predictions)))
+        for earlier, later in pairwise([model, *model.fetch_later_tiers()]):
+            asked = [predictions[row] for row in rows]
+            rows = list(compress(rows, find_escalated(earlier, asked, earlier.tier.threshold or 0)))
+            for row, answer in zip(rows, self._ask(later, [predictions[row] for row in rows]), strict=True):
+                predictions[row] = answer
+        return predictions
 
     def by_the_larger(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
-        """Returns the larger model's answers to the same questions, as if `model` had given them."""
-        larger = model.larger()
-        assert larger
+        """Returns the last tier's answers to the same questions."""
+        return self._ask(model.fetch_later_tiers()[-1], predictions)
+
+    def _ask(self, later: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         if not predictions:
             return []
-        logger.info("Asking %s %s questions", larger.uri, f"{len(predictions):,}")
-        records = [(each.place, _asked_alone(each)) for each in predictions]
-        answers = []
-        for own, theirs in zip(predictions, self.predict_alone(larger, records), strict=True):
-            # Scaled so that the small model's temperature gives the larger one's probabilities.
-            temperature = model.manifest.temperatures.temperature_for(own.type, len(own.logits))
-            logits = temperature * torch.from_numpy(theirs.log_probabilities(larger.manifest.temperatures))
-            answers.append(replace(own, logits=logits, own_answer=own.answer))
-        return answers
+        logger.info("Asking %s %s questions", later.uri, f"{len(predictions):,}")
+        answers = self.predict_alone(later, [(each.place, _asked_alone(each)) for each in predictions])
+        calibration = later.tier.calibration
+        return [
+            replace(
+                own, logits=theirs.logits, own_answer=own.answer, calibration=calibration, later_warnings=said
+            )
+            for own, theirs, said in zip(
+                predictions, answers, check_states(later.guard, answers), strict=True
+            )
+        ]
 
     def predict_alone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
-        pairs = zip(records, self.logits(model, records), strict=True)
-        predictions: list[Prediction] = []
-        spec = model.manifest.spec
         every = progress_seconds()
         progress = tqdm(
-            pairs,
+            _predict(model.manifest.spec, records, partial(self.score, model)),
             "Scoring",
             len(records),
             leave=False,
@@ -146,12 +176,7 @@ class Predictor(ABC):
             miniters=_RECORDS_AT_A_TIME,  # they arrive together, so only then is the rate right
             delay=every,
         )
-        for (place, record), rows in progress:
-            # The guard and the larger model get the state as this one read it.
-            if (state := read_state(spec, record.state)) != record.state or not isinstance(state, str):
-                record = record.model_copy(update={"state": state})
-            predictions += predictions_of(place, record, rows)
-        return predictions
+        return [prediction for own in progress for prediction in own]
 
 
 class LocalPredictor(Predictor):
@@ -162,13 +187,13 @@ class LocalPredictor(Predictor):
         self._num_records: dict[str, int] = defaultdict(int)
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def logits(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[list[Tensor]]:
+    def score(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[Scores]:
         engine = self._engine(model)
         started = time.perf_counter()
-        for rows in logits_of(engine, records):
+        for scores in score_records(engine, records):
             self._seconds[model.uri] += time.perf_counter() - started
-            self._num_records[model.uri] += 1
-            yield rows
+            self._num_records[model.uri] += len(scores)
+            yield scores
             started = time.perf_counter()
 
     def speed_of(self, model: ResolvedModel) -> Speed | None:

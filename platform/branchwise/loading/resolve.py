@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
 from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.requests import Request
-from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.family import family_of
@@ -22,11 +20,12 @@ from branchwise.storage.home import home
 from branchwise.storage.location import Location
 
 if TYPE_CHECKING:
+    from branchwise.decision.decide import Tier
     from branchwise.decision.guard import Guard
+    from branchwise.decision.questions import KnownQuestions
     from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
-    from branchwise.model.rendering import Rendered, Renderer
 
 logger = logging.getLogger(__name__)
 
@@ -83,33 +82,33 @@ class ResolvedModel:
 
     @cached_property
     def guard(self) -> "Guard | None":
-        from branchwise.decision.guard import Guard
+        from branchwise.loading.guard import load_guard
 
         if not (self.manifest.profile and self.checkpoint):
             return None
-        if self.unsaved_guard:
-            return self.unsaved_guard
-        return Guard.load(self.manifest.profile, self.checkpoint.folder)
+        return self.unsaved_guard or load_guard(self.manifest.profile, self.checkpoint)
 
     @cached_property
-    def questions(self) -> KnownQuestions:
+    def questions(self) -> "KnownQuestions":
+        from branchwise.decision.questions import KnownQuestions
+
         return KnownQuestions(self.manifest)
 
-    def read(self, request: Request) -> tuple[Request, Request]:
-        """Returns a request with its state as training had states, and then with its questions so too."""
-        spec = self.manifest.spec
-        state = read_state(spec, request.state)
-        read = request = request if state is request.state else request.model_copy(update={"state": state})
-        if spec.redact:
-            standing = self.questions.standing
-            questions = {name: standing(question).redacted for name, question in request.questions.items()}
-            read = request.model_copy(update={"questions": questions})
-        return request, read
+    @cached_property
+    def tier(self) -> "Tier":
+        from branchwise.decision.decide import Tier
 
-    def prepare(self, request: Request, renderer: "Renderer") -> tuple[Request, "Rendered"]:
-        """Returns the request to respond to, which has the caller's own names for options, and its tokens."""
-        request, read = self.read(request)
-        return request, renderer.render(read)
+        escalation = self.manifest.escalation
+        return Tier(
+            self.name, self.manifest.temperatures, self.guard, escalation.below if escalation else None
+        )
+
+    def fetch_later_tiers(self) -> list["ResolvedModel"]:
+        """Returns the models that answer, in turn, what this one leaves."""
+        return [larger] if (larger := self.larger()) else []
+
+    def read_state(self, state: Any) -> Any:
+        return read_state(self.manifest.spec, state)
 
     def fetched_here(self) -> Self:
         """Downloads its checkpoint, unless this machine has the folder."""
@@ -240,6 +239,19 @@ def read_state(spec: ModelSpec, state: Any) -> Any:
 
 
 def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
+    """Finds a model that is to be run. A backbone's folder that it never pinned is pinned from now on."""
+    found = find_model(model)
+    backbone = found.manifest.spec.backbone
+    is_unpinned = backbone.files is None and not (backbone.revision or found.manifest.has_full_weights)
+    if is_unpinned and not isinstance(found.ref, BaseRef | ChatRef | HubRef) and Path(backbone.name).is_dir():
+        from branchwise.artifacts.pins import hash_backbone
+
+        # It then holds for as long as this one serves, and for its successors.
+        backbone.files = hash_backbone(Path(backbone.name))
+    return found
+
+
+def find_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
     """Resolves a MODEL argument, and downloads its checkpoint once if that is in a registry or a store."""
     ref = parse_ref(model)
     if isinstance(ref, BaseRef):
@@ -274,13 +286,6 @@ def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
 
 
 def _stored(ref: ModelRef, name: str, manifest: Manifest, checkpoint: Checkpoint) -> ResolvedModel:
-    backbone = manifest.spec.backbone
-    is_unpinned = backbone.files is None and not (backbone.revision or manifest.has_full_weights)
-    if is_unpinned and Path(backbone.name).is_dir():
-        from branchwise.artifacts.pins import hash_backbone
-
-        # It then holds for as long as this one serves, and for its successors.
-        backbone.files = hash_backbone(Path(backbone.name))
     redaction = manifest.spec.redact or checkpoint.recipe_redaction()
     return ResolvedModel(ref, name, manifest, checkpoint, redaction=redaction)
 

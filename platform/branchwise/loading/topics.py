@@ -1,7 +1,7 @@
 """The vectors by which the guard judges a state's topic: a model's own, or a bundled sentence encoder's."""
 
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from branchwise.contract.requests import Request
 from branchwise.errors import InputError
 from branchwise.formats.manifest import TopicProfile
 from branchwise.model.compute import Compute
-from branchwise.model.engine import Engine, vectors_in
+from branchwise.model.engine import EncodeStates, Engine
 from branchwise.model.family import family_of
 from branchwise.model.spec import EngineSettings, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -33,15 +33,15 @@ ANY_QUESTION = Request.model_validate(
     {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}
 )
 
-EncodeStates = Callable[[Sequence[Any]], Sequence[np.ndarray]]
-
 
 def state_encoder(engine: Engine) -> EncodeStates:
     """Returns a function from states to unit vectors. The engine must be of an `apart` encoder."""
 
-    def encode(states: Sequence[Any]) -> list[np.ndarray]:
-        requests = (ANY_QUESTION.model_copy(update={"state": state}) for state in states)
-        return [vectors_in(rows)[0] for rows in engine.logits(list(map(engine.renderer.render, requests)))]
+    render = engine.renderer.bind(ANY_QUESTION.questions)
+
+    def encode(states: Sequence[Any]) -> np.ndarray:
+        vectors = engine.logits(list(map(render, states))).vectors
+        return np.empty(0) if vectors is None else vectors
 
     return encode
 
@@ -98,7 +98,7 @@ def known_vectors(encode: EncodeStates, records: Iterable[Record], topics: Topic
             prefixes = record.prefixes()
             states.append(prefixes[len(states) % len(prefixes)])
             characters += sum(map(len, texts_in(states[-1])))
-    return np.array(encode(states))
+    return encode(states)
 
 
 def held_out_vectors(predictions: Iterable[Prediction], topics: TopicProfile) -> np.ndarray:

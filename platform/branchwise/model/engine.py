@@ -2,35 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from operator import call
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from torch import Tensor
+import numpy as np
 
 from branchwise.model.compute import Compute
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, Renderer
-
-if TYPE_CHECKING:
-    import numpy as np
-
-Logits = list[list[Tensor]]
-"""For each request, each question's raw logits."""
+from branchwise.model.scores import Scores
 
 BetweenPasses = Callable[..., Any]
 """Calls a function, with its arguments, at a moment when no pass is running."""
 
-
-class LogitsAndVectors(list[Tensor]):
-    """One request's logits, with a unit vector of its state, or of each prefix of a conversation."""
-
-    def __init__(self, logits: Iterable[Tensor], vectors: "Sequence[np.ndarray]") -> None:
-        super().__init__(logits)
-        self.vectors = vectors
-
-
-def vectors_in(logits: Sequence[Tensor]) -> "Sequence[np.ndarray]":
-    return logits.vectors if isinstance(logits, LogitsAndVectors) else ()
+EncodeStates = Callable[[Sequence[Any]], np.ndarray]
+Passes = Generator[Scores | None, None, None]
 
 
 class Engine(ABC):
@@ -46,27 +34,25 @@ class Engine(ABC):
     tokens_reused = 0
     setup_seconds = 0.0
     """The time spent on work that is done only once, such as capturing graphs."""
-    encode_states: "Callable[[Sequence[Any]], Sequence[np.ndarray]] | None" = None
+    encode_states: EncodeStates | None = None
     """Where the guard needs a vector of each state and this engine makes none, what does."""
 
-    def with_vectors(self, logits: Logits, states: Sequence[Sequence[Any]]) -> Logits:
+    def add_vectors(self, scores: Scores, states: Sequence[Any]) -> Scores:
         """Adds the vectors that the guard needs. `states` has each request's one, or its prefixes."""
-        if not (self.encode_states and logits):
-            return logits
-        vectors = iter(self.encode_states([state for own in states for state in own]))
-        return [
-            LogitsAndVectors(rows, [next(vectors) for _ in own])
-            for rows, own in zip(logits, states, strict=True)
-        ]
+        return (
+            replace(scores, vectors=self.encode_states(states)) if self.encode_states and states else scores
+        )
+
+    def logits(self, requests: Sequence[Rendered]) -> Scores:
+        return Scores.join(filter(None, chain.from_iterable(map(self.passes, self._group(requests)))))
 
     @abstractmethod
-    def logits(self, requests: Sequence[Rendered]) -> Logits: ...
+    def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
+        """Divides requests, in order, into those whose parts are merged."""
 
     @abstractmethod
-    def passes(
-        self, requests: Sequence[Rendered], pack_tokens: int | None = None
-    ) -> Generator[Logits, None, None]:
-        """Yields an empty list after each pass but the last, and then the logits."""
+    def passes(self, requests: Sequence[Rendered], pack_tokens: int | None = None) -> Passes:
+        """Yields None after each pass but the last, and then the scores."""
 
     @abstractmethod
     def warm_up(self, between_passes: BetweenPasses = call) -> None:

@@ -5,9 +5,11 @@ Outside its family, a rendered request shows only what a scheduler or a trainer 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 from branchwise.contract.records import Record
+from branchwise.contract.requests import Question
 from branchwise.errors import TokenLimitError
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -20,6 +22,14 @@ class Askable(Protocol):
 
     state: Any
     questions: Any
+
+
+@dataclass
+class Query:
+    """A state and questions that are known to be valid."""
+
+    state: Any
+    questions: Mapping[str, Question]
 
 
 class Rendered(ABC):
@@ -72,6 +82,10 @@ class Renderer(ABC):
 
     @abstractmethod
     def render(self, request: Askable) -> Rendered: ...
+
+    def bind(self, questions: Mapping[str, Question]) -> Callable[[Any], Rendered]:
+        """Returns a function that renders a state with these questions."""
+        return lambda state: self.render(Query(state, questions))
 
     @abstractmethod
     def render_record(self, record: Record) -> Rendered:

@@ -7,12 +7,10 @@ from typing import Self
 import numpy as np
 
 from branchwise.contract.costs import REVIEW
-from branchwise.decision.guard import Guard
+from branchwise.decision.decide import Tier, find_doubts
 from branchwise.decision.questions import KnownQuestions
-from branchwise.decision.tiers import doubts
-from branchwise.formats.manifest import Manifest
 from branchwise.quality.bootstrap import highest_rate
-from branchwise.quality.predictions import Prediction
+from branchwise.quality.predictions import Prediction, decide_predictions
 
 
 @dataclass(frozen=True)
@@ -38,24 +36,18 @@ class Handled:
         return highest_rate(self.wrong, self.acted_on) if self.acted_on else None
 
 
-def handled_by_costs(
-    predictions: Sequence[Prediction], manifest: Manifest, known: KnownQuestions, guard: Guard | None
-) -> Handled | None:
+def handled_by_costs(predictions: Sequence[Prediction], tier: Tier, known: KnownQuestions) -> Handled | None:
     """Counts the actions that callers would get. None unless each is an answer or `review`."""
-    acted_on = 0
-    wrong = 0
-    for prediction in predictions:
-        policy = known.standing(prediction.question).policy
-        outcomes = prediction.question.outcomes
-        if not policy or not set(policy.actions) <= {*outcomes, REVIEW}:
+    if not known.standing(predictions[0].question).policy:
+        return None
+    are_wrong = []
+    for rows, questions, decisions in decide_predictions(tier, known, predictions):
+        (standing,) = questions.standings
+        if not standing.policy or not set(standing.policy.actions) <= {*standing.outcomes, REVIEW}:
             return None
-        action = policy.cheapest(
-            outcomes, np.exp(prediction.log_probabilities(manifest.temperatures)).tolist()
-        )
-        warnings = []
-        if guard and prediction.own_answer is None:  # it does not speak for the larger model
-            warnings = guard.warnings(prediction.state, prediction.vector)
-        if action != REVIEW and not doubts(manifest, warnings, outcomes[prediction.answer]):
-            acted_on += 1
-            wrong += action != outcomes[prediction.gold]
-    return Handled(len(predictions), acted_on, wrong)
+        later_warnings = {number: predictions[row].later_warnings for number, row in enumerate(rows)}
+        doubts = find_doubts(questions, decisions.winners_NQ, later_warnings)
+        for row, (action,), (doubt,) in zip(rows, decisions.actions_NQ, doubts, strict=True):
+            if action != REVIEW and not doubt:
+                are_wrong.append(action != standing.outcomes[predictions[row].gold])
+    return Handled(len(predictions), len(are_wrong), sum(are_wrong))

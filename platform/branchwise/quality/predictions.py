@@ -1,7 +1,8 @@
 """A model's answer to one labelled question."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -10,10 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from branchwise.contract.answers import StateWarning
 from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.decision.batch import Decisions
+from branchwise.decision.decide import Tier, decide
+from branchwise.decision.guard import Guard
+from branchwise.decision.questions import KnownQuestions, PreparedQuestions
 from branchwise.errors import BranchwiseError
 from branchwise.formats.manifest import Calibration
-from branchwise.model.engine import vectors_in
 
 
 @dataclass
@@ -35,6 +40,10 @@ class Prediction:
     """The state's, for the guard."""
     own_answer: int | None = None
     """If the larger model gave the logits, what the small one had answered."""
+    calibration: Calibration | None = None
+    """If a later tier gave the logits, that tier's, which holds in place of the model's."""
+    later_warnings: Sequence[StateWarning] = ()
+    """What that tier's guard said of the state."""
 
     @property
     def question(self) -> LabelledQuestion:
@@ -61,21 +70,47 @@ class Prediction:
         return int(self.logits.argmax())
 
     def log_probabilities(self, calibration: Calibration) -> np.ndarray:
-        temperature = calibration.temperature_for(self.type, len(self.logits))
+        temperature = (self.calibration or calibration).temperature_for(self.type, len(self.logits))
         return (self.logits.double() / temperature).log_softmax(-1).numpy()
 
 
-def predictions_of(place: str, record: Record, rows: Sequence[Tensor]) -> Iterator[Prediction]:
+def predictions_of(
+    place: str, record: Record, rows: Sequence[np.ndarray], vectors: np.ndarray | None = None
+) -> Iterator[Prediction]:
     """Yields a record's predictions. `rows` are the logits for `Renderer.render_record`."""
     asked = product(range(1, record.num_prefixes + 1), record.questions)
     group = record.split_hash()
-    vectors = vectors_in(rows)
     for (count, question_id), logits in zip(asked, rows, strict=True):
-        if not logits.isfinite().all():
+        if not np.isfinite(logits).all():
             raise BranchwiseError(f"{place}: the model's answer to {question_id!r} is not finite.")
         turn = count if record.conversation else None
-        vector = vectors[count - 1] if vectors else None
-        yield Prediction(place, record, question_id, logits.clone(), group, turn, vector=vector)
+        vector = None if vectors is None else vectors[count - 1]
+        yield Prediction(place, record, question_id, torch.tensor(logits), group, turn, vector=vector)
+
+
+def _list_states(predictions: Sequence[Prediction]) -> tuple[list[Any], np.ndarray | None]:
+    vectors = [each.vector for each in predictions if each.vector is not None]
+    return [each.state for each in predictions], np.array(vectors) if vectors else None
+
+
+def check_states(guard: Guard | None, predictions: Sequence[Prediction]) -> list[list[StateWarning]]:
+    """Returns the guard's warnings on each prediction's state."""
+    warnings = guard.check(*_list_states(predictions)) if guard else {}
+    return [warnings.get(row, []) for row in range(len(predictions))]
+
+
+def decide_predictions(
+    tier: Tier, known: KnownQuestions, predictions: Sequence[Prediction]
+) -> Iterator[tuple[list[int], PreparedQuestions, Decisions]]:
+    """Decides as for callers. Yields the rows that share a question and a calibration, with decisions."""
+    alike = defaultdict(list)
+    for row, each in enumerate(predictions):
+        alike[known.prepare({"": each.question}), id(each.calibration)].append(row)
+    for (questions, _), rows in alike.items():
+        own = [predictions[row] for row in rows]
+        calibrated = replace(tier, calibration=own[0].calibration or tier.calibration)
+        logits = torch.stack([each.logits for each in own]).numpy()
+        yield rows, questions, decide(calibrated, questions, logits, *_list_states(own))
 
 
 def one_for_each_state(predictions: Iterable[Prediction]) -> list[Prediction]:

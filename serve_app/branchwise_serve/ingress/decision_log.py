@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from branchwise.contract.answers import Response
+from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Request
@@ -69,17 +69,17 @@ class DecisionLogger:
         models: Sequence[ResolvedModel],
         request: Request,
         size: int,
-        body: str,
+        response: Wire,
         may_log: bool = True,
-    ) -> tuple[str, bool]:
-        """Returns the body to send, whose actions exploration may change, and whether it is logged.
+    ) -> tuple[Wire, bool]:
+        """Returns the response to send, whose actions exploration may change, and whether it is logged.
 
         `models` are the version that answered, and any that it escalated to. `size` is the request's bytes.
         """
         if self._never_asked:
             self._look_for_explored(request)
         if may_log and self._rng.random() < self._settings.share:
-            explored, propensities = self._explore(request, body, is_logged=True)
+            explored, propensities = self._explore(request, response, is_logged=True)
             try:
                 await self._append(request_id, models, request, size, explored, propensities)
             except Exception as error:
@@ -92,7 +92,7 @@ class DecisionLogger:
                 self._written.inc()
                 self._journal_fault = None
                 return explored, True
-        return self._explore(request, body, is_logged=False)[0], False
+        return self._explore(request, response, is_logged=False)[0], False
 
     async def _append(
         self,
@@ -100,7 +100,7 @@ class DecisionLogger:
         models: Sequence[ResolvedModel],
         request: Request,
         size: int,
-        body: str,
+        response: Wire,
         propensities: Mapping[str, dict[str, float]],
     ) -> None:
         if self._journal_bytes >= MAX_JOURNAL_BYTES:
@@ -111,7 +111,7 @@ class DecisionLogger:
             if len(self._makers) >= MAX_LINE_MAKERS:
                 self._makers.clear()
             self._makers[key] = LogLineMaker(models[0], patterns)
-        make_line = partial(self._makers[key].make_line, request_id, request, body, propensities)
+        make_line = partial(self._makers[key].make_line, request_id, request, response, propensities)
         line = self._make_inline(make_line) if size <= MAX_INLINE_BYTES else None
         if line is None:
             line = await asyncio.get_running_loop().run_in_executor(self._threads, make_line)
@@ -132,22 +132,23 @@ class DecisionLogger:
             CPU_DEADLINE.reset(token)
 
     def _explore(
-        self, request: Request, body: str, is_logged: bool
-    ) -> tuple[str, dict[str, dict[str, float]]]:
-        """Returns the body with its actions, and each explored question's propensities."""
+        self, request: Request, response: Wire, is_logged: bool
+    ) -> tuple[Wire, dict[str, dict[str, float]]]:
+        """Returns a copy of the response with its actions, and each explored question's propensities."""
         rates = {name: rate for name, rate in self._settings.explore.items() if name in request.questions}
         if not rates:
-            return body, {}
-        response = Response.model_validate_json(body)
+            return response, {}
+        answers = response["answers"] | {name: dict(response["answers"][name]) for name in rates}
+        is_flagged = "x_warnings" in response
         # An experiment that is not logged teaches nothing, and a flagged state is no place for one.
-        may_explore = is_logged and not response.x_warnings
+        may_explore = is_logged and not is_flagged
         rng = self._exploring_rng(request)
         propensities = {}
         for name, rate in rates.items():
-            if response.x_warnings:  # with no costs too, since the caller acts on an explored question
-                response.answers[name].x_action = REVIEW
-            propensities[name] = explore(response.answers[name], rate if may_explore else 0, rng)
-        return response.model_dump_json(), propensities
+            if is_flagged:  # with no costs too, since the caller acts on an explored question
+                answers[name]["x_action"] = REVIEW
+            propensities[name] = explore(answers[name], rate if may_explore else 0, rng)
+        return response | {"answers": answers}, propensities
 
     def _exploring_rng(self, request: Request) -> random.Random:
         seed = self._settings.explore_seed

@@ -5,17 +5,19 @@ import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from branchwise.contract.answers import Response
+from branchwise.contract.json import as_text
 from branchwise.contract.requests import Request
-from branchwise.decision import tiers as escalation
+from branchwise.decision.batch import write_responses
+from branchwise.decision.tiers import Referral, refer
 from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.control.routes import Route
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import NoReplica, Pool
 from branchwise_serve.ingress.view import View
-from branchwise_serve.messages import Answered, BrokenReplica, Failed, Refused, ReplicaRequest, summary_of
+from branchwise_serve.messages import Answered, BrokenReplica, Failed, Refused, ReplicaRequest
 from branchwise_serve.observability.canary import Comparison, Side
 from branchwise_serve.observability.metrics import Monitor
 
@@ -33,6 +35,8 @@ class Routed:
     arrived: float
     table: RoutingTable
     route: Route
+    x_ask: Literal["all"] | list[str] | None = None
+    """The ids by which the caller named the request's questions. Only the route's own version knows them."""
 
 
 def refusal_of(refused: Refused) -> Refusal:
@@ -96,7 +100,8 @@ class Dispatcher:
         started = time.monotonic()
         side.requests += 1
         waited = 0 if is_mirror else started - routed.arrived
-        job = ReplicaRequest(model.uri, routed.request, routed.size, waited, is_mirror)
+        x_ask = routed.x_ask if model is route.model else None
+        job = ReplicaRequest(model.uri, routed.request, routed.size, waited, is_mirror, x_ask=x_ask)
         try:
             answered = await self._call(self._pools[route.pool], model, job)
         except Refusal as refusal:
@@ -107,42 +112,49 @@ class Dispatcher:
                 if model is route.tried:  # no caller sees it, so nothing else would tell
                     self._monitor.canary_failed(model.name, refusal.reason, refusal.cause)
             raise
-        if answered.to_escalate:
-            answered = await self._escalated(routed, model, answered, is_mirror)
+        if answered.decisions:
+            answered = await self._escalate(routed, model, answered, is_mirror)
         side.seconds.append(time.monotonic() - started)
         self._monitor.answered(model.name, route.pool, answered, is_mirror)
         return answered
 
-    async def _escalated(
+    async def _escalate(
         self, routed: Routed, model: ResolvedModel, own: Answered, is_mirror: bool
     ) -> Answered:
-        """Returns the answer with the larger model's in it. That one's faults never fail the request."""
-        route = routed.route
-        larger = route.larger[model.uri]
-        reasons = own.to_escalate
-        response = Response.model_validate_json(own.body)
-        request = escalation.handed_up(routed.request, reasons)
-        if own.read_state is not None:
-            request.state = own.read_state
+        """Returns the response with the later tiers' answers in it. Their faults never fail the request."""
+        assert own.decisions
         started = time.monotonic()
-        waited = 0 if is_mirror else started - routed.arrived
-        job = ReplicaRequest(larger.uri, request, len(request.model_dump_json()), waited, is_mirror)
+        questions = model.questions.prepare(routed.request.questions)
+        state = routed.request.state if own.read_state is None else own.read_state
+        for later in [routed.route.larger[model.uri]]:
+            for referral in refer(questions, own.decisions, [state]):
+                outcome = await self._carry(referral, routed, later, is_mirror)
+                for reason in () if is_mirror else referral.reasons.values():
+                    self._monitor.escalations.labels(model.name, reason, outcome).inc()
+        (response,) = write_responses(questions, own.decisions, [own.response["usage"]["input_tokens"]])
+        return replace(
+            own, response=response, seconds={**own.seconds, "escalate": time.monotonic() - started}
+        )
+
+    async def _carry(self, referral: Referral, routed: Routed, later: ResolvedModel, is_mirror: bool) -> str:
+        """Has a later tier's pool settle a referral. Returns what became of it."""
+        pool = routed.route.escalation_pool
+        (state,) = referral.states
+        request = Request.model_construct(state=state, questions=referral.questions.by_id)
+        size = len(as_text(state)) + referral.questions.num_bytes
+        waited = 0 if is_mirror else time.monotonic() - routed.arrived
+        job = ReplicaRequest(later.uri, request, size, waited, is_mirror, is_escalated=True)
         try:
-            answered = await self._call(self._pools[route.escalation_pool], larger, job, may_wait=False)
+            answered = await self._call(self._pools[pool], later, job, may_wait=False)
         except Refusal as refusal:
-            escalation.fall_back(response, reasons, refusal.message)
-            outcome = refusal.reason
+            referral.fall_back(refusal.message)
             if refusal.cause:
-                self._monitor.log("escalation_error", model=larger.name, cause=refusal.cause)
-        else:
-            theirs = Response.model_validate_json(answered.body)
-            escalation.join(model.manifest, model.questions, routed.request, response, reasons, theirs)
-            outcome = "answered"
-            self._monitor.answered(larger.name, route.escalation_pool, answered, is_mirror)
-        for reason in () if is_mirror else reasons.values():
-            self._monitor.escalations.labels(model.name, reason, outcome).inc()
-        seconds = {**own.seconds, "escalate": time.monotonic() - started}
-        return replace(own, **summary_of(response), seconds=seconds)
+                self._monitor.log("escalation_error", model=later.name, cause=refusal.cause)
+            return refusal.reason
+        assert answered.decisions
+        referral.settle(answered.decisions)
+        self._monitor.answered(later.name, pool, answered, is_mirror)
+        return "answered"
 
     async def _call(
         self, pool: Pool, model: ResolvedModel, job: ReplicaRequest, may_wait: bool = True

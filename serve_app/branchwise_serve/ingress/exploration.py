@@ -2,13 +2,13 @@
 
 import random
 
-from branchwise.contract.answers import Answer, probabilities_of, top_of
+from branchwise.contract.answers import Wire, probabilities_of, top_of
 
 # Answers that the model all but rules out are never tried.
 MIN_PLAUSIBLE = 0.02
 
 
-def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]:
+def explore(answer: Wire, rate: float, rng: random.Random) -> dict[str, float]:
     """Sets the answer's action, and returns the chance that each action had.
 
     One that is no answer, such as review, is never replaced.
@@ -19,9 +19,12 @@ def explore(answer: Answer, rate: float, rng: random.Random) -> dict[str, float]
     propensities = {usual: 1.0}
     if rate and usual in chances and others:
         propensities = {usual: 1 - rate} | dict.fromkeys(others, rate / len(others))
-    (answer.x_action,) = rng.choices(list(propensities), list(propensities.values()))
+    (answer["x_action"],) = rng.choices(list(propensities), list(propensities.values()))
+    for key in ("x_warnings", "x_model", "x_escalated"):  # which follow the action
+        if key in answer:
+            answer[key] = answer.pop(key)
     return propensities
 
 
-def action_of(answer: Answer) -> str:
-    return top_of(answer)[0] if answer.x_action is None else answer.x_action
+def action_of(answer: Wire) -> str:
+    return str(answer["x_action"]) if "x_action" in answer else top_of(answer)[0]

@@ -1,20 +1,20 @@
 """The HTTP routes. They check the key, validate and hand over; the ingress itself loads no model."""
 
-import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
+from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.requests import WireRequest
 from branchwise.errors import InputError, suggest
 from branchwise.formats.decision_log import Outcomes, new_request_id
-from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve import console
 from branchwise_serve.ingress import openapi
 from branchwise_serve.ingress.body import Reader, Refusal
@@ -151,19 +151,19 @@ class Routes:
     async def _decide(self, http: Request) -> Response:
         waited = self._admit_decision(http)
         async with self._reader.request(http, WireRequest) as (request, size):
-            body, headers = await self._answer(http, request, size, waited)
-        return Response(body, media_type="application/json", headers=headers)
+            response, headers = await self._answer(http, request, size, waited)
+        return Response(to_json(response), media_type="application/json", headers=headers)
 
     async def _decide_as_openai(self, http: Request) -> Response:
         waited = self._admit_decision(http)
         async with self._reader.request(http, DecisionRequest) as (envelope, size):
-            body, headers = await self._answer(http, envelope.request, size, waited)
-        return Response(envelope.reply(body), media_type="application/json", headers=headers)
+            response, headers = await self._answer(http, envelope.request, size, waited)
+        return Response(envelope.reply(response), media_type="application/json", headers=headers)
 
     async def _answer(
         self, http: Request, request: WireRequest, size: int, waited: float
-    ) -> tuple[str, dict[str, str]]:
-        """Returns a System One response's body, and its headers."""
+    ) -> tuple[Wire, dict[str, str]]:
+        """Returns a System One response, and its headers."""
         number = self._view.names.get(request.model)
         if number is None:
             name = request.model[:100]
@@ -173,17 +173,21 @@ class Routes:
         table = self._view.table
         route = table.routes[number]
         http.state.logged["model"] = route.model.name
-        if request.x_ask:
-            request = _spelled_out(route.model, request)
-            size = len(request.model_dump_json())
-        routed = Routed(request, size, time.monotonic() - waited, table, route)
+        if x_ask := request.x_ask:
+            try:
+                questions = route.model.questions.prepare_request(request)
+            except InputError as error:
+                raise Refusal(400, "api_usage_error", str(error)) from None
+            request.x_ask, request.questions = None, questions.by_id
+            size += questions.num_bytes
+        routed = Routed(request, size, time.monotonic() - waited, table, route, x_ask)
         model, answered = await self._dispatcher.answer(routed)
         phases = {phase: round(1000 * seconds, 1) for phase, seconds in answered.seconds.items()}
         http.state.logged |= {
             "model": model.name,
             "replica": answered.replica,
             "questions": len(request.questions),
-            "input_tokens": answered.input_tokens,
+            "input_tokens": answered.response["usage"]["input_tokens"],
             "warnings": answered.warnings + list(dict.fromkeys(answered.question_warnings)),
             **{f"{phase}_ms": ms for phase, ms in phases.items()},
         }
@@ -192,17 +196,17 @@ class Routes:
             "x-branchwise-replica": answered.replica,
             "server-timing": ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items()),
         }
-        body = answered.body
+        response = answered.response
         if self.decision_logger:
-            models = [model, route.larger[model.uri]] if answered.to_escalate else [model]
+            models = [model, route.larger[model.uri]] if answered.decisions else [model]
             may_log = http.headers.get("x-branchwise-log", "").lower() not in ("false", "0", "no", "off")
-            body, is_logged = await self.decision_logger.note(
-                http.state.logged["request_id"], models, request, size, body, may_log
+            response, is_logged = await self.decision_logger.note(
+                http.state.logged["request_id"], models, request, size, response, may_log
             )
             headers["x-branchwise-logged"] = str(is_logged).lower()
-        if for_review := list_for_review(body):
+        if for_review := list_for_review(response):
             headers["x-branchwise-review"] = for_review
-        return body, headers
+        return response, headers
 
     async def _outcomes(self, http: Request) -> Response:
         self._admit(http)
@@ -291,20 +295,11 @@ class Routes:
         return JSONResponse(openapi.document(list(self._view.names), self._settings.has_keys))
 
 
-def list_for_review(body: str) -> str:
+def list_for_review(response: Wire) -> str:
     """Returns the ids whose action is review, percent-encoded, or `*` if they would not fit a header."""
-    if f'"x_action":"{REVIEW}"' not in body:  # most replies need no parsing
-        return ""
-    answers = json.loads(body)["answers"]
+    answers = response["answers"]
     ids = ",".join(quote(name, safe="") for name, one in answers.items() if one.get("x_action") == REVIEW)
     return ids if len(ids) <= MAX_REVIEW_HEADER_BYTES else "*"
-
-
-def _spelled_out(model: ResolvedModel, request: WireRequest) -> WireRequest:
-    try:
-        return model.questions.spelled_out(request)
-    except InputError as error:
-        raise Refusal(400, "api_usage_error", str(error)) from None
 
 
 def _unexpected(error: Exception) -> Refusal:

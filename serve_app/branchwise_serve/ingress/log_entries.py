@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from branchwise.contract.answers import Answer, Response, probabilities_of
+from branchwise.contract.answers import Wire, probabilities_of
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash
 from branchwise.contract.redaction import Redactor
@@ -17,6 +17,7 @@ from branchwise.formats.decision_log import Decision, LoggedAnswer, line_of
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.ingress.exploration import action_of
+from branchwise_serve.messages import list_warnings
 
 MAX_CACHED_QUESTIONS = 512
 MAX_CACHED_BYTES = 32_768
@@ -71,19 +72,20 @@ class LogLineMaker:
         self._cache: dict[tuple[str, bytes], _Prepared] = {}
 
     def make_line(
-        self, request_id: str, request: Request, body: str, propensities: Mapping[str, dict[str, float]]
+        self, request_id: str, request: Request, response: Wire, propensities: Mapping[str, dict[str, float]]
     ) -> bytes:
-        response = Response.model_validate_json(body)
         answers = {}
         for name, question in request.questions.items():
             prepared = self._prepare_once(name, question)
-            answers[prepared.id] = self._make_answer(prepared, response.answers[name], propensities.get(name))
+            answers[prepared.id] = self._make_answer(
+                prepared, response["answers"][name], propensities.get(name)
+            )
         decision = Decision(
             request_id=request_id,
             time=datetime.now(UTC),
             model=self._model.uri,
             state=self._redactor.content(request.state),
-            warnings=[warning.type for warning in response.x_warnings],
+            warnings=list_warnings(response),
             answers=answers,
         )
         return line_of(decision)
@@ -114,16 +116,16 @@ class LogLineMaker:
         )
 
     def _make_answer(
-        self, question: _Prepared, answer: Answer, propensities: dict[str, float] | None
+        self, question: _Prepared, answer: Wire, propensities: dict[str, float] | None
     ) -> LoggedAnswer:
         action = action_of(answer)
         renamed = question.renamed
         answered_by = None
         if escalation := self._model.manifest.escalation:
-            answered_by = escalation.to if answer.x_escalated else self._model.uri
+            answered_by = escalation.to if "x_escalated" in answer else self._model.uri
         return LoggedAnswer(
             answered_by=answered_by,
-            warnings=[warning.type for warning in answer.x_warnings],
+            warnings=list_warnings(answer),
             question=question.redacted,
             content_hash=question.content_hash,
             probabilities=list(probabilities_of(answer).values()),

@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 from starlette.responses import JSONResponse
 
+from branchwise.contract.answers import Wire
 from branchwise.contract.json import as_text, check_json
 from branchwise.contract.requests import IMAGES_UNSUPPORTED, MAX_LEVELS, MAX_OPTIONS, WireRequest
 from branchwise_serve.ingress.body import Refusal
@@ -133,7 +134,7 @@ class PredicateQuestion(_Question):
     def asked(self) -> dict[str, Any]:
         return {"type": "noul", "instructions": _content(self.instructions)}
 
-    def answered(self, answer: dict[str, Any]) -> dict[str, Any]:
+    def answered(self, answer: Wire) -> Wire:
         return {"probability": answer["noul"]}
 
 
@@ -171,7 +172,7 @@ class ChoiceQuestion(_Question):
         criteria = {option: choice.description for option, choice in self._by_option().items()}
         return {"type": "choice", "instructions": _content(self.instructions) or None, "criteria": criteria}
 
-    def answered(self, answer: dict[str, Any]) -> dict[str, Any]:
+    def answered(self, answer: Wire) -> Wire:
         options = self._by_option()
         return {
             "choice": options[answer["choice"]].value,
@@ -199,7 +200,7 @@ class ScoreQuestion(_Question):
         ]
         return {"type": "score", "instructions": _content(self.instructions) or None, "criteria": criteria}
 
-    def answered(self, answer: dict[str, Any]) -> dict[str, Any]:
+    def answered(self, answer: Wire) -> Wire:
         return {
             "score": answer["score"],
             "confidence": answer["confidence"],
@@ -258,9 +259,8 @@ class DecisionRequest(BaseModel):
             for position, name in enumerate(question.name for question in self.questions)
         ]
 
-    def reply(self, body: str) -> str:
+    def reply(self, response: Wire) -> str:
         """Returns the reply that says what a System One response says."""
-        response = json.loads(body)
         answers = []
         for question_id, question in zip(self._request.questions, self.questions, strict=True):
             answer = response["answers"][question_id]

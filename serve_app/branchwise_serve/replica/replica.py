@@ -2,21 +2,14 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Mapping
 from functools import partial
 
-from branchwise.cluster import ray_compat
-from branchwise.cluster.resources import require_assigned_gpu
-from branchwise.contract.answers import Response
 from branchwise.contract.patterns import SlowPatternError
-from branchwise.decision.tiers import reasons_in
 from branchwise.errors import TokenLimitError
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.storage.home import home
 from branchwise_serve.control.table import RoutingTable
-from branchwise_serve.garbage import collect_seldom
 from branchwise_serve.messages import (
     QUEUE_FULL,
     Answered,
@@ -24,7 +17,6 @@ from branchwise_serve.messages import (
     Refused,
     ReplicaRequest,
     Reply,
-    summary_of,
 )
 from branchwise_serve.replica.link_server import LinkServer
 from branchwise_serve.settings import BYTES_A_TOKEN, ServeSettings
@@ -41,15 +33,10 @@ class Replica:
     """Answers with its pool's versions. The routing table names them, and says which are only being tried."""
 
     async def __init__(self, pool: str, shared_state: SharedState, settings: ServeSettings) -> None:  # type: ignore[misc]
-        collect_seldom()  # first, since collections are a fifth of the time that the imports take
-        # Beside the downloads, so that one disk keeps all that the next replica needs.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home() / "compiled"))
         # Imported here so that the ingress, which imports this module, never loads torch.
         from branchwise_serve.replica.scheduler import Scheduler
         from branchwise_serve.replica.versions import Versions
 
-        require_assigned_gpu()
-        ray_compat.listen_on_node_address_only()
         self._pool = pool
         self._shared_state = shared_state
         self._settings = settings
@@ -63,9 +50,9 @@ class Replica:
         self._updating: asyncio.Task[None] | None = None
         await self._update()
         self._links = LinkServer(self._decide, self._scheduler.small_queue, settings.large_bytes)
-        name, node = ray_compat.actor_name_and_node()
+        name, node = shared_state.identify()
         self._member = ReplicaMember(name, node, pool, await self._links.listen(node), self._links.secret)
-        shared_state.post(self._member.key, self._member)
+        shared_state.put(self._member.key, self._member)
 
     def _wanted(self) -> Mapping[str, tuple[ResolvedModel, bool]]:
         return self._table.versions_of(self._pool)
@@ -102,7 +89,7 @@ class Replica:
         self._links.stop_taking_requests()
 
     async def __del__(self) -> None:
-        """Serve awaits this. A broken replica leaves its post, so that the controller reports it."""
+        """Serve awaits this. A broken replica leaves its entry, so that the controller reports it."""
         if hasattr(self, "_member"):
             await self._links.drain()
             if not self._is_broken:
@@ -130,7 +117,6 @@ class Replica:
         return None
 
     async def _decide(self, job: ReplicaRequest) -> Reply:
-        from branchwise.decider import respond
         from branchwise_serve.replica.model_thread import Broken
         from branchwise_serve.replica.scheduler import Expired, LargeQueueFull, QueueFull
         from branchwise_serve.replica.versions import in_a_brief_thread
@@ -145,15 +131,15 @@ class Replica:
             arrived = time.monotonic()
             with self._versions.using(job.model) as loaded:
                 guess = job.size // BYTES_A_TOKEN
-                with self._scheduler.room_for(guess, guess > pack_tokens, job.is_mirror):
-                    prepare = partial(loaded.model.prepare, job.request, loaded.engine.renderer)
+                with self._scheduler.reserve(guess, guess > pack_tokens, job.is_mirror):
+                    prepare = partial(loaded.prepare, job.request)
                     # Users' patterns may be slow on any text.
                     is_quick = is_small and not loaded.model.manifest.spec.redact
-                    request, rendered = prepare() if is_quick else await asyncio.to_thread(prepare)
+                    state, questions, rendered = prepare() if is_quick else await asyncio.to_thread(prepare)
                 queued = time.monotonic()
                 waited = job.waited + queued - arrived
                 outcome = await self._scheduler.submit(
-                    loaded.engine, rendered, job.is_mirror, waited=waited, state=request.state
+                    loaded.engine, rendered, job.is_mirror, waited=waited, state=state
                 )
         except Broken:
             self._give_up()
@@ -171,14 +157,13 @@ class Replica:
                 "expired", f"The request waited {self._settings.queue_seconds:g} s. Try again shortly."
             )
         computed = time.monotonic()
-        work = partial(respond, loaded.model, request, rendered, outcome.logits)
-        response: Response = work() if is_small else await in_a_brief_thread(work)
-        reasons = reasons_in(loaded.model.manifest, response)
+        work = partial(loaded.respond, state, questions, rendered, outcome.scores)
+        response, decisions = work() if is_small else await in_a_brief_thread(work)
+        escalates = decisions.reasons_NQ is not None
         return Answered(
-            **summary_of(response),
-            to_escalate=reasons,
-            read_state=request.state if reasons and request is not job.request else None,
-            input_tokens=rendered.usage_tokens,
+            response,
+            decisions=decisions if escalates or job.is_escalated else None,
+            read_state=state if escalates and state is not job.request.state else None,
             seconds={
                 "tokenize": queued - arrived,
                 "queue": outcome.started - queued,

@@ -7,21 +7,22 @@ pass at a time, taking turns with the small ones.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from torch import Tensor
-
-from branchwise.model.engine import Engine, Logits
+from branchwise.model.engine import Engine, Passes
 from branchwise.model.rendering import Batch, Rendered, fill_packs
+from branchwise.model.scores import Scores
 from branchwise_serve.replica.model_thread import Broken, ModelThread, is_out_of_memory
 
 # In the measure of speed, each second, or each longer pack, counts for this much less than the next.
 _SPEED_MEMORY = 0.8
 # A mirrored request is welcome only while the queue is this empty.
 _ROOM_FOR_MIRRORS = 0.25
+
+_NO_SCORES = Scores.join([])
 
 T = TypeVar("T")
 
@@ -40,10 +41,10 @@ class Expired(Exception):
 
 @dataclass
 class Computed:
-    """A request's logits, with the work of the pack that it ran in."""
+    """A request's scores, with the work of the pack that it ran in."""
 
     started: float
-    logits: list[Tensor] = field(default_factory=list)
+    scores: Scores = _NO_SCORES
     pack_requests: int = 1
     passes: int = 0
     computed_tokens: int = 0
@@ -83,7 +84,7 @@ class Scheduler:
         self._queue_seconds = queue_seconds
         self._small: deque[_Waiting] = deque()
         self._large: deque[_Waiting] = deque()
-        self._running: tuple[_Waiting, Generator[Logits, None, None], Computed] | None = None
+        self._running: tuple[_Waiting, Passes, Computed] | None = None
         self._tokens = {"small": 0, "large": 0}
         self._recent_tokens = 0.0
         self._recent_seconds = 0.0
@@ -139,7 +140,7 @@ class Scheduler:
         return self._model_thread.run_and_wait(work, *arguments)
 
     @contextmanager
-    def room_for(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
+    def reserve(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
         """Holds room in a queue. Large requests have one of their own, so they never shut small ones out."""
         lane = "large" if is_large else "small"
         ahead = self._tokens[lane]
@@ -177,7 +178,7 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         waiting = _Waiting(engine, rendered, loop.create_future(), state)
         is_large = self._is_large(waiting)
-        with nullcontext() if is_probe else self.room_for(rendered.compute_tokens, is_large, is_mirror):
+        with nullcontext() if is_probe else self.reserve(rendered.compute_tokens, is_large, is_mirror):
             queue = self._large if is_large else self._small
             queue.append(waiting)
             if not is_probe:
@@ -212,18 +213,22 @@ class Scheduler:
         self._small = deque(waiting for waiting in self._small if waiting not in taken)
         return pack
 
-    async def _step(self, pack: list[_Waiting], work: Callable[[], Logits], outcome: Computed) -> Logits:
+    async def _step(
+        self, pack: list[_Waiting], work: Callable[[], Scores | None], outcome: Computed
+    ) -> Scores:
         engine = pack[0].engine
         for waiting in pack:
             waiting.stop_the_clock()
         computed = engine.tokens_computed
         reused = engine.tokens_reused
-        states = [[waiting.state] for waiting in pack]
-        logits = await self.between_passes(lambda: engine.with_vectors(work(), states))
+        states = [waiting.state for waiting in pack]
+        scores = await self.between_passes(
+            lambda: engine.add_vectors(s, states) if (s := work()) else _NO_SCORES
+        )
         outcome.passes += 1
         outcome.computed_tokens += engine.tokens_computed - computed
         outcome.reused_tokens += engine.tokens_reused - reused
-        return logits
+        return scores
 
     async def _run(self, pack: list[_Waiting], is_retry: bool = False) -> None:
         pack = [waiting for waiting in pack if not waiting.outcome.done()]
@@ -233,10 +238,10 @@ class Scheduler:
         if is_retry and Batch(requests, pack[0].engine.cache).tokens > self._pack_tokens:
             self._large += pack  # the other half has pushed their states out of the cache
             return
-        shared = Computed(time.monotonic(), [], len(pack))
+        shared = Computed(time.monotonic(), pack_requests=len(pack))
         setup_before = pack[0].engine.setup_seconds
         try:
-            logits = await self._step(pack, lambda: pack[0].engine.logits(requests), shared)
+            scores = await self._step(pack, lambda: pack[0].engine.logits(requests), shared)
         except Exception as error:
             if len(pack) == 1:
                 self._fail(pack[0], error)
@@ -244,8 +249,8 @@ class Scheduler:
         else:
             seconds = time.monotonic() - shared.started - (pack[0].engine.setup_seconds - setup_before)
             self.note_speed(sum(request.compute_tokens for request in requests), seconds)
-            for waiting, rows in zip(pack, logits, strict=True):
-                waiting.end(replace(shared, logits=rows))
+            for row, waiting in enumerate(pack):
+                waiting.end(replace(shared, scores=scores.select([row])))
             return
         # Outside the handler, whose traceback would hold on to the failed pass's memory.
         await self._run(pack[: len(pack) // 2], is_retry=True)
@@ -271,10 +276,9 @@ class Scheduler:
         waiting, passes, outcome = self._running
         if not waiting.outcome.done():
             try:
-                logits = await self._step([waiting], passes.__next__, outcome)
-                if not logits:
+                outcome.scores = await self._step([waiting], passes.__next__, outcome)
+                if not outcome.scores:
                     return
-                outcome.logits = logits[0]
                 waiting.end(outcome)
             except Exception as error:
                 self._fail(waiting, error)

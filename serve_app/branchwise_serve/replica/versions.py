@@ -9,13 +9,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from branchwise.contract.answers import Wire
 from branchwise.contract.requests import Request
-from branchwise.decider import respond
+from branchwise.decision.batch import Decisions, write_responses
+from branchwise.decision.decide import decide
+from branchwise.decision.questions import PreparedQuestions
 from branchwise.errors import TokenLimitError
+from branchwise.loading.loaded import Prepared
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.network import Network
-from branchwise.model.rendering import Batch
+from branchwise.model.rendering import Batch, Query, Rendered
+from branchwise.model.scores import Scores
 from branchwise.model.spec import EngineSettings
 from branchwise_serve.replica.scheduler import Scheduler
 
@@ -35,6 +40,17 @@ class LoadedVersion:
 
     model: ResolvedModel
     engine: Engine
+
+    def prepare(self, request: Request) -> Prepared:
+        state = self.model.read_state(request.state)
+        questions = self.model.questions.prepare_request(request)
+        return state, questions, self.engine.renderer.render(Query(state, questions.redacted))
+
+    def respond(
+        self, state: Any, questions: PreparedQuestions, rendered: Rendered, scores: Scores
+    ) -> tuple[Wire, Decisions]:
+        decisions = decide(self.model.tier, questions, scores.logits, [state], scores.vectors)
+        return write_responses(questions, decisions, [rendered.usage_tokens])[0], decisions
 
 
 async def in_a_brief_thread(work: Callable[..., T], *arguments: Any) -> T:
@@ -93,13 +109,14 @@ class Versions:
     async def _probe(self, loaded: LoadedVersion) -> None:
         """Answers two requests. The second, longer one gives the scheduler its first measure of speed."""
         for state in ("Warming up.", f"{time.time()}: a state of some length. " * 12):
-            request = Request.model_validate({"state": state, "questions": _PROBES})
             try:
-                rendered = loaded.engine.renderer.render(request)
+                _, questions, rendered = loaded.prepare(
+                    Request.model_validate({"state": state, "questions": _PROBES})
+                )
             except TokenLimitError:  # a very short context
                 continue
             outcome = await self._scheduler.submit(loaded.engine, rendered, is_probe=True, state=state)
-            respond(loaded.model, request, rendered, outcome.logits)
+            loaded.respond(state, questions, rendered, outcome.scores)
 
     async def _cache_its_questions(self, loaded: LoadedVersion) -> None:
         """Asks the model's own questions, if requests share those.
@@ -110,12 +127,10 @@ class Versions:
         known = loaded.model.questions
         if not known.by_id:
             return
+        await in_a_brief_thread(known.prepare_own)
         states = (f"Message {number} is here to warm the model up." for number in range(_WARMING_REQUESTS))
         try:
-            first, *rest = (
-                loaded.engine.renderer.render(known.spelled_out(Request(state=state, x_ask="all")))
-                for state in states
-            )
+            first, *rest = map(loaded.engine.renderer.bind(known.own.redacted), states)
         except TokenLimitError:
             return
         if Batch([first]).cost_of(rest[0]) < first.compute_tokens / 2:

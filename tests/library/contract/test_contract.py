@@ -1,12 +1,13 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from branchwise import InputError, Request
-from branchwise.contract.answers import answer
 from branchwise.contract.json import load_json
 from branchwise.contract.records import Record
 from branchwise.contract.schema import validated
+from written import answer
 
 NOUL = {"type": "noul", "instructions": "Lost?"}
 CHOICE = {"type": "choice", "criteria": {"post": None, "pay": "Charges"}}
@@ -20,7 +21,7 @@ def asking(question, **fields):
 def answered(kind, probabilities):
     names = [f"option {number}" for number in range(len(probabilities))]
     question = {"type": kind, "criteria": dict.fromkeys(names) if kind == "choice" else names}
-    return answer(validated(Request, asking(question)).questions["q"], probabilities)
+    return SimpleNamespace(**answer(validated(Request, asking(question)).questions["q"], probabilities))
 
 
 def nested(depth):
@@ -62,10 +63,10 @@ def test_confidence_stays_between_zero_and_one():
 def test_levels_and_names_come_back_exactly_as_sent():
     levels = ["low", {"label": "Now", "page": True, "by": None}, [1, 2.5]]
     score = validated(Request, asking({"type": "score", "criteria": levels})).questions["q"]
-    assert answer(score, [0.2, 0.3, 0.5]).model_dump()["legend"] == dict(zip("012", levels, strict=True))
+    assert answer(score, [0.2, 0.3, 0.5])["legend"] == dict(zip("012", levels, strict=True))
     names = [" é", "e\u0301", "E", ""]
     choice = validated(Request, asking({"type": "choice", "criteria": dict.fromkeys(names)})).questions["q"]
-    assert list(answer(choice, [0.25] * 4).probabilities) == names
+    assert list(answer(choice, [0.25] * 4)["probabilities"]) == names
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from branchwise.contract.records import Record
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import Compute
+from branchwise.model.scores import Scores
 from branchwise.model.tree.engine import engine as engine_module
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.engine import TreeEngine
@@ -69,12 +71,15 @@ def test_needle_recall_shows_where_a_reader_stops_reading(engine, monkeypatch):
         tokens = flatten(question.paths[0])[0][-700:]
         text = engine.renderer.tokenizer.backend.decode(tokens)
         door = text.rpartition("for the ")[2].split()[0]
-        return torch.tensor([float(f"{door} door is {secret}" in text) for secret in SECRETS])
+        return [float(f"{door} door is {secret}" in text) for secret in SECRETS]
 
     engine.renderer.spec.schema_first_from = None
-    monkeypatch.setattr(
-        engine, "logits", lambda asked: [list(map(reads_the_last_700_tokens, r.questions)) for r in asked]
-    )
+
+    def logits(asked):
+        rows = [list(map(reads_the_last_700_tokens, request.questions)) for request in asked]
+        return Scores(np.ravel(rows), [request.outcome_counts for request in asked])
+
+    monkeypatch.setattr(engine, "logits", logits)
     cells = robustness.needle(engine, [200, 2000, 40_000], 8)["cells"]
     assert [(c["tokens"], c["depth"]) for c in cells if c["recall"] < 1] == [
         (2000, d) for d in (0, 0.25, 0.5)

@@ -43,7 +43,7 @@ def guard(tmp_path_factory):
 
 
 def kinds(guard, state):
-    return [warning.type for warning in guard.warnings(state)]
+    return [warning.type for warning in guard.check([state]).get(0, [])]
 
 
 @pytest.mark.parametrize("state", OTHER_SCRIPTS)
@@ -83,7 +83,7 @@ def test_on_banking77_every_other_script_is_flagged_and_few_test_rows_are():
     known, test = records(BANKING / "train.csv", "text"), records(BANKING / "test.csv", "text")
     guard = Guard.fit([record for n, record in enumerate(known) if n % 16], known[::16])
     assert all("script" in kinds(guard, state) for state in OTHER_SCRIPTS)
-    assert sum(bool(guard.warnings(record.state)) for record in test) <= 0.01 * len(test)
+    assert len(guard.check([record.state for record in test])) <= 0.01 * len(test)
 
 
 def test_a_flagged_state_goes_to_review(backbone, tmp_path):

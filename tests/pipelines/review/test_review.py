@@ -12,9 +12,9 @@ import pytest
 from branchwise import InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise_pipelines.ingest.preview import kept_entries
+from branchwise_pipelines.ingest.reviews import KEY, check_all_found, read_reviews
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.review.picking import most_instructive
-from branchwise_pipelines.tables.reviews import KEY, check_all_found, read_reviews
 from calling import command
 from toy_task import COLOURS, boxes, write_pile
 

@@ -7,8 +7,8 @@ import pytest
 from branchwise import InputError
 from branchwise.contract.records import Record
 from branchwise_pipelines.ingest.preview import kept_entries
+from branchwise_pipelines.ingest.reviews import KEY, review_key
 from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_pipelines.tables.reviews import KEY, review_key
 from toy_task import write_pile
 
 QUESTIONS = {

@@ -17,12 +17,12 @@ from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage.location import Location
 from branchwise_pipelines.ingest import job
+from branchwise_pipelines.ingest.reviews import KEY, review_key
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe
 from branchwise_pipelines.score import job as scoring
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.plan import make_plan
-from branchwise_pipelines.tables.reviews import KEY, review_key
 from logged import answered, decision, outcome, write_log
 from mock_teacher import answering, mock_teacher
 from toy_task import QUESTIONS, boxes, write_pile

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from branchwise import InputError, Request, Response
-from branchwise.contract.answers import answer
+from branchwise import InputError, Request
 from branchwise.contract.hashing import content_hash
 from branchwise.formats.decision_log import (
     Decision,
@@ -25,7 +24,6 @@ from branchwise.formats.decision_log import (
 )
 from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.feedback.outcome_files import add_outcomes
-from branchwise_pipelines.tables.outcomes import match
 from branchwise_serve.ingress import decision_log
 from branchwise_serve.ingress import decision_log as outcomes
 from branchwise_serve.ingress.body import Refusal
@@ -34,6 +32,8 @@ from branchwise_serve.ingress.exploration import explore
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings
 from calling import REQUEST
+from logged import match
+from written import answer, response
 
 EMAIL = {"EMAIL": r"\w+@\w+\.com"}
 
@@ -55,12 +55,9 @@ def start(place, **given):
 
 async def note(own, model, document=REQUEST, may_log=True, **more):
     request, request_id = Request(**document), new_request_id()
-    answers = {
-        name: answer(q, [1 / len(q.outcomes)] * len(q.outcomes)) for name, q in request.questions.items()
-    }
-    body = Response(model="m", answers=answers, usage={"input_tokens": 1}, **more).model_dump_json()
+    body = response(request.questions) | more
     body, is_logged = await own.note(request_id, [model], request, len(json.dumps(document)), body, may_log)
-    assert ("x_action" in body) == bool(own._settings.explore)
+    assert ("x_action" in body["answers"].get("colour", {})) == bool(own._settings.explore)
     return request_id, is_logged and body
 
 
@@ -201,11 +198,7 @@ def test_one_versions_patterns_leave_anothers_decisions_alone(tmp_path, model, m
 def test_a_decision_that_is_not_journalled_is_not_acknowledged_and_does_not_explore(tmp_path, model, monitor):
     log, settings = start(tmp_path / "log", explore={"colour": 0.2})
     request = Request(**REQUEST)
-    answers = {
-        name: answer(one, [1 / len(one.outcomes)] * len(one.outcomes))
-        for name, one in request.questions.items()
-    }
-    body = Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump_json()
+    body = response(request.questions)
 
     async def run():
         own = DecisionLogger(settings, monitor)
@@ -215,7 +208,7 @@ def test_a_decision_that_is_not_journalled_is_not_acknowledged_and_does_not_expl
         replies += [await own.note(new_request_id(), [model], request, 1, body) for _ in range(50)]
         await until(lambda: monitor.alerts)
         await own.close()
-        return {(json.loads(sent)["answers"]["colour"]["x_action"], is_logged) for sent, is_logged in replies}
+        return {(sent["answers"]["colour"]["x_action"], is_logged) for sent, is_logged in replies}
 
     assert asyncio.run(run()) == {("red", False)}
     assert (lines(log, "decisions"), count(monitor, "dropped")) == ([], 50)
@@ -226,7 +219,7 @@ def test_one_entry_that_cannot_be_made_is_dropped_alone(tmp_path, model, monitor
 
     async def run():
         own = DecisionLogger(settings, monitor)
-        assert await own.note(new_request_id(), [model], Request(**REQUEST), 1, "{}") == ("{}", False)
+        assert await own.note(new_request_id(), [model], Request(**REQUEST), 1, {}) == ({}, False)
         await note(own, model)
         await own.close()
 
@@ -246,10 +239,10 @@ def test_only_sampled_and_familiar_requests_explore_and_the_log_has_the_action_t
         ]
         sent = dict([await note(own, model) for _ in range(400)])
         await own.close()
-        return list(filter(None, warned)), {key: json.loads(body) for key, body in sent.items() if body}
+        return list(filter(None, warned)), {key: body for key, body in sent.items() if body}
 
     warned, sent = asyncio.run(run())
-    assert warned and all(json.loads(body)["answers"]["colour"]["x_action"] == "review" for body in warned)
+    assert warned and all(body["answers"]["colour"]["x_action"] == "review" for body in warned)
     logged = {own.request_id: own for own in map(Decision.model_validate_json, lines(log, "decisions"))}
     assert 170 < len(sent) == len(logged) - len(warned) < 230
     for request_id, body in sent.items():
@@ -263,11 +256,11 @@ def test_exploration_draws_as_it_says_and_leaves_out_the_implausible_and_review(
     rng, drawn, question = random.Random(0), Counter(), Request(**REQUEST).questions["colour"]
     for _ in range(4000):
         propensities = explore(given := answer(question, [0.19, 0.8, 0.01]), 0.1, rng)
-        drawn[given.x_action] += 1 / 4000
+        drawn[given["x_action"]] += 1 / 4000
     assert propensities == {"green": 0.9, "red": 0.1}
     assert drawn == pytest.approx(propensities, abs=0.015)
-    given.x_action = "review"
-    assert (explore(given, 0.2, rng), given.x_action) == ({"review": 1}, "review")
+    given["x_action"] = "review"
+    assert (explore(given, 0.2, rng), given["x_action"]) == ({"review": 1}, "review")
 
 
 @pytest.mark.parametrize("fault", ["hangs", "is full"])

@@ -6,14 +6,16 @@ import pickle
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from branchwise import Request
 from branchwise.artifacts.ref import FolderRef
-from branchwise.contract.answers import Response, answer
+from branchwise.decision.batch import REASONS
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Canary
 from branchwise_serve.control.routes import Route
@@ -21,15 +23,16 @@ from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.dispatch import Dispatcher, Routed
 from branchwise_serve.ingress.pool import Pool
 from branchwise_serve.link import Link
-from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused, summary_of
+from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused
 from branchwise_serve.observability.metrics import Monitor
+from branchwise_serve.ray.replica import wake_pool
 from branchwise_serve.replica.link_server import LinkServer
 from branchwise_serve.shared_state import ReplicaMember
 from calling import REQUEST
+from written import decided, response
 
-ANSWERED = Answered(
-    "{}", ["red"], [("choice", 0.9)], ["script"], [], 9, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0
-)
+RESPONSE = response(Request(**REQUEST).questions) | {"x_warnings": [{"type": "script", "message": ""}]}
+ANSWERED = Answered(RESPONSE, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0)
 
 
 async def until(condition):
@@ -47,7 +50,7 @@ class Endpoint:
         self.route = Route(fetch_model(f"base:{backbone}"), "pool")
         self.monitor = Monitor(log)
         self.handle = SimpleNamespace(wake=SimpleNamespace(remote=None))
-        self.pool = Pool(self.handle, 8192)
+        self.pool = Pool(partial(wake_pool, self.handle), 8192)
         self.pools = {"pool": self.pool}
         self.dispatcher = Dispatcher(self.pools, SimpleNamespace(using=nullcontext), self.monitor)
 
@@ -106,7 +109,7 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
 
 
 def test_a_crowded_replica_says_how_much_room_it_has_and_the_ingress_refuses_the_rest(endpoint, monkeypatch):
-    monkeypatch.setattr("branchwise_serve.ingress.pool.ROOM_SECONDS", 600)
+    monkeypatch.setattr("branchwise_serve.ingress.pool.CAPACITY_SECONDS", 600)
     queue, may_end = [], asyncio.Event()
 
     async def decide(job):
@@ -208,7 +211,7 @@ def test_a_replica_drops_a_request_whose_caller_has_gone(endpoint):
 
 @pytest.mark.parametrize(("outcome", "status"), [("starts", 200), ("has failed", 503), ("stops", 503)])
 def test_requests_to_an_empty_pool_wake_it_once_and_only_so_many_wait(endpoint, monkeypatch, outcome, status):
-    monkeypatch.setattr("branchwise_serve.ingress.pool.WAITING_FOR_A_REPLICA", 3)
+    monkeypatch.setattr("branchwise_serve.ingress.pool.MAX_WAITING", 3)
     calls = []
 
     async def wake():
@@ -265,17 +268,14 @@ def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_n
     endpoint.route = Route(small, "pool", larger_pool="larger", larger={small.uri: larger})
     woken, asked = [], []
 
-    def answered(model, names):
-        typed = Request(**REQUEST).questions
-        answers = {
-            name: answer(typed[name], [1 / len(typed[name].outcomes)] * len(typed[name].outcomes))
-            for name in names
-        }
-        response = Response(model=model, answers=answers, usage={"input_tokens": 1})
-        return replace(ANSWERED, **summary_of(response))
+    def answered(model, questions):
+        return replace(ANSWERED, decisions=decided(questions, model=model)[1])
 
     async def by_the_small(job):
-        return replace(answered("small", job.request.questions), to_escalate={"round": "unsure"})
+        own = answered("small", job.request.questions)
+        reasons = ["unsure" if name == "round" else None for name in job.request.questions]
+        own.decisions.reasons_NQ = np.array([list(map(REASONS.index, reasons))])
+        return own
 
     async def by_the_larger(job):
         asked.extend(job.request.questions)
@@ -288,15 +288,13 @@ def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_n
 
     async def run():
         await endpoint.add_replica("one", by_the_small)
-        endpoint.pool = endpoint.pools["larger"] = Pool(
-            SimpleNamespace(wake=SimpleNamespace(remote=wake)), 8192
-        )
+        endpoint.pool = endpoint.pools["larger"] = Pool(wake, 8192)
         if reply:
             await endpoint.add_replica("two", by_the_larger)
         routed = Routed(Request(**REQUEST), 10, time.monotonic(), None, endpoint.route)
         _, result = await endpoint.dispatcher.answer(routed)
         await until(lambda: reply or woken)
-        return json.loads(result.body)["answers"]
+        return result.response["answers"]
 
     answers = asyncio.run(run())
     assert asked == ["round"] * bool(reply) and "x_action" not in answers["colour"]

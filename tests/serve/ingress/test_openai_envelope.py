@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from branchwise.contract.answers import Response, Usage, answer
 from branchwise_serve.ingress.body import Refusal, parse
 from branchwise_serve.ingress.openai_envelope import DecisionRequest, error_response
+from written import response
 
 PREDICATE = {"type": "predicate", "instructions": "Is it?"}
 IMAGE = {"type": "input_image", "image_url": "data:,"}
@@ -65,9 +65,7 @@ def test_a_name_is_the_id_unless_it_is_ambiguous():
 def test_each_value_comes_back_as_it_was_sent(values):
     asked = envelope(questions=[choice(*values)])
     chances = [0.1, 0.9] if len(values) == 2 else [0.1, 0.7, 0.2]
-    answers = {"0": answer(asked.request.questions["0"], chances)}
-    body = Response(model="m/1", answers=answers, usage=Usage(input_tokens=3)).model_dump_json()
-    (reply,) = json.loads(asked.reply(body))["answers"]
+    (reply,) = json.loads(asked.reply(response(asked.request.questions, chances)))["answers"]
     assert (reply["choice"], reply["name"]) == (values[1], None)
     assert [tuple(each.values()) for each in reply["probabilities"]] == list(
         zip(values, chances, strict=True)

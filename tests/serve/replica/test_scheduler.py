@@ -52,7 +52,7 @@ def before_each_pass(engine, monkeypatch, hook):
 
 def assert_right(engine, requests, outcomes):
     alone = [engine.logits([request])[0][0] for request in requests]
-    assert largest_gap([outcome.logits[0] for outcome in outcomes], alone) < 1e-5
+    assert largest_gap([outcome.scores[0][0] for outcome in outcomes], alone) < 1e-5
 
 
 def test_waiting_requests_fill_passes_up_to_the_budget_in_order(engine):

@@ -1,23 +1,9 @@
 """Mistakes that no single row shows. Rows leave observations, and a source's are judged together."""
 
 from collections.abc import Iterator
-from typing import Literal
 
-from branchwise_pipelines.recipe.source import Source
-
-ObservationKind = Literal[
-    "column",
-    "decimal comma",
-    "point before three digits",
-    "position",
-    "lowest level",
-    "positive inside a label",
-    "quoted rows",
-    "yes",
-    "no",
-]
-Observations = set[tuple[ObservationKind, str]]
-"""Each is something that was seen, with the column or the line that it was seen in."""
+from branchwise.rows.source import Source
+from branchwise.rows.values import Observations
 
 
 def errors_from(source: Source, observations: Observations) -> Iterator[str]:

@@ -1,57 +1,27 @@
 """A row's question, and its label, soft target or feedback."""
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ValidationError
-
 from branchwise.contract.json import as_text
-from branchwise.contract.schema import describe
 from branchwise.errors import InputError, suggest
-from branchwise_pipelines.recipe.columns import Values, cell, evaluate, is_blank, structured, text_of
-from branchwise_pipelines.recipe.question import FeedbackColumns, QuestionMapping
-from branchwise_pipelines.tables.mapping.observations import Observations
-from branchwise_pipelines.tables.mapping.tags import Positives, listed
-from branchwise_pipelines.tables.mapping.values import (
+from branchwise.rows.columns import Values, cell, is_blank, structured, text_of
+from branchwise.rows.menus import Menu, MenuReader
+from branchwise.rows.question import FeedbackColumns, QuestionMapping
+from branchwise.rows.values import (
     TRUTH,
     USE_TAGS,
+    Observations,
     ReadNumber,
     is_missing,
     label_key,
     label_text,
 )
+from branchwise_pipelines.tables.mapping.tags import Positives, listed
 
 
-class _Menu:
-    """A question as it is asked, and the ways to name each of its answers."""
-
-    def __init__(self, mapping: QuestionMapping, names: Sequence[Any] | None = None, **from_row: Any) -> None:
-        """`names` are in the order that positions count. A row's own options may repeat among them."""
-        try:
-            question = mapping.question(**from_row)
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
-        self.asked = question.model_dump()
-        self.labels: list[Any]
-        if question.type == "noul":
-            self.names = ["false", "true"]
-            self.labels = [False, True]
-        else:
-            self.names = [as_text(name) for name in names or question.criteria]
-            self.labels = self.names if question.type == "choice" else list(range(len(self.names)))
-        self._exact = {name: position for position, name in enumerate(self.names)}
-        keys = Counter(map(label_key, self._exact))
-        self._folded = {
-            label_key(name): position for name, position in self._exact.items() if keys[label_key(name)] == 1
-        }
-
-    def position_of(self, name: str) -> int | None:
-        return self._exact.get(name, self._folded.get(label_key(name)))
-
-
-class QuestionReader:
+class QuestionReader(MenuReader):
     """Reads one of a source's questions, and its answer, from each row."""
 
     def __init__(
@@ -61,7 +31,7 @@ class QuestionReader:
         observations: Observations,
         may_be_unanswered: bool = False,
     ) -> None:
-        self._mapping = mapping
+        super().__init__(mapping)
         self._is_optional = mapping.optional or may_be_unanswered
         self._number = number
         self._observations = observations
@@ -71,11 +41,6 @@ class QuestionReader:
         self._positives = Positives(mapping, observations) if mapping.positive else None
         columns = mapping.criteria_from if isinstance(mapping.criteria_from, list) else []
         self._option_columns = list(map(label_key, columns))
-        is_fixed = not (mapping.varies_by_row or mapping.takes_options_from_labels)
-        self._fixed = _Menu(mapping) if is_fixed else None
-
-    def asked(self, values: Values) -> dict[str, Any]:
-        return (self._fixed or self._own_menu(values)).asked
 
     def labelled(self, values: Values) -> dict[str, Any] | None:
         """Returns the question with its answer, or None where an optional question has no answer."""
@@ -119,7 +84,7 @@ class QuestionReader:
             raise self._unanswered()
         return labels
 
-    def _feedback(self, values: Values, columns: FeedbackColumns, menu: _Menu) -> dict[str, Any] | None:
+    def _feedback(self, values: Values, columns: FeedbackColumns, menu: Menu) -> dict[str, Any] | None:
         action = cell(values, columns.action)
         outcome = cell(values, columns.outcome)
         if not self._is_answer(action) or (is_missing(outcome) and self._mapping.optional):
@@ -149,34 +114,7 @@ class QuestionReader:
             "`optional: true`."
         )
 
-    def _own_menu(self, values: Values) -> _Menu:
-        mapping = self._mapping
-        from_row: dict[str, Any] = {}
-        options = None
-        if mapping.instructions_from:
-            instructions = evaluate(values, mapping.instructions_from)
-            if is_blank(instructions):
-                raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
-            is_structured = isinstance(instructions, dict | list)
-            from_row["instructions"] = instructions if is_structured else text_of(instructions)
-        if isinstance(mapping.criteria_from, str):
-            options = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
-            if not isinstance(options, list | dict):
-                raise InputError(f"column {mapping.criteria_from!r} holds no list or object of options.")
-        elif mapping.criteria_from:
-            options = [evaluate(values, column) for column in mapping.criteria_from]
-            while options and is_blank(options[-1]):
-                options.pop()
-        if options is None:
-            return _Menu(mapping, **from_row)
-        names = [text_of(name) for name in options]
-        if not all(names):
-            raise InputError(f"option {names.index('') + 1} of {len(names)} is empty. Fill it in.")
-        descriptions = options.values() if isinstance(options, dict) else [None] * len(names)
-        criteria = dict(zip(names, descriptions, strict=True)) if mapping.type == "choice" else names
-        return _Menu(mapping, names, criteria=criteria, **from_row)
-
-    def _votes(self, values: Values, menu: _Menu) -> Iterator[tuple[int, float]]:
+    def _votes(self, values: Values, menu: Menu) -> Iterator[tuple[int, float]]:
         """Yields the position of each answer that was voted on, with its count."""
         votes = self._mapping.votes
 
@@ -216,7 +154,7 @@ class QuestionReader:
                     "the share of yes from 0 to 1."
                 )
 
-    def _position(self, value: Any, column: str, menu: _Menu) -> int:
+    def _position(self, value: Any, column: str, menu: Menu) -> int:
         mapping = self._mapping
         if self._positives:
             return int(self._positives.has_one(value, column))
@@ -249,7 +187,7 @@ class QuestionReader:
         key = label_key(value or "")
         return key in self._renamed or (bool(key) and key in self._named)
 
-    def _one_label(self, value: Any, column: str, menu: _Menu | None = None) -> str:
+    def _one_label(self, value: Any, column: str, menu: Menu | None = None) -> str:
         """Returns a cell's label. A list of one is that label, as tools that allow several write it."""
         is_an_option = menu and isinstance(value, str) and menu.position_of(value) is not None
         items = None if is_an_option or label_key(text_of(value)) in self._renamed else listed(value)
@@ -259,7 +197,7 @@ class QuestionReader:
             value = items[0] if items else None
         return label_text(value, column)
 
-    def _option_or_level(self, text: str, column: str, menu: _Menu) -> tuple[int | None, str]:
+    def _option_or_level(self, text: str, column: str, menu: Menu) -> tuple[int | None, str]:
         """Returns the position of the answer that a label names, or else None and how to mend it."""
         mapping = self._mapping
         key = label_key(text)

@@ -9,10 +9,9 @@ from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import text_of
-from branchwise_pipelines.recipe.question import QuestionMapping
-from branchwise_pipelines.tables.mapping.observations import Observations
-from branchwise_pipelines.tables.mapping.values import TRUTH, is_among, label_key, label_text
+from branchwise.rows.columns import text_of
+from branchwise.rows.question import QuestionMapping
+from branchwise.rows.values import TRUTH, Observations, is_among, label_key, label_text
 
 _LONGEST_LIST = 100_000
 # As numpy prints a list: with no commas.

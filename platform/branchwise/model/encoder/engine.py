@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from operator import call
 from typing import TypeVar
@@ -14,7 +14,7 @@ from branchwise.contract.requests import Request
 from branchwise.model import graphs
 from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, MIN_DENSE_TOKENS
 from branchwise.model.encoder.network import EncoderNetwork
-from branchwise.model.engine import BetweenPasses, Engine, Logits
+from branchwise.model.engine import BetweenPasses, Engine
 from branchwise.model.lanes import lanes_for
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
@@ -79,10 +79,8 @@ class EncoderEngine(Engine):
         model.freeze()
         self._stack = model.stack()
 
-    def logits(self, requests: Sequence[Rendered]) -> Logits:
-        budget = PACKS_AT_A_TIME * self._pack_tokens
-        groups = fill_packs(requests, lambda request: request, budget, self.cache)
-        return [rows for group in groups for logits in self.passes(group) for rows in logits]
+    def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
+        return fill_packs(requests, lambda request: request, PACKS_AT_A_TIME * self._pack_tokens, self.cache)
 
     def _cached(self, parts: Mapping[bytes, int]) -> dict[bytes, Tensor]:
         """Returns what the cache has of those parts. The caller holds them, as a pause may evict them."""

@@ -6,7 +6,7 @@ Checkpoints are trained on these exact tokens. Any change needs a new template v
 import hashlib
 from abc import abstractmethod
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -14,13 +14,15 @@ from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Choice, Question
-from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
+from branchwise.model.rendering import Askable, Query, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 
+_EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
+
 
 def key_of(*parts: Sequence[int] | bytes) -> bytes:
-    digest = hashlib.blake2b(digest_size=16)
+    digest = _EMPTY_DIGEST.copy()
     for part in parts:
         digest.update(len(part).to_bytes(4))
         digest.update(part if isinstance(part, bytes) else array("I", part))
@@ -29,6 +31,8 @@ def key_of(*parts: Sequence[int] | bytes) -> bytes:
 
 def as_prose(content: Any) -> str:
     """Writes JSON as lines of `key: value`. Encoders were trained on sentences, and brackets are noise."""
+    if isinstance(content, str):
+        return content
     if isinstance(content, dict):
         return "\n".join(f"{key}: {as_prose(value)}" for key, value in content.items())
     if isinstance(content, list):
@@ -80,6 +84,29 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
     def render(self, request: Askable) -> Rendered:
         return self._render(request, 1)
 
+    def bind(self, questions: Mapping[str, Question]) -> Callable[[Any], Rendered]:
+        """After its first state, it does no work for each question."""
+        limits = self.spec.limits
+        prepared: list[Prepared] = []
+        total = 0
+        capacity = -1
+
+        def render(state: Any) -> Rendered:
+            nonlocal prepared, total, capacity
+            if prepared:
+                tokens = self._state_tokens(state if isinstance(state, str) else self.spec.order_keys(state))
+                if len(tokens) <= capacity:
+                    return self._assemble([tokens], prepared, len(tokens) + total)
+            rendered = self.render(Query(state, questions))  # which says what is too long
+            found = list(map(self._question, questions.values()))
+            sizes = [question.num_tokens for question in found]
+            total = sum(sizes)
+            capacity = min(limits.path_tokens - max(sizes), limits.request_tokens - total)
+            prepared = found
+            return rendered
+
+        return render
+
     def render_record(self, record: Record) -> Rendered:
         return self._render(record, record.num_prefixes)
 
@@ -112,9 +139,10 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
     def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
         """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
         limit = self.spec.limits.path_tokens
-        require_within(spent + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
-        tokens = self.tokenizer.encode_without(
-            text.lower() if self.template.lower_case else text, self._reserved
-        )
-        require_within(spent + len(tokens), limit, what, "Shorten it.")
+        count = self.tokenizer.fewest_tokens(text)
+        if spent + count <= limit:
+            text = text.lower() if self.template.lower_case else text
+            tokens = self.tokenizer.encode_without(text, self._reserved)
+            count = len(tokens)
+        require_within(spent + count, limit, what, "Shorten it.")
         return tokens

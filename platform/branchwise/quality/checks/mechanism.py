@@ -31,7 +31,7 @@ def request_of(state: Any, questions: dict[str, Any]) -> Request:
 def _afresh(engine: Engine, rendered: Sequence[Rendered]) -> list[Tensor]:
     """Returns each question's logits, with no temperature and nothing taken from the cache."""
     engine.clear_cache()
-    return [row.double() for rows in engine.logits(rendered) for row in rows]
+    return [torch.from_numpy(row).double() for rows in engine.logits(rendered) for row in rows]
 
 
 def _verdict(engine: Engine, first: Sequence[Tensor], second: Sequence[Tensor]) -> dict[str, Any]:

@@ -30,7 +30,8 @@ def alone(state: Any, question: Choice, criteria: dict[str, Any] | None = None) 
 
 
 def _logits(engine: Engine, renderer: Renderer, requests: Iterable[Request]) -> list[Tensor]:
-    return [rows[0].double() for rows in engine.logits([renderer.render(request) for request in requests])]
+    scores = engine.logits([renderer.render(request) for request in requests])
+    return [torch.from_numpy(row).double() for (row,) in scores]
 
 
 def _reordered(question: Choice, number: int) -> dict[str, Any]:
@@ -137,7 +138,7 @@ def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any
                     fact = f"The password for the {door} door is {SECRETS[secret]}."
                     sentences.insert(round(depth * count), fact)
                 rendered.append(renderer.render(request_of(" ".join(sentences), questions)))
-            answers = torch.stack([torch.stack(rows) for rows in engine.logits(rendered)]).argmax(-1).numpy()
+            answers = engine.logits(rendered).logits.reshape(*secrets.shape, -1).argmax(-1)
             recalls = zip(DEPTHS.values(), (answers == secrets).mean(0).tolist(), strict=True)
             cells += [{"tokens": tokens, "depth": depth, "recall": recall} for depth, recall in recalls]
     overall = {"recall": float(np.mean([cell["recall"] for cell in cells]))} if cells else {}

@@ -4,9 +4,8 @@ Shapes: S states, P options, C the model's width plus 1.
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 import torch
@@ -15,9 +14,10 @@ from torch import Tensor
 from branchwise.model.encoder.apart.head import distinct_windows, text_vectors, window_sums, with_ones
 from branchwise.model.encoder.apart.network import ApartNetwork
 from branchwise.model.encoder.apart.render import ApartQuestion, RenderedApart, WindowedText, aparts
-from branchwise.model.encoder.engine import EncoderEngine
-from branchwise.model.engine import Logits, LogitsAndVectors
+from branchwise.model.encoder.engine import PACKS_AT_A_TIME, EncoderEngine
+from branchwise.model.engine import Passes
 from branchwise.model.rendering import Rendered
+from branchwise.model.scores import Scores
 from branchwise.model.spec import EngineSettings
 
 
@@ -30,13 +30,28 @@ class ApartEngine(EncoderEngine):
         pooling = model.renderer.template.pooling
         self._window_sums = partial(window_sums, self._stack, pooling=pooling, device=self.compute.device)
 
+    def _group(self, requests: Sequence[Rendered]) -> Iterator[Sequence[Rendered]]:
+        """Counts a question's tokens only where it first comes, so more questions cost a state nothing."""
+        seen: set[int | bytes] = set()
+        lengths = []
+        for request in aparts(requests):
+            lengths.append(0)
+            for state, questions in request.asked:
+                lengths[-1] += state.num_tokens
+                if id(questions) not in seen:
+                    lengths[-1] += sum(one.num_tokens for one in questions if one.key not in seen)
+                    seen.update([id(questions), *(one.key for one in questions)])
+        return (
+            requests[start:end] for start, end in self._cuts(lengths, PACKS_AT_A_TIME * self._pack_tokens)
+        )
+
     @torch.inference_mode()
-    def passes(
-        self, requests: Sequence[Rendered], pack_tokens: int | None = None
-    ) -> Generator[Logits, None, None]:
+    def passes(self, requests: Sequence[Rendered], pack_tokens: int | None = None) -> Passes:
         asked = [pair for request in aparts(requests) for pair in request.asked]
         all_states = {state.key: state for state, _ in asked}
-        all_questions = {question.key: question for _, questions in asked for question in questions}
+        # States that were rendered with the same questions share one list of them.
+        menus = {id(questions): questions for _, questions in asked}
+        all_questions = {question.key: question for questions in menus.values() for question in questions}
         known = self._cached({key: part.num_tokens for key, part in (all_states | all_questions).items()})
         states = [state for key, state in all_states.items() if key not in known]
         questions = [question for key, question in all_questions.items() if key not in known]
@@ -47,11 +62,11 @@ class ApartEngine(EncoderEngine):
         sums = []
         for start, end in self._cuts(lengths, pack_tokens):
             if start:
-                yield []
+                yield None
             sums.append(self._in_lanes(self._window_sums, windows[start:end], lengths[start:end]))
         if texts:
             known |= self._remember(states, questions, text_vectors(texts, windows, _joined(sums)))
-        yield _logits(aparts(requests), known)
+        yield _score(aparts(requests), menus, known)
 
     def _remember(
         self, states: Sequence[WindowedText], questions: Sequence[ApartQuestion], vectors: Tensor
@@ -72,23 +87,30 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _logits(requests: Sequence[RenderedApart], known: dict[bytes, Tensor]) -> Logits:
-    """Returns the logits, with one product for all the states that are asked the same questions."""
+def _score(
+    requests: Sequence[RenderedApart], menus: dict[int, Sequence[ApartQuestion]], known: dict[bytes, Tensor]
+) -> Scores:
+    """Makes one product for all the states that are asked the same questions."""
     asked = [pair for request in requests for pair in request.asked]
-    places_by_questions = defaultdict(list)
-    for place, (_, questions) in enumerate(asked):
-        places_by_questions[tuple(question.key for question in questions)].append(place)
-    rows: dict[int, Sequence[Tensor]] = {}
-    vectors: dict[int, np.ndarray] = {}
-    for keys, places in places_by_questions.items():
-        classifiers = [known[key] for key in keys]
-        states_SC = torch.stack([known[asked[place][0].key] for place in places])
-        logits_SP = (states_SC @ _joined(classifiers).T).cpu()
-        by_question = (part.unbind() for part in logits_SP.split(list(map(len, classifiers)), 1))
-        rows.update(zip(places, zip(*by_question, strict=True), strict=True))
-        vectors.update(zip(places, states_SC.cpu().numpy()[:, :-1], strict=True))
-    ends = accumulate((len(request.asked) for request in requests), initial=0)
-    return [
-        LogitsAndVectors((row for place in own for row in rows[place]), [vectors[place] for place in own])
-        for own in starmap(range, pairwise(ends))
+    keys = {menu: tuple(question.key for question in questions) for menu, questions in menus.items()}
+    sizes = {menu: [len(question.rows) for question in questions] for menu, questions in menus.items()}
+    states_SC = torch.stack([known[state.key] for state, _ in asked])
+
+    def multiply(states: Tensor, question_keys: Sequence[bytes]) -> np.ndarray:
+        return (states @ _joined([known[key] for key in question_keys]).T).cpu().numpy()
+
+    if len(set(keys.values())) == 1:
+        logits = multiply(states_SC, keys[id(asked[0][1])]).ravel()
+    else:
+        alike = defaultdict(list)
+        for row, (_, questions) in enumerate(asked):
+            alike[keys[id(questions)]].append(row)
+        by_row: dict[int, np.ndarray] = {}
+        for question_keys, rows in alike.items():
+            by_row.update(zip(rows, multiply(states_SC[rows], question_keys), strict=True))
+        logits = np.concatenate([by_row[row] for row in range(len(asked))])
+    counts = [
+        sizes[id(request.asked[0][1])] if len(request.asked) == 1 else request.outcome_counts
+        for request in requests
     ]
+    return Scores(logits, counts, states_SC.cpu().numpy()[:, :-1])

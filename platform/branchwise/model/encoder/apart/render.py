@@ -60,7 +60,7 @@ class OptionTable:
         return rows
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class WindowedText:
     """A text that becomes one vector."""
 
@@ -79,7 +79,7 @@ class ApartQuestion:
     num_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class RenderedApart(Rendered):
     """States and the questions about each. Its parts are the states and the questions."""
 
@@ -151,18 +151,24 @@ class ApartRenderer(EncoderRenderer[ApartQuestion]):
         # A prefix's closing space belongs to the first word, as it would if the two were one text.
         self._state_prefix = tokenizer.encode(self.template.state_prefix.rstrip())
         self._option_prefix = tokenizer.encode(self.template.option_prefix.rstrip())
-
-    def _after(self, prefix: str, text: str) -> str:
-        return prefix[len(prefix.rstrip()) :] + text
+        self._state_space, self._option_space = (
+            prefix[len(prefix.rstrip()) :]
+            for prefix in (self.template.state_prefix, self.template.option_prefix)
+        )
+        self._opening = (self.template.start_token,)
+        self._closing = (self.template.delimiter_token,)
 
     def _state_tokens(self, state: Any) -> Tokens:
-        return self._encode(self._after(self.template.state_prefix, as_prose(state)), "the state")
+        return self._encode(self._state_space + as_prose(state), "the state")
 
     def _windowed(self, prefix: Tokens, tokens: Tokens) -> WindowedText:
-        opening = (self.template.start_token, *prefix)
-        closing = (self.template.delimiter_token,)
-        room = max(1, self.template.window - len(opening) - len(closing))
-        count = max(1, math.ceil(len(tokens) / room))
+        opening = self._opening + prefix
+        closing = self._closing
+        capacity = max(1, self.template.window - len(opening) - 1)
+        if len(tokens) <= capacity:
+            window = opening + tokens + closing
+            return WindowedText(key_of(prefix, tokens), [window], len(window))
+        count = math.ceil(len(tokens) / capacity)
         cuts = pairwise(number * len(tokens) // count for number in range(count + 1))
         windows = [opening + tokens[start:end] + closing for start, end in cuts]
         return WindowedText(key_of(prefix, tokens), windows, sum(map(len, windows)))
@@ -171,7 +177,7 @@ class ApartRenderer(EncoderRenderer[ApartQuestion]):
         texts = []
         total = 0
         for text in (as_prose(question.instructions or question.type), *_option_texts(question)):
-            tokens = self._encode(self._after(self.template.option_prefix, text), "a question", total)
+            tokens = self._encode(self._option_space + text, "a question", total)
             texts.append(self._windowed(self._option_prefix, tokens))
             total += texts[-1].num_tokens
         rows = self.table.rows(question)

@@ -1,6 +1,6 @@
 """Inference in the `joint` layout. Each question reads the state anew, so it costs both."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from torch import Tensor
 from branchwise.model.encoder.engine import EncoderEngine
 from branchwise.model.encoder.joint.network import JointNetwork
 from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, sequences_of
-from branchwise.model.engine import Logits
+from branchwise.model.engine import Passes
 from branchwise.model.rendering import Rendered
+from branchwise.model.scores import Scores
 from branchwise.model.spec import EngineSettings
 
 
@@ -22,23 +23,22 @@ class JointEngine(EncoderEngine):
         self._head.fuse()
 
     @torch.inference_mode()
-    def passes(
-        self, requests: Sequence[Rendered], pack_tokens: int | None = None
-    ) -> Generator[Logits, None, None]:
+    def passes(self, requests: Sequence[Rendered], pack_tokens: int | None = None) -> Passes:
         distinct = distinct_by_length(requests)
         known = self._cached({sequence.key: len(sequence.tokens) for sequence in distinct})
         pending = [sequence for sequence in distinct if sequence.key not in known]
         lengths = [len(sequence.tokens) for sequence in pending]
         for start, end in self._cuts(lengths, pack_tokens):
             if start:
-                yield []
+                yield None
             sequences = pending[start:end]
             logits = self._in_lanes(self._logits, sequences, lengths[start:end]).cpu()
             rows = logits.split([len(sequence.question.markers) for sequence in sequences])
             for sequence, row in zip(sequences, rows, strict=True):
                 known[sequence.key] = row
                 self.cache.add(sequence.key, row)
-        yield [[known[sequence.key].clone() for sequence in sequences_of([request])] for request in requests]
+        logits = torch.cat([known[sequence.key] for sequence in sequences_of(requests)])
+        yield Scores(logits.float().numpy(), [request.outcome_counts for request in requests])
 
     def _logits(self, sequences: Sequence[JointSequence]) -> Tensor:
         pack = self._stack.pack([sequence.tokens for sequence in sequences], self.compute.device)

@@ -1,7 +1,7 @@
 """Inference: rendered requests in, logits out, computing only what the prefix cache lacks."""
 
 import uuid
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import call
 
@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.model.engine import BetweenPasses, Engine, Logits
+from branchwise.model.engine import BetweenPasses, Engine, Passes
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
+from branchwise.model.scores import Scores
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
 from branchwise.model.tree.chunks import ChunkPlan
 from branchwise.model.tree.engine.cache import PrefixCache
@@ -68,15 +69,12 @@ class TreeEngine(Engine):
         for blank in runner.common_shapes(self._pack_tokens):
             between_passes(torch.inference_mode()(runner), *blank)
 
-    def logits(self, requests: Sequence[Rendered]) -> Logits:
-        groups = fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
-        return [rows for group in groups for logits in self.passes(group) for rows in logits]
+    def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
+        return fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
 
     @torch.inference_mode()
-    def passes(
-        self, requests: Sequence[Rendered], pack_tokens: int | None = None
-    ) -> Generator[Logits, None, None]:
-        """Yields nothing after each pass but the last, and then the logits.
+    def passes(self, requests: Sequence[Rendered], pack_tokens: int | None = None) -> Passes:
+        """Yields None after each pass but the last, and then the scores.
 
         In depth-first order, all that later passes need of earlier ones is the next segment's ancestors.
         So a request of any size runs in the memory of one path and one pack. While it is paused, the
@@ -100,7 +98,7 @@ class TreeEngine(Engine):
                     pending = []
                     new_tokens = 0
                     hit_tokens = 0
-                    yield []
+                    yield None
                 if segment.key in (plan.hits if plan else self.cache):
                     states[segment.key] = self.cache.use(segment).states
                     hit_tokens += len(segment.tokens)
@@ -115,8 +113,9 @@ class TreeEngine(Engine):
                 self.cache.held = set()
             self.cache.trim()
         stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        rows = iter(self._head(stacked, questions_of(requests), segments).cpu())
-        yield [[next(rows)[:count] for count in request.outcome_counts] for request in requests]
+        padded = self._head(stacked, questions_of(requests), segments).float().cpu().numpy()
+        counts = [request.outcome_counts for request in requests]
+        yield Scores(padded[np.arange(padded.shape[1]) < np.concatenate(counts)[:, None]], counts)
 
     @property
     def num_graphs(self) -> int:

@@ -1,0 +1,125 @@
+"""A model with its engine and its later tiers, answering in this process."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from branchwise.contract.answers import Wire
+from branchwise.decision.batch import Decisions, write_responses
+from branchwise.decision.decide import decide
+from branchwise.decision.questions import PreparedQuestions
+from branchwise.decision.tiers import Referral, refer
+from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, first_line
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.model import forks
+from branchwise.model.rendering import Rendered
+from branchwise.model.spec import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+Prepared = tuple[Any, PreparedQuestions, Rendered]
+"""A request: its state as the model reads it, its questions, and its tokens."""
+
+
+class Group(NamedTuple):
+    """The requests that ask the same questions, with their decisions."""
+
+    rows: Sequence[int]
+    questions: PreparedQuestions
+    decisions: Decisions
+
+
+class LoadedModel:
+    """A model's engine, with those of the tiers after it."""
+
+    def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
+        self.model = model
+        self.engine = model.engine(settings)
+        model.questions.prepare_own()
+        self._one_at_a_time = forks.new_lock()
+        self._renderers: WeakKeyDictionary[PreparedQuestions, Callable[[Any], Rendered]] = WeakKeyDictionary()
+        self._later: list[LoadedModel] = []
+        self.fault: str | None = None
+        """Why a later tier could not be loaded."""
+        try:
+            for later in model.fetch_later_tiers():
+                self._later.append(LoadedModel(later, settings))
+        except ChangedFolderError:
+            raise
+        except BranchwiseError as error:
+            self.fault = str(error)
+            logger.warning("Warning: what it would escalate gets the action review. %s", error)
+
+    def prepare(self, state: Any, questions: PreparedQuestions) -> Prepared:
+        render = self._renderers.get(questions)
+        if render is None:
+            render = self._renderers[questions] = self.engine.renderer.bind(questions.redacted)
+        state = self.model.read_state(state)
+        return state, questions, render(state)
+
+    def respond(self, prepared: Sequence[Prepared]) -> list[Wire]:
+        responses: dict[int, Wire] = {}
+        for rows, questions, decisions in self.decide(prepared):
+            tokens = [prepared[row][2].usage_tokens for row in rows]
+            responses.update(zip(rows, write_responses(questions, decisions, tokens), strict=True))
+        return [responses[row] for row in range(len(prepared))]
+
+    def decide(self, prepared: Sequence[Prepared]) -> list[Group]:
+        """Has each question answered by the first tier that can."""
+        alike = defaultdict(list)
+        for row, (_, questions, _) in enumerate(prepared):
+            alike[questions].append(row)
+        groups = self._decide_alone(prepared, alike.values())
+
+        def list_referrals() -> list[Referral]:
+            return [
+                referral
+                for rows, questions, decisions in groups
+                for referral in refer(questions, decisions, [prepared[row][0] for row in rows])
+            ]
+
+        for later in self._later:
+            later._settle(list_referrals())
+        for referral in list_referrals() if self.fault else ():
+            referral.fall_back("It could not be loaded.")
+        return groups
+
+    def _decide_alone(self, prepared: Sequence[Prepared], alike: Iterable[Sequence[int]]) -> list[Group]:
+        states = [state for state, _, _ in prepared]
+        with self._one_at_a_time:
+            scores = self.engine.add_vectors(self.engine.logits([each[2] for each in prepared]), states)
+        groups = []
+        for rows in alike:
+            questions = prepared[rows[0]][1]
+            own = scores.select(rows)
+            decisions = decide(self.model.tier, questions, own.logits, [states[r] for r in rows], own.vectors)
+            groups.append(Group(rows, questions, decisions))
+        return groups
+
+    def _settle(self, referrals: Sequence[Referral]) -> None:
+        """Answers an earlier tier. Only a request that fails falls back: halving finds it in few passes."""
+        prepared: list[Prepared] = []
+        alike = []
+        try:
+            for referral in referrals:
+                questions = self.model.questions.prepare(referral.questions.by_id)
+                alike.append(range(len(prepared), len(prepared) + len(referral.states)))
+                prepared += [self.prepare(state, questions) for state in referral.states]
+            groups = self._decide_alone(prepared, alike)
+        except (BranchwiseError, MemoryError, RuntimeError) as error:
+            if sum(len(referral.rows) for referral in referrals) == 1:
+                if not isinstance(error, InputError):
+                    logger.warning("Warning: %s failed to answer. %s", self.model.uri, first_line(error))
+                cause = str(error) if isinstance(error, InputError) else "It failed on this request."
+                referrals[0].fall_back(cause)
+                return
+        else:
+            for referral, group in zip(referrals, groups, strict=True):
+                referral.settle(group.decisions)
+            return
+        # Outside the handler, whose traceback would hold on to the failed pass's memory.
+        parts = referrals if len(referrals) > 1 else referrals[0].halve()
+        self._settle(parts[: len(parts) // 2])
+        self._settle(parts[len(parts) // 2 :])

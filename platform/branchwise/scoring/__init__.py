@@ -1,0 +1,1 @@
+"""Answering rows with a loaded model, into the columns of `score` and of a DataFrame."""

@@ -1,0 +1,99 @@
+"""Scoring a DataFrame in this process, into the columns that `score` writes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas
+import pyarrow
+
+from branchwise.artifacts.checkpoint import RECIPE
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError
+from branchwise.loading.loaded import LoadedModel
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.rows.columns import find, is_template
+from branchwise.rows.reader import RowReader
+from branchwise.rows.recipe import ASKING_KEYS, RECIPE_FORMAT, KeptRecipe, choose_source
+from branchwise.rows.row import Row, Wanted, typed_row
+from branchwise.rows.source import Source
+from branchwise.scoring.rows import RowScorer
+from branchwise.scoring.sheet import Sheet
+
+_ROWS_AT_A_TIME = 4096
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _lacks(frame: pandas.DataFrame, columns: Sequence[str]) -> list[str]:
+    lacking = []
+    for column in columns:
+        try:
+            find(column, tuple(frame.columns))
+        except InputError:
+            lacking.append(column)
+    return lacking
+
+
+def _as_asked(model: ResolvedModel, frame: pandas.DataFrame) -> tuple[KeptRecipe, pandas.DataFrame]:
+    """Returns the recipe that reads the frame, and the frame with the columns that this one needs."""
+    file = model.checkpoint.folder / RECIPE if model.checkpoint else None
+    recipe = RECIPE_FORMAT.read(KeptRecipe, file) if file and file.is_file() else KeptRecipe()
+    sources, recipe.sources = recipe.sources, KeptRecipe().sources
+    columns = list(frame.columns)
+    if "state" in columns and ("questions" in columns or "x_ask" in columns):
+        return recipe, frame
+    is_one_text = len(columns) == 1 and not pandas.api.types.is_numeric_dtype(frame[columns[0]].dropna())
+    text = columns[0] if is_one_text else None
+    if len({source.task or recipe.name for source in sources}) == 1 and sources[0].questions:
+        source = validated(Source, choose_source(sources).model_dump(include=ASKING_KEYS - {"function"}))
+        recipe.sources = [source]
+        lacking = _lacks(frame, source.asking_columns)
+        if text is not None and lacking == [source.state]:
+            return recipe, frame.rename(columns={text: source.state})
+        if lacking:
+            raise InputError(
+                f"The DataFrame has no column {lacking[0]!r}, which the model reads. Rename that column."
+            )
+        return recipe, frame[Wanted(source.asking_columns).among(columns)]
+    if not model.questions.by_id:
+        raise InputError("The model has no questions of its own. Give the columns `state` and `questions`.")
+    text = "state" if "state" in columns else text
+    if text is None:
+        raise InputError("Say which column holds the text: name it `state`, or give that column alone.")
+    return recipe, pandas.DataFrame({"state": frame[text], "x_ask": "all"})
+
+
+def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFrame:
+    """Returns a row of answers for each row, under the same index."""
+    frame = frame.rename(columns=str)
+    if frame.columns.has_duplicates:
+        raise InputError(
+            f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
+        )
+    recipe, frame = _as_asked(loaded.model, frame)
+    manifest = loaded.model.manifest
+    sheet = Sheet("parquet", (), (), recipe, bool(manifest.policies), bool(manifest.escalation))
+    source = recipe.sources[0]
+    scorer = RowScorer(loaded, recipe, RowReader(recipe, source))
+    text = None  # the column that is the whole state
+    if isinstance(source.state, str) and not (source.turns or is_template(source.state)):
+        name, path = find(source.state, tuple(frame.columns))
+        text = None if path else name
+
+    def score(start: int) -> pyarrow.Table:
+        part = frame.iloc[start : start + _ROWS_AT_A_TIME]
+        cells = {
+            name: column.astype(object).where(column.notna(), None).tolist() for name, column in part.items()
+        }
+
+        def get_row(row: int) -> Row:
+            values = {name: _unwrapped(column[row]) for name, column in cells.items()}
+            return typed_row(start + row + 1, values, Wanted(others=True))
+
+        return sheet.table(scorer.score([None] * len(part) if text is None else cells[text], get_row))
+
+    table = pyarrow.concat_tables(map(score, range(0, max(1, len(frame)), _ROWS_AT_A_TIME)))
+    return table.to_pandas().set_axis(frame.index)

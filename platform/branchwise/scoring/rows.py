@@ -1,0 +1,77 @@
+"""Answering rows with a loaded model. A bad row gets its reason, and never fails the others."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from branchwise.contract.json import is_unicode
+from branchwise.decision.questions import PreparedQuestions
+from branchwise.errors import InputError, TokenLimitError
+from branchwise.formats.dataset import load_record_fields
+from branchwise.loading.loaded import LoadedModel, Prepared
+from branchwise.model.rendering import Query
+from branchwise.rows.columns import Values
+from branchwise.rows.reader import RowReader
+from branchwise.rows.recipe import RowRules
+from branchwise.rows.row import Row
+from branchwise.rows.truncation import Truncator
+from branchwise.scoring.sheet import Scored
+
+
+class RowScorer:
+    """Asks each row the questions of a recipe with one source."""
+
+    def __init__(
+        self, loaded: LoadedModel, recipe: RowRules, reader: RowReader, is_dataset: bool = False
+    ) -> None:
+        model = loaded.model
+        self._loaded = loaded
+        self._reader = reader
+        self._is_dataset = is_dataset
+        self._redacts = bool(recipe.redact or model.manifest.spec.redact)
+        self._truncator = Truncator(recipe, model.manifest.spec, loaded.engine.renderer.tokenizer)
+        self._bind = lru_cache(16)(lambda questions: self._truncator.renderer.bind(questions.redacted))
+        fixed = reader.find_fixed_questions()
+        self._fixed = model.questions.prepare(fixed) if fixed else None
+
+    def score(self, texts: Sequence[Any], get_row: Callable[[int], Row]) -> Scored:
+        """`texts` has an item for each row. A row whose item is the whole of its state need not be read."""
+        states = list(texts)
+        scored = Scored(states)
+        prepared: list[Prepared] = []
+        asked = []
+        is_plain = self._fixed and not self._redacts
+        for number, state in enumerate(texts):
+            try:
+                if is_plain and isinstance(state, str) and state.strip() and is_unicode(state):
+                    questions: Any = self._fixed
+                else:
+                    states[number] = None
+                    state, questions = self._read(get_row(number))
+                    states[number] = state
+                try:
+                    prepared.append((state, questions, self._bind(questions)(state)))
+                except TokenLimitError:
+                    query = Query(state, questions.redacted)
+                    rendered, _ = self._truncator.fit(query)
+                    prepared.append((query.state, questions, rendered))
+                    scored.shortened.add(number)
+                asked.append(number)
+            except InputError as error:
+                scored.errors[number] = self._reader.reason(error, get_row(number))
+        for group in self._loaded.decide(prepared):
+            scored.groups.append(group._replace(rows=[asked[row] for row in group.rows]))
+        return scored
+
+    def _read(self, row: Row) -> tuple[Any, PreparedQuestions]:
+        model = self._loaded.model
+        if self._is_dataset:
+            values: Values | None = load_record_fields(row.values["record"])
+        else:
+            values = self._reader.values(row, filtered=False)
+        if values is None:
+            raise InputError("the source's function left the row out.")
+        if self._fixed:
+            return model.read_state(self._reader.read_valid_state(values)), self._fixed
+        request = self._reader.request(values)
+        return model.read_state(request.state), model.questions.prepare_request(request)
