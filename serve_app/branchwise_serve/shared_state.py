@@ -81,9 +81,6 @@ class SharedState(Protocol):
 
     def put(self, key: str, value: Any) -> None: ...
 
-    def post(self, key: str, value: Any) -> None:
-        self.put(key, value)
-
     def read(self, key: str) -> Any:
         """Returns the value, or None if there is none."""
 

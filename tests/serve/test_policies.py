@@ -90,9 +90,7 @@ def test_a_key_file_that_has_gone_fails_closed_after_its_grace(tmp_path, clock, 
 @settings(derandomize=True, max_examples=50)
 def test_the_review_header_is_plain_ascii_and_gives_back_the_ids(actions):
     answers = {name: NoulAnswer(noul=0.5, x_action=action) for name, action in actions.items()}
-    header = list_for_review(
-        Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump_json()
-    )
+    header = list_for_review(Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump())
     assert re.fullmatch(r"[\w%,.~-]*", header, re.ASCII)
     ids = [unquote(one) for one in header.split(",") if one]
     assert ids == [name for name, action in actions.items() if action == "review"]
@@ -101,8 +99,7 @@ def test_the_review_header_is_plain_ascii_and_gives_back_the_ids(actions):
 def test_the_review_header_has_a_limit():
     answers = {"q" * 3000: NoulAnswer(noul=0.5, x_action="review")}
     assert (
-        list_for_review(Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump_json())
-        == "*"
+        list_for_review(Response(model="m", answers=answers, usage={"input_tokens": 1}).model_dump()) == "*"
     )
 
 

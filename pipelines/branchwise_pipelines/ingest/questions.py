@@ -1,11 +1,11 @@
 """What a scoring job asks of each row: a recipe of one source, from the user's or the model's own."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, suggest
+from branchwise.rows.recipe import choose_source
 from branchwise_pipelines.ingest.options import open_questions, resolve_here
 from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.recipe.load import anchored_function, apply_override
@@ -13,8 +13,6 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.source import Source
 
 _RECIPE_KEYS = {"name", "max_tokens", "too_long", "redact"}
-
-logger = logging.getLogger(__name__)
 
 
 def _one_source(recipe: Recipe, task: str | None) -> Source:
@@ -24,15 +22,7 @@ def _one_source(recipe: Recipe, task: str | None) -> Source:
     if task is None and len(tasks) > 1 and tasks[0] != recipe.name:
         raise InputError(f"Say whose questions to ask with --task: {', '.join(tasks)}.")
     sources = [source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0])]
-    first, *others = [source for source in sources if not source.decisions] or sources
-    if any(
-        (other.state, other.turns, other.questions) != (first.state, first.turns, first.questions)
-        for other in others
-    ):
-        logger.warning(
-            "Warning: the task's sources differ, and the first one's columns and questions are used."
-        )
-    return first
+    return choose_source(sources)
 
 
 def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Source:

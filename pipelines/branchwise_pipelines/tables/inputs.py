@@ -110,7 +110,3 @@ def in_classes(files: list[DataFile]) -> list[DataFile]:
 def _with(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str, Any]:
     in_file = set(map(fold, values))
     return {name: value for name, value in partitions.items() if fold(name) not in in_file} | values
-
-
-def recipe_inputs(recipe: Any) -> list[Input]:  # STUB
-    return __import__("branchwise_pipelines.ingest.sources", fromlist=["x"]).list_inputs(recipe)

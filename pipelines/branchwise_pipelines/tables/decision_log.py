@@ -1,1 +1,0 @@
-from branchwise_pipelines.decision_log.source import *  # STUB

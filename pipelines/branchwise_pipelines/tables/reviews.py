@@ -1,1 +1,0 @@
-from branchwise_pipelines.ingest.reviews import *  # STUB
