@@ -71,7 +71,7 @@ class Past:
 
 
 def add_up(shared_state: SharedState) -> tuple[Figures, Past]:
-    """Returns the whole endpoint's figures. It reads only the shared state, so every ingress gets the same."""
+    """Returns the whole endpoint's figures. It reads only what is shared, so every ingress gets the same."""
     # In this order, figures that move into the past meanwhile are counted exactly once.
     current = shared_state.read_all(FIGURES)
     past: Past = shared_state.read(PAST) or Past()
