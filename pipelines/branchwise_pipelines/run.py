@@ -20,6 +20,7 @@ from branchwise_pipelines.train import RunResult, TrainResult
 from branchwise_pipelines.train.driver.draft import Draft
 from branchwise_pipelines.train.driver.launch import train
 from branchwise_pipelines.train.driver.setup import open_run
+from branchwise_pipelines.train.run_folder import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +58,10 @@ def run_recipe(
             registry = Registry()
             champion = champion_of(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
-            finished: RunEvaluation = capacity.run(_finish, draft, champion, recipe.baseline)
+            finished: RunEvaluation = capacity.run(_finish, draft, folder.setup(), champion, recipe.baseline)
             check_lock()
-            warn_if_doubtful(finished.manifest.temperatures)
-            checkpoint = draft.publish(finished.manifest, finished.guard)
+            warn_if_doubtful(finished.model.manifest.temperatures)
+            checkpoint = draft.publish(finished.model)
             known = registry.versions() if resume or name else []
             version = next((version for version in known if version.run_id == run.id), None)
             if not version:
@@ -84,7 +85,7 @@ def run_recipe(
     result = RunResult(
         **test_results,
         checkpoint=str(checkpoint),
-        dataset=str(draft.datasets[0]),
+        dataset=folder.setup().dataset,
         run_id=run.id,
         report=str(page),
         failed_rules=verdict.failed_rules,
@@ -100,7 +101,7 @@ def run_recipe(
     return result
 
 
-def _finish(draft: Draft, champion: Champion | None, baseline: str | None) -> RunEvaluation:
+def _finish(draft: Draft, setup: Setup, champion: Champion | None, baseline: str | None) -> RunEvaluation:
     """Runs on a node that may load the model."""
     with draft.opened() as model:
-        return fit_and_judge(model, draft.datasets, champion, baseline)
+        return fit_and_judge(model, [setup.fetch_dataset(), *setup.fetch_replayed()], champion, baseline)

@@ -21,9 +21,9 @@ from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
 from branchwise.storage import lock, marks
 from branchwise.storage.location import Location, storage
-from branchwise_pipelines import run
 from branchwise_pipelines.clean import job
 from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.train.driver.setup import open_run
 from branchwise_pipelines.train.run_folder import RunFolder
 from published import save_chat_model
 
@@ -83,12 +83,13 @@ def process_that(code):
             process.kill()
 
 
-def test_a_data_set_stays_from_its_ingest_until_its_run_names_it(cluster, old):
+def test_a_data_set_stays_from_its_ingest_until_its_run_names_it(cluster, old, monkeypatch):
     def clean_in_the_gap(recipe, setup):
         assert Path(setup.dataset).name not in freed()
 
+    monkeypatch.setattr("branchwise_pipelines.train.driver.setup._check_held_out", clean_in_the_gap)
     recipe = load_recipe(old / "recipe.yaml", ["splits.test=0.3", "train.workers=1"])
-    with run._running(recipe, None, None, clean_in_the_gap) as (folder, _, _):
+    with open_run(recipe, None, None, will_evaluate=True) as (folder, _, _):
         dataset = Path(folder.setup().dataset)
         assert not freed() and (dataset / "dataset.json").is_file()
     assert freed(folder.run_id) == {folder.run_id, dataset.name}

@@ -16,7 +16,7 @@ from branchwise.loading.resolve import fetch_model
 from branchwise.registry.versions import Registry
 from branchwise.storage import checksums
 from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_pipelines.run import run_recipe
+from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.score.predictor import RECORDS_A_BLOCK, RayPredictor
 from tiny import largest_gap
 from toy_task import write_toy_recipe
@@ -131,3 +131,22 @@ def test_the_manifest_is_written_once_even_if_fitting_first_fails(cluster, backb
     assert written == [Manifest.read(Path(result.checkpoint))]
     assert written[0].calibration and written[0].profile
     assert not Path(weights).exists()
+
+
+def test_run_goes_on_from_what_train_left_in_a_store(cluster, bucket, backbone, tmp_path, monkeypatch):
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(bucket))
+    short = ["name=stored", "train.steps=2", "train.workers=1"]
+    recipe = load_recipe(write_toy_recipe(tmp_path, backbone), short)
+    trained = train_recipe(recipe)
+    result = run_recipe(recipe, resume=trained.run_id)
+    before, after = fetch_model(trained.checkpoint), fetch_model(result.checkpoint)
+    assert (before.manifest.calibration, after.manifest.temperatures.temperature) == (
+        None,
+        result.temperature,
+    )
+    assert before.guard.profile.letters == after.guard.profile.letters
+    direct = fetch_model(run_recipe(recipe).checkpoint)
+    assert (direct.manifest.profile, direct.manifest.calibration) == (
+        after.manifest.profile,
+        after.manifest.calibration,
+    )

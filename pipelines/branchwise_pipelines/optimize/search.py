@@ -12,6 +12,7 @@ from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import Record
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.fit import fit, fit_temperatures, warn_if_doubtful
+from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.evaluation import Metrics, headline
@@ -25,7 +26,7 @@ from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
 from branchwise_pipelines.optimize.distillation import Distillation, drop_layers
 from branchwise_pipelines.optimize.roles import RecordRoles, assign_roles
-from branchwise_pipelines.optimize.trials import Candidate, count_layers, measure, predict, time_again
+from branchwise_pipelines.optimize.trials import Candidate, count_layers, measure, time_again
 
 SHARES_OF_DEPTH = (5 / 6, 2 / 3, 1 / 2, 1 / 3)
 # A smaller gain may be the noise of timing, and is not worth a new version.
@@ -120,7 +121,7 @@ class Search:
 
 
 def _test(model: ResolvedModel, roles: RecordRoles) -> Metrics:
-    predictions = predict(model.engine(), roles.test)
+    predictions = LocalPredictor().predict_alone(model, roles.test)
     return Metrics(**summarise(tabulate(predictions, model.manifest.temperatures)))
 
 
@@ -177,9 +178,7 @@ def optimize(
             questions=len(search.parent.predictions),
             max_loss=max_loss,
             trials=[candidate.trial for candidate in search.candidates],
-            chosen=next(
-                (index for index, candidate in enumerate(search.candidates) if candidate is chosen), None
-            ),
+            chosen=search.candidates.index(chosen) if chosen else None,
         )
         if teachers := truth.teachers_in(search.parent.predictions):
             result.agreement_with = teachers

@@ -18,7 +18,7 @@ def calibrate(name: str, data: Data) -> Evaluation:
     predictions = predictor.predict_alone(model, records)
     dataset = whole_dataset(data)
     trained = dataset.sample("train", MAX_RECORDS) if dataset else ()
-    model = fit(model, FitData(records, predictions, predictor, trained))
+    model = fit(model, FitData(predictions, predictor, trained))
     warn_if_doubtful(model.manifest.temperatures)
     # Without the guard, which now knows these very states and would flag none.
     evaluation = evaluation_of(model.with_manifest(profile=None), predictor.escalated(model, predictions))

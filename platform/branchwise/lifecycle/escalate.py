@@ -63,7 +63,7 @@ def set_escalation(
     predictor = LocalPredictor()
     predictions = predictor.predict_alone(model, records)
     unchanged = (fit_temperatures, fit_guard, fit_topics)
-    model = fit(model, FitData(records, predictions, predictor), skip=unchanged)
+    model = fit(model, FitData(predictions, predictor), skip=unchanged)
     evaluation = evaluation_of(model, predictor.escalated(model, predictions))
     if not is_dry_run:
         evaluation.model = store(

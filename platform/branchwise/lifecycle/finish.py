@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from branchwise.artifacts.dataset import Dataset
-from branchwise.decision.guard import Guard
 from branchwise.formats.dataset import Split
-from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
 from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_topics
@@ -37,8 +35,7 @@ logger = logging.getLogger(__name__)
 class RunEvaluation:
     """The fitted model, its held-out metrics, the verdict and its evidence."""
 
-    manifest: Manifest
-    guard: Guard | None
+    model: ResolvedModel
     evaluations: dict[Split, Evaluation]
     checks: dict[str, Any]
     verdict: Verdict
@@ -50,7 +47,7 @@ def fit_and_judge(
     model: ResolvedModel, datasets: Sequence[Dataset], champion: Champion | None, baseline: str | None
 ) -> RunEvaluation:
     """Stores nothing. `datasets` are the run's own, and then those that it replayed."""
-    dataset = datasets[0].download()
+    dataset = datasets[0]
     if champion:
         champion = champion.fetched_here()
     predictor = LocalPredictor()
@@ -62,11 +59,9 @@ def fit_and_judge(
             logger.info("Answering the %s %s records", f"{len(records[split]):,}", split)
         predictions[split] = predictor.predict_alone(model, records[split])
 
-    samples = (part.download().sample("train", MAX_RECORDS) for part in datasets)
+    samples = (part.sample("train", MAX_RECORDS) for part in datasets)
     trained = filter(None, chain.from_iterable(zip_longest(*samples)))
-    data = FitData(
-        records["calibration"], predictions["calibration"], predictor, trained, predictions["validation"]
-    )
+    data = FitData(predictions["calibration"], predictor, trained, spare=predictions["validation"])
     # Training showed the guard these states, and a run that is repeated has its topics too.
     has_topics = model.manifest.topics and model.manifest.topics.limit is not None
     model = fit(model, data, skip=[fit_guard, fit_topics] if has_topics else [fit_guard])
@@ -89,9 +84,8 @@ def fit_and_judge(
     judged_on = "the validation split, under the default policy"
     report = Report.of(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
     lines = as_lines(records["validation"])
-    return RunEvaluation(
-        model.manifest, model.guard, evaluations, judgement.checks, judgement.verdict, report, lines
-    )
+    model = replace(model, checkpoint=None)  # its files are this node's
+    return RunEvaluation(model, evaluations, judgement.checks, judgement.verdict, report, lines)
 
 
 def register(
@@ -103,7 +97,9 @@ def register(
         for name, value in evaluation.headline(split).items()
     }
     # After the last step, so that `validation.accuracy` ends its curve and does not begin it.
-    run.log_metrics({"temperature": finished.manifest.temperatures.temperature, **metrics}, last_step + 1)
+    run.log_metrics(
+        {"temperature": finished.model.manifest.temperatures.temperature, **metrics}, last_step + 1
+    )
     document = {str(split): evaluation.dump() for split, evaluation in finished.evaluations.items()}
     run.log_document(document | {"checks": finished.checks}, "evaluation.json")
     evidence = {REPORT: finished.report.html(), VALIDATION: finished.validation_lines}

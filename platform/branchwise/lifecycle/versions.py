@@ -21,7 +21,7 @@ from branchwise.lifecycle.results.versions import (
     VersionList,
     VersionSummary,
 )
-from branchwise.loading.resolve import fetch_model, is_published_folder
+from branchwise.loading.resolve import fetch_model, find_model, is_published_folder
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
@@ -34,7 +34,7 @@ def list_versions() -> VersionList:
 
 def describe_version(uri: str) -> VersionDetails:
     version = Registry().resolve(uri)
-    model = fetch_model(version.ref)
+    model = find_model(version.ref)
     return VersionDetails(
         model=version.uri,
         backbone=model.manifest.spec.backbone.name,

@@ -147,13 +147,18 @@ def test_a_fault_of_the_larger_model_fails_only_the_requests_that_it_falls_on(pa
     small = pair[0]
     escalating(pair)
     decider = Decider.load(small)
-    engine = decider._loaded._larger.engine
+    engine = decider._loaded._later[0].engine
     (faulty,) = render(engine.renderer, [{"state": REQUESTS[3]["state"], "questions": {"new": NEW}}])
     logits = engine.logits
-    engine.logits = lambda batch: [
-        [row * (math.nan if one.parts == faulty.parts else 1) for row in rows]
-        for one, rows in zip(batch, logits(batch), strict=True)
-    ]
+
+    def faultily(batch):
+        scores = logits(batch)
+        for one, rows in zip(batch, scores, strict=True):
+            if one.parts == faulty.parts:
+                rows[0][:] = math.nan
+        return scores
+
+    engine.logits = faultily
     responses = decider.decide_many([request | {"questions": {"new": NEW}} for request in REQUESTS[:7]])
     answers = [response["answers"]["new"] for response in responses]
     assert [answer["x_model"] for answer in answers] == [*["larger"] * 3, "small", *["larger"] * 3]

@@ -11,10 +11,9 @@ from branchwise import BranchwiseError, InputError
 from branchwise.lifecycle import calibrate
 from branchwise.lifecycle.judge import champion_of
 from branchwise.lifecycle.policy import load_policy
-from branchwise.lifecycle.promote import Gate
+from branchwise.lifecycle.promote import Gate, promote_once
 from branchwise.lifecycle.results.versions import Verdict
 from branchwise.registry.aliases import Aliases, Move
-from branchwise_pipelines import run
 from calling import command
 
 
@@ -222,7 +221,7 @@ def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
     def finish_the_run():
         champion = champion_of(shelf.registry, shelf.name, "champion")
         verdict = Verdict(model=second, champion=champion.uri, passed=True, rules=[], notes=[])
-        run._promote_once(shelf.registry, shelf.registry.resolve(second), verdict, "champion")
+        promote_once(shelf.registry, shelf.registry.resolve(second), verdict, "champion")
 
     finish_the_run()
     assert shelf.champion() == second

@@ -39,7 +39,7 @@ def near(rng, centres, count):
 
 
 def flagged(guard, vectors):
-    return np.mean([bool(guard.warnings("a box", vector)) for vector in vectors])
+    return len(guard.check(["a box"] * len(vectors), np.array(vectors))) / len(vectors)
 
 
 @pytest.mark.parametrize(("seed", "share"), [(0, 0.02), (1, 0.02), (2, 0.1)])

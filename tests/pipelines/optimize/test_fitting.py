@@ -1,5 +1,7 @@
 """The one fitting sequence, as `calibrate`, `models escalate` and `models optimize` each run it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -65,9 +67,7 @@ def share_off_topic(model):
 
 def test_every_command_stores_what_a_new_step_fits(encoder, data, backbone, tmp_path, monkeypatch):
     def count_fits(model, fit_data):
-        assert {id(each.record.questions) for each in fit_data.predictions} == {
-            id(record.questions) for _, record in fit_data.records
-        }
+        assert len(fit_data.predictions) == len(RECORDS) * len(QUESTIONS)
         lineage = model.manifest.lineage
         return model.with_manifest(lineage=lineage.model_copy(update={"steps": lineage.steps + 1}))
 
@@ -101,3 +101,12 @@ def test_optimize_learns_the_topics_of_a_causal_model_that_was_never_calibrated(
     folder = save_checkpoint(tmp_path / "causal", backbone, temperature=None)
     bundle_encoder(str(backbone_of("bert")), folder)
     assert 0 < share_off_topic(optimized(with_topics_to_learn(folder, True), data, 2)) <= 0.1
+
+
+def test_states_that_the_model_reads_otherwise_than_they_are_written_are_fitted_on(encoder, tmp_path):
+    manifest = fetch_model(encoder).manifest
+    manifest.spec.redact = {"COLOUR": "red"}
+    write_revision(Path(encoder), manifest)
+    records = [record | {"state": {"text": record["state"]}} for record in RECORDS]
+    faster = optimized(encoder, write_records(tmp_path / "objects.jsonl", records), 2)
+    assert faster.manifest.calibration.questions == len(RECORDS) * len(QUESTIONS)

@@ -44,8 +44,6 @@ class Draft:
     """Where its checkpoint goes."""
     parts: list[Location]
     """The folders that hold its files, the weights first. Only `out`, if the run has ended before."""
-    datasets: list[Dataset]
-    """The run's own, and then those that it replayed."""
     guard: Guard | None = None
 
     @contextmanager
@@ -57,14 +55,13 @@ class Draft:
             model = replace(fetch_model(scratch), ref=FolderRef(str(self.out)))
             yield model.with_guard(self.guard) if self.guard else model
 
-    def publish(self, fitted: Manifest | None = None, guard: Guard | None = None) -> Location:
-        """Writes the checkpoint, uncalibrated unless it is given what was fitted, and returns where it is."""
+    def publish(self, fitted: ResolvedModel | None = None) -> Location:
+        """Writes the checkpoint, uncalibrated unless given the fitted model, and returns where it is."""
         folder = self.parts[0].download()
         stored = Manifest.read(folder)
-        guard = guard or self.guard
-        manifest = (fitted or stored).model_copy(
-            update={"spec": stored.spec, "profile": guard.profile if guard else stored.profile}
-        )
+        guard = fitted.unsaved_guard if fitted else self.guard
+        kept = {"spec": stored.spec, "profile": guard.profile if guard else stored.profile}
+        manifest = (fitted.manifest if fitted else stored).model_copy(update=kept)
         out = self.out
         if self.parts == [out]:  # a repeated run, or `run --resume` after `train`
             if manifest == stored:
@@ -88,20 +85,19 @@ class Draft:
 def create_draft(recipe: Recipe, folder: RunFolder) -> Draft:
     """Gathers what joins the weights in a checkpoint. The run's stages must be over."""
     setup = folder.setup()
-    datasets = [Dataset(Location(location)) for location in (setup.dataset, *setup.replayed)]
     out = folder.checkpoint(recipe.name)
     if out.is_whole():
-        return Draft(out, [out], datasets)
+        return Draft(out, [out])
     weights = folder.weights(folder.progress().finished[-1])
     if not weights.is_whole():
         raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
-    data = datasets[0].manifest()
+    data = Dataset.at(setup.dataset).manifest()
     with folder.extras.written() as scratch:
         write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
         if data.reviewed:
             save_hashes(data.reviewed, scratch / REVIEWED)
         guard = _create_guard(recipe, setup, scratch)
-    return Draft(out, [weights, folder.extras], datasets, guard)
+    return Draft(out, [weights, folder.extras], guard)
 
 
 def out_of_scope_options(recipe: Recipe, spec: ModelSpec) -> list[str]:

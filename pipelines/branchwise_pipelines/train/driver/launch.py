@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ray import cloudpickle
@@ -71,7 +70,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, wi
                     "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
                 )
             job = TrainingJob(recipe, setup, folder, folder.tokenizer(), load_rewards(recipe), will_evaluate)
-            _until_done(partial(_attempt, job, metrics_logger, sum(lengths), check_lock), recipe, folder)
+            _until_done(lambda: _attempt(job, metrics_logger, sum(lengths), check_lock), recipe, folder)
 
     kept = folder.progress().finished[-1]
     if kept.ignoring_the_state:

@@ -106,9 +106,8 @@ def open_run(
 def _describe(setup: Setup, name: str | None) -> str:
     """Returns what tells the run from the model's others, for its name in MLflow."""
     recipe = Recipe.model_validate(setup.recipe)
-    start = Location(setup.manifest.lineage.parent or setup.manifest.spec.backbone.name).name
-    if str(setup.manifest.lineage.parent).startswith("models:/"):
-        start = str(setup.manifest.lineage.parent).removeprefix("models:/")
+    start = setup.manifest.lineage.parent or setup.manifest.spec.backbone.name
+    start = start.removeprefix("models:/") if start.startswith("models:/") else Location(start).name
     stages = [
         "head" if stage.is_solved_exactly(setup.manifest.spec) else f"{stage.tune} at lr {stage.lr:g}"
         for stage in recipe.train.stages

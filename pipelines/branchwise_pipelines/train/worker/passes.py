@@ -46,7 +46,9 @@ class Passes:
             return self._gather(examples, self._apply(function, examples))
 
     def _apply(self, function: Callable[..., Tensor], examples: Sequence[Example]) -> Iterator[PackOutput]:
-        for pack, counts in self._packs_here(examples):
+        rounds = pack_rounds(examples, world_size(), self._pack_tokens) if examples else []
+        self.tokens += sum(tokens_of(pack) for packs in rounds for pack in packs)
+        for pack, counts in packs_of_rank(rounds, rank()):
             yield pack, self.engine(function, rendered_of(pack)), counts
 
     def _gather(self, examples: Sequence[Example], outputs: Iterator[PackOutput]) -> list[Tensor]:
@@ -62,11 +64,6 @@ class Passes:
             sizes = [examples[index].num_rendered for index in indices]
             gathered.update(zip(indices, rows.split(sizes), strict=True))
         return [gathered[index] for index in range(len(examples))]
-
-    def _packs_here(self, examples: Sequence[Example]) -> Iterator[tuple[ExamplePack, bool]]:
-        rounds = pack_rounds(examples, world_size(), self._pack_tokens) if examples else []
-        self.tokens += sum(tokens_of(pack) for packs in rounds for pack in packs)
-        return packs_of_rank(rounds, rank())
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -111,10 +108,9 @@ class HeadPasses(Passes):
             return {}
         computed: dict[bytes, Tensor] = {}
         with self.evaluating():
-            for pack, _ in self._packs_here(examples):
-                batch = rendered_of(pack)
-                rows = self._model.feature_rows(batch)
-                parts = self.engine(self._model.features, batch).cpu().split(list(rows.values()))
+            for pack, features, _ in self._apply(self._model.features, examples):
+                rows = self._model.feature_rows(rendered_of(pack))
+                parts = features.cpu().split(list(rows.values()))
                 computed |= {key: part.clone() for key, part in zip(rows, parts, strict=True)}
         fresh = {key: part for share in from_every_worker(computed) for key, part in share.items()}
         for key, part in fresh.items():
