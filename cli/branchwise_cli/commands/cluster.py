@@ -9,9 +9,9 @@ from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.results.versions import Snapshot
 from branchwise.storage.location import STORAGE_VARIABLE
 from branchwise_cli.commands import data, models, quality, remote, train
-from branchwise_cli.options import address_option, job_name, json_option
+from branchwise_cli.options import address_option, job_name, json_option, overrides_argument
 from branchwise_cli.printing.basics import print_json, print_table, show
-from branchwise_pipelines.cluster import JobList, JobSummary
+from branchwise_pipelines.cluster import JobList
 from branchwise_pipelines.doctor import Diagnosis
 from branchwise_pipelines.recipe.load import load_recipe
 
@@ -45,7 +45,7 @@ def snapshot(backbone: str, storage: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("path", metavar="[RECIPE]", type=click.Path(path_type=Path), required=False)
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@overrides_argument
 @address_option(help="The cluster's dashboard. Default: the Ray that other commands use.")
 @click.option("--smoke", is_flag=True, help="Also train, register and serve a tiny model.")
 @click.option("--logical-gpus", is_flag=True, help="Accept GPUs that Ray declares and the nodes lack.")
@@ -61,10 +61,7 @@ def doctor(
     """Check every node, and that a recipe can run."""
     if address:
         given = remote.given_in(click.get_current_context())
-        cluster, job_id = remote.send(address, ["doctor"], doctor, given)
-        ended = remote.follow(cluster, job_id)
-        remote.show_result(ended, as_json)
-        remote.exit_as(ended)
+        remote.follow(*remote.send(address, ["doctor"], doctor, given), as_json)
         return
     recipe = load_recipe(path, overrides) if path else None
     logical = "1" if logical_gpus or session.has_logical_gpus() else "0"
@@ -106,11 +103,9 @@ def submit(
     context = command.make_context(word, rest, click.get_current_context())
     cluster, job_id = remote.send(address, words, command, remote.given_in(context), name, storage)
     if detach:
-        show(JobSummary.model_validate(cluster.describe(job_id), extra="ignore"), context.params["as_json"])
-        return
-    ended = remote.follow(cluster, job_id)
-    remote.show_result(ended, context.params["as_json"], job=ended["name"])
-    remote.exit_as(ended)
+        show(cluster.describe(job_id).summary, context.params["as_json"])
+    else:
+        remote.follow(cluster, job_id, context.params["as_json"], shows_name=True)
 
 
 @click.group()
@@ -128,10 +123,7 @@ def list_jobs(address: str, limit: int, as_json: bool) -> None:
 
     cluster = JobClient(address)
     all_jobs = cluster.all()
-    listed = [
-        JobSummary.model_validate(cluster.describe(job.submission_id), extra="ignore")
-        for job in all_jobs[:limit]
-    ]
+    listed = [cluster.describe(job.submission_id).summary for job in all_jobs[:limit]]
     if as_json:
         print_json(JobList(jobs=listed).dump())
     else:
@@ -152,9 +144,7 @@ def logs(job: str, address: str, follow: bool, as_json: bool) -> None:
     cluster = JobClient(address)
     job_id = cluster.find(job)
     if follow:
-        ended = remote.follow(cluster, job_id, err=as_json)
-        remote.show_result(ended, as_json)
-        remote.exit_as(ended)
+        remote.follow(cluster, job_id, as_json, err=as_json)
     else:
         remote.show_log(cluster.logs(job_id), err=as_json)
         remote.show_result(cluster.describe(job_id), as_json)
@@ -171,4 +161,4 @@ def stop(job: str, address: str, as_json: bool) -> None:
     cluster = JobClient(address)
     job_id = cluster.find(job)
     cluster.stop(job_id)
-    show(JobSummary.model_validate(cluster.describe(job_id), extra="ignore"), as_json)
+    show(cluster.describe(job_id).summary, as_json)

@@ -26,7 +26,7 @@ from branchwise_serve.client.http import Deployment
 
 if TYPE_CHECKING:
     from branchwise_pipelines.cluster.bundle import JobBundle
-    from branchwise_pipelines.cluster.submit import JobClient
+    from branchwise_pipelines.cluster.submit import JobClient, JobState
 
 
 INTERRUPTED = 130
@@ -131,8 +131,8 @@ def show_log(text: str, err: bool) -> None:
             click.echo(line.rstrip(), err=err)
 
 
-def follow(jobs: "JobClient", job_id: str, err: bool = True) -> dict[str, Any]:
-    """Shows the job's log as it comes, and returns how it ended."""
+def follow(jobs: "JobClient", job_id: str, as_json: bool, err: bool = True, shows_name: bool = False) -> None:
+    """Shows the job's log as it comes, and then its result. If the job failed, this exits as it did."""
     unfinished = ""
 
     def show(text: str) -> None:
@@ -148,25 +148,23 @@ def follow(jobs: "JobClient", job_id: str, err: bool = True) -> dict[str, Any]:
         )
         raise
     show("\n")
-    return jobs.describe(job_id)
+    state = jobs.describe(job_id)
+    job = state.summary
+    show_result(state, as_json, **({"job": job.name} if shows_name else {}))
+    if job.status != "succeeded":
+        # A job that exited by itself has said why in its log.
+        has_said = job.status == "stopped" or (job.exit_status or 0) > 0
+        why = "" if has_said else f" {state.message}"
+        click.echo(f"The job {job.name} {job.status}.{why}", err=True)
+        raise SystemExit(INTERRUPTED if job.status == "stopped" else max(1, job.exit_status or 1))
 
 
-def show_result(ended: Mapping[str, Any], as_json: bool, **more: str) -> None:
+def show_result(state: "JobState", as_json: bool, **more: str) -> None:
     """Prints a job's result, if it has one, as its command would have here."""
-    if not ended["result"]:
+    if not state.result:
         return
     if as_json:
-        print_json(ended["result"] | more)
+        print_json(state.result | more)
     else:
         print_fields(more)
-        print_result(_RESULTS[ended["command"]].model_validate(ended["result"], extra="ignore"))
-
-
-def exit_as(ended: Mapping[str, Any]) -> None:
-    if ended["status"] == "succeeded":
-        return
-    # A job that exited by itself has said why in its log.
-    has_said = ended["status"] == "stopped" or (ended["exit_status"] or 0) > 0
-    why = "" if has_said else f" {ended['message']}"
-    click.echo(f"The job {ended['name']} {ended['status']}.{why}", err=True)
-    raise SystemExit(INTERRUPTED if ended["status"] == "stopped" else max(1, ended["exit_status"] or 1))
+        print_result(_RESULTS[state.summary.command].model_validate(state.result, extra="ignore"))

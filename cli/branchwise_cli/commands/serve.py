@@ -245,10 +245,7 @@ def serve(
         return
     if address:
         given = remote.given_in(click.get_current_context()) | {"detach": True}
-        cluster, job_id = remote.send(address, ["serve"], serve, given)
-        ended = remote.follow(cluster, job_id)
-        remote.exit_as(ended)
-        remote.show_result(ended, as_json)
+        remote.follow(*remote.send(address, ["serve"], serve, given), as_json)
         return
     if detach and Cluster.current().is_embedded:
         raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from ray.job_submission import JobSubmissionClient
 
 from branchwise.cluster import ray_compat, session
 from branchwise.errors import BranchwiseError, InputError, suggest
+from branchwise_pipelines.cluster import JobSummary
 
 PACKAGES = ("branchwise", "branchwise_cli", "branchwise_pipelines", "branchwise_serve")
 NAME_KEY = "branchwise.name"
@@ -30,6 +32,15 @@ COMMAND_KEY = "branchwise.command"
 SECONDS_TO_STOP = 45
 
 _RUN_LINK = re.compile(r"^MLflow run: (\S*?(\w+))$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class JobState:
+    summary: JobSummary
+    message: str | None
+    """Ray's own words on its status."""
+    result: Any
+    """The JSON that its command printed, if it got that far."""
 
 
 class JobClient:
@@ -126,24 +137,23 @@ class JobClient:
             self._client.stop_job(job_id)
         self._wait(job_id)
 
-    def describe(self, job_id: str) -> dict[str, Any]:
+    def describe(self, job_id: str) -> JobState:
         with self._reported():
             job = self._client.get_job_info(job_id)
         logs = self.logs(job_id)
         link = _RUN_LINK.search(logs)
         results = re.findall(rf"^{session.RESULT_MARK}(\{{.*)$", logs, re.MULTILINE)
-        return {
-            "name": job.metadata[NAME_KEY],
-            "job": job_id,
-            "command": job.metadata[COMMAND_KEY],
-            "status": job.status.value.lower(),
-            "started": datetime.fromtimestamp(job.start_time / 1000, UTC).isoformat(timespec="seconds"),
-            "run_id": link[2] if link else None,
-            "run_url": link[1] if link else None,
-            "exit_status": job.driver_exit_code,
-            "message": job.message,
-            "result": json.loads(results[-1]) if results else None,
-        }
+        summary = JobSummary(
+            name=job.metadata[NAME_KEY],
+            job=job_id,
+            command=job.metadata[COMMAND_KEY],
+            status=job.status.value.lower(),
+            started=datetime.fromtimestamp(job.start_time / 1000, UTC).isoformat(timespec="seconds"),
+            run_id=link[2] if link else None,
+            run_url=link[1] if link else None,
+            exit_status=job.driver_exit_code,
+        )
+        return JobState(summary, job.message, json.loads(results[-1]) if results else None)
 
 
 def _copy_package(name: str, folder: Path) -> str:
