@@ -177,7 +177,7 @@ def describe_backbone(
     family = family_for(config)
     pretrained, tokenizer = load_tokenizer(backbone)
     folder = settings_folder(backbone, family.extra_files)
-    spec = family.new_spec(backbone, pretrained, tokenizer, config, folder, layout)
+    spec = family.new_spec(backbone, pretrained, config, folder, layout)
     if not is_bundled:
         short_name = backbone.name if backbone.revision else Location(backbone.name).name
         family.adapt_to_embedder(spec, pretrained, config, folder, short_name)

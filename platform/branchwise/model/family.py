@@ -44,13 +44,7 @@ class Family(Protocol):
         """Returns why it cannot run that backbone, or None if it can."""
 
     def new_spec(
-        self,
-        backbone: Backbone,
-        pretrained: Any,
-        tokenizer: SafeTokenizer,
-        config: Any,
-        folder: Path,
-        layout: EncoderLayout | None,
+        self, backbone: Backbone, pretrained: Any, config: Any, folder: Path, layout: EncoderLayout | None
     ) -> ModelSpec:
         """Describes a new model. `pretrained` is transformers' tokenizer, and `folder` has its files."""
 

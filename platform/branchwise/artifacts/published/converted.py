@@ -60,8 +60,8 @@ class Converted:
         from branchwise.artifacts import weights
 
         if self.lora:
-            own = self.whole_backbone
-            self.lora.require_whole(own[0] if own else text_config(self.spec.backbone))
+            whole = self.whole_backbone
+            self.lora.require_whole(whole[0] if whole else text_config(self.spec.backbone))
         held = []
         if self.whole_backbone:
             config, tensors = self.whole_backbone

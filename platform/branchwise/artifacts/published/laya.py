@@ -14,7 +14,6 @@ from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
 from branchwise.model.family import family_for
 from branchwise.model.spec import Backbone, EncoderTemplate
-from branchwise.model.tokenizer import SafeTokenizer
 
 SETTINGS = "rl_agent_config.json"
 
@@ -59,8 +58,7 @@ def convert(repository: Repository) -> Converted:
     config_folder = repository.required(f"encoder/{CONFIG_NAME}").parent
     config = backbones.text_config_in(config_folder, repository.source)
     pretrained = repository.tokenizer("tokenizer")
-    tokenizer = SafeTokenizer(pretrained.backend_tokenizer)
-    spec = family_for(config).new_spec(backbone, pretrained, tokenizer, config, config_folder, "joint")
+    spec = family_for(config).new_spec(backbone, pretrained, config, config_folder, "joint")
     assert isinstance(spec.template, EncoderTemplate)
     spec.template.laya_head_layers = settings.head_layers
     spec.canonical_order = False

@@ -45,13 +45,7 @@ class EncoderFamily:
         return architectures.refusal(config)
 
     def new_spec(
-        self,
-        backbone: Backbone,
-        pretrained: Any,
-        tokenizer: SafeTokenizer,
-        config: Any,
-        folder: Path,
-        layout: EncoderLayout | None,
+        self, backbone: Backbone, pretrained: Any, config: Any, folder: Path, layout: EncoderLayout | None
     ) -> ModelSpec:
         chosen = template.new_template(pretrained, config, folder, layout or "apart")
         limits = Limits()

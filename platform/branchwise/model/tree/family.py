@@ -45,13 +45,7 @@ class TreeFamily:
         return architectures.refusal(config)
 
     def new_spec(
-        self,
-        backbone: Backbone,
-        pretrained: Any,
-        tokenizer: SafeTokenizer,
-        config: Any,
-        folder: Path,
-        layout: EncoderLayout | None,
+        self, backbone: Backbone, pretrained: Any, config: Any, folder: Path, layout: EncoderLayout | None
     ) -> ModelSpec:
         if layout:
             raise InputError(
@@ -59,13 +53,14 @@ class TreeFamily:
             )
         return ModelSpec(
             backbone=backbone,
-            template=self._template(pretrained, tokenizer, config),
+            template=self._template(pretrained, config),
             canonical_order=True,
             limits=Limits(path_tokens=min(Limits().path_tokens, config.max_position_embeddings)),
         )
 
-    def _template(self, pretrained: Any, tokenizer: SafeTokenizer, config: Any) -> Template:
+    def _template(self, pretrained: Any, config: Any) -> Template:
         """Chooses as delimiter a special token that text cannot spell, if possible one with no other job."""
+        tokenizer = SafeTokenizer(pretrained.backend_tokenizer)
         in_use = {pretrained.bos_token_id, pretrained.eos_token_id, pretrained.pad_token_id}
         chat_template = str(pretrained.chat_template or "")
         spellings = {

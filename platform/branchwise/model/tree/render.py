@@ -18,16 +18,9 @@ from typing import Any, Literal, Self, cast
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
-from branchwise.contract.requests import (
-    Choice,
-    Noul,
-    NoulCriteria,
-    Question,
-    QuestionType,
-    Score,
-)
+from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
-from branchwise.model.spec import ModelSpec, Readout, Template
+from branchwise.model.spec import Limits, ModelSpec, Readout, Template
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
 
@@ -148,6 +141,33 @@ def options_of(question: Question) -> tuple[Option, ...]:
     return described("no", sides.false), described("yes", sides.true)
 
 
+SPREAD = "Spread its questions over several requests."
+Asked = Iterator[tuple[RenderedQuestion, int]]
+"""Each question as paths, with the tokens that it adds to the usage."""
+
+
+def gather(
+    ids: Iterable[str], asked: Asked, usage: int, limits: Limits, as_read: str, mend: str
+) -> RenderedTree:
+    """Joins a request's questions, or refuses the first that takes it past a limit."""
+    questions = []
+    forest = Forest()
+    for question_id, (rendered, tokens) in zip(ids, asked, strict=True):
+        questions.append(rendered)
+        usage += tokens
+        what = f"the state with question {question_id!r}"
+        require_within(max(path.end for path in rendered.paths), limits.path_tokens, what, "Shorten either.")
+        require_within(usage, limits.request_tokens, "the request", SPREAD)
+        require_within(forest.add(rendered.paths).num_tokens, limits.forest_tokens, as_read, mend)
+    return RenderedTree(questions, usage, forest.num_tokens)
+
+
+def add_turn(forest: Forest, rendered: RenderedQuestion, limits: Limits) -> None:
+    what = "the conversation, with its questions after every turn,"
+    mend = "Join its turns into fewer, or shorten the questions."
+    require_within(forest.add(rendered.paths).num_tokens, limits.request_tokens, what, mend)
+
+
 class TreeRenderer(Renderer):
     """Renders requests by template 1, and remembers the tokens of recent questions."""
 
@@ -174,35 +194,16 @@ class TreeRenderer(Renderer):
         )
 
     def render(self, request: Askable) -> RenderedTree:
-        limits = self.spec.limits
         state = self._state_parts(self.spec.order_keys(request.state))
         opening = self._start + self._text_cue
         # States share the opening. A long text is a root of its own, which attention runs unmasked.
         is_long_text = not isinstance(request.state, list) and len(state[0]) > PIECE_TOKENS
         parts = [opening + state[0]] if is_long_text else [opening, *state]
         state_path = _chain(None, parts, True, self._owner)
-
-        questions = []
-        forest = Forest()
-        usage = state_path.end
-        for question_id, question in request.questions.items():
-            rendered, question_tokens = self._question(question, state_path, state)
-            questions.append(rendered)
-            usage += question_tokens
-            longest = max(path.end for path in rendered.paths)
-            require_within(
-                longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either."
-            )
-            require_within(
-                usage, limits.request_tokens, "the request", "Spread its questions over several requests."
-            )
-            require_within(
-                forest.add(rendered.paths).num_tokens,
-                limits.forest_tokens,
-                "the request, with its state repeated under each schema-first question,",
-                "Spread those questions over several requests.",
-            )
-        return RenderedTree(questions, usage, forest.num_tokens)
+        asked = (self._question(question, state_path, state) for question in request.questions.values())
+        as_read = "the request, with its state repeated under each schema-first question,"
+        mend = "Spread those questions over several requests."
+        return gather(request.questions, asked, state_path.end, self.spec.limits, as_read, mend)
 
     def render_record(self, record: Record) -> RenderedTree:
         whole = self.render(record)
@@ -216,12 +217,7 @@ class TreeRenderer(Renderer):
             path = extend(path, turn, reusable=True)
             for question in record.questions.values():
                 questions.append(self._question(question, path, turns[:count])[0])
-                require_within(
-                    forest.add(questions[-1].paths).num_tokens,
-                    self.spec.limits.request_tokens,
-                    "the conversation, with its questions after every turn,",
-                    "Join its turns into fewer, or shorten the questions.",
-                )
+                add_turn(forest, questions[-1], self.spec.limits)
         return RenderedTree(questions, whole.usage_tokens, forest.num_tokens)
 
     def _question(

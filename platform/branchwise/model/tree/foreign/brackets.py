@@ -12,9 +12,9 @@ from typing import Any
 from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
 from branchwise.model.spec import BracketTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
-from branchwise.model.tree.foreign.renderer import Asked, ForeignRenderer
+from branchwise.model.tree.foreign.renderer import ForeignRenderer
 from branchwise.model.tree.forest import extend
-from branchwise.model.tree.render import RenderedQuestion
+from branchwise.model.tree.render import Asked, RenderedQuestion
 
 # What looks like a special token gets broken bars.
 _LOOKS_SPECIAL = {"kev": re.compile(r"<\|([A-Za-z0-9_]+)\|>"), "any2jev": re.compile(r"<\|([^|<>]{1,64})\|>")}

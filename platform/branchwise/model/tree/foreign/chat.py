@@ -17,9 +17,9 @@ from branchwise.contract.requests import Noul, NoulCriteria, Question
 from branchwise.errors import InputError
 from branchwise.model.spec import ChatTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
-from branchwise.model.tree.foreign.renderer import Asked, ForeignRenderer
+from branchwise.model.tree.foreign.renderer import ForeignRenderer
 from branchwise.model.tree.forest import Segment, extend
-from branchwise.model.tree.render import Labelling, RenderedQuestion, options_of
+from branchwise.model.tree.render import Asked, Labelling, RenderedQuestion, options_of
 
 EMPTY_STATE = "N/A"
 

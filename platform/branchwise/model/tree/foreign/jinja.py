@@ -18,9 +18,9 @@ from branchwise.errors import InputError, first_line
 from branchwise.model.rendering import require_within
 from branchwise.model.spec import JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
-from branchwise.model.tree.foreign.renderer import Asked, ForeignRenderer
+from branchwise.model.tree.foreign.renderer import ForeignRenderer
 from branchwise.model.tree.forest import extend
-from branchwise.model.tree.render import Labelling, RenderedQuestion
+from branchwise.model.tree.render import Asked, Labelling, RenderedQuestion
 
 _SENTINELS = ("<|mark|>", "<|split|>")
 # Each prompt repeats the state, so this bounds the time that tokenising a request takes.

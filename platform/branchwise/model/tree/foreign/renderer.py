@@ -1,7 +1,7 @@
 """What the foreign templates' renderers share: limits, conversations and the encoding of users' text."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -12,11 +12,9 @@ from branchwise.model.rendering import Askable, Renderer, require_within
 from branchwise.model.spec import ModelSpec, Template
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import Forest
-from branchwise.model.tree.render import RenderedQuestion, RenderedTree
+from branchwise.model.tree.render import SPREAD, Asked, RenderedTree, add_turn, gather
 
 Prepared = TypeVar("Prepared")
-Asked = Iterator[tuple[RenderedQuestion, int]]
-"""Each question as paths, with the tokens that it adds to the usage. The first counts the state too."""
 
 
 class ForeignRenderer(Renderer):
@@ -30,7 +28,8 @@ class ForeignRenderer(Renderer):
         self._reserved = frozenset(spec.template.reserved_tokens)
 
     @abstractmethod
-    def _ask(self, state: Any, questions: Iterable[Question]) -> Asked: ...
+    def _ask(self, state: Any, questions: Iterable[Question]) -> Asked:
+        """The first question's tokens count the state too."""
 
     @cached_property
     def as_listed(self) -> Self:
@@ -39,23 +38,9 @@ class ForeignRenderer(Renderer):
         )
 
     def render(self, request: Askable) -> RenderedTree:
-        limits = self.spec.limits
-        questions = []
-        forest = Forest()
-        usage = 0
-        spread = "Spread its questions over several requests."
         asked = self._ask(self.spec.order_keys(request.state), request.questions.values())
-        for question_id, (rendered, tokens) in zip(request.questions, asked, strict=True):
-            questions.append(rendered)
-            usage += tokens
-            longest = max(path.end for path in rendered.paths)
-            require_within(
-                longest, limits.path_tokens, f"the state with question {question_id!r}", "Shorten either."
-            )
-            require_within(usage, limits.request_tokens, "the request", spread)
-            computed = forest.add(rendered.paths).num_tokens
-            require_within(computed, limits.forest_tokens, "the request, as the model reads it,", spread)
-        return RenderedTree(questions, usage, forest.num_tokens)
+        as_read = "the request, as the model reads it,"
+        return gather(request.questions, asked, 0, self.spec.limits, as_read, SPREAD)
 
     def render_record(self, record: Record) -> RenderedTree:
         whole = self.render(record)
@@ -65,12 +50,7 @@ class ForeignRenderer(Renderer):
         for count in range(1, record.num_prefixes):
             for rendered, _ in self._ask(turns[:count], record.questions.values()):
                 earlier.append(rendered)
-                require_within(
-                    forest.add(rendered.paths).num_tokens,
-                    self.spec.limits.request_tokens,
-                    "the conversation, with its questions after every turn,",
-                    "Join its turns into fewer, or shorten the questions.",
-                )
+                add_turn(forest, rendered, self.spec.limits)
         return RenderedTree([*earlier, *whole.questions], whole.usage_tokens, forest.num_tokens)
 
     def _remembering(self, prepare: Callable[[Question], Prepared]) -> Callable[[Question], Prepared]:
