@@ -1,17 +1,36 @@
-"""How fast a trained encoder answers: against its peer, and with more questions on each state."""
+"""How fast a trained encoder answers: against its peer, and with more questions on each state.
 
+Run alone, it measures what Python adds to a Banking77 encoder's tokenising and engine.
+"""
+
+import argparse
 import json
+import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
 from statistics import median
 from typing import Any
 
+import pandas
+
 from branchwise import Decider, Request
+from branchwise.artifacts.checkpoint import RECIPE
 from branchwise.loading.resolve import fetch_model
-from timing import seconds
+from optimised import banking_texts
+from timing import seconds, verdict
 
 REPEATS = 3
 MANY = 50
+TURNS = 9
+MAX_MICROSECONDS = {"a DataFrame": 10, "a list of texts": 60}
+MAX_SCALING = 1.3
+
+Clock = Callable[[], float]
 
 
 def rows_a_second(
@@ -77,3 +96,69 @@ def question_scaling(checkpoint: str, texts: Sequence[str]) -> dict[str, float]:
         "messages, to responses": ratio(whole, messages),
         "200-token states, to responses": ratio(whole, pages),
     }
+
+
+def _time_cold(decider: Decider, rows: Any, clock: Clock) -> float:
+    decider._engine.clear_cache()
+    decider.decide_many(rows[:1])  # the questions are cached in use
+    started = clock()
+    decider.decide_many(rows)
+    return clock() - started
+
+
+def overhead(model: str, texts: Sequence[str], clock: Clock) -> Iterator[bool]:
+    """Times all but the engine and the tokenizer, which repeats from memory what it gave the first time."""
+    decider = Decider.load(model)
+    engine = decider._engine
+    engine.renderer.tokenizer.encode = cache(engine.renderer.tokenizer.encode)
+    compute = engine.logits
+    in_engine = 0.0
+    print("Outside tokenising and the engine")
+
+    def timed_logits(rendered: Any) -> Any:
+        nonlocal in_engine
+        started = clock()
+        scores = compute(rendered)
+        in_engine += clock() - started
+        return scores
+
+    engine.logits = timed_logits
+    inputs = pandas.DataFrame({"text": texts}), texts
+    for (title, most), rows in zip(MAX_MICROSECONDS.items(), inputs, strict=True):
+        taken = [_time_cold(decider, rows, lambda: clock() - in_engine) for _ in range(1 + TURNS)][1:]
+        low, middle, high = (1e6 * pick(taken) / len(texts) for pick in (min, median, max))
+        figure = f"{middle:.1f} microseconds a row ({low:.1f} to {high:.1f})"
+        print(f"  With {title}: {figure}, target at most {most}: {'met' if middle <= most else 'MISSED'}")
+        yield middle <= most
+
+
+def frame_scaling(model: str, texts: Sequence[str], clock: Clock) -> bool:
+    """Times copies of the model whose recipes ask one question and many."""
+    frame = pandas.DataFrame({"text": texts})
+    with tempfile.TemporaryDirectory() as scratch:
+        deciders = []
+        for count in (1, MANY):
+            folder = Path(shutil.copytree(fetch_model(model).checkpoint.folder, f"{scratch}/{count}"))
+            recipe = json.loads((folder / RECIPE).read_text())
+            recipe["sources"][0]["questions"] = _questions(count)
+            (folder / RECIPE).write_text(json.dumps(recipe))
+            deciders.append(Decider.load(folder))
+        turns = [[_time_cold(decider, frame, clock) for decider in deciders] for _ in range(1 + TURNS)][1:]
+    each = 1e6 * median(one for one, _ in turns) / len(texts)
+    print(f"  The whole, with a DataFrame and one question: {each:.0f} microseconds a row")
+    return verdict(f"{MANY} questions over one", [many / one for one, many in turns], most=MAX_SCALING)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a version of banking77-fast.yaml, after `models optimize`")
+    parser.add_argument("data", type=Path, help="the folder that holds banking77/")
+    parser.add_argument("--cpu-time", action="store_true", help="on a busy machine, with OMP_NUM_THREADS=1")
+    arguments = parser.parse_args()
+    measured = arguments.model, banking_texts(arguments.data)
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    sys.exit(not all([*overhead(*measured, clock), frame_scaling(*measured, clock)]))
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from branchwise.contract.answers import Wire, probabilities_of, top_of
-from branchwise.contract.requests import Request
+from branchwise.contract.remembering import recall_question
+from branchwise.contract.requests import Request, content_json
 from branchwise.decision.batch import Decisions
 
 DRAINING = "draining"
@@ -28,20 +29,16 @@ class ReplicaRequest:
     """The ids under which the version knows the request's questions, which then need not be sent."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickling a pydantic model costs the ingress more than its fields do."""
-        fields = self.model, self.size, self.waited, self.is_mirror, self.is_escalated
-        return _receive, (
-            self.request.state,
-            self.x_ask,
-            {} if self.x_ask else self.request.questions,
-            *fields,
-        )
+        """Questions go as the keys under which a replica remembers them, which is quicker than pickling."""
+        keys = {} if self.x_ask else {name: content_json(q) for name, q in self.request.questions.items()}
+        fields = self.size, self.waited, self.is_mirror, self.is_escalated
+        return _receive, (self.model, self.request.state, self.x_ask, keys, *fields)
 
 
-def _receive(state: Any, x_ask: Any, questions: Any, model: str, *fields: Any) -> ReplicaRequest:
-    return ReplicaRequest(
-        model, Request.model_construct(state=state, x_ask=x_ask, questions=questions), *fields
-    )
+def _receive(model: str, state: Any, x_ask: Any, keys: dict[str, bytes], *fields: Any) -> ReplicaRequest:
+    questions = {name: recall_question(key) for name, key in keys.items()}
+    request = Request.model_construct(state=state, x_ask=x_ask, questions=questions)
+    return ReplicaRequest(model, request, *fields)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.topics import frozen_encoder
 from branchwise.model.engine import EncodeStates
+from branchwise.model.family import get_traits
 from branchwise.storage.location import Location
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.review import ReviewResult, sheet
@@ -88,7 +89,7 @@ def _rows_to_label(
     states = [record.state for _, record in pool]
     vectors = np.array(list(own_vectors.values()) if has_vectors else encode(states))
     others = [record.state for _, record in [*known[: settings.pool], *shuffled[:num_random]]]
-    other_vectors = np.array(encode(others)).reshape(len(others), vectors.shape[1])
+    other_vectors = encode(others).reshape(len(others), vectors.shape[1])
     margins = np.array([min(map(margin, suggestions[id(record)].values())) for _, record in pool])
     has_learned = bool(known or model.manifest.lineage.dataset)
     picked = most_instructive(vectors, margins, other_vectors, count - num_random, has_learned, settings.seed)
@@ -132,7 +133,8 @@ def review(
     known = [(place, record) for place, record in states if record.state_hash() in settled]
 
     spec = model.manifest.spec
-    encoder = settings.encoder or (spec.backbone.pinned_name if spec.layout == "apart" else SMALL_ENCODER)
+    own_encoder = spec.backbone.pinned_name if get_traits(spec).embeds_states else None
+    encoder = settings.encoder or own_encoder or SMALL_ENCODER
     frozen = cache(lambda: frozen_encoder(encoder))
     predictor = LocalPredictor()
     to_label = _rows_to_label(model, unlabelled, known, settings, predictor, frozen)

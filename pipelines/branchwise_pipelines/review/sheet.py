@@ -1,4 +1,4 @@
-"""The review sheet, as CSV or Excel. `tables/reviews.py` reads it back."""
+"""The review sheet, as CSV or Excel. `ingest/reviews.py` reads it back."""
 
 import io
 import json

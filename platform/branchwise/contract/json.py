@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, WithJsonSchema
@@ -44,11 +45,12 @@ def check_json(value: Any, depth: int = 1) -> None:
     elif isinstance(value, dict | list):
         if depth > MAX_DEPTH:
             raise ValueError(f"JSON is nested more than {MAX_DEPTH} levels deep")
-        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        if isinstance(value, dict) and not all(map(isinstance, value, repeat(str))):
             raise ValueError("object keys must be strings")
         items = (*value, *value.values()) if isinstance(value, dict) else value
         for item in items:
-            check_json(item, depth + 1)
+            if not (item is None or (type(item) is str and item.isascii())):  # most are, and a call is slow
+                check_json(item, depth + 1)
     elif isinstance(value, float):
         if not math.isfinite(value):
             raise ValueError("numbers must be finite")

@@ -10,16 +10,22 @@ from branchwise.contract.requests import Question, content_json
 
 MAX_QUESTIONS = 2048
 LONGEST_BYTES = 20_000
-parse_question: Callable[[bytes], Question] = TypeAdapter(Question).validate_json
+_parse: Callable[[bytes], Question] = TypeAdapter(Question).validate_json
+_parse_recent = lru_cache(MAX_QUESTIONS)(_parse)
 
 Result = TypeVar("Result")
+
+
+def recall_question(content: bytes) -> Question:
+    """Undoes `content_json`. The result may be shared, and so must not be changed."""
+    return _parse_recent(content) if len(content) <= LONGEST_BYTES else _parse(content)
 
 
 def remembering(function: Callable[[Question], Result]) -> Callable[[Question], Result]:
     """Returns `function` with a cache. It is given each question's content, without any label."""
 
     def from_json(content: bytes) -> Result:
-        return function(parse_question(content))
+        return function(_parse(content))
 
     recent = lru_cache(MAX_QUESTIONS)(from_json)
 

@@ -3,6 +3,7 @@
 Shapes: N states, Q questions, P the outcomes of all the questions, end to end.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ def decide(
     """Returns a tier's decisions on states that were all asked the same questions."""
     layout = questions.layout
     logits_NP = logits.reshape(len(states), -1).astype(float)
-    if not np.isfinite(logits_NP).all():
+    if not math.isfinite(np.add.reduce(logits_NP, None)):
         number = 1 + np.nonzero(~np.isfinite(layout.sum(logits_NP)))[1][0]
         raise BranchwiseError(f"{tier.name} gave a non-finite answer to question number {number}.")
     logits_NP -= layout.spread(layout.max(logits_NP))

@@ -20,9 +20,11 @@ from branchwise.formats.manifest import GuardWarning, StateProfile
 # Checkpoints hold n-grams hashed with these, so they must never change.
 _GRAM = 4
 _BITS = 22
+_MULTIPLIER = 0x9E3779B97F4A7C15
+
 NUM_HASHES = 2**_BITS
 _SHIFT = np.uint64(64 - _BITS)
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_POWERS = np.array([pow(_MULTIPLIER, _GRAM - offset, 2**64) for offset in range(_GRAM)], np.uint64)
 
 # Counted as familiar n-grams of every state, so that one rare word in a short one is no alarm.
 _BENEFIT_OF_DOUBT = 20
@@ -71,14 +73,11 @@ def _count_letters(words: str) -> dict[str, int]:
 
 
 def _hash_grams(words: str) -> np.ndarray:
-    codes = np.frombuffer(f" {words} ".encode("utf-32-le"), np.uint32).astype(np.uint64)
-    count = max(0, len(codes) - _GRAM + 1)
-    hashes = codes[:count] * _MULTIPLIER
-    for offset in range(1, _GRAM):
-        hashes += codes[offset : offset + count]
-        hashes *= _MULTIPLIER
-    hashes >>= _SHIFT
-    return hashes.view(np.int64)
+    """Hashes each run of characters as a polynomial in the multiplier, modulo 2**64."""
+    codes = np.frombuffer(f" {words} ".encode("utf-32-le"), np.uint32)
+    if len(codes) < _GRAM:
+        return np.empty(0, np.int64)
+    return (np.correlate(codes, _POWERS) >> _SHIFT).view(np.int64)
 
 
 def _measure_novelty(seen: np.ndarray, texts: Sequence[str]) -> list[float]:

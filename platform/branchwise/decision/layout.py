@@ -25,9 +25,6 @@ class Standing(NamedTuple):
     outcomes: list[str]
     """By the caller's own names."""
 
-    def is_warned_of(self, *kinds: str) -> bool:
-        return any(warning.type in kinds for warning in self.warnings)
-
 
 class Priced(NamedTuple):
     """A question's costs, with a row for each of its `columns` and a column for each of its `actions`."""
@@ -38,7 +35,7 @@ class Priced(NamedTuple):
     actions: np.ndarray
 
 
-class Layout:
+class QuestionLayout:
     """The arrays with which one call works on every question of every state."""
 
     def __init__(self, standings: Sequence[Standing], out_of_scope: Collection[str]) -> None:
@@ -65,9 +62,10 @@ class Layout:
         self.priced: list[Priced] = []
         self.default_actions_1Q = np.empty((1, len(counts)), object)
         for index, standing in enumerate(standings):
-            if standing.is_warned_of("untrained_question", "untrained_option"):
+            kinds = [warning.type for warning in standing.warnings]
+            if "untrained_question" in kinds or "untrained_option" in kinds:
                 self.untrained.append(index)
-            if standing.is_warned_of("costs_lost"):
+            if "costs_lost" in kinds:
                 self.default_actions_1Q[0, index] = REVIEW
             if policy := standing.policy:
                 in_order = sorted(range(counts[index]), key=standing.outcomes.__getitem__)

@@ -10,10 +10,10 @@ from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.remembering import LONGEST_BYTES, MAX_QUESTIONS, parse_question
+from branchwise.contract.remembering import LONGEST_BYTES, MAX_QUESTIONS, recall_question
 from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.trained import Match, menu_likeness, nearest, wording_of
-from branchwise.decision.layout import Layout, Standing
+from branchwise.decision.layout import QuestionLayout, Standing
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import Calibration, Manifest
 
@@ -32,7 +32,7 @@ class PreparedQuestions:
         self._known = known
         self._contents = contents
         # Copies, since a caller may change its own.
-        self.by_id = {name: parse_question(content) for name, content in contents}
+        self.by_id = {name: recall_question(content) for name, content in contents}
         self.num_bytes = sum(len(name) + len(content) for name, content in contents)
         self._temperatures: tuple[Calibration, np.ndarray] | None = None
 
@@ -41,8 +41,8 @@ class PreparedQuestions:
         return [self._known.standing(self.by_id[name], content) for name, content in self._contents]
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.standings, self._known.out_of_scope)
+    def layout(self) -> QuestionLayout:
+        return QuestionLayout(self.standings, self._known.out_of_scope)
 
     @property
     def redacted(self) -> Mapping[str, Question]:

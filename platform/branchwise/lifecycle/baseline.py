@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from branchwise.errors import InputError
 from branchwise.lifecycle.results.evaluation import FrozenBaseline
 from branchwise.loading.resolve import fetch_model
 from branchwise.loading.topics import ANY_QUESTION
-from branchwise.model.network import LinearNetwork
-from branchwise.model.rendering import Rendered, fill_packs
-from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise.model.engine import Engine
+from branchwise.model.family import get_traits
+from branchwise.model.spec import EngineSettings
 from branchwise.quality.predictions import Prediction
 from branchwise.quality.regression import LabelledVectors, fit_regression
 
@@ -44,11 +44,11 @@ def frozen_baseline(
         return None
     logger.info("Fitting the frozen-encoder baseline")
     try:
-        network = fetch_model(BaseRef(backbone)).load()
-        if not isinstance(network, LinearNetwork):
+        model = fetch_model(BaseRef(backbone))
+        if not get_traits(model.manifest.spec).embeds_states:
             raise InputError(f"{backbone} is not an encoder. Name one as `baseline`.")
-        network.freeze()
-        return _compared(backbone, network, fixed, training, predictions)
+        engine = model.engine(EngineSettings(precision="fp32", cache_mb=8))
+        return _compared(backbone, engine, fixed, training, predictions)
     except InputError as error:
         logger.warning("Warning: there is no frozen-encoder baseline. %s Or set `baseline: null`.", error)
         return None
@@ -56,13 +56,13 @@ def frozen_baseline(
 
 def _compared(
     backbone: str,
-    network: LinearNetwork,
+    engine: Engine,
     fixed: set[str],
     training: Iterable[Record],
     predictions: list[Prediction],
 ) -> FrozenBaseline | None:
     by_question: dict[str, LabelledVectors] = {}
-    examples = _with_vectors(network, ((record, record.state) for record in training))
+    examples = _with_vectors(engine, ((record, record.state) for record in training))
     for record, vector in examples:
         for question in record.questions.values():
             if (key := content_key(question)) in fixed:
@@ -79,7 +79,7 @@ def _compared(
     shuffled = random.Random(0).sample(list(by_state.values()), len(by_state))
     baseline_right = []
     model_right = []
-    for siblings, vector in _with_vectors(network, ((siblings, siblings[0].state) for siblings in shuffled)):
+    for siblings, vector in _with_vectors(engine, ((siblings, siblings[0].state) for siblings in shuffled)):
         for prediction in siblings:
             key = content_key(prediction.question)
             logits = classifiers[key] @ F.pad(vector, (0, 1), value=1.0)
@@ -98,22 +98,17 @@ def _compared(
     )
 
 
-def _with_vectors(network: LinearNetwork, items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Tensor]]:
+def _with_vectors(engine: Engine, items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Tensor]]:
     """Returns the first items, as far as the budget, each with its state's vector in place of the state."""
-
-    def within_budget() -> Iterator[tuple[Any, Rendered]]:
-        spent = 0
-        for item, state in items:
-            rendered = network.renderer.render(ANY_QUESTION.model_copy(update={"state": state}))
-            yield item, rendered
-            spent += next(iter(rendered.parts.values()))
-            if spent > MAX_TOKENS:
-                return
-
-    by_length = sorted(within_budget(), key=lambda pair: pair[1].compute_tokens)
-    pairs: list[tuple[Any, Tensor]] = []
-    for pack in fill_packs(by_length, lambda pair: pair[1], DEFAULT_PACK_TOKENS):
-        with torch.no_grad():
-            vectors = network.state_vectors([rendered for _, rendered in pack]).cpu()
-        pairs += zip((item for item, _ in pack), vectors.unbind(), strict=True)
-    return pairs
+    render = engine.renderer.bind(ANY_QUESTION.questions)
+    pairs = []
+    spent = 0
+    for item, state in items:
+        pairs.append((item, render(state)))
+        spent += next(iter(pairs[-1][1].parts.values()))
+        if spent > MAX_TOKENS:
+            break
+    pairs.sort(key=lambda pair: pair[1].compute_tokens)
+    vectors = engine.logits([rendered for _, rendered in pairs]).vectors
+    rows = () if vectors is None else torch.tensor(vectors)
+    return [(item, row) for (item, _), row in zip(pairs, rows, strict=True)]

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.json import as_text
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
 from branchwise.lifecycle.predictor import Predictor
-from branchwise.lifecycle.records import Data, load_records, pooled, unseen, validation_records
+from branchwise.lifecycle.records import Data, gate_records, load_records, pooled, unseen
 from branchwise.lifecycle.report.questions import outcome_name
 from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures, SideFigures
 from branchwise.loading.resolve import ResolvedModel
@@ -41,12 +40,7 @@ def records_for(first: ResolvedModel, second: ResolvedModel, data: Data | None) 
     """Returns the records of `data`, or else the validation records of both."""
     if data:
         return load_records(data, "test")
-    from branchwise.registry.versions import Registry
-
-    records: SourcedRecords = []
-    for model in (second, first):
-        if isinstance(model.ref, VersionRef):
-            records = pooled(records, validation_records(Registry(), model.uri))
+    records = pooled(gate_records(second), gate_records(first))
     if not records:
         raise InputError("Neither model keeps validation records. Give DATA, a file of labelled rows.")
     return records

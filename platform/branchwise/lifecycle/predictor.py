@@ -22,6 +22,7 @@ from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.loading.topics import state_encoder
 from branchwise.model.engine import EncodeStates, Engine
+from branchwise.model.family import get_traits
 from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.scores import Scores
 from branchwise.model.spec import ModelSpec
@@ -90,7 +91,8 @@ def predict_records(engine: Engine, records: SourcedRecords) -> Iterator[list[Pr
 def _untrained(model: ResolvedModel) -> ResolvedModel:
     """Returns the model's backbone alone. A new `joint` head has no opinion, so that is read `apart`."""
     spec = model.manifest.spec
-    if spec.layout != "joint" and not spec.is_foreign:
+    traits = get_traits(spec)
+    if not (traits.has_deep_head or traits.is_imported):
         return ResolvedModel.untrained(spec.model_copy(update={"layers": None}))
     return fetch_model(BaseRef(spec.backbone.pinned_name))
 

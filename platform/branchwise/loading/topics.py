@@ -17,7 +17,7 @@ from branchwise.errors import InputError
 from branchwise.formats.manifest import TopicProfile
 from branchwise.model.compute import Compute
 from branchwise.model.engine import EncodeStates, Engine
-from branchwise.model.family import family_of
+from branchwise.model.family import family_of, get_traits
 from branchwise.model.spec import EngineSettings, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality.predictions import Prediction, one_for_each_state
@@ -48,7 +48,7 @@ def state_encoder(engine: Engine) -> EncodeStates:
 
 def _describe_encoder(name: str, is_bundled: bool = False) -> tuple[ModelSpec, SafeTokenizer]:
     spec, tokenizer = backbones.describe_backbone(name, is_bundled=is_bundled)
-    if spec.layout != "apart":
+    if not get_traits(spec).embeds_states:
         raise InputError(f"{name} is not a sentence encoder.")
     return spec, tokenizer
 

@@ -1,4 +1,4 @@
-"""Accuracy and calibration, overall and in every cut, with intervals and baselines.
+"""Accuracy and calibration, overall and in every breakdown, with intervals and baselines.
 
 Shapes: N questions, B resamples.
 """
@@ -42,8 +42,8 @@ _MEASURED = (
 _NUMBERED = ("gold_position", "group", "asked", "gold", "answer")
 _COLUMNS = np.dtype([*((name, float) for name in _MEASURED), *((name, int) for name in _NUMBERED)])
 
-CutKey = tuple[Any, str]
-"""One part of a cut: its place among the others, and its name."""
+PartKey = tuple[Any, str]
+"""One part of a breakdown: its place among the others, and its name."""
 
 
 def same_questions(predictions: Sequence[Prediction]) -> list[tuple[str, ...]]:
@@ -196,19 +196,19 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict
     }
 
 
-def _length(prediction: Prediction) -> list[CutKey]:
+def _length(prediction: Prediction) -> list[PartKey]:
     upper = bisect_right(_LENGTHS, len(as_text(prediction.state)))
     end = f"-{_LENGTHS[upper] - 1}" if upper < len(_LENGTHS) else "+"
     return [(upper, f"{_LENGTHS[upper - 1]}{end}")]
 
 
-def _slices(prediction: Prediction) -> list[CutKey]:
+def _slices(prediction: Prediction) -> list[PartKey]:
     slices = prediction.record.slices or []
     names = [f"{key}={value}" for key, value in slices.items()] if isinstance(slices, dict) else set(slices)
     return [(0, name) for name in names]
 
 
-CUTS: dict[str, Callable[[Prediction], Iterable[CutKey]]] = {
+BREAKDOWNS: dict[str, Callable[[Prediction], Iterable[PartKey]]] = {
     "tasks": lambda prediction: [(0, prediction.record.task)],
     "types": lambda prediction: [(0, prediction.type)],
     "option_counts": lambda prediction: [(len(prediction.logits), str(len(prediction.logits)))],
@@ -218,10 +218,10 @@ CUTS: dict[str, Callable[[Prediction], Iterable[CutKey]]] = {
 }
 
 
-def rows_by(cut: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]:
+def rows_by(breakdown: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]:
     rows = defaultdict(list)
     for row, prediction in enumerate(predictions):
-        for key in CUTS[cut](prediction):
+        for key in BREAKDOWNS[breakdown](prediction):
             rows[key].append(row)
     return {name: numbers for (_, name), numbers in sorted(rows.items())}
 
@@ -244,15 +244,15 @@ def rows_by_question(predictions: Sequence[Prediction]) -> dict[str, list[int]]:
 def measure(
     predictions: Sequence[Prediction], calibration: Calibration, error_rate: float = DEFAULT_ERROR_RATE
 ) -> dict[str, Any]:
-    """Returns the metrics overall, and then under the name of each cut that these questions have."""
+    """Returns the metrics overall, and then under the name of each breakdown that these questions have."""
     table = tabulate(predictions, calibration)
     overall = summarise(table, error_rate)
-    cuts = {
-        cut: {
+    breakdowns = {
+        breakdown: {
             name: overall if len(rows) == len(table) else summarise(table[rows], error_rate)
-            for name, rows in rows_by(cut, predictions).items()
+            for name, rows in rows_by(breakdown, predictions).items()
         }
-        for cut in CUTS
+        for breakdown in BREAKDOWNS
     }
-    present = {cut: parts for cut, parts in cuts.items() if parts}
+    present = {breakdown: parts for breakdown, parts in breakdowns.items() if parts}
     return {**overall, "error_rate": error_rate, **present}

@@ -14,7 +14,7 @@ from branchwise.rows.question import QuestionMapping
 from branchwise.rows.values import label_key
 
 
-class Menu:
+class RowMenu:
     """A question as it is asked, and the ways to name each of its answers."""
 
     def __init__(self, mapping: QuestionMapping, names: Sequence[Any] | None = None, **from_row: Any) -> None:
@@ -47,12 +47,12 @@ class MenuReader:
     def __init__(self, mapping: QuestionMapping) -> None:
         self._mapping = mapping
         is_fixed = not (mapping.varies_by_row or mapping.takes_options_from_labels)
-        self._fixed = Menu(mapping) if is_fixed else None
+        self._fixed = RowMenu(mapping) if is_fixed else None
 
     def asked(self, values: Values) -> dict[str, Any]:
         return (self._fixed or self._own_menu(values)).asked
 
-    def _own_menu(self, values: Values) -> Menu:
+    def _own_menu(self, values: Values) -> RowMenu:
         mapping = self._mapping
         from_row: dict[str, Any] = {}
         options = None
@@ -71,10 +71,10 @@ class MenuReader:
             while options and is_blank(options[-1]):
                 options.pop()
         if options is None:
-            return Menu(mapping, **from_row)
+            return RowMenu(mapping, **from_row)
         names = [text_of(name) for name in options]
         if not all(names):
             raise InputError(f"option {names.index('') + 1} of {len(names)} is empty. Fill it in.")
         descriptions = options.values() if isinstance(options, dict) else [None] * len(names)
         criteria = dict(zip(names, descriptions, strict=True)) if mapping.type == "choice" else names
-        return Menu(mapping, names, criteria=criteria, **from_row)
+        return RowMenu(mapping, names, criteria=criteria, **from_row)

@@ -14,7 +14,7 @@ from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.calibrate import calibrate
 from branchwise.lifecycle.escalate import set_escalation
 from branchwise.lifecycle.versions import import_model
-from branchwise.loading.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model, find_model
 from branchwise.storage import checksums
 from published import as_kev, save_any2jev, save_chat_model
 from toy_task import QUESTIONS, boxes
@@ -113,6 +113,7 @@ def test_a_model_with_no_pin_loads_and_its_successor_has_one(encoder, records, t
     manifest = Manifest.read(model)
     manifest.spec.backbone.files = None
     manifest.write(model)
+    assert find_model(model).manifest.spec.backbone.files is None
     assert answers(model) == before
     calibrate(str(model), records)
     retrain(encoder)

@@ -7,7 +7,7 @@ from typing import Any
 from branchwise.contract.json import as_text
 from branchwise.errors import InputError, suggest
 from branchwise.rows.columns import Values, cell, is_blank, structured, text_of
-from branchwise.rows.menus import Menu, MenuReader
+from branchwise.rows.menus import MenuReader, RowMenu
 from branchwise.rows.question import FeedbackColumns, QuestionMapping
 from branchwise.rows.values import (
     TRUTH,
@@ -84,7 +84,7 @@ class QuestionReader(MenuReader):
             raise self._unanswered()
         return labels
 
-    def _feedback(self, values: Values, columns: FeedbackColumns, menu: Menu) -> dict[str, Any] | None:
+    def _feedback(self, values: Values, columns: FeedbackColumns, menu: RowMenu) -> dict[str, Any] | None:
         action = cell(values, columns.action)
         outcome = cell(values, columns.outcome)
         if not self._is_answer(action) or (is_missing(outcome) and self._mapping.optional):
@@ -114,7 +114,7 @@ class QuestionReader(MenuReader):
             "`optional: true`."
         )
 
-    def _votes(self, values: Values, menu: Menu) -> Iterator[tuple[int, float]]:
+    def _votes(self, values: Values, menu: RowMenu) -> Iterator[tuple[int, float]]:
         """Yields the position of each answer that was voted on, with its count."""
         votes = self._mapping.votes
 
@@ -154,7 +154,7 @@ class QuestionReader(MenuReader):
                     "the share of yes from 0 to 1."
                 )
 
-    def _position(self, value: Any, column: str, menu: Menu) -> int:
+    def _position(self, value: Any, column: str, menu: RowMenu) -> int:
         mapping = self._mapping
         if self._positives:
             return int(self._positives.has_one(value, column))
@@ -187,7 +187,7 @@ class QuestionReader(MenuReader):
         key = label_key(value or "")
         return key in self._renamed or (bool(key) and key in self._named)
 
-    def _one_label(self, value: Any, column: str, menu: Menu | None = None) -> str:
+    def _one_label(self, value: Any, column: str, menu: RowMenu | None = None) -> str:
         """Returns a cell's label. A list of one is that label, as tools that allow several write it."""
         is_an_option = menu and isinstance(value, str) and menu.position_of(value) is not None
         items = None if is_an_option or label_key(text_of(value)) in self._renamed else listed(value)
@@ -197,7 +197,7 @@ class QuestionReader(MenuReader):
             value = items[0] if items else None
         return label_text(value, column)
 
-    def _option_or_level(self, text: str, column: str, menu: Menu) -> tuple[int | None, str]:
+    def _option_or_level(self, text: str, column: str, menu: RowMenu) -> tuple[int | None, str]:
         """Returns the position of the answer that a label names, or else None and how to mend it."""
         mapping = self._mapping
         key = label_key(text)

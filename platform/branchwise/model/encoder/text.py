@@ -14,7 +14,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Choice, Question
-from branchwise.model.rendering import Askable, Query, Rendered, Renderer, require_within
+from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 
@@ -82,58 +82,55 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
         return type(self)(self.tokenizer, self.spec.model_copy(update={"canonical_order": False}))
 
     def render(self, request: Askable) -> Rendered:
-        return self._render(request, 1)
+        return self.bind(request.questions)(request.state)
 
     def bind(self, questions: Mapping[str, Question]) -> Callable[[Any], Rendered]:
-        """After its first state, it does no work for each question."""
+        """Once a state has fitted, later ones cost nothing for each question."""
         limits = self.spec.limits
         prepared: list[Prepared] = []
-        total = 0
-        capacity = -1
+        total = capacity = 0
 
         def render(state: Any) -> Rendered:
             nonlocal prepared, total, capacity
-            if prepared:
-                tokens = self._state_tokens(state if isinstance(state, str) else self.spec.order_keys(state))
-                if len(tokens) <= capacity:
-                    return self._assemble([tokens], prepared, len(tokens) + total)
-            rendered = self.render(Query(state, questions))  # which says what is too long
-            found = list(map(self._question, questions.values()))
-            sizes = [question.num_tokens for question in found]
-            total = sum(sizes)
-            capacity = min(limits.path_tokens - max(sizes), limits.request_tokens - total)
-            prepared = found
-            return rendered
+            tokens = self._state_tokens(state if isinstance(state, str) else self.spec.order_keys(state))
+            if not prepared or len(tokens) > capacity:
+                found = self._fit_questions(len(tokens), questions)
+                sizes = [question.num_tokens for question in found]
+                total = sum(sizes)
+                capacity = min(limits.path_tokens - max(sizes), limits.request_tokens - total)
+                prepared = found
+            return self._assemble([tokens], prepared, len(tokens) + total)
 
         return render
 
-    def render_record(self, record: Record) -> Rendered:
-        return self._render(record, record.num_prefixes)
-
-    def _render(self, request: Askable, num_prefixes: int) -> Rendered:
+    def _fit_questions(self, state_tokens: int, questions: Mapping[str, Question]) -> list[Prepared]:
+        """Returns the questions' tokens, or refuses the first that does not fit beside the state."""
         limits = self.spec.limits
-        ordered = self.spec.order_keys(request.state)
-        state = self._state_tokens(ordered)
-        questions = []
-        usage = len(state)
-        for question_id, question in request.questions.items():
-            prepared = self._question(question)
-            questions.append(prepared)
-            usage += prepared.num_tokens
-            together = len(state) + prepared.num_tokens
+        prepared = []
+        usage = state_tokens
+        for question_id, question in questions.items():
+            prepared.append(self._question(question))
+            usage += prepared[-1].num_tokens
+            together = state_tokens + prepared[-1].num_tokens
             if together > limits.path_tokens or usage > limits.request_tokens:
                 what = f"the state with question {question_id!r}"
                 require_within(together, limits.path_tokens, what, "Shorten either.")
                 mend = "Spread its questions over several requests."
                 require_within(usage, limits.request_tokens, "the request", mend)
+        return prepared
 
+    def render_record(self, record: Record) -> Rendered:
+        ordered = self.spec.order_keys(record.state)
+        state = self._state_tokens(ordered)
+        questions = self._fit_questions(len(state), record.questions)
+        usage = len(state) + sum(question.num_tokens for question in questions)
         prefixes = []
         total = 0
-        for count in range(1, num_prefixes):
+        for count in range(1, record.num_prefixes):
             prefixes.append(self._state_tokens(ordered[:count]))
             total += len(prefixes[-1])
             what = "the conversation, read again after every turn,"
-            require_within(total, limits.forest_tokens, what, "Join its turns into fewer.")
+            require_within(total, self.spec.limits.forest_tokens, what, "Join its turns into fewer.")
         return self._assemble([*prefixes, state], questions, usage)
 
     def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:

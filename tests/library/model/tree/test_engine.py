@@ -155,7 +155,7 @@ def test_bf16_stays_close_and_reads_out_in_fp32(backbone_of, monkeypatch, family
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     backbone, requests = backbone_of(family), random_requests(2)
     logits, _ = run(TreeEngine(random_model(backbone, dtype=torch.bfloat16)), requests)
-    assert logits[0].dtype == torch.float32
+    assert logits[0].dtype == "float32"
     assert 1e-5 < largest_gap(logits, expected_for(backbone, requests)) < 0.03
 
 

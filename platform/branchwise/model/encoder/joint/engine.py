@@ -38,7 +38,7 @@ class JointEngine(EncoderEngine):
                 known[sequence.key] = row
                 self.cache.add(sequence.key, row)
         logits = torch.cat([known[sequence.key] for sequence in sequences_of(requests)])
-        yield Scores(logits.float().numpy(), [request.outcome_counts for request in requests])
+        yield Scores(logits.numpy(), [request.outcome_counts for request in requests])
 
     def _logits(self, sequences: Sequence[JointSequence]) -> Tensor:
         pack = self._stack.pack([sequence.tokens for sequence in sequences], self.compute.device)

@@ -113,7 +113,7 @@ class TreeEngine(Engine):
                 self.cache.held = set()
             self.cache.trim()
         stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        padded = self._head(stacked, questions_of(requests), segments).float().cpu().numpy()
+        padded = self._head(stacked, questions_of(requests), segments).cpu().numpy()
         counts = [request.outcome_counts for request in requests]
         yield Scores(padded[np.arange(padded.shape[1]) < np.concatenate(counts)[:, None]], counts)
 
