@@ -154,11 +154,8 @@ def optimize(
     depths = choose_depths(parent, layers)
     roles = assign_roles(data, parent)
     if depths and not roles.covers_the_model:
-        gap = (
-            f"never asks {', '.join(map(repr, roles.unasked[:5]))}"
-            if roles.unasked
-            else "cannot ask everything"
-        )
+        unasked = ", ".join(map(repr, roles.unasked[:5]))
+        gap = f"never asks {unasked}" if unasked else "cannot ask everything"
         risk = f"{data} {gap}, and removing layers keeps only the answers that are measured."
         if layers and roles.unasked:
             raise InputError(f"{risk} Give records that ask every question, or leave out --layers.")

@@ -112,8 +112,7 @@ def out_of_scope_options(recipe: Recipe, spec: ModelSpec) -> list[str]:
 def _create_guard(recipe: Recipe, setup: Setup, checkpoint: Path) -> Guard:
     """Fits the guard to the checkpoint's own states, and all that its parent's knew. `fit_topics` ends it."""
     dataset = setup.fetch_dataset()
-    parent_files = setup.fetch_parent()
-    parent = fetch_model(parent_files.folder) if parent_files else None
+    parent = fetch_model(files.folder) if (files := setup.fetch_parent()) else None
     guard = Guard.fit(
         dataset.sample("train", MAX_TRAINED),
         list(dataset.sample("calibration", MAX_HELD_OUT)),

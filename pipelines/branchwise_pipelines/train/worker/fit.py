@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
@@ -23,7 +22,7 @@ from branchwise_pipelines.train.data.batches import plain_example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.messages import Notice
-from branchwise_pipelines.train.ranks import from_every_worker
+from branchwise_pipelines.train.ranks import from_every_worker, rank, world_size
 from branchwise_pipelines.train.worker import zero
 from branchwise_pipelines.train.worker.passes import Passes
 
@@ -79,7 +78,7 @@ class HeadFit:
                 self._passes.engine(self._model.classifier, question.request).cpu() for question in questions
             ]
         share = OPINION_SHARE / UNTRAINED_SHARE if is_new else 1.0
-        here = range(dist.get_rank(), len(questions), dist.get_world_size())
+        here = range(rank(), len(questions), world_size())
         fitted = {index: fit_regression(questions[index].rows, share * before[index]) for index in here}
         gathered = {index: fit for part in from_every_worker(fitted) for index, fit in part.items()}
         self._fits = [gathered[index] for index in range(len(questions))]

@@ -8,7 +8,6 @@ from itertools import groupby, islice
 from typing import Any
 
 import ray
-import torch.distributed as dist
 
 from branchwise.errors import BranchwiseError
 from branchwise.model.compute import Compute
@@ -22,7 +21,7 @@ from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice
 from branchwise_pipelines.train.preflight import stand_in
-from branchwise_pipelines.train.ranks import from_every_worker
+from branchwise_pipelines.train.ranks import from_every_worker, world_size
 
 SAVE_MEMORY = "Lower train.pack_tokens, set train.zero=3, add workers or, on GPUs, set train.offload."
 _STEPS_SAMPLED = 8
@@ -41,7 +40,7 @@ def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterat
         for step in islice(steps, _STEPS_SAMPLED):
             rows = step.rows[:_EXACT_ROWS_SAMPLED] if step.is_exact else step.rows
             examples = training_records.examples(replace(step, rows=rows), renderer)
-            rounds = pack_rounds(examples, dist.get_world_size(), recipe.train.pack_tokens)
+            rounds = pack_rounds(examples, world_size(), recipe.train.pack_tokens)
             packs.append(rounds[0][0])
         yield recipe.train.stages[index].tune, max(tokens_of(pack) for pack in packs)
 
@@ -50,7 +49,7 @@ def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) ->
     """Says what a worker needs, and returns whether to use gradient checkpointing."""
     train = job.recipe.train
     compute = Compute.for_training(train.precision)
-    setting = memory.Setting(config, train, dist.get_world_size(), compute)
+    setting = memory.Setting(config, train, world_size(), compute)
     room = min(from_every_worker(memory.room(compute)))
     checkpointing = setting.wants_checkpointing(packs, room)
     need = max((setting.need(*pack, checkpointing) for pack in packs), key=lambda need: need.total)
