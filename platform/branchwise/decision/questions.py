@@ -19,6 +19,8 @@ from branchwise.formats.manifest import Calibration, Manifest
 
 MAX_REMEMBERED_SETS = 256
 MAX_SET_BYTES = 40_000
+# Each is compared with every other, which for a thousand would hold up a load that may never ask them.
+MAX_PREPARED_AT_LOAD = 100
 _MAX_NAMED = 5
 
 Contents = tuple[tuple[str, bytes], ...]
@@ -120,7 +122,7 @@ class KnownQuestions:
 
     def prepare_own(self) -> None:
         """Does now what the first request would otherwise wait for."""
-        if self.by_id:
+        if 0 < len(self.by_id) <= MAX_PREPARED_AT_LOAD:
             _ = self.own.layout
 
     def prepare_request(self, request: Request) -> PreparedQuestions:
