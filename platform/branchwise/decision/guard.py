@@ -189,7 +189,7 @@ class Guard:
                 warn(row, "novelty", "It has no letters.")
         least = profile.topics.limit if profile.topics else None
         if least is not None and vectors is not None and self.prototypes is not None:
-            for row, likeness in enumerate((vectors @ self.prototypes.T).max(1).tolist()):
+            for row, likeness in enumerate((self.prototypes @ vectors.T).max(0).tolist()):
                 if likeness < least:
                     message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {least:.2f}."
                     warn(row, "off_topic", message)

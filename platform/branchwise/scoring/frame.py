@@ -23,6 +23,10 @@ from branchwise.scoring.sheet import Sheet
 _ROWS_AT_A_TIME = 4096
 
 
+def _list_cells(column: pandas.Series) -> list[Any]:
+    return list(column.astype(object).where(column.notna(), None).tolist())
+
+
 def _unwrapped(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
@@ -45,7 +49,7 @@ def _as_asked(model: ResolvedModel, frame: pandas.DataFrame) -> tuple[KeptRecipe
     columns = list(frame.columns)
     if "state" in columns and ("questions" in columns or "x_ask" in columns):
         return recipe, frame
-    is_one_text = len(columns) == 1 and not pandas.api.types.is_numeric_dtype(frame[columns[0]].dropna())
+    is_one_text = len(columns) == 1 and not pandas.api.types.is_numeric_dtype(frame.dtypes.iloc[0])
     text = columns[0] if is_one_text else None
     if len({source.task or recipe.name for source in sources}) == 1 and sources[0].questions:
         source = validated(Source, choose_source(sources).model_dump(include=ASKING_KEYS - {"function"}))
@@ -57,7 +61,7 @@ def _as_asked(model: ResolvedModel, frame: pandas.DataFrame) -> tuple[KeptRecipe
             raise InputError(
                 f"The DataFrame has no column {lacking[0]!r}, which the model reads. Rename that column."
             )
-        return recipe, frame[Wanted(source.asking_columns).among(columns)]
+        return recipe, frame
     if not model.questions.by_id:
         raise InputError("The model has no questions of its own. Give the columns `state` and `questions`.")
     text = "state" if "state" in columns else text
@@ -78,6 +82,7 @@ def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFram
     sheet = Sheet("parquet", (), (), recipe, bool(manifest.policies), bool(manifest.escalation))
     source = recipe.sources[0]
     scorer = RowScorer(loaded, recipe, RowReader(recipe, source))
+    names = Wanted(source.asking_columns, others=not source.questions).among(list(frame.columns))
     text = None  # the column that is the whole state
     if isinstance(source.state, str) and not (source.turns or is_template(source.state)):
         name, path = find(source.state, tuple(frame.columns))
@@ -85,9 +90,7 @@ def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFram
 
     def score(start: int) -> pyarrow.Table:
         part = frame.iloc[start : start + _ROWS_AT_A_TIME]
-        cells = {
-            name: column.astype(object).where(column.notna(), None).tolist() for name, column in part.items()
-        }
+        cells = {name: _list_cells(part[name]) for name in names}
 
         def get_row(row: int) -> Row:
             values = {name: _unwrapped(column[row]) for name, column in cells.items()}

@@ -30,7 +30,9 @@ class RowScorer:
         self._is_dataset = is_dataset
         self._redacts = bool(recipe.redact or model.manifest.spec.redact)
         self._truncator = Truncator(recipe, model.manifest.spec, loaded.engine.renderer.tokenizer)
-        self._bind = lru_cache(16)(lambda questions: self._truncator.renderer.bind(questions.redacted))
+        # The engine's own has the questions' tokens already.
+        renderer = self._truncator.renderer if recipe.max_tokens else loaded.engine.renderer
+        self._bind = lru_cache(16)(lambda questions: renderer.bind(questions.redacted))
         fixed = reader.find_fixed_questions()
         self._fixed = model.questions.prepare(fixed) if fixed else None
 
@@ -40,17 +42,18 @@ class RowScorer:
         scored = Scored(states)
         prepared: list[Prepared] = []
         asked = []
-        is_plain = self._fixed and not self._redacts
+        plain = None if self._redacts else self._fixed
+        render = self._bind(plain) if plain else None
         for number, state in enumerate(texts):
             try:
-                if is_plain and isinstance(state, str) and state.strip() and is_unicode(state):
-                    questions: Any = self._fixed
+                if plain and type(state) is str and state.strip() and (state.isascii() or is_unicode(state)):
+                    questions = plain
                 else:
                     states[number] = None
                     state, questions = self._read(get_row(number))
                     states[number] = state
                 try:
-                    prepared.append((state, questions, self._bind(questions)(state)))
+                    prepared.append((state, questions, (render or self._bind(questions))(state)))
                 except TokenLimitError:
                     query = Query(state, questions.redacted)
                     rendered, _ = self._truncator.fit(query)

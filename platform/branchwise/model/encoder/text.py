@@ -25,7 +25,8 @@ def key_of(*parts: Sequence[int] | bytes) -> bytes:
     digest = _EMPTY_DIGEST.copy()
     for part in parts:
         digest.update(len(part).to_bytes(4))
-        digest.update(part if isinstance(part, bytes) else array("I", part))
+        if part:
+            digest.update(part if isinstance(part, bytes) else array("I", part))
     return digest.digest()
 
 

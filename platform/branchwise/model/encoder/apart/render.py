@@ -184,6 +184,7 @@ class ApartRenderer(EncoderRenderer[ApartQuestion]):
         return ApartQuestion(key_of(rows, *(text.key for text in texts)), texts, rows, total)
 
     def _assemble(self, states: Sequence[Tokens], questions: Sequence[ApartQuestion], usage: int) -> Rendered:
-        return RenderedApart(
-            [(self._windowed(self._state_prefix, state), questions) for state in states], usage
-        )
+        asked = []
+        for state in states:
+            asked.append((self._windowed(self._state_prefix, state), questions))
+        return RenderedApart(asked, usage)
