@@ -39,7 +39,8 @@ class AnswerScreen:
         parent = _fetch_manifest(start_from) if start_from else None
         self._inherited = (parent.spec.questions if parent else None) or []
         self._versions: dict[str, tuple[Manifest, KnownQuestions] | None] = {}
-        self._is_new: dict[str, bool] = {}
+        self.is_new: dict[str, bool] = {}
+        """By content hash, whether no other source asks the question, and `start_from` never learned it."""
         self._escalated: set[str] = set()
         self._states: dict[str, set[int]] = defaultdict(set)
 
@@ -47,23 +48,19 @@ class AnswerScreen:
         """Notes what the answer tells of its question, and returns `why_left_out`."""
         answer = case.decision.answers[name]
         key = answer.content_hash
-        if key not in self._is_new:
+        if key not in self.is_new:
             match = nearest(self._inherited, answer.question)
             is_asked = loosely(answer.question.instructions) in self._asked_elsewhere
-            self._is_new[key] = not (is_asked or (match and match.is_same_question))
+            self.is_new[key] = not (is_asked or (match and match.is_same_question))
         if answer.answered_by not in (None, case.decision.model):
             self._escalated.add(key)
         reason = None if name in case.known else self.why_left_out(case, name)
-        if not reason and self._is_new[key] and len(self._states[key]) < MIN_STATES:
+        if not reason and self.is_new[key] and len(self._states[key]) < MIN_STATES:
             self._states[key].add(hash(as_text(case.decision.state)))
         return reason
 
-    def is_new(self, content_hash: str) -> bool:
-        """Whether no other source asks the question, and `start_from` did not train on it."""
-        return self._is_new[content_hash]
-
     def is_too_rare(self, content_hash: str) -> bool:
-        is_watched = content_hash in self._escalated and self.is_new(content_hash)
+        is_watched = content_hash in self._escalated and self.is_new[content_hash]
         return is_watched and len(self._states[content_hash]) < MIN_STATES
 
     def why_left_out(self, case: Case, name: str) -> str | None:

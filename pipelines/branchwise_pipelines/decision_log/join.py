@@ -8,9 +8,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from datetime import datetime
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from branchwise.errors import BranchwiseError, error_prefix
 from branchwise.formats.decision_log import (
@@ -39,8 +38,7 @@ Entry = TypeVar("Entry", bound=LogEntry)
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """A span of decision times: from `since`, up to and without `until`."""
 
     since: datetime | None = None

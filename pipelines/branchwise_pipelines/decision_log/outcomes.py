@@ -12,7 +12,7 @@ from branchwise.contract.records import Record, as_outcome
 from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, Score
 from branchwise.formats.decision_log import Decision, LoggedAnswer, Received
 from branchwise.formats.erasures import LIVE_TASK
-from branchwise_pipelines.tables.mapping.values import TRUTH, label_key
+from branchwise.rows.values import TRUTH, label_key
 
 FATES = ("used", "duplicate", "replaced", "unmatched")
 NO_DECISION = "no such decision: it was not sampled, was dropped, has expired or is not yet written"
@@ -126,10 +126,8 @@ class OutcomeCounts:
 
     def refuse(self, outcome: Received, reason: str) -> None:
         self.fates["unmatched"] += 1
-        fields = outcome.model_dump(
-            include={"request_id", "question", "label", "was_right"}, exclude_none=True
-        )
-        fields["reason"] = reason
+        sent = {"request_id", "question", "label", "was_right"}
+        fields = outcome.model_dump(include=sent, exclude_none=True) | {"reason": reason}
         self.unmatched[reason][str(outcome.label) if reason == NO_ANSWER else outcome.question] += 1
         self.first_unmatched.setdefault(reason, outcome.request_id)
         if len(self.examples) < MAX_EXAMPLES:
@@ -155,13 +153,8 @@ def name_commonest(counts: Counter[str]) -> str:
 def _label(answer: LoggedAnswer, known: KnownOutcome) -> dict[str, Any]:
     question = answer.question.model_dump()
     if known.label is None:
-        propensity = answer.propensities[answer.action]
-        feedback = {
-            "action": answer.acted_on,
-            "outcome": float(bool(known.was_right)),
-            "propensity": propensity,
-        }
-        return question | {"feedback": feedback}
+        verdict = {"action": answer.acted_on, "outcome": float(bool(known.was_right))}
+        return question | {"feedback": verdict | {"propensity": answer.propensities[answer.action]}}
     if isinstance(answer.question, Noul):
         return question | {"label": known.label == "true"}
     return question | {"label": known.label if isinstance(answer.question, Choice) else int(known.label)}
@@ -185,10 +178,8 @@ def find_answer(label: str | int | bool, answer: LoggedAnswer) -> str | None:
     if isinstance(question, Noul):
         return as_outcome(TRUTH[label_key(text)]) if label_key(text) in TRUTH else None
     is_position = isinstance(question, Score) and isinstance(label, int)
-    if not is_position:
-        name = answer.find_masked(text)
-        if name is not None:
-            return name
+    if not is_position and (name := answer.find_masked(text)) is not None:
+        return name
     spellings = dict(zip(question.outcomes, question.outcomes, strict=True))
     if isinstance(question, Score) and isinstance(label, str):
         levels = dict(zip(question.outcomes, map(as_text, question.criteria), strict=True))

@@ -7,18 +7,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from branchwise.artifacts.erasures import follow_log
 from branchwise.contract.trained import loosely
 from branchwise.formats.decision_log import DecisionLog
+from branchwise.rows.row import Row, Wanted
+from branchwise.rows.source import Source
 from branchwise.storage.location import Location, is_uri
 from branchwise_pipelines.decision_log.answers import TOO_RARE, AnswerScreen
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.outcomes import Case, NewOptions, OutcomeCounts, name_commonest
-from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.row import Row, Wanted
 
 # Marks a row that was escalated. Those are the hard ones, so they would make any held-out figure too low.
 ONLY_TRAINS = "x_only_trains"
@@ -26,8 +26,7 @@ ONLY_TRAINS = "x_only_trains"
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LogSurvey:
+class LogSurvey(NamedTuple):
     """What only the whole log tells about one of its decisions."""
 
     screen: AnswerScreen
@@ -68,9 +67,8 @@ class LoggedDecisions:
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         """Yields a row for each decision. One that teaches nothing has no questions."""
-        survey = self.survey
-        for case in self._reader.join(OutcomeCounts(), survey.new_options):
-            yield Row(case.number, _make_record(case, survey.screen))
+        for case in self._reader.join(OutcomeCounts(), self.survey.new_options):
+            yield Row(case.number, _make_record(case, self.survey.screen))
 
     def _asked_elsewhere(self) -> Iterator[Any]:
         """Yields the instructions of the other inputs' questions."""
@@ -104,7 +102,7 @@ class LoggedDecisions:
                 reason = TOO_RARE
             if reason:
                 left_out[reason][name] += number
-            elif screen.is_new(key):
+            elif screen.is_new[key]:
                 new[name] += number
         for reason, questions in left_out.items():
             logger.warning(

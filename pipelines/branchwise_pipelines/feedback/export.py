@@ -54,16 +54,9 @@ def _read_recipe(out: Location, name: str | None) -> bytes:
 def _warn_if_few(split: Split, labels: int) -> None:
     if not labels:
         logger.warning("Warning: the %s split has no full label, and `run` needs some.", split)
-        return
-    floor = load_policy().at_least.by_split().get(split, 0)
-    if labels < floor:
-        logger.warning(
-            "Warning: the gate needs %d full labels in the %s split, which has %d. Raise --%s.",
-            floor,
-            split,
-            labels,
-            split,
-        )
+    elif labels < (floor := load_policy().at_least.by_split().get(split, 0)):
+        message = "Warning: the gate needs %d full labels in the %s split, which has %d. Raise --%s."
+        logger.warning(message, floor, split, labels, split)
 
 
 def _assign_splits(

@@ -187,12 +187,7 @@ def has_drifted(questions: Sequence[dict[str, Any]]) -> bool:
 
 
 def report_live(reader: LogReader, max_periods: int) -> LiveReport:
-    """Joins a log and reports on each of its questions."""
     counts = OutcomeCounts()
     questions = summarise(observe(reader.join(counts, reader.find_new_options())), max_periods)
-    return LiveReport(
-        **counts.summary(),
-        examples=counts.examples,
-        drifted=has_drifted(questions),
-        questions=questions,
-    )
+    drifted = has_drifted(questions)
+    return LiveReport(**counts.summary(), examples=counts.examples, drifted=drifted, questions=questions)

@@ -1,21 +1,21 @@
 """Outcomes from any file that a recipe reads. It is taken whole or not at all."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from branchwise.contract.json import check_json
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.decision_log import ID_PATTERN, DecisionLog, Outcome, line_of
+from branchwise.rows.columns import Values, cell, fold, is_blank, text_of
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout
+from branchwise.rows.values import TRUTH, label_key
 from branchwise_pipelines.feedback import OutcomesAdded
-from branchwise_pipelines.recipe.columns import Values, cell, fold, is_blank, text_of
 from branchwise_pipelines.recipe.load import apply_override
-from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.mapping.values import TRUTH, label_key
-from branchwise_pipelines.tables.row import Wanted
 
 OUTCOMES_A_FILE = 100_000
 COLUMNS = tuple(Outcome.model_fields)
@@ -36,28 +36,21 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", fold(name))
 
 
-def _rows(location: str, overrides: Sequence[str]) -> Iterator[tuple[str, Values]]:
-    """Yields each row's place and values, by our names for the columns, with or without their underscores."""
+def _parse_overrides(overrides: Sequence[str]) -> tuple[Layout, dict[str, str]]:
+    """Returns the layout, and the columns that were given for our names."""
     keys: dict[str, Any] = {}
-    renamed: dict[str, str] = {}
+    renamed = {}
     for override in overrides:
         name, _, column = override.partition("=")
         if name in COLUMNS and column:
             renamed[name] = column
         else:
             apply_override(keys, override)
-    layout = validated(Layout, keys)
-    for file in list_files(".", location, any_suffix=bool(layout.format)):
-        for row in Input(file, layout, Wanted(list(renamed.values()), True, _ID_SPELLINGS)).rows():
-            place = f"{file.name}, line {row.line}"
-            with error_prefix(place):
-                if row.fault:
-                    raise InputError(row.fault)
-                values = _by_our_names(row.values, renamed)
-            yield place, values
+    return validated(Layout, keys), renamed
 
 
 def _by_our_names(values: Values, renamed: Mapping[str, str]) -> Values:
+    """Finds our columns with or without their underscores."""
     cells = {name: cell(values, column) for name, column in renamed.items()}
     for name in COLUMNS:
         if name in renamed:
@@ -106,15 +99,18 @@ def read_outcomes(location: str, overrides: Sequence[str], question: str | None)
     outcomes = []
     blank = 0
     has_column = False
-    for place, values in _rows(location, overrides):
-        with error_prefix(place):
-            outcome = _outcome(values, question)
-        if outcome:
-            outcomes.append(outcome)
-        else:
-            blank += 1
-        if "label" in values or "was_right" in values:
-            has_column = True
+    layout, renamed = _parse_overrides(overrides)
+    for file in list_files(".", location, any_suffix=bool(layout.format)):
+        for row in Input(file, layout, Wanted(list(renamed.values()), True, _ID_SPELLINGS)).rows():
+            with error_prefix(f"{file.name}, line {row.line}"):
+                if row.fault:
+                    raise InputError(row.fault)
+                values = _by_our_names(row.values, renamed)
+                if outcome := _outcome(values, question):
+                    outcomes.append(outcome)
+                else:
+                    blank += 1
+            has_column |= "label" in values or "was_right" in values
     if blank and not has_column:
         raise InputError(
             f"{location} has no column `label` or `was_right`. Give label=COLUMN or was_right=COLUMN."

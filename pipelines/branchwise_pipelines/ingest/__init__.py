@@ -42,10 +42,5 @@ class IngestResult(Result):
     def of(cls, location: Location, manifest: DatasetManifest) -> Self:
         fates = ("filtered", "rejected", "merged", "overlapping", "shortened")
         totals = {fate: manifest.total(fate) for fate in fates}
-        return cls.model_validate(
-            {
-                "dataset": str(location),
-                **manifest.model_dump(exclude={"format_version", "reviewed"}),
-                **totals,
-            }
-        )
+        stored = manifest.model_dump(exclude={"format_version", "reviewed"})
+        return cls.model_validate({"dataset": str(location), **stored, **totals})

@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import pyarrow
 
@@ -14,6 +14,9 @@ from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Score
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
+from branchwise.rows.columns import Values
+from branchwise.rows.row import Row
+from branchwise.rows.source import Source
 from branchwise.storage.location import Location
 from branchwise_pipelines.decision_log.source import ONLY_TRAINS, LoggedDecisions
 from branchwise_pipelines.ingest.reviews import read_reviews
@@ -24,13 +27,10 @@ from branchwise_pipelines.ingest.splits import (
     reviewed_shares,
     split_shares,
 )
-from branchwise_pipelines.recipe.columns import Values
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
-from branchwise_pipelines.tables.row import Row
 
 RowEntry = dict[str, Any]
 
@@ -71,11 +71,8 @@ SCHEMA = pyarrow.schema(
 )
 
 
-class Measure(Protocol):
-    """Holds a record to the token limit."""
-
-    def __call__(self, record: Record) -> tuple[int, bool]:
-        """Returns the record's number of tokens, and whether it had to be shortened."""
+Measure = Callable[[Record], tuple[int, bool]]
+"""Holds a record to the token limit. Returns its number of tokens, and whether it had to be shortened."""
 
 
 def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
@@ -110,8 +107,6 @@ def find_erasures(inputs: Sequence[Input]) -> Erasures:
 
 
 class EntryMaker:
-    """Turns the rows of a recipe's inputs into entries."""
-
     def __init__(self, recipe: Recipe, inputs: Sequence[Input]) -> None:
         self._splits = recipe.splits
         self._inputs = inputs
@@ -130,14 +125,10 @@ class EntryMaker:
         part = self._inputs[index]
         mapper = self.mappers[part.source]
         mapper.observations.clear()
+        place = {"source": part.source, "file": part.name, "file_index": index}
         for row in rows:
             known = len(mapper.observations)
-            entry: RowEntry = {
-                "source": part.source,
-                "file": part.name,
-                "file_index": index,
-                "line": row.line,
-            }
+            entry: RowEntry = dict(place, line=row.line)
             try:
                 entry["is_erased"] = self._erasures.covers(row.values, part.name)
                 values = None if entry["is_erased"] else mapper.values(row)
@@ -157,7 +148,7 @@ class EntryMaker:
             record.x_request_id = request_id
         review = self.reviews.get(record.state_hash()) if self.reviews else None
         fields: RowEntry = {}
-        if review and review.answers_some_of(record):
+        if review and review.match(record):
             fields["reviewed"] = record.state_hash()
             try:
                 review.apply(record)
@@ -182,15 +173,14 @@ class EntryMaker:
         split = draw_split(record, shares)
         if not review and split in source.sample and not is_sampled(record, source.sample[split]):
             return {"fate": "filtered"}
-        item = None
         if source.one_row_per_rater:
             asked = [question.asked(values) for question in mapper.questions.values()]
-            item = stable_hash(json.dumps([part.source, part.split, record.group, record.state, asked]))
-        to_deal = {}
+            rated = [part.source, part.split, record.group, record.state, asked]
+            fields["item"] = stable_hash(json.dumps(rated))
         training_share = 1 - sum(shares.values())
         if self._splits.stratify and training_share and part_of_sheet in (None, "check"):
             in_order = [shares.get(name, training_share * (name == "train")) for name in SPLITS]
-            to_deal = {"unit": record.split_hash(), "shares": json.dumps(in_order)}
+            fields |= {"unit": record.split_hash(), "shares": json.dumps(in_order)}
         tokens, shortened = measure(record)
         return {
             "fate": "kept",
@@ -199,8 +189,6 @@ class EntryMaker:
             "shortened": shortened,
             "state_hash": record.state_hash(),
             **overlap_keys(record),
-            "item": item,
-            **to_deal,
             **fields,
             **stored_fields(record, source),
         }
@@ -216,12 +204,9 @@ def merge_ratings(entries: Iterable[RowEntry], sources: Sequence[Source]) -> Ite
     for entry in ordered:
         if entry["fate"] != "kept":
             yield entry
-            continue
-        ratings = items[entry["item"]]
-        if ratings[0] is entry:
+        elif (ratings := items[entry["item"]])[0] is entry:
             tokens = max(rating["tokens"] for rating in ratings)
-            fields = stored_fields(_merged(ratings), sources[entry["source"]])
-            yield {**entry, "tokens": tokens, **fields}
+            yield entry | {"tokens": tokens} | stored_fields(_merged(ratings), sources[entry["source"]])
         else:
             yield entry | {"fate": "merged", "split": None, "record": None, "unit": None}
 

@@ -26,6 +26,7 @@ from branchwise.errors import InputError, suggest
 from branchwise.formats.dataset import DATASET_MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.rows.truncation import Truncator
 from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
@@ -48,7 +49,6 @@ from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
-from branchwise_pipelines.tables.mapping.truncation import Truncator
 from branchwise_pipelines.teacher.answerer import Answerer
 from branchwise_pipelines.teacher.asking import answerer_for
 
@@ -171,17 +171,14 @@ def _ingest(
 
 
 def _check_destination(folder: Location) -> None:
-    if folder.is_file() or not _is_at_most_a_dataset(folder.names()):
-        raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
-
-
-def _is_at_most_a_dataset(names: set[str]) -> bool:
-    """Whether a folder is empty or holds only a data set's files, perhaps from an interrupted upload.
+    """It must be empty or hold only a data set's files, perhaps from an interrupted upload.
 
     Not all have to be there, since a store keeps no empty folder.
     """
     signs = {DATASET_MANIFEST, checksums.FILE}
-    return not names or (bool(names & signs) and names <= {REJECTS, OVERLAPS, *signs, *SPLITS})
+    ours = {REJECTS, OVERLAPS, *signs, *SPLITS}
+    if folder.is_file() or ((names := folder.names()) and not (names & signs and names <= ours)):
+        raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
 
 
 def _check(tally: RowCounts, recipe: Recipe, scratch: Path, kept_rejects: Location) -> None:
@@ -313,9 +310,8 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
     for split in SPLITS:
         shutil.rmtree(folder / split, ignore_errors=True)
         (folder / split).mkdir()
-    hashes = [
-        ref for data in datasets for ref in data.select_columns(["split", *KEYS.values()]).to_arrow_refs()
-    ]
+    columns = ["split", *KEYS.values()]
+    hashes = [ref for data in datasets for ref in data.select_columns(columns).to_arrow_refs()]
     shared = ray.remote(find_shared).remote(*hashes) if hashes else None
 
     def write(table: pyarrow.Table) -> pyarrow.Table:
@@ -344,9 +340,7 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
                 for name, content in files.items():
                     (folder / name).write_bytes(content)
                 for entry in dropped:
-                    line = json.dumps(
-                        {"source": entry["file"], "line": entry["line"], "reason": entry["reason"]},
-                        ensure_ascii=False,
-                    )
-                    print(line, file=rejects if entry["fate"] == "rejected" else overlaps)
+                    drop = {"source": entry["file"], "line": entry["line"], "reason": entry["reason"]}
+                    file = rejects if entry["fate"] == "rejected" else overlaps
+                    print(json.dumps(drop, ensure_ascii=False), file=file)
     return total

@@ -12,17 +12,18 @@ from branchwise.contract.schema import validated
 from branchwise.errors import InputError
 from branchwise.lifecycle.records import Data, MappedRows
 from branchwise.loading.resolve import fetch_model
+from branchwise.rows.columns import columns_in, missing_from
+from branchwise.rows.recipe import ASKING_KEYS
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout, Source
 from branchwise.storage.location import Location
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.ingest.questions import choose_questions, keeping
-from branchwise_pipelines.recipe.columns import columns_in, missing_from
 from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.recipe.source import Layout, Source
-from branchwise_pipelines.recipe.stored import ASKING_KEYS, LABELLING_KEYS, read_trained_recipe
+from branchwise_pipelines.recipe.stored import LABELLING_KEYS, read_trained_recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.row import Wanted
 
 logger = logging.getLogger(__name__)
 
@@ -124,9 +125,8 @@ def _mapped(data: str, recipe: Recipe, model: str) -> MappedRows:
     # A long state is measured with the model's own tokenizer.
     ref = parse_ref(model)
     origin = {"backbone": ref.backbone} if isinstance(ref, BaseRef) else {"start_from": model}
-    entries = kept_entries(recipe.model_copy(update=origin))
     records = [
         (f"{entry['file']}, line {entry['line']}", Record.model_validate_json(entry["record"]))
-        for entry in entries
+        for entry in kept_entries(recipe.model_copy(update=origin))
     ]
     return MappedRows(data, records)

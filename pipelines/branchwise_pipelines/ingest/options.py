@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
+from branchwise.rows.row import Row
+from branchwise.rows.source import Source
+from branchwise.rows.values import USE_TAGS, label_key
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.recipe.source import Source
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
 from branchwise_pipelines.tables.mapping.observations import about_quoted_rows
 from branchwise_pipelines.tables.mapping.tags import USUAL_SEPARATORS, separator_among
-from branchwise_pipelines.tables.mapping.values import USE_TAGS, label_key
-from branchwise_pipelines.tables.row import Row
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from branchwise_pipelines.ingest.summary import RowCounts, describe_drop
 from branchwise_pipelines.recipe.schema import Recipe
 
 if TYPE_CHECKING:
-    from branchwise_pipelines.tables.mapping.truncation import Truncator
+    from branchwise.rows.truncation import Truncator
 
 # A token is at least a byte, so a record this small fits any backbone, and none has to be loaded.
 _SURELY_FITS = 2048
@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 def _entries(recipe: Recipe) -> Iterator[RowEntry]:
     @cache
     def truncator() -> "Truncator":
+        from branchwise.rows.truncation import Truncator
         from branchwise_pipelines.recipe.model import describe_model
-        from branchwise_pipelines.tables.mapping.truncation import Truncator
 
         try:
             return Truncator(recipe, *describe_model(recipe))
@@ -40,15 +40,13 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
         is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
         if is_small and recipe.layout != "joint":  # whose context may be a few hundred tokens
             return 0, False
-        _, shortened = truncator().fit(record)
-        return 0, shortened
+        return 0, truncator().fit(record)[1]
 
     inputs = list_inputs(recipe)
     resolved = resolve_here(recipe, inputs)
     if all(source.questions for source in recipe.sources):  # other sources tell theirs only once read
-        check_columns(
-            read_reviews(resolved), {name for source in recipe.sources for name in source.questions}
-        )
+        ids = {name for source in recipe.sources for name in source.questions}
+        check_columns(read_reviews(resolved), ids)
     maker = EntryMaker(resolved, inputs)
     for source, parts in groupby(enumerate(inputs), key=lambda numbered: numbered[1].source):
         entries = chain.from_iterable(maker.entries(index, part.rows(), measure) for index, part in parts)

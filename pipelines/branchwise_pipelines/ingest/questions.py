@@ -6,11 +6,11 @@ from pathlib import Path
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, suggest
 from branchwise.rows.recipe import choose_source
+from branchwise.rows.source import Source
 from branchwise_pipelines.ingest.options import open_questions, resolve_here
 from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.recipe.load import anchored_function, apply_override
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.recipe.source import Source
 
 _RECIPE_KEYS = {"name", "max_tokens", "too_long", "redact"}
 
@@ -28,15 +28,11 @@ def _one_source(recipe: Recipe, task: str | None) -> Source:
 def _with_options(recipe: Recipe, source: Source, trained: Recipe | None) -> Source:
     """Returns the source with its open options listed: the model's own, or else the labelled files'."""
     source = source.model_copy(deep=True)
-    trained_sources = trained.sources if trained else []
-    for known in trained_sources:
+    for known in trained.sources if trained else ():
         for name in open_questions(source):
-            if (
-                known.task == source.task
-                and name in known.questions
-                and known.questions[name].type == "choice"
-            ):
-                source.questions[name].criteria = known.questions[name].criteria
+            asked = known.questions.get(name)
+            if known.task == source.task and asked and asked.type == "choice":
+                source.questions[name].criteria = asked.criteria
     if not open_questions(source):
         return source
     alone = recipe.model_copy(update={"sources": [source]})
@@ -56,10 +52,9 @@ def choose_questions(
     overrides: Sequence[str],
     are_requests: bool,
 ) -> Recipe:
-    recipe = given or trained or Recipe(name="requests", sources=[Source(files={"train": ["requests"]})])
-    if are_requests and not given:
-        source = Source(files={"train": ["requests"]})
-    else:
+    source = Source(files={"train": ["requests"]})
+    recipe = given or trained or Recipe(name="requests", sources=[source])
+    if given or not are_requests:
         source = _with_options(recipe, _one_source(recipe, task), trained)
     source_keys = source.model_dump()
     recipe_keys = recipe.model_dump(include=_RECIPE_KEYS)

@@ -15,17 +15,17 @@ from branchwise.contract.requests import Question
 from branchwise.contract.schema import validated
 from branchwise.contract.trained import loosely, menu_of
 from branchwise.errors import InputError, error_prefix, suggest
-from branchwise_pipelines.recipe.columns import fold, text_of
-from branchwise_pipelines.recipe.question import QuestionMapping
+from branchwise.rows.columns import fold, text_of
+from branchwise.rows.question import QuestionMapping
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout
+from branchwise.rows.values import is_missing, number
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.formulas import as_it_was
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.observations import Observations
 from branchwise_pipelines.tables.mapping.questions import QuestionReader
-from branchwise_pipelines.tables.mapping.values import is_missing, number
-from branchwise_pipelines.tables.row import Wanted
 
 Part = Literal["teach", "random", "check"]
 """Why a row is in a sheet: it would teach much, it was drawn at random, or its label looks wrong."""
@@ -66,13 +66,13 @@ class Review:
     answers: list[FilledCell] = field(default_factory=list)
     """In the order of the sheets, so that the last one for a question holds."""
 
-    def _match(self, record: Record) -> list[tuple[str, FilledCell]]:
+    def match(self, record: Record) -> list[tuple[str, FilledCell]]:
         """An answer to a question that the record lacks is for another record."""
         return [(name, cell) for cell in self.answers for name in _match_title(cell.column, record.questions)]
 
     def apply(self, record: Record) -> None:
         """Replaces the record's answers."""
-        matches = self._match(record)
+        matches = self.match(record)
         for name, filled in dict(matches).items():
             question = record.questions[name]
             in_the_row = [cell for other, cell in matches if other == name and cell.place == filled.place]
@@ -83,9 +83,6 @@ class Review:
                     raise InputError(f"the columns {titles} answer {name!r} differently. Keep one.")
             answer = {"label": label, "target": None, "feedback": None, "taught_by": None}
             record.questions[name] = question.model_copy(update=answer)
-
-    def answers_some_of(self, record: Record) -> bool:
-        return bool(self._match(record))
 
 
 def _match_title(title: str, names: Collection[str]) -> list[str]:
@@ -202,9 +199,8 @@ def read_reviews(recipe: Recipe) -> dict[int, Review]:
         try:
             rows = list(_filled_rows(sheet, questions))
         except InputError as error:
-            raise InputError(
-                str(error).replace("the source's `encoding`", "the sheet's `encoding`")
-            ) from None
+            message = str(error).replace("the source's `encoding`", "the sheet's `encoding`")
+            raise InputError(message) from None
         if not rows:
             raise InputError(
                 f"{sheet.name} has no answers. Write each in the column that is named as its question, and "
@@ -216,12 +212,6 @@ def read_reviews(recipe: Recipe) -> dict[int, Review]:
             if known.part == "check":
                 known.part = review.part
     return reviews
-
-
-def refuse_faults(faults: Collection[str]) -> None:
-    if faults:
-        examples = "".join(f"\n  {fault}" for fault in sorted(faults)[: 4 * _EXAMPLES])
-        raise InputError(f"Mend {len(faults):,} of the review sheets' answers:{examples}")
 
 
 def check_columns(reviews: dict[int, Review], question_ids: Collection[str]) -> None:

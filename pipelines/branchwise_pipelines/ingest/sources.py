@@ -2,12 +2,12 @@
 
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import Split
+from branchwise.rows.row import Wanted
 from branchwise_pipelines.decision_log.source import LoggedDecisions
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.hub import hub_splits
 from branchwise_pipelines.tables.inputs import Input, Origin, format_of, in_classes
-from branchwise_pipelines.tables.row import Wanted
 
 
 def list_inputs(recipe: Recipe) -> list[Input]:

@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow
@@ -12,10 +11,10 @@ from branchwise.contract.hashing import stable_hash
 from branchwise.contract.records import Record, hash_text
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, Split
+from branchwise.rows.source import Source
+from branchwise.rows.values import moment
 from branchwise_pipelines.ingest.reviews import Part
 from branchwise_pipelines.recipe.schema import Splits
-from branchwise_pipelines.recipe.source import Source
-from branchwise_pipelines.tables.mapping.values import moment
 
 KEYS = {"state": "overlap_hash", "group": "group_hash"}
 
@@ -77,30 +76,26 @@ def is_sampled(record: Record, share: float) -> bool:
     return stable_hash(f"sample {record.split_hash()}") % 2**32 / 2**32 < share
 
 
-class Shared(NamedTuple):
-    """The hashes that occur in several splits, and the split that keeps each: the latest in SPLITS."""
+def find_shared(*blocks: pyarrow.Table) -> dict[str, pyarrow.Table]:
+    """Finds the states and groups in several splits, and as `split_max` the latest, which keeps each.
 
-    hashes: pyarrow.Array
-    keepers: pyarrow.Array
-
-
-def find_shared(*blocks: pyarrow.Table) -> dict[str, Shared]:
-    """Finds the states and groups in several splits. It sees all rows at once, so it takes only hashes."""
+    It sees all rows at once, so it takes only hashes.
+    """
     table = pyarrow.concat_tables(block for block in blocks if len(block))
     shared = {}
     for name, column in KEYS.items():
         known = table.select([column, "split"]).drop_null()
         spans = known.group_by(column).aggregate([("split", "min"), ("split", "max")])
-        spans = spans.filter(pyarrow.compute.field("split_min") < pyarrow.compute.field("split_max"))
-        shared[name] = Shared(spans[column].combine_chunks(), spans["split_max"].combine_chunks())
+        shared[name] = spans.filter(pyarrow.compute.less(spans["split_min"], spans["split_max"]))
     return shared
 
 
-def overlap_reasons(table: pyarrow.Table, shared: dict[str, Shared]) -> dict[int, str]:
+def overlap_reasons(table: pyarrow.Table, shared: dict[str, pyarrow.Table]) -> dict[int, str]:
     """Returns the rows that have to go, each with the reason."""
     reasons = {}
     for name, column in reversed(KEYS.items()):
-        keepers = shared[name].keepers.take(pyarrow.compute.index_in(table[column], shared[name].hashes))
+        positions = pyarrow.compute.index_in(table[column], shared[name][column].combine_chunks())
+        keepers = shared[name]["split_max"].take(positions)
         loses = pyarrow.compute.less(table["split"], keepers).fill_null(False)
         for row in np.flatnonzero(loses.to_numpy()).tolist():
             loser = SPLITS[table["split"][row].as_py()]

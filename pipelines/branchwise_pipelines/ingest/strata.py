@@ -34,12 +34,8 @@ def deal(*blocks: pyarrow.Table) -> pyarrow.Table:
             unit.shares = min(unit.shares, row["shares"])  # whatever order the blocks come in
             unit.answers.update(map(tuple, json.loads(row["labels"])))
     splits = _dealt(units)
-    return pyarrow.table(
-        {
-            "unit": pyarrow.array(splits, pyarrow.int64()),
-            "split": pyarrow.array(splits.values(), pyarrow.int8()),
-        }
-    )
+    schema = pyarrow.schema({"unit": pyarrow.int64(), "split": pyarrow.int8()})
+    return pyarrow.table([list(splits), list(splits.values())], schema=schema)
 
 
 def _dealt(units: Mapping[int, _Unit]) -> dict[int, int]:

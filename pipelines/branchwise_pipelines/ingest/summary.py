@@ -2,6 +2,7 @@
 
 import json
 import logging
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,7 +15,6 @@ from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, DatasetManifest, SourceSummary
 from branchwise_pipelines.ingest.entries import RowEntry
 from branchwise_pipelines.ingest.options import open_questions
-from branchwise_pipelines.ingest.reviews import refuse_faults
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.mapping.observations import Observations, errors_from, warnings_from
 
@@ -22,6 +22,7 @@ from branchwise_pipelines.tables.mapping.observations import Observations, error
 MAX_LABELS = 50_000
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3
+_MAX_REVIEW_FAULTS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -114,11 +115,11 @@ class RowCounts:
                 logger.warning("Warning: in sources.%d, %s", number, caution)
 
     def check_the_rest(self, recipe: Recipe) -> None:
-        refuse_faults(self.review_faults)
+        if faults := sorted(self.review_faults):
+            examples = "".join(f"\n  {fault}" for fault in faults[:_MAX_REVIEW_FAULTS])
+            raise InputError(f"Mend {len(faults):,} of the review sheets' answers:{examples}")
         for number, source in enumerate(recipe.sources):
-            if not self.rows_of(number):
-                continue
-            if doubt := next(errors_from(source, self.observations[number]), None):
+            if self.rows_of(number) and (doubt := next(errors_from(source, self.observations[number]), None)):
                 raise InputError(f"sources.{number}: {doubt}")
         if not self.splits:
             why = ", ".join(f"{count:,} {fate}" for (_, fate), count in sorted(self.fates.items()))
@@ -148,11 +149,8 @@ class RowCounts:
 
     def _token_lengths(self) -> dict[str, int]:
         lengths = sorted(self.lengths)
-        running = list(zip(lengths, accumulate(self.lengths[length] for length in lengths), strict=True))
-        spread = {
-            name: next(length for length, seen in running if seen >= share * self.lengths.total())
-            for name, share in _PERCENTILES.items()
-        }
+        seen = list(accumulate(self.lengths[length] for length in lengths))
+        spread = {name: lengths[bisect_left(seen, share * seen[-1])] for name, share in _PERCENTILES.items()}
         return spread | {"total": sum(length * count for length, count in self.lengths.items())}
 
     def _balance(self) -> dict[str, Any]:
@@ -160,14 +158,11 @@ class RowCounts:
         for (task, question, split, label), count in sorted((self.labels or {}).items()):
             by_split = balance.setdefault(task, {}).setdefault(question, {})
             by_split.setdefault(SPLITS[split], {})[label] = count
-        return {
-            task: {
-                name: splits
-                for name, splits in questions.items()
-                if max(map(len, splits.values())) <= MAX_OPTIONS
-            }
-            for task, questions in balance.items()
-        }
+        for questions in balance.values():
+            for name, splits in list(questions.items()):
+                if max(map(len, splits.values())) > MAX_OPTIONS:
+                    del questions[name]
+        return balance
 
 
 def describe_drop(entry: RowEntry) -> str:

@@ -58,8 +58,8 @@ def _with_only(record: Record, names: Sequence[str]) -> Record:
     return record.model_copy(update={"questions": {name: record.questions[name] for name in names}})
 
 
-def _real_ids(record: Record) -> list[str]:
-    return [name for name, each in record.questions.items() if each.has_real_label]
+def _real_only(record: Record) -> Record:
+    return _with_only(record, [name for name, each in record.questions.items() if each.has_real_label])
 
 
 def _is_all_taught(record: Record) -> bool:
@@ -85,7 +85,7 @@ class _Teaching:
             if entry["split"] == _TRAIN:
                 in_training[bool(record and _is_all_taught(record))] += 1
             if record:
-                real = _with_only(record, _real_ids(record)).questions.values()
+                real = _real_only(record).questions.values()
                 self._real |= {(entry["state_hash"], content_key(question)): question for question in real}
         self._weight = 1.0
         if in_training[True] and in_training[False]:
@@ -98,11 +98,9 @@ class _Teaching:
         """Returns the entry's record, with the real labels that other rows have for its state."""
         record = _record(entry)
         for name, question in record.questions.items():
-            if question.taught_by:
-                real = self._real.get((entry["state_hash"], content_key(question)))
-                if real:
-                    answer = {"label": real.label, "target": real.target, "taught_by": None}
-                    record.questions[name] = question.model_copy(update=answer)
+            if question.taught_by and (real := self._real.get((entry["state_hash"], content_key(question)))):
+                answer = {"label": real.label, "target": real.target, "taught_by": None}
+                record.questions[name] = question.model_copy(update=answer)
         return record
 
     def _ask(self, teacher: Answerer, datasets: Sequence[Any]) -> None:
@@ -173,11 +171,10 @@ class _Teaching:
 def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
     """Returns records with only their real labels: those of the calibration split, and then of `train`."""
     usable = (entry for entry in _kept(datasets) if entry["split"] in (_CALIBRATION, _TRAIN))
-    parsed = ((entry, _record(entry)) for entry in usable)
     real = (
-        (entry["split"] == _TRAIN, entry["state_hash"], _with_only(record, _real_ids(record)))
-        for entry, record in parsed
-        if _real_ids(record)
+        (entry["split"] == _TRAIN, entry["state_hash"], record)
+        for entry in usable
+        if (record := _real_only(_record(entry))).questions
     )
     records = [record for *_, record in heapq.nsmallest(MAX_TO_CALIBRATE, real, key=lambda each: each[:2])]
     return records if sum(len(record.questions) for record in records) >= ENOUGH_REAL else []

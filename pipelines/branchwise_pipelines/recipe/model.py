@@ -52,8 +52,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     if wanted.get("backbone") == pinned:
         del wanted["backbone"]
     # Set attention starts at zero, so it can be added.
-    adds_set_attention = spec.readouts.choice == "leaf" and wanted.get("set_attention", False)
-    spec.set_attention |= adds_set_attention
+    spec.set_attention |= spec.readouts.choice == "leaf" and wanted.get("set_attention", False)
     if "canonical_order" in recipe.model_fields_set:
         spec.canonical_order = recipe.canonical_order
     trained = {

@@ -257,9 +257,8 @@ class Recipe(Versioned):
         for stage in recipe.train.stages:
             stage.tune_the_head_by_default()
         # Before ingest the questions are unknown, so they must not decide the splits.
-        if self.splits.cross_validate and recipe.can_cross_validate(
-            spec.model_copy(update={"questions": None})
-        ):
+        unasked = spec.model_copy(update={"questions": None})
+        if self.splits.cross_validate and recipe.can_cross_validate(unasked):
             recipe.splits.calibration = 0
         return recipe
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from branchwise.artifacts.checkpoint import RECIPE, Checkpoint
 from branchwise.formats.dataset import DatasetManifest
-from branchwise.rows.recipe import ASKING_KEYS as ASKING_KEYS
-from branchwise.rows.recipe import RECIPE_FORMAT
+from branchwise.rows.recipe import ASKING_KEYS, RECIPE_FORMAT
 from branchwise.rows.source import Layout
 from branchwise_pipelines.recipe.schema import Recipe
 

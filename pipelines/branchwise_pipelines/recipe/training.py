@@ -196,8 +196,7 @@ class Train(Stage):
     def _stages_inherit(self) -> Self:
         shared = self.model_dump(include=set(Stage.model_fields) - {"steps"}, exclude_unset=True)
         given = [shared | stage.model_dump(exclude_unset=True) for stage in self.stages]
-        filled = [_DEFAULTS_BY_TUNE[keys.get("tune", "lora")] | keys for keys in given]
-        self.stages = [Stage(**keys) for keys in filled]
+        self.stages = [Stage(**_DEFAULTS_BY_TUNE[keys.get("tune", "lora")] | keys) for keys in given]
         return self
 
     @model_validator(mode="after")

@@ -9,11 +9,11 @@ from typing import Any
 
 from branchwise.contract.json import MAX_BODY_BYTES
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.row import Row, Wanted
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import ARFF_ADVICE, DataFile
 from branchwise_pipelines.tables.header import SEARCH_LINES, Cells, Header, count_named, first_full_row
 from branchwise_pipelines.tables.quotes import QuoteWatch, valid_rows
-from branchwise_pipelines.tables.row import Row, Wanted
 
 SEPARATORS = ",\t;|"
 # A table of one column has no separator, so a comma in its text is just text.
@@ -32,10 +32,7 @@ def _head(text: Iterator[str], layout: Layout) -> list[str]:
     """Returns the first lines, and enough further ones to close a quoted field."""
     head = list(islice(text, SEARCH_LINES + (layout.header_line or 0)))
     quotes = sum(line.count('"') for line in head)
-    while quotes % 2 and len(head) < 100 * SEARCH_LINES:
-        line = next(text, "")
-        if not line:
-            break
+    while quotes % 2 and len(head) < 100 * SEARCH_LINES and (line := next(text, "")):
         head.append(line)
         quotes += line.count('"')
     return head

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from branchwise_pipelines.recipe.columns import split_named_in
+from branchwise.rows.columns import split_named_in
 
 MAX_PEEKED_FILES = 8
 PEEKED_BYTES = 8192

@@ -10,11 +10,11 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from branchwise.errors import InputError, suggest
-from branchwise_pipelines.recipe.columns import fold, text_of
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.columns import fold, text_of
+from branchwise.rows.row import Row, Wanted, plain
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.header import SEARCH_LINES, Header, count_named, first_full_row, reach
-from branchwise_pipelines.tables.row import Row, Wanted, plain
 from branchwise_pipelines.tables.sparse_sheets import without_gaps
 
 

@@ -19,10 +19,10 @@ from fsspec.utils import glob_translate
 from pyarrow.fs import FileSelector, FileType, LocalFileSystem
 
 from branchwise.errors import InputError
+from branchwise.rows.source import Format
 from branchwise.storage import checksums
 from branchwise.storage.location import filesystem_of, is_uri, split_query
 from branchwise.storage.text import decoded
-from branchwise_pipelines.recipe.source import Format
 from branchwise_pipelines.tables import documents
 
 FORMATS: dict[str, Format] = {
@@ -181,8 +181,8 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
 
 def _about_the_data(files: Sequence[DataFile]) -> set[str]:
     names = {file.name for file in files if _ABOUT_THE_DATA.search(file.name)}
-    state_files = [file.name for file in files if file.name.endswith("/state.json")]
-    return names | {name for name in state_files if _info_beside(name) in names}
+    infos = [name for name in names if name.endswith("/dataset_info.json")]
+    return names | {name.removesuffix("dataset_info.json") + "state.json" for name in infos}
 
 
 def _documents_among(files: Sequence[DataFile]) -> list[DataFile]:
@@ -205,10 +205,6 @@ def _documents_among(files: Sequence[DataFile]) -> list[DataFile]:
         starts.append(start.decode(json.detect_encoding(start), "ignore"))
     in_classes = documents.are_in_classes([file.name for file in texts])
     return [] if documents.are_tables(starts, in_classes) else texts
-
-
-def _info_beside(name: str) -> str:
-    return posixpath.join(posixpath.dirname(name), "dataset_info.json")
 
 
 def _inside(filesystem: Any, folder: str, pattern: str | None) -> list[str]:

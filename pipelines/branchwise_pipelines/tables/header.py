@@ -8,10 +8,10 @@ from itertools import chain, islice, pairwise, takewhile
 from typing import TypeVar
 
 from branchwise.errors import error_prefix
-from branchwise_pipelines.recipe.columns import MissingColumnError, find, fold, prefixes, trimmed
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.columns import MissingColumnError, find, fold, prefixes, trimmed
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import warn_once
-from branchwise_pipelines.tables.row import Wanted
 from branchwise_pipelines.tables.subheaders import count_subheaders
 
 SEARCH_LINES = 50
@@ -86,22 +86,17 @@ def _is_totals(cells: Cells) -> bool:
 
 
 class Header:
-    """A table's header, which names the cells of the rows below it."""
-
     def __init__(self, cells: Cells, wanted: Wanted, place: str) -> None:
         self._cells = cells
         self._wanted = wanted
         self._place = place
+        self.length = len(cells)
         self._name_columns(reach(cells))
 
     def _name_columns(self, width: int) -> None:
-        cells = self._cells
         self.width = width
-        self.length = len(cells)
-        self._folded = [fold(text) for text in cells[: self.width]]
-        names = [
-            trimmed(text) or f"column {number}" for number, text in enumerate(cells[: self.width], start=1)
-        ]
+        self._folded = [fold(text) for text in self._cells[:width]]
+        names = [trimmed(text) or f"column {number}" for number, text in enumerate(self._cells[:width], 1)]
         repeats = Counter(names)
         distinct = [
             f"{name} {number}" if repeats[name] > 1 else name for number, name in enumerate(names, start=1)

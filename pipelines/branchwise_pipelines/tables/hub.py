@@ -9,8 +9,8 @@ from typing import Any
 
 from branchwise.errors import InputError, suggest
 from branchwise.formats.dataset import Split
-from branchwise_pipelines.recipe.source import Source
-from branchwise_pipelines.tables.row import Row, Wanted, typed_row
+from branchwise.rows.row import Row, Wanted, typed_row
+from branchwise.rows.source import Source
 
 _USUAL_SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
@@ -31,8 +31,6 @@ def _library(name: str) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class HubSplit:
-    """One split of a Hugging Face data set."""
-
     name: str
     dataset: str
     subset: str | None
@@ -67,9 +65,8 @@ def hub_splits(source: Source, data_root: str) -> list[tuple[Split, HubSplit]]:
     dataset = str(folder) if folder.is_dir() else source.dataset
     with _library(source.dataset) as datasets:
         files = datasets.load_dataset_builder(dataset, source.subset).config.data_files
-    chosen = source.files or {split: [split] for split in _USUAL_SPLITS if split in files}
-    if not chosen:
-        chosen = {"train": ["train"]}
+    usual = [split for split in _USUAL_SPLITS if split in files] or ["train"]
+    chosen = source.files or {split: [split] for split in usual}
     splits = []
     for split, names in chosen.items():
         for name in names:

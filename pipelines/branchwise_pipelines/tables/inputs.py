@@ -11,14 +11,14 @@ from typing import Any, Protocol
 from branchwise.contract.json import MAX_DEPTH
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split
-from branchwise_pipelines.recipe.columns import fold
-from branchwise_pipelines.recipe.source import Format, Layout
+from branchwise.rows.columns import fold
+from branchwise.rows.row import Row, Wanted
+from branchwise.rows.source import Format, Layout
 from branchwise_pipelines.tables.csv import delimited_rows
 from branchwise_pipelines.tables.excel import excel_rows
 from branchwise_pipelines.tables.files import ARFF_ADVICE, FORMATS, DataFile, warn_once
 from branchwise_pipelines.tables.json import json_lines_rows, json_rows
 from branchwise_pipelines.tables.parquet import columnar_rows
-from branchwise_pipelines.tables.row import Row, Wanted
 from branchwise_pipelines.tables.tool_formats import fasttext_rows, rasa_rows, text_rows
 
 _PEEKED_ROWS = 100
@@ -87,9 +87,7 @@ class Input:
         wanted = replace(self.wanted, columns=in_file, others=others)
         try:
             for row in _READERS[kind](self.origin, self.layout, wanted):
-                if partitions:
-                    row = row._replace(values=_with(partitions, row.values))
-                yield row
+                yield row._replace(values=_with(partitions, row.values)) if partitions else row
         except RecursionError:
             raise InputError(f"{self.name}: JSON is nested more than {MAX_DEPTH} levels deep.") from None
 

@@ -9,10 +9,10 @@ import ijson
 
 from branchwise.contract.json import MAX_BODY_BYTES, load_json
 from branchwise.errors import InputError, first_line
-from branchwise_pipelines.recipe.columns import text_of
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.columns import text_of
+from branchwise.rows.row import Row, Wanted, typed_row
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import DataFile
-from branchwise_pipelines.tables.row import Row, Wanted, typed_row
 
 
 def _rows(documents: Iterable[tuple[int, Any]], layout: Layout, wanted: Wanted) -> Iterator[Row]:
@@ -83,8 +83,5 @@ def json_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
     if is_lines:
         yield from json_lines_rows(file, layout, wanted)
         return
-    prefixes = [f"{key}.item" for key in layout.row_keys]
-    if not prefixes:
-        prefixes = ["item" if is_array else ""]
-    for prefix in prefixes:
+    for prefix in [f"{key}.item" for key in layout.row_keys] or ["item" if is_array else ""]:
         yield from _rows(_items(file, layout, prefix), layout, wanted)

@@ -10,9 +10,9 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from branchwise.errors import InputError, error_prefix
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.row import Row, Wanted, typed_row
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import DataFile
-from branchwise_pipelines.tables.row import Row, Wanted, typed_row
 
 _PARQUET_BATCH = 1024
 _OUT_OF_RANGE = (OverflowError, ValueError, pyarrow.ArrowException)

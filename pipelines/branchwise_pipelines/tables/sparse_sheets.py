@@ -7,6 +7,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import accumulate, pairwise
 from string import ascii_uppercase
 
 from branchwise.errors import InputError
@@ -34,9 +35,8 @@ class _Axis:
 
     def __init__(self, used: Iterable[int]) -> None:
         self._before = sorted({0, *used})
-        self._after = [0]
-        for previous, number in zip(self._before, self._before[1:], strict=False):
-            self._after.append(self._after[-1] + min(number - previous, WIDEST_GAP))
+        steps = (min(number - previous, WIDEST_GAP) for previous, number in pairwise(self._before))
+        self._after = [0, *accumulate(steps)]
 
     def moved(self, number: int) -> int:
         return self._after[bisect_right(self._before, number) - 1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Literal
 
-from branchwise_pipelines.recipe.columns import fold, words_in
+from branchwise.rows.columns import fold, words_in
 
 MAX_SUBHEADERS = 3
 # No one column is enough, since a row of data may have a slip or a rare label.
@@ -32,7 +32,7 @@ def _count_words(text: str) -> int:
     return len(text.split()) + len(re.findall(r"[\u0e00-\u0eff\u3040-\u9fff]{2}", text))
 
 
-def _holds_name(text: str, name: str) -> bool:
+def holds_words(text: str, name: str) -> bool:
     return f" {' '.join(words_in(name))} " in f" {' '.join(words_in(text))} "
 
 
@@ -54,7 +54,7 @@ def _compare(name: str, text: str, values: Sequence[str]) -> Sign | None:
     length = _count_words(key)
     lengths = list(map(_count_words, values))
     is_a_prompt = key.endswith(("?", ":"))
-    is_about_the_column = _holds_name(key, name) and not any(_holds_name(value, name) for value in values[:5])
+    is_about_the_column = holds_words(key, name) and not any(holds_words(value, name) for value in values[:5])
     if len(values) > 3 and len(set(values)) <= 0.6 * len(values) and max(lengths) < 5:
         asks = is_a_prompt and not any(value.endswith(("?", ":")) for value in values)
         return "prompt" if asks or is_about_the_column or length > max(lengths) + 1 else "new label"

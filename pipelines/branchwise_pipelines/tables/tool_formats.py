@@ -7,9 +7,9 @@ from typing import Any
 from branchwise.contract.json import MAX_BODY_BYTES
 from branchwise.errors import InputError
 from branchwise.formats.yaml import parse_yaml
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.row import Row, Wanted
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import DataFile
-from branchwise_pipelines.tables.row import Row, Wanted
 
 # People and fastText's own scripts put commas between the labels, and before the text.
 FASTTEXT_LABEL = re.compile(

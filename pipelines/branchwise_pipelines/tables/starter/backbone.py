@@ -10,7 +10,6 @@ from branchwise.contract.json import texts_in
 from branchwise.contract.trained import questions_in
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
-from branchwise_pipelines.tables.starter.mapping import words_questions_by_row
 from branchwise_pipelines.tables.starter.roles import Roles
 from branchwise_pipelines.tables.starter.sample import TableSample
 
@@ -31,8 +30,6 @@ _FOREIGN = frozenset(
 
 
 class BackboneChoice(NamedTuple):
-    """A backbone, and why it was chosen."""
-
     name: str
     reason: str
     questions_vary: bool = False
@@ -60,7 +57,8 @@ def _have_varying_questions(records: Sequence[dict[str, Any]]) -> bool:
 
 
 def choose_backbone(sample: TableSample, roles: Roles) -> BackboneChoice:
-    if words_questions_by_row(roles) or _have_varying_questions(sample.records):
+    are_worded_by_row = roles.says_yes_or_no and len(roles.labels[0].labels) > 1
+    if are_worded_by_row or _have_varying_questions(sample.records):
         return BackboneChoice(SMALL_BACKBONE, "the questions vary by row, which needs a causal model", True)
     states = [" ".join(texts_in(record["state"])) for record in sample.records]
     if states:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from branchwise.contract.json import texts_in
 from branchwise.contract.requests import MAX_OPTIONS
-from branchwise_pipelines.recipe.columns import text_of, trimmed, words_in
+from branchwise.rows.columns import text_of, trimmed, words_in
+from branchwise.rows.values import label_key
 from branchwise_pipelines.tables.mapping.tags import as_vector, listed, parts_of, pieces_of, separator_among
-from branchwise_pipelines.tables.mapping.values import label_key
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.nesting import title_of
 
@@ -108,6 +108,9 @@ class Column:
 
     def suggests(self, words: set[str]) -> bool:
         return not words.isdisjoint(words_in(self.title))
+
+    def ends_in(self, words: set[str]) -> bool:
+        return not words.isdisjoint(words_in(self.name)[-1:])
 
     @property
     def is_prose(self) -> bool:

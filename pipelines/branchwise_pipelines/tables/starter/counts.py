@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from branchwise_pipelines.recipe.columns import words_in
+from branchwise.rows.columns import words_in
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 
@@ -53,9 +53,5 @@ def find_counts(columns: Sequence[Column]) -> list[Column]:
         for column in columns
         if column.name.rpartition(".")[0] in tallies
         and 0 in (_whole_numbers(column) or ())
-        and not _ends_in_a_hint(column)
+        and not column.ends_in(names.ORDERED | names.LABEL | names.UNORDERED)
     ]
-
-
-def _ends_in_a_hint(column: Column) -> bool:
-    return not (names.ORDERED | names.LABEL | names.UNORDERED).isdisjoint(words_in(column.name)[-1:])

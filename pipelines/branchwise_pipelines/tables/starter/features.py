@@ -1,11 +1,9 @@
 """The state of a table that has no text, but amounts and categories."""
 
 import re
-from collections.abc import Sequence
 
 import regex
 
-from branchwise_pipelines.recipe.columns import words_in
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 
@@ -24,7 +22,7 @@ def is_writing(column: Column) -> bool:
 
 
 def _identifies_rows(column: Column) -> bool:
-    values: Sequence[str] = list(column.cells.values())
+    values = list(column.cells.values())
     distinct = set(values)
     if not all(re.fullmatch(r"[-+$€£]?[\d.,]*\d ?%?|\W|n/?a|nan|null", value) for value in distinct):
         is_a_code = sum(bool(re.search(r"\d", value)) for value in distinct) > len(distinct) / 2
@@ -33,7 +31,7 @@ def _identifies_rows(column: Column) -> bool:
         return False
     numbers = list(map(int, values))
     is_a_serial = max(numbers) - min(numbers) < 2 * column.filled
-    return is_a_serial or not names.SERIALS.isdisjoint(words_in(column.name)[-1:])
+    return is_a_serial or column.ends_in(names.SERIALS)
 
 
 def is_feature(column: Column) -> bool:
@@ -46,6 +44,6 @@ def is_feature(column: Column) -> bool:
         or is_about_the_file
         or column.dated > column.filled / 2
         or column.suggests(names.AFTERWARDS | {"label", "target"})
-        or not (names.IDS | names.RATER).isdisjoint(words_in(column.name)[-1:])
+        or column.ends_in(names.IDS | names.RATER)
         or _identifies_rows(column)
     )

@@ -4,9 +4,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from branchwise_pipelines.recipe.columns import words_in
+from branchwise.rows.columns import words_in
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.subheaders import holds_words
 
 # Of the agreement beyond chance. A few rows may be mislabelled, or share a value such as "Other".
 _MIN_KAPPA = 0.8
@@ -44,7 +45,7 @@ def _quotes(pairs: list[tuple[str, str]]) -> bool:
     """Whether nearly every value holds its row's label, and not another row's."""
 
     def holds(value: str, answer: str) -> bool:
-        return len(answer) > 2 and f" {' '.join(words_in(answer))} " in f" {' '.join(words_in(value))} "
+        return len(answer) > 2 and holds_words(value, answer)
 
     answers = list(dict.fromkeys(answer for _, answer in pairs))
     if len(answers) < 2:
@@ -65,10 +66,8 @@ def gives_away(column: Column, label: Column) -> bool:
     pairs = [(value, label.cells[row]) for row, value in column.cells.items() if row in label.cells]
     if len(pairs) < _MIN_ROWS:
         return False
-    if (
-        any(re.fullmatch(r"-?\d+\.\d+", value) for value, _ in pairs)
-        and len(column.labels) > _MAX_DECIMAL_CODES
-    ):
+    has_decimals = any(re.fullmatch(r"-?\d+\.\d+", value) for value, _ in pairs)
+    if has_decimals and len(column.labels) > _MAX_DECIMAL_CODES:
         return _is_filled_for_one_answer(pairs, label)  # an amount such as a price may recur, and is no code
     if not column.is_prose:
         return _predicts(pairs) or _quotes(pairs) or _is_filled_for_one_answer(pairs, label)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from branchwise_pipelines.recipe.columns import words_in
+from branchwise.rows.columns import words_in
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.names import RATER
 from branchwise_pipelines.tables.starter.nesting import is_a_persons_answer
@@ -45,7 +45,7 @@ def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | 
     yield "    questions:"
     if questions:
         yield from questions
-    elif verdict and _says_yes_or_no(roles):
+    elif verdict and roles.says_yes_or_no:
         yield from _question_on_a_verdict(labels[0], verdict)
     else:
         yield from _questions(labels, sample.rows - len(sample.faults))
@@ -54,16 +54,6 @@ def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | 
     if unused:
         listed = ", ".join(repr(column.name) for column in unused[:30])
         yield f"    # Not used: {listed}. See `init --text` and `init --label`."
-
-
-def _says_yes_or_no(roles: Roles) -> bool:
-    """Whether a person only accepted or rejected a label that was put to them."""
-    has_rejections = bool(roles.verdict and "reject" in roles.verdict.labels)
-    return has_rejections and [column.name for column in roles.labels] == ["label"]
-
-
-def words_questions_by_row(roles: Roles) -> bool:
-    return _says_yes_or_no(roles) and len(roles.labels[0].labels) > 1
 
 
 def _answered(column: Column) -> int:
@@ -104,8 +94,8 @@ def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
         conditions[status.name] = {"none_of": "discarded"}
         reasons.append("those discarded")
     if roles.verdict:
-        conditions[roles.verdict.name] = ["accept", "reject"] if _says_yes_or_no(roles) else ["accept"]
-        reasons.append("those that the person skipped" if _says_yes_or_no(roles) else "those not accepted")
+        conditions[roles.verdict.name] = ["accept", "reject"] if roles.says_yes_or_no else ["accept"]
+        reasons.append("those that the person skipped" if roles.says_yes_or_no else "those not accepted")
     if conditions:
         yield setting(4, "where", conditions, f"leave out rows: {', '.join(reasons)}")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from branchwise_pipelines.recipe.columns import is_id, words_in
+from branchwise.rows.columns import is_id, words_in
 
 
 def _words(listed: str) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import BEFORE_REPLY, EACH, REPLY, has_reply, text_of, words_in
+from branchwise.rows.columns import BEFORE_REPLY, EACH, REPLY, has_reply, text_of, words_in
 from branchwise_pipelines.tables.mapping.tags import listed
 from branchwise_pipelines.tables.starter import names
 

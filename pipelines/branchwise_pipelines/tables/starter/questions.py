@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import words_in
-from branchwise_pipelines.recipe.question import TAG
-from branchwise_pipelines.tables.mapping.values import TRUTH
+from branchwise.rows.columns import words_in
+from branchwise.rows.question import TAG
+from branchwise.rows.values import TRUTH
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column, Tags
 

@@ -12,11 +12,11 @@ from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.policy import load_policy
+from branchwise.rows.columns import split_named_in
+from branchwise.rows.source import Layout
 from branchwise.storage.location import is_uri
-from branchwise_pipelines.recipe.columns import split_named_in
 from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, RECIPE_FORMAT, Recipe, Splits
-from branchwise_pipelines.recipe.source import Layout
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import format_of, in_classes
@@ -41,25 +41,19 @@ def _shares(rows: int) -> tuple[dict[str, float], list[str]]:
     """Returns the held-out splits' shares, and the reasons why they are not the defaults."""
     usual: dict[str, float] = {split: getattr(Splits(), split) for split in SPLITS[1:]}
     if rows < FEW_ROWS:
-        shares = {"validation": 0, "calibration": 0.2, "test": 0.2}
-        reasons = ["there are too few rows for four splits, so `models promote` will need --data or --force"]
-    else:
-        # Rows of one group stay together, so a split that only averages the gate's floor may fall short.
-        floors = load_policy().at_least.by_split()
-        needed = {split: math.ceil(150 * floor / rows) / 100 for split, floor in floors.items()}
-        raised = {split: share for split, share in needed.items() if share > usual[split]}
-        shares = usual | raised
-        reasons = ["smaller splits would be too few for `models promote`"] if raised else []
-    return shares, reasons
+        why = "there are too few rows for four splits, so `models promote` will need --data or --force"
+        return {"validation": 0, "calibration": 0.2, "test": 0.2}, [why]
+    # Rows of one group stay together, so a split that only averages the gate's floor may fall short.
+    floors = load_policy().at_least.by_split()
+    needed = {split: math.ceil(150 * floor / rows) / 100 for split, floor in floors.items()}
+    raised = {split: share for split, share in needed.items() if share > usual[split]}
+    return usual | raised, ["smaller splits would be too few for `models promote`"] if raised else []
 
 
 def _settings(
-    sample: TableSample,
-    texts: Sequence[Column],
-    labels: Sequence[Column],
-    backbone: BackboneChoice,
-    menu: Menu | None,
+    sample: TableSample, roles: Roles, backbone: BackboneChoice, menu: Menu | None
 ) -> Iterator[str]:
+    labels = [] if menu else roles.labels
     answered = answered_rows(labels)
     bad = len(sample.faults) / sample.rows
     if labels and answered > max(column.filled for column in labels) and answered < sample.rows:
@@ -69,15 +63,14 @@ def _settings(
     elif bad > Recipe.model_fields["tolerated_rejects"].default:
         why = f"{len(sample.faults):,} broken rows, such as line {sample.faults[0].line}, are left out"
         yield setting(0, "tolerated_rejects", min(1, math.ceil(bad * 150) / 100), why)
-    if sum(column.longest for column in texts) > LONG_TEXT:
+    if sum(column.longest for column in roles.texts) > LONG_TEXT:
         yield setting(0, "too_long", "keep_both_ends", "a state past the token limit loses its middle")
     if backbone.name == MULTILINGUAL_ENCODER:
         yield setting(0, "baseline", backbone.name, "the usual one reads only English")
     has_large_menu = any(len(column.labels) >= LARGE_MENU and not column.tags for column in labels)
     if has_large_menu or (menu and len(menu.options) >= LARGE_MENU):
-        yield setting(
-            0, "schema_first_from", LARGE_MENU, "a large menu is fixed, so a causal model computes it once"
-        )
+        why = "a large menu is fixed, so a causal model computes it once"
+        yield setting(0, "schema_first_from", LARGE_MENU, why)
     rows = max((column.filled for column in labels), default=0) or sample.rows
     shares, reasons = _shares(rows)
     splits: dict[str, Any] = dict(shares) if reasons else {}
@@ -150,25 +143,6 @@ def _withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataF
     return [file for number, file in sampled if number not in labelled and not is_training[number]]
 
 
-def _look_at(
-    location: str,
-    files: Sequence[DataFile],
-    layout: dict[str, Any],
-    texts: Sequence[str],
-    labels: Sequence[str],
-    needs_labels: bool = True,
-) -> tuple[TableSample, Roles]:
-    sample = sample_table(files, layout, [*texts, *labels])
-    if sample.are_records:
-        return sample, Roles([], [], None)
-    if not sample.columns:
-        fault = f" Line {sample.faults[0].line}: {sample.faults[0].fault}" if sample.faults else ""
-        raise InputError(f"There are no rows in {location}.{fault}")
-    with error_prefix(location):
-        roles = roles_in(sample, texts, labels, needs_labels)
-    return sample, roles._replace(texts=state_columns(roles.texts))
-
-
 def starter_recipe(
     location: str,
     texts: Sequence[str] = (),
@@ -186,30 +160,39 @@ def starter_recipe(
     if are_documents:
         texts = texts or ["text"]
         files = files if menu else in_classes(files)
-    sample, roles = _look_at(location, files, layout, texts, labels, needs_labels=not menu)
-    if menu and (sample.are_records or len(roles.labels) > 1):
+
+    def look_at(files: Sequence[DataFile]) -> tuple[TableSample, Roles]:
+        sample = sample_table(files, layout, [*texts, *labels])
+        if sample.records:
+            return sample, Roles([], [], None)
+        if not sample.columns:
+            fault = f" Line {sample.faults[0].line}: {sample.faults[0].fault}" if sample.faults else ""
+            raise InputError(f"There are no rows in {location}.{fault}")
+        with error_prefix(location):
+            roles = roles_in(sample, texts, labels, needs_labels=not menu)
+        return sample, roles._replace(texts=state_columns(roles.texts))
+
+    sample, roles = look_at(files)
+    if menu and (sample.records or len(roles.labels) > 1):
         raise InputError(
             "Options make one question about a table's rows, so they go with at most one --label."
         )
     withheld = [] if menu or are_documents else _withheld(files, roles.labels)
     if withheld:
         files = [file for file in files if file not in withheld]
-        sample, roles = _look_at(location, files, layout, texts, labels)
+        sample, roles = look_at(files)
     with error_prefix(location):
         given = question_lines(menu, roles.labels[0].name if roles.labels else None) if menu else None
-        mapping = [] if sample.are_records else list(mapping_lines(sample, roles, given))
+        mapping = [] if sample.records else list(mapping_lines(sample, roles, given))
     backbone = choose_backbone(sample, roles)
     # A `format` makes every file in a folder count as data, so those that do are listed.
     are_all = not withheld and not ("format" in sample.notes and files[0].name != location)
 
-    path = (
-        PurePosixPath(location.partition("?")[0])
-        if is_uri(location)
-        else Path(location).expanduser().absolute()
-    )
+    whole = location if is_uri(location) else str(Path(location).expanduser().absolute())
+    path = PurePosixPath(location.partition("?")[0] if is_uri(location) else whole)
     name = re.sub(r"[^A-Za-z0-9]+", "-", path.name.split(".")[0]).strip("-")[:100] or "model"
     beside = not (is_uri(location) or re.search(r"[*?\[]", str(path.parent)))
-    kind = "labelled records" if sample.are_records else "rows"
+    kind = "labelled records" if sample.records else "rows"
     seen = f"{sample.rows:,} {kind}"
     if sample.rows == SAMPLED_ROWS:
         seen = f"the first {seen}"
@@ -224,7 +207,6 @@ def starter_recipe(
     root = path.parent if beside else None
     if root:
         lines.append(setting(0, "data_root", str(root)))
-    whole = location if is_uri(location) else str(path)
     if are_documents:
         listed = _folders_setting([] if menu else files, location, path.name if root else whole)
     else:
@@ -242,5 +224,5 @@ def starter_recipe(
     lines += [*mapping, ""]
     if menu:
         lines += _teacher_lines(menu, teacher, backbone)
-    lines += _settings(sample, roles.texts, [] if menu else roles.labels, backbone, menu)
+    lines += _settings(sample, roles, backbone, menu)
     return "\n".join(lines) + "\n"

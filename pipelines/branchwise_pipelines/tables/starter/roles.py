@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import EACH, is_id, is_template, words_in
+from branchwise.rows.columns import EACH, is_id, is_template, words_in
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.counts import find_counts
@@ -34,13 +34,15 @@ class Roles(NamedTuple):
     leaks: Sequence[tuple[Column, Column]] = ()
     """The columns that were kept out of the state, each with the label that it gives away."""
 
-
-def _ends_in(column: Column, words: set[str]) -> bool:
-    return not words.isdisjoint(words_in(column.name)[-1:])
+    @property
+    def says_yes_or_no(self) -> bool:
+        """Whether a person only accepted or rejected a label that was put to them."""
+        has_rejections = bool(self.verdict and "reject" in self.verdict.labels)
+        return has_rejections and [column.name for column in self.labels] == ["label"]
 
 
 def roles_in(
-    sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str], needs_labels: bool = True
+    sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str], needs_labels: bool
 ) -> Roles:
     texts = list(dict.fromkeys(map(sample.named, chosen_texts)))
     labels = list(dict.fromkeys(map(sample.named, chosen_labels)))
@@ -52,19 +54,17 @@ def roles_in(
                 f"a recipe would take {column.name!r} for a template. Rename it, with no braces."
             )
     verdict = _verdict(sample)
-    if verdict in labels:
+    if verdict in labels or not needs_labels:
         verdict = None
-    if not needs_labels:
-        verdict = None
-    elif not labels:
-        others = [column for column in sample.columns if column is not verdict]
+    others = [column for column in sample.columns if column is not verdict]
+    if needs_labels and not labels:
         likely_texts = texts or _texts(others, [])
-        if not (likely_texts or any(_ends_in(column, names.LABEL) for column in others)):
+        if not (likely_texts or any(column.ends_in(names.LABEL) for column in others)):
             raise _no_text(others, "Name it with --text, or the column to predict with --label.")
         labels = _labels(others, likely_texts, sample.rows, bool(verdict))
     if texts:
         return Roles(texts, labels, verdict)
-    texts, leaks = _state([column for column in sample.columns if column is not verdict], labels)
+    texts, leaks = _state(others, labels)
     if not texts:
         raise _no_text(sample.columns, "Name it with --text.")
     return Roles(texts, labels, verdict, leaks)
@@ -92,9 +92,8 @@ def _state(
         texts = _texts([column for column in columns if column not in leaks], labels)
     # The most varied writing is the text, however well it predicts the label.
     writing = max(filter(is_writing, first), key=_variety, default=None)
-    if writing in leaks and not any(
-        is_writing(text) and _variety(text) > _variety(writing) for text in texts
-    ):
+    varieties = [_variety(text) for text in texts if is_writing(text)]
+    if writing in leaks and not any(variety > _variety(writing) for variety in varieties):
         del leaks[writing]
         texts = [column for column in first if column not in leaks]
     if labels and not any(map(is_writing, texts)):
@@ -128,10 +127,8 @@ def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
     distinct = {column.digest: column for column in reversed(columns) if _may_be_text(column, labels)}
     free = list(reversed(distinct.values()))
     texts = _likeliest_texts([column for column in free if not column.is_in_a_list])
-    in_lists = [column for column in free if column.is_in_a_list]
-    beside_a_label = [
-        column for column in in_lists if any(_are_of_one_list(column, label) for label in labels)
-    ]
+    lists = {label.name.partition(".")[0] for label in labels if label.is_in_a_list}
+    beside_a_label = [each for each in free if each.is_in_a_list and each.name.partition(".")[0] in lists]
     if not texts or (beside_a_label and not any(column.suggests(names.TEXT) for column in texts)):
         # Of a chat, the one question that every row has, or else the turns.
         most = max((column.filled for column in beside_a_label), default=0)
@@ -139,10 +136,6 @@ def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
         plain = [column for column in whole if not column.lists]
         texts = _likeliest_texts(plain) or _likeliest_texts(whole) or texts
     return texts
-
-
-def _are_of_one_list(column: Column, other: Column) -> bool:
-    return other.is_in_a_list and column.name.partition(".")[0] == other.name.partition(".")[0]
 
 
 def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
@@ -185,7 +178,7 @@ def _is_bookkeeping(column: Column) -> bool:
 
 
 def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
-    people = {key for column in columns if _ends_in(column, names.PEOPLE) for key in column.labels}
+    people = {key for column in columns if column.ends_in(names.PEOPLE) for key in column.labels}
 
     # Jira spreads one field's labels over as many columns of one name as it needs.
     stems = {column: re.sub(r"(?<=s) \d+$", "", column.name) for column in columns}
@@ -210,9 +203,9 @@ def _possible_labels(columns: Sequence[Column], texts: Sequence[Column]) -> list
 
 def _may_yet_be_a_label(column: Column, columns: Sequence[Column]) -> bool:
     """Whether it will do with nothing better: `author_stance`, or a `language` alone beside the text."""
-    if _is_a_measure(column) or _ends_in(column, names.ORIGINS):
+    if _is_a_measure(column) or column.ends_in(names.ORIGINS):
         return False
-    return len(columns) == 2 or not _ends_in(column, names.CONTEXT)
+    return len(columns) == 2 or not column.ends_in(names.CONTEXT)
 
 
 def _listed_tags(columns: Sequence[Column]) -> list[Column]:
@@ -223,7 +216,7 @@ def _listed_tags(columns: Sequence[Column]) -> list[Column]:
         if is_a_list and (names.TAGS | {"categories", "topics"}).intersection(words_in(items)):
             fields.setdefault(items, []).append(column)
     naming = {"name", "title", "label", "tag", "text", "value"}
-    return [max(group, key=lambda column: _ends_in(column, naming)) for group in fields.values()]
+    return [max(group, key=lambda column: column.ends_in(naming)) for group in fields.values()]
 
 
 def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_verdict: bool) -> list[Column]:
@@ -234,7 +227,7 @@ def _labels(columns: Sequence[Column], texts: Sequence[Column], rows: int, has_v
     answers = [column for column in answers if column in recurring or not column.worded]
     listed_tags = _listed_tags(recurring)
     outer = [column for column in recurring if not column.is_in_a_list or column in listed_tags]
-    called = [column for column in outer if _ends_in(column, names.LABEL)]
+    called = [column for column in outer if column.ends_in(names.LABEL)]
     if has_verdict and not called:
         called = [column for column in columns if column.name == "label" and column.filled]
     repeating = [

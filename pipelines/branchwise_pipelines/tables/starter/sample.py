@@ -9,14 +9,14 @@ from typing import Any
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError
-from branchwise_pipelines.recipe.columns import Values, cell, find, split_named_in
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.columns import Values, cell, find, split_named_in
+from branchwise.rows.row import Row, Wanted
+from branchwise.rows.source import Layout
+from branchwise.rows.values import is_missing
 from branchwise_pipelines.tables.excel import sheet_heights
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.inputs import Input, format_of
-from branchwise_pipelines.tables.mapping.values import is_missing
 from branchwise_pipelines.tables.parquet import class_names
-from branchwise_pipelines.tables.row import Row, Wanted
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.nesting import leaves
@@ -154,10 +154,6 @@ class TableSample:
     by_name: dict[str, Column] = field(default_factory=dict)
     records: list[dict[str, Any]] = field(default_factory=list)
     """The first rows that are labelled records already."""
-
-    @property
-    def are_records(self) -> bool:
-        return bool(self.records)
 
     @property
     def columns(self) -> list[Column]:

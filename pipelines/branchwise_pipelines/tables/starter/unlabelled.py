@@ -11,7 +11,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
 from branchwise.formats.yaml import parse_yaml
-from branchwise_pipelines.recipe.columns import fold, is_id, text_of, trimmed
+from branchwise.rows.columns import fold, is_id, text_of, trimmed
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.starter.mapping import as_yaml, setting
 
