@@ -15,8 +15,8 @@ import ray
 
 from branchwise.cluster.resources import Capacity
 from branchwise.cluster.session import Cluster
+from branchwise.rows.row import Row
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.row import Row
 
 CHUNK_BYTES = 2**20
 # Reading is light. Asking for less than a CPU also keeps Ray from fusing the next step into the reader.

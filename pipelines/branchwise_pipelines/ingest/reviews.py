@@ -19,12 +19,11 @@ from branchwise.rows.columns import fold, text_of
 from branchwise.rows.question import QuestionMapping
 from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout
-from branchwise.rows.values import is_missing, number
+from branchwise.rows.values import Observations, is_missing, number
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.formulas import as_it_was
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.mapping.observations import Observations
 from branchwise_pipelines.tables.mapping.questions import QuestionReader
 
 Part = Literal["teach", "random", "check"]

@@ -13,10 +13,11 @@ from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, DatasetManifest, SourceSummary
+from branchwise.rows.values import Observations
 from branchwise_pipelines.ingest.entries import RowEntry
 from branchwise_pipelines.ingest.options import open_questions
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.mapping.observations import Observations, errors_from, warnings_from
+from branchwise_pipelines.tables.mapping.observations import errors_from, warnings_from
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000

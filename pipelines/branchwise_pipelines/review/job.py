@@ -36,8 +36,8 @@ class ReviewSettings:
     seed: int = 0
 
 
-def _lacks_a_label(record: Record) -> bool:
-    return not all(question.has_real_label for question in record.questions.values())
+def _real_labels(record: Record) -> list[bool]:
+    return [question.has_real_label for question in record.questions.values()]
 
 
 def _one_for_each_state(records: SourcedRecords) -> list[tuple[str, Record]]:
@@ -47,12 +47,8 @@ def _one_for_each_state(records: SourcedRecords) -> list[tuple[str, Record]]:
 def _sampled(records: SourcedRecords, what: str, settings: ReviewSettings) -> list[tuple[str, Record]]:
     """Returns the records in random order, as far as the pool."""
     if len(records) > settings.pool:
-        logger.info(
-            "Looking at %s of the %s %s rows. --pool changes that.",
-            f"{settings.pool:,}",
-            f"{len(records):,}",
-            what,
-        )
+        counts = f"{settings.pool:,} of the {len(records):,}"
+        logger.info("Looking at %s %s rows. --pool changes that.", counts, what)
     return random.Random(settings.seed).sample(records, min(settings.pool, len(records)))
 
 
@@ -114,9 +110,7 @@ def _rows_to_check(
         if state not in settled and (state in rows or len(rows) < settings.rows):
             row = rows.setdefault(state, SheetRow("check", place, record, {}))
             if row.record is record:
-                rows[state] = row._replace(
-                    suggestions={**row.suggestions, opinion.question_id: opinion.log_probabilities}
-                )
+                row.suggestions[opinion.question_id] = opinion.log_probabilities
     return list(rows.values())
 
 
@@ -126,7 +120,7 @@ def review(
     """Writes the sheet. `reviewed` are the states of earlier sheets, which are not listed again."""
     if model.checkpoint:
         reviewed = reviewed | model.checkpoint.reviewed_states()
-    labelled = [(place, record) for place, record in records if not _lacks_a_label(record)]
+    labelled = [(place, record) for place, record in records if all(_real_labels(record))]
     settled = reviewed | {record.state_hash() for _, record in labelled}
     states = _one_for_each_state(records)
     unlabelled = [(place, record) for place, record in states if record.state_hash() not in settled]
@@ -139,11 +133,7 @@ def review(
     predictor = LocalPredictor()
     to_label = _rows_to_label(model, unlabelled, known, settings, predictor, frozen)
     listed = reviewed | {row.record.state_hash() for row in to_label}
-    with_any_label = [
-        (place, record)
-        for place, record in records
-        if any(question.has_real_label for question in record.questions.values())
-    ]
+    with_any_label = [(place, record) for place, record in records if any(_real_labels(record))]
     rows = [*_rows_to_check(model, with_any_label, listed, settings, predictor, frozen), *to_label]
     if rows:
         out.write_bytes(sheet.as_csv(rows) if out.name.lower().endswith(".csv") else sheet.as_excel(rows))

@@ -6,14 +6,14 @@ from functools import partial
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.records import SourcedRecords
 from branchwise.formats.dataset import SPLITS
+from branchwise.rows.columns import missing_from
+from branchwise.rows.row import Wanted
 from branchwise_pipelines.ingest.labelled import mapped_rows
-from branchwise_pipelines.recipe.columns import missing_from
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.teaching import Teacher
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import NOT_YET_ASKED
-from branchwise_pipelines.tables.row import Wanted
 
 _GAPS = {"", "[]"}
 _NO_ANSWERS = dict.fromkeys(("label", "votes", "raters", "feedback"))
@@ -52,6 +52,5 @@ def read_rows(
         dataset, split = ingested
         here = dataset.download()
         return [pair for name in ([split] if split else SPLITS) for pair in here.records(name)]
-    return mapped_rows(
-        model, data, overrides, task, recipe, partial(_keeping_unlabelled, data, recipe)
-    ).records
+    adapt = partial(_keeping_unlabelled, data, recipe)
+    return mapped_rows(model, data, overrides, task, recipe, adapt).records

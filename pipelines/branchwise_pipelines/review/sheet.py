@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from xlsxwriter.utility import xl_range_abs
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
+from branchwise.rows.columns import fold
 from branchwise_pipelines.ingest.reviews import KEY, SUGGESTED, Part, answers_to, review_key
-from branchwise_pipelines.recipe.columns import fold
 from branchwise_pipelines.tables.formulas import inert_csv
 
 # A spreadsheet's cell holds 32,767 units of UTF-16, and a character may take two.
@@ -28,7 +28,7 @@ class SheetRow(NamedTuple):
     part: Part
     place: str
     record: Record
-    suggestions: Mapping[str, np.ndarray]
+    suggestions: dict[str, np.ndarray]
     """Log-probabilities by question id."""
 
 
@@ -55,9 +55,8 @@ def _cells(row: SheetRow, name: str) -> tuple[str | None, float | None, str | No
 def _table(rows: Sequence[SheetRow]) -> tuple[dict[str, list[Any]], dict[str, list[str]]]:
     """Returns the columns by name, and the answers to each question that is the same in every row."""
     ids = list(dict.fromkeys(name for row in rows for name in row.record.questions))
-    columns: list[tuple[str, list[Any]]] = [
-        (_STATE if _STATE not in map(fold, ids) else "state", [_shown(row.record.state) for row in rows])
-    ]
+    title = _STATE if _STATE not in map(fold, ids) else "state"
+    columns: list[tuple[str, list[Any]]] = [(title, [_shown(row.record.state) for row in rows])]
     menus = {}
     for name in ids:
         asked = [row.record.questions.get(name) for row in rows]
@@ -65,18 +64,13 @@ def _table(rows: Sequence[SheetRow]) -> tuple[dict[str, list[Any]], dict[str, li
             menus[name] = answers_to(next(filter(None, asked)))
         else:
             spelled = [
-                f"{_shown(question.instructions or '')} ({' | '.join(answers_to(question))})"
-                if question
-                else None
-                for question in asked
+                each and f"{_shown(each.instructions or '')} ({' | '.join(answers_to(each))})"
+                for each in asked
             ]
             columns.append((f"{name} asks", spelled))
         suggested, chances, labels = map(list, zip(*(_cells(row, name) for row in rows), strict=True))
-        columns += [
-            (name, [None] * len(rows)),
-            (name + SUGGESTED, suggested),
-            (f"{name} probability", chances),
-        ]
+        columns.append((name, [None] * len(rows)))
+        columns += [(name + SUGGESTED, suggested), (f"{name} probability", chances)]
         if any(labels):
             columns.append((f"{name} now", labels))
     columns.append(("source", [row.place for row in rows]))
@@ -88,8 +82,7 @@ def _table(rows: Sequence[SheetRow]) -> tuple[dict[str, list[Any]], dict[str, li
 
 
 def as_csv(rows: Sequence[SheetRow]) -> bytes:
-    columns, _ = _table(rows)
-    return inert_csv(columns)
+    return inert_csv(_table(rows)[0])
 
 
 def as_excel(rows: Sequence[SheetRow]) -> bytes:
@@ -102,9 +95,8 @@ def as_excel(rows: Sequence[SheetRow]) -> bytes:
         as_text = {"num_format": "@", "text_wrap": True, "valign": "top"}
         text = workbook.add_format(as_text)
         header = workbook.add_format(as_text | {"bold": True})
-        to_fill = workbook.add_format(
-            as_text | {"bg_color": "#FFF8DC", "border": 1, "border_color": "#DDDDDD"}
-        )
+        tinted = {"bg_color": "#FFF8DC", "border": 1, "border_color": "#DDDDDD"}
+        to_fill = workbook.add_format(as_text | tinted)
         figure = workbook.add_format({"valign": "top"})
         sheet.freeze_panes(1, 0)
         for column, (name, cells) in enumerate(columns.items()):
@@ -120,9 +112,7 @@ def as_excel(rows: Sequence[SheetRow]) -> bytes:
         for column, (name, answers) in enumerate(menus.items()):
             for line, answer in enumerate(answers):
                 lists.write_string(line, column, answer, text)
-            cells_of_list = xl_range_abs(0, column, len(answers) - 1, column)
+            source = f"=answers!{xl_range_abs(0, column, len(answers) - 1, column)}"
             filled = list(columns).index(name)
-            sheet.data_validation(
-                1, filled, len(rows), filled, {"validate": "list", "source": f"=answers!{cells_of_list}"}
-            )
+            sheet.data_validation(1, filled, len(rows), filled, {"validate": "list", "source": source})
     return content.getvalue()

@@ -118,9 +118,7 @@ def make_plan(
     resolved = fetch_model(model)
     are_requests = is_dataset or _are_requests(files[0])
     trained = read_trained_recipe(resolved.checkpoint)
-    if trained:
-        trained = keeping(trained, ASKING_KEYS)
-    asked = choose_questions(recipe, trained, task, overrides, are_requests)
+    asked = choose_questions(recipe, trained and keeping(trained, ASKING_KEYS), task, overrides, are_requests)
     source = asked.sources[0]
 
     needed = [] if source.function else source.asking_columns
@@ -130,9 +128,7 @@ def make_plan(
     if first:
         for column in missing_from(first, needed):
             logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
-    ids = list(dict.fromkeys(ids))
-    if not ids:
-        ids = [name for name in first if is_id(name) and name not in source.questions]
+    ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name) and name not in source.questions]
     with error_prefix(files[0].name):
         examples = {name: cell(first, name) if first else None for name in ids}
     is_typed = (source.format or files[0].format) == "parquet"

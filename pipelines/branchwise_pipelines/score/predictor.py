@@ -1,37 +1,24 @@
 """Answering a large set of labelled records on Ray Data, for `evaluate` and the gate."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-import pyarrow
-import ray
-
-from branchwise.cluster.resources import Capacity, require_assigned_gpu
+from branchwise.cluster.resources import Capacity
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor, score_records
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.scores import Scores
 from branchwise.quality.predictions import Prediction
-from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
+from branchwise_pipelines.cluster.actors import answer_in_actors
+from branchwise_pipelines.cluster.ray_data import actor_pool
 
 RECORDS_A_BLOCK = 256
 
 
-class _Answerer:
-    def __init__(self, model: ResolvedModel) -> None:
-        self._model = model
-
-    @cached_property
-    def _engine(self) -> Engine:
-        """The engine, loaded at first use: in the constructor, Ray would hide why it cannot be."""
-        require_assigned_gpu()
-        return self._model.fetched_here().engine()
-
-    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
-        records = [(row["place"], Record.model_validate_json(row["record"])) for row in block.to_pylist()]
-        return as_result({block["number"][0].as_py(): Scores.join(score_records(self._engine, records))})
+def _score(engine: Engine, numbered: list[tuple[int, str, str]]) -> dict[int, Scores]:
+    records = [(place, Record.model_validate_json(text)) for _, place, text in numbered]
+    return {numbered[0][0]: Scores.join(score_records(engine, records))}
 
 
 def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> dict[str, Any]:
@@ -60,26 +47,11 @@ class RayPredictor(Predictor):
     def score(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[Scores]:
         if not records:
             return
-        quieten_ray_data()
-        table = pyarrow.table(
-            {
-                "number": range(len(records)),
-                "place": [place for place, _ in records],
-                "record": pyarrow.array((record.as_json() for _, record in records), pyarrow.large_string()),
-            }
-        )
-        starts = range(0, len(records), RECORDS_A_BLOCK)
-        blocks = [table.slice(start, RECORDS_A_BLOCK) for start in starts]
-        answered = ray.data.from_arrow(blocks).map_batches(
-            _Answerer,
-            fn_constructor_args=(model,),
-            batch_size=None,
-            batch_format="pyarrow",
-            **self._pool,
-        )
+        texts = [(number, place, record.as_json()) for number, (place, record) in enumerate(records)]
+        batches = (texts[start : start + RECORDS_A_BLOCK] for start in range(0, len(texts), RECORDS_A_BLOCK))
         early: dict[int, Scores] = {}
         wanted = 0
-        for answers in results_of(answered):
+        for answers in answer_in_actors(lambda: model.fetched_here().engine(), _score, batches, self._pool):
             early |= answers
             while wanted in early:
                 scores = early.pop(wanted)

@@ -142,9 +142,8 @@ def ask(teacher: Answerer, records: Iterable[Record]) -> Answers:
 def _call(
     teacher: Answerer, requests: Sequence[Request], store: AnswerStore
 ) -> Iterator[tuple[str, Taught | WarnedAnswer | str]]:
-    with tqdm(
-        desc="Asked", total=len(requests), unit=" calls", mininterval=session.progress_interval()
-    ) as bar:
+    every = session.progress_interval()
+    with tqdm(desc="Asked", total=len(requests), unit=" calls", mininterval=every) as bar:
         for replies in teacher.replies(requests):
             arrived = [
                 (_make_answer(teacher, requests[number], name, reply), reply)

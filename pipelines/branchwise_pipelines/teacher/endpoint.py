@@ -37,22 +37,17 @@ logger = logging.getLogger(__name__)
 def _blame(teacher: str, failure: Failure) -> BranchwiseError:
     """Returns the error for a failure that is the teacher's, and not a row's."""
     said = f"{failure.cause}."
-    start = f"The teacher, {teacher},"
     kept = "Its answers so far are kept."
-    match failure.kind:
-        case "bad key":
-            return InputError(f"{start} refuses the key. {said} Set {KEY_VARIABLE}.")
-        case "forbidden":
-            return InputError(
-                f"{start} forbids every request. {said} Check {KEY_VARIABLE}, and any firewall before it."
-            )
-        case "unpaid":
-            return InputError(f"{start} wants payment. {said} Add credit, and run it again. {kept}")
-        case "refused":
-            return InputError(f"{start} refuses every request. {said}")
-        case "malformed":
-            return InputError(f"{start} is not a System One endpoint. {said}")
-    return BranchwiseError(f"{start} does not answer. {said} Run it again later. {kept}")
+    lasting = {
+        "bad key": f"refuses the key. {said} Set {KEY_VARIABLE}.",
+        "forbidden": f"forbids every request. {said} Check {KEY_VARIABLE}, and any firewall before it.",
+        "unpaid": f"wants payment. {said} Add credit, and run it again. {kept}",
+        "refused": f"refuses every request. {said}",
+        "malformed": f"is not a System One endpoint. {said}",
+    }
+    if failure.kind in lasting:
+        return InputError(f"The teacher, {teacher}, {lasting[failure.kind]}")
+    return BranchwiseError(f"The teacher, {teacher}, does not answer. {said} Run it again later. {kept}")
 
 
 class _Calling:

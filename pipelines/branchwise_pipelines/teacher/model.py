@@ -2,13 +2,10 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
-
-import pyarrow
-import ray
+from functools import partial
 
 from branchwise.artifacts.ref import BaseRef, ForeignRef, VersionRef
-from branchwise.cluster.resources import Capacity, require_assigned_gpu
+from branchwise.cluster.resources import Capacity
 from branchwise.contract.answers import Response
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
@@ -16,7 +13,8 @@ from branchwise.errors import InputError, error_prefix
 from branchwise.loading.loaded import LoadedModel
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
-from branchwise_pipelines.cluster.ray_data import actor_pool, as_result, quieten_ray_data, results_of
+from branchwise_pipelines.cluster.actors import answer_in_actors
+from branchwise_pipelines.cluster.ray_data import actor_pool
 from branchwise_pipelines.recipe.stored import read_trained_recipe
 from branchwise_pipelines.recipe.teaching import GuessWarning, Teacher
 from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer, find_failed_escalation
@@ -29,35 +27,26 @@ BLOCKS = 200
 logger = logging.getLogger(__name__)
 
 
-class _TeacherActor:
-    def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
-        self._model = model
-        self._settings = settings
+def _load(model: ResolvedModel, settings: EngineSettings) -> LoadedModel:
+    loaded = LoadedModel(model.fetched_here(), settings)
+    if loaded.fault:
+        raise InputError(loaded.fault)
+    return loaded
 
-    @cached_property
-    def _loaded(self) -> LoadedModel:
-        """The model, loaded at first use: in the constructor, Ray would hide why it cannot be."""
-        require_assigned_gpu()
-        loaded = LoadedModel(self._model.fetched_here(), self._settings)
-        if loaded.fault:
-            raise InputError(loaded.fault)
-        return loaded
 
-    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
-        loaded = self._loaded
-        known = loaded.model.questions
-        replies: Replies = {}
-        prepared = {}
-        for row in block.to_pylist():
-            request = Request.model_validate_json(row["request"])
-            try:
-                prepared[row["number"]] = loaded.prepare(request.state, known.prepare_request(request))
-            except InputError as error:
-                replies[row["number"]] = str(error)
-        responses = map(Response.model_validate, loaded.respond(list(prepared.values())))
-        for number, response in zip(prepared, responses, strict=True):
-            replies[number] = find_failed_escalation(response) or response
-        return as_result(replies)
+def _answer(loaded: LoadedModel, requests: list[tuple[int, str]]) -> Replies:
+    replies: Replies = {}
+    prepared = {}
+    for number, text in requests:
+        request = Request.model_validate_json(text)
+        try:
+            prepared[number] = loaded.prepare(request.state, loaded.model.questions.prepare_request(request))
+        except InputError as error:
+            replies[number] = str(error)
+    responses = map(Response.model_validate, loaded.respond(list(prepared.values())))
+    for number, response in zip(prepared, responses, strict=True):
+        replies[number] = find_failed_escalation(response) or response
+    return replies
 
 
 def _list_expected_warnings(model: ResolvedModel) -> list[GuessWarning]:
@@ -114,20 +103,10 @@ class ModelTeacher:
         return {answer.key for record, name, answer in unchecked if is_suspect(record, name)}
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:
-        quieten_ray_data()
         has_gpus = Capacity.of_cluster("training").usual("GPU")
         pool = actor_pool(self.settings.actors or (None if has_gpus else 1), "teacher.actors")
         size = min(MAX_PER_BLOCK, max(MIN_PER_BLOCK, len(requests) // BLOCKS))
-        texts = pyarrow.array((request.model_dump_json() for request in requests), pyarrow.large_string())
-        table = pyarrow.table({"number": range(len(requests)), "request": texts})
-        # `take` copies. A slice would carry the whole table into each block.
-        starts = range(0, len(requests), size)
-        blocks = ray.data.from_arrow([table.take(table["number"][start : start + size]) for start in starts])
-        answered = blocks.map_batches(
-            _TeacherActor,
-            fn_constructor_args=(self._model, EngineSettings(precision=self.settings.precision)),
-            batch_size=None,
-            batch_format="pyarrow",
-            **pool,
-        )
-        yield from results_of(answered)
+        texts = list(enumerate(request.model_dump_json() for request in requests))
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
+        load = partial(_load, self._model, EngineSettings(precision=self.settings.precision))
+        yield from answer_in_actors(load, _answer, batches, pool)

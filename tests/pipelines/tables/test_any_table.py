@@ -11,10 +11,10 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.row import Wanted
 from shown import workbook
 
 PIECES = [*"\",;|\t\n \\'=#", '""', "\r\n", "\r", "\n\n", "a", "b c", "é", "01", "1.5", "NA"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from branchwise import InputError
-from branchwise_pipelines.tables.mapping.values import moment, number
+from branchwise.rows.values import moment, number
 from shown import records_of
 
 NOUL = {"type": "noul", "instructions": "So?"}

@@ -10,10 +10,10 @@ import pyarrow.parquet
 import pytest
 
 from branchwise import InputError
-from branchwise_pipelines.recipe.source import Layout
+from branchwise.rows.row import Wanted
+from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.row import Wanted
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
 from shown import parquet, records_of, table, workbook
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from branchwise.contract.records import Record
-from branchwise_pipelines.recipe.source import Source
+from branchwise.rows.source import Source
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.data.batches import make_examples, rendered_of, tokens_of
 from branchwise_pipelines.train.data.packing import pack_rounds, packs_of_rank

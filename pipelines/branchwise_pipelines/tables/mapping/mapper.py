@@ -5,12 +5,7 @@ from typing import Any
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
 from branchwise.formats.dataset import RECORD_FORMAT
-from branchwise.rows.columns import (
-    Values,
-    cell,
-    evaluate,
-    text_of,
-)
+from branchwise.rows.columns import Values, cell, evaluate, text_of
 from branchwise.rows.reader import RowReader
 from branchwise.rows.row import plain
 from branchwise.rows.source import Source
@@ -70,10 +65,8 @@ class Mapper(RowReader):
             extras["conversation"] = True
         if source.group:
             extras["group"] = text_of(evaluate(values, source.group)) or None
-        if source.time:
-            time = text_of(evaluate(values, source.time))
-            if time:
-                extras["time"] = moment(time, source.time, source.day_first).isoformat()
+        if source.time and (time := text_of(evaluate(values, source.time))):
+            extras["time"] = moment(time, source.time, source.day_first).isoformat()
         if isinstance(source.weight, str):
             extras["weight"] = self._number(cell(values, source.weight), source.weight)
         elif source.weight:
@@ -85,9 +78,8 @@ class Mapper(RowReader):
 
 def _awaiting(question: Any) -> Any:
     """Marks a question with no answer as one that is still to be asked, which makes it valid."""
-    if isinstance(question, dict) and all(
-        question.get(key) is None for key in ("label", "target", "feedback")
-    ):
+    answers = ("label", "target", "feedback")
+    if isinstance(question, dict) and all(question.get(key) is None for key in answers):
         return question | {"taught_by": NOT_YET_ASKED}
     return question
 

@@ -58,10 +58,8 @@ class QuestionReader(MenuReader):
             target[outcome] = target.get(outcome, 0.0) + count
         if any(target.values()):
             answer["target"] = {outcome: count for outcome, count in target.items() if count}
-        if not answer and mapping.feedback:
-            feedback = self._feedback(values, mapping.feedback, menu)
-            if feedback:
-                answer["feedback"] = feedback
+        if not answer and mapping.feedback and (feedback := self._feedback(values, mapping.feedback, menu)):
+            answer["feedback"] = feedback
         if not (answer or self._is_optional):
             raise self._unanswered()
         return menu.asked | answer if answer else None
@@ -203,11 +201,9 @@ class QuestionReader(MenuReader):
         key = label_key(text)
         first = self._mapping.positions_from
         if first is None:
-            by_name = menu.position_of(text)
-            by_column = None
-            if key in self._option_columns[: len(menu.names)]:
-                by_column = self._option_columns.index(key)
-            readings = {by_name, by_column} - {None}
+            columns = self._option_columns[: len(menu.names)]
+            by_column = columns.index(key) if key in columns else None
+            readings = {menu.position_of(text), by_column} - {None}
             if len(readings) > 1:
                 mend = "It names both an option and another's column. Use `label_map` and `positions_from`."
                 return None, mend

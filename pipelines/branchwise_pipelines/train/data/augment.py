@@ -18,7 +18,7 @@ from branchwise.contract.requests import MAX_OPTIONS, Choice
 from branchwise.model.filler import bury
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
-from branchwise_pipelines.recipe.columns import fold
+from branchwise.rows.columns import fold
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Augment
 

@@ -8,7 +8,7 @@ from itertools import count, islice
 import numpy as np
 
 from branchwise.model.spec import ModelSpec
-from branchwise_pipelines.recipe.source import Source
+from branchwise.rows.source import Source
 from branchwise_pipelines.recipe.training import Stage, Train
 
 

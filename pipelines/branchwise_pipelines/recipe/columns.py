@@ -1,1 +1,0 @@
-from branchwise.rows.columns import *  # noqa: F403

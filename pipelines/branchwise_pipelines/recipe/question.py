@@ -1,1 +1,0 @@
-from branchwise.rows.question import *  # noqa: F403

@@ -1,1 +1,0 @@
-from branchwise.rows.source import *  # noqa: F403

@@ -1,1 +1,0 @@
-from branchwise.rows.truncation import *  # noqa: F403

@@ -1,1 +1,0 @@
-from branchwise.rows.values import *  # noqa: F403

@@ -1,1 +1,0 @@
-from branchwise.rows.row import *  # noqa: F403
