@@ -4,8 +4,9 @@ import glob
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import click
 
@@ -13,6 +14,8 @@ from branchwise.contract.schema import check_name
 from branchwise.errors import InputError
 from branchwise.model.spec import Precision
 from branchwise.storage.location import Location, is_uri, refuse_secret
+
+PATH = click.Path(path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 precision_option = click.option(
@@ -26,9 +29,14 @@ overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE].
 
 
 def a_number(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and math.isnan(value):
+    if isinstance(value, float) and math.isnan(value):
         raise click.BadParameter("give a number")
     return value
+
+
+def number_option(name: str, kind: click.ParamType, default: Any = None, help: str | None = None) -> Any:
+    """Returns an option that shows its default, and refuses NaN, which click finds within any range."""
+    return click.option(name, type=kind, default=default, show_default=True, callback=a_number, help=help)
 
 
 def any_folder(context: click.Context, option: click.Parameter, value: str | None) -> Location | None:
@@ -89,21 +97,40 @@ def job_name(context: click.Context, option: click.Parameter, value: str | None)
 
 
 def recipe_command(function: Callable[..., Any]) -> click.Command:
-    path = click.argument("path", metavar="RECIPE", type=click.Path(path_type=Path))
+    path = click.argument("path", metavar="RECIPE", type=PATH)
     return click.command()(path(overrides_argument(json_option(function))))
 
 
-def reading_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    return overrides_argument(task_option(function))
+class GivenData(NamedTuple):
+    """DATA, and what says how to read it."""
+
+    location: str | None
+    overrides: Sequence[str]
+    task: str | None
+
+    def labelled(self, model: str) -> Any:
+        """Returns it as the library takes it, or None."""
+        if not self.location:
+            if self.overrides or self.task:
+                raise click.UsageError("KEY=VALUE and --task say how to read DATA, and there is none.")
+            return None
+        from branchwise_pipelines.ingest.labelled import labelled_data
+
+        with keys_as_arguments():
+            return labelled_data(model, self.location, self.overrides, self.task)
 
 
-def labelled(model: str, data: str | None, overrides: Sequence[str], task: str | None) -> Any:
-    """Returns DATA as the library takes it, or None."""
-    if not data:
-        if overrides or task:
-            raise click.UsageError("KEY=VALUE and --task say how to read DATA, and there is none.")
-        return None
-    from branchwise_pipelines.ingest.labelled import labelled_data
+def takes_data(parameter: Any = click.argument, name: str = "data", **settings: Any) -> Any:
+    """Adds DATA, KEY=VALUE and --task, which reach the command as one `GivenData`."""
 
-    with keys_as_arguments():
-        return labelled_data(model, data, overrides, task)
+    def decorate(function: Callable[..., Any]) -> Any:
+        @parameter(name, callback=existing_data, **settings)
+        @overrides_argument
+        @task_option
+        @wraps(function)
+        def command(data: str | None, overrides: Sequence[str], task: str | None, **others: Any) -> None:
+            function(data=GivenData(data, overrides, task), **others)
+
+        return command
+
+    return decorate

@@ -15,8 +15,7 @@ def _size(count: int) -> str:
 
 
 def _print_findings(result: Cleaning) -> None:
-    if result.unneeded:
-        print_table([(_size(item.bytes), item.location, item.reason) for item in result.unneeded])
+    print_table([(_size(item.bytes), item.location, item.reason) for item in result.unneeded])
     if result.unfinished:
         click.echo(
             "These runs have no version, and stay. To give one up, add --abandon and its folder's name."

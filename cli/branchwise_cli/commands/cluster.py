@@ -9,7 +9,7 @@ from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.results.versions import Snapshot
 from branchwise.storage.location import STORAGE_VARIABLE
 from branchwise_cli.commands import data, models, quality, remote, train
-from branchwise_cli.options import address_option, job_name, json_option, overrides_argument
+from branchwise_cli.options import PATH, address_option, job_name, json_option, overrides_argument
 from branchwise_cli.printing.basics import print_json, print_table, show
 from branchwise_pipelines.cluster import JobList
 from branchwise_pipelines.doctor import Diagnosis
@@ -44,7 +44,7 @@ def snapshot(backbone: str, storage: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("path", metavar="[RECIPE]", type=click.Path(path_type=Path), required=False)
+@click.argument("path", metavar="[RECIPE]", type=PATH, required=False)
 @overrides_argument
 @address_option(help="The cluster's dashboard. Default: the Ray that other commands use.")
 @click.option("--smoke", is_flag=True, help="Also train, register and serve a tiny model.")

@@ -8,7 +8,7 @@ import click
 
 from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures
 from branchwise.storage.location import Location
-from branchwise_cli.options import existing_data, json_option, labelled, reading_options
+from branchwise_cli.options import PATH, GivenData, json_option, takes_data
 from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
 from branchwise_pipelines.score import predictor_for
 from branchwise_pipelines.tables.formulas import inert_csv
@@ -26,24 +26,10 @@ def _new_csv(context: click.Context, option: click.Parameter, path: Path | None)
 @click.command()
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@click.argument("data", callback=existing_data, required=False)
-@reading_options
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    callback=_new_csv,
-    help="A new CSV file for every changed answer.",
-)
+@takes_data(required=False)
+@click.option("--out", type=PATH, callback=_new_csv, help="A new CSV file for every changed answer.")
 @json_option
-def compare(
-    first: str,
-    second: str,
-    data: str | None,
-    overrides: tuple[str, ...],
-    task: str | None,
-    out: Path | None,
-    as_json: bool,
-) -> None:
+def compare(first: str, second: str, data: GivenData, out: Path | None, as_json: bool) -> None:
     """Answer the same records with two models, and show the figures and the answers that changed.
 
     Of an ingested data set, the test split is used; with no DATA, the validation records of both.
@@ -52,7 +38,7 @@ def compare(
     from branchwise.loading.resolve import fetch_model
 
     models = fetch_model(first), fetch_model(second)
-    records = compare.records_for(*models, labelled(second, data, overrides, task))
+    records = compare.records_for(*models, data.labelled(second))
     with predictor_for(len(records)) as predictor:
         result = compare.compare(*models, records, predictor)
     if out:

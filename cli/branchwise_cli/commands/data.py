@@ -10,9 +10,11 @@ from branchwise.cluster import session
 from branchwise.contract.schema import validated
 from branchwise.storage.location import Location, refuse_secret
 from branchwise_cli.options import (
+    PATH,
     any_folder,
     json_option,
     keys_as_arguments,
+    number_option,
     overrides_argument,
     precision_option,
     recipe_command,
@@ -48,14 +50,7 @@ ROWS_PER_FILE = 500
 @click.option("--question", help="With options: the question, in your own words.")
 @click.option("--teacher", metavar="MODEL|URL", help="What answers the rows that have no label.")
 def init(
-    location: str,
-    overrides: tuple[str, ...],
-    texts: tuple[str, ...],
-    labels: tuple[str, ...],
-    names: tuple[str, ...],
-    options_file: str | None,
-    question: str | None,
-    teacher: str | None,
+    names: tuple[str, ...], options_file: str | None, question: str | None, teacher: str | None, **source: Any
 ) -> None:
     """Print a starter recipe for a file, folder, glob or URI.
 
@@ -74,7 +69,7 @@ def init(
         validated(Teacher, refuse_secret(teacher))
     menu = menu_from(names, options_file, question) if names or options_file else None
     with keys_as_arguments():
-        click.echo(starter_recipe(location, texts, labels, overrides, menu, teacher), nl=False)
+        click.echo(starter_recipe(menu=menu, teacher=teacher, **source), nl=False)
 
 
 @recipe_command
@@ -118,11 +113,7 @@ def _ingested(result: IngestResult) -> None:
 @click.option(
     "--out", required=True, metavar="DIR", callback=any_folder, help="A new folder, or one to go on with."
 )
-@click.option(
-    "--recipe",
-    type=click.Path(path_type=Path),
-    help="Ask its questions, not those that the model trained on.",
-)
+@click.option("--recipe", type=PATH, help="Ask its questions, not those that the model trained on.")
 @click.option("--task", help="Whose questions to ask, where there are several.")
 @click.option(
     "--id", "ids", multiple=True, metavar="COLUMN", help="A column to keep. Default: those named like an id."
@@ -136,12 +127,11 @@ def _ingested(result: IngestResult) -> None:
     show_default=True,
 )
 @click.option("--actors", type=click.IntRange(min=1), help="Default: one a GPU; on CPU, two or more.")
-@click.option(
+@number_option(
     "--rows-per-file",
-    type=click.IntRange(min=1),
-    default=ROWS_PER_FILE,
-    show_default=True,
-    help="The unit of work, and so the most that an actor loses to an interruption.",
+    click.IntRange(min=1),
+    ROWS_PER_FILE,
+    "The unit of work, and so the most that an actor loses to an interruption.",
 )
 @precision_option
 @json_option

@@ -9,7 +9,7 @@ import click
 from branchwise.errors import InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.storage.location import Location
-from branchwise_cli.options import any_folder, json_option, keys_as_arguments
+from branchwise_cli.options import any_folder, json_option, keys_as_arguments, overrides_argument
 from branchwise_cli.printing.basics import print_result, print_table, show, span
 from branchwise_pipelines.decision_log.join import LogReader, Window
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
@@ -60,7 +60,7 @@ def feedback() -> None:
 @feedback.command()
 @log_argument
 @click.argument("location", metavar="FILE")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@overrides_argument
 @click.option("--question", metavar="ID", help="For rows that name none.")
 @json_option
 def add(

@@ -1,7 +1,7 @@
 """The registry's commands."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.versions import Exported, History, VersionDetails, VersionList
 from branchwise_cli.commands.compare import compare
 from branchwise_cli.options import (
-    a_number,
+    PATH,
+    GivenData,
     base_url,
-    existing_data,
     json_option,
-    labelled,
     local_folder,
-    reading_options,
+    number_option,
+    takes_data,
 )
 from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
 from branchwise_pipelines.score import predictor_for
@@ -32,18 +32,24 @@ reason_option = click.option("--reason", help="Why, for the record.")
 
 
 def gate_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    options: list[Callable[..., Any]] = [
-        click.option(
-            "--policy", type=click.Path(path_type=Path), help="A YAML file that changes the default policy."
-        ),
-        click.option("--data", callback=existing_data, help="Judge on these, not the validation records."),
-        reading_options,
-        click.option("--force", is_flag=True, help="Go ahead even if rules fail. Needs --reason."),
-        reason_option,
-    ]
-    for option in reversed(options):
-        function = option(function)
-    return function
+    policy = click.option("--policy", type=PATH, help="A YAML file that changes the default policy.")
+    data = takes_data(click.option, "--data", help="Judge on these, not the validation records.")
+    force = click.option("--force", is_flag=True, help="Go ahead even if rules fail. Needs --reason.")
+    return policy(data(force(reason_option(function))))
+
+
+@contextmanager
+def _gate(
+    model: str, policy: Path | None, data: GivenData, is_shadow: bool = False, **options: Any
+) -> Iterator[Any]:
+    from branchwise.lifecycle.policy import load_policy
+
+    rules = load_policy(policy)
+    from branchwise.lifecycle.promote import Gate
+
+    records = data.labelled(model)
+    with nullcontext() if is_shadow else predictor_for() as predictor:
+        yield Gate(rules, data=records, predictor=predictor, **options)
 
 
 @click.group()
@@ -115,25 +121,10 @@ def _version(result: VersionDetails) -> None:
 @gate_options
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Give the verdict, and move nothing.")
 @json_option
-def promote(
-    model: str,
-    policy: Path | None,
-    data: str | None,
-    overrides: tuple[str, ...],
-    task: str | None,
-    is_dry_run: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def promote(model: str, is_dry_run: bool, as_json: bool, **options: Any) -> None:
     """Point an alias at a version, given as models:/NAME/VERSION, if it passes the gate."""
-    from branchwise.lifecycle.policy import load_policy
-
-    rules = load_policy(policy)
-    from branchwise.lifecycle.promote import Gate
-
-    records = labelled(model, data, overrides, task)
-    with predictor_for() as predictor:
-        result = Gate(rules, data=records, predictor=predictor, **options).promote(model, is_dry_run)
+    with _gate(model, **options) as gate:
+        result = gate.promote(model, is_dry_run)
     show(result, as_json)
     if result.explanation:
         click.echo(result.explanation, err=True)
@@ -143,15 +134,9 @@ def promote(
 
 @models.command()
 @click.argument("model")
-@click.argument("data", callback=existing_data)
-@reading_options
-@click.option(
-    "--max-loss",
-    type=click.FloatRange(0, 100),
-    callback=a_number,
-    default=0.5,
-    show_default=True,
-    help="The points of accuracy that the successor may lose.",
+@takes_data()
+@number_option(
+    "--max-loss", click.FloatRange(0, 100), 0.5, "The points of accuracy that the successor may lose."
 )
 @click.option(
     "--layers",
@@ -159,53 +144,33 @@ def promote(
     multiple=True,
     help="A depth to try; repeat it for several. Default: 5/6, 2/3, 1/2 and 1/3 of the layers.",
 )
-@click.option(
-    "--steps",
-    type=click.IntRange(0),
-    default=200,
-    show_default=True,
-    help="The most training steps that recover each cut. 0 trains nothing.",
+@number_option(
+    "--steps", click.IntRange(0), 200, "The most training steps that recover each cut. 0 trains nothing."
 )
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the trials, and store nothing.")
 @json_option
-def optimize(
-    model: str, data: str, overrides: tuple[str, ...], task: str | None, as_json: bool, **options: Any
-) -> None:
+def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None:
     """Find the fastest precision and depth on this machine that keep a model's accuracy.
 
     A registered version gets a successor, and any other model a new folder. No alias moves.
     """
     from branchwise_pipelines.optimize.search import optimize
 
-    show(optimize(model, labelled(model, data, overrides, task), **options), as_json)
+    show(optimize(model, data.labelled(model), **options), as_json)
 
 
 @models.command()
 @click.argument("model")
-@click.argument("data", callback=existing_data, required=False)
-@reading_options
+@takes_data(required=False)
 @click.option("--to", metavar="MODEL", help="The larger model. Default: the one that it has.")
-@click.option(
-    "--share", type=click.FloatRange(0, 1), callback=a_number, help="The share to hand up. Default: 0.1."
-)
-@click.option(
-    "--accuracy",
-    type=click.FloatRange(0, 1),
-    callback=a_number,
-    help="In place of --share: the accuracy that the pair should reach.",
+@number_option("--share", click.FloatRange(0, 1), help="The share to hand up. Default: 0.1.")
+@number_option(
+    "--accuracy", click.FloatRange(0, 1), help="In place of --share: the accuracy that the pair should reach."
 )
 @click.option("--stop", is_flag=True, help="Escalate no more. It takes no DATA.")
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the pair's figures, and store nothing.")
 @json_option
-def escalate(
-    model: str,
-    data: str | None,
-    overrides: tuple[str, ...],
-    task: str | None,
-    stop: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def escalate(model: str, data: GivenData, stop: bool, as_json: bool, **options: Any) -> None:
     """Have a larger model answer what this one is unsure of, finds off-topic or never trained on.
 
     A checkpoint folder is updated in place; a registered version gets a new version.
@@ -213,11 +178,11 @@ def escalate(
     """
     if options["share"] is not None and options["accuracy"] is not None:
         raise click.UsageError("Give --share or --accuracy, not both.")
-    if stop == bool(data) or (stop and any(options.values())):
+    if stop == bool(data.location) or (stop and any(options.values())):
         raise click.UsageError("Give DATA to choose the threshold on, or --stop alone.")
     from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 
-    records = labelled(model, data, overrides, task)
+    records = data.labelled(model)
     show(stop_escalating(model) if stop else set_escalation(model, records, **options), as_json)
 
 
@@ -306,10 +271,8 @@ def import_model(source: str, as_json: bool) -> None:
 
 @models.command()
 @click.argument("model")
-@click.option(
-    "--share",
-    type=click.FloatRange(0, 1, min_open=True),
-    help=f"Default: {DEFAULT_SHARE}, or 1 for a shadow.",
+@number_option(
+    "--share", click.FloatRange(0, 1, min_open=True), help=f"Default: {DEFAULT_SHARE}, or 1 for a shadow."
 )
 @click.option("--shadow", is_flag=True, help="Mirror requests to it, and reply from the alias's holder.")
 @click.option("--stop", is_flag=True, help="End the trial.")
@@ -330,10 +293,6 @@ def canary(
     stop: bool,
     alias: str | None,
     url: str,
-    policy: Path | None,
-    data: str | None,
-    overrides: tuple[str, ...],
-    task: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -343,7 +302,7 @@ def canary(
     """
     named = ModelName.parse(model)
     is_report = not (stop or named.has_version or named.alias or share or shadow)
-    if (is_report or stop or shadow) and (policy or data or overrides or task):
+    if (is_report or stop or shadow) and (options["policy"] or any(options["data"])):
         raise click.UsageError(
             "--policy and --data are for the gate, which judges only a canary that answers."
         )
@@ -360,15 +319,8 @@ def canary(
 
         show(stop_canary(named.name, alias or named.alias or CHAMPION), as_json)
         return
-    from branchwise.lifecycle.policy import load_policy
-
-    rules = load_policy(policy)
-    from branchwise.lifecycle.promote import Gate
-
     share = share or (1.0 if shadow else DEFAULT_SHARE)
-    records = labelled(model, data, overrides, task)
-    with nullcontext() if shadow else predictor_for() as predictor:
-        gate = Gate(rules, alias or CHAMPION, records, predictor=predictor, **options)
+    with _gate(model, is_shadow=shadow, alias=alias or CHAMPION, **options) as gate:
         started = gate.start_canary(model, share, shadow)
     show(started, as_json)
     if not (shadow or started.failed_rules):

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
@@ -12,31 +12,19 @@ from branchwise.contract.schema import validated
 from branchwise.errors import BranchwiseError, InputError, error_prefix
 from branchwise.formats.yaml import read_mapping
 from branchwise.lifecycle.results.evaluation import CheckResult
-from branchwise.storage.location import Location
-from branchwise_cli.options import (
-    a_number,
-    any_folder,
-    existing_data,
-    json_option,
-    labelled,
-    reading_options,
-    task_option,
-)
+from branchwise_cli.options import GivenData, any_folder, json_option, number_option, takes_data, task_option
 from branchwise_cli.printing.basics import print_json, print_result, print_table, show
 from branchwise_pipelines.score import RAY_FROM_RECORDS, predictor_for
 
 _YAML = (".yaml", ".yml")
 _NOT_FIGURES = ("passed", "cells", "log_odds")
 
-data_argument = click.argument("data", callback=existing_data)
-
 
 @click.command()
 @click.argument("model")
-@data_argument
-@reading_options
+@takes_data()
 @json_option
-def calibrate(model: str, data: str, overrides: tuple[str, ...], task: str | None, as_json: bool) -> None:
+def calibrate(model: str, data: GivenData, as_json: bool) -> None:
     """Fit temperatures on held-out records.
 
     A checkpoint folder is updated in place; a registered version gets a new version.
@@ -44,16 +32,15 @@ def calibrate(model: str, data: str, overrides: tuple[str, ...], task: str | Non
     """
     from branchwise.lifecycle import calibrate
 
-    show(calibrate.calibrate(model, labelled(model, data, overrides, task)), as_json)
+    show(calibrate.calibrate(model, data.labelled(model)), as_json)
 
 
 @click.command()
 @click.argument("model")
 @click.argument("arguments", nargs=-1, metavar="[DATA] [COSTS.yaml] [KEY=VALUE]...")
-@click.option(
+@number_option(
     "--error-rate",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    callback=a_number,
+    click.FloatRange(0, 1, min_open=True, max_open=True),
     help="In place of costs: the largest share of the answers acted on that may be wrong.",
 )
 @task_option
@@ -84,7 +71,7 @@ def thresholds(
     costs = Path(files.pop()) if has_costs else None
     from branchwise.lifecycle.costs import set_costs
 
-    data = labelled(model, files[0] if files else None, overrides, task)
+    data = GivenData(files[0] if files else None, overrides, task).labelled(model)
     show(set_costs(model, data, costs, dry_run, error_rate), as_json)
 
 
@@ -97,47 +84,24 @@ def _holds_costs(only_file: str, is_expected: bool) -> bool:
 
 @click.command()
 @click.argument("model")
-@data_argument
-@reading_options
+@takes_data()
 @click.option(
-    "--report",
-    "folder",
-    callback=any_folder,
-    metavar="DIR",
-    help="Write report.html and metrics.json here.",
+    "--report", "folder", callback=any_folder, metavar="DIR", help="Write report.html and metrics.json here."
 )
-@click.option(
-    "--error-rate",
-    type=click.FloatRange(0, 1),
-    default=0.05,
-    callback=a_number,
-    show_default=True,
-    help="That the automatable share may have.",
-)
-@click.option(
+@number_option("--error-rate", click.FloatRange(0, 1), 0.05, "That the automatable share may have.")
+@number_option(
     "--letter-questions",
-    type=click.IntRange(min=0),
-    default=200,
-    show_default=True,
-    help="The most of each task to ask of the untrained backbone, as a baseline.",
+    click.IntRange(min=0),
+    200,
+    "The most of each task to ask of the untrained backbone, as a baseline.",
 )
-@click.option(
+@number_option(
     "--actors",
-    type=click.IntRange(min=1),
+    click.IntRange(min=1),
     help=f"Run on Ray Data with so many. From {RAY_FROM_RECORDS:,} records it does anyway.",
 )
 @json_option
-def evaluate(
-    model: str,
-    data: str,
-    overrides: tuple[str, ...],
-    task: str | None,
-    folder: Location | None,
-    error_rate: float,
-    letter_questions: int,
-    actors: int | None,
-    as_json: bool,
-) -> None:
+def evaluate(model: str, data: GivenData, actors: int | None, as_json: bool, **options: Any) -> None:
     """Measure accuracy and calibration.
 
     Of an ingested data set, the test split is used.
@@ -146,32 +110,28 @@ def evaluate(
     from branchwise.lifecycle.records import load_records
     from branchwise.loading.resolve import fetch_model
 
-    records = load_records(labelled(model, data, overrides, task), "test")
+    records = load_records(data.labelled(model), "test")
     resolved = fetch_model(model)
     with predictor_for(len(records), actors) as predictor:
-        show(evaluate.evaluate(resolved, records, predictor, folder, error_rate, letter_questions), as_json)
+        show(evaluate.evaluate(resolved, records, predictor, **options), as_json)
 
 
 @click.command()
 @click.argument("model")
-@click.argument("data", callback=existing_data, required=False)
-@reading_options
-@click.option(
+@takes_data(required=False)
+@number_option(
     "--effort",
-    type=click.IntRange(1, 64),
-    default=1,
-    show_default=True,
-    help="Multiplies the samples, and the needle's longest state of 2,048 tokens.",
+    click.IntRange(1, 64),
+    1,
+    "Multiplies the samples, and the needle's longest state of 2,048 tokens.",
 )
 @json_option
-def check(
-    model: str, data: str | None, overrides: tuple[str, ...], task: str | None, effort: int, as_json: bool
-) -> None:
+def check(model: str, data: GivenData, effort: int, as_json: bool) -> None:
     """Check a model's mechanism, on built-in questions or those of DATA."""
     from branchwise.lifecycle import evaluate
     from branchwise.loading.resolve import fetch_model
 
-    records = labelled(model, data, overrides, task)
+    records = data.labelled(model)
     result = evaluate.check(fetch_model(model), records, effort)
     show(result, as_json)
     if result.failed:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,25 +68,21 @@ def _packed(given: dict[str, Any], bundle: "JobBundle") -> dict[str, Any]:
     return {name: ways[name](value) if name in ways else value for name, value in given.items()}
 
 
-def _arguments(command: click.Command, given: Mapping[str, Any]) -> Iterator[str]:
-    """Yields the command line that gives the command these parameters."""
-
-    def each(kind: type) -> Iterator[tuple[click.Parameter, Any]]:
-        for parameter in command.params:
-            value = given.get(str(parameter.name))
-            if value is None or not isinstance(parameter, kind):
-                continue
-            if isinstance(value, dict):
-                value = tuple("=".join(pair) for pair in value.items())
-            items = value if isinstance(value, tuple) else [value]
-            for item in items:
-                yield parameter, item
-
-    for option, value in each(click.Option):
-        yield option.opts[0] if value is True else f"{option.opts[0]}={value}"
-    yield "--"
-    for _, value in each(click.Argument):
-        yield str(value)
+def _arguments(command: click.Command, given: Mapping[str, Any]) -> list[str]:
+    """Returns the command line that gives the command these parameters."""
+    options, arguments = [], []
+    for parameter in command.params:
+        value = given.get(str(parameter.name))
+        if value is None:
+            continue
+        if isinstance(value, dict):
+            value = tuple("=".join(pair) for pair in value.items())
+        for item in value if isinstance(value, tuple) else [value]:
+            if isinstance(parameter, click.Argument):
+                arguments.append(str(item))
+            else:
+                options.append(parameter.opts[0] if item is True else f"{parameter.opts[0]}={item}")
+    return [*options, "--", *arguments]
 
 
 def given_in(context: click.Context) -> dict[str, Any]:
@@ -114,9 +110,8 @@ def send(
     jobs.check_is_free(name)
     variables = {"BRANCHWISE_USER": who_am_i()}
     storage = storage or os.environ.get(STORAGE_VARIABLE)
-    location = None
-    if storage:
-        location = Location.at(storage)
+    location = Location.at(storage) if storage else None
+    if location:
         variables[STORAGE_VARIABLE] = str(location)
     with tempfile.TemporaryDirectory() as folder:
         given = _packed(given, JobBundle(Path(folder), location)) | {"name": name, "as_json": True}

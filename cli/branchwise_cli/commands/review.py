@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from branchwise.storage.location import Location
-from branchwise_cli.options import a_number, existing_data, json_option, keys_as_arguments, reading_options
+from branchwise_cli.options import PATH, GivenData, json_option, keys_as_arguments, number_option, takes_data
 from branchwise_cli.printing.basics import show
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.review import SUFFIXES
@@ -23,50 +23,37 @@ def _new_sheet(context: click.Context, option: click.Parameter, value: str) -> L
 
 @click.command()
 @click.argument("model")
-@click.argument("data", callback=existing_data)
-@reading_options
+@takes_data()
 @click.option("--out", required=True, metavar="FILE", callback=_new_sheet, help="A new .csv or .xlsx file.")
-@click.option(
+@number_option(
     "--rows",
-    type=click.IntRange(1, 10_000),
-    default=200,
-    show_default=True,
-    help="The most unlabelled rows to list, and again the most labelled ones.",
+    click.IntRange(1, 10_000),
+    200,
+    "The most unlabelled rows to list, and again the most labelled ones.",
 )
-@click.option(
+@number_option(
     "--random",
-    "random_share",
-    type=click.FloatRange(0, 1),
-    callback=a_number,
-    default=0.25,
-    show_default=True,
-    help="The share of the unlabelled rows to draw at random, for testing.",
+    click.FloatRange(0, 1),
+    0.25,
+    "The share of the unlabelled rows to draw at random, for testing.",
 )
 @click.option(
     "--recipe",
     "recipe_path",
-    type=click.Path(path_type=Path),
+    type=PATH,
     help="Ask its questions, and count its `reviewed` sheets. Needed before any model is trained.",
 )
-@click.option(
+@number_option(
     "--pool",
-    type=click.IntRange(1),
-    default=20_000,
-    show_default=True,
-    help="The most rows to look at, drawn at random. Lower it for a slow model.",
+    click.IntRange(1),
+    20_000,
+    "The most rows to look at, drawn at random. Lower it for a slow model.",
 )
 @click.option("--encoder", help="The sentence encoder that tells which rows are alike. Default: the model's.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Fixes the random draws.")
 @json_option
 def review(
-    model: str,
-    data: str,
-    overrides: tuple[str, ...],
-    task: str | None,
-    out: Location,
-    recipe_path: Path | None,
-    as_json: bool,
-    **settings: Any,
+    model: str, data: GivenData, out: Location, recipe_path: Path | None, as_json: bool, **settings: Any
 ) -> None:
     """Write a sheet of the rows most worth a person's look.
 
@@ -82,5 +69,6 @@ def review(
 
     reviewed = set(read_reviews(recipe)) if recipe else set()
     with keys_as_arguments():
-        records = read_rows(model, data, overrides, task, recipe)
+        records = read_rows(model, str(data.location), data.overrides, data.task, recipe)
+    settings["random_share"] = settings.pop("random")
     show(job.review(fetch_model(model), records, reviewed, out, job.ReviewSettings(**settings)), as_json)

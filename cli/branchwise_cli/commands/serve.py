@@ -24,9 +24,16 @@ from branchwise.storage.location import Location, is_uri, refuse_secret
 from branchwise.storage.private import make_private_folder, open_private
 from branchwise.storage.text import open_text
 from branchwise_cli.commands import remote
-from branchwise_cli.options import address_option, base_url, json_option, precision_option
+from branchwise_cli.options import (
+    PATH,
+    address_option,
+    base_url,
+    json_option,
+    number_option,
+    precision_option,
+)
 from branchwise_cli.printing.basics import print_fields, print_json, print_result, show
-from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment
+from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment, RateTrial
 from branchwise_serve.control.keys import parse_keys, read_keys
 from branchwise_serve.control.routes import first_routes, names_of
 from branchwise_serve.ports import claimable_port
@@ -124,19 +131,12 @@ def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None
 
 def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[str, Any] | None:
     """Returns the decision log's settings, if it has a location, and takes their flags out of `options`."""
-    flags = {
-        "share": "decisions_share",
-        "days": "decisions_days",
-        "redact": "redact",
-        "explore": "explore",
-        "explore_seed": "explore_seed",
-    }
-    values = {key: options.pop(flag) for key, flag in flags.items()}
-    given = {key: value for key, value in values.items() if value}
+    flags = ("decisions_share", "decisions_days", "redact", "explore", "explore_seed")
+    given = {flag: value for flag in flags if (value := options.pop(flag))}
     location = options["decisions"]
     if location is None:
         if given:
-            flag = flags[next(iter(given))].replace("_", "-")
+            flag = next(iter(given)).replace("_", "-")
             raise InputError(f"--{flag} is for the decision log. Add --decisions DIR.")
         return None
     if not location or (is_for_a_cluster and not (is_uri(location) or location.startswith("/"))):
@@ -146,7 +146,8 @@ def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[
         raise InputError(
             "Every node's ingress writes the decision log. Give a URI, or file:// for a shared disk."
         )
-    return given | {"location": str(Location.at(location))}
+    settings = {flag.removeprefix("decisions_"): value for flag, value in given.items()}
+    return settings | {"location": str(Location.at(location))}
 
 
 def _pairs(*names: str, metavar: str, help: str) -> Any:
@@ -170,9 +171,7 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--host", default=LOOPBACK, show_default=True, help="Any other than loopback needs keys.")
 @click.option("--port", type=PORTS, default=DEFAULT_PORT, show_default=True, help="0 takes any free port.")
-@click.option(
-    "--keys", type=click.Path(path_type=Path), help="A file with a key on each line, and its rate limit."
-)
+@click.option("--keys", type=PATH, help="A file with a key on each line, and its rate limit.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
 @click.option(
     "--no-console", is_flag=True, help="Serve neither the console at / nor the API's page at /docs."
@@ -204,12 +203,8 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
     "--queue-tokens", click.IntRange(min=1), "A replica's queue. Default: half of --queue-seconds' work."
 )
 @_number("--queue-seconds", click.FloatRange(0, min_open=True), "The longest wait before a request starts.")
-@click.option(
-    "--pack-tokens",
-    type=click.IntRange(min=1),
-    default=DEFAULT_PACK_TOKENS,
-    show_default=True,
-    help="The token budget of one forward pass.",
+@number_option(
+    "--pack-tokens", click.IntRange(min=1), DEFAULT_PACK_TOKENS, "The token budget of one forward pass."
 )
 @click.option("--cache-mb", type=click.FloatRange(min=0), help="Each replica's prefix cache. 0 turns it off.")
 @precision_option
@@ -285,41 +280,26 @@ def _requests(path: Path) -> list[Any]:
 
 @click.command()
 @click.argument("url", callback=base_url)
-@click.option(
-    "--request", "path", type=click.Path(path_type=Path), help="A request, or a .jsonl file of them."
-)
+@click.option("--request", "path", type=PATH, help="A request, or a .jsonl file of them.")
 @click.option("--model", help=f"Default: each request's own, or {SDK_DEFAULT_MODEL}.")
-@click.option("--latency-ms", type=click.FloatRange(0, min_open=True), default=1000.0, show_default=True)
-@click.option("--percentile", type=click.FloatRange(50, 100), default=95.0, show_default=True)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0, 3600, min_open=True),
-    default=10.0,
-    show_default=True,
-    help="At each rate.",
-)
-@click.option("--max-rate", type=click.FloatRange(0, min_open=True), default=2000.0, show_default=True)
+@number_option("--latency-ms", click.FloatRange(0, min_open=True), 1000.0)
+@number_option("--percentile", click.FloatRange(50, 100), 95.0)
+@number_option("--seconds", click.FloatRange(0, 3600, min_open=True), 10.0, "At each rate.")
+@number_option("--max-rate", click.FloatRange(0, min_open=True), 2000.0)
 @click.option(
     "--cached", is_flag=True, help="Repeat the states exactly. By default each gets a new first word."
 )
 @json_option
 def bench(
-    url: str,
-    path: Path | None,
-    model: str | None,
-    latency_ms: float,
-    percentile: float,
-    seconds: float,
-    max_rate: float,
-    cached: bool,
-    as_json: bool,
+    url: str, path: Path | None, model: str | None, cached: bool, as_json: bool, **search: float
 ) -> None:
     """Find the requests a second that an endpoint holds at a latency target.
 
     It overloads the endpoint on purpose. The key is taken from BRANCHWISE_API_KEY.
     """
     from branchwise_serve.client.bench import Load, find_rate
-    from branchwise_serve.client.http import RateTrial
+
+    percentile = search["percentile"]
 
     def tell(trial: RateTrial) -> None:
         latency = "no answers" if trial.latency_ms is None else f"p{percentile:g} {trial.latency_ms:.0f} ms"
@@ -332,7 +312,7 @@ def bench(
     given: list[Any] = _requests(path) if path else [_SAMPLE]
     requests = [request | {"model": model or request.get("model") or SDK_DEFAULT_MODEL} for request in given]
     load = Load(url, os.environ.get(KEY_VARIABLE), requests, cached)
-    show(asyncio.run(find_rate(load, latency_ms, percentile, seconds, max_rate, tell)), as_json)
+    show(asyncio.run(find_rate(load, tell, **search)), as_json)
 
 
 @print_result.register

@@ -2,9 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -12,7 +10,7 @@ from branchwise.artifacts.ref import CHAMPION, AliasRef
 from branchwise.cluster import session
 from branchwise.errors import InputError
 from branchwise_cli.commands.serve import DEFAULT_PORT, PORTS, log_file, stay_up
-from branchwise_cli.options import job_name, recipe_command
+from branchwise_cli.options import job_name, overrides_argument, recipe_command
 from branchwise_cli.printing.basics import print_fields, print_json, print_lines, print_result, show
 from branchwise_cli.printing.evaluations import print_questions, remarks_on
 from branchwise_pipelines import demo as demo_data
@@ -21,17 +19,18 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult
 from branchwise_serve.client.http import call
 from branchwise_serve.control.routes import first_routes
+from branchwise_serve.ports import claimable_port
 from branchwise_serve.settings import ServeSettings
 
-
-def resume_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    by_id = click.option("--resume", metavar="RUN", help="Go on with this run id from its last checkpoint.")
-    by_name = click.option("--name", callback=job_name, help="Start the run of this name, or go on with it.")
-    return by_id(by_name(function))
+resume_option = click.option(
+    "--resume", metavar="RUN", help="Go on with this run id from its last checkpoint."
+)
+name_option = click.option("--name", callback=job_name, help="Start the run of this name, or go on with it.")
 
 
 @recipe_command
-@resume_options
+@resume_option
+@name_option
 def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None) -> None:
     """Ingest, train, calibrate, evaluate and register."""
     recipe = recipe_with_its_files(path, overrides, is_resumed=resume is not None)
@@ -40,14 +39,9 @@ def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | Non
 
         result = run_recipe(recipe, resume, name)
     show(result, as_json)
-    if as_json:
-        _warn_of_a_refusal(result)
-    else:
+    if not as_json:
         click.echo(f"Next: {_next_step(result, recipe)}")
-
-
-def _warn_of_a_refusal(result: RunResult) -> None:
-    if result.failed_rules:
+    elif result.failed_rules:
         rules = "\n  ".join(result.failed_rules)
         click.echo(f"Warning: by the default policy, `models promote` would refuse it:\n  {rules}", err=True)
 
@@ -73,7 +67,8 @@ def _run(result: RunResult) -> None:
 
 
 @recipe_command
-@resume_options
+@resume_option
+@name_option
 def train(
     path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None
 ) -> None:
@@ -86,15 +81,14 @@ def train(
 
 
 @click.command()
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@overrides_argument
 @click.option("--exit", "stop", is_flag=True, help="Stop after one answer.")
 @click.option("--port", type=PORTS, help=f"Default: {DEFAULT_PORT}, or any free port if that is taken.")
-@click.option("--resume", metavar="RUN", help="Go on with this run id from its last checkpoint.")
+@resume_option
 def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str | None) -> None:
     """Train, register and serve a model on synthetic support tickets."""
     recipe = demo_data.prepare(overrides)
 
-    from branchwise_serve.ports import claimable_port
     from branchwise_serve.ray.deploy import serving
 
     claimable_port(port or 0)  # now, and not after minutes of training

@@ -74,11 +74,11 @@ class Load:
 
 async def find_rate(
     load: Load,
-    target_ms: float,
+    tell: Callable[[RateTrial], None],
+    latency_ms: float,
     percentile: float,
     seconds: float,
-    most: float,
-    tell: Callable[[RateTrial], None],
+    max_rate: float,
 ) -> Benchmark:
     """Doubles the rate until it fails, and then bisects."""
     async with load.session() as session:
@@ -90,33 +90,32 @@ async def find_rate(
             if status == 200:
                 idle.append(taken)
         alone = min(idle, default=0)
-        if alone * 1000 > target_ms:
+        if alone * 1000 > latency_ms:
             raise BranchwiseError(
-                f"One request alone takes {1000 * alone:.0f} ms, over the target of {target_ms:g}."
+                f"One request alone takes {1000 * alone:.0f} ms, over the target of {latency_ms:g}."
             )
 
         trials: list[RateTrial] = []
         held = 0.0
         failed = None
-        first = min(most, 0.5 / (alone or 1))
+        first = min(max_rate, 0.5 / (alone or 1))
         rate = first
         while True:
             replies = await load.at_rate(session, rate, seconds)
             times = [1000 * taken for status, taken, _ in replies if status == 200]
             p50, tail = np.percentile(times, [50, percentile]).tolist() if times else (None, None)
             lost = len(replies) - len(times)
-            holds = tail is not None and tail <= target_ms and lost <= TOLERATED_FAILURES * len(replies)
+            holds = tail is not None and tail <= latency_ms and lost <= TOLERATED_FAILURES * len(replies)
             trials.append(RateTrial(rate, len(replies), lost, p50, tail, holds))
             tell(trials[-1])
             if holds:
                 held = rate
             else:
                 failed = rate
-            if held >= most or (failed and (failed <= CLOSE_ENOUGH * held or failed < first / 16)):
-                best = max((trial.rate for trial in trials if trial.holds), default=0.0)
-                return Benchmark(rate=best, latency_ms=target_ms, percentile=percentile, trials=trials)
+            if held >= max_rate or (failed and (failed <= CLOSE_ENOUGH * held or failed < first / 16)):
+                return Benchmark(rate=held, latency_ms=latency_ms, percentile=percentile, trials=trials)
             if failed is None:
-                rate = min(most, 2 * rate)
+                rate = min(max_rate, 2 * rate)
             elif held:
                 rate = (held * failed) ** 0.5
             else:
