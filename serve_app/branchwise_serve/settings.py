@@ -15,6 +15,8 @@ LOOPBACK = "127.0.0.1"
 SDK_DEFAULT_MODEL = "jev-latest"
 MAX_EXPLORED = 0.2
 BYTES_A_TOKEN = 4
+# At Python's 700, the collector scans a queue's requests again and again, though they make almost no cycles.
+GC_THRESHOLD = 50_000
 
 
 class DecisionSettings(BaseModel):

@@ -184,7 +184,7 @@ def test_replicas_follow_the_queued_tokens(loads, was_asked, wanted):
 
 
 def idle_replicas(names="abcd"):
-    return [SimpleNamespace(id=name, load=0) for name in names]
+    return dict.fromkeys(names, 0)
 
 
 def test_a_prefix_returns_to_its_replica_unless_that_is_busy():
@@ -192,8 +192,8 @@ def test_a_prefix_returns_to_its_replica_unless_that_is_busy():
 
     def send(prefix, finishes=True):
         chosen = router.choose(replicas, prefix, 3000)
-        chosen.load += 0 if finishes else 3000
-        return chosen.id
+        replicas[chosen] += 0 if finishes else 3000
+        return chosen
 
     (home,) = {send(prefix=1) for _ in range(20)}
     assert [send(prefix=1, finishes=False) == home for _ in range(3)] == [True, True, False]
@@ -202,7 +202,7 @@ def test_a_prefix_returns_to_its_replica_unless_that_is_busy():
 
 def test_ingresses_agree_on_a_prefixs_home_and_a_new_replica_takes_only_its_share():
     def homes(names):
-        return [CacheRouter().choose(idle_replicas(names), prefix, 100).id for prefix in range(1000)]
+        return [CacheRouter().choose(idle_replicas(names), prefix, 100) for prefix in range(1000)]
 
     assert homes("abc") == homes("cab")
     moved = [new for old, new in zip(homes("abc"), homes("abcd"), strict=True) if old != new]

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,11 +28,10 @@ _FATES = {
 }
 
 
-def _sizes(folders: Sequence[Location]) -> list[int]:
-    """Returns the bytes that removing each in turn frees. A shared file goes with its last link."""
+def _measure(folders: Iterable[tuple[Location, str]]) -> Iterator[StoredItem]:
+    """Yields each folder, its reason and the bytes that it frees. A shared file goes with its last link."""
     links: Counter[tuple[int, int]] = Counter()
-    sizes = []
-    for folder in folders:
+    for folder, reason in folders:
         size = 0 if folder.is_path else folder.size()
         walk = os.walk(folder.location) if folder.is_path else ()
         for file in (Path(parent, name) for parent, _, names in walk for name in names):
@@ -40,8 +39,7 @@ def _sizes(folders: Sequence[Location]) -> list[int]:
                 status = file.lstat()
                 links[status.st_dev, status.st_ino] += 1
                 size += status.st_size if links[status.st_dev, status.st_ino] == status.st_nlink else 0
-        sizes.append(size)
-    return sizes
+        yield StoredItem(location=str(folder), bytes=size, reason=reason)
 
 
 def _about_run(info: Any) -> str:
@@ -53,18 +51,10 @@ def _about_run(info: Any) -> str:
 
 
 def _result(survey: Survey, unneeded: Sequence[Unneeded]) -> Cleaning:
-    sizes = _sizes([item.location for item in unneeded])
-    items = [
-        StoredItem(location=str(item.location), bytes=size, reason=item.reason)
-        for item, size in zip(unneeded, sizes, strict=True)
-    ]
-    kept = [
-        StoredItem(
-            location=str(folder), bytes=size, reason=_about_run(survey.ownership.run_info(folder.name))
-        )
-        for folder, size in zip(survey.unfinished, _sizes(survey.unfinished), strict=True)
-    ]
-    return Cleaning(unneeded=items, unfinished=kept, bytes=sum(sizes), freed=False)
+    items = list(_measure((item.location, item.reason) for item in unneeded))
+    runs = [(folder, _about_run(survey.ownership.run_info(folder.name))) for folder in survey.unfinished]
+    size = sum(item.bytes for item in items)
+    return Cleaning(unneeded=items, unfinished=list(_measure(runs)), bytes=size, freed=False)
 
 
 def _remove(folder: Location) -> bool:

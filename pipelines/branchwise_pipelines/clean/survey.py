@@ -26,8 +26,6 @@ _FOREIGN_MODEL = re.compile(r'"(?:chat|hub):([^"]+)"')
 
 @dataclass(frozen=True)
 class Unneeded:
-    """A folder that can go."""
-
     location: Location
     reason: str
     run_id: str | None = None

@@ -38,13 +38,11 @@ class JobBundle:
 
     def file(self, path: Path) -> str:
         """Copies a file to the job's working folder, and returns its name there."""
-        name = self._packed.get(path)
-        if name is None:
-            name = f"{len(self._packed)}/{path.name}"
-            self._packed[path] = name
+        if path not in self._packed:
+            self._packed[path] = name = f"{len(self._packed)}/{path.name}"
             (self.folder / name).parent.mkdir()
             shutil.copyfile(path, self.folder / name)
-        return name
+        return self._packed[path]
 
     def function(self, reference: str) -> str:
         """Takes a function's file along. A module is not taken, and must be installed on the nodes."""
@@ -87,11 +85,10 @@ class JobBundle:
             return str(type(ref)(self._backbone(ref.source)))
         if not isinstance(ref, FolderRef):
             return model
-        if not is_uri(model) and is_published_folder(model):
-            return self.whole_folder(model)
-        manifest = None if is_uri(model) else Manifest.read(Path(model).expanduser())
-        if manifest and not manifest.has_full_weights and manifest.spec.backbone.name.startswith("/"):
-            logger.warning("Warning: every node needs its backbone at %s.", manifest.spec.backbone.name)
+        if not (is_uri(model) or is_published_folder(model)):
+            manifest = Manifest.read(Path(model).expanduser())
+            if not manifest.has_full_weights and manifest.spec.backbone.name.startswith("/"):
+                logger.warning("Warning: every node needs its backbone at %s.", manifest.spec.backbone.name)
         return self.whole_folder(model)
 
     def _backbone(self, name: str) -> str:

@@ -91,12 +91,8 @@ class JobClient:
 
     def submit(self, name: str, arguments: Sequence[str], folder: Path, variables: Mapping[str, str]) -> str:
         """Submits a command, with `folder` as its working folder, and returns the job's id."""
-        variables = {
-            **session.QUIET,
-            session.JOB_VARIABLE: name,
-            "RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP),
-            **variables,
-        }
+        ours = {session.JOB_VARIABLE: name, "RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP)}
+        variables = {**session.QUIET, **ours, **variables}
         with tempfile.TemporaryDirectory() as copies, self._reported():
             # Copies, since Ray would obey a .gitignore, and must not meet a link.
             modules = [_copy_package(package, Path(copies)) for package in PACKAGES]
@@ -125,17 +121,16 @@ class JobClient:
 
         with self._reported():
             asyncio.run(tail())
-        self._wait(job_id)
+            self._wait(job_id)
 
     def _wait(self, job_id: str) -> None:
-        with self._reported():
-            while not self._client.get_job_status(job_id).is_terminal():
-                time.sleep(1)
+        while not self._client.get_job_status(job_id).is_terminal():
+            time.sleep(1)
 
     def stop(self, job_id: str) -> None:
         with self._reported():
             self._client.stop_job(job_id)
-        self._wait(job_id)
+            self._wait(job_id)
 
     def describe(self, job_id: str) -> JobState:
         with self._reported():

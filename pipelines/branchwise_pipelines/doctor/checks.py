@@ -234,15 +234,12 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
     for answer, name in asked.items():
         try:
             findings += ray.get(answer, timeout=1)
-        except ray.exceptions.GetTimeoutError:
-            findings.append(
-                Finding(name, "node", False, f"Its checks took over {NODE_SECONDS} s. See its logs.")
-            )
         except ray.exceptions.RayError as error:
             cause = str(error).strip().split("\n")[-1]
-            findings.append(
-                Finding(name, "node", False, f"It ran no checks: {cause} Start it from the head's image.")
-            )
+            detail = f"It ran no checks: {cause} Start it from the head's image."
+            if isinstance(error, ray.exceptions.GetTimeoutError):
+                detail = f"Its checks took over {NODE_SECONDS} s. See its logs."
+            findings.append(Finding(name, "node", False, detail))
     if stored.passed:
         mark.remove()
     return findings

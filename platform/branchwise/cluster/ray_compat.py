@@ -5,6 +5,7 @@ Ray is imported inside the functions, since it reads its settings from the envir
 
 import logging
 import os
+import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -90,52 +91,51 @@ def is_serve_up() -> bool:
         return False
 
 
-def actor_name_and_node() -> tuple[str, str]:
-    """Returns this actor's name, and its node's address. Serve's names end in # and the replica's id."""
-    import ray
+class RayStore:
+    """One namespace of Ray's own store, which lasts as long as the cluster. Its members are Ray's actors."""
 
-    return str(ray.get_runtime_context().get_actor_name()), ray.util.get_node_ip_address()
+    def __init__(self, name: str) -> None:
+        from ray.exceptions import RayError
 
+        self.name = name
+        self.outage: type[Exception] = RayError
 
-def living_actors() -> set[str]:
-    """Returns their names. Serve never restarts an actor, so a name goes with it."""
-    import ray
+    @property
+    def _kv(self) -> Any:
+        from ray.experimental import internal_kv
 
-    return {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
+        return internal_kv
 
+    def put(self, key: str, value: Any) -> None:
+        self._kv._internal_kv_put(key, pickle.dumps(value), namespace=self.name)
 
-def store_value(namespace: str, key: str, value: bytes) -> None:
-    """Puts a value in Ray's own store, which lasts as long as the cluster."""
-    from ray.experimental import internal_kv
+    def read(self, key: str) -> Any:
+        value = self._kv._internal_kv_get(key, namespace=self.name)
+        return pickle.loads(value) if value else None
 
-    internal_kv._internal_kv_put(key, value, namespace=namespace)
+    def read_all(self, prefix: str) -> dict[str, Any]:
+        """A key that goes meanwhile is left out."""
+        keys = [key.encode() for key in self.keys(prefix)]
+        found = self._kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, self.name.encode())
+        return {key.decode(): pickle.loads(value) for key, value in found.items()}
 
+    def keys(self, prefix: str) -> list[str]:
+        return [key.decode() for key in self._kv._internal_kv_list(prefix, namespace=self.name)]
 
-def stored_value(namespace: str, key: str) -> bytes | None:
-    from ray.experimental import internal_kv
+    def remove(self, key: str) -> None:
+        self._kv._internal_kv_del(key, namespace=self.name)
 
-    return internal_kv._internal_kv_get(key, namespace=namespace)
+    def identify(self) -> tuple[str, str]:
+        """Returns this actor's name, and its node's address. Serve's names end in # and the replica's id."""
+        import ray
 
+        return str(ray.get_runtime_context().get_actor_name()), ray.util.get_node_ip_address()
 
-def stored_keys(namespace: str, prefix: str) -> list[str]:
-    from ray.experimental import internal_kv
+    def list_living(self) -> set[str]:
+        """Returns the actors' names. Serve never restarts an actor, so a name goes with it."""
+        import ray
 
-    return [key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=namespace)]
-
-
-def stored_values(namespace: str, keys: list[str]) -> dict[str, bytes]:
-    """Returns the values of those keys that still have one."""
-    from ray.experimental import internal_kv
-
-    client = internal_kv.internal_kv_get_gcs_client()
-    found = client.internal_kv_multi_get([key.encode() for key in keys], namespace.encode())
-    return {key.decode(): value for key, value in found.items()}
-
-
-def delete_value(namespace: str, key: str) -> None:
-    from ray.experimental import internal_kv
-
-    internal_kv._internal_kv_del(key, namespace=namespace)
+        return {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
 
 
 def silence_job_client() -> None:

@@ -110,6 +110,8 @@ class Capacity:
         self.placement: dict[str, float] = {role: 0.001} if is_reserved else {}
         self._live = [group for group in live if not is_reserved or role in group.resources]
         self._launchable = [group for group in launchable if not is_reserved or role in group.resources]
+        self._possible = [group.resources for group in self._live + self._launchable if group.count]
+        self._cores = self.usual("CPU")
 
     @staticmethod
     def of_cluster(role: Role, cluster: Cluster | None = None) -> "Capacity":
@@ -121,19 +123,12 @@ class Capacity:
 
     def largest(self, resource: str) -> int:
         """Returns the most of a resource that one node has."""
-        groups = (group for group in self._live + self._launchable if group.count)
-        return int(max((group.resources.get(resource, 0) for group in groups), default=0))
+        return int(max((node.get(resource, 0) for node in self._possible), default=0))
 
     def usual(self, resource: str) -> int:
         """Returns how much of a resource there is now or, after scaling to zero, what one node brings."""
         live = int(sum(group.resources.get(resource, 0) for group in self._live))
         return live or self.largest(resource)
-
-    def cores_per_gpu(self) -> int:
-        """Returns the fewest cores that a GPU has on any node. Ray gives a task that many threads."""
-        groups = (group.resources for group in self._live + self._launchable if group.count)
-        shares = [node.get("CPU", 0) // node["GPU"] for node in groups if node.get("GPU")]
-        return max(1, int(min(shares, default=1)))
 
     def room(self, each: Resources) -> int:
         return max(room_in(self._live, each), room_in(self._launchable, each))
@@ -160,10 +155,7 @@ class Capacity:
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Runs work that loads a model, which the driver's node must not, in a process that ends with it."""
-        each = {
-            "CPU": self._cores_for_each(1),
-            "GPU": min(1, self.largest("GPU")),
-        }
+        each = {"CPU": self._cores_for_each(1), "GPU": min(1, self.largest("GPU"))}
         self.wait_for_room(1, each, "Loading the model")
         task = ray.remote(max_calls=1, num_cpus=each["CPU"], num_gpus=each["GPU"], resources=self.placement)
         return ray.get(task(_on_its_device).remote(work, *arguments))
@@ -171,7 +163,7 @@ class Capacity:
     def workers(self, wanted: int | None, must_fit: bool = False) -> Sizing:
         """Sizes training workers: one a GPU. On CPU, two processes outrun one with twice the threads."""
         gpus = self.usual("GPU")
-        count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, self._cores()))
+        count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, self._cores))
         # Beside a GPU, the cores run an offloaded optimizer.
         each = {"CPU": float(self._cores_for_each(count))}
         if gpus:
@@ -184,7 +176,7 @@ class Capacity:
         """Returns the fewest actors to start with, and the most. Other work may hold some of the nodes."""
         count = wanted or self._usual_actors()
         # One core is left to the readers.
-        cores = min(CORES_AN_ACTOR, max(0, self._cores() - 1) // count)
+        cores = min(CORES_AN_ACTOR, max(0, self._cores - 1) // count)
         return wanted or 1, Sizing(count, self._actor(cores))
 
     def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
@@ -193,15 +185,13 @@ class Capacity:
         cores = 1 if gpus_each else min(CORES_AN_ACTOR, max(1, self.largest("CPU")))
         return Sizing(most or max(fewest, CLUSTER_MAX_REPLICAS), {"CPU": cores, "GPU": gpus_each})
 
-    def _cores(self) -> int:
-        return self.usual("CPU")
-
     def _cores_for_each(self, count: int) -> int:
-        return self.cores_per_gpu()
+        """Returns the fewest cores that a GPU has on any node. Ray gives a task that many threads."""
+        shares = [node.get("CPU", 0) // node["GPU"] for node in self._possible if node.get("GPU")]
+        return max(1, int(min(shares, default=1)))
 
     def _usual_actors(self) -> int:
-        cores = self._cores()
-        return self.usual("GPU") or max(1, min(2, cores), cores // CORES_AN_ACTOR)
+        return self.usual("GPU") or max(1, min(2, self._cores), self._cores // CORES_AN_ACTOR)
 
     def _actor(self, cores: int) -> dict[str, float]:
         return {"CPU": 1, "GPU": 1} if self.usual("GPU") else {"CPU": cores or 0.5, "GPU": 0}
@@ -212,7 +202,7 @@ class MachineCapacity(Capacity):
 
     def __init__(self, role: Role, live: list[NodeGroup], cores: int) -> None:
         super().__init__(role, live, [])
-        self._real_cores = cores
+        self._cores = cores
 
     def require(self, count: int, each: Resources, asker: str) -> None:
         room = self.room(each)
@@ -228,28 +218,25 @@ class MachineCapacity(Capacity):
 
     def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
         count = wanted or self._usual_actors()
-        room = self.usual("GPU") or self._real_cores
+        room = self.usual("GPU") or self._cores
         if count > room:
             raise InputError(f"--actors is {count}, and this machine has room for {room}. Lower it.")
-        return count, Sizing(count, self._actor(self._real_cores // count))
+        return count, Sizing(count, self._actor(self._cores // count))
 
     def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
         gpus = self.usual("GPU")
         gpus_each = gpus_each or min(1, gpus)
-        room = gpus * math.floor(1 / gpus_each + 1e-9) if gpus_each else self._real_cores // CORES_AN_ACTOR
+        room = gpus * math.floor(1 / gpus_each + 1e-9) if gpus_each else self._cores // CORES_AN_ACTOR
         if gpus_each and pools * max(1, fewest) > room:
             raise InputError(
                 f"This machine's {gpus} GPUs have room for {room} replicas. Lower --gpus or --min-replicas."
             )
         most = most or max(1, fewest, room // pools)
-        cores = self._real_cores / (most * pools)
+        cores = self._cores / (most * pools)
         return Sizing(most, {"CPU": int(cores) or math.floor(100 * cores) / 100, "GPU": gpus_each})
 
-    def _cores(self) -> int:
-        return self._real_cores
-
     def _cores_for_each(self, count: int) -> int:
-        return max(1, self._real_cores // count)
+        return max(1, self._cores // count)
 
 
 def _on_its_device(work: Callable[..., Any], *arguments: Any) -> Any:

@@ -8,9 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -66,14 +65,15 @@ def progress_interval() -> float:
     return 0.1 if sys.stderr.isatty() else 20
 
 
-class Cluster(ABC):
-    """The Ray that a command uses. `resources.Capacity` sizes work for it."""
+class Cluster:
+    """The cluster at RAY_ADDRESS, which outlives the command. `resources.Capacity` sizes work for it."""
 
-    is_embedded: ClassVar[bool]
+    is_embedded: ClassVar[bool] = False
 
     @staticmethod
     def current() -> "Cluster":
-        return RemoteCluster() if os.environ.get("RAY_ADDRESS") else EmbeddedCluster()
+        """Returns the Ray that a command uses."""
+        return Cluster() if os.environ.get("RAY_ADDRESS") else EmbeddedCluster()
 
     def cores(self) -> int:
         """Returns the cores that really compute, over all nodes."""
@@ -87,15 +87,6 @@ class Cluster(ABC):
     def settings(self, serves: bool) -> dict[str, str]:
         """Returns the environment variables that Ray must find when it is imported."""
         return QUIET
-
-    @abstractmethod
-    def session(self) -> AbstractContextManager[None]: ...
-
-
-class RemoteCluster(Cluster):
-    """The cluster at RAY_ADDRESS, which outlives the command."""
-
-    is_embedded = False
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ from branchwise.contract.schema import Name, Pattern
 from branchwise.contract.trained import menu_of
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.journal import SEGMENT_SUFFIX, JournalSegment, Lines, list_segments
-from branchwise.formats.lines import read_gzipped, write_gzipped
+from branchwise.formats.lines import GZIPPED_SUFFIX, list_gzipped, read_gzipped, write_gzipped
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.home import home
@@ -38,7 +38,6 @@ LOG_FORMAT = StoredFormat("the decision log")
 ID_PATTERN = r"^req_[0-9a-f]{32}$"
 LOG_MANIFEST = "log.json"
 JOURNAL = "journal"
-SUFFIX = ".jsonl.gz"
 MAX_OUTCOMES = 10_000
 _YES_AND_NO = ("yes", "no", "true", "false")
 
@@ -282,7 +281,8 @@ class DecisionLog:
             self.store_journal()
             for folder in self._folder.glob("*/????-??-??") if self._folder else ():
                 sweep(folder)
-        day, file = (name or new_name()).split("/")
+        name = name or f"{datetime.now(UTC):%Y-%m-%d/%H%M%S%f}-{uuid.uuid4().hex[:8]}{GZIPPED_SUFFIX}"
+        day, file = name.split("/")
         self._make_folders(kind, day)
         self.rewrite(self.root / kind / day / file, lines)
         if self.root.is_path:  # an earlier day's folder is never written to again
@@ -306,7 +306,7 @@ class DecisionLog:
                 waiting = self.segments()
         first = f"{since.astimezone(UTC):%Y-%m-%d}" if since else ""
         folders = (self.root / kind / day for day in self._days(kind) if day >= first)
-        files = [folder / name for folder in folders for name in sorted(folder.names()) if _is_ours(name)]
+        files = [file for folder in folders for file in list_gzipped(folder)]
         # A segment holds all that its file does, and may hold more.
         replaced = {self.root / kind / segment.stored_name for segment in waiting}
         return [file for file in files if file not in replaced] + [Location(str(one.path)) for one in waiting]
@@ -360,11 +360,3 @@ class DecisionLog:
             for day in self._days(kind):
                 if day < str(oldest):
                     (self.root / kind / day).remove()
-
-
-def new_name() -> str:
-    return f"{datetime.now(UTC):%Y-%m-%d/%H%M%S%f}-{uuid.uuid4().hex[:8]}{SUFFIX}"
-
-
-def _is_ours(name: str) -> bool:
-    return name.endswith(SUFFIX) and not name.startswith(".")

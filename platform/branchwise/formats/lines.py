@@ -7,6 +7,13 @@ from collections.abc import Iterable
 from branchwise.errors import InputError
 from branchwise.storage.location import Location
 
+GZIPPED_SUFFIX = ".jsonl.gz"
+
+
+def list_gzipped(folder: Location) -> list[Location]:
+    names = sorted(folder.names())
+    return [folder / name for name in names if name.endswith(GZIPPED_SUFFIX) and not name.startswith(".")]
+
 
 def write_gzipped(file: Location, lines: Iterable[bytes]) -> None:
     file.write_bytes(gzip.compress(b"".join(line + b"\n" for line in lines), compresslevel=4))

@@ -12,12 +12,11 @@ from pydantic import BaseModel
 from branchwise.contract.hashing import content_key
 from branchwise.contract.requests import Question
 from branchwise.errors import error_prefix
-from branchwise.formats.lines import read_gzipped, write_gzipped
+from branchwise.formats.lines import GZIPPED_SUFFIX, list_gzipped, read_gzipped, write_gzipped
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.location import Location, storage
 
 ANSWERS_FORMAT = StoredFormat("the teacher's answer", [lambda old: old | {"warnings": None, "time": 0}])
-_SUFFIX = ".jsonl.gz"
 
 
 def _digest(text: str) -> str:
@@ -56,12 +55,10 @@ class AnswerStore:
     def add(self, answers: Sequence[TeacherAnswer]) -> None:
         if answers:
             lines = (answer.model_dump_json().encode() for answer in answers)
-            write_gzipped(self.folder / f"{uuid.uuid4().hex}{_SUFFIX}", lines)
+            write_gzipped(self.folder / f"{uuid.uuid4().hex}{GZIPPED_SUFFIX}", lines)
 
     def answers(self) -> Iterator[TeacherAnswer]:
-        for name in sorted(self.folder.names()):
-            if name.endswith(_SUFFIX) and not name.startswith("."):
-                file = self.folder / name
-                lines = read_gzipped(file, "Remove it, to ask those again.")
-                with error_prefix(str(file)):
-                    yield from [ANSWERS_FORMAT.loads(TeacherAnswer, line) for line in lines]
+        for file in list_gzipped(self.folder):
+            lines = read_gzipped(file, "Remove it, to ask those again.")
+            with error_prefix(str(file)):
+                yield from [ANSWERS_FORMAT.loads(TeacherAnswer, line) for line in lines]

@@ -19,9 +19,9 @@ MAX_ALIASED = 1_000_000
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
-def _require(holds: bool, problem: str, mark: Any) -> None:
+def _require(holds: bool, problem: str, mark: Any, mend: str = "Write it more simply.") -> None:
     if not holds:
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark, note="Write it more simply.")
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark, note=mend)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -60,11 +60,8 @@ class _TextLoader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(
-                        problem=problem, problem_mark=key.start_mark, note="Remove one."
-                    )
+                problem = f"the key {key.value!r} appears twice"
+                _require(key.value not in seen, problem, key.start_mark, "Remove one.")
                 seen.add(key.value)
                 key.tag = key.tag.replace(":null", ":str")
         return super().construct_mapping(node, deep)

@@ -173,15 +173,13 @@ class Registry:
 
     def entries(self) -> list[Any]:
         """Returns MLflow's entry for every version, whoever registered it."""
-        entries = []
-        token = None
         with reported():
-            while True:
-                page = self.client.search_model_versions(page_token=token)
+            page = self.client.search_model_versions()
+            entries = list(page)
+            while page.token:
+                page = self.client.search_model_versions(page_token=page.token)
                 entries += page
-                token = page.token
-                if not token:
-                    return entries
+        return entries
 
     def versions(self) -> list[Version]:
         entries = list(filter(_is_readable, self.entries()))
@@ -249,7 +247,7 @@ class Registry:
         folders = [_checkpoint_in(home() / "downloads" / download_key(version.source))]
         try:
             if stored:  # if it has links, so have the model's other versions
-                is_linked = copies.has_links(stored)
+                is_linked = bool(copies.list_linked_files(stored))
                 folders += stored.parents[2].glob("*/artifacts/checkpoint") if is_linked else [stored]
             for folder in folders:
                 with suppress(FileNotFoundError):  # another process has replaced or freed it

@@ -36,17 +36,13 @@ def make_read_only(folder: Path) -> None:
                 (folder / name).chmod(mode & ~_WRITABLE)
 
 
-def _linked_files(folder: Path) -> list[Path]:
+def list_linked_files(folder: Path) -> list[Path]:
     return [file for file in folder.rglob("*") if file.is_file() and file.stat().st_nlink > 1]
-
-
-def has_links(folder: Path) -> bool:
-    return bool(_linked_files(folder))
 
 
 def unshare(folder: Path) -> None:
     """Replaces each of the folder's hard links with a copy. A reader finds one or the other."""
-    for file in _linked_files(folder):
+    for file in list_linked_files(folder):
         with scratch_folder(folder.parent) as scratch:
             _copy_file(file, scratch / file.name)
             (scratch / file.name).replace(file)

@@ -163,6 +163,15 @@ class Location:
         with self._opened() as (filesystem, path), filesystem.open_input_stream(path, None) as file:
             return bytes(file.read())
 
+    def read_if_there(self) -> bytes | None:
+        """For a file that another process may remove at any moment."""
+        try:
+            return self.read_bytes()
+        except StorageError:
+            if self.exists():
+                raise
+            return None
+
     @contextmanager
     def _output(self) -> Iterator[Any]:
         """Yields a stream to write the file through. A reader finds the file whole or not at all."""

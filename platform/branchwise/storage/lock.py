@@ -45,21 +45,12 @@ def wait_until_free(lock: Location) -> None:
         with suppress(FileNotFoundError), Path(lock.location).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH)
         return
-    beat = _last_beat(lock)
+    beat = lock.read_if_there()
     missed = 0
     while beat and missed < BEATS_MISSED:
         time.sleep(BEAT_SECONDS)
-        earlier, beat = beat, _last_beat(lock)
+        earlier, beat = beat, lock.read_if_there()
         missed = missed + 1 if beat == earlier else 0
-
-
-def _last_beat(lock: Location) -> bytes | None:
-    try:
-        return lock.read_bytes()
-    except StorageError:
-        if lock.exists():
-            raise
-        return None
 
 
 @contextmanager
@@ -87,7 +78,7 @@ def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
         lock.write_bytes(owner + b" " + uuid.uuid4().hex.encode())
 
     def is_held() -> bool:
-        if not (_last_beat(lock) or b"").startswith(owner):
+        if not (lock.read_if_there() or b"").startswith(owner):
             lost.set()
         return not lost.is_set()
 
@@ -101,11 +92,11 @@ def _beating(lock: Location, refusal: str) -> Iterator[LockCheck]:
         if lost.is_set():
             raise InputError(refusal)
 
-    if earlier_beat := _last_beat(lock):
+    if earlier_beat := lock.read_if_there():
         logger.info("Checking that the last holder of %s has gone", lock)
         for _ in range(BEATS_MISSED):
             time.sleep(BEAT_SECONDS)
-            if _last_beat(lock) not in (earlier_beat, None):
+            if lock.read_if_there() not in (earlier_beat, None):
                 raise InputError(refusal)
     beat()
     heart = threading.Thread(target=keep_beating, daemon=True)

@@ -100,12 +100,8 @@ def read_leases() -> list[tuple[str, str]]:
     """Returns the model and the text of each lease whose process may be alive."""
     leases = []
     for name in (storage() / "leases").names():
-        file = storage() / "leases" / name
-        try:
-            content = file.read_bytes()
-        except StorageError:
-            if file.exists():
-                raise
+        content = (storage() / "leases" / name).read_if_there()
+        if content is None:
             continue
         with suppress(ValueError):  # it is still being written, so its process has yet to look at the lock
             lease = json.loads(content)

@@ -3,8 +3,7 @@
 import hashlib
 import zlib
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Mapping
 
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Request
@@ -32,14 +31,6 @@ def affinity(model: ResolvedModel, request: Request) -> int:
     return zlib.crc32(f"{model.uri} {max(prefixes, key=len)}".encode())
 
 
-class Loaded(Protocol):
-    id: str
-    load: int
-
-
-Candidate = TypeVar("Candidate", bound=Loaded)
-
-
 class CacheRouter:
     """Prefers a replica that has seen the prefix, unless it is further behind than recomputing would be.
 
@@ -49,22 +40,21 @@ class CacheRouter:
     def __init__(self) -> None:
         self._seen_by: OrderedDict[int, set[str]] = OrderedDict()
 
-    def choose(self, replicas: Sequence[Candidate], prefix: int, size: int) -> Candidate:
+    def choose(self, loads: Mapping[str, int], prefix: int, size: int) -> str:
+        """Returns one of the replicas' ids. `loads` has the bytes that each has in hand."""
         # Rendezvous hashing: a replica that comes or goes moves only its own share of the homes.
-        ranked = sorted(
-            replicas, key=lambda replica: hashlib.blake2s(f"{prefix} {replica.id}".encode()).digest()
-        )
+        ranked = sorted(loads, key=lambda replica: hashlib.blake2s(f"{prefix} {replica}".encode()).digest())
         # Popped and put back, which makes it the last to be forgotten.
-        seen_by = self._seen_by.pop(prefix, set()) & {replica.id for replica in replicas}
+        seen_by = self._seen_by.pop(prefix, set()) & loads.keys()
 
-        def cost(replica: Candidate) -> float:
-            if replica.id in seen_by:
-                return replica.load - max(size, MIN_SLACK_BYTES)
+        def cost(replica: str) -> float:
+            if replica in seen_by:
+                return loads[replica] - max(size, MIN_SLACK_BYTES)
             # Its home may not have it, so there it is worth less of a wait.
-            return replica.load - (size / 2 if replica is ranked[0] else 0)
+            return loads[replica] - (size / 2 if replica == ranked[0] else 0)
 
         chosen = min(ranked, key=cost)
-        self._seen_by[prefix] = seen_by | {chosen.id}
+        self._seen_by[prefix] = seen_by | {chosen}
         if len(self._seen_by) > REMEMBERED_PREFIXES:
             self._seen_by.popitem(last=False)
         return chosen

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
@@ -37,33 +38,27 @@ _UP_TO_A_FAULT: TypeAdapter[Any] = TypeAdapter(Annotated[dict[str, Question], Fa
 _DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "zstd": zstd.open}
 
 
+@dataclass(eq=False)
 class Refusal(Exception):
     """An error reply. `reason` is for the metrics and `cause` for the log, and the caller sees neither."""
 
-    def __init__(
-        self,
-        status: int,
-        error_type: str,
-        message: str,
-        *,
-        reason: str | None = None,
-        retry_seconds: float = 1.0,
-        faults: list[dict[str, Any]] | None = None,
-        cause: str | None = None,
-    ) -> None:
-        self.status = status
-        self.reason = reason or error_type
-        self.message = message
-        self.cause = cause
-        self.error_type = error_type
-        self.faults = faults
-        self._retry_seconds = retry_seconds
+    status: int
+    error_type: str
+    message: str
+    _: KW_ONLY
+    reason: str = ""
+    retry_seconds: float = 1.0
+    faults: list[dict[str, Any]] | None = None
+    cause: str | None = None
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason or self.error_type
 
     def headers(self) -> dict[str, str]:
         headers = {"www-authenticate": "Bearer"} if self.status == 401 else {}
         if self.status in (429, 503, 529):
-            headers["retry-after"] = str(math.ceil(self._retry_seconds))
-            headers["retry-after-ms"] = str(math.ceil(1000 * self._retry_seconds))
+            headers["retry-after"] = str(math.ceil(self.retry_seconds))
+            headers["retry-after-ms"] = str(math.ceil(1000 * self.retry_seconds))
         return headers
 
     def response(self) -> JSONResponse:

@@ -8,7 +8,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -81,7 +81,8 @@ class DecisionLogger:
         if may_log and self._rng.random() < self._settings.share:
             explored, propensities = self._explore(request, response, is_logged=True)
             try:
-                await self._append(request_id, models, request, size, explored, propensities)
+                make_line = self._find_maker(models).make_line
+                await self._append(partial(make_line, request_id, request, explored, propensities), size)
             except Exception as error:
                 self._dropped.inc()
                 cause = type(error).__name__  # any other error's text may quote the request
@@ -94,24 +95,18 @@ class DecisionLogger:
                 return explored, True
         return self._explore(request, response, is_logged=False)[0], False
 
-    async def _append(
-        self,
-        request_id: str,
-        models: Sequence[ResolvedModel],
-        request: Request,
-        size: int,
-        response: Wire,
-        propensities: Mapping[str, dict[str, float]],
-    ) -> None:
-        if self._journal_bytes >= MAX_JOURNAL_BYTES:
-            raise OSError(f"it has reached its limit of {MAX_JOURNAL_BYTES:,} bytes.")
+    def _find_maker(self, models: Sequence[ResolvedModel]) -> LogLineMaker:
         patterns = [*self._settings.redact.items(), *(one for m in models for one in m.redaction.items())]
         key = models[0].uri, *patterns
         if key not in self._makers:
             if len(self._makers) >= MAX_LINE_MAKERS:
                 self._makers.clear()
             self._makers[key] = LogLineMaker(models[0], patterns)
-        make_line = partial(self._makers[key].make_line, request_id, request, response, propensities)
+        return self._makers[key]
+
+    async def _append(self, make_line: Callable[[], bytes], size: int) -> None:
+        if self._journal_bytes >= MAX_JOURNAL_BYTES:
+            raise OSError(f"it has reached its limit of {MAX_JOURNAL_BYTES:,} bytes.")
         line = self._make_inline(make_line) if size <= MAX_INLINE_BYTES else None
         if line is None:
             line = await asyncio.get_running_loop().run_in_executor(self._threads, make_line)

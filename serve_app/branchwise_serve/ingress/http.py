@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -39,8 +39,6 @@ MAX_REVIEW_HEADER_BYTES = 2048
 
 
 class Routes:
-    """Answers each HTTP request."""
-
     def __init__(
         self, view: View, pools: Mapping[str, Pool], settings: ServeSettings, monitor: Monitor
     ) -> None:
@@ -52,11 +50,8 @@ class Routes:
         self._reader = Reader()
         self._dispatcher = Dispatcher(pools, view, monitor)
         self.pace = Pace()
-        self.decision_logger: DecisionLogger | None = None
-        self._outcome_writer: OutcomeWriter | None = None
-        if settings.decisions:
-            self.decision_logger = DecisionLogger(settings.decisions, monitor)
-            self._outcome_writer = OutcomeWriter(settings.decisions)
+        self.decision_logger = DecisionLogger(settings.decisions, monitor) if settings.decisions else None
+        self._outcome_writer = OutcomeWriter(settings.decisions) if settings.decisions else None
         self._routes: dict[str, tuple[str, Callable[[Request], Awaitable[Response]]]] = {
             DECIDE: ("POST", self._decide),
             DECIDE_AS_OPENAI: ("POST", self._decide_as_openai),
@@ -288,8 +283,7 @@ class Routes:
         return JSONResponse({"ready": True})
 
     async def _metrics(self, http: Request) -> Response:
-        overview = await self._view.overview()
-        return Response(overview.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(await self._view.overview()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _openapi(self, http: Request) -> Response:
         return JSONResponse(openapi.document(list(self._view.names), self._settings.has_keys))

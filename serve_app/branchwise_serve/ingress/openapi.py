@@ -18,6 +18,7 @@ _REFUSALS = {
     408: "The body was too slow to arrive",
     413: "A body over 32 MiB",
     415: "Another content type or encoding",
+    422: "An invalid request",
     429: "The key's rate limit",
     500: "The model failed",
     503: "No replica can answer, or the store did not",
@@ -85,35 +86,23 @@ def _body(kind: type[BaseModel] | None) -> dict[str, Any]:
 def _operation(
     summary: str, kind: type[BaseModel] | None, *refusals: int, error: type[BaseModel] = Error
 ) -> dict[str, Any]:
-    def response(status: int, description: str, kind: type[BaseModel] | None) -> dict[str, Any]:
+    responses = {}
+    for status in (200, *refusals):
         names = ["x-typesafe-request-id"]
         if status in (429, 503, 529):
             names += ["retry-after", "retry-after-ms"]
         headers = {name: {"required": True, "schema": {"type": "string"}} for name in names}
-        return {str(status): {"description": description, "headers": headers, **_body(kind)}}
-
-    responses = response(200, summary, kind)
-    for status in refusals:
-        description = _REFUSALS.get(status, "An invalid request")
-        responses |= response(status, description, Invalid if status == 422 else error)
+        description = summary if status == 200 else _REFUSALS[status]
+        body = _body({200: kind, 422: Invalid}.get(status, error))
+        responses[str(status)] = {"description": description, "headers": headers, **body}
     return {"summary": summary, "responses": responses}
 
 
 def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
-    kinds = (
-        WireRequest,
-        Response,
-        Outcomes,
-        Stored,
-        ModelList,
-        Error,
-        Invalid,
-        DecisionRequest,
-        DecisionReply,
-        OpenAiError,
-    )
+    requests = (WireRequest, Outcomes, DecisionRequest)
+    replies = (Response, Stored, ModelList, DecisionReply, Error, Invalid, OpenAiError)
     _, schemas = models_json_schema(
-        [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
+        [(kind, "validation") for kind in requests + replies], ref_template="#/components/schemas/{model}"
     )
     request = schemas["$defs"]["WireRequest"]
     request["properties"]["model"]["enum"] = model_names
@@ -128,29 +117,22 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     as_openai = _operation("The same, for OpenAI's clients", DecisionReply, *statuses, error=OpenAiError)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
     listing = _operation("The names that `model` may take, and their questions", ModelList, 401)
-    metrics = {
-        "200": {
-            "description": "Prometheus metrics",
-            "content": {"text/plain": {"schema": {"type": "string"}}},
-        }
-    }
+    reporting = _operation("Versions, canaries, replicas and alerts", None, 401, 503)
+    text = {"text/plain": {"schema": {"type": "string"}}}
+    metrics = {"200": {"description": "Prometheus metrics", "content": text}}
+
+    def post(operation: dict[str, Any], kind: type[BaseModel]) -> dict[str, Any]:
+        return {"post": {**operation, **guarded, "requestBody": {"required": True, **_body(kind)}}}
+
     return {
         "openapi": "3.1.0",
         "info": {"title": "Branchwise", "version": __version__},
         "paths": {
-            "/v1/systemone": {
-                "post": {**deciding, **guarded, "requestBody": {"required": True, **_body(WireRequest)}}
-            },
-            "/v1/decisions": {
-                "post": {**as_openai, **guarded, "requestBody": {"required": True, **_body(DecisionRequest)}}
-            },
-            "/v1/outcomes": {
-                "post": {**storing, **guarded, "requestBody": {"required": True, **_body(Outcomes)}}
-            },
+            "/v1/systemone": post(deciding, WireRequest),
+            "/v1/decisions": post(as_openai, DecisionRequest),
+            "/v1/outcomes": post(storing, Outcomes),
             "/v1/models": {"get": listing | guarded},
-            "/status": {
-                "get": _operation("Versions, canaries, replicas and alerts", None, 401, 503) | guarded
-            },
+            "/status": {"get": reporting | guarded},
             "/health": {"get": _operation("The endpoint is alive", None)},
             "/ready": {"get": _operation("Every model can answer", None, 503)},
             "/metrics": {"get": {"summary": "Prometheus metrics", "responses": metrics}},

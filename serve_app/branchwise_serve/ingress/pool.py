@@ -153,7 +153,8 @@ class Pool:
                 return QUEUE_FULL
             chosen = free[0]
             if len(replicas) > 1:
-                chosen = self._router.choose(free, affinity(model, job.request), job.size)
+                loads = {one.id: one.load for one in free}
+                chosen = self._connections[self._router.choose(loads, affinity(model, job.request), job.size)]
             reply = await chosen.ask(job)
             if reply != QUEUE_FULL:
                 return reply

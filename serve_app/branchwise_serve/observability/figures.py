@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -131,6 +131,3 @@ class Overview(Collector):
         for role in ROLES:
             lost.add_metric([role], self.past.losses_by_role[role])
         yield lost
-
-    def exposition(self) -> bytes:
-        return generate_latest(self)

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -27,43 +27,35 @@ class Monitor:
     def __init__(self, log: Path | None = None) -> None:
         disable_created_metrics()
         self.registry = CollectorRegistry()
-        common: dict[str, Any] = {"namespace": "branchwise", "registry": self.registry}
-        self.requests = Counter("requests", "Replies to requests for answers.", ["model", "status"], **common)
-        self.refusals = Counter("refusals", "Replies other than 200.", ["model", "reason"], **common)
-        self.latency = Histogram(
-            "latency_seconds", "Of answers, by phase.", ["model", "phase"], buckets=_SECONDS, **common
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(name, about, labels, "branchwise", registry=self.registry)
+
+        def histogram(name: str, about: str, buckets: Sequence[float], *labels: str) -> Histogram:
+            return Histogram(name, about, labels, "branchwise", registry=self.registry, buckets=buckets)
+
+        self.requests = counter("requests", "Replies to requests for answers.", "model", "status")
+        self.refusals = counter("refusals", "Replies other than 200.", "model", "reason")
+        self.latency = histogram("latency_seconds", "Of answers, by phase.", _SECONDS, "model", "phase")
+        self.fill = histogram("pack_fill", "Of the pass that a request ran in.", _SHARES, "model")
+        self.tokens = counter("tokens", "Computed, or taken from the cache.", "model", "source")
+        self.warnings = counter("guard_warnings", "On unfamiliar states.", "model", "type")
+        self.question_warnings = counter("question_warnings", "On answers.", "model", "type")
+        self.top = histogram("confidence", "Each answer's top probability.", _SHARES, "model", "type")
+        self.compared = counter("canary_questions", "Answered by both versions.", "model", "agreed")
+        self.canary_errors = counter("canary_errors", "Hidden from callers.", "model")
+        self.retries = counter("retries", "Requests sent again because a replica died.", "model")
+        self.escalations = counter(
+            "escalations", "Questions meant for a larger model.", "model", "reason", "outcome"
         )
-        self.fill = Histogram(
-            "pack_fill", "Of the pass that a request ran in.", ["model"], buckets=_SHARES, **common
-        )
-        self.tokens = Counter("tokens", "Computed, or taken from the cache.", ["model", "source"], **common)
-        self.warnings = Counter("guard_warnings", "On unfamiliar states.", ["model", "type"], **common)
-        self.question_warnings = Counter("question_warnings", "On answers.", ["model", "type"], **common)
-        self.top = Histogram(
-            "confidence", "Each answer's top probability.", ["model", "type"], buckets=_SHARES, **common
-        )
-        self.compared = Counter(
-            "canary_questions", "Answered by both versions.", ["model", "agreed"], **common
-        )
-        self.canary_errors = Counter("canary_errors", "Hidden from callers.", ["model"], **common)
-        self.retries = Counter("retries", "Requests sent again because a replica died.", ["model"], **common)
-        self.escalations = Counter(
-            "escalations", "Questions meant for a larger model.", ["model", "reason", "outcome"], **common
-        )
-        self.decisions = Counter(
-            "logged_decisions", "Written to the journal, or dropped.", ["fate"], **common
-        )
-        self.outcomes = Counter("outcomes", "Stored and acknowledged.", **common)
+        self.decisions = counter("logged_decisions", "Written to the journal, or dropped.", "fate")
+        self.outcomes = counter("outcomes", "Stored and acknowledged.")
 
         self.watched: Alerts = {}
         self.comparisons: dict[str, Comparison] = defaultdict(Comparison)
         """Each canary beside its holder, by the route's `trial_key`."""
         self._queues: dict[str, tuple[float, str, int]] = {}
         self._log = LogFile(log) if log else sys.stderr
-
-    @property
-    def alerts(self) -> Alerts:
-        return {key: message for key, message in self.watched.items() if message is not None}
 
     def log(self, event: str, **fields: Any) -> None:
         self._log.write(json.dumps({"time": datetime.now(UTC).isoformat(), "event": event, **fields}) + "\n")

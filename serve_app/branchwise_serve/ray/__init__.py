@@ -1,1 +1,1 @@
-"""All of the endpoint that touches Ray: its store, Serve's deployments, and deploying them."""
+"""All of the endpoint that touches Ray: Serve's deployments, and deploying them."""

@@ -7,9 +7,9 @@ from typing import Any
 from ray import serve
 
 from branchwise.cluster import ray_compat
-from branchwise.cluster.ray_compat import ON_THE_HEAD
+from branchwise.cluster.ray_compat import ON_THE_HEAD, RayStore
 from branchwise.cluster.resources import Capacity, Resources
-from branchwise.cluster.session import Cluster, RemoteCluster
+from branchwise.cluster.session import Cluster
 from branchwise.formats.decision_log import DecisionLog
 from branchwise_serve.control.routes import Route, names_of, pools_of
 from branchwise_serve.control.table import RoutingTable
@@ -17,7 +17,6 @@ from branchwise_serve.ray import deploys
 from branchwise_serve.ray.controller import Controller
 from branchwise_serve.ray.ingress import Ingress
 from branchwise_serve.ray.replica import ReplicaActor
-from branchwise_serve.ray.store import RayStore
 from branchwise_serve.settings import APP_NAME, ServeSettings
 
 # Serve's default of 5 would hold back the requests that come through its proxy.
@@ -79,7 +78,7 @@ def _define_ingress(placement: Resources, settings: ServeSettings) -> Any:
 def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = None) -> Any:
     """Returns the Serve application. Given its name, it first waits for capacity for the replicas."""
     # A Serve configuration gives no name, and its worker nodes may not have started yet.
-    cluster = Cluster.current() if name else RemoteCluster()
+    cluster = Cluster.current() if name else Cluster()
     names_of(routes, settings.aliases)
     if given := settings.decisions:
         log = DecisionLog.create(given.location, given.redact, given.days)

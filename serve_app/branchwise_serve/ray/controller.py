@@ -10,13 +10,13 @@ from typing import Any
 from ray import serve
 
 from branchwise.cluster import ray_compat
+from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.members import sweep
 from branchwise_serve.control.rollouts import Rollouts
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.ray import deploys
 from branchwise_serve.ray.replica import prepare_pool
-from branchwise_serve.ray.store import RayStore
 from branchwise_serve.settings import ServeSettings
 from branchwise_serve.shared_state import CONTROL, Control, IngressMember, Member
 

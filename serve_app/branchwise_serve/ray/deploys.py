@@ -4,7 +4,7 @@ import time
 
 from ray import serve
 
-from branchwise_serve.ray.store import RayStore
+from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.settings import APP_NAME
 from branchwise_serve.shared_state import MEMBERS, ReplicaMember
 

@@ -1,6 +1,7 @@
 """One ingress, from its start to its stop."""
 
 import asyncio
+import gc
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from branchwise.cluster import ray_compat
-from branchwise_serve.garbage import collect_seldom
+from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.ingress.http import Routes
 from branchwise_serve.ingress.listener import LAME_DUCK_SECONDS, Listener
 from branchwise_serve.ingress.pool import Pool
@@ -17,8 +18,7 @@ from branchwise_serve.ingress.view import View
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.ray import deploys
 from branchwise_serve.ray.replica import wake_pool
-from branchwise_serve.ray.store import RayStore
-from branchwise_serve.settings import ServeSettings
+from branchwise_serve.settings import GC_THRESHOLD, ServeSettings
 
 # For a load balancer to see its check fail, and to send its calls to other nodes.
 UNREADY_SECONDS = 15
@@ -47,7 +47,7 @@ class Ingress:
                 routes.respond, settings.host, settings.port, lambda: self._view.is_ready
             )
         self._routes = routes
-        collect_seldom()
+        gc.set_threshold(GC_THRESHOLD)
 
     async def __call__(self, http: Request) -> Response:
         """For a cluster whose Serve has a proxy, which takes a share of the port's connections."""

@@ -1,5 +1,6 @@
 """A replica as Serve deploys it, and the two calls that reach a pool through Serve's handle."""
 
+import gc
 import os
 from contextlib import suppress
 from typing import Any
@@ -12,14 +13,14 @@ from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.errors import BranchwiseError
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage.home import home
-from branchwise_serve.garbage import collect_seldom
 from branchwise_serve.ingress.pool import NoReplica
 from branchwise_serve.replica.replica import Replica
+from branchwise_serve.settings import GC_THRESHOLD
 
 
 class ReplicaActor(Replica):
     async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
-        collect_seldom()  # first, since collections are a fifth of the time that the imports take
+        gc.set_threshold(GC_THRESHOLD)  # first, since collections are a fifth of the imports' time
         # Beside the downloads, so that one disk keeps all that the next replica needs.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home() / "compiled"))
         require_assigned_gpu()

@@ -10,14 +10,7 @@ from branchwise.contract.patterns import SlowPatternError
 from branchwise.errors import TokenLimitError
 from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.control.table import RoutingTable
-from branchwise_serve.messages import (
-    QUEUE_FULL,
-    Answered,
-    BrokenReplica,
-    Refused,
-    ReplicaRequest,
-    Reply,
-)
+from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused, ReplicaRequest, Reply
 from branchwise_serve.replica.link_server import LinkServer
 from branchwise_serve.settings import BYTES_A_TOKEN, ServeSettings
 from branchwise_serve.shared_state import TABLE, TABLE_NUMBER, ReplicaMember, SharedState
@@ -77,11 +70,9 @@ class Replica:
         except Exception:
             self._give_up()
             raise
-        if self._updating and self._updating.done():
-            error = self._updating.exception()
-            if error:
-                logger.error("A replica could not update its versions: %r", error)
         if self._updating is None or self._updating.done():
+            if self._updating and (error := self._updating.exception()):
+                logger.error("A replica could not update its versions: %r", error)
             self._updating = asyncio.create_task(self._update())
 
     def _give_up(self) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from branchwise.model.engine import Engine, Passes
 from branchwise.model.rendering import Batch, Rendered, fill_packs
@@ -23,8 +23,6 @@ _SPEED_MEMORY = 0.8
 _ROOM_FOR_MIRRORS = 0.25
 
 _NO_SCORES = Scores.join([])
-
-T = TypeVar("T")
 
 
 class QueueFull(Exception):
@@ -90,7 +88,7 @@ class Scheduler:
         self._recent_seconds = 0.0
         self._draining: asyncio.Task[None] | None = None
         # Off the event loop, or nothing could queue during a pass.
-        self._model_thread = ModelThread()
+        self.model_thread = ModelThread()
         self._unanswered: set[_Waiting] = set()
 
     @property
@@ -124,20 +122,13 @@ class Scheduler:
 
     def check_health(self) -> None:
         try:
-            self._model_thread.check()
+            self.model_thread.check()
         except Broken as error:
             for waiting in self._unanswered:  # a hung pass would never end them
                 waiting.end(error)
             raise
         if self._draining and self._draining.done():
             self._draining.result()
-
-    async def between_passes(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await self._model_thread.run(work, *arguments)
-
-    def wait_between_passes(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Does as `between_passes`, for a thread other than the event loop's."""
-        return self._model_thread.run_and_wait(work, *arguments)
 
     @contextmanager
     def reserve(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
@@ -174,7 +165,7 @@ class Scheduler:
         state: Any = "",
     ) -> Computed:
         """Runs a request. A probe is never refused and never expires, so a rollout works under any load."""
-        self._model_thread.check()
+        self.model_thread.check()
         loop = asyncio.get_running_loop()
         waiting = _Waiting(engine, rendered, loop.create_future(), state)
         is_large = self._is_large(waiting)
@@ -222,7 +213,7 @@ class Scheduler:
         computed = engine.tokens_computed
         reused = engine.tokens_reused
         states = [waiting.state for waiting in pack]
-        scores = await self.between_passes(
+        scores = await self.model_thread.run(
             lambda: engine.add_vectors(s, states) if (s := work()) else _NO_SCORES
         )
         outcome.passes += 1
@@ -284,4 +275,4 @@ class Scheduler:
                 self._fail(waiting, error)
         self._running = None
         with suppress(Broken):
-            await self.between_passes(passes.close)
+            await self.model_thread.run(passes.close)

@@ -93,11 +93,11 @@ class Versions:
             engine = await in_a_brief_thread(self._engine, model, network)
             loaded = LoadedVersion(model, engine)
             try:
-                await in_a_brief_thread(loaded.engine.warm_up, self._scheduler.wait_between_passes)
+                await in_a_brief_thread(loaded.engine.warm_up, self._scheduler.model_thread.run_and_wait)
                 await self._probe(loaded)
                 await self._cache_its_questions(loaded)
             except BaseException:
-                await self._scheduler.between_passes(loaded.engine.release)
+                await self._scheduler.model_thread.run(loaded.engine.release)
                 raise
             self.held[model.uri] = loaded
 
@@ -146,7 +146,7 @@ class Versions:
             for uri in [uri for uri in self.held if uri not in kept]:
                 if not self._users[uri]:
                     engine = self.held.pop(uri).engine
-                    await self._scheduler.between_passes(engine.release)
+                    await self._scheduler.model_thread.run(engine.release)
             engines = [loaded.engine for loaded in self.held.values()]
             for loaded in self.held.values():
                 if loaded.engine.should_own_backbone(engines):
@@ -154,4 +154,4 @@ class Versions:
 
     def _give_backbone_to(self, loaded: LoadedVersion) -> None:
         network = loaded.model.load(self._settings.precision)
-        loaded.engine.own_backbone(network, self._scheduler.wait_between_passes)
+        loaded.engine.own_backbone(network, self._scheduler.model_thread.run_and_wait)

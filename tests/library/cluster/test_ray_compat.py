@@ -59,14 +59,16 @@ def test_a_replicas_port_is_opened_on_the_nodes_address_only(cluster, monkeypatc
     assert "add_port_to_grpc_server(" in Path(replica.__file__).read_text()
 
 
-def test_values_are_kept_apart_by_namespace(cluster):
-    ray_compat.store_value("one", "key", b"value")
-    assert ray_compat.stored_value("one", "key") == b"value"
-    assert ray_compat.stored_value("another", "key") is None
-    assert (ray_compat.stored_keys("one", "k"), ray_compat.stored_keys("one", "x")) == (["key"], [])
-    assert ray_compat.stored_values("one", ["key", "gone"]) == {"key": b"value"}
-    ray_compat.delete_value("one", "key")
-    assert ray_compat.stored_value("one", "key") is None
+def test_values_are_kept_apart_by_namespace(cluster, monkeypatch):
+    store = ray_compat.RayStore("one")
+    store.put("key", "value")
+    assert store.read("key") == "value"
+    assert ray_compat.RayStore("another").read("key") is None
+    assert (store.keys("k"), store.keys("x")) == (["key"], [])
+    monkeypatch.setattr(store, "keys", lambda prefix: ["key", "gone"])
+    assert store.read_all("") == {"key": "value"}
+    store.remove("key")
+    assert store.read("key") is None
 
 
 def test_the_machines_size_is_read():

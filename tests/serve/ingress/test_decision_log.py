@@ -38,6 +38,10 @@ from written import answer, response
 EMAIL = {"EMAIL": r"\w+@\w+\.com"}
 
 
+def alerts_of(monitor):
+    return [message for message in monitor.watched.values() if message is not None]
+
+
 @pytest.fixture(scope="module")
 def model(backbone):
     return fetch_model(f"base:{backbone}")
@@ -206,7 +210,7 @@ def test_a_decision_that_is_not_journalled_is_not_acknowledged_and_does_not_expl
         assert count(monitor, "dropped") == 0
         log.journal.touch()
         replies += [await own.note(new_request_id(), [model], request, 1, body) for _ in range(50)]
-        await until(lambda: monitor.alerts)
+        await until(lambda: alerts_of(monitor))
         await own.close()
         return {(sent["answers"]["colour"]["x_action"], is_logged) for sent, is_logged in replies}
 
@@ -282,14 +286,14 @@ def test_a_bad_store_loses_nothing_acknowledged_and_a_full_journal_acknowledges_
     async def run():
         own = DecisionLogger(settings, monitor)
         noted = [await note(own, model)]
-        await until(was_tried.is_set if fault == "hangs" else lambda: monitor.alerts)
+        await until(was_tried.is_set if fault == "hangs" else lambda: alerts_of(monitor))
         noted += [await note(own, model) for _ in range(49)]
         assert not (tmp_path / "log/decisions").exists()
         is_back.set()
         await until(lambda: not own._journal_bytes)
         noted.append(await note(own, model))
         assert noted[-1][1]
-        await until(lambda: not monitor.alerts)
+        await until(lambda: not alerts_of(monitor))
         await own.close()
         return [request_id for request_id, body in noted if body]
 
@@ -363,7 +367,7 @@ def test_a_question_to_explore_that_nobody_asks_raises_an_alert_until_someone_do
         own, found = DecisionLogger(settings, monitor), []
         for document in (REQUEST, REQUEST, REQUEST, late):
             await note(own, model, document)
-            found.append(sum("question color." in message for message in monitor.alerts.values()))
+            found.append(sum("question color." in message for message in alerts_of(monitor)))
         await own.close()
         return found
 

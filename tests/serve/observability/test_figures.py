@@ -5,19 +5,20 @@ import random
 import uuid
 from collections import Counter
 
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.control import members
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.observability import log_file
 from branchwise_serve.observability.figures import Figures, Overview, Past, add_up
 from branchwise_serve.observability.metrics import Monitor
-from branchwise_serve.ray.store import RayStore
 from branchwise_serve.shared_state import FIGURES, IngressMember
 
 
 def exposed(monitor, figures, past):
-    text = Overview(monitor.registry.collect(), figures, past, {}, {}, 2).exposition().decode()
+    text = generate_latest(Overview(monitor.registry.collect(), figures, past, {}, {}, 2)).decode()
     totals = Counter()
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
