@@ -52,9 +52,8 @@ def proper_reward(logits: Tensor, targets_QK: Tensor, ordinal_Q: Tensor) -> Tens
     probabilities = log_p.exp()
     spherical = (targets_QK * probabilities).sum(-1) / probabilities.norm(dim=-1)
     # No floor: it would leave the most wrong answers with no gradient, and the score would not be proper.
-    reward = (targets_QK * log_p.clamp(min=torch.finfo(log_p.dtype).min)).sum(
-        -1
-    ) + SPHERICAL_WEIGHT * spherical
+    log_score = (targets_QK * log_p.clamp(min=torch.finfo(log_p.dtype).min)).sum(-1)
+    reward = log_score + SPHERICAL_WEIGHT * spherical
     if not ordinal_Q.any():
         return reward
     distance = ranked_probability_score(probabilities, targets_QK, (~logits.isneginf()).sum(-1))

@@ -13,6 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from branchwise.artifacts.backbones import load_network
 from branchwise.cluster import ray_compat
@@ -148,7 +150,10 @@ class StandIn:
 def stand_in(config: Any, spec: ModelSpec, tokenizer: SafeTokenizer) -> Iterator[StandIn]:
     family = family_of(spec)
     with TemporaryDirectory() as folder, torch.random.fork_rng([]):
-        family.write_stand_in(config, Path(folder))
+        small_config, weights = family.create_stand_in(config)
+        # Not `save_pretrained`, which writes on the first of a run's workers only.
+        small_config.to_json_file(Path(folder, CONFIG_NAME))
+        save_file(weights, Path(folder, SAFE_WEIGHTS_NAME))
         small = spec.model_copy(update={"backbone": Backbone(name=folder)})
         yield StandIn(small, tokenizer, family.shape(config).head_width)
     gc.collect()

@@ -24,11 +24,7 @@ def join_group(rendezvous: str, timeout_s: int, rank: int, world_size: int) -> N
     if backend == "nccl":
         torch.cuda.set_device(rank)
     torch.distributed.init_process_group(
-        backend,
-        f"file://{rendezvous}",
-        timedelta(seconds=timeout_s),
-        world_size,
-        rank,
+        backend, f"file://{rendezvous}", timedelta(seconds=timeout_s), world_size, rank
     )
 
 

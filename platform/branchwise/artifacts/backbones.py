@@ -204,5 +204,6 @@ def load_network(
     backbone = tuned or spec.backbone
     text_config(backbone)
     folder = whole_folder(backbone)
+    family = family_of(spec)
     with _loading(backbone):
-        return family_of(spec).network(spec, tokenizer, folder, compute)
+        return family.network(family.renderer(spec, tokenizer), folder, compute)

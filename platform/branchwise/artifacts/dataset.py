@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from branchwise.artifacts.erasures import Erasures
 from branchwise.contract.json import load_json
@@ -122,18 +122,20 @@ def download_records(data: str | Path) -> Path:
     return location.download()
 
 
-def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each document with its line number. Arrow's reader would reorder options and retype values."""
+def _read_lines(path: Path) -> Iterator[tuple[str, Record]]:
+    """Reads a JSON Lines file. Arrow's reader would reorder options and retype values."""
     with open_text(path) as file:
         for number, line in enumerate(file, start=1):
             line = line.removeprefix("\ufeff")  # each of several joined files has a mark
             if line.strip():
-                try:
-                    yield number, load_json(line)
-                except InputError as error:
-                    raise InputError(
-                        f"{path}, line {number}: {error}. Put one JSON object on each line."
-                    ) from None
+                place = f"{path}, line {number}"
+                with error_prefix(place):
+                    try:
+                        document = load_json(line)
+                    except InputError as error:
+                        raise InputError(f"{error}. Put one JSON object on each line.") from None
+                    record = RECORD_FORMAT.parse(Record, document)
+                yield place, record
 
 
 def read_records(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
@@ -159,16 +161,9 @@ def _read_all(data: Path, split: Split) -> Iterator[tuple[str, Record]]:
     if ingested := Dataset.find(data):
         dataset, named_split = ingested
         yield from dataset.records(named_split or split)
-        return
-    for path in _json_files(data):
-        for number, document in _json_lines(path):
-            place = f"{path}, line {number}"
-            with error_prefix(place):
-                record = RECORD_FORMAT.parse(Record, document)
-            yield place, record
-
-
-def _json_files(data: Path) -> list[Path]:
-    if data.is_dir():
-        return sorted(path for path in data.iterdir() if path.suffix.lower() in JSON_LINES)
-    return [data]
+    elif data.is_dir():
+        for path in sorted(data.iterdir()):
+            if path.suffix.lower() in JSON_LINES:
+                yield from _read_lines(path)
+    else:
+        yield from _read_lines(data)

@@ -171,5 +171,4 @@ def _advice(error: Exception) -> str:
     if _status(error) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
         refusal = "the hub, or its mirror, does not serve it."
         return f"{refusal} {WHAT_TO_GIVE} If it is gated or private, {_LOG_IN}"
-    reason = first_line(error)
-    return f"{reason} {WHAT_TO_GIVE} With no route to the hub, use `branchwise snapshot`."
+    return f"{first_line(error)} {WHAT_TO_GIVE} With no route to the hub, use `branchwise snapshot`."

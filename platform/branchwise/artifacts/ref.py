@@ -81,12 +81,9 @@ ModelRef = FolderRef | BaseRef | ForeignRef | RegisteredRef
 def parse_ref(model: object) -> ModelRef:
     """Reads a MODEL argument, a path or a location. It touches neither disk nor registry."""
     text = str(model)
-    if text.startswith("base:"):
-        return BaseRef(text.removeprefix("base:"))
-    if text.startswith("chat:"):
-        return ChatRef(text.removeprefix("chat:"))
-    if text.startswith("hub:"):
-        return HubRef(text.removeprefix("hub:"))
+    for prefix, kind in (("base:", BaseRef), ("chat:", ChatRef), ("hub:", HubRef)):
+        if text.startswith(prefix):
+            return kind(text.removeprefix(prefix))
     if text.startswith("models:"):
         return parse_registered_ref(text)
     return FolderRef(text)

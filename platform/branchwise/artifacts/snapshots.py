@@ -13,13 +13,14 @@ WEIGHTS = (".safetensors",)
 DEFAULT_REVISION = "main"
 
 
-def _place(name: str, revision: str) -> Location:
-    return storage() / "backbones" / name / revision
+def _place(backbone: Backbone) -> Location:
+    assert backbone.revision
+    return storage() / "backbones" / backbone.name / backbone.revision
 
 
 def _label(name: str, revision: str) -> Location:
     """Returns the file that holds the commit that a branch or a tag stood for."""
-    return _place(name, f"refs/{revision}")
+    return storage() / "backbones" / name / f"refs/{revision}"
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
@@ -33,7 +34,7 @@ def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
     """Returns this machine's copy of the backbone's snapshot, or None if there is no snapshot."""
     if not (os.environ.get(STORAGE_VARIABLE) and backbone.revision):
         return None
-    location = _place(backbone.name, backbone.revision)
+    location = _place(backbone)
     without = () if with_weights else WEIGHTS
     if location.copy_here(without) or location.is_whole():
         return location.download(without, never_changes=True)
@@ -43,27 +44,25 @@ def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
 def folder_having(backbone: Backbone, names: Collection[str]) -> Path | None:
     """Returns a copy of the snapshot that has one of those files, which the storage may have gained since."""
     folder = folder_of(backbone, with_weights=True)
-    if folder and backbone.revision and not any((folder / name).is_file() for name in names):
-        return _place(backbone.name, backbone.revision).download()
+    if folder and not any((folder / name).is_file() for name in names):
+        return _place(backbone).download()
     return folder
 
 
 def latest_copy(backbone: Backbone) -> Path:
     """Returns a copy of the snapshot as the storage has it now, without the weights."""
-    assert backbone.revision
-    return _place(backbone.name, backbone.revision).download(WEIGHTS)
+    return _place(backbone).download(WEIGHTS)
 
 
 def complete(backbone: Backbone, folder: Path) -> None:
     """Gives a snapshot those of the tokenizer's files in `folder` that it lacks."""
-    assert backbone.revision
     files = {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
-    _place(backbone.name, backbone.revision).add(files)
+    _place(backbone).add(files)
 
 
 def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Location:
     assert backbone.revision
-    location = _place(backbone.name, backbone.revision)
+    location = _place(backbone)
     if location.is_whole():
         location.add({name: folder / name for name in checksums.names_in(folder)})
     else:

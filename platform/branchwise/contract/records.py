@@ -19,6 +19,12 @@ def as_outcome(answer: str | int | bool | None) -> str:
     return str(answer).lower() if isinstance(answer, bool) else str(answer)
 
 
+def _check_answer(what: str, answer: str | int | bool, outcomes: list[str]) -> None:
+    if as_outcome(answer) not in outcomes:
+        mend = suggest(as_outcome(answer), outcomes)
+        raise ValueError(f"{what} {answer!r} is not an answer to this question. {mend}")
+
+
 def hash_text(text: str) -> int:
     return stable_hash(" ".join(text.casefold().split()))
 
@@ -50,10 +56,6 @@ class Labelled(BaseModel):
         def outcomes(self) -> list[str]: ...
 
     @property
-    def _labelled_outcome(self) -> str:
-        return as_outcome(self.label)
-
-    @property
     def is_labelled(self) -> bool:
         """Whether the question has a label or a target, and not only feedback."""
         return self.label is not None or self.target is not None
@@ -75,22 +77,14 @@ class Labelled(BaseModel):
             raise ValueError("needs a label or a target, or else feedback")
         outcomes = self.outcomes
         if self.feedback:
-            action = as_outcome(self.feedback.action)
-            if action not in outcomes:
-                mend = suggest(action, outcomes)
-                raise ValueError(
-                    f"the feedback's action {action!r} is not an answer to this question. {mend}"
-                )
+            _check_answer("the feedback's action", as_outcome(self.feedback.action), outcomes)
             if len(outcomes) < 2:
                 raise ValueError("feedback needs a question with two or more answers")
-        if self.label is not None and self._labelled_outcome not in outcomes:
-            mend = suggest(self._labelled_outcome, outcomes)
-            raise ValueError(f"the label {self.label!r} is not an answer to this question. {mend}")
+        if self.label is not None:
+            _check_answer("the label", self.label, outcomes)
         if self.target is not None:
             for key in self.target:
-                if key not in outcomes:
-                    mend = suggest(key, outcomes)
-                    raise ValueError(f"the target key {key!r} is not an answer to this question. {mend}")
+                _check_answer("the target key", key, outcomes)
             if not 0 < sum(self.target.values()) < math.inf:
                 raise ValueError("the target's values must have a positive, finite sum")
         return self
@@ -100,14 +94,14 @@ class Labelled(BaseModel):
 
         With only feedback it is all zeros.
         """
-        mass = self.target or {self._labelled_outcome: 1.0}
+        mass = self.target or {as_outcome(self.label): 1.0}
         total = sum(mass.values())
         return [mass.get(outcome, 0.0) / total for outcome in self.outcomes]
 
     def gold(self) -> int:
         """Returns the position of the outcome that counts as right. A label wins over a target."""
         if self.label is not None:
-            return self.outcomes.index(self._labelled_outcome)
+            return self.outcomes.index(as_outcome(self.label))
         distribution = self.distribution()
         return distribution.index(max(distribution))
 

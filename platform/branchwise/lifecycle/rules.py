@@ -78,13 +78,12 @@ def _differences(
     def mean_gap(metric: str, weights: Tensor) -> dict[str, Tensor]:
         return {metric: mean_of(candidate_table[metric] - champion_table[metric], weights)}
 
+    groups = candidate_table["group"]
     for metric, towards_worse in (("accuracy", -1), ("nll", 1)):
         margin = getattr(margins, metric)
         if margin is None:
             continue
-        interval = intervals(partial(mean_gap, metric), candidate_table["group"], 1 - margins.confidence).get(
-            metric
-        )
+        interval = intervals(partial(mean_gap, metric), groups, 1 - margins.confidence).get(metric)
         candidate = float(candidate_table[metric].mean())
         champion = float(champion_table[metric].mean())
         # One group gives no interval, and is judged by the difference itself.

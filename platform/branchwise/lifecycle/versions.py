@@ -3,14 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from branchwise.artifacts.ref import (
-    CHAMPION,
-    AliasRef,
-    ForeignRef,
-    ModelName,
-    VersionRef,
-    parse_ref,
-)
+from branchwise.artifacts.ref import CHAMPION, AliasRef, ForeignRef, ModelName, VersionRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.versions import (

@@ -66,14 +66,14 @@ class Engine(ABC):
     @abstractmethod
     def clear_cache(self) -> None: ...
 
-    @abstractmethod
     def release(self) -> None:
-        """Frees what it added to a backbone that it shares."""
+        """Frees what only this version uses. Its backbone may be shared with others."""
+        self.clear_cache()
 
-    @abstractmethod
     def should_own_backbone(self, engines: Sequence["Engine"]) -> bool:
         """Whether its shared backbone is still optimised for a version that is not among `engines`."""
+        return False
 
-    @abstractmethod
     def own_backbone(self, network: Network, between_passes: BetweenPasses = call) -> None:
         """Optimises the shared backbone for this version, of which `network` is a fresh copy."""
+        raise NotImplementedError

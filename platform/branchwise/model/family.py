@@ -58,10 +58,8 @@ class Family(Protocol):
     def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         """Renders a state and a question for the untrained backbone, as a baseline."""
 
-    def network(
-        self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: "Compute"
-    ) -> "Network":
-        """Loads the backbone in the folder `weights`, under a new head."""
+    def network(self, renderer: Renderer, weights: Path, compute: "Compute") -> "Network":
+        """Loads the backbone in the folder `weights`, under a new head for the renderer's spec."""
 
     def engine(
         self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
@@ -75,8 +73,8 @@ class Family(Protocol):
     ) -> float:
         """Returns what an engine holds on a GPU besides weights and activations."""
 
-    def write_stand_in(self, config: Any, folder: Path) -> None:
-        """Writes a tiny random backbone that uses the same GPU kernels."""
+    def create_stand_in(self, config: Any) -> tuple[Any, dict[str, Any]]:
+        """Returns the config and the weights of a tiny random backbone that uses the same GPU kernels."""
 
 
 FAMILIES: tuple[Family, ...] = (TreeFamily(), EncoderFamily())

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
 from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.spec import ModelSpec, shorten
-from branchwise.model.tokenizer import SafeTokenizer
 
 
 def read_config(weights: Path, layers: int | None) -> Any:
@@ -71,13 +70,15 @@ class Network(nn.Module, ABC):
     backbone: Any
     head: Head
 
-    spec: ModelSpec
-    renderer: Renderer
     lora_targets: Sequence[str]
+    _layers_path: str
+    """Where the stock model keeps its layers."""
 
-    def __init__(self, tokenizer: SafeTokenizer, compute: Compute) -> None:
+    def __init__(self, renderer: Renderer, compute: Compute) -> None:
         super().__init__()
-        self.tokenizer = tokenizer
+        self.renderer = renderer
+        self.spec = renderer.spec
+        self.tokenizer = renderer.tokenizer
         self.compute = compute
         """Where it is meant to run. Its weights are on the CPU until a trainer or an engine moves them."""
         # Not a parameter's, which ZeRO-3 may have moved to the host.
@@ -87,14 +88,17 @@ class Network(nn.Module, ABC):
     def device(self) -> torch.device:
         return self.get_buffer("_on_device").device
 
-    @abstractmethod
     def use_spec(self, spec: ModelSpec) -> None:
         """Keeps the weights, and takes other limits, order of options, known questions or fewer layers."""
+        self.spec = spec
+        self.renderer = self.renderer.with_spec(spec)
+        layers = self._stock().get_submodule(self._layers_path)
+        if spec.layers and spec.layers < len(layers):
+            del layers[spec.layers :]
+            shorten(self.backbone.config, spec.layers)
 
-    def _keep_layers(self, layers: nn.ModuleList, count: int | None) -> None:
-        if count and count < len(layers):
-            del layers[count:]
-            shorten(self.backbone.config, count)
+    def _stock(self) -> Any:
+        return self.backbone.get_base_model() if isinstance(self.backbone, PeftModel) else self.backbone
 
     @abstractmethod
     def features(self, batch: Sequence[Rendered]) -> Tensor:
@@ -115,13 +119,14 @@ class Network(nn.Module, ABC):
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
         """Returns each question's logits by the plainest route, which every faster one must equal."""
 
-    @abstractmethod
     def full_weights(self) -> dict[str, Tensor]:
         """Returns the backbone's weights with no adapter, by the names that transformers loads."""
+        named = self._stock().named_parameters()
+        return {name.replace(".base_layer", ""): weight for name, weight in named if "lora_" not in name}
 
-    @abstractmethod
     def save_config(self, folder: Path) -> None:
         """Writes the config that goes with `full_weights`."""
+        self._stock().config.save_pretrained(folder)
 
     def detach_from_files(self) -> None:
         """Copies the weights that map a file, and so would change with it."""
@@ -145,10 +150,6 @@ class Network(nn.Module, ABC):
 
 class LinearNetwork(Network):
     """A network whose logits are linear in one vector of the state, so that a head can be fitted exactly."""
-
-    @abstractmethod
-    def freeze(self) -> None:
-        """Moves it to its device and rebuilds it for speed. It can then be neither trained nor saved."""
 
     @abstractmethod
     def state_vectors(self, batch: Sequence[Rendered]) -> Tensor:

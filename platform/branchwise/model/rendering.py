@@ -4,15 +4,17 @@ Outside its family, a rendered request shows only what a scheduler or a trainer 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, Self, TypeVar
 
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Question
+from branchwise.contract.remembering import remembering
+from branchwise.contract.requests import Choice, Question
 from branchwise.errors import TokenLimitError
 from branchwise.model.spec import ModelSpec
-from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.tokenizer import SafeTokenizer, Tokens
 
 Item = TypeVar("Item")
 
@@ -77,8 +79,14 @@ class Rendered(ABC):
 class Renderer(ABC):
     """Turns requests into tokens. Text past a limit is refused with a TokenLimitError."""
 
-    spec: ModelSpec
-    tokenizer: SafeTokenizer
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
+        """`owner` keeps this model's parts apart from others' in a shared cache."""
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.template: Any = spec.template
+        self._owner = owner
+        self._reserved = frozenset(getattr(spec.template, "reserved_tokens", ()))
+        self._is_lower_case = getattr(spec.template, "lower_case", False)
 
     @abstractmethod
     def render(self, request: Askable) -> Rendered: ...
@@ -91,10 +99,35 @@ class Renderer(ABC):
     def render_record(self, record: Record) -> Rendered:
         """Renders a record. A conversation's questions come once for each prefix, the shortest first."""
 
-    @property
-    @abstractmethod
-    def as_listed(self) -> "Renderer":
+    def with_spec(self, spec: ModelSpec) -> Self:
+        return type(self)(self.tokenizer, spec, self._owner)
+
+    @cached_property
+    def as_listed(self) -> Self:
         """A renderer that leaves options in the caller's order."""
+        return self.with_spec(self.spec.model_copy(update={"canonical_order": False}))
+
+    def _remembering(self, prepare: Callable[[Question], Item]) -> Callable[[Question], Item]:
+        """Returns `prepare` for questions as training spelled them, which remembers the recent ones."""
+        return remembering(lambda question: prepare(self.spec.as_trained(question)))
+
+    def _order_of(self, question: Question) -> Sequence[int]:
+        """Returns, for each option as the model reads it, its place in the caller's list."""
+        outcomes = question.outcomes
+        if self.spec.canonical_order and isinstance(question, Choice):
+            return sorted(range(len(outcomes)), key=outcomes.__getitem__)
+        return range(len(outcomes))
+
+    def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
+        """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
+        limit = self.spec.limits.path_tokens
+        count = self.tokenizer.fewest_tokens(text)
+        if spent + count <= limit:
+            text = text.lower() if self._is_lower_case else text
+            tokens = self.tokenizer.encode_without(text, self._reserved)
+            count = len(tokens)
+        require_within(spent + count, limit, what, "Shorten it.")
+        return tokens
 
 
 def require_within(tokens: int, limit: int, what: str, mend: str) -> None:

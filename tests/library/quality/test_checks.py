@@ -13,7 +13,6 @@ from branchwise.model.scores import Scores
 from branchwise.model.tree.engine import engine as engine_module
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.engine import TreeEngine
-from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.reference import flatten
 from branchwise.quality.checks import mechanism, robustness
@@ -100,7 +99,7 @@ def test_the_callers_order_changes_nothing_and_is_kept(backbone, readout, seed):
             for own in (names, shuffled)
         ],
     )
-    assert Forest(first.paths).cost_of(second.paths) == 0
+    assert second.parts.keys() <= first.parts.keys()
     ((listed,), (moved,)) = engine.logits([first, second])
     assert largest_gap([moved], [listed[[names.index(name) for name in shuffled]]]) < 1e-6
     in_order = {

@@ -34,18 +34,12 @@ from branchwise_pipelines.train.messages import Notice, StepReport
 from branchwise_pipelines.train.ranks import from_every_worker, is_lead
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import KeptWeights, Progress
-from branchwise_pipelines.train.worker import weights, zero
+from branchwise_pipelines.train.worker import planning, weights, zero
 from branchwise_pipelines.train.worker.fit import HeadFit
 from branchwise_pipelines.train.worker.learner import Learner
 from branchwise_pipelines.train.worker.loss import StepLoss
 from branchwise_pipelines.train.worker.loss_v1 import StepLossV1
 from branchwise_pipelines.train.worker.passes import HeadPasses, Passes
-from branchwise_pipelines.train.worker.planning import (
-    SAVE_MEMORY,
-    largest_packs,
-    plan_memory,
-    try_later_phases,
-)
 from branchwise_pipelines.train.worker.validation import MIN_TO_JUDGE, Validation
 
 # Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
@@ -66,12 +60,12 @@ def work(job: TrainingJob) -> None:
     progress = job.folder.progress()
     training_records.check_serves_every_stage()
 
-    packs = list(largest_packs(job, training_records))
+    packs = list(planning.largest_packs(job, training_records))
     parent = job.setup.fetch_parent()
     tuned = parent.tuned_backbone() if parent else None
     config = config_of(job.setup.manifest.spec, tuned)
-    try_later_phases(job, config)
-    checkpointing = plan_memory(job, config, packs)
+    planning.try_later_phases(job, config)
+    checkpointing = planning.plan_memory(job, config, packs)
 
     try:
         while len(progress.finished) < len(packs):
@@ -79,7 +73,7 @@ def work(job: TrainingJob) -> None:
             progress = StageRun(job, training_records, progress, checkpointing, is_last).train()
             gc.collect()  # an engine and its model refer to each other
     except torch.OutOfMemoryError:
-        raise BranchwiseError(f"A worker ran out of memory. {SAVE_MEMORY}") from None
+        raise BranchwiseError(f"A worker ran out of memory. {planning.SAVE_MEMORY}") from None
 
 
 class StageRun:
@@ -288,12 +282,11 @@ def _comments(index: int, before: dict[str, float], progress: Progress, last: St
         return
     # A reward sharpens the probabilities, which is no harm while a temperature can undo it.
     limit = before["loss"] * (MAX_TEMPERATURE if "reward" in after else 1.1) + 0.01
-    worse = []
-    if after["loss"] > limit:
-        worse.append("loss")
-    if "reward" in after and after["reward"] < before["reward"] - 0.05 * abs(before["reward"]):
-        worse.append("reward")
-    for name in worse:
+    is_worse = {
+        "loss": after["loss"] > limit,
+        "reward": "reward" in after and after["reward"] < before["reward"] - 0.05 * abs(before["reward"]),
+    }
+    for name in filter(is_worse.get, is_worse):
         change = f"from {before[name]:.3f} to {after[name]:.3f}"
         yield Notice(f"{warning} made the validation {name} worse, {change}.", logging.WARNING)
 

@@ -1,7 +1,7 @@
 """Loading the checkpoint that a stage begins with, and exporting the one that it hands on."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -80,7 +80,7 @@ def export(
     inherited = start.tuned_backbone() if start else None
     manifest = manifest.with_weights(tune == "full" or bool(inherited), bool(model.adapter()))
     small = [*model.head.learned().values(), *model.adapter()]
-    large = _one_by_one(model, tune)
+    large = _one_by_one(model.full_weights() if tune == "full" else {})
     if not is_lead():
         # Gathering is collective, so the others take part in each one that the lead makes.
         with zero.gathered(small):
@@ -97,9 +97,7 @@ def export(
             link_tree(Path(inherited.name), scratch / BACKBONE)
 
 
-def _one_by_one(model: Network, tune: Tune) -> Iterator[tuple[str, Tensor]]:
-    if tune != "full":
-        return
-    for name, parameter in model.full_weights().items():
+def _one_by_one(parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in parameters.items():
         with zero.gathered([parameter]):
             yield name, parameter

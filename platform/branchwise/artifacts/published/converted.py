@@ -62,25 +62,18 @@ class Converted:
         if self.lora:
             whole = self.whole_backbone
             self.lora.require_whole(whole[0] if whole else text_config(self.spec.backbone))
-        held = []
         if self.whole_backbone:
             config, tensors = self.whole_backbone
             weights.write_shards(tensors, folder / BACKBONE)
             config.save_pretrained(folder / BACKBONE)
-            held.append("full")
         if self.lora:
             self.lora.write(folder / ADAPTER)
-            held.append("adapter")
         # It is meant for any question, so none gets a warning.
         questions = list(map(TrainedQuestion.any_of, TYPES))
         spec = self.spec.model_copy(update={"questions": questions, "key_order": []})
-        fields = {
-            "name": name,
-            "spec": spec,
-            "weights": "+".join(held) or "none",
-            "calibration": self.calibration,
-        }
+        manifest = Manifest(name=name, spec=spec, weights="none", calibration=self.calibration)
+        manifest = manifest.with_weights(bool(self.whole_backbone), bool(self.lora))
         head = {key: tensor.float().contiguous() for key, tensor in self.head.items()}
         tokenizer = SafeTokenizer(self.pretrained.backend_tokenizer)
-        weights.save_head(head, tokenizer, Manifest.model_validate(fields), [], folder)
+        weights.save_head(head, tokenizer, manifest, [], folder)
         Checkpoint(folder).check_files()

@@ -129,9 +129,8 @@ def _read_at_labels(
         num_rows=num_rows,
         softcap=getattr(config, "final_logit_softcapping", None),
     )
-    spec = ModelSpec(
-        backbone=backbone, template=template, limits=limits_within(config.max_position_embeddings)
-    )
+    limits = limits_within(config.max_position_embeddings)
+    spec = ModelSpec(backbone=backbone, template=template, limits=limits)
     head = {"labels.weight": torch.zeros(num_rows, config.hidden_size + 1)}
     return Converted(spec, pretrained, head, _calibration(settings), adapter)
 

@@ -64,25 +64,23 @@ def convert_kev(repository: Repository) -> Converted:
         raise InputError(
             "with `option_isolation` its decision sees options that cannot see each other: no tree."
         )
-    calibration = Calibration(temperature=settings.temperature, questions=0)
-    validated = [] if _LARGEST_BASE.search(settings.base) else [KEV_PATH_TOKENS]
+    adapter = whole_backbone = None
     if repository.file(lora.CONFIG) or repository.file(lora.WEIGHTS):
         backbone = repository.base(settings.base, settings.base_revision)
         config = backbones.text_config(backbone)
         pretrained, _ = backbones.load_tokenizer(backbone)
         adapter = Lora.read(repository)
-        spec, head = _described("kev", backbone, config, pretrained, KEV_DELIMITERS, settings.head, adapter)
-        spec.limits = limits_within(config.max_position_embeddings, *validated)
-        return Converted(spec, pretrained, head, calibration, adapter)
-
-    backbone = Backbone(name=settings.base, revision=settings.base_revision)
-    config = backbones.text_config_in(repository.required(CONFIG_NAME).parent, repository.source)
-    config.tie_word_embeddings = True  # it has no LM head, and needs none
-    pretrained = repository.tokenizer()
-    spec, head = _described("kev", backbone, config, pretrained, KEV_DELIMITERS, settings.head, None)
+    else:
+        backbone = Backbone(name=settings.base, revision=settings.base_revision)
+        config = backbones.text_config_in(repository.required(CONFIG_NAME).parent, repository.source)
+        config.tie_word_embeddings = True  # it has no LM head, and needs none
+        pretrained = repository.tokenizer()
+        whole_backbone = config, (pair for pair in repository.weights() if pair[0] != "lm_head.weight")
+    spec, head = _described("kev", backbone, config, pretrained, KEV_DELIMITERS, settings.head, adapter)
+    validated = [] if _LARGEST_BASE.search(settings.base) else [KEV_PATH_TOKENS]
     spec.limits = limits_within(config.max_position_embeddings, *validated)
-    weights = (pair for pair in repository.weights() if pair[0] != "lm_head.weight")
-    return Converted(spec, pretrained, head, calibration, whole_backbone=(config, weights))
+    calibration = Calibration(temperature=settings.temperature, questions=0)
+    return Converted(spec, pretrained, head, calibration, adapter, whole_backbone)
 
 
 def convert_any2jev(repository: Repository) -> Converted:
@@ -97,9 +95,8 @@ def convert_any2jev(repository: Repository) -> Converted:
     # Packed, any2jev ignores a sliding window, so only within one are its answers the stock model's.
     if settings.mode == "packed" and (window := getattr(config, "sliding_window", None)):
         spec.limits = limits_within(spec.limits.path_tokens, window)
-    return Converted(
-        spec, pretrained, head, Calibration(temperature=settings.temperature, questions=0), adapter
-    )
+    calibration = Calibration(temperature=settings.temperature, questions=0)
+    return Converted(spec, pretrained, head, calibration, adapter)
 
 
 def _described(

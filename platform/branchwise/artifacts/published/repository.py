@@ -58,9 +58,7 @@ class Repository:
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.source.name}-{self.subfolder.replace('/', '-')}" if self.subfolder else self.source.name
-        )
+        return "-".join(filter(None, [self.source.name, self.subfolder.replace("/", "-")]))
 
     @property
     def pinned(self) -> str:

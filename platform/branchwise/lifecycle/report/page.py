@@ -29,21 +29,18 @@ _TEMPLATES.globals |= {"handling_of": handling_of, "highest_rate": highest_rate}
 
 def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:
     wrong = np.flatnonzero(table["accuracy"] == 0)
-    surest_first = wrong[np.argsort(-table["top"][wrong], kind="stable")]
-    errors = []
-    for row in surest_first[:MAX_ERRORS]:
-        prediction = predictions[row]
-        errors.append(
-            {
-                "probability": table["top"][row],
-                "place": prediction.place,
-                "state": excerpt(prediction.state),
-                "question": prediction.question_id,
-                "answer": excerpt(outcome_name(prediction, prediction.answer), 80),
-                "label": excerpt(outcome_name(prediction, prediction.gold), 80),
-            }
-        )
-    return errors
+    rows = wrong[np.argsort(-table["top"][wrong], kind="stable")][:MAX_ERRORS]
+    return [
+        {
+            "probability": top,
+            "place": prediction.place,
+            "state": excerpt(prediction.state),
+            "question": prediction.question_id,
+            "answer": excerpt(outcome_name(prediction, prediction.answer), 80),
+            "label": excerpt(outcome_name(prediction, prediction.gold), 80),
+        }
+        for top, prediction in zip(table["top"][rows], (predictions[row] for row in rows), strict=True)
+    ]
 
 
 @dataclass(frozen=True)

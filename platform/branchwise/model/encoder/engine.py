@@ -16,7 +16,6 @@ from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, MIN_DENSE_TOKEN
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine
 from branchwise.model.lanes import lanes_for
-from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
 
@@ -72,9 +71,8 @@ class EncoderEngine(Engine):
     def __init__(self, model: EncoderNetwork, settings: EngineSettings) -> None:
         self.renderer = model.renderer
         self.compute = model.compute
-        self.cache = ResultCache(
-            (ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb) * 2**20
-        )
+        cache_mb = ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb
+        self.cache = ResultCache(cache_mb * 2**20)
         self._pack_tokens = settings.pack_tokens
         model.freeze()
         self._stack = model.stack()
@@ -138,12 +136,3 @@ class EncoderEngine(Engine):
 
     def clear_cache(self) -> None:
         self.cache.clear()
-
-    def release(self) -> None:
-        self.cache.clear()
-
-    def should_own_backbone(self, engines: Sequence[Engine]) -> bool:
-        return False
-
-    def own_backbone(self, network: Network, between_passes: BetweenPasses = call) -> None:
-        """Does nothing, since its backbone is its own already."""

@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from branchwise.contract.requests import Question, Request
-from branchwise.model.encoder import architectures, template
+from branchwise.contract.requests import Question
+from branchwise.model.encoder import template
 from branchwise.model.encoder.apart.render import ApartRenderer
-from branchwise.model.encoder.architectures import ARCHITECTURES
-from branchwise.model.encoder.joint.laya import joint_renderer
-from branchwise.model.rendering import Rendered, Renderer
+from branchwise.model.encoder.architectures import ARCHITECTURES, inner_width_key, refusal, shape_of
+from branchwise.model.encoder.joint.laya import LayaRenderer
+from branchwise.model.encoder.joint.render import JointRenderer
+from branchwise.model.rendering import Query, Rendered, Renderer
 from branchwise.model.spec import (
     ENCODER_CACHE_MB,
     Backbone,
@@ -28,6 +29,12 @@ if TYPE_CHECKING:
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
 
+_RENDERERS: dict[TemplateKind, type[Renderer]] = {
+    "apart": ApartRenderer,
+    "joint": JointRenderer,
+    "laya": LayaRenderer,
+}
+
 
 class EncoderFamily:
     """The family of bidirectional encoders, in the `apart` and the `joint` layout."""
@@ -38,11 +45,10 @@ class EncoderFamily:
         "laya": Traits(is_encoder=True, has_deep_head=True, is_imported=True),
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
+    refusal = staticmethod(refusal)
+    shape = staticmethod(shape_of)
     extra_files: Sequence[str] = template.FILES
     embedder_file = template.MODULES
-
-    def refusal(self, config: Any) -> str | None:
-        return architectures.refusal(config)
 
     def new_spec(
         self, backbone: Backbone, pretrained: Any, config: Any, folder: Path, layout: EncoderLayout | None
@@ -60,21 +66,17 @@ class EncoderFamily:
             template.adapt_to_embedder(spec, pretrained, config, folder, name)
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
-        return (ApartRenderer if spec.template.kind == "apart" else joint_renderer)(tokenizer, spec)
+        return _RENDERERS[spec.template.kind](tokenizer, spec)
 
     def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
-        return lambda state, question: renderer.render(
-            Request.model_construct(state=state, questions={"q": question})
-        )
+        return lambda state, question: renderer.render(Query(state, {"q": question}))
 
-    def network(
-        self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: "Compute"
-    ) -> "Network":
+    def network(self, renderer: Renderer, weights: Path, compute: "Compute") -> "Network":
         from branchwise.model.encoder.apart.network import ApartNetwork
         from branchwise.model.encoder.joint.network import JointNetwork
 
-        network = ApartNetwork if spec.template.kind == "apart" else JointNetwork
-        return network(spec, tokenizer, weights, compute)
+        network = ApartNetwork if isinstance(renderer, ApartRenderer) else JointNetwork
+        return network(renderer, weights, compute)
 
     def engine(
         self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
@@ -89,27 +91,20 @@ class EncoderFamily:
         assert isinstance(network, JointNetwork)
         return JointEngine(network, settings)
 
-    def shape(self, config: Any) -> Shape:
-        return architectures.shape_of(config)
-
     def gpu_cache_bytes(
         self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings
     ) -> float:
         return (ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb) * 2**20
 
-    def write_stand_in(self, config: Any, folder: Path) -> None:
-        from safetensors.torch import save_file
+    def create_stand_in(self, config: Any) -> tuple[Any, dict[str, Any]]:
         from transformers import AutoModel
-        from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
         width = self.shape(config).head_width
         small = config.from_dict(config.to_dict())
         small.hidden_size = width
         small.num_attention_heads = 1
         small.num_hidden_layers = 2
-        setattr(small, architectures.inner_width_key(config), width)
+        setattr(small, inner_width_key(config), width)
         if kinds := getattr(config, "layer_types", None):
             small.layer_types = [min(kinds), max(kinds)]
-        # Not `save_pretrained`, which writes on the first of a run's workers only.
-        small.to_json_file(folder / CONFIG_NAME)
-        save_file(AutoModel.from_config(small).state_dict(), folder / SAFE_WEIGHTS_NAME)
+        return small, AutoModel.from_config(small).state_dict()

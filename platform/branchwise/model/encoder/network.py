@@ -2,53 +2,44 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES
 from branchwise.model.encoder.layers import LayerStack
 from branchwise.model.network import Network, load_pretrained, read_config
-from branchwise.model.spec import ModelSpec
-from branchwise.model.tokenizer import SafeTokenizer, Tokens
-
-
-def _load(weights: Path, layers: int | None, dtype: torch.dtype) -> Any:
-    config = read_config(weights, layers)
-    options = {"add_pooling_layer": False} if ARCHITECTURES[config.model_type].has_pooler else {}
-    stock = load_pretrained(
-        transformers.AutoModel, weights, may_lack=(), config=config, dtype=dtype, **options
-    )
-    for module in stock.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-    return stock.requires_grad_(False)
+from branchwise.model.rendering import Renderer
+from branchwise.model.tokenizer import Tokens
 
 
 class EncoderNetwork(Network):
     """A stock transformers encoder, whose modules compute many sequences at once with no padding."""
 
-    def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__(tokenizer, compute)
-        self.backbone = _load(weights, spec.layers, compute.dtype)
+    def __init__(self, renderer: Renderer, weights: Path, compute: Compute) -> None:
+        super().__init__(renderer, compute)
+        config = read_config(weights, self.spec.layers)
+        architecture = ARCHITECTURES[config.model_type]
+        options = {"add_pooling_layer": False} if architecture.has_pooler else {}
+        self.backbone = load_pretrained(
+            transformers.AutoModel, weights, may_lack=(), config=config, dtype=compute.dtype, **options
+        ).requires_grad_(False)
+        for module in self.backbone.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        self._layers_path = architecture.layers
         linears = (name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear))
         self.lora_targets = sorted({name.rpartition(".")[2] for name in linears})
         self._recomputes = False
         self._fused: LayerStack | None = None
 
-    def use_spec(self, spec: ModelSpec) -> None:
-        self.spec = spec
-        stock = self._stock()
-        self._keep_layers(stock.get_submodule(ARCHITECTURES[stock.config.model_type].layers), spec.layers)
-
     def stack(self) -> LayerStack:
         return self._fused or LayerStack(self._stock(), self._recomputes)
 
     def freeze(self) -> None:
+        """Moves it to its device and rebuilds it for speed. It can then be neither trained nor saved."""
         # In bf16, rounding would erase a small update.
         if self.adapter() and self.compute.is_fp32:
             self.backbone = self.backbone.merge_and_unload()
@@ -62,16 +53,6 @@ class EncoderNetwork(Network):
 
     def recompute_activations(self) -> None:
         self._recomputes = True
-
-    def full_weights(self) -> dict[str, Tensor]:
-        named = self._stock().named_parameters()
-        return {name.replace(".base_layer", ""): weight for name, weight in named if "lora_" not in name}
-
-    def save_config(self, folder: Path) -> None:
-        self._stock().config.save_pretrained(folder)
-
-    def _stock(self) -> Any:
-        return self.backbone.get_base_model() if isinstance(self.backbone, PeftModel) else self.backbone
 
 
 def padded(rows: Tensor, counts: Sequence[int]) -> Tensor:

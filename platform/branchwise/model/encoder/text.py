@@ -8,15 +8,14 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
-from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Choice, Question
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
-from branchwise.model.spec import EncoderTemplate, ModelSpec
-from branchwise.model.tokenizer import SafeTokenizer, Tokens
+from branchwise.model.spec import EncoderTemplate
+from branchwise.model.tokenizer import Tokens
 
 _EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
 
@@ -60,13 +59,11 @@ Prepared = TypeVar("Prepared", bound=HasTokens)
 class EncoderRenderer(Renderer, Generic[Prepared]):
     """Holds requests to their limits, and remembers the tokens of recent questions."""
 
-    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec) -> None:
-        assert isinstance(spec.template, EncoderTemplate)
-        self.spec = spec
-        self.tokenizer = tokenizer
-        self.template = spec.template
-        self._reserved = frozenset(spec.template.reserved_tokens)
-        self._question = remembering(lambda question: self._prepare(spec.as_trained(question)))
+    template: EncoderTemplate
+
+    @cached_property
+    def _question(self) -> Callable[[Question], Prepared]:
+        return self._remembering(self._prepare)
 
     @abstractmethod
     def _prepare(self, question: Question) -> Prepared: ...
@@ -77,10 +74,6 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
     @abstractmethod
     def _assemble(self, states: Sequence[Tokens], questions: Sequence[Prepared], usage: int) -> Rendered:
         """Asks every question about each state, in that order."""
-
-    @cached_property
-    def as_listed(self) -> Self:
-        return type(self)(self.tokenizer, self.spec.model_copy(update={"canonical_order": False}))
 
     def render(self, request: Askable) -> Rendered:
         return self.bind(request.questions)(request.state)
@@ -133,14 +126,3 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
             what = "the conversation, read again after every turn,"
             require_within(total, self.spec.limits.forest_tokens, what, "Join its turns into fewer.")
         return self._assemble([*prefixes, state], questions, usage)
-
-    def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
-        """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
-        limit = self.spec.limits.path_tokens
-        count = self.tokenizer.fewest_tokens(text)
-        if spent + count <= limit:
-            text = text.lower() if self.template.lower_case else text
-            tokens = self.tokenizer.encode_without(text, self._reserved)
-            count = len(tokens)
-        require_within(spent + count, limit, what, "Shorten it.")
-        return tokens

@@ -19,15 +19,24 @@ from branchwise.model.spec import (
     Traits,
 )
 from branchwise.model.tokenizer import SafeTokenizer
-from branchwise.model.tree import architectures
-from branchwise.model.tree.architectures import ARCHITECTURES
+from branchwise.model.tree.architectures import ARCHITECTURES, refusal, shape_of
+from branchwise.model.tree.foreign.brackets import BracketRenderer
+from branchwise.model.tree.foreign.chat import ChatRenderer
+from branchwise.model.tree.foreign.jinja import JinjaRenderer
 from branchwise.model.tree.letters import LetterRenderer
-from branchwise.model.tree.renderers import renderer_for
+from branchwise.model.tree.render import TreeRenderer
 
 if TYPE_CHECKING:
     from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
+
+_RENDERERS: dict[TemplateKind, type[Renderer]] = {
+    "tree": TreeRenderer,
+    "chat": ChatRenderer,
+    "brackets": BracketRenderer,
+    "jinja": JinjaRenderer,
+}
 
 
 class TreeFamily:
@@ -38,11 +47,10 @@ class TreeFamily:
         **dict.fromkeys(("chat", "brackets", "jinja"), Traits(is_imported=True)),
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
+    refusal = staticmethod(refusal)
+    shape = staticmethod(shape_of)
     extra_files: Sequence[str] = ()
     embedder_file = "modules.json"
-
-    def refusal(self, config: Any) -> str | None:
-        return architectures.refusal(config)
 
     def new_spec(
         self, backbone: Backbone, pretrained: Any, config: Any, folder: Path, layout: EncoderLayout | None
@@ -97,17 +105,15 @@ class TreeFamily:
             )
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
-        return renderer_for(tokenizer, spec)
+        return _RENDERERS[spec.template.kind](tokenizer, spec)
 
     def baseline_renderer(self, renderer: Renderer) -> Callable[[Any, Question], Rendered]:
         return LetterRenderer(renderer.tokenizer, renderer.spec).render
 
-    def network(
-        self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: "Compute"
-    ) -> "Network":
+    def network(self, renderer: Renderer, weights: Path, compute: "Compute") -> "Network":
         from branchwise.model.tree.network import TreeNetwork
 
-        return TreeNetwork(spec, tokenizer, weights, compute)
+        return TreeNetwork(renderer, weights, compute)
 
     def engine(
         self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
@@ -121,9 +127,6 @@ class TreeFamily:
         ):
             return TreeEngine(network, settings, sibling.shared)
         return TreeEngine(network, settings)
-
-    def shape(self, config: Any) -> Shape:
-        return architectures.shape_of(config)
 
     def gpu_cache_bytes(
         self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings
@@ -140,10 +143,8 @@ class TreeFamily:
         snapshots = (1 + WORKING_SNAPSHOTS) * shape.snapshot.num_bytes if shape.snapshot else 0
         return cache_mb * 2**20 + working + past + snapshots
 
-    def write_stand_in(self, config: Any, folder: Path) -> None:
-        from safetensors.torch import save_file
+    def create_stand_in(self, config: Any) -> tuple[Any, dict[str, Any]]:
         from transformers import AutoModelForCausalLM
-        from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
         width = 2 * config.num_attention_heads
         small = {
@@ -156,6 +157,4 @@ class TreeFamily:
         if kinds := getattr(config, "layer_types", None):
             small["layer_types"] = [min(kinds), max(kinds)]
         model = AutoModelForCausalLM.from_config(config.from_dict(config.to_dict() | small))
-        # Not `save_pretrained`, which writes on the first of a run's workers only.
-        model.config.to_json_file(folder / CONFIG_NAME)
-        save_file(model.model.state_dict(prefix="model."), folder / SAFE_WEIGHTS_NAME)
+        return model.config, model.model.state_dict(prefix="model.")

@@ -63,23 +63,13 @@ class Forest:
         self.num_tokens = 0
         self.add(paths)
 
-    def _missing(self, paths: Iterable[Segment]) -> dict[bytes, Segment]:
-        missing: dict[bytes, Segment] = {}
+    def add(self, paths: Iterable[Segment]) -> Self:
         for path in paths:
             for segment in path.lineage():
-                if segment.key in self._segments or segment.key in missing:
+                if segment.key in self._segments:
                     break
-                missing[segment.key] = segment
-        return missing
-
-    def cost_of(self, paths: Iterable[Segment]) -> int:
-        """Returns the tokens that adding these paths would add."""
-        return sum(len(segment.tokens) for segment in self._missing(paths).values())
-
-    def add(self, paths: Iterable[Segment]) -> Self:
-        missing = self._missing(paths)
-        self._segments.update(missing)
-        self.num_tokens += sum(len(segment.tokens) for segment in missing.values())
+                self._segments[segment.key] = segment
+                self.num_tokens += len(segment.tokens)
         return self
 
     def depth_first(self) -> list[Segment]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
 from branchwise.model.network import Network, load_pretrained, read_config
-from branchwise.model.rendering import Rendered
+from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.spec import BracketTemplate, ChatTemplate, JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree import recurrence
@@ -23,7 +23,6 @@ from branchwise.model.tree.head import CausalHead, TreeHead
 from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.reference import reference_logits
 from branchwise.model.tree.render import questions_of, segments_of
-from branchwise.model.tree.renderers import renderer_for
 
 ATTENTION: dict[str, type[TreeAttention]] = {"cpu": BlockedTreeAttention, "cuda": FlexTreeAttention}
 _OUTPUT_EMBEDDINGS = "lm_head.weight"
@@ -46,9 +45,11 @@ class TreeNetwork(Network):
     """A stock transformers decoder that reads a whole batch as one packed token tree."""
 
     head: CausalHead
+    _layers_path = "layers"
 
-    def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__(tokenizer, compute)
+    def __init__(self, renderer: Renderer, weights: Path, compute: Compute) -> None:
+        super().__init__(renderer, compute)
+        spec = self.spec
         reads_labels = isinstance(spec.template, ChatTemplate | JinjaTemplate)
         causal_lm = load_pretrained(
             transformers.AutoModelForCausalLM,
@@ -64,14 +65,12 @@ class TreeNetwork(Network):
             recurrence.use_in(layer)
         self._conv_width: int | None = linear_layers[0].conv_kernel_size if linear_layers else None
         self.lora_targets = _PROJECTIONS + (_LINEAR_PROJECTIONS if linear_layers else ())
-        self.head = _new_head(spec, causal_lm.get_output_embeddings(), tokenizer)
+        self.head = _new_head(spec, causal_lm.get_output_embeddings(), self.tokenizer)
         self.use_spec(spec)
         self.eval()
 
     def use_spec(self, spec: ModelSpec) -> None:
-        self.spec = spec
-        self._keep_layers(self.backbone.layers, spec.layers)
-        self.renderer = renderer_for(self.tokenizer, spec)
+        super().use_spec(spec)
         if spec.set_attention and isinstance(self.head, TreeHead):
             self.head.add_set_attention()
 
@@ -103,12 +102,7 @@ class TreeNetwork(Network):
         return reference_logits(self, questions_of(batch))
 
     def full_weights(self) -> dict[str, Tensor]:
-        decoder: nn.Module = self.backbone.get_base_model() if self.adapter() else self.backbone
-        weights: dict[str, Tensor] = {
-            f"model.{name.replace('.base_layer', '')}": parameter
-            for name, parameter in decoder.named_parameters()
-            if "lora_" not in name
-        }
+        weights = {f"model.{name}": parameter for name, parameter in super().full_weights().items()}
         if not any(parameter is self.head.vocabulary.weight for parameter in weights.values()):
             weights[_OUTPUT_EMBEDDINGS] = self.head.vocabulary.weight
         return weights

@@ -104,18 +104,14 @@ class RenderedTree(Rendered):
         return type(self)([*self.questions, *other.questions], self.usage_tokens, tokens)
 
 
-def trees(requests: Sequence[Rendered]) -> Sequence[RenderedTree]:
-    """Narrows the type: a network or an engine is only ever given what its own renderer made."""
-    return cast(Sequence[RenderedTree], requests)
-
-
 def questions_of(requests: Sequence[Rendered]) -> list[RenderedQuestion]:
-    return [question for request in trees(requests) for question in request.questions]
+    """Returns every question. A network or an engine is only ever given what its own renderer made."""
+    return [question for request in cast(Sequence[RenderedTree], requests) for question in request.questions]
 
 
 def segments_of(requests: Sequence[Rendered]) -> list[Segment]:
     """Returns the requests' merged forest, depth first."""
-    return Forest(path for request in trees(requests) for path in request.paths).depth_first()
+    return Forest(path for question in questions_of(requests) for path in question.paths).depth_first()
 
 
 @dataclass(frozen=True)
@@ -172,11 +168,8 @@ class TreeRenderer(Renderer):
     """Renders requests by template 1, and remembers the tokens of recent questions."""
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
-        """`owner` keeps this model's segments apart from others' in a shared cache."""
+        super().__init__(tokenizer, spec, owner)
         assert isinstance(spec.template, Template)
-        self._owner = owner
-        self.spec = spec
-        self.tokenizer = tokenizer
         self._start: Tokens = () if spec.template.start_token is None else (spec.template.start_token,)
         self._delimiter: Tokens = (spec.template.delimiter_token,)
         self._text_cue = tokenizer.encode("Text:")
@@ -184,14 +177,8 @@ class TreeRenderer(Renderer):
         self._answer_cue = tokenizer.encode("Answer:")
         self._pointer = lru_cache(REMEMBERED_QUESTIONS)(self._pointer_branch)
         self._leaves = lru_cache(REMEMBERED_QUESTIONS)(self._leaf_branch)
-        self._remembered = remembering(self._recognised)
+        self._remembered = remembering(lambda asked: (spec.as_trained(asked), spec.is_schema_first(asked)))
         self._noul = lru_cache(REMEMBERED_QUESTIONS)(self._noul_branch)
-
-    @cached_property
-    def as_listed(self) -> "TreeRenderer":
-        return TreeRenderer(
-            self.tokenizer, self.spec.model_copy(update={"canonical_order": False}), self._owner
-        )
 
     def render(self, request: Askable) -> RenderedTree:
         state = self._state_parts(self.spec.order_keys(request.state))
@@ -226,12 +213,8 @@ class TreeRenderer(Renderer):
         question, is_schema_first = self._as_trained(question)
         readout: Readout = getattr(self.spec.readouts, question.type)
         instructions = None if question.instructions is None else as_text(question.instructions)
-        options = options_of(question)
-        outcomes = question.outcomes
-        order = list(range(len(outcomes)))
-        if self.spec.canonical_order and isinstance(question, Choice):
-            order.sort(key=outcomes.__getitem__)
-            options = tuple(options[position] for position in order)
+        order = self._order_of(question)
+        options = tuple(map(options_of(question).__getitem__, order))
         if readout == "pointer":
             branch = self._pointer(instructions, options)
         elif isinstance(question, Noul):
@@ -254,7 +237,7 @@ class TreeRenderer(Renderer):
             lead = extend(state_path, self._delimiter + cue)
             decision = _ending_in_a_read(lead, branch.stem[len(cue) :] + self._answer_cue, reads)
         paths = [_ending_in_a_read(decision, leaf) for leaf in branch.leaves] or [decision]
-        rendered = RenderedQuestion(question.type, readout, paths, len(outcomes), branch.option_names, order)
+        rendered = RenderedQuestion(question.type, readout, paths, len(order), branch.option_names, order)
         return rendered, len(branch.stem) + len(closing) + sum(map(len, branch.leaves))
 
     def _as_trained(self, question: Question) -> tuple[Question, bool]:
@@ -262,9 +245,6 @@ class TreeRenderer(Renderer):
         if not self.spec.questions:
             return question, self.spec.is_schema_first(question)
         return self._remembered(question)
-
-    def _recognised(self, question: Question) -> tuple[Question, bool]:
-        return self.spec.as_trained(question), self.spec.is_schema_first(question)
 
     def _state_parts(self, state: Any) -> list[Tokens]:
         limit = self.spec.limits.path_tokens

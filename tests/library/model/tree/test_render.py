@@ -79,7 +79,9 @@ def test_a_conversations_prefixes_nest(backbone):
 def test_schema_first_computes_a_menu_once(backbone):
     renderer, _ = renderer_for(backbone, schema_first_from=5)
     first, second = (render_one(renderer, state, MENU) for state in ("red box", "blue box"))
-    assert Forest(first.paths).cost_of(second.paths) == len(["blue", "box", "|", "Answer", ":"])
+    assert first.followed_by(second).compute_tokens - first.compute_tokens == len(
+        ["blue", "box", "|", "Answer", ":"]
+    )
 
 
 def test_usage_counts_the_state_once_and_each_question_however_they_merge(backbone):

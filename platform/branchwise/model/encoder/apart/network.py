@@ -21,9 +21,8 @@ from branchwise.model.encoder.apart.head import (
 from branchwise.model.encoder.apart.render import ApartQuestion, ApartRenderer, WindowedText, aparts
 from branchwise.model.encoder.network import EncoderNetwork, padded
 from branchwise.model.network import LinearNetwork
-from branchwise.model.rendering import Rendered
+from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.spec import ModelSpec
-from branchwise.model.tokenizer import SafeTokenizer
 
 
 def _pairs(batch: Sequence[Rendered]) -> list[tuple[WindowedText, ApartQuestion]]:
@@ -48,19 +47,16 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
     head: ApartHead
     renderer: ApartRenderer
 
-    def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__(spec, tokenizer, weights, compute)
-        self.spec = spec
-        self.renderer = ApartRenderer(tokenizer, spec)
+    def __init__(self, renderer: Renderer, weights: Path, compute: Compute) -> None:
+        super().__init__(renderer, weights, compute)
         self.head = ApartHead(self.backbone.config.hidden_size, self.renderer.table.num_rows)
         self.eval()
 
     def use_spec(self, spec: ModelSpec) -> None:
-        renderer = ApartRenderer(self.tokenizer, spec)
-        if spec.questions != self.spec.questions:
-            self.head.keep_rows(renderer.table.rows_in(self.renderer.table))
+        earlier = self.renderer
         super().use_spec(spec)
-        self.renderer = renderer
+        if spec.questions != earlier.spec.questions:
+            self.head.keep_rows(self.renderer.table.rows_in(earlier.table))
 
     def _vectors(self, texts: Sequence[WindowedText]) -> Tensor:
         windows = distinct_windows(texts)

@@ -145,8 +145,8 @@ def _option_texts(question: Question) -> list[str]:
 class ApartRenderer(EncoderRenderer[ApartQuestion]):
     """Renders requests in the `apart` layout. The options' order changes nothing, so it is the caller's."""
 
-    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec) -> None:
-        super().__init__(tokenizer, spec)
+    def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
+        super().__init__(tokenizer, spec, owner)
         self.table = OptionTable(spec.questions or [])
         # A prefix's closing space belongs to the first word, as it would if the two were one text.
         self._state_prefix = tokenizer.encode(self.template.state_prefix.rstrip())

@@ -5,8 +5,7 @@ from typing import Any
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question
 from branchwise.model.encoder.joint.render import JointRenderer
-from branchwise.model.spec import ModelSpec
-from branchwise.model.tokenizer import SafeTokenizer, Tokens
+from branchwise.model.tokenizer import Tokens
 
 
 class LayaRenderer(JointRenderer):
@@ -34,7 +33,3 @@ class LayaRenderer(JointRenderer):
         assert self.template.marker_token is not None
         marker = str(self.tokenizer.backend.id_to_token(self.template.marker_token))
         return super()._encode(text.replace(marker, " "), what, spent)
-
-
-def joint_renderer(tokenizer: SafeTokenizer, spec: ModelSpec) -> JointRenderer:
-    return (LayaRenderer if spec.template.kind == "laya" else JointRenderer)(tokenizer, spec)

@@ -9,16 +9,9 @@ from torch import Tensor
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.joint.head import NUM_LAYERS, JointHead
-from branchwise.model.encoder.joint.laya import joint_renderer
-from branchwise.model.encoder.joint.render import (
-    JointSequence,
-    distinct_by_length,
-    sequences_of,
-)
+from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, sequences_of
 from branchwise.model.encoder.network import EncoderNetwork, padded
-from branchwise.model.rendering import Rendered
-from branchwise.model.spec import EncoderTemplate, ModelSpec
-from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.model.rendering import Rendered, Renderer
 
 
 class JointNetwork(EncoderNetwork):
@@ -26,17 +19,11 @@ class JointNetwork(EncoderNetwork):
 
     head: JointHead
 
-    def __init__(self, spec: ModelSpec, tokenizer: SafeTokenizer, weights: Path, compute: Compute) -> None:
-        super().__init__(spec, tokenizer, weights, compute)
-        self.use_spec(spec)
-        assert isinstance(spec.template, EncoderTemplate)
-        layers = spec.template.laya_head_layers
+    def __init__(self, renderer: Renderer, weights: Path, compute: Compute) -> None:
+        super().__init__(renderer, weights, compute)
+        layers = renderer.template.laya_head_layers
         self.head = JointHead(self.backbone.config.hidden_size, NUM_LAYERS if layers is None else layers)
         self.eval()
-
-    def use_spec(self, spec: ModelSpec) -> None:
-        super().use_spec(spec)
-        self.renderer = joint_renderer(self.tokenizer, spec)
 
     def _pack(self, sequences: Sequence[JointSequence]) -> SequencePack:
         return SequencePack([sequence.tokens for sequence in sequences], self.device)

@@ -90,8 +90,6 @@ def distinct_by_length(requests: Sequence[Rendered]) -> list[JointSequence]:
 
 
 class JointRenderer(EncoderRenderer[JointQuestion]):
-    """Renders requests in the `joint` layout."""
-
     def _text(self, content: Any) -> str:
         return as_prose(content)
 
@@ -112,11 +110,8 @@ class JointRenderer(EncoderRenderer[JointQuestion]):
         instructions = f"{question.type} question: {self._text(question.instructions or '')}"
         opening = [template.start_token, *self._encode(instructions, "a question"), template.delimiter_token]
         texts = self._option_texts(question)
-        order = list(range(len(texts)))
-        if self.spec.canonical_order and isinstance(question, Choice):
-            order.sort(key=question.outcomes.__getitem__)
         markers = [0] * len(texts)
-        for place in order:
+        for place in self._order_of(question):
             markers[place] = len(opening)
             opening += [template.marker_token, *self._encode(f" {texts[place]}", "a question", len(opening))]
         return JointQuestion((*opening, template.delimiter_token), TYPES.index(question.type), tuple(markers))

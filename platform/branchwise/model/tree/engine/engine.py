@@ -24,7 +24,6 @@ from branchwise.model.tree.forest import PIECE_TOKENS, Segment
 from branchwise.model.tree.head import CausalHead
 from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.render import questions_of, segments_of
-from branchwise.model.tree.renderers import renderer_for
 
 # Requests are merged this many packs at a time: enough to fill passes, few enough to bound the readout.
 PACKS_A_FOREST = 4
@@ -46,9 +45,9 @@ class TreeEngine(Engine):
         shared: SharedBackbone | None = None,
     ) -> None:
         assert isinstance(model.head, CausalHead)
-        self.renderer = (
-            renderer_for(model.tokenizer, model.spec, uuid.uuid4().bytes) if shared else model.renderer
-        )
+        self.renderer = model.renderer
+        if shared:
+            self.renderer = type(model.renderer)(model.tokenizer, model.spec, owner=uuid.uuid4().bytes)
         self.adapter = Adapter(model.backbone, model.head.embed)
         self.shared = shared or SharedBackbone(model, self.adapter, settings)
         self.cache = self.shared.cache

@@ -30,10 +30,6 @@ def merged_backbone(model: Network) -> Any:
     return model.backbone.merge_and_unload() if isinstance(model.backbone, PeftModel) else model.backbone
 
 
-def _bare_backbone(model: Network) -> Any:
-    return model.backbone.unload() if isinstance(model.backbone, PeftModel) else model.backbone
-
-
 def working_tokens(path_tokens: int, pack_tokens: int) -> int:
     """Returns the keys and values that the request in hand may need, beyond the cache's budget."""
     return path_tokens + max(pack_tokens, PIECE_TOKENS)
@@ -49,7 +45,9 @@ class SharedBackbone:
         assert isinstance(model.head, CausalHead)
         self.vocabulary = model.head.vocabulary
         self.merges = model.compute.is_fp32
-        weights = merged_backbone(model) if self.merges else _bare_backbone(model)
+        weights = model.backbone
+        if isinstance(weights, PeftModel):
+            weights = weights.merge_and_unload() if self.merges else weights.unload()
         self.merged = adapter if self.merges else Adapter(weights)
         self._backbone = FusedBackbone(weights, self.merged, path_tokens, model.compute)
         self.conv_width = self._backbone.conv_width

@@ -38,16 +38,14 @@ def outline(content: Any, booleans: tuple[str, str], indent: str = "") -> str:
 
 
 class BracketRenderer(ForeignRenderer):
-    """Renders requests by template 4."""
+    template: BracketTemplate
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         super().__init__(tokenizer, spec, owner)
-        assert isinstance(spec.template, BracketTemplate)
-        self._template = spec.template
         self._branch = self._remembering(self._new_branch)
 
     def _ask(self, state: Any, questions: Iterable[Question]) -> Asked:
-        tokens = (self._template.delimiters[0], *self._encode(self._text(state), "the state"))
+        tokens = (self.template.delimiters[0], *self._encode(self._text(state), "the state"))
         state_path = extend(None, tokens, (), True, self._owner)
         uncounted = len(tokens)
         for question in questions:
@@ -62,7 +60,7 @@ class BracketRenderer(ForeignRenderer):
 
     def _new_branch(self, question: Question) -> tuple[Tokens, list[int], Sequence[int]]:
         """Returns the question's tokens, its reads and the order of its options."""
-        _, asks, opens, closes, decides = self._template.delimiters
+        _, asks, opens, closes, decides = self.template.delimiters
         tokens = [asks, *self._encode(self._text(question.instructions), "a question")]
         options = self._options(question)
         order = self._order_of(question)
@@ -86,5 +84,5 @@ class BracketRenderer(ForeignRenderer):
         ]
 
     def _text(self, content: Any) -> str:
-        dialect = self._template.dialect
+        dialect = self.template.dialect
         return _LOOKS_SPECIAL[dialect].sub("<\u00a6\\1\u00a6>", outline(content, _BOOLEANS[dialect]))

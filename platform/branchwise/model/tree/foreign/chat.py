@@ -49,14 +49,12 @@ def _orders(first: Sequence[int], most: int) -> list[list[int]]:
 
 
 class ChatRenderer(ForeignRenderer):
-    """Renders requests by template 3."""
+    template: ChatTemplate
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         super().__init__(tokenizer, spec, owner)
-        assert isinstance(spec.template, ChatTemplate)
-        self._template = spec.template
         self._branch = self._remembering(self._new_branch)
-        self._opening = extend(None, self._template.opening, (), True, owner)
+        self._opening = extend(None, self.template.opening, (), True, owner)
         self._empty_state = extend(self._opening, tokenizer.encode(EMPTY_STATE), (), True)
 
     def _ask(self, state: Any, questions: Iterable[Question]) -> Asked:
@@ -67,7 +65,7 @@ class ChatRenderer(ForeignRenderer):
             branch = self._branch(question)
             paths = branch.paths(state_path)
             labellings = list(branch.labellings)
-            if prior_weight := self._template.prior_weight:
+            if prior_weight := self.template.prior_weight:
                 paths += branch.paths(self._empty_state, reusable=True)
                 labellings += [
                     replace(each, weight=-prior_weight * each.weight) for each in branch.labellings
@@ -81,7 +79,7 @@ class ChatRenderer(ForeignRenderer):
         stem = self._encode(f"\n\n{as_text(question.instructions or '')}".rstrip(), "a question")
         if isinstance(question, Noul):
             return self._yes_or_no(stem, question.criteria or NoulCriteria())
-        labels = self._template.labels
+        labels = self.template.labels
         # Indented, so that no line of a description passes for another option.
         options = [text.replace("\n", "\n   ") for _, text in options_of(question)]
         if len(options) > len(labels):
@@ -89,7 +87,7 @@ class ChatRenderer(ForeignRenderer):
                 f"This model has labels for {len(labels)} options, and a question has {len(options)}."
             )
         tokens = list(labels.values())
-        orders = _orders(self._order_of(question), self._template.orders)
+        orders = _orders(self._order_of(question), self.template.orders)
         endings = []
         labellings = []
         for order in orders:
@@ -104,9 +102,9 @@ class ChatRenderer(ForeignRenderer):
     def _yes_or_no(self, stem: Tokens, sides: NoulCriteria) -> _Branch:
         described = (("Yes", sides.true), ("No", sides.false))
         meanings = "".join(f"\n{word}: {as_text(meaning)}" for word, meaning in described if meaning)
-        first_row = len(self._template.labels)
-        labelling = Labelling(1.0, self._template.no_and_yes, (first_row, first_row + 1))
+        first_row = len(self.template.labels)
+        labelling = Labelling(1.0, self.template.no_and_yes, (first_row, first_row + 1))
         return _Branch(stem, [self._ending(f"{meanings}\nReply with Yes or No.", stem)], [labelling])
 
     def _ending(self, text: str, stem: Tokens) -> Tokens:
-        return (*self._encode(text, "a question", len(stem)), *self._template.closing)
+        return (*self._encode(text, "a question", len(stem)), *self.template.closing)

@@ -28,12 +28,10 @@ MAX_TOKENISED = 2**21
 
 
 class JinjaRenderer(ForeignRenderer):
-    """Renders requests by template 5."""
+    template: JinjaTemplate
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         super().__init__(tokenizer, spec, owner)
-        assert isinstance(spec.template, JinjaTemplate)
-        self._template = spec.template
         spellings = [*_SENTINELS, *(str(tokenizer.backend.id_to_token(token)) for token in self._reserved)]
         self._control_token = re.compile("|".join(map(re.escape, spellings)))
         self._beginnings = tuple(
@@ -49,9 +47,9 @@ class JinjaRenderer(ForeignRenderer):
 
         backend = Tokenizer.from_str(self.tokenizer.backend.to_str())
         tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=backend, **self._template.tokenizer_settings
+            tokenizer_object=backend, **self.template.tokenizer_settings
         )
-        settings = self._template.settings | {"sanitize_control_tokens": True}
+        settings = self.template.settings | {"sanitize_control_tokens": True}
         return transformers.decision.DecisionConfig(**settings), tokenizer
 
     def _ask(self, state: Any, questions: Iterable[Question]) -> Asked:
@@ -86,14 +84,14 @@ class JinjaRenderer(ForeignRenderer):
 
     def _order_of(self, question: Question) -> Sequence[int]:
         if isinstance(question, Noul):
-            return list(map(question.outcomes.index, self._template.settings["noul_options"]))
+            return list(map(question.outcomes.index, self.template.settings["noul_options"]))
         return super()._order_of(question)
 
     def _labels(self, question: Question) -> Labelling:
         order = self._order_of(question)
         places = sorted(range(len(order)), key=order.__getitem__)
-        tokens = self._template.label_tokens
-        first_row = self._template.first_rows[question.type]
+        tokens = self.template.label_tokens
+        first_row = self.template.first_rows[question.type]
         return Labelling(
             1.0,
             [tokens[question.type][place] if tokens else 0 for place in places],
