@@ -247,8 +247,8 @@ class Registry:
         folders = [_checkpoint_in(home() / "downloads" / download_key(version.source))]
         try:
             if stored:  # if it has links, so have the model's other versions
-                is_linked = bool(copies.list_linked_files(stored))
-                folders += stored.parents[2].glob("*/artifacts/checkpoint") if is_linked else [stored]
+                links = copies.list_linked_files(stored)
+                folders += stored.parents[2].glob("*/artifacts/checkpoint") if links else [stored]
             for folder in folders:
                 with suppress(FileNotFoundError):  # another process has replaced or freed it
                     copies.unshare(folder)

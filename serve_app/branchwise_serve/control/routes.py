@@ -27,8 +27,8 @@ class Route:
     """The number of the routing table that last changed it."""
     larger_pool: str | None = None
     """Where the models run that its versions escalate to, if not in their own pool."""
-    larger: Mapping[str, ResolvedModel] = field(default_factory=dict)
-    """Those models, by the URI of the version that escalates."""
+    later_tiers: Mapping[str, list[ResolvedModel]] = field(default_factory=dict)
+    """Those models in their order, by the URI of the version that escalates."""
 
     @property
     def escalation_pool(self) -> str:
@@ -39,8 +39,8 @@ class Route:
         held = []
         for version in filter(None, (self.tried, self.model)):
             held.append((self.pool, version, version is self.model))
-            if larger := self.larger.get(version.uri):
-                held.append((self.escalation_pool, larger, version is self.model))
+            for later in self.later_tiers.get(version.uri, ()):
+                held.append((self.escalation_pool, later, version is self.model))
         return held
 
     @property
@@ -93,13 +93,13 @@ def first_routes(models: Sequence[str]) -> list[Route]:
             raise InputError(f"Two of the models are called {route.label!r}. Serve each name once.")
         routes.append(route)
     for number, route in enumerate(routes):
-        if larger := route.model.larger():
+        if tiers := route.model.fetch_later_tiers():
             # Even on the small model's backbone it gets a pool of its own, so that the two scale apart.
-            backbone = _backbone_of(larger)
+            backbone = _backbone_of(tiers[-1])
             if pools.get(backbone) == route.pool:
                 backbone += " larger"
             pool = pools.setdefault(backbone, f"model-{len(pools)}")
-            routes[number] = replace(route, larger_pool=pool, larger={route.model.uri: larger})
+            routes[number] = replace(route, larger_pool=pool, later_tiers={route.model.uri: tiers})
     return routes
 
 

@@ -126,7 +126,7 @@ class Dispatcher:
         started = time.monotonic()
         questions = model.questions.prepare(routed.request.questions)
         state = routed.request.state if own.read_state is None else own.read_state
-        for later in [routed.route.larger[model.uri]]:
+        for later in routed.route.later_tiers[model.uri]:
             for referral in refer(questions, own.decisions, [state]):
                 outcome = await self._carry(referral, routed, later, is_mirror)
                 for reason in () if is_mirror else referral.reasons.values():

@@ -193,7 +193,7 @@ class Routes:
         }
         response = answered.response
         if self.decision_logger:
-            models = [model, route.larger[model.uri]] if answered.decisions else [model]
+            models = [model, *route.later_tiers[model.uri]] if answered.decisions else [model]
             may_log = http.headers.get("x-branchwise-log", "").lower() not in ("false", "0", "no", "off")
             response, is_logged = await self.decision_logger.note(
                 http.state.logged["request_id"], models, request, size, response, may_log
@@ -252,9 +252,9 @@ class Routes:
                     "canary": canary,
                 }
             )
-            if larger := route.larger.get(route.model.uri):
+            if tiers := route.later_tiers.get(route.model.uri):
                 replicas = overview.replicas[route.escalation_pool]
-                models[-1]["escalates_to"] = {"model": larger.name, "replicas": replicas}
+                models[-1]["escalates_to"] = {"model": tiers[-1].name, "replicas": replicas}
         alerts = [
             {"route": route, "reason": reason, "message": message}
             for (route, reason), message in overview.figures.alerts.items()

@@ -28,13 +28,8 @@ class Side:
 
     def summary(self) -> dict[str, Any]:
         p50, p95 = (1000 * np.quantile(self.seconds, [0.5, 0.95])).tolist() if self.seconds else (None, None)
-        return {
-            "requests": self.requests,
-            "errors": self.errors,
-            "refused": self.refused,
-            "p50_ms": p50,
-            "p95_ms": p95,
-        }
+        counts = {"requests": self.requests, "errors": self.errors, "refused": self.refused}
+        return counts | {"p50_ms": p50, "p95_ms": p95}
 
 
 @dataclass
