@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from branchwise.contract.hashing import content_hash
 from branchwise.contract.json import load_json
+from branchwise.contract.requests import TYPES
 from branchwise.contract.trained import QuestionPart, TrainedQuestion, questions_in
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
@@ -30,7 +31,6 @@ TOPICS = "topics.safetensors"
 TOPIC_ENCODER = "topic_encoder"
 TRAINED_STATES = "trained_states.safetensors"
 
-_TYPES = ("choice", "score", "noul")
 _PARTS: tuple[QuestionPart, ...] = ("instructions", "criteria")
 
 
@@ -145,14 +145,14 @@ def recovered_questions(
         return {content_hash(trained.question) for trained in questions}
 
     def lacks_some() -> bool:
-        return not listed().union(_TYPES).issuperset(manifest.temperatures.profiles)
+        return not listed().union(TYPES).issuperset(manifest.temperatures.profiles)
 
     if manifest.lineage.dataset and (not questions or lacks_some()):
         for trained in questions_in(map(load_record_fields, filter(None, validation_records().split("\n")))):
             if trained.varies or content_hash(trained.question) not in listed():
                 questions.append(trained)
     if questions and lacks_some() and not any(trained.varies for trained in questions):
-        questions += [TrainedQuestion.any_of(kind) for kind in _TYPES]
+        questions += [TrainedQuestion.any_of(kind) for kind in TYPES]
     return questions or None
 
 

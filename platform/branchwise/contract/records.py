@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
@@ -182,3 +182,17 @@ class Record(StateDocument):
 
 SourcedRecords = Sequence[tuple[str, Record]]
 """Records, each with the file and line that it came from."""
+
+
+def select_questions(
+    records: Iterable[tuple[str, Record]], is_kept: Callable[[Record, LabelledQuestion], bool]
+) -> list[tuple[str, Record]]:
+    """Returns the records with only the questions that are kept. One that is left with none is dropped."""
+    selected = []
+    for place, record in records:
+        kept = {name: question for name, question in record.questions.items() if is_kept(record, question)}
+        if len(kept) == len(record.questions):
+            selected.append((place, record))
+        elif kept:
+            selected.append((place, record.model_copy(update={"questions": kept})))
+    return selected

@@ -1,6 +1,6 @@
 """A request: one state and any number of independent, typed questions about it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -21,6 +21,7 @@ IMAGES_UNSUPPORTED = "images_unsupported"
 _ABSENT: Any = object()
 
 QuestionType = Literal["choice", "score", "noul"]
+TYPES: tuple[QuestionType, ...] = get_args(QuestionType)
 QuestionId = Annotated[str, StringConstraints(min_length=1)]
 
 

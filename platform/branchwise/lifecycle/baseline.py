@@ -23,6 +23,7 @@ from branchwise.model.family import get_traits
 from branchwise.model.spec import EngineSettings
 from branchwise.quality.predictions import Prediction
 from branchwise.quality.regression import LabelledVectors, fit_regression
+from branchwise.quality.truth import share_right
 
 # Of the training states, and again of the test states: about half a minute each on two cores.
 MAX_TOKENS = 400_000
@@ -77,24 +78,22 @@ def _compared(
     for prediction in asked:
         by_state[id(prediction.record), prediction.turn].append(prediction)
     shuffled = random.Random(0).sample(list(by_state.values()), len(by_state))
-    baseline_right = []
-    model_right = []
+    judged = []
     for siblings, vector in _with_vectors(engine, ((siblings, siblings[0].state) for siblings in shuffled)):
         for prediction in siblings:
             key = content_key(prediction.question)
             logits = classifiers[key] @ F.pad(vector, (0, 1), value=1.0)
             winner = by_question[key].outcomes[int(logits.argmax())]
             prediction.frozen_is_right = winner == prediction.question.outcomes[prediction.gold]
-            baseline_right.append(prediction.frozen_is_right)
-            model_right.append(prediction.answer == prediction.gold)
-    if not model_right:
+        judged += siblings
+    if not judged:
         return None
     return FrozenBaseline(
         backbone=backbone,
         training_records=len(examples),
-        questions=len(model_right),
-        accuracy=sum(baseline_right) / len(model_right),
-        model_accuracy=sum(model_right) / len(model_right),
+        questions=len(judged),
+        accuracy=sum(bool(prediction.frozen_is_right) for prediction in judged) / len(judged),
+        model_accuracy=share_right(judged),
     )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from branchwise.artifacts.dataset import Dataset, download_records, read_records
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.hashing import content_key
-from branchwise.contract.records import Record, SourcedRecords
+from branchwise.contract.records import LabelledQuestion, Record, SourcedRecords, select_questions
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split, load_record
 from branchwise.loading.resolve import ResolvedModel
@@ -36,23 +36,15 @@ class MappedRows:
 Data = str | Path | MappedRows
 
 
-def labelled_only(records: Iterable[tuple[str, Record]]) -> tuple[SourcedRecords, int]:
-    """Drops the questions with only feedback, which names no right answer. Returns the rest, and how many."""
-    kept = []
-    left_out = 0
-    for place, record in records:
-        labelled = {name: question for name, question in record.questions.items() if question.is_labelled}
-        left_out += len(record.questions) - len(labelled)
-        if labelled:
-            record.questions = labelled
-            kept.append((place, record))
-    return kept, left_out
+def labelled_only(records: Iterable[tuple[str, Record]]) -> SourcedRecords:
+    """Drops the questions with only feedback, which names no right answer."""
+    return select_questions(records, lambda _, question: question.is_labelled)
 
 
 def load_records(data: Data, split: Split) -> SourcedRecords:
-    given = data.records if isinstance(data, MappedRows) else read_records(download_records(data), split)
-    records, left_out = labelled_only(given)
-    if left_out:
+    given = data.records if isinstance(data, MappedRows) else [*read_records(download_records(data), split)]
+    records = labelled_only(given)
+    if left_out := sum(not asked.is_labelled for _, record in given for asked in record.questions.values()):
         logger.warning("Warning: %d questions have only feedback, and are left out.", left_out)
     if not records:
         raise InputError(
@@ -81,7 +73,7 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
 
 def held_out_records(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
     """Returns the split's labelled records, without the states that the model, or its parent, has seen."""
-    return unseen(labelled_only(dataset.records(split))[0], seen)
+    return unseen(labelled_only(dataset.records(split)), seen)
 
 
 def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
@@ -103,22 +95,12 @@ def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
 
 def pooled(records: SourcedRecords, others: SourcedRecords) -> SourcedRecords:
     """Returns the records, and then the others' questions that they lack."""
-    known = {
-        (record.state_hash(), content_key(question))
-        for _, record in records
-        for question in record.questions.values()
-    }
-    more = []
-    for place, record in others:
-        state = record.state_hash()
-        new = {
-            name: question
-            for name, question in record.questions.items()
-            if (state, content_key(question)) not in known
-        }
-        if new:
-            more.append((place, record.model_copy(update={"questions": new})))
-    return [*records, *more]
+
+    def key(record: Record, question: LabelledQuestion) -> tuple[int, str]:
+        return record.state_hash(), content_key(question)
+
+    known = {key(record, question) for _, record in records for question in record.questions.values()}
+    return [*records, *select_questions(others, lambda record, question: key(record, question) not in known)]
 
 
 def as_lines(records: SourcedRecords) -> str:

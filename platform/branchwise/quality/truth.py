@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from branchwise.contract.records import SourcedRecords
+from branchwise.contract.records import SourcedRecords, select_questions
 from branchwise.quality.predictions import Prediction
 
 # The gate's usual floor. With fewer real labels, a teacher's many answers say more.
@@ -29,18 +29,7 @@ def to_judge_on(predictions: Iterable[Prediction], enough: int = ENOUGH_REAL) ->
 
 def only(records: SourcedRecords, are_taught: bool) -> SourcedRecords:
     """Returns the records with just the questions that a teacher answered, or just the others."""
-    kept = []
-    for place, record in records:
-        questions = {
-            name: question
-            for name, question in record.questions.items()
-            if bool(question.taught_by) == are_taught
-        }
-        if len(questions) == len(record.questions):
-            kept.append((place, record))
-        elif questions:
-            kept.append((place, record.model_copy(update={"questions": questions})))
-    return kept
+    return select_questions(records, lambda _, question: bool(question.taught_by) == are_taught)
 
 
 def count_questions(records: SourcedRecords) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from branchwise.artifacts.backbones import text_config
 from branchwise.artifacts.checkpoint import ADAPTER, BACKBONE, Checkpoint
-from branchwise.contract.requests import QuestionType
+from branchwise.contract.requests import TYPES
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.model.spec import Limits, ModelSpec
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from branchwise.artifacts.published.lora import Lora
-
-TYPES: tuple[QuestionType, ...] = get_args(QuestionType)
 
 
 def limits_within(*contexts: int) -> Limits:

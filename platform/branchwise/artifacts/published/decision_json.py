@@ -10,16 +10,10 @@ from transformers.utils import CONFIG_NAME
 
 from branchwise.artifacts import backbones
 from branchwise.artifacts.published import lora
-from branchwise.artifacts.published.converted import (
-    TYPES,
-    Converted,
-    control_tokens,
-    limits_within,
-    with_fixed_date,
-)
+from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, with_fixed_date
 from branchwise.artifacts.published.lora import Lora
 from branchwise.artifacts.published.repository import Repository
-from branchwise.contract.requests import QuestionType, Request
+from branchwise.contract.requests import TYPES, QuestionType, Request
 from branchwise.errors import InputError, first_line
 from branchwise.formats.manifest import Calibration
 from branchwise.model.family import family_for, family_of

@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field
 from transformers.utils import CONFIG_NAME
 
 from branchwise.artifacts import backbones
-from branchwise.artifacts.published.converted import TYPES, Converted, limits_within
+from branchwise.artifacts.published.converted import Converted, limits_within
 from branchwise.artifacts.published.repository import Repository
-from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
+from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS, TYPES
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
 from branchwise.model.family import family_for

@@ -46,6 +46,7 @@ class EncoderFamily:
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     refusal = staticmethod(refusal)
+    adapt_to_embedder = staticmethod(template.adapt_to_embedder)
     shape = staticmethod(shape_of)
     extra_files: Sequence[str] = template.FILES
     embedder_file = template.MODULES
@@ -58,12 +59,6 @@ class EncoderFamily:
         if chosen.layout == "joint":
             limits.path_tokens = min(limits.path_tokens, chosen.window)
         return ModelSpec(backbone=backbone, template=chosen, canonical_order=True, limits=limits)
-
-    def adapt_to_embedder(
-        self, spec: ModelSpec, pretrained: Any, config: Any, folder: Path, name: str
-    ) -> None:
-        if spec.template.kind == "apart":
-            template.adapt_to_embedder(spec, pretrained, config, folder, name)
 
     def renderer(self, spec: ModelSpec, tokenizer: SafeTokenizer) -> Renderer:
         return _RENDERERS[spec.template.kind](tokenizer, spec)

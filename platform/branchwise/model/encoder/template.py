@@ -51,7 +51,8 @@ def new_template(pretrained: Any, config: Any, folder: Path, layout: EncoderLayo
 
 def adapt_to_embedder(spec: ModelSpec, pretrained: Any, config: Any, folder: Path, name: str) -> None:
     template = spec.template
-    assert isinstance(template, EncoderTemplate)
+    if not (isinstance(template, EncoderTemplate) and template.kind == "apart"):
+        return
     if _scores_pairs(config):
         raise InputError(
             f"The backbone {spec.backbone.name!r} is refused: it is a cross-encoder, which scores two texts "

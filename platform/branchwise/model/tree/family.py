@@ -120,11 +120,8 @@ class TreeFamily:
     ) -> "Engine":
         from branchwise.model.tree.engine.engine import TreeEngine
 
-        if (
-            isinstance(sibling, TreeEngine)
-            and sibling.compute == network.compute
-            and not network.compute.is_int8
-        ):
+        compute = network.compute
+        if isinstance(sibling, TreeEngine) and sibling.compute == compute and not compute.is_int8:
             return TreeEngine(network, settings, sibling.shared)
         return TreeEngine(network, settings)
 

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from branchwise.contract.requests import TYPES
 from branchwise.model.encoder.attention import SequencePack
-from branchwise.model.encoder.joint.render import TYPES, JointSequence
+from branchwise.model.encoder.joint.render import JointSequence
 from branchwise.model.encoder.layers import EncoderLayer
 from branchwise.model.kernels import Kernels
 from branchwise.model.network import Head

@@ -9,14 +9,12 @@ Checkpoints are trained on these exact tokens. Any change needs a new template v
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, cast, get_args
+from typing import Any, Self, cast
 
-from branchwise.contract.requests import Choice, NoulCriteria, Question, QuestionType, Score
+from branchwise.contract.requests import TYPES, Choice, NoulCriteria, Question, Score
 from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, key_of
 from branchwise.model.rendering import Rendered, require_within
 from branchwise.model.tokenizer import Tokens
-
-TYPES = get_args(QuestionType)
 
 
 @dataclass(frozen=True)
