@@ -6,6 +6,7 @@ them in place afterwards.
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,13 @@ class Projection:
         if self._prepacked:
             return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
         return F.linear(inputs, self._weight, self._bias)
+
+
+def read_update(linear: Any) -> tuple[Tensor, Tensor]:
+    """Returns a map's low-rank update. It has rank 0 where a published adapter leaves the map out."""
+    if not hasattr(linear, "lora_A"):
+        return torch.empty(0, linear.in_features), torch.empty(linear.out_features, 0)
+    return linear.lora_A.default.weight, linear.lora_B.default.weight * linear.scaling["default"]
 
 
 class Updated:

@@ -21,6 +21,8 @@ from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
 
 # Requests are merged this many packs at a time, so that a pack holds sequences of like length.
 PACKS_AT_A_TIME = 8
+# A GPU computes a single pack in less time than Python takes to launch its kernels.
+GPU_PACKS_A_PASS = 8
 # What Python and torch hold for an entry, beside its numbers.
 _ENTRY_BYTES = 700
 _WARM_UP = {"state": "Ready.", "questions": {"q": {"type": "choice", "criteria": {"a": None, "b": None}}}}
@@ -73,7 +75,7 @@ class EncoderEngine(Engine):
         self.compute = model.compute
         cache_mb = ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb
         self.cache = ResultCache(cache_mb * 2**20)
-        self._pack_tokens = settings.pack_tokens
+        self._pack_tokens = settings.pack_tokens * (GPU_PACKS_A_PASS if self.compute.is_gpu else 1)
         model.freeze()
         self._stack = model.stack()
 

@@ -20,6 +20,7 @@ from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
 from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, DensePack, SequencePack
 from branchwise.model.kernels import Activation, Kernels, activate
+from branchwise.model.projection import Updated, read_update
 
 Map = Callable[[Tensor], Tensor]
 
@@ -63,7 +64,8 @@ class EncoderLayer:
     def fused(self, kernels: Kernels) -> Self:
         """Returns it for inference: one product for queries, keys and values, and every weight prepacked."""
         linears: Any = [*self.query_key_value, self.output, self.up, self.down]
-        if not all(isinstance(linear, nn.Linear) for linear in linears):  # an adapter that is not merged
+        # On a CPU an unmerged adapter stays in fp32, in which stored versions were judged.
+        if linears[0].weight.is_cpu and not all(isinstance(linear, nn.Linear) for linear in linears):
             return self
         return replace(
             self,
@@ -79,9 +81,14 @@ class EncoderLayer:
 
 def _projection(kernels: Kernels, *linears: nn.Linear) -> Map:
     weight = torch.cat([linear.weight.detach() for linear in linears])
-    if linears[0].bias is None:
-        return kernels.projection(weight, None)
-    return kernels.projection(weight, torch.cat([linear.bias.detach() for linear in linears]))
+    bias = None if linears[0].bias is None else torch.cat([linear.bias.detach() for linear in linears])
+    product = kernels.projection(weight, bias)
+    if all(isinstance(linear, nn.Linear) for linear in linears):
+        return product
+    downs, ups = (
+        [part.to(weight) for part in parts] for parts in zip(*map(read_update, linears), strict=True)
+    )
+    return Updated(product, torch.cat(downs), torch.block_diag(*ups))
 
 
 def _plain(norm: Map) -> Map:

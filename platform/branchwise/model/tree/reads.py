@@ -57,7 +57,8 @@ class ReadIndex:
     """The numbers of the questions that are a Choice read from leaves."""
 
     def to(self, device: torch.device) -> "ReadIndex":
-        return ReadIndex(*(getattr(self, field.name).to(device) for field in fields(self)))
+        """It does not wait for the device, so the head's kernels are launched while the pass still runs."""
+        return ReadIndex(*(getattr(self, field.name).to(device, non_blocking=True) for field in fields(self)))
 
 
 def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segment]) -> ReadIndex:

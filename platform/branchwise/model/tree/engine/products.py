@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from branchwise.model.projection import read_update
 from branchwise.model.tree.architectures import ARCHITECTURES
 
 Product = tuple[Sequence[Any], Tensor | slice]
@@ -66,13 +67,6 @@ def stacked(
     return weight, torch.cat([linear.bias for linear in linears])[rows].to(device)
 
 
-def _update(linear: Any) -> tuple[Tensor, Tensor]:
-    """Returns a map's low-rank update. It has rank 0 where a published adapter leaves the map out."""
-    if not hasattr(linear, "lora_A"):
-        return torch.empty(0, linear.in_features), torch.empty(linear.out_features, 0)
-    return linear.lora_A.default.weight, linear.lora_B.default.weight * linear.scaling["default"]
-
-
 class Adapter:
     """What one version adds to a backbone: its LoRA, laid out like the fused products. It may be empty."""
 
@@ -85,5 +79,5 @@ class Adapter:
             is_last = number == len(backbone.layers) - 1
             for name, (linears, rows) in products_of(layer, backbone.config, is_last).items():
                 if any(hasattr(linear, "lora_A") for linear in linears):
-                    downs, ups = zip(*map(_update, linears), strict=True)
+                    downs, ups = zip(*map(read_update, linears), strict=True)
                     self.updates[number, name] = torch.cat(downs), torch.block_diag(*ups)[rows]
