@@ -158,13 +158,12 @@ class JobBundle:
             if source.dataset:
                 continue
             for location in chain.from_iterable(source.files.values()):
-                if not is_uri(location) and (location.startswith(("/", "~")) or not is_uri(root)):
-                    files = list_files(root, location, any_suffix=bool(source.format))
-                    matched[number, location] = [Path(file.path) for file in files]
-                    if format_of(files[0], source) == "text":
-                        whole[number, location] = Path(
-                            os.path.normpath(Path(root, Path(location).expanduser()))
-                        )
+                if is_uri(location) or (is_uri(root) and not location.startswith(("/", "~"))):
+                    continue
+                files = list_files(root, location, any_suffix=bool(source.format))
+                matched[number, location] = [Path(file.path) for file in files]
+                if format_of(files[0], source) == "text":
+                    whole[number, location] = Path(os.path.normpath(Path(root, Path(location).expanduser())))
         if not matched:
             return
         paths = list(chain.from_iterable(matched.values()))

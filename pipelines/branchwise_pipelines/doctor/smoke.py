@@ -77,22 +77,18 @@ def registered() -> Iterator[str]:
         with (uploads / "backbone").written() as folder:
             _write_backbone(folder)
         (uploads / "records.jsonl").write_bytes("".join(_records()).encode())
-        train = {
-            "steps": 3,
-            "batch_size": 8,
-            "workers": min(2, Capacity.of_cluster("training").workers(None).count),
-            "validation_records": 8,
-        }
+        workers = min(2, Capacity.of_cluster("training").workers(None).count)
         recipe = {
             "name": name,
             "backbone": str(uploads / "backbone"),
             "baseline": None,
             "data_root": str(uploads),
-            "train": train,
+            "train": {"steps": 3, "batch_size": 8, "workers": workers, "validation_records": 8},
+            "sources": [{"files": "records.jsonl"}],
         }
         logging.disable(logging.WARNING)  # that three steps teach it nothing
         try:
-            result = run_recipe(Recipe.model_validate(recipe | {"sources": [{"files": "records.jsonl"}]}))
+            result = run_recipe(Recipe.model_validate(recipe))
         finally:
             logging.disable(logging.NOTSET)
         yield result.model

@@ -244,17 +244,12 @@ class Routes:
                     **route.trial.model_dump(mode="json", exclude={"format_version", "version"}),
                     **overview.figures.comparisons.get(route.trial_key, Comparison()).summary(),
                 }
-            models.append(
-                {
-                    "name": route.label,
-                    "model": route.model.name,
-                    "replicas": overview.replicas[route.pool],
-                    "canary": canary,
-                }
-            )
+            replicas = overview.replicas[route.pool]
+            card = {"name": route.label, "model": route.model.name, "replicas": replicas, "canary": canary}
+            models.append(card)
             if tiers := route.later_tiers.get(route.model.uri):
                 replicas = overview.replicas[route.escalation_pool]
-                models[-1]["escalates_to"] = {"model": tiers[-1].name, "replicas": replicas}
+                card["escalates_to"] = {"model": tiers[-1].name, "replicas": replicas}
         alerts = [
             {"route": route, "reason": reason, "message": message}
             for (route, reason), message in overview.figures.alerts.items()

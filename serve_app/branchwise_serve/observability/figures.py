@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Metric
+from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -81,14 +81,6 @@ def add_up(shared_state: SharedState) -> tuple[Figures, Past]:
         if key.removeprefix(FIGURES) not in past.ingresses:
             total.add(figures)
     return total, past
-
-
-def samples_of(registry: CollectorRegistry) -> dict[Sample, float]:
-    return {
-        (metric.name, sample.name, tuple(sample.labels.items())): sample.value
-        for metric in registry.collect()
-        for sample in metric.samples
-    }
 
 
 def _gauge(name: str, about: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 
 from branchwise_serve.messages import Answered
 from branchwise_serve.observability.canary import Comparison
-from branchwise_serve.observability.figures import QUEUE_REPORT_SECONDS, Figures, samples_of
+from branchwise_serve.observability.figures import QUEUE_REPORT_SECONDS, Figures
 from branchwise_serve.observability.log_file import LogFile
 from branchwise_serve.shared_state import Alerts
 
@@ -96,6 +96,11 @@ class Monitor:
         """Returns a copy, which another thread may read."""
         oldest = time.time() - QUEUE_REPORT_SECONDS
         self._queues = {replica: report for replica, report in self._queues.items() if report[0] > oldest}
-        copy = Figures(samples_of(self.registry))
+        samples = {
+            (metric.name, sample.name, tuple(sample.labels.items())): sample.value
+            for metric in self.registry.collect()
+            for sample in metric.samples
+        }
+        copy = Figures(samples)
         copy.add(Figures({}, self.comparisons, self.watched, self._queues))
         return copy

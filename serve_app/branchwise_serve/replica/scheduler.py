@@ -148,12 +148,9 @@ class Scheduler:
             self._tokens[lane] -= tokens
 
     def _is_large(self, waiting: _Waiting) -> bool:
-        rendered = waiting.rendered
-        cache = waiting.engine.cache
-        return (
-            rendered.compute_tokens > self._pack_tokens
-            and Batch([rendered], cache).tokens > self._pack_tokens
-        )
+        if waiting.rendered.compute_tokens <= self._pack_tokens:
+            return False
+        return Batch([waiting.rendered], waiting.engine.cache).tokens > self._pack_tokens
 
     async def submit(
         self,
