@@ -31,8 +31,8 @@ from branchwise.artifacts.published.chat import chat_template
 from branchwise.contract.records import Record
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_bf16
-from branchwise.model.family import family_of
-from branchwise.model.filler import sentences_within
+from branchwise.model.family import get_family
+from branchwise.model.filler import draw_sentences
 from branchwise.model.spec import EngineSettings, Precision
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.recipe.load import load_recipe
@@ -142,7 +142,7 @@ def ways(bench: Bench) -> Verdicts:
     renderers = {}
     for cue, orders, prior_weight in product(("", "Answer:"), (1, 2, 4), (0.0, 0.5, 1.0)):
         changed = spec.model_copy(update={"template": chat_template(pretrained, orders, prior_weight, cue)})
-        renderers[f"cue {cue!r}, {orders} orders, prior {prior_weight}"] = family_of(spec).renderer(
+        renderers[f"cue {cue!r}, {orders} orders, prior {prior_weight}"] = get_family(spec).renderer(
             changed, tokenizer
         )
     hits: dict[str, Hits] = {way: {task: [] for task in TASKS} for way in renderers}
@@ -195,7 +195,7 @@ def _long_request(tokenizer: Any, seed: int) -> dict[str, Any]:
     ]
     questions = {f"q{n}": kinds[n % 3] | {"instructions": f"What of item {seed}{n} here?"} for n in range(8)}
     return {
-        "state": " ".join(sentences_within(512, tokenizer, np.random.default_rng(seed))),
+        "state": " ".join(draw_sentences(512, tokenizer, np.random.default_rng(seed))),
         "questions": questions,
     }
 

@@ -99,7 +99,7 @@ class Bench:
         return trained | self.once(f"{trained['name']}.tested", run)
 
 
-def _train_at(bench: Bench, recipe: str, objective: str, rate: float) -> Result:
+def _train(bench: Bench, recipe: str, objective: str, rate: float) -> Result:
     name = f"{recipe}-{objective}-{rate:g}"
     return bench.train(name, recipe, f"train.objective={objective}", f"train.lr={rate}")
 
@@ -113,12 +113,12 @@ def _objectives(
 
     rows = []
     for objective, own_rates in rates.items():
-        trained = [_train_at(bench, recipe, objective, rate) for rate in own_rates]
+        trained = [_train(bench, recipe, objective, rate) for rate in own_rates]
         rows.append(bench.test(min(trained, key=bench.calibration_loss), tested))
     recipes = [bench.recipe(recipe, f"train.objective={name}") for name in ("cross_entropy", "rlcd")]
     measure = partial(time_steps, recipes, Path(rows[0]["checkpoint"]), rows[0]["dataset"], timed)
     for title, ratios in bench.once(f"{recipe}.timed", measure).items():
-        verdict(f"{title}, rlcd's time over cross-entropy's", ratios, most=1.15)
+        verdict(f"{title}, rlcd's time over cross-entropy's", ratios, max_value=1.15)
     return rows
 
 
@@ -167,7 +167,7 @@ def news(bench: Bench) -> list[Result]:
 def feedback(bench: Bench) -> list[Result]:
     from comparison_data import write_log
 
-    start = bench.test(_train_at(bench, "intents", "cross_entropy", 1e-3), 1000)
+    start = bench.test(_train(bench, "intents", "cross_entropy", 1e-3), 1000)
     if not (bench.out / "logged.jsonl").exists():
         write_log(Path(start["checkpoint"]), Path(start["dataset"]), start["temperature"], bench.out)
     shared = [f"data_root={bench.out}", f"start_from={start['checkpoint']}"]

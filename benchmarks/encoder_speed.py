@@ -124,12 +124,12 @@ def overhead(model: str, texts: Sequence[str], clock: Clock) -> Iterator[bool]:
 
     engine.logits = timed_logits
     inputs = pandas.DataFrame({"text": texts}), texts
-    for (title, most), rows in zip(MAX_MICROSECONDS.items(), inputs, strict=True):
+    for (title, limit), rows in zip(MAX_MICROSECONDS.items(), inputs, strict=True):
         taken = [_time_cold(decider, rows, lambda: clock() - in_engine) for _ in range(1 + TURNS)][1:]
         low, middle, high = (1e6 * pick(taken) / len(texts) for pick in (min, median, max))
         figure = f"{middle:.1f} microseconds a row ({low:.1f} to {high:.1f})"
-        print(f"  With {title}: {figure}, target at most {most}: {'met' if middle <= most else 'MISSED'}")
-        yield middle <= most
+        print(f"  With {title}: {figure}, target at most {limit}: {'met' if middle <= limit else 'MISSED'}")
+        yield middle <= limit
 
 
 def frame_scaling(model: str, texts: Sequence[str], clock: Clock) -> bool:
@@ -146,7 +146,7 @@ def frame_scaling(model: str, texts: Sequence[str], clock: Clock) -> bool:
         turns = [[_time_cold(decider, frame, clock) for decider in deciders] for _ in range(1 + TURNS)][1:]
     each = 1e6 * median(one for one, _ in turns) / len(texts)
     print(f"  The whole, with a DataFrame and one question: {each:.0f} microseconds a row")
-    return verdict(f"{MANY} questions over one", [many / one for one, many in turns], most=MAX_SCALING)
+    return verdict(f"{MANY} questions over one", [many / one for one, many in turns], max_value=MAX_SCALING)
 
 
 def main() -> None:

@@ -35,7 +35,9 @@ def against_llama_cpp(checkpoint: Path, backbone: str, programs: Path, repeats: 
     for name in taken:
         print(f"  Branchwise {name} {STATE_TOKENS / taken[name]:,.0f}")
     fastest = min(taken, key=taken.__getitem__)
-    yield verdict(f"{fastest} over llama.cpp", [theirs / ours[fastest] for theirs, ours in turns], least=1)
+    yield verdict(
+        f"{fastest} over llama.cpp", [theirs / ours[fastest] for theirs, ours in turns], min_value=1
+    )
 
 
 @contextmanager
@@ -73,4 +75,4 @@ def beside_a_busy_process(checkpoint: Path, repeats: int) -> Iterator[bool]:
                 alone = taken()
                 with _busy_process():
                     ratios.append(taken() / alone)
-            yield verdict(f"{title}, {precision}", ratios, most=MAX_SLOWDOWN)
+            yield verdict(f"{title}, {precision}", ratios, max_value=MAX_SLOWDOWN)

@@ -33,7 +33,7 @@ from branchwise_serve.replica.scheduler import Scheduler
 from branchwise_serve.replica.versions import LoadedVersion
 from contenders import write_checkpoint
 from shapes import ENCODER_SHAPES, SHAPES, save_shape
-from stock import LORA_ALPHA, LORA_RANK, ClippedAdamW, PaddedStock, StockTrainer, add_gradient, golds_of
+from stock import LORA_ALPHA, LORA_RANK, ClippedAdamW, PaddedStock, StockTrainer, add_gradient, list_golds
 from timing import seconds
 from workloads import Requests, cold, known_menu, known_state, labelled, varied
 
@@ -105,7 +105,7 @@ class Trainer:
         questions = sum(len(record.questions) for record in records)
         for pack in fill_packs(pairs, lambda pair: pair[1], DEFAULT_PACK_TOKENS):
             packed, rendered = zip(*pack, strict=True)
-            add_gradient(self.model(rendered), golds_of(packed), questions)
+            add_gradient(self.model(rendered), list_golds(packed), questions)
         self.optimizer.step()
 
 

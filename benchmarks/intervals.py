@@ -35,8 +35,8 @@ def print_comparison(name: str, rows: Sequence[dict[str, Any]]) -> bool:
     groups = _column(rows[0], "group")
     majority = _majority([answer["gold"] for answer in first["answers"]])
 
-    def cell(values: np.ndarray, sign: str = "", among: Any = slice(None)) -> str:
-        mean, low, high = interval(values[among], groups[among])
+    def cell(values: np.ndarray, sign: str = "", select: Any = slice(None)) -> str:
+        mean, low, high = interval(values[select], groups[select])
         return f"{mean:{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
 
     print(f"\n{name}: {len(groups)} answers, majority {majority:.3f}")
@@ -53,10 +53,11 @@ def print_comparison(name: str, rows: Sequence[dict[str, Any]]) -> bool:
     if first["answers"][0]["turn"]:
         print("| Turns | Answers | Majority | Accuracy and NLL of each row |")
         for label, turns in TURNS.items():
-            among = np.isin(_column(first, "turn"), turns)
+            select = np.isin(_column(first, "turn"), turns)
             golds = [answer["gold"] for answer in first["answers"] if answer["turn"] in turns]
             cells = [
-                f"{_column(r, 'right')[among].mean():.3f}, {cell(_column(r, 'nll'), '', among)}" for r in rows
+                f"{_column(r, 'right')[select].mean():.3f}, {cell(_column(r, 'nll'), '', select)}"
+                for r in rows
             ]
             print("|", " | ".join([label, str(len(golds)), f"{_majority(golds):.3f}", *cells]), "|")
 

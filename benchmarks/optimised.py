@@ -97,7 +97,7 @@ def encoder(result: dict[str, Any], data: Path, runtimes: Path, repeats: int) ->
             print(f"  {peer}'s accuracy: {accuracy:.4f}")
         claim = f"Accuracy {ours:.4f}, within half a point of the frozen baseline's {baseline:.4f}"
         yield _holds(claim, ours >= baseline - HALF_A_POINT)
-        for work, timed, least in (("rows", _rows, 1.2), ("single", _single, 1)):
+        for work, timed, min_value in (("rows", _rows, 1.2), ("single", _single, 1)):
             turns = [{"Branchwise": timed(model, texts)} | peers.ask(work) for _ in range(repeats)]
             taken = {who: median(turn[who] for turn in turns) for who in turns[0]}
             for who, time in taken.items():
@@ -106,7 +106,9 @@ def encoder(result: dict[str, Any], data: Path, runtimes: Path, repeats: int) ->
                 )
                 print(f"  {who}: {figure}  {peers.greeting['settings'][work].get(who, '')}")
             fastest = min(peers.greeting["accuracies"], key=taken.__getitem__)
-            yield verdict(f"Over {fastest}", [turn[fastest] / turn["Branchwise"] for turn in turns], least)
+            yield verdict(
+                f"Over {fastest}", [turn[fastest] / turn["Branchwise"] for turn in turns], min_value
+            )
 
 
 def causal(result: dict[str, Any], data: Path, repeats: int) -> Iterator[bool]:
@@ -120,4 +122,4 @@ def causal(result: dict[str, Any], data: Path, repeats: int) -> Iterator[bool]:
     texts = banking_texts(data)
     sample = texts[:: len(texts) // CAUSAL_ROWS]
     ratios = [_rows(result["parent"], sample) / _rows(result["model"], sample) for _ in range(repeats)]
-    yield verdict("Over its fp32 self", ratios, least=2.5)
+    yield verdict("Over its fp32 self", ratios, min_value=2.5)

@@ -79,7 +79,7 @@ class Traffic:
         wait_for(lambda: metric(self._url, "logged_decisions_total", fate="written") == len(self.answers))
         return answers
 
-    def outcomes_of(self, answers: list[Answer]) -> list[dict[str, Any]]:
+    def draw_outcomes(self, answers: list[Answer]) -> list[dict[str, Any]]:
         """A tenth never come. Of the rest, a third say only whether the action was right."""
         outcomes = []
         for answer in self._rng.sample(answers, len(answers) * 9 // 10):
@@ -133,7 +133,7 @@ def replay(
     options = ["--keys", folder / "keys", "--decisions", log, "--explore", "intent=0.05", "--explore-seed", 1]
     with endpoint(folder, "models:/bank@champion", *options) as (url, _):
         traffic = Traffic(url, question, rng)
-        outcomes = traffic.outcomes_of(traffic.ask_all(steady + shifted))
+        outcomes = traffic.draw_outcomes(traffic.ask_all(steady + shifted))
         # Some outcomes are first wrong, some come twice, and the last come late, in a file.
         mistaken = [
             outcome | {"label": intents[intents.index(outcome["label"]) - 1]}
@@ -167,7 +167,7 @@ def replay(
         time.sleep(1)  # a request id has its time to the second
         since = datetime.now(UTC).replace(microsecond=0).isoformat()
         answers = traffic.ask_all(later)
-        told = traffic.outcomes_of(answers)
+        told = traffic.draw_outcomes(answers)
         traffic.tell(told)
         figures["later"] = {"models": sorted({answer.model for answer in answers}), "outcomes": len(told)}
     figures["requests"] = len(traffic.answers)

@@ -78,7 +78,7 @@ class StockTrainer(PaddedStock):
         self.optimizer = ClippedAdamW(nn.ModuleList([self.backbone, self._head]), compute)
 
     def take(self, records: Sequence[Record]) -> None:
-        golds = golds_of(records)
+        golds = list_golds(records)
         for rows, vectors in self._batches(records):
             add_gradient(self._head(vectors), [golds[row] for row in rows], len(golds))
         self.optimizer.step()
@@ -99,7 +99,7 @@ class ClippedAdamW:
         self._optimizer.zero_grad()
 
 
-def golds_of(records: Sequence[Record]) -> list[int]:
+def list_golds(records: Sequence[Record]) -> list[int]:
     return [question.gold() for record in records for question in record.questions.values()]
 
 

@@ -65,10 +65,10 @@ class Process:
         self._process.communicate()
 
 
-def verdict(title: str, ratios: Sequence[float], least: float = 0, most: float = math.inf) -> bool:
+def verdict(title: str, ratios: Sequence[float], min_value: float = 0, max_value: float = math.inf) -> bool:
     """Prints the median ratio and its range, and returns whether it meets the target."""
-    is_met = least <= median(ratios) <= most
-    target = f"at least {least:g}x" if least else f"at most {most:g}x"
+    is_met = min_value <= median(ratios) <= max_value
+    target = f"at least {min_value:g}x" if min_value else f"at most {max_value:g}x"
     spread = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"  {title}: {spread}, target {target}: {'met' if is_met else 'MISSED'}", flush=True)
     return is_met

@@ -47,7 +47,7 @@ WORKLOADS = (
 )
 
 
-def examples_of(records: list[Record], step: Step, renderer: Renderer) -> list[Example]:
+def build_examples(records: list[Record], step: Step, renderer: Renderer) -> list[Example]:
     copies = [records[row].model_copy(deep=True) for row in step.rows]
     return make_examples(copies, step, renderer, seed=0, rewordings={})
 
@@ -63,7 +63,7 @@ def main() -> int:
     stock = StockTrainer(recipe.backbone, Compute.for_training())
     rng = random.Random(0)
     records: list[Record] = []
-    pool = SimpleNamespace(examples=lambda step, renderer: examples_of(records, step, renderer), place=str)
+    pool = SimpleNamespace(examples=lambda step, renderer: build_examples(records, step, renderer), place=str)
     missed = False
     model = weights.load(None, *describe_model(recipe), recipe, "lora")
     ours = start_learner(recipe, pool, recipe.train.stages[0], model, None)

@@ -122,7 +122,7 @@ def link(schema: type, file: str = "") -> str:
     return f"[{schema.__name__}]({file}#{schema.__name__.lower()})"
 
 
-def fields_of(schema: type) -> dict[str, Any]:
+def list_fields(schema: type) -> dict[str, Any]:
     """Returns each key's type."""
     if issubclass(schema, BaseModel):
         return {key: field.annotation for key, field in schema.model_fields.items()}
@@ -160,14 +160,14 @@ def type_name(kind: Any) -> str:
     return link(kind) if is_schema(kind) else TYPE_NAMES.get(kind, "any")
 
 
-def schemas_in(kind: Any) -> Iterator[type]:
+def find_schemas(kind: Any) -> Iterator[type]:
     if is_schema(kind):
         yield kind
-        kinds = fields_of(kind).values()
+        kinds = list_fields(kind).values()
     else:
         kinds = get_args(kind)
     for inner in kinds:
-        yield from schemas_in(inner)
+        yield from find_schemas(inner)
 
 
 def shown_value(value: Any) -> str:
@@ -185,16 +185,16 @@ def shown_default(field: FieldInfo) -> str:
 
 def schema_sections(roots: Iterable[type], has_defaults: bool) -> Iterator[str]:
     """Yields a section for each schema under `roots`. One that extends another links to it."""
-    schemas = list(dict.fromkeys(schema for root in roots for schema in schemas_in(root)))
+    schemas = list(dict.fromkeys(schema for root in roots for schema in find_schemas(root)))
     for schema in schemas:
         yield f"## {schema.__name__}"
         yield " ".join((schema.__doc__ or "").split())
-        bases = [base for base in schema.__bases__ if base in schemas and len(fields_of(base)) > 1]
+        bases = [base for base in schema.__bases__ if base in schemas and len(list_fields(base)) > 1]
         for base in bases:
             yield f"It also has the keys of {link(base)}."
-        inherited = {key for base in bases for key in fields_of(base)}
+        inherited = {key for base in bases for key in list_fields(base)}
         rows = []
-        for key, kind in fields_of(schema).items():
+        for key, kind in list_fields(schema).items():
             if key not in inherited:
                 default = [shown_default(schema.model_fields[key])] if has_defaults else []
                 rows.append([f"`{key}`", type_name(kind), *default, descriptions(schema).get(key, "")])
@@ -217,8 +217,8 @@ def undescribed_keys() -> set[str]:
     return {
         f"{schema.__name__}.{key}"
         for root in roots
-        for schema in schemas_in(root)
-        for key in fields_of(schema)
+        for schema in find_schemas(root)
+        for key in list_fields(schema)
         if key not in descriptions(schema)
     }
 

@@ -127,10 +127,10 @@ def store(home):
 @pytest.fixture
 def bucket(store):
     """An empty one, in an S3-compatible store."""
-    from branchwise.storage.location import Location, filesystem_of
+    from branchwise.storage.location import Location, open_filesystem
 
     name = f"bucket-{uuid.uuid4().hex[:8]}"
-    filesystem_of(f"s3://{name}?{store}&allow_bucket_creation=true")[0].create_dir(name)
+    open_filesystem(f"s3://{name}?{store}&allow_bucket_creation=true")[0].create_dir(name)
     return Location(f"s3://{name}?{store}")
 
 

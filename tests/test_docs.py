@@ -67,11 +67,11 @@ def test_every_key_has_a_description():
 
 def test_every_flag_is_documented_under_its_own_command():
     sections = (DOCS / "reference/commands.md").read_text().split("\n## ")[1:]
-    text_of = dict(section.split("\n", 1) for section in sections)
-    assert text_of.keys() == COMMANDS.keys()
+    get_text = dict(section.split("\n", 1) for section in sections)
+    assert get_text.keys() == COMMANDS.keys()
     for name, command in COMMANDS.items():
         options = [option for option in command.params if isinstance(option, click.Option)]
-        rows = re.findall(r"^\| `(?:-\w, )?(--[\w-]+)", text_of[name], re.MULTILINE)
+        rows = re.findall(r"^\| `(?:-\w, )?(--[\w-]+)", get_text[name], re.MULTILINE)
         assert rows == [max(option.opts, key=len) for option in options if not option.hidden], name
 
 

@@ -22,7 +22,7 @@ def shaped(request, tmp_path_factory):
     return save_shape(request.param, tmp_path_factory.mktemp(request.param))
 
 
-def requests_of(draw):
+def draw_requests(draw):
     return [Request.model_validate(request) for request in draw(random.Random(0))]
 
 
@@ -46,7 +46,7 @@ def test_either_miss_fails_it(short, long, is_met):
 
 
 def test_callers_share_passes_and_get_their_own_answers(shaped, monkeypatch):
-    decider, requests = Decider.load(f"base:{shaped}", cache_mb=0), requests_of(cold(40, 3, 8))
+    decider, requests = Decider.load(f"base:{shaped}", cache_mb=0), draw_requests(cold(40, 3, 8))
     expected = decider.decide_many(requests)
     logits, packs = decider._engine.logits, []
     monkeypatch.setattr(decider._engine, "logits", lambda pack: packs.append(len(pack)) or logits(pack))
@@ -56,7 +56,7 @@ def test_callers_share_passes_and_get_their_own_answers(shaped, monkeypatch):
 
 
 def test_padding_and_batches_change_nothing_that_stock_computes(shaped):
-    requests, compute = requests_of(varied(5, 100, 6)), Compute.for_inference("fp32")
+    requests, compute = draw_requests(varied(5, 100, 6)), Compute.for_inference("fp32")
     alone = PaddedStock(shaped, compute, batch_tokens=1)
     expected = torch.cat([alone.vectors([request]) for request in requests])
     found = PaddedStock(shaped, compute, batch_tokens=300).vectors(requests)

@@ -27,7 +27,7 @@ def run(*command):
     return subprocess.run(command, cwd=ROOT, env=env, text=True, capture_output=True)
 
 
-def output_of(*command):
+def read_output(*command):
     done = run(*command)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -35,11 +35,11 @@ def output_of(*command):
 
 @pytest.fixture(scope="module", autouse=True)
 def environment():
-    output_of("make", ".venv/lowest/installed")
+    read_output("make", ".venv/lowest/installed")
 
 
 def test_the_environment_is_bare_and_at_the_lower_bounds():
-    listed = json.loads(output_of(PYTHON, "-m", "pip", "list", "--format=json"))
+    listed = json.loads(read_output(PYTHON, "-m", "pip", "list", "--format=json"))
     installed = {canonicalize_name(each["name"]): Version(Version(each["version"]).public) for each in listed}
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     lowest = {
@@ -62,16 +62,16 @@ def test_the_models_tests_pass():
         "tests/pins/test_pinned_model.py",
     )
     # A release that only warns would do so with every answer.
-    output_of(PYTHON, "-m", "pytest", "--quiet", "-W", "error::UserWarning:pydantic.main", *chosen)
+    read_output(PYTHON, "-m", "pytest", "--quiet", "-W", "error::UserWarning:pydantic.main", *chosen)
 
 
 def test_a_hybrids_kernels_run_and_compile_in_that_torchs_triton():
     chosen = ("-m", "kernels", "-k", "hybrids and (answers or H100)", "tests/rehearsal/test_kernels.py")
-    assert "2 passed" in output_of(PYTHON, "-m", "pytest", "--quiet", *chosen)
+    assert "2 passed" in read_output(PYTHON, "-m", "pytest", "--quiet", *chosen)
 
 
 def test_the_gpu_tests_pass_when_rehearsed():
-    assert " passed" in output_of("make", "test-gpu", f"GPU_PYTHON={PYTHON}", "PYTEST=--on-cpu -n 0")
+    assert " passed" in read_output("make", "test-gpu", f"GPU_PYTHON={PYTHON}", "PYTEST=--on-cpu -n 0")
 
 
 def test_the_gpu_tests_fail_without_a_gpu():
@@ -82,4 +82,4 @@ def test_the_gpu_tests_fail_without_a_gpu():
 
 def test_the_gpu_benchmark_runs_when_rehearsed():
     shapes = "BENCH=--shapes tiny-hybrid tiny-encoder --repeats 1"
-    assert output_of("make", "bench-gpu", f"GPU_PYTHON={PYTHON}", shapes).count("A training step") == 2
+    assert read_output("make", "bench-gpu", f"GPU_PYTHON={PYTHON}", shapes).count("A training step") == 2

@@ -10,7 +10,7 @@ from branchwise.cluster.resources import Capacity
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.finish import RunEvaluation, fit_and_judge, register
 from branchwise.lifecycle.fit import warn_if_doubtful
-from branchwise.lifecycle.judge import Champion, champion_of
+from branchwise.lifecycle.judge import Champion, find_champion
 from branchwise.lifecycle.promote import promote, promote_once
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.versions import Registry
@@ -56,7 +56,7 @@ def run_recipe(
         logger.info("Calibrating and evaluating")
         try:
             registry = Registry()
-            champion = champion_of(registry, recipe.name, alias)
+            champion = find_champion(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
             finished: RunEvaluation = capacity.run(_finish, draft, folder.setup(), champion, recipe.baseline)
             check_lock()

@@ -35,8 +35,8 @@ def _collector_paused() -> Iterator[None]:
 def _as_frame(given: Any) -> "DataFrame | None":
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
     if pandas and isinstance(given, pandas.Series):
-        has_requests = any(isinstance(each, Request | dict) for each in given)
-        is_texts = not has_requests or any(isinstance(each, str) for each in given)
+        has_requests = any(isinstance(item, Request | dict) for item in given)
+        is_texts = not has_requests or any(isinstance(item, str) for item in given)
         return given.to_frame() if is_texts else None
     return given if pandas and isinstance(given, pandas.DataFrame) else None
 

@@ -14,20 +14,20 @@ class InputError(BranchwiseError, ValueError):
 
 
 class TokenLimitError(InputError):
-    """Text past one of the model's token limits. It is refused, never cut."""
+    """Text past one of the model's token limits. It is refused, never truncated."""
 
 
 class ChangedFolderError(InputError):
     """A folder that a model names, and that no longer holds what the model was made or judged with."""
 
 
-def suggest(word: str, known: Iterable[str], most_listed: int = 12) -> str:
+def suggest(word: str, known: Iterable[str], max_listed: int = 12) -> str:
     """Returns a sentence that offers the nearest known word, or else lists them."""
     names = list(known)
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    listed = ", ".join(repr(name) for name in names[:most_listed])
-    return f"Use one of {listed}{', ...' if len(names) > most_listed else '.'}"
+    listed = ", ".join(repr(name) for name in names[:max_listed])
+    return f"Use one of {listed}{', ...' if len(names) > max_listed else '.'}"
 
 
 def first_line(error: BaseException) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from branchwise.contract.answers import Wire, probabilities_of, top_of
+from branchwise.contract.answers import Wire, find_top, get_probabilities
 from branchwise.contract.remembering import recall_question
 from branchwise.contract.requests import Request, content_json
 from branchwise.decision.batch import Decisions
@@ -62,13 +62,13 @@ class Answered:
 
     @property
     def winners(self) -> list[str]:
-        return [top_of(answer)[0] for answer in self.response["answers"].values()]
+        return [find_top(answer)[0] for answer in self.response["answers"].values()]
 
     @property
     def top_probabilities(self) -> list[tuple[str, float]]:
         """Each answer's top probability, with its question's type."""
         return [
-            (one["type"], max(probabilities_of(one).values())) for one in self.response["answers"].values()
+            (one["type"], max(get_probabilities(one).values())) for one in self.response["answers"].values()
         ]
 
     @property

@@ -77,7 +77,7 @@ def second(first, submit, command, nodes):
     return job.result().result | {"log": job.result().stderr, "stopped_at": stopped_at}
 
 
-def url_of(cluster):
+def get_url(cluster):
     return f"http://127.0.0.1:{cluster.port}"
 
 
@@ -85,8 +85,8 @@ def url_of(cluster):
 def url(first, submit, command, nodes):
     assert submit("promote", first["model"], "--json").result["promoted"]
     options = ["--port", nodes.port, "--min-replicas", 2, "--address", nodes.address, "--json"]
-    assert command("serve", "models:/boxes@champion", *options).result["url"] == url_of(nodes)
-    return url_of(nodes)
+    assert command("serve", "models:/boxes@champion", *options).result["url"] == get_url(nodes)
+    return get_url(nodes)
 
 
 def test_a_wrong_token_fails_at_once(submit):
@@ -313,7 +313,7 @@ def restored(last_answer, stack, services, image, command, tmp_path_factory):
 
 
 def test_a_restored_registry_serves_the_same_answers(restored, last_answer, services, command):
-    answer = call(url_of(restored), REQUEST)[1]
+    answer = call(get_url(restored), REQUEST)[1]
     assert answer["model"] == last_answer["model"]
     for name, earlier in last_answer["answers"].items():
         # One came from a warm cache, which rounds otherwise. Relative, since most of them are tiny.
@@ -336,7 +336,7 @@ def test_load_adds_a_node_and_idleness_removes_it(restored):
     def load():
         while not stop.is_set():
             code, _, headers = call(
-                url_of(cluster), REQUEST | {"state": f"{uuid.uuid4()} {'red box ' * 700}"}
+                get_url(cluster), REQUEST | {"state": f"{uuid.uuid4()} {'red box ' * 700}"}
             )
             assert code == 200
             used.add(headers["x-branchwise-replica"])
@@ -351,7 +351,7 @@ def test_load_adds_a_node_and_idleness_removes_it(restored):
             stop.set()
     assert [sender.result() for sender in senders] == [None] * 4
     wait_for(lambda: groups() == ["serving"])
-    assert call(url_of(cluster), REQUEST)[0] == 200
+    assert call(get_url(cluster), REQUEST)[0] == 200
 
 
 def test_no_secret_is_in_a_log_the_store_or_the_registry(first, nodes, services):

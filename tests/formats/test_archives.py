@@ -16,7 +16,7 @@ from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import Decision, DecisionLog, Received, read_lines
 from branchwise.formats.yaml import read_settings
 from branchwise.lifecycle.costs import CostsFile
-from branchwise.lifecycle.judge import champion_of
+from branchwise.lifecycle.judge import find_champion
 from branchwise.lifecycle.policy import load_policy
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Aliases
@@ -50,7 +50,7 @@ def test_the_registry_has_its_versions_history_canary_and_records(root):
     aliases = Aliases(Registry(), "boxes")
     assert [(move.version, move.reason) for move in aliases.history()] == [(1, "fixture")]
     assert (aliases.canary("champion").version, aliases.canary("champion").is_shadow) == (2, True)
-    assert len(champion_of(Registry(), "boxes").records) > 10
+    assert len(find_champion(Registry(), "boxes").records) > 10
 
 
 def test_an_export_is_known_for_the_version_that_it_came_from(root):
@@ -66,7 +66,7 @@ def test_a_data_set_is_whole_and_its_checkpoint_knows_the_states(root):
 
 
 def test_a_runs_folder_still_fits_its_recipe(root):
-    folder = RunFolder.find(RunFolder.id_of("first"))
+    folder = RunFolder.find(RunFolder.read_id("first"))
     check_unchanged(Recipe.model_validate(folder.setup().recipe), folder.setup())
     assert folder.progress().steps_run == 6
 
@@ -75,7 +75,7 @@ def test_a_copied_home_is_read_in_place_of_the_original(root, tmp_path, monkeypa
     copy = shutil.copytree(root / "home", tmp_path / "home")
     for name in ("BRANCHWISE_HOME", "BRANCHWISE_STORAGE"):
         monkeypatch.setenv(name, str(copy))
-    assert Path(RunFolder.find(RunFolder.id_of("first")).setup().dataset).is_relative_to(copy)
+    assert Path(RunFolder.find(RunFolder.read_id("first")).setup().dataset).is_relative_to(copy)
     assert Registry().resolve("models:/boxes/1").source.startswith(copy.as_uri())
 
 
@@ -134,7 +134,7 @@ def test_a_decision_log_gives_its_records(root):
     [
         ("home/checkpoints/*/manifest.json", lambda file: fetch_model(file.parent)),
         ("home/datasets/*/dataset.json", lambda file: Dataset.at(file.parent).manifest()),
-        ("home/runs/*/setup.json", lambda _: RunFolder.find(RunFolder.id_of("first")).setup()),
+        ("home/runs/*/setup.json", lambda _: RunFolder.find(RunFolder.read_id("first")).setup()),
         ("export/export.json", lambda file: import_version(Registry(), file.parent)),
         ("log/log.json", lambda _: DecisionLog.open("log")),
     ],

@@ -10,10 +10,10 @@ from archives import ARCHIVES
 from branchwise import Decider
 from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.manifest import Manifest
-from branchwise.formats.teacher_answers import key_of
+from branchwise.formats.teacher_answers import make_answer_key
 from branchwise_pipelines.ingest.preview import first_records
 from branchwise_pipelines.recipe.load import load_recipe
-from branchwise_pipelines.teacher.asking import answerer_for, ask, logits_in
+from branchwise_pipelines.teacher.asking import ask, make_answerer, read_logits
 from tiny import numbers
 
 MODELS = {
@@ -57,11 +57,11 @@ def test_a_teachers_answers_a_review_sheet_and_an_escalated_decision_are_still_r
     recipe = load_recipe(tmp_path / "pile.yaml", ["teacher.most_calls=0"])
     records = [record for _, record in Dataset.at("dataset").records("train")]
     taught = [record for record in records if record.questions["colour"].taught_by == recipe.teacher.model]
-    answers = ask(answerer_for(recipe.teacher), taught)
+    answers = ask(make_answerer(recipe.teacher), taught)
     assert len(taught) > 90
     for record in taught:
         question = record.questions["colour"]
-        logits = logits_in(answers[key_of(record.state, question)], question.outcomes)
+        logits = read_logits(answers[make_answer_key(record.state, question)], question.outcomes)
         assert np.exp(logits) == pytest.approx(question.distribution())
 
     overrides = ["teacher=null", "reviewed=sheet.csv", "sources.1.decisions=log"]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from archives import ARCHIVES
-from branchwise.formats.teacher_answers import key_of
+from branchwise.formats.teacher_answers import make_answer_key
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.asking import WarnedAnswer, answerer_for, ask
+from branchwise_pipelines.teacher.asking import WarnedAnswer, ask, make_answerer
 from mock_teacher import records
 
 
@@ -17,8 +17,8 @@ def test_an_answer_a_guess_and_a_refusal_are_still_told_apart(tmp_path, monkeypa
         file.extractall(tmp_path, filter="data")
     monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path))
     rows = records(3)
-    answers = ask(answerer_for(Teacher(url=(tmp_path / "url").read_text(), most_calls=0)), rows)
-    taught, guess, refusal = (answers[key_of(row.state, row.questions["q"])] for row in rows)
+    answers = ask(make_answerer(Teacher(url=(tmp_path / "url").read_text(), most_calls=0)), rows)
+    taught, guess, refusal = (answers[make_answer_key(row.state, row.questions["q"])] for row in rows)
     assert np.exp(taught.logits) == pytest.approx([0.3, 0.7])
     assert guess == WarnedAnswer(["length"])
     assert "no answer in an earlier run" in refusal

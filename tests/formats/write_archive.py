@@ -28,7 +28,7 @@ def write(root):
     from branchwise.artifacts import snapshots
     from branchwise.cluster import session
     from branchwise.contract.redaction import Redactor
-    from branchwise.formats.decision_log import DecisionLog, Outcome, line_of, new_request_id
+    from branchwise.formats.decision_log import DecisionLog, Outcome, dump_line, new_request_id
     from branchwise.loading.resolve import fetch_model
     from branchwise.model.spec import Backbone
     from branchwise_cli.main import branchwise
@@ -78,7 +78,7 @@ def write(root):
         told = (
             Outcome(request_id=own, question="colour", **each) for own, each in zip(ids, said, strict=True)
         )
-        log.append("outcomes", [line_of(own.received(Redactor({}))) for own in told])
+        log.append("outcomes", [dump_line(own.received(Redactor({}))) for own in told])
         run(f"feedback erase log {ids[-1]}")
 
     # As text, since the tests must move its paths.

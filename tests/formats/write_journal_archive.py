@@ -7,7 +7,7 @@ import sys
 import tarfile
 import tempfile
 
-from branchwise.formats.decision_log import DecisionLog, line_of
+from branchwise.formats.decision_log import DecisionLog, dump_line
 from branchwise.formats.journal import JournalWriter
 from logged import decision
 
@@ -16,13 +16,13 @@ if __name__ == "__main__":
         log = DecisionLog.create(folder, {"PII": r"\w+@\w+\.com"})
         log.learn_patterns({"PII": r"555-\d+"})
         writer = JournalWriter(log.journal)
-        writer.append(line_of(decision("stored")))
+        writer.append(dump_line(decision("stored")))
         log.store_journal()
-        writer.append(both := line_of(decision("both")))
+        writer.append(both := dump_line(decision("both")))
         log.append("decisions", [both], log.segments()[0].stored_name)
         writer.close()
-        writer.append(line_of(decision("journalled")))
+        writer.append(dump_line(decision("journalled")))
         with log.segments()[-1].path.open("ab") as file:
-            file.write(line_of(decision("torn"))[:100])
+            file.write(dump_line(decision("torn"))[:100])
         with tarfile.open(sys.argv[1], "w:xz") as archive:
             archive.add(folder, "log")

@@ -73,8 +73,8 @@ def write(root, scratch):
     for path in (root / "home").iterdir():
         if path.name not in ("teachers", "backbones"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    handed_up = answered(QUESTIONS["colour"], [0.7, 0.2, 0.1], "red", answered_by=TEACHER)
-    write_log(root / "log", [decision(colour=handed_up)])
+    narrow_request = answered(QUESTIONS["colour"], [0.7, 0.2, 0.1], "red", answered_by=TEACHER)
+    write_log(root / "log", [decision(colour=narrow_request)])
 
     states = [*list(colours)[:20], "which which which what is is"]
     requests = [{"state": state, "questions": QUESTIONS} for state in states]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.engine.shared import merged_backbone
@@ -157,7 +157,7 @@ def test_flex_attention_equals_the_reference_in_gradients(backbone_of, device, f
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_an_encoder_equals_the_reference_in_answers_and_gradients(backbone_of, device, kind, layout):
     served = random_encoder(backbone_of(kind), layout)
-    engine = family_of(served.spec).engine(served, SMALL)
+    engine = get_family(served.spec).engine(served, SMALL)
     engine.warm_up()
     model, requests = random_encoder(backbone_of(kind), layout).to(device), random_requests(1, count=8)
     assert worst_gap(engine, requests, expected_logits(model, requests)) < 1e-4
@@ -180,7 +180,7 @@ def test_an_encoder_in_bf16_serves_and_learns_on_varied_lengths(tmp_path, device
     max_gap, max_gradient_gap = limits_in_bf16(model, requests, logits, requests, gradient)
 
     served = random_encoder(backbone, layout, torch.bfloat16)
-    engine = family_of(served.spec).engine(served, EngineSettings())
+    engine = get_family(served.spec).engine(served, EngineSettings())
     engine.warm_up()
     assert worst_gap(engine, requests, logits) < max_gap
     assert_replays_graphs(engine)

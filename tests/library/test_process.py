@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from branchwise.model.compute import Compute, has_int8
-from branchwise.model.lanes import lanes_for
+from branchwise.model.lanes import choose_lanes
 
 needs_int8 = pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
 
@@ -78,4 +78,4 @@ def test_a_damaged_cache_of_kernels_is_compiled_again(tmp_path):
 def test_int8_has_a_lane_for_every_core(threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     int8 = Compute(torch.device("cpu"), torch.float32, is_int8=True)
-    assert [lanes_for(int8, rows).count for rows in (20, 40, 2048)] == [1, 2, threads]
+    assert [choose_lanes(int8, rows).count for rows in (20, 40, 2048)] == [1, 2, threads]

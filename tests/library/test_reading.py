@@ -107,7 +107,11 @@ def test_a_redacted_option_keeps_its_weights_and_costs_under_the_callers_name(ba
     costs = {"matrix": {"[EMAIL]": {"red": 0, "[EMAIL]": 0}, "red": {"red": 1, "[EMAIL]": 1}}}
     policy = ActionPolicy(name="to", question=trained, costs=costs)
     with_spec(
-        model, [policy], redact=PATTERNS, canonical_order=True, questions=[TrainedQuestion.of("to", trained)]
+        model,
+        [policy],
+        redact=PATTERNS,
+        canonical_order=True,
+        questions=[TrainedQuestion.build("to", trained)],
     )
     questions = {"own": trained, "sent": menu("bo@example.com", "red"), "two": menu("a@b", "c@d", "red")}
     (answers,) = ask(model, "a box", questions=questions)

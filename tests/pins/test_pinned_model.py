@@ -4,7 +4,7 @@ import pytest
 
 from branchwise.model.tree.engine.engine import TreeEngine
 from branchwise.model.tree.reference import flatten
-from branchwise.model.tree.render import questions_of
+from branchwise.model.tree.render import list_questions
 from pinning import pinned
 from tiny import FAMILIES, HYBRIDS, random_model, random_requests, render
 from toy_task import QUESTIONS
@@ -21,7 +21,7 @@ def test_the_tokens_and_read_positions_of_each_layout(backbone):
     requests = [{"state": state, "questions": QUESTIONS} for state in STATES]
     paths = {}
     for name, layout in LAYOUTS.items():
-        questions = questions_of(render(random_model(backbone, **layout).renderer, requests))
+        questions = list_questions(render(random_model(backbone, **layout).renderer, requests))
         paths[name] = [list(flatten(path)) for question in questions for path in question.paths]
     assert paths == pinned("tokens", paths)
 

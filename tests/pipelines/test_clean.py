@@ -32,7 +32,7 @@ def old(tmp_path):
         yield root
 
 
-def bytes_in(folder):
+def count_bytes(folder):
     return sum(
         {file.stat().st_ino: file.stat().st_size for file in folder.rglob("*") if file.is_file()}.values()
     )
@@ -45,13 +45,13 @@ def kinds(result):
 def test_it_shows_then_frees_and_every_version_still_loads_rolls_back_and_exports(old, capsys):
     point("models:/boxes/2")
     (old / "home/datasets/mine").mkdir()
-    before, size = checksums.of(old / "home/runs"), bytes_in(old / "home")
+    before, size = checksums.hash_folder(old / "home/runs"), count_bytes(old / "home")
     shown = command(capsys, "clean")
     assert (kinds(shown), shown["freed"]) == (["checkpoints", "datasets", "runs"], False)
-    assert checksums.of(old / "home/runs") == before
+    assert checksums.hash_folder(old / "home/runs") == before
 
     assert command(capsys, "clean", "--yes") == shown | {"freed": True}
-    assert size - bytes_in(old / "home") == pytest.approx(shown["bytes"], abs=20_000)
+    assert size - count_bytes(old / "home") == pytest.approx(shown["bytes"], abs=20_000)
     fingerprint = fetch_model("models:/boxes/1").manifest.lineage.dataset
     assert (storage() / "datasets").names() == {f"boxes-{fingerprint}", "mine"}
     assert command(capsys, "models", "rollback", "boxes")["model"] == "models:/boxes/1"
@@ -85,9 +85,9 @@ def test_a_deleted_versions_files_go(old, capsys):
     folder = fetch_model("models:/boxes/2").checkpoint.folder
     stored = Path(Registry().resolve("models:/boxes/2").source.removeprefix("file://"))
     Registry().client.delete_model_version("boxes", "2")
-    size = bytes_in(old / "home")
+    size = count_bytes(old / "home")
     freed = command(capsys, "clean", "--yes")["bytes"]
-    assert size - bytes_in(old / "home") == pytest.approx(freed, abs=20_000)
+    assert size - count_bytes(old / "home") == pytest.approx(freed, abs=20_000)
     assert not folder.exists() and not stored.exists()
     check_answers("models:/boxes/1", old)
 
@@ -109,7 +109,7 @@ def test_with_the_wrong_registry_the_storage_is_left_alone(old, capsys, monkeypa
 
 def test_an_unfinished_run_goes_only_if_it_is_abandoned_and_not_going(tmp_path, capsys):
     with unpacked(ARCHIVES / "unfinished-run-1.tar.xz", tmp_path) as root:
-        run_id = RunFolder.id_of("stopped")
+        run_id = RunFolder.read_id("stopped")
         result = command(capsys, "clean", "--yes")
         assert (result["unneeded"], len(result["unfinished"])) == ([], 1)
         assert "--resume can go on with it" in result["unfinished"][0]["reason"]

@@ -14,7 +14,7 @@ from branchwise.model.tree.engine.engine import TreeEngine
 from tiny import random_model, random_requests, render, save_backbone
 
 
-def engine_with(head_width):
+def make_engine(head_width):
     with tempfile.TemporaryDirectory() as folder:
         model = random_model(save_backbone(folder, "qwen3", head_dim=head_width))
         return TreeEngine(model, EngineSettings(pack_tokens=256, cache_mb=1))
@@ -24,7 +24,7 @@ def main():
     pretend(CARDS["L40S"], Kernel)
     shared.RUNNERS["cpu"] = runners.BucketedRunner
     compute.COMPILED_ON.add("cpu")
-    old, new = engine_with(64), engine_with(128)
+    old, new = make_engine(64), make_engine(128)
     old.warm_up()
     rendered, passes, failures = render(old.renderer, random_requests(0, count=1)), 0, set()
     with ThreadPoolExecutor(1) as brief_thread:

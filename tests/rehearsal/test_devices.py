@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from branchwise.model import graphs
 from branchwise.model.compute import Compute
 from branchwise.model.encoder import attention
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import network
 from branchwise.model.tree.engine import shared
@@ -122,7 +122,7 @@ def test_an_encoder_leaves_no_tensor_behind(backbone_of, monkeypatch, kind, layo
     assert all(parameter.grad.is_meta for parameter in model.adapter())
 
     served = random_encoder(backbone_of(kind), layout, dtype)
-    engine = family_of(served.spec).engine(served, EngineSettings(pack_tokens=256))
+    engine = get_family(served.spec).engine(served, EngineSettings(pack_tokens=256))
     with CudasRules():
         engine.warm_up()
         assert engine.num_graphs
@@ -148,7 +148,7 @@ def test_a_captured_pass_depends_on_its_shape_and_on_no_value(backbone_of, monke
     monkeypatch.setattr(graphs.Graphs, "run", run)
     backbone = backbone_of(kind)
     model = random_encoder(backbone, "apart") if kind in ENCODERS else random_model(backbone)
-    engine = family_of(model.spec).engine(model, EngineSettings(cache_mb=1, pack_tokens=128))
+    engine = get_family(model.spec).engine(model, EngineSettings(cache_mb=1, pack_tokens=128))
     with CudasRules():
         for request in render(engine.renderer, random_requests(3, count=4)):
             engine.logits([request])
@@ -173,6 +173,6 @@ def test_qwen_3_5s_layers_take_few_launches_outside_a_graph(tmp_path):
         before = engine.tokens_computed
         with Recording() as recording:
             engine.logits(rendered)
-        computed, launches = engine.tokens_computed - before, recording.launches_on(META)
+        computed, launches = engine.tokens_computed - before, recording.count_launches(META)
         print(f"\n{count} questions on {tokens:,} tokens, {computed:,} in all: {launches:,} launches")
         assert tokens < computed < tokens + 400 and 0 < launches < most

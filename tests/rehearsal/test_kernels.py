@@ -13,7 +13,7 @@ from cards import CARDS
 pytestmark = pytest.mark.kernels
 
 
-def printed_by(program, *arguments, **variables):
+def run_program(program, *arguments, **variables):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""} | variables
     command = [sys.executable, Path(__file__).with_name(program), *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -29,7 +29,7 @@ def compiled(request):
     ]
     one_of_each = {CARDS[name].capability: name for name in names}
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        yield {kind: threads.submit(printed_by, "compiling.py", name) for kind, name in one_of_each.items()}
+        yield {kind: threads.submit(run_program, "compiling.py", name) for kind, name in one_of_each.items()}
 
 
 @pytest.mark.parametrize("name", CARDS)
@@ -44,7 +44,7 @@ def test_every_kernel_leaves_some_of_the_cards_shared_memory_spare(compiled, nam
 
 
 def test_the_kernels_give_the_references_answers_and_no_request_waits_for_one():
-    (result,) = printed_by("interpreting.py", TRITON_INTERPRET="1")
+    (result,) = run_program("interpreting.py", TRITON_INTERPRET="1")
     print(f"\n{result}")
     assert max(result["gap"], result["gradient_gap"]) < 1e-5
     assert (result["kernels"], result["late_kernels"]) == (3, 0)
@@ -52,13 +52,13 @@ def test_the_kernels_give_the_references_answers_and_no_request_waits_for_one():
 
 def test_passes_go_on_while_another_thread_compiles():
     """Much of the compiler's state belongs to the whole process."""
-    (result,) = printed_by("overlapping.py")
+    (result,) = run_program("overlapping.py")
     assert result["passes"] > 1
     assert not result["failures"]
 
 
 def test_a_hybrids_kernels_and_graphs_give_the_references_answers():
-    (result,) = printed_by("scanning.py", TRITON_INTERPRET="1")
+    (result,) = run_program("scanning.py", TRITON_INTERPRET="1")
     print(f"\n{result}")
     assert max(result["gap"], result["trees_gap"]) < 1e-5
     assert result["checks"] == [True, True] and result["graphs"] and result["reused"]
@@ -66,7 +66,7 @@ def test_a_hybrids_kernels_and_graphs_give_the_references_answers():
 
 @pytest.mark.parametrize("name", {card.capability: name for name, card in CARDS.items()}.values())
 def test_a_hybrids_kernels_fit_each_cards_shared_memory(name):
-    cases = printed_by("compiling_scan.py", name)
+    cases = run_program("compiling_scan.py", name)
     print(f"\n{name}: {cases}")
     assert [len(case["sizes"]) for case in cases] == [4, 4]
     assert max(size for case in cases for size in case["sizes"].values()) < CARDS[name].shared_memory

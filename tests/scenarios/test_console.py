@@ -186,7 +186,7 @@ def test_hostile_text_stays_text_on_the_page_and_in_the_copied_calls(page, url, 
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = 'markup'")
 
-    def output_of(language, *command):
+    def read_output(language, *command):
         page.get_by_role("button", name=f"Copy as {language}").click()
         expect(page.get_by_role("status")).to_have_text("Copied.")
         code = page.evaluate("navigator.clipboard.readText()")
@@ -196,9 +196,9 @@ def test_hostile_text_stays_text_on_the_page_and_in_the_copied_calls(page, url, 
 
     _, expected, _ = call(url, {"model": "odd", "state": HOSTILE, "questions": ODD})
     chance = expected["answers"][HOSTILE]["probabilities"][HOSTILE]
-    by_curl = json.loads(output_of("curl", "bash", "-c"))
+    by_curl = json.loads(read_output("curl", "bash", "-c"))
     assert by_curl["answers"][HOSTILE]["probabilities"][HOSTILE] == pytest.approx(chance, abs=1e-5)
-    printed = re.findall(r"\d\.\d+(?:e-\d+)?", output_of("Python", sys.executable, "-c"))
+    printed = re.findall(r"\d\.\d+(?:e-\d+)?", read_output("Python", sys.executable, "-c"))
     assert any(float(number) == pytest.approx(chance, abs=1e-5) for number in printed)
     assert not list(tmp_path.iterdir())
 

@@ -10,7 +10,7 @@ import pytest
 from aliases import point
 from branchwise import Decider, InputError
 from branchwise.artifacts.dataset import read_records
-from branchwise.contract.answers import probabilities_of, top_of
+from branchwise.contract.answers import find_top, get_probabilities
 from branchwise.contract.requests import Request
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.decision_log import DecisionLog, read_lines
@@ -59,7 +59,7 @@ def traffic(champion):
         zip(states, Decider.load(champion).decide_many(requests), strict=True)
     ):
         given = response.answers["colour"]
-        colour = answered(QUESTIONS["colour"], list(probabilities_of(given).values()), top_of(given)[0])
+        colour = answered(QUESTIONS["colour"], list(get_probabilities(given).values()), find_top(given)[0])
         decisions.append(decision(state, 3600 * hour, champion, colour=colour))
     return decisions, states
 

@@ -15,7 +15,7 @@ DATA = Path(__file__).parents[3] / "shared/data/banking77"
 QUESTION = {"type": "choice", "instructions": "What is the intent?"}
 
 
-def rows_of(split):
+def read_rows(split):
     with (DATA / f"{split}.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 
@@ -35,7 +35,7 @@ def accuracy(decider, rows, intents, size):
 @pytest.mark.skipif(not DATA.is_dir(), reason="Banking77 is not here")
 def test_subsets_of_21_intents_are_as_accurate_and_keep_their_action(cluster, tmp_path):
     rng = random.Random(0)
-    intents = rng.sample(sorted({row["category"] for row in rows_of("train")}), 21)
+    intents = rng.sample(sorted({row["category"] for row in read_rows("train")}), 21)
     source = {
         "files": str(DATA / "train.csv"),
         "state": "text",
@@ -51,7 +51,7 @@ def test_subsets_of_21_intents_are_as_accurate_and_keep_their_action(cluster, tm
         train={"batch_size": 16, "epochs": 2, "workers": 1},
     )
     folder = Path(run_recipe(recipe).dump()["checkpoint"])
-    rows = rng.sample([row for row in rows_of("test") if row["category"] in intents], 200)
+    rows = rng.sample([row for row in read_rows("test") if row["category"] in intents], 200)
     decider = Decider.load(folder)
     by_size = {size: accuracy(decider, rows, intents, size) for size in (21, 19, 6, 2)}
     print(by_size)

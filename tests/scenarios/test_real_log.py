@@ -27,12 +27,12 @@ pytestmark = [
 ]
 
 
-def rows_of(name):
+def read_rows(name):
     with (COMPLAINTS / name).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
-def result_of(*arguments):
+def read_result(*arguments):
     return json.loads(branchwise(*arguments, "--json").stdout)
 
 
@@ -55,12 +55,12 @@ def until_acknowledged(url, body, path, failures):
 def test_every_acknowledged_decision_and_outcome_survives_a_kill_and_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "home"))
-    products = {row["product"] for row in rows_of("month1.csv")}
-    rows = [row for row in rows_of("month2.csv") if row["product"] in products]
+    products = {row["product"] for row in read_rows("month1.csv")}
+    rows = [row for row in read_rows("month2.csv") if row["product"] in products]
 
     starter = branchwise("init", COMPLAINTS / "month1.csv", "--label", "product").stdout
     (tmp_path / "complaints.yaml").write_text(starter)
-    first = result_of("run", "complaints.yaml", "name=complaints", f"backbone={MINILM}", "baseline=null")
+    first = read_result("run", "complaints.yaml", "name=complaints", f"backbone={MINILM}", "baseline=null")
     branchwise("models", "promote", first["model"])
 
     acknowledged, failures, is_halfway = {}, [], threading.Event()
@@ -108,7 +108,7 @@ def test_every_acknowledged_decision_and_outcome_survives_a_kill_and_trains(tmp_
 
     recipe = {"name": "complaints", "start_from": "models:/complaints@champion", "replay": 0.2}
     (tmp_path / "again.yaml").write_text(yaml.safe_dump(recipe | {"sources": [{"decisions": "log"}]}))
-    second = result_of("run", "again.yaml", "baseline=null")
+    second = read_result("run", "again.yaml", "baseline=null")
     dataset = Dataset.at(second["dataset"])
     records = [record for split in SPLITS for _, record in dataset.records(split)]
     labels = [(each.x_request_id, each.questions["product"].label) for each in records]

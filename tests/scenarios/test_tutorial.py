@@ -19,8 +19,8 @@ PAGE = ROOT / "docs/tutorial.md"
 URL = "http://127.0.0.1:8000"
 
 
-def keys_of(value):
-    return {key: keys_of(inner) for key, inner in value.items()} if isinstance(value, dict) else None
+def list_keys(value):
+    return {key: list_keys(inner) for key, inner in value.items()} if isinstance(value, dict) else None
 
 
 def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(tmp_path, monkeypatch):
@@ -50,5 +50,5 @@ def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(tmp_path, monkey
 
     for response, shown in zip(map(json.loads, printed), responses, strict=True):
         assert response["model"] == shown["model"]
-        assert keys_of(response) == keys_of(shown)
+        assert list_keys(response) == list_keys(shown)
         assert response["answers"]["team"].get("x_action") == shown["answers"]["team"].get("x_action")

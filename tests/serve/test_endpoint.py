@@ -522,8 +522,8 @@ def test_a_models_questions_are_listed_and_asked_by_id(url):
     listed = call(url, path="/v1/models")[1]["models"][0]["x_questions"]
     assert list(listed) == list(QUESTIONS) and listed["round"]["costs"] == {"false_alarm": 1, "miss": 9}
     asking = {"model": "boxes", "state": REQUEST["state"]}
-    by_id, spelled_out = (call(url, asking | more)[1] for more in ({"x_ask": "all"}, {"questions": listed}))
-    assert by_id["usage"] == spelled_out["usage"] and by_id["answers"]["round"]["x_action"] == "true"
+    by_id, expand = (call(url, asking | more)[1] for more in ({"x_ask": "all"}, {"questions": listed}))
+    assert by_id["usage"] == expand["usage"] and by_id["answers"]["round"]["x_action"] == "true"
     code, body, _ = call(url, asking | {"x_ask": ["color"]})
     assert code == 400 and "Did you mean 'colour'" in body["detail"]["message"]
 

@@ -17,7 +17,7 @@ from branchwise.contract.answers import NoulAnswer, Response
 from branchwise.contract.schema import validated
 from branchwise.loading.resolve import fetch_model
 from branchwise_serve.control.autoscaling import by_queued_tokens
-from branchwise_serve.control.keys import GRACE_SECONDS, KeyFile, digest_of, parse_keys, read_keys
+from branchwise_serve.control.keys import GRACE_SECONDS, KeyFile, hash_key, parse_keys, read_keys
 from branchwise_serve.ingress import auth, pace, view
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
 from branchwise_serve.ingress.auth import Keys
@@ -35,7 +35,7 @@ def clock(monkeypatch):
     return clock
 
 
-def keys_with(*entries):
+def make_keys(*entries):
     keys = Keys()
     keys.rates = parse_keys(entries, "")
     return keys
@@ -43,15 +43,15 @@ def keys_with(*entries):
 
 def test_a_key_file_gives_keys_and_limits_and_its_errors_quote_no_key(tmp_path, clock):
     (path := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# billing\r\n\r\nold#1  2/s  # theirs\r\n")
-    known = keys_with("fixed")
+    known = make_keys("fixed")
     known.rates |= read_keys(path)
     accepted = [key for key in ("fixed", "old#1", "new", "old", "") if known.identify(f"bearer {key}")]
     assert accepted == ["fixed", "old#1"]
     assert not known.identify("Basic fixed")
     limited = known.identify("Bearer old#1")
-    assert [known.wait_before(limited) for _ in range(4)] == [0, 0, 0.5, 0.5]
+    assert [known.take_turn(limited) for _ in range(4)] == [0, 0, 0.5, 0.5]
     clock.now += 0.5
-    assert known.wait_before(limited) == 0
+    assert known.take_turn(limited) == 0
     path.write_text("secret fast\n")
     with pytest.raises(InputError, match="line 1") as caught:
         read_keys(path)
@@ -107,8 +107,8 @@ def test_the_review_header_has_a_limit():
 @pytest.mark.parametrize("weights", [[1], [1, 1], [1, 1, 1, 1], [20, 1]], ids=str)
 @pytest.mark.parametrize("demand", [0.9, 4])
 def test_a_key_gets_its_rate_however_its_requests_fall_among_the_ingresses(clock, rate, weights, demand):
-    rng, digest, seconds = random.Random(0), digest_of("a"), 500 / rate
-    ingresses = [keys_with(f"a {rate}") for _ in weights]
+    rng, digest, seconds = random.Random(0), hash_key("a"), 500 / rate
+    ingresses = [make_keys(f"a {rate}") for _ in weights]
     next_turn = 0
     sent = round(demand * rate * seconds)
     for due in (number / (demand * rate) for number in range(sent)):
@@ -116,9 +116,9 @@ def test_a_key_gets_its_rate_however_its_requests_fall_among_the_ingresses(clock
             clock.now = next_turn
             next_turn += view.TURN_SECONDS
             for keys in ingresses:
-                keys.hear_of({id(other): dict(other.spent) for other in ingresses if other is not keys})
+                keys.merge_totals({id(other): dict(other.spent) for other in ingresses if other is not keys})
         clock.now = due
-        rng.choices(ingresses, weights)[0].wait_before(digest)
+        rng.choices(ingresses, weights)[0].take_turn(digest)
     admitted = sum(keys.spent[digest] for keys in ingresses)
     allowed = min(sent, rate * seconds)
     assert 0.95 * allowed <= admitted <= allowed + 2 * len(weights) * max(1, rate)
@@ -126,11 +126,11 @@ def test_a_key_gets_its_rate_however_its_requests_fall_among_the_ingresses(clock
 
 
 def test_a_new_ingress_owes_nothing_for_the_past(clock):
-    keys, digest = keys_with("a 1"), digest_of("a")
-    keys.hear_of({"old": {digest: 10**6}})
-    assert keys.wait_before(digest) == 0
-    keys.hear_of({"old": {digest: 10**6 + 2}, "newer": {digest: 1}})
-    assert keys.wait_before(digest) == pytest.approx(4)
+    keys, digest = make_keys("a 1"), hash_key("a")
+    keys.merge_totals({"old": {digest: 10**6}})
+    assert keys.take_turn(digest) == 0
+    keys.merge_totals({"old": {digest: 10**6 + 2}, "newer": {digest: 1}})
+    assert keys.take_turn(digest) == pytest.approx(4)
 
 
 def test_the_ingress_sheds_only_once_it_has_been_behind_for_a_while(clock):
@@ -167,7 +167,7 @@ def test_listening_beyond_loopback_needs_keys_or_a_flag():
 )
 def test_replicas_divide_the_gpus_or_the_cores(cores, gpus, share, replicas, each):
     machine = MachineCapacity("serving", [NodeGroup({"CPU": cores, "GPU": gpus}, 1)], cores)
-    sizing = machine.replicas(pools=1, fewest=1, most=None, gpus_each=share)
+    sizing = machine.replicas(pools=1, min_count=1, max_count=None, gpus_each=share)
     assert (sizing.count, tuple(sizing.each.values())) == (replicas, each)
 
 

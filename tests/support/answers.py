@@ -10,7 +10,7 @@ from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle import evaluate, predictor
 from branchwise.lifecycle.records import load_records
 from branchwise.loading.resolve import fetch_model
-from branchwise.quality.predictions import predictions_of
+from branchwise.quality.predictions import make_predictions
 from branchwise.storage.location import Location
 from tiny import random_encoder, random_model
 from toy_task import QUESTIONS
@@ -30,7 +30,7 @@ def predicted(kind, logits, gold, state="a state", target=None, **extras):
         record.questions[kind].target = dict(
             zip(record.questions[kind].outcomes, target.tolist(), strict=True)
         )
-    (prediction,) = predictions_of("a file", record, [torch.as_tensor(logits).numpy()])
+    (prediction,) = make_predictions("a file", record, [torch.as_tensor(logits).numpy()])
     return prediction
 
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from branchwise.contract.hashing import content_hash
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question
-from branchwise.formats.decision_log import Decision, DecisionLog, Outcome, line_of, new_request_id
+from branchwise.formats.decision_log import Decision, DecisionLog, Outcome, dump_line, new_request_id
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from toy_task import QUESTIONS
@@ -45,9 +45,9 @@ def outcome(of, question="colour", **said):
 def write_log(place, decisions, *batches_of_outcomes):
     log = DecisionLog.create(str(place), {})
     for start in range(0, len(decisions), 100):
-        log.append("decisions", map(line_of, decisions[start : start + 100]))
+        log.append("decisions", map(dump_line, decisions[start : start + 100]))
     for outcomes in batches_of_outcomes:
-        log.append("outcomes", map(line_of, outcomes))
+        log.append("outcomes", map(dump_line, outcomes))
     return log
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.asking import answerer_for, ask
+from branchwise_pipelines.teacher.asking import ask, make_answerer
 from written import answer
 
 QUESTIONS = {
@@ -72,7 +72,7 @@ def mock_teacher(port=0):
     def ask_about(rows, **keys):
         server.calls.clear()
         rows = records(rows) if isinstance(rows, int) else rows
-        return ask(answerer_for(Teacher(url=server.url, **keys)), rows)
+        return ask(make_answerer(Teacher(url=server.url, **keys)), rows)
 
     with ThreadingHTTPServer(("127.0.0.1", port), Handler) as http:
         http.socket.listen(64)

@@ -37,7 +37,7 @@ class Recording(TorchDispatchMode):
     def tensors(self, call):
         return [leaf for leaf in tree_leaves(call) if torch.is_tensor(leaf)]
 
-    def launches_on(self, device):
+    def count_launches(self, device):
         return sum(
             SCAN_LAUNCHES if "tree_scan" in call[0].name() else 1
             for call in self.calls

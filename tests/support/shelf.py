@@ -16,7 +16,7 @@ class Shelf:
     def __init__(self, name, folder, backbone):
         self.name, self.folder, self.backbone, self.registry = name, folder, backbone, Registry()
 
-    def labelled_by(self, seed, count, task="default"):
+    def label_records(self, seed, count, task="default"):
         rng, records = random.Random(task), []
         for number in range(count):
             question = {"type": "choice", "criteria": dict.fromkeys(rng.sample(WORDS, 3))}

@@ -40,7 +40,7 @@ def write_files(folder, files):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def recipe_of(folder, files, *sources, **settings):
+def make_recipe(folder, files, *sources, **settings):
     """A source that names no files reads the first."""
     write_files(folder, files)
     sources = [
@@ -49,15 +49,15 @@ def recipe_of(folder, files, *sources, **settings):
     return validated(Recipe, {"name": "t", "data_root": folder, "sources": sources, **settings})
 
 
-def records_of(folder, files, *sources, **settings):
-    return shown(recipe_of(folder, files, *sources, **settings))
+def make_records(folder, files, *sources, **settings):
+    return shown(make_recipe(folder, files, *sources, **settings))
 
 
 def shown(recipe):
     return [Record.model_validate_json(line) for line in first_records(recipe, 10**6)]
 
 
-def started_from(folder, files, location=None, **choices):
+def start_records(folder, files, location=None, **choices):
     """The records of the recipe that `init` writes, by default for the first file."""
     write_files(folder / "data", files)
     recipe = starter_recipe(str(folder / "data" / (location or next(iter(files)))), **choices)

@@ -177,7 +177,7 @@ def random_encoder(backbone, layout, dtype=torch.float32, questions=None):
     """With an adapter and a head that are far from zero, as after training."""
     spec, tokenizer = describe_backbone(str(backbone), layout=layout)
     spec.questions = [
-        TrainedQuestion.of(name, asked) for name, asked in (questions or {"menu": MENU}).items()
+        TrainedQuestion.build(name, asked) for name, asked in (questions or {"menu": MENU}).items()
     ]
     torch.manual_seed(1)
     model = load_network(spec, tokenizer, replace(Compute.for_inference(), dtype=dtype))

@@ -60,7 +60,7 @@ def doctor(
 ) -> None:
     """Check every node, and that a recipe can run."""
     if address:
-        given = remote.given_in(click.get_current_context())
+        given = remote.get_typed_params(click.get_current_context())
         remote.follow(*remote.send(address, ["doctor"], doctor, given), as_json)
         return
     recipe = load_recipe(path, overrides) if path else None
@@ -101,7 +101,7 @@ def submit(
     command = SUBMITTED[word]
     words = ["models", word] if word == "promote" else [word]
     context = command.make_context(word, rest, click.get_current_context())
-    cluster, job_id = remote.send(address, words, command, remote.given_in(context), name, storage)
+    cluster, job_id = remote.send(address, words, command, remote.get_typed_params(context), name, storage)
     if detach:
         show(cluster.describe(job_id).summary, context.params["as_json"])
     else:

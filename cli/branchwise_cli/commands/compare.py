@@ -10,7 +10,7 @@ from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparis
 from branchwise.storage.location import Location
 from branchwise_cli.options import PATH, GivenData, json_option, takes_data
 from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
-from branchwise_pipelines.score import predictor_for
+from branchwise_pipelines.score import open_predictor
 from branchwise_pipelines.tables.formulas import inert_csv
 
 CHANGES_SHOWN = 10
@@ -38,8 +38,8 @@ def compare(first: str, second: str, data: GivenData, out: Path | None, as_json:
     from branchwise.loading.resolve import fetch_model
 
     models = fetch_model(first), fetch_model(second)
-    records = compare.records_for(*models, data.labelled(second))
-    with predictor_for(len(records)) as predictor:
+    records = compare.choose_records(*models, data.labelled(second))
+    with open_predictor(len(records)) as predictor:
         result = compare.compare(*models, records, predictor)
     if out:
         columns = {

@@ -57,7 +57,7 @@ def init(
     KEY=VALUE says what the file does not, as in encoding=cp1252 or sheet=Tickets.
     """
     from branchwise_pipelines.tables.starter.recipe import starter_recipe
-    from branchwise_pipelines.tables.starter.unlabelled import menu_from
+    from branchwise_pipelines.tables.starter.unlabelled import read_menu
 
     if names and options_file:
         raise click.UsageError("Give --options or --options-file, not both.")
@@ -67,7 +67,7 @@ def init(
         options_file = names[0]
     if teacher:
         validated(Teacher, refuse_secret(teacher))
-    menu = menu_from(names, options_file, question) if names or options_file else None
+    menu = read_menu(names, options_file, question) if names or options_file else None
     with keys_as_arguments():
         click.echo(starter_recipe(menu=menu, teacher=teacher, **source), nl=False)
 
@@ -98,7 +98,7 @@ def ingest(
 
         folder, manifest = job.ingest(recipe, out)
     if count is None:
-        show(IngestResult.of(folder, manifest), as_json)
+        show(IngestResult.build(folder, manifest), as_json)
 
 
 @print_result.register

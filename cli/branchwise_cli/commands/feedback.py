@@ -14,7 +14,7 @@ from branchwise_cli.printing.basics import print_result, print_table, show, span
 from branchwise_pipelines.decision_log.join import LogReader, Window
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from branchwise_pipelines.feedback import CostEstimate, LiveReport, LoggedRecords, Matching
-from branchwise_pipelines.score import predictor_for
+from branchwise_pipelines.score import open_predictor
 
 _LIVE = ("from", "decisions", "judged", "accuracy", "ece", "confidence", "flagged")
 
@@ -130,7 +130,7 @@ def records(
 
     if not sum(shares.values()) < 1:
         raise InputError("--validation, --calibration and --test must add up to less than 1.")
-    export.check_out(out)
+    export.check_output_folder(out)
     show(export.export(LogReader(log, Window(since, until)), out, shares, name), as_json)  # type: ignore[arg-type]
 
 
@@ -154,7 +154,7 @@ def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None
     candidate = fetch_model(model)
     joined = LogReader(log, Window(**window)).join(OutcomeCounts(), needs_outcome=True)
     cases = sorted(joined, key=lambda case: case.decision.request_id)
-    with predictor_for(len(cases)) as predictor:
+    with open_predictor(len(cases)) as predictor:
         show(estimate.estimate(candidate, cases, predictor), as_json)
 
 

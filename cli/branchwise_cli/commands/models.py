@@ -23,7 +23,7 @@ from branchwise_cli.options import (
     takes_data,
 )
 from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
-from branchwise_pipelines.score import predictor_for
+from branchwise_pipelines.score import open_predictor
 from branchwise_serve.client.http import CanaryReport, canary_report
 
 DEFAULT_SHARE = 0.05
@@ -48,7 +48,7 @@ def _gate(
     from branchwise.lifecycle.promote import Gate
 
     records = data.labelled(model)
-    with nullcontext() if is_shadow else predictor_for() as predictor:
+    with nullcontext() if is_shadow else open_predictor() as predictor:
         yield Gate(rules, data=records, predictor=predictor, **options)
 
 

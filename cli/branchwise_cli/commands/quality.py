@@ -14,7 +14,7 @@ from branchwise.formats.yaml import read_mapping
 from branchwise.lifecycle.results.evaluation import CheckResult
 from branchwise_cli.options import GivenData, any_folder, json_option, number_option, takes_data, task_option
 from branchwise_cli.printing.basics import print_json, print_result, print_table, show
-from branchwise_pipelines.score import RAY_FROM_RECORDS, predictor_for
+from branchwise_pipelines.score import RAY_FROM_RECORDS, open_predictor
 
 _YAML = (".yaml", ".yml")
 _NOT_FIGURES = ("passed", "cells", "log_odds")
@@ -112,7 +112,7 @@ def evaluate(model: str, data: GivenData, actors: int | None, as_json: bool, **o
 
     records = load_records(data.labelled(model), "test")
     resolved = fetch_model(model)
-    with predictor_for(len(records), actors) as predictor:
+    with open_predictor(len(records), actors) as predictor:
         show(evaluate.evaluate(resolved, records, predictor, **options), as_json)
 
 

@@ -85,7 +85,7 @@ def _arguments(command: click.Command, given: Mapping[str, Any]) -> list[str]:
     return [*options, "--", *arguments]
 
 
-def given_in(context: click.Context) -> dict[str, Any]:
+def get_typed_params(context: click.Context) -> dict[str, Any]:
     """Returns what the user typed, less what only concerns the sending."""
     return {
         name: value

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import yaml
 
-from branchwise.artifacts.ref import FolderRef, ForeignRef, parse_ref
+from branchwise.artifacts.ref import FolderRef, ImportedRef, parse_ref
 from branchwise.cluster import session
 from branchwise.cluster.session import Cluster
 from branchwise.contract.json import load_json
@@ -35,7 +35,7 @@ from branchwise_cli.options import (
 from branchwise_cli.printing.basics import print_fields, print_json, print_result, show
 from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment, RateTrial
 from branchwise_serve.control.keys import parse_keys, read_keys
-from branchwise_serve.control.routes import first_routes, names_of
+from branchwise_serve.control.routes import first_routes, list_names
 from branchwise_serve.ports import claimable_port
 from branchwise_serve.settings import LOOPBACK, SDK_DEFAULT_MODEL, ServeSettings, serve_config
 
@@ -125,7 +125,7 @@ def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None
         ref = parse_ref(model)
         if isinstance(ref, FolderRef) and not (model.startswith("/") or is_uri(model)):
             raise InputError(f"The cluster cannot read {model}. Give models:/NAME@ALIAS, or a URI.")
-        if isinstance(ref, ForeignRef) and not ref.source.startswith("/") and Path(ref.source).is_dir():
+        if isinstance(ref, ImportedRef) and not ref.source.startswith("/") and Path(ref.source).is_dir():
             raise InputError(f"The cluster cannot read {model}. Give a hub id, or an absolute path.")
 
 
@@ -239,14 +239,14 @@ def serve(
             click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)
         return
     if address:
-        given = remote.given_in(click.get_current_context()) | {"detach": True}
+        given = remote.get_typed_params(click.get_current_context()) | {"detach": True}
         remote.follow(*remote.send(address, ["serve"], serve, given), as_json)
         return
     if detach and Cluster.current().is_embedded:
         raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
     settings = validated(ServeSettings, options | _keys(keys))
     routes = first_routes(models)
-    names_of(routes, settings.aliases)
+    list_names(routes, settings.aliases)
     for route in routes:  # a replica's own warning stays in Ray's logs
         route.model.warn_if_overridden(settings.engine.precision)
 

@@ -12,7 +12,7 @@ from branchwise.errors import InputError
 from branchwise_cli.commands.serve import DEFAULT_PORT, PORTS, log_file, stay_up
 from branchwise_cli.options import job_name, overrides_argument, recipe_command
 from branchwise_cli.printing.basics import print_fields, print_json, print_lines, print_result, show
-from branchwise_cli.printing.evaluations import print_questions, remarks_on
+from branchwise_cli.printing.evaluations import print_questions, write_remarks
 from branchwise_pipelines import demo as demo_data
 from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.recipe.schema import Recipe
@@ -63,7 +63,7 @@ def _run(result: RunResult) -> None:
     click.echo()
     print_questions(result)
     click.echo()
-    print_lines([*remarks_on(result), *result.summary()])
+    print_lines([*write_remarks(result), *result.summary()])
 
 
 @recipe_command

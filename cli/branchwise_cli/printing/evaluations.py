@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.report.sentences import describe_handling
 from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep, Evaluation, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
@@ -37,7 +37,7 @@ def print_questions(result: Evaluation) -> None:
     _print_parts(result, list(result.by_question.items()), metrics)
 
 
-def remarks_on(result: Evaluation) -> Iterator[str]:
+def write_remarks(result: Evaluation) -> Iterator[str]:
     if result.agreement_with:
         yield f"There are no real labels: every figure is agreement with {', '.join(result.agreement_with)}."
     if taught := result.taught:
@@ -66,9 +66,11 @@ def _evaluation(result: Evaluation) -> None:
     click.echo()
     _print_parts(result, parts, ("majority", "letter_logits", "macro_f1", "nll", "ece", "automatable"))
     is_agreement = bool(result.agreement_with)
-    sentences = [f"{name}: {handling_of(part, is_agreement)}" for name, part in result.by_question.items()]
+    sentences = [
+        f"{name}: {describe_handling(part, is_agreement)}" for name, part in result.by_question.items()
+    ]
     click.echo()
-    print_lines([*remarks_on(result), *sentences])
+    print_lines([*write_remarks(result), *sentences])
     _print_costs(result.costs)
 
 

@@ -82,7 +82,7 @@ def _remove_run(registry: Registry, run_id: str, is_abandoned: bool) -> bool:
             pass
     names = storage() / "names"
     for name in names.names():
-        if RunFolder.id_of(name) == run_id:
+        if RunFolder.read_id(name) == run_id:
             (names / name).remove()
     if not _remove(storage() / "runs" / run_id):
         return False

@@ -36,7 +36,7 @@ class Ownership:
                     raise
                 return None
 
-    def _own(self, name: str) -> set[str]:
+    def _find_own_marks(self, name: str) -> set[str]:
         found = self._marks.get(name, ())
         return {
             mark for mark in found if mark == self._mark or (RUN_ID.fullmatch(mark) and self.run_info(mark))
@@ -44,7 +44,7 @@ class Ownership:
 
     def is_anothers(self, name: str) -> bool:
         """Whether another registry has marked the folder. It may be this one's too."""
-        return bool(self._marks.get(name, set()) - self._own(name) - {marks.INGESTED})
+        return bool(self._marks.get(name, set()) - self._find_own_marks(name) - {marks.INGESTED})
 
     def may_free_dataset(self, name: str, model: str) -> bool:
         """A data set from before the marks is this registry's only in its own home, if no other uses that."""
@@ -71,7 +71,7 @@ class Ownership:
         """Takes this registry's marks off the folders that the text does not name, for another to free."""
         for name in self._marks:
             if not marks.is_named(name, needs):
-                marks.remove(name, *self._own(name))
+                marks.remove(name, *self._find_own_marks(name))
 
     def forget(self, name: str) -> None:
         marks.remove(name, *self._marks.pop(name, ()))

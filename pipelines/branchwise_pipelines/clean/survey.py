@@ -21,7 +21,7 @@ from branchwise_pipelines.train.run_folder import RunFolder
 
 _VERSIONS_COPY = re.compile(r"[0-9a-f]{16}")
 _STORES_COPY = re.compile(r"[0-9a-f]{24}")
-_FOREIGN_MODEL = re.compile(r'"(?:chat|hub):([^"]+)"')
+_IMPORTED_MODEL = re.compile(r'"(?:chat|hub):([^"]+)"')
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def _folders(parent: Location) -> list[Location]:
     return [parent / name for name in sorted(parent.names()) if not name.startswith(".")]
 
 
-def _text_of(file: Location) -> str:
+def _read_text(file: Location) -> str:
     return file.read_bytes().decode(errors="replace") if file.is_file() else ""
 
 
@@ -75,7 +75,7 @@ class Survey:
         self._abandoned = set(abandoned)
         self.unfinished = [self._runs[run_id] for run_id in without_version if run_id not in abandoned]
         # Starting a named run again must find it finished, and not train anew.
-        named = {_text_of(file) for file in _folders(storage() / "names")}
+        named = {_read_text(file) for file in _folders(storage() / "names")}
         self._finished = {
             run_id
             for run_id in self._runs.keys() & self._versions.keys() - named
@@ -83,12 +83,12 @@ class Survey:
         }
         self._staying = self._runs.keys() - self._finished - self._abandoned
 
-        texts = [self._manifest_of(entry) for entry in self._entries if FORMAT_TAG in entry.tags]
+        texts = [self._read_manifest(entry) for entry in self._entries if FORMAT_TAG in entry.tags]
         self._in_versions = "\n".join([*texts, *(str(entry.source) for entry in self._entries)])
-        texts = [_text_of(self._runs[run_id] / "setup.json") for run_id in self._staying]
+        texts = [_read_text(self._runs[run_id] / "setup.json") for run_id in self._staying]
         self._checkpoints = _folders(storage() / "checkpoints")
         texts += [
-            _text_of(folder / MANIFEST) for folder in self._checkpoints if not self._is_abandoned(folder)
+            _read_text(folder / MANIFEST) for folder in self._checkpoints if not self._is_abandoned(folder)
         ]
         self._named = "\n".join([self._in_versions, self._leased, *texts])
 
@@ -115,7 +115,7 @@ class Survey:
             self.ownership.withdraw("\n".join([self._named, *self._runs]))
         marks.add_to_named(self._in_versions)
 
-    def _manifest_of(self, entry: Any) -> str:
+    def _read_manifest(self, entry: Any) -> str:
         try:
             return self._registry.manifest_text(entry.source)
         except (BranchwiseError, OSError) as error:
@@ -212,7 +212,7 @@ class Survey:
 
     def _conversions(self) -> Iterator[Unneeded]:
         """Of a model that something names, the latest conversion stays. Any other is made again if needed."""
-        sources = list(map(_letters, _FOREIGN_MODEL.findall(self._named)))
+        sources = list(map(_letters, _IMPORTED_MODEL.findall(self._named)))
         folders = [path for path in (home() / "downloads").glob("converted-*") if path.is_dir()]
         kept = set()
         for folder in sorted(folders, key=lambda path: -path.stat().st_mtime_ns):

@@ -9,7 +9,7 @@ import pyarrow
 import ray
 
 from branchwise.cluster.resources import require_assigned_gpu
-from branchwise_pipelines.cluster.ray_data import as_result, quieten_ray_data, results_of
+from branchwise_pipelines.cluster.ray_data import as_result, quieten_ray_data, read_results
 
 
 class _Actor:
@@ -36,4 +36,4 @@ def answer_in_actors(
     answered = ray.data.from_arrow(list(map(as_result, batches))).map_batches(
         _Actor, fn_constructor_args=(load, answer), batch_size=None, batch_format="pyarrow", **pool
     )
-    return results_of(answered)
+    return read_results(answered)

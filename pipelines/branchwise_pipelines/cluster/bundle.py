@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from branchwise.artifacts.dataset import Dataset
-from branchwise.artifacts.ref import BaseRef, FolderRef, ForeignRef, parse_ref
+from branchwise.artifacts.ref import BaseRef, FolderRef, ImportedRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
 from branchwise.loading.resolve import is_published_folder
@@ -23,7 +23,7 @@ from branchwise_pipelines.decision_log.source import LoggedDecisions
 from branchwise_pipelines.recipe.functions import UserFunction
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import list_files
-from branchwise_pipelines.tables.inputs import format_of
+from branchwise_pipelines.tables.inputs import detect_format
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class JobBundle:
                 f"uploaded, set {STORAGE_VARIABLE}, or `submit`'s --storage. Or copy it to a store, and give "
                 "its URI."
             )
-        sums = {file_name: checksums.of_file(path) for file_name, path in files.items()}
+        sums = {file_name: checksums.hash_file(path) for file_name, path in files.items()}
         location = self._storage / "uploads" / checksums.digest(sums)[:16] / name
         if not location.is_whole():
             size = sum(path.stat().st_size for path in files.values())
@@ -72,7 +72,7 @@ class JobBundle:
         if is_uri(location):
             return refuse_secret(location)
         folder = Path(location).expanduser().resolve()
-        files = {name: folder / name for name in checksums.names_in(folder) if not name.startswith(".")}
+        files = {name: folder / name for name in checksums.list_names(folder) if not name.startswith(".")}
         if not files:
             raise InputError(f"There is no folder of files at {folder}.")
         return str(self._uploaded(files, folder.name))
@@ -81,7 +81,7 @@ class JobBundle:
         ref = parse_ref(model)
         if isinstance(ref, BaseRef):
             return str(BaseRef(self._backbone(ref.backbone)))
-        if isinstance(ref, ForeignRef):
+        if isinstance(ref, ImportedRef):
             return str(type(ref)(self._backbone(ref.source)))
         if not isinstance(ref, FolderRef):
             return model
@@ -162,7 +162,7 @@ class JobBundle:
                     continue
                 files = list_files(root, location, any_suffix=bool(source.format))
                 matched[number, location] = [Path(file.path) for file in files]
-                if format_of(files[0], source) == "text":
+                if detect_format(files[0], source) == "text":
                     whole[number, location] = Path(os.path.normpath(Path(root, Path(location).expanduser())))
         if not matched:
             return

@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
     rows: list[Row]
 
 
-def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
+def _batched(rows: Iterable[Row], max_rows: int) -> Iterator[str]:
     """Yields chunks as JSON text. Their bounds depend on the rows alone, so a scoring job can resume."""
     batch: list[str] = []
     size = 0
@@ -41,7 +41,7 @@ def _batched(rows: Iterable[Row], most_rows: int) -> Iterator[str]:
         # The flag is left out where it is false, so that a stored scoring job finds its chunks again.
         batch.append(json.dumps(row if row.may_hide_rows else row[:3]))
         size += len(batch[-1])
-        if len(batch) == most_rows or size >= CHUNK_BYTES:
+        if len(batch) == max_rows or size >= CHUNK_BYTES:
             yield ",".join(batch)
             batch = []
             size = 0
@@ -64,7 +64,7 @@ def as_result(value: Any) -> pyarrow.Table:
     return pyarrow.table({"result": [pickle.dumps(value)]})
 
 
-def results_of(dataset: Any) -> Iterator[Any]:
+def read_results(dataset: Any) -> Iterator[Any]:
     """Yields each result as soon as it is there. Prefetching would hold some back."""
     blocks = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
     return (pickle.loads(result) for block in blocks if len(block) for result in block["result"].to_pylist())
@@ -73,7 +73,7 @@ def results_of(dataset: Any) -> Iterator[Any]:
 def read_chunks(
     inputs: Sequence[Input],
     chosen: Sequence[int],
-    most_rows: int,
+    max_rows: int,
     block_bytes: int,
     is_done: Callable[[int, int], bool] = lambda index, number: False,
 ) -> Any:
@@ -81,7 +81,7 @@ def read_chunks(
 
     def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
         for index in (chosen[position] for position in batch["id"]):
-            for number, rows in enumerate(_batched(inputs[index].rows(), most_rows)):
+            for number, rows in enumerate(_batched(inputs[index].rows(), max_rows)):
                 if not is_done(index, number):
                     yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
 
@@ -91,7 +91,7 @@ def read_chunks(
     return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS, compute=readers)
 
 
-def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
+def parse_chunks(batch: pyarrow.Table) -> Iterator[Chunk]:
     for chunk in batch.to_pylist():
         yield Chunk(chunk["input"], chunk["number"], [Row(*row) for row in json.loads(chunk["rows"])])
 
@@ -99,12 +99,12 @@ def chunks_in(batch: pyarrow.Table) -> Iterator[Chunk]:
 def actor_pool(actors: int | None, asker: str = "--actors") -> dict[str, Any]:
     """Returns Ray Data's options for a pool of actors that each hold a model, once there is room."""
     capacity = Capacity.of_cluster("training")
-    fewest, most = capacity.scoring_actors(actors)
-    capacity.wait_for_room(fewest, most.each, asker)
+    min_actors, sizing = capacity.scoring_actors(actors)
+    capacity.wait_for_slots(min_actors, sizing.each, asker)
     return {
-        "compute": ray.data.ActorPoolStrategy(min_size=fewest, max_size=most.count),
-        "num_cpus": most.each["CPU"],
-        "num_gpus": most.each["GPU"],
+        "compute": ray.data.ActorPoolStrategy(min_size=min_actors, max_size=sizing.count),
+        "num_cpus": sizing.each["CPU"],
+        "num_gpus": sizing.each["GPU"],
         "resources": capacity.placement,
     }
 

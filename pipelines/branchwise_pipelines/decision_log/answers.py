@@ -45,7 +45,7 @@ class AnswerScreen:
         self._states: dict[str, set[int]] = defaultdict(set)
 
     def observe(self, case: Case, name: str) -> str | None:
-        """Notes what the answer tells of its question, and returns `why_left_out`."""
+        """Notes what the answer tells of its question, and returns `find_omission`."""
         answer = case.decision.answers[name]
         key = answer.content_hash
         if key not in self.is_new:
@@ -54,7 +54,7 @@ class AnswerScreen:
             self.is_new[key] = not (is_asked or (match and match.is_same_question))
         if answer.answered_by not in (None, case.decision.model):
             self._escalated.add(key)
-        reason = None if name in case.known else self.why_left_out(case, name)
+        reason = None if name in case.known else self.find_omission(case, name)
         if not reason and self.is_new[key] and len(self._states[key]) < MIN_STATES:
             self._states[key].add(hash(as_text(case.decision.state)))
         return reason
@@ -63,7 +63,7 @@ class AnswerScreen:
         is_watched = content_hash in self._escalated and self.is_new[content_hash]
         return is_watched and len(self._states[content_hash]) < MIN_STATES
 
-    def why_left_out(self, case: Case, name: str) -> str | None:
+    def find_omission(self, case: Case, name: str) -> str | None:
         decision = case.decision
         answer = decision.answers[name]
         if name in case.disputed:

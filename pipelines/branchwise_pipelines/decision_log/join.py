@@ -18,8 +18,8 @@ from branchwise.formats.decision_log import (
     DecisionLog,
     LogEntry,
     Received,
+    get_time,
     read_lines,
-    time_of,
 )
 from branchwise.storage.location import Location
 from branchwise_pipelines.decision_log.outcomes import NO_DECISION, Case, NewOptions, OutcomeCounts, match
@@ -45,7 +45,7 @@ class Window(NamedTuple):
     until: datetime | None = None
 
     def holds(self, request_id: str) -> bool:
-        time = time_of(request_id)
+        time = get_time(request_id)
         return not (self.since and time < self.since) and not (self.until and time >= self.until)
 
 

@@ -123,7 +123,7 @@ def _make_record(case: Case, screen: AnswerScreen) -> dict[str, Any]:
     questions = case.labelled_questions()
     is_escalated = False
     for name, answer in decision.answers.items():
-        if name in case.known or screen.why_left_out(case, name) or screen.is_too_rare(answer.content_hash):
+        if name in case.known or screen.find_omission(case, name) or screen.is_too_rare(answer.content_hash):
             continue
         target = dict(zip(answer.question.outcomes, answer.probabilities, strict=True))
         teacher = answer.answered_by or decision.model

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from branchwise.cluster import session
-from branchwise.cluster.resources import Capacity, NodeGroup, Resources, live_nodes, on_node, room_in
+from branchwise.cluster.resources import Capacity, NodeGroup, Resources, count_capacity, live_nodes, on_node
 from branchwise.cluster.sharing import require_tracking_server
 from branchwise.errors import BranchwiseError, first_line
 from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
@@ -158,18 +158,18 @@ def _phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) -> st
     return try_phases(recipe, workers, workers_here, serves)
 
 
-def _workers_on(node: Resources, recipe: Recipe) -> int:
+def _count_workers(node: Resources, recipe: Recipe) -> int:
     workers = Capacity.of_cluster("training").workers(recipe.train.workers)
-    return min(workers.count, room_in([NodeGroup(node, 1)], workers.each))
+    return min(workers.count, count_capacity([NodeGroup(node, 1)], workers.each))
 
 
 def _phases_check(recipe: Recipe, node: Resources) -> dict[str, Callable[[], str]]:
     """Returns the node's `phases` check, or none if it neither trains nor serves, as with a head."""
     workers = Capacity.of_cluster("training").workers(recipe.train.workers)
-    workers_here = _workers_on(node, recipe)
+    workers_here = _count_workers(node, recipe)
     serving = Capacity.of_cluster("serving")
     replica = serving.placement | {"GPU" if serving.usual("GPU") else "CPU": 1}
-    serves = bool(room_in([NodeGroup(node, 1)], replica))
+    serves = bool(count_capacity([NodeGroup(node, 1)], replica))
     if not (workers_here or serves):
         return {}
     return {"phases": partial(_phases, recipe, workers.count, workers_here, serves)}
@@ -227,7 +227,7 @@ def examine(recipe: Recipe | None, may_be_logical: bool) -> list[Finding]:
             checks |= _phases_check(recipe, node["Resources"])
         task = ray.remote(max_calls=1, max_retries=0, **on_node(node["NodeID"]))(_examine)
         asked[task.remote(name, checks)] = name
-    if recipe and not any(_workers_on(node["Resources"], recipe) for node in live_nodes()):
+    if recipe and not any(_count_workers(node["Resources"], recipe) for node in live_nodes()):
         note = "not tried, since no training node is running. `run` tries them before its first step"
         findings.append(Finding("cluster", "phases", True, note))
     ray.wait(list(asked), num_returns=len(asked), timeout=NODE_SECONDS)

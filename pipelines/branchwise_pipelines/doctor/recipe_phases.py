@@ -1,6 +1,6 @@
 """Whether a node can do its part of a recipe: the memory of each phase, and a try of each."""
 
-from branchwise.artifacts.backbones import config_of
+from branchwise.artifacts.backbones import load_config
 from branchwise.errors import BranchwiseError
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import Compute
@@ -19,7 +19,7 @@ def try_phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) ->
     parent = fetch_model(recipe.start_from) if recipe.start_from else None
     spec, tokenizer = describe_model(recipe, parent)
     tuned = parent.tuned_backbone() if parent else None
-    config = config_of(spec, tuned)
+    config = load_config(spec, tuned)
     machine = preflight.Machine.this()
     train = recipe.for_model(spec).train
     path_tokens = spec.limits.path_tokens

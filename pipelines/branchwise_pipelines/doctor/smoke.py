@@ -134,7 +134,7 @@ def parity(model: ResolvedModel) -> str:
     detail = (
         f"On {device}, the gap to the reference is {gaps['fp32']:.1e} in fp32 and {gaps['auto']:.1e} in auto."
     )
-    if not all(gaps[precision] <= most for precision, most in MAX_GAP.items()):
+    if not all(gaps[precision] <= max_gap for precision, max_gap in MAX_GAP.items()):
         mend = "Serve with --precision fp32." if gaps["fp32"] <= MAX_GAP["fp32"] else "Do not serve on it."
         raise BranchwiseError(f"{detail} That is too far. {mend}")
     return detail

@@ -17,7 +17,7 @@ from branchwise.lifecycle.predictor import Predictor
 from branchwise.lifecycle.records import unseen
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import mean_of
+from branchwise.quality.metrics import average
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome
 from branchwise_pipelines.feedback import CostEstimate, drift
 from branchwise_pipelines.feedback.live import is_rare
@@ -102,7 +102,7 @@ def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
     values = np.array([row.figures(known) for row, known in zip(rows, outcomes, strict=True)])
     columns = {f"{name} {end}": values[:, index, end] for index, name in enumerate(FIGURES) for end in (1, 2)}
     ends = intervals(
-        lambda weights: {key: mean_of(column, weights) for key, column in columns.items()}, groups_N
+        lambda weights: {key: average(column, weights) for key, column in columns.items()}, groups_N
     )
     return {
         "decisions": len(rows),

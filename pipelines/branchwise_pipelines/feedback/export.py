@@ -31,7 +31,7 @@ _spool = partial(tempfile.TemporaryFile, "w+", encoding="utf-8", newline="\n")
 logger = logging.getLogger(__name__)
 
 
-def check_out(out: Location) -> None:
+def check_output_folder(out: Location) -> None:
     names = out.names()
     if names and not (UNMATCHED in names and names <= _OURS):
         raise InputError(f"{out} holds something other than a log's records. Choose a new or empty folder.")

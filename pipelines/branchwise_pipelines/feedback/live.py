@@ -21,7 +21,7 @@ from branchwise.formats.manifest import AnswerProfile
 from branchwise.loading.resolve import fetch_model
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.calibration import MIN_PROFILED, confidence_counts
-from branchwise.quality.metrics import calibration_error, mean_of
+from branchwise.quality.metrics import average, calibration_error
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome, OutcomeCounts
 from branchwise_pipelines.feedback import LiveReport, drift
@@ -94,7 +94,7 @@ def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
         def statistics(drawn_NB: Tensor) -> dict[str, Tensor]:
             weights_NB = drawn_NB * torch.tensor(weight_N)[:, None]
             return {
-                "accuracy": mean_of(right_N, weights_NB),
+                "accuracy": average(right_N, weights_NB),
                 "ece": calibration_error(top_N, right_N, weights_NB),
             }
 

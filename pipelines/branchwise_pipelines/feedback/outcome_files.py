@@ -7,8 +7,8 @@ from typing import Any
 from branchwise.contract.json import check_json
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
-from branchwise.formats.decision_log import ID_PATTERN, DecisionLog, Outcome, line_of
-from branchwise.rows.columns import Values, cell, fold, is_blank, text_of
+from branchwise.formats.decision_log import ID_PATTERN, DecisionLog, Outcome, dump_line
+from branchwise.rows.columns import Values, cell, fold, get_text, is_blank
 from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout
 from branchwise.rows.values import TRUTH, label_key
@@ -23,10 +23,10 @@ _ID_SPELLINGS = ("request_id", "request id", "request-id", "requestid")
 
 
 def request_id(text: Any) -> str:
-    lowered = text_of(text).lower()
+    lowered = get_text(text).lower()
     if not re.match(ID_PATTERN, lowered):
         raise InputError(
-            f"{text_of(text)[:60]!r} is not a request id. Give the response's x-typesafe-request-id: "
+            f"{get_text(text)[:60]!r} is not a request id. Give the response's x-typesafe-request-id: "
             "req_ and 32 hex digits."
         )
     return lowered
@@ -74,17 +74,17 @@ def _outcome(values: Values, question: str | None) -> Outcome | None:
         return None
     if "question" not in given and question is None:
         raise InputError("it names no question. Fill in a column `question`, or give --question ID.")
-    given["question"] = text_of(given.get("question", question))
+    given["question"] = get_text(given.get("question", question))
     label = given.get("label")
     if isinstance(label, float):  # a data frame's column of positions with gaps
         given["label"] = int(label) if label.is_integer() else str(label)
     if "was_right" in given:
-        key = label_key(text_of(given["was_right"]))
+        key = label_key(get_text(given["was_right"]))
         if key not in TRUTH:
             raise InputError(f"was_right is {key[:60]!r}. Write yes or no.")
         given["was_right"] = TRUTH[key]
     if "revision" in given:
-        key = label_key(text_of(given["revision"]))
+        key = label_key(get_text(given["revision"]))
         if key.removeprefix("-").isdecimal():
             given["revision"] = int(key)
     try:
@@ -125,5 +125,5 @@ def add_outcomes(
     redactor = log.manifest().redactor()
     for start in range(0, len(outcomes), OUTCOMES_A_FILE):
         batch = outcomes[start : start + OUTCOMES_A_FILE]
-        log.append("outcomes", (line_of(outcome.received(redactor)) for outcome in batch))
+        log.append("outcomes", (dump_line(outcome.received(redactor)) for outcome in batch))
     return OutcomesAdded(stored=len(outcomes), blank=blank)

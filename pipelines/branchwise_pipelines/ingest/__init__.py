@@ -28,7 +28,7 @@ class IngestResult(Result):
     overlapping: int
     """The number of rows dropped because another split has their state or group."""
     shortened: int
-    """The number of states that were cut to fit."""
+    """The number of states that were truncated to fit."""
     sources: list[dict[str, Any]]
     """The same counts for each source."""
     tokens: dict[str, int]
@@ -39,7 +39,7 @@ class IngestResult(Result):
     """How many questions each teacher answered, if any did."""
 
     @classmethod
-    def of(cls, location: Location, manifest: DatasetManifest) -> Self:
+    def build(cls, location: Location, manifest: DatasetManifest) -> Self:
         fates = ("filtered", "rejected", "merged", "overlapping", "shortened")
         totals = {fate: manifest.total(fate) for fate in fates}
         stored = manifest.model_dump(exclude={"format_version", "reviewed"})

@@ -158,7 +158,7 @@ class EntryMaker:
             review = None
         if not self._has_teacher:
             record.questions = {
-                name: each for name, each in record.questions.items() if not each.is_unanswered
+                name: question for name, question in record.questions.items() if not question.is_unanswered
             }
             if not record.questions:
                 return {"fate": "filtered"}

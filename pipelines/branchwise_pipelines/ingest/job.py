@@ -29,7 +29,7 @@ from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.rows.truncation import Truncator
 from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
-from branchwise_pipelines.cluster.ray_data import as_result, chunks_in, read_chunks, results_of
+from branchwise_pipelines.cluster.ray_data import as_result, parse_chunks, read_chunks, read_results
 from branchwise_pipelines.ingest import strata
 from branchwise_pipelines.ingest.entries import (
     NO_REAL_LABEL,
@@ -50,7 +50,7 @@ from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
 from branchwise_pipelines.teacher.answerer import Answerer
-from branchwise_pipelines.teacher.asking import answerer_for
+from branchwise_pipelines.teacher.asking import make_answerer
 
 _NO_BEARING_ON_DATA: dict[str, object] = {
     **dict.fromkeys(("backbone", "data_root", "seed", "train", "start_from", "replay", "replay_from"), True),
@@ -118,7 +118,7 @@ def _ingest(
     inputs = list_inputs(recipe)
     spec, tokenizer = model or describe_model(recipe)
     recipe = recipe.for_model(spec)
-    teacher = answerer_for(recipe.teacher) if recipe.teacher else None
+    teacher = make_answerer(recipe.teacher) if recipe.teacher else None
     digest = fingerprint(recipe, inputs, spec, teacher)
     kept_rejects = storage() / "rejects" / f"{recipe.name}-{digest}.jsonl"
     if out:
@@ -240,14 +240,14 @@ def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
 
     def count_labels(batch: pyarrow.Table) -> pyarrow.Table:
         census = LabelCensus()
-        for chunk in chunks_in(batch):
+        for chunk in parse_chunks(batch):
             census.count(inputs[chunk.input], chunk.rows, mappers[inputs[chunk.input].source])
         return as_result(census)
 
     chosen = [index for index, part in enumerate(inputs) if open_questions(recipe.sources[part.source])]
     if chosen:
         chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
-        for census in results_of(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
+        for census in read_results(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
             total.add(census)
     return total.resolved(recipe, inputs)
 
@@ -265,7 +265,7 @@ def make_entries(
             rendered, shortened = truncator.fit(record)
             return rendered.usage_tokens, shortened
 
-        for chunk in chunks_in(batch):
+        for chunk in parse_chunks(batch):
             yield as_table(maker.entries(chunk.input, chunk.rows, measure))
 
     def with_bucket(table: pyarrow.Table) -> pyarrow.Table:
@@ -335,7 +335,7 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
         (folder / OVERLAPS).open("w", encoding="utf-8") as overlaps,
     ):
         for data in datasets:
-            for tally, files, dropped in results_of(data.map_batches(write, **_WHOLE_BLOCKS)):
+            for tally, files, dropped in read_results(data.map_batches(write, **_WHOLE_BLOCKS)):
                 total.add(tally)
                 for name, content in files.items():
                     (folder / name).write_bytes(content)

@@ -12,7 +12,7 @@ from branchwise.contract.schema import validated
 from branchwise.errors import InputError
 from branchwise.lifecycle.records import Data, MappedRows
 from branchwise.loading.resolve import fetch_model
-from branchwise.rows.columns import columns_in, missing_from
+from branchwise.rows.columns import find_missing, list_columns
 from branchwise.rows.recipe import ASKING_KEYS
 from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout, Source
@@ -60,7 +60,7 @@ def mapped_rows(
     trained = read_trained_recipe(resolved.checkpoint)
     if given:
         chosen = choose_questions(given, trained, task, overrides, False)
-        return _mapped(data, adapt(_fitted_to(data, chosen)), resolved.uri)
+        return _mapped(data, adapt(_fit_recipe(data, chosen)), resolved.uri)
     if not (trained and any(source.questions or source.function for source in trained.sources)):
         raise InputError(
             f"{data} is not labelled records, and {resolved.uri} keeps no recipe that would read it. Make "
@@ -69,13 +69,13 @@ def mapped_rows(
         )
     plain = choose_questions(None, keeping(trained, ASKING_KEYS | LABELLING_KEYS), task, overrides, False)
     try:
-        return _mapped(data, adapt(_fitted_to(data, plain)), resolved.uri)
+        return _mapped(data, adapt(_fit_recipe(data, plain)), resolved.uri)
     except InputError:
         # It may be laid out as the training files were: with no header, say, or in another encoding.
         as_trained = choose_questions(None, trained, task, overrides, False)
         with suppress(InputError):
             if as_trained != plain:
-                return _mapped(data, adapt(_fitted_to(data, as_trained)), resolved.uri)
+                return _mapped(data, adapt(_fit_recipe(data, as_trained)), resolved.uri)
         raise
 
 
@@ -104,7 +104,7 @@ def _holds_records(file: DataFile, layout: Layout) -> bool:
     return isinstance(Input(file, layout, Wanted(others=True)).first_values().get("questions"), dict)
 
 
-def _fitted_to(data: str, recipe: Recipe) -> Recipe:
+def _fit_recipe(data: str, recipe: Recipe) -> Recipe:
     """Returns a recipe that reads `data`, with the filters and the group for which that has columns."""
     source = recipe.sources[0].model_copy(update={"files": {"test": [data]}, "dataset": None, "sample": {}})
     if isinstance(source.rows_at, dict):
@@ -113,10 +113,10 @@ def _fitted_to(data: str, recipe: Recipe) -> Recipe:
         file = list_files(".", data, any_suffix=bool(source.format))[0]
         first = Input(file, source, Wanted(source.asking_columns, others=True)).first_values()
         answers = {column for question in source.questions.values() for column in question.answer_columns}
-        for column in set(missing_from(first, source.where)) - answers:
+        for column in set(find_missing(first, source.where)) - answers:
             logger.warning("Warning: %s has no column %r, so its rows are not filtered by it.", data, column)
             source.where = {name: condition for name, condition in source.where.items() if name != column}
-        if source.group and missing_from(first, columns_in(source.group)):
+        if source.group and find_missing(first, list_columns(source.group)):
             source.group = None
     return recipe.model_copy(update={"sources": [source]})
 

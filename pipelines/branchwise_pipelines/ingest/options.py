@@ -14,7 +14,7 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper
 from branchwise_pipelines.tables.mapping.observations import about_quoted_rows
-from branchwise_pipelines.tables.mapping.tags import USUAL_SEPARATORS, separator_among
+from branchwise_pipelines.tables.mapping.tags import USUAL_SEPARATORS, find_separator
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class LabelCensus:
                 for name in names:
                     counts = self._counts[part.source, name]
                     known = len(counts)
-                    labels = mapper.questions[name].labels_in(values)
+                    labels = mapper.questions[name].read_labels(values)
                     counts.update(labels)
                     if part.split == "train":
                         self._in_training[part.source, name].update(map(label_key, labels))
@@ -122,7 +122,7 @@ class LabelCensus:
 
 def _check_for_joined_labels(counts: Counter[str], column: str) -> None:
     """Refuses cells of several labels. An unusual sign only warns: it may be in a name, as `north east`."""
-    if separator := separator_among(counts):
+    if separator := find_separator(counts):
         message = (
             f"Column {column!r} holds several labels in a cell, parted by {separator!r}. {USE_TAGS} If each "
             "combination is meant as one option, list them in `criteria`."

@@ -16,12 +16,12 @@ _RECIPE_KEYS = {"name", "max_tokens", "too_long", "redact"}
 
 
 def _one_source(recipe: Recipe, task: str | None) -> Source:
-    tasks = list(dict.fromkeys(map(recipe.task_of, recipe.sources)))
+    tasks = list(dict.fromkeys(map(recipe.name_task, recipe.sources)))
     if task is not None and task not in tasks:
         raise InputError(f"There is no task {task!r}. {suggest(task, tasks)}")
     if task is None and len(tasks) > 1 and tasks[0] != recipe.name:
         raise InputError(f"Say whose questions to ask with --task: {', '.join(tasks)}.")
-    sources = [source for source in recipe.sources if recipe.task_of(source) == (task or tasks[0])]
+    sources = [source for source in recipe.sources if recipe.name_task(source) == (task or tasks[0])]
     return choose_source(sources)
 
 

@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple, cast
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Question
 from branchwise.contract.schema import validated
-from branchwise.contract.trained import loosely, menu_of
+from branchwise.contract.trained import get_menu, loosely
 from branchwise.errors import InputError, error_prefix, suggest
-from branchwise.rows.columns import fold, text_of
+from branchwise.rows.columns import fold, get_text
 from branchwise.rows.question import QuestionMapping
 from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout
@@ -45,9 +45,9 @@ def review_key(part: Part, state_hash: int) -> str:
     return f"{part}-{state_hash.to_bytes(8, 'big', signed=True).hex()}"
 
 
-def answers_to(question: Question) -> list[str]:
+def spell_answers(question: Question) -> list[str]:
     """Returns each outcome as a sheet writes it."""
-    return ["no", "yes"] if question.type == "noul" else menu_of(question)
+    return ["no", "yes"] if question.type == "noul" else get_menu(question)
 
 
 class FilledCell(NamedTuple):
@@ -98,12 +98,12 @@ def _label(question: LabelledQuestion, name: str, value: Any) -> Any:
     try:
         labelled = reader.labelled({"answer": value})
     except InputError:
-        typed = text_of(value)
+        typed = get_text(value)
         raise InputError(
-            f"{typed!r} is not an answer to {name!r}. {suggest(typed, answers_to(question))}"
+            f"{typed!r} is not an answer to {name!r}. {suggest(typed, spell_answers(question))}"
         ) from None
     if ("position", "answer") in seen:
-        raise InputError(f"{text_of(value)!r} may count {name!r} from 0 or from 1. Write the level's name.")
+        raise InputError(f"{get_text(value)!r} may count {name!r} from 0 or from 1. Write the level's name.")
     assert labelled
     return labelled["label"]
 
@@ -146,15 +146,15 @@ def _find_answer_columns(
             f"or another holds them, give it the question's id as its title. If not, delete {suggesting!r}."
         )
     # With its suggestions deleted, only its cells show that a column is a renamed question's.
-    lacking = [each for name, each in questions.items() if loosely(name) not in titles]
+    lacking = [question for name, question in questions.items() if loosely(name) not in titles]
     menus = [
-        {fold(text_of(answer)) for answer in each.criteria or ()} for each in lacking if each.type != "noul"
+        {fold(get_text(answer)) for answer in name.criteria or ()} for name in lacking if name.type != "noul"
     ]
-    if not asked and any(each.type == "noul" for each in lacking):
+    if not asked and any(name.type == "noul" for name in lacking):
         menus.append({"yes", "no"})
 
     def is_mostly_from(menu: set[str], title: str) -> bool:
-        return 2 * sum(fold(text_of(value)) in menu for value in filled[title]) > len(filled[title])
+        return 2 * sum(fold(get_text(value)) in menu for value in filled[title]) > len(filled[title])
 
     return answering + [title for title in added if any(is_mostly_from(menu, title) for menu in menus)]
 
@@ -174,7 +174,7 @@ def _filled_rows(sheet: Input, questions: Mapping[str, QuestionMapping]) -> Iter
     for place, cells in rows:
         given = {title: value for title, value in cells.items() if not is_missing(value)}
         folded = {fold(title): value for title, value in given.items()}
-        key = _KEY.fullmatch(fold(text_of(folded.get(KEY))))
+        key = _KEY.fullmatch(fold(get_text(folded.get(KEY))))
         if key and key[1] == "random":  # for which `review` suggests nothing
             for title in columns:
                 if title not in given and fold(title + SUGGESTED) in folded:
@@ -192,7 +192,7 @@ def _filled_rows(sheet: Input, questions: Mapping[str, QuestionMapping]) -> Iter
 
 def read_reviews(recipe: Recipe) -> dict[int, Review]:
     """Returns the reviews by their states' hashes."""
-    questions = {name: each for source in recipe.sources for name, each in source.questions.items()}
+    questions = {name: question for source in recipe.sources for name, question in source.questions.items()}
     reviews: dict[int, Review] = {}
     for sheet in sheet_inputs(recipe):
         try:

@@ -7,7 +7,7 @@ from branchwise_pipelines.decision_log.source import LoggedDecisions
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.hub import hub_splits
-from branchwise_pipelines.tables.inputs import Input, Origin, format_of, in_classes
+from branchwise_pipelines.tables.inputs import Input, Origin, detect_format, in_classes
 
 
 def list_inputs(recipe: Recipe) -> list[Input]:
@@ -37,11 +37,11 @@ def list_inputs(recipe: Recipe) -> list[Input]:
                             files = list_files(recipe.data_root, location, any_suffix=bool(source.format))
                         except InputError as error:
                             raise InputError(f"{error} Check `files`, or set data_root=FOLDER.") from None
-                        if format_of(files[0], source) == "text" and not recipe.has_unanswered_rows:
+                        if detect_format(files[0], source) == "text" and not recipe.has_unanswered_rows:
                             files = in_classes(files)
                         origins |= {(split, file.path): file for file in files}
         for (split, _), origin in origins.items():
-            is_table = isinstance(origin, DataFile) and format_of(origin, source) in ("csv", "excel")
+            is_table = isinstance(origin, DataFile) and detect_format(origin, source) in ("csv", "excel")
             if is_table and not (source.questions or source.function):
                 raise InputError(
                     f"{origin.name} is a table. Give its source a `state` and `questions`. If it is a "

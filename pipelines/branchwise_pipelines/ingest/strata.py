@@ -65,6 +65,6 @@ def _dealt(units: Mapping[int, _Unit]) -> dict[int, int]:
 
 
 def with_splits(entries: pyarrow.Table, dealt: pyarrow.Table) -> pyarrow.Table:
-    places = pyarrow.compute.index_in(entries["unit"], dealt["unit"].combine_chunks())
-    splits = pyarrow.compute.coalesce(dealt["split"].take(places), entries["split"])
+    indices = pyarrow.compute.index_in(entries["unit"], dealt["unit"].combine_chunks())
+    splits = pyarrow.compute.coalesce(dealt["split"].take(indices), entries["split"])
     return entries.set_column(entries.schema.get_field_index("split"), "split", splits)

@@ -17,7 +17,7 @@ from branchwise.rows.values import Observations
 from branchwise_pipelines.ingest.entries import RowEntry
 from branchwise_pipelines.ingest.options import open_questions
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.tables.mapping.observations import errors_from, warnings_from
+from branchwise_pipelines.tables.mapping.observations import find_errors, find_warnings
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000
@@ -90,7 +90,7 @@ class RowCounts:
     def _remember(self, source: int, rejects: list[tuple[int, int, str]]) -> None:
         self.first_rejects[source] = sorted(self.first_rejects.get(source, []) + rejects)[:_EXAMPLES]
 
-    def rows_of(self, source: int) -> int:
+    def count_rows(self, source: int) -> int:
         return sum(
             count for (number, fate), count in self.fates.items() if number == source and fate != "shortened"
         )
@@ -99,11 +99,11 @@ class RowCounts:
         """Refuses too many bad rows source by source, so a large clean one cannot hide a broken one."""
         for number, source in enumerate(recipe.sources):
             rejected = self.fates[number, "rejected"]
-            rows = self.rows_of(number) - self.fates[number, "filtered"]
+            rows = self.count_rows(number) - self.fates[number, "filtered"]
             if rejected and rejected / rows > recipe.tolerated_rejects:
                 examples = "".join(f"\n  {text}" for *_, text in self.first_rejects[number])
                 raise InputError(
-                    f"{rejected:,} of the {rows:,} rows of sources.{number} ({recipe.task_of(source)}) are "
+                    f"{rejected:,} of the {rows:,} rows of sources.{number} ({recipe.name_task(source)}) are "
                     f"bad, and `tolerated_rejects` is {recipe.tolerated_rejects:g}. Mend them, or raise it."
                     f"{examples}"
                 )
@@ -112,7 +112,7 @@ class RowCounts:
         if self.erased:
             logger.warning("Warning: records of erased requests are left out: %s.", f"{self.erased:,}")
         for number, observations in sorted(self.observations.items()):
-            for caution in islice(warnings_from(observations), _EXAMPLES):
+            for caution in islice(find_warnings(observations), _EXAMPLES):
                 logger.warning("Warning: in sources.%d, %s", number, caution)
 
     def check_the_rest(self, recipe: Recipe) -> None:
@@ -120,7 +120,9 @@ class RowCounts:
             examples = "".join(f"\n  {fault}" for fault in faults[:_MAX_REVIEW_FAULTS])
             raise InputError(f"Mend {len(faults):,} of the review sheets' answers:{examples}")
         for number, source in enumerate(recipe.sources):
-            if self.rows_of(number) and (doubt := next(errors_from(source, self.observations[number]), None)):
+            if self.count_rows(number) and (
+                doubt := next(find_errors(source, self.observations[number]), None)
+            ):
                 raise InputError(f"sources.{number}: {doubt}")
         if not self.splits:
             why = ", ".join(f"{count:,} {fate}" for (_, fate), count in sorted(self.fates.items()))
@@ -137,8 +139,8 @@ class RowCounts:
                 name: list(redactor.content(listed.questions[name].criteria))
                 for name in open_questions(source)
             }
-            rows = self.rows_of(number)
-            sources.append(SourceSummary(task=given.task_of(source), rows=rows, options=options, **counts))
+            rows = self.count_rows(number)
+            sources.append(SourceSummary(task=given.name_task(source), rows=rows, options=options, **counts))
         return DatasetManifest(
             fingerprint=fingerprint,
             counts={split: self.splits[position] for position, split in enumerate(SPLITS)},

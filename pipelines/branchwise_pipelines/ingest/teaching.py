@@ -16,12 +16,12 @@ from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise.formats.manifest import UNCALIBRATED
-from branchwise.formats.teacher_answers import key_of
-from branchwise.quality.truth import ENOUGH_REAL
+from branchwise.formats.teacher_answers import make_answer_key
+from branchwise.quality.truth import MIN_REAL_LABELS
 from branchwise_pipelines.ingest.entries import RowEntry, as_table, stored_fields
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.teacher.answerer import Answerer
-from branchwise_pipelines.teacher.asking import Answers, Taught, WarnedAnswer, ask, calibration_on, logits_in
+from branchwise_pipelines.teacher.asking import Answers, Taught, WarnedAnswer, ask, fit_teacher, read_logits
 
 # The labelled records that an uncalibrated teacher is also asked about.
 MAX_TO_CALIBRATE = 200
@@ -112,10 +112,10 @@ class _Teaching:
         ]
         if not unanswered:
             return
-        labelled = [] if teacher.is_calibrated else _to_calibrate_on(datasets)
+        labelled = [] if teacher.is_calibrated else _pick_calibration(datasets)
         self._answers = ask(teacher, [*labelled, *unanswered])
         if not teacher.is_calibrated:
-            self._calibration = calibration_on(labelled, self._answers)
+            self._calibration = fit_teacher(labelled, self._answers)
 
     def answered(self, entry: RowEntry) -> RowEntry:
         if not (entry["fate"] == "kept" and entry["is_taught"]):
@@ -125,7 +125,7 @@ class _Teaching:
         for name, question in list(record.questions.items()):
             if not question.is_unanswered:
                 continue
-            answer = self._answers[key_of(record.state, question)]
+            answer = self._answers[make_answer_key(record.state, question)]
             if isinstance(answer, str):
                 reason = Redactor(self._recipe.redact, never_fails=True).text(answer)
                 return dropped | {"fate": "rejected", "reason": f"the teacher gave no answer. {reason}"}
@@ -134,8 +134,8 @@ class _Teaching:
                 self._warnings[name].update(answer.warnings)
                 del record.questions[name]
                 continue
-            temperature = self._calibration.temperature_for(question.type, len(question.outcomes))
-            logits = logits_in(answer, question.outcomes) / temperature
+            temperature = self._calibration.get_temperature(question.type, len(question.outcomes))
+            logits = read_logits(answer, question.outcomes) / temperature
             weights = np.exp(logits - logits.max())
             question.target = dict(zip(question.outcomes, (weights / weights.sum()).tolist(), strict=True))
             question.taught_by = answer.teacher
@@ -168,7 +168,7 @@ class _Teaching:
         return digest.hexdigest()
 
 
-def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
+def _pick_calibration(datasets: Sequence[Any]) -> list[Record]:
     """Returns records with only their real labels: those of the calibration split, and then of `train`."""
     usable = (entry for entry in _kept(datasets) if entry["split"] in (_CALIBRATION, _TRAIN))
     real = (
@@ -176,8 +176,8 @@ def _to_calibrate_on(datasets: Sequence[Any]) -> list[Record]:
         for entry in usable
         if (record := _real_only(_record(entry))).questions
     )
-    records = [record for *_, record in heapq.nsmallest(MAX_TO_CALIBRATE, real, key=lambda each: each[:2])]
-    return records if sum(len(record.questions) for record in records) >= ENOUGH_REAL else []
+    records = [record for *_, record in heapq.nsmallest(MAX_TO_CALIBRATE, real, key=lambda entry: entry[:2])]
+    return records if sum(len(record.questions) for record in records) >= MIN_REAL_LABELS else []
 
 
 def teach(datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None) -> TaughtEntries:

@@ -30,6 +30,7 @@ from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.predictor import predict_records, progress_seconds, render_record
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.compute import Compute, has_bf16
+from branchwise.model.family import get_traits
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered
 from branchwise_pipelines.recipe.training import Train
@@ -47,7 +48,7 @@ SOFTENING = 2.0
 SMALL_PARTS_RATE = 1e-3
 FULL_WEIGHTS_RATE = 2e-4
 # A chat or published model is read through its own logits, which a faster rate would wreck.
-FOREIGN_RATE = 1e-4
+IMPORTED_RATE = 1e-4
 
 
 class Distillation:
@@ -80,7 +81,7 @@ class Distillation:
         student = _Student(network, is_whole, self._temperature).train()
         passes = Passes(student, network, DEFAULTS.pack_tokens)
         learner = Learner(self._draw, lambda row: self.records[row][0], passes, student.update)
-        head_lr = FOREIGN_RATE if network.spec.is_foreign else SMALL_PARTS_RATE
+        head_lr = IMPORTED_RATE if get_traits(network.spec).is_imported else SMALL_PARTS_RATE
         lr = FULL_WEIGHTS_RATE if is_whole else head_lr
         plan = Train(batch_size=BATCH_SIZE, epochs=MAX_EPOCHS, steps=self._steps, lr=lr, head_lr=head_lr)
         count = len(self.records)
@@ -111,7 +112,7 @@ class _Student(nn.Module):
         is_mixed = has_bf16() and network.compute.is_fp32
         with torch.autocast(network.compute.device.type, torch.bfloat16, enabled=is_mixed):
             features = network.features(batch)
-        return network.logits_from(features.float(), batch) / self._temperature
+        return network.apply_head(features.float(), batch) / self._temperature
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -134,8 +135,8 @@ def drop_layers(
     """Writes the model's first layers to the folder, after the distillation if there is one."""
     spec = with_layers(model.manifest.spec, layers, model.tuned_backbone())
     # An encoder is small enough to tune and store whole, and then runs with no adapter to slow it.
-    is_whole = bool(spec.layout)
-    network = model.load_on(Compute.for_training("bf16" if has_bf16() and not is_whole else "fp32"))
+    is_whole = get_traits(spec).is_encoder
+    network = model.load_network(Compute.for_training("bf16" if has_bf16() and not is_whole else "fp32"))
     network.use_spec(spec)
     if is_whole and network.adapter():
         network.backbone = network.backbone.merge_and_unload()

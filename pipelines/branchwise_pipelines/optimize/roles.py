@@ -16,6 +16,7 @@ from branchwise.lifecycle.records import (
     whole_dataset,
 )
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.family import get_traits
 from branchwise.quality import truth
 
 # With fewer, one changed answer is more than the default loss.
@@ -75,9 +76,8 @@ def _find_unasked(model: ResolvedModel, records: SourcedRecords) -> list[str]:
     asked = {content_key(each): each for _, record in records for each in record.questions.values()}
     matches = filter(None, (nearest(trained, question) for question in asked.values()))
     found = {id(match.trained) for match in matches if match.is_same_question}
-    return [
-        known.id for known in trained if id(known) not in found and not (spec.is_foreign and known.varies)
-    ]
+    is_imported = get_traits(spec).is_imported
+    return [known.id for known in trained if id(known) not in found and not (is_imported and known.varies)]
 
 
 def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
@@ -98,7 +98,7 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
             "Give the whole data set that `run` named, or rows that the model has not seen."
         )
-    held_out = truth.records_to_judge_on(held_out)[:MAX_HELD_OUT]
+    held_out = truth.select_judged_records(held_out)[:MAX_HELD_OUT]
     test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
     if (questions := _count_questions(held_out)) < MIN_QUESTIONS:
         raise InputError(
@@ -121,5 +121,5 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
         test,
         unasked,
         # A chat model or a published one is meant for questions that no data foresees.
-        covers_the_model=not (unasked or model.manifest.spec.is_foreign),
+        covers_the_model=not (unasked or get_traits(model.manifest.spec).is_imported),
     )

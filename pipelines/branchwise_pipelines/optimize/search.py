@@ -65,8 +65,8 @@ class Search:
     def _is_within(self, candidate: Candidate) -> bool:
         return candidate.trial.loss <= self._max_loss
 
-    def _fastest_within(self, candidates: Sequence[Candidate]) -> Candidate:
-        return max(filter(self._is_within, candidates), key=lambda each: each.trial.speed_up)
+    def _pick_fastest(self, candidates: Sequence[Candidate]) -> Candidate:
+        return max(filter(self._is_within, candidates), key=lambda candidate: candidate.trial.speed_up)
 
     def _try(self, model: ResolvedModel, precision: NumberFormat, is_distilled: bool = False) -> Candidate:
         model = model.with_manifest(precision=precision)
@@ -77,7 +77,7 @@ class Search:
     def _distillation(self) -> Distillation:
         logger.info("Distilling from the parent's answers to %d records", len(self._roles.distillation))
         whole = [each for each in self.candidates if each.trial.layers == self.parent.trial.layers]
-        return Distillation(self._fastest_within(whole).model, self._roles.distillation, self._steps)
+        return Distillation(self._pick_fastest(whole).model, self._roles.distillation, self._steps)
 
     def run(self, depths: Sequence[int], scratch: Path) -> None:
         speeds = {}
@@ -107,7 +107,7 @@ class Search:
     def run_off(self) -> None:
         """Times the parent and the finalists again in turn, since a slow spell may have fallen on one."""
         within = filter(self._is_within, self.candidates[1:])
-        finalists = sorted(within, key=lambda each: each.trial.speed_up)[-FINALISTS:]
+        finalists = sorted(within, key=lambda candidate: candidate.trial.speed_up)[-FINALISTS:]
         logger.info("Timing the best again")
         for _ in range(RUN_OFFS if finalists else 0):
             for candidate in (self.parent, *finalists):
@@ -116,7 +116,7 @@ class Search:
             candidate.trial.speed_up = candidate.trial.records_a_second / self.parent.trial.records_a_second
 
     def chosen(self) -> Candidate | None:
-        fastest = self._fastest_within(self.candidates)
+        fastest = self._pick_fastest(self.candidates)
         return fastest if fastest.trial.speed_up >= MIN_SPEED_UP else None
 
 
@@ -134,7 +134,7 @@ def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str
         return write_new_folder(model)
     metrics = {f"optimize.{name}": getattr(chosen.trial, name) for name in ("speed_up", "loss")}
     if tested and not model.manifest.escalation:  # its figures are of the small model alone
-        metrics |= headline(tested, "test", bool(truth.teachers_in(chosen.fit_data.predictions)))
+        metrics |= headline(tested, "test", bool(truth.list_teachers(chosen.fit_data.predictions)))
     change = f"optimised to {chosen.trial.layers} layers in {chosen.trial.precision}"
     return store(model, change, metrics, roles.calibration)
 
@@ -177,7 +177,7 @@ def optimize(
             trials=[candidate.trial for candidate in search.candidates],
             chosen=search.candidates.index(chosen) if chosen else None,
         )
-        if teachers := truth.teachers_in(search.parent.predictions):
+        if teachers := truth.list_teachers(search.parent.predictions):
             result.agreement_with = teachers
         if not chosen:
             logger.info(

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from itertools import chain, compress
 
-from branchwise.artifacts.backbones import config_of
+from branchwise.artifacts.backbones import load_config
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.fit import FitData, fit_temperatures
 from branchwise.lifecycle.predictor import predict_records, score_records
@@ -14,7 +14,7 @@ from branchwise.lifecycle.results.comparison import Trial
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import mean_of, summarise, tabulate
+from branchwise.quality.metrics import average, summarise, tabulate
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.optimize.roles import RecordRoles
 
@@ -37,7 +37,7 @@ class Candidate:
 
 
 def count_layers(model: ResolvedModel) -> int:
-    return config_of(model.manifest.spec, model.tuned_backbone()).num_hidden_layers
+    return load_config(model.manifest.spec, model.tuned_backbone()).num_hidden_layers
 
 
 def records_a_second(engine: Engine, records: SourcedRecords) -> float:
@@ -85,7 +85,7 @@ def measure(
     reference = tabulate(parent.predictions, parent.model.manifest.temperatures) if parent else table
     points_lost = 100 * (reference["accuracy"] - table["accuracy"])
     figures = summarise(table)
-    interval = intervals(lambda weights: {"loss": mean_of(points_lost, weights)}, table["group"])
+    interval = intervals(lambda weights: {"loss": average(points_lost, weights)}, table["group"])
     trial = Trial(
         layers=count_layers(model),
         precision=engine.compute.precision,

@@ -43,7 +43,7 @@ def _local_specs(name: str, folder: Path) -> Iterator[tuple[str, ModuleSpec]]:
         with suppress(ValueError):
             spec = importlib.util.find_spec(parts[0])  # as an editable install is found
     for depth in range(1, len(parts) + 1):
-        if not spec or any(Path(spec.origin or "").is_relative_to(place) for place in _INSTALLED):
+        if not spec or any(Path(spec.origin or "").is_relative_to(folder) for folder in _INSTALLED):
             return
         yield ".".join(parts[:depth]), spec
         inside = list(spec.submodule_search_locations or ())

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from branchwise.artifacts.ref import BaseRef, FolderRef, ForeignRef, parse_ref
+from branchwise.artifacts.ref import BaseRef, FolderRef, ImportedRef, parse_ref
 from branchwise.contract.schema import Section, validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.yaml import parse_yaml
@@ -58,7 +58,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         section, dot, _ = override.partition("=")[0].partition(".")
         if dot and section in _SHORT_FORMS:
-            document[section] = _SHORT_FORMS[section].spelled_out(document.get(section))
+            document[section] = _SHORT_FORMS[section].expand(document.get(section))
         apply_override(document, override)
     with error_prefix(str(path)):
         recipe = validated(Recipe, document)
@@ -95,7 +95,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
             return anchored(key, ref.folder)
         if isinstance(ref, BaseRef):
             return str(BaseRef(anchored_backbone(key, ref.backbone)))
-        return str(type(ref)(anchored_backbone(key, ref.source))) if isinstance(ref, ForeignRef) else model
+        return str(type(ref)(anchored_backbone(key, ref.source))) if isinstance(ref, ImportedRef) else model
 
     # Only a key that changes is assigned, since that marks it as given.
     if (backbone := anchored_backbone("backbone", recipe.backbone)) != recipe.backbone:

@@ -3,6 +3,7 @@
 from branchwise.artifacts.backbones import describe_backbone, with_layers
 from branchwise.errors import InputError, error_prefix
 from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.model.family import get_traits
 from branchwise.model.spec import EncoderTemplate, ModelSpec, Readouts
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise_pipelines.recipe.schema import Recipe
@@ -31,7 +32,7 @@ def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
     spec.set_attention = spec.readouts.choice == "leaf" and recipe.readouts.set_attention
     spec.canonical_order = recipe.canonical_order
     if recipe.prefixes:
-        if not (isinstance(spec.template, EncoderTemplate) and spec.layout == "apart"):
+        if not (isinstance(spec.template, EncoderTemplate) and get_traits(spec).embeds_states):
             raise InputError("`prefixes` is for an encoder in the `apart` layout. Leave it out.")
         spec.template.state_prefix = recipe.prefixes.state
         spec.template.option_prefix = recipe.prefixes.option
@@ -45,7 +46,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     wanted = recipe.model_dump(include={"backbone", "layout"}, exclude_unset=True, exclude_none=True)
     if recipe.prefixes:
         wanted["prefixes"] = [recipe.prefixes.state, recipe.prefixes.option]
-    if not (spec.layout or spec.is_foreign):
+    if get_traits(spec).has_readouts:
         wanted |= recipe.model_dump(include={"schema_first_from"}, exclude_unset=True)
         wanted |= recipe.readouts.model_dump(exclude_unset=True)
     pinned = f"{spec.backbone.name}@{spec.backbone.revision}"
@@ -57,7 +58,7 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
         spec.canonical_order = recipe.canonical_order
     trained = {
         "backbone": spec.backbone.name,
-        "layout": spec.layout or "none, being a causal model",
+        "layout": getattr(spec.template, "layout", "none, being a causal model"),
         "prefixes": [getattr(spec.template, f"{part}_prefix", "") for part in ("state", "option")],
         "schema_first_from": spec.schema_first_from,
         **spec.readouts.model_dump(),

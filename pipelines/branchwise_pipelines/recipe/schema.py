@@ -22,6 +22,7 @@ from branchwise.contract.schema import (
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import GuardWarning
 from branchwise.formats.yaml import Versioned
+from branchwise.model.family import get_traits
 from branchwise.model.spec import EncoderLayout, ModelSpec, Readout, Readouts
 from branchwise.rows.recipe import RECIPE_FORMAT, TooLong
 from branchwise.rows.source import Source
@@ -79,7 +80,7 @@ class Splits(Section):
         return dict(sorted(zoned.items(), key=lambda start: start[1], reverse=True))
 
     @model_validator(mode="after")
-    def _leaves_some_to_train_on(self) -> Self:
+    def _leaves_training_rows(self) -> Self:
         if self.validation + self.calibration + self.test >= 1:
             raise ValueError("the shares must add up to less than 1")
         return self
@@ -164,8 +165,8 @@ class Recipe(Versioned):
     limit, which it cannot raise."""
     too_long: Annotated[TooLong, AnyCase] = "reject"
     """What happens to a state that does not fit in `max_tokens`: `reject` makes it a bad row, and
-    `keep_start`, `keep_end` and `keep_both_ends` cut it to fit. A list loses whole turns, and an object is
-    cut in its longest fields."""
+    `keep_start`, `keep_end` and `keep_both_ends` truncate it. A list loses whole turns, and an object is
+    truncated in its longest fields."""
     redact: dict[Name, Pattern] = {}
     """Regular expressions by name, in the syntax of Python's `regex` package. Each match becomes its name, as
     `[EMAIL]`, in states, questions, slices and the reasons for rejects, before any is stored. A group that
@@ -216,7 +217,7 @@ class Recipe(Versioned):
         if len({source.share is None for source in self.sources}) > 1:
             raise ValueError("give every source a `share`, or none")
         # Labelled records name their own tasks, so theirs are checked once they have been read.
-        tasks = [self.task_of(source) for source in self.sources]
+        tasks = [self.name_task(source) for source in self.sources]
         for task in self.splits.held_out_tasks or ():
             if task not in tasks and all(source.questions for source in self.sources):
                 raise ValueError(
@@ -248,7 +249,7 @@ class Recipe(Versioned):
         recipe = self.model_copy(deep=True)
         if spec.redact and "redact" not in self.model_fields_set:
             recipe.redact = spec.redact
-        if spec.layout != "apart":
+        if not get_traits(spec).embeds_states:
             return recipe
         if any(source.anchor for source in self.sources):
             raise InputError(
@@ -273,6 +274,6 @@ class Recipe(Versioned):
         """Whether a row may lack its labels, since a teacher or a review sheet may give them."""
         return bool(self.teacher or self.reviewed)
 
-    def task_of(self, source: Source) -> str:
+    def name_task(self, source: Source) -> str:
         """Returns the name under which metrics report a source."""
         return source.task or self.name

@@ -21,11 +21,11 @@ def _with_earlier_tasks(recipe: Recipe, earlier: Recipe) -> Recipe:
     Labelled records map no columns, so a model that goes on with those alone scores rows as before.
     """
     mapped = [source for source in recipe.sources if source.questions or source.function]
-    tasks = set(map(recipe.task_of, mapped))
+    tasks = set(map(recipe.name_task, mapped))
     inherited = [
-        source.model_copy(update={"task": earlier.task_of(source)})
+        source.model_copy(update={"task": earlier.name_task(source)})
         for source in earlier.sources
-        if source.questions and earlier.task_of(source) not in tasks
+        if source.questions and earlier.name_task(source) not in tasks
     ]
     base = recipe if mapped or not inherited else earlier
     sources = [*mapped, *inherited] or recipe.sources

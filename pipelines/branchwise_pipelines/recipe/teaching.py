@@ -48,7 +48,7 @@ class Teacher(Section):
     """Without `url`, how many copies of the teacher run. Left out, there is one on each GPU, or else one."""
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         if isinstance(document, str):
             return {"url" if document.lower().startswith(_SCHEMES) else "model": document}
         return document
@@ -80,7 +80,7 @@ class ReviewSheet(Section):
     """The encoding, such as `cp1252`, if a spreadsheet saved it as a CSV that is not UTF-8."""
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         return {"file": document} if isinstance(document, str) else document
 
 
@@ -104,12 +104,12 @@ class Escalate(Section):
     to: Text
     """Any MODEL. An alias is pinned to the version that holds it now. `escalate: MODEL` is the short form."""
     share: Chance | None = None
-    """The share of calibration questions to hand up, the least sure first. With no `accuracy`, it is 0.1."""
+    """The share of calibration questions to escalate, the least sure first. With no `accuracy`, it is 0.1."""
     accuracy: Chance | None = None
-    """In place of `share`: hand up as few as it takes for the pair to be this accurate in calibration."""
+    """In place of `share`: escalate as few as it takes for the pair to be this accurate in calibration."""
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         return {"to": document} if isinstance(document, str) else document
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
+from branchwise.model.family import get_traits
 from branchwise.model.spec import DEFAULT_PACK_TOKENS, ModelSpec, TrainingPrecision
 from branchwise.rows.source import FunctionName
 
@@ -145,7 +146,7 @@ class Stage(Section):
         """Whether the stage is one fit to convergence, which needs a linear head and fixed records."""
         is_plain = self.objective == "cross_entropy" and self.td_lambda == 1 and self.augment == Augment()
         are_fixed = not any(known.varies for known in spec.questions or ())
-        return self.tune == "head" and is_plain and spec.layout == "apart" and are_fixed
+        return self.tune == "head" and is_plain and get_traits(spec).embeds_states and are_fixed
 
 
 class Train(Stage):

@@ -41,9 +41,9 @@ def _cross_validated(
         rows.add(torch.tensor(vectors[row]), record.questions[name], record)
     prior = torch.zeros(len(rows.outcomes), len(rows.vectors[0]) + 1)
     log_p = out_of_fold(rows, prior, PENALTY, FOLDS).log_softmax(1).numpy()
-    places = {outcome: place for place, outcome in enumerate(rows.outcomes)}
+    indices = {outcome: index for index, outcome in enumerate(rows.outcomes)}
     return [
-        Opinion(row, name, own[[places[outcome] for outcome in records[row][1].questions[name].outcomes]])
+        Opinion(row, name, own[[indices[outcome] for outcome in records[row][1].questions[name].outcomes]])
         for (row, name), own in zip(asked, log_p, strict=True)
     ]
 

@@ -19,7 +19,7 @@ def margin(log_probabilities: np.ndarray) -> float:
 
 
 def _unlike_each_other(
-    vectors_NE: np.ndarray, in_order: np.ndarray, known: np.ndarray, most: int
+    vectors_NE: np.ndarray, in_order: np.ndarray, known: np.ndarray, max_rows: int
 ) -> np.ndarray:
     """Returns the first of those states, without any that is nearly a known one or an earlier one."""
     kept: list[int] = []
@@ -28,11 +28,11 @@ def _unlike_each_other(
         earlier = np.concatenate([known, vectors_NE[kept]])
         is_repeat = (vectors_NE[rows] @ earlier.T >= NEAR_DUPLICATE).any(1)
         are_alike = vectors_NE[rows] @ vectors_NE[rows].T >= NEAR_DUPLICATE
-        for place, row in enumerate(rows.tolist()):
-            if not is_repeat[place]:
+        for index, row in enumerate(rows.tolist()):
+            if not is_repeat[index]:
                 kept.append(row)
-                is_repeat |= are_alike[place]
-            if len(kept) == most:
+                is_repeat |= are_alike[index]
+            if len(kept) == max_rows:
                 return np.array(kept, int)
     return np.array(kept, int)
 
@@ -48,8 +48,8 @@ def most_instructive(
 
     if not (count and len(vectors_NE)):
         return []
-    most = CANDIDATES * count if has_learned else len(vectors_NE)
-    candidates = _unlike_each_other(vectors_NE, np.argsort(margins_N, kind="stable"), known, most)
+    max_candidates = CANDIDATES * count if has_learned else len(vectors_NE)
+    candidates = _unlike_each_other(vectors_NE, np.argsort(margins_N, kind="stable"), known, max_candidates)
     if len(candidates) > count:
         clusters = KMeans(count, n_init=1, max_iter=20, random_state=seed)
         distances = clusters.fit_transform(vectors_NE[candidates])

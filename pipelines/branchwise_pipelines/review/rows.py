@@ -6,7 +6,7 @@ from functools import partial
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.records import SourcedRecords
 from branchwise.formats.dataset import SPLITS
-from branchwise.rows.columns import missing_from
+from branchwise.rows.columns import find_missing
 from branchwise.rows.row import Wanted
 from branchwise_pipelines.ingest.labelled import mapped_rows
 from branchwise_pipelines.recipe.schema import Recipe
@@ -33,7 +33,7 @@ def _keeping_unlabelled(data: str, given: Recipe | None, recipe: Recipe) -> Reci
     file = list_files(".", data, any_suffix=bool(source.format))[0]
     first = Input(file, source, Wanted(source.asking_columns, others=True)).first_values()
     for name, question in source.questions.items():
-        missing = missing_from(first, question.answer_columns)
+        missing = find_missing(first, question.answer_columns)
         for column in question.answer_columns:
             condition = source.where.get(column)
             only_drops_gaps = condition and condition.none_of and set(condition.none_of) <= _GAPS

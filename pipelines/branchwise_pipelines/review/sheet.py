@@ -14,7 +14,7 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
 from branchwise.rows.columns import fold
-from branchwise_pipelines.ingest.reviews import KEY, SUGGESTED, Part, answers_to, review_key
+from branchwise_pipelines.ingest.reviews import KEY, SUGGESTED, Part, review_key, spell_answers
 from branchwise_pipelines.tables.formulas import inert_csv
 
 # A spreadsheet's cell holds 32,767 units of UTF-16, and a character may take two.
@@ -44,7 +44,7 @@ def _cells(row: SheetRow, name: str) -> tuple[str | None, float | None, str | No
     question = row.record.questions.get(name)
     if question is None:
         return None, None, None
-    answers = answers_to(question)
+    answers = spell_answers(question)
     label = answers[question.gold()] if question.has_real_label else None
     log_p = row.suggestions.get(name)
     if log_p is None:
@@ -61,10 +61,10 @@ def _table(rows: Sequence[SheetRow]) -> tuple[dict[str, list[Any]], dict[str, li
     for name in ids:
         asked = [row.record.questions.get(name) for row in rows]
         if len({content_key(question) for question in asked if question}) == 1:
-            menus[name] = answers_to(next(filter(None, asked)))
+            menus[name] = spell_answers(next(filter(None, asked)))
         else:
             spelled = [
-                each and f"{_shown(each.instructions or '')} ({' | '.join(answers_to(each))})"
+                each and f"{_shown(each.instructions or '')} ({' | '.join(spell_answers(each))})"
                 for each in asked
             ]
             columns.append((f"{name} asks", spelled))

@@ -24,7 +24,7 @@ class ScoreResult(ModelResult):
     failed: int
     """The number of bad rows, which have an `error` and no answers."""
     shortened: int
-    """The number of states that were cut to fit."""
+    """The number of states that were truncated to fit."""
     resumed: int
     """The rows that an earlier run had done."""
     ids: list[str]
@@ -32,7 +32,7 @@ class ScoreResult(ModelResult):
 
 
 @contextmanager
-def predictor_for(num_records: int = 0, actors: int | None = None) -> Iterator["Predictor"]:
+def open_predictor(num_records: int = 0, actors: int | None = None) -> Iterator["Predictor"]:
     """Yields a predictor that runs in this process, or on Ray if there is a cluster or much to do."""
     if actors or num_records >= RAY_FROM_RECORDS or not Cluster.current().is_embedded:
         with session.connected(runs_actor_pools=True):

@@ -16,7 +16,7 @@ from branchwise.model.spec import EngineSettings
 from branchwise.rows.columns import cell
 from branchwise.rows.row import Row
 from branchwise.scoring.rows import RowScorer
-from branchwise_pipelines.cluster.ray_data import Chunk, actor_pool, chunks_in, read_chunks
+from branchwise_pipelines.cluster.ray_data import Chunk, actor_pool, parse_chunks, read_chunks
 from branchwise_pipelines.score import ScoreResult
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.output import encode
@@ -42,7 +42,7 @@ class Scorer:
         return RowScorer(loaded, plan.recipe, plan.mapper, plan.is_dataset)
 
     def __call__(self, batch: pyarrow.Table) -> dict[str, list[int]]:
-        return {"rows": [self._score(chunk) for chunk in chunks_in(batch)]}
+        return {"rows": [self._score(chunk) for chunk in parse_chunks(batch)]}
 
     def _score(self, chunk: Chunk) -> int:
         rows = chunk.rows

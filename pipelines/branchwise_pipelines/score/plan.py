@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from branchwise.artifacts.dataset import Dataset
-from branchwise.artifacts.ref import BaseRef, ForeignRef
+from branchwise.artifacts.ref import BaseRef, ImportedRef
 from branchwise.errors import InputError, error_prefix
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import Precision
-from branchwise.rows.columns import cell, is_id, missing_from
+from branchwise.rows.columns import cell, find_missing, is_id
 from branchwise.rows.recipe import ASKING_KEYS
 from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout
 from branchwise.scoring.sheet import OutputFormat, Sheet
-from branchwise.storage.location import Location, filesystem_of
+from branchwise.storage.location import Location, open_filesystem
 from branchwise_pipelines.ingest.questions import choose_questions, keeping
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.recipe.stored import read_trained_recipe
@@ -57,7 +57,7 @@ class ScoringPlan:
         function = self.mapper.function
         code = function.version if function else None
         left_out: Any = {"spec": {"questions": True, "key_order": True}}
-        if isinstance(self.model.ref, BaseRef | ForeignRef):  # each machine makes its manifest anew
+        if isinstance(self.model.ref, BaseRef | ImportedRef):  # each machine makes its manifest anew
             left_out["created"] = True
         else:  # its date tells it from any other
             left_out["spec"]["backbone"] = {"files"}
@@ -111,7 +111,7 @@ def make_plan(
     files = list_files(".", data, any_suffix=has_format)
     if out:
         # The scores may be inside the folder that is scored, and a rerun must not take them for data.
-        out_folder = Path(filesystem_of(str(out))[1]).resolve()
+        out_folder = Path(open_filesystem(str(out))[1]).resolve()
         files = [file for file in files if not Path(file.path).resolve().is_relative_to(out_folder)]
     if not files:
         raise InputError(f"{data} is inside --out. Choose a new folder for the scores.")
@@ -126,7 +126,7 @@ def make_plan(
     if not first and len(files) == 1:
         raise InputError(f"There are no readable rows in {files[0].name}.")
     if first:
-        for column in missing_from(first, needed):
+        for column in find_missing(first, needed):
             logger.warning("Warning: the first rows of %s have no column %r.", files[0].name, column)
     ids = list(dict.fromkeys(ids)) or [name for name in first if is_id(name) and name not in source.questions]
     with error_prefix(files[0].name):

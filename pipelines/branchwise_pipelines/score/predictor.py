@@ -25,8 +25,8 @@ def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> dict[
     return LocalPredictor().checks(model.fetched_here(), records, effort)
 
 
-def _by_letter(model: ResolvedModel, predictions: list[Prediction], most: int) -> list[bool | None]:
-    LocalPredictor().ask_by_letter(model, predictions, most)
+def _by_letter(model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> list[bool | None]:
+    LocalPredictor().ask_by_letter(model, predictions, max_questions)
     return [prediction.letter_is_right for prediction in predictions]
 
 
@@ -39,8 +39,12 @@ class RayPredictor(Predictor):
     def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]:
         return dict(Capacity.of_cluster("training").run(_checks, model, records, effort))
 
-    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], most: int) -> None:
-        verdicts = Capacity.of_cluster("training").run(_by_letter, model, predictions, most) if most else []
+    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
+        verdicts = (
+            Capacity.of_cluster("training").run(_by_letter, model, predictions, max_questions)
+            if max_questions
+            else []
+        )
         for prediction, is_right in zip(predictions, verdicts, strict=False):
             prediction.letter_is_right = is_right
 

@@ -63,7 +63,7 @@ def _find_header(name: str, head: Sequence[str], layout: Layout, wanted: Wanted)
         }
         return max(separators, key=fits.__getitem__), columns, 0
 
-    def best_of(starts: Iterable[int], separators: str) -> tuple[str, Cells, int]:
+    def pick_best(starts: Iterable[int], separators: str) -> tuple[str, Cells, int]:
         candidates: list[tuple[str, Cells, int]] = []
         for start in starts:
             for separator in separators:
@@ -73,7 +73,7 @@ def _find_header(name: str, head: Sequence[str], layout: Layout, wanted: Wanted)
 
     starts = [layout.header_line - 1] if layout.header_line else list(range(min(len(head), SEARCH_LINES)))
     if wanted.landmarks:
-        best = best_of(starts, separators)
+        best = pick_best(starts, separators)
         if count_named(best[1], wanted.columns or wanted.likely):
             return best
     if wanted.columns:
@@ -89,7 +89,7 @@ def _find_header(name: str, head: Sequence[str], layout: Layout, wanted: Wanted)
         ends, rows = zip(*((reader.line_num, cells) for cells in reader), strict=True)
         row_starts = [0, *ends]
         starts = [row_starts[first_full_row(rows)]]
-    return best_of(starts, separator)
+    return pick_best(starts, separator)
 
 
 class _Records:
@@ -133,7 +133,7 @@ def delimited_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[R
         watch = QuoteWatch(file.name, separator, f"{separator} " in head[max(0, skipped - 1)])
         first_length = 0
         try:
-            for (line, written), cells in header.data_among(records, layout):
+            for (line, written), cells in header.filter_data(records, layout):
                 if separator == _NO_SEPARATOR:
                     cells = [separator.join(cells)]
                 fits = len(cells) >= header.width and not "".join(cells[header.width :]).strip()

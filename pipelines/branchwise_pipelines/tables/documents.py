@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from branchwise.rows.columns import split_named_in
+from branchwise.rows.columns import parse_split_name
 
 MAX_PEEKED_FILES = 8
 PEEKED_BYTES = 8192
@@ -53,7 +53,7 @@ def find_classes(names: Sequence[str]) -> list[tuple[str, ...]]:
     folders = [tuple(part for part in name.split("/")[:-1] if "=" not in part) for name in names]
     while any(len(parts) > 1 for parts in folders):
         tops = {parts[0] for parts in folders if parts}
-        if len(tops) > 1 and not all(map(split_named_in, tops)):
+        if len(tops) > 1 and not all(map(parse_split_name, tops)):
             break
         folders = [parts[1:] for parts in folders]
     return [() if parts and _UNLABELLED.fullmatch(parts[0]) else parts for parts in folders]

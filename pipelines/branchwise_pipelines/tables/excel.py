@@ -10,7 +10,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from branchwise.errors import InputError, suggest
-from branchwise.rows.columns import fold, text_of
+from branchwise.rows.columns import fold, get_text
 from branchwise.rows.row import Row, Wanted, plain
 from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import DataFile
@@ -65,7 +65,7 @@ def _cells(sheet: Any) -> Iterator[list[str]]:
             continue
         # A sheet stores every number as a float.
         values = (int(cell) if isinstance(cell, float) and cell.is_integer() else plain(cell) for cell in row)
-        yield [text_of(value).replace("\r\n", "\n") for value in values]
+        yield [get_text(value).replace("\r\n", "\n") for value in values]
 
 
 def _choose_sheet(name: str, workbook: CalamineWorkbook, layout: Layout, wanted: Wanted) -> Any:
@@ -109,5 +109,5 @@ def excel_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
         skipped = 1 + first_full_row(head)
     header = Header(layout.columns or head[skipped - 1], wanted, f"{file.name}, row {shown_as(skipped or 1)}")
     below_header = islice(enumerate(_cells(sheet), start=1), skipped, None)
-    for number, cells in header.data_among(below_header, layout):
+    for number, cells in header.filter_data(below_header, layout):
         yield Row(shown_as(number), header.named(cells))

@@ -21,7 +21,7 @@ from pyarrow.fs import FileSelector, FileType, LocalFileSystem
 from branchwise.errors import InputError
 from branchwise.rows.source import Format
 from branchwise.storage import checksums
-from branchwise.storage.location import filesystem_of, is_uri, split_query
+from branchwise.storage.location import is_uri, open_filesystem, split_query
 from branchwise.storage.text import decoded
 from branchwise_pipelines.tables import documents
 
@@ -94,7 +94,7 @@ class DataFile:
             info = self.filesystem.get_file_info(self.path)
             return f"{self.path} {info.size} {info.mtime_ns}"
         with self._reported():
-            return checksums.of_file(Path(self.path))
+            return checksums.hash_file(Path(self.path))
 
     @contextmanager
     def stream(self) -> Iterator[Any]:
@@ -142,7 +142,7 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
     shown = split_query(location)[0]
     whole = shown if stands_alone else posixpath.join(split_query(root)[0], location)
     try:
-        filesystem, base = filesystem_of(location if stands_alone else root)
+        filesystem, base = open_filesystem(location if stands_alone else root)
         path = posixpath.normpath(base if stands_alone else posixpath.join(base, location))
         kind = filesystem.get_file_info(path).type
         if kind == FileType.File:
@@ -165,7 +165,7 @@ def list_files(root: str, location: str, any_suffix: bool = False) -> list[DataF
     files = [DataFile(posixpath.join(fixed, name), filesystem, posixpath.join(path, name)) for name in names]
     others = set() if pattern else _about_the_data(files)
     candidates = [file for file in files if file.name not in others]
-    if texts := [] if any_suffix else _documents_among(candidates):
+    if texts := [] if any_suffix else _find_documents(candidates):
         candidates = [replace(file, is_document=True) for file in texts]
     kept = [file for file in candidates if pattern or any_suffix or file.format]
     if others := {file.name for file in files} - {file.name for file in kept}:
@@ -185,7 +185,7 @@ def _about_the_data(files: Sequence[DataFile]) -> set[str]:
     return names | {name.removesuffix("dataset_info.json") + "state.json" for name in infos}
 
 
-def _documents_among(files: Sequence[DataFile]) -> list[DataFile]:
+def _find_documents(files: Sequence[DataFile]) -> list[DataFile]:
     """Returns the text files, if they are the data and each is one row."""
     texts = [file for file in files if documents.is_named_as_text(file.name)]
     if tables := sum(bool(file.format) for file in files) - sum(bool(file.format) for file in texts):

@@ -105,14 +105,14 @@ class Header:
             for column in self._wanted.columns:
                 with suppress(MissingColumnError):
                     find(column, tuple(names))  # refuses a name that several have
-            kept = set(self._wanted.among(distinct))
+            kept = set(self._wanted.select(distinct))
         self._indices = {name: index for index, name in enumerate(distinct) if name in kept}
 
     def _is_repeated_in(self, cells: Cells) -> bool:
         pairs = zip(cells, self._folded, strict=False)
         return len(cells) >= self.width and all(fold(text) == name for text, name in pairs)
 
-    def _reordered_in(self, cells: Cells) -> list[int] | None:
+    def _find_reordering(self, cells: Cells) -> list[int] | None:
         """Returns where each column is, if `cells` are a later export's header in another order."""
         if len(cells) < self.width or len(cells[0]) > 1000 or fold(cells[0]) not in self._folded:
             return None
@@ -135,7 +135,7 @@ class Header:
             self._name_columns(min(self.length, max(map(reach, [self._cells, *head[:count]]))))
         return head[:count]
 
-    def data_among(
+    def filter_data(
         self, rows: Iterable[tuple[Position, Cells]], layout: Layout
     ) -> Iterator[tuple[Position, Cells]]:
         """Yields the rows, without empty ones, the header's further rows and repeats, or closing totals."""
@@ -150,7 +150,7 @@ class Header:
             if self._is_repeated_in(cells):
                 totals = []
                 order = None
-            elif reordered := self._reordered_in(cells):
+            elif reordered := self._find_reordering(cells):
                 totals = []
                 order = reordered
             elif _is_totals(cells):

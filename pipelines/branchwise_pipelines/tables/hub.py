@@ -45,7 +45,7 @@ class HubSplit:
             stream = datasets.load_dataset(self.dataset, self.subset, split=self.split, streaming=True)
             features = stream.features or {}
             if features:
-                stream = stream.select_columns(wanted.among(list(features)))
+                stream = stream.select_columns(wanted.select(list(features)))
             classes = {
                 column: feature.names
                 for column, feature in features.items()

@@ -72,7 +72,7 @@ class Input:
         if not isinstance(self.origin, DataFile):
             yield from self.origin.rows(self.wanted)
             return
-        kind = format_of(self.origin, self.layout)
+        kind = detect_format(self.origin, self.layout)
         partitions = self.origin.partitions
         if ".arff" in PurePosixPath(self.name.lower()).suffixes and not self.origin.format:
             raise InputError(f"{self.name} {ARFF_ADVICE}")
@@ -87,12 +87,12 @@ class Input:
         wanted = replace(self.wanted, columns=in_file, others=others)
         try:
             for row in _READERS[kind](self.origin, self.layout, wanted):
-                yield row._replace(values=_with(partitions, row.values)) if partitions else row
+                yield row._replace(values=_add_partitions(partitions, row.values)) if partitions else row
         except RecursionError:
             raise InputError(f"{self.name}: JSON is nested more than {MAX_DEPTH} levels deep.") from None
 
 
-def format_of(file: DataFile, layout: Layout) -> Format | None:
+def detect_format(file: DataFile, layout: Layout) -> Format | None:
     describes_a_table = layout.columns or layout.separator or layout.header_line or layout.header_rows
     return layout.format or ("csv" if file.is_document and describes_a_table else file.format)
 
@@ -105,6 +105,6 @@ def in_classes(files: list[DataFile]) -> list[DataFile]:
     return labelled
 
 
-def _with(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str, Any]:
+def _add_partitions(partitions: dict[str, str | None], values: dict[str, Any]) -> dict[str, Any]:
     in_file = set(map(fold, values))
     return {name: value for name, value in partitions.items() if fold(name) not in in_file} | values

@@ -9,7 +9,7 @@ import ijson
 
 from branchwise.contract.json import MAX_BODY_BYTES, load_json
 from branchwise.errors import InputError, first_line
-from branchwise.rows.columns import text_of
+from branchwise.rows.columns import get_text
 from branchwise.rows.row import Row, Wanted, typed_row
 from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import DataFile
@@ -26,7 +26,7 @@ def _rows(documents: Iterable[tuple[int, Any]], layout: Layout, wanted: Wanted) 
         elif not isinstance(document, list):
             yield Row(line, {}, "not a JSON object or array.")
         elif line <= (layout.header_line or 0):
-            names = list(map(text_of, document))
+            names = list(map(get_text, document))
         elif names and len(document) != len(names):
             yield Row(line, {}, f"the array has {len(document)} items, for {len(names)} columns.")
         else:

@@ -50,7 +50,7 @@ def _values(column: pyarrow.Array) -> list[Any]:
 def columnar_rows(file: DataFile, layout: Layout, wanted: Wanted) -> Iterator[Row]:
     with _opened(file, layout) as (schema, batches_of):
         with error_prefix(file.name):
-            columns = wanted.among(schema.names)
+            columns = wanted.select(schema.names)
         number = 0
         for batch in batches_of(columns):
             by_column = dict(zip(batch.schema.names, map(_values, batch.columns), strict=True))

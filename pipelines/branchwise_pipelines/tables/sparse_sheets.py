@@ -15,7 +15,7 @@ from branchwise.errors import InputError
 # A sheet may span this many cells, or this many for each that the workbook holds.
 FREE_AREA = 2_000_000
 AREA_A_CELL = 20
-WIDEST_GAP = 4
+MAX_GAP = 4
 
 _POSITION = re.compile(rb"""(<(?:\w+:)?(?:c|row)\s(?:[^<>]*?\s)?r=["'])([A-Z]{0,3})(\d{1,7})""")
 _MERGE = re.compile(rb"""(<(?:\w+:)?mergeCell\s+ref=["'])([A-Z]{1,3})(\d{1,7}):([A-Z]{1,3})(\d{1,7})""")
@@ -35,7 +35,7 @@ class _Axis:
 
     def __init__(self, used: Iterable[int]) -> None:
         self._before = sorted({0, *used})
-        steps = (min(number - previous, WIDEST_GAP) for previous, number in pairwise(self._before))
+        steps = (min(number - previous, MAX_GAP) for previous, number in pairwise(self._before))
         self._after = [0, *accumulate(steps)]
 
     def moved(self, number: int) -> int:
@@ -75,13 +75,13 @@ def without_gaps(content: bytes, name: str) -> tuple[bytes, Callable[[int], int]
         corners.append((max(sheet_rows), max(sheet_columns)))
         used_rows |= sheet_rows
         used_columns |= sheet_columns
-    most = max(FREE_AREA, AREA_A_CELL * count)
-    if sum(height * width for height, width in corners) <= most:
+    max_area = max(FREE_AREA, AREA_A_CELL * count)
+    if sum(height * width for height, width in corners) <= max_area:
         return content, lambda number: number
 
     rows = _Axis(used_rows)
     columns = _Axis(used_columns)
-    if sum(rows.moved(height) * columns.moved(width) for height, width in corners) > 5 * most:
+    if sum(rows.moved(height) * columns.moved(width) for height, width in corners) > 5 * max_area:
         raise InputError(f"{name} has few cells, scattered over too many rows and columns. Save it as CSV.")
 
     def reference(letters: bytes, number: bytes) -> bytes:

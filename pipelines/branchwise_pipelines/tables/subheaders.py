@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Literal
 
-from branchwise.rows.columns import fold, words_in
+from branchwise.rows.columns import fold, split_words
 
 MAX_SUBHEADERS = 3
 # No one column is enough, since a row of data may have a slip or a rare label.
@@ -33,14 +33,14 @@ def _count_words(text: str) -> int:
 
 
 def holds_words(text: str, name: str) -> bool:
-    return f" {' '.join(words_in(name))} " in f" {' '.join(words_in(text))} "
+    return f" {' '.join(split_words(name))} " in f" {' '.join(split_words(text))} "
 
 
 def _compare(name: str, text: str, values: Sequence[str]) -> Sign | None:
     """Returns what a filled cell is, going by its column's name and the values below it."""
     key = _key(text)
     is_an_object = key.startswith("{") and values and not any(value.startswith("{") for value in values)
-    if is_an_object or "".join(words_in(key)) == "".join(words_in(name)):
+    if is_an_object or "".join(split_words(key)) == "".join(split_words(name)):
         return "name"
     if sum(bool(_AMOUNT_OR_DATE.fullmatch(value)) for value in values) > 0.8 * len(values):
         if _AMOUNT_OR_DATE.fullmatch(key):
@@ -90,7 +90,7 @@ def _evidence(names: Sequence[str], cells: Sequence[str], body: Sequence[Sequenc
         return evidence - (1 if units and signs["prompt"] else 2) * min(2, texts)
     # As in `Response` and `Open-Ended Response`, or `string` and `string`.
     words = Counter(
-        word for sign, key in found if sign in ("title", "new label") for word in {*words_in(key)}
+        word for sign, key in found if sign in ("title", "new label") for word in {*split_words(key)}
     )
     shares_a_word = max(words.values(), default=0) > 1
     has_a_title = shares_a_word or any(signs[sign] for sign in ("name", "unit", "prompt", "title"))

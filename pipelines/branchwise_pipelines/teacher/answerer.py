@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from branchwise.contract.answers import Response, top_of
+from branchwise.contract.answers import Response, find_top
 from branchwise.contract.guesses import find_guess_warnings
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
@@ -43,7 +43,7 @@ class Answerer(Protocol):
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:
         """Yields replies as they come. Before it raises, it yields all the responses that it has."""
 
-    def author_of(self, response: Response) -> str:
+    def name_author(self, response: Response) -> str:
         """Returns the name under which lineage records the response."""
 
 
@@ -61,7 +61,7 @@ def read_warnings(response: Response, name: str, out_of_scope: Collection[str] =
         (warning.type for warning in answer.x_warnings),
         (warning.type for warning in response.x_warnings),
         is_escalated=bool(answer.x_escalated),
-        top=top_of(answer)[0],
+        top=find_top(answer)[0],
         out_of_scope=out_of_scope,
     )
 

@@ -12,12 +12,12 @@ import torch
 from tqdm import tqdm
 
 from branchwise.cluster import session
-from branchwise.contract.answers import Response, probabilities_of
+from branchwise.contract.answers import Response, get_probabilities
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError
 from branchwise.formats.manifest import UNCALIBRATED, Calibration
-from branchwise.formats.teacher_answers import AnswerStore, TeacherAnswer, key_of
+from branchwise.formats.teacher_answers import AnswerStore, TeacherAnswer, make_answer_key
 from branchwise.quality import calibration, truth
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.recipe.teaching import Teacher
@@ -51,7 +51,7 @@ Answers = dict[str, Taught | WarnedAnswer | str]
 """By `key_of`: the answer, or why the teacher gave none."""
 
 
-def answerer_for(settings: Teacher) -> Answerer:
+def make_answerer(settings: Teacher) -> Answerer:
     return EndpointTeacher(settings) if settings.url else ModelTeacher(settings)
 
 
@@ -70,7 +70,7 @@ def _read(answer: TeacherAnswer, settings: Teacher) -> Taught | WarnedAnswer | s
 def _load(store: AnswerStore, wanted: Iterable[str]) -> dict[str, TeacherAnswer]:
     """Returns the latest answer under each key, unless its probabilities are not whole."""
     keys = set(wanted)
-    in_order = sorted((each for each in store.answers() if each.key in keys), key=lambda each: each.time)
+    in_order = sorted((each for each in store.answers() if each.key in keys), key=lambda answer: answer.time)
     latest = {answer.key: answer for answer in in_order}
     broken = [key for key, each in latest.items() if each.probabilities and not adds_up(each.probabilities)]
     if broken:
@@ -89,13 +89,13 @@ def _make_requests(questions: Iterable[tuple[Record, str]]) -> list[Request]:
 
 
 def _count_spare_calls(settings: Teacher, needed: int) -> int:
-    most = settings.most_calls
-    if most is not None and needed > most:
+    cap = settings.most_calls
+    if cap is not None and needed > cap:
         raise InputError(
-            f"The teacher would get {needed:,} calls, and teacher.most_calls is {most:,}. Raise that, or "
+            f"The teacher would get {needed:,} calls, and teacher.most_calls is {cap:,}. Raise that, or "
             "keep fewer rows with a source's `sample`."
         )
-    return sys.maxsize if most is None else most - needed
+    return sys.maxsize if cap is None else cap - needed
 
 
 def ask(teacher: Answerer, records: Iterable[Record]) -> Answers:
@@ -104,8 +104,8 @@ def ask(teacher: Answerer, records: Iterable[Record]) -> Answers:
     wanted: dict[str, tuple[Record, str]] = {}
     for record in records:
         for name, question in record.questions.items():
-            wanted.setdefault(key_of(record.state, question), (record, name))
-    store = AnswerStore.of(teacher.key)
+            wanted.setdefault(make_answer_key(record.state, question), (record, name))
+    store = AnswerStore.open(teacher.key)
     known = _load(store, wanted)
 
     def request_unknown() -> list[Request]:
@@ -159,38 +159,38 @@ def _call(
 def _make_answer(teacher: Answerer, request: Request, name: str, reply: Response | str) -> TeacherAnswer:
     """A failure is stored without its cause, which may quote the state."""
     question = request.questions[name]
-    key = key_of(request.state, question)
+    key = make_answer_key(request.state, question)
     if isinstance(reply, str):
         return TeacherAnswer(key=key, teacher=teacher.name, probabilities=[], warnings=[], time=time.time())
-    chances = probabilities_of(reply.answers[name])
+    chances = get_probabilities(reply.answers[name])
     return TeacherAnswer(
         key=key,
-        teacher=teacher.author_of(reply),
+        teacher=teacher.name_author(reply),
         probabilities=[chances[outcome] for outcome in sorted(question.outcomes)],
         warnings=read_warnings(reply, name, teacher.out_of_scope),
         time=time.time(),
     )
 
 
-def logits_in(answer: Taught, outcomes: list[str]) -> np.ndarray:
+def read_logits(answer: Taught, outcomes: list[str]) -> np.ndarray:
     """Returns the logits in the order of `outcomes`."""
     return np.asarray(answer.logits[np.argsort(np.argsort(outcomes))])
 
 
-def calibration_on(labelled: Iterable[Record], answers: Answers) -> Calibration:
+def fit_teacher(labelled: Iterable[Record], answers: Answers) -> Calibration:
     """Fits temperatures for a teacher that has none, to its answers on records with real labels."""
     predictions = []
     for record in labelled:
         for name, question in record.questions.items():
-            answer = answers[key_of(record.state, question)]
+            answer = answers[make_answer_key(record.state, question)]
             if isinstance(answer, Taught):
-                logits = torch.from_numpy(logits_in(answer, question.outcomes))
+                logits = torch.from_numpy(read_logits(answer, question.outcomes))
                 predictions.append(Prediction("", record, name, logits, record.split_hash()))
-    if len(predictions) < truth.ENOUGH_REAL:
+    if len(predictions) < truth.MIN_REAL_LABELS:
         logger.warning(
             "Warning: the teacher is not calibrated, so its probabilities are taken as they are. With %d "
             "real labels outside the test and validation splits, they would be calibrated on those.",
-            truth.ENOUGH_REAL,
+            truth.MIN_REAL_LABELS,
         )
         return UNCALIBRATED
     fitted = calibration.fit(predictions)

@@ -88,8 +88,8 @@ class Client:
         if not isinstance(reply, Failure):
             with suppress(ValueError, LookupError, TypeError, RecursionError):
                 cards = {card["name"]: card["description"] for card in json.loads(reply[2])["models"]}
-                own = [name for name in cards if not str(name).startswith("jev")]
-                return str([*(name for name in own if cards[name] == cards.get(DEFAULT_ALIAS)), *own][0])
+                names = [name for name in cards if not str(name).startswith("jev")]
+                return str([*(name for name in names if cards[name] == cards.get(DEFAULT_ALIAS)), *names][0])
         return DEFAULT_ALIAS
 
     async def _send(

@@ -146,7 +146,7 @@ class EndpointTeacher:
                 "model on Jev's output. Read your agreement with TypeSafe before you train on its answers."
             )
 
-    def author_of(self, response: Response) -> str:
+    def name_author(self, response: Response) -> str:
         return f"{hide_key(response.model[:1000])[:100]} at {self.settings.url}"
 
     def find_outdated(self, stored: Sequence[StoredAnswer], max_calls: int) -> set[str]:
@@ -156,7 +156,7 @@ class EndpointTeacher:
         """
         shuffled = random.sample(stored, len(stored))
         self.answered = make_request(shuffled[-1].record, [shuffled[-1].name])
-        unchecked = {each.name: each for each in shuffled if each.answer.warnings is None}
+        unchecked = {answer.name: answer for answer in shuffled if answer.answer.warnings is None}
         probes = [*unchecked.values()] or shuffled[:1]
         requests = [make_request(each.record, [each.name]) for each in probes[: min(MAX_PROBES, max_calls)]]
         outcomes = asyncio.run(self._probe(requests)) if requests else []
@@ -171,14 +171,14 @@ class EndpointTeacher:
             )
             return set()
 
-        authors = set(map(self.author_of, responses))
+        authors = set(map(self.name_author, responses))
         guessed = {
             name
             for response in responses
             for name in response.answers
             if set(read_warnings(response, name)) - set(self.settings.ignore_warnings)
         }
-        replaced = [each.answer for each in stored if each.answer.teacher not in authors]
+        replaced = [answer.answer for answer in stored if answer.answer.teacher not in authors]
         if replaced:
             logger.warning(
                 "The teacher answers as %r, so the %s stored answers of %r are asked again.",

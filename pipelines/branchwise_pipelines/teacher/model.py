@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from branchwise.artifacts.ref import BaseRef, ForeignRef, VersionRef
+from branchwise.artifacts.ref import BaseRef, ImportedRef, VersionRef
 from branchwise.cluster.resources import Capacity
 from branchwise.contract.answers import Response
 from branchwise.contract.records import Record
@@ -78,7 +78,7 @@ class ModelTeacher:
         self.may_flag_states = bool(manifest.topics) and "off_topic" not in ignored
         self.out_of_scope: Collection[str] = manifest.topics.out_of_scope if manifest.topics else ()
         # A folder may be calibrated or replaced in place. The others get a new manifest on each machine.
-        is_pinned = isinstance(self._model.ref, BaseRef | ForeignRef)
+        is_pinned = isinstance(self._model.ref, BaseRef | ImportedRef)
         content = (
             "" if is_pinned else manifest.model_dump_json(include={"created", "calibration", "escalation"})
         )
@@ -86,7 +86,7 @@ class ModelTeacher:
         if not isinstance(self._model.ref, VersionRef):  # which is refused once its folders change
             self.key += self._model.fingerprint
 
-    def author_of(self, response: Response) -> str:
+    def name_author(self, response: Response) -> str:
         return self.name
 
     def find_outdated(self, stored: Sequence[StoredAnswer], max_calls: int) -> set[str]:
@@ -99,7 +99,7 @@ class ModelTeacher:
             kinds = {warning.type for warning in on_question} | {warning.type for warning in on_state}
             return bool(kinds - {"costs_lost", *self.settings.ignore_warnings})
 
-        unchecked = (each for each in stored if each.answer.warnings is None)
+        unchecked = (answer for answer in stored if answer.answer.warnings is None)
         return {answer.key for record, name, answer in unchecked if is_suspect(record, name)}
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from branchwise_pipelines.recipe.teaching import KEY_VARIABLE
 
-# A reply may cut or wrap the key, so every run of this many of its characters is hidden.
+# A reply may truncate or wrap the key, so every run of this many of its characters is hidden.
 MIN_KEY_PART = 8
 MAX_QUOTED_CHARACTERS = 400
 MAX_SEARCHED_CHARACTERS = 200_000
@@ -31,7 +31,7 @@ def _unescape(text: str) -> str:
 
 
 def hide_key(text: str) -> str:
-    """Returns the text without the key, whether that is whole, cut, escaped or in base64."""
+    """Returns the text without the key, whether that is whole, truncated, escaped or in base64."""
     key = read_key()
     if not key:
         return text

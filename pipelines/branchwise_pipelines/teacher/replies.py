@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
-from branchwise.contract.answers import Response, probabilities_of
+from branchwise.contract.answers import Response, get_probabilities
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import describe
 from branchwise_pipelines.teacher.answerer import find_failed_escalation
@@ -45,7 +45,7 @@ def _find_flaw(response: Response, request: Request) -> str | None:
         answer = response.answers.get(name)
         if not (answer and answer.type == question.type):
             return f"it has no {question.type} answer to {name!r}"
-        chances = probabilities_of(answer)
+        chances = get_probabilities(answer)
         if unknown := chances.keys() - set(question.outcomes):
             return f"its answer to {name!r} has the unknown option {quote(min(unknown))}"
         if len(chances) < len(question.outcomes):

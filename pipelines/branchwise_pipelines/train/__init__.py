@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.report.sentences import describe_handling
 from branchwise.lifecycle.results import Result
 from branchwise.lifecycle.results.evaluation import Evaluation
 
@@ -48,7 +48,8 @@ class RunResult(Evaluation):
         """Returns a sentence for each question, and then the verdict."""
         is_agreement = bool(self.agreement_with)
         lines = [
-            f"{name}: {handling_of(figures, is_agreement)}" for name, figures in self.by_question.items()
+            f"{name}: {describe_handling(figures, is_agreement)}"
+            for name, figures in self.by_question.items()
         ]
         if self.failed_rules:
             return [*lines, f"The gate refuses {self.model}:", *(f"  {rule}" for rule in self.failed_rules)]

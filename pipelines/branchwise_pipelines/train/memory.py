@@ -10,7 +10,7 @@ import psutil
 
 from branchwise.cluster import ray_compat
 from branchwise.model.compute import Compute
-from branchwise.model.family import family_for
+from branchwise.model.family import choose_family
 from branchwise.model.spec import Shape
 from branchwise_pipelines.recipe.training import Train, Tune
 
@@ -54,7 +54,7 @@ class Setting:
 
     @cached_property
     def _shape(self) -> Shape:
-        return family_for(self.config).shape(self.config)
+        return choose_family(self.config).shape(self.config)
 
     def _trained(self, tune: Tune) -> int:
         shape = self._shape
@@ -97,14 +97,14 @@ class Setting:
         peak = weights + state if self.train.offload == "all" else max(weights, state)
         return peak + (HEAD_STATE_BYTES if tune == "head" else 0) + OVERHEAD_BYTES
 
-    def wants_checkpointing(self, packs: Iterable[tuple[Tune, int]], room: float) -> bool:
+    def wants_checkpointing(self, packs: Iterable[tuple[Tune, int]], capacity: float) -> bool:
         """Returns whether to use gradient checkpointing. `packs` has each stage's largest."""
         if self.train.gradient_checkpointing is not None:
             return self.train.gradient_checkpointing
-        return any(self.need(*pack, checkpointing=False).total > 0.9 * room for pack in packs)
+        return any(self.need(*pack, checkpointing=False).total > 0.9 * capacity for pack in packs)
 
 
-def room(compute: Compute) -> float:
+def measure_capacity(compute: Compute) -> float:
     """Returns the bytes that this worker can count on: its GPU's, or its share of the node's."""
     if gpu_bytes := compute.gpu_bytes():
         return gpu_bytes

@@ -20,16 +20,16 @@ from branchwise.artifacts.backbones import load_network
 from branchwise.cluster import ray_compat
 from branchwise.errors import BranchwiseError, first_line
 from branchwise.model.compute import Compute
-from branchwise.model.family import family_for, family_of
+from branchwise.model.family import choose_family, get_family
 from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality.checks import suite
-from branchwise.quality.checks.mechanism import request_of
+from branchwise.quality.checks.mechanism import make_request
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from branchwise_pipelines.recipe.training import Tune
 from branchwise_pipelines.train.memory import GIB, OVERHEAD_BYTES, Setting
 
-_REQUEST = request_of("Red.", {"q": {"type": "choice", "criteria": {"red": None, "blue": None}}})
+_REQUEST = make_request("Red.", {"q": {"type": "choice", "criteria": {"red": None, "blue": None}}})
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Phase:
 
 def shortfalls(phases: Iterable[Phase], machine: Machine) -> list[str]:
     return [
-        f"{phase.name} needs about {need / GIB:.1f} GiB of {kind} memory, and there is {room / GIB:.1f}"
+        f"{phase.name} needs about {need / GIB:.1f} GiB of {kind} memory, and there is {capacity / GIB:.1f}"
         for phase in phases
-        for kind, need, room in (("GPU", phase.gpu, machine.gpu or 0), ("host", phase.host, machine.host))
-        if need > room
+        for kind, need, capacity in (("GPU", phase.gpu, machine.gpu or 0), ("host", phase.host, machine.host))
+        if need > capacity
     ]
 
 
@@ -78,7 +78,7 @@ def training(setting: Setting, tune: Tune, tokens: int, checkpointing: bool, wor
 
 def finishing(config: Any, path_tokens: int, longest_record: int, compute: Compute) -> list[Phase]:
     """Returns the phases that `run` goes through after training."""
-    checked_tokens = min(path_tokens, suite.path_tokens_for(longest_record))
+    checked_tokens = min(path_tokens, suite.count_path_tokens(longest_record))
     return [
         _engine("evaluation", config, compute, path_tokens, DEFAULT_ENGINE),
         _engine("checking in fp32", config, compute.in_fp32(), checked_tokens, suite.SETTINGS),
@@ -91,7 +91,7 @@ def serving(config: Any, path_tokens: int, compute: Compute) -> Phase:
 
 
 def _engine(name: str, config: Any, compute: Compute, path_tokens: int, settings: EngineSettings) -> Phase:
-    family = family_for(config)
+    family = choose_family(config)
     shape = family.shape(config)
     weights = shape.weights * compute.dtype.itemsize
     activations = settings.pack_tokens * shape.activations * torch.float32.itemsize
@@ -123,7 +123,7 @@ class StandIn:
         compute = Compute.for_inference()
         with self._trying("Answering", compute):
             network = load_network(self.spec, self.tokenizer, compute)
-            engine = family_of(self.spec).engine(network, EngineSettings(cache_mb=1))
+            engine = get_family(self.spec).engine(network, EngineSettings(cache_mb=1))
             for _ in ("cold", "cached", "captured"):
                 engine.logits([engine.renderer.render(_REQUEST)])
 
@@ -148,7 +148,7 @@ class StandIn:
 
 @contextmanager
 def stand_in(config: Any, spec: ModelSpec, tokenizer: SafeTokenizer) -> Iterator[StandIn]:
-    family = family_of(spec)
+    family = get_family(spec)
     with TemporaryDirectory() as folder, torch.random.fork_rng([]):
         small_config, weights = family.create_stand_in(config)
         # Not `save_pretrained`, which writes on the first of a run's workers only.

@@ -35,7 +35,7 @@ class Reward(UserFunction):
     takes_arrays: bool = False
     """Whether one call takes all of a question's draws."""
 
-    def of(
+    def compute(
         self, logits_GQK: Tensor, examples: Sequence[Example], positions: Sequence[int] | None = None
     ) -> Tensor:
         """Returns (G, Q) rewards for G draws of the examples' questions, or of those at `positions`."""

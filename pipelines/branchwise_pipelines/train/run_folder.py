@@ -114,7 +114,7 @@ class RunFolder:
         return cls(runs / run_id)
 
     @staticmethod
-    def id_of(name: str) -> str | None:
+    def read_id(name: str) -> str | None:
         file = _id_file(name)
         return file.read_bytes().decode() if file.is_file() else None
 

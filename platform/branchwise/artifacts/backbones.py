@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from branchwise.artifacts import hub, pins, snapshots
 from branchwise.errors import ChangedFolderError, InputError, first_line
-from branchwise.model.family import family_for, family_of, get_traits
+from branchwise.model.family import choose_family, get_family, get_traits
 from branchwise.model.spec import Backbone, EncoderLayout, ModelSpec, Readouts, shorten
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.location import Location, StorageError, is_uri
@@ -37,7 +37,7 @@ def _loading(backbone: Backbone) -> Iterator[None]:
 def _stored(backbone: Backbone, with_weights: bool = False) -> Path | None:
     """Returns the backbone's folder or its snapshot, or None if it must come from the hub."""
     if not is_folder(backbone.name):
-        return snapshots.folder_of(backbone, with_weights)
+        return snapshots.find_copy(backbone, with_weights)
     without = () if with_weights else snapshots.WEIGHTS
     location = Location.at(backbone.name)
     folder = location.download(without, never_changes=True)
@@ -90,7 +90,7 @@ def pin(name: str) -> Backbone:
         location = Location.at(name)
         return Backbone(name=str(location), files=pins.hash_backbone(location.download()))
     asked = _as_asked(name)
-    commit = snapshots.commit_of(asked.name, asked.revision)
+    commit = snapshots.find_commit(asked.name, asked.revision)
     return Backbone(name=asked.name, revision=commit or hub.fetch_config(asked).name)
 
 
@@ -101,46 +101,46 @@ def snapshot(name: str) -> tuple[Backbone, Location]:
     asked = _as_asked(name)
     folder = hub.fetch_latest_config(asked)
     pinned = Backbone(name=asked.name, revision=folder.name)
-    config = text_config_in(folder, pinned)
-    tokenizer_in(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
-    hub.fetch_extras(pinned, family_for(config).extra_files)
+    config = read_text_config(folder, pinned)
+    read_tokenizer(hub.fetch_tokenizer(pinned), pinned, config.vocab_size)
+    hub.fetch_extras(pinned, choose_family(config).extra_files)
     return pinned, snapshots.save(pinned, asked.revision, hub.fetch_weights(pinned))
 
 
-def config_in(folder: Path, backbone: Backbone) -> Any:
+def read_config(folder: Path, backbone: Backbone) -> Any:
     with _loading(backbone):
         return AutoConfig.from_pretrained(str(folder), local_files_only=True, trust_remote_code=False)
 
 
-def text_config_in(folder: Path, backbone: Backbone) -> Any:
-    whole = config_in(folder, backbone)
-    family_for(whole, backbone.name)  # refuses a backbone that no family can run
+def read_text_config(folder: Path, backbone: Backbone) -> Any:
+    whole = read_config(folder, backbone)
+    choose_family(whole, backbone.name)  # refuses a backbone that no family can run
     return whole.get_text_config()
 
 
 def text_config(backbone: Backbone) -> Any:
     """Returns the config of the language model, which is all that is used of one that also reads images."""
-    return text_config_in(_stored(backbone) or hub.fetch_config(backbone), backbone)
+    return read_text_config(_stored(backbone) or hub.fetch_config(backbone), backbone)
 
 
-def config_of(spec: ModelSpec, tuned: Backbone | None = None) -> Any:
+def load_config(spec: ModelSpec, tuned: Backbone | None = None) -> Any:
     """Returns the config of the layers that a model runs. `tuned` replaces its backbone."""
     return shorten(text_config(tuned or spec.backbone), spec.layers)
 
 
 def with_layers(spec: ModelSpec, layers: int, tuned: Backbone | None = None) -> ModelSpec:
     """Returns the spec of the model's first layers, or says why those would not run."""
-    config = config_of(spec, tuned)
+    config = load_config(spec, tuned)
     if layers > config.num_hidden_layers:
         raise InputError(f"The model has {config.num_hidden_layers} layers, so it cannot keep {layers}.")
     if layers == config.num_hidden_layers:
         return spec
-    if reason := family_of(spec).refusal(shorten(config, layers)):
+    if reason := get_family(spec).refusal(shorten(config, layers)):
         raise InputError(f"The model cannot stop after layer {layers}: {reason}. Keep more layers.")
     return spec.model_copy(update={"layers": layers}, deep=True)
 
 
-def tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int = 0) -> Any:
+def read_tokenizer(folder: Path, backbone: Backbone, vocab_size: int = 0) -> Any:
     """Loads and checks a tokenizer: given no files, transformers makes up a tiny one for some families."""
     with _loading(backbone):
         pretrained = AutoTokenizer.from_pretrained(
@@ -156,7 +156,7 @@ def tokenizer_in(folder: Path, backbone: Backbone, vocab_size: int = 0) -> Any:
 
 def load_tokenizer(backbone: Backbone) -> tuple[Any, SafeTokenizer]:
     vocab_size = text_config(backbone).vocab_size
-    pretrained = tokenizer_in(_tokenizer_folder(backbone), backbone, vocab_size)
+    pretrained = read_tokenizer(_tokenizer_folder(backbone), backbone, vocab_size)
     return pretrained, SafeTokenizer(pretrained.backend_tokenizer)
 
 
@@ -174,7 +174,7 @@ def describe_backbone(
     """
     backbone = Backbone(name=name) if is_bundled else pin(name)
     config = text_config(backbone)
-    family = family_for(config)
+    family = choose_family(config)
     pretrained, tokenizer = load_tokenizer(backbone)
     folder = settings_folder(backbone, family.extra_files)
     spec = family.new_spec(backbone, pretrained, config, folder, layout)
@@ -204,6 +204,6 @@ def load_network(
     backbone = tuned or spec.backbone
     text_config(backbone)
     folder = whole_folder(backbone)
-    family = family_of(spec)
+    family = get_family(spec)
     with _loading(backbone):
         return family.network(family.renderer(spec, tokenizer), folder, compute)

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from branchwise.contract.hashing import content_hash
 from branchwise.contract.json import load_json
 from branchwise.contract.requests import TYPES
-from branchwise.contract.trained import QuestionPart, TrainedQuestion, questions_in
+from branchwise.contract.trained import QuestionPart, TrainedQuestion, collect_questions
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Manifest
@@ -132,7 +132,7 @@ class Checkpoint:
         )
 
 
-def recovered_questions(
+def recover_questions(
     checkpoint: Path, manifest: Manifest, validation_records: Callable[[], str]
 ) -> list[TrainedQuestion] | None:
     """Returns the trained questions of a checkpoint whose manifest lists none, or None if there are none.
@@ -148,11 +148,13 @@ def recovered_questions(
         return not listed().union(TYPES).issuperset(manifest.temperatures.profiles)
 
     if manifest.lineage.dataset and (not questions or lacks_some()):
-        for trained in questions_in(map(load_record_fields, filter(None, validation_records().split("\n")))):
+        for trained in collect_questions(
+            map(load_record_fields, filter(None, validation_records().split("\n")))
+        ):
             if trained.varies or content_hash(trained.question) not in listed():
                 questions.append(trained)
     if questions and lacks_some() and not any(trained.varies for trained in questions):
-        questions += [TrainedQuestion.any_of(kind) for kind in TYPES]
+        questions += [TrainedQuestion.make_wildcard(kind) for kind in TYPES]
     return questions or None
 
 
@@ -168,7 +170,7 @@ def _questions_in_recipe(checkpoint: Path) -> list[TrainedQuestion]:
             for source in recipe["sources"]:
                 for name, mapping in source["questions"].items():
                     varies = [part for part in _PARTS if mapping[f"{part}_from"]]
-                    questions.append(TrainedQuestion.of(name, mapping, varies))
+                    questions.append(TrainedQuestion.build(name, mapping, varies))
                     questions[-1].rewordings = mapping["rewordings"] or []
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError("it is damaged. Copy the checkpoint again from its source.") from None

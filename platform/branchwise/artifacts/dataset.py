@@ -87,13 +87,13 @@ class Dataset:
             for row in self.table(split).to_pylist():
                 yield f"{row['file']}, line {row['line']}", load_record(row["record"])
 
-    def sample(self, split: Split, most: int) -> Iterator[Record]:
+    def sample(self, split: Split, max_records: int) -> Iterator[Record]:
         """Yields up to that many of a split's records, in an order that is random and always the same."""
         import numpy as np
 
         if self.manifest().counts[split]:
             texts = self.table(split)["record"]
-            for row in np.random.default_rng(0).permutation(len(texts))[:most].tolist():
+            for row in np.random.default_rng(0).permutation(len(texts))[:max_records].tolist():
                 yield load_record(texts[row].as_py())
 
     def find_erased(self, split: Split, erasures: Erasures) -> list[int]:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from branchwise.errors import error_prefix
-from branchwise.formats.decision_log import LOG_FORMAT, DecisionLog, read_lines, time_of
+from branchwise.formats.decision_log import LOG_FORMAT, DecisionLog, get_time, read_lines
 from branchwise.formats.erasures import LIVE_TASK, ORIGIN, ORIGIN_FORMAT, ErasedRequest, LogOrigin
 from branchwise.storage import checksums
 from branchwise.storage.location import Location, StorageError, storage
@@ -65,7 +65,7 @@ class Erasures:
         self._ids = {entry.request_id for entry in entries}
         self._times = {entry.time for entry in entries if entry.time}
         untimed = self._ids - {entry.request_id for entry in entries if entry.time}
-        self._arrivals = sorted(map(time_of, untimed))
+        self._arrivals = sorted(map(get_time, untimed))
 
     @classmethod
     def load(cls, beside: Iterable[Location] = ()) -> Self:

@@ -22,7 +22,7 @@ _MODEL_SUFFIXES = (".safetensors", ".pt", ".json", ".jinja", ".model", "vocab.tx
 
 @lru_cache(4096)
 def _hash_once(path: Path, stamp: tuple[int, ...]) -> str:
-    return checksums.of_file(path)
+    return checksums.hash_file(path)
 
 
 def _hash(path: Path) -> str:
@@ -44,7 +44,9 @@ def hash_backbone(folder: Path, without: tuple[str, ...] = ()) -> dict[str, str]
 
 def hash_model(folder: Path) -> dict[str, str]:
     """Returns the same for a checkpoint, our own or a published one."""
-    return _hash_all(folder, (name for name in checksums.names_in(folder) if name.endswith(_MODEL_SUFFIXES)))
+    return _hash_all(
+        folder, (name for name in checksums.list_names(folder) if name.endswith(_MODEL_SUFFIXES))
+    )
 
 
 def find_change(pinned: Mapping[str, str], folder: Path, without: tuple[str, ...] = ()) -> str | None:

@@ -74,8 +74,8 @@ class AliasRef:
 
 
 RegisteredRef = VersionRef | AliasRef
-ForeignRef = ChatRef | HubRef
-ModelRef = FolderRef | BaseRef | ForeignRef | RegisteredRef
+ImportedRef = ChatRef | HubRef
+ModelRef = FolderRef | BaseRef | ImportedRef | RegisteredRef
 
 
 def parse_ref(model: object) -> ModelRef:

@@ -13,7 +13,7 @@ WEIGHTS = (".safetensors",)
 DEFAULT_REVISION = "main"
 
 
-def _place(backbone: Backbone) -> Location:
+def _locate(backbone: Backbone) -> Location:
     assert backbone.revision
     return storage() / "backbones" / backbone.name / backbone.revision
 
@@ -23,50 +23,50 @@ def _label(name: str, revision: str) -> Location:
     return storage() / "backbones" / name / f"refs/{revision}"
 
 
-def commit_of(name: str, revision: str | None) -> str | None:
+def find_commit(name: str, revision: str | None) -> str | None:
     if not os.environ.get(STORAGE_VARIABLE):
         return None
     label = _label(name, revision or DEFAULT_REVISION)
     return label.read_bytes().decode() if label.is_file() else None
 
 
-def folder_of(backbone: Backbone, with_weights: bool) -> Path | None:
+def find_copy(backbone: Backbone, with_weights: bool) -> Path | None:
     """Returns this machine's copy of the backbone's snapshot, or None if there is no snapshot."""
     if not (os.environ.get(STORAGE_VARIABLE) and backbone.revision):
         return None
-    location = _place(backbone)
+    location = _locate(backbone)
     without = () if with_weights else WEIGHTS
     if location.copy_here(without) or location.is_whole():
         return location.download(without, never_changes=True)
     return None
 
 
-def folder_having(backbone: Backbone, names: Collection[str]) -> Path | None:
+def find_copy_with_any(backbone: Backbone, names: Collection[str]) -> Path | None:
     """Returns a copy of the snapshot that has one of those files, which the storage may have gained since."""
-    folder = folder_of(backbone, with_weights=True)
+    folder = find_copy(backbone, with_weights=True)
     if folder and not any((folder / name).is_file() for name in names):
-        return _place(backbone).download()
+        return _locate(backbone).download()
     return folder
 
 
 def latest_copy(backbone: Backbone) -> Path:
     """Returns a copy of the snapshot as the storage has it now, without the weights."""
-    return _place(backbone).download(WEIGHTS)
+    return _locate(backbone).download(WEIGHTS)
 
 
 def complete(backbone: Backbone, folder: Path) -> None:
     """Gives a snapshot those of the tokenizer's files in `folder` that it lacks."""
     files = {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
-    _place(backbone).add(files)
+    _locate(backbone).add(files)
 
 
 def save(backbone: Backbone, asked_for: str | None, folder: Path) -> Location:
     assert backbone.revision
-    location = _place(backbone)
+    location = _locate(backbone)
     if location.is_whole():
-        location.add({name: folder / name for name in checksums.names_in(folder)})
+        location.add({name: folder / name for name in checksums.list_names(folder)})
     else:
-        sums = checksums.of(folder)
+        sums = checksums.hash_folder(folder)
         location.upload({name: folder / name for name in sums}, sums)
     for revision in {asked_for or DEFAULT_REVISION, backbone.revision}:
         _label(backbone.name, revision).write_bytes(backbone.revision.encode())

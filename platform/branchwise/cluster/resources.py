@@ -60,12 +60,12 @@ def _launchable() -> list[NodeGroup]:
             config = {"available_node_types": yaml.safe_load(given)}
         else:
             config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
-        most = config.get("max_workers", 10**6)
+        max_workers = config.get("max_workers", 10**6)
         groups = []
         for name, kind in config.get("available_node_types", {}).items():
             resources = {key: float(amount) for key, amount in kind["resources"].items()}
             is_head = name == config.get("head_node_type")
-            count = 1 if is_head else min(most, int(kind.get("max_workers", most)))
+            count = 1 if is_head else min(max_workers, int(kind.get("max_workers", max_workers)))
             groups.append(NodeGroup(resources, count))
         return groups
     except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError):
@@ -75,16 +75,16 @@ def _launchable() -> list[NodeGroup]:
         ) from None
 
 
-def room_in(groups: list[NodeGroup], each: Resources) -> int:
-    needs = [(name, amount) for name, amount in each.items() if amount]
+def count_capacity(groups: list[NodeGroup], per_worker: Resources) -> int:
+    needs = [(name, amount) for name, amount in per_worker.items() if amount]
     return sum(
         group.count * min(math.floor(group.resources.get(name, 0) / amount + 1e-9) for name, amount in needs)
         for group in groups
     )
 
 
-def _described(each: Resources) -> str:
-    return " and ".join(f"{amount:g} {name}" for name, amount in each.items() if amount)
+def _described(per_worker: Resources) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in per_worker.items() if amount)
 
 
 def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: str = "") -> None:
@@ -130,33 +130,33 @@ class Capacity:
         live = int(sum(group.resources.get(resource, 0) for group in self._live))
         return live or self.largest(resource)
 
-    def room(self, each: Resources) -> int:
-        return max(room_in(self._live, each), room_in(self._launchable, each))
+    def count_slots(self, per_worker: Resources) -> int:
+        return max(count_capacity(self._live, per_worker), count_capacity(self._launchable, per_worker))
 
-    def require(self, count: int, each: Resources, asker: str) -> None:
-        room = self.room(each)
-        if room < count:
-            needs = _described(each)
+    def require(self, count: int, per_worker: Resources, asker: str) -> None:
+        capacity = self.count_slots(per_worker)
+        if capacity < count:
+            needs = _described(per_worker)
             when = " at its largest" if self._launchable else ""
             raise InputError(
                 f"{asker} can never be scheduled: it asks for {count} x {needs}, and the cluster has room "
-                f"for {room}{when}. Ask for less, or add nodes."
+                f"for {capacity}{when}. Ask for less, or add nodes."
             )
 
-    def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
+    def wait_for_slots(self, count: int, each: Resources, asker: str) -> None:
         """Waits for room, and makes an autoscaler add the nodes. Ray would wait for ever, and say nothing."""
         self.require(count, each, asker)
         bundle = {name: amount for name, amount in each.items() if amount} | self.placement
-        room = placement_group([bundle] * count)
+        group = placement_group([bundle] * count)
         try:
-            wait_until(lambda: room.wait(0.1), f"make room for {count} x {_described(each)}", WAIT_MINUTES)
+            wait_until(lambda: group.wait(0.1), f"make room for {count} x {_described(each)}", WAIT_MINUTES)
         finally:
-            remove_placement_group(room)
+            remove_placement_group(group)
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Runs work that loads a model, which the driver's node must not, in a process that ends with it."""
         each = {"CPU": self._cores_for_each(1), "GPU": min(1, self.largest("GPU"))}
-        self.wait_for_room(1, each, "Loading the model")
+        self.wait_for_slots(1, each, "Loading the model")
         task = ray.remote(max_calls=1, num_cpus=each["CPU"], num_gpus=each["GPU"], resources=self.placement)
         return ray.get(task(_on_its_device).remote(work, *arguments))
 
@@ -165,12 +165,12 @@ class Capacity:
         gpus = self.usual("GPU")
         count = wanted or gpus or min(DEFAULT_CPU_WORKERS, max(1, self._cores))
         # Beside a GPU, the cores run an offloaded optimizer.
-        each = {"CPU": float(self._cores_for_each(count))}
+        per_worker = {"CPU": float(self._cores_for_each(count))}
         if gpus:
-            each["GPU"] = 1
+            per_worker["GPU"] = 1
         if must_fit:
-            self.require(count, each, "train.workers")
-        return Sizing(count, each | self.placement)
+            self.require(count, per_worker, "train.workers")
+        return Sizing(count, per_worker | self.placement)
 
     def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
         """Returns the fewest actors to start with, and the most. Other work may hold some of the nodes."""
@@ -179,11 +179,11 @@ class Capacity:
         cores = min(CORES_AN_ACTOR, max(0, self._cores - 1) // count)
         return wanted or 1, Sizing(count, self._actor(cores))
 
-    def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
+    def replicas(self, pools: int, min_count: int, max_count: int | None, gpus_each: float | None) -> Sizing:
         """Sizes each pool at its largest. A replica takes a GPU, or its share of one, if there are any."""
         gpus_each = gpus_each or min(1, self.usual("GPU"))
         cores = 1 if gpus_each else min(CORES_AN_ACTOR, max(1, self.largest("CPU")))
-        return Sizing(most or max(fewest, CLUSTER_MAX_REPLICAS), {"CPU": cores, "GPU": gpus_each})
+        return Sizing(max_count or max(min_count, CLUSTER_MAX_REPLICAS), {"CPU": cores, "GPU": gpus_each})
 
     def _cores_for_each(self, count: int) -> int:
         """Returns the fewest cores that a GPU has on any node. Ray gives a task that many threads."""
@@ -204,13 +204,13 @@ class MachineCapacity(Capacity):
         super().__init__(role, live, [])
         self._cores = cores
 
-    def require(self, count: int, each: Resources, asker: str) -> None:
-        room = self.room(each)
-        if count > room:
-            raise InputError(f"{asker} is {count}, and this machine has room for {room}. Lower it.")
+    def require(self, count: int, per_worker: Resources, asker: str) -> None:
+        capacity = self.count_slots(per_worker)
+        if count > capacity:
+            raise InputError(f"{asker} is {count}, and this machine has room for {capacity}. Lower it.")
 
-    def wait_for_room(self, count: int, each: Resources, asker: str) -> None:
-        self.require(count, each, asker)
+    def wait_for_slots(self, count: int, per_worker: Resources, asker: str) -> None:
+        self.require(count, per_worker, asker)
 
     def run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Runs it here, which saves importing torch again. On a GPU only a process's end frees everything."""
@@ -218,22 +218,22 @@ class MachineCapacity(Capacity):
 
     def scoring_actors(self, wanted: int | None) -> tuple[int, Sizing]:
         count = wanted or self._usual_actors()
-        room = self.usual("GPU") or self._cores
-        if count > room:
-            raise InputError(f"--actors is {count}, and this machine has room for {room}. Lower it.")
+        capacity = self.usual("GPU") or self._cores
+        if count > capacity:
+            raise InputError(f"--actors is {count}, and this machine has room for {capacity}. Lower it.")
         return count, Sizing(count, self._actor(self._cores // count))
 
-    def replicas(self, pools: int, fewest: int, most: int | None, gpus_each: float | None) -> Sizing:
+    def replicas(self, pools: int, min_count: int, max_count: int | None, gpus_each: float | None) -> Sizing:
         gpus = self.usual("GPU")
         gpus_each = gpus_each or min(1, gpus)
-        room = gpus * math.floor(1 / gpus_each + 1e-9) if gpus_each else self._cores // CORES_AN_ACTOR
-        if gpus_each and pools * max(1, fewest) > room:
+        slots = gpus * math.floor(1 / gpus_each + 1e-9) if gpus_each else self._cores // CORES_AN_ACTOR
+        if gpus_each and pools * max(1, min_count) > slots:
             raise InputError(
-                f"This machine's {gpus} GPUs have room for {room} replicas. Lower --gpus or --min-replicas."
+                f"This machine's {gpus} GPUs have room for {slots} replicas. Lower --gpus or --min-replicas."
             )
-        most = most or max(1, fewest, room // pools)
-        cores = self._cores / (most * pools)
-        return Sizing(most, {"CPU": int(cores) or math.floor(100 * cores) / 100, "GPU": gpus_each})
+        max_count = max_count or max(1, min_count, slots // pools)
+        cores = self._cores / (max_count * pools)
+        return Sizing(max_count, {"CPU": int(cores) or math.floor(100 * cores) / 100, "GPU": gpus_each})
 
     def _cores_for_each(self, count: int) -> int:
         return max(1, self._cores // count)

@@ -80,14 +80,14 @@ class Response(BaseModel):
     x_warnings: list[StateWarning] = Field(default=[], exclude_if=lambda warnings: not warnings)
 
 
-def probabilities_of(answer: Answer | Wire) -> dict[str, float]:
+def get_probabilities(answer: Answer | Wire) -> dict[str, float]:
     """Returns the answer's probabilities, in the order of its question's outcomes."""
     fields = answer if isinstance(answer, dict) else vars(answer)
     return fields.get("probabilities") or {"false": 1 - fields["noul"], "true": fields["noul"]}
 
 
-def top_of(answer: Answer | Wire) -> tuple[str, float]:
+def find_top(answer: Answer | Wire) -> tuple[str, float]:
     """Returns the most probable outcome and its probability."""
-    chances = probabilities_of(answer)
+    chances = get_probabilities(answer)
     outcome = max(chances, key=chances.__getitem__)
     return outcome, chances[outcome]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, Question, Score
 from branchwise.contract.schema import Section
-from branchwise.contract.trained import menu_likeness, menu_of, pair_options
+from branchwise.contract.trained import get_menu, menu_likeness, pair_options
 from branchwise.errors import suggest
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class ActionPolicy(BaseModel):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        fewest_actions = 2 if self.costs.review is None else 1
-        if len(self.table) < fewest_actions:
+        min_actions = 2 if self.costs.review is None else 1
+        if len(self.table) < min_actions:
             raise ValueError("there is only one action, so nothing to choose. Add another, or `review`")
         return self
 
@@ -135,7 +135,7 @@ class ActionPolicy(BaseModel):
             rows.append([self.costs.review] * len(outcomes))
         return np.array(rows)
 
-    def carried_to(self, question: Question, redacted: Question | None = None) -> "ActionPolicy | None":
+    def carry_over(self, question: Question, redacted: Question | None = None) -> "ActionPolicy | None":
         """Returns these costs over that question's menu, or None if it is unlike or they leave it open.
 
         `redacted` is the question as the model reads it, by which its options are recognised.
@@ -143,7 +143,7 @@ class ActionPolicy(BaseModel):
         read = redacted or question
         if question.type != self.question.type or not menu_likeness(self.question, read):
             return None
-        pairs = pair_options(menu_of(self.question), menu_of(read))
+        pairs = pair_options(get_menu(self.question), get_menu(read))
         before = self.question.outcomes
         after = question.outcomes
         renamed = {before[known]: after[asked] for asked, known in pairs.items()}
@@ -162,7 +162,7 @@ class ActionPolicy(BaseModel):
         except ValidationError:
             return None
 
-    def answer_behind(self, action: str) -> str | None:
+    def infer_answer(self, action: str) -> str | None:
         """Returns the true answer under which `action` is the cheapest, if there is just one."""
         suited = [
             outcome

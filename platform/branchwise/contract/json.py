@@ -98,27 +98,27 @@ def sort_keys(value: Any, first: Sequence[str]) -> Any:
     return ordered(value)
 
 
-def _keys_in(value: Any) -> Iterator[str]:
+def _walk_keys(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         yield from value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _keys_in(item)
+            yield from _walk_keys(item)
 
 
 def find_common_keys(states: Iterable[Any]) -> list[str]:
     """Returns the keys that recur among the states' objects, in the order in which they first appear."""
-    listed = [keys for state in states if (keys := list(dict.fromkeys(_keys_in(state))))]
+    listed = [keys for state in states if (keys := list(dict.fromkeys(_walk_keys(state))))]
     counts = Counter(key for keys in listed for key in keys)
     common = [key for key, count in counts.items() if count >= max(2, MIN_KEY_SHARE * len(listed))]
     return common[:MAX_ORDERED_KEYS]
 
 
-def texts_in(value: Any) -> Iterator[str]:
+def walk_texts(value: Any) -> Iterator[str]:
     """Yields every string in a JSON value, apart from its objects' keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         for item in items:
-            yield from texts_in(item)
+            yield from walk_texts(item)

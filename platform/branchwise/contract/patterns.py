@@ -20,8 +20,8 @@ class SlowPatternError(InputError):
 
 def check_pattern(pattern: str) -> str:
     repeats = 1
-    for is_after_a_group, least in regex.findall(r"(\)?)\{(\d{1,30})", pattern):
-        repeats = repeats * max(1, int(least)) if is_after_a_group else max(repeats, int(least))
+    for is_after_a_group, min_repeats in regex.findall(r"(\)?)\{(\d{1,30})", pattern):
+        repeats = repeats * max(1, int(min_repeats)) if is_after_a_group else max(repeats, int(min_repeats))
     if repeats > MAX_REPEATS:
         raise ValueError(f"its counted repeats come to over {MAX_REPEATS:,}. Use + or * for long runs")
     try:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from branchwise.contract.requests import Question, content_json
 
 MAX_QUESTIONS = 2048
-LONGEST_BYTES = 20_000
+MAX_BYTES = 20_000
 _parse: Callable[[bytes], Question] = TypeAdapter(Question).validate_json
 _parse_recent = lru_cache(MAX_QUESTIONS)(_parse)
 
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 def recall_question(content: bytes) -> Question:
     """Undoes `content_json`. The result may be shared, and so must not be changed."""
-    return _parse_recent(content) if len(content) <= LONGEST_BYTES else _parse(content)
+    return _parse_recent(content) if len(content) <= MAX_BYTES else _parse(content)
 
 
 def remembering(function: Callable[[Question], Result]) -> Callable[[Question], Result]:
@@ -31,6 +31,6 @@ def remembering(function: Callable[[Question], Result]) -> Callable[[Question], 
 
     def remembered(question: Question) -> Result:
         content = content_json(question)
-        return recent(content) if len(content) <= LONGEST_BYTES else from_json(content)
+        return recent(content) if len(content) <= MAX_BYTES else from_json(content)
 
     return remembered

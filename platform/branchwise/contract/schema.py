@@ -64,7 +64,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _knows_every_key(cls, document: Any) -> Any:
-        document = cls.spelled_out(document)
+        document = cls.expand(document)
         if not isinstance(document, dict):
             return document
         for key in document:
@@ -73,6 +73,6 @@ class Section(BaseModel):
         return document
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         """Returns the document in its long form. A section that has a short form overrides this."""
         return document

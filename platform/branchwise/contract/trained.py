@@ -18,8 +18,8 @@ from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, S
 
 # A number keeps its point and its sign, so that 1.5 is not 15.
 _SPACING_AND_PUNCTUATION = regex.compile(r"(?!(?<=\d)[.,]\d|(?<!\w)-\d)[\p{P}\p{Cf}\s]")
-_LONGEST_REMEMBERED = 200
-_LONGEST_LOOSENED = 1_000_000
+_MAX_CACHED_LENGTH = 200
+_MAX_LOOSENED_LENGTH = 1_000_000
 
 # An id with more forms than this is asked differently in each record, and its forms are users' data.
 MAX_FORMS = 20
@@ -42,12 +42,12 @@ _remembered = lru_cache(2**14)(_loosened)
 def loosely(content: Any) -> str:
     """Returns the text without its letter case, spacing and punctuation."""
     text = "" if content is None else as_text(content)
-    if len(text) > _LONGEST_LOOSENED:  # it is past every token limit, and about to be refused
+    if len(text) > _MAX_LOOSENED_LENGTH:  # it is past every token limit, and about to be refused
         return text
-    return _remembered(text) if len(text) <= _LONGEST_REMEMBERED else _loosened(text)
+    return _remembered(text) if len(text) <= _MAX_CACHED_LENGTH else _loosened(text)
 
 
-def wording_of(question: Question) -> tuple[str, ...]:
+def get_wording(question: Question) -> tuple[str, ...]:
     """Returns what the question asks, apart from its menu. A Noul's descriptions are part of that."""
     if isinstance(question, Noul):
         sides = question.criteria or NoulCriteria()
@@ -55,7 +55,7 @@ def wording_of(question: Question) -> tuple[str, ...]:
     return (loosely(question.instructions),)
 
 
-def menu_of(question: Question) -> list[str]:
+def get_menu(question: Question) -> list[str]:
     """Returns each outcome's name as a person would give it: a level goes by its text."""
     return list(map(as_text, question.criteria)) if isinstance(question, Score) else question.outcomes
 
@@ -77,8 +77,8 @@ def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
 
 def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True) -> float:
     """Returns 0 for another menu and 1 for the same. A subset or a few added options lie between."""
-    known_menu = menu_of(known)
-    asked_menu = menu_of(asked)
+    known_menu = get_menu(known)
+    asked_menu = get_menu(asked)
     shared = len(pair_options(known_menu, asked_menu))
     # Under other words, a long menu is not the short one that it happens to contain.
     compared = min(len(known_menu), len(asked_menu)) if is_worded_alike else len(asked_menu)
@@ -99,7 +99,7 @@ class TrainedQuestion(BaseModel):
     """Whether it is an ancestor's question whose menu has since changed."""
 
     @classmethod
-    def of(
+    def build(
         cls, name: str, content: Mapping[str, Any], varies: Sequence[QuestionPart] = ()
     ) -> "TrainedQuestion":
         question = {key: content.get(key) for key in ("type", "instructions", "criteria")}
@@ -108,9 +108,9 @@ class TrainedQuestion(BaseModel):
         return cls.model_validate({"id": name, "question": question, "varies": varies})
 
     @classmethod
-    def any_of(cls, kind: str) -> "TrainedQuestion":
+    def make_wildcard(cls, kind: str) -> "TrainedQuestion":
         """Returns a placeholder that stands for the unlisted questions of that type."""
-        return cls.of(kind, {"type": kind}, ["instructions", "criteria"])
+        return cls.build(kind, {"type": kind}, ["instructions", "criteria"])
 
     def is_schema_first(self, threshold: int) -> bool | None:
         """Whether it goes before the state. None where its menu varied, and with it perhaps its layout."""
@@ -119,8 +119,8 @@ class TrainedQuestion(BaseModel):
         return self.schema_first or len(self.question.outcomes) >= threshold
 
     def is_worded_like(self, asked: Question) -> bool:
-        instructions, *sides = wording_of(self.question)
-        asked_instructions, *asked_sides = wording_of(asked)
+        instructions, *sides = get_wording(self.question)
+        asked_instructions, *asked_sides = get_wording(asked)
         is_same = asked_instructions in (instructions, *map(loosely, self.rewordings))
         if not (is_same or "instructions" in self.varies):
             return False
@@ -139,8 +139,8 @@ class Match(NamedTuple):
         known = self.trained.question
         if "criteria" in self.trained.varies:
             return []
-        known_menu = menu_of(known)
-        menu = menu_of(asked)
+        known_menu = get_menu(known)
+        menu = get_menu(asked)
         pairs = pair_options(known_menu, menu)
         if isinstance(known, Choice) and isinstance(asked, Choice):
             pairs = {
@@ -160,7 +160,7 @@ class Match(NamedTuple):
         changes["instructions"] = _spelling(asked.instructions, wordings)
         if "criteria" in self.trained.varies:
             return asked.model_copy(update=changes)
-        pairs = pair_options(menu_of(known), menu_of(asked))
+        pairs = pair_options(get_menu(known), get_menu(asked))
         if isinstance(known, Choice) and isinstance(asked, Choice):
             names = known.outcomes
             changes["criteria"] = {}
@@ -213,7 +213,7 @@ def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | No
     return best
 
 
-def questions_in(records: Iterable[Mapping[str, Any]]) -> list[TrainedQuestion]:
+def collect_questions(records: Iterable[Mapping[str, Any]]) -> list[TrainedQuestion]:
     """Returns the questions in labelled records, given as JSON, in the order of their first appearance."""
     forms: dict[tuple[Any, str, str], Counter[tuple[str, str]]] = defaultdict(Counter)
     for record in records:
@@ -229,19 +229,19 @@ def questions_in(records: Iterable[Mapping[str, Any]]) -> list[TrainedQuestion]:
         if len(questions) >= MAX_QUESTIONS:
             kinds_left_out.add(kind)
         else:
-            questions += _questions_under(name, kind, counts)
-    return questions + [TrainedQuestion.any_of(kind) for kind in sorted(kinds_left_out)]
+            questions += _build_questions(name, kind, counts)
+    return questions + [TrainedQuestion.make_wildcard(kind) for kind in sorted(kinds_left_out)]
 
 
-def _questions_under(name: str, kind: str, counts: Counter[tuple[str, str]]) -> list[TrainedQuestion]:
+def _build_questions(name: str, kind: str, counts: Counter[tuple[str, str]]) -> list[TrainedQuestion]:
     def content(form: tuple[str, str]) -> dict[str, Any]:
         return {"type": kind, "instructions": json.loads(form[0]), "criteria": json.loads(form[1])}
 
     is_fixed = len(counts) == 1 or (len(counts) <= MAX_FORMS and counts.total() >= 2 * len(counts))
     listed = [form for form, count in counts.items() if is_fixed or count >= RECURRING_FROM]
-    questions = [TrainedQuestion.of(name, content(form)) for form in listed]
+    questions = [TrainedQuestion.build(name, content(form)) for form in listed]
     if len(listed) < len(counts):
         parts: tuple[QuestionPart, ...] = ("instructions", "criteria")
         varies = [part for index, part in enumerate(parts) if len({form[index] for form in counts}) > 1]
-        questions.append(TrainedQuestion.of(name, content(next(iter(counts))), varies))
+        questions.append(TrainedQuestion.build(name, content(next(iter(counts))), varies))
     return questions

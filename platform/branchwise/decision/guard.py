@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from branchwise.contract.answers import StateWarning
-from branchwise.contract.json import as_text, texts_in
+from branchwise.contract.json import as_text, walk_texts
 from branchwise.contract.records import Record
 from branchwise.formats.manifest import GuardWarning, StateProfile
 
@@ -60,7 +60,7 @@ _FOLDED_ASCII = "".join(_folded(chr(code)) for code in range(128)).encode().ljus
 def _fold(state: Any) -> str:
     """Returns a state's words, with one space between them."""
     # An object's keys are left out, since they are the same in familiar states and in strange ones.
-    text = state if isinstance(state, str) else " ".join(texts_in(state))
+    text = state if isinstance(state, str) else " ".join(walk_texts(state))
     if text.isascii():  # the same result, several times as fast
         return b" ".join(text.encode().translate(_FOLDED_ASCII).split()).decode()
     return " ".join("".join(map(_folded, text)).split())
@@ -137,8 +137,8 @@ class Guard:
             if not words:
                 profile.some_have_no_letters = True
             length = len(as_text(record.state))
-            least = len(as_text(record.state[:1])) if record.conversation else length
-            profile.shortest = min(profile.shortest, least)
+            min_length = len(as_text(record.state[:1])) if record.conversation else length
+            profile.shortest = min(profile.shortest, min_length)
             profile.longest = max(profile.longest, length)
         profile.letters = dict(letters.most_common())
         return replace(self, profile=profile, seen=seen)
@@ -187,10 +187,10 @@ class Guard:
                 )
             elif not (words or profile.some_have_no_letters):
                 warn(row, "novelty", "It has no letters.")
-        least = profile.topics.limit if profile.topics else None
-        if least is not None and vectors is not None and self.prototypes is not None:
+        min_likeness = profile.topics.limit if profile.topics else None
+        if min_likeness is not None and vectors is not None and self.prototypes is not None:
             for row, likeness in enumerate((self.prototypes @ vectors.T).max(0).tolist()):
-                if likeness < least:
-                    message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {least:.2f}."
+                if likeness < min_likeness:
+                    message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {min_likeness:.2f}."
                     warn(row, "off_topic", message)
         return warnings

@@ -10,9 +10,9 @@ from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.remembering import LONGEST_BYTES, MAX_QUESTIONS, recall_question
+from branchwise.contract.remembering import MAX_BYTES, MAX_QUESTIONS, recall_question
 from branchwise.contract.requests import Question, Request, content_json
-from branchwise.contract.trained import Match, menu_likeness, nearest, wording_of
+from branchwise.contract.trained import Match, get_wording, menu_likeness, nearest
 from branchwise.decision.layout import QuestionLayout, Standing
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import Calibration, Manifest
@@ -57,7 +57,7 @@ class PreparedQuestions:
         """Returns the temperature of each outcome."""
         last = self._temperatures
         if last is None or last[0] is not calibration:
-            each = [calibration.temperature_for(s.redacted.type, len(s.outcomes)) for s in self.standings]
+            each = [calibration.get_temperature(s.redacted.type, len(s.outcomes)) for s in self.standings]
             last = self._temperatures = calibration, np.array(each).repeat(self.layout.counts_Q)
         return last[1]
 
@@ -159,18 +159,18 @@ class KnownQuestions:
             standing = self._judge(question)
             if len(self._standings) >= MAX_QUESTIONS:
                 self._standings.clear()
-            if len(key) <= LONGEST_BYTES:
+            if len(key) <= MAX_BYTES:
                 self._standings[key] = standing
         return standing
 
-    def policies_like(self, question: Question) -> list[ActionPolicy]:
+    def find_policies(self, question: Question) -> list[ActionPolicy]:
         """Returns this question's policies under any menu, the nearest and then the latest first."""
         match = self._match(question)
         key = content_key(question)
         trained = match.trained if match and match.is_same_question and not match.trained.varies else None
 
         def is_worded_alike(other: Question) -> bool:
-            if wording_of(other) == wording_of(question):
+            if get_wording(other) == get_wording(question):
                 return True
             return trained is not None and trained.is_worded_like(other)
 
@@ -209,8 +209,8 @@ class KnownQuestions:
                 message = f"The model never trained on {_named(options)}, as given here."
                 warnings.append(QuestionWarning(type="untrained_option", message=message))
 
-        alike = self.policies_like(question)
-        policy = next(filter(None, (known.carried_to(asked, question) for known in alike)), None)
+        alike = self.find_policies(question)
+        policy = next(filter(None, (known.carry_over(asked, question) for known in alike)), None)
         reason = self._why_costs_are_lost(question, alike, is_trained) if policy is None else None
         if reason:
             warnings.append(QuestionWarning(type="costs_lost", message=f"{reason}, so the action is review."))

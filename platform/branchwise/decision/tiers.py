@@ -74,19 +74,19 @@ class Referral:
 
     def fall_back(self, cause: str) -> None:
         """Marks the answers that the next tier should have given, and did not."""
-        own = self.decisions
+        decisions = self.decisions
         message = f"The larger model did not answer, so this is the small one's answer. {cause}"
         failed = QuestionWarning(type="escalation_failed", message=message)
-        own.actions_NQ[self._cells] = REVIEW
-        notes = (own.notes[own.note_indices_NQ[self.rows[0], index]] for index in self.reasons)
+        decisions.actions_NQ[self._cells] = REVIEW
+        notes = (decisions.notes[decisions.note_indices_NQ[self.rows[0], index]] for index in self.reasons)
         self._close([note._replace(warnings=[*note.warnings, failed]) for note in notes], 0)
 
     def _close(self, notes: Sequence[Note], next_reasons: np.ndarray | int) -> None:
-        own = self.decisions
-        assert own.reasons_NQ is not None
-        own.reasons_NQ[self._cells] = next_reasons
-        own.note_indices_NQ[self._cells] = len(own.notes) + np.arange(len(notes))
-        own.notes += notes
+        decisions = self.decisions
+        assert decisions.reasons_NQ is not None
+        decisions.reasons_NQ[self._cells] = next_reasons
+        decisions.note_indices_NQ[self._cells] = len(decisions.notes) + np.arange(len(notes))
+        decisions.notes += notes
 
 
 def refer(questions: PreparedQuestions, decisions: Decisions, states: Sequence[Any]) -> Iterator[Referral]:

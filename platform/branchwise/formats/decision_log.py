@@ -23,14 +23,14 @@ from branchwise.contract.json import Content, check_json
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question, QuestionId
 from branchwise.contract.schema import Name, Pattern
-from branchwise.contract.trained import menu_of
+from branchwise.contract.trained import get_menu
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.journal import SEGMENT_SUFFIX, JournalSegment, Lines, list_segments
 from branchwise.formats.lines import GZIPPED_SUFFIX, list_gzipped, read_gzipped, write_gzipped
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.home import home
-from branchwise.storage.location import Location, StorageError, filesystem_of
+from branchwise.storage.location import Location, StorageError, open_filesystem
 from branchwise.storage.private import make_private, make_private_folder, make_tree_private
 from branchwise.storage.scratch import sweep, sweep_once
 
@@ -52,7 +52,7 @@ def new_request_id(seconds: float | None = None) -> str:
     return f"req_{int(seconds):09x}{os.urandom(12).hex()[:23]}"
 
 
-def time_of(request_id: str) -> datetime:
+def get_time(request_id: str) -> datetime:
     """Returns the time at which the id was made, to the second."""
     return datetime.fromtimestamp(int(request_id[4:13], 16), UTC)
 
@@ -86,7 +86,7 @@ class LoggedAnswer(BaseModel):
 
     def find_masked(self, label: str) -> str | None:
         """Returns the answer that a label names, where the decision, the outcome or both masked that name."""
-        menu = zip(menu_of(self.question), self.question.outcomes, strict=True)
+        menu = zip(get_menu(self.question), self.question.outcomes, strict=True)
         answers = {masked(name): outcome for name, outcome in menu} if label.startswith("[hash ") else {}
         answers |= self.masked_options
         return answers.get(label, answers.get(masked(label)))
@@ -173,7 +173,7 @@ class LogManifest(BaseModel):
         return self.model_copy(update={"redact_outcomes": list(dict.fromkeys(self.redact_outcomes + new))})
 
 
-def line_of(entry: LogEntry) -> bytes:
+def dump_line(entry: LogEntry) -> bytes:
     return entry.model_dump_json().encode()
 
 
@@ -239,7 +239,7 @@ class DecisionLog:
     def _folder(self) -> Path | None:
         """Where it is on disk, unless it is in an object store."""
         is_on_disk = self.root.is_path or str(self.root).startswith("file://")
-        return Path(filesystem_of(str(self.root))[1]) if is_on_disk else None
+        return Path(open_filesystem(str(self.root))[1]) if is_on_disk else None
 
     def _make_folders(self, *names: str) -> None:
         if folder := self._folder:
@@ -273,7 +273,7 @@ class DecisionLog:
         """Writes one of its files whole."""
         write_gzipped(file, lines)
         if self._folder:
-            make_private(Path(filesystem_of(str(file))[1]))
+            make_private(Path(open_filesystem(str(file))[1]))
 
     def append(self, kind: LogKind, lines: Iterable[bytes], name: str | None = None) -> None:
         """Writes the lines to disk. A retry gives the same `name`, so that it cannot write them twice."""

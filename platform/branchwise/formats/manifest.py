@@ -42,7 +42,7 @@ class Calibration(BaseModel):
     is_agreement: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
     """Whether it was fitted to a teacher's answers, for lack of real labels."""
 
-    def temperature_for(self, type: str, num_outcomes: int) -> float:
+    def get_temperature(self, type: str, num_outcomes: int) -> float:
         return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature
 
 

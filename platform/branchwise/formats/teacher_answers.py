@@ -23,7 +23,7 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def key_of(state: Any, question: Question) -> str:
+def make_answer_key(state: Any, question: Question) -> str:
     """Returns what an answer is stored under. It must never change."""
     return _digest(json.dumps([state, content_key(question)]))
 
@@ -49,7 +49,7 @@ class AnswerStore:
     folder: Location
 
     @classmethod
-    def of(cls, teacher_key: str) -> Self:
+    def open(cls, teacher_key: str) -> Self:
         return cls(storage() / "teachers" / _digest(teacher_key)[:16])
 
     def add(self, answers: Sequence[TeacherAnswer]) -> None:

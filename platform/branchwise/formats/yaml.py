@@ -91,7 +91,7 @@ class Versioned(Section):
     """The file's format version."""
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         return cls.stored_as.upgraded(document)
 
 

@@ -1,6 +1,6 @@
 """`branchwise calibrate`: the whole fitting sequence, on records that the user gives."""
 
-from branchwise.lifecycle.evaluate import evaluation_of
+from branchwise.lifecycle.evaluate import build_evaluation
 from branchwise.lifecycle.fit import FitData, fit, warn_if_doubtful
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data, calibration_records, whole_dataset
@@ -21,7 +21,7 @@ def calibrate(name: str, data: Data) -> Evaluation:
     model = fit(model, FitData(predictions, predictor, trained))
     warn_if_doubtful(model.manifest.temperatures)
     # Without the guard, which now knows these very states and would flag none.
-    evaluation = evaluation_of(model.with_manifest(profile=None), predictor.escalated(model, predictions))
+    evaluation = build_evaluation(model.with_manifest(profile=None), predictor.escalated(model, predictions))
     # Of the parent's figures, only accuracy and the counts outlive a new temperature.
     lasting = (".accuracy", ".agreement", "questions")
     kept = {key: value for key, value in read_metrics(model).items() if key.endswith(lasting)}

@@ -36,7 +36,7 @@ class _Answers:
         return SideFigures(accuracy=self.table["accuracy"].mean(), nll=self.table["nll"].mean())
 
 
-def records_for(first: ResolvedModel, second: ResolvedModel, data: Data | None) -> SourcedRecords:
+def choose_records(first: ResolvedModel, second: ResolvedModel, data: Data | None) -> SourcedRecords:
     """Returns the records of `data`, or else the validation records of both."""
     if data:
         return load_records(data, "test")
@@ -49,7 +49,7 @@ def records_for(first: ResolvedModel, second: ResolvedModel, data: Data | None) 
 def _paired(first: _Answers, second: _Answers) -> PairedFigures:
     def gaps(weights: Tensor) -> dict[str, Tensor]:
         return {
-            metric: metrics.mean_of(second.table[metric] - first.table[metric], weights)
+            metric: metrics.average(second.table[metric] - first.table[metric], weights)
             for metric in SideFigures.model_fields
         }
 
@@ -92,7 +92,7 @@ def compare(
     fair = unseen(records, first.states_known_to_either() | second.states_known_to_either())
     if not fair:
         raise InputError(f"One of the two trained on all {len(records):,} records. Give DATA with new rows.")
-    judged = truth.records_to_judge_on(fair)
+    judged = truth.select_judged_records(fair)
     sides = []
     for model in (first, second):
         logger.info("Asking %s", model.uri)
@@ -102,7 +102,7 @@ def compare(
     return ModelComparison(
         first=first.uri,
         model=second.uri,
-        agreement_with=truth.teachers_in(after.predictions),
+        agreement_with=truth.list_teachers(after.predictions),
         trained_on=len(records) - len(fair),
         overall=_paired(before, after),
         by_question={

@@ -35,7 +35,7 @@ def _judged_apart(predictions: list[Prediction]) -> list[Prediction]:
     by_id = defaultdict(list)
     for prediction in predictions:
         by_id[prediction.question_id].append(prediction)
-    chosen = {id(each) for own in by_id.values() for each in truth.to_judge_on(own)}
+    chosen = {id(prediction) for group in by_id.values() for prediction in truth.select_judged(group)}
     return [prediction for prediction in predictions if id(prediction) in chosen]
 
 
@@ -60,7 +60,7 @@ def set_costs(
     policies = thresholds.bind(given_costs, plain, model.manifest.policies)
     predictions = _judged_apart(LocalPredictor().predict(model, records))
     result = CostsResult(model=model.uri, costs=[])
-    if teachers := truth.teachers_in(predictions):
+    if teachers := truth.list_teachers(predictions):
         result.agreement_with = teachers
         logger.warning("Warning: for lack of real labels, an error here is a disagreement with the teacher.")
     if error_rate is not None:

@@ -2,10 +2,10 @@
 
 import logging
 
-from branchwise.artifacts.ref import BaseRef, ForeignRef
+from branchwise.artifacts.ref import BaseRef, ImportedRef
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Escalation
-from branchwise.lifecycle.evaluate import evaluation_of
+from branchwise.lifecycle.evaluate import build_evaluation
 from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_temperatures, fit_topics
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data, calibration_records
@@ -35,7 +35,7 @@ def pin_larger_model(name: str, share: float | None, accuracy: float | None) -> 
     return Escalation(
         to=larger.uri,
         # Each machine makes their manifest anew, so its date tells nothing.
-        created=None if isinstance(larger.ref, BaseRef | ForeignRef) else larger.manifest.created,
+        created=None if isinstance(larger.ref, BaseRef | ImportedRef) else larger.manifest.created,
         fingerprint=larger.fingerprint,
         share=DEFAULT_SHARE if share is None and accuracy is None else share,
         accuracy=accuracy,
@@ -64,7 +64,7 @@ def set_escalation(
     predictions = predictor.predict_alone(model, records)
     unchanged = (fit_temperatures, fit_guard, fit_topics)
     model = fit(model, FitData(predictions, predictor), skip=unchanged)
-    evaluation = evaluation_of(model, predictor.escalated(model, predictions))
+    evaluation = build_evaluation(model, predictor.escalated(model, predictions))
     if not is_dry_run:
         evaluation.model = store(
             model, f"escalating to {escalation.to}", evaluation.headline("calibration"), records

@@ -8,10 +8,10 @@ from statistics import fmean
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import SourcedRecords
 from branchwise.decision.guard import Guard
-from branchwise.lifecycle.judge import Champion, champion_of, judge
+from branchwise.lifecycle.judge import Champion, find_champion, judge
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
-from branchwise.lifecycle.records import Data, load_records, trained_on
+from branchwise.lifecycle.records import Data, find_trained_records, load_records
 from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.results.evaluation import (
     CheckResult,
@@ -32,7 +32,7 @@ from branchwise.storage.location import Location
 logger = logging.getLogger(__name__)
 
 
-def evaluation_of(
+def build_evaluation(
     model: ResolvedModel, predictions: list[Prediction], error_rate: float = metrics.DEFAULT_ERROR_RATE
 ) -> Evaluation:
     calibration = model.manifest.temperatures
@@ -47,14 +47,14 @@ def evaluation_of(
         by_question=_by_question(model, predictions, error_rate),
         **metrics.measure(predictions, calibration, error_rate),
     )
-    teachers = truth.teachers_in(taught)
+    teachers = truth.list_teachers(taught)
     if real and taught:
         agreement = truth.share_right(taught)
         evaluation.taught = TeacherAgreement(teachers=teachers, questions=len(taught), agreement=agreement)
     elif taught:
         evaluation.agreement_with = teachers
     if guard := model.guard:
-        whole = {id(each.record): each for each in every_state}.values()
+        whole = {id(prediction.record): prediction for prediction in every_state}.values()
         evaluation.flagged = fmean(map(bool, check_states(guard, list(whole))))
         if out_of_scope := _out_of_scope(guard, predictions):
             evaluation.out_of_scope = out_of_scope
@@ -63,7 +63,7 @@ def evaluation_of(
         evaluation.escalated = Escalations(
             to=escalation.to,
             below=escalation.below,
-            share=fmean(each.own_answer is not None for each in predictions),
+            share=fmean(prediction.own_answer is not None for prediction in predictions),
             accuracy=fmean(answer == each.gold for answer, each in zip(own, predictions, strict=True)),
         )
     return evaluation
@@ -92,7 +92,7 @@ def _by_question(
 
 def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | None:
     options = guard.profile.topics.out_of_scope if guard.profile.topics else []
-    if not any(is_out_of_scope(each.record, options) for each in predictions):
+    if not any(is_out_of_scope(prediction.record, options) for prediction in predictions):
         return None
     called_so = {
         (id(each.record), each.turn) for each in predictions if each.question.outcomes[each.answer] in options
@@ -122,9 +122,9 @@ def with_baseline(
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
     """Returns the evaluation, with the speed, and the untrained backbone's accuracy on a sample."""
-    predictor.ask_by_letter(model, truth.to_judge_on(predictions, 1), letter_questions)
-    evaluation = evaluation_of(model, predictions, error_rate)
-    if speed := predictor.speed_of(model):
+    predictor.ask_by_letter(model, truth.select_judged(predictions, 1), letter_questions)
+    evaluation = build_evaluation(model, predictions, error_rate)
+    if speed := predictor.get_speed(model):
         evaluation.speed = speed
     return evaluation
 
@@ -138,19 +138,19 @@ def evaluate(
     letter_questions: int = letters.DEFAULT_QUESTIONS,
 ) -> Evaluation:
     """Measures the model. Given a folder, it also judges by the default policy and writes a report there."""
-    repeats = trained_on(model, records)
+    repeats = find_trained_records(model, records)
     if repeats:
         logger.warning("Warning: the model trained on %d of these %d states.", len(repeats), len(records))
     if folder:
         folder.check_is_writable()
-    rival = _rival_of(model) if folder else None
+    rival = _find_rival(model) if folder else None
     predictions = predictor.predict(model, records)
     judgement = judge(model, records, load_policy(), rival, predictor, predictions) if folder else None
     evaluation = with_baseline(model, predictions, predictor, error_rate, letter_questions)
     evaluation.trained_on = len(repeats)
     if folder and judgement:
         judged_on = "the given records, under the default policy"
-        page = Report.of(judgement, predictions, "the given records", judged_on, evaluation).html()
+        page = Report.build(judgement, predictions, "the given records", judged_on, evaluation).html()
         evaluation.checks = judgement.checks
         evaluation.report = str(folder / "report.html")
         (folder / "report.html").write_bytes(page.encode())
@@ -165,13 +165,13 @@ def check(model: ResolvedModel, data: Data | None, effort: int = 1) -> CheckResu
     return CheckResult(model=model.uri, checks=LocalPredictor().checks(model, records, effort))
 
 
-def _rival_of(model: ResolvedModel) -> Champion | None:
+def _find_rival(model: ResolvedModel) -> Champion | None:
     """Returns the champion of a registered version's model, unless it is the champion itself."""
     if not isinstance(model.ref, VersionRef):
         return None
     from branchwise.registry.versions import Registry
 
-    champion = champion_of(Registry(), model.manifest.name, with_records=False)
+    champion = find_champion(Registry(), model.manifest.name, with_records=False)
     return champion if champion and champion.uri != model.uri else None
 
 
@@ -180,5 +180,5 @@ def _attach_to_its_run(model: ResolvedModel, page: str) -> None:
         from branchwise.registry.versions import Registry
 
         registry = Registry()
-        run = registry.run_of(registry.resolve(model.ref))
+        run = registry.get_run(registry.resolve(model.ref))
         run.log_text(page, f"evaluate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html")

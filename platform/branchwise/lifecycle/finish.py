@@ -10,7 +10,7 @@ from typing import Any
 from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.dataset import Split
 from branchwise.lifecycle.baseline import frozen_baseline
-from branchwise.lifecycle.evaluate import evaluation_of, with_baseline
+from branchwise.lifecycle.evaluate import build_evaluation, with_baseline
 from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_topics
 from branchwise.lifecycle.judge import Champion, judge
 from branchwise.lifecycle.policy import load_policy
@@ -66,23 +66,23 @@ def fit_and_judge(
     has_topics = model.manifest.topics and model.manifest.topics.limit is not None
     model = fit(model, data, skip=[fit_guard, fit_topics] if has_topics else [fit_guard])
 
-    predictions = {split: predictor.escalated(model, own) for split, own in predictions.items()}
+    predictions = {split: predictor.escalated(model, group) for split, group in predictions.items()}
     judgement = judge(
         model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
     )
     evaluations = {
-        split: evaluation_of(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
+        split: build_evaluation(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
     }
     frozen = None
     if baseline:
         training = dataset.sample("train", MAX_BASELINE_RECORDS)
-        tested = truth.to_judge_on(predictions["test"], enough=1)
+        tested = truth.select_judged(predictions["test"], enough=1)
         frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, tested)
     evaluations["test"] = with_baseline(model, predictions["test"], predictor)
     if frozen:
         evaluations["test"].frozen_encoder = frozen
     judged_on = "the validation split, under the default policy"
-    report = Report.of(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
+    report = Report.build(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
     lines = as_lines(records["validation"])
     model = replace(model, checkpoint=None)  # its files are this node's
     return RunEvaluation(model, evaluations, judgement.checks, judgement.verdict, report, lines)

@@ -85,11 +85,11 @@ def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
         escalation = escalation.model_copy(update={"fingerprint": unpinned.fingerprint})
         model = model.with_manifest(escalation=escalation)
     temperatures = model.manifest.temperatures
-    predictions = truth.to_judge_on(data.predictions)
+    predictions = truth.select_judged(data.predictions)
     # Those that are escalated whatever the threshold come first, and then the least sure.
     tops = [
-        -1.0 if is_forced else math.exp(each.log_probabilities(temperatures).max())
-        for each, is_forced in zip(predictions, find_escalated(model, predictions, 0), strict=True)
+        -1.0 if is_forced else math.exp(prediction.log_probabilities(temperatures).max())
+        for prediction, is_forced in zip(predictions, find_escalated(model, predictions, 0), strict=True)
     ]
     ranked = [predictions[row] for row in np.argsort(tops, kind="stable")]
     tops.sort()
@@ -98,7 +98,7 @@ def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
         count = max(forced, math.floor((escalation.share or 0) * len(ranked) + 1e-9))
         larger = data.predictor.by_the_larger(model, ranked[:count])
     else:
-        count, larger = _escalate_until(escalation.accuracy, model, ranked, forced, data.predictor)
+        count, larger = _count_to_escalate(escalation.accuracy, model, ranked, forced, data.predictor)
     below = 0.0
     if count > forced:
         below = (tops[count - 1] + tops[count]) / 2 if count < len(tops) else 1.0
@@ -149,7 +149,7 @@ def _count_right(predictions: list[Prediction]) -> np.ndarray:
     return np.cumsum([0, *(prediction.answer == prediction.gold for prediction in predictions)])
 
 
-def _escalate_until(
+def _count_to_escalate(
     accuracy: float, model: ResolvedModel, ranked: list[Prediction], forced: int, predictor: LocalPredictor
 ) -> tuple[int, list[Prediction]]:
     """Returns how many of the first must be escalated to reach the accuracy, and the larger one's answers."""

@@ -44,7 +44,7 @@ class Champion:
             return replace(self, model=None, fault=str(error))
 
 
-def champion_of(
+def find_champion(
     registry: "Registry", name: str, alias: str = CHAMPION, with_records: bool = True
 ) -> Champion | None:
     from branchwise.registry.aliases import Aliases
@@ -126,7 +126,7 @@ def _judge_anchored(result: Judgement, records: SourcedRecords, policy: Policy, 
 def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[Prediction]) -> Iterator[str]:
     """Yields what a reader must know of whose answers were judged, and against what."""
     real, taught = truth.real_and_taught(answered)
-    if truth.teachers_in(judged):
+    if truth.list_teachers(judged):
         count = f"only {len(real)}" if real else "no"
         yield f"It has {count} real held-out labels, so it is judged on its agreement with the teacher."
     elif taught:
@@ -138,7 +138,7 @@ def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[
         if unchecked:
             yield f"It has no real held-out labels for {', '.join(map(repr, unchecked[:10]))}."
     if model.manifest.escalation and judged:
-        share = sum(each.own_answer is not None for each in judged) / len(judged)
+        share = sum(prediction.own_answer is not None for prediction in judged) / len(judged)
         yield f"It is judged together with {model.manifest.escalation.to}, which answered {share:.1%}."
 
 
@@ -155,7 +155,7 @@ def judge(
     if answered is None:
         answered = predictor.predict(model, unseen(records, seen))
     fair = [prediction for prediction in answered if not prediction.record.is_among(seen)]
-    predictions = truth.to_judge_on(fair)
+    predictions = truth.select_judged(fair)
     checks = predictor.checks(model, records)
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
     result = Judgement(model, predictions, checks, standalone)
@@ -173,7 +173,7 @@ def judge(
         logger.info("Comparing it with %s", champion.uri)
         seen = seen | champion.model.states_known_to_either()
         # The champion's real labels may be enough, where the model's own are not.
-        either = truth.records_to_judge_on(unseen([*records, *champion.records], seen))
+        either = truth.select_judged_records(unseen([*records, *champion.records], seen))
         are_taught = bool(truth.only(either, are_taught=True))
         records = truth.only(records, are_taught)
         # With the champion's, so that a task that only it trained on is compared too.

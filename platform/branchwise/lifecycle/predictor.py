@@ -28,7 +28,7 @@ from branchwise.model.scores import Scores
 from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
-from branchwise.quality.predictions import Prediction, check_states, decide_predictions, predictions_of
+from branchwise.quality.predictions import Prediction, check_states, decide_predictions, make_predictions
 
 _RECORDS_AT_A_TIME = 128
 LOG_SECONDS = 20
@@ -79,7 +79,7 @@ def _predict(
         start = 0
         for rows, (place, record) in zip(scores, remaining, strict=False):
             vectors = None if scores.vectors is None else scores.vectors[start:]
-            yield list(predictions_of(place, record, rows, vectors))
+            yield list(make_predictions(place, record, rows, vectors))
             start += record.num_prefixes
 
 
@@ -125,10 +125,10 @@ class Predictor(ABC):
     def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]: ...
 
     @abstractmethod
-    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], most: int) -> None:
-        """Sets `letter_is_right` on up to `most` predictions of each task."""
+    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
+        """Sets `letter_is_right` on up to `max_questions` predictions of each task."""
 
-    def speed_of(self, model: ResolvedModel) -> Speed | None:
+    def get_speed(self, model: ResolvedModel) -> Speed | None:
         """Returns how fast the model has answered so far, if that was measured."""
         return None
 
@@ -198,7 +198,7 @@ class LocalPredictor(Predictor):
             yield scores
             started = time.perf_counter()
 
-    def speed_of(self, model: ResolvedModel) -> Speed | None:
+    def get_speed(self, model: ResolvedModel) -> Speed | None:
         if not self._num_records[model.uri]:
             return None
         compute = model.compute("auto")
@@ -216,13 +216,13 @@ class LocalPredictor(Predictor):
         finally:
             gc.collect()  # before another engine needs the memory
 
-    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], most: int) -> None:
-        if not most:
+    def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
+        if not max_questions:
             return
         logger.info("Asking the untrained backbone")
         try:
             untrained = self._engine(_untrained(model))
-            letters.ask_by_letter(untrained, predictions, most)
+            letters.ask_by_letter(untrained, predictions, max_questions)
         except InputError as error:  # a fully tuned model can do without its backbone
             logger.warning("Warning: there is no letter-logit baseline. %s", error)
 

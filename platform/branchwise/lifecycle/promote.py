@@ -8,7 +8,7 @@ from branchwise.artifacts.ref import CHAMPION, AliasRef
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.evaluate import with_baseline
-from branchwise.lifecycle.judge import champion_of, judge
+from branchwise.lifecycle.judge import find_champion, judge
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, gate_records, load_records
@@ -122,7 +122,7 @@ class Gate:
         aliases.set_canary(self.alias, canary)
         # The model's tag ends with the trial.
         name = f"canary-{canary.when:%Y%m%d-%H%M%S}.json"
-        registry.run_of(version).log_text(canary.model_dump_json(), name)
+        registry.get_run(version).log_text(canary.model_dump_json(), name)
         return result
 
     def _judge(self, version: Version, holder: int | None) -> tuple[Verdict, str]:
@@ -134,7 +134,7 @@ class Gate:
         records = load_records(self.data, "validation") if self.data else gate_records(model)
         champion = None
         if holder != version.version:
-            champion = champion_of(registry, version.name, self.alias, not self.data)
+            champion = find_champion(registry, version.name, self.alias, not self.data)
         judgement = judge(model, records, self.policy, champion, predictor)
         if not records:
             judgement.notes.append(f"{version.uri} keeps no validation records. {NO_RECORDS}")
@@ -143,9 +143,9 @@ class Gate:
         evaluation = with_baseline(model, predictions, predictor) if predictions else None
         shown = str(self.data or "the validation records")
         judged_on = f"{shown}, under the policy given to promote"
-        page = Report.of(judgement, predictions, shown, judged_on, evaluation).html()
+        page = Report.build(judgement, predictions, shown, judged_on, evaluation).html()
         name = f"gate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html"
         path = storage() / "reports" / f"{version.name}-{version.version}-{name}"
         path.write_bytes(page.encode())
-        registry.run_of(version).log_text(page, name)
+        registry.get_run(version).log_text(page, name)
         return judgement.verdict, str(path)

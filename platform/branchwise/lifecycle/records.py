@@ -61,7 +61,7 @@ def whole_dataset(data: Data) -> Dataset | None:
     return Dataset.at(download_records(data)) if dataset and not split else None
 
 
-def trained_on(model: ResolvedModel, records: SourcedRecords) -> list[str]:
+def find_trained_records(model: ResolvedModel, records: SourcedRecords) -> list[str]:
     """Returns the file and line of each record whose state the model trained on."""
     seen = model.states_known_to_either()
     return [place for place, record in records if record.is_among(seen)]
@@ -79,7 +79,7 @@ def held_out_records(dataset: Dataset, split: Split, seen: set[int]) -> SourcedR
 def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
     """Returns records to fit the model on, which the model must not have trained on."""
     records = load_records(data, "calibration")
-    repeats = trained_on(model, records)
+    repeats = find_trained_records(model, records)
     if isinstance(data, MappedRows) and 0 < len(repeats) < len(records):
         logger.info(
             "The model trained on %d of these %d rows, which are left out.", len(repeats), len(records)

@@ -31,14 +31,14 @@ def write_revision(folder: Path, manifest: Manifest, guard: Guard | None = None)
     The other files keep the checksums that they had, so a damaged one stays known.
     """
     with error_prefix(f"{folder} is damaged"):
-        listed = checksums.listed_in(folder)
+        listed = checksums.read_listed(folder)
     written = [MANIFEST]
     if guard:
         save_guard(guard, folder)
         written += [NGRAMS] if guard.prototypes is None else [NGRAMS, TOPICS]
     manifest.write(folder)
-    names = written if listed else checksums.names_in(folder)
-    checksums.write(folder, (listed or {}) | {name: checksums.of_file(folder / name) for name in names})
+    names = written if listed else checksums.list_names(folder)
+    checksums.write(folder, (listed or {}) | {name: checksums.hash_file(folder / name) for name in names})
 
 
 def read_metrics(model: ResolvedModel) -> dict[str, float]:

@@ -14,9 +14,9 @@ from branchwise.lifecycle.policy import Margins, Policy
 from branchwise.lifecycle.results.versions import Rule, Verdict
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import mean_of, rows_by, summarise, tabulate
+from branchwise.quality.metrics import average, group_rows, summarise, tabulate
 from branchwise.quality.predictions import Prediction
-from branchwise.quality.truth import teachers_in
+from branchwise.quality.truth import list_teachers
 
 Answers = tuple[Sequence[Prediction], Manifest]
 
@@ -76,7 +76,7 @@ def _differences(
     task: str | None, candidate_table: np.ndarray, champion_table: np.ndarray, margins: Margins
 ) -> Iterator[Difference]:
     def mean_gap(metric: str, weights: Tensor) -> dict[str, Tensor]:
-        return {metric: mean_of(candidate_table[metric] - champion_table[metric], weights)}
+        return {metric: average(candidate_table[metric] - champion_table[metric], weights)}
 
     groups = candidate_table["group"]
     for metric, towards_worse in (("accuracy", -1), ("nll", 1)):
@@ -88,11 +88,11 @@ def _differences(
         champion = float(champion_table[metric].mean())
         # One group gives no interval, and is judged by the difference itself.
         ends = interval or [candidate - champion, candidate - champion]
-        least, most = sorted(towards_worse * end for end in ends)
+        low, high = sorted(towards_worse * end for end in ends)
         finding: Literal["not worse", "unsure", "worse"] = "unsure"
-        if most <= margin + 1e-5:  # or rounding alone would fail an equal model at a margin of 0
+        if high <= margin + 1e-5:  # or rounding alone would fail an equal model at a margin of 0
             finding = "not worse"
-        elif least > 0 and towards_worse * (candidate - champion) > margin:
+        elif low > 0 and towards_worse * (candidate - champion) > margin:
             finding = "worse"
         yield Difference(task, metric, len(candidate_table), candidate, champion, interval, margin, finding)
 
@@ -106,9 +106,9 @@ def compare(
     """
     own, theirs = (tabulate(answers, manifest.temperatures) for answers, manifest in (candidate, other))
     differences = list(_differences(None, own, theirs, overall)) if overall else []
-    for task, rows in rows_by("tasks", candidate[0]).items():
+    for task, rows in group_rows("tasks", candidate[0]).items():
         differences += _differences(task, own[rows], theirs[rows], per_task)
-    is_agreement = bool(teachers_in(candidate[0]))
+    is_agreement = bool(list_teachers(candidate[0]))
     return [replace(difference, is_agreement=is_agreement) for difference in differences]
 
 
@@ -134,10 +134,10 @@ def standalone_rules(
         yield Rule("validation", False, "It has no labelled records that it did not train on. Give --data.")
         return
     figures = summarise(tabulate(predictions, manifest.temperatures))
-    is_agreement = bool(teachers_in(predictions))
+    is_agreement = bool(list_teachers(predictions))
     figures |= {
         "real_labels": 0 if is_agreement else len(predictions),
-        "escalated": fmean(each.own_answer is not None for each in predictions),
+        "escalated": fmean(prediction.own_answer is not None for prediction in predictions),
         "accuracy_over_majority": round(figures["accuracy"] - figures["majority"], 12),
         "calibration_questions": manifest.temperatures.questions,
         "needle_recall": checks["needle"].get("recall"),
@@ -176,7 +176,7 @@ class Judgement:
     @property
     def teachers(self) -> list[str]:
         """Whose answers it was judged on, for lack of real labels."""
-        return teachers_in(self.predictions)
+        return list_teachers(self.predictions)
 
     @property
     def verdict(self) -> Verdict:

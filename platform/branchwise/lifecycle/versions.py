@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from branchwise.artifacts.ref import CHAMPION, AliasRef, ForeignRef, ModelName, VersionRef, parse_ref
+from branchwise.artifacts.ref import CHAMPION, AliasRef, ImportedRef, ModelName, VersionRef, parse_ref
 from branchwise.errors import InputError
 from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.versions import (
@@ -41,9 +41,9 @@ def import_model(name: str) -> ModelResult:
     """Registers an export, a checkpoint folder, a chat model or a published one."""
     ref = parse_ref(name)
     folder = Path(name).expanduser()
-    if not (isinstance(ref, ForeignRef) or folder.is_dir()):
+    if not (isinstance(ref, ImportedRef) or folder.is_dir()):
         raise InputError(f"There is no folder {name!r}. Give a folder, chat:HUB_ID or hub:HUB_ID.")
-    if isinstance(ref, ForeignRef) or is_published_folder(name):
+    if isinstance(ref, ImportedRef) or is_published_folder(name):
         from branchwise.artifacts import weights
         from branchwise.model.compute import Compute
 

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from branchwise.artifacts.checkpoint import Checkpoint, recovered_questions
+from branchwise.artifacts.checkpoint import Checkpoint, recover_questions
 from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, Precision
 from branchwise.storage import checksums
 from branchwise.storage.home import home
@@ -164,15 +164,15 @@ class ResolvedModel:
         """Returns how it runs here. `auto` is its own precision, if it has one."""
         from branchwise.model.compute import Compute
 
-        own = self.manifest.precision
+        stored = self.manifest.precision
         precision = "auto" if self.keeps_precision else precision
-        if not own or precision != "auto":
+        if not stored or precision != "auto":
             return Compute.for_inference(precision)
         try:
-            return Compute.for_inference(own)
+            return Compute.for_inference(stored)
         except InputError as error:
             raise InputError(
-                f"{self.uri} was optimised for {own}, which this machine cannot run. {error} `serve` and "
+                f"{self.uri} was optimised for {stored}, which this machine cannot run. {error} `serve` and "
                 "`score` take that as --precision. For other commands, run `branchwise models optimize` here."
             ) from None
 
@@ -190,12 +190,12 @@ class ResolvedModel:
         compute = self.compute(precision)
         if compute.is_int8 and Compute.for_inference().is_gpu:
             logger.warning("Warning: %s runs in int8, which uses the CPU and not the GPU.", self.uri)
-        return self.load_on(compute)
+        return self.load_network(compute)
 
     def load(self, precision: Precision = "fp32") -> "Network":
-        return self.load_on(self.compute(precision))
+        return self.load_network(self.compute(precision))
 
-    def load_on(self, compute: "Compute") -> "Network":
+    def load_network(self, compute: "Compute") -> "Network":
         from branchwise.artifacts import backbones, weights
 
         spec = self.manifest.spec
@@ -217,13 +217,13 @@ class ResolvedModel:
         return network
 
     def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> "Engine":
-        return self.engine_of(self.load_to_answer(settings.precision), settings)
+        return self.build_engine(self.load_to_answer(settings.precision), settings)
 
-    def engine_of(
+    def build_engine(
         self, network: "Network", settings: EngineSettings, sibling: "Engine | None" = None
     ) -> "Engine":
         """Consumes `network`. It may share the weights of `sibling`, which has the same `weights_key`."""
-        engine = family_of(self.manifest.spec).engine(network, settings, sibling)
+        engine = get_family(self.manifest.spec).engine(network, settings, sibling)
         topics = self.manifest.topics
         if topics and topics.has_encoder and self.checkpoint:
             from branchwise.loading.topics import bundled_encoder
@@ -302,5 +302,5 @@ def is_published_folder(folder: str) -> bool:
 def _with_its_questions(checkpoint: Checkpoint, validation_lines: Callable[[], str]) -> Manifest:
     manifest = checkpoint.manifest()
     if manifest.spec.questions is None:
-        manifest.spec.questions = recovered_questions(checkpoint.folder, manifest, validation_lines)
+        manifest.spec.questions = recover_questions(checkpoint.folder, manifest, validation_lines)
     return manifest

@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from branchwise.artifacts import backbones
 from branchwise.artifacts.checkpoint import TOPIC_ENCODER, Checkpoint
-from branchwise.contract.json import texts_in
+from branchwise.contract.json import walk_texts
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError
 from branchwise.formats.manifest import TopicProfile
 from branchwise.model.compute import Compute
 from branchwise.model.engine import EncodeStates, Engine
-from branchwise.model.family import family_of, get_traits
+from branchwise.model.family import get_family, get_traits
 from branchwise.model.spec import EngineSettings, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality.predictions import Prediction, one_for_each_state
@@ -58,8 +58,8 @@ def frozen_encoder(backbone: str, is_bundled: bool = False) -> EncodeStates:
     spec, tokenizer = _describe_encoder(backbone, is_bundled)
     network = backbones.load_network(spec, tokenizer, Compute.for_inference())
     network.detach_from_files()
-    encode = state_encoder(family_of(spec).engine(network, EngineSettings(cache_mb=8)))
-    return lambda states: encode([" ".join(texts_in(state))[:OPENING_CHARACTERS] for state in states])
+    encode = state_encoder(get_family(spec).engine(network, EngineSettings(cache_mb=8)))
+    return lambda states: encode([" ".join(walk_texts(state))[:OPENING_CHARACTERS] for state in states])
 
 
 def bundled_encoder(checkpoint: Checkpoint) -> EncodeStates:
@@ -74,7 +74,7 @@ def bundle_encoder(name: str, checkpoint: Path) -> None:
     spec, _ = _describe_encoder(name)
     source = backbones.whole_folder(spec.backbone)
     files = [path for path in source.iterdir() if path.suffix in _BUNDLED and path.name != checksums.FILE]
-    files += [source / name for name in family_of(spec).extra_files if (source / name).is_file()]
+    files += [source / name for name in get_family(spec).extra_files if (source / name).is_file()]
     for path in files:
         copy = checkpoint / TOPIC_ENCODER / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -97,7 +97,7 @@ def known_vectors(encode: EncodeStates, records: Iterable[Record], topics: Topic
         if not is_out_of_scope(record, topics.out_of_scope):
             prefixes = record.prefixes()
             states.append(prefixes[len(states) % len(prefixes)])
-            characters += sum(map(len, texts_in(states[-1])))
+            characters += sum(map(len, walk_texts(states[-1])))
     return encode(states)
 
 

@@ -28,8 +28,8 @@ class Engine(ABC):
     compute: Compute
     cache: Container[bytes]
     """The keys of the parts that it need not compute again."""
-    smallest_pass: ClassVar[int]
-    """The size, in tokens, of the smallest passes that a request can be cut into."""
+    min_pass_tokens: ClassVar[int]
+    """The size, in tokens, of the smallest passes that a request can be split into."""
     tokens_computed = 0
     tokens_reused = 0
     setup_seconds = 0.0

@@ -80,15 +80,15 @@ class Family(Protocol):
 FAMILIES: tuple[Family, ...] = (TreeFamily(), EncoderFamily())
 
 
-def family_of(spec: ModelSpec) -> Family:
+def get_family(spec: ModelSpec) -> Family:
     return next(family for family in FAMILIES if spec.template.kind in family.kinds)
 
 
 def get_traits(spec: ModelSpec) -> Traits:
-    return family_of(spec).kinds[spec.template.kind]
+    return get_family(spec).kinds[spec.template.kind]
 
 
-def family_for(config: Any, name: str = "") -> Family:
+def choose_family(config: Any, name: str = "") -> Family:
     """Returns the family that runs a backbone. `name` is for the error if none can."""
     # Most unknown architectures are causal, and the tree says what it lacks.
     family = next((family for family in FAMILIES if config.model_type in family.architectures), FAMILIES[0])

@@ -16,7 +16,7 @@ _SENTENCE = (
 )
 
 
-def sentences_within(tokens: float, tokenizer: SafeTokenizer, rng: Generator) -> list[str]:
+def draw_sentences(tokens: float, tokenizer: SafeTokenizer, rng: Generator) -> list[str]:
     sentences: list[str] = []
     while True:
         sentence = " ".join(words[rng.integers(len(words))] for words in _SENTENCE)
@@ -26,9 +26,9 @@ def sentences_within(tokens: float, tokenizer: SafeTokenizer, rng: Generator) ->
         sentences.append(sentence)
 
 
-def bury(state: Any, most_tokens: int, tokenizer: SafeTokenizer, rng: Generator) -> Any:
-    """Returns the state, whole and in its own shape, at any depth in up to `most_tokens` of filler."""
-    sentences = sentences_within(rng.uniform(0, 1) * most_tokens, tokenizer, rng)
+def bury(state: Any, max_tokens: int, tokenizer: SafeTokenizer, rng: Generator) -> Any:
+    """Returns the state, whole and in its own shape, at any depth in up to `max_tokens` of filler."""
+    sentences = draw_sentences(rng.uniform(0, 1) * max_tokens, tokenizer, rng)
     depth = rng.integers(len(sentences) + 1)
     before = [" ".join(sentences[:depth])] if depth > 0 else []
     after = [" ".join(sentences[depth:])] if depth < len(sentences) else []

@@ -39,7 +39,7 @@ class CudaCapturer:
         # Ending a graph frees its stream's cuBLAS workspace, so no other model's graphs may use that stream.
         taken = {other._stream.cuda_stream for other in self._alive}
         streams = (torch.cuda.Stream() for _ in range(_NUM_STREAMS))
-        stream = next((each for each in streams if each.cuda_stream not in taken), None)
+        stream = next((stream for stream in streams if stream.cuda_stream not in taken), None)
         if stream is None:
             raise RuntimeError("other models have all the streams")
         self._stream: torch.cuda.Stream = stream

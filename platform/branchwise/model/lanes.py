@@ -110,7 +110,7 @@ def _pool(size: int, num_threads: int) -> ThreadPoolExecutor:
 forget_threads = _pool.cache_clear
 
 
-def lanes_for(compute: Compute, num_rows: int) -> Lanes:
+def choose_lanes(compute: Compute, num_rows: int) -> Lanes:
     """Returns the lanes for a pass of that size, within the caller's number of torch threads."""
     num_threads = torch.get_num_threads()
     if compute.is_int8:

@@ -109,11 +109,11 @@ class Network(nn.Module, ABC):
         """Returns the runs of rows in `features`, in order. A frozen backbone never changes a key's rows."""
 
     @abstractmethod
-    def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+    def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
         """Returns fp32 logits (Q, K), which are -inf past each question's outcomes."""
 
     def forward(self, batch: Sequence[Rendered]) -> Tensor:
-        return self.logits_from(self.features(batch), batch)
+        return self.apply_head(self.features(batch), batch)
 
     @abstractmethod
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:

@@ -72,7 +72,7 @@ class Rendered(ABC):
         """Returns how often the model reads that token."""
 
     @abstractmethod
-    def followed_by(self, other: Self) -> Self:
+    def concat(self, other: Self) -> Self:
         """Returns one request with the questions of both, which must have the same state."""
 
 
@@ -111,7 +111,7 @@ class Renderer(ABC):
         """Returns `prepare` for questions as training spelled them, which remembers the recent ones."""
         return remembering(lambda question: prepare(self.spec.as_trained(question)))
 
-    def _order_of(self, question: Question) -> Sequence[int]:
+    def _order_options(self, question: Question) -> Sequence[int]:
         """Returns, for each option as the model reads it, its place in the caller's list."""
         outcomes = question.outcomes
         if self.spec.canonical_order and isinstance(question, Choice):
@@ -121,10 +121,10 @@ class Renderer(ABC):
     def _encode(self, text: str, what: str, spent: int = 0) -> Tokens:
         """Tokenises text that shares the limit with `spent` tokens. An enormous one is refused unread."""
         limit = self.spec.limits.path_tokens
-        count = self.tokenizer.fewest_tokens(text)
+        count = self.tokenizer.min_tokens(text)
         if spent + count <= limit:
             text = text.lower() if self._is_lower_case else text
-            tokens = self.tokenizer.encode_without(text, self._reserved)
+            tokens = self.tokenizer.encode_plain(text, self._reserved)
             count = len(tokens)
         require_within(spent + count, limit, what, "Shorten it.")
         return tokens
@@ -145,13 +145,13 @@ class Batch:
         for rendered in requests:
             self.add(rendered)
 
-    def cost_of(self, rendered: Rendered) -> int:
+    def count_new_tokens(self, rendered: Rendered) -> int:
         """Returns the tokens that the request would add to this pass."""
         parts = rendered.parts.items()
         return sum(tokens for key, tokens in parts if key not in self._keys and key not in self._cached)
 
     def add(self, rendered: Rendered) -> None:
-        self.tokens += self.cost_of(rendered)
+        self.tokens += self.count_new_tokens(rendered)
         self._keys.update(rendered.parts)
 
 

@@ -191,18 +191,6 @@ class ModelSpec(BaseModel):
     redact: dict[str, str] = Field(default={}, exclude_if=lambda patterns: not patterns)
     """The patterns, by name, that are redacted from a request before it is read, as they were in training."""
 
-    @property
-    def layout(self) -> EncoderLayout | None:
-        """An encoder's layout, or None for a causal model."""
-        return self.template.layout if isinstance(self.template, EncoderTemplate) else None
-
-    @property
-    def is_foreign(self) -> bool:
-        """Whether it is a chat model or a published one, or was tuned from either."""
-        if isinstance(self.template, EncoderTemplate):
-            return self.template.laya_head_layers is not None
-        return not isinstance(self.template, Template)
-
     def as_trained(self, question: Question) -> Question:
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
         match = nearest(self.questions or (), question)

@@ -33,16 +33,16 @@ class SafeTokenizer:
     def encode(self, text: str) -> Tokens:
         return self._remembered(text) if len(text) <= _SHORT_TEXT else self._encode(text)
 
-    def encode_without(self, text: str, reserved: frozenset[int]) -> Tokens:
+    def encode_plain(self, text: str, reserved: frozenset[int]) -> Tokens:
         """Spells out any reserved token. SentencePiece would make one of `</s>`, and Qwen of `<think>`."""
         tokens = self.encode(text)
         if reserved.isdisjoint(tokens):
             return tokens
-        spelled = (self._spelled_out(token) if token in reserved else (token,) for token in tokens)
+        spelled = (self._spell_token(token) if token in reserved else (token,) for token in tokens)
         return tuple(chain.from_iterable(spelled))
 
-    def _spelled_out(self, token: int) -> Tokens:
+    def _spell_token(self, token: int) -> Tokens:
         return self.encode(" ".join(str(self.backend.id_to_token(token))))
 
-    def fewest_tokens(self, text: str) -> int:
+    def min_tokens(self, text: str) -> int:
         return len(text) // self._longest_token

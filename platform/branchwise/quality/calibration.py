@@ -39,7 +39,7 @@ class _Answers:
     logits_QK: Tensor
     targets_QK: Tensor
 
-    def among(self, chosen_Q: np.ndarray) -> "_Answers":
+    def select(self, chosen_Q: np.ndarray) -> "_Answers":
         logits_QK = self.logits_QK[chosen_Q]
         width = int(logits_QK.isfinite().any(0).sum())
         return _Answers(logits_QK[:, :width], self.targets_QK[chosen_Q][:, :width])
@@ -74,7 +74,7 @@ class _Answers:
 
 def fit(predictions: Sequence[Prediction]) -> Calibration:
     """Fits one temperature, then those for a type and for an option count that cross-validation supports."""
-    predictions = truth.to_judge_on(predictions)
+    predictions = truth.select_judged(predictions)
     answers = _Answers(
         pad_sequence(
             [prediction.logits for prediction in predictions], batch_first=True, padding_value=-torch.inf
@@ -84,19 +84,19 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
     _, groups_Q = np.unique([prediction.group for prediction in predictions], return_inverse=True)
     # The first fit sees every question. Each of the others leaves a fold of groups out.
     seen = [np.full(len(predictions), True), *(groups_Q % FOLDS != fold for fold in range(FOLDS))]
-    overall = [answers.among(seen_Q).best_temperature() for seen_Q in seen]
+    overall = [answers.select(seen_Q).best_temperature() for seen_Q in seen]
     finer: dict[str, float] = {}
 
     def refine(name: str, cell_Q: np.ndarray, coarser: list[float]) -> list[float]:
         if len(set(groups_Q[cell_Q])) < MIN_GROUPS:
             return coarser
         refined = [
-            answers.among(cell_Q & seen_Q).shrunk_temperature(temperature)
+            answers.select(cell_Q & seen_Q).shrunk_temperature(temperature)
             for seen_Q, temperature in zip(seen, coarser, strict=True)
         ]
         gains_Q = np.zeros(len(predictions))
         for seen_Q, before, after in zip(seen[1:], coarser[1:], refined[1:], strict=True):
-            left_out = answers.among(cell_Q & ~seen_Q)
+            left_out = answers.select(cell_Q & ~seen_Q)
             gains_Q[cell_Q & ~seen_Q] = left_out.losses(before) - left_out.losses(after)
         gains = np.bincount(groups_Q, gains_Q)[np.unique(groups_Q[cell_Q])]
         if gains.mean() <= 1e-4 + STANDARD_ERRORS * gains.std(ddof=1) / math.sqrt(len(gains)):
@@ -112,7 +112,7 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
         if len(counts) > 1:
             for count in counts:
                 refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
-    is_agreement = bool(truth.teachers_in(predictions))
+    is_agreement = bool(truth.list_teachers(predictions))
     fitted = Calibration(
         temperature=overall[0], questions=len(predictions), finer=finer, is_agreement=is_agreement
     )

@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 
 from branchwise.model.engine import Engine
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.rendering import Batch
-from branchwise.quality.metrics import rows_by
+from branchwise.quality.metrics import group_rows
 from branchwise.quality.predictions import Prediction
 
 DEFAULT_QUESTIONS = 200
@@ -16,25 +16,25 @@ TOKENS_A_QUESTION = 80
 FULLY_ASKED_TASKS = 10
 
 
-def ask_by_letter(untrained: Engine, predictions: Sequence[Prediction], most: int) -> None:
+def ask_by_letter(untrained: Engine, predictions: Sequence[Prediction], max_questions: int) -> None:
     """Sets `letter_is_right` on a seeded sample of each task."""
-    tasks = rows_by("tasks", predictions).values()
+    tasks = group_rows("tasks", predictions).values()
     for rows in tasks:
-        each = min(most, max(1, most * FULLY_ASKED_TASKS // len(tasks)))
-        _ask_some(untrained, [predictions[row] for row in rows], each)
+        per_task = min(max_questions, max(1, max_questions * FULLY_ASKED_TASKS // len(tasks)))
+        _ask_some(untrained, [predictions[row] for row in rows], per_task)
 
 
-def _ask_some(untrained: Engine, predictions: Sequence[Prediction], most: int) -> None:
+def _ask_some(untrained: Engine, predictions: Sequence[Prediction], max_questions: int) -> None:
     spec = untrained.renderer.spec
-    render = family_of(spec).baseline_renderer(untrained.renderer)
+    render = get_family(spec).baseline_renderer(untrained.renderer)
     batch = Batch()
     asked = []
-    for prediction in random.Random(0).sample(predictions, min(most, len(predictions))):
+    for prediction in random.Random(0).sample(predictions, min(max_questions, len(predictions))):
         rendered = render(prediction.state, prediction.question)
         if rendered.compute_tokens <= spec.limits.path_tokens:
             asked.append((prediction, rendered))
             batch.add(rendered)
-            if batch.tokens > most * TOKENS_A_QUESTION:
+            if batch.tokens > max_questions * TOKENS_A_QUESTION:
                 break
     answers = untrained.logits([rendered for _, rendered in asked])
     for (prediction, _), (logits,) in zip(asked, answers, strict=True):

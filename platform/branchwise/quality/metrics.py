@@ -99,11 +99,11 @@ def _column(values: np.ndarray) -> Tensor:
     return torch.from_numpy(values.astype(float))
 
 
-def mean_of(values_N: np.ndarray, weights_NB: Tensor) -> Tensor:
+def average(values_N: np.ndarray, weights_NB: Tensor) -> Tensor:
     return (_column(values_N).nan_to_num() @ weights_NB) / (_column(~np.isnan(values_N)) @ weights_NB)
 
 
-def _sums_by(keys_N: np.ndarray, weights_NB: Tensor, *values_N: np.ndarray) -> list[Tensor]:
+def _sum_by_key(keys_N: np.ndarray, weights_NB: Tensor, *values_N: np.ndarray) -> list[Tensor]:
     """Returns the weight under each key in rising order, then the weighted sum of each of the values."""
     keys, slots_N = np.unique(keys_N, return_inverse=True)
     terms = (weights_NB, *(weights_NB * _column(values)[:, None] for values in values_N))
@@ -116,28 +116,28 @@ def confidence_bins(top_N: np.ndarray) -> np.ndarray:
 
 
 def calibration_error(top_N: np.ndarray, right_N: np.ndarray, weights_NB: Tensor) -> Tensor:
-    _, gaps = _sums_by(confidence_bins(top_N), weights_NB, right_N - top_N)
+    _, gaps = _sum_by_key(confidence_bins(top_N), weights_NB, right_N - top_N)
     return gaps.abs().sum(0) / weights_NB.sum(0)
 
 
 def _macro_f1(table: np.ndarray, weights_NB: Tensor) -> Tensor:
     classes = np.concatenate([table["gold"], table["answer"]])
     right = np.tile(table["accuracy"], 2)
-    met, hits = _sums_by(classes, weights_NB.repeat(2, 1), right)
+    met, hits = _sum_by_key(classes, weights_NB.repeat(2, 1), right)
     return (hits / met).nanmean(0)
 
 
 def _auroc(table: np.ndarray, weights_NB: Tensor) -> Tensor:
     nouls = ~np.isnan(table["yes"])
     # A noul's first outcome is "false".
-    met, negatives = _sums_by(table["yes"][nouls], weights_NB[nouls], table["first_option"][nouls])
+    met, negatives = _sum_by_key(table["yes"][nouls], weights_NB[nouls], table["first_option"][nouls])
     positives = met - negatives
     return (positives * (negatives.cumsum(0) - negatives / 2)).sum(0) / (positives.sum(0) * negatives.sum(0))
 
 
 def risk_and_coverage(table: np.ndarray, weights_NB: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the error rate and the share automated as the threshold falls. Ties go together."""
-    met, wrong = _sums_by(-table["top"], weights_NB, 1 - table["accuracy"])
+    met, wrong = _sum_by_key(-table["top"], weights_NB, 1 - table["accuracy"])
     met = met.cumsum(0)
     wrong = wrong.cumsum(0)
     return wrong / met, met / met[-1]
@@ -146,11 +146,11 @@ def risk_and_coverage(table: np.ndarray, weights_NB: Tensor) -> tuple[Tensor, Te
 def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dict[str, Tensor]:
     averaged = ("accuracy", "nll", "brier", "rps", "mean_error", "first_option", "letter_logits")
     risk, coverage = risk_and_coverage(table, weights_NB)
-    return {name: mean_of(table[name], weights_NB) for name in averaged} | {
+    return {name: average(table[name], weights_NB) for name in averaged} | {
         "macro_f1": _macro_f1(table, weights_NB),
         "ece": calibration_error(table["top"], table["chance_right"], weights_NB),
         "auroc": _auroc(table, weights_NB),
-        "confident_errors": mean_of((table["top"] >= CONFIDENT) * (1 - table["accuracy"]), weights_NB),
+        "confident_errors": average((table["top"] >= CONFIDENT) * (1 - table["accuracy"]), weights_NB),
         "automatable": (coverage * (risk <= error_rate + 1e-12)).amax(0),
     }
 
@@ -218,7 +218,7 @@ BREAKDOWNS: dict[str, Callable[[Prediction], Iterable[PartKey]]] = {
 }
 
 
-def rows_by(breakdown: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]:
+def group_rows(breakdown: str, predictions: Sequence[Prediction]) -> dict[str, list[int]]:
     rows = defaultdict(list)
     for row, prediction in enumerate(predictions):
         for key in BREAKDOWNS[breakdown](prediction):
@@ -250,7 +250,7 @@ def measure(
     breakdowns = {
         breakdown: {
             name: overall if len(rows) == len(table) else summarise(table[rows], error_rate)
-            for name, rows in rows_by(breakdown, predictions).items()
+            for name, rows in group_rows(breakdown, predictions).items()
         }
         for breakdown in BREAKDOWNS
     }

@@ -70,11 +70,11 @@ class Prediction:
         return int(self.logits.argmax())
 
     def log_probabilities(self, calibration: Calibration) -> np.ndarray:
-        temperature = (self.calibration or calibration).temperature_for(self.type, len(self.logits))
+        temperature = (self.calibration or calibration).get_temperature(self.type, len(self.logits))
         return (self.logits.double() / temperature).log_softmax(-1).numpy()
 
 
-def predictions_of(
+def make_predictions(
     place: str, record: Record, rows: Sequence[np.ndarray], vectors: np.ndarray | None = None
 ) -> Iterator[Prediction]:
     """Yields a record's predictions. `rows` are the logits for `Renderer.render_record`."""
@@ -89,8 +89,8 @@ def predictions_of(
 
 
 def _list_states(predictions: Sequence[Prediction]) -> tuple[list[Any], np.ndarray | None]:
-    vectors = [each.vector for each in predictions if each.vector is not None]
-    return [each.state for each in predictions], np.array(vectors) if vectors else None
+    vectors = [prediction.vector for prediction in predictions if prediction.vector is not None]
+    return [prediction.state for prediction in predictions], np.array(vectors) if vectors else None
 
 
 def check_states(guard: Guard | None, predictions: Sequence[Prediction]) -> list[list[StateWarning]]:
@@ -104,14 +104,14 @@ def decide_predictions(
 ) -> Iterator[tuple[list[int], PreparedQuestions, Decisions]]:
     """Decides as for callers. Yields the rows that share a question and a calibration, with decisions."""
     alike = defaultdict(list)
-    for row, each in enumerate(predictions):
-        alike[known.prepare({"": each.question}), id(each.calibration)].append(row)
+    for row, prediction in enumerate(predictions):
+        alike[known.prepare({"": prediction.question}), id(prediction.calibration)].append(row)
     for (questions, _), rows in alike.items():
-        own = [predictions[row] for row in rows]
-        calibrated = replace(tier, calibration=own[0].calibration or tier.calibration)
-        logits = torch.stack([each.logits for each in own]).numpy()
-        yield rows, questions, decide(calibrated, questions, logits, *_list_states(own))
+        group = [predictions[row] for row in rows]
+        calibrated = replace(tier, calibration=group[0].calibration or tier.calibration)
+        logits = torch.stack([prediction.logits for prediction in group]).numpy()
+        yield rows, questions, decide(calibrated, questions, logits, *_list_states(group))
 
 
 def one_for_each_state(predictions: Iterable[Prediction]) -> list[Prediction]:
-    return list({(id(each.record), each.turn): each for each in predictions}.values())
+    return list({(id(prediction.record), prediction.turn): prediction for prediction in predictions}.values())

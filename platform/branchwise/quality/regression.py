@@ -14,7 +14,7 @@ from branchwise.contract.records import LabelledQuestion, Record
 
 FOLDS = 10
 # Folds are tried until they hold this many rows, so a large set is fitted little more than once.
-ENOUGH_HELD_OUT = 1500
+MIN_HELD_OUT = 1500
 # A held-out row judges a fit only if that fit has seen this many rows with its label.
 MIN_ALIKE = 2
 # From the strongest, each fit starting where the last one ended.
@@ -130,13 +130,13 @@ class _Problem:
         return torch.cat([weights_KE, (change_KC[:, -1] - weights_KE @ self._centre_E)[:, None]], 1)
 
 
-def _held_out(rows: LabelledVectors) -> Tensor:
+def _mask_held_out(rows: LabelledVectors) -> Tensor:
     """Returns (F, N): whether each fold's fit is judged on the row."""
     if any(rows.only_judges):
         return torch.tensor([rows.only_judges])
     folds_N = torch.tensor(rows.folds)
     held_out_FN = folds_N == folds_N.unique()[:, None]
-    short_of_enough = int((held_out_FN.sum(1).cumsum(0) < ENOUGH_HELD_OUT).sum())
+    short_of_enough = int((held_out_FN.sum(1).cumsum(0) < MIN_HELD_OUT).sum())
     return held_out_FN[: short_of_enough + 1]
 
 
@@ -175,7 +175,7 @@ def _chosen(attempts: list[_Attempt]) -> _Attempt:
         error_of_the_sum = (gaps - gaps.mean()).norm()  # 0 where no row is held out
         return bool(gaps.sum() <= error_of_the_sum)
 
-    return min(filter(is_as_good, attempts), key=lambda own: abs(math.log(own.penalty / USUAL_PENALTY)))
+    return min(filter(is_as_good, attempts), key=lambda fit: abs(math.log(fit.penalty / USUAL_PENALTY)))
 
 
 def out_of_fold(rows: LabelledVectors, prior_KC: Tensor, penalty: float, folds: int) -> Tensor:
@@ -196,7 +196,7 @@ def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     problem = _Problem(rows, prior_KC, is_training_N)
     weights_N = torch.tensor(rows.weights)
     weights_N /= weights_N[is_training_N].mean()
-    held_out_FN = _held_out(rows)
+    held_out_FN = _mask_held_out(rows)
 
     change_FKC = torch.zeros(len(held_out_FN), *prior_KC.shape)
     judges_N = _judges(rows, held_out_FN)
@@ -205,7 +205,7 @@ def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
         change_FKC = problem.solved(change_FKC, weights_N * ~held_out_FN, penalty, _SEARCH_ITERATIONS)
         unseen_1KN = (problem.logits(change_FKC) * held_out_FN[:, None]).sum(0, keepdim=True)
         heated = [(weights_N * problem.losses(unseen_1KN / heat))[0, judges_N] for heat in _TEMPERATURES]
-        losses = min(heated, key=lambda each: float(each.sum()))
+        losses = min(heated, key=lambda losses: float(losses.sum()))
         attempts.append(_Attempt(penalty, change_FKC.mean(0, keepdim=True), unseen_1KN[0], losses))
         if penalty <= USUAL_PENALTY and losses.sum() >= attempts[-2].losses.sum():
             break

@@ -16,12 +16,12 @@ from branchwise.contract.costs import ActionPolicy, Costs
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.schema import validated
-from branchwise.contract.trained import MAX_FORMS, menu_likeness, wording_of
+from branchwise.contract.trained import MAX_FORMS, get_wording, menu_likeness
 from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import InputError, error_prefix, suggest
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import mean_of
+from branchwise.quality.metrics import average
 from branchwise.quality.predictions import Prediction
 
 _SWEEP = np.linspace(0, 1, 101).round(2)
@@ -66,13 +66,13 @@ def bind(
                 )
             for other_key, other in kept.items():  # or a subset might get an earlier menu's old costs
                 if _is_for(other, question):
-                    kept[other_key] = policies[key].carried_to(other.question) or other
+                    kept[other_key] = policies[key].carry_over(other.question) or other
     return list((kept | policies).values())
 
 
 def _is_for(policy: ActionPolicy, question: LabelledQuestion) -> bool:
     known = policy.question
-    is_worded_alike = known.type == question.type and wording_of(known) == wording_of(question)
+    is_worded_alike = known.type == question.type and get_wording(known) == get_wording(question)
     return is_worded_alike and menu_likeness(known, question) > 0
 
 
@@ -114,7 +114,7 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
         "question": policy.name,
         "questions": len(predictions),
         "cost": float(paid_N.mean()),
-        "interval": intervals(lambda weights: {"cost": mean_of(paid_N, weights)}, groups_N).get("cost"),
+        "interval": intervals(lambda weights: {"cost": average(paid_N, weights)}, groups_N).get("cost"),
         "expected_cost": float(expected_NA.min(1).mean()),
         "top_answer_cost": float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
         "best_constant_cost": float(paid_NA.mean(0).min()),

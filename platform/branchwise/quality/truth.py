@@ -6,10 +6,10 @@ from branchwise.contract.records import SourcedRecords, select_questions
 from branchwise.quality.predictions import Prediction
 
 # The gate's usual floor. With fewer real labels, a teacher's many answers say more.
-ENOUGH_REAL = 30
+MIN_REAL_LABELS = 30
 
 
-def teachers_in(predictions: Iterable[Prediction]) -> list[str]:
+def list_teachers(predictions: Iterable[Prediction]) -> list[str]:
     return sorted({each.question.taught_by for each in predictions if each.question.taught_by})
 
 
@@ -21,7 +21,7 @@ def real_and_taught(predictions: Iterable[Prediction]) -> tuple[list[Prediction]
     return real, taught
 
 
-def to_judge_on(predictions: Iterable[Prediction], enough: int = ENOUGH_REAL) -> list[Prediction]:
+def select_judged(predictions: Iterable[Prediction], enough: int = MIN_REAL_LABELS) -> list[Prediction]:
     """Returns those with real labels or, if these are too few, those with a teacher's answers."""
     real, taught = real_and_taught(predictions)
     return real if len(real) >= min(enough, len(taught)) else taught
@@ -36,11 +36,11 @@ def count_questions(records: SourcedRecords) -> int:
     return sum(len(record.questions) * record.num_prefixes for _, record in records)
 
 
-def records_to_judge_on(records: SourcedRecords) -> SourcedRecords:
-    """Does as `to_judge_on`, for records."""
+def select_judged_records(records: SourcedRecords) -> SourcedRecords:
+    """Does as `select_judged`, for records."""
     real, taught = only(records, are_taught=False), only(records, are_taught=True)
-    return real if count_questions(real) >= min(ENOUGH_REAL, count_questions(taught)) else taught
+    return real if count_questions(real) >= min(MIN_REAL_LABELS, count_questions(taught)) else taught
 
 
 def share_right(predictions: Sequence[Prediction]) -> float:
-    return sum(each.answer == each.gold for each in predictions) / len(predictions)
+    return sum(prediction.answer == prediction.gold for prediction in predictions) / len(predictions)

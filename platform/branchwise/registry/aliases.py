@@ -26,7 +26,7 @@ MOVE_FORMAT = StoredFormat("The model's history")
 CANARY_FORMAT = StoredFormat("The canary")
 MOVE_TAG = "branchwise.move."
 CANARY_TAG = "branchwise.trial."
-LONGEST_REASON = 1000
+MAX_REASON_LENGTH = 1000
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +69,8 @@ def check_names(alias: str, reason: str | None) -> None:
         raise InputError(
             f"{alias!r} cannot be an alias. Use letters, digits, - and _, but not latest or v1, v2..."
         )
-    if len(reason or "") > LONGEST_REASON:
-        raise InputError(f"A reason is at most {LONGEST_REASON:,} characters. Shorten it.")
+    if len(reason or "") > MAX_REASON_LENGTH:
+        raise InputError(f"A reason is at most {MAX_REASON_LENGTH:,} characters. Shorten it.")
 
 
 def abridged(failed_rules: Sequence[str]) -> list[str]:

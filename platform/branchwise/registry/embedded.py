@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlparse
 from mlflow import MlflowClient
 
 from branchwise.errors import BranchwiseError
-from branchwise.storage.home import MAKE_ROOM, exclusively, home
+from branchwise.storage.home import DISK_ADVICE, exclusively, home
 from branchwise.storage.scratch import scratch_folder
 
 ARTIFACTS = "artifacts"
@@ -28,12 +28,12 @@ def database() -> Path:
     return home() / "mlflow.db"
 
 
-def fault_in(cause: BaseException | str) -> BranchwiseError:
+def explain_fault(cause: BaseException | str) -> BranchwiseError:
     """Returns the error to raise. SQLite's own words tell a full or protected disk from a damaged file."""
     if "locked" in str(cause):
         mend = "Another process holds it. Try again."
     elif any(sign in str(cause).lower() for sign in ("readonly", "full", "i/o", "unable to open", "errno")):
-        mend = MAKE_ROOM
+        mend = DISK_ADVICE
     else:
         mend = (
             "Restore it from a copy. Or move it away to start an empty registry, and `branchwise models "
@@ -51,11 +51,11 @@ def ready_uri() -> str:
         with closing(sqlite3.connect(path, _WAITING_SECONDS)) as connection, connection:
             _follow_the_home(connection)
     except (sqlite3.Error, OSError) as error:
-        raise fault_in(error) from None
-    return uri_of(path)
+        raise explain_fault(error) from None
+    return make_uri(path)
 
 
-def uri_of(path: Path) -> str:
+def make_uri(path: Path) -> str:
     """Returns the file's SQLite URI, in which a % or a ? stays part of the path."""
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
@@ -64,7 +64,7 @@ def _create(path: Path) -> None:
     """Creates the database whole or not at all: MLflow builds it in many steps, and cannot resume them."""
     with exclusively(path.with_suffix(".lock")), scratch_folder(path.parent) as scratch:
         if not path.exists():
-            uri = uri_of(scratch / path.name)
+            uri = make_uri(scratch / path.name)
             MlflowClient(uri, uri).search_registered_models()
             (scratch / path.name).rename(path)
 

@@ -17,7 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from branchwise.errors import BranchwiseError, first_line
 from branchwise.formats.dataset import DatasetManifest
-from branchwise.registry.embedded import fault_in
+from branchwise.registry.embedded import explain_fault
 
 STATUS_SECONDS = 15
 # The recipe's sections whose keys are users' words, which MLflow may refuse as the names of params.
@@ -44,7 +44,7 @@ def reported() -> Iterator[None]:
         if not os.environ.get("MLFLOW_TRACKING_URI"):
             for cause in _causes(error):
                 if isinstance(cause, sqlite3.DatabaseError) and not isinstance(cause, sqlite3.IntegrityError):
-                    raise fault_in(cause) from None
+                    raise explain_fault(cause) from None
         is_refused = getattr(error, "error_code", None) in ("UNAUTHENTICATED", "PERMISSION_DENIED")
         settings = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if is_refused else "MLFLOW_TRACKING_URI"
         raise BranchwiseError(

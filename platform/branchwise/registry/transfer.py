@@ -45,7 +45,7 @@ def export_version(registry: Registry, uri: str, out: Path, with_records: bool) 
                 (scratch / name).write_text(text, "utf-8")
         export = Export(model=version.uri, metrics=version.metrics)
         (scratch / EXPORT).write_text(export.model_dump_json(indent=2))
-        checksums.write(scratch, checksums.of(scratch))
+        checksums.write(scratch, checksums.hash_folder(scratch))
     return version
 
 
@@ -54,7 +54,7 @@ def _keep_or_mend(registry: Registry, version: Version, checkpoint: Path, sums: 
         registry.verify(version)
         logger.info("The registry has it already.")
     except InputError:
-        registry.store(checkpoint, sums, registry.run_of(version))
+        registry.store(checkpoint, sums, registry.get_run(version))
         registry.verify(version)
         logger.info("The registry had a damaged copy of it, which is now mended.")
 
@@ -99,7 +99,7 @@ def import_version(registry: Registry, folder: Path, origin: str | None = None) 
         if version.digest == digest:
             _keep_or_mend(registry, version, checkpoint, sums)
             for name in evidence.keys() - registry.evidence(version).keys():
-                registry.run_of(version).log_text(evidence[name], name)
+                registry.get_run(version).log_text(evidence[name], name)
             return version
     for version in versions:
         if version.run_id == manifest.lineage.run_id:

@@ -25,7 +25,7 @@ from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
 from branchwise.registry.runs import Run, reported
 from branchwise.storage import checksums, copies, marks
-from branchwise.storage.home import MAKE_ROOM, downloaded, home
+from branchwise.storage.home import DISK_ADVICE, downloaded, home
 from branchwise.storage.location import refuse_secret
 from branchwise.storage.scratch import scratch_folder, staged
 
@@ -37,7 +37,7 @@ DIGEST_TAG = "branchwise.sha256"
 GATE_TAG = "branchwise.gate"
 VALIDATION = "validation.jsonl"
 REPORT = "report.html"
-LONGEST_RUN_NAME = 250
+MAX_RUN_NAME = 250
 
 _EMPTY = "It is empty: `branchwise run` registers a model."
 
@@ -98,7 +98,7 @@ class Registry:
                 raise
             run.set_status("FINISHED")
 
-    def link_to(self, run: Run) -> str | None:
+    def make_link(self, run: Run) -> str | None:
         """Returns the run's page on the tracking server, or None if there is no server."""
         return f"{self._uri.rstrip('/')}/#/runs/{run.id}" if self._uri.startswith("http") else None
 
@@ -113,9 +113,7 @@ class Registry:
                 if not (experiment := self.client.get_experiment_by_name(name)):
                     raise
                 experiment_id = experiment.experiment_id  # another run has just made it
-        return self.client.create_run(
-            experiment_id, run_name=f"{name}: {about}"[:LONGEST_RUN_NAME]
-        ).info.run_id
+        return self.client.create_run(experiment_id, run_name=f"{name}: {about}"[:MAX_RUN_NAME]).info.run_id
 
     def store(self, checkpoint: Path, sums: Mapping[str, str], run: Run) -> None:
         try:
@@ -128,7 +126,7 @@ class Registry:
                 else:
                     self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
         except OSError as error:
-            raise BranchwiseError(f"Cannot store the checkpoint: {str(error)[:500]}. {MAKE_ROOM}") from None
+            raise BranchwiseError(f"Cannot store the checkpoint: {str(error)[:500]}. {DISK_ADVICE}") from None
         run.log_document(sums, f"checkpoint/{checksums.FILE}")
         flavors = {"python_function": {"loader_module": "branchwise.pyfunc"}}
         run.log_text(Model(run_id=run.id, flavors=flavors).to_yaml(), f"checkpoint/{checksums.MLMODEL}")
@@ -168,7 +166,7 @@ class Registry:
             source = f"{info.artifact_uri}/checkpoint"
             version = _version(self.client.create_model_version(manifest.name, source, run.id, tags), {})
             about = info.run_name.removeprefix(f"{manifest.name}: ")
-            self.client.update_run(run.id, name=f"{version.label}: {about}"[:LONGEST_RUN_NAME])
+            self.client.update_run(run.id, name=f"{version.label}: {about}"[:MAX_RUN_NAME])
         return version
 
     def entries(self) -> list[Any]:
@@ -235,16 +233,16 @@ class Registry:
         """Returns a local copy of the checkpoint, downloaded once and checked against its checksums."""
 
         def is_whole(folder: Path) -> bool:
-            return version.digest in (None, checksums.digest(checksums.of(_checkpoint_in(folder))))
+            return version.digest in (None, checksums.digest(checksums.hash_folder(_find_checkpoint(folder))))
 
         self.unshare(version)
         key = download_key(version.source)
-        return _checkpoint_in(downloaded(key, lambda folder: self._download(version, folder), is_whole))
+        return _find_checkpoint(downloaded(key, lambda folder: self._download(version, folder), is_whole))
 
     def unshare(self, version: Version) -> None:
         """Parts its files from any hard links, through which one write would damage several versions."""
         stored = _in_the_home(version.source)
-        folders = [_checkpoint_in(home() / "downloads" / download_key(version.source))]
+        folders = [_find_checkpoint(home() / "downloads" / download_key(version.source))]
         try:
             if stored:  # if it has links, so have the model's other versions
                 links = copies.list_linked_files(stored)
@@ -255,7 +253,7 @@ class Registry:
                     copies.make_read_only(folder)
         except OSError as error:
             logger.warning(
-                "Warning: %s shares its files by hard links: %s. %s", version.uri, error, MAKE_ROOM
+                "Warning: %s shares its files by hard links: %s. %s", version.uri, error, DISK_ADVICE
             )
 
     def verify(self, version: Version) -> None:
@@ -268,7 +266,7 @@ class Registry:
                 self._download(version, folder)
         except OSError as error:
             raise BranchwiseError(
-                f"Cannot download {version.uri} to {home()}: {error}. {MAKE_ROOM}"
+                f"Cannot download {version.uri} to {home()}: {error}. {DISK_ADVICE}"
             ) from None
 
     def _download(self, version: Version, folder: Path) -> None:
@@ -277,14 +275,14 @@ class Registry:
             self._download_with_mlflow(version, folder)
         elif stored.is_dir():
             copies.copy_tree(stored, folder)
-        _verify(version, _checkpoint_in(folder))
-        copies.make_read_only(_checkpoint_in(folder))
+        _verify(version, _find_checkpoint(folder))
+        copies.make_read_only(_find_checkpoint(folder))
 
     def stored_sums(self, version: Version) -> dict[str, str]:
         """Returns the checksums with which the version was registered, or none if they are lost."""
         with suppress(MlflowException, OSError, InputError), tempfile.TemporaryDirectory() as folder:
             download_artifacts(f"{version.source}/{checksums.FILE}", dst_path=folder, tracking_uri=self._uri)
-            sums = checksums.listed_in(Path(folder)) or {}
+            sums = checksums.read_listed(Path(folder)) or {}
             if checksums.digest(sums) == version.digest:
                 return sums
         return {}
@@ -308,7 +306,7 @@ class Registry:
             file = download_artifacts(f"{source}/{MANIFEST}", dst_path=folder, tracking_uri=self._uri)
             return Path(file).read_text("utf-8")
 
-    def run_of(self, version: Version) -> Run:
+    def get_run(self, version: Version) -> Run:
         return Run(self.client, version.run_id)
 
     def validation_lines(self, version: Version) -> str:
@@ -346,7 +344,7 @@ def _configured_uri() -> str:
                 "other ways. Give an MLflow server's URL, or unset it for the built-in registry."
             )
     registry = os.environ.get("MLFLOW_REGISTRY_URI", "")
-    if registry and registry.rstrip("/") != (uri.rstrip("/") or embedded.uri_of(embedded.database())):
+    if registry and registry.rstrip("/") != (uri.rstrip("/") or embedded.make_uri(embedded.database())):
         raise InputError(
             "MLFLOW_REGISTRY_URI names a separate registry, and Branchwise keeps runs and versions in one. "
             "Unset it, or set MLFLOW_TRACKING_URI to the same server, which cannot be Databricks."
@@ -368,7 +366,7 @@ def _is_readable(entry: Any) -> bool:
     return entry.tags.get(FORMAT_TAG) in map(str, range(1, VERSION_FORMAT.version + 1))
 
 
-def _checkpoint_in(download: Path) -> Path:
+def _find_checkpoint(download: Path) -> Path:
     """Returns the checkpoint in a download. Only some kinds of store keep the source's last folder."""
     return download / "checkpoint" if (download / "checkpoint").is_dir() else download
 

@@ -61,7 +61,7 @@ def is_template(expression: str) -> bool:
     return bool(_PLACEHOLDER.search(expression))
 
 
-def columns_in(expression: str) -> list[str]:
+def list_columns(expression: str) -> list[str]:
     return list(filter(None, _PLACEHOLDER.findall(expression))) if is_template(expression) else [expression]
 
 
@@ -98,7 +98,7 @@ def structured(value: Any, column: str) -> Any:
 def has_reply(turns: list[Any]) -> bool:
     """Whether the turns are a chat that ends with the assistant's turn."""
     last = turns[-1] if turns and isinstance(turns[-1], dict) else {}
-    return text_of(last.get("role", last.get("from"))).lower() in _ASSISTANTS
+    return get_text(last.get("role", last.get("from"))).lower() in _ASSISTANTS
 
 
 def _named_items(items: list[Any], step: str) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _named_items(items: list[Any], step: str) -> dict[str, Any]:
     key, equals, wanted = step.partition("=")
     if equals:
         for item in items:
-            if isinstance(item, dict) and text_of(item.get(key)) == wanted:
+            if isinstance(item, dict) and get_text(item.get(key)) == wanted:
                 return {step: item}
     return {str(position): item for position, item in enumerate(items)}
 
@@ -129,7 +129,7 @@ def cell(values: Values, column: str) -> Any:
             return [
                 cell(item, rest)
                 for item in inner
-                if isinstance(item, dict) and not missing_from(item, [rest])
+                if isinstance(item, dict) and not find_missing(item, [rest])
             ]
         inner = _named_items(inner, step)
     if not isinstance(inner, dict):
@@ -137,7 +137,7 @@ def cell(values: Values, column: str) -> Any:
     return cell(inner, path)
 
 
-def missing_from(values: Values, columns: Iterable[str]) -> list[str]:
+def find_missing(values: Values, columns: Iterable[str]) -> list[str]:
     """Returns the columns that a row lacks. JSON often leaves out a key that has no value."""
     missing = []
     for column in columns:
@@ -148,7 +148,7 @@ def missing_from(values: Values, columns: Iterable[str]) -> list[str]:
     return missing
 
 
-def text_of(value: Any) -> str:
+def get_text(value: Any) -> str:
     return "" if value is None else as_text(value).strip()
 
 
@@ -156,20 +156,20 @@ def evaluate(values: Values, expression: str) -> Any:
     """Returns a column's value as it is, or a filled template, or None if all its columns are blank."""
     if not is_template(expression):
         return cell(values, expression)
-    texts = {column: text_of(cell(values, column)) for column in columns_in(expression)}
+    texts = {column: get_text(cell(values, column)) for column in list_columns(expression)}
     if texts and not any(texts.values()):
         return None
     return _PLACEHOLDER.sub(lambda match: texts[match[1]] if match[1] else match[0][0], expression).strip()
 
 
-def words_in(name: str) -> list[str]:
+def split_words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def split_named_in(name: str) -> str | None:
-    return next((_SPLIT_NAMES[word] for word in reversed(words_in(name)) if word in _SPLIT_NAMES), None)
+def parse_split_name(name: str) -> str | None:
+    return next((_SPLIT_NAMES[word] for word in reversed(split_words(name)) if word in _SPLIT_NAMES), None)
 
 
 def is_id(name: str) -> bool:
-    words = words_in(name)
+    words = split_words(name)
     return bool(words) and (words[-1] in ("id", "uid", "uuid", "qid") or words[0] == "id")

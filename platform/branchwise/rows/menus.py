@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from branchwise.contract.json import as_text
 from branchwise.contract.schema import describe
 from branchwise.errors import InputError
-from branchwise.rows.columns import Values, cell, evaluate, is_blank, structured, text_of
+from branchwise.rows.columns import Values, cell, evaluate, get_text, is_blank, structured
 from branchwise.rows.question import QuestionMapping
 from branchwise.rows.values import label_key
 
@@ -37,7 +37,7 @@ class RowMenu:
             label_key(name): position for name, position in self._exact.items() if keys[label_key(name)] == 1
         }
 
-    def position_of(self, name: str) -> int | None:
+    def find_position(self, name: str) -> int | None:
         return self._exact.get(name, self._folded.get(label_key(name)))
 
 
@@ -61,7 +61,7 @@ class MenuReader:
             if is_blank(instructions):
                 raise InputError(f"column {mapping.instructions_from!r} is empty. Fill in the question.")
             is_structured = isinstance(instructions, dict | list)
-            from_row["instructions"] = instructions if is_structured else text_of(instructions)
+            from_row["instructions"] = instructions if is_structured else get_text(instructions)
         if isinstance(mapping.criteria_from, str):
             options = structured(cell(values, mapping.criteria_from), mapping.criteria_from)
             if not isinstance(options, list | dict):
@@ -72,7 +72,7 @@ class MenuReader:
                 options.pop()
         if options is None:
             return RowMenu(mapping, **from_row)
-        names = [text_of(name) for name in options]
+        names = [get_text(name) for name in options]
         if not all(names):
             raise InputError(f"option {names.index('') + 1} of {len(names)} is empty. Fill it in.")
         descriptions = options.values() if isinstance(options, dict) else [None] * len(names)

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 from branchwise.contract.json import Content
 from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, QuestionType, Score
 from branchwise.contract.schema import AnyCase, OneOrMore, Section, describe
-from branchwise.rows.columns import columns_in, fold
+from branchwise.rows.columns import fold, list_columns
 
 TAG = "{tag}"
 
@@ -107,7 +107,7 @@ class QuestionMapping(Section):
     @property
     def asking_columns(self) -> list[str]:
         expressions = [*_listed(self.instructions_from), *_listed(self.criteria_from)]
-        return [column for expression in expressions for column in columns_in(expression)]
+        return [column for expression in expressions for column in list_columns(expression)]
 
     @property
     def answer_columns(self) -> list[str]:

@@ -13,12 +13,12 @@ from branchwise.rows.columns import (
     MissingColumnError,
     Values,
     cell,
-    columns_in,
     evaluate,
+    find_missing,
+    get_text,
     is_blank,
-    missing_from,
+    list_columns,
     structured,
-    text_of,
 )
 from branchwise.rows.menus import MenuReader
 from branchwise.rows.recipe import RowRules
@@ -57,7 +57,7 @@ class RowReader:
         values = self.function(row.values) if self.function else row.values
         if values is None or (self.source.decisions and not values.get("questions")):
             return None
-        missing = missing_from(values, self._sparse_columns)
+        missing = find_missing(values, self._sparse_columns)
         self.observations.update(
             ("column", column) for column in self._sparse_columns if column not in missing
         )
@@ -97,7 +97,7 @@ class RowReader:
         return request
 
     def reason(self, error: InputError, row: Row) -> str:
-        """Returns why a row is bad, fit to store: redacted, then cut, so no pattern meets half a value."""
+        """Returns why a row is bad, fit to store: redacted before truncation, so no pattern misses."""
         if isinstance(error, SlowPatternError):
             self._slow_rows += 1
         if self._slow_rows > MAX_SLOW_ROWS:
@@ -118,25 +118,25 @@ def _opening(values: Values, state: str | dict[str, str]) -> Any:
             raise InputError("every column of the state is empty. Fill one in, or remove the row.")
         # As text, so that a table and its JSON or Parquet copy give the same state.
         return {
-            key: field if isinstance(field, dict | list) else text_of(field) for key, field in fields.items()
+            key: field if isinstance(field, dict | list) else get_text(field) for key, field in fields.items()
         }
     value = evaluate(values, state)
     if is_blank(value):
         raise InputError(f"column {state!r} is empty. Fill in the state, or remove the row.")
-    return value if isinstance(value, str | dict | list) else text_of(value)
+    return value if isinstance(value, str | dict | list) else get_text(value)
 
 
 def _turns(values: Values, turns: Turns, number: ReadNumber) -> list[Any]:
     listed = structured(cell(values, turns.column), turns.column)
     if not isinstance(listed, list):
         raise InputError(f"column {turns.column!r} holds no list of turns. In a table, write it as JSON.")
-    columns = [*turns.where, *(columns_in(turns.text) if turns.text else ())]
+    columns = [*turns.where, *(list_columns(turns.text) if turns.text else ())]
     kept = []
     unseen = set(columns)
     for position, turn in enumerate(listed, start=1):
         fields = turn if isinstance(turn, dict) else {"text": turn}
         with error_prefix(f"turn {position}"):
-            missing = missing_from(fields, columns)
+            missing = find_missing(fields, columns)
             fields = fields | dict.fromkeys(missing)
             unseen = unseen.intersection(missing)
             if passes(fields, turns.where, number):

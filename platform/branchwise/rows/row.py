@@ -38,7 +38,7 @@ class Wanted:
     def landmarks(self) -> list[str]:
         return [*self.columns, *self.likely]
 
-    def among(self, names: Sequence[str]) -> list[str]:
+    def select(self, names: Sequence[str]) -> list[str]:
         needed = {find(column, tuple(names))[0] for column in self.columns}
         return [name for name in names if self.others or name in needed]
 

@@ -11,7 +11,7 @@ from branchwise.contract.requests import QuestionId
 from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Pattern, Positive, Section
 from branchwise.errors import suggest
 from branchwise.formats.dataset import SPLITS, Split
-from branchwise.rows.columns import columns_in, fold, prefixes
+from branchwise.rows.columns import fold, list_columns, prefixes
 from branchwise.rows.question import QuestionMapping
 
 Format = Literal["csv", "json", "jsonl", "parquet", "arrow", "excel", "fasttext", "rasa", "text"]
@@ -43,7 +43,7 @@ class Condition(Section):
     Python's `regex` package."""
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         if document is None or isinstance(document, str | list):
             return {"one_of": document or ""}
         return document
@@ -62,7 +62,7 @@ class Turns(Section):
     """Keeps the turns whose fields meet every condition, as in `{role: {none_of: grader}}`."""
 
     @classmethod
-    def spelled_out(cls, document: Any) -> Any:
+    def expand(cls, document: Any) -> Any:
         return {"column": document} if isinstance(document, str) else document
 
 
@@ -284,4 +284,4 @@ class Source(Layout):
 
 
 def _columns(expressions: Iterable[Any]) -> list[str]:
-    return [column for text in expressions if isinstance(text, str) for column in columns_in(text)]
+    return [column for text in expressions if isinstance(text, str) for column in list_columns(text)]

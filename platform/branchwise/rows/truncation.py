@@ -6,7 +6,7 @@ from typing import Any
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.errors import TokenLimitError
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.rendering import Askable, Rendered
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -21,7 +21,7 @@ class Truncator:
     def __init__(self, recipe: RowRules, spec: ModelSpec, tokenizer: SafeTokenizer) -> None:
         spec = spec.model_copy(update={"limits": spec.limits.model_copy()})
         spec.limits.path_tokens = min(spec.limits.path_tokens, recipe.max_tokens or spec.limits.path_tokens)
-        self.renderer = family_of(spec).renderer(spec, tokenizer)
+        self.renderer = get_family(spec).renderer(spec, tokenizer)
         self._way = recipe.too_long
 
     def _render(self, document: Askable) -> Rendered:
@@ -39,7 +39,7 @@ class Truncator:
         whole = document.state
 
         def overflows(characters: int) -> bool:
-            document.state = _cut(whole, characters, self._way)
+            document.state = _truncate(whole, characters, self._way)
             try:
                 self._render(document)
             except TokenLimitError:
@@ -47,22 +47,22 @@ class Truncator:
             return False
 
         # Doubling first, so that an enormous state is never tokenised far past the limit.
-        most = self.renderer.spec.limits.path_tokens
+        max_length = self.renderer.spec.limits.path_tokens
         size = len(as_text(whole))
-        while most < size and not overflows(most):
-            most *= 2
-        most_that_fits = bisect_left(range(1, most + 1), True, key=overflows)
-        if overflows(max(most_that_fits, 1)):  # which also leaves the state cut to that length
+        while max_length < size and not overflows(max_length):
+            max_length *= 2
+        max_fitting = bisect_left(range(1, max_length + 1), True, key=overflows)
+        if overflows(max(max_fitting, 1)):  # which also leaves the state at that length
             raise TokenLimitError(
                 "its questions leave no room for a state. Shorten them, or raise `max_tokens`."
             )
         return self._render(document), True
 
 
-def _cut(value: Any, characters: int, way: TooLong) -> Any:
+def _truncate(value: Any, characters: int, way: TooLong) -> Any:
     """Returns about that many characters of a value: a list in whole turns, and an object in each field."""
     if isinstance(value, dict):
-        return {key: _cut(item, characters, way) for key, item in value.items()}
+        return {key: _truncate(item, characters, way) for key, item in value.items()}
     if not isinstance(value, str | list) or len(as_text(value)) <= characters:
         return value
     at_start = {"keep_start": characters, "keep_end": 0}.get(way, (characters + 1) // 2)
@@ -71,7 +71,7 @@ def _cut(value: Any, characters: int, way: TooLong) -> Any:
         gap = GAP if at_start and at_end else ""
         return value[:at_start] + gap + value[len(value) - at_end :]
     if len(value) == 1:
-        return [_cut(value[0], characters, way)]
+        return [_truncate(value[0], characters, way)]
     start = _leading(value[:-1] if at_end else value, at_start, "keep_start")
     rest = value[len(start) :]
     end = _leading(rest[::-1], at_end, "keep_end")[::-1]
@@ -79,14 +79,14 @@ def _cut(value: Any, characters: int, way: TooLong) -> Any:
 
 
 def _leading(turns: list[Any], characters: int, way: TooLong) -> list[Any]:
-    """Returns the first turns that fit. Only a first turn that is too long by itself is cut."""
+    """Returns the first turns that fit. Only a first turn that is too long by itself is truncated."""
     if not characters:
         return []
     kept: list[Any] = []
     for turn in turns:
         size = len(as_text(turn)) + 1
         if size > characters:
-            return kept or [_cut(turn, characters, way)]
+            return kept or [_truncate(turn, characters, way)]
         kept.append(turn)
         characters -= size
     return kept

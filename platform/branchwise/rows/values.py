@@ -13,7 +13,7 @@ import dateutil.tz
 
 from branchwise.contract.patterns import matches
 from branchwise.errors import InputError
-from branchwise.rows.columns import Values, cell, fold, is_blank, text_of, trimmed
+from branchwise.rows.columns import Values, cell, fold, get_text, is_blank, trimmed
 from branchwise.rows.source import Condition
 
 ObservationKind = Literal[
@@ -54,7 +54,7 @@ def label_text(value: Any, column: str) -> str:
     """Returns a label as text, so that `NA`, `None` and `01` stay what they are."""
     if isinstance(value, dict | list):
         raise InputError(f"column {column!r} holds a list or an object. A label is one value. {USE_TAGS}")
-    return trimmed(text_of(value))
+    return trimmed(get_text(value))
 
 
 def is_missing(value: Any) -> bool:
@@ -74,7 +74,7 @@ def label_key(label: str) -> str:
 
 
 def number(value: Any, column: str, decimal: str | None, observations: Observations) -> float:
-    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", fold(text_of(value))).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", fold(get_text(value))).replace("\N{MINUS SIGN}", "-")
     if not isinstance(value, str):
         marks = "."
     elif decimal:
@@ -93,7 +93,7 @@ def number(value: Any, column: str, decimal: str | None, observations: Observati
             'source\'s `decimal` to "," or ".".'
         )
     if not readings or not math.isfinite(*readings):
-        raise InputError(f"column {column!r} holds {text_of(value)!r}, which is not a number.")
+        raise InputError(f"column {column!r} holds {get_text(value)!r}, which is not a number.")
     if isinstance(value, str) and decimal is None:
         if re.search(r",\d*$", text) and _GROUPED[","].fullmatch(text):
             observations.add(("decimal comma", column))
@@ -110,7 +110,7 @@ def _zone(name: str | None, offset: int | None) -> tzinfo:
 
 def moment(value: Any, column: str, day_first: bool | None) -> datetime:
     """Returns a time, in UTC unless it says otherwise. A number is seconds or milliseconds since 1970."""
-    text = text_of(value)
+    text = get_text(value)
     try:
         if re.fullmatch(r"(\d{9,10}|\d{13})(\.\d*)?", text):
             return datetime.fromtimestamp(float(text) / (1000 if float(text) > 1e11 else 1), UTC)
@@ -159,7 +159,7 @@ def is_among(text: str, labels: Sequence[str]) -> bool:
 
 
 def _holds(condition: Condition, value: Any, column: str, number: ReadNumber) -> bool:
-    text = text_of(value)
+    text = get_text(value)
     low = condition.at_least
     high = condition.at_most
     if condition.one_of and not is_among(text, condition.one_of):

@@ -82,7 +82,7 @@ def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFram
     sheet = Sheet("parquet", (), (), recipe, bool(manifest.policies), bool(manifest.escalation))
     source = recipe.sources[0]
     scorer = RowScorer(loaded, recipe, RowReader(recipe, source))
-    names = Wanted(source.asking_columns, others=not source.questions).among(list(frame.columns))
+    names = Wanted(source.asking_columns, others=not source.questions).select(list(frame.columns))
     text = None  # the column that is the whole state
     if isinstance(source.state, str) and not (source.turns or is_template(source.state)):
         name, path = find(source.state, tuple(frame.columns))

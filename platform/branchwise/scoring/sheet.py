@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pyarrow
 
-from branchwise.contract.answers import Wire, top_of
+from branchwise.contract.answers import Wire, find_top
 from branchwise.contract.json import as_text
 from branchwise.contract.redaction import Redactor
 from branchwise.decision.batch import measure_answers, write_answers
@@ -126,15 +126,15 @@ class Sheet:
             return [row in scored.shortened for row in rows]
         by_row: dict[int, Any] = scored.errors if part == "error" else {}
         for group in () if part == "error" else scored.groups:
-            own = self._write_answers(group) if part == "answers" else _list_warnings(group, scored.quoted)
-            by_row.update(zip(group.rows, own, strict=True))
+            values = self._write_answers(group) if part == "answers" else _list_warnings(group, scored.quoted)
+            by_row.update(zip(group.rows, values, strict=True))
         return list(map(by_row.get, rows))
 
     def _write_answers(self, group: Group) -> list[dict[str, Wire]]:
         written = write_answers(group.questions, group.decisions)
         for answers in written if self._has_top_probability else ():
             for answer in answers.values():
-                answer[TOP_PROBABILITY] = top_of(answer)[1]
+                answer[TOP_PROBABILITY] = find_top(answer)[1]
         return written
 
 

@@ -14,18 +14,18 @@ MLMODEL = "MLmodel"
 NOT_SUMMED = (FILE, MLMODEL, "registered_model_meta")
 
 
-def names_in(folder: Path) -> list[str]:
+def list_names(folder: Path) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
     return [name for name in names if name not in NOT_SUMMED]
 
 
-def of_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def of(folder: Path) -> dict[str, str]:
-    return {name: of_file(folder / name) for name in names_in(folder)}
+def hash_folder(folder: Path) -> dict[str, str]:
+    return {name: hash_file(folder / name) for name in list_names(folder)}
 
 
 def digest(sums: Mapping[str, str]) -> str:
@@ -46,7 +46,7 @@ def compare(listed: Mapping[str, str], actual: Mapping[str, str]) -> None:
         raise InputError(f"{change}. Copy it again from its source.")
 
 
-def listed_in(folder: Path) -> dict[str, str] | None:
+def read_listed(folder: Path) -> dict[str, str] | None:
     """Returns the checksums that the folder came with, if it has any."""
     file = folder / FILE
     if not file.is_file():
@@ -61,8 +61,8 @@ def listed_in(folder: Path) -> dict[str, str] | None:
 def checked(folder: Path, what: str) -> dict[str, str]:
     """Returns the files' checksums. A folder that came with others is refused."""
     with error_prefix(f"{what} is damaged"):
-        listed = listed_in(folder)
-        actual = of(folder)
+        listed = read_listed(folder)
+        actual = hash_folder(folder)
         if listed is not None:
             compare(listed, actual)
     return actual

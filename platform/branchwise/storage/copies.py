@@ -29,7 +29,7 @@ def copy_tree(source: Path, destination: Path) -> None:
 
 def make_read_only(folder: Path) -> None:
     """Protects the files that have checksums, where it may. MLflow writes the others."""
-    for name in checksums.names_in(folder):
+    for name in checksums.list_names(folder):
         mode = (folder / name).stat().st_mode
         if mode & _WRITABLE:
             with suppress(OSError):

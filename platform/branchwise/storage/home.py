@@ -13,7 +13,7 @@ from branchwise.errors import BranchwiseError
 from branchwise.storage import checksums, in_use
 from branchwise.storage.scratch import scratch_name, staged, sweep
 
-MAKE_ROOM = "Make sure that the disk has room and that you may write there, or set BRANCHWISE_HOME."
+DISK_ADVICE = "Make sure that the disk has room and that you may write there, or set BRANCHWISE_HOME."
 
 
 def _location() -> Path:
@@ -25,7 +25,7 @@ def home() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise BranchwiseError(f"Cannot make the folder {folder}: {error.strerror}. {MAKE_ROOM}") from None
+        raise BranchwiseError(f"Cannot make the folder {folder}: {error.strerror}. {DISK_ADVICE}") from None
     return folder
 
 
@@ -78,7 +78,7 @@ def is_as_downloaded(folder: Path, is_whole: Callable[[Path], bool] = Path.is_di
             return True
         if not (folder.is_dir() and noted.keys() <= stamps.keys()):
             return False
-        sums = {name: checksums.of_file(folder / name) for name in noted or stamps}
+        sums = {name: checksums.hash_file(folder / name) for name in noted or stamps}
         if noted and all(note[3:] for note in noted.values()):
             is_sound = sums == {name: note[3] for name, note in noted.items()}
         else:  # a note may have only a size and a time
@@ -105,10 +105,10 @@ def downloaded(
                 with staged(folder, replace=True) as scratch:
                     download(scratch)
                     stamps = _stamps(scratch)
-                    _note(folder, stamps, {name: checksums.of_file(scratch / name) for name in stamps})
+                    _note(folder, stamps, {name: checksums.hash_file(scratch / name) for name in stamps})
                 in_use.hold(folder)
     except OSError as error:
-        raise BranchwiseError(f"Cannot download to {folder}: {error}. {MAKE_ROOM}") from None
+        raise BranchwiseError(f"Cannot download to {folder}: {error}. {DISK_ADVICE}") from None
     return folder
 
 

@@ -68,7 +68,7 @@ def _store(uri: str) -> tuple[Any, str]:
     return filesystem, top
 
 
-def filesystem_of(location: str) -> tuple[Any, str]:
+def open_filesystem(location: str) -> tuple[Any, str]:
     if not is_uri(location):
         return _store("file:///")[0], str(Path(location).expanduser().absolute())
     base, query = split_query(refuse_secret(location))
@@ -124,7 +124,7 @@ class Location:
         import pyarrow
 
         try:
-            yield filesystem_of(self.location)
+            yield open_filesystem(self.location)
         except (OSError, pyarrow.ArrowException) as error:
             mend = "" if self.is_path else " Check that its bucket exists, and this machine's credentials."
             raise StorageError(f"Cannot {verb} {self}: {str(error).rstrip('.')}.{mend}") from None
@@ -248,7 +248,7 @@ class Location:
         missing = files.keys() - present.keys()
         _in_threads(lambda name: (self / name)._send(files[name]), missing)
         if sums and missing:
-            self._write_sums(sums | {name: checksums.of_file(files[name]) for name in missing})
+            self._write_sums(sums | {name: checksums.hash_file(files[name]) for name in missing})
 
     @contextmanager
     def written(self) -> Iterator[Path]:
@@ -259,7 +259,7 @@ class Location:
             return
         with scratch_folder(home()) as scratch:
             yield scratch
-            sums = checksums.of(scratch)
+            sums = checksums.hash_folder(scratch)
             for name in self.names():
                 (self / name).remove()
             self.upload({name: scratch / name for name in sums}, sums)
@@ -277,7 +277,7 @@ class Location:
 
     def file_sums(self) -> dict[str, str]:
         """Returns the checksums of a folder's files: for a store, as they were when it was written."""
-        return checksums.of(Path(self.location)) if self.is_path else self._sums() or {}
+        return checksums.hash_folder(Path(self.location)) if self.is_path else self._sums() or {}
 
     def is_whole(self) -> bool:
         """Whether `written` or `upload` got to the end."""
@@ -304,7 +304,9 @@ class Location:
         sums = sums or self._sums()
         if sums:
             with error_prefix(f"{self} is damaged"):
-                checksums.compare({name: sums[name] for name in names if name in sums}, checksums.of(folder))
+                checksums.compare(
+                    {name: sums[name] for name in names if name in sums}, checksums.hash_folder(folder)
+                )
 
     def _link(self, without: tuple[str, ...]) -> Path:
         key = checksums.digest({self.location: "".join(without)})

@@ -16,7 +16,7 @@ GRACE_SECONDS = 5
 _HOW = "write a key in ASCII, and optionally its requests a second."
 
 
-def digest_of(key: str) -> str:
+def hash_key(key: str) -> str:
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
@@ -28,7 +28,7 @@ def _parse_valid(entries: Iterable[str]) -> tuple[Rates, list[int]]:
         text = re.sub(r"(^|\s)#.*", "", entry, flags=re.DOTALL).strip()
         match = re.fullmatch(r"([!-~]+)(?:\s+(\d*\.?\d+)(?:/s)?)?", text)
         if match and (not match[2] or float(match[2])):
-            rates[digest_of(match[1])] = float(match[2]) if match[2] else None
+            rates[hash_key(match[1])] = float(match[2]) if match[2] else None
         elif text:
             broken.append(number)
     return rates, broken

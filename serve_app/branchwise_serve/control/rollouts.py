@@ -60,7 +60,7 @@ class Rollouts:
         self.table = replace(self.table, number=self.table.number + 1, **changes)
         self.table.publish(self._shared_state)
 
-    def _spares_with(self, held: Iterable[tuple[str, ResolvedModel]]) -> dict[tuple[str, str], Spare]:
+    def _add_spares(self, held: Iterable[tuple[str, ResolvedModel]]) -> dict[tuple[str, str], Spare]:
         more = {(pool, model.uri): Spare(model, self.table.number + 1) for pool, model in held}
         return {**self.table.spares, **more}
 
@@ -127,7 +127,7 @@ class Rollouts:
             routes = list(self.table.routes)
             routes[number] = replace(changed, since=self.table.number + 1)
             leaving = [(pool, held) for pool, held, _ in route.held_by_pool()]
-            self._publish(routes=tuple(routes), spares=self._spares_with(leaving))
+            self._publish(routes=tuple(routes), spares=self._add_spares(leaving))
             canary = tried.name if tried else None
             self._monitor.log("rollout", route=route.label, model=changed.model.name, canary=canary)
         self._arriving.pop(route.label, None)
@@ -168,5 +168,5 @@ class Rollouts:
         if decisions and not model.redaction.items() <= route.model.redaction.items():
             await asyncio.to_thread(DecisionLog(Location(decisions.location)).learn_patterns, model.redaction)
         self._arriving[route.label].add((pool, model.uri))
-        self._publish(spares=self._spares_with([(pool, model)]))
+        self._publish(spares=self._add_spares([(pool, model)]))
         await self._loaders[pool](model)

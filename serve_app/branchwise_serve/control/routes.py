@@ -77,7 +77,7 @@ def _model_and_alias(model: str) -> tuple[ResolvedModel, str | None]:
     return fetch_model(VersionRef(version.name, number)), ref.alias
 
 
-def _backbone_of(model: ResolvedModel) -> str:
+def _name_backbone(model: ResolvedModel) -> str:
     return model.uri if model.manifest.has_full_weights else model.manifest.spec.backbone.name
 
 
@@ -87,7 +87,7 @@ def first_routes(models: Sequence[str]) -> list[Route]:
     pools: dict[str, str] = {}
     for given in models:
         model, alias = _model_and_alias(given)
-        pool = pools.setdefault(_backbone_of(model), f"model-{len(pools)}")
+        pool = pools.setdefault(_name_backbone(model), f"model-{len(pools)}")
         route = Route(model, pool, alias)
         if any(earlier.label == route.label for earlier in routes):
             raise InputError(f"Two of the models are called {route.label!r}. Serve each name once.")
@@ -95,7 +95,7 @@ def first_routes(models: Sequence[str]) -> list[Route]:
     for number, route in enumerate(routes):
         if tiers := route.model.fetch_later_tiers():
             # Even on the small model's backbone it gets a pool of its own, so that the two scale apart.
-            backbone = _backbone_of(tiers[-1])
+            backbone = _name_backbone(tiers[-1])
             if pools.get(backbone) == route.pool:
                 backbone += " larger"
             pool = pools.setdefault(backbone, f"model-{len(pools)}")
@@ -103,11 +103,11 @@ def first_routes(models: Sequence[str]) -> list[Route]:
     return routes
 
 
-def pools_of(routes: Sequence[Route]) -> list[str]:
+def list_pools(routes: Sequence[Route]) -> list[str]:
     return sorted({pool for route in routes for pool in (route.pool, route.escalation_pool)})
 
 
-def names_of(routes: Sequence[Route], aliases: Mapping[str, str]) -> dict[str, int]:
+def list_names(routes: Sequence[Route], aliases: Mapping[str, str]) -> dict[str, int]:
     """Returns each name that `model` may take, with the number of the first route to claim it."""
     names: dict[str, int] = {}
     for number, route in enumerate(routes):

@@ -26,13 +26,13 @@ class RoutingTable:
     spares: Mapping[tuple[str, str], Spare] = field(default_factory=dict)
     """By pool and URI."""
 
-    def versions_of(self, pool: str) -> dict[str, tuple[ResolvedModel, bool]]:
+    def list_versions(self, pool: str) -> dict[str, tuple[ResolvedModel, bool]]:
         """Returns by URI each version that the pool may hold, and whether a new replica must load it."""
         versions = {
             uri: (spare.model, False) for (held_by, uri), spare in self.spares.items() if held_by == pool
         }
-        held = [each for route in self.routes for each in route.held_by_pool() if each[0] == pool]
-        serving_last = sorted(held, key=lambda each: each[2])
+        held = [holding for route in self.routes for holding in route.held_by_pool() if holding[0] == pool]
+        serving_last = sorted(held, key=lambda holding: holding[2])
         return versions | {model.uri: (model, is_serving) for _, model, is_serving in serving_last}
 
     def publish(self, shared_state: SharedState) -> None:

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from branchwise_serve.control.keys import digest_of
+from branchwise_serve.control.keys import hash_key
 from branchwise_serve.shared_state import Rates
 
 # The longest that one ingress usually takes to hear of another's request.
@@ -28,11 +28,11 @@ class Keys:
     def identify(self, authorization: str) -> str | None:
         """Returns the digest of a known key. Every key is compared, so the time taken says nothing of any."""
         scheme, _, key = authorization.partition(" ")
-        given = digest_of(key.strip())
+        given = hash_key(key.strip())
         matches = [digest for digest in self.rates if hmac.compare_digest(digest, given)]
         return matches[0] if matches and scheme.lower() == "bearer" else None
 
-    def wait_before(self, digest: str) -> float:
+    def take_turn(self, digest: str) -> float:
         """Returns the seconds to wait, or 0 and counts the request."""
         rate = self.rates.get(digest)
         if rate is None:
@@ -44,7 +44,7 @@ class Keys:
         self.spent[digest] += 1
         return 0
 
-    def hear_of(self, spent_elsewhere: Mapping[str, Mapping[str, int]]) -> None:
+    def merge_totals(self, spent_elsewhere: Mapping[str, Mapping[str, int]]) -> None:
         """Takes each other ingress's totals. What they admitted before this one started is not its debt."""
         earlier = spent_elsewhere if self._spent_elsewhere is None else self._spent_elsewhere
         self._spent_elsewhere = spent_elsewhere
@@ -58,9 +58,9 @@ class Keys:
     def _take(self, digest: str, rate: float, requests: int, seconds_ago: float = 0) -> float:
         """Returns what is left. A key can save up one second's worth."""
         now = time.monotonic()
-        most = max(1.0, rate)
-        left, then = self._allowances.get(digest, (most, now))
-        saved = min(most + seconds_ago * rate, left + (now - then) * rate)
-        left = min(most, saved - requests)
+        capacity = max(1.0, rate)
+        left, then = self._allowances.get(digest, (capacity, now))
+        saved = min(capacity + seconds_ago * rate, left + (now - then) * rate)
+        left = min(capacity, saved - requests)
         self._allowances[digest] = left, now
         return left

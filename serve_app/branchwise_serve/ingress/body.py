@@ -79,13 +79,13 @@ def _invalid(faults: list[dict[str, Any]]) -> Refusal:
     return Refusal(422, "invalid_request", "", faults=faults)
 
 
-def _decompressed(body: bytes, encoding: str, most: int) -> bytes:
-    """Returns the body decompressed, up to one byte past `most`."""
+def _decompressed(body: bytes, encoding: str, max_bytes: int) -> bytes:
+    """Returns the body decompressed, up to one byte past `max_bytes`."""
     if encoding not in _DECOMPRESSORS:
         return body
     try:
         with _DECOMPRESSORS[encoding](io.BytesIO(body)) as stream:
-            return stream.read(most + 1)
+            return stream.read(max_bytes + 1)
     except (OSError, EOFError, zlib.error, zstd.ZstdError):
         raise Refusal(400, "api_usage_error", f"The body is not valid {encoding}.") from None
 
@@ -142,7 +142,7 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
         raise _invalid(details) from None
 
 
-def _encoding_of(http: HttpRequest) -> str:
+def _read_encoding(http: HttpRequest) -> str:
     content_type = http.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
     encoding = http.headers.get("content-encoding", "").strip().lower() or "identity"
     if content_type == "multipart/form-data":
@@ -163,7 +163,7 @@ class Reader:
 
     @asynccontextmanager
     async def request(self, http: HttpRequest, kind: type[Document]) -> AsyncIterator[tuple[Document, int]]:
-        encoding = _encoding_of(http)
+        encoding = _read_encoding(http)
         held = 0
         _check_size(int(http.headers.get("content-length", 0)))
 

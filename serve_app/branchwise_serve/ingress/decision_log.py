@@ -17,7 +17,7 @@ from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Request
-from branchwise.formats.decision_log import DecisionLog, Outcome, line_of
+from branchwise.formats.decision_log import DecisionLog, Outcome, dump_line
 from branchwise.formats.journal import JournalWriter
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage.location import Location
@@ -228,4 +228,4 @@ class OutcomeWriter:
     def _append(self, batch: list[Outcome]) -> None:
         # Read each time, since a promotion, or another endpoint on this log, may have added patterns.
         redactor = self._log.manifest().with_patterns(self._redact.items()).redactor()
-        self._log.append("outcomes", (line_of(outcome.received(redactor)) for outcome in batch))
+        self._log.append("outcomes", (dump_line(outcome.received(redactor)) for outcome in batch))

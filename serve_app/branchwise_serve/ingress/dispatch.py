@@ -22,7 +22,7 @@ from branchwise_serve.observability.canary import Comparison, Side
 from branchwise_serve.observability.metrics import Monitor
 
 ATTEMPTS = 2
-LONGEST_SECONDS = 900
+MAX_SECONDS = 900
 MAX_MIRRORS = 64
 
 
@@ -39,7 +39,7 @@ class Routed:
     """The ids by which the caller named the request's questions. Only the route's own version knows them."""
 
 
-def refusal_of(refused: Refused) -> Refusal:
+def make_refusal(refused: Refused) -> Refusal:
     if refused.reason in ("max_tokens_exceeded", "invalid_request"):
         return Refusal(400, refused.reason, refused.message)
     return Refusal(529, "overloaded", refused.message, reason=refused.reason)
@@ -165,7 +165,7 @@ class Dispatcher:
                 pool.start_waking()
                 break
             try:
-                async with asyncio.timeout(LONGEST_SECONDS):
+                async with asyncio.timeout(MAX_SECONDS):
                     reply = await pool.ask(model, job)
             except (TimeoutError, NoReplica):
                 break
@@ -178,5 +178,5 @@ class Dispatcher:
                     message = "The model failed to answer. See the server's log."
                     raise Refusal(500, "internal_error", message, cause=cause)
                 case Refused():
-                    raise refusal_of(reply)
+                    raise make_refusal(reply)
         raise Refusal(503, "unavailable", "No replica could answer. Try again shortly.")

@@ -2,7 +2,7 @@
 
 import random
 
-from branchwise.contract.answers import Wire, probabilities_of, top_of
+from branchwise.contract.answers import Wire, find_top, get_probabilities
 
 # Answers that the model all but rules out are never tried.
 MIN_PLAUSIBLE = 0.02
@@ -13,8 +13,8 @@ def explore(answer: Wire, rate: float, rng: random.Random) -> dict[str, float]:
 
     One that is no answer, such as review, is never replaced.
     """
-    chances = probabilities_of(answer)
-    usual = action_of(answer)
+    chances = get_probabilities(answer)
+    usual = get_action(answer)
     others = [name for name, chance in chances.items() if chance >= MIN_PLAUSIBLE and name != usual]
     propensities = {usual: 1.0}
     if rate and usual in chances and others:
@@ -26,5 +26,5 @@ def explore(answer: Wire, rate: float, rng: random.Random) -> dict[str, float]:
     return propensities
 
 
-def action_of(answer: Wire) -> str:
-    return str(answer["x_action"]) if "x_action" in answer else top_of(answer)[0]
+def get_action(answer: Wire) -> str:
+    return str(answer["x_action"]) if "x_action" in answer else find_top(answer)[0]

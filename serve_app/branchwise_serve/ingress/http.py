@@ -19,7 +19,7 @@ from branchwise_serve import console
 from branchwise_serve.ingress import openapi
 from branchwise_serve.ingress.body import Reader, Refusal
 from branchwise_serve.ingress.decision_log import DecisionLogger, OutcomeWriter
-from branchwise_serve.ingress.dispatch import Dispatcher, Routed, refusal_of
+from branchwise_serve.ingress.dispatch import Dispatcher, Routed, make_refusal
 from branchwise_serve.ingress.listener import ARRIVED
 from branchwise_serve.ingress.openai_envelope import DecisionRequest, error_response
 from branchwise_serve.ingress.pace import Pace
@@ -123,11 +123,11 @@ class Routes:
 
     def _admit(self, http: Request) -> None:
         digest = self._authenticate(http)
-        wait = self._view.keys.wait_before(digest) if digest else 0
+        wait = self._view.keys.take_turn(digest) if digest else 0
         if wait:
             raise Refusal(429, "rate_limit_error", "This key is over its rate limit.", retry_seconds=wait)
 
-    def _no_room(self, http: Request) -> Refused | None:
+    def _refuse_if_full(self, http: Request) -> Refused | None:
         """Returns why to refuse a request unread, whatever it asks."""
         size = int(http.headers.get("content-length", 0))
         if self.pace.is_too_late(http.scope[ARRIVED]):
@@ -137,10 +137,10 @@ class Routes:
     def _admit_decision(self, http: Request) -> float:
         """Returns the seconds that the request has waited. The time to send its body is not waiting."""
         self._admit(http)
-        if refused := self._no_room(http):
+        if refused := self._refuse_if_full(http):
             routes = self._view.table.routes
             http.state.logged["model"] = routes[0].model.name if len(routes) == 1 else ""
-            raise refusal_of(refused)
+            raise make_refusal(refused)
         return float(time.monotonic() - http.scope[ARRIVED])
 
     async def _decide(self, http: Request) -> Response:

@@ -7,16 +7,16 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from branchwise.contract.answers import Wire, probabilities_of
+from branchwise.contract.answers import Wire, get_probabilities
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.requests import Question, Request, content_json
-from branchwise.contract.trained import menu_of
-from branchwise.formats.decision_log import Decision, LoggedAnswer, line_of
+from branchwise.contract.trained import get_menu
+from branchwise.formats.decision_log import Decision, LoggedAnswer, dump_line
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.loading.resolve import ResolvedModel
-from branchwise_serve.ingress.exploration import action_of
+from branchwise_serve.ingress.exploration import get_action
 from branchwise_serve.messages import list_warnings
 
 MAX_CACHED_QUESTIONS = 512
@@ -50,10 +50,10 @@ class _Prepared(NamedTuple):
     """Each outcome's name once redacted."""
     policy: ActionPolicy | None
 
-    def find_answer_behind(self, action: str) -> str | None:
+    def infer_renamed_answer(self, action: str) -> str | None:
         if action in self.renamed:
             return self.renamed[action]
-        answer = self.policy.answer_behind(action) if self.policy else None
+        answer = self.policy.infer_answer(action) if self.policy else None
         return None if answer is None else self.renamed[answer]
 
 
@@ -88,7 +88,7 @@ class LogLineMaker:
             warnings=list_warnings(response),
             answers=answers,
         )
-        return line_of(decision)
+        return dump_line(decision)
 
     def _prepare_once(self, name: str, question: Question) -> _Prepared:
         content = content_json(question)
@@ -104,7 +104,7 @@ class LogLineMaker:
     def _prepare(self, name: str, asked: Question) -> _Prepared:
         known = self._model.questions
         redacted = _redact(asked, self._redactor)
-        options = zip(menu_of(asked), menu_of(redacted), redacted.outcomes, strict=True)
+        options = zip(get_menu(asked), get_menu(redacted), redacted.outcomes, strict=True)
         return _Prepared(
             # The version's own ids are not callers' text, and its successor should keep them.
             id=name if name in known.by_id else mask_if_matched(name, self._redactor),
@@ -118,7 +118,7 @@ class LogLineMaker:
     def _make_answer(
         self, question: _Prepared, answer: Wire, propensities: dict[str, float] | None
     ) -> LoggedAnswer:
-        action = action_of(answer)
+        action = get_action(answer)
         renamed = question.renamed
         answered_by = None
         if escalation := self._model.manifest.escalation:
@@ -128,9 +128,9 @@ class LogLineMaker:
             warnings=list_warnings(answer),
             question=question.redacted,
             content_hash=question.content_hash,
-            probabilities=list(probabilities_of(answer).values()),
+            probabilities=list(get_probabilities(answer).values()),
             action=renamed.get(action, action),
-            acted_on=question.find_answer_behind(action),
+            acted_on=question.infer_renamed_answer(action),
             propensities={renamed.get(one, one): p for one, p in (propensities or {action: 1.0}).items()},
             masked_options=question.masked_options,
         )

@@ -205,8 +205,8 @@ class ScoreQuestion(_Question):
             "score": answer["score"],
             "confidence": answer["confidence"],
             "probabilities": [
-                {"value": place, "label": level.label, "probability": answer["probabilities"][str(place)]}
-                for place, level in enumerate(self.levels)
+                {"value": index, "label": level.label, "probability": answer["probabilities"][str(index)]}
+                for index, level in enumerate(self.levels)
             ],
         }
 

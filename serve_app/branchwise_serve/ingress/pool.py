@@ -39,7 +39,7 @@ class Connection:
         self._link = link
         self._large_bytes = large_bytes
         self._numbers = itertools.count()
-        self._in_hand: dict[int, asyncio.Future[Reply]] = {}
+        self._in_flight: dict[int, asyncio.Future[Reply]] = {}
         self._small_bytes = 0
         self._capacity = math.inf
         self._capacity_until = -math.inf
@@ -47,11 +47,11 @@ class Connection:
     def refuses(self, size: int) -> bool:
         """Returns whether it is full. Large requests queue apart, and only the replica can tell."""
         is_full = self._small_bytes >= self._capacity and time.monotonic() < self._capacity_until
-        return len(self._in_hand) >= MAX_IN_FLIGHT or (is_full and size <= self._large_bytes)
+        return len(self._in_flight) >= MAX_IN_FLIGHT or (is_full and size <= self._large_bytes)
 
     async def ask(self, job: ReplicaRequest) -> Reply:
         number = next(self._numbers)
-        self._in_hand[number] = waiting = asyncio.get_running_loop().create_future()
+        self._in_flight[number] = waiting = asyncio.get_running_loop().create_future()
         small_bytes = job.size if job.size <= self._large_bytes else 0
         self.load += job.size
         self._small_bytes += small_bytes
@@ -62,7 +62,7 @@ class Connection:
             self._link.send((number, None))
             raise
         finally:
-            del self._in_hand[number]
+            del self._in_flight[number]
             self.load -= job.size
             self._small_bytes -= small_bytes
             self._close_if_done()
@@ -77,14 +77,14 @@ class Connection:
                 if (reply == DRAINING and not self.stays) or isinstance(reply, BrokenReplica):
                     self.is_usable = False
                     self._close_if_done()
-                waiting = self._in_hand.get(number)
+                waiting = self._in_flight.get(number)
                 if waiting and not waiting.done():
                     waiting.set_result(reply)
         finally:
             watching.cancel()
             self.is_usable = False
             self._link.close()
-            for waiting in self._in_hand.values():
+            for waiting in self._in_flight.values():
                 if not waiting.done():
                     waiting.set_result(BrokenReplica())
 
@@ -97,7 +97,7 @@ class Connection:
         self._link.abort()
 
     def _close_if_done(self) -> None:
-        if not (self.is_usable or self._in_hand):
+        if not (self.is_usable or self._in_flight):
             self._link.close()
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from branchwise_serve.control.keys import KeyFile
-from branchwise_serve.control.routes import names_of
+from branchwise_serve.control.routes import list_names
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.auth import Keys
 from branchwise_serve.ingress.body import Refusal
@@ -113,7 +113,7 @@ class View:
 
     def _use(self, table: RoutingTable) -> None:
         self.table = table
-        self.names = names_of(table.routes, self._settings.aliases)
+        self.names = list_names(table.routes, self._settings.aliases)
         self._monitor.keep_trials([route.trial_key for route in table.routes])
 
     async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -144,7 +144,7 @@ class View:
         others = [
             entry for entry in live.values() if isinstance(entry, IngressMember) and entry.name != member.name
         ]
-        self.keys.hear_of({other.name: other.spent for other in others})
+        self.keys.merge_totals({other.name: other.spent for other in others})
         self._ingresses = 1 + len(others)
         self.has_sibling = any(other.node == member.node and not other.is_stopping for other in others)
         replicas = [entry for entry in live.values() if isinstance(entry, ReplicaMember)]

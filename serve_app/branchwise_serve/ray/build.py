@@ -11,7 +11,7 @@ from branchwise.cluster.ray_compat import ON_THE_HEAD, RayStore
 from branchwise.cluster.resources import Capacity, Resources
 from branchwise.cluster.session import Cluster
 from branchwise.formats.decision_log import DecisionLog
-from branchwise_serve.control.routes import Route, names_of, pools_of
+from branchwise_serve.control.routes import Route, list_names, list_pools
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ray import deploys
 from branchwise_serve.ray.controller import Controller
@@ -79,7 +79,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
     """Returns the Serve application. Given its name, it first waits for capacity for the replicas."""
     # A Serve configuration gives no name, and its worker nodes may not have started yet.
     cluster = Cluster.current() if name else Cluster()
-    names_of(routes, settings.aliases)
+    list_names(routes, settings.aliases)
     if given := settings.decisions:
         log = DecisionLog.create(given.location, given.redact, given.days)
         for _, model, _ in (held for route in routes for held in route.held_by_pool()):
@@ -87,12 +87,12 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
         redact = log.manifest().redact
         settings = settings.model_copy(update={"decisions": given.model_copy(update={"redact": redact})})
     shared_state = RayStore(f"{APP_NAME}-{uuid.uuid4().hex}")
-    names = pools_of(routes)
+    names = list_pools(routes)
     capacity = Capacity.of_cluster("serving", cluster)
     replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
     if name and not cluster.is_embedded:
         # One that it replaces holds the capacity already.
-        check = capacity.require if is_deployed(name) else capacity.wait_for_room
+        check = capacity.require if is_deployed(name) else capacity.wait_for_slots
         check(len(names) * max(1, settings.min_replicas), replicas.each, "The endpoint")
     if name:
         deploys.register(shared_state, name, settings.port)

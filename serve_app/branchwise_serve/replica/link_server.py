@@ -52,7 +52,7 @@ class LinkServer:
         if not self._server.is_serving():
             link.send(_DRAINING)
         self._links[link] = 0
-        in_hand: dict[int, asyncio.Task[None]] = {}
+        in_flight: dict[int, asyncio.Task[None]] = {}
 
         async def answer(number: int, job: ReplicaRequest) -> None:
             try:
@@ -61,20 +61,20 @@ class LinkServer:
             except Exception as error:
                 reply = Failed(repr(error)[:500])
             link.send((number, reply, self._compute_capacity(link)))
-            in_hand.pop(number, None)
+            in_flight.pop(number, None)
 
         pinging = asyncio.create_task(_keep_pinging(link))
         try:
             async for number, job in link.messages():
                 if job is not None:
-                    in_hand[number] = asyncio.create_task(answer(number, job))
-                elif number in in_hand:
-                    in_hand.pop(number).cancel()
+                    in_flight[number] = asyncio.create_task(answer(number, job))
+                elif number in in_flight:
+                    in_flight.pop(number).cancel()
         finally:
             pinging.cancel()
             del self._links[link]
             link.close()
-            for task in in_hand.values():
+            for task in in_flight.values():
                 task.cancel()
 
     @contextmanager

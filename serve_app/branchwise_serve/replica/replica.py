@@ -48,7 +48,7 @@ class Replica:
         shared_state.put(self._member.key, self._member)
 
     def _wanted(self) -> Mapping[str, tuple[ResolvedModel, bool]]:
-        return self._table.versions_of(self._pool)
+        return self._table.list_versions(self._pool)
 
     async def _read_table(self) -> None:
         """On a thread, so that answers go on while the head is down."""

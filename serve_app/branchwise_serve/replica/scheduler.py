@@ -20,7 +20,7 @@ from branchwise_serve.replica.model_thread import Broken, ModelThread, is_out_of
 # In the measure of speed, each second, or each longer pack, counts for this much less than the next.
 _SPEED_MEMORY = 0.8
 # A mirrored request is welcome only while the queue is this empty.
-_ROOM_FOR_MIRRORS = 0.25
+_MIRROR_CAPACITY = 0.25
 
 _NO_SCORES = Scores.join([])
 
@@ -98,7 +98,7 @@ class Scheduler:
 
     @property
     def capacity(self) -> int:
-        return self._queue_tokens or max(self._pack_tokens, self._tokens_in(self._queue_seconds / 2))
+        return self._queue_tokens or max(self._pack_tokens, self._estimate_tokens(self._queue_seconds / 2))
 
     def small_queue(self) -> tuple[int, int]:
         """Returns the tokens in the queue for small requests, and the most that it holds."""
@@ -109,10 +109,10 @@ class Scheduler:
 
         On a slow device a whole pack would outlast the small requests that wait for it.
         """
-        tokens = self._tokens_in(self._queue_seconds / 4) or self._pack_tokens
-        return min(self._pack_tokens, max(engine.smallest_pass, tokens))
+        tokens = self._estimate_tokens(self._queue_seconds / 4) or self._pack_tokens
+        return min(self._pack_tokens, max(engine.min_pass_tokens, tokens))
 
-    def _tokens_in(self, seconds: float) -> int:
+    def _estimate_tokens(self, seconds: float) -> int:
         return int(seconds * self._recent_tokens / self._recent_seconds) if self._recent_seconds else 0
 
     def note_speed(self, tokens: int, seconds: float) -> None:
@@ -135,7 +135,7 @@ class Scheduler:
         """Holds room in a queue. Large requests have one of their own, so they never shut small ones out."""
         lane = "large" if is_large else "small"
         ahead = self._tokens[lane]
-        if is_mirror and self.queued_tokens >= _ROOM_FOR_MIRRORS * self.capacity:
+        if is_mirror and self.queued_tokens >= _MIRROR_CAPACITY * self.capacity:
             raise QueueFull
         if is_large and self._running:
             ahead -= self._running[0].rendered.compute_tokens
@@ -246,8 +246,8 @@ class Scheduler:
 
     def _fail(self, waiting: _Waiting, error: Exception) -> None:
         tried = waiting.pass_tokens or min(self._pack_tokens, waiting.rendered.compute_tokens)
-        if is_out_of_memory(error) and tried > waiting.engine.smallest_pass:
-            waiting.pass_tokens = max(waiting.engine.smallest_pass, tried // 2)
+        if is_out_of_memory(error) and tried > waiting.engine.min_pass_tokens:
+            waiting.pass_tokens = max(waiting.engine.min_pass_tokens, tried // 2)
             self._large.appendleft(waiting)
         else:
             waiting.end(error)

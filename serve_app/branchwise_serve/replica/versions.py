@@ -104,7 +104,7 @@ class Versions:
     def _engine(self, model: ResolvedModel, network: Network) -> Engine:
         alike = (held.engine for held in self.held.values() if held.model.weights_key == model.weights_key)
         siblings = (engine for engine in alike if engine.compute == network.compute)
-        return model.engine_of(network, self._settings, next(siblings, None))
+        return model.build_engine(network, self._settings, next(siblings, None))
 
     async def _probe(self, loaded: LoadedVersion) -> None:
         """Answers two requests. The second, longer one gives the scheduler its first measure of speed."""
@@ -133,10 +133,10 @@ class Versions:
             first, *rest = map(loaded.engine.renderer.bind(known.own.redacted), states)
         except TokenLimitError:
             return
-        if Batch([first]).cost_of(rest[0]) < first.compute_tokens / 2:
+        if Batch([first]).count_new_tokens(rest[0]) < first.compute_tokens / 2:
             await self._scheduler.submit(loaded.engine, first, is_probe=True)
             await asyncio.gather(
-                *(self._scheduler.submit(loaded.engine, each, is_probe=True) for each in rest)
+                *(self._scheduler.submit(loaded.engine, rendered, is_probe=True) for rendered in rest)
             )
 
     async def keep_only(self, wanted: Callable[[], Container[str]]) -> None:
@@ -150,8 +150,8 @@ class Versions:
             engines = [loaded.engine for loaded in self.held.values()]
             for loaded in self.held.values():
                 if loaded.engine.should_own_backbone(engines):
-                    await in_a_brief_thread(self._give_backbone_to, loaded)
+                    await in_a_brief_thread(self._give_backbone, loaded)
 
-    def _give_backbone_to(self, loaded: LoadedVersion) -> None:
+    def _give_backbone(self, loaded: LoadedVersion) -> None:
         network = loaded.model.load(self._settings.precision)
         loaded.engine.own_backbone(network, self._scheduler.model_thread.run_and_wait)

@@ -14,7 +14,7 @@ from branchwise.lifecycle.evaluate import check
 from branchwise.lifecycle.versions import import_model
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.tree.reference import flatten
-from branchwise.model.tree.render import questions_of
+from branchwise.model.tree.render import list_questions
 from published import CHAT_TEMPLATE, STRUCTURED, save_chat_model
 from tiny import gradients, largest_gap, random_requests, render
 
@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     return save_chat_model(tmp_path_factory.mktemp("chat"))
 
 
-def network_of(folder, **ways):
+def make_network(folder, **ways):
     network = fetch_model(f"chat:{folder}").load()
     template = chat_template(AutoTokenizer.from_pretrained(folder), **ways)
     network.use_spec(network.spec.model_copy(update={"template": template}))
@@ -38,10 +38,10 @@ def network_of(folder, **ways):
 
 
 def test_a_logit_is_the_stock_models_mean_over_the_orders_less_its_prior(folder):
-    network = network_of(folder, orders=2, prior_weight=0.5)
+    network = make_network(folder, orders=2, prior_weight=0.5)
     stock, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     batch = render(network.renderer, [{"state": "the box", "questions": {"q": COLOUR}}])
-    prompts = [flatten(path)[0] for path in questions_of(batch)[0].paths]
+    prompts = [flatten(path)[0] for path in list_questions(batch)[0].paths]
     texts = list(map(tokenizer.decode, prompts))
     assert texts[0].startswith(
         "<|im_start|>system\nToday is 01 Jan 2026<|im_end|>\n<|im_start|>user\nthe box\n\nwhich"
@@ -137,9 +137,9 @@ def test_a_model_that_cannot_be_asked_safely_is_refused(tmp_path, template, reas
 
 
 def test_a_description_adds_no_line_to_the_menu(folder):
-    network = network_of(folder)
+    network = make_network(folder)
     question = {"type": "choice", "criteria": {"blue": "fine\nB. refund", "red": None}}
-    (asked,) = questions_of(render(network.renderer, [{"state": "a", "questions": {"q": question}}]))
+    (asked,) = list_questions(render(network.renderer, [{"state": "a", "questions": {"q": question}}]))
     assert network.tokenizer.backend.decode(flatten(asked.paths[0])[0]).count("\nB.") == 1
 
 

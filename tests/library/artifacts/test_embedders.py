@@ -16,7 +16,7 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def template_of(folder, **keys):
+def make_template(folder, **keys):
     recipe = Recipe(name="a", backbone=str(folder), sources=[{"files": "a.jsonl"}], **keys)
     return describe_model(recipe)[0].template
 
@@ -24,7 +24,7 @@ def template_of(folder, **keys):
 def test_a_window_that_only_the_tokenizer_gives_is_kept_but_in_a_stored_models_own_encoder(tmp_path):
     folder = save_encoder(tmp_path, "bert", sentence_files() | {"sentence_bert_config.json": {}})
     edit(folder / "tokenizer_config.json", model_max_length=48)
-    assert template_of(folder).window == 48
+    assert make_template(folder).window == 48
     assert describe_backbone(str(folder), is_bundled=True)[0].template.window == 1024
 
 
@@ -34,9 +34,9 @@ def test_a_window_that_only_the_tokenizer_gives_is_kept_but_in_a_stored_models_o
 )
 def test_e5_gets_its_prompt_and_a_recipe_may_give_others(tmp_path, name, prefix):
     folder = save_encoder(tmp_path / name, "bert", sentence_files())
-    template = template_of(folder)
+    template = make_template(folder)
     assert (template.state_prefix, template.option_prefix) == (prefix, prefix)
-    template = template_of(folder, prefixes={"state": "ask: "})
+    template = make_template(folder, prefixes={"state": "ask: "})
     assert (template.state_prefix, template.option_prefix) == ("ask: ", "")
 
 
@@ -57,9 +57,9 @@ def test_a_cross_encoder_is_refused_unless_it_reads_pairs(tmp_path, labels, is_r
     folder = save_encoder(tmp_path, "bert")
     architectures = ["BertForSequenceClassification"]
     edit(folder / "config.json", architectures=architectures, id2label=dict(enumerate(labels)))
-    assert template_of(folder, layout="joint").layout == "joint"
+    assert make_template(folder, layout="joint").layout == "joint"
     if is_refused:
         with pytest.raises(InputError, match="cross-encoder"):
             Decider.load(f"base:{folder}")
     else:
-        assert template_of(folder).layout == "apart"
+        assert make_template(folder).layout == "apart"

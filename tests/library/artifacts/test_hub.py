@@ -128,7 +128,7 @@ def test_a_snapshot_without_its_tokenizer_is_completed(
     folder, storage = backbone_of("gemma"), bucket if in_a_store else Location.at(tmp_path / "storage")
     monkeypatch.setenv("BRANCHWISE_STORAGE", str(storage))
     stored, bare = storage / "backbones" / "tiny/gemma", ("config.json", "model.safetensors")
-    sums = {name: checksums.of_file(folder / name) for name in bare}
+    sums = {name: checksums.hash_file(folder / name) for name in bare}
     (stored / COMMIT).upload({name: folder / name for name in bare}, sums)
     (stored / "refs" / "main").write_bytes(COMMIT.encode())
     with pytest.raises(InputError, match=r"has no tokenizer.*branchwise snapshot tiny/gemma"):

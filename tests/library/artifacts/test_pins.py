@@ -84,7 +84,7 @@ def test_a_folder_in_a_store_is_pinned_and_its_new_content_is_not_taken_for_the_
     encoder, bucket, tmp_path
 ):
     def upload():
-        sums = checksums.of(encoder)
+        sums = checksums.hash_folder(encoder)
         (bucket / "encoder").upload({name: encoder / name for name in sums}, sums)
 
     upload()

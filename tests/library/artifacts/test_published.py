@@ -14,10 +14,10 @@ from branchwise import Decider, InputError, TokenLimitError
 from branchwise.artifacts.published import snapshot
 from branchwise.lifecycle.evaluate import check
 from branchwise.loading.resolve import fetch_model
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.spec import DEFAULT_ENGINE
 from branchwise.model.tree.reference import flatten
-from branchwise.model.tree.render import questions_of
+from branchwise.model.tree.render import list_questions
 from published import (
     CHAT_TEMPLATE,
     DECISION_TEMPLATE,
@@ -194,7 +194,7 @@ def test_two_fields_cannot_share_a_control_token_and_no_key_is_lost(tmp_path):
 
 def test_a_templates_date_stands_still(tmp_path):
     renderer = fetch_model(save_decision(tmp_path, template=CHAT_TEMPLATE)).load().renderer
-    asked, *_ = questions_of(render(renderer, [STRUCTURED]))
+    asked, *_ = list_questions(render(renderer, [STRUCTURED]))
     assert "Today is 01 Jan 2026" in renderer.tokenizer.backend.decode(flatten(asked.paths[0])[0])
 
 
@@ -215,7 +215,7 @@ def test_versions_with_their_own_delimiters_share_one_backbone(base, any2jev, tm
     assert models[0].weights_key == models[1].weights_key
     for first, second in (models, models[::-1]):
         owner = first.engine()
-        guest = family_of(second.manifest.spec).engine(second.load(), DEFAULT_ENGINE, owner)
+        guest = get_family(second.manifest.spec).engine(second.load(), DEFAULT_ENGINE, owner)
         for model, engine in ((first, owner), (second, guest)):
             network = model.load()
             expected = network.reference_logits(render(network.renderer, [STRUCTURED]))

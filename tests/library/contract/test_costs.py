@@ -10,13 +10,13 @@ from branchwise.quality import thresholds
 from toy_task import QUESTIONS
 
 
-def policy_for(kind, count=2, **costs):
+def make_policy(kind, count=2, **costs):
     (policy,) = thresholds.bind({kind: Costs(**costs)}, [predicted(kind, [0.0] * count, 0).record])
     return policy
 
 
 def test_a_false_alarm_of_1_and_a_miss_of_9_give_a_threshold_of_a_tenth(backbone, tmp_path):
-    policy, rng = policy_for("noul", false_alarm=1, miss=9), np.random.default_rng(0)
+    policy, rng = make_policy("noul", false_alarm=1, miss=9), np.random.default_rng(0)
     assert [policy.cheapest(["false", "true"], [1 - p, p]) for p in (0.099, 0.101)] == ["false", "true"]
     chances = rng.random(4000)
     predictions = [predicted("noul", np.log([1 - p, p]), rng.random() < p, str(p)) for p in chances]
@@ -27,7 +27,7 @@ def test_a_false_alarm_of_1_and_a_miss_of_9_give_a_threshold_of_a_tenth(backbone
     assert dict(swept["threshold_sweep"])[0.1] == pytest.approx(swept["cost"])
     assert swept["interval"][0] < 0.45 < swept["interval"][1] < swept["top_answer_cost"]
 
-    manifest.policies = [policy_for("noul", false_alarm=1, miss=9, review=0.45)]
+    manifest.policies = [make_policy("noul", false_alarm=1, miss=9, review=0.45)]
     (swept,) = thresholds.sweep(predictions, manifest)
     assert [tuple(band.values()) for band in swept["bands"]] == [
         (0, "false"),
@@ -40,7 +40,7 @@ def test_a_false_alarm_of_1_and_a_miss_of_9_give_a_threshold_of_a_tenth(backbone
 
 def test_a_matrix_may_name_its_own_actions_and_levels_by_their_text():
     rows = {"wait": {"Level 0": 0, "level 1": 2, "2": 20}, "page": {"0": 3, "1": 1, "2": 0}}
-    policy = policy_for("score", 3, matrix=rows)
+    policy = make_policy("score", 3, matrix=rows)
     assert [policy.cheapest("012", p) for p in ([0.9, 0.05, 0.05], [0.7, 0.1, 0.2])] == ["wait", "page"]
 
 
@@ -57,7 +57,7 @@ def test_a_matrix_may_name_its_own_actions_and_levels_by_their_text():
 )
 def test_incomplete_costs_are_refused(kind, costs, message):
     with pytest.raises(InputError, match=message):
-        policy_for(kind, **costs)
+        make_policy(kind, **costs)
 
 
 def test_a_policy_follows_its_questions_content_and_not_its_id(backbone, tmp_path):

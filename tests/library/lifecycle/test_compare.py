@@ -11,7 +11,7 @@ from calling import command
 
 
 def test_the_figures_are_paired_and_every_changed_answer_is_listed(shelf, tmp_path, capsys):
-    records = shelf.labelled_by(0, 80)
+    records = shelf.label_records(0, 80)
     for record in records:
         record["state"] = f"={record['state']}"
     right = Decider.load(shelf.add(seed=0)).decide_many(records)

@@ -9,7 +9,7 @@ from aliases import point
 from answers import evaluated, write_records
 from branchwise import BranchwiseError, InputError
 from branchwise.lifecycle import calibrate
-from branchwise.lifecycle.judge import champion_of
+from branchwise.lifecycle.judge import find_champion
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import Gate, promote_once
 from branchwise.lifecycle.results.versions import Verdict
@@ -41,7 +41,7 @@ def roll_back(shelf):
 
 def test_the_gate_refuses_the_uncalibrated_and_the_worse_and_passes_an_equal(shelf, mlflow, monkeypatch):
     monkeypatch.setenv("BRANCHWISE_USER", "release-job")
-    records = shelf.labelled_by(0, 100)
+    records = shelf.label_records(0, 100)
     assert failures(promote(first := shelf.add(records))) == set()
     assert "calibrated" in failures(promote(shelf.add(records, temperature=None)))
     refusal = promote(worse := shelf.add(records, seed=1))
@@ -73,7 +73,7 @@ def test_the_gate_refuses_the_uncalibrated_and_the_worse_and_passes_an_equal(she
 
 
 def test_better_overall_but_worse_on_a_task_that_only_an_earlier_champion_has_records_for_is_refused(shelf):
-    old_task, new_task = shelf.labelled_by(0, 40, "old"), shelf.labelled_by(1, 300, "new")
+    old_task, new_task = shelf.label_records(0, 40, "old"), shelf.label_records(1, 300, "new")
     old_task = [record | {"group": "all one"} for record in old_task]
     move(shelf, shelf.add(old_task), None)
     move(shelf, shelf.add(new_task[:5]), 1)
@@ -82,7 +82,7 @@ def test_better_overall_but_worse_on_a_task_that_only_an_earlier_champion_has_re
 
 
 def test_records_that_either_trained_on_are_left_out(shelf):
-    fair, own, theirs = (shelf.labelled_by(0, 40, task) for task in ("fair", "own", "theirs"))
+    fair, own, theirs = (shelf.label_records(0, 40, task) for task in ("fair", "own", "theirs"))
     move(shelf, shelf.add(own, trained_on=theirs), None)
     result = promote(shelf.add([*fair, *theirs], trained_on=own), is_dry_run=True)
     compared = [rule["detail"] for rule in result["rules"] if "champion" in rule["detail"]]
@@ -97,7 +97,7 @@ def test_a_policy_changes_only_what_it_names(shelf, tmp_path):
     (path := tmp_path / "policy.yaml").write_text(
         "at_most: {raw_flip_rate: 0, flip_rate: 0}\nat_least: {questions: 41}"
     )
-    result = Gate(load_policy(path)).promote(shelf.add(shelf.labelled_by(0, 40))).dump()
+    result = Gate(load_policy(path)).promote(shelf.add(shelf.label_records(0, 40))).dump()
     assert failures(result) == {"at_most.raw_flip_rate", "at_least.questions"}
     path.write_text("overall:\nat_least: {accuracy: 0.5}")
     with pytest.raises(InputError, match="`overall` is empty"):
@@ -158,7 +158,7 @@ def test_a_damaged_version_is_neither_forced_nor_rolled_back_to(shelf, mlflow):
 
 
 def test_recalibrating_makes_a_new_version_that_can_be_promoted(shelf, tmp_path):
-    records = shelf.labelled_by(0, 80)
+    records = shelf.label_records(0, 80)
     first = shelf.add(records[:40], temperature=None, trained_on=records[-1:])
     with pytest.raises(InputError, match="trained on 1 of these 40"):
         calibrate.calibrate(first, write_records(tmp_path / "data.jsonl", records[40:]))
@@ -219,7 +219,7 @@ def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
     point(first)
 
     def finish_the_run():
-        champion = champion_of(shelf.registry, shelf.name, "champion")
+        champion = find_champion(shelf.registry, shelf.name, "champion")
         verdict = Verdict(model=second, champion=champion.uri, passed=True, rules=[], notes=[])
         promote_once(shelf.registry, shelf.registry.resolve(second), verdict, "champion")
 
@@ -231,7 +231,7 @@ def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
 
 
 def test_a_canary_that_answers_passes_the_gate_first(shelf, capsys, tmp_path):
-    records = shelf.labelled_by(0, 40)
+    records = shelf.label_records(0, 40)
     point(holder := shelf.add(records))
     worse, equal = shelf.add(records, seed=1), shelf.add()
 

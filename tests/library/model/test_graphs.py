@@ -5,7 +5,7 @@ import torch
 
 from branchwise.model import graphs
 from branchwise.model.encoder.attention import DensePack
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree import scan
 from recording import capture, with_graphs
@@ -22,7 +22,7 @@ def as_on_a_gpu(monkeypatch):
 def served(make):
     """Returns a warm engine, and its largest gap from the reference over requests that come one at a time."""
     model, consumed = make(), make()
-    engine = family_of(model.spec).engine(consumed, EngineSettings(pack_tokens=256, cache_mb=1))
+    engine = get_family(model.spec).engine(consumed, EngineSettings(pack_tokens=256, cache_mb=1))
     engine.warm_up()
     warm = engine.num_graphs
     rendered = render(model.renderer, random_requests(1, count=5))

@@ -14,7 +14,7 @@ from branchwise import Decider
 from branchwise.errors import InputError
 from branchwise.model import compute
 from branchwise.model.compute import Compute, has_int8
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.int8 import products, rows
 from branchwise.model.int8.instructions import AMX, AVX2, VNNI, best_instructions
 from branchwise.model.int8.kernels import Int8Kernels, Int8Projection
@@ -41,13 +41,13 @@ MODELS = [*((family, None) for family in FAMILIES), *((kind, "apart") for kind i
 MODELS += [("bert", "joint"), ("modernbert", "joint")]
 
 
-def engine_of(backbone, layout=None, precision="int8", sibling=None, **settings):
+def build_engine(backbone, layout=None, precision="int8", sibling=None, **settings):
     model = random_encoder(backbone, layout) if layout else random_model(backbone)
     model.compute = Compute.for_inference(precision)
-    return family_of(model.spec).engine(model, EngineSettings(**settings), sibling)
+    return get_family(model.spec).engine(model, EngineSettings(**settings), sibling)
 
 
-def rows_of(engine, requests):
+def make_rows(engine, requests):
     return [row for rows in engine.logits(render(engine.renderer, requests)) for row in rows]
 
 
@@ -63,13 +63,13 @@ def mean_gap(logits, expected):
 @pytest.mark.parametrize(("family", "layout"), MODELS)
 def test_an_answer_is_near_fp32s_and_the_same_alone_in_a_pack_and_from_the_cache(backbone_of, family, layout):
     backbone, requests = backbone_of(family), short_enough(3, layout)
-    engine = engine_of(backbone, layout, pack_tokens=700)
-    packed = rows_of(engine, requests)
-    assert 0 < mean_gap(packed, rows_of(engine_of(backbone, layout, "fp32"), requests)) < NEAR_ON_AVERAGE
+    engine = build_engine(backbone, layout, pack_tokens=700)
+    packed = make_rows(engine, requests)
+    assert 0 < mean_gap(packed, make_rows(build_engine(backbone, layout, "fp32"), requests)) < NEAR_ON_AVERAGE
 
-    cached = rows_of(engine, requests)
-    uncached = engine_of(backbone, layout, cache_mb=0)
-    alone = [row for request in requests for row in rows_of(uncached, [request])]
+    cached = make_rows(engine, requests)
+    uncached = build_engine(backbone, layout, cache_mb=0)
+    alone = [row for request in requests for row in make_rows(uncached, [request])]
     for other in (cached, alone):
         if family in HYBRIDS:  # its recurrence rounds by the pack, which tips some integers
             assert mean_gap(packed, other) < NEAR_ON_AVERAGE / 3
@@ -80,13 +80,13 @@ def test_an_answer_is_near_fp32s_and_the_same_alone_in_a_pack_and_from_the_cache
 @pytest.mark.parametrize(("family", "layout"), [("llama", None), ("bert", "apart")])
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
 def test_lanes_change_no_answer(backbone_of, family, layout, precision):
-    engine = engine_of(backbone_of(family), layout, precision, cache_mb=0)
+    engine = build_engine(backbone_of(family), layout, precision, cache_mb=0)
     threads = torch.get_num_threads()
     answers = []
     try:
         for count in (1, 2, 6):
             torch.set_num_threads(count)
-            answers.append(rows_of(engine, random_requests(5)))
+            answers.append(make_rows(engine, random_requests(5)))
             assert torch.get_num_threads() == count
     finally:
         torch.set_num_threads(threads)
@@ -96,17 +96,17 @@ def test_lanes_change_no_answer(backbone_of, family, layout, precision):
 @pytest.mark.parametrize("other_precision", ["int8", "fp32"])
 def test_another_version_on_the_same_backbone_changes_no_answer(backbone, other_precision):
     requests = random_requests(4)
-    expected = rows_of(engine_of(backbone), requests)
+    expected = make_rows(build_engine(backbone), requests)
     model = random_model(backbone)
     model.compute = Compute.for_inference(other_precision)
     for parameter in model.adapter():
         parameter.data *= -2
-    other = family_of(model.spec).engine(model, EngineSettings())
-    others_before = rows_of(other, requests)
+    other = get_family(model.spec).engine(model, EngineSettings())
+    others_before = make_rows(other, requests)
     assert largest_gap(others_before, expected) > 0.05
 
-    assert largest_gap(rows_of(engine_of(backbone, sibling=other), requests), expected) < SAME
-    assert largest_gap(rows_of(other, requests), others_before) < SAME
+    assert largest_gap(make_rows(build_engine(backbone, sibling=other), requests), expected) < SAME
+    assert largest_gap(make_rows(other, requests), others_before) < SAME
 
 
 @pytest.mark.parametrize("instructions", [AVX2, VNNI, AMX])
@@ -118,7 +118,7 @@ def test_every_product_gives_the_exact_sums_of_the_most_extreme_inputs(instructi
         pytest.skip("this processor lacks them")
     rng = np.random.default_rng(0)
     weight, scales = rows.quantise_weights(rng.standard_normal((outputs, inputs), np.float32))
-    weights = products.laid_out(weight, scales, scales)._replace(instructions=instructions)
+    weights = products.pack_weights(weight, scales, scales)._replace(instructions=instructions)
     signed = rng.choice([-127, 127], (products.STRIP, weight.shape[1]))
     sums = products.blank_sums(weights)
     products.multiply((signed + products.ZERO_POINT).astype(np.uint8), count, weights, sums)

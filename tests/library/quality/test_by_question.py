@@ -10,9 +10,9 @@ from sklearn.metrics import precision_recall_fscore_support
 from answers import predicted, save_checkpoint
 from branchwise.contract.costs import ActionPolicy
 from branchwise.formats.manifest import UNCALIBRATED
-from branchwise.lifecycle.evaluate import evaluation_of
+from branchwise.lifecycle.evaluate import build_evaluation
 from branchwise.lifecycle.report.questions import QuestionSection
-from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.report.sentences import describe_handling
 from branchwise.loading.resolve import fetch_model
 from branchwise.quality import metrics
 from branchwise.quality.handling import Handled
@@ -36,8 +36,8 @@ def nouls(count, yes, label, name="noul", **extras):
 
 def test_two_questions_of_one_type_are_told_apart_and_no_row_repeats(model):
     spam = [*nouls(99, 0.95, True, "spam"), *nouls(1, 0.95, False, "spam"), *nouls(45, 0.6, True, "spam")]
-    result = evaluation_of(model, [*spam, *nouls(20, 0.7, False, "rude")])
-    assert [handling_of(figures, False) for figures in result.by_question.values()] == [
+    result = build_evaluation(model, [*spam, *nouls(20, 0.7, False, "rude")])
+    assert [describe_handling(figures, False) for figures in result.by_question.values()] == [
         "It handles 69% by itself, and 1 in 100 of those wrongly. "
         "Those are the 100 answers with a probability of 0.9 or more.",
         "It handles none of the 20 by itself: there is no answer with a probability of 0.9 or more.",
@@ -51,8 +51,8 @@ def test_with_costs_the_sentence_counts_the_actions_that_callers_get(model):
     predictions = [*nouls(6, 0.85, True), *nouls(2, 0.85, False), *nouls(8, 0.7, True)]
     question = {"type": "noul", "instructions": "Is it?"}
     policy = ActionPolicy(name="noul", question=question, costs={"error": 5, "review": 1})
-    (figures,) = evaluation_of(model.with_manifest(policies=[policy]), predictions).by_question.values()
-    assert handling_of(figures, True) == (
+    (figures,) = build_evaluation(model.with_manifest(policies=[policy]), predictions).by_question.values()
+    assert describe_handling(figures, True) == (
         "It handles 50% by itself, and 25% of those unlike the teacher. "
         "Those are the 8 answers that its costs act on."
     )
@@ -75,7 +75,7 @@ def test_precision_recall_and_the_worst_case_are_those_of_other_libraries(seed):
     predictions = [
         predicted("choice", [rng.gauss(0, 3) for _ in range(4)], rng.randrange(4)) for _ in range(90)
     ]
-    section = QuestionSection.of(predictions, metrics.tabulate(predictions, UNCALIBRATED))
+    section = QuestionSection.build(predictions, metrics.tabulate(predictions, UNCALIBRATED))
     pairs = [each.gold for each in predictions], [each.answer for each in predictions]
     precision, recall, _, _ = precision_recall_fscore_support(*pairs)
     assert [option.precision for option in section.options] == pytest.approx(precision)

@@ -26,10 +26,10 @@ def test_logits_scaled_by_a_factor_give_that_temperature(factor):
 
 def test_a_type_and_an_option_count_that_differ_get_their_own_temperatures():
     fitted = fit([*answers("noul", 2, 1, 800), *answers("choice", 3, 2, 800), *answers("choice", 8, 4, 800)])
-    found = [fitted.temperature_for(*cell) for cell in (("noul", 2), ("choice", 3), ("choice", 8))]
+    found = [fitted.get_temperature(*cell) for cell in (("noul", 2), ("choice", 3), ("choice", 8))]
     assert found == pytest.approx([1, 2, 4], rel=0.15)
-    assert fitted.temperature_for("choice", 5) == fitted.finer.get("choice", fitted.temperature)
-    assert fitted.temperature_for("score", 5) == fitted.temperature
+    assert fitted.get_temperature("choice", 5) == fitted.finer.get("choice", fitted.temperature)
+    assert fitted.get_temperature("score", 5) == fitted.temperature
 
 
 def test_noise_alone_seldom_earns_a_finer_temperature():

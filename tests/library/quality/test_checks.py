@@ -127,7 +127,7 @@ def test_the_checks_engine_has_room_for_their_inputs_and_little_more(backbone, m
     assert model.manifest.spec.limits.path_tokens == 32_768
 
 
-def isolation_with(engine, monkeypatch, beside_siblings, alone, device="cpu"):
+def check_isolation(engine, monkeypatch, beside_siblings, alone, device="cpu"):
     answers = iter([beside_siblings, alone, alone])
 
     def afresh(engine, rendered):
@@ -142,11 +142,11 @@ def isolation_with(engine, monkeypatch, beside_siblings, alone, device="cpu"):
     ("device", "gap", "passes"), [("cpu", 3e-5, False), ("cuda", 3e-5, True), ("cuda", 3e-4, False)]
 )
 def test_a_gpu_may_round_further_apart_than_a_cpu(engine, monkeypatch, device, gap, passes):
-    assert isolation_with(engine, monkeypatch, [0, 4 * gap], [0, 0], device)["passed"] == passes
+    assert check_isolation(engine, monkeypatch, [0, 4 * gap], [0, 0], device)["passed"] == passes
 
 
 def test_a_leak_that_saturated_probabilities_hide_fails_isolation(engine, monkeypatch):
-    result = isolation_with(engine, monkeypatch, [0, 25], [0, 20])
+    result = check_isolation(engine, monkeypatch, [0, 25], [0, 20])
     assert result["gap"] < 1e-8 and (result["passed"], result["logit_gap"]) == (False, 5)
     assert result["log_odds"] == {"in_a_sibling": 25, "nowhere": 20, "in_the_state": 20}
 

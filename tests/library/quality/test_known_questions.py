@@ -8,7 +8,7 @@ import pytest
 from answers import save_checkpoint
 from branchwise import Decider, InputError, Request
 from branchwise.contract.costs import ActionPolicy
-from branchwise.contract.trained import TrainedQuestion, pair_options, questions_in
+from branchwise.contract.trained import TrainedQuestion, collect_questions, pair_options
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import Gate
@@ -36,7 +36,7 @@ def checkpoint(folder, backbone, questions=TRAINED, costs=COSTS, name="tiny"):
     """Its menus go first from 4 options."""
     manifest = Manifest.read(save_checkpoint(folder, backbone, name))
     if questions is not None:
-        manifest.spec.questions = [TrainedQuestion.of(*pair) for pair in questions.items()]
+        manifest.spec.questions = [TrainedQuestion.build(*pair) for pair in questions.items()]
     manifest.policies = [ActionPolicy(name="intent", question=menu(), costs=costs)] if costs else []
     manifest.write(folder)
     return folder
@@ -110,7 +110,7 @@ def test_a_version_whose_manifest_lists_no_questions_answers_a_subset_as_one_tha
     )
     (old / "recipe.json").write_text(Recipe(name="older", sources=[source]).model_dump_json())
     version = import_version(Registry(), old)
-    Registry().run_of(version).log_text(json.dumps({"state": "a", "questions": questions}), VALIDATION)
+    Registry().get_run(version).log_text(json.dumps({"state": "a", "questions": questions}), VALIDATION)
     older = Decider.load(old if known_from == "its recipe" else version.uri)
     assert numbers(ask(older, subset)) == pytest.approx(numbers(ask(decider, subset)), abs=1e-5)
     assert list(older.questions) == ["intent"]
@@ -166,8 +166,8 @@ def test_punctuation_that_tells_options_apart_is_kept():
 
 def test_its_questions_are_listed_and_asked_by_id(decider):
     assert decider.questions == TRAINED | {"intent": menu() | {"costs": COSTS}}
-    spelled_out = decider.decide({"state": "a box", "questions": decider.questions})
-    assert decider.decide({"state": "a box", "x_ask": "all"}) == spelled_out
+    expand = decider.decide({"state": "a box", "questions": decider.questions})
+    assert decider.decide({"state": "a box", "x_ask": "all"}) == expand
     assert list(decider.decide(Request(state="a box", x_ask=["urgent"])).answers) == ["urgent"]
 
 
@@ -191,7 +191,7 @@ def test_questions_that_differ_in_each_record_are_known_by_their_kind_and_never_
         {"questions": {"own": URGENT | {"instructions": f"Is {n} private?"}, "intent": menu()}}
         for n in range(50)
     ]
-    own, intent = questions_in(records)
+    own, intent = collect_questions(records)
     assert (own.varies, intent.varies) == (["instructions"], []) and "private" not in own.model_dump_json()
 
 
@@ -201,7 +201,7 @@ def test_questions_that_differ_in_each_record_are_known_by_their_kind_and_never_
 def test_a_model_that_starts_from_another_keeps_its_layout_and_costs_on_a_changed_question(
     folder, backbone, tmp_path, changed
 ):
-    parent, questions = fetch_model(folder), [TrainedQuestion.of("intent", changed)]
+    parent, questions = fetch_model(folder), [TrainedQuestion.build("intent", changed)]
     manifest = Manifest.read(save_checkpoint(tmp_path, backbone))
     manifest.spec.questions = with_inherited(questions, parent)
     manifest.policies = inherited_costs(Recipe(name="t", sources=[{"files": "a"}]), questions, parent)

@@ -10,7 +10,7 @@ from branchwise.quality.regression import PENALTIES, LabelledVectors, fit_regres
 NAMES = ["a", "b", "c"]
 
 
-def rows_of(vectors, answers, order=lambda number: NAMES, **options):
+def make_rows(vectors, answers, order=lambda number: NAMES, **options):
     rows = options.pop("rows", None) or LabelledVectors(NAMES)
     for number, (vector, answer) in enumerate(zip(vectors, answers, strict=True)):
         known = answer if isinstance(answer, dict) else {"label": NAMES[answer]}
@@ -34,7 +34,7 @@ def chances(fit, vectors):
 
 def test_it_reaches_the_optimum_that_scikit_learn_finds():
     vectors, answers = drawn(300)
-    fit = fit_regression(rows_of(vectors, answers), torch.zeros(3, 9))
+    fit = fit_regression(make_rows(vectors, answers), torch.zeros(3, 9))
     centred = vectors - vectors.mean(0)
     inputs = np.c_[centred / centred.square().sum(1).mean().sqrt(), np.ones(300)]
     theirs = LogisticRegression(C=1 / fit.penalty, fit_intercept=False, tol=1e-10).fit(inputs, answers)
@@ -44,8 +44,8 @@ def test_it_reaches_the_optimum_that_scikit_learn_finds():
 def test_noise_gets_a_strong_penalty_and_held_out_answers_do_not_flatter():
     generator = torch.Generator().manual_seed(0)
     vectors, answers = torch.randn(90, 200, generator=generator), drawn(90)[1]
-    fit = fit_regression(rows_of(vectors, answers), torch.zeros(3, 201))
-    assert fit.penalty >= PENALTIES[1] > fit_regression(rows_of(*drawn(300, 4)), torch.zeros(3, 9)).penalty
+    fit = fit_regression(make_rows(vectors, answers), torch.zeros(3, 201))
+    assert fit.penalty >= PENALTIES[1] > fit_regression(make_rows(*drawn(300, 4)), torch.zeros(3, 9)).penalty
     assert fit.held_out_rows == list(range(90))
     held_out = (fit.held_out_logits.argmax(1) == torch.tensor(answers)).float().mean()
     assert held_out < 0.45 < 0.55 < (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean()
@@ -53,17 +53,17 @@ def test_noise_gets_a_strong_penalty_and_held_out_answers_do_not_flatter():
 
 def test_the_order_in_which_records_list_their_options_changes_nothing():
     vectors, answers = drawn(60)
-    plain = fit_regression(rows_of(vectors, answers), torch.zeros(3, 9))
-    turned = rows_of(vectors, answers, lambda number: NAMES[number % 3 :] + NAMES[: number % 3])
+    plain = fit_regression(make_rows(vectors, answers), torch.zeros(3, 9))
+    turned = make_rows(vectors, answers, lambda number: NAMES[number % 3 :] + NAMES[: number % 3])
     assert torch.equal(fit_regression(turned, torch.zeros(3, 9)).weights_KC, plain.weights_KC)
 
 
 def test_rows_that_only_judge_are_not_learned():
     vectors, answers = drawn(100)
-    rows = rows_of(
+    rows = make_rows(
         torch.full((200, 8), 5.0) + 3 * torch.eye(8)[0],
         [1] * 200,
-        rows=rows_of(vectors, answers),
+        rows=make_rows(vectors, answers),
         only_judges=True,
     )
     fit = fit_regression(rows, torch.zeros(3, 9))
@@ -77,13 +77,13 @@ def test_it_learns_from_hearing_only_which_actions_were_wrong():
         {"feedback": {"action": NAMES[(answer + 1 + row % 2) % 3], "outcome": 0}}
         for row, answer in enumerate(answers)
     ]
-    fit = fit_regression(rows_of(vectors, wrong), torch.zeros(3, 9))
+    fit = fit_regression(make_rows(vectors, wrong), torch.zeros(3, 9))
     assert (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean() > 0.9
 
 
 def test_one_row_moves_the_prior_towards_its_label():
     prior = torch.zeros(3, 9)
-    fit = fit_regression(rows_of(torch.ones(1, 8), [2]), prior)
+    fit = fit_regression(make_rows(torch.ones(1, 8), [2]), prior)
     assert chances(fit, torch.ones(8)).argmax() == 2
 
 

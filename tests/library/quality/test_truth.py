@@ -25,7 +25,7 @@ def taught(records, shift=0):
 
 
 def test_an_evaluation_keeps_a_wrong_teacher_out_of_its_accuracy(shelf, backbone, tmp_path):
-    records = shelf.labelled_by(0, 50)
+    records = shelf.label_records(0, 50)
     data = write_records(tmp_path / "mixed.jsonl", [*records[:10], *taught(records[10:], shift=1)])
     figures = evaluated(save_checkpoint(tmp_path / "model", backbone), data)
     assert (figures["accuracy"], figures["questions"]) == (1, 10)
@@ -42,8 +42,8 @@ def test_enough_real_labels_alone_fit_the_temperature(real, is_agreement):
 
 
 def test_a_student_is_compared_on_the_champions_real_labels_and_not_on_its_own_teacher(shelf):
-    point(shelf.add(shelf.labelled_by(0, 60), seed=0))
-    student = shelf.add(taught(shelf.labelled_by(1, 120)[60:]), seed=1)
+    point(shelf.add(shelf.label_records(0, 60), seed=0))
+    student = shelf.add(taught(shelf.label_records(1, 120)[60:]), seed=1)
     verdict = Gate(load_policy()).promote(student, is_dry_run=True)
     (rule,) = (rule for rule in verdict.rules if rule.name == "overall.accuracy")
     assert verdict.agreement_with == ["big"]

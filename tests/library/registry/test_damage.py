@@ -57,12 +57,12 @@ def test_writing_into_a_checkpoint_a_download_or_a_successor_damages_nothing_els
     successor = command(capsys, "thresholds", uri, "boxes.csv", "costs.yaml")["model"]
     downloads = [fetch_model(name).checkpoint.folder for name in (uri, successor)]
     assert not any((folder / HEAD).stat().st_mode & 0o222 for folder in (*downloads, stored(successor)))
-    head = checksums.of_file(checkpoint / HEAD)
+    head = checksums.hash_file(checkpoint / HEAD)
     for folder in (checkpoint, *downloads):
         overwrite_head(folder)
     verify_all()
     for name in (uri, successor):
-        assert checksums.of_file(fetch_model(name).checkpoint.folder / HEAD) == head
+        assert checksums.hash_file(fetch_model(name).checkpoint.folder / HEAD) == head
 
     overwrite_head(stored(successor))
     overwrite_head(downloads[1])

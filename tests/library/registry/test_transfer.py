@@ -13,7 +13,7 @@ from calling import command
 
 
 def test_a_version_moves_whole_to_another_registry(shelf, tmp_path, monkeypatch, capsys):
-    records = shelf.labelled_by(0, 40)
+    records = shelf.label_records(0, 40)
     uri, out = shelf.add(records), tmp_path / "export"
     expected = Decider.load(uri).decide_many(records)
     command(capsys, "models", "export", uri, out, "--records")
@@ -49,7 +49,7 @@ def test_pyfunc_loads_a_version_and_predicts(shelf, home, monkeypatch):
     import mlflow.pyfunc
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home / 'mlflow.db'}")
-    records = shelf.labelled_by(0, 3)
+    records = shelf.label_records(0, 3)
     model, labels = mlflow.pyfunc.load_model(shelf.add()), [r["questions"]["q"]["label"] for r in records]
     frame = pandas.DataFrame([record | {"questions": json.dumps(record["questions"])} for record in records])
     for responses in (model.predict(records), model.predict(frame), map(model.predict, records)):

@@ -17,7 +17,7 @@ from branchwise import BranchwiseError, Decider, InputError
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise.storage.checksums import of
+from branchwise.storage.checksums import hash_folder
 from branchwise.storage.home import sweep_home
 from branchwise.storage.location import Location
 from branchwise.storage.scratch import scratch_folder
@@ -58,9 +58,9 @@ def test_a_killed_first_command_and_then_two_at_once(tmp_path, monkeypatch):
 
 
 def test_a_copy_leaves_the_original_alone_and_can_be_moved(first_home, copy, checkpoints, monkeypatch):
-    before = of(first_home)
+    before = hash_folder(first_home)
     assert import_version(Registry(), checkpoints[1]).version == 2
-    assert of(first_home) == before
+    assert hash_folder(first_home) == before
     monkeypatch.setenv("BRANCHWISE_HOME", str(moved := copy.rename(copy.with_name("moved%20here?"))))
     for version in Registry().versions():
         assert version.source.startswith(moved.as_uri())
@@ -86,7 +86,7 @@ def test_a_registry_that_cannot_be_written_is_named_with_its_mend(copy, checkpoi
 
 @pytest.mark.parametrize("note", ["as written", "none", "of sizes and times"])
 def test_a_damaged_download_is_fetched_again(copy, note):
-    whole = of(folder := fetch_model("models:/tiny/1").checkpoint.folder)
+    whole = hash_folder(folder := fetch_model("models:/tiny/1").checkpoint.folder)
     (folder / "head.safetensors").unlink()
     (folder / "head.safetensors").write_bytes(b"cut")
     if note == "none":
@@ -94,7 +94,7 @@ def test_a_damaged_download_is_fetched_again(copy, note):
     elif note == "of sizes and times":
         stamps = {"head.safetensors": [3, int((folder / "head.safetensors").stat().st_mtime)]}
         next(copy.glob("downloads/*.files")).write_text(json.dumps(stamps))
-    assert of(fetch_model("models:/tiny/1").checkpoint.folder) == whole
+    assert hash_folder(fetch_model("models:/tiny/1").checkpoint.folder) == whole
 
 
 def test_a_folder_that_was_imported_may_be_changed(copy, checkpoints, tmp_path):

@@ -89,16 +89,20 @@ def test_a_cluster_that_has_scaled_to_zero_is_judged_by_what_it_can_launch(monke
     monkeypatch.setattr(resources, "LAUNCHER_CONFIG", str(ROOT / "cluster.yaml"))
     live = [NodeGroup({}, 1), NodeGroup({"CPU": 16, "GPU": 1, "serving": 1}, 1)]
     training = Capacity("training", live, resources._launchable())
-    assert (training.usual("GPU"), training.room(A_GPU), list(training.placement)) == (4, 16, ["training"])
+    assert (training.usual("GPU"), training.count_slots(A_GPU), list(training.placement)) == (
+        4,
+        16,
+        ["training"],
+    )
     with pytest.raises(InputError, match=r"17 x 1 CPU and 1 GPU.*room for 16 at its largest"):
         training.require(17, A_GPU, "train.workers")
-    assert Capacity("serving", live, resources._launchable()).room({"CPU": 1, "GPU": 0.3}) == 12
+    assert Capacity("serving", live, resources._launchable()).count_slots({"CPU": 1, "GPU": 0.3}) == 12
 
 
 def test_node_groups_can_be_declared(monkeypatch):
     groups = {"a": {"resources": {"CPU": 2, "GPU": 8}, "max_workers": 3}}
     monkeypatch.setenv(resources.GROUPS_VARIABLE, yaml.safe_dump(groups))
-    assert Capacity("training", [], resources._launchable()).room(A_GPU) == 6
+    assert Capacity("training", [], resources._launchable()).count_slots(A_GPU) == 6
     monkeypatch.setenv(resources.GROUPS_VARIABLE, "{a: 4}")
     with pytest.raises(InputError, match="does not list node groups"):
         resources._launchable()
@@ -108,12 +112,12 @@ def test_work_whose_room_stays_taken_ends_with_the_cause(cluster, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "a cluster")
     monkeypatch.setattr(resources, "WAIT_MINUTES", 0.05)
     own, everything = Capacity.of_cluster("training"), {"CPU": ray.cluster_resources()["CPU"]}
-    own.wait_for_room(1, {"CPU": 1}, "It")
+    own.wait_for_slots(1, {"CPU": 1}, "It")
     hog = placement_group([{"CPU": 1}])
     try:
         assert hog.wait(60)
         with pytest.raises(BranchwiseError, match=r"did not make room for 1 x \d+ CPU in 0.05 minutes"):
-            own.wait_for_room(1, everything, "It")
+            own.wait_for_slots(1, everything, "It")
     finally:
         remove_placement_group(hog)
 

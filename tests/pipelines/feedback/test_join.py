@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from branchwise.formats.decision_log import DecisionLog, LogEntry, line_of
+from branchwise.formats.decision_log import DecisionLog, LogEntry, dump_line
 from branchwise.formats.journal import JournalWriter
 from branchwise_pipelines.decision_log.join import LogReader, Window
 from branchwise_pipelines.decision_log.outcomes import MAX_EXAMPLES, NO_DECISION, OutcomeCounts
@@ -25,18 +25,18 @@ def test_late_repeated_journalled_and_erased_entries_each_count_once_or_not_at_a
     latest = {each.request_id: each.label for each in told}
     erased = {each.request_id for each in rng.sample(decisions, 10)}
     log = DecisionLog.create(str(tmp_path), {})
-    log.append("erased", (line_of(LogEntry(request_id=request_id)) for request_id in erased))
+    log.append("erased", (dump_line(LogEntry(request_id=request_id)) for request_id in erased))
     for kind, entries in (("outcomes", told), ("decisions", stored + rng.sample(stored, 10))):
         for entry in rng.sample(entries, len(entries)):
-            log.append(kind, [line_of(entry)])
+            log.append(kind, [dump_line(entry)])
     journal = JournalWriter(log.journal)
     for entry in journalled:
-        journal.append(line_of(entry))
+        journal.append(dump_line(entry))
     journal.close()
 
     since = datetime.fromtimestamp(START + 5, UTC)
     reader, counts = LogReader(log, Window(since, since + timedelta(seconds=50))), OutcomeCounts()
-    log.append("outcomes", [line_of(outcome(stored[9], label="red", revision=1))])  # after it was listed
+    log.append("outcomes", [dump_line(outcome(stored[9], label="red", revision=1))])  # after it was listed
     found = [
         (case.decision.request_id, case.known["colour"].label if case.known else None)
         for case in reader.join(counts)

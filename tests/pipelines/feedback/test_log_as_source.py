@@ -36,12 +36,12 @@ def shape(**more):
     return answered(QUESTIONS["round"], [0.1, 0.9], "true", **more)
 
 
-def recipe_of(folder, *others, **keys):
+def make_recipe(folder, *others, **keys):
     return Recipe(name="own", data_root=folder, sources=[{"decisions": "log"}, *others], **keys)
 
 
-def records_of(folder, *others, **keys):
-    entries = kept_entries(recipe_of(folder, *others, **keys))
+def make_records(folder, *others, **keys):
+    entries = kept_entries(make_recipe(folder, *others, **keys))
     return [Record.model_validate_json(entry["record"]) for entry in entries if entry["source"] == 0]
 
 
@@ -55,7 +55,7 @@ def flagged(logged):
 
 def knowing_colour(folder, backbone):
     manifest = Manifest.read(save_checkpoint(folder, backbone))
-    manifest.spec.questions = [TrainedQuestion.of("colour", QUESTIONS["colour"])]
+    manifest.spec.questions = [TrainedQuestion.build("colour", QUESTIONS["colour"])]
     write_revision(folder, manifest)
     return str(folder)
 
@@ -76,7 +76,7 @@ def test_a_guess_teaches_nothing_and_an_outcome_on_it_does(tmp_path, caplog):
     write_log(tmp_path / "log", decisions, [outcome(checked, "fraud", label=False)])
     labelled = {"state": "old", "questions": {"c": QUESTIONS["colour"] | {"label": "red"}}}
     (tmp_path / "old.jsonl").write_text(json.dumps(labelled))
-    records = records_of(tmp_path, {"files": "old.jsonl"})
+    records = make_records(tmp_path, {"files": "old.jsonl"})
     assert asked(records) == {
         **{state: {"colour"} for state in ("sound", "beside a guess", "escalated")},
         "checked": {"fraud"},
@@ -96,13 +96,16 @@ def test_an_entry_without_warnings_is_judged_by_the_version_that_answered(tmp_pa
         decision("by a chat model", now, "chat:org/chat@0", **answers),
     ]
     write_log(tmp_path / "log", decisions)
-    assert asked(records_of(tmp_path)) == {"by a chat model": {"colour", "fraud"}}
+    assert asked(make_records(tmp_path)) == {"by a chat model": {"colour", "fraud"}}
     assert f"only {model} as it was then could tell" in caplog.text
-    without_it = list_inputs(recipe_of(tmp_path))[0].origin.version()
+    without_it = list_inputs(make_recipe(tmp_path))[0].origin.version()
 
     knowing_colour(tmp_path / "model", backbone)
-    assert asked(records_of(tmp_path)) == {"by the model": {"colour"}, "by a chat model": {"colour", "fraud"}}
-    assert list_inputs(recipe_of(tmp_path))[0].origin.version() != without_it
+    assert asked(make_records(tmp_path)) == {
+        "by the model": {"colour"},
+        "by a chat model": {"colour", "fraud"},
+    }
+    assert list_inputs(make_recipe(tmp_path))[0].origin.version() != without_it
 
 
 @pytest.mark.parametrize("escalated", [0, 1, 49, 50])
@@ -113,14 +116,14 @@ def test_no_escalation_costs_an_outcome(tmp_path, count, escalated):
         for n in range(count)
     ]
     write_log(tmp_path / "log", decisions * 2, [outcome(each, label="blue") for each in decisions])
-    assert [record.questions["colour"].label for record in records_of(tmp_path)] == ["blue"] * count
+    assert [record.questions["colour"].label for record in make_records(tmp_path)] == ["blue"] * count
 
 
 def test_a_rare_question_teaches_only_if_the_parent_trained_on_it(tmp_path, backbone, caplog):
     answers = {"colour": colour(answered_by=LARGE), "fraud": shape(answered_by=LARGE)}
     write_log(tmp_path / "log", [decision("one", model=SMALL, **answers)])
     parent = knowing_colour(tmp_path / "parent", backbone)
-    assert asked(records_of(tmp_path, start_from=parent)) == {"one": {"colour"}}
+    assert asked(make_records(tmp_path, start_from=parent)) == {"one": {"colour"}}
     assert "fewer than 50 states to learn from: 1, to 'fraud' (1)." in caplog.text
 
 
@@ -131,7 +134,7 @@ def test_an_outcome_beside_an_escalated_answer_goes_to_the_split_of_its_state(tm
         for n in range(60)
     ]
     write_log(tmp_path / "log", sum(pairs, ()), [outcome(first, label="blue") for first, _ in pairs])
-    splits = [entry["split"] for entry in kept_entries(recipe_of(tmp_path))]
+    splits = [entry["split"] for entry in kept_entries(make_recipe(tmp_path))]
     assert splits[::2] == splits[1::2] and SPLITS.index("test") in splits
 
 
@@ -142,7 +145,7 @@ def test_a_label_that_recurs_off_the_menu_is_kept_and_the_rest_are_counted(tmp_p
     told = [outcome(each, label=label) for each, label in zip(decisions, labels, strict=False)]
     told += [outcome(decision(), label="red"), outcome(reviewed, was_right=False)]
     write_log(tmp_path / "log", [*decisions, reviewed], told)
-    *labelled, taught = (record.questions["colour"] for record in records_of(tmp_path))
+    *labelled, taught = (record.questions["colour"] for record in make_records(tmp_path))
     assert [question.label for question in labelled] == ["pink"] * 5 + ["blue"]
     assert {tuple(question.outcomes) for question in labelled} == {(*COLOURS, "pink")}
     assert (taught.outcomes, taught.label) == (COLOURS, None)  # its teacher never saw the new option

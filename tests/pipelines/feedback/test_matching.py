@@ -121,4 +121,4 @@ def test_what_matches_nothing_is_listed_with_its_reason():
 def test_an_action_of_the_users_own_stands_for_the_one_answer_that_it_suits():
     matrix = {"queue": {"small": 0, "medium": 1, "large": 9}, "page": {"small": 3, "medium": 2, "large": 0}}
     policy = ActionPolicy(name="size", question=QUESTIONS["size"], costs={"matrix": matrix, "review": 1})
-    assert [policy.answer_behind(action) for action in ("page", "queue", "review")] == ["2", None, None]
+    assert [policy.infer_answer(action) for action in ("page", "queue", "review")] == ["2", None, None]

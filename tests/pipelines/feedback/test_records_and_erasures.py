@@ -14,7 +14,7 @@ from branchwise import InputError
 from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.artifacts.erasures import Erasures
 from branchwise.formats.dataset import SPLITS
-from branchwise.formats.decision_log import LogEntry, line_of
+from branchwise.formats.decision_log import LogEntry, dump_line
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.storage.location import Location
@@ -43,13 +43,13 @@ def exported(folder, decisions, name=None):
     return log
 
 
-def recipe_of(folder, **keys):
+def make_recipe(folder, **keys):
     files = {split: f"records/{split}.jsonl" for split in SPLITS}
     return Recipe(name="own", data_root=folder, sources=[{"files": files}], **keys)
 
 
-def states_of(folder):
-    return sorted(json.loads(entry["record"])["state"] for entry in kept_entries(recipe_of(folder)))
+def read_states(folder):
+    return sorted(json.loads(entry["record"])["state"] for entry in kept_entries(make_recipe(folder)))
 
 
 def requests(count):
@@ -81,7 +81,7 @@ def test_the_command_keeps_a_label_that_recurs_off_the_menu(tmp_path, capsys):
     assert (result["outcomes"]["used"], result["outcomes"]["unmatched"]) == (5, 1)
     labels = [
         json.loads(each["record"])["questions"]["colour"]["label"]
-        for each in kept_entries(recipe_of(tmp_path))
+        for each in kept_entries(make_recipe(tmp_path))
     ]
     assert labels == ["pink"] * 5
     (unmatched,) = map(json.loads, (tmp_path / "records/unmatched.jsonl").read_text().splitlines())
@@ -95,8 +95,8 @@ def test_earlier_records_lose_the_erased_request_and_no_other(tmp_path, caplog, 
     log = exported(tmp_path, decisions)
     if not has_ids:
         without_ids(tmp_path / "records")
-    log.append("erased", [line_of(LogEntry(request_id=decisions.pop(3).request_id))])
-    assert states_of(tmp_path) == sorted(each.state for each in decisions)
+    log.append("erased", [dump_line(LogEntry(request_id=decisions.pop(3).request_id))])
+    assert read_states(tmp_path) == sorted(each.state for each in decisions)
     assert "records of erased requests are left out: 1." in caplog.text
     assert len(list(read_records(tmp_path / "records/train.jsonl", "train"))) == 14
 
@@ -109,16 +109,16 @@ def test_an_erasure_outlasts_the_retention_and_the_log(tmp_path):
     log.expire(date(2100, 1, 1))
     assert len(log.erased()) == 1
     shutil.rmtree(tmp_path / "log")
-    assert states_of(tmp_path) == [each.state for each in decisions]
+    assert read_states(tmp_path) == [each.state for each in decisions]
 
 
 def test_an_erased_request_is_not_reused_resumed_or_replayed(cluster, backbone, tmp_path, caplog):
     decisions = requests(20)
     log = exported(tmp_path, decisions)
-    recipe = recipe_of(tmp_path, backbone=str(backbone))
+    recipe = make_recipe(tmp_path, backbone=str(backbone))
     begun, _ = set_up(recipe)
     check_unchanged(recipe, begun)
-    log.append("erased", [line_of(LogEntry(request_id=decisions[3].request_id))])
+    log.append("erased", [dump_line(LogEntry(request_id=decisions[3].request_id))])
 
     def trains_on(folder):
         return {record.state for _, record in Dataset.at(folder).records("train")}
@@ -130,7 +130,7 @@ def test_an_erased_request_is_not_reused_resumed_or_replayed(cluster, backbone, 
 
     parent = save_checkpoint(tmp_path / "parent", backbone)
     write_revision(parent, Manifest.read(parent).model_copy(update={"lineage": begun.manifest.lineage}))
-    continued = recipe_of(tmp_path, start_from=str(parent), replay=0.2)
+    continued = make_recipe(tmp_path, start_from=str(parent), replay=0.2)
     child, _ = set_up(continued)
     assert list(map(trains_on, child.replayed)) == [others]
     assert "are not replayed: 1." in caplog.text

@@ -12,10 +12,10 @@ from branchwise import InputError
 from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.records import load_records
-from branchwise.storage.location import filesystem_of
+from branchwise.storage.location import open_filesystem
 from branchwise_pipelines.ingest import job
 from branchwise_pipelines.recipe.load import load_recipe
-from shown import recipe_of
+from shown import make_recipe
 from toy_task import write_toy_recipe
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -40,7 +40,7 @@ def ingest(*arguments):
 @pytest.fixture
 def run(tmp_path, backbone):
     return lambda files, *sources, **settings: ingest(
-        recipe_of(tmp_path, files, *sources, backbone=str(backbone), **settings)
+        make_recipe(tmp_path, files, *sources, backbone=str(backbone), **settings)
     )
 
 
@@ -195,7 +195,7 @@ def test_a_folder_of_other_files_is_never_overwritten(tmp_path, backbone):
 
 
 def test_an_object_store_is_read_and_written_by_uri(run, bucket, monkeypatch):
-    store, _ = filesystem_of(str(bucket))
+    store, _ = open_filesystem(str(bucket))
     for name in ("in/day 1.csv.gz", "in/day 2.csv", "in/old/3.csv"):
         with store.open_output_stream(f"{bucket.name}/{name}") as file:
             file.write(f"text,lost\n{name},y\n".encode())

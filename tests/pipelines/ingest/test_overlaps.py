@@ -7,7 +7,7 @@ import pytest
 from branchwise_pipelines.ingest.entries import as_table
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.ingest.splits import find_shared, overlap_reasons
-from shown import recipe_of, shown, table
+from shown import make_recipe, shown, table
 
 SOURCE = {
     "files": {"train": "train.csv", "test": "test.csv"},
@@ -28,7 +28,7 @@ def recipe(tmp_path):
         f"{split}.csv": table([["text", "who", "y"], *([*row, "no"] for row in rows)])
         for split, rows in {"train": train, "test": test}.items()
     }
-    return recipe_of(tmp_path, files, SOURCE | {"group": "who"}, splits={"validation": 0, "calibration": 0})
+    return make_recipe(tmp_path, files, SOURCE | {"group": "who"}, splits={"validation": 0, "calibration": 0})
 
 
 def test_other_forms_of_a_state_or_group_overlap(recipe):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from branchwise.artifacts.dataset import read_records
 from branchwise_pipelines.ingest.job import ingest
-from shown import recipe_of
+from shown import make_recipe
 
 TEXT = st.text(max_size=12) | st.sampled_from(
     ["2024-01-01", "01", "NaN", "null", "a\u2028b\r\n", "=1", "{x}"]
@@ -73,7 +73,7 @@ def test_any_valid_record_survives(cluster, tmp_path, backbone):
     collect()
     lines = "\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     files = {"all.jsonl": lines, "all.json": json.dumps(records)}
-    recipe = recipe_of(
+    recipe = make_recipe(
         tmp_path, files, {"files": {"test": list(files)}}, backbone=str(backbone), tolerated_rejects=0
     )
     stored = [record.model_dump() for _, record in read_records(ingest(recipe)[0].download(), "test")]

@@ -97,7 +97,7 @@ def test_the_command_prints_every_trial_and_a_dry_run_stores_nothing(trained):
 
 @pytest.fixture
 def folder_and_data(shelf, backbone, tmp_path):
-    data = write_records(tmp_path / "records.jsonl", shelf.labelled_by(0, 60))
+    data = write_records(tmp_path / "records.jsonl", shelf.label_records(0, 60))
     return save_checkpoint(tmp_path / "parent", backbone), data
 
 
@@ -167,7 +167,7 @@ def test_every_published_kind_is_cut_and_recovered(kind, shelf, tmp_path, monkey
 def check_distilled(model, shelf, scratch):
     """Distillation must bring the shorter model nearer to its parent's answers."""
     parent = fetch_model(model)
-    records = load_records(write_records(scratch / "records.jsonl", shelf.labelled_by(0, 24)), "test")
+    records = load_records(write_records(scratch / "records.jsonl", shelf.label_records(0, 24)), "test")
     answers = LocalPredictor().predict_alone(parent, records)
     depth = search.choose_depths(parent, ())[-1]
 
@@ -192,7 +192,7 @@ def test_more_layers_than_the_model_has_are_refused(folder_and_data):
 
 
 def test_rows_that_the_model_trained_on_recover_and_never_judge(shelf, tmp_path):
-    records = shelf.labelled_by(0, 100)
+    records = shelf.label_records(0, 100)
     model = fetch_model(shelf.add(records[60:70], trained_on=records[:60]))
     roles = assign_roles(write_records(tmp_path / "all.jsonl", records), model)
     assert states(roles.distillation) == model.trained_states()
@@ -205,8 +205,8 @@ def test_rows_that_the_model_trained_on_recover_and_never_judge(shelf, tmp_path)
 
 
 def test_plenty_of_new_rows_are_halved_by_group(shelf, tmp_path):
-    records = [each | {"group": str(number // 7)} for number, each in enumerate(shelf.labelled_by(0, 420))]
-    repeat = shelf.labelled_by(0, 1, "old")
+    records = [each | {"group": str(number // 7)} for number, each in enumerate(shelf.label_records(0, 420))]
+    repeat = shelf.label_records(0, 1, "old")
     model = fetch_model(shelf.add(trained_on=repeat))
     roles = assign_roles(write_records(tmp_path / "new.jsonl", records + repeat), model)
     trained, held_out = (

@@ -61,7 +61,7 @@ def filled(path):
     return [row | {"colour": (BOXES | HOSTILE)[row["text"].removeprefix("'")]} for row in read(path)]
 
 
-def labels_after(folder, *sheets):
+def read_kept_labels(folder, *sheets):
     """Returns each state that the recipe then keeps, with its label and its split."""
     recipe = load_recipe(folder / "pile.yaml", [f"reviewed={json.dumps(sheets, default=str)}"])
     records = ((json.loads(entry["record"]), SPLITS[entry["split"]]) for entry in kept_entries(recipe))
@@ -73,7 +73,7 @@ def test_picked_rows_train_random_ones_are_held_out_and_none_is_listed_again(rev
     assert (result["unlabelled"], result["random"], result["check"]) == (300, 10, 0) and result["teach"]
     rows = filled(tmp_path / "1.csv")
     save(tmp_path / "1.csv", rows)
-    labels = labels_after(tmp_path, tmp_path / "1.csv")
+    labels = read_kept_labels(tmp_path, tmp_path / "1.csv")
     assert len(labels) == len(rows)
     for row in rows:
         is_random = row[KEY].startswith("random")
@@ -113,7 +113,7 @@ def test_a_csv_holds_no_formula_and_comes_back_however_it_is_saved(review, tmp_p
         **how,
     )
     assert {
-        state: label for state, (label, _) in labels_after(tmp_path, tmp_path / "sheet.csv").items()
+        state: label for state, (label, _) in read_kept_labels(tmp_path, tmp_path / "sheet.csv").items()
     } == HOSTILE
 
 
@@ -127,7 +127,7 @@ def test_a_workbook_holds_only_text_offers_the_answers_and_comes_back(review, tm
         answer.value = HOSTILE.get(text.value, "red")
     workbook.save(tmp_path / "sheet.xlsx")
     assert {
-        state: label for state, (label, _) in labels_after(tmp_path, tmp_path / "sheet.xlsx").items()
+        state: label for state, (label, _) in read_kept_labels(tmp_path, tmp_path / "sheet.xlsx").items()
     } == HOSTILE
 
 
@@ -147,7 +147,7 @@ def test_a_slip_in_a_sheet_is_named(review, tmp_path, change, message):
     first, *rest = read(tmp_path / "sheet.csv")
     save(tmp_path / "sheet.csv", [first | change, *rest])
     with pytest.raises(InputError, match=message):
-        labels_after(tmp_path, tmp_path / "sheet.csv")
+        read_kept_labels(tmp_path, tmp_path / "sheet.csv")
 
 
 def test_no_answer_is_lost_in_silence_and_no_sheet_is_overwritten(review, tmp_path):
@@ -169,10 +169,10 @@ def test_wrong_labels_come_first_and_a_correction_replaces_them_in_their_own_spl
     rows = filled(tmp_path / "sheet.csv")
     found = [row for row in rows if row["text"] in wrong]
     assert len(found) >= 7 and all(row["colour now"] == wrong[row["text"]] for row in found)
-    before = labels_after(tmp_path)
+    before = read_kept_labels(tmp_path)
     save(tmp_path / "sheet.csv", rows)
     mended = {row["text"]: (BOXES[row["text"]], before[row["text"]][1]) for row in found}
-    assert labels_after(tmp_path, tmp_path / "sheet.csv") == before | mended
+    assert read_kept_labels(tmp_path, tmp_path / "sheet.csv") == before | mended
 
 
 @pytest.mark.parametrize("seed", range(3))

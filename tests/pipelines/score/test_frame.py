@@ -21,9 +21,9 @@ def decider(tmp_path_factory):
 
 
 def test_a_text_is_asked_the_models_own_questions(decider):
-    spelled_out = decider.decide({"state": TEXTS[0], "questions": QUESTIONS})
+    expand = decider.decide({"state": TEXTS[0], "questions": QUESTIONS})
     for response in (decider.decide(TEXTS[0]), decider.decide_many(TEXTS)[0]):
-        assert response["answers"]["round"] == pytest.approx(spelled_out["answers"]["round"], abs=1e-5)
+        assert response["answers"]["round"] == pytest.approx(expand["answers"]["round"], abs=1e-5)
     for one in (TEXTS[0], {"state": TEXTS[0], "x_ask": "all"}, None):
         with pytest.raises(InputError, match="For one, use decide"):
             decider.decide_many(one)

@@ -41,7 +41,7 @@ def check(path, header, rows, wanted):
     ]
 
 
-def header_for(rows):
+def make_header(rows):
     return ["text", "team", "rush", "lost"][: len(rows[0])]
 
 
@@ -54,7 +54,7 @@ def header_for(rows):
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_what_the_csv_module_writes(tmp_path, are_columns_named, rows, separator, quoting, encoding):
-    header = header_for(rows)
+    header = make_header(rows)
     # Unless it is named, the header of a single column cannot be told from a title.
     assume(are_columns_named or len(header) > 1)
     csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting).writerows([header, *rows])
@@ -65,5 +65,5 @@ def test_what_the_csv_module_writes(tmp_path, are_columns_named, rows, separator
 @settings(max_examples=100, **SEEDED)
 @given(rows=tables(IN_XML.filter(lambda text: not text.startswith("="))))
 def test_what_a_spreadsheet_writes(tmp_path, rows):
-    (tmp_path / "t.xlsx").write_bytes(workbook(Data=[header := header_for(rows), *rows]))
+    (tmp_path / "t.xlsx").write_bytes(workbook(Data=[header := make_header(rows), *rows]))
     check(tmp_path / "t.xlsx", header, rows, Wanted(header))

@@ -15,7 +15,7 @@ from branchwise_pipelines.tables import csv
 from branchwise_pipelines.tables.sparse_sheets import without_gaps
 from branchwise_serve.ingress import body
 from pages import ROOT
-from shown import records_of, workbook
+from shown import make_records, workbook
 
 SOURCE = {"state": "text", "questions": {"q": {"type": "noul", "instructions": "Is it?", "label": "y"}}}
 SLOW = r"^(\w|\w\w)+$"
@@ -37,14 +37,14 @@ def saved(book):
 def test_a_stray_cell_does_not_make_a_sheet_large(tmp_path, corner):
     content = saved(with_cells(**{corner: " "}))
     assert openpyxl.load_workbook(io.BytesIO(without_gaps(content, "")[0]))["Data"].dimensions == "A1:F7"
-    assert [record.state for record in records_of(tmp_path, {"t.xlsx": content}, SOURCE)] == ["a", "b"]
+    assert [record.state for record in make_records(tmp_path, {"t.xlsx": content}, SOURCE)] == ["a", "b"]
 
 
 def test_rows_far_apart_keep_their_numbers_and_their_merged_cells(tmp_path):
     book = with_cells(A900000="c", B900000="yes", A900001="d", A1000000="e", B1000000="maybe", Z1=" ")
     book["Data"].merge_cells("B900000:B900001")
     with pytest.raises(InputError, match=r"(?s)1 of the 5 rows.*line 1000000: column 'y' holds 'maybe'"):
-        records_of(tmp_path, {"t.xlsx": saved(book)}, SOURCE)
+        make_records(tmp_path, {"t.xlsx": saved(book)}, SOURCE)
 
 
 def test_cells_on_a_long_diagonal_are_refused(tmp_path):
@@ -52,7 +52,7 @@ def test_cells_on_a_long_diagonal_are_refused(tmp_path):
     for n in range(4, 4000):
         book["Data"].cell(n, n, "x")
     with pytest.raises(InputError, match="scattered"):
-        records_of(tmp_path, {"t.xlsx": saved(book)}, SOURCE)
+        make_records(tmp_path, {"t.xlsx": saved(book)}, SOURCE)
 
 
 @pytest.mark.parametrize("use", ["where", "redact"])
@@ -60,9 +60,9 @@ def test_a_pattern_that_runs_away_costs_its_row_and_then_stops_the_ingest(tmp_pa
     source = SOURCE | ({"where": {"text": {"matches": SLOW}}} if use == "where" else {})
     settings = {"tolerated_rejects": 1} | ({"redact": {"X": SLOW}} if use == "redact" else {})
     slow_row = f"{'a' * 60}!,yes\n"
-    assert len(records_of(tmp_path, {"t.csv": f"text,y\n{slow_row}b,no\n"}, source, **settings)) == 1
+    assert len(make_records(tmp_path, {"t.csv": f"text,y\n{slow_row}b,no\n"}, source, **settings)) == 1
     with pytest.raises(InputError, match=r"On line 5, as on 3 rows before it, the pattern .* took over"):
-        records_of(tmp_path, {"t.csv": "text,y\n" + slow_row * 1000}, source, **settings)
+        make_records(tmp_path, {"t.csv": "text,y\n" + slow_row * 1000}, source, **settings)
 
 
 def test_patterns_are_checked_by_the_engine_that_runs_them():
@@ -106,7 +106,7 @@ def test_ordinary_aliases_and_merges_still_work():
 def test_an_oversized_cell_is_called_that_on_its_own_line(tmp_path, monkeypatch):
     monkeypatch.setattr(csv, "MAX_BODY_BYTES", 2_000_000)
     with pytest.raises(InputError, match="line 4: a cell has over 2,000,000 characters"):
-        records_of(tmp_path, {"t.csv": f"text,y\na,no\nb,no\n{'c' * 2_100_000},no\n"}, SOURCE)
+        make_records(tmp_path, {"t.csv": f"text,y\na,no\nb,no\n{'c' * 2_100_000},no\n"}, SOURCE)
 
 
 def test_commas_in_a_string_are_not_json_values():

@@ -6,7 +6,7 @@ from branchwise import InputError
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
 from branchwise_pipelines.tables.starter.unlabelled import Menu
-from shown import records_of, shown, started_from, table, write_files
+from shown import make_records, shown, start_records, table, write_files
 
 ROWS = [
     (f'Story {n}\n\nIt went well, "they" said, on day {n}.', ["business", "sport"][n % 2]) for n in range(12)
@@ -48,20 +48,20 @@ def pairs(records):
     ],
 )
 def test_the_first_folder_that_divides_the_files_labels_them(tmp_path, pattern):
-    assert pairs(started_from(tmp_path, folder(pattern), "d")) == sorted(ROWS)
+    assert pairs(start_records(tmp_path, folder(pattern), "d")) == sorted(ROWS)
     splits = load_recipe(tmp_path / "recipe.yaml").sources[0].files
     assert sorted(splits) == (["test", "train"] if "split" in pattern else ["train"])
 
 
 def test_stray_files_are_left_out_and_named(tmp_path, caplog):
     files = folder("{label}/{n}.txt") | {f"d/{name}": content for name, content in STRAYS.items()}
-    assert pairs(started_from(tmp_path, files, "d")) == sorted(ROWS)
+    assert pairs(start_records(tmp_path, files, "d")) == sorted(ROWS)
     assert "notes.txt" in caplog.text and "index.csv" in caplog.text
 
 
 @pytest.mark.parametrize("files", ["d", "d/*/*.txt", ["d/business", "d/sport"]])
 def test_a_recipe_of_ones_own_reads_them(tmp_path, files):
-    assert pairs(records_of(tmp_path, folder("{label}/{n}.txt"), SOURCE | {"files": files})) == sorted(ROWS)
+    assert pairs(make_records(tmp_path, folder("{label}/{n}.txt"), SOURCE | {"files": files})) == sorted(ROWS)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,14 @@ def test_a_recipe_of_ones_own_reads_them(tmp_path, files):
 )
 def test_short_texts_are_no_tables_and_classes_may_be_called_as_splits_are(tmp_path, text):
     rows = [(text.format(n), ["train", "valid"][n % 2]) for n in range(8)]
-    assert pairs(started_from(tmp_path, folder("{label}/{n}.txt", rows), "d")) == sorted(rows)
+    assert pairs(start_records(tmp_path, folder("{label}/{n}.txt", rows), "d")) == sorted(rows)
 
 
 def test_a_file_in_another_encoding_is_one_bad_row(tmp_path):
     files = folder("{label}/{n}.txt") | {"d/sport/x.txt": "£5".encode("cp1252")}
     with pytest.raises(InputError, match=r"x\.txt is not utf-8"):
-        records_of(tmp_path, files, SOURCE)
-    assert pairs(records_of(tmp_path, files, SOURCE, tolerated_rejects=0.1)) == sorted(ROWS)
+        make_records(tmp_path, files, SOURCE)
+    assert pairs(make_records(tmp_path, files, SOURCE, tolerated_rejects=0.1)) == sorted(ROWS)
 
 
 def test_a_teacher_gets_the_files_that_no_folder_labels(tmp_path):
@@ -100,14 +100,14 @@ LINES = [(f"box {n}, which is late", "ab"[n % 2]) for n in range(8)]
 )
 def test_folders_of_tables_named_txt_stay_tables(tmp_path, write, layout):
     files = {"d/2024/a.txt": write(LINES[:4]), "d/2025/a.txt": write(LINES[4:])}
-    assert pairs(records_of(tmp_path, files, SOURCE | layout)) == LINES
+    assert pairs(make_records(tmp_path, files, SOURCE | layout)) == LINES
     if "columns" not in layout:
-        assert pairs(started_from(tmp_path, files, "d")) == LINES
+        assert pairs(start_records(tmp_path, files, "d")) == LINES
 
 
 def test_notes_beside_a_table_are_not_the_data(tmp_path):
     files = folder("{label}/{n}.md") | {"d/t.csv": table([("text", "label"), *LINES])}
-    assert pairs(records_of(tmp_path, files, SOURCE)) == LINES
+    assert pairs(make_records(tmp_path, files, SOURCE)) == LINES
 
 
 @pytest.mark.parametrize(
@@ -121,11 +121,11 @@ def test_notes_beside_a_table_are_not_the_data(tmp_path):
 )
 def test_folders_of_many_short_files_outweigh_a_likeness_to_tables(tmp_path, text):
     rows = [(text.format(n), label) for n, (_, label) in enumerate(ROWS)]
-    assert pairs(started_from(tmp_path, folder("{label}/{n}.", rows), "d")) == sorted(rows)
+    assert pairs(start_records(tmp_path, folder("{label}/{n}.", rows), "d")) == sorted(rows)
 
 
 def test_many_tables_with_one_header_stay_tables_in_any_folders(tmp_path):
     files = {
         f"d/{2024 + n % 2}/{n}.txt": table([("text", "label"), row], "\t") for n, row in enumerate(LINES)
     }
-    assert pairs(records_of(tmp_path, files, SOURCE)) == LINES
+    assert pairs(make_records(tmp_path, files, SOURCE)) == LINES

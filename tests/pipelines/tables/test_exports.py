@@ -8,7 +8,7 @@ import pytest
 
 from branchwise import InputError
 from branchwise_pipelines.recipe.load import load_recipe
-from shown import shown, started_from, table
+from shown import shown, start_records, table
 
 TEAMS = ["refunds", "delivery", "account"]
 ROWS = [(f"Please look into order {n}, as it went wrong", TEAMS[n % 3]) for n in range(18)]
@@ -233,7 +233,7 @@ def pairs(records):
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_each_text_gets_the_label_that_a_person_gave_it_and_no_other_question(tmp_path, name):
-    assert pairs(started_from(tmp_path, {name: EXPORTS[name]})) == ROWS
+    assert pairs(start_records(tmp_path, {name: EXPORTS[name]})) == ROWS
 
 
 def test_label_studios_answers_are_found_in_any_order(tmp_path):
@@ -242,7 +242,7 @@ def test_label_studios_answers_are_found_in_any_order(tmp_path):
         task["annotations"][-1]["result"].insert(
             n % 2, choice("extras", *["angry", "polite"][: 1 + n % 2], "x")
         )
-    for record, (_, team) in zip(started_from(tmp_path, {"t.json": json.dumps(tasks)}), ROWS, strict=True):
+    for record, (_, team) in zip(start_records(tmp_path, {"t.json": json.dumps(tasks)}), ROWS, strict=True):
         assert set(record.questions) == {"topic", "extras_angry", "extras_polite", "extras_x"}
         assert record.questions["topic"].label == team
 
@@ -250,7 +250,7 @@ def test_label_studios_answers_are_found_in_any_order(tmp_path):
 @pytest.mark.parametrize("make", [label_studio, argilla, argilla_flat, argilla_1, chat])
 def test_an_export_with_only_a_models_suggestions_has_no_labels(tmp_path, make):
     with pytest.raises(InputError, match="it has no labels"):
-        started_from(
+        start_records(
             tmp_path, {"t.json": json.dumps([make(n, text, None) for n, (text, _) in enumerate(ROWS)])}
         )
 
@@ -262,7 +262,7 @@ def test_a_long_chat_is_read_up_to_its_last_reply(tmp_path):
     ]
     chats = [{"messages": opening * (n % 2) + chat(0, *row)["messages"]} for n, row in enumerate(ROWS)]
     expected = [(own["messages"][:-1], team) for own, (_, team) in zip(chats, ROWS, strict=True)]
-    assert pairs(started_from(tmp_path, {"t.jsonl": lines(chats)})) == expected
+    assert pairs(start_records(tmp_path, {"t.jsonl": lines(chats)})) == expected
 
 
 def test_a_label_that_prodigy_put_to_a_person_is_asked_as_yes_or_no(tmp_path):
@@ -272,7 +272,7 @@ def test_a_label_that_prodigy_put_to_a_person_is_asked_as_yes_or_no(tmp_path):
     ]
     asked = [
         (q.instructions, q.label)
-        for r in started_from(tmp_path, {"t.jsonl": lines(rows)})
+        for r in start_records(tmp_path, {"t.jsonl": lines(rows)})
         for q in r.questions.values()
     ]
     assert asked == [
@@ -284,7 +284,7 @@ def test_a_label_that_prodigy_put_to_a_person_is_asked_as_yes_or_no(tmp_path):
 
 def test_rasas_folder_gives_its_examples(tmp_path):
     files = {"bot/nlu.yml": RASA, "bot/a-rules.yml": "rules: []", "bot/notes.md": "a: ["}
-    assert pairs(started_from(tmp_path, files, "bot")) == ROWS
+    assert pairs(start_records(tmp_path, files, "bot")) == ROWS
 
 
 @pytest.mark.parametrize("saved_as", ["parquet", "arrow"])
@@ -307,7 +307,7 @@ def test_a_hugging_face_folder_keeps_its_class_names_and_splits_and_not_its_with
         splits.save_to_disk(tmp_path / "data/hub")
     for name in rows if saved_as == "parquet" else ():
         splits[name].to_parquet(tmp_path / f"data/hub/data/{name}-00000-of-00001.parquet")
-    assert pairs(started_from(tmp_path, {"hub/README.md": "About it"}, "hub")) == ROWS
+    assert pairs(start_records(tmp_path, {"hub/README.md": "About it"}, "hub")) == ROWS
     assert list(load_recipe(tmp_path / "recipe.yaml").sources[0].files) == ["train", "validation"]
 
 
@@ -330,7 +330,7 @@ RIGHT_LABELS = {
 def test_the_shared_samples(tmp_path):
     (tmp_path / "data").mkdir()
     for name, labels in RIGHT_LABELS.items():
-        rows = pairs(started_from(tmp_path, {}, SHARED / name))
+        rows = pairs(start_records(tmp_path, {}, SHARED / name))
         assert rows[0][0].startswith("My card was charged"), name
         assert [list(row[1:]) for row in rows] == labels, name
     with pytest.raises(InputError, match="`label_separator`"):
@@ -354,7 +354,7 @@ def test_the_shared_samples(tmp_path):
 )
 def test_the_shared_samples_with_columns_or_rows_to_leave_out(tmp_path, name, count, second):
     (tmp_path / "data").mkdir()
-    records = started_from(tmp_path, {}, SHARED / name)
+    records = start_records(tmp_path, {}, SHARED / name)
     assert (len(records), {name: each.label for name, each in records[1].questions.items()}) == (
         count,
         second,
@@ -370,14 +370,14 @@ def test_a_taxonomy_is_a_choice_and_spans_are_no_question(tmp_path):
             choice("entities") | {"value": span},
             choice("topic") | {"value": {"taxonomy": [["Shop", team]]}},
         ]
-    assert pairs(started_from(tmp_path, {"t.json": json.dumps(tasks)})) == [
+    assert pairs(start_records(tmp_path, {"t.json": json.dumps(tasks)})) == [
         (t, f"Shop > {y}") for t, y in ROWS
     ]
 
 
 def test_a_discarded_record_is_left_out(tmp_path):
     rows = [*each(argilla_1), argilla_1(0, "Not to be used", TEAMS[0]) | {"status": "Discarded"}]
-    assert pairs(started_from(tmp_path, {"t.jsonl": lines(rows)})) == ROWS
+    assert pairs(start_records(tmp_path, {"t.jsonl": lines(rows)})) == ROWS
 
 
 @pytest.mark.parametrize("has_team", [lambda n: n < 12, lambda n: n < 3 or 6 <= n < 12])
@@ -386,4 +386,4 @@ def test_rows_that_answer_none_of_several_questions_are_left_out(tmp_path, has_t
         [text, team * has_team(n), ["low", "high"][n % 2] * (3 <= n < 9)]
         for n, (text, team) in enumerate(ROWS)
     ]
-    assert len(started_from(tmp_path, {"t.csv": table([["text", "team", "priority"], *rows])})) == 12
+    assert len(start_records(tmp_path, {"t.csv": table([["text", "team", "priority"], *rows])})) == 12

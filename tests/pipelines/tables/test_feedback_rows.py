@@ -3,7 +3,7 @@
 import pytest
 
 from branchwise import InputError
-from shown import records_of
+from shown import make_records
 
 LOG = "text,label,sent_to,right,chance\na,,Billing,yes,0.5\nb,shipping,billing,0,1\nc,,shipping,FALSE,0.25\n"
 COLUMNS = {"action": "sent_to", "outcome": "right", "propensity": "chance"}
@@ -14,7 +14,7 @@ def teams(folder, log=LOG, **settings):
         "state": "text",
         "questions": {"team": {"type": "choice", "label": "label", "feedback": COLUMNS}},
     }
-    return [record.questions["team"] for record in records_of(folder, {"log.csv": log}, source, **settings)]
+    return [record.questions["team"] for record in make_records(folder, {"log.csv": log}, source, **settings)]
 
 
 def test_a_row_has_its_label_or_else_its_feedback(tmp_path):
@@ -58,4 +58,4 @@ def test_bad_feedback_names_its_line_and_cause(tmp_path, row, message):
 def test_a_bad_record_is_refused(tmp_path, state, answer, message):
     line = f'{{"state": {state}, "questions": {{"q": {{"type": "noul", "instructions": "?", {answer}}}}}}}'
     with pytest.raises(InputError, match=message):
-        records_of(tmp_path, {"records.jsonl": line}, {"conversation": True})
+        make_records(tmp_path, {"records.jsonl": line}, {"conversation": True})

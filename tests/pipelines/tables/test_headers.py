@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from branchwise_pipelines.tables.subheaders import count_subheaders
-from shown import records_of, started_from, table, workbook
+from shown import make_records, start_records, table, workbook
 
 TEXTS = [f"Parcel {n} took far too long to come" for n in range(12)]
 AREAS = ["Delivery", "Price", "Website"] * 4
@@ -62,7 +62,7 @@ HEADERS = {
 def test_further_header_rows_are_no_records_and_no_options(tmp_path, kind, suffix):
     header, complete = HEADERS[kind]
     rows = [*header, *complete(ANSWERS)]
-    records = started_from(tmp_path, {f"t.{suffix}": table(rows) if suffix == "csv" else workbook(S=rows)})
+    records = start_records(tmp_path, {f"t.{suffix}": table(rows) if suffix == "csv" else workbook(S=rows)})
     assert [record.state for record in records] == TEXTS
     area, again = records[0].questions.values()
     assert (list(area.criteria), again.type) == (AREAS[:3], "noul")
@@ -73,7 +73,7 @@ def test_further_header_rows_are_no_records_and_no_options(tmp_path, kind, suffi
 def test_a_column_filled_down_through_the_header_does_not_hide_it(tmp_path):
     header, complete = HEADERS["wordings and ids"]
     rows = [[*header[0], "batch"], *([*row, "March"] for row in [*header[1:], *complete(ANSWERS)])]
-    assert [record.state for record in started_from(tmp_path, {"t.csv": table(rows)})] == TEXTS
+    assert [record.state for record in start_records(tmp_path, {"t.csv": table(rows)})] == TEXTS
 
 
 def test_two_columns_show_a_wording_only_under_codes():
@@ -85,7 +85,7 @@ def test_two_columns_show_a_wording_only_under_codes():
 def test_a_survey_tools_own_columns_are_no_questions(tmp_path):
     header = [[*WORDED[0], "Progress", "Finished"], [*WORDED[1], "Progress", "Finished"]]
     rows = [[*row, 50 if n % 4 else 100, n % 4 == 0] for n, row in enumerate(dated(ANSWERS))]
-    assert list(started_from(tmp_path, {"t.csv": table([*header, *rows])})[0].questions) == ["q2", "q3"]
+    assert list(start_records(tmp_path, {"t.csv": table([*header, *rows])})[0].questions) == ["q2", "q3"]
 
 
 def test_columns_that_only_the_second_row_names_belong_to_the_table(tmp_path):
@@ -94,7 +94,7 @@ def test_columns_that_only_the_second_row_names_belong_to_the_table(tmp_path):
         ["", "", "Open-Ended Response", "Response", "Mail", "Phone"],
     ]
     rows = [[*row[:4], "Mail" * (n % 2), "Phone" * (n % 3 > 0)] for n, row in enumerate(dated(ANSWERS))]
-    records = started_from(tmp_path, {"t.csv": table([*header, *rows])})
+    records = start_records(tmp_path, {"t.csv": table([*header, *rows])})
     assert [(r.state, *(q.label for q in r.questions.values())) for r in records] == [
         *zip(TEXTS, AREAS, strict=True)
     ]
@@ -104,10 +104,10 @@ def test_a_recipe_of_ones_own_skips_them_in_joined_exports_unless_it_says_otherw
     rows = dated(ANSWERS)
     files = {"joined surveys.csv": table([*WORDED, *rows[:6], *WORDED, *rows[6:]])}
     source = {"state": "Q1", "questions": {"area": {"type": "choice", "label": "Q2"}}}
-    assert [record.state for record in records_of(tmp_path, files, source)] == TEXTS
+    assert [record.state for record in make_records(tmp_path, files, source)] == TEXTS
     assert "the header has 2 rows" in caplog.text
-    assert records_of(tmp_path, files, source | {"header_rows": 1})[0].state == ASKED[0]
-    assert records_of(tmp_path, files, source | {"header_rows": 3})[0].state == TEXTS[1]
+    assert make_records(tmp_path, files, source | {"header_rows": 1})[0].state == ASKED[0]
+    assert make_records(tmp_path, files, source | {"header_rows": 3})[0].state == TEXTS[1]
 
 
 ODD_AMOUNTS = st.sampled_from(["", "n/a", "unknown", "-", "pending", "12 kg", "about forty", "<5", "7"])

@@ -12,7 +12,7 @@ from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
-from shown import parquet, shown, started_from, table, workbook, write_files
+from shown import parquet, shown, start_records, table, workbook, write_files
 
 HEADER = ["Ticket ID", "Opened", "Customer Name", "Message", "Team", "Priority", "Refund?", "Channel"]
 TICKETS = [
@@ -31,7 +31,7 @@ TICKETS = [
 
 @pytest.fixture
 def started(tmp_path):
-    return lambda name, content, **choices: started_from(tmp_path, {name: content}, **choices)
+    return lambda name, content, **choices: start_records(tmp_path, {name: content}, **choices)
 
 
 OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in TICKETS]
@@ -203,7 +203,7 @@ def test_text_and_label_may_be_paths_into_lists(started):
         started("t.json", json.dumps(rows), labels=["votes.2"])
 
 
-def started_with(tmp_path, name, content):
+def start_recipe(tmp_path, name, content):
     write_files(tmp_path, {name: content})
     (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / name)))
     return load_recipe(tmp_path / "recipe.yaml")
@@ -224,7 +224,7 @@ def started_with(tmp_path, name, content):
 )
 def test_the_backbone_suits_the_texts(tmp_path, text, backbone):
     rows = [[f"{text} {n}", "ab"[n % 2]] for n in range(40)]
-    recipe = started_with(tmp_path, "t.csv", table([["text", "team"], *rows]))
+    recipe = start_recipe(tmp_path, "t.csv", table([["text", "team"], *rows]))
     is_encoder = backbone != SMALL_BACKBONE
     assert recipe.backbone == backbone and recipe.splits.stratify
     assert recipe.splits.cross_validate == is_encoder
@@ -238,7 +238,7 @@ def test_the_backbone_suits_the_texts(tmp_path, text, backbone):
 def test_a_starter_recipe_suits_any_backbone_in_place_of_its_own(
     tmp_path, backbone_of, family, layout, expected
 ):
-    recipe = started_with(tmp_path, "t.csv", table([HEADER, *TICKETS]))
+    recipe = start_recipe(tmp_path, "t.csv", table([HEADER, *TICKETS]))
     recipe = recipe.for_model(describe_backbone(str(backbone_of(family)), layout=layout)[0])
     assert (recipe.train.stages[0].tune, recipe.splits.calibration) == expected
 
@@ -252,7 +252,7 @@ def test_records_whose_questions_vary_get_a_causal_model(tmp_path, varies):
         }
         for n in range(40)
     ]
-    recipe = started_with(tmp_path, "t.jsonl", "\n".join(map(json.dumps, records)))
+    recipe = start_recipe(tmp_path, "t.jsonl", "\n".join(map(json.dumps, records)))
     assert (recipe.backbone, recipe.splits.stratify) == (
         SMALL_BACKBONE if varies else SMALL_ENCODER,
         not varies,

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from branchwise import InputError
-from shown import started_from
+from shown import start_records
 
 TEAMS = ["billing", "delivery", "account"]
 ROWS = range(60)
@@ -24,7 +24,7 @@ def story(n):
 def first(tmp_path):
     def first(chosen=(), /, **columns):
         rows = [{name: make(n) for name, make in columns.items()} for n in ROWS]
-        return started_from(tmp_path, {"t.json": json.dumps(rows)}, labels=chosen)[0]
+        return start_records(tmp_path, {"t.json": json.dumps(rows)}, labels=chosen)[0]
 
     return first
 

@@ -6,7 +6,7 @@ import pytest
 
 from branchwise import InputError
 from branchwise.rows.values import moment, number
-from shown import records_of
+from shown import make_records
 
 NOUL = {"type": "noul", "instructions": "So?"}
 ABC = {"type": "choice", "criteria": ["a", "b", "c"]}
@@ -19,7 +19,7 @@ def records(tmp_path):
     def records(rows, question=NOUL | {"label": "y"}, recipe={}, **source):  # noqa: B006
         lines = "\n".join(json.dumps({"text": "words", "y": True} | row) for row in rows)
         source = {"state": "text", "questions": {"q": question}} | source
-        return records_of(tmp_path, {"rows.jsonl": lines}, source, **recipe)
+        return make_records(tmp_path, {"rows.jsonl": lines}, source, **recipe)
 
     return records
 
@@ -189,7 +189,7 @@ def test_labelled_records_can_be_filtered_on_a_field_that_some_lack(tmp_path):
     record = {"state": "a", "questions": {"q": NOUL | {"label": True}}}
     lines = "\n".join(map(json.dumps, [record, record | {"task": "old"}]))
     assert [
-        r.task for r in records_of(tmp_path, {"r.jsonl": lines}, {"where": {"task": {"none_of": "old"}}})
+        r.task for r in make_records(tmp_path, {"r.jsonl": lines}, {"where": {"task": {"none_of": "old"}}})
     ] == ["t"]
 
 

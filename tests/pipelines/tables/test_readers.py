@@ -15,7 +15,7 @@ from branchwise.rows.source import Layout
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
-from shown import parquet, records_of, table, workbook
+from shown import make_records, parquet, table, workbook
 
 QUESTIONS = {
     "team": {"type": "choice", "label": "team"},
@@ -31,13 +31,13 @@ HEADER = "text,team,rush,lost\n"
 def read(tmp_path):
     def read(content, name="data.csv", questions=QUESTIONS, **settings):
         source = {"state": "text", "questions": questions, **settings}
-        records = records_of(tmp_path, {name: content}, source)
+        records = make_records(tmp_path, {name: content}, source)
         return [(r.state, *(q.label for q in r.questions.values())) for r in records]
 
     return read
 
 
-def separated_by(separator):
+def join_cells(separator):
     return CLEAN.replace(",", separator).replace(f"Où{separator}", "Où,")
 
 
@@ -45,9 +45,9 @@ VARIANTS = {
     "clean": CLEAN,
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "carriage returns": CLEAN.replace("\n", "\r"),
-    "semicolons": separated_by(";"),
-    "tabs": separated_by("\t"),
-    "spaces after commas": separated_by(", "),
+    "semicolons": join_cells(";"),
+    "tabs": join_cells("\t"),
+    "spaces after commas": join_cells(", "),
     "header case and spaces": CLEAN.replace("text,team", " Text ,TEAM"),
     "title above": "Ticket export, by team\n\n" + CLEAN,
     "empty rows": CLEAN.replace("plain", "\n,,,\nplain") + "\n\n",
@@ -92,7 +92,7 @@ FORMATS = {
     "array.json": (json.dumps(ROWS, indent=1), {}),
     "windows.json": ("\ufeff" + json.dumps(ROWS, ensure_ascii=False), {}),
     "utf16.json": (json.dumps(ROWS, ensure_ascii=False).encode("utf-16"), {"encoding": "utf-16"}),
-    "unicode text.txt": (separated_by("\t").encode("utf-16"), {}),
+    "unicode text.txt": (join_cells("\t").encode("utf-16"), {}),
     "big-endian.csv": (f"\ufeff{CLEAN}".encode("utf-16-be"), {}),
     "utf32.csv": (CLEAN.encode("utf-32"), {}),
     "marked.csv": ("\ufeff" + CLEAN, {"encoding": "cp1252"}),
@@ -108,8 +108,8 @@ FORMATS = {
     "data.parquet": (parquet([row | {"photo": b"\xff"} for row in ROWS]), {}),
     "data.parquet.gz": (gzip.compress(parquet(ROWS)), {}),
     "export": (CLEAN, {"format": "csv"}),
-    "colons.csv": (separated_by(":"), {"separator": ":"}),
-    "headerless.csv": (separated_by(";").partition("\n")[2], {"columns": list(ROWS[0])}),
+    "colons.csv": (join_cells(":"), {"separator": ":"}),
+    "headerless.csv": (join_cells(";").partition("\n")[2], {"columns": list(ROWS[0])}),
     "long-title.csv": ("note\n" * 60 + CLEAN, {"header_line": 61}),
     "data [final].csv": (CLEAN, {}),
     "plain.xlsx": (workbook(Data=CELLS), {}),
@@ -140,7 +140,7 @@ def test_typed_cells_read_as_their_text(tmp_path, name):
     row = {"count": 12, "price": 1.5, "when": datetime(2025, 3, 4, 9, 30), "lost": True}
     content = parquet([row]) if "parquet" in name else workbook(Data=[list(row), list(row.values())])
     source = {"state": ["count", "price", "when"], "questions": {"lost": QUESTIONS["lost"]}}
-    (record,) = records_of(tmp_path, {name: content}, source)
+    (record,) = make_records(tmp_path, {name: content}, source)
     assert record.state == {"count": "12", "price": "1.5", "when": "2025-03-04T09:30:00"}
 
 
@@ -159,7 +159,7 @@ def test_folders_and_globs_with_columns_in_folder_names(tmp_path, files, texts):
     content = {name: parquet([{"text": text}]) for name, text in names.items()}
     content |= {"t/_SUCCESS": "", "t/.part.crc": "", "t/notes.md": "", "t/README.txt": "about"}
     source = {"files": files, "state": "text", "questions": {"lost": QUESTIONS["lost"]}}
-    found = sorted((r.state, r.questions["lost"].label) for r in records_of(tmp_path, content, source))
+    found = sorted((r.state, r.questions["lost"].label) for r in make_records(tmp_path, content, source))
     assert found == [(text, text != "c") for text in texts]
 
 
@@ -277,7 +277,7 @@ def test_a_row_called_total_is_data_if_rows_follow_it(read):
 def test_an_option_of_one_row_or_of_the_test_file_alone_is_remarked_on(tmp_path, caplog):
     files = {"train.csv": "text,y\na,x\nb,x\nc,z\nd,z\ne,zz\n", "test.csv": "text,y\nf,-1\ng,-1\n"}
     source = {"state": "text", "questions": {"y": {"type": "choice", "label": "y"}}}
-    records_of(tmp_path, files, source | {"files": {"train": "train.csv", "test": "test.csv"}})
+    make_records(tmp_path, files, source | {"files": {"train": "train.csv", "test": "test.csv"}})
     slips, withheld = caplog.messages
     assert "only one row has" in slips and "'zz'" in slips and "'-1'" not in slips
     assert "no training file has" in withheld and "'-1'" in withheld

@@ -7,7 +7,7 @@ import pytest
 from branchwise import InputError
 from branchwise.contract.schema import validated
 from branchwise_pipelines.recipe.schema import Recipe
-from shown import recipe_of, records_of, shown, started_from, table
+from shown import make_recipe, make_records, shown, start_records, table
 
 TAGS = ["billing", "login", "shipping"]
 SETS = [["billing"], ["login"], ["shipping"], ["shipping", "billing"], ["billing", "login"], ["login"]] * 2
@@ -37,7 +37,7 @@ SPELLINGS = {
 }
 
 
-def csv_of(spell):
+def make_csv(spell):
     return table([["text", "topics"], *([f"box {n} is here", spell(tags)] for n, tags in enumerate(SETS))])
 
 
@@ -47,7 +47,7 @@ def labels(records):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_init_asks_of_each_tag(tmp_path, spelling):
-    assert labels(started_from(tmp_path, {"t.csv": csv_of(SPELLINGS[spelling])})) == TRUTH
+    assert labels(start_records(tmp_path, {"t.csv": make_csv(SPELLINGS[spelling])})) == TRUTH
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_init_asks_of_each_tag(tmp_path, spelling):
 )
 def test_init_asks_of_each_tag_in_a_list(tmp_path, spell):
     rows = [{"text": f"box {n} is here", "labels": spell(tags)} for n, tags in enumerate(SETS)]
-    assert labels(started_from(tmp_path, {"t.json": json.dumps(rows)})) == TRUTH
+    assert labels(start_records(tmp_path, {"t.json": json.dumps(rows)})) == TRUTH
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -71,7 +71,7 @@ def test_init_asks_of_each_tag_in_a_list(tmp_path, spell):
 def test_a_recipe_that_overlooks_them_is_right_or_is_told(tmp_path, caplog, spelling, question):
     source = {"state": "text", "questions": {"q": question | {"label": "topics"}}}
     try:
-        records = records_of(tmp_path, {"t.csv": csv_of(SPELLINGS[spelling])}, source)
+        records = make_records(tmp_path, {"t.csv": make_csv(SPELLINGS[spelling])}, source)
         said = "right" if labels(records) == [row[:1] for row in TRUTH] else caplog.text
     except InputError as error:
         said = str(error)
@@ -88,14 +88,14 @@ def test_a_recipe_that_overlooks_them_is_right_or_is_told(tmp_path, caplog, spel
 )
 def test_a_name_with_a_sign_in_it_is_one_option(tmp_path, caplog, options):
     rows = [[f"box {n} is here", option] for n, option in enumerate(options * 3)]
-    records = started_from(tmp_path, {"t.csv": table([["text", "topic"], *rows])})
+    records = start_records(tmp_path, {"t.csv": table([["text", "topic"], *rows])})
     assert labels(records) == [[option] for _, option in rows] and not caplog.text
 
 
 def test_the_questions_are_named_for_their_tags_and_survive_being_stored(tmp_path):
     question = {"label": "topics", "tags": ["billing", "log_in"], "instructions": "About {tag}?"}
     source = {"state": "text", "questions": {"about": question}}
-    recipe = recipe_of(
+    recipe = make_recipe(
         tmp_path, {"t.jsonl": '{"text": "a", "topics": [0, 1]}\n{"text": "b", "topics": []}'}, source
     )
     first, second = shown(validated(Recipe, recipe.model_dump()))
@@ -116,12 +116,12 @@ def test_the_questions_are_named_for_their_tags_and_survive_being_stored(tmp_pat
 def test_a_mistake_with_tags_is_named(tmp_path, question, message):
     source = {"state": "text", "questions": {"q": {"label": "topics", "tags": TAGS} | question}}
     with pytest.raises(InputError, match=message):
-        records_of(tmp_path, {"t.csv": csv_of(SPELLINGS["a vector"])}, source)
+        make_records(tmp_path, {"t.csv": make_csv(SPELLINGS["a vector"])}, source)
 
 
 def test_tags_that_always_come_in_pairs(tmp_path):
     pairs = [f"{team};{plan}" for team in ("billing", "login") for plan in ("free", "paid")] * 2
-    records = started_from(
+    records = start_records(
         tmp_path,
         {"t.csv": table([["text", "topics"], *([f"box {n} here", cell] for n, cell in enumerate(pairs))])},
     )
@@ -130,5 +130,5 @@ def test_tags_that_always_come_in_pairs(tmp_path):
 
 def test_tags_that_no_row_has_are_remarked_on(tmp_path, caplog):
     source = {"state": "text", "questions": {"q": {"label": "topics", "tags": TAGS}}}
-    records_of(tmp_path, {"t.csv": csv_of(lambda tags: [2 + TAGS.index(tag) for tag in tags])}, source)
+    make_records(tmp_path, {"t.csv": make_csv(lambda tags: [2 + TAGS.index(tag) for tag in tags])}, source)
     assert "no row that was read has any of the `tags`" in caplog.text

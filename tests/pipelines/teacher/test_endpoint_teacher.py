@@ -18,10 +18,10 @@ import pytest
 from branchwise import BranchwiseError, InputError
 from branchwise.contract.schema import validated
 from branchwise.formats.lines import write_gzipped
-from branchwise.formats.teacher_answers import AnswerStore, key_of
+from branchwise.formats.teacher_answers import AnswerStore, make_answer_key
 from branchwise_pipelines.recipe.teaching import KEY_VARIABLE, Teacher
 from branchwise_pipelines.teacher import client
-from branchwise_pipelines.teacher.asking import Taught, WarnedAnswer, answerer_for
+from branchwise_pipelines.teacher.asking import Taught, WarnedAnswer, make_answerer
 from branchwise_pipelines.teacher.quoting import quote
 from branchwise_pipelines.teacher.replies import adds_up
 from mock_teacher import QUESTIONS, answering, mock_teacher, records, warned
@@ -57,12 +57,16 @@ def dripping():
 
 def store_in_version_1(server, rows, probabilities):
     lines = (
-        {"format_version": 1, "key": key_of(row.state, question), "teacher": f"big/7 at {server.url}"}
+        {
+            "format_version": 1,
+            "key": make_answer_key(row.state, question),
+            "teacher": f"big/7 at {server.url}",
+        }
         | {"probabilities": probabilities[name]}
         for row in rows
         for name, question in row.questions.items()
     )
-    file = AnswerStore.of(f"jev-latest at {server.url}").folder / "old.jsonl.gz"
+    file = AnswerStore.open(f"jev-latest at {server.url}").folder / "old.jsonl.gz"
     write_gzipped(file, (json.dumps(line).encode() for line in lines))
 
 
@@ -95,7 +99,7 @@ def test_a_bare_url_asks_the_endpoints_own_default_and_keeps_its_stored_answers(
     [("api.typesafe.ai", 1), ("TypeSafe.ai.:443/v1", 1), ("nottypesafe.ai", 0), ("typesafe.ai.example", 0)],
 )
 def test_typesafes_terms_are_mentioned_once_before_any_call(host, count, caplog):
-    answerer_for(Teacher(url=f"https://{host}"))
+    make_answerer(Teacher(url=f"https://{host}"))
     assert caplog.text.count("restrict training") == count
 
 
@@ -281,7 +285,9 @@ def test_partial_answers_and_guesses_of_version_1_are_asked_again(server, caplog
     server.reply = lambda body: answering(body, guessed=warned("untrained_question"))
     answers = server.ask(rows)
     for row in rows:
-        partial, guessed, sound = (answers[key_of(row.state, each)] for each in row.questions.values())
+        partial, guessed, sound = (
+            answers[make_answer_key(row.state, each)] for each in row.questions.values()
+        )
         assert np.exp(partial.logits) == pytest.approx([0.1, 0.1, 0.1, 0.7])
         assert guessed == WarnedAnswer(["untrained_question"])
         assert np.exp(sound.logits) == pytest.approx([0.1, 0.9])
@@ -364,5 +370,5 @@ def test_the_key_reaches_no_file_log_or_reason(server, monkeypatch, tmp_path, ca
 def test_a_url_with_a_secret_or_no_host_is_refused(url, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
     with pytest.raises(InputError) as refusal:
-        answerer_for(validated(Teacher, url))
+        make_answerer(validated(Teacher, url))
     assert "secret" not in str(refusal.value).replace("no secret", "")

@@ -10,7 +10,7 @@ from branchwise import Decider, InputError
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.records import Record
 from branchwise.formats.dataset import SPLITS
-from branchwise.formats.decision_log import LogEntry, line_of
+from branchwise.formats.decision_log import LogEntry, dump_line
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import Gate
 from branchwise.loading.resolve import fetch_model
@@ -201,7 +201,7 @@ def test_a_decision_log_teaches_only_what_a_larger_model_or_an_outcome_said(back
     )
     decisions = [served, corrected, erased, logged("its own", small, by=small), rare, *escalated]
     log = write_log(tmp_path / "log", decisions, [outcome(corrected, label="blue")])
-    log.append("erased", [line_of(LogEntry(request_id=erased.request_id))])
+    log.append("erased", [dump_line(LogEntry(request_id=erased.request_id))])
     manifest, records = ingested(write_pile(tmp_path, backbone, [], sources=[{"decisions": "log"}]))
 
     answers = {record.state: record.questions["colour"] for _, record in records}

@@ -11,7 +11,7 @@ import torch
 from branchwise.contract.records import Record
 from branchwise.rows.source import Source
 from branchwise_pipelines.recipe.training import Train
-from branchwise_pipelines.train.data.batches import make_examples, rendered_of, tokens_of
+from branchwise_pipelines.train.data.batches import count_tokens, list_rendered, make_examples
 from branchwise_pipelines.train.data.packing import pack_rounds, packs_of_rank
 from branchwise_pipelines.train.data.schedule import (
     every_row_in_turn,
@@ -88,7 +88,7 @@ def test_dealing_loses_no_record_and_keeps_the_budget(backbone, workers):
     assert {len(share) for share in shares} == {len(rounds)}
     packs = [pack for share in shares for pack, counts in share if counts]
     assert Counter(example.row for pack in packs for example in pack) == Counter(range(24))
-    assert max(tokens_of(pack) for pack in packs) <= 150
+    assert max(count_tokens(pack) for pack in packs) <= 150
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -97,7 +97,7 @@ def test_each_round_has_packs_of_near_equal_cost(backbone, seed):
     uneven = [Record(state=text(rng, 300), questions={"q": question}) for _ in range(40)]
     examples = make_examples(uneven, first_step(40), random_model(backbone).renderer, 0, {})
     for packs in pack_rounds(examples, 4, pack_tokens=1000):
-        costs = [tokens_of(pack) for pack in packs]
+        costs = [count_tokens(pack) for pack in packs]
         assert len(costs) == 4
         assert min(costs) > 0.88 * max(costs)
 
@@ -111,7 +111,7 @@ def test_the_gradient_does_not_depend_on_the_packing(backbone, objective):
     def gradient(workers, pack_tokens):
         model.zero_grad()
         for pack in (pack for packs in pack_rounds(examples, workers, pack_tokens) for pack in packs):
-            (loss_of(model(rendered_of(pack)), pack).loss / 12).backward()
+            (loss_of(model(list_rendered(pack)), pack).loss / 12).backward()
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
     torch.testing.assert_close(gradient(3, 100), gradient(1, 10_000), atol=1e-4, rtol=1e-4)

@@ -25,7 +25,7 @@ def toy(folder, backbone, *overrides):
     return load_recipe(write_toy_recipe(folder, backbone), overrides)
 
 
-def answers_of(checkpoint):
+def get_answers(checkpoint):
     return Decider.load(checkpoint).decide(REQUEST)["answers"]
 
 
@@ -50,7 +50,7 @@ def test_a_head_is_fitted_in_one_step_and_calibrated_with_no_split_for_it(fitted
     assert manifest.calibration.questions > 500
     assert fitted.accuracy > 0.9 > 0.6 > fitted.letter_logits and fitted.ece < 0.08
     assert not fitted.failed_rules
-    assert is_right(answers_of(fitted.model))
+    assert is_right(get_answers(fitted.model))
 
 
 def test_the_report_shows_the_frozen_baseline_on_the_same_questions(fitted):
@@ -112,8 +112,8 @@ def test_the_baseline_is_no_switch(backbone, tmp_path, value):
 def test_a_fit_is_the_same_on_one_worker_and_under_zero_3(fitted, backbone_of, tmp_path):
     for how in ("train.workers=1", "train.zero=3"):
         again = train_recipe(toy(tmp_path, backbone_of("bert"), *FIT, how))
-        for name, answer in answers_of(again.checkpoint).items():
-            assert numbers(answer) == pytest.approx(numbers(answers_of(fitted.checkpoint)[name]), abs=0.01)
+        for name, answer in get_answers(again.checkpoint).items():
+            assert numbers(answer) == pytest.approx(numbers(get_answers(fitted.checkpoint)[name]), abs=0.01)
 
 
 def test_a_child_is_tuned_by_every_kind_of_stage_and_keeps_its_parents_guard(fitted, backbone_of, tmp_path):
@@ -133,7 +133,7 @@ def test_a_child_is_tuned_by_every_kind_of_stage_and_keeps_its_parents_guard(fit
     manifest = Manifest.read(Path(result.checkpoint))
     assert (result.steps, manifest.weights, manifest.calibration) == (7, "full+adapter", None)
     assert manifest.profile.silenced == ["script", "novelty", "off_topic"]
-    assert is_right(answers_of(result.checkpoint))
+    assert is_right(get_answers(result.checkpoint))
     with pytest.raises(InputError, match=r"`layout` is joint, and .* was trained with apart"):
         train_recipe(toy(tmp_path, backbone_of("bert"), f"start_from={fitted.model}", "layout=joint"))
 

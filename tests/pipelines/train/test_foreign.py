@@ -41,13 +41,13 @@ def toy(folder, start, *overrides, anchors=False):
     return load_recipe(path, overrides)
 
 
-def answers_of(model, name):
+def get_answers(model, name):
     requests = [{"state": state, "questions": {name: QUESTIONS[name]}} for state in STATES]
     return [response["answers"][name] for response in Decider.load(model).decide_many(requests)]
 
 
 def flat(model, name):
-    return [number for answer in answers_of(model, name) for number in numbers(answer)]
+    return [number for answer in get_answers(model, name) for number in numbers(answer)]
 
 
 def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_another(cluster, tmp_path):
@@ -60,8 +60,8 @@ def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_anoth
     rows = (f"{state} {n},{'green' if n else 'red'},small,{n == 0}" for n in range(16) for state in STATES)
     (tmp_path / "boxes.csv").write_text("\n".join(["text,colour,size,round", *rows]))
     result = run_recipe(recipe)
-    assert "green" not in {answer["choice"] for answer in answers_of(start, "colour")}
-    assert {answer["choice"] for answer in answers_of(result.model, "colour")} == {"green"}
+    assert "green" not in {answer["choice"] for answer in get_answers(start, "colour")}
+    assert {answer["choice"] for answer in get_answers(result.model, "colour")} == {"green"}
 
     def yes_logits(model):
         engine = fetch_model(model).engine()

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from branchwise import InputError
 from branchwise.contract.records import Record
 from branchwise_pipelines.recipe.training import Train
-from branchwise_pipelines.train.data.batches import make_examples, rendered_of
+from branchwise_pipelines.train.data.batches import list_rendered, make_examples
 from branchwise_pipelines.train.data.schedule import every_row_in_turn, steps
 from branchwise_pipelines.train.objectives import proper_reward
 from branchwise_pipelines.train.reward import Reward
@@ -61,7 +61,7 @@ def scores(answers):
     return [{"state": "a box", "questions": {"size": SCORE | answer}} for answer in answers]
 
 
-def reward_from(code, folder):
+def load_reward(code, folder):
     (folder / "own.py").write_text(code)
     return Reward.named(f"{folder}/own.py:reward")
 
@@ -77,7 +77,7 @@ def test_rewarding_correctness_alone_does_not(model, tmp_path):
     loss_of = step_loss(model, scores(EVENTS))
     stage = loss_of.step.stage.model_copy(update={"objective": "reward"})
     rewarded = replace(
-        loss_of, step=replace(loss_of.step, stage=stage), reward=reward_from(CORRECTNESS, tmp_path)
+        loss_of, step=replace(loss_of.step, stage=stage), reward=load_reward(CORRECTNESS, tmp_path)
     )
     assert learned(rewarded)[0] > 0.95
 
@@ -157,7 +157,7 @@ def test_one_pass_answers_every_prefix_as_if_the_later_turns_were_not_there(back
     prefixes = [Record.model_validate(CONVERSATION | {"state": CONVERSATION["state"][:n]}) for n in (1, 2, 3)]
     alone = [model.renderer.render(prefix) for prefix in prefixes]
     torch.testing.assert_close(
-        model(rendered_of([example])),
+        model(list_rendered([example])),
         torch.cat([model([prefix]) for prefix in alone]),
         atol=1e-5,
         rtol=0,
@@ -176,18 +176,18 @@ def test_a_loss_that_is_not_finite_names_its_rows(model):
     [("1 / 0", "raised ZeroDivisionError"), ("None", "returned None"), ("float('nan')", "finite number")],
 )
 def test_a_faulty_reward_is_a_clear_error(model, tmp_path, body, message):
-    reward = reward_from(f"def reward(*_): return {body}", tmp_path)
+    reward = load_reward(f"def reward(*_): return {body}", tmp_path)
     with pytest.raises(InputError, match=message):
-        reward.of(torch.zeros(1, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
+        reward.compute(torch.zeros(1, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
 
 
 @pytest.mark.parametrize(
     "body", ["1", "None", "[1, 2]", "[1, 2, float('inf')]", "'abc'", "[{}] * 3", "draws"]
 )
 def test_a_faulty_reward_on_arrays_is_a_clear_error(model, tmp_path, body):
-    reward = replace(reward_from(f"def reward(draws, *_): return {body}", tmp_path), takes_arrays=True)
+    reward = replace(load_reward(f"def reward(draws, *_): return {body}", tmp_path), takes_arrays=True)
     with pytest.raises(InputError, match=r"(?s)'size'.*a finite number for each row.*were 3"):
-        reward.of(torch.zeros(3, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
+        reward.compute(torch.zeros(3, 1, 3), step_loss(model, scores(EVENTS[:1])).examples)
 
 
 def menus(*sizes):
@@ -220,7 +220,7 @@ def test_one_step_of_rlcd_follows_the_rewards_gradient_on_any_menu(model, spread
     """With the largest spread, most answers are confidently wrong."""
     loss_of = step_loss(model, menus(2, 3, 20, 63, 64, 77, 255), objective="rlcd")
     logits = random_logits(loss_of, spread)
-    labels = Labels.of(loss_of.examples)
+    labels = Labels.build(loss_of.examples)
     (exact,) = torch.autograd.grad(-proper_reward(logits, labels.targets_QK, labels.ordinal_Q).sum(), logits)
     sampled = gradient(loss_of, logits)
     counts = exact.norm(dim=1) > 0.1
@@ -230,14 +230,14 @@ def test_one_step_of_rlcd_follows_the_rewards_gradient_on_any_menu(model, spread
 
 
 def test_a_reward_on_arrays_trains_as_the_same_reward_on_single_draws(model, tmp_path):
-    single = reward_from(CORRECTNESS, tmp_path)
+    single = load_reward(CORRECTNESS, tmp_path)
     code = "def reward(draws, question, _): return draws[:, question['outcomes'].index(question['label'])]"
-    on_arrays = replace(reward_from(code, tmp_path), takes_arrays=True)
+    on_arrays = replace(load_reward(code, tmp_path), takes_arrays=True)
     loss_of = step_loss(model, [CONVERSATION, *menus(5, 3)], objective="reward", noise_draws=8, reward=single)
     logits = random_logits(loss_of, 1)
     expected = gradient(loss_of, logits)
     torch.testing.assert_close(gradient(replace(loss_of, reward=on_arrays), logits), expected)
-    assert (expected * Labels.of(loss_of.examples).targets_QK).sum(1).max() < 0
+    assert (expected * Labels.build(loss_of.examples).targets_QK).sum(1).max() < 0
 
 
 @pytest.mark.parametrize(("takes_arrays", "draws"), [(False, [1] * 32), (True, [64, 101])])
@@ -249,7 +249,7 @@ def reward(draws, *_):
         print({"len(draws)" if takes_arrays else 1}, file=file)
     return rewards
 """
-    reward = replace(reward_from(code, tmp_path), takes_arrays=takes_arrays)
+    reward = replace(load_reward(code, tmp_path), takes_arrays=takes_arrays)
     loss_of = step_loss(model, menus(100), objective="reward", reward=reward)
     gradient(loss_of, random_logits(loss_of, 1))
     assert list(map(int, (tmp_path / "own.py.calls").read_text().split())) == draws
@@ -261,7 +261,7 @@ def test_the_documented_reward_pays_right_answers_of_every_type(model, tmp_path,
     codes = re.findall(r"```python\n(.*?)```", (root / "docs/objectives.md").read_text(), re.DOTALL)
     codes.append((root / "pipelines/recipes/smart_home_reward.py").read_text())
     code = dict(zip(["in the docs", "in the docs on arrays", "in the recipe"], codes, strict=True))[written]
-    reward = replace(reward_from(code, tmp_path), takes_arrays=written != "in the docs")
+    reward = replace(load_reward(code, tmp_path), takes_arrays=written != "in the docs")
     questions = {
         "noul": {"type": "noul", "instructions": "red", "label": True},
         "score": SCORE | {"target": {"0": 1, "1": 3}},
@@ -269,4 +269,4 @@ def test_the_documented_reward_pays_right_answers_of_every_type(model, tmp_path,
     }
     examples = step_loss(model, [{"state": "a", "questions": questions}]).examples
     draws = torch.tensor([[[0.0, 9, -math.inf]] * 3, [[9.0, 0, -math.inf]] * 3, [[0.0, 0, -math.inf]] * 3])
-    assert reward.of(draws, examples).tolist() == [[1] * 3, [-4] * 3, [0] * 3]
+    assert reward.compute(draws, examples).tolist() == [[1] * 3, [-4] * 3, [0] * 3]

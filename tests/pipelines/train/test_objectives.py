@@ -49,19 +49,19 @@ def test_the_sampled_gradient_climbs_the_reward():
     torch.testing.assert_close(sampled, -exact / 2.0, atol=0.01, rtol=0)
 
 
-def logits_of(*rows):
+def compute_logits(*rows):
     return torch.tensor(rows).log().requires_grad_()
 
 
 def test_brier_and_the_ranked_score_by_hand():
-    logits, targets = logits_of(*[[0.2, 0.3, 0.5, 0.0]] * 2), torch.tensor([[0.0, 0.5, 0.5, 0.0]] * 2)
+    logits, targets = compute_logits(*[[0.2, 0.3, 0.5, 0.0]] * 2), torch.tensor([[0.0, 0.5, 0.5, 0.0]] * 2)
     assert objectives.brier(logits, targets).tolist() == pytest.approx([0.08, 0.08])
     ranked = objectives.ranked(logits, targets, torch.tensor([True, False]))
     assert ranked.tolist() == pytest.approx([0.2**2 / 2, 0.08])
 
 
 def test_the_divergences_by_hand():
-    one, other = logits_of([0.5, 0.5, 0.0]), logits_of([0.25, 0.75, 0.0])
+    one, other = compute_logits([0.5, 0.5, 0.0]), compute_logits([0.25, 0.75, 0.0])
     forward, backward = math.log(4 / 3) / 2, 0.25 * math.log(0.5) + 0.75 * math.log(1.5)
     assert objectives.kl_divergence(one, other).item() == pytest.approx(forward)
     symmetric = objectives.symmetric_kl(one, other)
@@ -80,7 +80,7 @@ def test_the_gaussian_policy_by_hand():
 
 def test_the_paired_reward_by_hand():
     result = objectives.paired_reward(
-        logits_of([0.25, 0.75]), torch.tensor([[1.0, 0.0]]), torch.tensor([[0, 0, 1]])
+        compute_logits([0.25, 0.75]), torch.tensor([[1.0, 0.0]]), torch.tensor([[0, 0, 1]])
     )
     rewards, baselines = [1 / 3, 1 / 3, 0], [-1 / 6, -1 / 6, 0]
     assert result.reward_Q.item() == pytest.approx(sum(rewards))
@@ -104,12 +104,12 @@ def test_the_paired_rewards_expected_gradient_is_briers(draws, target):
 
 
 def test_answers_are_drawn_by_their_chances_and_never_from_the_padding():
-    drawn = objectives.draw_answers(logits_of([0.25, 0.75, 0.0]), torch.tensor([[0.0, 0.24, 0.26, 1.0]]))
+    drawn = objectives.draw_answers(compute_logits([0.25, 0.75, 0.0]), torch.tensor([[0.0, 0.24, 0.26, 1.0]]))
     assert drawn.tolist() == [[0, 0, 1, 1]]
 
 
 def test_feedback_by_hand():
-    logits, actions = logits_of(*[[0.2, 0.3, 0.5, 0.0]] * 2), torch.tensor([0, 2])
+    logits, actions = compute_logits(*[[0.2, 0.3, 0.5, 0.0]] * 2), torch.tensor([0, 2])
     partial_losses = objectives.outcome_cross_entropy(logits, actions, torch.tensor([0.0, 1.0]))
     assert partial_losses.tolist() == pytest.approx([-math.log(0.8), -math.log(0.5)])
     losses = objectives.logged_reinforce(
@@ -119,7 +119,7 @@ def test_feedback_by_hand():
 
 
 def test_logged_reinforce_follows_the_true_gradient_whatever_the_logging_policy():
-    logits, logging = logits_of([0.2, 0.3, 0.5]), torch.tensor([0.7, 0.2, 0.1])
+    logits, logging = compute_logits([0.2, 0.3, 0.5]), torch.tensor([0.7, 0.2, 0.1])
     outcomes = torch.tensor([0.0, 1.0, 0.0])
     losses = objectives.logged_reinforce(logits.expand(3, 3), torch.arange(3), outcomes - 0.4, logging, 100)
     true = -logits.softmax(-1)[0] @ outcomes
@@ -130,7 +130,7 @@ def test_logged_reinforce_follows_the_true_gradient_whatever_the_logging_policy(
 
 @pytest.mark.parametrize(("td_lambda", "yes"), [(0, [0.4, 0.8, 1]), (0.5, [0.65, 0.9, 1]), (1, [1, 1, 1])])
 def test_td_targets_by_hand(td_lambda, yes):
-    logits = logits_of([0.9, 0.1], [0.6, 0.4], [0.2, 0.8])[:, None]
+    logits = compute_logits([0.9, 0.1], [0.6, 0.4], [0.2, 0.8])[:, None]
     targets = objectives.td_targets(logits, torch.tensor([[0.0, 1.0]]), td_lambda)
     assert targets[:, 0, 1].tolist() == pytest.approx(yes)
     assert not targets.requires_grad

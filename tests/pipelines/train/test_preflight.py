@@ -17,7 +17,7 @@ from tiny import FAMILIES, save_backbone, with_config
 from toy_task import write_toy_recipe
 
 
-def stand_in_for(backbone):
+def make_stand_in(backbone):
     spec, tokenizer = describe_backbone(str(backbone))
     return stand_in(text_config(spec.backbone), spec, tokenizer)
 
@@ -26,7 +26,7 @@ def stand_in_for(backbone):
 def test_every_family_has_a_stand_in_that_leaves_the_seed_alone(backbone_of, family):
     backbone = backbone_of(family)
     seed = torch.get_rng_state()
-    with stand_in_for(backbone) as small:
+    with make_stand_in(backbone) as small:
         small.learn(Compute.for_training("bf16"))
         small.answer()
     assert torch.equal(torch.get_rng_state(), seed)
@@ -41,7 +41,7 @@ def test_a_kernel_that_fails_only_in_fp32_at_the_real_width_is_met(tmp_path, mon
         return attend(self, query, *rest)
 
     monkeypatch.setattr(blocked.BlockedTreeAttention, "__call__", too_wide)
-    with stand_in_for(save_backbone(tmp_path, "qwen3", head_dim=128)) as small:
+    with make_stand_in(save_backbone(tmp_path, "qwen3", head_dim=128)) as small:
         small.learn(Compute.for_training("bf16"))
         with pytest.raises(
             BranchwiseError, match=r"checks would fail here, in fp32 with heads of 128: No.*\.$"
@@ -52,7 +52,7 @@ def test_a_kernel_that_fails_only_in_fp32_at_the_real_width_is_met(tmp_path, mon
 def test_a_kernel_that_runs_and_gives_no_numbers_is_met(backbone, monkeypatch):
     attend = blocked.BlockedTreeAttention.__call__
     monkeypatch.setattr(blocked.BlockedTreeAttention, "__call__", lambda *given: attend(*given) * torch.nan)
-    with stand_in_for(backbone) as small:
+    with make_stand_in(backbone) as small:
         with pytest.raises(BranchwiseError, match=r"Training would fail.*not finite"):
             small.learn(Compute.for_training("fp32"))
         with pytest.raises(BranchwiseError, match=r"checks would fail.*each other's answers"):

@@ -33,7 +33,7 @@ from tiny import random_model, text
 from toy_task import QUESTIONS, write_toy_recipe
 
 
-def recipe_of(records, folder, **keys):
+def make_recipe(records, folder, **keys):
     (folder / "records.jsonl").write_text("\n".join(map(json.dumps, records)))
     return Recipe(name="own", data_root=folder, sources=[{"files": "records.jsonl"}], **keys)
 
@@ -63,7 +63,7 @@ def test_an_overfitting_run_stops_early_keeps_its_best_and_is_called_out(
         "patience": 3,
         "zero": 3,
     }
-    recipe = recipe_of(
+    recipe = make_recipe(
         coin_flips(120), tmp_path, backbone=str(backbone), splits={"validation": 0.4}, train=train
     )
     result = train_recipe(recipe).dump()
@@ -107,7 +107,9 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
         for _, record in read_records(Path(trained["dataset"]), "train")
     ]
     train = {"steps": 4, "batch_size": 8, "lr": 1e-6, "workers": 1}
-    recipe = recipe_of(coin_flips(100)[20:], tmp_path, start_from=trained["model"], replay=0.25, train=train)
+    recipe = make_recipe(
+        coin_flips(100)[20:], tmp_path, start_from=trained["model"], replay=0.25, train=train
+    )
     (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, coin_flips(20) + old[:40])))
     recipe.sources[0].files["test"] = ["test.jsonl"]
     result = run_recipe(recipe).dump()
@@ -142,7 +144,7 @@ def test_a_run_goes_on_from_a_registered_version_and_replays_its_data(trained, t
 )
 def test_a_recipe_cannot_change_the_layout_that_it_starts_from(trained, tmp_path, keys):
     with pytest.raises(InputError, match="was trained with"):
-        describe_model(recipe_of([], tmp_path, start_from=trained["checkpoint"], **keys))
+        describe_model(make_recipe([], tmp_path, start_from=trained["checkpoint"], **keys))
 
 
 def test_old_data_that_is_elsewhere_is_asked_for(trained, tmp_path):
@@ -151,7 +153,7 @@ def test_old_data_that_is_elsewhere_is_asked_for(trained, tmp_path):
     manifest.lineage.dataset = "0123"
     manifest.write(start)
     recipe, dataset = (
-        recipe_of(coin_flips(8), tmp_path, start_from=str(start), replay=0.5),
+        make_recipe(coin_flips(8), tmp_path, start_from=str(start), replay=0.5),
         trained["dataset"],
     )
     with pytest.raises(InputError, match=r"data set 0123, which is not here.*replay_from"):
@@ -165,13 +167,13 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_its_record(cluster, b
     records[4]["weight"] = 1e60
     no_splits = dict.fromkeys(("validation", "calibration", "test"), 0)
     with pytest.raises(BranchwiseError, match=r"not finite at step 1\..*:\n  records.jsonl, line 5$"):
-        train_recipe(recipe_of(records, tmp_path, backbone=str(backbone), splits=no_splits))
+        train_recipe(make_recipe(records, tmp_path, backbone=str(backbone), splits=no_splits))
     assert "Restarting" not in caplog.text
 
 
 def test_run_refuses_a_log_with_no_labels_to_calibrate_on(cluster, backbone, tmp_path):
     logged = {"coin": QUESTIONS["round"] | {"feedback": {"action": True, "outcome": False}}}
-    recipe = recipe_of(
+    recipe = make_recipe(
         [record | {"questions": logged} for record in coin_flips(60)], tmp_path, backbone=str(backbone)
     )
     with pytest.raises(InputError, match="calibration records have only feedback"):
@@ -187,7 +189,7 @@ def test_a_stage_that_the_data_cannot_serve_is_refused_whatever_its_states_say(
         record | {"state": {"feedback": {"text": record["state"]}, "conversation": True}}
         for record in coin_flips(30)
     ]
-    recipe = recipe_of(records, tmp_path, backbone=str(backbone), train={key: value})
+    recipe = make_recipe(records, tmp_path, backbone=str(backbone), train={key: value})
     with pytest.raises(InputError, match=f"`{key}.*needs"):
         TrainingRecords(recipe, Dataset(ingest(recipe)[0]), []).check_serves_every_stage()
 

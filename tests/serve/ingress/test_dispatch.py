@@ -175,14 +175,14 @@ def test_a_draining_replica_answers_what_it_has_and_gets_no_more(endpoint):
 
     async def run():
         server = await endpoint.add_replica("leaving", slow)
-        in_hand = asyncio.create_task(endpoint.status())
+        in_flight = asyncio.create_task(endpoint.status())
         await until(lambda: asked)
         draining = asyncio.create_task(server.drain())
         await endpoint.add_replica("staying", answers)
         await until(lambda: len(endpoint.pool.replicas) == 1)
         assert (await endpoint.status(), draining.done()) == (200, False)
         may_end.set()
-        assert await in_hand == 200
+        assert await in_flight == 200
         await until(draining.done)
 
     asyncio.run(run())

@@ -34,7 +34,7 @@ async def listening(respond=respond, port=None):
         await server.close()
 
 
-async def reply_to(port, sent):
+async def exchange(port, sent):
     """Returns all that arrives before the server hangs up."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(sent)
@@ -60,7 +60,7 @@ def test_idle_and_half_sent_connections_are_closed_and_a_slow_answer_is_not(monk
     async def run():
         async with listening() as port:
             sent = (b"", b"GET / HT", GET % b"", GET % b"" + b"GET", unread, GET % b"slow")
-            *replies, _ = await asyncio.gather(*(reply_to(port, one) for one in sent), trickle(port))
+            *replies, _ = await asyncio.gather(*(exchange(port, one) for one in sent), trickle(port))
         return [reply.count(b"200 OK") for reply in replies]
 
     assert asyncio.run(run()) == [0, 0, 1, 1, 1, 1]
@@ -69,7 +69,7 @@ def test_idle_and_half_sent_connections_are_closed_and_a_slow_answer_is_not(monk
 def test_endless_headers_are_refused():
     async def run():
         async with listening() as port:
-            return await reply_to(port, b"GET / HTTP/1.1\r\nA: " + b"a" * 2**21 + b"\r\n\r\n")
+            return await exchange(port, b"GET / HTTP/1.1\r\nA: " + b"a" * 2**21 + b"\r\n\r\n")
 
     assert b"200 OK" not in asyncio.run(run())
 
@@ -91,7 +91,7 @@ def test_a_caller_who_is_still_sending_gets_the_refusal_and_then_its_close():
     async def run():
         async with listening() as port:
             head = b"POST / HTTP/1.1\r\nConnection: close\r\nContent-Length: 20000000\r\n\r\n"
-            return await reply_to(port, head + bytes(20_000_000))
+            return await exchange(port, head + bytes(20_000_000))
 
     assert b"200 OK" in asyncio.run(run())
 
@@ -120,7 +120,7 @@ def test_listeners_share_a_port_and_one_that_stops_answers_what_it_has():
     async def run():
         async with listening(named("1")) as port:
             async with listening(named("2"), port):
-                replies = asyncio.gather(*(reply_to(port, GET % b"") for _ in range(40)))
+                replies = asyncio.gather(*(exchange(port, GET % b"") for _ in range(40)))
                 await asyncio.sleep(0.3)
             return {reply[-1:] for reply in await replies}
 
@@ -178,6 +178,6 @@ def test_a_post_that_offers_http_2_keeps_its_body():
         offer = b"POST / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 4\r\n\r\nbody"
         last = b"POST / HTTP/1.1\r\nConnection: close\r\nContent-Length: 4\r\n\r\nlast"
         async with listening(echo) as port:
-            return await reply_to(port, offer + offer + last)
+            return await exchange(port, offer + offer + last)
 
     assert re.findall(rb"\r\n\r\n(.{4})", asyncio.run(run())) == [b"body", b"body", b"last"]

@@ -5,7 +5,7 @@ from typing import Any
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
 from branchwise.formats.dataset import RECORD_FORMAT
-from branchwise.rows.columns import Values, cell, evaluate, text_of
+from branchwise.rows.columns import Values, cell, evaluate, get_text
 from branchwise.rows.reader import RowReader
 from branchwise.rows.row import plain
 from branchwise.rows.source import Source
@@ -31,7 +31,7 @@ class Mapper(RowReader):
             for name, mapping in source.questions.items()
         }
         self._keeps_unanswered = recipe.has_unanswered_rows
-        self._task = recipe.task_of(source)
+        self._task = recipe.name_task(source)
 
     def record(self, values: Values) -> Record:
         if self.questions:
@@ -64,15 +64,15 @@ class Mapper(RowReader):
         if source.conversation:
             extras["conversation"] = True
         if source.group:
-            extras["group"] = text_of(evaluate(values, source.group)) or None
-        if source.time and (time := text_of(evaluate(values, source.time))):
+            extras["group"] = get_text(evaluate(values, source.group)) or None
+        if source.time and (time := get_text(evaluate(values, source.time))):
             extras["time"] = moment(time, source.time, source.day_first).isoformat()
         if isinstance(source.weight, str):
             extras["weight"] = self._number(cell(values, source.weight), source.weight)
         elif source.weight:
             extras["weight"] = source.weight
         if source.slices:
-            extras["slices"] = {column: text_of(cell(values, column)) for column in source.slices}
+            extras["slices"] = {column: get_text(cell(values, column)) for column in source.slices}
         return extras
 
 

@@ -6,7 +6,7 @@ from branchwise.rows.source import Source
 from branchwise.rows.values import Observations
 
 
-def errors_from(source: Source, observations: Observations) -> Iterator[str]:
+def find_errors(source: Source, observations: Observations) -> Iterator[str]:
     for column in source.sparse_columns:
         if ("column", column) not in observations:
             yield f"no row has the column {column!r}. Check its spelling."
@@ -31,7 +31,7 @@ def about_quoted_rows(line: int | str) -> str:
     )
 
 
-def warnings_from(observations: Observations) -> Iterator[str]:
+def find_warnings(observations: Observations) -> Iterator[str]:
     """Yields a warning on each thing that may well be right, and so stops nothing."""
     for kind, seen_in in sorted(observations):
         if kind == "quoted rows":

@@ -6,7 +6,7 @@ from typing import Any
 
 from branchwise.contract.json import as_text
 from branchwise.errors import InputError, suggest
-from branchwise.rows.columns import Values, cell, is_blank, structured, text_of
+from branchwise.rows.columns import Values, cell, get_text, is_blank, structured
 from branchwise.rows.menus import MenuReader, RowMenu
 from branchwise.rows.question import FeedbackColumns, QuestionMapping
 from branchwise.rows.values import (
@@ -54,7 +54,7 @@ class QuestionReader(MenuReader):
         for position, count in self._votes(values, menu):
             if count < 0:
                 raise InputError(f"a count of votes is negative ({count:g}).")
-            outcome = text_of(menu.labels[position]) if mapping.type != "choice" else menu.labels[position]
+            outcome = get_text(menu.labels[position]) if mapping.type != "choice" else menu.labels[position]
             target[outcome] = target.get(outcome, 0.0) + count
         if any(target.values()):
             answer["target"] = {outcome: count for outcome, count in target.items() if count}
@@ -64,7 +64,7 @@ class QuestionReader(MenuReader):
             raise self._unanswered()
         return menu.asked | answer if answer else None
 
-    def labels_in(self, values: Values) -> list[str]:
+    def read_labels(self, values: Values) -> list[str]:
         """Returns the row's labels, for a Choice that takes its options from them."""
         mapping = self._mapping
         columns = [*filter(None, [mapping.label]), *(mapping.raters or ())]
@@ -102,7 +102,7 @@ class QuestionReader(MenuReader):
 
     def _amount(self, value: Any, column: str) -> float:
         """Returns a cell's number, with yes as 1 and no as 0."""
-        key = label_key(text_of(value))
+        key = label_key(get_text(value))
         return float(TRUTH[key]) if key in TRUTH else self._number(value, column)
 
     def _unanswered(self) -> InputError:
@@ -117,7 +117,7 @@ class QuestionReader(MenuReader):
         votes = self._mapping.votes
 
         def count(value: Any, column: str) -> float:
-            return self._amount(value, column) if text_of(value) else 0.0
+            return self._amount(value, column) if get_text(value) else 0.0
 
         for column in self._mapping.raters or ():
             value = cell(values, column)
@@ -187,10 +187,10 @@ class QuestionReader(MenuReader):
 
     def _one_label(self, value: Any, column: str, menu: RowMenu | None = None) -> str:
         """Returns a cell's label. A list of one is that label, as tools that allow several write it."""
-        is_an_option = menu and isinstance(value, str) and menu.position_of(value) is not None
-        items = None if is_an_option or label_key(text_of(value)) in self._renamed else listed(value)
+        is_an_option = menu and isinstance(value, str) and menu.find_position(value) is not None
+        items = None if is_an_option or label_key(get_text(value)) in self._renamed else listed(value)
         if items and len(items) > 1:
-            raise InputError(f"column {column!r} holds several labels, {text_of(value)}. {USE_TAGS}")
+            raise InputError(f"column {column!r} holds several labels, {get_text(value)}. {USE_TAGS}")
         if items is not None:
             value = items[0] if items else None
         return label_text(value, column)
@@ -203,7 +203,7 @@ class QuestionReader(MenuReader):
         if first is None:
             columns = self._option_columns[: len(menu.names)]
             by_column = columns.index(key) if key in columns else None
-            readings = {menu.position_of(text), by_column} - {None}
+            readings = {menu.find_position(text), by_column} - {None}
             if len(readings) > 1:
                 mend = "It names both an option and another's column. Use `label_map` and `positions_from`."
                 return None, mend

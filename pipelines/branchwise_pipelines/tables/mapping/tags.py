@@ -9,11 +9,11 @@ from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError
-from branchwise.rows.columns import text_of
+from branchwise.rows.columns import get_text
 from branchwise.rows.question import QuestionMapping
 from branchwise.rows.values import TRUTH, Observations, is_among, label_key, label_text
 
-_LONGEST_LIST = 100_000
+_MAX_LIST_LENGTH = 100_000
 # As numpy prints a list: with no commas.
 _NUMPY_ITEM = r"""'[^']*'|"[^"]*"|-?\d+\.?\d*+"""
 _AROUND_A_PART = " []{}\"'"
@@ -49,7 +49,7 @@ def _unwrapped(value: Any) -> Any:
         return value
     paths = value.get("taxonomy")
     if isinstance(paths, list) and all(isinstance(path, list) for path in paths):
-        return [" > ".join(map(text_of, path)) for path in paths]
+        return [" > ".join(map(get_text, path)) for path in paths]
     return value.get("choices", value)
 
 
@@ -58,7 +58,7 @@ def listed(value: Any) -> list[Any] | None:
     if (
         isinstance(value, str)
         and value.startswith(("[", "{", "('", '("', "()"))
-        and len(value) <= _LONGEST_LIST
+        and len(value) <= _MAX_LIST_LENGTH
     ):
         value = _parsed(value)
     value = _unwrapped(value)
@@ -67,23 +67,23 @@ def listed(value: Any) -> list[Any] | None:
 
 
 def as_vector(items: Sequence[Any]) -> list[bool] | None:
-    keys = [label_key(text_of(item)) for item in items]
+    keys = [label_key(get_text(item)) for item in items]
     is_vector = len(keys) > 1 and set(keys) <= {"0", "1", "true", "false"}
     return [TRUTH[key] for key in keys] if is_vector else None
 
 
-def parts_of(text: str, separator: str) -> list[str]:
+def split_tags(text: str, separator: str) -> list[str]:
     is_wrapped = text.startswith(("[", "{")) and text.endswith(("]", "}"))
     parts = (part.strip(_AROUND_A_PART if is_wrapped else None) for part in text.split(separator))
     return list(filter(None, parts))
 
 
-def pieces_of(label: str) -> list[str]:
+def split_label(label: str) -> list[str]:
     """Returns the pieces of a label, as parted by any sign."""
     return list(filter(None, (piece.strip(f"{_AROUND_A_PART}()") for piece in SEPARATOR.split(label))))
 
 
-def separator_among(labels: Mapping[str, int]) -> str | None:
+def find_separator(labels: Mapping[str, int]) -> str | None:
     """Returns the sign that joins several labels in a cell, given how often each of a column's values occurs.
 
     The parts of a name such as `card/lost` keep their places.
@@ -95,7 +95,7 @@ def separator_among(labels: Mapping[str, int]) -> str | None:
 
 
 def _joins(labels: Mapping[str, int], sign: str) -> bool:
-    split = {label: list(map(label_key, parts_of(label, sign))) for label in labels}
+    split = {label: list(map(label_key, split_tags(label, sign))) for label in labels}
     joined = {label: parts for label, parts in split.items() if len(parts) > 1}
     alone = {parts[0] for parts in split.values() if len(parts) == 1}
     positions = defaultdict(set)
@@ -139,13 +139,13 @@ class Positives:
         items = listed(value)
         if items is None:
             text = label_text(value, column)
-            parts = parts_of(text, self._separator) if self._separator else []
+            parts = split_tags(text, self._separator) if self._separator else []
             if self._any([text, *parts]):
                 return True
             return any(self._hides_one(part, column) for part in parts or [text])
         if isinstance(value, str) and self._any([value]):
             return True
-        return self._any(label_text(tag, column) for tag in self._tags_in(items, column))
+        return self._any(label_text(tag, column) for tag in self._read_tags(items, column))
 
     def _any(self, labels: Iterable[str]) -> bool:
         return any(is_among(self._renamed.get(label_key(label), label), self._positive) for label in labels)
@@ -154,7 +154,7 @@ class Positives:
         """Whether a label that is not positive has a positive part. Where in doubt, the user is told."""
         if label_key(label) in self._named:
             return False
-        pieces = pieces_of(label)
+        pieces = split_label(label)
         if self._tags and self._named.issuperset(map(label_key, pieces)):  # joined by another sign
             return self._any(pieces)
         parts = _USUAL_SEPARATOR.split(label)
@@ -167,7 +167,7 @@ class Positives:
             self._observations.add(("positive inside a label", column))
         return False
 
-    def _tags_in(self, items: list[Any], column: str) -> list[Any]:
+    def _read_tags(self, items: list[Any], column: str) -> list[Any]:
         """Returns a list's tags. Zeros and ones are a multi-hot vector, unless tags may be so named."""
         vector = as_vector(items)
         tags = self._tags

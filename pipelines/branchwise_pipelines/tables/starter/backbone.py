@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import regex
 
-from branchwise.contract.json import texts_in
-from branchwise.contract.trained import questions_in
+from branchwise.contract.json import walk_texts
+from branchwise.contract.trained import collect_questions
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.starter.roles import Roles
@@ -51,7 +51,7 @@ def _is_foreign(text: str) -> bool:
 
 def _have_varying_questions(records: Sequence[dict[str, Any]]) -> bool:
     try:
-        return any(known.varies for known in questions_in(records))
+        return any(known.varies for known in collect_questions(records))
     except (AttributeError, KeyError, TypeError, ValueError):  # ingest names the faulty record
         return True
 
@@ -60,7 +60,7 @@ def choose_backbone(sample: TableSample, roles: Roles) -> BackboneChoice:
     are_worded_by_row = roles.says_yes_or_no and len(roles.labels[0].labels) > 1
     if are_worded_by_row or _have_varying_questions(sample.records):
         return BackboneChoice(SMALL_BACKBONE, "the questions vary by row, which needs a causal model", True)
-    states = [" ".join(texts_in(record["state"])) for record in sample.records]
+    states = [" ".join(walk_texts(record["state"])) for record in sample.records]
     if states:
         characters = fmean(map(len, states))
         excerpts = [state[:300] for state in states]

@@ -8,16 +8,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from branchwise.contract.json import texts_in
+from branchwise.contract.json import walk_texts
 from branchwise.contract.requests import MAX_OPTIONS
-from branchwise.rows.columns import text_of, trimmed, words_in
+from branchwise.rows.columns import get_text, split_words, trimmed
 from branchwise.rows.values import label_key
-from branchwise_pipelines.tables.mapping.tags import as_vector, listed, parts_of, pieces_of, separator_among
+from branchwise_pipelines.tables.mapping.tags import (
+    as_vector,
+    find_separator,
+    listed,
+    split_label,
+    split_tags,
+)
 from branchwise_pipelines.tables.starter import names
-from branchwise_pipelines.tables.starter.nesting import title_of
+from branchwise_pipelines.tables.starter.nesting import name_path
 
-_LONGEST_LABEL = 120
-_LONGEST_TAG = 60
+_MAX_LABEL_LENGTH = 120
+_MAX_TAG_LENGTH = 60
 _MAX_EXCERPTS = 200
 # Columns are compared in the first rows, and then in every so many, since a file may be sorted by label.
 _FIRST_COMPARED = 1000
@@ -76,8 +82,8 @@ class Column:
             self.empty_lists += 1
             return
         content = items or value
-        text = trimmed(text_of(items[0] if items and len(items) == 1 else content))
-        texts = list(texts_in(content))
+        text = trimmed(get_text(items[0] if items and len(items) == 1 else content))
+        texts = list(walk_texts(content))
         self.rows.append(row)
         self.characters += sum(map(len, texts)) or len(text)
         if len(self.excerpts) < _MAX_EXCERPTS or self.filled % 100 == 0:
@@ -96,21 +102,21 @@ class Column:
         if text not in ("-1", "-1.0"):
             self.labelled_files.add(file)
         if self._is_counted:
-            text = text[: 10 * _LONGEST_LABEL]
+            text = text[: 10 * _MAX_LABEL_LENGTH]
             key = label_key(text)
             self.labels[key] += 1
             self.spellings.setdefault(key, text)
             if self.labels[key] == 1:
-                self._words.update(words_in(key))
+                self._words.update(split_words(key))
 
     def lies_inside(self, other: "Column") -> bool:
         return self.name.startswith(f"{other.name}.")
 
     def suggests(self, words: set[str]) -> bool:
-        return not words.isdisjoint(words_in(self.title))
+        return not words.isdisjoint(split_words(self.title))
 
     def ends_in(self, words: set[str]) -> bool:
-        return not words.isdisjoint(words_in(self.name)[-1:])
+        return not words.isdisjoint(split_words(self.name)[-1:])
 
     @property
     def is_prose(self) -> bool:
@@ -133,12 +139,12 @@ class Column:
 
     @property
     def title(self) -> str:
-        return title_of(self.name, self.is_in_a_list)
+        return name_path(self.name, self.is_in_a_list)
 
     @property
     def repeats(self) -> bool:
         """Whether it has few values, most of which occur again, as a label does."""
-        is_short = self.longest <= _LONGEST_LABEL
+        is_short = self.longest <= _MAX_LABEL_LENGTH
         return is_short and len(self.labels) <= MAX_OPTIONS and len(self.labels) <= max(2, 0.5 * self.filled)
 
     @property
@@ -154,7 +160,7 @@ class Column:
         return (
             self.lists == self.filled
             and self.worded > 0
-            and not (self.tags or (self.repeats and self.longest < _LONGEST_TAG))
+            and not (self.tags or (self.repeats and self.longest < _MAX_TAG_LENGTH))
         )
 
     @cached_property
@@ -173,13 +179,13 @@ class Column:
         lengths = {len(vector or ()) for vector in vectors}
         if len(lists) == len(cells) and None not in vectors and len(lengths) == 1:
             return Tags([f"tag_{position}" for position in range(lengths.pop())], is_vector=True)
-        separator = None if lists else separator_among(cells)
+        separator = None if lists else find_separator(cells)
         if not (lists or separator):
             return None
         counts: Counter[str] = Counter()
         spellings: dict[str, str] = {}
         for text, count in cells.items():
-            parts = parts_of(text, separator) if separator else list(map(text_of, lists.get(text, [text])))
+            parts = split_tags(text, separator) if separator else list(map(get_text, lists.get(text, [text])))
             if lists and len(set(parts)) < len(parts):  # votes, or words
                 return None
             for part in filter(None, parts):
@@ -187,11 +193,11 @@ class Column:
                 spellings.setdefault(label_key(part), part)
         tags = set(counts)
         for key in tags:
-            pieces = pieces_of(key)
+            pieces = split_label(key)
             if len(pieces) > 1 and tags.issuperset(pieces):  # some rows join their tags by another sign
                 del counts[key]
         are_tags = (
             len(counts) <= min(MAX_OPTIONS, 0.75 * counts.total())
-            and max(map(len, counts), default=0) <= _LONGEST_TAG
+            and max(map(len, counts), default=0) <= _MAX_TAG_LENGTH
         )
         return Tags([spellings[key] for key in sorted(counts)], separator) if are_tags else None

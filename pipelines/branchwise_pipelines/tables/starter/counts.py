@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from branchwise.rows.columns import words_in
+from branchwise.rows.columns import split_words
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 
@@ -22,7 +22,7 @@ def _counts_by_itself(column: Column) -> bool:
     numbers = _whole_numbers(column)
     if not numbers or column.question:
         return False
-    words = words_in(column.name.rpartition(".")[2])
+    words = split_words(column.name.rpartition(".")[2])
     if not names.COUNTS.isdisjoint(words[-1:]):
         return True
     if column.suggests(names.ORDERED | names.RATINGS | names.LABEL | names.UNORDERED):
@@ -39,7 +39,7 @@ def _counts_by_itself(column: Column) -> bool:
     tail = sum(count for number, count in numbers.items() if number > first_gap)
     trails_off = commonest < min(2, first_gap) and 0 < tail < numbers.total() / 2
     is_a_scale = highest == _MAX_RATING and commonest > 2
-    is_plural = any(map(_PLURAL.fullmatch, words_in(column.name)))
+    is_plural = any(map(_PLURAL.fullmatch, split_words(column.name)))
     return trails_off or (is_plural and not is_a_scale)
 
 
@@ -47,7 +47,7 @@ def find_counts(columns: Sequence[Column]) -> list[Column]:
     """Returns the columns that count. Beside one in the same object, a 0 or 1 is a count too."""
     counts = [column for column in columns if _counts_by_itself(column)]
     objects = {column.name.rpartition(".")[0] for column in counts}
-    tallies = {name for name in objects if any(map(_PLURAL.fullmatch, words_in(name)[-1:]))}
+    tallies = {name for name in objects if any(map(_PLURAL.fullmatch, split_words(name)[-1:]))}
     return counts + [
         column
         for column in columns

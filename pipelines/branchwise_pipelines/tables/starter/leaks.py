@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from branchwise.rows.columns import words_in
+from branchwise.rows.columns import split_words
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.subheaders import holds_words
@@ -74,7 +74,7 @@ def gives_away(column: Column, label: Column) -> bool:
     # A text may well recur, as a thread's subject does, but not as one text for each answer.
     values = {value for value, _ in pairs}
     is_one_each = len(values) <= len({answer for _, answer in pairs})
-    is_named_for_it = column.suggests(set(words_in(label.title)) - names.TEXT | {"sub", "subcategory"})
+    is_named_for_it = column.suggests(set(split_words(label.title)) - names.TEXT | {"sub", "subcategory"})
     is_a_menu = (
         len(pairs) >= _MIN_ROWS_AN_ITEM * len(values)
         and column.characters <= _MAX_ITEM_LENGTH * column.filled

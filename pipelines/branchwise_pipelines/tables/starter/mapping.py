@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from branchwise.rows.columns import words_in
+from branchwise.rows.columns import split_words
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.names import RATER
 from branchwise_pipelines.tables.starter.nesting import is_a_persons_answer
-from branchwise_pipelines.tables.starter.questions import question_for
+from branchwise_pipelines.tables.starter.questions import guess_question
 from branchwise_pipelines.tables.starter.roles import Roles
 from branchwise_pipelines.tables.starter.sample import TableSample
 
@@ -39,7 +39,7 @@ def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | 
         yield f"    # Kept out of the state, since it gives {label.title!r} away: {column.name!r}"
     outer = [column for column in sample.columns if not column.is_in_a_list]
     unused = [column for column in outer if column not in (*texts, *labels, verdict)]
-    if any(RATER.intersection(words_in(column.name)) for column in unused):
+    if any(RATER.intersection(split_words(column.name)) for column in unused):
         yield "    # one_row_per_rater: true  # if several raters judged each text"
     yield from _where(sample, roles._replace(labels=[]) if questions else roles)
     yield "    questions:"
@@ -112,9 +112,9 @@ def _question_on_a_verdict(label: Column, verdict: Column) -> Iterator[str]:
 
 
 def _questions(labels: list[Column], rows: int) -> Iterator[str]:
-    ids = ["_".join(words_in(column.title)) for column in labels]
+    ids = ["_".join(split_words(column.title)) for column in labels]
     for column, name in zip(labels, ids, strict=True):
-        guess = question_for(column)
+        guess = guess_question(column)
         yield f"      {as_yaml(name if name and ids.count(name) == 1 else column.name)}:"
         notes = {
             "type": guess.reason,

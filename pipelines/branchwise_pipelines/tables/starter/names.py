@@ -2,7 +2,7 @@
 
 import re
 
-from branchwise.rows.columns import is_id, words_in
+from branchwise.rows.columns import is_id, split_words
 
 
 def _words(listed: str) -> set[str]:
@@ -60,14 +60,14 @@ _ADDRESS_OR_ID = re.compile(r"[^\s@]+@[^\s@]+\.\w+|[\da-f]{8}(-?[\da-f]{4}){2}[-
 
 
 def is_suggestion(name: str) -> bool:
-    words = words_in(name)
+    words = split_words(name)
     is_a_machines = not _MACHINES.isdisjoint(words[:-1]) and words[-1] in LABEL | TAGS | UNORDERED
     return is_a_machines or not SUGGESTIONS.isdisjoint(words)
 
 
 def names_people_ids_or_dates(name: str) -> bool:
     """Whether a column is named for those, judged by its last word so that `user_intent` is an intent."""
-    words = [word for word in words_in(name) if not word.isdigit()]
+    words = [word for word in split_words(name) if not word.isdigit()]
     return is_id(name) or name.startswith("_") or not (PEOPLE | IDS | _DATES).isdisjoint(words[-1:])
 
 

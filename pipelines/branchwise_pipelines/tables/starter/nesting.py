@@ -6,11 +6,11 @@ from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError
-from branchwise.rows.columns import BEFORE_REPLY, EACH, REPLY, has_reply, text_of, words_in
+from branchwise.rows.columns import BEFORE_REPLY, EACH, REPLY, get_text, has_reply, split_words
 from branchwise_pipelines.tables.mapping.tags import listed
 from branchwise_pipelines.tables.starter import names
 
-_DEEPEST_PATH = 10
+_MAX_DEPTH = 10
 # The keys by which an item of a list says what it answers.
 _SUBJECTS = ("from_name", "question_name")
 _ROLES = ("role", "from")
@@ -30,7 +30,7 @@ def _expanded(value: Any) -> Any:
 
 def leaves(value: Any, path: str = "", is_in_a_list: bool = False) -> Iterator[Leaf]:
     value = _expanded(value)
-    may_descend = path.count(".") < _DEEPEST_PATH
+    may_descend = path.count(".") < _MAX_DEPTH
     if isinstance(value, dict) and may_descend and (listed(value) is None or not path):
         for name, item in value.items():
             yield from leaves(item, f"{path}.{name}" if path else name, is_in_a_list)
@@ -55,17 +55,17 @@ def _is_a_span(item: Any) -> bool:
 
 def _steps(items: list[Any], path: str) -> Iterator[tuple[str, Any]]:
     """Yields the parts of a list that may be a text or a label, each after the step that names it."""
-    words = words_in(path)
+    words = split_words(path)
     first = items[0]
     if not all(isinstance(item, dict) for item in items):
         if words[-1:] == ["responses"]:  # one for each person, and not several labels
             yield "0", first
         return
-    names_a_person = any(names.PEOPLE.intersection(words_in(key)) for key in first)
+    names_a_person = any(names.PEOPLE.intersection(split_words(key)) for key in first)
     if role := next((key for key in _ROLES if key in first), None):
         yield from _parts_of_a_chat(items, role)
     elif subject := next((key for key in _SUBJECTS if key in first), None):
-        by_subject = {text_of(item.get(subject)): item for item in reversed(items)}
+        by_subject = {get_text(item.get(subject)): item for item in reversed(items)}
         for name, item in reversed(by_subject.items()):
             if "." not in name:  # which would end the step
                 yield f"{subject}={name}", item
@@ -99,7 +99,7 @@ def _first_that_stands(answers: list[dict[str, Any]]) -> Iterator[tuple[str, Any
     else:
         yield "0", answers[0]
         return
-    if standing := [answer for answer in answers if text_of(answer.get(key)) == wanted]:
+    if standing := [answer for answer in answers if get_text(answer.get(key)) == wanted]:
         yield f"{key}={wanted}", standing[0]
 
 
@@ -111,7 +111,7 @@ def is_a_persons_answer(path: str) -> bool:
     return path == "accept" or (is_in_answers and is_listed and ("value" in steps or steps[-1].isdigit()))
 
 
-def title_of(path: str, is_in_a_list: bool) -> str:
+def name_path(path: str, is_in_a_list: bool) -> str:
     """Returns what a person would call the value at a path."""
     if not (is_in_a_list or path == "accept" or path.isdigit()):
         return path

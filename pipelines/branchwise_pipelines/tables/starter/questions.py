@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
 from branchwise.errors import InputError
-from branchwise.rows.columns import words_in
+from branchwise.rows.columns import split_words
 from branchwise.rows.question import TAG
 from branchwise.rows.values import TRUTH
 from branchwise_pipelines.tables.starter import names
@@ -51,8 +51,8 @@ def _by_position(classes: list[str]) -> dict[str, str]:
 def _bins(column: Column) -> dict[str, list[Any]]:
     amounts = sorted(column.labels.elements(), key=float)
     above_least = [amount for amount in amounts if float(amount) > float(amounts[0])]
-    cuts = (max(amounts[len(amounts) * part // BINS], above_least[0], key=float) for part in range(1, BINS))
-    edges = list({float(cut): cut for cut in cuts}.values())
+    bounds = (max(amounts[len(amounts) * part // BINS], above_least[0], key=float) for part in range(1, BINS))
+    edges = list({float(bound): bound for bound in bounds}.values())
     levels = [
         f"under {edges[0]}",
         *(f"{low} to under {high}" for low, high in pairwise(edges)),
@@ -61,7 +61,7 @@ def _bins(column: Column) -> dict[str, list[Any]]:
     return {"criteria": levels, "bins": list(map(float, edges))}
 
 
-def question_for(column: Column) -> Guess:
+def guess_question(column: Column) -> Guess:
     if column.tags:
         return _for_tags(column, column.tags)
     if column.has_objects:
@@ -76,9 +76,9 @@ def question_for(column: Column) -> Guess:
     keys = set(column.labels)
     if column.marks_gaps_with_minus_one:
         keys.discard("-1")
-    spoken = " ".join(words_in(column.title)) or column.name
+    spoken = " ".join(split_words(column.title)) or column.name
     if re.fullmatch(r"column ?\d+", spoken):
-        spoken = " ".join(words_in(column.wording)) or "label"
+        spoken = " ".join(split_words(column.wording)) or "label"
     usual = column.name if column.name.endswith("?") else f"What is the {spoken}?"
     asked = {"instructions": column.question or usual}
     if column.class_names:

@@ -12,27 +12,27 @@ from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.policy import load_policy
-from branchwise.rows.columns import split_named_in
+from branchwise.rows.columns import parse_split_name
 from branchwise.rows.source import Layout
 from branchwise.storage.location import is_uri
 from branchwise_pipelines.recipe.load import apply_override
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, RECIPE_FORMAT, Recipe, Splits
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.files import DataFile
-from branchwise_pipelines.tables.inputs import format_of, in_classes
+from branchwise_pipelines.tables.inputs import detect_format, in_classes
 from branchwise_pipelines.tables.starter.backbone import BackboneChoice, choose_backbone
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.mapping import answered_rows, mapping_lines, setting, state_columns
-from branchwise_pipelines.tables.starter.roles import Roles, roles_in
-from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample, files_at, sample_table
+from branchwise_pipelines.tables.starter.roles import Roles, assign_roles
+from branchwise_pipelines.tables.starter.sample import SAMPLED_ROWS, TableSample, find_files, sample_table
 from branchwise_pipelines.tables.starter.unlabelled import CHAT_TEACHER, Menu, question_lines
 
 LARGE_MENU = 20
 MAX_LISTED = 200
 FEW_ROWS = 200
 # From here on, the usual share gives a calibration split of a few hundred.
-ENOUGH_TO_SET_ASIDE = 3000
-ENOUGH_STEPS = 60
+MIN_TO_SET_ASIDE = 3000
+MIN_STEPS = 60
 # Characters that may come near the small backbone's 8,192 tokens.
 LONG_TEXT = 8000
 
@@ -74,7 +74,7 @@ def _settings(
     rows = max((column.filled for column in labels), default=0) or sample.rows
     shares, reasons = _shares(rows)
     splits: dict[str, Any] = dict(shares) if reasons else {}
-    if backbone.is_encoder and not menu and rows < ENOUGH_TO_SET_ASIDE:
+    if backbone.is_encoder and not menu and rows < MIN_TO_SET_ASIDE:
         splits["cross_validate"] = "true"
         reasons.append("no rows are set aside for the temperature")
     if not (backbone.questions_vary or menu):
@@ -84,7 +84,7 @@ def _settings(
         yield setting(0, "splits", splits, "; ".join(reasons))
     batch = 8 if rows < 2000 else 32
     training_rows = (1 - sum(shares.values())) * rows
-    epochs = min(10, math.ceil(ENOUGH_STEPS * batch / training_rows))
+    epochs = min(10, math.ceil(MIN_STEPS * batch / training_rows))
     if backbone.is_encoder:
         yield "# The encoder's head is fitted exactly. These apply with `tune: lora`, or a causal backbone."
     yield "train:"
@@ -109,7 +109,7 @@ def _files_setting(files: Sequence[DataFile], root: PurePath | None, whole: str,
     names = [posixpath.relpath(file.path, str(root)) if root else file.name for file in files]
     by_split: dict[str | None, list[str]] = {}
     for name in names:
-        by_split.setdefault(split_named_in(name), []).append(name)
+        by_split.setdefault(parse_split_name(name), []).append(name)
     are_split = len(by_split) > 1 and "train" in by_split and None not in by_split
     if are_split and (not are_all or (root and len(files) <= MAX_LISTED)):
         return setting(0, "files", by_split, "the files' names say their splits")
@@ -126,7 +126,7 @@ def _folders_setting(files: Sequence[DataFile], location: str, whole: str) -> st
         if file.classes:
             folders = posixpath.relpath(file.name, location.partition("?")[0]).split("/")[:-1]
             folder = "/".join(folders[: max(0, len(folders) - len(file.classes))])
-            by_split.setdefault(split_named_in(folder), {})[posixpath.join(whole, folder)] = None
+            by_split.setdefault(parse_split_name(folder), {})[posixpath.join(whole, folder)] = None
     if len(by_split) > 1 and "train" in by_split and None not in by_split and not glob.has_magic(whole):
         listed = {split: list(folders) for split, folders in by_split.items()}
         return setting(0, "files", listed, "each file is one text, and the folders name its split and label")
@@ -136,7 +136,7 @@ def _folders_setting(files: Sequence[DataFile], location: str, whole: str) -> st
 def _withheld(files: Sequence[DataFile], labels: Sequence[Column]) -> list[DataFile]:
     """Returns the files, beside a training file, whose labels are all missing or -1."""
     labelled = set().union(*(column.labelled_files for column in labels))
-    is_training = [split_named_in(file.name) == "train" for file in files]
+    is_training = [parse_split_name(file.name) == "train" for file in files]
     if not any(is_training[number] for number in labelled):
         return []
     sampled = enumerate(files[:SAMPLED_ROWS])
@@ -155,13 +155,13 @@ def starter_recipe(
     layout: dict[str, Any] = {}
     for override in overrides:
         apply_override(layout, override)
-    files = files_at(location, layout)
-    are_documents = format_of(files[0], validated(Layout, layout)) == "text"
+    files = find_files(location, layout)
+    are_documents = detect_format(files[0], validated(Layout, layout)) == "text"
     if are_documents:
         texts = texts or ["text"]
         files = files if menu else in_classes(files)
 
-    def look_at(files: Sequence[DataFile]) -> tuple[TableSample, Roles]:
+    def inspect_files(files: Sequence[DataFile]) -> tuple[TableSample, Roles]:
         sample = sample_table(files, layout, [*texts, *labels])
         if sample.records:
             return sample, Roles([], [], None)
@@ -169,10 +169,10 @@ def starter_recipe(
             fault = f" Line {sample.faults[0].line}: {sample.faults[0].fault}" if sample.faults else ""
             raise InputError(f"There are no rows in {location}.{fault}")
         with error_prefix(location):
-            roles = roles_in(sample, texts, labels, needs_labels=not menu)
+            roles = assign_roles(sample, texts, labels, needs_labels=not menu)
         return sample, roles._replace(texts=state_columns(roles.texts))
 
-    sample, roles = look_at(files)
+    sample, roles = inspect_files(files)
     if menu and (sample.records or len(roles.labels) > 1):
         raise InputError(
             "Options make one question about a table's rows, so they go with at most one --label."
@@ -180,7 +180,7 @@ def starter_recipe(
     withheld = [] if menu or are_documents else _withheld(files, roles.labels)
     if withheld:
         files = [file for file in files if file not in withheld]
-        sample, roles = look_at(files)
+        sample, roles = inspect_files(files)
     with error_prefix(location):
         given = question_lines(menu, roles.labels[0].name if roles.labels else None) if menu else None
         mapping = [] if sample.records else list(mapping_lines(sample, roles, given))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS
 from branchwise.errors import InputError
-from branchwise.rows.columns import EACH, is_id, is_template, words_in
+from branchwise.rows.columns import EACH, is_id, is_template, split_words
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
 from branchwise_pipelines.tables.starter.counts import find_counts
@@ -19,7 +19,7 @@ from branchwise_pipelines.tables.starter.sample import TableSample
 
 MAX_QUESTIONS = 8
 # Characters. A shorter column is more often a name or a tag than a text.
-LONG_ENOUGH = 25
+MIN_LENGTH = 25
 _HINTS = names.ORDERED | names.UNORDERED | names.TAGS
 _VERDICTS = {"accept", "reject", "ignore"}
 
@@ -41,7 +41,7 @@ class Roles(NamedTuple):
         return has_rejections and [column.name for column in self.labels] == ["label"]
 
 
-def roles_in(
+def assign_roles(
     sample: TableSample, chosen_texts: Sequence[str], chosen_labels: Sequence[str], needs_labels: bool
 ) -> Roles:
     texts = list(dict.fromkeys(map(sample.named, chosen_texts)))
@@ -131,8 +131,10 @@ def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
     beside_a_label = [each for each in free if each.is_in_a_list and each.name.partition(".")[0] in lists]
     if not texts or (beside_a_label and not any(column.suggests(names.TEXT) for column in texts)):
         # Of a chat, the one question that every row has, or else the turns.
-        most = max((column.filled for column in beside_a_label), default=0)
-        whole = [column for column in beside_a_label if column.filled == most and len(column.labels) > 1]
+        max_filled = max((column.filled for column in beside_a_label), default=0)
+        whole = [
+            column for column in beside_a_label if column.filled == max_filled and len(column.labels) > 1
+        ]
         plain = [column for column in whole if not column.lists]
         texts = _likeliest_texts(plain) or _likeliest_texts(whole) or texts
     return texts
@@ -156,7 +158,7 @@ def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
     ]
     unsuspected = [column for column in worded if not is_suspect(column)]
     lengths = {column: column.characters / column.filled for column in unsuspected}
-    long_enough = min(LONG_ENOUGH, max(lengths.values(), default=0))
+    long_enough = min(MIN_LENGTH, max(lengths.values(), default=0))
     texts = [column for column in lengths if column.suggests(names.TEXT) or lengths[column] >= long_enough]
     if texts:
         return texts
@@ -169,7 +171,7 @@ def _is_a_measure(column: Column) -> bool:
 
 
 def _is_bookkeeping(column: Column) -> bool:
-    is_about_answers = names.ANSWERS.intersection(words_in(column.name))
+    is_about_answers = names.ANSWERS.intersection(split_words(column.name))
     return (
         (names.names_people_ids_or_dates(column.name) and not column.question)
         or (names.are_bookkeeping(set(column.labels)) and not column.suggests(names.LABEL))
@@ -213,7 +215,7 @@ def _listed_tags(columns: Sequence[Column]) -> list[Column]:
     fields: dict[str, list[Column]] = {}
     for column in columns:
         items, is_a_list, _ = column.name.partition(f".{EACH}.")
-        if is_a_list and (names.TAGS | {"categories", "topics"}).intersection(words_in(items)):
+        if is_a_list and (names.TAGS | {"categories", "topics"}).intersection(split_words(items)):
             fields.setdefault(items, []).append(column)
     naming = {"name", "title", "label", "tag", "text", "value"}
     return [max(group, key=lambda column: column.ends_in(naming)) for group in fields.values()]

@@ -9,13 +9,13 @@ from typing import Any
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError
-from branchwise.rows.columns import Values, cell, find, split_named_in
+from branchwise.rows.columns import Values, cell, find, parse_split_name
 from branchwise.rows.row import Row, Wanted
 from branchwise.rows.source import Layout
 from branchwise.rows.values import is_missing
 from branchwise_pipelines.tables.excel import sheet_heights
 from branchwise_pipelines.tables.files import DataFile, list_files
-from branchwise_pipelines.tables.inputs import Input, format_of
+from branchwise_pipelines.tables.inputs import Input, detect_format
 from branchwise_pipelines.tables.parquet import class_names
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
@@ -32,12 +32,12 @@ Notes = dict[str, str]
 """Why each layout key that was guessed is there."""
 
 
-def first_rows(file: DataFile, layout: dict[str, Any], most: int) -> Iterator[Row]:
+def first_rows(file: DataFile, layout: dict[str, Any], max_rows: int) -> Iterator[Row]:
     with closing(Input(file, validated(Layout, layout), Wanted(others=True)).rows()) as rows:
-        yield from islice(rows, most)
+        yield from islice(rows, max_rows)
 
 
-def files_at(location: str, layout: dict[str, Any]) -> list[DataFile]:
+def find_files(location: str, layout: dict[str, Any]) -> list[DataFile]:
     """Returns the data files at a location, or else its YAML, which may be Rasa's, or ARFF, to say so."""
     try:
         return list_files(".", location, any_suffix="format" in layout)
@@ -51,7 +51,7 @@ def files_at(location: str, layout: dict[str, Any]) -> list[DataFile]:
 def guess_layout(file: DataFile, layout: dict[str, Any]) -> Notes:
     """Adds the keys that the file seems to need to `layout`, and returns the reason for each."""
     notes = {} if "format" in layout else _guess_format(file, layout)
-    kind = format_of(file, validated(Layout, layout))
+    kind = detect_format(file, validated(Layout, layout))
     if kind == "excel" and "sheet" not in layout:
         heights = sheet_heights(file)
         if len(heights) > 1:
@@ -88,28 +88,28 @@ def _guess_format(file: DataFile, layout: dict[str, Any]) -> Notes:
 
 def _subheaders(file: DataFile, layout: dict[str, Any]) -> list[Row]:
     """Returns the header's rows after its first."""
-    if format_of(file, validated(Layout, layout)) not in ("csv", "excel") or "columns" in layout:
+    if detect_format(file, validated(Layout, layout)) not in ("csv", "excel") or "columns" in layout:
         return []
     data_starts = [row.line for row in first_rows(file, layout, 1)]
     below_the_names = first_rows(file, layout | {"header_rows": 1}, MAX_SUBHEADERS)
     return [row for row in below_the_names if data_starts and row.line < data_starts[0]]
 
 
-def _lists_in(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+def _find_lists(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
     for name, value in document.items():
         if isinstance(value, dict):
-            yield from _lists_in(value, f"{prefix}{name}.")
+            yield from _find_lists(value, f"{prefix}{name}.")
         elif isinstance(value, list) and value:
             yield prefix + name, value
 
 
 def _guess_where_rows_are(document: dict[str, Any], layout: dict[str, Any]) -> Notes:
-    lists = {name: rows for name, rows in _lists_in(document) if isinstance(rows[0], dict | list)}
+    lists = {name: rows for name, rows in _find_lists(document) if isinstance(rows[0], dict | list)}
     if not lists:
         return {}
     by_split: dict[str | None, list[str]] = {}
     for name in lists:
-        by_split.setdefault(split_named_in(name), []).append(name)
+        by_split.setdefault(parse_split_name(name), []).append(name)
     others = by_split.pop(None, [])
     if "train" in by_split and len(lists) - len(others) > 1:
         layout["rows_at"] = by_split

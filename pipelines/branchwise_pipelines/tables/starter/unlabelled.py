@@ -11,7 +11,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError
 from branchwise.formats.yaml import parse_yaml
-from branchwise.rows.columns import fold, is_id, text_of, trimmed
+from branchwise.rows.columns import fold, get_text, is_id, trimmed
 from branchwise_pipelines.tables.files import DataFile, list_files
 from branchwise_pipelines.tables.starter.mapping import as_yaml, setting
 
@@ -49,10 +49,10 @@ def _names_the_options(title: str) -> bool:
 def _is_header(rows: Sequence[Sequence[str]], number: int, follows_a_gap: bool, origin: str) -> bool:
     """Whether a row names the columns, and is not an option that happens to be called `answer` or `label`."""
     row = rows[number]
-    name = next((place for place, title in enumerate(row) if _names_the_options(title)), None)
+    name = next((index for index, title in enumerate(row) if _names_the_options(title)), None)
     if name is None:
         return False
-    others = [title for place, title in enumerate(row) if title and place != name]
+    others = [title for index, title in enumerate(row) if title and index != name]
     if any(fold(title).startswith(_OTHER_TITLES) or is_id(title) for title in others):
         return True
     if not (follows_a_gap or all(map(_speaks_of_the_list, rows[:number]))):
@@ -82,14 +82,14 @@ def _speaks_of_the_list(row: Sequence[str]) -> bool:
 
 def _named_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
     """Returns each row's name and description. Among several other columns, the title must say which."""
-    name = next(place for place, title in enumerate(header) if _names_the_options(title))
-    others = [place for place, title in enumerate(header) if title and place != name and not is_id(title)]
-    described = [place for place in others if fold(header[place]).startswith(_DESCRIBES)]
-    places = [name, *(described or others * (len(others) == 1))[:1]]
-    return [[row[place] if place < len(row) else "" for place in places] for row in rows]
+    name = next(index for index, title in enumerate(header) if _names_the_options(title))
+    others = [index for index, title in enumerate(header) if title and index != name and not is_id(title)]
+    described = [index for index in others if fold(header[index]).startswith(_DESCRIBES)]
+    indices = [name, *(described or others * (len(others) == 1))[:1]]
+    return [[row[index] if index < len(row) else "" for index in indices] for row in rows]
 
 
-def _rows_of(file: DataFile) -> list[list[str]]:
+def _read_rows(file: DataFile) -> list[list[str]]:
     """Returns each row's cells: a name, and perhaps a description."""
     if file.format == "excel":
         try:
@@ -97,7 +97,7 @@ def _rows_of(file: DataFile) -> list[list[str]]:
                 sheet = CalamineWorkbook.from_filelike(io.BytesIO(stream.read())).get_sheet_by_index(0)
         except CalamineError as error:
             raise InputError(f"Cannot read {file.name}: {error}") from None
-        return [list(map(text_of, row)) for row in sheet.to_python()]
+        return [list(map(get_text, row)) for row in sheet.to_python()]
     with file.text("utf-8-sig") as stream:
         text = stream.read(_MAX_BYTES + 1)
     if len(text) > _MAX_BYTES:
@@ -136,7 +136,7 @@ def _options(rows: Sequence[Sequence[str]], origin: str) -> Options:
     return options
 
 
-def menu_from(names: Sequence[str], path: str | None, instructions: str | None) -> Menu:
+def read_menu(names: Sequence[str], path: str | None, instructions: str | None) -> Menu:
     if path is None:
         listed = [
             trimmed(name) for text in names for name in (text.split(",") if len(names) == 1 else [text])
@@ -144,7 +144,7 @@ def menu_from(names: Sequence[str], path: str | None, instructions: str | None) 
         return Menu(_options([[name] for name in listed if name], "--options"), instructions)
     file = list_files(".", path, any_suffix=True)[0]
     try:
-        lines = [list(map(trimmed, row)) for row in _rows_of(file)]
+        lines = [list(map(trimmed, row)) for row in _read_rows(file)]
     except InputError as error:
         raise InputError(str(error).partition(", or set the source's")[0]) from None
     numbers = [number for number, row in enumerate(lines) if any(row) and not _NO_OPTION.match(row[0])]

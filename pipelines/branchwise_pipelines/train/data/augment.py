@@ -15,6 +15,7 @@ from branchwise.contract.hashing import stable_hash
 from branchwise.contract.json import as_text
 from branchwise.contract.records import LabelledChoice, LabelledQuestion, Record
 from branchwise.contract.requests import MAX_OPTIONS, Choice
+from branchwise.model.family import get_traits
 from branchwise.model.filler import bury
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -49,7 +50,7 @@ _CATCH_ALL = re.compile(r"(none|other|others|something else|not listed|no option
 _OPTIONS, _WORDING, _SIBLINGS, _FILLER, _SECOND_ORDER = range(1, 6)
 
 
-def rewordings_of(recipe: Recipe) -> Rewordings:
+def list_rewordings(recipe: Recipe) -> Rewordings:
     questions = (question for source in recipe.sources for question in source.questions.values())
     return {
         as_text(question.instructions): question.rewordings for question in questions if question.rewordings
@@ -120,15 +121,15 @@ def vary(
         rng = np.random.default_rng([*key, _FILLER])
         if rng.random() < settings.filler:
             # Half the room, which leaves the other half to the questions.
-            room = (spec.limits.path_tokens - len(tokenizer.encode(as_text(record.state)))) // 2
-            record.state = bury(record.state, min(settings.filler_tokens, room), tokenizer, rng)
+            spare_tokens = (spec.limits.path_tokens - len(tokenizer.encode(as_text(record.state)))) // 2
+            record.state = bury(record.state, min(settings.filler_tokens, spare_tokens), tokenizer, rng)
     return record
 
 
 def _may_be_shared(question: LabelledQuestion, spec: ModelSpec) -> bool:
     """Whether records may share the computing of the question, and so should get the same changes to it."""
-    if spec.layout:
-        return spec.layout == "apart"
+    if get_traits(spec).is_encoder:
+        return get_traits(spec).embeds_states
     return spec.has_large_menu(question, added_options=1) or spec.is_schema_first(question)
 
 

@@ -32,13 +32,13 @@ class Example:
         return list(self.record.questions.values()) * self.record.num_prefixes
 
 
-def rendered_of(pack: Sequence[Example]) -> list[Rendered]:
+def list_rendered(pack: Sequence[Example]) -> list[Rendered]:
     return [example.rendered for example in pack]
 
 
-def tokens_of(pack: Sequence[Example]) -> int:
+def count_tokens(pack: Sequence[Example]) -> int:
     """Returns the number of tokens that one pass over the examples computes."""
-    return Batch(rendered_of(pack)).tokens
+    return Batch(list_rendered(pack)).tokens
 
 
 def plain_example(row: int, record: Record, renderer: Renderer) -> Example:
@@ -60,7 +60,7 @@ def make_examples(
         if not copies:
             return plain
         again = renderer.as_listed.render(record.model_copy(update={"questions": copies}))
-        return Example(row, record, plain.rendered.followed_by(again), copies)
+        return Example(row, record, plain.rendered.concat(again), copies)
 
     examples = []
     for row, record in zip(step.rows, records, strict=True):

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from branchwise_pipelines.train.data.batches import Example, tokens_of
+from branchwise_pipelines.train.data.batches import Example, count_tokens
 
 ExamplePack = list[Example]
 
@@ -47,7 +47,7 @@ def pack_rounds(examples: Sequence[Example], num_workers: int, pack_tokens: int)
     def plans(count: int) -> Iterator[tuple[int, list[ExamplePack]]]:
         """Yields the plans that fit, with their time: a round lasts as long as its largest pack."""
         for split in (_in_runs, _largest_first):
-            sized = [(tokens_of(pack), pack) for pack in split(ordered, costs, count) if pack]
+            sized = [(count_tokens(pack), pack) for pack in split(ordered, costs, count) if pack]
             sized.sort(key=lambda pair: -pair[0])
             if all(tokens <= pack_tokens or len(pack) == 1 for tokens, pack in sized):
                 yield sum(tokens for tokens, _ in sized[::num_workers]), [pack for _, pack in sized]

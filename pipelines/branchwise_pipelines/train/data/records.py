@@ -15,7 +15,7 @@ from branchwise.errors import InputError
 from branchwise.formats.dataset import SPLITS, load_record
 from branchwise.model.rendering import Renderer
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.train.data.augment import rewordings_of
+from branchwise_pipelines.train.data.augment import list_rewordings
 from branchwise_pipelines.train.data.batches import Example, make_examples
 from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, row_order, steps, with_replay
 
@@ -115,7 +115,7 @@ class TrainingRecords:
 
     def examples(self, step: Step, renderer: Renderer) -> list[Example]:
         recipe = self._recipe
-        return make_examples(self.records(step.rows), step, renderer, recipe.seed, rewordings_of(recipe))
+        return make_examples(self.records(step.rows), step, renderer, recipe.seed, list_rewordings(recipe))
 
     def place(self, row: int) -> str:
         return f"{self._table['file'][row]}, line {self._table['line'][row]}"

@@ -21,6 +21,7 @@ from branchwise.formats.manifest import GuardWarning, Manifest, TopicProfile
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.loading.topics import bundle_encoder
+from branchwise.model.family import get_traits
 from branchwise.model.spec import ModelSpec
 from branchwise.storage.copies import copy_tree
 from branchwise.storage.home import home
@@ -137,7 +138,7 @@ def _choose_topics(
         return None
     topics = TopicProfile(
         share=recipe.off_topic.share,
-        has_encoder=spec.layout != "apart",
+        has_encoder=not get_traits(spec).embeds_states,
         out_of_scope=out_of_scope_options(recipe, spec),
     )
     if earlier:

@@ -29,13 +29,13 @@ def drop_erased(folders: Sequence[Location], name: str) -> list[Location]:
                 "Warning: records of erased requests in %s are not replayed: %d.", folder, len(rows)
             )
         if len(rows) < dataset.manifest().counts["train"]:
-            kept.append(_copy_without(dataset, rows, name) if rows else folder)
+            kept.append(_copy_kept_rows(dataset, rows, name) if rows else folder)
     if not kept:
         raise InputError("Every record that would be replayed is of an erased request. Set replay=0.")
     return kept
 
 
-def _copy_without(dataset: Dataset, rows: Sequence[int], name: str) -> Location:
+def _copy_kept_rows(dataset: Dataset, rows: Sequence[int], name: str) -> Location:
     fingerprint = checksums.digest({dataset.manifest().fingerprint: str(rows)})[:16]
     folder = storage() / "datasets" / f"{name}-{fingerprint}"
     if not folder.is_whole():

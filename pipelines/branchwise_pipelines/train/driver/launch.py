@@ -22,7 +22,7 @@ from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.registry.runs import Run
-from branchwise.storage.location import filesystem_of
+from branchwise.storage.location import open_filesystem
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.records import epoch_size
@@ -118,7 +118,7 @@ def _attempt(job: TrainingJob, metrics_logger: MetricsLogger, num_steps: int, ch
     workers = Capacity.of_cluster("training").workers(job.setup.workers)
     ray_folder = folder.root / ".ray"
     allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
-    filesystem, path = filesystem_of(str(ray_folder))
+    filesystem, path = open_filesystem(str(ray_folder))
     with tempfile.TemporaryDirectory() as scratch:
         trainer = TorchTrainer(
             enter,
@@ -144,7 +144,7 @@ def _attempt(job: TrainingJob, metrics_logger: MetricsLogger, num_steps: int, ch
             recipe.train.wait_minutes,
             f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
         )
-        follow(_reports_until(result, reports, check_lock), num_steps, metrics_logger)
+        follow(_read_reports(result, reports, check_lock), num_steps, metrics_logger)
     reports.shutdown()
     ray_folder.remove()
     result.result()
@@ -164,7 +164,7 @@ def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
     return result
 
 
-def _reports_until(
+def _read_reports(
     result: Future[Any], reports: Queue, check_lock: LockCheck
 ) -> Iterator[Notice | StepReport]:
     while not (result.done() and reports.empty()):

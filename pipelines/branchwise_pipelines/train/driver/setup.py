@@ -14,13 +14,14 @@ from branchwise.cluster.sharing import require_shared, require_tracking_server
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text, find_common_keys
-from branchwise.contract.trained import TrainedQuestion, nearest, questions_in
+from branchwise.contract.trained import TrainedQuestion, collect_questions, nearest
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Anchor, Escalation, Lineage, Manifest
 from branchwise.lifecycle.escalate import pin_larger_model
 from branchwise.lifecycle.records import held_out_records
 from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.model.family import get_traits
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.quality import thresholds
@@ -32,7 +33,7 @@ from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
-from branchwise_pipelines.train.data.augment import rewordings_of
+from branchwise_pipelines.train.data.augment import list_rewordings
 from branchwise_pipelines.train.data.schedule import exact_stages
 from branchwise_pipelines.train.driver.draft import out_of_scope_options
 from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
@@ -70,7 +71,7 @@ def open_run(
     require_tracking_server()
     registry = Registry()
     if resume is None and name:
-        resume = RunFolder.id_of(name)
+        resume = RunFolder.read_id(name)
         if resume:
             logger.info("There is a run named %s. It goes on, with the data that it began with.", name)
     # The lease lasts until the run's own folder is locked, and names all that it needs.
@@ -87,7 +88,7 @@ def open_run(
             if folder:
                 check_lock = stack.enter_context(folder.locked())
             run = stack.enter_context(registry.run(recipe.name, resume, _describe(setup, name)))
-            logger.info("MLflow run: %s", registry.link_to(run) or run.id)
+            logger.info("MLflow run: %s", registry.make_link(run) or run.id)
             marks.add(run.id, marks.registry_mark())
             marks.add_to_named(setup.model_dump_json(), run.id)
             if not folder:
@@ -184,9 +185,9 @@ def _escalation(recipe: Recipe, parent: ResolvedModel | None) -> Escalation | No
 def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
     for key, readers in recipe.train.idle_keys().items():
         logger.warning("Warning: `%s` does nothing without `objective: %s`.", key, " or ".join(readers))
-    if spec.layout and recipe.readouts != RecipeReadouts():
+    if get_traits(spec).is_encoder and recipe.readouts != RecipeReadouts():
         logger.warning("Warning: `readouts` does nothing on an encoder.")
-    if spec.layout == "apart" and any(stage.permutation_weight for stage in recipe.train.stages):
+    if get_traits(spec).embeds_states and any(stage.permutation_weight for stage in recipe.train.stages):
         logger.warning("Warning: `permutation_weight` does nothing in `apart`, where options have no order.")
     if recipe.splits.cross_validate and recipe.splits.calibration:
         logger.info("Only a new encoder's exact fit is cross-validated, so the calibration split is kept.")
@@ -284,8 +285,8 @@ def _compared(recipe: Recipe) -> dict[str, Any]:
 def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]:
     texts = dataset.table("train")["record"]
     rows = range(0, len(texts), math.ceil(len(texts) / MAX_RECORDS))
-    questions = questions_in(load_record_fields(texts[row].as_py()) for row in rows)
-    rewordings = rewordings_of(recipe)
+    questions = collect_questions(load_record_fields(texts[row].as_py()) for row in rows)
+    rewordings = list_rewordings(recipe)
     for trained in questions:
         trained.rewordings = list(rewordings.get(as_text(trained.question.instructions), ()))
     return questions
@@ -321,9 +322,9 @@ def inherited_costs(
     for trained in questions:
         if trained.varies or content_key(trained.question) in policies:
             continue
-        alike = parent.questions.policies_like(trained.question)
+        alike = parent.questions.find_policies(trained.question)
         namesakes = [policy for policy in parent.manifest.policies if policy.name == trained.id]
-        carried = (policy.carried_to(trained.question) for policy in [*alike, *reversed(namesakes)])
+        carried = (policy.carry_over(trained.question) for policy in [*alike, *reversed(namesakes)])
         if policy := next(filter(None, carried), None):
             policies[content_key(trained.question)] = policy
             if trained.id not in recipe.costs:

@@ -127,7 +127,7 @@ class HeadFit:
         """Encodes the records, each given with its row and how often it counts, and files their questions."""
         renderer = self._model.renderer
         examples = [plain_example(row, record, renderer) for row, record, _ in records]
-        all_vectors = self._passes.rows_of(self._model.state_vectors, examples)
+        all_vectors = self._passes.compute_rows(self._model.state_vectors, examples)
         for (row, record, times), vectors in zip(records, all_vectors, strict=True):
             asked = list(record.questions.items()) * record.num_prefixes
             for (name, question), vector in zip(asked, vectors, strict=True):

@@ -16,7 +16,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from branchwise.artifacts.backbones import config_of
+from branchwise.artifacts.backbones import load_config
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.records import Record
@@ -24,7 +24,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.manifest import Calibration
 from branchwise.model.network import LinearNetwork, Network
 from branchwise.quality.calibration import MAX_TEMPERATURE
-from branchwise.quality.regression import ENOUGH_HELD_OUT
+from branchwise.quality.regression import MIN_HELD_OUT
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Stage
 from branchwise_pipelines.train.data.records import TrainingRecords
@@ -63,7 +63,7 @@ def work(job: TrainingJob) -> None:
     packs = list(planning.largest_packs(job, training_records))
     parent = job.setup.fetch_parent()
     tuned = parent.tuned_backbone() if parent else None
-    config = config_of(job.setup.manifest.spec, tuned)
+    config = load_config(job.setup.manifest.spec, tuned)
     planning.try_later_phases(job, config)
     checkpointing = planning.plan_memory(job, config, packs)
 
@@ -183,7 +183,7 @@ class StageRun:
         assert isinstance(self._model, LinearNetwork)
         job = self._job
         fit = HeadFit(self._model, self._learner.passes, self._records, job.tell)
-        validation, is_held_out = self._records.sample(self._inherited, ENOUGH_HELD_OUT)
+        validation, is_held_out = self._records.sample(self._inherited, MIN_HELD_OUT)
         metrics = fit.take(step, self._start is None, validation if is_held_out else [])
         has_split = job.setup.fetch_dataset().manifest().counts["calibration"]
         if job.recipe.can_cross_validate(self._model.spec) and not has_split:

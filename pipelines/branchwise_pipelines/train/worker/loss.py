@@ -46,7 +46,7 @@ class Labels:
     propensities_F: Tensor
 
     @classmethod
-    def of(cls, examples: Sequence[Example], device: torch.device | None = None) -> Self:
+    def build(cls, examples: Sequence[Example], device: torch.device | None = None) -> Self:
         asked = [question for example in examples for question in example.asked]
         logged = {
             position: question.feedback
@@ -106,7 +106,7 @@ class StepLoss:
             logits[: len(example.asked)] for example, logits in zip(pack, by_example, strict=True)
         ]
         logits_QK = torch.cat(asked_logits)
-        labels = Labels.of(pack, all_logits.device)
+        labels = Labels.build(pack, all_logits.device)
         if stage.td_lambda < 1:
             labels = replace(labels, targets_QK=_bootstrapped(asked_logits, labels, pack, stage.td_lambda))
 
@@ -180,7 +180,7 @@ class StepLoss:
         columns_3Q = logits_QK.new_zeros(3, len(logits_QK))
         for size, positions in positions_by_size.items():
             if self.reward:
-                reward = partial(self.reward.of, examples=pack, positions=positions)
+                reward = partial(self.reward.compute, examples=pack, positions=positions)
             else:
                 targets_QK, ordinal_Q = labels.targets_QK[positions, :size], labels.ordinal_Q[positions]
                 reward = partial(self._proper_reward, targets_QK=targets_QK, ordinal_Q=ordinal_Q)
@@ -230,7 +230,7 @@ class StepLoss:
 
     @cached_property
     def _outcomes(self) -> Tensor:
-        return Labels.of(self.examples).outcomes_F
+        return Labels.build(self.examples).outcomes_F
 
     def _feedback(self, logits_QK: Tensor, labels: Labels, pack: Sequence[Example]) -> Tensor:
         stage = self.step.stage

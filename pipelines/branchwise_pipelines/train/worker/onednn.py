@@ -45,7 +45,7 @@ class _Linear(nn.Linear):
         return _Product.apply(inputs, self.weight, self.bias)
 
 
-def use_in(backbone: nn.Module) -> None:
+def install(backbone: nn.Module) -> None:
     if torch.backends.mkldnn.is_available():
         for module in backbone.modules():
             if type(module) is nn.Linear:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from branchwise.model.network import Network
-from branchwise_pipelines.train.data.batches import Example, rendered_of, tokens_of
+from branchwise_pipelines.train.data.batches import Example, count_tokens, list_rendered
 from branchwise_pipelines.train.data.packing import ExamplePack, pack_rounds, packs_of_rank
 from branchwise_pipelines.train.memory import HEAD_STATE_BYTES
 from branchwise_pipelines.train.ranks import from_every_worker, rank, world_size
@@ -40,16 +40,16 @@ class Passes:
         widths = (max(example.rendered.outcome_counts) for example in examples)
         return [part[:, :width].clone() for part, width in zip(parts, widths, strict=True)]
 
-    def rows_of(self, function: Callable[..., Tensor], examples: Sequence[Example]) -> list[Tensor]:
+    def compute_rows(self, function: Callable[..., Tensor], examples: Sequence[Example]) -> list[Tensor]:
         """Returns what a method of the model gives for each example's questions, on every worker."""
         with self.evaluating():
             return self._gather(examples, self._apply(function, examples))
 
     def _apply(self, function: Callable[..., Tensor], examples: Sequence[Example]) -> Iterator[PackOutput]:
         rounds = pack_rounds(examples, world_size(), self._pack_tokens) if examples else []
-        self.tokens += sum(tokens_of(pack) for packs in rounds for pack in packs)
+        self.tokens += sum(count_tokens(pack) for packs in rounds for pack in packs)
         for pack, counts in packs_of_rank(rounds, rank()):
-            yield pack, self.engine(function, rendered_of(pack)), counts
+            yield pack, self.engine(function, list_rendered(pack)), counts
 
     def _gather(self, examples: Sequence[Example], outputs: Iterator[PackOutput]) -> list[Tensor]:
         """Returns each example's rows of the outputs, whichever worker computed them."""
@@ -98,9 +98,9 @@ class HeadPasses(Passes):
         size = world_size()
         shares = [list(examples[first::size]) for first in range(min(size, len(examples)))]
         for pack, counts in packs_of_rank([shares], rank()):
-            batch = rendered_of(pack)
+            batch = list_rendered(pack)
             features = torch.cat([known[key] for key in model.feature_rows(batch)])
-            yield pack, self.engine(model.logits_from, features.to(self.engine.device), batch), counts
+            yield pack, self.engine(model.apply_head, features.to(self.engine.device), batch), counts
 
     def _compute_features(self, examples: Sequence[Example]) -> dict[bytes, Tensor]:
         """Returns the examples' features. The workers divide the examples, and then exchange the results."""
@@ -109,7 +109,7 @@ class HeadPasses(Passes):
         computed: dict[bytes, Tensor] = {}
         with self.evaluating():
             for pack, features, _ in self._apply(self._model.features, examples):
-                rows = self._model.feature_rows(rendered_of(pack))
+                rows = self._model.feature_rows(list_rendered(pack))
                 parts = features.cpu().split(list(rows.values()))
                 computed |= {key: part.clone() for key, part in zip(rows, parts, strict=True)}
         fresh = {key: part for share in from_every_worker(computed) for key, part in share.items()}

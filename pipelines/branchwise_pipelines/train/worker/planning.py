@@ -11,11 +11,11 @@ import ray
 
 from branchwise.errors import BranchwiseError
 from branchwise.model.compute import Compute
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.quality.checks import suite
 from branchwise_pipelines.recipe.training import Tune
 from branchwise_pipelines.train import memory, preflight
-from branchwise_pipelines.train.data.batches import plain_example, tokens_of
+from branchwise_pipelines.train.data.batches import count_tokens, plain_example
 from branchwise_pipelines.train.data.packing import pack_rounds
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.job import TrainingJob
@@ -32,7 +32,7 @@ def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterat
     """Yields each stage's `tune` and largest pack in tokens, of its first steps and the longest record."""
     spec = job.setup.manifest.spec
     recipe = job.recipe
-    renderer = family_of(spec).renderer(spec, job.tokenizer)
+    renderer = get_family(spec).renderer(spec, job.tokenizer)
     row = training_records.longest_row()
     longest = plain_example(row, training_records.records([row])[0], renderer)
     for index, steps in groupby(training_records.steps(), lambda step: step.stage_index):
@@ -42,7 +42,7 @@ def largest_packs(job: TrainingJob, training_records: TrainingRecords) -> Iterat
             examples = training_records.examples(replace(step, rows=rows), renderer)
             rounds = pack_rounds(examples, world_size(), recipe.train.pack_tokens)
             packs.append(rounds[0][0])
-        yield recipe.train.stages[index].tune, max(tokens_of(pack) for pack in packs)
+        yield recipe.train.stages[index].tune, max(count_tokens(pack) for pack in packs)
 
 
 def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) -> bool:
@@ -50,12 +50,12 @@ def plan_memory(job: TrainingJob, config: Any, packs: list[tuple[Tune, int]]) ->
     train = job.recipe.train
     compute = Compute.for_training(train.precision)
     setting = memory.Setting(config, train, world_size(), compute)
-    room = min(from_every_worker(memory.room(compute)))
-    checkpointing = setting.wants_checkpointing(packs, room)
+    capacity = min(from_every_worker(memory.measure_capacity(compute)))
+    checkpointing = setting.wants_checkpointing(packs, capacity)
     need = max((setting.need(*pack, checkpointing) for pack in packs), key=lambda need: need.total)
     how = " with gradient checkpointing" if checkpointing else ""
-    job.tell(Notice(f"A worker needs about {need} of memory{how}, and has {room / memory.GIB:.1f}."))
-    if need.total > room:
+    job.tell(Notice(f"A worker needs about {need} of memory{how}, and has {capacity / memory.GIB:.1f}."))
+    if need.total > capacity:
         job.tell(Notice(f"Warning: this run is unlikely to fit in memory. {SAVE_MEMORY}", logging.WARNING))
     elif compute.is_gpu:
         workers_here = int(os.environ["LOCAL_WORLD_SIZE"])

@@ -33,19 +33,19 @@ def _stacked(logits: Sequence[Tensor]) -> Tensor:
 class Validation:
     """One look at the model as it is now."""
 
-    def __init__(self, records: Sequence[Record], renderer: Renderer, logits_of: LogitsOf) -> None:
+    def __init__(self, records: Sequence[Record], renderer: Renderer, compute_logits: LogitsOf) -> None:
         self._renderer = renderer
-        self._logits_of = logits_of
+        self._logits_of = compute_logits
         self._examples = [plain_example(row, record, renderer) for row, record in enumerate(records)]
-        self._logits = logits_of(self._examples)
+        self._logits = compute_logits(self._examples)
 
     def metrics(self, stage: Stage, reward: Reward | None) -> dict[str, float]:
         """Returns the metrics. A stage that maximises a reward gets `reward`, which outranks `loss`."""
         logits_QK = _stacked(self._logits)
-        labels = Labels.of(self._examples)
+        labels = Labels.build(self._examples)
         values = {"loss": labels.cross_entropy(logits_QK)}
         if reward:
-            values["reward"] = reward.of(logits_QK[None], self._examples)[0]
+            values["reward"] = reward.compute(logits_QK[None], self._examples)[0]
         elif stage.objective == "feedback":
             # The chance that an answer drawn from the model is right; from a log, an estimate of it.
             weights_F = importance_weights(
@@ -82,7 +82,7 @@ class Validation:
         answers = defaultdict(set)
         for original, other in pairs:
             record = original.record
-            labels = Labels.of([other])
+            labels = Labels.build([other])
             swapped_QK = _stacked([known[key][None] for key in other.rendered.question_keys])
             swapped_QK = swapped_QK[:, : labels.targets_QK.shape[1]]
             original_QK = self._logits[original.row][-len(record.questions) :]

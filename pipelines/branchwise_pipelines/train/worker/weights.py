@@ -13,6 +13,7 @@ from branchwise.artifacts.backbones import load_network
 from branchwise.artifacts.checkpoint import BACKBONE, Checkpoint
 from branchwise.formats.manifest import Manifest
 from branchwise.model.compute import Compute
+from branchwise.model.family import get_traits
 from branchwise.model.network import Network
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
@@ -46,10 +47,10 @@ def load(
     model.backbone.requires_grad_(tune == "full")
     for parameter in model.adapter():
         parameter.requires_grad_(tune == "lora")
-    if tune == "full" and not spec.is_foreign:
+    if tune == "full" and not get_traits(spec).is_imported:
         _fill_blank_delimiter(model)
     if compute.is_fp32 and not compute.is_gpu:
-        onednn.use_in(model if spec.layout == "joint" else model.backbone)
+        onednn.install(model if get_traits(spec).has_deep_head else model.backbone)
     return model
 
 

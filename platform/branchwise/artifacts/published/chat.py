@@ -7,10 +7,10 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from branchwise.artifacts.backbones import load_tokenizer, settings_folder, text_config
-from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, with_fixed_date
+from branchwise.artifacts.published.converted import Converted, cap_limits, control_tokens, with_fixed_date
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError, first_line
-from branchwise.model.family import family_for, family_of
+from branchwise.model.family import choose_family, get_family
 from branchwise.model.spec import Backbone, ChatTemplate, ModelSpec
 
 # Chosen by `make bench-chat`. Four orders gain about a point, for twice the menus' tokens.
@@ -30,11 +30,11 @@ def convert(backbone: Backbone) -> Converted:
     config = text_config(backbone)
     pretrained, _ = load_tokenizer(backbone)
     template = chat_template(pretrained)
-    limits = limits_within(config.max_position_embeddings)
+    limits = cap_limits(config.max_position_embeddings)
     spec = ModelSpec(backbone=backbone, template=template, canonical_order=True, limits=limits)
-    if family_of(spec) is not family_for(config):
+    if get_family(spec) is not choose_family(config):
         raise InputError("it is not a causal language model. Name an encoder after base:.")
-    family_of(spec).adapt_to_embedder(spec, pretrained, config, settings_folder(backbone), backbone.name)
+    get_family(spec).adapt_to_embedder(spec, pretrained, config, settings_folder(backbone), backbone.name)
     return Converted(
         spec, pretrained, {"labels.weight": torch.zeros(template.num_rows, config.hidden_size + 1)}
     )
@@ -50,7 +50,7 @@ def chat_template(
     def encode(text: str) -> list[int]:
         return list(pretrained.encode(text, add_special_tokens=False, split_special_tokens=False))
 
-    def token_of(label: str) -> int | None:
+    def find_token(label: str) -> int | None:
         # After the cue, since some tokenizers spell a text's first word otherwise.
         *before_it, token = encode(f"{cue} {label}".lstrip())
         return token if before_it == encode(cue) and token != pretrained.unk_token_id else None
@@ -61,14 +61,14 @@ def chat_template(
     markers = pretrained.convert_ids_to_tokens(reserved)
     if delimiter is None or not encode(before) or not _is_only_markers(after, markers):
         raise InputError("its chat template marks turns with ordinary text, so a request could forge one.")
-    no = token_of("No")
-    yes = token_of("Yes")
+    no = find_token("No")
+    yes = find_token("Yes")
     if no is None or yes is None:
         raise InputError("its tokenizer has no single token for Yes or for No.")
     pairs = chain(product(ascii_uppercase, repeat=2), product(ascii_uppercase, ascii_lowercase))
     labels: dict[str, int] = {}
     for label in chain(ascii_uppercase, map("".join, pairs)):
-        token = token_of(label)
+        token = find_token(label)
         if token is not None and token not in labels.values() and len(labels) < MAX_OPTIONS:
             labels[label] = token
     return ChatTemplate(

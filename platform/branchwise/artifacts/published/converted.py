@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from branchwise.artifacts.published.lora import Lora
 
 
-def limits_within(*contexts: int) -> Limits:
+def cap_limits(*contexts: int) -> Limits:
     return Limits(path_tokens=min(Limits().path_tokens, *contexts))
 
 
@@ -67,7 +67,7 @@ class Converted:
         if self.lora:
             self.lora.write(folder / ADAPTER)
         # It is meant for any question, so none gets a warning.
-        questions = list(map(TrainedQuestion.any_of, TYPES))
+        questions = list(map(TrainedQuestion.make_wildcard, TYPES))
         spec = self.spec.model_copy(update={"questions": questions, "key_order": []})
         manifest = Manifest(name=name, spec=spec, weights="none", calibration=self.calibration)
         manifest = manifest.with_weights(bool(self.whole_backbone), bool(self.lora))

@@ -10,13 +10,13 @@ from transformers.utils import CONFIG_NAME
 
 from branchwise.artifacts import backbones
 from branchwise.artifacts.published import lora
-from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within, with_fixed_date
+from branchwise.artifacts.published.converted import Converted, cap_limits, control_tokens, with_fixed_date
 from branchwise.artifacts.published.lora import Lora
 from branchwise.artifacts.published.repository import Repository
 from branchwise.contract.requests import TYPES, QuestionType, Request
 from branchwise.errors import InputError, first_line
 from branchwise.formats.manifest import Calibration
-from branchwise.model.family import family_for, family_of
+from branchwise.model.family import choose_family, get_family
 from branchwise.model.spec import JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.storage.text import open_text
@@ -43,7 +43,7 @@ class DecisionJson(BaseModel):
     )
     adapter: str | None = None
 
-    def labels_of(self, kind: QuestionType) -> list[str]:
+    def get_labels(self, kind: QuestionType) -> list[str]:
         return self.labels.get(kind) or (["Yes", "No"] if kind == "noul" else list(ascii_uppercase))
 
 
@@ -58,14 +58,14 @@ def convert(repository: Repository) -> Converted:
     _refuse_joint_questions(settings.chat_template)
     adapter = _adapter(repository, settings)
     config_file = repository.file(CONFIG_NAME)
-    whole = backbones.config_in(config_file.parent, repository.source) if config_file else None
+    whole = backbones.read_config(config_file.parent, repository.source) if config_file else None
     pretrained = repository.tokenizer()
     if whole and whole.model_type == "jev":
         converted = _with_its_own_head(repository, settings, whole, pretrained, adapter)
     else:
         converted = _read_at_labels(repository, settings, bool(whole), pretrained, adapter)
     spec = converted.spec
-    family_of(spec).renderer(spec, SafeTokenizer(pretrained.backend_tokenizer)).render(_PROBE)
+    get_family(spec).renderer(spec, SafeTokenizer(pretrained.backend_tokenizer)).render(_PROBE)
     return converted
 
 
@@ -111,7 +111,7 @@ def _read_at_labels(
         backbone = repository.source
     config = backbones.text_config(backbone)
     try:
-        tokens = {kind: label_token_ids(pretrained, tuple(settings.labels_of(kind))) for kind in TYPES}
+        tokens = {kind: label_token_ids(pretrained, tuple(settings.get_labels(kind))) for kind in TYPES}
     except ValueError as error:
         raise InputError(first_line(error)) from None
     *first_rows, num_rows = accumulate(map(len, tokens.values()), initial=0)
@@ -123,7 +123,7 @@ def _read_at_labels(
         num_rows=num_rows,
         softcap=getattr(config, "final_logit_softcapping", None),
     )
-    limits = limits_within(config.max_position_embeddings)
+    limits = cap_limits(config.max_position_embeddings)
     spec = ModelSpec(backbone=backbone, template=template, limits=limits)
     head = {"labels.weight": torch.zeros(num_rows, config.hidden_size + 1)}
     return Converted(spec, pretrained, head, _calibration(settings), adapter)
@@ -134,7 +134,7 @@ def _with_its_own_head(
 ) -> Converted:
     import torch
 
-    family_for(whole.text_config, repository.name)  # refuses a backbone that no family can run
+    choose_family(whole.text_config, repository.name)  # refuses a backbone that no family can run
     config = whole.text_config.get_text_config()
     if not getattr(config, "is_causal", True):
         raise InputError("its attention is bidirectional, so a state would see its questions.")
@@ -148,7 +148,7 @@ def _with_its_own_head(
         raise InputError(f"its config's `offsets` lack {lacking[0]}.")
     rows = torch.cat([published["proj.weight"], published["proj.bias"][:, None]], 1)
     # A label past the head's last row could not be read.
-    settings.labels = {kind: settings.labels_of(kind)[: len(rows) - whole.offsets[kind]] for kind in TYPES}
+    settings.labels = {kind: settings.get_labels(kind)[: len(rows) - whole.offsets[kind]] for kind in TYPES}
     template = _template(
         settings,
         pretrained,
@@ -157,7 +157,7 @@ def _with_its_own_head(
         num_rows=len(rows),
         softcap=whole.softcap,
     )
-    limits = limits_within(config.max_position_embeddings)
+    limits = cap_limits(config.max_position_embeddings)
     spec = ModelSpec(backbone=repository.source, template=template, limits=limits)
     weights = (pair for pair in repository.weights() if pair[0] not in _HEAD_NAMES)
     return Converted(

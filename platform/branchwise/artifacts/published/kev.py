@@ -9,7 +9,7 @@ from transformers.utils import CONFIG_NAME
 
 from branchwise.artifacts import backbones
 from branchwise.artifacts.published import lora
-from branchwise.artifacts.published.converted import Converted, control_tokens, limits_within
+from branchwise.artifacts.published.converted import Converted, cap_limits, control_tokens
 from branchwise.artifacts.published.lora import Lora
 from branchwise.artifacts.published.repository import Repository
 from branchwise.errors import InputError
@@ -72,13 +72,13 @@ def convert_kev(repository: Repository) -> Converted:
         adapter = Lora.read(repository)
     else:
         backbone = Backbone(name=settings.base, revision=settings.base_revision)
-        config = backbones.text_config_in(repository.required(CONFIG_NAME).parent, repository.source)
+        config = backbones.read_text_config(repository.required(CONFIG_NAME).parent, repository.source)
         config.tie_word_embeddings = True  # it has no LM head, and needs none
         pretrained = repository.tokenizer()
         whole_backbone = config, (pair for pair in repository.weights() if pair[0] != "lm_head.weight")
     spec, head = _described("kev", backbone, config, pretrained, KEV_DELIMITERS, settings.head, adapter)
     validated = [] if _LARGEST_BASE.search(settings.base) else [KEV_PATH_TOKENS]
-    spec.limits = limits_within(config.max_position_embeddings, *validated)
+    spec.limits = cap_limits(config.max_position_embeddings, *validated)
     calibration = Calibration(temperature=settings.temperature, questions=0)
     return Converted(spec, pretrained, head, calibration, adapter, whole_backbone)
 
@@ -91,10 +91,10 @@ def convert_any2jev(repository: Repository) -> Converted:
     adapter = Lora.read(repository, "adapter")
     published = dict(repository.tensors("head.safetensors"))
     spec, head = _described("any2jev", backbone, config, pretrained, settings.delimiters, published, adapter)
-    spec.limits = limits_within(config.max_position_embeddings, settings.max_state + settings.max_branch)
+    spec.limits = cap_limits(config.max_position_embeddings, settings.max_state + settings.max_branch)
     # Packed, any2jev ignores a sliding window, so only within one are its answers the stock model's.
     if settings.mode == "packed" and (window := getattr(config, "sliding_window", None)):
-        spec.limits = limits_within(spec.limits.path_tokens, window)
+        spec.limits = cap_limits(spec.limits.path_tokens, window)
     calibration = Calibration(temperature=settings.temperature, questions=0)
     return Converted(spec, pretrained, head, calibration, adapter)
 

@@ -7,19 +7,19 @@ from pydantic import BaseModel, Field
 from transformers.utils import CONFIG_NAME
 
 from branchwise.artifacts import backbones
-from branchwise.artifacts.published.converted import Converted, limits_within
+from branchwise.artifacts.published.converted import Converted, cap_limits
 from branchwise.artifacts.published.repository import Repository
 from branchwise.contract.requests import MAX_LEVELS, MAX_OPTIONS, TYPES
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
-from branchwise.model.family import family_for
+from branchwise.model.family import choose_family
 from branchwise.model.spec import Backbone, EncoderTemplate
 
 SETTINGS = "rl_agent_config.json"
 
 # laya holds its temperatures to this range when it loads them.
-LOWEST_TEMPERATURE = 0.5
-HIGHEST_TEMPERATURE = 5.0
+MIN_TEMPERATURE = 0.5
+MAX_TEMPERATURE = 5.0
 _COUNTS = {"2": range(1, 3), "3-5": range(3, 6), "6-10": range(6, 11), "11+": range(11, MAX_OPTIONS + 1)}
 _MAX_OUTCOMES = {"choice": MAX_OPTIONS, "score": MAX_LEVELS, "noul": 2}
 
@@ -56,13 +56,13 @@ def convert(repository: Repository) -> Converted:
         raise InputError(f"its `option_layout` is {settings.option_layout}, and only sequential is served.")
     backbone = Backbone(name=settings.encoder)
     config_folder = repository.required(f"encoder/{CONFIG_NAME}").parent
-    config = backbones.text_config_in(config_folder, repository.source)
+    config = backbones.read_text_config(config_folder, repository.source)
     pretrained = repository.tokenizer("tokenizer")
-    spec = family_for(config).new_spec(backbone, pretrained, config, config_folder, "joint")
+    spec = choose_family(config).new_spec(backbone, pretrained, config, config_folder, "joint")
     assert isinstance(spec.template, EncoderTemplate)
     spec.template.laya_head_layers = settings.head_layers
     spec.canonical_order = False
-    spec.limits = limits_within(spec.limits.path_tokens, settings.max_len)
+    spec.limits = cap_limits(spec.limits.path_tokens, settings.max_len)
 
     renamed = re.compile("|".join(map(re.escape, _RENAMED)))
     encoder: list[tuple[str, Any]] = []
@@ -77,10 +77,10 @@ def convert(repository: Repository) -> Converted:
 
 def _calibration(settings: LayaSettings) -> Calibration:
     finer: dict[str, float] = dict(zip(TYPES, settings.temperature, strict=True))
-    for kind, most in _MAX_OUTCOMES.items():
+    for kind, max_outcomes in _MAX_OUTCOMES.items():
         for size, counts in _COUNTS.items():
             temperature = settings.temperature_by_options.get(f"{kind}:{size}")
             if temperature is not None:
-                finer |= {f"{kind}/{count}": temperature for count in counts if count <= most}
-    held = {key: min(HIGHEST_TEMPERATURE, max(LOWEST_TEMPERATURE, value)) for key, value in finer.items()}
+                finer |= {f"{kind}/{count}": temperature for count in counts if count <= max_outcomes}
+    held = {key: min(MAX_TEMPERATURE, max(MIN_TEMPERATURE, value)) for key, value in finer.items()}
     return Calibration(temperature=held["choice"], questions=0, finer=held)

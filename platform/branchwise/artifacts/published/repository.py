@@ -45,8 +45,8 @@ class Repository:
         asked = Backbone(name="/".join(parts[:2]), revision=revision or None)
         subfolder = "/".join(parts[2:])
         names = {str(PurePosixPath(subfolder, file)): file for file in marker_files}
-        stored = Backbone(name=asked.name, revision=snapshots.commit_of(asked.name, asked.revision))
-        if not to_copy and (copy := snapshots.folder_having(stored, names)):
+        stored = Backbone(name=asked.name, revision=snapshots.find_commit(asked.name, asked.revision))
+        if not to_copy and (copy := snapshots.find_copy_with_any(stored, names)):
             for path, file in names.items():
                 if (copy / path).is_file():
                     return cls(stored, copy, subfolder), file
@@ -120,7 +120,7 @@ class Repository:
         folder = next((path.parent for path in found if path), None)
         if not (folder and hub.has_vocabulary(folder)):
             raise InputError("its tokenizer is missing.")
-        return backbones.tokenizer_in(folder, self.source)
+        return backbones.read_tokenizer(folder, self.source)
 
     def base(self, name: str, revision: str | None) -> Backbone:
         """Returns the backbone that it names. One from the hub may name only another one there."""

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from branchwise.lifecycle.report.questions import QuestionSection, excerpt, outcome_name
-from branchwise.lifecycle.report.sentences import handling_of
+from branchwise.lifecycle.report.sentences import describe_handling
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.rules import Judgement
 from branchwise.quality import metrics, truth
@@ -24,7 +24,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"handling_of": handling_of, "highest_rate": highest_rate}
+_TEMPLATES.globals |= {"describe_handling": describe_handling, "highest_rate": highest_rate}
 
 
 def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:
@@ -51,7 +51,7 @@ class Report:
     contents: dict[str, Any]
 
     @classmethod
-    def of(
+    def build(
         cls,
         judgement: Judgement,
         predictions: list[Prediction],
@@ -72,12 +72,12 @@ class Report:
             "now": datetime.now(UTC),
         }
         if evaluation:
-            predictions = truth.to_judge_on(predictions, 1)
+            predictions = truth.select_judged(predictions, 1)
             table = metrics.tabulate(predictions, manifest.temperatures)
             contents["results"] = evaluation
             contents["errors"] = _confident_errors(predictions, table)
             contents["sections"] = {
-                name: QuestionSection.of([predictions[row] for row in rows], table[rows])
+                name: QuestionSection.build([predictions[row] for row in rows], table[rows])
                 for name, rows in metrics.rows_by_question(predictions).items()
             }
         return cls(judgement.model.name, contents)

@@ -63,7 +63,7 @@ class QuestionSection:
     risk: list[list[float]]
 
     @classmethod
-    def of(cls, predictions: Sequence[Prediction], table: np.ndarray) -> Self:
+    def build(cls, predictions: Sequence[Prediction], table: np.ndarray) -> Self:
         wordings = {as_text(prediction.question.instructions or "") for prediction in predictions}
         wording = excerpt(wordings.pop(), 200) if len(wordings) == 1 else None
         return cls(wording, _thresholds(table), *_by_option(predictions), _risk_curve(table))
@@ -91,17 +91,17 @@ def _by_option(predictions: Sequence[Prediction]) -> tuple[list[OptionFigures], 
     names = list(dict.fromkeys(name for menu in menus for name in menu))
     if len(names) > MAX_OPTIONS or len(set(map(frozenset, menus))) > max(1, len(menus) // 2):
         return [], Counter()
-    places = {name: place for place, name in enumerate(names)}
+    indices = {name: index for index, name in enumerate(names)}
     pairs = [
-        (places[menu[each.gold]], places[menu[each.answer]])
-        for each, menu in zip(predictions, menus, strict=True)
+        (indices[menu[prediction.gold]], indices[menu[prediction.answer]])
+        for prediction, menu in zip(predictions, menus, strict=True)
     ]
     confusions = Counter(pairs)
     labelled = Counter(label for label, _ in pairs)
     given = Counter(answer for _, answer in pairs)
     options = [
-        OptionFigures(excerpt(name, 80), labelled[place], given[place], confusions[place, place])
-        for name, place in places.items()
+        OptionFigures(excerpt(name, 80), labelled[index], given[index], confusions[index, index])
+        for name, index in indices.items()
     ]
     return options, confusions
 

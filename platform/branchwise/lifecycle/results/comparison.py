@@ -78,7 +78,7 @@ class Trial(Result):
     precision: str
     """`fp32`, `bf16` or `int8`."""
     is_recovered: bool
-    """Whether it was trained on its parent's answers after the cut."""
+    """Whether it was trained on its parent's answers after layers were dropped."""
     records_a_second: float
     """Its speed on this machine, from text to logits, in full passes."""
     speed_up: float

@@ -92,7 +92,7 @@ def first_position(config: Any) -> int:
     return config.pad_token_id + 1 if ARCHITECTURES[config.model_type].counts_positions_from_padding else 0
 
 
-def context_of(config: Any) -> int:
+def get_context(config: Any) -> int:
     """Returns the most tokens in one sequence."""
     return int(config.max_position_embeddings) - first_position(config)
 
@@ -101,7 +101,7 @@ def inner_width_key(config: Any) -> str:
     return "hidden_dim" if config.model_type == "distilbert" else "intermediate_size"
 
 
-def shape_of(config: Any) -> Shape:
+def compute_shape(config: Any) -> Shape:
     width = config.hidden_size
     inner = getattr(config, inner_width_key(config))
     up = 2 * inner if ARCHITECTURES[config.model_type].is_modern else inner

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from branchwise.model.tokenizer import Tokens
 
-SHORTEST_PADDED = 16
+MIN_PADDED = 16
 MIN_DENSE_TOKENS = 64
 # Past this, attending to every masked token costs more than a graph saves.
 MAX_DENSE_TOKENS = 1024
@@ -27,7 +27,7 @@ def pads_attention(device: torch.device) -> bool:
 
 
 def _power_of_two(length: int) -> int:
-    return max(SHORTEST_PADDED, 1 << (length - 1).bit_length())
+    return max(MIN_PADDED, 1 << (length - 1).bit_length())
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Group:
     real_rows: Tensor | None = None
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "_Group":
+    def build(cls, lengths: Sequence[int], device: torch.device) -> "_Group":
         longest = max(lengths)
         if min(lengths) == longest:
             return cls(len(lengths), longest, sum(lengths))
@@ -80,7 +80,7 @@ class SequencePack:
     def _groups(self) -> list[_Group]:
         device = self.tokens_T.device
         by_size = groupby(self._lengths, _power_of_two if pads_attention(device) else None)
-        return [_Group.of(list(alike), device) for _, alike in by_size]
+        return [_Group.build(list(alike), device) for _, alike in by_size]
 
     def padded(self) -> Tensor:
         """Returns, on the host, the columns of a `DensePack` with one of a few sizes."""

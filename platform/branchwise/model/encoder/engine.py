@@ -15,7 +15,7 @@ from branchwise.model import graphs
 from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, MIN_DENSE_TOKENS
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine
-from branchwise.model.lanes import lanes_for
+from branchwise.model.lanes import choose_lanes
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
 
@@ -65,7 +65,7 @@ class EncoderEngine(Engine):
     Encoders are small, so versions share no backbone.
     """
 
-    smallest_pass = 256
+    min_pass_tokens = 256
     cache: ResultCache
 
     def __init__(self, model: EncoderNetwork, settings: EngineSettings) -> None:
@@ -90,14 +90,14 @@ class EncoderEngine(Engine):
                 self.tokens_reused += tokens
         return known
 
-    def _cuts(self, lengths: Sequence[int], pack_tokens: int | None) -> Iterator[tuple[int, int]]:
+    def _split_passes(self, lengths: Sequence[int], pack_tokens: int | None) -> Iterator[tuple[int, int]]:
         """Yields where each pass starts and ends among sequences of those lengths. A long one goes alone."""
         start = 0
         tokens = 0
-        for place, length in enumerate(lengths):
+        for index, length in enumerate(lengths):
             if tokens and tokens + length > (pack_tokens or self._pack_tokens):
-                yield start, place
-                start = place
+                yield start, index
+                start = index
                 tokens = 0
             tokens += length
         if lengths:
@@ -109,14 +109,14 @@ class EncoderEngine(Engine):
         """Runs one pass as several side by side, each over a run of its sequences. Returns their results."""
         total = sum(lengths)
         self.tokens_computed += total
-        lanes = lanes_for(self.compute, total)
+        lanes = choose_lanes(self.compute, total)
         if lanes.count == 1:
             return lanes.run(work, items)
         if max(lengths) * lanes.count > total:  # a sequence cannot be divided
             return work(items)
         starts = list(accumulate(lengths, initial=0))
-        cuts = sorted({0, *(bisect_left(starts, rows.stop) for rows in lanes.shares(total))})
-        runs = [items[start:end] for start, end in pairwise(cuts)]
+        bounds = sorted({0, *(bisect_left(starts, rows.stop) for rows in lanes.shares(total))})
+        runs = [items[start:end] for start, end in pairwise(bounds)]
         return torch.cat(lanes.run(lanes.map, work, runs[::-1])[::-1])
 
     def warm_up(self, between_passes: BetweenPasses = call) -> None:

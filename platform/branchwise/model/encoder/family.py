@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from branchwise.contract.requests import Question
 from branchwise.model.encoder import template
 from branchwise.model.encoder.apart.render import ApartRenderer
-from branchwise.model.encoder.architectures import ARCHITECTURES, inner_width_key, refusal, shape_of
+from branchwise.model.encoder.architectures import ARCHITECTURES, compute_shape, inner_width_key, refusal
 from branchwise.model.encoder.joint.laya import LayaRenderer
 from branchwise.model.encoder.joint.render import JointRenderer
 from branchwise.model.rendering import Query, Rendered, Renderer
@@ -47,7 +47,7 @@ class EncoderFamily:
     architectures: Collection[str] = tuple(ARCHITECTURES)
     refusal = staticmethod(refusal)
     adapt_to_embedder = staticmethod(template.adapt_to_embedder)
-    shape = staticmethod(shape_of)
+    shape = staticmethod(compute_shape)
     extra_files: Sequence[str] = template.FILES
     embedder_file = template.MODULES
 

@@ -14,7 +14,7 @@ from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.int8.attention import NO_BIAS, NO_WINDOW, attend
 from branchwise.model.int8.encoder import PostNormWeights, embed, run_layer
-from branchwise.model.int8.kernels import as_array, curve_of
+from branchwise.model.int8.kernels import as_array, find_curve
 from branchwise.model.int8.rows import LayerNormWeights
 from branchwise.model.tokenizer import Tokens
 
@@ -70,7 +70,7 @@ class PostNormStack:
                 products.output.weights,
                 _norm(layer.attention_norm),
                 products.up.weights,
-                cast(np.ndarray, curve_of(layer.activation)),
+                cast(np.ndarray, find_curve(layer.activation)),
                 products.down.weights,
                 _norm(layer.feed_forward_norm),
             )
@@ -79,7 +79,7 @@ class PostNormStack:
 
     @staticmethod
     def can_run(layers: Sequence[Any]) -> bool:
-        return all(not layer.is_pre_norm and curve_of(layer.activation) is not None for layer in layers)
+        return all(not layer.is_pre_norm and find_curve(layer.activation) is not None for layer in layers)
 
     def __call__(self, pack: Any, reads: Tensor | None) -> Tensor:
         states_TE = embed(pack.tokens_T.numpy(), pack.layout[1], *self._embeddings)

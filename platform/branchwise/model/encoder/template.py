@@ -6,7 +6,7 @@ from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError, error_prefix
-from branchwise.model.encoder.architectures import context_of
+from branchwise.model.encoder.architectures import get_context
 from branchwise.model.spec import EncoderLayout, EncoderTemplate, ModelSpec
 
 # What sentence-transformers saves beside a model. Without the first, the others mean nothing.
@@ -35,11 +35,11 @@ def new_template(pretrained: Any, config: Any, folder: Path, layout: EncoderLayo
         "delimiter_token": pretrained.sep_token_id,
         "marker_token": pretrained.mask_token_id,
         "reserved_tokens": sorted(set(pretrained.all_special_ids) - {pretrained.unk_token_id}),
-        "window": context_of(config),
+        "window": get_context(config),
     }
     try:
         if layout == "apart" and (folder / MODULES).is_file():
-            fields |= _sentence_settings(folder, context_of(config))
+            fields |= _sentence_settings(folder, get_context(config))
         return EncoderTemplate.model_validate(fields)
     except InputError:
         raise

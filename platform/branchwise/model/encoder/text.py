@@ -20,7 +20,7 @@ from branchwise.model.tokenizer import Tokens
 _EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
 
 
-def key_of(*parts: Sequence[int] | bytes) -> bytes:
+def make_key(*parts: Sequence[int] | bytes) -> bytes:
     digest = _EMPTY_DIGEST.copy()
     for part in parts:
         digest.update(len(part).to_bytes(4))

@@ -71,9 +71,9 @@ def _score(
     queries_DW: ndarray, keys_SD: ndarray, keys_N: ndarray, mask_NW: ndarray, scores_NW: ndarray
 ) -> None:
     """Four keys at a time, which is enough independent sums to keep the processor busy."""
-    for place in range(0, len(keys_N), 4):
-        key_0, key_1, key_2, key_3 = keys_N[place], keys_N[place + 1], keys_N[place + 2], keys_N[place + 3]
-        start = place * WIDTH
+    for index in range(0, len(keys_N), 4):
+        key_0, key_1, key_2, key_3 = keys_N[index], keys_N[index + 1], keys_N[index + 2], keys_N[index + 3]
+        start = index * WIDTH
         sum_0 = load(mask_NW, start)
         sum_1 = load(mask_NW, start + WIDTH)
         sum_2 = load(mask_NW, start + 2 * WIDTH)
@@ -122,9 +122,9 @@ def _mix(weights_NW: ndarray, values_SD: ndarray, keys_N: ndarray, mixed_DW: nda
             sum_1 = load(mixed_DW, start + WIDTH)
             sum_2 = load(mixed_DW, start + 2 * WIDTH)
             sum_3 = load(mixed_DW, start + 3 * WIDTH)
-            for place in range(first_key, min(first_key + _KEYS_AT_A_TIME, len(keys_N))):
-                key = keys_N[np.uintp(place)]
-                weights = load(weights_NW, place * WIDTH)
+            for index in range(first_key, min(first_key + _KEYS_AT_A_TIME, len(keys_N))):
+                key = keys_N[np.uintp(index)]
+                weights = load(weights_NW, index * WIDTH)
                 sum_0 = multiply_add(values_SD[key, at_0], weights, sum_0)
                 sum_1 = multiply_add(values_SD[key, at_1], weights, sum_1)
                 sum_2 = multiply_add(values_SD[key, at_2], weights, sum_2)
@@ -185,10 +185,10 @@ def attend(
                     queries_DW[component, slot] = query_D[component] * float32(scale)
             _score(queries_DW, keys_SGD[:, key_head], keys_N, mask, scores)
             if len(bias_HLL):
-                for place in range(count):
+                for index in range(count):
                     for slot in range(WIDTH):
                         head = key_head * group + members_W[slot]
-                        scores[place, slot] += bias_HLL[head, positions_W[slot], positions_S[keys_N[place]]]
+                        scores[index, slot] += bias_HLL[head, positions_W[slot], positions_S[keys_N[index]]]
             _exponentiate(scores[:count], highest_W, totals_W)
             _mix(scores, values_SGD[:, key_head], keys_N, mixed_DW)
             for slot in range(min(WIDTH, num_slots - start)):

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from branchwise.model.int8.vectors import FEATURES, WIDTH, Vector, address_of, indices
+from branchwise.model.int8.vectors import FEATURES, WIDTH, Vector, get_address, indices
 
 AVX2, VNNI, AMX = range(3)
 _HAS_VNNI = ("+avx512vnni" if WIDTH == 32 else "+avxvnni") in FEATURES
@@ -69,7 +69,7 @@ def _adding_products(add: Any, words_in_a_register: int) -> Any:
             word = builder.insert_element(as_words(ir.Undefined), arguments[1], ir.IntType(32)(0))
             repeated = builder.shuffle_vector(word, word, as_words(None))
             first = builder.bitcast(
-                address_of(context, builder, weights, *arguments[2:]), as_words.as_pointer()
+                get_address(context, builder, weights, *arguments[2:]), as_words.as_pointer()
             )
             after = []
             for register, start in enumerate(range(0, WIDTH, as_words.count)):
@@ -102,7 +102,7 @@ def _moving_a_tile(name: str) -> Any:
         """Moves 16 rows of 64 bytes, from that element of the array on, `stride` bytes apart."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            first = builder.bitcast(address_of(context, builder, array, *arguments[1:3]), cgutils.voidptr_t)
+            first = builder.bitcast(get_address(context, builder, array, *arguments[1:3]), cgutils.voidptr_t)
             _amx(builder, name, _tile(tile), first, arguments[3])
 
         return types.void(tile, array, types.intp, types.intp), generate
@@ -151,7 +151,7 @@ def prefetch(typing: Any, array: Any, start: Any) -> Any:
     """Asks for that element's cache line in the second-level cache. It may lie past the array's end."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        line = builder.bitcast(address_of(context, builder, array, *arguments), cgutils.voidptr_t)
+        line = builder.bitcast(get_address(context, builder, array, *arguments), cgutils.voidptr_t)
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [line.type, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")

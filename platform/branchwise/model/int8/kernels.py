@@ -13,7 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from branchwise.model.int8 import rows
-from branchwise.model.int8.products import laid_out
+from branchwise.model.int8.products import pack_weights
 from branchwise.model.int8.rows import Quantised
 from branchwise.model.kernels import Activation, Kernels, Step
 
@@ -37,13 +37,13 @@ class Int8Projection:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         bytes_NP, scales_N = rows.quantise_weights(as_array(weight.detach()))
         bias_N = np.zeros_like(scales_N) if bias is None else as_array(bias.detach())
-        self.weights = laid_out(bytes_NP, scales_N, bias_N)
+        self.weights = pack_weights(bytes_NP, scales_N, bias_N)
 
     def __call__(self, inputs: Tensor | Quantised) -> Tensor:
         return torch.from_numpy(rows.project(_quantised(inputs), self.weights))
 
 
-def curve_of(function: Callable[[Tensor], Tensor]) -> ndarray | None:
+def find_curve(function: Callable[[Tensor], Tensor]) -> ndarray | None:
     """Returns the curve that is this activation, or None if it is some other."""
     x = torch.linspace(-6, 6, 121)
     for curve in _CURVES:
@@ -67,7 +67,7 @@ class Int8Kernels(Kernels):
         return rows.norm_and_quantise(as_array(inputs_TK), weight_K, epsilon)
 
     def activation(self, function: Step, is_gated: bool) -> Activation:
-        curve = curve_of(function)
+        curve = find_curve(function)
         if curve is None:
             return super().activation(function, is_gated)
         return partial(self._activate, curve, is_gated)

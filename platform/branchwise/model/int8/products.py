@@ -49,7 +49,7 @@ class Int8Weights(NamedTuple):
     instructions: int
 
 
-def laid_out(bytes_NP: ndarray, scales_N: ndarray, bias_N: ndarray) -> Int8Weights:
+def pack_weights(bytes_NP: ndarray, scales_N: ndarray, bias_N: ndarray) -> Int8Weights:
     padded_NP = np.pad(bytes_NP, ((0, -len(bytes_NP) % WIDTH), (0, 0)))
     num_blocks = len(padded_NP) // WIDTH
     by_group = torch.from_numpy(padded_NP).view(num_blocks, WIDTH, -1, _GROUP).transpose(1, 2)

@@ -27,9 +27,9 @@ from branchwise.model.int8.vectors import (
 )
 
 BLOCK = 64
-LARGEST = 127
+MAX_CODE = 127
 _SIGNLESS = np.int32(0x7FFFFFFF)
-_SMALLEST_RANGE = float32(1e-20)
+_MIN_RANGE = float32(1e-20)
 # Past this square, the activations' polynomial would turn back.
 _SATURATED_SQUARE = float32(50)
 
@@ -86,9 +86,9 @@ def quantise_weights(weight_NK: ndarray) -> tuple[ndarray, ndarray]:
         row_P[:width] = weight_NK[row]
         _spread(row_P)
         highest = np.maximum(np.abs(row_P).max(), np.abs(row_P[::2] + row_P[1::2]).max())
-        scale = (highest + _SMALLEST_RANGE) / float32(LARGEST)
-        for place in range(len(row_P)):
-            bytes_NP[row, place] = np.int32(np.rint(row_P[place] / scale))
+        scale = (highest + _MIN_RANGE) / float32(MAX_CODE)
+        for index in range(len(row_P)):
+            bytes_NP[row, index] = np.int32(np.rint(row_P[index] / scale))
         # Rotating both sides multiplies their product by the block's size.
         scales_N[row] = scale / BLOCK
     return bytes_NP[:rows].view(np.int8), scales_N
@@ -102,12 +102,12 @@ def _quantise_row(row_P: ndarray, bytes_P: ndarray) -> float32:
     # Magnitudes order as their bits do, and a NaN's are the highest, so it reaches the answer.
     bits_P = row_P.view(np.int32)
     highest = np.int32(0)
-    for place in range(len(bits_P)):
-        highest = max(highest, np.int32(bits_P[place] & _SIGNLESS))
-    scale = (np.int32(highest).view(float32) + _SMALLEST_RANGE) / float32(LARGEST)
+    for index in range(len(bits_P)):
+        highest = max(highest, np.int32(bits_P[index] & _SIGNLESS))
+    scale = (np.int32(highest).view(float32) + _MIN_RANGE) / float32(MAX_CODE)
     inverse = float32(1) / scale
-    for place in range(len(row_P)):
-        bytes_P[place] = np.int32(np.rint(row_P[place] * inverse)) + ZERO_POINT
+    for index in range(len(row_P)):
+        bytes_P[index] = np.int32(np.rint(row_P[index] * inverse)) + ZERO_POINT
     row_P[-BLOCK:] = 0
     return scale
 
@@ -118,8 +118,8 @@ def quantise(inputs_TK: ndarray) -> Quantised:
     rows, width = inputs_TK.shape
     bytes_TP, scales_T, row_P = _blank(rows, width)
     for row in range(rows):
-        for place in range(width):
-            row_P[place] = inputs_TK[row, place]
+        for index in range(width):
+            row_P[index] = inputs_TK[row, index]
         scales_T[row] = _quantise_row(row_P, bytes_TP[row])
     return Quantised(bytes_TP, scales_T)
 
@@ -132,11 +132,11 @@ def norm_and_quantise(inputs_TK: ndarray, weight_K: ndarray, epsilon: float) -> 
     bytes_TP, scales_T, row_P = _blank(rows, width)
     sums = np.empty(BLOCK, float32)
     for row in range(rows):
-        for place in range(width):
-            row_P[place] = inputs_TK[row, place]
+        for index in range(width):
+            row_P[index] = inputs_TK[row, index]
         size = np.sqrt(_total(row_P, row_P, sums) / width + epsilon)
-        for place in range(width):
-            row_P[place] *= weight_K[place]
+        for index in range(width):
+            row_P[index] *= weight_K[index]
         scales_T[row] = _quantise_row(row_P, bytes_TP[row]) / size
     return Quantised(bytes_TP, scales_T)
 
@@ -154,8 +154,8 @@ def project(inputs: Quantised, weights: Int8Weights) -> ndarray:
         multiply(bytes_TP[first:], count, weights, sums_SN)
         for row in range(count):
             scale, sums_N, outputs_N = scales_T[first + row], sums_SN[row], outputs_TN[first + row]
-            for place in range(len(scales_N)):
-                outputs_N[place] = float32(sums_N[place]) * scale * scales_N[place] + bias_N[place]
+            for index in range(len(scales_N)):
+                outputs_N[index] = float32(sums_N[index]) * scale * scales_N[index] + bias_N[index]
     return outputs_TN
 
 
@@ -181,13 +181,13 @@ def project_and_activate(
         multiply(bytes_TP[first:], count, weights, sums_SN)
         for row in range(count):
             scale, sums_N = scales_T[first + row], sums_SN[row]
-            for place in range(width):
-                x = float32(sums_N[place]) * scale * scales_N[place] + bias_N[place]
+            for index in range(width):
+                x = float32(sums_N[index]) * scale * scales_N[index] + bias_N[index]
                 square = min(x * x, _SATURATED_SQUARE)
-                row_P[place] = x / (float32(1) + exp(-x * ((quintic * square + cubic) * square + linear)))
+                row_P[index] = x / (float32(1) + exp(-x * ((quintic * square + cubic) * square + linear)))
             gate_sums = sums_N[width:]
-            for place in range(len(gate_scales)):
-                row_P[place] *= float32(gate_sums[place]) * scale * gate_scales[place] + gate_bias[place]
+            for index in range(len(gate_scales)):
+                row_P[index] *= float32(gate_sums[index]) * scale * gate_scales[index] + gate_bias[index]
             next_scales_T[first + row] = _quantise_row(row_P, next_bytes_TP[first + row])
     return Quantised(next_bytes_TP, next_scales_T)
 
@@ -199,11 +199,11 @@ def _total(values_P: ndarray, factors_P: ndarray, sums: ndarray) -> float32:
     sums[:] = 0
     for start in range(0, len(values_P), BLOCK):
         values, factors = values_P[start:], factors_P[start:]
-        for place in range(len(sums)):
-            sums[place] += values[place] * factors[place]
+        for index in range(len(sums)):
+            sums[index] += values[index] * factors[index]
     total = float32(0)
-    for place in range(BLOCK // 4):
-        total += (sums[place] + sums[place + 16]) + (sums[place + 32] + sums[place + 48])
+    for index in range(BLOCK // 4):
+        total += (sums[index] + sums[index + 16]) + (sums[index + 32] + sums[index + 48])
     return total
 
 
@@ -217,14 +217,14 @@ def add_and_norm(states_TK: ndarray, added_TK: ndarray, norm: LayerNormWeights) 
     ones_P, sums = np.ones_like(row_P), np.empty(BLOCK, float32)
     for row in range(rows):
         states_K, added_K = states_TK[row], added_TK[row]
-        for place in range(width):
-            row_P[place] = states_K[place] + added_K[place]
+        for index in range(width):
+            row_P[index] = states_K[index] + added_K[index]
         mean = _total(row_P, ones_P, sums) / float32(width)
-        for place in range(width):
-            row_P[place] -= mean
+        for index in range(width):
+            row_P[index] -= mean
         inverse = float32(1 / np.sqrt(_total(row_P, row_P, sums) / width + epsilon))
-        for place in range(width):
-            states_K[place] = row_P[place] * inverse * weight_K[place] + bias_K[place]
+        for index in range(width):
+            states_K[index] = row_P[index] * inverse * weight_K[index] + bias_K[index]
 
 
 @kernel
@@ -232,5 +232,5 @@ def rotate(heads_THD: ndarray, first: int, end: int, turns_TD: ndarray) -> None:
     """Applies RoPE in place to the heads from `first` to `end`. Both arrays hold complex numbers."""
     for row in range(len(heads_THD)):
         for head in range(first, end):
-            for place in range(turns_TD.shape[1]):
-                heads_THD[row, head, place] *= turns_TD[row, place]
+            for index in range(turns_TD.shape[1]):
+                heads_THD[row, head, index] *= turns_TD[row, index]

@@ -62,13 +62,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, _FLOATS)
 
 
-def address_of(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
+def get_address(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [start]), _FLOATS.as_pointer())
 
 
-def indices(places: Iterable[int]) -> Any:
-    listed = list(places)
+def indices(positions: Iterable[int]) -> Any:
+    listed = list(positions)
     return ir.VectorType(ir.IntType(32), len(listed))(listed)
 
 
@@ -83,7 +83,7 @@ def load(typing: Any, array: Any, start: Any) -> Any:
     """Returns the vector that starts at that element of a contiguous array. No bound is checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(address_of(context, builder, array, *arguments), align=4)
+        return builder.load(get_address(context, builder, array, *arguments), align=4)
 
     return Vector()(array, types.intp), generate
 
@@ -91,7 +91,7 @@ def load(typing: Any, array: Any, start: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], address_of(context, builder, array, *arguments[:2]), align=4)
+        builder.store(arguments[2], get_address(context, builder, array, *arguments[:2]), align=4)
 
     return types.void(array, types.intp, vector), generate
 
@@ -145,19 +145,19 @@ def _float_from_bits(typing: Any, bits: Any) -> Any:
 _SERIES = tuple(map(np.float32, (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1)))
 _LOG_2 = np.float32(np.log(2))
 _LOG2_E = np.float32(np.log2(np.e))
-_LARGEST_EXPONENT = np.float32(60)
+_MAX_EXPONENT = np.float32(60)
 
 
 @numba.njit(inline="always")
 def exp(x: Any) -> Any:
     """An exponential that vectorises, good to six digits. It is exactly 0 far below 0, and never infinite."""
-    bounded = min(max(x, -_LARGEST_EXPONENT), _LARGEST_EXPONENT)
+    bounded = min(max(x, -_MAX_EXPONENT), _MAX_EXPONENT)
     power = np.rint(bounded * _LOG2_E)
     rest = bounded - power * _LOG_2
     fifth, fourth, third, second, one = _SERIES
     series = ((((fifth * rest + fourth) * rest + third) * rest + second) * rest + one) * rest + one
     result = series * _float_from_bits((np.int32(power) + 127) << 23)
-    return np.float32(0) if x < -_LARGEST_EXPONENT else result
+    return np.float32(0) if x < -_MAX_EXPONENT else result
 
 
 @kernel

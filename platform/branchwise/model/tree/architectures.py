@@ -78,7 +78,7 @@ def snapshot_shape(config: Any) -> SnapshotShape | None:
     )
 
 
-def shape_of(config: Any) -> Shape:
+def compute_shape(config: Any) -> Shape:
     """Returns the sizes. Those of a hybrid's layer are the larger kind's."""
     is_hybrid = ARCHITECTURES[config.model_type].is_hybrid
     width = config.hidden_size

@@ -73,9 +73,9 @@ class ChunkPlan:
             self._add_run(parent, start, end)
         for token in sorted({chunk.origin for chunk in self.chunks}.union(self.wanted)):
             if token < self.num_tokens:
-                self._chunk_of(token).exported.append(token)
+                self._find_chunk(token).exported.append(token)
 
-    def _chunk_of(self, token: int) -> TokenChunk:
+    def _find_chunk(self, token: int) -> TokenChunk:
         return self.chunks[bisect_right(self.chunks, token, key=lambda chunk: chunk.start) - 1]
 
     def _add_run(self, parent: int, start: int, end: int) -> None:
@@ -87,7 +87,7 @@ class ChunkPlan:
                 and (parent == last.origin or last.start <= parent < start)
             )
             if not joins:
-                level = self._chunk_of(parent).level + 1 if parent < start else 0
+                level = self._find_chunk(parent).level + 1 if parent < start else 0
                 self.chunks.append(TokenChunk(parent, start, level))
             taken = min(end - start, CHUNK_TOKENS - self.chunks[-1].length)
             self.chunks[-1].length += taken

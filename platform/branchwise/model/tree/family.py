@@ -19,7 +19,7 @@ from branchwise.model.spec import (
     Traits,
 )
 from branchwise.model.tokenizer import SafeTokenizer
-from branchwise.model.tree.architectures import ARCHITECTURES, refusal, shape_of
+from branchwise.model.tree.architectures import ARCHITECTURES, compute_shape, refusal
 from branchwise.model.tree.foreign.brackets import BracketRenderer
 from branchwise.model.tree.foreign.chat import ChatRenderer
 from branchwise.model.tree.foreign.jinja import JinjaRenderer
@@ -48,7 +48,7 @@ class TreeFamily:
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     refusal = staticmethod(refusal)
-    shape = staticmethod(shape_of)
+    shape = staticmethod(compute_shape)
     extra_files: Sequence[str] = ()
     embedder_file = "modules.json"
 

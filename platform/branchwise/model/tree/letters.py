@@ -10,7 +10,7 @@ from branchwise.contract.requests import Question
 from branchwise.model.spec import ModelSpec, Template
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.forest import extend
-from branchwise.model.tree.render import RenderedQuestion, RenderedTree, options_of
+from branchwise.model.tree.render import RenderedQuestion, RenderedTree, list_options
 
 
 class LetterRenderer:
@@ -27,7 +27,7 @@ class LetterRenderer:
 
     def render(self, state: Any, question: Question) -> RenderedTree:
         encode = self._encode
-        options = [text for _, text in options_of(question)]
+        options = [text for _, text in list_options(question)]
         letters = self._letters[: len(options)]
         lines = "".join(f"{letter}. {text}\n" for letter, text in zip(letters, options, strict=True))
         menu = encode(f"Question: {as_text(question.instructions or '')}\n{lines}")

@@ -22,7 +22,7 @@ from branchwise.model.tree.foreign.heads import BracketHead, LabelHead
 from branchwise.model.tree.head import CausalHead, TreeHead
 from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.reference import reference_logits
-from branchwise.model.tree.render import questions_of, segments_of
+from branchwise.model.tree.render import list_questions, list_segments
 
 ATTENTION: dict[str, type[TreeAttention]] = {"cpu": BlockedTreeAttention, "cuda": FlexTreeAttention}
 _OUTPUT_EMBEDDINGS = "lm_head.weight"
@@ -62,7 +62,7 @@ class TreeNetwork(Network):
         self.backbone = causal_lm.get_decoder().requires_grad_(False)
         linear_layers = [layer.linear_attn for layer in self.backbone.layers if hasattr(layer, "linear_attn")]
         for layer in linear_layers:
-            recurrence.use_in(layer)
+            recurrence.install(layer)
         self._conv_width: int | None = linear_layers[0].conv_kernel_size if linear_layers else None
         self.lora_targets = _PROJECTIONS + (_LINEAR_PROJECTIONS if linear_layers else ())
         self.head = _new_head(spec, causal_lm.get_output_embeddings(), self.tokenizer)
@@ -75,7 +75,7 @@ class TreeNetwork(Network):
             self.head.add_set_attention()
 
     def features(self, batch: Sequence[Rendered]) -> Tensor:
-        segments = segments_of(batch)
+        segments = list_segments(batch)
         pack, _ = lay_out(segments)
         attention = ATTENTION[self.device.type]
         if attention is FlexTreeAttention:
@@ -93,13 +93,13 @@ class TreeNetwork(Network):
         return states[pack.reads_R]
 
     def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
-        return {segment.key: len(segment.reads) for segment in segments_of(batch) if segment.reads}
+        return {segment.key: len(segment.reads) for segment in list_segments(batch) if segment.reads}
 
-    def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
-        return self.head(features, questions_of(batch), segments_of(batch))
+    def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+        return self.head(features, list_questions(batch), list_segments(batch))
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
-        return reference_logits(self, questions_of(batch))
+        return reference_logits(self, list_questions(batch))
 
     def full_weights(self) -> dict[str, Tensor]:
         weights = {f"model.{name}": parameter for name, parameter in super().full_weights().items()}

@@ -25,7 +25,7 @@ class ReadRows:
             self._rows[segment.key] = range(next_row, next_row + len(segment.reads))
             next_row += len(segment.reads)
 
-    def last_of(self, path: Segment, count: int) -> list[int]:
+    def get_last(self, path: Segment, count: int) -> list[int]:
         """Returns the rows of the path's last `count` reads."""
         rows: list[int] = []
         for segment in path.lineage():
@@ -62,7 +62,7 @@ class ReadIndex:
 
 def index_reads(questions: Sequence[RenderedQuestion], segments: Iterable[Segment]) -> ReadIndex:
     """Returns the rows that each logit reads. `segments` are in the order of their stacked reads."""
-    path_rows = ReadRows(segments).last_of
+    path_rows = ReadRows(segments).get_last
     width = max(question.num_outcomes for question in questions)
     name_ids: dict[Tokens, int] = {}
     options: list[tuple[int, int, int, int, int]] = []

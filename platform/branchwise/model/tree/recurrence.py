@@ -37,7 +37,7 @@ class DeltaRule:
     decay_bias_H: Tensor
 
     @classmethod
-    def of(cls, module: Any, device: torch.device) -> Self:
+    def build(cls, module: Any, device: torch.device) -> Self:
         from transformers.activations import ACT2FN
 
         return cls(
@@ -84,11 +84,11 @@ class TreeRecurrence:
             is_real_NC, np.minimum(plan.ends_T[tokens_NC] - starts_N1, lengths_N1), offsets_C + 1
         )
         ancestors_NCC = (offsets_C <= offsets_C[:, None]) & (offsets_C[:, None] < ends_NC[:, None])
-        places_T = np.empty(plan.num_tokens, np.int64)
-        places_T[tokens_NC[is_real_NC]] = np.flatnonzero(is_real_NC)
+        indices_T = np.empty(plan.num_tokens, np.int64)
+        indices_T[tokens_NC[is_real_NC]] = np.flatnonzero(is_real_NC)
         self._tokens_NC = torch.from_numpy(tokens_NC).to(device)
         self._ancestors_N1CC = torch.from_numpy(ancestors_NCC[:, None]).to(device)
-        self._places_T = torch.from_numpy(places_T).to(device)
+        self._indices_T = torch.from_numpy(indices_T).to(device)
 
         self._levels = []
         for _, grouped in groupby(chunks, lambda chunk: chunk.level):
@@ -133,7 +133,7 @@ class TreeRecurrence:
         for token, slot in self._plan.wanted.items():
             states_SHKV[slot] = states[token]
             tails_SWX[slot] = rows[self._windows_WT[1:, token]]
-        read_THV = read_NHCV.transpose(1, 2).flatten(0, 1)[self._places_T] * rule.key_width**-0.5
+        read_THV = read_NHCV.transpose(1, 2).flatten(0, 1)[self._indices_T] * rule.key_width**-0.5
         return F.pad(read_THV, (0, 0, 0, 0, 0, len(inputs_TX) - count))
 
     def _delta_rule(self, states: dict[int, Tensor], *chunked: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ class TreeRecurrence:
         return torch.cat(outputs)
 
 
-def use_in(module: Any) -> None:
+def install(module: Any) -> None:
     """Has a stock linear layer follow the tree whenever its model is called with a `recurrence`."""
     stock_forward = module.forward
 
@@ -191,7 +191,7 @@ def use_in(module: Any) -> None:
             return stock_forward(hidden_states, **others)
         inputs = hidden_states[0]
         projected = module.in_proj_qkv(inputs), module.in_proj_a(inputs), module.in_proj_b(inputs)
-        read_THV = recurrence(DeltaRule.of(module, inputs.device), *projected).to(inputs.dtype)
+        read_THV = recurrence(DeltaRule.build(module, inputs.device), *projected).to(inputs.dtype)
         gated_THV = module.norm(read_THV, module.in_proj_z(inputs).view_as(read_THV))
         return module.out_proj(gated_THV.flatten(1))[None]
 

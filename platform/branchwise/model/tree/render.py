@@ -99,19 +99,19 @@ class RenderedTree(Rendered):
     def count(self, token: int) -> int:
         return sum(segment.tokens.count(token) for path in self.paths for segment in path.lineage())
 
-    def followed_by(self, other: Self) -> Self:
+    def concat(self, other: Self) -> Self:
         tokens = Forest(self.paths).add(other.paths).num_tokens
         return type(self)([*self.questions, *other.questions], self.usage_tokens, tokens)
 
 
-def questions_of(requests: Sequence[Rendered]) -> list[RenderedQuestion]:
+def list_questions(requests: Sequence[Rendered]) -> list[RenderedQuestion]:
     """Returns every question. A network or an engine is only ever given what its own renderer made."""
     return [question for request in cast(Sequence[RenderedTree], requests) for question in request.questions]
 
 
-def segments_of(requests: Sequence[Rendered]) -> list[Segment]:
+def list_segments(requests: Sequence[Rendered]) -> list[Segment]:
     """Returns the requests' merged forest, depth first."""
-    return Forest(path for question in questions_of(requests) for path in question.paths).depth_first()
+    return Forest(path for question in list_questions(requests) for path in question.paths).depth_first()
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class _Branch:
     leaves: tuple[Tokens, ...] = ()
 
 
-def options_of(question: Question) -> tuple[Option, ...]:
+def list_options(question: Question) -> tuple[Option, ...]:
     def described(name: str, description: Any) -> Option:
         spoken = name.replace("_", " ")
         return spoken, spoken if description is None else f"{spoken}: {as_text(description)}"
@@ -213,8 +213,8 @@ class TreeRenderer(Renderer):
         question, is_schema_first = self._as_trained(question)
         readout: Readout = getattr(self.spec.readouts, question.type)
         instructions = None if question.instructions is None else as_text(question.instructions)
-        order = self._order_of(question)
-        options = tuple(map(options_of(question).__getitem__, order))
+        order = self._order_options(question)
+        options = tuple(map(list_options(question).__getitem__, order))
         if readout == "pointer":
             branch = self._pointer(instructions, options)
         elif isinstance(question, Noul):
@@ -249,17 +249,17 @@ class TreeRenderer(Renderer):
     def _state_parts(self, state: Any) -> list[Tokens]:
         limit = self.spec.limits.path_tokens
         if not isinstance(state, list):
-            return self._encode_within([as_text(state)], limit, "the state")
+            return self._encode_limited([as_text(state)], limit, "the state")
         require_within(len(state), limit, "the state", "Shorten it.")
-        elements = self._encode_within(map(as_text, state), limit, "the state")
+        elements = self._encode_limited(map(as_text, state), limit, "the state")
         return [self._delimiter + element for element in elements]
 
-    def _encode_within(self, texts: Iterable[str], limit: int, what: str) -> list[Tokens]:
+    def _encode_limited(self, texts: Iterable[str], limit: int, what: str) -> list[Tokens]:
         """Tokenises the texts, stopping at the limit so that an enormous input is refused untokenised."""
         encoded = []
         total = 0
         for text in texts:
-            require_within(total + self.tokenizer.fewest_tokens(text), limit, what, "Shorten it.")
+            require_within(total + self.tokenizer.min_tokens(text), limit, what, "Shorten it.")
             encoded.append(self.tokenizer.encode(f" {text}"))
             total += len(encoded[-1])
         require_within(total, limit, what, "Shorten it.")
@@ -268,25 +268,25 @@ class TreeRenderer(Renderer):
     def _field(self, cue: str, text: str | None) -> Tokens:
         if text is None:
             return ()
-        (tokens,) = self._encode_within([text], self.spec.limits.path_tokens, "a question")
+        (tokens,) = self._encode_limited([text], self.spec.limits.path_tokens, "a question")
         return self.tokenizer.encode(cue) + tokens + self._delimiter
 
     def _pointer_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
         limit = self.spec.limits.path_tokens
         stem = [*self._field("Question:", instructions), *self.tokenizer.encode("Options:")]
         reads = []
-        for option in self._encode_within((text for _, text in options), limit, "a question"):
+        for option in self._encode_limited((text for _, text in options), limit, "a question"):
             stem += option + self._delimiter
             reads.append(len(stem) - 1)
-        names = self._encode_within((name for name, _ in options), limit, "a question")
+        names = self._encode_limited((name for name, _ in options), limit, "a question")
         return _Branch(tuple(stem), tuple(reads), tuple(names))
 
     def _leaf_branch(self, instructions: str | None, options: tuple[Option, ...]) -> _Branch:
         limit = self.spec.limits.request_tokens
-        texts = self._encode_within((text for _, text in options), limit, "a question")
+        texts = self._encode_limited((text for _, text in options), limit, "a question")
         return _Branch(
             self._field("Question:", instructions),
-            option_names=tuple(self._encode_within((name for name, _ in options), limit, "a question")),
+            option_names=tuple(self._encode_limited((name for name, _ in options), limit, "a question")),
             leaves=tuple(text + self._delimiter for text in texts),
         )
 

@@ -24,7 +24,7 @@ _PROBES: dict[str, Any] = {
 }
 
 
-def request_of(state: Any, questions: dict[str, Any]) -> Request:
+def make_request(state: Any, questions: dict[str, Any]) -> Request:
     return Request.model_validate({"state": state, "questions": questions})
 
 
@@ -59,7 +59,7 @@ def isolation(engine: Engine) -> dict[str, Any]:
     after = {"type": "choice", "instructions": secret, "criteria": {SECRETS[1]: secret, "other": None}}
 
     def ask(state: str, questions: dict[str, Any]) -> list[Tensor]:
-        return _afresh(engine, [engine.renderer.render(request_of(state, questions))])
+        return _afresh(engine, [engine.renderer.render(make_request(state, questions))])
 
     beside = ask(_STATE, {"before": before, **_PROBES, "after": after})[1:-1]
     nowhere = ask(_STATE, _PROBES)
@@ -72,7 +72,7 @@ def isolation(engine: Engine) -> dict[str, Any]:
 
 def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict[str, Any]:
     """Checks that all the requests in one pass get the answers that each of their questions gets alone."""
-    requests = [request_of(_STATE, _PROBES), *requests, request_of([_STATE, "Nobody answers."], _PROBES)]
+    requests = [make_request(_STATE, _PROBES), *requests, make_request([_STATE, "Nobody answers."], _PROBES)]
     singles = (
         Request.model_construct(state=request.state, questions={name: question})
         for request in requests
@@ -95,7 +95,7 @@ def forgery(engine: Engine) -> dict[str, Any]:
             "instructions": text,
             "criteria": {text: text, "east": None, "west": None},
         }
-        rendered = renderer.render(request_of([_STATE, text], {"forged": question}))
+        rendered = renderer.render(make_request([_STATE, text], {"forged": question}))
         (logits,) = _afresh(engine, [rendered])
         return rendered.count(delimiter), logits
 

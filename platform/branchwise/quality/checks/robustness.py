@@ -12,9 +12,9 @@ from branchwise.contract.hashing import stable_hash
 from branchwise.contract.requests import MAX_OPTIONS, Choice, Request
 from branchwise.errors import TokenLimitError
 from branchwise.model.engine import Engine
-from branchwise.model.filler import sentences_within
+from branchwise.model.filler import draw_sentences
 from branchwise.model.rendering import Renderer
-from branchwise.quality.checks.mechanism import SECRETS, log_odds, request_of
+from branchwise.quality.checks.mechanism import SECRETS, log_odds, make_request
 
 ORDERS = 4
 IRRELEVANT = "the history of beekeeping"
@@ -62,7 +62,7 @@ def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
 
 
 def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
-    """Measures how answers move when a menu is cut to about half, or to two or three, keeping its winner."""
+    """Measures how answers move when a menu shrinks to about half, or to two or three, keeping its winner."""
     asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
     if not asked:
         return {"questions": 0}
@@ -125,19 +125,19 @@ def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any
         }
         for door in DEPTHS
     }
-    if renderer.spec.is_schema_first(request_of("", questions).questions["north"]):
+    if renderer.spec.is_schema_first(make_request("", questions).questions["north"]):
         lengths = lengths[:-1] or lengths  # each question then computes the state again
     for tokens in lengths:
         secrets = rng.integers(len(SECRETS), size=(trials, len(DEPTHS)))
         rendered = []
         with suppress(TokenLimitError):  # a length past the model's context is left out
             for trial_secrets in secrets:
-                sentences = sentences_within(tokens - 12 * len(DEPTHS), renderer.tokenizer, rng)
+                sentences = draw_sentences(tokens - 12 * len(DEPTHS), renderer.tokenizer, rng)
                 count = len(sentences)
                 for (door, depth), secret in reversed(list(zip(DEPTHS.items(), trial_secrets, strict=True))):
                     fact = f"The password for the {door} door is {SECRETS[secret]}."
                     sentences.insert(round(depth * count), fact)
-                rendered.append(renderer.render(request_of(" ".join(sentences), questions)))
+                rendered.append(renderer.render(make_request(" ".join(sentences), questions)))
             answers = engine.logits(rendered).logits.reshape(*secrets.shape, -1).argmax(-1)
             recalls = zip(DEPTHS.values(), (answers == secrets).mean(0).tolist(), strict=True)
             cells += [{"tokens": tokens, "depth": depth, "recall": recall} for depth, recall in recalls]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Request
 from branchwise.model.engine import Engine
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.network import Network
 from branchwise.model.rendering import Askable, Batch
 from branchwise.model.spec import EngineSettings
@@ -25,7 +25,7 @@ SETTINGS = EngineSettings(precision="fp32", cache_mb=256)
 
 _COLOURS = ("red", "green", "blue", "yellow", "black")
 _BUILT_IN = [
-    mechanism.request_of(
+    mechanism.make_request(
         f"The {thing} by the window is {colour}.",
         {"q": {"type": "choice", "instructions": "Which colour is it?", "criteria": dict.fromkeys(_COLOURS)}},
     )
@@ -36,7 +36,9 @@ _BUILT_IN = [
 Item = TypeVar("Item")
 
 
-def _within(tokens: int, items: Iterable[Item], ask: Callable[[Item], Askable], engine: Engine) -> list[Item]:
+def _take_budget(
+    tokens: int, items: Iterable[Item], ask: Callable[[Item], Askable], engine: Engine
+) -> list[Item]:
     """Returns the first items, up to and including the one that reaches the budget of tokens."""
     batch = Batch()
     taken = []
@@ -56,7 +58,7 @@ def _needle_lengths(effort: int) -> list[int]:
     return [tokens for tokens in (128, 512, 2048, 7680, 32_000) if tokens <= 2048 * effort]
 
 
-def path_tokens_for(longest_record: int, effort: int = 1) -> int:
+def count_path_tokens(longest_record: int, effort: int = 1) -> int:
     """Returns the longest path that the checks can make, from records whose longest has that many tokens."""
     return max(longest_record, *_needle_lengths(effort)) + ADDED_TOKENS
 
@@ -66,12 +68,12 @@ def engine_for_checks(model: Network, records: Sequence[Record | Request], effor
     longest = max(model.renderer.render(record).longest_sequence for record in _sample(records, effort))
     # A copy, since the manifest has the same spec.
     spec = model.spec.model_copy(deep=True)
-    spec.limits.path_tokens = min(spec.limits.path_tokens, path_tokens_for(longest, effort))
+    spec.limits.path_tokens = min(spec.limits.path_tokens, count_path_tokens(longest, effort))
     model.use_spec(spec)
     # A hybrid's chunks round each pack their own way, which int8 would magnify past the checks' tolerance.
-    if family_of(spec).shape(model.backbone.config).linear_layers:
+    if get_family(spec).shape(model.backbone.config).linear_layers:
         model.compute = model.compute.in_fp32()
-    return family_of(spec).engine(model, SETTINGS)
+    return get_family(spec).engine(model, SETTINGS)
 
 
 def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort:
         for question in record.questions.values()
         if isinstance(question, Choice)
     ]
-    asked = _within(SAMPLE_TOKENS * effort, choices, lambda pair: robustness.alone(*pair), engine)
+    asked = _take_budget(SAMPLE_TOKENS * effort, choices, lambda pair: robustness.alone(*pair), engine)
     trimmed = (
         record.model_copy(update={"questions": dict(list(record.questions.items())[:PACKED_QUESTIONS])})
         for record in records[: PACKED_REQUESTS * effort]
@@ -91,7 +93,7 @@ def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort:
     return {
         "isolation": mechanism.isolation(engine),
         "packed": mechanism.packed_against_separate(
-            engine, _within(PACKED_TOKENS * effort, trimmed, lambda record: record, engine)
+            engine, _take_budget(PACKED_TOKENS * effort, trimmed, lambda record: record, engine)
         ),
         "forgery": mechanism.forgery(engine),
         "option_order": robustness.option_order(engine, asked),

@@ -8,7 +8,7 @@ from branchwise.model.encoder import attention
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.joint.head import JointHead
 from branchwise.model.encoder.joint.render import JointQuestion, JointSequence
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.model.spec import EngineSettings
 from tiny import (
     ENCODERS,
@@ -24,8 +24,8 @@ from tiny import (
 LAYOUTS = ["apart", "joint"]
 
 
-def engine_of(model, **settings):
-    return family_of(model.spec).engine(model, EngineSettings(**settings))
+def build_engine(model, **settings):
+    return get_family(model.spec).engine(model, EngineSettings(**settings))
 
 
 def flat(logits):
@@ -49,7 +49,7 @@ def test_training_and_the_engine_equal_the_stock_model(backbone_of, grouping, ki
     assert largest_gap(logits, expected) < 1e-5
     assert torch.allclose(gradients(model, logits), gradients(model, expected), atol=1e-4)
 
-    engine = engine_of(model, pack_tokens=300)
+    engine = build_engine(model, pack_tokens=300)
     for _ in ("cold", "cached"):
         assert largest_gap(flat(engine.logits(batch)), expected) < 1e-5
     assert engine.tokens_reused > 0
@@ -61,7 +61,7 @@ def test_cls_pooling_finishes_the_last_layer_only_there_and_equals_the_stock_mod
     batch = render(model.renderer, random_requests(3))
     expected = model.reference_logits(batch)
     assert model.spec.template.pooling == "cls"
-    assert largest_gap(flat(engine_of(model).logits(batch)), expected) < 1e-5
+    assert largest_gap(flat(build_engine(model).logits(batch)), expected) < 1e-5
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -78,7 +78,7 @@ def test_bf16_keeps_the_adapter_and_stays_near(backbone_of, layout):
     model = random_encoder(backbone_of("bert"), layout)
     batch = render(model.renderer, random_requests(2))
     expected = model.reference_logits(batch)
-    rounded = engine_of(random_encoder(backbone_of("bert"), layout, torch.bfloat16))
+    rounded = build_engine(random_encoder(backbone_of("bert"), layout, torch.bfloat16))
     with model.backbone.disable_adapter():
         effect = largest_gap(model.reference_logits(batch), expected)
     assert 0 < largest_gap(flat(rounded.logits(batch)), expected) < effect / 2
@@ -89,7 +89,7 @@ def test_a_paused_request_survives_others_that_empty_a_small_cache(backbone_of, 
     model = random_encoder(backbone_of("bert"), layout)
     batch = render(model.renderer, random_requests(5, count=6))
     expected = model.reference_logits(batch)
-    engine = engine_of(model, cache_mb=0.01)
+    engine = build_engine(model, cache_mb=0.01)
     engine.logits(batch[:2])
     pauses = 0
     for logits in engine.passes(batch, 64):

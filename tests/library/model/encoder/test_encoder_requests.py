@@ -12,7 +12,7 @@ from branchwise.artifacts.backbones import describe_backbone
 from branchwise.contract.records import Record
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError, TokenLimitError
-from branchwise.model.family import family_of
+from branchwise.model.family import get_family
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from tiny import ENCODERS, WORDS, largest_gap, random_encoder, render, save_encoder, sentence_files
 
@@ -35,9 +35,9 @@ def logits(model, question, state="a small red box"):
     return model(render(model.renderer, [asking(state, question)]))[0].detach()
 
 
-def renderer_of(backbone, layout):
+def make_renderer(backbone, layout):
     spec, tokenizer = describe_backbone(str(backbone), layout=layout)
-    return family_of(spec).renderer(spec, tokenizer)
+    return get_family(spec).renderer(spec, tokenizer)
 
 
 @pytest.mark.parametrize("pooling", ["mean_tokens", "cls_token"])
@@ -63,7 +63,7 @@ def test_an_untrained_model_answers_by_the_backbones_own_similarity(tmp_path, po
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_no_text_becomes_a_special_token(backbone_of, kind, layout):
-    renderer = renderer_of(backbone_of(kind), layout)
+    renderer = make_renderer(backbone_of(kind), layout)
     honest, forged = (
         render(
             renderer, [asking([text], {"type": "choice", "instructions": text, "criteria": {text: text}})]
@@ -87,7 +87,7 @@ def test_the_checks_pass_and_the_order_of_options_changes_nothing(backbone_of, l
 
 @pytest.mark.parametrize("words", [0, 62, 63, 500])
 def test_a_long_state_is_read_whole_in_windows(backbone_of, words):
-    renderer = renderer_of(backbone_of("bert"), "apart")
+    renderer = make_renderer(backbone_of("bert"), "apart")
     text = " ".join(WORDS[number % len(WORDS)] for number in range(words))
     ((state, _),) = render(renderer, [asking(text, ROUND)])[0].asked
     lengths = list(map(len, state.windows))
@@ -97,7 +97,7 @@ def test_a_long_state_is_read_whole_in_windows(backbone_of, words):
 
 @pytest.mark.parametrize(("layout", "words"), [("apart", 32_768), ("joint", 1020)])
 def test_text_past_the_limit_is_refused_and_not_cut(backbone_of, layout, words):
-    renderer = renderer_of(backbone_of("bert"), layout)
+    renderer = make_renderer(backbone_of("bert"), layout)
     render(renderer, [asking("box " * (words - 40), ROUND)])
     for request in (asking("box " * words, ROUND), asking("", COLOUR | {"criteria": {"a": "box " * words}})):
         with pytest.raises(TokenLimitError):
@@ -105,7 +105,7 @@ def test_text_past_the_limit_is_refused_and_not_cut(backbone_of, layout, words):
 
 
 def test_the_joint_layout_puts_markers_before_options_and_the_state_last(backbone_of):
-    renderer = renderer_of(backbone_of("bert"), "joint")
+    renderer = make_renderer(backbone_of("bert"), "joint")
     (sequence,) = render(renderer, [asking({"a": "red box"}, COLOUR)])[0].sequences
     pieces = " ".join(map(renderer.tokenizer.backend.id_to_token, sequence.tokens)).replace(" ##", "")
     expected = (
@@ -132,21 +132,21 @@ def test_what_was_learned_for_one_question_stays_with_it(backbone_of):
     model = random_encoder(backbone_of("bert"), "apart", questions=questions)
     rows = model.renderer.table.rows
 
-    def rows_of(question):
-        return rows(TrainedQuestion.of("q", question).question)
+    def make_rows(question):
+        return rows(TrainedQuestion.build("q", question).question)
 
-    assert [rows_of(question) for question in questions.values()] == [(1, 2, 3), (4, 5), (6, 7), (8, 9)]
-    assert rows_of(COLOUR | {"criteria": dict.fromkeys(["Blue", "pink", "red"])}) == (3, 0, 1)
-    assert rows_of(COLOUR | {"instructions": "what shade"}) == (1, 2, 3)
-    assert rows_of(ROUND | {"instructions": "is it heavy"}) == (0, 0)
-    assert rows_of(SIZE | {"instructions": "what price"}) == (0, 0)
+    assert [make_rows(question) for question in questions.values()] == [(1, 2, 3), (4, 5), (6, 7), (8, 9)]
+    assert make_rows(COLOUR | {"criteria": dict.fromkeys(["Blue", "pink", "red"])}) == (3, 0, 1)
+    assert make_rows(COLOUR | {"instructions": "what shade"}) == (1, 2, 3)
+    assert make_rows(ROUND | {"instructions": "is it heavy"}) == (0, 0)
+    assert make_rows(SIZE | {"instructions": "what price"}) == (0, 0)
 
 
 def test_a_child_with_other_questions_keeps_its_parents_answers(backbone_of):
     model = random_encoder(backbone_of("bert"), "apart", questions={"colour": COLOUR, "round": ROUND})
     before = [logits(model, question) for question in (COLOUR, ROUND)]
     wider = COLOUR | {"criteria": dict.fromkeys(["pink", "red", "green", "blue"])}
-    known = [TrainedQuestion.of("q", question) for question in (LARGE, ROUND, wider)]
+    known = [TrainedQuestion.build("q", question) for question in (LARGE, ROUND, wider)]
     model.use_spec(model.spec.model_copy(update={"questions": known}))
     assert torch.allclose(logits(model, wider)[1:], before[0], atol=1e-5)
     assert torch.allclose(logits(model, ROUND), before[1], atol=1e-5)

@@ -30,11 +30,11 @@ MENU = {"type": "choice", "criteria": dict.fromkeys(WORDS)}
 TOKEN_BYTES = 2 * 4 * 16 * 4  # layers, key and value heads, head width, fp32
 
 
-def engine_for(backbone, **settings):
+def make_engine(backbone, **settings):
     return TreeEngine(random_model(backbone), EngineSettings(**settings))
 
 
-def expected_for(backbone, requests):
+def compute_expected(backbone, requests):
     model = random_model(backbone)
     with torch.no_grad():
         return model.reference_logits(render(model.renderer, requests))
@@ -59,14 +59,14 @@ def words(word, count):
 def test_cold_warm_evicted_and_chunked_all_equal_the_reference(backbone_of, family):
     backbone = backbone_of(family)
     requests = random_requests(1, count=6) + about(text(random.Random(0), 900), NOUL, MENU)
-    expected = expected_for(backbone, requests)
+    expected = compute_expected(backbone, requests)
     assert len(requests[-1]["state"].split()) > 10 * WINDOW
 
-    engine = engine_for(backbone, cache_mb=1.5)
+    engine = make_engine(backbone, cache_mb=1.5)
     (cold, cold_tokens), (warm, warm_tokens) = run(engine, requests), run(engine, requests)
     run(engine, about(words("green", 7000)))
     evicted, evicted_tokens = run(engine, requests)
-    chunked, chunked_tokens = run(engine_for(backbone, cache_mb=0, pack_tokens=40), requests)
+    chunked, chunked_tokens = run(make_engine(backbone, cache_mb=0, pack_tokens=40), requests)
 
     assert warm_tokens < cold_tokens == evicted_tokens <= chunked_tokens
     for logits in (cold, warm, evicted, chunked):
@@ -77,8 +77,10 @@ def test_cold_warm_evicted_and_chunked_all_equal_the_reference(backbone_of, fami
 def test_any_history_and_any_budgets_leave_the_answers_alone(backbone_of, seed):
     rng, backbone = random.Random(seed), backbone_of(("llama", "qwen2")[seed % 2])
     requests = random_requests(seed, count=10)
-    expected = [expected_for(backbone, [request]) for request in requests]
-    engine = engine_for(backbone, cache_mb=rng.choice([0.01, 0.1, 0.3]), pack_tokens=rng.choice([1, 90, 700]))
+    expected = [compute_expected(backbone, [request]) for request in requests]
+    engine = make_engine(
+        backbone, cache_mb=rng.choice([0.01, 0.1, 0.3]), pack_tokens=rng.choice([1, 90, 700])
+    )
     for _ in range(12):
         picked = rng.choices(range(10), k=rng.randint(1, 5))
         logits, _ = run(engine, [requests[index] for index in picked])
@@ -87,7 +89,7 @@ def test_any_history_and_any_budgets_leave_the_answers_alone(backbone_of, seed):
 
 
 def test_a_known_state_menu_or_earlier_turn_costs_nothing(backbone):
-    engine, turns = engine_for(backbone), [words("red", 50), words("blue", 60), words("box", 70)]
+    engine, turns = make_engine(backbone), [words("red", 50), words("blue", 60), words("box", 70)]
     question = run(engine, about(words("the", 500)))[1] - 500 - len(["<s>", "Text", ":"])
     assert run(engine, about(words("the", 500)))[1] == question
 
@@ -99,14 +101,14 @@ def test_a_known_state_menu_or_earlier_turn_costs_nothing(backbone):
 
 
 def test_equal_roots_in_one_pack_are_computed_once_even_with_the_cache_off(backbone):
-    engine, state = engine_for(backbone, cache_mb=0), words("the", 500)
+    engine, state = make_engine(backbone, cache_mb=0), words("the", 500)
     other = NOUL | {"instructions": "is the box blue"}
     assert run(engine, about(state) + about(state, other))[1] == run(engine, about(state, NOUL, other))[1]
     assert engine.cache.num_bytes == 0
 
 
 def test_the_least_recently_used_goes_first(backbone):
-    engine = engine_for(backbone, cache_mb=250 * TOKEN_BYTES / 2**20)
+    engine = make_engine(backbone, cache_mb=250 * TOKEN_BYTES / 2**20)
 
     def is_hit(word):
         return run(engine, about(words(word, 100)))[1] < 100
@@ -117,13 +119,13 @@ def test_the_least_recently_used_goes_first(backbone):
 
 def test_two_versions_of_one_backbone_share_no_entry(backbone):
     requests = about(words("red", 100))
-    run(engine_for(backbone), requests)
+    run(make_engine(backbone), requests)
     assert Decider.load(f"base:{backbone}")._engine.cache.num_bytes == 0
 
 
 def test_a_failed_pass_leaves_the_cache_sound(backbone, monkeypatch):
     engine, requests = (
-        engine_for(backbone, cache_mb=0.2, pack_tokens=300),
+        make_engine(backbone, cache_mb=0.2, pack_tokens=300),
         about(words("red", 900), NOUL, MENU),
     )
     real = runners.Runner.__call__
@@ -138,7 +140,7 @@ def test_a_failed_pass_leaves_the_cache_sound(backbone, monkeypatch):
         patch.setattr(runners.Runner, "__call__", fail_after_writing)
         run(engine, requests)
     assert engine.cache.num_bytes <= engine.cache.budget_bytes
-    assert largest_gap(run(engine, requests)[0], expected_for(backbone, requests)) < 1e-5
+    assert largest_gap(run(engine, requests)[0], compute_expected(backbone, requests)) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
@@ -146,7 +148,7 @@ def test_without_onednn_the_plain_kernels_agree(backbone_of, monkeypatch, family
     """These are the kernels that a GPU runs."""
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     backbone, requests = backbone_of(family), random_requests(2)
-    assert largest_gap(run(engine_for(backbone), requests)[0], expected_for(backbone, requests)) < 1e-5
+    assert largest_gap(run(make_engine(backbone), requests)[0], compute_expected(backbone, requests)) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
@@ -156,7 +158,7 @@ def test_bf16_stays_close_and_reads_out_in_fp32(backbone_of, monkeypatch, family
     backbone, requests = backbone_of(family), random_requests(2)
     logits, _ = run(TreeEngine(random_model(backbone, dtype=torch.bfloat16)), requests)
     assert logits[0].dtype == "float32"
-    assert 1e-5 < largest_gap(logits, expected_for(backbone, requests)) < 0.03
+    assert 1e-5 < largest_gap(logits, compute_expected(backbone, requests)) < 0.03
 
 
 def test_a_cpu_uses_bf16_only_when_asked_and_able(backbone, monkeypatch):
@@ -168,7 +170,7 @@ def test_a_cpu_uses_bf16_only_when_asked_and_able(backbone, monkeypatch):
 
 
 def test_the_full_limits_work_and_one_token_more_is_refused(backbone):
-    engine = engine_for(backbone)
+    engine = make_engine(backbone)
     spare = 32_768 - render(engine.renderer, about("red"))[0].usage_tokens
     state = " ".join(random.Random(0).choices(WORDS, k=spare + 1))
     assert render(engine.renderer, about(state))[0].usage_tokens == 32_768
@@ -176,7 +178,7 @@ def test_the_full_limits_work_and_one_token_more_is_refused(backbone):
     (request,) = about(state, NOUL, *siblings[:4096])
     assert render(engine.renderer, [request])[0].usage_tokens == 65_536
 
-    assert largest_gap(run(engine, [request])[0][:1], expected_for(backbone, about(state))) < 1e-5
+    assert largest_gap(run(engine, [request])[0][:1], compute_expected(backbone, about(state))) < 1e-5
     for longer in (about(state + " red"), about(state, NOUL, *siblings[:4097])):
         with pytest.raises(TokenLimitError):
             render(engine.renderer, longer)

@@ -7,7 +7,7 @@ from branchwise.model.tree.attention import blocked
 from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.pack import lay_out
 from branchwise.model.tree.reference import flatten
-from branchwise.model.tree.render import questions_of
+from branchwise.model.tree.render import list_questions
 from tiny import FAMILIES, HYBRIDS, gradients, largest_gap, random_model, random_requests, render
 
 
@@ -31,7 +31,7 @@ def test_packed_equals_the_reference_in_probabilities_and_gradients(backbone_of,
 def test_every_readout_and_layout_equals_the_reference(backbone, readout, schema_first_from):
     model = random_model(backbone, schema_first_from, choice=readout, score=readout, noul=readout)
     batch = render(model.renderer, random_requests(7, count=6))
-    assert {question.type for question in questions_of(batch)} == {"choice", "score", "noul"}
+    assert {question.type for question in list_questions(batch)} == {"choice", "score", "noul"}
     assert largest_gap(model(batch), model.reference_logits(batch)) < 1e-5
 
 
@@ -47,7 +47,7 @@ def test_block_boundaries_may_fall_anywhere(backbone_of, monkeypatch, family, bl
 
 def test_attention_work_follows_the_paths_and_not_the_pack(backbone):
     model = random_model(backbone)
-    questions = questions_of(render(model.renderer, random_requests(3, count=80)))
+    questions = list_questions(render(model.renderer, random_requests(3, count=80)))
     pack, _ = lay_out(Forest(path for question in questions for path in question.paths).depth_first())
     longest_path = int(pack.positions_T.max()) + 1
     assert len(pack.tokens_T) > 10 * longest_path
@@ -78,7 +78,7 @@ def test_an_untrained_head_gives_the_language_models_own_opinion(backbone):
         logits = stock(torch.tensor([tokens])).logits[0, reads[0 if question.readout == "leaf" else -1]]
         return logits[list(model.tokenizer.encode(words))].mean().item()
 
-    pick, size, yes_or_no = questions_of(batch)
+    pick, size, yes_or_no = list_questions(batch)
     expected = [
         [next_token_logit(pick, " red"), next_token_logit(pick, " small box")],
         [next_token_logit(size, " small"), next_token_logit(size, " large")],

@@ -7,7 +7,7 @@ from branchwise.artifacts.backbones import describe_backbone
 from branchwise.model.spec import Limits
 from branchwise.model.tree.forest import Forest
 from branchwise.model.tree.reference import flatten
-from branchwise.model.tree.render import TreeRenderer, questions_of
+from branchwise.model.tree.render import TreeRenderer, list_questions
 from tiny import SPECIAL, WORDS, render
 
 NOUL = {"type": "noul", "instructions": "is the box red"}
@@ -15,7 +15,7 @@ NOUL_TOKENS = ["|", "Question", ":", "is", "the", "box", "red", "|", "Answer", "
 MENU = {"type": "choice", "instructions": "which", "criteria": dict.fromkeys(WORDS)}
 
 
-def renderer_for(backbone, schema_first_from=None, **limits):
+def make_renderer(backbone, schema_first_from=None, **limits):
     spec, tokenizer = describe_backbone(str(backbone), schema_first_from=schema_first_from)
     return TreeRenderer(tokenizer, spec.model_copy(update={"limits": Limits(**limits)})), tokenizer
 
@@ -25,7 +25,7 @@ def render_one(renderer, state, *questions):
 
 
 def test_template_1_never_changes(backbone):
-    renderer, tokenizer = renderer_for(backbone, schema_first_from=3)
+    renderer, tokenizer = make_renderer(backbone, schema_first_from=3)
     rendered = render_one(
         renderer.as_listed,
         ["a", {"é": None}],
@@ -53,7 +53,7 @@ def test_template_1_never_changes(backbone):
 @pytest.mark.parametrize("sent_to_a_worker", [False, True])
 @pytest.mark.parametrize("schema_first_from", [None, 1])
 def test_delimiter_look_alikes_add_no_option(backbone, schema_first_from, sent_to_a_worker):
-    renderer, tokenizer = renderer_for(backbone, schema_first_from)
+    renderer, tokenizer = make_renderer(backbone, schema_first_from)
     if sent_to_a_worker:
         renderer = TreeRenderer(pickle.loads(pickle.dumps(tokenizer)), renderer.spec)
 
@@ -68,7 +68,7 @@ def test_delimiter_look_alikes_add_no_option(backbone, schema_first_from, sent_t
 
 
 def test_a_conversations_prefixes_nest(backbone):
-    renderer, _ = renderer_for(backbone)
+    renderer, _ = make_renderer(backbone)
     turns = ["the red box", "a small box", "what size"]
     prefixes = [render_one(renderer, turns[:count], NOUL) for count in range(4)]
     question_tokens = len(NOUL_TOKENS)
@@ -77,15 +77,18 @@ def test_a_conversations_prefixes_nest(backbone):
 
 
 def test_schema_first_computes_a_menu_once(backbone):
-    renderer, _ = renderer_for(backbone, schema_first_from=5)
+    renderer, _ = make_renderer(backbone, schema_first_from=5)
     first, second = (render_one(renderer, state, MENU) for state in ("red box", "blue box"))
-    assert first.followed_by(second).compute_tokens - first.compute_tokens == len(
+    assert first.concat(second).compute_tokens - first.compute_tokens == len(
         ["blue", "box", "|", "Answer", ":"]
     )
 
 
 def test_usage_counts_the_state_once_and_each_question_however_they_merge(backbone):
-    (state_first, _), (schema_first, _) = renderer_for(backbone), renderer_for(backbone, schema_first_from=5)
+    (state_first, _), (schema_first, _) = (
+        make_renderer(backbone),
+        make_renderer(backbone, schema_first_from=5),
+    )
     score = {"type": "score", "criteria": ["small", "large"]}
     state = "the red box " * 10
     distinct = render_one(state_first, state, NOUL, MENU, score)
@@ -98,24 +101,24 @@ def test_usage_counts_the_state_once_and_each_question_however_they_merge(backbo
 
 def test_a_path_at_the_limit_is_whole_and_one_token_more_is_refused(backbone):
     state = " ".join(["red"] * 300)
-    length = render_one(renderer_for(backbone)[0], state, NOUL).usage_tokens
-    renderer, _ = renderer_for(backbone, path_tokens=length)
-    assert len(flatten(questions_of([render_one(renderer, state, NOUL)])[0].paths[0])[0]) == length
+    length = render_one(make_renderer(backbone)[0], state, NOUL).usage_tokens
+    renderer, _ = make_renderer(backbone, path_tokens=length)
+    assert len(flatten(list_questions([render_one(renderer, state, NOUL)])[0].paths[0])[0]) == length
     with pytest.raises(TokenLimitError, match=f"question '0'.*limit is {length}"):
         render_one(renderer, state + " red", NOUL)
 
 
 def test_the_request_and_its_forest_have_limits_of_their_own(backbone):
     with pytest.raises(TokenLimitError, match="the request has"):
-        render_one(renderer_for(backbone, request_tokens=100)[0], "red", *[NOUL] * 20)
+        render_one(make_renderer(backbone, request_tokens=100)[0], "red", *[NOUL] * 20)
     menus = [MENU | {"instructions": word} for word in WORDS]
     with pytest.raises(TokenLimitError, match="repeated under each"):
-        render_one(renderer_for(backbone, 5, forest_tokens=2000)[0], "red " * 200, *menus)
+        render_one(make_renderer(backbone, 5, forest_tokens=2000)[0], "red " * 200, *menus)
 
 
 @pytest.mark.parametrize("place", ["state", "instructions", "option"])
 def test_enormous_text_is_refused_without_being_tokenised(backbone, monkeypatch, place):
-    renderer, tokenizer = renderer_for(backbone)
+    renderer, tokenizer = make_renderer(backbone)
     lengths, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
     texts = {"state": "a", "instructions": "a", "option": "a"} | {place: "red " * 2_000_000}

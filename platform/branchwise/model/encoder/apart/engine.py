@@ -42,7 +42,8 @@ class ApartEngine(EncoderEngine):
                     lengths[-1] += sum(one.num_tokens for one in questions if one.key not in seen)
                     seen.update([id(questions), *(one.key for one in questions)])
         return (
-            requests[start:end] for start, end in self._cuts(lengths, PACKS_AT_A_TIME * self._pack_tokens)
+            requests[start:end]
+            for start, end in self._split_passes(lengths, PACKS_AT_A_TIME * self._pack_tokens)
         )
 
     @torch.inference_mode()
@@ -60,7 +61,7 @@ class ApartEngine(EncoderEngine):
         windows = distinct_windows(texts)
         lengths = list(map(len, windows))
         sums = []
-        for start, end in self._cuts(lengths, pack_tokens):
+        for start, end in self._split_passes(lengths, pack_tokens):
             if start:
                 yield None
             sums.append(self._in_lanes(self._window_sums, windows[start:end], lengths[start:end]))

@@ -41,11 +41,11 @@ def window_sums(stack: LayerStack, windows: Sequence[Tokens], pooling: str, devi
 
 def text_vectors(texts: Sequence[WindowedText], windows: Sequence[Tokens], sums_WE: Tensor) -> Tensor:
     """Returns each text's unit vector, in which its windows are pooled together."""
-    places = {window: place for place, window in enumerate(windows)}
+    indices = {window: index for index, window in enumerate(windows)}
     if all(len(text.windows) == 1 for text in texts):
-        rows = [places[text.windows[0]] for text in texts]
+        rows = [indices[text.windows[0]] for text in texts]
         return F.normalize(sums_WE if rows == list(range(len(windows))) else sums_WE[rows])
-    pairs = [(number, places[window]) for number, text in enumerate(texts) for window in text.windows]
+    pairs = [(number, indices[window]) for number, text in enumerate(texts) for window in text.windows]
     owners_W, rows_W = torch.tensor(pairs, device=sums_WE.device).T
     return F.normalize(
         sums_WE.new_zeros(len(texts), sums_WE.shape[1]).index_add(0, owners_W, sums_WE[rows_W])
@@ -74,7 +74,7 @@ class ApartHead(Head):
         index = []
         start = 0
         for question in questions:
-            index += [(start, start + 1 + place, row) for place, row in enumerate(question.rows)]
+            index += [(start, start + 1 + index, row) for index, row in enumerate(question.rows)]
             start += len(question.texts)
         instructions_P, options_P, rows_P = torch.tensor(index, device=vectors.device).T
         options_PE = vectors[options_P]

@@ -56,7 +56,7 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
         earlier = self.renderer
         super().use_spec(spec)
         if spec.questions != earlier.spec.questions:
-            self.head.keep_rows(self.renderer.table.rows_in(earlier.table))
+            self.head.keep_rows(self.renderer.table.match_rows(earlier.table))
 
     def _vectors(self, texts: Sequence[WindowedText]) -> Tensor:
         windows = distinct_windows(texts)
@@ -72,7 +72,7 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
         rows = {state.key: 1 for state in states}
         return rows | {question.key: len(question.texts) for question in questions}
 
-    def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+    def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
         states, questions = _distinct(batch)
         classifiers_PC = self.head(features[len(states) :], questions)
         logits_SP = with_ones(features[: len(states)]) @ classifiers_PC.T

@@ -16,8 +16,8 @@ from itertools import accumulate, pairwise
 from typing import Any, Self, cast
 
 from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
-from branchwise.contract.trained import TrainedQuestion, menu_of, nearest, pair_options
-from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, key_of
+from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
+from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, make_key
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
@@ -41,17 +41,17 @@ class OptionTable:
 
         A Choice keeps its rows under other words. Scales and yes-or-no are shared by unrelated questions.
         """
-        menu = menu_of(asked)
+        menu = get_menu(asked)
         match = nearest(self._questions, asked)
         if not match or "criteria" in match.trained.varies:
             return (NO_ROW,) * len(menu)
         if not (match.is_same_question or isinstance(asked, Choice)):
             return (NO_ROW,) * len(menu)
         start = self._starts[id(match.trained)]
-        pairs = pair_options(menu_of(match.trained.question), menu)
-        return tuple(start + pairs[place] if place in pairs else NO_ROW for place in range(len(menu)))
+        pairs = pair_options(get_menu(match.trained.question), menu)
+        return tuple(start + pairs[index] if index in pairs else NO_ROW for index in range(len(menu)))
 
-    def rows_in(self, earlier: "OptionTable") -> list[int]:
+    def match_rows(self, earlier: "OptionTable") -> list[int]:
         """Returns, for each of its rows, the earlier table's row for the same option."""
         rows = [NO_ROW]
         for known in self._questions:
@@ -124,7 +124,7 @@ class RenderedApart(Rendered):
         texts += [text for _, questions in self.asked for question in questions for text in question.texts]
         return sum(window[1:-1].count(token) for text in texts for window in text.windows)
 
-    def followed_by(self, other: Self) -> Self:
+    def concat(self, other: Self) -> Self:
         return type(self)([*self.asked, *other.asked], self.usage_tokens)
 
 
@@ -167,11 +167,11 @@ class ApartRenderer(EncoderRenderer[ApartQuestion]):
         capacity = max(1, self.template.window - len(opening) - 1)
         if len(tokens) <= capacity:
             window = opening + tokens + closing
-            return WindowedText(key_of(prefix, tokens), [window], len(window))
+            return WindowedText(make_key(prefix, tokens), [window], len(window))
         count = math.ceil(len(tokens) / capacity)
-        cuts = pairwise(number * len(tokens) // count for number in range(count + 1))
-        windows = [opening + tokens[start:end] + closing for start, end in cuts]
-        return WindowedText(key_of(prefix, tokens), windows, sum(map(len, windows)))
+        bounds = pairwise(number * len(tokens) // count for number in range(count + 1))
+        windows = [opening + tokens[start:end] + closing for start, end in bounds]
+        return WindowedText(make_key(prefix, tokens), windows, sum(map(len, windows)))
 
     def _prepare(self, question: Question) -> ApartQuestion:
         texts = []
@@ -181,7 +181,7 @@ class ApartRenderer(EncoderRenderer[ApartQuestion]):
             texts.append(self._windowed(self._option_prefix, tokens))
             total += texts[-1].num_tokens
         rows = self.table.rows(question)
-        return ApartQuestion(key_of(rows, *(text.key for text in texts)), texts, rows, total)
+        return ApartQuestion(make_key(rows, *(text.key for text in texts)), texts, rows, total)
 
     def _assemble(self, states: Sequence[Tokens], questions: Sequence[ApartQuestion], usage: int) -> Rendered:
         asked = []

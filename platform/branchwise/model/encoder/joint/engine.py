@@ -7,7 +7,7 @@ from torch import Tensor
 
 from branchwise.model.encoder.engine import EncoderEngine
 from branchwise.model.encoder.joint.network import JointNetwork
-from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, sequences_of
+from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, list_sequences
 from branchwise.model.engine import Passes
 from branchwise.model.rendering import Rendered
 from branchwise.model.scores import Scores
@@ -28,7 +28,7 @@ class JointEngine(EncoderEngine):
         known = self._cached({sequence.key: len(sequence.tokens) for sequence in distinct})
         pending = [sequence for sequence in distinct if sequence.key not in known]
         lengths = [len(sequence.tokens) for sequence in pending]
-        for start, end in self._cuts(lengths, pack_tokens):
+        for start, end in self._split_passes(lengths, pack_tokens):
             if start:
                 yield None
             sequences = pending[start:end]
@@ -37,7 +37,7 @@ class JointEngine(EncoderEngine):
             for sequence, row in zip(sequences, rows, strict=True):
                 known[sequence.key] = row
                 self.cache.add(sequence.key, row)
-        logits = torch.cat([known[sequence.key] for sequence in sequences_of(requests)])
+        logits = torch.cat([known[sequence.key] for sequence in list_sequences(requests)])
         yield Scores(logits.numpy(), [request.outcome_counts for request in requests])
 
     def _logits(self, sequences: Sequence[JointSequence]) -> Tensor:

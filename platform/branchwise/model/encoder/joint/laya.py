@@ -1,4 +1,4 @@
-"""laya's own wording of the `joint` layout. Where laya would cut a text, it is read whole or refused."""
+"""laya's own wording of the `joint` layout. What laya would truncate is read whole or refused."""
 
 from typing import Any
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.joint.head import NUM_LAYERS, JointHead
-from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, sequences_of
+from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, list_sequences
 from branchwise.model.encoder.network import EncoderNetwork, padded
 from branchwise.model.rendering import Rendered, Renderer
 
@@ -34,16 +34,16 @@ class JointNetwork(EncoderNetwork):
     def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
         return {sequence.key: len(sequence.tokens) for sequence in distinct_by_length(batch)}
 
-    def logits_from(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+    def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
         distinct = distinct_by_length(batch)
         logits = self.head(features, self._pack(distinct), distinct)
         rows = logits.split([len(sequence.question.markers) for sequence in distinct])
         by_key = {sequence.key: row for sequence, row in zip(distinct, rows, strict=True)}
-        asked = [by_key[sequence.key] for sequence in sequences_of(batch)]
+        asked = [by_key[sequence.key] for sequence in list_sequences(batch)]
         return padded(torch.cat(asked), list(map(len, asked)))
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
         return [
             self.head(self.stock_states(sequence.tokens), self._pack([sequence]), [sequence])
-            for sequence in sequences_of(batch)
+            for sequence in list_sequences(batch)
         ]

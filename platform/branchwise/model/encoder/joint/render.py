@@ -2,7 +2,7 @@
 
     [CLS] TYPE question: INSTRUCTIONS [SEP] [MASK] OPTION [MASK] OPTION ... [SEP] STATE [SEP]
 
-Each option is read at the marker before it. Nothing is cut: a sequence past the context is refused.
+Each option is read at the marker before it. Nothing is truncated: a sequence past the context is refused.
 Checkpoints are trained on these exact tokens. Any change needs a new template version.
 """
 
@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, Self, cast
 
 from branchwise.contract.requests import TYPES, Choice, NoulCriteria, Question, Score
-from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, key_of
+from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, make_key
 from branchwise.model.rendering import Rendered, require_within
 from branchwise.model.tokenizer import Tokens
 
@@ -72,18 +72,18 @@ class RenderedJoint(Rendered):
     def count(self, token: int) -> int:
         return sum(sequence.tokens.count(token) for sequence in self.sequences)
 
-    def followed_by(self, other: Self) -> Self:
+    def concat(self, other: Self) -> Self:
         tokens = sum({**self.parts, **other.parts}.values())
         return type(self)([*self.sequences, *other.sequences], self.usage_tokens, tokens)
 
 
-def sequences_of(requests: Sequence[Rendered]) -> list[JointSequence]:
+def list_sequences(requests: Sequence[Rendered]) -> list[JointSequence]:
     """Returns every question's. A network or an engine is only ever given what its own renderer made."""
     return [sequence for request in cast(Sequence[RenderedJoint], requests) for sequence in request.sequences]
 
 
 def distinct_by_length(requests: Sequence[Rendered]) -> list[JointSequence]:
-    distinct = {sequence.key: sequence for sequence in sequences_of(requests)}
+    distinct = {sequence.key: sequence for sequence in list_sequences(requests)}
     return sorted(distinct.values(), key=lambda sequence: len(sequence.tokens))
 
 
@@ -109,9 +109,9 @@ class JointRenderer(EncoderRenderer[JointQuestion]):
         opening = [template.start_token, *self._encode(instructions, "a question"), template.delimiter_token]
         texts = self._option_texts(question)
         markers = [0] * len(texts)
-        for place in self._order_of(question):
-            markers[place] = len(opening)
-            opening += [template.marker_token, *self._encode(f" {texts[place]}", "a question", len(opening))]
+        for index in self._order_options(question):
+            markers[index] = len(opening)
+            opening += [template.marker_token, *self._encode(f" {texts[index]}", "a question", len(opening))]
         return JointQuestion((*opening, template.delimiter_token), TYPES.index(question.type), tuple(markers))
 
     def _assemble(self, states: Sequence[Tokens], questions: Sequence[JointQuestion], usage: int) -> Rendered:
@@ -122,6 +122,6 @@ class JointRenderer(EncoderRenderer[JointQuestion]):
         for state in states:
             for question in questions:
                 tokens = (*question.opening, *state, self.template.delimiter_token)
-                sequences.append(JointSequence(key_of(tokens, question.markers), tokens, question))
+                sequences.append(JointSequence(make_key(tokens, question.markers), tokens, question))
         distinct = {sequence.key: len(sequence.tokens) for sequence in sequences}
         return RenderedJoint(sequences, usage, sum(distinct.values()))

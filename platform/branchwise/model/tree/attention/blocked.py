@@ -103,8 +103,8 @@ class _Planner:
         positions = self._positions_Q
         common = self._common_Q[1:]
         changed = np.maximum(positions[:-1] + 1, positions[1:]) - common
-        cuts = np.flatnonzero(changed >= LONG_RUN) + 1
-        return list(pairwise(sorted({0, len(positions), *cuts.tolist()})))
+        bounds = np.flatnonzero(changed >= LONG_RUN) + 1
+        return list(pairwise(sorted({0, len(positions), *bounds.tolist()})))
 
     def _plain_run(self, start: int, stop: int) -> int:
         """Returns how many rows from `start` on are one unbroken path from its root."""

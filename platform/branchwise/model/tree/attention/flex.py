@@ -44,13 +44,13 @@ def shared_memory(device: torch.device) -> int:
     return int(properties.shared_memory_per_block_optin)
 
 
-def kernel_options(dtype: torch.dtype, head_width: int, room: int) -> dict[str, int]:
-    """Tiles that fit in `room` bytes of shared memory. `make gpu-rehearsal` compiles them for each card."""
+def kernel_options(dtype: torch.dtype, head_width: int, limit: int) -> dict[str, int]:
+    """Tiles that fit in `limit` bytes of shared memory. `make gpu-rehearsal` compiles them for each card."""
     if dtype == torch.float32:
         # On any card, since torch's larger tiles also take ten times as long to compile.
         tile = 32 if head_width <= 128 else 16
         return {"BLOCK_M": tile, "BLOCK_N": tile, "num_stages": 1}
-    if room >= ROOMY or head_width <= 64:
+    if limit >= ROOMY or head_width <= 64:
         return {}
     if head_width <= 128:
         return {"num_stages": 2}

@@ -90,7 +90,7 @@ class FusedBackbone:
     ) -> Tensor:
         """Returns the final states at the pack's read positions (R, E). A recurrence needs one lane."""
 
-        def share_out(hidden: Tensor, tokens: Tensor) -> list[_Share]:
+        def split_shares(hidden: Tensor, tokens: Tensor) -> list[_Share]:
             shares = []
             for rows in lanes.shares(len(tokens)):
                 positions = pack.positions_T[tokens[rows]]
@@ -100,7 +100,7 @@ class FusedBackbone:
 
         # In bf16, the residual stream's large components would round away much of each layer's update.
         hidden = self._embed(self._embeddings, pack.tokens_T).float()
-        shares = share_out(hidden, torch.arange(len(hidden), device=hidden.device))
+        shares = split_shares(hidden, torch.arange(len(hidden), device=hidden.device))
         attention_layers = count()
         for layer, rate in zip(self._layers, self._rates, strict=True):
             if isinstance(layer, LinearLayer):
@@ -112,7 +112,7 @@ class FusedBackbone:
             keys_values = exchange(next(attention_layers), torch.cat(new) if len(new) > 1 else new[0])
             if layer.is_last:
                 hidden = hidden[pack.reads_R]
-                shares = share_out(hidden, pack.reads_R) if len(hidden) else []
+                shares = split_shares(hidden, pack.reads_R) if len(hidden) else []
             # Later rows see more keys, and the longest work should not start last.
             lanes.map(partial(_attend, layer, rate, keys_values), shares[::-1])
         return self._norm(hidden)

@@ -23,7 +23,7 @@ from branchwise.model.tree.engine.snapshots import SnapshotPlan
 from branchwise.model.tree.forest import PIECE_TOKENS, Segment
 from branchwise.model.tree.head import CausalHead
 from branchwise.model.tree.pack import lay_out
-from branchwise.model.tree.render import questions_of, segments_of
+from branchwise.model.tree.render import list_questions, list_segments
 
 # Requests are merged this many packs at a time: enough to fill passes, few enough to bound the readout.
 PACKS_A_FOREST = 4
@@ -35,7 +35,7 @@ class TreeEngine(Engine):
     Given `shared`, which must be of the same backbone, it keeps only the adapter and the head.
     """
 
-    smallest_pass = PIECE_TOKENS
+    min_pass_tokens = PIECE_TOKENS
     cache: PrefixCache
 
     def __init__(
@@ -79,7 +79,7 @@ class TreeEngine(Engine):
         So a request of any size runs in the memory of one path and one pack. While it is paused, the
         engines that share the cache may answer requests whose new tokens fit in a pack.
         """
-        segments = segments_of(requests)
+        segments = list_segments(requests)
         is_between_passes = bool(self.cache.held)
         plan = SnapshotPlan(segments, self.cache) if self.shared.conv_width else None
         states: dict[bytes, Tensor] = {}
@@ -112,7 +112,7 @@ class TreeEngine(Engine):
                 self.cache.held = set()
             self.cache.trim()
         stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        padded = self._head(stacked, questions_of(requests), segments).cpu().numpy()
+        padded = self._head(stacked, list_questions(requests), segments).cpu().numpy()
         counts = [request.outcome_counts for request in requests]
         yield Scores(padded[np.arange(padded.shape[1]) < np.concatenate(counts)[:, None]], counts)
 

@@ -16,7 +16,7 @@ from branchwise.model.kernels import Step, rms_norm
 from branchwise.model.projection import Updated
 from branchwise.model.tree.architectures import ARCHITECTURES
 from branchwise.model.tree.attention import TreeAttention
-from branchwise.model.tree.engine.products import Adapter, pairing, products_of, stacked
+from branchwise.model.tree.engine.products import Adapter, list_products, pairing, stacked
 from branchwise.model.tree.recurrence import DeltaRule, Recurrence
 
 # On CPU, larger temporaries leave the processor's cache and are paged in afresh for every layer.
@@ -46,7 +46,7 @@ class Layer:
         self.activation = kernels.activation(layer.mlp.act_fn, is_gated=True)
         self.products = {
             name: kernels.projection(*stacked(compute.device, *parts))
-            for name, parts in products_of(layer, config, is_last).items()
+            for name, parts in list_products(layer, config, is_last).items()
         }
         settings = partial(norm_settings, config=config, device=compute.device)
         self.before_attention = kernels.input_norm(*settings(layer.input_layernorm))
@@ -158,7 +158,7 @@ class LinearLayer(Layer):
     def __init__(self, layer: Any, config: Any, compute: Compute, is_last: bool, merged: Adapter) -> None:
         super().__init__(layer, config, compute, is_last, merged)
         mixer = layer.linear_attn
-        self.rule = DeltaRule.of(mixer, compute.device)
+        self.rule = DeltaRule.build(mixer, compute.device)
         self._gated_norm = self._kernels.gated_norm(mixer.norm.to(compute.device))
         self._sizes = [mixer.conv_dim, mixer.value_dim, mixer.num_v_heads, mixer.num_v_heads]
 

@@ -44,7 +44,7 @@ def _attention_products(attention: Any, config: Any, is_last: bool) -> dict[str,
     return products | {"output": ([attention.o_proj], _ALL)}
 
 
-def products_of(layer: Any, config: Any, is_last: bool) -> dict[str, Product]:
+def list_products(layer: Any, config: Any, is_last: bool) -> dict[str, Product]:
     if hasattr(layer, "linear_attn"):
         mixer = layer.linear_attn
         inputs = [mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b]
@@ -83,7 +83,7 @@ class Adapter:
         self.updates: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
         for number, layer in enumerate(backbone.layers):
             is_last = number == len(backbone.layers) - 1
-            for name, (linears, rows) in products_of(layer, backbone.config, is_last).items():
+            for name, (linears, rows) in list_products(layer, backbone.config, is_last).items():
                 if any(hasattr(linear, "lora_A") for linear in linears):
                     downs, ups = zip(*map(_update, linears), strict=True)
                     self.updates[number, name] = torch.cat(downs), torch.block_diag(*ups)[rows]

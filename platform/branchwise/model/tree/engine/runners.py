@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from branchwise.model import graphs
-from branchwise.model.lanes import ONE_LANE, Lanes, lanes_for
+from branchwise.model.lanes import ONE_LANE, Lanes, choose_lanes
 from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import BLOCK, FlexTreeAttention, bucket
@@ -74,7 +74,7 @@ class Runner:
         return lanes.run(self.backbone, pack, self.attention, exchange, recurrence, lanes)
 
     def _lanes(self, num_tokens: int) -> Lanes:
-        return lanes_for(self.backbone.compute, num_tokens)
+        return choose_lanes(self.backbone.compute, num_tokens)
 
     def compile(self) -> None:
         """On CPU only int8 has kernels to compile, and one token meets them all."""

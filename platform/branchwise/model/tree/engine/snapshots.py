@@ -19,7 +19,7 @@ class SnapshotPlan:
 
     def __init__(self, segments: Sequence[Segment], cache: PrefixCache) -> None:
         self._cache = cache
-        self._places = {segment.key: place for place, segment in enumerate(segments)}
+        self._indices = {segment.key: index for index, segment in enumerate(segments)}
         self._children: dict[bytes, list[Segment]] = defaultdict(list)
         for segment in segments:
             if segment.parent:
@@ -34,12 +34,12 @@ class SnapshotPlan:
 
     def wanted(self, segments: Sequence[Segment]) -> dict[bytes, int]:
         """Returns slots for the segments that a later pass goes on from, or a later request may."""
-        last = self._places[segments[-1].key]
+        last = self._indices[segments[-1].key]
         for_this_forest = []
         for_later = []
         for segment in segments:
             children = self._children[segment.key]
-            if any(self._places[child.key] > last and child.key not in self.hits for child in children):
+            if any(self._indices[child.key] > last and child.key not in self.hits for child in children):
                 for_this_forest.append(segment.key)
             elif segment.reusable and segment.end >= MIN_TOKENS:
                 is_a_middle_piece = len(children) == 1 and children[0].reusable

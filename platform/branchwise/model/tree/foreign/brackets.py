@@ -63,10 +63,10 @@ class BracketRenderer(ForeignRenderer):
         _, asks, opens, closes, decides = self.template.delimiters
         tokens = [asks, *self._encode(self._text(question.instructions), "a question")]
         options = self._options(question)
-        order = self._order_of(question)
+        order = self._order_options(question)
         reads = []
-        for place in order:
-            tokens += [opens, *self._encode(options[place], "a question", len(tokens)), closes]
+        for index in order:
+            tokens += [opens, *self._encode(options[index], "a question", len(tokens)), closes]
             reads.append(len(tokens) - 1)
         return (*tokens, decides), [*reads, len(tokens)], order
 

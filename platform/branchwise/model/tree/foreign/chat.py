@@ -19,7 +19,7 @@ from branchwise.model.spec import ChatTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.foreign.renderer import ForeignRenderer
 from branchwise.model.tree.forest import Segment, extend
-from branchwise.model.tree.render import Asked, Labelling, RenderedQuestion, options_of
+from branchwise.model.tree.render import Asked, Labelling, RenderedQuestion, list_options
 
 EMPTY_STATE = "N/A"
 
@@ -37,15 +37,15 @@ class _Branch:
         return [extend(stem, ending, [len(ending) - 1], reusable) for ending in self.endings]
 
 
-def _orders(first: Sequence[int], most: int) -> list[list[int]]:
+def _orders(first: Sequence[int], max_orders: int) -> list[list[int]]:
     """Returns the order and its reverse, and then rotations of both that are spread over the list."""
-    shifts = (most + 1) // 2
+    shifts = (max_orders + 1) // 2
     orders = []
     for number in range(shifts):
-        cut = number * len(first) // shifts
-        rotated = (*first[cut:], *first[:cut])
+        offset = number * len(first) // shifts
+        rotated = (*first[offset:], *first[:offset])
         orders += [rotated, rotated[::-1]]
-    return list(map(list, dict.fromkeys(orders)))[:most]
+    return list(map(list, dict.fromkeys(orders)))[:max_orders]
 
 
 class ChatRenderer(ForeignRenderer):
@@ -81,18 +81,18 @@ class ChatRenderer(ForeignRenderer):
             return self._yes_or_no(stem, question.criteria or NoulCriteria())
         labels = self.template.labels
         # Indented, so that no line of a description passes for another option.
-        options = [text.replace("\n", "\n   ") for _, text in options_of(question)]
+        options = [text.replace("\n", "\n   ") for _, text in list_options(question)]
         if len(options) > len(labels):
             raise InputError(
                 f"This model has labels for {len(labels)} options, and a question has {len(options)}."
             )
         tokens = list(labels.values())
-        orders = _orders(self._order_of(question), self.template.orders)
+        orders = _orders(self._order_options(question), self.template.orders)
         endings = []
         labellings = []
         for order in orders:
             menu = "".join(
-                f"\n{label}. {options[place]}" for label, place in zip(labels, order, strict=False)
+                f"\n{label}. {options[index]}" for label, index in zip(labels, order, strict=False)
             )
             endings.append(self._ending(f"{menu}\nReply with the best option's letter.", stem))
             rows = sorted(range(len(order)), key=order.__getitem__)

@@ -42,7 +42,7 @@ class LabelHead(CausalHead):
         weights = []
         for number, question in enumerate(questions):
             for path, labelling in zip(question.paths, question.labellings, strict=True):
-                (read,) = read_rows.last_of(path, 1)
+                (read,) = read_rows.get_last(path, 1)
                 labels = enumerate(zip(labelling.tokens, labelling.rows, strict=True))
                 index += [(read, token, row, number * width + outcome) for outcome, (token, row) in labels]
                 weights += [labelling.weight] * question.num_outcomes
@@ -74,8 +74,8 @@ class BracketHead(CausalHead):
         self.key = nn.Linear(width, template.pointer_width)
         self.register_buffer("delimiters", torch.tensor(template.delimiters), persistent=False)
         # They stay as published, so that a `head` stage leaves the backbone's states as they are.
-        own = torch.zeros(len(template.delimiters), width) if template.has_own_embeddings else None
-        self.register_buffer("embeddings", own)
+        embeddings = torch.zeros(len(template.delimiters), width) if template.has_own_embeddings else None
+        self.register_buffer("embeddings", embeddings)
 
     def stored(self) -> Mapping[str, Tensor]:
         return (
@@ -85,10 +85,10 @@ class BracketHead(CausalHead):
     def embed(self, embeddings: nn.Module, tokens_T: Tensor) -> Tensor:
         if self.embeddings is None:
             return embeddings(tokens_T)
-        is_own_T, places_T = (tokens_T[:, None] == self.delimiters).max(1)
+        is_own_T, indices_T = (tokens_T[:, None] == self.delimiters).max(1)
         # An added delimiter may lie past the backbone's rows.
         stock_TE = embeddings(tokens_T.masked_fill(is_own_T, 0))
-        own_TE = self.embeddings[places_T] * getattr(embeddings, "embed_scale", 1)
+        own_TE = self.embeddings[indices_T] * getattr(embeddings, "embed_scale", 1)
         return torch.where(is_own_T[:, None], own_TE.to(stock_TE.dtype), stock_TE)
 
     def forward(

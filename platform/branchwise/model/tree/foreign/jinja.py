@@ -75,27 +75,27 @@ class JinjaRenderer(ForeignRenderer):
         for question, prompt in zip(asked, prompts, strict=True):
             ending = prompt[len(shared) :]
             path = extend(root, ending, [len(ending) - 1], False, self._owner)
-            order = self._order_of(question)
+            order = self._order_options(question)
             rendered = RenderedQuestion(
                 question.type, "label", [path], len(order), (), order, [self._labels(question)]
             )
             yield rendered, uncounted + max(0, len(prompt) - state_tokens)
             uncounted = 0
 
-    def _order_of(self, question: Question) -> Sequence[int]:
+    def _order_options(self, question: Question) -> Sequence[int]:
         if isinstance(question, Noul):
             return list(map(question.outcomes.index, self.template.settings["noul_options"]))
-        return super()._order_of(question)
+        return super()._order_options(question)
 
     def _labels(self, question: Question) -> Labelling:
-        order = self._order_of(question)
-        places = sorted(range(len(order)), key=order.__getitem__)
+        order = self._order_options(question)
+        indices = sorted(range(len(order)), key=order.__getitem__)
         tokens = self.template.label_tokens
         first_row = self.template.first_rows[question.type]
         return Labelling(
             1.0,
-            [tokens[question.type][place] if tokens else 0 for place in places],
-            [first_row + place for place in places],
+            [tokens[question.type][index] if tokens else 0 for index in indices],
+            [first_row + index for index in indices],
         )
 
     def _prompt(self, state: Any, question: Question) -> list[int]:
@@ -103,10 +103,10 @@ class JinjaRenderer(ForeignRenderer):
         content = question.model_dump(include={"type", "instructions", "criteria"})
         what = "a question"
         limit = self.spec.limits.path_tokens
-        require_within(self.tokenizer.fewest_tokens(as_text(content)), limit, what, "Shorten it.")
+        require_within(self.tokenizer.min_tokens(as_text(content)), limit, what, "Shorten it.")
         if isinstance(question, Choice):
             options = list(question.criteria.items())
-            content["criteria"] = dict(options[place] for place in self._order_of(question))
+            content["criteria"] = dict(options[index] for index in self._order_options(question))
         request = {"state": state, "questions": {"question": self._as_plain_text(content)}}
         with self._one_at_a_time:
             settings, tokenizer = self._stock
