@@ -81,10 +81,12 @@ def copy_model(source, folder, **changes):
 def write_models(root):
     """Edits the archives' checkpoints as files, so that no code under test has a part in making them."""
     causal = copy_model(root / "export/checkpoint", root / "causal")
-    copy_model(root / "apart", root / "plain")
+    # As a folder, since Ray's workers may have started without this storage and its snapshot.
+    backbone = {"name": str(root / "home/backbones/branchwise-tests/encoder" / ("0" * 40))}
+    copy_model(root / "apart", root / "plain", spec={"backbone": backbone})
     topics = {"share": 0.1, "limit": 0.27, "has_encoder": False, "out_of_scope": ["green"]}
     copy_model(
-        root / "apart",
+        root / "plain",
         root / "encoder",
         spec={"key_order": ["colour", "size"], "redact": {"card": r"\b\d{4}\b"}},
         calibration={"temperature": 1.6, "finer": {"choice": 1.0, "choice/2": 0.8, "noul": 3.5}},
@@ -112,9 +114,7 @@ def root(tmp_path_factory):
         with tarfile.open(ARCHIVES / f"{archive}.tar.xz") as file:
             file.extractall(root, filter="data")
     write_models(root)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BRANCHWISE_STORAGE", str(root / "home"))
-        yield root
+    return root
 
 
 def flatten(value, path=""):
