@@ -77,22 +77,18 @@ def registered() -> Iterator[str]:
         with (uploads / "backbone").written() as folder:
             _write_backbone(folder)
         (uploads / "records.jsonl").write_bytes("".join(_records()).encode())
-        train = {
-            "steps": 3,
-            "batch_size": 8,
-            "workers": min(2, Capacity.of_cluster("training").workers(None).count),
-            "validation_records": 8,
-        }
+        workers = min(2, Capacity.of_cluster("training").workers(None).count)
         recipe = {
             "name": name,
             "backbone": str(uploads / "backbone"),
             "baseline": None,
             "data_root": str(uploads),
-            "train": train,
+            "train": {"steps": 3, "batch_size": 8, "workers": workers, "validation_records": 8},
+            "sources": [{"files": "records.jsonl"}],
         }
         logging.disable(logging.WARNING)  # that three steps teach it nothing
         try:
-            result = run_recipe(Recipe.model_validate(recipe | {"sources": [{"files": "records.jsonl"}]}))
+            result = run_recipe(Recipe.model_validate(recipe))
         finally:
             logging.disable(logging.NOTSET)
         yield result.model
@@ -138,7 +134,7 @@ def parity(model: ResolvedModel) -> str:
     detail = (
         f"On {device}, the gap to the reference is {gaps['fp32']:.1e} in fp32 and {gaps['auto']:.1e} in auto."
     )
-    if not all(gaps[precision] <= most for precision, most in MAX_GAP.items()):
+    if not all(gaps[precision] <= max_gap for precision, max_gap in MAX_GAP.items()):
         mend = "Serve with --precision fp32." if gaps["fp32"] <= MAX_GAP["fp32"] else "Do not serve on it."
         raise BranchwiseError(f"{detail} That is too far. {mend}")
     return detail
