@@ -19,7 +19,7 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from branchwise.lifecycle import results
+from branchwise.contract import results
 from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise.lifecycle.results import comparison, evaluation, versions

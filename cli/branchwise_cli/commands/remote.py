@@ -11,8 +11,8 @@ import click
 from click.core import ParameterSource
 
 from branchwise.cluster import session
+from branchwise.contract.results import Result
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.lifecycle.results import Result
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.results.versions import Promotion
 from branchwise.storage.home import who_am_i

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from branchwise.cluster import session
-from branchwise.lifecycle.results import Result
+from branchwise.contract.results import Result
 from branchwise.lifecycle.results.versions import Promotion
 from branchwise_pipelines.doctor import Diagnosis
 

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from branchwise.lifecycle.report.sentences import describe_handling
-from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep, Evaluation, Metrics
+from branchwise.lifecycle.results.evaluation import CostsResult, Evaluation
+from branchwise.quality.results import CostSweep, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
 _MAX_ACTIONS = 6

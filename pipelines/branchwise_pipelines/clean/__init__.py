@@ -1,6 +1,6 @@
 """Freeing the disk of what no version and no unfinished run needs."""
 
-from branchwise.lifecycle.results import Result
+from branchwise.contract.results import Result
 
 
 class StoredItem(Result):

@@ -1,6 +1,6 @@
 """Getting work onto a cluster: jobs, their files, and helpers for Ray Data."""
 
-from branchwise.lifecycle.results import Result
+from branchwise.contract.results import Result
 
 
 class JobSummary(Result):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from branchwise.lifecycle.results import Result
+from branchwise.contract.results import Result
 
 
 @dataclass(frozen=True)

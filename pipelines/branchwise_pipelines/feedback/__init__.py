@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import Field
 
+from branchwise.contract.results import ModelResult, Result
 from branchwise.formats.dataset import Split
-from branchwise.lifecycle.results import ModelResult, Result
 
 
 class OutcomesAdded(Result):

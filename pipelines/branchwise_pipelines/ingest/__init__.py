@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from branchwise.contract.results import Result
 from branchwise.formats.dataset import DatasetManifest, Split
-from branchwise.lifecycle.results import Result
 from branchwise.storage.location import Location
 
 

@@ -15,13 +15,14 @@ from branchwise.lifecycle.fit import fit, fit_temperatures, warn_if_doubtful
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.results.comparison import Optimization
-from branchwise.lifecycle.results.evaluation import Metrics, headline
+from branchwise.lifecycle.results.evaluation import headline
 from branchwise.lifecycle.revisions import store, write_new_folder
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.compute import suited_precisions
 from branchwise.model.spec import NumberFormat
 from branchwise.quality import truth
 from branchwise.quality.metrics import summarise, tabulate
+from branchwise.quality.results import Metrics
 from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
 from branchwise_pipelines.optimize.distillation import Distillation, drop_layers
@@ -122,7 +123,7 @@ class Search:
 
 def _test(model: ResolvedModel, roles: RecordRoles) -> Metrics:
     predictions = LocalPredictor().predict_alone(model, roles.test)
-    return Metrics(**summarise(tabulate(predictions, model.manifest.temperatures)))
+    return summarise(tabulate(predictions, model.manifest.temperatures))
 
 
 def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str:

@@ -84,7 +84,6 @@ def measure(
     table = tabulate(predictions, fitted.manifest.temperatures)
     reference = tabulate(parent.predictions, parent.model.manifest.temperatures) if parent else table
     points_lost = 100 * (reference["accuracy"] - table["accuracy"])
-    figures = summarise(table)
     interval = intervals(lambda weights: {"loss": average(points_lost, weights)}, table["group"])
     trial = Trial(
         layers=count_layers(model),
@@ -94,7 +93,7 @@ def measure(
         speed_up=speed / parent.trial.records_a_second if parent else 1.0,
         loss=round(float(points_lost.mean()), 9),
         loss_interval=interval.get("loss"),
-        **{name: figures[name] for name in ("accuracy", "nll", "ece")},
+        **summarise(table).model_dump(include={"accuracy", "nll", "ece"}),
     )
     logger.info(
         "%d layers in %s: %.2fx, accuracy %.4f", trial.layers, trial.precision, trial.speed_up, trial.accuracy

@@ -1,6 +1,6 @@
 """Choosing the rows that are most worth a person's look, and writing them as a sheet."""
 
-from branchwise.lifecycle.results import ModelResult
+from branchwise.contract.results import ModelResult
 
 SUFFIXES = (".csv", ".xlsx")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from branchwise.cluster import session
 from branchwise.cluster.session import Cluster
-from branchwise.lifecycle.results import ModelResult
+from branchwise.contract.results import ModelResult
 
 if TYPE_CHECKING:
     from branchwise.lifecycle.predictor import Predictor

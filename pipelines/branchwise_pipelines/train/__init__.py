@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from branchwise.contract.results import Result
 from branchwise.lifecycle.report.sentences import describe_handling
-from branchwise.lifecycle.results import Result
 from branchwise.lifecycle.results.evaluation import Evaluation
 
 

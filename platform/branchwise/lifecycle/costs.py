@@ -12,7 +12,7 @@ from branchwise.errors import InputError
 from branchwise.formats.yaml import Versioned, read_settings, yaml_format
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data, calibration_records, gate_records
-from branchwise.lifecycle.results.evaluation import CostsResult, CostSweep
+from branchwise.lifecycle.results.evaluation import CostsResult
 from branchwise.lifecycle.revisions import read_metrics, store
 from branchwise.loading.resolve import fetch_model
 from branchwise.quality import thresholds, truth
@@ -73,7 +73,7 @@ def set_costs(
         )
         result.thresholds = [asdict(threshold) for threshold in chosen]
     priced = model.with_manifest(policies=policies)
-    result.costs = [CostSweep(**sweep) for sweep in thresholds.sweep(predictions, priced.manifest)]
+    result.costs = thresholds.sweep(predictions, priced.manifest)
     if not is_dry_run:
         result.model = store(priced, "with costs", read_metrics(model))
     return result

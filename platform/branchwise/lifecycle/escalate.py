@@ -3,13 +3,13 @@
 import logging
 
 from branchwise.artifacts.ref import BaseRef, ImportedRef
+from branchwise.contract.results import ModelResult
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Escalation
 from branchwise.lifecycle.evaluate import build_evaluation
 from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_temperatures, fit_topics
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import Data, calibration_records
-from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import store
 from branchwise.loading.resolve import fetch_model
@@ -24,7 +24,7 @@ def pin_larger_model(name: str, share: float | None, accuracy: float | None) -> 
     larger = fetch_model(name)
     if larger.manifest.escalation:
         raise InputError(
-            f"{larger.uri} escalates to {larger.manifest.escalation.to}, and a question is handed up only "
+            f"{larger.uri} escalates to {larger.manifest.escalation.to}, and a question is escalated only "
             "once. Name that one."
         )
     if not larger.manifest.calibration:

@@ -15,7 +15,6 @@ from branchwise.lifecycle.records import Data, find_trained_records, load_record
 from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.results.evaluation import (
     CheckResult,
-    CostSweep,
     Escalations,
     Evaluation,
     OutOfScope,
@@ -43,7 +42,7 @@ def build_evaluation(
         model=model.uri,
         temperature=calibration.temperature,
         finer_temperatures=calibration.finer,
-        costs=[CostSweep(**sweep) for sweep in thresholds.sweep(predictions, model.manifest)],
+        costs=thresholds.sweep(predictions, model.manifest),
         by_question=_by_question(model, predictions, error_rate),
         **metrics.measure(predictions, calibration, error_rate),
     )
@@ -80,7 +79,7 @@ def _by_question(
         # A fixed threshold, since the best one for these very records would flatter the model.
         handled = by_costs or Handled.from_threshold(table[rows], metrics.CONFIDENT)
         figures[name] = QuestionMetrics(
-            **metrics.summarise(table[rows], error_rate),
+            **metrics.summarise(table[rows], error_rate).model_dump(exclude_unset=True),
             threshold=None if by_costs else metrics.CONFIDENT,
             handled=handled.acted_on,
             handled_wrongly=handled.wrong,

@@ -133,12 +133,12 @@ def standalone_rules(
     if not predictions:
         yield Rule("validation", False, "It has no labelled records that it did not train on. Give --data.")
         return
-    figures = summarise(tabulate(predictions, manifest.temperatures))
+    measured = summarise(tabulate(predictions, manifest.temperatures))
     is_agreement = bool(list_teachers(predictions))
-    figures |= {
+    figures = measured.model_dump() | {
         "real_labels": 0 if is_agreement else len(predictions),
         "escalated": fmean(prediction.own_answer is not None for prediction in predictions),
-        "accuracy_over_majority": round(figures["accuracy"] - figures["majority"], 12),
+        "accuracy_over_majority": round(measured.accuracy - measured.majority, 12),
         "calibration_questions": manifest.temperatures.questions,
         "needle_recall": checks["needle"].get("recall"),
         "flip_rate": checks["option_order"].get("flip_rate"),

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef, ImportedRef, ModelName, VersionRef, parse_ref
+from branchwise.contract.results import ModelResult
 from branchwise.errors import InputError
-from branchwise.lifecycle.results import ModelResult
 from branchwise.lifecycle.results.versions import (
     CanaryStopped,
     History,

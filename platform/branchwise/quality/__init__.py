@@ -1,1 +1,1 @@
-"""Measuring answers: metrics, calibration, the guard, costs and checks."""
+"""Measuring answers: metrics, calibration, costs and checks."""

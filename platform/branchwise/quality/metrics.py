@@ -19,6 +19,7 @@ from branchwise.contract.json import as_text
 from branchwise.formats.manifest import Calibration
 from branchwise.quality.bootstrap import highest_rate, intervals
 from branchwise.quality.predictions import Prediction
+from branchwise.quality.results import Metrics
 
 ECE_BINS = 10
 CONFIDENT = 0.9
@@ -168,7 +169,7 @@ def _majority(table: np.ndarray) -> float:
     return sum(commonest.values()) / len(table)
 
 
-def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict[str, Any]:
+def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> Metrics:
     """Returns the table's metrics and intervals. One with no meaning for these questions is left out."""
     statistics = partial(_statistics, table, error_rate)
     bins = confidence_bins(table["top"])
@@ -178,13 +179,13 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict
     doubt = highest_rate(0, len(np.unique(table["group"])))
     if "accuracy" in bounds and len(np.unique(table["accuracy"])) == 1:
         bounds["accuracy"] = [1 - doubt, 1.0] if table["accuracy"].all() else [0.0, doubt]
-    return {
-        "questions": len(table),
+    return Metrics(
+        questions=len(table),
         **{name: float(value) for name, value in values.items() if value.isfinite()},
-        "majority": _majority(table),
-        "letter_questions": int((~np.isnan(table["letter_logits"])).sum()),
-        "intervals": bounds,
-        "bins": [
+        majority=_majority(table),
+        letter_questions=int((~np.isnan(table["letter_logits"])).sum()),
+        intervals=bounds,
+        bins=[
             {
                 "from": number / ECE_BINS,
                 "count": int((bins == number).sum()),
@@ -193,7 +194,7 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> dict
             }
             for number in np.unique(bins).tolist()
         ],
-    }
+    )
 
 
 def _length(prediction: Prediction) -> list[PartKey]:
@@ -255,4 +256,4 @@ def measure(
         for breakdown in BREAKDOWNS
     }
     present = {breakdown: parts for breakdown, parts in breakdowns.items() if parts}
-    return {**overall, "error_rate": error_rate, **present}
+    return {**overall.model_dump(exclude_unset=True), "error_rate": error_rate, **present}

@@ -23,6 +23,7 @@ from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import average
 from branchwise.quality.predictions import Prediction
+from branchwise.quality.results import CostSweep
 
 _SWEEP = np.linspace(0, 1, 101).round(2)
 
@@ -95,7 +96,7 @@ def bands(policy: ActionPolicy) -> list[dict[str, Any]]:
     return action_bands
 
 
-def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Manifest) -> dict[str, Any]:
+def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Manifest) -> CostSweep:
     p_NK = np.empty((len(predictions), policy.matrix.shape[1]))
     truths = []
     for row, prediction in enumerate(predictions):
@@ -110,31 +111,31 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
     chosen_N = expected_NA.argmin(1)
     paid_N = paid_NA[rows, chosen_N]
     groups_N = np.array([prediction.group for prediction in predictions])
-    result: dict[str, Any] = {
-        "question": policy.name,
-        "questions": len(predictions),
-        "cost": float(paid_N.mean()),
-        "interval": intervals(lambda weights: {"cost": average(paid_N, weights)}, groups_N).get("cost"),
-        "expected_cost": float(expected_NA.min(1).mean()),
-        "top_answer_cost": float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
-        "best_constant_cost": float(paid_NA.mean(0).min()),
-        "actions": {
+    result = CostSweep(
+        question=policy.name,
+        questions=len(predictions),
+        cost=float(paid_N.mean()),
+        interval=intervals(lambda weights: {"cost": average(paid_N, weights)}, groups_N).get("cost"),
+        expected_cost=float(expected_NA.min(1).mean()),
+        top_answer_cost=float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
+        best_constant_cost=float(paid_NA.mean(0).min()),
+        actions={
             policy.actions[action]: float((chosen_N == action).mean()) for action in np.unique(chosen_N)
         },
-    }
+    )
     if p_NK.shape[1] == 2:
         below, above = automatic_AK.argmin(0)
-        result["probability_of"] = max(policy.question.outcomes)
-        result["bands"] = bands(policy)
-        result["threshold"] = result["bands"][1]["from"] if len(result["bands"]) == 2 else None
-        result["threshold_sweep"] = [
+        result.probability_of = max(policy.question.outcomes)
+        result.bands = bands(policy)
+        result.threshold = result.bands[1]["from"] if len(result.bands) == 2 else None
+        result.threshold_sweep = [
             [threshold, float(np.where(p_NK[:, 1] > threshold, paid_NA[:, above], paid_NA[:, below]).mean())]
             for threshold in _SWEEP.tolist()
         ]
     counts = np.unique((_SWEEP * len(predictions)).round().astype(int)).tolist()
     if policy.costs.review is None:
         safest_first = paid_N[expected_NA.min(1).argsort()].cumsum()
-        result["coverage_sweep"] = [
+        result.coverage_sweep = [
             [count / len(predictions), float(safest_first[count - 1] / count)] for count in counts if count
         ]
     else:
@@ -143,11 +144,11 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
         riskiest_first = (-unaided_NA.min(1)).argsort()
         savings = (paid_NA[rows, unaided_NA.argmin(1)] - policy.costs.review)[riskiest_first]
         costs = policy.costs.review + (savings.sum() - np.append(0, savings.cumsum())) / len(predictions)
-        result["review_sweep"] = [[count / len(predictions), float(costs[count])] for count in counts]
+        result.review_sweep = [[count / len(predictions), float(costs[count])] for count in counts]
     return result
 
 
-def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[dict[str, Any]]:
+def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[CostSweep]:
     """Returns what acting costs on each question with costs. If its menu varies, on its commonest menus."""
     if not manifest.policies:
         return []

@@ -8,8 +8,8 @@ import urllib.request
 from dataclasses import dataclass
 from typing import Any
 
+from branchwise.contract.results import ModelResult, Result
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.lifecycle.results import ModelResult, Result
 
 KEY_VARIABLE = "BRANCHWISE_API_KEY"
 

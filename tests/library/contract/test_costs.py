@@ -22,20 +22,20 @@ def test_a_false_alarm_of_1_and_a_miss_of_9_give_a_threshold_of_a_tenth(backbone
     predictions = [predicted("noul", np.log([1 - p, p]), rng.random() < p, str(p)) for p in chances]
     manifest = Manifest.read(save_checkpoint(tmp_path, backbone)).model_copy(update={"policies": [policy]})
     (swept,) = thresholds.sweep(predictions, manifest)
-    assert swept["threshold"] == 0.1
-    assert min(swept["threshold_sweep"], key=lambda point: point[1])[0] == pytest.approx(0.1, abs=0.04)
-    assert dict(swept["threshold_sweep"])[0.1] == pytest.approx(swept["cost"])
-    assert swept["interval"][0] < 0.45 < swept["interval"][1] < swept["top_answer_cost"]
+    assert swept.threshold == 0.1
+    assert min(swept.threshold_sweep, key=lambda point: point[1])[0] == pytest.approx(0.1, abs=0.04)
+    assert dict(swept.threshold_sweep)[0.1] == pytest.approx(swept.cost)
+    assert swept.interval[0] < 0.45 < swept.interval[1] < swept.top_answer_cost
 
     manifest.policies = [make_policy("noul", false_alarm=1, miss=9, review=0.45)]
     (swept,) = thresholds.sweep(predictions, manifest)
-    assert [tuple(band.values()) for band in swept["bands"]] == [
+    assert [tuple(band.values()) for band in swept.bands] == [
         (0, "false"),
         (0.05, "review"),
         (0.55, "true"),
     ]
-    curve = dict(swept["review_sweep"])
-    assert (curve[0.5], curve[1]) == (pytest.approx(swept["cost"], abs=0.01), pytest.approx(0.45))
+    curve = dict(swept.review_sweep)
+    assert (curve[0.5], curve[1]) == (pytest.approx(swept.cost, abs=0.01), pytest.approx(0.45))
 
 
 def test_a_matrix_may_name_its_own_actions_and_levels_by_their_text():

@@ -85,7 +85,7 @@ def test_metrics_by_hand():
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     assert [(b["from"], b["count"]) for b in found["bins"]] == [(0.6, 1), (0.9, 2)]
     cuts = ("tasks", "option_counts", "state_lengths", "slices")
-    assert [{name: part["accuracy"] for name, part in found[cut].items()} for cut in cuts] == [
+    assert [{name: part.accuracy for name, part in found[cut].items()} for cut in cuts] == [
         {"a": 0.5, "b": 1},
         {"2": 2 / 3},
         {"0-99": 0.5, "300-999": 1},
@@ -150,4 +150,4 @@ def test_each_task_gets_a_letter_baseline_however_small(backbone):
         predicted("choice", [0.0] * 2, 0, str(n), task="large" if n > 2 else "small") for n in range(200)
     ]
     LocalPredictor().ask_by_letter(fetch_model(f"base:{backbone}"), predictions, 3)
-    assert [own["letter_questions"] for own in measure(predictions, UNCALIBRATED)["tasks"].values()] == [3, 3]
+    assert [own.letter_questions for own in measure(predictions, UNCALIBRATED)["tasks"].values()] == [3, 3]

@@ -52,7 +52,10 @@ def test_late_repeated_journalled_and_erased_entries_each_count_once_or_not_at_a
     assert (len(cases), only_settled.summary()) == (len(latest.keys() & kept), counts.summary())
 
 
-def test_memory_does_not_grow_with_the_log(tmp_path):
+def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
+    # Or the peak would depend on how many threads happen to hold a file's buffers at once.
+    monkeypatch.setattr("branchwise_pipelines.decision_log.join.FILES_AT_ONCE", 1)
+
     def measure_peak(count):
         decisions = [decision(seconds=number) for number in range(2 * count)]
         told = [outcome(each, label="red") for each in decisions]

@@ -1,7 +1,7 @@
 """The results of setting models side by side, in `models compare` and `models optimize`."""
 
-from branchwise.lifecycle.results import Interval, Measured, Result
-from branchwise.lifecycle.results.evaluation import Metrics
+from branchwise.contract.results import Interval, Measured, Result
+from branchwise.quality.results import Metrics
 
 
 class SideFigures(Result):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from branchwise.lifecycle.results import Measured, ModelResult, Result
+from branchwise.contract.results import Measured, ModelResult, Result
 
 
 @dataclass(frozen=True)
