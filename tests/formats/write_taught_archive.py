@@ -1,7 +1,7 @@
 """Writes NAME.tar.xz, with what learning without labels stores.
 
 That is a teacher's answers, a filled-in review sheet, a data set made from both, a student that knows its
-topics and escalates, and a decision that it handed up.
+topics and escalates, and a decision that it escalated.
 
 python tests/formats/write_taught_archive.py NAME
 """

@@ -137,7 +137,7 @@ def test_a_question_is_handed_up_only_once_and_escalating_can_be_stopped(pair):
     small, larger, data = pair
     own = colours(small)
     escalating(pair)
-    with pytest.raises(InputError, match="handed up only once"):
+    with pytest.raises(InputError, match="escalated only once"):
         set_escalation(larger, data, small, None, None, is_dry_run=False)
     stop_escalating(small)
     assert colours(small) == own
