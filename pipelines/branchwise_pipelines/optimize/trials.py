@@ -13,8 +13,7 @@ from branchwise.lifecycle.predictor import predict_records, score_records
 from branchwise.lifecycle.results.comparison import Trial
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
-from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import average, summarise, tabulate
+from branchwise.quality.metrics import bootstrap_mean, summarise, tabulate
 from branchwise.quality.predictions import Prediction
 from branchwise_pipelines.optimize.roles import RecordRoles
 
@@ -84,7 +83,6 @@ def measure(
     table = tabulate(predictions, fitted.manifest.temperatures)
     reference = tabulate(parent.predictions, parent.model.manifest.temperatures) if parent else table
     points_lost = 100 * (reference["accuracy"] - table["accuracy"])
-    interval = intervals(lambda weights: {"loss": average(points_lost, weights)}, table["group"])
     trial = Trial(
         layers=count_layers(model),
         precision=engine.compute.precision,
@@ -92,7 +90,7 @@ def measure(
         records_a_second=speed,
         speed_up=speed / parent.trial.records_a_second if parent else 1.0,
         loss=round(float(points_lost.mean()), 9),
-        loss_interval=interval.get("loss"),
+        loss_interval=bootstrap_mean(points_lost, table["group"]),
         **summarise(table).model_dump(include={"accuracy", "nll", "ece"}),
     )
     logger.info(

@@ -79,9 +79,7 @@ class ReviewSheet(Section):
     encoding: str = "utf-8-sig"
     """The encoding, such as `cp1252`, if a spreadsheet saved it as a CSV that is not UTF-8."""
 
-    @classmethod
-    def expand(cls, document: Any) -> Any:
-        return {"file": document} if isinstance(document, str) else document
+    short_for = "file"
 
 
 class OffTopic(Section):
@@ -108,9 +106,7 @@ class Escalate(Section):
     accuracy: Chance | None = None
     """In place of `share`: escalate as few as it takes for the pair to be this accurate in calibration."""
 
-    @classmethod
-    def expand(cls, document: Any) -> Any:
-        return {"to": document} if isinstance(document, str) else document
+    short_for = "to"
 
     @model_validator(mode="after")
     def _has_one_target(self) -> Self:

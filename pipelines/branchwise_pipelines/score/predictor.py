@@ -40,12 +40,10 @@ class RayPredictor(Predictor):
         return dict(Capacity.of_cluster("training").run(_checks, model, records, effort))
 
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
-        verdicts = (
-            Capacity.of_cluster("training").run(_by_letter, model, predictions, max_questions)
-            if max_questions
-            else []
-        )
-        for prediction, is_right in zip(predictions, verdicts, strict=False):
+        if not max_questions:
+            return
+        verdicts = Capacity.of_cluster("training").run(_by_letter, model, predictions, max_questions)
+        for prediction, is_right in zip(predictions, verdicts, strict=True):
             prediction.letter_is_right = is_right
 
     def score(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[Scores]:

@@ -69,7 +69,6 @@ class ActionPolicy(BaseModel):
         Letter case is ignored. A level may go by its text, and a noul's answers by yes and no.
         """
         question = self.question
-        spellings = {}
         if isinstance(question, Choice):
             folded = Counter(map(str.casefold, question.outcomes))
             spellings = {
@@ -79,7 +78,7 @@ class ActionPolicy(BaseModel):
             spellings = {
                 as_text(level).casefold(): str(number) for number, level in enumerate(question.criteria)
             }
-        elif isinstance(question, Noul):
+        else:
             spellings = {"yes": "true", "true": "true", "no": "false", "false": "false"}
         return name if name in question.outcomes else spellings.get(name.casefold())
 

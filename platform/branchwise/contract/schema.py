@@ -1,7 +1,7 @@
 """What every pydantic schema here shares: kinds of value, strict sections and readable errors."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -60,6 +60,7 @@ class Section(BaseModel):
     """A group of settings that people type. An unknown key is refused, with a suggestion."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    short_for: ClassVar[str | None] = None  # the key that bare text stands for
 
     @model_validator(mode="before")
     @classmethod
@@ -74,5 +75,5 @@ class Section(BaseModel):
 
     @classmethod
     def expand(cls, document: Any) -> Any:
-        """Returns the document in its long form. A section that has a short form overrides this."""
-        return document
+        """Returns the document in its long form. A section with another short form overrides this."""
+        return {cls.short_for: document} if cls.short_for and isinstance(document, str) else document

@@ -153,11 +153,10 @@ class Match(NamedTuple):
     def respelled(self, asked: Question) -> Question:
         """Returns `asked` with training's case, spacing and punctuation. Its options keep their order."""
         known = self.trained.question
-        changes: dict[str, Any] = {}
         wordings = (
             [] if "instructions" in self.trained.varies else [known.instructions, *self.trained.rewordings]
         )
-        changes["instructions"] = _spelling(asked.instructions, wordings)
+        changes = {"instructions": _spelling(asked.instructions, wordings)}
         if "criteria" in self.trained.varies:
             return asked.model_copy(update=changes)
         pairs = pair_options(get_menu(known), get_menu(asked))

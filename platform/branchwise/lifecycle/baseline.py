@@ -2,7 +2,6 @@
 
 import logging
 import random
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from branchwise.loading.topics import ANY_QUESTION
 from branchwise.model.engine import Engine
 from branchwise.model.family import get_traits
 from branchwise.model.spec import EngineSettings
-from branchwise.quality.predictions import Prediction
+from branchwise.quality.predictions import Prediction, group_by
 from branchwise.quality.regression import LabelledVectors, fit_regression
 from branchwise.quality.truth import share_right
 
@@ -74,10 +73,8 @@ def _compared(
     }
 
     asked = [prediction for prediction in predictions if content_key(prediction.question) in classifiers]
-    by_state = defaultdict(list)
-    for prediction in asked:
-        by_state[id(prediction.record), prediction.turn].append(prediction)
-    shuffled = random.Random(0).sample(list(by_state.values()), len(by_state))
+    by_state = group_by(asked, lambda prediction: (id(prediction.record), prediction.turn))
+    shuffled = random.Random(0).sample(by_state, len(by_state))
     judged = []
     for siblings, vector in _with_vectors(engine, ((siblings, siblings[0].state) for siblings in shuffled)):
         for prediction in siblings:

@@ -1,7 +1,6 @@
 """Giving a model what its mistakes cost, from a file or from an error rate."""
 
 import logging
-from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from branchwise.lifecycle.results.evaluation import CostsResult
 from branchwise.lifecycle.revisions import read_metrics, store
 from branchwise.loading.resolve import fetch_model
 from branchwise.quality import thresholds, truth
-from branchwise.quality.predictions import Prediction
+from branchwise.quality.predictions import Prediction, group_by
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +31,8 @@ class CostsFile(Versioned):
 
 def _judged_apart(predictions: list[Prediction]) -> list[Prediction]:
     """Returns each question's real labels or, if these are too few, its teacher's answers."""
-    by_id = defaultdict(list)
-    for prediction in predictions:
-        by_id[prediction.question_id].append(prediction)
-    chosen = {id(prediction) for group in by_id.values() for prediction in truth.select_judged(group)}
+    by_id = group_by(predictions, lambda prediction: prediction.question_id)
+    chosen = {id(prediction) for group in by_id for prediction in truth.select_judged(group)}
     return [prediction for prediction in predictions if id(prediction) in chosen]
 
 

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
 
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.policy import Margins, Policy
 from branchwise.lifecycle.results.versions import Rule, Verdict
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import average, group_rows, summarise, tabulate
+from branchwise.quality.metrics import bootstrap_mean, group_rows, summarise, tabulate
 from branchwise.quality.predictions import Prediction
 from branchwise.quality.truth import list_teachers
 
@@ -75,15 +72,12 @@ class Difference:
 def _differences(
     task: str | None, candidate_table: np.ndarray, champion_table: np.ndarray, margins: Margins
 ) -> Iterator[Difference]:
-    def mean_gap(metric: str, weights: Tensor) -> dict[str, Tensor]:
-        return {metric: average(candidate_table[metric] - champion_table[metric], weights)}
-
-    groups = candidate_table["group"]
     for metric, towards_worse in (("accuracy", -1), ("nll", 1)):
         margin = getattr(margins, metric)
         if margin is None:
             continue
-        interval = intervals(partial(mean_gap, metric), groups, 1 - margins.confidence).get(metric)
+        gaps = candidate_table[metric] - champion_table[metric]
+        interval = bootstrap_mean(gaps, candidate_table["group"], 1 - margins.confidence)
         candidate = float(candidate_table[metric].mean())
         champion = float(champion_table[metric].mean())
         # One group gives no interval, and is judged by the difference itself.

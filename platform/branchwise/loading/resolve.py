@@ -152,10 +152,7 @@ class ResolvedModel:
             )
         if escalation.fingerprint is None and isinstance(larger.ref, ChatRef):
             larger = larger.in_callers_order()  # as it read them when the pair was judged
-        return replace(larger.alone(), keeps_precision=True)
-
-    def alone(self) -> Self:
-        return self.with_manifest(escalation=None) if self.manifest.escalation else self
+        return replace(larger.with_manifest(escalation=None), keeps_precision=True)
 
     def tuned_backbone(self) -> Backbone | None:
         return self.checkpoint.tuned_backbone() if self.checkpoint else None

@@ -104,6 +104,11 @@ def average(values_N: np.ndarray, weights_NB: Tensor) -> Tensor:
     return (_column(values_N).nan_to_num() @ weights_NB) / (_column(~np.isnan(values_N)) @ weights_NB)
 
 
+def bootstrap_mean(values_N: np.ndarray, groups_N: np.ndarray, tail: float = 0.025) -> list[float] | None:
+    """Returns the interval of the values' mean, or None if they are all of one group."""
+    return intervals(lambda weights: {"mean": average(values_N, weights)}, groups_N, tail).get("mean")
+
+
 def _sum_by_key(keys_N: np.ndarray, weights_NB: Tensor, *values_N: np.ndarray) -> list[Tensor]:
     """Returns the weight under each key in rising order, then the weighted sum of each of the values."""
     keys, slots_N = np.unique(keys_N, return_inverse=True)

@@ -1,7 +1,7 @@
 """A model's answer to one labelled question."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -111,6 +111,13 @@ def decide_predictions(
         calibrated = replace(tier, calibration=group[0].calibration or tier.calibration)
         logits = torch.stack([prediction.logits for prediction in group]).numpy()
         yield rows, questions, decide(calibrated, questions, logits, *_list_states(group))
+
+
+def group_by(predictions: Iterable[Prediction], key: Callable[[Prediction], Any]) -> list[list[Prediction]]:
+    groups = defaultdict(list)
+    for prediction in predictions:
+        groups[key(prediction)].append(prediction)
+    return list(groups.values())
 
 
 def one_for_each_state(predictions: Iterable[Prediction]) -> list[Prediction]:

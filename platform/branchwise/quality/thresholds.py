@@ -20,9 +20,8 @@ from branchwise.contract.trained import MAX_FORMS, get_wording, menu_likeness
 from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import InputError, error_prefix, suggest
 from branchwise.formats.manifest import Calibration, Manifest
-from branchwise.quality.bootstrap import intervals
-from branchwise.quality.metrics import average
-from branchwise.quality.predictions import Prediction
+from branchwise.quality.metrics import bootstrap_mean
+from branchwise.quality.predictions import Prediction, group_by
 from branchwise.quality.results import CostSweep
 
 _SWEEP = np.linspace(0, 1, 101).round(2)
@@ -115,7 +114,7 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
         question=policy.name,
         questions=len(predictions),
         cost=float(paid_N.mean()),
-        interval=intervals(lambda weights: {"cost": average(paid_N, weights)}, groups_N).get("cost"),
+        interval=bootstrap_mean(paid_N, groups_N),
         expected_cost=float(expected_NA.min(1).mean()),
         top_answer_cost=float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
         best_constant_cost=float(paid_NA.mean(0).min()),
@@ -152,12 +151,10 @@ def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[CostSwe
     """Returns what acting costs on each question with costs. If its menu varies, on its commonest menus."""
     if not manifest.policies:
         return []
-    matching = defaultdict(list)
-    for prediction in predictions:
-        matching[content_key(prediction.question)].append(prediction)
+    matching = group_by(predictions, lambda prediction: content_key(prediction.question))
     known = KnownQuestions(manifest)
     by_name = defaultdict(list)
-    for asked in sorted(matching.values(), key=len, reverse=True):
+    for asked in sorted(matching, key=len, reverse=True):
         if policy := known.standing(asked[0].question).policy:
             by_name[policy.name].append((policy, asked))
     names = dict.fromkeys(policy.name for policy in manifest.policies)
@@ -209,11 +206,9 @@ def _choose_threshold(
 def choose_thresholds(
     rate: float, predictions: Sequence[Prediction], calibration: Calibration
 ) -> list[Threshold]:
-    by_id = defaultdict(list)
-    for prediction in predictions:
-        by_id[prediction.question_id].append(prediction)
     thresholds = []
-    for name, asked in by_id.items():
+    for asked in group_by(predictions, lambda prediction: prediction.question_id):
+        name = asked[0].question_id
         if len({content_key(prediction.question) for prediction in asked}) > MAX_FORMS:
             logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
         else:

@@ -61,9 +61,7 @@ class Turns(Section):
     where: dict[str, Condition] = {}
     """Keeps the turns whose fields meet every condition, as in `{role: {none_of: grader}}`."""
 
-    @classmethod
-    def expand(cls, document: Any) -> Any:
-        return {"column": document} if isinstance(document, str) else document
+    short_for = "column"
 
 
 class Layout(Section):

@@ -53,10 +53,8 @@ def pack_rounds(examples: Sequence[Example], num_workers: int, pack_tokens: int)
                 yield sum(tokens for tokens, _ in sized[::num_workers]), [pack for _, pack in sized]
 
     rounds = math.ceil(sum(min(cost, pack_tokens) for cost in costs) / (num_workers * pack_tokens))
-    fitting = list(plans(rounds * num_workers))
-    while not fitting:
+    while not (fitting := list(plans(rounds * num_workers))):
         rounds = math.ceil(rounds * 1.1)
-        fitting = list(plans(rounds * num_workers))
     _, packs = min(fitting, key=lambda plan: plan[0])
     return [packs[start : start + num_workers] for start in range(0, len(packs), num_workers)]
 

@@ -87,11 +87,7 @@ class Learner:
 
     def _at_fault(self, suspects: Sequence[Example]) -> Sequence[Example]:
         """Returns the suspects that give a NaN when run alone, or else all. A NaN spreads within its pack."""
-        faulty = []
-        for example in suspects:
-            logits = self.passes.logits([example])[0]
-            if logits.softmax(-1).isnan().any():
-                faulty.append(example)
+        faulty = [each for each in suspects if self.passes.logits([each])[0].softmax(-1).isnan().any()]
         return faulty or suspects
 
     def _failure(self, what: str, step: Step, examples: Sequence[Example]) -> BranchwiseError:

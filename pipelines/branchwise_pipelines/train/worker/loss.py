@@ -65,7 +65,7 @@ class Labels:
         return cls(*(tensor.to(device) for tensor in tensors))
 
     def on_feedback(self, values_Q: Tensor, values_F: Tensor) -> Tensor:
-        """Returns `values_Q`, with `values_F` in index for the questions that have only feedback."""
+        """Returns `values_Q`, with `values_F` in place for the questions that have only feedback."""
         return values_Q.index_put((self.logged_F,), values_F)
 
     def cross_entropy(self, logits_QK: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class StepLoss:
     def _held_near_the_start(
         self, loss_Q: Tensor, asked_logits: Sequence[Tensor], pack: Sequence[Example]
     ) -> Tensor:
-        """Returns the losses, with each anchored row's KL from its anchor in index of its own."""
+        """Returns the losses, with each anchored row's KL from its anchor in place of its own."""
         losses = list(loss_Q.split(list(map(len, asked_logits))))
         for index, (example, logits) in enumerate(zip(pack, asked_logits, strict=True)):
             if example.row in self.anchored:
