@@ -52,7 +52,6 @@ def run_recipe(
     check_names(alias, None)
     with open_run(recipe, resume, name, will_evaluate=True) as (folder, run, check_lock):
         draft = train(recipe, folder, run, check_lock, will_evaluate=True)
-        checkpoint = draft.parts[0]
         logger.info("Calibrating and evaluating")
         try:
             registry = Registry()
@@ -72,7 +71,7 @@ def run_recipe(
         except (BranchwiseError, ray.exceptions.RayError) as error:
             raise BranchwiseError(
                 f"{session.unwrapped_error(error) or error}\n"
-                f"The model is safe in {checkpoint}. To register it, add --resume {run.id}"
+                f"The trained weights are safe. To finish the run, add --resume {run.id}"
             ) from None
 
     page = storage() / "reports" / f"{version.name}-{version.version}.html"

@@ -1,9 +1,7 @@
 """Answering requests in this process, without Ray."""
 
-import gc
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -12,24 +10,12 @@ from branchwise.contract.json import is_unicode
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
-from branchwise.loading.loaded import LoadedModel, Prepared
+from branchwise.loading.loaded import LoadedModel, Prepared, collector_paused
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings, Precision
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A batch makes no cycles, and a large one would set off many collections of the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _as_frame(given: Any) -> "DataFrame | None":
@@ -92,19 +78,19 @@ class Decider:
             raise InputError(
                 "Give decide_many a list of texts or requests, or a DataFrame. For one, use decide."
             )
-        with _collector_paused():
-            if (frame := _as_frame(requests)) is not None:
-                from branchwise.scoring.frame import score_frame  # which needs pandas and Arrow
+        if (frame := _as_frame(requests)) is not None:
+            from branchwise.scoring.frame import score_frame  # which needs pandas and Arrow
 
-                return score_frame(self._loaded, frame)
-            given = list(requests)
-            prepared: list[Prepared] = []
-            try:
+            return score_frame(self._loaded, frame)
+        given = list(requests)
+        prepared: list[Prepared] = []
+        try:
+            with collector_paused():
                 prepared.extend(map(self._prepare, given))
-            except InputError:
-                with error_prefix(f"requests[{len(prepared)}]"):
-                    raise
-            return self._answer(given, prepared)
+        except InputError:
+            with error_prefix(f"requests[{len(prepared)}]"):
+                raise
+        return self._answer(given, prepared)
 
     def _prepare(self, request: Request | Wire | str) -> Prepared:
         known = self._model.questions
@@ -125,7 +111,8 @@ class Decider:
         return self._loaded.prepare(typed.state, known.prepare_request(typed))
 
     def _answer(self, requests: Sequence[Any], prepared: Sequence[Prepared]) -> list[Any]:
-        return [
-            Response.model_validate(response) if isinstance(request, Request) else response
-            for request, response in zip(requests, self._loaded.respond(prepared), strict=True)
-        ]
+        pairs = zip(requests, self._loaded.respond(prepared), strict=True)
+        with collector_paused():
+            return [
+                Response.model_validate(wire) if isinstance(one, Request) else wire for one, wire in pairs
+            ]

@@ -140,6 +140,20 @@ def test_the_callers_garbage_collector_is_left_as_it_was(decider, setting):
         gc.enable()
 
 
+def test_garbage_is_collected_while_the_callers_generator_and_the_engine_run(backbone_of, tmp_path):
+    decider = Decider.load(save_encoder_checkpoint(tmp_path, backbone_of("bert"), "apart"))
+    compute, seen = decider._engine.logits, []
+
+    def watch(value):
+        seen.append(gc.isenabled())
+        return value
+
+    decider._engine.logits = lambda rendered: compute(watch(rendered))
+    decider.decide_many(map(watch, ["a red box"]))
+    decider.decide_many(pandas.Series(["a red box"]))
+    assert seen == [True] * 3
+
+
 def test_a_series_with_no_text_left_gives_the_usual_columns(backbone_of, tmp_path):
     decider = Decider.load(save_encoder_checkpoint(tmp_path, backbone_of("bert"), "apart"))
     texts = pandas.Series(["a red box", None], index=[7, 2])

@@ -18,6 +18,7 @@ from branchwise.storage import checksums
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.score.predictor import RECORDS_A_BLOCK, RayPredictor
+from branchwise_pipelines.train.run_folder import RunFolder
 from tiny import largest_gap
 from toy_task import write_toy_recipe
 
@@ -123,7 +124,8 @@ def test_the_manifest_is_written_once_even_if_fitting_first_fails(cluster, backb
         patch.setattr(fit, "STEPS", (*fit.STEPS, fail))
         with pytest.raises(BranchwiseError, match="Out of luck") as failure:
             run_recipe(recipe, name="once")
-    weights = re.search(r"safe in (\S+)\. ", str(failure.value))[1]
+    folder = RunFolder.find(re.search(r"add --resume (\w+)", str(failure.value))[1])
+    weights = str(folder.weights(folder.progress().finished[-1]))
     assert fetch_model(weights).manifest.lineage.steps == 2
 
     result = run_recipe(recipe, name="once")

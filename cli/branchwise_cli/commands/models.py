@@ -145,7 +145,7 @@ def promote(model: str, is_dry_run: bool, as_json: bool, **options: Any) -> None
     help="A depth to try; repeat it for several. Default: 5/6, 2/3, 1/2 and 1/3 of the layers.",
 )
 @number_option(
-    "--steps", click.IntRange(0), 200, "The most training steps that recover each cut. 0 trains nothing."
+    "--steps", click.IntRange(0), 200, "The most training steps to distil each depth. 0 trains nothing."
 )
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the trials, and store nothing.")
 @json_option
@@ -163,7 +163,7 @@ def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None
 @click.argument("model")
 @takes_data(required=False)
 @click.option("--to", metavar="MODEL", help="The larger model. Default: the one that it has.")
-@number_option("--share", click.FloatRange(0, 1), help="The share to hand up. Default: 0.1.")
+@number_option("--share", click.FloatRange(0, 1), help="The share to escalate. Default: 0.1.")
 @number_option(
     "--accuracy", click.FloatRange(0, 1), help="In place of --share: the accuracy that the pair should reach."
 )

@@ -11,7 +11,7 @@ from branchwise.quality.results import CostSweep, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
 _MAX_ACTIONS = 6
-_CUT_LABELS = {"option_counts": "{} options", "state_lengths": "{} characters", "turns": "turn {}"}
+_LABELS = {"option_counts": "{} options", "state_lengths": "{} characters", "turns": "turn {}"}
 _HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder"}
 
 
@@ -62,8 +62,8 @@ def _evaluation(result: Evaluation) -> None:
     parts: list[tuple[str, Metrics]] = list(result.by_question.items())
     if len(parts) > 1:
         parts.append(("(all)", result))
-    for cut, cut_parts in result.cuts().items():
-        parts += [(f"({_CUT_LABELS.get(cut, '{}').format(name)})", part) for name, part in cut_parts.items()]
+    for kind, named in result.breakdowns().items():
+        parts += [(f"({_LABELS.get(kind, '{}').format(name)})", part) for name, part in named.items()]
     click.echo()
     _print_parts(result, parts, ("majority", "letter_logits", "macro_f1", "nll", "ece", "automatable"))
     is_agreement = bool(result.agreement_with)

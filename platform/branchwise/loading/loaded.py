@@ -1,8 +1,10 @@
 """A model with its engine and its later tiers, answering in this process."""
 
+import gc
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +23,21 @@ logger = logging.getLogger(__name__)
 
 Prepared = tuple[Any, PreparedQuestions, Rendered]
 """A request: its state as the model reads it, its questions, and its tokens."""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A batch makes no cycles, and a large one would set off many collections of the whole heap.
+
+    It holds for every thread, so it must not span the engine's passes or a caller's generator.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Group(NamedTuple):
@@ -63,7 +80,8 @@ class LoadedModel:
         responses: dict[int, Wire] = {}
         for rows, questions, decisions in self.decide(prepared):
             tokens = [prepared[row][2].usage_tokens for row in rows]
-            responses.update(zip(rows, write_responses(questions, decisions, tokens), strict=True))
+            with collector_paused():
+                responses.update(zip(rows, write_responses(questions, decisions, tokens), strict=True))
         return [responses[row] for row in range(len(prepared))]
 
     def decide(self, prepared: Sequence[Prepared]) -> list[Group]:

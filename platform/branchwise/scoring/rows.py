@@ -8,7 +8,7 @@ from branchwise.contract.json import is_unicode
 from branchwise.decision.questions import PreparedQuestions
 from branchwise.errors import InputError, TokenLimitError
 from branchwise.formats.dataset import load_record_fields
-from branchwise.loading.loaded import LoadedModel, Prepared
+from branchwise.loading.loaded import LoadedModel, Prepared, collector_paused
 from branchwise.model.rendering import Query
 from branchwise.rows.columns import Values
 from branchwise.rows.reader import RowReader
@@ -38,13 +38,20 @@ class RowScorer:
 
     def score(self, texts: Sequence[Any], get_row: Callable[[int], Row]) -> Scored:
         """`texts` has an item for each row. A row whose item is the whole of its state need not be read."""
-        states = list(texts)
-        scored = Scored(states)
-        prepared: list[Prepared] = []
-        asked = []
+        scored = Scored(list(texts))
+        by_row = self._prepare(scored, get_row)
+        asked = list(by_row)
+        for group in self._loaded.decide(list(by_row.values())):
+            scored.groups.append(group._replace(rows=[asked[row] for row in group.rows]))
+        return scored
+
+    @collector_paused()
+    def _prepare(self, scored: Scored, get_row: Callable[[int], Row]) -> dict[int, Prepared]:
+        states = scored.states
+        prepared: dict[int, Prepared] = {}
         plain = None if self._redacts else self._fixed
         render = self._bind(plain) if plain else None
-        for number, state in enumerate(texts):
+        for number, state in enumerate(states):
             try:
                 if plain and type(state) is str and state.strip() and (state.isascii() or is_unicode(state)):
                     questions = plain
@@ -53,18 +60,15 @@ class RowScorer:
                     state, questions = self._read(get_row(number))
                     states[number] = state
                 try:
-                    prepared.append((state, questions, (render or self._bind(questions))(state)))
+                    prepared[number] = state, questions, (render or self._bind(questions))(state)
                 except TokenLimitError:
                     query = Query(state, questions.redacted)
                     rendered, _ = self._truncator.fit(query)
-                    prepared.append((query.state, questions, rendered))
+                    prepared[number] = query.state, questions, rendered
                     scored.shortened.add(number)
-                asked.append(number)
             except InputError as error:
                 scored.errors[number] = self._reader.reason(error, get_row(number))
-        for group in self._loaded.decide(prepared):
-            scored.groups.append(group._replace(rows=[asked[row] for row in group.rows]))
-        return scored
+        return prepared
 
     def _read(self, row: Row) -> tuple[Any, PreparedQuestions]:
         model = self._loaded.model

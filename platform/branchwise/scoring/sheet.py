@@ -28,7 +28,7 @@ _NUMBER = pyarrow.float64()
 class Scored:
     """Some rows, each with its answers or the reason that it has none."""
 
-    states: Sequence[Any]
+    states: list[Any]
     groups: list[Group] = field(default_factory=list)
     errors: dict[int, str] = field(default_factory=dict)
     shortened: set[int] = field(default_factory=set)

@@ -50,7 +50,7 @@ class Ingress:
         gc.set_threshold(GC_THRESHOLD)
 
     async def __call__(self, http: Request) -> Response:
-        """For a cluster whose Serve has a proxy, which takes a share of the port's connections."""
+        """For a Serve configuration that leaves the proxy on, as Ray does by default."""
         return await self._routes.respond(http)
 
     async def shared_state(self) -> RayStore:

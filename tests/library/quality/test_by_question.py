@@ -43,7 +43,7 @@ def test_two_questions_of_one_type_are_told_apart_and_no_row_repeats(model):
         "It handles none of the 20 by itself: there is no answer with a probability of 0.9 or more.",
     ]
     assert [figures.accuracy for figures in result.by_question.values()] == pytest.approx([144 / 145, 0])
-    assert result.cuts() == {}
+    assert result.breakdowns() == {}
     assert result.by_question["rude"].intervals["accuracy"] == pytest.approx([0, 0.161], abs=1e-3)
 
 

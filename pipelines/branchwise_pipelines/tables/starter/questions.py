@@ -88,7 +88,7 @@ def guess_question(column: Column) -> Guess:
     are_amounts = len(keys) > MAX_LEVELS and all(re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", key) for key in keys)
     if are_amounts and not is_unordered:
         return Guess(
-            {"type": "score", **asked, **_bins(column)}, "its values are amounts, cut into even parts"
+            {"type": "score", **asked, **_bins(column)}, "its values are amounts, split into even parts"
         )
     if not 1 < len(keys) <= MAX_OPTIONS:
         raise InputError(

@@ -93,7 +93,7 @@ class FrozenBaseline(Result):
 
 
 class Evaluation(Metrics, Measured):
-    """A model's metrics on some records: overall, and in each cut that the records have."""
+    """A model's metrics on some records: overall, and in each breakdown that the records have."""
 
     temperature: float
     """The temperature of questions that have no finer one."""
@@ -137,16 +137,16 @@ class Evaluation(Metrics, Measured):
     speed: Speed | None = None
     """How fast it answered, unless the work was spread over Ray."""
 
-    def cuts(self) -> dict[str, dict[str, Metrics]]:
-        """Returns each cut's parts, without those that only repeat the whole, a question or another part."""
+    def breakdowns(self) -> dict[str, dict[str, Metrics]]:
+        """Returns each breakdown's parts, but none that repeats the whole, a question or another part."""
         shown: list[Metrics] = [self, *self.by_question.values()]
-        cuts: dict[str, dict[str, Metrics]] = {}
-        for cut in ("tasks", "slices", "turns", "types", "option_counts", "state_lengths"):
-            for name, part in getattr(self, cut).items():
+        breakdowns: dict[str, dict[str, Metrics]] = {}
+        for kind in ("tasks", "slices", "turns", "types", "option_counts", "state_lengths"):
+            for name, part in getattr(self, kind).items():
                 if not any((part.questions, part.nll) == (other.questions, other.nll) for other in shown):
-                    cuts.setdefault(cut, {})[name] = part
+                    breakdowns.setdefault(kind, {})[name] = part
                     shown.append(part)
-        return cuts
+        return breakdowns
 
     def headline(self, split: str) -> dict[str, float]:
         figures = headline(self, split, bool(self.agreement_with))

@@ -99,7 +99,7 @@ class _Planner:
         return plan
 
     def _stretches(self) -> list[tuple[int, int]]:
-        """Cuts wherever a long run of ancestors ends or begins, so that no block pays for another's."""
+        """Splits wherever a long run of ancestors ends or begins, so that no block pays for another's."""
         positions = self._positions_Q
         common = self._common_Q[1:]
         changed = np.maximum(positions[:-1] + 1, positions[1:]) - common
