@@ -63,7 +63,7 @@ def test_only_a_lasting_accelerator_error_fails_the_health_check(
                 await submit(scheduler, engine)
         else:
             scheduler.check_health()
-            assert (await submit(scheduler, engine)).logits
+            assert len((await submit(scheduler, engine)).scores) == 1
         assert scheduler.queued_tokens == 0
 
     asyncio.run(run())
@@ -104,7 +104,7 @@ def test_requests_are_answered_rightly_all_through_a_compile_and_a_merge(backbon
         versions = Versions(EngineSettings(cache_mb=0), scheduler)
 
         async def ask(uri):
-            return (await submit(scheduler, versions.held[uri].engine)).logits
+            return (await submit(scheduler, versions.held[uri].engine)).scores[0]
 
         def after_a_request(work, uri):
             """If the work held the model's thread, the request would never end."""
