@@ -1,4 +1,4 @@
-"""`branchwise feedback` on Ray Data, with the decisions of a trained model whose traffic shifts."""
+"""`branchwise feedback`, with the decisions of a trained model whose traffic shifts."""
 
 import json
 import random
@@ -106,7 +106,7 @@ def test_a_split_too_small_for_the_gate_is_called_out(log, tmp_path, capsys, cap
 
 @pytest.mark.slow
 def test_the_shipped_recipe_retrains_on_the_records_and_passes_the_gate(log, tmp_path, capsys, caplog):
-    caplog.set_level("INFO", "branchwise_pipelines")
+    caplog.set_level("INFO", "branchwise.lifecycle")
     found = command(capsys, "feedback", "records", log, "--out", tmp_path / "out", "--test", 0.2)
     result = run_recipe(
         load_recipe(
