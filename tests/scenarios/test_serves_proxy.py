@@ -16,6 +16,12 @@ from calling import REQUEST, call, jevcompat
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def no_serve_yet(cluster):
+    """An earlier test may have left one, which would ignore the options that these start it with."""
+    serve.shutdown()
+
+
 def test_a_released_configuration_is_served_and_a_deploy_does_not_share_its_port(cluster, backbone, tmp_path):
     port, model = claimable_port(0), f"base:{backbone}"
     url = f"http://127.0.0.1:{port}"

@@ -88,7 +88,7 @@ def pin(name: str) -> Backbone:
     """Fixes a name to a folder's content, or to one commit on the hub: a snapshot's, if there is one."""
     if is_folder(name):
         location = Location.at(name)
-        return Backbone(name=str(location), files=pins.hash_backbone(location.download()))
+        return Backbone(name=str(location), files=pins.pin_backbone(location))
     asked = _as_asked(name)
     commit = snapshots.find_commit(asked.name, asked.revision)
     return Backbone(name=asked.name, revision=commit or hub.fetch_config(asked).name)

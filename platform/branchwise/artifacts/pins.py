@@ -11,6 +11,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_IN
 from branchwise.artifacts.hub import TOKENIZER_FILES
 from branchwise.model.family import FAMILIES
 from branchwise.storage import checksums
+from branchwise.storage.location import Location
 
 # Only what loading reads, so that a note, a log or a trainer's own checkpoints may come and go.
 _BACKBONE_FILES = {
@@ -36,9 +37,21 @@ def _hash_all(folder: Path, names: Iterable[str]) -> dict[str, str]:
         return dict(zip(present, threads.map(_hash, (folder / name for name in present)), strict=True))
 
 
+def _select(names: Iterable[str]) -> list[str]:
+    weights = (name for name in names if name.endswith(".safetensors") and "/" not in name)
+    return sorted({*_BACKBONE_FILES, *(name for name in weights if not name.startswith("."))})
+
+
+def pin_backbone(location: Location) -> dict[str, str]:
+    """A store's folder usually lists its checksums, and then the driver downloads no weights."""
+    if location.is_path or not (listed := location.file_sums()):
+        return hash_backbone(location.download())
+    return {name: listed[name] for name in _select(listed) if name in listed}
+
+
 def hash_backbone(folder: Path, without: tuple[str, ...] = ()) -> dict[str, str]:
     """Returns the SHA-256 of each file that a backbone is loaded from, less names that end in `without`."""
-    names = _BACKBONE_FILES | {path.name for path in folder.glob("*.safetensors")}
+    names = _select(path.name for path in folder.glob("*"))
     return _hash_all(folder, (name for name in names if not name.endswith(without)))
 
 

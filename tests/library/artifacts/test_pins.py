@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from answers import save_checkpoint, save_encoder_checkpoint, write_records
 from branchwise import Decider, InputError
+from branchwise.artifacts.backbones import pin
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.calibrate import calibrate
 from branchwise.lifecycle.escalate import set_escalation
@@ -149,3 +150,19 @@ def test_a_fingerprint_follows_content_and_not_times(tmp_path):
     assert (touched.fingerprint, touched.checkpoint) == (first.fingerprint, first.checkpoint)
     retrain(folder)
     assert fetch_model(f"chat:{folder}").fingerprint != first.fingerprint
+
+
+@pytest.mark.parametrize("lists_checksums", [True, False])
+def test_a_stores_folder_gets_its_files_pin_and_is_downloaded_only_if_it_lists_none(
+    encoder, bucket, tmp_path, monkeypatch, lists_checksums
+):
+    monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / "new-home"))
+    (encoder / "checkpoint-5").mkdir()
+    for name in ("notes.txt", "checkpoint-5/model.safetensors", ".part.safetensors"):
+        (encoder / name).write_text("not loaded")
+    sums = checksums.hash_folder(encoder)
+    (bucket / "listed").upload({name: encoder / name for name in sums}, sums)
+    if not lists_checksums:
+        (bucket / "listed" / checksums.FILE).remove()
+    assert list(pin(str(bucket / "listed")).files.items()) == list(pin(str(encoder)).files.items())
+    assert any((tmp_path / "new-home").rglob("model.safetensors")) != lists_checksums
