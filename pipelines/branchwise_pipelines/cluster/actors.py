@@ -23,9 +23,8 @@ class _Actor:
         require_assigned_gpu()
         return self._load()
 
-    def __call__(self, block: pyarrow.Table) -> Iterator[pyarrow.Table]:
-        for batch in block["result"].to_pylist():
-            yield as_result(self._answer(self._model, pickle.loads(batch)))
+    def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
+        return as_result(self._answer(self._model, pickle.loads(block["result"][0].as_py())))
 
 
 def answer_in_actors(
@@ -33,7 +32,8 @@ def answer_in_actors(
 ) -> Iterator[Any]:
     """Yields `answer(load(), batch)` for each batch, as soon as it is there. `pool` is from `actor_pool`."""
     quieten_ray_data()
+    # Each row is a whole batch. On a GPU, Ray refuses to go without a `batch_size`.
     answered = ray.data.from_arrow(list(map(as_result, batches))).map_batches(
-        _Actor, fn_constructor_args=(load, answer), batch_size=None, batch_format="pyarrow", **pool
+        _Actor, fn_constructor_args=(load, answer), batch_size=1, batch_format="pyarrow", **pool
     )
     return read_results(answered)
