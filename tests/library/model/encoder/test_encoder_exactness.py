@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from branchwise.model.encoder import attention
+from branchwise.model.encoder import attention, layers
 from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.joint.head import JointHead
 from branchwise.model.encoder.joint.render import JointQuestion, JointSequence
 from branchwise.model.family import get_family
+from branchwise.model.kernels import Kernels
 from branchwise.model.spec import EngineSettings
 from tiny import (
     ENCODERS,
@@ -119,3 +120,14 @@ def test_the_joint_head_is_two_ordinary_pre_norm_layers():
     sequence = JointSequence(b"", (0,) * 9, JointQuestion((), 2, (5, 1)))
     logits = head(states, SequencePack([sequence.tokens], torch.device("cpu")), [sequence])
     assert torch.allclose(logits, head.scorer(expected[[5, 1]])[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@torch.no_grad()
+def test_the_product_that_a_gpu_fuses_equals_the_adapted_maps(backbone_of, kind):
+    layer = random_encoder(backbone_of(kind), "apart").stack()._layers[0]
+    for maps in (layer.query_key_value, [layer.up], [layer.down]):
+        inputs = torch.randn(5, maps[0].in_features)
+        expected = torch.cat([linear(inputs) for linear in maps], -1)
+        torch.testing.assert_close(layers._projection(Kernels(), *maps)(inputs), expected)
+        assert not torch.allclose(torch.cat([linear.base_layer(inputs) for linear in maps], -1), expected)
