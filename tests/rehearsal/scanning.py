@@ -10,8 +10,6 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
-import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder
 
 from branchwise.model.spec import EngineSettings, SnapshotShape
 from branchwise.model.tree.chunks import ChunkPlan
@@ -71,13 +69,7 @@ def random_tree_gap(seed):
     return max(float((a - b).abs().max() / b.abs().max()) for a, b in zip(found, expected, strict=True))
 
 
-def widening(dot):
-    """The interpreter would multiply bf16's bits as integers."""
-    return lambda self, a, b, *rest: dot(self, *(self.cast_impl(x, tl.float32) for x in (a, b)), *rest)
-
-
 def main():
-    InterpreterBuilder.create_dot = widening(InterpreterBuilder.create_dot)
     with_graphs(pytest.MonkeyPatch(), "cpu")
     result = {"trees_gap": max(map(random_tree_gap, range(6)))}
     real_widths = layer(1, 2, 128, 128)

@@ -19,11 +19,8 @@ from torch import Tensor
 
 CONV_TOKENS = 16
 CONV_CHANNELS = 256
-# For `_solve` and for `_carry`. With more columns, fp32 would not fit in the smaller cards' shared memory.
-TILES = {
-    torch.float32: ({"B": 32, "num_warps": 8}, {"B": 32, "num_warps": 8}),
-    torch.bfloat16: ({"B": 64, "num_warps": 4}, {"B": 32, "num_warps": 4}),
-}
+# With more at a time, fp32 would not fit in the shared memory of the smaller cards.
+COLUMNS = 32
 
 
 @triton.jit
@@ -70,12 +67,12 @@ def _invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
     rows = tl.arange(0, C)[:, None]
     columns = tl.arange(0, C)[None, :]
     inverse = tl.where(rows == columns, 1.0, 0.0) - tl.where((rows ^ columns) == 1, lower, 0.0)
-    level = 1
-    while (1 << level) < C:
-        corners = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
+    size = 2
+    while size < C:
+        corners = tl.where((rows ^ columns) // size == 1, lower, 0.0)
         half = tl.dot(inverse, corners, input_precision=PRECISION)
         inverse -= tl.dot(half, inverse, input_precision=PRECISION)
-        level += 1
+        size *= 2
     return inverse
 
 
@@ -85,7 +82,6 @@ def _solve(
     H: tl.constexpr, G: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     C: tl.constexpr, B: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    dtype = mixed.dtype.element_ty
     head = tl.program_id(1)
     offsets = tl.arange(0, C)
     columns = tl.arange(0, B)[None, :]
@@ -117,18 +113,18 @@ def _solve(
         key_squares = tl.zeros((C,), tl.float32)
         for first in range(0, K, B):
             is_there = is_real[:, None] & (first + columns < K)
-            queries = tl.load(query_rows + first, is_there, 0.0)
-            keys = tl.load(query_rows + G * K + first, is_there, 0.0)
+            queries = tl.load(query_rows + first, is_there, 0.0).to(tl.float32)
+            keys = tl.load(query_rows + G * K + first, is_there, 0.0).to(tl.float32)
             overlaps += tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
             attention += tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-            query_squares += tl.sum(queries.to(tl.float32) * queries, 1)
-            key_squares += tl.sum(keys.to(tl.float32) * keys, 1)
+            query_squares += tl.sum(queries * queries, 1)
+            key_squares += tl.sum(keys * keys, 1)
         query_scale = (K**-0.5 / tl.sqrt(query_squares + 1e-6))[:, None]
         key_scale = 1 / tl.sqrt(key_squares + 1e-6)
-        attention = (attention * left * query_scale * key_scale[None, :]).to(dtype)
+        attention *= left * query_scale * key_scale[None, :]
         overlaps *= left * (rate * key_scale)[:, None] * key_scale[None, :]
         lower = tl.where(offsets[None, :] < offsets[:, None], overlaps, 0.0)
-        solver = (_invert(lower, C, PRECISION) * rate[None, :]).to(dtype)
+        solver = _invert(lower, C, PRECISION) * rate[None, :]
 
         # From a state S, the tokens write `written - erased @ S`, and read `reads + readers @ S`.
         for first in range(0, K, B):
@@ -136,7 +132,7 @@ def _solve(
             key_rows = by_key + (tokens[:, None] * H + head) * 3 * K + first + columns
             queries = tl.load(query_rows + first, is_there, 0.0).to(tl.float32) * query_scale
             keys = tl.load(query_rows + G * K + first, is_there, 0.0).to(tl.float32) * key_scale[:, None]
-            erased = tl.dot(solver, (start_left * keys).to(dtype), input_precision=PRECISION).to(dtype)
+            erased = tl.dot(solver, start_left * keys, input_precision=PRECISION)
             readers = start_left * queries - tl.dot(attention, erased, input_precision=PRECISION)
             tl.store(key_rows, keys, is_there)
             tl.store(key_rows + K, erased, is_there)
@@ -144,17 +140,11 @@ def _solve(
         for first in range(0, V, B):
             is_there = is_real[:, None] & (first + columns < V)
             value_rows = (tokens[:, None] * H + head) * V + first + columns
-            values = tl.load(rows + 2 * G * K + head * V + first, is_there, 0.0)
+            values = tl.load(rows + 2 * G * K + head * V + first, is_there, 0.0).to(tl.float32)
             written = tl.dot(solver, values, input_precision=PRECISION)
             tl.store(writes + value_rows, written, is_there)
-            read = tl.dot(attention, written.to(dtype), input_precision=PRECISION)
-            tl.store(reads + value_rows, read, is_there)
+            tl.store(reads + value_rows, tl.dot(attention, written, input_precision=PRECISION), is_there)
         chunk += tl.num_programs(0)
-
-
-@triton.jit
-def _find_state(pool, scratch, name, SIZE: tl.constexpr):
-    return tl.where(name >= 0, pool + name * SIZE, scratch + (-1 - name) * SIZE)
 
 
 @triton.jit
@@ -164,7 +154,6 @@ def _carry(
     C: tl.constexpr, B: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program takes some columns of one head's states through every chunk, so it waits for no other."""
-    dtype = by_key.dtype.element_ty
     head = tl.program_id(1)
     offsets = tl.arange(0, C)
     k = tl.arange(0, BK)
@@ -177,34 +166,31 @@ def _carry(
         tokens = tl.load(chunks + 4 * chunk) + offsets
         is_real = offsets < tl.load(chunks + 4 * chunk + 1)
         origin = tl.load(chunks + 4 * chunk + 2)
-        last_export = tl.load(chunks + 4 * chunk + 3)
+        state = tl.load(pool + origin * H * K * V + cells, is_cell & (origin >= 0), 0.0)
+        state += tl.load(scratch + (-1 - origin) * H * K * V + cells, is_cell & (origin < 0), 0.0)
+        tl.debug_barrier()  # an export may take the origin's place
+
         has_key = is_real[:, None] & (k[None, :] < K)
         has_value = is_real[:, None] & (v < V)
         key_rows = by_key + (tokens[:, None] * H + head) * 3 * K + k[None, :]
         value_rows = (tokens[:, None] * H + head) * V + v
-        # All are loaded before the barrier, so that their waits overlap.
-        state = tl.load(_find_state(pool, scratch, origin, H * K * V) + cells, is_cell, 0.0)
-        keys = tl.load(key_rows, has_key, 0.0)
-        erasers = tl.load(key_rows + K, has_key, 0.0)
-        readers = tl.load(key_rows + 2 * K, has_key, 0.0)
-        read = tl.load(reads + value_rows, has_value, 0.0)
-        written = tl.load(writes + value_rows, has_value, 0.0)
+        read = tl.dot(tl.load(key_rows + 2 * K, has_key, 0.0), state, input_precision=PRECISION)
+        tl.store(reads + value_rows, tl.load(reads + value_rows, has_value, 0.0) + read, has_value)
+
+        erased = tl.dot(tl.load(key_rows + K, has_key, 0.0), state, input_precision=PRECISION)
+        written = tl.load(writes + value_rows, has_value, 0.0) - erased
         since_start = tl.load(since + tokens * H + head, is_real, 0.0)
         subtree_ends = tl.load(ends + tokens, is_real, 0)
-        tl.debug_barrier()  # an export may take the origin's place
-
-        read += tl.dot(readers, state.to(dtype), input_precision=PRECISION)
-        tl.store(reads + value_rows, read, has_value)
-        written -= tl.dot(erasers, state.to(dtype), input_precision=PRECISION)
-        while export < last_export:
+        while export < tl.load(chunks + 4 * chunk + 3):
             token = tl.load(exports + 2 * export)
             target = tl.load(exports + 2 * export + 1)
             until = tl.load(since + token * H + head)
             is_ancestor = (tokens <= token) & (token < subtree_ends)
             left = tl.exp(tl.where(is_ancestor, until - since_start, float("-inf")))
-            added = tl.dot(tl.trans(keys), (written * left[:, None]).to(dtype), input_precision=PRECISION)
-            after = tl.exp(until) * state + added
-            tl.store(_find_state(pool, scratch, target, H * K * V) + cells, after, is_cell)
+            keys = tl.trans(tl.load(key_rows, has_key, 0.0))
+            after = tl.exp(until) * state + tl.dot(keys, written * left[:, None], input_precision=PRECISION)
+            tl.store(pool + target * H * K * V + cells, after, is_cell & (target >= 0))
+            tl.store(scratch + (-1 - target) * H * K * V + cells, after, is_cell & (target < 0))
             export += 1
         tl.debug_barrier()  # other threads of this program read what these wrote
         chunk += 1
@@ -235,18 +221,17 @@ def launch(
 
     new = states_SHKV.new_empty
     reads_THV = states_SHKV.new_zeros(T, H, V)
-    solved = inputs_TX.new_empty(T, H, 3, K), new(T, H, V), reads_THV, new(T, H)
+    solved = new(T, H, 3, K), new(T, H, V), reads_THV, new(T, H)
     # Three products in tf32 are about as exact as one in fp32, and still use the tensor cores.
     precision = "tf32x3" if inputs_TX.dtype == torch.float32 else "tf32"
-    settings = {"H": H, "K": K, "V": V, "C": chunk_tokens, "PRECISION": precision, "num_stages": 1}
-    solving, carrying = TILES[inputs_TX.dtype]
+    settings = {"H": H, "K": K, "V": V, "C": chunk_tokens, "B": COLUMNS, "PRECISION": precision}
     # Chunks are seldom under half full, and a program takes several if need be.
     _solve[2 * triton.cdiv(T, chunk_tokens), H](
         mixed_TX, decays_TH, rates_TH, decays_TH.stride(0), decay_rates_H, decay_bias_H, counts, ends, chunks,
-        *solved, G=(X - H * V) // (2 * K), **settings, **solving,
+        *solved, G=(X - H * V) // (2 * K), **settings, num_warps=8, num_stages=1,
     )  # fmt: skip
-    _carry[triton.cdiv(V, carrying["B"]), H](
+    _carry[triton.cdiv(V, COLUMNS), H](
         *solved, counts, ends, chunks, exports, states_SHKV, new(len(scratch), H, K, V),
-        BK=max(16, triton.next_power_of_2(K)), **settings, **carrying,
+        BK=max(16, triton.next_power_of_2(K)), **settings, num_warps=8, num_stages=1,
     )  # fmt: skip
     return reads_THV
