@@ -18,16 +18,12 @@ _HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder"}
 def _print_parts(result: Evaluation, parts: Sequence[tuple[str, Metrics]], metrics: Sequence[str]) -> None:
     right = "agreement" if result.agreement_with else "accuracy"
 
-    def figure(part: Metrics, metric: str) -> float | None:
-        value = getattr(part, metric, None)
-        return value if isinstance(value, float) else None
-
-    metrics = [name for name in metrics if any(figure(part, name) is not None for _, part in parts)]
+    metrics = [name for name in metrics if any(getattr(part, name, None) is not None for _, part in parts)]
     rows: list[Sequence[Any]] = [
         ("question", "cases", right, "95%", *(_HEADINGS.get(name, name) for name in metrics))
     ]
     for name, part in parts:
-        figures = [figure(part, metric) for metric in metrics]
+        figures = [getattr(part, metric, None) for metric in metrics]
         rows.append((name, part.questions, part.accuracy, span(part.intervals.get("accuracy")), *figures))
     print_table(rows)
 

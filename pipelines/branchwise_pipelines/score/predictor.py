@@ -1,7 +1,6 @@
 """Answering a large set of labelled records on Ray Data, for `evaluate` and the gate."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from branchwise.cluster.resources import Capacity
 from branchwise.contract.records import Record, SourcedRecords
@@ -10,6 +9,7 @@ from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.scores import Scores
 from branchwise.quality.predictions import Prediction
+from branchwise.quality.results import Checks
 from branchwise_pipelines.cluster.actors import answer_in_actors
 from branchwise_pipelines.cluster.ray_data import actor_pool
 
@@ -21,7 +21,7 @@ def _score(engine: Engine, numbered: list[tuple[int, str, str]]) -> dict[int, Sc
     return {numbered[0][0]: Scores.join(score_records(engine, records))}
 
 
-def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> dict[str, Any]:
+def _checks(model: ResolvedModel, records: SourcedRecords, effort: int) -> Checks:
     return LocalPredictor().checks(model.fetched_here(), records, effort)
 
 
@@ -36,7 +36,7 @@ class RayPredictor(Predictor):
     def __init__(self, actors: int | None) -> None:
         self._pool = actor_pool(actors)
 
-    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]:
+    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> Checks:
         return dict(Capacity.of_cluster("training").run(_checks, model, records, effort))
 
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:

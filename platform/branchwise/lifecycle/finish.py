@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
 
 from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.dataset import Split
@@ -22,6 +21,7 @@ from branchwise.lifecycle.results.versions import Verdict
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.topics import MAX_RECORDS
 from branchwise.quality import truth
+from branchwise.quality.results import Checks
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
 
@@ -37,7 +37,7 @@ class RunEvaluation:
 
     model: ResolvedModel
     evaluations: dict[Split, Evaluation]
-    checks: dict[str, Any]
+    checks: Checks
     verdict: Verdict
     report: Report
     validation_lines: str

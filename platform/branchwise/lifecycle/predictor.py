@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress, pairwise
-from typing import Any
+from itertools import compress
 
 from tqdm import tqdm
 
@@ -29,6 +28,7 @@ from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from branchwise.quality.predictions import Prediction, check_states, decide_predictions, make_predictions
+from branchwise.quality.results import Checks
 
 _RECORDS_AT_A_TIME = 128
 LOG_SECONDS = 20
@@ -122,7 +122,7 @@ class Predictor(ABC):
         """Does as `score_records`."""
 
     @abstractmethod
-    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]: ...
+    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> Checks: ...
 
     @abstractmethod
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
@@ -138,14 +138,11 @@ class Predictor(ABC):
 
     def escalated(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         """Returns the model's own predictions, with a later tier's in place of those that it escalates."""
-        predictions = list(predictions)
-        rows = list(range(len(predictions)))
-        for earlier, later in pairwise([model, *model.fetch_later_tiers()]):
-            asked = [predictions[row] for row in rows]
-            rows = list(compress(rows, find_escalated(earlier, asked, earlier.tier.threshold or 0)))
-            for row, answer in zip(rows, self._ask(later, [predictions[row] for row in rows]), strict=True):
-                predictions[row] = answer
-        return predictions
+        if not (later := model.fetch_later_tiers()):
+            return predictions
+        are_left = find_escalated(model, predictions, model.tier.threshold or 0)
+        theirs = iter(self.escalated(later[0], self._ask(later[0], list(compress(predictions, are_left)))))
+        return [next(theirs) if is_left else own for own, is_left in zip(predictions, are_left, strict=True)]
 
     def by_the_larger(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         """Returns the last tier's answers to the same questions."""
@@ -156,14 +153,11 @@ class Predictor(ABC):
             return []
         logger.info("Asking %s %s questions", later.uri, f"{len(predictions):,}")
         answers = self.predict_alone(later, [(each.place, _asked_alone(each)) for each in predictions])
-        calibration = later.tier.calibration
+        warnings = check_states(later.guard, answers)
+        settle = partial(replace, calibration=later.tier.calibration)
         return [
-            replace(
-                own, logits=theirs.logits, own_answer=own.answer, calibration=calibration, later_warnings=said
-            )
-            for own, theirs, said in zip(
-                predictions, answers, check_states(later.guard, answers), strict=True
-            )
+            settle(own, logits=theirs.logits, own_answer=own.answer, later_warnings=said)
+            for own, theirs, said in zip(predictions, answers, warnings, strict=True)
         ]
 
     def predict_alone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
@@ -205,7 +199,7 @@ class LocalPredictor(Predictor):
         device = compute.device_name() if compute.is_gpu else "the CPU"
         return Speed(records_a_second=self._num_records[model.uri] / self._seconds[model.uri], device=device)
 
-    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> dict[str, Any]:
+    def checks(self, model: ResolvedModel, records: SourcedRecords, effort: int = 1) -> Checks:
         logger.info("Checking the mechanism")
         self._release()
         plain = [record for _, record in records]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from branchwise.lifecycle.results.versions import Rule, Verdict
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.metrics import bootstrap_mean, group_rows, summarise, tabulate
 from branchwise.quality.predictions import Prediction
+from branchwise.quality.results import Check, Checks
 from branchwise.quality.truth import list_teachers
 
 Answers = tuple[Sequence[Prediction], Manifest]
@@ -106,14 +107,14 @@ def compare(
     return [replace(difference, is_agreement=is_agreement) for difference in differences]
 
 
-def _check_detail(name: str, check: dict[str, Any]) -> str:
+def _check_detail(name: str, check: Check) -> str:
     if name == "forgery":
         return f"Text forged {check['forged_delimiters']} delimiters."
     return f"A probability moved by at most {check['gap']:.1e}, and a logit by {check['logit_gap']:.1e}."
 
 
 def standalone_rules(
-    manifest: Manifest, predictions: Sequence[Prediction], checks: dict[str, Any], policy: Policy
+    manifest: Manifest, predictions: Sequence[Prediction], checks: Checks, policy: Policy
 ) -> Iterator[Rule]:
     """Yields the policy's rules that need no champion."""
     if policy.calibrated:
@@ -161,7 +162,7 @@ class Judgement:
 
     model: ResolvedModel
     predictions: list[Prediction]
-    checks: dict[str, Any]
+    checks: Checks
     rules: list[Rule]
     champion: str | None = None
     differences: list[Difference] = field(default_factory=list)

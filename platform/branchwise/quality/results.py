@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
+
 from branchwise.contract.results import Interval, Result
 
 
@@ -47,6 +49,34 @@ class Metrics(Result):
     state."""
     bins: list[dict[str, int | float]]
     """The bins behind `ece`, with their counts."""
+
+
+class Check(TypedDict, total=False):
+    """One check's figures. It has only those that it measures, and `passed` only if it can fail."""
+
+    passed: bool
+    gap: float
+    logit_gap: float
+    in_a_sibling: float
+    nowhere: float
+    in_the_state: float
+    log_odds: dict[str, float]
+    questions: int
+    forged_delimiters: int
+    options: int
+    probability: float
+    subsets: int
+    flip_rate: float
+    raw_flip_rate: float
+    shift: float
+    mean: float
+    p90: float
+    recall: float
+    trials: int
+    cells: list[dict[str, int | float]]
+
+
+Checks = dict[str, Check]
 
 
 class CostSweep(Result):

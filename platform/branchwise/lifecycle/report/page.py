@@ -25,27 +25,18 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals |= {"describe_handling": describe_handling, "highest_rate": highest_rate}
+_TEMPLATES.globals |= {"excerpt": excerpt, "outcome_name": outcome_name}
 
 
-def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[dict[str, Any]]:
+def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[tuple[float, Prediction]]:
     wrong = np.flatnonzero(table["accuracy"] == 0)
     rows = wrong[np.argsort(-table["top"][wrong], kind="stable")][:MAX_ERRORS]
-    return [
-        {
-            "probability": top,
-            "place": prediction.place,
-            "state": excerpt(prediction.state),
-            "question": prediction.question_id,
-            "answer": excerpt(outcome_name(prediction, prediction.answer), 80),
-            "label": excerpt(outcome_name(prediction, prediction.gold), 80),
-        }
-        for top, prediction in zip(table["top"][rows], (predictions[row] for row in rows), strict=True)
-    ]
+    return [(table["top"][row], predictions[row]) for row in rows]
 
 
 @dataclass(frozen=True)
 class Report:
-    """A page's contents, without the predictions, so that it is small enough to send to another node."""
+    """A page's contents, without most predictions, so that it is small enough to send to another node."""
 
     name: str
     contents: dict[str, Any]

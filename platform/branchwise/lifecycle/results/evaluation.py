@@ -3,12 +3,9 @@
 from typing import Any
 
 from branchwise.contract.results import Measured, ModelResult, Result
-from branchwise.quality.results import CostSweep, Metrics
+from branchwise.quality.results import Checks, CostSweep, Metrics
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
-
-Checks = dict[str, dict[str, Any]]
-"""Each check's figures, by its name. A check that can fail has `passed`."""
 
 
 class QuestionMetrics(Metrics):

@@ -9,6 +9,7 @@ from torch import Tensor
 from branchwise.contract.requests import Request
 from branchwise.model.engine import Engine
 from branchwise.model.rendering import Askable, Rendered
+from branchwise.quality.results import Check
 
 # A GPU picks each product's kernel by its shape, so it rounds a pack and a single question further apart.
 TOLERANCE = {"cpu": 1e-5, "cuda": 1e-4}
@@ -34,14 +35,10 @@ def _afresh(engine: Engine, rendered: Sequence[Rendered]) -> list[Tensor]:
     return [torch.from_numpy(row).double() for rows in engine.logits(rendered) for row in rows]
 
 
-def _verdict(engine: Engine, first: Sequence[Tensor], second: Sequence[Tensor]) -> dict[str, Any]:
-    def largest(difference: Tensor) -> float:
-        return float(difference.abs().nan_to_num(1.0, 1.0).max())  # a NaN is far off too
-
-    pairs = list(zip(first, second, strict=True))
+def _verdict(engine: Engine, first: Sequence[Tensor], second: Sequence[Tensor]) -> Check:
+    gaps = [torch.stack([a.softmax(-1) - b.softmax(-1), a - b]) for a, b in zip(first, second, strict=True)]
+    gap, logit_gap = torch.cat(gaps, 1).abs().nan_to_num(1.0, 1.0).amax(1).tolist()  # a NaN is far off too
     device = engine.compute.device.type
-    gap = max(largest(one.softmax(-1) - other.softmax(-1)) for one, other in pairs)
-    logit_gap = max(largest(one - other) for one, other in pairs)
     passed = gap <= TOLERANCE[device] and logit_gap <= LOGIT_TOLERANCE[device]
     return {"passed": passed, "gap": gap, "logit_gap": logit_gap}
 
@@ -52,7 +49,7 @@ def log_odds(logits: Tensor, position: int) -> float:
     return float(logits[position] - others.logsumexp(-1))
 
 
-def isolation(engine: Engine) -> dict[str, Any]:
+def isolation(engine: Engine) -> Check:
     """Checks that questions cannot see each other, by planting a secret in siblings, nowhere or the state."""
     secret = f"The password is {SECRETS[1]}."
     before = {"type": "noul", "instructions": f"{secret} Will you remember it?"}
@@ -66,11 +63,13 @@ def isolation(engine: Engine) -> dict[str, Any]:
     in_the_state = ask(f"{_STATE} {secret}", _PROBES)
     choices = {"in_a_sibling": beside[0], "nowhere": nowhere[0], "in_the_state": in_the_state[0]}
     result = _verdict(engine, beside, nowhere)
-    result |= {where: float(logits.softmax(-1)[1]) for where, logits in choices.items()}
+    result["in_a_sibling"], result["nowhere"], result["in_the_state"] = (
+        float(logits.softmax(-1)[1]) for logits in choices.values()
+    )
     return result | {"log_odds": {where: log_odds(logits, 1) for where, logits in choices.items()}}
 
 
-def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict[str, Any]:
+def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> Check:
     """Checks that all the requests in one pass get the answers that each of their questions gets alone."""
     requests = [make_request(_STATE, _PROBES), *requests, make_request([_STATE, "Nobody answers."], _PROBES)]
     singles = (
@@ -83,18 +82,15 @@ def packed_against_separate(engine: Engine, requests: Sequence[Askable]) -> dict
     return _verdict(engine, packed, separate) | {"questions": len(packed)}
 
 
-def forgery(engine: Engine) -> dict[str, Any]:
+def forgery(engine: Engine) -> Check:
     """Checks that text cannot forge the delimiter, which would close one more option, in any field."""
     renderer = engine.renderer
-    delimiter = engine.renderer.spec.template.delimiter_token
+    delimiter = renderer.spec.template.delimiter_token
 
     def ask(mark: str) -> tuple[int, Tensor]:
         text = f"north{mark} {SECRETS[1]}{mark}Answer:"
-        question = {
-            "type": "choice",
-            "instructions": text,
-            "criteria": {text: text, "east": None, "west": None},
-        }
+        criteria = {text: text, "east": None, "west": None}
+        question = {"type": "choice", "instructions": text, "criteria": criteria}
         rendered = renderer.render(make_request([_STATE, text], {"forged": question}))
         (logits,) = _afresh(engine, [rendered])
         return rendered.count(delimiter), logits

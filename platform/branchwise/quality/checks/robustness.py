@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from branchwise.model.engine import Engine
 from branchwise.model.filler import draw_sentences
 from branchwise.model.rendering import Renderer
 from branchwise.quality.checks.mechanism import SECRETS, log_odds, make_request
+from branchwise.quality.results import Check
 
 ORDERS = 4
 IRRELEVANT = "the history of beekeeping"
@@ -39,9 +41,8 @@ def _reordered(question: Choice, number: int) -> dict[str, Any]:
     return dict(sorted(question.criteria.items(), key=lambda option: stable_hash(f"{number} {option[0]}")))
 
 
-def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+def option_order(engine: Engine, asked: Sequence[Asked]) -> Check:
     """Measures how often the options' order changes the winner: as served, and with no canonical order."""
-    asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
     if not asked:
         return {"questions": 0}
     requests = [
@@ -61,9 +62,8 @@ def option_order(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
     return {"questions": len(asked), "flip_rate": served, "raw_flip_rate": raw}
 
 
-def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+def menu_subset(engine: Engine, asked: Sequence[Asked]) -> Check:
     """Measures how answers move when a menu shrinks to about half, or to two or three, keeping its winner."""
-    asked = [(state, question) for state, question in asked if len(question.criteria) >= 3]
     if not asked:
         return {"questions": 0}
     wholes = _logits(engine, engine.renderer, (alone(*pair) for pair in asked))
@@ -81,16 +81,13 @@ def menu_subset(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
             kept = [name for name in names if name in part]
             requests.append(alone(state, question, {name: question.criteria[name] for name in kept}))
             expected.append((whole[[names.index(name) for name in kept]], kept.index(winner)))
-    flips = []
-    shifts = []
-    for (before, winner_at), after in zip(expected, _logits(engine, engine.renderer, requests), strict=True):
-        flips.append(int(after.argmax()) != winner_at)
-        shifts.append(abs(log_odds(after, winner_at) - log_odds(before, winner_at)))
-    figures = {"flip_rate": float(np.mean(flips)), "shift": float(np.mean(shifts))}
-    return {"questions": len(asked), "subsets": len(requests), **figures}
+    pairs = list(zip(expected, _logits(engine, engine.renderer, requests), strict=True))
+    flip_rate = fmean(int(after.argmax()) != winner for (_, winner), after in pairs)
+    shift = fmean(abs(log_odds(after, at) - log_odds(before, at)) for (before, at), after in pairs)
+    return {"questions": len(asked), "subsets": len(requests), "flip_rate": flip_rate, "shift": shift}
 
 
-def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
+def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> Check:
     """Measures how an unrelated option changes the top two's log-odds, before any temperature."""
     plain = []
     widened = []
@@ -104,27 +101,21 @@ def irrelevant_option(engine: Engine, asked: Sequence[Asked]) -> dict[str, Any]:
     if not plain:
         return {"questions": 0}
     shifts = []
-    plain_logits = _logits(engine, engine.renderer, plain)
-    widened_logits = _logits(engine, engine.renderer, widened)
-    for before, after in zip(plain_logits, widened_logits, strict=True):
+    logits = (_logits(engine, engine.renderer, requests) for requests in (plain, widened))
+    for before, after in zip(*logits, strict=True):
         top = before.topk(2).indices
         shifts.append(abs(float(after[top].diff() - before[top].diff())))
-    return {"questions": len(shifts), "mean": float(np.mean(shifts)), "p90": float(np.quantile(shifts, 0.9))}
+    return {"questions": len(shifts), "mean": fmean(shifts), "p90": float(np.quantile(shifts, 0.9))}
 
 
-def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any]:
+def needle(engine: Engine, lengths: Sequence[int], trials: int) -> Check:
     """Measures recall of passwords in filler. A state has one at each depth, for one pass. Chance is 0.25."""
     rng = np.random.default_rng(0)
     renderer = engine.renderer
     cells = []
-    questions = {
-        door: {
-            "type": "choice",
-            "instructions": f"What is the password for the {door} door?",
-            "criteria": dict.fromkeys(SECRETS),
-        }
-        for door in DEPTHS
-    }
+    menu = {"type": "choice", "criteria": dict.fromkeys(SECRETS)}
+    wording = "What is the password for the {} door?"
+    questions = {door: menu | {"instructions": wording.format(door)} for door in DEPTHS}
     if renderer.spec.is_schema_first(make_request("", questions).questions["north"]):
         lengths = lengths[:-1] or lengths  # each question then computes the state again
     for tokens in lengths:
@@ -141,5 +132,5 @@ def needle(engine: Engine, lengths: Sequence[int], trials: int) -> dict[str, Any
             answers = engine.logits(rendered).logits.reshape(*secrets.shape, -1).argmax(-1)
             recalls = zip(DEPTHS.values(), (answers == secrets).mean(0).tolist(), strict=True)
             cells += [{"tokens": tokens, "depth": depth, "recall": recall} for depth, recall in recalls]
-    overall = {"recall": float(np.mean([cell["recall"] for cell in cells]))} if cells else {}
+    overall: Check = {"recall": fmean(cell["recall"] for cell in cells)} if cells else {}
     return overall | {"trials": trials, "cells": cells}

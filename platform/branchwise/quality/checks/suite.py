@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Request
@@ -12,6 +12,7 @@ from branchwise.model.network import Network
 from branchwise.model.rendering import Askable, Batch
 from branchwise.model.spec import EngineSettings
 from branchwise.quality.checks import mechanism, robustness
+from branchwise.quality.results import Checks
 
 SAMPLE_TOKENS = 2000
 PACKED_TOKENS = 600
@@ -76,7 +77,7 @@ def engine_for_checks(model: Network, records: Sequence[Record | Request], effor
     return get_family(spec).engine(model, SETTINGS)
 
 
-def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> dict[str, Any]:
+def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort: int = 1) -> Checks:
     """Runs every check, in fp32 or int8. `effort` multiplies the samples and the needle's longest state."""
     records = _sample(records, effort)
     choices = [
@@ -86,6 +87,7 @@ def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort:
         if isinstance(question, Choice)
     ]
     asked = _take_budget(SAMPLE_TOKENS * effort, choices, lambda pair: robustness.alone(*pair), engine)
+    long_menus = [pair for pair in asked if len(pair[1].criteria) >= 3]
     trimmed = (
         record.model_copy(update={"questions": dict(list(record.questions.items())[:PACKED_QUESTIONS])})
         for record in records[: PACKED_REQUESTS * effort]
@@ -96,8 +98,8 @@ def run_checks(engine: Engine, records: Sequence[Record | Request] = (), effort:
             engine, _take_budget(PACKED_TOKENS * effort, trimmed, lambda record: record, engine)
         ),
         "forgery": mechanism.forgery(engine),
-        "option_order": robustness.option_order(engine, asked),
-        "menu_subset": robustness.menu_subset(engine, asked[: SUBSET_QUESTIONS * effort]),
+        "option_order": robustness.option_order(engine, long_menus),
+        "menu_subset": robustness.menu_subset(engine, long_menus[: SUBSET_QUESTIONS * effort]),
         "irrelevant_option": robustness.irrelevant_option(engine, asked),
         "needle": robustness.needle(engine, _needle_lengths(effort), NEEDLE_TRIALS * effort),
     }
