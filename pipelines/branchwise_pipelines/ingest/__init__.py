@@ -37,6 +37,8 @@ class IngestResult(Result):
     """How often each label occurs, by task, question and split."""
     taught: dict[str, int] = Field(default={})
     """How many questions each teacher answered, if any did."""
+    unlabelled: int = 0
+    """The number of states of rows with no label that are kept for training. Their rows count as filtered."""
 
     @classmethod
     def build(cls, location: Location, manifest: DatasetManifest) -> Self:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow
@@ -67,6 +68,7 @@ SCHEMA = pyarrow.schema(
         ("is_taught", pyarrow.bool_()),  # a teacher has answered one of its questions, or is to
         ("reviewed", pyarrow.int64()),  # the hash under which a review sheet answered it
         ("review_fault", pyarrow.string()),
+        ("unlabelled", pyarrow.large_string()),  # as JSON, the state of a row that is filtered for no label
     ]
 )
 
@@ -156,13 +158,12 @@ class EntryMaker:
                 return {"fate": "filtered", "review_fault": str(error), **fields}
         else:
             review = None
-        if not self._has_teacher:
-            record.questions = {
-                name: question for name, question in record.questions.items() if not question.is_unanswered
-            }
-            if not record.questions:
-                return {"fate": "filtered"}
         source = mapper.source
+        if not self._has_teacher:
+            answered = {name: asked for name, asked in record.questions.items() if not asked.is_unanswered}
+            if not answered:
+                return {"fate": "filtered", **self._unlabelled_fields(part, source, record, measure)}
+            record.questions = answered
         # Both before shortening, so that a new limit moves no row and merges no two items.
         shares = split_shares(record, part.split, self._filled[part.source], source, self._splits)
         part_of_sheet = review.part if review else None
@@ -192,6 +193,17 @@ class EntryMaker:
             **fields,
             **stored_fields(record, source),
         }
+
+    def _unlabelled_fields(self, part: Input, source: Source, record: Record, measure: Measure) -> RowEntry:
+        """Returns the state, if training may read it. One that may be a logged request could be erased."""
+        if source.questions and not record.x_request_id:
+            with suppress(InputError):  # it makes no record, so it is no bad row either
+                shares = split_shares(record, part.split, self._filled[part.source], source, self._splits)
+                if sum(shares.values()) < 1 and is_sampled(record, source.sample.get("train", 1)):
+                    measure(record)
+                    state = json.dumps(record.state, ensure_ascii=False)
+                    return {"split": SPLITS.index("train"), "unlabelled": state, **overlap_keys(record)}
+        return {}
 
 
 def merge_ratings(entries: Iterable[RowEntry], sources: Sequence[Source]) -> Iterator[RowEntry]:

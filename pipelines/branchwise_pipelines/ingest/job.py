@@ -23,7 +23,14 @@ from branchwise import __version__
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.records import Record
 from branchwise.errors import InputError, suggest
-from branchwise.formats.dataset import DATASET_MANIFEST, OVERLAPS, REJECTS, SPLITS, DatasetManifest
+from branchwise.formats.dataset import (
+    DATASET_MANIFEST,
+    OVERLAPS,
+    REJECTS,
+    SPLITS,
+    UNLABELLED,
+    DatasetManifest,
+)
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.rows.truncation import Truncator
@@ -176,7 +183,7 @@ def _check_destination(folder: Location) -> None:
     Not all have to be there, since a store keeps no empty folder.
     """
     signs = {DATASET_MANIFEST, checksums.FILE}
-    ours = {REJECTS, OVERLAPS, *signs, *SPLITS}
+    ours = {REJECTS, OVERLAPS, UNLABELLED, *signs, *SPLITS}
     if folder.is_file() or ((names := folder.names()) and not (names & signs and names <= ours)):
         raise InputError(f"{folder} holds something other than a data set. Choose a new or empty folder.")
 
@@ -212,6 +219,8 @@ def _report(manifest: DatasetManifest, folder: Location) -> None:
     for fate, (what, where) in notes.items():
         if count := manifest.total(fate):
             logger.warning("%s: %s.%s", what, f"{count:,}", where)
+    if manifest.unlabelled:
+        logger.info("States of rows with no label, kept for training: %s.", f"{manifest.unlabelled:,}")
     for number, source in enumerate(manifest.sources):
         if not source.kept:
             logger.warning("Warning: sources.%d (%s) gave no records.", number, source.task)
@@ -317,7 +326,9 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
     def write(table: pyarrow.Table) -> pyarrow.Table:
         entries = table.drop_columns("record").to_pylist()
         for row, reason in overlap_reasons(table, ray.get(shared)).items():
-            entries[row] |= {"fate": "overlapping", "reason": reason}
+            is_a_record = not entries[row].pop("unlabelled")
+            if is_a_record:
+                entries[row] |= {"fate": "overlapping", "reason": reason}
         files = {}
         kept = [row for row, entry in enumerate(entries) if entry["fate"] == "kept"]
         for position, split in enumerate(SPLITS):
@@ -343,4 +354,6 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
                     drop = {"source": entry["file"], "line": entry["line"], "reason": entry["reason"]}
                     file = rejects if entry["fate"] == "rejected" else overlaps
                     print(json.dumps(drop, ensure_ascii=False), file=file)
+    if total.unlabelled:
+        (folder / UNLABELLED).write_text(f"[{','.join(total.unlabelled.values())}]", encoding="utf-8")
     return total

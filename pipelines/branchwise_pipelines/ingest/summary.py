@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from heapq import nsmallest
 from itertools import accumulate, islice
 from typing import Any
 
@@ -21,6 +22,7 @@ from branchwise_pipelines.tables.mapping.observations import find_errors, find_w
 
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000
+MAX_UNLABELLED = 20_000
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3
 _MAX_REVIEW_FAULTS = 20
@@ -44,6 +46,8 @@ class RowCounts:
     review_faults: set[str] = field(default_factory=set)
     has_taught: bool = False
     erased: int = 0
+    unlabelled: dict[int, str] = field(default_factory=dict)
+    """The states of rows with no label, as JSON, by their hashes. The lowest hashes make a random sample."""
 
     def count(self, entries: Iterable[RowEntry]) -> None:
         assert self.labels is not None
@@ -65,6 +69,8 @@ class RowCounts:
                     self.labels[task, question, entry["split"], label] += 1
                     self.tasks.add(task)
                     self.questions.add(question)
+            elif entry.get("unlabelled"):
+                self.unlabelled.setdefault(entry["overlap_hash"], entry["unlabelled"])
             elif entry["fate"] == "rejected":
                 self._remember(entry["source"], [(entry["file_index"], entry["line"], describe_drop(entry))])
 
@@ -78,6 +84,8 @@ class RowCounts:
         self.reviewed |= other.reviewed
         self.review_faults |= other.review_faults
         self.has_taught |= other.has_taught
+        if other.unlabelled:
+            self.unlabelled = dict(nsmallest(MAX_UNLABELLED, (other.unlabelled | self.unlabelled).items()))
         if self.labels is not None:
             self.labels.update(other.labels)
             if len(self.labels) > MAX_LABELS:
@@ -148,6 +156,7 @@ class RowCounts:
             tokens=self._token_lengths(),
             labels=self._balance(),
             reviewed=sorted(self.reviewed),
+            unlabelled=len(self.unlabelled),
         )
 
     def _token_lengths(self) -> dict[str, int]:

@@ -1,10 +1,11 @@
 """Reading labelled records: JSON Lines files, and the Parquet data sets that ingest writes."""
 
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from branchwise.artifacts.erasures import Erasures
 from branchwise.contract.json import load_json
@@ -15,6 +16,7 @@ from branchwise.formats.dataset import (
     DATASET_MANIFEST,
     RECORD_FORMAT,
     SPLITS,
+    UNLABELLED,
     DatasetManifest,
     Split,
     load_record,
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     import pyarrow
 
 JSON_LINES = (".jsonl", ".ndjson")
+_ORDER = ["file_index", "line"]
+_ROWS_A_SCAN = 20_000
 
 logger = logging.getLogger(__name__)
 
@@ -74,11 +78,28 @@ class Dataset:
         """Returns a split's rows in their files' order, however the writing tasks were scheduled."""
         import pyarrow.parquet
 
-        order = ["file_index", "line"]
-        if columns:
-            columns = [*order, *columns]
-        table = pyarrow.parquet.read_table(self._folder(split), columns=columns)
-        return table.sort_by([(column, "ascending") for column in order])
+        table = pyarrow.parquet.read_table(self._folder(split), columns=columns and [*_ORDER, *columns])
+        return table.sort_by([(column, "ascending") for column in _ORDER])
+
+    def take(self, split: Split, rows: Sequence[int]) -> list[str]:
+        """Returns the records' texts at those rows of the split's table, and holds no others in memory."""
+        import numpy as np
+        import pyarrow.parquet
+
+        if not len(rows):
+            return []
+        files = sorted(self._folder(split).glob("*.parquet"))
+        parts = [pyarrow.parquet.read_table(file, columns=_ORDER) for file in files]
+        order = pyarrow.concat_tables(parts)
+        wanted = np.lexsort([order[column].to_numpy() for column in reversed(_ORDER)])[np.asarray(rows)]
+        texts = np.empty(len(rows), object)
+        start = 0
+        for file, part in zip(files, parts, strict=True):
+            if (are_here := (start <= wanted) & (wanted < start + len(part))).any():
+                records = pyarrow.parquet.read_table(file, columns=["record"])["record"]
+                texts[are_here] = records.take(wanted[are_here] - start).to_pylist()
+            start += len(part)
+        return list(texts)
 
     def records(self, split: Split) -> Iterator[tuple[str, Record]]:
         """Yields each record of a split, with the file and line that it came from."""
@@ -91,10 +112,17 @@ class Dataset:
         """Yields up to that many of a split's records, in an order that is random and always the same."""
         import numpy as np
 
-        if self.manifest().counts[split]:
-            texts = self.table(split)["record"]
-            for row in np.random.default_rng(0).permutation(len(texts))[:max_records].tolist():
-                yield load_record(texts[row].as_py())
+        rows = np.random.default_rng(0).permutation(self.manifest().counts[split])[:max_records].tolist()
+        for start in range(0, len(rows), _ROWS_A_SCAN):
+            yield from map(load_record, self.take(split, rows[start : start + _ROWS_A_SCAN]))
+
+    def unlabelled_states(self) -> list[Any]:
+        """Returns states of training rows that have no label, in an order that is random and always the same.
+
+        None is held out, and none comes from a decision log, so no erasure concerns them.
+        """
+        has_any = self.manifest().unlabelled
+        return list(json.loads((self.location / UNLABELLED).read_bytes())) if has_any else []
 
     def find_erased(self, split: Split, erasures: Erasures) -> list[int]:
         """Returns the rows of the split's table that were made from erased requests."""

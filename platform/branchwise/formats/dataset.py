@@ -15,6 +15,7 @@ RECORD_FORMAT = StoredFormat("the record", default_version=1)
 DATASET_MANIFEST = "dataset.json"
 REJECTS = "rejects.jsonl"
 OVERLAPS = "overlaps.jsonl"
+UNLABELLED = "unlabelled.json"
 
 
 class SourceSummary(BaseModel):
@@ -47,6 +48,8 @@ class DatasetManifest(BaseModel):
     """How many questions each teacher answered."""
     reviewed: list[int] = Field(default=[], exclude_if=lambda states: not states)
     """The hashes of the states that a review sheet answered."""
+    unlabelled: int = Field(default=0, exclude_if=lambda count: not count)
+    """How many states of rows with no label it holds, beside the records, as one JSON array."""
 
     def total(self, fate: str) -> int:
         return sum(getattr(source, fate) for source in self.sources)

@@ -74,7 +74,7 @@ class QuestionMapping(Section):
     test."""
     optional: bool = False
     """`true` where a row with no answer is simply not asked this question. Otherwise such a row is a bad
-    row."""
+    row. A training row that answers no question makes no record, and an encoder learns from its state."""
 
     label_map: dict[str, str] | None = None
     """Renames or merges labels before they are read, as in `{1: world, refunds: billing}`. Other labels pass

@@ -13,7 +13,7 @@ from branchwise.artifacts.dataset import Dataset, read_records
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.records import load_records
 from branchwise.storage.location import open_filesystem
-from branchwise_pipelines.ingest import job
+from branchwise_pipelines.ingest import job, summary
 from branchwise_pipelines.recipe.load import load_recipe
 from shown import make_recipe
 from toy_task import write_toy_recipe
@@ -247,3 +247,39 @@ def test_a_sample_is_even_within_each_split_and_a_larger_one_holds_it(run):
     assert set(small["train"]) < set(half["train"])
     assert all(0.35 < len(half[split]) / len(whole[split]) < 0.65 for split in SPLITS)
     assert manifest.total("filtered") == 1500 - sum(map(len, small.values()))
+
+
+def test_training_rows_with_no_label_leave_their_states_unless_those_are_held_out(run):
+    files = {
+        "train.csv": "text,who,lost\none,1,y\ntwo,2,n\nmail a@b,3,\nMAIL  a@b,3,#N/A\n"
+        "tested,4,\nkin,9,\nno,0,\n",
+        "test.csv": "text,who,lost\nTested,9,y\nblank in the test,8,\n",
+    }
+    question = LOST["questions"]["lost"] | {"optional": True}
+    source = {"files": {"train": "train.csv", "test": "test.csv"}, "state": "text", "group": "who"}
+    source |= {"questions": {"lost": question}, "where": {"who": {"at_least": 1}}}
+    folder, manifest = run(files, source, splits=NO_DRAW, redact={"EMAIL": r"\w@\w"})
+    assert Dataset.at(folder).unlabelled_states() == ["mail [EMAIL]"]
+    assert (manifest.counts["train"], manifest.total("filtered"), manifest.unlabelled) == (2, 6, 1)
+    assert not listed(folder / "overlaps.jsonl") and not listed(folder / "rejects.jsonl")
+
+
+def test_the_unlabelled_states_are_a_bounded_sample_with_no_logged_request(run, monkeypatch):
+    monkeypatch.setattr(summary, "MAX_UNLABELLED", 20)
+    rows = [{"text": f"box {n}", "lost": "y" if n < 2 else None} for n in range(60)]
+    rows += [{"text": f"logged {n}", "x_request_id": f"r{n}"} for n in range(600)]
+    source = {"state": "text", "questions": {"lost": LOST["questions"]["lost"] | {"optional": True}}}
+    samples = [
+        Dataset.at(run({"t.json": json.dumps(order)}, source)[0]).unlabelled_states()
+        for order in (rows, rows[::-1])
+    ]
+    assert samples[0] == samples[1] and len(set(samples[0])) == 20
+    assert set(samples[0]) < {f"box {n}" for n in range(2, 60)}
+
+
+def test_rows_are_taken_in_the_order_of_the_table_from_any_file(run):
+    files = {f"{name}.csv": "text,lost\n" + "".join(f"{name} {n},y\n" for n in range(5)) for name in "ba"}
+    dataset = Dataset.at(run(files, {"files": list(files), **LOST}, splits=NO_DRAW)[0])
+    texts = dataset.table("train")["record"].to_pylist()
+    assert dataset.take("train", [7, 0, 7, 4, 5]) == [texts[row] for row in (7, 0, 7, 4, 5)]
+    assert dataset.take("test", []) == dataset.unlabelled_states() == []

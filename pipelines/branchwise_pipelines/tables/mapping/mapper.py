@@ -34,26 +34,24 @@ class Mapper(RowReader):
         self._task = recipe.name_task(source)
 
     def record(self, values: Values) -> Record:
+        keeps_unanswered = self._keeps_unanswered
         if self.questions:
             state = self.state(values)
-            labelled = {}
-            for name, reader in self.questions.items():
-                if question := reader.labelled(values):
-                    labelled[name] = question
-                elif self._keeps_unanswered:
-                    labelled[name] = reader.asked(values)
-            if not labelled:
-                raise InputError(
-                    "no question has an answer. Fill one in, or leave such rows out with `where`."
-                )
+            answers = {name: reader.labelled(values) for name, reader in self.questions.items()}
+            keeps_unanswered |= not any(answers.values())  # for the sake of its state
+            labelled = {
+                name: answer or self.questions[name].asked(values)
+                for name, answer in answers.items()
+                if answer or keeps_unanswered
+            }
             document = {"state": state, "questions": labelled}
         else:
             document = {key: value for key, value in values.items() if value is not None}
-        if self._keeps_unanswered and isinstance(document.get("questions"), dict):
+        if keeps_unanswered and isinstance(document.get("questions"), dict):
             document["questions"] = {name: _awaiting(each) for name, each in document["questions"].items()}
         record = RECORD_FORMAT.parse(Record, {"task": self._task, **document, **self._extras(values)})
         for name, checked in record.questions.items():
-            if checked.is_unanswered and not self._keeps_unanswered:
+            if checked.is_unanswered and not keeps_unanswered:
                 raise InputError(f"questions.{name}: needs a label or a target, or else feedback")
         self.redactor.apply(record)
         return record
