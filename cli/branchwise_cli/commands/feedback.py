@@ -93,20 +93,16 @@ def live_report(log: DecisionLog, periods: int, as_json: bool, **window: Any) ->
 def _live(result: LiveReport) -> None:
     _print_matching(result)
     for question in result.questions:
-        usual = question["usual_accuracy"]
-        lacking = (
-            "no profile, so drift is not judged"
-            if question["drift"] is None
-            else "no real labels at calibration"
-        )
+        usual = question.usual_accuracy
+        lacking = "no real labels at calibration"
+        if question.drift is None:
+            lacking = "no profile, so drift is not judged"
         then = lacking if usual is None else f"accuracy {usual:.3f} at calibration"
-        print_table([(question["question"], question["model"], then)])
-        periods = list(question["periods"])
-        if len(periods) > 1:
-            periods.append(question | {"from": "all", "drift": None})
+        print_table([(question.question, question.model, then)])
+        whole = [question.model_copy(update={"start": "all", "drift": None})] * (len(question.periods) > 1)
         rows = [
-            (*map(period.get, _LIVE), span(period["intervals"].get("accuracy")), period["drift"])
-            for period in periods
+            (*map(period.dump().get, _LIVE), span(period.intervals.get("accuracy")), period.drift)
+            for period in (*question.periods, *whole)
         ]
         print_table([(*_LIVE, "accuracy, 95%", "drift"), *rows])
         click.echo()
@@ -162,11 +158,13 @@ def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None
 def _estimate(result: CostEstimate) -> None:
     print_table([("model", result.model), ("left out, as it trained on them", result.trained_on)])
     click.echo()
-    rows = [["", "decisions", "measure", "candidate", "95%", "as logged", "95%", "difference", "95%"]]
+    rows: list[list[Any]] = [
+        ["", "decisions", "measure", "candidate", "95%", "as logged", "95%", "difference", "95%"]
+    ]
     for question in result.questions:
-        row = [question["question"], question["decisions"], "cost" if question["has_costs"] else "error rate"]
+        row = [question.question, question.decisions, "cost" if question.has_costs else "error rate"]
         for figure in ("cost", "logged_cost", "difference"):
-            row += [question[figure], span(question["intervals"].get(figure))]
+            row += [getattr(question, figure), span(question.intervals.get(figure))]
         rows.append(row)
     print_table(rows)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from branchwise.contract.results import ModelResult, Result
+from branchwise.contract.results import Interval, ModelResult, Result
 from branchwise.formats.dataset import Split
 
 
@@ -30,16 +30,52 @@ class Matching(Result):
     """Some of the outcomes that matched nothing, each with its `reason`."""
 
 
+class LivePeriod(Result):
+    """One version's answers to one question over a span of time."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    start: str = Field(serialization_alias="from")
+    """The time of the first, under the key `from`."""
+    decisions: int
+    """The number of answers."""
+    judged: int
+    """How many have an outcome of acting on the top answer, or a label and no chance of exploration."""
+    confidence: float
+    """The mean top probability."""
+    flagged: float
+    """The share of states that the guard flagged."""
+    intervals: dict[str, Interval]
+    """The 95% intervals of `accuracy` and `ece`."""
+    accuracy: float | None = None
+    """That of the judged answers."""
+    ece: float | None = None
+    """Their calibration error."""
+    drift: list[str] | None = None
+    """What differs from calibration. Null if the version has no profile of the question."""
+
+
+class LiveQuestion(LivePeriod, ModelResult):
+    """All of one version's answers to one question."""
+
+    question: str
+    """The question's id."""
+    to: str
+    """The time of the last."""
+    usual_accuracy: float | None
+    """The accuracy at calibration, if that had real labels."""
+    periods: list[LivePeriod]
+    """The same figures, period by period."""
+
+
 class LiveReport(Matching):
     """How each version is doing on each question in live traffic."""
 
     drifted: bool
     """Whether a version that is still answering shows drift in its latest period or, for accuracy, its latest
     with 50 judged answers."""
-    questions: list[dict[str, Any]]
-    """For each version and question: `accuracy` and `ece` of the `judged` answers, `drift`, and the same for
-    each of its `periods`. An answer is judged if it has an outcome and its top answer was acted on, or if it
-    has a label and was not open to exploration."""
+    questions: list[LiveQuestion]
+    """The figures of each version and question."""
 
 
 class LoggedRecords(Matching):
@@ -53,15 +89,32 @@ class LoggedRecords(Matching):
     """For each split: the time that it runs `from`, and counts of its `records` and of what is `labelled`."""
 
 
+class QuestionCost(Result):
+    """What one question would have cost. The guard and exploration are left out of both sides."""
+
+    question: str
+    """The question's id."""
+    has_costs: bool
+    """Whether the candidate has costs for it. If not, an error costs 1."""
+    decisions: int
+    """The number of logged answers that have an outcome."""
+    cost: float
+    """The candidate's mean cost."""
+    logged_cost: float
+    """That of the versions that answered."""
+    difference: float
+    """The first less the second."""
+    intervals: dict[str, Interval]
+    """The 95% intervals of those three."""
+
+
 class CostEstimate(ModelResult):
     """What a candidate would have cost on logged traffic, question by question."""
 
     trained_on: int
     """The number of logged requests that were left out because the model trained on their states."""
-    questions: list[dict[str, Any]]
-    """For each question: the model's mean `cost` (with no costs, its error rate), the `logged_cost` of the
-    versions that answered, their `difference`, and 95% `intervals`. The guard and exploration are left out of
-    both."""
+    questions: list[QuestionCost]
+    """The figures of each question."""
 
 
 class Erasure(Result):

@@ -5,7 +5,7 @@ Shapes: K a question's answers, N questions.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import average
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome
-from branchwise_pipelines.feedback import CostEstimate, drift
+from branchwise_pipelines.feedback import CostEstimate, QuestionCost, drift
 from branchwise_pipelines.feedback.live import is_rare
 
 FIGURES = ("cost", "logged_cost", "difference")
@@ -29,8 +29,8 @@ def _costs(policy: ActionPolicy | None, outcomes: list[str], p_K: Sequence[float
     """Returns each true answer's cost for the action that `p_K` leads to. With no costs, an error is 1."""
     if policy is None:
         return 1.0 - np.eye(1, len(outcomes), int(np.argmax(p_K)))[0]
-    row = policy.matrix[policy.actions.index(policy.cheapest(outcomes, p_K))]
-    return row[np.argsort(sorted(range(len(outcomes)), key=outcomes.__getitem__))]
+    order_K = sorted(range(len(outcomes)), key=outcomes.__getitem__)
+    return policy.matrix[policy.choose(np.take(p_K, [order_K]))[0], np.argsort(order_K)]
 
 
 def bounded_cost(
@@ -96,7 +96,7 @@ class _Asked(NamedTuple):
         return [bounded_cost(costs_K, self.p_K, self.answer, known) for costs_K in costs]
 
 
-def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
+def _summary(question: str, has_costs: bool, rows: Sequence[_Asked]) -> QuestionCost:
     groups_N = np.array([row.group for row in rows])
     outcomes = unbiased([(row.answer, row.known) for row in rows])
     values = np.array([row.figures(known) for row, known in zip(rows, outcomes, strict=True)])
@@ -104,11 +104,9 @@ def _summary(rows: Sequence[_Asked]) -> dict[str, Any]:
     ends = intervals(
         lambda weights: {key: average(column, weights) for key, column in columns.items()}, groups_N
     )
-    return {
-        "decisions": len(rows),
-        **dict(zip(FIGURES, values[:, :, 0].mean(0).tolist(), strict=True)),
-        "intervals": {name: [ends[f"{name} 1"][0], ends[f"{name} 2"][1]] for name in FIGURES if ends},
-    }
+    means = dict(zip(FIGURES, values[:, :, 0].mean(0).tolist(), strict=True))
+    spans = {name: [ends[f"{name} 1"][0], ends[f"{name} 2"][1]] for name in FIGURES if ends}
+    return QuestionCost(question=question, has_costs=has_costs, decisions=len(rows), intervals=spans, **means)
 
 
 def estimate(candidate: ResolvedModel, cases: Sequence[Case], predictor: Predictor) -> CostEstimate:
@@ -137,8 +135,5 @@ def estimate(candidate: ResolvedModel, cases: Sequence[Case], predictor: Predict
     for key in [key for key, rows in groups.items() if is_rare(len(rows), len(groups))]:
         rows = groups.pop(key)
         groups["(other)", key[1]] += rows
-    questions = [
-        {"question": name, "has_costs": has_costs} | _summary(rows)
-        for (name, has_costs), rows in sorted(groups.items())
-    ]
+    questions = [_summary(*key, rows) for key, rows in sorted(groups.items())]
     return CostEstimate(model=candidate.uri, trained_on=len(records) - len(new), questions=questions)

@@ -4,12 +4,11 @@ Shapes: N answers, B resamples.
 """
 
 import logging
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from branchwise.quality.calibration import MIN_PROFILED, confidence_counts
 from branchwise.quality.metrics import average, calibration_error
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome, OutcomeCounts
-from branchwise_pipelines.feedback import LiveReport, drift
+from branchwise_pipelines.feedback import LivePeriod, LiveQuestion, LiveReport, drift
 
 MAX_LISTED = 20
 MIN_PER_PERIOD = 100
@@ -78,16 +77,16 @@ def observe(cases: Iterable[Case]) -> Iterator[LiveAnswer]:
             yield LiveAnswer(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict)
 
 
-def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
+def _measure(rows: Sequence[LiveAnswer]) -> LivePeriod:
     judged = [row for row in rows if row.weight]
-    figures: dict[str, Any] = {
-        "from": rows[0].time.isoformat(timespec="seconds"),
-        "decisions": len(rows),
-        "judged": len(judged),
-        "confidence": float(np.mean([row.top for row in rows])),
-        "flagged": float(np.mean([row.is_flagged for row in rows])),
-        "intervals": {},
-    }
+    period = LivePeriod(
+        start=rows[0].time.isoformat(timespec="seconds"),
+        decisions=len(rows),
+        judged=len(judged),
+        confidence=float(np.mean([row.top for row in rows])),
+        flagged=float(np.mean([row.is_flagged for row in rows])),
+        intervals={},
+    )
     if judged:
         top_N, right_N, weight_N = np.array([(row.top, row.is_right, row.weight) for row in judged]).T
 
@@ -98,49 +97,49 @@ def _figures(rows: Sequence[LiveAnswer]) -> dict[str, Any]:
                 "ece": calibration_error(top_N, right_N, weights_NB),
             }
 
-        figures |= {name: float(value) for name, value in statistics(torch.ones(len(judged), 1)).items()}
-        figures["intervals"] = intervals(statistics, np.arange(len(judged)))
-    return figures
+        period.accuracy, period.ece = map(float, statistics(torch.ones(len(judged), 1)).values())
+        period.intervals = intervals(statistics, np.arange(len(judged)))
+    return period
 
 
 def _signals(
-    rows: Sequence[LiveAnswer], figures: dict[str, Any], usual: AnswerProfile, flagged: float
+    rows: Sequence[LiveAnswer], period: LivePeriod, usual: AnswerProfile, flagged: float
 ) -> list[str]:
     count = sum(usual.confidence)
-    errors = 1 - figures.get("accuracy", math.nan)
     confidence = confidence_counts(np.array([row.top for row in rows]))
     signals = {
         "accuracy": not usual.is_agreement
-        and drift.share_has_risen(1 - usual.right / count, count, errors, figures["judged"]),
+        and drift.share_has_risen(1 - usual.right / count, count, 1 - (period.accuracy or 0), period.judged),
         "confidence": drift.has_drifted(usual.confidence, confidence),
         "answers": drift.answers_have_drifted(usual.answers, Counter(row.answer for row in rows)),
-        "states": drift.share_has_risen(flagged, count, figures["flagged"], len(rows)),
+        "states": drift.share_has_risen(flagged, count, period.flagged, len(rows)),
     }
     return [name for name, is_raised in signals.items() if is_raised]
 
 
 def _question(
-    rows: list[LiveAnswer], usual: AnswerProfile | None, flagged: float, max_periods: int
-) -> dict[str, Any]:
+    name: str, rows: list[LiveAnswer], usual: AnswerProfile | None, flagged: float, max_periods: int
+) -> LiveQuestion:
     """`flagged` is the share of states that the guard was fitted to flag."""
     rows.sort()
     count = max(1, min(max_periods, len(rows) // MIN_PER_PERIOD))
-    periods: list[dict[str, Any]] = []
-    for number in range(count):
-        period_rows = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
-        figures = _figures(period_rows)
-        figures["drift"] = _signals(period_rows, figures, usual, flagged) if usual else None
-        periods.append(figures)
+    parts = [rows[number * len(rows) // count : (number + 1) * len(rows) // count] for number in range(count)]
+    periods = list(map(_measure, parts))
+    for part, period in zip(parts, periods, strict=True):
+        period.drift = _signals(part, period, usual, flagged) if usual else None
     # Outcomes come late, so the latest period that says anything of accuracy may not be the last.
-    judged = next((period for period in reversed(periods) if period["judged"] >= MIN_JUDGED), periods[-1])
-    lagging = [name for name in judged["drift"] or () if name == "accuracy"]
-    overall = _figures(rows) if count > 1 else periods[0]
-    return overall | {
-        "to": rows[-1].time.isoformat(),
-        "usual_accuracy": usual.right / sum(usual.confidence) if usual and not usual.is_agreement else None,
-        "drift": list(dict.fromkeys(lagging + periods[-1]["drift"])) if usual else None,
-        "periods": periods,
-    }
+    judged = next((period for period in reversed(periods) if period.judged >= MIN_JUDGED), periods[-1])
+    lagging = [signal for signal in judged.drift or () if signal == "accuracy"]
+    overall = _measure(rows) if count > 1 else periods[0]
+    return LiveQuestion(
+        **overall.model_dump(exclude={"drift"}, exclude_unset=True, by_alias=False),
+        drift=list(dict.fromkeys(lagging + (periods[-1].drift or []))) if usual else None,
+        model=rows[0].model,
+        question=name or Counter(row.question for row in rows).most_common(1)[0][0],
+        to=rows[-1].time.isoformat(),
+        usual_accuracy=usual.right / sum(usual.confidence) if usual and not usual.is_agreement else None,
+        periods=periods,
+    )
 
 
 def _fetch_profiles(model: str) -> tuple[dict[str, AnswerProfile], float]:
@@ -153,7 +152,7 @@ def _fetch_profiles(model: str) -> tuple[dict[str, AnswerProfile], float]:
         return {}, 0
 
 
-def summarise(observed: Iterable[LiveAnswer], max_periods: int) -> list[dict[str, Any]]:
+def summarise(observed: Iterable[LiveAnswer], max_periods: int) -> list[LiveQuestion]:
     """Returns the figures of each version and question.
 
     A question goes by its content if the version knows that, else by its id, and a rare id by its type.
@@ -168,22 +167,19 @@ def summarise(observed: Iterable[LiveAnswer], max_periods: int) -> list[dict[str
         groups[row.model, *question].append(row)
     summaries = []
     for (model, key, name), rows in groups.items():
-        shown_name = name or Counter(row.question for row in rows).most_common(1)[0][0]
         profiles, flagged = fetch_profiles(model)
-        figures = _question(rows, profiles.get(key), flagged, max_periods)
-        summaries.append({"model": model, "question": shown_name, **figures})
-    return sorted(summaries, key=lambda summary: (summary["question"], summary["from"], summary["model"]))
+        summaries.append(_question(name, rows, profiles.get(key), flagged, max_periods))
+    return sorted(summaries, key=lambda summary: (summary.question, summary.start, summary.model))
 
 
-def has_drifted(questions: Sequence[dict[str, Any]]) -> bool:
+def has_drifted(questions: Sequence[LiveQuestion]) -> bool:
     """Returns whether any has drifted. Of each model and question, only the last version to answer counts."""
-
-    def key(summary: dict[str, Any]) -> tuple[str, str]:
-        return summary["model"].rpartition("/")[0], summary["question"]
-
-    by_time = sorted(questions, key=lambda summary: summary["to"])
-    current = {key(summary): summary["model"] for summary in by_time}
-    return any(summary["drift"] for summary in by_time if summary["model"] == current[key(summary)])
+    by_time = sorted(questions, key=lambda summary: summary.to)
+    keys = [(summary.model.rpartition("/")[0], summary.question) for summary in by_time]
+    current = dict(zip(keys, by_time, strict=True))
+    return any(
+        each.drift and each.model == current[key].model for key, each in zip(keys, by_time, strict=True)
+    )
 
 
 def report_live(reader: LogReader, max_periods: int) -> LiveReport:

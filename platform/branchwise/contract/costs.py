@@ -1,7 +1,6 @@
 """What mistakes cost, and the action that is therefore cheapest for an answer."""
 
 from collections import Counter
-from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
@@ -170,6 +169,6 @@ class ActionPolicy(BaseModel):
         ]
         return suited[0] if len(suited) == 1 else None
 
-    def cheapest(self, outcomes: Sequence[str], probabilities: Sequence[float]) -> str:
-        in_order = [probability for _, probability in sorted(zip(outcomes, probabilities, strict=True))]
-        return self.actions[int((self.matrix @ in_order).argmin())]
+    def choose(self, p_NK: "np.ndarray") -> "np.ndarray":
+        """Returns each row's position in `actions`. The columns are the answers in sorted order."""
+        return (p_NK @ self.matrix.T).argmin(1)

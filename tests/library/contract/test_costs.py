@@ -17,7 +17,10 @@ def make_policy(kind, count=2, **costs):
 
 def test_a_false_alarm_of_1_and_a_miss_of_9_give_a_threshold_of_a_tenth(backbone, tmp_path):
     policy, rng = make_policy("noul", false_alarm=1, miss=9), np.random.default_rng(0)
-    assert [policy.cheapest(["false", "true"], [1 - p, p]) for p in (0.099, 0.101)] == ["false", "true"]
+    assert [policy.actions[index] for index in policy.choose(np.array([[0.901, 0.099], [0.899, 0.101]]))] == [
+        "false",
+        "true",
+    ]
     chances = rng.random(4000)
     predictions = [predicted("noul", np.log([1 - p, p]), rng.random() < p, str(p)) for p in chances]
     manifest = Manifest.read(save_checkpoint(tmp_path, backbone)).model_copy(update={"policies": [policy]})
@@ -41,7 +44,9 @@ def test_a_false_alarm_of_1_and_a_miss_of_9_give_a_threshold_of_a_tenth(backbone
 def test_a_matrix_may_name_its_own_actions_and_levels_by_their_text():
     rows = {"wait": {"Level 0": 0, "level 1": 2, "2": 20}, "page": {"0": 3, "1": 1, "2": 0}}
     policy = make_policy("score", 3, matrix=rows)
-    assert [policy.cheapest("012", p) for p in ([0.9, 0.05, 0.05], [0.7, 0.1, 0.2])] == ["wait", "page"]
+    assert [
+        policy.actions[index] for index in policy.choose(np.array([[0.9, 0.05, 0.05], [0.7, 0.1, 0.2]]))
+    ] == ["wait", "page"]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def test_the_actions_hold_the_error_rate_on_new_records(rate):
     assert 0 < cut.wrong <= rate * cut.automated
     new = calibrated(4000, seed=1)
     policy = ActionPolicy(name="q", question=new[0].question, costs=cut.costs)
-    actions = [policy.cheapest(p.question.outcomes, p.logits.softmax(-1).tolist()) for p in new]
+    actions = [policy.actions[policy.choose(p.logits.softmax(-1).numpy()[None])[0]] for p in new]
     wrong = [action != p.question.label for action, p in zip(actions, new, strict=True) if action != "review"]
     assert np.mean(wrong) == pytest.approx(rate, rel=0.3)
 

@@ -45,9 +45,9 @@ def test_live_accuracy_is_unbiased_where_only_the_doubtful_are_explored():
         )
         cases.append(Case(own, {"colour": KnownOutcome(was_right=action == "red" and rng.random() < top)}))
     (found,) = live.summarise((row._replace(model="gone") for row in live.observe(cases)), 1)
-    low, high = found["intervals"]["accuracy"]
+    low, high = found.intervals["accuracy"]
     assert 0.65 < low < 0.7 < high < 0.75
-    assert found["ece"] < 0.03 and found["drift"] is None
+    assert found.ece < 0.03 and found.drift is None
 
 
 @pytest.mark.parametrize(("answers", "usual", "count"), [(2, 30, 100), (4, 200, 50_000), (77, 500, 200)])
