@@ -116,8 +116,8 @@ def test_a_damaged_checkpoint_is_refused(folder, tmp_path, name, damage):
 
 def test_a_checkpoint_from_a_later_release_is_refused(folder, tmp_path):
     path = shutil.copytree(folder, tmp_path / "copy") / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match=r"format version 99.*upgrade"):
         Decider.load(path.parent)
 
 

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from branchwise.artifacts.ref import BaseRef, parse_ref
 from branchwise.contract.costs import Costs
+from branchwise.contract.promises import Promises
 from branchwise.contract.schema import (
     MAY_BE_ONE,
     AnyCase,
@@ -20,7 +21,7 @@ from branchwise.contract.schema import (
     Share,
 )
 from branchwise.errors import InputError, suggest
-from branchwise.formats.manifest import GuardWarning
+from branchwise.formats.manifest import GuardWarning, Manifest
 from branchwise.formats.yaml import Versioned
 from branchwise.model.family import get_traits
 from branchwise.model.spec import EncoderLayout, ModelSpec, Readout, Readouts
@@ -36,7 +37,9 @@ MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12
 LATER_KEYS = dict.fromkeys(
     ("layout", "layers", "prefixes", "guard", "baseline", "teacher", "reviewed", "off_topic", "escalate"),
     True,
-)
+) | {"promises": True}
+FALLBACK_SHARE = 0.15
+MIN_TRAINING_SHARE = 0.3
 
 HeldOut = Literal["validation", "calibration", "test"]
 
@@ -53,7 +56,8 @@ class Splits(Section):
     """The share of records used for the figures that `run` prints."""
     cross_validate: bool = False
     """Whether the `calibration` share goes to `train` instead, if a new encoder's only stage is fitted
-    exactly. Cross-validation then gives the temperature. Any other run ignores it."""
+    exactly. Cross-validation then stands in for each empty split. Any other run keeps the shares, and if
+    `validation` and `calibration` are both 0, it gives 0.15 to each split that has no share."""
     stratify: bool = False
     """Whether each answer's records are divided in these shares, with at least one in `train`. A record's
     split then depends on the other rows, so adding rows may move it."""
@@ -110,6 +114,14 @@ class Prefixes(Section):
     """The text before an option, such as `"passage: "`."""
 
 
+class RecipePromises(Promises):
+    """What the actions must hold to on new traffic, and the rows that prove it."""
+
+    share: Share = 0.25
+    """`splits.calibration` is raised to this. Two thirds of that split prove the promises, or all of it if
+    cross-validation gives the temperature."""
+
+
 class Recipe(Versioned):
     """Which files to read, which questions their columns answer, and how to train."""
 
@@ -149,6 +161,10 @@ class Recipe(Versioned):
     """Fixes the initial weights, the batches, the augmentation and RLCD's noise."""
     sources: list[Source] = Field(min_length=1)
     """The files to read, and the questions that their columns answer. List at least one source."""
+    label_map: dict[str, dict[str, str]] = Field(default={}, exclude_if=lambda changes: not changes)
+    """A Choice's renamed and merged options, by question id, as in `product: {mortgage: home loan}`. It holds
+    for every source, and so for labelled records and logs too. The version keeps it, and answers callers who
+    send the old names."""
     teacher: Teacher | None = None
     """A model, or the URL of an endpoint, that answers each question for which a row has no label."""
     reviewed: Annotated[list[ReviewSheet], MAY_BE_ONE] = []
@@ -185,6 +201,9 @@ class Recipe(Versioned):
     """What mistakes cost, by question id, as in `refund: {false_alarm: 1, miss: 9}`. Answers then carry the
     cheapest action as `x_action`. A model inherits the costs of `start_from`, and `null` removes a
     question's."""
+    promises: RecipePromises | None = Field(default=None, exclude_if=lambda promises: promises is None)
+    """Error rates, recalls and precisions to hold on new traffic, as in `{error_rate: 0.02}`. They take the
+    place of a question's costs. A model inherits those of `start_from`, and `null` removes them."""
     guard: Annotated[list[Annotated[GuardWarning, AnyCase]] | None, MAY_BE_ONE] = None
     """The warnings that the guard may give about a state, of `script`, `novelty`, `length` and
     `off_topic`. Left out, they are all four, or those of `start_from`. For a multilingual encoder,
@@ -249,19 +268,33 @@ class Recipe(Versioned):
         recipe = self.model_copy(deep=True)
         if spec.redact and "redact" not in self.model_fields_set:
             recipe.redact = spec.redact
-        if not get_traits(spec).embeds_states:
-            return recipe
-        if any(source.anchor for source in self.sources):
-            raise InputError(
-                "`anchor` is not for an `apart` encoder, which keeps weights by question. Use `replay`."
-            )
-        for stage in recipe.train.stages:
-            stage.tune_the_head_by_default()
+        if get_traits(spec).embeds_states:
+            if any(source.anchor for source in self.sources):
+                raise InputError(
+                    "`anchor` is not for an `apart` encoder, which keeps weights by question. Use `replay`."
+                )
+            for stage in recipe.train.stages:
+                stage.tune_the_head_by_default()
+        splits = recipe.splits
         # Before ingest the questions are unknown, so they must not decide the splits.
-        unasked = spec.model_copy(update={"questions": None})
-        if self.splits.cross_validate and recipe.can_cross_validate(unasked):
-            recipe.splits.calibration = 0
-        return recipe
+        if splits.cross_validate and recipe.can_cross_validate(spec.model_copy(update={"questions": None})):
+            splits.calibration = 0
+        elif splits.cross_validate and not (splits.validation or splits.calibration) and splits.test < 0.5:
+            splits.validation = splits.calibration = FALLBACK_SHARE
+            splits.test = splits.test or FALLBACK_SHARE
+        return recipe.with_rows_for_promises(bool(self.promises))
+
+    def inherits_promises(self, parent: Manifest) -> bool:
+        return "promises" not in self.model_fields_set and any(each.promises for each in parent.policies)
+
+    def with_rows_for_promises(self, has_promises: bool) -> Self:
+        """Returns it with a calibration split that is large enough to prove them too."""
+        if not has_promises:
+            return self
+        splits = self.splits
+        most = round(1 - MIN_TRAINING_SHARE - splits.validation - splits.test, 9)
+        share = max(splits.calibration, min((self.promises or RecipePromises()).share, most))
+        return self.model_copy(update={"splits": splits.model_copy(update={"calibration": share})})
 
     def can_cross_validate(self, spec: ModelSpec) -> bool:
         """Whether its training is one exact fit, which is cheap enough to repeat without each fold."""

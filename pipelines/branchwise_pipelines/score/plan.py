@@ -67,8 +67,10 @@ class ScoringPlan:
         columns = [self.sheet.ids, self.sheet.format, self.precision]
         if self.sheet.keeps_text:
             columns.append("--keep-text")
+        # Reading raises a manifest's version, and it is still the same model.
+        manifest = self.model.manifest.model_copy(update={"format_version": 1})
         parts: dict[str, Any] = {
-            "model": self.model.manifest.model_dump_json(exclude=left_out),
+            "model": manifest.model_dump_json(exclude=left_out),
             "data": [(part.name, part.origin.version()) for part in self.inputs],
             "set of questions": [recipe.model_dump_json(exclude=_ONLY_FOR_TRAINING), code],
             "choice of --id, --format or --precision": columns,

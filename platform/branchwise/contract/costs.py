@@ -1,6 +1,7 @@
 """What mistakes cost, and the action that is therefore cheapest for an answer."""
 
 from collections import Counter
+from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from branchwise.contract.json import as_text
+from branchwise.contract.promises import Promise, apply_promises
 from branchwise.contract.requests import Choice, Noul, Question, Score
 from branchwise.contract.schema import Section
 from branchwise.contract.trained import get_menu, menu_likeness, pair_options
@@ -54,6 +56,8 @@ class ActionPolicy(BaseModel):
     """The id that the question had when its costs were given. A request's ids need not match it."""
     question: Question
     costs: Costs
+    promises: list[Promise] = Field(default=[], exclude_if=lambda promises: not promises)
+    """If it has any, their thresholds choose the action, and `costs` only mirror the error rate's."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -62,7 +66,7 @@ class ActionPolicy(BaseModel):
             raise ValueError("there is only one action, so nothing to choose. Add another, or `review`")
         return self
 
-    def _outcome(self, name: str) -> str | None:
+    def find_outcome(self, name: str) -> str | None:
         """Returns the outcome that `name` means, or None.
 
         Letter case is ignored. A level may go by its text, and a noul's answers by yes and no.
@@ -94,7 +98,7 @@ class ActionPolicy(BaseModel):
                 raise ValueError("`false_alarm` and `miss` are for a noul. Give `error` or a `matrix`")
             table = {"false": {"true": costs.miss}, "true": {"false": costs.false_alarm}}
         for action, row in costs.matrix.items():
-            answer = self._outcome(action)
+            answer = self.find_outcome(action)
             if table and not answer:
                 near = get_close_matches(action, outcomes, 1, 0.75)
                 if near:
@@ -103,7 +107,7 @@ class ActionPolicy(BaseModel):
                     )
             cells = table.setdefault(answer or action, {})
             for name, cost in row.items():
-                outcome = self._outcome(name)
+                outcome = self.find_outcome(name)
                 if outcome is None:
                     raise ValueError(f"matrix.{action}: {name!r} is not an answer. {suggest(name, outcomes)}")
                 cells[outcome] = cost
@@ -147,16 +151,22 @@ class ActionPolicy(BaseModel):
         renamed = {before[known]: after[asked] for asked, known in pairs.items()}
         matrix = {}
         for action, row in self.costs.matrix.items():
-            answer = self._outcome(action)
+            answer = self.find_outcome(action)
             if answer is None or answer in renamed:
-                cells = {self._outcome(name): cost for name, cost in row.items()}
+                cells = {self.find_outcome(name): cost for name, cost in row.items()}
                 matrix[action if answer is None else renamed[answer]] = {
                     new: cells[old] for old, new in renamed.items() if old in cells
                 }
         content = question.model_dump(include={"type", "instructions", "criteria"})
         costs = self.costs.model_dump() | {"matrix": matrix}
+        promises = [
+            promise.model_copy(update={"answer": renamed.get(promise.answer or "", promise.answer)})
+            for promise in self.promises
+        ]
         try:
-            return ActionPolicy.model_validate({"name": self.name, "question": content, "costs": costs})
+            return ActionPolicy.model_validate(
+                {"name": self.name, "question": content, "costs": costs, "promises": promises}
+            )
         except ValidationError:
             return None
 
@@ -171,4 +181,15 @@ class ActionPolicy(BaseModel):
 
     def choose(self, p_NK: "np.ndarray") -> "np.ndarray":
         """Returns each row's position in `actions`. The columns are the answers in sorted order."""
+        if self.promises:
+            return apply_promises(self.promises, self.actions[:-1], p_NK)
         return (p_NK @ self.matrix.T).argmin(1)
+
+    def with_promises(self, promises: Sequence[Promise]) -> "ActionPolicy":
+        """Returns the question with these promises in place of its costs."""
+        thresholds = [
+            1.0 if promise.threshold is None else promise.threshold * (promise.answer is None)
+            for promise in promises
+        ]
+        costs = Costs(error=1, review=1 - max(thresholds))
+        return ActionPolicy(name=self.name, question=self.question, costs=costs, promises=list(promises))

@@ -7,14 +7,18 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from branchwise.contract.costs import ActionPolicy
+from branchwise.contract.promises import Promise
+from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
 from branchwise.formats.versioned import StoredFormat
 from branchwise.model.spec import ModelSpec, NumberFormat
 
-CHECKPOINT_FORMAT = StoredFormat("the checkpoint", is_strict=True)
+# Version 2 only adds keys that may be left out.
+CHECKPOINT_FORMAT = StoredFormat("the checkpoint", [lambda manifest: manifest], is_strict=True)
 MANIFEST = "manifest.json"
 
 GuardWarning = Literal["script", "novelty", "length", "off_topic"]
+FittedPart = Literal["weights", "calibration", "escalation"]
 
 
 class AnswerProfile(BaseModel):
@@ -29,6 +33,17 @@ class AnswerProfile(BaseModel):
     """Whether `right` counts agreement with a teacher."""
 
 
+class QuestionCalibration(BaseModel):
+    """How one question's logits become probabilities. What is None is as for any other question."""
+
+    asked: TrainedQuestion
+    temperature: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    biases: list[Annotated[float, Field(allow_inf_nan=False)]] = []
+    """What is added to each answer's logit, in the order of the menu. Empty if the labels support none."""
+    rows: int | None = Field(default=None, ge=1)
+    """How many labelled rows speak for it, which bounds its probabilities."""
+
+
 class Calibration(BaseModel):
     """A model's fitted temperatures, and how it answered the records that they were fitted on."""
 
@@ -41,6 +56,10 @@ class Calibration(BaseModel):
     """The profiles by question hash. Questions that seldom recur are together under their type."""
     is_agreement: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
     """Whether it was fitted to a teacher's answers, for lack of real labels."""
+    rows: int | None = Field(default=None, ge=1, exclude_if=lambda rows: rows is None)
+    """How many labelled rows it rests on. No probability exceeds (rows + 1) / (rows + 2)."""
+    by_question: list[QuestionCalibration] = Field(default=[], exclude_if=lambda each: not each)
+    """For these questions, what holds in place of the shared temperatures."""
 
     def get_temperature(self, type: str, num_outcomes: int) -> float:
         return self.finer.get(f"{type}/{num_outcomes}") or self.finer.get(type) or self.temperature
@@ -90,6 +109,11 @@ class Escalation(BaseModel):
     """One of these two is the target, from which each calibration chooses `below`."""
     below: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     """A question is escalated if its top probability is under this."""
+    promise: Promise | None = Field(default=None, exclude_if=lambda promise: promise is None)
+    """The evidence that `accuracy` holds on new traffic. With none, it was met only on a sample."""
+
+    def unfitted(self) -> "Escalation":
+        return self.model_copy(update={"below": 0.0, "promise": self.promise and self.promise.unfitted()})
 
 
 class Anchor(BaseModel):
@@ -130,6 +154,16 @@ class Manifest(BaseModel):
     profile: StateProfile | None = None
     escalation: Escalation | None = Field(default=None, exclude_if=lambda escalation: escalation is None)
     lineage: Lineage = Lineage()
+    fitted_states: dict[FittedPart, str] = Field(default={}, exclude_if=lambda states: not states)
+    """The held-out rows that chose each part, as 32-bit hashes in base64, where they are not its run's."""
+
+    @property
+    def promises(self) -> list[tuple[str, Promise]]:
+        """Each promise after its question's id, and then the pair's."""
+        by_name = {policy.name: policy.promises for policy in self.policies if policy.promises}
+        listed = [(name, promise) for name, promises in by_name.items() for promise in promises]
+        pair = self.escalation.promise if self.escalation else None
+        return [*listed, ("(all)", pair)] if pair else listed
 
     @property
     def temperatures(self) -> Calibration:
