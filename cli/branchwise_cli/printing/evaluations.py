@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from branchwise.lifecycle.report.sentences import describe_handling
+from branchwise.lifecycle.report.sentences import CROSS_VALIDATED, describe_handling
 from branchwise.lifecycle.results.evaluation import CostsResult, Evaluation
 from branchwise.quality.results import CostSweep, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
@@ -35,6 +35,8 @@ def print_questions(result: Evaluation) -> None:
 
 
 def write_remarks(result: Evaluation) -> Iterator[str]:
+    if result.cross_validated:
+        yield CROSS_VALIDATED
     if result.agreement_with:
         yield f"There are no real labels: every figure is agreement with {', '.join(result.agreement_with)}."
     if taught := result.taught:

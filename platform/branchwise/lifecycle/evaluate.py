@@ -23,6 +23,7 @@ from branchwise.lifecycle.results.evaluation import (
 )
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality import letters, metrics, thresholds, truth
+from branchwise.quality.calibration import list_temperatures
 from branchwise.quality.handling import Handled, handled_by_costs
 from branchwise.quality.predictions import Prediction, check_states, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope
@@ -41,7 +42,7 @@ def build_evaluation(
     evaluation = Evaluation(
         model=model.uri,
         temperature=calibration.temperature,
-        finer_temperatures=calibration.finer,
+        finer_temperatures=list_temperatures(calibration),
         costs=thresholds.sweep(predictions, model.manifest),
         by_question=_by_question(model, predictions, error_rate),
         **metrics.measure(predictions, calibration, error_rate),
@@ -52,7 +53,9 @@ def build_evaluation(
         evaluation.taught = TeacherAgreement(teachers=teachers, questions=len(taught), agreement=agreement)
     elif taught:
         evaluation.agreement_with = teachers
-    if guard := model.guard:
+    if any(prediction.is_cross_validated for prediction in predictions):
+        evaluation.cross_validated = True
+    elif guard := model.guard:  # it knows the training records, and would flag none of them
         whole = {id(prediction.record): prediction for prediction in every_state}.values()
         evaluation.flagged = fmean(map(bool, check_states(guard, list(whole))))
         if out_of_scope := _out_of_scope(guard, predictions):
@@ -143,8 +146,9 @@ def evaluate(
     if folder:
         folder.check_is_writable()
     rival = _find_rival(model) if folder else None
-    predictions = predictor.predict(model, records)
-    judgement = judge(model, records, load_policy(), rival, predictor, predictions) if folder else None
+    predictions = predictor.escalated(model, predictor.predict_as_served(model, records))
+    answered = None if repeats else predictions
+    judgement = judge(model, records, load_policy(), rival, predictor, answered) if folder else None
     evaluation = with_baseline(model, predictions, predictor, error_rate, letter_questions)
     evaluation.trained_on = len(repeats)
     if folder and judgement:

@@ -7,14 +7,15 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from branchwise.artifacts.dataset import Dataset
+from branchwise.errors import InputError
 from branchwise.formats.dataset import Split
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.evaluate import build_evaluation, with_baseline
-from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_topics
+from branchwise.lifecycle.fit import STEPS, FitData, fit, fit_guard, fit_topics
 from branchwise.lifecycle.judge import Champion, judge
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor
-from branchwise.lifecycle.records import as_lines, held_out_records
+from branchwise.lifecycle.records import HELD_OUT, as_lines, cross_validated_records, held_out_records
 from branchwise.lifecycle.report.page import Report
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.results.versions import Verdict
@@ -25,8 +26,9 @@ from branchwise.quality.results import Checks
 from branchwise.registry.runs import Run
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
 
-HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
+FOLDS_NAME = "the training split, cross-validated"
 MAX_BASELINE_RECORDS = 200_000
+TIMED_RECORDS = 32
 
 logger = logging.getLogger(__name__)
 
@@ -53,25 +55,32 @@ def fit_and_judge(
     predictor = LocalPredictor()
     seen = model.states_known_to_either()
     records = {split: held_out_records(dataset, split, seen) for split in HELD_OUT}
-    predictions = {}
+    stand_ins = cross_validated_records(model, dataset)
+    out_of_fold = predictor.predict_alone(model, stand_ins)
+    predictions = dict.fromkeys(HELD_OUT, out_of_fold)
     for split in HELD_OUT:
         if records[split]:
             logger.info("Answering the %s %s records", f"{len(records[split]):,}", split)
-        predictions[split] = predictor.predict_alone(model, records[split])
+            predictions[split] = predictor.predict_alone(model, records[split])
+    if not predictions["test"]:
+        raise InputError("No training record has a label to cross-validate on. Give a source a `test` file.")
+    if not records["test"]:
+        predictor.predict_as_served(model, stand_ins[:TIMED_RECORDS])  # for the report's speed
+    gate_records = records["validation"] or stand_ins
 
     samples = (part.sample("train", MAX_RECORDS) for part in datasets)
     trained = filter(None, chain.from_iterable(zip_longest(*samples)))
     data = FitData(predictions["calibration"], predictor, trained, spare=predictions["validation"])
-    # Training showed the guard these states, and a run that is repeated has its topics too.
-    has_topics = model.manifest.topics and model.manifest.topics.limit is not None
-    model = fit(model, data, skip=[fit_guard, fit_topics] if has_topics else [fit_guard])
+    # Training showed the guard these states. A run that is repeated keeps all that it fitted before.
+    skip = {*STEPS} - {fit_topics} if model.manifest.calibration else {fit_guard}
+    if model.manifest.topics and model.manifest.topics.limit is not None:
+        skip.add(fit_topics)
+    model = fit(model, data, skip)
 
     predictions = {split: predictor.escalated(model, group) for split, group in predictions.items()}
-    judgement = judge(
-        model, records["validation"], load_policy(), champion, predictor, predictions["validation"]
-    )
+    judgement = judge(model, gate_records, load_policy(), champion, predictor, predictions["validation"])
     evaluations = {
-        split: build_evaluation(model, predictions[split]) for split in HELD_OUT[:2] if predictions[split]
+        split: build_evaluation(model, predictions[split]) for split in HELD_OUT[:2] if records[split]
     }
     frozen = None
     if baseline:
@@ -81,9 +90,12 @@ def fit_and_judge(
     evaluations["test"] = with_baseline(model, predictions["test"], predictor)
     if frozen:
         evaluations["test"].frozen_encoder = frozen
-    judged_on = "the validation split, under the default policy"
-    report = Report.build(judgement, predictions["test"], "the test split", judged_on, evaluations["test"])
-    lines = as_lines(records["validation"])
+    names = {
+        split: f"the {split} split" if records[split] or not stand_ins else FOLDS_NAME for split in HELD_OUT
+    }
+    judged_on = f"{names['validation']}, under the default policy"
+    report = Report.build(judgement, predictions["test"], names["test"], judged_on, evaluations["test"])
+    lines = as_lines(gate_records)
     model = replace(model, checkpoint=None)  # its files are this node's
     return RunEvaluation(model, evaluations, judgement.checks, judgement.verdict, report, lines)
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Self
 
 from branchwise.artifacts.ref import CHAMPION, VersionRef
@@ -12,7 +13,8 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.lifecycle import rules
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
-from branchwise.lifecycle.records import pooled, unseen, validation_records
+from branchwise.lifecycle.records import fair_records, make_fairness_test, pooled, unseen, validation_records
+from branchwise.lifecycle.report.sentences import CROSS_VALIDATED
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.lifecycle.rules import Judgement
 from branchwise.loading.resolve import ResolvedModel, fetch_model
@@ -137,6 +139,8 @@ def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[
         )
         if unchecked:
             yield f"It has no real held-out labels for {', '.join(map(repr, unchecked[:10]))}."
+    if any(prediction.is_cross_validated for prediction in judged):
+        yield CROSS_VALIDATED
     if model.manifest.escalation and judged:
         share = sum(prediction.own_answer is not None for prediction in judged) / len(judged)
         yield f"It is judged together with {model.manifest.escalation.to}, which answered {share:.1%}."
@@ -150,11 +154,9 @@ def judge(
     predictor: Predictor,
     answered: list[Prediction] | None = None,
 ) -> Judgement:
-    """Applies the policy to the model. `answered` are its predictions for `records`, if already made."""
-    seen = model.states_known_to_either()
-    if answered is None:
-        answered = predictor.predict(model, unseen(records, seen))
-    fair = [prediction for prediction in answered if not prediction.record.is_among(seen)]
+    """Applies the policy to the model. `answered` are its predictions for the fair `records`, if made."""
+    own_records = fair_records(records, model)
+    fair = predictor.predict(model, own_records) if answered is None else answered
     predictions = truth.select_judged(fair)
     checks = predictor.checks(model, records)
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
@@ -171,22 +173,24 @@ def judge(
             raise BranchwiseError(champion.fault)
         _judge_costs(result, champion.model, policy)
         logger.info("Comparing it with %s", champion.uri)
-        seen = seen | champion.model.states_known_to_either()
+        rivals = model, champion.model
         # The champion's real labels may be enough, where the model's own are not.
-        either = truth.select_judged_records(unseen([*records, *champion.records], seen))
+        either = truth.select_judged_records(fair_records([*records, *champion.records], *rivals))
         are_taught = bool(truth.only(either, are_taught=True))
         records = truth.only(records, are_taught)
         # With the champion's, so that a task that only it trained on is compared too.
         both = pooled(records, truth.only(champion.records, are_taught))
-        shared = unseen(both, seen)
+        shared = fair_records(both, *rivals)
         if not shared:
             raise BranchwiseError("There are no records that neither trained on. Give --data.")
-        model_answers = [
-            prediction
-            for prediction in fair
-            if not prediction.record.is_among(seen) and bool(prediction.question.taught_by) == are_taught
-        ]
-        model_answers += predictor.predict(model, unseen(both[len(records) :], seen))
+        is_fair = make_fairness_test(champion.model)
+        is_shared = (
+            is_fair(record, question) and bool(question.taught_by) == are_taught
+            for _, record in own_records
+            for question in [*record.questions.values()] * record.num_prefixes
+        )
+        model_answers = list(compress(fair, is_shared))
+        model_answers += predictor.predict(model, fair_records(both[len(records) :], *rivals))
         champion_answers = predictor.predict(champion.model, shared)
     except BranchwiseError as error:
         result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))

@@ -9,14 +9,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 
+import numpy as np
+import torch
 from tqdm import tqdm
 
 from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError, error_prefix
+from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.loading.topics import state_encoder
@@ -27,7 +30,13 @@ from branchwise.model.scores import Scores
 from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
-from branchwise.quality.predictions import Prediction, check_states, decide_predictions, make_predictions
+from branchwise.quality.predictions import (
+    Prediction,
+    attribute,
+    check_states,
+    decide_predictions,
+    make_predictions,
+)
 from branchwise.quality.results import Checks
 
 _RECORDS_AT_A_TIME = 128
@@ -107,6 +116,17 @@ def find_escalated(model: ResolvedModel, predictions: Sequence[Prediction], thre
     return [row in escalated for row in range(len(predictions))]
 
 
+def _find_out_of_fold(model: ResolvedModel, records: SourcedRecords) -> list[list[np.ndarray | None]]:
+    """Returns each record's cross-validated logits, in its predictions' order. None where there are none."""
+    out_of_fold = read_out_of_fold(model)
+    found = []
+    for _, record in records:
+        blank = [None] * record.num_prefixes
+        by_question = (out_of_fold.find(record, question) or blank for question in record.questions.values())
+        found.append(list(chain.from_iterable(zip(*by_question, strict=True))))
+    return found
+
+
 def _asked_alone(prediction: Prediction) -> Record:
     questions = {prediction.question_id: prediction.question}
     return prediction.record.model_copy(
@@ -138,6 +158,7 @@ class Predictor(ABC):
 
     def escalated(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         """Returns the model's own predictions, with a later tier's in place of those that it escalates."""
+        attribute(predictions, model.manifest)
         if not (later := model.fetch_later_tiers()):
             return predictions
         are_left = find_escalated(model, predictions, model.tier.threshold or 0)
@@ -161,6 +182,26 @@ class Predictor(ABC):
         ]
 
     def predict_alone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
+        """Returns the model's own answers. For a training record, cross-validated ones if it has them."""
+        stored = _find_out_of_fold(model, records)
+        if all(logits is not None for rows in stored for logits in rows):
+            predictions = [
+                prediction
+                for (place, record), rows in zip(records, stored, strict=True)
+                for prediction in make_predictions(place, read_record(model.manifest.spec, record), rows)
+            ]
+        else:
+            predictions = self.predict_as_served(model, records)
+        for row, logits in enumerate(chain.from_iterable(stored)):
+            if logits is not None:
+                predictions[row] = replace(
+                    predictions[row], logits=torch.tensor(logits), is_cross_validated=True
+                )
+        attribute(predictions, model.manifest)
+        return predictions
+
+    def predict_as_served(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
+        """Returns the model's own answers from its engine, whether or not it trained on the records."""
         every = progress_seconds()
         progress = tqdm(
             _predict(model.manifest.spec, records, partial(self.score, model)),

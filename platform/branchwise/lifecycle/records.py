@@ -1,12 +1,13 @@
 """The labelled records that a model is measured on: a command's DATA, or those that a version keeps."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from branchwise.artifacts.dataset import Dataset, download_records, read_records
+from branchwise.artifacts.folds import OutOfFold
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import LabelledQuestion, Record, SourcedRecords, select_questions
@@ -17,6 +18,7 @@ from branchwise.loading.resolve import ResolvedModel
 if TYPE_CHECKING:
     from branchwise.registry.versions import Registry
 
+HELD_OUT: tuple[Split, ...] = ("calibration", "validation", "test")
 STORED_RECORDS = 5000
 
 logger = logging.getLogger(__name__)
@@ -71,20 +73,68 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
     return [(place, record) for place, record in records if not record.is_among(seen)]
 
 
+def read_out_of_fold(model: ResolvedModel) -> OutOfFold:
+    """Returns the model's cross-validated answers. They say nothing of it at another precision."""
+    if model.checkpoint and model.manifest.precision in (None, "fp32"):
+        return OutOfFold.read(model.checkpoint)
+    return OutOfFold()
+
+
+def make_fairness_test(model: ResolvedModel) -> Callable[[Record, LabelledQuestion], bool]:
+    """Returns whether the model can be judged on a question: it is new, or has a cross-validated answer."""
+    trained, out_of_fold = model.trained_states(), read_out_of_fold(model)
+    larger = model.larger()
+    known_to_larger = larger.trained_states() if larger else set()
+
+    def is_fair(record: Record, question: LabelledQuestion) -> bool:
+        if known_to_larger and record.is_among(known_to_larger):
+            return False
+        return bool(out_of_fold.find(record, question)) or not record.is_among(trained)
+
+    return is_fair
+
+
+def fair_records(records: SourcedRecords, *models: ResolvedModel) -> SourcedRecords:
+    """Returns the records with only the questions on which each of the models can be judged."""
+    for model in models:
+        records = select_questions(records, make_fairness_test(model))
+    return records
+
+
+def cross_validated_records(model: ResolvedModel, dataset: Dataset) -> SourcedRecords:
+    """Returns the training records that have cross-validated answers, to stand in for an empty split."""
+    states = {state for state, *_ in read_out_of_fold(model).logits}
+    if not (states and dataset.manifest().counts["train"]):
+        return []
+    table = dataset.table("train")
+    rows = [row for row, state in enumerate(table["state_hash"].to_pylist()) if state in states]
+    records = (
+        (f"{row['file']}, line {row['line']}", load_record(row["record"]))
+        for row in (table.take(rows).to_pylist() if rows else ())
+    )
+    return fair_records(labelled_only(records), model)
+
+
 def held_out_records(dataset: Dataset, split: Split, seen: set[int]) -> SourcedRecords:
     """Returns the split's labelled records, without the states that the model, or its parent, has seen."""
     return unseen(labelled_only(dataset.records(split)), seen)
 
 
 def calibration_records(model: ResolvedModel, data: Data) -> SourcedRecords:
-    """Returns records to fit the model on, which the model must not have trained on."""
+    """Returns records to fit the model on, on which it must be fair to judge it."""
+    dataset = whole_dataset(data)
+    is_empty = dataset and not dataset.manifest().counts["calibration"]
+    if dataset and is_empty and (stand_ins := cross_validated_records(model, dataset)):
+        return stand_ins
     records = load_records(data, "calibration")
-    repeats = find_trained_records(model, records)
+    fair = fair_records(records, model)
+    whole = {id(record) for _, record in fair}
+    repeats = [place for place, record in records if id(record) not in whole]
     if isinstance(data, MappedRows) and 0 < len(repeats) < len(records):
         logger.info(
             "The model trained on %d of these %d rows, which are left out.", len(repeats), len(records)
         )
-        return unseen(records, model.states_known_to_either())
+        return fair
     if repeats:
         raise InputError(
             f"The model or an ancestor trained on {len(repeats):,} of these {len(records):,} states (first: "
@@ -124,9 +174,12 @@ def validation_records(registry: "Registry", uri: str) -> SourcedRecords:
 
 
 def gate_records(model: ResolvedModel) -> SourcedRecords:
-    """Returns the model's validation records, or none if it is not a registered version."""
+    """Returns the model's validation records, or none if it is not a registered version.
+
+    Those that it trained on are left out once their cross-validated answers are not its own.
+    """
     if not isinstance(model.ref, VersionRef):
         return []
     from branchwise.registry.versions import Registry
 
-    return validation_records(Registry(), model.uri)
+    return fair_records(validation_records(Registry(), model.uri), model)

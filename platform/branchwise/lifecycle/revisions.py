@@ -89,7 +89,8 @@ def _register_successor(
     lineage = model.manifest.lineage.model_copy(update={"parent": model.uri})
     manifest = model.manifest.model_copy(update={"lineage": lineage})
     stored = gate_records(model)
-    fair = unseen(stored, {record.state_hash() for _, record in fitted_on})
+    # Cross-validated records fit and judge alike, as they did in the run.
+    fair = unseen(stored, {record.state_hash() for _, record in fitted_on} - model.trained_states())
     if len(fair) < len(stored):
         logger.warning(
             "Warning: %d of these are validation records, which the gate will no longer use.",

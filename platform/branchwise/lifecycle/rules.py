@@ -182,4 +182,5 @@ class Judgement:
             rules=self.rules,
             notes=self.notes,
             agreement_with=self.teachers,
+            cross_validated=any(prediction.is_cross_validated for prediction in self.predictions),
         )

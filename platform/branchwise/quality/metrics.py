@@ -70,17 +70,17 @@ def tabulate(predictions: Sequence[Prediction], calibration: Calibration) -> np.
         log_p = prediction.log_probabilities(calibration)
         target = prediction.target.numpy()
         p = np.exp(log_p)
-        gold = prediction.gold
+        gold, answer = prediction.gold, int(log_p.argmax())
         outcomes = prediction.question.outcomes
         is_score = prediction.type == "score"
         letter = prediction.letter_is_right
-        classes = (asked, (*asked, outcomes[gold]), (*asked, outcomes[prediction.answer]))
+        classes = (asked, (*asked, outcomes[gold]), (*asked, outcomes[answer]))
         rows.append(
             (
                 p.max(),
-                prediction.answer == gold,
+                answer == gold,
                 # A student that matches a hesitant teacher is calibrated, however often the two agree.
-                target[prediction.answer] if prediction.question.taught_by else prediction.answer == gold,
+                target[answer] if prediction.question.taught_by else answer == gold,
                 -(target @ log_p),
                 np.square(p - target).sum(),
                 np.square(np.cumsum(p - target)).sum() / max(1, len(p) - 1) if is_score else math.nan,

@@ -19,7 +19,7 @@ from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Anchor, Escalation, Lineage, Manifest
 from branchwise.lifecycle.escalate import pin_larger_model
-from branchwise.lifecycle.records import held_out_records
+from branchwise.lifecycle.records import HELD_OUT, held_out_records
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.family import get_traits
 from branchwise.model.spec import ModelSpec
@@ -229,9 +229,12 @@ def _check_held_out(recipe: Recipe, setup: Setup) -> None:
     seen = setup.inherited_states()
     if escalation := setup.manifest.escalation:
         seen |= fetch_model(escalation.to).trained_states()
+    empty = [split for split in HELD_OUT if not counts[split]]
+    stood_in = empty if recipe.can_cross_validate(setup.manifest.spec) else []
+    if stood_in:
+        logger.info("Cross-validation stands in for the empty splits: %s.", ", ".join(stood_in))
     for split in ("calibration", "test"):
-        if split == "calibration" and not counts[split] and recipe.can_cross_validate(setup.manifest.spec):
-            logger.info("There is no calibration split, so cross-validation will give the temperature.")
+        if split in stood_in:
             continue
         if not counts[split]:
             raise InputError(

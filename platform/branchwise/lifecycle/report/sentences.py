@@ -2,6 +2,10 @@
 
 from branchwise.lifecycle.results.evaluation import QuestionMetrics
 
+CROSS_VALIDATED = (
+    "The figures are cross-validated: each training record was answered by a fit that had not seen it."
+)
+
 
 def _format_rate(rate: float) -> str:
     """Returns a rate as people say it. "1 in 2" would blur a high one."""

@@ -118,6 +118,8 @@ class Evaluation(Metrics, Measured):
     """What each question's costs come to on these records."""
     trained_on: int | None = None
     """The number of these records that the model trained on. They stay in the figures."""
+    cross_validated: bool = False
+    """Whether the records are training records, each answered by a fit that had not seen it."""
     checks: Checks = {}
     """Each check's figures, by its name, where a report was written."""
     report: str | None = None
@@ -132,7 +134,7 @@ class Evaluation(Metrics, Measured):
     """If the model escalates, what went to the larger one. The other figures are the pair's."""
 
     speed: Speed | None = None
-    """How fast it answered, unless the work was spread over Ray."""
+    """How fast it answered, unless the work was spread over Ray or the engine did not run."""
 
     def breakdowns(self) -> dict[str, dict[str, Metrics]]:
         """Returns each breakdown's parts, but none that repeats the whole, a question or another part."""
@@ -150,6 +152,8 @@ class Evaluation(Metrics, Measured):
         if self.taught:
             figures[f"{split}.agreement"] = self.taught.agreement
             figures[f"{split}.agreement_questions"] = self.taught.questions
+        if self.cross_validated:
+            figures[f"{split}.cross_validated_questions"] = self.questions
         if self.escalated:
             figures[f"{split}.escalated"] = self.escalated.share
         return figures

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field
+
 from branchwise.contract.results import Measured, ModelResult, Result
 
 
@@ -29,6 +31,8 @@ class Verdict(Measured):
     """Each rule that was applied."""
     notes: list[str]
     """Remarks that do not change the verdict."""
+    cross_validated: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether it was judged on training records, each answered by a fit that had not seen it."""
 
     @property
     def failed_rules(self) -> list[str]:
@@ -59,6 +63,8 @@ class Rollback(ModelResult):
     """The alias that was moved back to `model`."""
     undone: str | None
     """The version that held the alias until now."""
+    notes: list[str] = []
+    """The answers whose names change for callers."""
 
 
 class History(Result):
