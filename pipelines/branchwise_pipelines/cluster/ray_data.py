@@ -70,20 +70,33 @@ def read_results(dataset: Any) -> Iterator[Any]:
     return (pickle.loads(result) for block in blocks if len(block) for result in block["result"].to_pylist())
 
 
+def _is_never_done(index: int, number: int) -> bool:
+    return False
+
+
+def list_chunks(
+    inputs: Sequence[Input],
+    chosen: Iterable[int],
+    max_rows: int,
+    is_done: Callable[[int, int], bool] = _is_never_done,
+) -> Iterator[pyarrow.Table]:
+    for index in chosen:
+        for number, rows in enumerate(_batched(inputs[index].rows(), max_rows)):
+            if not is_done(index, number):
+                yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
+
+
 def read_chunks(
     inputs: Sequence[Input],
     chosen: Sequence[int],
     max_rows: int,
     block_bytes: int,
-    is_done: Callable[[int, int], bool] = lambda index, number: False,
+    is_done: Callable[[int, int], bool] = _is_never_done,
 ) -> Any:
     """Returns a data set of the chosen inputs' chunks. `block_bytes` holds for its later steps too."""
 
     def read(batch: dict[str, Any]) -> Iterator[pyarrow.Table]:
-        for index in (chosen[position] for position in batch["id"]):
-            for number, rows in enumerate(_batched(inputs[index].rows(), max_rows)):
-                if not is_done(index, number):
-                    yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
+        yield from list_chunks(inputs, (chosen[position] for position in batch["id"]), max_rows, is_done)
 
     dataset = numbered(len(chosen))
     dataset.context.target_max_block_size = block_bytes
