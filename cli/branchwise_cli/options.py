@@ -108,7 +108,7 @@ class GivenData(NamedTuple):
     overrides: Sequence[str]
     task: str | None
 
-    def labelled(self, model: str) -> Any:
+    def labelled(self, model: str, **names: Any) -> Any:
         """Returns it as the library takes it, or None."""
         if not self.location:
             if self.overrides or self.task:

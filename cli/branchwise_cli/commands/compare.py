@@ -9,7 +9,7 @@ import click
 from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures
 from branchwise.storage.location import Location
 from branchwise_cli.options import PATH, GivenData, json_option, takes_data
-from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
+from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, show
 from branchwise_pipelines.score import open_predictor
 from branchwise_pipelines.tables.formulas import inert_csv
 
@@ -35,10 +35,11 @@ def compare(first: str, second: str, data: GivenData, out: Path | None, as_json:
     Of an ingested data set, the test split is used; with no DATA, the validation records of both.
     """
     from branchwise.lifecycle import compare
+    from branchwise.lifecycle.menus import find_menus
     from branchwise.loading.resolve import fetch_model
 
     models = fetch_model(first), fetch_model(second)
-    records = compare.choose_records(*models, data.labelled(second))
+    records = compare.choose_records(*models, data.labelled(second, taxonomy=find_menus(*models)))
     with open_predictor(len(records)) as predictor:
         result = compare.compare(*models, records, predictor)
     if out:
@@ -70,6 +71,7 @@ def _comparison(result: ModelComparison) -> None:
     right = "agreement" if result.agreement_with else "accuracy"
     left_out = f"{result.trained_on:,} records that one of them trained on" if result.trained_on else None
     print_fields({"A": result.first, "B": result.model, "left out": left_out})
+    print_lines(result.notes)
     parts = list(result.by_question.items())
     if len(parts) > 1:
         parts.append(("(all)", result.overall))

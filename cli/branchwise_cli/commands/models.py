@@ -11,7 +11,7 @@ from branchwise.artifacts.ref import CHAMPION, ModelName
 from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.results.comparison import Optimization
-from branchwise.lifecycle.results.versions import Exported, History, VersionDetails, VersionList
+from branchwise.lifecycle.results.versions import Exported, History, Rollback, VersionDetails, VersionList
 from branchwise_cli.commands.compare import compare
 from branchwise_cli.options import (
     PATH,
@@ -22,7 +22,7 @@ from branchwise_cli.options import (
     number_option,
     takes_data,
 )
-from branchwise_cli.printing.basics import print_fields, print_result, print_table, show
+from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, show
 from branchwise_pipelines.score import open_predictor
 from branchwise_serve.client.http import CanaryReport, canary_report
 
@@ -224,6 +224,12 @@ def rollback(name: str, alias: str | None, reason: str | None, as_json: bool) ->
     from branchwise.lifecycle import versions
 
     show(versions.roll_back(name, alias, reason), as_json)
+
+
+@print_result.register
+def _rollback(result: Rollback) -> None:
+    print_fields(result.dump(), without={"notes"})
+    print_lines(result.notes)
 
 
 @models.command()

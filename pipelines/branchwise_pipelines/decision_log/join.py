@@ -22,6 +22,7 @@ from branchwise.formats.decision_log import (
     read_lines,
 )
 from branchwise.storage.location import Location
+from branchwise_pipelines.decision_log.menus import ListDeclared, find_menu_changes
 from branchwise_pipelines.decision_log.outcomes import NO_DECISION, Case, NewOptions, OutcomeCounts, match
 
 # A log has many small files, and an object store is slow to start on each.
@@ -75,12 +76,12 @@ class LogReader:
         self.decision_files = log.files("decisions", window.since)
         logger.info("Reading %s files of %s", f"{len(self.outcome_files + self.decision_files):,}", log.root)
 
-    def find_new_options(self) -> NewOptions:
-        """Returns the labels that recur though their menus lack them. It takes a pass of its own."""
+    def find_new_options(self, list_declared: ListDeclared | None = None) -> NewOptions:
+        """Returns how to take the labels that their menus lack. It takes a pass of its own."""
         counts = OutcomeCounts()
         for _ in self.join(counts, needs_outcome=True) if self.outcome_files else ():
             pass
-        return counts.find_new_options()
+        return find_menu_changes(counts, list_declared)
 
     def join(
         self, counts: OutcomeCounts, new_options: NewOptions | None = None, needs_outcome: bool = False

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from branchwise.contract.json import as_text
-from branchwise.contract.records import Record, as_outcome
+from branchwise.contract.records import LabelledChoice, Record, as_outcome
 from branchwise.contract.requests import MAX_OPTIONS, Choice, Noul, Score
+from branchwise.contract.taxonomy import conform_question
+from branchwise.contract.trained import MAX_QUESTIONS, TrainedQuestion
 from branchwise.formats.decision_log import Decision, LoggedAnswer, Received
 from branchwise.formats.erasures import LIVE_TASK
 from branchwise.rows.values import TRUTH, label_key
@@ -27,14 +29,25 @@ _MENDS = {
     NO_DECISION: "Check their ids, `serve --decisions-share` and the log's retention.",
     NO_QUESTION: "Send them again with the question's id, as with `branchwise feedback add`.",
     NO_ANSWER: "Send them again with a label from the menu, as with `branchwise feedback add`. A Choice "
-    f"gains an option once {MIN_NEW_OPTION_REQUESTS} requests have it as their label.",
+    f"gains an option once {MIN_NEW_OPTION_REQUESTS} requests have it as their label, or once a version or "
+    "the recipe's `label_map` names it.",
     NEEDS_A_LABEL: "Send them again with a `label`, as with `branchwise feedback add`.",
 }
 
-NewOptions = Mapping[str, Sequence[str]]
-"""The options that outcomes name and a menu lacks, by the question's content hash."""
-
 logger = logging.getLogger(__name__)
+
+
+class MenuChange(NamedTuple):
+    """How a logged question's menu differs from the names that its outcomes use."""
+
+    added: Sequence[str] = ()
+    """The options that outcomes name and it lacks."""
+    latest: TrainedQuestion | None = None
+    """The same question in the model's current version."""
+
+
+NewOptions = Mapping[str, MenuChange]
+"""By the question's content hash."""
 
 
 class KnownOutcome(NamedTuple):
@@ -59,9 +72,16 @@ class Case:
     """The questions whose outcomes could not be used, and so may speak against the logged answer."""
     number: int = 0
     """The decision's position in the log, from 1."""
+    renamed: dict[str, TrainedQuestion] = field(default_factory=dict)
+    """By id, the questions whose options have other names in the current version."""
 
     def labelled_questions(self) -> dict[str, dict[str, Any]]:
-        return {name: _label(self.decision.answers[name], known) for name, known in self.known.items()}
+        """Returns the settled questions, in the current version's names wherever those can say the same."""
+        questions = {name: _label(self.decision.answers[name], known) for name, known in self.known.items()}
+        for name in self.renamed.keys() & questions.keys():
+            if conformed := conform_question(LabelledChoice(**questions[name]), self.renamed[name]):
+                questions[name] = conformed.model_dump(exclude_none=True)
+        return questions
 
     def request_fields(self) -> dict[str, Any]:
         """Returns what a record keeps of the request, besides its questions."""
@@ -93,26 +113,8 @@ class OutcomeCounts:
     """By reason, a request's id."""
     off_menu: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many requests have each label that could be a new option, by content hash and label."""
-
-    def find_new_options(self) -> NewOptions:
-        """Returns the labels that recur off their menus, each in its commonest spelling, and says which."""
-        spellings: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        for (question, label), count in sorted(self.off_menu.items()):
-            spellings[question, label_key(label)][label] = count
-        options = defaultdict(list)
-        added: Counter[str] = Counter()
-        for (question, _), counts in spellings.items():
-            if counts.total() >= MIN_NEW_OPTION_REQUESTS:
-                ((label, _),) = counts.most_common(1)
-                options[question].append(label)
-                added[label] += counts.total()
-        if added:
-            logger.warning(
-                "Warning: outcomes name options that their questions lacked, which are added: %s. If one is "
-                "another name for an old option, send its outcomes again with that name.",
-                name_commonest(added),
-            )
-        return dict(options)
+    choices: dict[str, tuple[str, str, Choice]] = field(default_factory=dict)
+    """By content hash, each Choice that has an outcome, after the model that answered it and its id."""
 
     def warn_of_unmatched(self) -> None:
         for reason, count in self.summary()["unmatched"].items():
@@ -223,6 +225,23 @@ def _add_options(answer: LoggedAnswer, options: Sequence[str]) -> LoggedAnswer:
     return answer.model_copy(update={"question": question, "probabilities": probabilities})
 
 
+def _rename_label(outcome: Received, answer: LoggedAnswer, latest: TrainedQuestion) -> Received:
+    """Returns the outcome with its label as the decision named that option.
+
+    A merged option confirms whichever of its parts the decision preferred.
+    """
+    label = outcome.label
+    if not isinstance(label, str):
+        return outcome
+    if find_answer(label, answer) is not None and "merged_option" not in (answer.warnings or ()):
+        return outcome
+    (option,) = latest.rename([label])
+    chances = dict(zip(answer.question.outcomes, answer.probabilities, strict=True))
+    parts = [name for name, new in zip(chances, latest.rename(list(chances)), strict=True) if new == option]
+    best = max(parts, key=lambda name: (name == answer.acted_on, chances[name]), default=label)
+    return outcome.model_copy(update={"label": best})
+
+
 def _settle(outcomes: Sequence[Received], answer: LoggedAnswer, counts: OutcomeCounts) -> KnownOutcome | None:
     """Returns the outcome that stands. A repeat changes nothing, so it cannot undo its own correction."""
     standing = None
@@ -276,7 +295,15 @@ def match(
         else:
             by_question[name].append(outcome)
     for name, received in by_question.items():
-        answers[name] = _add_options(answers[name], new_options.get(answers[name].content_hash, ()))
+        answer = answers[name]
+        if isinstance(answer.question, Choice) and len(counts.choices) < MAX_QUESTIONS:
+            counts.choices.setdefault(answer.content_hash, (decision.model, name, answer.question))
+        added, latest = new_options.get(answer.content_hash, MenuChange())
+        answers[name] = _add_options(answer, added)
+        if latest:
+            received = [_rename_label(outcome, answers[name], latest) for outcome in received]
+            if latest.renamed:
+                case.renamed[name] = latest
         if known := _settle(received, answers[name], counts):
             case.known[name] = known
         else:

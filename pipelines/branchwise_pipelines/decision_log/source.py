@@ -4,14 +4,17 @@ import hashlib
 import logging
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 from branchwise.artifacts.erasures import follow_log
 from branchwise.contract.trained import loosely
+from branchwise.errors import InputError
 from branchwise.formats.decision_log import DecisionLog
+from branchwise.rows.columns import cell, get_text
 from branchwise.rows.row import Row, Wanted
 from branchwise.rows.source import Source
 from branchwise.storage.location import Location, is_uri
@@ -44,14 +47,20 @@ class LoggedDecisions:
     inputs: Sequence[Input] = field(default=(), compare=False, repr=False)
     """All the recipe's inputs. A question that one of the others asks is not new."""
     start_from: str | None = None
+    label_map: Mapping[str, Mapping[str, str]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def at(
-        cls, root: str, location: str, inputs: Sequence[Input] = (), start_from: str | None = None
+        cls,
+        root: str,
+        location: str,
+        inputs: Sequence[Input] = (),
+        start_from: str | None = None,
+        label_map: Mapping[str, Mapping[str, str]] | None = None,
     ) -> Self:
         stands_alone = is_uri(location) or location.startswith(("/", "~"))
         folder = location if stands_alone else str(Location.at(root) / posixpath.normpath(location))
-        return cls(location.partition("?")[0], DecisionLog.open(folder), inputs, start_from)
+        return cls(location.partition("?")[0], DecisionLog.open(folder), inputs, start_from, label_map or {})
 
     @cached_property
     def _reader(self) -> LogReader:
@@ -63,7 +72,9 @@ class LoggedDecisions:
         names = [file.name for file in files]
         # What teaches also depends on `start_from`, and on which of the versions that answered are here.
         left_out = sorted((reason, counts.total()) for reason, counts in self.survey.left_out.items())
-        return hashlib.sha256(f"{names} {left_out}".encode()).hexdigest()
+        latest = (change.latest for change in self.survey.new_options.values())
+        renames = "".join(sorted({known.model_dump_json() for known in latest if known and known.renamed}))
+        return hashlib.sha256(f"{names} {left_out}{renames}".encode()).hexdigest()
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         """Yields a row for each decision. One that teaches nothing has no questions."""
@@ -81,13 +92,27 @@ class LoggedDecisions:
                     for question in questions.values() if isinstance(questions, dict) else ():
                         yield question.get("instructions") if isinstance(question, dict) else None
 
+    def _list_labels(self, question_id: str) -> set[str]:
+        """Returns the names that the recipe and its other inputs give that question's options."""
+        renamed = self.label_map.get(question_id, {})
+        labels = {*renamed, *renamed.values()}
+        for part in self.inputs:
+            asked = part.layout.questions.get(question_id) if isinstance(part.layout, Source) else None
+            if not asked:
+                continue
+            labels.update(map(get_text, asked.criteria or ()), (asked.label_map or {}).values())
+            for row in part.rows() if asked.takes_options_from_labels and asked.label else ():
+                with suppress(InputError):  # ingest reports the row
+                    labels.add(get_text(cell(row.values, str(asked.label))))
+        return labels
+
     @cached_property
     def survey(self) -> LogSurvey:
         """Reads the log on the driver, and says what will not teach. Workers get the result."""
         follow_log(self.log)
         screen = AnswerScreen(set(map(loosely, self._asked_elsewhere())), self.start_from)
         counts = OutcomeCounts()
-        new_options = self._reader.find_new_options()
+        new_options = self._reader.find_new_options(cache(self._list_labels))
         # By question id, content hash, reason to leave out, and having an outcome.
         tally = Counter(
             (name, answer.content_hash, screen.observe(case, name), name in case.known)

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from branchwise.artifacts.checkpoint import RECIPE, Checkpoint
+from branchwise.contract.taxonomy import Taxonomy
 from branchwise.formats.dataset import DatasetManifest
 from branchwise.rows.recipe import ASKING_KEYS, RECIPE_FORMAT
 from branchwise.rows.source import Layout
+from branchwise_pipelines.recipe.renames import apply_taxonomy
 from branchwise_pipelines.recipe.schema import Recipe
 
 LABELLING_KEYS = {"where", "group", "conversation", "one_row_per_rater", "decimal"}
@@ -33,7 +35,11 @@ def _with_earlier_tasks(recipe: Recipe, earlier: Recipe) -> Recipe:
 
 
 def write_trained_recipe(
-    recipe: Recipe, data: DatasetManifest, checkpoint: Path, parent: Checkpoint | None = None
+    recipe: Recipe,
+    data: DatasetManifest,
+    checkpoint: Path,
+    parent: Checkpoint | None = None,
+    taxonomy: Taxonomy | None = None,
 ) -> None:
     """Stores the recipe, with the options that were taken from the labels and the parent's other tasks."""
     recipe = recipe.model_copy(deep=True)
@@ -42,6 +48,8 @@ def write_trained_recipe(
             source.questions[name].criteria = dict.fromkeys(options)
     if earlier := read_trained_recipe(parent):
         recipe = _with_earlier_tasks(recipe, earlier)
+    if taxonomy:
+        recipe = apply_taxonomy(recipe, taxonomy)
     text = recipe.model_dump_json(indent=2, include={"version": True, **_KEPT})  # type: ignore[arg-type]
     (checkpoint / RECIPE).write_text(text + "\n", encoding="utf-8")
 

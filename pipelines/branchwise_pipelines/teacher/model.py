@@ -7,6 +7,7 @@ from functools import partial
 from branchwise.artifacts.ref import BaseRef, ImportedRef, VersionRef
 from branchwise.cluster.resources import Capacity
 from branchwise.contract.answers import Response
+from branchwise.contract.guesses import HARMLESS_WARNINGS
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError, error_prefix
@@ -94,10 +95,10 @@ class ModelTeacher:
         guard = self._model.guard
 
         def is_suspect(record: Record, name: str) -> bool:
-            on_question = self._model.questions.standing(record.questions[name]).warnings
+            on_question = self._model.questions.prepare({name: record.questions[name]}).standings[0].warnings
             on_state = guard.check([record.state]).get(0, []) if guard else []
             kinds = {warning.type for warning in on_question} | {warning.type for warning in on_state}
-            return bool(kinds - {"costs_lost", *self.settings.ignore_warnings})
+            return bool(kinds - {*HARMLESS_WARNINGS, *self.settings.ignore_warnings})
 
         unchecked = (answer for answer in stored if answer.answer.warnings is None)
         return {answer.key for record, name, answer in unchecked if is_suspect(record, name)}

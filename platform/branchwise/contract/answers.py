@@ -21,7 +21,9 @@ Escalated = Annotated[EscalationReason | None, Field(exclude_if=lambda reason: r
 
 
 class QuestionWarning(BaseModel):
-    type: Literal["untrained_question", "untrained_option", "costs_lost", "escalation_failed"]
+    type: Literal[
+        "untrained_question", "untrained_option", "merged_option", "costs_lost", "escalation_failed"
+    ]
     message: str
 
 

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from branchwise.contract.trained import loosely
 
 OUT_OF_SCOPE_NAMES = frozenset({"outofscope", "oos", "offtopic", "outofdomain"})
+# They are about the action, or about an answer's name.
+HARMLESS_WARNINGS = frozenset({"costs_lost", "merged_option"})
 
 
 def find_guess_warnings(
@@ -16,7 +18,7 @@ def find_guess_warnings(
     out_of_scope: Collection[str] = (),
 ) -> list[str]:
     """Returns the types of those warnings that make an answer a guess. `top` is its likeliest outcome."""
-    warnings = set(on_answer) - {"costs_lost"}  # which is about the action alone
+    warnings = set(on_answer) - HARMLESS_WARNINGS
     if not is_escalated:  # or else the state was strange to the small model, which did not answer
         warnings.update(on_state)
     if top in out_of_scope or loosely(top) in OUT_OF_SCOPE_NAMES:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import regex
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
@@ -85,6 +85,15 @@ def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True
     return shared / (len(known_menu) + len(asked_menu) - shared) if 2 * shared >= compared else 0.0
 
 
+def rename_options(names: Sequence[str], renamed: Mapping[str, str], menu: Sequence[str] = ()) -> list[str]:
+    """Returns each option's latest name. One that is on the `menu` is that option, whatever it once was."""
+    latest = dict(zip(menu, menu, strict=True))
+    latest |= {old: new for old, new in renamed.items() if old not in latest}
+    pairs = pair_options(list(latest), names)
+    targets = list(latest.values())
+    return [targets[pairs[index]] if index in pairs else name for index, name in enumerate(names)]
+
+
 class TrainedQuestion(BaseModel):
     """A question that a model trained on, as its checkpoint remembers it."""
 
@@ -97,6 +106,8 @@ class TrainedQuestion(BaseModel):
     """Whether it keeps the schema-first layout from an ancestor, however few options it has."""
     superseded: bool = False
     """Whether it is an ancestor's question whose menu has since changed."""
+    renamed: dict[str, str] = Field(default={}, exclude_if=lambda names: not names)
+    """For a Choice, the option that each earlier name became. A name mapped to itself was added."""
 
     @classmethod
     def build(
@@ -117,6 +128,23 @@ class TrainedQuestion(BaseModel):
         if "criteria" in self.varies:
             return None
         return self.schema_first or len(self.question.outcomes) >= threshold
+
+    def rename(self, options: Sequence[str]) -> list[str]:
+        """Returns the options by their names on its menu. One that it never had stays as it is."""
+        return rename_options(options, self.renamed, self.question.outcomes)
+
+    def recall_names(self, earlier: Iterable["TrainedQuestion"]) -> Question:
+        """Returns its question with each renamed option under the name that an earlier model knew."""
+        if not (self.renamed and isinstance(self.question, Choice)):
+            return self.question
+        alike = (known for known in earlier if known.id == self.id or known.is_worded_like(self.question))
+        offered = {name for known in alike if not known.superseded for name in known.question.outcomes}
+        former = {new: old for old, new in reversed(self.renamed.items()) if old in offered}
+        criteria = {
+            name if name in offered else former.get(name, name): description
+            for name, description in self.question.criteria.items()
+        }
+        return self.question.model_copy(update={"criteria": criteria})
 
     def is_worded_like(self, asked: Question) -> bool:
         instructions, *sides = get_wording(self.question)

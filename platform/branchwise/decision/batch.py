@@ -5,7 +5,7 @@ Shapes: N states, Q questions, P the outcomes of all the questions, end to end.
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -45,6 +45,27 @@ class Decisions:
     """Why the next tier should answer, as an index of `REASONS`. None if it need answer nothing."""
 
 
+def restore_names(questions: PreparedQuestions, decisions: Decisions) -> tuple[PreparedQuestions, Decisions]:
+    """Returns both over the caller's own menus. Of names that were merged, all but the first get nothing."""
+    if not questions.translations:
+        return questions, decisions
+    asked = questions.as_asked
+    winners_NQ = decisions.winners_NQ.copy()
+    actions_NQ = decisions.actions_NQ.copy()
+    columns = []
+    for index, (name, question) in enumerate(asked.by_id.items()):
+        positions = np.arange(len(question.outcomes))
+        if translation := questions.translations.get(name):
+            names = {option: group[0] for option, group in translation.groups.items()}
+            positions = np.array(list(map(question.outcomes.index, names.values())))
+            winners_NQ[:, index] = positions[winners_NQ[:, index]]
+            actions_NQ[:, index] = [names.get(action, action) for action in actions_NQ[:, index]]
+        columns.append(asked.layout.starts_Q[index] + positions)
+    p_NP = np.zeros((len(winners_NQ), len(asked.layout.levels_P)))
+    p_NP[:, np.concatenate(columns)] = decisions.probabilities_NP
+    return asked, replace(decisions, probabilities_NP=p_NP, winners_NQ=winners_NQ, actions_NQ=actions_NQ)
+
+
 def measure_answers(questions: PreparedQuestions, decisions: Decisions) -> tuple[np.ndarray, np.ndarray]:
     """Returns each answer's confidence, and its mean level, which only a Score has. Both are (N, Q).
 
@@ -64,6 +85,7 @@ def measure_answers(questions: PreparedQuestions, decisions: Decisions) -> tuple
 
 def write_answers(questions: PreparedQuestions, decisions: Decisions) -> list[dict[str, Wire]]:
     """Returns each state's answers by id, with the keys of `Answer` in their order."""
+    questions, decisions = restore_names(questions, decisions)
     confidences_NQ, means_NQ = measure_answers(questions, decisions)
     by_question = (decisions.winners_NQ, confidences_NQ, means_NQ, decisions.actions_NQ)
     arrays = (decisions.probabilities_NP, *by_question, decisions.note_indices_NQ)

@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.remembering import MAX_BYTES, MAX_QUESTIONS, recall_question
 from branchwise.contract.requests import Question, Request, content_json
+from branchwise.contract.taxonomy import Taxonomy, Translation
 from branchwise.contract.trained import Match, get_wording, menu_likeness, nearest
 from branchwise.decision.layout import QuestionLayout, Standing
 from branchwise.errors import InputError, suggest
-from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.formats.manifest import Manifest
 
 MAX_REMEMBERED_SETS = 256
 MAX_SET_BYTES = 40_000
@@ -30,17 +29,46 @@ Contents = tuple[tuple[str, bytes], ...]
 class PreparedQuestions:
     """The questions of a request. What takes time waits for its first use, so that a refusal is quick."""
 
-    def __init__(self, known: "KnownQuestions", contents: Contents) -> None:
+    def __init__(self, known: "KnownQuestions", contents: Contents, translates: bool = True) -> None:
         self._known = known
         self._contents = contents
         # Copies, since a caller may change its own.
         self.by_id = {name: recall_question(content) for name, content in contents}
+        self.translations: dict[str, Translation] = {}
+        """The questions with an earlier menu. They are decided in the model's names, which `by_id` has."""
+        for name, question in self.by_id.items() if translates and known.taxonomy else ():
+            if translation := known.taxonomy.translate(question):
+                self.translations[name] = translation
+                self.by_id[name] = translation.question
         self.num_bytes = sum(len(name) + len(content) for name, content in contents)
-        self._temperatures: tuple[Calibration, np.ndarray] | None = None
 
     @cached_property
     def standings(self) -> list[Standing]:
-        return [self._known.standing(self.by_id[name], content) for name, content in self._contents]
+        return [
+            self._judge_translated(self.translations[name])
+            if name in self.translations
+            else self._known.standing(self.by_id[name], content)
+            for name, content in self._contents
+        ]
+
+    def _judge_translated(self, translation: Translation) -> Standing:
+        standing = self._known.standing(translation.question)
+        messages = (
+            f"{_named(names)} are one option, {option[:60]!r}, whose probability goes to the first."
+            for option, names in translation.groups.items()
+            if len(names) > 1
+        )
+        merged = [QuestionWarning(type="merged_option", message=message) for message in messages]
+        return standing._replace(warnings=[*standing.warnings, *merged])
+
+    @property
+    def as_asked(self) -> "PreparedQuestions":
+        """The same questions with the caller's own menus."""
+        return self._untranslated if self.translations else self
+
+    @cached_property
+    def _untranslated(self) -> "PreparedQuestions":
+        return PreparedQuestions(self._known, self._contents, translates=False)
 
     @cached_property
     def layout(self) -> QuestionLayout:
@@ -53,14 +81,6 @@ class PreparedQuestions:
             return self.by_id
         return {name: standing.redacted for name, standing in zip(self.by_id, self.standings, strict=True)}
 
-    def look_up_temperatures(self, calibration: Calibration) -> np.ndarray:
-        """Returns the temperature of each outcome."""
-        last = self._temperatures
-        if last is None or last[0] is not calibration:
-            each = [calibration.get_temperature(s.redacted.type, len(s.outcomes)) for s in self.standings]
-            last = self._temperatures = calibration, np.array(each).repeat(self.layout.counts_Q)
-        return last[1]
-
     def select(self, indices: Sequence[int]) -> "PreparedQuestions":
         return self._known.recall(tuple(self._contents[index] for index in indices))
 
@@ -68,7 +88,8 @@ class PreparedQuestions:
 class KnownQuestions:
     """A model's trained questions and costs, looked up by id or by what a question says."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, translates: bool = True) -> None:
+        self.taxonomy = Taxonomy(manifest.spec.questions if translates else None)
         self._trained = manifest.spec.questions
         self._policies = manifest.policies
         self._redactor = Redactor(manifest.spec.redact, never_fails=True)

@@ -10,8 +10,10 @@ from torch import Tensor
 from branchwise.contract.json import as_text
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import InputError
+from branchwise.lifecycle.menus import ASKED_OWN_MENU, fair_records_across, find_menus, predict_across
+from branchwise.lifecycle.name_changes import UNDECLARED, describe_name_changes, find_undeclared
 from branchwise.lifecycle.predictor import Predictor
-from branchwise.lifecycle.records import Data, gate_records, load_records, pooled, unseen
+from branchwise.lifecycle.records import Data, gate_records, load_records, pooled
 from branchwise.lifecycle.report.questions import outcome_name
 from branchwise.lifecycle.results.comparison import ChangedAnswer, ModelComparison, PairedFigures, SideFigures
 from branchwise.loading.resolve import ResolvedModel
@@ -38,9 +40,10 @@ class _Answers:
 
 def choose_records(first: ResolvedModel, second: ResolvedModel, data: Data | None) -> SourcedRecords:
     """Returns the records of `data`, or else the validation records of both."""
+    conform = find_menus(first, second).conform_all
     if data:
-        return load_records(data, "test")
-    records = pooled(gate_records(second), gate_records(first))
+        return conform(load_records(data, "test"))
+    records = pooled(conform(gate_records(second)), conform(gate_records(first)))
     if not records:
         raise InputError("Neither model keeps validation records. Give DATA, a file of labelled rows.")
     return records
@@ -89,17 +92,18 @@ def _changes(first: _Answers, second: _Answers) -> list[ChangedAnswer]:
 def compare(
     first: ResolvedModel, second: ResolvedModel, records: SourcedRecords, predictor: Predictor
 ) -> ModelComparison:
-    fair = unseen(records, first.states_known_to_either() | second.states_known_to_either())
+    menus = find_menus(first, second)
+    fair = fair_records_across(records, menus, (first, second))
     if not fair:
         raise InputError(f"One of the two trained on all {len(records):,} records. Give DATA with new rows.")
     judged = truth.select_judged_records(fair)
     sides = []
     for model in (first, second):
         logger.info("Asking %s", model.uri)
-        predictions = predictor.predict(model, judged)
+        predictions = predict_across(predictor, model, judged, menus)
         sides.append(_Answers(predictions, metrics.tabulate(predictions, model.manifest.temperatures)))
     before, after = sides
-    return ModelComparison(
+    result = ModelComparison(
         first=first.uri,
         model=second.uri,
         agreement_with=truth.list_teachers(after.predictions),
@@ -111,3 +115,8 @@ def compare(
         },
         changes=_changes(before, after),
     )
+    if notes := describe_name_changes(first, second):
+        result.notes = notes + (
+            [UNDECLARED] if find_undeclared(first, second) else [ASKED_OWN_MENU] * bool(menus)
+        )
+    return result

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef, ImportedRef, ModelName, VersionRef, parse_ref
 from branchwise.contract.results import ModelResult
-from branchwise.errors import InputError
+from branchwise.errors import BranchwiseError, InputError
+from branchwise.lifecycle.name_changes import describe_name_changes
 from branchwise.lifecycle.results.versions import (
     CanaryStopped,
     History,
@@ -75,11 +76,20 @@ def roll_back(name: str, alias: str | None, reason: str | None) -> Rollback:
     alias = alias or model.alias or CHAMPION
     check_names(alias, reason)
     move = Aliases(Registry(), model.name).roll_back(alias, reason)
-    return Rollback(
+    result = Rollback(
         model=str(VersionRef(model.name, move.version)),
         alias=str(AliasRef(model.name, alias)),
         undone=str(VersionRef(model.name, move.previous)) if move.previous else None,
     )
+    # The alias has moved already: a version that cannot be read is a good reason to roll back.
+    try:
+        if result.undone and (
+            notes := describe_name_changes(*map(find_model, (result.undone, result.model)))
+        ):
+            result.notes = notes
+    except BranchwiseError as error:
+        result.notes = [f"Whether the answers' names change is not known. {error}"]
+    return result
 
 
 def stop_canary(name: str, alias: str) -> CanaryStopped:

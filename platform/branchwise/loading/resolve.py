@@ -47,6 +47,7 @@ class ResolvedModel:
     """The patterns, by name, that were redacted from what it trained on."""
     keeps_precision: bool = field(default=False, compare=False)
     """Whether it runs in its own precision whatever is asked for, as a larger model does."""
+    is_later_tier: bool = field(default=False, compare=False)
 
     @classmethod
     def untrained(cls, spec: ModelSpec) -> Self:
@@ -92,7 +93,8 @@ class ResolvedModel:
     def questions(self) -> "KnownQuestions":
         from branchwise.decision.questions import KnownQuestions
 
-        return KnownQuestions(self.manifest)
+        # A later tier answers the menu that the first one hands it.
+        return KnownQuestions(self.manifest, translates=not self.is_later_tier)
 
     @cached_property
     def tier(self) -> "Tier":
@@ -152,7 +154,7 @@ class ResolvedModel:
             )
         if escalation.fingerprint is None and isinstance(larger.ref, ChatRef):
             larger = larger.in_callers_order()  # as it read them when the pair was judged
-        return replace(larger.with_manifest(escalation=None), keeps_precision=True)
+        return replace(larger.with_manifest(escalation=None), keeps_precision=True, is_later_tier=True)
 
     def tuned_backbone(self) -> Backbone | None:
         return self.checkpoint.tuned_backbone() if self.checkpoint else None

@@ -12,7 +12,7 @@ import pyarrow
 from branchwise.contract.answers import Wire, find_top
 from branchwise.contract.json import as_text
 from branchwise.contract.redaction import Redactor
-from branchwise.decision.batch import measure_answers, write_answers
+from branchwise.decision.batch import measure_answers, restore_names, write_answers
 from branchwise.errors import InputError
 from branchwise.loading.loaded import Group
 from branchwise.rows.recipe import RowRules
@@ -185,7 +185,7 @@ def _answer_columns(recipe: RowRules, has_actions: bool, escalates: bool) -> Ite
 
 def _read_parts(group: Group, columns: Sequence[OutputColumn]) -> Iterator[Any]:
     """Yields each column's values for the group's rows."""
-    _, questions, decisions = group
+    questions, decisions = restore_names(group.questions, group.decisions)
     confidences, means = measure_answers(questions, decisions)
     whole = {"score": means, "confidence": confidences, TOP_PROBABILITY: decisions.tops_NQ}
     whole["x_action"] = decisions.actions_NQ

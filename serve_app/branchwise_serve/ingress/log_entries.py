@@ -105,14 +105,18 @@ class LogLineMaker:
         known = self._model.questions
         redacted = _redact(asked, self._redactor)
         options = zip(get_menu(asked), get_menu(redacted), redacted.outcomes, strict=True)
+        renamed = dict(zip(asked.outcomes, redacted.outcomes, strict=True))
+        translation = known.taxonomy.translate(asked)
+        if translation:  # the costs name the model's own options
+            renamed |= {option: renamed[names[0]] for option, names in translation.groups.items()}
         return _Prepared(
             # The version's own ids are not callers' text, and its successor should keep them.
             id=name if name in known.by_id else mask_if_matched(name, self._redactor),
             redacted=redacted,
             content_hash=content_hash(asked),
             masked_options={masked(old): outcome for old, new, outcome in options if old != new},
-            renamed=dict(zip(asked.outcomes, redacted.outcomes, strict=True)),
-            policy=known.standing(asked).policy,
+            renamed=renamed,
+            policy=known.standing(translation.question if translation else asked).policy,
         )
 
     def _make_answer(

@@ -68,6 +68,8 @@ class ModelComparison(Measured):
     """The figures by question id."""
     changes: list[ChangedAnswer]
     """Every answer that changed: the broken ones first, and within each kind the surest."""
+    notes: list[str] = []
+    """Which answers' names differ between the two, and how they were compared."""
 
 
 class Trial(Result):
