@@ -37,6 +37,7 @@ ROWS_PER_FILE = 500
 @click.option(
     "--label", "labels", multiple=True, metavar="COLUMN", help="A column or path that it should predict."
 )
+@click.option("--test", metavar="FILE", help="Rows with the same columns, to test on and never to train on.")
 @click.option(
     "--options",
     "names",

@@ -37,6 +37,7 @@ from branchwise.rows.truncation import Truncator
 from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
 from branchwise_pipelines.cluster.ray_data import as_result, parse_chunks, read_chunks, read_results
+from branchwise_pipelines.cluster.small_data import combine, read_if_small
 from branchwise_pipelines.ingest import strata
 from branchwise_pipelines.ingest.entries import (
     NO_REAL_LABEL,
@@ -243,6 +244,16 @@ def _report(manifest: DatasetManifest, folder: Location) -> None:
                 )
 
 
+def _read(recipe: Recipe, inputs: Sequence[Input], chosen: Sequence[int]) -> Any:
+    """Returns the inputs' chunks. Merging raters takes Ray Data's shuffle, and users' code its processes."""
+    needs_ray = any(source.one_row_per_rater or source.function for source in recipe.sources)
+    if not needs_ray and (small := read_if_small(inputs, chosen, CHUNK_ROWS)):
+        return small
+    chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
+    chunks.context.execution_options.preserve_order = True  # so that rejects are listed in order
+    return chunks
+
+
 def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
     mappers = [Mapper(recipe, source) for source in recipe.sources]
     total = LabelCensus()
@@ -255,7 +266,7 @@ def resolve_options(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
 
     chosen = [index for index, part in enumerate(inputs) if open_questions(recipe.sources[part.source])]
     if chosen:
-        chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
+        chunks = _read(recipe, inputs, chosen)
         for census in read_results(chunks.map_batches(count_labels, **_WHOLE_BLOCKS)):
             total.add(census)
     return total.resolved(recipe, inputs)
@@ -290,9 +301,7 @@ def make_entries(
         chosen = [index for index, is_by_rater in enumerate(are_by_rater) if is_by_rater == by_rater]
         if not chosen:
             continue
-        chunks = read_chunks(inputs, chosen, CHUNK_ROWS, BLOCK_BYTES)
-        chunks.context.execution_options.preserve_order = True  # so that rejects are listed in order
-        entries = chunks.map_batches(map_rows, **_WHOLE_BLOCKS).materialize()
+        entries = _read(recipe, inputs, chosen).map_batches(map_rows, **_WHOLE_BLOCKS).materialize()
         if not entries.count():
             continue
         if by_rater:
@@ -304,8 +313,7 @@ def make_entries(
 
 def stratified(datasets: Sequence[Any]) -> list[Any]:
     """Returns the entries with new splits for those that a hash had placed."""
-    blocks = [ref for data in datasets for ref in data.select_columns(strata.COLUMNS).to_arrow_refs()]
-    dealt = ray.remote(strata.deal).remote(*blocks)
+    dealt = combine(strata.deal, datasets, strata.COLUMNS)
 
     def restate(table: pyarrow.Table) -> pyarrow.Table:
         return strata.with_splits(table, ray.get(dealt))
@@ -319,9 +327,7 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
     for split in SPLITS:
         shutil.rmtree(folder / split, ignore_errors=True)
         (folder / split).mkdir()
-    columns = ["split", *KEYS.values()]
-    hashes = [ref for data in datasets for ref in data.select_columns(columns).to_arrow_refs()]
-    shared = ray.remote(find_shared).remote(*hashes) if hashes else None
+    shared = combine(find_shared, datasets, ["split", *KEYS.values()]) if datasets else None
 
     def write(table: pyarrow.Table) -> pyarrow.Table:
         entries = table.drop_columns("record").to_pylist()

@@ -63,6 +63,8 @@ class StateColumn(BaseModel):
     """Whether a number's values recur as codes do, so that each is a category too."""
     decimal: Literal[".", ","] = "."
     day_first: bool = False
+    has_seasons: bool = False
+    """Whether the dates spread over the year. If they bunch up, a month is a period that will not return."""
     has_time: bool = False
 
 
@@ -135,12 +137,14 @@ def _describe_dates(texts: Sequence[str], min_fitting: float) -> StateColumn | N
     times = [time for text in texts if (time := _parse_date(text, day_first))]
     if len(times) < min_fitting:
         return None
-    first, last = np.quantile([time.toordinal() for time in times], [0.02, 0.98]).round().tolist()
+    days = [time.toordinal() for time in times]
+    first, early, late, last = np.quantile(days, [0.02, 0.25, 0.75, 0.98]).round().tolist()
     return StateColumn(
         kind="date",
         centre=(first + last) / 2,
         scale=max(1.0, (last - first) / 2),
         day_first=day_first,
+        has_seasons=late - early > 365 / 3,
         has_time=len({time.hour for time in times}) > 2,  # midnight in one zone is two hours of UTC
     )
 
@@ -211,7 +215,7 @@ def _add_features(features: dict[str, float], key: str, column: StateColumn, val
         # A later date counts as the last one in training, so no trend runs on for ever.
         features[f"{key}:time"] = max(-1.0, min(1.0, (time.toordinal() - column.centre) / column.scale))
         features[f"{key}:weekday={time.weekday()}"] = 1.0
-        if column.scale > 365 / 2:  # within one year, a season cannot be told from a trend
+        if column.has_seasons:
             features[f"{key}:month={time.month}"] = BIN_WEIGHT
         if column.has_time:
             features[f"{key}:hour={time.hour}"] = features[f"{key}:hours={time.hour // 3}"] = BIN_WEIGHT

@@ -1,16 +1,21 @@
 """A starter recipe runs as it is, and reads the file as its owner would."""
 
 import json
+import re
+import timeit
 from collections import Counter
 
 import pytest
 
 from branchwise import InputError
 from branchwise.artifacts.backbones import describe_backbone
+from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.ingest.splits import draw_split, split_shares
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER, SMALL_BACKBONE
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
+from branchwise_pipelines.tables.starter import sample
+from branchwise_pipelines.tables.starter.held_out import choose_splits
 from branchwise_pipelines.tables.starter.recipe import starter_recipe
 from shown import parquet, shown, start_records, table, workbook, write_files
 
@@ -142,12 +147,16 @@ def test_files_named_for_their_splits_keep_them(tmp_path):
     assert files == {"train": ["d/train.csv"], "validation": ["d/x_dev.csv"], "test": ["d/test.csv"]}
 
 
-@pytest.mark.parametrize(("labelled", "blank"), [(200, 0), (250, 0), (250, 3000), (330, 0), (460, 0)])
-def test_a_small_file_is_split_so_that_the_gate_has_enough(tmp_path, labelled, blank):
-    rows = [[f"box {n} here", "ab"[n % 2] * (n < labelled)] for n in range(labelled + blank)]
-    write_files(tmp_path, {"t.csv": table([["text", "team"], *rows])})
-    (tmp_path / "recipe.yaml").write_text(starter_recipe(str(tmp_path / "t.csv"), labels=["team"]))
-    recipe = load_recipe(tmp_path / "recipe.yaml")
+@pytest.mark.parametrize("labelled", [200, 250, 330, 460])
+def test_a_small_file_for_a_causal_model_is_split_so_that_the_gate_has_enough(tmp_path, labelled):
+    rows = [
+        {
+            "state": f"box {n}",
+            "questions": {"q": {"type": "noul", "instructions": f"{n}?", "label": n % 2 > 0}},
+        }
+        for n in range(labelled)
+    ]
+    recipe = start_recipe(tmp_path, "t.jsonl", "\n".join(map(json.dumps, rows)))
     counts = Counter(
         draw_split(record, split_shares(record, "train", set(), recipe.sources[0], recipe.splits))
         for record in shown(recipe)
@@ -156,9 +165,97 @@ def test_a_small_file_is_split_so_that_the_gate_has_enough(tmp_path, labelled, b
     assert min(counts["validation"], counts["calibration"]) >= 30
 
 
-def test_a_file_too_small_for_the_gate_says_so(tmp_path):
-    write_files(tmp_path, {"t.csv": table([HEADER, *TICKETS])})
-    assert "`models promote` will need --data or --force" in starter_recipe(str(tmp_path / "t.csv"))
+@pytest.mark.parametrize(
+    ("rows", "rare_share", "has_test", "shares"),
+    [
+        (30, None, False, (0, 0, 0)),
+        (999, None, False, (0, 0, 0)),
+        (5000, None, False, (0, 0, 0.1)),
+        (5000, None, True, (0, 0, 0)),
+        (5001, None, False, (0.06, 0.06, 0.1)),
+        (10_000, None, True, (0.06, 0.06, 0)),
+        (1_000_000, None, False, (0.003, 0.003, 0.003)),
+        (3000, 0.03, False, (0, 0, 0)),
+        (20_000, 0.03, False, (0, 0, 0.1)),
+        (40_000, 0.03, False, (0.06, 0.06, 0.075)),
+        (1_000_000, 0.001, False, (0.05, 0.05, 0.05)),
+    ],
+)
+def test_an_encoder_holds_out_only_what_judging_needs(rows, rare_share, has_test, shares):
+    splits, _ = choose_splits(rows, rare_share, has_test, is_exact=True)
+    assert (splits["validation"], splits["calibration"], splits["test"]) == shares
+    assert ("cross_validate" in splits) == (not splits["calibration"])
+
+
+def test_the_shares_go_by_the_labelled_rows_of_the_whole_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "SAMPLED_ROWS", 100)
+    for every, share in [(1, 0.06), (3, 0)]:
+        rows = [[f"box {n} here", "ab"[n % 2] * (n % every == 0)] for n in range(6000)]
+        recipe = start_recipe(tmp_path, "t.csv", table([["text", "team"], *rows]))
+        assert recipe.splits.calibration == share
+
+
+def test_rows_with_no_label_are_neither_bad_nor_left_out_by_a_filter(tmp_path):
+    rows = [[f"box {n} here", "ab"[n % 2] * (n < 40)] for n in range(400)]
+    recipe = start_recipe(tmp_path, "t.csv", table([["text", "team"], *rows]))
+    assert len(shown(recipe)) == 40 and not recipe.sources[0].where and recipe.tolerated_rejects == 0.01
+
+
+@pytest.mark.parametrize(("rows", "says_so"), [(29, True), (30, False)])
+def test_a_file_too_small_for_the_gate_says_so(tmp_path, rows, says_so):
+    write_files(tmp_path, {"t.csv": table([HEADER, *TICKETS[:rows]])})
+    assert ("--data or --force" in starter_recipe(str(tmp_path / "t.csv"))) == says_so
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare", "target"),
+    [
+        (["no"], "Yes", "kind=true:0.9"),
+        (["1"], "0", "kind=false:0.9"),
+        (["a", "b"], "legal threat", "'kind=legal threat:0.9'"),
+        (["a", "b", "a; b"], "a; c", "kind_c=true:0.9"),
+    ],
+)
+def test_a_rare_answer_is_named_with_the_flag_for_it(tmp_path, caplog, usual, rare, target):
+    for every, is_named in [(41, True), (5, False)]:
+        caplog.clear()
+        rows = [[f"box {n} here", usual[n % len(usual)] if n % every else rare] for n in range(1200)]
+        recipe = start_recipe(tmp_path, "t.csv", table([["text", "kind"], *rows]))
+        for said in (caplog.text, (tmp_path / "recipe.yaml").read_text()):
+            assert (f"thresholds models:/t/1 --min-recall {target}`" in said) == is_named
+        assert recipe.splits.test == (0 if is_named else 0.1)
+
+
+@pytest.mark.parametrize("location", ["d/old.csv", "d", "d/*.csv"])
+def test_a_test_file_is_never_trained_on(tmp_path, location):
+    content = table([["text", "team"], *([f"box {n} here", "ab"[n % 2]] for n in range(9))])
+    write_files(tmp_path, dict.fromkeys(["d/old.csv", "d/new.csv"], content))
+    recipe = starter_recipe(str(tmp_path / location), test=str(tmp_path / "d/new.csv"))
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    inputs = list_inputs(load_recipe(tmp_path / "recipe.yaml"))
+    assert [(part.split, part.name[-7:]) for part in inputs] == [("train", "old.csv"), ("test", "new.csv")]
+    with pytest.raises(InputError, match="nothing to train on"):
+        starter_recipe(str(tmp_path / "d/new.csv"), test=str(tmp_path / "d"))
+
+
+def test_quotes_that_do_not_pair_up_between_tabs_are_text(started):
+    texts = [f'"Box" {n} is here' for n in range(9)]
+    content = "text\tteam\n" + "".join(f"{text}\t{'ab'[n % 2]}\n" for n, text in enumerate(texts))
+    assert [record.state for record in started("t.tsv", content)] == texts
+
+
+def test_the_time_of_a_causal_model_grows_with_the_texts(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(timeit, "repeat", lambda *_, **__: [0.01])
+    for words in (1, 4000):
+        rows = [
+            {
+                "state": "box " * words,
+                "questions": {"q": {"type": "noul", "instructions": f"{n}?", "label": n > 99}},
+            }
+            for n in range(400)
+        ]
+        start_recipe(tmp_path, "t.jsonl", "\n".join(map(json.dumps, rows)))
+    assert re.findall("will take about (.*) on this machine", caplog.text) == ["2 minutes", "4 hours"]
 
 
 def test_odd_names_stay_text(started):
@@ -219,21 +316,19 @@ def start_recipe(tmp_path, name, content):
         ("No he recibido mi paquete", MULTILINGUAL_ENCODER),
         ("Моя посылка не пришла", MULTILINGUAL_ENCODER),
         ("我的包裹还没到", MULTILINGUAL_ENCODER),
-        ("Where is my parcel? " * 80, SMALL_BACKBONE),
+        pytest.param("Where is my parcel? " * 80, SMALL_ENCODER, id="long"),
     ],
 )
 def test_the_backbone_suits_the_texts(tmp_path, text, backbone):
     rows = [[f"{text} {n}", "ab"[n % 2]] for n in range(40)]
     recipe = start_recipe(tmp_path, "t.csv", table([["text", "team"], *rows]))
-    is_encoder = backbone != SMALL_BACKBONE
-    assert recipe.backbone == backbone and recipe.splits.stratify
-    assert recipe.splits.cross_validate == is_encoder
-    assert recipe.baseline == (backbone if is_encoder else SMALL_ENCODER)
+    assert recipe.backbone == recipe.baseline == backbone
+    assert recipe.splits.stratify and recipe.splits.cross_validate
 
 
 @pytest.mark.parametrize(
     ("family", "layout", "expected"),
-    [("bert", None, ("head", 0)), ("bert", "joint", ("lora", 0.2)), ("llama", None, ("lora", 0.2))],
+    [("bert", None, ("head", 0)), ("bert", "joint", ("lora", 0.15)), ("llama", None, ("lora", 0.15))],
 )
 def test_a_starter_recipe_suits_any_backbone_in_place_of_its_own(
     tmp_path, backbone_of, family, layout, expected

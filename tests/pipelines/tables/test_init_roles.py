@@ -130,7 +130,8 @@ def test_a_table_with_no_text_is_read_by_its_columns_without_ids_and_leaks(first
         return lambda n: random.Random(f"{values}{n}").choice(values)
 
     features = {
-        "Name": lambda n: f"Example, Mr. {chr(65 + n % 26)}{chr(97 + n % 7)}",
+        "model": lambda n: f"Example {chr(65 + n % 26)}{chr(97 + n % 7)}",
+        "joined": lambda n: f"2025-01-{n % 9 + 10}",
         "plan": drawn("Month to month", "One year"),
         "age": drawn(*range(20, 60)),
         "hours per week": drawn(20, 40),
@@ -142,7 +143,8 @@ def test_a_table_with_no_text_is_read_by_its_columns_without_ids_and_leaks(first
         "CustomerId": lambda n: n * 13,
         "account number": lambda n: 10**7 + n * 9173,
         "voucher": lambda n: f"A/{n * 3}",
-        "joined": lambda n: f"2025-01-{n % 9 + 10}",
+        "Name": lambda n: f"Example, Mr. {chr(65 + n % 26)}{chr(97 + n % 7)}",
+        "agent": drawn("Ada", "Bo"),
         "currency": lambda n: "EUR",
         "outcome": lambda n: ["stayed", "gone"][left(n)],
         "exit fee": lambda n: n + 0.5 if left(n) else None,

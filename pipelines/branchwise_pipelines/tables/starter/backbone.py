@@ -1,9 +1,11 @@
-"""Which backbone suits a sample of some data."""
+"""Which backbone suits a sample of some data, and how long a causal one would train."""
 
+import timeit
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 import regex
 
 from branchwise.contract.json import walk_texts
@@ -13,8 +15,13 @@ from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.starter.roles import Roles
 from branchwise_pipelines.tables.starter.sample import TableSample
 
-# In characters, about the small encoder's window. Past it, a state is the average of its parts.
-SHORT_TEXT = 1000
+# One token's step of the small causal model under LoRA in fp32, as the work of a large matrix product in the
+# same time. It was measured on a Zen 5 core.
+FLOPS_A_TOKEN = 1e9
+CHARACTERS_A_TOKEN = 4
+# What a question takes beside its words, and a run beside its steps.
+TOKENS_A_QUESTION = 15
+SECONDS_A_RUN = 60
 _FOREIGN_SHARE = 0.1
 # Words that are common in English, and rare in other languages.
 _ENGLISH = frozenset(
@@ -32,7 +39,6 @@ _FOREIGN = frozenset(
 class BackboneChoice(NamedTuple):
     name: str
     reason: str
-    questions_vary: bool = False
 
     @property
     def is_encoder(self) -> bool:
@@ -59,17 +65,28 @@ def _have_varying_questions(records: Sequence[dict[str, Any]]) -> bool:
 def choose_backbone(sample: TableSample, roles: Roles) -> BackboneChoice:
     are_worded_by_row = roles.says_yes_or_no and len(roles.labels[0].labels) > 1
     if are_worded_by_row or _have_varying_questions(sample.records):
-        return BackboneChoice(SMALL_BACKBONE, "the questions vary by row, which needs a causal model", True)
-    states = [" ".join(walk_texts(record["state"])) for record in sample.records]
-    if states:
-        characters = fmean(map(len, states))
-        excerpts = [state[:300] for state in states]
-    else:
-        characters = sum(column.characters / max(1, column.filled) for column in roles.texts)
-        excerpts = max(roles.texts, key=lambda column: column.characters).excerpts
-    if characters > SHORT_TEXT:
-        return BackboneChoice(SMALL_BACKBONE, "the texts are long, and a causal model reads each as a whole")
-    reason = "fixed questions on short texts suit an encoder, which trains in minutes"
+        return BackboneChoice(SMALL_BACKBONE, "the questions vary by row, which needs a causal model")
+    excerpts = [" ".join(walk_texts(record["state"]))[:300] for record in sample.records]
+    excerpts = excerpts or max(roles.state, key=lambda column: column.characters).excerpts
+    reason = "fixed questions suit an encoder, which trains in minutes"
     if sum(map(_is_foreign, excerpts)) > _FOREIGN_SHARE * len(excerpts):
         return BackboneChoice(MULTILINGUAL_ENCODER, f"{reason}. Some texts are not in English")
     return BackboneChoice(SMALL_ENCODER, reason)
+
+
+def estimate_time(sample: TableSample, roles: Roles, rows: float) -> str:
+    """Returns, in words, how long the causal model takes over that many rows on this machine's CPU."""
+    if sample.records:
+        characters = fmean(
+            len("".join(walk_texts([record["state"], record["questions"]]))) for record in sample.records
+        )
+        questions = fmean(len(record["questions"]) for record in sample.records)
+    else:
+        characters = sum(column.characters for column in (*roles.state, *roles.labels)) / sample.rows
+        questions = len(roles.labels)
+    tokens = rows * (characters / CHARACTERS_A_TOKEN + questions * TOKENS_A_QUESTION)
+    matrix = np.ones((1024, 1024), np.float32)
+    flops = 2 * len(matrix) ** 3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=4))
+    minutes = (SECONDS_A_RUN + tokens * FLOPS_A_TOKEN / flops) / 60
+    amount, unit = (minutes, "minutes") if minutes < 90 else (minutes / 60, "hours")
+    return f"about {max(2, float(f'{amount:.1g}')):,.0f} {unit}"

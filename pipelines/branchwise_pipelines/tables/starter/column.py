@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from branchwise.contract.json import walk_texts
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.rows.columns import get_text, split_words, trimmed
@@ -36,6 +38,7 @@ class Tags(NamedTuple):
     """The tags of a column whose cells hold several labels, and how a cell writes them."""
 
     names: list[str]
+    counts: list[int]
     separator: str | None = None
     is_vector: bool = False
 
@@ -113,10 +116,22 @@ class Column:
         return self.name.startswith(f"{other.name}.")
 
     def suggests(self, words: set[str]) -> bool:
-        return not words.isdisjoint(split_words(self.title))
+        return not words.isdisjoint(self.words)
 
     def ends_in(self, words: set[str]) -> bool:
         return not words.isdisjoint(split_words(self.name)[-1:])
+
+    @property
+    def words(self) -> list[str]:
+        return split_words(self.title)
+
+    @property
+    def is_dated(self) -> bool:
+        return self.dated > self.filled / 2
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(re.fullmatch(r"-?\d+(\.\d+)?", value) for value in self.cells.values())
 
     @property
     def is_prose(self) -> bool:
@@ -178,7 +193,8 @@ class Column:
         vectors = [as_vector(items) for items in lists.values()]
         lengths = {len(vector or ()) for vector in vectors}
         if len(lists) == len(cells) and None not in vectors and len(lengths) == 1:
-            return Tags([f"tag_{position}" for position in range(lengths.pop())], is_vector=True)
+            sums = np.dot(list(cells.values()), np.array(vectors, dtype=int)).tolist()
+            return Tags([f"tag_{position}" for position in range(len(sums))], sums, is_vector=True)
         separator = None if lists else find_separator(cells)
         if not (lists or separator):
             return None
@@ -200,4 +216,9 @@ class Column:
             len(counts) <= min(MAX_OPTIONS, 0.75 * counts.total())
             and max(map(len, counts), default=0) <= _MAX_TAG_LENGTH
         )
-        return Tags([spellings[key] for key in sorted(counts)], separator) if are_tags else None
+        keys = sorted(counts)
+        return (
+            Tags([spellings[key] for key in keys], [counts[key] for key in keys], separator)
+            if are_tags
+            else None
+        )

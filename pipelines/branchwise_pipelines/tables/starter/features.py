@@ -1,4 +1,4 @@
-"""The state of a table that has no text, but amounts and categories."""
+"""Which columns are amounts, categories and dates that a model may read."""
 
 import re
 
@@ -42,8 +42,9 @@ def is_feature(column: Column) -> bool:
         or column.has_objects
         or len(column.labels) < 2
         or is_about_the_file
-        or column.dated > column.filled / 2
-        or column.suggests(names.AFTERWARDS | {"label", "target"})
-        or column.ends_in(names.IDS | names.RATER)
-        or _identifies_rows(column)
+        or column.suggests(names.AFTERWARDS | names.HANDLING | {"label", "target"})
+        or column.ends_in(names.IDS)
+        or names.are_people(column.name, list(column.cells.values()))
+        or names.is_progress(column.name, set(column.labels))
+        or (not column.is_dated and (names.are_bookkeeping(set(column.labels)) or _identifies_rows(column)))
     )

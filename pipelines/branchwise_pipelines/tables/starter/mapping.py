@@ -27,18 +27,22 @@ def state_columns(texts: list[Column]) -> list[Column]:
 
 def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | None = None) -> Iterator[str]:
     """`questions` are the lines of a question that was given, and needs no label."""
-    texts, labels, verdict, leaks = roles
-    if texts[0].lists == texts[0].filled:
-        yield setting(4, "turns", texts[0].name, "a list of turns. Keep out any that give the answer away")
-    elif len(texts) == 1:
-        yield setting(4, "state", texts[0].name, "the text that the model reads")
-    else:
+    state, labels, verdict = roles.state, roles.labels, roles.verdict
+    if len(state) > 1 or roles.features:
         assumed = "all are known before the decision. Remove any that is not"
-        yield setting(4, "state", [column.name for column in texts], assumed)
-    for column, label in leaks:
+        in_order = sorted(state, key=sample.columns.index) if roles.features else state
+        yield setting(4, "state", [column.name for column in in_order], assumed)
+    elif state[0].lists == state[0].filled:
+        yield setting(4, "turns", state[0].name, "a list of turns. Keep out any that give the answer away")
+    else:
+        yield setting(4, "state", state[0].name, "the text that the model reads")
+    if roles.other_answers:
+        listed = ", ".join(repr(column.name) for column in roles.other_answers[:30])
+        yield f"    # Kept out of the state, since they look like further answers about the text: {listed}"
+    for column, label in roles.leaks:
         yield f"    # Kept out of the state, since it gives {label.title!r} away: {column.name!r}"
     outer = [column for column in sample.columns if not column.is_in_a_list]
-    unused = [column for column in outer if column not in (*texts, *labels, verdict)]
+    unused = [column for column in outer if column not in (*state, *labels, verdict)]
     if any(RATER.intersection(split_words(column.name)) for column in unused):
         yield "    # one_row_per_rater: true  # if several raters judged each text"
     yield from _where(sample, roles._replace(labels=[]) if questions else roles)
@@ -49,7 +53,7 @@ def mapping_lines(sample: TableSample, roles: Roles, questions: Iterable[str] | 
         yield from _question_on_a_verdict(labels[0], verdict)
     else:
         yield from _questions(labels, sample.rows - len(sample.faults))
-    used = [*texts, *labels]
+    used = [*state, *labels]
     unused = [column for column in unused if not any(part.lies_inside(column) for part in used)]
     if unused:
         listed = ", ".join(repr(column.name) for column in unused[:30])
@@ -60,29 +64,22 @@ def _answered(column: Column) -> int:
     return column.filled + (column.empty_lists if column.tags else 0)
 
 
-def answered_rows(labels: Sequence[Column]) -> int:
-    return len(set().union(*(column.rows for column in labels)))
-
-
 def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
     readable = sample.rows - len(sample.faults)
     conditions: dict[str, Any] = {}
     reasons = []
+    if len(roles.state) == 1 and (count := readable - roles.state[0].filled):
+        column = roles.state[0]
+        conditions[column.name] = {"none_of": ["", "[]"] if column.empty_lists else ""}
+        reasons.append(f"{count:,} with no {column.title!r}")
     # A question that is answered wherever any is stands for them all.
-    answered = answered_rows(roles.labels)
-    leading = [column for column in roles.labels if column.filled == answered][:1]
-    for group in filter(None, (roles.texts, leading or roles.labels)):
-        column = group[0]
-        gaps = [""]
-        count = readable - _answered(column)
-        if column.empty_lists and not column.tags:
-            gaps.append("[]")
-        if column.marks_gaps_with_minus_one:
-            gaps.append("-1")
-            count += column.labels["-1"]
-        if len(group) == 1 and count:
-            conditions[column.name] = {"none_of": gaps if len(gaps) > 1 else ""}
-            reasons.append(f"{count:,} with no {column.title!r}")
+    answered = len(set().union(*(column.rows for column in roles.labels)))
+    for column in [column for column in roles.labels if column.filled == answered][:1]:
+        gaps = {"[]": 0 if column.tags else column.empty_lists}
+        gaps["-1"] = column.labels["-1"] if column.marks_gaps_with_minus_one else 0
+        if any(gaps.values()):
+            conditions[column.name] = {"none_of": [gap for gap, count in gaps.items() if count]}
+            reasons.append(f"{sum(gaps.values()):,} with no {column.title!r}")
     for column in roles.labels:
         # Beside a list of people's answers, a list of whether each stands by it.
         status = sample.by_name.get(f"{column.name.removesuffix('.0')}.status")
@@ -111,11 +108,18 @@ def _question_on_a_verdict(label: Column, verdict: Column) -> Iterator[str]:
     yield setting(8, "positive", ["accept"])
 
 
+def name_questions(labels: Sequence[Column]) -> list[str]:
+    ids = ["_".join(column.words) for column in labels]
+    return [
+        name if name and ids.count(name) == 1 else column.name
+        for column, name in zip(labels, ids, strict=True)
+    ]
+
+
 def _questions(labels: list[Column], rows: int) -> Iterator[str]:
-    ids = ["_".join(split_words(column.title)) for column in labels]
-    for column, name in zip(labels, ids, strict=True):
+    for column, name in zip(labels, name_questions(labels), strict=True):
         guess = guess_question(column)
-        yield f"      {as_yaml(name if name and ids.count(name) == 1 else column.name)}:"
+        yield f"      {as_yaml(name)}:"
         notes = {
             "type": guess.reason,
             "instructions": "as the header words it"
@@ -125,7 +129,7 @@ def _questions(labels: list[Column], rows: int) -> Iterator[str]:
         yield from (setting(8, key, value, notes.get(key, "")) for key, value in guess.settings.items())
         is_one_of_several = column.is_in_a_list and is_a_persons_answer(column.name)
         yield setting(8, "label", column.name, "the first person's answer" if is_one_of_several else "")
-        if len(labels) > 1 and _answered(column) < rows:
+        if _answered(column) < rows:
             yield setting(8, "optional", "true", f"{rows - _answered(column):,} rows have no answer")
 
 

@@ -11,6 +11,7 @@ from branchwise.errors import InputError
 from branchwise.rows.columns import EACH, is_id, is_template, split_words
 from branchwise_pipelines.tables.starter import names
 from branchwise_pipelines.tables.starter.column import Column
+from branchwise_pipelines.tables.starter.context import choose_context
 from branchwise_pipelines.tables.starter.counts import find_counts
 from branchwise_pipelines.tables.starter.features import is_feature, is_writing
 from branchwise_pipelines.tables.starter.leaks import gives_away
@@ -33,6 +34,14 @@ class Roles(NamedTuple):
     """The column that says whether a person accepted the row's label, rejected it or skipped the row."""
     leaks: Sequence[tuple[Column, Column]] = ()
     """The columns that were kept out of the state, each with the label that it gives away."""
+    features: Sequence[Column] = ()
+    """The amounts, categories and dates in the state."""
+    other_answers: Sequence[Column] = ()
+    """The columns that were kept out of the state for looking like answers that nobody asked for."""
+
+    @property
+    def state(self) -> list[Column]:
+        return [*self.texts, *self.features]
 
     @property
     def says_yes_or_no(self) -> bool:
@@ -64,10 +73,10 @@ def assign_roles(
         labels = _labels(others, likely_texts, sample.rows, bool(verdict))
     if texts:
         return Roles(texts, labels, verdict)
-    texts, leaks = _state(others, labels)
-    if not texts:
+    roles = _state(others, labels, verdict)
+    if not roles.state:
         raise _no_text(sample.columns, "Name it with --text.")
-    return Roles(texts, labels, verdict, leaks)
+    return roles
 
 
 def _no_text(columns: Sequence[Column], advice: str) -> InputError:
@@ -75,10 +84,8 @@ def _no_text(columns: Sequence[Column], advice: str) -> InputError:
     return InputError(f"none of {shown[:30]} looks like text. {advice}")
 
 
-def _state(
-    columns: Sequence[Column], labels: Sequence[Column]
-) -> tuple[list[Column], list[tuple[Column, Column]]]:
-    """Returns the texts, or a table's amounts and categories, and apart from them those that leak."""
+def _state(columns: Sequence[Column], labels: list[Column], verdict: Column | None) -> Roles:
+    """Chooses the texts and a table's amounts, categories and dates, and keeps out those that leak."""
     leaks: dict[Column, Column] = {}
 
     def without_leaks(candidates: list[Column]) -> list[Column]:
@@ -96,13 +103,27 @@ def _state(
     if writing in leaks and not any(variety > _variety(writing) for variety in varieties):
         del leaks[writing]
         texts = [column for column in first if column not in leaks]
-    if labels and not any(map(is_writing, texts)):
-        features = without_leaks(
-            [column for column in columns if _may_be_text(column, labels) and is_feature(column)]
+    features = (
+        without_leaks(
+            [
+                column
+                for column in columns
+                if _may_be_read(column, labels)
+                and is_feature(column)
+                and not (column in texts and is_writing(column))
+            ]
         )
-        if len(set(features) - set(texts)) > bool(texts):
-            texts = features
-    return (texts, list(leaks.items())) if texts else (first, [])
+        if labels
+        else []
+    )
+    beside = [column for column in features if column not in texts]
+    if not any(map(is_writing, texts)) and len(beside) > bool(texts):
+        return Roles([], labels, verdict, list(leaks.items()), features)
+    if not texts:
+        return Roles(first, labels, verdict)
+    if verdict or any(text.lists == text.filled for text in texts):  # a tool's export, or a list of turns
+        beside = []
+    return Roles(texts, labels, verdict, list(leaks.items()), *choose_context(beside, texts, labels))
 
 
 def _variety(column: Column) -> tuple[float, bool, float]:
@@ -116,15 +137,15 @@ def _verdict(sample: TableSample) -> Column | None:
     return answer if answer and has_subject and answer.labels and set(answer.labels) <= _VERDICTS else None
 
 
-def _may_be_text(column: Column, labels: Sequence[Column]) -> bool:
+def _may_be_read(column: Column, labels: Sequence[Column]) -> bool:
     holds_a_label = any(label is column or label.lies_inside(column) for label in labels)
     is_an_answer = names.is_suggestion(column.name) or names.ANSWERS.intersection(column.name.split("."))
-    is_bookkeeping = is_id(column.name) or names.are_bookkeeping(set(column.labels))
-    return not (holds_a_label or is_an_answer or is_bookkeeping or is_template(column.name))
+    return not (holds_a_label or is_an_answer or is_id(column.name) or is_template(column.name))
 
 
 def _texts(columns: Sequence[Column], labels: Sequence[Column]) -> list[Column]:
-    distinct = {column.digest: column for column in reversed(columns) if _may_be_text(column, labels)}
+    readable = [column for column in reversed(columns) if _may_be_read(column, labels)]
+    distinct = {column.digest: column for column in readable if not names.are_bookkeeping(set(column.labels))}
     free = list(reversed(distinct.values()))
     texts = _likeliest_texts([column for column in free if not column.is_in_a_list])
     lists = {label.name.partition(".")[0] for label in labels if label.is_in_a_list}
@@ -145,7 +166,7 @@ def _likeliest_texts(columns: Sequence[Column]) -> list[Column]:
         """Whether it may be no text: one that repeats may be a label, and dated ones later comments."""
         is_named_so = column.suggests(names.TEXT)
         return (
-            (not column.is_turns and (column.repeats or column.dated > column.filled / 2))
+            (not column.is_turns and (column.repeats or column.is_dated))
             or (len(column.labels) == 1 and column.filled > 1)
             or column.suggests(names.AFTERWARDS | names.LABEL | names.TAGS)
             or (not is_named_so and (column.suggests(names.CONTEXT) or bool(column.tags)))

@@ -24,6 +24,7 @@ from branchwise_pipelines.tables.subheaders import MAX_SUBHEADERS
 from branchwise_pipelines.tables.tool_formats import FASTTEXT_LABEL
 
 SAMPLED_ROWS = 50_000
+MAX_COUNTED_ROWS = 2_000_000
 _MAX_COLUMNS = 500
 _LAYOUT_ROWS = 2000
 _YAML = (".yml", ".yaml")
@@ -150,6 +151,8 @@ class TableSample:
     layout: dict[str, Any]
     notes: Notes
     rows: int = 0
+    all_rows: int = 0
+    """With those past the sample, as far as they were counted."""
     faults: list[Row] = field(default_factory=list)
     by_name: dict[str, Column] = field(default_factory=dict)
     records: list[dict[str, Any]] = field(default_factory=list)
@@ -191,11 +194,25 @@ def sample_table(
     files: Sequence[DataFile], layout: dict[str, Any], chosen: Sequence[str] = ()
 ) -> TableSample:
     """Samples the files' first rows. `chosen` are columns or paths that the user has named."""
-    layout = dict(layout)
+    try:
+        return _sample_table(files, dict(layout), chosen)
+    except InputError as error:
+        # Where tabs part the fields, quotes are often plain text. They are if every row is then whole.
+        if "quotes" in layout or "`quotes: false`" not in str(error) or ".tsv" not in files[0].path.lower():
+            raise
+        sample = _sample_table(files, layout | {"quotes": "false"}, chosen)
+        if sample.faults:
+            raise
+        sample.notes["quotes"] = "its quotes do not pair up, so they are plain text"
+        return sample
+
+
+def _sample_table(files: Sequence[DataFile], layout: dict[str, Any], chosen: Sequence[str]) -> TableSample:
     sample = TableSample(layout, guess_layout(files[0], layout))
     for number, file in enumerate(files[:SAMPLED_ROWS]):
         # As many from each file, since a folder is often divided by label.
-        for row in first_rows(file, layout, max(1, SAMPLED_ROWS // len(files))):
+        rows = first_rows(file, layout, max(1, MAX_COUNTED_ROWS // len(files)))
+        for row in islice(rows, max(1, SAMPLED_ROWS // len(files))):
             sample.rows += 1
             if row.fault:
                 sample.faults.append(row)
@@ -204,6 +221,8 @@ def sample_table(
                     sample.records.append(row.values)
             else:
                 sample.add(row.values, number, chosen)
+        sample.all_rows += sum(1 for _ in rows)
+    sample.all_rows += sample.rows
     if subheaders := _subheaders(files[0], layout):
         sample.notes["subheaders"] = str(subheaders[-1].line)
         for name, wording in subheaders[0].values.items():
