@@ -117,7 +117,7 @@ class GivenData(NamedTuple):
         from branchwise_pipelines.ingest.labelled import labelled_data
 
         with keys_as_arguments():
-            return labelled_data(model, self.location, self.overrides, self.task)
+            return labelled_data(model, self.location, self.overrides, self.task, **names)
 
 
 def takes_data(parameter: Any = click.argument, name: str = "data", **settings: Any) -> Any:

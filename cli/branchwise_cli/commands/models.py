@@ -167,7 +167,12 @@ def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None
 @number_option(
     "--accuracy", click.FloatRange(0, 1), help="In place of --share: the accuracy that the pair should reach."
 )
-@click.option("--stop", is_flag=True, help="Escalate no more. It takes no DATA.")
+@number_option(
+    "--confidence",
+    click.FloatRange(0.5, 1, max_open=True),
+    help="With which --accuracy must hold on new traffic. The default is 0.95.",
+)
+@click.option("--stop", is_flag=True, help="Escalate no more. DATA is only for fitting its promises again.")
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the pair's figures, and store nothing.")
 @json_option
 def escalate(model: str, data: GivenData, stop: bool, as_json: bool, **options: Any) -> None:
@@ -178,12 +183,12 @@ def escalate(model: str, data: GivenData, stop: bool, as_json: bool, **options: 
     """
     if options["share"] is not None and options["accuracy"] is not None:
         raise click.UsageError("Give --share or --accuracy, not both.")
-    if stop == bool(data.location) or (stop and any(options.values())):
-        raise click.UsageError("Give DATA to choose the threshold on, or --stop alone.")
+    if (stop and any(options.values())) or not (stop or data.location):
+        raise click.UsageError("Give DATA to choose the threshold on, or --stop with no other option.")
     from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 
     records = data.labelled(model)
-    show(stop_escalating(model) if stop else set_escalation(model, records, **options), as_json)
+    show(stop_escalating(model, records) if stop else set_escalation(model, records, **options), as_json)
 
 
 @print_result.register

@@ -6,12 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from branchwise.artifacts.dataset import JSON_LINES, Dataset
-from branchwise.artifacts.ref import BaseRef, parse_ref
+from branchwise.artifacts.ref import AliasRef, BaseRef, FolderRef, VersionRef, parse_ref
 from branchwise.contract.records import DEFAULT_TASK, Record
 from branchwise.contract.schema import validated
+from branchwise.contract.taxonomy import Taxonomy
 from branchwise.errors import InputError
+from branchwise.lifecycle.menus import fetch_later_taxonomy
 from branchwise.lifecycle.records import Data, MappedRows
-from branchwise.loading.resolve import fetch_model
+from branchwise.loading.resolve import fetch_model, find_model
 from branchwise.rows.columns import find_missing, list_columns
 from branchwise.rows.recipe import ASKING_KEYS
 from branchwise.rows.row import Wanted
@@ -19,7 +21,9 @@ from branchwise.rows.source import Layout, Source
 from branchwise.storage.location import Location
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.ingest.questions import choose_questions, keeping
+from branchwise_pipelines.ingest.renaming import rename_records
 from branchwise_pipelines.recipe.load import apply_override
+from branchwise_pipelines.recipe.renames import apply_taxonomy
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.stored import LABELLING_KEYS, read_trained_recipe
 from branchwise_pipelines.tables.files import DataFile, list_files
@@ -28,14 +32,38 @@ from branchwise_pipelines.tables.inputs import Input
 logger = logging.getLogger(__name__)
 
 
-def labelled_data(model: str, data: str, overrides: Sequence[str] = (), task: str | None = None) -> Data:
-    """Returns the records in `data`, or `data` itself if it is a data set or JSON Lines of records."""
+def labelled_data(
+    model: str,
+    data: str,
+    overrides: Sequence[str] = (),
+    task: str | None = None,
+    taxonomy: Taxonomy | None = None,
+    takes_later_names: bool = False,
+) -> Data:
+    """Returns the records in `data`, or `data` itself if it is a data set or JSON Lines of records.
+
+    Earlier options get their names in `taxonomy`, which by default is the model's.
+    """
     if Path(data).is_fifo():  # it can be read only once
         return data
     location = Location.at(data)
+    if taxonomy is None:
+        is_stored = isinstance(parse_ref(model), AliasRef | VersionRef | FolderRef)
+        taxonomy = find_model(model).questions.taxonomy if is_stored else Taxonomy()
     if not overrides and (_is_plain_records(location) or Dataset.find(location)):
-        return data
-    return mapped_rows(model, data, overrides, task)
+        return rename_records(data, taxonomy) if taxonomy else data
+
+    def read(names: Taxonomy) -> MappedRows:
+        rows = mapped_rows(model, data, overrides, task, adapt=lambda recipe: apply_taxonomy(recipe, names))
+        return MappedRows(rows.name, names.conform_all(rows.records))
+
+    try:
+        return read(taxonomy)
+    except InputError:
+        if takes_later_names and (later := fetch_later_taxonomy(find_model(model))):
+            with suppress(InputError):
+                return read(later)
+        raise
 
 
 def mapped_rows(

@@ -26,7 +26,7 @@ def list_inputs(recipe: Recipe) -> list[Input]:
             if source.decisions:
                 # It reads the other inputs only later, when the list is complete.
                 origins["train", source.decisions] = LoggedDecisions.at(
-                    recipe.data_root, source.decisions, inputs, recipe.start_from
+                    recipe.data_root, source.decisions, inputs, recipe.start_from, recipe.label_map
                 )
             elif source.dataset:
                 origins = {(split, part.name): part for split, part in hub_splits(source, recipe.data_root)}

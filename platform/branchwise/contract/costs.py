@@ -170,6 +170,38 @@ class ActionPolicy(BaseModel):
         except ValidationError:
             return None
 
+    def rename(self, options: Sequence[str]) -> "ActionPolicy":
+        """Returns a Choice's costs and promises with those names, in order. Equal names merge their options.
+
+        A mistake about a merged option costs the most that it did for any of its parts.
+        """
+        names = dict(zip(self.question.outcomes, options, strict=True))
+        matrix: dict[str, dict[str, float]] = {}
+        for action, cells in self.table.items():
+            row = matrix.setdefault(names.get(action, action), {})
+            for outcome, cost in cells.items():
+                if action == outcome or names.get(action) != names[outcome]:
+                    row[names[outcome]] = max(cost, row.get(names[outcome], cost))
+        # Without the cells that `error` gives, so that it still covers an option that is added.
+        matrix = {
+            action: kept
+            for action, row in matrix.items()
+            if (kept := {k: v for k, v in row.items() if v != (0 if k == action else self.costs.error)})
+            or action not in options
+        }
+        question = {"type": "choice", "instructions": self.question.instructions}
+        return ActionPolicy.model_validate(
+            {
+                "name": self.name,
+                "question": question | {"criteria": dict.fromkeys(options)},
+                "costs": self.costs.model_dump() | {"matrix": matrix},
+                "promises": [
+                    promise.model_copy(update={"answer": names.get(promise.answer or "")})
+                    for promise in self.promises
+                ],
+            }
+        )
+
     def infer_answer(self, action: str) -> str | None:
         """Returns the true answer under which `action` is the cheapest, if there is just one."""
         suited = [

@@ -4,16 +4,18 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Self
 
 from branchwise.artifacts.ref import CHAMPION, VersionRef
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.lifecycle import rules
+from branchwise.lifecycle import menus, name_changes, rules
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
-from branchwise.lifecycle.records import fair_records, make_fairness_test, pooled, unseen, validation_records
+from branchwise.lifecycle.question_rules import judge_questions
+from branchwise.lifecycle.records import fair_records, pooled, unseen, validation_records
 from branchwise.lifecycle.report.sentences import CROSS_VALIDATED
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.lifecycle.rules import Judgement
@@ -80,16 +82,24 @@ def _judge_costs(result: Judgement, champion: ResolvedModel, policy: Policy) -> 
     """Notes or fails the champion's costs that the model lacks, since callers would lose `x_action`."""
     model = result.model
     asked = [known.question for known in champion.manifest.policies] + list(model.questions.by_id.values())
+    modernise = model.questions.taxonomy.modernise
     lost: list[str] = []
     for question in asked:
-        champion_costs = champion.questions.standing(question).policy
-        if champion_costs and not model.questions.standing(question).policy:
+        champion_costs = champion.questions.standing(champion.questions.taxonomy.modernise(question)).policy
+        if champion_costs and not model.questions.standing(modernise(question)).policy:
             lost.append(repr(champion_costs.name))
     names = ", ".join(dict.fromkeys(lost))
     detail = (
         f"The champion has costs for {names}, and it has none: x_action would go. Add them with "
         "`branchwise thresholds`."
     )
+    if changed := [
+        old.id for old, _, _ in name_changes.find_undeclared(champion, model) if repr(old.id) in lost
+    ]:
+        detail = (
+            f"The champion has costs for {names}, and x_action would go for its callers: the menu of "
+            f"{changed[0]!r} has changed, and no `label_map` says how. The notes have the lines to add."
+        )
     if policy.keeps_costs and champion.manifest.policies:
         result.rules.append(Rule("keeps_costs", not lost, detail if lost else "It has all the champion's."))
     elif lost:
@@ -107,7 +117,9 @@ def _judge_anchored(result: Judgement, records: SourcedRecords, policy: Policy, 
         start = fetch_model(anchor.model)
         seen = model.trained_states() | start.trained_states()
         shared = [(place, record) for place, record in unseen(records, seen) if record.task in anchor.tasks]
-        start_answers = predictor.predict(start, shared) if shared else []
+        start_answers = (
+            menus.predict_across(predictor, start, shared, menus.find_menus(start, model)) if shared else []
+        )
     except BranchwiseError as error:
         result.rules.append(Rule("anchored", False, f"It cannot be compared with {anchor.model}. {error}"))
         return
@@ -162,6 +174,7 @@ def judge(
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
     result = Judgement(model, predictions, checks, standalone)
     result.notes += _write_notes(model, fair, predictions)
+    judge_questions(result, fair, policy.per_question)
     _judge_anchored(result, truth.only(records, bool(result.teachers)), policy, predictor)
     if champion is None:
         result.notes.append("No other version is live, so there is no comparison.")
@@ -172,26 +185,31 @@ def judge(
         if champion.model is None:
             raise BranchwiseError(champion.fault)
         _judge_costs(result, champion.model, policy)
+        result.notes += name_changes.describe_name_changes(champion.model, model)
+        if advice := name_changes.advise_declaration(champion.model, model, records, predictor):
+            result.notes.append(advice)
         logger.info("Comparing it with %s", champion.uri)
-        rivals = model, champion.model
+        taxonomy = menus.find_menus(champion.model, model)
+        records, theirs = taxonomy.conform_all(records), taxonomy.conform_all(champion.records)
+        keep_fair = partial(menus.fair_records_across, shared=taxonomy, models=(model, champion.model))
         # The champion's real labels may be enough, where the model's own are not.
-        either = truth.select_judged_records(fair_records([*records, *champion.records], *rivals))
+        either = truth.select_judged_records(keep_fair([*records, *theirs]))
         are_taught = bool(truth.only(either, are_taught=True))
         records = truth.only(records, are_taught)
         # With the champion's, so that a task that only it trained on is compared too.
-        both = pooled(records, truth.only(champion.records, are_taught))
-        shared = fair_records(both, *rivals)
+        both = pooled(records, truth.only(theirs, are_taught))
+        shared = keep_fair(both)
         if not shared:
             raise BranchwiseError("There are no records that neither trained on. Give --data.")
-        is_fair = make_fairness_test(champion.model)
+        is_fair = menus.make_fairness_test_across(champion.model, taxonomy)
         is_shared = (
             is_fair(record, question) and bool(question.taught_by) == are_taught
             for _, record in own_records
             for question in [*record.questions.values()] * record.num_prefixes
         )
-        model_answers = list(compress(fair, is_shared))
-        model_answers += predictor.predict(model, fair_records(both[len(records) :], *rivals))
-        champion_answers = predictor.predict(champion.model, shared)
+        model_answers = menus.conform_predictions(model, list(compress(fair, is_shared)), taxonomy)
+        model_answers += menus.predict_across(predictor, model, keep_fair(both[len(records) :]), taxonomy)
+        champion_answers = menus.predict_across(predictor, champion.model, shared, taxonomy)
     except BranchwiseError as error:
         result.rules.append(Rule("champion", False, f"It cannot be compared with {champion.uri}. {error}"))
         return result

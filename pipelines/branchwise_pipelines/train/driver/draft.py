@@ -14,6 +14,7 @@ from branchwise.artifacts.ref import FolderRef
 from branchwise.artifacts.weights import save_hashes
 from branchwise.contract.guesses import OUT_OF_SCOPE_NAMES
 from branchwise.contract.requests import Choice
+from branchwise.contract.taxonomy import Taxonomy
 from branchwise.contract.trained import loosely
 from branchwise.decision.guard import Guard
 from branchwise.errors import BranchwiseError, InputError, suggest
@@ -94,7 +95,9 @@ def create_draft(recipe: Recipe, folder: RunFolder) -> Draft:
         raise BranchwiseError(f"The run has ended, and its checkpoint is no longer at {out}.")
     data = Dataset.at(setup.dataset).manifest()
     with folder.extras.written() as scratch:
-        write_trained_recipe(recipe, data, scratch, setup.fetch_parent())
+        write_trained_recipe(
+            recipe, data, scratch, setup.fetch_parent(), Taxonomy(setup.manifest.spec.questions)
+        )
         if data.reviewed:
             save_hashes(data.reviewed, scratch / REVIEWED)
         guard = _create_guard(recipe, setup, scratch)

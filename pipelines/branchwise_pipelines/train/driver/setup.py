@@ -14,12 +14,13 @@ from branchwise.cluster.sharing import require_shared, require_tracking_server
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text, find_common_keys
+from branchwise.contract.taxonomy import Taxonomy
 from branchwise.contract.trained import TrainedQuestion, collect_questions, nearest
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import load_record_fields
 from branchwise.formats.manifest import Anchor, Escalation, Lineage, Manifest
 from branchwise.lifecycle.escalate import pin_larger_model
-from branchwise.lifecycle.records import HELD_OUT, held_out_records
+from branchwise.lifecycle.records import HELD_OUT, find_dataset, held_out_records
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.family import get_traits
 from branchwise.model.spec import ModelSpec
@@ -31,12 +32,14 @@ from branchwise.storage import marks
 from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.ingest.job import ingest
+from branchwise_pipelines.ingest.renaming import rename_dataset
 from branchwise_pipelines.recipe.model import describe_model
 from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
 from branchwise_pipelines.train.data.augment import list_rewordings
 from branchwise_pipelines.train.data.schedule import exact_stages
 from branchwise_pipelines.train.driver.draft import out_of_scope_options
 from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
+from branchwise_pipelines.train.driver.taxonomy import TaxonomyChange, note_renames, rename_policies
 from branchwise_pipelines.train.reward import load_rewards
 from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, RunFolder, Setup
 
@@ -124,22 +127,28 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     recipe = recipe.for_model(spec)
     _mention_ignored_keys(recipe, spec)
     escalation = _escalation(recipe, parent)
-    location, data = ingest(recipe, model=(spec, tokenizer))
+    change = TaxonomyChange(recipe, parent)
+    location, data = ingest(change.recipe, model=(spec, tokenizer))
     dataset = Dataset(location).download()
     if not data.counts["train"]:
         raise InputError("The train split is empty. Give a source a `train` file with more rows.")
     if spec.readouts.choice == "leaf" and any(stage.permutation_weight for stage in recipe.train.stages):
         raise InputError("Leaves cannot tell one order from another, so leave out `permutation_weight`.")
+    questions = trained_questions(recipe, dataset)
+    if taxonomy := change.settle(questions):
+        location = rename_dataset(location, taxonomy, recipe.name)
+        dataset = Dataset(location).download()
+        data = dataset.manifest()
+        questions = note_renames(trained_questions(recipe, dataset), taxonomy)
     inherited = parent.manifest.lineage.teachers if parent else []
     lineage = Lineage(dataset=data.fingerprint, teachers=list(dict.fromkeys([*data.taught, *inherited])))
-    questions = trained_questions(recipe, dataset)
     spec.questions = questions
     keys = find_common_keys(record.state for record in dataset.sample("train", _BOUND_RECORDS))
     spec.key_order = list(dict.fromkeys([*(spec.key_order or ()), *keys]))
     policies = []
     if parent:
         spec.questions = with_inherited(questions, parent)
-        policies = inherited_costs(recipe, questions, parent)
+        policies = inherited_costs(recipe, questions, rename_policies(parent, Taxonomy(questions)))
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
         lineage.parent = parent.uri
         lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
@@ -157,7 +166,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         recipe=recipe.model_dump(mode="json"),
         workers=workers,
         dataset=str(location),
-        replayed=_old_data(recipe, parent, lineage) if parent and recipe.replay else [],
+        replayed=_old_data(recipe, parent, lineage, spec) if parent and recipe.replay else [],
         parent_found_at=parent.checkpoint.folder if parent and parent.checkpoint else None,
         manifest=Manifest(
             name=recipe.name,
@@ -203,24 +212,26 @@ def _anchored_tasks(recipe: Recipe, dataset: Dataset) -> list[str]:
     return sorted({load_record_fields(row["record"])["task"] for row in rows if row["source"] in anchors})
 
 
-def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage) -> list[str]:
+def _old_data(recipe: Recipe, parent: ResolvedModel, lineage: Lineage, spec: ModelSpec) -> list[str]:
     mend = "Ingest the old recipe with --out DIR, and set `replay_from` to DIR."
     folders = list(map(Location.at, recipe.replay_from or ()))
-    datasets = storage() / "datasets"
     if not folders:
         for fingerprint in lineage.earlier_datasets:
-            names = sorted(name for name in datasets.names() if name.endswith(f"-{fingerprint}"))
-            if not names:
+            if not (found := find_dataset(fingerprint)):
                 raise InputError(
                     f"{parent.uri} trained on the data set {fingerprint}, which is not here. {mend}"
                 )
-            folders.append(datasets / names[0])
+            folders.append(found.location)
     if not folders:
         raise InputError(f"{parent.uri} has trained on nothing, so nothing can be replayed. Set replay=0.")
     for folder in folders:
         if not (Dataset(folder).exists() and Dataset(folder).manifest().counts["train"]):
             raise InputError(f"{folder} is not a data set with a train split. {mend}")
-    return list(map(str, drop_erased(folders, recipe.name)))
+    taxonomy = Taxonomy(spec.questions)
+    return [
+        str(rename_dataset(old, taxonomy, recipe.name, ["train"]))
+        for old in drop_erased(folders, recipe.name)
+    ]
 
 
 def _check_held_out(recipe: Recipe, setup: Setup) -> None:
@@ -303,11 +314,15 @@ def with_inherited(questions: Sequence[TrainedQuestion], parent: ResolvedModel) 
     spec = parent.manifest.spec
     latest = [trained.model_copy() for trained in questions]
     for trained in latest:
-        match = nearest(spec.questions or (), trained.question)
-        trained.schema_first = bool(match and not trained.varies and spec.is_schema_first(trained.question))
+        before = trained.recall_names(spec.questions or ())
+        match = nearest(spec.questions or (), before)
+        trained.schema_first = bool(match and not trained.varies and spec.is_schema_first(before))
     child = spec.model_copy(update={"questions": latest})
     inherited = []
+    taxonomy = Taxonomy(latest)
     for earlier in spec.questions or ():
+        if not earlier.varies and taxonomy.find_changed(earlier.question, earlier.id):
+            continue  # its callers are answered from the latest menu
         match = nearest(latest, earlier.question)
         if not (match and match.is_same_question and match.trained.varies == earlier.varies):
             inherited.append(earlier)
