@@ -57,6 +57,7 @@ SCHEMA = pyarrow.schema(
         ("split", pyarrow.int8()),  # its position in SPLITS
         ("group_hash", pyarrow.int64()),
         ("overlap_hash", pyarrow.int64()),
+        ("is_table_row", pyarrow.bool_()),  # its state has no text, only short cells
         ("shortened", pyarrow.bool_()),
         ("is_erased", pyarrow.bool_()),  # filtered, since its request was erased from a log
         ("labels", pyarrow.string()),

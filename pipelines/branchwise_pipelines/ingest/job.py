@@ -50,7 +50,7 @@ from branchwise_pipelines.ingest.entries import (
 from branchwise_pipelines.ingest.options import LabelCensus, open_questions
 from branchwise_pipelines.ingest.reviews import check_all_found, check_columns, read_reviews, sheet_inputs
 from branchwise_pipelines.ingest.sources import list_inputs
-from branchwise_pipelines.ingest.splits import KEYS, find_shared, overlap_reasons
+from branchwise_pipelines.ingest.splits import COLUMNS, find_shared, overlap_reasons
 from branchwise_pipelines.ingest.summary import RowCounts
 from branchwise_pipelines.ingest.teaching import TaughtEntries, teach
 from branchwise_pipelines.recipe.model import describe_model
@@ -327,7 +327,7 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
     for split in SPLITS:
         shutil.rmtree(folder / split, ignore_errors=True)
         (folder / split).mkdir()
-    shared = combine(find_shared, datasets, ["split", *KEYS.values()]) if datasets else None
+    shared = combine(find_shared, datasets, COLUMNS) if datasets else None
 
     def write(table: pyarrow.Table) -> pyarrow.Table:
         entries = table.drop_columns("record").to_pylist()

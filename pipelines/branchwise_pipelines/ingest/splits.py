@@ -17,14 +17,21 @@ from branchwise_pipelines.ingest.reviews import Part
 from branchwise_pipelines.recipe.schema import Splits
 
 KEYS = {"state": "overlap_hash", "group": "group_hash"}
+COLUMNS = ["split", "is_table_row", *KEYS.values()]
+# In words, of a number, a category or a date.
+MAX_CELL_LENGTH = 4
 
 
-def overlap_keys(record: Record) -> dict[str, int | None]:
+def overlap_keys(record: Record) -> dict[str, int | bool | None]:
     """Returns the hashes by which splits are compared. Unicode's forms and the order of keys do not count."""
     state = record.state
     text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False, sort_keys=True)
     group = unicodedata.normalize("NFC", f"group {record.group}")
+    cells = state.values() if isinstance(state, dict) else [[]]
     return {
+        "is_table_row": all(
+            not isinstance(cell, dict | list) and len(str(cell).split()) <= MAX_CELL_LENGTH for cell in cells
+        ),
         "overlap_hash": hash_text(unicodedata.normalize("NFKC", text)),
         "group_hash": None if record.group is None else stable_hash(group),
     }
@@ -76,15 +83,26 @@ def is_sampled(record: Record, share: float) -> bool:
     return stable_hash(f"sample {record.split_hash()}") % 2**32 / 2**32 < share
 
 
+def _coincide(rows: pyarrow.Table) -> bool:
+    """Whether held-out states are in training about as often as training's recur, and so are no copies."""
+    rows = rows.select(["overlap_hash", "split"]).drop_null()
+    hashes, is_training = rows["overlap_hash"].to_numpy(), rows["split"].to_numpy() == SPLITS.index("train")
+    trained, counts = np.unique(hashes[is_training], return_counts=True)
+    repeated = np.isin(hashes[~is_training], trained)
+    return bool(repeated.any() and repeated.mean() <= 2 * counts[counts > 1].sum() / counts.sum())
+
+
 def find_shared(*blocks: pyarrow.Table) -> dict[str, pyarrow.Table]:
     """Finds the states and groups in several splits, and as `split_max` the latest, which keeps each.
 
-    It sees all rows at once, so it takes only hashes.
+    It sees all rows at once, so it takes only COLUMNS. Different cases may have the same few cells.
     """
     table = pyarrow.concat_tables(block for block in blocks if len(block))
     shared = {}
     for name, column in KEYS.items():
-        known = table.select([column, "split"]).drop_null()
+        are_cases = name == "state" and _coincide(table.filter(table["is_table_row"]))
+        compared = table.filter(pyarrow.compute.invert(table["is_table_row"])) if are_cases else table
+        known = compared.select([column, "split"]).drop_null()
         spans = known.group_by(column).aggregate([("split", "min"), ("split", "max")])
         shared[name] = spans.filter(pyarrow.compute.less(spans["split_min"], spans["split_max"]))
     return shared

@@ -116,6 +116,18 @@ class Dataset:
         for start in range(0, len(rows), _ROWS_A_SCAN):
             yield from map(load_record, self.take(split, rows[start : start + _ROWS_A_SCAN]))
 
+    def find_coinciding_states(self) -> set[int]:
+        """Returns the hashes of held-out states that are in training too, as rows of a table may be.
+
+        Ingest drops copies, so these are of other cases, on which it is fair to judge.
+        """
+        counts = self.manifest().counts
+        trained, *held_out = (
+            set(self.table(split, ["state_hash"])["state_hash"].to_pylist()) if counts[split] else set()
+            for split in SPLITS
+        )
+        return trained & set().union(*held_out)
+
     def unlabelled_states(self) -> list[Any]:
         """Returns states of training rows that have no label, in an order that is random and always the same.
 

@@ -44,3 +44,19 @@ def test_a_state_that_was_trained_on_is_known_in_its_other_form(recipe):
     assert composed.state_hash() != other.state_hash()
     assert other.is_among({composed.state_hash()}) and composed.is_among({other.state_hash()})
     assert not plain.is_among({composed.state_hash(), other.state_hash()})
+
+
+@pytest.mark.parametrize(
+    ("plan", "kinds", "dropped"), [("Gold", 5, 0), ("Gold", 1000, 20), ("I would like the gold plan", 5, 100)]
+)
+def test_rows_of_a_table_that_coincide_are_no_copies(tmp_path, plan, kinds, dropped):
+    rows = [[plan, n % kinds, "no"] for n in range(100)]
+    files = {
+        f"{split}.csv": table([["plan", "age", "y"], *rows[:count]])
+        for split, count in {"train": 100, "test": 20}.items()
+    }
+    source = SOURCE | {"state": ["plan", "age"]}
+    entries = as_table(
+        kept_entries(make_recipe(tmp_path, files, source, splits={"validation": 0, "calibration": 0}))
+    )
+    assert len(overlap_reasons(entries, find_shared(entries))) == dropped
