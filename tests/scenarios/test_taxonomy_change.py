@@ -79,7 +79,7 @@ def test_options_are_renamed_merged_and_added_and_then_renamed_again(
     assert sum(split["labelled"] for split in exported["splits"].values()) == len(live)
     compared = command(capsys, "models", "compare", first, second, "month3.csv")["overall"]
     assert 0.7 < compared["first"]["accuracy"] <= 0.8 < compared["second"]["accuracy"]
-    evaluated = command(capsys, "evaluate", first, "month3.csv")["overall"]
+    evaluated = command(capsys, "evaluate", first, "month3.csv")
     assert evaluated["accuracy"] == compared["first"]["accuracy"]
 
     again = {"kind": {"round": "shape"}}
@@ -94,4 +94,4 @@ def test_options_are_renamed_merged_and_added_and_then_renamed_again(
     for options, name in ((OLD_OPTIONS, "red"), (NEW_OPTIONS, "round"), (known.question.outcomes, "shape")):
         request = {"state": "the a of red red red box box box", "questions": {"kind": choice(options)}}
         assert decider.decide(request)["answers"]["kind"]["x_action"] == name
-    assert command(capsys, "evaluate", third["model"], "month1.csv")["overall"]["accuracy"] > 0.9
+    assert command(capsys, "evaluate", third["model"], "month1.csv")["accuracy"] > 0.9

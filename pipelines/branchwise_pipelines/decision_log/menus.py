@@ -6,10 +6,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 
 from branchwise.artifacts.ref import VersionRef, parse_ref
+from branchwise.contract.hashing import content_hash
+from branchwise.contract.requests import Choice
+from branchwise.contract.taxonomy import Taxonomy
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.rows.values import label_key
 from branchwise_pipelines.decision_log.outcomes import (
     MIN_NEW_OPTION_REQUESTS,
+    Case,
     MenuChange,
     NewOptions,
     OutcomeCounts,
@@ -79,3 +83,40 @@ def find_menu_changes(counts: OutcomeCounts, list_declared: ListDeclared | None 
             name_commonest(undeclared),
         )
     return changes
+
+
+def rename_case(case: Case, taxonomy: Taxonomy) -> Case:
+    """Returns the case as if it had been decided on a later version's menus, with the same probabilities."""
+    answers = dict(case.decision.answers)
+    settled = dict(case.known)
+    for name, known in case.known.items():
+        answer = answers[name]
+        if not (latest := taxonomy.find_changed(answer.question, name)):
+            continue
+        names = dict(zip(answer.question.outcomes, latest.rename(answer.question.outcomes), strict=True))
+        acted_on = names.get(answer.acted_on or "")
+        if known.was_right is False and list(names.values()).count(acted_on or "") > 1:
+            del settled[name]  # another part of the merged option may have been right
+            continue
+        assert isinstance(latest.question, Choice)
+        criteria = dict.fromkeys(names.values()) | latest.question.criteria
+        chances = _add_up(zip(answer.question.outcomes, answer.probabilities, strict=True), names)
+        question = latest.question.model_copy(update={"criteria": criteria})
+        changes = {
+            "question": question,
+            "content_hash": content_hash(question),
+            "probabilities": [chances.get(option, 0.0) for option in criteria],
+            "action": names.get(answer.action, answer.action),
+            "acted_on": acted_on,
+            "propensities": _add_up(answer.propensities.items(), names),
+        }
+        answers[name] = answer.model_copy(update=changes)
+        settled[name] = known._replace(label=names.get(known.label or ""))
+    return Case(case.decision.model_copy(update={"answers": answers}), settled, case.disputed, case.number)
+
+
+def _add_up(chances: Iterable[tuple[str, float]], names: Mapping[str, str]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    for name, chance in chances:
+        totals[names.get(name, name)] += chance
+    return dict(totals)

@@ -110,9 +110,9 @@ def test_the_earlier_version_is_measured_as_it_is_served_on_either_names(version
     backward = command(capsys, "models", "compare", versions[2], versions[0], file)
     assert backward["overall"]["second"] == forward["overall"]["first"]
     latest = command(capsys, "evaluate", versions[2], file)
-    assert latest["overall"]["accuracy"] == pytest.approx(forward["overall"]["second"]["accuracy"])
+    assert latest["accuracy"] == pytest.approx(forward["overall"]["second"]["accuracy"])
     if options == NEW_OPTIONS:
-        assert command(capsys, "evaluate", versions[0], file)["overall"]["accuracy"] == accuracy
+        assert command(capsys, "evaluate", versions[0], file)["accuracy"] == accuracy
 
 
 def test_the_gate_follows_a_declaration_and_asks_for_one_that_is_missing(versions):
@@ -131,7 +131,7 @@ def test_the_gate_follows_a_declaration_and_asks_for_one_that_is_missing(version
 
     rules, notes = verdict(versions[1])
     assert not rules["keeps_costs"].passed
-    assert "menu has changed" in rules["keeps_costs"].detail
+    assert "the menu of 'kind' has changed" in rules["keeps_costs"].detail
     assert "'red', 'blue' and 'green' are gone; 'round', 'square' and 'large' are new" in notes
     assert 'label_map:\n    "kind":\n      "red": "round"' in notes
 
