@@ -1,5 +1,6 @@
 """The entry point: the command tree, and how errors and interruptions end."""
 
+import atexit
 import gc
 import logging
 import os
@@ -93,6 +94,7 @@ def _run() -> None:
 def main() -> None:
     # Imports and records are many lasting objects, which it would walk again and again.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     _set_up_logging()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -9,6 +9,7 @@ from pathlib import Path
 from branchwise.cluster import session
 from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.train import RunResult
+from branchwise_pipelines.train.driver.early import connected_to_train
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def run(recipe: str | Path, *overrides: str, resume: str | None = None) -> RunRe
     `recipe` is a YAML file, and each override is KEY=VALUE. `resume` is an interrupted run's id.
     """
     loaded = recipe_with_its_files(Path(recipe), overrides, is_resumed=resume is not None)
-    with _progress_shown(), session.connected(runs_actor_pools=bool(loaded.teacher)):
+    with _progress_shown(), connected_to_train(loaded):
         from branchwise_pipelines.run import run_recipe
 
         try:

@@ -81,7 +81,7 @@ def leaf_model(backbone, dtype):
 def test_training_leaves_no_tensor_behind(backbone_of, monkeypatch, family, dtype):
     model = leaf_model(backbone_of(family), dtype)
     model.recompute_activations()
-    monkeypatch.setattr(zero.deepspeed, "initialize", initialize_zero_3)
+    monkeypatch.setattr("deepspeed.initialize", initialize_zero_3)
     zero.start_engine(model.train(), Train(zero=3))
     batch = render(model.renderer, random_requests(0))
     with CudasRules():
@@ -114,7 +114,7 @@ def test_serving_and_a_rollout_leave_no_tensor_behind(backbone_of, family, dtype
 def test_an_encoder_leaves_no_tensor_behind(backbone_of, monkeypatch, kind, layout, dtype):
     model = random_encoder(backbone_of(kind), layout, dtype)
     model.recompute_activations()
-    monkeypatch.setattr(zero.deepspeed, "initialize", initialize_zero_3)
+    monkeypatch.setattr("deepspeed.initialize", initialize_zero_3)
     zero.start_engine(model.train(), Train(zero=3))
     batch = render(model.renderer, random_requests(0))
     with CudasRules():

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef
-from branchwise.cluster import session
 from branchwise.errors import InputError
 from branchwise_cli.commands.serve import DEFAULT_PORT, PORTS, log_file, stay_up
 from branchwise_cli.options import job_name, overrides_argument, recipe_command
@@ -17,6 +16,7 @@ from branchwise_pipelines import demo as demo_data
 from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult
+from branchwise_pipelines.train.driver.early import connected_to_train
 from branchwise_serve.client.http import call
 from branchwise_serve.control.routes import first_routes
 from branchwise_serve.ports import claimable_port
@@ -34,7 +34,7 @@ name_option = click.option("--name", callback=job_name, help="Start the run of t
 def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | None, name: str | None) -> None:
     """Ingest, train, calibrate, evaluate and register."""
     recipe = recipe_with_its_files(path, overrides, is_resumed=resume is not None)
-    with session.connected(runs_actor_pools=bool(recipe.teacher)):
+    with connected_to_train(recipe):
         from branchwise_pipelines.run import run_recipe
 
         result = run_recipe(recipe, resume, name)
@@ -74,7 +74,7 @@ def train(
 ) -> None:
     """Ingest if needed, then train a checkpoint."""
     recipe = recipe_with_its_files(path, overrides, is_resumed=resume is not None)
-    with session.connected(runs_actor_pools=bool(recipe.teacher)):
+    with connected_to_train(recipe):
         from branchwise_pipelines.run import train_recipe
 
         show(train_recipe(recipe, resume, name), as_json)
@@ -93,7 +93,7 @@ def demo(overrides: tuple[str, ...], stop: bool, port: int | None, resume: str |
 
     claimable_port(port or 0)  # now, and not after minutes of training
     click.echo(f"The demo's tickets are synthetic. They and its recipe are in {recipe.data_root}.", err=True)
-    with session.connected():
+    with connected_to_train(recipe):
         from branchwise_pipelines.run import run_recipe
 
         result = run_recipe(recipe, resume, champion_anyway="The demo serves what it trained.")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-import ray
 import torch
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
@@ -26,30 +25,6 @@ def join_group(rendezvous: str, timeout_s: int, rank: int, world_size: int) -> N
     torch.distributed.init_process_group(
         backend, f"file://{rendezvous}", timedelta(seconds=timeout_s), world_size, rank
     )
-
-
-class _FileBackend(Backend):
-    share_cuda_visible_devices = True
-
-    def on_start(self, worker_group: Any, config: "SameMachineConfig") -> None:
-        size = len(worker_group)
-        arguments = (config.rendezvous, config.timeout_s)
-        joins = [
-            worker_group.execute_single_async(rank, join_group, *arguments, rank, size)
-            for rank in range(size)
-        ]
-        ray.get(joins)
-
-
-@dataclass
-class SameMachineConfig(TorchConfig):
-    """Workers meet through a file, because torch's TCP store listens on every interface."""
-
-    rendezvous: str = ""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _FileBackend
 
 
 class _DeviceBackend(_TorchBackend):

@@ -19,8 +19,9 @@ ON_THE_HEAD = {"node:__internal_head__": 0.001}
 def _patch(module: Any, name: str, value: Any) -> None:
     """Replaces a name in one of Ray's modules. Plain assignment would say nothing if Ray had dropped it."""
     if not hasattr(module, name):
+        owner = getattr(module, "__name__", type(module).__name__)
         raise BranchwiseError(
-            f"This release of Ray has no {module.__name__}.{name}. Install the one that Branchwise requires."
+            f"This release of Ray has no {owner}.{name}. Install the one that Branchwise requires."
         )
     setattr(module, name, value)
 
@@ -37,6 +38,45 @@ def use_loopback_address() -> None:
     from ray._private import ray_constants
 
     _patch(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def leave_out_services() -> None:
+    """Keeps Ray from starting the processes that only a lasting cluster needs.
+
+    Among them is the dashboard's, which would ask three cloud metadata addresses where it is running.
+    """
+    from ray._private import node
+
+    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+        _patch(node.Node, service, lambda *_, **__: None)
+
+
+def leave_out_helpers(trainer: Any) -> None:
+    """Keeps a trainer on an embedded Ray from starting actors that only serve data sets and autoscaling.
+
+    Nor does it need the one that frees its resources if the driver dies, since that Ray then ends too.
+    """
+    import ray
+    from ray.train.v2._internal.callbacks import DatasetsCallback
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2._internal.execution.controller import TrainController
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+
+    class AlreadyScaled(FixedScalingPolicy):
+        def after_controller_start(self, train_run_context: Any) -> None: ...
+
+        def _maybe_send_resource_request(self) -> None: ...
+
+    def run(callbacks: list[Any], **options: Any) -> Any:
+        needless = DatasetsCallback | PlacementGroupCleanerCallback
+        kept = [callback for callback in callbacks if not isinstance(callback, needless)]
+        options |= {"callbacks": kept, "scaling_policy": AlreadyScaled(trainer.scaling_config)}
+        # It inherits Ray Train's settings. Given an environment of its own, it would import Ray twice.
+        controller = ray.remote(num_cpus=0)(TrainController).remote(**options)
+        ray.get(controller.run.remote())
+        return ray.get(controller.get_result.remote())
+
+    _patch(trainer, "_initialize_and_run_controller", run)
 
 
 def forget_token() -> None:

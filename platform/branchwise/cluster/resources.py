@@ -23,6 +23,7 @@ GROUPS_VARIABLE = "BRANCHWISE_NODE_GROUPS"
 LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"
 WAIT_MINUTES = 30
 NOTE_SECONDS = 120
+POLL_SECONDS = 0.2
 DEFAULT_CPU_WORKERS = 2
 CORES_AN_ACTOR = 4
 CLUSTER_MAX_REPLICAS = 8
@@ -99,7 +100,7 @@ def wait_until(is_done: Callable[[], bool], to_do: str, minutes: float, mend: st
         if time.monotonic() > noted + NOTE_SECONDS:
             noted = time.monotonic()
             logger.info("Still waiting for the cluster to %s", to_do)
-        time.sleep(0.5)
+        time.sleep(POLL_SECONDS)
 
 
 class Capacity:

@@ -37,16 +37,19 @@ QUIET = {
 }
 _LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Ray reports even that statistics are off. Nothing listens on the discard port.
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
     "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
 }
-# By default Ray's workers give way to every other process on the machine.
-_EQUAL_PRIORITY = {"RAY_worker_niceness": "0"}
+_FOR_A_COMMAND = {
+    "RAY_worker_niceness": "0",  # by default Ray's workers give way to every other process on the machine
+    "RAY_enable_worker_prestart": "0",  # it would start one for each core
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # by default it looks for the workers' end every 2 seconds
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+}
 # An endpoint shares its cores with Ray's own processes, which by default poll far more than it needs.
 _FOR_SERVING = {
-    "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
@@ -119,30 +122,23 @@ class EmbeddedCluster(Cluster):
         return ray_compat.embedded_processes_are_alive()
 
     def settings(self, serves: bool) -> dict[str, str]:
-        defaults = _EQUAL_PRIORITY | _FOR_SERVING if serves else _EQUAL_PRIORITY
+        defaults = _FOR_A_COMMAND | _FOR_SERVING if serves else _FOR_A_COMMAND
         return QUIET | _LOOPBACK | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
     @contextmanager
     def session(self) -> Iterator[None]:
         ray_compat.use_loopback_address()
-        real_home = str(Path.home())
+        ray_compat.leave_out_services()
         earlier = set(psutil.Process().children(recursive=True))
         os.environ["BRANCHWISE_HOME"] = str(home())
-        with tempfile.TemporaryDirectory(prefix="branchwise-") as ray_home:
-            # Without this file in HOME, Ray's head asks three cloud metadata addresses where it is running.
-            (Path(ray_home) / "ray_bootstrap_config.yaml").write_text("{}\n")
-            token = Path(ray_home) / "auth_token"
+        with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
+            token = Path(folder) / "auth_token"
             token.write_text(os.urandom(32).hex())
             ray_compat.forget_token()
             try:
                 with environment(RAY_AUTH_TOKEN_PATH=str(token)):
-                    with environment(HOME=ray_home):
-                        _init(
-                            address="local",
-                            num_cpus=ray_compat.machine_cores() + SPARE_CPUS,
-                            include_dashboard=False,
-                            runtime_env={"env_vars": {"HOME": real_home}},
-                        )
+                    cpus = ray_compat.machine_cores() + SPARE_CPUS
+                    _init(address="local", num_cpus=cpus, include_dashboard=False)
                     yield
             finally:
                 _stop(earlier)

@@ -1,50 +1,32 @@
 """The training job's driver: it starts the workers on Ray Train, follows them, and restarts lost ones."""
 
 import logging
-import tempfile
 import textwrap
-import threading
-import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from ray import cloudpickle
-from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchTrainer
-from ray.util.queue import Empty, Queue
+from ray.train import TrainingFailedError
+from ray.util.queue import Empty
 
 from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster import session
-from branchwise.cluster.resources import Capacity, beside_the_driver, wait_until
-from branchwise.cluster.session import Cluster
+from branchwise.cluster.resources import POLL_SECONDS, wait_until
 from branchwise.errors import BranchwiseError
 from branchwise.registry.runs import Run
-from branchwise.storage.location import open_filesystem
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.records import epoch_size
 from branchwise_pipelines.train.data.schedule import exact_stages, stage_lengths
 from branchwise_pipelines.train.driver.draft import Draft, create_draft
+from branchwise_pipelines.train.driver.early import take_workers
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow, metrics_file
+from branchwise_pipelines.train.driver.workers import Workers
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice, StepReport
-from branchwise_pipelines.train.process_group import ClusterConfig, SameMachineConfig
 from branchwise_pipelines.train.reward import load_rewards
 from branchwise_pipelines.train.run_folder import RunFolder, check_state
-from branchwise_pipelines.train.worker import enter
-
-# Otherwise glibc returns each step's activations to the system, and faults them in again at the next.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**34),
-    "MALLOC_TOP_PAD_": str(2**26),  # training has a thread of its own, whose heaps ignore that threshold
-    "THP_MEM_ALLOC_ENABLE": "1",  # for tensors past the first threshold, such as the embeddings' gradient
-}
-# ZeRO-3 is chosen to save memory, and its gathered weights would leave gigabytes of holes in the heap.
-_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "THP_MEM_ALLOC_ENABLE": "1"}
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +35,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, wi
     """Does what is left of the run's training."""
     setup = folder.setup()
     recipe = recipe.for_model(setup.manifest.spec)
+    recipe.train = recipe.train.with_blend_stage(setup.manifest.spec)
     data = Dataset.at(setup.dataset).manifest()
     exact = exact_stages(recipe.train, setup.manifest.spec)
     planned = stage_lengths(recipe.train, epoch_size(recipe, data.counts["train"]), exact)
@@ -113,61 +96,23 @@ def _attempt(job: TrainingJob, metrics_logger: MetricsLogger, num_steps: int, ch
     saved_step = folder.progress().saved_step
     if saved_step is not None:
         check_state(folder.state(saved_step))
-    # The queue must outlive any worker's node.
-    reports = Queue(actor_options=beside_the_driver())
-    workers = Capacity.of_cluster("training").workers(job.setup.workers)
-    ray_folder = folder.root / ".ray"
-    allocator = _RETURN_FREED_MEMORY if recipe.train.zero == 3 else _KEEP_FREED_MEMORY
-    filesystem, path = open_filesystem(str(ray_folder))
-    with tempfile.TemporaryDirectory() as scratch:
-        trainer = TorchTrainer(
-            enter,
-            train_loop_config={"training_job": cloudpickle.dumps(replace(job, reports=reports))},
-            torch_config=SameMachineConfig(rendezvous=f"{scratch}/rendezvous")
-            if Cluster.current().is_embedded
-            else ClusterConfig(),
-            scaling_config=ScalingConfig(
-                num_workers=workers.count, use_gpu="GPU" in workers.each, resources_per_worker=workers.each
-            ),
-            run_config=RunConfig(
-                name=uuid.uuid4().hex,
-                storage_path=path,
-                storage_filesystem=filesystem,
-                worker_runtime_env={"env_vars": allocator},
-            ),
-        )
-        logger.info("Starting the worker%s", "s" * (workers.count > 1))
-        result = _fit_in_background(trainer)
-        wait_until(
-            lambda: result.done() or not reports.empty(),
-            "start the worker" if workers.count == 1 else f"start {workers.count} workers",
-            recipe.train.wait_minutes,
-            f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
-        )
-        follow(_read_reports(result, reports, check_lock), num_steps, metrics_logger)
-    reports.shutdown()
-    ray_folder.remove()
-    result.result()
+    count = job.setup.workers
+    logger.info("Starting the worker%s", "s" * (count > 1))
+    workers = take_workers(count) or Workers(recipe.train, count, folder.root / ".ray")
+    workers.give(cloudpickle.dumps(replace(job, reports=workers.reports)))
+    wait_until(
+        lambda: workers.result.done() or not workers.reports.empty(),
+        "start the worker" if count == 1 else f"start {count} workers",
+        recipe.train.wait_minutes,
+        f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
+    )
+    follow(_read_reports(workers, check_lock), num_steps, metrics_logger)
+    if error := workers.join():
+        raise error
 
 
-def _fit_in_background(trainer: TorchTrainer) -> Future[Any]:
-    """Calls `fit` on a thread. On the main one Ray Train would take over Ctrl-C, and exit with status 0."""
-    result: Future[Any] = Future()
-
-    def fit() -> None:
-        try:
-            result.set_result(trainer.fit())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=fit, daemon=True).start()
-    return result
-
-
-def _read_reports(
-    result: Future[Any], reports: Queue, check_lock: LockCheck
-) -> Iterator[Notice | StepReport]:
-    while not (result.done() and reports.empty()):
+def _read_reports(workers: Workers, check_lock: LockCheck) -> Iterator[Notice | StepReport]:
+    while not (workers.result.done() and workers.reports.empty()):
         check_lock()  # workers record no progress until their reports are taken
         with suppress(Empty):
-            yield reports.get(timeout=0.5)
+            yield workers.reports.get(timeout=POLL_SECONDS)

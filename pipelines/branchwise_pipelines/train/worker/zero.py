@@ -1,14 +1,15 @@
-"""DeepSpeed around the model: its settings, partitioned loading, the update and the saved state."""
+"""DeepSpeed around the model: its settings, partitioned loading, the update and the saved state.
+
+Importing and starting it takes seconds, which a stage that is solved exactly does without.
+"""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from branchwise.errors import BranchwiseError
 from branchwise.model.compute import Compute
@@ -25,9 +26,14 @@ BUCKET_SIZE = 20_000_000
 # Unless the weights are split, only the first worker writes them, and all read them.
 _COMMON = "mp_rank_00_model_states.pt"
 
-# On CPU DeepSpeed would compile a shared-memory all-reduce, which needs g++ and over a minute.
-# Gloo moves a LoRA's gradients in a small fraction of a step.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+def _import_deepspeed() -> Any:
+    import deepspeed
+
+    # On CPU DeepSpeed would compile a shared-memory all-reduce, which needs g++ and over a minute.
+    # Gloo moves a LoRA's gradients in a small fraction of a step.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
 
 
 def _is_fp32(train: Train) -> bool:
@@ -70,7 +76,12 @@ def _config(train: Train) -> dict[str, Any]:
 @contextmanager
 def partitioned_loading(train: Train) -> Iterator[None]:
     """Under ZeRO-3, a backbone loaded in this block is split among the workers a layer at a time."""
-    deepspeed.init_distributed()
+    if train.zero < 3:
+        yield
+        return
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    _import_deepspeed().init_distributed()
     weakly_held = HfDeepSpeedConfig(_config(train))
     try:
         yield
@@ -90,8 +101,21 @@ class _Root(nn.Module):
         return function(*arguments)
 
 
-def start_engine(model: Network, train: Train) -> Any:
+class _ForwardOnly(_Root):
+    """Takes the place of DeepSpeed's engine where there are no gradients, and each worker has all weights."""
+
+    device = torch.device("cpu")
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return False
+
+    def destroy(self) -> None: ...
+
+
+def start_engine(model: Network, train: Train, is_exact: bool = False) -> Any:
     """Returns the engine. Call it with a part of the model and its arguments: `engine(model.head, ...)`."""
+    if is_exact and train.zero < 3 and not Compute.for_training().is_gpu and _is_fp32(train):
+        return _ForwardOnly(model)
     head = set(model.head.learned().values())
     backbone = [
         parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in head
@@ -100,7 +124,7 @@ def start_engine(model: Network, train: Train) -> Any:
     if backbone:
         groups.append({"params": backbone})
     optimizer = torch.optim.AdamW(groups, lr=train.lr, weight_decay=train.weight_decay, fused=True)
-    engine = deepspeed.initialize(model=_Root(model), optimizer=optimizer, config=_config(train))[0]
+    engine = _import_deepspeed().initialize(model=_Root(model), optimizer=optimizer, config=_config(train))[0]
     # Of a model that was loaded in partitions, DeepSpeed moves only the parameters.
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -125,7 +149,10 @@ def update(engine: Any, train: Train, head_lr: float, backbone_lr: float) -> flo
 
 def gathered(parameters: Iterable[Tensor], to_change: bool = False) -> Any:
     """Returns a block, which every worker must enter. Under ZeRO-3 the weights are whole only inside it."""
-    return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if to_change else None)
+    parameters = list(parameters)
+    if not any(hasattr(parameter, "ds_id") for parameter in parameters):  # DeepSpeed's mark of a split one
+        return nullcontext()
+    return _import_deepspeed().zero.GatheredParameters(parameters, modifier_rank=0 if to_change else None)
 
 
 def save_state(engine: Any, location: Location) -> None:
