@@ -4,6 +4,7 @@ version: 1
 
 calibrated: true
 keeps_costs: true
+keeps_promises: true
 checks: [isolation, packed, forgery]
 
 at_least:
@@ -11,13 +12,13 @@ at_least:
   calibration_questions: 30
   real_labels: null
   accuracy: null
-  accuracy_over_majority: 0
+  accuracy_over_majority: null
   macro_f1: null
   automatable: null
   needle_recall: null
 
 at_most:
-  ece: 0.15
+  ece: null
   nll: null
   brier: null
   confident_errors: null
@@ -26,6 +27,15 @@ at_most:
   raw_flip_rate: null
   subset_flip_rate: null
   irrelevant_shift: null
+
+# What each question must reach by itself, with sampling error allowed for.
+per_question:
+  other_cases: 5
+  skill: 0
+  recall: 0.15
+  ece: 0.05
+  escalation_loss: 0
+  confidence: 0.975
 
 # How much worse than the champion a version may be.
 overall:

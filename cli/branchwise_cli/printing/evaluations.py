@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from branchwise.lifecycle.report.sentences import CROSS_VALIDATED, describe_handling
+from branchwise.lifecycle.report.sentences import CROSS_VALIDATED, describe_questions
 from branchwise.lifecycle.results.evaluation import CostsResult, Evaluation
 from branchwise.quality.results import CostSweep, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
 _MAX_ACTIONS = 6
 _LABELS = {"option_counts": "{} options", "state_lengths": "{} characters", "turns": "turn {}"}
-_HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder"}
+_HEADINGS = {"letter_logits": "untrained", "frozen_encoder": "frozen encoder", "bag_of_words": "bag of words"}
 
 
 def _print_parts(result: Evaluation, parts: Sequence[tuple[str, Metrics]], metrics: Sequence[str]) -> None:
@@ -30,7 +30,7 @@ def _print_parts(result: Evaluation, parts: Sequence[tuple[str, Metrics]], metri
 
 def print_questions(result: Evaluation) -> None:
     """Prints the few figures that matter, for each question."""
-    metrics = ("majority", "letter_logits", "frozen_encoder", "ece")
+    metrics = ("majority", "letter_logits", "frozen_encoder", "bag_of_words", "ece")
     _print_parts(result, list(result.by_question.items()), metrics)
 
 
@@ -63,13 +63,11 @@ def _evaluation(result: Evaluation) -> None:
     for kind, named in result.breakdowns().items():
         parts += [(f"({_LABELS.get(kind, '{}').format(name)})", part) for name, part in named.items()]
     click.echo()
-    _print_parts(result, parts, ("majority", "letter_logits", "macro_f1", "nll", "ece", "automatable"))
-    is_agreement = bool(result.agreement_with)
-    sentences = [
-        f"{name}: {describe_handling(part, is_agreement)}" for name, part in result.by_question.items()
-    ]
+    _print_parts(
+        result, parts, ("majority", "letter_logits", "bag_of_words", "macro_f1", "nll", "ece", "automatable")
+    )
     click.echo()
-    print_lines([*write_remarks(result), *sentences])
+    print_lines([*write_remarks(result), *describe_questions(result)])
     _print_costs(result.costs)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from branchwise.contract.results import Result
-from branchwise.lifecycle.report.sentences import describe_handling
+from branchwise.lifecycle.report.sentences import describe_questions
 from branchwise.lifecycle.results.evaluation import Evaluation
 
 
@@ -40,20 +40,16 @@ class RunResult(Evaluation):
     run_id: str
     """The id of the MLflow run, which `--resume` takes."""
     failed_rules: list[str]
-    """The rules of the default policy that the version fails on the validation split."""
+    """The rules of the default policy that the version fails on its validation records."""
     promoted: bool | None = None
     """If the recipe has `promote_to`, whether the policy let the version take that alias."""
 
     def summary(self) -> list[str]:
-        """Returns a sentence for each question, and then the verdict."""
-        is_agreement = bool(self.agreement_with)
-        lines = [
-            f"{name}: {describe_handling(figures, is_agreement)}"
-            for name, figures in self.by_question.items()
-        ]
+        """Returns the sentences on each question, and then the verdict."""
+        lines = list(describe_questions(self))
         if self.failed_rules:
             return [*lines, f"The gate refuses {self.model}:", *(f"  {rule}" for rule in self.failed_rules)]
-        caveat = ", on its agreement with the teacher alone" if is_agreement else ""
+        caveat = ", on its agreement with the teacher alone" if self.agreement_with else ""
         return [*lines, f"{self.model} passes the gate{caveat}."]
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:

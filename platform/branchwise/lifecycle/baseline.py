@@ -21,7 +21,7 @@ from branchwise.model.engine import Engine
 from branchwise.model.family import get_traits
 from branchwise.model.spec import EngineSettings
 from branchwise.quality.predictions import Prediction, group_by
-from branchwise.quality.regression import LabelledVectors, fit_regression
+from branchwise.quality.regression import FOLDS, USUAL_PENALTY, LabelledVectors, fit_regression, out_of_fold
 from branchwise.quality.truth import share_right
 
 # Of the training states, and again of the test states: about half a minute each on two cores.
@@ -61,33 +61,40 @@ def _compared(
     training: Iterable[Record],
     predictions: list[Prediction],
 ) -> FrozenBaseline | None:
-    by_question: dict[str, LabelledVectors] = {}
-    examples = _with_vectors(engine, ((record, record.state) for record in training))
-    for record, vector in examples:
-        for question in record.questions.values():
-            if (key := content_key(question)) in fixed:
-                by_question.setdefault(key, LabelledVectors(question.outcomes)).add(vector, question, record)
-    classifiers = {
-        key: fit_regression(rows, torch.zeros(len(rows.outcomes), len(rows.vectors[0]) + 1)).weights_KC
-        for key, rows in by_question.items()
-    }
-
-    asked = [prediction for prediction in predictions if content_key(prediction.question) in classifiers]
-    by_state = group_by(asked, lambda prediction: (id(prediction.record), prediction.turn))
+    by_state = group_by(predictions, lambda prediction: (id(prediction.record), prediction.turn))
     shuffled = random.Random(0).sample(by_state, len(by_state))
+    tested = _with_vectors(engine, ((siblings, siblings[0].state) for siblings in shuffled))
+    # Cross-validated records are the training records, so they are encoded once, and answered by folds.
+    is_cross_validated = predictions[0].is_cross_validated
+    examples = [] if is_cross_validated else _with_vectors(engine, ((each, each.state) for each in training))
+    pairs = [(prediction, vector) for siblings, vector in tested for prediction in siblings]
+    labelled = [(asked, each, vector) for each, vector in examples for asked in each.questions.values()]
+    labelled += [(each.question, each.record, vector) for each, vector in pairs if is_cross_validated]
+    by_question: dict[str, LabelledVectors] = {}
+    for question, record, vector in labelled:
+        if (key := content_key(question)) in fixed:
+            by_question.setdefault(key, LabelledVectors(question.outcomes)).add(vector, question, record)
+
     judged = []
-    for siblings, vector in _with_vectors(engine, ((siblings, siblings[0].state) for siblings in shuffled)):
-        for prediction in siblings:
-            key = content_key(prediction.question)
-            logits = classifiers[key] @ F.pad(vector, (0, 1), value=1.0)
-            winner = by_question[key].outcomes[int(logits.argmax())]
-            prediction.frozen_is_right = winner == prediction.question.outcomes[prediction.gold]
-        judged += siblings
+    keys = [content_key(prediction.question) for prediction, _ in pairs]
+    for key, rows in by_question.items():
+        asked = [pair for pair, own in zip(pairs, keys, strict=True) if own == key]
+        prior_KC = torch.zeros(len(rows.outcomes), len(rows.vectors[0]) + 1)
+        if is_cross_validated:
+            logits = list(out_of_fold(rows, prior_KC, USUAL_PENALTY, FOLDS))
+        else:
+            weights_KC = fit_regression(rows, prior_KC).weights_KC
+            logits = [weights_KC @ F.pad(vector, (0, 1), value=1.0) for _, vector in asked]
+        for (prediction, _), row in zip(asked, logits, strict=True):
+            prediction.frozen_is_right = (
+                rows.outcomes[int(row.argmax())] == prediction.question.outcomes[prediction.gold]
+            )
+            judged.append(prediction)
     if not judged:
         return None
     return FrozenBaseline(
         backbone=backbone,
-        training_records=len(examples),
+        training_records=len(examples or tested),
         questions=len(judged),
         accuracy=sum(bool(prediction.frozen_is_right) for prediction in judged) / len(judged),
         model_accuracy=share_right(judged),

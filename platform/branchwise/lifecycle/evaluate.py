@@ -8,7 +8,9 @@ from statistics import fmean
 from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import SourcedRecords
 from branchwise.decision.guard import Guard
+from branchwise.lifecycle.bag_of_words import ask_bag_of_words
 from branchwise.lifecycle.judge import Champion, find_champion, judge
+from branchwise.lifecycle.menus import find_later_menus, restore_menus, use_own_menus
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, find_trained_records, load_records
@@ -23,8 +25,10 @@ from branchwise.lifecycle.results.evaluation import (
 )
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality import letters, metrics, thresholds, truth
+from branchwise.quality.baselines import compare_baselines, measure_gap
 from branchwise.quality.calibration import list_temperatures
-from branchwise.quality.handling import Handled, handled_by_costs
+from branchwise.quality.detection import measure_detection
+from branchwise.quality.handling import Handled, find_actions, handled_by_costs
 from branchwise.quality.predictions import Prediction, check_states, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage.location import Location
@@ -47,6 +51,10 @@ def build_evaluation(
         by_question=_by_question(model, predictions, error_rate),
         **metrics.measure(predictions, calibration, error_rate),
     )
+    if gap := measure_gap(predictions, [each.words_is_right for each in predictions]):
+        evaluation.bag_of_words = gap
+    if promises := model.manifest.promises:
+        evaluation.promises = [f"{name}: {promise.describe()}" for name, promise in promises]
     teachers = truth.list_teachers(taught)
     if real and taught:
         agreement = truth.share_right(taught)
@@ -81,14 +89,17 @@ def _by_question(
         by_costs = handled_by_costs(asked, model.tier, model.questions)
         # A fixed threshold, since the best one for these very records would flatter the model.
         handled = by_costs or Handled.from_threshold(table[rows], metrics.CONFIDENT)
+        gaps = compare_baselines(asked, table[rows])
         figures[name] = QuestionMetrics(
             **metrics.summarise(table[rows], error_rate).model_dump(exclude_unset=True),
             threshold=None if by_costs else metrics.CONFIDENT,
             handled=handled.acted_on,
             handled_wrongly=handled.wrong,
+            highest_error_rate=handled.highest_error_rate,
+            detection=measure_detection(asked, find_actions(asked, model.tier, model.questions)),
+            baselines=gaps,
+            **{key: gaps[key].accuracy for key in ("frozen_encoder", "bag_of_words") if key in gaps},
         )
-        if frozen := [each.frozen_is_right for each in asked if each.frozen_is_right is not None]:
-            figures[name].frozen_encoder = fmean(frozen)
     return figures
 
 
@@ -122,8 +133,11 @@ def with_baseline(
     predictor: Predictor,
     error_rate: float = metrics.DEFAULT_ERROR_RATE,
     letter_questions: int = letters.DEFAULT_QUESTIONS,
+    is_for_a_report: bool = True,
 ) -> Evaluation:
-    """Returns the evaluation, with the speed, and the untrained backbone's accuracy on a sample."""
+    """Returns the evaluation with the speed, the untrained backbone and, for a report, a bag of words."""
+    if is_for_a_report:
+        ask_bag_of_words(model, predictions)
     predictor.ask_by_letter(model, truth.select_judged(predictions, 1), letter_questions)
     evaluation = build_evaluation(model, predictions, error_rate)
     if speed := predictor.get_speed(model):
@@ -146,10 +160,12 @@ def evaluate(
     if folder:
         folder.check_is_writable()
     rival = _find_rival(model) if folder else None
-    predictions = predictor.escalated(model, predictor.predict_as_served(model, records))
+    later = find_later_menus(model, records)
+    own = predictor.escalated(model, predictor.predict_as_served(model, use_own_menus(model, records, later)))
+    predictions = restore_menus(model, own, records, later)
     answered = None if repeats else predictions
     judgement = judge(model, records, load_policy(), rival, predictor, answered) if folder else None
-    evaluation = with_baseline(model, predictions, predictor, error_rate, letter_questions)
+    evaluation = with_baseline(model, predictions, predictor, error_rate, letter_questions, bool(folder))
     evaluation.trained_on = len(repeats)
     if folder and judgement:
         judged_on = "the given records, under the default policy"

@@ -12,6 +12,7 @@ from branchwise.formats.dataset import Split
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.evaluate import build_evaluation, with_baseline
 from branchwise.lifecycle.fit import STEPS, FitData, fit, fit_guard, fit_topics
+from branchwise.lifecycle.held_out import set_aside
 from branchwise.lifecycle.judge import Champion, judge
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor
@@ -54,14 +55,19 @@ def fit_and_judge(
         champion = champion.fetched_here()
     predictor = LocalPredictor()
     seen = model.states_known_to_either()
-    records = {split: held_out_records(dataset, split, seen) for split in HELD_OUT}
+    records = {split: held_out_records(dataset, split, seen) for split in HELD_OUT[:2]}
+    # Rows of a table may have the same cells by chance, and the test split stays whole.
+    records["test"] = held_out_records(dataset, "test", seen - dataset.find_coinciding_states())
     stand_ins = cross_validated_records(model, dataset)
+    model, records["calibration"], promised = set_aside(
+        model, records["calibration"], "calibration", takes_all=bool(stand_ins)
+    )
     out_of_fold = predictor.predict_alone(model, stand_ins)
     predictions = dict.fromkeys(HELD_OUT, out_of_fold)
     for split in HELD_OUT:
         if records[split]:
             logger.info("Answering the %s %s records", f"{len(records[split]):,}", split)
-            predictions[split] = predictor.predict_alone(model, records[split])
+            predictions[split] = predictor.predict_as_served(model, records[split])
     if not predictions["test"]:
         raise InputError("No training record has a label to cross-validate on. Give a source a `test` file.")
     if not records["test"]:
@@ -70,7 +76,7 @@ def fit_and_judge(
 
     samples = (part.sample("train", MAX_RECORDS) for part in datasets)
     trained = filter(None, chain.from_iterable(zip_longest(*samples)))
-    data = FitData(predictions["calibration"], predictor, trained, spare=predictions["validation"])
+    data = FitData(predictions["calibration"], predictor, trained, predictions["validation"], promised)
     # Training showed the guard these states. A run that is repeated keeps all that it fitted before.
     skip = {*STEPS} - {fit_topics} if model.manifest.calibration else {fit_guard}
     if model.manifest.topics and model.manifest.topics.limit is not None:

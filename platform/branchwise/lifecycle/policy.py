@@ -1,6 +1,7 @@
 """The promotion policy's schema. Its defaults are in policy.yaml."""
 
 from pathlib import Path
+from statistics import NormalDist
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -81,6 +82,29 @@ class Margins(Section):
     """Whether to `pass` or `refuse` when the records cannot tell if the version is within the margin."""
 
 
+class QuestionLimits(Section):
+    """What each question must reach by itself. `null` turns a limit off."""
+
+    other_cases: Annotated[int, Field(ge=0)] | None
+    """The fewest cases whose label is not the question's commonest, counting a group as one."""
+    skill: Fraction
+    """The share of log loss that it must remove, beside always giving the answers' frequencies. Its
+    probabilities must also follow the labels more closely than chance would."""
+    recall: Fraction
+    """Of the cases that need another answer than the one that it gives most, the lowest share that must get
+    one. With costs or promises, this counts its actions."""
+    ece: Fraction
+    """The calibration error that it must not clearly exceed."""
+    escalation_loss: Fraction
+    """If it escalates, the accuracy that the pair must not clearly lose to the small model alone."""
+    confidence: Annotated[float, Field(ge=0.5, le=0.995)]
+    """How sure the gate must be that there is skill, or that `ece` or `escalation_loss` is exceeded."""
+
+    @property
+    def standard_errors(self) -> float:
+        return NormalDist().inv_cdf(self.confidence)
+
+
 class Policy(Versioned):
     """The rules that a version must pass to be promoted."""
 
@@ -91,12 +115,17 @@ class Policy(Versioned):
     keeps_costs: bool
     """Whether the version must have costs for every question for which the champion has them. Without them,
     callers would lose `x_action`."""
+    keeps_promises: bool
+    """Whether the version must have a threshold for each error rate, recall, precision or accuracy that it
+    was given as a target."""
     checks: list[Annotated[Literal["isolation", "packed", "forgery"], AnyCase]]
     """The checks of the model's mechanism that the version must pass."""
     at_least: Floors
     """The lower limits on the version's metrics and checks."""
     at_most: Ceilings
     """The upper limits on the version's metrics and checks."""
+    per_question: QuestionLimits
+    """The limits on each question, with sampling error allowed for."""
     overall: Margins
     """How much worse than the champion the version may be, over all the questions."""
     per_task: Margins

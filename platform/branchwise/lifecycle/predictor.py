@@ -213,7 +213,9 @@ class Predictor(ABC):
             miniters=_RECORDS_AT_A_TIME,  # they arrive together, so only then is the rate right
             delay=every,
         )
-        return [prediction for own in progress for prediction in own]
+        predictions = [prediction for own in progress for prediction in own]
+        attribute(predictions, model.manifest)
+        return predictions
 
 
 class LocalPredictor(Predictor):

@@ -14,6 +14,7 @@ from branchwise.contract.records import LabelledQuestion, Record, SourcedRecords
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split, load_record
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.storage.location import storage
 
 if TYPE_CHECKING:
     from branchwise.registry.versions import Registry
@@ -61,6 +62,15 @@ def whole_dataset(data: Data) -> Dataset | None:
         return None
     dataset, split = Dataset.find(data) or (None, None)
     return Dataset.at(download_records(data)) if dataset and not split else None
+
+
+def find_dataset(fingerprint: str | None) -> Dataset | None:
+    """Returns the data set with that fingerprint, if the storage has it."""
+    datasets = storage() / "datasets"
+    names = (
+        sorted(name for name in datasets.names() if name.endswith(f"-{fingerprint}")) if fingerprint else []
+    )
+    return Dataset(datasets / names[0]) if names else None
 
 
 def find_trained_records(model: ResolvedModel, records: SourcedRecords) -> list[str]:

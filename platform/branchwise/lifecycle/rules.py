@@ -18,7 +18,7 @@ from branchwise.quality.truth import list_teachers
 
 Answers = tuple[Sequence[Prediction], Manifest]
 
-_IS_AGREEMENT = " This is agreement with the teacher."
+IS_AGREEMENT = " This is agreement with the teacher."
 _NEED_LABELS = (
     "accuracy",
     "accuracy_over_majority",
@@ -65,7 +65,7 @@ class Difference:
         if self.finding == "unsure":
             detail += " They are too few to tell."
         if self.is_agreement:
-            detail += _IS_AGREEMENT
+            detail += IS_AGREEMENT
         passed = self.finding == "not worse" or (self.finding == "unsure" and margins.when_unsure == "pass")
         return Rule(name, passed, detail)
 
@@ -123,6 +123,9 @@ def standalone_rules(
         if fitted and fitted.is_agreement:
             detail += " Their answers were a teacher's."
         yield Rule("calibrated", fitted is not None, detail)
+    if policy.keeps_promises and manifest.promises:
+        unmet = [f"{name}: {each.describe()}" for name, each in manifest.promises if each.status == "unmet"]
+        yield Rule("keeps_promises", not unmet, " ".join(unmet) or "It has a threshold for each target.")
     for name in policy.checks:
         yield Rule(f"checks.{name}", checks[name]["passed"], _check_detail(name, checks[name]))
     if not predictions:
@@ -152,7 +155,7 @@ def standalone_rules(
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
                 passed = sign * (value - limit) >= 0
                 mend = "" if passed else _MENDS.get(name, "")
-                kind = _IS_AGREEMENT if is_agreement and name in _NEED_LABELS else ""
+                kind = IS_AGREEMENT if is_agreement and name in _NEED_LABELS else ""
                 yield Rule(f"{section}.{name}", passed, f"{shown}; the {word} is {limit:g}.{kind}{mend}")
 
 

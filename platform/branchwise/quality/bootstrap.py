@@ -13,7 +13,7 @@ from torch import Tensor
 RESAMPLES = 1000
 MIN_RESAMPLES = 200
 MAX_DRAWS = 20_000_000
-_Z = 1.96
+Z_95 = 1.96
 _DRAWS_AT_A_TIME = 2_000_000
 
 Statistics = Callable[[Tensor], Mapping[str, Tensor]]
@@ -39,7 +39,13 @@ def intervals(statistics: Statistics, groups_N: np.ndarray, tail: float = 0.025)
     return {name: bounds.tolist() for name, bounds in quantiles.items() if bounds.isfinite().all()}
 
 
-def highest_rate(events: int, trials: int) -> float:
+def standard_error(values_N: np.ndarray, groups_N: np.ndarray) -> float:
+    """Returns that of the values' mean if it is truly 0, with each group as one draw."""
+    sums = np.bincount(np.unique(groups_N, return_inverse=True)[1], values_N)
+    return float(np.linalg.norm(sums)) / len(values_N)
+
+
+def highest_rate(events: float, trials: int) -> float:
     """Returns the top of a rate's 95% Wilson interval, which has a width even if nothing happened."""
-    spread = _Z * math.sqrt(events * (1 - events / trials) + _Z**2 / 4)
-    return min(1.0, (events + _Z**2 / 2 + spread) / (trials + _Z**2))
+    spread = Z_95 * math.sqrt(events * (1 - events / trials) + Z_95**2 / 4)
+    return min(1.0, (events + Z_95**2 / 2 + spread) / (trials + Z_95**2))

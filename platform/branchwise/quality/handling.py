@@ -1,7 +1,7 @@
 """How much of a question a model handles by itself, and how often it is then wrong."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -20,12 +20,14 @@ class Handled:
     questions: int
     acted_on: int
     wrong: int
+    groups: int | None = field(default=None, compare=False)
+    """How many groups those acted on are from, since a group's answers may all err together."""
 
     @classmethod
     def from_threshold(cls, table: np.ndarray, threshold: float) -> Self:
         """`table` is from `metrics.tabulate`."""
-        right = table["accuracy"][table["top"] >= threshold]
-        return cls(len(table), len(right), int((right == 0).sum()))
+        sure = table[table["top"] >= threshold]
+        return cls(len(table), len(sure), int((sure["accuracy"] == 0).sum()), len(np.unique(sure["group"])))
 
     @property
     def share(self) -> float:
@@ -33,21 +35,30 @@ class Handled:
 
     @property
     def highest_error_rate(self) -> float | None:
-        return highest_rate(self.wrong, self.acted_on) if self.acted_on else None
+        trials = self.groups or self.acted_on
+        return highest_rate(self.wrong / self.acted_on * trials, trials) if trials else None
 
 
-def handled_by_costs(predictions: Sequence[Prediction], tier: Tier, known: KnownQuestions) -> Handled | None:
-    """Counts the actions that callers would get. None unless each is an answer or `review`."""
+def find_actions(predictions: Sequence[Prediction], tier: Tier, known: KnownQuestions) -> list[str] | None:
+    """Returns the actions that callers would get, or None unless every question has costs."""
     if not known.standing(predictions[0].question).policy:
         return None
-    are_wrong = []
+    actions = [REVIEW] * len(predictions)
     for rows, questions, decisions in decide_predictions(tier, known, predictions):
-        (standing,) = questions.standings
-        if not standing.policy or not set(standing.policy.actions) <= {*standing.outcomes, REVIEW}:
+        if not questions.standings[0].policy:
             return None
         later_warnings = {number: predictions[row].later_warnings for number, row in enumerate(rows)}
         doubts = find_doubts(questions, decisions.winners_NQ, later_warnings)
         for row, (action,), (doubt,) in zip(rows, decisions.actions_NQ, doubts, strict=True):
-            if action != REVIEW and not doubt:
-                are_wrong.append(action != standing.outcomes[predictions[row].gold])
-    return Handled(len(predictions), len(are_wrong), sum(are_wrong))
+            actions[row] = REVIEW if doubt else action
+    return actions
+
+
+def handled_by_costs(predictions: Sequence[Prediction], tier: Tier, known: KnownQuestions) -> Handled | None:
+    """Counts the actions that callers would get. None unless each is an answer or `review`."""
+    actions = find_actions(predictions, tier, known) or []
+    acted = [pair for pair in zip(predictions, actions, strict=False) if pair[1] != REVIEW]
+    if not actions or any(action not in each.question.outcomes for each, action in acted):
+        return None
+    wrong = sum(action != each.question.outcomes[each.gold] for each, action in acted)
+    return Handled(len(predictions), len(acted), wrong, len({each.group for each, _ in acted}))

@@ -161,17 +161,17 @@ def _statistics(table: np.ndarray, error_rate: float, weights_NB: Tensor) -> dic
     }
 
 
-def _majority(table: np.ndarray) -> float:
-    """Returns the accuracy of always giving each question its commonest answer in these very records.
+def mark_majority(table: np.ndarray) -> np.ndarray:
+    """Returns whether each row is right if each question always gets its commonest answer in these very rows.
 
     By name or by position, whichever does better: where each row has its own options, no name recurs.
     """
-    commonest: dict[int, int] = defaultdict(int)
-    for column in ("gold", "gold_position"):
-        pairs, counts = np.unique(table[["asked", column]], return_counts=True)
-        for asked, count in zip(pairs["asked"].tolist(), counts.tolist(), strict=True):
-            commonest[asked] = max(commonest[asked], count)
-    return sum(commonest.values()) / len(table)
+    right_N = np.zeros(len(table), bool)
+    order_N = np.argsort(table["asked"])
+    for rows in np.split(order_N, np.flatnonzero(np.diff(table["asked"][order_N])) + 1):
+        labels = (table[column][rows] for column in ("gold", "gold_position"))
+        right_N[rows] = max((each == np.bincount(each).argmax() for each in labels), key=np.count_nonzero)
+    return right_N
 
 
 def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> Metrics:
@@ -187,7 +187,7 @@ def summarise(table: np.ndarray, error_rate: float = DEFAULT_ERROR_RATE) -> Metr
     return Metrics(
         questions=len(table),
         **{name: float(value) for name, value in values.items() if value.isfinite()},
-        majority=_majority(table),
+        majority=float(mark_majority(table).mean()),
         letter_questions=int((~np.isnan(table["letter_logits"])).sum()),
         intervals=bounds,
         bins=[
@@ -232,14 +232,17 @@ def group_rows(breakdown: str, predictions: Sequence[Prediction]) -> dict[str, l
     return {name: numbers for (_, name), numbers in sorted(rows.items())}
 
 
-def rows_by_question(predictions: Sequence[Prediction]) -> dict[str, list[int]]:
-    """Groups by question id, led by its task where tasks share an id. Past the limit, the rarest are one."""
+def rows_by_question(
+    predictions: Sequence[Prediction], max_questions: int | None = MAX_QUESTIONS, min_cases: int = 1
+) -> dict[str, list[int]]:
+    """Groups by question id, led by its task where tasks share an id. Past the limits, the rarest are one."""
     asked = [(prediction.record.task, prediction.question_id) for prediction in predictions]
     counts = Counter(asked)
     tasks_of_id = Counter(question_id for _, question_id in counts)
     names = {
         (task, question_id): question_id if tasks_of_id[question_id] == 1 else f"{task}: {question_id}"
-        for (task, question_id), _ in counts.most_common(MAX_QUESTIONS)
+        for (task, question_id), count in counts.most_common(max_questions)
+        if count >= min_cases
     }
     rows = defaultdict(list)
     for row, key in enumerate(asked):

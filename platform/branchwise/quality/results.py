@@ -6,6 +6,10 @@ from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
 from branchwise.contract.results import Interval, Result
 
+# The default policy's floors, under which a summary claims no success either.
+MIN_OTHER_CASES = 5
+MIN_OTHERS_FOUND = 0.15
+
 
 class Metrics(Result):
     """The figures of some questions. One that has no meaning for them is not set."""
@@ -77,6 +81,54 @@ class Check(TypedDict, total=False):
 
 
 Checks = dict[str, Check]
+
+
+class Detection(Result):
+    """Whether callers get any answer but one question's usual one. With costs, it counts the actions."""
+
+    commonest: str
+    """The commonest label."""
+    other_cases: int
+    """The number of cases with another label, counting a group as one."""
+    usual: str
+    """The answer or action that the model gives most."""
+    others_found: float
+    """Of the cases that need another answer than `usual`, the share that get one."""
+    unmeasured: list[str]
+    """The answers that no case has as its label."""
+    rare: str | None = None
+    """The rare answer with the lowest recall or, if the model finds few others, the commonest of those."""
+    rare_cases: int = 0
+    """The number of cases with that label."""
+    rare_found: int = 0
+    """How many of those get that answer."""
+    rare_reviewed: int = 0
+    """How many of those go to review."""
+
+    @property
+    def is_measured(self) -> bool:
+        return self.other_cases >= MIN_OTHER_CASES
+
+    @property
+    def gives_one_answer(self) -> bool:
+        return self.others_found < MIN_OTHERS_FOUND
+
+
+class BaselineGap(Result):
+    """A baseline beside the model, on the cases that both answered."""
+
+    questions: int
+    """The number of those cases."""
+    accuracy: float
+    """The baseline's accuracy on them."""
+    model_accuracy: float
+    """The model's accuracy on them."""
+    is_within_noise: bool
+    """Whether the paired 95% interval of the difference includes 0."""
+
+    @property
+    def lead(self) -> float:
+        return self.model_accuracy - self.accuracy
 
 
 class CostSweep(Result):

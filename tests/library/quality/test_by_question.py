@@ -35,26 +35,26 @@ def nouls(count, yes, label, name="noul", **extras):
 
 
 def test_two_questions_of_one_type_are_told_apart_and_no_row_repeats(model):
-    spam = [*nouls(99, 0.95, True, "spam"), *nouls(1, 0.95, False, "spam"), *nouls(45, 0.6, True, "spam")]
-    result = build_evaluation(model, [*spam, *nouls(20, 0.7, False, "rude")])
+    spam = [*nouls(99, 0.95, True, "spam"), *nouls(1, 0.95, False, "spam"), *nouls(45, 0.4, False, "spam")]
+    result = build_evaluation(model, [*spam, *nouls(10, 0.3, False, "rude"), *nouls(10, 0.7, True, "rude")])
     assert [describe_handling(figures, False) for figures in result.by_question.values()] == [
-        "It handles 69% by itself, and 1 in 100 of those wrongly. "
-        "Those are the 100 answers with a probability of 0.9 or more.",
+        "It handles 69% by itself, 1 in 100 of those wrongly (at worst 1 in 18). "
+        "That counts the 100 answers with a probability of 0.9 or more.",
         "It handles none of the 20 by itself: there is no answer with a probability of 0.9 or more.",
     ]
-    assert [figures.accuracy for figures in result.by_question.values()] == pytest.approx([144 / 145, 0])
+    assert [figures.accuracy for figures in result.by_question.values()] == pytest.approx([144 / 145, 1])
     assert result.breakdowns() == {}
-    assert result.by_question["rude"].intervals["accuracy"] == pytest.approx([0, 0.161], abs=1e-3)
+    assert result.by_question["rude"].intervals["accuracy"] == pytest.approx([0.839, 1], abs=1e-3)
 
 
 def test_with_costs_the_sentence_counts_the_actions_that_callers_get(model):
-    predictions = [*nouls(6, 0.85, True), *nouls(2, 0.85, False), *nouls(8, 0.7, True)]
+    predictions = [*nouls(6, 0.85, True), *nouls(2, 0.85, False), *nouls(8, 0.3, False)]
     question = {"type": "noul", "instructions": "Is it?"}
     policy = ActionPolicy(name="noul", question=question, costs={"error": 5, "review": 1})
     (figures,) = build_evaluation(model.with_manifest(policies=[policy]), predictions).by_question.values()
     assert describe_handling(figures, True) == (
-        "It handles 50% by itself, and 25% of those unlike the teacher. "
-        "Those are the 8 answers that its costs act on."
+        "It handles 50% by itself, 25% of those unlike the teacher (at worst 60%). "
+        "That counts the 8 answers that its costs act on."
     )
 
 
@@ -73,7 +73,7 @@ def test_every_question_is_counted_once_whatever_its_task_or_rarity():
 def test_precision_recall_and_the_worst_case_are_those_of_other_libraries(seed):
     rng = random.Random(seed)
     predictions = [
-        predicted("choice", [rng.gauss(0, 3) for _ in range(4)], rng.randrange(4)) for _ in range(90)
+        predicted("choice", [rng.gauss(0, 3) for _ in range(4)], rng.randrange(4), f"{n}") for n in range(90)
     ]
     section = QuestionSection.build(predictions, metrics.tabulate(predictions, UNCALIBRATED))
     pairs = [each.gold for each in predictions], [each.answer for each in predictions]

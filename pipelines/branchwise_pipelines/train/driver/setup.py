@@ -33,12 +33,13 @@ from branchwise.storage.location import STORAGE_VARIABLE, Location, storage
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.ingest.job import ingest
 from branchwise_pipelines.ingest.renaming import rename_dataset
-from branchwise_pipelines.recipe.model import describe_model
+from branchwise_pipelines.recipe.model import describe_blend, describe_model
 from branchwise_pipelines.recipe.schema import Recipe, RecipeReadouts
 from branchwise_pipelines.train.data.augment import list_rewordings
 from branchwise_pipelines.train.data.schedule import exact_stages
 from branchwise_pipelines.train.driver.draft import out_of_scope_options
 from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
+from branchwise_pipelines.train.driver.promises import bind_recipe_promises
 from branchwise_pipelines.train.driver.taxonomy import TaxonomyChange, note_renames, rename_policies
 from branchwise_pipelines.train.reward import load_rewards
 from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, RunFolder, Setup
@@ -127,6 +128,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     recipe = recipe.for_model(spec)
     _mention_ignored_keys(recipe, spec)
     escalation = _escalation(recipe, parent)
+    inherits_promises = bool(parent and recipe.keeps_promises_of(parent.manifest))
+    recipe = recipe.with_rows_for_promises(inherits_promises or bool(escalation and escalation.promise))
     change = TaxonomyChange(recipe, parent)
     location, data = ingest(change.recipe, model=(spec, tokenizer))
     dataset = Dataset(location).download()
@@ -154,11 +157,13 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
         if tasks := _anchored_tasks(recipe, dataset):
             lineage.anchor = Anchor(model=parent.uri, tasks=tasks)
+    spec.blend = describe_blend(recipe, spec, dataset, parent)
     out_of_scope_options(recipe, spec)  # a misspelt one is refused before training
     if recipe.costs:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
+    policies = bind_recipe_promises(recipe, policies, dataset, spec)
     is_only_a_fit = all(stage.is_solved_exactly(spec) for stage in recipe.train.stages)
     if is_only_a_fit and not (recipe.train.workers or capacity.usual("GPU")):
         workers = 1  # a second one would take longer to start than it saves
@@ -183,12 +188,12 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
 def _escalation(recipe: Recipe, parent: ResolvedModel | None) -> Escalation | None:
     if given := recipe.escalate:
         with error_prefix("escalate.to"):
-            return pin_larger_model(given.to, given.share, given.accuracy)
+            return pin_larger_model(given.to, given.share, given.accuracy, given.confidence)
     if "escalate" in recipe.model_fields_set or not (parent and parent.manifest.escalation):
         return None
     logger.info("It will escalate to %s, as %s does.", parent.manifest.escalation.to, parent.uri)
     parent.larger()
-    return parent.manifest.escalation.model_copy(update={"below": 0.0})
+    return parent.manifest.escalation.unfitted()
 
 
 def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
@@ -265,7 +270,7 @@ def _check_held_out(recipe: Recipe, setup: Setup) -> None:
 
 def check_unchanged(recipe: Recipe, setup: Setup) -> None:
     was = _compared(Recipe.model_validate(setup.recipe))
-    recipe = recipe.for_model(setup.manifest.spec)
+    recipe = recipe.for_model(setup.manifest.spec).with_rows_for_promises(bool(setup.manifest.promises))
     if setup.began_in_version_1:
         for stage in (recipe.train, *recipe.train.stages):
             stage.noise_draws = stage.noise_draws or V1_NOISE_DRAWS
@@ -297,9 +302,9 @@ def _compared(recipe: Recipe) -> dict[str, Any]:
 
 
 def trained_questions(recipe: Recipe, dataset: Dataset) -> list[TrainedQuestion]:
-    texts = dataset.table("train")["record"]
-    rows = range(0, len(texts), math.ceil(len(texts) / MAX_RECORDS))
-    questions = collect_questions(load_record_fields(texts[row].as_py()) for row in rows)
+    count = dataset.manifest().counts["train"]
+    texts = dataset.take("train", range(0, count, math.ceil(count / MAX_RECORDS)))
+    questions = collect_questions(map(load_record_fields, texts))
     rewordings = list_rewordings(recipe)
     for trained in questions:
         trained.rewordings = list(rewordings.get(as_text(trained.question.instructions), ()))

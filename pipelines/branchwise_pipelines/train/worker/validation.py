@@ -1,6 +1,6 @@
 """Judging a model in training, on a fixed sample of records."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from statistics import fmean
@@ -22,12 +22,21 @@ MIN_TO_JUDGE = 20
 # A gain in log-likelihood counts from this many nats, and this many standard errors above that.
 MIN_GAIN = 0.01
 STANDARD_ERRORS = 1.64
+# The answers besides the commonest must be this share of the sample, or this many.
+MIN_OTHER_SHARE = 0.2
+MIN_OTHERS = 50
 
 LogitsOf = Callable[[Sequence[Example]], list[Tensor]]
 
 
 def _stacked(logits: Sequence[Tensor]) -> Tensor:
     return pad_sequence([row for rows in logits for row in rows], batch_first=True, padding_value=-torch.inf)
+
+
+def _are_varied(answers: Sequence[int]) -> bool:
+    """Where nearly all records have one answer, another's state serves even a good model almost as well."""
+    others = len(answers) - max(Counter(answers).values())
+    return others >= min(MIN_OTHER_SHARE * len(answers), MIN_OTHERS)
 
 
 class Validation:
@@ -79,7 +88,7 @@ class Validation:
             known.update(zip(example.rendered.question_keys, logits, strict=True))
 
         gains = defaultdict(list)
-        answers = defaultdict(set)
+        answers = defaultdict(list)
         for original, other in pairs:
             record = original.record
             labels = Labels.build([other])
@@ -90,12 +99,11 @@ class Validation:
             for name, gain in zip(record.questions, gain_Q.tolist(), strict=True):
                 gains[record.task, name].append(gain)
                 question = record.questions[name]
-                answers[record.task, name].add(question.gold() if question.is_labelled else original.row)
-        # Where every record has the same answer, another record's state serves as well as its own.
+                answers[record.task, name].append(question.gold() if question.is_labelled else original.row)
         judged = {
             key: torch.tensor(question_gains)
             for key, question_gains in gains.items()
-            if len(question_gains) >= MIN_TO_JUDGE and len(answers[key]) > 1
+            if len(question_gains) >= MIN_TO_JUDGE and _are_varied(answers[key])
         }
         return [
             f"{name!r} in {task}"

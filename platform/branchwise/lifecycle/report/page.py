@@ -9,11 +9,10 @@ import jinja2
 import numpy as np
 
 from branchwise.lifecycle.report.questions import QuestionSection, excerpt, outcome_name
-from branchwise.lifecycle.report.sentences import describe_handling
+from branchwise.lifecycle.report.sentences import describe_baselines, describe_handling
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.rules import Judgement
 from branchwise.quality import metrics, truth
-from branchwise.quality.bootstrap import highest_rate
 from branchwise.quality.predictions import Prediction
 
 MAX_ERRORS = 20
@@ -24,7 +23,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"describe_handling": describe_handling, "highest_rate": highest_rate}
+_TEMPLATES.globals |= {"describe_handling": describe_handling, "describe_baselines": describe_baselines}
 _TEMPLATES.globals |= {"excerpt": excerpt, "outcome_name": outcome_name}
 
 
@@ -73,5 +72,9 @@ class Report:
             }
         return cls(judgement.model.name, contents)
 
-    def html(self, name: str | None = None) -> str:
-        return _TEMPLATES.get_template("report.html").render(name=name or self.name, **self.contents)
+    def html(self, version: str | None = None) -> str:
+        """`version` is the model's label, if it was registered after it was judged."""
+        uri = f"models:/{version}" if version else self.contents["verdict"].model
+        return _TEMPLATES.get_template("report.html").render(
+            name=version or self.name, uri=uri, **self.contents
+        )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from branchwise.contract.results import Measured, ModelResult, Result
-from branchwise.quality.results import Checks, CostSweep, Metrics
+from branchwise.quality.results import BaselineGap, Checks, CostSweep, Detection, Metrics
 
 HEADLINE = ("accuracy", "nll", "brier", "ece")
 
@@ -17,8 +17,16 @@ class QuestionMetrics(Metrics):
     """The number of answers that reach the threshold or, with costs, whose action is not `review`."""
     handled_wrongly: int
     """How many of those are wrong."""
+    highest_error_rate: float | None
+    """The top of the 95% interval of the share that are wrong, counting a group as one."""
+    detection: Detection
+    """Whether the model finds the rarer answers."""
     frozen_encoder: float | None = None
     """From `run`, the accuracy of a logistic regression on a frozen encoder."""
+    bag_of_words: float | None = None
+    """Where a report was written, the accuracy of a logistic regression on TF-IDF of words and word pairs."""
+    baselines: dict[str, BaselineGap]
+    """Each of `majority`, `letter_logits`, `frozen_encoder` and `bag_of_words`, beside the model."""
 
 
 class Speed(Result):
@@ -126,6 +134,10 @@ class Evaluation(Metrics, Measured):
     """Where the HTML report is."""
     frozen_encoder: FrozenBaseline | None = None
     """From `run`, the baseline that the recipe's `baseline` names, if it has fixed questions."""
+    bag_of_words: BaselineGap | None = None
+    """Where a report was written, a logistic regression on TF-IDF, fitted on the model's training records."""
+    promises: list[str] = []
+    """A sentence on each promise that the model makes, or cannot."""
     taught: TeacherAgreement | None = None
     """Beside real labels, the questions that only a teacher answered. No other figure counts them."""
     out_of_scope: OutOfScope | None = None
