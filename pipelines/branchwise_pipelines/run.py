@@ -8,6 +8,7 @@ from branchwise.artifacts.ref import CHAMPION
 from branchwise.cluster import session
 from branchwise.cluster.resources import Capacity
 from branchwise.errors import BranchwiseError
+from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.lifecycle.finish import RunEvaluation, fit_and_judge, register
 from branchwise.lifecycle.fit import warn_if_doubtful
 from branchwise.lifecycle.judge import Champion, find_champion
@@ -28,7 +29,8 @@ logger = logging.getLogger(__name__)
 def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = None) -> TrainResult:
     """Ingests and trains, and stops at the uncalibrated checkpoint."""
     with open_run(recipe, resume, name, will_evaluate=False) as (folder, run, check_lock):
-        checkpoint = train(recipe, folder, run, check_lock, will_evaluate=False).publish()
+        draft, _ = train(recipe, folder, run, check_lock, will_evaluate=False)
+        checkpoint = draft.publish()
     progress = folder.progress()
     kept = progress.finished[-1]
     return TrainResult(
@@ -51,13 +53,15 @@ def run_recipe(
     alias = recipe.promote_to or CHAMPION
     check_names(alias, None)
     with open_run(recipe, resume, name, will_evaluate=True) as (folder, run, check_lock):
-        draft = train(recipe, folder, run, check_lock, will_evaluate=True)
+        draft, vectors = train(recipe, folder, run, check_lock, will_evaluate=True)
         logger.info("Calibrating and evaluating")
         try:
             registry = Registry()
             champion = find_champion(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
-            finished: RunEvaluation = capacity.run(_finish, draft, folder.setup(), champion, recipe.baseline)
+            finished: RunEvaluation = capacity.run(
+                _finish, draft, folder.setup(), champion, recipe.baseline, vectors
+            )
             check_lock()
             warn_if_doubtful(finished.model.manifest.temperatures)
             checkpoint = draft.publish(finished.model)
@@ -100,7 +104,9 @@ def run_recipe(
     return result
 
 
-def _finish(draft: Draft, setup: Setup, champion: Champion | None, baseline: str | None) -> RunEvaluation:
+def _finish(
+    draft: Draft, setup: Setup, champion: Champion | None, baseline: str | None, vectors: KnownVectors
+) -> RunEvaluation:
     """Runs on a node that may load the model."""
     with draft.opened() as model:
         return fit_and_judge(model, [setup.fetch_dataset(), *setup.fetch_replayed()], champion, baseline)

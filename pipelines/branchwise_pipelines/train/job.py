@@ -7,7 +7,7 @@ from typing import Any
 
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise_pipelines.recipe.schema import Recipe
-from branchwise_pipelines.train.messages import Notice, StepReport
+from branchwise_pipelines.train.messages import Encoded, Notice, StepReport
 from branchwise_pipelines.train.ranks import is_lead
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.run_folder import RunFolder, Setup
@@ -27,7 +27,7 @@ class TrainingJob:
     reports: Any = None
     """A Ray queue to the driver, so that no worker waits for MLflow. Each attempt has its own."""
 
-    def tell(self, report: Notice | StepReport) -> None:
+    def tell(self, report: Notice | StepReport | Encoded) -> None:
         if is_lead():
             self.reports.put(report)
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,14 @@ class Notice:
 
     text: str
     level: int = logging.INFO
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Texts that an exact fit has read, with an array of their last layer's vectors."""
+
+    texts: list[str]
+    vectors: Any
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import logging
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from ray import cloudpickle
 from ray.train import TrainingFailedError
@@ -14,6 +15,7 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster import session
 from branchwise.cluster.resources import POLL_SECONDS, wait_until
 from branchwise.errors import BranchwiseError
+from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.registry.runs import Run
 from branchwise.storage.lock import LockCheck
 from branchwise_pipelines.recipe.schema import Recipe
@@ -24,15 +26,18 @@ from branchwise_pipelines.train.driver.early import take_workers
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow, metrics_file
 from branchwise_pipelines.train.driver.workers import Workers
 from branchwise_pipelines.train.job import TrainingJob
-from branchwise_pipelines.train.messages import Notice, StepReport
+from branchwise_pipelines.train.messages import Encoded, Notice, StepReport
 from branchwise_pipelines.train.reward import load_rewards
 from branchwise_pipelines.train.run_folder import RunFolder, check_state
 
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, will_evaluate: bool) -> Draft:
-    """Does what is left of the run's training."""
+def train(
+    recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, will_evaluate: bool
+) -> tuple[Draft, KnownVectors]:
+    """Does what is left of the run's training. If that ends in an exact fit, its vectors come back too."""
+    vectors: dict[str, Any] = {}
     setup = folder.setup()
     recipe = recipe.for_model(setup.manifest.spec)
     recipe.train = recipe.train.with_blend_stage(setup.manifest.spec)
@@ -53,7 +58,8 @@ def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, wi
                     "train.steps is only a cap: this run has %d. For more, raise train.epochs.", sum(lengths)
                 )
             job = TrainingJob(recipe, setup, folder, folder.tokenizer(), load_rewards(recipe), will_evaluate)
-            _until_done(lambda: _attempt(job, metrics_logger, sum(lengths), check_lock), recipe, folder)
+            attempt = partial(_attempt, job, metrics_logger, sum(lengths), check_lock, vectors)
+            _until_done(attempt, recipe, folder)
 
     kept = folder.progress().finished[-1]
     if kept.ignoring_the_state:
@@ -63,7 +69,7 @@ def train(recipe: Recipe, folder: RunFolder, run: Run, check_lock: LockCheck, wi
             "check that the state holds the answer.",
             ", ".join(kept.ignoring_the_state),
         )
-    return create_draft(recipe, folder)
+    return create_draft(recipe, folder), vectors if len(planned) - 1 in exact else {}
 
 
 def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
@@ -91,7 +97,13 @@ def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) 
             logger.warning("Warning: a worker was lost. Restarting after step %d. Cause: %s", saved, summary)
 
 
-def _attempt(job: TrainingJob, metrics_logger: MetricsLogger, num_steps: int, check_lock: LockCheck) -> None:
+def _attempt(
+    job: TrainingJob,
+    metrics_logger: MetricsLogger,
+    num_steps: int,
+    check_lock: LockCheck,
+    vectors: dict[str, Any],
+) -> None:
     recipe, folder = job.recipe, job.folder
     saved_step = folder.progress().saved_step
     if saved_step is not None:
@@ -106,13 +118,23 @@ def _attempt(job: TrainingJob, metrics_logger: MetricsLogger, num_steps: int, ch
         recipe.train.wait_minutes,
         f" Raise train.wait_minutes if need be, and go on with --resume {folder.run_id}",
     )
-    follow(_read_reports(workers, check_lock), num_steps, metrics_logger)
+    follow(_read_reports(workers, check_lock, vectors), num_steps, metrics_logger)
     if error := workers.join():
         raise error
 
 
-def _read_reports(workers: Workers, check_lock: LockCheck) -> Iterator[Notice | StepReport]:
+def _read_reports(
+    workers: Workers, check_lock: LockCheck, vectors: dict[str, Any]
+) -> Iterator[Notice | StepReport]:
+    """Leaves in `vectors` the latest that came."""
     while not (workers.result.done() and workers.reports.empty()):
         check_lock()  # workers record no progress until their reports are taken
-        with suppress(Empty):
-            yield workers.reports.get(timeout=POLL_SECONDS)
+        try:
+            report = workers.reports.get(timeout=POLL_SECONDS)
+        except Empty:
+            continue
+        if isinstance(report, Encoded):
+            vectors.clear()
+            vectors.update(zip(report.texts, report.vectors, strict=True))
+        else:
+            yield report
