@@ -111,6 +111,7 @@ def test_thresholds_take_the_training_file_or_no_data_and_an_error_rate(
     listed = command(capsys, "models", "show", result["model"])["questions"]
     assert listed == Decider.load(result["model"]).questions
     assert listed["size"]["costs"] == {"error": 1, "review": 1 - result["thresholds"][0]["threshold"]}
+    assert {promise["status"] for promise in result["promises"]} <= {"estimated", "unmet"}
     with pytest.raises(click.UsageError, match=r"Give COSTS\.yaml or --error-rate"):
         command(capsys, "thresholds", model, tmp_path / "boxes.csv")
 

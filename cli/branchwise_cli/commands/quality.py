@@ -7,13 +7,15 @@ from typing import Any, BinaryIO
 import click
 
 from branchwise.contract.json import MAX_BODY_BYTES, load_json
+from branchwise.contract.promises import DEFAULT_CONFIDENCE, Promises
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import BranchwiseError, InputError, error_prefix
 from branchwise.formats.yaml import read_mapping
-from branchwise.lifecycle.results.evaluation import CheckResult
+from branchwise.lifecycle.results.evaluation import CheckResult, CostsResult
+from branchwise.lifecycle.results.promises import ThresholdsResult
 from branchwise_cli.options import GivenData, any_folder, json_option, number_option, takes_data, task_option
-from branchwise_cli.printing.basics import print_json, print_result, print_table, show
+from branchwise_cli.printing.basics import print_json, print_lines, print_result, print_table, show
 from branchwise_pipelines.score import RAY_FROM_RECORDS, open_predictor
 
 _YAML = (".yaml", ".yml")
@@ -35,6 +37,22 @@ def calibrate(model: str, data: GivenData, as_json: bool) -> None:
     show(calibrate.calibrate(model, data.labelled(model)), as_json)
 
 
+def _parse_rates(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> dict[str, dict[str, float]]:
+    rates: dict[str, dict[str, float]] = {}
+    for value in values:
+        match = re.fullmatch(r"(.+?)=(.+):(0?\.\d*[1-9]\d*)", value, re.DOTALL)
+        if not match:
+            raise click.BadParameter("write QUESTION=ANSWER:R, with R between 0 and 1, as in toxic=true:0.9")
+        rates.setdefault(match[1], {})[match[2]] = float(match[3])
+    return rates
+
+
+def _rate_option(name: str, help: str) -> Any:
+    return click.option(name, multiple=True, callback=_parse_rates, metavar="QUESTION=ANSWER:R", help=help)
+
+
 @click.command()
 @click.argument("model")
 @click.argument("arguments", nargs=-1, metavar="[DATA] [COSTS.yaml] [KEY=VALUE]...")
@@ -43,27 +61,41 @@ def calibrate(model: str, data: GivenData, as_json: bool) -> None:
     click.FloatRange(0, 1, min_open=True, max_open=True),
     help="In place of costs: the largest share of the answers acted on that may be wrong.",
 )
+@_rate_option(
+    "--min-recall", "Of the cases with that answer, the share that must get it or review as action."
+)
+@_rate_option("--min-precision", "Of the cases that get that action, the share that must have that answer.")
+@number_option(
+    "--confidence",
+    click.FloatRange(0.5, 1, max_open=True),
+    DEFAULT_CONFIDENCE,
+    "The chance that a question's promises hold on new traffic.",
+)
 @task_option
 @click.option("--dry-run", is_flag=True, help="Show the thresholds and their cost, and store nothing.")
 @json_option
 def thresholds(
     model: str,
     arguments: tuple[str, ...],
-    error_rate: float | None,
     task: str | None,
     dry_run: bool,
     as_json: bool,
+    **targets: Any,
 ) -> None:
-    """Store what mistakes cost, so that answers carry the cheapest action.
+    """Store what mistakes cost, or what must hold on new traffic, so that answers carry an action.
 
     A checkpoint folder is updated in place; a registered version gets a new version.
     Of an ingested data set, the calibration split is used; with no DATA, the version's validation records.
+    A promise takes rows that chose nothing else of the model. Any others give only an estimate.
     """
     overrides = [text for text in arguments if re.match(r"[\w.]+=", text) and not Path(text).exists()]
     files = [text for text in arguments if text not in overrides]
-    has_costs = error_rate is None or len(files) == 2
+    has_targets = any(targets[key] for key in ("error_rate", "min_recall", "min_precision"))
+    has_costs = not has_targets or len(files) == 2
     if len(files) > 2 or (has_costs and not files):
-        raise click.UsageError("Give COSTS.yaml or --error-rate, and before them at most one DATA.")
+        raise click.UsageError(
+            "Give COSTS.yaml or --error-rate, --min-recall or --min-precision, after at most one DATA."
+        )
     if len(files) == 2 and files[0].lower().endswith(_YAML) and not files[1].lower().endswith(_YAML):
         raise click.UsageError("Give DATA first, and COSTS.yaml after it.")
     if len(files) == 1:
@@ -72,7 +104,19 @@ def thresholds(
     from branchwise.lifecycle.costs import set_costs
 
     data = GivenData(files[0] if files else None, overrides, task).labelled(model)
-    show(set_costs(model, data, costs, dry_run, error_rate), as_json)
+    show(
+        set_costs(model, data, costs, dry_run, validated(Promises, targets) if has_targets else None), as_json
+    )
+
+
+@print_result.register
+def _thresholds(result: ThresholdsResult) -> None:
+    print_result.dispatch(CostsResult)(result)
+    for promise in result.promises:
+        shares = f"On these records it handles {promise.handled:.1%} by itself"
+        if promise.flagged is not None:
+            shares += f", and flags {promise.flagged:.1%} as {promise.answer!r} or for review"
+        print_lines(["", f"{promise.question}: {promise.describe()}", f"{shares}."])
 
 
 def _holds_costs(only_file: str, is_expected: bool) -> bool:
@@ -110,7 +154,7 @@ def evaluate(model: str, data: GivenData, actors: int | None, as_json: bool, **o
     from branchwise.lifecycle.records import load_records
     from branchwise.loading.resolve import fetch_model
 
-    records = load_records(data.labelled(model), "test")
+    records = load_records(data.labelled(model, takes_later_names=True), "test")
     resolved = fetch_model(model)
     with open_predictor(len(records), actors) as predictor:
         show(evaluate.evaluate(resolved, records, predictor, **options), as_json)

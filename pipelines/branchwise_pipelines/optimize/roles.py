@@ -7,6 +7,7 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.contract.trained import nearest
 from branchwise.errors import InputError
+from branchwise.lifecycle.held_out import is_set_aside
 from branchwise.lifecycle.records import (
     Data,
     gate_records,
@@ -44,6 +45,8 @@ class RecordRoles:
     """The ids of the model's questions that no held-out record asks."""
     covers_the_model: bool
     """Whether the held-out records ask all that the model is meant to answer."""
+    promised: SourcedRecords = ()
+    """Held-out records that choose nothing but the thresholds of the model's promises."""
 
 
 def _states(records: SourcedRecords) -> set[int]:
@@ -82,7 +85,7 @@ def _find_unasked(model: ResolvedModel, records: SourcedRecords) -> list[str]:
 
 def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
     trained = model.states_known_to_either()
-    for_the_gate = _states(gate_records(model))
+    for_the_gate = _states(unseen(gate_records(model), trained))
     test: SourcedRecords = []
     if dataset := whole_dataset(data):
         distillation: SourcedRecords = list(dataset.records("train"))
@@ -93,10 +96,15 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
         for_the_gate |= _states(validation)
     else:
         distillation, held_out = _divide(load_records(data, "calibration"), trained)
+    promised = []
+    if model.manifest.promises:
+        promised = [pair for pair in unseen(held_out, for_the_gate) if is_set_aside(pair[1])]
+        held_out = unseen(held_out, _states(promised))
     if not held_out:
         raise InputError(
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
-            "Give the whole data set that `run` named, or rows that the model has not seen."
+            "Give rows that the model has not seen, or train it with splits.cross_validate=false and give "
+            "that run's data set."
         )
     held_out = truth.select_judged_records(held_out)[:MAX_HELD_OUT]
     test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
@@ -111,7 +119,7 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
             len(held_out),
             FEW_HELD_OUT,
         )
-    distillation = unseen(distillation, for_the_gate | _states(held_out) | _states(test))
+    distillation = unseen(distillation, for_the_gate | _states([*held_out, *test, *promised]))
     calibration = unseen(held_out, for_the_gate)
     unasked = _find_unasked(model, held_out)
     return RecordRoles(
@@ -122,4 +130,5 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
         unasked,
         # A chat model or a published one is meant for questions that no data foresees.
         covers_the_model=not (unasked or get_traits(model.manifest.spec).is_imported),
+        promised=promised,
     )

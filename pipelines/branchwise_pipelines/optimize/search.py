@@ -12,7 +12,9 @@ from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import Record
 from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.fit import fit, fit_temperatures, warn_if_doubtful
+from branchwise.lifecycle.held_out import note_fitted
 from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.promises import warn_of_unproven
 from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.evaluation import headline
@@ -128,8 +130,12 @@ def _test(model: ResolvedModel, roles: RecordRoles) -> Metrics:
 
 def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str:
     shuffled = sorted((record for _, record in roles.distillation), key=Record.state_hash)
+    model = note_fitted(chosen.model, "weights", roles.held_out)
     # Every candidate was judged with its temperatures.
-    model = fit(chosen.model, replace(chosen.fit_data, trained=shuffled), skip=[fit_temperatures])
+    model = fit(
+        model, replace(chosen.fit_data, trained=shuffled, promised=roles.promised), [fit_temperatures]
+    )
+    warn_of_unproven(model.manifest)
     model = model.with_manifest(lineage=model.manifest.lineage.model_copy(update={"parent": model.uri}))
     if not isinstance(model.ref, VersionRef):
         return write_new_folder(model)

@@ -284,8 +284,11 @@ class Recipe(Versioned):
             splits.test = splits.test or FALLBACK_SHARE
         return recipe.with_rows_for_promises(bool(self.promises))
 
-    def inherits_promises(self, parent: Manifest) -> bool:
-        return "promises" not in self.model_fields_set and any(each.promises for each in parent.policies)
+    def keeps_promises_of(self, parent: Manifest) -> bool:
+        is_removed = self.promises is None and "promises" in self.model_fields_set
+        return not is_removed and any(
+            each.promises and each.name not in self.costs for each in parent.policies
+        )
 
     def with_rows_for_promises(self, has_promises: bool) -> Self:
         """Returns it with a calibration split that is large enough to prove them too."""

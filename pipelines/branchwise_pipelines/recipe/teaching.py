@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
+from branchwise.contract.promises import DEFAULT_CONFIDENCE, Confidence
 from branchwise.contract.schema import MAY_BE_ONE, AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
 from branchwise.formats.manifest import GuardWarning
 from branchwise.model.spec import Precision
@@ -104,7 +105,9 @@ class Escalate(Section):
     share: Chance | None = None
     """The share of calibration questions to escalate, the least sure first. With no `accuracy`, it is 0.1."""
     accuracy: Chance | None = None
-    """In place of `share`: escalate as few as it takes for the pair to be this accurate in calibration."""
+    """In place of `share`: escalate as few as it takes for the pair to be this accurate on new traffic."""
+    confidence: Confidence = DEFAULT_CONFIDENCE
+    """The chance that `accuracy` holds."""
 
     short_for = "to"
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 DEFAULT_CONFIDENCE = 0.95
+# What stands for a question's id beside the accuracy of a pair.
+PAIR = "(all)"
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Confidence = Annotated[float, Field(ge=0.5, lt=1)]
@@ -37,8 +39,8 @@ class Promises(Section):
     """The chance that all of a question's promises hold together."""
 
 
-class Promise(BaseModel):
-    """One target, with the threshold that meets it and the evidence for that."""
+class Target(BaseModel):
+    """A rate that must hold on new traffic."""
 
     kind: Literal["min_recall", "min_precision", "error_rate", "accuracy"]
     """What is bounded. `accuracy` is that of a version together with the model that it escalates to."""
@@ -48,6 +50,21 @@ class Promise(BaseModel):
     """The bound."""
     confidence: Confidence = DEFAULT_CONFIDENCE
     """The chance that it holds, together with the question's other promises."""
+
+    @property
+    def allowed(self) -> float:
+        """The share of its cases that may fail."""
+        return self.rate if self.kind == "error_rate" else 1 - self.rate
+
+    def spell(self) -> str:
+        subject = f" for {self.answer!r}" if self.answer is not None else ""
+        name = {"error_rate": "an error rate", "accuracy": "an accuracy"}.get(self.kind, f"a {self.kind[4:]}")
+        return f"{name} of {100 * self.rate:g}%{subject}"
+
+
+class Promise(Target):
+    """A target, with the threshold that meets it and the evidence for that."""
+
     is_implied: bool = False
     """Whether it is a recall that comes with an error rate which the commonest answer nearly meets."""
     status: Literal["proven", "estimated", "unmet"] = "unmet"
@@ -64,33 +81,28 @@ class Promise(BaseModel):
     is_agreement: bool = False
     """Whether it is about a teacher's answers, for lack of real labels."""
 
-    @property
-    def allowed(self) -> float:
-        """The share of its cases that may fail."""
-        return self.rate if self.kind == "error_rate" else 1 - self.rate
-
-    @property
-    def target(self) -> str:
-        subject = f" for {self.answer!r}" if self.answer is not None else ""
-        name = {"error_rate": "an error rate", "accuracy": "an accuracy"}.get(self.kind, f"a {self.kind[4:]}")
-        against = " against the teacher" if self.is_agreement else ""
-        return f"{name} of {100 * self.rate:g}%{subject}{against}"
-
     def unfitted(self) -> Self:
-        return self.model_validate(self.model_dump(include={"kind", "answer", "rate", "confidence"}))
+        return self.model_validate(self.model_dump(include=set(Target.model_fields)))
 
     def describe(self) -> str:
+        target = self.spell() + " against the teacher" * self.is_agreement
         if self.status == "proven":
             return (
-                f"It promises {self.target} with {100 * self.confidence:g}% confidence, from "
+                f"It promises {target} with {100 * self.confidence:g}% confidence, from "
                 f"{self.failures:,} failures in {self.cases:,} cases."
             )
-        more = f"That takes about {self.more_labels:,} more labelled rows that chose nothing else."
+        more = f"That takes about {self.more_labels or 0:,} more labelled rows that chose nothing else."
         if self.status == "estimated":
             mend = more if self.more_labels else "That takes new labelled rows."
-            return f"Its threshold for {self.target} is only an estimate, and not a promise. {mend}"
-        hopeless = "On these labels the model is not good enough." if self.cases else "No label speaks of it."
-        return f"It cannot promise {self.target}. {more if self.more_labels else hopeless}"
+            return f"Its threshold for {target} is only an estimate, and not a promise. {mend}"
+        if not self.more_labels:
+            more = "On these labels the model is not good enough." if self.cases else "No label speaks of it."
+        if self.is_implied:
+            more += (
+                " The commonest answer alone nearly meets the error rate, so that must hold for each answer. "
+                f"To ask less of this one, give --min-recall QUESTION={self.answer}:0.9."
+            )
+        return f"It cannot promise {target}. {more}"
 
 
 def apply_promises(promises: Sequence[Promise], outcomes: Sequence[str], p_NK: "np.ndarray") -> "np.ndarray":

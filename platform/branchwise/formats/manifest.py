@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from branchwise.contract.costs import ActionPolicy
-from branchwise.contract.promises import Promise
+from branchwise.contract.promises import PAIR, Promise
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
 from branchwise.formats.versioned import StoredFormat
@@ -163,7 +163,7 @@ class Manifest(BaseModel):
         by_name = {policy.name: policy.promises for policy in self.policies if policy.promises}
         listed = [(name, promise) for name, promises in by_name.items() for promise in promises]
         pair = self.escalation.promise if self.escalation else None
-        return [*listed, ("(all)", pair)] if pair else listed
+        return [*listed, (PAIR, pair)] if pair else listed
 
     @property
     def temperatures(self) -> Calibration:

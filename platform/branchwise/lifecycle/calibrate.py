@@ -2,7 +2,9 @@
 
 from branchwise.lifecycle.evaluate import build_evaluation
 from branchwise.lifecycle.fit import FitData, fit, warn_if_doubtful
+from branchwise.lifecycle.held_out import set_aside
 from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.promises import warn_of_unproven
 from branchwise.lifecycle.records import Data, calibration_records, whole_dataset
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import read_metrics, store
@@ -14,11 +16,14 @@ def calibrate(name: str, data: Data) -> Evaluation:
     """Fits the model on held-out records, and stores it. The result names where it is."""
     model = fetch_model(name)
     records = calibration_records(model, data)
+    model, fitted_on, promised = set_aside(model, records, "calibration")
     predictor = LocalPredictor()
-    predictions = predictor.predict_alone(model, records)
+    predictions = predictor.predict_alone(model, fitted_on)
     dataset = whole_dataset(data)
     trained = dataset.sample("train", MAX_RECORDS) if dataset else ()
-    model = fit(model, FitData(predictions, predictor, trained))
+    model = model.with_manifest(calibration=model.manifest.temperatures)  # unasked questions stay as they are
+    model = fit(model, FitData(predictions, predictor, trained, promised=promised))
+    warn_of_unproven(model.manifest)
     warn_if_doubtful(model.manifest.temperatures)
     # Without the guard, which now knows these very states and would flag none.
     evaluation = build_evaluation(model.with_manifest(profile=None), predictor.escalated(model, predictions))

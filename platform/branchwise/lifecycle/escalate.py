@@ -7,8 +7,18 @@ from branchwise.contract.results import ModelResult
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Escalation
 from branchwise.lifecycle.evaluate import build_evaluation
-from branchwise.lifecycle.fit import FitData, fit, fit_guard, fit_temperatures, fit_topics
+from branchwise.lifecycle.fit import (
+    STEPS,
+    FitData,
+    fit,
+    fit_guard,
+    fit_promises,
+    fit_temperatures,
+    fit_topics,
+)
+from branchwise.lifecycle.held_out import forget_escalation, read_own_records, set_aside
 from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.lifecycle.promises import target_accuracy, warn_of_unproven
 from branchwise.lifecycle.records import Data, calibration_records
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import store
@@ -19,7 +29,9 @@ DEFAULT_SHARE = 0.1
 logger = logging.getLogger(__name__)
 
 
-def pin_larger_model(name: str, share: float | None, accuracy: float | None) -> Escalation:
+def pin_larger_model(
+    name: str, share: float | None, accuracy: float | None, confidence: float | None = None
+) -> Escalation:
     """Pins the larger model. The threshold is not chosen yet."""
     larger = fetch_model(name)
     if larger.manifest.escalation:
@@ -39,11 +51,18 @@ def pin_larger_model(name: str, share: float | None, accuracy: float | None) -> 
         fingerprint=larger.fingerprint,
         share=DEFAULT_SHARE if share is None and accuracy is None else share,
         accuracy=accuracy,
+        promise=None if accuracy is None else target_accuracy(accuracy, confidence),
     )
 
 
 def set_escalation(
-    name: str, data: Data, to: str | None, share: float | None, accuracy: float | None, is_dry_run: bool
+    name: str,
+    data: Data,
+    to: str | None,
+    share: float | None,
+    accuracy: float | None,
+    is_dry_run: bool,
+    confidence: float | None = None,
 ) -> Evaluation:
     """Pairs a model with a larger one, and fits the threshold. With no `to`, it keeps its larger model."""
     model = fetch_model(name)
@@ -52,18 +71,24 @@ def set_escalation(
     earlier = model.manifest.escalation
     if earlier and share is None and accuracy is None:
         share, accuracy = earlier.share, earlier.accuracy
+        confidence = confidence or (earlier.promise.confidence if earlier.promise else None)
+    if confidence and accuracy is None:
+        raise InputError("--confidence is that of --accuracy, so give that too.")
     to = to or (earlier.to if earlier else None)
     if not to:
         raise InputError(f"{model.uri} escalates to no model yet. Name one with --to.")
-    escalation = pin_larger_model(to, share, accuracy)
+    escalation = pin_larger_model(to, share, accuracy, confidence)
     if escalation.to == model.uri:
         raise InputError(f"{model.uri} cannot escalate to itself. Name a larger model.")
-    model = model.with_manifest(escalation=escalation)
-    records = calibration_records(model, data)
+    model = forget_escalation(model.with_manifest(escalation=escalation))
+    records = fitted_on = promised = calibration_records(model, data)
+    if accuracy is None or any(policy.promises for policy in model.manifest.policies):
+        model, fitted_on, promised = set_aside(model, records, "escalation")
     predictor = LocalPredictor()
-    predictions = predictor.predict_alone(model, records)
+    predictions = predictor.predict_alone(model, fitted_on)
     unchanged = (fit_temperatures, fit_guard, fit_topics)
-    model = fit(model, FitData(predictions, predictor), skip=unchanged)
+    model = fit(model, FitData(predictions, predictor, promised=promised), skip=unchanged)
+    warn_of_unproven(model.manifest)
     evaluation = build_evaluation(model, predictor.escalated(model, predictions))
     if not is_dry_run:
         evaluation.model = store(
@@ -72,11 +97,16 @@ def set_escalation(
     return evaluation
 
 
-def stop_escalating(name: str) -> ModelResult:
+def stop_escalating(name: str, data: Data | None = None) -> ModelResult:
+    """Stores the model alone. The pair's promises are fitted again, on `data` or on its own rows."""
     model = fetch_model(name)
     if not (model.manifest.escalation and model.manifest.calibration):
         raise InputError(f"{model.uri} escalates to no model.")
     # The profiles are the pair's, so the model alone would seem to have drifted from them.
     calibration = model.manifest.calibration.model_copy(update={"profiles": {}})
-    alone = model.with_manifest(escalation=None, calibration=calibration)
+    alone = forget_escalation(model.with_manifest(escalation=None, calibration=calibration))
+    if alone.manifest.promises:
+        records = read_own_records(alone) if data is None else calibration_records(alone, data)
+        alone = fit(alone, FitData([], promised=records), skip=set(STEPS) - {fit_promises})
+        warn_of_unproven(alone.manifest)
     return ModelResult(model=store(alone, "no longer escalating", {}))

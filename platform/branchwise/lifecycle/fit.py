@@ -11,19 +11,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from branchwise.contract.records import Record
+from branchwise.contract.records import Record, SourcedRecords
 from branchwise.decision.guard import Guard
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
+from branchwise.lifecycle import held_out, promises
 from branchwise.lifecycle.predictor import LocalPredictor, find_escalated
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.loading.topics import held_out_vectors, known_vectors
-from branchwise.quality import calibration, topics, truth
-from branchwise.quality.predictions import Prediction
+from branchwise.loading.topics import learn_topics
+from branchwise.quality import calibration, truth
+from branchwise.quality.predictions import Prediction, attribute
 
 FEW_QUESTIONS = 100
-# Towards a target accuracy, the larger model is asked this share of the questions at a time.
-_SHARE_AT_A_TIME = 0.1
 _AT_A_BOUND = {
     calibration.MIN_TEMPERATURE: "these records show too few mistakes to tell how sure the model should "
     "be. Calibrate on more, or on harder ones.",
@@ -45,6 +44,8 @@ class FitData:
     """Training records in a random order. They are read only if the topics are still to be learned."""
     spare: Sequence[Prediction] = ()
     """Answers to other held-out records, which set the topics' limit if there are no calibration records."""
+    promised: SourcedRecords = ()
+    """Records that choose nothing but the promises' thresholds. See `held_out.set_aside`."""
 
 
 Step = Callable[[ResolvedModel, FitData], ResolvedModel]
@@ -52,8 +53,12 @@ Step = Callable[[ResolvedModel, FitData], ResolvedModel]
 
 def fit_temperatures(model: ResolvedModel, data: FitData) -> ResolvedModel:
     if data.predictions:
-        return model.with_manifest(calibration=calibration.fit(data.predictions))
-    if not model.manifest.calibration:  # from cross-validation, in training
+        manifest = model.manifest
+        attribute(data.predictions, manifest)
+        fitted = calibration.fit(data.predictions, manifest.spec.questions or (), manifest.calibration)
+        model = model.with_manifest(calibration=fitted)
+        attribute(data.predictions, model.manifest)  # a bias may change an answer
+    elif not model.manifest.calibration:  # from cross-validation, in training
         raise InputError("No training record has a label to calibrate on. Raise splits.calibration.")
     return model
 
@@ -66,14 +71,11 @@ def fit_guard(model: ResolvedModel, data: FitData) -> ResolvedModel:
 
 def fit_topics(model: ResolvedModel, data: FitData) -> ResolvedModel:
     """Sets the limit that flags `topics.share` of the states. With none yet, it first learns the topics."""
-    target = model.manifest.topics
-    if not (target and model.guard):
+    if not (model.manifest.topics and model.guard):
         return model
-    held_out = held_out_vectors(data.predictions or data.spare, target)
-    if target.limit is None and (trained := list(data.trained)):
-        known = known_vectors(data.predictor.state_encoder(model), trained, target)
-        return model.with_guard(topics.fit(model.guard, known, held_out))
-    return model.with_guard(topics.widen(model.guard, held_out)) if len(held_out) else model
+    held_out = data.predictions or data.spare
+    guard = learn_topics(model.guard, data.trained, held_out, lambda: data.predictor.state_encoder(model))
+    return model if guard is model.guard else model.with_guard(guard)
 
 
 def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
@@ -96,12 +98,20 @@ def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
     forced = tops.count(-1.0)
     if escalation.accuracy is None:
         count = max(forced, math.floor((escalation.share or 0) * len(ranked) + 1e-9))
-        larger = data.predictor.by_the_larger(model, ranked[:count])
+        below = 0.0
+        if count > forced:
+            below = (tops[count - 1] + tops[count]) / 2 if count < len(tops) else 1.0
     else:
-        count, larger = _count_to_escalate(escalation.accuracy, model, ranked, forced, data.predictor)
-    below = 0.0
-    if count > forced:
-        below = (tops[count - 1] + tops[count]) / 2 if count < len(tops) else 1.0
+        records = data.promised
+        if any(policy.promises for policy in model.manifest.policies):
+            records = [pair for pair in records if held_out.is_for_escalation(pair[1])]
+        model = held_out.forget_escalation(model)
+        target = escalation.promise or promises.target_accuracy(escalation.accuracy)
+        promise, below = promises.fit_pair(model, target, records, data.predictor)
+        model = held_out.note_fitted(model, "escalation", records)
+        escalation = escalation.model_copy(update={"promise": promise})
+        count = sum(top < below for top in tops)
+    larger = data.predictor.by_the_larger(model, ranked[:count])
     logger.info(
         "Questions are escalated under a top probability of %.3f: %.1f%% of those in calibration.",
         below,
@@ -115,8 +125,15 @@ def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
     )
 
 
+def fit_promises(model: ResolvedModel, data: FitData) -> ResolvedModel:
+    """Sets the thresholds that hold each question's promises, for the actions that callers then get."""
+    if any(policy.promises for policy in model.manifest.policies):
+        model = promises.fit_questions(model, data.promised, data.predictor.predict(model, data.promised))
+    return model
+
+
 # Each step may depend on those before it.
-STEPS: tuple[Step, ...] = (fit_temperatures, fit_guard, fit_topics, fit_escalation)
+STEPS: tuple[Step, ...] = (fit_temperatures, fit_guard, fit_topics, fit_escalation, fit_promises)
 
 
 def fit(model: ResolvedModel, data: FitData, skip: Collection[Step] = ()) -> ResolvedModel:
@@ -142,30 +159,3 @@ def warn_if_doubtful(fitted: Calibration) -> None:
     for bound, why in _AT_A_BOUND.items():
         if math.isclose(fitted.temperature, bound, rel_tol=1e-4):
             logger.warning("Warning: the temperature stopped at its bound, %.2f: %s", bound, why)
-
-
-def _count_right(predictions: list[Prediction]) -> np.ndarray:
-    """Returns how many are right among the first 0, 1, 2 and so on."""
-    return np.cumsum([0, *(prediction.answer == prediction.gold for prediction in predictions)])
-
-
-def _count_to_escalate(
-    accuracy: float, model: ResolvedModel, ranked: list[Prediction], forced: int, predictor: LocalPredictor
-) -> tuple[int, list[Prediction]]:
-    """Returns how many of the first must be escalated to reach the accuracy, and the larger one's answers."""
-    own = _count_right(ranked)
-    larger = predictor.by_the_larger(model, ranked[:forced])
-    while True:
-        accuracies = (own[-1] - own[: len(larger) + 1] + _count_right(larger))[forced:] / len(ranked)
-        if accuracies.max() >= accuracy:
-            return forced + int(np.argmax(accuracies >= accuracy)), larger
-        if len(larger) == len(ranked):
-            logger.warning(
-                "Warning: the pair cannot reach %g on these records. The threshold is where it does best, "
-                "%.3f.",
-                accuracy,
-                accuracies.max(),
-            )
-            return forced + int(accuracies.argmax()), larger
-        following = ranked[len(larger) :][: math.ceil(_SHARE_AT_A_TIME * len(ranked))]
-        larger += predictor.by_the_larger(model, following)

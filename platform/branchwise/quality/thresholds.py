@@ -1,12 +1,11 @@
-"""Binding costs to questions, and what acting on them costs on labelled records.
+"""Binding costs and promises to questions, and what acting on them costs on labelled records.
 
 Shapes: N questions, K outcomes in sorted order, A actions.
 """
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import combinations, pairwise
 from typing import Any
 
@@ -14,12 +13,13 @@ import numpy as np
 
 from branchwise.contract.costs import ActionPolicy, Costs
 from branchwise.contract.hashing import content_key
+from branchwise.contract.promises import Promise, Promises
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.schema import validated
 from branchwise.contract.trained import MAX_FORMS, get_wording, menu_likeness
 from branchwise.decision.questions import KnownQuestions
 from branchwise.errors import InputError, error_prefix, suggest
-from branchwise.formats.manifest import Calibration, Manifest
+from branchwise.formats.manifest import Manifest
 from branchwise.quality.metrics import bootstrap_mean
 from branchwise.quality.predictions import Prediction, group_by
 from branchwise.quality.results import CostSweep
@@ -70,6 +70,54 @@ def bind(
     return list((kept | policies).values())
 
 
+def bind_promises(
+    given: Promises, records: Sequence[Record], earlier: Sequence[ActionPolicy], priced: Collection[str]
+) -> tuple[list[ActionPolicy], list[str]]:
+    """Returns the policies with these targets beside their earlier ones, and the ids that were given any.
+
+    The error rate is for every question but the `priced`.
+    """
+    forms = defaultdict(set)
+    for record in records:
+        for name, question in record.questions.items():
+            forms[name].add(content_key(question))
+    targets: dict[str, list[tuple[Any, str | None, Any]]] = defaultdict(list)
+    for name in forms if given.error_rate else ():
+        if len(forms[name]) > MAX_FORMS:
+            logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
+        elif name not in priced:
+            targets[name].append(("error_rate", None, given.error_rate))
+    for kind, by_question in (("min_recall", given.min_recall), ("min_precision", given.min_precision)):
+        for name, rates in by_question.items():
+            if name not in forms:
+                raise InputError(f"{kind}: the records have no question {name!r}. {suggest(name, forms)}")
+            if name in priced:
+                raise InputError(f"{kind}: {name!r} is given costs too, and only one can choose its action.")
+            targets[name] += [(kind, answer, rate) for answer, rate in rates.items()]
+    policies = bind(dict.fromkeys(targets, Costs(error=1, review=0)), records, earlier)
+    before = {policy.name: policy for policy in earlier}
+    for name, wanted in targets.items():
+        own = [index for index, policy in enumerate(policies) if policy.name == name]
+        if not own:
+            raise InputError(f"{name!r} is the same question as another that has a promise. Keep one.")
+        if name in before and not before[name].promises:
+            logger.warning("Warning: the promise takes the place of the costs that %r had.", name)
+        earlier_promises = before[name].promises if name in before else []
+        promises = {
+            (each.kind, each.answer): each.unfitted() for each in earlier_promises if not each.is_implied
+        }
+        policy = policies[own[-1]]
+        for kind, spelling, rate in wanted:
+            answer = spelling and policy.find_outcome(spelling)
+            if spelling is not None and not answer:
+                mend = suggest(spelling, policy.question.outcomes)
+                raise InputError(f"{kind}: {spelling!r} is not an answer to {name!r}. {mend}")
+            promises[kind, answer] = Promise(kind=kind, answer=answer, rate=rate, confidence=given.confidence)
+        for index in own:
+            policies[index] = policies[index].with_promises(list(promises.values()))
+    return policies, list(targets)
+
+
 def _is_for(policy: ActionPolicy, question: LabelledQuestion) -> bool:
     known = policy.question
     is_worded_alike = known.type == question.type and get_wording(known) == get_wording(question)
@@ -107,7 +155,7 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
     automatic_AK = policy.matrix[: len(policy.table)]
     expected_NA = p_NK @ policy.matrix.T
     paid_NA = policy.matrix.T[truths]
-    chosen_N = expected_NA.argmin(1)
+    chosen_N = policy.choose(p_NK)
     paid_N = paid_NA[rows, chosen_N]
     groups_N = np.array([prediction.group for prediction in predictions])
     result = CostSweep(
@@ -115,14 +163,14 @@ def _sweep(policy: ActionPolicy, predictions: Sequence[Prediction], manifest: Ma
         questions=len(predictions),
         cost=float(paid_N.mean()),
         interval=bootstrap_mean(paid_N, groups_N),
-        expected_cost=float(expected_NA.min(1).mean()),
+        expected_cost=float(expected_NA[rows, chosen_N].mean()),
         top_answer_cost=float(paid_NA[rows, automatic_AK.argmin(0)[p_NK.argmax(1)]].mean()),
         best_constant_cost=float(paid_NA.mean(0).min()),
         actions={
             policy.actions[action]: float((chosen_N == action).mean()) for action in np.unique(chosen_N)
         },
     )
-    if p_NK.shape[1] == 2:
+    if p_NK.shape[1] == 2 and not any(promise.answer for promise in policy.promises):
         below, above = automatic_AK.argmin(0)
         result.probability_of = max(policy.question.outcomes)
         result.bands = bands(policy)
@@ -159,58 +207,3 @@ def sweep(predictions: Sequence[Prediction], manifest: Manifest) -> list[CostSwe
             by_name[policy.name].append((policy, asked))
     names = dict.fromkeys(policy.name for policy in manifest.policies)
     return [_sweep(*pair, manifest) for name in names for pair in by_name[name][:MAX_FORMS]]
-
-
-@dataclass(frozen=True)
-class Threshold:
-    """The threshold that an error rate gave one question, and how it did on the records."""
-
-    question: str
-    threshold: float
-    """The top probability from which an answer is acted on."""
-    questions: int
-    automated: int
-    wrong: int
-    """How many of the automated answers were wrong."""
-
-    @property
-    def costs(self) -> Costs:
-        """The costs under which review is cheaper just below the threshold."""
-        return Costs(error=1, review=1 - self.threshold)
-
-
-def _choose_threshold(
-    name: str, rate: float, predictions: Sequence[Prediction], calibration: Calibration
-) -> Threshold:
-    """Returns the lowest threshold that keeps both the errors seen and those promised within `rate`."""
-    tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in predictions])
-    order = np.argsort(-tops)
-    tops = tops[order]
-    wrong = np.cumsum([predictions[row].answer != predictions[row].gold for row in order])
-    allowed = rate * np.arange(1, len(tops) + 1)
-    next_lower = np.append(tops[1:], tops[-1] - 1e-6)
-    is_within = (wrong <= allowed) & ((1 - tops).cumsum() <= allowed) & (next_lower < tops)
-    if not is_within.any():
-        logger.warning("Warning: no threshold holds %r to that error rate, so all go to review.", name)
-        return Threshold(name, 1.0, len(tops), 0, 0)
-    last = int(np.flatnonzero(is_within)[-1])
-    if allowed[last] < 3:
-        logger.warning(
-            "Warning: %r has only %d answers above its threshold, too few to vouch for that error rate.",
-            name,
-            last + 1,
-        )
-    return Threshold(name, float(tops[last] + next_lower[last]) / 2, len(tops), last + 1, int(wrong[last]))
-
-
-def choose_thresholds(
-    rate: float, predictions: Sequence[Prediction], calibration: Calibration
-) -> list[Threshold]:
-    thresholds = []
-    for asked in group_by(predictions, lambda prediction: prediction.question_id):
-        name = asked[0].question_id
-        if len({content_key(prediction.question) for prediction in asked}) > MAX_FORMS:
-            logger.warning("Warning: %r differs from record to record, so it gets no threshold.", name)
-        else:
-            thresholds.append(_choose_threshold(name, rate, asked, calibration))
-    return thresholds

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from scipy.stats import binom
 
 from answers import evaluated, save_checkpoint, save_encoder_checkpoint, write_records
 from branchwise import Decider, InputError
@@ -71,12 +72,27 @@ def test_what_is_judged_is_what_is_served(pair):
         )
 
 
-def test_a_target_accuracy_takes_as_few_as_reach_it(pair):
-    alone = evaluated(pair[0], pair[2])["accuracy"]
+def test_a_target_accuracy_is_promised_with_room_for_chance_and_only_from_new_rows(pair, caplog):
+    small, _, data = pair
+    alone = evaluated(small, data)["accuracy"]
     target = round(alone + (1 - alone) / 2, 2)
     result = escalating(pair, accuracy=target)
-    assert result.escalated.accuracy == alone < target <= result.accuracy < target + 0.006
-    assert escalating(pair, share=result.escalated.share - 0.005).accuracy < target
+    promise = fetch_model(small).manifest.escalation.promise
+    assert (promise.status, promise.cases) == ("proven", 200)
+    assert result.accuracy == pytest.approx(1 - promise.failures / 200)
+    assert (
+        binom.cdf(promise.failures, 200, 1 - target)
+        <= 0.05
+        < binom.cdf(promise.failures + 2, 200, 1 - target)
+    )
+
+    calibrate(small, data)
+    promise = fetch_model(small).manifest.escalation.promise
+    assert promise.status == "proven" and 110 < promise.cases < 160
+
+    escalating(pair, accuracy=0.999)
+    assert fetch_model(small).manifest.escalation.promise.status == "unmet"
+    assert "more labelled rows" in caplog.text
 
 
 def test_calibrating_again_chooses_the_cut_again(pair):

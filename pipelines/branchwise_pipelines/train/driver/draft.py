@@ -19,6 +19,7 @@ from branchwise.contract.trained import loosely
 from branchwise.decision.guard import Guard
 from branchwise.errors import BranchwiseError, InputError, suggest
 from branchwise.formats.manifest import GuardWarning, Manifest, TopicProfile
+from branchwise.lifecycle.held_out import is_set_aside
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.loading.topics import bundle_encoder
@@ -117,9 +118,11 @@ def _create_guard(recipe: Recipe, setup: Setup, checkpoint: Path) -> Guard:
     """Fits the guard to the checkpoint's own states, and all that its parent's knew. `fit_topics` ends it."""
     dataset = setup.fetch_dataset()
     parent = fetch_model(files.folder) if (files := setup.fetch_parent()) else None
+    held_out = dataset.sample("calibration", MAX_HELD_OUT)
     guard = Guard.fit(
         dataset.sample("train", MAX_TRAINED),
-        list(dataset.sample("calibration", MAX_HELD_OUT)),
+        # To the guard, the promises' rows must be as new as traffic is.
+        [record for record in held_out if not (setup.manifest.promises and is_set_aside(record))],
         parent.guard if parent else None,
     )
     if recipe.guard is not None:
