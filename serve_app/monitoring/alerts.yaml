@@ -55,6 +55,15 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations: {summary: The decision log's store or journal is failing. Answers go on.}
+      - alert: BranchwisePromiseBroken
+        expr: branchwise_alert{reason="promise_broken"} == 1
+        labels: {severity: page}
+        annotations: {summary: "Outcomes show that {{ $labels.route }} breaks a promise. /status says which."}
+      - alert: BranchwisePromisesUnchecked
+        expr: branchwise_alert{reason="promises_unchecked"} == 1
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: "The decision log cannot be read, so a broken promise would go unnoticed."}
       - alert: BranchwiseNeverExplores
         expr: branchwise_alert{reason="never_explored"} == 1
         for: 1h

@@ -10,7 +10,7 @@ from branchwise.errors import InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.storage.location import Location
 from branchwise_cli.options import any_folder, json_option, keys_as_arguments, overrides_argument
-from branchwise_cli.printing.basics import print_result, print_table, show, span
+from branchwise_cli.printing.basics import print_lines, print_result, print_table, show, span
 from branchwise_pipelines.decision_log.join import LogReader, Window
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from branchwise_pipelines.feedback import CostEstimate, LiveReport, LoggedRecords, Matching
@@ -83,10 +83,10 @@ def add(
 @click.option("--periods", type=click.IntRange(1, 100), default=6, show_default=True, help="At most.")
 @window_options
 def live_report(log: DecisionLog, periods: int, as_json: bool, **window: Any) -> None:
-    """Report each version's live accuracy, calibration and drift."""
+    """Report each version's live accuracy, calibration, drift and promises."""
     from branchwise_pipelines.feedback.live import report_live
 
-    show(report_live(LogReader(log, Window(**window)), periods), as_json)
+    show(report_live(log, Window(**window), periods), as_json)
 
 
 @print_result.register
@@ -106,6 +106,7 @@ def _live(result: LiveReport) -> None:
         ]
         print_table([(*_LIVE, "accuracy, 95%", "drift"), *rows])
         click.echo()
+    print_lines([promise.describe() for promise in result.promises])
 
 
 @feedback.command()

@@ -1,9 +1,10 @@
 """Learning from a decision log: its decisions joined to their outcomes."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from branchwise.contract.promises import Target
 from branchwise.contract.results import Interval, ModelResult, Result
 from branchwise.formats.dataset import Split
 
@@ -68,6 +69,30 @@ class LiveQuestion(LivePeriod, ModelResult):
     """The same figures, period by period."""
 
 
+class LivePromise(Target, ModelResult):
+    """Whether one of a version's promises holds, as far as the outcomes show."""
+
+    question: str
+    """The question's id, or `(all)` for the accuracy of a version that escalates."""
+    status: Literal["holds", "broken", "unknown"]
+    """A promise that holds is ever called `broken` with a chance of at most 1 - `confidence`. With `unknown`,
+    the decisions that could break it have no outcomes, or no labels."""
+    cases: int
+    """The number of decisions that count for or against it."""
+    measured: float | None
+    """Their rate, to compare with `rate`."""
+    trusts_silence: bool
+    """Whether every outcome was a mistake, so that an action with no outcome is taken to be right."""
+
+    def describe(self) -> str:
+        subject = f"{self.model}, {self.question}: the promise of {self.spell()}"
+        if self.measured is None:
+            return f"{subject} cannot be judged, for lack of outcomes of the decisions that could break it."
+        verdicts = {"holds": "holds", "broken": "is broken", "unknown": "cannot be judged without labels"}
+        caveat = " Only mistakes were reported, so the rest count as right." * self.trusts_silence
+        return f"{subject} {verdicts[self.status]}: {self.measured:.1%} in {self.cases:,} cases.{caveat}"
+
+
 class LiveReport(Matching):
     """How each version is doing on each question in live traffic."""
 
@@ -76,6 +101,8 @@ class LiveReport(Matching):
     with 50 judged answers."""
     questions: list[LiveQuestion]
     """The figures of each version and question."""
+    promises: list[LivePromise]
+    """The promises of the versions that answered."""
 
 
 class LoggedRecords(Matching):

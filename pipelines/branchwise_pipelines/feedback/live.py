@@ -6,6 +6,7 @@ Shapes: N answers, B resamples.
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import NamedTuple
@@ -15,15 +16,16 @@ import torch
 from torch import Tensor
 
 from branchwise.errors import BranchwiseError
-from branchwise.formats.decision_log import LoggedAnswer
+from branchwise.formats.decision_log import DecisionLog, LoggedAnswer
 from branchwise.formats.manifest import AnswerProfile
-from branchwise.loading.resolve import fetch_model
+from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.calibration import MIN_PROFILED, confidence_counts
 from branchwise.quality.metrics import average, calibration_error
-from branchwise_pipelines.decision_log.join import LogReader
+from branchwise_pipelines.decision_log.join import LogReader, Window
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome, OutcomeCounts
 from branchwise_pipelines.feedback import LivePeriod, LiveQuestion, LiveReport, drift
+from branchwise_pipelines.feedback.promises import PromiseMonitor
 
 MAX_LISTED = 20
 MIN_PER_PERIOD = 100
@@ -152,6 +154,12 @@ def _fetch_profiles(model: str) -> tuple[dict[str, AnswerProfile], float]:
         return {}, 0
 
 
+def _fetch_if_there(model: str) -> ResolvedModel | None:
+    with suppress(BranchwiseError):  # `summarise` warns of it
+        return fetch_model(model)
+    return None
+
+
 def summarise(observed: Iterable[LiveAnswer], max_periods: int) -> list[LiveQuestion]:
     """Returns the figures of each version and question.
 
@@ -182,8 +190,17 @@ def has_drifted(questions: Sequence[LiveQuestion]) -> bool:
     )
 
 
-def report_live(reader: LogReader, max_periods: int) -> LiveReport:
+def report_live(log: DecisionLog, window: Window, max_periods: int) -> LiveReport:
+    reader = LogReader(log, window)
     counts = OutcomeCounts()
-    questions = summarise(observe(reader.join(counts, reader.find_new_options())), max_periods)
-    drifted = has_drifted(questions)
-    return LiveReport(**counts.summary(), examples=counts.examples, drifted=drifted, questions=questions)
+    promises = PromiseMonitor(cache(_fetch_if_there), window.since)
+    questions = summarise(
+        observe(promises.watch(reader.join(counts, reader.find_new_options()))), max_periods
+    )
+    return LiveReport(
+        **counts.summary(),
+        examples=counts.examples,
+        drifted=has_drifted(questions),
+        questions=questions,
+        promises=promises.report(),
+    )

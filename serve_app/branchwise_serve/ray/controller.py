@@ -13,6 +13,7 @@ from branchwise.cluster import ray_compat
 from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.members import sweep
+from branchwise_serve.control.promises import PromiseWatcher
 from branchwise_serve.control.rollouts import Rollouts
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.ray import deploys
@@ -24,7 +25,7 @@ TURN_SECONDS = 0.5
 
 
 class Controller:
-    """Follows the registry and the key file, retires versions, and reports processes that were lost."""
+    """Follows the registry, the key file and outcomes, retires versions, and reports lost processes."""
 
     async def __init__(  # type: ignore[misc]
         self, shared_state: RayStore, pools: Mapping[str, Any], settings: ServeSettings
@@ -40,7 +41,12 @@ class Controller:
         self._key_file = KeyFile(settings.keys_file) if settings.keys_file else None
         loaders = {name: partial(prepare_pool, handle) for name, handle in pools.items()}
         self._rollouts = Rollouts(shared_state, loaders, settings, self._monitor)
-        self._turning = asyncio.create_task(self._keep_turning())
+        self._tasks = [asyncio.create_task(self._keep_turning()), *self._rollouts.tasks]
+        if settings.decisions:
+            watcher = PromiseWatcher(settings.decisions, self._monitor)
+            self._tasks.append(
+                asyncio.create_task(watcher.keep_checking(lambda: self._rollouts.table.routes))
+            )
 
     async def _keep_turning(self) -> None:
         while True:
@@ -59,15 +65,14 @@ class Controller:
             await asyncio.sleep(TURN_SECONDS)
 
     async def check_health(self) -> None:
-        for task in (self._turning, *self._rollouts.tasks):
+        for task in self._tasks:
             if task.done():
                 task.result()
 
     async def __del__(self) -> None:
         with suppress(Exception):  # one that failed leaves its entry, and its successor reports it
             await self.check_health()
-            self._turning.cancel()
-            for task in self._rollouts.tasks:
+            for task in self._tasks:
                 task.cancel()
             self._shared_state.remove(self._member.key)
             await asyncio.to_thread(deploys.remove_if_deleted, self._shared_state)
