@@ -7,7 +7,7 @@ RUNTIMES := .venv/runtimes
 LLAMA := .venv/llama
 LOWEST := .venv/lowest
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-defaults bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -89,6 +89,9 @@ $(LLAMA)/bin/llama-bench: | setup
 	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA) --log-level ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_TESTS=OFF
 	cmake --build $(LLAMA) --target llama-bench --parallel $$(nproc)
+
+bench-defaults: setup
+	$(BIN)/python benchmarks/defaults.py --data $(DATA) $(BENCH)
 
 bench-encoder: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/encoder.py --data $(DATA) --peers $(PEERS)/bin/python $(BENCH)

@@ -6,13 +6,10 @@ It exits with status 1 if a target is missed.
 import argparse
 import csv
 import json
-import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +21,7 @@ from branchwise import Decider
 from branchwise.model.compute import has_bf16
 from branchwise_pipelines.recipe.schema import MULTILINGUAL_ENCODER
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
+from defaults import judge, run_timed
 from encoder_speed import question_scaling, rows_a_second
 
 HERE = Path(__file__).parent
@@ -66,26 +64,17 @@ class Bench:
         """Returns a command's result and its minutes. Each has a new home, so that nothing is reused."""
         home = tempfile.mkdtemp(dir=self.scratch)
         command = [sys.executable, "-m", "branchwise_cli", *arguments, "--json"]
-        return _timed(command, os.environ | {"BRANCHWISE_HOME": home})
+        return _timed(command, BRANCHWISE_HOME=home)
 
     def peer(self, name: str, folder: Path, seed: int = 0) -> tuple[dict[str, Any], float]:
         command = [self.peers, HERE / "encoder_peers.py", name, SMALL_ENCODER, folder, "--seed", seed]
-        return _timed(command, os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        return _timed(command, HF_HUB_DISABLE_TELEMETRY="1")
 
 
-def _timed(command: Sequence[object], environment: dict[str, str]) -> tuple[dict[str, Any], float]:
-    started = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
+def _timed(command: Sequence[object], **variables: str) -> tuple[dict[str, Any], float]:
+    printed, seconds = run_timed(command, **variables)
     # SetFit prints its training log before the result.
-    result = json.loads(done.stdout[done.stdout.rfind("\n{") + 1 :])
-    return result, (time.perf_counter() - started) / 60
-
-
-def _judged(line: str, target: str, is_met: bool) -> bool:
-    print(f"{line}. Target {target}: {'met' if is_met else 'MISSED'}", flush=True)
-    return is_met
+    return json.loads(printed[printed.rfind("\n{") + 1 :]), seconds / 60
 
 
 def _rows(path: Path) -> list[dict[str, str]]:
@@ -103,27 +92,23 @@ def fast(bench: Bench) -> Verdicts:
     """The quick recipe from CSV to version, and then that version's speed."""
     result, minutes = bench.ours("run", FAST, f"data_root={bench.data}", QUICKEST_PRECISION)
     is_met = result["accuracy"] >= 0.93 and result["ece"] <= 0.02 and minutes <= 5
-    yield _judged(f"{FAST.name}: {_figures(result, minutes)}", "0.93, 0.02 and 5 min", is_met)
-    theirs, minutes = bench.peer("regression", bench.banking)
-    print(
-        f"  sentence-transformers with a regression: {theirs['accuracy']:.4f}, {minutes:.1f} min", flush=True
-    )
+    yield judge(f"{FAST.name}: {_figures(result, minutes)}", "0.93, 0.02 and 5 min", is_met)
 
     texts = [row["text"] for row in _rows(bench.banking / "test.csv")]
     peer = [bench.peers, HERE / "encoder_peers.py", "speed", SMALL_ENCODER, bench.banking]
     rates = rows_a_second(result["checkpoint"], texts, list(map(str, peer)))
     ratio = median(own / other for own, other in rates)
     own, other = map(median, zip(*rates, strict=True))
-    yield _judged(f"Rows a second: {own:.0f} against {other:.0f}, {ratio:.2f}x", "1.2x", ratio >= 1.2)
+    yield judge(f"Rows a second: {own:.0f} against {other:.0f}, {ratio:.2f}x", "1.2x", ratio >= 1.2)
     for what, ratio in question_scaling(result["checkpoint"], texts).items():
-        yield _judged(f"50 questions over one, {what}: {ratio:.2f}x", "at most 1.5x", ratio <= 1.5)
+        yield judge(f"50 questions over one, {what}: {ratio:.2f}x", "at most 1.5x", ratio <= 1.5)
 
 
 def best(bench: Bench) -> Verdicts:
     recipe = RECIPES / "banking77-best.yaml"
     result, minutes = bench.ours("run", recipe, f"data_root={bench.data}", QUICKEST_PRECISION)
     is_met = result["accuracy"] >= 0.94 and minutes <= 100
-    yield _judged(f"{recipe.name}: {_figures(result, minutes)}", "0.94 and 100 min", is_met)
+    yield judge(f"{recipe.name}: {_figures(result, minutes)}", "0.94 and 100 min", is_met)
 
 
 def _few_labels(bench: Bench, count: int, seed: int) -> Path:
@@ -169,7 +154,7 @@ def few(bench: Bench) -> Verdicts:
         means = {who: fmean(each) for who, each in accuracies.items()}
         shown = ", ".join(f"{who} {mean:.4f}" for who, mean in means.items())
         is_met = means["Branchwise"] >= max(target, *means.values())
-        yield _judged(f"{count} labels an intent: {shown}", f"{target}, and no peer higher", is_met)
+        yield judge(f"{count} labels an intent: {shown}", f"{target}, and no peer higher", is_met)
 
 
 def snli(bench: Bench) -> Verdicts:
@@ -180,7 +165,7 @@ def snli(bench: Bench) -> Verdicts:
         by_type = ", ".join(f"{kind} {part['accuracy']:.4f}" for kind, part in result["types"].items())
         line = f"SNLI, {layout}: {_figures(result, minutes)}; {by_type}"
         if layout == "joint":
-            yield _judged(line, "0.779", result["accuracy"] >= 0.779)
+            yield judge(line, "0.779", result["accuracy"] >= 0.779)
         else:
             print(line, flush=True)
 
@@ -199,7 +184,7 @@ def languages(bench: Bench) -> Verdicts:
         print(f"  {answer:<40}{'' if answer == intent else f'(not {intent}) '}{text}")
     warned = sum("x_warnings" in response for response in responses)
     line = f"In three other scripts: {right} of {len(ABROAD)} right, {warned} warned of"
-    yield _judged(line, "most right, and no warning", 2 * right > len(ABROAD) and not warned)
+    yield judge(line, "most right, and no warning", 2 * right > len(ABROAD) and not warned)
 
 
 PARTS = {part.__name__: part for part in (fast, few, languages, snli, best)}
