@@ -1,12 +1,17 @@
 """The model that a recipe describes: a new one, or the one that it starts from."""
 
-from branchwise.artifacts.backbones import describe_backbone, with_layers
+from branchwise.artifacts.backbones import describe_backbone, load_config, with_layers
+from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import InputError, error_prefix
 from branchwise.loading.resolve import ResolvedModel, fetch_model
+from branchwise.model.columns import find_columns
 from branchwise.model.family import get_traits
-from branchwise.model.spec import EncoderTemplate, ModelSpec, Readouts
+from branchwise.model.spec import BlendSpec, EncoderTemplate, ModelSpec, Readouts
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.training import Stage
+
+SAMPLED_STATES = 2000
 
 
 def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple[ModelSpec, SafeTokenizer]:
@@ -24,6 +29,23 @@ def describe_model(recipe: Recipe, parent: ResolvedModel | None = None) -> tuple
         with error_prefix("layers"):
             spec = with_layers(spec, recipe.layers, tuned)
     return spec, tokenizer
+
+
+def describe_blend(
+    recipe: Recipe, spec: ModelSpec, dataset: Dataset, parent: ResolvedModel | None
+) -> BlendSpec | None:
+    """Returns what the trained questions are to read beside the last layer. `spec` must list them."""
+    inherited = parent.manifest.spec.blend if parent else None
+    if recipe.train.find_blend_stage() is None or not Stage(tune="head").is_solved_exactly(spec):
+        return inherited
+    columns = find_columns([record.state for record in dataset.sample("train", SAMPLED_STATES)])
+    if parent:  # its questions go on reading each key as they learned to
+        known = parent.manifest.spec.key_order
+        columns = {key: column for key, column in columns.items() if known is not None and key not in known}
+    if inherited:
+        return BlendSpec(layers=inherited.layers, columns=columns | inherited.columns)
+    depth = load_config(spec, parent.tuned_backbone() if parent else None).num_hidden_layers
+    return BlendSpec(layers=sorted({0, depth // 3, 2 * depth // 3}), columns=columns)
 
 
 def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:

@@ -212,6 +212,26 @@ class Train(Stage):
             raise ValueError(f"`offload: {self.offload}` needs `zero` to be at least {needed}")
         return self
 
+    def find_blend_stage(self) -> int | None:
+        """Returns the position of the last stage that learns the labels as they are, if there is one.
+
+        An `apart` model's blend is fitted there. Any earlier, its words would leave later stages nothing to
+        learn from the same rows, and any later it would undo what a reward taught.
+        """
+        stages = self.stages[: self.steps]
+        positions = [at for at, stage in enumerate(stages) if stage.objective not in ("feedback", "reward")]
+        return positions[-1] if positions and stages[positions[-1]].td_lambda == 1 else None
+
+    def with_blend_stage(self, spec: ModelSpec) -> Self:
+        """Returns it with an exact fit after that stage, unless it is one."""
+        position, fit = self.find_blend_stage(), Stage(tune="head", shuffle_options=False)
+        if position is None or not (spec.blend and fit.is_solved_exactly(spec)):
+            return self
+        if self.stages[position].is_solved_exactly(spec):
+            return self
+        stages = [*self.stages[: position + 1], fit, *self.stages[position + 1 :]]
+        return self.model_copy(update={"stages": stages, "steps": self.steps and self.steps + 1})
+
     def idle_keys(self) -> dict[str, tuple[Objective, ...]]:
         """Returns the keys that are changed to no effect, each with the objectives that read it."""
         idle = {}

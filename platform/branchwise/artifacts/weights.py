@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load as load_tensors
 from safetensors.torch import save_file
@@ -57,6 +56,8 @@ def load(checkpoint: Checkpoint, compute: Compute) -> Network:
         model = load_network(manifest.spec, checkpoint.tokenizer(), compute, checkpoint.tuned_backbone())
         model.head.load_learned(load_tensors((checkpoint.folder / HEAD).read_bytes()))
         if manifest.has_adapter:
+            from peft import PeftModel
+
             model.backbone = PeftModel.from_pretrained(
                 model.backbone,
                 str(checkpoint.folder / ADAPTER),

@@ -1,6 +1,6 @@
 """A model that can be trained: a pretrained backbone, an optional LoRA, and a head.
 
-Shapes: Q questions, K the most outcomes, E model width, C = E + 1.
+Shapes: Q questions, K the most outcomes.
 """
 
 from abc import ABC, abstractmethod
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
@@ -98,7 +97,7 @@ class Network(nn.Module, ABC):
             shorten(self.backbone.config, spec.layers)
 
     def _stock(self) -> Any:
-        return self.backbone.get_base_model() if isinstance(self.backbone, PeftModel) else self.backbone
+        return self.backbone.get_base_model() if hasattr(self.backbone, "peft_config") else self.backbone
 
     @abstractmethod
     def features(self, batch: Sequence[Rendered]) -> Tensor:
@@ -135,6 +134,8 @@ class Network(nn.Module, ABC):
                 tensor.data = tensor.data.clone()
 
     def add_lora(self, rank: int, alpha: float) -> None:
+        from peft import LoraConfig, get_peft_model  # it takes a second to import
+
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(self.lora_targets))
         self.backbone = get_peft_model(self.backbone, config)
 
@@ -146,23 +147,3 @@ class Network(nn.Module, ABC):
         new_name = getattr(self.backbone, "activation_checkpointing_enable", None)
         enable = new_name or self.backbone.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-
-
-class LinearNetwork(Network):
-    """A network whose logits are linear in one vector of the state, so that a head can be fitted exactly."""
-
-    @abstractmethod
-    def state_vectors(self, batch: Sequence[Rendered]) -> Tensor:
-        """Returns the vector that each question reads (Q, E)."""
-
-    @abstractmethod
-    def classifier(self, request: Rendered) -> Tensor:
-        """Returns the weights of the request's first question (K, C). The last column is the bias."""
-
-    @abstractmethod
-    def weaken_opinion(self, share: float) -> None:
-        """Leaves that share of the backbone's own opinion in every logit of a new head."""
-
-    @abstractmethod
-    def shift_classifier(self, request: Rendered, change_KC: Tensor) -> None:
-        """Adds to those weights, and to no other question's. It must be a trained question."""

@@ -126,13 +126,18 @@ class Renderer(ABC):
             text = text.lower() if self._is_lower_case else text
             tokens = self.tokenizer.encode_plain(text, self._reserved)
             count = len(tokens)
-        require_within(spent + count, limit, what, "Shorten it.")
-        return tokens
+            if spent + count <= limit:
+                return tokens
+        raise _past_the_limit(spent + count, limit, what, "Shorten it.")
+
+
+def _past_the_limit(tokens: int, limit: int, what: str, mend: str) -> TokenLimitError:
+    return TokenLimitError(f"{what} has at least {tokens:,} tokens, and the limit is {limit:,}. {mend}")
 
 
 def require_within(tokens: int, limit: int, what: str, mend: str) -> None:
     if tokens > limit:
-        raise TokenLimitError(f"{what} has at least {tokens:,} tokens, and the limit is {limit:,}. {mend}")
+        raise _past_the_limit(tokens, limit, what, mend)
 
 
 class Batch:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from branchwise.contract.json import sort_keys
 from branchwise.contract.requests import Question, QuestionType
 from branchwise.contract.trained import TrainedQuestion, nearest
+from branchwise.model.columns import StateColumn
 
 Readout = Literal["pointer", "leaf"]
 EncoderLayout = Literal["apart", "joint"]
@@ -152,6 +153,15 @@ class JinjaTemplate(BaseModel):
     softcap: float | None = Field(default=None, gt=0)
 
 
+class BlendSpec(BaseModel):
+    """What an `apart` model's trained questions read beside the last layer and the state's words."""
+
+    layers: list[int]
+    """The earlier layers, in rising order. 0 is the embeddings. Any that the model lacks are left out."""
+    columns: dict[str, StateColumn] = {}
+    """The keys of a JSON state that are read as features, and not as prose."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What code outside a family may know of one kind of model."""
@@ -190,6 +200,7 @@ class ModelSpec(BaseModel):
     in the caller's order."""
     redact: dict[str, str] = Field(default={}, exclude_if=lambda patterns: not patterns)
     """The patterns, by name, that are redacted from a request before it is read, as they were in training."""
+    blend: BlendSpec | None = Field(default=None, exclude_if=lambda blend: blend is None)
 
     def as_trained(self, question: Question) -> Question:
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""

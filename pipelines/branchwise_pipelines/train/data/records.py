@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -21,6 +22,11 @@ from branchwise_pipelines.train.data.schedule import Step, every_row_in_turn, ro
 
 # An exact fit encodes each of them, at some hundreds a second.
 MAX_REPLAYED_AT_ONCE = 20_000
+# An exact fit holds one shard's vectors and features in memory, which takes 1 to 2 GB.
+MAX_SHARD_ROWS = 32_000
+MAX_SHARD_CHARACTERS = 16_000_000
+MIN_SHARD_ROWS = 6000
+_ALL_BUT_THE_RECORD = ["source", "state_hash", "file", "tokens"]
 
 
 def epoch_size(recipe: Recipe, num_new: int) -> int:
@@ -38,7 +44,12 @@ class TrainingRecords:
         self._exact = exact
         self._recipe = recipe
         counts = dataset.manifest().counts
-        self._new = dataset.table("train")
+        self._dataset = dataset
+        # Exact fits read each record once, so they need not hold them all.
+        is_streamed = (
+            counts["train"] > MAX_SHARD_ROWS and len(exact) == len(recipe.train.stages) and not replayed
+        )
+        self._new = dataset.table("train", _ALL_BUT_THE_RECORD if is_streamed else None)
         self._table = self._new
         self._validation = dataset.table("validation") if counts["validation"] else None
         if replayed:
@@ -75,15 +86,32 @@ class TrainingRecords:
                 raise InputError("`td_lambda` needs conversations. Set the source's `conversation: true`.")
 
     def steps(self) -> Iterator[Step]:
+        size = epoch_size(self._recipe, len(self._new))
+        for step in steps(self._recipe.train, size, self._order(), len(self._validation or ()), self._exact):
+            # From the middle of an epoch, it would take some rows twice and others never.
+            yield (
+                replace(step, rows=list(islice(self._order(), size)))
+                if step.is_exact and step.number > 1
+                else step
+            )
+
+    def _order(self) -> Iterator[int]:
         recipe = self._recipe
         num_new = len(self._new)
         order = row_order(self._new["source"].to_numpy(), recipe.sources, recipe.seed)
         if num_old := len(self._table) - num_new:
             old = (num_new + row for row in every_row_in_turn(num_old, recipe.seed, num_new))
             order = with_replay(order, old, recipe.replay)
-        return steps(
-            recipe.train, epoch_size(recipe, num_new), order, len(self._validation or ()), self._exact
-        )
+        return order
+
+    def split_shards(self, rows: Sequence[int]) -> list[list[int]]:
+        """Deals the rows at random into as few shards as an exact fit has room for."""
+        sample = self.records(rows[:100])
+        characters = len(rows) * sum(len(str(record.prefixes())) for record in sample) // len(sample)
+        by_length = min(math.ceil(characters / MAX_SHARD_CHARACTERS), len(rows) // MIN_SHARD_ROWS)
+        count = max(math.ceil(len(rows) / MAX_SHARD_ROWS), by_length)
+        shuffled = np.random.default_rng(self._recipe.seed).permutation(sorted(rows))
+        return [sorted(shard.tolist()) for shard in np.array_split(shuffled, count)]
 
     def times_drawn(self, step: Step) -> Mapping[int, float]:
         """Returns how often each row counts in the step.
@@ -111,7 +139,19 @@ class TrainingRecords:
         }
 
     def records(self, rows: Iterable[int]) -> list[Record]:
-        return [load_record(self._table["record"][row].as_py()) for row in rows]
+        return list(map(load_record, self._read_texts(list(rows))))
+
+    def read_in_turn(self, rows: Sequence[int], size: int) -> Iterator[tuple[Sequence[int], list[Record]]]:
+        """Yields that many of the rows at a time, with their records."""
+        texts = self._read_texts(rows)
+        for start in range(0, len(rows), size):
+            yield rows[start : start + size], list(map(load_record, texts[start : start + size]))
+
+    def _read_texts(self, rows: Sequence[int]) -> list[str]:
+        if "record" not in self._table.column_names:
+            return self._dataset.take("train", rows)
+        column = self._table["record"]
+        return [column[row].as_py() for row in rows]
 
     def examples(self, step: Step, renderer: Renderer) -> list[Example]:
         recipe = self._recipe
@@ -132,12 +172,12 @@ class TrainingRecords:
         table = self._validation
         hashes = [] if table is None else table["state_hash"].to_pylist()
         if rows := [row for row, state in enumerate(hashes) if state not in seen]:
-            return self._draw(table, rows, size), True
+            assert table is not None
+            return list(map(load_record, table["record"].take(self._draw(rows, size)).to_pylist())), True
         return self.training_sample(size), False
 
     def training_sample(self, size: int) -> list[Record]:
-        return self._draw(self._new, range(len(self._new)), size)
+        return self.records(self._draw(range(len(self._new)), size))
 
-    def _draw(self, table: pyarrow.Table, rows: Sequence[int], size: int) -> list[Record]:
-        chosen = np.random.default_rng(self._recipe.seed).permutation(rows)[:size]
-        return list(map(load_record, table["record"].take(chosen).to_pylist()))
+    def _draw(self, rows: Sequence[int], size: int) -> list[int]:
+        return list(np.random.default_rng(self._recipe.seed).permutation(rows)[:size].tolist())

@@ -1,28 +1,39 @@
 """A stage that is solved in one step: each record is encoded once, and each question's head is fitted.
 
-Shapes: K outcomes, C the model's width plus 1.
+Many records are taken a shard at a time, so memory is bounded and time grows as the rows do. Each shard's fit
+starts from the last one's, and the head is saved between them.
+
+Shapes: N states, K outcomes, E the model's width, C = E + 1.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from safetensors.torch import load, save
+from torch import Tensor
 
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
-from branchwise.formats.manifest import Calibration
-from branchwise.model.network import LinearNetwork
+from branchwise.errors import TokenLimitError
+from branchwise.loading.topics import ANY_QUESTION
+from branchwise.model.encoder.apart.blend import count_affordable
+from branchwise.model.linear import LinearNetwork, ReadStates
 from branchwise.model.rendering import Rendered
-from branchwise.quality import calibration
+from branchwise.quality.blending import Blended, Start, draw_line, fit_blend, fit_last_layer
+from branchwise.quality.members import HashedStates, MemberFit, Rows
 from branchwise.quality.predictions import Prediction
-from branchwise.quality.regression import LabelledVectors, Regression, fit_regression
-from branchwise_pipelines.train.data.batches import plain_example
+from branchwise.quality.regression import MAX_WHOLLY_HELD_OUT, Folds, Labels
+from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
+from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice
-from branchwise_pipelines.train.ranks import from_every_worker, rank, world_size
+from branchwise_pipelines.train.ranks import from_every_worker, is_lead, rank, world_size
 from branchwise_pipelines.train.worker import zero
 from branchwise_pipelines.train.worker.passes import Passes
 
@@ -33,6 +44,19 @@ OPINION_SHARE = 0.4
 UNTRAINED_SHARE = 0.8
 RECORDS_AT_A_TIME = 1024
 SECONDS_BETWEEN_NOTICES = 10
+# Unlabelled rows help only a question that has fewer labels than this many times their number.
+MAX_LABELS_PER_UNLABELLED = 2
+MAX_UNLABELLED_CHARACTERS = 2_000_000
+SAVED_HEAD = "head.safetensors"
+
+
+class _Asker(NamedTuple):
+    """Where a question's row comes from."""
+
+    state: int
+    row: int
+    name: str
+    turn: int
 
 
 @dataclass
@@ -40,105 +64,219 @@ class _Question:
     """One question's rows, and a request that asks it."""
 
     request: Rendered
-    rows: LabelledVectors
-    askers: list[tuple[int, str]] = field(default_factory=list)
-    """For each training row, its record's row and the question's id there."""
+    is_ordered: bool
+    labels: Labels
+    askers: list[_Asker] = field(default_factory=list)
 
 
 class HeadFit:
     """Fits a linear head exactly. The workers divide the records, and then the questions."""
 
     def __init__(
-        self, model: LinearNetwork, passes: Passes, records: TrainingRecords, tell: Callable[[Notice], None]
+        self, model: LinearNetwork, passes: Passes, records: TrainingRecords, job: TrainingJob, blends: bool
     ) -> None:
+        """Unless it `blends`, the head reads the last layer alone."""
         self._model = model
         self._passes = passes
         self._records = records
-        self._tell = tell
-        self._questions: dict[Any, _Question] = {}
-        self._fits: list[Regression] = []
+        self._job = job
+        self._blends = blends
+        self._render = model.renderer.bind(ANY_QUESTION.questions)
+        self._next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
+        self._fits: list[Blended] = []
+        self._clear()
 
-    def take(self, step: Step, is_new: bool, validation: Sequence[Record]) -> dict[str, float]:
+    def _clear(self) -> None:
+        self._questions: dict[Any, _Question] = {}
+        self._rendered: list[Rendered] = []
+        self._vectors: list[Tensor] = []
+
+    def take(self, step: Step, trained: set[int] | None, validation: Sequence[Record]) -> dict[str, float]:
         """Fits the head, and returns the step's metrics.
 
-        A model that is not new may have seen the training records, so `validation` chooses its penalties.
+        `trained` has the states that the model has trained on, and is None if it is new. Those cannot judge
+        a fit, so a model that is not new is also judged on `validation`.
         """
         started = time.perf_counter()
-        self._read_training(step)
-        if not is_new:
-            self._read([(-1, record, 1) for record in validation], only_judges=True)
+        times = self._records.times_drawn(step)
+        shards = self._records.split_shards(list(times))
+        done = self._restore(step)
+        for number, shard in list(enumerate(shards))[done:]:
+            self._clear()
+            is_new = trained is None and not number
+            num_seen = 0
+            for rows, records in self._records.read_in_turn(shard, RECORDS_AT_A_TIME):
+                self._mention_progress(sum(map(len, shards[:number])) + shard.index(rows[0]), len(times))
+                are_seen = [bool(trained) and record.state_hash() in (trained or ()) for record in records]
+                self._read(list(zip(rows, records, map(times.__getitem__, rows), are_seen, strict=True)))
+                num_seen += sum(are_seen)
+            if trained is not None:
+                self._read([(-1, record, 0, False) for record in validation])
+            self._fit("new" if is_new else "tuned" if 2 * num_seen > len(shard) else "continued")
+            if number + 1 < len(shards):
+                self._save(step, number + 1)
 
-        questions = list(self._questions.values())
-        self._tell(Notice(f"Fitting {len(questions)} question{'s' * (len(questions) > 1)} to convergence"))
-        if is_new:
-            with zero.gathered(self._model.head.learned().values(), to_change=True):
-                self._model.weaken_opinion(UNTRAINED_SHARE)
-        with self._passes.evaluating():
-            before = [
-                self._passes.engine(self._model.classifier, question.request).cpu() for question in questions
-            ]
-        share = OPINION_SHARE / UNTRAINED_SHARE if is_new else 1.0
-        here = range(rank(), len(questions), world_size())
-        fitted = {index: fit_regression(questions[index].rows, share * before[index]) for index in here}
-        gathered = {index: fit for part in from_every_worker(fitted) for index, fit in part.items()}
-        self._fits = [gathered[index] for index in range(len(questions))]
-        with zero.gathered(self._model.head.learned().values(), to_change=True):
-            for question, fit, before_KC in zip(questions, self._fits, before, strict=True):
-                self._model.shift_classifier(question.request, fit.weights_KC - before_KC)
-
-        counts = [len(question.askers) for question in questions]
+        counts = [len(question.askers) for question in self._questions.values()]
         seconds = time.perf_counter() - started
         return {
-            "loss": sum(fit.loss * count for fit, count in zip(self._fits, counts, strict=True))
-            / sum(counts),
-            "penalty": float(torch.tensor([fit.penalty for fit in self._fits]).median()),
+            "loss": float(np.average([fit.loss for fit in self._fits], weights=counts)),
+            "penalty": float(np.median([fit.penalty for fit in self._fits])),
             "seconds": seconds,
             "tokens": self._passes.tokens,
             "tokens_per_second": self._passes.tokens / seconds,
         }
 
-    def cross_validated(self) -> Calibration | None:
-        """Returns temperatures fitted to each fold's answers to the rows that it had not seen."""
-        predictions = list(self._held_out_predictions())
-        return calibration.fit(predictions) if predictions else None
+    def held_out_predictions(self) -> Iterator[Prediction]:
+        """Yields the answers to labelled training rows, each from a fit that had not seen the row."""
+        held_out = [
+            (question, question.askers[index], logits)
+            for question, fit in zip(self._questions.values(), self._fits, strict=True)
+            for index, logits in zip(fit.held_out_rows, fit.held_out_logits, strict=True)
+        ]
+        rows = sorted({asker.row for _, asker, _ in held_out})
+        records = dict(zip(rows, self._records.records(rows), strict=True))
+        for question, (_, row, name, turn), logits in held_out:
+            record = records[row]
+            if record.questions[name].is_labelled:
+                logits = logits[list(map(question.labels.outcomes.index, record.questions[name].outcomes))]
+                place = self._records.place(row)
+                yield Prediction(
+                    place,
+                    record,
+                    name,
+                    logits,
+                    record.split_hash(),
+                    turn=turn if record.conversation else None,
+                )
 
-    def _held_out_predictions(self) -> Iterator[Prediction]:
-        for question, fit in zip(self._questions.values(), self._fits, strict=True):
-            for index, logits in zip(fit.held_out_rows, fit.held_out_logits, strict=True):
-                row, name = question.askers[index]
-                (record,) = self._records.records([row])
-                if record.questions[name].is_labelled:
-                    logits = logits[list(map(question.rows.outcomes.index, record.questions[name].outcomes))]
-                    yield Prediction(self._records.place(row), record, name, logits, record.split_hash())
+    def _mention_progress(self, done: int, total: int) -> None:
+        if time.monotonic() > self._next_notice:
+            self._job.tell(Notice(f"Encoded {done:,} of {total:,} records"))
+            self._next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
 
-    def _read_training(self, step: Step) -> None:
-        times = self._records.times_drawn(step)
-        rows = sorted(times)
-        next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
-        for start in range(0, len(rows), RECORDS_AT_A_TIME):
-            if time.monotonic() > next_notice:
-                self._tell(Notice(f"Encoded {start:,} of {len(rows):,} records"))
-                next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
-            chunk = rows[start : start + RECORDS_AT_A_TIME]
-            pairs = zip(chunk, self._records.records(chunk), strict=True)
-            self._read([(row, record, times[row]) for row, record in pairs], only_judges=False)
+    def _encode(self, examples: Sequence[Example]) -> None:
+        self._rendered += [example.rendered for example in examples]
+        self._vectors += self._passes.compute_rows(self._model.state_vectors, examples)
 
-    def _read(self, records: Sequence[tuple[int, Record, float]], only_judges: bool) -> None:
-        """Encodes the records, each given with its row and how often it counts, and files their questions."""
-        renderer = self._model.renderer
-        examples = [plain_example(row, record, renderer) for row, record, _ in records]
-        all_vectors = self._passes.compute_rows(self._model.state_vectors, examples)
-        for (row, record, times), vectors in zip(records, all_vectors, strict=True):
-            asked = list(record.questions.items()) * record.num_prefixes
-            for (name, question), vector in zip(asked, vectors, strict=True):
-                key = content_key(question)
-                if key not in self._questions:
-                    if only_judges:
-                        continue
-                    alone = record.model_copy(update={"questions": {name: question}})
-                    self._questions[key] = _Question(
-                        renderer.render(alone), LabelledVectors(question.outcomes)
+    def _read(self, records: Sequence[tuple[int, Record, float, bool]]) -> None:
+        """Takes each record with its row, how often it counts, and whether the model has trained on it."""
+        examples: list[Example] = []
+        for row, record, times, is_seen in records:
+            first = len(self._rendered) + len(examples)
+            examples += [Example(row, record, self._render(state)) for state in record.prefixes()]
+            for name, asked in record.questions.items():
+                key = content_key(asked)
+                if key not in self._questions and times:
+                    request = self._model.renderer.render(
+                        record.model_copy(update={"questions": {name: asked}})
                     )
-                self._questions[key].rows.add(vector, question, record, times, only_judges)
-                if not only_judges:
-                    self._questions[key].askers.append((row, name))
+                    is_ordered = asked.type == "score" and len(asked.outcomes) > 2
+                    self._questions[key] = _Question(request, is_ordered, Labels(asked.outcomes))
+                for turn in range(record.num_prefixes if key in self._questions else 0):
+                    self._questions[key].labels.append(asked, record, times, not is_seen)
+                    self._questions[key].askers.append(_Asker(first + turn, row, name, turn + 1))
+        self._encode(examples)
+
+    def _read_unlabelled(self) -> np.ndarray:
+        """Encodes the states that have no label, if they could help, and returns their places."""
+        states = self._job.setup.fetch_dataset().unlabelled_states()
+        fewest = min(len(question.askers) for question in self._questions.values())
+        if fewest >= min(MAX_WHOLLY_HELD_OUT, MAX_LABELS_PER_UNLABELLED * len(states)):
+            return np.arange(0)
+        (record,) = self._records.records([0])
+        lengths = np.cumsum([len(str(state)) for state in states])
+        examples = []
+        for state in states[: lengths.searchsorted(MAX_UNLABELLED_CHARACTERS)]:
+            with suppress(TokenLimitError):
+                examples.append(Example(0, record, self._render(state)))
+        self._job.tell(Notice(f"Encoding {len(examples):,} rows that have no label"))
+        first = len(self._rendered)
+        for start in range(0, len(examples), RECORDS_AT_A_TIME):
+            self._encode(examples[start : start + RECORDS_AT_A_TIME])
+        return np.arange(first, len(self._rendered))
+
+    def _fit(self, start: Start) -> None:
+        model, questions = self._model, list(self._questions.values())
+        unlabelled = self._read_unlabelled() if self._blends and start == "new" else np.arange(0)
+        self._job.tell(Notice(f"Fitting {len(questions)} question{'s' * (len(questions) > 1)}"))
+        states = model.read_states(self._rendered, torch.cat(self._vectors))
+        self._vectors.clear()
+        if start == "new":
+            with zero.gathered(model.head.learned().values(), to_change=True):
+                model.weaken_opinion(UNTRAINED_SHARE)
+        requests = [question.request for question in questions]
+        with self._passes.evaluating():
+            classifiers = [self._passes.engine(model.classifier, request).cpu() for request in requests]
+        num_options = sum(len(known.question.outcomes) for known in model.spec.questions or ())
+        hashed = HashedStates(states, classifiers[0].shape[1] - 1, count_affordable(num_options))
+        share = OPINION_SHARE / UNTRAINED_SHARE if start == "new" else 1.0
+
+        fitted = {}
+        rows = None
+        for index in range(rank(), len(questions), world_size()):
+            question = questions[index]
+            folds = Folds(question.labels)
+            indices = np.array([asker.state for asker in question.askers])
+            if not (rows and np.array_equal(rows.indices, indices)):  # most questions share their states
+                rows = Rows(hashed, indices, folds.is_training_N)
+                wider = Rows(
+                    hashed,
+                    np.r_[indices, unlabelled],
+                    torch.ones(len(indices) + len(unlabelled), dtype=torch.bool),
+                )
+            basis = draw_line(len(question.labels.outcomes)) if question.is_ordered and self._blends else None
+            prior_KC = share * classifiers[index]
+            if basis is not None and start == "new":
+                prior_KC = basis.T @ basis @ prior_KC
+            prior_NK = self._answer(question, prior_KC, states, wider.indices)
+            fit = MemberFit(rows, folds, prior_NK[: len(indices)], basis)
+            is_helped = len(indices) < MAX_LABELS_PER_UNLABELLED * len(unlabelled)
+            blended = (
+                fit_blend(fit, start, (wider, prior_NK) if is_helped else None)
+                if self._blends
+                else fit_last_layer(fit)
+            )
+            fitted[index] = blended, prior_KC
+        gathered = {index: fit for part in from_every_worker(fitted) for index, fit in part.items()}
+        self._fits = [gathered[index][0] for index in range(len(questions))]
+        changes = [
+            (requests[index], classifiers[index], gathered[index][1], self._fits[index].change)
+            for index in range(len(questions))
+        ]
+        with zero.gathered(model.head.learned().values(), to_change=True):
+            model.apply_changes(changes)
+
+    def _answer(
+        self, question: _Question, prior_KC: Tensor, states: ReadStates, indices: np.ndarray
+    ) -> Tensor:
+        """Returns the logits of that classifier and the model's present blend, for those states."""
+        own = ReadStates(
+            states.vectors_ND[indices],
+            [states.texts[i] for i in indices],
+            [states.columns[i] for i in indices],
+        )
+        last_NE = own.vectors_ND[:, 1 - prior_KC.shape[1] :]
+        return (
+            last_NE @ prior_KC[:, :-1].T + prior_KC[:, -1] + self._model.blend_logits(question.request, own)
+        )
+
+    def _save(self, step: Step, shards_done: int) -> None:
+        with zero.gathered(self._model.head.learned().values()):
+            if is_lead():
+                head = {
+                    name: value.detach().cpu().clone() for name, value in self._model.head.stored().items()
+                }
+                stored = save(head | {"shards": torch.tensor(shards_done)})
+                (self._job.folder.state(step.number) / SAVED_HEAD).write_bytes(stored)
+
+    def _restore(self, step: Step) -> int:
+        """Returns how many shards an earlier attempt fitted, and takes the head that it left."""
+        file = self._job.folder.state(step.number) / SAVED_HEAD
+        if not from_every_worker(file.is_file())[0]:
+            return 0
+        head = load(file.read_bytes())
+        done = int(head.pop("shards"))
+        with zero.gathered(self._model.head.learned().values(), to_change=True):
+            self._model.head.load_learned(head)
+        self._job.tell(Notice(f"Going on from the fit of {done} shard{'s' * (done > 1)}"))
+        return done

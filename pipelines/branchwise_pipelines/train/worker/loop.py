@@ -18,11 +18,13 @@ import torch.distributed as dist
 
 from branchwise.artifacts.backbones import load_config
 from branchwise.artifacts.checkpoint import Checkpoint
+from branchwise.artifacts.folds import OutOfFold
 from branchwise.cluster.resources import require_assigned_gpu
 from branchwise.contract.records import Record
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.formats.manifest import Calibration
-from branchwise.model.network import LinearNetwork, Network
+from branchwise.formats.dataset import SPLITS
+from branchwise.model.linear import LinearNetwork
+from branchwise.model.network import Network
 from branchwise.quality.calibration import MAX_TEMPERATURE
 from branchwise.quality.regression import MIN_HELD_OUT
 from branchwise_pipelines.recipe.schema import Recipe
@@ -118,7 +120,7 @@ class StageRun:
         loss_class = StepLossV1 if job.setup.began_in_version_1 else StepLoss
         self._learner = start_learner(job.recipe, training_records, stage, self._model, reward, loss_class)
         self._next_save = time.monotonic() + MIN_SECONDS_BETWEEN_SAVES
-        self._calibration: Calibration | None = None
+        self._out_of_fold: OutOfFold | None = None
 
     def train(self) -> Progress:
         """Takes the stage's steps, and returns the progress that the next stage starts with."""
@@ -179,15 +181,19 @@ class StageRun:
         return dict(zip(rows, logits, strict=True))
 
     def _fit(self, step: Step) -> dict[str, float]:
-        """Solves the stage exactly. With no calibration split, its folds give the temperatures."""
+        """Solves the stage exactly. Its folds' answers stand in for any split that is empty."""
         assert isinstance(self._model, LinearNetwork)
         job = self._job
-        fit = HeadFit(self._model, self._learner.passes, self._records, job.tell)
-        validation, is_held_out = self._records.sample(self._inherited, MIN_HELD_OUT)
-        metrics = fit.take(step, self._start is None, validation if is_held_out else [])
-        has_split = job.setup.fetch_dataset().manifest().counts["calibration"]
-        if job.recipe.can_cross_validate(self._model.spec) and not has_split:
-            self._calibration = fit.cross_validated()
+        blends = bool(self._model.spec.blend) and self._index == job.recipe.train.find_blend_stage()
+        fit = HeadFit(self._model, self._learner.passes, self._records, job, blends)
+        validation, is_held_out = (
+            self._records.sample(self._inherited, MIN_HELD_OUT) if self._start else ([], False)
+        )
+        trained = self._start.trained_states() if self._start else None
+        metrics = fit.take(step, trained, validation if is_held_out else [])
+        counts = job.setup.fetch_dataset().manifest().counts
+        if job.recipe.can_cross_validate(self._model.spec) and not all(counts[split] for split in SPLITS):
+            self._out_of_fold = OutOfFold.collect(fit.held_out_predictions())
         return metrics
 
     def _steps(self) -> Iterator[Step]:
@@ -233,13 +239,20 @@ class StageRun:
         ends = [earlier.step for earlier in self._progress.finished] + [kept.step]
         rows: set[int] = set()
         manifest = job.setup.manifest.model_copy(deep=True)
-        manifest.calibration = self._calibration
         for step in self._records.steps():
             if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
                 rows.update(self._records.times_drawn(step))
                 manifest.lineage.steps += 1
         hashes = self._inherited.union(self._records.state_hashes(rows))
-        weights.export(self._model, manifest, hashes, self._start, self._stage.tune, job.folder.weights(kept))
+        weights.export(
+            self._model,
+            manifest,
+            hashes,
+            self._start,
+            self._stage.tune,
+            job.folder.weights(kept),
+            self._out_of_fold,
+        )
 
     def _is_time_to_save(self, step: Step) -> bool:
         if every := self._job.recipe.train.checkpoint_every:
@@ -300,7 +313,7 @@ def start_learner(
     loss_class: type[StepLoss] = StepLoss,
 ) -> Learner:
     """Returns a learner whose weights DeepSpeed updates."""
-    engine = zero.start_engine(model, recipe.train)
+    engine = zero.start_engine(model, recipe.train, stage.is_solved_exactly(model.spec))
     engine.train()
     passes = (HeadPasses if stage.tune == "head" else Passes)(engine, model, recipe.train.pack_tokens)
     update = partial(zero.update, engine, recipe.train)

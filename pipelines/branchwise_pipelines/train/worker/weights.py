@@ -11,6 +11,7 @@ from torch import Tensor
 from branchwise.artifacts import weights
 from branchwise.artifacts.backbones import load_network
 from branchwise.artifacts.checkpoint import BACKBONE, Checkpoint
+from branchwise.artifacts.folds import OutOfFold
 from branchwise.formats.manifest import Manifest
 from branchwise.model.compute import Compute
 from branchwise.model.family import get_traits
@@ -76,6 +77,7 @@ def export(
     start: Checkpoint | None,
     tune: Tune,
     folder: Location,
+    out_of_fold: OutOfFold | None = None,
 ) -> None:
     """Writes the model as a checkpoint. Every worker must call it, and the first one writes."""
     inherited = start.tuned_backbone() if start else None
@@ -91,6 +93,8 @@ def export(
     with folder.written() as scratch:
         with zero.gathered(small):
             weights.save(model, manifest, hashes, scratch)
+        if out_of_fold:
+            out_of_fold.write(scratch)
         if tune == "full":
             weights.write_full_weights(model, large, scratch / BACKBONE)
             Checkpoint(scratch).match_modes()

@@ -109,8 +109,9 @@ class LayerStack:
     captured: graphs.Graphs | None = None
     """Its small passes on a GPU, once it is fused."""
 
-    def __init__(self, stock: Any, recomputes: bool = False) -> None:
-        """`recomputes` turns on gradient checkpointing, layer by layer."""
+    def __init__(self, stock: Any, recomputes: bool = False, taps: Sequence[int] = ()) -> None:
+        """`recomputes` turns on gradient checkpointing. `taps` are layers whose inputs it also returns."""
+        self.taps = taps
         self._stock = stock
         self._config = stock.config
         self._recomputes = recomputes
@@ -141,13 +142,16 @@ class LayerStack:
             self.pack = OrderedPack
             if PostNormStack.can_run(self._layers):
                 fused = [layer.fused(kernels) for layer in self._layers]
-                self._whole = PostNormStack(self._stock, self._layers, fused)
+                self._whole = PostNormStack(self._stock, self._layers, fused, self.taps)
                 self._layers.clear()
         for number, layer in enumerate(self._layers):
             self._layers[number] = layer.fused(kernels)
 
     def __call__(self, pack: SequencePack, reads: Tensor | None = None) -> Tensor:
-        """Returns every token's final state, or those at `reads`, where alone the last layer is finished."""
+        """Returns every token's final state, after its tapped ones, side by side.
+
+        With no taps, `reads` may name the only tokens for which the last layer is finished.
+        """
         if self._whole:
             return self._whole(pack, reads)
         count = len(pack.tokens_T)
@@ -164,13 +168,17 @@ class LayerStack:
     def _run(self, pack: SequencePack | DensePack, reads: Tensor | None = None) -> Tensor:
         states_TE = self._embed(pack)
         attentions = self._attentions(pack, states_TE)
-        for layer, attend in zip(self._layers, attentions, strict=True):
+        tapped = []
+        for number, (layer, attend) in enumerate(zip(self._layers, attentions, strict=True)):
+            if number in self.taps:
+                tapped.append(states_TE)
             layer_reads = reads if layer is self._layers[-1] else None
             if self._recomputes and torch.is_grad_enabled():
                 states_TE = checkpoint(layer, states_TE, attend, layer_reads, use_reentrant=False)
             else:
                 states_TE = layer(states_TE, attend, layer_reads)
-        return self._stock.final_norm(states_TE) if self._architecture.is_modern else states_TE
+        states_TE = self._stock.final_norm(states_TE) if self._architecture.is_modern else states_TE
+        return torch.cat([*tapped, states_TE], 1) if tapped else states_TE
 
     def _embed(self, pack: SequencePack | DensePack) -> Tensor:
         if self._architecture.is_modern:

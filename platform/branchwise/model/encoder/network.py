@@ -36,7 +36,12 @@ class EncoderNetwork(Network):
         self._fused: LayerStack | None = None
 
     def stack(self) -> LayerStack:
-        return self._fused or LayerStack(self._stock(), self._recomputes)
+        return self._fused or LayerStack(self._stock(), self._recomputes, self.taps)
+
+    @property
+    def taps(self) -> Sequence[int]:
+        """The earlier layers that its head reads."""
+        return ()
 
     def freeze(self) -> None:
         """Moves it to its device and rebuilds it for speed. It can then be neither trained nor saved."""
@@ -47,9 +52,11 @@ class EncoderNetwork(Network):
         self._fused = self.stack()
         self._fused.fuse(self.compute)
 
-    def stock_states(self, sequence: Tokens) -> Tensor:
-        """Returns one sequence's final states, by transformers' own forward pass."""
-        return self.backbone(input_ids=torch.tensor([sequence], device=self.device)).last_hidden_state[0]
+    def stock_states(self, sequence: Tokens, taps: Sequence[int] = ()) -> Tensor:
+        """Returns each token's tapped states and then its final one, by transformers' own forward pass."""
+        tokens = torch.tensor([sequence], device=self.device)
+        output = self.backbone(input_ids=tokens, output_hidden_states=bool(taps))
+        return torch.stack([*(output.hidden_states[tap] for tap in taps), output.last_hidden_state], 2)[0]
 
     def recompute_activations(self) -> None:
         self._recomputes = True

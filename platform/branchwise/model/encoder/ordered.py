@@ -53,8 +53,9 @@ def _norm(module: Any) -> LayerNormWeights:
 class PostNormStack:
     """A BERT-like encoder that leaves Python once for each layer, so lanes seldom wait for its lock."""
 
-    def __init__(self, stock: Any, layers: Sequence[Any], fused: Sequence[Any]) -> None:
+    def __init__(self, stock: Any, layers: Sequence[Any], fused: Sequence[Any], taps: Sequence[int]) -> None:
         """`layers` hold the stock model's modules, and `fused` the same layers' int8 projections."""
+        self._taps = taps
         embeddings = stock.embeddings
         by_position = embeddings.position_embeddings.weight[first_position(stock.config) :]
         if hasattr(embeddings, "token_type_embeddings"):
@@ -87,6 +88,12 @@ class PostNormStack:
         bias_HLL = NO_BIAS
         if self._position_bias:
             bias_HLL = as_array(self._position_bias(states[None, : pack.longest])[0])
-        for layer in self._layers:
+        all_TLE = np.empty((len(states_TE), len(self._taps) + 1, states_TE.shape[1]), np.float32)
+        for number, layer in enumerate(self._layers):
+            if number in self._taps:
+                all_TLE[:, self._taps.index(number)] = states_TE
             run_layer(states_TE, pack.layout, bias_HLL, layer)
-        return states if reads is None else states[reads]
+        if not self._taps:
+            return states if reads is None else states[reads]
+        all_TLE[:, -1] = states_TE
+        return torch.from_numpy(all_TLE).flatten(1)

@@ -6,7 +6,7 @@ Checkpoints are trained on these exact tokens. Any change needs a new template v
 import hashlib
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -15,7 +15,6 @@ from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Question
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate
-from branchwise.model.tokenizer import Tokens
 
 _EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
 
@@ -54,9 +53,11 @@ class HasTokens(Protocol):
 
 
 Prepared = TypeVar("Prepared", bound=HasTokens)
+State = TypeVar("State", bound=Sized)
+"""A state as a layout reads it. Its length is that of its own tokens."""
 
 
-class EncoderRenderer(Renderer, Generic[Prepared]):
+class EncoderRenderer(Renderer, Generic[Prepared, State]):
     """Holds requests to their limits, and remembers the tokens of recent questions."""
 
     template: EncoderTemplate
@@ -69,10 +70,10 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
     def _prepare(self, question: Question) -> Prepared: ...
 
     @abstractmethod
-    def _state_tokens(self, state: Any) -> Tokens: ...
+    def _state_tokens(self, state: Any) -> State: ...
 
     @abstractmethod
-    def _assemble(self, states: Sequence[Tokens], questions: Sequence[Prepared], usage: int) -> Rendered:
+    def _assemble(self, states: Sequence[State], questions: Sequence[Prepared], usage: int) -> Rendered:
         """Asks every question about each state, in that order."""
 
     def render(self, request: Askable) -> Rendered:
@@ -87,13 +88,14 @@ class EncoderRenderer(Renderer, Generic[Prepared]):
         def render(state: Any) -> Rendered:
             nonlocal prepared, total, capacity
             tokens = self._state_tokens(state if isinstance(state, str) else self.spec.order_keys(state))
-            if not prepared or len(tokens) > capacity:
-                found = self._fit_questions(len(tokens), questions)
+            length = len(tokens)
+            if not prepared or length > capacity:
+                found = self._fit_questions(length, questions)
                 sizes = [question.num_tokens for question in found]
                 total = sum(sizes)
                 capacity = min(limits.path_tokens - max(sizes), limits.request_tokens - total)
                 prepared = found
-            return self._assemble([tokens], prepared, len(tokens) + total)
+            return self._assemble((tokens,), prepared, length + total)
 
         return render
 

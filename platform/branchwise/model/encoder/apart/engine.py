@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.model.encoder.apart.head import distinct_windows, text_vectors, window_sums, with_ones
+from branchwise.model.encoder.apart.head import distinct_windows, text_vectors, window_sums
 from branchwise.model.encoder.apart.network import ApartNetwork
 from branchwise.model.encoder.apart.render import ApartQuestion, RenderedApart, WindowedText, aparts
 from branchwise.model.encoder.engine import PACKS_AT_A_TIME, EncoderEngine
@@ -22,7 +22,7 @@ from branchwise.model.spec import EngineSettings
 
 
 class ApartEngine(EncoderEngine):
-    """It caches each state's vector and each question's classifier."""
+    """It caches each state's vector and blend logits, and each question's classifier."""
 
     def __init__(self, model: ApartNetwork, settings: EngineSettings) -> None:
         super().__init__(model, settings)
@@ -72,11 +72,11 @@ class ApartEngine(EncoderEngine):
     def _remember(
         self, states: Sequence[WindowedText], questions: Sequence[ApartQuestion], vectors: Tensor
     ) -> dict[bytes, Tensor]:
-        state_vectors_SC = with_ones(vectors[: len(states)])
-        fresh = {state.key: vector for state, vector in zip(states, state_vectors_SC.unbind(), strict=True)}
+        features = self._head.state_features(vectors[: len(states)], states)
+        fresh = {state.key: row for state, row in zip(states, features.unbind(), strict=True)}
         if questions:
             sizes = [len(question.rows) for question in questions]
-            classifiers = self._head(vectors[len(states) :], questions).split(sizes)
+            classifiers = self._head(vectors[len(states) :, -1], questions).split(sizes)
             fresh |= {question.key: rows for question, rows in zip(questions, classifiers, strict=True)}
         for key, entry in fresh.items():
             self.cache.add(key, entry)
@@ -95,23 +95,29 @@ def _score(
     asked = [pair for request in requests for pair in request.asked]
     keys = {menu: tuple(question.key for question in questions) for menu, questions in menus.items()}
     sizes = {menu: [len(question.rows) for question in questions] for menu, questions in menus.items()}
-    states_SC = torch.stack([known[state.key] for state, _ in asked])
+    features = torch.stack([known[state.key] for state, _ in asked])
+    width = known[asked[0][1][0].key].shape[1]
+    on_host = features.cpu().numpy()
 
-    def multiply(states: Tensor, question_keys: Sequence[bytes]) -> np.ndarray:
-        return (states @ _joined([known[key] for key in question_keys]).T).cpu().numpy()
+    def multiply(rows: slice | list[int], questions: Sequence[ApartQuestion]) -> np.ndarray:
+        classifiers_PC = _joined([known[question.key] for question in questions])
+        logits_SP = (features[rows, :width] @ classifiers_PC.T).cpu().numpy()
+        if on_host.shape[1] > width:
+            logits_SP += on_host[rows, width:].take(np.concatenate([one.row_array for one in questions]), 1)
+        return logits_SP
 
     if len(set(keys.values())) == 1:
-        logits = multiply(states_SC, keys[id(asked[0][1])]).ravel()
+        logits = multiply(slice(None), asked[0][1]).ravel()
     else:
         alike = defaultdict(list)
         for row, (_, questions) in enumerate(asked):
             alike[keys[id(questions)]].append(row)
         by_row: dict[int, np.ndarray] = {}
-        for question_keys, rows in alike.items():
-            by_row.update(zip(rows, multiply(states_SC[rows], question_keys), strict=True))
+        for rows in alike.values():
+            by_row.update(zip(rows, multiply(rows, asked[rows[0]][1]), strict=True))
         logits = np.concatenate([by_row[row] for row in range(len(asked))])
     counts = [
         sizes[id(request.asked[0][1])] if len(request.asked) == 1 else request.outcome_counts
         for request in requests
     ]
-    return Scores(logits, counts, states_SC.cpu().numpy()[:, :-1])
+    return Scores(logits, counts, on_host[:, : width - 1])

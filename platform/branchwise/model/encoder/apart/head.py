@@ -2,19 +2,23 @@
 
 A logit is the backbone's own opinion, the scaled cosine of the state and the option, plus two learned parts
 that start at zero. One belongs to an option that training saw, under its own question. The other is a map of
-the option and the instructions, which serves any question.
+the option and the instructions, which serves any question. An option that training saw also gets the
+blend's logit, which depends on the state alone.
 
-Shapes: P options, W windows, E model width, C = E + 1, whose last column is the bias.
+Shapes: S states, P options, R rows of the table, W windows, L layers that are read, E model width, D = L * E,
+C = E + 1, whose last column is the bias.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from branchwise.model.encoder.apart.blend import Blend
 from branchwise.model.encoder.apart.render import NO_ROW, ApartQuestion, WindowedText
 from branchwise.model.encoder.layers import LayerStack
+from branchwise.model.linear import LinearChange
 from branchwise.model.network import Head
 from branchwise.model.tokenizer import Tokens
 
@@ -30,26 +34,34 @@ def distinct_windows(texts: Sequence[WindowedText]) -> list[Tokens]:
 
 
 def window_sums(stack: LayerStack, windows: Sequence[Tokens], pooling: str, device: torch.device) -> Tensor:
-    """Returns (W, E): the sum of each window's token states, or its first state times its length."""
+    """Returns (W, L, E): the sum of each window's token states, in each layer that is read.
+
+    Under `cls` pooling, the last layer's is its first state times its length.
+    """
     pack = stack.pack(windows, device)
-    if pooling == "cls":
-        lengths_W = torch.tensor([len(window) for window in windows], device=device)
-        return stack(pack, torch.from_numpy(pack.starts).to(device)).float() * lengths_W[:, None]
-    states_TE = stack(pack).float()
-    return states_TE.new_zeros(len(windows), states_TE.shape[1]).index_add(0, pack.owners_T, states_TE)
+    starts_W = torch.from_numpy(pack.starts).to(device) if pooling == "cls" else None
+    if starts_W is not None:
+        lengths_W11 = torch.tensor([len(window) for window in windows], device=device)[:, None, None]
+        if not stack.taps:
+            return stack(pack, starts_W).float()[:, None] * lengths_W11
+    states_TD = stack(pack).float()
+    sums_WD = states_TD.new_zeros(len(windows), states_TD.shape[1]).index_add_(0, pack.owners_T, states_TD)
+    sums_WLE = sums_WD.view(len(windows), len(stack.taps) + 1, -1)
+    if starts_W is None:
+        return sums_WLE
+    return torch.cat([sums_WLE[:, :-1], states_TD[starts_W].view_as(sums_WLE)[:, -1:] * lengths_W11], 1)
 
 
-def text_vectors(texts: Sequence[WindowedText], windows: Sequence[Tokens], sums_WE: Tensor) -> Tensor:
-    """Returns each text's unit vector, in which its windows are pooled together."""
+def text_vectors(texts: Sequence[WindowedText], windows: Sequence[Tokens], sums_WLE: Tensor) -> Tensor:
+    """Returns each text's unit vector in each layer. Its windows are pooled together."""
     indices = {window: index for index, window in enumerate(windows)}
     if all(len(text.windows) == 1 for text in texts):
         rows = [indices[text.windows[0]] for text in texts]
-        return F.normalize(sums_WE if rows == list(range(len(windows))) else sums_WE[rows])
+        return F.normalize(sums_WLE if rows == list(range(len(windows))) else sums_WLE[rows], dim=2)
     pairs = [(number, indices[window]) for number, text in enumerate(texts) for window in text.windows]
-    owners_W, rows_W = torch.tensor(pairs, device=sums_WE.device).T
-    return F.normalize(
-        sums_WE.new_zeros(len(texts), sums_WE.shape[1]).index_add(0, owners_W, sums_WE[rows_W])
-    )
+    owners_W, rows_W = torch.tensor(pairs, device=sums_WLE.device).T
+    pooled = sums_WLE.new_zeros(len(texts), *sums_WLE.shape[1:]).index_add(0, owners_W, sums_WLE[rows_W])
+    return F.normalize(pooled, dim=2)
 
 
 def with_ones(vectors: Tensor) -> Tensor:
@@ -65,9 +77,26 @@ class ApartHead(Head):
         self.table = nn.Embedding.from_pretrained(torch.zeros(num_rows, width + 1), False, NO_ROW)
         self.map = nn.Linear(2 * width, width + 1, bias=False)
         nn.init.zeros_(self.map.weight)
+        self.blend = Blend.empty(num_rows)
+
+    def stored(self) -> Mapping[str, Tensor]:
+        return {**self.learned(), **self.blend.stored()}
+
+    def load_learned(self, weights: Mapping[str, Tensor]) -> None:
+        self.blend = Blend.load(weights, self.table.num_embeddings)
+        super().load_learned({name: weights[name] for name in weights.keys() - self.blend.stored().keys()})
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.table = nn.Embedding.from_pretrained(self.table.weight.detach()[list(rows)], False, NO_ROW)
+        self.blend = self.blend.keep_rows(rows)
+
+    def state_features(self, vectors_SLE: Tensor, states: Sequence[WindowedText]) -> Tensor:
+        """Returns what a classifier multiplies (S, C), and after that any blend's logits (S, R)."""
+        inputs_SC = with_ones(vectors_SLE[:, -1])
+        if not (self.blend and states):
+            return inputs_SC
+        texts, columns = [state.prose for state in states], [state.columns for state in states]
+        return torch.cat([inputs_SC, self.blend.logits(vectors_SLE[:, :-1].flatten(1), texts, columns)], 1)
 
     def forward(self, vectors: Tensor, questions: Sequence[ApartQuestion]) -> Tensor:
         """Returns the questions' classifiers, end to end (P, C). `vectors` are those of all their texts."""
@@ -90,11 +119,19 @@ class ApartHead(Head):
         self.map.weight.diagonal()[:-1] = (share - 1) * OPINION_SCALE / MAP_GAIN
 
     @torch.no_grad()
-    def shift(self, question: ApartQuestion, change_KC: Tensor) -> None:
-        """Adds to a trained question's classifier.
+    def apply_changes(self, changes: Sequence[tuple[ApartQuestion, Tensor, Tensor, LinearChange]]) -> None:
+        """Changes trained questions, each given with its present classifier and the one to be scaled.
 
-        The change is centred, which moves no answer and keeps its options level with ones that come later.
+        A change is centred, which moves no answer and keeps its options level with ones that come later.
         """
         table = self.table.weight
-        table[list(question.rows)] += ((change_KC - change_KC.mean(0)) / TABLE_GAIN).to(table)
+        blended = []
+        for question, before_KC, prior_KC, change in changes:
+            rows, width = list(question.rows), before_KC.shape[1] - 1
+            vectors_DK = F.pad(change.vectors_DK, (0, 0, max(0, width - len(change.vectors_DK)), 0))
+            added_KC = torch.cat([vectors_DK[-width:].T, change.bias_K[:, None]], 1)
+            added_KC += change.scale * prior_KC - before_KC
+            table[rows] += ((added_KC - added_KC.mean(0)) / TABLE_GAIN).to(table)
+            blended.append((rows, change.scale, vectors_DK[:-width], change.hashes_F, change.weights_FK))
         table[NO_ROW] = 0
+        self.blend = self.blend.changed(blended)

@@ -1,9 +1,11 @@
 """The trainable `apart` model.
 
-Shapes: Q questions, K the most outcomes, S states, P options, E model width, C = E + 1.
+Shapes: Q questions, K the most outcomes, S states, P options, R rows of the option table, L layers that are
+read, E model width, C = E + 1.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,16 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from branchwise.model.compute import Compute
-from branchwise.model.encoder.apart.head import (
-    ApartHead,
-    distinct_windows,
-    text_vectors,
-    window_sums,
-    with_ones,
-)
+from branchwise.model.encoder.apart.head import ApartHead, distinct_windows, text_vectors, window_sums
 from branchwise.model.encoder.apart.render import ApartQuestion, ApartRenderer, WindowedText, aparts
+from branchwise.model.encoder.layers import LayerStack
 from branchwise.model.encoder.network import EncoderNetwork, padded
-from branchwise.model.network import LinearNetwork
+from branchwise.model.linear import LinearChange, LinearNetwork, ReadStates
 from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.spec import ModelSpec
 
@@ -34,6 +31,10 @@ def _pairs(batch: Sequence[Rendered]) -> list[tuple[WindowedText, ApartQuestion]
     ]
 
 
+def _first_question(request: Rendered) -> ApartQuestion:
+    return _pairs([request])[0][1]
+
+
 def _distinct(batch: Sequence[Rendered]) -> tuple[list[WindowedText], list[ApartQuestion]]:
     pairs = _pairs(batch)
     states = {state.key: state for state, _ in pairs}
@@ -42,7 +43,7 @@ def _distinct(batch: Sequence[Rendered]) -> tuple[list[WindowedText], list[Apart
 
 
 class ApartNetwork(EncoderNetwork, LinearNetwork):
-    """Its features are unit vectors: each state's, and then those of each question's texts."""
+    """Its features are each state's for the head, and then the unit vectors of each question's texts."""
 
     head: ApartHead
     renderer: ApartRenderer
@@ -57,15 +58,31 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
         super().use_spec(spec)
         if spec.questions != earlier.spec.questions:
             self.head.keep_rows(self.renderer.table.match_rows(earlier.table))
+        blend = self.head.blend
+        width = len(self._earlier_layers) * self.backbone.config.hidden_size
+        self.head.blend = replace(blend, layers_DR=blend.layers_DR[:width])
 
-    def _vectors(self, texts: Sequence[WindowedText]) -> Tensor:
+    @property
+    def _earlier_layers(self) -> list[int]:
+        layers = self.spec.blend.layers if self.spec.blend else []
+        return [layer for layer in layers if layer < self.backbone.config.num_hidden_layers]
+
+    @property
+    def taps(self) -> Sequence[int]:
+        return self._earlier_layers if len(self.head.blend.layers_DR) else ()
+
+    def _vectors(self, texts: Sequence[WindowedText], stack: LayerStack | None = None) -> Tensor:
         windows = distinct_windows(texts)
-        sums = window_sums(self.stack(), windows, self.renderer.template.pooling, self.device)
+        sums = window_sums(stack or self.stack(), windows, self.renderer.template.pooling, self.device)
         return text_vectors(texts, windows, sums)
 
     def features(self, batch: Sequence[Rendered]) -> Tensor:
         states, questions = _distinct(batch)
-        return self._vectors([*states, *(text for question in questions for text in question.texts)])
+        vectors = self._vectors([*states, *(text for question in questions for text in question.texts)])
+        of_states = self.head.state_features(vectors[: len(states)], states)
+        return torch.cat(
+            [of_states, F.pad(vectors[len(states) :, -1], (0, of_states.shape[1] - vectors.shape[2]))]
+        )
 
     def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
         states, questions = _distinct(batch)
@@ -74,8 +91,12 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
 
     def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
         states, questions = _distinct(batch)
-        classifiers_PC = self.head(features[len(states) :], questions)
-        logits_SP = with_ones(features[: len(states)]) @ classifiers_PC.T
+        width = self.backbone.config.hidden_size
+        classifiers_PC = self.head(features[len(states) :, :width], questions)
+        logits_SP = features[: len(states), : width + 1] @ classifiers_PC.T
+        if self.head.blend:
+            rows_P = [row for question in questions for row in question.rows]
+            logits_SP = logits_SP + features[: len(states), width + 1 :][:, rows_P]
 
         state_starts = {state.key: row * len(classifiers_PC) for row, state in enumerate(states)}
         sizes = [len(question.rows) for question in questions]
@@ -85,27 +106,45 @@ class ApartNetwork(EncoderNetwork, LinearNetwork):
         return padded(logits_SP.flatten()[torch.cat(cells).to(features.device)], list(map(len, cells)))
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
-        def vector(text: WindowedText) -> Tensor:
-            states = [self.stock_states(window).float() for window in text.windows]
+        def read(text: WindowedText) -> Tensor:
+            windows = [self.stock_states(window, self.taps).float() for window in text.windows]
             if self.renderer.template.pooling == "cls":
-                states = [window[:1].expand_as(window) for window in states]
-            return F.normalize(torch.cat(states).mean(0), dim=0)
+                windows = [
+                    torch.cat([one[:, :-1], one[:1, -1:].expand(len(one), -1, -1)], 1) for one in windows
+                ]
+            return F.normalize(torch.cat(windows).mean(0), dim=1)
 
-        return [
-            self.head(torch.stack(list(map(vector, question.texts))), [question]) @ with_ones(vector(state))
-            for state, question in _pairs(batch)
-        ]
+        def answer(state: WindowedText, question: ApartQuestion) -> Tensor:
+            classifier_KC = self.head(torch.stack([read(text)[-1] for text in question.texts]), [question])
+            vectors_LE = read(state)
+            added_1R = self.head.blend.logits(vectors_LE[:-1].reshape(1, -1), [state.prose], [state.columns])
+            return (
+                classifier_KC[:, :-1] @ vectors_LE[-1]
+                + classifier_KC[:, -1]
+                + added_1R[0, list(question.rows)]
+            )
+
+        return [answer(*pair) for pair in _pairs(batch)]
 
     def state_vectors(self, batch: Sequence[Rendered]) -> Tensor:
-        return self._vectors([state for state, _ in _pairs(batch)])
+        stack = LayerStack(self._stock(), taps=self._earlier_layers)
+        return self._vectors([state for state, _ in _pairs(batch)], stack).flatten(1)
+
+    def read_states(self, batch: Sequence[Rendered], vectors_ND: Tensor) -> ReadStates:
+        states = [state for state, _ in _pairs(batch)]
+        return ReadStates(vectors_ND, [state.prose for state in states], [state.columns for state in states])
 
     def classifier(self, request: Rendered) -> Tensor:
-        _, question = _pairs([request])[0]
-        return self.head(self._vectors(question.texts), [question])
+        question = _first_question(request)
+        return self.head(self._vectors(question.texts)[:, -1], [question])
+
+    def blend_logits(self, request: Rendered, states: ReadStates) -> Tensor:
+        earlier_ND = states.vectors_ND[:, : -self.backbone.config.hidden_size]
+        own = self.head.blend.keep_rows(_first_question(request).rows)
+        return own.logits(earlier_ND, states.texts, states.columns)
 
     def weaken_opinion(self, share: float) -> None:
         self.head.weaken_opinion(share)
 
-    def shift_classifier(self, request: Rendered, change_KC: Tensor) -> None:
-        _, question = _pairs([request])[0]
-        self.head.shift(question, change_KC)
+    def apply_changes(self, changes: Sequence[tuple[Rendered, Tensor, Tensor, LinearChange]]) -> None:
+        self.head.apply_changes([(_first_question(change[0]), *change[1:]) for change in changes])

@@ -8,6 +8,7 @@ A Noul's options are what "no" and "yes" mean. Checkpoints are trained on these 
 needs a new template version.
 """
 
+import hashlib
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,11 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self, cast
 
+import numpy as np
+
 from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
 from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
+from branchwise.model.columns import split_state
 from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, make_key
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import ModelSpec
@@ -25,6 +29,8 @@ from branchwise.model.tokenizer import SafeTokenizer, Tokens
 # What a Noul's "no" means by default. Some backbones find all texts alike, so no fixed cosine would do.
 OTHERWISE = "Something else."
 NO_ROW = 0
+_NO_COLUMNS: Mapping[str, float] = {}
+_STATE_DIGEST = hashlib.blake2b(digest_size=16, person=b"state")
 
 
 class OptionTable:
@@ -56,17 +62,23 @@ class OptionTable:
         rows = [NO_ROW]
         for known in self._questions:
             if "criteria" not in known.varies:
-                rows += earlier.rows(known.question)
+                rows += earlier.rows(known.recall_names(earlier._questions))
         return rows
 
 
 @dataclass(slots=True)
 class WindowedText:
-    """A text that becomes one vector."""
+    """A text that becomes one vector. Its length leaves out the tokens around each window."""
 
     key: bytes
     windows: Sequence[Tokens]
     num_tokens: int
+    length: int
+    prose: str
+    columns: Mapping[str, float]
+
+    def __len__(self) -> int:
+        return self.length
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,10 @@ class ApartQuestion:
     texts: Sequence[WindowedText]
     rows: tuple[int, ...]
     num_tokens: int
+
+    @cached_property
+    def row_array(self) -> np.ndarray:
+        return np.array(self.rows)
 
 
 @dataclass
@@ -142,49 +158,58 @@ def _option_texts(question: Question) -> list[str]:
     return [as_prose(sides.false or OTHERWISE), as_prose(sides.true or question.instructions or OTHERWISE)]
 
 
-class ApartRenderer(EncoderRenderer[ApartQuestion]):
+class ApartRenderer(EncoderRenderer[ApartQuestion, WindowedText]):
     """Renders requests in the `apart` layout. The options' order changes nothing, so it is the caller's."""
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         super().__init__(tokenizer, spec, owner)
         self.table = OptionTable(spec.questions or [])
         # A prefix's closing space belongs to the first word, as it would if the two were one text.
-        self._state_prefix = tokenizer.encode(self.template.state_prefix.rstrip())
-        self._option_prefix = tokenizer.encode(self.template.option_prefix.rstrip())
-        self._state_space, self._option_space = (
-            prefix[len(prefix.rstrip()) :]
-            for prefix in (self.template.state_prefix, self.template.option_prefix)
+        prefixes = self.template.state_prefix, self.template.option_prefix
+        self._state_opening, self._option_opening = (
+            (self.template.start_token, *tokenizer.encode(prefix.rstrip())) for prefix in prefixes
         )
-        self._opening = (self.template.start_token,)
+        self._state_space, self._option_space = (prefix[len(prefix.rstrip()) :] for prefix in prefixes)
         self._closing = (self.template.delimiter_token,)
+        self._window = self.template.window
+        self._columns = spec.blend.columns if spec.blend else {}
 
-    def _state_tokens(self, state: Any) -> Tokens:
-        return self._encode(self._state_space + as_prose(state), "the state")
+    def _state_tokens(self, state: Any) -> WindowedText:
+        # The key is of the text, since the words tell apart what the tokenizer does not, such as emoji.
+        digest = _STATE_DIGEST.copy()
+        columns = _NO_COLUMNS
+        if not isinstance(state, str):
+            state, columns = split_state(state, self._columns)
+            state = as_prose(state)
+            digest.update(repr(columns).encode() + b"\xff" if columns else b"")  # no text has that byte
+        tokens = self._encode(self._state_space + state, "the state")
+        digest.update(state.encode())
+        return self._windowed(digest.digest(), self._state_opening, tokens, state, columns)
 
-    def _windowed(self, prefix: Tokens, tokens: Tokens) -> WindowedText:
-        opening = self._opening + prefix
-        closing = self._closing
-        capacity = max(1, self.template.window - len(opening) - 1)
-        if len(tokens) <= capacity:
-            window = opening + tokens + closing
-            return WindowedText(make_key(prefix, tokens), [window], len(window))
-        count = math.ceil(len(tokens) / capacity)
+    def _windowed(
+        self, key: bytes, opening: Tokens, tokens: Tokens, prose: str, columns: Mapping[str, float]
+    ) -> WindowedText:
+        whole = opening + tokens + self._closing
+        if len(whole) <= self._window or not tokens:
+            return WindowedText(key, (whole,), len(whole), len(tokens), prose, columns)
+        count = math.ceil(len(tokens) / max(1, self._window - len(opening) - 1))
         bounds = pairwise(number * len(tokens) // count for number in range(count + 1))
-        windows = [opening + tokens[start:end] + closing for start, end in bounds]
-        return WindowedText(make_key(prefix, tokens), windows, sum(map(len, windows)))
+        windows = [opening + tokens[start:end] + self._closing for start, end in bounds]
+        return WindowedText(key, windows, sum(map(len, windows)), len(tokens), prose, columns)
 
     def _prepare(self, question: Question) -> ApartQuestion:
         texts = []
         total = 0
         for text in (as_prose(question.instructions or question.type), *_option_texts(question)):
             tokens = self._encode(self._option_space + text, "a question", total)
-            texts.append(self._windowed(self._option_prefix, tokens))
+            texts.append(self._windowed(make_key(tokens), self._option_opening, tokens, text, _NO_COLUMNS))
             total += texts[-1].num_tokens
         rows = self.table.rows(question)
         return ApartQuestion(make_key(rows, *(text.key for text in texts)), texts, rows, total)
 
-    def _assemble(self, states: Sequence[Tokens], questions: Sequence[ApartQuestion], usage: int) -> Rendered:
-        asked = []
-        for state in states:
-            asked.append((self._windowed(self._state_prefix, state), questions))
-        return RenderedApart(asked, usage)
+    def _assemble(
+        self, states: Sequence[WindowedText], questions: Sequence[ApartQuestion], usage: int
+    ) -> Rendered:
+        if len(states) == 1:
+            return RenderedApart(((states[0], questions),), usage)
+        return RenderedApart([(state, questions) for state in states], usage)

@@ -44,6 +44,6 @@ class JointNetwork(EncoderNetwork):
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
         return [
-            self.head(self.stock_states(sequence.tokens), self._pack([sequence]), [sequence])
+            self.head(self.stock_states(sequence.tokens)[:, 0], self._pack([sequence]), [sequence])
             for sequence in list_sequences(batch)
         ]

@@ -87,7 +87,7 @@ def distinct_by_length(requests: Sequence[Rendered]) -> list[JointSequence]:
     return sorted(distinct.values(), key=lambda sequence: len(sequence.tokens))
 
 
-class JointRenderer(EncoderRenderer[JointQuestion]):
+class JointRenderer(EncoderRenderer[JointQuestion, Tokens]):
     def _text(self, content: Any) -> str:
         return as_prose(content)
 

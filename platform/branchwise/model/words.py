@@ -1,0 +1,127 @@
+"""States as hashed features: their words, pairs of words, runs of characters and columns.
+
+It needs numpy alone, and hashes a whole batch at once. Checkpoints hold weights by these hashes, and no
+text, so the hashes must never change.
+"""
+
+import unicodedata
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+GROUP_BITS = 20
+RUN_LENGTHS = (3, 4)
+
+
+class FeatureGroup(IntEnum):
+    """The kinds of feature. Each has a range of hashes to itself."""
+
+    WORDS = 0
+    """Words and pairs of them, whose values in a text have unit length together."""
+    RUNS = 1
+    """Runs of characters, scaled likewise."""
+    PRESENCE = 2
+    """Words and pairs again, each worth 1, so that no amount of other text weakens them."""
+    COLUMNS = 3
+
+
+NUM_FEATURES = len(FeatureGroup) << GROUP_BITS
+
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_POWERS = np.cumprod(np.full(32, _MULTIPLIER))
+_UNKNOWN, _SPACE, _LETTER, _SIGN = range(4)
+_KINDS = np.zeros(0x110000, np.uint8)
+
+
+class Features(NamedTuple):
+    """The features of some states, state after state."""
+
+    rows: np.ndarray
+    hashes: np.ndarray
+    values: np.ndarray
+
+
+def _classify(codes: np.ndarray) -> np.ndarray:
+    """Returns each character's kind. A sign, an emoji or an ideograph is a word by itself."""
+    kinds = _KINDS.take(codes)
+    if kinds.all():
+        return kinds
+    for code in np.unique(codes[kinds == _UNKNOWN]).tolist():
+        character = chr(code)
+        is_letter = unicodedata.category(character)[0] in "LMN" and not 0x2E80 <= code < 0xA000
+        _KINDS[code] = _SPACE if character.isspace() else _LETTER if is_letter else _SIGN
+    return _KINDS.take(codes)
+
+
+def _fold(text: str) -> str:
+    if not text.isascii():
+        # Keyboards differ in whether they add this selector to an emoji.
+        text = unicodedata.normalize("NFKC", text).replace("\ufe0f", "")
+    return f" {' '.join(text.casefold().split())} "
+
+
+def _mix(sums: np.ndarray) -> np.ndarray:
+    return (sums ^ (sums >> np.uint64(29))) * _MULTIPLIER
+
+
+def _to_keys(rows: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    return (rows << GROUP_BITS) | (hashes >> np.uint64(64 - GROUP_BITS)).view(np.int64)
+
+
+def _hash_words(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    kinds = _classify(codes)
+    begins = kinds != _LETTER
+    begins[1:] |= kinds[:-1] != _LETTER
+    starts = np.flatnonzero(begins)
+    places = np.arange(len(codes)) - np.repeat(starts, np.diff(starts, append=len(codes)))
+    is_word = kinds[starts] != _SPACE
+    words = _mix(np.add.reduceat(codes * _POWERS.take(places & 31), starts)[is_word])
+    rows = rows[starts[is_word]]
+    pairs = _mix(words[:-1] * _MULTIPLIER + words[1:])
+    return [_to_keys(rows, words), _to_keys(rows[1:], pairs)[rows[:-1] == rows[1:]]]
+
+
+def _hash_runs(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    keys = []
+    runs = codes * _MULTIPLIER
+    for length in range(2, max(RUN_LENGTHS) + 1):
+        runs = (runs[:-1] + codes[length - 1 :]) * _MULTIPLIER
+        if length in RUN_LENGTHS:
+            owners = rows[length - 1 :]
+            keys.append(_to_keys(owners, runs)[owners == rows[: len(runs)]])
+    return keys
+
+
+def _distinct(parts: list[np.ndarray], group: FeatureGroup) -> Features:
+    keys = np.sort(np.concatenate(parts))
+    keys = keys[np.diff(keys, prepend=-1) > 0]
+    rows = keys >> GROUP_BITS
+    values = (np.bincount(rows).clip(1) ** -0.5).astype(np.float32)[rows]
+    return Features(rows, (keys & (2**GROUP_BITS - 1)) | (group << GROUP_BITS), values)
+
+
+def hash_states(
+    texts: Sequence[str], columns: Sequence[Mapping[str, float]], groups: Collection[FeatureGroup]
+) -> dict[FeatureGroup, Features]:
+    """Returns the features of each of those groups. A feature counts once, however often a text has it."""
+    folded = list(map(_fold, texts))
+    codes = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32).astype(np.uint64)
+    rows = np.repeat(np.arange(len(texts)), list(map(len, folded)))
+    words = _distinct(_hash_words(codes, rows), FeatureGroup.WORDS)
+    found = {FeatureGroup.WORDS: words}
+    if FeatureGroup.RUNS in groups:
+        found[FeatureGroup.RUNS] = _distinct(_hash_runs(codes, rows), FeatureGroup.RUNS)
+    if FeatureGroup.PRESENCE in groups:
+        hashes = words.hashes | (FeatureGroup.PRESENCE << GROUP_BITS)
+        found[FeatureGroup.PRESENCE] = Features(words.rows, hashes, np.ones_like(words.values))
+    if FeatureGroup.COLUMNS in groups:
+        names = np.array([zlib.crc32(name.encode()) for row in columns for name in row], np.int64)
+        found[FeatureGroup.COLUMNS] = Features(
+            np.repeat(np.arange(len(columns)), list(map(len, columns))),
+            (names & (2**GROUP_BITS - 1)) | (FeatureGroup.COLUMNS << GROUP_BITS),
+            np.array([value for row in columns for value in row.values()], np.float32),
+        )
+    return {group: found[group] for group in groups}

@@ -1,0 +1,164 @@
+"""Blending a question's members, with weights that their out-of-fold logits choose.
+
+Shapes: N rows, A those that a fold holds out, K outcomes, F folds, M members.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from branchwise.model.linear import LinearChange
+from branchwise.quality.members import Member, MemberFit, Rows
+from branchwise.quality.regression import MAX_ITERATIONS, Folds, is_clearly_less
+
+Start = Literal["new", "tuned", "continued"]
+"""What the model was before the fit: untrained, tuned on these rows, or trained on others."""
+
+# The weights where few rows can judge. Any other member then has none.
+_USUAL = {"last layer": 0.6, "layers": 0.3, "words": 0.45, "columns": 1.0}
+_USUAL_SELF_TAUGHT = {"self-taught last layer": 0.7, "self-taught words": 0.4, "columns": 1.0}
+_USUAL_CONTINUED = {"last layer": 1.0}
+# The pull towards those weights is this over the number of rows that judge, for each outcome.
+_PULL = 300.0
+# Below this, it is left out, and so costs nothing in use.
+MIN_WEIGHT = 0.02
+# A Score's levels may leave their line only on this many rows' evidence.
+MIN_ROWS_FOR_FREE_LEVELS = 1000
+_NEWTON_STEPS = 25
+
+
+@dataclass(frozen=True)
+class Blended:
+    """A question's fit, and how fits like it answered rows that they had not seen."""
+
+    change: LinearChange
+    weights: dict[str, float]
+    penalty: float
+    """The last layer's."""
+    loss: float
+    """The mean over the training rows, without the penalty."""
+    held_out_rows: list[int]
+    held_out_logits: Tensor
+    """A row for each. One tensor, since every view of it would be pickled with all its storage."""
+
+
+def _weigh(logits_AKM: Tensor, folds: Folds, judging_A: Tensor, usual_M: Tensor) -> Tensor:
+    """Returns the weights of least held-out loss, none of them negative, by Newton's method."""
+    if not judging_A.any():
+        return usual_M
+    pull = _PULL * logits_AKM.shape[1] / float(judging_A.count_nonzero())
+    targets = folds.answered_targets
+
+    def measure(weights_M: Tensor) -> tuple[float, Tensor]:
+        log_p_A1K = (logits_AKM @ weights_M).log_softmax(1)[:, None]
+        loss = judging_A.double() @ targets.losses(log_p_A1K)[:, 0].double()
+        return float(loss + pull / 2 * (weights_M - usual_M).square().sum()), log_p_A1K
+
+    weights_M = usual_M
+    loss, log_p_A1K = measure(weights_M)
+    for _ in range(_NEWTON_STEPS):
+        by_logit_AK = judging_A[:, None] * targets.gradients(log_p_A1K)[:, 0]
+        gradient_M = by_logit_AK.flatten() @ logits_AKM.flatten(0, 1) + pull * (weights_M - usual_M)
+        p_AK1 = log_p_A1K[:, 0, :, None].exp()
+        centred = (logits_AKM - (p_AK1 * logits_AKM).sum(1, keepdim=True)) * (
+            judging_A[:, None, None] * p_AK1
+        ).sqrt()
+        free = ((weights_M > 0) | (gradient_M < 0)).nonzero()[:, 0]
+        columns = centred.flatten(0, 1)[:, free]
+        hessian = (columns.T @ columns).double() + pull * torch.eye(len(free))
+        step_M = torch.zeros_like(weights_M)
+        step_M[free] = -torch.linalg.solve(hessian, gradient_M[free].double()).float()
+        for halvings in range(12):
+            tried_M = (weights_M + step_M / 2**halvings).clamp(min=0)
+            new_loss, log_p_A1K = measure(tried_M)
+            if new_loss < loss:
+                break
+        if new_loss > loss - 1e-4:
+            break
+        weights_M, loss = tried_M, new_loss
+    return weights_M
+
+
+def _blend(members: Sequence[Member], folds: Folds, usual: dict[str, float]) -> tuple[Tensor, Tensor]:
+    """Returns the weights, and each held-out row's logits under weights that its own fold did not choose."""
+    logits_AKM = torch.stack([folds.take_held_out(member.logits_NFK) for member in members], 2)
+    usual_M = torch.tensor([usual.get(member.name, 0.0) for member in members])
+    weights_M = _weigh(logits_AKM, folds, folds.judging, usual_M)
+    weights_M = weights_M * (weights_M >= min(MIN_WEIGHT, float(weights_M.max())))
+    held_out_AK = logits_AKM @ weights_M
+    ids_A = folds.ids_N[folds.answered]
+    for fold in ids_A.unique() if len(ids_A.unique()) > 1 else ():
+        is_own_A = ids_A == fold
+        held_out_AK[is_own_A] = logits_AKM[is_own_A] @ _weigh(
+            logits_AKM, folds, folds.judging * ~is_own_A, usual_M
+        )
+    return weights_M, held_out_AK
+
+
+def _fit_biases(fit: MemberFit) -> list[Member]:
+    """Returns members that read no state: the answers' frequencies, and a Score's lean to its middle."""
+    counts_FK = fit.folds.training_NF.T @ fit.folds.targets.right[:, 0] + 1
+    biases = {"frequencies": counts_FK.log()}
+    if fit.basis is not None:
+        biases["middle"] = (-len(fit.basis.T) * fit.basis.square()).expand_as(counts_FK)
+    return [
+        Member(name, bias_FK.expand(len(fit.prior_NK), -1, -1), LinearChange.of_bias(bias_FK[-1]))
+        for name, bias_FK in biases.items()
+    ]
+
+
+def draw_line(num_levels: int) -> Tensor:
+    """Returns (1, K): the one direction in which a Score's logits favour its higher levels."""
+    line = torch.arange(num_levels)[None] - (num_levels - 1) / 2
+    return line / line.norm()
+
+
+def _finish(
+    members: Sequence[Member], weights_M: Tensor, held_out_AK: Tensor, folds: Folds, penalty: float
+) -> Blended:
+    used = [(weight, member) for weight, member in zip(weights_M.tolist(), members, strict=True) if weight]
+    used = used or [(0.0, members[0])]
+    logits_N1K = torch.stack([weight * member.logits_NFK[:, -1:] for weight, member in used]).sum(0)
+    training_N = folds.training_NF[:, -1]
+    return Blended(
+        LinearChange.add_up([(weight, member.change) for weight, member in used]),
+        {member.name: weight for weight, member in used},
+        penalty,
+        float(training_N @ folds.targets.losses(logits_N1K.log_softmax(2))[:, 0] / training_N.sum()),
+        folds.answered.tolist(),
+        held_out_AK,
+    )
+
+
+def fit_last_layer(fit: MemberFit) -> Blended:
+    """Fits a head that reads nothing else, as a stage does that others are to train further."""
+    member, penalty = fit.fit_last_layer(MAX_ITERATIONS)
+    return _finish([member], torch.ones(1), fit.folds.take_held_out(member.logits_NFK), fit.folds, penalty)
+
+
+def fit_blend(fit: MemberFit, start: Start, wider: tuple[Rows, Tensor] | None = None) -> Blended:
+    """Fits every member, and blends them. `wider` has the rows and their prior, with unlabelled ones."""
+    folds = fit.folds
+    last, penalty = fit.fit_last_layer()
+    members = [last, *fit.fit_others(start == "new"), *_fit_biases(fit)]
+    usual = _USUAL_CONTINUED if start == "continued" else _USUAL
+    if start != "new":
+        unchanged = LinearChange.of_bias(torch.zeros(fit.prior_NK.shape[1]), scale=1.0)
+        members.append(Member("as it was", fit.prior_NK[:, None].expand_as(last.logits_NFK), unchanged))
+    if wider and fit.rows.mean_length:
+        members += fit.fit_to_guesses(*wider, fit.guess(*wider))
+        usual = _USUAL_SELF_TAUGHT
+    if fit.basis is not None and start != "continued":
+        usual = usual | {"frequencies": 1.0}
+    weights_M, held_out_AK = _blend(members, folds, usual)
+
+    if fit.basis is not None and folds.judging.count_nonzero() >= MIN_ROWS_FOR_FREE_LEVELS:
+        free = replace(fit, basis=None).fit_others(start == "new")
+        more = [*members, *(member._replace(name=f"{member.name}, level by level") for member in free)]
+        more_weights_M, more_held_out_AK = _blend(more, folds, usual)
+        if is_clearly_less(folds.judge(more_held_out_AK), folds.judge(held_out_AK), errors=3):
+            members, weights_M, held_out_AK = more, more_weights_M, more_held_out_AK
+    return _finish(members, weights_M, held_out_AK, folds, penalty)

@@ -1,0 +1,243 @@
+"""The members of a blend: regressions that each read one kind of feature, with their out-of-fold logits.
+
+Shapes: N rows, K outcomes, F folds, D inputs, whose last is the bias, U unlabelled rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from branchwise.model.linear import LinearChange, ReadStates
+from branchwise.model.words import FeatureGroup, hash_states
+from branchwise.quality.inputs import DenseInputs, SparseInputs, as_matrix
+from branchwise.quality.regression import ITERATIONS, PENALTIES, Folds, solve_at_best_penalty
+from branchwise.quality.solver import Problem, Solution, Targets
+
+# On average, in characters. Longer texts gain nothing from their many runs, and shorter need no keywords.
+MAX_LENGTH_FOR_RUNS = 1000
+MIN_LENGTH_FOR_KEYWORDS = 200
+MAX_FEATURES = 2**18
+# In standard errors. Among 100,000 words, chance alone takes hardly one this far.
+MIN_KEYWORD_EVIDENCE = 4.5
+KEYWORD_ROUNDS = 10
+KEYWORD_PENALTY = 0.1
+NEIGHBOURS = 10
+GUESS_WEIGHT = 0.3
+_STATES_AT_A_TIME = 512
+
+
+class Member(NamedTuple):
+    """Each fold's logits, and the last fold's as a change to the model."""
+
+    name: str
+    logits_NFK: Tensor
+    change: LinearChange
+
+
+class HashedStates:
+    """States' vectors and hashed features, which all the questions about them share."""
+
+    def __init__(self, states: ReadStates, width: int, max_features: int) -> None:
+        """`width` is that of one layer's vector."""
+        self.vectors_ND = states.vectors_ND
+        self.width = width
+        self.max_features = min(max_features, MAX_FEATURES)
+        self._states = states
+        self.lengths = np.array(list(map(len, states.texts)))
+        self._matrices: dict[FeatureGroup, sparse.csr_array] = {}
+
+    def get_matrix(self, group: FeatureGroup) -> sparse.csr_array:
+        if group not in self._matrices:
+            _, texts, columns = self._states
+            parts = [
+                slice(start, start + _STATES_AT_A_TIME) for start in range(0, len(texts), _STATES_AT_A_TIME)
+            ]
+            matrices = [
+                as_matrix(hash_states(texts[part], columns[part], [group]).values(), len(texts[part]))
+                for part in parts
+            ]
+            self._matrices[group] = sparse.vstack(matrices, format="csr")
+        return self._matrices[group]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the states, as each member's inputs."""
+
+    states: HashedStates
+    indices: np.ndarray
+    is_training_N: Tensor
+
+    @cached_property
+    def last_vectors(self) -> Tensor:
+        return self.states.vectors_ND[self.indices, -self.states.width :]
+
+    @cached_property
+    def last_layer(self) -> DenseInputs:
+        return DenseInputs(self.last_vectors, self.is_training_N)
+
+    @cached_property
+    def layers(self) -> DenseInputs:
+        return DenseInputs(self.states.vectors_ND[self.indices], self.is_training_N)
+
+    @cached_property
+    def mean_length(self) -> float:
+        return float(self.states.lengths[self.indices].mean())
+
+    def _select(self, group: FeatureGroup) -> sparse.csr_array:
+        return self.states.get_matrix(group)[self.indices]
+
+    @cached_property
+    def words(self) -> SparseInputs:
+        matrix = self._select(FeatureGroup.WORDS)
+        if self.mean_length <= MAX_LENGTH_FOR_RUNS:
+            matrix += self._select(FeatureGroup.RUNS)
+        return SparseInputs.normalised(
+            matrix, self.is_training_N.numpy(), self.states.max_features, by_rarity=True
+        )
+
+    @cached_property
+    def presence(self) -> SparseInputs:
+        matrix = self._select(FeatureGroup.PRESENCE)
+        matrix, hashes, _ = SparseInputs.commonest(
+            matrix, self.is_training_N.numpy(), self.states.max_features, 2
+        )
+        return SparseInputs(matrix, hashes, np.ones(len(hashes)))
+
+    @cached_property
+    def columns(self) -> SparseInputs:
+        matrix = self._select(FeatureGroup.COLUMNS)
+        return SparseInputs.normalised(
+            matrix, self.is_training_N.numpy(), self.states.max_features, by_rarity=False
+        )
+
+    @cached_property
+    def neighbours(self) -> Tensor:
+        """Each row's nearest, itself among them."""
+        vectors = self.last_vectors
+        count = min(NEIGHBOURS, len(vectors))
+        return torch.cat(
+            [(part @ vectors.T).topk(count).indices for part in vectors.split(_STATES_AT_A_TIME)]
+        )
+
+
+@dataclass(frozen=True)
+class MemberFit:
+    """Fits members to one question. With a `basis`, a Score's logits lie on a line through its levels."""
+
+    rows: Rows
+    folds: Folds
+    prior_NK: Tensor
+    """The model's own logits, towards which the last layer's member is pulled."""
+    basis: Tensor | None = None
+
+    def _pose(self, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> Problem:
+        offsets_NK = self.prior_NK if has_prior else None
+        return Problem(inputs, self.folds.targets, self.folds.training_NF, offsets_NK, self.basis)
+
+    def _fit(self, name: str, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> Member:
+        solution, _ = solve_at_best_penalty(self._pose(inputs, has_prior), self.folds)
+        return _as_member(name, inputs, solution, has_prior)
+
+    def fit_last_layer(self, iterations: int = 0) -> tuple[Member, float]:
+        """Returns it with its penalty. `iterations` take it further towards the optimum."""
+        problem = self._pose(self.rows.last_layer, has_prior=True)
+        solution, penalty = solve_at_best_penalty(problem, self.folds)
+        solution = problem.solve(penalty, iterations, solution)
+        return _as_member("last layer", self.rows.last_layer, solution, has_prior=True), penalty
+
+    def fit_others(self, is_prior_an_opinion: bool) -> Iterator[Member]:
+        """Fits the members that the states have features for. Only an untrained prior pulls on any."""
+        rows = self.rows
+        if rows.mean_length:
+            if rows.states.vectors_ND.shape[1] > rows.states.width:
+                yield self._fit("layers", rows.layers, is_prior_an_opinion)
+            # Its penalty hardly matters, since the blend scales it.
+            yield _as_member("words", rows.words, self._pose(rows.words).solve(PENALTIES[0], ITERATIONS))
+        if rows.mean_length >= MIN_LENGTH_FOR_KEYWORDS:
+            yield self._fit_keywords()
+        if rows.columns.width > 1:
+            yield self._fit("columns", rows.columns)
+
+    def _fit_keywords(self) -> Member:
+        """Adds, round by round, the words that most clearly speak for an answer that the fit so far misses.
+
+        No other word has a weight, so any amount of other text leaves its answer as it is.
+        """
+        inputs, training_NF = self.rows.presence, self.folds.training_NF
+        everywhere = self._pose(inputs)
+        counts_DF = inputs.multiply_transposed(training_NF)
+        spreads_DF1 = (counts_DF * (1 - counts_DF / training_NF.sum(0).clamp(min=1e-6))).clamp(min=0)[
+            ..., None
+        ]
+        chosen_DFK = torch.zeros(*counts_DF.shape, self.prior_NK.shape[1], dtype=torch.bool)
+        chosen_DFK[-1] = True
+        for _ in range(KEYWORD_ROUNDS):
+            kept = chosen_DFK.flatten(1).any(1).nonzero()[:, 0]
+            few = inputs.keep(kept[:-1].tolist())
+            mask_DFK = chosen_DFK[kept] if self.basis is None else chosen_DFK[kept].any(2, keepdim=True)
+            solution = replace(everywhere, inputs=few, mask_DFK=mask_DFK).solve(KEYWORD_PENALTY, ITERATIONS)
+            log_p_NFK = solution.logits_NFK.log_softmax(2)
+            squares = self.folds.targets.gradients(log_p_NFK).square() * training_NF[..., None]
+            variances_FK = squares.sum(0) / training_NF.sum(0).clamp(min=1e-6)[:, None]
+            evidence_DFK = -everywhere.data_gradient(log_p_NFK) / (spreads_DF1 * variances_FK + 0.25).sqrt()
+            evidence_DFK[chosen_DFK] = 0
+            # The strongest first, since it may explain the words that merely go with it.
+            new_DFK = evidence_DFK > (0.7 * evidence_DFK.amax(0)).clamp(min=MIN_KEYWORD_EVIDENCE)
+            if not new_DFK.any():
+                break
+            chosen_DFK |= new_DFK
+        return _as_member("keywords", few, solution)
+
+    def fit_to_guesses(self, wider: Rows, wider_prior_NK: Tensor, teacher_NFK: Tensor) -> Iterator[Member]:
+        """Fits again to the labels and to guesses for unlabelled rows, which `wider` has after its own.
+
+        Each fold's guesses come from its own fit, and are drawn towards those for the nearest states.
+        """
+        count = len(self.prior_NK)
+        right_N1K = self.folds.targets.right
+        is_known_NF1 = (self.folds.training_NF > 0)[..., None] & (right_N1K.sum(2, keepdim=True) > 0.999)
+
+        def with_labels(guesses: Tensor) -> Tensor:
+            return torch.cat([right_N1K.where(is_known_NF1, guesses[:count]), guesses[count:]])
+
+        guesses = with_labels(teacher_NFK.softmax(2))
+        for _ in range(2):
+            nearby = torch.stack([guesses[column] for column in wider.neighbours.T]).mean(0)
+            guesses = with_labels((guesses + nearby) / 2)
+        guesses = with_labels(guesses.square() / guesses.square().sum(2, keepdim=True))
+        guessed_UF = torch.full((len(guesses) - count, guesses.shape[1]), GUESS_WEIGHT)
+        weights_NF = torch.cat([self.folds.training_NF, guessed_UF])
+        for name, inputs, offsets_NK in (
+            ("last layer", wider.last_layer, wider_prior_NK),
+            ("words", wider.words, None),
+        ):
+            problem = Problem(inputs, Targets(guesses), weights_NF, offsets_NK, self.basis)
+            solution = problem.solve(PENALTIES[0], 2 * ITERATIONS // 3)
+            member = _as_member(f"self-taught {name}", inputs, solution, offsets_NK is not None)
+            yield member._replace(logits_NFK=member.logits_NFK[:count])
+
+    def guess(self, wider: Rows, wider_prior_NK: Tensor) -> Tensor:
+        """Returns each fold's logits for the wider rows, from the labels alone."""
+        extra = len(wider_prior_NK) - len(self.prior_NK)
+        right_N1K = torch.cat([self.folds.targets.right, torch.zeros(extra, 1, wider_prior_NK.shape[1])])
+        weights_NF = torch.cat([self.folds.training_NF, torch.zeros(extra, self.folds.training_NF.shape[1])])
+        logits = [
+            Problem(inputs, Targets(right_N1K), weights_NF, offsets_NK, self.basis)
+            .solve(PENALTIES[0], ITERATIONS // 2)
+            .logits_NFK
+            for inputs, offsets_NK in ((wider.last_layer, wider_prior_NK), (wider.words, None))
+        ]
+        return 1.1 * logits[0] + 0.5 * logits[1]
+
+
+def _as_member(
+    name: str, inputs: DenseInputs | SparseInputs, solution: Solution, has_prior: bool = False
+) -> Member:
+    return Member(name, solution.logits_NFK, inputs.as_change(solution.weights_DFK[:, -1], float(has_prior)))
