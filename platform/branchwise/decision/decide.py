@@ -1,4 +1,4 @@
-"""From logits to decisions: the temperature, the guard and the costs, for a whole batch at once.
+"""From logits to decisions: the calibration, the guard and the costs, for a whole batch at once.
 
 Shapes: N states, Q questions, P the outcomes of all the questions, end to end.
 """
@@ -43,10 +43,7 @@ def decide(
     if not math.isfinite(np.add.reduce(logits_NP, None)):
         number = 1 + np.nonzero(~np.isfinite(layout.sum(logits_NP)))[1][0]
         raise BranchwiseError(f"{tier.name} gave a non-finite answer to question number {number}.")
-    logits_NP -= layout.spread(layout.max(logits_NP))
-    logits_NP /= questions.look_up_temperatures(tier.calibration)
-    p_NP = np.exp(logits_NP, out=logits_NP)
-    p_NP /= layout.spread(layout.sum(p_NP))
+    p_NP = layout.look_up_scaling(tier.calibration).apply(logits_NP)
     winners_NQ, tops_NQ = layout.find_winners(p_NP)
 
     warnings = tier.guard.check(states, vectors) if tier.guard else {}
@@ -88,7 +85,7 @@ def apply_costs(
     questions: PreparedQuestions, p_NP: np.ndarray, doubts_NQ: np.ndarray | None, actions_NQ: np.ndarray
 ) -> None:
     """Sets the action of each question that has costs: the cheapest, or review for a doubted answer."""
-    for index, columns, costs, names in questions.layout.priced:
-        actions_NQ[:, index] = names[(p_NP.take(columns, 1) @ costs).argmin(1)]
+    for index, columns, policy, names in questions.layout.priced:
+        actions_NQ[:, index] = names[policy.choose(p_NP.take(columns, 1))]
         if doubts_NQ is not None:
             actions_NQ[doubts_NQ[:, index] > 0, index] = REVIEW

@@ -15,6 +15,7 @@ import numpy as np
 from branchwise.contract.answers import StateWarning
 from branchwise.contract.json import as_text, walk_texts
 from branchwise.contract.records import Record
+from branchwise.decision.likeness import Likeness
 from branchwise.formats.manifest import GuardWarning, StateProfile
 
 # Checkpoints hold n-grams hashed with these, so they must never change.
@@ -103,7 +104,11 @@ class Guard:
     seen: np.ndarray
     """For each hash, whether an n-gram with it was met."""
     prototypes: np.ndarray | None = None
-    """A unit vector in each row, for each topic that the states had."""
+    """The mean of a few similar states in each row. Without a projection, each is of unit length."""
+    labels: np.ndarray | None = None
+    """A hash of each prototype's label."""
+    projection: np.ndarray | None = None
+    """Onto the directions that tell the labels apart, where they are topics."""
 
     @classmethod
     def fit(cls, trained: Iterable[Record], held_out: Sequence[Record], earlier: Self | None = None) -> Self:
@@ -142,6 +147,11 @@ class Guard:
             profile.longest = max(profile.longest, length)
         profile.letters = dict(letters.most_common())
         return replace(self, profile=profile, seen=seen)
+
+    @cached_property
+    def likeness(self) -> Likeness:
+        assert self.prototypes is not None
+        return Likeness(self.prototypes, self.labels, self.projection)
 
     @cached_property
     def _known_scripts(self) -> set[str]:
@@ -189,8 +199,8 @@ class Guard:
                 warn(row, "novelty", "It has no letters.")
         min_likeness = profile.topics.limit if profile.topics else None
         if min_likeness is not None and vectors is not None and self.prototypes is not None:
-            for row, likeness in enumerate((self.prototypes @ vectors.T).max(0).tolist()):
-                if likeness < min_likeness:
-                    message = f"Its topic is unfamiliar: likeness {likeness:.2f}, limit {min_likeness:.2f}."
-                    warn(row, "off_topic", message)
+            likeness = self.likeness.measure(vectors, min_likeness)
+            for row in np.flatnonzero(likeness < min_likeness).tolist():
+                message = f"Its topic is unfamiliar: likeness {likeness[row]:.2f}, limit {min_likeness:.2f}."
+                warn(row, "off_topic", message)
         return warnings

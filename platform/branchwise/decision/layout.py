@@ -12,6 +12,8 @@ import numpy as np
 from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.costs import REVIEW, ActionPolicy
 from branchwise.contract.requests import Question
+from branchwise.decision.scaling import Scaling
+from branchwise.formats.manifest import Calibration
 
 
 class Standing(NamedTuple):
@@ -27,11 +29,11 @@ class Standing(NamedTuple):
 
 
 class Priced(NamedTuple):
-    """A question's costs, with a row for each of its `columns` and a column for each of its `actions`."""
+    """A question's policy, which reads its `columns` and chooses among its `actions`."""
 
     question: int
     columns: np.ndarray
-    costs: np.ndarray
+    policy: ActionPolicy
     actions: np.ndarray
 
 
@@ -58,6 +60,8 @@ class QuestionLayout:
         )
         self.uniform_spreads_Q = np.array([spread or 1.0 for spread in spreads])
 
+        self._redacted = [standing.redacted for standing in standings]
+        self._scaling: Scaling | None = None
         self.untrained: list[int] = []
         self.priced: list[Priced] = []
         self.default_actions_1Q = np.empty((1, len(counts)), object)
@@ -70,7 +74,13 @@ class QuestionLayout:
             if policy := standing.policy:
                 in_order = sorted(range(counts[index]), key=standing.outcomes.__getitem__)
                 columns = np.array(in_order) + starts[index]
-                self.priced.append(Priced(index, columns, policy.matrix.T, np.array(policy.actions, object)))
+                self.priced.append(Priced(index, columns, policy, np.array(policy.actions, object)))
+
+    def look_up_scaling(self, calibration: Calibration) -> Scaling:
+        scaling = self._scaling
+        if scaling is None or scaling.calibration is not calibration:
+            scaling = self._scaling = Scaling(calibration, self._redacted)
+        return scaling
 
     def sum(self, values_NP: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values_NP, self.starts_Q, 1)

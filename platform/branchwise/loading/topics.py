@@ -1,7 +1,7 @@
 """The vectors by which the guard judges a state's topic: a model's own, or a bundled sentence encoder's."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from branchwise.artifacts.checkpoint import TOPIC_ENCODER, Checkpoint
 from branchwise.contract.json import walk_texts
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
+from branchwise.decision.guard import Guard
 from branchwise.errors import InputError
 from branchwise.formats.manifest import TopicProfile
 from branchwise.model.compute import Compute
@@ -20,14 +21,14 @@ from branchwise.model.engine import EncodeStates, Engine
 from branchwise.model.family import get_family, get_traits
 from branchwise.model.spec import EngineSettings, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.quality import topics
 from branchwise.quality.predictions import Prediction, one_for_each_state
-from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage import checksums
 
 # The bundled encoder judges a state by its opening, so that a huge one does not hold up a pass.
 OPENING_CHARACTERS = 2000
 _BUNDLED = (".json", ".txt", ".model", ".safetensors")
-MAX_RECORDS = 4000
+MAX_RECORDS = 10_000
 MAX_CHARACTERS = 1_500_000
 ANY_QUESTION = Request.model_validate(
     {"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}
@@ -87,20 +88,42 @@ def bundle_encoder(name: str, checkpoint: Path) -> None:
     Checkpoint(checkpoint).match_modes()
 
 
-def known_vectors(encode: EncodeStates, records: Iterable[Record], topics: TopicProfile) -> np.ndarray:
-    """Returns the vectors of the first states that are in scope, as far as the budget."""
+def _encode_known(encode: EncodeStates, records: Iterable[Record], target: TopicProfile) -> topics.States:
+    """Returns the first states that are in scope, as far as the budget."""
     states: list[Any] = []
+    labels: list[int] = []
+    distinct = set()
     characters = 0
     for record in records:
-        if len(states) >= MAX_RECORDS or characters >= MAX_CHARACTERS:
+        # Only labels that may be topics repay the time that more states take.
+        budget = MAX_RECORDS if len(distinct) >= topics.MIN_TOPICS else topics.MAX_CLUSTERED
+        if len(states) >= budget or characters >= MAX_CHARACTERS:
             break
-        if not is_out_of_scope(record, topics.out_of_scope):
+        if not topics.is_out_of_scope(record, target.out_of_scope):
             prefixes = record.prefixes()
             states.append(prefixes[len(states) % len(prefixes)])
+            labels.append(topics.hash_label(record))
+            distinct.add(labels[-1])
             characters += sum(map(len, walk_texts(states[-1])))
-    return encode(states)
+    return topics.States(encode(states), np.array(labels))
 
 
-def held_out_vectors(predictions: Iterable[Prediction], topics: TopicProfile) -> np.ndarray:
-    states = one_for_each_state(predictions)
-    return np.array([each.vector for each in states if not is_out_of_scope(each.record, topics.out_of_scope)])
+def learn_topics(
+    guard: Guard,
+    trained: Iterable[Record],
+    predictions: Iterable[Prediction],
+    load_encoder: Callable[[], EncodeStates],
+) -> Guard:
+    """Returns the guard with a limit for the predictions' states. With none yet, it learns the topics too."""
+    target = guard.profile.topics
+    assert target
+    unseen = [
+        each
+        for each in one_for_each_state(predictions)
+        if not (each.is_cross_validated or topics.is_out_of_scope(each.record, target.out_of_scope))
+    ]
+    vectors = np.array([each.vector for each in unseen])
+    if target.limit is None and (records := list(trained)):
+        return topics.fit(guard, _encode_known(load_encoder(), records, target), vectors)
+    labels = np.array([topics.hash_label(each.record) for each in unseen])
+    return topics.widen(guard, topics.States(vectors, labels)) if unseen else guard

@@ -1,33 +1,46 @@
-"""Temperature scaling: it makes probabilities honest, and never changes the winner.
+"""Fitting a calibration: the temperatures that questions share, and then what each has of its own.
 
 Shapes: Q questions, K the most outcomes.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from branchwise.contract.hashing import content_hash
-from branchwise.formats.manifest import AnswerProfile, Calibration
+from branchwise.contract.hashing import content_hash, content_key
+from branchwise.contract.requests import Question, content_json
+from branchwise.contract.trained import (
+    RECURRING_FROM,
+    TrainedQuestion,
+    collect_questions,
+    get_menu,
+    nearest,
+    pair_options,
+)
+from branchwise.decision.scaling import find_calibration
+from branchwise.formats.manifest import AnswerProfile, Calibration, QuestionCalibration
 from branchwise.quality import truth
 from branchwise.quality.metrics import ECE_BINS, confidence_bins
-from branchwise.quality.predictions import Prediction
+from branchwise.quality.predictions import Prediction, group_by
+from branchwise.quality.question_fit import MAX_TEMPERATURE as MAX_TEMPERATURE
+from branchwise.quality.question_fit import MIN_GROUPS, QuestionFit
+from branchwise.quality.question_fit import MIN_TEMPERATURE as MIN_TEMPERATURE
 
-MIN_TEMPERATURE = 0.25
-MAX_TEMPERATURE = 8.0
 FOLDS = 5
 # A finer temperature fitted on this many questions moves half way from the coarser one.
 HALF_WEIGHT_QUESTIONS = 50
-MIN_GROUPS = 25
 STANDARD_ERRORS = 1.64
 
 MIN_PROFILED = 10
+_CONTENT = {"type", "instructions", "criteria"}
 
 
 def probabilities(logits: Tensor, temperature: float) -> Tensor:
@@ -72,9 +85,106 @@ class _Answers:
         return coarser * (self.best_temperature() / coarser) ** weight
 
 
-def fit(predictions: Sequence[Prediction]) -> Calibration:
-    """Fits one temperature, then those for a type and for an option count that cross-validation supports."""
+def fit(
+    predictions: Sequence[Prediction],
+    trained: Sequence[TrainedQuestion] = (),
+    earlier: Calibration | None = None,
+) -> Calibration:
+    """Calibrates the questions that were asked. If some were not, those keep their `earlier` answers."""
     predictions = truth.select_judged(predictions)
+    forms = group_by(predictions, lambda prediction: content_json(prediction.redacted))
+    by_key = {content_key(own.asked.question): own for own in (earlier.by_question if earlier else ())}
+    for question in trained:
+        by_key.setdefault(content_key(question.question), QuestionCalibration(asked=question))
+    entries = list(by_key.values())
+    # These would have no question of their own, or would change one that stands for many.
+    known = [own.asked for own in entries]
+    new = [each for form in forms if not _is_among(known, form) for each in form]
+    found = collect_questions(
+        {
+            "task": each.record.task,
+            "questions": {each.question_id: each.redacted.model_dump(include=_CONTENT)},
+        }
+        for each in new
+    )
+    entries += [QuestionCalibration(asked=question) for question in found]
+
+    asked = defaultdict(list)
+    for form in forms:
+        asked[id(find_calibration(entries, form[0].redacted))].append(form)
+    is_partial = any(id(own) not in asked and not own.asked.superseded for own in entries[: len(known)])
+    kept = earlier if is_partial else None
+    shared = kept or _fit_shared(predictions)
+
+    by_question = []
+    all_rows = _count_rows(predictions)
+    for index, own in enumerate(entries):
+        own_forms = asked.get(id(own), [])
+        if index >= len(known) and sum(map(len, own_forms)) < RECURRING_FROM:
+            continue  # its wording may be one user's text
+        if kept and not own_forms:
+            by_question.append(own)
+        elif "instructions" in own.asked.varies and not kept:
+            by_question.append(QuestionCalibration(asked=own.asked))
+        else:
+            by_question.append(_fit_question(own.asked, own_forms, shared, all_rows))
+    is_agreement = bool(truth.list_teachers(predictions))
+    fitted = shared.model_copy(
+        update={"by_question": by_question, "questions": len(predictions), "is_agreement": is_agreement}
+    )
+    profiles = profile_answers(predictions, fitted)
+    return fitted.model_copy(
+        update={"profiles": profiles, "is_agreement": is_agreement or shared.is_agreement}
+    )
+
+
+def _is_among(known: Sequence[TrainedQuestion], form: Sequence[Prediction]) -> bool:
+    match = nearest(known, form[0].redacted)
+    return bool(
+        match and match.is_same_question and not (match.trained.varies and len(form) >= RECURRING_FROM)
+    )
+
+
+def _count_rows(predictions: Sequence[Prediction]) -> int:
+    return len({id(prediction.record) for prediction in predictions})
+
+
+def _fit_question(
+    asked: TrainedQuestion, forms: Sequence[Sequence[Prediction]], shared: Calibration, all_rows: int
+) -> QuestionCalibration:
+    """`forms` are its predictions, grouped by the menu and the wording that they were asked in."""
+    predictions = [prediction for form in forms for prediction in form]
+    # Through the shared temperature, other questions' rows speak for it too, as far as they weigh.
+    rows = min(all_rows, _count_rows(predictions) + HALF_WEIGHT_QUESTIONS)
+    if not predictions:
+        return QuestionCalibration(asked=asked, rows=rows)
+    menu = [] if asked.varies else get_menu(asked.question)
+    columns = [_find_columns(menu, form[0].redacted) for form in forms]
+    logits_QK = np.full((len(predictions), max(len(menu), 1 + max(map(max, columns)))), -np.inf)
+    targets_QK = np.zeros(logits_QK.shape)
+    start = 0
+    for form, own in zip(forms, columns, strict=True):
+        cells = slice(start, start + len(form)), own
+        logits_QK[cells] = torch.stack([prediction.logits for prediction in form]).double().numpy()
+        targets_QK[cells] = [prediction.question.distribution() for prediction in form]
+        start += len(form)
+    coarser = geometric_mean(shared.get_temperature(each.type, len(each.logits)) for each in predictions)
+    groups_Q = np.array([prediction.group for prediction in predictions])
+    temperature, biases = QuestionFit(logits_QK, targets_QK, groups_Q, rows, coarser).solve(
+        len(menu), is_ordinal=asked.question.type == "score"
+    )
+    return QuestionCalibration(asked=asked, temperature=temperature, biases=biases, rows=rows)
+
+
+def _find_columns(menu: Sequence[str], question: Question) -> list[int]:
+    """Returns each outcome's position in the menu. Those that it lacks come after it."""
+    pairs = pair_options(menu, get_menu(question))
+    added = itertools.count(len(menu))
+    return [pairs[index] if index in pairs else next(added) for index in range(len(question.outcomes))]
+
+
+def _fit_shared(predictions: Sequence[Prediction]) -> Calibration:
+    """Fits one temperature, then those for a type and for an option count that cross-validation supports."""
     answers = _Answers(
         pad_sequence(
             [prediction.logits for prediction in predictions], batch_first=True, padding_value=-torch.inf
@@ -112,11 +222,14 @@ def fit(predictions: Sequence[Prediction]) -> Calibration:
         if len(counts) > 1:
             for count in counts:
                 refine(f"{kind}/{count}", (types_Q == kind) & (counts_Q == count), of_type)
-    is_agreement = bool(truth.list_teachers(predictions))
-    fitted = Calibration(
-        temperature=overall[0], questions=len(predictions), finer=finer, is_agreement=is_agreement
-    )
-    return fitted.model_copy(update={"profiles": profile_answers(predictions, fitted)})
+    rows = _count_rows(predictions)
+    return Calibration(temperature=overall[0], questions=len(predictions), finer=finer, rows=rows)
+
+
+def list_temperatures(calibration: Calibration) -> dict[str, float]:
+    """Returns those that hold in place of the overall one, by the name of what they are for."""
+    own = {f"question {q.asked.id}": q.temperature for q in calibration.by_question if q.temperature}
+    return calibration.finer | own
 
 
 def confidence_counts(tops: np.ndarray) -> list[int]:
@@ -124,23 +237,25 @@ def confidence_counts(tops: np.ndarray) -> list[int]:
 
 
 def profile_answers(predictions: Sequence[Prediction], calibration: Calibration) -> dict[str, AnswerProfile]:
+    """Returns the calibration's profiles, with new ones for the questions that were asked."""
     keys = [content_hash(prediction.question) for prediction in predictions]
     counts = Counter(keys)
     groups = defaultdict(list)
     for key, prediction in zip(keys, predictions, strict=True):
         groups[key if counts[key] >= MIN_PROFILED else prediction.type].append(prediction)
-    profiles = {}
+    profiles = dict(calibration.profiles)
     for key, group in groups.items():
         if len(group) < MIN_PROFILED:
             continue
-        tops = np.exp([prediction.log_probabilities(calibration).max() for prediction in group])
+        log_ps = [prediction.log_probabilities(calibration) for prediction in group]
+        answers = [(prediction, log_p.argmax()) for prediction, log_p in zip(group, log_ps, strict=True)]
         profiles[key] = AnswerProfile(
-            right=sum(prediction.answer == prediction.gold for prediction in group),
+            right=sum(int(answer) == prediction.gold for prediction, answer in answers),
             is_agreement=calibration.is_agreement,
-            confidence=confidence_counts(tops),
+            confidence=confidence_counts(np.exp([log_p.max() for log_p in log_ps])),
             answers=Counter(
-                prediction.question.outcomes[prediction.answer]
-                for prediction in group
+                prediction.question.outcomes[answer]
+                for prediction, answer in answers
                 if key != prediction.type
             ),
         )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -13,12 +13,19 @@ from torch import Tensor
 
 from branchwise.contract.answers import StateWarning
 from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.contract.redaction import Redactor
+from branchwise.contract.remembering import MAX_QUESTIONS
+from branchwise.contract.requests import Question, content_json
 from branchwise.decision.batch import Decisions
 from branchwise.decision.decide import Tier, decide
 from branchwise.decision.guard import Guard
 from branchwise.decision.questions import KnownQuestions, PreparedQuestions
+from branchwise.decision.scaling import TINY, Scaling
 from branchwise.errors import BranchwiseError
-from branchwise.formats.manifest import Calibration
+from branchwise.formats.manifest import Calibration, Manifest
+
+# By the id of a calibration, which its scaling keeps alive, and a question's content.
+_scalings: dict[tuple[int, bytes], Scaling] = {}
 
 
 @dataclass
@@ -44,6 +51,12 @@ class Prediction:
     """If a later tier gave the logits, that tier's, which holds in place of the model's."""
     later_warnings: Sequence[StateWarning] = ()
     """What that tier's guard said of the state."""
+    words_is_right: bool | None = None
+    """Whether the bag-of-words baseline answered rightly. None where it was not asked."""
+    is_cross_validated: bool = False
+    """Whether the model trained on the record, and the logits are those of a fold's fit that did not."""
+    manifest: Manifest | None = field(default=None, repr=False, compare=False)
+    """The model's, once `attribute` has named it."""
 
     @property
     def question(self) -> LabelledQuestion:
@@ -66,12 +79,39 @@ class Prediction:
         return self.question.gold()
 
     @cached_property
+    def redacted(self) -> Question:
+        """The question as the model read it."""
+        if self.manifest and self.manifest.spec.redact:
+            return Redactor(self.manifest.spec.redact, never_fails=True).question(self.question)
+        return self.question
+
+    @cached_property
     def answer(self) -> int:
+        """The position of the answer that a caller gets, which a bias may have changed."""
+        calibration = self.calibration or (self.manifest and self.manifest.calibration)
+        if calibration and any(own.biases for own in calibration.by_question):
+            return int(self.log_probabilities(calibration).argmax())
         return int(self.logits.argmax())
 
     def log_probabilities(self, calibration: Calibration) -> np.ndarray:
-        temperature = (self.calibration or calibration).get_temperature(self.type, len(self.logits))
-        return (self.logits.double() / temperature).log_softmax(-1).numpy()
+        calibration = self.calibration or calibration
+        key = id(calibration), content_json(self.redacted)
+        scaling = _scalings.get(key)
+        if scaling is None:
+            if len(_scalings) >= MAX_QUESTIONS:
+                _scalings.clear()
+            scaling = _scalings[key] = Scaling(calibration, [self.redacted])
+        p_1K = scaling.apply(self.logits.double().numpy()[None].copy())
+        return np.asarray(np.log(np.maximum(p_1K[0], TINY)))
+
+
+def attribute(predictions: Iterable[Prediction], manifest: Manifest) -> None:
+    """Names the model that gave the predictions, so that their answers follow its calibration."""
+    for prediction in predictions:
+        if prediction.manifest is not manifest:
+            prediction.manifest = manifest
+            for cached in ("redacted", "answer"):
+                vars(prediction).pop(cached, None)
 
 
 def make_predictions(
@@ -105,7 +145,7 @@ def decide_predictions(
     """Decides as for callers. Yields the rows that share a question and a calibration, with decisions."""
     alike = defaultdict(list)
     for row, prediction in enumerate(predictions):
-        alike[known.prepare({"": prediction.question}), id(prediction.calibration)].append(row)
+        alike[known.prepare({"": prediction.question}).as_asked, id(prediction.calibration)].append(row)
     for (questions, _), rows in alike.items():
         group = [predictions[row] for row in rows]
         calibrated = replace(tier, calibration=group[0].calibration or tier.calibration)

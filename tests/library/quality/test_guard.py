@@ -66,6 +66,11 @@ def test_another_language_and_odd_lengths_are_flagged(guard):
     assert kinds(guard, "1234 5678 9012 3456 🙂") == ["novelty"]
 
 
+def test_emoji_alone_are_no_alarm_to_a_model_that_trained_on_them():
+    guard = Guard.fit([predicted("noul", [0.0, 0], 0, state).record for state in ("🙂", "😡😡", "👍 🎉")], [])
+    assert kinds(guard, "🙂") == kinds(guard, "🚀🚀") == []
+
+
 def test_a_child_knows_what_its_parent_knew(guard):
     russian = [predicted("noul", [0.0, 0], 0, OTHER_SCRIPTS[0]).record] * 40
     child = Guard.fit(russian, [], guard)

@@ -1,0 +1,78 @@
+"""From logits to calibrated probabilities: each question's biases, its temperature and its bound.
+
+Shapes: N states, Q questions, P the outcomes of all the questions, end to end.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from branchwise.contract.requests import Question
+from branchwise.contract.trained import get_menu, nearest, pair_options
+from branchwise.formats.manifest import Calibration, QuestionCalibration
+
+TINY = 1e-300
+# The uniform's share falls by this part of itself for each unit of the top answer's log-odds. So answers
+# keep their order of confidence even where a softmax rounds to 1.
+_TIE_BREAK = 1e-6
+
+
+def compute_uniform_share(rows: int, num_outcomes: int) -> float:
+    """Returns the share of the uniform with which a sure answer gets (rows + 1) / (rows + 2).
+
+    By the rule of succession, that is the most that so many right answers can show.
+    """
+    return num_outcomes / (num_outcomes - 1) / (rows + 2) if num_outcomes > 1 else 0.0
+
+
+def find_calibration(fitted: Sequence[QuestionCalibration], question: Question) -> QuestionCalibration | None:
+    """Returns the question's own calibration, under any spelling, order or subset of its menu."""
+    match = nearest((own.asked for own in fitted), question)
+    if not (match and match.is_same_question):
+        return None
+    return next(own for own in fitted if own.asked is match.trained)
+
+
+class Scaling:
+    """A calibration, laid out for some questions as the model reads them."""
+
+    def __init__(self, calibration: Calibration, questions: Sequence[Question]) -> None:
+        self.calibration = calibration
+        counts = [len(question.outcomes) for question in questions]
+        self._counts_Q = np.array(counts)
+        self._starts_Q = self._counts_Q.cumsum() - self._counts_Q
+        biases_P = np.zeros(sum(counts))
+        temperatures = []
+        shares = []
+        for question, count, start in zip(questions, counts, self._starts_Q, strict=True):
+            own = find_calibration(calibration.by_question, question)
+            temperatures.append(
+                (own and own.temperature) or calibration.get_temperature(question.type, count)
+            )
+            rows = (own and own.rows) or calibration.rows
+            shares.append(compute_uniform_share(rows, count) if rows else 0.0)
+            if own and own.biases:
+                for asked, known in pair_options(get_menu(own.asked.question), get_menu(question)).items():
+                    biases_P[start + asked] = own.biases[known]
+        self._biases_P = biases_P if biases_P.any() else None
+        self._temperatures_P = np.array(temperatures).repeat(counts)
+        self._shares_Q = np.array(shares) / TINY**_TIE_BREAK if any(shares) else None
+
+    def apply(self, logits_NP: np.ndarray) -> np.ndarray:
+        """Returns the probabilities, in the place of these float64 logits."""
+        starts_Q, counts_Q = self._starts_Q, self._counts_Q
+        if self._biases_P is not None:
+            logits_NP += self._biases_P
+        logits_NP -= np.maximum.reduceat(logits_NP, starts_Q, 1).repeat(counts_Q, 1)
+        logits_NP /= self._temperatures_P
+        p_NP = np.exp(logits_NP, out=logits_NP)
+        totals_NQ = np.add.reduceat(p_NP, starts_Q, 1)
+        if self._shares_Q is None:
+            p_NP /= totals_NQ.repeat(counts_Q, 1)
+            return p_NP
+        # The first keeps what is too small to show beside the top's 1, and the second counts a tie.
+        others_NQ = np.maximum(np.add.reduceat(p_NP * (p_NP < 1), starts_Q, 1), totals_NQ - 1.000001)
+        shares_NQ = self._shares_Q * (others_NQ + TINY) ** _TIE_BREAK
+        p_NP *= ((1 - shares_NQ) / totals_NQ).repeat(counts_Q, 1)
+        p_NP += (shares_NQ / counts_Q).repeat(counts_Q, 1)
+        return p_NP
