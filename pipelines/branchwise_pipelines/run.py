@@ -91,7 +91,7 @@ def run_recipe(
         dataset=folder.setup().dataset,
         run_id=run.id,
         report=str(page),
-        failed_rules=verdict.failed_rules,
+        failed_rules=[rule.replace(verdict.model, version.uri) for rule in verdict.failed_rules],
         checks=finished.checks,
     )
     if recipe.promote_to:

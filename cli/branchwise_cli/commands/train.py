@@ -1,6 +1,7 @@
 """The commands that train a model: run, train and demo."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def run(path: Path, overrides: tuple[str, ...], as_json: bool, resume: str | Non
 def _next_step(result: RunResult, recipe: Recipe) -> str:
     if result.promoted:
         return f"branchwise serve {AliasRef(recipe.name, str(recipe.promote_to))}"
+    if mends := re.findall(r"Run `(branchwise thresholds .*)`", "\n".join(result.failed_rules)):
+        return mends[0]
     if result.failed_rules:
         on_more_rows = f"branchwise models promote {result.model} --data FILE"
         return f"read the report, and mend the recipe. Or judge it on more rows: {on_more_rows}"

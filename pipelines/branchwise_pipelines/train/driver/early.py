@@ -1,5 +1,6 @@
 """Starting a run's workers before the run, so that their imports and the driver's take the same seconds."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ def connected_to_train(recipe: Recipe) -> Iterator[None]:
             raise
         finally:
             take_workers(0)
+            gc.unfreeze()  # a notebook's own objects were frozen with the run's imports
 
 
 def _start(recipe: Recipe) -> None:

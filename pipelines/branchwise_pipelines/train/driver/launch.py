@@ -14,6 +14,7 @@ from ray.util.queue import Empty
 from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster import session
 from branchwise.cluster.resources import POLL_SECONDS, wait_until
+from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.registry.runs import Run
@@ -25,6 +26,7 @@ from branchwise_pipelines.train.driver.draft import Draft, create_draft
 from branchwise_pipelines.train.driver.early import take_workers
 from branchwise_pipelines.train.driver.metrics_logger import MetricsLogger, follow, metrics_file
 from branchwise_pipelines.train.driver.workers import Workers
+from branchwise_pipelines.train.imports import BACKBONE_PARTS, import_ahead
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Encoded, Notice, StepReport
 from branchwise_pipelines.train.reward import load_rewards
@@ -69,7 +71,7 @@ def train(
             "check that the state holds the answer.",
             ", ".join(kept.ignoring_the_state),
         )
-    return create_draft(recipe, folder), vectors if len(planned) - 1 in exact else {}
+    return create_draft(recipe, folder), vectors if planned[-1] and len(planned) - 1 in exact else {}
 
 
 def _until_done(attempt: Callable[[], None], recipe: Recipe, folder: RunFolder) -> None:
@@ -112,6 +114,8 @@ def _attempt(
     logger.info("Starting the worker%s", "s" * (count > 1))
     workers = take_workers(count) or Workers(recipe.train, count, folder.root / ".ray")
     workers.give(cloudpickle.dumps(replace(job, reports=workers.reports)))
+    if job.will_evaluate and Cluster.current().is_embedded:  # this process will, and is idle until then
+        import_ahead(BACKBONE_PARTS, "sklearn.feature_extraction.text", "sklearn.linear_model")
     wait_until(
         lambda: workers.result.done() or not workers.reports.empty(),
         "start the worker" if count == 1 else f"start {count} workers",
