@@ -149,7 +149,9 @@ def estimate(log: DecisionLog, model: str, as_json: bool, **window: Any) -> None
     from branchwise_pipelines.feedback import estimate
 
     candidate = fetch_model(model)
-    joined = LogReader(log, Window(**window)).join(OutcomeCounts(), needs_outcome=True)
+    reader = LogReader(log, Window(**window))
+    new_options = reader.find_new_options() if candidate.questions.taxonomy else None
+    joined = reader.join(OutcomeCounts(), new_options, needs_outcome=True)
     cases = sorted(joined, key=lambda case: case.decision.request_id)
     with open_predictor(len(cases)) as predictor:
         show(estimate.estimate(candidate, cases, predictor), as_json)

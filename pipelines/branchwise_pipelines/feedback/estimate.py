@@ -18,6 +18,7 @@ from branchwise.lifecycle.records import unseen
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.bootstrap import intervals
 from branchwise.quality.metrics import average
+from branchwise_pipelines.decision_log.menus import rename_case
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome
 from branchwise_pipelines.feedback import CostEstimate, QuestionCost, drift
 from branchwise_pipelines.feedback.live import is_rare
@@ -114,6 +115,8 @@ def estimate(candidate: ResolvedModel, cases: Sequence[Case], predictor: Predict
 
     Both act by the candidate's costs, with no guard and no exploration.
     """
+    renamed = (rename_case(case, candidate.questions.taxonomy) for case in cases)
+    cases = [case for case in renamed if case.known]
     records = [(case.decision.request_id, case.record()) for case in cases]
     new = unseen(records, candidate.states_known_to_either())
     if not new:

@@ -12,9 +12,11 @@ import numpy as np
 
 from branchwise.artifacts.erasures import follow_log
 from branchwise.artifacts.ref import VersionRef, parse_ref
-from branchwise.errors import InputError
+from branchwise.contract.schema import validated
+from branchwise.errors import InputError, error_prefix
 from branchwise.formats.dataset import SPLITS, Split
 from branchwise.formats.erasures import ORIGIN, LogOrigin
+from branchwise.formats.yaml import parse_yaml
 from branchwise.lifecycle.policy import load_policy
 from branchwise.storage import checksums
 from branchwise.storage.location import Location
@@ -22,6 +24,7 @@ from branchwise.storage.private import make_private, make_tree_private
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from branchwise_pipelines.feedback import LoggedRecords
+from branchwise_pipelines.recipe.schema import Recipe
 
 RECIPE = "recipe.yaml"
 UNMATCHED = "unmatched.jsonl"
@@ -49,6 +52,16 @@ def _read_recipe(out: Location, name: str | None) -> bytes:
     if name is None:
         logger.warning("Warning: no registered model answered, so fill in NAME in %s.", out / RECIPE)
     return Path(__file__).with_name(RECIPE).read_text().replace("NAME", name or "NAME").encode()
+
+
+def _list_declared(out: Location, question_id: str) -> list[str]:
+    """Returns the names in the `label_map` of a recipe that is there already."""
+    if not (out / RECIPE).is_file():
+        return []
+    with error_prefix(str(out / RECIPE)):
+        recipe = validated(Recipe, parse_yaml((out / RECIPE).read_bytes().decode(errors="replace"), RECIPE))
+    renamed = recipe.label_map.get(question_id, {})
+    return [*renamed, *renamed.values()]
 
 
 def _warn_if_few(split: Split, labels: int) -> None:
@@ -86,7 +99,9 @@ def export(
         states = []
         names = set()
         of_other_models = 0
-        for case in reader.join(counts, reader.find_new_options(), needs_outcome=True):
+        for case in reader.join(
+            counts, reader.find_new_options(partial(_list_declared, out)), needs_outcome=True
+        ):
             names.add(answered_by := _parse_name(case.decision.model))
             if name in (None, answered_by):
                 record = case.record()
