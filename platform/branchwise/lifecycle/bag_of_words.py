@@ -57,8 +57,12 @@ def _score(features: Any, labels: np.ndarray, asked: Any) -> Iterator[dict[str, 
     from sklearn.linear_model import LogisticRegression
 
     # One against the rest, in the dual: several times as fast as a softmax over so many features.
-    regression = LogisticRegression(C=10, solver="liblinear", dual=True, tol=0.5, random_state=0)
+    # Unbalanced, a few dozen long texts would all get the commonest of several labels.
     names = np.unique(labels).tolist()
+    weight = "balanced" if len(names) > 2 else None
+    regression = LogisticRegression(
+        C=10, class_weight=weight, solver="liblinear", dual=True, tol=0.5, random_state=0
+    )
     columns = [np.zeros(asked.shape[0])] if len(names) < 3 else []
     with warnings.catch_warnings(action="ignore"):  # a baseline need not converge
         columns += [
@@ -94,7 +98,9 @@ def answer_from_words(training: Iterable[Record], predictions: Sequence[Predicti
         # The mark is a word that even an empty state has.
         texts = tuple(f"_ {row.state} {row.wording * varies}" for row in rows)
         if texts not in fitted:
-            vectoriser = TfidfVectorizer(token_pattern=_TOKEN, ngram_range=(1, 2), sublinear_tf=True)
+            vectoriser = TfidfVectorizer(
+                token_pattern=_TOKEN, ngram_range=(1, 2), min_df=min(2, len(texts)), sublinear_tf=True
+            )
             fitted = {texts: (vectoriser, vectoriser.fit_transform(texts))}
         vectoriser, features = fitted[texts]
         labels, folds = np.array([row.label for row in rows]), np.array([row.fold for row in rows])

@@ -10,6 +10,7 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split
 from branchwise.lifecycle.baseline import frozen_baseline
+from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.lifecycle.evaluate import build_evaluation, with_baseline
 from branchwise.lifecycle.fit import STEPS, FitData, fit, fit_guard, fit_topics
 from branchwise.lifecycle.held_out import set_aside
@@ -47,13 +48,20 @@ class RunEvaluation:
 
 
 def fit_and_judge(
-    model: ResolvedModel, datasets: Sequence[Dataset], champion: Champion | None, baseline: str | None
+    model: ResolvedModel,
+    datasets: Sequence[Dataset],
+    champion: Champion | None,
+    baseline: str | None,
+    vectors: KnownVectors | None = None,
 ) -> RunEvaluation:
-    """Stores nothing. `datasets` are the run's own, and then those that it replayed."""
+    """Stores nothing. `datasets` are the run's own, and then those that it replayed.
+
+    `vectors` are the model's own, of the training states that need not be encoded again.
+    """
     dataset = datasets[0]
     if champion:
         champion = champion.fetched_here()
-    predictor = LocalPredictor()
+    predictor = LocalPredictor({model.uri: vectors or {}})
     seen = model.states_known_to_either()
     records = {split: held_out_records(dataset, split, seen) for split in HELD_OUT[:2]}
     # Rows of a table may have the same cells by chance, and the test split stays whole.
@@ -92,7 +100,9 @@ def fit_and_judge(
     if baseline:
         training = dataset.sample("train", MAX_BASELINE_RECORDS)
         tested = truth.select_judged(predictions["test"], enough=1)
-        frozen = frozen_baseline(baseline, model.manifest.spec.questions or [], training, tested)
+        frozen = frozen_baseline(
+            baseline, model.manifest.spec.questions or [], training, tested, model, vectors
+        )
     evaluations["test"] = with_baseline(model, predictions["test"], predictor)
     if frozen:
         evaluations["test"].frozen_encoder = frozen

@@ -19,6 +19,7 @@ from branchwise.artifacts.ref import BaseRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import InputError, error_prefix
+from branchwise.lifecycle.encoded import KnownVectors, reuse_vectors
 from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
@@ -184,19 +185,21 @@ class Predictor(ABC):
     def predict_alone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         """Returns the model's own answers. For a training record, cross-validated ones if it has them."""
         stored = _find_out_of_fold(model, records)
-        if all(logits is not None for rows in stored for logits in rows):
+        found = {row: torch.tensor(own) for row, own in enumerate(chain(*stored)) if own is not None}
+        is_rounded = bool(found) and model.manifest.precision not in (None, "fp32")
+        if is_rounded or len(found) < sum(map(len, stored)):
+            predictions = self.predict_as_served(model, records)
+        else:
             predictions = [
                 prediction
                 for (place, record), rows in zip(records, stored, strict=True)
                 for prediction in make_predictions(place, read_record(model.manifest.spec, record), rows)
             ]
-        else:
-            predictions = self.predict_as_served(model, records)
-        for row, logits in enumerate(chain.from_iterable(stored)):
-            if logits is not None:
-                predictions[row] = replace(
-                    predictions[row], logits=torch.tensor(logits), is_cross_validated=True
-                )
+        if is_rounded:  # the folds were in fp32, so each answer takes on what the precision does to that row
+            exact = self.predict_as_served(model.with_manifest(precision="fp32"), records)
+            found = {row: own + predictions[row].logits - exact[row].logits for row, own in found.items()}
+        for row, logits in found.items():
+            predictions[row] = replace(predictions[row], logits=logits, is_cross_validated=True)
         attribute(predictions, model.manifest)
         return predictions
 
@@ -221,7 +224,8 @@ class Predictor(ABC):
 class LocalPredictor(Predictor):
     """Runs models in this process, one engine at a time, so comparing two needs the memory of one."""
 
-    def __init__(self) -> None:
+    def __init__(self, vectors: dict[str, KnownVectors] | None = None) -> None:
+        self._vectors = vectors or {}
         self._engines: dict[str, Engine] = {}
         self._num_records: dict[str, int] = defaultdict(int)
         self._seconds: dict[str, float] = defaultdict(float)
@@ -266,13 +270,14 @@ class LocalPredictor(Predictor):
     def state_encoder(self, model: ResolvedModel) -> EncodeStates:
         """Returns what makes the guard's vectors. The model must have topics."""
         engine = self._engine(model)
-        return engine.encode_states or state_encoder(engine)
+        return engine.encode_states or reuse_vectors(self._vectors.get(model.uri, {}), state_encoder(engine))
 
     def _engine(self, model: ResolvedModel) -> Engine:
-        if model.uri not in self._engines:
+        key = f"{model.uri} {model.manifest.precision}"
+        if key not in self._engines:
             self._release()
-            self._engines[model.uri] = model.engine()
-        return self._engines[model.uri]
+            self._engines[key] = model.engine()
+        return self._engines[key]
 
     def _release(self) -> None:
         if self._engines:

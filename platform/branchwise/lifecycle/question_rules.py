@@ -88,7 +88,7 @@ def judge_question(
         if not passed and ranks_well and detection.rare:
             target = f"{predictions[0].question_id}={detection.rare}:{max(SUGGESTED_RECALL, limits.recall):g}"
             command = shlex.join(["branchwise", "thresholds", model.uri, "--min-recall", target])
-            detail += f" It ranks them well, so the threshold is the trouble. Run `{command}`."
+            detail += f" Its ranking has skill, so the threshold is the trouble. Run `{command}`."
         yield Rule("recall", passed, detail)
 
 

@@ -84,10 +84,7 @@ def unseen(records: SourcedRecords, seen: set[int]) -> SourcedRecords:
 
 
 def read_out_of_fold(model: ResolvedModel) -> OutOfFold:
-    """Returns the model's cross-validated answers. They say nothing of it at another precision."""
-    if model.checkpoint and model.manifest.precision in (None, "fp32"):
-        return OutOfFold.read(model.checkpoint)
-    return OutOfFold()
+    return OutOfFold.read(model.checkpoint) if model.checkpoint else OutOfFold()
 
 
 def make_fairness_test(model: ResolvedModel) -> Callable[[Record, LabelledQuestion], bool]:
@@ -116,12 +113,10 @@ def cross_validated_records(model: ResolvedModel, dataset: Dataset) -> SourcedRe
     states = {state for state, *_ in read_out_of_fold(model).logits}
     if not (states and dataset.manifest().counts["train"]):
         return []
-    table = dataset.table("train")
+    table = dataset.table("train", ["file", "state_hash"])
     rows = [row for row, state in enumerate(table["state_hash"].to_pylist()) if state in states]
-    records = (
-        (f"{row['file']}, line {row['line']}", load_record(row["record"]))
-        for row in (table.take(rows).to_pylist() if rows else ())
-    )
+    places = (f"{table['file'][row]}, line {table['line'][row]}" for row in rows)
+    records = zip(places, map(load_record, dataset.take("train", rows)), strict=True)
     return fair_records(labelled_only(records), model)
 
 
@@ -186,7 +181,7 @@ def validation_records(registry: "Registry", uri: str) -> SourcedRecords:
 def gate_records(model: ResolvedModel) -> SourcedRecords:
     """Returns the model's validation records, or none if it is not a registered version.
 
-    Those that it trained on are left out once their cross-validated answers are not its own.
+    Those that it trained on are left out once its weights are not those that were cross-validated.
     """
     if not isinstance(model.ref, VersionRef):
         return []

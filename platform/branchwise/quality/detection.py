@@ -11,6 +11,7 @@ from branchwise.quality.results import Detection
 
 # An answer is rare under this part of an even share: under 20% of two answers, or 8% of five.
 RARE_SHARE = 0.4
+MIN_UNFLAGGED = 0.02
 
 
 def _find_commonest(names_N: np.ndarray) -> str:
@@ -30,6 +31,9 @@ def measure_detection(predictions: Sequence[Prediction], actions: Sequence[str] 
     # An action with a name of its own stands for the commonest label of the cases that get it.
     usual = _find_commonest(given_N)
     meant = usual if usual in outcomes else _find_commonest(labels_N[given_N == usual])
+    commonest = _find_commonest(labels_N)
+    if actions and usual in outcomes and np.mean(given_N == commonest) >= MIN_UNFLAGGED:
+        usual = meant = commonest  # a high recall may take flagging most cases, which is the user's choice
     is_other_N = labels_N != meant
     found = float(np.mean(given_N[is_other_N] != usual)) if is_other_N.any() else 0.0
     if is_reviewed_N.any() and 0 < is_other_N.mean() < 1:
@@ -37,7 +41,6 @@ def measure_detection(predictions: Sequence[Prediction], actions: Sequence[str] 
         is_apart_N = actions_N != usual
         found = max(found, float(is_apart_N[is_other_N].mean() - is_apart_N[~is_other_N].mean()))
 
-    commonest = _find_commonest(labels_N)
     groups_N = np.array([each.group for each in predictions])
     detection = Detection(
         commonest=commonest,
@@ -55,7 +58,11 @@ def measure_detection(predictions: Sequence[Prediction], actions: Sequence[str] 
         name for name in cases if len(menus) == 1 and cases[name] < RARE_SHARE * len(labels_N) / len(outcomes)
     ]
     if detection.other_cases and (detection.gives_one_answer or not detection.is_measured):
-        rare = [_find_commonest(labels_N[labels_N != (meant if detection.is_measured else commonest)])]
+        rare = [
+            _find_commonest(
+                labels_N[labels_N != (meant if detection.is_measured and not actions else commonest)]
+            )
+        ]
     if rare:
         detection.rare = name = min(rare, key=lambda name: (hits[name] / cases[name], -cases[name]))
         detection.rare_cases, detection.rare_found = cases[name], hits[name]

@@ -91,7 +91,8 @@ class Detection(Result):
     other_cases: int
     """The number of cases with another label, counting a group as one."""
     usual: str
-    """The answer or action that the model gives most."""
+    """The answer or action that the model falls back on: the one that it gives most, unless its costs flag
+    most cases for the sake of recall."""
     others_found: float
     """Of the cases that need another answer than `usual`, the share that get one."""
     unmeasured: list[str]

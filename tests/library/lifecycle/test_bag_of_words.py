@@ -31,7 +31,7 @@ def test_it_reads_any_script_and_objects(write):
 
 def test_a_cross_validated_case_is_answered_without_its_fold():
     rng = random.Random(0)
-    cases = [predicted("noul", [0, 0], rng.random() < 0.5, f"word{row}") for row in range(100)]
+    cases = [predicted("noul", [0, 0], rng.random() < 0.5, f"word{row}") for row in range(100)] * 2
     assert share_right(cases, cases) == 1
     for case in cases:
         case.is_cross_validated = True

@@ -51,10 +51,17 @@ def test_stored_answers_follow_the_menus_order_and_new_states_go_to_the_engine(m
     assert b"secret" not in (model.checkpoint.folder / OUT_OF_FOLD).read_bytes()
 
 
-def test_another_question_or_precision_has_no_fair_answer_on_a_training_row(model):
+def test_another_question_has_no_fair_answer_on_a_training_row(model):
     assert fair_records(RECORDS, model) == RECORDS
-    assert not fair_records(RECORDS, model.with_manifest(precision="int8"))
     assert not fair_records([with_menu(STORED[0].record, ["option 0", "option 1"])], model)
+
+
+def test_at_another_precision_a_stored_answer_moves_as_the_served_one_does(model):
+    rounded, predictor = model.with_manifest(precision="bf16"), LocalPredictor()
+    (served,), (exact,) = (predictor.predict_as_served(each, RECORDS[:1]) for each in (rounded, model))
+    (judged,) = predictor.predict(rounded, RECORDS[:1])
+    assert judged.is_cross_validated and not torch.equal(judged.logits, STORED[0].logits)
+    assert torch.allclose(judged.logits - STORED[0].logits, served.logits - exact.logits, atol=1e-4)
 
 
 def test_a_state_in_two_groups_is_left_out():

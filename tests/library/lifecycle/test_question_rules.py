@@ -103,6 +103,7 @@ def test_a_detector_that_always_says_no_is_told_the_mend_and_passes_once_it_acts
         sentence(model, predictions) == "It nearly always answers 'no', and finds 0 of the 30 cases of 'yes'."
     )
     assert not refusals(with_costs(model, miss=30, false_alarm=1), predictions)
+    assert not refusals(with_costs(model, miss=700, false_alarm=1), predictions)  # it flags nine in ten
     assert not refusals(with_costs(model, miss=30, false_alarm=30, review=1), predictions)
 
 

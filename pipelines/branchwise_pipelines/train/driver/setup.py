@@ -163,7 +163,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
-    policies = bind_recipe_promises(recipe, policies, dataset, spec)
+    policies = bind_recipe_promises(recipe, policies, dataset)
     is_only_a_fit = all(stage.is_solved_exactly(spec) for stage in recipe.train.stages)
     if is_only_a_fit and not (recipe.train.workers or capacity.usual("GPU")):
         workers = 1  # a second one would take longer to start than it saves
