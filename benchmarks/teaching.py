@@ -16,8 +16,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from sklearn.metrics import f1_score
+
 import review_rounds
 from branchwise import Decider
+from branchwise.lifecycle.predictor import LocalPredictor
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.tables.starter.unlabelled import CHAT_TEACHER
 from branchwise_serve.client.http import call
@@ -25,14 +30,16 @@ from endpoints import endpoint, row
 from optimised import RECIPES, branchwise
 from review_rounds import read_rows, write_rows
 
-PARTS = ("mistakes", "topics", "pair", "rounds", "news")
+PARTS = ("mistakes", "topics", "near", "pair", "rounds", "news")
 SECTIONS = ["world", "sports", "business", "science and technology"]
 SECTION = "Which section does this article belong in?"
 NEWS_QUESTION = {"type": "choice", "instructions": SECTION, "criteria": dict.fromkeys(SECTIONS)}
 LARGER_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 # The larger encoder costs about seven times as much, so this share keeps the pair under a third of it.
 ESCALATED = 0.15
-HELD_OUT_INTENTS = 15
+FALSE_ALARMS = 0.025
+SHARES = (0.02, 0.04, 0.06, 0.08, 0.1, 0.12, 0.15)
+UNKNOWN = "(unknown)"
 
 Verdicts = Iterator[bool]
 
@@ -113,10 +120,13 @@ def mistakes(data: Path, scratch: Path, arguments: argparse.Namespace) -> Verdic
     )
 
 
+def is_off_topic(response: dict[str, Any]) -> bool:
+    return any(warning["type"] == "off_topic" for warning in response.get("x_warnings", ()))
+
+
 def off_topic(model: str, texts: Sequence[str]) -> float:
     responses, _ = answered(model, texts)
-    warnings = (response.get("x_warnings", ()) for response in responses)
-    return fmean(any(warning["type"] == "off_topic" for warning in own) for own in warnings)
+    return fmean(map(is_off_topic, responses))
 
 
 def topics(data: Path, scratch: Path, arguments: argparse.Namespace) -> Verdicts:
@@ -130,13 +140,63 @@ def topics(data: Path, scratch: Path, arguments: argparse.Namespace) -> Verdicts
     share = off_topic(model, [each["text"] for each in test])
     yield row("False alarms on Banking77's test rows", f"{share:.1%}", "3%", share <= 0.03)
 
-    held_out = random.Random(1).sample(sorted({each["category"] for each in test}), HELD_OUT_INTENTS)
-    fewer = banking_model(data, "fewer", f"sources.0.where.category.none_of={json.dumps(held_out)}")["model"]
-    caught, alarms = (
-        off_topic(fewer, [each["text"] for each in test if (each["category"] in held_out) == is_new])
-        for is_new in (True, False)
+
+def read_intents(model: str, rows: Sequence[dict[str, str]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the model's answers, whether it calls each row off-topic, and the guard's likeness."""
+    texts = [each["text"] for each in rows]
+    responses, _ = answered(model, texts)
+    resolved = fetch_model(model)
+    assert resolved.guard
+    return (
+        np.array([response["answers"]["intent"]["choice"] for response in responses]),
+        np.array(list(map(is_off_topic, responses))),
+        resolved.guard.likeness.measure(LocalPredictor().state_encoder(resolved)(texts)),
     )
-    print(f"Of {HELD_OUT_INTENTS} held-out intents it flags {caught:.1%}, with {alarms:.1%} false alarms.")
+
+
+def open_set_f1(labels: np.ndarray, answers: np.ndarray, are_flagged: np.ndarray) -> float:
+    return float(f1_score(labels, np.where(are_flagged, UNKNOWN, answers), average="macro"))
+
+
+def hold_out_intents(data: Path, scratch: Path, seed: int) -> tuple[float, float]:
+    """Returns the share of unseen intents' test rows that is caught at the false alarms, and the macro-F1."""
+    rows, test = (read_rows(data / f"banking77/{split}.csv") for split in ("train", "test"))
+    rng = random.Random(seed)
+    intents = sorted({each["category"] for each in rows})
+    unseen = rng.sample(intents, round(len(intents) / 4))
+    known_only = f"sources.0.where.category.none_of={json.dumps(unseen)}"
+
+    def label(some: Sequence[dict[str, str]]) -> np.ndarray:
+        return np.array([UNKNOWN if each["category"] in unseen else each["category"] for each in some])
+
+    # A first model chooses the share, on a tenth of the training file that has rows of every intent.
+    rng.shuffle(rows)
+    validation = rows[: len(rows) // 10]
+    write_rows(scratch / "rest.csv", rows[len(validation) :])
+    first = banking_model(data, "chooser", known_only, f"sources.0.files.train={scratch / 'rest.csv'}")
+    answers, _, likeness = read_intents(first["model"], validation)
+    labels = label(validation)
+    limits = {share: np.quantile(likeness[labels != UNKNOWN], share) for share in SHARES}
+    share = max(SHARES, key=lambda share: open_set_f1(labels, answers, likeness < limits[share]))
+
+    model = banking_model(data, "fewer", known_only, f"off_topic.share={share}")["model"]
+    answers, are_flagged, likeness = read_intents(model, test)
+    labels = label(test)
+    is_unseen = labels == UNKNOWN
+    caught = float(np.mean(likeness[is_unseen] < np.quantile(likeness[~is_unseen], FALSE_ALARMS)))
+    f1 = open_set_f1(labels, answers, are_flagged)
+    print(
+        f"Seed {seed}: {caught:.1%} caught at {FALSE_ALARMS:.1%} false alarms. At a share of {share}, it flags "
+        f"{are_flagged[is_unseen].mean():.1%} beside {are_flagged[~is_unseen].mean():.1%}: macro-F1 {f1:.3f}."
+    )
+    return caught, f1
+
+
+def near(data: Path, scratch: Path, arguments: argparse.Namespace) -> Verdicts:
+    caught, f1 = np.mean([hold_out_intents(data, scratch, seed) for seed in range(arguments.seeds)], 0)
+    name = f"Unseen intents caught at {FALSE_ALARMS:.1%} false alarms"
+    yield row(name, f"{caught:.1%}", "35%", bool(caught >= 0.35))
+    yield row("Macro-F1 over the known intents and unknown", f"{f1:.3f}", "0.87", bool(f1 >= 0.87))
 
 
 def pair(data: Path, scratch: Path, arguments: argparse.Namespace) -> Verdicts:
@@ -169,12 +229,13 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--taught", type=int, default=2000, help="the articles that the teacher labels")
     parser.add_argument("--tested", type=int, default=500, help="the articles that both are tested on")
+    parser.add_argument("--seeds", type=int, default=3, help="the draws of held-out intents, for `near`")
     parser.add_argument("--precision", default="auto", help="the teacher's")
     parser.add_argument("--small", help="a Banking77 model for `topics`, to skip training")
     parser.add_argument("--larger", help="a Banking77 model for `pair`, to skip training")
     parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/review-rounds.svg")
     arguments = parser.parse_args()
-    parts = {part.__name__: part for part in (mistakes, topics, pair, rounds, news)}
+    parts = {part.__name__: part for part in (mistakes, topics, near, pair, rounds, news)}
     with tempfile.TemporaryDirectory() as scratch:
         met = [
             is_met

@@ -6,11 +6,11 @@ from branchwise_pipelines import demo
 
 
 @pytest.mark.slow
-def test_the_demo_beats_the_majority_answer_on_held_out_phrasings(cluster):
+def test_the_demo_passes_the_gate_and_answers_each_question_well_on_held_out_phrasings(cluster):
     from branchwise_pipelines.run import run_recipe
 
-    types = run_recipe(demo.prepare()).dump()["types"]
-    assert set(types) == {"choice", "score", "noul"}
-    for kind, metrics in types.items():
-        print(kind, metrics["accuracy"], metrics["majority"])
-        assert metrics["accuracy"] > metrics["majority"] + 0.1
+    result = run_recipe(demo.prepare())
+    accuracies = {kind: metrics["accuracy"] for kind, metrics in result.dump()["types"].items()}
+    assert set(accuracies) == {"choice", "score", "noul"}
+    assert min(accuracies.values()) >= 0.85, accuracies
+    assert not result.failed_rules

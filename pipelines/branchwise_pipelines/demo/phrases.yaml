@@ -25,6 +25,30 @@ team:
     - Our finance team cannot match your charge.
     - I got a payment reminder for a settled bill.
     - Only half of my refund came through.
+    - I was charged for a month I did not use.
+    - Where can I download last year's invoices?
+    - Your price list and my bill do not agree.
+    - The renewal cost far more than you quoted.
+    - My gift card balance was not applied.
+    - I see a charge from you that I do not recognise.
+    - Please put our purchase order number on the invoice.
+    - My bank transfer is not showing as paid.
+    - I returned the item and never got my money.
+    - Can I pay in three instalments?
+    - You keep billing my expired card.
+    - The student rate was not applied to my plan.
+    - I was promised a free month but had to pay.
+    - We are exempt from sales tax and you added it.
+    - My cheque was cashed but you say I owe you.
+    - The final total differs from the one at checkout.
+    - Please stop the automatic renewal payments.
+    - I downgraded and still pay the old rate.
+    - You refunded the wrong card.
+    - A debt collector wrote to me about your bill.
+    - What is this service surcharge for?
+    - I paid the same invoice twice by accident.
+    - The cashback I earned was never credited.
+    - Our annual fee was taken a month early.
   shipping:
     - My parcel has not arrived.
     - The courier left my box at the wrong house.
@@ -50,6 +74,30 @@ team:
     - My replacement has not been dispatched.
     - The delivery date keeps slipping.
     - The shipping label has the wrong postcode.
+    - My order was left outside in the rain.
+    - The courier says my street does not exist.
+    - I have been waiting three weeks for my books.
+    - Can the driver come in the evening instead?
+    - Half of the items were missing from the carton.
+    - The tracking page says my parcel is in Spain.
+    - My neighbour was handed my delivery.
+    - The freight company damaged the crate.
+    - Has my order been sent out yet?
+    - I need a return label for this package.
+    - The parcel shop sent my order back.
+    - Your lorry could not get down our lane.
+    - I chose next-day delivery and it is day four.
+    - The envelope arrived torn and empty.
+    - My goods are sitting in a sorting centre.
+    - Do you deliver to islands?
+    - The courier never knocked on my door.
+    - Please redirect my package to my office.
+    - Somebody forged my signature for the parcel.
+    - The flowers arrived two days late.
+    - I never got a tracking link for my order.
+    - The container is held at the port.
+    - Please send both orders in one shipment.
+    - The post office has no record of my package.
   account:
     - I forgot my password.
     - My profile is locked after too many sign-in attempts.
@@ -75,6 +123,30 @@ team:
     - I am locked out of my account.
     - Please close my profile for good.
     - The activation link for my new login is invalid.
+    - I cannot remember which email I signed up with.
+    - My authenticator codes are being rejected.
+    - There is a sign-in from a country I have never visited.
+    - Please reopen the account I closed last year.
+    - How do I add a second user to our team?
+    - My old address is still on my profile.
+    - I was banned and do not know why.
+    - The confirmation email for my account never came.
+    - I want a copy of the personal data you hold on me.
+    - My new password is not accepted.
+    - Please turn off two-step verification for me.
+    - Our administrator left and nobody has access.
+    - My account has been hacked.
+    - I need to correct my date of birth.
+    - Please unlink my social login.
+    - My role was changed and I lost my permissions.
+    - I have used up all my recovery codes.
+    - Somebody opened an account in my name.
+    - Please make my profile private.
+    - The invitation to join my team has expired.
+    - I got married and need my name updated.
+    - Please sign me out on all devices.
+    - My PIN is blocked.
+    - I want to switch from a personal to a business account.
   technical:
     - The app crashes when I open it.
     - Your website shows a server error on every page.
@@ -100,6 +172,30 @@ team:
     - Notifications stopped working in version 4.
     - The page reloads in an endless loop.
     - The printer driver is not detected.
+    - The app shows only a white screen.
+    - My changes vanish when I refresh the page.
+    - The update fails at ninety percent.
+    - Images do not load on your site.
+    - The import stops with a parsing error.
+    - Your service seems to be down.
+    - There is no sound in the desktop client.
+    - The calendar widget shows the wrong time zone.
+    - The app drains my battery in an hour.
+    - Every link in the menu gives a 404.
+    - Bluetooth pairing fails every time.
+    - The backup job aborts overnight.
+    - Buttons overlap on small screens.
+    - The SDK does not compile any more.
+    - Exported PDFs come out corrupted.
+    - The camera feed lags and flickers.
+    - The browser warns that your certificate is invalid.
+    - The filter returns the wrong results.
+    - The device keeps rebooting by itself.
+    - Offline mode does not work.
+    - Typing in the form is painfully slow.
+    - The installer says a library is missing.
+    - Dark mode makes the text invisible.
+    - Our queries fail since your last release.
 urgency:
   no hurry:
     - No rush at all.
@@ -126,6 +222,54 @@ urgency:
     - Do it when things are quiet.
     - Feel free to take all the time you need.
     - It is no big deal.
+    - Get to it when you can.
+    - There is no particular date for this.
+    - It can wait until you are less busy.
+    - Please help your other customers first.
+    - I am not in a hurry.
+    - Sometime this year would do.
+    - It is a small matter and can wait.
+    - No need to rush.
+    - Leave it for a slow day.
+    - I can live with it indefinitely.
+    - This is far from an emergency.
+    - Handle it at your convenience.
+    - I have all the time in the world.
+    - It does not matter how long it takes.
+    - Treat it as the lowest priority.
+    - Whenever you have a spare moment is fine.
+    - There is no time pressure.
+    - I will not need it for months.
+    - Eventually is good enough.
+    - Do not drop anything for this.
+    - It is only a slight annoyance.
+    - Fit it in wherever you like.
+    - I am patient, so go at your own pace.
+    - Nothing about this is pressing.
+    - Put it on the back burner if you like.
+    - The timing is entirely up to you.
+    - A few months from now is fine.
+    - It is nice to have, nothing more.
+    - I can wait for as long as you need.
+    - Take as long as you like.
+    - It is not important when this gets done.
+    - Only if you find the time.
+    - This can sit in the queue for a while.
+    - There is nothing urgent about it.
+    - I am relaxed about the timing.
+    - Please do not hurry on my account.
+    - One of these months would be lovely.
+    - It is not holding anything up.
+    - Come back to it when it is convenient.
+    - I am only mentioning it in passing.
+    - Sooner or later is fine.
+    - No stress, it will keep.
+    - There is plenty of time.
+    - It does not have to be quick.
+    - Save it for when you have nothing else to do.
+    - I do not care when it happens.
+    - This is a very minor issue for us.
+    - Slow is perfectly fine.
   within days:
     - Please sort it out this week.
     - I would like it fixed by Thursday.
@@ -151,6 +295,54 @@ urgency:
     - Try to finish in 72 hours.
     - A fix in a day or two would be good.
     - Let us close this by Saturday.
+    - I need it sorted by Friday afternoon.
+    - Within the week would be great.
+    - Please get it done in three days or so.
+    - It can wait a few days but no longer.
+    - I would like an answer by Tuesday.
+    - Any day this week is fine.
+    - You have until Thursday evening.
+    - Please deal with it within two business days.
+    - I leave on Sunday and need it before then.
+    - It is not needed today, but this week it is.
+    - A couple of days is all I can spare.
+    - Could it be ready by the start of next week?
+    - I can get by until Wednesday.
+    - Please look into it over the next four days.
+    - Our review is in five days, so before that.
+    - Forty-eight hours would be reasonable.
+    - I would like it settled before the weekend.
+    - Monday or Tuesday would suit me.
+    - Please do not let it slip past this week.
+    - I am hoping for news in a few days.
+    - By close of business on Friday, please.
+    - It has to be ready for Thursday's meeting.
+    - Take two or three days if you must.
+    - A week at the most, please.
+    - We can cope until the weekend.
+    - Try to wrap it up by Wednesday morning.
+    - I expect it resolved within the working week.
+    - In the coming days, if you can.
+    - It should not take more than four days.
+    - Next Monday at the latest, please.
+    - I will need it in about three days.
+    - Before Saturday would be ideal.
+    - There is a little time, but only a few days.
+    - Please schedule it for later in the week.
+    - I can give you until Tuesday night.
+    - Our launch is at the end of this week.
+    - Sometime in the next two days works.
+    - Could you manage it by midweek?
+    - I would be glad to have it by Sunday.
+    - Please finish it inside six days.
+    - Thursday is the last day that works.
+    - A turnaround of several days is okay.
+    - It is due on Wednesday.
+    - Aim for this week rather than next.
+    - I need this closed in under a week.
+    - Friday would be soon enough.
+    - Give it a day or three, but not more.
+    - I would like it working again by Monday morning.
   immediately:
     - This is an emergency!
     - I need this fixed right now.
@@ -176,6 +368,54 @@ urgency:
     - This is a crisis for us.
     - I need someone on it this minute.
     - Do it now, without any delay.
+    - Please deal with this at once.
+    - This needs your attention right this second.
+    - It is very urgent.
+    - Every minute of delay costs us customers.
+    - I need an answer in the next five minutes.
+    - Act fast, please!
+    - We are completely blocked until you fix it!
+    - Please make this your highest priority.
+    - I need it solved immediately.
+    - Do not make me wait a moment longer.
+    - Help, quickly!
+    - This should have been fixed yesterday!
+    - Get on it now, please.
+    - It is a matter of the utmost urgency.
+    - We have half an hour before disaster.
+    - Please respond without delay.
+    - Tomorrow is too late.
+    - I am begging you to hurry.
+    - Stop whatever you are doing and look at this.
+    - We need emergency help.
+    - Time is running out!
+    - It must happen straight away.
+    - This is a severe, live incident.
+    - I need action this very moment.
+    - Please rush this through.
+    - There is not a minute to spare.
+    - Our clients are waiting as I type!
+    - Treat this as critical.
+    - Fix it instantly, please.
+    - It simply cannot be put off.
+    - I need this urgently.
+    - Everything has stopped and we need you now.
+    - As fast as you possibly can!
+    - Put this at the very top of the queue.
+    - I am panicking, please be quick.
+    - Immediate help is required.
+    - Now means now!
+    - This is as urgent as it gets.
+    - Somebody must handle it within minutes.
+    - We cannot afford any delay.
+    - Jump on this right away.
+    - The damage grows by the second.
+    - Please expedite this at all costs.
+    - I need it before the hour is out.
+    - Red alert, we need a fix!
+    - Waiting is not an option.
+    - Do it at the earliest possible moment!
+    - This is really pressing, so move fast.
 call:
   "yes":
     - Please call me.
@@ -202,6 +442,54 @@ call:
     - I need to hear from a person by voice.
     - Kindly call my assistant and me.
     - Skip the messages and phone me.
+    - Call me back, please.
+    - Can you ring me about this?
+    - I would prefer to speak on the phone.
+    - Please get in touch by telephone.
+    - Try me on my mobile number.
+    - I want someone to phone me.
+    - It is easier to explain on a call.
+    - Give me a call when you have looked.
+    - No emails, please, I want to talk.
+    - Could a specialist ring my desk?
+    - I would like to speak to a human.
+    - Dial my extension and ask for me.
+    - Please book a phone appointment with me.
+    - A short call would clear this up.
+    - I will keep my phone on for your call.
+    - Ring the number below.
+    - May I ask for a telephone conversation?
+    - I never read my inbox, so phone me.
+    - Somebody should call me to explain.
+    - Give me a buzz on my work phone.
+    - Let us have a voice call.
+    - Please return my call.
+    - I am best reached by phone.
+    - Call our front desk and ask for me.
+    - I want to go over it by telephone.
+    - Put me on your callback list.
+    - Please phone rather than write.
+    - I would welcome a call from your team.
+    - Talk me through it over the phone.
+    - Can I get a call from a supervisor?
+    - If I miss your call, ring again.
+    - Contact me on my home phone.
+    - Pick up the phone and call me.
+    - I need to speak with you directly.
+    - Writing is hard for me, so please ring.
+    - I am requesting a callback.
+    - You can call me on this number.
+    - Would you mind phoning me?
+    - I would like to hear back by phone.
+    - A call is better than a message for me.
+    - Set up a call with me, please.
+    - Have your engineer telephone me.
+    - I am free to talk if you ring.
+    - Please follow up with a phone call.
+    - Do call, as I have questions.
+    - I insist on a call.
+    - Tell me the outcome over the phone.
+    - Ring my mobile and we can sort it out.
   "no":
     - Please reply by email.
     - An email answer is enough.
@@ -227,3 +515,51 @@ call:
     - Email me the result.
     - A written update is all I need.
     - I have been a customer for years.
+    - Please answer in writing.
+    - Email is the best way to reach me.
+    - Please do not phone me.
+    - A reply to this message is fine.
+    - Let me know by text message.
+    - I would rather not talk on the phone.
+    - Write to my work address.
+    - Post your answer in the portal.
+    - I have included the details below.
+    - No call is needed.
+    - Send me an email with the outcome.
+    - I will watch my inbox.
+    - Do not ring, just write.
+    - Kind regards to you all.
+    - Leave a comment on this ticket.
+    - I want everything in writing for my records.
+    - My phone is off, so use email.
+    - Message me in the app.
+    - Thank you for reading this.
+    - I do not want a callback.
+    - Please stick to email.
+    - A brief written confirmation is enough.
+    - Never telephone me about this.
+    - Copy my colleague on your email.
+    - Reply here and I will see it.
+    - My reference number is in the subject.
+    - I would prefer an email to a call.
+    - Send the details by letter.
+    - Update me through the help centre.
+    - You do not have to call.
+    - Mail me once you know more.
+    - I appreciate your support.
+    - Chat works best for me.
+    - I am unable to speak on the phone.
+    - Just send a quick note.
+    - Put the steps in an email, please.
+    - I have written about this once before.
+    - Please avoid calling me.
+    - An automatic notification will do.
+    - Get back to me by email.
+    - There is no need to reply.
+    - I only read messages and take no calls.
+    - Respond in this thread, please.
+    - See the attached file for more.
+    - Write to me rather than phoning.
+    - Send your answer to the address on file.
+    - Keep this conversation in writing.
+    - A text will be enough.

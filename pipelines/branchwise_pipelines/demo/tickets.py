@@ -9,7 +9,7 @@ import yaml
 
 from branchwise.formats.dataset import Split
 
-TICKETS: dict[Split, int] = {"train": 640, "validation": 40, "calibration": 80, "test": 120}
+TICKETS: dict[Split, int] = {"train": 1024, "validation": 120, "calibration": 160, "test": 300}
 # A list's phrasings go to these splits in turn.
 _TURNS = (
     *("train", "test", "train", "calibration", "train", "train"),
