@@ -258,6 +258,14 @@ def test_the_time_of_a_causal_model_grows_with_the_texts(tmp_path, monkeypatch, 
     assert re.findall("will take about (.*) on this machine", caplog.text) == ["2 minutes", "4 hours"]
 
 
+def test_nothing_is_cut_from_a_text_of_thirty_thousand_tokens(tmp_path, backbone_of):
+    rows = [["box " * (5 + 30_000 * (n == 0)) + str(n), "ab"[n % 2]] for n in range(6)]
+    recipe = start_recipe(tmp_path, "t.csv", table([["text", "team"], *rows]))
+    assert recipe.backbone == SMALL_ENCODER
+    recipe.backbone = str(backbone_of("bert"))
+    assert [record.state for record in shown(recipe)] == [text for text, _ in rows]
+
+
 def test_odd_names_stay_text(started):
     text, label = 'say: "it" #1', "a\nbackbone: evil\u2028#"
     records = started(

@@ -75,7 +75,8 @@ def _where(sample: TableSample, roles: Roles) -> Iterator[str]:
     # A question that is answered wherever any is stands for them all.
     answered = len(set().union(*(column.rows for column in roles.labels)))
     for column in [column for column in roles.labels if column.filled == answered][:1]:
-        gaps = {"[]": 0 if column.tags else column.empty_lists}
+        gaps = {"": readable - column.filled if roles.says_yes_or_no else 0}  # its label words the question
+        gaps["[]"] = 0 if column.tags else column.empty_lists
         gaps["-1"] = column.labels["-1"] if column.marks_gaps_with_minus_one else 0
         if any(gaps.values()):
             conditions[column.name] = {"none_of": [gap for gap, count in gaps.items() if count]}
