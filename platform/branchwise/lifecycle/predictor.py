@@ -193,7 +193,9 @@ class Predictor(ABC):
             predictions = [
                 prediction
                 for (place, record), rows in zip(records, stored, strict=True)
-                for prediction in make_predictions(place, read_record(model.manifest.spec, record), rows)
+                for prediction in make_predictions(
+                    place, read_record(model.manifest.spec, record), [own for own in rows if own is not None]
+                )
             ]
         if is_rounded:  # the folds were in fp32, so each answer takes on what the precision does to that row
             exact = self.predict_as_served(model.with_manifest(precision="fp32"), records)
