@@ -20,7 +20,9 @@ from branchwise.artifacts.backbones import describe_backbone, load_network
 from branchwise.contract.requests import Request
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.model.compute import Compute
-from branchwise.model.spec import Readouts
+from branchwise.model.encoder.apart.blend import Blend
+from branchwise.model.spec import BlendSpec, Readouts
+from branchwise.model.words import NUM_FEATURES
 
 WORDS = [
     *("red", "green", "blue", "small", "medium", "large", "round", "square", "box", "the"),
@@ -179,6 +181,7 @@ def random_encoder(backbone, layout, dtype=torch.float32, questions=None):
     spec.questions = [
         TrainedQuestion.build(name, asked) for name, asked in (questions or {"menu": MENU}).items()
     ]
+    spec.blend = BlendSpec(layers=[0, 1]) if layout == "apart" else None
     torch.manual_seed(1)
     model = load_network(spec, tokenizer, replace(Compute.for_inference(), dtype=dtype))
     model.add_lora(rank=4, alpha=8)
@@ -188,9 +191,20 @@ def random_encoder(backbone, layout, dtype=torch.float32, questions=None):
                 parameter += 0.05 * torch.randn_like(parameter)
         if layout == "apart":
             model.head.table.weight[0] = 0
+            model.head.blend = random_blend(model)
         else:
             model.head.scorer[-1].weight *= 10
     return model.eval()
+
+
+def random_blend(model):
+    """Weights for every earlier layer, and for one hash in 64."""
+    config, num_rows = model.backbone.config, model.head.table.num_embeddings
+    hashes = torch.arange(0, NUM_FEATURES, 64)
+    layers = torch.randn(min(2, config.num_hidden_layers) * config.hidden_size, num_rows)
+    weights = torch.randn(len(hashes), num_rows).half().float()
+    layers[:, 0] = weights[:, 0] = 0
+    return Blend(layers, hashes, weights)
 
 
 def with_config(backbone, folder, **changes):

@@ -33,6 +33,8 @@ class LinearChange(NamedTuple):
     """Weights for the last columns of the states' vectors, which may be none."""
     hashes_F: Tensor
     weights_FK: Tensor
+    level: float = 0.0
+    """What the logits gain on those of options that training never saw. The rest is centred."""
 
     @classmethod
     def of_bias(cls, bias_K: Tensor, scale: float = 0.0) -> Self:

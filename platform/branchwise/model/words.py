@@ -14,6 +14,9 @@ import numpy as np
 
 GROUP_BITS = 20
 RUN_LENGTHS = (3, 4)
+# Two bytes each in a checkpoint, and four in memory.
+MAX_WEIGHTS = 2**22
+MIN_FEATURES = 2**12
 
 
 class FeatureGroup(IntEnum):
@@ -42,6 +45,11 @@ class Features(NamedTuple):
     rows: np.ndarray
     hashes: np.ndarray
     values: np.ndarray
+
+
+def count_affordable(num_rows: int) -> int:
+    """Returns how many hashed features a model with that many options keeps."""
+    return max(MIN_FEATURES, MAX_WEIGHTS // num_rows)
 
 
 def _classify(codes: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ Shapes: N rows, A those that a fold holds out, K outcomes, F folds, M members.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,13 +13,13 @@ from branchwise.model.linear import LinearChange
 from branchwise.quality.members import Member, MemberFit, Rows
 from branchwise.quality.regression import MAX_ITERATIONS, Folds, is_clearly_less
 
-Start = Literal["new", "tuned", "continued"]
-"""What the model was before the fit: untrained, tuned on these rows, or trained on others."""
-
 # The weights where few rows can judge. Any other member then has none.
 _USUAL = {"last layer": 0.6, "layers": 0.3, "words": 0.45, "columns": 1.0}
 _USUAL_SELF_TAUGHT = {"self-taught last layer": 0.7, "self-taught words": 0.4, "columns": 1.0}
-_USUAL_CONTINUED = {"last layer": 1.0}
+_USUAL_CONTINUED = {"last layer": 0.7, "words": 0.3, "columns": 0.3}
+_USUAL_KEYWORDS = {"keywords": 1.0, "columns": 1.0}
+# Only keywords answer alike at any length, so on long texts they go alone if that loses at most this, in nats.
+MAX_KEYWORDS_LOSS = 0.01
 # The pull towards those weights is this over the number of rows that judge, for each outcome.
 _PULL = 300.0
 # Below this, it is left out, and so costs nothing in use.
@@ -45,7 +44,9 @@ class Blended:
     """A row for each. One tensor, since every view of it would be pickled with all its storage."""
 
 
-def _weigh(logits_AKM: Tensor, folds: Folds, judging_A: Tensor, usual_M: Tensor) -> Tensor:
+def _weigh(
+    logits_AKM: Tensor, offsets_AK: Tensor, folds: Folds, judging_A: Tensor, usual_M: Tensor
+) -> Tensor:
     """Returns the weights of least held-out loss, none of them negative, by Newton's method."""
     if not judging_A.any():
         return usual_M
@@ -53,7 +54,7 @@ def _weigh(logits_AKM: Tensor, folds: Folds, judging_A: Tensor, usual_M: Tensor)
     targets = folds.answered_targets
 
     def measure(weights_M: Tensor) -> tuple[float, Tensor]:
-        log_p_A1K = (logits_AKM @ weights_M).log_softmax(1)[:, None]
+        log_p_A1K = (offsets_AK + logits_AKM @ weights_M).log_softmax(1)[:, None]
         loss = judging_A.double() @ targets.losses(log_p_A1K)[:, 0].double()
         return float(loss + pull / 2 * (weights_M - usual_M).square().sum()), log_p_A1K
 
@@ -82,20 +83,44 @@ def _weigh(logits_AKM: Tensor, folds: Folds, judging_A: Tensor, usual_M: Tensor)
     return weights_M
 
 
-def _blend(members: Sequence[Member], folds: Folds, usual: dict[str, float]) -> tuple[Tensor, Tensor]:
-    """Returns the weights, and each held-out row's logits under weights that its own fold did not choose."""
+@dataclass(frozen=True)
+class _Mixture:
+    """Members with their weights, and each held-out row's logits under weights that its fold did not choose."""
+
+    terms: list[tuple[float, Member]]
+    held_out_AK: Tensor
+
+
+def _mix(members: Sequence[Member], fit: MemberFit, usual: dict[str, float]) -> _Mixture:
+    folds = fit.folds
+    terms = []
+    offsets_AK = torch.zeros_like(fit.prior_NK[folds.answered])
+    if (
+        fit.start == "continued"
+    ):  # it keeps whatever these rows say nothing about, so only changes are weighed
+        terms.append((1.0, _keep_prior(fit)))
+        offsets_AK = fit.prior_NK[folds.answered]
+        members = [
+            Member(name, logits_NFK - change.scale * fit.prior_NK[:, None], change._replace(scale=0.0))
+            for name, logits_NFK, change in members
+        ]
     logits_AKM = torch.stack([folds.take_held_out(member.logits_NFK) for member in members], 2)
     usual_M = torch.tensor([usual.get(member.name, 0.0) for member in members])
-    weights_M = _weigh(logits_AKM, folds, folds.judging, usual_M)
-    weights_M = weights_M * (weights_M >= min(MIN_WEIGHT, float(weights_M.max())))
+    weights_M = _weigh(logits_AKM, offsets_AK, folds, folds.judging, usual_M)
+    weights_M = weights_M * (weights_M >= MIN_WEIGHT)
+    terms += [term for term in zip(weights_M.tolist(), members, strict=True) if term[0]]
     held_out_AK = logits_AKM @ weights_M
     ids_A = folds.ids_N[folds.answered]
     for fold in ids_A.unique() if len(ids_A.unique()) > 1 else ():
         is_own_A = ids_A == fold
-        held_out_AK[is_own_A] = logits_AKM[is_own_A] @ _weigh(
-            logits_AKM, folds, folds.judging * ~is_own_A, usual_M
-        )
-    return weights_M, held_out_AK
+        others_M = _weigh(logits_AKM, offsets_AK, folds, folds.judging * ~is_own_A, usual_M)
+        held_out_AK[is_own_A] = logits_AKM[is_own_A] @ others_M
+    return _Mixture(terms or [(0.0, members[0])], offsets_AK + held_out_AK)
+
+
+def _keep_prior(fit: MemberFit) -> Member:
+    logits_NFK = fit.prior_NK[:, None].expand(-1, fit.folds.training_NF.shape[1], -1)
+    return Member("as it was", logits_NFK, LinearChange.of_bias(torch.zeros(logits_NFK.shape[2]), scale=1.0))
 
 
 def _fit_biases(fit: MemberFit) -> list[Member]:
@@ -116,49 +141,60 @@ def draw_line(num_levels: int) -> Tensor:
     return line / line.norm()
 
 
-def _finish(
-    members: Sequence[Member], weights_M: Tensor, held_out_AK: Tensor, folds: Folds, penalty: float
-) -> Blended:
-    used = [(weight, member) for weight, member in zip(weights_M.tolist(), members, strict=True) if weight]
-    used = used or [(0.0, members[0])]
-    logits_N1K = torch.stack([weight * member.logits_NFK[:, -1:] for weight, member in used]).sum(0)
+def _finish(mixture: _Mixture, folds: Folds, penalty: float, level: float = 0.0) -> Blended:
+    terms = mixture.terms
+    logits_N1K = torch.stack([weight * member.logits_NFK[:, -1:] for weight, member in terms]).sum(0)
     training_N = folds.training_NF[:, -1]
     return Blended(
-        LinearChange.add_up([(weight, member.change) for weight, member in used]),
-        {member.name: weight for weight, member in used},
+        LinearChange.add_up([(weight, member.change) for weight, member in terms])._replace(level=level),
+        {member.name: weight for weight, member in terms},
         penalty,
         float(training_N @ folds.targets.losses(logits_N1K.log_softmax(2))[:, 0] / training_N.sum()),
         folds.answered.tolist(),
-        held_out_AK,
+        mixture.held_out_AK,
     )
 
 
 def fit_last_layer(fit: MemberFit) -> Blended:
     """Fits a head that reads nothing else, as a stage does that others are to train further."""
     member, penalty = fit.fit_last_layer(MAX_ITERATIONS)
-    return _finish([member], torch.ones(1), fit.folds.take_held_out(member.logits_NFK), fit.folds, penalty)
+    return _finish(_Mixture([(1.0, member)], fit.folds.take_held_out(member.logits_NFK)), fit.folds, penalty)
 
 
-def fit_blend(fit: MemberFit, start: Start, wider: tuple[Rows, Tensor] | None = None) -> Blended:
+def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blended:
     """Fits every member, and blends them. `wider` has the rows and their prior, with unlabelled ones."""
     folds = fit.folds
     last, penalty = fit.fit_last_layer()
-    members = [last, *fit.fit_others(start == "new"), *_fit_biases(fit)]
-    usual = _USUAL_CONTINUED if start == "continued" else _USUAL
-    if start != "new":
-        unchanged = LinearChange.of_bias(torch.zeros(fit.prior_NK.shape[1]), scale=1.0)
-        members.append(Member("as it was", fit.prior_NK[:, None].expand_as(last.logits_NFK), unchanged))
+    members = [last, *fit.fit_others(), *_fit_biases(fit)]
+    usual = _USUAL_CONTINUED if fit.start == "continued" else _USUAL
+    if fit.start == "tuned":
+        members.append(_keep_prior(fit))
     if wider and fit.rows.mean_length:
         members += fit.fit_to_guesses(*wider, fit.guess(*wider))
         usual = _USUAL_SELF_TAUGHT
-    if fit.basis is not None and start != "continued":
+    if fit.basis is not None and fit.start != "continued":
         usual = usual | {"frequencies": 1.0}
-    weights_M, held_out_AK = _blend(members, folds, usual)
+    mixture = _mix(members, fit, usual)
 
     if fit.basis is not None and folds.judging.count_nonzero() >= MIN_ROWS_FOR_FREE_LEVELS:
-        free = replace(fit, basis=None).fit_others(start == "new")
-        more = [*members, *(member._replace(name=f"{member.name}, level by level") for member in free)]
-        more_weights_M, more_held_out_AK = _blend(more, folds, usual)
-        if is_clearly_less(folds.judge(more_held_out_AK), folds.judge(held_out_AK), errors=3):
-            members, weights_M, held_out_AK = more, more_weights_M, more_held_out_AK
-    return _finish(members, weights_M, held_out_AK, folds, penalty)
+        free = replace(fit, basis=None).fit_others()
+        freer = _mix(
+            [*members, *(one._replace(name=f"{one.name}, level by level") for one in free)], fit, usual
+        )
+        if is_clearly_less(folds.judge(freer.held_out_AK), folds.judge(mixture.held_out_AK), errors=3):
+            mixture = freer
+    has_keywords = any(one.name == "keywords" and len(one.change.hashes_F) for one in members)
+    if has_keywords and fit.rows.are_long and folds.judging.any():
+        kept = [one for one in members if one.name in (*_USUAL_KEYWORDS, "frequencies", "middle")]
+        alone = _mix(kept, fit, _USUAL_KEYWORDS)
+        lost = (folds.judge(alone.held_out_AK) - folds.judge(mixture.held_out_AK)).sum()
+        mixture = alone if lost <= MAX_KEYWORDS_LOSS * folds.judging.sum() else mixture
+    # A blend's logits spread further than one member's, and would outbid any option that is added later.
+    level = _measure_lead(folds.take_held_out(last.logits_NFK)) - _measure_lead(mixture.held_out_AK)
+    return _finish(mixture, folds, penalty, level)
+
+
+def _measure_lead(logits_AK: Tensor) -> float:
+    """Returns how far the two best answers stand above the mean, on average."""
+    centred_AK = logits_AK - logits_AK.mean(1, keepdim=True)
+    return float(centred_AK.sort().values[:, -2:].mean().nan_to_num())

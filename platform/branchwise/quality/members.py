@@ -6,7 +6,7 @@ Shapes: N rows, K outcomes, F folds, D inputs, whose last is the bias, U unlabel
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +19,11 @@ from branchwise.quality.inputs import DenseInputs, SparseInputs, as_matrix
 from branchwise.quality.regression import ITERATIONS, PENALTIES, Folds, solve_at_best_penalty
 from branchwise.quality.solver import Problem, Solution, Targets
 
-# On average, in characters. Longer texts gain nothing from their many runs, and shorter need no keywords.
+# On average, in characters. Longer texts gain nothing from their many runs.
 MAX_LENGTH_FOR_RUNS = 1000
-MIN_LENGTH_FOR_KEYWORDS = 200
+MIN_LENGTH_OF_LONG = 200
+# Short texts among more answers than this gain nothing from keywords, which are then slow to find.
+MAX_OUTCOMES_FOR_KEYWORDS = 12
 MAX_FEATURES = 2**18
 # In standard errors. Among 100,000 words, chance alone takes hardly one this far.
 MIN_KEYWORD_EVIDENCE = 4.5
@@ -30,6 +32,9 @@ KEYWORD_PENALTY = 0.1
 NEIGHBOURS = 10
 GUESS_WEIGHT = 0.3
 _STATES_AT_A_TIME = 512
+
+Start = Literal["new", "tuned", "continued"]
+"""What the model was before the fit: untrained, tuned on these rows, or trained on others."""
 
 
 class Member(NamedTuple):
@@ -90,6 +95,10 @@ class Rows:
     def mean_length(self) -> float:
         return float(self.states.lengths[self.indices].mean())
 
+    @property
+    def are_long(self) -> bool:
+        return self.mean_length >= MIN_LENGTH_OF_LONG
+
     def _select(self, group: FeatureGroup) -> sparse.csr_array:
         return self.states.get_matrix(group)[self.indices]
 
@@ -134,34 +143,42 @@ class MemberFit:
     rows: Rows
     folds: Folds
     prior_NK: Tensor
-    """The model's own logits, towards which the last layer's member is pulled."""
+    """The model's own logits. The last layer's member is pulled towards them, and so is every member of a
+    continued model. One that was tuned on these rows would leave the others nothing to learn."""
+    start: Start
     basis: Tensor | None = None
 
     def _pose(self, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> Problem:
-        offsets_NK = self.prior_NK if has_prior else None
+        offsets_NK = self.prior_NK if has_prior or self.start == "continued" else None
         return Problem(inputs, self.folds.targets, self.folds.training_NF, offsets_NK, self.basis)
 
     def _fit(self, name: str, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> Member:
         solution, _ = solve_at_best_penalty(self._pose(inputs, has_prior), self.folds)
-        return _as_member(name, inputs, solution, has_prior)
+        return self._as_member(name, inputs, solution, has_prior)
+
+    def _as_member(
+        self, name: str, inputs: DenseInputs | SparseInputs, solution: Solution, has_prior: bool = False
+    ) -> Member:
+        change = inputs.as_change(solution.weights_DFK[:, -1], float(has_prior or self.start == "continued"))
+        return Member(name, solution.logits_NFK, change)
 
     def fit_last_layer(self, iterations: int = 0) -> tuple[Member, float]:
         """Returns it with its penalty. `iterations` take it further towards the optimum."""
         problem = self._pose(self.rows.last_layer, has_prior=True)
         solution, penalty = solve_at_best_penalty(problem, self.folds)
         solution = problem.solve(penalty, iterations, solution)
-        return _as_member("last layer", self.rows.last_layer, solution, has_prior=True), penalty
+        return self._as_member("last layer", self.rows.last_layer, solution, has_prior=True), penalty
 
-    def fit_others(self, is_prior_an_opinion: bool) -> Iterator[Member]:
-        """Fits the members that the states have features for. Only an untrained prior pulls on any."""
+    def fit_others(self) -> Iterator[Member]:
+        """Fits the members that the states have features for."""
         rows = self.rows
         if rows.mean_length:
             if rows.states.vectors_ND.shape[1] > rows.states.width:
-                yield self._fit("layers", rows.layers, is_prior_an_opinion)
+                yield self._fit("layers", rows.layers, self.start == "new")
             # Its penalty hardly matters, since the blend scales it.
-            yield _as_member("words", rows.words, self._pose(rows.words).solve(PENALTIES[0], ITERATIONS))
-        if rows.mean_length >= MIN_LENGTH_FOR_KEYWORDS:
-            yield self._fit_keywords()
+            yield self._as_member("words", rows.words, self._pose(rows.words).solve(PENALTIES[0], ITERATIONS))
+            if rows.are_long or self.prior_NK.shape[1] <= MAX_OUTCOMES_FOR_KEYWORDS:
+                yield self._fit_keywords()
         if rows.columns.width > 1:
             yield self._fit("columns", rows.columns)
 
@@ -193,7 +210,7 @@ class MemberFit:
             if not new_DFK.any():
                 break
             chosen_DFK |= new_DFK
-        return _as_member("keywords", few, solution)
+        return self._as_member("keywords", few, solution)
 
     def fit_to_guesses(self, wider: Rows, wider_prior_NK: Tensor, teacher_NFK: Tensor) -> Iterator[Member]:
         """Fits again to the labels and to guesses for unlabelled rows, which `wider` has after its own.
@@ -220,7 +237,7 @@ class MemberFit:
         ):
             problem = Problem(inputs, Targets(guesses), weights_NF, offsets_NK, self.basis)
             solution = problem.solve(PENALTIES[0], 2 * ITERATIONS // 3)
-            member = _as_member(f"self-taught {name}", inputs, solution, offsets_NK is not None)
+            member = self._as_member(f"self-taught {name}", inputs, solution, offsets_NK is not None)
             yield member._replace(logits_NFK=member.logits_NFK[:count])
 
     def guess(self, wider: Rows, wider_prior_NK: Tensor) -> Tensor:
@@ -235,9 +252,3 @@ class MemberFit:
             for inputs, offsets_NK in ((wider.last_layer, wider_prior_NK), (wider.words, None))
         ]
         return 1.1 * logits[0] + 0.5 * logits[1]
-
-
-def _as_member(
-    name: str, inputs: DenseInputs | SparseInputs, solution: Solution, has_prior: bool = False
-) -> Member:
-    return Member(name, solution.logits_NFK, inputs.as_change(solution.weights_DFK[:, -1], float(has_prior)))

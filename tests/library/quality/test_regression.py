@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 
 from branchwise.contract.records import Record
-from branchwise.quality.regression import PENALTIES, LabelledVectors, fit_regression
+from branchwise.quality.regression import PENALTIES, LabelledVectors, fit_regression, out_of_fold
 
 NAMES = ["a", "b", "c"]
 
@@ -46,8 +46,8 @@ def test_noise_gets_a_strong_penalty_and_held_out_answers_do_not_flatter():
     vectors, answers = torch.randn(90, 200, generator=generator), drawn(90)[1]
     fit = fit_regression(make_rows(vectors, answers), torch.zeros(3, 201))
     assert fit.penalty >= PENALTIES[1] > fit_regression(make_rows(*drawn(300, 4)), torch.zeros(3, 9)).penalty
-    assert fit.held_out_rows == list(range(90))
-    held_out = (fit.held_out_logits.argmax(1) == torch.tensor(answers)).float().mean()
+    logits = out_of_fold(make_rows(vectors, answers), torch.zeros(3, 201), fit.penalty)
+    held_out = (logits.argmax(1) == torch.tensor(answers)).float().mean()
     assert held_out < 0.45 < 0.55 < (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean()
 
 
@@ -64,10 +64,9 @@ def test_rows_that_only_judge_are_not_learned():
         torch.full((200, 8), 5.0) + 3 * torch.eye(8)[0],
         [1] * 200,
         rows=make_rows(vectors, answers),
-        only_judges=True,
+        times=0,
     )
     fit = fit_regression(rows, torch.zeros(3, 9))
-    assert fit.held_out_rows == list(range(100, 300))
     assert chances(fit, rows.vectors[-1]).argmax() == 0
 
 

@@ -21,18 +21,18 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.errors import TokenLimitError
 from branchwise.loading.topics import ANY_QUESTION
-from branchwise.model.encoder.apart.blend import count_affordable
 from branchwise.model.linear import LinearNetwork, ReadStates
 from branchwise.model.rendering import Rendered
-from branchwise.quality.blending import Blended, Start, draw_line, fit_blend, fit_last_layer
-from branchwise.quality.members import HashedStates, MemberFit, Rows
+from branchwise.model.words import count_affordable
+from branchwise.quality.blending import Blended, draw_line, fit_blend, fit_last_layer
+from branchwise.quality.members import HashedStates, MemberFit, Rows, Start
 from branchwise.quality.predictions import Prediction
 from branchwise.quality.regression import MAX_WHOLLY_HELD_OUT, Folds, Labels
 from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.job import TrainingJob
-from branchwise_pipelines.train.messages import Notice
+from branchwise_pipelines.train.messages import Encoded, Notice
 from branchwise_pipelines.train.ranks import from_every_worker, is_lead, rank, world_size
 from branchwise_pipelines.train.worker import zero
 from branchwise_pipelines.train.worker.passes import Passes
@@ -207,6 +207,7 @@ class HeadFit:
         requests = [question.request for question in questions]
         with self._passes.evaluating():
             classifiers = [self._passes.engine(model.classifier, request).cpu() for request in requests]
+        self._job.tell(Encoded(states.texts, states.vectors_ND[:, 1 - classifiers[0].shape[1] :].numpy()))
         num_options = sum(len(known.question.outcomes) for known in model.spec.questions or ())
         hashed = HashedStates(states, classifiers[0].shape[1] - 1, count_affordable(num_options))
         share = OPINION_SHARE / UNTRAINED_SHARE if start == "new" else 1.0
@@ -229,10 +230,10 @@ class HeadFit:
             if basis is not None and start == "new":
                 prior_KC = basis.T @ basis @ prior_KC
             prior_NK = self._answer(question, prior_KC, states, wider.indices)
-            fit = MemberFit(rows, folds, prior_NK[: len(indices)], basis)
+            fit = MemberFit(rows, folds, prior_NK[: len(indices)], start, basis)
             is_helped = len(indices) < MAX_LABELS_PER_UNLABELLED * len(unlabelled)
             blended = (
-                fit_blend(fit, start, (wider, prior_NK) if is_helped else None)
+                fit_blend(fit, (wider, prior_NK) if is_helped else None)
                 if self._blends
                 else fit_last_layer(fit)
             )

@@ -99,6 +99,8 @@ class StageRun:
         self._doing = f"{stage.tune} {stage.objective}"
         self._inherited = job.setup.inherited_states()
         self._sample, self._is_held_out = training_records.sample(self._inherited)
+        if not self._is_held_out and stage.is_solved_exactly(job.setup.manifest.spec):
+            self._sample = self._sample[: 3 * MIN_TO_JUDGE]  # they only show that the state is read
         needs_held_out = any(other.patience or other.validate_every for other in job.recipe.train.stages)
         if needs_held_out and not self._is_held_out:
             raise InputError(

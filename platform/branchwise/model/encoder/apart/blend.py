@@ -14,19 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.model.words import GROUP_BITS, NUM_FEATURES, FeatureGroup, hash_states
+from branchwise.model.words import GROUP_BITS, NUM_FEATURES, FeatureGroup, count_affordable, hash_states
 
-# Two bytes each in a checkpoint, and four in memory.
-MAX_WEIGHTS = 2**22
-MIN_FEATURES = 2**12
 _PREFIX = "blend."
 # Hashing takes about 100 bytes for each character.
 _CHARACTERS_AT_A_TIME = 2**17
-
-
-def count_affordable(num_rows: int) -> int:
-    """Returns how many hashed features a model with that many options keeps."""
-    return max(MIN_FEATURES, MAX_WEIGHTS // num_rows)
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,9 @@ class ApartHead(Head):
             vectors_DK = F.pad(change.vectors_DK, (0, 0, max(0, width - len(change.vectors_DK)), 0))
             added_KC = torch.cat([vectors_DK[-width:].T, change.bias_K[:, None]], 1)
             added_KC += change.scale * prior_KC - before_KC
-            table[rows] += ((added_KC - added_KC.mean(0)) / TABLE_GAIN).to(table)
+            added_KC -= added_KC.mean(0)
+            added_KC[:, -1] += change.level
+            table[rows] += (added_KC / TABLE_GAIN).to(table)
             blended.append((rows, change.scale, vectors_DK[:-width], change.hashes_F, change.weights_FK))
         table[NO_ROW] = 0
         self.blend = self.blend.changed(blended)

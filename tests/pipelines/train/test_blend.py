@@ -1,0 +1,271 @@
+"""What the blend learns that the last layer alone cannot. The exact fit runs here, with no Ray Train."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from branchwise.artifacts import weights
+from branchwise.artifacts.backbones import describe_backbone, load_network, with_layers
+from branchwise.artifacts.checkpoint import Checkpoint
+from branchwise.contract.records import Record
+from branchwise.contract.requests import Request
+from branchwise.contract.trained import collect_questions
+from branchwise.formats.manifest import Manifest
+from branchwise.model.columns import find_columns
+from branchwise.model.compute import Compute
+from branchwise.model.linear import ReadStates
+from branchwise.model.spec import BlendSpec
+from branchwise.quality.blending import fit_blend
+from branchwise.quality.members import HashedStates, MemberFit, Rows
+from branchwise.quality.regression import Folds, Labels
+from branchwise.storage.location import Location
+from branchwise_pipelines.recipe.training import Train
+from branchwise_pipelines.train.data import records as training_records
+from branchwise_pipelines.train.data.records import TrainingRecords
+from branchwise_pipelines.train.run_folder import RunFolder
+from branchwise_pipelines.train.worker import zero
+from branchwise_pipelines.train.worker.fit import HeadFit
+from branchwise_pipelines.train.worker.passes import Passes
+
+TOPIC = {"type": "choice", "instructions": "which topic", "criteria": dict.fromkeys(["a", "b", "c"])}
+YES = {"type": "noul", "instructions": "is it so"}
+LEVEL = {"type": "score", "instructions": "how much", "criteria": ["low", "medium", "high"]}
+FILLER = [f"w{number}" for number in range(600)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_worker():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class ListedRecords(TrainingRecords):
+    def __init__(self, records):
+        self._texts = [record.as_json() for record in records]
+        self._recipe = SimpleNamespace(seed=0)
+
+    def _read_texts(self, rows):
+        return [self._texts[row] for row in rows]
+
+    def times_drawn(self, step):
+        return dict.fromkeys(range(len(self._texts)), 1)
+
+    def place(self, row):
+        return f"row {row}"
+
+
+@pytest.fixture
+def train(backbone_of, tmp_path):
+    def fit(rows, model=None, tell=lambda notice: None):
+        records = [Record(state=state, questions=questions) for state, questions in rows]
+        is_new = model is None
+        if is_new:
+            spec, tokenizer = describe_backbone(str(backbone_of("bert")))
+            spec.questions = collect_questions(record.model_dump() for record in records)
+            spec.blend = BlendSpec(layers=[0, 1], columns=find_columns([state for state, _ in rows]))
+            model = load_network(spec, tokenizer, Compute.for_inference())
+        dataset = SimpleNamespace(unlabelled_states=list)
+        setup = SimpleNamespace(fetch_dataset=lambda: dataset)
+        job = SimpleNamespace(tell=tell, folder=RunFolder(Location.at(tmp_path / "run")), setup=setup)
+        passes = Passes(zero.start_engine(model, Train(), is_exact=True), model, 2048)
+        model.fit = HeadFit(model, passes, ListedRecords(records), job, blends=True)
+        model.fit.take(SimpleNamespace(number=1), None if is_new else set(), [])
+        return model
+
+    return fit
+
+
+@torch.no_grad()
+def ask(model, states, question):
+    requests = [Request(state=state, questions={"q": question}) for state in states]
+    return model(list(map(model.renderer.render, requests))).softmax(1).numpy()
+
+
+def draw_topics(count, signs, seed=0, length=4):
+    rng = random.Random(seed)
+    answers = [rng.randrange(3) for _ in range(count)]
+    return [
+        " ".join([*rng.choices(FILLER, k=length), rng.choice(signs[answer])]) for answer in answers
+    ], answers
+
+
+def label_topics(states, answers):
+    return [
+        (state, {"q": TOPIC | {"label": "abc"[answer]}})
+        for state, answer in zip(states, answers, strict=True)
+    ]
+
+
+EMOJI = ["😀😃", "😡🤬", "😢😭"]
+
+
+@pytest.mark.parametrize(
+    "signs", [EMOJI, [["退款"], ["账单"], ["密码"]], [["возврат"], ["счёт"], ["пароль"]]]
+)
+def test_it_learns_any_script_and_answers_a_subset_of_the_menu_alike(train, signs):
+    model = train(label_topics(*draw_topics(90, signs)))
+    states, answers = draw_topics(60, signs, seed=1)
+    whole = ask(model, states, TOPIC)
+    assert (whole.argmax(1) == answers).mean() > 0.95
+    subset = ask(model, states, TOPIC | {"criteria": {"c": None, "a": None}})
+    assert subset == pytest.approx(whole[:, [2, 0]] / whole[:, [2, 0]].sum(1, keepdims=True), abs=1e-4)
+
+
+def test_it_learns_from_soft_targets_and_from_feedback(train):
+    states, answers = draw_topics(240, EMOJI)
+    rows = []
+    for number, (state, answer) in enumerate(zip(states, answers, strict=True)):
+        refused = {"action": "abc"[(answer + 1 + number % 2) % 3], "outcome": 0}
+        share = [0.9, 0.6, 0.1][answer]
+        rows.append(
+            (
+                state,
+                {
+                    "q": TOPIC | {"feedback": refused},
+                    "y": YES | {"target": {"true": share, "false": 1 - share}},
+                },
+            )
+        )
+    model = train(rows)
+    states, answers = draw_topics(60, EMOJI, seed=1)
+    assert (ask(model, states, TOPIC).argmax(1) == answers).mean() > 0.9
+    assert np.abs(ask(model, states, YES)[:, 1] - np.take([0.9, 0.6, 0.1], answers)).mean() < 0.08
+
+
+def test_one_sentence_decides_however_much_text_is_around_it(train):
+    rng = random.Random(0)
+
+    def write(length, is_so):
+        words = rng.choices(FILLER, k=length)
+        words.insert(rng.randrange(length), "my lawyer will call" if is_so else "w1 w2")
+        return " ".join(words)
+
+    model = train([(write(60, row % 2), {"q": YES | {"label": bool(row % 2)}}) for row in range(120)])
+    (no, _), (_, yes) = ask(model, [write(4000, False), write(4000, True)], YES)
+    assert min(no, yes) > 0.9
+
+
+def test_numbers_and_categories_are_features_and_not_prose(train):
+    rng = random.Random(0)
+    states = [{"amount": rng.randrange(1000), "plan": rng.choice(["free", "paid"])} for _ in range(500)]
+    answers = np.array([state["amount"] > (700 if state["plan"] == "free" else 200) for state in states])
+    model = train([(states[row], {"q": YES | {"label": bool(answers[row])}}) for row in range(400)])
+    chances = ask(model, states[400:], YES)
+    assert (chances.argmax(1) == answers[400:]).mean() > 0.93
+    as_typed = [{"plan": state["plan"].upper(), "amount": str(state["amount"])} for state in states[400:]]
+    assert ask(model, as_typed, YES) == pytest.approx(chances, abs=1e-5)
+
+
+def test_a_state_with_signs_of_both_ends_of_a_scale_is_not_denied_its_middle(train):
+    states, answers = draw_topics(300, [["calm"], ["soon"], ["urgent"]])
+    model = train(
+        [(state, {"q": LEVEL | {"label": answer}}) for state, answer in zip(states, answers, strict=True)]
+    )
+    states, answers = draw_topics(60, [["calm"], ["soon"], ["urgent"]], seed=1)
+    assert (ask(model, states, LEVEL).argmax(1) == answers).mean() > 0.9
+    mixed = ask(model, [f"{word} calm urgent" for word in FILLER[:50]], LEVEL)
+    assert (mixed[:, 1] >= mixed[:, [0, 2]].min(1)).all()
+
+
+def test_unlabelled_rows_help_where_labels_are_few():
+    generator = torch.Generator().manual_seed(0)
+    answers = torch.arange(2000) % 10
+    vectors = F.normalize(torch.eye(10, 64)[answers] + 0.3 * torch.randn(2000, 64, generator=generator))
+    states = HashedStates(ReadStates(vectors, ["same"] * 2000, [{}] * 2000), 64, 1000)
+    right = list(np.eye(10, dtype=np.float32)[answers[:40]])
+    folds = Folds(Labels(list("abcdefghij"), right, {}, [1] * 40, [row // 10 for row in range(40)]))
+    fit = MemberFit(Rows(states, np.arange(40), folds.is_training_N), folds, torch.zeros(40, 10), "new")
+
+    def measure(wider):
+        change = fit_blend(fit, wider).change
+        return (
+            ((vectors[1000:] @ change.vectors_DK + change.bias_K).argmax(1) == answers[1000:]).float().mean()
+        )
+
+    wider = Rows(states, np.arange(1000), torch.ones(1000, dtype=torch.bool))
+    assert measure((wider, torch.zeros(1000, 10))) > measure(None) + 0.08
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_out_of_fold_answers_to_random_labels_do_not_flatter(train, seed):
+    states, _ = draw_topics(150, EMOJI, seed)
+    fit = train(label_topics(states, draw_topics(150, EMOJI, seed + 10)[1])).fit
+    right = [prediction.answer == prediction.gold for prediction in fit.held_out_predictions()]
+    assert len(right) == 150
+    assert np.mean(right) < 0.43
+
+
+def test_fitting_one_question_leaves_the_others_as_they_were(train):
+    states, answers = draw_topics(90, EMOJI)
+    rows = [
+        (state, questions | {"y": YES | {"label": "😀" in state}})
+        for state, questions in label_topics(states, answers)
+    ]
+    model = train(rows)
+    before = ask(model, states, YES)
+    others = [["☀"], ["☂"], ["☃"]]
+    train(label_topics(*draw_topics(90, others, seed=2)), model)
+    assert ask(model, states, YES) == pytest.approx(before, abs=1e-6)
+    for signs in (EMOJI, others):
+        states, answers = draw_topics(60, signs, seed=1)
+        assert (ask(model, states, TOPIC).argmax(1) == answers).mean() > 0.9
+
+
+def test_shards_learn_from_every_row_and_a_stopped_fit_goes_on_from_the_last(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(training_records, "MAX_SHARD_ROWS", 100)
+    signs = [[chr(0x4E00 + 30 * answer + number) for number in range(30)] for answer in range(3)]
+    rows = label_topics(*draw_topics(400, signs, length=1))
+    notices = []
+
+    def stop_in_the_third(notice):
+        notices.append(getattr(notice, "text", ""))
+        if notices.count("Fitting 1 question") == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(rows, tell=stop_in_the_third)
+    notices.clear()
+    resumed = train(rows, tell=stop_in_the_third)
+    assert "Going on from the fit of 2 shards" in notices
+    Location.at(tmp_path / "run").remove()
+    states, answers = draw_topics(200, signs, seed=1, length=1)
+    assert ask(resumed, states, TOPIC) == pytest.approx(ask(train(rows), states, TOPIC), abs=1e-6)
+    assert (
+        ask(resumed, states, TOPIC).argmax(1) == answers
+    ).mean() > 0.9  # one shard sees two signs in three
+
+
+def test_a_checkpoint_keeps_the_answers_and_none_of_the_text(train, tmp_path):
+    states, answers = draw_topics(90, [["zanzibar"], ["quixotic"], ["jukebox"]])
+    model = train(label_topics(states, answers))
+    weights.save(model, Manifest(name="kept", spec=model.spec, weights="none"), [], tmp_path / "kept")
+    loaded = weights.load(Checkpoint(tmp_path / "kept"), Compute.for_inference())
+    assert np.array_equal(ask(loaded, states, TOPIC), ask(model, states, TOPIC))
+    assert not any(b"zanzibar" in file.read_bytes() for file in (tmp_path / "kept").iterdir())
+    loaded.use_spec(with_layers(loaded.spec, 1))
+    assert loaded.taps == [0]
+    assert (ask(loaded, states, TOPIC).argmax(1) == answers).mean() > 0.6
+
+
+@pytest.mark.parametrize(
+    ("stages", "expected"),
+    [
+        ([{"tune": "head"}], "head"),
+        ([{"tune": "head"}, {"tune": "lora"}], "head lora head"),
+        ([{"tune": "full"}, {"tune": "lora", "objective": "feedback"}], "full head lora"),
+        ([{"tune": "lora", "objective": "feedback"}], "lora"),
+        ([{"tune": "lora", "td_lambda": 0.5}], "lora"),
+    ],
+)
+def test_the_blend_is_fitted_after_the_last_stage_that_learns_the_labels(backbone_of, stages, expected):
+    spec, _ = describe_backbone(str(backbone_of("bert")))
+    spec.blend = BlendSpec(layers=[0])
+    train = Train(stages=stages).with_blend_stage(spec)
+    assert " ".join(stage.tune for stage in train.stages) == expected
+    assert train.with_blend_stage(spec) == train
