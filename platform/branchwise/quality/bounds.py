@@ -9,8 +9,10 @@ import numpy as np
 from scipy.special import betainc
 
 # In case the model's probabilities mislead, the tests also start afresh at these multiples of the way to the
-# start that they suggest. Each such start holds this much of the risk, and hands it on if it passes.
-_OTHER_STARTS = (1 / 8, 1 / 2, 2, 4)
+# start that they suggest: earlier if they foresee a pass, and else later. Each such start holds this much of
+# the risk, and hands it on if it passes.
+_EARLIER_STARTS = (1 / 8, 1 / 2)
+_LATER_STARTS = (3, 9)
 _SHARE_OF_RISK = 0.1
 _GROWTHS = np.geomspace(1.02, 1000, 400)
 
@@ -48,13 +50,13 @@ class Candidates(NamedTuple):
         risks_T = np.zeros(len(self.cases_T))
         spare_T = count_allowed_failures(self.cases_T, allowed, risk) + 0.5 - self.expected_T
         chances_T = (1 - allowed) ** self.cases_T  # of no failure at all
-        least = risk * (1 - len(_OTHER_STARTS) * _SHARE_OF_RISK)
-        may_pass_T = chances_T <= max(least, chances_T.min())
-        best = int(np.where(may_pass_T, spare_T / np.sqrt(self.expected_T + 1), -np.inf).argmax())
-        for start in (int(multiple * best) for multiple in _OTHER_STARTS):
+        best = int(np.where(chances_T <= risk, spare_T / np.sqrt(self.expected_T + 1), -np.inf).argmax())
+        for multiple in _EARLIER_STARTS if spare_T[best] > 0 else _LATER_STARTS:
+            start = int(multiple * best)
             if start < len(risks_T) and chances_T[start] <= _SHARE_OF_RISK * risk:
                 risks_T[start] += _SHARE_OF_RISK * risk
-        risks_T[best] += risk - risks_T.sum()
+        rest = risk - risks_T.sum()
+        risks_T[best + (chances_T[best:] <= rest).argmax()] += rest
         return risks_T
 
     def find_loosest(self, allowed: float, risk: float) -> int | None:

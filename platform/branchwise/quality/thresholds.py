@@ -95,18 +95,16 @@ def bind_promises(
                 raise InputError(f"{kind}: {name!r} is given costs too, and only one can choose its action.")
             targets[name] += [(kind, answer, rate) for answer, rate in rates.items()]
     policies = bind(dict.fromkeys(targets, Costs(error=1, review=0)), records, earlier)
-    before = {policy.name: policy for policy in earlier}
     for name, wanted in targets.items():
         own = [index for index, policy in enumerate(policies) if policy.name == name]
         if not own:
             raise InputError(f"{name!r} is the same question as another that has a promise. Keep one.")
-        if name in before and not before[name].promises:
-            logger.warning("Warning: the promise takes the place of the costs that %r had.", name)
-        earlier_promises = before[name].promises if name in before else []
-        promises = {
-            (each.kind, each.answer): each.unfitted() for each in earlier_promises if not each.is_implied
-        }
         policy = policies[own[-1]]
+        before = [each for each in earlier if each.name == name or each.question == policy.question][-1:]
+        if before and not before[0].promises:
+            logger.warning("Warning: the promise takes the place of the costs that %r had.", name)
+        kept = (promise for each in before for promise in each.promises if not promise.is_implied)
+        promises = {(promise.kind, promise.answer): promise.unfitted() for promise in kept}
         for kind, spelling, rate in wanted:
             answer = spelling and policy.find_outcome(spelling)
             if spelling is not None and not answer:

@@ -88,7 +88,7 @@ def test_a_pairs_accuracy_holds():
 @pytest.mark.parametrize("risk", ["precision", "recall"])
 def test_the_threshold_is_the_one_that_mapie_finds(risk, seed, monkeypatch):
     """An error rate is a precision too. MAPIE rounds n * (k / n) up, and so may allow one failure fewer."""
-    monkeypatch.setattr(bounds, "_OTHER_STARTS", ())  # its sequence has one start
+    monkeypatch.setattr(bounds, "_SHARE_OF_RISK", 0)  # its sequence has one start
     _, p, gold, _ = population(600, (0, 0), seed=seed)
     if risk == "precision":
         candidates = bound_errors(p[:, 1], gold == 0)

@@ -7,11 +7,13 @@ import pytest
 
 from answers import save_checkpoint, save_encoder_checkpoint, write_records
 from branchwise import Decider
+from branchwise.contract.promises import Promises
 from branchwise.contract.records import Record
 from branchwise.decision.guard import Guard
 from branchwise.formats.manifest import Manifest, TopicProfile
 from branchwise.lifecycle import fit
 from branchwise.lifecycle.calibrate import calibrate
+from branchwise.lifecycle.costs import set_costs
 from branchwise.lifecycle.escalate import set_escalation
 from branchwise.lifecycle.revisions import write_revision
 from branchwise.loading.resolve import fetch_model
@@ -83,6 +85,17 @@ def test_every_command_stores_what_a_new_step_fits(encoder, data, backbone, tmp_
     faster = optimized(encoder, data, 1).manifest
     assert [manifest.lineage.steps for manifest in (calibrated, paired, faster)] == [1, 2, 3]
     assert 0 < faster.escalation.below != paired.escalation.below
+
+
+def test_a_promise_is_proven_again_on_rows_that_did_not_choose_the_depth(encoder, data):
+    set_costs(encoder, data, None, promises=Promises(min_recall={"round": {"true": 0.8}}))
+    ((_, before),) = fetch_model(encoder).manifest.promises
+    faster = optimized(encoder, data, 1)
+    ((_, after),) = faster.manifest.promises
+    assert after.status == "proven" and after.threshold != before.threshold
+    assert (
+        after.cases + faster.manifest.calibration.questions / len(QUESTIONS) == before.cases == len(RECORDS)
+    )
 
 
 def test_topics_outlive_a_new_precision_and_are_learned_anew_with_fewer_layers(encoder, data):

@@ -5,10 +5,7 @@ from itertools import chain
 
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.costs import ActionPolicy
-from branchwise.contract.promises import Promise
-from branchwise.contract.taxonomy import Taxonomy
 from branchwise.errors import error_prefix
-from branchwise.model.spec import ModelSpec
 from branchwise.quality.thresholds import bind_promises
 from branchwise_pipelines.recipe.schema import Recipe
 
@@ -16,19 +13,12 @@ _BOUND_RECORDS = 2000
 
 
 def bind_recipe_promises(
-    recipe: Recipe, policies: Sequence[ActionPolicy], dataset: Dataset, spec: ModelSpec
+    recipe: Recipe, policies: Sequence[ActionPolicy], dataset: Dataset
 ) -> list[ActionPolicy]:
     """Returns the policies with no thresholds, since a parent's say nothing of new weights."""
-    taxonomy = Taxonomy(spec.questions)
-
-    def inherit(name: str, promise: Promise) -> Promise:
-        return promise.unfitted().model_copy(
-            update={"answer": promise.answer and taxonomy.rename(name, promise.answer)}
-        )
-
     is_removed = recipe.promises is None and "promises" in recipe.model_fields_set
     kept = [
-        policy.with_promises([inherit(policy.name, each) for each in policy.promises if not each.is_implied])
+        policy.with_promises([each.unfitted() for each in policy.promises if not each.is_implied])
         if policy.promises
         else policy
         for policy in policies
