@@ -10,8 +10,10 @@ from branchwise.errors import InputError
 from branchwise.lifecycle.held_out import is_set_aside
 from branchwise.lifecycle.records import (
     Data,
+    fair_records,
     gate_records,
     held_out_records,
+    labelled_only,
     load_records,
     unseen,
     whole_dataset,
@@ -47,6 +49,8 @@ class RecordRoles:
     """Whether the held-out records ask all that the model is meant to answer."""
     promised: SourcedRecords = ()
     """Held-out records that choose nothing but the thresholds of the model's promises."""
+    is_cross_validated: bool = False
+    """Whether training records stand in for held-out ones. They can judge only the parent's own weights."""
 
 
 def _states(records: SourcedRecords) -> set[int]:
@@ -100,11 +104,14 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
     if model.manifest.promises:
         promised = [pair for pair in unseen(held_out, for_the_gate) if is_set_aside(pair[1])]
         held_out = unseen(held_out, _states(promised))
+    stand_ins: SourcedRecords = []
+    if _count_questions(held_out) < MIN_QUESTIONS:
+        stand_ins = fair_records(labelled_only(distillation), model)
+        held_out = _by_group([*held_out, *stand_ins])
     if not held_out:
         raise InputError(
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
-            "Give rows that the model has not seen, or train it with splits.cross_validate=false and give "
-            "that run's data set."
+            "Give the whole data set that `run` named, or rows that the model has not seen."
         )
     held_out = truth.select_judged_records(held_out)[:MAX_HELD_OUT]
     test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
@@ -131,4 +138,5 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
         # A chat model or a published one is meant for questions that no data foresees.
         covers_the_model=not (unasked or get_traits(model.manifest.spec).is_imported),
         promised=promised,
+        is_cross_validated=bool(stand_ins),
     )

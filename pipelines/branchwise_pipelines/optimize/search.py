@@ -160,6 +160,16 @@ def optimize(
         parent = parent.with_manifest(precision="fp32")
     depths = choose_depths(parent, layers)
     roles = assign_roles(data, parent)
+    if depths and roles.is_cross_validated:
+        need = (
+            f"The model trained on the rows of {data}, so they cannot judge fewer layers. For that, give new "
+            "labelled rows, or train with splits.cross_validate=false splits.validation=0.15 "
+            "splits.calibration=0.15 splits.test=0.1."
+        )
+        if layers:
+            raise InputError(need)
+        logger.info("%s Only the precision is tried.", need)
+        depths = []
     if depths and not roles.covers_the_model:
         unasked = ", ".join(map(repr, roles.unasked[:5]))
         gap = f"never asks {unasked}" if unasked else "cannot ask everything"

@@ -9,7 +9,7 @@ from itertools import chain, compress
 from branchwise.artifacts.backbones import load_config
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.fit import FitData, fit_temperatures
-from branchwise.lifecycle.predictor import predict_records, score_records
+from branchwise.lifecycle.predictor import LocalPredictor, predict_records, score_records
 from branchwise.lifecycle.results.comparison import Trial
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
@@ -75,6 +75,9 @@ def measure(
     fitted_on = {id(record) for _, record in roles.calibration}
     is_fitted_on = (id(record) in fitted_on for _, record in roles.held_out)
     data = FitData(list(chain(*compress(by_record, is_fitted_on))))
+    if roles.is_cross_validated:
+        predictions = LocalPredictor().predict_alone(model, roles.held_out)
+        data = FitData(predictions)
     fitted = fit_temperatures(model, data)
     is_as_deep = not parent or count_layers(model) == parent.trial.layers
     if model.manifest.calibration and is_as_deep and not roles.covers_the_model:
