@@ -74,7 +74,7 @@ class TopicProfile(BaseModel):
     share: float = Field(ge=0, lt=1)
     """The share of calibration states to flag."""
     limit: float | None = Field(default=None, allow_inf_nan=False)
-    """The cosine to the nearest prototype under which a state is flagged. None until it is calibrated."""
+    """The likeness to the known topics under which a state is flagged. None until it is calibrated."""
     has_encoder: bool
     """Whether the checkpoint holds a sentence encoder for this, since the model makes no state vector."""
     out_of_scope: list[str] = []
