@@ -186,7 +186,7 @@ def hold_out_intents(data: Path, scratch: Path, seed: int) -> tuple[float, float
     caught = float(np.mean(likeness[is_unseen] < np.quantile(likeness[~is_unseen], FALSE_ALARMS)))
     f1 = open_set_f1(labels, answers, are_flagged)
     print(
-        f"Seed {seed}: {caught:.1%} caught at {FALSE_ALARMS:.1%} false alarms. At a share of {share}, it flags "
+        f"Seed {seed}: {caught:.1%} caught at {FALSE_ALARMS:.1%} false alarms. A share of {share} flags "
         f"{are_flagged[is_unseen].mean():.1%} beside {are_flagged[~is_unseen].mean():.1%}: macro-F1 {f1:.3f}."
     )
     return caught, f1

@@ -74,7 +74,10 @@ def fit_topics(model: ResolvedModel, data: FitData) -> ResolvedModel:
     if not (model.manifest.topics and model.guard):
         return model
     held_out = data.predictions or data.spare
-    guard = learn_topics(model.guard, data.trained, held_out, lambda: data.predictor.state_encoder(model))
+    is_partial = calibration.is_partial(held_out, model.manifest.temperatures)
+    guard = learn_topics(
+        model.guard, data.trained, held_out, lambda: data.predictor.state_encoder(model), is_partial
+    )
     return model if guard is model.guard else model.with_guard(guard)
 
 

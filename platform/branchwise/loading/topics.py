@@ -92,7 +92,7 @@ def _encode_known(encode: EncodeStates, records: Iterable[Record], target: Topic
     """Returns the first states that are in scope, as far as the budget."""
     states: list[Any] = []
     labels: list[int] = []
-    distinct = set()
+    distinct: set[int] = set()
     characters = 0
     for record in records:
         # Only labels that may be topics repay the time that more states take.
@@ -113,8 +113,12 @@ def learn_topics(
     trained: Iterable[Record],
     predictions: Iterable[Prediction],
     load_encoder: Callable[[], EncodeStates],
+    is_partial: bool = False,
 ) -> Guard:
-    """Returns the guard with a limit for the predictions' states. With none yet, it learns the topics too."""
+    """Returns the guard with a limit for the predictions' states. With none yet, it learns the topics too.
+
+    Predictions that ask only some of the model's questions cannot make it stricter with the others' states.
+    """
     target = guard.profile.topics
     assert target
     unseen = [
@@ -126,4 +130,4 @@ def learn_topics(
     if target.limit is None and (records := list(trained)):
         return topics.fit(guard, _encode_known(load_encoder(), records, target), vectors)
     labels = np.array([topics.hash_label(each.record) for each in unseen])
-    return topics.widen(guard, topics.States(vectors, labels)) if unseen else guard
+    return topics.widen(guard, topics.States(vectors, labels), is_partial) if unseen else guard

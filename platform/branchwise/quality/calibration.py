@@ -6,7 +6,7 @@ Shapes: Q questions, K the most outcomes.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
@@ -92,7 +92,7 @@ def fit(
 ) -> Calibration:
     """Calibrates the questions that were asked. If some were not, those keep their `earlier` answers."""
     predictions = truth.select_judged(predictions)
-    forms = group_by(predictions, lambda prediction: content_json(prediction.redacted))
+    forms = _group_forms(predictions)
     by_key = {content_key(own.asked.question): own for own in (earlier.by_question if earlier else ())}
     for question in trained:
         by_key.setdefault(content_key(question.question), QuestionCalibration(asked=question))
@@ -109,11 +109,8 @@ def fit(
     )
     entries += [QuestionCalibration(asked=question) for question in found]
 
-    asked = defaultdict(list)
-    for form in forms:
-        asked[id(find_calibration(entries, form[0].redacted))].append(form)
-    is_partial = any(id(own) not in asked and not own.asked.superseded for own in entries[: len(known)])
-    kept = earlier if is_partial else None
+    asked = _assign(forms, entries)
+    kept = earlier if _lacks_some(entries[: len(known)], asked) else None
     shared = kept or _fit_shared(predictions)
 
     by_question = []
@@ -136,6 +133,29 @@ def fit(
     return fitted.model_copy(
         update={"profiles": profiles, "is_agreement": is_agreement or shared.is_agreement}
     )
+
+
+def is_partial(predictions: Sequence[Prediction], calibration: Calibration) -> bool:
+    """Whether the calibration has a question that none of the predictions asks."""
+    return _lacks_some(calibration.by_question, _assign(_group_forms(predictions), calibration.by_question))
+
+
+def _group_forms(predictions: Sequence[Prediction]) -> list[list[Prediction]]:
+    return group_by(predictions, lambda prediction: content_json(prediction.redacted))
+
+
+def _assign(
+    forms: Sequence[list[Prediction]], entries: Sequence[QuestionCalibration]
+) -> dict[int, list[list[Prediction]]]:
+    """Returns the forms by the id of the entry that holds for them."""
+    asked = defaultdict(list)
+    for form in forms:
+        asked[id(find_calibration(entries, form[0].redacted))].append(form)
+    return asked
+
+
+def _lacks_some(entries: Sequence[QuestionCalibration], asked: Container[int]) -> bool:
+    return any(id(own) not in asked and not own.asked.superseded for own in entries)
 
 
 def _is_among(known: Sequence[TrainedQuestion], form: Sequence[Prediction]) -> bool:

@@ -207,7 +207,7 @@ def fit(guard: Guard, known: States, held_out_NE: np.ndarray, keeps_projection: 
     return fitted
 
 
-def widen(guard: Guard, states: States) -> Guard:
+def widen(guard: Guard, states: States, never_tightens: bool = False) -> Guard:
     """Returns the guard calibrated on these states. If they have new topics, half of them teach those."""
     topics = guard.profile.topics
     assert topics
@@ -215,5 +215,9 @@ def widen(guard: Guard, states: States) -> Guard:
         return fit(guard, states[::2], states.vectors_NE[1::2])
     is_flagged_N = guard.likeness.measure(states.vectors_NE) < topics.limit
     if is_flagged_N.mean() > max(0.1, 2 * topics.share):
-        return fit(guard, states[::2], states.vectors_NE[1::2], keeps_projection=True)
-    return _set_limit(guard, states.vectors_NE) if len(states) >= MIN_HELD_OUT else guard
+        wider = fit(guard, states[::2], states.vectors_NE[1::2], keeps_projection=True)
+    else:
+        wider = _set_limit(guard, states.vectors_NE) if len(states) >= MIN_HELD_OUT else guard
+    limit = wider.profile.topics and wider.profile.topics.limit
+    is_stricter = limit is not None and limit > topics.limit
+    return replace(wider, profile=guard.profile) if never_tightens and is_stricter else wider

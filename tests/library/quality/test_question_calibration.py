@@ -12,7 +12,7 @@ from branchwise.contract.trained import TrainedQuestion
 from branchwise.decision.decide import Tier, decide
 from branchwise.decision.questions import KnownQuestions
 from branchwise.formats.manifest import Calibration, Manifest
-from branchwise.quality.calibration import fit
+from branchwise.quality.calibration import fit, is_partial
 from branchwise.quality.predictions import Prediction, attribute
 from tiny import random_model
 
@@ -136,6 +136,8 @@ def test_calibrating_some_questions_leaves_the_others_exactly_as_they_were(biase
         after = fit(draw("call", 300, 5), TRAINED, before)
         after = Calibration.model_validate_json(after.model_dump_json())
         assert own(after, "call").temperature == pytest.approx(5, rel=0.3)
+        assert is_partial(draw("call", 1), after)
+        assert not is_partial([each for name in QUESTIONS for each in draw(name, 1)], after)
         assert after.profiles.items() >= before.profiles.items()
         for other in others:
             assert serve(after, *other).tolist() == serve(before, *other).tolist()

@@ -124,6 +124,13 @@ def test_where_every_state_has_one_vector_rounding_flags_none(count):
         assert flagged(guard, near(rng, -same, 10)) == 1
 
 
+def test_states_of_only_some_questions_never_make_it_stricter(crowded):
+    guard, _, known, _ = crowded
+    typical = known[np.argsort(guard.likeness.measure(known.vectors_NE))[-500:]]
+    assert flagged(topics.widen(guard, typical), known) > 0.5
+    assert flagged(topics.widen(guard, typical, never_tightens=True), known) == flagged(guard, known)
+
+
 def test_training_again_on_the_same_topics_adds_few_prototypes(crowded):
     guard, _, known, new = crowded
     again = topics.fit(guard, known, np.empty(0))
