@@ -109,4 +109,6 @@ def _finish(
 ) -> RunEvaluation:
     """Runs on a node that may load the model."""
     with draft.opened() as model:
-        return fit_and_judge(model, [setup.fetch_dataset(), *setup.fetch_replayed()], champion, baseline)
+        return fit_and_judge(
+            model, [setup.fetch_dataset(), *setup.fetch_replayed()], champion, baseline, vectors
+        )

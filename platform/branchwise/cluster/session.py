@@ -45,7 +45,7 @@ _FOR_A_COMMAND = {
     "RAY_enable_worker_prestart": "0",  # it would start one for each core
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # by default it looks for the workers' end every 2 seconds
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",  # by default it looks for the workers' end every 2 seconds
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
 # An endpoint shares its cores with Ray's own processes, which by default poll far more than it needs.

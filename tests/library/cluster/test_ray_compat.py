@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -87,3 +88,17 @@ def test_no_other_module_imports_rays_internals():
                     if name.startswith("ray.") and ("._" in name or ".experimental" in name):
                         users.add(path.name)
     assert users == {"ray_compat.py"}
+
+
+def test_the_process_that_would_ask_cloud_metadata_addresses_is_not_started(cluster):
+    commands = []
+    for process in psutil.Process().children():
+        with suppress(psutil.Error):
+            commands.append(" ".join(process.cmdline()))
+    assert any("gcs_server" in command for command in commands)
+    assert not any("dashboard/dashboard.py" in command for command in commands)
+    root = Path(ray.__file__).parent
+    askers = [
+        path.name for path in root.rglob("*.py") if b".get_cluster_config_to_report(" in path.read_bytes()
+    ]
+    assert askers == ["usage_stats_head.py"]

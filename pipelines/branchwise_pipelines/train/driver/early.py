@@ -36,8 +36,9 @@ def _start(recipe: Recipe) -> None:
     from branchwise_pipelines.train.driver.workers import Workers
 
     # A cluster's nodes and a GPU may be needed first, by others or by a teacher.
-    is_free = session.Cluster.current().is_embedded and "GPU" not in ray.cluster_resources()
-    if is_free and "transformers" not in sys.modules:
+    cluster = session.Cluster.current()
+    is_free = cluster.is_embedded and "GPU" not in ray.cluster_resources()
+    if is_free and (recipe.train.workers or 1) <= cluster.cores() and "transformers" not in sys.modules:
         # Until the backbone is known, a stage with no `tune` may be an encoder's fit, which gets one worker.
         is_tuned = any(
             stage.tune != "head" for stage in recipe.train.stages if "tune" in stage.model_fields_set

@@ -13,7 +13,7 @@ from ray.util.queue import Empty
 
 from branchwise.artifacts.dataset import Dataset
 from branchwise.cluster import session
-from branchwise.cluster.resources import POLL_SECONDS, wait_until
+from branchwise.cluster.resources import wait_until
 from branchwise.cluster.session import Cluster
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.encoded import KnownVectors
@@ -134,9 +134,11 @@ def _read_reports(
     while not (workers.result.done() and workers.reports.empty()):
         check_lock()  # workers record no progress until their reports are taken
         try:
-            report = workers.reports.get(timeout=POLL_SECONDS)
+            report = workers.reports.get(timeout=0.5)
         except Empty:
             continue
+        if report is None:
+            return
         if isinstance(report, Encoded):
             vectors.clear()
             vectors.update(zip(report.texts, report.vectors, strict=True))

@@ -5,7 +5,6 @@ import tempfile
 import threading
 import uuid
 from concurrent.futures import Future
-from typing import Any
 
 import ray
 from ray.train import BackendConfig, RunConfig, ScalingConfig
@@ -38,7 +37,7 @@ class Workers:
         """Without a folder for Ray Train's files they start early, and leave ingest their CPUs."""
         sizing = Capacity.of_cluster("training").workers(count)
         self.count = sizing.count
-        # The queue must outlive any worker's node. Its first item is the job, and the rest are reports.
+        # The queue must outlive any worker's node. It carries the job, the reports, and None at the end.
         self.reports = Queue(actor_options=beside_the_driver())
         self._job = self.reports.actor.get.remote()
         self._scratch = tempfile.TemporaryDirectory()
@@ -66,7 +65,7 @@ class Workers:
         )
         if Cluster.current().is_embedded:
             ray_compat.leave_out_helpers(trainer)
-        self.result = _fit_in_background(trainer)
+        self.result = _fit_in_background(trainer, self.reports)
 
     def _choose_backend(self) -> BackendConfig:
         if Cluster.current().is_embedded:
@@ -89,13 +88,15 @@ class Workers:
         return error
 
 
-def _fit_in_background(trainer: DataParallelTrainer) -> Future[Any]:
+def _fit_in_background(trainer: DataParallelTrainer, reports: Queue) -> Future[None]:
     """Calls `fit` on a thread. On the main one Ray Train would take over Ctrl-C, and exit with status 0."""
-    result: Future[Any] = Future()
+    result: Future[None] = Future()
 
     def fit() -> None:
         try:
-            result.set_result(trainer.fit())
+            trainer.fit()
+            reports.put(None)
+            result.set_result(None)
         except BaseException as error:
             result.set_exception(error)
 
