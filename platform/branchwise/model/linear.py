@@ -23,6 +23,10 @@ class ReadStates(NamedTuple):
     texts: Sequence[str]
     columns: Sequence[Mapping[str, float]]
 
+    def select(self, rows: list[int]) -> "ReadStates":
+        texts, columns = [self.texts[row] for row in rows], [self.columns[row] for row in rows]
+        return ReadStates(self.vectors_ND[rows], texts, columns)
+
 
 class LinearChange(NamedTuple):
     """New logits for one question: a multiple of its present ones, plus a linear function of the state."""

@@ -12,13 +12,14 @@ from torch import Tensor
 from branchwise.model.linear import LinearChange
 from branchwise.quality.members import Member, MemberFit, Rows
 from branchwise.quality.regression import MAX_ITERATIONS, Folds, is_clearly_less
+from branchwise.quality.self_training import fit_self_taught
 
 # The weights where few rows can judge. Any other member then has none.
 _USUAL = {"last layer": 0.6, "layers": 0.3, "words": 0.45, "columns": 1.0}
 _USUAL_SELF_TAUGHT = {"self-taught last layer": 0.7, "self-taught words": 0.4, "columns": 1.0}
 _USUAL_CONTINUED = {"last layer": 0.7, "words": 0.3, "columns": 0.3}
 _USUAL_KEYWORDS = {"keywords": 1.0, "columns": 1.0}
-# Only keywords answer alike at any length, so on long texts they go alone if that loses at most this, in nats.
+# Only keywords answer alike at any length, so on long texts they go alone if that loses so few nats.
 MAX_KEYWORDS_LOSS = 0.01
 # The pull towards those weights is this over the number of rows that judge, for each outcome.
 _PULL = 300.0
@@ -85,7 +86,7 @@ def _weigh(
 
 @dataclass(frozen=True)
 class _Mixture:
-    """Members with their weights, and each held-out row's logits under weights that its fold did not choose."""
+    """Members with their weights, and held-out rows' logits under weights that their fold did not choose."""
 
     terms: list[tuple[float, Member]]
     held_out_AK: Tensor
@@ -170,7 +171,7 @@ def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blend
     if fit.start == "tuned":
         members.append(_keep_prior(fit))
     if wider and fit.rows.mean_length:
-        members += fit.fit_to_guesses(*wider, fit.guess(*wider))
+        members += fit_self_taught(fit, *wider)
         usual = _USUAL_SELF_TAUGHT
     if fit.basis is not None and fit.start != "continued":
         usual = usual | {"frequencies": 1.0}

@@ -1,6 +1,6 @@
 """The members of a blend: regressions that each read one kind of feature, with their out-of-fold logits.
 
-Shapes: N rows, K outcomes, F folds, D inputs, whose last is the bias, U unlabelled rows.
+Shapes: N rows, K outcomes, F folds, D inputs, whose last is the bias.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from torch import Tensor
 from branchwise.model.linear import LinearChange, ReadStates
 from branchwise.model.words import FeatureGroup, hash_states
 from branchwise.quality.inputs import DenseInputs, SparseInputs, as_matrix
-from branchwise.quality.regression import ITERATIONS, PENALTIES, Folds, solve_at_best_penalty
-from branchwise.quality.solver import Problem, Solution, Targets
+from branchwise.quality.regression import ITERATIONS, USUAL_PENALTY, Folds, solve_at_best_penalty
+from branchwise.quality.solver import Problem, Solution
 
 # On average, in characters. Longer texts gain nothing from their many runs.
 MAX_LENGTH_FOR_RUNS = 1000
@@ -30,7 +30,6 @@ MIN_KEYWORD_EVIDENCE = 4.5
 KEYWORD_ROUNDS = 10
 KEYWORD_PENALTY = 0.1
 NEIGHBOURS = 10
-GUESS_WEIGHT = 0.3
 _STATES_AT_A_TIME = 512
 
 Start = Literal["new", "tuned", "continued"]
@@ -176,7 +175,9 @@ class MemberFit:
             if rows.states.vectors_ND.shape[1] > rows.states.width:
                 yield self._fit("layers", rows.layers, self.start == "new")
             # Its penalty hardly matters, since the blend scales it.
-            yield self._as_member("words", rows.words, self._pose(rows.words).solve(PENALTIES[0], ITERATIONS))
+            yield self._as_member(
+                "words", rows.words, self._pose(rows.words).solve(USUAL_PENALTY, ITERATIONS)
+            )
             if rows.are_long or self.prior_NK.shape[1] <= MAX_OUTCOMES_FOR_KEYWORDS:
                 yield self._fit_keywords()
         if rows.columns.width > 1:
@@ -190,9 +191,8 @@ class MemberFit:
         inputs, training_NF = self.rows.presence, self.folds.training_NF
         everywhere = self._pose(inputs)
         counts_DF = inputs.multiply_transposed(training_NF)
-        spreads_DF1 = (counts_DF * (1 - counts_DF / training_NF.sum(0).clamp(min=1e-6))).clamp(min=0)[
-            ..., None
-        ]
+        totals_F = training_NF.sum(0).clamp(min=1e-6)
+        spreads_DF1 = (counts_DF * (1 - counts_DF / totals_F)).clamp(min=0)[..., None]
         chosen_DFK = torch.zeros(*counts_DF.shape, self.prior_NK.shape[1], dtype=torch.bool)
         chosen_DFK[-1] = True
         for _ in range(KEYWORD_ROUNDS):
@@ -202,7 +202,7 @@ class MemberFit:
             solution = replace(everywhere, inputs=few, mask_DFK=mask_DFK).solve(KEYWORD_PENALTY, ITERATIONS)
             log_p_NFK = solution.logits_NFK.log_softmax(2)
             squares = self.folds.targets.gradients(log_p_NFK).square() * training_NF[..., None]
-            variances_FK = squares.sum(0) / training_NF.sum(0).clamp(min=1e-6)[:, None]
+            variances_FK = squares.sum(0) / totals_F[:, None]
             evidence_DFK = -everywhere.data_gradient(log_p_NFK) / (spreads_DF1 * variances_FK + 0.25).sqrt()
             evidence_DFK[chosen_DFK] = 0
             # The strongest first, since it may explain the words that merely go with it.
@@ -211,44 +211,3 @@ class MemberFit:
                 break
             chosen_DFK |= new_DFK
         return self._as_member("keywords", few, solution)
-
-    def fit_to_guesses(self, wider: Rows, wider_prior_NK: Tensor, teacher_NFK: Tensor) -> Iterator[Member]:
-        """Fits again to the labels and to guesses for unlabelled rows, which `wider` has after its own.
-
-        Each fold's guesses come from its own fit, and are drawn towards those for the nearest states.
-        """
-        count = len(self.prior_NK)
-        right_N1K = self.folds.targets.right
-        is_known_NF1 = (self.folds.training_NF > 0)[..., None] & (right_N1K.sum(2, keepdim=True) > 0.999)
-
-        def with_labels(guesses: Tensor) -> Tensor:
-            return torch.cat([right_N1K.where(is_known_NF1, guesses[:count]), guesses[count:]])
-
-        guesses = with_labels(teacher_NFK.softmax(2))
-        for _ in range(2):
-            nearby = torch.stack([guesses[column] for column in wider.neighbours.T]).mean(0)
-            guesses = with_labels((guesses + nearby) / 2)
-        guesses = with_labels(guesses.square() / guesses.square().sum(2, keepdim=True))
-        guessed_UF = torch.full((len(guesses) - count, guesses.shape[1]), GUESS_WEIGHT)
-        weights_NF = torch.cat([self.folds.training_NF, guessed_UF])
-        for name, inputs, offsets_NK in (
-            ("last layer", wider.last_layer, wider_prior_NK),
-            ("words", wider.words, None),
-        ):
-            problem = Problem(inputs, Targets(guesses), weights_NF, offsets_NK, self.basis)
-            solution = problem.solve(PENALTIES[0], 2 * ITERATIONS // 3)
-            member = self._as_member(f"self-taught {name}", inputs, solution, offsets_NK is not None)
-            yield member._replace(logits_NFK=member.logits_NFK[:count])
-
-    def guess(self, wider: Rows, wider_prior_NK: Tensor) -> Tensor:
-        """Returns each fold's logits for the wider rows, from the labels alone."""
-        extra = len(wider_prior_NK) - len(self.prior_NK)
-        right_N1K = torch.cat([self.folds.targets.right, torch.zeros(extra, 1, wider_prior_NK.shape[1])])
-        weights_NF = torch.cat([self.folds.training_NF, torch.zeros(extra, self.folds.training_NF.shape[1])])
-        logits = [
-            Problem(inputs, Targets(right_N1K), weights_NF, offsets_NK, self.basis)
-            .solve(PENALTIES[0], ITERATIONS // 2)
-            .logits_NFK
-            for inputs, offsets_NK in ((wider.last_layer, wider_prior_NK), (wider.words, None))
-        ]
-        return 1.1 * logits[0] + 0.5 * logits[1]

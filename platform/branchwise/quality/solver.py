@@ -6,13 +6,15 @@ Shapes: N rows, D inputs, K outcomes, F folds, X any number of columns.
 """
 
 from collections import deque
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 HISTORY = 6
+# Small folds are solved together, for less overhead. Past this many weights they take turns, for less memory.
+MAX_WEIGHTS_AT_ONCE = 2**21
 _MAX_HALVINGS = 20
 _SUFFICIENT_DECREASE = 1e-4
 _TOLERANCE = 1e-6
@@ -56,8 +58,7 @@ class Targets:
         return p_NFK.mul_(pulls.sum(2, keepdim=True)).sub_(pulls)
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(NamedTuple):
     """Each fold's weights, and its logits for every row."""
 
     weights_DFK: Tensor
@@ -96,7 +97,22 @@ class Problem:
         return gradient if self.mask_DFK is None else gradient.mul_(self.mask_DFK)
 
     def solve(self, penalty: float, iterations: int, start: Solution | None = None) -> Solution:
-        """Returns the weights of least loss. The folds share one search, and nothing else."""
+        """Returns each fold's weights of least loss."""
+        num_folds = self.weights_NF.shape[1]
+        if self.inputs.width * num_folds * self.targets.right.shape[2] <= MAX_WEIGHTS_AT_ONCE or start:
+            return self._search(penalty, iterations, start)
+        solutions = [self._select(fold)._search(penalty, iterations) for fold in range(num_folds)]
+        return Solution(*(torch.cat(parts, 1) for parts in zip(*solutions, strict=True)))
+
+    def _select(self, fold: int) -> "Problem":
+        def take(tensor: Tensor) -> Tensor:
+            return tensor if tensor.shape[1] == 1 else tensor[:, fold, None]
+
+        targets = replace(self.targets, right=take(self.targets.right))
+        mask_DFK = None if self.mask_DFK is None else take(self.mask_DFK)
+        return replace(self, targets=targets, weights_NF=take(self.weights_NF), mask_DFK=mask_DFK)
+
+    def _search(self, penalty: float, iterations: int, start: Solution | None = None) -> Solution:
         num_rows, num_folds = self.weights_NF.shape
         shape = num_folds, self.targets.right.shape[2]
         weights = start.weights_DFK.clone() if start else torch.zeros(self.inputs.width, *shape)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from branchwise.contract.hashing import content_key
 from branchwise.contract.records import Record
 from branchwise.errors import TokenLimitError
 from branchwise.loading.topics import ANY_QUESTION
-from branchwise.model.linear import LinearNetwork, ReadStates
+from branchwise.model.linear import LinearNetwork
 from branchwise.model.rendering import Rendered
 from branchwise.model.words import count_affordable
 from branchwise.quality.blending import Blended, draw_line, fit_blend, fit_last_layer
@@ -139,15 +140,8 @@ class HeadFit:
             record = records[row]
             if record.questions[name].is_labelled:
                 logits = logits[list(map(question.labels.outcomes.index, record.questions[name].outcomes))]
-                place = self._records.place(row)
-                yield Prediction(
-                    place,
-                    record,
-                    name,
-                    logits,
-                    record.split_hash(),
-                    turn=turn if record.conversation else None,
-                )
+                turns = turn if record.conversation else None
+                yield Prediction(self._records.place(row), record, name, logits, record.split_hash(), turns)
 
     def _mention_progress(self, done: int, total: int) -> None:
         if time.monotonic() > self._next_notice:
@@ -170,7 +164,7 @@ class HeadFit:
                     request = self._model.renderer.render(
                         record.model_copy(update={"questions": {name: asked}})
                     )
-                    is_ordered = asked.type == "score" and len(asked.outcomes) > 2
+                    is_ordered = self._blends and asked.type == "score" and len(asked.outcomes) > 2
                     self._questions[key] = _Question(request, is_ordered, Labels(asked.outcomes))
                 for turn in range(record.num_prefixes if key in self._questions else 0):
                     self._questions[key].labels.append(asked, record, times, not is_seen)
@@ -207,59 +201,40 @@ class HeadFit:
         requests = [question.request for question in questions]
         with self._passes.evaluating():
             classifiers = [self._passes.engine(model.classifier, request).cpu() for request in requests]
-        self._job.tell(Encoded(states.texts, states.vectors_ND[:, 1 - classifiers[0].shape[1] :].numpy()))
+        width = classifiers[0].shape[1] - 1
+        self._job.tell(Encoded(list(states.texts), states.vectors_ND[:, -width:].numpy()))
+        priors = [OPINION_SHARE / UNTRAINED_SHARE * own if start == "new" else own for own in classifiers]
+        lines = [
+            draw_line(len(own)) if one.is_ordered else None
+            for one, own in zip(questions, priors, strict=True)
+        ]
+        if start == "new":
+            priors = [
+                own if line is None else line.T @ line @ own for own, line in zip(priors, lines, strict=True)
+            ]
         num_options = sum(len(known.question.outcomes) for known in model.spec.questions or ())
-        hashed = HashedStates(states, classifiers[0].shape[1] - 1, count_affordable(num_options))
-        share = OPINION_SHARE / UNTRAINED_SHARE if start == "new" else 1.0
+        hashed = HashedStates(states, width, count_affordable(num_options))
 
         fitted = {}
         rows = None
         for index in range(rank(), len(questions), world_size()):
             question = questions[index]
             folds = Folds(question.labels)
-            indices = np.array([asker.state for asker in question.askers])
-            if not (rows and np.array_equal(rows.indices, indices)):  # most questions share their states
-                rows = Rows(hashed, indices, folds.is_training_N)
-                wider = Rows(
-                    hashed,
-                    np.r_[indices, unlabelled],
-                    torch.ones(len(indices) + len(unlabelled), dtype=torch.bool),
-                )
-            basis = draw_line(len(question.labels.outcomes)) if question.is_ordered and self._blends else None
-            prior_KC = share * classifiers[index]
-            if basis is not None and start == "new":
-                prior_KC = basis.T @ basis @ prior_KC
-            prior_NK = self._answer(question, prior_KC, states, wider.indices)
-            fit = MemberFit(rows, folds, prior_NK[: len(indices)], start, basis)
-            is_helped = len(indices) < MAX_LABELS_PER_UNLABELLED * len(unlabelled)
-            blended = (
-                fit_blend(fit, (wider, prior_NK) if is_helped else None)
-                if self._blends
-                else fit_last_layer(fit)
-            )
-            fitted[index] = blended, prior_KC
+            own = np.array([asker.state for asker in question.askers])
+            if not (rows and np.array_equal(rows.indices, own)):  # most questions share their states
+                rows = Rows(hashed, own, folds.is_training_N)
+                wider = Rows(hashed, np.r_[own, unlabelled], torch.ones(len(own) + len(unlabelled)).bool())
+            read = states.select(wider.indices.tolist())
+            prior_NK = F.linear(read.vectors_ND[:, -width:], priors[index][:, :-1], priors[index][:, -1])
+            prior_NK += model.blend_logits(question.request, read)
+            fit = MemberFit(rows, folds, prior_NK[: len(own)], start, lines[index])
+            helpers = (wider, prior_NK) if len(own) < MAX_LABELS_PER_UNLABELLED * len(unlabelled) else None
+            fitted[index] = fit_blend(fit, helpers) if self._blends else fit_last_layer(fit)
         gathered = {index: fit for part in from_every_worker(fitted) for index, fit in part.items()}
-        self._fits = [gathered[index][0] for index in range(len(questions))]
-        changes = [
-            (requests[index], classifiers[index], gathered[index][1], self._fits[index].change)
-            for index in range(len(questions))
-        ]
+        self._fits = [gathered[index] for index in range(len(questions))]
+        changes = (fit.change for fit in self._fits)
         with zero.gathered(model.head.learned().values(), to_change=True):
-            model.apply_changes(changes)
-
-    def _answer(
-        self, question: _Question, prior_KC: Tensor, states: ReadStates, indices: np.ndarray
-    ) -> Tensor:
-        """Returns the logits of that classifier and the model's present blend, for those states."""
-        own = ReadStates(
-            states.vectors_ND[indices],
-            [states.texts[i] for i in indices],
-            [states.columns[i] for i in indices],
-        )
-        last_NE = own.vectors_ND[:, 1 - prior_KC.shape[1] :]
-        return (
-            last_NE @ prior_KC[:, :-1].T + prior_KC[:, -1] + self._model.blend_logits(question.request, own)
-        )
+            model.apply_changes(list(zip(requests, classifiers, priors, changes, strict=True)))
 
     def _save(self, step: Step, shards_done: int) -> None:
         with zero.gathered(self._model.head.learned().values()):
