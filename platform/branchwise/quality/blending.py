@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from branchwise.model.linear import LinearChange
-from branchwise.quality.members import Member, MemberFit, Rows
+from branchwise.quality.members import BlendMember, MemberFit, Rows
 from branchwise.quality.regression import MAX_ITERATIONS, Folds, is_clearly_less
 from branchwise.quality.self_training import fit_self_taught
 
@@ -88,11 +88,11 @@ def _weigh(
 class _Mixture:
     """Members with their weights, and held-out rows' logits under weights that their fold did not choose."""
 
-    terms: list[tuple[float, Member]]
+    terms: list[tuple[float, BlendMember]]
     held_out_AK: Tensor
 
 
-def _mix(members: Sequence[Member], fit: MemberFit, usual: dict[str, float]) -> _Mixture:
+def _mix(members: Sequence[BlendMember], fit: MemberFit, usual: dict[str, float]) -> _Mixture:
     folds = fit.folds
     terms = []
     offsets_AK = torch.zeros_like(fit.prior_NK[folds.answered])
@@ -102,7 +102,7 @@ def _mix(members: Sequence[Member], fit: MemberFit, usual: dict[str, float]) -> 
         terms.append((1.0, _keep_prior(fit)))
         offsets_AK = fit.prior_NK[folds.answered]
         members = [
-            Member(name, logits_NFK - change.scale * fit.prior_NK[:, None], change._replace(scale=0.0))
+            BlendMember(name, logits_NFK - change.scale * fit.prior_NK[:, None], change._replace(scale=0.0))
             for name, logits_NFK, change in members
         ]
     logits_AKM = torch.stack([folds.take_held_out(member.logits_NFK) for member in members], 2)
@@ -119,19 +119,21 @@ def _mix(members: Sequence[Member], fit: MemberFit, usual: dict[str, float]) -> 
     return _Mixture(terms or [(0.0, members[0])], offsets_AK + held_out_AK)
 
 
-def _keep_prior(fit: MemberFit) -> Member:
+def _keep_prior(fit: MemberFit) -> BlendMember:
     logits_NFK = fit.prior_NK[:, None].expand(-1, fit.folds.training_NF.shape[1], -1)
-    return Member("as it was", logits_NFK, LinearChange.of_bias(torch.zeros(logits_NFK.shape[2]), scale=1.0))
+    return BlendMember(
+        "as it was", logits_NFK, LinearChange.of_bias(torch.zeros(logits_NFK.shape[2]), scale=1.0)
+    )
 
 
-def _fit_biases(fit: MemberFit) -> list[Member]:
+def _fit_biases(fit: MemberFit) -> list[BlendMember]:
     """Returns members that read no state: the answers' frequencies, and a Score's lean to its middle."""
     counts_FK = fit.folds.training_NF.T @ fit.folds.targets.right[:, 0] + 1
     biases = {"frequencies": counts_FK.log()}
     if fit.basis is not None:
         biases["middle"] = (-len(fit.basis.T) * fit.basis.square()).expand_as(counts_FK)
     return [
-        Member(name, bias_FK.expand(len(fit.prior_NK), -1, -1), LinearChange.of_bias(bias_FK[-1]))
+        BlendMember(name, bias_FK.expand(len(fit.prior_NK), -1, -1), LinearChange.of_bias(bias_FK[-1]))
         for name, bias_FK in biases.items()
     ]
 

@@ -36,7 +36,7 @@ Start = Literal["new", "tuned", "continued"]
 """What the model was before the fit: untrained, tuned on these rows, or trained on others."""
 
 
-class Member(NamedTuple):
+class BlendMember(NamedTuple):
     """Each fold's logits, and the last fold's as a change to the model."""
 
     name: str
@@ -151,24 +151,24 @@ class MemberFit:
         offsets_NK = self.prior_NK if has_prior or self.start == "continued" else None
         return Problem(inputs, self.folds.targets, self.folds.training_NF, offsets_NK, self.basis)
 
-    def _fit(self, name: str, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> Member:
+    def _fit(self, name: str, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> BlendMember:
         solution, _ = solve_at_best_penalty(self._pose(inputs, has_prior), self.folds)
         return self._as_member(name, inputs, solution, has_prior)
 
     def _as_member(
         self, name: str, inputs: DenseInputs | SparseInputs, solution: Solution, has_prior: bool = False
-    ) -> Member:
+    ) -> BlendMember:
         change = inputs.as_change(solution.weights_DFK[:, -1], float(has_prior or self.start == "continued"))
-        return Member(name, solution.logits_NFK, change)
+        return BlendMember(name, solution.logits_NFK, change)
 
-    def fit_last_layer(self, iterations: int = 0) -> tuple[Member, float]:
+    def fit_last_layer(self, iterations: int = 0) -> tuple[BlendMember, float]:
         """Returns it with its penalty. `iterations` take it further towards the optimum."""
         problem = self._pose(self.rows.last_layer, has_prior=True)
         solution, penalty = solve_at_best_penalty(problem, self.folds)
         solution = problem.solve(penalty, iterations, solution)
         return self._as_member("last layer", self.rows.last_layer, solution, has_prior=True), penalty
 
-    def fit_others(self) -> Iterator[Member]:
+    def fit_others(self) -> Iterator[BlendMember]:
         """Fits the members that the states have features for."""
         rows = self.rows
         if rows.mean_length:
@@ -183,7 +183,7 @@ class MemberFit:
         if rows.columns.width > 1:
             yield self._fit("columns", rows.columns)
 
-    def _fit_keywords(self) -> Member:
+    def _fit_keywords(self) -> BlendMember:
         """Adds, round by round, the words that most clearly speak for an answer that the fit so far misses.
 
         No other word has a weight, so any amount of other text leaves its answer as it is.

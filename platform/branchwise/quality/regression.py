@@ -37,7 +37,7 @@ def find_fold(record: Record) -> int:
 
 
 @dataclass
-class Labels:
+class QuestionLabels:
     """What is known of one question's answer in each row."""
 
     outcomes: list[str]
@@ -68,7 +68,7 @@ class Labels:
 class Folds:
     """Which rows each fold trains on and answers, and the loss by which its answers are judged."""
 
-    def __init__(self, labels: Labels) -> None:
+    def __init__(self, labels: QuestionLabels) -> None:
         right_NK = torch.from_numpy(np.stack(labels.right))
         wrong_NK = torch.zeros_like(right_NK)
         for row, (action, mass) in labels.wrong.items():
@@ -134,7 +134,7 @@ def solve_at_best_penalty(problem: Problem, folds: Folds) -> tuple[Solution, flo
 
 
 @dataclass
-class LabelledVectors(Labels):
+class LabelledVectors(QuestionLabels):
     """The rows of one question, each with its state's vector."""
 
     vectors: list[Tensor] = field(default_factory=list)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.quality.members import Member, MemberFit, Rows
+from branchwise.quality.members import BlendMember, MemberFit, Rows
 from branchwise.quality.regression import USUAL_PENALTY
 from branchwise.quality.solver import Problem, Targets
 
@@ -23,7 +23,7 @@ SMOOTHINGS = 2
 ITERATIONS = 20
 
 
-def fit_self_taught(fit: MemberFit, wider: Rows, prior_WK: Tensor) -> Iterator[Member]:
+def fit_self_taught(fit: MemberFit, wider: Rows, prior_WK: Tensor) -> Iterator[BlendMember]:
     """Fits the last layer and the words to the labels, and then to the guesses too."""
     extra = len(prior_WK) - len(fit.prior_NK)
     right_W1K = F.pad(fit.folds.targets.right, (0, 0, 0, 0, 0, extra))
@@ -43,4 +43,4 @@ def fit_self_taught(fit: MemberFit, wider: Rows, prior_WK: Tensor) -> Iterator[M
     for name, problem, inputs in (("last layer", layer, wider.last_layer), ("words", words, wider.words)):
         solution = replace(problem, targets=guesses, weights_NF=weights_WF).solve(USUAL_PENALTY, ITERATIONS)
         change = inputs.as_change(solution.weights_DFK[:, -1], scale=float(problem is layer))
-        yield Member(f"self-taught {name}", solution.logits_NFK[: len(fit.prior_NK)], change)
+        yield BlendMember(f"self-taught {name}", solution.logits_NFK[: len(fit.prior_NK)], change)

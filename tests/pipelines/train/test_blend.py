@@ -22,7 +22,7 @@ from branchwise.model.linear import ReadStates
 from branchwise.model.spec import BlendSpec
 from branchwise.quality.blending import fit_blend
 from branchwise.quality.members import HashedStates, MemberFit, Rows
-from branchwise.quality.regression import Folds, Labels
+from branchwise.quality.regression import Folds, QuestionLabels
 from branchwise.storage.location import Location
 from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.train.data import records as training_records
@@ -179,7 +179,7 @@ def test_unlabelled_rows_help_where_labels_are_few():
     vectors = F.normalize(torch.eye(10, 64)[answers] + 0.3 * torch.randn(2000, 64, generator=generator))
     states = HashedStates(ReadStates(vectors, ["same"] * 2000, [{}] * 2000), 64, 1000)
     right = list(np.eye(10, dtype=np.float32)[answers[:40]])
-    folds = Folds(Labels(list("abcdefghij"), right, {}, [1] * 40, [row // 10 for row in range(40)]))
+    folds = Folds(QuestionLabels(list("abcdefghij"), right, {}, [1] * 40, [row // 10 for row in range(40)]))
     fit = MemberFit(Rows(states, np.arange(40), folds.is_training_N), folds, torch.zeros(40, 10), "new")
 
     def measure(wider):

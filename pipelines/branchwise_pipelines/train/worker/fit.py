@@ -28,7 +28,7 @@ from branchwise.model.words import count_affordable
 from branchwise.quality.blending import Blended, draw_line, fit_blend, fit_last_layer
 from branchwise.quality.members import HashedStates, MemberFit, Rows, Start
 from branchwise.quality.predictions import Prediction
-from branchwise.quality.regression import MAX_WHOLLY_HELD_OUT, Folds, Labels
+from branchwise.quality.regression import MAX_WHOLLY_HELD_OUT, Folds, QuestionLabels
 from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
@@ -66,7 +66,7 @@ class _Question:
 
     request: Rendered
     is_ordered: bool
-    labels: Labels
+    labels: QuestionLabels
     askers: list[_Asker] = field(default_factory=list)
 
 
@@ -165,7 +165,7 @@ class HeadFit:
                         record.model_copy(update={"questions": {name: asked}})
                     )
                     is_ordered = self._blends and asked.type == "score" and len(asked.outcomes) > 2
-                    self._questions[key] = _Question(request, is_ordered, Labels(asked.outcomes))
+                    self._questions[key] = _Question(request, is_ordered, QuestionLabels(asked.outcomes))
                 for turn in range(record.num_prefixes if key in self._questions else 0):
                     self._questions[key].labels.append(asked, record, times, not is_seen)
                     self._questions[key].askers.append(_Asker(first + turn, row, name, turn + 1))

@@ -315,9 +315,12 @@ def start_learner(
     loss_class: type[StepLoss] = StepLoss,
 ) -> Learner:
     """Returns a learner whose weights DeepSpeed updates."""
-    engine = zero.start_engine(model, recipe.train, stage.is_solved_exactly(model.spec))
+    is_exact = stage.is_solved_exactly(model.spec)
+    engine = zero.start_engine(model, recipe.train, is_exact)
     engine.train()
-    passes = (HeadPasses if stage.tune == "head" else Passes)(engine, model, recipe.train.pack_tokens)
+    # An exact fit changes the blend, whose logits are among the features that HeadPasses would keep.
+    keeps_features = stage.tune == "head" and not is_exact
+    passes = (HeadPasses if keeps_features else Passes)(engine, model, recipe.train.pack_tokens)
     update = partial(zero.update, engine, recipe.train)
     make_examples = partial(records.examples, renderer=model.renderer)
     return Learner(make_examples, records.place, passes, update, recipe.seed, reward, loss_class)
