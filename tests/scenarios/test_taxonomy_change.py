@@ -11,6 +11,8 @@ from branchwise import Decider
 from branchwise.artifacts.dataset import Dataset
 from branchwise.formats.dataset import SPLITS
 from branchwise.loading.resolve import fetch_model
+from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.run import run_recipe
 from calling import call, command, endpoint
 from menus import NEW_OPTIONS, OLD_OPTIONS, RENAMED, choice
 
@@ -36,7 +38,9 @@ def test_options_are_renamed_merged_and_added_and_then_renamed_again(
 ):
     def run(**recipe):
         Path("recipe.yaml").write_text(yaml.safe_dump({"name": "shelves", "baseline": None} | recipe))
-        return command(capsys, "run", "recipe.yaml")
+        result = run_recipe(load_recipe(Path("recipe.yaml"))).dump()
+        capsys.readouterr()
+        return result
 
     def run_on(files, **asked):
         question = {"type": "choice", "instructions": "which box", "label": "kind", **asked}

@@ -119,6 +119,7 @@ class EntryMaker:
             if isinstance(part.origin, LoggedDecisions):
                 _ = part.origin.survey  # here, since a worker may not reach the registry or the user
         self.reviews = read_reviews(recipe)
+        self._renames = recipe.label_map
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
         self._filled = [
             {part.split for part in inputs if part.source == number} for number in range(len(self.mappers))
@@ -154,7 +155,7 @@ class EntryMaker:
         if review and review.match(record):
             fields["reviewed"] = record.state_hash()
             try:
-                review.apply(record)
+                review.apply(record, self._renames)
             except InputError as error:
                 return {"fate": "filtered", "review_fault": str(error), **fields}
         else:

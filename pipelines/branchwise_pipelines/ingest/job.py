@@ -54,6 +54,7 @@ from branchwise_pipelines.ingest.splits import COLUMNS, find_shared, overlap_rea
 from branchwise_pipelines.ingest.summary import RowCounts
 from branchwise_pipelines.ingest.teaching import TaughtEntries, teach
 from branchwise_pipelines.recipe.model import describe_model
+from branchwise_pipelines.recipe.renames import apply_renames
 from branchwise_pipelines.recipe.schema import LATER_KEYS, Recipe
 from branchwise_pipelines.tables.inputs import Input
 from branchwise_pipelines.tables.mapping.mapper import Mapper, RowFunction
@@ -123,6 +124,7 @@ def ingest(
 def _ingest(
     recipe: Recipe, out: Path | Location | None, model: tuple[ModelSpec, SafeTokenizer] | None
 ) -> tuple[Location, DatasetManifest]:
+    recipe = apply_renames(recipe, recipe.label_map)
     inputs = list_inputs(recipe)
     spec, tokenizer = model or describe_model(recipe)
     recipe = recipe.for_model(spec)

@@ -13,6 +13,7 @@ from branchwise_pipelines.ingest.options import resolve_here
 from branchwise_pipelines.ingest.reviews import check_columns, read_reviews
 from branchwise_pipelines.ingest.sources import list_inputs
 from branchwise_pipelines.ingest.summary import RowCounts, describe_drop
+from branchwise_pipelines.recipe.renames import apply_renames
 from branchwise_pipelines.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
             return 0, False
         return 0, truncator().fit(record)[1]
 
+    recipe = apply_renames(recipe, recipe.label_map)
     inputs = list_inputs(recipe)
     resolved = resolve_here(recipe, inputs)
     if all(source.questions for source in recipe.sources):  # other sources tell theirs only once read

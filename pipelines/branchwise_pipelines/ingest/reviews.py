@@ -20,6 +20,7 @@ from branchwise.rows.question import QuestionMapping
 from branchwise.rows.row import Wanted
 from branchwise.rows.source import Layout
 from branchwise.rows.values import Observations, is_missing, number
+from branchwise_pipelines.recipe.renames import Renames
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import list_files
 from branchwise_pipelines.tables.formulas import as_it_was
@@ -69,14 +70,15 @@ class Review:
         """An answer to a question that the record lacks is for another record."""
         return [(name, cell) for cell in self.answers for name in _match_title(cell.column, record.questions)]
 
-    def apply(self, record: Record) -> None:
+    def apply(self, record: Record, renames: Renames) -> None:
         """Replaces the record's answers."""
         matches = self.match(record)
         for name, filled in dict(matches).items():
             question = record.questions[name]
             in_the_row = [cell for other, cell in matches if other == name and cell.place == filled.place]
             with error_prefix(filled.place):
-                label, *others = {_label(question, name, cell.value) for cell in in_the_row}
+                renamed = renames.get(name, {})
+                label, *others = {_label(question, name, cell.value, renamed) for cell in in_the_row}
                 if others:
                     titles = " and ".join(repr(cell.column) for cell in in_the_row)
                     raise InputError(f"the columns {titles} answer {name!r} differently. Keep one.")
@@ -90,10 +92,11 @@ def _match_title(title: str, names: Collection[str]) -> list[str]:
     return exact or [name for name in names if loosely(name) == loosely(title)]
 
 
-def _label(question: LabelledQuestion, name: str, value: Any) -> Any:
+def _label(question: LabelledQuestion, name: str, value: Any, renamed: Mapping[str, str]) -> Any:
     asked = question.model_dump(include={"type", "instructions", "criteria"}, exclude_none=True)
     seen: Observations = set()
-    mapping = validated(QuestionMapping, asked | {"label": "answer"})
+    retired = {old: new for old, new in renamed.items() if old not in question.outcomes}
+    mapping = validated(QuestionMapping, asked | {"label": "answer", "label_map": retired})
     reader = QuestionReader(mapping, partial(number, decimal=None, observations=seen), seen)
     try:
         labelled = reader.labelled({"answer": value})

@@ -11,6 +11,7 @@ from branchwise import Decider
 from branchwise.artifacts import weights
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.requests import Request
+from branchwise.contract.taxonomy import Taxonomy
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle.judge import Champion, judge
 from branchwise.lifecycle.policy import load_policy
@@ -24,10 +25,11 @@ from branchwise.rows.recipe import KeptRecipe
 from branchwise.scoring.rows import RowScorer
 from branchwise.scoring.sheet import Sheet
 from branchwise_pipelines.decision_log.join import LogReader
+from branchwise_pipelines.decision_log.menus import rename_case
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
 from branchwise_serve.ingress.log_entries import LogLineMaker
 from calling import command
-from logged import answered, decision, outcome, write_log
+from logged import answered, decision, match, outcome, write_log
 from menus import NEW, NEW_OPTIONS, OLD, OLD_OPTIONS, RENAMED, choice, record_of, trained_choice
 from tiny import random_encoder, text
 
@@ -186,3 +188,14 @@ def test_a_renamed_option_keeps_its_learned_weights(versions):
     after = network.head.table.weight[list(network.renderer.table.rows(NEW.question))]
     assert after[:3].equal(before[[OLD_OPTIONS.index(name) for name in ("small", "red", "green")]])
     assert before.any(1).all() and not after[3].any()
+
+
+def test_a_logged_case_is_put_in_later_names_unless_a_merge_hides_what_it_said():
+    decisions = [decision(kind=answered(choice(OLD_OPTIONS), [0.1, 0.6, 0.2, 0.1], "blue")) for _ in range(2)]
+    said = [outcome(decisions[0], "kind", label="green"), outcome(decisions[1], "kind", was_right=False)]
+    labelled, wrong = (rename_case(case, Taxonomy([NEW])) for case in match(decisions, said)[0])
+    answer = labelled.decision.answers["kind"]
+    chances = dict(zip(answer.question.outcomes, answer.probabilities, strict=True))
+    assert chances == pytest.approx({"round": 0.1, "square": 0.8, "small": 0.1, "large": 0})
+    assert labelled.known["kind"].confirms(answer)
+    assert not wrong.known

@@ -1,9 +1,12 @@
 """Which of a recipe's `label_map` lines change a taxonomy, and what later recipes inherit."""
 
+import json
+
 import pytest
 
 from branchwise import InputError
 from branchwise.contract.taxonomy import Taxonomy
+from branchwise_pipelines.ingest.preview import first_records
 from branchwise_pipelines.recipe.renames import apply_renames, find_renames, unite_menus
 from branchwise_pipelines.recipe.schema import Recipe
 from menus import NEW, NEW_OPTIONS, OLD, OLD_OPTIONS, RENAMED, trained_choice
@@ -56,3 +59,10 @@ def test_old_and_new_menus_become_one_that_keeps_the_options_of_the_start():
     assert known == NEW
     (known,) = unite_menus(recipe_with(label_map={"kind": {"large": "large"}}), [OLD]).questions
     assert known.question.outcomes == [*OLD_OPTIONS, "large"]
+
+
+def test_a_file_with_old_labels_is_read_by_the_recipes_own_label_map(tmp_path):
+    (tmp_path / "a.csv").write_text("text,y\none,red\ntwo,Blue\nthree,large\n")
+    recipe = recipe_with({"criteria": NEW_OPTIONS}, label_map={"kind": RENAMED}, data_root=tmp_path)
+    labels = [json.loads(record)["questions"]["kind"]["label"] for record in first_records(recipe, 3)]
+    assert labels == ["round", "square", "large"]
