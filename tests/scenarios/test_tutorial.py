@@ -37,8 +37,8 @@ def test_the_tutorial_leads_from_its_csv_to_a_promoted_endpoint(tmp_path, monkey
 
     record, *responses = map(json.loads, blocks(PAGE, "json"))
     assert json.loads(shell(ingest)) == record
-    *_, sentence, verdict, next_step = shell(run).splitlines()
-    assert sentence.startswith("wants_call: It handles")
+    *sentences, verdict, next_step = shell(run).splitlines()
+    assert any(sentence.startswith("wants_call: It handles") for sentence in sentences)
     assert verdict == "models:/tickets/1 passes the gate."
     assert next_step == "Next: branchwise models promote models:/tickets/1"
     printed = [shell(decide)]

@@ -215,8 +215,11 @@ def test_a_run_that_adds_an_option_inherits_the_costs(trained, backbone, tmp_pat
     assert "black" in colour["criteria"] and colour["costs"] == {"error": 5}
 
 
-@pytest.mark.parametrize(("labels", "called_out"), [([True], []), ([True, False], ["'coin' in default"])])
-def test_ignoring_the_state_is_judged_only_where_the_answers_differ(backbone, labels, called_out):
+@pytest.mark.parametrize(
+    ("labels", "called_out"),
+    [([True], []), ([True] + [False] * 9, []), ([True, False], ["'coin' in default"])],
+)
+def test_ignoring_the_state_is_judged_only_where_no_answer_is_nearly_universal(backbone, labels, called_out):
     records = [Record.model_validate(record) for record in coin_flips(30)]
     for number, record in enumerate(records):
         record.questions["coin"].label = labels[number % len(labels)]
