@@ -25,8 +25,8 @@ MAX_KEYWORDS_LOSS = 0.01
 _PULL = 300.0
 # Below this, it is left out, and so costs nothing in use.
 MIN_WEIGHT = 0.02
-# A Score's levels may leave their line only on this many rows' evidence.
-MIN_ROWS_FOR_FREE_LEVELS = 1000
+# A Score's levels leave their line only if that gains this many standard errors.
+MIN_EVIDENCE_FOR_FREE_LEVELS = 3
 _NEWTON_STEPS = 25
 
 
@@ -179,16 +179,16 @@ def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blend
         usual = usual | {"frequencies": 1.0}
     mixture = _mix(members, fit, usual)
 
-    if fit.basis is not None and folds.judging.count_nonzero() >= MIN_ROWS_FOR_FREE_LEVELS:
+    if fit.basis is not None and folds.judging.any():
         free = replace(fit, basis=None).fit_others()
-        freer = _mix(
-            [*members, *(one._replace(name=f"{one.name}, level by level") for one in free)], fit, usual
-        )
-        if is_clearly_less(folds.judge(freer.held_out_AK), folds.judge(mixture.held_out_AK), errors=3):
+        members += [one._replace(name=f"{one.name}, level by level") for one in free]
+        freer = _mix(members, fit, usual)
+        losses, others = folds.judge(freer.held_out_AK), folds.judge(mixture.held_out_AK)
+        if is_clearly_less(losses, others, MIN_EVIDENCE_FOR_FREE_LEVELS):
             mixture = freer
     has_keywords = any(one.name == "keywords" and len(one.change.hashes_F) for one in members)
     if has_keywords and fit.rows.are_long and folds.judging.any():
-        kept = [one for one in members if one.name in (*_USUAL_KEYWORDS, "frequencies", "middle")]
+        kept = [one for one in members if one.name.startswith((*_USUAL_KEYWORDS, "frequencies", "middle"))]
         alone = _mix(kept, fit, _USUAL_KEYWORDS)
         lost = (folds.judge(alone.held_out_AK) - folds.judge(mixture.held_out_AK)).sum()
         mixture = alone if lost <= MAX_KEYWORDS_LOSS * folds.judging.sum() else mixture

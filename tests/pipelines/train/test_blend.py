@@ -162,15 +162,28 @@ def test_numbers_and_categories_are_features_and_not_prose(train):
     assert ask(model, as_typed, YES) == pytest.approx(chances, abs=1e-5)
 
 
-def test_a_state_with_signs_of_both_ends_of_a_scale_is_not_denied_its_middle(train):
-    states, answers = draw_topics(300, [["calm"], ["soon"], ["urgent"]])
-    model = train(
-        [(state, {"q": LEVEL | {"label": answer}}) for state, answer in zip(states, answers, strict=True)]
-    )
-    states, answers = draw_topics(60, [["calm"], ["soon"], ["urgent"]], seed=1)
+def test_a_noisy_scale_is_fitted_as_a_line_through_its_levels(train):
+    rng = random.Random(0)
+
+    def draw():
+        signs = rng.choices(["calm", "urgent"], k=4)
+        level = min(2, max(0, round(signs.count("urgent") / 2 + rng.gauss(0, 0.5))))
+        return " ".join(f"{sign}{place}" for place, sign in enumerate(signs)), {"q": LEVEL | {"label": level}}
+
+    model = train([draw() for _ in range(300)])
+    chances = ask(model, [f"{draw()[0]} {word}" for word in FILLER[:100]], LEVEL)
+    bends = np.diff(np.log(chances), 2)
+    assert bends.max() < 0 and bends.std() < 1e-3
+    assert np.ptp(chances[:, 2]) > 0.5
+
+
+def test_levels_that_have_words_of_their_own_leave_that_line(train):
+    signs = [[f"{level}{number}" for number in range(12)] for level in "abc"]
+    states, answers = draw_topics(200, signs)
+    labels = [{"q": LEVEL | {"label": answer}} for answer in answers]
+    model = train(list(zip(states, labels, strict=True)))
+    states, answers = draw_topics(100, signs, seed=1)
     assert (ask(model, states, LEVEL).argmax(1) == answers).mean() > 0.9
-    mixed = ask(model, [f"{word} calm urgent" for word in FILLER[:50]], LEVEL)
-    assert (mixed[:, 1] >= mixed[:, [0, 2]].min(1)).all()
 
 
 def test_unlabelled_rows_help_where_labels_are_few():
