@@ -20,6 +20,7 @@ from scipy.stats import binom
 
 from branchwise import Decider
 from branchwise.contract.promises import DEFAULT_CONFIDENCE, Promise, apply_promises
+from branchwise.contract.records import select_questions
 from branchwise.lifecycle.held_out import find_unused
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.promises import tabulate_answers
@@ -35,15 +36,19 @@ SIZES = (300, 1000, 3000)
 # More than this would happen once in a hundred tries, if a promise were broken as often as it may be.
 MAX_BROKEN = int(binom.ppf(0.99, DRAWS, 1 - DEFAULT_CONFIDENCE))
 MIN_HANDLED = 0.78
-EMOTION = "amusement"
 INTENT = "card_arrival"
-QUESTION = {"type": "noul", "instructions": "Is the writer amused?"}
+EMOTION = "gratitude"
+# An emotion is rare if some rater finds it in this share of the training comments. Fewer prove no recall.
+RARE = (0.05, 0.12)
 
 
-def answer_once(uri: str, file: Path) -> tuple[LabelledAnswers, LabelledAnswers]:
+def answer_once(uri: str, file: Path, name: str | None) -> tuple[LabelledAnswers, LabelledAnswers]:
     """Returns the model's answers to the rows that chose nothing of it, and the untrained encoder's."""
     model = fetch_model(uri)
     records = load_records(labelled_data(uri, str(file)), "test")
+    records = select_questions(
+        records, lambda record, question: not name or question is record.questions[name]
+    )
     records = [
         pair for pair, is_unused in zip(records, find_unused(model, records), strict=True) if is_unused
     ]
@@ -80,7 +85,7 @@ def try_pair(target: Promise, tiers: list[LabelledAnswers], rows: np.ndarray) ->
 
 def print_draws(name: str, uri: str, file: Path, targets: list[Promise]) -> dict[tuple[str, int], Any]:
     """Returns the means of `try_question`'s figures, by the kind of promise and the number of labels."""
-    own, small = answer_once(uri, file)
+    own, small = answer_once(uri, file, name if name == EMOTION else None)
     accuracy = (own.p_NK.argmax(1) == own.gold_N).mean()
     print(
         f"\n{name}: {len(own.gold_N):,} rows, accuracy {accuracy:.3f}, {own.is_doubted_N.mean():.1%} doubted"
@@ -106,40 +111,56 @@ def print_draws(name: str, uri: str, file: Path, targets: list[Promise]) -> dict
     return means
 
 
-def train_detector(data: Path, folder: Path) -> str:
+def train_detector(data: Path, folder: Path) -> tuple[str, list[str]]:
     """Writes one row for each comment, which is a yes if any rater said so, and trains on a third of them."""
     tables = {}
     for split in ("train", "test"):
         ratings = pd.read_csv(data / "goemotions" / f"{split}.csv")
-        tables[split] = ratings.groupby("text", as_index=False)[EMOTION].max()
+        tables[split] = (
+            ratings.drop(columns=["rater_id", "example_very_unclear"]).groupby("text", as_index=False).max()
+        )
         tables[split].to_csv(folder / f"{split}.csv", index=False)
     taught = tables["train"].sample(frac=1 / 3, random_state=0)
     taught.to_csv(folder / "taught.csv", index=False)
     tables["train"].drop(taught.index).to_csv(folder / "held-out.csv", index=False)
     pd.concat(tables.values()).to_csv(folder / "all.csv", index=False)
-    source = {"files": "taught.csv", "state": "text", "questions": {EMOTION: QUESTION | {"label": EMOTION}}}
+    shares = tables["train"].drop(columns="text").mean()
+    rare = list(shares[shares.between(*RARE)].index)
+    questions = {
+        name: {"type": "noul", "instructions": f"Does it express {name}?", "label": name} for name in rare
+    }
+    source = {"files": "taught.csv", "state": "text", "questions": questions}
     splits = {"validation": 0, "calibration": 0, "test": 0, "cross_validate": True}
-    recipe = {"version": 1, "name": EMOTION, "backbone": SMALL_ENCODER, "sources": [source], "splits": splits}
+    recipe = {
+        "version": 1,
+        "name": "emotions",
+        "baseline": None,
+        "backbone": SMALL_ENCODER,
+        "sources": [source],
+        "splits": splits,
+    }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    return json.loads(branchwise("run", folder / "recipe.yaml", "--json").stdout)["model"]
+    return json.loads(branchwise("run", folder / "recipe.yaml", "--json").stdout)["model"], rare
 
 
-def check_recall(model: str, folder: Path) -> bool:
-    arguments = model, folder / "held-out.csv", "--min-recall", f"{EMOTION}=true:0.9", "--json"
-    result = json.loads(branchwise("thresholds", *arguments).stdout)
-    (promise,) = result["promises"]
+def check_recall(model: str, rare: list[str], folder: Path) -> bool:
+    """Returns whether the recall holds over all the rare emotions. One alone has too few cases to tell."""
+    flags = [f"--min-recall={name}=true:0.9" for name in rare]
+    result = json.loads(branchwise("thresholds", model, folder / "held-out.csv", *flags, "--json").stdout)
     test = pd.read_csv(folder / "test.csv")
     responses = Decider.load(result["model"]).decide_many(
         [{"state": text, "x_ask": "all"} for text in test.text]
     )
-    is_flagged = np.array([response["answers"][EMOTION]["x_action"] != "false" for response in responses])
-    caught = is_flagged[test[EMOTION] == 1]
-    print(
-        f"\n--min-recall 0.9 is {promise['status']} on {promise['cases']} cases, and says that it flags "
-        f"{promise['flagged']:.1%}. Of the test file it catches {caught.sum()} of {len(caught)}, and flags "
-        f"{is_flagged.mean():.1%}."
-    )
-    return promise["status"] == "proven" and caught.mean() >= 0.9
+    print("\n| --min-recall 0.9 | Status | Cases | Said to flag | Of the test file: flagged | caught |")
+    every = []
+    for promise in result["promises"]:
+        name = promise["question"]
+        is_flagged = np.array([response["answers"][name]["x_action"] != "false" for response in responses])
+        every += list(caught := is_flagged[test[name] == 1])
+        shares = f"{promise['flagged']:.1%} | {is_flagged.mean():.1%} | {caught.sum()} of {len(caught)}"
+        print(f"| {name} | {promise['status']} | {promise['cases']} | {shares} |")
+    print(f"Together it catches {sum(every)} of {len(every)}.")
+    return all(promise["status"] == "proven" for promise in result["promises"]) and np.mean(every) >= 0.9
 
 
 def list_targets(answer: str, error_rate: float, precision: float, accuracy: float) -> list[Promise]:
@@ -164,9 +185,9 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        model = train_detector(options.folder, folder)
+        model, rare = train_detector(options.folder, folder)
         tables.append(print_draws(EMOTION, model, folder / "all.csv", list_targets("true", 0.05, 0.5, 0.9)))
-        checks["The recall holds on the test file"] = check_recall(model, folder)
+        checks["The recall holds on the test file"] = check_recall(model, rare, folder)
     worst = max(round(broken * DRAWS) for table in tables for _, broken, _ in table.values())
     checks["None is broken more often than its confidence allows"] = worst <= MAX_BROKEN
     for name, is_met in checks.items():

@@ -32,6 +32,7 @@ def test_a_promise_is_proven_inherited_and_watched(cluster, backbone_of, tmp_pat
     first = run_recipe(load_recipe(path, [f"backbone={backbone_of('bert')}", promises]))
     (_, recall), (_, error) = fetch_model(first.model).manifest.promises
     assert (recall.status, error.status) == ("proven", "proven") and 120 < error.cases < 180
+    capsys.readouterr()
     again = command(capsys, "thresholds", first.model, "--error-rate", 0.1, "--dry-run")["promises"]
     assert [(each["status"], each["cases"]) for each in again] == [
         ("proven", recall.cases),
@@ -55,4 +56,5 @@ def test_a_promise_is_proven_inherited_and_watched(cluster, backbone_of, tmp_pat
         assert call(url, {"outcomes": outcomes}, "/v1/outcomes")[0] == 200
         wait_for(lambda: "promise_broken" in alerts(url), 60)
         assert metric(url, "alert", reason="promise_broken") == 1
+    capsys.readouterr()
     assert command(capsys, "feedback", "report", tmp_path / "log")["promises"][1]["status"] == "broken"

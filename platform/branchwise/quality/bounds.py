@@ -42,22 +42,27 @@ class Candidates(NamedTuple):
     expected_T: np.ndarray
     """The failures that the model's own probabilities foresee. No label may have a part in them."""
 
-    def choose_starts(self, allowed: float, risk: float) -> np.ndarray:
-        """Returns the risk that each test holds from the outset.
+    def plan_tests(self, allowed: float, risk: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the thresholds to test, by position, and the risk that each holds from the outset.
 
         One failed test ends a sequence, so most goes to where the probabilities make a pass likeliest.
         """
         risks_T = np.zeros(len(self.cases_T))
-        spare_T = count_allowed_failures(self.cases_T, allowed, risk) + 0.5 - self.expected_T
+        most_T = count_allowed_failures(self.cases_T, allowed, risk)
+        # In standard deviations of the failures.
+        spare_T = (most_T + 0.5 - self.expected_T) / np.sqrt(self.expected_T + 1)
         chances_T = (1 - allowed) ** self.cases_T  # of no failure at all
-        best = int(np.where(chances_T <= risk, spare_T / np.sqrt(self.expected_T + 1), -np.inf).argmax())
+        best = int(np.where(chances_T <= risk, spare_T, -np.inf).argmax())
         for multiple in _EARLIER_STARTS if spare_T[best] > 0 else _LATER_STARTS:
             start = int(multiple * best)
             if start < len(risks_T) and chances_T[start] <= _SHARE_OF_RISK * risk:
                 risks_T[start] += _SHARE_OF_RISK * risk
         rest = risk - risks_T.sum()
         risks_T[best + (chances_T[best:] <= rest).argmax()] += rest
-        return risks_T
+        # While a pass is likely, cases that allow no further failure only add a chance to stop early.
+        is_skipped_T = (np.diff(most_T, prepend=-1) == 0) & (most_T < most_T[-1]) & (spare_T >= 0.5)
+        tested = np.flatnonzero((risks_T > 0) | ((risks_T.cumsum() > 0) & ~is_skipped_T))
+        return tested, risks_T[tested]
 
     def find_loosest(self, allowed: float, risk: float) -> int | None:
         """Returns the last that passes. The chance that it fails more often than allowed is within `risk`.
@@ -68,10 +73,10 @@ class Candidates(NamedTuple):
             return None
         p_T = compute_p_values(self.failures_T, self.cases_T, allowed)
         loosest, held = None, 0.0
-        for index, (p, given) in enumerate(zip(p_T, self.choose_starts(allowed, risk), strict=True)):
+        for index, given in zip(*self.plan_tests(allowed, risk), strict=True):
             held += given
-            if held and p <= held:
-                loosest = index
+            if held and p_T[index] <= held:
+                loosest = int(index)
             else:
                 held = 0.0
         return loosest

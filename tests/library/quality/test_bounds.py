@@ -87,26 +87,30 @@ def test_a_pairs_accuracy_holds():
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("risk", ["precision", "recall"])
 def test_the_threshold_is_the_one_that_mapie_finds(risk, seed, monkeypatch):
-    """An error rate is a precision too. MAPIE rounds n * (k / n) up, and so may allow one failure fewer."""
+    """An error rate is a precision too, whose label is that the answer was right."""
     monkeypatch.setattr(bounds, "_SHARE_OF_RISK", 0)  # its sequence has one start
     _, p, gold, _ = population(600, (0, 0), seed=seed)
     if risk == "precision":
         candidates = bound_errors(p[:, 1], gold == 0)
     else:
         candidates = bound_misses(p[gold == 1, 1], int(gold.sum()))
-    start = int(candidates.choose_starts(0.1, 0.05).argmax())
+    # MAPIE gets its count of failures back from their rate, and rounding sometimes adds one.
+    _, cases, failures, _ = candidates
+    is_exact = np.ceil(cases * (1 - (cases - failures) / cases)) == failures
+    candidates = bounds.Candidates(*(values[is_exact] for values in candidates))
+    tested, _ = candidates.plan_tests(0.1, 0.05)
     controller = BinaryClassificationController(
         lambda rows: p[rows],
         risk,
         target_level=0.9,
         confidence_level=0.95,
-        list_predict_params=candidates.thresholds_T[start:],
+        list_predict_params=candidates.thresholds_T[tested],
         fwer_method="fixed_sequence",
     )
     passed = controller.calibrate(np.arange(600), gold).valid_predict_params
     theirs = np.flatnonzero(np.isin(candidates.thresholds_T, passed)).max()
     ours = candidates.find_loosest(0.1, 0.05)
-    assert start < theirs <= ours and candidates.failures_T[ours] - candidates.failures_T[theirs] <= 1
+    assert tested[0] < theirs == ours < tested[-1]
 
 
 @pytest.mark.parametrize(("rows", "more"), [(100, 49), (148, 1), (149, None)])
