@@ -174,5 +174,8 @@ def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
     """Fits a classifier. The penalty pulls it towards `prior_KC`."""
     problem, inputs, folds = rows.pose(prior_KC)
     solution, penalty = solve_at_best_penalty(problem, folds)
-    change = inputs.as_change(problem.solve(penalty, MAX_ITERATIONS, solution).weights_DFK[:, -1])
+    last = problem.select(-1).solve(
+        penalty, ITERATIONS, Solution(*(part[:, -1:].clone() for part in solution))
+    )
+    change = inputs.as_change(last.weights_DFK[:, 0])
     return Regression(prior_KC + torch.cat([change.vectors_DK.T, change.bias_K[:, None]], 1), penalty)

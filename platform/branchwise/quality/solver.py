@@ -101,10 +101,10 @@ class Problem:
         num_folds = self.weights_NF.shape[1]
         if self.inputs.width * num_folds * self.targets.right.shape[2] <= MAX_WEIGHTS_AT_ONCE or start:
             return self._search(penalty, iterations, start)
-        solutions = [self._select(fold)._search(penalty, iterations) for fold in range(num_folds)]
+        solutions = [self.select(fold)._search(penalty, iterations) for fold in range(num_folds)]
         return Solution(*(torch.cat(parts, 1) for parts in zip(*solutions, strict=True)))
 
-    def _select(self, fold: int) -> "Problem":
+    def select(self, fold: int) -> "Problem":
         def take(tensor: Tensor) -> Tensor:
             return tensor if tensor.shape[1] == 1 else tensor[:, fold, None]
 
