@@ -1,6 +1,6 @@
 """From logits to calibrated probabilities: each question's biases, its temperature and its bound.
 
-Shapes: N states, Q questions, P the outcomes of all the questions, end to end.
+Shapes: N states, Q questions, P the outcomes of all the questions, end to end, K a Score's levels.
 """
 
 from collections.abc import Sequence
@@ -33,6 +33,29 @@ def find_calibration(fitted: Sequence[QuestionCalibration], question: Question) 
     return next(own for own in fitted if own.asked is match.trained)
 
 
+def _pool_rising(values_NK: np.ndarray) -> np.ndarray:
+    """Returns each row's isotonic regression, by the min-max formula, which is quick for so few levels."""
+    levels = np.arange(values_NK.shape[1])
+    lengths_KK = levels - levels[:, None] + 1
+    is_span_KK = lengths_KK > 0
+    means_NKK = (values_NK[:, None] * is_span_KK).cumsum(2) / np.maximum(lengths_KK, 1)
+    lowest_NKK = np.minimum.accumulate(means_NKK[:, :, ::-1], 2)[:, :, ::-1]
+    return np.asarray((lowest_NKK * is_span_KK).max(1))
+
+
+def close_valleys(p_NK: np.ndarray) -> None:
+    """Pools adjacent levels on each side of the top one until they fall from it. The top stays as it is."""
+    steps = p_NK[:, 1:] - p_NK[:, :-1]
+    rows = np.flatnonzero((np.logical_or.accumulate(steps < 0, 1) & (steps > 0)).any(1))
+    if len(rows):
+        own_NK = p_NK[rows]
+        offsets_NK = np.arange(p_NK.shape[1]) - own_NK.argmax(1)[:, None]
+        # Ones stand in for the top and the far side, and nothing is pooled with them.
+        below_NK = _pool_rising(np.where(offsets_NK < 0, own_NK, 1))
+        above_NK = _pool_rising(np.where(offsets_NK > 0, own_NK, 1)[:, ::-1])[:, ::-1]
+        p_NK[rows] = np.minimum(np.minimum(below_NK, above_NK), own_NK.max(1, keepdims=True))
+
+
 class Scaling:
     """A calibration, laid out for some questions as the model reads them."""
 
@@ -44,6 +67,7 @@ class Scaling:
         biases_P = np.zeros(sum(counts))
         temperatures = []
         shares = []
+        self._unimodal: list[slice] = []
         for question, count, start in zip(questions, counts, self._starts_Q, strict=True):
             own = find_calibration(calibration.by_question, question)
             temperatures.append(
@@ -51,6 +75,8 @@ class Scaling:
             )
             rows = (own and own.rows) or calibration.rows
             shares.append(compute_uniform_share(rows, count) if rows else 0.0)
+            if own and own.is_unimodal and count > 2:
+                self._unimodal.append(slice(start, start + count))
             if own and own.biases:
                 for asked, known in pair_options(get_menu(own.asked.question), get_menu(question)).items():
                     biases_P[start + asked] = own.biases[known]
@@ -75,4 +101,6 @@ class Scaling:
         shares_NQ = self._shares_Q * (others_NQ + TINY) ** _TIE_BREAK
         p_NP *= ((1 - shares_NQ) / totals_NQ).repeat(counts_Q, 1)
         p_NP += (shares_NQ / counts_Q).repeat(counts_Q, 1)
+        for span in self._unimodal:
+            close_valleys(p_NP[:, span])
         return p_NP

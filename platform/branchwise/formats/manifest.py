@@ -42,6 +42,8 @@ class QuestionCalibration(BaseModel):
     """What is added to each answer's logit, in the order of the menu. Empty if the labels support none."""
     rows: int | None = Field(default=None, ge=1)
     """How many labelled rows speak for it, which bounds its probabilities."""
+    is_unimodal: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether a Score's probabilities are made to fall on each side of its top level."""
 
 
 class Calibration(BaseModel):

@@ -31,7 +31,7 @@ from branchwise.quality import truth
 from branchwise.quality.metrics import ECE_BINS, confidence_bins
 from branchwise.quality.predictions import Prediction, group_by
 from branchwise.quality.question_fit import MAX_TEMPERATURE as MAX_TEMPERATURE
-from branchwise.quality.question_fit import MIN_GROUPS, QuestionFit
+from branchwise.quality.question_fit import MIN_GROUPS, QuestionFit, is_polarised
 from branchwise.quality.question_fit import MIN_TEMPERATURE as MIN_TEMPERATURE
 
 FOLDS = 5
@@ -176,8 +176,9 @@ def _fit_question(
     predictions = [prediction for form in forms for prediction in form]
     # Through the shared temperature, other questions' rows speak for it too, as far as they weigh.
     rows = min(all_rows, _count_rows(predictions) + HALF_WEIGHT_QUESTIONS)
+    is_ordinal = asked.question.type == "score"
     if not predictions:
-        return QuestionCalibration(asked=asked, rows=rows)
+        return QuestionCalibration(asked=asked, rows=rows, is_unimodal=is_ordinal)
     menu = [] if asked.varies else get_menu(asked.question)
     columns = [_find_columns(menu, form[0].redacted) for form in forms]
     logits_QK = np.full((len(predictions), max(len(menu), 1 + max(map(max, columns)))), -np.inf)
@@ -191,9 +192,15 @@ def _fit_question(
     coarser = geometric_mean(shared.get_temperature(each.type, len(each.logits)) for each in predictions)
     groups_Q = np.array([prediction.group for prediction in predictions])
     temperature, biases = QuestionFit(logits_QK, targets_QK, groups_Q, rows, coarser).solve(
-        len(menu), is_ordinal=asked.question.type == "score"
+        len(menu), is_ordinal
     )
-    return QuestionCalibration(asked=asked, temperature=temperature, biases=biases, rows=rows)
+    return QuestionCalibration(
+        asked=asked,
+        temperature=temperature,
+        biases=biases,
+        rows=rows,
+        is_unimodal=is_ordinal and not is_polarised(targets_QK.sum(0)),
+    )
 
 
 def _find_columns(menu: Sequence[str], question: Question) -> list[int]:

@@ -23,6 +23,12 @@ MIN_EVIDENCE = 2.0
 MIN_UNIMODAL_SHARE = 0.95
 
 
+def is_polarised(counts_K: np.ndarray) -> bool:
+    """Whether a level is under half as common as the commonest on each side of it, and clearly rarer."""
+    sides_K = np.minimum(np.maximum.accumulate(counts_K), np.maximum.accumulate(counts_K[::-1])[::-1])
+    return bool(((2 * counts_K < sides_K) & (sides_K - counts_K > 2 * np.sqrt(sides_K + counts_K))).any())
+
+
 @dataclass(frozen=True)
 class QuestionFit:
     """A question's labelled answers. An outcome that a row did not offer has a logit of minus infinity."""

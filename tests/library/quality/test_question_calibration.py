@@ -11,6 +11,7 @@ from branchwise.contract.requests import Request
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.decision.decide import Tier, decide
 from branchwise.decision.questions import KnownQuestions
+from branchwise.decision.scaling import close_valleys
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.quality.calibration import fit, is_partial
 from branchwise.quality.predictions import Prediction, attribute
@@ -103,6 +104,29 @@ def test_a_scores_biases_keep_one_peak(serve):
     assert own(fitted, "level").biases[0] < own(fitted, "level").biases[4]
     rises = np.diff(serve(fitted, QUESTIONS["level"], peaked(np.linspace(-1, 5, 200)))) > 0
     assert (np.diff(rises.astype(int)) <= 0).all()
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_score_has_no_valley_and_keeps_its_top_unless_its_labels_are_polarised(rows, serve):
+    fitted = fit(draw("level", rows), TRAINED)
+    unpooled = [each.model_copy(update={"is_unimodal": False}) for each in fitted.by_question]
+    for levels in ("abcde", "ace"):
+        question = QUESTIONS["level"] | {"criteria": list(levels)}
+        logits = 3 * np.random.default_rng(rows).standard_normal((500, len(levels)))
+        served = serve(fitted, question, logits)
+        before = serve(fitted.model_copy(update={"by_question": unpooled}), question, logits)
+        is_below_top = np.arange(len(levels) - 1) < served.argmax(1)[:, None]
+        assert np.where(is_below_top, np.diff(served) >= 0, np.diff(served) <= 0).all()
+        assert (served.argmax(1) == before.argmax(1)).all() and (served.max(1) == before.max(1)).all()
+        assert served.sum(1) == pytest.approx(1, abs=1e-12) and (served != before).any()
+    polarised = draw("level", 300, honest=np.tile([2.0, 0, 0, 0, 2], (300, 1)))
+    assert not own(fit(polarised, TRAINED), "level").is_unimodal
+
+
+def test_a_valley_is_shared_out_among_the_levels_beside_it():
+    p = np.array([[0.3, 0.01, 0.69], [0.69, 0.01, 0.3], [0.1, 0.7, 0.2]])
+    close_valleys(p)
+    assert p == pytest.approx(np.array([[0.155, 0.155, 0.69], [0.69, 0.155, 0.155], [0.1, 0.7, 0.2]]))
 
 
 def test_any_order_spelling_or_subset_of_the_menu_keeps_the_odds_in_evaluation_and_for_callers(biased, serve):
