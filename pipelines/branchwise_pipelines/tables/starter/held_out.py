@@ -19,6 +19,7 @@ MIN_ROWS_FOR_FOUR_SPLITS = 200
 MIN_ROWS_FOR_A_TEST = 1000
 MAX_ROWS_TO_CROSS_VALIDATE = 5000
 MAX_ROWS_TO_CROSS_VALIDATE_IF_RARE = 50_000
+MAX_ROWS_WITHOUT_CALIBRATION = 20_000
 SHARE_OF_MANY = 0.06
 MAX_SHARE = 0.2
 MAX_HELD_OUT = 3000
@@ -122,4 +123,7 @@ def choose_splits(
     if is_too_rare:
         shares = {split: max(share, min(needed, MAX_SHARE)) for split, share in shares.items()}
         reasons = ["smaller splits would hold too little of a rare answer"]
+    elif is_exact and rows <= MAX_ROWS_WITHOUT_CALIBRATION:
+        shares |= {"calibration": 0, "cross_validate": "true"}
+        reasons.append("cross-validation gives the temperature")
     return shares | ({"test": 0} if has_test else {}), reasons
