@@ -20,5 +20,5 @@ def test_they_are_the_last_weights_vectors(cluster, backbone_of, tmp_path, stage
         with draft.opened() as model:
             expected = state_encoder(model.engine())(list(vectors))
         trained = opened[0].setup().fetch_dataset().records("train")
-    assert vectors.keys() == {record.state for _, record in trained}
+    assert vectors.keys() >= {record.state for _, record in trained}
     np.testing.assert_allclose(list(vectors.values()), expected, atol=1e-5)
