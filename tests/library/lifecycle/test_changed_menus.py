@@ -4,14 +4,17 @@ import json
 import random
 
 import pandas
+import pyarrow.parquet
 import pytest
 
 from aliases import point
 from branchwise import Decider
 from branchwise.artifacts import weights
+from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.requests import Request
 from branchwise.contract.taxonomy import Taxonomy
+from branchwise.formats.dataset import SPLITS, DatasetManifest
 from branchwise.formats.manifest import Calibration, Manifest
 from branchwise.lifecycle.judge import Champion, judge
 from branchwise.lifecycle.policy import load_policy
@@ -24,9 +27,16 @@ from branchwise.rows.reader import RowReader
 from branchwise.rows.recipe import KeptRecipe
 from branchwise.scoring.rows import RowScorer
 from branchwise.scoring.sheet import Sheet
+from branchwise.storage.location import Location
 from branchwise_pipelines.decision_log.join import LogReader
 from branchwise_pipelines.decision_log.menus import rename_case
 from branchwise_pipelines.decision_log.outcomes import OutcomeCounts
+from branchwise_pipelines.ingest.entries import STORED
+from branchwise_pipelines.ingest.preview import kept_entries
+from branchwise_pipelines.ingest.renaming import rename_dataset
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.train.driver import setup
+from branchwise_pipelines.train.driver.taxonomy import TaxonomyChange, note_renames, rename_policies
 from branchwise_serve.ingress.log_entries import LogLineMaker
 from calling import command
 from logged import answered, decision, match, outcome, write_log
@@ -199,3 +209,34 @@ def test_a_logged_case_is_put_in_later_names_unless_a_merge_hides_what_it_said()
     assert chances == pytest.approx({"round": 0.1, "square": 0.8, "small": 0.1, "large": 0})
     assert labelled.known["kind"].confirms(answer)
     assert not wrong.known
+
+
+def test_a_third_generation_renames_the_log_the_costs_and_the_earlier_names(versions, tmp_path):
+    labels = ["red", "square", "large", "blue"] * 3
+    old = answered(choice(OLD_OPTIONS), [0.1, 0.6, 0.2, 0.1], "blue")
+    decisions = [decision(state, model=versions[0], kind=old) for state in STATES[: len(labels)]]
+    outcomes = [outcome(of, "kind", label=label) for of, label in zip(decisions, labels, strict=True)]
+    write_log(tmp_path / "log", decisions, outcomes)
+    sources = [{"decisions": str(tmp_path / "log")}]
+    again = {"kind": {"round": "shape", "small": "medium"}}
+    recipe = Recipe(name="changing", start_from=versions[2], sources=sources, label_map=again)
+    parent = fetch_model(versions[2])
+    change = TaxonomyChange(recipe, parent)
+
+    (folder := tmp_path / "data/train").mkdir(parents=True)
+    table = pyarrow.Table.from_pylist(kept_entries(change.recipe), STORED)
+    pyarrow.parquet.write_table(table, folder / "part.parquet")
+    manifest = DatasetManifest(fingerprint="0" * 16, counts=dict.fromkeys(SPLITS, 0) | {"train": len(table)})
+    (folder.parent / "dataset.json").write_text(manifest.model_dump_json())
+    taxonomy = change.settle(setup.trained_questions(recipe, Dataset.at(folder.parent)))
+    dataset = Dataset(rename_dataset(Location.at(folder.parent), taxonomy, recipe.name))
+    renamed = [record.questions["kind"].label for _, record in dataset.records("train")]
+    assert renamed == ["shape", "square", "large", "square"] * 3
+    assert rename_dataset(dataset.location, taxonomy, recipe.name) == dataset.location
+
+    questions = note_renames(setup.trained_questions(recipe, dataset), taxonomy)
+    (known,) = setup.with_inherited(questions, parent)
+    assert known.question.outcomes == ["medium", "shape", "square", "large"]
+    assert known.rename([*OLD_OPTIONS, "round"]) == ["shape", "square", "square", "medium", "shape"]
+    (policy,) = setup.inherited_costs(recipe, questions, rename_policies(parent, Taxonomy(questions)))
+    assert (policy.question, policy.costs.matrix) == (known.question, {"call": {"medium": 0.1}})
