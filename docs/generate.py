@@ -22,7 +22,7 @@ from pydantic.fields import FieldInfo
 from branchwise.contract import results
 from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.policy import Policy, load_policy
-from branchwise.lifecycle.results import comparison, evaluation, versions
+from branchwise.lifecycle.results import comparison, evaluation, promises, versions
 from branchwise_cli.main import branchwise
 from branchwise_pipelines import clean, cluster, doctor, feedback, ingest, review, score, train
 from branchwise_pipelines.recipe.schema import Recipe
@@ -63,7 +63,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "score": [score.ScoreResult],
     "serve": [http.Deployment],
     "snapshot": [versions.Snapshot],
-    "thresholds": [evaluation.CostsResult],
+    "thresholds": [promises.ThresholdsResult],
     "train": [train.TrainResult],
 }
 OTHER_RESULTS = (

@@ -8,7 +8,9 @@ import pytest
 
 from archives import ARCHIVES
 from branchwise import Decider
+from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import Dataset
+from branchwise.artifacts.folds import OutOfFold
 from branchwise.formats.manifest import Manifest
 from branchwise.formats.teacher_answers import make_answer_key
 from branchwise_pipelines.ingest.preview import first_records
@@ -17,6 +19,7 @@ from branchwise_pipelines.teacher.asking import ask, make_answerer, read_logits
 from tiny import numbers
 
 MODELS = {
+    "blended-2": ["blended"],
     "encoder-1": ["apart", "joint"],
     "foreign-1": ["chat", "any2jev", "kev", "laya", "jev"],
     "optimised-1": ["causal", "encoder"],
@@ -37,6 +40,26 @@ def test_a_model_gives_the_answers_that_it_gave(archive, model, tmp_path, monkey
         for name, answer in expected["answers"].items():
             assert numbers(response["answers"][name]) == pytest.approx(numbers(answer), abs=1e-5)
             assert response["answers"][name].get("x_escalated") == answer.get("x_escalated")
+            assert response["answers"][name].get("x_action") == answer.get("x_action")
+
+
+def test_out_of_fold_answers_promises_and_unlabelled_states_are_still_read(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVES / "blended-2.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "home"))
+    stored = json.loads((tmp_path / "expected.json").read_text())
+    responses = Decider.load(tmp_path / "blended").decide_many(stored["requests"])
+    warnings = [response.get("x_warnings") for response in stored["blended"]]
+    assert any(warnings) and [response.get("x_warnings") for response in responses] == warnings
+    dataset = Dataset.at(tmp_path / "dataset")
+    assert len(dataset.unlabelled_states()) == dataset.manifest().unlabelled > 50
+    out_of_fold = OutOfFold.read(Checkpoint(tmp_path / "blended"))
+    records = [record for _, record in dataset.records("train")]
+    right = [
+        out_of_fold.find(record, record.questions["colour"])[0].argmax() == record.questions["colour"].gold()
+        for record in records
+    ]
+    assert np.mean(right) > 0.9
 
 
 @pytest.mark.parametrize("model", MODELS["optimised-1"])

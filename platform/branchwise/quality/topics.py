@@ -218,6 +218,6 @@ def widen(guard: Guard, states: States, never_tightens: bool = False) -> Guard:
         wider = fit(guard, states[::2], states.vectors_NE[1::2], keeps_projection=True)
     else:
         wider = _set_limit(guard, states.vectors_NE) if len(states) >= MIN_HELD_OUT else guard
-    limit = wider.profile.topics and wider.profile.topics.limit
+    limit = wider.profile.topics.limit if wider.profile.topics else None
     is_stricter = limit is not None and limit > topics.limit
     return replace(wider, profile=guard.profile) if never_tightens and is_stricter else wider
