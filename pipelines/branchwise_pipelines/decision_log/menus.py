@@ -60,7 +60,7 @@ def find_menu_changes(counts: OutcomeCounts, list_declared: ListDeclared | None 
         known = menus.get(key)
         _, name, question = counts.choices.get(key, ("", "", None))
         offered = known.rename(question.outcomes) if known and question else []
-        added = []
+        added: list[str] = []
         spellings: dict[str, Counter[str]] = defaultdict(Counter)
         for label, count in labels[key].items():
             if known and _knows(known, label):

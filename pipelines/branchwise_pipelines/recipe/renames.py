@@ -111,7 +111,7 @@ def unite_menus(
         own = [known for known in questions if known.id == name]
         candidates = own if list_choices(recipe, name) else own + inherited
         criteria: dict[str, object] = {}
-        united = []
+        united: list[TrainedQuestion] = []
         # The latest menu comes first, and gives the order, the wording and the descriptions.
         for known in sorted(candidates, key=lambda known: _rank_menu(known.question.outcomes, renamed)):
             assert isinstance(known.question, Choice)
@@ -124,7 +124,7 @@ def unite_menus(
             continue
         declared = [new for old, new in renamed.items() if old == new and new not in criteria]
         criteria |= dict.fromkeys(declared)
-        question = Choice.model_construct(**dict(united[0].question) | {"criteria": criteria})
+        question = united[0].question.model_copy(update={"criteria": criteria})
         kept = {old: new for old, new in renamed.items() if new in criteria}
         latest = united[0].model_copy(update={"question": question, "renamed": kept})
         questions = [latest, *(known for known in questions if known not in united)]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from branchwise.contract.records import LabelledChoice, Record, SourcedRecords
+from branchwise.contract.records import LabelledChoice, LabelledQuestion, Record, SourcedRecords
 from branchwise.contract.requests import Choice, Question, content_json
 from branchwise.contract.trained import MAX_QUESTIONS, TrainedQuestion, pair_options
 
@@ -99,7 +99,7 @@ class Taxonomy:
 
     def conform(self, record: Record) -> Record:
         """Returns the record with this version's menus and names. It is the same object if none changes."""
-        questions = {}
+        questions: dict[str, LabelledQuestion] = {}
         for name, question in record.questions.items():
             known = self.find_changed(question, name)
             if known and isinstance(question, LabelledChoice):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -107,7 +107,7 @@ def advise_declaration(
         labelled = labelled[:MAX_RECORDS_TO_GUESS]
         plain = {"questions": asked, "conversation": False}
         answers = predictor.predict_alone(champion, [(p, r.model_copy(update=plain)) for p, r in labelled])
-        votes: dict[str, Counter[str]] = defaultdict(Counter)
+        votes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for (_, record), answer in zip(labelled, answers, strict=True):
             question = record.questions[new.id]
             chances = answer.log_probabilities(champion.manifest.temperatures)
