@@ -4,6 +4,8 @@ import csv
 
 import pytest
 
+from branchwise.artifacts.dataset import Dataset
+from branchwise.lifecycle.calibrate import calibrate
 from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
@@ -24,9 +26,40 @@ splits: {validation: 0, calibration: 0, test: 0, cross_validate: true}
 """
 
 
+def write_boxes(path, states):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "round"), *((state, "round" in state) for state in states)])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "proving"),
+    [
+        ([], ["validation", "test"]),
+        (["sources.0.files={train: boxes.csv, test: later.csv}"], ["validation"]),
+        (["train.stages=[{tune: head}, {tune: head}]"], ["test"]),  # the second fit reads `validation`
+    ],
+)
+def test_with_no_data_the_rows_that_chose_nothing_prove_it(
+    cluster, backbone_of, tmp_path, monkeypatch, capsys, overrides, proving
+):
+    monkeypatch.chdir(tmp_path)
+    states = list(boxes(350))
+    write_boxes(tmp_path / "boxes.csv", states[:300])
+    write_boxes(tmp_path / "later.csv", states[300:])
+    (path := tmp_path / "recipe.yaml").write_text(RECIPE)
+    splits = "splits={validation: 0.2, test: 0.15, cross_validate: true}"
+    keys = ["name=held-out", f"backbone={backbone_of('bert')}", splits, *overrides]
+    run = run_recipe(load_recipe(path, keys))
+    counts = Dataset.at(run.dataset).manifest().counts
+    capsys.readouterr()
+    promised = command(capsys, "thresholds", run.model, "--error-rate", 0.2)["model"]
+    for model in (promised, calibrate(promised, run.dataset).model)[: 1 if counts["calibration"] else 2]:
+        ((_, promise),) = fetch_model(model).manifest.promises
+        assert (promise.status, promise.cases) == ("proven", sum(map(counts.get, proving)))
+
+
 def test_a_promise_is_proven_inherited_and_watched(cluster, backbone_of, tmp_path, capsys):
-    with (tmp_path / "boxes.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("text", "round"), *((state, "round" in state) for state in boxes(600))])
+    write_boxes(tmp_path / "boxes.csv", boxes(600))
     (path := tmp_path / "recipe.yaml").write_text(RECIPE)
     promises = "promises={error_rate: 0.1, min_recall: {round: {true: 0.8}}}"
     first = run_recipe(load_recipe(path, [f"backbone={backbone_of('bert')}", promises]))

@@ -86,7 +86,8 @@ def thresholds(
 
     A checkpoint folder is updated in place; a registered version gets a new version.
     Of an ingested data set, the calibration split is used; with no DATA, the version's validation records.
-    A promise takes rows that chose nothing else of the model. Any others give only an estimate.
+    A promise takes rows that chose nothing else of the model, and with no DATA finds them among those that
+    its run held out. Any others give only an estimate.
     """
     overrides = [text for text in arguments if re.match(r"[\w.]+=", text) and not Path(text).exists()]
     files = [text for text in arguments if text not in overrides]

@@ -91,10 +91,13 @@ class Promise(Target):
                 f"It promises {target} with {100 * self.confidence:g}% confidence, from "
                 f"{self.failures:,} failures in {self.cases:,} cases."
             )
-        more = f"That takes about {self.more_labels or 0:,} more labelled rows that chose nothing else."
         if self.status == "estimated":
-            mend = more if self.more_labels else "That takes new labelled rows."
-            return f"Its threshold for {target} is only an estimate, and not a promise. {mend}"
+            count = f"about {self.more_labels:,} " if self.more_labels else ""
+            return (
+                f"Its threshold for {target} is only an estimate, and not a promise. That takes {count}new "
+                "labelled rows as DATA, or the same target in the recipe, which then holds rows out for it."
+            )
+        more = f"That takes about {self.more_labels or 0:,} more labelled rows that chose nothing else."
         if not self.more_labels:
             more = "On these labels the model is not good enough." if self.cases else "No label speaks of it."
         if self.is_implied:

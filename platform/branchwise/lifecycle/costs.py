@@ -107,7 +107,10 @@ def set_costs(
         unmet = [pair for pair in priced.manifest.promises if pair[0] in named and pair[1].status == "unmet"]
         if unmet:
             reasons = " ".join(f"{question}: {promise.describe()}" for question, promise in unmet)
-            raise InputError(f"{reasons} Nothing is stored. Give more labels as DATA, or ask for less.")
+            instead = ", which takes the place of the version's own rows" * (data is None)
+            raise InputError(
+                f"{reasons} Nothing is stored. Ask for less, or give more labels as DATA{instead}."
+            )
         warn_of_unproven(priced.manifest)
         _report_promises(priced, predictions, names, result)
     result.costs = thresholds.sweep(predictions, priced.manifest)

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from branchwise.artifacts.ref import VersionRef
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.decision.guard import Guard
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
 from branchwise.lifecycle import held_out, promises
 from branchwise.lifecycle.predictor import LocalPredictor, find_escalated
+from branchwise.lifecycle.records import pooled
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.topics import learn_topics
 from branchwise.quality import calibration, truth
@@ -131,7 +133,10 @@ def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
 def fit_promises(model: ResolvedModel, data: FitData) -> ResolvedModel:
     """Sets the thresholds that hold each question's promises, for the actions that callers then get."""
     if any(policy.promises for policy in model.manifest.policies):
-        model = promises.fit_questions(model, data.promised, data.predictor.predict(model, data.promised))
+        records = data.promised
+        if isinstance(model.ref, VersionRef) and not any(held_out.find_unused(model, records)):
+            records = pooled(held_out.read_own_records(model), records)
+        model = promises.fit_questions(model, records, data.predictor.predict(model, records))
     return model
 
 

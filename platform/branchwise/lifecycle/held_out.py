@@ -7,14 +7,12 @@ from typing import get_args
 
 import numpy as np
 
-from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.hashing import stable_hash
 from branchwise.contract.records import Record, SourcedRecords
-from branchwise.formats.dataset import Split
+from branchwise.formats.dataset import Split, load_record
 from branchwise.formats.manifest import FittedPart
-from branchwise.lifecycle.records import gate_records, labelled_only
+from branchwise.lifecycle.records import STORED_RECORDS, find_dataset, gate_records, labelled_only
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.storage.location import storage
 
 
 def _hash_rows(records: Iterable[tuple[str, Record]]) -> set[int]:
@@ -24,9 +22,20 @@ def _hash_rows(records: Iterable[tuple[str, Record]]) -> set[int]:
 
 def _read_own_split(model: ResolvedModel, split: Split) -> SourcedRecords:
     """Returns a split of the data set that it trained on, if the storage has that."""
-    datasets, fingerprint = storage() / "datasets", model.manifest.lineage.dataset
-    names = [name for name in datasets.names() if name.endswith(f"-{fingerprint}")]
-    return labelled_only(Dataset(datasets / names[0]).download().records(split)) if names else []
+    dataset = find_dataset(model.manifest.lineage.dataset)
+    return labelled_only(dataset.download().records(split)) if dataset else []
+
+
+def _read_drawn_test(model: ResolvedModel) -> SourcedRecords:
+    """Returns test rows from its training files. A test file stays apart, so that it can check a promise."""
+    found = find_dataset(model.manifest.lineage.dataset)
+    if not (found and found.manifest().counts["test"]):
+        return []
+    dataset, origin = found.download(), ["source", "file"]
+    files = dataset.table("train", origin).group_by(origin).aggregate([])
+    drawn = dataset.table("test").join(files, origin, join_type="left semi")
+    rows = drawn.sort_by("state_hash").slice(0, STORED_RECORDS).to_pylist()
+    return labelled_only((f"{row['file']}, line {row['line']}", load_record(row["record"])) for row in rows)
 
 
 def _list_fitted(model: ResolvedModel, part: FittedPart) -> set[int]:
@@ -65,8 +74,8 @@ def find_unused(model: ResolvedModel, records: SourcedRecords) -> list[bool]:
 
 
 def read_own_records(model: ResolvedModel) -> SourcedRecords:
-    """Returns the rows that its run kept for promises, and those that it keeps for the gate."""
-    kept = _read_own_split(model, "calibration")
+    """Returns the rows that its run held out and that chose nothing, and those that it keeps for the gate."""
+    kept = [*_read_own_split(model, "calibration"), *_read_drawn_test(model)]
     return [*compress(kept, find_unused(model, kept)), *gate_records(model)]
 
 

@@ -67,21 +67,16 @@ def _identify_unused(
 
 
 def _prove_or_estimate(
-    fit: Callable[[list[Prediction]], list[Promise]], predictions: Sequence[Prediction], unused: set[int]
+    fit: Callable[[list[Prediction], int], list[Promise]], predictions: Sequence[Prediction], unused: set[int]
 ) -> list[Promise]:
     """Fits on the rows that chose nothing. If those are too few, all the rows may give an estimate."""
     every = _select_cases(predictions)
     is_agreement = bool(truth.list_teachers(every))
     alike = [each for each in predictions if bool(each.question.taught_by) == is_agreement]
     clean = _select_cases([each for each in alike if id(each) in unused])
-    promises = fit(clean)
+    promises = fit(clean, 0)
     if len(clean) < len(every) and any(promise.status == "unmet" for promise in promises):
-        promises = fit(every)
-        for promise in promises:
-            if promise.status == "proven":
-                promise.status, promise.more_labels = "estimated", len(every) - len(clean)
-            elif promise.more_labels:
-                promise.more_labels += len(every) - len(clean)
+        promises = fit(every, len(every) - len(clean))
     return [promise.model_copy(update={"is_agreement": is_agreement}) for promise in promises]
 
 
@@ -93,9 +88,11 @@ def group_by_policy(model: ResolvedModel, predictions: Sequence[Prediction]) -> 
     return by_name
 
 
-def _fit_policy(model: ResolvedModel, policy: ActionPolicy, cases: list[Prediction]) -> list[Promise]:
+def _fit_policy(
+    model: ResolvedModel, policy: ActionPolicy, cases: list[Prediction], used: int
+) -> list[Promise]:
     menu = [*policy.question.outcomes, *(each.answer for each in policy.promises if each.answer)]
-    return fit_question(policy.promises, tabulate_answers(model, cases, menu))
+    return fit_question(policy.promises, tabulate_answers(model, cases, menu), used)
 
 
 def _withdraw(promise: Promise) -> Promise:
@@ -146,14 +143,14 @@ def fit_pair(
     temperatures = model.manifest.temperatures
     best = 0.0
 
-    def fit(cases: list[Prediction]) -> list[Promise]:
+    def fit(cases: list[Prediction], used: int) -> list[Promise]:
         nonlocal best
         both = [each for case in cases for each in (case, larger[id(case)])]
         tops_N2 = np.reshape([math.exp(each.log_probabilities(temperatures).max()) for each in both], (-1, 2))
         is_wrong_N2 = np.reshape([each.answer != each.gold for each in both], (-1, 2))
         divisions = list_divisions(tops_N2, is_wrong_N2, np.array(find_escalated(model, cases, 0), bool))
         best = float(divisions.thresholds_T[::-1][divisions.failures_T[::-1].argmin()])
-        return [fit_accuracy(target, divisions)]
+        return [fit_accuracy(target, divisions, used)]
 
     (promise,) = _prove_or_estimate(fit, own, _identify_unused(model, records, predictions))
     return promise, best if promise.threshold is None else promise.threshold

@@ -14,7 +14,6 @@ from scipy.special import betainc
 _EARLIER_STARTS = (1 / 8, 1 / 2)
 _LATER_STARTS = (3, 9)
 _SHARE_OF_RISK = 0.1
-_GROWTHS = np.geomspace(1.02, 1000, 400)
 
 
 def compute_p_values(failures: np.ndarray, cases: np.ndarray, allowed: float) -> np.ndarray:
@@ -81,14 +80,15 @@ class Candidates(NamedTuple):
                 held = 0.0
         return loosest
 
-    def estimate_growth(self, allowed: float, risk: float) -> float | None:
+    def estimate_growth(self, allowed: float, risk: float, min_growth: float) -> float | None:
         """Returns how many times the rows it would take for one to pass at the same rates, if any would."""
         is_within_T = self.failures_T < allowed * self.cases_T
         # For each count of failures, the most cases.
         failures, last = np.unique(self.failures_T[is_within_T][::-1], return_index=True)
         cases = self.cases_T[is_within_T][::-1][last]
-        passes = compute_p_values(np.outer(_GROWTHS, failures), np.outer(_GROWTHS, cases), allowed) <= risk
-        return float(_GROWTHS[passes.any(1).argmax()]) if passes.any() else None
+        growths = np.geomspace(min_growth, 1000, 400)
+        passes = compute_p_values(np.outer(growths, failures), np.outer(growths, cases), allowed) <= risk
+        return float(growths[passes.any(1).argmax()]) if passes.any() else None
 
 
 def list_cuts(scores_N: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -35,17 +35,22 @@ def pick_one_of_each(groups_N: Sequence[int]) -> np.ndarray:
     return np.sort(shuffled_N[np.unique(np.array(groups_N)[shuffled_N], return_index=True)[1]])
 
 
-def _settle(target: Promise, candidates: Candidates, risk: float, rows: int) -> Promise:
+def _settle(target: Promise, candidates: Candidates, risk: float, rows: int, used: int) -> Promise:
+    """`used` of the rows chose something else. If any did, the others alone were too few."""
+
+    def count_needed(min_growth: float) -> int | None:
+        growth = candidates.estimate_growth(target.allowed, risk, min_growth)
+        return math.ceil(growth * rows) if growth else None
+
     index = candidates.find_loosest(target.allowed, risk)
     if index is None:
-        growth = candidates.estimate_growth(target.allowed, risk)
-        more = math.ceil((growth - 1) * rows) if growth else None
-        return target.model_copy(
-            update={"cases": int(candidates.cases_T.max(initial=0)), "more_labels": more}
-        )
+        needed = count_needed(1.02)
+        cases = int(candidates.cases_T.max(initial=0))
+        return target.model_copy(update={"cases": cases, "more_labels": needed and needed - rows + used})
     return target.model_copy(
         update={
-            "status": "proven",
+            "status": "estimated" if used else "proven",
+            "more_labels": count_needed(1.25 * max(1, rows - used) / rows) if used else None,
             "threshold": float(candidates.thresholds_T[index]),
             "cases": int(candidates.cases_T[index]),
             "failures": int(candidates.failures_T[index]),
@@ -87,8 +92,8 @@ def _list_candidates(
     return bound_errors(p_N[is_open_N], ~is_so_N[is_open_N])
 
 
-def fit_question(promises: Sequence[Promise], answers: LabelledAnswers) -> list[Promise]:
-    """Returns the promises, each proven or unmet. They divide the risk, so that they hold together."""
+def fit_question(promises: Sequence[Promise], answers: LabelledAnswers, used: int = 0) -> list[Promise]:
+    """Returns the promises, fitted. They divide the risk, so that they hold together."""
     # Two answers may have been merged, and then the stricter promise stands.
     given = sorted((each for each in promises if not each.is_implied), key=lambda each: -each.allowed)
     targets = list({(each.kind, each.answer): each.unfitted() for each in given}.values())
@@ -100,7 +105,7 @@ def fit_question(promises: Sequence[Promise], answers: LabelledAnswers) -> list[
     for target in targets:
         earlier = [promise for promise in fitted if promise.threshold is not None]
         candidates = _list_candidates(target, answers, earlier, is_sole_precision)
-        fitted.append(_settle(target, candidates, risk, len(answers.gold_N)))
+        fitted.append(_settle(target, candidates, risk, len(answers.gold_N), used))
     return fitted
 
 
@@ -118,5 +123,5 @@ def list_divisions(tops_N2: np.ndarray, is_wrong_N2: np.ndarray, is_forced_N: np
     return Candidates(np.append(1.0, thresholds_T), cases_T, add_up(is_wrong_N2), add_up(1 - tops_N2))
 
 
-def fit_accuracy(promise: Promise, divisions: Candidates) -> Promise:
-    return _settle(promise.unfitted(), divisions, 1 - promise.confidence, int(divisions.cases_T[0]))
+def fit_accuracy(promise: Promise, divisions: Candidates, used: int = 0) -> Promise:
+    return _settle(promise.unfitted(), divisions, 1 - promise.confidence, int(divisions.cases_T[0]), used)

@@ -123,6 +123,13 @@ def test_with_no_mistakes_two_percent_takes_149_labels(rows, more):
     assert set(act([fitted], answers)) == ({2} if more else {0, 1})
 
 
+def test_an_estimate_asks_for_the_rows_that_a_promise_needs_however_many_it_had():
+    gold = np.arange(5000) % 2
+    answers = LabelledAnswers(["a", "b"], np.where(np.eye(2)[gold], 0.999, 0.001), gold, gold < 0)
+    (fitted,) = fit_question([Promise(kind="error_rate", rate=0.02)], answers, used=5000)
+    assert (fitted.status, fitted.more_labels) == ("estimated", pytest.approx(152, abs=3))
+
+
 def test_a_model_that_is_sure_and_wrong_is_promised_no_number_of_labels():
     answers = LabelledAnswers(
         ["a", "b"], np.tile([0.01, 0.99], (500, 1)), np.arange(500) % 2, np.zeros(500, bool)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import timeit
 from collections import Counter
 
@@ -224,6 +225,19 @@ def test_a_rare_answer_is_named_with_the_flag_for_it(tmp_path, caplog, usual, ra
         for said in (caplog.text, (tmp_path / "recipe.yaml").read_text()):
             assert (f"thresholds models:/t/1 --min-recall {target}`" in said) == is_named
         assert recipe.splits.test == (0 if is_named else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "every", "advice"),
+    [(3000, 50, "takes about 1,375 more"), (3000, 30, "hold out 40%"), (8000, 12, "is caught, follow `run`")],
+)
+def test_the_advice_on_a_rare_answer_holds_out_enough_for_a_promise(tmp_path, caplog, rows, every, advice):
+    cells = [[f"box {n} here", "no" if n % every else "yes"] for n in range(rows)]
+    start_recipe(tmp_path, "t.csv", table([["text", "kind"], *cells]))
+    assert advice in caplog.text
+    for command in re.findall(r"`branchwise run RECIPE (.*?)`", caplog.text):
+        recipe = load_recipe(tmp_path / "recipe.yaml", shlex.split(command))
+        assert (recipe.promises.min_recall, recipe.promises.share) == ({"kind": {"true": 0.9}}, 0.4)
 
 
 @pytest.mark.parametrize("location", ["d/old.csv", "d", "d/*.csv"])

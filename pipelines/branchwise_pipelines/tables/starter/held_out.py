@@ -1,5 +1,6 @@
 """How many rows a starter recipe holds out, and which answers are rare."""
 
+import json
 import math
 import shlex
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from branchwise.formats.dataset import SPLITS
 from branchwise.lifecycle.policy import load_policy
 from branchwise.rows.values import TRUTH
-from branchwise_pipelines.recipe.schema import Splits
+from branchwise_pipelines.recipe.schema import RecipePromises, Splits
 from branchwise_pipelines.tables.starter.mapping import name_questions
 from branchwise_pipelines.tables.starter.questions import guess_question
 from branchwise_pipelines.tables.starter.roles import Roles
@@ -25,6 +26,8 @@ MAX_SHARE = 0.2
 MAX_HELD_OUT = 3000
 # Of a rare answer in one split. It takes 29 to show a recall of 0.9 with 95% confidence, even with no miss.
 MIN_RARE_ROWS = 50
+MIN_TO_PROMISE = 35
+MAX_PROMISED_SHARE = 0.4
 # An answer is rare below this part of an even share. In a long menu, some answer always is.
 RARE = 0.2
 MAX_ANSWERS = 20
@@ -35,15 +38,33 @@ class RareAnswer(NamedTuple):
     answer: str
     share: float
 
-    def advise(self, model: str) -> str:
-        target = shlex.quote(f"{self.question}={self.answer}:0.9")
-        if not target.isprintable():
-            target = "QUESTION=ANSWER:0.9"
-        return (
+    def advise(self, model: str, rows: int, splits: Mapping[str, Any], is_exact: bool) -> str:
+        """Returns the way to a promise of its recall, or says that the rows are too few for one."""
+        question, answer = self.question, self.answer
+        if not (question + answer).isprintable():
+            question, answer = "QUESTION", "ANSWER"
+        target = shlex.quote(f"{question}={answer}:0.9")
+        command = f"follow `run` with `branchwise thresholds models:/{model}/1 --min-recall {target}`"
+        fact = (
             f"{self.answer!r} is a rare answer to {self.question!r}, at {self.share:.1%} of the rows, so "
-            "accuracy will say little about it. To catch about 90% of it, follow `run` with `branchwise "
-            f"thresholds models:/{model}/1 --min-recall {target}`. For a guarantee, give the recipe "
-            "`promises`."
+            "accuracy will say little about it."
+        )
+        cases = self.share * rows
+        if cases * (splits["test"] + is_exact * splits["validation"]) >= MIN_TO_PROMISE:
+            return f"{fact} For a promise that 90% of it is caught, {command}."
+        if "cross_validate" not in splits:
+            cases *= 2 / 3  # the temperature takes the rest
+        if cases * MAX_PROMISED_SHARE < MIN_TO_PROMISE:
+            more = math.ceil(rows * (MIN_TO_PROMISE / MAX_PROMISED_SHARE / cases - 1))
+            return (
+                f"{fact} To catch about 90% of it, {command}. That is only an estimate: a promise takes "
+                f"about {more:,} more labelled rows."
+            )
+        share = min(MAX_PROMISED_SHARE, max(RecipePromises().share, _round_up(MIN_RARE_ROWS / cases)))
+        promises = json.dumps({"min_recall": {question: {answer: 0.9}}, "share": share}, ensure_ascii=False)
+        return (
+            f"{fact} For a promise that 90% of it is caught, hold out {share:.0%} of the rows with "
+            f"`branchwise run RECIPE {shlex.quote(f'promises={promises}')}`. For only an estimate, {command}."
         )
 
 

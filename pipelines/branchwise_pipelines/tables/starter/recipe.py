@@ -71,9 +71,9 @@ def _settings(
     )
     is_fixed = backbone.is_encoder and not menu
     rare = [] if menu else find_rare_answers(sample, roles)
-    for answer in rare[:MAX_RARE_ANSWERS_NAMED]:
-        yield _tell(answer.advise(name))
     splits, reasons = choose_splits(rows, rare[0].share if rare else None, has_test, is_fixed)
+    for answer in rare[:MAX_RARE_ANSWERS_NAMED]:
+        yield _tell(answer.advise(name, rows, splits, is_fixed))
     training_rows = (1 - sum(splits[split] for split in SPLITS[1:])) * rows
     if is_fixed or (rare and not sample.records):
         splits["stratify"] = "true"

@@ -182,6 +182,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
             escalation=escalation,
         ),
     )
+    if is_only_a_fit and len(recipe.train.stages) == 1 and not parent and data.counts["validation"]:
+        setup.manifest.fitted_states = {"weights": ""}  # validation chooses nothing, so it can prove promises
     return setup, tokenizer
 
 
