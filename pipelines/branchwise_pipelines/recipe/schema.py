@@ -57,7 +57,8 @@ class Splits(Section):
     cross_validate: bool = False
     """Whether the `calibration` share goes to `train` instead, if a new encoder's only stage is fitted
     exactly. Cross-validation then stands in for each empty split. Any other run keeps the shares, and if
-    `validation` and `calibration` are both 0, it gives 0.15 to each split that has no share."""
+    `validation` and `calibration` are both 0, it gives 0.15 to each split that has no share. If only
+    `calibration` is 0, that gets the share of `validation`."""
     stratify: bool = False
     """Whether each answer's records are divided in these shares, with at least one in `train`. A record's
     split then depends on the other rows, so adding rows may move it."""
@@ -282,6 +283,8 @@ class Recipe(Versioned):
         elif splits.cross_validate and not (splits.validation or splits.calibration) and splits.test < 0.5:
             splits.validation = splits.calibration = FALLBACK_SHARE
             splits.test = splits.test or FALLBACK_SHARE
+        elif splits.cross_validate and not splits.calibration and 2 * splits.validation + splits.test < 1:
+            splits.calibration = splits.validation
         return recipe.with_rows_for_promises(bool(self.promises))
 
     def keeps_promises_of(self, parent: Manifest) -> bool:
