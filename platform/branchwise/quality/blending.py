@@ -22,7 +22,7 @@ _USUAL_KEYWORDS = {"keywords": 1.0, "columns": 1.0}
 # Only keywords answer alike at any length, so on long texts they go alone if that loses so few nats.
 MAX_KEYWORDS_LOSS = 0.01
 # The pull towards those weights is this over the number of rows that judge, for each outcome.
-_PULL = 300.0
+_PULL = 30.0
 # Below this, it is left out, and so costs nothing in use.
 MIN_WEIGHT = 0.02
 # A Score's levels leave their line only if that gains this many standard errors.

@@ -205,6 +205,17 @@ def test_unlabelled_rows_help_where_labels_are_few():
     assert measure((wider, torch.zeros(1000, 10))) > measure(None) + 0.08
 
 
+def test_a_few_dozen_rows_take_the_weight_from_members_that_know_nothing():
+    texts, answers = draw_topics(45, EMOJI, length=1)
+    noise = F.normalize(torch.randn(45, 2, 16, generator=torch.Generator().manual_seed(0)), dim=2).flatten(1)
+    states = HashedStates(ReadStates(noise, texts, [{}] * 45), 16, 1000)
+    right = list(np.eye(3, dtype=np.float32)[answers])
+    folds = Folds(QuestionLabels(list("abc"), right, {}, [1] * 45, [row % 5 for row in range(45)]))
+    fit = MemberFit(Rows(states, np.arange(45), folds.is_training_N), folds, torch.zeros(45, 3), "new")
+    weights = fit_blend(fit).weights
+    assert weights.get("last layer", 0) + weights.get("layers", 0) < weights["words"] / 10
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_out_of_fold_answers_to_random_labels_do_not_flatter(train, seed):
     states, _ = draw_topics(150, EMOJI, seed)
