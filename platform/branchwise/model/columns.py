@@ -239,10 +239,10 @@ def _add_features(features: dict[str, float], key: str, column: StateColumn, val
 
 
 def split_state(state: Any, columns: Mapping[str, StateColumn]) -> tuple[Any, dict[str, float]]:
-    """Returns the state without its columns, and their features. A value of another kind stays in it."""
+    """Returns the state less its columns and blanks, and the columns' features. A misfit value stays."""
     if not (columns and isinstance(state, dict)):
         return state, {}
-    prose = dict(state)
+    prose = {key: value for key, value in state.items() if value is not None and str(value)}
     features: dict[str, float] = {}
     crossed = []
     for key, column in columns.items():

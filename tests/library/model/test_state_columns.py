@@ -101,6 +101,12 @@ def test_a_key_that_is_left_out_is_an_empty_cell():
     )
 
 
+def test_a_text_beside_columns_is_missing_alike_whether_empty_null_or_left_out():
+    without = {key: value for key, value in STATE.items() if key != "said"}
+    for blank in ("", None):
+        assert split_state(STATE | {"said": blank}, COLUMNS) == split_state(without, COLUMNS)
+
+
 def test_a_column_keeps_its_own_order_of_day_and_month_and_its_decimal_mark():
     times = [datetime(2023, 1, 1) + timedelta(hours=37 * n) for n in range(60)]
     german = [{"at": f"{time:%d.%m.%Y %H:%M}", "sum": f"{n}.250,5"} for n, time in enumerate(times, start=1)]
