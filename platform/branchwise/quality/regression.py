@@ -64,6 +64,12 @@ class QuestionLabels:
         self.weights.append(times * record.weight)
         self.folds.append(find_fold(record) if times and can_judge else -1)
 
+    def append_example(self, outcome: int) -> None:
+        """Adds a made-up row, which every fold trains on and none is judged by."""
+        self.right.append(np.eye(len(self.outcomes), dtype=np.float32)[outcome])
+        self.weights.append(min(self.weights))
+        self.folds.append(-1)
+
 
 class Folds:
     """Which rows each fold trains on and answers, and the loss by which its answers are judged."""

@@ -117,6 +117,15 @@ def test_it_learns_any_script_and_answers_a_subset_of_the_menu_alike(train, sign
     assert subset == pytest.approx(whole[:, [2, 0]] / whole[:, [2, 0]].sum(1, keepdims=True), abs=1e-4)
 
 
+def test_an_option_with_no_row_is_learned_from_its_name(train):
+    question = TOPIC | {"criteria": {"a": None, "b": None, "c": None, "lost_parcel": None}}
+    states, answers = draw_topics(30, EMOJI, length=1)
+    labels = [{"q": question | {"label": "abc"[answer]}} for answer in answers]
+    model = train(list(zip(states, labels, strict=True)))
+    assert ask(model, ["my lost parcel", *states], question).argmax(1).tolist() == [3, *answers]
+    assert len(list(model.fit.held_out_predictions())) == 30
+
+
 def test_it_learns_from_soft_targets_and_from_feedback(train):
     states, answers = draw_topics(240, EMOJI)
     rows = []

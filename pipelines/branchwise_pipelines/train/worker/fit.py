@@ -19,9 +19,11 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from branchwise.contract.hashing import content_key
-from branchwise.contract.records import Record
+from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.contract.requests import Choice
 from branchwise.errors import TokenLimitError
 from branchwise.loading.topics import ANY_QUESTION
+from branchwise.model.encoder.text import choice_options
 from branchwise.model.linear import LinearNetwork
 from branchwise.model.rendering import Rendered
 from branchwise.model.words import count_affordable
@@ -64,6 +66,7 @@ class _Asker(NamedTuple):
 class _Question:
     """One question's rows, and a request that asks it."""
 
+    asked: LabelledQuestion
     request: Rendered
     is_ordered: bool
     labels: QuestionLabels
@@ -165,11 +168,27 @@ class HeadFit:
                         record.model_copy(update={"questions": {name: asked}})
                     )
                     is_ordered = self._blends and asked.type == "score" and len(asked.outcomes) > 2
-                    self._questions[key] = _Question(request, is_ordered, QuestionLabels(asked.outcomes))
+                    self._questions[key] = _Question(
+                        asked, request, is_ordered, QuestionLabels(asked.outcomes)
+                    )
                 for turn in range(record.num_prefixes if key in self._questions else 0):
                     self._questions[key].labels.append(asked, record, times, not is_seen)
                     self._questions[key].askers.append(_Asker(first + turn, row, name, turn + 1))
         self._encode(examples)
+
+    def _read_names(self) -> None:
+        """Gives an option that has no row its own name as one. The fit would else teach it never to win."""
+        if not self._model.spec.blend or self._model.spec.blend.columns:  # a name is unlike a table's rows
+            return
+        (record,) = self._records.records([0])
+        for question in self._questions.values():
+            if question.labels.wrong or not isinstance(question.asked, Choice):
+                continue
+            texts = list(choice_options(question.asked))
+            for option in np.flatnonzero(~np.any(question.labels.right, 0)):
+                question.labels.append_example(option)
+                question.askers.append(_Asker(len(self._rendered), -1, "", 1))
+                self._encode([Example(0, record, self._render(texts[option]))])
 
     def _read_unlabelled(self) -> np.ndarray:
         """Encodes the states that have no label, if they could help, and returns their places."""
@@ -191,7 +210,10 @@ class HeadFit:
 
     def _fit(self, start: Start) -> None:
         model, questions = self._model, list(self._questions.values())
-        unlabelled = self._read_unlabelled() if self._blends and start == "new" else np.arange(0)
+        unlabelled = np.arange(0)
+        if self._blends and start == "new":
+            self._read_names()
+            unlabelled = self._read_unlabelled()
         self._job.tell(Notice(f"Fitting {len(questions)} question{'s' * (len(questions) > 1)}"))
         states = model.read_states(self._rendered, torch.cat(self._vectors))
         self._vectors.clear()
