@@ -89,7 +89,7 @@ class Promise(Target):
         if self.status == "proven":
             return (
                 f"It promises {target} with {100 * self.confidence:g}% confidence, from "
-                f"{self.failures:,} failures in {self.cases:,} cases."
+                f"{self.failures:,} failure{'s' * (self.failures != 1)} in {self.cases:,} cases."
             )
         if self.status == "estimated":
             count = f"about {self.more_labels:,} " if self.more_labels else ""

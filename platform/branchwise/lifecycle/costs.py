@@ -105,6 +105,13 @@ def set_costs(
         # An error rate is for many questions at once, so one that is unmet does not hold up the others.
         named = {*promises.min_recall, *promises.min_precision}
         unmet = [pair for pair in priced.manifest.promises if pair[0] in named and pair[1].status == "unmet"]
+        implied = [
+            (question, promise)
+            for question, promise in priced.manifest.promises
+            if question in names and promise.is_implied and promise.status == "unmet"
+        ]
+        if not given_costs and {question for question, _ in implied} == set(names):
+            unmet = implied
         if unmet:
             reasons = " ".join(f"{question}: {promise.describe()}" for question, promise in unmet)
             instead = ", which takes the place of the version's own rows" * (data is None)

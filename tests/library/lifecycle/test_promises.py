@@ -90,6 +90,13 @@ def test_too_few_groups_store_nothing_and_say_how_many_more(model, write):
     assert not fetch_model(model).manifest.policies
 
 
+def test_an_error_rate_that_one_answer_nearly_meets_is_refused_with_the_flag(model, labels, write):
+    labels[30:] = False
+    with pytest.raises(InputError, match=r"--min-recall QUESTION=false:0\.9\. Nothing is stored"):
+        set_costs(model, write(), None, promises=Promises(error_rate=0.05))
+    assert not fetch_model(model).manifest.policies
+
+
 @pytest.mark.parametrize(
     ("given", "error"),
     [({"rund": {"true": 0.9}}, "no question 'rund'"), ({"round": {"si": 0.9}}, "'si' is not an")],
