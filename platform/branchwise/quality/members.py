@@ -25,8 +25,12 @@ MIN_LENGTH_OF_LONG = 200
 # Short texts among more answers than this gain nothing from keywords, which are then slow to find.
 MAX_OUTCOMES_FOR_KEYWORDS = 12
 MAX_FEATURES = 2**18
+# So few rows seldom prove a keyword, and runs of characters drown the word or the emoji that decides.
+MAX_FEW_ROWS = 300
 # In standard errors. Among 100,000 words, chance alone takes hardly one this far.
 MIN_KEYWORD_EVIDENCE = 4.5
+# Few rows and two answers give chance fewer tries.
+MIN_KEYWORD_EVIDENCE_OF_FEW = 3.5
 KEYWORD_ROUNDS = 10
 KEYWORD_PENALTY = 0.1
 NEIGHBOURS = 10
@@ -98,6 +102,10 @@ class Rows:
     def are_long(self) -> bool:
         return self.mean_length >= MIN_LENGTH_OF_LONG
 
+    @property
+    def are_few(self) -> bool:
+        return len(self.indices) <= MAX_FEW_ROWS
+
     def _select(self, group: FeatureGroup) -> sparse.csr_array:
         return self.states.get_matrix(group)[self.indices]
 
@@ -108,6 +116,13 @@ class Rows:
             matrix += self._select(FeatureGroup.RUNS)
         return SparseInputs.normalised(
             matrix, self.is_training_N.numpy(), self.states.max_features, by_rarity=True
+        )
+
+    @cached_property
+    def whole_words(self) -> SparseInputs:
+        matrix = self._select(FeatureGroup.PRESENCE)
+        return SparseInputs.normalised(
+            matrix, self.is_training_N.numpy(), self.states.max_features, by_rarity=False
         )
 
     @cached_property
@@ -180,6 +195,8 @@ class MemberFit:
             )
             if rows.are_long or self.prior_NK.shape[1] <= MAX_OUTCOMES_FOR_KEYWORDS:
                 yield self._fit_keywords()
+            if rows.are_few and not rows.are_long:
+                yield self._fit("whole words", rows.whole_words)
         if rows.columns.width > 1:
             yield self._fit("columns", rows.columns)
 
@@ -195,6 +212,8 @@ class MemberFit:
         spreads_DF1 = (counts_DF * (1 - counts_DF / totals_F)).clamp(min=0)[..., None]
         chosen_DFK = torch.zeros(*counts_DF.shape, self.prior_NK.shape[1], dtype=torch.bool)
         chosen_DFK[-1] = True
+        has_few_tries = self.rows.are_few and self.prior_NK.shape[1] == 2
+        min_evidence = MIN_KEYWORD_EVIDENCE_OF_FEW if has_few_tries else MIN_KEYWORD_EVIDENCE
         for _ in range(KEYWORD_ROUNDS):
             kept = chosen_DFK.flatten(1).any(1).nonzero()[:, 0]
             few = inputs.keep(kept[:-1].tolist())
@@ -206,7 +225,7 @@ class MemberFit:
             evidence_DFK = -everywhere.data_gradient(log_p_NFK) / (spreads_DF1 * variances_FK + 0.25).sqrt()
             evidence_DFK[chosen_DFK] = 0
             # The strongest first, since it may explain the words that merely go with it.
-            new_DFK = evidence_DFK > (0.7 * evidence_DFK.amax(0)).clamp(min=MIN_KEYWORD_EVIDENCE)
+            new_DFK = evidence_DFK > (0.7 * evidence_DFK.amax(0)).clamp(min=min_evidence)
             if not new_DFK.any():
                 break
             chosen_DFK |= new_DFK

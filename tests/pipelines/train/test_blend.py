@@ -222,7 +222,33 @@ def test_a_few_dozen_rows_take_the_weight_from_members_that_know_nothing():
     folds = Folds(QuestionLabels(list("abc"), right, {}, [1] * 45, [row % 5 for row in range(45)]))
     fit = MemberFit(Rows(states, np.arange(45), folds.is_training_N), folds, torch.zeros(45, 3), "new")
     weights = fit_blend(fit).weights
-    assert weights.get("last layer", 0) + weights.get("layers", 0) < weights["words"] / 10
+    assert weights.get("last layer", 0) + weights.get("layers", 0) < sum(weights.values()) / 10
+
+
+def test_sixty_rows_find_the_emoji_among_wordings_that_recur(train):
+    rng = random.Random(0)
+    openings = ["well here is the", "just had a look at the", "so that was the", "something about the"]
+    things = ["kettle", "jacket", "invoice", "parcel", "update", "refund", "repair", "lamp"]
+    rows = [
+        (
+            f"{rng.choice(openings)} {rng.choice(things)} {rng.choice(['😡🤬😭👎', '🥰😍🎉👍'][row % 2])}",
+            {"q": YES | {"label": bool(row % 2)}},
+        )
+        for row in range(60)
+    ]
+    assert np.mean([each.answer == each.gold for each in train(rows).fit.held_out_predictions()]) > 0.88
+
+
+def test_a_hundred_long_texts_find_several_deciding_words(train):
+    rng = random.Random(0)
+
+    def write(row):
+        deciding = ["lawyer", "court", "sue"][row % 3] if row % 2 else "w1"
+        return " ".join([*rng.choices(FILLER, k=60), deciding, *rng.choices(FILLER, k=5)])
+
+    model = train([(write(row), {"q": YES | {"label": bool(row % 2)}}) for row in range(100)])
+    padded = [f"{write(row)} {' '.join(FILLER[:300])}" for row in range(12)]
+    assert ask(model, padded, YES).argmax(1).tolist() == [0, 1] * 6
 
 
 @pytest.mark.parametrize("seed", range(3))
