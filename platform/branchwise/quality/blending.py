@@ -23,6 +23,8 @@ _USUAL_KEYWORDS = {"keywords": 1.0, "columns": 1.0}
 MAX_KEYWORDS_LOSS = 0.01
 # The pull towards those weights is this over the number of rows that judge, for each outcome.
 _PULL = 30.0
+# Past this many outcomes it grows faster, since holding out an outcome's few rows misleads the weights.
+_MANY_OUTCOMES = 8
 # Below this, it is left out, and so costs nothing in use.
 MIN_WEIGHT = 0.02
 # A Score's levels leave their line only if that gains this many standard errors.
@@ -51,7 +53,8 @@ def _weigh(
     """Returns the weights of least held-out loss, none of them negative, by Newton's method."""
     if not judging_A.any():
         return usual_M
-    pull = _PULL * logits_AKM.shape[1] / float(judging_A.count_nonzero())
+    outcomes = logits_AKM.shape[1]
+    pull = _PULL * outcomes * max(1, outcomes / _MANY_OUTCOMES) / float(judging_A.count_nonzero())
     targets = folds.answered_targets
 
     def measure(weights_M: Tensor) -> tuple[float, Tensor]:
