@@ -60,7 +60,9 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
     record = {"state": "a small red square", "questions": {"round": QUESTIONS["round"] | {"label": True}}}
     (wrong := tmp_path / "wrong.jsonl").write_text(json.dumps(record | {"state": "is small red square"}))
     calibrated = json.loads(branchwise("calibrate", folder, wrong, "--json").stdout)
-    assert calibrated["temperature"] > trained["temperature"]
+    after, before = (result["finer_temperatures"] for result in (calibrated, trained))
+    assert after.pop("question round") != before["question round"]
+    assert after and after.items() <= before.items()
 
     evaluated = json.loads(
         branchwise("evaluate", folder, trained["dataset"], "--json", "--report", tmp_path).stdout
@@ -86,7 +88,7 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
         (["serve", "chat:.", "--print-config"], "The cluster cannot read chat:."),
         (["serve", "nowhere", "--detach"], "An embedded Ray ends"),
         (["serve", "nowhere", "--port", "0"], "is not a checkpoint"),
-        (["evaluate", "nowhere", "records.jsonl"], "records.jsonl, line 1: questions"),
+        (["evaluate", "base:no/where", "records.jsonl"], "records.jsonl, line 1: questions"),
     ],
 )
 def test_bad_input_is_one_clear_error(tmp_path, arguments, message):

@@ -1,11 +1,13 @@
 """A home that an earlier release wrote resumes, serves and trains on, through the command."""
 
 import json
+import shutil
 
 import pyarrow.parquet
 import pytest
 
 from archives import ARCHIVES, check_answers, check_response, stored_request, unpacked
+from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.clean.job import clean
 from calling import call, endpoint
 from commands import branchwise
@@ -24,7 +26,12 @@ def test_an_unfinished_run_outlives_clean_and_ends_where_its_own_release_would_h
         assert clean((), lambda found: True).unfinished
         done = branchwise(*json.loads((root / "arguments.json").read_text()), "baseline=null", "--json")
         assert "There is a run named stopped" in done.stderr
-        check_answers("models:/boxes/1", root, tolerance=1e-3)
+        # Its own release gave no question a calibration of its own, and no bound.
+        model = fetch_model("models:/boxes/1")
+        folder = shutil.copytree(model.checkpoint.folder, tmp_path / "as it was calibrated")
+        shared = model.manifest.calibration.model_copy(update={"by_question": [], "rows": None})
+        model.with_manifest(calibration=shared).manifest.write(folder)
+        check_answers(folder, root, tolerance=1e-3)
     if archive == OLDEST_RUN:  # which keys the result has depends on the run
         assert_pinned_json("run", json.loads(done.stdout))
 

@@ -9,7 +9,9 @@ from branchwise.decision.batch import Decisions, Note, write_answers, write_resp
 from branchwise.decision.layout import Standing
 from branchwise.decision.questions import PreparedQuestions
 
-KNOWS_NOTHING = SimpleNamespace(standing=lambda q, _: Standing(None, [], q, q.outcomes), out_of_scope=())
+KNOWS_NOTHING = SimpleNamespace(
+    standing=lambda q, _: Standing(None, [], q, q.outcomes), out_of_scope=(), taxonomy=None
+)
 
 
 def decided(questions, probabilities=None, model="m"):

@@ -17,12 +17,12 @@ def test_the_figures_are_paired_and_every_changed_answer_is_listed(shelf, tmp_pa
     right = Decider.load(shelf.add(seed=0)).decide_many(records)
     for record, response in zip(records, right, strict=True):
         record["questions"]["q"]["label"] = response["answers"]["q"]["choice"]
-    first = shelf.add(records[:50], seed=1, trained_on=records[:10])
+    first = shelf.add(records[:50], seed=1, trained_on=records[70:])
     second = shelf.add(records[30:], seed=0)
-    answers = Decider.load(first).decide_many(records[10:])
+    answers = Decider.load(first).decide_many(records[:70])
     wrong = {
         record["state"]
-        for record, response in zip(records[10:], answers, strict=True)
+        for record, response in zip(records[:70], answers, strict=True)
         if response["answers"]["q"]["choice"] != record["questions"]["q"]["label"]
     }
 

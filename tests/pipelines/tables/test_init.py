@@ -193,7 +193,7 @@ def test_the_shares_go_by_the_labelled_rows_of_the_whole_file(tmp_path, monkeypa
     for every, share in [(1, 0.06), (3, 0)]:
         rows = [[f"box {n} here", "ab"[n % 2] * (n % every == 0)] for n in range(6000)]
         recipe = start_recipe(tmp_path, "t.csv", table([["text", "team"], *rows]))
-        assert recipe.splits.calibration == share
+        assert recipe.splits.validation == share
 
 
 def test_rows_with_no_label_are_neither_bad_nor_left_out_by_a_filter(tmp_path):
