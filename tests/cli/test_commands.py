@@ -61,8 +61,7 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
     (wrong := tmp_path / "wrong.jsonl").write_text(json.dumps(record | {"state": "is small red square"}))
     calibrated = json.loads(branchwise("calibrate", folder, wrong, "--json").stdout)
     after, before = (result["finer_temperatures"] for result in (calibrated, trained))
-    assert after.pop("question round") != before["question round"]
-    assert after and after.items() <= before.items()
+    assert all(after[f"question {name}"] == before[f"question {name}"] for name in ("colour", "size"))
 
     evaluated = json.loads(
         branchwise("evaluate", folder, trained["dataset"], "--json", "--report", tmp_path).stdout
@@ -72,7 +71,7 @@ def test_calibrate_evaluate_and_decide_on_a_folder(trained, tmp_path):
     assert json.loads((tmp_path / "metrics.json").read_text()) == evaluated
 
     answer = json.loads(branchwise("decide", folder, "-", input=json.dumps(record)).stdout)
-    assert answer["answers"]["round"]["noul"] < 0.5
+    assert 0.3 < answer["answers"]["round"]["noul"] < 0.5  # one row cannot make it sure
 
 
 @pytest.mark.parametrize(

@@ -105,16 +105,18 @@ def _hash_runs(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
 
 def _distinct(parts: list[np.ndarray], group: FeatureGroup) -> Features:
     keys = np.sort(np.concatenate(parts))
-    keys = keys[np.diff(keys, prepend=-1) > 0]
+    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+    values = 1 + np.log(np.diff(firsts, append=len(keys)).astype(np.float32))
+    keys = keys[firsts]
     rows = keys >> GROUP_BITS
-    values = (np.bincount(rows).clip(1) ** -0.5).astype(np.float32)[rows]
+    values /= np.sqrt(np.bincount(rows, values * values)).astype(np.float32)[rows]
     return Features(rows, (keys & (2**GROUP_BITS - 1)) | (group << GROUP_BITS), values)
 
 
 def hash_states(
     texts: Sequence[str], columns: Sequence[Mapping[str, float]], groups: Collection[FeatureGroup]
 ) -> dict[FeatureGroup, Features]:
-    """Returns the features of each of those groups. A feature counts once, however often a text has it."""
+    """Returns the features of each of those groups. A text's repeats of one count by their logarithm."""
     folded = list(map(_fold, texts))
     codes = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32).astype(np.uint64)
     rows = np.repeat(np.arange(len(texts)), list(map(len, folded)))

@@ -80,10 +80,10 @@ class SparseInputs:
 
     @classmethod
     def normalised(
-        cls, matrix: sparse.csr_array, is_training: np.ndarray, limit: int, by_rarity: bool
+        cls, matrix: sparse.csr_array, is_training: np.ndarray, limit: int, by_rarity: bool, min_rows: int = 1
     ) -> Self:
         """Scales the rows to a mean square length of 1. `by_rarity` first weighs features as TF-IDF does."""
-        matrix, hashes, counts = cls.commonest(matrix, is_training, limit)
+        matrix, hashes, counts = cls.commonest(matrix, is_training, limit, min_rows)
         scales = 1 + by_rarity * np.log((1 + is_training.sum()) / (1 + counts))
         mean_square = (matrix[is_training].power(2) @ scales**2).mean()
         return cls(matrix, hashes, scales / np.sqrt(max(mean_square, 1e-6)))

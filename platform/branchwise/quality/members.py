@@ -19,8 +19,8 @@ from branchwise.quality.inputs import DenseInputs, SparseInputs, as_matrix
 from branchwise.quality.regression import ITERATIONS, USUAL_PENALTY, Folds, solve_at_best_penalty
 from branchwise.quality.solver import Problem, Solution
 
-# On average, in characters. Longer texts gain nothing from their many runs.
-MAX_LENGTH_FOR_RUNS = 1000
+# On average, in characters. Longer texts have too many runs to hold.
+MAX_LENGTH_FOR_RUNS = 4000
 MIN_LENGTH_OF_LONG = 200
 # Short texts among more answers than this gain nothing from keywords, which are then slow to find.
 MAX_OUTCOMES_FOR_KEYWORDS = 12
@@ -114,8 +114,13 @@ class Rows:
         matrix = self._select(FeatureGroup.WORDS)
         if self.mean_length <= MAX_LENGTH_FOR_RUNS:
             matrix += self._select(FeatureGroup.RUNS)
+        # Most of a long text's features are in no other row, and would serve only to memorise it.
         return SparseInputs.normalised(
-            matrix, self.is_training_N.numpy(), self.states.max_features, by_rarity=True
+            matrix,
+            self.is_training_N.numpy(),
+            self.states.max_features,
+            by_rarity=True,
+            min_rows=1 + self.are_long,
         )
 
     @cached_property
