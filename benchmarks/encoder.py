@@ -107,8 +107,8 @@ def fast(bench: Bench) -> Verdicts:
 def best(bench: Bench) -> Verdicts:
     recipe = RECIPES / "banking77-best.yaml"
     result, minutes = bench.ours("run", recipe, f"data_root={bench.data}", QUICKEST_PRECISION)
-    is_met = result["accuracy"] >= 0.94 and minutes <= 100
-    yield judge(f"{recipe.name}: {_figures(result, minutes)}", "0.94 and 100 min", is_met)
+    is_met = result["accuracy"] >= 0.948 and minutes <= 100
+    yield judge(f"{recipe.name}: {_figures(result, minutes)}", "0.948 and 100 min", is_met)
 
 
 def _few_labels(bench: Bench, count: int, seed: int) -> Path:
