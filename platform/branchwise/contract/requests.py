@@ -17,6 +17,7 @@ from branchwise.contract.json import Content, check_json
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
+MAX_STATES = 1024
 IMAGES_UNSUPPORTED = "images_unsupported"
 _ABSENT: Any = object()
 
@@ -91,11 +92,10 @@ def content_json(question: Question) -> bytes:
     return question.__pydantic_serializer__.to_json(question, include=_CONTENT)
 
 
-class StateDocument(BaseModel):
-    """What requests and labelled records share. Unknown fields are ignored."""
+class _Document(BaseModel):
+    """Unknown fields are ignored."""
 
     model: str | None = None
-    state: Content
 
     @model_validator(mode="before")
     @classmethod
@@ -111,8 +111,14 @@ class StateDocument(BaseModel):
         return document
 
 
-class Request(StateDocument):
-    """In process there is one model, so `model` may be left out."""
+class StateDocument(_Document):
+    """What requests and labelled records share."""
+
+    state: Content
+
+
+class QuestionsDocument(_Document):
+    """What a request and a batch share."""
 
     x_ask: Literal["all"] | Annotated[list[QuestionId], Field(min_length=1)] | None = Field(
         default=None, exclude_if=lambda ids: ids is None
@@ -143,5 +149,15 @@ class Request(StateDocument):
         return {}
 
 
+class Request(QuestionsDocument, StateDocument):
+    """In process there is one model, so `model` may be left out."""
+
+
 class WireRequest(Request):
     model: str
+
+
+class BatchRequest(QuestionsDocument):
+    """The same questions about many states. Without `model`, the endpoint's first model answers."""
+
+    states: list[Content] = Field(min_length=1, max_length=MAX_STATES)
