@@ -30,6 +30,7 @@ TOKENIZER = "tokenizer.json"
 TOPICS = "topics.safetensors"
 TOPIC_ENCODER = "topic_encoder"
 TRAINED_STATES = "trained_states.safetensors"
+WORDS = "words.safetensors"
 
 _PARTS: tuple[QuestionPart, ...] = ("instructions", "criteria")
 
@@ -102,6 +103,8 @@ class Checkpoint:
         }
         if manifest.profile:
             paths.add(self.folder / NGRAMS)
+        if manifest.words:
+            paths.add(self.folder / WORDS)
         if manifest.topics and manifest.topics.limit is not None:
             paths.add(self.folder / TOPICS)
         if manifest.topics and manifest.topics.has_encoder:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from branchwise.quality.predictions import Prediction
 
 OUT_OF_FOLD = "out_of_fold.safetensors"
+WORDS_OUT_OF_FOLD = "words_out_of_fold.safetensors"
+"""The same for its words tier. The logits of a row that was unfamiliar are NaN."""
 OUT_OF_FOLD_FORMAT = StoredFormat("the cross-validated answers")
 
 Key = tuple[int, int, int]
@@ -64,22 +66,22 @@ class OutOfFold:
         order = np.argsort(_sort_outcomes(question))
         return [self.logits[key][order] for key in keys]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, name: str = OUT_OF_FOLD) -> None:
         tensors = {
             "keys": np.array(list(self.logits), np.int64),
             "ends": np.cumsum([len(row) for row in self.logits.values()]),
             "logits": np.concatenate(list(self.logits.values())),
         }
-        (folder / OUT_OF_FOLD).write_bytes(save(tensors, {"format_version": str(OUT_OF_FOLD_FORMAT.version)}))
+        (folder / name).write_bytes(save(tensors, {"format_version": str(OUT_OF_FOLD_FORMAT.version)}))
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> Self:
-        if not (checkpoint.folder / OUT_OF_FOLD).is_file():
+    def read(cls, checkpoint: Checkpoint, name: str = OUT_OF_FOLD) -> Self:
+        if not (checkpoint.folder / name).is_file():
             return cls()
         try:
-            with safe_open(checkpoint.folder / OUT_OF_FOLD, "numpy") as file:
+            with safe_open(checkpoint.folder / name, "numpy") as file:
                 OUT_OF_FOLD_FORMAT.readable_version((file.metadata() or {}).get("format_version"))
                 keys, ends, logits = map(file.get_tensor, ("keys", "ends", "logits"))
         except (SafetensorError, OSError) as error:
-            raise checkpoint.damaged(f"{OUT_OF_FOLD}: {error}") from None
+            raise checkpoint.damaged(f"{name}: {error}") from None
         return cls(dict(zip(map(tuple, keys.tolist()), np.split(logits, ends[:-1]), strict=True)))

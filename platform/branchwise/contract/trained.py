@@ -178,6 +178,15 @@ class Match(NamedTuple):
             }
         return [name for position, name in enumerate(menu) if position not in pairs]
 
+    def find_places(self, asked: Question) -> list[int] | None:
+        """Returns each outcome's place on the trained menu, if `asked` is that question with all of it."""
+        menu = get_menu(self.trained.question)
+        is_whole = self.is_same_question and not self.trained.varies and len(asked.outcomes) == len(menu)
+        if not is_whole or self.new_options(asked):
+            return None
+        pairs = pair_options(menu, get_menu(asked))
+        return [pairs[position] for position in range(len(menu))]
+
     def respelled(self, asked: Question) -> Question:
         """Returns `asked` with training's case, spacing and punctuation. Its options keep their order."""
         known = self.trained.question

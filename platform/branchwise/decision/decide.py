@@ -6,7 +6,7 @@ Shapes: N states, Q questions, P the outcomes of all the questions, end to end.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from branchwise.contract.costs import REVIEW
 from branchwise.decision.batch import REASONS, Decisions, Note
 from branchwise.decision.guard import Guard
 from branchwise.decision.questions import PreparedQuestions
+from branchwise.decision.words import Words
 from branchwise.errors import BranchwiseError
 from branchwise.formats.manifest import Calibration
+
+WORDS_SUFFIX = ":words"
 
 
 @dataclass(frozen=True)
@@ -28,32 +31,102 @@ class Tier:
     guard: Guard | None
     threshold: float | None = None
     """An answer whose top probability is under this goes to the next tier. The last tier has none."""
+    words: Words | None = None
+    """What answers before its backbone does."""
+
+
+class FirstAnswers(NamedTuple):
+    """What the words make of some states that were all asked the same questions."""
+
+    logits_NP: np.ndarray
+    is_sure_NQ: np.ndarray
+    is_vouched_N: np.ndarray
+    """Whether they are sure of any of their questions, asked or not. Such a state's topic is not judged,
+    since its warnings would otherwise depend on whether a sibling sent it on."""
+    warnings: dict[int, list[StateWarning]]
+    left: list[int]
+    """The rows that go on to the engine."""
+
+
+def read_words(tier: Tier, questions: PreparedQuestions, states: Sequence[Any]) -> FirstAnswers | None:
+    """Returns the words' answers, if the tier has words. They take no state that is unfamiliar or flagged."""
+    if not tier.words:
+        return None
+    layout = questions.layout
+    warnings = tier.guard.check(states) if tier.guard else {}
+    logits_NR, is_familiar_N = tier.words.read(states)
+    if warnings:
+        is_familiar_N[list(warnings)] = False
+    is_sure_NT = tier.words.find_sure(logits_NR) & is_familiar_N[:, None]
+    is_sure_NQ = is_sure_NT.take(layout.words_questions_Q, 1) & layout.has_words_Q
+    left = (~is_sure_NQ.all(1)).nonzero()[0].tolist()
+    logits_NP = logits_NR.take(layout.words_columns_P, 1)
+    return FirstAnswers(logits_NP, is_sure_NQ, is_sure_NT.any(1), warnings, left)
+
+
+def _calibrate(
+    name: str, calibration: Calibration, questions: PreparedQuestions, logits: np.ndarray
+) -> np.ndarray:
+    layout = questions.layout
+    logits_NP = logits.reshape(-1, len(layout.levels_P)).astype(float)
+    if not math.isfinite(np.add.reduce(logits_NP, None)):
+        number = 1 + np.nonzero(~np.isfinite(layout.sum(logits_NP)))[1][0]
+        raise BranchwiseError(f"{name} gave a non-finite answer to question number {number}.")
+    return layout.look_up_scaling(calibration).apply(logits_NP)
+
+
+def _join_to_words(
+    tier: Tier,
+    questions: PreparedQuestions,
+    first: FirstAnswers,
+    logits: np.ndarray | None,
+    vectors: np.ndarray | None,
+) -> tuple[np.ndarray, dict[int, list[StateWarning]]]:
+    """Returns the probabilities and the warnings. A sure answer stays, though a sibling sent its state on."""
+    assert tier.words
+    p_NP = _calibrate(tier.name, tier.words.settings.calibration, questions, first.logits_NP)
+    warnings = {row: list(own) for row, own in first.warnings.items()}
+    if logits is not None and first.left:
+        left = np.array(first.left)
+        is_sure = questions.layout.spread(first.is_sure_NQ[left])
+        p_NP[left] = np.where(is_sure, p_NP[left], _calibrate(tier.name, tier.calibration, questions, logits))
+        is_judged = ~first.is_vouched_N[left]
+        if tier.guard and vectors is not None and is_judged.any():
+            tier.guard.check_topics(left[is_judged].tolist(), vectors[is_judged], warnings)
+    return p_NP, warnings
 
 
 def decide(
     tier: Tier,
     questions: PreparedQuestions,
-    logits: np.ndarray,
+    logits: np.ndarray | None,
     states: Sequence[Any],
     vectors: np.ndarray | None = None,
+    first: FirstAnswers | None = None,
 ) -> Decisions:
-    """Returns a tier's decisions on states that were all asked the same questions."""
+    """Returns a tier's decisions on states that were all asked the same questions.
+
+    With `first`, the logits and the vectors are only those of the rows that the words left.
+    """
     layout = questions.layout
-    logits_NP = logits.reshape(len(states), -1).astype(float)
-    if not math.isfinite(np.add.reduce(logits_NP, None)):
-        number = 1 + np.nonzero(~np.isfinite(layout.sum(logits_NP)))[1][0]
-        raise BranchwiseError(f"{tier.name} gave a non-finite answer to question number {number}.")
-    p_NP = layout.look_up_scaling(tier.calibration).apply(logits_NP)
+    if first:
+        p_NP, warnings = _join_to_words(tier, questions, first, logits, vectors)
+    else:
+        assert logits is not None
+        p_NP = _calibrate(tier.name, tier.calibration, questions, logits)
+        warnings = tier.guard.check(states, vectors) if tier.guard else {}
     winners_NQ, tops_NQ = layout.find_winners(p_NP)
 
-    warnings = tier.guard.check(states, vectors) if tier.guard else {}
     doubts_NQ = find_doubts(questions, winners_NQ, warnings) if warnings else None
     actions_NQ = layout.default_actions_1Q.repeat(len(states), 0)
     apply_costs(questions, p_NP, doubts_NQ, actions_NQ)
 
-    author = None if tier.threshold is None else tier.name
+    author = None if tier.threshold is None and not first else tier.name
     notes = [Note(standing.warnings, author) for standing in questions.standings]
     indices_NQ = layout.indices_1Q.repeat(len(states), 0)
+    if first:
+        indices_NQ += len(notes) * first.is_sure_NQ
+        notes += [Note(note.warnings, tier.name + WORDS_SUFFIX) for note in notes]
     decisions = Decisions(tier.name, p_NP, winners_NQ, tops_NQ, actions_NQ, warnings, notes, indices_NQ)
     if tier.threshold is not None:
         reasons_NQ = (tops_NQ < tier.threshold) * REASONS.index("unsure")

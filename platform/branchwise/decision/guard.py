@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -174,11 +174,7 @@ class Guard:
         """Returns the warnings of each state that has any, by row. Without `vectors`, no topic is judged."""
         profile = self.profile
         warnings: dict[int, list[StateWarning]] = {}
-
-        def warn(row: int, kind: GuardWarning, message: str) -> None:
-            if kind not in profile.silenced:
-                warnings.setdefault(row, []).append(StateWarning(type=kind, message=message))
-
+        warn = partial(self._warn, warnings)
         texts = list(map(_fold, states))
         knows_ascii = _script("a") in self._known_scripts
         limit = profile.novelty_limit
@@ -197,10 +193,23 @@ class Guard:
                 )
             elif not (words or profile.some_have_no_letters):
                 warn(row, "novelty", "It has no letters.")
-        min_likeness = profile.topics.limit if profile.topics else None
-        if min_likeness is not None and vectors is not None and self.prototypes is not None:
-            likeness = self.likeness.measure(vectors, min_likeness)
-            for row in np.flatnonzero(likeness < min_likeness).tolist():
-                message = f"Its topic is unfamiliar: likeness {likeness[row]:.2f}, limit {min_likeness:.2f}."
-                warn(row, "off_topic", message)
+        if vectors is not None:
+            self.check_topics(range(len(states)), vectors, warnings)
         return warnings
+
+    def check_topics(
+        self, rows: Sequence[int], vectors: np.ndarray, warnings: dict[int, list[StateWarning]]
+    ) -> None:
+        """Adds to the warnings of those rows, whose states have those vectors."""
+        limit = self.profile.topics.limit if self.profile.topics else None
+        if limit is not None and self.prototypes is not None:
+            likeness = self.likeness.measure(vectors, limit)
+            for number in np.flatnonzero(likeness < limit).tolist():
+                message = f"Its topic is unfamiliar: likeness {likeness[number]:.2f}, limit {limit:.2f}."
+                self._warn(warnings, rows[number], "off_topic", message)
+
+    def _warn(
+        self, warnings: dict[int, list[StateWarning]], row: int, kind: GuardWarning, message: str
+    ) -> None:
+        if kind not in self.profile.silenced:
+            warnings.setdefault(row, []).append(StateWarning(type=kind, message=message))

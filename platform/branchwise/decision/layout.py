@@ -16,6 +16,13 @@ from branchwise.decision.scaling import Scaling
 from branchwise.formats.manifest import Calibration
 
 
+class InWords(NamedTuple):
+    """Where an asked question is among the words tier's, and where its outcomes are in that tier's logits."""
+
+    question: int
+    columns: list[int]
+
+
 class Standing(NamedTuple):
     """The costs that apply to an asked question, and the warnings that its answer gets."""
 
@@ -26,6 +33,7 @@ class Standing(NamedTuple):
     """The question as the model reads it."""
     outcomes: list[str]
     """By the caller's own names."""
+    in_words: InWords | None = None
 
 
 class Priced(NamedTuple):
@@ -61,7 +69,12 @@ class QuestionLayout:
         self.uniform_spreads_Q = np.array([spread or 1.0 for spread in spreads])
 
         self._redacted = [standing.redacted for standing in standings]
-        self._scaling: Scaling | None = None
+        self._scalings: list[Scaling] = []
+        # A question that the words lack points at their first, and is never taken from there.
+        places = [one.in_words or InWords(0, [0] * len(one.outcomes)) for one in standings]
+        self.has_words_Q = np.array([bool(standing.in_words) for standing in standings])
+        self.words_questions_Q = np.array([place.question for place in places])
+        self.words_columns_P = np.array([column for place in places for column in place.columns])
         self.untrained: list[int] = []
         self.priced: list[Priced] = []
         self.default_actions_1Q = np.empty((1, len(counts)), object)
@@ -77,9 +90,11 @@ class QuestionLayout:
                 self.priced.append(Priced(index, columns, policy, np.array(policy.actions, object)))
 
     def look_up_scaling(self, calibration: Calibration) -> Scaling:
-        scaling = self._scaling
-        if scaling is None or scaling.calibration is not calibration:
-            scaling = self._scaling = Scaling(calibration, self._redacted)
+        for scaling in self._scalings:
+            if scaling.calibration is calibration:
+                return scaling
+        scaling = Scaling(calibration, self._redacted)
+        self._scalings = [scaling, *self._scalings[:1]]  # the backbone's and the words'
         return scaling
 
     def sum(self, values_NP: np.ndarray) -> np.ndarray:

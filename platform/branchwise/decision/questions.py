@@ -12,7 +12,7 @@ from branchwise.contract.remembering import MAX_BYTES, MAX_QUESTIONS, recall_que
 from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.taxonomy import Taxonomy, Translation
 from branchwise.contract.trained import Match, get_wording, menu_likeness, nearest
-from branchwise.decision.layout import QuestionLayout, Standing
+from branchwise.decision.layout import InWords, QuestionLayout, Standing
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import Manifest
 
@@ -94,6 +94,7 @@ class KnownQuestions:
         self._policies = manifest.policies
         self._redactor = Redactor(manifest.spec.redact, never_fails=True)
         self._calibrated_on = manifest.temperatures.profiles
+        self._words = manifest.words.questions if manifest.words else []
         self.redacts = bool(manifest.spec.redact)
         self.out_of_scope = manifest.topics.out_of_scope if manifest.topics else []
         self._standings: dict[bytes, Standing] = {}
@@ -235,7 +236,16 @@ class KnownQuestions:
         reason = self._why_costs_are_lost(question, alike, is_trained) if policy is None else None
         if reason:
             warnings.append(QuestionWarning(type="costs_lost", message=f"{reason}, so the action is review."))
-        return Standing(policy, warnings, question, asked.outcomes)
+        return Standing(policy, warnings, question, asked.outcomes, self._find_in_words(question, match))
+
+    def _find_in_words(self, question: Question, match: Match | None) -> InWords | None:
+        start = 0
+        for number, own in enumerate(self._words):
+            if match and self._trained and match.trained is self._trained[own.index]:
+                places = match.find_places(question)
+                return InWords(number, [start + place for place in places]) if places else None
+            start += own.outcomes
+        return None
 
     def _why_costs_are_lost(
         self, question: Question, alike: Sequence[ActionPolicy], is_trained: bool | None

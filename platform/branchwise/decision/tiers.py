@@ -95,8 +95,9 @@ def refer(questions: PreparedQuestions, decisions: Decisions, states: Sequence[A
         return
     alike = defaultdict(list)
     for row in np.flatnonzero(decisions.reasons_NQ.any(1)).tolist():
-        alike[tuple(decisions.reasons_NQ[row].tolist())].append(row)
-    for codes, rows in alike.items():
+        codes = tuple(decisions.reasons_NQ[row].tolist())
+        alike[codes, decisions.note_indices_NQ[row].tobytes()].append(row)
+    for (codes, _), rows in alike.items():
         reasons = {index: reason for index, code in enumerate(codes) if (reason := REASONS[code])}
         columns = np.flatnonzero(questions.layout.spread(np.array([codes])))
         asked = questions.select(list(reasons))

@@ -118,6 +118,25 @@ class Escalation(BaseModel):
         return self.model_copy(update={"below": 0.0, "promise": self.promise and self.promise.unfitted()})
 
 
+class WordsQuestion(BaseModel):
+    """A question that the words tier may answer."""
+
+    index: int = Field(ge=0)
+    """Its place among the spec's questions."""
+    outcomes: int = Field(ge=1)
+    threshold: float = Field(ge=0, allow_inf_nan=False)
+    """The words answer from this top probability, before calibration. At 0, they take any familiar state."""
+
+
+class WordsTier(BaseModel):
+    """A linear model of words that answers before the backbone. Its weights are stored apart."""
+
+    questions: list[WordsQuestion] = Field(min_length=1)
+    min_familiarity: float = Field(ge=0, allow_inf_nan=False)
+    """A state goes on if familiar words and pairs of them have less than this share of it."""
+    calibration: Calibration = UNCALIBRATED
+
+
 class Anchor(BaseModel):
     """The model that training held this one near, and on which tasks."""
 
@@ -155,6 +174,7 @@ class Manifest(BaseModel):
     policies: list[ActionPolicy] = []
     profile: StateProfile | None = None
     escalation: Escalation | None = Field(default=None, exclude_if=lambda escalation: escalation is None)
+    words: WordsTier | None = Field(default=None, exclude_if=lambda words: words is None)
     lineage: Lineage = Lineage()
     fitted_states: dict[FittedPart, str] = Field(default={}, exclude_if=lambda states: not states)
     """The held-out rows that chose each part, as 32-bit hashes in base64, where they are not its run's."""

@@ -19,6 +19,7 @@ from branchwise.formats.manifest import Calibration
 from branchwise.lifecycle import held_out, promises
 from branchwise.lifecycle.predictor import LocalPredictor, find_escalated
 from branchwise.lifecycle.records import pooled
+from branchwise.lifecycle.words import calibrate_tiers
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.topics import learn_topics
 from branchwise.quality import calibration, truth
@@ -57,8 +58,11 @@ def fit_temperatures(model: ResolvedModel, data: FitData) -> ResolvedModel:
     if data.predictions:
         manifest = model.manifest
         attribute(data.predictions, manifest)
-        fitted = calibration.fit(data.predictions, manifest.spec.questions or (), manifest.calibration)
-        model = model.with_manifest(calibration=fitted)
+        if manifest.words:
+            model = calibrate_tiers(model, data.predictions)
+        else:
+            fitted = calibration.fit(data.predictions, manifest.spec.questions or (), manifest.calibration)
+            model = model.with_manifest(calibration=fitted)
         attribute(data.predictions, model.manifest)  # a bias may change an answer
     elif not model.manifest.calibration:  # from cross-validation, in training
         raise InputError("No training record has a label to calibrate on. Raise splits.calibration.")

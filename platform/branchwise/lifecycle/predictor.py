@@ -22,6 +22,7 @@ from branchwise.errors import InputError, error_prefix
 from branchwise.lifecycle.encoded import KnownVectors, reuse_vectors
 from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.results.evaluation import Speed
+from branchwise.lifecycle.words import let_words_answer
 from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.loading.topics import state_encoder
 from branchwise.model.engine import EncodeStates, Engine
@@ -176,9 +177,15 @@ class Predictor(ABC):
         logger.info("Asking %s %s questions", later.uri, f"{len(predictions):,}")
         answers = self.predict_alone(later, [(each.place, _asked_alone(each)) for each in predictions])
         warnings = check_states(later.guard, answers)
-        settle = partial(replace, calibration=later.tier.calibration)
         return [
-            settle(own, logits=theirs.logits, own_answer=own.answer, later_warnings=said)
+            replace(
+                own,
+                logits=theirs.logits,
+                calibration=theirs.calibration or later.tier.calibration,
+                backbone_logits=None,
+                own_answer=own.answer,
+                later_warnings=said,
+            )
             for own, theirs, said in zip(predictions, answers, warnings, strict=True)
         ]
 
@@ -188,7 +195,7 @@ class Predictor(ABC):
         found = {row: torch.tensor(own) for row, own in enumerate(chain(*stored)) if own is not None}
         is_rounded = bool(found) and model.manifest.precision not in (None, "fp32")
         if is_rounded or len(found) < sum(map(len, stored)):
-            predictions = self.predict_as_served(model, records)
+            predictions = self._ask_backbone(model, records)
         else:
             predictions = [
                 prediction
@@ -198,15 +205,17 @@ class Predictor(ABC):
                 )
             ]
         if is_rounded:  # the folds were in fp32, so each answer takes on what the precision does to that row
-            exact = self.predict_as_served(model.with_manifest(precision="fp32"), records)
+            exact = self._ask_backbone(model.with_manifest(precision="fp32"), records)
             found = {row: own + predictions[row].logits - exact[row].logits for row, own in found.items()}
         for row, logits in found.items():
             predictions[row] = replace(predictions[row], logits=logits, is_cross_validated=True)
-        attribute(predictions, model.manifest)
-        return predictions
+        return let_words_answer(model, predictions)
 
     def predict_as_served(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
-        """Returns the model's own answers from its engine, whether or not it trained on the records."""
+        """Returns the model's own answers as callers get them, whether or not it trained on the records."""
+        return let_words_answer(model, self._ask_backbone(model, records))
+
+    def _ask_backbone(self, model: ResolvedModel, records: SourcedRecords) -> list[Prediction]:
         every = progress_seconds()
         progress = tqdm(
             _predict(model.manifest.spec, records, partial(self.score, model)),
@@ -218,9 +227,7 @@ class Predictor(ABC):
             miniters=_RECORDS_AT_A_TIME,  # they arrive together, so only then is the rate right
             delay=every,
         )
-        predictions = [prediction for own in progress for prediction in own]
-        attribute(predictions, model.manifest)
-        return predictions
+        return [prediction for own in progress for prediction in own]
 
 
 class LocalPredictor(Predictor):

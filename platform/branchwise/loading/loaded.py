@@ -3,26 +3,26 @@
 import gc
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from branchwise.contract.answers import Wire
 from branchwise.decision.batch import Decisions, write_responses
-from branchwise.decision.decide import decide
+from branchwise.decision.decide import decide, read_words
 from branchwise.decision.questions import PreparedQuestions
 from branchwise.decision.tiers import Referral, refer
 from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, first_line
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model import forks
-from branchwise.model.rendering import Rendered
+from branchwise.model.rendering import Binding, Rendered
 from branchwise.model.spec import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-Prepared = tuple[Any, PreparedQuestions, Rendered]
-"""A request: its state as the model reads it, its questions, and its tokens."""
+Prepared = tuple[Any, PreparedQuestions, Rendered | None]
+"""A request that is within the limits: its state as the model reads it, its questions, and any tokens yet."""
 
 
 @contextmanager
@@ -46,6 +46,8 @@ class Group(NamedTuple):
     rows: Sequence[int]
     questions: PreparedQuestions
     decisions: Decisions
+    tokens: Sequence[int]
+    """What the backbone read of each, which is nothing where the words answered it all."""
 
 
 class LoadedModel:
@@ -56,7 +58,7 @@ class LoadedModel:
         self.engine = model.engine(settings)
         model.questions.prepare_own()
         self._one_at_a_time = forks.new_lock()
-        self._renderers: WeakKeyDictionary[PreparedQuestions, Callable[[Any], Rendered]] = WeakKeyDictionary()
+        self._bindings: WeakKeyDictionary[PreparedQuestions, Binding] = WeakKeyDictionary()
         self._later: list[LoadedModel] = []
         self.fault: str | None = None
         """Why a later tier could not be loaded."""
@@ -69,17 +71,20 @@ class LoadedModel:
             self.fault = str(error)
             logger.warning("Warning: what it would escalate gets the action review. %s", error)
 
+    def bind(self, questions: PreparedQuestions) -> Binding:
+        binding = self._bindings.get(questions)
+        if binding is None:
+            binding = Binding(self.engine.renderer, questions.redacted, bool(self.model.manifest.words))
+            self._bindings[questions] = binding
+        return binding
+
     def prepare(self, state: Any, questions: PreparedQuestions) -> Prepared:
-        render = self._renderers.get(questions)
-        if render is None:
-            render = self._renderers[questions] = self.engine.renderer.bind(questions.redacted)
         state = self.model.read_state(state)
-        return state, questions, render(state)
+        return state, questions, self.bind(questions).check(state)
 
     def respond(self, prepared: Sequence[Prepared]) -> list[Wire]:
         responses: dict[int, Wire] = {}
-        for rows, questions, decisions in self.decide(prepared):
-            tokens = [prepared[row][2].usage_tokens for row in rows]
+        for rows, questions, decisions, tokens in self.decide(prepared):
             with collector_paused():
                 responses.update(zip(rows, write_responses(questions, decisions, tokens), strict=True))
         return [responses[row] for row in range(len(prepared))]
@@ -94,7 +99,8 @@ class LoadedModel:
         def list_referrals() -> list[Referral]:
             return [
                 referral
-                for rows, questions, decisions in groups
+                for rows, questions, decisions, _ in groups
+                if decisions.reasons_NQ is not None
                 for referral in refer(questions, decisions, [prepared[row][0] for row in rows])
             ]
 
@@ -105,16 +111,35 @@ class LoadedModel:
         return groups
 
     def _decide_alone(self, prepared: Sequence[Prepared], alike: Iterable[Sequence[int]]) -> list[Group]:
-        states = [state for state, _, _ in prepared]
-        with self._one_at_a_time:
-            scores = self.engine.add_vectors(self.engine.logits([each[2] for each in prepared]), states)
-        groups = []
+        tier = self.model.tier
+        read = []
+        going_on: list[Any] = []
+        rendered: list[Rendered] = []
         for rows in alike:
             questions = prepared[rows[0]][1]
-            own = scores.select(rows)
-            decisions = decide(self.model.tier, questions, own.logits, [states[r] for r in rows], own.vectors)
-            groups.append(Group(rows, questions, decisions))
+            states = [prepared[row][0] for row in rows]
+            first = read_words(tier, questions, states)
+            left = first.left if first else range(len(rows))
+            read.append((rows, questions, states, first, left, len(rendered)))
+            going_on += [states[number] for number in left]
+            rendered += self._render(questions, [prepared[rows[number]] for number in left]) if left else []
+        if rendered:
+            with self._one_at_a_time:
+                scores = self.engine.add_vectors(self.engine.logits(rendered), going_on)
+        groups = []
+        for rows, questions, states, first, left, start in read:
+            own = scores.select(range(start, start + len(left))) if left else None
+            logits, vectors = (own.logits, own.vectors) if own else (None, None)
+            tokens = [0] * len(rows)
+            for place, number in enumerate(left, start):
+                tokens[number] = rendered[place].usage_tokens
+            decisions = decide(tier, questions, logits, states, vectors, first)
+            groups.append(Group(rows, questions, decisions, tokens))
         return groups
+
+    def _render(self, questions: PreparedQuestions, prepared: Sequence[Prepared]) -> list[Rendered]:
+        fresh = iter(self.bind(questions).render([state for state, _, own in prepared if own is None]))
+        return [next(fresh) if own is None else own for _, _, own in prepared]
 
     def _settle(self, referrals: Sequence[Referral]) -> None:
         """Answers an earlier tier. Only a request that fails falls back: halving finds it in few passes."""

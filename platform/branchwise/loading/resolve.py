@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from branchwise.decision.decide import Tier
     from branchwise.decision.guard import Guard
     from branchwise.decision.questions import KnownQuestions
+    from branchwise.decision.words import Words
     from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
@@ -90,6 +91,12 @@ class ResolvedModel:
         return self.unsaved_guard or load_guard(self.manifest.profile, self.checkpoint)
 
     @cached_property
+    def words(self) -> "Words | None":
+        from branchwise.loading.words import load_words
+
+        return load_words(self.manifest, self.checkpoint) if self.manifest.words and self.checkpoint else None
+
+    @cached_property
     def questions(self) -> "KnownQuestions":
         from branchwise.decision.questions import KnownQuestions
 
@@ -101,9 +108,8 @@ class ResolvedModel:
         from branchwise.decision.decide import Tier
 
         escalation = self.manifest.escalation
-        return Tier(
-            self.name, self.manifest.temperatures, self.guard, escalation.below if escalation else None
-        )
+        threshold = escalation.below if escalation else None
+        return Tier(self.name, self.manifest.temperatures, self.guard, threshold, self.words)
 
     def fetch_later_tiers(self) -> list["ResolvedModel"]:
         """Returns the models that answer, in turn, what this one leaves."""
@@ -204,7 +210,7 @@ class ResolvedModel:
             _, tokenizer = backbones.load_tokenizer(spec.backbone)
             network = backbones.load_network(spec, tokenizer, compute)
         else:
-            _ = self.guard  # a damaged one is refused now, and not at the first request
+            _ = self.guard, self.words  # a damaged one is refused now, and not at the first request
             if not self.manifest.has_full_weights:
                 with error_prefix(self.uri):
                     backbones.whole_folder(spec.backbone)  # refuses one that has changed

@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Choice, Question
@@ -79,6 +80,9 @@ class Rendered(ABC):
 class Renderer(ABC):
     """Turns requests into tokens. Text past a limit is refused with a TokenLimitError."""
 
+    gains_by_batches: ClassVar[bool] = False
+    """Whether `bind_many` is quicker than rendering each state alone."""
+
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         """`owner` keeps this model's parts apart from others' in a shared cache."""
         self.spec = spec
@@ -91,9 +95,13 @@ class Renderer(ABC):
     @abstractmethod
     def render(self, request: Askable) -> Rendered: ...
 
+    def bind_many(self, questions: Mapping[str, Question]) -> Callable[[Sequence[Any]], list[Rendered]]:
+        """Returns a function that renders some states, each with these questions."""
+        return lambda states: [self.render(Query(state, questions)) for state in states]
+
     def bind(self, questions: Mapping[str, Question]) -> Callable[[Any], Rendered]:
-        """Returns a function that renders a state with these questions."""
-        return lambda state: self.render(Query(state, questions))
+        render = self.bind_many(questions)
+        return lambda state: render([state])[0]
 
     @abstractmethod
     def render_record(self, record: Record) -> Rendered:
@@ -129,6 +137,48 @@ class Renderer(ABC):
             if spent + count <= limit:
                 return tokens
         raise _past_the_limit(spent + count, limit, what, "Shorten it.")
+
+    def _encode_many(self, texts: Sequence[str], what: str) -> list[Tokens]:
+        """Does as `_encode`, for a batch."""
+        limit = self.spec.limits.path_tokens
+        require_within(self.tokenizer.min_tokens(max(texts, key=len)), limit, what, "Shorten it.")
+        texts = [text.lower() for text in texts] if self._is_lower_case else texts
+        encoded = self.tokenizer.encode_many(texts, self._reserved)
+        require_within(max(map(len, encoded)), limit, what, "Shorten it.")
+        return encoded
+
+
+def surely_fits(state: Any, room: int) -> bool:
+    """Whether any tokenizer makes at most `room` tokens of the state. Normalising can lengthen a text."""
+    text = state if isinstance(state, str) else as_text(state)
+    return 2 * len(text) + 2 <= room if text.isascii() else 8 * len(text.encode(errors="replace")) <= room
+
+
+class Binding:
+    """Holds states to the token limits beside some questions, and tokenises no sooner than it must."""
+
+    def __init__(self, renderer: Renderer, questions: Mapping[str, Question], may_skip: bool = False) -> None:
+        """With `may_skip`, some states will need no tokens at all."""
+        self.render = renderer.bind_many(questions)
+        self._limits = renderer.spec.limits
+        self._num_questions = len(questions)
+        self._defers = may_skip or renderer.gains_by_batches
+        self._room = 0
+
+    def check(self, state: Any) -> Rendered | None:
+        """Refuses a state that is too long. Returns its tokens, if it took them to know."""
+        if self._room and surely_fits(state, self._room):
+            return None
+        (rendered,) = self.render([state])
+        if self._defers:  # what was free beside this state is free beside the questions alone
+            limits = self._limits
+            room = min(
+                limits.path_tokens - rendered.longest_sequence,
+                limits.request_tokens - rendered.usage_tokens,
+                (limits.forest_tokens - rendered.compute_tokens) // self._num_questions,
+            )
+            self._room = max(self._room, room)
+        return rendered
 
 
 def _past_the_limit(tokens: int, limit: int, what: str, mend: str) -> TokenLimitError:

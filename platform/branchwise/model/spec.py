@@ -202,6 +202,11 @@ class ModelSpec(BaseModel):
     """The patterns, by name, that are redacted from a request before it is read, as they were in training."""
     blend: BlendSpec | None = Field(default=None, exclude_if=lambda blend: blend is None)
 
+    @property
+    def columns(self) -> dict[str, StateColumn]:
+        """The keys of a JSON state that are read as features, and not as prose."""
+        return self.blend.columns if self.blend else {}
+
     def as_trained(self, question: Question) -> Question:
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
         match = nearest(self.questions or (), question)

@@ -1,5 +1,6 @@
 """Turning users' text into tokens that can never be mistaken for the template's own."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -35,7 +36,16 @@ class SafeTokenizer:
 
     def encode_plain(self, text: str, reserved: frozenset[int]) -> Tokens:
         """Spells out any reserved token. SentencePiece would make one of `</s>`, and Qwen of `<think>`."""
-        tokens = self.encode(text)
+        return self._spell_reserved(self.encode(text), reserved)
+
+    def encode_many(self, texts: Sequence[str], reserved: frozenset[int]) -> list[Tokens]:
+        """Does as `encode_plain`, on every core, and remembers nothing."""
+        if len(texts) == 1:  # waking the threads would take longer
+            return [self._spell_reserved(self._encode(texts[0]), reserved)]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [self._spell_reserved(tuple(encoding.ids), reserved) for encoding in encodings]
+
+    def _spell_reserved(self, tokens: Tokens, reserved: frozenset[int]) -> Tokens:
         if reserved.isdisjoint(tokens):
             return tokens
         spelled = (self._spell_token(token) if token in reserved else (token,) for token in tokens)

@@ -6,8 +6,9 @@ text, so the hashes must never change.
 
 import unicodedata
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ RUN_LENGTHS = (3, 4)
 # Two bytes each in a checkpoint, and four in memory.
 MAX_WEIGHTS = 2**22
 MIN_FEATURES = 2**12
+# Hashing takes about 100 bytes for each character, and is quickest within the processor's cache.
+_CHARACTERS_AT_A_TIME = 2**14
 
 
 class FeatureGroup(IntEnum):
@@ -45,6 +48,10 @@ class Features(NamedTuple):
     rows: np.ndarray
     hashes: np.ndarray
     values: np.ndarray
+
+    def measure_share(self, is_counted: np.ndarray, num_states: int) -> np.ndarray:
+        """Returns the part of each state's square length that those features have."""
+        return np.bincount(self.rows, self.values * self.values * is_counted, num_states)
 
 
 def count_affordable(num_rows: int) -> int:
@@ -135,3 +142,40 @@ def hash_states(
             np.array([value for row in columns for value in row.values()], np.float32),
         )
     return {group: found[group] for group in groups}
+
+
+def hash_in_parts(
+    texts: Sequence[str], columns: Sequence[Mapping[str, float]], groups: Collection[FeatureGroup]
+) -> Iterator[tuple[slice, dict[FeatureGroup, Features]]]:
+    """Does as `hash_states`, for some of the states at a time."""
+    step = max(1, _CHARACTERS_AT_A_TIME * len(texts) // (len(texts) + sum(map(len, texts)) or 1))
+    for start in range(0, len(texts), step):
+        part = slice(start, start + step)
+        yield part, hash_states(texts[part], columns[part], groups)
+
+
+class WordWeights:
+    """A row of weights for each of some hashed features. Shapes: N states, F features, R weights."""
+
+    def __init__(self, hashes_F: np.ndarray, weights_FR: np.ndarray) -> None:
+        self.hashes_F = hashes_F
+        self.weights_FR = weights_FR
+        self.groups = list(map(FeatureGroup, np.unique(hashes_F >> GROUP_BITS).tolist()))
+        # For each hash, one more than its row, or 0.
+        self._places = np.zeros(NUM_FEATURES, np.int32)
+        self._places[hashes_F] = np.arange(1, len(hashes_F) + 1)
+
+    def weigh(self, found: Mapping[FeatureGroup, Features], num_states: int) -> np.ndarray:
+        """Returns (N, R). A product for each state is quicker than any of numpy's sums over segments."""
+        sums_NR = np.zeros((num_states, self.weights_FR.shape[1]), np.float32)
+        own_NR = np.empty_like(sums_NR)
+        take = self.weights_FR.take
+        for rows, hashes, values in map(found.__getitem__, self.groups):
+            places = self._places.take(hashes)
+            known = places.nonzero()[0]
+            places, values = places.take(known).astype(np.intp) - 1, values.take(known)
+            bounds = rows.take(known).searchsorted(np.arange(num_states + 1)).tolist()
+            for (start, end), own_R in zip(pairwise(bounds), own_NR, strict=True):
+                values[start:end].dot(take(places[start:end], 0), own_R)
+            sums_NR += own_NR
+        return sums_NR

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from branchwise.model.linear import LinearChange
 from branchwise.quality.members import BlendMember, MemberFit, Rows
-from branchwise.quality.regression import MAX_ITERATIONS, Folds, is_clearly_less
+from branchwise.quality.regression import MAX_ITERATIONS, USUAL_PENALTY, Folds, is_clearly_less
 from branchwise.quality.self_training import fit_self_taught
 
 # The weights where few rows can judge. Any other member then has none.
 _USUAL = {"last layer": 0.6, "layers": 0.3, "words": 0.45, "columns": 1.0}
 _USUAL_SELF_TAUGHT = {"self-taught last layer": 0.7, "self-taught words": 0.4, "columns": 1.0}
 _USUAL_CONTINUED = {"last layer": 0.7, "words": 0.3, "columns": 0.3}
+_USUAL_WORDS = {"words": 1.0, "columns": 1.0}
 _USUAL_KEYWORDS = {"keywords": 1.0, "columns": 1.0}
 # Only keywords answer alike at any length, so on long texts they go alone if that loses so few nats.
 MAX_KEYWORDS_LOSS = 0.01
@@ -165,6 +166,11 @@ def fit_last_layer(fit: MemberFit) -> Blended:
     """Fits a head that reads nothing else, as a stage does that others are to train further."""
     member, penalty = fit.fit_last_layer(MAX_ITERATIONS)
     return _finish(_Mixture([(1.0, member)], fit.folds.take_held_out(member.logits_NFK)), fit.folds, penalty)
+
+
+def fit_words(fit: MemberFit) -> Blended:
+    """Blends the members that need no backbone. The rows' vectors must have no width."""
+    return _finish(_mix([*fit.fit_others(), *_fit_biases(fit)], fit, _USUAL_WORDS), fit.folds, USUAL_PENALTY)
 
 
 def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blended:

@@ -48,7 +48,11 @@ class Prediction:
     own_answer: int | None = None
     """If the larger model gave the logits, what the small one had answered."""
     calibration: Calibration | None = None
-    """If a later tier gave the logits, that tier's, which holds in place of the model's."""
+    """If the words or a later tier gave the logits, theirs, which holds in place of the model's."""
+    backbone_logits: Tensor | None = None
+    """If the words gave the logits, those that the backbone would have given."""
+    is_vouched: bool = False
+    """Whether the words are sure of something about the state, so that its topic is not judged."""
     later_warnings: Sequence[StateWarning] = ()
     """What that tier's guard said of the state."""
     words_is_right: bool | None = None
@@ -69,6 +73,10 @@ class Prediction:
     @property
     def state(self) -> Any:
         return self.record.state[: self.turn] if self.turn else self.record.state
+
+    @property
+    def is_by_words(self) -> bool:
+        return self.backbone_logits is not None
 
     @property
     def target(self) -> Tensor:
@@ -129,14 +137,17 @@ def make_predictions(
 
 
 def _list_states(predictions: Sequence[Prediction]) -> tuple[list[Any], np.ndarray | None]:
-    vectors = [prediction.vector for prediction in predictions if prediction.vector is not None]
+    vectors = [each.vector for each in predictions if not (each.vector is None or each.is_vouched)]
     return [prediction.state for prediction in predictions], np.array(vectors) if vectors else None
 
 
 def check_states(guard: Guard | None, predictions: Sequence[Prediction]) -> list[list[StateWarning]]:
     """Returns the guard's warnings on each prediction's state."""
-    warnings = guard.check(*_list_states(predictions)) if guard else {}
-    return [warnings.get(row, []) for row in range(len(predictions))]
+    found: dict[int, list[StateWarning]] = {}
+    for alike in group_by(predictions, lambda prediction: prediction.is_vouched) if guard else ():
+        assert guard
+        found |= {id(alike[row]): own for row, own in guard.check(*_list_states(alike)).items()}
+    return [found.get(id(prediction), []) for prediction in predictions]
 
 
 def decide_predictions(
@@ -145,8 +156,9 @@ def decide_predictions(
     """Decides as for callers. Yields the rows that share a question and a calibration, with decisions."""
     alike = defaultdict(list)
     for row, prediction in enumerate(predictions):
-        alike[known.prepare({"": prediction.question}).as_asked, id(prediction.calibration)].append(row)
-    for (questions, _), rows in alike.items():
+        asked = known.prepare({"": prediction.question}).as_asked
+        alike[asked, id(prediction.calibration), prediction.is_vouched].append(row)
+    for (questions, *_), rows in alike.items():
         group = [predictions[row] for row in rows]
         calibrated = replace(tier, calibration=group[0].calibration or tier.calibration)
         logits = torch.stack([prediction.logits for prediction in group]).numpy()

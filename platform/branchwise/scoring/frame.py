@@ -79,7 +79,8 @@ def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFram
         )
     recipe, frame = _as_asked(loaded.model, frame)
     manifest = loaded.model.manifest
-    sheet = Sheet("parquet", (), (), recipe, bool(manifest.policies), bool(manifest.escalation))
+    has_actions, escalates = bool(manifest.policies), bool(manifest.escalation)
+    sheet = Sheet("parquet", (), (), recipe, has_actions, escalates, has_words=bool(manifest.words))
     source = recipe.sources[0]
     scorer = RowScorer(loaded, recipe, RowReader(recipe, source))
     names = Wanted(source.asking_columns, others=not source.questions).select(list(frame.columns))

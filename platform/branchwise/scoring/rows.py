@@ -9,7 +9,7 @@ from branchwise.decision.questions import PreparedQuestions
 from branchwise.errors import InputError, TokenLimitError
 from branchwise.formats.dataset import load_record_fields
 from branchwise.loading.loaded import LoadedModel, Prepared, collector_paused
-from branchwise.model.rendering import Query
+from branchwise.model.rendering import Binding, Query
 from branchwise.rows.columns import Values
 from branchwise.rows.reader import RowReader
 from branchwise.rows.recipe import RowRules
@@ -31,10 +31,12 @@ class RowScorer:
         self._redacts = bool(recipe.redact or model.manifest.spec.redact)
         self._truncator = Truncator(recipe, model.manifest.spec, loaded.engine.renderer.tokenizer)
         # The engine's own has the questions' tokens already.
-        renderer = self._truncator.renderer if recipe.max_tokens else loaded.engine.renderer
-        self._bind = lru_cache(16)(lambda questions: renderer.bind(questions.redacted))
+        self._bind = lru_cache(16)(self._bind_to_the_limit) if recipe.max_tokens else loaded.bind
         fixed = reader.find_fixed_questions()
         self._fixed = model.questions.prepare(fixed) if fixed else None
+
+    def _bind_to_the_limit(self, questions: PreparedQuestions) -> Binding:
+        return Binding(self._truncator.renderer, questions.redacted, bool(self._loaded.model.manifest.words))
 
     def score(self, texts: Sequence[Any], get_row: Callable[[int], Row]) -> Scored:
         """`texts` has an item for each row. A row whose item is the whole of its state need not be read."""
@@ -50,7 +52,7 @@ class RowScorer:
         states = scored.states
         prepared: dict[int, Prepared] = {}
         plain = None if self._redacts else self._fixed
-        render = self._bind(plain) if plain else None
+        binding = self._bind(plain) if plain else None
         for number, state in enumerate(states):
             try:
                 if plain and type(state) is str and state.strip() and (state.isascii() or is_unicode(state)):
@@ -60,7 +62,7 @@ class RowScorer:
                     state, questions = self._read(get_row(number))
                     states[number] = state
                 try:
-                    prepared[number] = state, questions, (render or self._bind(questions))(state)
+                    prepared[number] = state, questions, (binding or self._bind(questions)).check(state)
                 except TokenLimitError:
                     query = Query(state, questions.redacted)
                     rendered, _ = self._truncator.fit(query)

@@ -60,6 +60,7 @@ class Sheet:
         has_actions: bool,
         escalates: bool = False,
         keeps_text: bool = False,
+        has_words: bool = False,
     ) -> None:
         self.format = format
         self.ids = ids
@@ -75,7 +76,7 @@ class Sheet:
         if format == "jsonl" or not recipe.sources[0].questions:
             self._columns.append(OutputColumn("answers", _TEXT, part="answers"))
         else:
-            self._columns.extend(_answer_columns(recipe, has_actions, escalates))
+            self._columns.extend(_answer_columns(recipe, has_actions or escalates, escalates or has_words))
         if recipe.too_long != "reject":
             self._columns.append(OutputColumn("shortened", pyarrow.bool_(), part="shortened"))
         self._columns += [OutputColumn(name, _TEXT, part=name) for name in ("warnings", "error")]
@@ -155,23 +156,25 @@ def _list_warnings(group: Group, quoted: Collection[int]) -> list[str | None]:
         return ", ".join(dict.fromkeys([*on_state, *on_answers, *on_row])) or None
 
     listed = [describe(range(num_questions))] * len(group.rows)
-    escalated = np.flatnonzero(decisions.note_indices_NQ.max(1) >= num_questions).tolist()
+    numbers: dict[tuple[str, ...], int] = {}
+    sorts = np.array([numbers.setdefault(tuple(own), len(numbers)) for own in kinds])
+    unusual = np.flatnonzero((sorts[decisions.note_indices_NQ] != sorts[:num_questions]).any(1)).tolist()
     hiding = [number for number, row in enumerate(group.rows) if row in quoted] if quoted else []
-    for number in {*decisions.state_warnings, *escalated, *hiding}:
+    for number in {*decisions.state_warnings, *unusual, *hiding}:
         on_state = [warning.type for warning in decisions.state_warnings.get(number, ())]
         on_row = ["quoted_rows"] if group.rows[number] in quoted else []
         listed[number] = describe(decisions.note_indices_NQ[number].tolist(), on_state, on_row)
     return listed
 
 
-def _answer_columns(recipe: RowRules, has_actions: bool, escalates: bool) -> Iterator[OutputColumn]:
+def _answer_columns(recipe: RowRules, has_actions: bool, has_tiers: bool) -> Iterator[OutputColumn]:
     redactor = Redactor(recipe.redact)
     for index, (name, question) in enumerate(recipe.sources[0].questions.items()):
         yield OutputColumn(name, _TEXT if question.type == "choice" else _NUMBER, index, question.type)
         yield OutputColumn(f"{name}.{TOP_PROBABILITY}", _NUMBER, index, TOP_PROBABILITY)
-        if escalates:
+        if has_tiers:
             yield OutputColumn(f"{name}.model", _TEXT, index, "x_model")
-        if has_actions or escalates:
+        if has_actions:
             yield OutputColumn(f"{name}.action", _TEXT, index, "x_action")
         if question.type == "noul":
             continue

@@ -13,10 +13,12 @@ from typing import Any, Generic, Protocol, TypeVar
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Choice, Question
+from branchwise.model.columns import StateColumn, split_state
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate
 
 _EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
+NO_COLUMNS: Mapping[str, float] = {}
 
 
 def make_key(*parts: Sequence[int] | bytes) -> bytes:
@@ -37,6 +39,19 @@ def as_prose(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(map(as_prose, content))
     return as_text(content)
+
+
+def read_prose(
+    states: Sequence[Any], columns: Mapping[str, StateColumn]
+) -> tuple[list[str], list[Mapping[str, float]]]:
+    """Returns each state's text, and the features of its columns."""
+    texts = list(states)
+    features = [NO_COLUMNS] * len(texts)
+    for row, state in enumerate(states):
+        if not isinstance(state, str):
+            rest, features[row] = split_state(state, columns)
+            texts[row] = as_prose(rest)
+    return texts, features
 
 
 def choice_options(question: Choice) -> Iterator[str]:
@@ -70,7 +85,7 @@ class EncoderRenderer(Renderer, Generic[Prepared, State]):
     def _prepare(self, question: Question) -> Prepared: ...
 
     @abstractmethod
-    def _state_tokens(self, state: Any) -> State: ...
+    def _tokenise_states(self, states: Sequence[Any]) -> list[State]: ...
 
     @abstractmethod
     def _assemble(self, states: Sequence[State], questions: Sequence[Prepared], usage: int) -> Rendered:
@@ -79,15 +94,14 @@ class EncoderRenderer(Renderer, Generic[Prepared, State]):
     def render(self, request: Askable) -> Rendered:
         return self.bind(request.questions)(request.state)
 
-    def bind(self, questions: Mapping[str, Question]) -> Callable[[Any], Rendered]:
+    def bind_many(self, questions: Mapping[str, Question]) -> Callable[[Sequence[Any]], list[Rendered]]:
         """Once a state has fitted, later ones cost nothing for each question."""
         limits = self.spec.limits
         prepared: list[Prepared] = []
         total = capacity = 0
 
-        def render(state: Any) -> Rendered:
+        def assemble(tokens: State) -> Rendered:
             nonlocal prepared, total, capacity
-            tokens = self._state_tokens(state if isinstance(state, str) else self.spec.order_keys(state))
             length = len(tokens)
             if not prepared or length > capacity:
                 found = self._fit_questions(length, questions)
@@ -96,6 +110,10 @@ class EncoderRenderer(Renderer, Generic[Prepared, State]):
                 capacity = min(limits.path_tokens - max(sizes), limits.request_tokens - total)
                 prepared = found
             return self._assemble((tokens,), prepared, length + total)
+
+        def render(states: Sequence[Any]) -> list[Rendered]:
+            ordered = [state if isinstance(state, str) else self.spec.order_keys(state) for state in states]
+            return list(map(assemble, self._tokenise_states(ordered))) if ordered else []
 
         return render
 
@@ -117,13 +135,13 @@ class EncoderRenderer(Renderer, Generic[Prepared, State]):
 
     def render_record(self, record: Record) -> Rendered:
         ordered = self.spec.order_keys(record.state)
-        state = self._state_tokens(ordered)
+        (state,) = self._tokenise_states([ordered])
         questions = self._fit_questions(len(state), record.questions)
         usage = len(state) + sum(question.num_tokens for question in questions)
-        prefixes = []
+        prefixes: list[State] = []
         total = 0
         for count in range(1, record.num_prefixes):
-            prefixes.append(self._state_tokens(ordered[:count]))
+            prefixes += self._tokenise_states([ordered[:count]])
             total += len(prefixes[-1])
             what = "the conversation, read again after every turn,"
             require_within(total, self.spec.limits.forest_tokens, what, "Join its turns into fewer.")

@@ -14,11 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.model.words import GROUP_BITS, NUM_FEATURES, FeatureGroup, count_affordable, hash_states
+from branchwise.model.words import NUM_FEATURES, WordWeights, count_affordable, hash_in_parts
 
 _PREFIX = "blend."
-# Hashing takes about 100 bytes for each character.
-_CHARACTERS_AT_A_TIME = 2**17
 
 
 @dataclass(frozen=True)
@@ -60,42 +58,18 @@ class Blend:
         )
 
     @cached_property
-    def _places(self) -> np.ndarray:
-        """For each hash, one more than its place among the weights, or 0."""
-        places = np.zeros(NUM_FEATURES, np.int32)
-        places[self.hashes_F.numpy()] = np.arange(1, len(self.hashes_F) + 1)
-        return places
-
-    @cached_property
-    def _groups(self) -> list[FeatureGroup]:
-        return list(map(FeatureGroup, np.unique(self.hashes_F.numpy() >> GROUP_BITS).tolist()))
-
-    def _weigh_features(self, texts: Sequence[str], columns: Sequence[Mapping[str, float]]) -> Tensor:
-        logits_SR = torch.zeros(len(texts), self.weights_FR.shape[1])
-        for rows, hashes, values in (
-            hash_states(texts, columns, self._groups).values() if self._groups else ()
-        ):
-            places = self._places.take(hashes)
-            known = places.nonzero()[0]
-            starts = rows.take(known).searchsorted(np.arange(len(texts))).astype(np.int32)
-            indices, offsets, scales = map(
-                torch.from_numpy, (places.take(known) - 1, starts, values.take(known))
-            )
-            logits_SR += F.embedding_bag(
-                indices, self.weights_FR, offsets, mode="sum", per_sample_weights=scales
-            )
-        return logits_SR
+    def _words(self) -> WordWeights:
+        return WordWeights(self.hashes_F.numpy(), self.weights_FR.contiguous().numpy())
 
     def logits(
         self, earlier_SD: Tensor, texts: Sequence[str], columns: Sequence[Mapping[str, float]]
     ) -> Tensor:
         """Returns (S, R). `earlier_SD` may have any width if no earlier layer has weights."""
-        step = max(1, _CHARACTERS_AT_A_TIME * len(texts) // (1 + sum(map(len, texts))))
-        parts = [
-            self._weigh_features(texts[start : start + step], columns[start : start + step])
-            for start in range(0, len(texts), step)
-        ]
-        logits_SR = torch.cat(parts).to(earlier_SD.device)
+        words = self._words
+        sums_SR = np.zeros((len(texts), self.weights_FR.shape[1]), np.float32)
+        for part, found in hash_in_parts(texts, columns, words.groups) if words.groups else ():
+            sums_SR[part] = words.weigh(found, len(sums_SR[part]))
+        logits_SR = torch.from_numpy(sums_SR).to(earlier_SD.device)
         if not len(self.layers_DR):
             return logits_SR
         return torch.addmm(logits_SR, earlier_SD, self.layers_DR.to(earlier_SD.device))

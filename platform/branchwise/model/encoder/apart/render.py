@@ -20,8 +20,14 @@ import numpy as np
 
 from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
 from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
-from branchwise.model.columns import split_state
-from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, make_key
+from branchwise.model.encoder.text import (
+    NO_COLUMNS,
+    EncoderRenderer,
+    as_prose,
+    choice_options,
+    make_key,
+    read_prose,
+)
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
@@ -29,7 +35,6 @@ from branchwise.model.tokenizer import SafeTokenizer, Tokens
 # What a Noul's "no" means by default. Some backbones find all texts alike, so no fixed cosine would do.
 OTHERWISE = "Something else."
 NO_ROW = 0
-_NO_COLUMNS: Mapping[str, float] = {}
 _STATE_DIGEST = hashlib.blake2b(digest_size=16, person=b"state")
 
 
@@ -161,6 +166,8 @@ def _option_texts(question: Question) -> list[str]:
 class ApartRenderer(EncoderRenderer[ApartQuestion, WindowedText]):
     """Renders requests in the `apart` layout. The options' order changes nothing, so it is the caller's."""
 
+    gains_by_batches = True
+
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         super().__init__(tokenizer, spec, owner)
         self.table = OptionTable(spec.questions or [])
@@ -172,19 +179,19 @@ class ApartRenderer(EncoderRenderer[ApartQuestion, WindowedText]):
         self._state_space, self._option_space = (prefix[len(prefix.rstrip()) :] for prefix in prefixes)
         self._closing = (self.template.delimiter_token,)
         self._window = self.template.window
-        self._columns = spec.blend.columns if spec.blend else {}
 
-    def _state_tokens(self, state: Any) -> WindowedText:
-        # The key is of the text, since the words tell apart what the tokenizer does not, such as emoji.
-        digest = _STATE_DIGEST.copy()
-        columns = _NO_COLUMNS
-        if not isinstance(state, str):
-            state, columns = split_state(state, self._columns)
-            state = as_prose(state)
-            digest.update(repr(columns).encode() + b"\xff" if columns else b"")  # no text has that byte
-        tokens = self._encode(self._state_space + state, "the state")
-        digest.update(state.encode())
-        return self._windowed(digest.digest(), self._state_opening, tokens, state, columns)
+    def _tokenise_states(self, states: Sequence[Any]) -> list[WindowedText]:
+        texts, features = read_prose(states, self.spec.columns)
+        encoded = self._encode_many([self._state_space + text for text in texts], "the state")
+        windowed = []
+        for text, columns, tokens in zip(texts, features, encoded, strict=True):
+            # The key is of the text, since the words tell apart what the tokenizer does not, such as emoji.
+            digest = _STATE_DIGEST.copy()
+            if columns:
+                digest.update(repr(columns).encode() + b"\xff")  # no text has that byte
+            digest.update(text.encode())
+            windowed.append(self._windowed(digest.digest(), self._state_opening, tokens, text, columns))
+        return windowed
 
     def _windowed(
         self, key: bytes, opening: Tokens, tokens: Tokens, prose: str, columns: Mapping[str, float]
@@ -202,7 +209,7 @@ class ApartRenderer(EncoderRenderer[ApartQuestion, WindowedText]):
         total = 0
         for text in (as_prose(question.instructions or question.type), *_option_texts(question)):
             tokens = self._encode(self._option_space + text, "a question", total)
-            texts.append(self._windowed(make_key(tokens), self._option_opening, tokens, text, _NO_COLUMNS))
+            texts.append(self._windowed(make_key(tokens), self._option_opening, tokens, text, NO_COLUMNS))
             total += texts[-1].num_tokens
         rows = self.table.rows(question)
         return ApartQuestion(make_key(rows, *(text.key for text in texts)), texts, rows, total)

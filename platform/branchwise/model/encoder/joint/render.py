@@ -99,6 +99,9 @@ class JointRenderer(EncoderRenderer[JointQuestion, Tokens]):
         sides = question.criteria or NoulCriteria()
         return [f"false: {as_prose(sides.false or 'no')}", f"true: {as_prose(sides.true or 'yes')}"]
 
+    def _tokenise_states(self, states: Sequence[Any]) -> list[Tokens]:
+        return list(map(self._state_tokens, states))
+
     def _state_tokens(self, state: Any) -> Tokens:
         return self._encode(self._text(state), "the state")
 
