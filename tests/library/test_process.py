@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from branchwise.model.compute import Compute, has_int8
-from branchwise.model.lanes import choose_lanes
+from branchwise.model.lanes import choose_lanes, size_pass
+from branchwise.model.spec import DEFAULT_PACK_TOKENS
 
 needs_int8 = pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
 
@@ -74,8 +75,17 @@ def test_a_damaged_cache_of_kernels_is_compiled_again(tmp_path):
             file.write_bytes(file.read_bytes()[:-40])
 
 
-@pytest.mark.parametrize("threads", [2, 5, 7, 11, 14])
-def test_int8_has_a_lane_for_every_core(threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+@pytest.mark.parametrize("cores", range(1, 65))
+def test_a_full_pass_uses_every_core(cores, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
     int8 = Compute(torch.device("cpu"), torch.float32, is_int8=True)
-    assert [choose_lanes(int8, rows).count for rows in (20, 40, 2048)] == [1, 2, threads]
+    rows = size_pass(int8, DEFAULT_PACK_TOKENS)
+    lanes = choose_lanes(int8, rows)
+    assert lanes.count == cores
+    assert len(lanes.shares(rows)) % cores == 0
+    assert [choose_lanes(int8, rows).count for rows in (20, 40, 512)] == [1, min(cores, 2), min(cores, 16)]
+
+    for dtype in (torch.float32, torch.bfloat16):
+        floats = Compute(torch.device("cpu"), dtype)
+        # Each lane gets an equal number of torch's threads, so none may be left over.
+        assert cores % choose_lanes(floats, size_pass(floats, DEFAULT_PACK_TOKENS)).count == 0

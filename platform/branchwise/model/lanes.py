@@ -19,12 +19,15 @@ from branchwise.model.compute import Compute
 
 # Each lane reads all the weights and needs Python's lock, so further cores join a lane and do not add one.
 MAX_LANES = 4
-# int8's kernels have no threads, so there only a lane can use a core.
-MAX_INT8_LANES = 16
 # With fewer rows, a lane spends longer reading the weights than multiplying by them.
 MIN_ROWS = 96
-# int8 has no other way to use more cores.
+# int8's kernels have no threads, so there only a lane can use a core, and a few rows are worth one.
 MIN_INT8_ROWS = 16
+# More lanes than this would queue for Python's lock, unless each has many rows.
+MAX_SHORT_LANES = 16
+MIN_LONG_ROWS = 128
+# A pack of the default size gives this many lanes a full share, or an encoder's longest window, each.
+LANES_A_PACK = 8
 # With more, a lane's temporaries leave its core's cache.
 MAX_ROWS = 256
 
@@ -110,13 +113,18 @@ def _pool(size: int, num_threads: int) -> ThreadPoolExecutor:
 forget_threads = _pool.cache_clear
 
 
+def size_pass(compute: Compute, pack_tokens: int) -> int:
+    """Returns the tokens in a full pass. In int8 it grows with the cores, so that each has a lane."""
+    return pack_tokens * (math.ceil(torch.get_num_threads() / LANES_A_PACK) if compute.is_int8 else 1)
+
+
 def choose_lanes(compute: Compute, num_rows: int) -> Lanes:
     """Returns the lanes for a pass of that size, within the caller's number of torch threads."""
     num_threads = torch.get_num_threads()
     if compute.is_int8:
-        size = min(num_threads, MAX_INT8_LANES)
-        count = min(size, num_rows // MIN_INT8_ROWS)
-        return ParallelLanes(count, _pool(size, num_threads)) if count > 1 else ONE_LANE
+        busy = max(min(MAX_SHORT_LANES, num_rows // MIN_INT8_ROWS), num_rows // MIN_LONG_ROWS)
+        count = min(num_threads, busy)
+        return ParallelLanes(count, _pool(num_threads, num_threads)) if count > 1 else ONE_LANE
     count = max(count for count in range(1, MAX_LANES + 1) if num_threads % count == 0)
     if compute.device.type != "cpu" or count == 1 or num_rows < count * MIN_ROWS:
         return ONE_LANE

@@ -93,6 +93,17 @@ def test_lanes_change_no_answer(backbone_of, family, layout, precision):
     assert max(largest_gap(answers[0], other) for other in answers[1:]) < SAME
 
 
+@pytest.mark.parametrize(
+    ("cores", "lengths"), [(2, [90, 100]), (7, [256] * 7), (7, [200] * 3), (64, [256] * 64)]
+)
+def test_long_texts_get_a_lane_each(backbone_of, cores, lengths, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    engine = build_engine(backbone_of("bert"), "apart")
+    assert list(engine._split_passes(lengths, None)) == [(0, len(lengths))]
+    runs = engine._in_lanes(lambda run: torch.tensor([run]), range(len(lengths)), lengths)
+    assert runs.tolist() == [[number] for number in range(len(lengths))]
+
+
 @pytest.mark.parametrize("other_precision", ["int8", "fp32"])
 def test_another_version_on_the_same_backbone_changes_no_answer(backbone, other_precision):
     requests = random_requests(4)

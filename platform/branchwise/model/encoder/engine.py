@@ -15,7 +15,7 @@ from branchwise.model import graphs
 from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, MIN_DENSE_TOKENS
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine
-from branchwise.model.lanes import choose_lanes
+from branchwise.model.lanes import choose_lanes, size_pass
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
 
@@ -75,7 +75,8 @@ class EncoderEngine(Engine):
         self.compute = model.compute
         cache_mb = ENCODER_CACHE_MB if settings.cache_mb is None else settings.cache_mb
         self.cache = ResultCache(cache_mb * 2**20)
-        self._pack_tokens = settings.pack_tokens * (GPU_PACKS_A_PASS if self.compute.is_gpu else 1)
+        num_packs = GPU_PACKS_A_PASS if self.compute.is_gpu else 1
+        self._pack_tokens = num_packs * size_pass(self.compute, settings.pack_tokens)
         model.freeze()
         self._stack = model.stack()
 
@@ -112,12 +113,12 @@ class EncoderEngine(Engine):
         total = sum(lengths)
         self.tokens_computed += total
         lanes = choose_lanes(self.compute, total)
-        if lanes.count == 1:
-            return lanes.run(work, items)
-        if max(lengths) * lanes.count > total:  # a sequence cannot be divided
+        # No lane can share a long sequence. torch's threads can, but int8's kernels have none.
+        is_uneven = max(lengths) * lanes.count > total and not self.compute.is_int8
+        if lanes.count == 1 or len(items) == 1 or is_uneven:
             return work(items)
-        starts = list(accumulate(lengths, initial=0))
-        bounds = sorted({0, *(bisect_left(starts, rows.stop) for rows in lanes.shares(total))})
+        middles = [end - length / 2 for end, length in zip(accumulate(lengths), lengths, strict=True)]
+        bounds = sorted({0, *(bisect_left(middles, rows.stop) for rows in lanes.shares(total))})
         runs = [items[start:end] for start, end in pairwise(bounds)]
         return torch.cat(lanes.run(lanes.map, work, runs[::-1])[::-1])
 

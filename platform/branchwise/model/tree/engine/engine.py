@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from branchwise.model.engine import BetweenPasses, Engine, Passes
+from branchwise.model.lanes import size_pass
 from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.scores import Scores
@@ -52,7 +53,7 @@ class TreeEngine(Engine):
         self.shared = shared or SharedBackbone(model, self.adapter, settings)
         self.cache = self.shared.cache
         self.compute = model.compute
-        self._pack_tokens = settings.pack_tokens
+        self._pack_tokens = size_pass(self.compute, settings.pack_tokens)
         self._path_tokens = model.spec.limits.path_tokens
         model.head.vocabulary = self.shared.vocabulary
         self._head = model.head.to(self.shared.device)

@@ -11,6 +11,7 @@ from typing import Any
 
 from peft import PeftModel
 
+from branchwise.model.lanes import size_pass
 from branchwise.model.network import Network
 from branchwise.model.spec import EngineSettings
 from branchwise.model.tree.architectures import snapshot_shape
@@ -52,7 +53,7 @@ class SharedBackbone:
         self._backbone = FusedBackbone(weights, self.merged, path_tokens, model.compute)
         self.conv_width = self._backbone.conv_width
         cache_mb = DEFAULT_CACHE_MB[self.device.type] if settings.cache_mb is None else settings.cache_mb
-        working = working_tokens(path_tokens, settings.pack_tokens)
+        working = working_tokens(path_tokens, size_pass(model.compute, settings.pack_tokens))
         self.cache = PrefixCache(
             self._backbone.key_value_shape,
             self._backbone.dtype,
