@@ -7,7 +7,7 @@ RUNTIMES := .venv/runtimes
 LLAMA := .venv/llama
 LOWEST := .venv/lowest
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-gpu bench-defaults bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-peers bench-gpu bench-defaults bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -70,15 +70,18 @@ gpu-rehearsal: setup $(TRITON)
 $(TRITON):
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.7.1
 
-bench: setup $(RUNTIMES)/installed $(LLAMA)/bin/llama-bench
+bench: setup $(LLAMA)/bin/llama-bench
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python benchmarks/cpu.py --runtimes $(RUNTIMES)/bin/python --llama $(LLAMA)/bin \
-		$(if $(DATA),--data $(DATA)) $(BENCH)
+	$(BIN)/python benchmarks/cpu.py --llama $(LLAMA)/bin $(if $(DATA),--data $(DATA)) $(BENCH)
 
-# OpenVINO runs without its telemetry package, which would report home.
+bench-peers: setup $(RUNTIMES)/installed
+	$(BIN)/python benchmarks/optimised.py --data $(DATA) --runtimes $(RUNTIMES)/bin/python $(BENCH)
+
+# OpenVINO runs without its telemetry package, which would report home. fastText needs a C++ compiler.
 $(RUNTIMES)/installed:
 	$(PYTHON) -m venv $(RUNTIMES)
-	$(RUNTIMES)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxruntime openvino nncf scikit-learn
+	$(RUNTIMES)/bin/pip install --quiet --no-compile torch==2.13.0 transformers onnx onnxruntime openvino nncf \
+		scikit-learn fasttext==0.9.3 fastapi 'uvicorn[standard]'
 	$(RUNTIMES)/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 

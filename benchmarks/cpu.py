@@ -1,6 +1,6 @@
 """`make bench`: the engine against its peers on CPU. It exits with status 1 if a target is missed.
 
-The parts `encoder` and `causal` need Banking77, and first train and optimise a model.
+The part `causal` needs Banking77, and first trains and optimises a model. `checkout` needs `--against`.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from workloads import WORKLOADS, Request, cold
 BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SCALING = 11
 PARTS = (*WORKLOADS, "llama", "busy")
-WITH_DATA = ("encoder", "causal")
+NEEDS = {"causal": "data", "checkout": "against"}
 
 
 def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
@@ -108,14 +108,13 @@ def verdicts(arguments: argparse.Namespace, checkpoint: Path) -> Iterator[bool]:
         yield from in_fp32(workloads, repeats, arguments.plot)
     write_checkpoint(BACKBONE, checkpoint)
     if "llama" in parts:
-        yield from engine_speed.against_llama_cpp(checkpoint, BACKBONE, arguments.llama, repeats)
+        yield from engine_speed.against_llama_cpp(
+            checkpoint, BACKBONE, arguments.llama, arguments.work, repeats
+        )
+    if "checkout" in parts:
+        yield from engine_speed.against_checkout(arguments.against, BACKBONE, repeats)
     if "busy" in parts:
         yield from engine_speed.beside_a_busy_process(checkpoint, repeats)
-    if "encoder" in parts:
-        result = optimised.optimised(
-            "banking77-fast.yaml", data, arguments.encoder, *optimised.ENCODER_OPTIONS
-        )
-        yield from optimised.encoder(result, data, arguments.runtimes, repeats)
     if "causal" in parts:
         yield from optimised.causal(
             optimised.optimised("banking77.yaml", data, arguments.causal, *optimised.CAUSAL_OPTIONS),
@@ -126,20 +125,20 @@ def verdicts(arguments: argparse.Namespace, checkpoint: Path) -> Iterator[bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*PARTS, *WITH_DATA])
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, *NEEDS])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="write the speed-ups in fp32 here as a picture")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
-    parser.add_argument("--runtimes", type=Path, help="a Python that has ONNX Runtime and OpenVINO")
+    parser.add_argument("--work", type=Path, default=optimised.WORK, help="keeps llama.cpp's model")
+    parser.add_argument("--against", type=Path, help="another checkout, such as the last release's")
     parser.add_argument("--data", type=Path, help="the folder that holds banking77/")
-    for part in WITH_DATA:
-        parser.add_argument(
-            f"--{part}", type=Path, help="what `models optimize --json` printed, to skip training"
-        )
+    parser.add_argument("--causal", type=Path, help="what `models optimize --json` printed, to skip training")
     arguments = parser.parse_args()
-    arguments.only = arguments.only or [*PARTS, *(WITH_DATA if arguments.data else ())]
-    if not arguments.data and set(WITH_DATA) & set(arguments.only):
-        parser.error("the parts encoder and causal need DATA=FOLDER")
+    possible = [*PARTS, *(part for part, option in NEEDS.items() if getattr(arguments, option))]
+    arguments.only = arguments.only or possible
+    for part in set(arguments.only) - set(possible):
+        parser.error(f"the part {part} needs --{NEEDS[part]} FOLDER")
+    arguments.work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         met = list(verdicts(arguments, Path(scratch) / "checkpoint"))
     sys.exit(not all(met))

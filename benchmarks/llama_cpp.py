@@ -4,7 +4,6 @@ import json
 import subprocess
 from pathlib import Path
 
-import gguf
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -13,6 +12,8 @@ from timing import CORES
 
 def write_q8(backbone: str, path: Path) -> None:
     """Writes the weights for timing only: no tokenizer, and no reordering of the heads for RoPE."""
+    import gguf
+
     model = AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32)
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
@@ -43,8 +44,10 @@ def write_q8(backbone: str, path: Path) -> None:
 class LlamaCpp:
     """`llama-bench`, at the fastest of its attention kernels, cache types and batch sizes."""
 
-    def __init__(self, programs: Path, backbone: str, tokens: int, scratch: Path) -> None:
-        write_q8(backbone, model := scratch / "q8.gguf")
+    def __init__(self, programs: Path, backbone: str, tokens: int, work: Path) -> None:
+        model = work / f"{Path(backbone).name}.gguf"
+        if not model.exists():
+            write_q8(backbone, model)
         self._command = [
             programs / "llama-bench",
             "-m",

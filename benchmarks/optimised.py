@@ -1,34 +1,56 @@
-"""Banking77's models after `models optimize`: the encoder against peers, the causal one against itself."""
+"""`make bench-peers`: `init`'s unedited recipe after `models optimize`, against the fastest peers.
 
+It exits with status 1 if a target is missed. `causal`, a part of `make bench`, times a model against itself.
+"""
+
+import argparse
 import csv
+import gc
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
+import numpy as np
+import pandas
+
+from baselines import measure_calibration
 from branchwise import Decider
-from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_bf16
+from defaults import COMMAND, JOBS, judge, run_timed, write_recipe
 from timing import Process, seconds, verdict
 
 HERE = Path(__file__).parent
 RECIPES = HERE.parent / "pipelines" / "recipes"
+WORK = Path(tempfile.gettempdir(), "branchwise-peers")
+OTHER_DATA = ("smart_home", "ag_news", "complaints")
+PARTS = ("banking77", "single", *OTHER_DATA, "words")
+OURS = "Branchwise"
+MIN_ACCURACY = 0.935
+MAX_ECE = 0.02
+SINGLES = 1000
+WARM_UP_ROWS = 200
+# So much that `optimize` gives the words every familiar state.
+WORDS_OPTIONS = ("--max-loss", 5)
 HALF_A_POINT = 0.005
-MAX_ECE = 0.025
-SINGLES = 300
+MAX_CAUSAL_ECE = 0.025
 CAUSAL_ROWS = 512
-# The encoder's bar is the frozen baseline, which is a little below its parent.
-ENCODER_OPTIONS = ("--max-loss", 0.75)
 # Every default depth would take over half an hour on 2 cores.
 CAUSAL_OPTIONS = ("--layers", 20, "--steps", 100)
 
+Answers = dict[str, tuple[Sequence[str], Sequence[float]]]
+"""By question, each row's answer and its probability."""
+
 
 def branchwise(*arguments: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", "branchwise_cli", *map(str, arguments), "--json"]
+    command = [*COMMAND, *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -50,76 +72,223 @@ def banking_texts(data: Path) -> list[str]:
         return [row["text"] for row in csv.DictReader(file)]
 
 
-def _loaded(model: str) -> Decider:
-    """With the question cached, and no state."""
-    decider = Decider.load(model)
-    decider.decide({"state": "Warming up.", "x_ask": "all"})
-    return decider
-
-
-def _rows(model: str, texts: Sequence[str]) -> float:
-    decider = _loaded(model)
-    return seconds(lambda: decider.decide_many({"state": text, "x_ask": "all"} for text in texts))
-
-
-def _single(model: str, texts: Sequence[str]) -> float:
-    decider = _loaded(model)
-    requests = ({"state": text, "x_ask": "all"} for text in texts[:: len(texts) // SINGLES])
-    return median(seconds(lambda request=request: decider.decide(request)) for request in requests)
-
-
-def _holds(claim: str, is_true: bool) -> bool:
-    print(f"  {claim}: {'met' if is_true else 'MISSED'}", flush=True)
-    return is_true
-
-
-def _describe(title: str, result: dict[str, Any]) -> bool:
-    if result["chosen"] is None:
-        print(f"\n{title}: nothing faster was found. MISSED")
-        return False
-    trial = result["trials"][result["chosen"]]
-    print(
-        f"\n{title}: {trial['layers']} layers in {trial['precision']}, at --max-loss {result['max_loss']:g}"
+def read_rows(name: str, data: Path) -> tuple[pandas.DataFrame, pandas.DataFrame]:
+    """Returns a data set's training and test rows, shuffled, with the text first."""
+    job = JOBS[name]
+    train, test = (
+        pandas.read_csv(data / file, dtype=str, na_filter=False)[[*job.state, *job.targets]]
+        for file in (job.train, job.test)
     )
-    return True
+    return train.sample(frac=1, random_state=0), test.sample(frac=1, random_state=0)
 
 
-def encoder(result: dict[str, Any], data: Path, runtimes: Path, repeats: int) -> Iterator[bool]:
-    """The peers stop at an array of probabilities. We also validate, guard and build responses."""
-    if not _describe("The Banking77 encoder", result):
-        yield False
-        return
-    model, texts = result["model"], banking_texts(data)
-    backbone = fetch_model(model).manifest.spec.backbone.name
-    with closing(Process(runtimes, HERE / "runtime_peers.py", backbone, data / "banking77")) as peers:
-        ours, baseline = result["test"]["chosen"]["accuracy"], peers.greeting["baseline"]
-        for peer, accuracy in peers.greeting["accuracies"].items():
-            print(f"  {peer}'s accuracy: {accuracy:.4f}")
-        claim = f"Accuracy {ours:.4f}, within half a point of the frozen baseline's {baseline:.4f}"
-        yield _holds(claim, ours >= baseline - HALF_A_POINT)
-        for work, timed, min_value in (("rows", _rows, 1.2), ("single", _single, 1)):
-            turns = [{"Branchwise": timed(model, texts)} | peers.ask(work) for _ in range(repeats)]
-            taken = {who: median(turn[who] for turn in turns) for who in turns[0]}
-            for who, time in taken.items():
-                figure = (
-                    f"{len(texts) / time:,.0f} rows a second" if work == "rows" else f"{time * 1e3:.2f} ms"
-                )
-                print(f"  {who}: {figure}  {peers.greeting['settings'][work].get(who, '')}")
-            fastest = min(peers.greeting["accuracies"], key=taken.__getitem__)
-            yield verdict(
-                f"Over {fastest}", [turn[fastest] / turn["Branchwise"] for turn in turns], min_value
+def fit_peers(name: str, data: Path, work: Path, python: Path, made: str = "heads.json") -> Path:
+    """Returns the folder of the peers' models for a data set. They see only its training rows."""
+    folder = work / name
+    if not (folder / made).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        train, _ = read_rows(name, data)
+        rows = {"texts": train.iloc[:, 0].tolist(), "labels": train.iloc[:, 1:].to_dict("list")}
+        (folder / "train.json").write_text(json.dumps(rows))
+        run_timed([python, HERE / "runtime_fits.py", folder, made])
+    return folder
+
+
+def optimise_default(name: str, data: Path, work: Path, *options: object) -> str:
+    """Returns the folder of the model that `init`, `run` and `models optimize` make of a data set."""
+    job, folder = JOBS[name], work / name
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def once(step: str, *arguments: object) -> dict[str, Any]:
+        file = folder / f"{step}.json"
+        if not file.exists():
+            file.write_text(run_timed([*COMMAND, *arguments, "--json"], BRANCHWISE_HOME=f"{folder}/home")[0])
+        return json.loads(file.read_text())
+
+    if not (folder / "recipe.yaml").exists():
+        write_recipe(folder, data / job.train, list(job.targets), "--test", data / job.test)
+    run = once("run", "run", folder / "recipe.yaml")
+    step = "".join(map(str, ["optimize", *options]))
+    return once(step, "models", "optimize", run["checkpoint"], run["dataset"], *options)["model"]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Our model and the peers, on the test rows of one data set."""
+
+    model: str
+    peers: Process
+    test: pandas.DataFrame
+    warm_up: pandas.DataFrame
+    repeats: int
+
+    @classmethod
+    def build(cls, name: str, data: Path, model: str, peers: Process, repeats: int) -> "Contest":
+        """Keeps only texts that come once, and are not in the warm-up, so that no cache can know one."""
+        train, test = read_rows(name, data)
+        warm_up = train.iloc[:WARM_UP_ROWS, :1]
+        texts = pandas.concat([warm_up, test]).iloc[:, 0]
+        is_repeated = texts.str.lower().str.split().str.join(" ").duplicated().to_numpy()
+        return cls(model, peers, test[~is_repeated[len(warm_up) :]], warm_up, repeats)
+
+    def _load(self) -> Decider:
+        """Each turn has a new one, which remembers its questions and no test row."""
+        decider = Decider.load(self.model)
+        decider.decide_many(self.warm_up)
+        decider.decide(_ask_all("Warming up."))
+        gc.collect()
+        return decider
+
+    def _measure(self, answers: Answers) -> dict[str, tuple[float, float]]:
+        """Returns each question's accuracy and calibration error."""
+        figures = {}
+        for question, (chosen, top) in answers.items():
+            right = np.array(chosen) == self.test[question].to_numpy()
+            figures[question] = right.mean(), measure_calibration(np.array(top), right)
+        return figures
+
+    def _read(self, scored: pandas.DataFrame) -> Answers:
+        answers = {}
+        for question in self.test.columns[1:]:
+            chances = scored.filter(like=f"{question}.p.")
+            answers[question] = chances.idxmax(axis=1).str.removeprefix(f"{question}.p."), chances.max(axis=1)
+        return answers
+
+    def time_rows(self, settings: dict[str, str]) -> tuple[dict[str, list[float]], dict[str, Any]]:
+        """Prints and returns each contender's seconds in each turn, and its figures for each question."""
+        frame = self.test.iloc[:, :1]
+        scored = []
+        turns = []
+        for _ in range(self.repeats):
+            decider = self._load()
+            taken = seconds(lambda decider=decider: scored.append(decider.decide_many(frame)))
+            theirs = self.peers.ask(["rows", frame.iloc[:, 0].tolist()])
+            turns.append({OURS: (taken, self._read(scored[-1]))} | theirs)
+        times = {who: [turn[who][0] for turn in turns] for who in turns[0]}
+        figures = {who: self._measure(answers) for who, (_, answers) in turns[-1].items()}
+        shares = [
+            f"{column.str.endswith(':words').mean():.0%}"
+            for _, column in scored[-1].filter(regex=r"\.model$").items()
+        ]
+        settings = settings | {OURS: f"the words answer {' and '.join(shares) or 'none'}"}
+        for who in times:
+            quality = "".join(f"{accuracy:.4f}, ECE {ece:.4f}  " for accuracy, ece in figures[who].values())
+            print(f"  {who:<42}{len(frame) / median(times[who]):9,.0f} a second  {quality}{settings[who]}")
+        return times, figures
+
+    def time_singles(self, settings: dict[str, str]) -> list[dict[str, list[float]]]:
+        """Prints each contender's times, and returns those of each request in each turn."""
+        texts = self.test.iloc[:SINGLES, 0].tolist()
+        turns = []
+        for _ in range(self.repeats):
+            decider = self._load()
+            ours = [seconds(partial(decider.decide, _ask_all(text))) for text in texts]
+            turns.append({OURS: ours} | self.peers.ask(["singles", texts]))
+        for who in turns[0]:
+            middle, mean = (1e6 * median(pick(turn[who]) for turn in turns) for pick in (median, fmean))
+            print(
+                f"  {who:<14}median {middle:6,.0f}, mean {mean:6,.0f} microseconds  {settings.get(who, '')}"
             )
+        return turns
+
+
+def _ask_all(text: str) -> dict[str, str]:
+    return {"state": text, "x_ask": "all"}
+
+
+def _compare(title: str, times: dict[str, list[float]], peer: str, min_value: float) -> bool:
+    ratios = [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=True)]
+    return verdict(f"{title} {peer}", ratios, min_value)
+
+
+def _find_fastest(times: dict[str, list[float]]) -> str:
+    return min(times.keys() - {OURS}, key=lambda peer: median(times[peer]))
+
+
+def against_runtimes(contest: Contest, folder: Path) -> Iterator[bool]:
+    """The peers stop at an array of probabilities. We also validate, guard and build a DataFrame."""
+    times, figures = contest.time_rows(contest.peers.ask(["use_runtimes", str(folder), "rows"]))
+    peer, is_other = _find_fastest(times), folder.name in OTHER_DATA
+    yield _compare("Over", times, peer, 2 if is_other else 4)
+    for question, (accuracy, ece) in figures[OURS].items():
+        bar = figures[peer][question][0] if is_other else MIN_ACCURACY
+        yield judge(f"  {question}: accuracy {accuracy:.4f}", f"{bar:.4f}", accuracy >= bar)
+        if not is_other:
+            yield judge(f"  {question}: ECE {ece:.4f}", str(MAX_ECE), ece <= MAX_ECE)
+
+
+def one_at_a_time(contest: Contest, folder: Path) -> Iterator[bool]:
+    turns = contest.time_singles(contest.peers.ask(["use_runtimes", str(folder), "singles"]))
+    for title, pick, min_value in (("At the median", median, 4), ("On average", fmean, 2)):
+        times = {who: [pick(turn[who]) for turn in turns] for who in turns[0]}
+        yield _compare(f"{title}, over", times, _find_fastest(times), min_value)
+
+
+def against_fasttext(contest: Contest, folder: Path) -> Iterator[bool]:
+    settings = contest.peers.ask(["use_fasttext", str(folder)])
+    times, figures = contest.time_rows(settings)
+    peer = next(iter(settings))
+    yield _compare("Over", times, peer, 0.5)
+    for question, (accuracy, _) in figures[OURS].items():
+        bar = figures[peer][question][0]
+        yield judge(f"  {question}: accuracy {accuracy:.4f}", f"above {bar:.4f}", accuracy > bar)
+
+
+def _time_requests(model: str, texts: Sequence[str]) -> float:
+    decider = Decider.load(model)
+    decider.decide(_ask_all("Warming up."))
+    return seconds(lambda: decider.decide_many(map(_ask_all, texts)))
 
 
 def causal(result: dict[str, Any], data: Path, repeats: int) -> Iterator[bool]:
-    if not _describe("The Banking77 causal model", result):
-        yield False
+    if result["chosen"] is None:
+        yield judge("\nThe Banking77 causal model: nothing faster was found", "2.5x", False)
         return
-    before, after = result["test"]["parent"], result["test"]["chosen"]
-    claim = f"Accuracy {after['accuracy']:.4f}, within half a point of {before['accuracy']:.4f}"
-    yield _holds(claim, after["accuracy"] >= before["accuracy"] - HALF_A_POINT)
-    yield _holds(f"ECE {after['ece']:.4f}, at most {MAX_ECE}", after["ece"] <= MAX_ECE)
+    trial = result["trials"][result["chosen"]]
+    print(f"\nThe Banking77 causal model: {trial['layers']} layers in {trial['precision']}")
+    bar, after = result["test"]["parent"]["accuracy"] - HALF_A_POINT, result["test"]["chosen"]
+    yield judge(f"  Accuracy {after['accuracy']:.4f}", f"{bar:.4f}", after["accuracy"] >= bar)
+    yield judge(f"  ECE {after['ece']:.4f}", str(MAX_CAUSAL_ECE), after["ece"] <= MAX_CAUSAL_ECE)
     texts = banking_texts(data)
     sample = texts[:: len(texts) // CAUSAL_ROWS]
-    ratios = [_rows(result["parent"], sample) / _rows(result["model"], sample) for _ in range(repeats)]
+    ratios = [
+        _time_requests(result["parent"], sample) / _time_requests(result["model"], sample)
+        for _ in range(repeats)
+    ]
     yield verdict("Over its fp32 self", ratios, min_value=2.5)
+
+
+def run_part(part: str, arguments: argparse.Namespace, peers: Process) -> Iterator[bool]:
+    name = part if part in JOBS else "banking77"
+    data, work, is_words = arguments.data.resolve(), arguments.work.resolve(), part == "words"
+    folder = fit_peers(name, data, work, arguments.runtimes, "fasttext.json" if is_words else "heads.json")
+    model = dict(arguments.model).get(part if is_words else name)
+    model = model or optimise_default(name, data, work, *(WORDS_OPTIONS if is_words else ()))
+    contest = Contest.build(name, data, model, peers, arguments.repeats)
+    print(f"\n{part}: {model}, with {len(contest.test):,} distinct test rows", flush=True)
+    return {"single": one_at_a_time, "words": against_fasttext}.get(part, against_runtimes)(contest, folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds a folder for each data set")
+    parser.add_argument("--runtimes", type=Path, required=True, help="a Python that has the peers")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--work", type=Path, default=WORK, help="keeps our models and the peers'")
+    parser.add_argument(
+        "--model",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "MODEL"),
+        help="a model that is already optimised, for a data set or for `words`",
+    )
+    arguments = parser.parse_args()
+    with closing(Process(arguments.runtimes, HERE / "runtime_peers.py")) as peers:
+        verdicts = [is_met for part in arguments.only for is_met in run_part(part, arguments, peers)]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
