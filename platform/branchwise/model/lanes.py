@@ -52,6 +52,14 @@ class Lanes:
         return [slice(0, num_rows)]
 
 
+class DividingLanes(Lanes):
+    """Lanes that take a few rows at a time. That pays even for one, unless torch's threads share it."""
+
+    def shares(self, num_rows: int) -> list[slice]:
+        count = max(1, min(num_rows, self.count * math.ceil(num_rows / (self.count * MAX_ROWS))))
+        return [slice(*bounds) for bounds in pairwise(num_rows * part // count for part in range(count + 1))]
+
+
 def _limit_this_thread(num_threads: int) -> None:
     """`torch.set_num_threads` would also change MKL for other threads, whose attention would slow."""
     torch.get_num_threads()  # or a thread's first operator would reset the number
@@ -61,7 +69,7 @@ def _limit_this_thread(num_threads: int) -> None:
         libraries.MKL_Set_Num_Threads_Local(num_threads)
 
 
-class ParallelLanes(Lanes):
+class ParallelLanes(DividingLanes):
     """Several lanes, on threads of one pool."""
 
     def __init__(self, count: int, pool: ThreadPoolExecutor) -> None:
@@ -90,10 +98,6 @@ class ParallelLanes(Lanes):
                 if not helper.cancel():
                     helper.result()
         return [results[index] for index in range(len(items))]
-
-    def shares(self, num_rows: int) -> list[slice]:
-        count = max(1, min(num_rows, self.count * math.ceil(num_rows / (self.count * MAX_ROWS))))
-        return [slice(*bounds) for bounds in pairwise(num_rows * part // count for part in range(count + 1))]
 
 
 def _in_inference_mode(work: Callable[..., Result], *arguments: Any) -> Result:
@@ -124,7 +128,7 @@ def choose_lanes(compute: Compute, num_rows: int) -> Lanes:
     if compute.is_int8:
         busy = max(min(MAX_SHORT_LANES, num_rows // MIN_INT8_ROWS), num_rows // MIN_LONG_ROWS)
         count = min(num_threads, busy)
-        return ParallelLanes(count, _pool(num_threads, num_threads)) if count > 1 else ONE_LANE
+        return ParallelLanes(count, _pool(num_threads, num_threads)) if count > 1 else DividingLanes()
     count = max(count for count in range(1, MAX_LANES + 1) if num_threads % count == 0)
     if compute.device.type != "cpu" or count == 1 or num_rows < count * MIN_ROWS:
         return ONE_LANE

@@ -94,9 +94,9 @@ def test_lanes_change_no_answer(backbone_of, family, layout, precision):
 
 
 @pytest.mark.parametrize(
-    ("cores", "lengths"), [(2, [90, 100]), (7, [256] * 7), (7, [200] * 3), (64, [256] * 64)]
+    ("cores", "lengths"), [(1, [256] * 3), (2, [90, 100]), (7, [256] * 7), (7, [200] * 3), (64, [256] * 64)]
 )
-def test_long_texts_get_a_lane_each(backbone_of, cores, lengths, monkeypatch):
+def test_long_texts_of_one_pass_are_computed_apart(backbone_of, cores, lengths, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
     engine = build_engine(backbone_of("bert"), "apart")
     assert list(engine._split_passes(lengths, None)) == [(0, len(lengths))]

@@ -6,7 +6,7 @@ Shapes: T tokens, N sequences in a group, L their length, H heads, D head width,
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 
 import numpy as np
 import torch
@@ -67,14 +67,14 @@ class SequencePack:
         lengths = [len(sequence) for sequence in sequences]
         total = sum(lengths)
         self.longest = max(lengths)
-        self.starts = np.cumsum([0, *lengths[:-1]])
-        owners = np.repeat(np.arange(len(lengths)), lengths)
+        self.starts = np.array([0, *accumulate(lengths[:-1])])
+        owners = np.arange(len(lengths)).repeat(lengths)
         tokens = np.fromiter(chain.from_iterable(sequences), np.int64, total)
         self._lengths = lengths
-        self._columns_3T = torch.from_numpy(
-            np.stack([tokens, np.arange(total) - self.starts[owners], owners])
-        )
-        self.tokens_T, self.positions_T, self.owners_T = self._columns_3T.to(device)
+        self.columns_3T = np.array([tokens, np.arange(total) - self.starts[owners], owners])
+        self.tokens_T, self.positions_T, self.owners_T = torch.as_tensor(
+            self.columns_3T, device=device
+        ).unbind()
 
     @cached_property
     def _groups(self) -> list[_Group]:
@@ -85,7 +85,8 @@ class SequencePack:
     def padded(self) -> Tensor:
         """Returns, on the host, the columns of a `DensePack` with one of a few sizes."""
         count = len(self.tokens_T)
-        columns_3T = F.pad(self._columns_3T, (0, max(MIN_DENSE_TOKENS, _power_of_two(count)) - count))
+        size = max(MIN_DENSE_TOKENS, _power_of_two(count))
+        columns_3T = F.pad(torch.from_numpy(self.columns_3T), (0, size - count))
         columns_3T[2, count:] = -1
         return columns_3T
 

@@ -109,16 +109,17 @@ class EncoderEngine(Engine):
     def _in_lanes(
         self, work: Callable[[Sequence[Item]], Tensor], items: Sequence[Item], lengths: Sequence[int]
     ) -> Tensor:
-        """Runs one pass as several side by side, each over a run of its sequences. Returns their results."""
+        """Runs one pass as several, each over a run of its sequences, and side by side if there are lanes."""
         total = sum(lengths)
         self.tokens_computed += total
         lanes = choose_lanes(self.compute, total)
         # No lane can share a long sequence. torch's threads can, but int8's kernels have none.
         is_uneven = max(lengths) * lanes.count > total and not self.compute.is_int8
-        if lanes.count == 1 or len(items) == 1 or is_uneven:
+        shares = lanes.shares(total)
+        if len(shares) == 1 or len(items) == 1 or is_uneven:
             return work(items)
         middles = [end - length / 2 for end, length in zip(accumulate(lengths), lengths, strict=True)]
-        bounds = sorted({0, *(bisect_left(middles, rows.stop) for rows in lanes.shares(total))})
+        bounds = sorted({0, *(bisect_left(middles, rows.stop) for rows in shares)})
         runs = [items[start:end] for start, end in pairwise(bounds)]
         return torch.cat(lanes.run(lanes.map, work, runs[::-1])[::-1])
 

@@ -24,9 +24,8 @@ class OrderedPack(SequencePack):
 
     def __init__(self, sequences: Sequence[Tokens], device: torch.device) -> None:
         super().__init__(sequences, device)
-        owners_T = self.owners_T.numpy()
-        positions_T = self.positions_T.numpy()
-        ends = np.append(self.starts[1:], len(owners_T))
+        _, positions_T, owners_T = self.columns_3T
+        ends = self.starts + self._lengths
         self.layout = (
             np.arange(len(owners_T)),
             positions_T,
@@ -83,17 +82,17 @@ class PostNormStack:
         return all(not layer.is_pre_norm and find_curve(layer.activation) is not None for layer in layers)
 
     def __call__(self, pack: Any, reads: Tensor | None) -> Tensor:
-        states_TE = embed(pack.tokens_T.numpy(), pack.layout[1], *self._embeddings)
-        states = torch.from_numpy(states_TE)
+        states_TE = embed(pack.columns_3T[0], pack.columns_3T[1], *self._embeddings)
         bias_HLL = NO_BIAS
         if self._position_bias:
-            bias_HLL = as_array(self._position_bias(states[None, : pack.longest])[0])
+            bias_HLL = as_array(self._position_bias(torch.from_numpy(states_TE[None, : pack.longest]))[0])
         all_TLE = np.empty((len(states_TE), len(self._taps) + 1, states_TE.shape[1]), np.float32)
         for number, layer in enumerate(self._layers):
             if number in self._taps:
                 all_TLE[:, self._taps.index(number)] = states_TE
             run_layer(states_TE, pack.layout, bias_HLL, layer)
         if not self._taps:
+            states = torch.from_numpy(states_TE)
             return states if reads is None else states[reads]
         all_TLE[:, -1] = states_TE
-        return torch.from_numpy(all_TLE).flatten(1)
+        return torch.from_numpy(all_TLE.reshape(len(all_TLE), -1))
