@@ -102,7 +102,7 @@ bench-encoder: setup $(PEERS)/installed
 # In an environment of their own, so that their requirements cannot move ours.
 $(PEERS)/installed:
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet torch==2.13.0 setfit sentence-transformers scikit-learn fastapi 'uvicorn[standard]'
+	$(PEERS)/bin/pip install --quiet torch==2.13.0 setfit sentence-transformers scikit-learn
 	touch $@
 
 bench-chat: setup
@@ -119,9 +119,9 @@ bench-train: setup
 	$(BIN)/python benchmarks/training.py $(BENCH)
 
 # Its tiny backbone is the one that the tests use.
-bench-serve: setup $(if $(DATA),$(PEERS)/installed)
+bench-serve: setup $(if $(DATA),$(RUNTIMES)/installed)
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/serving.py \
-		$(if $(DATA),--data $(DATA) --peers $(PEERS)/bin/python) $(BENCH)
+		$(if $(DATA),--data $(DATA) --peers $(RUNTIMES)/bin/python) $(BENCH)
 
 # It drives the command and an endpoint with the helpers that the tests use.
 bench-replay: setup
