@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -69,6 +70,12 @@ class Server:
     def mebibytes(self) -> float:
         usages = [process.memory_info() for process in self.processes()]
         return sum(usage.rss - usage.shared for usage in usages) / 2**20
+
+    def read_metric(self, name: str, label: str) -> float:
+        with urllib.request.urlopen(f"{self.url}/metrics") as reply:
+            lines = reply.read().decode().splitlines()
+        own = (line for line in lines if line.startswith(f"branchwise_{name}{{") and label in line)
+        return sum(float(line.rpartition(" ")[2]) for line in own)
 
     def rate(self, messages: Sequence[bytes], callers: int) -> float:
         started = time.perf_counter()

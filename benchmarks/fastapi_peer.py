@@ -1,66 +1,81 @@
-"""A FastAPI server over sentence-transformers and a regression. It runs in the peers' environment.
+"""A FastAPI server over ONNX Runtime in int8 and a regression. It runs in the runtimes' environment.
 
-`/each` encodes a request by itself, as most such servers do. `/batched` encodes all that wait together.
+It encodes together all the requests that wait. `/N` does so in passes of at most N tokens.
 """
 
 import asyncio
+import os
+import signal
+import socket
 import sys
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from pydantic import BaseModel
-from sentence_transformers import SentenceTransformer
-from sklearn.linear_model import LogisticRegression
+from pydantic_core import to_json
 
-from encoder_peers import read
+from runtime_peers import BATCH_TOKENS, ONNX, Classifier, Texts, load_onnx, read_heads
 
 
 class Message(BaseModel):
     state: str
 
 
-class Answer(BaseModel):
-    choice: str
-    probabilities: dict[str, float]
+def add_route(app: FastAPI, classifier: Classifier, is_inline: bool) -> None:
+    """A worker with one core computes on its loop, since a thread would only take turns with that."""
+    intents = classifier.heads["category"].answers
+    waiting: list[tuple[str, asyncio.Future[bytes]]] = []
+    running: set[asyncio.Task[None]] = set()
 
-
-def server(backbone: str, rows: Path) -> FastAPI:
-    encoder = SentenceTransformer(backbone)
-    texts, labels = read(rows)
-    regression = LogisticRegression().fit(encoder.encode(texts[::10]), labels[::10])
-    intents = regression.classes_.tolist()
-    waiting: list[tuple[str, asyncio.Future[Answer]]] = []
-    one_batch_at_a_time = asyncio.Lock()
-    app = FastAPI()
-
-    def classify(states: list[str]) -> list[Answer]:
-        chances = regression.predict_proba(encoder.encode(states, normalize_embeddings=True))
+    def classify(states: list[str]) -> list[bytes]:
+        chances = classifier(states)["category"]
         return [
-            Answer(choice=intents[row.argmax()], probabilities=dict(zip(intents, row.tolist(), strict=True)))
-            for row in chances
+            to_json({"choice": intents[best], "probabilities": dict(zip(intents, row, strict=True))})
+            for best, row in zip(chances.argmax(1).tolist(), chances.tolist(), strict=True)
         ]
 
-    @app.post("/each")
-    def each(message: Message) -> Answer:
-        return classify([message.state])[0]
+    async def drain() -> None:
+        while waiting:
+            states, futures = map(list, zip(*waiting, strict=True))
+            waiting.clear()
+            answers = classify(states) if is_inline else await asyncio.to_thread(classify, states)
+            for future, answer in zip(futures, answers, strict=True):
+                future.set_result(answer)
+        running.clear()
 
-    @app.post("/batched")
-    async def batched(message: Message) -> Answer:
+    @app.post(f"/{classifier.batch_tokens}")
+    async def decide(message: Message) -> Response:
         own = asyncio.get_running_loop().create_future()
         waiting.append((message.state, own))
-        async with one_batch_at_a_time:
-            if not own.done():
-                batch = waiting.copy()
-                waiting.clear()
-                answers = await asyncio.to_thread(classify, [state for state, _ in batch])
-                for (_, future), answer in zip(batch, answers, strict=True):
-                    future.set_result(answer)
-        return own.result()
+        if not running:
+            running.add(asyncio.create_task(drain()))
+        return Response(await own, media_type="application/json")
 
-    return app
+
+def serve(port: int, folder: Path, streams: int, threads: int) -> None:
+    texts, heads = Texts(folder.parent), read_heads(ONNX, folder)
+    encode = load_onnx(folder.parent / "int8.onnx", streams, threads)
+    app = FastAPI(openapi_url=None)
+    for tokens in sorted(BATCH_TOKENS):
+        add_route(app, Classifier(texts, heads, encode, batch_tokens=tokens), is_inline=threads == 1)
+    listening = socket.create_server(("127.0.0.1", port), reuse_port=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False)).run([listening])
+
+
+def main() -> None:
+    port, workers, streams, threads = map(int, sys.argv[1:5])
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    children = []
+    for _ in range(workers):
+        children.append(os.fork())
+        if not children[-1]:
+            serve(port, Path(sys.argv[5]), streams, threads)
+            return
+    signal.signal(signal.SIGTERM, lambda *_: [os.kill(child, signal.SIGTERM) for child in children])
+    for child in children:
+        os.waitpid(child, 0)
 
 
 if __name__ == "__main__":
-    port, backbone, rows = sys.argv[1:]
-    uvicorn.run(server(backbone, Path(rows)), host="127.0.0.1", port=int(port), log_level="error")
+    main()

@@ -29,8 +29,8 @@ from branchwise.model.compute import Compute, start_cuda
 from branchwise.model.network import Network
 from branchwise.model.rendering import fill_packs
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise_serve.replica.loaded_version import LoadedVersion
 from branchwise_serve.replica.scheduler import Scheduler
-from branchwise_serve.replica.versions import LoadedVersion
 from contenders import write_checkpoint
 from shapes import ENCODER_SHAPES, SHAPES, save_shape
 from stock import LORA_ALPHA, LORA_RANK, ClippedAdamW, PaddedStock, StockTrainer, add_gradient, list_golds
@@ -80,9 +80,9 @@ class Callers:
         self._scheduler = Scheduler(DEFAULT_PACK_TOKENS, queue_tokens=10**6, queue_seconds=600)
 
     async def _call(self, request: Request) -> Any:
-        prepared = self._loaded.prepare(request)
-        computed = await self._scheduler.submit(self._loaded.engine, prepared[2])
-        return Response.model_validate(self._loaded.respond(*prepared, computed.scores)[0])
+        prepared = self._loaded.prepare(request, [request.state])
+        computed = await self._scheduler.submit(self._loaded.engine, prepared.rendered)
+        return Response.model_validate(self._loaded.respond([(prepared, computed.scores)])[0].responses[0])
 
     async def _call_all(self, requests: Sequence[Request]) -> list[Any]:
         return await asyncio.gather(*map(self._call, requests))

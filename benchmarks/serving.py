@@ -15,10 +15,11 @@ from pathlib import Path
 import psutil
 
 import serving_load
+import serving_peer
 import serving_speed
 from branchwise_pipelines.recipe.schema import SMALL_BACKBONE
 from endpoints import ONE_THREAD, QUESTIONS
-from optimised import trained
+from optimised import WORK, optimise_default
 from serving_speed import FEW, MANY
 from tiny import save_backbone
 from workloads import VOCABULARY
@@ -31,8 +32,10 @@ def verdicts(arguments: argparse.Namespace, tiny: str) -> Iterator[bool]:
     if "transport" in parts:
         yield from serving_speed.transport(tiny, repeats)
     if "encoder" in parts:
-        encoder = arguments.encoder or trained("banking77-fast.yaml", arguments.data)["model"]
-        yield from serving_speed.encoder(encoder, arguments.data, arguments.peers, repeats)
+        encoder = arguments.encoder or optimise_default("banking77", arguments.data, arguments.work)
+        yield from serving_peer.against_the_peer(
+            encoder, arguments.data, arguments.work, arguments.peers, repeats
+        )
     if "causal" in parts:
         yield from serving_speed.causal(model, repeats)
     if "tiny-overload" in parts:
@@ -55,8 +58,9 @@ def main() -> int:
     parser.add_argument("--model", default=f"base:{SMALL_BACKBONE}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--data", type=Path, help="the folder that holds banking77/")
-    parser.add_argument("--peers", type=Path, help="a Python that has sentence-transformers and FastAPI")
-    parser.add_argument("--encoder", help="a model that banking77-fast.yaml trained, to skip training")
+    parser.add_argument("--peers", type=Path, help="a Python that has ONNX Runtime and FastAPI")
+    parser.add_argument("--work", type=Path, default=WORK, help="keeps the peer's model and ours")
+    parser.add_argument("--encoder", help="an optimised Banking77 model, to skip training")
     parser.add_argument("--against", type=Path, help="another checkout, for the part logged-rate")
     arguments = parser.parse_args()
     arguments.only = arguments.only or [*PARTS, *(["encoder"] if arguments.data else [])]

@@ -1,11 +1,9 @@
-"""The endpoint's speed: against bare uvicorn, a FastAPI server and `Decider`."""
+"""The endpoint's speed: against bare uvicorn and `Decider`."""
 
 import os
-import re
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -14,10 +12,8 @@ import uvloop
 
 from branchwise import Decider
 from branchwise.formats.decision_log import DecisionLog, read_lines
-from branchwise.loading.resolve import fetch_model
 from callers import Callers, on_the_wire
 from endpoints import ONE_THREAD, QUESTIONS, Server, endpoint, peer, requests, row
-from optimised import banking_texts
 from timing import seconds
 
 MANY = 64
@@ -94,34 +90,8 @@ def causal(model: str, repeats: int) -> Iterator[bool]:
     yield row(f"{model}, {FEW} callers", f"{share:.0%} of Decider, {rate:.1f} a second", "90%", share >= 0.9)
 
 
-def encoder(model: str, data: Path, peers: Path, repeats: int) -> Iterator[bool]:
-    """Each repeat has a share of the test rows to itself, so no state is cached."""
-    texts = banking_texts(data)
-    backbone = fetch_model(model).manifest.spec.backbone.name
-    turns = []
-    with (
-        endpoint(model) as ours,
-        peer(peers, "fastapi_peer.py", backbone, data / "banking77" / "test.csv") as theirs,
-    ):
-        for number in range(repeats):
-            batch = [
-                {"model": "jev-latest", "state": text, "x_ask": "all"} for text in texts[number::repeats]
-            ]
-            rates = [
-                theirs.rate([on_the_wire(one, path) for one in batch], MANY) for path in ("/each", "/batched")
-            ]
-            rate, share = _share_of_decider(ours, model, batch, MANY)
-            turns.append((rate, share, *rates, rate / max(rates)))
-    rate, share, each, batched, lead = map(median, zip(*turns, strict=True))
-    title = f"The Banking77 encoder, {MANY} callers"
-    figure = f"{lead:.2f}x FastAPI: {rate:.0f} a second against {batched:.0f} batched and {each:.0f} singly"
-    yield row(title, figure, "1.5x", lead >= 1.5)
-    yield row(title, f"{share:.0%} of Decider", "60%", share >= 0.6)
-
-
 def _count_logged(server: Server) -> float:
-    with urllib.request.urlopen(f"{server.url}/metrics") as reply:
-        return float(re.findall(r'logged_decisions_total{fate="written"} (.+)', reply.read().decode())[0])
+    return server.read_metric("logged_decisions_total", 'fate="written"')
 
 
 def _logged_turn(server: Server, count: int) -> tuple[float, float]:

@@ -79,7 +79,7 @@ groups:
       - alert: BranchwiseUnfamiliarInput
         expr: >-
           sum by (model) (rate(branchwise_guard_warnings_total[30m]))
-          / sum by (model) (rate(branchwise_requests_total{status="200"}[30m])) > 0.1
+          / sum by (model) (rate(branchwise_states_total[30m])) > 0.1
         for: 30m
         labels: {severity: ticket}
         annotations: {summary: "The guard flags over 10% of the states sent to {{ $labels.model }}."}

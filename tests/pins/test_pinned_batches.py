@@ -102,6 +102,7 @@ def test_evaluation_counts_the_actions_that_callers_get(root, model):  # noqa: F
 
 def test_questions_that_are_asked_by_id_do_not_cross_the_link():
     request = Request(state="a box", questions={"colour": COLOUR})
-    by_id = pickle.dumps(ReplicaRequest("model", request, 10, x_ask=["colour"]))
+    by_id = pickle.dumps(ReplicaRequest("model", request, ["a box"], 10, x_ask=["colour"]))
     assert b"green" not in by_id and pickle.loads(by_id).request.x_ask == ["colour"]
-    assert pickle.loads(pickle.dumps(ReplicaRequest("model", request, 10))).request == request
+    spelled = pickle.loads(pickle.dumps(ReplicaRequest("model", request, ["a box"], 10)))
+    assert (spelled.request.questions, spelled.states) == (request.questions, ["a box"])

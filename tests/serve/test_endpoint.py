@@ -316,7 +316,8 @@ def test_an_invalid_request_names_its_field_and_echoes_no_data(url, body, loc):
 
 
 @pytest.mark.parametrize(
-    ("route", "examples"), [("/v1/systemone", 120), ("/v1/outcomes", 120), ("/v1/decisions", 40)]
+    ("route", "examples"),
+    [("/v1/systemone", 120), ("/v1/systemone/batch", 30), ("/v1/outcomes", 120), ("/v1/decisions", 40)],
 )
 def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_forbids(url, route, examples):
     config = schemathesis.Config.from_dict({"seed": 0, "generation": {"mode": "all"}})

@@ -2,6 +2,7 @@
 
 import json
 import math
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
@@ -67,10 +68,12 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return seen
 
 
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
 def load_json(text: str | bytes) -> Any:
     try:
-        decoded = text.decode("utf-8-sig") if isinstance(text, bytes) else text
-        return json.loads(decoded, object_pairs_hook=_unique_keys)
+        return _DECODER.decode(text.removeprefix(BOM_UTF8).decode() if isinstance(text, bytes) else text)
     except RecursionError:
         raise InputError(f"JSON is nested more than {MAX_DEPTH} levels deep") from None
     except json.JSONDecodeError as error:

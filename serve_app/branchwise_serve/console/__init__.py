@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from starlette.requests import Request
 from starlette.responses import Response
 
 _STATIC = Path(__file__).with_name("static")
@@ -28,7 +27,7 @@ class StaticFile:
     content: bytes
     media_type: str
 
-    async def respond(self, http: Request) -> Response:
+    async def respond(self, call: object) -> Response:
         return Response(self.content, media_type=self.media_type, headers=_HEADERS)
 
 

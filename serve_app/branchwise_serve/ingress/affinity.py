@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 from branchwise.contract.json import as_text
-from branchwise.contract.requests import Request
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.rendering import Askable
 
 REMEMBERED_PREFIXES = 65_536
 # A state is known by its start, so that a conversation stays on one replica as it grows.
@@ -15,7 +15,7 @@ STATE_START = 1000
 MIN_SLACK_BYTES = 4096
 
 
-def affinity(model: ResolvedModel, request: Request) -> int:
+def affinity(model: ResolvedModel, request: Askable) -> int:
     """Returns a hash of the largest thing that a replica could cache: the state, or a menu before it."""
     state = request.state
     spec = model.manifest.spec

@@ -44,6 +44,18 @@ class Keys:
         self.spent[digest] += 1
         return 0
 
+    def take_more(self, digest: str, requests: int) -> float:
+        """Does as `take_turn` for the further states of a batch, which may leave the key in debt."""
+        rate = self.rates.get(digest)
+        if rate is None:
+            return 0
+        left = self._take(digest, rate, 0)
+        if left < 0:  # another batch was admitted at the same moment
+            return (1 - left) / rate
+        self._take(digest, rate, requests)
+        self.spent[digest] += requests
+        return 0
+
     def merge_totals(self, spent_elsewhere: Mapping[str, Mapping[str, int]]) -> None:
         """Takes each other ingress's totals. What they admitted before this one started is not its debt."""
         earlier = spent_elsewhere if self._spent_elsewhere is None else self._spent_elsewhere

@@ -6,20 +6,27 @@ import io
 import math
 import sys
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
-from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 
 from branchwise.contract.json import MAX_BODY_BYTES, load_json
-from branchwise.contract.requests import IMAGES_UNSUPPORTED, Question, WireRequest
+from branchwise.contract.requests import (
+    IMAGES_UNSUPPORTED,
+    MAX_STATES,
+    BatchRequest,
+    Question,
+    WireRequest,
+    content_json,
+)
 from branchwise.contract.schema import Document
 from branchwise.errors import InputError
+from branchwise_serve.ingress.call import WHOLE_BODY, Call
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -32,7 +39,8 @@ MAX_QUESTIONS = 20_000
 MAX_FAULTS = 20
 BYTES_IN_FLIGHT = 4 * MAX_BODY_BYTES
 READING_SECONDS = 30
-_INLINE_BYTES = 16_384
+# Above this, work on a request goes to a thread, so that it holds up no other.
+INLINE_BYTES = 16_384
 _MANY_QUESTIONS = 1000
 _UP_TO_A_FAULT: TypeAdapter[Any] = TypeAdapter(Annotated[dict[str, Question], FailFast()])
 _DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "zstd": zstd.open}
@@ -73,6 +81,17 @@ def _check_size(size: int) -> None:
 
 def _too_many(what: str) -> Refusal:
     return Refusal(400, "max_tokens_exceeded", f"max_tokens_exceeded: the request has over {what}. Split it.")
+
+
+def check_batch(num_states: int, questions: Mapping[str, Question]) -> None:
+    """Refuses a batch whose response could be larger than any single request's."""
+    if num_states * len(questions) > MAX_QUESTIONS:
+        raise _too_many(f"{MAX_QUESTIONS:,} questions, counted once for each state")
+    if (
+        num_states * sum(len(name) + len(content_json(one)) for name, one in questions.items())
+        > MAX_BODY_BYTES
+    ):
+        raise _too_many(f"{MAX_BODY_BYTES // 2**20} MiB of questions, counted once for each state")
 
 
 def _invalid(faults: list[dict[str, Any]]) -> Refusal:
@@ -127,6 +146,9 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
             raise _too_many(f"{MAX_QUESTIONS:,} questions")
         if isinstance(questions, dict) and len(questions) > _MANY_QUESTIONS:
             document["questions"] = _first_faulty(questions) or questions
+        states = document.get("states") if kind is BatchRequest and isinstance(document, dict) else None
+        if isinstance(states, list) and len(states) > MAX_STATES:
+            raise Refusal(413, "request_too_large", f"The batch has over {MAX_STATES:,} states. Split it.")
         return kind.model_validate(document), len(body)
     except InputError as error:
         raise _invalid([{"loc": ["body"], "msg": str(error)[:300], "type": "json_invalid"}]) from None
@@ -142,9 +164,10 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
         raise _invalid(details) from None
 
 
-def _read_encoding(http: HttpRequest) -> str:
-    content_type = http.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
-    encoding = http.headers.get("content-encoding", "").strip().lower() or "identity"
+@lru_cache(64)
+def _read_encoding(type_header: bytes, encoding_header: bytes) -> str:
+    content_type = type_header.decode("latin-1").partition(";")[0].strip().lower()
+    encoding = encoding_header.decode("latin-1").strip().lower() or "identity"
     if content_type == "multipart/form-data":
         raise Refusal(400, "api_usage_error", "Images are unsupported. Send the request as JSON.")
     if content_type != "application/json":
@@ -161,43 +184,42 @@ class Reader:
         self._bytes = 0
         self._one_large_at_a_time = ThreadPoolExecutor(1, thread_name_prefix="parse")
 
-    @asynccontextmanager
-    async def request(self, http: HttpRequest, kind: type[Document]) -> AsyncIterator[tuple[Document, int]]:
-        encoding = _read_encoding(http)
-        held = 0
-        _check_size(int(http.headers.get("content-length", 0)))
+    async def read(self, call: Call, kind: type[Document]) -> tuple[Document, int]:
+        """Returns the document and its size, which counts against the budget until `release`."""
+        headers = call.headers
+        encoding = _read_encoding(
+            headers.get(b"content-type", b"application/json"), headers.get(b"content-encoding", b"")
+        )
+        body = call.http.scope.pop(WHOLE_BODY, None) or await self._receive(call)
+        plain = _decompressed(body, encoding, INLINE_BYTES) if len(body) <= INLINE_BYTES else None
+        if plain is not None and len(plain) <= INLINE_BYTES:
+            request, size = parse(plain, kind=kind)
+        else:
+            loop = asyncio.get_running_loop()
+            request, size = await loop.run_in_executor(self._one_large_at_a_time, parse, body, encoding, kind)
+        self._hold(call, size)
+        return request, size
 
-        def hold(size: int) -> None:
-            nonlocal held
-            self._bytes = self._bytes + size - held
-            held = size
-            if self._bytes > BYTES_IN_FLIGHT and size > _INLINE_BYTES:
-                raise Refusal(529, "overloaded", "Too many large requests are in hand.", reason="memory_full")
+    def release(self, call: Call) -> None:
+        self._bytes -= call.held_bytes
 
+    def _hold(self, call: Call, size: int) -> None:
+        self._bytes += size - call.held_bytes
+        call.held_bytes = size
+        if self._bytes > BYTES_IN_FLIGHT and size > INLINE_BYTES:
+            raise Refusal(529, "overloaded", "Too many large requests are in hand.", reason="memory_full")
+
+    async def _receive(self, call: Call) -> bytes:
+        _check_size(call.content_length)
+        chunks = []
         try:
-            chunks = []
-            try:
-                async with asyncio.timeout(READING_SECONDS):
-                    async for chunk in http.stream():
-                        chunks.append(chunk)
-                        _check_size(held + len(chunk))
-                        hold(held + len(chunk))
-            except TimeoutError:
-                raise Refusal(
-                    408, "request_timeout", f"The body took over {READING_SECONDS} s to arrive."
-                ) from None
-            body = b"".join(chunks)
-            chunks = []
-            plain = _decompressed(body, encoding, _INLINE_BYTES) if len(body) <= _INLINE_BYTES else None
-            if plain is not None and len(plain) <= _INLINE_BYTES:
-                request, size = parse(plain, kind=kind)
-            else:
-                loop = asyncio.get_running_loop()
-                request, size = await loop.run_in_executor(
-                    self._one_large_at_a_time, parse, body, encoding, kind
-                )
-            del body
-            hold(size)
-            yield request, size
-        finally:
-            self._bytes -= held
+            async with asyncio.timeout(READING_SECONDS):
+                async for chunk in call.http.stream():
+                    chunks.append(chunk)
+                    _check_size(call.held_bytes + len(chunk))
+                    self._hold(call, call.held_bytes + len(chunk))
+        except TimeoutError:
+            raise Refusal(
+                408, "request_timeout", f"The body took over {READING_SECONDS} s to arrive."
+            ) from None
+        return b"".join(chunks)

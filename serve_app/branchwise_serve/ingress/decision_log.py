@@ -16,10 +16,10 @@ from functools import partial
 from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.json import as_text
-from branchwise.contract.requests import Request
 from branchwise.formats.decision_log import DecisionLog, Outcome, dump_line
 from branchwise.formats.journal import JournalWriter
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.rendering import Askable
 from branchwise.storage.location import Location
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.exploration import explore
@@ -67,7 +67,7 @@ class DecisionLogger:
         self,
         request_id: str,
         models: Sequence[ResolvedModel],
-        request: Request,
+        request: Askable,
         size: int,
         response: Wire,
         may_log: bool = True,
@@ -127,7 +127,7 @@ class DecisionLogger:
             CPU_DEADLINE.reset(token)
 
     def _explore(
-        self, request: Request, response: Wire, is_logged: bool
+        self, request: Askable, response: Wire, is_logged: bool
     ) -> tuple[Wire, dict[str, dict[str, float]]]:
         """Returns a copy of the response with its actions, and each explored question's propensities."""
         rates = {name: rate for name, rate in self._settings.explore.items() if name in request.questions}
@@ -145,11 +145,11 @@ class DecisionLogger:
             propensities[name] = explore(answers[name], rate if may_explore else 0, rng)
         return response | {"answers": answers}, propensities
 
-    def _exploring_rng(self, request: Request) -> random.Random:
+    def _exploring_rng(self, request: Askable) -> random.Random:
         seed = self._settings.explore_seed
         return self._rng if seed is None else random.Random(f"{seed} {as_text(request.state)}")
 
-    def _look_for_explored(self, request: Request) -> None:
+    def _look_for_explored(self, request: Askable) -> None:
         self._requests += 1
         self._never_asked.difference_update(request.questions)
         if self._requests >= REQUESTS_TO_BE_ASKED:

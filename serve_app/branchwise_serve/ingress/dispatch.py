@@ -3,21 +3,32 @@
 import asyncio
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any
 
 from branchwise.contract.json import as_text
-from branchwise.contract.requests import Request
+from branchwise.contract.patterns import SlowPatternError
+from branchwise.contract.requests import BatchRequest, QuestionsDocument
 from branchwise.decision.batch import write_responses
 from branchwise.decision.tiers import Referral, refer
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.rendering import surely_fits
 from branchwise_serve.control.routes import Route
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import NoReplica, Pool
 from branchwise_serve.ingress.view import View
-from branchwise_serve.messages import Answered, BrokenReplica, Failed, Refused, ReplicaRequest
+from branchwise_serve.ingress.words import LoadedWords
+from branchwise_serve.messages import (
+    SLOW_PATTERN,
+    Answered,
+    BrokenReplica,
+    Failed,
+    Refused,
+    ReplicaRequest,
+    Room,
+)
 from branchwise_serve.observability.canary import Comparison, Side
 from branchwise_serve.observability.metrics import Monitor
 
@@ -26,17 +37,44 @@ MAX_SECONDS = 900
 MAX_MIRRORS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Routed:
     """A valid request, with the route that its name had when it arrived."""
 
-    request: Request
+    request: QuestionsDocument
+    """It has its `questions` even if `x_ask` named them, since only the route's own version knows the ids."""
+    states: Sequence[Any]
     size: int
     arrived: float
     table: RoutingTable
     route: Route
-    x_ask: Literal["all"] | list[str] | None = None
-    """The ids by which the caller named the request's questions. Only the route's own version knows them."""
+    is_mirror: bool = False
+
+    @property
+    def waited(self) -> float:
+        return 0 if self.is_mirror else time.monotonic() - self.arrived
+
+    def make_job(self, model: ResolvedModel, rows: Sequence[int], may_be_easy: bool = True) -> ReplicaRequest:
+        """Returns the request that asks a replica about those of its states."""
+        states, size = self.states, self.size
+        if len(rows) < len(states):
+            states = [states[row] for row in rows]
+            size = max(0, size - _count_bytes(self.states) + _count_bytes(states))
+        return ReplicaRequest(
+            model.uri,
+            self.request,
+            states,
+            size,
+            self.waited,
+            self.is_mirror,
+            x_ask=self.request.x_ask if model is self.route.model else None,
+            positions=rows if isinstance(self.request, BatchRequest) else None,
+            may_be_easy=may_be_easy,
+        )
+
+
+def _count_bytes(states: Sequence[Any]) -> int:
+    return sum(map(len, map(as_text, states)))
 
 
 def make_refusal(refused: Refused) -> Refusal:
@@ -45,8 +83,12 @@ def make_refusal(refused: Refused) -> Refusal:
     return Refusal(529, "overloaded", refused.message, reason=refused.reason)
 
 
+def make_failure(cause: str) -> Refusal:
+    return Refusal(500, "internal_error", "The model failed to answer. See the server's log.", cause=cause)
+
+
 class Dispatcher:
-    """Sends each request to a replica, and during a trial mirrors it to the other version."""
+    """Has the words or a replica answer each request, and during a trial mirrors it to the other version."""
 
     def __init__(self, pools: Mapping[str, Pool], view: View, monitor: Monitor) -> None:
         self._pools = pools
@@ -85,80 +127,124 @@ class Dispatcher:
         assert tried
         try:
             with self._view.using(routed.table):
-                second = await self._ask(routed, model, side, is_mirror=True)
+                second = await self._ask(replace(routed, is_mirror=True), model, side)
         except Refusal:
             return
         differing = both.compare(first, second)
         self._monitor.compared.labels(tried.name, "false").inc(differing)
         self._monitor.compared.labels(tried.name, "true").inc(len(first.winners) - differing)
 
-    async def _ask(
-        self, routed: Routed, model: ResolvedModel, side: Side | None = None, is_mirror: bool = False
-    ) -> Answered:
+    async def _ask(self, routed: Routed, model: ResolvedModel, side: Side | None = None) -> Answered:
         route = routed.route
-        side = side or Side()
         started = time.monotonic()
-        side.requests += 1
-        waited = 0 if is_mirror else started - routed.arrived
-        x_ask = routed.x_ask if model is route.model else None
-        job = ReplicaRequest(model.uri, routed.request, routed.size, waited, is_mirror, x_ask=x_ask)
+        if side:
+            side.requests += 1
         try:
-            answered = await self._call(self._pools[route.pool], model, job)
+            if words := self._view.words.loaded.get(model.uri):
+                answered = await self._ask_words_first(routed, model, words)
+            else:
+                answered = await self._ask_replica(routed, model, range(len(routed.states)))
         except Refusal as refusal:
-            if refusal.status == 529:
-                side.refused += 1
-            if refusal.status in (500, 503):
-                side.errors += 1
-                if model is route.tried:  # no caller sees it, so nothing else would tell
-                    self._monitor.canary_failed(model.name, refusal.reason, refusal.cause)
+            if side:
+                side.refused += refusal.status == 529
+                side.errors += refusal.status in (500, 503)
+            if model is route.tried and refusal.status in (500, 503):  # no caller sees it
+                self._monitor.canary_failed(model.name, refusal.reason, refusal.cause)
             raise
-        if answered.decisions:
-            answered = await self._escalate(routed, model, answered, is_mirror)
-        side.seconds.append(time.monotonic() - started)
-        self._monitor.answered(model.name, route.pool, answered, is_mirror)
+        if side:
+            side.seconds.append(time.monotonic() - started)
+        self._monitor.answered(model.name, route.pool, answered, routed.is_mirror)
         return answered
 
-    async def _escalate(
-        self, routed: Routed, model: ResolvedModel, own: Answered, is_mirror: bool
+    async def _ask_replica(
+        self, routed: Routed, model: ResolvedModel, rows: Sequence[int], may_be_easy: bool = True
     ) -> Answered:
-        """Returns the response with the later tiers' answers in it. Their faults never fail the request."""
-        assert own.decisions
+        job = routed.make_job(model, rows, may_be_easy)
+        answered = await self._call(self._pools[routed.route.pool], model, job)
+        assert isinstance(answered, Answered)
+        return await self._escalate(routed, model, answered) if answered.decisions else answered
+
+    async def _ask_words_first(self, routed: Routed, model: ResolvedModel, words: LoadedWords) -> Answered:
+        """Only the states that the words leave, or that may be too long, go to a replica."""
+        request, states, known = routed.request, routed.states, words.model.questions
+        is_own = model is routed.route.model
+        questions = known.prepare_request(request) if is_own else known.prepare(request.questions)
+        room = words.rooms.get(questions)
+        if room is None:
+            if not words.knows(questions):
+                return await self._ask_replica(routed, model, range(len(states)))
+            reply = await self._call(self._pools[routed.route.pool], model, routed.make_job(model, []))
+            assert isinstance(reply, Room)
+            room = words.rooms[questions] = reply.tokens
+        started = time.monotonic()
+        try:
+            states = await words.read_states(states, routed.size)
+            short = [row for row, state in enumerate(states) if surely_fits(state, room)]
+            if not short:
+                return await self._ask_replica(routed, model, range(len(states)))
+            found, written = await words.answer(questions, [states[row] for row in short], routed.size)
+        except SlowPatternError:
+            raise make_refusal(SLOW_PATTERN) from None
+        except Refusal:
+            raise
+        except Exception as error:
+            raise make_failure(repr(error)[:500]) from None
+        easy = [short[row] for row in found]
+        own = Answered(written.responses, {"words": time.monotonic() - started}, None, written.decisions)
+        theirs = None
+        if len(easy) < len(states):
+            hard = sorted(set(range(len(states))).difference(easy))
+            theirs = await self._ask_replica(routed, model, hard, may_be_easy=len(short) < len(states))
+        if own.decisions:
+            own.read_states = [states[row] for row in easy]
+            own = await self._escalate(routed, model, own)
+        if theirs is None:
+            return own
+        by_row = dict(zip(easy + hard, own.responses + theirs.responses, strict=True))
+        responses = [by_row[row] for row in range(len(states))]
+        return Answered(responses, {**own.seconds, **theirs.seconds}, theirs.work)
+
+    async def _escalate(self, routed: Routed, model: ResolvedModel, own: Answered) -> Answered:
+        """Returns the responses with the later tiers' answers in them. Their faults never fail a request."""
+        assert own.decisions and own.read_states
         started = time.monotonic()
         questions = model.questions.prepare(routed.request.questions)
-        state = routed.request.state if own.read_state is None else own.read_state
         for later in routed.route.later_tiers[model.uri]:
-            for referral in refer(questions, own.decisions, [state]):
-                outcome = await self._carry(referral, routed, later, is_mirror)
-                for reason in () if is_mirror else referral.reasons.values():
-                    self._monitor.escalations.labels(model.name, reason, outcome).inc()
-        (response,) = write_responses(questions, own.decisions, [own.response["usage"]["input_tokens"]])
-        return replace(
-            own, response=response, seconds={**own.seconds, "escalate": time.monotonic() - started}
-        )
+            referrals = list(refer(questions, own.decisions, own.read_states))
+            await asyncio.gather(*(self._carry(referral, routed, model, later) for referral in referrals))
+        tokens = [response["usage"]["input_tokens"] for response in own.responses]
+        responses = write_responses(questions, own.decisions, tokens)
+        return Answered(responses, {**own.seconds, "escalate": time.monotonic() - started}, own.work)
 
-    async def _carry(self, referral: Referral, routed: Routed, later: ResolvedModel, is_mirror: bool) -> str:
-        """Has a later tier's pool settle a referral. Returns what became of it."""
+    async def _carry(
+        self, referral: Referral, routed: Routed, model: ResolvedModel, later: ResolvedModel
+    ) -> None:
+        """Has a later tier's pool settle a referral. Only a state that it fails on falls back."""
         pool = routed.route.escalation_pool
-        (state,) = referral.states
-        request = Request.model_construct(state=state, questions=referral.questions.by_id)
-        size = len(as_text(state)) + referral.questions.num_bytes
-        waited = 0 if is_mirror else time.monotonic() - routed.arrived
-        job = ReplicaRequest(later.uri, request, size, waited, is_mirror, is_escalated=True)
+        request = QuestionsDocument.model_construct(questions=referral.questions.by_id)
+        size = _count_bytes(referral.states) + referral.questions.num_bytes
+        job = ReplicaRequest(later.uri, request, referral.states, size, routed.waited, routed.is_mirror, True)
         try:
             answered = await self._call(self._pools[pool], later, job, may_wait=False)
         except Refusal as refusal:
+            if refusal.status in (400, 500) and len(referral.rows) > 1:
+                await asyncio.gather(*(self._carry(half, routed, model, later) for half in referral.halve()))
+                return
             referral.fall_back(refusal.message)
             if refusal.cause:
                 self._monitor.log("escalation_error", model=later.name, cause=refusal.cause)
-            return refusal.reason
-        assert answered.decisions
-        referral.settle(answered.decisions)
-        self._monitor.answered(later.name, pool, answered, is_mirror)
-        return "answered"
+            outcome = refusal.reason
+        else:
+            assert isinstance(answered, Answered) and answered.decisions
+            referral.settle(answered.decisions)
+            self._monitor.answered(later.name, pool, answered, routed.is_mirror)
+            outcome = "answered"
+        for reason in () if routed.is_mirror else referral.reasons.values():
+            self._monitor.escalations.labels(model.name, reason, outcome).inc(len(referral.rows))
 
     async def _call(
         self, pool: Pool, model: ResolvedModel, job: ReplicaRequest, may_wait: bool = True
-    ) -> Answered:
+    ) -> Answered | Room:
         """Without `may_wait`, a pool with no replica is woken for later requests, and this one is refused."""
         for _ in range(ATTEMPTS):
             if not (may_wait or pool.replicas):
@@ -170,13 +256,12 @@ class Dispatcher:
             except (TimeoutError, NoReplica):
                 break
             match reply:
-                case Answered():
+                case Answered() | Room():
                     return reply
                 case BrokenReplica():
                     self._monitor.retries.labels(model.name).inc()
                 case Failed(cause):
-                    message = "The model failed to answer. See the server's log."
-                    raise Refusal(500, "internal_error", message, cause=cause)
+                    raise make_failure(cause)
                 case Refused():
                     raise make_refusal(reply)
         raise Refusal(503, "unavailable", "No replica could answer. Try again shortly.")

@@ -17,12 +17,12 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from branchwise_serve.ingress.body import READING_SECONDS
+from branchwise_serve.ingress.body import INLINE_BYTES, READING_SECONDS
+from branchwise_serve.ingress.call import ARRIVED, WHOLE_BODY
 from branchwise_serve.settings import APP_NAME
 
-ARRIVED = "branchwise.arrived"
 _CONNECTION = "branchwise.connection"
 # A connection stays with its ingress. Once it is this old a reply closes it, so a new ingress gets its share.
 CONNECTION_SECONDS = 30
@@ -65,12 +65,15 @@ class _Connection(HttpToolsProtocol):
         self._keeps_alive = True
         self._declined_upgrade: bytes | None = None
 
+    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._socket = transport.get_extra_info("socket")
+
     def close_if_useless(self) -> None:
         if self.answering is None and time.monotonic() > self._useless_at:
             self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
@@ -95,9 +98,8 @@ class _Connection(HttpToolsProtocol):
     def _note_arrival(self) -> None:
         now = time.monotonic()
         # While the ingress is behind, a request waits in the kernel before anything here sees it.
-        connection = self.transport.get_extra_info("socket")
         (waited_ms,) = _SINCE_LAST_DATA.unpack(
-            connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_DATA.size)
+            self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_DATA.size)
         )
         scope: Any = self.scope
         scope[ARRIVED] = now - waited_ms / 1000 if waited_ms > _CLOCK_STEP_MS else now
@@ -126,8 +128,12 @@ class _Connection(HttpToolsProtocol):
             self.shutdown()
 
     def on_response_complete(self) -> None:
-        super().on_response_complete()
+        """As uvicorn's, but sets no timer, since `close_if_useless` ends an idle connection."""
         self._useless_at = time.monotonic() + KEEP_ALIVE_SECONDS
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """Returns whether to stay open. A caller who has sent a whole request may still await its reply."""
@@ -144,7 +150,7 @@ class _Connection(HttpToolsProtocol):
     def _abort_if_reset(self) -> None:
         if self.transport.is_closing():
             return
-        if self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self.transport.abort()
         else:
             self.loop.call_later(RESET_CHECK_SECONDS, self._abort_if_reset)
@@ -153,6 +159,24 @@ class _Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         if self.answering:
             self.answering.cancel()
+
+
+async def _send(cycle: Any, response: Response) -> None:
+    """Sends a whole reply in one write, where uvicorn takes two, and wakes the caller twice."""
+    if cycle.flow.write_paused and not cycle.disconnected:
+        await cycle.flow.drain()
+    if cycle.disconnected:
+        return
+    parts = [STATUS_LINE[response.status_code]]
+    parts += [b"%s: %s\r\n" % header for header in cycle.default_headers + response.raw_headers]
+    parts.append(b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n")
+    if cycle.scope["method"] != "HEAD":
+        parts.append(response.body)  # type: ignore[arg-type]
+    cycle.response_started = cycle.response_complete = True
+    cycle.transport.write(b"".join(parts))
+    if not cycle.keep_alive:
+        cycle.transport.close()
+    cycle.on_response()
 
 
 class Listener:
@@ -184,7 +208,6 @@ class Listener:
             access_log=False,
             proxy_headers=False,
             backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             limit_connection_max_age=CONNECTION_SECONDS,
         )
         self._server = uvicorn.Server(config)
@@ -201,6 +224,9 @@ class Listener:
 
     async def _application(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection: _Connection = scope.pop(_CONNECTION)
+        cycle: Any = send.__self__  # type: ignore[attr-defined]
+        if not cycle.more_body and len(cycle.body) <= INLINE_BYTES:
+            scope[WHOLE_BODY] = bytes(cycle.body)
         request = Request(scope, receive)
         connection.answering = asyncio.current_task()
         with suppress(asyncio.CancelledError):  # the caller has hung up
@@ -208,10 +234,7 @@ class Listener:
                 response = self._answer_probe(scope["path"]) or await self._respond(request)
             finally:
                 connection.answering = None
-            request_id = request.headers.get("x-request-id") or response.headers.get("x-typesafe-request-id")
-            if request_id:
-                response.headers.append("x-request-id", request_id)
-            await response(scope, receive, send)
+            await _send(cycle, response)
 
     def _answer_probe(self, path: str) -> Response | None:
         """Answers the two routes of Serve's proxy, which load balancers and KubeRay probe."""

@@ -16,6 +16,7 @@ from branchwise.contract.trained import get_menu
 from branchwise.formats.decision_log import Decision, LoggedAnswer, dump_line
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.rendering import Askable
 from branchwise_serve.ingress.exploration import get_action
 from branchwise_serve.messages import list_warnings
 
@@ -72,7 +73,7 @@ class LogLineMaker:
         self._cache: dict[tuple[str, bytes], _Prepared] = {}
 
     def make_line(
-        self, request_id: str, request: Request, response: Wire, propensities: Mapping[str, dict[str, float]]
+        self, request_id: str, request: Askable, response: Wire, propensities: Mapping[str, dict[str, float]]
     ) -> bytes:
         answers = {}
         for name, question in request.questions.items():

@@ -6,8 +6,8 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
 from branchwise import __version__
-from branchwise.contract.answers import Response
-from branchwise.contract.requests import WireRequest
+from branchwise.contract.answers import Response, Usage
+from branchwise.contract.requests import MAX_STATES, BatchRequest, WireRequest
 from branchwise.formats.decision_log import Outcomes
 from branchwise_serve.ingress.openai_envelope import DecisionRequest
 
@@ -16,7 +16,7 @@ _REFUSALS = {
     401: "A missing or wrong key",
     404: "The endpoint keeps no decision log",
     408: "The body was too slow to arrive",
-    413: "A body over 32 MiB",
+    413: f"A body over 32 MiB, or a batch of over {MAX_STATES:,} states",
     415: "Another content type or encoding",
     422: "An invalid request",
     429: "The key's rate limit",
@@ -36,6 +36,16 @@ class ModelCard(BaseModel):
 
 class ModelList(BaseModel):
     models: list[ModelCard] = Field(min_length=1)
+
+
+class BatchResult(Response):
+    x_request_id: str | None = Field(default=None, description="With a decision log, the id for outcomes")
+    x_logged: bool | None = Field(default=None, description="With a decision log, whether it has this result")
+
+
+class BatchResponse(BaseModel):
+    results: list[BatchResult] = Field(min_length=1)
+    total_usage: Usage
 
 
 class Stored(BaseModel):
@@ -99,20 +109,22 @@ def _operation(
 
 
 def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
-    requests = (WireRequest, Outcomes, DecisionRequest)
-    replies = (Response, Stored, ModelList, DecisionReply, Error, Invalid, OpenAiError)
+    requests = (WireRequest, BatchRequest, Outcomes, DecisionRequest)
+    replies = (Response, BatchResponse, Stored, ModelList, DecisionReply, Error, Invalid, OpenAiError)
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in requests + replies], ref_template="#/components/schemas/{model}"
     )
-    request = schemas["$defs"]["WireRequest"]
-    request["properties"]["model"]["enum"] = model_names
-    schemas["$defs"]["DecisionRequest"]["properties"]["model"]["enum"] = model_names
-    request["oneOf"] = [
+    request, batch = schemas["$defs"]["WireRequest"], schemas["$defs"]["BatchRequest"]
+    for named in (request, schemas["$defs"]["DecisionRequest"]):
+        named["properties"]["model"]["enum"] = model_names
+    batch["properties"]["model"]["enum"] = [*model_names, None]
+    request["oneOf"] = batch["oneOf"] = [
         {"required": ["questions"], "properties": {"x_ask": {"type": "null"}}},
         {"required": ["x_ask"], "properties": {"x_ask": {"type": ["string", "array"]}, "questions": False}},
     ]
     guarded: dict[str, Any] = {"security": [{"key": []}] if has_keys else []}
     deciding = _operation("Answer typed questions about one state", Response, *_OF_A_BODY)
+    batching = _operation("Answer the same questions about many states", BatchResponse, *_OF_A_BODY)
     statuses = [status for status in _OF_A_BODY if status != 422]
     as_openai = _operation("The same, for OpenAI's clients", DecisionReply, *statuses, error=OpenAiError)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
@@ -129,6 +141,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
         "info": {"title": "Branchwise", "version": __version__},
         "paths": {
             "/v1/systemone": post(deciding, WireRequest),
+            "/v1/systemone/batch": post(batching, BatchRequest),
             "/v1/decisions": post(as_openai, DecisionRequest),
             "/v1/outcomes": post(storing, Outcomes),
             "/v1/models": {"get": listing | guarded},

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.rendering import Query
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
 from branchwise_serve.link import PING_SECONDS, Link
 from branchwise_serve.messages import DRAINING, QUEUE_FULL, BrokenReplica, ReplicaRequest, Reply
@@ -145,6 +146,8 @@ class Pool:
             if self._waiting >= MAX_WAITING:
                 return QUEUE_FULL
             await self._wait_for_a_replica()
+        if not job.states:  # it joins no queue
+            return await self.replicas[0].ask(job)
         refused_by = []
         while True:
             replicas = self.replicas
@@ -154,7 +157,8 @@ class Pool:
             chosen = free[0]
             if len(replicas) > 1:
                 loads = {one.id: one.load for one in free}
-                chosen = self._connections[self._router.choose(loads, affinity(model, job.request), job.size)]
+                prefix = affinity(model, Query(job.states[0], job.request.questions))
+                chosen = self._connections[self._router.choose(loads, prefix, job.size)]
             reply = await chosen.ask(job)
             if reply != QUEUE_FULL:
                 return reply

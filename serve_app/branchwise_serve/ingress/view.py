@@ -15,6 +15,7 @@ from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.auth import Keys
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.words import WordsTiers
 from branchwise_serve.observability.figures import Overview, add_up
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
@@ -67,6 +68,7 @@ class View:
         self._member = IngressMember(*shared_state.identify())
         self.id = self._member.id
         self.keys = Keys()
+        self.words = WordsTiers(monitor)
         self._users: Counter[int] = Counter()
         self._ingresses = 1
         self.controller_has_left = False
@@ -82,6 +84,7 @@ class View:
         while not await self._renew():
             await asyncio.sleep(TURN_SECONDS)
         self.task = asyncio.create_task(self._keep_renewing())
+        await self.words.wait_until_loaded()
 
     @property
     def has_stale_keys(self) -> bool:
@@ -114,6 +117,7 @@ class View:
     def _use(self, table: RoutingTable) -> None:
         self.table = table
         self.names = list_names(table.routes, self._settings.aliases)
+        self.words.follow(table.routes)
         self._monitor.keep_trials([route.trial_key for route in table.routes])
 
     async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:

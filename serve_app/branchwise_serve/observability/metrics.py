@@ -6,12 +6,16 @@ import time
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from pydantic_core import to_json
 
-from branchwise_serve.messages import Answered
+from branchwise.contract.answers import Wire, get_probabilities
+from branchwise.decision.decide import WORDS_SUFFIX
+from branchwise_serve.messages import Answered, list_warnings
 from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.figures import QUEUE_REPORT_SECONDS, Figures
 from branchwise_serve.observability.log_file import LogFile
@@ -19,6 +23,18 @@ from branchwise_serve.shared_state import Alerts
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1)
+
+
+@lru_cache(4096)
+def labelled(metric: Counter | Histogram, *labels: object) -> Any:
+    """Returns `metric.labels`, which would cost more than the counting."""
+    return metric.labels(*labels)
+
+
+def _name_tier(answer: Wire) -> str:
+    if "x_escalated" in answer:
+        return "escalated"
+    return "words" if answer.get("x_model", "").endswith(WORDS_SUFFIX) else "backbone"
 
 
 class Monitor:
@@ -36,6 +52,8 @@ class Monitor:
 
         self.requests = counter("requests", "Replies to requests for answers.", "model", "status")
         self.refusals = counter("refusals", "Replies other than 200.", "model", "reason")
+        self.states = counter("states", "Answered, alone or in batches.", "model")
+        self.answers = counter("answers", "By the words, the backbone or a larger model.", "model", "tier")
         self.latency = histogram("latency_seconds", "Of answers, by phase.", _SECONDS, "model", "phase")
         self.fill = histogram("pack_fill", "Of the pass that a request ran in.", _SHARES, "model")
         self.tokens = counter("tokens", "Computed, or taken from the cache.", "model", "source")
@@ -60,6 +78,11 @@ class Monitor:
     def log(self, event: str, **fields: Any) -> None:
         self._log.write(json.dumps({"time": datetime.now(UTC).isoformat(), "event": event, **fields}) + "\n")
 
+    def log_request(self, fields: dict[str, Any]) -> None:
+        """Does as `log`, but sooner, since these fields are known to be valid Unicode."""
+        line = to_json({"time": datetime.now(UTC).isoformat(), "event": "request", **fields})
+        self._log.write(f"{line.decode()}\n")
+
     def alert(self, route: str, reason: str, message: str | None) -> None:
         """Raises an alert, or clears it if `message` is None."""
         was = self.watched.get((route, reason))
@@ -69,20 +92,24 @@ class Monitor:
 
     def answered(self, model: str, pool: str, answered: Answered, is_mirror: bool = False) -> None:
         """Counts an answer. A mirror is work for the replica, but no caller's request."""
-        self.fill.labels(model).observe(answered.pack_fill)
-        self.tokens.labels(model, "computed").inc(answered.computed_tokens)
-        self.tokens.labels(model, "cache").inc(answered.reused_tokens)
-        self._queues[answered.replica] = time.time(), pool, answered.queued_tokens
+        if work := answered.work:
+            labelled(self.fill, model).observe(work.pack_fill)
+            labelled(self.tokens, model, "computed").inc(work.computed_tokens)
+            labelled(self.tokens, model, "cache").inc(work.reused_tokens)
+            self._queues[work.replica] = time.time(), pool, work.queued_tokens
         if is_mirror:
             return
         for phase, seconds in answered.seconds.items():
-            self.latency.labels(model, phase).observe(seconds)
-        for kind in answered.warnings:
-            self.warnings.labels(model, kind).inc()
-        for kind in answered.question_warnings:
-            self.question_warnings.labels(model, kind).inc()
-        for kind, probability in answered.top_probabilities:
-            self.top.labels(model, kind).observe(probability)
+            labelled(self.latency, model, phase).observe(seconds)
+        labelled(self.states, model).inc(len(answered.responses))
+        for response in answered.responses:
+            for kind in list_warnings(response):
+                labelled(self.warnings, model, kind).inc()
+            for answer in response["answers"].values():
+                for kind in list_warnings(answer):
+                    labelled(self.question_warnings, model, kind).inc()
+                labelled(self.answers, model, _name_tier(answer)).inc()
+                labelled(self.top, model, answer["type"]).observe(max(get_probabilities(answer).values()))
 
     def canary_failed(self, model: str, reason: str, cause: str | None) -> None:
         self.canary_errors.labels(model).inc()

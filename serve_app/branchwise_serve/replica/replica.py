@@ -5,18 +5,35 @@ import logging
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.patterns import SlowPatternError
 from branchwise.errors import TokenLimitError
 from branchwise.loading.resolve import ResolvedModel
+from branchwise_serve.batcher import Batcher
 from branchwise_serve.control.table import RoutingTable
-from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused, ReplicaRequest, Reply
+from branchwise_serve.messages import (
+    QUEUE_FULL,
+    SLOW_PATTERN,
+    Answered,
+    BrokenReplica,
+    Refused,
+    ReplicaRequest,
+    Reply,
+    Room,
+    Work,
+)
 from branchwise_serve.replica.link_server import LinkServer
+from branchwise_serve.responses import Written
 from branchwise_serve.settings import BYTES_A_TOKEN, ServeSettings
 from branchwise_serve.shared_state import TABLE, TABLE_NUMBER, ReplicaMember, SharedState
 
-# Below this, a thread costs more than the work.
+if TYPE_CHECKING:
+    from branchwise_serve.replica.loaded_version import LoadedVersion
+
+# Below these, a thread costs more than the work.
 INLINE_BYTES = 8192
+INLINE_STATES = 64
 TARGET_SHARE_OF_QUEUE = 0.25
 
 logger = logging.getLogger("ray.serve")
@@ -38,6 +55,8 @@ class Replica:
             settings.engine.pack_tokens, settings.queue_tokens, settings.queue_seconds
         )
         self._versions = Versions(settings.engine, self._scheduler)
+        # The requests of one pass that ask one version the same questions are decided together.
+        self._responding: Batcher[Any, Any, Written] = Batcher(lambda key, own: key[0].respond(own, key[2]))
         self._was_asked = False
         self._is_broken = False
         self._updating: asyncio.Task[None] | None = None
@@ -110,35 +129,23 @@ class Replica:
     async def _decide(self, job: ReplicaRequest) -> Reply:
         from branchwise_serve.replica.model_thread import Broken
         from branchwise_serve.replica.scheduler import Expired, LargeQueueFull, QueueFull
-        from branchwise_serve.replica.versions import in_a_brief_thread
 
         self._was_asked = True
-        pack_tokens = self._settings.engine.pack_tokens
-        is_small = job.size <= INLINE_BYTES
         try:
             if job.model not in self._versions.held:  # it started during a rollout
                 await self._read_table()
                 await self._versions.add(self._wanted()[job.model][0])
-            arrived = time.monotonic()
             with self._versions.using(job.model) as loaded:
-                guess = job.size // BYTES_A_TOKEN
-                with self._scheduler.reserve(guess, guess > pack_tokens, job.is_mirror):
-                    prepare = partial(loaded.prepare, job.request)
-                    # Users' patterns may be slow on any text.
-                    is_quick = is_small and not loaded.model.manifest.spec.redact
-                    state, questions, rendered = prepare() if is_quick else await asyncio.to_thread(prepare)
-                queued = time.monotonic()
-                waited = job.waited + queued - arrived
-                outcome = await self._scheduler.submit(
-                    loaded.engine, rendered, job.is_mirror, waited=waited, state=state
-                )
+                if not job.states:
+                    return Room(await asyncio.to_thread(loaded.measure_room, job.request))
+                return await self._answer(loaded, job)
         except Broken:
             self._give_up()
             return BrokenReplica()
         except TokenLimitError as error:
             return Refused("max_tokens_exceeded", f"max_tokens_exceeded: {error}")
         except SlowPatternError:
-            return Refused("invalid_request", "The model's redaction took too long on this state.")
+            return SLOW_PATTERN
         except LargeQueueFull:
             return Refused("queue_full", "The queue for large requests is full. Try again shortly.")
         except QueueFull:
@@ -147,23 +154,42 @@ class Replica:
             return Refused(
                 "expired", f"The request waited {self._settings.queue_seconds:g} s. Try again shortly."
             )
-        computed = time.monotonic()
-        work = partial(loaded.respond, state, questions, rendered, outcome.scores)
-        response, decisions = work() if is_small else await in_a_brief_thread(work)
-        escalates = decisions.reasons_NQ is not None
-        return Answered(
-            response,
-            decisions=decisions if escalates or job.is_escalated else None,
-            read_state=state if escalates and state is not job.request.state else None,
-            seconds={
-                "tokenize": queued - arrived,
-                "queue": outcome.started - queued,
-                "compute": computed - outcome.started,
-            },
-            pack_requests=outcome.pack_requests,
-            pack_fill=outcome.computed_tokens / outcome.passes / pack_tokens,
-            computed_tokens=outcome.computed_tokens / outcome.pack_requests,
-            reused_tokens=outcome.reused_tokens / outcome.pack_requests,
-            replica=self._member.id,
-            queued_tokens=self._scheduler.queued_tokens,
-        )
+
+    async def _answer(self, loaded: "LoadedVersion", job: ReplicaRequest) -> Answered:
+        from branchwise_serve.replica.versions import in_a_brief_thread
+
+        pack_tokens = self._settings.engine.pack_tokens
+        is_small = job.size <= INLINE_BYTES and len(job.states) <= INLINE_STATES
+        arrived = time.monotonic()
+        guess = job.size // BYTES_A_TOKEN
+        with self._scheduler.reserve(guess, guess > pack_tokens, job.is_mirror):
+            prepare = partial(loaded.prepare, job.request, job.states, job.positions, job.may_be_easy)
+            # Users' patterns may be slow on any text.
+            is_quick = is_small and not loaded.model.manifest.spec.redact
+            prepared = prepare() if is_quick else await asyncio.to_thread(prepare)
+        queued = time.monotonic()
+        seconds = {"tokenize": queued - arrived}
+        scores = work = None
+        if prepared.rendered:
+            waited = job.waited + queued - arrived
+            outcome = await self._scheduler.submit(
+                loaded.engine, prepared.rendered, job.is_mirror, waited=waited, states=prepared.going_on
+            )
+            seconds |= {"queue": outcome.started - queued, "compute": time.monotonic() - outcome.started}
+            scores = outcome.scores
+            work = Work(
+                replica=self._member.id,
+                pack_requests=outcome.pack_requests,
+                pack_fill=outcome.computed_tokens / outcome.passes / pack_tokens,
+                computed_tokens=outcome.computed_tokens / outcome.pack_requests,
+                reused_tokens=outcome.reused_tokens / outcome.pack_requests,
+                queued_tokens=self._scheduler.queued_tokens,
+            )
+        if is_small and not prepared.first:
+            key = loaded, prepared.questions, job.is_escalated
+            responses, decisions = await self._responding.submit(key, (prepared, scores))
+        else:
+            respond = partial(loaded.respond, [(prepared, scores)], job.is_escalated)
+            ((responses, decisions),) = respond() if is_small else await in_a_brief_thread(respond)
+        read_states = prepared.states if decisions and not job.is_escalated else None
+        return Answered(responses, seconds, work, decisions, read_states)

@@ -1,19 +1,19 @@
 """Filling forward passes with whatever requests are waiting. It knows neither HTTP nor Ray.
 
 Small requests share passes in their order of arrival. A large one, whose new tokens overflow a pack, runs a
-pass at a time, taking turns with the small ones.
+pass at a time, taking turns with the small ones. A batch of states is one request.
 """
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from branchwise.model.engine import Engine, Passes
-from branchwise.model.rendering import Batch, Rendered, fill_packs
+from branchwise.model.rendering import Batch, Rendered
 from branchwise.model.scores import Scores
 from branchwise_serve.replica.model_thread import Broken, ModelThread, is_out_of_memory
 
@@ -53,9 +53,11 @@ class Computed:
 @dataclass(eq=False)
 class _Waiting:
     engine: Engine
-    rendered: Rendered
+    rendered: Sequence[Rendered]
+    states: Sequence[Any]
+    tokens: int
+    """What it computes alone, with nothing cached."""
     outcome: asyncio.Future[Computed]
-    state: Any = ""
     expiry: asyncio.TimerHandle | None = None
     pass_tokens: int | None = None
     """Set once it has run out of memory alone."""
@@ -138,7 +140,7 @@ class Scheduler:
         if is_mirror and self.queued_tokens >= _MIRROR_CAPACITY * self.capacity:
             raise QueueFull
         if is_large and self._running:
-            ahead -= self._running[0].rendered.compute_tokens
+            ahead -= self._running[0].tokens
         if ahead >= self.capacity:
             raise LargeQueueFull if is_large else QueueFull
         self._tokens[lane] += tokens
@@ -148,25 +150,26 @@ class Scheduler:
             self._tokens[lane] -= tokens
 
     def _is_large(self, waiting: _Waiting) -> bool:
-        if waiting.rendered.compute_tokens <= self._pack_tokens:
+        if waiting.tokens <= self._pack_tokens:
             return False
-        return Batch([waiting.rendered], waiting.engine.cache).tokens > self._pack_tokens
+        return Batch(waiting.rendered, waiting.engine.cache).tokens > self._pack_tokens
 
     async def submit(
         self,
         engine: Engine,
-        rendered: Rendered,
+        rendered: Sequence[Rendered],
         is_mirror: bool = False,
         is_probe: bool = False,
         waited: float = 0,
-        state: Any = "",
+        states: Sequence[Any] = (),
     ) -> Computed:
         """Runs a request. A probe is never refused and never expires, so a rollout works under any load."""
         self.model_thread.check()
         loop = asyncio.get_running_loop()
-        waiting = _Waiting(engine, rendered, loop.create_future(), state)
+        tokens = rendered[0].compute_tokens if len(rendered) == 1 else Batch(rendered).tokens
+        waiting = _Waiting(engine, rendered, states or [""] * len(rendered), tokens, loop.create_future())
         is_large = self._is_large(waiting)
-        with nullcontext() if is_probe else self.reserve(rendered.compute_tokens, is_large, is_mirror):
+        with nullcontext() if is_probe else self.reserve(tokens, is_large, is_mirror):
             queue = self._large if is_large else self._small
             queue.append(waiting)
             if not is_probe:
@@ -193,10 +196,15 @@ class Scheduler:
         if not self._small:
             return []
         engine = self._small[0].engine
-        same_engine = (waiting for waiting in self._small if waiting.engine is engine)
-        pack = next(
-            fill_packs(same_engine, lambda waiting: waiting.rendered, self._pack_tokens, engine.cache)
-        )
+        pack: list[_Waiting] = []
+        batch = Batch(cached=engine.cache)
+        for waiting in self._small:
+            if waiting.engine is engine:
+                for rendered in waiting.rendered:
+                    batch.add(rendered)
+                if pack and batch.tokens > self._pack_tokens:
+                    break
+                pack.append(waiting)
         taken = set(pack)
         self._small = deque(waiting for waiting in self._small if waiting not in taken)
         return pack
@@ -209,7 +217,7 @@ class Scheduler:
             waiting.stop_the_clock()
         computed = engine.tokens_computed
         reused = engine.tokens_reused
-        states = [waiting.state for waiting in pack]
+        states = [state for waiting in pack for state in waiting.states]
         scores = await self.model_thread.run(
             lambda: engine.add_vectors(s, states) if (s := work()) else _NO_SCORES
         )
@@ -222,7 +230,7 @@ class Scheduler:
         pack = [waiting for waiting in pack if not waiting.outcome.done()]
         if not pack:
             return
-        requests = [waiting.rendered for waiting in pack]
+        requests = [rendered for waiting in pack for rendered in waiting.rendered]
         if is_retry and Batch(requests, pack[0].engine.cache).tokens > self._pack_tokens:
             self._large += pack  # the other half has pushed their states out of the cache
             return
@@ -236,16 +244,18 @@ class Scheduler:
                 return
         else:
             seconds = time.monotonic() - shared.started - (pack[0].engine.setup_seconds - setup_before)
-            self.note_speed(sum(request.compute_tokens for request in requests), seconds)
-            for row, waiting in enumerate(pack):
-                waiting.end(replace(shared, scores=scores.select([row])))
+            self.note_speed(sum(waiting.tokens for waiting in pack), seconds)
+            end = 0
+            for waiting in pack:
+                start, end = end, end + len(waiting.rendered)
+                waiting.end(replace(shared, scores=scores.select(range(start, end))))
             return
         # Outside the handler, whose traceback would hold on to the failed pass's memory.
         await self._run(pack[: len(pack) // 2], is_retry=True)
         await self._run(pack[len(pack) // 2 :], is_retry=True)
 
     def _fail(self, waiting: _Waiting, error: Exception) -> None:
-        tried = waiting.pass_tokens or min(self._pack_tokens, waiting.rendered.compute_tokens)
+        tried = waiting.pass_tokens or min(self._pack_tokens, waiting.tokens)
         if is_out_of_memory(error) and tried > waiting.engine.min_pass_tokens:
             waiting.pass_tokens = max(waiting.engine.min_pass_tokens, tried // 2)
             self._large.appendleft(waiting)
@@ -257,7 +267,7 @@ class Scheduler:
             waiting = self._large.popleft()
             if not waiting.outcome.done():
                 pass_tokens = waiting.pass_tokens or self.large_pass_tokens(waiting.engine)
-                passes = waiting.engine.passes([waiting.rendered], pass_tokens)
+                passes = waiting.engine.passes(waiting.rendered, pass_tokens)
                 self._running = waiting, passes, Computed(time.monotonic())
         if not self._running:
             return

@@ -6,22 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from branchwise.contract.answers import Wire
-from branchwise.contract.requests import Request
-from branchwise.decision.batch import Decisions, write_responses
-from branchwise.decision.decide import decide
-from branchwise.decision.questions import PreparedQuestions
+from branchwise.contract.requests import QuestionsDocument
 from branchwise.errors import TokenLimitError
-from branchwise.loading.loaded import Prepared
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import Engine
 from branchwise.model.network import Network
-from branchwise.model.rendering import Batch, Query, Rendered
-from branchwise.model.scores import Scores
+from branchwise.model.rendering import Batch
 from branchwise.model.spec import EngineSettings
+from branchwise_serve.replica.loaded_version import LoadedVersion
 from branchwise_serve.replica.scheduler import Scheduler
 
 T = TypeVar("T")
@@ -32,25 +26,6 @@ _PROBES = {
     "choice": {"type": "choice", "instructions": "Which?", "criteria": {"ready": None, "not yet": None}},
     "score": {"type": "score", "instructions": "How ready?", "criteria": ["not", "fully"]},
 }
-
-
-@dataclass(frozen=True)
-class LoadedVersion:
-    """A version, with the engine that runs it."""
-
-    model: ResolvedModel
-    engine: Engine
-
-    def prepare(self, request: Request) -> Prepared:
-        state = self.model.read_state(request.state)
-        questions = self.model.questions.prepare_request(request)
-        return state, questions, self.engine.renderer.render(Query(state, questions.redacted))
-
-    def respond(
-        self, state: Any, questions: PreparedQuestions, rendered: Rendered, scores: Scores
-    ) -> tuple[Wire, Decisions]:
-        decisions = decide(self.model.tier, questions, scores.logits, [state], scores.vectors)
-        return write_responses(questions, decisions, [rendered.usage_tokens])[0], decisions
 
 
 async def in_a_brief_thread(work: Callable[..., T], *arguments: Any) -> T:
@@ -110,13 +85,13 @@ class Versions:
         """Answers two requests. The second, longer one gives the scheduler its first measure of speed."""
         for state in ("Warming up.", f"{time.time()}: a state of some length. " * 12):
             try:
-                _, questions, rendered = loaded.prepare(
-                    Request.model_validate({"state": state, "questions": _PROBES})
-                )
+                prepared = loaded.prepare(QuestionsDocument.model_validate({"questions": _PROBES}), [state])
             except TokenLimitError:  # a very short context
                 continue
-            outcome = await self._scheduler.submit(loaded.engine, rendered, is_probe=True, state=state)
-            loaded.respond(state, questions, rendered, outcome.scores)
+            outcome = await self._scheduler.submit(
+                loaded.engine, prepared.rendered, is_probe=True, states=[state]
+            )
+            loaded.respond([(prepared, outcome.scores)])
 
     async def _cache_its_questions(self, loaded: LoadedVersion) -> None:
         """Asks the model's own questions, if requests share those.
@@ -134,9 +109,9 @@ class Versions:
         except TokenLimitError:
             return
         if Batch([first]).count_new_tokens(rest[0]) < first.compute_tokens / 2:
-            await self._scheduler.submit(loaded.engine, first, is_probe=True)
+            await self._scheduler.submit(loaded.engine, [first], is_probe=True)
             await asyncio.gather(
-                *(self._scheduler.submit(loaded.engine, rendered, is_probe=True) for rendered in rest)
+                *(self._scheduler.submit(loaded.engine, [rendered], is_probe=True) for rendered in rest)
             )
 
     async def keep_only(self, wanted: Callable[[], Container[str]]) -> None:

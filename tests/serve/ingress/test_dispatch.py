@@ -22,8 +22,9 @@ from branchwise_serve.control.routes import Route
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.dispatch import Dispatcher, Routed
 from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.words import WordsTiers
 from branchwise_serve.link import Link
-from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused
+from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused, Work
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.ray.replica import wake_pool
 from branchwise_serve.replica.link_server import LinkServer
@@ -32,7 +33,7 @@ from calling import REQUEST
 from written import decided, response
 
 RESPONSE = response(Request(**REQUEST).questions) | {"x_warnings": [{"type": "script", "message": ""}]}
-ANSWERED = Answered(RESPONSE, {"queue": 0.1}, 1, 0.5, 9, 0, "one", 0)
+ANSWERED = Answered([RESPONSE], {"queue": 0.1}, Work("one", 1, 0.5, 9, 0, 0))
 
 
 async def until(condition):
@@ -52,7 +53,8 @@ class Endpoint:
         self.handle = SimpleNamespace(wake=SimpleNamespace(remote=None))
         self.pool = Pool(partial(wake_pool, self.handle), 8192)
         self.pools = {"pool": self.pool}
-        self.dispatcher = Dispatcher(self.pools, SimpleNamespace(using=nullcontext), self.monitor)
+        view = SimpleNamespace(using=nullcontext, words=WordsTiers(self.monitor))
+        self.dispatcher = Dispatcher(self.pools, view, self.monitor)
 
     async def add_replica(self, name, decide, queue=lambda: (0, 1)):
         server = LinkServer(decide, queue, 8192)
@@ -64,7 +66,7 @@ class Endpoint:
     async def status(self, size=10, state="a box"):
         request = Request(**REQUEST | {"state": state})
         try:
-            await self.dispatcher.answer(Routed(request, size, time.monotonic(), None, self.route))
+            await self.dispatcher.answer(Routed(request, [state], size, time.monotonic(), None, self.route))
         except Refusal as refusal:
             return refusal.status
         return 200
@@ -269,7 +271,7 @@ def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_n
     woken, asked = [], []
 
     def answered(model, questions):
-        return replace(ANSWERED, decisions=decided(questions, model=model)[1])
+        return replace(ANSWERED, decisions=decided(questions, model=model)[1], read_states=["a box"])
 
     async def by_the_small(job):
         own = answered("small", job.request.questions)
@@ -291,10 +293,10 @@ def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_n
         endpoint.pool = endpoint.pools["larger"] = Pool(wake, 8192)
         if reply:
             await endpoint.add_replica("two", by_the_larger)
-        routed = Routed(Request(**REQUEST), 10, time.monotonic(), None, endpoint.route)
+        routed = Routed(Request(**REQUEST), ["a box"], 10, time.monotonic(), None, endpoint.route)
         _, result = await endpoint.dispatcher.answer(routed)
         await until(lambda: reply or woken)
-        return result.response["answers"]
+        return result.responses[0]["answers"]
 
     answers = asyncio.run(run())
     assert asked == ["round"] * bool(reply) and "x_action" not in answers["colour"]

@@ -11,7 +11,8 @@ import uvloop
 from starlette.responses import PlainTextResponse
 
 from branchwise_serve.ingress import listener
-from branchwise_serve.ingress.listener import ARRIVED, Listener
+from branchwise_serve.ingress.call import ARRIVED
+from branchwise_serve.ingress.listener import Listener
 from branchwise_serve.ports import claimable_port
 
 GET = b"GET /%s HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -113,14 +114,15 @@ def test_listeners_share_a_port_and_one_that_stops_answers_what_it_has():
     def named(name):
         async def answer(request):
             await asyncio.sleep(2)
-            return PlainTextResponse(name, headers={"connection": "close"})
+            return PlainTextResponse(name)
 
         return answer
 
     async def run():
         async with listening(named("1")) as port:
             async with listening(named("2"), port):
-                replies = asyncio.gather(*(exchange(port, GET % b"") for _ in range(40)))
+                last = b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n"
+                replies = asyncio.gather(*(exchange(port, last) for _ in range(40)))
                 await asyncio.sleep(0.3)
             return {reply[-1:] for reply in await replies}
 

@@ -11,18 +11,8 @@ from branchwise_serve.ingress import view
 from branchwise_serve.ingress.view import MAX_KEYS_AGE_SECONDS, View
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import ServeSettings
-from branchwise_serve.shared_state import CONTROL, Control, SharedState
-
-
-class InMemory(SharedState):
-    outage = ConnectionError
-
-    def __init__(self, values, name="", node=""):
-        self.values = values
-        self.put, self.read, self.identify = values.__setitem__, values.get, lambda: (name, node)
-
-    def read_all(self, prefix):
-        return {key: value for key, value in dict(self.values).items() if key.startswith(prefix)}
+from branchwise_serve.shared_state import CONTROL, Control
+from in_memory import InMemory
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def engine(backbone):
 
 def submit(scheduler, engine, words=5):
     (rendered,) = render(engine.renderer, [REQUEST | {"state": "red " * words}])
-    return asyncio.create_task(scheduler.submit(engine, rendered))
+    return asyncio.create_task(scheduler.submit(engine, [rendered]))
 
 
 @pytest.mark.parametrize("words", [5, 2000], ids=["small", "large"])

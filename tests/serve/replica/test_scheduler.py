@@ -30,7 +30,7 @@ def submit_all(engine, requests, cancel=(), queue_tokens=10**6, seconds=600):
     scheduler, ended = Scheduler(PACK, queue_tokens, seconds), []
 
     async def run():
-        tasks = [asyncio.create_task(scheduler.submit(engine, request)) for request in requests]
+        tasks = [asyncio.create_task(scheduler.submit(engine, [request])) for request in requests]
         for number, task in enumerate(tasks):
             task.add_done_callback(lambda _, number=number: ended.append(number))
         await asyncio.sleep(0)
