@@ -150,7 +150,7 @@ def promote(model: str, is_dry_run: bool, as_json: bool, **options: Any) -> None
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the trials, and store nothing.")
 @json_option
 def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None:
-    """Find the fastest precision and depth on this machine that keep a model's accuracy.
+    """Find the fastest precision, depth and words tier on this machine that keep a model's accuracy.
 
     A registered version gets a successor, and any other model a new folder. No alias moves.
     """
@@ -194,22 +194,28 @@ def escalate(model: str, data: GivenData, stop: bool, as_json: bool, **options: 
 @print_result.register
 def _optimization(result: Optimization) -> None:
     right = "agreement" if result.agreement_with else "accuracy"
-    header = ("layers", "precision", "records/s", "speed", right, "points lost", "lost, 95%", "nll", "ece")
-    rows: list[Sequence[Any]] = [(*header, "")]
+    header = ("layers", "precision", "words", "records/s", "speed", right, "points lost", "lost, 95%")
+    rows: list[Sequence[Any]] = [(*header, "nll", "ece", "")]
     for index, trial in enumerate(result.trials):
         marks = {
             "parent": index == 0,
             "recovered": trial.is_recovered,
             "loses too much": trial.loss > result.max_loss,
+            "worse calibrated": trial.is_worse_calibrated,
             "chosen": index == result.chosen,
         }
         speed = (f"{trial.records_a_second:,.1f}", f"{trial.speed_up:.2f}x")
         interval = " to ".join(f"{end:.1f}" for end in trial.loss_interval or ())
         loss = (f"{trial.loss:.2f}", interval) if index else ("", "")
         figures = (*speed, trial.accuracy, *loss, trial.nll, trial.ece)
-        rows.append((trial.layers, trial.precision, *figures, [mark for mark in marks if marks[mark]]))
+        form = (trial.layers, trial.precision, f"{trial.words_alone:.0%}" if trial.words else "")
+        rows.append((*form, *figures, [mark for mark in marks if marks[mark]]))
     print_table(rows)
     click.echo()
+    if result.chosen is not None and (shares := result.trials[result.chosen].words):
+        answered = [(name, f"{share:.1%}", f"{1 - share:.1%}") for name, share in shares.items()]
+        print_table([("question", "by the words", "goes on"), *answered])
+        click.echo()
     tested = {
         f"test, {name}": f"{right} {figures.accuracy:.4f}, ece {figures.ece:.4f}"
         for name, figures in result.test.items()

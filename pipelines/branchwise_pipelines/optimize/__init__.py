@@ -1,1 +1,1 @@
-"""`branchwise models optimize`: a faster successor, at another precision or with fewer layers."""
+"""`branchwise models optimize`: a faster successor, by its precision, its depth and a words tier."""

@@ -51,6 +51,10 @@ class RecordRoles:
     """Held-out records that choose nothing but the thresholds of the model's promises."""
     is_cross_validated: bool = False
     """Whether training records stand in for held-out ones. They can judge only the parent's own weights."""
+    folded: SourcedRecords = ()
+    """Other training records with cross-validated answers. They too fit and judge the parent's weights."""
+    for_words: SourcedRecords = ()
+    """What a words tier trains on. It answers those that were cross-validated out of fold."""
 
 
 def _states(records: SourcedRecords) -> set[int]:
@@ -114,7 +118,8 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
             "Give the whole data set that `run` named, or rows that the model has not seen."
         )
     held_out = truth.select_judged_records(held_out)[:MAX_HELD_OUT]
-    test = truth.only(test, are_taught=bool(truth.only(held_out, are_taught=True)))
+    are_taught = bool(truth.only(held_out, are_taught=True))
+    test = truth.only(test, are_taught)
     if (questions := _count_questions(held_out)) < MIN_QUESTIONS:
         raise InputError(
             f"{data} has {questions} held-out questions, too few to calibrate on. "
@@ -129,6 +134,9 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
     distillation = unseen(distillation, for_the_gate | _states([*held_out, *test, *promised]))
     calibration = unseen(held_out, for_the_gate)
     unasked = _find_unasked(model, held_out)
+    folded = [] if stand_ins else fair_records(labelled_only(distillation), model)
+    folded = [pair for pair in _by_group(folded) if pair[1].is_among(trained)]
+    folded = truth.only(folded, are_taught=are_taught)[:MAX_HELD_OUT]
     return RecordRoles(
         distillation if len(distillation) >= MIN_TO_DISTIL else [],
         held_out,
@@ -139,4 +147,6 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
         covers_the_model=not (unasked or get_traits(model.manifest.spec).is_imported),
         promised=promised,
         is_cross_validated=bool(stand_ins),
+        folded=folded,
+        for_words=[*(pair for pair in held_out if pair[1].is_among(trained)), *_by_group(distillation)],
     )

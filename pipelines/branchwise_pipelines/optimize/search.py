@@ -1,4 +1,4 @@
-"""The search: every precision at full depth, and then fewer and fewer layers until too much is lost."""
+"""The search: every precision, and then fewer and fewer layers, each with and without a words tier."""
 
 import logging
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from branchwise.lifecycle.records import Data
 from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.evaluation import headline
 from branchwise.lifecycle.revisions import store, write_new_folder
+from branchwise.lifecycle.words import let_words_answer
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.compute import suited_precisions
 from branchwise.model.spec import NumberFormat
@@ -29,13 +30,24 @@ from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
 from branchwise_pipelines.optimize.distillation import Distillation, drop_layers
 from branchwise_pipelines.optimize.roles import RecordRoles, assign_roles
-from branchwise_pipelines.optimize.trials import Candidate, count_layers, measure, time_again
+from branchwise_pipelines.optimize.trials import (
+    Candidate,
+    assess,
+    count_layers,
+    measure,
+    note_speed,
+    time_candidate,
+    time_words,
+)
+from branchwise_pipelines.optimize.words import FittedWords, WordsTrial, estimate_loss
 
 SHARES_OF_DEPTH = (5 / 6, 2 / 3, 1 / 2, 1 / 3)
 # A smaller gain may be the noise of timing, and is not worth a new version.
 MIN_SPEED_UP = 1.1
 FINALISTS = 3
 RUN_OFFS = 2
+# The words get these shares of the loss that a candidate leaves, until the whole is within the limits.
+SHARES_OF_LOSS = (1, 1 / 2, 1 / 4)
 
 logger = logging.getLogger(__name__)
 
@@ -66,33 +78,51 @@ class Search:
         self.candidates = [self.parent]
 
     def _is_within(self, candidate: Candidate) -> bool:
-        return candidate.trial.loss <= self._max_loss
+        return candidate.trial.loss <= self._max_loss and not candidate.trial.is_worse_calibrated
 
     def _pick_fastest(self, candidates: Sequence[Candidate]) -> Candidate:
         return max(filter(self._is_within, candidates), key=lambda candidate: candidate.trial.speed_up)
 
     def _try(self, model: ResolvedModel, precision: NumberFormat, is_distilled: bool = False) -> Candidate:
-        model = model.with_manifest(precision=precision)
+        model = model.with_manifest(precision=precision, words=None)
         self.candidates.append(measure(model, self._roles, self.parent, is_distilled))
         return self.candidates[-1]
 
     @cached_property
     def _distillation(self) -> Distillation:
         logger.info("Distilling from the parent's answers to %d records", len(self._roles.distillation))
-        whole = [each for each in self.candidates if each.trial.layers == self.parent.trial.layers]
-        return Distillation(self._pick_fastest(whole).model, self._roles.distillation, self._steps)
+        return Distillation(
+            self._pick_plain(self.parent.trial.layers).model, self._roles.distillation, self._steps
+        )
+
+    def _pick_plain(self, layers: int) -> Candidate:
+        """Returns the fastest with no words at that depth or, if none is within the limits, the best."""
+        plain = [each for each in self.candidates if each.trial.layers == layers and not each.trial.words]
+        if any(map(self._is_within, plain)):
+            return self._pick_fastest(plain)
+        return min(plain, key=lambda candidate: candidate.trial.loss)
 
     def run(self, depths: Sequence[int], scratch: Path) -> None:
         speeds = {}
         for precision in suited_precisions():
-            is_own = precision == self.parent.trial.precision
-            whole = self.parent if is_own else self._try(self.parent.model, precision)
-            speeds[precision] = whole.trial.speed_up
+            is_own = precision == self.parent.trial.precision and not self.parent.trial.words
+            tried = self.parent if is_own else self._try(self.parent.model, precision)
+            speeds[precision] = tried.trial.speed_up
         fastest_first = sorted(speeds, key=speeds.__getitem__, reverse=True)
+        layers = self.parent.trial.layers
+        whole = self._pick_plain(layers)
+        has_words = self._try_words(whole, whole, scratch / "words")
+        if not has_words and whole is not self.parent and not self.parent.trial.words:
+            self._try_words(
+                self.parent, self.parent, scratch / "parent-words"
+            )  # which has more loss to spare
 
         # Each depth starts from the last, which has less to make up than one from the parent would.
-        model = self.parent.model
+        model = self.parent.model.with_manifest(words=None)
         for depth in depths:
+            best_speed = (self.chosen() or self.parent).trial.speed_up
+            if not has_words and max(speeds.values()) * layers / depths[-1] < best_speed:
+                return  # words at a greater depth are faster than any depth without them
             shorter = drop_layers(model, depth, scratch / f"{depth}")
             if not self._is_within(self._try(shorter, fastest_first[0])):
                 is_distilled = bool(self._steps)
@@ -100,12 +130,43 @@ class Search:
                 if is_distilled:
                     shorter = drop_layers(model, depth, scratch / f"{depth}-distilled", self._distillation)
                     untried = fastest_first
-                best_speed = (self.chosen() or self.parent).trial.speed_up
-                gain = self.parent.trial.layers / depth
-                hopeful = (precision for precision in untried if speeds[precision] * gain > best_speed)
+                plain = [each for each in self.candidates if self._is_within(each) and not each.trial.words]
+                plain_speed = max((each.trial.speed_up for each in plain), default=0)
+                hopeful = (each for each in untried if speeds[each] * layers / depth > plain_speed)
                 if not any(self._is_within(self._try(shorter, each, is_distilled)) for each in hopeful):
                     return
+            has_words = self._try_words(self._pick_plain(depth), whole, scratch / f"{depth}-words")
             model = shorter
+
+    @cached_property
+    def _words(self) -> FittedWords | None:
+        return FittedWords.fit(self.parent.model, self._roles.for_words)
+
+    def _try_words(self, base: Candidate, whole: Candidate, folder: Path) -> bool:
+        """Puts words before `base`. `whole` is the backbone at full depth. Returns whether they may stay."""
+        temperatures = whole.model.manifest.temperatures
+        lost = (
+            estimate_loss(whole.predictions, base.predictions, temperatures) + max(0, whole.trial.loss) / 100
+        )
+        spare = self._max_loss / 100 - lost
+        if not (spare > 0 and self._words):
+            return False
+        model = self._words.attach(base.model, folder)
+        if time_words(model, self._roles) * base.trial.records_a_second > 1 / MIN_SPEED_UP:
+            return False
+        trial = WordsTrial(model.with_manifest(calibration=temperatures), whole.predictions)
+        tried = None
+        for words in filter(None, (trial.set_thresholds(share * spare) for share in SHARES_OF_LOSS)):
+            model = model.with_manifest(words=words)
+            predictions = let_words_answer(model, base.predictions)
+            tried = assess(model, predictions, self._roles, self.parent, base.trial.is_recovered)
+            if self._is_within(tried):
+                break
+        if tried:
+            time_candidate(tried, self._roles)
+            note_speed(tried, self.parent)
+            self.candidates.append(tried)
+        return bool(tried and self._is_within(tried))
 
     def run_off(self) -> None:
         """Times the parent and the finalists again in turn, since a slow spell may have fallen on one."""
@@ -114,7 +175,7 @@ class Search:
         logger.info("Timing the best again")
         for _ in range(RUN_OFFS if finalists else 0):
             for candidate in (self.parent, *finalists):
-                time_again(candidate, self._roles)
+                time_candidate(candidate, self._roles)
         for candidate in self.candidates:
             candidate.trial.speed_up = candidate.trial.records_a_second / self.parent.trial.records_a_second
 
@@ -143,7 +204,8 @@ def _store(chosen: Candidate, roles: RecordRoles, tested: Metrics | None) -> str
     if tested and not model.manifest.escalation:  # its figures are of the small model alone
         metrics |= headline(tested, "test", bool(truth.list_teachers(chosen.fit_data.predictions)))
     change = f"optimised to {chosen.trial.layers} layers in {chosen.trial.precision}"
-    return store(model, change, metrics, roles.calibration)
+    change += ", behind words" * bool(chosen.trial.words)
+    return store(model, change, metrics, chosen.fitted_on)
 
 
 def optimize(
@@ -168,7 +230,7 @@ def optimize(
         )
         if layers:
             raise InputError(need)
-        logger.info("%s Only the precision is tried.", need)
+        logger.info("%s Only the precision and a words tier are tried.", need)
         depths = []
     if depths and not roles.covers_the_model:
         unasked = ", ".join(map(repr, roles.unasked[:5]))
@@ -177,7 +239,7 @@ def optimize(
         if layers and roles.unasked:
             raise InputError(f"{risk} Give records that ask every question, or leave out --layers.")
         if not layers:
-            logger.info("%s So only the precision is tried, and the temperatures stay.", risk)
+            logger.info("%s So no layer is dropped, and the temperatures stay.", risk)
             depths = []
     if depths and steps and not roles.distillation:
         logger.warning("Warning: too few records are left to distil on. Give the training rows too.")

@@ -47,6 +47,14 @@ class FirstAnswers(NamedTuple):
     left: list[int]
     """The rows that go on to the engine."""
 
+    def select(self, rows: Sequence[int]) -> "FirstAnswers":
+        is_sure_NQ = self.is_sure_NQ.take(rows, 0)
+        warnings = {number: self.warnings[row] for number, row in enumerate(rows) if row in self.warnings}
+        left = (~is_sure_NQ.all(1)).nonzero()[0].tolist()
+        return FirstAnswers(
+            self.logits_NP.take(rows, 0), is_sure_NQ, self.is_vouched_N.take(rows), warnings, left
+        )
+
 
 def read_words(tier: Tier, questions: PreparedQuestions, states: Sequence[Any]) -> FirstAnswers | None:
     """Returns the words' answers, if the tier has words. They take no state that is unfamiliar or flagged."""

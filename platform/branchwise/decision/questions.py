@@ -9,7 +9,7 @@ from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.hashing import content_hash, content_key
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.remembering import MAX_BYTES, MAX_QUESTIONS, recall_question
-from branchwise.contract.requests import Question, Request, content_json
+from branchwise.contract.requests import Question, QuestionsDocument, content_json
 from branchwise.contract.taxonomy import Taxonomy, Translation
 from branchwise.contract.trained import Match, get_wording, menu_likeness, nearest
 from branchwise.decision.layout import InWords, QuestionLayout, Standing
@@ -147,7 +147,7 @@ class KnownQuestions:
         if 0 < len(self.by_id) <= MAX_PREPARED_AT_LOAD:
             _ = self.own.layout
 
-    def prepare_request(self, request: Request) -> PreparedQuestions:
+    def prepare_request(self, request: QuestionsDocument) -> PreparedQuestions:
         """Returns the request's own questions, or those that its `x_ask` names."""
         if request.x_ask is None:
             return self.prepare(request.questions)

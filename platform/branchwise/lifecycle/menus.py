@@ -140,6 +140,7 @@ def _remap(model: ResolvedModel, prediction: Prediction, record: Record, shared:
         record=record,
         logits=torch.tensor(np.log(p_K / p_K.sum()), dtype=prediction.logits.dtype),
         calibration=UNCALIBRATED,
+        backbone_logits=None,
         own_answer=None if own is None else int(parts[:, own].argmax()),
     )
 

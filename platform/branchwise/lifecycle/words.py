@@ -17,7 +17,7 @@ from branchwise.quality.predictions import Prediction, attribute, one_for_each_s
 MIN_GOING_ON = 100
 
 
-def _place(model: ResolvedModel, predictions: Sequence[Prediction]) -> Iterator[InWords | None]:
+def place_in_words(model: ResolvedModel, predictions: Sequence[Prediction]) -> Iterator[InWords | None]:
     return (model.questions.standing(each.question).in_words for each in predictions)
 
 
@@ -38,7 +38,7 @@ def read_predictions(
     if any(each.is_cross_validated for each in predictions):
         out_of_fold = OutOfFold.read(model.checkpoint, WORDS_OUT_OF_FOLD)
         by_state = defaultdict(list)
-        for row, each, place in zip(rows, predictions, _place(model, predictions), strict=True):
+        for row, each, place in zip(rows, predictions, place_in_words(model, predictions), strict=True):
             if each.is_cross_validated and place and (found := out_of_fold.find(each.record, each.question)):
                 by_state[row].append((place.columns, found[-1]))
         for row, known in by_state.items():
@@ -54,19 +54,20 @@ def let_words_answer(model: ResolvedModel, predictions: list[Prediction]) -> lis
         logits_NR, is_familiar_N = read_predictions(model, predictions)
         is_sure_NT = model.words.find_sure(logits_NR) & is_familiar_N[:, None]
         answered = []
-        for row, (each, place) in enumerate(zip(predictions, _place(model, predictions), strict=True)):
-            answered.append(replace(each, is_vouched=bool(is_sure_NT[row].any())))
+        for row, (each, place) in enumerate(
+            zip(predictions, place_in_words(model, predictions), strict=True)
+        ):
+            answered.append(replace(each, is_vouched=bool(is_sure_NT[row].any()), manifest=None))
             if place and is_sure_NT[row, place.question]:
                 answered[-1].logits = torch.from_numpy(logits_NR[row, place.columns])
                 answered[-1].backbone_logits = each.logits
-                answered[-1].calibration = model.words.settings.calibration
         predictions = answered
     attribute(predictions, model.manifest)
     return predictions
 
 
 def calibrate_tiers(model: ResolvedModel, predictions: Sequence[Prediction]) -> ResolvedModel:
-    """Calibrates the words and the backbone, each on the answers that it gives, and tells the predictions."""
+    """Calibrates the words and the backbone, each on the answers that it gives."""
     manifest, words = model.manifest, model.manifest.words
     assert words
     trained = manifest.spec.questions or []
@@ -75,8 +76,8 @@ def calibrate_tiers(model: ResolvedModel, predictions: Sequence[Prediction]) -> 
         earlier = words.calibration if words.calibration.questions else None
         fitted = calibration.fit(own, [trained[question.index] for question in words.questions], earlier)
         words = words.model_copy(update={"calibration": fitted.model_copy(update={"profiles": {}})})
-    for each in predictions:
-        each.calibration = words.calibration if each.is_by_words else None
+    model = model.with_manifest(words=words)
+    attribute(predictions, model.manifest)
 
     counts = Counter((each.record.task, each.question_id) for each in judged if not each.is_by_words)
     going_on = [
@@ -87,4 +88,4 @@ def calibrate_tiers(model: ResolvedModel, predictions: Sequence[Prediction]) -> 
     fitted = calibration.fit(going_on, trained, manifest.calibration)
     # Live traffic is compared with these, and there both answer.
     whole = {"profiles": calibration.profile_answers(judged, fitted), "questions": len(judged)}
-    return model.with_manifest(words=words, calibration=fitted.model_copy(update=whole))
+    return model.with_manifest(calibration=fitted.model_copy(update=whole))

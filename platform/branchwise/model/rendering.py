@@ -107,6 +107,10 @@ class Renderer(ABC):
     def render_record(self, record: Record) -> Rendered:
         """Renders a record. A conversation's questions come once for each prefix, the shortest first."""
 
+    def count_state_tokens(self, text: str) -> int | None:
+        """Returns a text's length as a state, if texts of equal length have equal usage and limits."""
+        return None
+
     def with_spec(self, spec: ModelSpec) -> Self:
         return type(self)(self.tokenizer, spec, self._owner)
 
@@ -163,11 +167,12 @@ class Binding:
         self._limits = renderer.spec.limits
         self._num_questions = len(questions)
         self._defers = may_skip or renderer.gains_by_batches
-        self._room = 0
+        self.room = 0
+        """How many tokens of a state are known to fit. It is 0 until one has been checked."""
 
     def check(self, state: Any) -> Rendered | None:
         """Refuses a state that is too long. Returns its tokens, if it took them to know."""
-        if self._room and surely_fits(state, self._room):
+        if self.room and surely_fits(state, self.room):
             return None
         (rendered,) = self.render([state])
         if self._defers:  # what was free beside this state is free beside the questions alone
@@ -177,7 +182,7 @@ class Binding:
                 limits.request_tokens - rendered.usage_tokens,
                 (limits.forest_tokens - rendered.compute_tokens) // self._num_questions,
             )
-            self._room = max(self._room, room)
+            self.room = max(self.room, room)
         return rendered
 
 

@@ -118,6 +118,8 @@ def attribute(predictions: Iterable[Prediction], manifest: Manifest) -> None:
     for prediction in predictions:
         if prediction.manifest is not manifest:
             prediction.manifest = manifest
+            if prediction.is_by_words and manifest.words:
+                prediction.calibration = manifest.words.calibration
             for cached in ("redacted", "answer"):
                 vars(prediction).pop(cached, None)
 

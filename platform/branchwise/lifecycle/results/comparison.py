@@ -73,7 +73,7 @@ class ModelComparison(Measured):
 
 
 class Trial(Result):
-    """How fast and how right a model is at one depth and one precision."""
+    """How fast and how right a model is at one depth and one precision, with or without a words tier."""
 
     layers: int
     """The number of layers that it runs."""
@@ -81,6 +81,10 @@ class Trial(Result):
     """`fp32`, `bf16` or `int8`."""
     is_recovered: bool
     """Whether it was trained on its parent's answers after layers were dropped."""
+    words: dict[str, float] = {}
+    """If it has a words tier, the share of each question's answers that this gives, by question id."""
+    words_alone: float = 0.0
+    """The share of records that the words answer wholly, and that never reach the backbone."""
     records_a_second: float
     """Its speed on this machine, from text to logits, in full passes."""
     speed_up: float
@@ -95,6 +99,8 @@ class Trial(Result):
     """The mean negative log-likelihood, at its own temperatures."""
     ece: float
     """The expected calibration error, at its own temperatures."""
+    is_worse_calibrated: bool = False
+    """Whether that error is clearly above the parent's, which rules it out."""
 
 
 class Optimization(Measured):

@@ -117,6 +117,9 @@ class EncoderRenderer(Renderer, Generic[Prepared, State]):
 
         return render
 
+    def count_state_tokens(self, text: str) -> int | None:
+        return len(self._tokenise_states([text])[0])
+
     def _fit_questions(self, state_tokens: int, questions: Mapping[str, Question]) -> list[Prepared]:
         """Returns the questions' tokens, or refuses the first that does not fit beside the state."""
         limits = self.spec.limits

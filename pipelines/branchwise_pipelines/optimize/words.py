@@ -1,0 +1,264 @@
+"""Fitting a words tier, and choosing how sure it must be to answer each question.
+
+Shapes: N rows, K outcomes, F hashed features, R the outcomes of all the tier's questions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from branchwise.artifacts.checkpoint import TRAINED_STATES, WORDS, Checkpoint
+from branchwise.artifacts.folds import WORDS_OUT_OF_FOLD, OutOfFold
+from branchwise.artifacts.weights import save_hashes
+from branchwise.contract.json import as_text
+from branchwise.contract.records import Record, SourcedRecords
+from branchwise.decision.questions import KnownQuestions
+from branchwise.decision.words import Words, measure_tops
+from branchwise.formats.manifest import Calibration, WordsQuestion, WordsTier
+from branchwise.lifecycle.predictor import read_record
+from branchwise.lifecycle.records import read_out_of_fold
+from branchwise.lifecycle.words import place_in_words, read_predictions
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.loading.words import dump_words
+from branchwise.model.encoder.text import read_prose
+from branchwise.model.linear import LinearChange, ReadStates
+from branchwise.model.words import GROUP_BITS, FeatureGroup, WordWeights, count_affordable
+from branchwise.quality.blending import fit_words
+from branchwise.quality.members import HashedStates, MemberFit, Rows
+from branchwise.quality.predictions import Prediction
+from branchwise.quality.regression import Folds, QuestionLabels
+from branchwise.storage import checksums
+from branchwise.storage.home import link_tree
+
+MIN_ROWS = 100
+# The fit holds about 30 bytes for each character.
+MAX_CHARACTERS = 30_000_000
+# With more, a strange word would often have the hash of a familiar one.
+MAX_FAMILIAR = 2**16
+# This share of states like the training rows goes on as unfamiliar.
+UNFAMILIAR_SHARE = 0.05
+STANDARD_ERRORS = 1.64
+# An answer with fewer held-out rows weighs as if it had so many, since one row says little of its recall.
+MIN_ROWS_OF_ANSWER = 25
+NEVER = 2.0
+
+
+@dataclass(frozen=True)
+class FittedWords:
+    """A words tier that has no thresholds yet, and what a checkpoint must know of its training."""
+
+    words: Words
+    out_of_fold: OutOfFold
+    trained: set[int]
+
+    @classmethod
+    def fit(cls, model: ResolvedModel, records: SourcedRecords) -> Self | None:
+        """Fits every fixed question that has enough rows, and one for each answer. None if there is none."""
+        spec = model.manifest.spec
+        read = _select(model, records)
+        labelled = _collect_labels(model, read)
+        if not labelled:
+            return None
+        texts, columns = read_prose([record.state for record in read], spec.columns)
+        width = sum(len(labels.outcomes) for labels, _ in labelled.values())
+        states = ReadStates(torch.zeros(len(read), 0), texts, columns)
+        hashed = HashedStates(states, 0, count_affordable(width))
+        is_familiar, familiarity_N = _find_familiar(hashed, texts)
+        min_familiarity = float(np.quantile(familiarity_N, UNFAMILIAR_SHARE))
+
+        cross_validated = read_out_of_fold(model)
+        changes = []
+        answers = []
+        for labels, askers in labelled.values():
+            folds = Folds(labels)
+            rows = Rows(hashed, np.array([row for row, _ in askers]), folds.is_training_N)
+            blended = fit_words(MemberFit(rows, folds, torch.zeros(len(askers), len(labels.outcomes)), "new"))
+            changes.append(blended.change)
+            held_out = dict(zip(blended.held_out_rows, blended.held_out_logits, strict=True))
+            for number, (row, name) in enumerate(askers):
+                record, asked = read[row], read[row].questions[name]
+                if cross_validated.find(record, asked):
+                    logits = torch.full((len(asked.outcomes),), torch.nan)
+                    if number in held_out and familiarity_N[row] >= min_familiarity:
+                        logits = held_out[number][list(map(labels.outcomes.index, asked.outcomes))]
+                    answers.append(Prediction("", record, name, logits, record.split_hash()))
+
+        questions = [
+            WordsQuestion(index=index, outcomes=len(labels.outcomes), threshold=NEVER)
+            for index, (labels, _) in labelled.items()
+        ]
+        settings = WordsTier(questions=questions, min_familiarity=min_familiarity)
+        biases_R = torch.cat([change.bias_K for change in changes]).numpy()
+        words = Words(settings, _join_weights(changes), biases_R, is_familiar, spec.columns)
+        return cls(words, OutOfFold.collect(answers), {record.state_hash() for record in read})
+
+    def attach(self, model: ResolvedModel, folder: Path) -> ResolvedModel:
+        """Returns the model with these words, in a new folder that shares its files."""
+        assert model.checkpoint
+        checksums.checked(model.checkpoint.folder, model.uri)
+        link_tree(model.checkpoint.folder, folder)
+        for name in (checksums.FILE, TRAINED_STATES, WORDS, WORDS_OUT_OF_FOLD):
+            (folder / name).unlink(missing_ok=True)
+        save_hashes(model.trained_states() | self.trained, folder / TRAINED_STATES)
+        (folder / WORDS).write_bytes(dump_words(self.words))
+        if self.out_of_fold:
+            self.out_of_fold.write(folder, WORDS_OUT_OF_FOLD)
+        checkpoint = Checkpoint(folder)
+        checkpoint.match_modes()
+        return replace(model.with_manifest(words=self.words.settings), checkpoint=checkpoint)
+
+
+def _select(model: ResolvedModel, records: SourcedRecords) -> list[Record]:
+    """Returns the records as the model reads them, as far as the budget."""
+    if any(record.conversation for _, record in records):  # the words cannot tell which turn is the last
+        return []
+    read = [read_record(model.manifest.spec, record) for _, record in records]
+    totals = accumulate(len(as_text(record.state)) for record in read)
+    return [record for record, total in zip(read, totals, strict=True) if total <= MAX_CHARACTERS]
+
+
+def _collect_labels(
+    model: ResolvedModel, records: Sequence[Record]
+) -> dict[int, tuple[QuestionLabels, list[tuple[int, str]]]]:
+    """Returns by each question's place in the spec its labels, and the row and the id of each."""
+    trained = model.manifest.spec.questions or []
+    fixed = [index for index, known in enumerate(trained) if not (known.varies or known.superseded)]
+    if not fixed:
+        return {}
+    labelled: dict[int, tuple[QuestionLabels, list[tuple[int, str]]]] = {
+        index: (QuestionLabels(trained[index].question.outcomes), []) for index in fixed
+    }
+    every = [
+        WordsQuestion(index=index, outcomes=len(labelled[index][0].outcomes), threshold=0) for index in fixed
+    ]
+    tier = WordsTier(questions=every, min_familiarity=0)
+    known = KnownQuestions(model.manifest.model_copy(update={"words": tier}))
+    for row, record in enumerate(records):
+        for name, asked in record.questions.items():
+            if asked.is_labelled and (place := known.standing(asked).in_words):
+                labels, askers = labelled[fixed[place.question]]
+                if set(asked.outcomes) == set(labels.outcomes):
+                    labels.append(asked, record)
+                    askers.append((row, name))
+    return {
+        index: (labels, askers)
+        for index, (labels, askers) in labelled.items()
+        if len(askers) >= MIN_ROWS and np.any(labels.right, 0).all()
+    }
+
+
+def _find_familiar(hashed: HashedStates, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which hashes are familiar, and how familiar each state would be if it were new."""
+    matrix = hashed.get_matrix(FeatureGroup.WORDS)
+    distinct = list({text: row for row, text in enumerate(texts)}.values())
+    counts = np.bincount(matrix[distinct].indices, minlength=2**GROUP_BITS)
+    min_count = max(2, 1 + np.sort(counts)[-MAX_FAMILIAR])
+    squares = matrix.power(2)
+    squares.data *= counts[squares.indices] > min_count
+    # Rounded down, so that a state with only familiar words is never under a limit by a rounding error.
+    return counts >= min_count, np.floor(1e4 * squares.sum(1).astype(float) * (1 - 1e-5)) / 1e4
+
+
+def _join_weights(changes: Sequence[LinearChange]) -> WordWeights:
+    """Puts the questions' weights side by side, rounded as they are stored."""
+    hashes_F, places = torch.cat([change.hashes_F for change in changes]).unique(return_inverse=True)
+    parts = [
+        torch.zeros(len(hashes_F), len(change.bias_K)).index_add(0, own, change.weights_FK)
+        for change, own in zip(changes, places.split([len(each.hashes_F) for each in changes]), strict=True)
+    ]
+    return WordWeights(hashes_F.numpy(), torch.cat(parts, 1).half().float().numpy())
+
+
+def _bound_loss(lost_N: np.ndarray, expected_N: np.ndarray) -> np.ndarray:
+    """Returns a 95% bound on the answers lost in the first row, the first two, and so on.
+
+    It is from the labels or from the backbone's probabilities, which vary far less. Each gets half an error
+    more, since rows on which both models agree show no spread at all.
+    """
+    bounds = (
+        each.cumsum() + STANDARD_ERRORS * np.sqrt(np.square(each).cumsum() + 0.25)
+        for each in (lost_N, expected_N)
+    )
+    return np.asarray(np.minimum(*bounds))
+
+
+def estimate_loss(
+    parent: Sequence[Prediction], others: Sequence[Prediction], temperatures: Calibration
+) -> float:
+    """Returns the accuracy that other answers lose. A few hundred labels alone would often hide that."""
+    pairs = list(zip(parent, others, strict=False))
+    lost_N = np.array([(own.answer == own.gold) - (other.answer == own.gold) for own, other in pairs], float)
+    expected_N = np.zeros(len(pairs))
+    for row, (own, other) in enumerate(pairs):
+        if own.answer != other.answer:
+            p_K = np.exp(own.log_probabilities(temperatures))
+            expected_N[row] = p_K[own.answer] - p_K[other.answer]
+    bound = _bound_loss(lost_N, expected_N)[-1]
+    return float(max(0, lost_N.sum(), min(expected_N.sum(), bound)) / len(pairs))
+
+
+class WordsTrial:
+    """The words' answers beside a backbone's, from which to set their thresholds."""
+
+    def __init__(self, model: ResolvedModel, predictions: Sequence[Prediction]) -> None:
+        """`model` has the words, and the backbone's calibration."""
+        assert model.manifest.words
+        self._words = model.manifest.words
+        logits_NR, is_familiar_N = read_predictions(model, predictions)
+        places = list(place_in_words(model, predictions))
+        self._by_question = []
+        start = 0
+        for number, question in enumerate(self._words.questions):
+            asked = {row: place for row, place in enumerate(places) if place and place.question == number}
+            backbone_NK = np.zeros((len(asked), question.outcomes))
+            gold_N = np.zeros(len(asked), int)
+            for line, (row, place) in enumerate(asked.items()):
+                positions = np.array(place.columns) - start
+                backbone_NK[line, positions] = np.exp(
+                    predictions[row].log_probabilities(model.manifest.temperatures)
+                )
+                gold_N[line] = positions[predictions[row].gold]
+            logits_NK = logits_NR[list(asked), start : start + question.outcomes]
+            self._by_question.append((logits_NK, is_familiar_N[list(asked)], backbone_NK, gold_N))
+            start += question.outcomes
+
+    def set_thresholds(self, loss: float) -> WordsTier | None:
+        """Returns the tier that costs each question at most so much. None if it could then answer none."""
+        thresholds = [choose_threshold(*arrays, loss) for arrays in self._by_question]
+        questions = [
+            question.model_copy(update={"threshold": threshold})
+            for question, threshold in zip(self._words.questions, thresholds, strict=True)
+        ]
+        return self._words.model_copy(update={"questions": questions}) if min(thresholds) < NEVER else None
+
+
+def choose_threshold(
+    logits_NK: np.ndarray, is_familiar_N: np.ndarray, backbone_NK: np.ndarray, gold_N: np.ndarray, loss: float
+) -> float:
+    """Returns the lowest threshold at which the words cost one question at most that much accuracy.
+
+    The loss on the rows must be within it, and so must the bound on the loss in new traffic. A rare answer
+    could lose its recall within any loss of accuracy, so the mean recall may fall by only twice as much.
+    """
+    if not is_familiar_N.any():
+        return NEVER
+    tops_N = measure_tops(logits_NK, np.array([logits_NK.shape[1]]))[:, 0]
+    order = np.flatnonzero(is_familiar_N)
+    order = order[np.argsort(-tops_N[order], kind="stable")]
+    answers_N, rows = logits_NK.argmax(1), np.arange(len(gold_N))
+    lost_N = (backbone_NK.argmax(1) == gold_N) - (answers_N == gold_N).astype(float)
+    expected_N = backbone_NK.max(1) - backbone_NK[rows, answers_N]
+    counts = np.bincount(gold_N)
+    recall_N = lost_N / np.maximum(counts, MIN_ROWS_OF_ANSWER)[gold_N] / np.count_nonzero(counts)
+    is_within = (lost_N[order].cumsum() / len(rows) <= loss) & (recall_N[order].cumsum() <= 2 * loss)
+    is_within &= _bound_loss(lost_N[order], expected_N[order]) / len(rows) <= loss
+    tops = np.append(tops_N[order], 0).astype(float)
+    last = np.flatnonzero(is_within & (tops[:-1] > tops[1:]))[-1:]
+    if not len(last):
+        return NEVER
+    return 0.0 if last[0] == len(order) - 1 else float(tops[last[0] : last[0] + 2].mean())
