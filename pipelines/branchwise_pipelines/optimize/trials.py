@@ -123,6 +123,10 @@ def measure(
     return candidate
 
 
+def _is_settled(predictions: list[Prediction]) -> bool:
+    return all(each.is_by_words and each.is_vouched for each in predictions)
+
+
 def assess(
     model: ResolvedModel,
     predictions: list[Prediction],
@@ -130,7 +134,7 @@ def assess(
     parent: Candidate | None,
     is_distilled: bool,
 ) -> Candidate:
-    """Calibrates the model, and compares its answers with the parent's. Those to held-out records are first."""
+    """Calibrates the model, and compares its answers with the parent's. The held-out records' are first."""
     by_record = group_by(predictions, lambda prediction: id(prediction.record))
     records = [*roles.held_out, *roles.folded][: len(by_record)]
     fitted_on = roles.calibration
@@ -152,7 +156,7 @@ def assess(
         else table
     )
     points_lost = 100 * (reference["accuracy"] - table["accuracy"])
-    going_on = [(own[0].place, own[0].record) for own in by_record if not all(p.is_by_words for p in own)]
+    going_on = [(own[0].place, own[0].record) for own in by_record if not _is_settled(own)]
     by_question = group_by(predictions, lambda prediction: prediction.question_id) if model.words else []
     trial = Trial(
         layers=count_layers(model),

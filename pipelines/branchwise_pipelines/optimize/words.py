@@ -18,7 +18,7 @@ from branchwise.artifacts.weights import save_hashes
 from branchwise.contract.json import as_text
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.decision.questions import KnownQuestions
-from branchwise.decision.words import Words, measure_tops
+from branchwise.decision.words import Words, are_familiar, measure_tops
 from branchwise.formats.manifest import Calibration, WordsQuestion, WordsTier
 from branchwise.lifecycle.predictor import read_record
 from branchwise.lifecycle.records import read_out_of_fold
@@ -40,7 +40,7 @@ MIN_ROWS = 100
 MAX_CHARACTERS = 30_000_000
 # With more, a strange word would often have the hash of a familiar one.
 MAX_FAMILIAR = 2**16
-# This share of states like the training rows goes on as unfamiliar.
+# Each of the two limits on familiarity sends on this share of states like the training rows.
 UNFAMILIAR_SHARE = 0.05
 STANDARD_ERRORS = 1.64
 # An answer with fewer held-out rows weighs as if it had so many, since one row says little of its recall.
@@ -68,8 +68,17 @@ class FittedWords:
         width = sum(len(labels.outcomes) for labels, _ in labelled.values())
         states = ReadStates(torch.zeros(len(read), 0), texts, columns)
         hashed = HashedStates(states, 0, count_affordable(width))
-        is_familiar, familiarity_N = _find_familiar(hashed, texts)
-        min_familiarity = float(np.quantile(familiarity_N, UNFAMILIAR_SHARE))
+        is_familiar, shares_N, counts_N = _find_familiar(hashed, texts)
+        settings = WordsTier(
+            questions=[
+                WordsQuestion(index=index, outcomes=len(labels.outcomes), threshold=NEVER)
+                for index, (labels, _) in labelled.items()
+            ],
+            # So that rounding never puts a state with only familiar words under it.
+            min_familiar_share=0.9999 * float(np.quantile(shares_N, UNFAMILIAR_SHARE)),
+            min_familiar_count=float(np.quantile(counts_N, UNFAMILIAR_SHARE)),
+        )
+        is_familiar_N = are_familiar(settings, shares_N, counts_N)
 
         cross_validated = read_out_of_fold(model)
         changes = []
@@ -84,15 +93,10 @@ class FittedWords:
                 record, asked = read[row], read[row].questions[name]
                 if cross_validated.find(record, asked):
                     logits = torch.full((len(asked.outcomes),), torch.nan)
-                    if number in held_out and familiarity_N[row] >= min_familiarity:
+                    if number in held_out and is_familiar_N[row]:
                         logits = held_out[number][list(map(labels.outcomes.index, asked.outcomes))]
                     answers.append(Prediction("", record, name, logits, record.split_hash()))
 
-        questions = [
-            WordsQuestion(index=index, outcomes=len(labels.outcomes), threshold=NEVER)
-            for index, (labels, _) in labelled.items()
-        ]
-        settings = WordsTier(questions=questions, min_familiarity=min_familiarity)
         biases_R = torch.cat([change.bias_K for change in changes]).numpy()
         words = Words(settings, _join_weights(changes), biases_R, is_familiar, spec.columns)
         return cls(words, OutOfFold.collect(answers), {record.state_hash() for record in read})
@@ -136,7 +140,7 @@ def _collect_labels(
     every = [
         WordsQuestion(index=index, outcomes=len(labelled[index][0].outcomes), threshold=0) for index in fixed
     ]
-    tier = WordsTier(questions=every, min_familiarity=0)
+    tier = WordsTier(questions=every, min_familiar_share=0, min_familiar_count=0)
     known = KnownQuestions(model.manifest.model_copy(update={"words": tier}))
     for row, record in enumerate(records):
         for name, asked in record.questions.items():
@@ -152,16 +156,15 @@ def _collect_labels(
     }
 
 
-def _find_familiar(hashed: HashedStates, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns which hashes are familiar, and how familiar each state would be if it were new."""
+def _find_familiar(hashed: HashedStates, texts: Sequence[str]) -> tuple[np.ndarray, ...]:
+    """Returns which hashes are familiar, and their share and count in each state, as if that were new."""
     matrix = hashed.get_matrix(FeatureGroup.WORDS)
     distinct = list({text: row for row, text in enumerate(texts)}.values())
     counts = np.bincount(matrix[distinct].indices, minlength=2**GROUP_BITS)
     min_count = max(2, 1 + np.sort(counts)[-MAX_FAMILIAR])
     squares = matrix.power(2)
     squares.data *= counts[squares.indices] > min_count
-    # Rounded down, so that a state with only familiar words is never under a limit by a rounding error.
-    return counts >= min_count, np.floor(1e4 * squares.sum(1).astype(float) * (1 - 1e-5)) / 1e4
+    return counts >= min_count, squares.sum(1), (squares > 0).sum(1)
 
 
 def _join_weights(changes: Sequence[LinearChange]) -> WordWeights:
@@ -228,13 +231,13 @@ class WordsTrial:
             start += question.outcomes
 
     def set_thresholds(self, loss: float) -> WordsTier | None:
-        """Returns the tier that costs each question at most so much. None if it could then answer none."""
+        """Returns the tier that costs each question at most so much. None if one would always go on."""
         thresholds = [choose_threshold(*arrays, loss) for arrays in self._by_question]
         questions = [
             question.model_copy(update={"threshold": threshold})
             for question, threshold in zip(self._words.questions, thresholds, strict=True)
         ]
-        return self._words.model_copy(update={"questions": questions}) if min(thresholds) < NEVER else None
+        return self._words.model_copy(update={"questions": questions}) if max(thresholds) < NEVER else None
 
 
 def choose_threshold(

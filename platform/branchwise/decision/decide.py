@@ -41,19 +41,11 @@ class FirstAnswers(NamedTuple):
     logits_NP: np.ndarray
     is_sure_NQ: np.ndarray
     is_vouched_N: np.ndarray
-    """Whether they are sure of any of their questions, asked or not. Such a state's topic is not judged,
-    since its warnings would otherwise depend on whether a sibling sent it on."""
+    """Whether they are sure of all their questions, asked or not. The topic of every other state is judged,
+    and that of such a state never is, so that no warning depends on which questions were asked."""
     warnings: dict[int, list[StateWarning]]
     left: list[int]
     """The rows that go on to the engine."""
-
-    def select(self, rows: Sequence[int]) -> "FirstAnswers":
-        is_sure_NQ = self.is_sure_NQ.take(rows, 0)
-        warnings = {number: self.warnings[row] for number, row in enumerate(rows) if row in self.warnings}
-        left = (~is_sure_NQ.all(1)).nonzero()[0].tolist()
-        return FirstAnswers(
-            self.logits_NP.take(rows, 0), is_sure_NQ, self.is_vouched_N.take(rows), warnings, left
-        )
 
 
 def read_words(tier: Tier, questions: PreparedQuestions, states: Sequence[Any]) -> FirstAnswers | None:
@@ -67,9 +59,10 @@ def read_words(tier: Tier, questions: PreparedQuestions, states: Sequence[Any]) 
         is_familiar_N[list(warnings)] = False
     is_sure_NT = tier.words.find_sure(logits_NR) & is_familiar_N[:, None]
     is_sure_NQ = is_sure_NT.take(layout.words_questions_Q, 1) & layout.has_words_Q
-    left = (~is_sure_NQ.all(1)).nonzero()[0].tolist()
+    is_vouched_N = is_sure_NT.all(1)
+    left = (~(is_vouched_N & layout.has_words_Q.all())).nonzero()[0].tolist()
     logits_NP = logits_NR.take(layout.words_columns_P, 1)
-    return FirstAnswers(logits_NP, is_sure_NQ, is_sure_NT.any(1), warnings, left)
+    return FirstAnswers(logits_NP, is_sure_NQ, is_vouched_N, warnings, left)
 
 
 def _calibrate(

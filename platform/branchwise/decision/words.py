@@ -23,6 +23,10 @@ def measure_tops(logits_NR: np.ndarray, counts_T: np.ndarray) -> np.ndarray:
     return np.asarray(1 / np.add.reduceat(np.exp(gaps_NR, out=gaps_NR), starts_T, 1))
 
 
+def are_familiar(settings: WordsTier, shares_N: np.ndarray, counts_N: np.ndarray) -> np.ndarray:
+    return np.asarray((shares_N >= settings.min_familiar_share) & (counts_N >= settings.min_familiar_count))
+
+
 @dataclass(frozen=True)
 class Words:
     """A version's words tier, with its weights."""
@@ -45,14 +49,16 @@ class Words:
     def read(self, states: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the logits (N, R), and whether each state's words are familiar."""
         logits_NR = np.empty((len(states), len(self.biases_R)), np.float32)
-        familiarity_N = np.empty(len(states))
+        is_familiar_N = np.empty(len(states), bool)
         texts, columns = read_prose(states, self.columns)
         for part, found in hash_in_parts(texts, columns, {FeatureGroup.WORDS, *self.weights.groups}):
-            count = len(familiarity_N[part])
+            count = len(is_familiar_N[part])
             logits_NR[part] = self.weights.weigh(found, count) + self.biases_R
-            words = found[FeatureGroup.WORDS]
-            familiarity_N[part] = words.measure_share(self.is_familiar.take(words.hashes), count)
-        return logits_NR, familiarity_N >= self.settings.min_familiarity
+            rows, hashes, values = found[FeatureGroup.WORDS]
+            is_known = self.is_familiar.take(hashes)
+            shares, counts = (np.bincount(rows, each, count) for each in (values**2 * is_known, is_known))
+            is_familiar_N[part] = are_familiar(self.settings, shares, counts)
+        return logits_NR, is_familiar_N
 
     def find_sure(self, logits_NR: np.ndarray) -> np.ndarray:
         """Returns (N, T): whether each answer reaches its question's threshold."""

@@ -132,8 +132,9 @@ class WordsTier(BaseModel):
     """A linear model of words that answers before the backbone. Its weights are stored apart."""
 
     questions: list[WordsQuestion] = Field(min_length=1)
-    min_familiarity: float = Field(ge=0, allow_inf_nan=False)
-    """A state goes on if familiar words and pairs of them have less than this share of it."""
+    min_familiar_share: float = Field(ge=0, allow_inf_nan=False)
+    min_familiar_count: float = Field(ge=0, allow_inf_nan=False)
+    """A state goes on if its familiar words and pairs of words are a smaller share of it, or fewer."""
     calibration: Calibration = UNCALIBRATED
 
 

@@ -57,7 +57,7 @@ def let_words_answer(model: ResolvedModel, predictions: list[Prediction]) -> lis
         for row, (each, place) in enumerate(
             zip(predictions, place_in_words(model, predictions), strict=True)
         ):
-            answered.append(replace(each, is_vouched=bool(is_sure_NT[row].any()), manifest=None))
+            answered.append(replace(each, is_vouched=bool(is_sure_NT[row].all()), manifest=None))
             if place and is_sure_NT[row, place.question]:
                 answered[-1].logits = torch.from_numpy(logits_NR[row, place.columns])
                 answered[-1].backbone_logits = each.logits

@@ -49,10 +49,6 @@ class Features(NamedTuple):
     hashes: np.ndarray
     values: np.ndarray
 
-    def measure_share(self, is_counted: np.ndarray, num_states: int) -> np.ndarray:
-        """Returns the part of each state's square length that those features have."""
-        return np.bincount(self.rows, self.values * self.values * is_counted, num_states)
-
 
 def count_affordable(num_rows: int) -> int:
     """Returns how many hashed features a model with that many options keeps."""

@@ -52,7 +52,7 @@ class Prediction:
     backbone_logits: Tensor | None = None
     """If the words gave the logits, those that the backbone would have given."""
     is_vouched: bool = False
-    """Whether the words are sure of something about the state, so that its topic is not judged."""
+    """Whether the words are sure of all their questions about the state, so that its topic is not judged."""
     later_warnings: Sequence[StateWarning] = ()
     """What that tier's guard said of the state."""
     words_is_right: bool | None = None
