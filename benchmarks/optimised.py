@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ MIN_ACCURACY = 0.935
 MAX_ECE = 0.02
 SINGLES = 1000
 WARM_UP_ROWS = 200
+# For one side's idle threads to stop spinning before the other is timed.
+SETTLE_SECONDS = 0.3
 # So much that `optimize` gives the words every familiar state.
 WORDS_OPTIONS = ("--max-loss", 5)
 HALF_A_POINT = 0.005
@@ -137,7 +140,12 @@ class Contest:
         decider.decide_many(self.warm_up)
         decider.decide(_ask_all("Warming up."))
         gc.collect()
+        time.sleep(SETTLE_SECONDS)
         return decider
+
+    def _ask_peers(self, work: str, texts: list[str]) -> dict[str, Any]:
+        time.sleep(SETTLE_SECONDS)
+        return self.peers.ask([work, texts])
 
     def _measure(self, answers: Answers) -> dict[str, tuple[float, float]]:
         """Returns each question's accuracy and calibration error."""
@@ -162,7 +170,7 @@ class Contest:
         for _ in range(self.repeats):
             decider = self._load()
             taken = seconds(lambda decider=decider: scored.append(decider.decide_many(frame)))
-            theirs = self.peers.ask(["rows", frame.iloc[:, 0].tolist()])
+            theirs = self._ask_peers("rows", frame.iloc[:, 0].tolist())
             turns.append({OURS: (taken, self._read(scored[-1]))} | theirs)
         times = {who: [turn[who][0] for turn in turns] for who in turns[0]}
         figures = {who: self._measure(answers) for who, (_, answers) in turns[-1].items()}
@@ -183,7 +191,7 @@ class Contest:
         for _ in range(self.repeats):
             decider = self._load()
             ours = [seconds(partial(decider.decide, _ask_all(text))) for text in texts]
-            turns.append({OURS: ours} | self.peers.ask(["singles", texts]))
+            turns.append({OURS: ours} | self._ask_peers("singles", texts))
         for who in turns[0]:
             middle, mean = (1e6 * median(pick(turn[who]) for turn in turns) for pick in (median, fmean))
             print(

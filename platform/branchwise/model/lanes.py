@@ -7,8 +7,10 @@ and take over each other's work.
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -33,6 +35,9 @@ MAX_ROWS = 256
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_load_library = cache(ctypes.CDLL)
+_lent_threads = ContextVar("lent_threads", default=0)
 
 
 class Lanes:
@@ -63,10 +68,23 @@ class DividingLanes(Lanes):
 def _limit_this_thread(num_threads: int) -> None:
     """`torch.set_num_threads` would also change MKL for other threads, whose attention would slow."""
     torch.get_num_threads()  # or a thread's first operator would reset the number
-    libraries = ctypes.CDLL(torch._C.__file__)
+    libraries = _load_library(torch._C.__file__)
     libraries.omp_set_num_threads(num_threads)
     if torch.backends.mkl.is_available():
         libraries.MKL_Set_Num_Threads_Local(num_threads)
+
+
+@contextmanager
+def lend_cores_to_lanes() -> Iterator[None]:
+    """Runs the caller's own operators on one thread. torch's others would spin on the lanes' cores."""
+    num_threads = torch.get_num_threads()
+    token = _lent_threads.set(num_threads)
+    _limit_this_thread(1)
+    try:
+        yield
+    finally:
+        _limit_this_thread(num_threads)
+        _lent_threads.reset(token)
 
 
 class ParallelLanes(DividingLanes):
@@ -124,7 +142,7 @@ def size_pass(compute: Compute, pack_tokens: int) -> int:
 
 def choose_lanes(compute: Compute, num_rows: int) -> Lanes:
     """Returns the lanes for a pass of that size, within the caller's number of torch threads."""
-    num_threads = torch.get_num_threads()
+    num_threads = _lent_threads.get() or torch.get_num_threads()
     if compute.is_int8:
         busy = max(min(MAX_SHORT_LANES, num_rows // MIN_INT8_ROWS), num_rows // MIN_LONG_ROWS)
         count = min(num_threads, busy)

@@ -18,6 +18,7 @@ from branchwise.model.family import get_family
 from branchwise.model.int8 import products, rows
 from branchwise.model.int8.instructions import AMX, AVX2, VNNI, best_instructions
 from branchwise.model.int8.kernels import Int8Kernels, Int8Projection
+from branchwise.model.lanes import choose_lanes
 from branchwise.model.spec import EngineSettings
 from tiny import (
     ENCODERS,
@@ -102,6 +103,25 @@ def test_long_texts_of_one_pass_are_computed_apart(backbone_of, cores, lengths, 
     assert list(engine._split_passes(lengths, None)) == [(0, len(lengths))]
     runs = engine._in_lanes(lambda run: torch.tensor([run]), range(len(lengths)), lengths)
     assert runs.tolist() == [[number] for number in range(len(lengths))]
+
+
+def test_torchs_own_threads_leave_the_cores_to_an_encoders_lanes(backbone_of, monkeypatch):
+    engine = build_engine(backbone_of("bert"), "apart")
+    seen = set()
+
+    def watch(compute, _):
+        lanes = choose_lanes(compute, 2048)
+        seen.add((torch.get_num_threads(), lanes.count))
+        return lanes
+
+    monkeypatch.setattr("branchwise.model.encoder.engine.choose_lanes", watch)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(3)
+        make_rows(engine, random_requests(5))
+        assert (seen, torch.get_num_threads()) == ({(1, 3)}, 3)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("other_precision", ["int8", "fp32"])

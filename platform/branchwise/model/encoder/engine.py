@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, pairwise
 from operator import call
 from typing import TypeVar
@@ -15,8 +16,9 @@ from branchwise.model import graphs
 from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, MIN_DENSE_TOKENS
 from branchwise.model.encoder.network import EncoderNetwork
 from branchwise.model.engine import BetweenPasses, Engine
-from branchwise.model.lanes import choose_lanes, size_pass
+from branchwise.model.lanes import choose_lanes, lend_cores_to_lanes, size_pass
 from branchwise.model.rendering import Rendered, fill_packs
+from branchwise.model.scores import Scores
 from branchwise.model.spec import ENCODER_CACHE_MB, EngineSettings
 
 # Requests are merged this many packs at a time, so that a pack holds sequences of like length.
@@ -79,6 +81,10 @@ class EncoderEngine(Engine):
         self._pack_tokens = num_packs * size_pass(self.compute, settings.pack_tokens)
         model.freeze()
         self._stack = model.stack()
+
+    def logits(self, requests: Sequence[Rendered]) -> Scores:
+        with lend_cores_to_lanes() if self.compute.is_int8 else nullcontext():
+            return super().logits(requests)
 
     def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
         return fill_packs(requests, lambda request: request, PACKS_AT_A_TIME * self._pack_tokens, self.cache)
