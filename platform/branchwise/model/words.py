@@ -40,6 +40,8 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _POWERS = np.cumprod(np.full(32, _MULTIPLIER))
 _UNKNOWN, _SPACE, _LETTER, _SIGN = range(4)
 _KINDS = np.zeros(0x110000, np.uint8)
+_END = np.ones(1, bool)
+_MIX_SHIFT, _KEY_SHIFT = np.uint64(29), np.uint64(64 - GROUP_BITS)
 
 
 class Features(NamedTuple):
@@ -74,20 +76,26 @@ def _fold(text: str) -> str:
     return f" {' '.join(text.casefold().split())} "
 
 
+def _find_spans(begins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where each span starts, and its length. On one text, `np.diff` is many times slower."""
+    bounds = np.concatenate([begins, _END]).nonzero()[0]
+    return bounds[:-1], bounds[1:] - bounds[:-1]
+
+
 def _mix(sums: np.ndarray) -> np.ndarray:
-    return (sums ^ (sums >> np.uint64(29))) * _MULTIPLIER
+    return (sums ^ (sums >> _MIX_SHIFT)) * _MULTIPLIER
 
 
 def _to_keys(rows: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    return (rows << GROUP_BITS) | (hashes >> np.uint64(64 - GROUP_BITS)).view(np.int64)
+    return (rows << GROUP_BITS) | (hashes >> _KEY_SHIFT).view(np.int64)
 
 
 def _hash_words(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
     kinds = _classify(codes)
     begins = kinds != _LETTER
     begins[1:] |= kinds[:-1] != _LETTER
-    starts = np.flatnonzero(begins)
-    places = np.arange(len(codes)) - np.repeat(starts, np.diff(starts, append=len(codes)))
+    starts, lengths = _find_spans(begins)
+    places = np.arange(len(codes)) - starts.repeat(lengths)
     is_word = kinds[starts] != _SPACE
     words = _mix(np.add.reduceat(codes * _POWERS.take(places & 31), starts)[is_word])
     rows = rows[starts[is_word]]
@@ -107,12 +115,13 @@ def _hash_runs(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _distinct(parts: list[np.ndarray], group: FeatureGroup) -> Features:
-    keys = np.sort(np.concatenate(parts))
-    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
-    values = 1 + np.log(np.diff(firsts, append=len(keys)).astype(np.float32))
-    keys = keys[firsts]
+    keys = np.concatenate(parts)
+    keys.sort()
+    firsts, counts = _find_spans(np.concatenate([_END[: len(keys)], keys[1:] != keys[:-1]]))
+    values = 1 + np.log(counts, dtype=np.float32)
+    keys = keys.take(firsts)
     rows = keys >> GROUP_BITS
-    values /= np.sqrt(np.bincount(rows, values * values)).astype(np.float32)[rows]
+    values /= np.sqrt(np.bincount(rows, values * values)).astype(np.float32).take(rows)
     return Features(rows, (keys & (2**GROUP_BITS - 1)) | (group << GROUP_BITS), values)
 
 
@@ -122,7 +131,7 @@ def hash_states(
     """Returns the features of each of those groups. A text's repeats of one count by their logarithm."""
     folded = list(map(_fold, texts))
     codes = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32).astype(np.uint64)
-    rows = np.repeat(np.arange(len(texts)), list(map(len, folded)))
+    rows = np.arange(len(texts)).repeat(list(map(len, folded)))
     words = _distinct(_hash_words(codes, rows), FeatureGroup.WORDS)
     found = {FeatureGroup.WORDS: words}
     if FeatureGroup.RUNS in groups:
@@ -172,6 +181,6 @@ class WordWeights:
             places, values = places.take(known).astype(np.intp) - 1, values.take(known)
             bounds = rows.take(known).searchsorted(np.arange(num_states + 1)).tolist()
             for (start, end), own_R in zip(pairwise(bounds), own_NR, strict=True):
-                values[start:end].dot(take(places[start:end], 0), own_R)
+                values[start:end].dot(take(places[start:end], 0, None, "clip"), own_R)
             sums_NR += own_NR
         return sums_NR
