@@ -1,4 +1,4 @@
-"""`make bench-data`: how ingest grows with its rows, and `score` against `Decider`.
+"""`make bench-data`: ingest and `score` as whole commands, against another checkout and against `Decider`.
 
 It exits with status 1 if a target is missed.
 """
@@ -12,16 +12,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import pandas
 import psutil
 import pyarrow.parquet
 
-from branchwise_pipelines.recipe.schema import SMALL_BACKBONE
+from fixed_cost import COMMAND, PACKAGES, ROOT
+from timing import verdict
 from workloads import words
 
-COMMAND = [sys.executable, "-m", "branchwise_cli"]
 QUESTIONS = {
     "team": {
         "type": "choice",
@@ -31,125 +35,182 @@ QUESTIONS = {
     "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "medium", "high"]},
     "refund": {"type": "noul", "instructions": "Is a refund wanted?"},
 }
+MIN_INGEST_SPEEDUP = 4
 MAX_TIME = 12
 MAX_MEMORY = 1.1
-MIN_THROUGHPUT = 0.85
+MIN_SHARE_OF_DECIDER = 0.7
+MAX_SMALL_TIME = 1 / 3
 MAX_GAP = 1e-5
-ROWS_PER_FILE = 100
-ACTORS = 2
+SMALL_ROWS = 1000
+WARMING_ROWS = 1000
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peak_mib: float
+    """The most that was resident in the command's own process."""
+    result: dict[str, Any]
+
+
+def call(checkout: Path, *arguments: Any) -> Timed:
+    path = os.pathsep.join(str(checkout.resolve() / package) for package in PACKAGES)
+    command = [*COMMAND, *map(str, arguments), "--json"]
+    peak = 0
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}) as process:
+        driver = psutil.Process(process.pid)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, driver.memory_info().rss)
+            time.sleep(0.05)
+        seconds = time.perf_counter() - started
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed in {checkout}.")
+        return Timed(seconds, peak / 2**20, json.loads(process.communicate()[0]))
 
 
 def write_tickets(folder: Path, rows: int) -> Path:
     """Returns their recipe. Where it is to be ingested, the Choice takes its options from the labels."""
     rng = random.Random(rows)
+    seen = set()
     with (folder / "tickets.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["id", "text", *QUESTIONS])
         for number in range(rows):
             labels = (rng.choice(list(q.get("criteria", ["yes", "no"]))) for q in QUESTIONS.values())
-            writer.writerow([number, words(rng, rng.randint(10, 40)), *labels])
+            text = words(rng, rng.randint(10, 40))
+            seen.add(hash(text))
+            writer.writerow([number, text, *labels])
+    assert len(seen) == rows, "no two texts are alike"
     questions = {name: question | {"label": name} for name, question in QUESTIONS.items()}
     source = {"files": "tickets.csv", "state": "text", "questions": questions}
     (folder / "recipe.yaml").write_text(json.dumps({"name": "bench", "sources": [source]}))
     return folder / "recipe.yaml"
 
 
-def ingest(folder: Path, rows: int) -> tuple[float, float]:
-    """The command's seconds, and its own process's peak resident MiB."""
-    arguments = ["ingest", write_tickets(folder, rows), "sources.0.questions.team.criteria=null", "--json"]
-    started = time.perf_counter()
-    peak = 0
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE) as command:
-        driver = psutil.Process(command.pid)
-        while command.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, driver.memory_info().rss)
-            time.sleep(0.05)
-        took = time.perf_counter() - started
-        result = json.loads(command.communicate()[0])
-    assert sum(result["counts"].values()) == rows
-    print(f"{rows:>12,} rows {took:7.1f} s {peak / 2**20:7.0f} MiB")
-    return took, peak / 2**20
+def ingest(checkout: Path, recipe: Path, rows: int) -> Timed:
+    with tempfile.TemporaryDirectory() as out:
+        timed = call(checkout, "ingest", recipe, "sources.0.questions.team.criteria=null", "--out", out)
+    assert sum(timed.result["counts"].values()) == rows
+    print(f"{checkout}: {rows:,} rows in {timed.seconds:.1f} s and {timed.peak_mib:.0f} MiB", flush=True)
+    return timed
 
 
-def ingest_growth(folder: Path, rows: int) -> dict[str, bool]:
-    (_, _), (small_time, small_memory), (large_time, large_memory) = (
-        ingest(folder, n) for n in (100, rows // 10, rows)
+def race_ingest(folder: Path, arguments: argparse.Namespace) -> Iterator[bool]:
+    ingest(ROOT, write_tickets(folder, 100), 100)  # which downloads the tokenizer
+    recipe = write_tickets(folder, arguments.rows)
+    own, other = (ingest(checkout, recipe, arguments.rows) for checkout in (ROOT, arguments.against))
+    assert all(own.result[key] == other.result[key] for key in ("counts", "tokens", "labels"))
+    yield verdict("Ingest, rows a second", [other.seconds / own.seconds], MIN_INGEST_SPEEDUP)
+
+
+def grow_ingest(folder: Path, arguments: argparse.Namespace) -> Iterator[bool]:
+    sizes = (100, arguments.rows // 10, arguments.rows)
+    _, small, large = (ingest(ROOT, write_tickets(folder, rows), rows) for rows in sizes)
+    yield verdict("Ten times the rows, time", [large.seconds / small.seconds], max_value=MAX_TIME)
+    yield verdict("The driver's memory", [large.peak_mib / small.peak_mib], max_value=MAX_MEMORY)
+
+
+def vary_case(texts: list[str]) -> Iterator[str]:
+    """Yields the texts again and again, with other letters in upper case, so that no cache knows a copy."""
+    seen = set()
+    for number in count():
+        for text in texts:
+            bits = iter(f"{number:b}"[::-1])
+            copy = "".join(
+                each.swapcase() if each.isalpha() and next(bits, "0") == "1" else each for each in text
+            )
+            if copy not in seen:
+                seen.add(copy)
+                yield copy
+
+
+def write_messages(folder: Path, data: Path, rows: int) -> tuple[Path, pandas.DataFrame]:
+    """Writes Banking77's test rows, in as many copies as it takes."""
+    texts = (
+        pandas.read_csv(data / "banking77" / "test.csv")["text"].str.strip().sample(frac=1, random_state=0)
     )
-    time_ratio = large_time / small_time
-    memory_ratio = large_memory / small_memory
-    return {
-        f"10x the rows take {time_ratio:.1f}x the time (at most {MAX_TIME})": time_ratio <= MAX_TIME,
-        f"and {memory_ratio:.2f}x the driver's memory (at most {MAX_MEMORY})": memory_ratio <= MAX_MEMORY,
-    }
+    frame = pandas.DataFrame({"text": islice(vary_case(texts.tolist()), rows)})
+    frame.to_csv(folder / "messages.csv", index_label="id")
+    return folder / "messages.csv", frame
 
 
-def score_against_decider(folder: Path, rows: int) -> dict[str, bool]:
-    """`Decider` does half the rows before the job and half after it, which evens out a drifting machine."""
+def score(checkout: Path, model: str, file: Path) -> tuple[float, pandas.DataFrame]:
+    with tempfile.TemporaryDirectory() as out:
+        timed = call(checkout, "score", model, file, "--out", out)
+        assert not timed.result["failed"]
+        print(f"{checkout}: {timed.result['rows']:,} rows in {timed.seconds:.1f} s", flush=True)
+        names = pyarrow.parquet.read_schema(min(Path(out).glob("*.parquet"))).names
+        return timed.seconds, pandas.read_parquet(out, columns=[name for name in names if ".p." in name])
+
+
+def race_score(folder: Path, arguments: argparse.Namespace) -> Iterator[bool]:
+    """`Decider` is loaded and warm, and is timed on a DataFrame before the job and after it."""
     from branchwise import Decider
 
-    recipe = write_tickets(folder, rows)
-    model = f"base:{SMALL_BACKBONE}"
-    out = folder / "scores"
-    with (folder / "tickets.csv").open() as file:
-        requests = [{"state": row["text"], "questions": QUESTIONS} for row in csv.DictReader(file)]
-    decider = Decider.load(model)
-    responses = []
-    decider_seconds = 0.0
-    decider.decide({"state": "warm", "questions": QUESTIONS})
-    arguments = [
-        "score",
-        model,
-        folder / "tickets.csv",
-        "--recipe",
-        recipe,
-        "--out",
-        out,
-        "--rows-per-file",
-        ROWS_PER_FILE,
-    ]
-    for half in (requests[: rows // 2], requests[rows // 2 :]):
-        if responses:
-            subprocess.run([*COMMAND, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+    file, frame = write_messages(folder, arguments.data, arguments.rows)
+    decider = Decider.load(arguments.model)
+    decider.decide_many(frame.tail(WARMING_ROWS) + " ?")
+    size = min(arguments.decider_rows, len(frame)) // 2
+    seconds = 0.0
+    answers = []
+    for start in (0, size):
+        if answers:
+            job_seconds, scores = score(ROOT, arguments.model, file)
         started = time.perf_counter()
-        responses += decider.decide_many(half)
-        decider_seconds += time.perf_counter() - started
-
-    # It has started once its first file is there. The other actor's chunk in hand is not counted either.
-    first = min(part.stat().st_mtime for part in out.glob("*.parquet"))
-    rate = (rows - ACTORS * ROWS_PER_FILE) / ((out / "_SUCCESS").stat().st_mtime - first)
-    own_rate = rows / decider_seconds
-    print(f"score {rate:.2f} rows/s, Decider {own_rate:.2f} rows/s")
-    gap = 0.0
-    for row, response in zip(pyarrow.parquet.read_table(out).to_pylist(), responses, strict=True):
-        team, urgency, refund = response["answers"].values()
-        expected = [*team["probabilities"].values(), *urgency["probabilities"].values(), refund["noul"]]
-        found = [*(value for name, value in row.items() if ".p." in name), row["refund"]]
-        gap = max(gap, *(abs(one - other) for one, other in zip(found, expected, strict=True)))
-    return {
-        f"score reaches {rate / own_rate:.0%} of Decider (at least {MIN_THROUGHPUT:.0%})": rate
-        >= MIN_THROUGHPUT * own_rate,
-        f"and differs by {gap:.1e} (at most {MAX_GAP})": gap <= MAX_GAP,
-    }
+        answers.append(decider.decide_many(frame.iloc[start : start + size]))
+        seconds += time.perf_counter() - started
+    rate, own_rate = len(frame) / job_seconds, 2 * size / seconds
+    gap = (pandas.concat(answers)[scores.columns] - scores.head(2 * size)).abs().max(axis=None)
+    print(f"score {rate:,.0f} rows/s, Decider {own_rate:,.0f}. Probabilities differ by at most {gap:.1e}")
+    yield verdict("score, rows a second", [rate / own_rate], MIN_SHARE_OF_DECIDER)
+    yield gap <= MAX_GAP
 
 
-def main() -> None:
+def race_small_score(folder: Path, arguments: argparse.Namespace) -> Iterator[bool]:
+    file, _ = write_messages(folder, arguments.data, SMALL_ROWS)
+    ratios = []
+    for _ in range(arguments.repeats):
+        (own, scores), (other, expected) = (
+            score(each, arguments.model, file) for each in (ROOT, arguments.against)
+        )
+        assert (scores - expected).abs().max(axis=None) <= MAX_GAP
+        ratios.append(own / other)
+    yield verdict(f"score on {SMALL_ROWS:,} rows, time", ratios, max_value=MAX_SMALL_TIME)
+
+
+# Each with the options that it needs.
+PARTS = {
+    "growth": (grow_ingest, ()),
+    "ingest": (race_ingest, ("against",)),
+    "score": (race_score, ("model", "data")),
+    "small-score": (race_small_score, ("model", "data", "against")),
+}
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["ingest", "score"])
-    parser.add_argument("--ingested-rows", type=int, default=1_000_000)
-    parser.add_argument("--scored-rows", type=int, default=800)
+    parser.add_argument("--only", choices=PARTS, help="Default: every part whose options are given.")
+    parser.add_argument("--against", type=Path, metavar="FOLDER", help="The other checkout.")
+    parser.add_argument("--model", help="A Banking77 version. For small-score, both checkouts must read it.")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="It holds banking77/test.csv.")
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument(
+        "--decider-rows", type=int, default=200_000, help="How many of them Decider is timed on."
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="For small-score.")
     arguments = parser.parse_args()
-    verdicts = {}
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["BRANCHWISE_HOME"] = folder
-        if arguments.only != "score":
-            verdicts |= ingest_growth(Path(folder), arguments.ingested_rows)
-        if arguments.only != "ingest":
-            verdicts |= score_against_decider(Path(folder), arguments.scored_rows)
-    for verdict, is_met in verdicts.items():
-        print(f"{verdict}: {'met' if is_met else 'MISSED'}")
-    sys.exit(not all(verdicts.values()))
+    verdicts: list[bool] = []
+    for name in [arguments.only] if arguments.only else PARTS:
+        part, needs = PARTS[name]
+        if lacking := [f"--{option}" for option in needs if not getattr(arguments, option)]:
+            print(f"{name} needs {' and '.join(lacking)}.")
+            verdicts.append(not arguments.only)
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            verdicts += part(Path(folder), arguments)
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -43,7 +43,7 @@ def test_a_workbook_becomes_a_model_and_a_killed_scoring_job_yields_each_row_onc
         "100",
         "--json",
     ]
-    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL) as job:
+    with subprocess.Popen([*COMMAND, *arguments, "--actors", "2"], stderr=subprocess.DEVNULL) as job:
         while len(list(out.glob("*.parquet"))) < 50:
             assert job.poll() is None
             time.sleep(0.01)

@@ -14,7 +14,6 @@ from branchwise_cli.options import (
     any_folder,
     json_option,
     keys_as_arguments,
-    number_option,
     overrides_argument,
     precision_option,
     recipe_command,
@@ -24,8 +23,7 @@ from branchwise_pipelines.ingest import IngestResult
 from branchwise_pipelines.ingest.recipe_files import recipe_with_its_files
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.recipe.teaching import Teacher
-
-ROWS_PER_FILE = 500
+from branchwise_pipelines.score import ROWS_PER_FILE, ROWS_PER_FILE_WITH_WORDS
 
 
 @click.command()
@@ -128,16 +126,21 @@ def _ingested(result: IngestResult) -> None:
     show_default=True,
 )
 @click.option("--actors", type=click.IntRange(min=1), help="Default: one a GPU; on CPU, two or more.")
-@number_option(
+@click.option(
     "--rows-per-file",
-    click.IntRange(min=1),
-    ROWS_PER_FILE,
-    "The unit of work, and so the most that an actor loses to an interruption.",
+    type=click.IntRange(min=1),
+    help="The unit of work, and so the most that an actor loses to an interruption. "
+    f"Default: {ROWS_PER_FILE}, or {ROWS_PER_FILE_WITH_WORDS:,} for a version with words.",
 )
 @precision_option
 @json_option
 def score(
-    out: Location, recipe: Path | None, actors: int | None, rows_per_file: int, as_json: bool, **asked: Any
+    out: Location,
+    recipe: Path | None,
+    actors: int | None,
+    rows_per_file: int | None,
+    as_json: bool,
+    **asked: Any,
 ) -> None:
     """Answer a model's questions for every row of DATA: a file, folder, glob or URI.
 
@@ -153,7 +156,6 @@ def score(
     if folder.is_finished():
         show(folder.finish(plan, scored_now=0), as_json)
         return
-    with session.connected(runs_actor_pools=True):
-        from branchwise_pipelines.score import job
+    from branchwise_pipelines.score import job
 
-        show(job.score(plan, folder, actors), as_json)
+    show(job.score(plan, folder, actors), as_json)

@@ -1,52 +1,41 @@
-"""Inputs as a Ray data set of chunks: each file is read by one task, and any worker can take a chunk.
+"""Inputs as a Ray data set of chunks: each file is read by one task, and any worker can take a chunk."""
 
-A chunk is one Arrow row that holds its rows as JSON text. As structs they would lose their keys' order, and
-could not differ in shape.
-"""
-
-import json
 import logging
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any, Generic, TypeVar
 
 import pyarrow
 import ray
 
 from branchwise.cluster.resources import Capacity
 from branchwise.cluster.session import Cluster
-from branchwise.rows.row import Row
+from branchwise_pipelines.cluster.chunks import IsDone, list_chunks
 from branchwise_pipelines.tables.inputs import Input
 
-CHUNK_BYTES = 2**20
+Value = TypeVar("Value")
+
 # Reading is light. Asking for less than a CPU also keeps Ray from fusing the next step into the reader.
 _READER_CPUS = 0.25
 # Small files share a task, which costs far more to start than one of them does to read.
 _READ_TASKS_A_CORE = 8
 
 
-class Chunk(NamedTuple):
-    """Consecutive rows of one input, with the input's index and the chunk's number within it."""
+class PerProcess(Generic[Value]):
+    """A value that each process makes once. Ray Data would unpickle it anew for every block."""
 
-    input: int
-    number: int
-    rows: list[Row]
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make = make
+        self.get = cache(make)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_once, (pickle.dumps(self._make),)
 
 
-def _batched(rows: Iterable[Row], max_rows: int) -> Iterator[str]:
-    """Yields chunks as JSON text. Their bounds depend on the rows alone, so a scoring job can resume."""
-    batch: list[str] = []
-    size = 0
-    for row in rows:
-        # The flag is left out where it is false, so that a stored scoring job finds its chunks again.
-        batch.append(json.dumps(row if row.may_hide_rows else row[:3]))
-        size += len(batch[-1])
-        if len(batch) == max_rows or size >= CHUNK_BYTES:
-            yield ",".join(batch)
-            batch = []
-            size = 0
-    if batch:
-        yield ",".join(batch)
+@lru_cache(1)
+def _unpickle_once(make: bytes) -> PerProcess[Any]:
+    return PerProcess(pickle.loads(make))
 
 
 def numbered(count: int) -> Any:
@@ -70,28 +59,12 @@ def read_results(dataset: Any) -> Iterator[Any]:
     return (pickle.loads(result) for block in blocks if len(block) for result in block["result"].to_pylist())
 
 
-def _is_never_done(index: int, number: int) -> bool:
-    return False
-
-
-def list_chunks(
-    inputs: Sequence[Input],
-    chosen: Iterable[int],
-    max_rows: int,
-    is_done: Callable[[int, int], bool] = _is_never_done,
-) -> Iterator[pyarrow.Table]:
-    for index in chosen:
-        for number, rows in enumerate(_batched(inputs[index].rows(), max_rows)):
-            if not is_done(index, number):
-                yield pyarrow.table({"input": [index], "number": [number], "rows": [f"[{rows}]"]})
-
-
 def read_chunks(
     inputs: Sequence[Input],
     chosen: Sequence[int],
     max_rows: int,
     block_bytes: int,
-    is_done: Callable[[int, int], bool] = _is_never_done,
+    is_done: IsDone | None = None,
 ) -> Any:
     """Returns a data set of the chosen inputs' chunks. `block_bytes` holds for its later steps too."""
 
@@ -102,11 +75,6 @@ def read_chunks(
     dataset.context.target_max_block_size = block_bytes
     readers = ray.data.TaskPoolStrategy(size=max(1, Cluster.current().cores()))
     return dataset.map_batches(read, batch_size=None, num_cpus=_READER_CPUS, compute=readers)
-
-
-def parse_chunks(batch: pyarrow.Table) -> Iterator[Chunk]:
-    for chunk in batch.to_pylist():
-        yield Chunk(chunk["input"], chunk["number"], [Row(*row) for row in json.loads(chunk["rows"])])
 
 
 def actor_pool(actors: int | None, asker: str = "--actors") -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Inputs so small that Ray Data's processes would take longer to start than the work takes in this one."""
+"""Inputs so small that Ray Data's processes would take longer to start than the work takes in this one.
+
+Ray is imported only where it is called, since a small scoring job does without it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,9 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import pyarrow
-import ray
 
-from branchwise_pipelines.cluster.ray_data import list_chunks
+from branchwise_pipelines.cluster.chunks import IsDone, list_chunks
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import Input
 
@@ -41,10 +43,14 @@ class SmallData:
         return iter(self.blocks)
 
     def to_arrow_refs(self) -> list[Any]:
+        import ray
+
         return list(map(ray.put, self.blocks))
 
 
-def read_if_small(inputs: Sequence[Input], chosen: Sequence[int], max_rows: int) -> SmallData | None:
+def read_if_small(
+    inputs: Sequence[Input], chosen: Sequence[int], max_rows: int, is_done: IsDone | None = None
+) -> SmallData | None:
     """Returns the chosen inputs' chunks, as `read_chunks` would, if they are small files on this disk."""
     origins = [inputs[index].origin for index in chosen]
     files = [file for file in origins if isinstance(file, DataFile) and file.filesystem.type_name == "local"]
@@ -52,7 +58,7 @@ def read_if_small(inputs: Sequence[Input], chosen: Sequence[int], max_rows: int)
         return None
     chunks = []
     size = 0
-    for chunk in list_chunks(inputs, chosen, max_rows):
+    for chunk in list_chunks(inputs, chosen, max_rows, is_done):
         chunks.append(chunk)
         size += chunk["rows"].nbytes
         if size > MAX_BYTES:  # the files were compressed
@@ -62,6 +68,8 @@ def read_if_small(inputs: Sequence[Input], chosen: Sequence[int], max_rows: int)
 
 def combine(function: Callable[..., Any], datasets: Sequence[Any], columns: list[str]) -> Any:
     """Returns Ray's reference to `function(*blocks)`, where the blocks are those columns of all the data."""
+    import ray
+
     narrow = [data.select_columns(columns) for data in datasets]
     if all(isinstance(data, SmallData) for data in narrow):
         return ray.put(function(*(block for data in narrow for block in data.blocks)))

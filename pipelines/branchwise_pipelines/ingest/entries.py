@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,7 +31,7 @@ from branchwise_pipelines.ingest.splits import (
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.mapping.mapper import Mapper
+from branchwise_pipelines.tables.mapping.mapper import MAX_KNOWN_ANSWERS, Mapper
 
 RowEntry = dict[str, Any]
 
@@ -74,8 +74,8 @@ SCHEMA = pyarrow.schema(
 )
 
 
-Measure = Callable[[Record], tuple[int, bool]]
-"""Holds a record to the token limit. Returns its number of tokens, and whether it had to be shortened."""
+Measure = Callable[[Record, Hashable], tuple[int, bool]]
+"""Holds a record to the token limit, as `Truncator.measure` does."""
 
 
 def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
@@ -83,6 +83,10 @@ def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
 
 
 def stored_fields(record: Record, source: Source) -> RowEntry:
+    return {"record": record.as_json(), **_label_fields(record, source)}
+
+
+def _label_fields(record: Record, source: Source) -> RowEntry:
     labels = []
     for name, question in record.questions.items():
         gold = question.gold()
@@ -99,7 +103,7 @@ def stored_fields(record: Record, source: Source) -> RowEntry:
             label = question.outcomes[gold]
         labels.append((record.task, name, label))
     is_taught = any(question.taught_by for question in record.questions.values())
-    return {"record": record.as_json(), "labels": json.dumps(labels), "is_taught": is_taught}
+    return {"labels": json.dumps(labels), "is_taught": is_taught}
 
 
 def find_erasures(inputs: Sequence[Input]) -> Erasures:
@@ -121,6 +125,7 @@ class EntryMaker:
         self.reviews = read_reviews(recipe)
         self._renames = recipe.label_map
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
+        self._known_labels: list[dict[str | None, RowEntry]] = [{} for _ in recipe.sources]
         self._filled = [
             {part.split for part in inputs if part.source == number} for number in range(len(self.mappers))
         ]
@@ -147,7 +152,8 @@ class EntryMaker:
             yield entry
 
     def _kept(self, part: Input, mapper: Mapper, row: Row, values: Values, measure: Measure) -> RowEntry:
-        record = mapper.record(values)
+        key = mapper.find_answer_key(values)
+        record = mapper.record(values, key)
         if isinstance(request_id := row.values.get("x_request_id"), str):  # even if a function dropped it
             record.x_request_id = request_id
         review = self.reviews.get(record.state_hash()) if self.reviews else None
@@ -161,11 +167,12 @@ class EntryMaker:
         else:
             review = None
         source = mapper.source
-        if not self._has_teacher:
-            answered = {name: asked for name, asked in record.questions.items() if not asked.is_unanswered}
-            if not answered:
+        unanswered = [name for name, asked in record.questions.items() if asked.is_unanswered]
+        if unanswered and not self._has_teacher:
+            if len(unanswered) == len(record.questions):
                 return {"fate": "filtered", **self._unlabelled_fields(part, source, record, measure)}
-            record.questions = answered
+            for name in unanswered:
+                del record.questions[name]
         # Both before shortening, so that a new limit moves no row and merges no two items.
         shares = split_shares(record, part.split, self._filled[part.source], source, self._splits)
         part_of_sheet = review.part if review else None
@@ -184,7 +191,11 @@ class EntryMaker:
         if self._splits.stratify and training_share and part_of_sheet in (None, "check"):
             in_order = [shares.get(name, training_share * (name == "train")) for name in SPLITS]
             fields |= {"unit": record.split_hash(), "shares": json.dumps(in_order)}
-        tokens, shortened = measure(record)
+        tokens, shortened = measure(record, self._find_questions_key(part, record))
+        known = self._known_labels[part.source] if key and not review else {}
+        labels = known.get(key) or _label_fields(record, source)
+        if len(known) < MAX_KNOWN_ANSWERS:
+            known[key] = labels
         return {
             "fate": "kept",
             "split": SPLITS.index(split),
@@ -193,8 +204,12 @@ class EntryMaker:
             "state_hash": record.state_hash(),
             **overlap_keys(record),
             **fields,
-            **stored_fields(record, source),
+            "record": record.as_json(),
+            **labels,
         }
+
+    def _find_questions_key(self, part: Input, record: Record) -> Hashable:
+        return (part.source, *record.questions) if self.mappers[part.source].has_fixed_questions else None
 
     def _unlabelled_fields(self, part: Input, source: Source, record: Record, measure: Measure) -> RowEntry:
         """Returns the state, if training may read it. One that may be a logged request could be erased."""
@@ -202,7 +217,7 @@ class EntryMaker:
             with suppress(InputError):  # it makes no record, so it is no bad row either
                 shares = split_shares(record, part.split, self._filled[part.source], source, self._splits)
                 if sum(shares.values()) < 1 and is_sampled(record, source.sample.get("train", 1)):
-                    measure(record)
+                    measure(record, self._find_questions_key(part, record))
                     state = json.dumps(record.state, ensure_ascii=False)
                     return {"split": SPLITS.index("train"), "unlabelled": state, **overlap_keys(record)}
         return {}

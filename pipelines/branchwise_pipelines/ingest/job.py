@@ -4,24 +4,20 @@ Every file passes through the driver, so the nodes need no disk in common.
 """
 
 import hashlib
-import io
 import json
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow
-import pyarrow.compute
-import pyarrow.parquet
 import ray
 
 from branchwise import __version__
 from branchwise.artifacts.dataset import Dataset
-from branchwise.contract.records import Record
 from branchwise.errors import InputError, suggest
 from branchwise.formats.dataset import (
     DATASET_MANIFEST,
@@ -36,12 +32,13 @@ from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.rows.truncation import Truncator
 from branchwise.storage import checksums, marks
 from branchwise.storage.location import Location, storage
-from branchwise_pipelines.cluster.ray_data import as_result, parse_chunks, read_chunks, read_results
+from branchwise_pipelines.cluster.chunks import parse_chunks
+from branchwise_pipelines.cluster.ray_data import PerProcess, as_result, read_chunks, read_results
 from branchwise_pipelines.cluster.small_data import combine, read_if_small
 from branchwise_pipelines.ingest import strata
+from branchwise_pipelines.ingest.blocks import write_block
 from branchwise_pipelines.ingest.entries import (
     NO_REAL_LABEL,
-    STORED,
     EntryMaker,
     as_table,
     find_erasures,
@@ -50,7 +47,7 @@ from branchwise_pipelines.ingest.entries import (
 from branchwise_pipelines.ingest.options import LabelCensus, open_questions
 from branchwise_pipelines.ingest.reviews import check_all_found, check_columns, read_reviews, sheet_inputs
 from branchwise_pipelines.ingest.sources import list_inputs
-from branchwise_pipelines.ingest.splits import COLUMNS, find_shared, overlap_reasons
+from branchwise_pipelines.ingest.splits import COLUMNS, find_shared
 from branchwise_pipelines.ingest.summary import RowCounts
 from branchwise_pipelines.ingest.teaching import TaughtEntries, teach
 from branchwise_pipelines.recipe.model import describe_model
@@ -279,16 +276,11 @@ def make_entries(
 ) -> list[Any]:
     """Returns Ray data sets of entries, held in Ray's object store, which spills to disk."""
     maker = EntryMaker(recipe, inputs)
+    truncator = PerProcess(partial(Truncator, recipe, spec, tokenizer))
 
     def map_rows(batch: pyarrow.Table) -> Iterator[pyarrow.Table]:
-        truncator = Truncator(recipe, spec, tokenizer)
-
-        def measure(record: Record) -> tuple[int, bool]:
-            rendered, shortened = truncator.fit(record)
-            return rendered.usage_tokens, shortened
-
         for chunk in parse_chunks(batch):
-            yield as_table(maker.entries(chunk.input, chunk.rows, measure))
+            yield as_table(maker.entries(chunk.input, chunk.rows, truncator.get().measure))
 
     def with_bucket(table: pyarrow.Table) -> pyarrow.Table:
         buckets = table["item"].fill_null(0).to_numpy() % RATING_BUCKETS
@@ -332,22 +324,7 @@ def write_splits(datasets: Sequence[Any], folder: Path) -> RowCounts:
     shared = combine(find_shared, datasets, COLUMNS) if datasets else None
 
     def write(table: pyarrow.Table) -> pyarrow.Table:
-        entries = table.drop_columns("record").to_pylist()
-        for row, reason in overlap_reasons(table, ray.get(shared)).items():
-            is_a_record = not entries[row].pop("unlabelled")
-            if is_a_record:
-                entries[row] |= {"fate": "overlapping", "reason": reason}
-        files = {}
-        kept = [row for row, entry in enumerate(entries) if entry["fate"] == "kept"]
-        for position, split in enumerate(SPLITS):
-            if rows := [row for row in kept if entries[row]["split"] == position]:
-                name = "part-{file_index:05}-{line:010}.parquet".format(**entries[rows[0]])
-                content = io.BytesIO()
-                pyarrow.parquet.write_table(table.select(STORED.names).take(rows), content)
-                files[f"{split}/{name}"] = content.getvalue()
-        tally = RowCounts()
-        tally.count(entries)
-        return as_result((tally, files, [entry for entry in entries if entry["reason"]]))
+        return as_result(write_block(table, ray.get(shared)))
 
     with (
         (folder / REJECTS).open("w", encoding="utf-8") as rejects,

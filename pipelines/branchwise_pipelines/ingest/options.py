@@ -12,7 +12,7 @@ from branchwise.rows.source import Source
 from branchwise.rows.values import USE_TAGS, label_key
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.inputs import Input
-from branchwise_pipelines.tables.mapping.mapper import Mapper
+from branchwise_pipelines.tables.mapping.mapper import MAX_KNOWN_ANSWERS, Mapper
 from branchwise_pipelines.tables.mapping.observations import about_quoted_rows
 from branchwise_pipelines.tables.mapping.tags import USUAL_SEPARATORS, find_separator
 
@@ -34,6 +34,7 @@ class LabelCensus:
 
     def count(self, part: Input, rows: Iterable[Row], mapper: Mapper) -> None:
         names = open_questions(mapper.source)
+        known: dict[str, dict[str, list[str]]] = defaultdict(dict)
         for row in rows:
             if row.may_hide_rows:  # the likely cause, if too few rows are left
                 fault = f"{part.name}: {about_quoted_rows(row.line)}"
@@ -43,14 +44,18 @@ class LabelCensus:
                 if values is None:
                     continue
                 mapper.state(values)  # a footer or another bad row must not add an option
+                key = mapper.find_answer_key(values)
+                labels = known[key] if key and len(known) < MAX_KNOWN_ANSWERS else {}
                 for name in names:
                     counts = self._counts[part.source, name]
-                    known = len(counts)
-                    labels = mapper.questions[name].read_labels(values)
-                    counts.update(labels)
-                    if part.split == "train":
-                        self._in_training[part.source, name].update(map(label_key, labels))
-                    if len(counts) > max(known, 4 * MAX_OPTIONS):
+                    num_options = len(counts)
+                    if name not in labels:
+                        labels[name] = mapper.questions[name].read_labels(values)
+                        if part.split == "train":
+                            self._in_training[part.source, name].update(map(label_key, labels[name]))
+                    for label in labels[name]:
+                        counts[label] += 1
+                    if len(counts) > max(num_options, 4 * MAX_OPTIONS):
                         return
             except InputError as error:
                 fault = f"{part.name}, line {row.line}: {mapper.reason(error, row)}"

@@ -1,7 +1,7 @@
 """A recipe's records, made in this process and without Ray, as for `ingest --show`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 from itertools import chain, groupby
 from typing import TYPE_CHECKING
@@ -37,11 +37,11 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
         except InputError as error:  # as an InputError, it would count against the row
             raise BranchwiseError(str(error)) from None
 
-    def measure(record: Record) -> tuple[int, bool]:
+    def measure(record: Record, questions_key: Hashable) -> tuple[int, bool]:
         is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
         if is_small and recipe.layout != "joint":  # whose context may be a few hundred tokens
             return 0, False
-        return 0, truncator().fit(record)[1]
+        return 0, truncator().measure(record, questions_key)[1]
 
     recipe = apply_renames(recipe, recipe.label_map)
     inputs = list_inputs(recipe)

@@ -22,18 +22,19 @@ COLUMNS = ["split", "is_table_row", *KEYS.values()]
 MAX_CELL_LENGTH = 4
 
 
+def _is_a_cell(value: object) -> bool:
+    return not isinstance(value, dict | list) and len(str(value).split()) <= MAX_CELL_LENGTH
+
+
 def overlap_keys(record: Record) -> dict[str, int | bool | None]:
     """Returns the hashes by which splits are compared. Unicode's forms and the order of keys do not count."""
     state = record.state
     text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False, sort_keys=True)
-    group = unicodedata.normalize("NFC", f"group {record.group}")
-    cells = state.values() if isinstance(state, dict) else [[]]
+    group = None if record.group is None else unicodedata.normalize("NFC", f"group {record.group}")
     return {
-        "is_table_row": all(
-            not isinstance(cell, dict | list) and len(str(cell).split()) <= MAX_CELL_LENGTH for cell in cells
-        ),
+        "is_table_row": isinstance(state, dict) and all(map(_is_a_cell, state.values())),
         "overlap_hash": hash_text(unicodedata.normalize("NFKC", text)),
-        "group_hash": None if record.group is None else stable_hash(group),
+        "group_hash": stable_hash(group) if group else None,
     }
 
 

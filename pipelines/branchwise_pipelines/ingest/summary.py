@@ -23,6 +23,8 @@ from branchwise_pipelines.tables.mapping.observations import find_errors, find_w
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000
 MAX_UNLABELLED = 20_000
+# All that is counted of an entry that is kept.
+KEPT_COLUMNS = ["source", "split", "tokens", "shortened", "is_taught", "labels"]
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3
 _MAX_REVIEW_FAULTS = 20
@@ -50,9 +52,7 @@ class RowCounts:
     """The states of rows with no label, as JSON, by their hashes. The lowest hashes make a random sample."""
 
     def count(self, entries: Iterable[RowEntry]) -> None:
-        assert self.labels is not None
         for entry in entries:
-            self.fates[entry["source"], entry["fate"]] += 1
             self.erased += bool(entry.get("is_erased"))
             if entry["observations"]:
                 self.observations[entry["source"]].update(map(tuple, json.loads(entry["observations"])))
@@ -61,18 +61,25 @@ class RowCounts:
             if entry.get("review_fault"):
                 self.review_faults.add(entry["review_fault"])
             if entry["fate"] == "kept":
-                self.has_taught |= entry["is_taught"]
-                self.fates[entry["source"], "shortened"] += entry["shortened"]
-                self.splits[entry["split"]] += 1
-                self.lengths[entry["tokens"]] += 1
-                for task, question, label in json.loads(entry["labels"]):
-                    self.labels[task, question, entry["split"], label] += 1
-                    self.tasks.add(task)
-                    self.questions.add(question)
-            elif entry.get("unlabelled"):
+                self.count_kept(entry)
+                continue
+            self.fates[entry["source"], entry["fate"]] += 1
+            if entry.get("unlabelled"):
                 self.unlabelled.setdefault(entry["overlap_hash"], entry["unlabelled"])
             elif entry["fate"] == "rejected":
                 self._remember(entry["source"], [(entry["file_index"], entry["line"], describe_drop(entry))])
+
+    def count_kept(self, entry: RowEntry, times: int = 1) -> None:
+        assert self.labels is not None
+        self.has_taught |= entry["is_taught"]
+        self.fates[entry["source"], "kept"] += times
+        self.fates[entry["source"], "shortened"] += times * entry["shortened"]
+        self.splits[entry["split"]] += times
+        self.lengths[entry["tokens"]] += times
+        for task, question, label in json.loads(entry["labels"]):
+            self.labels[task, question, entry["split"], label] += times
+            self.tasks.add(task)
+            self.questions.add(question)
 
     def add(self, other: "RowCounts") -> None:
         self.fates.update(other.fates)

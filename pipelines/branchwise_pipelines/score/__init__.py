@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from branchwise.lifecycle.predictor import Predictor
 
 RAY_FROM_RECORDS = 5000
+ROWS_PER_FILE = 500
+# The words answer 500 rows in less time than it takes to hand them to an actor and to write their file.
+ROWS_PER_FILE_WITH_WORDS = 10_000
 
 
 class ScoreResult(ModelResult):

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from branchwise.errors import InputError
 from branchwise.formats.versioned import StoredFormat
 from branchwise.storage.location import COPYING_THREADS, Location
-from branchwise_pipelines.score import ScoreResult
+from branchwise_pipelines.score import ROWS_PER_FILE, ROWS_PER_FILE_WITH_WORDS, ScoreResult
 from branchwise_pipelines.score.plan import ScoringPlan
 
 SCORES_FORMAT = StoredFormat("the scoring job")
@@ -48,8 +48,11 @@ class ScoreFolder:
     has_top_probability: bool = True
 
     @classmethod
-    def claim(cls, out: Path | Location, plan: ScoringPlan, rows_per_file: int) -> Self:
+    def claim(cls, out: Path | Location, plan: ScoringPlan, rows_per_file: int | None = None) -> Self:
         """Takes a folder for a job. One that an earlier run began keeps that run's `rows_per_file`."""
+        rows_per_file = rows_per_file or (
+            ROWS_PER_FILE_WITH_WORDS if plan.model.manifest.words else ROWS_PER_FILE
+        )
         job = StoredJob(
             model=plan.model.uri,
             fingerprints=plan.fingerprints(),

@@ -15,7 +15,10 @@ def encode(sheet: Sheet, scored: Scored, file: str) -> bytes:
     if sheet.format == "parquet":
         buffer = io.BytesIO()
         try:
-            pyarrow.parquet.write_table(sheet.table(scored), buffer)
+            table = sheet.table(scored)
+            # Probabilities hardly repeat, so a dictionary of them would only cost time and space.
+            texts = [column.name for column in table.schema if column.type == pyarrow.string()]
+            pyarrow.parquet.write_table(table, buffer, use_dictionary=texts)
         except (pyarrow.ArrowException, OverflowError):
             raise InputError(
                 f"{file}: an id is not a 64-bit integer, as the first was. Use --format jsonl."

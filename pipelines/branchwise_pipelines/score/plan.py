@@ -142,7 +142,6 @@ def make_plan(
     except InputError as error:
         logger.warning("Warning: what it would escalate gets the action review. %s", error)
     manifest = resolved.manifest
-    sheet = Sheet(
-        output, ids, integer_ids, asked, bool(manifest.policies), bool(manifest.escalation), keeps_text
-    )
+    has_actions, escalates = bool(manifest.policies), bool(manifest.escalation)
+    sheet = Sheet(output, ids, integer_ids, asked, has_actions, escalates, keeps_text, bool(manifest.words))
     return ScoringPlan(resolved, precision, asked, Mapper(asked, source), inputs, is_dataset, sheet)

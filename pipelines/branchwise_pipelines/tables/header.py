@@ -80,9 +80,10 @@ def _groups_columns(cells: Cells, following: Cells, below: Sequence[Cells]) -> b
 
 
 def _is_totals(cells: Cells) -> bool:
-    first, *others = (text for text in cells if text.strip())
+    filled = filter(str.strip, cells)
+    first = next(filled)
     is_so_named = len(cells) > 1 and len(first) < 40 and bool(_TOTAL.fullmatch(fold(first)))
-    return is_so_named and all(map(_FIGURE.fullmatch, others))
+    return is_so_named and all(map(_FIGURE.fullmatch, filled))
 
 
 class Header:
@@ -147,10 +148,11 @@ class Header:
         for position, cells in chain(head, filled):
             if cells in subheaders:
                 continue
-            if self._is_repeated_in(cells):
+            may_be_a_header = not self.width or fold(cells[0]) in self._folded
+            if may_be_a_header and self._is_repeated_in(cells):
                 totals = []
                 order = None
-            elif reordered := self._find_reordering(cells):
+            elif may_be_a_header and (reordered := self._find_reordering(cells)):
                 totals = []
                 order = reordered
             elif _is_totals(cells):

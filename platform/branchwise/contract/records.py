@@ -3,6 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
@@ -25,6 +26,7 @@ def _check_answer(what: str, answer: str | int | bool, outcomes: list[str]) -> N
         raise ValueError(f"{what} {answer!r} is not an answer to this question. {mend}")
 
 
+@lru_cache(1)  # ingest asks several times for each state
 def hash_text(text: str) -> int:
     return stable_hash(" ".join(text.casefold().split()))
 

@@ -2,11 +2,8 @@
 
 import os
 import threading
+from functools import cache
 from weakref import WeakSet
-
-import torch
-
-from branchwise.model.lanes import forget_threads
 
 _locks: "WeakSet[threading.Lock]" = WeakSet()
 _held: "list[threading.Lock]" = []
@@ -17,6 +14,7 @@ def new_lock() -> threading.Lock:
     """Returns a lock to hold during a pass. A fork waits for it, so no child gets half a pass."""
     lock = threading.Lock()
     with _one_fork_at_a_time:
+        _watch_forks()
         _locks.add(lock)
     return lock
 
@@ -36,9 +34,16 @@ def _release() -> None:
 
 def _start_child() -> None:
     if _held:
+        import torch  # not above, since planning a scoring job and reading its files need none
+
+        from branchwise.model.lanes import forget_threads
+
         forget_threads()
         torch.set_num_threads(1)  # OpenMP would wait for the parent's team for ever
     _release()
 
 
-os.register_at_fork(before=_finish_passes, after_in_parent=_release, after_in_child=_start_child)
+@cache
+def _watch_forks() -> None:
+    """Called once a model is loaded, so that it runs before handlers that take locks which a pass needs."""
+    os.register_at_fork(before=_finish_passes, after_in_parent=_release, after_in_child=_start_child)

@@ -57,6 +57,7 @@ def is_blank(value: Any) -> bool:
     return value in (None, "", [], {})
 
 
+@lru_cache(4096)
 def is_template(expression: str) -> bool:
     return bool(_PLACEHOLDER.search(expression))
 

@@ -44,6 +44,8 @@ class RowReader:
         self.questions: Mapping[str, MenuReader] = {
             name: MenuReader(mapping) for name, mapping in source.questions.items()
         }
+        varies = any(mapping.varies_by_row for mapping in source.questions.values())
+        self.has_fixed_questions = bool(source.questions) and not varies
         self.redactor = Redactor(recipe.redact)
         self._reasons_redactor = Redactor(recipe.redact, never_fails=True)
         self._slow_rows = 0
@@ -57,12 +59,11 @@ class RowReader:
         values = self.function(row.values) if self.function else row.values
         if values is None or (self.source.decisions and not values.get("questions")):
             return None
-        missing = find_missing(values, self._sparse_columns)
-        self.observations.update(
-            ("column", column) for column in self._sparse_columns if column not in missing
-        )
-        values = values | dict.fromkeys(missing)
-        if filtered and not passes(values, self.source.where, self._number):
+        if columns := self._sparse_columns:
+            missing = find_missing(values, columns)
+            self.observations.update(("column", column) for column in columns if column not in missing)
+            values = values | dict.fromkeys(missing)
+        if filtered and self.source.where and not passes(values, self.source.where, self._number):
             return None
         return values
 
@@ -79,7 +80,7 @@ class RowReader:
 
     def find_fixed_questions(self) -> dict[str, Question] | None:
         """Returns the questions, redacted, if every row is asked the same."""
-        if not self.questions or any(mapping.varies_by_row for mapping in self.source.questions.values()):
+        if not self.has_fixed_questions:
             return None
         return self._redact({"state": "", "questions": self._ask({})}).questions
 

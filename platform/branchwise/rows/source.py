@@ -11,7 +11,7 @@ from branchwise.contract.requests import QuestionId
 from branchwise.contract.schema import AnyCase, Chance, Count, OneOrMore, Pattern, Positive, Section
 from branchwise.errors import suggest
 from branchwise.formats.dataset import SPLITS, Split
-from branchwise.rows.columns import fold, list_columns, prefixes
+from branchwise.rows.columns import fold, is_template, list_columns, prefixes
 from branchwise.rows.question import QuestionMapping
 
 Format = Literal["csv", "json", "jsonl", "parquet", "arrow", "excel", "fasttext", "rasa", "text"]
@@ -199,6 +199,12 @@ class Source(Layout):
         turns = [self.turns.column] if self.turns else []
         asked = [column for question in self.questions.values() for column in question.asking_columns]
         return [*_columns(state), *turns, *asked]
+
+    @property
+    def text_column(self) -> str | None:
+        """The column whose text is the whole state, if there is one."""
+        is_a_column = isinstance(self.state, str) and not is_template(self.state)
+        return str(self.state) if is_a_column and not (self.turns or self.function) else None
 
     @property
     def all_columns(self) -> list[str]:

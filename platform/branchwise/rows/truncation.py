@@ -1,6 +1,9 @@
 """Holding a state to the token limit: refusing it, or shortening it as the recipe says."""
 
 from bisect import bisect_left
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from branchwise.contract.json import as_text
@@ -10,6 +13,7 @@ from branchwise.model.family import get_family
 from branchwise.model.rendering import Askable, Rendered
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
+from branchwise.rows.lengths import TokenCounter
 from branchwise.rows.recipe import RowRules, TooLong
 
 GAP = " ... "
@@ -23,6 +27,27 @@ class Truncator:
         spec.limits.path_tokens = min(spec.limits.path_tokens, recipe.max_tokens or spec.limits.path_tokens)
         self.renderer = get_family(spec).renderer(spec, tokenizer)
         self._way = recipe.too_long
+        self._usage: dict[tuple[Hashable, int | None], int] = {}
+
+    @cached_property
+    def _count_tokens(self) -> TokenCounter:
+        return TokenCounter(self.renderer.count_state_tokens, self.renderer.tokenizer.backend)
+
+    def measure(self, record: Record, questions_key: Hashable = None) -> tuple[int, bool]:
+        """Fits a record. Returns its number of tokens, and whether it had to be shortened.
+
+        Records with equal keys must ask the same. Of their texts, one of each length is rendered.
+        """
+        length = None
+        if questions_key and isinstance(record.state, str):
+            with suppress(TokenLimitError):
+                length = self._count_tokens(record.state)
+        if usage := self._usage.get((questions_key, length)):
+            return usage, False
+        rendered, is_shortened = self.fit(record)
+        if length and not is_shortened:
+            self._usage[questions_key, length] = rendered.usage_tokens
+        return rendered.usage_tokens, is_shortened
 
     def _render(self, document: Askable) -> Rendered:
         if isinstance(document, Record):

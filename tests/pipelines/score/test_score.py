@@ -10,6 +10,7 @@ import pytest
 
 from branchwise import Decider, InputError
 from branchwise.artifacts.dataset import read_records
+from branchwise.cluster import session
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.score.folder import ScoreFolder
 from branchwise_pipelines.score.job import score
@@ -70,6 +71,15 @@ def test_the_models_own_questions_get_deciders_answers_and_a_rerun_fills_the_gap
         run(files, ids=["note"])
     with pytest.raises(InputError, match="another data"):
         run({"a.parquet": parquet(rows[:11])})
+
+
+def test_a_small_file_needs_no_ray_and_a_bad_row_keeps_its_reason(run, tmp_path, monkeypatch):
+    monkeypatch.delattr(session, "connected")
+    assert run({"a.csv": "id,TEXT\n1,red\n2,\n3,red,box\n4,r\u00e9d\n"}, keeps_text=True)["failed"] == 2
+    red, empty, too_wide, accented = pyarrow.parquet.read_table(tmp_path / "out").to_pylist()
+    assert (red["state"], red["error"], accented["state"], accented["id"]) == ("red", None, "r\u00e9d", "4")
+    assert "is empty" in empty["error"]
+    assert "has 3 fields" in too_wide["error"]
 
 
 def test_requests_and_ingested_data_sets_are_asked_their_own_questions(run, trained, tmp_path):

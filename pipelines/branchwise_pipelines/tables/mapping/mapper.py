@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from branchwise.contract.records import Record
+from branchwise.contract.records import LabelledQuestion, Record
+from branchwise.contract.schema import validated
 from branchwise.errors import InputError
 from branchwise.formats.dataset import RECORD_FORMAT
 from branchwise.rows.columns import Values, cell, evaluate, get_text
@@ -15,6 +16,9 @@ from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.tables.mapping.questions import QuestionReader
 
 NOT_YET_ASKED = "(not yet asked)"
+MAX_KNOWN_ANSWERS = 4096
+# A record needs a question to be valid, and this one is the quickest to check.
+_STAND_IN = {"q": {"type": "noul", "instructions": "?", "label": True}}
 
 
 class Mapper(RowReader):
@@ -32,8 +36,43 @@ class Mapper(RowReader):
         }
         self._keeps_unanswered = recipe.has_unanswered_rows
         self._task = recipe.name_task(source)
+        self._blank = Record.model_construct(task=self._task, state="", questions={})
+        mappings = source.questions.values()
+        self._answer_columns = list(dict.fromkeys(name for each in mappings for name in each.answer_columns))
+        self._known_answers: dict[str | None, dict[str, LabelledQuestion]] = {}
 
-    def record(self, values: Values) -> Record:
+    def find_answer_key(self, values: Values) -> str | None:
+        """Returns a key that rows share only if they have the same questions and the same answers."""
+        if not self.has_fixed_questions:
+            return None
+        try:
+            return repr([cell(values, column) for column in self._answer_columns])
+        except InputError:
+            return None
+
+    def record(self, values: Values, key: str | None = None) -> Record:
+        """Returns the row's record. Those with one `find_answer_key` share their questions' objects."""
+        if questions := self._known_answers.get(key):
+            record = self._read_without_questions(values)
+            record.questions.update(questions)
+            return record
+        record = self._read_record(values)
+        if key and len(self._known_answers) < MAX_KNOWN_ANSWERS:
+            self._known_answers[key] = dict(record.questions)
+        return record
+
+    def _read_without_questions(self, values: Values) -> Record:
+        state = self.state(values)
+        extras = self._extras(values)
+        if type(state) is str and state.isascii() and not extras:  # nothing in it can be invalid
+            record = self._blank.model_copy(update={"state": state, "questions": {}})
+        else:
+            record = validated(Record, {"task": self._task, "state": state, "questions": _STAND_IN, **extras})
+            record.questions.clear()
+        self.redactor.apply(record)
+        return record
+
+    def _read_record(self, values: Values) -> Record:
         keeps_unanswered = self._keeps_unanswered
         if self.questions:
             state = self.state(values)

@@ -192,6 +192,9 @@ class TreeRenderer(Renderer):
         mend = "Spread those questions over several requests."
         return gather(request.questions, asked, state_path.end, self.spec.limits, as_read, mend)
 
+    def count_state_tokens(self, text: str) -> int | None:
+        return len(self._state_parts(text)[0])
+
     def render_record(self, record: Record) -> RenderedTree:
         whole = self.render(record)
         if record.num_prefixes == 1:
