@@ -38,7 +38,11 @@ def models(root):  # noqa: F811
     """Adds `worded` and `worded-pair`, whose words take "red" for the first answer to the first questions."""
     hashes = hash_states(["red"], [{}], [FeatureGroup.WORDS])[FeatureGroup.WORDS].hashes
     questions = [{"index": index, "outcomes": 3, "threshold": 0.5} for index in (0, 1)]
-    tier = WordsTier(questions=[*questions, {"index": 2, "outcomes": 2, "threshold": 0.6}], min_familiarity=0)
+    tier = WordsTier(
+        questions=[*questions, {"index": 2, "outcomes": 2, "threshold": 0.6}],
+        min_familiar_share=0,
+        min_familiar_count=0,
+    )
     weights = WordWeights(hashes, np.array([[9, 0, 0, 9, 0, 0, 9, 0]], np.float32))
     words = Words(tier, weights, np.zeros(8, np.float32), np.ones(2**GROUP_BITS, bool), {})
     for source, name in (("encoder", "worded"), ("pair", "worded-pair")):

@@ -32,6 +32,8 @@ KEEP_ALIVE_SECONDS = 75
 LAME_DUCK_SECONDS = 1
 MAX_HEADER_BYTES = 2**20
 BACKLOG = 4096
+# uvloop accepts one connection a turn from each descriptor, so with one a burst would wait for many turns.
+ACCEPTS_A_TURN = 32
 # `tcpi_last_data_recv` in Linux's `tcp_info`, in milliseconds. It moves in steps of up to 10.
 _SINCE_LAST_DATA = struct.Struct("52xI")
 _CLOCK_STEP_MS = 10
@@ -214,7 +216,8 @@ class Listener:
         self.task = asyncio.create_task(self._serve(listening))
 
     async def _serve(self, listening: socket.socket) -> None:
-        serving = asyncio.create_task(self._server.serve([listening]))
+        copies = [listening.dup() for _ in range(ACCEPTS_A_TURN - 1)]
+        serving = asyncio.create_task(self._server.serve([listening, *copies]))
         while not serving.done():
             await asyncio.wait([serving], timeout=1)
             connections: Any = self._server.server_state.connections

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from branchwise.decision.decide import decide, read_words
+from branchwise.decision.decide import FirstAnswers, decide, read_words
 from branchwise.decision.questions import MAX_SET_BYTES, PreparedQuestions
 from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.batcher import Batcher
@@ -63,10 +63,14 @@ class LoadedWords:
         states = [state for own in requests for state in own]
         first = read_words(self._tier, questions, states)
         assert first
-        rows = first.is_sure_NQ.all(1).nonzero()[0].tolist()
+        left = set(first.left)
+        rows = [row for row in range(len(states)) if row not in left]
         if not rows:
             return [Easy([], Written([]))] * len(requests)
-        first = first.select(rows) if first.left else first
+        if left:  # a state with warnings is among those
+            first = FirstAnswers(
+                first.logits_NP[rows], first.is_sure_NQ[rows], first.is_vouched_N[rows], {}, []
+            )
         decisions = decide(self._tier, questions, None, [states[row] for row in rows], None, first)
         by_request = [
             [row - start for row in rows[bisect_left(rows, start) : bisect_left(rows, end)]]

@@ -29,9 +29,11 @@ _EVERY_PROCESS: dict[str, Any] = {
     "health_check_timeout_s": 10,
     "logging_config": {"encoding": "JSON", "enable_access_log": False},
 }
-# Nothing of ours blocks its loop, so Serve need not pass each request between threads.
-_ONE_LOOP = {
+_RUNTIME_ENV = {
     "env_vars": {
+        # numpy's products are small here, and its idle threads would spin on the model's cores.
+        "OPENBLAS_NUM_THREADS": "1",
+        # Nothing of ours blocks its loop, so Serve need not pass each request between threads.
         "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
         "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     }
@@ -57,7 +59,7 @@ def _configure_scaling(minimum: int, maximum: int, settings: ServeSettings) -> d
 
 
 def _place(resources: Resources, cpus: float = 0, gpus: float = 0) -> dict[str, Any]:
-    return {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "runtime_env": _ONE_LOOP}
+    return {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "runtime_env": _RUNTIME_ENV}
 
 
 def _define_ingress(placement: Resources, settings: ServeSettings) -> Any:

@@ -48,6 +48,7 @@ class Ingress:
             )
         self._routes = routes
         gc.set_threshold(GC_THRESHOLD)
+        gc.freeze()  # or a full collection would stall every caller, to scan what the imports made
 
     async def __call__(self, http: Request) -> Response:
         """For a Serve configuration that leaves the proxy on, as Ray does by default."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import select
 import socket
 import time
 from contextlib import asynccontextmanager, suppress
@@ -183,3 +184,20 @@ def test_a_post_that_offers_http_2_keeps_its_body():
             return await exchange(port, offer + offer + last)
 
     assert re.findall(rb"\r\n\r\n(.{4})", asyncio.run(run())) == [b"body", b"body", b"last"]
+
+
+def test_a_burst_of_connections_is_accepted_in_few_turns_of_the_loop():
+    async def run():
+        async with listening() as port:
+            await exchange(port, b"GET / HTTP/1.0\r\n\r\n")
+            burst = [socket.create_connection(("127.0.0.1", port)) for _ in range(200)]
+            burst[-1].sendall(GET % b"")
+            turns = 0
+            while not select.select(burst[-1:], [], [], 0)[0]:
+                turns += 1
+                await asyncio.sleep(0)
+            for connection in burst:
+                connection.close()
+            return turns
+
+    assert uvloop.run(run()) < 50
