@@ -7,14 +7,15 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow
+from pydantic_core import to_json
 
 from branchwise.artifacts.erasures import Erasures
 from branchwise.contract.hashing import stable_hash
-from branchwise.contract.json import as_text
+from branchwise.contract.json import as_text, is_unicode
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Score
 from branchwise.errors import InputError
-from branchwise.formats.dataset import SPLITS
+from branchwise.formats.dataset import SPLITS, Split
 from branchwise.rows.columns import Values
 from branchwise.rows.row import Row
 from branchwise.rows.source import Source
@@ -83,10 +84,6 @@ def as_table(entries: Iterable[RowEntry]) -> pyarrow.Table:
 
 
 def stored_fields(record: Record, source: Source) -> RowEntry:
-    return {"record": record.as_json(), **_label_fields(record, source)}
-
-
-def _label_fields(record: Record, source: Source) -> RowEntry:
     labels = []
     for name, question in record.questions.items():
         gold = question.gold()
@@ -103,7 +100,7 @@ def _label_fields(record: Record, source: Source) -> RowEntry:
             label = question.outcomes[gold]
         labels.append((record.task, name, label))
     is_taught = any(question.taught_by for question in record.questions.values())
-    return {"labels": json.dumps(labels), "is_taught": is_taught}
+    return {"record": record.as_json(), "labels": json.dumps(labels), "is_taught": is_taught}
 
 
 def find_erasures(inputs: Sequence[Input]) -> Erasures:
@@ -111,6 +108,42 @@ def find_erasures(inputs: Sequence[Input]) -> Erasures:
     files = [part.origin for part in inputs if isinstance(part.origin, DataFile) and part.wanted.others]
     folders = {Location(file.path).parent for file in files if file.filesystem.type_name == "local"}
     return Erasures.load(folders) if files else Erasures()
+
+
+def _measure_state(record: Record, split: Split, measure: Measure, questions_key: Hashable) -> RowEntry:
+    tokens, shortened = measure(record, questions_key)
+    fields = {"split": SPLITS.index(split), "tokens": tokens, "shortened": shortened}
+    return {**fields, "state_hash": record.state_hash(), **overlap_keys(record)}
+
+
+def _is_plain(source: Source) -> bool:
+    """Whether a row's state and its answers are all that its entry depends on."""
+    extras = source.conversation or source.group or source.time or source.weight or source.slices
+    return not (extras or source.sample or source.one_row_per_rater or source.decisions)
+
+
+class _Precedent:
+    """A kept row of a plain source. Later rows with the same answers redo only what their text decides."""
+
+    def __init__(
+        self, record: Record, shares: dict[Split, float], questions_key: Hashable, entry: RowEntry
+    ) -> None:
+        self._record = record
+        self._shares = shares
+        self._questions_key = questions_key
+        self._entry = entry
+        record.state = ""
+        self._before, _, self._after = record.as_json().partition('""')  # the state is the first field
+
+    def with_text(self, text: str, measure: Measure) -> RowEntry:
+        record = self._record
+        record.state = text
+        entry = self._entry.copy()
+        if "unit" in entry:
+            entry["unit"] = record.split_hash()
+        entry |= _measure_state(record, draw_split(record, self._shares), measure, self._questions_key)
+        entry["record"] = f"{self._before}{to_json(record.state).decode()}{self._after}"
+        return entry
 
 
 class EntryMaker:
@@ -125,7 +158,8 @@ class EntryMaker:
         self.reviews = read_reviews(recipe)
         self._renames = recipe.label_map
         self.mappers = [Mapper(recipe, source) for source in recipe.sources]
-        self._known_labels: list[dict[str | None, RowEntry]] = [{} for _ in recipe.sources]
+        self._are_plain = [not (recipe.redact or self.reviews) and _is_plain(each) for each in recipe.sources]
+        self._precedents: dict[tuple[int, Split], dict[str | None, _Precedent]] = defaultdict(dict)
         self._filled = [
             {part.split for part in inputs if part.source == number} for number in range(len(self.mappers))
         ]
@@ -153,8 +187,15 @@ class EntryMaker:
 
     def _kept(self, part: Input, mapper: Mapper, row: Row, values: Values, measure: Measure) -> RowEntry:
         key = mapper.find_answer_key(values)
+        request_id = row.values.get("x_request_id")
+        may_be_like_others = self._are_plain[part.source] and request_id is None
+        precedents = self._precedents[part.source, part.split]
+        if may_be_like_others and key in precedents:
+            state = mapper.state(values)
+            if isinstance(state, str) and is_unicode(state):
+                return precedents[key].with_text(state, measure)
         record = mapper.record(values, key)
-        if isinstance(request_id := row.values.get("x_request_id"), str):  # even if a function dropped it
+        if isinstance(request_id, str):  # even if a function dropped it
             record.x_request_id = request_id
         review = self.reviews.get(record.state_hash()) if self.reviews else None
         fields: RowEntry = {}
@@ -191,22 +232,12 @@ class EntryMaker:
         if self._splits.stratify and training_share and part_of_sheet in (None, "check"):
             in_order = [shares.get(name, training_share * (name == "train")) for name in SPLITS]
             fields |= {"unit": record.split_hash(), "shares": json.dumps(in_order)}
-        tokens, shortened = measure(record, self._find_questions_key(part, record))
-        known = self._known_labels[part.source] if key and not review else {}
-        labels = known.get(key) or _label_fields(record, source)
-        if len(known) < MAX_KNOWN_ANSWERS:
-            known[key] = labels
-        return {
-            "fate": "kept",
-            "split": SPLITS.index(split),
-            "tokens": tokens,
-            "shortened": shortened,
-            "state_hash": record.state_hash(),
-            **overlap_keys(record),
-            **fields,
-            "record": record.as_json(),
-            **labels,
-        }
+        questions_key = self._find_questions_key(part, record)
+        entry = {"fate": "kept", **fields, **_measure_state(record, split, measure, questions_key)}
+        entry |= stored_fields(record, source)
+        if key and may_be_like_others and len(precedents) < MAX_KNOWN_ANSWERS:
+            precedents[key] = _Precedent(record, shares, questions_key, entry)
+        return entry
 
     def _find_questions_key(self, part: Input, record: Record) -> Hashable:
         return (part.source, *record.questions) if self.mappers[part.source].has_fixed_questions else None

@@ -30,6 +30,7 @@ PIECES = [
     "12",
     "7",
     "a@b.c",
+    '"',
     "?!",
     "-",
     "",
@@ -99,6 +100,7 @@ def test_a_tokenizer_that_may_join_words_reads_whole_texts(splitter, added):
     ("family", "extras", "settings"),
     [
         ("llama", {}, {"max_tokens": 150}),
+        ("bert", {}, {"max_tokens": 90, "too_long": "keep_start", "splits": {"stratify": True}}),
         ("bert", {"weight": "weight", "group": "late"}, {"max_tokens": 90, "too_long": "keep_end"}),
         ("llama", {}, {"redact": {"EMAIL": r"\w+@\w+"}}),
     ],

@@ -36,7 +36,6 @@ class Mapper(RowReader):
         }
         self._keeps_unanswered = recipe.has_unanswered_rows
         self._task = recipe.name_task(source)
-        self._blank = Record.model_construct(task=self._task, state="", questions={})
         mappings = source.questions.values()
         self._answer_columns = list(dict.fromkeys(name for each in mappings for name in each.answer_columns))
         self._known_answers: dict[str | None, dict[str, LabelledQuestion]] = {}
@@ -53,23 +52,15 @@ class Mapper(RowReader):
     def record(self, values: Values, key: str | None = None) -> Record:
         """Returns the row's record. Those with one `find_answer_key` share their questions' objects."""
         if questions := self._known_answers.get(key):
-            record = self._read_without_questions(values)
+            document = {"task": self._task, "state": self.state(values), "questions": _STAND_IN}
+            record = validated(Record, document | self._extras(values))
+            record.questions.clear()
+            self.redactor.apply(record)
             record.questions.update(questions)
             return record
         record = self._read_record(values)
         if key and len(self._known_answers) < MAX_KNOWN_ANSWERS:
             self._known_answers[key] = dict(record.questions)
-        return record
-
-    def _read_without_questions(self, values: Values) -> Record:
-        state = self.state(values)
-        extras = self._extras(values)
-        if type(state) is str and state.isascii() and not extras:  # nothing in it can be invalid
-            record = self._blank.model_copy(update={"state": state, "questions": {}})
-        else:
-            record = validated(Record, {"task": self._task, "state": state, "questions": _STAND_IN, **extras})
-            record.questions.clear()
-        self.redactor.apply(record)
         return record
 
     def _read_record(self, values: Values) -> Record:
