@@ -140,7 +140,7 @@ class Search:
 
     @cached_property
     def _words(self) -> FittedWords | None:
-        return FittedWords.fit(self.parent.model, self._roles.for_words)
+        return FittedWords.fit(self._pick_plain(self.parent.trial.layers).model, self._roles.for_words)
 
     def _try_words(self, base: Candidate, whole: Candidate, folder: Path) -> bool:
         """Puts words before `base`. `whole` is the backbone at full depth. Returns whether they may stay."""

@@ -20,26 +20,26 @@ from branchwise.contract.records import Record, SourcedRecords
 from branchwise.decision.questions import KnownQuestions
 from branchwise.decision.words import Words, are_familiar, measure_tops
 from branchwise.formats.manifest import Calibration, WordsQuestion, WordsTier
-from branchwise.lifecycle.predictor import read_record
+from branchwise.lifecycle.predictor import LocalPredictor, read_record
 from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.words import place_in_words, read_predictions
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.words import dump_words
 from branchwise.model.encoder.text import read_prose
+from branchwise.model.family import get_traits
 from branchwise.model.linear import LinearChange, ReadStates
-from branchwise.model.words import GROUP_BITS, FeatureGroup, WordWeights, count_affordable
+from branchwise.model.words import FeatureGroup, WordWeights, count_affordable
 from branchwise.quality.blending import fit_words
 from branchwise.quality.members import HashedStates, MemberFit, Rows
 from branchwise.quality.predictions import Prediction
 from branchwise.quality.regression import Folds, QuestionLabels
+from branchwise.quality.vocabulary import Vocabulary
 from branchwise.storage import checksums
 from branchwise.storage.home import link_tree
 
 MIN_ROWS = 100
 # The fit holds about 30 bytes for each character.
 MAX_CHARACTERS = 30_000_000
-# With more, a strange word would often have the hash of a familiar one.
-MAX_FAMILIAR = 2**16
 # Each of the two limits on familiarity sends on this share of states like the training rows.
 UNFAMILIAR_SHARE = 0.05
 STANDARD_ERRORS = 1.64
@@ -68,7 +68,11 @@ class FittedWords:
         width = sum(len(labels.outcomes) for labels, _ in labelled.values())
         states = ReadStates(torch.zeros(len(read), 0), texts, columns)
         hashed = HashedStates(states, 0, count_affordable(width))
-        is_familiar, shares_N, counts_N = _find_familiar(hashed, texts)
+        topics = model.manifest.topics
+        has_encoder = get_traits(spec).embeds_states or (topics and topics.has_encoder)
+        encode = LocalPredictor().state_encoder(model) if has_encoder else None
+        vocabulary = Vocabulary(texts, hashed.get_matrix(FeatureGroup.WORDS), encode)
+        is_familiar, shares_N, counts_N = vocabulary.find_familiar()
         settings = WordsTier(
             questions=[
                 WordsQuestion(index=index, outcomes=len(labels.outcomes), threshold=NEVER)
@@ -86,7 +90,8 @@ class FittedWords:
         for labels, askers in labelled.values():
             folds = Folds(labels)
             rows = Rows(hashed, np.array([row for row, _ in askers]), folds.is_training_N)
-            blended = fit_words(MemberFit(rows, folds, torch.zeros(len(askers), len(labels.outcomes)), "new"))
+            fit = MemberFit(rows, folds, torch.zeros(len(askers), len(labels.outcomes)), "new")
+            blended = fit_words(fit, vocabulary.fit_meanings(fit))
             changes.append(blended.change)
             held_out = dict(zip(blended.held_out_rows, blended.held_out_logits, strict=True))
             for number, (row, name) in enumerate(askers):
@@ -154,17 +159,6 @@ def _collect_labels(
         for index, (labels, askers) in labelled.items()
         if len(askers) >= MIN_ROWS and np.any(labels.right, 0).all()
     }
-
-
-def _find_familiar(hashed: HashedStates, texts: Sequence[str]) -> tuple[np.ndarray, ...]:
-    """Returns which hashes are familiar, and their share and count in each state, as if that were new."""
-    matrix = hashed.get_matrix(FeatureGroup.WORDS)
-    distinct = list({text: row for row, text in enumerate(texts)}.values())
-    counts = np.bincount(matrix[distinct].indices, minlength=2**GROUP_BITS)
-    min_count = max(2, 1 + np.sort(counts)[-MAX_FAMILIAR])
-    squares = matrix.power(2)
-    squares.data *= counts[squares.indices] > min_count
-    return counts >= min_count, squares.sum(1), (squares > 0).sum(1)
 
 
 def _join_weights(changes: Sequence[LinearChange]) -> WordWeights:

@@ -38,10 +38,10 @@ ANY_QUESTION = Request.model_validate(
 def state_encoder(engine: Engine) -> EncodeStates:
     """Returns a function from states to unit vectors. The engine must be of an `apart` encoder."""
 
-    render = engine.renderer.bind(ANY_QUESTION.questions)
+    render = engine.renderer.bind_many(ANY_QUESTION.questions)
 
     def encode(states: Sequence[Any]) -> np.ndarray:
-        vectors = engine.logits(list(map(render, states))).vectors
+        vectors = engine.logits(render(states)).vectors
         return np.empty(0) if vectors is None else vectors
 
     return encode

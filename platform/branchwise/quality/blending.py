@@ -18,7 +18,7 @@ from branchwise.quality.self_training import fit_self_taught
 _USUAL = {"last layer": 0.6, "layers": 0.3, "words": 0.45, "columns": 1.0}
 _USUAL_SELF_TAUGHT = {"self-taught last layer": 0.7, "self-taught words": 0.4, "columns": 1.0}
 _USUAL_CONTINUED = {"last layer": 0.7, "words": 0.3, "columns": 0.3}
-_USUAL_WORDS = {"words": 1.0, "columns": 1.0}
+_USUAL_WORDS = {"words": 0.8, "meanings": 0.6, "columns": 1.0}
 _USUAL_KEYWORDS = {"keywords": 1.0, "columns": 1.0}
 # Only keywords answer alike at any length, so on long texts they go alone if that loses so few nats.
 MAX_KEYWORDS_LOSS = 0.01
@@ -168,9 +168,10 @@ def fit_last_layer(fit: MemberFit) -> Blended:
     return _finish(_Mixture([(1.0, member)], fit.folds.take_held_out(member.logits_NFK)), fit.folds, penalty)
 
 
-def fit_words(fit: MemberFit) -> Blended:
-    """Blends the members that need no backbone. The rows' vectors must have no width."""
-    return _finish(_mix([*fit.fit_others(), *_fit_biases(fit)], fit, _USUAL_WORDS), fit.folds, USUAL_PENALTY)
+def fit_words(fit: MemberFit, others: Sequence[BlendMember]) -> Blended:
+    """Blends the members that need no backbone, and those others. The rows' vectors must have no width."""
+    members = [*fit.fit_others(), *others, *_fit_biases(fit)]
+    return _finish(_mix(members, fit, _USUAL_WORDS), fit.folds, USUAL_PENALTY)
 
 
 def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blended:

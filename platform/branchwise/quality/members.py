@@ -171,7 +171,9 @@ class MemberFit:
         offsets_NK = self.prior_NK if has_prior or self.start == "continued" else None
         return Problem(inputs, self.folds.targets, self.folds.training_NF, offsets_NK, self.basis)
 
-    def _fit(self, name: str, inputs: DenseInputs | SparseInputs, has_prior: bool = False) -> BlendMember:
+    def fit_member(
+        self, name: str, inputs: DenseInputs | SparseInputs, has_prior: bool = False
+    ) -> BlendMember:
         solution, _ = solve_at_best_penalty(self._pose(inputs, has_prior), self.folds)
         return self._as_member(name, inputs, solution, has_prior)
 
@@ -193,7 +195,7 @@ class MemberFit:
         rows = self.rows
         if rows.mean_length:
             if rows.states.vectors_ND.shape[1] > rows.states.width:
-                yield self._fit("layers", rows.layers, self.start == "new")
+                yield self.fit_member("layers", rows.layers, self.start == "new")
             # Its penalty hardly matters, since the blend scales it.
             yield self._as_member(
                 "words", rows.words, self._pose(rows.words).solve(USUAL_PENALTY, ITERATIONS)
@@ -201,9 +203,9 @@ class MemberFit:
             if rows.are_long or self.prior_NK.shape[1] <= MAX_OUTCOMES_FOR_KEYWORDS:
                 yield self._fit_keywords()
             if rows.are_few and not rows.are_long:
-                yield self._fit("whole words", rows.whole_words)
+                yield self.fit_member("whole words", rows.whole_words)
         if rows.columns.width > 1:
-            yield self._fit("columns", rows.columns)
+            yield self.fit_member("columns", rows.columns)
 
     def _fit_keywords(self) -> BlendMember:
         """Adds, round by round, the words that most clearly speak for an answer that the fit so far misses.
