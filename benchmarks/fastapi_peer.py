@@ -15,7 +15,11 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from runtime_peers import BATCH_TOKENS, ONNX, Classifier, Texts, load_onnx, read_heads
+from runtime_peers import ONNX, Classifier, Texts, load_onnx, read_heads
+
+BATCH_TOKENS = (64, 128, 256)
+# uvloop accepts one connection a turn from each descriptor, and a turn here lasts a whole batch.
+ACCEPTS_A_TURN = 32
 
 
 class Message(BaseModel):
@@ -57,10 +61,11 @@ def serve(port: int, folder: Path, streams: int, threads: int) -> None:
     texts, heads = Texts(folder.parent), read_heads(ONNX, folder)
     encode = load_onnx(folder.parent / "int8.onnx", streams, threads)
     app = FastAPI(openapi_url=None)
-    for tokens in sorted(BATCH_TOKENS):
+    for tokens in BATCH_TOKENS:
         add_route(app, Classifier(texts, heads, encode, batch_tokens=tokens), is_inline=threads == 1)
     listening = socket.create_server(("127.0.0.1", port), reuse_port=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False)).run([listening])
+    copies = [listening.dup() for _ in range(ACCEPTS_A_TURN)]
+    uvicorn.Server(uvicorn.Config(app, log_level="error", access_log=False)).run(copies)
 
 
 def main() -> None:

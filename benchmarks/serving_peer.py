@@ -22,8 +22,8 @@ BATCH_STATES = 256
 BATCH_CALLERS = 4
 # One pass over the test rows is too short to time.
 PASSES = 2
-TUNING_ROWS = 1500
-PEER_BATCH_TOKENS = (128, 256, 512)
+TUNING_ROWS = 1200
+PEER_BATCH_TOKENS = (64, 128, 256)
 # In which the other's threads stop spinning.
 PAUSE_SECONDS = 0.2
 
@@ -53,7 +53,8 @@ def _tune_peer(python: Path, folder: Path, texts: Sequence[str]) -> PeerSetting:
     rates = {}
     for processes in (PeerSetting(CORES, 1, 1), PeerSetting(1, CORES, CORES), PeerSetting(1, 1, CORES)):
         with _start_peer(python, folder, processes) as server:
-            server.rate(_ask_singly(texts, f"/{PEER_BATCH_TOKENS[0]}"), CALLERS)
+            time.sleep(1)  # for its other workers
+            server.rate(_ask_singly(texts[: 4 * CALLERS], f"/{PEER_BATCH_TOKENS[0]}"), CALLERS)
             for tokens in PEER_BATCH_TOKENS:
                 setting = processes._replace(batch_tokens=tokens)
                 rates[setting] = server.rate(_ask_singly(texts, f"/{tokens}"), CALLERS)
@@ -105,8 +106,8 @@ def against_the_peer(model: str, data: Path, work: Path, python: Path, repeats: 
     states = PASSES * len(test)
     singly, batched, others = [], [], defaultdict(list)
     with endpoint(model) as ours, _start_peer(python, folder, setting) as theirs:
-        theirs.rate(_ask_singly(warm_up, path), CALLERS)
         ours.rate(_ask_singly(warm_up), CALLERS)
+        theirs.rate(_ask_singly(warm_up, path), CALLERS)
         for _ in range(repeats):
             others["FastAPI"].append(theirs.rate(_ask_singly(renew(), path), CALLERS))
             singly.append(_time_ours(ours, _ask_singly(renew()), CALLERS, states))

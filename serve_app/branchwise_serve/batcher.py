@@ -1,8 +1,13 @@
-"""Doing at once the work that several requests ask for in one turn of the event loop."""
+"""Doing at once the work that several requests ask for at about the same moment."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
+
+# The least time between batches while the process is busy. Otherwise no item waits for another.
+BUSY_SECONDS = 0.003
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -10,16 +15,24 @@ Result = TypeVar("Result")
 
 
 class Batcher(Generic[Key, Item, Result]):
-    """numpy costs a lone row ten times as much as one of a batch. No item waits for others to arrive."""
+    """numpy costs a lone row ten times as much as one of a batch."""
 
-    def __init__(self, work: Callable[[Key, Sequence[Item]], Sequence[Result]]) -> None:
+    def __init__(
+        self, work: Callable[[Key, Sequence[Item]], Sequence[Result]], is_busy: Callable[[], bool] = bool
+    ) -> None:
         self._work = work
+        self._is_busy = is_busy
+        self._flushed_at = -math.inf
         self._waiting: dict[Key, list[tuple[Item, asyncio.Future[Result]]]] = {}
 
     def submit(self, key: Key, item: Item) -> asyncio.Future[Result]:
         loop = asyncio.get_running_loop()
         if not self._waiting:
-            loop.call_soon(self._flush)
+            wait = self._flushed_at + BUSY_SECONDS - time.monotonic()
+            if wait > 0 and self._is_busy():
+                loop.call_later(wait, self._flush)
+            else:
+                loop.call_soon(self._flush)
         future = loop.create_future()
         self._waiting.setdefault(key, []).append((item, future))
         return future
@@ -28,6 +41,7 @@ class Batcher(Generic[Key, Item, Result]):
         waiting, self._waiting = self._waiting, {}
         for key, batch in waiting.items():
             self._run(key, batch)
+        self._flushed_at = time.monotonic()
 
     def _run(self, key: Key, batch: Sequence[tuple[Item, asyncio.Future[Result]]]) -> None:
         batch = [(item, future) for item, future in batch if not future.done()]

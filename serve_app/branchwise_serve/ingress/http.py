@@ -175,7 +175,7 @@ class Routes:
         envelope, size = await self._reader.read(call, DecisionRequest)
         request = envelope.request
         (response,), headers = await self._answer(call, request, [request.state], size, waited)
-        return JsonReply(envelope.reply(response), headers)
+        return JsonReply(envelope.reply(response).encode(), headers)
 
     async def _decide_batch(self, call: Call) -> Response:
         waited = self._admit_decision(call)

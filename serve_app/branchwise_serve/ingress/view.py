@@ -68,7 +68,7 @@ class View:
         self._member = IngressMember(*shared_state.identify())
         self.id = self._member.id
         self.keys = Keys()
-        self.words = WordsTiers(monitor)
+        self.words = WordsTiers(monitor, lambda: self._users.total())
         self._users: Counter[int] = Counter()
         self._ingresses = 1
         self.controller_has_left = False

@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from branchwise_serve.ingress.body import INLINE_BYTES
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.responses import Written, write_shares
 
+BUSY_REQUESTS = 16
 RETRY_SECONDS = 60
 STARTING_SECONDS = 10
 
@@ -31,14 +32,14 @@ class Easy(NamedTuple):
 class LoadedWords:
     """One version's words tier."""
 
-    def __init__(self, model: ResolvedModel, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, model: ResolvedModel, thread: ThreadPoolExecutor, is_busy: Callable[[], bool]) -> None:
         self.model = model.fetched_here()
         self._tier = self.model.tier
         self.model.questions.prepare_own()
         self.rooms: WeakKeyDictionary[PreparedQuestions, int] = WeakKeyDictionary()
         """The most tokens that a state may have beside those questions. Only a replica has the tokenizer."""
         self._thread = thread
-        self._batcher = Batcher(self._answer)
+        self._batcher = Batcher(self._answer, is_busy)
 
     def knows(self, questions: PreparedQuestions) -> bool:
         """Returns whether it can answer them all. Long ones are slow to judge, and are left to a replica."""
@@ -83,8 +84,10 @@ class LoadedWords:
 class WordsTiers:
     """Loads the words of each version that is served or tried. Until then, replicas give their answers."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, count_requests: Callable[[], int] = int) -> None:
+        """`count_requests` returns how many the ingress has in hand."""
         self._monitor = monitor
+        self._is_busy = lambda: count_requests() >= BUSY_REQUESTS
         self.loaded: dict[str, LoadedWords] = {}
         """By the version's URI."""
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -106,7 +109,9 @@ class WordsTiers:
     async def _load(self, model: ResolvedModel) -> None:
         while model.uri not in self.loaded:
             try:
-                self.loaded[model.uri] = await asyncio.to_thread(LoadedWords, model, self._thread)
+                self.loaded[model.uri] = await asyncio.to_thread(
+                    LoadedWords, model, self._thread, self._is_busy
+                )
             except Exception as error:
                 self._monitor.log("words_error", model=model.name, cause=repr(error)[:500])
                 await asyncio.sleep(RETRY_SECONDS)
