@@ -41,8 +41,8 @@ class ReplicaRequest:
 
 def _receive(keys: dict[str, bytes], fields: dict[str, Any]) -> ReplicaRequest:
     questions = {name: recall_question(key) for name, key in keys.items()}
-    request = QuestionsDocument.model_construct(model=None, x_ask=fields["x_ask"], questions=questions)
-    return ReplicaRequest(**fields | {"request": request})
+    fields["request"] = QuestionsDocument.model_construct(x_ask=fields["x_ask"], questions=questions)
+    return ReplicaRequest(**fields)
 
 
 class Work(NamedTuple):

@@ -67,7 +67,7 @@ class _Connection(HttpToolsProtocol):
         self._keeps_alive = True
         self._declined_upgrade: bytes | None = None
 
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._socket = transport.get_extra_info("socket")
 
