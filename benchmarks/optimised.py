@@ -24,7 +24,9 @@ import pandas
 
 from baselines import measure_calibration
 from branchwise import Decider
+from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_bf16
+from branchwise.model.spec import DEFAULT_ENGINE
 from defaults import COMMAND, JOBS, judge, run_timed, write_recipe
 from timing import Process, seconds, verdict
 
@@ -32,7 +34,7 @@ HERE = Path(__file__).parent
 RECIPES = HERE.parent / "pipelines" / "recipes"
 WORK = Path(tempfile.gettempdir(), "branchwise-peers")
 OTHER_DATA = ("smart_home", "ag_news", "complaints")
-PARTS = ("banking77", "single", *OTHER_DATA, "words")
+PARTS = ("banking77", "single", *OTHER_DATA, "words", "guard")
 OURS = "Branchwise"
 MIN_ACCURACY = 0.935
 MAX_ECE = 0.02
@@ -42,6 +44,9 @@ WARM_UP_ROWS = 200
 SETTLE_SECONDS = 0.3
 # So much that `optimize` gives the words every familiar state.
 WORDS_OPTIONS = ("--max-loss", 5)
+MAX_CATCH_LOST = 0.03
+OFF_TOPIC = ("banking77", "smart_home", "ag_news", "sms_spam", "sst5")
+OFF_TOPIC_ROWS = 500
 HALF_A_POINT = 0.005
 MAX_CAUSAL_ECE = 0.025
 CAUSAL_ROWS = 512
@@ -242,6 +247,26 @@ def against_fasttext(contest: Contest, folder: Path) -> Iterator[bool]:
         yield judge(f"  {question}: accuracy {accuracy:.4f}", f"above {bar:.4f}", accuracy > bar)
 
 
+def _measure_catch(decider: Decider, texts: Sequence[str]) -> float:
+    return fmean("x_warnings" in response for response in decider.decide_many(texts))
+
+
+def guard(models: dict[str, str], data: Path) -> Iterator[bool]:
+    """Asks each model about the other data sets' texts, with its words and without them."""
+    texts = {}
+    for name in OFF_TOPIC:
+        job = JOBS[name]
+        texts[name] = pandas.read_csv(data / job.test, na_filter=False, **job.layout)[job.state[0]]
+    for name, model in models.items():
+        print(f"\nguard: {model}", flush=True)
+        deciders = Decider(fetch_model(model).with_manifest(words=None), DEFAULT_ENGINE), Decider.load(model)
+        for other in filter(name.__ne__, texts):
+            sample = texts[other].sample(OFF_TOPIC_ROWS, random_state=0).tolist()
+            without, behind = (_measure_catch(decider, sample) for decider in deciders)
+            line = f"  {other}: {behind:.1%} flagged, and {without:.1%} without the words"
+            yield judge(line, "3 points lost", without - behind <= MAX_CATCH_LOST)
+
+
 def _time_requests(model: str, texts: Sequence[str]) -> float:
     decider = Decider.load(model)
     decider.decide(_ask_all("Warming up."))
@@ -269,6 +294,10 @@ def causal(result: dict[str, Any], data: Path, repeats: int) -> Iterator[bool]:
 def run_part(part: str, arguments: argparse.Namespace, peers: Process) -> Iterator[bool]:
     name = part if part in JOBS else "banking77"
     data, work, is_words = arguments.data.resolve(), arguments.work.resolve(), part == "words"
+    if part == "guard":
+        given = dict(arguments.model)
+        names = ("banking77", *OTHER_DATA)
+        return guard({name: given.get(name) or optimise_default(name, data, work) for name in names}, data)
     folder = fit_peers(name, data, work, arguments.runtimes, "fasttext.json" if is_words else "heads.json")
     model = dict(arguments.model).get(part if is_words else name)
     model = model or optimise_default(name, data, work, *(WORDS_OPTIONS if is_words else ()))

@@ -42,7 +42,8 @@ MIN_ROWS = 100
 MAX_CHARACTERS = 30_000_000
 # Each of the two limits on familiarity sends on this share of states like the training rows.
 UNFAMILIAR_SHARE = 0.05
-STANDARD_ERRORS = 1.64
+# More than the usual 1.64, since a few lost answers are far from normally distributed.
+STANDARD_ERRORS = 2
 # An answer with fewer held-out rows weighs as if it had so many, since one row says little of its recall.
 MIN_ROWS_OF_ANSWER = 25
 NEVER = 2.0
@@ -172,14 +173,14 @@ def _join_weights(changes: Sequence[LinearChange]) -> WordWeights:
 
 
 def _bound_loss(lost_N: np.ndarray, expected_N: np.ndarray) -> np.ndarray:
-    """Returns a 95% bound on the answers lost in the first row, the first two, and so on.
+    """Returns an upper bound on the answers lost in the first row, the first two, and so on.
 
-    It is from the labels or from the backbone's probabilities, which vary far less. Each gets half an error
-    more, since rows on which both models agree show no spread at all.
+    It is from the labels or from the backbone's probabilities, which vary far less. Each variance starts
+    above 0, since rows on which both models agree show no spread at all.
     """
     bounds = (
-        each.cumsum() + STANDARD_ERRORS * np.sqrt(np.square(each).cumsum() + 0.25)
-        for each in (lost_N, expected_N)
+        each.cumsum() + STANDARD_ERRORS * np.sqrt(np.square(each).cumsum() + variance)
+        for each, variance in ((lost_N, 4), (expected_N, 0.25))
     )
     return np.asarray(np.minimum(*bounds))
 
@@ -253,7 +254,8 @@ def choose_threshold(
     counts = np.bincount(gold_N)
     recall_N = lost_N / np.maximum(counts, MIN_ROWS_OF_ANSWER)[gold_N] / np.count_nonzero(counts)
     is_within = (lost_N[order].cumsum() / len(rows) <= loss) & (recall_N[order].cumsum() <= 2 * loss)
-    is_within &= _bound_loss(lost_N[order], expected_N[order]) / len(rows) <= loss
+    # It stops at the first bound that fails. Among all the later ones, some would hold by luck.
+    is_within &= np.maximum.accumulate(_bound_loss(lost_N[order], expected_N[order])) / len(rows) <= loss
     tops = np.append(tops_N[order], 0).astype(float)
     last = np.flatnonzero(is_within & (tops[:-1] > tops[1:]))[-1:]
     if not len(last):

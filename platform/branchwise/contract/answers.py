@@ -13,7 +13,7 @@ Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
 """What the model's costs for this question say to do, if it has any."""
 
 AnsweredBy = Annotated[str | None, Field(exclude_if=lambda name: name is None)]
-"""The model that gave the answer, where a version escalates."""
+"""Who gave the answer, where a version has a words tier or escalates."""
 
 EscalationReason = Literal["unsure", "off_topic", "unfamiliar", "untrained"]
 Escalated = Annotated[EscalationReason | None, Field(exclude_if=lambda reason: reason is None)]

@@ -88,7 +88,7 @@ def test_the_command_prints_every_trial_and_a_dry_run_stores_nothing(trained):
     options = ("--steps", 0, "--max-loss", 100, "--dry-run")
     table = branchwise("models", "optimize", trained["model"], trained["dataset"], *options).stdout
     header, parent, *others = table.split("\n\n")[0].splitlines()
-    assert header.split()[:5] == ["layers", "precision", "records/s", "speed", "accuracy"]
+    assert header.split()[:5] == ["layers", "precision", "words", "records/s", "speed"]
     assert (parent.split()[:2], parent.split()[-1]) == (["2", "fp32"], "parent")
     assert ["2", "int8"] in [line.split()[:2] for line in others]
     assert others[-1].startswith("1 ")
