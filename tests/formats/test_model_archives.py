@@ -10,7 +10,7 @@ from archives import ARCHIVES
 from branchwise import Decider
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import Dataset
-from branchwise.artifacts.folds import OutOfFold
+from branchwise.artifacts.folds import WORDS_OUT_OF_FOLD, OutOfFold
 from branchwise.formats.manifest import Manifest
 from branchwise.formats.teacher_answers import make_answer_key
 from branchwise_pipelines.ingest.preview import first_records
@@ -24,6 +24,7 @@ MODELS = {
     "foreign-1": ["chat", "any2jev", "kev", "laya", "jev"],
     "optimised-1": ["causal", "encoder"],
     "taught-1": ["student"],
+    "worded-2": ["worded"],
 }
 
 
@@ -41,6 +42,7 @@ def test_a_model_gives_the_answers_that_it_gave(archive, model, tmp_path, monkey
             assert numbers(response["answers"][name]) == pytest.approx(numbers(answer), abs=1e-5)
             assert response["answers"][name].get("x_escalated") == answer.get("x_escalated")
             assert response["answers"][name].get("x_action") == answer.get("x_action")
+            assert response["answers"][name].get("x_model") == answer.get("x_model")
 
 
 def test_out_of_fold_answers_promises_and_unlabelled_states_are_still_read(tmp_path, monkeypatch):
@@ -60,6 +62,19 @@ def test_out_of_fold_answers_promises_and_unlabelled_states_are_still_read(tmp_p
         for record in records
     ]
     assert np.mean(right) > 0.9
+
+
+def test_a_words_tiers_out_of_fold_answers_are_still_read(tmp_path):
+    with tarfile.open(ARCHIVES / "worded-2.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    out_of_fold = OutOfFold.read(Checkpoint(tmp_path / "worded"), WORDS_OUT_OF_FOLD)
+    asked = [
+        (record, record.questions["colour"])
+        for _, record in Dataset.at(tmp_path / "dataset").records("train")
+    ]
+    assert (
+        np.mean([out_of_fold.find(record, each)[0].argmax() == each.gold() for record, each in asked]) > 0.8
+    )
 
 
 @pytest.mark.parametrize("model", MODELS["optimised-1"])

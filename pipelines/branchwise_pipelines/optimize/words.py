@@ -25,9 +25,9 @@ from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.words import place_in_words, read_predictions
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.words import dump_words
-from branchwise.model.encoder.text import read_prose
 from branchwise.model.family import get_traits
 from branchwise.model.linear import LinearChange, ReadStates
+from branchwise.model.prose import read_prose
 from branchwise.model.words import FeatureGroup, WordWeights, count_affordable
 from branchwise.quality.blending import fit_words
 from branchwise.quality.members import HashedStates, MemberFit, Rows

@@ -12,7 +12,7 @@ import numpy as np
 
 from branchwise.formats.manifest import WordsTier
 from branchwise.model.columns import StateColumn
-from branchwise.model.encoder.text import read_prose
+from branchwise.model.prose import read_prose
 from branchwise.model.words import FeatureGroup, WordWeights, hash_in_parts
 
 

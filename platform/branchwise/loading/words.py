@@ -37,7 +37,7 @@ def load_words(manifest: Manifest, checkpoint: Checkpoint) -> Words:
 
 
 def dump_words(words: Words) -> bytes:
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "hashes": words.weights.hashes_F.astype(np.int32),
         "weights": words.weights.weights_FR.astype(np.float16),
         "biases": words.biases_R,

@@ -176,9 +176,9 @@ class WordWeights:
         own_NR = np.empty_like(sums_NR)
         take = self.weights_FR.take
         for rows, hashes, values in map(found.__getitem__, self.groups):
-            places = self._places.take(hashes)
-            known = places.nonzero()[0]
-            places, values = places.take(known).astype(np.intp) - 1, values.take(known)
+            every = self._places.take(hashes)
+            known = every.nonzero()[0]
+            places, values = every.take(known).astype(np.intp) - 1, values.take(known)
             bounds = rows.take(known).searchsorted(np.arange(num_states + 1)).tolist()
             for (start, end), own_R in zip(pairwise(bounds), own_NR, strict=True):
                 values[start:end].dot(take(places[start:end], 0, None, "clip"), own_R)

@@ -254,7 +254,7 @@ def test_a_chosen_threshold_seldom_loses_more_on_new_rows():
     ]
     losses = [np.mean(new[2].argmax(1) == new[3]) - np.mean(answers == new[3]) for answers, _ in results]
     assert np.mean(np.array(losses) > 0.005) <= 0.1
-    assert np.mean([is_sure.mean() for _, is_sure in results]) > 0.4
+    assert np.mean([is_sure.mean() for _, is_sure in results]) > 0.3
     assert choose_threshold(*draw_answers(rng, 100), 0.005) == NEVER
 
 

@@ -23,8 +23,8 @@ from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.requests import Choice
 from branchwise.errors import TokenLimitError
 from branchwise.loading.topics import ANY_QUESTION
-from branchwise.model.encoder.text import choice_options
 from branchwise.model.linear import LinearNetwork
+from branchwise.model.prose import choice_options
 from branchwise.model.rendering import Rendered
 from branchwise.model.words import count_affordable
 from branchwise.quality.blending import Blended, draw_line, fit_blend, fit_last_layer
@@ -185,7 +185,7 @@ class HeadFit:
             if question.labels.wrong or not isinstance(question.asked, Choice):
                 continue
             texts = list(choice_options(question.asked))
-            for option in np.flatnonzero(~np.any(question.labels.right, 0)):
+            for option in np.flatnonzero(~np.any(question.labels.right, 0)).tolist():
                 question.labels.append_example(option)
                 question.askers.append(_Asker(len(self._rendered), -1, "", 1))
                 self._encode([Example(0, record, self._render(texts[option]))])

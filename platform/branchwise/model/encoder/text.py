@@ -6,19 +6,16 @@ Checkpoints are trained on these exact tokens. Any change needs a new template v
 import hashlib
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
-from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
-from branchwise.contract.requests import Choice, Question
-from branchwise.model.columns import StateColumn, split_state
+from branchwise.contract.requests import Question
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate
 
 _EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
-NO_COLUMNS: Mapping[str, float] = {}
 
 
 def make_key(*parts: Sequence[int] | bytes) -> bytes:
@@ -28,36 +25,6 @@ def make_key(*parts: Sequence[int] | bytes) -> bytes:
         if part:
             digest.update(part if isinstance(part, bytes) else array("I", part))
     return digest.digest()
-
-
-def as_prose(content: Any) -> str:
-    """Writes JSON as lines of `key: value`. Encoders were trained on sentences, and brackets are noise."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, dict):
-        return "\n".join(f"{key}: {as_prose(value)}" for key, value in content.items())
-    if isinstance(content, list):
-        return "\n".join(map(as_prose, content))
-    return as_text(content)
-
-
-def read_prose(
-    states: Sequence[Any], columns: Mapping[str, StateColumn]
-) -> tuple[list[str], list[Mapping[str, float]]]:
-    """Returns each state's text, and the features of its columns."""
-    texts = list(states)
-    features = [NO_COLUMNS] * len(texts)
-    for row, state in enumerate(states):
-        if not isinstance(state, str):
-            rest, features[row] = split_state(state, columns)
-            texts[row] = as_prose(rest)
-    return texts, features
-
-
-def choice_options(question: Choice) -> Iterator[str]:
-    for name, description in question.criteria.items():
-        spoken = name.replace("_", " ")
-        yield spoken if description is None else f"{spoken}: {as_prose(description)}"
 
 
 class HasTokens(Protocol):

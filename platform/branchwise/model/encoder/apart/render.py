@@ -20,14 +20,8 @@ import numpy as np
 
 from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
 from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
-from branchwise.model.encoder.text import (
-    NO_COLUMNS,
-    EncoderRenderer,
-    as_prose,
-    choice_options,
-    make_key,
-    read_prose,
-)
+from branchwise.model.encoder.text import EncoderRenderer, make_key
+from branchwise.model.prose import NO_COLUMNS, as_prose, choice_options, read_prose
 from branchwise.model.rendering import Rendered
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens

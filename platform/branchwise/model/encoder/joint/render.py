@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import Any, Self, cast
 
 from branchwise.contract.requests import TYPES, Choice, NoulCriteria, Question, Score
-from branchwise.model.encoder.text import EncoderRenderer, as_prose, choice_options, make_key
+from branchwise.model.encoder.text import EncoderRenderer, make_key
+from branchwise.model.prose import as_prose, choice_options
 from branchwise.model.rendering import Rendered, require_within
 from branchwise.model.tokenizer import Tokens
 
