@@ -172,7 +172,9 @@ def assess(
     )
     allowed = max(MAX_ECE_RISE, ECE_NOISE / math.sqrt(len(predictions)))
     if parent:
-        trial.is_worse_calibrated = trial.ece > summarise(reference).ece + allowed
+        # Its bins make the error jump, but it cannot truly rise by more than the answers have moved.
+        moved = abs((table["top"] - table["accuracy"]) - (reference["top"] - reference["accuracy"])).mean()
+        trial.is_worse_calibrated = bool(min(moved, trial.ece - summarise(reference).ece) > allowed)
         if len(predictions) < len(parent.predictions):  # fewer layers are judged on fewer records
             trial.accuracy = parent.trial.accuracy - trial.loss / 100
     return Candidate(fitted, predictions, trial, data, fitted_on, going_on)

@@ -11,6 +11,8 @@ from answers import evaluated, save_checkpoint, save_encoder_checkpoint, write_r
 from archives import ARCHIVES
 from branchwise import Decider
 from branchwise.errors import InputError
+from branchwise.formats.manifest import Calibration
+from branchwise.lifecycle.fit import fit_temperatures
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.promote import Gate
@@ -128,6 +130,17 @@ def test_a_cut_that_loses_too_much_is_passed_over_and_the_parents_folder_stays(f
     assert (stored.precision, stored.calibration.questions) == ("int8", 60)
     assert stored.calibration.temperature < 1
     assert (folder / "manifest.json").read_bytes() == before
+
+
+def test_a_candidate_that_is_worse_calibrated_is_passed_over(folder_and_data, monkeypatch):
+    def calibrate_int8_badly(model, data):
+        model = fit_temperatures(model, data)
+        flat = Calibration(temperature=20, questions=60)
+        return model.with_manifest(calibration=flat) if model.manifest.precision == "int8" else model
+
+    monkeypatch.setattr(trials, "fit_temperatures", calibrate_int8_badly)
+    result = optimize(*folder_and_data, layers=[2])
+    assert ([trial.is_worse_calibrated for trial in result.trials], result.chosen) == ([False, True], None)
 
 
 def test_a_machine_that_cannot_run_a_version_says_so_and_can_optimise_it_anew(
