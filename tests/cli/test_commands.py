@@ -33,8 +33,8 @@ def test_a_workers_error_reaches_the_terminal_as_one_line(tmp_path, backbone):
         file.write('"a box,red,small,true\n')
     done = branchwise("ingest", recipe, status=2)
     assert done.stdout == ""
-    progress, error = done.stderr.splitlines()
-    assert progress == "Ingesting boxes.csv"
+    *progress, error = done.stderr.splitlines()
+    assert progress == ["Ingesting boxes.csv"]
     assert error.startswith("Error: boxes.csv, line 5: a quoted field is broken")
 
 

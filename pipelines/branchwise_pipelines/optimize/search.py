@@ -213,9 +213,11 @@ def optimize(
 ) -> Optimization:
     """Stores the fastest candidate that loses at most `max_loss` points. `steps` distil each depth."""
     parent = fetch_model(name)
+    runs_here = True
     try:
         parent.compute("auto")
     except InputError:
+        runs_here = False
         logger.warning(
             "Warning: this machine cannot run %s, so fp32 is the start.", parent.manifest.precision
         )
@@ -247,7 +249,7 @@ def optimize(
         search = Search(parent, roles, max_loss, steps)
         search.run(depths, scratch)
         search.run_off()
-        chosen = search.chosen()
+        chosen = search.chosen() or (None if runs_here else search.parent)
         result = Optimization(
             model=parent.uri,
             parent=parent.uri,

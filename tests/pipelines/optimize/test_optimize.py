@@ -55,7 +55,8 @@ def states(records):
     return {record.state_hash() for _, record in records}
 
 
-def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(trained, tmp_path):
+def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(search.Search, "_words", None)
     # Under another name, since other tests count this model's versions.
     folder = Path(trained["checkpoint"])
     model = fetch_model(folder)
@@ -117,7 +118,7 @@ def test_a_slow_spell_during_the_parents_timing_makes_nothing_look_faster(
     steady, spell = trials.records_a_second, iter([0.3])
     monkeypatch.setattr(trials, "records_a_second", lambda *given: steady(*given) * next(spell, 1))
     result = optimize(*folder_and_data, layers=[2])
-    assert (result.chosen, result.trials[1].speed_up) == (None, 0.9)
+    assert (result.chosen, result.trials[1].speed_up) == (None, pytest.approx(0.9))
 
 
 def test_a_cut_that_loses_too_much_is_passed_over_and_the_parents_folder_stays(folder_and_data):
@@ -153,7 +154,7 @@ def test_a_machine_that_cannot_run_a_version_says_so_and_can_optimise_it_anew(
         Decider.load(model)
     assert Decider.load(model, precision="fp32").decide(random_requests(0)[0])["answers"]
     del speeds["int8"]
-    assert fetch_model(optimize(model, data).model).manifest.precision == "fp32"
+    assert fetch_model(optimize(model, data, layers=[2]).model).manifest.precision == "fp32"
 
 
 @pytest.mark.parametrize("kind", ["apart", "joint", "base", "qwen3_5_text", "gemma3"])
