@@ -21,6 +21,7 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 import numpy as np
+import pandas
 import torch
 import transformers
 from transformers.decision import DecisionConfig
@@ -29,6 +30,7 @@ from branchwise import Decider
 from branchwise.artifacts.backbones import load_tokenizer
 from branchwise.artifacts.published.chat import chat_template
 from branchwise.contract.records import Record
+from branchwise.contract.requests import Request
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_bf16
 from branchwise.model.family import get_family
@@ -36,11 +38,12 @@ from branchwise.model.filler import draw_sentences
 from branchwise.model.spec import EngineSettings, Precision
 from branchwise_pipelines.ingest.preview import kept_entries
 from branchwise_pipelines.recipe.load import load_recipe
-from timing import seconds
+from timing import seconds, verdict
 
 RECIPES = Path(__file__).parent.parent / "pipelines" / "recipes"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TASKS = ("ag_news", "boolq", "cosmosqa", "sst5", "sms_spam")
 TEST_QUESTIONS = 200
 PRECISION: Precision = "bf16" if has_bf16() else "fp32"
@@ -254,7 +257,49 @@ def tuning(bench: Bench) -> Verdicts:
     yield _judged(line, "a gain, and at most 0.03 lost", gain > 0 and min(others) >= -0.03)
 
 
-PARTS = {part.__name__: part for part in (ways, accuracy, speed, hybrid, tuning)}
+def reranking(bench: Bench) -> Verdicts:
+    """TREC-QA's test queries that have a right and a wrong answer, against stock batches sorted by length."""
+    table = pandas.read_csv(bench.data / "trecqa" / "trecqa_test.csv", na_filter=False)
+    queries = [rows for _, rows in table.groupby("qtext", sort=False) if rows.label.nunique() == 2]
+    requests = [
+        {
+            "state": rows.qtext.iloc[0],
+            "questions": {
+                "q": {"type": "choice", "criteria": {f"p{n}": text for n, text in enumerate(rows.atext)}}
+            },
+        }
+        for rows in queries
+    ]
+    pairs = pandas.concat(queries)[["qtext", "atext"]].to_numpy().tolist()
+    pretrained = transformers.AutoTokenizer.from_pretrained(RERANKER)
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(RERANKER).eval()
+
+    @torch.inference_mode()
+    def score(size: int) -> np.ndarray:
+        order = np.argsort([len(query) + len(answer) for query, answer in pairs])
+        scores = np.empty(len(pairs))
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            inputs = pretrained([pairs[row] for row in rows], padding=True, return_tensors="pt")
+            scores[rows] = stock(**inputs).logits[:, 0].numpy()
+        return scores
+
+    model = fetch_model(f"base:{RERANKER}")
+    engine = model.engine()
+    rendered = [engine.renderer.render(Request.model_validate(request)) for request in requests]
+    ours = [logits for (logits,) in engine.logits(rendered)]
+    gap = np.abs(np.concatenate(ours) - score(32)).max()
+    top = fmean(rows.label.iloc[logits.argmax()] for rows, logits in zip(queries, ours, strict=True))
+    line = f"{len(queries)} queries: the top answer is right for {top:.3f}, and scores differ by {gap:.1e}"
+    yield _judged(line, "1e-4", gap <= 1e-4)
+    ratios = []
+    for _ in range(bench.repeats):
+        own = seconds(partial(Decider(model, EngineSettings()).decide_many, requests))
+        ratios.append(min(seconds(partial(score, size)) for size in (16, 64)) / own)
+    yield verdict("Over transformers, in fp32", ratios, min_value=2)
+
+
+PARTS = {part.__name__: part for part in (ways, accuracy, speed, hybrid, tuning, reranking)}
 
 
 def main() -> None:

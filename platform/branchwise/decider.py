@@ -10,6 +10,7 @@ from branchwise.contract.json import is_unicode
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
+from branchwise.loading.large import loading_large, prepare_large
 from branchwise.loading.loaded import LoadedModel, Prepared, collector_paused
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings, Precision
@@ -48,7 +49,9 @@ class Decider:
         GPU. `cache_mb=0` turns the prefix cache off.
         """
         settings = validated(EngineSettings, {"precision": precision, "cache_mb": cache_mb})
-        return cls(fetch_model(model), settings)
+        resolved = fetch_model(model)
+        with loading_large(prepare_large(resolved, settings.precision)):
+            return cls(resolved, settings)
 
     @property
     def questions(self) -> dict[str, Wire]:

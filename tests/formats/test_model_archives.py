@@ -23,6 +23,7 @@ MODELS = {
     "encoder-1": ["apart", "joint"],
     "foreign-1": ["chat", "any2jev", "kev", "laya", "jev"],
     "optimised-1": ["causal", "encoder"],
+    "pair-2": ["pair"],
     "taught-1": ["student"],
     "worded-2": ["worded"],
 }

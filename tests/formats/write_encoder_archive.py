@@ -37,7 +37,7 @@ def write(root):
     (root / "expected.json").write_text(json.dumps(expected))
 
 
-if __name__ == "__main__":
+def write_archive(write):
     with tempfile.TemporaryDirectory(prefix="formats-") as folder:
         os.environ.update(
             BRANCHWISE_HOME=f"{folder}/home", BRANCHWISE_STORAGE=f"{folder}/home", HF_HUB_OFFLINE="1"
@@ -45,3 +45,7 @@ if __name__ == "__main__":
         write(Path(folder))
         with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "x:xz") as file:
             file.add(folder, ".")
+
+
+if __name__ == "__main__":
+    write_archive(write)

@@ -7,12 +7,13 @@ import string
 from dataclasses import replace
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
 )
 
@@ -165,6 +166,25 @@ def save_encoder(folder, kind="bert", sentence_files=None, **settings):
     return folder
 
 
+def save_pair_scorer(folder, kind="bert", labels=("LABEL_0",), **settings):
+    """Its tokenizer joins two texts as the architecture's own does."""
+    save_encoder(folder, kind, **settings)
+    pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
+    between = "</s> </s>" if kind in ("roberta", "xlm-roberta", "mpnet") else "</s>"
+    second = ":1" if kind == "bert" else ""
+    pretrained.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", f"<s> $A {between} $B{second} </s>{second}", [("<s>", 0), ("</s>", 2)]
+    )
+    pretrained.save_pretrained(folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    inputs = ["input_ids", *(["token_type_ids"] if second else []), "attention_mask"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"model_input_names": inputs}))
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, id2label=dict(enumerate(labels)))
+    model.save_pretrained(folder)
+    return folder
+
+
 def sentence_files(window=64, pooling="mean_tokens", prompts=None, modules=("Transformer", "Pooling")):
     """What sentence-transformers saves beside an encoder."""
     return {
@@ -192,7 +212,7 @@ def random_encoder(backbone, layout, dtype=torch.float32, questions=None):
         if layout == "apart":
             model.head.table.weight[0] = 0
             model.head.blend = random_blend(model)
-        else:
+        elif layout == "joint":
             model.head.scorer[-1].weight *= 10
     return model.eval()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -12,6 +12,7 @@ from branchwise.contract.json import as_text
 from branchwise.errors import BranchwiseError
 from branchwise.lifecycle.results.comparison import Optimization
 from branchwise.lifecycle.results.versions import Exported, History, Rollback, VersionDetails, VersionList
+from branchwise.model.spec import Precision
 from branchwise_cli.commands.compare import compare
 from branchwise_cli.options import (
     PATH,
@@ -171,6 +172,11 @@ def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None
     "--confidence",
     click.FloatRange(0.5, 1, max_open=True),
     help="With which --accuracy must hold on new traffic. The default is 0.95.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    help="The larger model's precision. Auto is its own. Default: as before, or auto with --to.",
 )
 @click.option("--stop", is_flag=True, help="Escalate no more. DATA is only for fitting its promises again.")
 @click.option("--dry-run", "is_dry_run", is_flag=True, help="Show the pair's figures, and store nothing.")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -253,17 +253,22 @@ def serve(
     if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
         DecisionLog.create(settings.decisions.location, {})
 
+    from branchwise.loading.large import loading_large, prepare_large
     from branchwise_serve.ray.deploy import deploy, serving
 
+    large = []
     if Cluster.current().is_embedded:
         port = claimable_port(port, settings.host)
+        large = [name for route in routes for name in prepare_large(route.model, settings.engine.precision)]
     settings = settings.model_copy(update={"log": log_file(log, port)})
     with session.connected(serves=True):
         if detach:
             url, _ = deploy(routes, port, settings)
             show(Deployment(url=url, models=[route.model.uri for route in routes]), as_json)
             return
-        with serving(routes, port, settings) as (url, ingress):
+        with ExitStack() as stack:
+            with loading_large(large):
+                url, ingress = stack.enter_context(serving(routes, port, settings))
             stay_up(url, ingress, settings)
 
 

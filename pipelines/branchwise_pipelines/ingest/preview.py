@@ -39,7 +39,7 @@ def _entries(recipe: Recipe) -> Iterator[RowEntry]:
 
     def measure(record: Record, questions_key: Hashable) -> tuple[int, bool]:
         is_small = len(record.as_json().encode()) <= min(_SURELY_FITS, recipe.max_tokens or _SURELY_FITS)
-        if is_small and recipe.layout != "joint":  # whose context may be a few hundred tokens
+        if is_small and recipe.layout in (None, "apart"):  # another's context may be a few hundred tokens
             return 0, False
         return 0, truncator().measure(record, questions_key)[1]
 

@@ -53,6 +53,8 @@ def _new(recipe: Recipe) -> tuple[ModelSpec, SafeTokenizer]:
     spec, tokenizer = describe_backbone(recipe.backbone, readouts, recipe.schema_first_from, recipe.layout)
     spec.set_attention = spec.readouts.choice == "leaf" and recipe.readouts.set_attention
     spec.canonical_order = recipe.canonical_order
+    if isinstance(spec.template, EncoderTemplate) and spec.template.pair:
+        spec.template.pair.reads_instructions = True
     if recipe.prefixes:
         if not (isinstance(spec.template, EncoderTemplate) and get_traits(spec).embeds_states):
             raise InputError("`prefixes` is for an encoder in the `apart` layout. Leave it out.")

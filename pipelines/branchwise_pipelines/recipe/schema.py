@@ -136,7 +136,8 @@ class Recipe(Versioned):
     URI. A folder is relative to the recipe's folder, or in an override to the working directory."""
     layout: Annotated[EncoderLayout, AnyCase] | None = None
     """How an encoder reads a request. `apart`, the default, encodes the state once for all questions. `joint`
-    reads it anew together with each question."""
+    reads it anew together with each question. `pair` reads it with each option, and is the default for a
+    reranker or an entailment model."""
     layers: Count | None = None
     """How many of the backbone's layers to train and serve, counted from the first. Fewer are faster, and
     usually less accurate. Left out, they are all of them, or those of `start_from`."""

@@ -108,6 +108,9 @@ class Escalate(Section):
     """In place of `share`: escalate as few as it takes for the pair to be this accurate on new traffic."""
     confidence: Confidence = DEFAULT_CONFIDENCE
     """The chance that `accuracy` holds."""
+    precision: Annotated[Precision, AnyCase] = "auto"
+    """The precision in which the larger model is judged and runs. `auto` is its own if it has one, and else
+    bf16 on a GPU and fp32 on CPU."""
 
     short_for = "to"
 

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from branchwise.cluster import session
 from branchwise.cluster.session import Cluster
+from branchwise.loading.large import prepare_large
 from branchwise_pipelines.cluster.chunks import IsDone, parse_chunks
 from branchwise_pipelines.cluster.small_data import read_if_small
 from branchwise_pipelines.score import ScoreResult
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 def score(plan: ScoringPlan, folder: ScoreFolder, actors: int | None = None) -> ScoreResult:
     """Scores the chunks that the folder still lacks."""
     is_done = folder.begin()
+    if Cluster.current().is_embedded:
+        prepare_large(plan.model, plan.precision)
     # A cluster's head must load no model, and users' code runs in processes of its own.
     needs_ray = actors or plan.mapper.function or not Cluster.current().is_embedded
     chosen = range(len(plan.inputs))

@@ -6,11 +6,13 @@ from functools import partial
 
 from branchwise.artifacts.ref import BaseRef, ImportedRef, VersionRef
 from branchwise.cluster.resources import Capacity
+from branchwise.cluster.session import Cluster
 from branchwise.contract.answers import Response
 from branchwise.contract.guesses import HARMLESS_WARNINGS
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Request
 from branchwise.errors import InputError, error_prefix
+from branchwise.loading.large import prepare_large
 from branchwise.loading.loaded import LoadedModel
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
@@ -104,6 +106,8 @@ class ModelTeacher:
         return {answer.key for record, name, answer in unchecked if is_suspect(record, name)}
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:
+        if Cluster.current().is_embedded:
+            prepare_large(self._model, self.settings.precision)
         has_gpus = Capacity.of_cluster("training").usual("GPU")
         pool = actor_pool(self.settings.actors or (None if has_gpus else 1), "teacher.actors")
         size = min(MAX_PER_BLOCK, max(MIN_PER_BLOCK, len(requests) // BLOCKS))

@@ -197,6 +197,14 @@ def whole_folder(backbone: Backbone) -> Path:
     return _stored(backbone, with_weights=True) or hub.fetch_weights(backbone)
 
 
+def fetch_showing_progress(backbone: Backbone) -> None:
+    transformers.logging.enable_progress_bar()  # the hub's too
+    try:
+        whole_folder(backbone)
+    finally:
+        transformers.logging.disable_progress_bar()
+
+
 def load_network(
     spec: ModelSpec, tokenizer: SafeTokenizer, compute: "Compute", tuned: Backbone | None = None
 ) -> "Network":

@@ -106,6 +106,8 @@ class Escalation(BaseModel):
     """When its weights were made, since another registry may have other weights under that URI."""
     fingerprint: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     """A digest of the folders that it names, which is empty if there are none. None if none was taken."""
+    precision: NumberFormat | None = Field(default=None, exclude_if=lambda precision: precision is None)
+    """In which it runs, and was judged. None means its own."""
     share: float | None = Field(default=None, ge=0, le=1)
     accuracy: float | None = Field(default=None, ge=0, le=1)
     """One of these two is the target, from which each calibration chooses `below`."""

@@ -22,7 +22,9 @@ from branchwise.lifecycle.promises import target_accuracy, warn_of_unproven
 from branchwise.lifecycle.records import Data, calibration_records
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import store
+from branchwise.loading.large import prepare_large
 from branchwise.loading.resolve import fetch_model
+from branchwise.model.spec import Precision
 
 DEFAULT_SHARE = 0.1
 
@@ -30,7 +32,11 @@ logger = logging.getLogger(__name__)
 
 
 def pin_larger_model(
-    name: str, share: float | None, accuracy: float | None, confidence: float | None = None
+    name: str,
+    share: float | None,
+    accuracy: float | None,
+    confidence: float | None = None,
+    precision: Precision = "auto",
 ) -> Escalation:
     """Pins the larger model. The threshold is not chosen yet."""
     larger = fetch_model(name)
@@ -49,6 +55,7 @@ def pin_larger_model(
         # Each machine makes their manifest anew, so its date tells nothing.
         created=None if isinstance(larger.ref, BaseRef | ImportedRef) else larger.manifest.created,
         fingerprint=larger.fingerprint,
+        precision=None if precision == "auto" else precision,
         share=DEFAULT_SHARE if share is None and accuracy is None else share,
         accuracy=accuracy,
         promise=None if accuracy is None else target_accuracy(accuracy, confidence),
@@ -63,6 +70,7 @@ def set_escalation(
     accuracy: float | None,
     is_dry_run: bool,
     confidence: float | None = None,
+    precision: Precision | None = None,
 ) -> Evaluation:
     """Pairs a model with a larger one, and fits the threshold. With no `to`, it keeps its larger model."""
     model = fetch_model(name)
@@ -74,13 +82,15 @@ def set_escalation(
         confidence = confidence or (earlier.promise.confidence if earlier.promise else None)
     if confidence and accuracy is None:
         raise InputError("--confidence is that of --accuracy, so give that too.")
-    to = to or (earlier.to if earlier else None)
+    if earlier and to is None:
+        to, precision = earlier.to, precision or earlier.precision
     if not to:
         raise InputError(f"{model.uri} escalates to no model yet. Name one with --to.")
-    escalation = pin_larger_model(to, share, accuracy, confidence)
+    escalation = pin_larger_model(to, share, accuracy, confidence, precision or "auto")
     if escalation.to == model.uri:
         raise InputError(f"{model.uri} cannot escalate to itself. Name a larger model.")
     model = forget_escalation(model.with_manifest(escalation=escalation))
+    prepare_large(model, "fp32")  # which advises only on the larger one
     records = fitted_on = promised = calibration_records(model, data)
     if accuracy is None or any(policy.promises for policy in model.manifest.policies):
         model, fitted_on, promised = set_aside(model, records, "escalation")

@@ -14,7 +14,7 @@ from branchwise.contract.redaction import Redactor
 from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.model.family import get_family
-from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, Precision
+from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, NumberFormat, Precision
 from branchwise.storage import checksums
 from branchwise.storage.home import home
 from branchwise.storage.location import Location
@@ -49,6 +49,8 @@ class ResolvedModel:
     keeps_precision: bool = field(default=False, compare=False)
     """Whether it runs in its own precision whatever is asked for, as a larger model does."""
     is_later_tier: bool = field(default=False, compare=False)
+    given_precision: NumberFormat | None = None
+    """The precision that an escalation gave it, in place of its own."""
 
     @classmethod
     def untrained(cls, spec: ModelSpec) -> Self:
@@ -58,6 +60,11 @@ class ResolvedModel:
     @property
     def uri(self) -> str:
         return str(self.ref)
+
+    @property
+    def serving_key(self) -> str:
+        """What a replica holds it under. Two versions may escalate to one model in different precisions."""
+        return f"{self.uri} in {self.given_precision}" if self.given_precision else self.uri
 
     @property
     def weights_key(self) -> str:
@@ -160,7 +167,10 @@ class ResolvedModel:
             )
         if escalation.fingerprint is None and isinstance(larger.ref, ChatRef):
             larger = larger.in_callers_order()  # as it read them when the pair was judged
-        return replace(larger.with_manifest(escalation=None), keeps_precision=True, is_later_tier=True)
+        larger = larger.with_manifest(
+            escalation=None, precision=escalation.precision or larger.manifest.precision
+        )
+        return replace(larger, keeps_precision=True, is_later_tier=True, given_precision=escalation.precision)
 
     def tuned_backbone(self) -> Backbone | None:
         return self.checkpoint.tuned_backbone() if self.checkpoint else None
@@ -176,6 +186,11 @@ class ResolvedModel:
         try:
             return Compute.for_inference(stored)
         except InputError as error:
+            if self.given_precision:
+                raise InputError(
+                    f"{self.uri} is to run in {stored}, which this machine cannot. {error} Give that to "
+                    "`branchwise models escalate` as --precision."
+                ) from None
             raise InputError(
                 f"{self.uri} was optimised for {stored}, which this machine cannot run. {error} `serve` and "
                 "`score` take that as --precision. For other commands, run `branchwise models optimize` here."

@@ -48,7 +48,9 @@ def state_encoder(engine: Engine) -> EncodeStates:
 
 
 def _describe_encoder(name: str, is_bundled: bool = False) -> tuple[ModelSpec, SafeTokenizer]:
-    spec, tokenizer = backbones.describe_backbone(name, is_bundled=is_bundled)
+    spec, tokenizer = backbones.describe_backbone(
+        name, layout="apart" if is_bundled else None, is_bundled=is_bundled
+    )
     if not get_traits(spec).embeds_states:
         raise InputError(f"{name} is not a sentence encoder.")
     return spec, tokenizer

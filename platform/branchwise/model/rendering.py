@@ -68,6 +68,11 @@ class Rendered(ABC):
     def longest_sequence(self) -> int:
         """The most tokens that the state and one question take together."""
 
+    @property
+    def max_state_copies(self) -> int:
+        """The most times that a pass computes its state."""
+        return len(self.outcome_counts)
+
     @abstractmethod
     def count(self, token: int) -> int:
         """Returns how often the model reads that token."""
@@ -165,7 +170,6 @@ class Binding:
         """With `may_skip`, some states will need no tokens at all."""
         self.render = renderer.bind_many(questions)
         self._limits = renderer.spec.limits
-        self._num_questions = len(questions)
         self._defers = may_skip or renderer.gains_by_batches
         self.room = 0
         """How many tokens of a state are known to fit. It is 0 until one has been checked."""
@@ -180,7 +184,7 @@ class Binding:
             room = min(
                 limits.path_tokens - rendered.longest_sequence,
                 limits.request_tokens - rendered.usage_tokens,
-                (limits.forest_tokens - rendered.compute_tokens) // self._num_questions,
+                (limits.forest_tokens - rendered.compute_tokens) // rendered.max_state_copies,
             )
             self.room = max(self.room, room)
         return rendered

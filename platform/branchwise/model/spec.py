@@ -12,8 +12,8 @@ from branchwise.contract.trained import TrainedQuestion, nearest
 from branchwise.model.columns import StateColumn
 
 Readout = Literal["pointer", "leaf"]
-EncoderLayout = Literal["apart", "joint"]
-TemplateKind = Literal["tree", "chat", "brackets", "jinja", "apart", "joint", "laya"]
+EncoderLayout = Literal["apart", "joint", "pair"]
+TemplateKind = Literal["tree", "chat", "brackets", "jinja", "apart", "joint", "laya", "pair"]
 NumberFormat = Literal["fp32", "bf16", "int8"]
 Precision = Literal["auto", "fp32", "bf16", "int8"]
 TrainingPrecision = Literal["auto", "fp32", "bf16"]
@@ -67,6 +67,24 @@ class Template(BaseModel):
     delimiter_token: int
 
 
+class PairSettings(BaseModel):
+    """How a reranker or an entailment model reads two texts, and which of its labels score them."""
+
+    between: list[int]
+    """The tokens between the two."""
+    has_second_type: bool
+    """Whether the second text has a token type of its own."""
+    yes_label: int
+    no_label: int | None
+    """None for a reranker, whose one score is the logit of yes."""
+    reads_instructions: bool = False
+    """Whether a Choice's instructions go before each option. Only a model that trains so can use them."""
+
+    @property
+    def is_entailment(self) -> bool:
+        return self.no_label is not None
+
+
 class EncoderTemplate(BaseModel):
     """An encoder's token layout, its special tokens, and how it makes one vector of a text."""
 
@@ -85,6 +103,7 @@ class EncoderTemplate(BaseModel):
     option_prefix: str = ""
     laya_head_layers: int | None = Field(default=None, ge=0, exclude_if=lambda layers: layers is None)
     """Set for a laya checkpoint, which also words its options and states in its own way."""
+    pair: PairSettings | None = Field(default=None, exclude_if=lambda pair: pair is None)
 
     @property
     def kind(self) -> TemplateKind:

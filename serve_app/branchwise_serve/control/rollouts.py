@@ -61,7 +61,7 @@ class Rollouts:
         self.table.publish(self._shared_state)
 
     def _add_spares(self, held: Iterable[tuple[str, ResolvedModel]]) -> dict[tuple[str, str], Spare]:
-        more = {(pool, model.uri): Spare(model, self.table.number + 1) for pool, model in held}
+        more = {(pool, model.serving_key): Spare(model, self.table.number + 1) for pool, model in held}
         return {**self.table.spares, **more}
 
     def retire(self, oldest_table: int) -> None:
@@ -167,6 +167,6 @@ class Rollouts:
         # Only for new patterns, so that a failing store seldom holds up a rollback.
         if decisions and not model.redaction.items() <= route.model.redaction.items():
             await asyncio.to_thread(DecisionLog(Location(decisions.location)).learn_patterns, model.redaction)
-        self._arriving[route.label].add((pool, model.uri))
+        self._arriving[route.label].add((pool, model.serving_key))
         self._publish(spares=self._add_spares([(pool, model)]))
         await self._loaders[pool](model)

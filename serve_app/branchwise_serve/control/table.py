@@ -24,16 +24,16 @@ class RoutingTable:
     routes: tuple[Route, ...]
     number: int = 1
     spares: Mapping[tuple[str, str], Spare] = field(default_factory=dict)
-    """By pool and URI."""
+    """By pool and serving key."""
 
     def list_versions(self, pool: str) -> dict[str, tuple[ResolvedModel, bool]]:
-        """Returns by URI each version that the pool may hold, and whether a new replica must load it."""
+        """Returns by key each version that the pool may hold, and whether a new replica must load it."""
         versions = {
-            uri: (spare.model, False) for (held_by, uri), spare in self.spares.items() if held_by == pool
+            key: (spare.model, False) for (held_by, key), spare in self.spares.items() if held_by == pool
         }
         held = [holding for route in self.routes for holding in route.held_by_pool() if holding[0] == pool]
         serving_last = sorted(held, key=lambda holding: holding[2])
-        return versions | {model.uri: (model, is_serving) for _, model, is_serving in serving_last}
+        return versions | {model.serving_key: (model, is_serving) for _, model, is_serving in serving_last}
 
     def publish(self, shared_state: SharedState) -> None:
         shared_state.put(TABLE, self)

@@ -223,7 +223,9 @@ class Dispatcher:
         pool = routed.route.escalation_pool
         request = QuestionsDocument.model_construct(questions=referral.questions.by_id)
         size = _count_bytes(referral.states) + referral.questions.num_bytes
-        job = ReplicaRequest(later.uri, request, referral.states, size, routed.waited, routed.is_mirror, True)
+        job = ReplicaRequest(
+            later.serving_key, request, referral.states, size, routed.waited, routed.is_mirror, True
+        )
         try:
             answered = await self._call(self._pools[pool], later, job, may_wait=False)
         except Refusal as refusal:

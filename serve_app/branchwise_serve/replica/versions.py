@@ -51,17 +51,17 @@ class Versions:
         self._one_change_at_a_time = asyncio.Lock()
 
     @contextmanager
-    def using(self, uri: str) -> Iterator[LoadedVersion]:
-        self._users[uri] += 1
+    def using(self, key: str) -> Iterator[LoadedVersion]:
+        self._users[key] += 1
         try:
-            yield self.held[uri]
+            yield self.held[key]
         finally:
-            self._users[uri] -= 1
+            self._users[key] -= 1
 
     async def add(self, model: ResolvedModel) -> None:
         """Loads, warms and probes a version. The others go on answering meanwhile."""
         async with self._one_change_at_a_time:
-            if model.uri in self.held:
+            if model.serving_key in self.held:
                 return
             model = await in_a_brief_thread(model.fetched_here)
             network = await in_a_brief_thread(model.load_to_answer, self._settings.precision)
@@ -74,7 +74,7 @@ class Versions:
             except BaseException:
                 await self._scheduler.model_thread.run(loaded.engine.release)
                 raise
-            self.held[model.uri] = loaded
+            self.held[model.serving_key] = loaded
 
     def _engine(self, model: ResolvedModel, network: Network) -> Engine:
         alike = (held.engine for held in self.held.values() if held.model.weights_key == model.weights_key)
@@ -118,9 +118,9 @@ class Versions:
         """Lets the other versions go. A shared backbone is then optimised for one that remains."""
         async with self._one_change_at_a_time:
             kept = wanted()  # only now, since a version may have been added while this waited
-            for uri in [uri for uri in self.held if uri not in kept]:
-                if not self._users[uri]:
-                    engine = self.held.pop(uri).engine
+            for key in [key for key in self.held if key not in kept]:
+                if not self._users[key]:
+                    engine = self.held.pop(key).engine
                     await self._scheduler.model_thread.run(engine.release)
             engines = [loaded.engine for loaded in self.held.values()]
             for loaded in self.held.values():

@@ -53,13 +53,15 @@ def test_a_causal_model_that_was_tuned_to_embed_is_refused(hub, tmp_path, kind):
     ("labels", "is_refused"),
     [(["LABEL_0"], True), (["contradiction", "ENTAILMENT", "neutral"], True), (["bad", "good"], False)],
 )
-def test_a_cross_encoder_is_refused_unless_it_reads_pairs(tmp_path, labels, is_refused):
+def test_a_cross_encoder_is_refused_where_it_would_not_read_pairs(tmp_path, labels, is_refused):
     folder = save_encoder(tmp_path, "bert")
     architectures = ["BertForSequenceClassification"]
     edit(folder / "config.json", architectures=architectures, id2label=dict(enumerate(labels)))
     assert make_template(folder, layout="joint").layout == "joint"
     if is_refused:
         with pytest.raises(InputError, match="cross-encoder"):
-            Decider.load(f"base:{folder}")
+            make_template(folder, layout="apart")
     else:
         assert make_template(folder).layout == "apart"
+        with pytest.raises(InputError, match="needs a reranker"):
+            make_template(folder, layout="pair")

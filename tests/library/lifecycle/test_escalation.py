@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scipy.stats import binom
 
@@ -15,6 +16,7 @@ from branchwise.lifecycle.costs import set_costs
 from branchwise.lifecycle.escalate import set_escalation, stop_escalating
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import load_records
+from branchwise.loading import large
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.compute import has_int8
 from tiny import numbers, render
@@ -187,3 +189,48 @@ def test_the_larger_model_keeps_its_precision_whatever_a_replica_asks_for(pair):
     small = fetch_model(pair[0])
     assert small.load_to_answer("int8").compute.is_int8
     assert not small.larger().load_to_answer("int8").compute.is_int8
+
+
+@pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
+def test_the_larger_model_is_judged_and_runs_in_the_precision_that_it_was_given(pair):
+    small, larger, data = pair
+    escalating(pair, share=1)
+    in_fp32 = fetch_model(small).larger()
+    set_escalation(small, data, None, None, None, False, precision="int8")
+    set_escalation(small, data, None, 1, None, False)
+    calibrate(small, data)
+    expected = [
+        numbers(each["answers"]["colour"])
+        for each in Decider.load(larger, precision="int8").decide_many(REQUESTS)
+    ]
+    escalated = [
+        (numbers(answer), own)
+        for answer, own in zip(colours(small), expected, strict=True)
+        if "x_escalated" in answer
+    ]
+    assert len(escalated) > 190 and all(given == pytest.approx(own, abs=1e-5) for given, own in escalated)
+    assert np.abs(np.subtract(expected, list(map(numbers, colours(larger))))).max() > 1e-3
+    assert fetch_model(small).larger().serving_key != in_fp32.serving_key
+    set_escalation(small, data, None, None, None, False, precision="auto")
+    assert fetch_model(small).larger().compute("auto").is_fp32
+
+
+@pytest.mark.skipif(not has_int8(), reason="int8 needs AVX2")
+def test_a_large_model_shows_that_it_loads_and_names_a_faster_precision(pair, monkeypatch, caplog, capsys):
+    small, larger, data = pair
+
+    def load(model, **options):
+        caplog.clear()
+        capsys.readouterr()
+        Decider.load(model, **options)
+        return caplog.text, capsys.readouterr().err
+
+    assert load(larger) == ("", "")
+    monkeypatch.setattr(large, "LARGE_WEIGHTS", 1000)
+    advice, progress = load(larger)
+    assert "`--precision int8`" in advice and "Loading larger" in progress
+    assert not load(larger, precision="fp32")[0]
+    escalating(pair)
+    assert "`models escalate --precision int8`" in load(small, precision="fp32")[0]
+    set_escalation(small, data, None, None, None, False, precision="fp32")
+    assert not load(small)[0]

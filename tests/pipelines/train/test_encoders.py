@@ -14,7 +14,7 @@ from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.run import run_recipe, train_recipe
 from branchwise_pipelines.train.data.records import TrainingRecords
-from tiny import numbers, render
+from tiny import numbers, render, save_pair_scorer
 from toy_task import QUESTIONS, write_toy_recipe
 
 REQUEST = {"state": "the large green round", "questions": QUESTIONS}
@@ -147,6 +147,24 @@ def test_the_joint_layout_learns_with_checkpointing(cluster, backbone_of, tmp_pa
     assert result.accuracy > result.majority + 0.2
     assert all(result.checks[name]["passed"] for name in ("isolation", "packed", "forgery"))
     assert result.letter_questions and result.frozen_encoder is None
+
+
+@pytest.mark.parametrize("zero", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_pair_scorer_learns_in_every_kind_of_stage(cluster, tmp_path, zero):
+    stages = "[{tune: head, steps: 2}, {tune: full, steps: 60}, {tune: lora, steps: 2, lr: 1e-5}]"
+    overrides = [
+        "name=pair",
+        "train.lr=2e-3",
+        f"train.stages={stages}",
+        f"train.zero={zero}",
+        "baseline=null",
+    ]
+    result = run_recipe(
+        toy(tmp_path, save_pair_scorer(tmp_path / "scorer", initializer_range=0.1), *overrides)
+    )
+    assert fetch_model(result.model).manifest.spec.template.layout == "pair"
+    assert result.accuracy > result.majority + 0.2
+    assert all(result.checks[name]["passed"] for name in ("isolation", "packed", "forgery"))
 
 
 def test_a_recipe_that_cannot_be_cross_validated_still_needs_a_calibration_split(

@@ -190,7 +190,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
 def _escalation(recipe: Recipe, parent: ResolvedModel | None) -> Escalation | None:
     if given := recipe.escalate:
         with error_prefix("escalate.to"):
-            return pin_larger_model(given.to, given.share, given.accuracy, given.confidence)
+            return pin_larger_model(given.to, given.share, given.accuracy, given.confidence, given.precision)
     if "escalate" in recipe.model_fields_set or not (parent and parent.manifest.escalation):
         return None
     logger.info("It will escalate to %s, as %s does.", parent.manifest.escalation.to, parent.uri)

@@ -18,6 +18,8 @@ class EncoderArchitecture:
     activation: str
     down: str
     feed_forward_norm: str
+    classifier: tuple[str, ...]
+    """The steps of its head for sequences: paths in the classifying model, and activations by name."""
     has_pooler: bool = True
     counts_positions_from_padding: bool = False
     """RoBERTa's first position is the one after the padding token's id."""
@@ -35,8 +37,11 @@ _BERT = EncoderArchitecture(
     activation="intermediate.intermediate_act_fn",
     down="output.dense",
     feed_forward_norm="output.LayerNorm",
+    classifier=("bert.pooler.dense", "tanh", "classifier"),
 )
-_ROBERTA = replace(_BERT, counts_positions_from_padding=True)
+_ROBERTA = replace(
+    _BERT, classifier=("classifier.dense", "tanh", "classifier.out_proj"), counts_positions_from_padding=True
+)
 
 ARCHITECTURES = {
     "bert": _BERT,
@@ -49,6 +54,7 @@ ARCHITECTURES = {
         activation="ffn.activation",
         down="ffn.lin2",
         feed_forward_norm="output_layer_norm",
+        classifier=("pre_classifier", "relu", "classifier"),
         has_pooler=False,
     ),
     "roberta": _ROBERTA,
@@ -69,6 +75,7 @@ ARCHITECTURES = {
         activation="mlp.act",
         down="mlp.Wo",
         feed_forward_norm="mlp_norm",
+        classifier=("head.dense", "head.act", "head.norm", "classifier"),
         has_pooler=False,
         is_modern=True,
     ),
@@ -86,6 +93,10 @@ def refusal(config: Any) -> str | None:
         if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
             return "its RoPE lets the longest request in a pass change the others' answers"
     return None
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def first_position(config: Any) -> int:

@@ -139,6 +139,14 @@ class DensePack:
         )
 
 
+def find_types(pack: SequencePack | DensePack, separator: int) -> Tensor:
+    """Returns 1 for each token that follows a separator in its own sequence, and 0 for the others."""
+    is_separator_T = (pack.tokens_T == separator).long()
+    earlier_T = is_separator_T.cumsum(0) - is_separator_T
+    starts_T = torch.arange(len(earlier_T), device=earlier_T.device) - pack.positions_T
+    return (earlier_T > earlier_T[starts_T]).long()
+
+
 def _mask(group: _Group, bias_1HLL: Tensor | None, reach: int | None, device: torch.device) -> Tensor | None:
     length = group.length
     visible = group.visible_N1LL

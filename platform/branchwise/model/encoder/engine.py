@@ -1,4 +1,4 @@
-"""What the engines of both layouts share: fused layers, a cache of results, and passes within a budget."""
+"""What the engines of all layouts share: fused layers, a cache of results, and passes within a budget."""
 
 from bisect import bisect_left
 from collections import OrderedDict

@@ -10,6 +10,7 @@ from branchwise.model.encoder.apart.render import ApartRenderer
 from branchwise.model.encoder.architectures import ARCHITECTURES, compute_shape, inner_width_key, refusal
 from branchwise.model.encoder.joint.laya import LayaRenderer
 from branchwise.model.encoder.joint.render import JointRenderer
+from branchwise.model.encoder.pair.render import PairRenderer
 from branchwise.model.rendering import Query, Rendered, Renderer
 from branchwise.model.spec import (
     ENCODER_CACHE_MB,
@@ -33,16 +34,18 @@ _RENDERERS: dict[TemplateKind, type[Renderer]] = {
     "apart": ApartRenderer,
     "joint": JointRenderer,
     "laya": LayaRenderer,
+    "pair": PairRenderer,
 }
 
 
 class EncoderFamily:
-    """The family of bidirectional encoders, in the `apart` and the `joint` layout."""
+    """The family of bidirectional encoders, in the `apart`, `joint` and `pair` layouts."""
 
     kinds: Mapping[TemplateKind, Traits] = {
         "apart": Traits(is_encoder=True, embeds_states=True),
         "joint": Traits(is_encoder=True, has_deep_head=True),
         "laya": Traits(is_encoder=True, has_deep_head=True, is_imported=True),
+        "pair": Traits(is_encoder=True),
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     refusal = staticmethod(refusal)
@@ -54,9 +57,10 @@ class EncoderFamily:
     def new_spec(
         self, backbone: Backbone, pretrained: Any, config: Any, folder: Path, layout: EncoderLayout | None
     ) -> ModelSpec:
-        chosen = template.new_template(pretrained, config, folder, layout or "apart")
+        layout = layout or ("pair" if template.scores_pairs(config) else "apart")
+        chosen = template.new_template(pretrained, config, folder, layout)
         limits = Limits()
-        if chosen.layout == "joint":
+        if layout != "apart":
             limits.path_tokens = min(limits.path_tokens, chosen.window)
         return ModelSpec(backbone=backbone, template=chosen, canonical_order=True, limits=limits)
 
@@ -69,8 +73,11 @@ class EncoderFamily:
     def network(self, renderer: Renderer, weights: Path, compute: "Compute") -> "Network":
         from branchwise.model.encoder.apart.network import ApartNetwork
         from branchwise.model.encoder.joint.network import JointNetwork
+        from branchwise.model.encoder.pair.network import PairNetwork
 
-        network = ApartNetwork if isinstance(renderer, ApartRenderer) else JointNetwork
+        if isinstance(renderer, ApartRenderer):
+            return ApartNetwork(renderer, weights, compute)
+        network = PairNetwork if isinstance(renderer, PairRenderer) else JointNetwork
         return network(renderer, weights, compute)
 
     def engine(
@@ -78,13 +85,13 @@ class EncoderFamily:
     ) -> "Engine":
         from branchwise.model.encoder.apart.engine import ApartEngine
         from branchwise.model.encoder.apart.network import ApartNetwork
-        from branchwise.model.encoder.joint.engine import JointEngine
-        from branchwise.model.encoder.joint.network import JointNetwork
+        from branchwise.model.encoder.network import SequenceNetwork
+        from branchwise.model.encoder.sequence_engine import SequenceEngine
 
         if isinstance(network, ApartNetwork):
             return ApartEngine(network, settings)
-        assert isinstance(network, JointNetwork)
-        return JointEngine(network, settings)
+        assert isinstance(network, SequenceNetwork)
+        return SequenceEngine(network, settings)
 
     def gpu_cache_bytes(
         self, shape: Shape, itemsize: int, path_tokens: int, settings: EngineSettings

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from branchwise.model import graphs
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
-from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, DensePack, SequencePack
+from branchwise.model.encoder.attention import MAX_DENSE_TOKENS, DensePack, SequencePack, find_types
 from branchwise.model.kernels import Activation, Kernels, activate
 from branchwise.model.projection import Updated, read_update
 
@@ -109,8 +109,14 @@ class LayerStack:
     captured: graphs.Graphs | None = None
     """Its small passes on a GPU, once it is fused."""
 
-    def __init__(self, stock: Any, recomputes: bool = False, taps: Sequence[int] = ()) -> None:
-        """`recomputes` turns on gradient checkpointing. `taps` are layers whose inputs it also returns."""
+    def __init__(
+        self, stock: Any, recomputes: bool = False, taps: Sequence[int] = (), separator: int | None = None
+    ) -> None:
+        """`recomputes` turns on gradient checkpointing. `taps` are layers whose inputs it also returns.
+
+        Tokens after a sequence's first `separator` have the second type.
+        """
+        self._separator = separator
         self.taps = taps
         self._stock = stock
         self._config = stock.config
@@ -142,7 +148,7 @@ class LayerStack:
             self.pack = OrderedPack
             if PostNormStack.can_run(self._layers):
                 fused = [layer.fused(kernels) for layer in self._layers]
-                self._whole = PostNormStack(self._stock, self._layers, fused, self.taps)
+                self._whole = PostNormStack(self._stock, self._layers, fused, self.taps, self._separator)
                 self._layers.clear()
         for number, layer in enumerate(self._layers):
             self._layers[number] = layer.fused(kernels)
@@ -184,7 +190,10 @@ class LayerStack:
         if self._architecture.is_modern:
             return self._stock.embeddings(input_ids=pack.tokens_T[None])[0]
         positions_T = pack.positions_T + first_position(self._config)
-        return self._stock.embeddings(input_ids=pack.tokens_T[None], position_ids=positions_T[None])[0]
+        inputs = {"input_ids": pack.tokens_T[None], "position_ids": positions_T[None]}
+        if self._separator is not None:
+            inputs["token_type_ids"] = find_types(pack, self._separator)[None]
+        return self._stock.embeddings(**inputs)[0]
 
     def _attentions(self, pack: SequencePack | DensePack, states_TE: Tensor) -> list[Map]:
         """Returns each layer's attention."""

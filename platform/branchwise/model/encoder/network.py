@@ -1,7 +1,9 @@
-"""What the networks of both layouts share: a stock encoder, with no task head of its own."""
+"""What the networks of every layout share: a stock encoder, apart from any head."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 import transformers
@@ -9,10 +11,19 @@ from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
 from branchwise.model.encoder.architectures import ARCHITECTURES
+from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.layers import LayerStack
+from branchwise.model.encoder.sequences import (
+    RenderedSequences,
+    ScoredSequence,
+    distinct_by_length,
+    list_sequences,
+)
 from branchwise.model.network import Network, load_pretrained, read_config
-from branchwise.model.rendering import Renderer
+from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.tokenizer import Tokens
+
+Scored = TypeVar("Scored", bound=ScoredSequence)
 
 
 class EncoderNetwork(Network):
@@ -21,22 +32,29 @@ class EncoderNetwork(Network):
     def __init__(self, renderer: Renderer, weights: Path, compute: Compute) -> None:
         super().__init__(renderer, compute)
         config = read_config(weights, self.spec.layers)
-        architecture = ARCHITECTURES[config.model_type]
-        options = {"add_pooling_layer": False} if architecture.has_pooler else {}
-        self.backbone = load_pretrained(
-            transformers.AutoModel, weights, may_lack=(), config=config, dtype=compute.dtype, **options
-        ).requires_grad_(False)
+        self.backbone = self._load(weights, config, compute).requires_grad_(False)
         for module in self.backbone.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-        self._layers_path = architecture.layers
+        self._layers_path = ARCHITECTURES[config.model_type].layers
         linears = (name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear))
         self.lora_targets = sorted({name.rpartition(".")[2] for name in linears})
         self._recomputes = False
         self._fused: LayerStack | None = None
 
+    def _load(self, weights: Path, config: Any, compute: Compute) -> Any:
+        options = {"add_pooling_layer": False} if ARCHITECTURES[config.model_type].has_pooler else {}
+        return load_pretrained(
+            transformers.AutoModel, weights, may_lack=(), config=config, dtype=compute.dtype, **options
+        )
+
     def stack(self) -> LayerStack:
-        return self._fused or LayerStack(self._stock(), self._recomputes, self.taps)
+        return self._fused or LayerStack(self._stock(), self._recomputes, self.taps, self.separator)
+
+    @property
+    def separator(self) -> int | None:
+        """The token after which a sequence has the second token type, if it ever has."""
+        return None
 
     @property
     def taps(self) -> Sequence[int]:
@@ -60,6 +78,38 @@ class EncoderNetwork(Network):
 
     def recompute_activations(self) -> None:
         self._recomputes = True
+
+
+class SequenceNetwork(EncoderNetwork, Generic[Scored]):
+    """A network that scores whole sequences, each of which holds the state."""
+
+    @abstractmethod
+    def score(self, stack: LayerStack, sequences: Sequence[Scored]) -> Tensor:
+        """Returns the sequences' logits, end to end."""
+
+    @abstractmethod
+    def _read_features(self, features: Tensor, sequences: Sequence[Scored]) -> Tensor: ...
+
+    @abstractmethod
+    def _reference(self, sequence: Scored) -> Tensor: ...
+
+    def _pack(self, sequences: Sequence[Scored]) -> SequencePack:
+        return SequencePack([sequence.tokens for sequence in sequences], self.device)
+
+    def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
+        distinct = distinct_by_length(batch)
+        rows = self._read_features(features, distinct).split([sequence.num_logits for sequence in distinct])
+        by_key = {sequence.key: row for sequence, row in zip(distinct, rows, strict=True)}
+        logits = torch.cat([by_key[sequence.key] for sequence in list_sequences(batch)])
+        return padded(logits, [count for request in batch for count in request.outcome_counts])
+
+    def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
+        questions = (
+            each for request in cast(Sequence[RenderedSequences], batch) for each in request.questions
+        )
+        return [
+            torch.cat([self._reference(cast(Scored, each)) for each in question]) for question in questions
+        ]
 
 
 def padded(rows: Tensor, counts: Sequence[int]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from branchwise.model.encoder.architectures import ARCHITECTURES, first_position
-from branchwise.model.encoder.attention import SequencePack
+from branchwise.model.encoder.attention import SequencePack, find_types
 from branchwise.model.int8.attention import NO_BIAS, NO_WINDOW, attend
 from branchwise.model.int8.encoder import PostNormWeights, embed, run_layer
 from branchwise.model.int8.kernels import as_array, find_curve
@@ -52,13 +52,23 @@ def _norm(module: Any) -> LayerNormWeights:
 class PostNormStack:
     """A BERT-like encoder that leaves Python once for each layer, so lanes seldom wait for its lock."""
 
-    def __init__(self, stock: Any, layers: Sequence[Any], fused: Sequence[Any], taps: Sequence[int]) -> None:
+    def __init__(
+        self,
+        stock: Any,
+        layers: Sequence[Any],
+        fused: Sequence[Any],
+        taps: Sequence[int],
+        separator: int | None,
+    ) -> None:
         """`layers` hold the stock model's modules, and `fused` the same layers' int8 projections."""
         self._taps = taps
+        self._separator = separator
         embeddings = stock.embeddings
         by_position = embeddings.position_embeddings.weight[first_position(stock.config) :]
-        if hasattr(embeddings, "token_type_embeddings"):
-            by_position = by_position + embeddings.token_type_embeddings.weight[0]
+        self._context = len(by_position)
+        if hasattr(embeddings, "token_type_embeddings"):  # each type gets all the positions, in turn
+            by_type = embeddings.token_type_embeddings.weight[: 1 if separator is None else 2]
+            by_position = (by_position + by_type[:, None]).flatten(0, 1)
         by_token = embeddings.word_embeddings.weight
         self._embeddings = (as_array(by_token), as_array(by_position), _norm(embeddings.LayerNorm))
         has_bias = ARCHITECTURES[stock.config.model_type].has_relative_bias
@@ -82,7 +92,10 @@ class PostNormStack:
         return all(not layer.is_pre_norm and find_curve(layer.activation) is not None for layer in layers)
 
     def __call__(self, pack: Any, reads: Tensor | None) -> Tensor:
-        states_TE = embed(pack.columns_3T[0], pack.columns_3T[1], *self._embeddings)
+        tokens_T, positions_T, _ = pack.columns_3T
+        if self._separator is not None:
+            positions_T = positions_T + self._context * find_types(pack, self._separator).numpy()
+        states_TE = embed(tokens_T, positions_T, *self._embeddings)
         bias_HLL = NO_BIAS
         if self._position_bias:
             bias_HLL = as_array(self._position_bias(torch.from_numpy(states_TE[None, : pack.longest]))[0])

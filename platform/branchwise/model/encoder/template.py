@@ -6,8 +6,8 @@ from typing import Any
 
 from branchwise.contract.json import load_json
 from branchwise.errors import InputError, error_prefix
-from branchwise.model.encoder.architectures import get_context
-from branchwise.model.spec import EncoderLayout, EncoderTemplate, ModelSpec
+from branchwise.model.encoder.architectures import get_context, is_classifier
+from branchwise.model.spec import EncoderLayout, EncoderTemplate, ModelSpec, PairSettings
 
 # What sentence-transformers saves beside a model. Without the first, the others mean nothing.
 MODULES = "modules.json"
@@ -37,6 +37,9 @@ def new_template(pretrained: Any, config: Any, folder: Path, layout: EncoderLayo
         "reserved_tokens": sorted(set(pretrained.all_special_ids) - {pretrained.unk_token_id}),
         "window": get_context(config),
     }
+    if layout == "pair":
+        fields["pair"] = _pair_settings(pretrained, config)
+        fields["pooling"] = getattr(config, "classifier_pooling", "cls")
     try:
         if layout == "apart" and (folder / MODULES).is_file():
             fields |= _sentence_settings(folder, get_context(config))
@@ -53,10 +56,10 @@ def adapt_to_embedder(spec: ModelSpec, pretrained: Any, config: Any, folder: Pat
     template = spec.template
     if not (isinstance(template, EncoderTemplate) and template.kind == "apart"):
         return
-    if _scores_pairs(config):
+    if scores_pairs(config):
         raise InputError(
             f"The backbone {spec.backbone.name!r} is refused: it is a cross-encoder, which scores two texts "
-            "together and gives no vector of one. Name a sentence encoder, or train it with `layout: joint`."
+            "together and gives no vector of one. Name a sentence encoder, or leave out `layout`."
         )
     # Newer releases of sentence-transformers keep the length in the tokenizer.
     if (folder / MODULES).is_file() and not _read(folder / LENGTH).get("max_seq_length"):
@@ -65,11 +68,38 @@ def adapt_to_embedder(spec: ModelSpec, pretrained: Any, config: Any, folder: Pat
         template.state_prefix = template.option_prefix = _E5_PREFIX
 
 
-def _scores_pairs(config: Any) -> bool:
+def _find_label(config: Any, *openings: str) -> int | None:
+    return next(
+        (int(key) for key, name in config.id2label.items() if str(name).lower().startswith(openings)), None
+    )
+
+
+def scores_pairs(config: Any) -> bool:
     """Whether it is a reranker, with its one score, or an entailment model."""
-    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    labels = " ".join(map(str, config.id2label.values())).lower()
-    return classifies and (config.num_labels == 1 or "entail" in labels)
+    return is_classifier(config) and (config.num_labels == 1 or _find_label(config, "entail") is not None)
+
+
+def _pair_settings(pretrained: Any, config: Any) -> PairSettings:
+    """Learns from one pair how the tokenizer joins two texts."""
+    if not scores_pairs(config):
+        raise InputError(
+            "`layout: pair` needs a reranker, which gives one score, or a model with an `entailment` label. "
+            "This backbone is neither, so leave out `layout`."
+        )
+    start, end = pretrained.cls_token_id, pretrained.sep_token_id
+    joined = pretrained("a", "a")
+    tokens, text = joined["input_ids"], pretrained("a", add_special_tokens=False)["input_ids"]
+    between = [end] * (len(tokens) - 2 * len(text) - 2)
+    if not between or tokens != [start, *text, *between, *text, end]:
+        raise InputError(
+            "The backbone's tokenizer does not join two texts with its sep_token. Choose another."
+        )
+    has_types = getattr(config, "type_vocab_size", 1) > 1 and any(joined.get("token_type_ids", ()))
+    yes_label, no_label = _find_label(config, "entail") or 0, None
+    if config.num_labels > 1:
+        no_label = _find_label(config, "contra", "not", "non")
+        no_label = int(not yes_label) if no_label is None else no_label
+    return PairSettings(between=between, has_second_type=has_types, yes_label=yes_label, no_label=no_label)
 
 
 def _read(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""What both layouts do to turn a request into sequences. It imports no torch.
+"""What all layouts do to turn a request into sequences. It imports no torch.
 
 Checkpoints are trained on these exact tokens. Any change needs a new template version.
 """

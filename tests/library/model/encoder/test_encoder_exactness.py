@@ -117,7 +117,7 @@ def test_the_joint_head_is_two_ordinary_pre_norm_layers():
         theirs.norm1, theirs.norm2 = ours.attention_norm, ours.feed_forward_norm
         theirs.linear1, theirs.linear2 = ours.up, ours.down
         expected = theirs(expected)
-    sequence = JointSequence(b"", (0,) * 9, JointQuestion((), 2, (5, 1)))
+    sequence = JointSequence(b"", (0,) * 9, 2, JointQuestion((), 2, (5, 1)))
     logits = head(states, SequencePack([sequence.tokens], torch.device("cpu")), [sequence])
     assert torch.allclose(logits, head.scorer(expected[[5, 1]])[:, 0], atol=1e-5)
 

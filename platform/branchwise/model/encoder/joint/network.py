@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from branchwise.model.compute import Compute
-from branchwise.model.encoder.attention import SequencePack
 from branchwise.model.encoder.joint.head import NUM_LAYERS, JointHead
-from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, list_sequences
-from branchwise.model.encoder.network import EncoderNetwork, padded
+from branchwise.model.encoder.joint.render import JointSequence
+from branchwise.model.encoder.layers import LayerStack
+from branchwise.model.encoder.network import SequenceNetwork
+from branchwise.model.encoder.sequences import distinct_by_length
 from branchwise.model.rendering import Rendered, Renderer
 
 
-class JointNetwork(EncoderNetwork):
+class JointNetwork(SequenceNetwork[JointSequence]):
     """Its features are every token's final state, since the head attends to them all."""
 
     head: JointHead
@@ -25,8 +25,13 @@ class JointNetwork(EncoderNetwork):
         self.head = JointHead(self.backbone.config.hidden_size, NUM_LAYERS if layers is None else layers)
         self.eval()
 
-    def _pack(self, sequences: Sequence[JointSequence]) -> SequencePack:
-        return SequencePack([sequence.tokens for sequence in sequences], self.device)
+    def freeze(self) -> None:
+        super().freeze()
+        self.head.fuse()
+
+    def score(self, stack: LayerStack, sequences: Sequence[JointSequence]) -> Tensor:
+        pack = stack.pack([sequence.tokens for sequence in sequences], self.device)
+        return self.head(stack(pack), pack, sequences)
 
     def features(self, batch: Sequence[Rendered]) -> Tensor:
         return self.stack()(self._pack(distinct_by_length(batch)))
@@ -34,16 +39,8 @@ class JointNetwork(EncoderNetwork):
     def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
         return {sequence.key: len(sequence.tokens) for sequence in distinct_by_length(batch)}
 
-    def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
-        distinct = distinct_by_length(batch)
-        logits = self.head(features, self._pack(distinct), distinct)
-        rows = logits.split([len(sequence.question.markers) for sequence in distinct])
-        by_key = {sequence.key: row for sequence, row in zip(distinct, rows, strict=True)}
-        asked = [by_key[sequence.key] for sequence in list_sequences(batch)]
-        return padded(torch.cat(asked), list(map(len, asked)))
+    def _read_features(self, features: Tensor, sequences: Sequence[JointSequence]) -> Tensor:
+        return self.head(features, self._pack(sequences), sequences)
 
-    def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
-        return [
-            self.head(self.stock_states(sequence.tokens)[:, 0], self._pack([sequence]), [sequence])
-            for sequence in list_sequences(batch)
-        ]
+    def _reference(self, sequence: JointSequence) -> Tensor:
+        return self._read_features(self.stock_states(sequence.tokens)[:, 0], [sequence])

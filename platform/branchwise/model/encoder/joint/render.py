@@ -6,12 +6,12 @@ Each option is read at the marker before it. Nothing is truncated: a sequence pa
 Checkpoints are trained on these exact tokens. Any change needs a new template version.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any
 
 from branchwise.contract.requests import TYPES, Choice, NoulCriteria, Question, Score
+from branchwise.model.encoder.sequences import RenderedSequences, ScoredSequence
 from branchwise.model.encoder.text import EncoderRenderer, make_key
 from branchwise.model.prose import as_prose, choice_options
 from branchwise.model.rendering import Rendered, require_within
@@ -33,59 +33,10 @@ class JointQuestion:
 
 
 @dataclass(frozen=True)
-class JointSequence:
+class JointSequence(ScoredSequence):
     """One question about one state."""
 
-    key: bytes
-    tokens: Tokens
     question: JointQuestion
-
-
-@dataclass(frozen=True)
-class RenderedJoint(Rendered):
-    """A sequence for each question. Those are its parts."""
-
-    sequences: Sequence[JointSequence]
-    usage_tokens: int
-    compute_tokens: int
-
-    @cached_property
-    def parts(self) -> Mapping[bytes, int]:
-        return {sequence.key: len(sequence.tokens) for sequence in self.sequences}
-
-    @property
-    def affinity_key(self) -> list[bytes]:
-        """Requests share nothing, so those of like length go together."""
-        return [self.longest_sequence.to_bytes(4), self.sequences[0].key]
-
-    @property
-    def outcome_counts(self) -> list[int]:
-        return [len(sequence.question.markers) for sequence in self.sequences]
-
-    @property
-    def question_keys(self) -> list[Hashable]:
-        return [sequence.key for sequence in self.sequences]
-
-    @property
-    def longest_sequence(self) -> int:
-        return max(self.parts.values())
-
-    def count(self, token: int) -> int:
-        return sum(sequence.tokens.count(token) for sequence in self.sequences)
-
-    def concat(self, other: Self) -> Self:
-        tokens = sum({**self.parts, **other.parts}.values())
-        return type(self)([*self.sequences, *other.sequences], self.usage_tokens, tokens)
-
-
-def list_sequences(requests: Sequence[Rendered]) -> list[JointSequence]:
-    """Returns every question's. A network or an engine is only ever given what its own renderer made."""
-    return [sequence for request in cast(Sequence[RenderedJoint], requests) for sequence in request.sequences]
-
-
-def distinct_by_length(requests: Sequence[Rendered]) -> list[JointSequence]:
-    distinct = {sequence.key: sequence for sequence in list_sequences(requests)}
-    return sorted(distinct.values(), key=lambda sequence: len(sequence.tokens))
 
 
 class JointRenderer(EncoderRenderer[JointQuestion, Tokens]):
@@ -122,10 +73,10 @@ class JointRenderer(EncoderRenderer[JointQuestion, Tokens]):
         total = sum(len(state) + question.num_tokens for state in states for question in questions)
         what = "the request, with its state repeated under each question,"
         require_within(total, self.spec.limits.forest_tokens, what, "Spread them over several requests.")
-        sequences = []
+        asked = []
         for state in states:
             for question in questions:
                 tokens = (*question.opening, *state, self.template.delimiter_token)
-                sequences.append(JointSequence(make_key(tokens, question.markers), tokens, question))
-        distinct = {sequence.key: len(sequence.tokens) for sequence in sequences}
-        return RenderedJoint(sequences, usage, sum(distinct.values()))
+                key = make_key(tokens, question.markers)
+                asked.append([JointSequence(key, tokens, len(question.markers), question)])
+        return RenderedSequences(asked, usage)

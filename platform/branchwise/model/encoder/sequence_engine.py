@@ -1,26 +1,25 @@
-"""Inference in the `joint` layout. Each question reads the state anew, so it costs both."""
+"""Inference in the `joint` and `pair` layouts. Each sequence reads the state anew, so it costs that too."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from branchwise.model.encoder.engine import EncoderEngine
-from branchwise.model.encoder.joint.network import JointNetwork
-from branchwise.model.encoder.joint.render import JointSequence, distinct_by_length, list_sequences
+from branchwise.model.encoder.network import SequenceNetwork
+from branchwise.model.encoder.sequences import distinct_by_length, list_sequences
 from branchwise.model.engine import Passes
 from branchwise.model.rendering import Rendered
 from branchwise.model.scores import Scores
 from branchwise.model.spec import EngineSettings
 
 
-class JointEngine(EncoderEngine):
+class SequenceEngine(EncoderEngine):
     """It caches logits, which serves the same question about the same state."""
 
-    def __init__(self, model: JointNetwork, settings: EngineSettings) -> None:
+    def __init__(self, model: SequenceNetwork, settings: EngineSettings) -> None:
         super().__init__(model, settings)
-        self._head = model.head
-        self._head.fuse()
+        self._score = partial(model.score, self._stack)
 
     @torch.inference_mode()
     def passes(self, requests: Sequence[Rendered], pack_tokens: int | None = None) -> Passes:
@@ -32,14 +31,10 @@ class JointEngine(EncoderEngine):
             if start:
                 yield None
             sequences = pending[start:end]
-            logits = self._in_lanes(self._logits, sequences, lengths[start:end]).cpu()
-            rows = logits.split([len(sequence.question.markers) for sequence in sequences])
+            logits = self._in_lanes(self._score, sequences, lengths[start:end]).cpu()
+            rows = logits.split([sequence.num_logits for sequence in sequences])
             for sequence, row in zip(sequences, rows, strict=True):
                 known[sequence.key] = row
                 self.cache.add(sequence.key, row)
         logits = torch.cat([known[sequence.key] for sequence in list_sequences(requests)])
         yield Scores(logits.numpy(), [request.outcome_counts for request in requests])
-
-    def _logits(self, sequences: Sequence[JointSequence]) -> Tensor:
-        pack = self._stack.pack([sequence.tokens for sequence in sequences], self.compute.device)
-        return self._head(self._stack(pack), pack, sequences)
