@@ -55,7 +55,9 @@ def states(records):
     return {record.state_hash() for _, record in records}
 
 
-def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(trained, tmp_path, monkeypatch):
+def test_a_cut_is_recovered_and_registered_as_a_successor_that_passes_the_gate(
+    trained, tmp_path, monkeypatch
+):
     monkeypatch.setattr(search.Search, "_words", None)
     # Under another name, since other tests count this model's versions.
     folder = Path(trained["checkpoint"])
