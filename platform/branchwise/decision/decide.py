@@ -59,8 +59,8 @@ def read_words(tier: Tier, questions: PreparedQuestions, states: Sequence[Any]) 
         is_familiar_N[list(warnings)] = False
     is_sure_NT = tier.words.find_sure(logits_NR) & is_familiar_N[:, None]
     is_sure_NQ = is_sure_NT.take(layout.words_questions_Q, 1) & layout.has_words_Q
-    is_vouched_N = is_sure_NT.all(1)
-    left = (~(is_vouched_N & layout.has_words_Q.all())).nonzero()[0].tolist()
+    is_vouched_N = np.logical_and.reduce(is_sure_NT, 1)
+    left = (~is_vouched_N).nonzero()[0].tolist() if layout.all_have_words else list(range(len(states)))
     logits_NP = logits_NR.take(layout.words_columns_P, 1)
     return FirstAnswers(logits_NP, is_sure_NQ, is_vouched_N, warnings, left)
 

@@ -73,6 +73,7 @@ class QuestionLayout:
         # A question that the words lack points at their first, and is never taken from there.
         places = [one.in_words or InWords(0, [0] * len(one.outcomes)) for one in standings]
         self.has_words_Q = np.array([bool(standing.in_words) for standing in standings])
+        self.all_have_words = bool(self.has_words_Q.all())
         self.words_questions_Q = np.array([place.question for place in places])
         self.words_columns_P = np.array([column for place in places for column in place.columns])
         self.untrained: list[int] = []

@@ -46,17 +46,22 @@ class Words:
     def _thresholds_T(self) -> np.ndarray:
         return np.array([question.threshold for question in self.settings.questions])
 
+    @cached_property
+    def _groups(self) -> set[FeatureGroup]:
+        return {FeatureGroup.WORDS, *self.weights.groups}
+
     def read(self, states: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the logits (N, R), and whether each state's words are familiar."""
         logits_NR = np.empty((len(states), len(self.biases_R)), np.float32)
         is_familiar_N = np.empty(len(states), bool)
         texts, columns = read_prose(states, self.columns)
-        for part, found in hash_in_parts(texts, columns, {FeatureGroup.WORDS, *self.weights.groups}):
+        for part, found in hash_in_parts(texts, columns, self._groups):
             count = len(is_familiar_N[part])
             logits_NR[part] = self.weights.weigh(found, count) + self.biases_R
             rows, hashes, values = found[FeatureGroup.WORDS]
             is_known = self.is_familiar.take(hashes)
-            shares, counts = (np.bincount(rows, each, count) for each in (values**2 * is_known, is_known))
+            shares = np.bincount(rows, values * values * is_known, count)
+            counts = np.bincount(rows, is_known, count)
             is_familiar_N[part] = are_familiar(self.settings, shares, counts)
         return logits_NR, is_familiar_N
 

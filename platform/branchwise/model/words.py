@@ -36,12 +36,16 @@ class FeatureGroup(IntEnum):
 
 NUM_FEATURES = len(FeatureGroup) << GROUP_BITS
 
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+# These are arrays, since on one text numpy takes as long to convert a number as to compute with it.
+_MULTIPLIER = np.array(0x9E3779B97F4A7C15, np.uint64)
+_MIX_SHIFT, _KEY_SHIFT = np.array(29, np.uint64), np.array(64 - GROUP_BITS, np.uint64)
+_ROW_SHIFT, _HASH_MASK = np.array(GROUP_BITS), np.array(2**GROUP_BITS - 1)
+_UNKNOWN, _SPACE, _LETTER, _SIGN = (np.array(kind, np.uint8) for kind in range(4))
+_ONE = np.array(1, np.float32)
+
 _POWERS = np.cumprod(np.full(32, _MULTIPLIER))
-_UNKNOWN, _SPACE, _LETTER, _SIGN = range(4)
 _KINDS = np.zeros(0x110000, np.uint8)
 _END = np.ones(1, bool)
-_MIX_SHIFT, _KEY_SHIFT = np.uint64(29), np.uint64(64 - GROUP_BITS)
 
 
 class Features(NamedTuple):
@@ -60,7 +64,7 @@ def count_affordable(num_rows: int) -> int:
 def _classify(codes: np.ndarray) -> np.ndarray:
     """Returns each character's kind. A sign, an emoji or an ideograph is a word by itself."""
     kinds = _KINDS.take(codes)
-    if kinds.all():
+    if np.count_nonzero(kinds) == len(kinds):
         return kinds
     for code in np.unique(codes[kinds == _UNKNOWN]).tolist():
         character = chr(code)
@@ -87,13 +91,14 @@ def _mix(sums: np.ndarray) -> np.ndarray:
 
 
 def _to_keys(rows: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    return (rows << GROUP_BITS) | (hashes >> _KEY_SHIFT).view(np.int64)
+    """`rows` are already shifted to above a hash's bits."""
+    return rows | (hashes >> _KEY_SHIFT)
 
 
 def _hash_words(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
     kinds = _classify(codes)
     begins = kinds != _LETTER
-    begins[1:] |= kinds[:-1] != _LETTER
+    begins[1:] = begins[1:] | begins[:-1]
     starts, lengths = _find_spans(begins)
     places = np.arange(len(codes)) - starts.repeat(lengths)
     is_word = kinds[starts] != _SPACE
@@ -115,14 +120,14 @@ def _hash_runs(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _distinct(parts: list[np.ndarray], group: FeatureGroup) -> Features:
-    keys = np.concatenate(parts)
+    keys = np.concatenate(parts).view(np.int64)
     keys.sort()
     firsts, counts = _find_spans(np.concatenate([_END[: len(keys)], keys[1:] != keys[:-1]]))
-    values = 1 + np.log(counts, dtype=np.float32)
+    values = _ONE + np.log(counts, dtype=np.float32)
     keys = keys.take(firsts)
-    rows = keys >> GROUP_BITS
+    rows = keys >> _ROW_SHIFT
     values /= np.sqrt(np.bincount(rows, values * values)).astype(np.float32).take(rows)
-    return Features(rows, (keys & (2**GROUP_BITS - 1)) | (group << GROUP_BITS), values)
+    return Features(rows, (keys & _HASH_MASK) | (group << GROUP_BITS), values)
 
 
 def hash_states(
@@ -131,7 +136,7 @@ def hash_states(
     """Returns the features of each of those groups. A text's repeats of one count by their logarithm."""
     folded = list(map(_fold, texts))
     codes = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32).astype(np.uint64)
-    rows = np.arange(len(texts)).repeat(list(map(len, folded)))
+    rows = np.arange(0, len(texts) << GROUP_BITS, 1 << GROUP_BITS, np.uint64).repeat(list(map(len, folded)))
     words = _distinct(_hash_words(codes, rows), FeatureGroup.WORDS)
     found = {FeatureGroup.WORDS: words}
     if FeatureGroup.RUNS in groups:
@@ -143,7 +148,7 @@ def hash_states(
         names = np.array([zlib.crc32(name.encode()) for row in columns for name in row], np.int64)
         found[FeatureGroup.COLUMNS] = Features(
             np.repeat(np.arange(len(columns)), list(map(len, columns))),
-            (names & (2**GROUP_BITS - 1)) | (FeatureGroup.COLUMNS << GROUP_BITS),
+            (names & _HASH_MASK) | (FeatureGroup.COLUMNS << GROUP_BITS),
             np.array([value for row in columns for value in row.values()], np.float32),
         )
     return {group: found[group] for group in groups}
@@ -166,21 +171,20 @@ class WordWeights:
         self.hashes_F = hashes_F
         self.weights_FR = weights_FR
         self.groups = list(map(FeatureGroup, np.unique(hashes_F >> GROUP_BITS).tolist()))
-        # For each hash, one more than its row, or 0.
-        self._places = np.zeros(NUM_FEATURES, np.int32)
-        self._places[hashes_F] = np.arange(1, len(hashes_F) + 1)
+        # For each hash its row, or -1.
+        self._places = np.full((max(self.groups, default=-1) + 1) << GROUP_BITS, -1, np.int32)
+        self._places[hashes_F] = np.arange(len(hashes_F))
 
     def weigh(self, found: Mapping[FeatureGroup, Features], num_states: int) -> np.ndarray:
         """Returns (N, R). A product for each state is quicker than any of numpy's sums over segments."""
         sums_NR = np.zeros((num_states, self.weights_FR.shape[1]), np.float32)
         own_NR = np.empty_like(sums_NR)
         take = self.weights_FR.take
+        edges = np.arange(num_states + 1)
         for rows, hashes, values in map(found.__getitem__, self.groups):
-            every = self._places.take(hashes)
-            known = every.nonzero()[0]
-            places, values = every.take(known).astype(np.intp) - 1, values.take(known)
-            bounds = rows.take(known).searchsorted(np.arange(num_states + 1)).tolist()
-            for (start, end), own_R in zip(pairwise(bounds), own_NR, strict=True):
-                values[start:end].dot(take(places[start:end], 0, None, "clip"), own_R)
+            places = self._places.take(hashes).astype(np.intp)
+            values = values * (places >= 0)
+            for row, (start, end) in enumerate(pairwise(rows.searchsorted(edges).tolist())):
+                values[start:end].dot(take(places[start:end], 0, None, "clip"), own_NR[row])
             sums_NR += own_NR
         return sums_NR

@@ -46,7 +46,7 @@ class LoadedWords:
         assert self._tier.words
         is_short = questions.num_bytes <= MAX_SET_BYTES
         is_few = len(questions.by_id) <= len(self._tier.words.counts_T)
-        return is_short and is_few and bool(questions.layout.has_words_Q.all())
+        return is_short and is_few and questions.layout.all_have_words
 
     async def read_states(self, states: Sequence[Any], size: int) -> list[Any]:
         reading = map(self.model.read_state, states)

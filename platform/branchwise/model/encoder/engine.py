@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from operator import call
 from typing import TypeVar
 
@@ -83,8 +83,12 @@ class EncoderEngine(Engine):
         self._stack = model.stack()
 
     def logits(self, requests: Sequence[Rendered]) -> Scores:
-        with lend_cores_to_lanes() if self.compute.is_int8 else nullcontext():
+        if not self.compute.is_int8:
             return super().logits(requests)
+        # Nobody waits between these passes, and lanes bound the memory, so they need not meet so often.
+        passes = partial(self.passes, pack_tokens=PACKS_AT_A_TIME * self._pack_tokens)
+        with lend_cores_to_lanes():
+            return Scores.join(filter(None, chain.from_iterable(map(passes, self._group(requests)))))
 
     def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
         return fill_packs(requests, lambda request: request, PACKS_AT_A_TIME * self._pack_tokens, self.cache)
