@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import uvloop
 
+from branchwise.loading.loaded import collector_paused
 from branchwise_serve.client.bench import Load
 from branchwise_serve.client.http import call
 from branchwise_serve.settings import ServeSettings
@@ -64,7 +65,8 @@ def overloaded(title: str, model: str, count: int, callers: int, **variables: st
     with endpoint(model, "--cache-mb=64", **variables) as server:
         server.rate(list(itertools.islice(messages, count // 4)), callers)
         capacity = server.rate(list(itertools.islice(messages, count)), callers)
-        return uvloop.run(_flooded(server, title, messages, capacity))
+        with collector_paused():  # or the callers' own pauses would count as the endpoint's
+            return uvloop.run(_flooded(server, title, messages, capacity))
 
 
 def scale_up(model: str, callers: int) -> None:
