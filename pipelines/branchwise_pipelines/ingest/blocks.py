@@ -32,6 +32,7 @@ def write_block(
     alike = table.select(KEPT_COLUMNS).filter(is_usual).group_by(KEPT_COLUMNS, use_threads=False)
     for entry in alike.aggregate([([], "count_all")]).to_pylist():
         tally.count_kept(entry, entry["count_all"])
+    tally.lengths.update(table["tokens"].filter(is_usual).to_numpy().tolist())
 
     files = {}
     splits = table["split"].fill_null(-1).to_numpy()

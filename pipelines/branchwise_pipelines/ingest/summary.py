@@ -23,8 +23,8 @@ from branchwise_pipelines.tables.mapping.observations import find_errors, find_w
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000
 MAX_UNLABELLED = 20_000
-# All that is counted of an entry that is kept.
-KEPT_COLUMNS = ["source", "split", "tokens", "shortened", "is_taught", "labels"]
+# All that is counted of a kept entry but its length, with which few entries would be alike.
+KEPT_COLUMNS = ["source", "split", "shortened", "is_taught", "labels"]
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3
 _MAX_REVIEW_FAULTS = 20
@@ -62,6 +62,7 @@ class RowCounts:
                 self.review_faults.add(entry["review_fault"])
             if entry["fate"] == "kept":
                 self.count_kept(entry)
+                self.lengths[entry["tokens"]] += 1
                 continue
             self.fates[entry["source"], entry["fate"]] += 1
             if entry.get("unlabelled"):
@@ -75,7 +76,6 @@ class RowCounts:
         self.fates[entry["source"], "kept"] += times
         self.fates[entry["source"], "shortened"] += times * entry["shortened"]
         self.splits[entry["split"]] += times
-        self.lengths[entry["tokens"]] += times
         for task, question, label in json.loads(entry["labels"]):
             self.labels[task, question, entry["split"], label] += times
             self.tasks.add(task)
