@@ -59,10 +59,15 @@ class Runner:
 
     def _run(self, pack: Pack, slots: Slots, recurrence: Recurrence | None) -> Tensor:
         pool = self._cache.pool
+        lanes = ONE_LANE if recurrence else self._lanes(len(pack.tokens_T))
+        # In lanes, since until the cache is full each write waits for new pages of memory.
+        shares = lanes.shares(len(slots.kept)) if len(slots.kept) else []
 
         def exchange(layer: int, new: Tensor) -> Tensor:
-            if len(slots.kept):
-                pool[layer].index_copy_(0, slots.kept, new.index_select(0, slots.kept_rows))
+            def keep(rows: slice) -> None:
+                pool[layer].index_copy_(0, slots.kept[rows], new.index_select(0, slots.kept_rows[rows]))
+
+            lanes.map(keep, shares)
             if not pack.num_past:
                 return new
             joined = new.new_empty(len(pack.positions_S), *new.shape[1:])
@@ -70,7 +75,6 @@ class Runner:
             joined[pack.num_past :] = new
             return joined
 
-        lanes = ONE_LANE if recurrence else self._lanes(len(pack.tokens_T))
         return lanes.run(self.backbone, pack, self.attention, exchange, recurrence, lanes)
 
     def _lanes(self, num_tokens: int) -> Lanes:
