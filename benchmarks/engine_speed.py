@@ -18,6 +18,8 @@ from workloads import WORKLOADS, Requests, cold
 
 STATE_TOKENS = 512
 MIN_OVER_LLAMA = 3.5
+FULL = "int8 with a full cache"
+SMALL_CACHE_MB = 32
 MAX_SLOWDOWN = 2.3
 MIN_ROW_SECONDS = 10
 SOURCES = ("benchmarks", "platform", "pipelines", "serve_app", "cli")
@@ -45,6 +47,9 @@ def against_llama_cpp(
     def best(decider: Decider) -> float:
         return min(seconds(lambda: decider.decide_many(requests(rng))) for _ in range(3))
 
+    # Until a cache is full, each new state waits for the system to give it memory. This one soon is.
+    deciders[FULL] = Decider.load(checkpoint, precision="int8", cache_mb=SMALL_CACHE_MB)
+    best(deciders[FULL])
     turns = [(peer.seconds(), {name: best(each) for name, each in deciders.items()}) for _ in range(repeats)]
     print(f"\nA cold {STATE_TOKENS}-token state, in tokens a second")
     their_rate = STATE_TOKENS / median(theirs for theirs, _ in turns)
@@ -52,7 +57,10 @@ def against_llama_cpp(
     taken = {name: median(ours[name] for _, ours in turns) for name in deciders}
     for name in taken:
         print(f"  Branchwise {name} {STATE_TOKENS / taken[name]:,.0f}")
-    yield verdict("int8 over llama.cpp", [theirs / ours["int8"] for theirs, ours in turns], MIN_OVER_LLAMA)
+    for name in ("int8", FULL):
+        yield verdict(
+            f"Over llama.cpp, {name}", [theirs / ours[name] for theirs, ours in turns], MIN_OVER_LLAMA
+        )
 
 
 def _start_timer(checkout: Path, backbone: str) -> closing[Process]:
