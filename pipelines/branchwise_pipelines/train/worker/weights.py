@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -39,7 +40,8 @@ def load(
     train = recipe.train
     compute = Compute.for_training(train.precision)
     torch.manual_seed(recipe.seed)
-    with zero.partitioned_loading(train):
+    # A head must be whole to take a checkpoint's weights. Such a model is small, and is split later.
+    with nullcontext() if get_traits(spec).has_stock_head else zero.partitioned_loading(train):
         model = weights.load(start, compute) if start else load_network(spec, tokenizer, compute)
     # The recipe may order options otherwise, or ask other questions, than the checkpoint did.
     model.use_spec(spec)
