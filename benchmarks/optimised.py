@@ -45,7 +45,7 @@ SETTLE_SECONDS = 0.3
 # So much that `optimize` gives the words every familiar state.
 WORDS_OPTIONS = ("--max-loss", 5)
 MAX_CATCH_LOST = 0.03
-OFF_TOPIC = ("banking77", "smart_home", "ag_news", "sms_spam", "sst5")
+OFF_TOPIC = ("banking77", "smart_home", "ag_news", "sms_spam", "sst5", "goemotions")
 OFF_TOPIC_ROWS = 500
 HALF_A_POINT = 0.005
 MAX_CAUSAL_ECE = 0.025
@@ -296,7 +296,7 @@ def run_part(part: str, arguments: argparse.Namespace, peers: Process) -> Iterat
     data, work, is_words = arguments.data.resolve(), arguments.work.resolve(), part == "words"
     if part == "guard":
         given = dict(arguments.model)
-        names = ("banking77", *OTHER_DATA)
+        names = ("banking77", *OTHER_DATA, "sms_spam")
         return guard({name: given.get(name) or optimise_default(name, data, work) for name in names}, data)
     folder = fit_peers(name, data, work, arguments.runtimes, "fasttext.json" if is_words else "heads.json")
     model = dict(arguments.model).get(part if is_words else name)

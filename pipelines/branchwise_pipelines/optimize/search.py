@@ -156,7 +156,8 @@ class Search:
             return False
         trial = WordsTrial(model.with_manifest(calibration=temperatures), whole.predictions)
         tried = None
-        for words in filter(None, (trial.set_thresholds(share * spare) for share in SHARES_OF_LOSS)):
+        tiers = (trial.set_thresholds(share * spare, self._words.probes) for share in SHARES_OF_LOSS)
+        for words in filter(None, tiers):
             model = model.with_manifest(words=words)
             predictions = let_words_answer(model, base.predictions)
             tried = assess(model, predictions, self._roles, self.parent, base.trial.is_recovered)

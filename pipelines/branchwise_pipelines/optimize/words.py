@@ -36,6 +36,7 @@ from branchwise.quality.regression import Folds, QuestionLabels
 from branchwise.quality.vocabulary import Vocabulary
 from branchwise.storage import checksums
 from branchwise.storage.home import link_tree
+from branchwise_pipelines.optimize.probes import OffTopicProbes, draw_probes
 
 MIN_ROWS = 100
 # The fit holds about 30 bytes for each character.
@@ -56,6 +57,7 @@ class FittedWords:
     words: Words
     out_of_fold: OutOfFold
     trained: set[int]
+    probes: OffTopicProbes
 
     @classmethod
     def fit(cls, model: ResolvedModel, records: SourcedRecords) -> Self | None:
@@ -105,7 +107,9 @@ class FittedWords:
 
         biases_R = torch.cat([change.bias_K for change in changes]).numpy()
         words = Words(settings, _join_weights(changes), biases_R, is_familiar, spec.columns)
-        return cls(words, OutOfFold.collect(answers), {record.state_hash() for record in read})
+        drawn = draw_probes(list(map(len, texts)), spec.limits.path_tokens)
+        probes = OffTopicProbes.measure(words, model.guard, encode, drawn)
+        return cls(words, OutOfFold.collect(answers), {record.state_hash() for record in read}, probes)
 
     def attach(self, model: ResolvedModel, folder: Path) -> ResolvedModel:
         """Returns the model with these words, in a new folder that shares its files."""
@@ -225,11 +229,12 @@ class WordsTrial:
             self._by_question.append((logits_NK, is_familiar_N[list(asked)], backbone_NK, gold_N))
             start += question.outcomes
 
-    def set_thresholds(self, loss: float) -> WordsTier | None:
+    def set_thresholds(self, loss: float, probes: OffTopicProbes) -> WordsTier | None:
         """Returns the tier that costs each question at most so much. None if one would always go on."""
         thresholds = [choose_threshold(*arrays, loss) for arrays in self._by_question]
+        floor = probes.find_floor(thresholds)
         questions = [
-            question.model_copy(update={"threshold": threshold})
+            question.model_copy(update={"threshold": max(floor, threshold)})
             for question, threshold in zip(self._words.questions, thresholds, strict=True)
         ]
         return self._words.model_copy(update={"questions": questions}) if max(thresholds) < NEVER else None
