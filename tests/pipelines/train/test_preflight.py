@@ -80,7 +80,16 @@ def test_a_gpu_that_ray_assigns_and_cuda_cannot_start_is_an_error(backbone, tmp_
     arguments = {
         "train": [recipe, "train.workers=1"],
         "serve": [model, "--port", 0],
-        "score": [model, tmp_path / "boxes.csv", "--recipe", recipe, "--out", tmp_path / "scores"],
+        "score": [
+            model,
+            tmp_path / "boxes.csv",
+            "--recipe",
+            recipe,
+            "--out",
+            tmp_path / "scores",
+            "--actors",
+            1,
+        ],
     }[command]
     env = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "BRANCHWISE_HOME": str(tmp_path / "home")}
     errors = branchwise(command, *arguments, status=1, env=env, timeout=400).stderr
