@@ -105,6 +105,7 @@ def _version(result: VersionDetails) -> None:
         "backbone": result.backbone,
         "layers": manifest["spec"].get("layers"),
         "precision": manifest.get("precision"),
+        "first tier": "words" if manifest.get("words") else None,
         "parent": manifest["lineage"]["parent"],
         "teachers": manifest["lineage"].get("teachers"),
         "escalates to": manifest.get("escalation", {}).get("to"),
