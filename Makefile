@@ -41,7 +41,7 @@ test-slow: setup
 
 # All that a model needs to load and answer, so the environment is as bare as a GPU host.
 MODEL_NEEDS := fsspec huggingface-hub jinja2 numba numpy packaging peft psutil pyarrow pydantic pyyaml regex \
-	safetensors torch tqdm transformers
+	safetensors torch tqdm transformers typing-extensions
 
 $(LOWEST):
 	$(PYTHON) -m venv $@

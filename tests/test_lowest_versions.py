@@ -59,6 +59,7 @@ def test_the_models_tests_pass():
         "-k",
         f"not ({' or '.join(LEFT_OUT)})",
         "tests/library/model",
+        "--ignore=tests/library/model/test_state_columns.py",  # it needs pandas and scikit-learn
         "tests/pins/test_pinned_model.py",
     )
     # A release that only warns would do so with every answer.

@@ -7,7 +7,6 @@ import torch
 from branchwise.artifacts import weights
 from branchwise.contract.records import Record
 from branchwise.formats.manifest import Calibration, Manifest
-from branchwise.lifecycle import evaluate, predictor
 from branchwise.lifecycle.records import load_records
 from branchwise.loading.resolve import fetch_model
 from branchwise.quality.predictions import make_predictions
@@ -66,6 +65,8 @@ def write_records(path, records):
 
 def evaluated(model, data, folder=None, letter_questions=0):
     records = load_records(data, "test")
+    from branchwise.lifecycle import evaluate, predictor  # a bare host lacks SciPy
+
     return evaluate.evaluate(
         fetch_model(model),
         records,

@@ -96,7 +96,7 @@ def _to_keys(rows: np.ndarray, hashes: np.ndarray) -> np.ndarray:
 
 
 def _hash_words(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    kinds = _classify(codes)
+    kinds = _classify(codes.view(np.int64))  # numpy 2.0 takes no unsigned indices
     begins = kinds != _LETTER
     begins[1:] = begins[1:] | begins[:-1]
     starts, lengths = _find_spans(begins)
