@@ -136,7 +136,9 @@ def hash_states(
     """Returns the features of each of those groups. A text's repeats of one count by their logarithm."""
     folded = list(map(_fold, texts))
     codes = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32).astype(np.uint64)
-    rows = np.arange(0, len(texts) << GROUP_BITS, 1 << GROUP_BITS, np.uint64).repeat(list(map(len, folded)))
+    rows = np.arange(0, len(texts) << GROUP_BITS, 1 << GROUP_BITS, dtype=np.uint64).repeat(
+        list(map(len, folded))
+    )
     words = _distinct(_hash_words(codes, rows), FeatureGroup.WORDS)
     found = {FeatureGroup.WORDS: words}
     if FeatureGroup.RUNS in groups:
