@@ -45,10 +45,16 @@ def leave_out_services() -> None:
 
     Among them is the dashboard's, which would ask three cloud metadata addresses where it is running.
     """
-    from ray._private import node
+    from ray._private import node, services
 
-    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+    def start_sentinel(self: Any) -> None:
+        """A signal to the whole group ends this process at once, while Ray's own linger and take no work."""
+        process = services.start_ray_process(["sleep", "infinity"], "log_monitor", self.kernel_fate_share)
+        self.all_processes["log_monitor"] = [process]
+
+    for service in ("start_api_server", "start_monitor"):
         _patch(node.Node, service, lambda *_, **__: None)
+    _patch(node.Node, "start_log_monitor", start_sentinel)
 
 
 def leave_out_helpers(trainer: Any) -> None:
