@@ -150,12 +150,13 @@ def connected(runs_actor_pools: bool = False, serves: bool = False) -> Iterator[
     """Keeps Ray up inside the block. An embedded one is gone afterwards, however the block ends."""
     cluster = Cluster.current()
     os.environ.update(cluster.settings(serves))
-    if runs_actor_pools:  # Ray's core prints an error about Ray Data's own restartable actors at every start
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    import ray
+    # Ray's core prints an error about Ray Data's own restartable actors at every start.
+    is_quieted = runs_actor_pools and "RAY_BACKEND_LOG_LEVEL" not in os.environ
+    with environment(RAY_BACKEND_LOG_LEVEL="fatal") if is_quieted else nullcontext():
+        import ray
 
-    with nullcontext() if ray.is_initialized() else cluster.session():
-        yield
+        with nullcontext() if ray.is_initialized() else cluster.session():
+            yield
 
 
 def _init(**options: Any) -> None:
