@@ -23,7 +23,7 @@ from branchwise_pipelines.tables.mapping.observations import find_errors, find_w
 # Labelled records may each have options of their own, and the driver's memory must not grow with them.
 MAX_LABELS = 50_000
 MAX_UNLABELLED = 20_000
-# All that is counted of a kept entry but its length, with which few entries would be alike.
+# Kept entries are counted in groups by these. Their lengths are counted apart, or the groups would be tiny.
 KEPT_COLUMNS = ["source", "split", "shortened", "is_taught", "labels"]
 _PERCENTILES = {"min": 0.0, "median": 0.5, "p95": 0.95, "max": 1.0}
 _EXAMPLES = 3

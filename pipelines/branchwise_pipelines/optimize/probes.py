@@ -22,7 +22,7 @@ AIMED_SHARE = 0.005
 
 
 def draw_probes(lengths: Sequence[int], max_tokens: int) -> list[str]:
-    """Returns a text for each model-written sentence. It goes on in its subject to one of those lengths."""
+    """Returns each model-written sentence, lengthened by others on its subject to one of those lengths."""
     rng = random.Random(0)
     probes = []
     for subject in files(__package__).joinpath("probes.txt").read_text(encoding="utf-8").split("\n\n"):

@@ -44,7 +44,11 @@ class Engine(ABC):
         )
 
     def logits(self, requests: Sequence[Rendered]) -> Scores:
-        return Scores.join(filter(None, chain.from_iterable(map(self.passes, self._group(requests)))))
+        return self._run_passes(requests)
+
+    def _run_passes(self, requests: Sequence[Rendered], pack_tokens: int | None = None) -> Scores:
+        passes = (self.passes(group, pack_tokens) for group in self._group(requests))
+        return Scores.join(filter(None, chain.from_iterable(passes)))
 
     @abstractmethod
     def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:

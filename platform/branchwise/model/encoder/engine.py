@@ -3,8 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from operator import call
 from typing import TypeVar
 
@@ -85,10 +84,9 @@ class EncoderEngine(Engine):
     def logits(self, requests: Sequence[Rendered]) -> Scores:
         if not self.compute.is_int8:
             return super().logits(requests)
-        # Nobody waits between these passes, and lanes bound the memory, so they need not meet so often.
-        passes = partial(self.passes, pack_tokens=PACKS_AT_A_TIME * self._pack_tokens)
+        # Lanes wait for each other after every pass. Here a longer one delays no caller, so it is faster.
         with lend_cores_to_lanes():
-            return Scores.join(filter(None, chain.from_iterable(map(passes, self._group(requests)))))
+            return self._run_passes(requests, PACKS_AT_A_TIME * self._pack_tokens)
 
     def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
         return fill_packs(requests, lambda request: request, PACKS_AT_A_TIME * self._pack_tokens, self.cache)

@@ -88,12 +88,12 @@ class PairRenderer(EncoderRenderer[PairQuestion, Tokens]):
         what = "the request, with its state repeated beside each option,"
         require_within(total, limits.forest_tokens, what, mend)
         asked = [
-            [_score(before + state + after, question.num_logits) for before, after in question.frames]
+            [_make_sequence(before + state + after, question.num_logits) for before, after in question.frames]
             for state in states
             for question in questions
         ]
         return RenderedSequences(asked, usage)
 
 
-def _score(tokens: Tokens, num_logits: int) -> ScoredSequence:
+def _make_sequence(tokens: Tokens, num_logits: int) -> ScoredSequence:
     return ScoredSequence(make_key(tokens, (num_logits,)), tokens, num_logits)
