@@ -108,7 +108,9 @@ def _finish(
     draft: Draft, setup: Setup, champion: Champion | None, baseline: str | None, vectors: KnownVectors
 ) -> RunEvaluation:
     """Runs on a node that may load the model."""
+    datasets = [setup.fetch_dataset(), *setup.fetch_replayed()]
+    stages = Recipe.model_validate(setup.recipe).train.stages
+    parent = setup.fetch_parent() if all(stage.fits_probes(setup.manifest.spec) for stage in stages) else None
+    inherited = parent.manifest().calibration if parent else None
     with draft.opened() as model:
-        return fit_and_judge(
-            model, [setup.fetch_dataset(), *setup.fetch_replayed()], champion, baseline, vectors
-        )
+        return fit_and_judge(model, datasets, champion, baseline, vectors, inherited)

@@ -24,6 +24,7 @@ MODELS = {
     "foreign-1": ["chat", "any2jev", "kev", "laya", "jev"],
     "optimised-1": ["causal", "encoder"],
     "pair-2": ["pair"],
+    "probed-2": ["probed"],
     "taught-1": ["student"],
     "worded-2": ["worded"],
 }

@@ -90,7 +90,7 @@ def fingerprint(
         __version__,
         _READING_RULES,
         settings,
-        spec.model_dump(exclude={"set_attention", "canonical_order", "questions", "layers"}),
+        spec.model_dump(exclude={"set_attention", "canonical_order", "questions", "layers", "probes"}),
         [(function.name, function.version) if function else None for function in functions],
         [(part.name, part.origin.version()) for part in inputs],
     ]

@@ -36,7 +36,9 @@ def describe_blend(
 ) -> BlendSpec | None:
     """Returns what the trained questions are to read beside the last layer. `spec` must list them."""
     inherited = parent.manifest.spec.blend if parent else None
-    if recipe.train.find_blend_stage() is None or not Stage(tune="head").is_solved_exactly(spec):
+    if recipe.train.find_blend_stage() is None or not get_traits(spec).embeds_states:
+        return inherited
+    if not Stage(tune="head").is_solved_exactly(spec):
         return inherited
     columns = find_columns([record.state for record in dataset.sample("train", SAMPLED_STATES)])
     if parent:  # its questions go on reading each key as they learned to
@@ -67,6 +69,8 @@ def _continued(recipe: Recipe, parent: ResolvedModel) -> tuple[ModelSpec, SafeTo
     """Describes the parent. Its weights fit only its backbone and layout, so a recipe must keep those."""
     assert parent.checkpoint
     spec = parent.manifest.spec.model_copy(deep=True)
+    if get_traits(spec).takes_probes:
+        spec.probes = spec.probes or []
     wanted = recipe.model_dump(include={"backbone", "layout"}, exclude_unset=True, exclude_none=True)
     if recipe.prefixes:
         wanted["prefixes"] = [recipe.prefixes.state, recipe.prefixes.option]

@@ -55,10 +55,10 @@ class Splits(Section):
     test: Share = 0.1
     """The share of records used for the figures that `run` prints."""
     cross_validate: bool = False
-    """Whether the `calibration` share goes to `train` instead, if a new encoder's only stage is fitted
-    exactly. Cross-validation then stands in for each empty split. Any other run keeps the shares, and if
-    `validation` and `calibration` are both 0, it gives 0.15 to each split that has no share. If only
-    `calibration` is 0, that gets the share of `validation`."""
+    """Whether the `calibration` share goes to `train` instead, if the only stage is an exact fit of a new
+    encoder, or of a chat model or a published one. Cross-validation then stands in for each empty split. Any
+    other run keeps the shares, and if `validation` and `calibration` are both 0, it gives 0.15 to each split
+    that has no share. If only `calibration` is 0, that gets the share of `validation`."""
     stratify: bool = False
     """Whether each answer's records are divided in these shares, with at least one in `train`. A record's
     split then depends on the other rows, so adding rows may move it."""
@@ -306,7 +306,8 @@ class Recipe(Versioned):
     def can_cross_validate(self, spec: ModelSpec) -> bool:
         """Whether its training is one exact fit, which is cheap enough to repeat without each fold."""
         stages = self.train.stages
-        is_plain = not (self.start_from or self.escalate)  # its threshold is fitted on the calibration split
+        starts_anew = not self.start_from or spec.probes is not None
+        is_plain = starts_anew and not self.escalate  # its threshold is fitted on the calibration split
         return is_plain and len(stages) == 1 and stages[0].is_solved_exactly(spec)
 
     @property

@@ -61,8 +61,9 @@ class Stage(Section):
     """What is trained; left out, `head` for an `apart` encoder, and otherwise `lora`. `head` is the head
     alone, `lora` adds an adapter on every projection of every layer, and `full` trains the head and the
     backbone. An adapter that is there already goes on at its own rank under `lora`, and stays as it is under
-    `full`. With an `apart` encoder, fixed questions, `cross_entropy` and no `augment` or `td_lambda`, a
-    `head` stage is fitted exactly in one step, and needs no length or rate."""
+    `full`. With `cross_entropy` and no `augment` or `td_lambda`, a `head` stage is fitted exactly in one
+    step, and needs no length or rate. That takes an `apart` encoder with fixed questions, or a causal `chat:`
+    or `hub:` model with fixed menus."""
     objective: Annotated[Objective, AnyCase] = "cross_entropy"
     """The loss that the stage trains on. `cross_entropy`, `brier`, `ranked`, `rlcd` and `paired` are proper:
     they are best served by the true probabilities. `feedback` learns from logged actions, and `reward` from
@@ -145,8 +146,15 @@ class Stage(Section):
     def is_solved_exactly(self, spec: ModelSpec) -> bool:
         """Whether the stage is one fit to convergence, which needs a linear head and fixed records."""
         is_plain = self.objective == "cross_entropy" and self.td_lambda == 1 and self.augment == Augment()
-        are_fixed = not any(known.varies for known in spec.questions or ())
-        return self.tune == "head" and is_plain and get_traits(spec).embeds_states and are_fixed
+        traits, known = get_traits(spec), spec.questions or ()
+        if spec.probes is not None:
+            is_linear = not any("criteria" in each.varies and not each.is_wildcard for each in known)
+        else:
+            is_linear = traits.embeds_states and not any(each.varies for each in known)
+        return self.tune == "head" and is_plain and is_linear
+
+    def fits_probes(self, spec: ModelSpec) -> bool:
+        return spec.probes is not None and self.is_solved_exactly(spec)
 
 
 class Train(Stage):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from branchwise.artifacts.ref import BaseRef, ImportedRef, VersionRef
+from branchwise.artifacts.ref import BaseRef, ChatRef, ImportedRef, VersionRef
 from branchwise.cluster.resources import Capacity
 from branchwise.cluster.session import Cluster
 from branchwise.contract.answers import Response
@@ -88,6 +88,8 @@ class ModelTeacher:
         self.key = f"{self.name} {manifest.spec.backbone.revision} {settings.precision} {content}"
         if not isinstance(self._model.ref, VersionRef):  # which is refused once its folders change
             self.key += self._model.fingerprint
+        if isinstance(self._model.ref, ChatRef):  # the same name has been read in other ways
+            self.key += manifest.spec.template.model_dump_json(include={"words"})
 
     def name_author(self, response: Response) -> str:
         return self.name

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import regex
 from pydantic import BaseModel, Field
 
+from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
 
@@ -75,6 +76,11 @@ def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
     return pairs
 
 
+def is_same_scale(known: Question, asked: Question) -> bool:
+    """Whether both have the same levels in the same order, however they are spelled."""
+    return list(map(loosely, get_menu(known))) == list(map(loosely, get_menu(asked)))
+
+
 def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True) -> float:
     """Returns 0 for another menu and 1 for the same. A subset or a few added options lie between."""
     known_menu = get_menu(known)
@@ -122,6 +128,13 @@ class TrainedQuestion(BaseModel):
     def make_wildcard(cls, kind: str) -> "TrainedQuestion":
         """Returns a placeholder that stands for the unlisted questions of that type."""
         return cls.build(kind, {"type": kind}, ["instructions", "criteria"])
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.id == self.question.type and len(self.varies) == 2
+
+    def is_same_as(self, other: "TrainedQuestion") -> bool:
+        return self.varies == other.varies and content_key(self.question) == content_key(other.question)
 
     def is_schema_first(self, threshold: int) -> bool | None:
         """Whether it goes before the state. None where its menu varied, and with it perhaps its layout."""

@@ -40,6 +40,9 @@ class QuestionCalibration(BaseModel):
     temperature: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     biases: list[Annotated[float, Field(allow_inf_nan=False)]] = []
     """What is added to each answer's logit, in the order of the menu. Empty if the labels support none."""
+    slope: float | None = Field(default=None, allow_inf_nan=False, exclude_if=lambda slope: slope is None)
+    """If set, a Score's logits are replaced by a line through its levels, whose rise is this times how far
+    the model's mean level is above the middle. With the biases, that places each level on the scale."""
     rows: int | None = Field(default=None, ge=1)
     """How many labelled rows speak for it, which bounds its probabilities."""
     is_unimodal: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
@@ -108,6 +111,8 @@ class Escalation(BaseModel):
     """A digest of the folders that it names, which is empty if there are none. None if none was taken."""
     precision: NumberFormat | None = Field(default=None, exclude_if=lambda precision: precision is None)
     """In which it runs, and was judged. None means its own."""
+    reads_words: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether a `chat:` model may reply with an option's words. If not, it was judged on its letters."""
     share: float | None = Field(default=None, ge=0, le=1)
     accuracy: float | None = Field(default=None, ge=0, le=1)
     """One of these two is the target, from which each calibration chooses `below`."""

@@ -2,7 +2,7 @@
 
 import logging
 
-from branchwise.artifacts.ref import BaseRef, ImportedRef
+from branchwise.artifacts.ref import BaseRef, ChatRef, ImportedRef
 from branchwise.contract.results import ModelResult
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Escalation
@@ -56,6 +56,7 @@ def pin_larger_model(
         created=None if isinstance(larger.ref, BaseRef | ImportedRef) else larger.manifest.created,
         fingerprint=larger.fingerprint,
         precision=None if precision == "auto" else precision,
+        reads_words=isinstance(larger.ref, ChatRef),
         share=DEFAULT_SHARE if share is None and accuracy is None else share,
         accuracy=accuracy,
         promise=None if accuracy is None else target_accuracy(accuracy, confidence),

@@ -9,6 +9,7 @@ from pathlib import Path
 from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split
+from branchwise.formats.manifest import Calibration
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.lifecycle.evaluate import build_evaluation, with_baseline
@@ -53,10 +54,12 @@ def fit_and_judge(
     champion: Champion | None,
     baseline: str | None,
     vectors: KnownVectors | None = None,
+    inherited: Calibration | None = None,
 ) -> RunEvaluation:
     """Stores nothing. `datasets` are the run's own, and then those that it replayed.
 
     `vectors` are the model's own, of the training states that need not be encoded again.
+    `inherited` is the calibration that still holds for the questions that it did not train on.
     """
     dataset = datasets[0]
     if champion:
@@ -84,7 +87,9 @@ def fit_and_judge(
 
     samples = (part.sample("train", MAX_RECORDS) for part in datasets)
     trained = filter(None, chain.from_iterable(zip_longest(*samples)))
-    data = FitData(predictions["calibration"], predictor, trained, predictions["validation"], promised)
+    data = FitData(
+        predictions["calibration"], predictor, trained, predictions["validation"], promised, inherited
+    )
     # Training showed the guard these states. A run that is repeated keeps all that it fitted before.
     skip = {*STEPS} - {fit_topics} if model.manifest.calibration else {fit_guard}
     if model.manifest.topics and model.manifest.topics.limit is not None:

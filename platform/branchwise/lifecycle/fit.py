@@ -49,6 +49,8 @@ class FitData:
     """Answers to other held-out records, which set the topics' limit if there are no calibration records."""
     promised: SourcedRecords = ()
     """Records that choose nothing but the promises' thresholds. See `held_out.set_aside`."""
+    inherited: Calibration | None = None
+    """Its parent's, where training has left the other questions' logits as they were."""
 
 
 Step = Callable[[ResolvedModel, FitData], ResolvedModel]
@@ -61,7 +63,8 @@ def fit_temperatures(model: ResolvedModel, data: FitData) -> ResolvedModel:
         if manifest.words:
             model = calibrate_tiers(model, data.predictions)
         else:
-            fitted = calibration.fit(data.predictions, manifest.spec.questions or (), manifest.calibration)
+            spec, earlier = manifest.spec, manifest.calibration or data.inherited
+            fitted = calibration.fit(data.predictions, spec.questions or (), earlier, spec.find_probe)
             model = model.with_manifest(calibration=fitted)
         attribute(data.predictions, model.manifest)  # a bias may change an answer
     elif not model.manifest.calibration:  # from cross-validation, in training

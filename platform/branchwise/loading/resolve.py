@@ -63,8 +63,11 @@ class ResolvedModel:
 
     @property
     def serving_key(self) -> str:
-        """What a replica holds it under. Two versions may escalate to one model in different precisions."""
-        return f"{self.uri} in {self.given_precision}" if self.given_precision else self.uri
+        """What a replica holds it under. Two versions may escalate to one model in different ways."""
+        template = self.manifest.spec.template
+        reads_letters = isinstance(self.ref, ChatRef) and not getattr(template, "words", None)
+        key = self.uri + " by letters" * reads_letters
+        return f"{key} in {self.given_precision}" if self.given_precision else key
 
     @property
     def weights_key(self) -> str:
@@ -167,6 +170,10 @@ class ResolvedModel:
             )
         if escalation.fingerprint is None and isinstance(larger.ref, ChatRef):
             larger = larger.in_callers_order()  # as it read them when the pair was judged
+        if not escalation.reads_words and isinstance(larger.ref, ChatRef):
+            spec = larger.manifest.spec
+            letters = spec.template.model_copy(update={"words": None})
+            larger = larger.with_manifest(spec=spec.model_copy(update={"template": letters}))
         larger = larger.with_manifest(
             escalation=None, precision=escalation.precision or larger.manifest.precision
         )

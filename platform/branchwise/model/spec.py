@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from branchwise.contract.json import sort_keys
 from branchwise.contract.requests import Question, QuestionType
-from branchwise.contract.trained import TrainedQuestion, nearest
+from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
 from branchwise.model.columns import StateColumn
 
 Readout = Literal["pointer", "leaf"]
@@ -110,6 +110,15 @@ class EncoderTemplate(BaseModel):
         return self.layout if self.laya_head_layers is None else "laya"
 
 
+class WordReplies(BaseModel):
+    """Where a chat model replies with an option's own words, and not with its letter."""
+
+    from_options: dict[QuestionType, int]
+    """By type, the number of options from which it does."""
+    prior_weight: float
+    """How much of such replies' logits for an empty state is taken off."""
+
+
 class ChatTemplate(BaseModel):
     """A chat model's one user turn, and the labels at whose logits its reply is read."""
 
@@ -129,6 +138,7 @@ class ChatTemplate(BaseModel):
     """In how many orders the options are listed. Their logits are averaged."""
     prior_weight: float
     """How much of the logits for an empty state is taken off."""
+    words: WordReplies | None = Field(default=None, exclude_if=lambda words: words is None)
 
     @property
     def num_rows(self) -> int:
@@ -181,6 +191,26 @@ class BlendSpec(BaseModel):
     """The keys of a JSON state that are read as features, and not as prose."""
 
 
+class Probe(BaseModel):
+    """A linear head for one question of a chat model or a published one, on one layer's frozen state."""
+
+    asked: TrainedQuestion
+    layer: int = Field(ge=1)
+    """It reads the state after so many layers, or after the last if the model has fewer."""
+    own_weight: float = Field(allow_inf_nan=False)
+    """How much of the model's own logits it adds. With none, no later layer need be computed."""
+
+
+class ProbeUse(NamedTuple):
+    """The probe that answers a caller's question."""
+
+    number: int
+    question: Question
+    """What the model reads, which has the whole menu that the probe was fitted on."""
+    columns: list[int]
+    """The place on that menu of each outcome that the caller offers."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What code outside a family may know of one kind of model."""
@@ -194,6 +224,8 @@ class Traits:
     """Whether its head is a part of the pretrained model, and is loaded with it."""
     has_readouts: bool = False
     """Whether `readouts` and `schema_first_from` apply to it."""
+    takes_probes: bool = False
+    """Whether a `head` stage gives each question a `Probe`."""
     is_imported: bool = False
     """Whether it is a chat model or a published one, or was tuned from either."""
 
@@ -222,6 +254,8 @@ class ModelSpec(BaseModel):
     redact: dict[str, str] = Field(default={}, exclude_if=lambda patterns: not patterns)
     """The patterns, by name, that are redacted from a request before it is read, as they were in training."""
     blend: BlendSpec | None = Field(default=None, exclude_if=lambda blend: blend is None)
+    probes: list[Probe] | None = Field(default=None, exclude_if=lambda probes: probes is None)
+    """None where a `head` stage fits none, as in a run that a release without them began."""
 
     @property
     def columns(self) -> dict[str, StateColumn]:
@@ -232,6 +266,20 @@ class ModelSpec(BaseModel):
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
         match = nearest(self.questions or (), question)
         return match.respelled(question) if match else question
+
+    def find_probe(self, question: Question) -> ProbeUse | None:
+        """Returns the probe of that question, unless the caller offers an option that it has never seen."""
+        match = nearest(self.questions or (), question) if self.probes else None
+        if not (match and match.is_same_question) or match.new_options(question):
+            return None
+        for number, probe in enumerate(self.probes or ()):
+            if probe.asked.is_same_as(match.trained):
+                read = probe.asked.question
+                if probe.asked.varies:
+                    read = read.model_copy(update={"instructions": question.instructions})
+                pairs = pair_options(get_menu(read), get_menu(question))
+                return ProbeUse(number, read, [pairs[place] for place in range(len(question.outcomes))])
+        return None
 
     def order_keys(self, state: Any) -> Any:
         """Returns the state with the keys of each of its objects in the model's order."""

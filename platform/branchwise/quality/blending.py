@@ -89,24 +89,28 @@ def _weigh(
 
 
 @dataclass(frozen=True)
-class _Mixture:
+class Mixture:
     """Members with their weights, and held-out rows' logits under weights that their fold did not choose."""
 
     terms: list[tuple[float, BlendMember]]
     held_out_AK: Tensor
 
 
-def _mix(members: Sequence[BlendMember], fit: MemberFit, usual: dict[str, float]) -> _Mixture:
-    folds = fit.folds
+def _mix(members: Sequence[BlendMember], fit: MemberFit, usual: dict[str, float]) -> Mixture:
+    return mix(members, fit.folds, usual, fit.prior_NK if fit.start == "continued" else None)
+
+
+def mix(
+    members: Sequence[BlendMember], folds: Folds, usual: dict[str, float], kept_NK: Tensor | None = None
+) -> Mixture:
+    """`kept_NK` are logits that stay whole, since these rows may say nothing about much that they hold."""
     terms = []
-    offsets_AK = torch.zeros_like(fit.prior_NK[folds.answered])
-    if (
-        fit.start == "continued"
-    ):  # it keeps whatever these rows say nothing about, so only changes are weighed
-        terms.append((1.0, _keep_prior(fit)))
-        offsets_AK = fit.prior_NK[folds.answered]
+    offsets_AK = torch.zeros_like(members[0].logits_NFK[folds.answered, 0])
+    if kept_NK is not None:
+        terms.append((1.0, _keep_prior(kept_NK, folds)))
+        offsets_AK = kept_NK[folds.answered]
         members = [
-            BlendMember(name, logits_NFK - change.scale * fit.prior_NK[:, None], change._replace(scale=0.0))
+            BlendMember(name, logits_NFK - change.scale * kept_NK[:, None], change._replace(scale=0.0))
             for name, logits_NFK, change in members
         ]
     logits_AKM = torch.stack([folds.take_held_out(member.logits_NFK) for member in members], 2)
@@ -120,24 +124,24 @@ def _mix(members: Sequence[BlendMember], fit: MemberFit, usual: dict[str, float]
         is_own_A = ids_A == fold
         others_M = _weigh(logits_AKM, offsets_AK, folds, folds.judging * ~is_own_A, usual_M)
         held_out_AK[is_own_A] = logits_AKM[is_own_A] @ others_M
-    return _Mixture(terms or [(0.0, members[0])], offsets_AK + held_out_AK)
+    return Mixture(terms or [(0.0, members[0])], offsets_AK + held_out_AK)
 
 
-def _keep_prior(fit: MemberFit) -> BlendMember:
-    logits_NFK = fit.prior_NK[:, None].expand(-1, fit.folds.training_NF.shape[1], -1)
+def _keep_prior(prior_NK: Tensor, folds: Folds) -> BlendMember:
+    logits_NFK = prior_NK[:, None].expand(-1, folds.training_NF.shape[1], -1)
     return BlendMember(
         "as it was", logits_NFK, LinearChange.of_bias(torch.zeros(logits_NFK.shape[2]), scale=1.0)
     )
 
 
-def _fit_biases(fit: MemberFit) -> list[BlendMember]:
+def fit_biases(folds: Folds, line: Tensor | None) -> list[BlendMember]:
     """Returns members that read no state: the answers' frequencies, and a Score's lean to its middle."""
-    counts_FK = fit.folds.training_NF.T @ fit.folds.targets.right[:, 0] + 1
+    counts_FK = folds.training_NF.T @ folds.targets.right[:, 0] + 1
     biases = {"frequencies": counts_FK.log()}
-    if fit.basis is not None:
-        biases["middle"] = (-len(fit.basis.T) * fit.basis.square()).expand_as(counts_FK)
+    if line is not None:
+        biases["middle"] = (-len(line.T) * line.square()).expand_as(counts_FK)
     return [
-        BlendMember(name, bias_FK.expand(len(fit.prior_NK), -1, -1), LinearChange.of_bias(bias_FK[-1]))
+        BlendMember(name, bias_FK.expand(len(folds.ids_N), -1, -1), LinearChange.of_bias(bias_FK[-1]))
         for name, bias_FK in biases.items()
     ]
 
@@ -148,7 +152,7 @@ def draw_line(num_levels: int) -> Tensor:
     return line / line.norm()
 
 
-def _finish(mixture: _Mixture, folds: Folds, penalty: float, level: float = 0.0) -> Blended:
+def summarise(mixture: Mixture, folds: Folds, penalty: float, level: float = 0.0) -> Blended:
     terms = mixture.terms
     logits_N1K = torch.stack([weight * member.logits_NFK[:, -1:] for weight, member in terms]).sum(0)
     training_N = folds.training_NF[:, -1]
@@ -165,23 +169,23 @@ def _finish(mixture: _Mixture, folds: Folds, penalty: float, level: float = 0.0)
 def fit_last_layer(fit: MemberFit) -> Blended:
     """Fits a head that reads nothing else, as a stage does that others are to train further."""
     member, penalty = fit.fit_last_layer(MAX_ITERATIONS)
-    return _finish(_Mixture([(1.0, member)], fit.folds.take_held_out(member.logits_NFK)), fit.folds, penalty)
+    return summarise(Mixture([(1.0, member)], fit.folds.take_held_out(member.logits_NFK)), fit.folds, penalty)
 
 
 def fit_words(fit: MemberFit, others: Sequence[BlendMember]) -> Blended:
     """Blends the members that need no backbone, and those others. The rows' vectors must have no width."""
-    members = [*fit.fit_others(), *others, *_fit_biases(fit)]
-    return _finish(_mix(members, fit, _USUAL_WORDS), fit.folds, USUAL_PENALTY)
+    members = [*fit.fit_others(), *others, *fit_biases(fit.folds, fit.basis)]
+    return summarise(_mix(members, fit, _USUAL_WORDS), fit.folds, USUAL_PENALTY)
 
 
 def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blended:
     """Fits every member, and blends them. `wider` has the rows and their prior, with unlabelled ones."""
     folds = fit.folds
     last, penalty = fit.fit_last_layer()
-    members = [last, *fit.fit_others(), *_fit_biases(fit)]
+    members = [last, *fit.fit_others(), *fit_biases(fit.folds, fit.basis)]
     usual = _USUAL_CONTINUED if fit.start == "continued" else _USUAL
     if fit.start == "tuned":
-        members.append(_keep_prior(fit))
+        members.append(_keep_prior(fit.prior_NK, folds))
     if wider and fit.rows.mean_length:
         members += fit_self_taught(fit, *wider)
         usual = _USUAL_SELF_TAUGHT
@@ -204,7 +208,7 @@ def fit_blend(fit: MemberFit, wider: tuple[Rows, Tensor] | None = None) -> Blend
         mixture = alone if lost <= MAX_KEYWORDS_LOSS * folds.judging.sum() else mixture
     # A blend's logits spread further than one member's, and would outbid any option that is added later.
     level = _measure_lead(folds.take_held_out(last.logits_NFK)) - _measure_lead(mixture.held_out_AK)
-    return _finish(mixture, folds, penalty, level)
+    return summarise(mixture, folds, penalty, level)
 
 
 def _measure_lead(logits_AK: Tensor) -> float:

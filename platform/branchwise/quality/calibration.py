@@ -6,7 +6,7 @@ Shapes: Q questions, K the most outcomes.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
@@ -26,7 +26,7 @@ from branchwise.contract.trained import (
     pair_options,
 )
 from branchwise.decision.scaling import find_calibration
-from branchwise.formats.manifest import AnswerProfile, Calibration, QuestionCalibration
+from branchwise.formats.manifest import UNCALIBRATED, AnswerProfile, Calibration, QuestionCalibration
 from branchwise.quality import truth
 from branchwise.quality.metrics import ECE_BINS, confidence_bins
 from branchwise.quality.predictions import Prediction, group_by
@@ -89,8 +89,12 @@ def fit(
     predictions: Sequence[Prediction],
     trained: Sequence[TrainedQuestion] = (),
     earlier: Calibration | None = None,
+    has_probe: Callable[[Question], object] = lambda question: False,
 ) -> Calibration:
-    """Calibrates the questions that were asked. If some were not, those keep their `earlier` answers."""
+    """Calibrates the questions that were asked. If some were not, those keep their `earlier` answers.
+
+    A probe's logits say nothing about the model's own, so they have no part in the shared temperatures.
+    """
     predictions = truth.select_judged(predictions)
     forms = _group_forms(predictions)
     by_key = {content_key(own.asked.question): own for own in (earlier.by_question if earlier else ())}
@@ -111,7 +115,10 @@ def fit(
 
     asked = _assign(forms, entries)
     kept = earlier if _lacks_some(entries[: len(known)], asked) else None
-    shared = kept or _fit_shared(predictions)
+    probed = {id(each) for form in forms if has_probe(form[0].redacted) for each in form}
+    if len(probed) == len(predictions):
+        kept = earlier or UNCALIBRATED
+    shared = kept or _fit_shared([each for each in predictions if id(each) not in probed])
 
     by_question = []
     all_rows = _count_rows(predictions)
@@ -121,6 +128,8 @@ def fit(
             continue  # its wording may be one user's text
         if kept and not own_forms:
             by_question.append(own)
+        elif own_forms and id(own_forms[0][0]) in probed:
+            by_question.append(_fit_question(own.asked, own_forms, UNCALIBRATED, all_rows))
         elif "instructions" in own.asked.varies and not kept:
             by_question.append(QuestionCalibration(asked=own.asked))
         else:
@@ -191,13 +200,17 @@ def _fit_question(
         start += len(form)
     coarser = geometric_mean(shared.get_temperature(each.type, len(each.logits)) for each in predictions)
     groups_Q = np.array([prediction.group for prediction in predictions])
-    temperature, biases = QuestionFit(logits_QK, targets_QK, groups_Q, rows, coarser).solve(
-        len(menu), is_ordinal
-    )
+    problem = QuestionFit(logits_QK, targets_QK, groups_Q, rows, coarser)
+    temperature, biases = problem.solve(len(menu), is_ordinal)
+    slope = None
+    is_one_scale = is_ordinal and len(menu) > 2 and all(own == list(range(len(menu))) for own in columns)
+    if is_one_scale and (placed := problem.place_levels(temperature, biases)):
+        temperature, (slope, biases) = 1.0, placed
     return QuestionCalibration(
         asked=asked,
         temperature=temperature,
         biases=biases,
+        slope=slope,
         rows=rows,
         is_unimodal=is_ordinal and not is_polarised(targets_QK.sum(0)),
     )

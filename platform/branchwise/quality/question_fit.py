@@ -4,11 +4,12 @@ Shapes: N labelled answers, K outcomes, D free parameters of the biases.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from branchwise.decision.scaling import compute_uniform_share
+from branchwise.decision.scaling import centre_levels, compute_uniform_share, measure_mean_levels
 
 MIN_TEMPERATURE = 0.25
 MAX_TEMPERATURE = 8.0
@@ -21,6 +22,8 @@ _BIAS_SCALES = (0.125, 0.25, 0.5, 1.0, 2.0)
 # The log of the Bayes factor from which the labels support biases. Noise reaches it once in a hundred fits.
 MIN_EVIDENCE = 2.0
 MIN_UNIMODAL_SHARE = 0.95
+# The nats that placing a Score's levels must gain, which is more than its three numbers gain by chance.
+MIN_PLACING_GAIN = 2.0
 
 
 def is_polarised(counts_K: np.ndarray) -> bool:
@@ -60,6 +63,34 @@ class QuestionFit:
             num_bends = num_biases - 2
         temperature, biases_K = self._minimise(basis_KD, ridge, num_bends)
         return temperature, (temperature * biases_K[:num_biases]).tolist()
+
+    def place_levels(self, temperature: float, biases: Sequence[float]) -> tuple[float, list[float]] | None:
+        """Returns a Score's slope and biases, if they explain the labels clearly better than that fit does.
+
+        A model may know the order of states well, and still misplace the levels among them.
+        """
+        from scipy.optimize import minimize
+
+        means_N = measure_mean_levels(self.logits_NK)
+        centre, spread = means_N.mean(), means_N.std()
+        if len(np.unique(self.groups_N)) < MIN_GROUPS or spread < 1e-6:
+            return None
+        levels_K = centre_levels(self.logits_NK.shape[1])
+        terms = np.outer((means_N - centre) / spread, levels_K), levels_K, -(levels_K**2)
+        terms_NKD = np.stack(np.broadcast_arrays(*terms), 2)
+
+        def measure(weights_D: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient_NK, _ = self._score(terms_NKD @ weights_D)
+            return loss + weights_D @ weights_D / 2, np.tensordot(gradient_NK, terms_NKD) + weights_D
+
+        best = minimize(
+            measure, np.zeros(3), jac=True, method="L-BFGS-B", bounds=[(0, None), (None, None), (0, None)]
+        )
+        otherwise, _, _ = self._score((self.logits_NK + (biases or 0)) / temperature)
+        if otherwise - self._score(terms_NKD @ best.x)[0] < MIN_PLACING_GAIN:
+            return None
+        rise, shift, bend = best.x
+        return rise / spread, ((shift - rise * centre / spread) * levels_K - bend * levels_K**2).tolist()
 
     def _is_unimodal(self, num_levels: int) -> bool:
         steps = np.diff(np.nan_to_num(self.logits_NK[:, :num_levels], neginf=-1e9))

@@ -10,9 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from branchwise import Decider, InputError, TokenLimitError
 from branchwise.artifacts.published.chat import chat_template
+from branchwise.formats.manifest import Escalation
+from branchwise.lifecycle.escalate import pin_larger_model
 from branchwise.lifecycle.evaluate import check
 from branchwise.lifecycle.versions import import_model
 from branchwise.loading.resolve import fetch_model
+from branchwise.model.spec import WordReplies
 from branchwise.model.tree.reference import flatten
 from branchwise.model.tree.render import list_questions
 from published import CHAT_TEMPLATE, STRUCTURED, save_chat_model
@@ -57,6 +60,47 @@ def test_a_logit_is_the_stock_models_mean_over_the_orders_less_its_prior(folder)
     )
     expected = (forward.flip(0) + backward) / 2 - 0.5 * (empty_forward.flip(0) + empty_backward) / 2
     torch.testing.assert_close(network(batch)[0], expected, atol=1e-5, rtol=0)
+
+
+def test_a_reply_in_words_gets_its_probability_among_the_menus_replies(folder):
+    network = make_network(folder, orders=1)
+    network.spec.template.words = WordReplies(from_options={"choice": 2, "score": 2}, prior_weight=0)
+    stock, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    names = ["large blue", "large blue box", "large red", "small"]
+    questions = {
+        "a": {"type": "choice", "criteria": dict.fromkeys(names)},
+        "b": {"type": "score", "criteria": names},
+    }
+    batch = render(network.renderer, [{"state": "the box", "questions": questions}])
+    prompt = flatten(list_questions(batch)[0].paths[0])[0]
+    assert "\n- large blue\n- large blue box\n" in tokenizer.decode(prompt)
+    end = network.spec.template.delimiter_token
+    replies = [[*tokenizer.encode(f" {name}", add_special_tokens=False), end] for name in names]
+    prompt = prompt[: len(prompt) - next(n for n in range(9) if len({reply[n] for reply in replies}) > 1)]
+
+    def log_probability(reply):
+        total = 0
+        for length, token in enumerate(reply):
+            allowed = sorted({other[length] for other in replies if other[:length] == reply[:length]})
+            logits = stock(torch.tensor([prompt + reply[:length]])).logits[0, -1, allowed]
+            total += logits.log_softmax(0)[allowed.index(token)]
+        return total
+
+    expected = torch.stack(list(map(log_probability, replies)))
+    choice, score = network(batch)
+    torch.testing.assert_close(choice, expected, atol=1e-5, rtol=0)
+    assert int(score.argmax()) == round(float(expected.detach().exp() @ torch.arange(4.0)))
+    assert (score.diff().diff() < 0).all()
+
+
+def test_a_stored_pair_goes_on_reading_its_chat_model_by_letters(folder):
+    chat = fetch_model(f"chat:{folder}")
+    new = pin_larger_model(chat.uri, 0.1, None)
+    stored = Escalation.model_validate(new.model_dump(exclude={"reads_words"}))
+    now, before = (chat.with_manifest(escalation=each).larger() for each in (new, stored))
+    assert now.manifest.spec.template.words
+    assert before.manifest.spec.template == chat_template(AutoTokenizer.from_pretrained(folder))
+    assert now.serving_key != before.serving_key
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])

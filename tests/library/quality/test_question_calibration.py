@@ -184,3 +184,23 @@ def test_a_question_that_was_seldom_asked_is_not_stored():
     ]
     for predictions in (rare, rare[:1] * 5):
         assert "secret" not in fit(predictions).model_dump_json()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_thirty_labels_place_the_levels_of_a_model_that_knows_only_their_order(serve, seed):
+    rng = np.random.default_rng(seed)
+    golds = rng.integers(5, size=330)
+    levels = np.arange(5) - 2
+    logits = 0.1 * np.outer(golds + 1 + 0.4 * rng.standard_normal(330), levels) + 2 * (levels == 0)
+    assert (logits.argmax(1) == 2).all()
+    question = QUESTIONS["level"]
+    labelled = [predict(question, logits[row], int(golds[row]), row) for row in range(30)]
+    calibration = fit(labelled, TRAINED)
+    assert (serve(calibration, question, logits[30:]).argmax(1) == golds[30:]).mean() > 0.5
+    # The places say nothing of another scale.
+    shorter = question | {"criteria": list("abcd")}
+    assert (serve(calibration, shorter, logits[30:, :4]).argmax(1) == 2).all()
+
+
+def test_a_scale_that_the_model_reads_well_keeps_its_logits():
+    assert not [seed for seed in range(10) if own(fit(draw("level", 100, seed=seed), TRAINED), "level").slope]

@@ -155,7 +155,8 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
         lineage.parent = parent.uri
         lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
-        if tasks := _anchored_tasks(recipe, dataset):
+        keeps_others = all(stage.fits_probes(spec) for stage in recipe.train.stages)
+        if not keeps_others and (tasks := _anchored_tasks(recipe, dataset)):
             lineage.anchor = Anchor(model=parent.uri, tasks=tasks)
     spec.blend = describe_blend(recipe, spec, dataset, parent)
     out_of_scope_options(recipe, spec)  # a misspelt one is refused before training
@@ -206,7 +207,7 @@ def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
     if get_traits(spec).embeds_states and any(stage.permutation_weight for stage in recipe.train.stages):
         logger.warning("Warning: `permutation_weight` does nothing in `apart`, where options have no order.")
     if recipe.splits.cross_validate and recipe.splits.calibration:
-        logger.info("Only a new encoder's exact fit is cross-validated, so the calibration split is kept.")
+        logger.info("This run cannot be cross-validated, so the calibration split is kept.")
     for position in exact_stages(recipe.train, spec):
         logger.info("train.stages.%d is fitted exactly, whatever its epochs, lr and batch_size.", position)
 

@@ -25,6 +25,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.dataset import SPLITS
 from branchwise.model.linear import LinearNetwork
 from branchwise.model.network import Network
+from branchwise.model.probed import ProbedNetwork
 from branchwise.quality.calibration import MAX_TEMPERATURE
 from branchwise.quality.regression import MIN_HELD_OUT
 from branchwise_pipelines.recipe.schema import Recipe
@@ -42,6 +43,7 @@ from branchwise_pipelines.train.worker.learner import Learner
 from branchwise_pipelines.train.worker.loss import StepLoss
 from branchwise_pipelines.train.worker.loss_v1 import StepLossV1
 from branchwise_pipelines.train.worker.passes import HeadPasses, Passes
+from branchwise_pipelines.train.worker.probe_fit import ProbeFit
 from branchwise_pipelines.train.worker.validation import MIN_TO_JUDGE, Validation
 
 # Unless the recipe sets an interval, saving takes about a twentieth of the time at most.
@@ -97,6 +99,7 @@ class StageRun:
         stage = job.recipe.train.stages[self._index]
         self._stage = stage
         self._doing = f"{stage.tune} {stage.objective}"
+        self._fits_probes = stage.fits_probes(job.setup.manifest.spec)
         self._inherited = job.setup.inherited_states()
         self._sample, self._is_held_out = training_records.sample(self._inherited)
         if not self._is_held_out and stage.is_solved_exactly(job.setup.manifest.spec):
@@ -111,9 +114,10 @@ class StageRun:
             self._start: Checkpoint | None = Checkpoint(job.folder.weights(progress.finished[-1]).download())
         else:
             self._start = job.setup.fetch_parent()
-        self._model = weights.load(
-            self._start, job.setup.manifest.spec, job.tokenizer, job.recipe, stage.tune
-        )
+        spec = job.setup.manifest.spec
+        if self._start and (probes := self._start.manifest().spec.probes):  # an earlier stage may add some
+            spec = spec.model_copy(update={"probes": probes})
+        self._model = weights.load(self._start, spec, job.tokenizer, job.recipe, stage.tune)
         if checkpointing and stage.tune != "head":
             self._model.recompute_activations()
         reward = None
@@ -131,11 +135,11 @@ class StageRun:
         progress = self._progress
         anchors_every_row = stage.objective == "feedback" and stage.anchor_weight > 0
         anchors = {}
-        if anchors_every_row or job.setup.manifest.lineage.anchor:
+        if anchors_every_row or (job.setup.manifest.lineage.anchor and not self._fits_probes):
             job.tell(Notice("Noting the model's present answers, to hold it near them"))
             anchors = {step.number: self._answer(step, anchors_every_row) for step in self._steps()}
         before: dict[str, float] = {}
-        if self._start and self._is_held_out:
+        if self._start and self._is_held_out and not self._fits_probes:
             before = self._look().metrics(stage, self._learner.reward)
         if progress.saved_step:
             zero.restore_state(self._learner.passes.engine, job.folder.state(progress.saved_step))
@@ -184,15 +188,20 @@ class StageRun:
 
     def _fit(self, step: Step) -> dict[str, float]:
         """Solves the stage exactly. Its folds' answers stand in for any split that is empty."""
-        assert isinstance(self._model, LinearNetwork)
-        job = self._job
-        blends = bool(self._model.spec.blend) and self._index == job.recipe.train.find_blend_stage()
-        fit = HeadFit(self._model, self._learner.passes, self._records, job, blends)
-        validation, is_held_out = (
-            self._records.sample(self._inherited, MIN_HELD_OUT) if self._start else ([], False)
-        )
+        job, model, passes = self._job, self._model, self._learner.passes
         trained = self._start.trained_states() if self._start else None
-        metrics = fit.take(step, trained, validation if is_held_out else [])
+        fit: HeadFit | ProbeFit
+        if isinstance(model, ProbedNetwork):
+            fit = ProbeFit(model, passes, self._records, job)
+            metrics = fit.take(step, trained or set())
+        else:
+            assert isinstance(model, LinearNetwork)
+            blends = bool(model.spec.blend) and self._index == job.recipe.train.find_blend_stage()
+            fit = HeadFit(model, passes, self._records, job, blends)
+            validation, is_held_out = (
+                self._records.sample(self._inherited, MIN_HELD_OUT) if self._start else ([], False)
+            )
+            metrics = fit.take(step, trained, validation if is_held_out else [])
         counts = job.setup.fetch_dataset().manifest().counts
         if job.recipe.can_cross_validate(self._model.spec) and not all(counts[split] for split in SPLITS):
             self._out_of_fold = OutOfFold.collect(fit.held_out_predictions())
@@ -211,6 +220,10 @@ class StageRun:
     def _validate(self, step: Step) -> dict[str, float]:
         """Keeps the weights if they are the ones to hand on, and returns their held-out metrics."""
         progress = self._progress
+        if self._fits_probes:  # its folds have judged it, and a large model's every pass takes long
+            progress.best = KeptWeights(step=step.number, metrics={})
+            self._export(progress.best)
+            return {}
         look = self._look()
         metrics = look.metrics(self._stage, self._learner.reward)
         if not all(map(math.isfinite, metrics.values())):
@@ -241,6 +254,7 @@ class StageRun:
         ends = [earlier.step for earlier in self._progress.finished] + [kept.step]
         rows: set[int] = set()
         manifest = job.setup.manifest.model_copy(deep=True)
+        manifest.spec.probes = self._model.spec.probes
         for step in self._records.steps():
             if step.stage_index < len(ends) and step.number <= ends[step.stage_index]:
                 rows.update(self._records.times_drawn(step))

@@ -60,7 +60,7 @@ def fetch_chat(ref: ChatRef) -> tuple[ChatRef, Checkpoint]:
     _require_source(ref)
     backbone = pin(ref.source)
     pinned = ChatRef(backbone.pinned_name)
-    key = [backbone.files, chat.ORDERS, chat.PRIOR_WEIGHT, chat.CUE]
+    key = [backbone.files, chat.ORDERS, chat.PRIOR_WEIGHT, chat.CUE, repr(chat.WORDS)]
     return pinned, _converted_once(pinned, key, backbone.name, lambda: chat.convert(backbone))
 
 

@@ -11,12 +11,16 @@ from branchwise.artifacts.published.converted import Converted, cap_limits, cont
 from branchwise.contract.requests import MAX_OPTIONS
 from branchwise.errors import InputError, first_line
 from branchwise.model.family import choose_family, get_family
-from branchwise.model.spec import Backbone, ChatTemplate, ModelSpec
+from branchwise.model.spec import Backbone, ChatTemplate, ModelSpec, WordReplies
 
 # Chosen by `make bench-chat`. Four orders gain about a point, for twice the menus' tokens.
 ORDERS = 2
 PRIOR_WEIGHT = 0.0
 CUE = "Answer:"
+WORDS = WordReplies(from_options={"score": 3, "choice": 10}, prior_weight=0.75)
+# A model with fewer weights cannot tell which letter an option has.
+MIN_WEIGHTS_FOR_LETTERS = 10**9
+SMALL_MODELS_WORDS = WordReplies(from_options={"score": 2, "choice": 2}, prior_weight=WORDS.prior_weight)
 
 _PLACEHOLDER = "USERTEXTGOESHERE"
 _OPEN_THOUGHTS = re.compile(
@@ -34,6 +38,8 @@ def convert(backbone: Backbone) -> Converted:
     spec = ModelSpec(backbone=backbone, template=template, canonical_order=True, limits=limits)
     if get_family(spec) is not choose_family(config):
         raise InputError("it is not a causal language model. Name an encoder after base:.")
+    is_small = get_family(spec).shape(config).weights < MIN_WEIGHTS_FOR_LETTERS
+    template.words = SMALL_MODELS_WORDS if is_small else WORDS
     get_family(spec).adapt_to_embedder(spec, pretrained, config, settings_folder(backbone), backbone.name)
     return Converted(
         spec, pretrained, {"labels.weight": torch.zeros(template.num_rows, config.hidden_size + 1)}
@@ -43,7 +49,7 @@ def convert(backbone: Backbone) -> Converted:
 def chat_template(
     pretrained: Any, orders: int = ORDERS, prior_weight: float = PRIOR_WEIGHT, cue: str = CUE
 ) -> ChatTemplate:
-    """`cue` is how the reply begins, before its label."""
+    """Returns one that reads letters alone. `cue` is how the reply begins, before its label."""
     before, after = _around_the_text(pretrained)
     after = _close_thoughts(after, pretrained)
 

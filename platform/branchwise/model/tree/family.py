@@ -44,7 +44,7 @@ class TreeFamily:
 
     kinds: Mapping[TemplateKind, Traits] = {
         "tree": Traits(has_readouts=True),
-        **dict.fromkeys(("chat", "brackets", "jinja"), Traits(is_imported=True)),
+        **dict.fromkeys(("chat", "brackets", "jinja"), Traits(takes_probes=True, is_imported=True)),
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     refusal = staticmethod(refusal)

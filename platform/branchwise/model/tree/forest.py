@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 # Long text is held as a chain of pieces, so a pass can end, and a cached prefix can match, inside it.
@@ -24,6 +24,8 @@ class Segment:
     """A digest of the whole path up to here. Segments with equal keys compute equal states."""
     reusable: bool
     """Whether it is part of a state or a menu, which later requests may repeat."""
+    layers: int | None = None
+    """How many layers compute it and all of its tree, or None for all."""
 
     @property
     def end(self) -> int:
@@ -52,6 +54,15 @@ def extend(
         key = hashlib.blake2b(content, digest_size=16, key=parent.key if parent else owner).digest()
         parent = Segment(parent, piece, offsets, parent.end if parent else 0, key, reusable)
     assert parent is not None, "a path starts with at least one token"
+    return parent
+
+
+def stop_after(path: Segment, layers: int) -> Segment:
+    """Returns the path for only the first layers. It has other keys, since a deeper pass cannot use it."""
+    parent = None
+    for segment in list(path.lineage())[::-1]:
+        parent = replace(segment, parent=parent, key=segment.key + layers.to_bytes(2), layers=layers)
+    assert parent
     return parent
 
 

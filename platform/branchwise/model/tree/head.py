@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from branchwise.model.network import Head
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.forest import Segment
+from branchwise.model.tree.probes import Probes, read_decisions
 from branchwise.model.tree.reads import blank_logits, index_reads
 from branchwise.model.tree.render import RenderedQuestion
 from branchwise.model.tree.set_attention import SetAttention
@@ -35,12 +36,28 @@ class CausalHead(Head):
         # A module, not a bare weight: ZeRO-3 gathers a parameter only when its module is called.
         self.vocabulary = nn.Embedding(lm_head.out_features, lm_head.in_features, device="meta")
         self.vocabulary.weight = lm_head.weight.requires_grad_(False)
+        self.probes = Probes()
+
+    def read(
+        self, states_RW: Tensor, questions: Sequence[RenderedQuestion], segments: Sequence[Segment]
+    ) -> Tensor:
+        """Returns the logits, from the states at the probes' layers and then the final ones, side by side."""
+        if not self.probes.taps:
+            return self(states_RW, questions, segments)
+        width = self.vocabulary.embedding_dim
+        states_QLE = read_decisions(states_RW, width, questions, segments)
+        return self.probes.apply(self(states_RW[:, -width:], questions, segments), states_QLE, questions)
+
+    def stored(self) -> Mapping[str, Tensor]:
+        return {**self.learned(), **self.probes.stored()}
 
     def learned(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.named_parameters() if not name.startswith("vocabulary.")}
 
     def load_learned(self, weights: Mapping[str, Tensor]) -> None:
-        self.load_state_dict({**weights, "vocabulary.weight": self.vocabulary.weight})
+        self.load_state_dict(
+            {**self.probes.take_stored(weights), "vocabulary.weight": self.vocabulary.weight}
+        )
 
     def embed(self, embeddings: nn.Module, tokens_T: Tensor) -> Tensor:
         """Returns the backbone's input, for which a head may hold some tokens' embeddings itself."""

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 
 from branchwise.model.compute import Compute
-from branchwise.model.network import Network, load_pretrained, read_config
+from branchwise.model.network import load_pretrained, read_config
+from branchwise.model.probed import ProbedNetwork
 from branchwise.model.rendering import Rendered, Renderer
-from branchwise.model.spec import BracketTemplate, ChatTemplate, JinjaTemplate, ModelSpec
+from branchwise.model.spec import BracketTemplate, ChatTemplate, JinjaTemplate, ModelSpec, Probe
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree import recurrence
 from branchwise.model.tree.attention import TREE_ATTENTION, TreeAttention
@@ -21,6 +23,7 @@ from branchwise.model.tree.chunks import ChunkPlan
 from branchwise.model.tree.foreign.heads import BracketHead, LabelHead
 from branchwise.model.tree.head import CausalHead, TreeHead
 from branchwise.model.tree.pack import lay_out
+from branchwise.model.tree.probes import Probes, read_decisions
 from branchwise.model.tree.reference import reference_logits
 from branchwise.model.tree.render import list_questions, list_segments
 
@@ -41,7 +44,7 @@ def _new_head(spec: ModelSpec, lm_head: nn.Linear, tokenizer: SafeTokenizer) -> 
     return TreeHead(lm_head, tokenizer)
 
 
-class TreeNetwork(Network):
+class TreeNetwork(ProbedNetwork):
     """A stock transformers decoder that reads a whole batch as one packed token tree."""
 
     head: CausalHead
@@ -73,8 +76,38 @@ class TreeNetwork(Network):
         super().use_spec(spec)
         if spec.set_attention and isinstance(self.head, TreeHead):
             self.head.add_set_attention()
+        self.head.probes = Probes(spec.probes or (), self.head.probes.weights)
+
+    @property
+    def probe_weights(self) -> Sequence[Tensor]:
+        return self.head.probes.weights
+
+    def use_probes(self, probes: Sequence[Probe], weights: Sequence[Tensor]) -> None:
+        self.head.probes.weights = weights
+        self.use_spec(self.spec.model_copy(update={"probes": list(probes)}))
+
+    def read_for_probes(self, layers: Sequence[int], batch: Sequence[Rendered]) -> Tensor:
+        taps = self.head.probes.taps
+        states_RW = self._read_layers(batch, (*layers, *taps))
+        width = states_RW.shape[1] // (len(layers) + len(taps) + 1)
+        tapped_RW, others_RW = states_RW.tensor_split([len(layers) * width], 1)
+        states_QLE = read_decisions(tapped_RW, width, list_questions(batch), list_segments(batch))
+        return torch.cat([states_QLE.flatten(1), self.apply_head(others_RW, batch)], 1)
+
+    def run_backbone(self, embedded: Tensor, reads: Any, taps: Sequence[int], **inputs: Any) -> Tensor:
+        """Returns the states at the reads: after each of those numbers of layers, and then the final ones."""
+        output = self.backbone(
+            inputs_embeds=embedded[None], use_cache=False, output_hidden_states=bool(taps), **inputs
+        )
+        depth = self.backbone.config.num_hidden_layers
+        final = output.last_hidden_state
+        layers = [output.hidden_states[tap] if tap < depth else final for tap in taps]
+        return torch.cat([states[0, reads] for states in (*layers, final)], 1)
 
     def features(self, batch: Sequence[Rendered]) -> Tensor:
+        return self._read_layers(batch, self.head.probes.taps)
+
+    def _read_layers(self, batch: Sequence[Rendered], taps: Sequence[int]) -> Tensor:
         segments = list_segments(batch)
         pack, _ = lay_out(segments)
         attention = ATTENTION[self.device.type]
@@ -87,16 +120,13 @@ class TreeNetwork(Network):
                 ChunkPlan(segments, self._conv_width), self.device
             )
         embedded = self.head.embed(self.backbone.embed_tokens, pack.tokens_T)
-        states = self.backbone(
-            inputs_embeds=embedded[None], position_ids=pack.positions_T[None], use_cache=False, **plans
-        ).last_hidden_state[0]
-        return states[pack.reads_R]
+        return self.run_backbone(embedded, pack.reads_R, taps, position_ids=pack.positions_T[None], **plans)
 
     def feature_rows(self, batch: Sequence[Rendered]) -> dict[bytes, int]:
         return {segment.key: len(segment.reads) for segment in list_segments(batch) if segment.reads}
 
     def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
-        return self.head(features, list_questions(batch), list_segments(batch))
+        return self.head.read(features, list_questions(batch), list_segments(batch))
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
         return reference_logits(self, list_questions(batch))

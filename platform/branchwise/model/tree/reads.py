@@ -31,7 +31,7 @@ class ReadRows:
         for segment in path.lineage():
             if segment.reads:
                 rows[:0] = self._rows[segment.key]
-            if len(rows) == count:
+            if len(rows) >= count:
                 break
         return rows
 

@@ -36,7 +36,6 @@ def _question_logits(model: Any, question: RenderedQuestion) -> Tensor:
         embedded = model.head.embed(
             model.backbone.embed_tokens, torch.tensor(tokens, device=model.backbone.device)
         )
-        output = model.backbone(inputs_embeds=embedded[None], use_cache=False)
-        states.append(output.last_hidden_state[0, reads])
+        states.append(model.run_backbone(embedded, reads, model.head.probes.taps))
         segments += list(path.lineage())[::-1]
-    return model.head(torch.cat(states), [question], segments)[0]
+    return model.head.read(torch.cat(states), [question], segments)[0]

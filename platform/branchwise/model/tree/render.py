@@ -20,7 +20,7 @@ from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
 from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
-from branchwise.model.spec import Limits, ModelSpec, Readout, Template
+from branchwise.model.spec import Limits, ModelSpec, ProbeUse, Readout, Template
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
 
@@ -39,6 +39,9 @@ class Labelling:
     tokens: Sequence[int]
     rows: Sequence[int]
     """Each label's row in the head."""
+    outcomes: Sequence[Sequence[int]] | None = None
+    """Where replies part: the outcomes that go on with each token, which get its log-probability among
+    these tokens. None if each outcome has a token, in order, and gets its logit."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class RenderedQuestion:
     """For each option as the model reads it, its place in the caller's list."""
     labellings: Sequence[Labelling] = ()
     """One for each path of a question that is read at labels. Each of those paths has one read."""
+    probe: ProbeUse | None = None
+    """If a probe answers it. All of the above are then of the question that the probe was fitted on."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +91,14 @@ class RenderedTree(Rendered):
 
     @property
     def outcome_counts(self) -> list[int]:
-        return [question.num_outcomes for question in self.questions]
+        return [len(each.probe.columns) if each.probe else each.num_outcomes for each in self.questions]
 
     @property
     def question_keys(self) -> list[Hashable]:
-        return [tuple(path.key for path in question.paths) for question in self.questions]
+        return [
+            (*(path.key for path in each.paths), *(each.probe.columns if each.probe else ()))
+            for each in self.questions
+        ]
 
     @property
     def longest_sequence(self) -> int:
@@ -110,8 +118,9 @@ def list_questions(requests: Sequence[Rendered]) -> list[RenderedQuestion]:
 
 
 def list_segments(requests: Sequence[Rendered]) -> list[Segment]:
-    """Returns the requests' merged forest, depth first."""
-    return Forest(path for question in list_questions(requests) for path in question.paths).depth_first()
+    """Returns the requests' merged forest, depth first. Trees that stop at one layer are together."""
+    paths = (path for question in list_questions(requests) for path in question.paths)
+    return Forest(sorted(paths, key=lambda path: path.layers or 0)).depth_first()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +28,18 @@ Rate = tuple[str, ...]
 
 Exchange = Callable[[int, Tensor], Tensor]
 """Takes an attention layer's number and its new keys and values (T, 2G, D), and puts the past before them."""
+
+
+class Reach(NamedTuple):
+    """How far a pass goes, and which states it returns beside the final ones."""
+
+    taps: tuple[int, ...] = ()
+    """Those after each of these numbers of layers, in rising order."""
+    layers: int | None = None
+    """It stops after so many, and the states that it has not reached mean nothing."""
+
+
+WHOLE = Reach()
 
 
 def fused_layers(backbone: Any, merged: Adapter, compute: Compute) -> Iterator[Layer]:
@@ -87,8 +99,9 @@ class FusedBackbone:
         exchange: Exchange,
         recurrence: Recurrence | None = None,
         lanes: Lanes = ONE_LANE,
+        reach: Reach = WHOLE,
     ) -> Tensor:
-        """Returns the final states at the pack's read positions (R, E). A recurrence needs one lane."""
+        """Returns the states at the pack's read positions, side by side. A recurrence needs one lane."""
 
         def split_shares(hidden: Tensor, tokens: Tensor) -> list[_Share]:
             shares = []
@@ -102,7 +115,13 @@ class FusedBackbone:
         hidden = self._embed(self._embeddings, pack.tokens_T).float()
         shares = split_shares(hidden, torch.arange(len(hidden), device=hidden.device))
         attention_layers = count()
-        for layer, rate in zip(self._layers, self._rates, strict=True):
+        tapped = []
+        for done, (layer, rate) in enumerate(zip(self._layers, self._rates, strict=True)):
+            if done in reach.taps:
+                tapped.append(hidden[pack.reads_R])
+            if done == reach.layers:
+                hidden = hidden[pack.reads_R]
+                break
             if isinstance(layer, LinearLayer):
                 assert recurrence and len(shares) == 1
                 hidden = layer(hidden, recurrence, pack.reads_R)
@@ -115,7 +134,10 @@ class FusedBackbone:
                 shares = split_shares(hidden, pack.reads_R) if len(hidden) else []
             # Later rows see more keys, and the longest work should not start last.
             lanes.map(partial(_attend, layer, rate, keys_values), shares[::-1])
-        return self._norm(hidden)
+        final = self._norm(hidden)
+        return (
+            torch.cat([*tapped, *[final] * (len(reach.taps) - len(tapped) + 1)], 1) if reach.taps else final
+        )
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from operator import call
 
 import numpy as np
@@ -16,6 +16,7 @@ from branchwise.model.rendering import Rendered, fill_packs
 from branchwise.model.scores import Scores
 from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
 from branchwise.model.tree.chunks import ChunkPlan
+from branchwise.model.tree.engine.backbone import Reach
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.engine.products import Adapter
 from branchwise.model.tree.engine.runners import Slots
@@ -67,7 +68,7 @@ class TreeEngine(Engine):
             self.shared.compile(self.adapter)
         runner = between_passes(self.shared.runner, self.adapter)
         for blank in runner.common_shapes(self._pack_tokens):
-            between_passes(torch.inference_mode()(runner), *blank)
+            between_passes(torch.inference_mode()(runner), *blank, Reach(self._head.probes.taps))
 
     def _group(self, requests: Sequence[Rendered]) -> Iterable[Sequence[Rendered]]:
         return fill_packs(requests, lambda request: request, PACKS_A_FOREST * self._pack_tokens, self.cache)
@@ -113,7 +114,7 @@ class TreeEngine(Engine):
                 self.cache.held = set()
             self.cache.trim()
         stacked = torch.cat([states[segment.key] for segment in segments if segment.reads])
-        padded = self._head(stacked, list_questions(requests), segments).cpu().numpy()
+        padded = self._head.read(stacked, list_questions(requests), segments).cpu().numpy()
         counts = [request.outcome_counts for request in requests]
         yield Scores(padded[np.arange(padded.shape[1]) < np.concatenate(counts)[:, None]], counts)
 
@@ -138,6 +139,15 @@ class TreeEngine(Engine):
     def _pass(
         self, segments: Sequence[Segment], needed: set[bytes], plan: SnapshotPlan | None
     ) -> dict[bytes, Tensor]:
+        """Trees that stop at different layers go apart: a shallow one has no keys for the later layers."""
+        states: dict[bytes, Tensor] = {}
+        for layers, alike in groupby(segments, lambda segment: segment.layers):
+            states |= self._compute(list(alike), needed, plan, Reach(self._head.probes.taps, layers))
+        return states
+
+    def _compute(
+        self, segments: Sequence[Segment], needed: set[bytes], plan: SnapshotPlan | None, reach: Reach
+    ) -> dict[bytes, Tensor]:
         wanted = plan.wanted(segments) if plan else {}  # first, since it may evict
         pack, past = lay_out(segments)
         starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
@@ -157,7 +167,7 @@ class TreeEngine(Engine):
             if plan
             else None
         )
-        read = runner(pack, Slots(past_slots, kept_rows, kept_slots), chunks)
+        read = runner(pack, Slots(past_slots, kept_rows, kept_slots), chunks, reach)
         self.setup_seconds += runner.graphs.setup_seconds - setup_before
 
         parts = read.split([len(segment.reads) for segment in segments])

@@ -16,7 +16,7 @@ from branchwise.model.tree.attention import TreeAttention
 from branchwise.model.tree.attention.blocked import BlockedTreeAttention
 from branchwise.model.tree.attention.flex import BLOCK, FlexTreeAttention, bucket
 from branchwise.model.tree.chunks import ChunkPlan
-from branchwise.model.tree.engine.backbone import FusedBackbone
+from branchwise.model.tree.engine.backbone import WHOLE, FusedBackbone, Reach
 from branchwise.model.tree.engine.cache import PrefixCache
 from branchwise.model.tree.forest import extend
 from branchwise.model.tree.pack import Pack, lay_out
@@ -50,14 +50,16 @@ class Runner:
             self.attention = OrderedTreeAttention
         self.graphs = graphs.Graphs(cache.pool.device, backbone.dtype)
 
-    def __call__(self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None) -> Tensor:
-        """Returns the final states at the pack's read positions. `chunks` is for a hybrid."""
-        return self._run(pack, slots, self._plain_recurrence(chunks) if chunks else None)
+    def __call__(
+        self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None, reach: Reach = WHOLE
+    ) -> Tensor:
+        """Returns the states at the pack's read positions. `chunks` is for a hybrid."""
+        return self._run(pack, slots, self._plain_recurrence(chunks) if chunks else None, reach)
 
     def _plain_recurrence(self, chunks: ChunkPlan) -> Recurrence:
         return TreeRecurrence(chunks, self._cache.pool.device, self._cache.snapshots)
 
-    def _run(self, pack: Pack, slots: Slots, recurrence: Recurrence | None) -> Tensor:
+    def _run(self, pack: Pack, slots: Slots, recurrence: Recurrence | None, reach: Reach) -> Tensor:
         pool = self._cache.pool
         lanes = ONE_LANE if recurrence else self._lanes(len(pack.tokens_T))
         # In lanes, since until the cache is full each write waits for new pages of memory.
@@ -75,7 +77,7 @@ class Runner:
             joined[pack.num_past :] = new
             return joined
 
-        return lanes.run(self.backbone, pack, self.attention, exchange, recurrence, lanes)
+        return lanes.run(self.backbone, pack, self.attention, exchange, recurrence, lanes, reach)
 
     def _lanes(self, num_tokens: int) -> Lanes:
         return choose_lanes(self.backbone.compute, num_tokens)
@@ -112,7 +114,9 @@ class BucketedRunner(Runner):
     attention = FlexTreeAttention
     _num_snapshots = 0
 
-    def __call__(self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None) -> Tensor:
+    def __call__(
+        self, pack: Pack, slots: Slots, chunks: ChunkPlan | None = None, reach: Reach = WHOLE
+    ) -> Tensor:
         tokens = bucket(len(pack.tokens_T))
         past = _past_bucket(pack.num_past)
         reads = BLOCK if len(pack.reads_R) <= BLOCK else tokens
@@ -129,26 +133,28 @@ class BucketedRunner(Runner):
         # One tensor, so one copy to the device.
         flat = torch.cat(inputs)
         sizes = tuple(map(len, inputs))
-        work = partial(self._run_flat, sizes, plain)
+        work = partial(self._run_flat, sizes, plain, reach)
         if tokens > graphs.MAX_GRAPH_TOKENS or plain:
             return work(flat.to(self._cache.pool.device))[: len(pack.reads_R)].clone()
         if snapshots and snapshots.capacity != self._num_snapshots:  # a pool that has grown is elsewhere
             self._num_snapshots = snapshots.capacity
             self.graphs.clear()
-        return self.graphs.run(work, flat, sizes, len(pack.reads_R))
+        return self.graphs.run(work, flat, (*sizes, reach), len(pack.reads_R))
 
     def _lanes(self, num_tokens: int) -> Lanes:
         """Its attention needs whole blocks of queries."""
         return ONE_LANE
 
-    def _run_flat(self, sizes: Sequence[int], recurrence: Recurrence | None, flat: Tensor) -> Tensor:
+    def _run_flat(
+        self, sizes: Sequence[int], recurrence: Recurrence | None, reach: Reach, flat: Tensor
+    ) -> Tensor:
         # Copies, because a compiled kernel is specialised on a view's offset into its base.
         parts = (part.clone() for part in flat.split(list(sizes)))
         pack = Pack(*islice(parts, len(Pack._fields)))
         slots = Slots(*islice(parts, len(Slots._fields)))
         if self._cache.snapshots and not recurrence:
             recurrence = partial(scan, ScanPlan(*parts), self._cache.snapshots)
-        return self._run(pack, slots, recurrence)
+        return self._run(pack, slots, recurrence, reach)
 
     def _can_scan(self) -> bool:
         """Checks the recurrence's kernels, once for all the runners that share the cache."""
