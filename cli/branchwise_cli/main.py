@@ -16,7 +16,18 @@ from branchwise import __version__
 from branchwise.cluster import session
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.storage.home import sweep_home
-from branchwise_cli.commands import clean, cluster, data, feedback, models, quality, review, serve, train
+from branchwise_cli.commands import (
+    clean,
+    cluster,
+    data,
+    feedback,
+    models,
+    quality,
+    retrain,
+    review,
+    serve,
+    train,
+)
 
 # They only read files, or talk to a cluster.
 _ON_ANY_SYSTEM = ("init", "submit", "jobs", "snapshot", "bench")
@@ -45,6 +56,7 @@ for command in (
     serve.bench,
     data.init,
     train.run,
+    retrain.retrain,
     data.ingest,
     train.train,
     quality.calibrate,

@@ -1,6 +1,9 @@
 """A recipe from end to end: ingest, train, calibrate, evaluate, register. Each needs a connection to Ray."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import ray
 
@@ -8,13 +11,17 @@ from branchwise.artifacts.ref import CHAMPION
 from branchwise.cluster import session
 from branchwise.cluster.resources import Capacity
 from branchwise.errors import BranchwiseError
+from branchwise.formats.manifest import Escalation, LogPosition
+from branchwise.formats.takeover import Takeover, TrafficCase
 from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.lifecycle.finish import RunEvaluation, fit_and_judge, register
 from branchwise.lifecycle.fit import warn_if_doubtful
 from branchwise.lifecycle.judge import Champion, find_champion
+from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.promote import promote, promote_once
+from branchwise.lifecycle.results.versions import Verdict
 from branchwise.registry.aliases import Aliases, check_names
-from branchwise.registry.versions import Registry
+from branchwise.registry.versions import Registry, Version
 from branchwise.storage.location import storage
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult, TrainResult
@@ -43,6 +50,26 @@ def train_recipe(recipe: Recipe, resume: str | None = None, name: str | None = N
     )
 
 
+class Finished(NamedTuple):
+    """A run whose version is registered."""
+
+    result: RunResult
+    version: Version
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What `retrain` adds to a recipe."""
+
+    policy: Policy | None = None
+    read: LogPosition | None = None
+    takeover: Takeover | None = None
+    teacher: Escalation | None = None
+    traffic: Sequence[TrafficCase] = ()
+    """These three are for a student."""
+
+
 def run_recipe(
     recipe: Recipe, resume: str | None = None, name: str | None = None, champion_anyway: str | None = None
 ) -> RunResult:
@@ -50,6 +77,21 @@ def run_recipe(
 
     `champion_anyway` is a reason to make the new version the champion, whatever the policy says.
     """
+    result, version, verdict = register_recipe(recipe, resume, name, Terms())
+    registry = Registry()
+    if recipe.promote_to:
+        result.promoted = verdict.passed
+        if verdict.passed:
+            reason = "Its recipe says so, and the default policy passed it."
+            promote_once(registry, version, verdict, recipe.promote_to, reason)
+    if champion_anyway:
+        holder = Aliases(registry, version.name).holders.get(CHAMPION)
+        promote(version, verdict, CHAMPION, holder, champion_anyway, force=True)
+    return result
+
+
+def register_recipe(recipe: Recipe, resume: str | None, name: str | None, terms: Terms) -> Finished:
+    """Trains, calibrates, judges and registers a model. No alias moves."""
     alias = recipe.promote_to or CHAMPION
     check_names(alias, None)
     with open_run(recipe, resume, name, will_evaluate=True) as (folder, run, check_lock):
@@ -60,7 +102,7 @@ def run_recipe(
             champion = find_champion(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
             finished: RunEvaluation = capacity.run(
-                _finish, draft, folder.setup(), champion, recipe.baseline, vectors
+                _finish, draft, folder.setup(), champion, recipe.baseline, vectors, terms
             )
             check_lock()
             warn_if_doubtful(finished.model.manifest.temperatures)
@@ -94,18 +136,16 @@ def run_recipe(
         failed_rules=[rule.replace(verdict.model, version.uri) for rule in verdict.failed_rules],
         checks=finished.checks,
     )
-    if recipe.promote_to:
-        result.promoted = verdict.passed
-        if verdict.passed:
-            promote_once(registry, version, verdict, alias)
-    if champion_anyway:
-        holder = Aliases(registry, version.name).holders.get(CHAMPION)
-        promote(version, verdict, CHAMPION, holder, champion_anyway, force=True)
-    return result
+    return Finished(result, version, verdict)
 
 
 def _finish(
-    draft: Draft, setup: Setup, champion: Champion | None, baseline: str | None, vectors: KnownVectors
+    draft: Draft,
+    setup: Setup,
+    champion: Champion | None,
+    baseline: str | None,
+    vectors: KnownVectors,
+    terms: Terms,
 ) -> RunEvaluation:
     """Runs on a node that may load the model."""
     datasets = [setup.fetch_dataset(), *setup.fetch_replayed()]
@@ -113,4 +153,12 @@ def _finish(
     parent = setup.fetch_parent() if all(stage.fits_probes(setup.manifest.spec) for stage in stages) else None
     inherited = parent.manifest().calibration if parent else None
     with draft.opened() as model:
-        return fit_and_judge(model, datasets, champion, baseline, vectors, inherited)
+        if terms.read and not model.manifest.lineage.read:  # a repeated run keeps what it stored
+            model = model.with_manifest(
+                lineage=model.manifest.lineage.model_copy(update={"read": terms.read})
+            )
+            if terms.takeover:
+                model = model.with_manifest(takeover=terms.takeover, escalation=terms.teacher)
+        return fit_and_judge(
+            model, datasets, champion, baseline, vectors, inherited, terms.policy, terms.traffic
+        )

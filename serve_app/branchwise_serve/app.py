@@ -8,6 +8,7 @@ from branchwise.contract.answers import Response
 from branchwise.contract.schema import validated
 from branchwise_serve.client.http import call
 from branchwise_serve.control.keys import parse_keys
+from branchwise_serve.control.learner import prepare_routes
 from branchwise_serve.control.routes import first_routes
 from branchwise_serve.ray.build import build
 from branchwise_serve.ray.deploy import serving
@@ -16,7 +17,7 @@ from branchwise_serve.settings import ServeSettings
 
 def application(args: dict[str, Any]) -> Any:
     settings = validated(ServeSettings, {key: value for key, value in args.items() if key != "models"})
-    return build(first_routes(args["models"]), settings)
+    return build(*prepare_routes(args["models"], settings))
 
 
 def ask_once(model: str, request: dict[str, Any]) -> Response:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from branchwise.contract.schema import Name, Pattern
-from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
+from branchwise.formats.takeover import DEFAULT_AGREEMENT
+from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, Precision
 
 APP_NAME = "branchwise"
 LOOPBACK = "127.0.0.1"
@@ -24,7 +25,8 @@ class DecisionSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    location: str = Field(min_length=1)
+    location: str
+    """Empty leaves the choice to `learn`."""
     share: float = Field(default=1.0, gt=0, le=1)
     days: int | None = Field(default=None, ge=1, le=36_500)
     redact: dict[Name, Pattern] = {}
@@ -33,6 +35,21 @@ class DecisionSettings(BaseModel):
     explore_seed: int | None = None
     """For replays: a state then always gets the same action. It is not part of the public surface."""
     flush_seconds: float = Field(default=10.0, gt=0)
+
+
+class LearnSettings(BaseModel):
+    """How a student takes over from the served model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    agreement: float = Field(default=DEFAULT_AGREEMENT, ge=0.5, le=0.999)
+    student: str | None = None
+    """Its backbone. None is the usual encoder, or the multilingual one where the states call for that."""
+    # The rest is found at the start.
+    teacher: str = ""
+    precision: Precision = "auto"
+    takes_any_name: bool = False
+    owns_log: bool = False
 
 
 class ServeSettings(BaseModel):
@@ -51,6 +68,7 @@ class ServeSettings(BaseModel):
     """More names that `model` may take, each with the name that it stands for."""
     log: Path | None = None
     decisions: DecisionSettings | None = None
+    learn: LearnSettings | None = None
     no_console: bool = False
     """Whether to leave out the console and the API's page."""
 
@@ -98,6 +116,10 @@ class ServeSettings(BaseModel):
                 f"anyone who can reach {self.host} could use the endpoint. Give --keys FILE, or add "
                 "--allow-anonymous"
             )
+        if self.decisions and not (self.decisions.location or self.learn):
+            raise ValueError("the decision log needs a location")
+        if self.learn and self.decisions and self.decisions.explore:
+            raise ValueError("--explore gives answers an action, so no student would take them. Leave it out")
         if self.max_replicas and self.min_replicas > self.max_replicas:
             raise ValueError("--min-replicas is more than --max-replicas")
         if self.max_ingresses and self.min_ingresses > self.max_ingresses:

@@ -16,6 +16,7 @@ MEMBERS = f"{LIVE}members/"
 # With a key for each ingress.
 FIGURES = "figures/"
 PAST = "past"
+LEARNING = "learning"
 
 Rates = dict[str, float | None]
 """By a key's digest: the requests that it may make each second, or None for any number."""
@@ -71,6 +72,8 @@ class Control:
     alerts: Alerts
     written: float
     """By the head's clock, so others look only at whether it changes."""
+    breaches: Mapping[str, int] = field(default_factory=dict)
+    """By a question's key, how often an audit has found a student's promise broken."""
 
 
 class SharedState(Protocol):

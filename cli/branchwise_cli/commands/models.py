@@ -24,6 +24,7 @@ from branchwise_cli.options import (
     takes_data,
 )
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, show
+from branchwise_pipelines.optimize import DEFAULT_MAX_LOSS
 from branchwise_pipelines.score import open_predictor
 from branchwise_serve.client.http import CanaryReport, canary_report
 
@@ -138,7 +139,10 @@ def promote(model: str, is_dry_run: bool, as_json: bool, **options: Any) -> None
 @click.argument("model")
 @takes_data()
 @number_option(
-    "--max-loss", click.FloatRange(0, 100), 0.5, "The points of accuracy that the successor may lose."
+    "--max-loss",
+    click.FloatRange(0, 100),
+    DEFAULT_MAX_LOSS,
+    "The points of accuracy that the successor may lose.",
 )
 @click.option(
     "--layers",
@@ -164,7 +168,9 @@ def optimize(model: str, data: GivenData, as_json: bool, **options: Any) -> None
 @models.command()
 @click.argument("model")
 @takes_data(required=False)
-@click.option("--to", metavar="MODEL", help="The larger model. Default: the one that it has.")
+@click.option(
+    "--to", metavar="MODEL", help="The larger model, or an endpoint's URL. Default: the one that it has."
+)
 @number_option("--share", click.FloatRange(0, 1), help="The share to escalate. Default: 0.1.")
 @number_option(
     "--accuracy", click.FloatRange(0, 1), help="In place of --share: the accuracy that the pair should reach."

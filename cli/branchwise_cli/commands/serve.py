@@ -18,7 +18,9 @@ from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.decision_log import DecisionLog
+from branchwise.formats.takeover import DEFAULT_AGREEMENT
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
+from branchwise.remote.address import is_url
 from branchwise.storage.home import home
 from branchwise.storage.location import Location, is_uri, refuse_secret
 from branchwise.storage.private import make_private_folder, open_private
@@ -35,7 +37,7 @@ from branchwise_cli.options import (
 from branchwise_cli.printing.basics import print_fields, print_json, print_result, show
 from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment, RateTrial
 from branchwise_serve.control.keys import parse_keys, read_keys
-from branchwise_serve.control.routes import first_routes, list_names
+from branchwise_serve.control.routes import list_names
 from branchwise_serve.ports import claimable_port
 from branchwise_serve.settings import LOOPBACK, SDK_DEFAULT_MODEL, ServeSettings, serve_config
 
@@ -71,6 +73,14 @@ def _status_lines(status: dict[str, Any]) -> set[str]:
         lines.add(
             f"{route['name']} is ready." if is_fixed else f"{route['name']} is {route['model']}{canary}."
         )
+        learning = route.get("learning", {})
+        if learning.get("state") == "paused":
+            lines.add("After the rollback, nothing is learned until you promote a version.")
+        lines |= {
+            f"{each['id']!r}: {each['detail']}"
+            for each in learning.get("questions", ())
+            if each["stage"] in ("student", "teacher")
+        }
     return lines
 
 
@@ -134,6 +144,9 @@ def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[
     flags = ("decisions_share", "decisions_days", "redact", "explore", "explore_seed")
     given = {flag: value for flag in flags if (value := options.pop(flag))}
     location = options["decisions"]
+    settings = {flag.removeprefix("decisions_"): value for flag, value in given.items()}
+    if location is None and options["learn"]:
+        return settings | {"location": ""}
     if location is None:
         if given:
             flag = next(iter(given)).replace("_", "-")
@@ -146,8 +159,19 @@ def _decision_settings(options: dict[str, Any], is_for_a_cluster: bool) -> dict[
         raise InputError(
             "Every node's ingress writes the decision log. Give a URI, or file:// for a shared disk."
         )
-    settings = {flag.removeprefix("decisions_"): value for flag, value in given.items()}
     return settings | {"location": str(Location.at(location))}
+
+
+def _learn_settings(options: dict[str, Any], models: tuple[str, ...]) -> dict[str, Any] | None:
+    """Returns the student's settings, if there is to be one, and takes their flags out of `options`."""
+    given = {flag: value for flag in ("agreement", "student") if (value := options.pop(flag))}
+    if options["learn"]:
+        return {"agreement": DEFAULT_AGREEMENT} | given
+    if given:
+        raise InputError(f"--{next(iter(given))} is for a student. Add --learn.")
+    if any(map(is_url, models)):
+        raise InputError("Another endpoint is served only for a student to learn from. Add --learn.")
+    return None
 
 
 def _pairs(*names: str, metavar: str, help: str) -> Any:
@@ -179,6 +203,17 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 @_pairs("--alias", "aliases", metavar="NAME=MODEL", help="Another name for a model.")
 @click.option(
     "--log", type=click.Path(dir_okay=False, path_type=Path), help="Default: in BRANCHWISE_HOME/logs."
+)
+@click.option(
+    "--learn", is_flag=True, help="Log the states, and let a student take over from MODEL, or from a URL."
+)
+@number_option(
+    "--agreement",
+    click.FloatRange(0.5, 0.999),
+    help=f"The share of all answers that must be MODEL's own. Default: {DEFAULT_AGREEMENT}.",
+)
+@click.option(
+    "--student", metavar="BACKBONE", help="The student's sentence encoder. Default: as `init` would choose."
 )
 @click.option("--decisions", metavar="DIR", help="Log decisions, with their states, in this folder or URI.")
 @click.option(
@@ -225,6 +260,7 @@ def serve(
 ) -> None:
     """Serve models. The first also answers to jev-latest, and models:/NAME@ALIAS follows the alias."""
     options["engine"] = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
+    options["learn"] = _learn_settings(options, models)
     options["decisions"] = _decision_settings(options, bool(address or print_config))
     if address or print_config:
         _check_suits_a_cluster(models if print_config else (), keys, log)
@@ -245,13 +281,21 @@ def serve(
     if detach and Cluster.current().is_embedded:
         raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
     settings = validated(ServeSettings, options | _keys(keys))
-    routes = first_routes(models)
+    if settings.decisions and settings.decisions.location:  # to report a bad store before a model is fetched
+        DecisionLog.create(settings.decisions.location, {})
+    from branchwise_serve.control.learner import prepare_routes
+
+    routes, settings = prepare_routes(models, settings)
     list_names(routes, settings.aliases)
     for route in routes:  # a replica's own warning stays in Ray's logs
         route.model.warn_if_overridden(settings.engine.precision)
 
-    if settings.decisions:  # to report a bad store before Ray starts; only a deploy changes its settings
-        DecisionLog.create(settings.decisions.location, {})
+    if settings.learn and settings.decisions:
+        click.echo(
+            f"A student, {routes[0].model.manifest.name}, will learn from the answers. For that, the "
+            f"states are logged in {settings.decisions.location}.",
+            err=True,
+        )
 
     from branchwise.loading.large import loading_large, prepare_large
     from branchwise_serve.ray.deploy import deploy, serving

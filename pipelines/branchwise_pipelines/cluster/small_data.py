@@ -10,12 +10,15 @@ from typing import Any, Self
 
 import pyarrow
 
+from branchwise.cluster.session import is_in_the_background
 from branchwise_pipelines.cluster.chunks import IsDone, list_chunks
 from branchwise_pipelines.tables.files import DataFile
 from branchwise_pipelines.tables.inputs import Input
 
 # Of the files, and again of their rows as JSON: some 15,000 short texts.
 MAX_BYTES = 2 * 2**20
+# Beside an endpoint, more processes would find no free core.
+MAX_BACKGROUND_BYTES = 200 * 2**20
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,15 @@ def read_if_small(
     """Returns the chosen inputs' chunks, as `read_chunks` would, if they are small files on this disk."""
     origins = [inputs[index].origin for index in chosen]
     files = [file for file in origins if isinstance(file, DataFile) and file.filesystem.type_name == "local"]
-    if len(files) < len(origins) or sum(Path(file.path).stat().st_size for file in files) > MAX_BYTES:
+    limit = MAX_BACKGROUND_BYTES if is_in_the_background() else MAX_BYTES
+    if len(files) < len(origins) or sum(Path(file.path).stat().st_size for file in files) > limit:
         return None
     chunks = []
     size = 0
     for chunk in list_chunks(inputs, chosen, max_rows, is_done):
         chunks.append(chunk)
         size += chunk["rows"].nbytes
-        if size > MAX_BYTES:  # the files were compressed
+        if size > limit:  # the files were compressed
             return None
     return SmallData([pyarrow.concat_tables(chunks)] if chunks else [])
 

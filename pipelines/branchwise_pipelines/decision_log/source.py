@@ -78,8 +78,11 @@ class LoggedDecisions:
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:
         """Yields a row for each decision. One that teaches nothing has no questions."""
+        return (Row(case.number, record) for case, record in self.list_cases())
+
+    def list_cases(self) -> Iterator[tuple[Case, dict[str, Any]]]:
         for case in self._reader.join(OutcomeCounts(), self.survey.new_options):
-            yield Row(case.number, _make_record(case, self.survey.screen))
+            yield case, _make_record(case, self.survey.screen)
 
     def _asked_elsewhere(self) -> Iterator[Any]:
         """Yields the instructions of the other inputs' questions."""

@@ -1,6 +1,6 @@
 """Whether each promise holds on live traffic, by a test that stays valid however often it is read.
 
-Shapes: M minutes with decisions, in order, A the failure rates that would break a promise.
+Shapes: M minutes with decisions, in order.
 """
 
 import math
@@ -15,29 +15,11 @@ from branchwise.contract.costs import REVIEW
 from branchwise.contract.promises import PAIR, Promise, Target
 from branchwise.formats.decision_log import LoggedAnswer
 from branchwise.loading.resolve import ResolvedModel
+from branchwise.quality.martingale import measure_evidence
 from branchwise_pipelines.decision_log.outcomes import Case, KnownOutcome
 from branchwise_pipelines.feedback import LivePromise
 
-_TIMES_THE_ODDS_A = np.geomspace(1.2, 1000, 16)
-
 Finding = Literal["passed", "failed", "no case", "wrong with no label"]
-
-
-def measure_evidence(
-    minutes_M: np.ndarray, passes_M: np.ndarray, failures_M: np.ndarray, allowed: float
-) -> float:
-    """Returns the log of a test martingale. If the promise holds, it ever passes -log(r) with a chance of r.
-
-    It averages likelihood ratios over higher failure rates, and over the minute at which one may have begun,
-    so that a long good record cannot hide a change. The order in which outcomes arrive has no part in it.
-    """
-    odds_A = allowed / (1 - allowed) * _TIMES_THE_ODDS_A
-    rates_A = odds_A / (1 + odds_A)
-    steps_MA = np.outer(failures_M, np.log(rates_A / allowed))
-    steps_MA += np.outer(passes_M, np.log((1 - rates_A) / (1 - allowed)))
-    weights_M = np.diff(1 - 0.5 / np.log(math.e + minutes_M), prepend=0)
-    terms_MA = steps_MA[::-1].cumsum(0)[::-1] + np.log(weights_M / len(rates_A))[:, None]
-    return float(np.logaddexp.reduce(terms_MA, None))
 
 
 class _Tally:

@@ -65,6 +65,8 @@ class Review:
     place: str
     answers: list[FilledCell] = field(default_factory=list)
     """In the order of the sheets, so that the last one for a question holds."""
+    shown: str = ""
+    """The state as the sheet has it, which a spreadsheet may have changed."""
 
     def match(self, record: Record) -> list[tuple[str, FilledCell]]:
         """An answer to a question that the record lacks is for another record."""
@@ -190,7 +192,8 @@ def _filled_rows(sheet: Input, questions: Mapping[str, QuestionMapping]) -> Iter
                 f"{place}: its {KEY!r} is missing or changed, so its row is not known. Restore it."
             )
         state_hash = int.from_bytes(bytes.fromhex(key[2]), "big", signed=True)
-        yield state_hash, Review(cast(Part, key[1]), place, answers)
+        shown = next((get_text(folded[title]) for title in ("state", "text") if title in folded), "")
+        yield state_hash, Review(cast(Part, key[1]), place, answers, shown)
 
 
 def read_reviews(recipe: Recipe) -> dict[int, Review]:
@@ -209,7 +212,7 @@ def read_reviews(recipe: Recipe) -> dict[int, Review]:
                 "not in the one that suggests it."
             )
         for state_hash, review in rows:
-            known = reviews.setdefault(state_hash, Review(review.part, review.place))
+            known = reviews.setdefault(state_hash, Review(review.part, review.place, shown=review.shown))
             known.answers += review.answers
             if known.part == "check":
                 known.part = review.part

@@ -18,6 +18,7 @@ from branchwise.formats.dataset import SPLITS
 from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.formats.teacher_answers import make_answer_key
 from branchwise.quality.truth import MIN_REAL_LABELS
+from branchwise_pipelines.cluster.small_data import SmallData
 from branchwise_pipelines.ingest.entries import RowEntry, as_table, stored_fields
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.teacher.answerer import Answerer
@@ -182,9 +183,13 @@ def _pick_calibration(datasets: Sequence[Any]) -> list[Record]:
 
 def teach(datasets: Sequence[Any], recipe: Recipe, teacher: Answerer | None) -> TaughtEntries:
     teaching = _Teaching(datasets, recipe, teacher)
-    blocks = [ray.put(as_table(map(teaching.answered, block))) for block in _blocks(datasets) if block]
-    entries = ray.data.from_arrow_refs(blocks)
-    entries.context.execution_options.preserve_order = True  # so that rejects are listed in order
+    blocks = (as_table(map(teaching.answered, block)) for block in _blocks(datasets) if block)
+    entries: Any
+    if all(isinstance(data, SmallData) for data in datasets):
+        entries = SmallData(list(blocks))
+    else:
+        entries = ray.data.from_arrow_refs(list(map(ray.put, blocks)))
+        entries.context.execution_options.preserve_order = True  # so that rejects are listed in order
     if guesses := teaching.describe_guesses():
         if not any(_kept([entries])):
             raise InputError(f"There are no rows to use. {guesses}")

@@ -1,8 +1,6 @@
 """The recipe's schema for learning without labels: the teacher, review sheets, topics and escalation."""
 
-import re
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
@@ -10,10 +8,9 @@ from branchwise.contract.promises import DEFAULT_CONFIDENCE, Confidence
 from branchwise.contract.schema import MAY_BE_ONE, AnyCase, Chance, Count, OneOrMore, Positive, Section, Share
 from branchwise.formats.manifest import GuardWarning
 from branchwise.model.spec import Precision
+from branchwise.remote.address import Endpoint, find_root, is_url
 
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-KEY_VARIABLE = "BRANCHWISE_TEACHER_KEY"
-_SCHEMES = ("http://", "https://")
 
 Text = Annotated[str, Field(min_length=1)]
 GuessWarning = Literal["untrained_question", "untrained_option", GuardWarning]
@@ -48,10 +45,14 @@ class Teacher(Section):
     actors: Count | None = None
     """Without `url`, how many copies of the teacher run. Left out, there is one on each GPU, or else one."""
 
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(str(self.url), self.model, self.rate, self.timeout)
+
     @classmethod
     def expand(cls, document: Any) -> Any:
         if isinstance(document, str):
-            return {"url" if document.lower().startswith(_SCHEMES) else "model": document}
+            return {"url" if is_url(document) else "model": document}
         return document
 
     @model_validator(mode="after")
@@ -59,14 +60,8 @@ class Teacher(Section):
         if not (self.model or self.url):
             raise ValueError("give a `model` or a `url`")
         if self.url:
-            parts = urlsplit(self.url)
-            # A password with a slash in it would pass for a port and a path.
-            if parts.query or re.search(r"//([^/]*|[^/]*:.*[^/])@", self.url):
-                raise ValueError(f"the URL is stored, so it can hold no secret. Set {KEY_VARIABLE}")
-            if not (self.url.lower().startswith(_SCHEMES) and parts.hostname and parts.port != 0):
-                raise ValueError("give the endpoint's root, as in http://127.0.0.1:8000")
-            self.url = self.url.rstrip("/").removesuffix("/systemone").removesuffix("/v1")
-        elif str(self.model).lower().startswith(_SCHEMES):
+            self.url = find_root(self.url)
+        elif is_url(self.model):
             raise ValueError("give an endpoint as `url`")
         return self
 
@@ -101,7 +96,8 @@ class Escalate(Section):
     """The larger model that answers what this one is unsure of, finds off-topic or never trained on."""
 
     to: Text
-    """Any MODEL. An alias is pinned to the version that holds it now. `escalate: MODEL` is the short form."""
+    """Any MODEL, or the root of a System One endpoint, whose key comes from `BRANCHWISE_TEACHER_KEY`. An
+    alias is pinned to the version that holds it now. `escalate: MODEL` is the short form."""
     share: Chance | None = None
     """The share of calibration questions to escalate, the least sure first. With no `accuracy`, it is 0.1."""
     accuracy: Chance | None = None

@@ -64,9 +64,3 @@ def read_warnings(response: Response, name: str, out_of_scope: Collection[str] =
         top=find_top(answer)[0],
         out_of_scope=out_of_scope,
     )
-
-
-def find_failed_escalation(response: Response) -> str | None:
-    """Returns why a larger model did not answer. It may do so the next time."""
-    warnings = (warning for answer in response.answers.values() for warning in answer.x_warnings)
-    return next((warning.message for warning in warnings if warning.type == "escalation_failed"), None)

@@ -20,12 +20,12 @@ from branchwise.formats.manifest import UNCALIBRATED, Calibration
 from branchwise.formats.teacher_answers import AnswerStore, TeacherAnswer, make_answer_key
 from branchwise.quality import calibration, truth
 from branchwise.quality.predictions import Prediction
+from branchwise.remote.quoting import hide_key
+from branchwise.remote.replies import adds_up
 from branchwise_pipelines.recipe.teaching import Teacher
 from branchwise_pipelines.teacher.answerer import Answerer, StoredAnswer, make_request, read_warnings
 from branchwise_pipelines.teacher.endpoint import EndpointTeacher
 from branchwise_pipelines.teacher.model import ModelTeacher
-from branchwise_pipelines.teacher.quoting import hide_key
-from branchwise_pipelines.teacher.replies import adds_up
 
 _MIN_PROBABILITY = 1e-12
 _NOT_ASKED_AGAIN = "It gave no answer in an earlier run, and could not be asked again in this one."

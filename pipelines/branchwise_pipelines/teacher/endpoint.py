@@ -7,24 +7,22 @@ import asyncio
 import logging
 import random
 from collections.abc import Collection, Iterator, Sequence
-from urllib.parse import urlsplit
 
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
 from branchwise.errors import BranchwiseError, InputError
-from branchwise_pipelines.recipe.teaching import KEY_VARIABLE, Teacher
+from branchwise.remote.address import DEFAULT_ALIAS, KEY_VARIABLE
+from branchwise.remote.asking import MAX_OPEN_CALLS, check_endpoint
+from branchwise.remote.client import MAX_ATTEMPTS, Client, back_off
+from branchwise.remote.quoting import hide_key
+from branchwise.remote.replies import Failure
+from branchwise_pipelines.recipe.teaching import Teacher
 from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer, make_request, read_warnings
-from branchwise_pipelines.teacher.client import DEFAULT_ALIAS, MAX_ATTEMPTS, Client, back_off, is_loopback
-from branchwise_pipelines.teacher.quoting import hide_key, read_key
-from branchwise_pipelines.teacher.replies import Failure
 
-MAX_OPEN_CALLS = 8
 MAX_ROW_ATTEMPTS = 4
 MAX_PROBES = 32
 # If so many rows fail, and it has never answered one, the fault is not the rows'.
 MAX_FAILED_AT_FIRST = 20
-# A shorter key is a dummy, which a URL may hold by chance.
-MIN_SECRET_LENGTH = 16
 STORE_SECONDS = 2
 
 # Any working endpoint answers this. It is asked only of one that has answered no row yet.
@@ -65,7 +63,7 @@ class _Calling:
     async def run(self) -> None:
         # In random order, so that a file may begin with any number of bad rows.
         numbers = random.sample(range(len(self._requests)), len(self._requests))
-        async with Client.open(self._teacher.settings) as client:
+        async with Client.open(self._teacher.settings.endpoint) as client:
             for attempt in range(MAX_ROW_ATTEMPTS):
                 if attempt:
                     await back_off(attempt)
@@ -126,25 +124,7 @@ class EndpointTeacher:
         self.is_reachable = True
         self.answered: Request | None = None
         """One that it has answered, now or in an earlier run. It tells a bad row from a broken teacher."""
-        key = read_key()
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} has characters that no key has. Set it again.")
-        if len(key) >= MIN_SECRET_LENGTH and key in self.name:
-            raise InputError(
-                f"teacher: its `url` and `model` are stored, so neither may hold {KEY_VARIABLE}."
-            )
-        address = urlsplit(str(settings.url))
-        if address.fragment:
-            raise InputError("teacher.url: give the endpoint's root, without the # and what follows it.")
-        if address.scheme == "http" and not is_loopback(str(settings.url)):
-            logger.warning(
-                "Warning: the teacher's URL is not https, so the rows and the key travel unencrypted."
-            )
-        if f".{address.hostname}".rstrip(".").endswith(".typesafe.ai"):
-            logger.warning(
-                "Warning: the teacher is hosted by TypeSafe, whose terms are reported to restrict training a "
-                "model on Jev's output. Read your agreement with TypeSafe before you train on its answers."
-            )
+        check_endpoint(settings.endpoint)
 
     def name_author(self, response: Response) -> str:
         return f"{hide_key(response.model[:1000])[:100]} at {self.settings.url}"
@@ -190,7 +170,7 @@ class EndpointTeacher:
         return {answer.key for answer in (*replaced, *suspect)}
 
     async def _probe(self, requests: Sequence[Request]) -> list[Response | Failure]:
-        async with Client.open(self.settings) as client:
+        async with Client.open(self.settings.endpoint) as client:
             return await asyncio.gather(*(client.call(request, MAX_ROW_ATTEMPTS) for request in requests))
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Replies]:

@@ -16,11 +16,12 @@ from branchwise.loading.large import prepare_large
 from branchwise.loading.loaded import LoadedModel
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings
+from branchwise.remote.replies import find_failed_escalation
 from branchwise_pipelines.cluster.actors import answer_in_actors
 from branchwise_pipelines.cluster.ray_data import actor_pool
 from branchwise_pipelines.recipe.stored import read_trained_recipe
 from branchwise_pipelines.recipe.teaching import GuessWarning, Teacher
-from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer, find_failed_escalation
+from branchwise_pipelines.teacher.answerer import Replies, StoredAnswer
 
 # A block is what an interruption loses. A large job gets larger ones, and so fewer files.
 MIN_PER_BLOCK = 16

@@ -41,6 +41,11 @@ class NodeGroup:
     resources: Resources
     count: int
 
+    def without_gpus(self) -> "NodeGroup":
+        return NodeGroup(
+            {name: amount for name, amount in self.resources.items() if name != "GPU"}, self.count
+        )
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -118,9 +123,12 @@ class Capacity:
     def of_cluster(role: Role, cluster: Cluster | None = None) -> "Capacity":
         cluster = cluster or Cluster.current()
         live = [NodeGroup(node["Resources"], 1) for node in live_nodes()]
-        if cluster.is_embedded:
-            return MachineCapacity(role, live, cluster.cores())
-        return Capacity(role, live, _launchable())
+        launchable = [] if cluster.is_embedded else _launchable()
+        cores = cluster.cores() if cluster.is_embedded else 0
+        if session.is_in_the_background():  # the GPUs are the endpoint's
+            live, launchable = ([group.without_gpus() for group in groups] for groups in (live, launchable))
+            cores = 1
+        return MachineCapacity(role, live, cores) if cluster.is_embedded else Capacity(role, live, launchable)
 
     def largest(self, resource: str) -> int:
         """Returns the most of a resource that one node has."""

@@ -29,6 +29,17 @@ RESULT_MARK = "Result: "
 # 1 where Ray declares GPUs that the nodes lack, as in a rehearsal. Their work then runs on the CPU.
 LOGICAL_GPUS = "BRANCHWISE_LOGICAL_GPUS"
 
+# 1 in work that runs beside an endpoint, and in all that such work starts.
+BACKGROUND = "BRANCHWISE_BACKGROUND"
+IN_THE_BACKGROUND = {
+    BACKGROUND: "1",
+    "RAY_worker_niceness": "10",  # any nicer, and a busy endpoint would never let it finish
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -61,6 +72,10 @@ _FOR_SERVING = {
 
 def has_logical_gpus() -> bool:
     return os.environ.get(LOGICAL_GPUS) == "1"
+
+
+def is_in_the_background() -> bool:
+    return os.environ.get(BACKGROUND) == "1"
 
 
 def progress_interval() -> float:

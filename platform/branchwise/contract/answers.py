@@ -15,7 +15,9 @@ Action = Annotated[str | None, Field(exclude_if=lambda action: action is None)]
 AnsweredBy = Annotated[str | None, Field(exclude_if=lambda name: name is None)]
 """Who gave the answer, where a version has a words tier or escalates."""
 
-EscalationReason = Literal["unsure", "off_topic", "unfamiliar", "untrained"]
+EscalationReason = Literal[
+    "unsure", "off_topic", "unfamiliar", "untrained", "audit", "withdrawn", "unavailable"
+]
 Escalated = Annotated[EscalationReason | None, Field(exclude_if=lambda reason: reason is None)]
 """Why the larger model gave the answer, if it did."""
 

@@ -14,6 +14,7 @@ from branchwise.contract.answers import StateWarning
 from branchwise.contract.costs import REVIEW
 from branchwise.decision.batch import REASONS, Decisions, Note
 from branchwise.decision.guard import Guard
+from branchwise.decision.layout import measure_leads
 from branchwise.decision.questions import PreparedQuestions
 from branchwise.decision.words import Words
 from branchwise.errors import BranchwiseError
@@ -33,6 +34,8 @@ class Tier:
     """An answer whose top probability is under this goes to the next tier. The last tier has none."""
     words: Words | None = None
     """What answers before its backbone does."""
+    takes_over: bool = False
+    """Whether each question's own lead holds in place of the threshold, and one with none always goes on."""
 
 
 class FirstAnswers(NamedTuple):
@@ -130,10 +133,16 @@ def decide(
         notes += [Note(note.warnings, tier.name + WORDS_SUFFIX) for note in notes]
     decisions = Decisions(tier.name, p_NP, winners_NQ, tops_NQ, actions_NQ, warnings, notes, indices_NQ)
     if tier.threshold is not None:
-        reasons_NQ = (tops_NQ < tier.threshold) * REASONS.index("unsure")
+        is_unsure_NQ, untrained = tops_NQ < tier.threshold, layout.untrained
+        if tier.takes_over:
+            untrained = [index for index, lead in enumerate(layout.min_leads) if lead is None]
+            for index, lead in enumerate(layout.min_leads):
+                if lead is not None:
+                    is_unsure_NQ[:, index] = measure_leads(p_NP[:, layout.spans[index]]) < lead
+        reasons_NQ = is_unsure_NQ * REASONS.index("unsure")
         if doubts_NQ is not None:
             reasons_NQ = np.where(doubts_NQ, doubts_NQ, reasons_NQ)
-        reasons_NQ[:, layout.untrained] = REASONS.index("untrained")
+        reasons_NQ[:, untrained] = REASONS.index("untrained")
         decisions.reasons_NQ = reasons_NQ if reasons_NQ.any() else None
     return decisions
 

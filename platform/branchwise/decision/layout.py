@@ -34,6 +34,8 @@ class Standing(NamedTuple):
     outcomes: list[str]
     """By the caller's own names."""
     in_words: InWords | None = None
+    min_lead: float | None = None
+    """If a student has taken it over, the lead from which that answers."""
 
 
 class Priced(NamedTuple):
@@ -43,6 +45,11 @@ class Priced(NamedTuple):
     columns: np.ndarray
     policy: ActionPolicy
     actions: np.ndarray
+
+
+def measure_leads(p_NK: np.ndarray) -> np.ndarray:
+    """Returns how far each top probability is above the next, which tells best whether a teacher agrees."""
+    return np.asarray(np.diff(np.partition(p_NK, -2, 1)[:, -2:])[:, 0])
 
 
 class QuestionLayout:
@@ -76,6 +83,7 @@ class QuestionLayout:
         self.all_have_words = bool(self.has_words_Q.all())
         self.words_questions_Q = np.array([place.question for place in places])
         self.words_columns_P = np.array([column for place in places for column in place.columns])
+        self.min_leads = [standing.min_lead for standing in standings]
         self.untrained: list[int] = []
         self.priced: list[Priced] = []
         self.default_actions_1Q = np.empty((1, len(counts)), object)

@@ -95,6 +95,7 @@ class KnownQuestions:
         self._redactor = Redactor(manifest.spec.redact, never_fails=True)
         self._calibrated_on = manifest.temperatures.profiles
         self._words = manifest.words.questions if manifest.words else []
+        self._taken = manifest.takeover.taken if manifest.takeover else {}
         self.redacts = bool(manifest.spec.redact)
         self.out_of_scope = manifest.topics.out_of_scope if manifest.topics else []
         self._standings: dict[bytes, Standing] = {}
@@ -220,6 +221,9 @@ class KnownQuestions:
     def _judge(self, asked: Question) -> Standing:
         question = self._redactor.question(asked)
         match = self._match(question)
+        if taken := self._taken and self._taken.get(content_hash(asked)):
+            in_words = self._find_in_words(question, match)
+            return Standing(None, taken.warnings, question, asked.outcomes, in_words, taken.min_lead)
         warnings = []
         is_trained = self._is_trained(question, match)
         if is_trained is False:

@@ -10,8 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from branchwise.contract.answers import EscalationReason, QuestionWarning
+from branchwise.contract.answers import EscalationReason, QuestionWarning, Response, get_probabilities
 from branchwise.contract.costs import REVIEW
+from branchwise.contract.requests import Request
 from branchwise.decision.batch import REASONS, Decisions, Note
 from branchwise.decision.decide import apply_costs, find_doubts
 from branchwise.decision.questions import PreparedQuestions
@@ -39,6 +40,34 @@ class Referral:
     def halve(self) -> list[Self]:
         halves = slice(len(self.rows) // 2), slice(len(self.rows) // 2, None)
         return [replace(self, rows=self.rows[half], states=self.states[half]) for half in halves]
+
+    def split(self) -> list[Self]:
+        """Returns one for each row, since an endpoint takes one state at a time."""
+        return [
+            replace(self, rows=[row], states=[state])
+            for row, state in zip(self.rows, self.states, strict=True)
+        ]
+
+    def make_request(self) -> Request:
+        (state,) = self.states
+        return Request.model_construct(state=state, questions=self.questions.by_id)
+
+    def settle_remotely(self, response: Response) -> None:
+        """Does as `settle`, with an endpoint's response to `make_request`."""
+        answers = [response.answers[name] for name in self.questions.by_id]
+        asked = zip(answers, self.questions.by_id.values(), strict=True)
+        p_1P = np.array([[get_probabilities(answer)[name] for answer, one in asked for name in one.outcomes]])
+        layout = self.questions.layout
+        p_1P /= layout.spread(layout.sum(p_1P))  # it may have rounded them
+        actions_1Q = np.array([[answer.x_action for answer in answers]], object)
+        notes = [Note(answer.x_warnings, None) for answer in answers]
+        winners_1Q, tops_1Q = layout.find_winners(p_1P)
+        warnings = {0: response.x_warnings}
+        self.settle(
+            Decisions(
+                response.model, p_1P, winners_1Q, tops_1Q, actions_1Q, warnings, notes, layout.indices_1Q
+            )
+        )
 
     def settle(self, theirs: Decisions) -> None:
         """Puts the next tier's answers into the batch. The costs are the version's own, if it has any.

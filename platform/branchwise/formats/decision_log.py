@@ -18,6 +18,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
+from branchwise.contract.answers import EscalationReason
 from branchwise.contract.hashing import stable_hash
 from branchwise.contract.json import Content, check_json
 from branchwise.contract.redaction import Redactor
@@ -64,6 +65,22 @@ class LogEntry(BaseModel):
     request_id: RequestId
 
 
+class Teaching(BaseModel):
+    """Why a student's teacher gave an answer."""
+
+    reason: EscalationReason
+    has_action: bool = False
+    breaches: int = 0
+    """Those of the student's question, as its manifest counts them."""
+    differs: bool = False
+    """In an audit, whether the student would have answered, and otherwise."""
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the teacher would have been asked whatever the state."""
+        return self.reason in ("untrained", "withdrawn", "audit")
+
+
 class LoggedAnswer(BaseModel):
     """One question of a decision, with its probabilities and the action taken."""
 
@@ -83,6 +100,7 @@ class LoggedAnswer(BaseModel):
     """Where the version escalates, the URI of whichever model answered."""
     warnings: list[str] | None = None
     """The types of the answer's own warnings. None in an entry that did not record them."""
+    teaching: Teaching | None = Field(default=None, exclude_if=lambda teaching: teaching is None)
 
     def find_masked(self, label: str) -> str | None:
         """Returns the answer that a label names, where the decision, the outcome or both masked that name."""
@@ -304,12 +322,15 @@ class DecisionLog:
                 self.store_journal()
             except (StorageError, OSError):
                 waiting = self.segments()
-        first = f"{since.astimezone(UTC):%Y-%m-%d}" if since else ""
-        folders = (self.root / kind / day for day in self._days(kind) if day >= first)
-        files = [file for folder in folders for file in list_gzipped(folder)]
+        files = self.list_stored(kind, f"{since.astimezone(UTC):%Y-%m-%d}" if since else "")
         # A segment holds all that its file does, and may hold more.
         replaced = {self.root / kind / segment.stored_name for segment in waiting}
         return [file for file in files if file not in replaced] + [Location(str(one.path)) for one in waiting]
+
+    def list_stored(self, kind: LogKind, first_day: str = "") -> list[Location]:
+        """Returns the files from that day on, oldest first. It leaves the journal alone."""
+        folders = (self.root / kind / day for day in self._days(kind) if day >= first_day)
+        return [file for folder in folders for file in list_gzipped(folder)]
 
     def erased(self, since: datetime | None = None) -> set[str]:
         return {request_id for file in self.files("erased", since) for request_id, _ in read_lines(file)}

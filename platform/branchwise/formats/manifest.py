@@ -10,8 +10,10 @@ from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.promises import PAIR, Promise
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
+from branchwise.formats.takeover import Takeover
 from branchwise.formats.versioned import StoredFormat
 from branchwise.model.spec import ModelSpec, NumberFormat
+from branchwise.remote.address import Endpoint, is_url
 
 # Version 2 only adds keys that may be left out.
 CHECKPOINT_FORMAT = StoredFormat("the checkpoint", [lambda manifest: manifest], is_strict=True)
@@ -104,7 +106,9 @@ class Escalation(BaseModel):
     """The larger model that answers what this one should not, and where the line between them is."""
 
     to: str
-    """The larger model's URI, which is never an alias."""
+    """The larger model's URI, which is never an alias, or an endpoint's URL."""
+    model: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    """The name by which that endpoint is asked."""
     created: datetime | None
     """When its weights were made, since another registry may have other weights under that URI."""
     fingerprint: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
@@ -120,6 +124,10 @@ class Escalation(BaseModel):
     """A question is escalated if its top probability is under this."""
     promise: Promise | None = Field(default=None, exclude_if=lambda promise: promise is None)
     """The evidence that `accuracy` holds on new traffic. With none, it was met only on a sample."""
+
+    @property
+    def endpoint(self) -> Endpoint | None:
+        return Endpoint(self.to, self.model) if is_url(self.to) else None
 
     def unfitted(self) -> "Escalation":
         return self.model_copy(update={"below": 0.0, "promise": self.promise and self.promise.unfitted()})
@@ -152,6 +160,14 @@ class Anchor(BaseModel):
     tasks: list[str]
 
 
+class LogPosition(BaseModel):
+    """How far `retrain` read a decision log."""
+
+    log: str
+    until: datetime
+    """It read every decision and outcome that the log had at this time."""
+
+
 class Lineage(BaseModel):
     """The run, the data and the parent that a checkpoint came from."""
 
@@ -165,6 +181,7 @@ class Lineage(BaseModel):
     anchor: Anchor | None = Field(default=None, exclude_if=lambda anchor: anchor is None)
     teachers: list[str] = Field(default=[], exclude_if=lambda teachers: not teachers)
     """The models whose answers it or an ancestor trained on."""
+    read: LogPosition | None = Field(default=None, exclude_if=lambda position: position is None)
 
 
 class Manifest(BaseModel):
@@ -182,6 +199,7 @@ class Manifest(BaseModel):
     policies: list[ActionPolicy] = []
     profile: StateProfile | None = None
     escalation: Escalation | None = Field(default=None, exclude_if=lambda escalation: escalation is None)
+    takeover: Takeover | None = Field(default=None, exclude_if=lambda takeover: takeover is None)
     words: WordsTier | None = Field(default=None, exclude_if=lambda words: words is None)
     lineage: Lineage = Lineage()
     fitted_states: dict[FittedPart, str] = Field(default={}, exclude_if=lambda states: not states)

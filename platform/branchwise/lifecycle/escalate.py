@@ -1,8 +1,5 @@
 """Pairing a model with a larger one, and choosing on calibration data where the line between them is."""
 
-import logging
-
-from branchwise.artifacts.ref import BaseRef, ChatRef, ImportedRef
 from branchwise.contract.results import ModelResult
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Escalation
@@ -23,12 +20,11 @@ from branchwise.lifecycle.records import Data, calibration_records
 from branchwise.lifecycle.results.evaluation import Evaluation
 from branchwise.lifecycle.revisions import store
 from branchwise.loading.large import prepare_large
-from branchwise.loading.resolve import fetch_model
+from branchwise.loading.pinning import pin_target
+from branchwise.loading.resolve import ResolvedModel, fetch_model, find_model
 from branchwise.model.spec import Precision
 
 DEFAULT_SHARE = 0.1
-
-logger = logging.getLogger(__name__)
 
 
 def pin_larger_model(
@@ -39,28 +35,17 @@ def pin_larger_model(
     precision: Precision = "auto",
 ) -> Escalation:
     """Pins the larger model. The threshold is not chosen yet."""
-    larger = fetch_model(name)
-    if larger.manifest.escalation:
-        raise InputError(
-            f"{larger.uri} escalates to {larger.manifest.escalation.to}, and a question is escalated only "
-            "once. Name that one."
-        )
-    if not larger.manifest.calibration:
-        logger.warning(
-            "Warning: %s is not calibrated, so the probabilities of escalated answers may mislead.",
-            larger.uri,
-        )
-    return Escalation(
-        to=larger.uri,
-        # Each machine makes their manifest anew, so its date tells nothing.
-        created=None if isinstance(larger.ref, BaseRef | ImportedRef) else larger.manifest.created,
-        fingerprint=larger.fingerprint,
-        precision=None if precision == "auto" else precision,
-        reads_words=isinstance(larger.ref, ChatRef),
-        share=DEFAULT_SHARE if share is None and accuracy is None else share,
-        accuracy=accuracy,
-        promise=None if accuracy is None else target_accuracy(accuracy, confidence),
-    )
+    pinned = pin_target(name, precision)
+    pinned.share = DEFAULT_SHARE if share is None and accuracy is None else share
+    pinned.accuracy = accuracy
+    pinned.promise = None if accuracy is None else target_accuracy(accuracy, confidence)
+    return pinned
+
+
+def _fetch_to_change(name: str) -> ResolvedModel:
+    """Returns a model whose larger one is about to go, and so need not be trusted."""
+    model = find_model(name)
+    return (model if model.endpoint else fetch_model(name)).with_manifest(takeover=None)
 
 
 def set_escalation(
@@ -74,7 +59,7 @@ def set_escalation(
     precision: Precision | None = None,
 ) -> Evaluation:
     """Pairs a model with a larger one, and fits the threshold. With no `to`, it keeps its larger model."""
-    model = fetch_model(name)
+    model = _fetch_to_change(name) if to else fetch_model(name).with_manifest(takeover=None)
     if not model.manifest.calibration:
         raise InputError(f"{model.uri} is not calibrated, so it cannot tell when it is unsure. Calibrate it.")
     earlier = model.manifest.escalation
@@ -110,7 +95,7 @@ def set_escalation(
 
 def stop_escalating(name: str, data: Data | None = None) -> ModelResult:
     """Stores the model alone. The pair's promises are fitted again, on `data` or on its own rows."""
-    model = fetch_model(name)
+    model = _fetch_to_change(name)
     if not (model.manifest.escalation and model.manifest.calibration):
         raise InputError(f"{model.uri} escalates to no model.")
     # The profiles are the pair's, so the model alone would seem to have drifted from them.

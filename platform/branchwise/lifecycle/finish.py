@@ -10,13 +10,14 @@ from branchwise.artifacts.dataset import Dataset
 from branchwise.errors import InputError
 from branchwise.formats.dataset import Split
 from branchwise.formats.manifest import Calibration
+from branchwise.formats.takeover import TrafficCase
 from branchwise.lifecycle.baseline import frozen_baseline
 from branchwise.lifecycle.encoded import KnownVectors
 from branchwise.lifecycle.evaluate import build_evaluation, with_baseline
 from branchwise.lifecycle.fit import STEPS, FitData, fit, fit_guard, fit_topics
 from branchwise.lifecycle.held_out import set_aside
 from branchwise.lifecycle.judge import Champion, judge
-from branchwise.lifecycle.policy import load_policy
+from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.records import HELD_OUT, as_lines, cross_validated_records, held_out_records
 from branchwise.lifecycle.report.page import Report
@@ -55,6 +56,8 @@ def fit_and_judge(
     baseline: str | None,
     vectors: KnownVectors | None = None,
     inherited: Calibration | None = None,
+    policy: Policy | None = None,
+    traffic: Sequence[TrafficCase] = (),
 ) -> RunEvaluation:
     """Stores nothing. `datasets` are the run's own, and then those that it replayed.
 
@@ -62,6 +65,8 @@ def fit_and_judge(
     `inherited` is the calibration that still holds for the questions that it did not train on.
     """
     dataset = datasets[0]
+    teacher = model.manifest.escalation if model.manifest.takeover else None
+    model = model.as_judged()
     if champion:
         champion = champion.fetched_here()
     predictor = LocalPredictor({model.uri: vectors or {}})
@@ -88,7 +93,13 @@ def fit_and_judge(
     samples = (part.sample("train", MAX_RECORDS) for part in datasets)
     trained = filter(None, chain.from_iterable(zip_longest(*samples)))
     data = FitData(
-        predictions["calibration"], predictor, trained, predictions["validation"], promised, inherited
+        predictions["calibration"],
+        predictor,
+        trained,
+        predictions["validation"],
+        promised,
+        inherited,
+        traffic,
     )
     # Training showed the guard these states. A run that is repeated keeps all that it fitted before.
     skip = {*STEPS} - {fit_topics} if model.manifest.calibration else {fit_guard}
@@ -97,7 +108,9 @@ def fit_and_judge(
     model = fit(model, data, skip)
 
     predictions = {split: predictor.escalated(model, group) for split, group in predictions.items()}
-    judgement = judge(model, gate_records, load_policy(), champion, predictor, predictions["validation"])
+    judgement = judge(
+        model, gate_records, policy or load_policy(), champion, predictor, predictions["validation"]
+    )
     evaluations = {
         split: build_evaluation(model, predictions[split]) for split in HELD_OUT[:2] if records[split]
     }
@@ -114,9 +127,10 @@ def fit_and_judge(
     names = {
         split: f"the {split} split" if records[split] or not stand_ins else FOLDS_NAME for split in HELD_OUT
     }
-    judged_on = f"{names['validation']}, under the default policy"
+    judged_on = f"{names['validation']}, under {'the given' if policy else 'the default'} policy"
     report = Report.build(judgement, predictions["test"], names["test"], judged_on, evaluations["test"])
     lines = as_lines(gate_records)
+    model = model.with_manifest(escalation=teacher or model.manifest.escalation)
     model = replace(model, checkpoint=None)  # its files are this node's
     return RunEvaluation(model, evaluations, judgement.checks, judgement.verdict, report, lines)
 

@@ -16,7 +16,8 @@ from branchwise.contract.records import Record, SourcedRecords
 from branchwise.decision.guard import Guard
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Calibration
-from branchwise.lifecycle import held_out, promises
+from branchwise.formats.takeover import TrafficCase
+from branchwise.lifecycle import held_out, promises, takeover
 from branchwise.lifecycle.predictor import LocalPredictor, find_escalated
 from branchwise.lifecycle.records import pooled
 from branchwise.lifecycle.words import calibrate_tiers
@@ -51,6 +52,8 @@ class FitData:
     """Records that choose nothing but the promises' thresholds. See `held_out.set_aside`."""
     inherited: Calibration | None = None
     """Its parent's, where training has left the other questions' logits as they were."""
+    traffic: Sequence[TrafficCase] = ()
+    """What sets a student's thresholds."""
 
 
 Step = Callable[[ResolvedModel, FitData], ResolvedModel]
@@ -93,7 +96,7 @@ def fit_topics(model: ResolvedModel, data: FitData) -> ResolvedModel:
 def fit_escalation(model: ResolvedModel, data: FitData) -> ResolvedModel:
     """Sets the threshold that meets `escalation.share` or `escalation.accuracy`."""
     escalation = model.manifest.escalation
-    if not escalation:
+    if not escalation or model.manifest.takeover:
         return model
     if escalation.fingerprint is None and (unpinned := model.larger()):
         escalation = escalation.model_copy(update={"fingerprint": unpinned.fingerprint})
@@ -147,8 +150,20 @@ def fit_promises(model: ResolvedModel, data: FitData) -> ResolvedModel:
     return model
 
 
+def fit_takeover(model: ResolvedModel, data: FitData) -> ResolvedModel:
+    """Sets the lead from which a student answers each question in its teacher's place."""
+    return takeover.fit_questions(model, data.traffic, data.predictor) if model.manifest.takeover else model
+
+
 # Each step may depend on those before it.
-STEPS: tuple[Step, ...] = (fit_temperatures, fit_guard, fit_topics, fit_escalation, fit_promises)
+STEPS: tuple[Step, ...] = (
+    fit_temperatures,
+    fit_guard,
+    fit_topics,
+    fit_escalation,
+    fit_promises,
+    fit_takeover,
+)
 
 
 def fit(model: ResolvedModel, data: FitData, skip: Collection[Step] = ()) -> ResolvedModel:

@@ -19,6 +19,7 @@ from branchwise.lifecycle.records import fair_records, pooled, unseen, validatio
 from branchwise.lifecycle.report.sentences import CROSS_VALIDATED
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.lifecycle.rules import Judgement
+from branchwise.lifecycle.takeover import judge_takeover
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.quality import truth
 from branchwise.quality.predictions import Prediction
@@ -174,6 +175,15 @@ def judge(
     standalone = list(rules.standalone_rules(model.manifest, predictions, checks, policy))
     result = Judgement(model, predictions, checks, standalone)
     result.notes += _write_notes(model, fair, predictions)
+    if takeover := model.manifest.takeover:
+        result.champion = champion.uri if champion else None
+        result.rules.append(
+            judge_takeover(
+                takeover, (champion and champion.model and champion.model.manifest.takeover) or None
+            )
+        )
+        result.notes += [f"{each.id}: {takeover.describe(each)}" for each in takeover.questions]
+        return result
     judge_questions(result, fair, policy.per_question)
     _judge_anchored(result, truth.only(records, bool(result.teachers)), policy, predictor)
     if champion is None:

@@ -6,7 +6,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
@@ -16,9 +16,13 @@ import torch
 from tqdm import tqdm
 
 from branchwise.artifacts.ref import BaseRef
+from branchwise.contract.answers import Response, get_probabilities
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.contract.redaction import Redactor
-from branchwise.errors import InputError, error_prefix
+from branchwise.contract.remembering import recall_question
+from branchwise.contract.requests import Question, Request, content_json
+from branchwise.errors import BranchwiseError, InputError, error_prefix
+from branchwise.formats.manifest import UNCALIBRATED
 from branchwise.lifecycle.encoded import KnownVectors, reuse_vectors
 from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.results.evaluation import Speed
@@ -27,7 +31,7 @@ from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.loading.topics import state_encoder
 from branchwise.model.engine import EncodeStates, Engine
 from branchwise.model.family import get_traits
-from branchwise.model.rendering import Rendered, Renderer
+from branchwise.model.rendering import Binding, Rendered, Renderer
 from branchwise.model.scores import Scores
 from branchwise.model.spec import ModelSpec
 from branchwise.quality import letters
@@ -40,6 +44,7 @@ from branchwise.quality.predictions import (
     make_predictions,
 )
 from branchwise.quality.results import Checks
+from branchwise.remote.address import Endpoint
 
 _RECORDS_AT_A_TIME = 128
 LOG_SECONDS = 20
@@ -136,6 +141,24 @@ def _asked_alone(prediction: Prediction) -> Record:
     )
 
 
+def _ask_endpoint(endpoint: Endpoint, predictions: list[Prediction]) -> list[Prediction]:
+    from branchwise.remote.asking import ask
+
+    if predictions:
+        logger.info("Asking %s %s questions", endpoint.url, f"{len(predictions):,}")
+    asked = [{own.question_id: recall_question(content_json(own.question))} for own in predictions]
+    requests = [Request(state=own.state, questions=one) for own, one in zip(predictions, asked, strict=True)]
+    answered = []
+    for own, reply in zip(predictions, ask(endpoint, requests), strict=True):
+        if not isinstance(reply, Response):
+            raise BranchwiseError(f"{own.place}: {endpoint.url} gave no answer. {reply.cause}.")
+        chances = get_probabilities(reply.answers[own.question_id])
+        logits = torch.tensor([chances[name] for name in own.question.outcomes]).clamp(min=1e-6).log()
+        theirs = replace(own, logits=logits, calibration=UNCALIBRATED, backbone_logits=None)
+        answered.append(replace(theirs, own_answer=own.answer, later_warnings=reply.x_warnings))
+    return answered
+
+
 class Predictor(ABC):
     """Runs models, in this process or elsewhere. Everything that measures a model goes through one."""
 
@@ -161,15 +184,18 @@ class Predictor(ABC):
     def escalated(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         """Returns the model's own predictions, with a later tier's in place of those that it escalates."""
         attribute(predictions, model.manifest)
-        if not (later := model.fetch_later_tiers()):
+        if not model.manifest.escalation:
             return predictions
         are_left = find_escalated(model, predictions, model.tier.threshold or 0)
-        theirs = iter(self.escalated(later[0], self._ask(later[0], list(compress(predictions, are_left)))))
+        theirs = iter(self.by_the_larger(model, list(compress(predictions, are_left))))
         return [next(theirs) if is_left else own for own, is_left in zip(predictions, are_left, strict=True)]
 
     def by_the_larger(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         """Returns the last tier's answers to the same questions."""
-        return self._ask(model.fetch_later_tiers()[-1], predictions)
+        if model.endpoint:
+            return _ask_endpoint(model.endpoint, predictions)
+        larger = model.fetch_later_tiers()[-1]
+        return self.escalated(larger, self._ask(larger, predictions))
 
     def _ask(self, later: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
         if not predictions:
@@ -275,6 +301,10 @@ class LocalPredictor(Predictor):
             letters.ask_by_letter(untrained, predictions, max_questions)
         except InputError as error:  # a fully tuned model can do without its backbone
             logger.warning("Warning: there is no letter-logit baseline. %s", error)
+
+    def bind(self, model: ResolvedModel, questions: Mapping[str, Question]) -> Binding:
+        """Returns what holds a state to the model's limits."""
+        return Binding(self._engine(model).renderer, questions)
 
     def state_encoder(self, model: ResolvedModel) -> EncodeStates:
         """Returns what makes the guard's vectors. The model must have topics."""

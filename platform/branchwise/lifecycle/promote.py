@@ -49,14 +49,14 @@ def promote(
     return True
 
 
-def promote_once(registry: Registry, version: Version, verdict: Verdict, alias: str) -> None:
+def promote_once(registry: Registry, version: Version, verdict: Verdict, alias: str, reason: str) -> None:
     """Promotes, unless it has before: a repeated run must not undo a rollback or a later promotion."""
     if any(move.version == version.version for move in Aliases(registry, version.name).history(alias)):
         logger.info("%s has been the %s before, so the alias stays where it is.", version.uri, alias)
         return
     previous = registry.resolve(verdict.champion).version if verdict.champion else None
     try:
-        promote(version, verdict, alias, previous, "Its recipe says so, and the default policy passed it.")
+        promote(version, verdict, alias, previous, reason)
     except BranchwiseError as error:
         raise BranchwiseError(
             f"{error}\n{version.uri} is registered. To judge it again: "
@@ -130,7 +130,7 @@ class Gate:
         registry = Registry()
         predictor = self.predictor or LocalPredictor()
         registry.verify(version)  # before minutes go on judging a copy that only this machine has
-        model = fetch_model(version.ref)
+        model = fetch_model(version.ref).as_judged()
         records = load_records(self.data, "validation") if self.data else gate_records(model)
         champion = None
         if holder != version.version:

@@ -6,6 +6,7 @@ from pathlib import Path
 from branchwise.artifacts.ref import CHAMPION, AliasRef, ImportedRef, ModelName, VersionRef, parse_ref
 from branchwise.contract.results import ModelResult
 from branchwise.errors import BranchwiseError, InputError
+from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.lifecycle.name_changes import describe_name_changes
 from branchwise.lifecycle.results.versions import (
     CanaryStopped,
@@ -15,6 +16,7 @@ from branchwise.lifecycle.results.versions import (
     VersionList,
     VersionSummary,
 )
+from branchwise.loading.endpoints import require_allowed
 from branchwise.loading.resolve import fetch_model, find_model, is_published_folder
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.transfer import import_version
@@ -53,6 +55,8 @@ def import_model(name: str) -> ModelResult:
         # Only loading shows whether others' files fit together. In bf16, that mostly just maps them.
         weights.load(checkpoint, Compute.for_training("bf16"))
         return ModelResult(model=import_version(Registry(), checkpoint.folder, name).uri)
+    if (folder / MANIFEST).is_file():
+        require_allowed(Manifest.read(folder), name)
     return ModelResult(model=import_version(Registry(), folder).uri)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from branchwise.contract.answers import Wire
+from branchwise.contract.answers import Response, Wire
 from branchwise.decision.batch import Decisions, write_responses
 from branchwise.decision.decide import decide, read_words
 from branchwise.decision.questions import PreparedQuestions
@@ -18,6 +18,7 @@ from branchwise.loading.resolve import ResolvedModel
 from branchwise.model import forks
 from branchwise.model.rendering import Binding, Rendered
 from branchwise.model.spec import EngineSettings
+from branchwise.remote.address import Endpoint
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,18 @@ class Group(NamedTuple):
     decisions: Decisions
     tokens: Sequence[int]
     """What the backbone read of each, which is nothing where the words answered it all."""
+
+
+def _settle_remotely(endpoint: Endpoint, referrals: Sequence[Referral]) -> None:
+    from branchwise.remote.asking import ask
+
+    for referral, reply in zip(
+        referrals, ask(endpoint, [each.make_request() for each in referrals]), strict=True
+    ):
+        if isinstance(reply, Response):
+            referral.settle_remotely(reply)
+        else:
+            referral.fall_back(f"{reply.cause}.")
 
 
 class LoadedModel:
@@ -106,6 +119,8 @@ class LoadedModel:
 
         for later in self._later:
             later._settle(list_referrals())
+        if endpoint := self.model.endpoint:
+            _settle_remotely(endpoint, [part for referral in list_referrals() for part in referral.split()])
         for referral in list_referrals() if self.fault else ():
             referral.fall_back("It could not be loaded.")
         return groups

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from branchwise.artifacts.checkpoint import Checkpoint, recover_questions
-from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, parse_ref
+from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, VersionRef, parse_ref
 from branchwise.contract.redaction import Redactor
 from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
+from branchwise.loading.endpoints import require_allowed
 from branchwise.model.family import get_family
 from branchwise.model.spec import DEFAULT_ENGINE, Backbone, EngineSettings, ModelSpec, NumberFormat, Precision
 from branchwise.storage import checksums
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from branchwise.model.compute import Compute
     from branchwise.model.engine import Engine
     from branchwise.model.network import Network
+    from branchwise.remote.address import Endpoint
 
 logger = logging.getLogger(__name__)
 
@@ -119,11 +121,27 @@ class ResolvedModel:
 
         escalation = self.manifest.escalation
         threshold = escalation.below if escalation else None
-        return Tier(self.name, self.manifest.temperatures, self.guard, threshold, self.words)
+        return Tier(
+            self.name,
+            self.manifest.temperatures,
+            self.guard,
+            threshold,
+            self.words,
+            bool(self.manifest.takeover),
+        )
 
     def fetch_later_tiers(self) -> list["ResolvedModel"]:
         """Returns the models that answer, in turn, what this one leaves."""
         return [larger] if (larger := self.larger()) else []
+
+    @property
+    def endpoint(self) -> "Endpoint | None":
+        """The endpoint that answers what it leaves, if that is no model of ours."""
+        return self.manifest.escalation.endpoint if self.manifest.escalation else None
+
+    def as_judged(self) -> Self:
+        """Returns a student without its teacher, to which its promise ties it, and any other as it is."""
+        return self.with_manifest(escalation=None) if self.manifest.takeover else self
 
     def read_state(self, state: Any) -> Any:
         return read_state(self.manifest.spec, state)
@@ -155,7 +173,7 @@ class ResolvedModel:
     def larger(self) -> "ResolvedModel | None":
         """Fetches the model that it escalates to, if there is one."""
         escalation = self.manifest.escalation
-        if not escalation:
+        if not escalation or escalation.endpoint:
             return None
         mend = f"Name another with `branchwise models escalate {self.uri} --to MODEL`."
         try:
@@ -268,6 +286,8 @@ def read_state(spec: ModelSpec, state: Any) -> Any:
 def fetch_model(model: ModelRef | str | Path | Location) -> ResolvedModel:
     """Finds a model that is to be run. A backbone's folder that it never pinned is pinned from now on."""
     found = find_model(model)
+    if not isinstance(found.ref, VersionRef):
+        require_allowed(found.manifest, found.uri)
     backbone = found.manifest.spec.backbone
     is_unpinned = backbone.files is None and not (backbone.revision or found.manifest.has_full_weights)
     if is_unpinned and not isinstance(found.ref, BaseRef | ChatRef | HubRef) and Path(backbone.name).is_dir():

@@ -105,6 +105,10 @@ class Aliases:
         history = self.history(alias)
         return bool(history) and history[-1].version == self.holders.get(alias)
 
+    def is_rolled_back(self, alias: str) -> bool:
+        """Whether a person has undone a promotion, and nobody has made one since."""
+        return [move.action for move in self.history(alias)[-1:]] == ["rollback"]
+
     def canary(self, alias: str) -> Canary | None:
         """Returns the alias's canary, if it has one. A canary ends when the alias next moves."""
         text = self._tags.get(CANARY_TAG + alias)

@@ -29,6 +29,14 @@ class Route:
     """Where the models run that its versions escalate to, if not in their own pool."""
     later_tiers: Mapping[str, list[ResolvedModel]] = field(default_factory=dict)
     """Those models in their order, by the URI of the version that escalates."""
+    listed: ResolvedModel | None = None
+    """For a student of an endpoint, a stand-in that has that endpoint's questions."""
+
+    @property
+    def known_as(self) -> ResolvedModel:
+        """The model whose questions callers list and ask by id, which for a student is its teacher."""
+        teachers = self.later_tiers.get(self.model.uri) if self.model.manifest.takeover else None
+        return teachers[0] if teachers else self.listed or self.model
 
     @property
     def escalation_pool(self) -> str:

@@ -5,8 +5,11 @@ import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from typing import Any
 
+from branchwise.contract.answers import Wire
 from branchwise.contract.json import as_text
 from branchwise.contract.patterns import SlowPatternError
 from branchwise.contract.requests import BatchRequest, QuestionsDocument
@@ -14,10 +17,13 @@ from branchwise.decision.batch import write_responses
 from branchwise.decision.tiers import Referral, refer
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import surely_fits
+from branchwise.remote.address import Endpoint
 from branchwise_serve.control.routes import Route
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import NoReplica, Pool
+from branchwise_serve.ingress.remote import Remotes
+from branchwise_serve.ingress.takeover import Questions, Takeovers
 from branchwise_serve.ingress.view import View
 from branchwise_serve.ingress.words import LoadedWords
 from branchwise_serve.messages import (
@@ -54,6 +60,9 @@ class Routed:
     def waited(self) -> float:
         return 0 if self.is_mirror else time.monotonic() - self.arrived
 
+    def asking(self, questions: Questions) -> "Routed":
+        return replace(self, request=self.request.model_copy(update={"questions": questions, "x_ask": None}))
+
     def make_job(self, model: ResolvedModel, rows: Sequence[int], may_be_easy: bool = True) -> ReplicaRequest:
         """Returns the request that asks a replica about those of its states."""
         states, size = self.states, self.size
@@ -61,7 +70,7 @@ class Routed:
             states = [states[row] for row in rows]
             size = max(0, size - _count_bytes(self.states) + _count_bytes(states))
         return ReplicaRequest(
-            model.uri,
+            model.serving_key,
             self.request,
             states,
             size,
@@ -94,6 +103,8 @@ class Dispatcher:
         self._pools = pools
         self._view = view
         self._monitor = monitor
+        self.remotes = Remotes()
+        self._takeovers = Takeovers(lambda: view.breaches)
         self._mirrors: set[asyncio.Task[None]] = set()
 
     async def answer(self, routed: Routed) -> tuple[ResolvedModel, Answered]:
@@ -140,10 +151,15 @@ class Dispatcher:
         if side:
             side.requests += 1
         try:
-            if words := self._view.words.loaded.get(model.uri):
-                answered = await self._ask_words_first(routed, model, words)
+            if takeover := model.manifest.takeover:
+                student = partial(self._ask_student, routed, model)
+                teacher = partial(self._ask_teacher, routed, model)
+                questions, count = routed.request.questions, len(routed.states)
+                answered = await self._takeovers.answer(
+                    model.name, takeover, questions, count, routed.size, student, teacher
+                )
             else:
-                answered = await self._ask_replica(routed, model, range(len(routed.states)))
+                answered = await self._ask_version(routed, model)
         except Refusal as refusal:
             if side:
                 side.refused += refusal.status == 529
@@ -156,11 +172,35 @@ class Dispatcher:
         self._monitor.answered(model.name, route.pool, answered, routed.is_mirror)
         return answered
 
+    async def _ask_version(self, routed: Routed, model: ResolvedModel) -> Answered:
+        if words := self._view.words.loaded.get(model.uri):
+            return await self._ask_words_first(routed, model, words)
+        return await self._ask_replica(routed, model, range(len(routed.states)))
+
+    async def _ask_student(self, routed: Routed, model: ResolvedModel, questions: Questions) -> Answered:
+        return await self._ask_version(routed.asking(questions), model)
+
+    async def _ask_teacher(
+        self, routed: Routed, model: ResolvedModel, questions: Questions, rows: Sequence[int]
+    ) -> Sequence[Wire]:
+        if endpoint := model.endpoint:
+            replies = await asyncio.gather(
+                *(self.remotes.ask(endpoint, routed.states[row], questions) for row in rows)
+            )
+            return [reply.model_dump() for reply in replies]
+        (teacher,), pool = routed.route.later_tiers[model.uri], routed.route.escalation_pool
+        answered = await self._call(
+            self._pools[pool], teacher, routed.asking(questions).make_job(teacher, rows)
+        )
+        assert isinstance(answered, Answered)
+        self._monitor.answered(teacher.name, pool, answered, routed.is_mirror)
+        return answered.responses
+
     async def _ask_replica(
         self, routed: Routed, model: ResolvedModel, rows: Sequence[int], may_be_easy: bool = True
     ) -> Answered:
         job = routed.make_job(model, rows, may_be_easy)
-        answered = await self._call(self._pools[routed.route.pool], model, job)
+        answered = await self._call(self._pools[routed.route.pool], model, job, not model.manifest.takeover)
         assert isinstance(answered, Answered)
         return await self._escalate(routed, model, answered) if answered.decisions else answered
 
@@ -209,7 +249,21 @@ class Dispatcher:
         assert own.decisions and own.read_states
         started = time.monotonic()
         questions = model.questions.prepare(routed.request.questions)
-        for later in routed.route.later_tiers[model.uri]:
+        if model.manifest.takeover:  # `Takeovers` asks its teacher
+            for referral in refer(questions, own.decisions, own.read_states):
+                for row, (name, reason) in product(
+                    referral.rows, zip(referral.questions.by_id, referral.reasons.values(), strict=True)
+                ):
+                    own.responses[row]["answers"][name]["x_escalated"] = reason
+            return Answered(own.responses, own.seconds, own.work)
+        if endpoint := model.endpoint:
+            parts = [
+                part
+                for referral in refer(questions, own.decisions, own.read_states)
+                for part in referral.split()
+            ]
+            await asyncio.gather(*(self._carry_remotely(part, routed, model, endpoint) for part in parts))
+        for later in routed.route.later_tiers.get(model.uri, ()):
             referrals = list(refer(questions, own.decisions, own.read_states))
             await asyncio.gather(*(self._carry(referral, routed, model, later) for referral in referrals))
         tokens = [response["usage"]["input_tokens"] for response in own.responses]
@@ -241,6 +295,24 @@ class Dispatcher:
             referral.settle(answered.decisions)
             self._monitor.answered(later.name, pool, answered, routed.is_mirror)
             outcome = "answered"
+        self._count(referral, routed, model, outcome)
+
+    async def _carry_remotely(
+        self, referral: Referral, routed: Routed, model: ResolvedModel, endpoint: Endpoint
+    ) -> None:
+        outcome = "answered"
+        try:
+            referral.settle_remotely(
+                await self.remotes.ask(endpoint, referral.states[0], referral.questions.by_id)
+            )
+        except Refusal as refusal:
+            referral.fall_back(refusal.message)
+            if refusal.cause:
+                self._monitor.log("escalation_error", model=endpoint.url, cause=refusal.cause)
+            outcome = refusal.reason
+        self._count(referral, routed, model, outcome)
+
+    def _count(self, referral: Referral, routed: Routed, model: ResolvedModel, outcome: str) -> None:
         for reason in () if routed.is_mirror else referral.reasons.values():
             self._monitor.escalations.labels(model.name, reason, outcome).inc(len(referral.rows))
 

@@ -54,10 +54,12 @@ class Routes:
         self._view = view
         # Those that callers ask. Requests are answered without a larger model's.
         self._front_pools = [pools[name] for name in {route.pool for route in view.table.routes}]
+        # A student answers nothing without its teacher.
+        self._needed_pools = list(pools.values()) if settings.learn else self._front_pools
         self._settings = settings
         self._monitor = monitor
         self._reader = Reader()
-        self._dispatcher = Dispatcher(pools, view, monitor)
+        self.dispatcher = Dispatcher(pools, view, monitor)
         self.pace = Pace()
         self.decision_logger = DecisionLogger(settings.decisions, monitor) if settings.decisions else None
         self._outcome_writer = OutcomeWriter(settings.decisions) if settings.decisions else None
@@ -187,7 +189,8 @@ class Routes:
 
     def _route(self, call: Call, request: QuestionsDocument, states: list[Any], size: int) -> Routed:
         name = SDK_DEFAULT_MODEL if request.model is None else request.model
-        number = self._view.names.get(name)
+        learn = self._settings.learn
+        number = self._view.names.get(name, 0 if learn and learn.takes_any_name else None)
         if number is None:
             name = name[:100]
             raise Refusal(
@@ -198,7 +201,7 @@ class Routes:
         call.logged["model"] = route.model.name
         if request.x_ask:
             try:
-                questions = route.model.questions.prepare_request(request)
+                questions = route.known_as.questions.prepare_request(request)
             except InputError as error:
                 raise Refusal(400, "api_usage_error", str(error)) from None
             request.questions = questions.by_id
@@ -216,7 +219,7 @@ class Routes:
         """Returns a System One response for each state, and the headers."""
         routed = self._route(call, request, states, size)
         routed.arrived -= waited
-        model, answered = await self._dispatcher.answer(routed)
+        model, answered = await self.dispatcher.answer(routed)
         responses, work, logged = answered.responses, answered.work, call.logged
         logged["model"] = model.name
         logged["replica"] = work.replica if work else NO_REPLICA
@@ -285,14 +288,15 @@ class Routes:
         self._authenticate(call)
         cards = []
         for name, number in self._view.names.items():
-            model = self._view.table.routes[number].model
+            route = self._view.table.routes[number]
+            model = route.model
             backbone = model.manifest.spec.backbone.name.rsplit("/")[-1]
             cards.append(
                 {
                     "name": name,
                     "description": f"{model.name}, a decision model on {backbone}",
                     "release_date": f"{model.manifest.created:%Y-%m-%d}",
-                    "x_questions": model.questions.listing(),
+                    "x_questions": route.known_as.questions.listing(),
                 }
             )
         return JSONResponse({"models": cards})
@@ -314,6 +318,10 @@ class Routes:
             if tiers := route.later_tiers.get(route.model.uri):
                 replicas = overview.replicas[route.escalation_pool]
                 card["escalates_to"] = {"model": tiers[-1].name, "replicas": replicas}
+            elif endpoint := route.model.endpoint:
+                card["escalates_to"] = {"model": endpoint.url, "replicas": None}
+            if overview.learning:
+                card["learning"] = overview.learning.model_dump()
         alerts = [
             {"route": route, "reason": reason, "message": message}
             for (route, reason), message in overview.figures.alerts.items()
@@ -337,7 +345,7 @@ class Routes:
         """Says whether every pool can answer. It asks no replica, so it never wakes a pool from zero."""
         if not self._view.is_ready:
             raise Refusal(503, "unavailable", "The ingress is stopping.")
-        if self._settings.min_replicas and not all(pool.replicas for pool in self._front_pools):
+        if self._settings.min_replicas and not all(pool.replicas for pool in self._needed_pools):
             raise Refusal(503, "unavailable", "No replica can answer yet.")
         return JSONResponse({"ready": True})
 

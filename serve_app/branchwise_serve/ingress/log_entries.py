@@ -18,6 +18,7 @@ from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import Askable
 from branchwise_serve.ingress.exploration import get_action
+from branchwise_serve.ingress.takeover import TaughtAnswer
 from branchwise_serve.messages import list_warnings
 
 MAX_CACHED_QUESTIONS = 512
@@ -130,6 +131,7 @@ class LogLineMaker:
             answered_by = escalation.to if "x_escalated" in answer else self._model.uri
         return LoggedAnswer(
             answered_by=answered_by,
+            teaching=answer.teaching if isinstance(answer, TaughtAnswer) else None,
             warnings=list_warnings(answer),
             question=question.redacted,
             content_hash=question.content_hash,

@@ -22,6 +22,7 @@ from branchwise_serve.settings import ServeSettings
 from branchwise_serve.shared_state import (
     CONTROL,
     FIGURES,
+    LEARNING,
     LIVE,
     MEMBERS,
     TABLE,
@@ -68,6 +69,7 @@ class View:
         self._member = IngressMember(*shared_state.identify())
         self.id = self._member.id
         self.keys = Keys()
+        self.breaches: Mapping[str, int] = {}
         self.words = WordsTiers(monitor, lambda: self._users.total())
         self._users: Counter[int] = Counter()
         self._ingresses = 1
@@ -140,6 +142,7 @@ class View:
             self._use(table)
         if control := live.get(CONTROL):
             self.keys.rates = control.rates
+            self.breaches = control.breaches
             self.controller_has_left = MEMBERS + control.name not in live
             if control.written != self._control_written:
                 self._control_written, self._control_seen = control.written, time.monotonic()
@@ -178,7 +181,10 @@ class View:
         figures.alerts["", "controller_down"] = None if control.name in living else fault
         serving = {route.label: route.model.name for route in self.table.routes}
         replicas = {name: len(pool.replicas) for name, pool in self._pools.items()}
-        return Overview(self._monitor.registry.collect(), figures, past, serving, replicas, self._ingresses)
+        learning = self._shared_state.read(LEARNING) if self._settings.learn else None
+        return Overview(
+            self._monitor.registry.collect(), figures, past, serving, replicas, self._ingresses, learning
+        )
 
     async def overview(self) -> Overview:
         try:

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from branchwise_serve.observability.canary import Comparison
+from branchwise_serve.observability.learning import Learning
 from branchwise_serve.shared_state import FIGURES, PAST, Alerts, SharedState
 
 # A replica reports its queue with each answer, so one that is silent for this long has none.
@@ -102,6 +103,7 @@ class Overview(Collector):
     """The version behind each route."""
     replicas: Mapping[str, int]
     ingresses: int
+    learning: Learning | None = None
 
     def collect(self) -> Iterator[Metric]:
         metrics = {
@@ -123,3 +125,5 @@ class Overview(Collector):
         for role in ROLES:
             lost.add_metric([role], self.past.losses_by_role[role])
         yield lost
+        if self.learning:
+            yield from self.learning.collect()

@@ -91,11 +91,15 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
     shared_state = RayStore(f"{APP_NAME}-{uuid.uuid4().hex}")
     names = list_pools(routes)
     capacity = Capacity.of_cluster("serving", cluster)
-    replicas = capacity.replicas(len(names), settings.min_replicas, settings.max_replicas, settings.gpus)
+    # A student is small, and was judged on a CPU. Any GPU is its teacher's.
+    on_cpu = {route.pool for route in routes if settings.learn and capacity.usual("GPU")}
+    replicas = capacity.replicas(
+        max(1, len(names) - len(on_cpu)), settings.min_replicas, settings.max_replicas, settings.gpus
+    )
     if name and not cluster.is_embedded:
         # One that it replaces holds the capacity already.
         check = capacity.require if is_deployed(name) else capacity.wait_for_slots
-        check(len(names) * max(1, settings.min_replicas), replicas.each, "The endpoint")
+        check((len(names) - len(on_cpu) or 1) * max(1, settings.min_replicas), replicas.each, "The endpoint")
     if name:
         deploys.register(shared_state, name, settings.port)
     RoutingTable(tuple(routes)).publish(shared_state)
@@ -105,7 +109,12 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
         max_ongoing_requests=100,
         **_configure_scaling(settings.min_replicas, replicas.count, settings),
     )
-    pools = {pool: replica.options(name=pool).bind(pool, shared_state, settings) for pool in names}
+    hidden = {"env_vars": _RUNTIME_ENV["env_vars"] | {"CUDA_VISIBLE_DEVICES": ""}}
+    students = replica.options(ray_actor_options=_place(capacity.placement, 1) | {"runtime_env": hidden})
+    pools = {
+        pool: (students if pool in on_cpu else replica).options(name=pool).bind(pool, shared_state, settings)
+        for pool in names
+    }
     # On the head, where the key file is.
     controller = serve.deployment(
         Controller, name="controller", ray_actor_options=_place(ON_THE_HEAD), **_EVERY_PROCESS

@@ -12,14 +12,16 @@ from ray import serve
 from branchwise.cluster import ray_compat
 from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.control.keys import KeyFile
+from branchwise_serve.control.learner import Learner
 from branchwise_serve.control.members import sweep
 from branchwise_serve.control.promises import PromiseWatcher
 from branchwise_serve.control.rollouts import Rollouts
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.ray import deploys
+from branchwise_serve.ray.learner import run_pass
 from branchwise_serve.ray.replica import prepare_pool
 from branchwise_serve.settings import ServeSettings
-from branchwise_serve.shared_state import CONTROL, Control, IngressMember, Member
+from branchwise_serve.shared_state import CONTROL, LEARNING, Control, IngressMember, Member
 
 TURN_SECONDS = 0.5
 
@@ -41,7 +43,16 @@ class Controller:
         self._key_file = KeyFile(settings.keys_file) if settings.keys_file else None
         loaders = {name: partial(prepare_pool, handle) for name, handle in pools.items()}
         self._rollouts = Rollouts(shared_state, loaders, settings, self._monitor)
+        self._learner = None
+        if settings.learn:
+            (route,) = self._rollouts.table.routes
+            start = partial(run_pass, route.model.manifest.name, settings.learn)
+            self._learner = await asyncio.to_thread(Learner, route, settings, self._monitor, start)
+            await self._learner.turn(route)  # no ingress starts before it has heard of every breach
         self._tasks = [asyncio.create_task(self._keep_turning()), *self._rollouts.tasks]
+        if self._learner:
+            turning = self._learner.keep_turning(lambda: self._rollouts.table.routes[0])
+            self._tasks.append(asyncio.create_task(turning))
         if settings.decisions:
             watcher = PromiseWatcher(settings.decisions, self._monitor)
             self._tasks.append(
@@ -55,8 +66,12 @@ class Controller:
                 key_file.refresh()
                 rates = rates | key_file.rates
                 self._monitor.alert("", "keys_unreadable", key_file.fault)
+            breaches = {}
+            if learner := self._learner:
+                breaches = {each.key: each.breaches for each in learner.status.questions if each.breaches}
+                self._shared_state.put(LEARNING, learner.status)
             self._shared_state.put(
-                CONTROL, Control(self._member.name, rates, self._monitor.watched, time.time())
+                CONTROL, Control(self._member.name, rates, self._monitor.watched, time.time(), breaches)
             )
             deploys.remove_replaced(self._shared_state)
             members = sweep(self._shared_state, self._rollouts.table, self._monitor)

@@ -49,7 +49,9 @@ def _wait_until_connected(ingress: Any) -> None:
 
     def is_connected() -> bool:
         models = read_status(ingress)["models"]
-        return all(model["replicas"] and model.get("escalates_to", model)["replicas"] for model in models)
+        return all(
+            model["replicas"] and model.get("escalates_to", model)["replicas"] != 0 for model in models
+        )
 
     while not is_connected():
         if time.monotonic() > deadline:

@@ -85,6 +85,7 @@ class Ingress:
                 if self._view.controller_has_left:
                     for pool in self._pools.values():
                         pool.stop_waiting()
+        await self._routes.dispatcher.remotes.close()
         if decision_logger := self._routes.decision_logger:
             await decision_logger.close()
         if await self._view.leave():

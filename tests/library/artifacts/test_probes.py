@@ -1,4 +1,4 @@
-"""Probes on a chat model's layers: every route gives the reference's answers, and only their questions change."""
+"""Probes on a chat model's layers: every route equals the reference, and only their questions change."""
 
 import numpy as np
 import pytest

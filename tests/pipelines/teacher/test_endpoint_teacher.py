@@ -19,11 +19,12 @@ from branchwise import BranchwiseError, InputError
 from branchwise.contract.schema import validated
 from branchwise.formats.lines import write_gzipped
 from branchwise.formats.teacher_answers import AnswerStore, make_answer_key
-from branchwise_pipelines.recipe.teaching import KEY_VARIABLE, Teacher
-from branchwise_pipelines.teacher import client
+from branchwise.remote import client
+from branchwise.remote.address import KEY_VARIABLE
+from branchwise.remote.quoting import quote
+from branchwise.remote.replies import adds_up
+from branchwise_pipelines.recipe.teaching import Teacher
 from branchwise_pipelines.teacher.asking import Taught, WarnedAnswer, make_answerer
-from branchwise_pipelines.teacher.quoting import quote
-from branchwise_pipelines.teacher.replies import adds_up
 from mock_teacher import QUESTIONS, answering, mock_teacher, records, warned
 
 KEY = "sk-te/st+0123456789abcdefXYZ"

@@ -68,6 +68,10 @@ def choose_backbone(sample: TableSample, roles: Roles) -> BackboneChoice:
         return BackboneChoice(SMALL_BACKBONE, "the questions vary by row, which needs a causal model")
     excerpts = [" ".join(walk_texts(record["state"]))[:300] for record in sample.records]
     excerpts = excerpts or max(roles.state, key=lambda column: column.characters).excerpts
+    return choose_encoder(excerpts)
+
+
+def choose_encoder(excerpts: Sequence[str]) -> BackboneChoice:
     reason = "fixed questions suit an encoder, which trains in minutes"
     if sum(map(_is_foreign, excerpts)) > _FOREIGN_SHARE * len(excerpts):
         return BackboneChoice(MULTILINGUAL_ENCODER, f"{reason}. Some texts are not in English")

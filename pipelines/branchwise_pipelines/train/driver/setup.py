@@ -194,6 +194,8 @@ def _escalation(recipe: Recipe, parent: ResolvedModel | None) -> Escalation | No
             return pin_larger_model(given.to, given.share, given.accuracy, given.confidence, given.precision)
     if "escalate" in recipe.model_fields_set or not (parent and parent.manifest.escalation):
         return None
+    if parent.manifest.takeover:  # the promise was of other weights
+        return None
     logger.info("It will escalate to %s, as %s does.", parent.manifest.escalation.to, parent.uri)
     parent.larger()
     return parent.manifest.escalation.unfitted()
@@ -246,7 +248,7 @@ def _check_held_out(recipe: Recipe, setup: Setup) -> None:
     dataset = setup.fetch_dataset()
     counts = dataset.manifest().counts
     seen = setup.inherited_states()
-    if escalation := setup.manifest.escalation:
+    if (escalation := setup.manifest.escalation) and not escalation.endpoint:
         seen |= fetch_model(escalation.to).trained_states()
     empty = [split for split in HELD_OUT if not counts[split]]
     stood_in = empty if recipe.can_cross_validate(setup.manifest.spec) else []

@@ -27,16 +27,41 @@ function canaryFacts(canary) {
   ];
 }
 
+const STATES = {
+  watching: "Collecting answers",
+  training: "Training a student",
+  waiting: "Waiting to try again",
+  paused: "Paused by a rollback",
+};
+const STAGES = { collecting: "The teacher", student: "The student, where it is sure", withdrawn: "The teacher again", teacher: "The teacher" };
+
+function card(title, facts, ...rest) {
+  const rows = facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
+  return element("div", { class: "card" }, element("h2", {}, title), element("dl", {}, rows), ...rest);
+}
+
+function learningFacts(learning) {
+  if (!learning) return [];
+  const saved = `${learning.calls_saved.toLocaleString("en")} of ${learning.requests.toLocaleString("en")}`;
+  return [["Learning", STATES[learning.state]], ["Calls saved", saved]];
+}
+
+function questionCard(question) {
+  const audit = question.judged_by === "outcomes" ? "Judged by outcomes" : `${question.differed} of ${question.audited} differ`;
+  const facts = [["Answered by", STAGES[question.stage]], ["Student's share", percent(question.share)], ["Audit", audit]];
+  return card(question.id, facts, element("p", { class: "hint" }, question.detail));
+}
+
 function routeCard(route) {
   const larger = route.escalates_to;
   const facts = [
     ["Serving", route.model],
     ["Replicas", String(route.replicas)],
-    ...(larger ? [["Escalates to", larger.model], ["Its replicas", String(larger.replicas)]] : []),
+    ...(larger ? [["Escalates to", larger.model], ...(larger.replicas === null ? [] : [["Its replicas", String(larger.replicas)]])] : []),
+    ...learningFacts(route.learning),
     ...canaryFacts(route.canary),
   ];
-  const rows = facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
-  return element("div", { class: "card" }, element("h2", {}, route.name), element("dl", {}, rows));
+  return [card(route.name, facts), ...(route.learning?.questions ?? []).map(questionCard)];
 }
 
 function alertsOf(status) {
@@ -65,7 +90,7 @@ function addReading(now) {
 export async function refresh() {
   const status = await call("status");
   update("alerts", alertsOf(status));
-  update("serving", status.models.map(routeCard));
+  update("serving", status.models.flatMap(routeCard));
   addReading(reading(await call("metrics")));
   byId("charts").replaceChildren(...CHARTS.map((settings) => chart(settings, points)));
   const ingresses = status.ingresses === 1 ? "1 ingress" : `${status.ingresses} ingresses`;

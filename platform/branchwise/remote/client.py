@@ -1,7 +1,6 @@
 """Calls to a System One endpoint, within the limits of rate, time and size."""
 
 import asyncio
-import ipaddress
 import json
 import logging
 import math
@@ -10,33 +9,33 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
-from branchwise_pipelines.recipe.teaching import Teacher
-from branchwise_pipelines.teacher.quoting import quote, read_key
-from branchwise_pipelines.teacher.replies import Failure, read_reply
+from branchwise.remote.address import DEFAULT_ALIAS, Endpoint, is_loopback
+from branchwise.remote.quoting import quote, read_key
+from branchwise.remote.replies import Failure, read_reply
 
-DEFAULT_ALIAS = "jev-latest"
-"""By this name the API's endpoints know their default model, whichever that is."""
 MAX_ATTEMPTS = 8
 FIRST_WAIT_SECONDS = 0.5
 MAX_WAIT_SECONDS = 300
 MAX_LISTING_SECONDS = 10
 MAX_REPLY_BYTES = 8 * 2**20
+MAX_CONNECTIONS = 256
 STALL_SECONDS = 20
 
 logger = logging.getLogger(__name__)
 
 
-def is_loopback(url: str) -> bool:
-    host = str(urlsplit(url).hostname)
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
+    key = read_key()
+    return aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        trust_env=not is_loopback(endpoint.url),
+        connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS),
+    )
 
 
 async def back_off(failures: int) -> None:
@@ -46,7 +45,7 @@ async def back_off(failures: int) -> None:
 class Client:
     """An open connection. It says so when the endpoint keeps it waiting."""
 
-    def __init__(self, settings: Teacher, session: aiohttp.ClientSession) -> None:
+    def __init__(self, settings: Endpoint, session: aiohttp.ClientSession) -> None:
         self._settings = settings
         self._session = session
         self._model = settings.model or DEFAULT_ALIAS
@@ -57,12 +56,8 @@ class Client:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Teacher) -> AsyncIterator[Self]:
-        key = read_key()
-        async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            trust_env=not is_loopback(str(settings.url)),
-        ) as session:
+    async def open(cls, settings: Endpoint) -> AsyncIterator[Self]:
+        async with open_session(settings) as session:
             client = cls(settings, session)
             reporting = asyncio.create_task(client._report_stalls())
             try:
@@ -82,24 +77,33 @@ class Client:
                 last = f" {self._last_failure.cause}." if self._last_failure else ""
                 logger.warning("Still waiting: the teacher has given no answer for %g s.%s", silent, last)
 
-    async def _find_default_model(self) -> str:
-        """Returns the endpoint's own name for its default model, or the alias if it lists none."""
+    async def list_models(self) -> list[dict[str, Any]]:
         reply = await self._send("GET", "models", None, min(MAX_LISTING_SECONDS, self._settings.timeout))
         if not isinstance(reply, Failure):
             with suppress(ValueError, LookupError, TypeError, RecursionError):
-                cards = {card["name"]: card["description"] for card in json.loads(reply[2])["models"]}
-                names = [name for name in cards if not str(name).startswith("jev")]
-                return str([*(name for name in names if cards[name] == cards.get(DEFAULT_ALIAS)), *names][0])
-        return DEFAULT_ALIAS
+                cards = json.loads(reply[2])["models"]
+                return [
+                    card | {"name": str(card["name"]), "description": card["description"]} for card in cards
+                ]
+        return []
+
+    async def _find_default_model(self) -> str:
+        """Returns the endpoint's own name for its default model, or the alias if it lists none."""
+        cards = {card["name"]: card["description"] for card in await self.list_models()}
+        names = [name for name in cards if not name.startswith("jev")]
+        return str(
+            [*(name for name in names if cards[name] == cards.get(DEFAULT_ALIAS)), *names, DEFAULT_ALIAS][0]
+        )
 
     async def _send(
-        self, method: str, route: str, body: Any, seconds: float
+        self, method: str, route: str, body: bytes | None, seconds: float
     ) -> tuple[int, Mapping[str, str], str] | Failure:
         try:
             async with self._session.request(
                 method,
                 f"{self._settings.url}/v1/{route}",
-                json=body,
+                data=body,
+                headers={"Content-Type": "application/json"} if body else None,
                 timeout=aiohttp.ClientTimeout(seconds),
                 allow_redirects=False,  # a redirect could lead the rows and the key anywhere
             ) as reply:
@@ -119,16 +123,19 @@ class Client:
             await asyncio.sleep(wait)
         self._next_call = time.monotonic() + 1 / (self._settings.rate or math.inf)
 
+    async def call_once(self, request: Request) -> Response | Failure:
+        body = request.model_copy(update={"model": self._model}).model_dump_json().encode()
+        reply = await self._send("POST", "systemone", body, self._settings.timeout)
+        return reply if isinstance(reply, Failure) else read_reply(*reply, request)
+
     async def call(self, request: Request, attempts: int = 1) -> Response | Failure:
         """`attempts` is for calls that fail. A busy endpoint always gets the most."""
-        body = request.model_dump(mode="json", exclude={"model"}) | {"model": self._model}
         failures = 0
         waited = 0.0
         while True:
             await self._wait_for_a_turn()
             answered_before = self._answered
-            reply = await self._send("POST", "systemone", body, self._settings.timeout)
-            outcome = reply if isinstance(reply, Failure) else read_reply(*reply, request)
+            outcome = await self.call_once(request)
             if isinstance(outcome, Response):
                 self._answered += 1
                 self._last_failure = None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from branchwise_pipelines.recipe.teaching import KEY_VARIABLE
+from branchwise.remote.address import KEY_VARIABLE
 
 # A reply may truncate or wrap the key, so every run of this many of its characters is hidden.
 MIN_KEY_PART = 8

@@ -11,8 +11,7 @@ from pydantic import ValidationError
 from branchwise.contract.answers import Response, get_probabilities
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import describe
-from branchwise_pipelines.teacher.answerer import find_failed_escalation
-from branchwise_pipelines.teacher.quoting import quote
+from branchwise.remote.quoting import quote
 
 # What the API's compatibility suite allows.
 MAX_SUM_ERROR = 0.05
@@ -38,6 +37,12 @@ def adds_up(probabilities: Collection[float]) -> bool:
     excess = sum(probabilities) - 1
     num_rounded = sum(p > 0 for p in probabilities) if excess > 0 else len(probabilities)
     return bool(abs(excess) <= max(MAX_SUM_ERROR, rounding * num_rounded) + 1e-9)
+
+
+def find_failed_escalation(response: Response) -> str | None:
+    """Returns why a larger model did not answer. It may do so the next time."""
+    warnings = (warning for answer in response.answers.values() for warning in answer.x_warnings)
+    return next((warning.message for warning in warnings if warning.type == "escalation_failed"), None)
 
 
 def _find_flaw(response: Response, request: Request) -> str | None:

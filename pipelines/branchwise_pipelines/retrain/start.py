@@ -1,0 +1,99 @@
+"""A student's first version, which has taken nothing over, and the names by which its teacher is asked."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from branchwise.artifacts.ref import CHAMPION, AliasRef, BaseRef, VersionRef, parse_ref
+from branchwise.contract.schema import validated
+from branchwise.contract.trained import TrainedQuestion
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.manifest import Escalation, Manifest
+from branchwise.formats.takeover import Takeover
+from branchwise.loading.pinning import pin_target
+from branchwise.loading.resolve import fetch_model
+from branchwise.model.family import get_traits
+from branchwise.model.spec import Precision
+from branchwise.registry.aliases import Aliases
+from branchwise.registry.versions import Registry
+from branchwise.remote.address import Endpoint
+from branchwise.storage.home import home
+from branchwise.storage.scratch import scratch_folder
+from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
+from branchwise_pipelines.retrain.folder import RetrainingFolder
+
+
+class Started(NamedTuple):
+    """A student whose champion escalates to the teacher."""
+
+    name: str
+    teachers_names: list[str]
+    """Empty for an endpoint that lists none."""
+    questions: list[TrainedQuestion]
+    """Those that an endpoint answers by id."""
+
+
+def _describe_endpoint(endpoint: Endpoint) -> tuple[str, list[str], list[TrainedQuestion]]:
+    from branchwise.remote.asking import list_models
+
+    cards = list_models(endpoint)
+    default = next((card for card in cards if card["name"] == endpoint.model), {})
+    names = (
+        [card["name"] for card in cards if card["description"] == default["description"]] if default else []
+    )
+    with error_prefix(f"{endpoint.url}/v1/models"):
+        listed = default.get("x_questions") or {}
+        questions = [
+            validated(TrainedQuestion, {"id": name, "question": each}) for name, each in listed.items()
+        ]
+    return urlsplit(endpoint.url).netloc, names, questions
+
+
+def start_learning(model: str, agreement: float, backbone: str | None, precision: Precision) -> Started:
+    """Makes sure that the student's champion has this teacher and this promise."""
+    teacher = pin_target(model, precision)
+    questions: list[TrainedQuestion] = []
+    if teacher.endpoint:
+        title, names, questions = _describe_endpoint(teacher.endpoint)
+    else:
+        local, ref = fetch_model(teacher.to), parse_ref(model)
+        title = local.manifest.name
+        names = [title, local.name, *([f"{title}@{ref.alias}"] if isinstance(ref, AliasRef) else [])]
+    name = f"{re.sub(r'[^A-Za-z0-9._-]', '-', title).lstrip('._-')[:90] or 'model'}-student"
+
+    registry = Registry()
+    holder = Aliases(registry, name).holders.get(CHAMPION) if registry.find_model(name) else None
+    champion = fetch_model(VersionRef(name, holder)).manifest if holder else None
+    if champion and not champion.takeover:
+        raise InputError(f"The registry has a model {name!r} that is no student. Rename it, or delete it.")
+    blank = fetch_model(BaseRef(backbone)) if backbone else None
+    is_same = (
+        champion
+        and champion.takeover
+        and (champion.escalation, champion.takeover.agreement) == (teacher, agreement)
+    )
+    if not (champion and is_same and (not blank or blank.manifest.spec.backbone == champion.spec.backbone)):
+        _register_blank(name, backbone or SMALL_ENCODER, teacher, Takeover(agreement=agreement), holder)
+    return Started(name, names, questions)
+
+
+def _register_blank(
+    name: str, backbone: str, teacher: Escalation, takeover: Takeover, holder: int | None
+) -> None:
+    from branchwise.artifacts import weights
+
+    blank = fetch_model(BaseRef(backbone))
+    if not get_traits(blank.manifest.spec).embeds_states:
+        raise InputError(f"A student is a sentence encoder, and {backbone} is none.")
+    manifest = Manifest(
+        name=name, spec=blank.manifest.spec, weights="none", escalation=teacher, takeover=takeover
+    )
+    registry = Registry()
+    with scratch_folder(home()) as scratch, registry.run(name, about=f"all to {teacher.to}") as run:
+        weights.save(blank.load(), manifest, [], scratch)
+        version = registry.register(scratch, run, {})
+    folder = RetrainingFolder(name)
+    folder.create()
+    # So that it learns at once what it can.
+    folder.remember(folder.recall().model_copy(update={"taught": {}}))
+    Aliases(registry, name).promote(CHAMPION, version.version, holder, f"{teacher.to} answers everything.")

@@ -1,0 +1,198 @@
+"""The pass of a model that was trained from a recipe: its champion goes on with outcomes and reviews.
+
+The champion's held-out records stay held out, so every question is calibrated and judged again, whichever
+have news.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from branchwise.contract.hashing import content_key, stable_hash
+from branchwise.contract.json import load_json
+from branchwise.contract.records import Record
+from branchwise.errors import InputError
+from branchwise.formats.dataset import SPLITS, Split
+from branchwise.formats.decision_log import LOG_FORMAT, DecisionLog, Received, read_lines
+from branchwise.formats.erasures import LIVE_TASK
+from branchwise.lifecycle.records import HELD_OUT, STORED_RECORDS, find_dataset
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.family import get_traits
+from branchwise_pipelines.decision_log.source import ONLY_TRAINS, LoggedDecisions
+from branchwise_pipelines.ingest.reviews import Review, check_columns, read_reviews
+from branchwise_pipelines.ingest.splits import draw_split, reviewed_shares
+from branchwise_pipelines.recipe.schema import Recipe
+from branchwise_pipelines.recipe.stored import read_trained_recipe
+from branchwise_pipelines.recipe.teaching import ReviewSheet
+from branchwise_pipelines.retrain.folder import Memory
+
+MAX_LOGGED = 100_000
+SHARES: dict[Split, float] = {"test": 0.1, "calibration": 0.15, "validation": 0.2}
+# It comes out of `train`, so that a promise moves no row from one held-out split to another.
+SHARE_FOR_PROMISES = 0.15
+REPLAY = 0.2
+
+
+class News(NamedTuple):
+    """What there is to learn from."""
+
+    records: list[tuple[Split, Record]]
+    """A later one overrules an earlier one's answer to the same question about the same state."""
+    new: int
+    reviewed: list[int]
+
+
+def _list_answered_since(log: DecisionLog, since: datetime | None) -> set[str]:
+    lines = (line for file in log.files("outcomes", since) for _, line in read_lines(file))
+    outcomes = (LOG_FORMAT.loads(Received, line) for line in lines)
+    return {each.request_id for each in outcomes if not since or each.time > since}
+
+
+def _choose_split(record: Record, shares: dict[Split, float], has_promises: bool) -> Split:
+    split = draw_split(record, shares)
+    is_spare = (
+        has_promises
+        and shares
+        and draw_split(record, {"calibration": sum(shares.values()) + SHARE_FOR_PROMISES})
+    )
+    return "calibration" if split == "train" and is_spare == "calibration" else split
+
+
+def _read_log(
+    champion: ResolvedModel, log: DecisionLog, since: datetime | None
+) -> Iterator[tuple[Record, bool, int]]:
+    """Yields each record, whether it only trains, and how many of its answers are new."""
+    own = f"models:/{champion.manifest.name}/"
+    answered = _list_answered_since(log, since)
+    for case, fields in LoggedDecisions(str(log.root), log, (), champion.uri).list_cases():
+        # Its own answers would teach it nothing but its own mistakes.
+        questions = {
+            name: each
+            for name, each in fields["questions"].items()
+            if not each.get("taught_by", "").startswith(own)
+        }
+        if questions and case.decision.model.startswith(own):
+            is_recent = not since or case.decision.time > since
+            new = len(questions) if is_recent else len(case.known) * (case.decision.request_id in answered)
+            yield (
+                Record.model_validate(fields | {"questions": questions, "task": LIVE_TASK}),
+                fields[ONLY_TRAINS],
+                new,
+            )
+
+
+def _read_sheets(champion: ResolvedModel, sheets: Sequence[str]) -> dict[int, Review]:
+    recipe = read_trained_recipe(champion.checkpoint) or Recipe.model_construct(name="", sources=[])
+    reviews = read_reviews(
+        recipe.model_copy(update={"reviewed": [ReviewSheet(file=file) for file in sheets]})
+    )
+    check_columns(reviews, champion.questions.by_id)
+    return reviews
+
+
+def _answer_sheet(champion: ResolvedModel, key: int, review: Review, known: Record | None) -> Record:
+    """Returns the row's record. Its state is a known one, or the sheet's own if that is unchanged."""
+    states = [known.state] if known else [review.shown]
+    with suppress(InputError):
+        states.append(load_json(review.shown))
+    asked = {
+        name: each.model_dump() | {"taught_by": "review"} for name, each in champion.questions.by_id.items()
+    }
+    for state in filter(lambda state: isinstance(state, str | list | dict), states):
+        record = Record.model_validate({"state": state, "questions": asked, "task": LIVE_TASK})
+        if record.state_hash() == key:
+            review.apply(record, {each.id: each.renamed for each in champion.manifest.spec.questions or ()})
+            answers = {name: each for name, each in record.questions.items() if each.is_labelled}
+            return (known or record).model_copy(update={"questions": answers})
+    raise InputError(
+        f"{review.place}: its text was shortened or changed, and neither the log nor the champion's data has "
+        "it. Restore the text, or leave the row's answers empty."
+    )
+
+
+def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[str], memory: Memory) -> News:
+    position = champion.manifest.lineage.read
+    since = max(filter(None, [memory.until, position.until if position else None]), default=None)
+    has_promises = bool(champion.manifest.promises)
+    found = find_dataset(champion.manifest.lineage.dataset)
+    dataset = found.download() if found else None
+    records = [
+        (split, each) for split in HELD_OUT if dataset for each in dataset.sample(split, STORED_RECORDS)
+    ]
+    splits = {record.state_hash(): split for split, record in records}
+    trained = champion.trained_states()
+
+    def place(record: Record, shares: dict[Split, float]) -> tuple[Split, Record]:
+        key = record.state_hash()
+        usual: Split = "train" if key in trained else _choose_split(record, shares, has_promises)
+        return splits.setdefault(key, usual), record
+
+    new = 0
+    logged = []
+    for record, only_trains, count in _read_log(champion, log, since) if log else ():
+        logged.append((record, only_trains))
+        new += count
+        if len(logged) >= 2 * MAX_LOGGED:
+            del logged[:MAX_LOGGED]
+    for record, only_trains in sorted(logged[-MAX_LOGGED:], key=lambda pair: pair[1]):
+        if not (only_trains and splits.get(record.state_hash(), "train") != "train"):
+            records.append(place(record, {} if only_trains else SHARES))
+
+    reviews = _read_sheets(champion, sheets)
+    earlier = (record for _, record in dataset.records("train")) if dataset and reviews else ()
+    known = {
+        key: each
+        for each in (*earlier, *(record for _, record in records))
+        if (key := each.state_hash()) in reviews
+    }
+    learned = (
+        champion.checkpoint.reviewed_states() if champion.checkpoint and memory.reviewed is None else set()
+    )
+    read_before = set(memory.reviewed or ())
+    hashes = []
+    for key, review in reviews.items():
+        record = _answer_sheet(champion, key, review, known.get(key))
+        records.append(place(record, reviewed_shares(review.part, record, SHARES)))
+        answers = [stable_hash(f"{key} {name} {each.label}") for name, each in record.questions.items()]
+        new += 0 if key in learned else len(set(answers) - read_before)
+        hashes += answers
+    return News(records, new, hashes)
+
+
+def write_records(champion: ResolvedModel, news: News, folder: Path) -> tuple[dict[str, Any], Counter[Split]]:
+    """Writes each split's file. Returns the recipe, and how many labelled questions each split has."""
+    latest: dict[tuple[int, str], int] = {}
+    for number, (_, record) in enumerate(news.records):
+        for question in record.questions.values():
+            key = record.state_hash(), content_key(question)
+            if not (question.taught_by and key in latest):
+                latest[key] = number
+    counts: Counter[Split] = Counter()
+    with ExitStack() as stack:
+        files = {
+            split: stack.enter_context((folder / f"{split}.jsonl").open("w", encoding="utf-8"))
+            for split in SPLITS
+        }
+        for number, (split, record) in enumerate(news.records):
+            kept = {
+                name: each
+                for name, each in record.questions.items()
+                if latest[record.state_hash(), content_key(each)] == number
+            }
+            if kept:
+                print(record.model_copy(update={"questions": kept}).as_json(), file=files[split])
+                counts[split] += (
+                    len(kept) if split == "train" else sum(each.is_labelled for each in kept.values())
+                )
+    manifest = champion.manifest
+    has_only_heads = get_traits(manifest.spec).embeds_states or bool(manifest.spec.probes)
+    recipe = {
+        "start_from": champion.uri,
+        "replay": REPLAY if manifest.lineage.dataset and not manifest.spec.probes else 0,
+        "sources": [{"files": {split: f"{split}.jsonl" for split in SPLITS}}],
+        "train": {"tune": "head"} if has_only_heads else {"batch_size": 16, "epochs": 2},
+    }
+    return recipe, counts

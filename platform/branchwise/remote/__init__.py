@@ -1,0 +1,1 @@
+"""Calling another System One endpoint, as a teacher or as the model that a version escalates to."""

@@ -1,0 +1,156 @@
+"""Dividing a request between a student and its teacher, and auditing the student at random.
+
+The teacher gets what the caller sent, and its refusals are the caller's. The student never fails a request.
+"""
+
+import asyncio
+import random
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from branchwise.contract.answers import EscalationReason, Wire, find_top
+from branchwise.contract.hashing import content_hash
+from branchwise.contract.remembering import remembering
+from branchwise.contract.requests import Question
+from branchwise.formats.decision_log import Teaching
+from branchwise.formats.takeover import LearnedQuestion, Takeover
+from branchwise.quality.martingale import USUAL_SHARE, Audit
+from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.messages import Answered
+
+MAX_INLINE_BYTES = 2**18
+
+Questions = Mapping[str, Question]
+AskStudent = Callable[[Questions], Awaitable[Answered]]
+"""Returns its answers for every state, with `x_escalated` on those that it leaves."""
+AskTeacher = Callable[[Questions, Sequence[int]], Awaitable[Sequence[Wire]]]
+"""Takes the states by their places in the request."""
+
+_hash = remembering(content_hash)
+
+
+class TaughtAnswer(dict[str, Any]):
+    """A teacher's answer, with what only the decision log is told of it."""
+
+    teaching: Teaching
+
+
+class Takeovers:
+    """One ingress's part in every student's promise."""
+
+    def __init__(self, get_breaches: Callable[[], Mapping[str, int]]) -> None:
+        """`get_breaches` returns each question's count, as the controller has it from the log."""
+        self._get_breaches = get_breaches
+        self._audits: dict[tuple[str, int], Audit] = defaultdict(Audit)
+        self._broken: set[tuple[str, int]] = set()
+        """What its own audits have shown. It does not wait for the log."""
+
+    def _is_withdrawn(self, learned: LearnedQuestion) -> bool:
+        is_known = self._get_breaches().get(learned.key, 0) > learned.breaches
+        return is_known or (learned.key, learned.breaches) in self._broken
+
+    async def answer(
+        self,
+        name: str,
+        takeover: Takeover,
+        questions: Questions,
+        num_states: int,
+        size: int,
+        ask_student: AskStudent,
+        ask_teacher: AskTeacher,
+    ) -> Answered:
+        """`name` is the student's, and `size` the request's bytes."""
+        taken = takeover.taken
+
+        def find_learned() -> dict[str, LearnedQuestion]:
+            return {id: one for id, question in questions.items() if (one := taken.get(_hash(question)))}
+
+        learned = (
+            {}
+            if not taken
+            else find_learned()
+            if size <= MAX_INLINE_BYTES
+            else await asyncio.to_thread(find_learned)
+        )
+        active = {id: one for id, one in learned.items() if not self._is_withdrawn(one)}
+        own = None
+        with suppress(Refusal):
+            own = await ask_student({id: questions[id] for id in active}) if active else None
+        audits = (self._audits[one.key, one.breaches] for one in active.values())
+        share = max((audit.choose_share(1 - takeover.agreement) for audit in audits), default=USUAL_SHARE)
+
+        responses = own.responses if own else [{"answers": {}} for _ in range(num_states)]
+        left: dict[tuple[tuple[str, EscalationReason], ...], list[int]] = defaultdict(list)
+        for row, response in enumerate(responses):
+            is_audit = random.random() < share
+            reasons: list[tuple[str, EscalationReason]] = []
+            for id in questions:
+                if id not in active:
+                    reasons.append((id, "withdrawn" if id in learned else "untrained"))
+                elif is_audit:
+                    reasons.append((id, "audit"))
+                elif not own:
+                    reasons.append((id, "unavailable"))
+                elif reason := response["answers"][id].get("x_escalated"):
+                    reasons.append((id, reason))
+            if reasons:
+                left[tuple(reasons)].append(row)
+        if own and not left:
+            return own
+
+        async def refer(reasons: dict[str, EscalationReason], rows: Sequence[int]) -> None:
+            try:
+                replies = await ask_teacher({id: questions[id] for id in reasons}, rows)
+            except Refusal:
+                answers = [responses[row]["answers"].get(id) for row in rows for id in reasons]
+                if all(answer and "x_escalated" not in answer for answer in answers):
+                    return  # it was only an audit
+                raise
+            for row, reply in zip(rows, replies, strict=True):
+                answers = responses[row]["answers"]
+                for id, reason in reasons.items():
+                    answers[id] = self._take(reply, id, reason, answers.get(id), learned.get(id), takeover)
+                responses[row] = reply | {"model": name, "answers": {id: answers[id] for id in questions}}
+
+        started = time.monotonic()
+        if len(left) == 1:
+            await refer(*next((dict(reasons), rows) for reasons, rows in left.items()))
+        else:
+            await asyncio.gather(*(refer(dict(reasons), rows) for reasons, rows in left.items()))
+        seconds = {**(own.seconds if own else {}), "escalate": time.monotonic() - started}
+        return Answered(responses, seconds, own.work if own else None)
+
+    def _take(
+        self,
+        reply: Wire,
+        id: str,
+        reason: EscalationReason,
+        own: Wire | None,
+        learned: LearnedQuestion | None,
+        takeover: Takeover,
+    ) -> TaughtAnswer:
+        """Returns the teacher's answer. In an audit, it counts whether the student's would have differed."""
+        theirs = reply["answers"][id]
+        answer = TaughtAnswer(theirs, x_model=theirs.get("x_model", reply["model"]), x_escalated=reason)
+        differs = (
+            reason == "audit"
+            and own is not None
+            and "x_escalated" not in own
+            and find_top(own)[0] != find_top(theirs)[0]
+        )
+        is_judged = learned is not None and learned.judged_by == "teacher"
+        answer.teaching = Teaching(
+            reason=reason,
+            has_action="x_action" in theirs,
+            breaches=learned.breaches if learned else 0,
+            differs=differs and is_judged,
+        )
+        if learned and is_judged and reason == "audit":
+            audit = self._audits[learned.key, learned.breaches]
+            audit.add(differs)
+            if differs and audit.is_broken(1 - takeover.agreement, takeover.confidence):
+                self._broken.add((learned.key, learned.breaches))
+        return answer
