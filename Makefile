@@ -6,8 +6,9 @@ PEERS := .venv/peers
 RUNTIMES := .venv/runtimes
 LLAMA := .venv/llama
 LOWEST := .venv/lowest
+JEVSTILLER := .venv/jevstiller
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-peers bench-gpu bench-defaults bench-encoder bench-chat bench-teach bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-peers bench-gpu bench-defaults bench-encoder bench-chat bench-learn bench-teach bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -107,6 +108,16 @@ $(PEERS)/installed:
 
 bench-chat: setup
 	$(BIN)/python benchmarks/chat.py --data $(DATA) $(BENCH)
+
+bench-learn: setup $(JEVSTILLER)/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/learning.py --data $(DATA) --jevstiller $(JEVSTILLER)/bin/jevstiller \
+		--cache .venv/stored-answers $(BENCH)
+
+$(JEVSTILLER)/installed:
+	$(PYTHON) -m venv $(JEVSTILLER)
+	$(JEVSTILLER)/bin/pip install --quiet jevstiller==0.5.3
+	touch $@
 
 bench-teach: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

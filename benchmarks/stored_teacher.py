@@ -1,6 +1,6 @@
 """Teachers whose answers are computed once and stored, and an endpoint on loopback that gives them.
 
-python benchmarks/stored_teacher.py FILE PORT
+python benchmarks/stored_teacher.py PORT FILE
 """
 
 import json
@@ -84,4 +84,4 @@ def serve(file: Path, port: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), int(sys.argv[2]))
+    serve(Path(sys.argv[2]), int(sys.argv[1]))

@@ -16,7 +16,9 @@ from tiny import ENCODERS, save_backbone, save_encoder, sentence_files
 # The files that take minutes. One that started last would run on alone, with a core idle.
 LONGEST_FIRST = (
     "test_resume.py",
+    "test_learning.py",
     "test_encoders.py",
+    "test_retrain.py",
     "test_embedded.py",
     "test_score.py",
     "test_old_home.py",

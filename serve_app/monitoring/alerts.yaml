@@ -64,6 +64,15 @@ groups:
         for: 30m
         labels: {severity: ticket}
         annotations: {summary: "The decision log cannot be read, so a broken promise would go unnoticed."}
+      - alert: BranchwiseTakeoverWithdrawn
+        expr: branchwise_alert{reason="takeover_withdrawn"} == 1
+        labels: {severity: ticket}
+        annotations: {summary: "A student broke its promise, so the teacher answers that question again."}
+      - alert: BranchwiseLearningFails
+        expr: branchwise_alert{reason=~"learning_failed|learning_stalled"} == 1
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: No student can be trained. Answers and audits go on.}
       - alert: BranchwiseNeverExplores
         expr: branchwise_alert{reason="never_explored"} == 1
         for: 1h

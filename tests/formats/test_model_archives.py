@@ -11,10 +11,15 @@ from branchwise import Decider
 from branchwise.artifacts.checkpoint import Checkpoint
 from branchwise.artifacts.dataset import Dataset
 from branchwise.artifacts.folds import WORDS_OUT_OF_FOLD, OutOfFold
+from branchwise.formats.decision_log import DecisionLog
 from branchwise.formats.manifest import Manifest
+from branchwise.formats.takeover import TrafficCase
 from branchwise.formats.teacher_answers import make_answer_key
+from branchwise.loading.endpoints import require_allowed
 from branchwise_pipelines.ingest.preview import first_records
 from branchwise_pipelines.recipe.load import load_recipe
+from branchwise_pipelines.retrain.folder import TRAFFIC, RetrainingFolder
+from branchwise_pipelines.retrain.ledger import Ledger
 from branchwise_pipelines.teacher.asking import ask, make_answerer, read_logits
 from tiny import numbers
 
@@ -25,6 +30,7 @@ MODELS = {
     "optimised-1": ["causal", "encoder"],
     "pair-2": ["pair"],
     "probed-2": ["probed"],
+    "student-2": ["student"],
     "taught-1": ["student"],
     "worded-2": ["worded"],
 }
@@ -110,3 +116,19 @@ def test_a_teachers_answers_a_review_sheet_and_an_escalated_decision_are_still_r
     assert all(record["questions"]["colour"]["label"] in record["state"] for record in reviewed)
     # An untrained model gave the logged answer, so it is read but does not teach.
     assert recipe.teacher.model in caplog.text and "1, to 'colour'" in caplog.text
+
+
+def test_a_students_log_ledger_and_unfinished_pass_are_still_read(tmp_path, monkeypatch):
+    with tarfile.open(ARCHIVES / "student-2.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    monkeypatch.setenv("BRANCHWISE_STORAGE", str(tmp_path / "home"))
+    manifest, folder = Manifest.read(tmp_path / "student"), RetrainingFolder("student")
+    stored, counted = Ledger.load(folder, manifest.escalation.to), Ledger(teacher=manifest.escalation.to)
+    counted.catch_up(DecisionLog.open(str(tmp_path / folder.find_log())), "student", manifest.takeover)
+    assert stored.questions == counted.questions
+    assert [(each.audit.checked, each.audit.recent) for each in stored.questions.values()] == [(10, [5])]
+    assert stored.count_new(manifest.takeover, folder.recall()) == folder.find_plan().new == 110
+    lines = (folder.in_hand / TRAFFIC).read_bytes().splitlines()
+    assert {TrafficCase.model_validate_json(line).teacher for line in lines} == {"true"}
+    manifest.escalation.to = "http://127.0.0.1:9"
+    require_allowed(manifest, "student")

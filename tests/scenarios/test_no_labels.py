@@ -38,7 +38,7 @@ def test_the_guide_leads_from_an_unlabelled_file_to_a_pair_that_learns_from_its_
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     shutil.copy(ROOT / "docs/tickets.csv", tmp_path)
     steps = [block.replace(CHAT, SMALLER) for block in blocks(PAGE, "sh")]
-    strip, init, teach, review, again, escalate, serve, curl, learn = steps
+    _, strip, init, teach, review, again, escalate, serve, curl, learn = steps
 
     shell(strip + init)
     recipe = tmp_path / "inbox.yaml"

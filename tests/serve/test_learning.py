@@ -6,9 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from answers import save_encoder_checkpoint
 from branchwise import Decider
+from branchwise.contract.answers import find_top
 from branchwise.contract.requests import Request
+from branchwise.lifecycle.versions import import_model
 from branchwise.loading.resolve import fetch_model
+from branchwise.registry.aliases import Aliases
+from branchwise.registry.versions import Registry
+from branchwise.storage.home import exclusively
 from calling import alerts, call, endpoint, metric, status, wait_for
 from commands import branchwise
 from mock_teacher import mock_teacher
@@ -68,6 +74,7 @@ def teacher():
         yield server
 
 
+@pytest.mark.slow
 def test_a_student_takes_over_gives_a_question_back_and_stays_rolled_back(teacher, backbone_of, tmp_path):
     flags = (teacher.url, "--learn", "--agreement", 0.9, "--student", backbone_of("bert"))
     name = f"{teacher.url.removeprefix('http://').replace(':', '-')}-student"
@@ -132,3 +139,44 @@ def test_a_student_takes_over_gives_a_question_back_and_stays_rolled_back(teache
         assert share(ask(url, 400, 5)["colour"]) == 0
         wait_for(lambda: max(each["answers"] for each in learning(url)["questions"]) > 1300)
         assert learning(url)["state"] == "paused"
+
+
+def test_a_registered_teacher_is_relieved_though_a_promotion_is_killed(home, backbone_of, tmp_path):
+    encoder = backbone_of("bert")
+    import_model(str(save_encoder_checkpoint(tmp_path / "wise", encoder, "apart", "wise")))
+    Aliases(Registry(), "wise").promote("champion", 1, None, "It is the teacher.")
+    flags = ("models:/wise@champion", "--learn", "--agreement", 0.9, "--student", encoder)
+    states = [draw_state(random.Random(seed)) for seed in range(700)]
+    requests = [{"state": state, "questions": QUESTIONS} for state in states]
+    teachers = [each["answers"] for each in Decider.load("models:/wise/1").decide_many(requests)]
+
+    def ask_by_id(url, start, end):
+        body = {"model": "wise", "states": states[start:end], "x_ask": list(QUESTIONS)}
+        code, reply, _ = call(url, body, "/v1/systemone/batch")
+        assert code == 200, reply
+        return [each["answers"] for each in reply["results"]]
+
+    with (
+        endpoint(tmp_path, *flags, status=-signal.SIGKILL) as (url, command),
+        exclusively(home / "aliases.lock"),
+    ):
+        for own, theirs in zip(ask_by_id(url, 0, 500), teachers, strict=False):
+            assert own["round"]["noul"] == pytest.approx(theirs["round"]["noul"], abs=1e-4)
+        wait_for(lambda: (home / "reports" / "wise-student-2.html").exists() or alerts(url))
+        assert not alerts(url)
+        (task,) = (each for each in command.children(True) if "ray::_work" in each.cmdline()[:1])
+        assert task.nice() > command.nice()
+        command.kill()
+        wait_for(lambda: not task.is_running() or task.status() == "zombie", 30)
+
+    with endpoint(tmp_path, *flags) as (url, _):
+        wait_for(lambda: "student" in stages(url).values() or alerts(url))
+        assert status(url)["models"][0]["model"] == "wise-student/2"
+        pairs = [
+            (own[name], theirs[name])
+            for own, theirs in zip(ask_by_id(url, 500, 700), teachers[500:], strict=True)
+            for name in QUESTIONS
+        ]
+        assert share([own for own, _ in pairs]) > 0.3
+        assert sum(find_top(own)[0] != find_top(theirs)[0] for own, theirs in pairs) <= 0.1 * len(pairs)
+    assert "Serve its teacher with --learn" in branchwise("serve", "models:/wise-student/2", status=2).stderr

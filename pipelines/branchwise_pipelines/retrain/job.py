@@ -35,7 +35,7 @@ REMEMBERED_PASSES = 100
 
 
 class TooLittle(Exception):
-    """Says why a pass would be of no use."""
+    """Says why a pass would be of no use, and then how much is new."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def retrain(name: str, given: Given) -> Retraining:
                 champion, folder, memory.model_copy(update={"policy": policy_file}), given, policy
             )
         except TooLittle as reason:
-            return Retraining(model=champion.uri, outcome="too little", message=str(reason))
+            message, new = reason.args
+            return Retraining(model=champion.uri, outcome="too little", message=message, new=new)
         # Before any threshold is tested, so that no later attempt can spend the same risk.
         folder.remember(memory.model_copy(update=plan.then.model_dump(include={"attempts", "times"})))
         try:
@@ -151,7 +152,8 @@ def _plan_student(
     if not written:
         raise TooLittle(
             f"Too little is new. A question needs {count_needed(manifest.takeover):,} of the teacher's "
-            "answers at first, and then about a third more for each pass."
+            "answers at first, and then about a third more for each pass.",
+            plan.new,
         )
     plan.recipe, plan.takeover = written
     plan.teacher = manifest.escalation
@@ -173,13 +175,15 @@ def _plan_successor(
     plan.new, plan.then.reviewed = news.new, news.reviewed
     if news.new < given.min_new:
         raise TooLittle(
-            f"Too little is new: {news.new:,} answers, and a pass takes {given.min_new:,} (--min-new)."
+            f"Too little is new: {news.new:,} answers, and a pass takes {given.min_new:,} (--min-new).",
+            news.new,
         )
     plan.recipe, counts = successor.write_records(champion, news, scratch)
     for split, floor in {"train": 1, "test": 1, **policy.at_least.by_split()}.items():
         if (count := counts[split]) < max(1, floor):  # type: ignore[index]
             raise TooLittle(
-                f"Too little is labelled: the {split} split has {count:,}, and needs {max(1, floor):,}."
+                f"Too little is labelled: the {split} split has {count:,}, and needs {max(1, floor):,}.",
+                news.new,
             )
 
 

@@ -147,7 +147,10 @@ def _ask_endpoint(endpoint: Endpoint, predictions: list[Prediction]) -> list[Pre
     if predictions:
         logger.info("Asking %s %s questions", endpoint.url, f"{len(predictions):,}")
     asked = [{own.question_id: recall_question(content_json(own.question))} for own in predictions]
-    requests = [Request(state=own.state, questions=one) for own, one in zip(predictions, asked, strict=True)]
+    requests = [
+        Request.model_construct(state=own.state, questions=one)
+        for own, one in zip(predictions, asked, strict=True)
+    ]
     answered = []
     for own, reply in zip(predictions, ask(endpoint, requests), strict=True):
         if not isinstance(reply, Response):

@@ -156,7 +156,10 @@ class Location:
         return {name: f"{self} {_version(info)}" for name, info in listed.items() if info.is_file}
 
     def size(self) -> int:
-        """Returns the bytes of all the files in this folder."""
+        """Returns the bytes of this file, or of all the files in this folder."""
+        with self._opened() as (filesystem, path):
+            if (own := filesystem.get_file_info(path)).is_file:
+                return int(own.size)
         return sum(info.size for info in self._listed(is_deep=True).values() if info.is_file)
 
     def read_bytes(self) -> bytes:
