@@ -116,7 +116,7 @@ bench-learn: setup $(JEVSTILLER)/installed
 
 $(JEVSTILLER)/installed:
 	$(PYTHON) -m venv $(JEVSTILLER)
-	$(JEVSTILLER)/bin/pip install --quiet jevstiller==0.5.3
+	$(JEVSTILLER)/bin/pip install --quiet jevstiller==0.5.3 'tokenizers<1'
 	touch $@
 
 bench-teach: setup

@@ -125,7 +125,7 @@ class Replay:
         self.calls.append(after["calls"] - before["calls"])
         self.questions.append(after["questions"] - before["questions"])
         during: list[float] = []
-        while self.is_ours and self.learning()["state"] == "training":
+        while self.is_ours and self.learning()["state"] in ("training", "switching"):
             for state in random.Random(len(during)).sample(self.work.states, PROBE_RATE):
                 during.append(self._ask(connection, state, PROBE_RATE, **{"x-branchwise-log": "false"})[1])
         if during:

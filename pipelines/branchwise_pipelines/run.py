@@ -1,7 +1,7 @@
 """A recipe from end to end: ingest, train, calibrate, evaluate, register. Each needs a connection to Ray."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from branchwise.lifecycle.promote import promote, promote_once
 from branchwise.lifecycle.results.versions import Verdict
 from branchwise.registry.aliases import Aliases, check_names
 from branchwise.registry.versions import Registry, Version
-from branchwise.storage.location import storage
+from branchwise.storage.location import Location, storage
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train import RunResult, TrainResult
 from branchwise_pipelines.train.driver.draft import Draft
@@ -67,7 +67,8 @@ class Terms:
     takeover: Takeover | None = None
     teacher: Escalation | None = None
     traffic: Sequence[TrafficCase] = ()
-    """These three are for a student."""
+    speed_up: Callable[[Draft, Setup, KnownVectors, Location], Draft] | None = None
+    """These four are for a student. The last may write more of the draft's files to that place."""
 
 
 def run_recipe(
@@ -101,6 +102,8 @@ def register_recipe(recipe: Recipe, resume: str | None, name: str | None, terms:
             registry = Registry()
             champion = find_champion(registry, recipe.name, alias)
             capacity = Capacity.of_cluster("training")
+            if terms.speed_up and not draft.out.is_whole():
+                draft = capacity.run(terms.speed_up, draft, folder.setup(), vectors, folder.root / "faster")
             finished: RunEvaluation = capacity.run(
                 _finish, draft, folder.setup(), champion, recipe.baseline, vectors, terms
             )

@@ -111,6 +111,11 @@ class FittedWords:
         probes = OffTopicProbes.measure(words, model.guard, encode, drawn)
         return cls(words, OutOfFold.collect(answers), {record.state_hash() for record in read}, probes)
 
+    def write(self, folder: Path) -> None:
+        (folder / WORDS).write_bytes(dump_words(self.words))
+        if self.out_of_fold:
+            self.out_of_fold.write(folder, WORDS_OUT_OF_FOLD)
+
     def attach(self, model: ResolvedModel, folder: Path) -> ResolvedModel:
         """Returns the model with these words, in a new folder that shares its files."""
         assert model.checkpoint
@@ -119,9 +124,7 @@ class FittedWords:
         for name in (checksums.FILE, TRAINED_STATES, WORDS, WORDS_OUT_OF_FOLD):
             (folder / name).unlink(missing_ok=True)
         save_hashes(model.trained_states() | self.trained, folder / TRAINED_STATES)
-        (folder / WORDS).write_bytes(dump_words(self.words))
-        if self.out_of_fold:
-            self.out_of_fold.write(folder, WORDS_OUT_OF_FOLD)
+        self.write(folder)
         checkpoint = Checkpoint(folder)
         checkpoint.match_modes()
         return replace(model.with_manifest(words=self.words.settings), checkpoint=checkpoint)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from branchwise.artifacts.erasures import follow_log
@@ -191,19 +192,20 @@ def _carry_out(plan: Plan, folder: RetrainingFolder, policy: Policy) -> Retraini
     recipe = validated(Recipe, plan.recipe | {"data_root": str(folder.in_hand)})
     with connected_to_train(recipe):
         from branchwise.lifecycle.promote import promote_once
+        from branchwise_pipelines.retrain.speed import optimise_alike, speed_up_student
         from branchwise_pipelines.run import Terms, register_recipe
 
-        lines = (folder.in_hand / TRAFFIC).read_bytes().splitlines() if plan.takeover else []
-        terms = Terms(
-            policy, plan.read, plan.takeover, plan.teacher, list(map(TrafficCase.model_validate_json, lines))
-        )
+        terms = Terms(policy, plan.read)
+        if plan.takeover:
+            lines = (folder.in_hand / TRAFFIC).read_bytes().splitlines()
+            traffic = list(map(TrafficCase.model_validate_json, lines))
+            speed_up = partial(speed_up_student, plan.takeover)
+            terms = Terms(policy, plan.read, plan.takeover, plan.teacher, traffic, speed_up)
         run, version, verdict = register_recipe(recipe, None, plan.run, terms)
     registry = Registry()
     report = run.report
     parent = fetch_model(recipe.start_from).manifest if recipe.start_from else None
     if parent and (parent.words or parent.precision):
-        from branchwise_pipelines.retrain.speed import optimise_alike
-
         version, verdict, report = optimise_alike(version, run.dataset, policy) or (version, verdict, report)
     result = Retraining(
         model=version.uri,

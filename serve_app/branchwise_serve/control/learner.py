@@ -12,6 +12,7 @@ from branchwise.errors import InputError, first_line
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.formats.manifest import Manifest
 from branchwise.formats.takeover import Takeover
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.storage.location import Location
 from branchwise_pipelines.retrain import Retraining
 from branchwise_pipelines.retrain.folder import RetrainingFolder
@@ -121,17 +122,18 @@ class Learner:
         self._folder = RetrainingFolder(route.model.manifest.name)
         self._ledger = Ledger.load(self._folder, self._teacher)
         self._pass: asyncio.Task[Retraining | None] | None = None
-        self._is_paused = False
+        self._is_paused = self._is_switching = False
         self._saved_at = self._trimmed_at = 0.0
         self._wait = self._waits_until = 0.0
         self._registry: Any = None
         self.status = self._describe(route.model.manifest)
 
-    def _catch_up(self, manifest: Manifest) -> tuple[bool, bool]:
+    def _catch_up(self, model: ResolvedModel) -> tuple[bool, bool]:
         """Reads the log and the registry. Returns whether a pass is due, and whether the teacher is new."""
         from branchwise.registry.aliases import Aliases
         from branchwise.registry.versions import Registry
 
+        manifest = model.manifest
         assert manifest.takeover and manifest.escalation
         ledger = self._ledger
         if ledger.teacher != manifest.escalation.to:
@@ -149,7 +151,9 @@ class Learner:
             self._saved_at = time.monotonic()
 
         self._registry = self._registry or Registry()
-        self._is_paused = Aliases(self._registry, manifest.name).is_rolled_back(CHAMPION)
+        aliases = Aliases(self._registry, manifest.name)
+        self._is_paused = aliases.is_rolled_back(CHAMPION)
+        self._is_switching = model.ref != VersionRef(manifest.name, aliases.holders.get(CHAMPION, 0))
         teacher, ref = self._teacher, parse_ref(self._settings.teacher)
         if isinstance(ref, AliasRef) and (
             number := approved_version(Aliases(self._registry, ref.name), ref.alias)
@@ -166,7 +170,7 @@ class Learner:
             self._end_pass(route.label, self._pass)
         is_due = has_new_teacher = False
         try:
-            is_due, has_new_teacher = await asyncio.to_thread(self._catch_up, manifest)
+            is_due, has_new_teacher = await asyncio.to_thread(self._catch_up, route.model)
         except Exception as error:  # answers and audits go on
             self._monitor.alert(
                 route.label, "learning_stalled", f"It cannot follow the log. {str(error)[:500]}"
@@ -209,7 +213,13 @@ class Learner:
             _describe_question(key, ledger.questions[key], takeover)
             for key in ledger.list_commonest(takeover)
         ]
-        states = {"training": self._pass, "paused": self._is_paused, "waiting": is_due, "watching": True}
+        states = {
+            "training": self._pass,
+            "switching": self._is_switching,
+            "paused": self._is_paused,
+            "waiting": is_due,
+            "watching": True,
+        }
         return Learning(
             teacher=ledger.teacher,
             agreement=takeover.agreement,

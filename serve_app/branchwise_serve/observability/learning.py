@@ -27,7 +27,7 @@ class Learning(BaseModel):
     teacher: str
     agreement: float
     state: str
-    """`watching`, `training`, `paused` after a rollback, or `waiting` after a pass that failed."""
+    """`watching`, `training`, `switching` to the champion, `paused` by a rollback, or `waiting` to retry."""
     requests: int
     calls_saved: int
     questions: list[QuestionStatus]

@@ -14,6 +14,7 @@ from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.versions import Registry
 from branchwise.storage.home import exclusively
+from branchwise_pipelines.optimize import search, trials
 from branchwise_pipelines.recipe.load import load_recipe
 from branchwise_pipelines.retrain import job
 from branchwise_pipelines.retrain.folder import RetrainingFolder
@@ -27,10 +28,9 @@ from toy_task import QUESTIONS, boxes, write_pile
 BOXES = list(boxes(3000).items())
 
 
-def train(name, folder, backbone):
-    recipe = write_pile(folder, backbone, BOXES[:400], name=name, promote_to="champion", guard=[])
-    run_recipe(load_recipe(recipe))
-    return name
+def train(name, folder, backbone, rows=400):
+    recipe = write_pile(folder, backbone, BOXES[:rows], name=name, promote_to="champion", guard=[])
+    return name, run_recipe(load_recipe(recipe)).dataset
 
 
 def add_outcomes(log, name, rows):
@@ -47,7 +47,7 @@ def champion(name):
 
 
 def test_a_pass_learns_what_is_new_once_and_a_rollback_stays(cluster, backbone_of, tmp_path, capsys):
-    name = train("retrained", tmp_path, backbone_of("bert"))
+    name, _ = train("retrained", tmp_path, backbone_of("bert"))
     with pytest.raises(InputError, match="No decision log of retrained is known"):
         retrain(name, Given())
     log = write_log(tmp_path / "log", [])
@@ -72,7 +72,7 @@ def test_a_pass_learns_what_is_new_once_and_a_rollback_stays(cluster, backbone_o
 
 
 def test_sheets_teach_and_the_policy_is_remembered(cluster, backbone_of, tmp_path, capsys):
-    name = train("reviewed", tmp_path, backbone_of("bert"))
+    name, _ = train("reviewed", tmp_path, backbone_of("bert"))
     with (tmp_path / "new.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["text"], *([state] for state, _ in BOXES[400:700])])
     capsys.readouterr()
@@ -90,6 +90,8 @@ def test_sheets_teach_and_the_policy_is_remembered(cluster, backbone_of, tmp_pat
         sheet,
     )
     rows = list(csv.DictReader(sheet.open(encoding="utf-8-sig")))
+    for row in rows[::2]:  # the model is too sure of these rows to pick any
+        row["review key"] = row["review key"].replace("random", "teach")
     with sheet.open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()
@@ -110,7 +112,7 @@ def test_sheets_teach_and_the_policy_is_remembered(cluster, backbone_of, tmp_pat
 
 
 def test_a_pass_that_dies_after_the_alias_moved_ends_as_promoted(cluster, backbone_of, tmp_path, monkeypatch):
-    name = train("interrupted", tmp_path, backbone_of("bert"))
+    name, _ = train("interrupted", tmp_path, backbone_of("bert"))
     log = write_log(tmp_path / "log", [])
     add_outcomes(log, name, BOXES[400:800])
     carry_out = job._carry_out
@@ -129,7 +131,7 @@ def test_a_pass_that_dies_after_the_alias_moved_ends_as_promoted(cluster, backbo
 
 @pytest.mark.slow
 def test_a_pass_that_is_killed_at_its_promotion_resumes(cluster, home, backbone_of, tmp_path):
-    name = train("killed", tmp_path, backbone_of("bert"))
+    name, _ = train("killed", tmp_path, backbone_of("bert"))
     log = write_log(tmp_path / "log", [])
     add_outcomes(log, name, BOXES[400:800])
     with (
@@ -145,16 +147,18 @@ def test_a_pass_that_is_killed_at_its_promotion_resumes(cluster, home, backbone_
 
 
 @pytest.mark.slow
-def test_an_optimised_champions_successor_is_as_fast(cluster, backbone_of, tmp_path, capsys):
-    name = train("quick", tmp_path, backbone_of("bert"))
+def test_an_optimised_champions_successor_is_as_fast(cluster, backbone_of, tmp_path, capsys, monkeypatch):
+    # By this clock the words cost nothing.
+    monkeypatch.setattr(trials, "records_a_second", lambda engine, records: 1)
+    for module in (trials, search):
+        monkeypatch.setattr(module, "time_words", lambda model, roles: 1e-3 * bool(model.words))
+    name, dataset = train("quick", tmp_path, backbone_of("bert"), 2000)
     capsys.readouterr()
-    faster = command(
-        capsys, "models", "optimize", champion(name).uri, champion(name).manifest.lineage.dataset
-    )
+    faster = command(capsys, "models", "optimize", champion(name).uri, dataset)
     command(capsys, "models", "promote", faster["model"])
     assert champion(name).manifest.words
     log = write_log(tmp_path / "log", [])
-    add_outcomes(log, name, BOXES[400:800])
+    add_outcomes(log, name, BOXES[2000:2900])
     assert retrain(name, Given(str(log.root))).outcome == "promoted"
     assert champion(name).manifest.words
     requests = [{"state": state, "questions": {"colour": QUESTIONS["colour"]}} for state, _ in BOXES[-50:]]

@@ -30,6 +30,7 @@ function canaryFacts(canary) {
 const STATES = {
   watching: "Collecting answers",
   training: "Training a student",
+  switching: "Loading the new version",
   waiting: "Waiting to try again",
   paused: "Paused by a rollback",
 };
