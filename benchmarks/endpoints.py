@@ -7,11 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ def row(what: str, figure: str, target: str, is_met: bool) -> bool:
 class Server:
     port: int
     process: psutil.Process
+    said: list[str] = field(default_factory=list)
+    """The lines of its standard error so far."""
 
     @property
     def url(self) -> str:
@@ -100,8 +103,12 @@ def endpoint(model: str, *options: str, **variables: str) -> Iterator[Server]:
             [*command, *options], stderr=subprocess.PIPE, text=True, env=os.environ | variables
         ) as process:
             try:
-                next(line for line in process.stderr if "Serving at" in line)
-                yield Server(port, psutil.Process(process.pid))
+                server = Server(port, psutil.Process(process.pid))
+                threading.Thread(target=server.said.extend, args=[process.stderr], daemon=True).start()
+                while not any("Serving at" in line for line in server.said):
+                    assert process.poll() is None, "".join(server.said)
+                    time.sleep(0.01)
+                yield server
             finally:
                 process.terminate()
 

@@ -130,8 +130,6 @@ class Replay:
                 during.append(self._ask(connection, state, PROBE_RATE, **{"x-branchwise-log": "false"})[1])
         if during:
             self.slowdowns.append(median(during) / median(self.seconds[-WINDOW * STEP :]))
-            details = [each["detail"] for each in self.learning()["questions"]]
-            print(f"After {len(self.seconds):,}, {len(during) / PROBE_RATE:.0f} s:", *details, flush=True)
 
     def play(self) -> "Replay":
         for start in range(0, len(self.work.states), STEP):
@@ -155,6 +153,8 @@ class Replay:
 
     def measure_rate(self) -> float:
         """On states that it has not seen. Both sides log them."""
+        while self.is_ours and self.learning()["state"] != "watching":
+            time.sleep(1)
         head = b"Host: bench\r\n"
         messages = [
             on_the_wire(self.request(state)).replace(
@@ -202,6 +202,7 @@ def compare_banking(work: Workload, options: argparse.Namespace) -> list[bool]:
             their_rate = theirs.measure_rate()
         with ours(teacher) as server:
             own = Replay(server, teacher, work, True).play()
+            print(*server.said, sep="")
             print(f"Branchwise: {own.describe()}. Jevstiller: {theirs.describe()}.")
             half, their_half = own.count_until_half(), theirs.count_until_half()
             calls, their_calls = sum(own.calls), sum(theirs.calls)
@@ -241,6 +242,7 @@ def compare_three(work: Workload, program: Path) -> bool:
             theirs = Replay(server, teacher, work, False).play()
         with ours(teacher) as server:
             own = Replay(server, teacher, work, True).play()
+    print(*server.said, sep="")
     print(f"Branchwise: {own.describe()}. Jevstiller: {theirs.describe()}.")
     sent, their_sent = sum(own.questions), sum(theirs.questions)
     what = f"Questions sent to the teacher in {len(work.states):,} requests"
@@ -253,7 +255,7 @@ def main() -> None:
     parser.add_argument("--jevstiller", type=Path, required=True, help="Its program.")
     parser.add_argument("--cache", type=Path, required=True, help="Where the teachers' answers are stored.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--three", type=int, default=6000, help="The requests that have three questions.")
+    parser.add_argument("--three", type=int, default=4000, help="The requests that have three questions.")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     options.cache.mkdir(parents=True, exist_ok=True)

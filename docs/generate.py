@@ -24,7 +24,7 @@ from branchwise.lifecycle.costs import CostsFile
 from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise.lifecycle.results import comparison, evaluation, promises, versions
 from branchwise_cli.main import branchwise
-from branchwise_pipelines import clean, cluster, doctor, feedback, ingest, review, score, train
+from branchwise_pipelines import clean, cluster, doctor, feedback, ingest, retrain, review, score, train
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_serve.client import http
 
@@ -58,6 +58,7 @@ RESULTS: dict[str, Sequence[type]] = {
     "models promote": [versions.Promotion],
     "models rollback": [versions.Rollback],
     "models show": [versions.VersionDetails],
+    "retrain": [retrain.Retraining],
     "review": [review.ReviewResult],
     "run": [train.RunResult],
     "score": [score.ScoreResult],

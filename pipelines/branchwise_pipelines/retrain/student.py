@@ -34,7 +34,7 @@ RECORDS = "records.jsonl"
 _EXCERPTS = 500
 
 
-class Row(NamedTuple):
+class LoggedRow(NamedTuple):
     """One question of a logged request."""
 
     request_id: str
@@ -51,10 +51,10 @@ class _Latest:
 
     max_rows: int
     max_size: int
-    rows: deque[Row] = field(default_factory=deque)
+    rows: deque[LoggedRow] = field(default_factory=deque)
     size: int = 0
 
-    def add(self, row: Row) -> None:
+    def add(self, row: LoggedRow) -> None:
         self.rows.append(row)
         self.size += row.size
         while len(self.rows) > self.max_rows or self.size > self.max_size:
@@ -90,7 +90,7 @@ class QuestionRows:
             dict(zip(answer.question.outcomes, answer.probabilities, strict=True)) if is_current else None
         )
         label = case.known[name].label if name in case.known else None
-        row = Row(decision.request_id, decision.state, len(as_text(decision.state)), target, label)
+        row = LoggedRow(decision.request_id, decision.state, len(as_text(decision.state)), target, label)
         is_held_out = _draw("held out", row.request_id) < HELD_OUT_SHARE
         kind = "easy" if not teaching else "random" if teaching.is_random else "hard"
         if target:
@@ -111,7 +111,7 @@ class QuestionRows:
             elif target and not decision.warnings and name not in case.disputed:
                 self.taught.add(row)
 
-    def sample_outcomes(self) -> list[Row]:
+    def sample_outcomes(self) -> list[LoggedRow]:
         """Returns held-out outcomes that stand for the traffic. The others of them go to training.
 
         Hard requests may get outcomes more often than easy ones, so both are thinned to the lower rate.

@@ -14,7 +14,7 @@ from branchwise.lifecycle.predictor import LocalPredictor
 from branchwise.lifecycle.promises import tabulate_answers
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.loading.resolve import ResolvedModel
-from branchwise.quality.takeover import Reach, allot_risk, bound_differences, bound_loss
+from branchwise.quality.takeover import Proven, allot_risk, bound_differences, bound_loss
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def choose_threshold(
     has_outcomes = has_label_N.sum() >= MIN_OUTCOMES
     allowed = 1 - takeover.agreement
     risk = allot_risk(takeover.confidence, takeover.attempt) / len(takeover.questions) / (1 + has_outcomes)
-    reach: Reach | None = None
+    reach: Proven | None = None
     found = {"judged_by": "teacher", "cases": int((~has_label_N).sum())}
     if found["cases"]:
         reach = bound_differences(

@@ -17,7 +17,7 @@ SHARES_TRIED = 10
 _BETS_B = np.geomspace(0.05, 0.95, 8)
 
 
-class Reach(NamedTuple):
+class Proven(NamedTuple):
     """A threshold, and what it does on the rows."""
 
     min_lead: float
@@ -33,7 +33,7 @@ def allot_risk(confidence: float, attempt: int) -> float:
 
 def bound_differences(
     leads_N: np.ndarray, differs_N: np.ndarray, allowed: float, risk: float
-) -> Reach | None:
+) -> Proven | None:
     """Returns the loosest threshold under which at most that share differs. A lead of 0 is never answered.
 
     The differences only grow as the threshold falls, so one exact binomial test covers all thresholds.
@@ -45,10 +45,10 @@ def bound_differences(
     if not len(passing):
         return None
     last = passing[-1]
-    return Reach(float(thresholds_T[last]), float(answered_T[last] / len(leads_N)), int(failures_T[last]))
+    return Proven(float(thresholds_T[last]), float(answered_T[last] / len(leads_N)), int(failures_T[last]))
 
 
-def bound_loss(leads_N: np.ndarray, losses_N: np.ndarray, allowed: float, risk: float) -> Reach | None:
+def bound_loss(leads_N: np.ndarray, losses_N: np.ndarray, allowed: float, risk: float) -> Proven | None:
     """Returns the loosest threshold that loses at most that much accuracy beside the teacher alone.
 
     A loss is 1 where only the teacher is right, and -1 where only the student is. Gains may lie anywhere, so
@@ -62,5 +62,5 @@ def bound_loss(leads_N: np.ndarray, losses_N: np.ndarray, allowed: float, risk: 
         counts = {1: failures, -1: gains, 0: len(leads_N) - failures - gains}
         wealth_B = sum(count * np.log1p(_BETS_B * (allowed - loss)) for loss, count in counts.items())
         if np.logaddexp.reduce(wealth_B) - np.log(len(_BETS_B)) >= np.log(SHARES_TRIED / risk):
-            return Reach(float(thresholds_T[index]), len(taken) / len(leads_N), failures, gains)
+            return Proven(float(thresholds_T[index]), len(taken) / len(leads_N), failures, gains)
     return None

@@ -109,7 +109,7 @@ def _describe_question(key: str, tally: Tally, takeover: Takeover) -> QuestionSt
     )
 
 
-class Learner:
+class LearningLoop:
     """Runs in the controller. All that it knows is in the storage, so another can take its place."""
 
     def __init__(self, route: Route, settings: ServeSettings, monitor: Monitor, run_pass: RunPass) -> None:

@@ -12,7 +12,7 @@ from ray import serve
 from branchwise.cluster import ray_compat
 from branchwise.cluster.ray_compat import RayStore
 from branchwise_serve.control.keys import KeyFile
-from branchwise_serve.control.learner import Learner
+from branchwise_serve.control.learner import LearningLoop
 from branchwise_serve.control.members import sweep
 from branchwise_serve.control.promises import PromiseWatcher
 from branchwise_serve.control.rollouts import Rollouts
@@ -47,7 +47,7 @@ class Controller:
         if settings.learn:
             (route,) = self._rollouts.table.routes
             start = partial(run_pass, route.model.manifest.name, settings.learn)
-            self._learner = await asyncio.to_thread(Learner, route, settings, self._monitor, start)
+            self._learner = await asyncio.to_thread(LearningLoop, route, settings, self._monitor, start)
             await self._learner.turn(route)  # no ingress starts before it has heard of every breach
         self._tasks = [asyncio.create_task(self._keep_turning()), *self._rollouts.tasks]
         if self._learner:
