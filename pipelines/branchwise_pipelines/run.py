@@ -153,7 +153,11 @@ def _finish(
     """Runs on a node that may load the model."""
     datasets = [setup.fetch_dataset(), *setup.fetch_replayed()]
     stages = Recipe.model_validate(setup.recipe).train.stages
-    parent = setup.fetch_parent() if all(stage.fits_probes(setup.manifest.spec) for stage in stages) else None
+    spec = setup.manifest.spec
+    keeps_others = all(stage.is_solved_exactly(spec) for stage in stages) and (
+        spec.probes is not None or not datasets[1:]
+    )
+    parent = setup.fetch_parent() if keeps_others else None
     inherited = parent.manifest().calibration if parent else None
     with draft.opened() as model:
         if terms.read and not model.manifest.lineage.read:  # a repeated run keeps what it stored

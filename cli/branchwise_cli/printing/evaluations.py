@@ -45,7 +45,7 @@ def write_remarks(result: Evaluation) -> Iterator[str]:
         right = "agreement" if result.agreement_with else "accuracy"
         yield (
             f"It escalated {escalated.share:.1%} to {escalated.to}, under a probability of "
-            f"{escalated.below:.3f}. Its {right} alone is {escalated.accuracy:.4f}."
+            f"{escalated.below:.3f}. The small model's {right} alone is {escalated.accuracy:.4f}."
         )
     if scope := result.out_of_scope:
         yield f"The guard flags {scope.caught:.1%} of {scope.states:,} out-of-scope states as off-topic."

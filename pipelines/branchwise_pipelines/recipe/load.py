@@ -55,7 +55,10 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     overridden = {override.partition("=")[0] for override in overrides}
     if "backbone" in overridden and str(document.get("start_from")).startswith("hub:"):
         del document["start_from"]  # a published model fits no other backbone
-    if any(override.startswith(("start_from=chat:", "start_from=hub:")) for override in overrides):
+    if any(
+        override.startswith(("start_from=chat:", "start_from=hub:", "start_from=models:"))
+        for override in overrides
+    ):
         for key in ("backbone", "layout", "prefixes", "layers"):  # they describe the model that it replaces
             document.pop(key, None)
     for override in overrides:

@@ -3,12 +3,14 @@
 The plan is stored before anything trains, and removed last. So the next pass finishes one that was killed.
 """
 
+import logging
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from glob import has_magic
 from pathlib import Path
 
 from branchwise.artifacts.erasures import follow_log
@@ -33,6 +35,8 @@ from branchwise_pipelines.train.driver.early import connected_to_train
 from branchwise_pipelines.train.run_folder import RunFolder
 
 REMEMBERED_PASSES = 100
+
+logger = logging.getLogger(__name__)
 
 
 class TooLittle(Exception):
@@ -61,7 +65,8 @@ def retrain(name: str, given: Given) -> Retraining:
         champion = fetch_model(AliasRef(name, CHAMPION))  # the last pass may have ended only just now
         memory = folder.recall()
         policy_file = str(given.policy.resolve()) if given.policy else None
-        plan = folder.find_plan()
+        if plan := folder.find_plan():
+            logger.info("Finishing an interrupted pass as it began. Run this again for anything newer.")
         policy_file = policy_file or (plan.then if plan else memory).policy
         policy = load_policy(Path(policy_file) if policy_file else None)
         try:
@@ -89,9 +94,12 @@ def _list_sheets(champion: ResolvedModel, memory: Memory, given: Given) -> list[
     with suppress(InputError):  # its run is elsewhere, or was cleaned away
         recipe = RunFolder.find(str(champion.manifest.lineage.run_id)).setup().recipe
         sheets += [sheet["file"] for sheet in recipe.get("reviewed", ())]
-    sheets = [file for file in sheets if is_uri(file) or any(Path("/").glob(file.lstrip("/")))]
     typed = (file if is_uri(file) else str(Path(file).expanduser().resolve()) for file in given.sheets)
-    return list(dict.fromkeys([*sheets, *typed]))
+    return list(dict.fromkeys([*filter(lambda file: _is_there(file) or has_magic(file), sheets), *typed]))
+
+
+def _is_there(sheet: str) -> bool:
+    return is_uri(sheet) or any(Path("/").glob(sheet.lstrip("/")))
 
 
 def _plan(
@@ -172,7 +180,10 @@ def _plan_successor(
     policy: Policy,
     scratch: Path,
 ) -> None:
-    news = successor.gather(champion, log, plan.then.sheets, memory)
+    empty = [file for file in plan.then.sheets if has_magic(file) and not _is_there(file)]
+    for pattern in empty:
+        logger.info("No sheet matches %s yet.", pattern)
+    news = successor.gather(champion, log, [file for file in plan.then.sheets if file not in empty], memory)
     plan.new, plan.then.reviewed = news.new, news.reviewed
     if news.new < given.min_new:
         raise TooLittle(

@@ -22,6 +22,8 @@ MAX_COUNTED = 1000
 MAX_LEARNED = 32
 MAX_ID_LENGTH = 100
 RECENT_ANSWERS = 500
+# Every count is halved after so many requests, so a question that is no longer asked gives up its place.
+HALF_LIFE = 10_000
 # A first student is tried once the random answers would hold so many differences at the allowed rate.
 DIFFERENCES_TO_START = 20
 MIN_ANSWERS = 200
@@ -53,6 +55,8 @@ class Tally(BaseModel):
 
     id: str
     answers: int = 0
+    recent: float = 0
+    """Its answers, of which older ones count for less and less."""
     by_student: int = 0
     share: float = 0
     """The student's share of the recent answers."""
@@ -63,6 +67,8 @@ class Tally(BaseModel):
     taught: int = 0
     random: int = 0
     audit: Audit = Audit()
+    may_differ: float | None = None
+    """That of the student which the audit is of."""
 
     def start_again(self, breaches: int, time: datetime | None) -> None:
         self.breaches, self.since = breaches, time
@@ -70,6 +76,7 @@ class Tally(BaseModel):
 
     def add(self, teaching: Teaching | None, time: datetime, takeover: Takeover) -> None:
         self.answers += 1
+        self.recent += 1
         self.by_student += teaching is None
         self.share += ((teaching is None) - self.share) / min(self.answers, RECENT_ANSWERS)
         if teaching is None:
@@ -80,8 +87,11 @@ class Tally(BaseModel):
         if teaching.breaches < self.breaches or teaching.reason not in ("audit", "withdrawn"):
             return
         if teaching.reason == "audit":
+            if teaching.may_differ != self.may_differ:
+                self.audit, self.may_differ = Audit(), teaching.may_differ
             self.audit.add(teaching.differs)
-        is_broken = teaching.differs and self.audit.is_broken(1 - takeover.agreement, takeover.confidence)
+        allowed = self.may_differ or 1 - takeover.agreement
+        is_broken = teaching.differs and self.audit.is_broken(allowed, takeover.confidence)
         if is_broken or teaching.reason == "withdrawn":  # an ingress has seen it first
             self.start_again(teaching.breaches + 1, time)
 
@@ -148,6 +158,9 @@ class Ledger(BaseModel):
 
     def _count(self, decision: _Decision, takeover: Takeover) -> None:
         self.requests += 1
+        if self.requests % HALF_LIFE == 0:
+            for tally in self.questions.values():
+                tally.recent /= 2
         self.calls_saved += not any(answer.teaching for answer in decision.answers.values())
         for name, answer in decision.answers.items():
             if answer.teaching and answer.answered_by != self.teacher:
@@ -159,22 +172,17 @@ class Ledger(BaseModel):
 
     def _make_room(self, takeover: Takeover) -> None:
         if len(self.questions) >= MAX_COUNTED:
-            kept = self.list_commonest(takeover, MAX_COUNTED // 2)
+            # Whether a student's question is withdrawn must never be forgotten.
+            kept = [*self.list_commonest(MAX_COUNTED // 2), *self.questions.keys() & takeover.taken.keys()]
             self.questions = {key: self.questions[key] for key in kept}
 
-    def list_commonest(self, takeover: Takeover, count: int = MAX_LEARNED) -> list[str]:
-        """Returns the keys of the commonest questions. Those that were ever withdrawn or taken come first."""
-        taken = takeover.taken
-
-        def rank(key: str) -> tuple[bool, int]:
-            tally = self.questions[key]
-            return key in taken or bool(tally.by_student and tally.breaches), tally.answers
-
-        return sorted(self.questions, key=rank, reverse=True)[:count]
+    def list_commonest(self, count: int = MAX_LEARNED) -> list[str]:
+        """Returns the keys of the questions that have lately been asked most."""
+        return sorted(self.questions, key=lambda key: self.questions[key].recent, reverse=True)[:count]
 
     def list_ready(self, takeover: Takeover) -> list[str]:
         """Returns the keys of the questions that have enough answers to learn from."""
-        tallies = ((key, self.questions[key]) for key in self.list_commonest(takeover))
+        tallies = ((key, self.questions[key]) for key in self.list_commonest())
         return [
             key for key, each in tallies if each.random >= count_needed(takeover) and not each.has_actions
         ]

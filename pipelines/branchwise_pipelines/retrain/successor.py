@@ -43,6 +43,8 @@ class News(NamedTuple):
     """A later one overrules an earlier one's answer to the same question about the same state."""
     new: int
     reviewed: list[int]
+    has_held_out: bool
+    """Whether the champion has calibration records for every question. A cross-validated one has none."""
 
 
 def _list_answered_since(log: DecisionLog, since: datetime | None) -> set[str]:
@@ -122,6 +124,8 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
     records = [
         (split, each) for split in HELD_OUT if dataset for each in dataset.sample(split, STORED_RECORDS)
     ]
+    calibrated = {name for split, record in records if split == "calibration" for name in record.questions}
+    has_held_out = calibrated >= champion.questions.by_id.keys()
     splits = {record.state_hash(): split for split, record in records}
     trained = champion.trained_states()
 
@@ -159,7 +163,7 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
         answers = [stable_hash(f"{key} {name} {each.label}") for name, each in record.questions.items()]
         new += 0 if key in learned else len(set(answers) - read_before)
         hashes += answers
-    return News(records, new, hashes)
+    return News(records, new, hashes, has_held_out)
 
 
 def write_records(champion: ResolvedModel, news: News, folder: Path) -> tuple[dict[str, Any], Counter[Split]]:
@@ -189,9 +193,11 @@ def write_records(champion: ResolvedModel, news: News, folder: Path) -> tuple[di
                 )
     manifest = champion.manifest
     has_only_heads = get_traits(manifest.spec).embeds_states or bool(manifest.spec.probes)
+    # Replay would change the heads that have no news, and with no held-out records nothing could judge those.
+    keeps_others = manifest.spec.probes or (has_only_heads and not news.has_held_out)
     recipe = {
         "start_from": champion.uri,
-        "replay": REPLAY if manifest.lineage.dataset and not manifest.spec.probes else 0,
+        "replay": REPLAY if manifest.lineage.dataset and not keeps_others else 0,
         "sources": [{"files": {split: f"{split}.jsonl" for split in SPLITS}}],
         "train": {"tune": "head"} if has_only_heads else {"batch_size": 16, "epochs": 2},
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_validator, model_validator
 
 from branchwise.contract.hashing import stable_hash
 from branchwise.contract.json import Content, as_text
@@ -122,6 +122,13 @@ class LabelledScore(Score, Labelled):
     """A Score whose label is a level's number, from 0."""
 
     label: StrictInt | None = None
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _is_no_name(cls, label: object) -> object:
+        if isinstance(label, str):
+            raise ValueError("a Score's label is the number of its level, counted from 0")
+        return label
 
 
 class LabelledNoul(Noul, Labelled):

@@ -76,11 +76,6 @@ def pair_options(known: Sequence[str], asked: Sequence[str]) -> dict[int, int]:
     return pairs
 
 
-def is_same_scale(known: Question, asked: Question) -> bool:
-    """Whether both have the same levels in the same order, however they are spelled."""
-    return list(map(loosely, get_menu(known))) == list(map(loosely, get_menu(asked)))
-
-
 def menu_likeness(known: Question, asked: Question, is_worded_alike: bool = True) -> float:
     """Returns 0 for another menu and 1 for the same. A subset or a few added options lie between."""
     known_menu = get_menu(known)

@@ -95,6 +95,10 @@ class KnownQuestions:
         self._redactor = Redactor(manifest.spec.redact, never_fails=True)
         self._calibrated_on = manifest.temperatures.profiles
         self._words = manifest.words.questions if manifest.words else []
+        # A probe changes no other question's answers, however alike the two look.
+        self._open_types = {
+            known.question.type for known in self._trained or () if known.is_wildcard and manifest.spec.probes
+        }
         self._taken = manifest.takeover.taken if manifest.takeover else {}
         self.redacts = bool(manifest.spec.redact)
         self.out_of_scope = manifest.topics.out_of_scope if manifest.topics else []
@@ -212,7 +216,7 @@ class KnownQuestions:
         """Whether the model trained on it. None if it may have: its wordings varied, or it lists none."""
         if self._trained is not None:
             if not (match and match.is_same_question):
-                return False
+                return None if question.type in self._open_types else False
             return None if "instructions" in match.trained.varies else True
         if content_hash(question) in self._calibrated_on:
             return True
@@ -229,7 +233,7 @@ class KnownQuestions:
         if is_trained is False:
             message = "The model has no record of training on this question, so the answer may be a guess."
             warnings.append(QuestionWarning(type="untrained_question", message=message))
-        elif match:
+        elif match and match.is_same_question:
             options = match.new_options(question)
             if options:
                 message = f"The model never trained on {_named(options)}, as given here."

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from branchwise.contract.requests import Question
-from branchwise.contract.trained import get_menu, is_same_scale, nearest, pair_options
+from branchwise.contract.trained import get_menu, nearest, pair_options
 from branchwise.formats.manifest import Calibration, QuestionCalibration
 
 TINY = 1e-300
@@ -37,10 +37,10 @@ def centre_levels(count: int) -> np.ndarray:
     return np.arange(count) - (count - 1) / 2
 
 
-def measure_mean_levels(logits_NK: np.ndarray) -> np.ndarray:
+def measure_mean_levels(logits_NK: np.ndarray, levels_K: np.ndarray) -> np.ndarray:
     """Returns how far above the middle of its scale each row's mean level is."""
     p_NK = np.exp(logits_NK - logits_NK.max(1, keepdims=True))
-    return np.asarray(p_NK @ centre_levels(p_NK.shape[1]) / p_NK.sum(1))
+    return np.asarray(p_NK @ levels_K / p_NK.sum(1))
 
 
 def _pool_rising(values_NK: np.ndarray) -> np.ndarray:
@@ -78,12 +78,14 @@ class Scaling:
         temperatures = []
         shares = []
         self._unimodal: list[slice] = []
-        self._lines: list[tuple[slice, np.ndarray]] = []
+        self._lines: list[tuple[slice, np.ndarray, float]] = []
         for question, count, start in zip(questions, counts, self._starts_Q, strict=True):
             own = find_calibration(calibration.by_question, question)
+            pairs = pair_options(get_menu(own.asked.question), get_menu(question)) if own else {}
             if own and own.slope is not None:
-                if is_same_scale(own.asked.question, question):
-                    self._lines.append((slice(start, start + count), own.slope * centre_levels(count)))
+                if len(pairs) == count == len(own.asked.question.outcomes):
+                    levels_K = centre_levels(count)[[pairs[place] for place in range(count)]]
+                    self._lines.append((slice(start, start + count), levels_K, own.slope))
                 else:  # the places hold for no other levels
                     own = None
             temperatures.append(
@@ -94,7 +96,7 @@ class Scaling:
             if own and own.is_unimodal and count > 2:
                 self._unimodal.append(slice(start, start + count))
             if own and own.biases:
-                for asked, known in pair_options(get_menu(own.asked.question), get_menu(question)).items():
+                for asked, known in pairs.items():
                     biases_P[start + asked] = own.biases[known]
         self._biases_P = biases_P if biases_P.any() else None
         self._temperatures_P = np.array(temperatures).repeat(counts)
@@ -103,8 +105,8 @@ class Scaling:
     def apply(self, logits_NP: np.ndarray) -> np.ndarray:
         """Returns the probabilities, in the place of these float64 logits."""
         starts_Q, counts_Q = self._starts_Q, self._counts_Q
-        for span, line_K in self._lines:
-            logits_NP[:, span] = np.outer(measure_mean_levels(logits_NP[:, span]), line_K)
+        for span, levels_K, slope in self._lines:
+            logits_NP[:, span] = np.outer(measure_mean_levels(logits_NP[:, span], levels_K), slope * levels_K)
         if self._biases_P is not None:
             logits_NP += self._biases_P
         logits_NP -= np.maximum.reduceat(logits_NP, starts_Q, 1).repeat(counts_Q, 1)

@@ -74,6 +74,8 @@ class Teaching(BaseModel):
     """Those of the student's question, as its manifest counts them."""
     differs: bool = False
     """In an audit, whether the student would have answered, and otherwise."""
+    may_differ: float | None = Field(default=None, exclude_if=lambda share: share is None)
+    """As the student's question has it."""
 
     @property
     def is_random(self) -> bool:

@@ -39,6 +39,8 @@ class LearnedQuestion(BaseModel):
     min_lead: float | None = Field(default=None, allow_inf_nan=False)
     """The student answers from this `measure_leads`. None leaves the question to the teacher."""
     judged_by: Literal["teacher", "outcomes"] = "teacher"
+    may_differ: float | None = Field(default=None, gt=0, lt=1)
+    """By outcomes, the share of answers that may differ from the teacher's before that shows a change."""
     share: float = 0
     """The share of the held-out cases that the student answers."""
     cases: int = 0
@@ -63,6 +65,10 @@ class Takeover(BaseModel):
         """The questions that the student answers, by key."""
         return {question.key: question for question in self.questions if question.min_lead is not None}
 
+    def allow(self, question: LearnedQuestion) -> float:
+        """Returns the share of differences that the question's audit is tested against."""
+        return question.may_differ or 1 - self.agreement
+
     def describe(self, question: LearnedQuestion) -> str:
         allowed = f"{100 * (1 - self.agreement):.3g}"
         if question.min_lead is None:
@@ -75,4 +81,4 @@ class Takeover(BaseModel):
             evidence = (
                 f"it gains {question.gains:,} and loses {question.failures:,} of {question.cases:,} cases"
             )
-        return f"The student answers {question.share:.0%}. {promise}: {evidence}."
+        return f"The student can answer {question.share:.0%}. {promise}: {evidence}."

@@ -1,16 +1,19 @@
 """Judging a model by a policy: on its answers, on its checks, and against the champion."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
+from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from branchwise.artifacts.ref import CHAMPION, VersionRef
+from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.errors import BranchwiseError, InputError
+from branchwise.formats.erasures import LIVE_TASK
 from branchwise.lifecycle import menus, name_changes, rules
 from branchwise.lifecycle.policy import Policy
 from branchwise.lifecycle.predictor import Predictor
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
     from branchwise.registry.versions import Registry
 
 MAX_PREDECESSORS = 20
+
+# A question counts as unchanged if this share of so many answers is. Another precision tips a few.
+MIN_UNCHANGED = 0.98
+MAX_UNCHANGED = 500
 
 logger = logging.getLogger(__name__)
 
@@ -159,6 +166,30 @@ def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[
         yield f"It is judged together with {model.manifest.escalation.to}, which answered {share:.1%}."
 
 
+def _is_covered(
+    records: SourcedRecords,
+    shared: SourcedRecords,
+    models: Sequence[ResolvedModel],
+    predictor: Predictor,
+) -> bool:
+    """Whether each of a task's questions is compared on live traffic, or is answered as it was before."""
+    live = [record for _, record in shared if record.task == LIVE_TASK]
+    compared = {content_key(question) for record in live for question in record.questions.values()}
+    others = [
+        (place, record.model_copy(update={"questions": questions}))
+        for place, record in records[:MAX_UNCHANGED]
+        if (
+            questions := {
+                name: each for name, each in record.questions.items() if content_key(each) not in compared
+            }
+        )
+    ]
+    if not (live and others):
+        return bool(live)
+    ours, theirs = (predictor.predict_as_served(model, others) for model in models)
+    return fmean(one.answer == other.answer for one, other in zip(ours, theirs, strict=True)) >= MIN_UNCHANGED
+
+
 def judge(
     model: ResolvedModel,
     records: SourcedRecords,
@@ -238,7 +269,8 @@ def judge(
     is_judged = policy.per_task.accuracy is not None or policy.per_task.nll is not None
     for task in sorted(lost):
         why = "One of the two trained on all its records, so it cannot be compared."
-        if is_judged and any(record.task == task for _, record in champion.records):
+        own = [pair for pair in champion.records if pair[1].task == task]
+        if is_judged and own and not _is_covered(own, shared, (model, champion.model), predictor):
             result.rules.append(Rule(f"per_task of {task!r}", False, f"{why} Give --data."))
         else:
             result.notes.append(f"The task {task!r} is left out. {why}")

@@ -111,7 +111,11 @@ def judge_questions(result: Judgement, answered: Sequence[Prediction], limits: Q
     if len({each.question_id for each in result.predictions}) > 1:
         for rule in _judge_pair(model, result.predictions, limits):
             result.rules.append(replace(rule, name=f"per_question.{rule.name}"))
-    trained = {known.id for known in model.manifest.spec.questions or () if not known.superseded}
+    trained = {
+        known.id
+        for known in model.manifest.spec.questions or ()
+        if not (known.superseded or known.is_wildcard)
+    }
     unasked = sorted(trained - {each.question_id for each in answered})
     if answered and (unjudged := list(dict.fromkeys([*too_few, *unasked]))):
         result.notes.append(f"These questions have too few cases to be judged: {list_names(unjudged)}.")

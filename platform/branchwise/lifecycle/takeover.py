@@ -1,6 +1,7 @@
 """Setting a student's thresholds by the traffic that its teacher answered, and the gate's rule for it."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,6 +16,8 @@ from branchwise.lifecycle.promises import tabulate_answers
 from branchwise.lifecycle.results.versions import Rule
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.takeover import Proven, allot_risk, bound_differences, bound_loss
+
+MAX_DIFFERENCES = 0.9
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +62,11 @@ def choose_threshold(
     allowed = 1 - takeover.agreement
     risk = allot_risk(takeover.confidence, takeover.attempt) / len(takeover.questions) / (1 + has_outcomes)
     reach: Proven | None = None
-    found = {"judged_by": "teacher", "cases": int((~has_label_N).sum())}
+    found: dict[str, object] = {
+        "judged_by": "teacher",
+        "may_differ": None,
+        "cases": int((~has_label_N).sum()),
+    }
     if found["cases"]:
         reach = bound_differences(
             leads_N[~has_label_N], (answers_N != teachers_N)[~has_label_N], allowed, risk
@@ -69,8 +76,12 @@ def choose_threshold(
         is_teacher_wrong_N = (teachers_N != labels_N) & teachers_N.astype(bool)
         losses_N = (answers_N != labels_N).astype(int) - is_teacher_wrong_N
         by_outcomes = bound_loss(leads_N[has_label_N], losses_N[has_label_N], allowed, risk)
-        if by_outcomes and not (reach and reach.min_lead < by_outcomes.min_lead):
-            reach, found = by_outcomes, {"judged_by": "outcomes", "cases": int(has_label_N.sum())}
+        if by_outcomes and not (reach and reach.min_lead <= by_outcomes.min_lead):
+            reach = by_outcomes
+            differs_N = ((answers_N != teachers_N) & (leads_N >= reach.min_lead))[~has_label_N]
+            usual = (differs_N.sum() + 2 * math.sqrt(differs_N.sum())) / max(1, len(differs_N))
+            may_differ = min(MAX_DIFFERENCES, float(usual) + allowed)
+            found = {"judged_by": "outcomes", "cases": int(has_label_N.sum()), "may_differ": may_differ}
     unproven = {"min_lead": None, "share": 0, "failures": 0, "gains": 0}
     return question.model_copy(update=found | (reach._asdict() if reach else unproven))
 
@@ -96,9 +107,9 @@ def judge_takeover(takeover: Takeover, champions: Takeover | None) -> Rule:
     """A student is bound to its teacher and not to the champion, which it need only outdo in share."""
     learned = {question.key: question for question in takeover.questions}
     earlier = [
-        (question, learned.get(key, question))
+        (question, learned[key])
         for key, question in (champions.taken if champions else {}).items()
-        if learned.get(key, question).breaches == question.breaches
+        if key in learned and learned[key].breaches == question.breaches
     ]
     share, before = sum(each.share for each in takeover.questions), sum(old.share for old, _ in earlier)
     has_new_outcomes = any(new.labels > old.labels for old, new in earlier)

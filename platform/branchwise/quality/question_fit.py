@@ -71,11 +71,11 @@ class QuestionFit:
         """
         from scipy.optimize import minimize
 
-        means_N = measure_mean_levels(self.logits_NK)
+        levels_K = centre_levels(self.logits_NK.shape[1])
+        means_N = measure_mean_levels(self.logits_NK, levels_K)
         centre, spread = means_N.mean(), means_N.std()
         if len(np.unique(self.groups_N)) < MIN_GROUPS or spread < 1e-6:
             return None
-        levels_K = centre_levels(self.logits_NK.shape[1])
         terms = np.outer((means_N - centre) / spread, levels_K), levels_K, -(levels_K**2)
         terms_NKD = np.stack(np.broadcast_arrays(*terms), 2)
 

@@ -91,7 +91,7 @@ def _trim(log: DecisionLog) -> None:
 def _describe_question(key: str, tally: Tally, takeover: Takeover) -> QuestionStatus:
     own = next((each for each in takeover.questions if each.key == key), None)
     stage = "collecting"
-    detail = f"It has {tally.random:,} of the {count_needed(takeover):,} answers that a student needs."
+    detail = f"It has {tally.random:,} answers, and a student needs {count_needed(takeover):,}."
     if tally.has_actions:
         stage, detail = "teacher", "The teacher's answers carry actions, which a student cannot promise."
     elif own and own.breaches >= tally.breaches:
@@ -209,10 +209,10 @@ class LearningLoop:
 
     def _describe(self, manifest: Manifest, is_due: bool = False) -> Learning:
         ledger, takeover = self._ledger, manifest.takeover or Takeover()
-        questions = [
-            _describe_question(key, ledger.questions[key], takeover)
-            for key in ledger.list_commonest(takeover)
-        ]
+        keys = dict.fromkeys(
+            [*ledger.list_commonest(), *filter(ledger.questions.__contains__, takeover.taken)]
+        )
+        questions = [_describe_question(key, ledger.questions[key], takeover) for key in keys]
         states = {
             "training": self._pass,
             "switching": self._is_switching,

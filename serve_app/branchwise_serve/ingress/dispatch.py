@@ -104,7 +104,7 @@ class Dispatcher:
         self._view = view
         self._monitor = monitor
         self.remotes = Remotes()
-        self._takeovers = Takeovers(lambda: view.breaches)
+        self._takeovers = Takeovers(lambda: view.breaches, monitor)
         self._mirrors: set[asyncio.Task[None]] = set()
 
     async def answer(self, routed: Routed) -> tuple[ResolvedModel, Answered]:

@@ -20,6 +20,7 @@ from branchwise.formats.takeover import LearnedQuestion, Takeover
 from branchwise.quality.martingale import USUAL_SHARE, Audit
 from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.messages import Answered
+from branchwise_serve.observability.metrics import Monitor
 
 MAX_INLINE_BYTES = 2**18
 
@@ -41,12 +42,16 @@ class TaughtAnswer(dict[str, Any]):
 class Takeovers:
     """One ingress's part in every student's promise."""
 
-    def __init__(self, get_breaches: Callable[[], Mapping[str, int]]) -> None:
+    def __init__(self, get_breaches: Callable[[], Mapping[str, int]], monitor: Monitor) -> None:
         """`get_breaches` returns each question's count, as the controller has it from the log."""
         self._get_breaches = get_breaches
-        self._audits: dict[tuple[str, int], Audit] = defaultdict(Audit)
+        self._monitor = monitor
+        self._audits: dict[tuple[str, int, float | None], Audit] = defaultdict(Audit)
         self._broken: set[tuple[str, int]] = set()
         """What its own audits have shown. It does not wait for the log."""
+
+    def _find_audit(self, learned: LearnedQuestion) -> Audit:
+        return self._audits[learned.key, learned.breaches, learned.may_differ]
 
     def _is_withdrawn(self, learned: LearnedQuestion) -> bool:
         is_known = self._get_breaches().get(learned.key, 0) > learned.breaches
@@ -79,8 +84,8 @@ class Takeovers:
         own = None
         with suppress(Refusal):
             own = await ask_student({id: questions[id] for id in active}) if active else None
-        audits = (self._audits[one.key, one.breaches] for one in active.values())
-        share = max((audit.choose_share(1 - takeover.agreement) for audit in audits), default=USUAL_SHARE)
+        shares = (self._find_audit(one).choose_share(takeover.allow(one)) for one in active.values())
+        share = max(shares, default=USUAL_SHARE)
 
         responses = own.responses if own else [{"answers": {}} for _ in range(num_states)]
         left: dict[tuple[tuple[str, EscalationReason], ...], list[int]] = defaultdict(list)
@@ -102,13 +107,20 @@ class Takeovers:
             return own
 
         async def refer(reasons: dict[str, EscalationReason], rows: Sequence[int]) -> None:
+            def count(outcome: str) -> None:
+                for reason in reasons.values():
+                    self._monitor.escalations.labels(name, reason, outcome).inc(len(rows))
+
             try:
                 replies = await ask_teacher({id: questions[id] for id in reasons}, rows)
-            except Refusal:
+            except Refusal as refusal:
+                count(refusal.reason)
                 answers = [responses[row]["answers"].get(id) for row in rows for id in reasons]
                 if all(answer and "x_escalated" not in answer for answer in answers):
-                    return  # it was only an audit
+                    self._monitor.log("audit_failed", model=name, cause=refusal.cause or refusal.reason)
+                    return
                 raise
+            count("answered")
             for row, reply in zip(rows, replies, strict=True):
                 answers = responses[row]["answers"]
                 for id, reason in reasons.items():
@@ -141,16 +153,16 @@ class Takeovers:
             and "x_escalated" not in own
             and find_top(own)[0] != find_top(theirs)[0]
         )
-        is_judged = learned is not None and learned.judged_by == "teacher"
         answer.teaching = Teaching(
             reason=reason,
             has_action="x_action" in theirs,
             breaches=learned.breaches if learned else 0,
-            differs=differs and is_judged,
+            differs=differs,
+            may_differ=learned.may_differ if learned else None,
         )
-        if learned and is_judged and reason == "audit":
-            audit = self._audits[learned.key, learned.breaches]
+        if learned and reason == "audit":
+            audit = self._find_audit(learned)
             audit.add(differs)
-            if differs and audit.is_broken(1 - takeover.agreement, takeover.confidence):
+            if differs and audit.is_broken(takeover.allow(learned), takeover.confidence):
                 self._broken.add((learned.key, learned.breaches))
         return answer

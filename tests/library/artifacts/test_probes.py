@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from branchwise.contract.requests import Request
 from branchwise.contract.trained import TrainedQuestion
+from branchwise.decision.questions import KnownQuestions
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.family import get_family
 from branchwise.model.spec import EngineSettings, Probe
@@ -35,6 +37,14 @@ def make_probed(folder, size_weight=0.0):
         [0.3 * torch.randn(len(each.question.outcomes), width) for each in known],
     )
     return network
+
+
+def test_a_question_that_only_looks_like_a_probed_one_gets_no_warning(folder):
+    manifest = fetch_model(f"chat:{folder}").manifest.model_copy(update={"spec": make_probed(folder).spec})
+    request = Request.model_validate(
+        {"state": "", "questions": {"q": COLOUR | {"instructions": "and the lid"}}}
+    )
+    assert KnownQuestions(manifest).standing(request.questions["q"]).warnings == []
 
 
 def start(network, **settings):

@@ -197,6 +197,9 @@ def test_thirty_labels_place_the_levels_of_a_model_that_knows_only_their_order(s
     labelled = [predict(question, logits[row], int(golds[row]), row) for row in range(30)]
     calibration = fit(labelled, TRAINED)
     assert (serve(calibration, question, logits[30:]).argmax(1) == golds[30:]).mean() > 0.5
+    reversed_scale = question | {"criteria": question["criteria"][::-1]}
+    mirrored = serve(calibration, reversed_scale, logits[30:, ::-1].copy())[:, ::-1]
+    assert mirrored == pytest.approx(serve(calibration, question, logits[30:]))
     # The places say nothing of another scale.
     shorter = question | {"criteria": list("abcd")}
     assert (serve(calibration, shorter, logits[30:, :4]).argmax(1) == 2).all()

@@ -74,8 +74,14 @@ def test_outcomes_let_a_student_pass_a_teacher_that_is_often_wrong():
     labelled = [each.model_copy(update={"label": "a"}) for each in agreed]
     found = judge(agreed + labelled, ["a"] * 1200)
     assert (found.judged_by, found.share, found.gains, found.failures) == ("outcomes", 1, 150, 0)
+    assert 0.27 < found.may_differ < 0.35
     assert "accuracy" in Takeover().describe(found)
     assert judge(agreed + labelled[:99], ["a"] * 699).judged_by == "teacher"
+
+
+def test_outcomes_that_prove_no_more_leave_the_teacher_the_judge():
+    cases = [TrafficCase(key="k", state="", teacher="a", label=label) for label in [None] * 600 + ["a"] * 600]
+    assert judge(cases, ["a"] * 1200).judged_by == "teacher"
 
 
 def test_agreement_is_never_called_accuracy():

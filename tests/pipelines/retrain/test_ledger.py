@@ -47,10 +47,26 @@ def test_invented_questions_take_bounded_room_and_crowd_out_none_that_recurs(tmp
     decisions = [each for n, new in enumerate(invented) for each in (new, *[taught(n)] * (n % 10 == 0))]
     ledger = count(write_log(tmp_path / "log", decisions))
     assert len(ledger.questions) <= MAX_COUNTED
-    assert len(ledger.list_commonest(PROMISE)) == MAX_LEARNED
+    assert len(ledger.list_commonest()) == MAX_LEARNED
     (ready,) = ledger.list_ready(PROMISE)
     assert ledger.questions[ready].answers == 300
     assert not count(write_log(tmp_path / "other", invented)).count_new(PROMISE, Memory())
+
+
+def test_questions_that_are_no_longer_asked_give_up_their_places(tmp_path, monkeypatch):
+    monkeypatch.setattr("branchwise_pipelines.retrain.ledger.HALF_LIFE", 50)
+    old = [{"type": "noul", "instructions": f"was it {n}"} for n in range(MAX_LEARNED)]
+    log = write_log(tmp_path / "log", [taught(n, question=each) for n in range(210) for each in old])
+    ledger = count(log)
+    log.append("decisions", [dump_line(taught(n)) for n in range(200)])
+    assert taught(0).answers["round"].content_hash in count(log, ledger).list_ready(PROMISE)
+
+
+@pytest.mark.parametrize(("one_in", "breaches"), [(3, 0), (1, 1)])
+def test_a_student_that_outcomes_judge_may_differ_as_much_as_it_did(one_in, breaches, tmp_path):
+    audits = [taught(n, "audit", differs=n % one_in == 0, may_differ=0.4) for n in range(100)]
+    (tally,) = count(write_log(tmp_path / "log", audits)).questions.values()
+    assert tally.breaches == breaches
 
 
 def test_a_stored_ledger_goes_on_and_counts_each_request_once(tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+import yaml
 
 from branchwise import Decider, InputError
 from branchwise.formats.decision_log import dump_line
@@ -23,7 +24,8 @@ from branchwise_pipelines.run import run_recipe
 from calling import command, wait_for
 from commands import COMMAND, branchwise
 from logged import START, answered, decision, outcome, write_log
-from toy_task import QUESTIONS, boxes, write_pile
+from tiny import numbers
+from toy_task import QUESTIONS, boxes, write_pile, write_toy_recipe
 
 BOXES = list(boxes(3000).items())
 
@@ -69,6 +71,24 @@ def test_a_pass_learns_what_is_new_once_and_a_rollback_stays(cluster, backbone_o
     add_outcomes(log, name, BOXES[800:1000])
     assert retrain(name, Given()).outcome == "held"
     assert champion(name).uri == f"models:/{name}/1"
+
+
+def test_a_cross_validated_champion_is_succeeded_and_keeps_the_questions_without_news(
+    cluster, backbone_of, tmp_path
+):
+    splits = {"validation": 0, "calibration": 0, "test": 0, "cross_validate": True}
+    recipe = write_toy_recipe(tmp_path, backbone_of("bert"))
+    keys = {"name": "folded", "splits": splits, "train": {"tune": "head"}, "promote_to": "champion"}
+    recipe.write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | keys))
+    assert run_recipe(load_recipe(recipe)).cross_validated
+    log = write_log(tmp_path / "log", [])
+    add_outcomes(log, "folded", BOXES[1000:1500])
+    result = retrain("folded", Given(str(log.root), [str(tmp_path / "none-yet-*.xlsx")]))
+    assert result.outcome == "promoted", result.failed_rules
+    request = {"state": "a large red box round", "x_ask": ["size", "round"]}
+    before, after = (Decider.load(f"models:/folded/{n}").decide(request)["answers"] for n in (1, 2))
+    for name in before:
+        assert numbers(after[name]) == pytest.approx(numbers(before[name]), abs=1e-3)
 
 
 def test_sheets_teach_and_the_policy_is_remembered(cluster, backbone_of, tmp_path, capsys):

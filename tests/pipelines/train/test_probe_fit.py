@@ -61,6 +61,7 @@ def measure(model, folder):
 def answer_others(model):
     questions = {name: QUESTIONS[name] for name in ("size", "round")}
     answers = Decider.load(model).decide({"state": "a large red box", "questions": questions})["answers"]
+    assert not any("x_warnings" in answer for answer in answers.values())
     return [number for answer in answers.values() for number in numbers(answer)]
 
 
