@@ -221,7 +221,7 @@ def test_repeating_a_finished_run_does_not_undo_a_rollback(shelf):
     def finish_the_run():
         champion = find_champion(shelf.registry, shelf.name, "champion")
         verdict = Verdict(model=second, champion=champion.uri, passed=True, rules=[], notes=[])
-        promote_once(shelf.registry, shelf.registry.resolve(second), verdict, "champion")
+        promote_once(shelf.registry, shelf.registry.resolve(second), verdict, "champion", "It passed.")
 
     finish_the_run()
     assert shelf.champion() == second

@@ -72,7 +72,7 @@ def test_a_verdict_against_an_earlier_champion_moves_nothing(shelf):
     point(second)
     verdict = Verdict(model=third, champion=first, passed=True, rules=[], notes=[])
     with pytest.raises(BranchwiseError, match=f"(?s)moved to version 2 meanwhile.*{third} is registered"):
-        promote_once(shelf.registry, shelf.registry.resolve(third), verdict, "champion")
+        promote_once(shelf.registry, shelf.registry.resolve(third), verdict, "champion", "It passed.")
     with pytest.raises(BranchwiseError, match="moved to version 2 meanwhile"):
         promote(shelf.registry.resolve(first), verdict, "champion", previous=1)
     with pytest.raises(BranchwiseError, match="moved to version 2 meanwhile"):
