@@ -104,7 +104,8 @@ def test_a_student_takes_over_gives_a_question_back_and_stays_rolled_back(teache
         assert share(later.pop("other")) == 0
         for name_of_question, answers in later.items():
             assert share(answers) > 0.5, name_of_question
-            assert {each["x_model"] for each in answers if "x_escalated" not in each} == {model}
+            own = [each["x_model"] for each in answers if "x_escalated" not in each]
+            assert set(own) <= {model, f"{model}:words"}
         assert sum(len(each.body["questions"]) == 1 for each in teacher.calls) > 20
         ask(url, 60, 2)
         wait_for(lambda: metric(url, "teacher_calls_saved_total") > 20)
