@@ -48,7 +48,7 @@ function learningFacts(learning) {
 }
 
 function questionCard(question) {
-  const audit = question.judged_by === "outcomes" ? "Judged by outcomes" : `${question.differed} of ${question.audited} differ`;
+  const audit = `${question.differed} of ${question.audited} differ`;
   const facts = [["Answered by", STAGES[question.stage]], ["Student's share", percent(question.share)], ["Audit", audit]];
   return card(question.id, facts, element("p", { class: "hint" }, question.detail));
 }
