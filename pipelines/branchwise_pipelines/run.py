@@ -151,11 +151,13 @@ def _finish(
     terms: Terms,
 ) -> RunEvaluation:
     """Runs on a node that may load the model."""
-    datasets = [setup.fetch_dataset(), *setup.fetch_replayed()]
+    replayed = list(setup.fetch_replayed())
+    datasets = [setup.fetch_dataset(), *replayed]
     stages = Recipe.model_validate(setup.recipe).train.stages
     spec = setup.manifest.spec
+    # An exact fit leaves the other questions' logits alone, unless an encoder replays them.
     keeps_others = all(stage.is_solved_exactly(spec) for stage in stages) and (
-        spec.probes is not None or not datasets[1:]
+        spec.probes is not None or not replayed
     )
     parent = setup.fetch_parent() if keeps_others else None
     inherited = parent.manifest().calibration if parent else None

@@ -233,9 +233,7 @@ def _carry_out(plan: Plan, folder: RetrainingFolder, policy: Policy) -> Retraini
         result.message = (
             f"The champion was rolled back, so {version.uri} waits for `branchwise models promote`."
         )
-    elif plan.takeover and not (
-        now.takeover and (now.escalation, now.takeover.agreement) == (plan.teacher, plan.takeover.agreement)
-    ):
+    elif plan.takeover and not now.is_student_of(plan.teacher, plan.takeover.agreement):
         result.message = (
             f"{version.uri} learned from another teacher or for another promise than the champion's."
         )

@@ -68,7 +68,7 @@ class Tally(BaseModel):
     random: int = 0
     audit: Audit = Audit()
     may_differ: float | None = None
-    """That of the student which the audit is of."""
+    """The audited student's `LearnedQuestion.may_differ`. When that changes, the audit starts again."""
 
     def start_again(self, breaches: int, time: datetime | None) -> None:
         self.breaches, self.since = breaches, time
@@ -90,7 +90,7 @@ class Tally(BaseModel):
             if teaching.may_differ != self.may_differ:
                 self.audit, self.may_differ = Audit(), teaching.may_differ
             self.audit.add(teaching.differs)
-        allowed = self.may_differ or 1 - takeover.agreement
+        allowed = takeover.get_audit_limit(self.may_differ)
         is_broken = teaching.differs and self.audit.is_broken(allowed, takeover.confidence)
         if is_broken or teaching.reason == "withdrawn":  # an ingress has seen it first
             self.start_again(teaching.breaches + 1, time)

@@ -67,12 +67,12 @@ def start_learning(model: str, agreement: float, backbone: str | None, precision
     if champion and not champion.takeover:
         raise InputError(f"The registry has a model {name!r} that is no student. Rename it, or delete it.")
     blank = fetch_model(BaseRef(backbone)) if backbone else None
-    is_same = (
+    is_current = (
         champion
-        and champion.takeover
-        and (champion.escalation, champion.takeover.agreement) == (teacher, agreement)
+        and champion.is_student_of(teacher, agreement)
+        and (not blank or blank.manifest.spec.backbone == champion.spec.backbone)
     )
-    if not (champion and is_same and (not blank or blank.manifest.spec.backbone == champion.spec.backbone)):
+    if not is_current:
         _register_blank(name, backbone or SMALL_ENCODER, teacher, Takeover(agreement=agreement), holder)
     return Started(name, names, questions)
 

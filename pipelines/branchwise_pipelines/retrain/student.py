@@ -188,7 +188,7 @@ def write_records(
     usable = {
         key: own
         for key, own in questions.items()
-        if own.taught.rows and own.answer and own.answer.probabilities[1:]
+        if own.taught.rows and own.answer and len(own.answer.probabilities) > 1
     }
     if not usable:
         return None

@@ -1,7 +1,7 @@
 """The pass of a model that was trained from a recipe: its champion goes on with outcomes and reviews.
 
-The champion's held-out records stay held out, so every question is calibrated and judged again, whichever
-have news.
+The champion's held-out records stay held out, so a question is calibrated and judged again even if it has
+no new labels.
 """
 
 from collections import Counter

@@ -71,11 +71,11 @@ class Teaching(BaseModel):
     reason: EscalationReason
     has_action: bool = False
     breaches: int = 0
-    """Those of the student's question, as its manifest counts them."""
+    """The student's `LearnedQuestion.breaches`."""
     differs: bool = False
-    """In an audit, whether the student would have answered, and otherwise."""
+    """In an audit, whether the student would have given another answer."""
     may_differ: float | None = Field(default=None, exclude_if=lambda share: share is None)
-    """As the student's question has it."""
+    """The student's `LearnedQuestion.may_differ`."""
 
     @property
     def is_random(self) -> bool:

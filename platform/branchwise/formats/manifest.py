@@ -205,6 +205,13 @@ class Manifest(BaseModel):
     fitted_states: dict[FittedPart, str] = Field(default={}, exclude_if=lambda states: not states)
     """The held-out rows that chose each part, as 32-bit hashes in base64, where they are not its run's."""
 
+    def is_student_of(self, teacher: Escalation | None, agreement: float) -> bool:
+        """Whether it is a student with that teacher and that promise."""
+        return self.takeover is not None and (self.escalation, self.takeover.agreement) == (
+            teacher,
+            agreement,
+        )
+
     @property
     def promises(self) -> list[tuple[str, Promise]]:
         """Each promise after its question's id, and then the pair's."""

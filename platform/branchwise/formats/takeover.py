@@ -37,10 +37,10 @@ class LearnedQuestion(BaseModel):
     labels: int = 0
     """How many outcomes it was trained or judged on."""
     min_lead: float | None = Field(default=None, allow_inf_nan=False)
-    """The student answers from this `measure_leads`. None leaves the question to the teacher."""
+    """How far its top probability must be above the next. None leaves the question to the teacher."""
     judged_by: Literal["teacher", "outcomes"] = "teacher"
     may_differ: float | None = Field(default=None, gt=0, lt=1)
-    """By outcomes, the share of answers that may differ from the teacher's before that shows a change."""
+    """If outcomes judge it, the share of audited answers that may differ from the teacher's."""
     share: float = 0
     """The share of the held-out cases that the student answers."""
     cases: int = 0
@@ -65,9 +65,9 @@ class Takeover(BaseModel):
         """The questions that the student answers, by key."""
         return {question.key: question for question in self.questions if question.min_lead is not None}
 
-    def allow(self, question: LearnedQuestion) -> float:
-        """Returns the share of differences that the question's audit is tested against."""
-        return question.may_differ or 1 - self.agreement
+    def get_audit_limit(self, may_differ: float | None) -> float:
+        """Returns the share of differences that a question's audit is tested against."""
+        return may_differ or 1 - self.agreement
 
     def describe(self, question: LearnedQuestion) -> str:
         allowed = f"{100 * (1 - self.agreement):.3g}"

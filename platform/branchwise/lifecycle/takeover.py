@@ -17,6 +17,7 @@ from branchwise.lifecycle.results.versions import Rule
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.quality.takeover import Proven, allot_risk, bound_differences, bound_loss
 
+# An audit's limit must stay under 1, or no difference could be evidence of a change.
 MAX_DIFFERENCES = 0.9
 
 logger = logging.getLogger(__name__)
@@ -61,14 +62,14 @@ def choose_threshold(
     has_outcomes = has_label_N.sum() >= MIN_OUTCOMES
     allowed = 1 - takeover.agreement
     risk = allot_risk(takeover.confidence, takeover.attempt) / len(takeover.questions) / (1 + has_outcomes)
-    reach: Proven | None = None
+    proven: Proven | None = None
     found: dict[str, object] = {
         "judged_by": "teacher",
         "may_differ": None,
         "cases": int((~has_label_N).sum()),
     }
     if found["cases"]:
-        reach = bound_differences(
+        proven = bound_differences(
             leads_N[~has_label_N], (answers_N != teachers_N)[~has_label_N], allowed, risk
         )
     if has_outcomes:
@@ -76,14 +77,14 @@ def choose_threshold(
         is_teacher_wrong_N = (teachers_N != labels_N) & teachers_N.astype(bool)
         losses_N = (answers_N != labels_N).astype(int) - is_teacher_wrong_N
         by_outcomes = bound_loss(leads_N[has_label_N], losses_N[has_label_N], allowed, risk)
-        if by_outcomes and not (reach and reach.min_lead <= by_outcomes.min_lead):
-            reach = by_outcomes
-            differs_N = ((answers_N != teachers_N) & (leads_N >= reach.min_lead))[~has_label_N]
+        if by_outcomes and not (proven and proven.min_lead <= by_outcomes.min_lead):
+            proven = by_outcomes
+            differs_N = ((answers_N != teachers_N) & (leads_N >= proven.min_lead))[~has_label_N]
             usual = (differs_N.sum() + 2 * math.sqrt(differs_N.sum())) / max(1, len(differs_N))
             may_differ = min(MAX_DIFFERENCES, float(usual) + allowed)
             found = {"judged_by": "outcomes", "cases": int(has_label_N.sum()), "may_differ": may_differ}
     unproven = {"min_lead": None, "share": 0, "failures": 0, "gains": 0}
-    return question.model_copy(update=found | (reach._asdict() if reach else unproven))
+    return question.model_copy(update=found | (proven._asdict() if proven else unproven))
 
 
 def fit_questions(

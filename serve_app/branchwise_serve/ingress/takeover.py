@@ -73,18 +73,17 @@ class Takeovers:
         def find_learned() -> dict[str, LearnedQuestion]:
             return {id: one for id, question in questions.items() if (one := taken.get(_hash(question)))}
 
-        learned = (
-            {}
-            if not taken
-            else find_learned()
-            if size <= MAX_INLINE_BYTES
-            else await asyncio.to_thread(find_learned)
-        )
+        learned: dict[str, LearnedQuestion] = {}
+        if taken:
+            learned = find_learned() if size <= MAX_INLINE_BYTES else await asyncio.to_thread(find_learned)
         active = {id: one for id, one in learned.items() if not self._is_withdrawn(one)}
         own = None
         with suppress(Refusal):
             own = await ask_student({id: questions[id] for id in active}) if active else None
-        shares = (self._find_audit(one).choose_share(takeover.allow(one)) for one in active.values())
+        shares = (
+            self._find_audit(one).choose_share(takeover.get_audit_limit(one.may_differ))
+            for one in active.values()
+        )
         share = max(shares, default=USUAL_SHARE)
 
         responses = own.responses if own else [{"answers": {}} for _ in range(num_states)]
@@ -163,6 +162,6 @@ class Takeovers:
         if learned and reason == "audit":
             audit = self._find_audit(learned)
             audit.add(differs)
-            if differs and audit.is_broken(takeover.allow(learned), takeover.confidence):
+            if differs and audit.is_broken(takeover.get_audit_limit(learned.may_differ), takeover.confidence):
                 self._broken.add((learned.key, learned.breaches))
         return answer

@@ -122,9 +122,8 @@ class ProbeFit:
         asked = product(range(1, record.num_prefixes + 1), record.questions.items())
         for (turn, (name, question)), output in zip(asked, outputs, strict=True):
             use = self._model.spec.find_probe(question)
-            if not use or len(use.columns) < len(
-                use.question.outcomes
-            ):  # a replayed one with an earlier menu
+            # A replayed question may have an earlier, shorter menu.
+            if not use or len(use.columns) < len(use.question.outcomes):
                 continue
             places = np.argsort(use.columns).tolist()
             rows = self._questions.setdefault(use.number, _Question(QuestionLabels([])))
