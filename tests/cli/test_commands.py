@@ -43,8 +43,10 @@ def test_the_registry_commands(trained, tmp_path):
     assert "champion" not in first.stdout.split()
     shown = json.loads(branchwise("models", "show", "models:/boxes@reviewed", "--json").stdout)
     assert (shown["model"], shown["metrics"]["test.accuracy"]) == (trained["model"], trained["accuracy"])
-    (row,) = [line for line in branchwise("models", "list").stdout.splitlines() if "reviewed" in line]
-    assert row.startswith(trained["model"])
+    # Other tests share the registry, so only this version's row is known.
+    rows = [line.split() for line in branchwise("models", "list").stdout.splitlines()]
+    (row,) = [cells for cells in rows if cells[:1] == [trained["model"]]]
+    assert "reviewed" in " ".join(row)
     (policy := tmp_path / "policy.yaml").write_text("at_least: {questions: 9999}\nat_most: {ece: 0}")
     refusal = branchwise("models", "promote", trained["model"], "--policy", policy, status=1)
     assert "; the floor is 9999. Give --data, or train with a larger validation split." in refusal.stderr
