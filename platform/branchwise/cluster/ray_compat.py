@@ -40,7 +40,7 @@ def use_loopback_address() -> None:
     _patch(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-def leave_out_services() -> None:
+def disable_cluster_services() -> None:
     """Keeps Ray from starting the processes that only a lasting cluster needs.
 
     Among them is the dashboard's, which would ask three cloud metadata addresses where it is running.
@@ -57,7 +57,7 @@ def leave_out_services() -> None:
     _patch(node.Node, "start_log_monitor", start_sentinel)
 
 
-def leave_out_helpers(trainer: Any) -> None:
+def disable_helper_actors(trainer: Any) -> None:
     """Keeps a trainer on an embedded Ray from starting actors that only serve data sets and autoscaling.
 
     Nor does it need the one that frees its resources if the driver dies, since that Ray then ends too.

@@ -143,7 +143,7 @@ class EmbeddedCluster(Cluster):
     @contextmanager
     def session(self) -> Iterator[None]:
         ray_compat.use_loopback_address()
-        ray_compat.leave_out_services()
+        ray_compat.disable_cluster_services()
         earlier = set(psutil.Process().children(recursive=True))
         os.environ["BRANCHWISE_HOME"] = str(home())
         with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:

@@ -64,7 +64,7 @@ class Workers:
             ),
         )
         if Cluster.current().is_embedded:
-            ray_compat.leave_out_helpers(trainer)
+            ray_compat.disable_helper_actors(trainer)
         self.result = _fit_in_background(trainer, self.reports)
 
     def _choose_backend(self) -> BackendConfig:
