@@ -220,7 +220,7 @@ class Traits:
     """Whether it makes one vector of a state, apart from the options, and has a linear head on that."""
     has_deep_head: bool = False
     """Whether its head has layers of its own, and so no opinion until it is trained."""
-    has_stock_head: bool = False
+    has_pretrained_head: bool = False
     """Whether its head is a part of the pretrained model, and is loaded with it."""
     has_readouts: bool = False
     """Whether `readouts` and `schema_first_from` apply to it."""

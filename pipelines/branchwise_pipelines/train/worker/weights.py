@@ -41,7 +41,7 @@ def load(
     compute = Compute.for_training(train.precision)
     torch.manual_seed(recipe.seed)
     # A head must be whole to take a checkpoint's weights. Such a model is small, and is split later.
-    with nullcontext() if get_traits(spec).has_stock_head else zero.partitioned_loading(train):
+    with nullcontext() if get_traits(spec).has_pretrained_head else zero.partitioned_loading(train):
         model = weights.load(start, compute) if start else load_network(spec, tokenizer, compute)
     # The recipe may order options otherwise, or ask other questions, than the checkpoint did.
     model.use_spec(spec)

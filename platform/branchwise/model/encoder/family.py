@@ -45,7 +45,7 @@ class EncoderFamily:
         "apart": Traits(is_encoder=True, embeds_states=True),
         "joint": Traits(is_encoder=True, has_deep_head=True),
         "laya": Traits(is_encoder=True, has_deep_head=True, is_imported=True),
-        "pair": Traits(is_encoder=True, has_stock_head=True),
+        "pair": Traits(is_encoder=True, has_pretrained_head=True),
     }
     architectures: Collection[str] = tuple(ARCHITECTURES)
     refusal = staticmethod(refusal)
