@@ -1,7 +1,7 @@
 """What the networks of every layout share: a stock encoder, apart from any head."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -98,9 +98,7 @@ class SequenceNetwork(EncoderNetwork, Generic[Scored]):
 
     def apply_head(self, features: Tensor, batch: Sequence[Rendered]) -> Tensor:
         distinct = distinct_by_length(batch)
-        rows = self._read_features(features, distinct).split([sequence.num_logits for sequence in distinct])
-        by_key = {sequence.key: row for sequence, row in zip(distinct, rows, strict=True)}
-        logits = torch.cat([by_key[sequence.key] for sequence in list_sequences(batch)])
+        logits = join_logits(split_logits(self._read_features(features, distinct), distinct), batch)
         return padded(logits, [count for request in batch for count in request.outcome_counts])
 
     def reference_logits(self, batch: Sequence[Rendered]) -> list[Tensor]:
@@ -110,6 +108,17 @@ class SequenceNetwork(EncoderNetwork, Generic[Scored]):
         return [
             torch.cat([self._reference(cast(Scored, each)) for each in question]) for question in questions
         ]
+
+
+def split_logits(logits: Tensor, sequences: Sequence[ScoredSequence]) -> dict[bytes, Tensor]:
+    """Returns each sequence's logits by its key."""
+    rows = logits.split([sequence.num_logits for sequence in sequences])
+    return {sequence.key: row for sequence, row in zip(sequences, rows, strict=True)}
+
+
+def join_logits(by_key: Mapping[bytes, Tensor], requests: Sequence[Rendered]) -> Tensor:
+    """Returns the logits of all the requests' questions, end to end."""
+    return torch.cat([by_key[sequence.key] for sequence in list_sequences(requests)])
 
 
 def padded(rows: Tensor, counts: Sequence[int]) -> Tensor:

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from branchwise.model.encoder.engine import EncoderEngine
-from branchwise.model.encoder.network import SequenceNetwork
-from branchwise.model.encoder.sequences import distinct_by_length, list_sequences
+from branchwise.model.encoder.network import SequenceNetwork, join_logits, split_logits
+from branchwise.model.encoder.sequences import distinct_by_length
 from branchwise.model.engine import Passes
 from branchwise.model.rendering import Rendered
 from branchwise.model.scores import Scores
@@ -32,9 +32,7 @@ class SequenceEngine(EncoderEngine):
                 yield None
             sequences = pending[start:end]
             logits = self._in_lanes(self._score, sequences, lengths[start:end]).cpu()
-            rows = logits.split([sequence.num_logits for sequence in sequences])
-            for sequence, row in zip(sequences, rows, strict=True):
-                known[sequence.key] = row
-                self.cache.add(sequence.key, row)
-        logits = torch.cat([known[sequence.key] for sequence in list_sequences(requests)])
-        yield Scores(logits.numpy(), [request.outcome_counts for request in requests])
+            for key, row in split_logits(logits, sequences).items():
+                known[key] = row
+                self.cache.add(key, row)
+        yield Scores(join_logits(known, requests).numpy(), [request.outcome_counts for request in requests])
