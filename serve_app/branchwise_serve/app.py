@@ -8,8 +8,8 @@ from branchwise.contract.answers import Response
 from branchwise.contract.schema import validated
 from branchwise_serve.client.http import call
 from branchwise_serve.control.keys import parse_keys
-from branchwise_serve.control.learner import prepare_routes
 from branchwise_serve.control.routes import first_routes
+from branchwise_serve.control.startup import prepare_routes
 from branchwise_serve.ray.build import build
 from branchwise_serve.ray.deploy import serving
 from branchwise_serve.settings import ServeSettings

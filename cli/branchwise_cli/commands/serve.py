@@ -17,7 +17,6 @@ from branchwise.contract.json import load_json
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
-from branchwise.formats.decision_log import DecisionLog
 from branchwise.formats.takeover import DEFAULT_AGREEMENT
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
 from branchwise.remote.address import is_url
@@ -281,9 +280,7 @@ def serve(
     if detach and Cluster.current().is_embedded:
         raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
     settings = validated(ServeSettings, options | _keys(keys))
-    if settings.decisions and settings.decisions.location:  # to report a bad store before a model is fetched
-        DecisionLog.create(settings.decisions.location, {})
-    from branchwise_serve.control.learner import prepare_routes
+    from branchwise_serve.control.startup import prepare_routes
 
     routes, settings = prepare_routes(models, settings)
     list_names(routes, settings.aliases)

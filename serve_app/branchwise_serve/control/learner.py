@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef, VersionRef, parse_ref
-from branchwise.errors import InputError, first_line
+from branchwise.errors import first_line
 from branchwise.formats.decision_log import DecisionLog
 from branchwise.formats.manifest import Manifest
 from branchwise.formats.takeover import Takeover
@@ -23,8 +23,8 @@ from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings, ServeSettings
 
 TURN_SECONDS = 0.5
-# It rests this many times as long as it worked, up to the time between two saves.
-REST = 4
+# The loop sleeps this many times as long as its last turn took, up to the time between two saves.
+REST_RATIO = 4
 SAVE_SECONDS = 10
 MAX_PASSES_A_DAY = 48
 FIRST_WAIT_SECONDS = 30
@@ -35,49 +35,39 @@ RunPass = Callable[[bool], Awaitable[Retraining | None]]
 """Runs a pass elsewhere or, given True, starts again with the version that the teacher's alias now names."""
 
 
-def prepare_routes(models: Sequence[str], settings: ServeSettings) -> tuple[list[Route], ServeSettings]:
-    """Returns the routes, and the settings with all that a student needs."""
-    learn = settings.learn
-    if not learn:
-        routes = first_routes(models)
-    else:
-        from branchwise_pipelines.retrain.start import start_learning
+def route_student(teacher: str, settings: ServeSettings) -> tuple[Route, ServeSettings]:
+    """Returns the route of the teacher's student, and the settings with all that it needs."""
+    from branchwise_pipelines.retrain.start import start_learning
 
-        if len(models) > 1:
-            raise InputError("--learn takes one MODEL. Start another endpoint for each of the others.")
-        precision = settings.engine.precision
-        name, names, questions = start_learning(models[0], learn.agreement, learn.student, precision)
-        (route,) = first_routes([str(AliasRef(name, CHAMPION))])
-        if questions:
-            spec = route.model.manifest.spec.model_copy(update={"questions": questions})
-            route = replace(route, listed=route.model.with_manifest(spec=spec, takeover=None))
-        routes = [route]
-        decisions = settings.decisions or DecisionSettings(location="")
-        location = decisions.location or str(RetrainingFolder(name).root / "log")
-        found = {
-            "teacher": models[0],
-            "precision": precision,
-            "takes_any_name": not names,
-            "owns_log": not decisions.location,
-        }
-        changes = {
-            "learn": learn.model_copy(update=found),
-            "decisions": decisions.model_copy(update={"location": location}),
-            "aliases": dict.fromkeys((*names, *settings.aliases), name),
-            # The precision was the teacher's. The student runs as it was judged.
-            "engine": settings.engine.model_copy(update={"precision": "auto"}),
-        }
-        settings = settings.model_copy(update=changes)
-    for route in routes:
-        if route.model.manifest.takeover and not learn:
-            raise InputError(
-                f"{route.model.uri} is a student, whose promise needs its audit. "
-                "Serve its teacher with --learn."
-            )
-        if settings.decisions and isinstance(route.model.ref, VersionRef):
-            DecisionLog.create(settings.decisions.location, {})
-            RetrainingFolder(route.model.ref.name).note_log(settings.decisions.location)
-    return routes, settings
+    learn, precision = settings.learn, settings.engine.precision
+    assert learn
+    started = start_learning(teacher, learn.agreement, learn.student, precision)
+    (route,) = first_routes([str(AliasRef(started.name, CHAMPION))])
+    if started.questions:
+        spec = route.model.manifest.spec.model_copy(update={"questions": started.questions})
+        route = replace(route, listed=route.model.with_manifest(spec=spec, takeover=None))
+    decisions = settings.decisions or DecisionSettings(location="")
+    location = decisions.location or str(RetrainingFolder(started.name).root / "log")
+    found = {
+        "teacher": teacher,
+        "precision": precision,
+        "takes_any_name": not started.teachers_names,
+        "owns_log": not decisions.location,
+    }
+    changes = {
+        "learn": learn.model_copy(update=found),
+        "decisions": decisions.model_copy(update={"location": location}),
+        "aliases": dict.fromkeys((*started.teachers_names, *settings.aliases), started.name),
+        # The precision was the teacher's. The student runs as it was judged.
+        "engine": settings.engine.model_copy(update={"precision": "auto"}),
+    }
+    return route, settings.model_copy(update=changes)
+
+
+def note_log(route: Route, location: str) -> None:
+    """Tells `retrain` where a registered model's decisions go."""
+    if isinstance(route.model.ref, VersionRef):
+        RetrainingFolder(route.model.ref.name).note_log(location)
 
 
 def _trim(log: DecisionLog) -> None:
@@ -89,13 +79,13 @@ def _trim(log: DecisionLog) -> None:
 
 
 def _describe_question(key: str, tally: Tally, takeover: Takeover) -> QuestionStatus:
-    own = next((each for each in takeover.questions if each.key == key), None)
+    learned = next((question for question in takeover.questions if question.key == key), None)
     stage = "collecting"
     detail = f"It has {tally.random:,} answers, and a student needs {count_needed(takeover):,}."
     if tally.has_actions:
         stage, detail = "teacher", "The teacher's answers carry actions, which a student cannot promise."
-    elif own and own.breaches >= tally.breaches:
-        stage, detail = "student" if key in takeover.taken else stage, takeover.describe(own)
+    elif learned and learned.breaches >= tally.breaches:
+        stage, detail = "student" if key in takeover.taken else stage, takeover.describe(learned)
     elif key in takeover.taken:
         stage = "withdrawn"
     return QuestionStatus(
@@ -103,14 +93,14 @@ def _describe_question(key: str, tally: Tally, takeover: Takeover) -> QuestionSt
         key=key,
         stage=stage,
         detail=detail,
-        judged_by=own.judged_by if own else "teacher",
+        judged_by=learned.judged_by if learned else "teacher",
         audited=tally.audit.checked,
         differed=tally.audit.differed,
     )
 
 
 class LearningLoop:
-    """Runs in the controller. All that it knows is in the storage, so another can take its place."""
+    """Runs in the controller. It keeps its state in the storage, so a new controller can carry on."""
 
     def __init__(self, route: Route, settings: ServeSettings, monitor: Monitor, run_pass: RunPass) -> None:
         assert settings.learn and settings.decisions and route.model.manifest.escalation
@@ -123,7 +113,8 @@ class LearningLoop:
         self._ledger = Ledger.load(self._folder, self._teacher)
         self._pass: asyncio.Task[Retraining | None] | None = None
         self._is_paused = self._is_switching = False
-        self._saved_at = self._trimmed_at = 0.0
+        self._saved_at = 0.0
+        self._trimmed_size = 0
         self._wait = self._waits_until = 0.0
         self._registry: Any = None
         self.status = self._describe(route.model.manifest)
@@ -139,9 +130,9 @@ class LearningLoop:
         if ledger.teacher != manifest.escalation.to:
             ledger.change_teacher(manifest.escalation.to)
         has_news = ledger.catch_up(self._log, manifest.name, manifest.takeover)
-        if self._settings.owns_log and ledger.size - self._trimmed_at > MAX_LOG_BYTES / 10:
+        if self._settings.owns_log and ledger.size - self._trimmed_size > MAX_LOG_BYTES / 10:
             _trim(self._log)
-            self._trimmed_at = ledger.size
+            self._trimmed_size = ledger.size
         memory = self._folder.recall()
         recent = [time for time in memory.times if datetime.now(UTC) - time < timedelta(days=1)]
         is_worth_it = len(recent) < MAX_PASSES_A_DAY and ledger.count_new(manifest.takeover, memory)
@@ -164,7 +155,7 @@ class LearningLoop:
         return is_due and not self._is_paused, teacher != self._teacher
 
     async def turn(self, route: Route) -> None:
-        """Brings the counts up to date, and sees to the pass in hand or to the next."""
+        """Updates the counts, reports a pass that has ended, and starts the next if one is due."""
         manifest = route.model.manifest
         if self._pass and self._pass.done():
             self._end_pass(route.label, self._pass)
@@ -202,7 +193,9 @@ class LearningLoop:
             while True:
                 started = time.monotonic()
                 await self.turn(get_route())
-                await asyncio.sleep(min(SAVE_SECONDS, max(TURN_SECONDS, REST * (time.monotonic() - started))))
+                await asyncio.sleep(
+                    min(SAVE_SECONDS, max(TURN_SECONDS, REST_RATIO * (time.monotonic() - started)))
+                )
         finally:
             if self._pass:
                 self._pass.cancel()
