@@ -1,7 +1,7 @@
 """A student's first version, which has taken nothing over, and the names by which its teacher is asked."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from branchwise.artifacts.ref import CHAMPION, AliasRef, BaseRef, VersionRef, parse_ref
@@ -10,13 +10,13 @@ from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.manifest import Escalation, Manifest
 from branchwise.formats.takeover import Takeover
-from branchwise.loading.pinning import pin_target
+from branchwise.loading.pinning import pin_endpoint, pin_target
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.family import get_traits
 from branchwise.model.spec import Precision
 from branchwise.registry.aliases import Aliases
 from branchwise.registry.versions import Registry
-from branchwise.remote.address import Endpoint
+from branchwise.remote.address import is_url
 from branchwise.storage.home import home
 from branchwise.storage.scratch import scratch_folder
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
@@ -33,29 +33,25 @@ class Started(NamedTuple):
     """Those that an endpoint answers by id."""
 
 
-def _describe_endpoint(endpoint: Endpoint) -> tuple[str, list[str], list[TrainedQuestion]]:
-    from branchwise.remote.asking import list_models
-
-    cards = list_models(endpoint)
-    default = next((card for card in cards if card["name"] == endpoint.model), {})
-    names = (
-        [card["name"] for card in cards if card["description"] == default["description"]] if default else []
-    )
-    with error_prefix(f"{endpoint.url}/v1/models"):
-        listed = default.get("x_questions") or {}
-        questions = [
-            validated(TrainedQuestion, {"id": name, "question": each}) for name, each in listed.items()
-        ]
-    return urlsplit(endpoint.url).netloc, names, questions
+def _read_cards(teacher: Escalation, cards: list[dict[str, Any]]) -> tuple[list[str], list[TrainedQuestion]]:
+    """Returns all the names of the endpoint's model that teaches, and its questions."""
+    default = next((card for card in cards if card["name"] == teacher.model), None)
+    if not default:
+        return [], []
+    names = [card["name"] for card in cards if card["description"] == default["description"]]
+    with error_prefix(f"{teacher.to}/v1/models"):
+        listed = (default.get("x_questions") or {}).items()
+        return names, [validated(TrainedQuestion, {"id": name, "question": asked}) for name, asked in listed]
 
 
 def start_learning(model: str, agreement: float, backbone: str | None, precision: Precision) -> Started:
-    """Makes sure that the student's champion has this teacher and this promise."""
-    teacher = pin_target(model, precision)
-    questions: list[TrainedQuestion] = []
-    if teacher.endpoint:
-        title, names, questions = _describe_endpoint(teacher.endpoint)
+    """Registers a blank student as champion, unless the champion has this teacher and this agreement."""
+    if is_url(model):
+        teacher, cards = pin_endpoint(model, precision)
+        title = urlsplit(teacher.to).netloc
+        names, questions = _read_cards(teacher, cards)
     else:
+        teacher, questions = pin_target(model, precision), []
         local, ref = fetch_model(teacher.to), parse_ref(model)
         title = local.manifest.name
         names = [title, local.name, *([f"{title}@{ref.alias}"] if isinstance(ref, AliasRef) else [])]
@@ -94,6 +90,6 @@ def _register_blank(
         version = registry.register(scratch, run, {})
     folder = RetrainingFolder(name)
     folder.create()
-    # So that it learns at once what it can.
+    # Every answer in the log then counts as new, so the first pass need not wait.
     folder.remember(folder.recall().model_copy(update={"taught": {}}))
     Aliases(registry, name).promote(CHAMPION, version.version, holder, f"{teacher.to} answers everything.")

@@ -1,6 +1,7 @@
 """Pinning the model or the endpoint that a version escalates to."""
 
 import logging
+from typing import Any
 
 from branchwise.artifacts.ref import BaseRef, ChatRef, ImportedRef
 from branchwise.errors import InputError
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 def pin_target(name: str, precision: Precision = "auto") -> Escalation:
     """Returns an escalation with no threshold, and no target for one."""
     if is_url(name):
-        return _pin_endpoint(name, precision)
+        return pin_endpoint(name, precision)[0]
     larger = fetch_model(name)
     if larger.manifest.escalation:
         raise InputError(
@@ -38,7 +39,8 @@ def pin_target(name: str, precision: Precision = "auto") -> Escalation:
     )
 
 
-def _pin_endpoint(url: str, precision: Precision) -> Escalation:
+def pin_endpoint(url: str, precision: Precision) -> tuple[Escalation, list[dict[str, Any]]]:
+    """Returns the escalation, and the cards of the endpoint's models."""
     from branchwise.remote.asking import check_endpoint, list_models
 
     if precision != "auto":
@@ -48,7 +50,8 @@ def _pin_endpoint(url: str, precision: Precision) -> Escalation:
     except ValueError as error:
         raise InputError(f"That URL is refused: {error}.") from None
     check_endpoint(endpoint)
-    names = [card["name"] for card in list_models(endpoint)]
+    cards = list_models(endpoint)
+    names = [card["name"] for card in cards]
     allow_endpoint(endpoint.url)
     model = names[0] if names and DEFAULT_ALIAS not in names else DEFAULT_ALIAS
-    return Escalation(to=endpoint.url, model=model, created=None, fingerprint="")
+    return Escalation(to=endpoint.url, model=model, created=None, fingerprint=""), cards
