@@ -76,9 +76,8 @@ class AnswerScreen:
             warnings = self._recover_warnings(model, decision, answer)
         if warnings is None:
             return f"they may be guesses, and only {model} as it was then could tell, which is not here"
-        top = answer.question.outcomes[answer.probabilities.index(max(answer.probabilities))]
         guesses = find_guess_warnings(
-            warnings, decision.warnings, is_escalated=bool(answer.answered_by), top=top
+            warnings, decision.warnings, is_escalated=bool(answer.answered_by), top=answer.top
         )
         return f"they were warned of as guesses ({', '.join(guesses)})" if guesses else None
 

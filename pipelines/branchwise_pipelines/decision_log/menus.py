@@ -100,7 +100,7 @@ def rename_case(case: Case, taxonomy: Taxonomy) -> Case:
             continue
         assert isinstance(latest.question, Choice)
         criteria = dict.fromkeys(names.values()) | latest.question.criteria
-        chances = _add_up(zip(answer.question.outcomes, answer.probabilities, strict=True), names)
+        chances = _add_up(answer.distribution, names)
         question = latest.question.model_copy(update={"criteria": criteria})
         changes = {
             "question": question,
@@ -108,15 +108,15 @@ def rename_case(case: Case, taxonomy: Taxonomy) -> Case:
             "probabilities": [chances.get(option, 0.0) for option in criteria],
             "action": names.get(answer.action, answer.action),
             "acted_on": acted_on,
-            "propensities": _add_up(answer.propensities.items(), names),
+            "propensities": _add_up(answer.propensities, names),
         }
         answers[name] = answer.model_copy(update=changes)
         settled[name] = known._replace(label=names.get(known.label or ""))
     return Case(case.decision.model_copy(update={"answers": answers}), settled, case.disputed, case.number)
 
 
-def _add_up(chances: Iterable[tuple[str, float]], names: Mapping[str, str]) -> dict[str, float]:
+def _add_up(chances: Mapping[str, float], names: Mapping[str, str]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
-    for name, chance in chances:
+    for name, chance in chances.items():
         totals[names.get(name, name)] += chance
     return dict(totals)

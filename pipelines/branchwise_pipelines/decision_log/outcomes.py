@@ -236,7 +236,7 @@ def _rename_label(outcome: Received, answer: LoggedAnswer, latest: TrainedQuesti
     if find_answer(label, answer) is not None and "merged_option" not in (answer.warnings or ()):
         return outcome
     (option,) = latest.rename([label])
-    chances = dict(zip(answer.question.outcomes, answer.probabilities, strict=True))
+    chances = answer.distribution
     parts = [name for name, new in zip(chances, latest.rename(list(chances)), strict=True) if new == option]
     best = max(parts, key=lambda name: (name == answer.acted_on, chances[name]), default=label)
     return outcome.model_copy(update={"label": best})

@@ -153,9 +153,8 @@ def _make_record(case: Case, screen: AnswerScreen) -> dict[str, Any]:
     for name, answer in decision.answers.items():
         if name in case.known or screen.find_omission(case, name) or screen.is_too_rare(answer.content_hash):
             continue
-        target = dict(zip(answer.question.outcomes, answer.probabilities, strict=True))
         teacher = answer.answered_by or decision.model
-        questions[name] = answer.question.model_dump() | {"target": target, "taught_by": teacher}
+        questions[name] = answer.question.model_dump() | {"target": answer.distribution, "taught_by": teacher}
         is_escalated |= bool(answer.answered_by)
     # Moved to `train`, an outcome would be dropped wherever a held-out split has its state too.
     return case.request_fields() | {"questions": questions, ONLY_TRAINS: is_escalated and not case.known}

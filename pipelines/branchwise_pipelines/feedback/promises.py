@@ -108,10 +108,9 @@ def _read_answer(
     label, was_right = known or KnownOutcome()
     if label is None and action != answer.action:
         return None
-    top = answer.question.outcomes[int(np.argmax(answer.probabilities))]
     truth = answer.acted_on if label is None and was_right else label
     rename = model.questions.taxonomy.rename
-    return rename(name, action), rename(name, top), truth and rename(name, truth), was_right is False
+    return rename(name, action), rename(name, answer.top), truth and rename(name, truth), was_right is False
 
 
 class PromiseMonitor:

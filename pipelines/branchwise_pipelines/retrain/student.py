@@ -86,9 +86,7 @@ class QuestionRows:
         is_current = answer.answered_by == teacher and not (
             self.tally.since and decision.time <= self.tally.since
         )
-        target = (
-            dict(zip(answer.question.outcomes, answer.probabilities, strict=True)) if is_current else None
-        )
+        target = answer.distribution if is_current else None
         label = case.known[name].label if name in case.known else None
         row = LoggedRow(decision.request_id, decision.state, len(as_text(decision.state)), target, label)
         is_held_out = _draw("held out", row.request_id) < HELD_OUT_SHARE

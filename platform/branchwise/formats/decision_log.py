@@ -104,6 +104,15 @@ class LoggedAnswer(BaseModel):
     """The types of the answer's own warnings. None in an entry that did not record them."""
     teaching: Teaching | None = Field(default=None, exclude_if=lambda teaching: teaching is None)
 
+    @property
+    def distribution(self) -> dict[str, float]:
+        return dict(zip(self.question.outcomes, self.probabilities, strict=True))
+
+    @property
+    def top(self) -> str:
+        """The most probable answer."""
+        return self.question.outcomes[self.probabilities.index(max(self.probabilities))]
+
     def find_masked(self, label: str) -> str | None:
         """Returns the answer that a label names, where the decision, the outcome or both masked that name."""
         menu = zip(get_menu(self.question), self.question.outcomes, strict=True)
