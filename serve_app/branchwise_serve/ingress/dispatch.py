@@ -156,7 +156,7 @@ class Dispatcher:
                 teacher = partial(self._ask_teacher, routed, model)
                 questions, count = routed.request.questions, len(routed.states)
                 answered = await self._takeovers.answer(
-                    model.name, takeover, questions, count, routed.size, student, teacher
+                    model.name, takeover, questions, count, routed.size, student, teacher, routed.is_mirror
                 )
             else:
                 answered = await self._ask_version(routed, model)

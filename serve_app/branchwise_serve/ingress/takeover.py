@@ -28,7 +28,7 @@ Questions = Mapping[str, Question]
 AskStudent = Callable[[Questions], Awaitable[Answered]]
 """Returns its answers for every state, with `x_escalated` on those that it leaves."""
 AskTeacher = Callable[[Questions, Sequence[int]], Awaitable[Sequence[Wire]]]
-"""Takes the states by their places in the request."""
+"""Takes the states by their indices in the request."""
 
 _hash = remembering(content_hash)
 
@@ -40,7 +40,7 @@ class TaughtAnswer(dict[str, Any]):
 
 
 class Takeovers:
-    """One ingress's part in every student's promise."""
+    """Sends each question to a student or to its teacher, and keeps this ingress's audits."""
 
     def __init__(self, get_breaches: Callable[[], Mapping[str, int]], monitor: Monitor) -> None:
         """`get_breaches` returns each question's count, as the controller has it from the log."""
@@ -48,7 +48,7 @@ class Takeovers:
         self._monitor = monitor
         self._audits: dict[tuple[str, int, float | None], Audit] = defaultdict(Audit)
         self._broken: set[tuple[str, int]] = set()
-        """What its own audits have shown. It does not wait for the log."""
+        """The promises that this ingress's audits have found broken, before the log shows it."""
 
     def _find_audit(self, learned: LearnedQuestion) -> Audit:
         return self._audits[learned.key, learned.breaches, learned.may_differ]
@@ -66,8 +66,12 @@ class Takeovers:
         size: int,
         ask_student: AskStudent,
         ask_teacher: AskTeacher,
+        is_mirror: bool,
     ) -> Answered:
-        """`name` is the student's, and `size` the request's bytes."""
+        """`name` is the student's, and `size` the request's bytes.
+
+        No caller gets a mirror's answers, so a mirror is neither audited nor counted.
+        """
         taken = takeover.taken
 
         def find_learned() -> dict[str, LearnedQuestion]:
@@ -84,7 +88,7 @@ class Takeovers:
             self._find_audit(one).choose_share(takeover.get_audit_limit(one.may_differ))
             for one in active.values()
         )
-        share = max(shares, default=USUAL_SHARE)
+        share = 0 if is_mirror else max(shares, default=USUAL_SHARE)
 
         responses = own.responses if own else [{"answers": {}} for _ in range(num_states)]
         left: dict[tuple[tuple[str, EscalationReason], ...], list[int]] = defaultdict(list)
@@ -107,7 +111,7 @@ class Takeovers:
 
         async def refer(reasons: dict[str, EscalationReason], rows: Sequence[int]) -> None:
             def count(outcome: str) -> None:
-                for reason in reasons.values():
+                for reason in () if is_mirror else reasons.values():
                     self._monitor.escalations.labels(name, reason, outcome).inc(len(rows))
 
             try:
