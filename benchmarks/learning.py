@@ -67,7 +67,7 @@ def jevstiller(program: Path, teacher: Server) -> Iterator[Server]:
             f'[proxy]\nupstream = "{teacher.url}"\n[engine]\ntraining = "inline"\n'
             '[encoder]\nspec = "onnx:Xenova/all-MiniLM-L6-v2"\n'
         )
-        quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
         with subprocess.Popen([program, "serve", "--config", settings], env=quiet) as process:
             server = Server(port, psutil.Process(process.pid))
             try:
