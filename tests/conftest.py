@@ -43,6 +43,8 @@ def home(tmp_path_factory):
     """No test touches the user's own registry or cluster."""
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI", "BRANCHWISE_STORAGE"):
         os.environ.pop(name, None)
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        del os.environ[name]
     folder = tmp_path_factory.mktemp("home")
     os.environ.update(
         BRANCHWISE_HOME=str(folder), MLFLOW_DISABLE_TELEMETRY="true", RAY_USAGE_STATS_ENABLED="0"

@@ -159,6 +159,18 @@ def test_the_openai_package_gets_the_same_probabilities_and_reads_errors(url):
     assert (decision.model, decision.usage.total_tokens) == ("boxes/1", expected["usage"]["input_tokens"])
 
 
+def test_the_openai_package_lists_the_models_that_the_official_sdk_does(url, sdk):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, _strict_response_validation=True) as client:
+        listed = list(client.models.list())
+        assert [model.id for model in listed] == [card.name for card in sdk.models.list().models]
+        assert [client.models.retrieve(model.id) for model in listed] == listed
+        with pytest.raises(openai.NotFoundError, match="Did you mean 'boxes'") as unknown:
+            client.models.retrieve("boxs")
+        assert unknown.value.code == "model_not_found"
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.retrieve("boxes")
+
+
 def test_the_console_and_all_that_it_names_need_no_key(url):
     waiting, seen = ["/", "/docs"], set()
     while waiting:

@@ -53,6 +53,9 @@ async def in_one_process(routes, settings):
         yield SimpleNamespace(port=port, monitor=monitor, view=view, replicas=replicas)
     finally:
         await listener.close(0)
+        await handler.dispatcher.remotes.close()
+        if handler.traces:
+            await handler.traces.close()
         if handler.decision_logger:
             await handler.decision_logger.close()
         for replica in replicas.values():

@@ -52,6 +52,7 @@ def mock_teacher(port=0):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             call = SimpleNamespace(at=time.monotonic(), body=body, key=self.headers["authorization"])
+            call.traceparent = self.headers["traceparent"]
             server.calls.append(call)
             self.send(*server.reply(body))
 

@@ -96,14 +96,14 @@ class Client:
         )
 
     async def _send(
-        self, method: str, route: str, body: bytes | None, seconds: float
+        self, method: str, route: str, body: bytes | None, seconds: float, headers: Mapping[str, str] = {}
     ) -> tuple[int, Mapping[str, str], str] | Failure:
         try:
             async with self._session.request(
                 method,
                 f"{self._settings.url}/v1/{route}",
                 data=body,
-                headers={"Content-Type": "application/json"} if body else None,
+                headers={"Content-Type": "application/json", **headers} if body else None,
                 timeout=aiohttp.ClientTimeout(seconds),
                 allow_redirects=False,  # a redirect could lead the rows and the key anywhere
             ) as reply:
@@ -123,9 +123,9 @@ class Client:
             await asyncio.sleep(wait)
         self._next_call = time.monotonic() + 1 / (self._settings.rate or math.inf)
 
-    async def call_once(self, request: Request) -> Response | Failure:
+    async def call_once(self, request: Request, headers: Mapping[str, str] = {}) -> Response | Failure:
         body = request.model_copy(update={"model": self._model}).model_dump_json().encode()
-        reply = await self._send("POST", "systemone", body, self._settings.timeout)
+        reply = await self._send("POST", "systemone", body, self._settings.timeout, headers)
         return reply if isinstance(reply, Failure) else read_reply(*reply, request)
 
     async def call(self, request: Request, attempts: int = 1) -> Response | Failure:

@@ -15,7 +15,7 @@ from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import BatchRequest, QuestionsDocument, WireRequest
-from branchwise.errors import InputError, suggest
+from branchwise.errors import InputError
 from branchwise.formats.decision_log import Outcomes, new_request_id
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import Query
@@ -25,6 +25,7 @@ from branchwise_serve.ingress.body import Reader, Refusal, check_batch
 from branchwise_serve.ingress.call import ARRIVED, Call, Headers, JsonReply
 from branchwise_serve.ingress.decision_log import DecisionLogger, OutcomeWriter
 from branchwise_serve.ingress.dispatch import Dispatcher, Routed, make_refusal
+from branchwise_serve.ingress.models import describe_as_openai, describe_unknown, list_models
 from branchwise_serve.ingress.openai_envelope import DecisionRequest, error_response
 from branchwise_serve.ingress.pace import Pace
 from branchwise_serve.ingress.pool import Pool
@@ -32,6 +33,7 @@ from branchwise_serve.ingress.view import View
 from branchwise_serve.messages import QUEUE_FULL, Refused, list_warnings
 from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.metrics import Monitor, labelled
+from branchwise_serve.observability.traces import start_traces
 from branchwise_serve.settings import SDK_DEFAULT_MODEL, ServeSettings
 
 DECIDE = "/v1/systemone"
@@ -39,6 +41,10 @@ DECIDE_BATCH = "/v1/systemone/batch"
 DECIDE_AS_OPENAI = "/v1/decisions"
 DECIDING = (DECIDE, DECIDE_BATCH, DECIDE_AS_OPENAI)
 OUTCOMES = "/v1/outcomes"
+MODELS = "/v1/models"
+MODEL_AS_OPENAI = "/v1/models/{model}"
+# Probes, metrics and the console's pages would only crowd the traces.
+TRACED = (*DECIDING, OUTCOMES, MODELS, MODEL_AS_OPENAI)
 BEHIND = Refused("ingress_behind", "The ingress is behind. Try again shortly.")
 # A proxy may refuse a reply whose headers pass 4 KiB.
 MAX_REVIEW_HEADER_BYTES = 2048
@@ -60,6 +66,7 @@ class Routes:
         self._monitor = monitor
         self._reader = Reader()
         self.dispatcher = Dispatcher(pools, view, monitor)
+        self.traces = self.dispatcher.remotes.traces = start_traces()
         self.pace = Pace()
         self.decision_logger = DecisionLogger(settings.decisions, monitor) if settings.decisions else None
         self._outcome_writer = OutcomeWriter(settings.decisions) if settings.decisions else None
@@ -68,7 +75,8 @@ class Routes:
             DECIDE_BATCH: ("POST", self._decide_batch),
             DECIDE_AS_OPENAI: ("POST", self._decide_as_openai),
             OUTCOMES: ("POST", self._outcomes),
-            "/v1/models": ("GET", self._models),
+            MODELS: ("GET", self._models),
+            MODEL_AS_OPENAI: ("GET", self._model_as_openai),
             "/status": ("GET", self._status),
             "/health": ("GET", self._health),
             "/ready": ("GET", self._ready),
@@ -83,7 +91,11 @@ class Routes:
         call = Call(http)
         path = http.scope["path"].removeprefix(http.scope.get("root_path", "")) or "/"
         logged = call.logged
+        if path not in self._routes and path.startswith(f"{MODELS}/"):
+            path = MODEL_AS_OPENAI
         method, handler = self._routes.get(path, (None, None))
+        traces = self.traces
+        span = traces.start_request(http.scope, path, call.arrived) if traces and path in TRACED else None
         try:
             if handler is None:
                 raise Refusal(404, "not_found", self._no_such_route)
@@ -96,7 +108,8 @@ class Routes:
             refusal = error if isinstance(error, Refusal) else _unexpected(error)
             # It would hold this frame, which holds it. Under overload, collecting those stalls the loop.
             error.__traceback__ = None
-            response = error_response(refusal) if path == DECIDE_AS_OPENAI else refusal.response()
+            is_openai = path in (DECIDE_AS_OPENAI, MODEL_AS_OPENAI)
+            response = error_response(refusal) if is_openai else refusal.response()
             logged["status"] = response.status_code
             if refusal.status == 405:
                 response.headers["allow"] = str(method)
@@ -107,6 +120,8 @@ class Routes:
             self._reader.release(call)
             if path in DECIDING or path == OUTCOMES or logged["status"] in (401, 500):
                 self._record(path, logged, time.monotonic() - call.arrived)
+            if traces and span:
+                traces.end_request(span, logged)
         request_id = logged["request_id"].encode()
         response.raw_headers += [
             (b"x-typesafe-request-id", request_id),
@@ -192,10 +207,7 @@ class Routes:
         learn = self._settings.learn
         number = self._view.names.get(name, 0 if learn and learn.takes_any_name else None)
         if number is None:
-            name = name[:100]
-            raise Refusal(
-                400, "api_usage_error", f"Unknown model {name!r}. {suggest(name, self._view.names)}"
-            )
+            raise Refusal(400, "api_usage_error", describe_unknown(self._view, name))
         table = self._view.table
         route = table.routes[number]
         call.logged["model"] = route.model.name
@@ -286,20 +298,12 @@ class Routes:
 
     async def _models(self, call: Call) -> Response:
         self._authenticate(call)
-        cards = []
-        for name, number in self._view.names.items():
-            route = self._view.table.routes[number]
-            model = route.model
-            backbone = model.manifest.spec.backbone.name.rsplit("/")[-1]
-            cards.append(
-                {
-                    "name": name,
-                    "description": f"{model.name}, a decision model on {backbone}",
-                    "release_date": f"{model.manifest.created:%Y-%m-%d}",
-                    "x_questions": route.known_as.questions.listing(),
-                }
-            )
-        return JSONResponse({"models": cards})
+        return JSONResponse(list_models(self._view))
+
+    async def _model_as_openai(self, call: Call) -> Response:
+        self._authenticate(call)
+        name = call.http.scope["path"].partition(f"{MODELS}/")[2]
+        return JSONResponse(describe_as_openai(self._view, name))
 
     async def status(self) -> dict[str, Any]:
         overview = await self._view.overview()

@@ -1,12 +1,14 @@
 """An ingress's calls to other endpoints. Each is made once, since a caller's SDK retries by itself."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Question, Request
 from branchwise.remote.address import Endpoint
 from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.observability.traces import Traces
 
 if TYPE_CHECKING:
     import aiohttp
@@ -20,6 +22,7 @@ class Remotes:
     def __init__(self) -> None:
         self._sessions: dict[Endpoint, aiohttp.ClientSession] = {}
         self._open_calls = 0
+        self.traces: Traces | None = None
 
     async def ask(self, endpoint: Endpoint, state: Any, questions: Mapping[str, Question]) -> Response:
         """Returns the response, or raises the refusal that the caller would have got from that endpoint."""
@@ -34,7 +37,12 @@ class Remotes:
         self._open_calls += 1
         try:
             request = Request.model_construct(state=state, questions=dict(questions))
-            reply = await Client(endpoint, self._sessions[endpoint]).call_once(request)
+            traces = self.traces
+            headers: dict[str, str] = {}
+            with traces.calling(f"{endpoint.url}/v1/systemone", headers) if traces else nullcontext() as span:
+                reply = await Client(endpoint, self._sessions[endpoint]).call_once(request, headers)
+                if traces and span and not isinstance(reply, Response):
+                    traces.mark_failed(span, reply.kind)
         finally:
             self._open_calls -= 1
         if isinstance(reply, Response):
