@@ -71,12 +71,10 @@ def observe(cases: Iterable[Case]) -> Iterator[LiveAnswer]:
     for case in cases:
         decision = case.decision
         for name, answer in case.decision.answers.items():
-            question = answer.question
-            best = int(np.argmax(answer.probabilities))
-            top = question.outcomes[best]
-            asked = decision.time, decision.model, name, answer.content_hash, question.type
+            top = answer.top
+            asked = decision.time, decision.model, name, answer.content_hash, answer.question.type
             verdict = _verdict(answer, top, case.known.get(name))
-            yield LiveAnswer(*asked, top, answer.probabilities[best], bool(decision.warnings), *verdict)
+            yield LiveAnswer(*asked, top, max(answer.probabilities), bool(decision.warnings), *verdict)
 
 
 def _measure(rows: Sequence[LiveAnswer]) -> LivePeriod:

@@ -193,9 +193,8 @@ class LearningLoop:
             while True:
                 started = time.monotonic()
                 await self.turn(get_route())
-                await asyncio.sleep(
-                    min(SAVE_SECONDS, max(TURN_SECONDS, REST_RATIO * (time.monotonic() - started)))
-                )
+                rest = REST_RATIO * (time.monotonic() - started)
+                await asyncio.sleep(min(SAVE_SECONDS, max(TURN_SECONDS, rest)))
         finally:
             if self._pass:
                 self._pass.cancel()

@@ -19,8 +19,8 @@ from branchwise_serve.settings import DecisionSettings
 # A longer log is sampled by whole files, whose names say nothing of their outcomes.
 MAX_DECISIONS = 200_000
 FIRST_MAX_FILES = 2000
-# It rests this many times as long as it worked.
-REST = 20
+# The watcher sleeps this many times as long as its last check took.
+REST_RATIO = 20
 
 
 class PromiseWatcher:
@@ -67,4 +67,4 @@ class PromiseWatcher:
         while True:
             started = time.monotonic()
             await self.check(get_routes())
-            await asyncio.sleep(max(self._seconds, REST * (time.monotonic() - started)))
+            await asyncio.sleep(max(self._seconds, REST_RATIO * (time.monotonic() - started)))
