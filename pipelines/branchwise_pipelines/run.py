@@ -65,10 +65,11 @@ class Terms:
     policy: Policy | None = None
     read: LogPosition | None = None
     takeover: Takeover | None = None
+    """Set only for a student, as are the fields below."""
     teacher: Escalation | None = None
     traffic: Sequence[TrafficCase] = ()
     speed_up: Callable[[Draft, Setup, KnownVectors, Location], Draft] | None = None
-    """These four are for a student. The last may write more of the draft's files to that place."""
+    """Returns a faster draft, and writes the files that it adds to the given folder."""
 
 
 def run_recipe(
@@ -153,12 +154,8 @@ def _finish(
     """Runs on a node that may load the model."""
     replayed = list(setup.fetch_replayed())
     datasets = [setup.fetch_dataset(), *replayed]
-    stages = Recipe.model_validate(setup.recipe).train.stages
-    spec = setup.manifest.spec
-    # An exact fit leaves the other questions' logits alone, unless an encoder replays them.
-    keeps_others = all(stage.is_solved_exactly(spec) for stage in stages) and (
-        spec.probes is not None or not replayed
-    )
+    training = Recipe.model_validate(setup.recipe).train
+    keeps_others = training.keeps_other_questions(setup.manifest.spec, reads_their_rows=bool(replayed))
     parent = setup.fetch_parent() if keeps_others else None
     inherited = parent.manifest().calibration if parent else None
     with draft.opened() as model:

@@ -220,6 +220,16 @@ class Train(Stage):
             raise ValueError(f"`offload: {self.offload}` needs `zero` to be at least {needed}")
         return self
 
+    def is_only_a_fit(self, spec: ModelSpec) -> bool:
+        return all(stage.is_solved_exactly(spec) for stage in self.stages)
+
+    def keeps_other_questions(self, spec: ModelSpec, reads_their_rows: bool) -> bool:
+        """Whether it leaves the logits of the parent's other questions exactly as they were.
+
+        An exact fit of probes always does. An encoder's refits every question whose rows it reads.
+        """
+        return self.is_only_a_fit(spec) and (spec.probes is not None or not reads_their_rows)
+
     def find_blend_stage(self) -> int | None:
         """Returns the position of the last stage that learns the labels as they are, if there is one.
 
@@ -227,7 +237,7 @@ class Train(Stage):
         learn from the same rows, and any later it would undo what a reward taught.
         """
         stages = self.stages[: self.steps]
-        positions = [at for at, stage in enumerate(stages) if stage.objective not in ("feedback", "reward")]
+        positions = [n for n, stage in enumerate(stages) if stage.objective not in ("feedback", "reward")]
         return positions[-1] if positions and stages[positions[-1]].td_lambda == 1 else None
 
     def with_blend_stage(self, spec: ModelSpec) -> Self:

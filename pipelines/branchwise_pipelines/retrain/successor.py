@@ -1,4 +1,4 @@
-"""The pass of a model that was trained from a recipe: its champion goes on with outcomes and reviews.
+"""The pass of a model that was trained from a recipe: its champion trains on new outcomes and reviews.
 
 The champion's held-out records stay held out, so a question is calibrated and judged again even if it has
 no new labels.
@@ -27,6 +27,7 @@ from branchwise_pipelines.ingest.splits import draw_split, reviewed_shares
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.stored import read_trained_recipe
 from branchwise_pipelines.recipe.teaching import ReviewSheet
+from branchwise_pipelines.recipe.training import Train
 from branchwise_pipelines.retrain.folder import Memory
 
 MAX_LOGGED = 100_000
@@ -42,7 +43,9 @@ class News(NamedTuple):
     records: list[tuple[Split, Record]]
     """A later one overrules an earlier one's answer to the same question about the same state."""
     new: int
+    """How many of the answers no earlier pass has read."""
     reviewed: list[int]
+    """A hash of each answer in the sheets."""
     has_held_out: bool
     """Whether the champion has calibration records for every question. A cross-validated one has none."""
 
@@ -67,16 +70,16 @@ def _read_log(
     champion: ResolvedModel, log: DecisionLog, since: datetime | None
 ) -> Iterator[tuple[Record, bool, int]]:
     """Yields each record, whether it only trains, and how many of its answers are new."""
-    own = f"models:/{champion.manifest.name}/"
+    own_prefix = f"models:/{champion.manifest.name}/"
     answered = _list_answered_since(log, since)
     for case, fields in LoggedDecisions(str(log.root), log, (), champion.uri).list_cases():
         # Its own answers would teach it nothing but its own mistakes.
         questions = {
             name: each
             for name, each in fields["questions"].items()
-            if not each.get("taught_by", "").startswith(own)
+            if not each.get("taught_by", "").startswith(own_prefix)
         }
-        if questions and case.decision.model.startswith(own):
+        if questions and case.decision.model.startswith(own_prefix):
             is_recent = not since or case.decision.time > since
             new = len(questions) if is_recent else len(case.known) * (case.decision.request_id in answered)
             yield (
@@ -129,7 +132,7 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
     splits = {record.state_hash(): split for split, record in records}
     trained = champion.trained_states()
 
-    def place(record: Record, shares: dict[Split, float]) -> tuple[Split, Record]:
+    def assign_split(record: Record, shares: dict[Split, float]) -> tuple[Split, Record]:
         key = record.state_hash()
         usual: Split = "train" if key in trained else _choose_split(record, shares, has_promises)
         return splits.setdefault(key, usual), record
@@ -143,7 +146,7 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
             del logged[:MAX_LOGGED]
     for record, only_trains in sorted(logged[-MAX_LOGGED:], key=lambda pair: pair[1]):
         if not (only_trains and splits.get(record.state_hash(), "train") != "train"):
-            records.append(place(record, {} if only_trains else SHARES))
+            records.append(assign_split(record, {} if only_trains else SHARES))
 
     reviews = _read_sheets(champion, sheets)
     earlier = (record for _, record in dataset.records("train")) if dataset and reviews else ()
@@ -159,7 +162,7 @@ def gather(champion: ResolvedModel, log: DecisionLog | None, sheets: Sequence[st
     hashes = []
     for key, review in reviews.items():
         record = _answer_sheet(champion, key, review, known.get(key))
-        records.append(place(record, reviewed_shares(review.part, record, SHARES)))
+        records.append(assign_split(record, reviewed_shares(review.part, record, SHARES)))
         answers = [stable_hash(f"{key} {name} {each.label}") for name, each in record.questions.items()]
         new += 0 if key in learned else len(set(answers) - read_before)
         hashes += answers
@@ -193,12 +196,14 @@ def write_records(champion: ResolvedModel, news: News, folder: Path) -> tuple[di
                 )
     manifest = champion.manifest
     has_only_heads = get_traits(manifest.spec).embeds_states or bool(manifest.spec.probes)
+    train = {"tune": "head"} if has_only_heads else {"batch_size": 16, "epochs": 2}
+    keeps_others = Train.model_validate(train).keeps_other_questions(manifest.spec, reads_their_rows=True)
     # Replay would change the heads that have no news, and with no held-out records nothing could judge those.
-    keeps_others = manifest.spec.probes or (has_only_heads and not news.has_held_out)
+    can_judge = news.has_held_out or not has_only_heads
     recipe = {
         "start_from": champion.uri,
-        "replay": REPLAY if manifest.lineage.dataset and not keeps_others else 0,
+        "replay": REPLAY if manifest.lineage.dataset and can_judge and not keeps_others else 0,
         "sources": [{"files": {split: f"{split}.jsonl" for split in SPLITS}}],
-        "train": {"tune": "head"} if has_only_heads else {"batch_size": 16, "epochs": 2},
+        "train": train,
     }
     return recipe, counts

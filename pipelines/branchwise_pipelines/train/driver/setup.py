@@ -155,7 +155,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         earlier = [*parent.manifest.lineage.earlier_datasets, parent.manifest.lineage.dataset]
         lineage.parent = parent.uri
         lineage.earlier_datasets = list(dict.fromkeys(filter(None, earlier)))
-        keeps_others = all(stage.fits_probes(spec) for stage in recipe.train.stages)
+        keeps_others = recipe.train.keeps_other_questions(spec, reads_their_rows=True)
         if not keeps_others and (tasks := _anchored_tasks(recipe, dataset)):
             lineage.anchor = Anchor(model=parent.uri, tasks=tasks)
     spec.blend = describe_blend(recipe, spec, dataset, parent)
@@ -165,7 +165,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
     policies = bind_recipe_promises(recipe, policies, dataset)
-    is_only_a_fit = all(stage.is_solved_exactly(spec) for stage in recipe.train.stages)
+    is_only_a_fit = recipe.train.is_only_a_fit(spec)
     if is_only_a_fit and not (recipe.train.workers or capacity.usual("GPU")):
         workers = 1  # a second one would take longer to start than it saves
     setup = Setup(
