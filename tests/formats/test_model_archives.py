@@ -128,7 +128,7 @@ def test_a_students_log_ledger_and_unfinished_pass_are_still_read(tmp_path, monk
     assert stored.questions == counted.questions
     assert [(each.audit.checked, each.audit.recent) for each in stored.questions.values()] == [(10, [5])]
     assert stored.count_new(manifest.takeover, folder.recall()) == folder.find_plan().new == 110
-    lines = (folder.in_hand / TRAFFIC).read_bytes().splitlines()
+    lines = (folder.current_pass / TRAFFIC).read_bytes().splitlines()
     assert {TrafficCase.model_validate_json(line).teacher for line in lines} == {"true"}
     manifest.escalation.to = "http://127.0.0.1:9"
     require_allowed(manifest, "student")

@@ -64,7 +64,7 @@ def write(root):
     ledger.save(kept)
     memory = Memory(attempts=2, until=read.until, taught={learned[-1].key: (0, 100)}, times=[read.until])
     kept.remember(memory)
-    with kept.in_hand.written() as scratch:
+    with kept.current_pass.written() as scratch:
         recipe, takeover = write_records(manifest, ledger, log, 2, scratch)
         plan = Plan(
             run="a-pass", recipe=recipe, new=110, read=read, then=memory, takeover=takeover, teacher=teacher

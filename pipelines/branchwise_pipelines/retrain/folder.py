@@ -1,4 +1,4 @@
-"""What the passes of one model keep in the storage: how far they have read, and the pass in hand."""
+"""What the passes of one model keep in the storage: how far they have read, and the current pass."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class Plan(BaseModel):
     new: int
     read: LogPosition
     then: Memory
-    """What holds once it has ended."""
+    """The memory to store once the pass has ended."""
     takeover: Takeover | None = None
     teacher: Escalation | None = None
 
@@ -64,11 +64,11 @@ class RetrainingFolder:
         return storage() / "retraining" / self.name
 
     @property
-    def in_hand(self) -> Location:
+    def current_pass(self) -> Location:
         return self.root / "pass"
 
     def create(self) -> None:
-        if self.root.is_path:  # it holds what the log does
+        if self.root.is_path:  # it holds callers' states, as the log does
             for folder in (self.root.parent, self.root):
                 make_private_folder(Path(str(folder)))
 
@@ -92,4 +92,4 @@ class RetrainingFolder:
         (self.root / "memory.json").write_bytes(memory.model_dump_json().encode())
 
     def find_plan(self) -> Plan | None:
-        return PLAN_FORMAT.read(Plan, self.in_hand / PLAN) if self.in_hand.is_whole() else None
+        return PLAN_FORMAT.read(Plan, self.current_pass / PLAN) if self.current_pass.is_whole() else None

@@ -40,12 +40,12 @@ logger = logging.getLogger(__name__)
 
 
 class TooLittle(Exception):
-    """Says why a pass would be of no use, and then how much is new."""
+    """Its arguments are why a pass would be of no use, and the number of new answers."""
 
 
 @dataclass(frozen=True)
 class Given:
-    """What the user says. Anything that is left out is as in the last pass."""
+    """The options of `retrain`. Anything that is left out is as in the last pass."""
 
     decisions: str | None = None
     sheets: Sequence[str] = ()
@@ -81,10 +81,10 @@ def retrain(name: str, given: Given) -> Retraining:
         try:
             result = _carry_out(plan, folder, policy)
         except InputError:  # it would fail alike every time
-            folder.in_hand.remove()
+            folder.current_pass.remove()
             raise
         folder.remember(plan.then)
-        folder.in_hand.remove()
+        folder.current_pass.remove()
         return result
 
 
@@ -126,7 +126,7 @@ def _plan(
     plan = Plan(
         run=run, recipe={}, new=0, read=LogPosition(log=str(log.root) if log else "", until=now), then=then
     )
-    with folder.in_hand.written() as scratch:
+    with folder.current_pass.written() as scratch:
         if manifest.takeover and log:
             _plan_student(plan, champion, folder, log, given, scratch)
         else:
@@ -200,7 +200,7 @@ def _plan_successor(
 
 
 def _carry_out(plan: Plan, folder: RetrainingFolder, policy: Policy) -> Retraining:
-    recipe = validated(Recipe, plan.recipe | {"data_root": str(folder.in_hand)})
+    recipe = validated(Recipe, plan.recipe | {"data_root": str(folder.current_pass)})
     with connected_to_train(recipe):
         from branchwise.lifecycle.promote import promote_once
         from branchwise_pipelines.retrain.speed import optimise_alike, speed_up_student
@@ -208,7 +208,7 @@ def _carry_out(plan: Plan, folder: RetrainingFolder, policy: Policy) -> Retraini
 
         terms = Terms(policy, plan.read)
         if plan.takeover:
-            lines = (folder.in_hand / TRAFFIC).read_bytes().splitlines()
+            lines = (folder.current_pass / TRAFFIC).read_bytes().splitlines()
             traffic = list(map(TrafficCase.model_validate_json, lines))
             speed_up = partial(speed_up_student, plan.takeover)
             terms = Terms(policy, plan.read, plan.takeover, plan.teacher, traffic, speed_up)

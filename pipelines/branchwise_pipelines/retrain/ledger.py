@@ -22,7 +22,7 @@ MAX_COUNTED = 1000
 MAX_LEARNED = 32
 MAX_ID_LENGTH = 100
 RECENT_ANSWERS = 500
-# Every count is halved after so many requests, so a question that is no longer asked gives up its place.
+# Every count is halved after so many requests, so a question that is no longer asked is dropped in time.
 HALF_LIFE = 10_000
 # A first student is tried once the random answers would hold so many differences at the allowed rate.
 DIFFERENCES_TO_START = 20
@@ -32,7 +32,7 @@ GROWTH = 1.3
 MIN_NEW_OUTCOMES = 100
 # A file is named for when it was begun, and may be stored so much later.
 MAX_DELAY = timedelta(minutes=10)
-# Past this, a journal is stored at once, and not at its usual time.
+# A journal of this size is stored at once, so that its decisions are counted without delay.
 JOURNAL_BYTES = 64 * 2**10
 
 
@@ -166,11 +166,11 @@ class Ledger(BaseModel):
             if answer.teaching and answer.answered_by != self.teacher:
                 continue
             if answer.content_hash not in self.questions:
-                self._make_room(takeover)
+                self._evict_rarest(takeover)
                 self.questions[answer.content_hash] = Tally(id=name[:MAX_ID_LENGTH])
             self.questions[answer.content_hash].add(answer.teaching, decision.time, takeover)
 
-    def _make_room(self, takeover: Takeover) -> None:
+    def _evict_rarest(self, takeover: Takeover) -> None:
         if len(self.questions) >= MAX_COUNTED:
             # Whether a student's question is withdrawn must never be forgotten.
             kept = [*self.list_commonest(MAX_COUNTED // 2), *self.questions.keys() & takeover.taken.keys()]
@@ -184,7 +184,7 @@ class Ledger(BaseModel):
         """Returns the keys of the questions that have enough answers to learn from."""
         tallies = ((key, self.questions[key]) for key in self.list_commonest())
         return [
-            key for key, each in tallies if each.random >= count_needed(takeover) and not each.has_actions
+            key for key, tally in tallies if tally.random >= count_needed(takeover) and not tally.has_actions
         ]
 
     def count_new(self, takeover: Takeover, memory: Memory) -> int:

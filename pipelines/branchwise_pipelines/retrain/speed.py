@@ -28,23 +28,23 @@ SHARE_FOR_WORDS = 0.25
 
 
 def speed_up_student(
-    takeover: Takeover, draft: Draft, setup: Setup, vectors: KnownVectors, place: Location
+    takeover: Takeover, draft: Draft, setup: Setup, vectors: KnownVectors, out: Location
 ) -> Draft:
     """Returns the draft in int8 and behind words, where those suit.
 
     Its thresholds are set afterwards, on its answers as they are served, so neither can break its promise.
     """
-    faster = replace(draft, parts=[*draft.parts, place])
-    if place.is_whole():
+    faster = replace(draft, parts=[*draft.parts, out])
+    if out.is_whole():
         return faster
-    with draft.opened() as model, place.written() as folder:
-        manifest = model.manifest
+    with draft.opened() as model, out.written() as folder:
         if "int8" in suited_precisions() and not ray.cluster_resources().get("GPU"):
-            manifest = manifest.model_copy(update={"precision": "int8"})
-        model = model.with_manifest(precision=manifest.precision)
+            model = model.with_manifest(precision="int8")
+        manifest = model.manifest
         predictor = LocalPredictor({model.uri: vectors})
         records = cross_validated_records(model, setup.fetch_dataset())
         data = FitData(predictor.predict_alone(model, records), predictor, (record for _, record in records))
+        # Only to choose the words' thresholds. The stored fit must follow those, so this one is dropped.
         model = fit_topics(fit_temperatures(model, data), data)
         if fitted := FittedWords.fit(model, records):
             assert model.checkpoint

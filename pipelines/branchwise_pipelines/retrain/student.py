@@ -11,7 +11,7 @@ import numpy as np
 
 from branchwise.contract.answers import QuestionWarning
 from branchwise.contract.hashing import stable_hash
-from branchwise.contract.json import as_text, walk_texts
+from branchwise.contract.json import as_text
 from branchwise.formats.decision_log import DecisionLog, LoggedAnswer
 from branchwise.formats.manifest import Manifest
 from branchwise.formats.takeover import MIN_OUTCOMES, LearnedQuestion, Takeover, TrafficCase
@@ -20,7 +20,7 @@ from branchwise_pipelines.decision_log.outcomes import Case, OutcomeCounts
 from branchwise_pipelines.recipe.teaching import SMALL_ENCODER
 from branchwise_pipelines.retrain.folder import TRAFFIC
 from branchwise_pipelines.retrain.ledger import Ledger, Tally, count_needed
-from branchwise_pipelines.tables.starter.backbone import choose_encoder
+from branchwise_pipelines.tables.starter.backbone import choose_encoder, make_excerpt
 
 HELD_OUT_SHARE = 0.4
 MAX_ROWS = 20_000
@@ -46,8 +46,8 @@ class LoggedRow(NamedTuple):
 
 
 @dataclass
-class _Latest:
-    """The latest rows, within a number and a size."""
+class _LatestRows:
+    """Drops its oldest rows once it has too many, or too many characters."""
 
     max_rows: int
     max_size: int
@@ -66,15 +66,15 @@ def _draw(purpose: str, request_id: str) -> float:
 
 
 class QuestionRows:
-    """One question's rows, divided by what they may be used for. It goes by request, and not by state."""
+    """One question's rows, divided by request into those that train and those that set its threshold."""
 
     def __init__(self, name: str, tally: Tally, max_rows: int, max_size: int) -> None:
         self.name = name
         self.tally = tally
         self.answer: LoggedAnswer | None = None
         self.warnings: set[str] | None = None
-        self.taught, self.labelled, self.random = (_Latest(max_rows, max_size) for _ in range(3))
-        self._judging = {kind: _Latest(max_rows, max_size) for kind in ("random", "hard", "easy")}
+        self.taught, self.labelled, self.random = (_LatestRows(max_rows, max_size) for _ in range(3))
+        self._judging = {kind: _LatestRows(max_rows, max_size) for kind in ("random", "hard", "easy")}
         self._traffic: Counter[str] = Counter()
         self._with_outcomes: Counter[str] = Counter()
 
@@ -92,18 +92,18 @@ class QuestionRows:
         is_held_out = _draw("held out", row.request_id) < HELD_OUT_SHARE
         kind = "easy" if not teaching else "random" if teaching.is_random else "hard"
         if target:
-            said = set(answer.warnings or ())
-            self.warnings = said if self.warnings is None else self.warnings & said
-        is_proof = bool(
+            warned = set(answer.warnings or ())
+            self.warnings = warned if self.warnings is None else self.warnings & warned
+        sets_threshold = bool(
             target and teaching and kind == "random" and (is_held_out or teaching.reason == "audit")
         )
         self._traffic[kind] += is_held_out
-        if is_proof:
+        if sets_threshold:
             self.random.add(row)
         if label is not None and is_held_out:
             self._with_outcomes[kind] += 1
             self._judging[kind].add(row)
-        elif not is_proof and row.size <= MAX_STATE_CHARACTERS:
+        elif not sets_threshold and row.size <= MAX_STATE_CHARACTERS:
             if label is not None:
                 self.labelled.add(row)
             elif target and not decision.warnings and name not in case.disputed:
@@ -146,19 +146,19 @@ def _find_top(target: dict[str, float] | None) -> str | None:
 def _make_records(questions: Iterable[QuestionRows], teacher: str) -> Iterator[dict[str, Any]]:
     """Yields a request's outcomes and its teacher's answers as two records, since each has its own weight."""
     records: dict[tuple[str, bool], dict[str, Any]] = {}
-    for own in questions:
-        assert own.answer
-        content = own.answer.question.model_dump()
-        weight = TEACHER_WEIGHT if len(own.labelled.rows) >= MIN_OUTCOMES else 1
-        for row in (*own.labelled.rows, *own.taught.rows):
+    for question in questions:
+        assert question.answer
+        content = question.answer.question.model_dump()
+        weight = TEACHER_WEIGHT if len(question.labelled.rows) >= MIN_OUTCOMES else 1
+        for row in (*question.labelled.rows, *question.taught.rows):
             is_real = row.label is not None
             blank = {"state": row.state, "x_request_id": row.request_id, "questions": {}}
             record = records.setdefault((row.request_id, is_real), blank)
             if is_real:
-                record["questions"][own.name] = content | {"target": {row.label: 1.0}}
+                record["questions"][question.name] = content | {"target": {row.label: 1.0}}
                 continue
             target = {name: float(p) for name, p in (row.target or {}).items() if p >= MIN_TARGET}
-            record["questions"][own.name] = content | {"target": target, "taught_by": teacher}
+            record["questions"][question.name] = content | {"target": target, "taught_by": teacher}
             record["weight"] = min(weight, record.get("weight", 1))
     return iter(records.values())
 
@@ -166,7 +166,7 @@ def _make_records(questions: Iterable[QuestionRows], teacher: str) -> Iterator[d
 def write_records(
     champion: Manifest, ledger: Ledger, log: DecisionLog, attempt: int, folder: Path
 ) -> tuple[dict[str, Any], Takeover] | None:
-    """Writes the records and the sample. Returns the recipe and the promise, unless the log has no rows."""
+    """Writes the records and the traffic's sample. Returns the recipe and the takeover, or None if no rows."""
     assert champion.takeover
     keys = ledger.list_ready(champion.takeover)
     max_rows = max(MAX_ROWS, count_needed(champion.takeover))
@@ -184,29 +184,33 @@ def write_records(
                 questions[answer.content_hash].add(case, name, ledger.teacher)
     counts.warn_of_unmatched()
     usable = {
-        key: own
-        for key, own in questions.items()
-        if own.taught.rows and own.answer and len(own.answer.probabilities) > 1
+        key: question
+        for key, question in questions.items()
+        if question.taught.rows and question.answer and len(question.answer.probabilities) > 1
     }
     if not usable:
         return None
 
     learned = []
     with (folder / TRAFFIC).open("w", encoding="utf-8") as file:
-        for key, own in usable.items():
-            outcomes = own.sample_outcomes()
-            for row in (*(each._replace(label=None) for each in own.random.rows), *outcomes):
+        for key, question in usable.items():
+            outcomes = question.sample_outcomes()
+            for row in (*(each._replace(label=None) for each in question.random.rows), *outcomes):
                 drawn = TrafficCase(key=key, state=row.state, teacher=_find_top(row.target), label=row.label)
                 print(drawn.model_dump_json(), file=file)
-            said = "The teacher gives this warning for this question."
+            message = "The teacher gives this warning for this question."
             warnings = [
-                QuestionWarning.model_validate({"type": kind, "message": said})
-                for kind in sorted(own.warnings or ())
+                QuestionWarning.model_validate({"type": kind, "message": message})
+                for kind in sorted(question.warnings or ())
             ]
-            labels = len(outcomes) + len(own.labelled.rows)
+            labels = len(outcomes) + len(question.labelled.rows)
             learned.append(
                 LearnedQuestion(
-                    id=own.name, key=key, breaches=own.tally.breaches, warnings=warnings, labels=labels
+                    id=question.name,
+                    key=key,
+                    breaches=question.tally.breaches,
+                    warnings=warnings,
+                    labels=labels,
                 )
             )
     records = list(_make_records(usable.values(), ledger.teacher))
@@ -216,7 +220,7 @@ def write_records(
     backbone = champion.spec.backbone.pinned_name
     if champion.spec.backbone.name == SMALL_ENCODER:
         sample = np.random.default_rng(0).permutation(len(records))[:_EXCERPTS]
-        chosen = choose_encoder([" ".join(walk_texts(records[row]["state"]))[:300] for row in sample]).name
+        chosen = choose_encoder([make_excerpt(records[row]["state"]) for row in sample]).name
         backbone = backbone if chosen == SMALL_ENCODER else chosen
     recipe = {
         "backbone": backbone,

@@ -136,7 +136,7 @@ class LearningLoop:
         memory = self._folder.recall()
         recent = [time for time in memory.times if datetime.now(UTC) - time < timedelta(days=1)]
         is_worth_it = len(recent) < MAX_PASSES_A_DAY and ledger.count_new(manifest.takeover, memory)
-        is_due = not self._pass and bool(is_worth_it or self._folder.in_hand.is_whole())
+        is_due = not self._pass and bool(is_worth_it or self._folder.current_pass.is_whole())
         if has_news and (is_due or time.monotonic() - self._saved_at > SAVE_SECONDS):
             ledger.save(self._folder)
             self._saved_at = time.monotonic()

@@ -66,9 +66,14 @@ def choose_backbone(sample: TableSample, roles: Roles) -> BackboneChoice:
     are_worded_by_row = roles.says_yes_or_no and len(roles.labels[0].labels) > 1
     if are_worded_by_row or _have_varying_questions(sample.records):
         return BackboneChoice(SMALL_BACKBONE, "the questions vary by row, which needs a causal model")
-    excerpts = [" ".join(walk_texts(record["state"]))[:300] for record in sample.records]
+    excerpts = [make_excerpt(record["state"]) for record in sample.records]
     excerpts = excerpts or max(roles.state, key=lambda column: column.characters).excerpts
     return choose_encoder(excerpts)
+
+
+def make_excerpt(state: Any) -> str:
+    """Returns enough of a state's text to tell its language."""
+    return " ".join(walk_texts(state))[:300]
 
 
 def choose_encoder(excerpts: Sequence[str]) -> BackboneChoice:
