@@ -113,9 +113,8 @@ class Search:
         whole = self._pick_plain(layers)
         has_words = self._try_words(whole, whole, scratch / "words")
         if not has_words and whole is not self.parent and not self.parent.trial.words:
-            self._try_words(
-                self.parent, self.parent, scratch / "parent-words"
-            )  # which has more loss to spare
+            # The parent's own precision leaves the words more of the allowed loss.
+            self._try_words(self.parent, self.parent, scratch / "parent-words")
 
         # Each depth starts from the last, which has less to make up than one from the parent would.
         model = self.parent.model.with_manifest(words=None)

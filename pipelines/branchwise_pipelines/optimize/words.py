@@ -22,7 +22,7 @@ from branchwise.decision.words import Words, are_familiar, measure_tops
 from branchwise.formats.manifest import Calibration, WordsQuestion, WordsTier
 from branchwise.lifecycle.predictor import LocalPredictor, read_record
 from branchwise.lifecycle.records import read_out_of_fold
-from branchwise.lifecycle.words import place_in_words, read_predictions
+from branchwise.lifecycle.words import locate_in_words, read_predictions
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.words import dump_words
 from branchwise.model.family import get_traits
@@ -142,7 +142,7 @@ def _select(model: ResolvedModel, records: SourcedRecords) -> list[Record]:
 def _collect_labels(
     model: ResolvedModel, records: Sequence[Record]
 ) -> dict[int, tuple[QuestionLabels, list[tuple[int, str]]]]:
-    """Returns by each question's place in the spec its labels, and the row and the id of each."""
+    """Returns by each question's index in the spec its labels, and the row and the id of each."""
     trained = model.manifest.spec.questions or []
     fixed = [index for index, known in enumerate(trained) if not (known.varies or known.superseded)]
     if not fixed:
@@ -157,8 +157,8 @@ def _collect_labels(
     known = KnownQuestions(model.manifest.model_copy(update={"words": tier}))
     for row, record in enumerate(records):
         for name, asked in record.questions.items():
-            if asked.is_labelled and (place := known.standing(asked).in_words):
-                labels, askers = labelled[fixed[place.question]]
+            if asked.is_labelled and (in_words := known.standing(asked).in_words):
+                labels, askers = labelled[fixed[in_words.question]]
                 if set(asked.outcomes) == set(labels.outcomes):
                     labels.append(asked, record)
                     askers.append((row, name))
@@ -171,10 +171,10 @@ def _collect_labels(
 
 def _join_weights(changes: Sequence[LinearChange]) -> WordWeights:
     """Puts the questions' weights side by side, rounded as they are stored."""
-    hashes_F, places = torch.cat([change.hashes_F for change in changes]).unique(return_inverse=True)
+    hashes_F, indices = torch.cat([change.hashes_F for change in changes]).unique(return_inverse=True)
     parts = [
         torch.zeros(len(hashes_F), len(change.bias_K)).index_add(0, own, change.weights_FK)
-        for change, own in zip(changes, places.split([len(each.hashes_F) for each in changes]), strict=True)
+        for change, own in zip(changes, indices.split([len(each.hashes_F) for each in changes]), strict=True)
     ]
     return WordWeights(hashes_F.numpy(), torch.cat(parts, 1).half().float().numpy())
 
@@ -215,7 +215,7 @@ class WordsTrial:
         assert model.manifest.words
         self._words = model.manifest.words
         logits_NR, is_familiar_N = read_predictions(model, predictions)
-        places = list(place_in_words(model, predictions))
+        places = list(locate_in_words(model, predictions))
         self._by_question = []
         start = 0
         for number, question in enumerate(self._words.questions):

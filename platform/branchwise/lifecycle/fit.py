@@ -25,12 +25,13 @@ from branchwise.loading.resolve import ResolvedModel
 from branchwise.loading.topics import learn_topics
 from branchwise.quality import calibration, truth
 from branchwise.quality.predictions import Prediction, attribute
+from branchwise.quality.question_fit import MAX_TEMPERATURE, MIN_TEMPERATURE
 
 FEW_QUESTIONS = 100
 _AT_A_BOUND = {
-    calibration.MIN_TEMPERATURE: "these records show too few mistakes to tell how sure the model should "
+    MIN_TEMPERATURE: "these records show too few mistakes to tell how sure the model should "
     "be. Calibrate on more, or on harder ones.",
-    calibration.MAX_TEMPERATURE: "on these records the model's confidence says little about whether it "
+    MAX_TEMPERATURE: "on these records the model's confidence says little about whether it "
     "is right. Check their labels, or train it on more like them.",
 }
 

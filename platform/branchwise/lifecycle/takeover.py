@@ -105,7 +105,7 @@ def fit_questions(
 
 
 def judge_takeover(takeover: Takeover, champions: Takeover | None) -> Rule:
-    """A student is bound to its teacher and not to the champion, which it need only outdo in share."""
+    """Passes a student that answers as large a share as the champion does, or has newer outcomes."""
     learned = {question.key: question for question in takeover.questions}
     earlier = [
         (question, learned[key])

@@ -17,7 +17,7 @@ from branchwise.quality.predictions import Prediction, attribute, one_for_each_s
 MIN_GOING_ON = 100
 
 
-def place_in_words(model: ResolvedModel, predictions: Sequence[Prediction]) -> Iterator[InWords | None]:
+def locate_in_words(model: ResolvedModel, predictions: Sequence[Prediction]) -> Iterator[InWords | None]:
     return (model.questions.standing(each.question).in_words for each in predictions)
 
 
@@ -35,12 +35,18 @@ def read_predictions(
     states = [each.state for each in distinct]
     logits_SR, is_familiar_S = model.words.read(states)
     is_familiar_S[list(model.guard.check(states)) if model.guard else []] = False
-    if any(each.is_cross_validated for each in predictions):
+    if any(prediction.is_cross_validated for prediction in predictions):
         out_of_fold = OutOfFold.read(model.checkpoint, WORDS_OUT_OF_FOLD)
         by_state = defaultdict(list)
-        for row, each, place in zip(rows, predictions, place_in_words(model, predictions), strict=True):
-            if each.is_cross_validated and place and (found := out_of_fold.find(each.record, each.question)):
-                by_state[row].append((place.columns, found[-1]))
+        for row, prediction, in_words in zip(
+            rows, predictions, locate_in_words(model, predictions), strict=True
+        ):
+            if (
+                prediction.is_cross_validated
+                and in_words
+                and (found := out_of_fold.find(prediction.record, prediction.question))
+            ):
+                by_state[row].append((in_words.columns, found[-1]))
         for row, known in by_state.items():
             is_familiar_S[row] = not any(np.isnan(logits).any() for _, logits in known)
             for columns, logits in known:
@@ -54,13 +60,13 @@ def let_words_answer(model: ResolvedModel, predictions: list[Prediction]) -> lis
         logits_NR, is_familiar_N = read_predictions(model, predictions)
         is_sure_NT = model.words.find_sure(logits_NR) & is_familiar_N[:, None]
         answered = []
-        for row, (each, place) in enumerate(
-            zip(predictions, place_in_words(model, predictions), strict=True)
+        for row, (prediction, in_words) in enumerate(
+            zip(predictions, locate_in_words(model, predictions), strict=True)
         ):
-            answered.append(replace(each, is_vouched=bool(is_sure_NT[row].all()), manifest=None))
-            if place and is_sure_NT[row, place.question]:
-                answered[-1].logits = torch.from_numpy(logits_NR[row, place.columns])
-                answered[-1].backbone_logits = each.logits
+            answered.append(replace(prediction, is_vouched=bool(is_sure_NT[row].all()), manifest=None))
+            if in_words and is_sure_NT[row, in_words.question]:
+                answered[-1].logits = torch.from_numpy(logits_NR[row, in_words.columns])
+                answered[-1].backbone_logits = prediction.logits
         predictions = answered
     attribute(predictions, model.manifest)
     return predictions

@@ -91,7 +91,7 @@ class Candidates(NamedTuple):
         return float(growths[passes.any(1).argmax()]) if passes.any() else None
 
 
-def list_cuts(scores_N: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def list_thresholds(scores_N: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the rows from the highest score down, how many reach each threshold, and the thresholds.
 
     Each lies midway between two scores, so that rounding moves no row across it.
@@ -105,7 +105,7 @@ def list_cuts(scores_N: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def bound_errors(scores_N: np.ndarray, is_wrong_N: np.ndarray) -> Candidates:
     """For the share that is wrong among the rows at or above a threshold. A score is a chance to be right."""
-    order_N, cases_T, thresholds_T = list_cuts(scores_N)
+    order_N, cases_T, thresholds_T = list_thresholds(scores_N)
     totals = (values_N[order_N].cumsum()[cases_T - 1] for values_N in (is_wrong_N, 1 - scores_N))
     return Candidates(thresholds_T, cases_T, *totals)
 

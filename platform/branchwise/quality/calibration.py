@@ -30,9 +30,13 @@ from branchwise.formats.manifest import UNCALIBRATED, AnswerProfile, Calibration
 from branchwise.quality import truth
 from branchwise.quality.metrics import ECE_BINS, confidence_bins
 from branchwise.quality.predictions import Prediction, group_by
-from branchwise.quality.question_fit import MAX_TEMPERATURE as MAX_TEMPERATURE
-from branchwise.quality.question_fit import MIN_GROUPS, QuestionFit, is_polarised
-from branchwise.quality.question_fit import MIN_TEMPERATURE as MIN_TEMPERATURE
+from branchwise.quality.question_fit import (
+    MAX_TEMPERATURE,
+    MIN_GROUPS,
+    MIN_TEMPERATURE,
+    QuestionFit,
+    is_polarised,
+)
 
 FOLDS = 5
 # A finer temperature fitted on this many questions moves half way from the coarser one.
@@ -97,12 +101,12 @@ def fit(
     """
     predictions = truth.select_judged(predictions)
     forms = _group_forms(predictions)
-    by_key = {content_key(own.asked.question): own for own in (earlier.by_question if earlier else ())}
+    by_key = {content_key(entry.asked.question): entry for entry in (earlier.by_question if earlier else ())}
     for question in trained:
         by_key.setdefault(content_key(question.question), QuestionCalibration(asked=question))
     entries = list(by_key.values())
-    # These would have no question of their own, or would change one that stands for many.
-    known = [own.asked for own in entries]
+    # A form needs a new entry if it matches none, or recurs and matches only one that stands for many.
+    known = [entry.asked for entry in entries]
     new = [each for form in forms if not _is_among(known, form) for each in form]
     found = collect_questions(
         {
@@ -122,18 +126,18 @@ def fit(
 
     by_question = []
     all_rows = _count_rows(predictions)
-    for index, own in enumerate(entries):
-        own_forms = asked.get(id(own), [])
-        if index >= len(known) and sum(map(len, own_forms)) < RECURRING_FROM:
+    for index, entry in enumerate(entries):
+        entry_forms = asked.get(id(entry), [])
+        if index >= len(known) and sum(map(len, entry_forms)) < RECURRING_FROM:
             continue  # its wording may be one user's text
-        if kept and not own_forms:
-            by_question.append(own)
-        elif own_forms and id(own_forms[0][0]) in probed:
-            by_question.append(_fit_question(own.asked, own_forms, UNCALIBRATED, all_rows))
-        elif "instructions" in own.asked.varies and not kept:
-            by_question.append(QuestionCalibration(asked=own.asked))
+        if kept and not entry_forms:
+            by_question.append(entry)
+        elif entry_forms and id(entry_forms[0][0]) in probed:
+            by_question.append(_fit_question(entry.asked, entry_forms, UNCALIBRATED, all_rows))
+        elif "instructions" in entry.asked.varies and not kept:
+            by_question.append(QuestionCalibration(asked=entry.asked))
         else:
-            by_question.append(_fit_question(own.asked, own_forms, shared, all_rows))
+            by_question.append(_fit_question(entry.asked, entry_forms, shared, all_rows))
     is_agreement = bool(truth.list_teachers(predictions))
     fitted = shared.model_copy(
         update={"by_question": by_question, "questions": len(predictions), "is_agreement": is_agreement}
@@ -150,6 +154,7 @@ def is_partial(predictions: Sequence[Prediction], calibration: Calibration) -> b
 
 
 def _group_forms(predictions: Sequence[Prediction]) -> list[list[Prediction]]:
+    """Returns the predictions by form, which is a question's exact wording and menu."""
     return group_by(predictions, lambda prediction: content_json(prediction.redacted))
 
 
@@ -164,7 +169,7 @@ def _assign(
 
 
 def _lacks_some(entries: Sequence[QuestionCalibration], asked: Container[int]) -> bool:
-    return any(id(own) not in asked and not own.asked.superseded for own in entries)
+    return any(id(entry) not in asked and not entry.asked.superseded for entry in entries)
 
 
 def _is_among(known: Sequence[TrainedQuestion], form: Sequence[Prediction]) -> bool:
@@ -181,7 +186,6 @@ def _count_rows(predictions: Sequence[Prediction]) -> int:
 def _fit_question(
     asked: TrainedQuestion, forms: Sequence[Sequence[Prediction]], shared: Calibration, all_rows: int
 ) -> QuestionCalibration:
-    """`forms` are its predictions, grouped by the menu and the wording that they were asked in."""
     predictions = [prediction for form in forms for prediction in form]
     # Through the shared temperature, other questions' rows speak for it too, as far as they weigh.
     rows = min(all_rows, _count_rows(predictions) + HALF_WEIGHT_QUESTIONS)

@@ -60,8 +60,8 @@ class Audit(BaseModel):
         periods_M = np.arange((self.checked - 1) // CASES_A_PERIOD + 1)[-MAX_PERIODS:]
         if not self.recent:
             return False
-        places = np.array(self.recent) // CASES_A_PERIOD - periods_M[0]
-        failures_M = np.bincount(places[places >= 0], minlength=len(periods_M))
+        periods = np.array(self.recent) // CASES_A_PERIOD - periods_M[0]
+        failures_M = np.bincount(periods[periods >= 0], minlength=len(periods_M))
         cases_M = np.minimum(self.checked - periods_M * CASES_A_PERIOD, CASES_A_PERIOD)
         evidence = measure_evidence(periods_M, cases_M - failures_M, failures_M, allowed)
         return evidence >= -math.log(1 - confidence)

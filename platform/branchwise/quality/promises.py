@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from branchwise.contract.promises import Promise, apply_promises
-from branchwise.quality.bounds import Candidates, bound_errors, bound_misses, list_cuts
+from branchwise.quality.bounds import Candidates, bound_errors, bound_misses, list_thresholds
 
 # The commonest answer alone "nearly meets" an error rate if it is wrong at most this many times as often.
 NEARLY = 3
@@ -112,7 +112,7 @@ def fit_question(promises: Sequence[Promise], answers: LabelledAnswers, used: in
 def list_divisions(tops_N2: np.ndarray, is_wrong_N2: np.ndarray, is_forced_N: np.ndarray) -> Candidates:
     """Returns a pair's thresholds, from escalating all to the least. The small model's column is first."""
     free = np.flatnonzero(~is_forced_N)
-    order, counts_T, thresholds_T = list_cuts(tops_N2[free, 0])
+    order, counts_T, thresholds_T = list_thresholds(tops_N2[free, 0])
     thresholds_T[-1:] = 0
 
     def add_up(failures_N2: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from branchwise.quality.bounds import count_allowed_failures, list_cuts
+from branchwise.quality.bounds import count_allowed_failures, list_thresholds
 
 # The risk of the attempts falls as one over their number squared, from a fifth for the first.
 _FIRST_ATTEMPTS = 4
@@ -39,7 +39,7 @@ def bound_differences(
     The differences only grow as the threshold falls, so one exact binomial test covers all thresholds.
     """
     (most,) = count_allowed_failures(np.array([len(leads_N)]), allowed, risk)
-    order_N, answered_T, thresholds_T = list_cuts(leads_N)
+    order_N, answered_T, thresholds_T = list_thresholds(leads_N)
     failures_T = differs_N[order_N].cumsum()[answered_T - 1]
     passing = np.flatnonzero((failures_T <= most) & (thresholds_T > 0))
     if not len(passing):
@@ -54,7 +54,7 @@ def bound_loss(leads_N: np.ndarray, losses_N: np.ndarray, allowed: float, risk: 
     A loss is 1 where only the teacher is right, and -1 where only the student is. Gains may lie anywhere, so
     a few thresholds are each tested, by betting against the allowed loss (Waudby-Smith and Ramdas, 2024).
     """
-    order_N, answered_T, thresholds_T = list_cuts(leads_N)
+    order_N, answered_T, thresholds_T = list_thresholds(leads_N)
     usable = np.flatnonzero(thresholds_T > 0)
     for index in reversed([part[-1] for part in np.array_split(usable, SHARES_TRIED) if len(part)]):
         taken = losses_N[order_N[: answered_T[index]]]

@@ -3,7 +3,8 @@ import torch
 
 from answers import predicted
 from branchwise.lifecycle.fit import warn_if_doubtful
-from branchwise.quality.calibration import MAX_TEMPERATURE, MIN_TEMPERATURE, fit
+from branchwise.quality.calibration import fit
+from branchwise.quality.question_fit import MAX_TEMPERATURE, MIN_TEMPERATURE
 
 
 def answers(kind, count, factor, rows, seed=0):

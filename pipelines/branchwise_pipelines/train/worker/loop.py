@@ -26,7 +26,7 @@ from branchwise.formats.dataset import SPLITS
 from branchwise.model.linear import LinearNetwork
 from branchwise.model.network import Network
 from branchwise.model.probed import ProbedNetwork
-from branchwise.quality.calibration import MAX_TEMPERATURE
+from branchwise.quality.question_fit import MAX_TEMPERATURE
 from branchwise.quality.regression import MIN_HELD_OUT
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.recipe.training import Stage
