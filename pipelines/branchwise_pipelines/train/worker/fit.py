@@ -121,13 +121,10 @@ class HeadFit:
                 self._save(step, number + 1)
 
         counts = [len(question.askers) for question in self._questions.values()]
-        seconds = time.perf_counter() - started
         return {
             "loss": float(np.average([fit.loss for fit in self._fits], weights=counts)),
             "penalty": float(np.median([fit.penalty for fit in self._fits])),
-            "seconds": seconds,
-            "tokens": self._passes.tokens,
-            "tokens_per_second": self._passes.tokens / seconds,
+            **self._passes.measure_speed(started),
         }
 
     def held_out_predictions(self) -> Iterator[Prediction]:
@@ -191,7 +188,7 @@ class HeadFit:
                 self._encode([Example(0, record, self._render(texts[option]))])
 
     def _read_unlabelled(self) -> np.ndarray:
-        """Encodes the states that have no label, if they could help, and returns their places."""
+        """Encodes the states that have no label, if they could help, and returns their indices."""
         states = self._job.setup.fetch_dataset().unlabelled_states()
         fewest = min(len(question.askers) for question in self._questions.values())
         if fewest >= min(MAX_WHOLLY_HELD_OUT, MAX_LABELS_PER_UNLABELLED * len(states)):

@@ -73,9 +73,7 @@ class Learner:
             raise self._failure("gradient", step, examples)
 
         metrics = {"loss": loss, "lr": step.lr, "head_lr": step.head_lr, "gradient_norm": norm}
-        metrics["tokens"] = self.passes.tokens - tokens_before
-        metrics["seconds"] = time.perf_counter() - started
-        metrics["tokens_per_second"] = metrics["tokens"] / metrics["seconds"]
+        metrics |= self.passes.measure_speed(started, tokens_before)
         if step.stage.objective in ("rlcd", "paired", "reward"):
             metrics["reward"] = reward
         if step.stage.objective in ("rlcd", "reward"):

@@ -1,5 +1,6 @@
 """Forward passes on the workers, which must all make the same calls in the same order."""
 
+import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,11 @@ class Passes:
         self._pack_tokens = pack_tokens
         self.tokens = 0
         """How many tokens the backbone has computed, on all workers."""
+
+    def measure_speed(self, started: float, tokens_before: int = 0) -> dict[str, float]:
+        """Returns a step's metrics of speed. `started` is from `time.perf_counter`."""
+        tokens, seconds = self.tokens - tokens_before, time.perf_counter() - started
+        return {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
 
     def each_pack(self, examples: Sequence[Example]) -> Iterator[PackOutput]:
         """Yields this worker's packs with their logits."""

@@ -95,12 +95,9 @@ class ProbeFit:
             beside = " beside the model's own answer" if probe.own_weight else ", and needs no later one"
             self._job.tell(Notice(f"The head of {probe.asked.id!r} reads {reads}{beside}."))
         counts = [len(self._questions[number].askers) for number in self._fits]
-        seconds = time.perf_counter() - started
         return {
             "loss": float(np.average([fit.loss for fit in self._fits.values()], weights=counts)),
-            "seconds": seconds,
-            "tokens": self._passes.tokens,
-            "tokens_per_second": self._passes.tokens / seconds,
+            **self._passes.measure_speed(started),
         }
 
     def _add_blank_probes(self, records: list[Record]) -> None:
@@ -125,14 +122,14 @@ class ProbeFit:
             # A replayed question may have an earlier, shorter menu.
             if not use or len(use.columns) < len(use.question.outcomes):
                 continue
-            places = np.argsort(use.columns).tolist()
+            order = np.argsort(use.columns).tolist()
             rows = self._questions.setdefault(use.number, _Question(QuestionLabels([])))
-            rows.labels.outcomes = [question.outcomes[place] for place in places]
+            rows.labels.outcomes = [question.outcomes[index] for index in order]
             rows.labels.append(question, record, times, can_judge)
             rows.askers.append((row, record, name, turn))
             states, logits = output.tensor_split([len(self._layers) * self._width])
             rows.states.append(states.view(-1, self._width).half())
-            rows.logits.append(logits[places])
+            rows.logits.append(logits[order])
 
     def _fit(self, number: int) -> tuple[Probe, Tensor, Blended]:
         probe, rows = self._probes[number], self._questions[number]
