@@ -1,13 +1,17 @@
 """A connection between an ingress and a replica. A call through Serve's handles costs more than a small pass.
 
 Messages are pickled, so a replica reads none until the caller has shown the secret that it put in Ray's
-store. Whoever can read that store can already run code on the cluster.
+store. Whoever can read that store can already run code on the cluster. Whenever Ray uses TLS, so does a link,
+with the same certificates and the same checks at both ends.
 """
 
 import asyncio
 import hmac
+import ipaddress
+import os
 import pickle
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, Self
@@ -19,6 +23,39 @@ LOST_SECONDS = 10
 PING_SECONDS = 1
 _SIZE_BYTES = 8
 _WELCOME = b"\x01"
+
+
+def make_tls_context(is_server: bool) -> ssl.SSLContext | None:
+    """Returns None unless Ray's own traffic is encrypted. It reads the variables just as Ray does."""
+    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the authority need not be a root
+    context.load_verify_locations(os.environ["RAY_TLS_CA_CERT"])
+    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
+    return context
+
+
+def _parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host)
+    return None
+
+
+async def _connect(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    context = make_tls_context(is_server=False)
+    address = _parse_address(host)
+    if context is None or address is None:
+        return await asyncio.open_connection(host, port, ssl=context)
+    # Ray also accepts an address that a certificate lists as a DNS name, which Python's own check refuses.
+    context.check_hostname = False
+    reader, writer = await asyncio.open_connection(host, port, ssl=context)
+    names = writer.get_extra_info("peercert").get("subjectAltName", ())
+    if not any(kind in ("IP Address", "DNS") and _parse_address(name) == address for kind, name in names):
+        writer.transport.abort()
+        raise ConnectionError(f"The certificate is not for {host}.")
+    return reader, writer
 
 
 class Link:
@@ -41,7 +78,7 @@ class Link:
         """Returns None unless the replica with that secret is there. Another process may have its port."""
         with suppress(OSError, EOFError):
             async with asyncio.timeout(GREETING_SECONDS):
-                reader, writer = await asyncio.open_connection(host, port)
+                reader, writer = await _connect(host, port)
                 writer.write(secret)
                 if await reader.readexactly(len(_WELCOME)) == _WELCOME:
                     return cls(reader, writer)

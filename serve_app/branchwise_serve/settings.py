@@ -1,7 +1,7 @@
 """An endpoint's settings. The command imports this, so it needs neither Ray nor torch."""
 
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -60,6 +60,9 @@ class ServeSettings(BaseModel):
     host: str = LOOPBACK
     port: int | None = Field(default=None, ge=1, le=65_535)
     """The port that the ingresses open themselves. With None, requests come through Serve's proxy."""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    """Each ingress reads the two files itself, so the key never reaches Ray."""
     keys_file: Path | None = None
     key_digests: dict[str, float | None] = Field(default={}, repr=False)
     """The digests of the environment's keys, with their rate limits. The keys never reach Ray."""
@@ -116,6 +119,8 @@ class ServeSettings(BaseModel):
                 f"anyone who can reach {self.host} could use the endpoint. Give --keys FILE, or add "
                 "--allow-anonymous"
             )
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("TLS needs both --tls-cert and --tls-key")
         if self.decisions and not (self.decisions.location or self.learn):
             raise ValueError("the decision log needs a location")
         if self.learn and self.decisions and self.decisions.explore:
@@ -127,7 +132,9 @@ class ServeSettings(BaseModel):
         return self
 
 
-def serve_config(models: Sequence[str], port: int, settings: ServeSettings) -> dict[str, Any]:
+def serve_config(
+    models: Sequence[str], port: int, settings: ServeSettings, variables: Mapping[str, str] = {}
+) -> dict[str, Any]:
     """Returns the configuration, as `serve deploy` and a RayService take it."""
     settings = settings.model_copy(update={"port": port})
     arguments = {"models": list(models)} | settings.model_dump(mode="json", exclude_defaults=True)
@@ -140,6 +147,7 @@ def serve_config(models: Sequence[str], port: int, settings: ServeSettings) -> d
                 "route_prefix": "/",
                 "import_path": "branchwise_serve.app:application",
                 "args": arguments,
+                **({"runtime_env": {"env_vars": dict(variables)}} if variables else {}),
             }
         ],
     }

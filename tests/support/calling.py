@@ -45,7 +45,9 @@ def endpoint(folder, *arguments, status=0):
         try:
             wait_for(lambda: process.poll() is not None or "Serving at" in errors.read_text())
             assert process.poll() is None, errors.read_text()
-            yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+            scheme = "https" if "--tls-cert" in arguments else "http"
+            assert f"Serving at {scheme}://" in errors.read_text()
+            yield f"{scheme}://127.0.0.1:{port}", psutil.Process(process.pid)
         finally:
             process.terminate()
     assert process.returncode == status

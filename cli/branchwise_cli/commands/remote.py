@@ -101,6 +101,7 @@ def send(
     given: dict[str, Any],
     name: str | None = None,
     storage: str | None = None,
+    environment: Mapping[str, str] = {},
 ) -> tuple["JobClient", str]:
     from branchwise_pipelines.cluster.bundle import JobBundle
     from branchwise_pipelines.cluster.submit import JobClient
@@ -108,7 +109,7 @@ def send(
     jobs = JobClient(address)
     name = name or f"{words[-1]}-{uuid.uuid4().hex[:6]}"
     jobs.check_is_free(name)
-    variables = {"BRANCHWISE_USER": who_am_i()}
+    variables = {"BRANCHWISE_USER": who_am_i(), **environment}
     storage = storage or os.environ.get(STORAGE_VARIABLE)
     location = Location.at(storage) if storage else None
     if location:

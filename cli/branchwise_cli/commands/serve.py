@@ -37,6 +37,8 @@ from branchwise_cli.printing.basics import print_fields, print_json, print_resul
 from branchwise_serve.client.http import KEY_VARIABLE, Benchmark, Deployment, RateTrial
 from branchwise_serve.control.keys import parse_keys, read_keys
 from branchwise_serve.control.routes import list_names
+from branchwise_serve.ingress.certificate import Certificate
+from branchwise_serve.observability.traces import list_trace_variables, start_traces, warn_of_unsent_headers
 from branchwise_serve.ports import claimable_port
 from branchwise_serve.settings import LOOPBACK, SDK_DEFAULT_MODEL, ServeSettings, serve_config
 
@@ -125,11 +127,19 @@ def _keys(file: Path | None) -> dict[str, Any]:
     return {"keys_file": file.absolute() if file else None, "key_digests": digests}
 
 
+def _check_traces() -> None:
+    """Tells here of a fault in the OTEL_ variables, since an ingress's own warning stays in Ray's logs."""
+    if traces := start_traces():
+        asyncio.run(traces.close())
+
+
 def _check_suits_a_cluster(models: tuple[str, ...], *paths: Path | None) -> None:
     if KEYS_VARIABLE in os.environ:
         raise InputError(f"Keys are never sent to a cluster. Unset {KEYS_VARIABLE}, and give --keys FILE.")
     if not all(path.is_absolute() for path in paths if path):
-        raise InputError("--keys and --log name files on the cluster's head. Give absolute paths.")
+        raise InputError(
+            "--keys, --log, --tls-cert and --tls-key name files on the cluster. Give absolute paths."
+        )
     for model in map(refuse_secret, models):
         ref = parse_ref(model)
         if isinstance(ref, FolderRef) and not (model.startswith("/") or is_uri(model)):
@@ -194,6 +204,8 @@ def _number(name: str, kind: click.ParamType, help: str) -> Any:
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--host", default=LOOPBACK, show_default=True, help="Any other than loopback needs keys.")
 @click.option("--port", type=PORTS, default=DEFAULT_PORT, show_default=True, help="0 takes any free port.")
+@click.option("--tls-cert", type=PATH, help="Serve https with this certificate, and its chain, in PEM.")
+@click.option("--tls-key", type=PATH, help="The certificate's private key, in PEM.")
 @click.option("--keys", type=PATH, help="A file with a key on each line, and its rate limit.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no keys.")
 @click.option(
@@ -261,13 +273,18 @@ def serve(
     options["engine"] = {name: options.pop(name) for name in ("pack_tokens", "cache_mb", "precision")}
     options["learn"] = _learn_settings(options, models)
     options["decisions"] = _decision_settings(options, bool(address or print_config))
+    tls_files = {name: options[name] for name in ("tls_cert", "tls_key") if options[name]}
+    if any("-----BEGIN" in str(path) for path in tls_files.values()):
+        raise InputError("--tls-cert and --tls-key take a file's path, and not its content.")
     if address or print_config:
-        _check_suits_a_cluster(models if print_config else (), keys, log)
+        _check_suits_a_cluster(models if print_config else (), keys, log, *tls_files.values())
+    if address or print_config or not (Cluster.current().is_embedded or session.JOB_VARIABLE in os.environ):
+        warn_of_unsent_headers()
     if print_config:
         settings = validated(ServeSettings, options | {"keys_file": keys, "log": log})
         if not port:
             raise InputError("A Serve configuration needs a fixed --port.")
-        config = serve_config(models, port, settings)
+        config = serve_config(models, port, settings, list_trace_variables())
         if as_json:
             print_json(config)
         else:
@@ -275,11 +292,16 @@ def serve(
         return
     if address:
         given = remote.get_typed_params(click.get_current_context()) | {"detach": True}
-        remote.follow(*remote.send(address, ["serve"], serve, given), as_json)
+        job = remote.send(address, ["serve"], serve, given, environment=list_trace_variables())
+        remote.follow(*job, as_json)
         return
     if detach and Cluster.current().is_embedded:
         raise InputError("An embedded Ray ends with the command. Leave out --detach, or give --address.")
+    options |= {name: path.absolute() for name, path in tls_files.items()}
     settings = validated(ServeSettings, options | _keys(keys))
+    if settings.tls_cert and settings.tls_key:
+        Certificate(settings.tls_cert, settings.tls_key)
+    _check_traces()
     from branchwise_serve.control.startup import prepare_routes
 
     routes, settings = prepare_routes(models, settings)

@@ -52,11 +52,16 @@ def _run(work: Coroutine[Any, Any, T]) -> T:
 def list_models(endpoint: Endpoint) -> list[dict[str, Any]]:
     """Returns the cards of the endpoint's models, or none if it lists none."""
 
-    async def fetch() -> list[dict[str, Any]]:
+    async def fetch() -> list[dict[str, Any]] | Failure:
         async with open_session(endpoint) as session:
             return await Client(endpoint, session).list_models()
 
-    return _run(fetch())
+    listed = _run(fetch())
+    if not isinstance(listed, Failure):
+        return listed
+    if listed.kind == "untrusted":  # unlike an outage, this will not pass
+        raise InputError(f"{endpoint.url} was not called. {listed.cause}.")
+    return []
 
 
 def ask(endpoint: Endpoint, requests: Sequence[Request]) -> list[Response | Failure]:

@@ -17,6 +17,7 @@ from branchwise.contract.requests import Request
 from branchwise.remote.address import DEFAULT_ALIAS, Endpoint, is_loopback
 from branchwise.remote.quoting import quote, read_key
 from branchwise.remote.replies import Failure, read_reply
+from branchwise.remote.trust import explain_distrust
 
 MAX_ATTEMPTS = 8
 FIRST_WAIT_SECONDS = 0.5
@@ -77,19 +78,19 @@ class Client:
                 last = f" {self._last_failure.cause}." if self._last_failure else ""
                 logger.warning("Still waiting: the teacher has given no answer for %g s.%s", silent, last)
 
-    async def list_models(self) -> list[dict[str, Any]]:
+    async def list_models(self) -> list[dict[str, Any]] | Failure:
         reply = await self._send("GET", "models", None, min(MAX_LISTING_SECONDS, self._settings.timeout))
-        if not isinstance(reply, Failure):
-            with suppress(ValueError, LookupError, TypeError, RecursionError):
-                cards = json.loads(reply[2])["models"]
-                return [
-                    card | {"name": str(card["name"]), "description": card["description"]} for card in cards
-                ]
+        if isinstance(reply, Failure):
+            return reply
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            cards = json.loads(reply[2])["models"]
+            return [card | {"name": str(card["name"]), "description": card["description"]} for card in cards]
         return []
 
     async def _find_default_model(self) -> str:
         """Returns the endpoint's own name for its default model, or the alias if it lists none."""
-        cards = {card["name"]: card["description"] for card in await self.list_models()}
+        listed = await self.list_models()
+        cards = {} if isinstance(listed, Failure) else {card["name"]: card["description"] for card in listed}
         names = [name for name in cards if not name.startswith("jev")]
         return str(
             [*(name for name in names if cards[name] == cards.get(DEFAULT_ALIAS)), *names, DEFAULT_ALIAS][0]
@@ -116,6 +117,8 @@ class Client:
         except TimeoutError:
             return Failure("timed out", f"It gave no whole reply in {seconds:g} s (teacher.timeout)")
         except aiohttp.ClientError as error:
+            if distrust := explain_distrust(error):
+                return Failure("untrusted", distrust)
             return Failure("failed", f"The call failed with {quote(str(error) or type(error).__name__)}")
 
     async def _wait_for_a_turn(self) -> None:

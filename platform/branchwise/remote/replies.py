@@ -16,7 +16,9 @@ from branchwise.remote.quoting import quote
 # What the API's compatibility suite allows.
 MAX_SUM_ERROR = 0.05
 
-Kind = Literal["refused", "forbidden", "malformed", "failed", "timed out", "busy", "bad key", "unpaid"]
+Kind = Literal[
+    "refused", "forbidden", "malformed", "failed", "timed out", "busy", "bad key", "unpaid", "untrusted"
+]
 
 
 class Failure(NamedTuple):

@@ -13,6 +13,7 @@ import aiohttp
 import numpy as np
 
 from branchwise.errors import BranchwiseError
+from branchwise.remote.trust import explain_distrust
 from branchwise_serve.client.http import Benchmark, RateTrial
 
 TOLERATED_FAILURES = 0.01
@@ -57,6 +58,8 @@ class Load:
                 text = await response.text(errors="replace")
                 return response.status, time.monotonic() - due, text
         except (aiohttp.ClientError, TimeoutError) as error:
+            if distrust := explain_distrust(error):
+                raise BranchwiseError(f"{self._url} was not called. {distrust}.") from None
             return 0, time.monotonic() - due, str(error) or "no reply"
 
     async def at_rate(

@@ -10,6 +10,7 @@ from typing import Any
 
 from branchwise.contract.results import ModelResult, Result
 from branchwise.errors import BranchwiseError, InputError
+from branchwise.remote.trust import explain_distrust
 
 KEY_VARIABLE = "BRANCHWISE_API_KEY"
 
@@ -76,6 +77,8 @@ def call(url: str, body: str | None = None, key: str | None = None) -> Any:
         with opener.open(request, timeout=60) as response:
             return json.load(response)
     except (OSError, ValueError) as error:
+        if distrust := explain_distrust(error):
+            raise BranchwiseError(f"{url} was not called. {distrust}.") from None
         mend = f" Set {KEY_VARIABLE}." if getattr(error, "code", None) == 401 else ""
         raise BranchwiseError(f"{url} gave no answer: {error}.{mend}") from None
 

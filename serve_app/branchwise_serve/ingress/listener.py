@@ -21,6 +21,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from branchwise_serve.ingress.body import INLINE_BYTES, READING_SECONDS
 from branchwise_serve.ingress.call import ARRIVED, WHOLE_BODY
+from branchwise_serve.ingress.certificate import Certificate
 from branchwise_serve.settings import APP_NAME
 
 _CONNECTION = "branchwise.connection"
@@ -74,6 +75,10 @@ class _Connection(HttpToolsProtocol):
     def close_if_useless(self) -> None:
         if self.answering is None and time.monotonic() > self._useless_at:
             self.transport.abort()
+        elif self.scheme == "https" and self.transport.is_closing():
+            # Or a stop would wait 30 s for TLS's `close_notify`, which an idle client never sends.
+            with suppress(OSError), self._socket.dup() as duplicate:
+                duplicate.shutdown(socket.SHUT_RD)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -142,6 +147,8 @@ class _Connection(HttpToolsProtocol):
         cycle: Any = self.cycle
         if cycle is None or cycle.more_body or cycle.response_complete:
             return False
+        if self.scheme == "https":  # asyncio's TLS cannot stay half open
+            return False
         cycle.keep_alive = False
         # One who has gone looks the same, until something is sent: its machine then resets the connection.
         if not (cycle.response_started or self.pipeline or isinstance(cycle.transport, _StartedEarly)):
@@ -190,9 +197,11 @@ class Listener:
         host: str,
         port: int,
         is_ready: Callable[[], bool],
+        certificate: Certificate | None = None,
     ) -> None:
         self._respond = respond
         self._is_ready = is_ready
+        self._certificate = certificate
         _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -211,6 +220,7 @@ class Listener:
             proxy_headers=False,
             backlog=BACKLOG,
             limit_connection_max_age=CONNECTION_SECONDS,
+            ssl_context_factory=(lambda *_: certificate.context) if certificate else None,
         )
         self._server = uvicorn.Server(config)
         self.task = asyncio.create_task(self._serve(listening))
@@ -223,6 +233,8 @@ class Listener:
             connections: Any = self._server.server_state.connections
             for connection in list(connections):
                 connection.close_if_useless()
+            if self._certificate:
+                self._certificate.refresh()
         serving.result()
 
     async def _application(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from branchwise import __version__
+from branchwise.errors import error_prefix
 from branchwise.remote.address import is_url
+from branchwise.storage.location import refuse_secret
 from branchwise_serve.settings import APP_NAME
 
 if TYPE_CHECKING:
@@ -27,6 +29,28 @@ logger = logging.getLogger(__name__)
 
 def _read_otlp_setting(name: str) -> str | None:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def _is_secret(name: str) -> bool:
+    return name.endswith("_HEADERS")
+
+
+def list_trace_variables() -> dict[str, str]:
+    """Returns the OTEL_ variables that Ray may store. The headers are left out, since they hold keys."""
+    variables = {}
+    for name, value in os.environ.items():
+        if name.startswith("OTEL_") and not _is_secret(name):
+            with error_prefix(name):
+                variables[name] = refuse_secret(value)
+    return variables
+
+
+def warn_of_unsent_headers() -> None:
+    for name in os.environ:
+        if name.startswith("OTEL_") and _is_secret(name):
+            logger.warning(
+                "Warning: %s may hold a key, so it is not sent. Set it on the cluster's nodes.", name
+            )
 
 
 def start_traces() -> "Traces | None":

@@ -10,9 +10,11 @@ from branchwise.cluster import ray_compat
 from branchwise.cluster.ray_compat import ON_THE_HEAD, RayStore
 from branchwise.cluster.resources import Capacity, Resources
 from branchwise.cluster.session import Cluster
+from branchwise.errors import InputError
 from branchwise.formats.decision_log import DecisionLog
 from branchwise_serve.control.routes import Route, list_names, list_pools
 from branchwise_serve.control.table import RoutingTable
+from branchwise_serve.observability.traces import list_trace_variables
 from branchwise_serve.ray import deploys
 from branchwise_serve.ray.controller import Controller
 from branchwise_serve.ray.ingress import Ingress
@@ -62,14 +64,15 @@ def _place(resources: Resources, cpus: float = 0, gpus: float = 0) -> dict[str, 
     return {"num_cpus": cpus, "num_gpus": gpus, "resources": resources, "runtime_env": _RUNTIME_ENV}
 
 
-def _define_ingress(placement: Resources, settings: ServeSettings) -> Any:
+def _define_ingress(placement: Resources, settings: ServeSettings, variables: dict[str, str]) -> Any:
     """Unless they are spread, ingresses are on the head, whose address lasts as long as the cluster."""
     suited = MAX_INGRESSES if settings.spread_ingresses else ray_compat.machine_cores() // CORES_AN_INGRESS
     maximum = settings.max_ingresses or max(settings.min_ingresses, min(MAX_INGRESSES, suited))
+    environment = {"runtime_env": {"env_vars": _RUNTIME_ENV["env_vars"] | variables}}
     return serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options=_place(placement if settings.spread_ingresses else ON_THE_HEAD),
+        ray_actor_options=_place(placement if settings.spread_ingresses else ON_THE_HEAD) | environment,
         max_ongoing_requests=MAX_PROXIED_REQUESTS,
         # Shorter than a replica's, so that in a stop it takes no request that no replica would answer.
         graceful_shutdown_wait_loop_s=0.1,
@@ -81,6 +84,10 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
     """Returns the Serve application. Given its name, it first waits for capacity for the replicas."""
     # A Serve configuration gives no name, and its worker nodes may not have started yet.
     cluster = Cluster.current() if name else Cluster()
+    # An embedded Ray inherits the command's variables, and a Serve configuration has its own.
+    variables = list_trace_variables() if name and not cluster.is_embedded else {}
+    if settings.tls_cert and not settings.port:
+        raise InputError("TLS is served on the ingresses' own port. Add `port` to the application's `args`.")
     list_names(routes, settings.aliases)
     if given := settings.decisions:
         log = DecisionLog.create(given.location, given.redact, given.days)
@@ -119,7 +126,7 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
     controller = serve.deployment(
         Controller, name="controller", ray_actor_options=_place(ON_THE_HEAD), **_EVERY_PROCESS
     )
-    ingress = _define_ingress(capacity.placement, settings)
+    ingress = _define_ingress(capacity.placement, settings, variables)
     return ingress.bind(shared_state, pools, controller.bind(shared_state, pools, settings), settings)
 
 

@@ -80,7 +80,7 @@ def deploy(
     if settings.min_replicas:
         _wait_until_connected(ingress)
     url_host = f"[{host}]" if ":" in host else host
-    return f"http://{url_host}:{port}", ingress
+    return f"{'https' if settings.tls_cert else 'http'}://{url_host}:{port}", ingress
 
 
 @contextmanager

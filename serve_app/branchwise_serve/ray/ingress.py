@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from branchwise.cluster import ray_compat
 from branchwise.cluster.ray_compat import RayStore
+from branchwise_serve.ingress.certificate import Certificate
 from branchwise_serve.ingress.http import Routes
 from branchwise_serve.ingress.listener import LAME_DUCK_SECONDS, Listener
 from branchwise_serve.ingress.pool import Pool
@@ -34,6 +35,9 @@ class Ingress:
         ray_compat.listen_on_node_address_only()
         self._shared_state = shared_state
         self._is_spread = settings.spread_ingresses
+        certificate = None
+        if settings.tls_cert and settings.tls_key:
+            certificate = Certificate(settings.tls_cert, settings.tls_key)
         monitor = Monitor(settings.log)
         self._pools = {
             name: Pool(partial(wake_pool, handle), settings.large_bytes) for name, handle in pools.items()
@@ -44,7 +48,7 @@ class Ingress:
         self._listener = None
         if settings.port:
             self._listener = Listener(
-                routes.respond, settings.host, settings.port, lambda: self._view.is_ready
+                routes.respond, settings.host, settings.port, lambda: self._view.is_ready, certificate
             )
         self._routes = routes
         gc.set_threshold(GC_THRESHOLD)
@@ -88,5 +92,7 @@ class Ingress:
         await self._routes.dispatcher.remotes.close()
         if decision_logger := self._routes.decision_logger:
             await decision_logger.close()
+        if traces := self._routes.traces:
+            await traces.close()
         if await self._view.leave():
             await asyncio.to_thread(deploys.remove_if_deleted, self._shared_state)

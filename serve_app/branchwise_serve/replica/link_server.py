@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from branchwise_serve.link import PING_SECONDS, Link
+from branchwise_serve.link import PING_SECONDS, Link, make_tls_context
 from branchwise_serve.messages import DRAINING, Failed, ReplicaRequest, Reply
 from branchwise_serve.settings import BYTES_A_TOKEN
 
@@ -42,7 +42,7 @@ class LinkServer:
 
     async def listen(self, host: str) -> int:
         """Returns the port."""
-        self._server = await asyncio.start_server(self._serve, host, 0)
+        self._server = await asyncio.start_server(self._serve, host, 0, ssl=make_tls_context(is_server=True))
         return int(self._server.sockets[0].getsockname()[1])
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
