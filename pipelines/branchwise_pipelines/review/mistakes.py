@@ -15,7 +15,6 @@ from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import EncodeStates
 from branchwise.quality.regression import LabelledVectors, out_of_fold
 
-FOLDS = 5
 # Stronger than for training, so that a fit does not bend to the other wrong labels.
 PENALTY = 0.3
 MIN_ROWS = 20
@@ -39,8 +38,7 @@ def _cross_validated(
     for row, name in asked:
         record = records[row][1]
         rows.add(torch.tensor(vectors[row]), record.questions[name], record)
-    prior = torch.zeros(len(rows.outcomes), len(rows.vectors[0]) + 1)
-    log_p = out_of_fold(rows, prior, PENALTY, FOLDS).log_softmax(1).numpy()
+    log_p = out_of_fold(rows, PENALTY).log_softmax(1).numpy()
     indices = {outcome: index for index, outcome in enumerate(rows.outcomes)}
     return [
         Opinion(row, name, own[[indices[outcome] for outcome in records[row][1].questions[name].outcomes]])

@@ -58,13 +58,13 @@ def frozen_baseline(
         known: KnownVectors = {}
         if own and has_same_vectors(own, model):
             known = {**(vectors or {}), **collect_vectors(predictions)}
-        return _compared(backbone, partial(_with_vectors, engine, known), fixed, training, predictions)
+        return _compare(backbone, partial(_attach_vectors, engine, known), fixed, training, predictions)
     except InputError as error:
         logger.warning("Warning: there is no frozen-encoder baseline. %s Or set `baseline: null`.", error)
         return None
 
 
-def _compared(
+def _compare(
     backbone: str,
     with_vectors: Callable[[Iterable[tuple[Any, Any]]], list[tuple[Any, Tensor]]],
     fixed: set[str],
@@ -89,10 +89,9 @@ def _compared(
     keys = [content_key(prediction.question) for prediction, _ in pairs]
     for key, rows in by_question.items():
         asked = [pair for pair, own in zip(pairs, keys, strict=True) if own == key]
-        prior_KC = torch.zeros(len(rows.outcomes), len(rows.vectors[0]) + 1)
-        regression = fit_regression(rows, prior_KC)
+        regression = fit_regression(rows)
         if is_cross_validated:
-            logits = list(out_of_fold(rows, prior_KC, regression.penalty))
+            logits = list(out_of_fold(rows, regression.penalty))
         else:
             logits = [regression.weights_KC @ F.pad(vector, (0, 1), value=1.0) for _, vector in asked]
         for (prediction, _), row in zip(asked, logits, strict=True):
@@ -111,7 +110,7 @@ def _compared(
     )
 
 
-def _with_vectors(
+def _attach_vectors(
     engine: Engine, known: KnownVectors, items: Iterable[tuple[Any, Any]]
 ) -> list[tuple[Any, Tensor]]:
     """Returns the first items, as far as the budget, each with its state's vector in place of the state."""

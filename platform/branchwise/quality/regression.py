@@ -9,7 +9,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from branchwise.contract.records import LabelledQuestion, Record
@@ -149,12 +148,10 @@ class LabelledVectors(QuestionLabels):
         self.append(question, record, times)
         self.vectors.append(vector)
 
-    def pose(self, prior_KC: Tensor) -> tuple[Problem, DenseInputs, Folds]:
+    def pose(self) -> tuple[Problem, DenseInputs, Folds]:
         folds = Folds(self)
-        vectors_NE = torch.stack(self.vectors).float()
-        inputs = DenseInputs(vectors_NE, folds.is_training_N)
-        offsets_NK = F.pad(vectors_NE, (0, 1), value=1.0) @ prior_KC.T
-        return Problem(inputs, folds.targets, folds.training_NF, offsets_NK), inputs, folds
+        inputs = DenseInputs(torch.stack(self.vectors).float(), folds.is_training_N)
+        return Problem(inputs, folds.targets, folds.training_NF), inputs, folds
 
 
 @dataclass(frozen=True)
@@ -165,23 +162,20 @@ class Regression:
     penalty: float
 
 
-def out_of_fold(rows: LabelledVectors, prior_KC: Tensor, penalty: float, folds: int = FOLDS) -> Tensor:
+def out_of_fold(rows: LabelledVectors, penalty: float) -> Tensor:
     """Returns (N, K): each row's logits, from a fit that has seen neither it nor its group."""
-    problem, _, own = rows.pose(prior_KC)
-    ids_N = own.ids_N % folds
-    training_NF = own.training_NF[:, -1:] * (ids_N[:, None] != torch.arange(folds))
-    solution = Problem(problem.inputs, problem.targets, training_NF, problem.offsets_NK).solve(
-        penalty, MAX_ITERATIONS
-    )
+    _, inputs, folds = rows.pose()
+    ids_N = folds.ids_N % FOLDS
+    training_NF = folds.training_NF[:, -1:] * (ids_N[:, None] != torch.arange(FOLDS))
+    solution = Problem(inputs, folds.targets, training_NF).solve(penalty, MAX_ITERATIONS)
     return solution.logits_NFK[torch.arange(len(ids_N)), ids_N]
 
 
-def fit_regression(rows: LabelledVectors, prior_KC: Tensor) -> Regression:
-    """Fits a classifier. The penalty pulls it towards `prior_KC`."""
-    problem, inputs, folds = rows.pose(prior_KC)
+def fit_regression(rows: LabelledVectors) -> Regression:
+    problem, inputs, folds = rows.pose()
     solution, penalty = solve_at_best_penalty(problem, folds)
     last = problem.select(-1).solve(
         penalty, ITERATIONS, Solution(*(part[:, -1:].clone() for part in solution))
     )
     change = inputs.as_change(last.weights_DFK[:, 0])
-    return Regression(prior_KC + torch.cat([change.vectors_DK.T, change.bias_K[:, None]], 1), penalty)
+    return Regression(torch.cat([change.vectors_DK.T, change.bias_K[:, None]], 1), penalty)

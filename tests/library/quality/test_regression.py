@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,13 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 
 from branchwise.contract.records import Record
-from branchwise.quality.regression import PENALTIES, LabelledVectors, fit_regression, out_of_fold
+from branchwise.quality.regression import (
+    PENALTIES,
+    LabelledVectors,
+    fit_regression,
+    out_of_fold,
+    solve_at_best_penalty,
+)
 
 NAMES = ["a", "b", "c"]
 
@@ -34,7 +42,7 @@ def chances(fit, vectors):
 
 def test_it_reaches_the_optimum_that_scikit_learn_finds():
     vectors, answers = drawn(300)
-    fit = fit_regression(make_rows(vectors, answers), torch.zeros(3, 9))
+    fit = fit_regression(make_rows(vectors, answers))
     centred = vectors - vectors.mean(0)
     inputs = np.c_[centred / centred.square().sum(1).mean().sqrt(), np.ones(300)]
     theirs = LogisticRegression(C=1 / fit.penalty, fit_intercept=False, tol=1e-10).fit(inputs, answers)
@@ -44,18 +52,18 @@ def test_it_reaches_the_optimum_that_scikit_learn_finds():
 def test_noise_gets_a_strong_penalty_and_held_out_answers_do_not_flatter():
     generator = torch.Generator().manual_seed(0)
     vectors, answers = torch.randn(90, 200, generator=generator), drawn(90)[1]
-    fit = fit_regression(make_rows(vectors, answers), torch.zeros(3, 201))
-    assert fit.penalty >= PENALTIES[1] > fit_regression(make_rows(*drawn(300, 4)), torch.zeros(3, 9)).penalty
-    logits = out_of_fold(make_rows(vectors, answers), torch.zeros(3, 201), fit.penalty)
+    fit = fit_regression(make_rows(vectors, answers))
+    assert fit.penalty >= PENALTIES[1] > fit_regression(make_rows(*drawn(300, 4))).penalty
+    logits = out_of_fold(make_rows(vectors, answers), fit.penalty)
     held_out = (logits.argmax(1) == torch.tensor(answers)).float().mean()
     assert held_out < 0.45 < 0.55 < (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean()
 
 
 def test_the_order_in_which_records_list_their_options_changes_nothing():
     vectors, answers = drawn(60)
-    plain = fit_regression(make_rows(vectors, answers), torch.zeros(3, 9))
+    plain = fit_regression(make_rows(vectors, answers))
     turned = make_rows(vectors, answers, lambda number: NAMES[number % 3 :] + NAMES[: number % 3])
-    assert torch.equal(fit_regression(turned, torch.zeros(3, 9)).weights_KC, plain.weights_KC)
+    assert torch.equal(fit_regression(turned).weights_KC, plain.weights_KC)
 
 
 def test_rows_that_only_judge_are_not_learned():
@@ -66,7 +74,7 @@ def test_rows_that_only_judge_are_not_learned():
         rows=make_rows(vectors, answers),
         times=0,
     )
-    fit = fit_regression(rows, torch.zeros(3, 9))
+    fit = fit_regression(rows)
     assert chances(fit, rows.vectors[-1]).argmax() == 0
 
 
@@ -76,13 +84,12 @@ def test_it_learns_from_hearing_only_which_actions_were_wrong():
         {"feedback": {"action": NAMES[(answer + 1 + row % 2) % 3], "outcome": 0}}
         for row, answer in enumerate(answers)
     ]
-    fit = fit_regression(make_rows(vectors, wrong), torch.zeros(3, 9))
+    fit = fit_regression(make_rows(vectors, wrong))
     assert (chances(fit, vectors).argmax(1) == torch.tensor(answers)).float().mean() > 0.9
 
 
-def test_one_row_moves_the_prior_towards_its_label():
-    prior = torch.zeros(3, 9)
-    fit = fit_regression(make_rows(torch.ones(1, 8), [2]), prior)
+def test_one_row_moves_the_fit_towards_its_label():
+    fit = fit_regression(make_rows(torch.ones(1, 8), [2]))
     assert chances(fit, torch.ones(8)).argmax() == 2
 
 
@@ -107,4 +114,11 @@ def test_a_label_or_two_an_outcome_improve_on_a_fair_prior(labels, seed):
     def accuracy(weights):
         return ((unseen @ weights.T).argmax(1) == torch.arange(2000) % 40).float().mean()
 
-    assert accuracy(fit_regression(rows, prior).weights_KC) > accuracy(prior) + 0.1
+    problem, inputs, folds = rows.pose()
+    solution, _ = solve_at_best_penalty(
+        replace(problem, offsets_NK=torch.stack(rows.vectors) @ prior[:, :-1].T), folds
+    )
+    change = inputs.as_change(solution.weights_DFK[:, -1])
+    assert (
+        accuracy(prior + torch.cat([change.vectors_DK.T, change.bias_K[:, None]], 1)) > accuracy(prior) + 0.1
+    )
