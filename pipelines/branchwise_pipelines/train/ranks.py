@@ -1,9 +1,10 @@
-"""This worker's place among the others. A process that has joined no group is the only worker."""
+"""This worker's rank among the others. A process that has joined no group is the only worker."""
 
 from typing import TypeVar
 
 import torch.distributed as dist
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
@@ -25,3 +26,8 @@ def from_every_worker(value: Value) -> list[Value]:
     if dist.is_initialized():
         dist.all_gather_object(values, value)
     return values
+
+
+def merge_from_workers(share: dict[Key, Value]) -> dict[Key, Value]:
+    """Returns every worker's entries together. Every worker must call it."""
+    return {key: value for part in from_every_worker(share) for key, value in part.items()}

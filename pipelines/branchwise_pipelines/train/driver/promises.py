@@ -9,7 +9,8 @@ from branchwise.errors import error_prefix
 from branchwise.quality.thresholds import bind_promises
 from branchwise_pipelines.recipe.schema import Recipe
 
-_BOUND_RECORDS = 2000
+# So many records of a split are read to learn which questions it asks.
+SAMPLED_RECORDS = 2000
 
 
 def bind_recipe_promises(
@@ -26,6 +27,6 @@ def bind_recipe_promises(
     ]
     if not recipe.promises:
         return kept
-    records = list(chain(*(dataset.sample(split, _BOUND_RECORDS) for split in ("train", "calibration"))))
+    records = list(chain(*(dataset.sample(split, SAMPLED_RECORDS) for split in ("train", "calibration"))))
     with error_prefix("promises"):
         return bind_promises(recipe.promises, records, kept, recipe.costs)[0]

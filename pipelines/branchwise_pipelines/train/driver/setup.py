@@ -39,13 +39,12 @@ from branchwise_pipelines.train.data.augment import list_rewordings
 from branchwise_pipelines.train.data.schedule import exact_stages
 from branchwise_pipelines.train.driver.draft import out_of_scope_options
 from branchwise_pipelines.train.driver.erased import check_none_erased, drop_erased
-from branchwise_pipelines.train.driver.promises import bind_recipe_promises
+from branchwise_pipelines.train.driver.promises import SAMPLED_RECORDS, bind_recipe_promises
 from branchwise_pipelines.train.driver.taxonomy import TaxonomyChange, note_renames, rename_policies
 from branchwise_pipelines.train.reward import load_rewards
 from branchwise_pipelines.train.run_folder import V1_NOISE_DRAWS, RunFolder, Setup
 
 MAX_RECORDS = 200_000
-_BOUND_RECORDS = 2000
 # They change the speed, the memory or the safety of a run, and not its weights.
 _FREE_TO_CHANGE = {
     "data_root": True,
@@ -146,7 +145,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     inherited = parent.manifest.lineage.teachers if parent else []
     lineage = Lineage(dataset=data.fingerprint, teachers=list(dict.fromkeys([*data.taught, *inherited])))
     spec.questions = questions
-    keys = find_common_keys(record.state for record in dataset.sample("train", _BOUND_RECORDS))
+    keys = find_common_keys(record.state for record in dataset.sample("train", SAMPLED_RECORDS))
     spec.key_order = list(dict.fromkeys([*(spec.key_order or ()), *keys]))
     policies = []
     if parent:
@@ -161,7 +160,7 @@ def set_up(recipe: Recipe) -> tuple[Setup, SafeTokenizer]:
     spec.blend = describe_blend(recipe, spec, dataset, parent)
     out_of_scope_options(recipe, spec)  # a misspelt one is refused before training
     if recipe.costs:
-        records = (record for _, record in islice(dataset.records("train"), _BOUND_RECORDS))
+        records = (record for _, record in islice(dataset.records("train"), SAMPLED_RECORDS))
         held_out = (record for _, record in dataset.records("calibration"))
         policies = thresholds.bind(recipe.costs, chain(records, held_out), policies)
     policies = bind_recipe_promises(recipe, policies, dataset)

@@ -36,7 +36,7 @@ from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Encoded, Notice
-from branchwise_pipelines.train.ranks import from_every_worker, is_lead, rank, world_size
+from branchwise_pipelines.train.ranks import from_every_worker, is_lead, merge_from_workers, rank, world_size
 from branchwise_pipelines.train.worker import zero
 from branchwise_pipelines.train.worker.passes import Passes
 
@@ -249,7 +249,7 @@ class HeadFit:
             fit = MemberFit(rows, folds, prior_NK[: len(own)], start, lines[index])
             helpers = (wider, prior_NK) if len(own) < MAX_LABELS_PER_UNLABELLED * len(unlabelled) else None
             fitted[index] = fit_blend(fit, helpers) if self._blends else fit_last_layer(fit)
-        gathered = {index: fit for part in from_every_worker(fitted) for index, fit in part.items()}
+        gathered = merge_from_workers(fitted)
         self._fits = [gathered[index] for index in range(len(questions))]
         changes = (fit.change for fit in self._fits)
         with zero.gathered(model.head.learned().values(), to_change=True):

@@ -14,7 +14,7 @@ from branchwise.model.network import Network
 from branchwise_pipelines.train.data.batches import Example, count_tokens, list_rendered
 from branchwise_pipelines.train.data.packing import ExamplePack, pack_rounds, packs_of_rank
 from branchwise_pipelines.train.memory import HEAD_STATE_BYTES
-from branchwise_pipelines.train.ranks import from_every_worker, rank, world_size
+from branchwise_pipelines.train.ranks import from_every_worker, merge_from_workers, rank, world_size
 
 PackOutput = tuple[ExamplePack, Tensor, bool]
 """A pack, a row for each of its questions, and whether it counts or is filler."""
@@ -118,7 +118,7 @@ class HeadPasses(Passes):
                 rows = self._model.feature_rows(list_rendered(pack))
                 parts = features.cpu().split(list(rows.values()))
                 computed |= {key: part.clone() for key, part in zip(rows, parts, strict=True)}
-        fresh = {key: part for share in from_every_worker(computed) for key, part in share.items()}
+        fresh = merge_from_workers(computed)
         for key, part in fresh.items():
             if key not in self._kept and part.nbytes <= self._capacity:
                 self._kept[key] = part

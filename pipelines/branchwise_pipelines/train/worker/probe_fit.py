@@ -28,7 +28,7 @@ from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.job import TrainingJob
 from branchwise_pipelines.train.messages import Notice
-from branchwise_pipelines.train.ranks import from_every_worker, rank, world_size
+from branchwise_pipelines.train.ranks import merge_from_workers, rank, world_size
 from branchwise_pipelines.train.worker.fit import SECONDS_BETWEEN_NOTICES
 from branchwise_pipelines.train.worker.passes import Passes
 
@@ -85,9 +85,8 @@ class ProbeFit:
                 self._add_rows(row, record, outputs, times[row], record.state_hash() not in trained)
 
         own = {number: self._fit(number) for number in list(self._questions)[rank() :: world_size()]}
-        for part in from_every_worker(own):
-            for number, fitted in part.items():
-                self._probes[number], self._weights[number], self._fits[number] = fitted
+        for number, fitted in merge_from_workers(own).items():
+            self._probes[number], self._weights[number], self._fits[number] = fitted
         self._model.use_probes(self._probes, self._weights)
         for number in self._fits:
             probe = self._probes[number]
