@@ -69,7 +69,7 @@ class Review:
     """The state as the sheet has it, which a spreadsheet may have changed."""
 
     def match(self, record: Record) -> list[tuple[str, FilledCell]]:
-        """An answer to a question that the record lacks is for another record."""
+        """Returns the cells that answer the record's questions, each after its question's id."""
         return [(name, cell) for cell in self.answers for name in _match_title(cell.column, record.questions)]
 
     def apply(self, record: Record, renames: Renames) -> None:
@@ -153,9 +153,11 @@ def _find_answer_columns(
     # With its suggestions deleted, only its cells show that a column is a renamed question's.
     lacking = [question for name, question in questions.items() if loosely(name) not in titles]
     menus = [
-        {fold(get_text(answer)) for answer in name.criteria or ()} for name in lacking if name.type != "noul"
+        {fold(get_text(answer)) for answer in question.criteria or ()}
+        for question in lacking
+        if question.type != "noul"
     ]
-    if not asked and any(name.type == "noul" for name in lacking):
+    if not asked and any(question.type == "noul" for question in lacking):
         menus.append({"yes", "no"})
 
     def is_mostly_from(menu: set[str], title: str) -> bool:

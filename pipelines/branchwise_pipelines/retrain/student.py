@@ -166,7 +166,7 @@ def _make_records(questions: Iterable[QuestionRows], teacher: str) -> Iterator[d
 def write_records(
     champion: Manifest, ledger: Ledger, log: DecisionLog, attempt: int, folder: Path
 ) -> tuple[dict[str, Any], Takeover] | None:
-    """Writes the records and the traffic's sample. Returns the recipe and the takeover, or None if no rows."""
+    """Writes the records and the sample. Returns the recipe and the takeover, unless the log has no rows."""
     assert champion.takeover
     keys = ledger.list_ready(champion.takeover)
     max_rows = max(MAX_ROWS, count_needed(champion.takeover))
@@ -177,10 +177,9 @@ def write_records(
     }
     counts = OutcomeCounts()
     for case in LogReader(log).join(counts):
+        is_students = case.decision.model.startswith(f"models:/{champion.name}/")
         for name, answer in case.decision.answers.items():
-            if answer.content_hash in questions and case.decision.model.startswith(
-                f"models:/{champion.name}/"
-            ):
+            if is_students and answer.content_hash in questions:
                 questions[answer.content_hash].add(case, name, ledger.teacher)
     counts.warn_of_unmatched()
     usable = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from branchwise.artifacts.ref import CHAMPION, VersionRef
 from branchwise.contract.hashing import content_key
-from branchwise.contract.records import SourcedRecords
+from branchwise.contract.records import SourcedRecords, select_questions
 from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.erasures import LIVE_TASK
 from branchwise.lifecycle import menus, name_changes, rules
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 
 MAX_PREDECESSORS = 20
 
-# A question counts as unchanged if this share of so many answers is. Another precision tips a few.
+# Questions count as unchanged if this share of a sample's answers is. Another precision changes a few.
 MIN_UNCHANGED = 0.98
-MAX_UNCHANGED = 500
+MAX_SAMPLED_RECORDS = 500
 
 logger = logging.getLogger(__name__)
 
@@ -175,15 +175,9 @@ def _is_covered(
     """Whether each of a task's questions is compared on live traffic, or is answered as it was before."""
     live = [record for _, record in shared if record.task == LIVE_TASK]
     compared = {content_key(question) for record in live for question in record.questions.values()}
-    others = [
-        (place, record.model_copy(update={"questions": questions}))
-        for place, record in records[:MAX_UNCHANGED]
-        if (
-            questions := {
-                name: each for name, each in record.questions.items() if content_key(each) not in compared
-            }
-        )
-    ]
+    others = select_questions(
+        records[:MAX_SAMPLED_RECORDS], lambda _, asked: content_key(asked) not in compared
+    )
     if not (live and others):
         return bool(live)
     ours, theirs = (predictor.predict_as_served(model, others) for model in models)
@@ -208,11 +202,8 @@ def judge(
     result.notes += _write_notes(model, fair, predictions)
     if takeover := model.manifest.takeover:
         result.champion = champion.uri if champion else None
-        result.rules.append(
-            judge_takeover(
-                takeover, (champion and champion.model and champion.model.manifest.takeover) or None
-            )
-        )
+        earlier = champion.model.manifest.takeover if champion and champion.model else None
+        result.rules.append(judge_takeover(takeover, earlier))
         result.notes += [f"{each.id}: {takeover.describe(each)}" for each in takeover.questions]
         return result
     judge_questions(result, fair, policy.per_question)

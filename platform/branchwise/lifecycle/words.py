@@ -38,14 +38,10 @@ def read_predictions(
     if any(prediction.is_cross_validated for prediction in predictions):
         out_of_fold = OutOfFold.read(model.checkpoint, WORDS_OUT_OF_FOLD)
         by_state = defaultdict(list)
-        for row, prediction, in_words in zip(
-            rows, predictions, locate_in_words(model, predictions), strict=True
-        ):
-            if (
-                prediction.is_cross_validated
-                and in_words
-                and (found := out_of_fold.find(prediction.record, prediction.question))
-            ):
+        located = locate_in_words(model, predictions)
+        for row, prediction, in_words in zip(rows, predictions, located, strict=True):
+            found = prediction.is_cross_validated and out_of_fold.find(prediction.record, prediction.question)
+            if in_words and found:
                 by_state[row].append((in_words.columns, found[-1]))
         for row, known in by_state.items():
             is_familiar_S[row] = not any(np.isnan(logits).any() for _, logits in known)
@@ -60,9 +56,8 @@ def let_words_answer(model: ResolvedModel, predictions: list[Prediction]) -> lis
         logits_NR, is_familiar_N = read_predictions(model, predictions)
         is_sure_NT = model.words.find_sure(logits_NR) & is_familiar_N[:, None]
         answered = []
-        for row, (prediction, in_words) in enumerate(
-            zip(predictions, locate_in_words(model, predictions), strict=True)
-        ):
+        located = locate_in_words(model, predictions)
+        for row, (prediction, in_words) in enumerate(zip(predictions, located, strict=True)):
             answered.append(replace(prediction, is_vouched=bool(is_sure_NT[row].all()), manifest=None))
             if in_words and is_sure_NT[row, in_words.question]:
                 answered[-1].logits = torch.from_numpy(logits_NR[row, in_words.columns])

@@ -1,4 +1,4 @@
-"""Which of a table's other columns join a text in the state: not other answers, and not for nothing."""
+"""Which of a table's other columns join a text in the state: those that help and are not answers."""
 
 import math
 from collections import Counter
@@ -35,7 +35,7 @@ def _log_likelihood(*counts: int) -> float:
     return sum(count * math.log(count / sum(counts)) for count in counts if count)
 
 
-def _tell_of(columns: Sequence[Column], answers: dict[int, str]) -> bool:
+def _are_predictive(columns: Sequence[Column], answers: dict[int, str]) -> bool:
     """Whether any of the model's features goes with any answer beyond chance, by Bonferroni's G-test."""
     states = [{column.name: column.cells.get(row) for column in columns} for row in answers]
     kinds = find_columns(states)
@@ -123,5 +123,5 @@ def choose_context(
     for label, rows in answers.items() if few_valued else ():
         others += _find_other_answers(few_valued, texts, label, rows)
     facts = [column for column in columns if column not in others]
-    are_telling = facts and any(_tell_of(facts, rows) for rows in answers.values())
-    return facts if are_telling else [], [column for column in columns if column in others]
+    are_useful = facts and any(_are_predictive(facts, rows) for rows in answers.values())
+    return facts if are_useful else [], [column for column in columns if column in others]
