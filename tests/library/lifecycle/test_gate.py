@@ -8,6 +8,7 @@ import pytest
 from aliases import point
 from answers import evaluated, write_records
 from branchwise import BranchwiseError, InputError
+from branchwise.formats.erasures import LIVE_TASK
 from branchwise.lifecycle import calibrate
 from branchwise.lifecycle.judge import find_champion
 from branchwise.lifecycle.policy import load_policy
@@ -91,6 +92,13 @@ def test_records_that_either_trained_on_are_left_out(shelf):
     assert any("'theirs' is left out" in note for note in result["notes"])
     assert failures(promote(shelf.add(theirs, trained_on=own))) == {"champion"}
     assert "validation" in failures(promote(shelf.add()))
+
+
+@pytest.mark.parametrize(("seed", "failed"), [(0, set()), (1, {"per_task of 'own'"})])
+def test_live_traffic_excuses_a_task_only_if_its_other_questions_keep_their_answers(shelf, seed, failed):
+    own, live = shelf.label_records(0, 40, "own"), shelf.label_records(seed, 40, LIVE_TASK)
+    move(shelf, shelf.add(own), None)
+    assert failures(promote(shelf.add(live, seed=seed, trained_on=own))) == failed
 
 
 def test_a_policy_changes_only_what_it_names(shelf, tmp_path):
