@@ -2,18 +2,24 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from branchwise.artifacts.ref import FolderRef, parse_ref
 from branchwise.contract.answers import Response, Wire
 from branchwise.contract.json import is_unicode
 from branchwise.contract.requests import Request
 from branchwise.contract.schema import validated
+from branchwise.decision.explain import require_explainable
 from branchwise.errors import InputError, error_prefix
+from branchwise.formats.onnx_export import ONNX_EXPORT
 from branchwise.loading.large import loading_large, prepare_large
 from branchwise.loading.loaded import LoadedModel, Prepared, collector_paused
+from branchwise.loading.onnx import open_onnx
 from branchwise.loading.resolve import ResolvedModel, fetch_model
 from branchwise.model.spec import EngineSettings, Precision
+from branchwise.storage.location import Location
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,6 +32,20 @@ def _as_frame(given: Any) -> "DataFrame | None":
         is_texts = not has_requests or any(isinstance(item, str) for item in given)
         return given.to_frame() if is_texts else None
     return given if pandas and isinstance(given, pandas.DataFrame) else None
+
+
+def _open(model: str | Path) -> ResolvedModel:
+    ref = parse_ref(model)
+    if isinstance(ref, FolderRef):
+        location = Location.at(ref.folder)
+        if location.is_path and (Path(str(location)) / ONNX_EXPORT).is_file():
+            return open_onnx(Path(str(location)))
+    if not find_spec("torch"):
+        raise InputError(
+            f"{model} is not a folder that `branchwise models export --onnx` wrote, and the small runtime "
+            "reads nothing else."
+        )
+    return fetch_model(model)
 
 
 class Decider:
@@ -45,11 +65,12 @@ class Decider:
     ) -> "Decider":
         """Loads a folder, models:/NAME@ALIAS, models:/NAME/VERSION, chat:ID, hub:ID or base:ID.
 
-        Unless given, `precision` is the one that `models optimize` chose, or else fp32 on CPU and bf16 on a
-        GPU. `cache_mb=0` turns the prefix cache off.
+        The folder is a checkpoint or an ONNX export. Unless given, `precision` is the one that `models
+        optimize` chose, or else fp32 on CPU and bf16 on a GPU.
+        `cache_mb=0` turns the prefix cache off.
         """
         settings = validated(EngineSettings, {"precision": precision, "cache_mb": cache_mb})
-        resolved = fetch_model(model)
+        resolved = _open(model)
         with loading_large(prepare_large(resolved, settings.precision)):
             return cls(resolved, settings)
 
@@ -111,10 +132,17 @@ class Decider:
                 f"must be a text, or a JSON object with a state and questions, and not a {kind}."
             )
         typed = request if isinstance(request, Request) else validated(Request, request)
-        return self._loaded.prepare(typed.state, known.prepare_request(typed))
+        questions = known.prepare_request(typed)
+        if typed.x_explain:
+            require_explainable([typed.state], len(questions.by_id))
+        return self._loaded.prepare(typed.state, questions)
 
     def _answer(self, requests: Sequence[Any], prepared: Sequence[Prepared]) -> list[Any]:
-        pairs = zip(requests, self._loaded.respond(prepared), strict=True)
+        responses = self._loaded.respond(prepared)
+        for row, request in enumerate(requests):
+            if not isinstance(request, str) and (fields := dict(request)).get("x_explain"):
+                responses[row] = self._loaded.explain(fields["state"], prepared[row][1], responses[row])
+        pairs = zip(requests, responses, strict=True)
         with collector_paused():
             return [
                 Response.model_validate(wire) if isinstance(one, Request) else wire for one, wire in pairs

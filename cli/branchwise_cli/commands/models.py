@@ -279,9 +279,17 @@ def _history(result: History) -> None:
     "--records/--no-records",
     help="Include the validation records, which the gate judges on, and the report that quotes them.",
 )
+@click.option("--onnx", is_flag=True, help="Write a folder that Decider answers from without torch.")
 @json_option
-def export(model: str, out: Path, records: bool, as_json: bool) -> None:
+def export(model: str, out: Path, records: bool, onnx: bool, as_json: bool) -> None:
     """Write a version to a new folder, with checksums."""
+    if onnx:
+        if records:
+            raise click.UsageError("An ONNX export holds no records. Give --onnx or --records.")
+        from branchwise.lifecycle.onnx import export_onnx
+
+        show(Exported(model=export_onnx(model, out).uri, out=str(out)), as_json)
+        return
     from branchwise.registry.transfer import export_version
     from branchwise.registry.versions import Registry
 

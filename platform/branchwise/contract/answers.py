@@ -24,12 +24,34 @@ Escalated = Annotated[EscalationReason | None, Field(exclude_if=lambda reason: r
 
 class QuestionWarning(BaseModel):
     type: Literal[
-        "untrained_question", "untrained_option", "merged_option", "costs_lost", "escalation_failed"
+        "untrained_question",
+        "untrained_option",
+        "merged_option",
+        "costs_lost",
+        "escalation_failed",
+        "not_explained",
     ]
     message: str
 
 
 QuestionWarnings = Annotated[list[QuestionWarning], Field(exclude_if=lambda warnings: not warnings)]
+
+
+class Span(BaseModel):
+    """A part of the caller's state that decided an answer."""
+
+    path: list[str | int] = Field(default=[], exclude_if=lambda path: not path)
+    """The keys and indices that lead to its value in a JSON state."""
+    text: str
+    start: int | None = Field(default=None, exclude_if=lambda start: start is None)
+    end: int | None = Field(default=None, exclude_if=lambda end: end is None)
+    """Where it is in its text, in Unicode code points. A whole value, such as a column's, has neither."""
+    effect: float
+    """How far the top answer's probability falls without it."""
+
+
+Explanation = Annotated[list[Span] | None, Field(exclude_if=lambda spans: spans is None)]
+"""With `x_explain`, the spans that decided the answer, the strongest first."""
 
 
 class ChoiceAnswer(BaseModel):
@@ -41,6 +63,7 @@ class ChoiceAnswer(BaseModel):
     x_warnings: QuestionWarnings = Field(default_factory=list)
     x_model: AnsweredBy = None
     x_escalated: Escalated = None
+    x_explanation: Explanation = None
 
 
 class ScoreAnswer(BaseModel):
@@ -53,6 +76,7 @@ class ScoreAnswer(BaseModel):
     x_warnings: QuestionWarnings = Field(default_factory=list)
     x_model: AnsweredBy = None
     x_escalated: Escalated = None
+    x_explanation: Explanation = None
 
 
 class NoulAnswer(BaseModel):
@@ -62,6 +86,7 @@ class NoulAnswer(BaseModel):
     x_warnings: QuestionWarnings = Field(default_factory=list)
     x_model: AnsweredBy = None
     x_escalated: Escalated = None
+    x_explanation: Explanation = None
 
 
 Answer = Annotated[ChoiceAnswer | ScoreAnswer | NoulAnswer, Field(discriminator="type")]

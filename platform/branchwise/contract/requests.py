@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import (
     BaseModel,
     Field,
+    StrictBool,
     StringConstraints,
     ValidationError,
     ValidationInfo,
@@ -124,6 +125,8 @@ class QuestionsDocument(_Document):
         default=None, exclude_if=lambda ids: ids is None
     )
     """In place of `questions`: the ids of the model's own."""
+    x_explain: StrictBool = Field(default=False, exclude_if=lambda is_asked: not is_asked)
+    """Whether each answer is to name the parts of the state that decided it."""
     questions: dict[QuestionId, Question] = Field(
         default_factory=lambda: _ABSENT, min_length=1, validate_default=True
     )

@@ -10,6 +10,7 @@ from branchwise.contract.costs import ActionPolicy
 from branchwise.contract.promises import PAIR, Promise
 from branchwise.contract.trained import TrainedQuestion
 from branchwise.errors import InputError
+from branchwise.formats.onnx_export import refuse_onnx
 from branchwise.formats.takeover import Takeover
 from branchwise.formats.versioned import StoredFormat
 from branchwise.model.spec import ModelSpec, NumberFormat
@@ -247,6 +248,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        refuse_onnx(folder)
         path = folder / MANIFEST
         if not path.is_file():
             raise InputError(

@@ -1,18 +1,20 @@
-"""Inference, as a scheduler sees it: rendered requests in, logits out."""
+"""Inference, as a scheduler sees it: rendered requests in, logits out. It imports no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from operator import call
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from branchwise.model.compute import Compute
-from branchwise.model.network import Network
 from branchwise.model.rendering import Rendered, Renderer
 from branchwise.model.scores import Scores
+
+if TYPE_CHECKING:
+    from branchwise.model.compute import Compute
+    from branchwise.model.network import Network
 
 BetweenPasses = Callable[..., Any]
 """Calls a function, with its arguments, at a moment when no pass is running."""
@@ -25,7 +27,7 @@ class Engine(ABC):
     """A network rebuilt for speed. It is for one thread at a time."""
 
     renderer: Renderer
-    compute: Compute
+    compute: "Compute"
     cache: Container[bytes]
     """The keys of the parts that it need not compute again."""
     min_pass_tokens: ClassVar[int]
@@ -78,6 +80,6 @@ class Engine(ABC):
         """Whether its shared backbone is still optimised for a version that is not among `engines`."""
         return False
 
-    def own_backbone(self, network: Network, between_passes: BetweenPasses = call) -> None:
+    def own_backbone(self, network: "Network", between_passes: BetweenPasses = call) -> None:
         """Optimises the shared backbone for this version, of which `network` is a fresh copy."""
         raise NotImplementedError

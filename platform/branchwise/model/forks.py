@@ -1,6 +1,7 @@
 """Letting a loaded model answer in the child of a fork, which inherits none of its parent's threads."""
 
 import os
+import sys
 import threading
 from functools import cache
 from weakref import WeakSet
@@ -33,9 +34,7 @@ def _release() -> None:
 
 
 def _start_child() -> None:
-    if _held:
-        import torch  # not above, since planning a scoring job and reading its files need none
-
+    if _held and (torch := sys.modules.get("torch")):  # the small runtime has none
         from branchwise.model.lanes import forget_threads
 
         forget_threads()

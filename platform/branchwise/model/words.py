@@ -177,6 +177,12 @@ class WordWeights:
         self._places = np.full((max(self.groups, default=-1) + 1) << GROUP_BITS, -1, np.int32)
         self._places[hashes_F] = np.arange(len(hashes_F))
 
+    def weigh_states(self, texts: Sequence[str], columns: Sequence[Mapping[str, float]]) -> np.ndarray:
+        sums_NR = np.zeros((len(texts), self.weights_FR.shape[1]), np.float32)
+        for part, found in hash_in_parts(texts, columns, self.groups) if self.groups else ():
+            sums_NR[part] = self.weigh(found, len(sums_NR[part]))
+        return sums_NR
+
     def weigh(self, found: Mapping[FeatureGroup, Features], num_states: int) -> np.ndarray:
         """Returns (N, R). A product for each state is quicker than any of numpy's sums over segments."""
         sums_NR = np.zeros((num_states, self.weights_FR.shape[1]), np.float32)

@@ -8,9 +8,11 @@ import time
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
+
+from branchwise.errors import InputError
 
 # Whether a process on another machine still runs cannot be asked.
 ABANDONED_SECONDS = 7 * 24 * 3600
@@ -78,3 +80,10 @@ def staged(folder: Path, replace: bool = False) -> Iterator[Path]:
         if replace and folder.exists():
             folder.rename(scratch / "old")
         new.replace(folder)
+
+
+def staged_in_empty(folder: Path) -> AbstractContextManager[Path]:
+    """Does as `staged`, for a folder that a user named."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty. Choose a new folder.")
+    return staged(folder)

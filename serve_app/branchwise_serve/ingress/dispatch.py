@@ -12,8 +12,9 @@ from typing import Any
 from branchwise.contract.answers import Wire
 from branchwise.contract.json import as_text
 from branchwise.contract.patterns import SlowPatternError
-from branchwise.contract.requests import BatchRequest, QuestionsDocument
+from branchwise.contract.requests import BatchRequest, QuestionsDocument, content_json
 from branchwise.decision.batch import write_responses
+from branchwise.decision.explain import Search, Trial
 from branchwise.decision.tiers import Referral, refer
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import surely_fits
@@ -55,6 +56,7 @@ class Routed:
     table: RoutingTable
     route: Route
     is_mirror: bool = False
+    may_escalate: bool = True
 
     @property
     def waited(self) -> float:
@@ -131,6 +133,38 @@ class Dispatcher:
                 mirror.add_done_callback(self._mirrors.discard)
             return first, answered
 
+    async def explain(self, routed: Routed, model: ResolvedModel, responses: Sequence[Wire]) -> list[Search]:
+        """Has the tier that gave each answer try variants of its state. No figure or log counts those."""
+        searches = []
+        with self._view.using(routed.table):
+            for state, response in zip(routed.states, responses, strict=True):
+                searches.append(search := await asyncio.to_thread(Search, state, response, model.manifest))
+                while trials := await asyncio.to_thread(search.list_trials):
+                    for trial in trials:
+                        search.note(trial, await self._try(routed, model, trial))
+        return searches
+
+    async def _try(self, routed: Routed, model: ResolvedModel, trial: Trial) -> list[Wire]:
+        questions = {name: routed.request.questions[name] for name in trial.question_ids}
+        request = QuestionsDocument.model_construct(questions=questions)
+        states = trial.states
+        size = _count_bytes(states) + sum(map(len, map(content_json, questions.values())))
+        tried = Routed(
+            request, states, size, time.monotonic(), routed.table, routed.route, may_escalate=False
+        )
+        try:
+            if not trial.is_escalated:
+                return (await self._ask_version(tried, model)).responses
+            tried.states = await asyncio.to_thread(list, map(model.read_state, states))
+            _, answered = await self._ask_larger(tried, model, range(len(states)))
+            return answered.responses
+        except Refusal as refusal:
+            if refusal.status != 400 or len(states) == 1:
+                raise
+        # Together they were past what one batch may compute.
+        halves = states[: len(states) // 2], states[len(states) // 2 :]
+        return [one for half in halves for one in await self._try(routed, model, trial._replace(states=half))]
+
     async def _mirror(
         self, routed: Routed, model: ResolvedModel, side: Side, first: Answered, both: Comparison
     ) -> None:
@@ -188,13 +222,17 @@ class Dispatcher:
                 *(self.remotes.ask(endpoint, routed.states[row], questions) for row in rows)
             )
             return [reply.model_dump() for reply in replies]
-        (teacher,), pool = routed.route.later_tiers[model.uri], routed.route.escalation_pool
-        answered = await self._call(
-            self._pools[pool], teacher, routed.asking(questions).make_job(teacher, rows)
-        )
-        assert isinstance(answered, Answered)
-        self._monitor.answered(teacher.name, pool, answered, routed.is_mirror)
+        teacher, answered = await self._ask_larger(routed.asking(questions), model, rows)
+        self._monitor.answered(teacher.name, routed.route.escalation_pool, answered, routed.is_mirror)
         return answered.responses
+
+    async def _ask_larger(
+        self, routed: Routed, model: ResolvedModel, rows: Sequence[int]
+    ) -> tuple[ResolvedModel, Answered]:
+        (larger,), pool = routed.route.later_tiers[model.uri], self._pools[routed.route.escalation_pool]
+        answered = await self._call(pool, larger, routed.make_job(larger, rows))
+        assert isinstance(answered, Answered)
+        return larger, answered
 
     async def _ask_replica(
         self, routed: Routed, model: ResolvedModel, rows: Sequence[int], may_be_easy: bool = True
@@ -247,6 +285,8 @@ class Dispatcher:
     async def _escalate(self, routed: Routed, model: ResolvedModel, own: Answered) -> Answered:
         """Returns the responses with the later tiers' answers in them. Their faults never fail a request."""
         assert own.decisions and own.read_states
+        if not routed.may_escalate:
+            return Answered(own.responses, own.seconds, own.work)
         started = time.monotonic()
         questions = model.questions.prepare(routed.request.questions)
         if model.manifest.takeover:  # `Takeovers` asks its teacher

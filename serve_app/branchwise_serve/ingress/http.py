@@ -15,6 +15,7 @@ from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import BatchRequest, QuestionsDocument, WireRequest
+from branchwise.decision.explain import require_explainable
 from branchwise.errors import InputError
 from branchwise.formats.decision_log import Outcomes, new_request_id
 from branchwise.loading.resolve import ResolvedModel
@@ -51,6 +52,8 @@ MAX_REVIEW_HEADER_BYTES = 2048
 NO_REPLICA = "none"
 # After so many of a batch's decisions, other requests get a turn.
 LOGGED_A_TURN = 32
+# Against a key's rate, an explained state counts as about as many requests as it makes.
+TURNS_TO_EXPLAIN = 20
 
 
 class Routes:
@@ -220,9 +223,15 @@ class Routes:
             size += questions.num_bytes
         if len(states) > 1:
             check_batch(len(states), request.questions)
-            digest = call.digest
-            if digest and (wait := self._view.keys.take_more(digest, len(states) - 1)):
-                raise _over_the_rate(wait)
+        turns = len(states)
+        if request.x_explain:
+            try:
+                require_explainable(states, len(request.questions))
+            except InputError as error:
+                raise Refusal(400, "api_usage_error", str(error)) from None
+            turns *= TURNS_TO_EXPLAIN
+        if turns > 1 and call.digest and (wait := self._view.keys.take_more(call.digest, turns - 1)):
+            raise _over_the_rate(wait)
         return Routed(request, states, size, time.monotonic(), table, route)
 
     async def _answer(
@@ -239,8 +248,13 @@ class Routes:
         logged["input_tokens"] = sum([response["usage"]["input_tokens"] for response in responses])
         warnings = [kind for document in responses + answered.answers for kind in list_warnings(document)]
         logged["warnings"] = warnings and list(dict.fromkeys(warnings))
+        phases, searches = answered.seconds, None
+        if request.x_explain:
+            started = time.monotonic()
+            searches = await self.dispatcher.explain(routed, model, responses)
+            phases = {**phases, "explain": time.monotonic() - started}
         timings = []
-        for phase, seconds in answered.seconds.items():
+        for phase, seconds in phases.items():
             logged[f"{phase}_ms"] = round(1000 * seconds, 1)
             timings.append(f"{phase};dur={1000 * seconds:.1f}")
         headers = [
@@ -251,6 +265,8 @@ class Routes:
         if self.decision_logger:
             responses, is_logged = await self._log_decisions(call, routed, model, responses)
             headers.append((b"x-branchwise-logged", b"true" if is_logged else b"false"))
+        if searches:  # only now, since spans quote what the log may have to redact
+            responses = [search.add_to(own) for search, own in zip(searches, responses, strict=True)]
         if for_review := list_for_review(*responses):
             headers.append((b"x-branchwise-review", for_review.encode()))
         return responses, headers

@@ -11,6 +11,7 @@ from pydantic import (
     Discriminator,
     Field,
     PrivateAttr,
+    StrictBool,
     Tag,
     field_validator,
     model_validator,
@@ -224,6 +225,7 @@ class DecisionRequest(BaseModel):
         _TEXT_OR_LIST,
     ]
     questions: Annotated[list[AnyQuestion], Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)]
+    x_explain: StrictBool = False
     _request: WireRequest = PrivateAttr()
 
     @model_validator(mode="before")
@@ -237,7 +239,7 @@ class DecisionRequest(BaseModel):
         """While it is parsed, which for a large body is off the event loop."""
         questions = dict(zip(self._ids(), (question.asked() for question in self.questions), strict=True))
         document = {"model": self.model, "state": self._state(), "questions": questions}
-        self._request = WireRequest.model_validate(document)
+        self._request = WireRequest.model_validate(document | {"x_explain": self.x_explain})
         return self
 
     @property

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from branchwise.model.words import NUM_FEATURES, WordWeights, count_affordable, hash_in_parts
+from branchwise.model.words import NUM_FEATURES, WordWeights, count_affordable
 
 _PREFIX = "blend."
 
@@ -65,11 +64,7 @@ class Blend:
         self, earlier_SD: Tensor, texts: Sequence[str], columns: Sequence[Mapping[str, float]]
     ) -> Tensor:
         """Returns (S, R). `earlier_SD` may have any width if no earlier layer has weights."""
-        words = self._words
-        sums_SR = np.zeros((len(texts), self.weights_FR.shape[1]), np.float32)
-        for part, found in hash_in_parts(texts, columns, words.groups) if words.groups else ():
-            sums_SR[part] = words.weigh(found, len(sums_SR[part]))
-        logits_SR = torch.from_numpy(sums_SR).to(earlier_SD.device)
+        logits_SR = torch.from_numpy(self._words.weigh_states(texts, columns)).to(earlier_SD.device)
         if not len(self.layers_DR):
             return logits_SR
         return torch.addmm(logits_SR, earlier_SD, self.layers_DR.to(earlier_SD.device))

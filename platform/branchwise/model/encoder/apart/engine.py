@@ -11,9 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.model.encoder.apart.head import distinct_windows, text_vectors, window_sums
+from branchwise.model.encoder.apart.head import text_vectors, window_sums
 from branchwise.model.encoder.apart.network import ApartNetwork
-from branchwise.model.encoder.apart.render import ApartQuestion, RenderedApart, WindowedText, aparts
+from branchwise.model.encoder.apart.render import (
+    ApartQuestion,
+    RenderedApart,
+    WindowedText,
+    aparts,
+    distinct_windows,
+)
 from branchwise.model.encoder.engine import PACKS_AT_A_TIME, EncoderEngine
 from branchwise.model.engine import Passes
 from branchwise.model.rendering import Rendered

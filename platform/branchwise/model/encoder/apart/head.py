@@ -29,10 +29,6 @@ TABLE_GAIN = 20.0
 MAP_GAIN = 2.0
 
 
-def distinct_windows(texts: Sequence[WindowedText]) -> list[Tokens]:
-    return sorted(dict.fromkeys(window for text in texts for window in text.windows), key=len)
-
-
 def window_sums(stack: LayerStack, windows: Sequence[Tokens], pooling: str, device: torch.device) -> Tensor:
     """Returns (W, L, E): the sum of each window's token states, in each layer that is read.
 
@@ -106,9 +102,11 @@ class ApartHead(Head):
             index += [(start, start + 1 + index, row) for index, row in enumerate(question.rows)]
             start += len(question.texts)
         instructions_P, options_P, rows_P = torch.tensor(index, device=vectors.device).T
-        options_PE = vectors[options_P]
+        return self.classify(vectors[instructions_P], vectors[options_P], rows_P)
+
+    def classify(self, instructions_PE: Tensor, options_PE: Tensor, rows_P: Tensor) -> Tensor:
         # A product, since whatever a question adds to all its options alike cancels in the softmax.
-        asked_PE = options_PE * vectors[instructions_P] * vectors.shape[1] ** 0.5
+        asked_PE = options_PE * instructions_PE * (self.map.in_features // 2) ** 0.5
         mapped_PC = self.map(torch.cat([options_PE, asked_PE], 1).to(self.map.weight.dtype)).float()
         learned_PC = TABLE_GAIN * self.table(rows_P).float() + MAP_GAIN * mapped_PC
         return OPINION_SCALE * F.pad(options_PE, (0, 1)) + learned_PC

@@ -13,8 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from branchwise.model.compute import Compute
-from branchwise.model.encoder.apart.head import ApartHead, distinct_windows, text_vectors, window_sums
-from branchwise.model.encoder.apart.render import ApartQuestion, ApartRenderer, WindowedText, aparts
+from branchwise.model.encoder.apart.head import ApartHead, text_vectors, window_sums
+from branchwise.model.encoder.apart.render import (
+    ApartQuestion,
+    ApartRenderer,
+    WindowedText,
+    aparts,
+    distinct_windows,
+)
 from branchwise.model.encoder.layers import LayerStack
 from branchwise.model.encoder.network import EncoderNetwork, padded
 from branchwise.model.linear import LinearChange, LinearNetwork, ReadStates

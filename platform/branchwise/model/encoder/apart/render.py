@@ -80,6 +80,10 @@ class WindowedText:
         return self.length
 
 
+def distinct_windows(texts: Sequence[WindowedText]) -> list[Tokens]:
+    return sorted(dict.fromkeys(window for text in texts for window in text.windows), key=len)
+
+
 @dataclass(frozen=True)
 class ApartQuestion:
     """A question's texts: its instructions, and then each outcome's."""

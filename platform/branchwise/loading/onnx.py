@@ -1,0 +1,47 @@
+"""Opening an ONNX export, as a model whose engine needs no torch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from branchwise.artifacts.checkpoint import Checkpoint
+from branchwise.artifacts.ref import FolderRef
+from branchwise.errors import InputError, error_prefix
+from branchwise.formats.manifest import CHECKPOINT_FORMAT, MANIFEST, Manifest
+from branchwise.formats.onnx_export import ONNX_EXPORT, ONNX_FORMAT, OnnxExport
+from branchwise.loading.resolve import ResolvedModel
+from branchwise.model.engine import Engine
+from branchwise.model.onnx.engine import OnnxEngine
+from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings
+from branchwise.storage import checksums
+
+
+@dataclass(frozen=True)
+class OnnxModel(ResolvedModel):
+    """An ONNX export. It has a checkpoint's manifest, tokenizer, guard and words, and graphs for the rest."""
+
+    def engine(self, settings: EngineSettings = DEFAULT_ENGINE) -> Engine:
+        assert self.checkpoint
+        own = self.manifest.precision or "fp32"
+        precision = own if settings.precision == "auto" else settings.precision
+        if precision not in ("fp32", own):
+            has = "fp32" if own == "fp32" else f"{own} and fp32"
+            raise InputError(f"{self.uri} is an ONNX export in {has}, and cannot run in {precision}.")
+        self.warn_if_overridden(precision)
+        _ = self.tier  # so that the folder may go once the model is loaded
+        tokenizer = self.checkpoint.tokenizer()
+        return OnnxEngine(self.checkpoint.folder, self.manifest.spec, tokenizer, precision == "int8")
+
+
+def open_onnx(folder: Path) -> OnnxModel:
+    export = ONNX_FORMAT.read(OnnxExport, folder / ONNX_EXPORT)
+    with error_prefix(f"{folder} is damaged"), ThreadPoolExecutor() as threads:
+        listed = checksums.read_listed(folder)
+        if not listed:
+            raise InputError(f"{checksums.FILE} is missing. Copy it again from its source.")
+        # Other files may lie beside it, as in the folder of a deployed function.
+        names = [name for name in listed if (folder / name).is_file()]
+        sums = threads.map(checksums.hash_file, map(folder.joinpath, names))
+        checksums.compare(listed, dict(zip(names, sums, strict=True)))
+    manifest = CHECKPOINT_FORMAT.read(Manifest, folder / MANIFEST)
+    return OnnxModel(FolderRef(str(folder)), export.name, manifest, Checkpoint(folder))
