@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from branchwise.contract.hashing import content_key
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, Score
+from branchwise.contract.wrappers import unwrap_question
 
 # A number keeps its point and its sign, so that 1.5 is not 15.
 _SPACING_AND_PUNCTUATION = regex.compile(r"(?!(?<=\d)[.,]\d|(?<!\w)-\d)[\p{P}\p{Cf}\s]")
@@ -46,6 +47,13 @@ def loosely(content: Any) -> str:
     if len(text) > _MAX_LOOSENED_LENGTH:  # it is past every token limit, and about to be refused
         return text
     return _remembered(text) if len(text) <= _MAX_CACHED_LENGTH else _loosened(text)
+
+
+def _is_spelled_alike(given: Any, trained: Any) -> bool:
+    """A wrapped question is the plain one. Two wrapped ones must agree in every part."""
+    if isinstance(given, dict) != isinstance(trained, dict):
+        given, trained = unwrap_question(given), unwrap_question(trained)
+    return loosely(given) == loosely(trained)
 
 
 def get_wording(question: Question) -> tuple[str, ...]:
@@ -155,12 +163,11 @@ class TrainedQuestion(BaseModel):
         return self.question.model_copy(update={"criteria": criteria})
 
     def is_worded_like(self, asked: Question) -> bool:
-        instructions, *sides = get_wording(self.question)
-        asked_instructions, *asked_sides = get_wording(asked)
-        is_same = asked_instructions in (instructions, *map(loosely, self.rewordings))
+        wordings = (self.question.instructions, *self.rewordings)
+        is_same = any(_is_spelled_alike(asked.instructions, wording) for wording in wordings)
         if not (is_same or "instructions" in self.varies):
             return False
-        return sides == asked_sides or "criteria" in self.varies
+        return get_wording(self.question)[1:] == get_wording(asked)[1:] or "criteria" in self.varies
 
 
 class Match(NamedTuple):
@@ -224,7 +231,7 @@ class Match(NamedTuple):
 def _spelling(given: Any, trained: Sequence[Any]) -> Any:
     if given in trained:
         return given
-    return next((content for content in trained if loosely(content) == loosely(given)), given)
+    return next((content for content in trained if _is_spelled_alike(given, content)), given)
 
 
 def _evidence(is_alike: bool, varies: bool) -> int:
