@@ -13,7 +13,6 @@ from branchwise.model.spec import DEFAULT_ENGINE, EngineSettings, Precision
 
 APP_NAME = "branchwise"
 LOOPBACK = "127.0.0.1"
-SDK_DEFAULT_MODEL = "jev-latest"
 MAX_EXPLORED = 0.2
 BYTES_A_TOKEN = 4
 # At Python's 700, the collector scans a queue's requests again and again, though they make almost no cycles.

@@ -19,7 +19,7 @@ from branchwise.contract.schema import validated
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.takeover import DEFAULT_AGREEMENT
 from branchwise.model.spec import DEFAULT_PACK_TOKENS
-from branchwise.remote.address import is_url
+from branchwise.remote.address import SDK_DEFAULT_MODEL, is_url
 from branchwise.storage.home import home
 from branchwise.storage.location import Location, is_uri, refuse_secret
 from branchwise.storage.private import make_private_folder, open_private
@@ -40,7 +40,7 @@ from branchwise_serve.control.routes import list_names
 from branchwise_serve.ingress.certificate import Certificate
 from branchwise_serve.observability.traces import list_trace_variables, start_traces, warn_of_unsent_headers
 from branchwise_serve.ports import claimable_port
-from branchwise_serve.settings import LOOPBACK, SDK_DEFAULT_MODEL, ServeSettings, serve_config
+from branchwise_serve.settings import LOOPBACK, ServeSettings, serve_config
 
 DEFAULT_PORT = 8000
 PORTS = click.IntRange(0, 65535)

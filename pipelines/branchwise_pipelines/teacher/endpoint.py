@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
 from branchwise.errors import BranchwiseError, InputError
-from branchwise.remote.address import DEFAULT_ALIAS, KEY_VARIABLE
+from branchwise.remote.address import KEY_VARIABLE, SDK_DEFAULT_MODEL
 from branchwise.remote.asking import MAX_OPEN_CALLS, check_endpoint
 from branchwise.remote.client import MAX_ATTEMPTS, Client, back_off
 from branchwise.remote.quoting import hide_key
@@ -120,7 +120,7 @@ class EndpointTeacher:
     def __init__(self, settings: Teacher) -> None:
         self.settings = settings
         self.name = f"{settings.model} at {settings.url}" if settings.model else str(settings.url)
-        self.key = f"{settings.model or DEFAULT_ALIAS} at {settings.url}"
+        self.key = f"{settings.model or SDK_DEFAULT_MODEL} at {settings.url}"
         self.is_reachable = True
         self.answered: Request | None = None
         """One that it has answered, now or in an earlier run. It tells a bad row from a broken teacher."""

@@ -9,7 +9,7 @@ from branchwise.formats.manifest import Escalation
 from branchwise.loading.endpoints import allow_endpoint
 from branchwise.loading.resolve import fetch_model
 from branchwise.model.spec import Precision
-from branchwise.remote.address import DEFAULT_ALIAS, Endpoint, find_root, is_url
+from branchwise.remote.address import SDK_DEFAULT_MODEL, Endpoint, find_root, is_url
 
 logger = logging.getLogger(__name__)
 
@@ -53,5 +53,5 @@ def pin_endpoint(url: str, precision: Precision) -> tuple[Escalation, list[dict[
     cards = list_models(endpoint)
     names = [card["name"] for card in cards]
     allow_endpoint(endpoint.url)
-    model = names[0] if names and DEFAULT_ALIAS not in names else DEFAULT_ALIAS
+    model = names[0] if names and SDK_DEFAULT_MODEL not in names else SDK_DEFAULT_MODEL
     return Escalation(to=endpoint.url, model=model, created=None, fingerprint=""), cards

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 KEY_VARIABLE = "BRANCHWISE_TEACHER_KEY"
-DEFAULT_ALIAS = "jev-latest"
+SDK_DEFAULT_MODEL = "jev-latest"
 """By this name the API's endpoints know their default model, whichever that is."""
 
 

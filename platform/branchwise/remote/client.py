@@ -14,7 +14,7 @@ import aiohttp
 
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Request
-from branchwise.remote.address import DEFAULT_ALIAS, Endpoint, is_loopback
+from branchwise.remote.address import SDK_DEFAULT_MODEL, Endpoint, is_loopback
 from branchwise.remote.quoting import quote, read_key
 from branchwise.remote.replies import Failure, read_reply
 from branchwise.remote.trust import explain_distrust
@@ -49,7 +49,7 @@ class Client:
     def __init__(self, settings: Endpoint, session: aiohttp.ClientSession) -> None:
         self._settings = settings
         self._session = session
-        self._model = settings.model or DEFAULT_ALIAS
+        self._model = settings.model or SDK_DEFAULT_MODEL
         self._next_call = 0.0
         self._paused_until = 0.0
         self._answered = 0
@@ -93,7 +93,11 @@ class Client:
         cards = {} if isinstance(listed, Failure) else {card["name"]: card["description"] for card in listed}
         names = [name for name in cards if not name.startswith("jev")]
         return str(
-            [*(name for name in names if cards[name] == cards.get(DEFAULT_ALIAS)), *names, DEFAULT_ALIAS][0]
+            [
+                *(name for name in names if cards[name] == cards.get(SDK_DEFAULT_MODEL)),
+                *names,
+                SDK_DEFAULT_MODEL,
+            ][0]
         )
 
     async def _send(

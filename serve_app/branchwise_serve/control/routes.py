@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from branchwise.artifacts.ref import CHAMPION, AliasRef, VersionRef, parse_ref
 from branchwise.errors import InputError, suggest
 from branchwise.loading.resolve import ResolvedModel, fetch_model
-from branchwise_serve.settings import SDK_DEFAULT_MODEL
+from branchwise.remote.address import SDK_DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from branchwise.registry.aliases import Aliases, Canary

@@ -20,6 +20,7 @@ from branchwise.errors import InputError
 from branchwise.formats.decision_log import Outcomes, new_request_id
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import Query
+from branchwise.remote.address import SDK_DEFAULT_MODEL
 from branchwise_serve import console
 from branchwise_serve.ingress import openapi
 from branchwise_serve.ingress.body import Reader, Refusal, check_batch
@@ -35,7 +36,7 @@ from branchwise_serve.messages import QUEUE_FULL, Refused, list_warnings
 from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.metrics import Monitor, labelled
 from branchwise_serve.observability.traces import start_traces
-from branchwise_serve.settings import SDK_DEFAULT_MODEL, ServeSettings
+from branchwise_serve.settings import ServeSettings
 
 DECIDE = "/v1/systemone"
 DECIDE_BATCH = "/v1/systemone/batch"
