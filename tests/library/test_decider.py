@@ -87,7 +87,7 @@ def test_typed_requests_get_typed_responses(decider):
 
 
 def test_a_bad_request_is_named_by_its_place_and_field(decider):
-    with pytest.raises(InputError, match=r"requests\[1\]: questions.q.choice.criteria"):
+    with pytest.raises(InputError, match=r"requests\[1\]: questions.q.criteria"):
         decider.decide_many(
             [*random_requests(1, count=1), {"state": "", "questions": {"q": {"type": "choice"}}}]
         )

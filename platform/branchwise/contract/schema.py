@@ -1,6 +1,7 @@
 """What every pydantic schema here shares: kinds of value, strict sections and readable errors."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -12,8 +13,10 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from branchwise.contract.patterns import check_pattern
+from branchwise.contract.requests import TYPES
 from branchwise.errors import InputError, suggest
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -26,13 +29,68 @@ Chance = Annotated[float, Field(ge=0, le=1)]
 MAY_BE_ONE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 OneOrMore = Annotated[list[str], Field(min_length=1), MAY_BE_ONE]
 
+# By the first word of pydantic's type of error, as in `int_type` and `int_parsing`.
+_KINDS = {
+    "bool": "true or false",
+    "dict": "an object",
+    "float": "a number",
+    "int": "a whole number",
+    "list": "a list",
+    "model": "an object",
+    "string": "a string",
+    "tuple": "a list",
+}
+# What pydantic puts in a path for each member of a union, and nobody has typed.
+_UNION_MEMBER = re.compile(r"(function-\w+|list|dict|tuple|literal|union)\[.*\]|constrained-\w+")
+
+
+def _describe_length(limits: dict[str, Any], unit: str) -> str:
+    if limits.get("min_length") == 1:
+        return "must not be empty"
+    bound = (
+        f"at least {limits['min_length']:,}"
+        if "min_length" in limits
+        else f"at most {limits['max_length']:,}"
+    )
+    actual = limits.get("actual_length")
+    return f"must have {bound} {unit}" + ("" if actual is None else f", not {actual:,}")
+
+
+def describe_fault(fault: ErrorDetails) -> str:
+    """Returns what is wrong with a field, in words that need no knowledge of pydantic or Python."""
+    kind, context = fault["type"], fault.get("ctx", {})
+    expected = _KINDS.get(kind.partition("_")[0])
+    if kind.endswith(("too_short", "too_long")):
+        message = _describe_length(context, "characters" if kind.startswith("string") else "items")
+    elif kind == "union_tag_invalid":
+        message = f"its {context['discriminator']} must be one of {context['expected_tags']}"
+    elif kind == "union_tag_not_found":
+        message = f"needs a {context['discriminator']}"
+    elif kind == "extra_forbidden":
+        message = "is not a known field"
+    elif expected and re.match(r"Input should be an? (valid|dictionary)", fault["msg"]):
+        message = f"must be {expected}"
+    else:
+        message = re.sub(r"^(Input|String) should", "must", fault["msg"].removeprefix("Value error, "))
+    return f"a key {message}" if fault["loc"][-1:] == ("[key]",) else message
+
+
+def _name_field(path: Sequence[str | int]) -> str:
+    parts = [str(part) for part in (path[:-2] if path[-1:] == ("[key]",) else path)]
+    return ".".join(
+        part
+        for index, part in enumerate(parts)
+        if not (
+            _UNION_MEMBER.fullmatch(part) or (part in TYPES and index > 1 and parts[index - 2] == "questions")
+        )
+    )
+
 
 def describe(error: ValidationError) -> str:
     """Returns one clause per fault, led by its field. The values are left out: they are users' data."""
     clauses = []
     for fault in error.errors():
-        field = ".".join(str(part) for part in fault["loc"])
-        message = fault["msg"].removeprefix("Value error, ")
+        field, message = _name_field(fault["loc"]), describe_fault(fault)
         clauses.append(f"{field}: {message}" if field else message)
     return "; ".join(clauses)
 

@@ -112,6 +112,29 @@ def test_invalid_requests(document, message):
         validated(Request, document)
 
 
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (asking(NOUL, questions={"": NOUL}), "questions: a key must not be empty"),
+        (asking(NOUL, questions=[NOUL]), "questions: must be an object"),
+        (asking(NOUL, model=3), "model: must be a string"),
+        (asking("yes or no"), "questions.q: must be an object"),
+        (asking({}), "questions.q: needs a 'type'"),
+        (asking({"type": "rank"}), "questions.q: its 'type' must be one of 'choice', 'score', 'noul'"),
+        (asking(NOUL | {"criteria": 3}), "questions.q.criteria: must be an object"),
+        (asking(SCORE | {"criteria": []}), "questions.q.criteria: must not be empty"),
+        (
+            asking(SCORE | {"criteria": ["a"] * 11}),
+            "questions.q.criteria: must have at most 10 items, not 11",
+        ),
+    ],
+)
+def test_a_fault_is_told_in_the_callers_terms_and_not_the_validators(document, message):
+    with pytest.raises(InputError) as refused:
+        validated(Request, document)
+    assert str(refused.value) == message
+
+
 @pytest.mark.parametrize("body", [b"{", b"\xff{}", b"[" * 100_000, b'{"a": 1, "a": 2}'])
 def test_bodies_that_are_not_json(body):
     with pytest.raises(InputError):
@@ -139,8 +162,8 @@ def test_labels_and_targets_survive_storage(question, distribution, gold):
         (CHOICE, "needs a label"),
         (CHOICE | {"label": "posts"}, "Did you mean 'post'"),
         (SCORE | {"label": 3}, "not an answer"),
-        (SCORE | {"label": True}, "integer"),
-        (NOUL | {"label": "yes"}, "boolean"),
+        (SCORE | {"label": True}, "a whole number"),
+        (NOUL | {"label": "yes"}, "true or false"),
         (NOUL | {"target": {"yes": 1}}, "target key 'yes'"),
         (NOUL | {"target": {"true": 0}}, "positive"),
         (NOUL | {"target": {"true": 2, "false": -1}}, "greater than or equal"),
