@@ -102,22 +102,29 @@ def fit_peers(name: str, data: Path, work: Path, python: Path, made: str = "head
     return folder
 
 
-def optimise_default(name: str, data: Path, work: Path, *options: object) -> str:
-    """Returns the folder of the model that `init`, `run` and `models optimize` make of a data set."""
+def _run_once(folder: Path, step: str, *arguments: object) -> dict[str, Any]:
+    file = folder / f"{step}.json"
+    if not file.exists():
+        file.write_text(run_timed([*COMMAND, *arguments, "--json"], BRANCHWISE_HOME=f"{folder}/home")[0])
+    return json.loads(file.read_text())
+
+
+def train_default(name: str, data: Path, work: Path) -> dict[str, Any]:
+    """Returns what `run` printed for the recipe that `init` makes of a data set."""
     job, folder = JOBS[name], work / name
     folder.mkdir(parents=True, exist_ok=True)
-
-    def once(step: str, *arguments: object) -> dict[str, Any]:
-        file = folder / f"{step}.json"
-        if not file.exists():
-            file.write_text(run_timed([*COMMAND, *arguments, "--json"], BRANCHWISE_HOME=f"{folder}/home")[0])
-        return json.loads(file.read_text())
-
     if not (folder / "recipe.yaml").exists():
         write_recipe(folder, data / job.train, list(job.targets), "--test", data / job.test)
-    run = once("run", "run", folder / "recipe.yaml")
+    return _run_once(folder, "run", "run", folder / "recipe.yaml")
+
+
+def optimise_default(name: str, data: Path, work: Path, *options: object) -> str:
+    """Returns the folder of the model that `init`, `run` and `models optimize` make of a data set."""
+    run = train_default(name, data, work)
     step = "".join(map(str, ["optimize", *options]))
-    return once(step, "models", "optimize", run["checkpoint"], run["dataset"], *options)["model"]
+    return _run_once(work / name, step, "models", "optimize", run["checkpoint"], run["dataset"], *options)[
+        "model"
+    ]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ MODELS = {
     "blended-2": ["blended"],
     "encoder-1": ["apart", "joint"],
     "foreign-1": ["chat", "any2jev", "kev", "laya", "jev"],
+    "onnx-1": ["onnx"],
     "optimised-1": ["causal", "encoder"],
     "pair-2": ["pair"],
     "probed-2": ["probed"],
@@ -51,6 +52,16 @@ def test_a_model_gives_the_answers_that_it_gave(archive, model, tmp_path, monkey
             assert response["answers"][name].get("x_escalated") == answer.get("x_escalated")
             assert response["answers"][name].get("x_action") == answer.get("x_action")
             assert response["answers"][name].get("x_model") == answer.get("x_model")
+
+
+def test_an_onnx_exports_int8_graph_still_runs(tmp_path):
+    with tarfile.open(ARCHIVES / "onnx-1.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    stored = json.loads((tmp_path / "expected.json").read_text())
+    responses = Decider.load(tmp_path / "onnx").decide_many(stored["requests"])
+    for response, expected in zip(responses, stored["int8"], strict=True):
+        for name, answer in expected["answers"].items():
+            assert numbers(response["answers"][name]) == pytest.approx(numbers(answer), abs=0.02)
 
 
 def test_out_of_fold_answers_promises_and_unlabelled_states_are_still_read(tmp_path, monkeypatch):

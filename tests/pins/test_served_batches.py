@@ -102,6 +102,35 @@ def test_a_batch_and_requests_that_arrive_together_get_deciders_answers(serve, m
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("model", ["causal", "worded-pair"])
+def test_explanations_are_deciders_and_are_neither_counted_nor_logged(serve, models, model, tmp_path):
+    why = ALL | {"x_explain": True}
+    states = [EASY, HARD, "red 4111", TEXTS[4], {"size": "large", "colour": ["red", 3]}]
+    expected = Decider.load(models / model).decide_many([why | {"state": state} for state in states])
+    log = DecisionLog.create(str(tmp_path / "decisions"), {})
+
+    def list_spans(responses):
+        return [answer["x_explanation"] for response in responses for answer in response["answers"].values()]
+
+    async def run():
+        async with serve(model, decisions={"location": str(log.root)}) as endpoint:
+            _, batch, headers = await endpoint.post(BATCH, why | {"states": states})
+            assert_alike(list_spans(batch["results"]), list_spans(expected))
+            assert "explain;dur=" in headers["server-timing"]
+            tiers = ("words", "backbone", "escalated")
+            assert sum(count(endpoint, "answers", model=model, tier=tier) or 0 for tier in tiers) == 15
+            predicate = {"type": "predicate", "instructions": "is it round"}
+            body = {"input": EASY, "questions": [predicate], "x_explain": True}
+            assert "x_explanation" in (await endpoint.post("/v1/decisions", body))[1]["answers"][0]
+            status, refusal, _ = await endpoint.post(BATCH, why | {"states": [EASY] * 22})
+            assert status == 400 and "66 explanations" in json.dumps(refusal)
+
+    asyncio.run(run())
+    assert any(list_spans(expected)) and ("x_escalated" in json.dumps(expected)) == (model != "causal")
+    lines = [line for file in log.files("decisions") for _, line in read_lines(file)]
+    assert len(lines) == len(states) + 1 and "effect" not in str(lines)
+
+
 def test_an_easy_request_is_answered_during_a_pass_while_hard_ones_are_refused(serve, monkeypatch):
     has_begun, may_end = threading.Event(), threading.Event()
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from branchwise.cluster.resources import Capacity
+from branchwise.contract.answers import Wire
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor, score_records
 from branchwise.loading.resolve import ResolvedModel
@@ -30,6 +31,10 @@ def _by_letter(model: ResolvedModel, predictions: list[Prediction], max_question
     return [prediction.letter_is_right for prediction in predictions]
 
 
+def _explain(model: ResolvedModel, predictions: list[Prediction]) -> list[list[Wire]]:
+    return LocalPredictor().explain(model.fetched_here(), predictions)
+
+
 class RayPredictor(Predictor):
     """Runs a model on Ray, and loads none in this process, which may be on a cluster's head."""
 
@@ -45,6 +50,9 @@ class RayPredictor(Predictor):
         verdicts = Capacity.of_cluster("training").run(_by_letter, model, predictions, max_questions)
         for prediction, is_right in zip(predictions, verdicts, strict=True):
             prediction.letter_is_right = is_right
+
+    def explain(self, model: ResolvedModel, predictions: list[Prediction]) -> list[list[Wire]]:
+        return list(Capacity.of_cluster("training").run(_explain, model, predictions))
 
     def score(self, model: ResolvedModel, records: SourcedRecords) -> Iterator[Scores]:
         if not records:

@@ -10,7 +10,7 @@ read alone, and only the best few are left out of the whole.
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from branchwise.contract.answers import QuestionWarning, Wire, find_top, get_probabilities
@@ -28,7 +28,8 @@ MAX_SENTENCES = 64
 MAX_CANDIDATES = 8
 # In log-odds. A span must lower them by this much, and by this share of what the strongest does.
 MIN_FALL = 0.02
-MIN_SHARE = 0.25
+MIN_SHARE = 1 / 3
+MIN_JOINT_FALL = 0.5
 # Words are named in place of their sentence if they have this share of its effect.
 SHARE_OF_SENTENCE = 0.5
 NOT_EXPLAINED = QuestionWarning(
@@ -89,10 +90,8 @@ def _pick_strongest(falls: Mapping[range, float]) -> list[range]:
     return sorted((run for run in falls if falls[run] >= floor), key=lambda run: -falls[run])[:MAX_SPANS]
 
 
-def _find_phrases(parts: Parts, variant: Variant, within: range) -> Steps:
-    """Returns the words of that run which matter most to the variant, with neighbours joined."""
-    falls = yield from _measure_falls(variant, _split(within, MAX_WORDS))
-    return [own for run in _join(_pick_strongest(falls)) for own in parts.list_fields(run)][:MAX_SPANS]
+def _split_at_fields(parts: Parts, runs: Iterable[range]) -> list[range]:
+    return [own for run in runs for own in parts.list_fields(run)][:MAX_SPANS]
 
 
 def _list_sentences(parts: Parts) -> list[range]:
@@ -103,27 +102,41 @@ def _list_sentences(parts: Parts) -> list[range]:
     return [range(*bounds) for bounds in pairwise([*starts, len(parts)])]
 
 
-def _search_long(parts: Parts, whole: Variant) -> Steps:
-    """Returns the strongest sentences' falls. The first gives way to its words, if a few do its work."""
-    # A short field, such as a query beside a passage, may be what makes any sentence matter.
-    context = [run for run in parts.list_fields() if len(run) <= MAX_WORDS]
-    if sum(map(len, context)) > MAX_WORDS:
-        context = []
+def _find_context(parts: Parts) -> list[range]:
+    """Returns a long state's short fields. One, like a query beside a passage, may give the rest meaning."""
+    short = [run for run in parts.list_fields() if len(run) <= MAX_WORDS]
+    return short if sum(map(len, short)) <= MAX_WORDS else []
+
+
+def _screen_sentences(parts: Parts, context: Sequence[range]) -> Steps:
+    """Returns the sentences that are worth leaving out of the whole state."""
     runs = _list_sentences(parts)
-    if len(runs) > MAX_CANDIDATES:
-        kept = [run for run in runs if any(run.start in own for own in context)][: MAX_CANDIDATES // 2]
-        alone = yield [_join([*context, run]) for run in runs]
-        ranked = [run for _, run in sorted(zip(alone, runs, strict=True), key=lambda pair: -pair[0])]
-        runs = list(dict.fromkeys([*kept, *ranked]))[:MAX_CANDIDATES]
-    falls = yield from _measure_falls(whole, runs)
-    if not (strongest := _pick_strongest(falls)):
-        return {}
-    best = strongest[0]
-    phrases = yield from _find_phrases(parts, _join([*context, best]), best)
-    in_words = yield from _measure_falls(whole, phrases)
-    if max(in_words.values(), default=0) >= SHARE_OF_SENTENCE * falls[best]:
-        return {run: falls[run] for run in strongest[1:]} | in_words
-    return falls
+    if len(runs) <= MAX_CANDIDATES:
+        return runs
+    kept = [run for run in runs if any(run.start in own for own in context)][: MAX_CANDIDATES // 2]
+    alone = yield [_join([*context, run]) for run in runs]
+    ranked = [run for _, run in sorted(zip(alone, runs, strict=True), key=lambda pair: -pair[0])]
+    return list(dict.fromkeys([*kept, *ranked]))[:MAX_CANDIDATES]
+
+
+def _narrow(parts: Parts, whole: Variant, context: Sequence[range], falls: Mapping[range, float]) -> Steps:
+    """Returns the strongest sentences. The first gives way to its words, if a few do its work."""
+    best, *others = _pick_strongest(falls)
+    words = yield from _measure_falls(_join([*context, best]), _split(best, MAX_WORDS))
+    phrases = yield from _measure_falls(whole, _split_at_fields(parts, _join(_pick_strongest(words))))
+    if max(phrases.values(), default=0) < SHARE_OF_SENTENCE * falls[best]:
+        return [best, *others]
+    return _pick_strongest({run: falls[run] for run in others} | phrases)
+
+
+def _search_together(parts: Parts, whole: Variant, falls: Mapping[range, float]) -> Steps:
+    """Returns spans that repeat each other, so that the answer falls only without them all."""
+    runs = _split_at_fields(parts, sorted(falls, key=lambda run: -falls[run]))
+    p, *others = yield list(accumulate(runs, _without, initial=whole))
+    for count, without in enumerate(others, 1):
+        if _log_odds(p) - _log_odds(without) >= MIN_JOINT_FALL:
+            return [parts.describe(run) | {"effect": p - without} for run in runs[:count]]
+    return []
 
 
 def _search(parts: Parts) -> Steps:
@@ -131,11 +144,14 @@ def _search(parts: Parts) -> Steps:
     if not len(parts):
         return []
     whole = (range(len(parts)),)
-    if len(parts) <= MAX_WORDS:
-        runs = yield from _find_phrases(parts, whole, whole[0])
-    else:
-        runs = _pick_strongest((yield from _search_long(parts, whole)))
-        runs = [own for run in runs for own in parts.list_fields(run)][:MAX_SPANS]
+    is_short = len(parts) <= MAX_WORDS
+    context = _find_context(parts)
+    runs = _split(whole[0], MAX_WORDS) if is_short else (yield from _screen_sentences(parts, context))
+    falls = yield from _measure_falls(whole, runs)
+    if not (strongest := _pick_strongest(falls)):
+        return (yield from _search_together(parts, whole, falls))
+    chosen = _join(strongest) if is_short else (yield from _narrow(parts, whole, context, falls))
+    runs = _split_at_fields(parts, chosen)
     p, *others = yield [whole, *(_without(whole, run) for run in runs)]
     ranked = sorted(zip(others, runs, strict=True), key=lambda pair: pair[0])
     return [parts.describe(run) | {"effect": p - without} for without, run in ranked if without < p]

@@ -2,11 +2,14 @@
 
 import json
 import logging
+import math
 from datetime import UTC, datetime
 from statistics import fmean
 
 from branchwise.artifacts.ref import VersionRef
+from branchwise.contract.json import as_text
 from branchwise.contract.records import SourcedRecords
+from branchwise.decision.explain import MAX_EXPLAINED_CHARACTERS
 from branchwise.decision.guard import Guard
 from branchwise.lifecycle.bag_of_words import ask_bag_of_words
 from branchwise.lifecycle.judge import Champion, find_champion, judge
@@ -14,7 +17,7 @@ from branchwise.lifecycle.menus import find_later_menus, restore_menus, use_own_
 from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, find_trained_records, load_records
-from branchwise.lifecycle.report.page import Report
+from branchwise.lifecycle.report.page import Report, list_confident_errors
 from branchwise.lifecycle.results.evaluation import (
     CheckResult,
     Escalations,
@@ -32,6 +35,10 @@ from branchwise.quality.handling import Handled, find_actions, handled_by_costs
 from branchwise.quality.predictions import Prediction, check_states, one_for_each_state
 from branchwise.quality.topics import is_out_of_scope
 from branchwise.storage.location import Location
+
+MAX_EXPLAINED_ERRORS = 10
+# So that explaining takes about as long as the answers did, at most.
+PREDICTIONS_AN_EXPLANATION = 20
 
 logger = logging.getLogger(__name__)
 
@@ -127,6 +134,15 @@ def _out_of_scope(guard: Guard, predictions: list[Prediction]) -> OutOfScope | N
     )
 
 
+def _explain_worst_errors(model: ResolvedModel, predictions: list[Prediction], predictor: Predictor) -> None:
+    errors = list_confident_errors(predictions, metrics.tabulate(predictions, model.manifest.temperatures))
+    own = [error.prediction for error in errors if error.prediction.own_answer is None]
+    short = [error for error in own if len(as_text(error.state)) <= MAX_EXPLAINED_CHARACTERS]
+    if worst := short[: min(MAX_EXPLAINED_ERRORS, math.ceil(len(predictions) / PREDICTIONS_AN_EXPLANATION))]:
+        for prediction, spans in zip(worst, predictor.explain(model, worst), strict=True):
+            prediction.spans = spans
+
+
 def with_baseline(
     model: ResolvedModel,
     predictions: list[Prediction],
@@ -135,9 +151,10 @@ def with_baseline(
     letter_questions: int = letters.DEFAULT_QUESTIONS,
     is_for_a_report: bool = True,
 ) -> Evaluation:
-    """Returns the evaluation with the speed, the untrained backbone and, for a report, a bag of words."""
+    """Returns the evaluation with the speed, the untrained backbone and what else a report needs."""
     if is_for_a_report:
         ask_bag_of_words(model, predictions)
+        _explain_worst_errors(model, truth.select_judged(predictions, 1), predictor)
     predictor.ask_by_letter(model, truth.select_judged(predictions, 1), letter_questions)
     evaluation = build_evaluation(model, predictions, error_rate)
     if speed := predictor.get_speed(model):

@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from branchwise.artifacts.ref import BaseRef
-from branchwise.contract.answers import Response, get_probabilities
+from branchwise.contract.answers import Response, Wire, get_probabilities
 from branchwise.contract.records import Record, SourcedRecords
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.remembering import recall_question
@@ -27,13 +27,14 @@ from branchwise.lifecycle.encoded import KnownVectors, reuse_vectors
 from branchwise.lifecycle.records import read_out_of_fold
 from branchwise.lifecycle.results.evaluation import Speed
 from branchwise.lifecycle.words import let_words_answer
+from branchwise.loading.loaded import LoadedModel
 from branchwise.loading.resolve import ResolvedModel, fetch_model, read_state
 from branchwise.loading.topics import state_encoder
 from branchwise.model.engine import EncodeStates, Engine
 from branchwise.model.family import get_traits
 from branchwise.model.rendering import Binding, Rendered, Renderer
 from branchwise.model.scores import Scores
-from branchwise.model.spec import ModelSpec
+from branchwise.model.spec import DEFAULT_ENGINE, ModelSpec
 from branchwise.quality import letters
 from branchwise.quality.checks.suite import engine_for_checks, run_checks
 from branchwise.quality.predictions import (
@@ -176,6 +177,10 @@ class Predictor(ABC):
     def ask_by_letter(self, model: ResolvedModel, predictions: list[Prediction], max_questions: int) -> None:
         """Sets `letter_is_right` on up to `max_questions` predictions of each task."""
 
+    @abstractmethod
+    def explain(self, model: ResolvedModel, predictions: list[Prediction]) -> list[list[Wire]]:
+        """Returns the spans that speak for each prediction's answer, even if a fold's fit gave that."""
+
     def get_speed(self, model: ResolvedModel) -> Speed | None:
         """Returns how fast the model has answered so far, if that was measured."""
         return None
@@ -304,6 +309,16 @@ class LocalPredictor(Predictor):
             letters.ask_by_letter(untrained, predictions, max_questions)
         except InputError as error:  # a fully tuned model can do without its backbone
             logger.warning("Warning: there is no letter-logit baseline. %s", error)
+
+    def explain(self, model: ResolvedModel, predictions: list[Prediction]) -> list[list[Wire]]:
+        loaded = LoadedModel(model.with_manifest(escalation=None), DEFAULT_ENGINE, self._engine(model))
+        explanations = []
+        for prediction in predictions:
+            question = prediction.question
+            given = {"answers": {"q": {"probabilities": {question.outcomes[prediction.answer]: 1.0}}}}
+            response = loaded.explain(prediction.state, model.questions.prepare({"q": question}), given)
+            explanations.append(response["answers"]["q"]["x_explanation"])
+        return explanations
 
     def bind(self, model: ResolvedModel, questions: Mapping[str, Question]) -> Binding:
         """Returns what holds a state to the model's limits."""

@@ -17,6 +17,7 @@ from branchwise.decision.tiers import Referral, refer
 from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, first_line
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model import forks
+from branchwise.model.engine import Engine
 from branchwise.model.rendering import Binding, Rendered
 from branchwise.model.spec import EngineSettings
 from branchwise.remote.address import Endpoint
@@ -67,9 +68,9 @@ def _settle_remotely(endpoint: Endpoint, referrals: Sequence[Referral]) -> None:
 class LoadedModel:
     """A model's engine, with those of the tiers after it."""
 
-    def __init__(self, model: ResolvedModel, settings: EngineSettings) -> None:
+    def __init__(self, model: ResolvedModel, settings: EngineSettings, engine: Engine | None = None) -> None:
         self.model = model
-        self.engine = model.engine(settings)
+        self.engine = engine or model.engine(settings)
         model.questions.prepare_own()
         self._one_at_a_time = forks.new_lock()
         self._bindings: WeakKeyDictionary[PreparedQuestions, Binding] = WeakKeyDictionary()

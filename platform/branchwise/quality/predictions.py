@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.contract.answers import StateWarning
+from branchwise.contract.answers import StateWarning, Wire
 from branchwise.contract.records import LabelledQuestion, Record
 from branchwise.contract.redaction import Redactor
 from branchwise.contract.remembering import MAX_QUESTIONS
@@ -59,6 +59,8 @@ class Prediction:
     """Whether the bag-of-words baseline answered rightly. None where it was not asked."""
     is_cross_validated: bool = False
     """Whether the model trained on the record, and the logits are those of a fold's fit that did not."""
+    spans: Sequence[Wire] = ()
+    """The explanation of its answer, if it is one of a report's worst errors."""
     manifest: Manifest | None = field(default=None, repr=False, compare=False)
     """The model's, once `attribute` has named it."""
 
