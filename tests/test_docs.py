@@ -117,7 +117,7 @@ def test_every_yaml_example_is_valid(tmp_path):
 
 
 def test_the_labelled_record_shown_is_valid():
-    (record,) = blocks(DOCS / "recipes.md", "json")
+    (record,) = blocks(DOCS / "data.md", "json")
     Record.model_validate_json(record)
 
 

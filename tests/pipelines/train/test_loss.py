@@ -1,9 +1,7 @@
 """Each objective as the trainer puts it together, on bare logits in place of a model."""
 
 import math
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +15,7 @@ from branchwise_pipelines.train.data.schedule import every_row_in_turn, steps
 from branchwise_pipelines.train.objectives import proper_reward
 from branchwise_pipelines.train.reward import Reward
 from branchwise_pipelines.train.worker.loss import Labels, StepLoss
+from pages import ROOT, blocks
 from tiny import random_model
 
 LEVELS, TRUTH = ["small", "medium", "large"], [0.6, 0.3, 0.1]
@@ -25,6 +24,13 @@ EVENTS = [{"label": level} for level, chance in enumerate(TRUTH) for _ in range(
 CORRECTNESS = """
 def reward(probabilities, question, record):
     return probabilities[question["label"]]
+"""
+STEPPED = """
+def reward(probabilities, question, record):
+    answer = max(probabilities, key=probabilities.get)
+    if probabilities[answer] < 0.8:
+        return 0
+    return 1 if answer == question["label"] else -4
 """
 
 
@@ -255,13 +261,14 @@ def reward(draws, *_):
     assert list(map(int, (tmp_path / "own.py.calls").read_text().split())) == draws
 
 
-@pytest.mark.parametrize("written", ["in the docs", "in the docs on arrays", "in the recipe"])
+@pytest.mark.parametrize("written", ["in the docs", "in the recipe", "on one draw"])
 def test_the_documented_reward_pays_right_answers_of_every_type(model, tmp_path, written):
-    root = Path(__file__).parents[3]
-    codes = re.findall(r"```python\n(.*?)```", (root / "docs/objectives.md").read_text(), re.DOTALL)
-    codes.append((root / "pipelines/recipes/smart_home_reward.py").read_text())
-    code = dict(zip(["in the docs", "in the docs on arrays", "in the recipe"], codes, strict=True))[written]
-    reward = replace(load_reward(code, tmp_path), takes_arrays=written != "in the docs")
+    code = {
+        "in the docs": blocks(ROOT / "docs/training.md", "python")[-1],
+        "in the recipe": (ROOT / "pipelines/recipes/smart_home_reward.py").read_text(),
+        "on one draw": STEPPED,
+    }[written]
+    reward = replace(load_reward(code, tmp_path), takes_arrays=written != "on one draw")
     questions = {
         "noul": {"type": "noul", "instructions": "red", "label": True},
         "score": SCORE | {"target": {"0": 1, "1": 3}},
