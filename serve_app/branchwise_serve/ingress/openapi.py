@@ -1,6 +1,7 @@
 """The OpenAPI document, from the same models that check requests and build responses."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
@@ -10,6 +11,7 @@ from branchwise.contract.answers import Response, Usage
 from branchwise.contract.requests import MAX_STATES, BatchRequest, WireRequest
 from branchwise.formats.decision_log import Outcomes
 from branchwise_serve.ingress.openai_envelope import DecisionRequest
+from branchwise_serve.observability.learning import Learning
 
 _REFUSALS = {
     400: "An unknown model or question id, images, a corrupt compressed body, or too many tokens",
@@ -25,17 +27,50 @@ _REFUSALS = {
     529: "The queue is full",
 }
 _OF_A_BODY = (400, 401, 408, 413, 415, 422, 429, 500, 503, 529)
+# For the contract's fields, each of which means the same in every model that has it.
+_MEANINGS = {
+    "state": "The text or JSON to decide about",
+    "states": "The texts or JSON values to decide about",
+    "instructions": "The question, in words",
+    "criteria": "A Choice's options, a Score's levels from the lowest, or what true and false mean",
+    "choice": "The most probable option",
+    "score": "The expected level, from 0",
+    "noul": "The probability of yes",
+    "probabilities": "The calibrated probability of each option or level",
+    "confidence": "How peaked the probabilities are, from 0 to 1. It is not the chance of being right",
+    "legend": "Each level, as it was sent",
+    "x_ask": 'In place of questions: the ids of the model\'s own questions, or "all"',
+    "x_explain": "Whether each answer is to name the parts of the state that decided it",
+    "x_explanation": "With x_explain, the parts of the state that decided the answer, the strongest first",
+    "x_action": "What the model's costs for this question say to do, if it has any",
+    "x_warnings": "Reasons to doubt the answer, such as an unfamiliar state or an untrained question",
+    "x_model": "Who gave the answer, where a version has a words tier or escalates",
+    "x_escalated": "Why the larger model gave the answer, if it did",
+    "path": "The keys and indices that lead to the span's value in a JSON state",
+    "start": "Where the span starts in its text, in Unicode code points. A whole value has none",
+    "end": "Where the span ends in its text. The code point at this index is not part of it",
+    "effect": "How far the top answer's probability falls without the span",
+}
 
 
 class ModelCard(BaseModel):
     name: str
     description: str
     release_date: str = Field(json_schema_extra={"format": "date"})
-    x_questions: dict[str, dict[str, Any]]
+    x_questions: dict[str, dict[str, Any]] = Field(description="The questions that it trained on, by id")
+
+
+class OpenAiModel(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
 
 
 class ModelList(BaseModel):
     models: list[ModelCard] = Field(min_length=1)
+    object: Literal["list"]
+    data: list[OpenAiModel] = Field(description="The same names, for OpenAI's clients")
 
 
 class BatchResult(Response):
@@ -50,6 +85,62 @@ class BatchResponse(BaseModel):
 
 class Stored(BaseModel):
     stored: int
+
+
+class SideStatus(BaseModel):
+    requests: int = Field(description="Requests that it got during the trial")
+    errors: int = Field(description="Those on which it failed")
+    refused: int = Field(description="Those that it turned away")
+    p50_ms: float | None = Field(description="Its median latency")
+    p95_ms: float | None = Field(description="The 95th percentile of its latency")
+
+
+class CanaryStatus(BaseModel):
+    model: str = Field(description="The version that is tried out")
+    share: float = Field(description="The share of the requests that it gets")
+    is_shadow: bool = Field(description="Whether callers never get its answers")
+    reason: str | None = Field(description="The reason that was given for the trial")
+    failed_rules: list[str] = Field(description="The gate's rules that it was forced past")
+    who: str = Field(description="Who started the trial")
+    when: datetime = Field(description="When the trial started")
+    questions: int = Field(description="Questions that both versions answered")
+    disagreement: float | None = Field(description="The share of those on which they differ")
+    holder: SideStatus = Field(description="The version that holds the alias")
+    candidate: SideStatus = Field(description="The version that is tried out")
+
+
+class LargerStatus(BaseModel):
+    model: str = Field(description="Its name, or the address of its endpoint")
+    replicas: int | None = Field(description="Its replicas, or null if another endpoint serves it")
+
+
+class RouteStatus(BaseModel):
+    name: str = Field(description="The name that it is served under")
+    model: str = Field(description="The version that answers now")
+    replicas: int = Field(description="Replicas that are ready to answer")
+    canary: CanaryStatus | None = Field(description="The canary or shadow, if there is one")
+    escalates_to: LargerStatus | None = Field(default=None, description="The larger model, if it has one")
+    learning: Learning | None = Field(default=None, description="With --learn, how far a student has got")
+
+
+class AlertStatus(BaseModel):
+    route: str = Field(description="The name that it is about. It is empty for the whole endpoint")
+    reason: str = Field(description="The kind of alert, as the metrics name it")
+    message: str = Field(description="What is wrong")
+
+
+class LostProcess(BaseModel):
+    role: str = Field(description="controller, ingress or replica")
+    id: str = Field(description="Its id in the log")
+    node: str = Field(description="The address of its node")
+    time: datetime = Field(description="When the loss was noticed")
+
+
+class EndpointStatus(BaseModel):
+    models: list[RouteStatus] = Field(description="One for each model that is served")
+    alerts: list[AlertStatus] = Field(description="What needs attention now")
+    ingresses: int = Field(description="Processes that take HTTP requests")
+    lost_processes: list[LostProcess] = Field(description="The latest processes that died, oldest first")
 
 
 class ErrorDetail(BaseModel):
@@ -108,12 +199,22 @@ def _operation(
     return {"summary": summary, "responses": responses}
 
 
+def _add_meanings(schemas: dict[str, Any]) -> None:
+    for title, schema in schemas.items():
+        for name, field in schema.get("properties", {}).items():
+            if name in _MEANINGS and title != Learning.__name__:  # its `state` is its own
+                field.setdefault("description", _MEANINGS[name])
+
+
 def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     requests = (WireRequest, BatchRequest, Outcomes, DecisionRequest)
-    replies = (Response, BatchResponse, Stored, ModelList, DecisionReply, Error, Invalid, OpenAiError)
+    replies = (Response, BatchResponse, Stored, ModelList, DecisionReply, EndpointStatus)
+    errors = (Error, Invalid, OpenAiError)
     _, schemas = models_json_schema(
-        [(kind, "validation") for kind in requests + replies], ref_template="#/components/schemas/{model}"
+        [(kind, "validation") for kind in requests + replies + errors],
+        ref_template="#/components/schemas/{model}",
     )
+    _add_meanings(schemas["$defs"])
     request, batch = schemas["$defs"]["WireRequest"], schemas["$defs"]["BatchRequest"]
     for named in (request, schemas["$defs"]["DecisionRequest"]):
         named["properties"]["model"]["enum"] = model_names
@@ -129,7 +230,12 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
     as_openai = _operation("The same, for OpenAI's clients", DecisionReply, *statuses, error=OpenAiError)
     storing = _operation("Say how logged decisions turned out", Stored, *_OF_A_BODY, 404)
     listing = _operation("The names that `model` may take, and their questions", ModelList, 401)
-    reporting = _operation("Versions, canaries, replicas and alerts", None, 401, 503)
+    describing = _operation("One of those, for OpenAI's clients", OpenAiModel, 401, 404, error=OpenAiError)
+    describing["responses"]["404"]["description"] = "An unknown model"
+    describing["parameters"] = [
+        {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+    ]
+    reporting = _operation("Versions, canaries, replicas and alerts", EndpointStatus, 401, 503)
     text = {"text/plain": {"schema": {"type": "string"}}}
     metrics = {"200": {"description": "Prometheus metrics", "content": text}}
 
@@ -145,6 +251,7 @@ def document(model_names: list[str], has_keys: bool) -> dict[str, Any]:
             "/v1/decisions": post(as_openai, DecisionRequest),
             "/v1/outcomes": post(storing, Outcomes),
             "/v1/models": {"get": listing | guarded},
+            "/v1/models/{model}": {"get": describing | guarded},
             "/status": {"get": reporting | guarded},
             "/health": {"get": _operation("The endpoint is alive", None)},
             "/ready": {"get": _operation("Every model can answer", None, 503)},

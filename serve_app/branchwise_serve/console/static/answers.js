@@ -1,6 +1,7 @@
 // Showing one model's response.
 
 import { element, hint, milliseconds, notice, percent, quoted } from "./dom.js";
+import { explanation } from "./explanation.js";
 
 const BARS_SHOWN = 5;
 const ESCALATED = {
@@ -8,6 +9,9 @@ const ESCALATED = {
   off_topic: "the state is off-topic",
   unfamiliar: "the state is unfamiliar",
   untrained: "the small model never trained on it",
+  audit: "it was picked for an audit of the small model",
+  withdrawn: "an audit took this question back from the small model",
+  unavailable: "the small model could not answer",
 };
 
 function outcomesOf(answer) {
@@ -37,7 +41,7 @@ function bars(answer) {
 
 const warnings = (owner) => (owner.x_warnings ?? []).map((warning) => notice("warn", warning.message));
 
-function answerBlock(id, answer, otherAnswer) {
+function answerBlock(id, answer, otherAnswer, request) {
   const winner = (each) => JSON.stringify(topOf(outcomesOf(each))[0]);
   const differs = otherAnswer && winner(answer) !== winner(otherAnswer);
   const kind = answer.x_action === "review" ? "warn" : "good";
@@ -55,17 +59,18 @@ function answerBlock(id, answer, otherAnswer) {
     bars(answer),
     answer.x_model && element("p", { class: "hint" }, `Answered by ${answer.x_model}${why}.`),
     warnings(answer),
+    request.x_explain && explanation(request.state, answer.x_explanation),
   );
 }
 
-export function responseCard({ response, ms }, other) {
+export function responseCard({ request, response, ms }, other) {
   const time = hint(`${milliseconds(ms)}, ${response.usage.input_tokens.toLocaleString("en")} tokens`);
   return element(
     "div",
     { class: "card" },
     element("div", { class: "heading" }, element("h2", {}, `Answered by ${response.model}`), time),
     warnings(response),
-    Object.entries(response.answers).map(([id, answer]) => answerBlock(id, answer, other?.response.answers[id])),
+    [...request.questions.keys()].map((id) => answerBlock(id, response.answers[id], other?.response.answers[id], request)),
   );
 }
 

@@ -30,7 +30,7 @@ function fieldsOf(name) {
   const { properties = {}, required = [] } = schemas[name];
   const fields = Object.entries(properties).map(([field, schema]) => {
     const about = typeOf(schema) + (required.includes(field) ? ", required" : "");
-    return element("li", {}, element("code", {}, field), " ", hint(about), objectsIn(schema).map(folded));
+    return element("li", {}, element("code", {}, field), " ", hint(about), schema.description && element("p", {}, schema.description), objectsIn(schema).map(folded));
   });
   return element("ul", { class: "fields" }, fields);
 }
@@ -66,7 +66,7 @@ function route(path, method, operation) {
 }
 
 try {
-  const { components, paths } = await call("openapi.json");
+  const { components, paths } = JSON.parse(await call("openapi.json"));
   schemas = components.schemas;
   for (const [path, operations] of Object.entries(paths)) {
     for (const [method, operation] of Object.entries(operations)) byId("routes").append(route(path, method, operation));

@@ -1,5 +1,7 @@
 // Building the page. A string only ever becomes a text node or an attribute's value.
 
+import { stringify } from "./json.js";
+
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.flat().filter((child) => child || child === 0));
@@ -18,10 +20,11 @@ export const hint = (text) => element("span", { class: "hint" }, text);
 
 export const notice = (kind, ...children) => element("p", { class: `notice ${kind}` }, ...children);
 
-export const asText = (content) => (typeof content === "string" ? content : JSON.stringify(content));
+export const asText = (content) => (typeof content === "string" ? content : stringify(content));
 
-// Isolated, so that right-to-left text cannot reorder what stands beside it.
-export const quoted = (content) => element("bdi", {}, asText(content));
+// Isolated, so that right-to-left text cannot reorder what stands beside it. It may wrap after an underscore.
+export const quoted = (content) =>
+  element("bdi", {}, asText(content).split(/(?<=_)/).flatMap((part, index) => [index > 0 && element("wbr"), part]));
 
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 

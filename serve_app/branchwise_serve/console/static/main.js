@@ -1,13 +1,14 @@
-// Which page shows, and asking for a key.
+// Which page shows, asking for a key, and keeping both pages up to date.
 
 import { KeyRefused, hasKey, useKey } from "./api.js";
 import { byId } from "./dom.js";
 import { loadModels } from "./try.js";
-import { refresh } from "./watch.js";
+import { refresh, showOutage } from "./watch.js";
 
 const REFRESH_MS = 2000;
 
 let isAdmitted = false;
+let needsKey = false;
 
 const currentPage = () => (location.hash === "#watch" ? "watch" : "try");
 
@@ -17,50 +18,56 @@ function showPage() {
     byId(name).hidden = !(isAdmitted && isCurrent);
     document.querySelector(`nav a[href="#${name}"]`).ariaCurrent = isCurrent ? "page" : null;
   }
+  byId("sign-in").hidden = !needsKey;
+  if (!byId("try").hidden) byId("state").focus();
+}
+
+function showFault(message) {
+  if (byId("fault").textContent !== message) byId("fault").textContent = message;
+  byId("fault").hidden = !message;
 }
 
 function fail(error) {
-  if (error instanceof KeyRefused) {
-    isAdmitted = false;
-    showPage();
-    byId("sign-in").hidden = false;
-    byId("wrong-key").hidden = !hasKey();
-    byId("key").focus();
-    byId("key").select();
-  } else {
-    byId("fault").textContent = error.message;
-    byId("fault").hidden = false;
-  }
-}
-
-async function enter() {
-  await loadModels();
-  isAdmitted = true;
-  byId("sign-in").hidden = true;
-  byId("fault").hidden = true;
+  if (!(error instanceof KeyRefused)) return showFault(error.message);
+  [isAdmitted, needsKey] = [false, true];
+  showFault("");
   showPage();
-  if (currentPage() === "try") byId("state").focus();
-  else await refresh();
+  byId("wrong-key").hidden = !hasKey();
+  byId("key").focus();
+  byId("key").select();
 }
 
-async function keepWatching() {
-  if (isAdmitted && currentPage() === "watch" && !document.hidden) {
-    await refresh().then(() => (byId("fault").hidden = true), fail);
+// Watch takes readings on either page, so that its charts show the traffic that Try caused.
+async function update() {
+  try {
+    const [watched] = await Promise.allSettled([refresh()]);
+    if (watched.reason) showOutage();
+    await loadModels(watched.value); // an endpoint that has lost its figures can still answer
+    if (!isAdmitted) {
+      [isAdmitted, needsKey] = [true, false];
+      showPage();
+    }
+    showFault(watched.reason?.message ?? "");
+  } catch (error) {
+    fail(error);
   }
-  setTimeout(keepWatching, REFRESH_MS);
+}
+
+async function keepUpdating() {
+  if (!needsKey && !document.hidden) await update();
+  setTimeout(keepUpdating, REFRESH_MS);
 }
 
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   useKey(byId("key").value.trim());
-  enter();
+  update();
 });
-addEventListener("hashchange", () => (isAdmitted ? enter() : showPage()));
+addEventListener("hashchange", showPage);
 addEventListener("unhandledrejection", (event) => {
   event.preventDefault();
   fail(event.reason);
 });
 
 showPage();
-enter();
-keepWatching();
+keepUpdating();

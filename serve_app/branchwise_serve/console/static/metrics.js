@@ -34,12 +34,12 @@ function quantileMs(share, before, now) {
   return 1000 * (lowBound + ((bound - lowBound) * (rank - lowCount)) / (count - lowCount));
 }
 
+// Returns nothing if a counter fell, which happens only when the endpoint has restarted.
 export function between(before, now) {
-  // A counter falls only when the endpoint has restarted.
-  const gain = (name) => Math.max(0, now[name] - before[name]);
+  const gain = (name) => now[name] - before[name];
+  if (gain("requests") < 0) return undefined;
   const seconds = (now.time - before.time) / 1000;
   return {
-    time: now.time,
     requests: gain("requests") / seconds,
     failed: gain("failed") / seconds,
     median: quantileMs(0.5, before, now),

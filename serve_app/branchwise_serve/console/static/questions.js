@@ -19,7 +19,7 @@ const oneLine = (content) => asText(content).replace(/\s+/g, " ").trim();
 // Maps the line that shows each option or level to what it stands for.
 function linesOf({ type, criteria }) {
   if (type === "score") return new Map(criteria.map((level) => [oneLine(level), level]));
-  const options = type === "choice" ? Object.entries(criteria) : [];
+  const options = type === "choice" ? [...criteria] : [];
   return new Map(options.map(([name, about]) => [oneLine(about ? `${name}: ${asText(about)}` : name), [name, about]]));
 }
 
@@ -92,6 +92,7 @@ class Editor {
   }
 
   question() {
+    if (!this.id.value) throw new Error("A question has no id. Give it one.");
     const text = this.instructions.value;
     const instructions = text === this.untouched.instructions ? this.original.instructions : text;
     const criteria = this.editedCriteria();
@@ -104,11 +105,11 @@ function withoutRepeats(pairs, what) {
   const names = pairs.map(([name]) => name);
   const repeated = names.find((name, place) => names.indexOf(name) !== place);
   if (repeated !== undefined) throw new Error(`Two ${what} "${repeated}". Rename one.`);
-  return Object.fromEntries(pairs);
+  return new Map(pairs);
 }
 
 export function showQuestions(questions) {
-  editors = Object.entries(questions).map(([id, question]) => new Editor(id, question));
+  editors = [...questions].map(([id, question]) => new Editor(id, Object.fromEntries(question)));
   byId("questions").replaceChildren(...editors.map((editor) => editor.node));
   if (!editors.length) addQuestion();
   isEdited = false;

@@ -1,24 +1,21 @@
 // A request as curl and as Python. The key is read from the environment, and never written out.
 
+import { stringify } from "./json.js";
+
 const root = () => new URL(".", location.href).href.replace(/\/$/, "");
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+// The body goes on standard input, since an argument holds only 128 KiB. It is one line, so it cannot end itself.
 export function asCurl(request, needsKey) {
   return [
     `curl -s ${shellWord(`${root()}/v1/systemone`)} -H 'Content-Type: application/json'`,
     ...(needsKey ? ['-H "Authorization: Bearer $BRANCHWISE_API_KEY"'] : []),
-    `-d ${shellWord(JSON.stringify(request))}`,
+    `--data-binary @- <<'JSON'\n${stringify(request)}\nJSON\n`,
   ].join(" \\\n  ");
 }
 
-function python(value) {
-  if (value === null) return "None";
-  if (typeof value === "boolean") return value ? "True" : "False";
-  if (Array.isArray(value)) return `[${value.map(python).join(", ")}]`;
-  if (typeof value !== "object") return JSON.stringify(value);
-  return `{${Object.entries(value).map(([key, item]) => `${python(key)}: ${python(item)}`).join(", ")}}`;
-}
+const python = (value) => stringify(value, { true: "True", false: "False", null: "None" });
 
 export function asPython(request, needsKey) {
   const key = needsKey ? 'os.environ["BRANCHWISE_API_KEY"]' : '"local"';
@@ -31,9 +28,11 @@ export function asPython(request, needsKey) {
     `    model=${python(request.model)},`,
     `    state=${python(request.state)},`,
     "    questions={",
-    ...Object.entries(request.questions).map(([id, question]) => `        ${python(id)}: ${python(question)},`),
+    ...[...request.questions].map(([id, question]) => `        ${python(id)}: ${python(question)},`),
     "    },",
+    ...(request.x_explain ? ['    extra_body={"x_explain": True},'] : []),
     ")",
-    "print(response.answers)",
+    // The SDK's own objects leave out the fields that start with x_.
+    request.x_explain ? 'print(response.raw_http_response.json()["answers"])' : "print(response.answers)",
   ].join("\n");
 }

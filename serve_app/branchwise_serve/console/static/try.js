@@ -3,12 +3,17 @@
 import { errorCard, responseCard } from "./answers.js";
 import { KeyRefused, call, hasKey } from "./api.js";
 import { byId } from "./dom.js";
+import { parse, stringify } from "./json.js";
 import { addQuestion, editedQuestions, hasEdits, showQuestions } from "./questions.js";
 import { asCurl, asPython } from "./snippets.js";
 
-let cards = new Map();
+const DRAFT = `state at ${location.pathname}`;
+
+let ownQuestions = new Map();
+let shownQuestions;
+let offered = [];
 let lastRequest;
-let askings = 0;
+let asking;
 
 function fill(select, options) {
   const chosen = select.value;
@@ -16,63 +21,83 @@ function fill(select, options) {
   if (options.some((option) => option.value === chosen)) select.value = chosen;
 }
 
-const showOwnQuestions = () => showQuestions(cards.get(byId("model").value).x_questions);
-
-export async function loadModels() {
-  const { models } = await call("v1/models");
-  const isFirstTime = !cards.size;
-  // A version has several names. The one with an alias follows promotions.
-  const chosen = [...Map.groupBy(models, (card) => card.description).values()].flatMap((same) => {
-    const aliased = same.filter((card) => card.name.includes("@"));
-    return aliased.length ? aliased : same.slice(0, 1);
-  });
-  cards = new Map(chosen.map((card) => [card.name, card]));
-  const options = () => chosen.map((card) => new Option(card.name, card.name));
-  fill(byId("model"), options());
-  fill(byId("other"), [new Option("No other", ""), ...options()]);
-  byId("comparing").hidden = cards.size < 2;
-  if (isFirstTime) showOwnQuestions();
+function showOwnQuestions() {
+  const questions = ownQuestions.get(byId("model").value);
+  shownQuestions = stringify(questions);
+  showQuestions(questions);
 }
 
-function state() {
+function followModel() {
+  if (!hasEdits() && stringify(ownQuestions.get(byId("model").value)) !== shownQuestions) showOwnQuestions();
+}
+
+// A version has several names. `served` has the one that each was served under, if that is known.
+export async function loadModels(served = offered, controller) {
+  const cards = parse(await call("v1/models", null, controller)).get("models");
+  ownQuestions = new Map(cards.map((card) => [card.get("name"), card.get("x_questions")]));
+  const known = [...new Set(served)].filter((name) => ownQuestions.has(name));
+  const names = known.length ? known : [...ownQuestions.keys()];
+  if (stringify(names) !== stringify(offered)) {
+    offered = names;
+    const options = () => names.map((name) => new Option(name, name));
+    fill(byId("model"), options());
+    fill(byId("other"), [new Option("No other", ""), ...options()]);
+    byId("comparing").hidden = names.length < 2;
+  }
+  followModel();
+}
+
+function readState() {
   const text = byId("state").value;
+  if (!text.trim()) throw new Error("The state is blank. Type the text to decide about.");
   try {
-    return byId("is-json").checked ? JSON.parse(text) : text;
+    return byId("is-json").checked ? parse(text) : text;
   } catch (error) {
     throw new Error(`The state is not valid JSON. ${error.message}`);
   }
 }
 
-async function askOne(request) {
+async function askOne(request, controller) {
   const started = performance.now();
   try {
-    return { response: await call("v1/systemone", request), ms: performance.now() - started };
+    return { request, response: JSON.parse(await call("v1/systemone", request, controller)), ms: performance.now() - started };
   } catch (error) {
     if (error instanceof KeyRefused) throw error;
-    return { model: request.model, error };
+    return { request, error };
   }
 }
 
 function cardsOf(results) {
   return results.map((result) => {
     const other = results.find((each) => each !== result && each.response);
-    return result.error ? errorCard(`No answer from ${result.model}`, result.error.message) : responseCard(result, other);
+    return result.error ? errorCard(`No answer from ${result.request.model}`, result.error.message) : responseCard(result, other);
   });
 }
 
+function showWaiting(isWaiting) {
+  byId("answers").ariaBusy = String(isWaiting);
+  byId("cancel").hidden = !isWaiting;
+}
+
+const cancel = () => asking?.abort(new Error("You cancelled the request."));
+
 async function ask() {
   const answers = byId("answers");
-  const asking = ++askings;
+  cancel();
+  const controller = (asking = new AbortController());
   byId("call").hidden = true;
-  answers.ariaBusy = "true";
+  showWaiting(true);
   try {
-    const request = { model: byId("model").value, state: state(), questions: editedQuestions() };
+    const state = readState();
+    await loadModels(offered, controller); // a promotion may have just changed the questions
+    const request = { model: byId("model").value, state, questions: editedQuestions() };
+    if (byId("explain").checked) request.x_explain = true;
     const results = [];
     // In turn, so that neither's time includes the other's.
     for (const model of [request.model, byId("other").value].filter(Boolean)) {
-      results.push(await askOne({ ...request, model }));
+      results.push(await askOne({ ...request, model }, controller));
     }
-    if (asking !== askings) return;
+    if (controller !== asking) return;
     answers.replaceChildren(...cardsOf(results));
     lastRequest = request;
     byId("call").hidden = false;
@@ -80,9 +105,10 @@ async function ask() {
     byId("copied").textContent = "";
   } catch (error) {
     if (error instanceof KeyRefused) throw error;
+    if (controller !== asking) return;
     answers.replaceChildren(errorCard("Not sent", error.message));
   } finally {
-    if (asking === askings) answers.ariaBusy = "false";
+    if (controller === asking) showWaiting(false);
   }
   const isBelowTheForm = answers.offsetLeft <= byId("request").offsetLeft;
   if (isBelowTheForm) answers.scrollIntoView();
@@ -96,9 +122,27 @@ async function copy(write) {
     await navigator.clipboard.writeText(code.textContent);
     byId("copied").textContent = "Copied.";
   } catch {
-    // Browsers keep the clipboard from a page that came over plain HTTP from another machine.
+    // Over plain HTTP from another machine, a page may only copy what is selected.
     getSelection().selectAllChildren(code);
-    byId("copied").textContent = "Selected. Press Ctrl+C to copy.";
+    byId("copied").textContent = document.execCommand("copy") ? "Copied." : "Selected. Press Ctrl+C to copy.";
+  }
+}
+
+// The tab keeps the typed state through a reload, and forgets it when it is closed.
+function keepDraft() {
+  try {
+    sessionStorage.removeItem(DRAFT);
+    sessionStorage.setItem(DRAFT, JSON.stringify([byId("state").value, byId("is-json").checked]));
+  } catch {
+    // Storage is turned off, or too small for the state.
+  }
+}
+
+function restoreDraft() {
+  try {
+    [byId("state").value, byId("is-json").checked] = JSON.parse(sessionStorage.getItem(DRAFT)) ?? ["", false];
+  } catch {
+    // Storage is turned off.
   }
 }
 
@@ -112,8 +156,11 @@ byId("request").addEventListener("keydown", (event) => {
     byId("request").requestSubmit();
   }
 });
-byId("model").addEventListener("change", () => hasEdits() || showOwnQuestions());
-byId("reset").addEventListener("click", () => loadModels().then(showOwnQuestions));
+byId("cancel").addEventListener("click", cancel);
+byId("model").addEventListener("change", followModel);
+byId("reset").addEventListener("click", showOwnQuestions);
 byId("add").addEventListener("click", () => addQuestion().instructions.focus());
 byId("copy-curl").addEventListener("click", () => copy(asCurl));
 byId("copy-python").addEventListener("click", () => copy(asPython));
+addEventListener("pagehide", keepDraft);
+restoreDraft();

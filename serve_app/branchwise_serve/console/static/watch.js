@@ -6,7 +6,9 @@ import { byId, element, milliseconds, notice, percent } from "./dom.js";
 import { between, reading } from "./metrics.js";
 
 // Ingresses post their counts each second, so readings closer than that would show noise.
-const LEAST_GAP_MS = 1000;
+const MIN_GAP_MS = 1000;
+// A hidden tab takes no readings, and one average for all that time would mislead.
+const MAX_GAP_MS = 15_000;
 const CHARTS = [
   { title: "Traffic", series: { requests: "requests a second", failed: "failed" }, format: (rate) => rate.toFixed(1) },
   { title: "Latency", series: { median: "median", slowest: "95th percentile" }, format: milliseconds },
@@ -67,11 +69,11 @@ function routeCard(route) {
 
 function alertsOf(status) {
   const alerts = status.alerts.map(({ route, reason, message }) =>
-    notice("bad", element("b", {}, `${route} ${reason}: `), message),
+    notice("bad", element("b", {}, `${[route, reason].filter(Boolean).join(", ")}: `), message),
   );
   const losses = status.lost_processes
     .slice(-3)
-    .map((lost) => notice("warn", `A ${lost.role} process was lost on ${lost.node} at ${lost.time}.`));
+    .map((lost) => notice("warn", `The endpoint lost one ${lost.role} process, on ${lost.node}, at ${new Date(lost.time).toLocaleString("en-GB")}.`));
   return [...(alerts.length ? alerts : [notice("good", "No alerts.")]), ...losses];
 }
 
@@ -81,19 +83,33 @@ function update(id, nodes) {
   if (byId(id).textContent !== text) byId(id).replaceChildren(...nodes);
 }
 
+function addPoint(figures) {
+  const time = Date.now();
+  points = [...points.filter((point) => time - point.time <= SHOWN_MS), { time, ...figures }];
+  byId("charts").replaceChildren(...CHARTS.map((settings) => chart(settings, points)));
+}
+
 function addReading(now) {
-  if (lastReading && now.time - lastReading.time < LEAST_GAP_MS) return;
-  if (lastReading) points.push(between(lastReading, now));
-  points = points.filter((point) => now.time - point.time <= SHOWN_MS);
+  const gap = now.time - (lastReading?.time ?? 0);
+  if (gap < MIN_GAP_MS) return;
+  addPoint((gap <= MAX_GAP_MS && between(lastReading, now)) || { isBreak: true });
   lastReading = now;
 }
 
+export function showOutage() {
+  update("alerts", [notice("warn", "Until the endpoint reports again, its alerts and what it serves are unknown.")]);
+  update("serving", []);
+  lastReading = undefined;
+  addPoint({ isBreak: true, isOutage: true });
+}
+
+// Returns the names under which the models are served.
 export async function refresh() {
-  const status = await call("status");
+  const status = JSON.parse(await call("status"));
+  addReading(reading(await call("metrics")));
   update("alerts", alertsOf(status));
   update("serving", status.models.flatMap(routeCard));
-  addReading(reading(await call("metrics")));
-  byId("charts").replaceChildren(...CHARTS.map((settings) => chart(settings, points)));
   const ingresses = status.ingresses === 1 ? "1 ingress" : `${status.ingresses} ingresses`;
-  byId("footnote").textContent = `The charts cover all models and ${ingresses}, from when you opened this page.`;
+  update("footnote", [new Text(`The charts cover all models and ${ingresses}, from when you opened the console. Red marks a time when the endpoint did not report.`)]);
+  return status.models.map((route) => route.name);
 }
