@@ -9,10 +9,11 @@ from branchwise.artifacts.checkpoint import NGRAMS, TOPICS, Checkpoint
 from branchwise.errors import InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST
 from branchwise.formats.versioned import StoredFormat
+from branchwise.registry.mlmodel import write_mlmodel
 from branchwise.registry.versions import REPORT, VALIDATION, Registry, Version
 from branchwise.storage import checksums
 from branchwise.storage.copies import copy_tree
-from branchwise.storage.scratch import staged
+from branchwise.storage.scratch import staged_in_empty
 
 EXPORT_FORMAT = StoredFormat("the export")
 EXPORT = "export.json"
@@ -34,12 +35,12 @@ class Export(BaseModel):
 
 def export_version(registry: Registry, uri: str, out: Path, with_records: bool) -> Version:
     version = registry.resolve(uri)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is not empty. Choose a new folder.")
-    with staged(out) as scratch:
+    with staged_in_empty(out) as scratch:
         copy_tree(registry.fetch(version), scratch / "checkpoint")
         if version.digest:
             checksums.verify(scratch / "checkpoint", f"The local copy of {version.uri}", version.digest)
+        if not (scratch / "checkpoint" / checksums.REQUIREMENTS).is_file():  # it was registered without one
+            write_mlmodel(scratch / "checkpoint", version.run_id, scratch / "checkpoint")
         if with_records:
             for name, text in registry.evidence(version).items():
                 (scratch / name).write_text(text, "utf-8")

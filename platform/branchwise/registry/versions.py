@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
-from mlflow.models import Model
 
 from branchwise.artifacts.ref import AliasRef, RegisteredRef, VersionRef, parse_registered_ref
 from branchwise.contract.hashing import stable_hash
@@ -23,6 +22,7 @@ from branchwise.errors import BranchwiseError, InputError, error_prefix, suggest
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.formats.versioned import StoredFormat
 from branchwise.registry import embedded
+from branchwise.registry.mlmodel import write_mlmodel
 from branchwise.registry.runs import Run, reported
 from branchwise.storage import checksums, copies, marks
 from branchwise.storage.home import DISK_ADVICE, downloaded, home
@@ -122,14 +122,22 @@ class Registry:
                 if stored:
                     with staged(stored, replace=True) as scratch:
                         copies.copy_tree(checkpoint, scratch)
+                        checksums.write(scratch, sums)
+                        write_mlmodel(checkpoint, run.id, scratch)
                         copies.make_read_only(scratch)
                 else:
-                    self.client.log_artifacts(run.id, str(checkpoint), "checkpoint")
+                    self._upload(checkpoint, sums, run)
         except OSError as error:
             raise BranchwiseError(f"Cannot store the checkpoint: {str(error)[:500]}. {DISK_ADVICE}") from None
-        run.log_document(sums, f"checkpoint/{checksums.FILE}")
-        flavors = {"python_function": {"loader_module": "branchwise.pyfunc"}}
-        run.log_text(Model(run_id=run.id, flavors=flavors).to_yaml(), f"checkpoint/{checksums.MLMODEL}")
+
+    def _upload(self, checkpoint: Path, sums: Mapping[str, str], run: Run) -> None:
+        for name in sums:  # and so no environment that it inherited
+            parent = PurePosixPath("checkpoint", name).parent
+            self.client.log_artifact(run.id, str(checkpoint / name), str(parent))
+        with tempfile.TemporaryDirectory() as folder:
+            checksums.write(Path(folder), sums)
+            write_mlmodel(checkpoint, run.id, Path(folder))
+            self.client.log_artifacts(run.id, folder, "checkpoint")
 
     def note_verdict(self, version: Version, has_passed: bool) -> None:
         with reported():

@@ -12,11 +12,19 @@ FILE = "checksums.json"
 MLMODEL = "MLmodel"
 # Each registry writes these for itself, the last when MLflow downloads a version.
 NOT_SUMMED = (FILE, MLMODEL, "registered_model_meta")
+# So it does an MLmodel's environment. In any other folder, such as a backbone's, these names are summed.
+ENVIRONMENT = REQUIREMENTS, PYTHON_ENV, CONDA_ENV, WHEELS = (
+    "requirements.txt",
+    "python_env.yaml",
+    "conda.yaml",
+    "wheels",
+)
 
 
 def list_names(folder: Path) -> list[str]:
     names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
-    return [name for name in names if name not in NOT_SUMMED]
+    left_out = NOT_SUMMED + (ENVIRONMENT if (folder / MLMODEL).is_file() else ())
+    return [name for name in names if name.partition("/")[0] not in left_out]
 
 
 def hash_file(path: Path) -> str:
