@@ -212,7 +212,7 @@ def _optimization(result: Optimization) -> None:
     for index, trial in enumerate(result.trials):
         marks = {
             "parent": index == 0,
-            "recovered": trial.is_recovered,
+            "distilled": trial.is_recovered,
             "loses too much": trial.loss > result.max_loss,
             "worse calibrated": trial.is_worse_calibrated,
             "chosen": index == result.chosen,

@@ -52,6 +52,8 @@ def _next_step(result: RunResult, recipe: Recipe) -> str:
         return f"branchwise serve {AliasRef(recipe.name, str(recipe.promote_to))}"
     if mends := re.findall(r"Run `(branchwise thresholds .*)`", "\n".join(result.failed_rules)):
         return mends[0]
+    if result.failed_rules and all("`branchwise thresholds`" in rule for rule in result.failed_rules):
+        return f"branchwise thresholds {result.model} COSTS.yaml"
     if result.failed_rules:
         on_more_rows = f"branchwise models promote {result.model} --data FILE"
         return f"read the report, and mend the recipe. Or judge it on more rows: {on_more_rows}"

@@ -7,7 +7,7 @@ import click
 
 from branchwise.lifecycle.report.sentences import CROSS_VALIDATED, describe_questions
 from branchwise.lifecycle.results.evaluation import CostsResult, Evaluation
-from branchwise.quality.results import CostSweep, Metrics
+from branchwise.quality.results import BaselineGap, CostSweep, Metrics
 from branchwise_cli.printing.basics import print_fields, print_lines, print_result, print_table, span
 
 _MAX_ACTIONS = 6
@@ -24,6 +24,7 @@ def _print_parts(result: Evaluation, parts: Sequence[tuple[str, Metrics]], metri
     ]
     for name, part in parts:
         figures = [getattr(part, metric, None) for metric in metrics]
+        figures = [one.accuracy if isinstance(one, BaselineGap) else one for one in figures]
         rows.append((name, part.questions, part.accuracy, span(part.intervals.get("accuracy")), *figures))
     print_table(rows)
 

@@ -40,6 +40,7 @@ def _blame(teacher: str, failure: Failure) -> BranchwiseError:
         "bad key": f"refuses the key. {said} Set {KEY_VARIABLE}.",
         "forbidden": f"forbids every request. {said} Check {KEY_VARIABLE}, and any firewall before it.",
         "unpaid": f"wants payment. {said} Add credit, and run it again. {kept}",
+        "untrusted": f"was not called. {said}",
         "refused": f"refuses every request. {said}",
         "malformed": f"is not a System One endpoint. {said}",
     }
@@ -97,7 +98,7 @@ class _Calling:
             self._since_an_answer.append(outcome)
             is_useless = not self._teacher.answered and len(self._failures) >= MAX_FAILED_AT_FIRST
             is_rationed = outcome.kind == "busy" and outcome.wait is not None
-            if is_useless or is_rationed or outcome.kind in ("bad key", "unpaid"):
+            if is_useless or is_rationed or outcome.kind in ("bad key", "unpaid", "untrusted"):
                 self._fault = self._fault or outcome
 
     async def _check_teacher(self, client: Client) -> None:

@@ -207,7 +207,7 @@ def _mention_ignored_keys(recipe: Recipe, spec: ModelSpec) -> None:
         logger.warning("Warning: `readouts` does nothing on an encoder.")
     if get_traits(spec).embeds_states and any(stage.permutation_weight for stage in recipe.train.stages):
         logger.warning("Warning: `permutation_weight` does nothing in `apart`, where options have no order.")
-    if recipe.splits.cross_validate and recipe.splits.calibration:
+    if recipe.splits.cross_validate and recipe.splits.calibration and not recipe.can_cross_validate(spec):
         logger.info("This run cannot be cross-validated, so the calibration split is kept.")
     for position in exact_stages(recipe.train, spec):
         logger.info("train.stages.%d is fitted exactly, whatever its epochs, lr and batch_size.", position)
