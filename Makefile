@@ -7,6 +7,7 @@ RUNTIMES := .venv/runtimes
 LLAMA := .venv/llama
 LOWEST := .venv/lowest
 JEVSTILLER := .venv/jevstiller
+CLIENTS := .venv/clients
 
 .PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-peers bench-gpu bench-defaults bench-encoder bench-chat bench-learn bench-teach bench-data bench-train bench-serve bench-replay compare
 
@@ -51,6 +52,13 @@ $(LOWEST):
 $(LOWEST)/installed: pyproject.toml | $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet --no-compile pytest pytest-xdist \
 		$$(for name in $(MODEL_NEEDS); do sed -nE "s/^ +\"$$name>=([0-9.]+).*/$$name==\1/p" pyproject.toml; done)
+	touch $@
+
+# The clients of docs/integrations.md, for a slow test that builds this itself.
+$(CLIENTS)/installed:
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --no-compile \
+		langchain-core==1.9.8 langchain-typesafe==0.0.1a3 pydantic-ai-slim==2.85.0 dspy==3.5.1
 	touch $@
 
 # In a network of its own that has only loopback, so nothing in it can listen or talk beyond that.

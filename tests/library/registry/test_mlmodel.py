@@ -128,6 +128,17 @@ def test_successors_exports_and_imports_are_signed_and_carry_one_wheel(version, 
     assert check(Registry().fetch(imported)).name == "later.whl"
 
 
+@pytest.mark.slow
+def test_a_tracking_server_gets_the_same_files(version, server, tmp_path, monkeypatch):
+    export_version(Registry(), version.uri, tmp_path / "export", False)
+    monkeypatch.setattr(mlmodel, "_build_wheel", lambda: ("later.whl", b""))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    folder = Registry().fetch(import_version(Registry(), tmp_path / "export"))
+    assert Model.load(folder).signature == Model.load(find_stored(version)).signature
+    assert [wheel.name for wheel in (folder / "wheels").iterdir()] == ["later.whl"]
+    checksums.verify(folder, "It", version.digest)
+
+
 def test_a_version_from_before_signatures_answers_and_is_exported_with_one(backbone_of, tmp_path):
     (tmp_path / "folder").mkdir()
     version = register(tmp_path / "folder", backbone_of("bert"), "unsigned", "text")
