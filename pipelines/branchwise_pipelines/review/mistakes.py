@@ -11,6 +11,7 @@ import torch
 from branchwise.contract.hashing import content_key
 from branchwise.contract.records import SourcedRecords
 from branchwise.lifecycle.predictor import Predictor
+from branchwise.lifecycle.records import make_fairness_test
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.engine import EncodeStates
 from branchwise.quality.regression import LabelledVectors, out_of_fold
@@ -67,19 +68,21 @@ def second_opinions(
     """Returns an opinion on each real label that can be judged.
 
     A model repeats the labels that it trained on, wrong ones too. So it judges only states that are new to
-    it, and a cross-validated regression on a frozen encoder judges the others.
+    it, or for which it keeps cross-validated answers. A regression on a frozen encoder judges the others.
     """
     by_question = defaultdict(list)
     for row, (_, record) in enumerate(records):
         for name, question in record.questions.items():
             if question.has_real_label:
                 by_question[content_key(question)].append((row, name))
-    trained = model.trained_states()
+    trained, is_fair = model.trained_states(), make_fairness_test(model.with_manifest(escalation=None))
     for_the_model = []
     to_fit = []
     unjudged = 0
     for asked in by_question.values():
-        new = [(row, name) for row, name in asked if records[row][1].state_hash() not in trained]
+        new = [
+            (row, name) for row, name in asked if is_fair(records[row][1], records[row][1].questions[name])
+        ]
         row, name = asked[0]
         knows_it = trained and not model.questions.standing(records[row][1].questions[name]).warnings
         if len(asked) >= MIN_ROWS and not (knows_it and new == asked):
