@@ -17,7 +17,7 @@ from branchwise import Decider, InputError, Request
 from branchwise.contract.answers import find_top, get_probabilities
 from branchwise.contract.json import as_text
 from branchwise.decision import explain
-from branchwise.decision.explain import MAX_SPANS, Search
+from branchwise.decision.explain import MAX_SPANS, SpanSearch
 from branchwise.decision.parts import Parts
 from tiny import numbers
 from toy_task import QUESTIONS
@@ -34,14 +34,18 @@ def search(state, weigh, columns=(), escalation=None, **answer):
 
     response = respond(state)
     response["answers"]["q"] |= answer
-    found = Search(
-        state, response, SimpleNamespace(spec=SimpleNamespace(columns=columns), escalation=escalation)
+    found = SpanSearch(
+        state,
+        response,
+        SimpleNamespace(
+            spec=SimpleNamespace(columns=columns, unwrap=lambda state: state), escalation=escalation
+        ),
     )
     tried = []
-    while trials := found.list_trials():
-        for trial in trials:
-            tried += trial.states
-            found.note(trial, list(map(respond, trial.states)))
+    while batches := found.list_batches():
+        for batch in batches:
+            tried += batch.states
+            found.note(batch, list(map(respond, batch.states)))
     return found.add_to(response)["answers"]["q"], tried
 
 

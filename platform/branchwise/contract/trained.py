@@ -49,9 +49,9 @@ def loosely(content: Any) -> str:
     return _remembered(text) if len(text) <= _MAX_CACHED_LENGTH else _loosened(text)
 
 
-def _is_spelled_alike(given: Any, trained: Any) -> bool:
+def _is_spelled_alike(given: Any, trained: Any, unwraps: bool) -> bool:
     """A wrapped question is the plain one. Two wrapped ones must agree in every part."""
-    if isinstance(given, dict) != isinstance(trained, dict):
+    if unwraps and isinstance(given, dict) != isinstance(trained, dict):
         given, trained = unwrap_question(given), unwrap_question(trained)
     return loosely(given) == loosely(trained)
 
@@ -117,6 +117,8 @@ class TrainedQuestion(BaseModel):
     """Whether it is an ancestor's question whose menu has since changed."""
     renamed: dict[str, str] = Field(default={}, exclude_if=lambda names: not names)
     """For a Choice, the option that each earlier name became. A name mapped to itself was added."""
+    knows_wrappers: bool = Field(default=True, exclude=True)
+    """Whether a client's wrapper around it is the same question. Its model's spec says."""
 
     @classmethod
     def build(
@@ -164,7 +166,7 @@ class TrainedQuestion(BaseModel):
 
     def is_worded_like(self, asked: Question) -> bool:
         wordings = (self.question.instructions, *self.rewordings)
-        is_same = any(_is_spelled_alike(asked.instructions, wording) for wording in wordings)
+        is_same = any(_is_spelled_alike(asked.instructions, one, self.knows_wrappers) for one in wordings)
         if not (is_same or "instructions" in self.varies):
             return False
         return get_wording(self.question)[1:] == get_wording(asked)[1:] or "criteria" in self.varies
@@ -208,7 +210,7 @@ class Match(NamedTuple):
         wordings = (
             [] if "instructions" in self.trained.varies else [known.instructions, *self.trained.rewordings]
         )
-        changes = {"instructions": _spelling(asked.instructions, wordings)}
+        changes = {"instructions": _spelling(asked.instructions, wordings, self.trained.knows_wrappers)}
         if "criteria" in self.trained.varies:
             return asked.model_copy(update=changes)
         pairs = pair_options(get_menu(known), get_menu(asked))
@@ -228,10 +230,10 @@ class Match(NamedTuple):
         return asked.model_copy(update=changes)
 
 
-def _spelling(given: Any, trained: Sequence[Any]) -> Any:
+def _spelling(given: Any, trained: Sequence[Any], unwraps: bool = False) -> Any:
     if given in trained:
         return given
-    return next((content for content in trained if _is_spelled_alike(given, content)), given)
+    return next((content for content in trained if _is_spelled_alike(given, content, unwraps)), given)
 
 
 def _evidence(is_alike: bool, varies: bool) -> int:

@@ -25,3 +25,10 @@ def unwrap_state(state: Any, trained_keys: Collection[str]) -> Any:
     (name, value), *others = inputs.items()
     is_whole_state = not others and name not in trained_keys and isinstance(value, str | dict | list)
     return value if is_whole_state else inputs
+
+
+def find_inputs(state: Any, unwrapped: Any) -> tuple[str, ...]:
+    """Returns the keys that lead from a state to what `unwrap_state` made of it."""
+    if unwrapped is state:
+        return ()
+    return ("inputs",) if unwrapped is state["inputs"] else ("inputs", *state["inputs"])

@@ -1,7 +1,7 @@
 """Explanations by occlusion: a span decided an answer if the answer is less probable without it.
 
 It needs only a model's answers to variants of the state, so it serves every family and tier. Whoever runs the
-model carries each `Trial`, as with a `Referral`.
+model carries each `VariantBatch`, as with a `Referral`.
 
 A short state loses each word in turn. That would cost a long one too much, so each of its sentences is first
 read alone, and only the best few are left out of the whole.
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from branchwise.contract.answers import QuestionWarning, Wire, find_top, get_probabilities
 from branchwise.contract.json import as_text
+from branchwise.contract.wrappers import find_inputs
 from branchwise.decision.parts import Parts
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
@@ -157,7 +158,7 @@ def _search(parts: Parts) -> Steps:
     return [parts.describe(run) | {"effect": p - without} for without, run in ranked if without < p]
 
 
-class Trial(NamedTuple):
+class VariantBatch(NamedTuple):
     """Variants of a state, which one tier is to answer by itself."""
 
     is_escalated: bool
@@ -167,15 +168,16 @@ class Trial(NamedTuple):
     states: Sequence[Any]
 
 
-class Search:
-    """Looks for the spans that decided a response. Its owner notes every listed trial, until none is left.
+class SpanSearch:
+    """Looks for the spans that decided a response. Its owner notes every listed batch, until none is left.
 
     Each question has its own steps, so that its siblings change nothing. They share equal variants.
     """
 
     def __init__(self, state: Any, response: Wire, manifest: Manifest) -> None:
         self._answers = response["answers"]
-        self._parts = Parts(state, manifest.spec.columns)
+        inputs = manifest.spec.unwrap(state)
+        self._parts = Parts(inputs, manifest.spec.columns, find_inputs(state, inputs))
         is_remote = manifest.escalation and manifest.escalation.endpoint
         self._steps = {
             name: _search(self._parts)
@@ -186,7 +188,7 @@ class Search:
         self._known: dict[tuple[str, Variant], float] = {}
         self.spans: dict[str, list[Wire]] = {}
 
-    def list_trials(self) -> list[Trial]:
+    def list_batches(self) -> list[VariantBatch]:
         askers = defaultdict(list)
         for name in self._steps:
             for variant in self._advance(name):
@@ -194,7 +196,7 @@ class Search:
         alike = defaultdict(list)
         for (is_escalated, variant), names in askers.items():
             alike[is_escalated, tuple(names)].append(variant)
-        return [Trial(*key, own, list(map(self._parts.keep, own))) for key, own in alike.items()]
+        return [VariantBatch(*key, own, list(map(self._parts.keep, own))) for key, own in alike.items()]
 
     def _advance(self, name: str) -> list[Variant]:
         """Returns the variants that a question's next step needs, or none once it has its spans."""
@@ -209,10 +211,10 @@ class Search:
                 self.spans[name] = done.value
         return []
 
-    def note(self, trial: Trial, responses: Sequence[Wire]) -> None:
-        for name in trial.question_ids:
+    def note(self, batch: VariantBatch, responses: Sequence[Wire]) -> None:
+        for name in batch.question_ids:
             top, _ = find_top(self._answers[name])
-            for variant, response in zip(trial.variants, responses, strict=True):
+            for variant, response in zip(batch.variants, responses, strict=True):
                 self._known[name, variant] = get_probabilities(response["answers"][name])[top]
 
     def add_to(self, response: Wire) -> Wire:

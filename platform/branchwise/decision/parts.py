@@ -64,8 +64,9 @@ def _replace(value: Any, path: KeyPath, changed: dict[KeyPath, Any]) -> Any:
 class Parts:
     """A state's parts, in order. A run of them is a `range` of their numbers."""
 
-    def __init__(self, state: Any, columns: Container[str] = ()) -> None:
-        """The keys in `columns` hold whole values, even if those are texts."""
+    def __init__(self, state: Any, columns: Container[str] = (), root: KeyPath = ()) -> None:
+        """The keys in `columns` hold whole values. `root` leads to this state from the caller's."""
+        self._root = root
         self._state = state
         self._parts = list(_list_parts(state, (), columns))
         self._emptied = dict.fromkeys((part.path for part in self._parts), _GONE)
@@ -97,7 +98,7 @@ class Parts:
     def describe(self, run: range) -> Wire:
         """Returns where a run within one field is, with the keys of `Span`."""
         first, last = self._parts[run[0]], self._parts[run[-1]]
-        where = {"path": list(first.path)} if first.path else {}
+        where = {"path": path} if (path := [*self._root, *first.path]) else {}
         if first.start is None:
             return where | {"text": as_text(first.value)}
         return where | {"text": first.value[first.start : last.end], "start": first.start, "end": last.end}

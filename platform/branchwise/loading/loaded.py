@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from branchwise.contract.answers import Response, Wire
 from branchwise.decision.batch import Decisions, write_responses
 from branchwise.decision.decide import decide, read_words
-from branchwise.decision.explain import Search
+from branchwise.decision.explain import SpanSearch
 from branchwise.decision.questions import PreparedQuestions
 from branchwise.decision.tiers import Referral, refer
 from branchwise.errors import BranchwiseError, ChangedFolderError, InputError, first_line
@@ -106,16 +106,16 @@ class LoadedModel:
 
     def explain(self, state: Any, questions: PreparedQuestions, response: Wire) -> Wire:
         """Returns the response to the caller's own state, with each answer's explanation."""
-        search = Search(state, response, self.model.manifest)
+        search = SpanSearch(state, response, self.model.manifest)
         asked = questions.as_asked.by_id
-        while trials := search.list_trials():
-            for trial in trials:
-                tier = self._later[0] if trial.is_escalated else self
-                known = tier.model.questions.prepare({name: asked[name] for name in trial.question_ids})
-                states = map(self.model.read_state, trial.states) if trial.is_escalated else trial.states
+        while batches := search.list_batches():
+            for batch in batches:
+                tier = self._later[0] if batch.is_escalated else self
+                known = tier.model.questions.prepare({name: asked[name] for name in batch.question_ids})
+                states = map(self.model.read_state, batch.states) if batch.is_escalated else batch.states
                 prepared = [tier.prepare(state, known) for state in states]
                 (group,) = tier._decide_alone(prepared, [range(len(prepared))])
-                search.note(trial, write_responses(known, group.decisions, group.tokens))
+                search.note(batch, write_responses(known, group.decisions, group.tokens))
         return search.add_to(response)
 
     def decide(self, prepared: Sequence[Prepared]) -> list[Group]:

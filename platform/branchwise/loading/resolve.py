@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 from branchwise.artifacts.checkpoint import Checkpoint, recover_questions
 from branchwise.artifacts.ref import BaseRef, ChatRef, FolderRef, HubRef, ModelRef, VersionRef, parse_ref
 from branchwise.contract.redaction import Redactor
-from branchwise.contract.wrappers import unwrap_state
 from branchwise.errors import ChangedFolderError, InputError, error_prefix
 from branchwise.formats.manifest import MANIFEST, Manifest
 from branchwise.loading.endpoints import require_allowed
@@ -278,19 +277,9 @@ class ResolvedModel:
         return engine
 
 
-def read_inputs(spec: ModelSpec, state: Any) -> Any:
-    """Returns the state without a client's wrapper, which only a model for any question has a use for."""
-    if not isinstance(state, dict) or spec.key_order is None or not spec.questions:
-        return state
-    inputs = unwrap_state(state, spec.key_order)
-    if inputs is state or any("instructions" in known.varies for known in spec.questions):
-        return state
-    return inputs
-
-
 def read_state(spec: ModelSpec, state: Any) -> Any:
     """Returns a state as the model reads it: unwrapped, redacted, and with its keys in order."""
-    state = spec.order_keys(read_inputs(spec, state))
+    state = spec.order_keys(spec.unwrap(state))
     return Redactor(spec.redact).content(state) if spec.redact else state
 
 
@@ -360,5 +349,6 @@ def is_published_folder(folder: str) -> bool:
 def _with_its_questions(checkpoint: Checkpoint, validation_lines: Callable[[], str]) -> Manifest:
     manifest = checkpoint.manifest()
     if manifest.spec.questions is None:
-        manifest.spec.questions = recover_questions(checkpoint.folder, manifest, validation_lines)
+        questions = recover_questions(checkpoint.folder, manifest, validation_lines)
+        manifest.spec = ModelSpec.model_validate(vars(manifest.spec) | {"questions": questions})
     return manifest

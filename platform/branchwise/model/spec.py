@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from branchwise.contract.json import sort_keys
 from branchwise.contract.requests import Question, QuestionType
 from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
+from branchwise.contract.wrappers import unwrap_state
 from branchwise.model.columns import StateColumn
 
 Readout = Literal["pointer", "leaf"]
@@ -257,6 +258,13 @@ class ModelSpec(BaseModel):
     probes: list[Probe] | None = Field(default=None, exclude_if=lambda probes: probes is None)
     """None where a `head` stage fits none, as in a run that a release without them began."""
 
+    @model_validator(mode="after")
+    def _keep_stored_answers(self) -> Self:
+        """A version with no order of keys was stored when a wrapped question was another one."""
+        for known in self.questions or ():
+            known.knows_wrappers = self.key_order is not None
+        return self
+
     @property
     def columns(self) -> dict[str, StateColumn]:
         """The keys of a JSON state that are read as features, and not as prose."""
@@ -280,6 +288,15 @@ class ModelSpec(BaseModel):
                 pairs = pair_options(get_menu(read), get_menu(question))
                 return ProbeUse(number, read, [pairs[place] for place in range(len(question.outcomes))])
         return None
+
+    def unwrap(self, state: Any) -> Any:
+        """Returns the state without a client's wrapper, which only a model for any question has a use for."""
+        if not isinstance(state, dict) or self.key_order is None or not self.questions:
+            return state
+        inputs = unwrap_state(state, self.key_order)
+        if inputs is state or any("instructions" in known.varies for known in self.questions):
+            return state
+        return inputs
 
     def order_keys(self, state: Any) -> Any:
         """Returns the state with the keys of each of its objects in the model's order."""

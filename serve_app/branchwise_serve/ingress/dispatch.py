@@ -14,7 +14,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.patterns import SlowPatternError
 from branchwise.contract.requests import BatchRequest, QuestionsDocument, content_json
 from branchwise.decision.batch import write_responses
-from branchwise.decision.explain import Search, Trial
+from branchwise.decision.explain import SpanSearch, VariantBatch
 from branchwise.decision.tiers import Referral, refer
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import surely_fits
@@ -133,27 +133,31 @@ class Dispatcher:
                 mirror.add_done_callback(self._mirrors.discard)
             return first, answered
 
-    async def explain(self, routed: Routed, model: ResolvedModel, responses: Sequence[Wire]) -> list[Search]:
+    async def explain(
+        self, routed: Routed, model: ResolvedModel, responses: Sequence[Wire]
+    ) -> list[SpanSearch]:
         """Has the tier that gave each answer try variants of its state. No figure or log counts those."""
         searches = []
         with self._view.using(routed.table):
             for state, response in zip(routed.states, responses, strict=True):
-                searches.append(search := await asyncio.to_thread(Search, state, response, model.manifest))
-                while trials := await asyncio.to_thread(search.list_trials):
-                    for trial in trials:
-                        search.note(trial, await self._try(routed, model, trial))
+                searches.append(
+                    search := await asyncio.to_thread(SpanSearch, state, response, model.manifest)
+                )
+                while batches := await asyncio.to_thread(search.list_batches):
+                    for batch in batches:
+                        search.note(batch, await self._try(routed, model, batch))
         return searches
 
-    async def _try(self, routed: Routed, model: ResolvedModel, trial: Trial) -> list[Wire]:
-        questions = {name: routed.request.questions[name] for name in trial.question_ids}
+    async def _try(self, routed: Routed, model: ResolvedModel, batch: VariantBatch) -> list[Wire]:
+        questions = {name: routed.request.questions[name] for name in batch.question_ids}
         request = QuestionsDocument.model_construct(questions=questions)
-        states = trial.states
+        states = batch.states
         size = _count_bytes(states) + sum(map(len, map(content_json, questions.values())))
         tried = Routed(
             request, states, size, time.monotonic(), routed.table, routed.route, may_escalate=False
         )
         try:
-            if not trial.is_escalated:
+            if not batch.is_escalated:
                 return (await self._ask_version(tried, model)).responses
             tried.states = await asyncio.to_thread(list, map(model.read_state, states))
             _, answered = await self._ask_larger(tried, model, range(len(states)))
@@ -163,7 +167,7 @@ class Dispatcher:
                 raise
         # Together they were past what one batch may compute.
         halves = states[: len(states) // 2], states[len(states) // 2 :]
-        return [one for half in halves for one in await self._try(routed, model, trial._replace(states=half))]
+        return [one for half in halves for one in await self._try(routed, model, batch._replace(states=half))]
 
     async def _mirror(
         self, routed: Routed, model: ResolvedModel, side: Side, first: Answered, both: Comparison

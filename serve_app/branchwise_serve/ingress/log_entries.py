@@ -15,7 +15,7 @@ from branchwise.contract.requests import Question, Request, content_json
 from branchwise.contract.trained import get_menu
 from branchwise.formats.decision_log import Decision, LoggedAnswer, dump_line
 from branchwise.formats.masking import LogRedactor, mask_if_matched, masked
-from branchwise.loading.resolve import ResolvedModel, read_inputs
+from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import Askable
 from branchwise_serve.ingress.exploration import get_action
 from branchwise_serve.ingress.takeover import TaughtAnswer
@@ -87,7 +87,7 @@ class LogLineMaker:
             time=datetime.now(UTC),
             model=self._model.uri,
             # Its successor must train on what it will read.
-            state=self._redactor.content(read_inputs(self._model.manifest.spec, request.state)),
+            state=self._redactor.content(self._model.manifest.spec.unwrap(request.state)),
             warnings=list_warnings(response),
             answers=answers,
         )

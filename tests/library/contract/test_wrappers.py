@@ -1,6 +1,7 @@
 """A trained model answers a client's wrapped question or state as it does the plain one."""
 
 import json
+import shutil
 
 import pytest
 
@@ -8,9 +9,10 @@ from answers import save_encoder_checkpoint
 from branchwise import Decider, Request
 from branchwise.contract.trained import TrainedQuestion, nearest
 from branchwise.contract.wrappers import unwrap_state
+from branchwise.decision import explain
 from branchwise.formats.decision_log import new_request_id
 from branchwise.formats.manifest import Manifest
-from branchwise.loading.resolve import fetch_model, read_inputs
+from branchwise.loading.resolve import fetch_model
 from branchwise_serve.ingress.log_entries import LogLineMaker
 
 TEXT = "a large red box"
@@ -81,4 +83,28 @@ def test_other_models_read_the_whole_state(folder):
         {"questions": [TrainedQuestion.make_wildcard("noul")]},
         {"questions": []},
     ):
-        assert read_inputs(Manifest.read(folder).spec.model_copy(update=change), state) == state
+        assert Manifest.read(folder).spec.model_copy(update=change).unwrap(state) == state
+
+
+def test_an_explanation_names_the_inputs_where_the_caller_put_them(folder, monkeypatch):
+    monkeypatch.setattr(explain, "MIN_FALL", 1e-5)  # the state hardly moves random weights
+    why = {"x_ask": "all", "x_explain": True}
+    plain, wrapped = (
+        [span for answer in response["answers"].values() for span in answer["x_explanation"]]
+        for response in Decider.load(folder).decide_many(
+            [why | {"state": state} for state in (TEXT, like_dspy(text=TEXT))]
+        )
+    )
+    assert plain and wrapped == [span | {"path": ["inputs", "text"]} for span in plain]
+
+
+def test_a_version_from_before_wrappers_were_known_keeps_its_answers(folder, tmp_path):
+    manifest = Manifest.read(shutil.copytree(folder, tmp_path / "earlier"))
+    manifest.spec.key_order = None
+    manifest.write(tmp_path / "earlier")
+    decider = Decider.load(tmp_path / "earlier")
+    question = decider.questions["round"]
+    wrapped = question | {"instructions": like_pydantic_ai(question["instructions"])}
+    answers = decider.decide({"state": TEXT, "questions": {"plain": question, "wrapped": wrapped}})["answers"]
+    assert answers["wrapped"]["noul"] != answers["plain"]["noul"]
+    assert [warning["type"] for warning in answers["wrapped"]["x_warnings"]] == ["untrained_question"]
