@@ -9,7 +9,7 @@ LOWEST := .venv/lowest
 JEVSTILLER := .venv/jevstiller
 CLIENTS := .venv/clients
 
-.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-peers bench-gpu bench-defaults bench-encoder bench-chat bench-learn bench-teach bench-data bench-train bench-serve bench-replay compare
+.PHONY: setup demo lint test test-slow cluster-test gpu-rehearsal test-gpu bench bench-peers bench-runtime bench-explain bench-gpu bench-defaults bench-encoder bench-chat bench-learn bench-teach bench-data bench-train bench-serve bench-replay compare
 
 setup: .venv/installed
 
@@ -85,6 +85,12 @@ bench: setup $(LLAMA)/bin/llama-bench
 
 bench-peers: setup $(RUNTIMES)/installed
 	$(BIN)/python benchmarks/optimised.py --data $(DATA) --runtimes $(RUNTIMES)/bin/python $(BENCH)
+
+bench-runtime: setup $(RUNTIMES)/installed
+	$(BIN)/python benchmarks/small_runtime.py --data $(DATA) --runtimes $(RUNTIMES)/bin/python $(BENCH)
+
+bench-explain: setup
+	$(BIN)/python benchmarks/explanations.py --data $(DATA) $(BENCH)
 
 # OpenVINO runs without its telemetry package, which would report home. fastText needs a C++ compiler.
 $(RUNTIMES)/installed:

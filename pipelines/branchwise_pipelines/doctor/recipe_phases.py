@@ -37,7 +37,7 @@ def try_phases(recipe: Recipe, workers: int, workers_here: int, serves: bool) ->
         planned.append(preflight.serving(config, path_tokens, inference))
     if shortfalls := preflight.shortfalls(planned, machine):
         raise BranchwiseError(
-            f"It does not fit: {'; '.join(shortfalls)}. docs/large-runs.md says how to need less."
+            f"It does not fit: {'; '.join(shortfalls)}. docs/cluster.md says how to need less."
         )
 
     with stand_in(config, spec, tokenizer) as small:
