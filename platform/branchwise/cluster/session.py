@@ -16,12 +16,16 @@ from typing import Any, ClassVar
 import psutil
 
 from branchwise.cluster import ray_compat
-from branchwise.errors import BranchwiseError
+from branchwise.errors import BranchwiseError, first_line
 from branchwise.storage.home import home
+
+logger = logging.getLogger(__name__)
 
 # Logical CPUs beyond the real ones, so that workers and replicas never starve Ray Data's tasks.
 SPARE_CPUS = 2
 SECONDS_TO_DIE = 1
+# Ray gives each of its processes a fixed time to start, which a busy machine can miss.
+MAX_STARTS = 3
 
 # Set in a submitted job, whose log then has its result on one line, after the mark.
 JOB_VARIABLE = "BRANCHWISE_JOB"
@@ -152,8 +156,7 @@ class EmbeddedCluster(Cluster):
             ray_compat.forget_token()
             try:
                 with environment(RAY_AUTH_TOKEN_PATH=str(token)):
-                    cpus = ray_compat.machine_cores() + SPARE_CPUS
-                    _init(address="local", num_cpus=cpus, include_dashboard=False)
+                    _start(earlier)
                     yield
             finally:
                 _stop(earlier)
@@ -180,9 +183,30 @@ def _init(**options: Any) -> None:
     ray_compat.disable_auto_init()
     # Ray takes SIGTERM over, and answers it with a native stack dump.
     on_terminate = signal.getsignal(signal.SIGTERM)
-    ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_terminate)
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    finally:
+        if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _start(earlier: set[psutil.Process]) -> None:
+    """Starts an embedded Ray. What a failed start leaves is ended before the next."""
+    cpus = ray_compat.machine_cores() + SPARE_CPUS
+    for attempt in range(1, MAX_STARTS + 1):
+        try:
+            _init(address="local", num_cpus=cpus, include_dashboard=False)
+            return
+        except BranchwiseError:
+            raise
+        except Exception as error:  # Ray's timeout is a bare Exception
+            if attempt == MAX_STARTS:
+                raise BranchwiseError(
+                    f"Ray did not start in {MAX_STARTS} attempts. If the machine is very busy or short of "
+                    f"memory, try again when it is not. Ray said: {first_line(error)}"
+                ) from None
+            logger.warning("Ray did not start. Trying again.")
+            _stop(earlier)
 
 
 def _stop(earlier: set[psutil.Process]) -> None:
