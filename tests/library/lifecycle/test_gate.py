@@ -206,7 +206,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(shelf, tmp_path)
     parser.feed(Path(result["report"]).read_text())
     assert not {"script", "img", "link"} & {name for name, _ in tags}
     assert not {"src", "href", "onerror"} & {key for _, attributes in tags for key, _ in attributes}
-    assert sum(hostile in text for text in texts) > 10
+    assert "".join(texts).count(hostile) > 10
     titles = (
         "refused by the gate",
         "Reliability",

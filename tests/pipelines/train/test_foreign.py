@@ -71,7 +71,7 @@ def test_a_hybrid_chat_model_learns_one_task_and_is_held_near_its_start_on_anoth
     # Its labels would have driven these towards -2.7.
     assert fmean(yes_logits(start)) > 0
     assert yes_logits(result.model) == pytest.approx(yes_logits(start), abs=0.6)
-    assert "anchored.accuracy of &#39;shapes&#39;" in Path(result.report).read_text()
+    assert "anchored.accuracy of &#39;shapes&#39;" in Path(result.report).read_text().replace("<wbr>", "")
 
 
 @pytest.mark.slow

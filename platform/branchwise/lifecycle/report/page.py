@@ -1,13 +1,16 @@
 """The report: one HTML file that loads nothing and runs nothing. The template escapes every value."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any, Self
 
 import jinja2
 import numpy as np
 
+from branchwise.lifecycle.report.passages import mark_spans
 from branchwise.lifecycle.report.questions import QuestionSection, excerpt, outcome_name
 from branchwise.lifecycle.report.sentences import describe_baselines, describe_handling
 from branchwise.lifecycle.results.evaluation import Evaluation
@@ -16,6 +19,22 @@ from branchwise.quality import metrics, truth
 from branchwise.quality.predictions import Prediction
 
 MAX_ERRORS = 20
+_BREAK = re.compile(r"[_/]|\.(?=[a-z])|[^_/.\s]{17,}")
+_PIECE_CHARACTERS = 6
+_MAX_UNBROKEN_NAME = 12
+
+
+def _split_name(name: str) -> list[str]:
+    """Splits a name where it may wrap: after an underscore, a slash or a dot, and inside a very long word."""
+    if len(name) <= _MAX_UNBROKEN_NAME:
+        return [name]
+    cuts = [
+        cut
+        for run in _BREAK.finditer(name)
+        for cut in reversed(range(run.end(), run.start(), -_PIECE_CHARACTERS))
+    ]
+    return [name[start:end] for start, end in pairwise([0, *cuts, len(name)])]
+
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "templates"),
@@ -24,13 +43,20 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals |= {"describe_handling": describe_handling, "describe_baselines": describe_baselines}
-_TEMPLATES.globals |= {"excerpt": excerpt, "outcome_name": outcome_name}
+_TEMPLATES.globals |= {"excerpt": excerpt, "outcome_name": outcome_name, "mark_spans": mark_spans}
+_TEMPLATES.globals["split_name"] = _split_name
 
 
-def _confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[tuple[float, Prediction]]:
+@dataclass(frozen=True)
+class ConfidentError:
+    probability: float
+    prediction: Prediction
+
+
+def list_confident_errors(predictions: Sequence[Prediction], table: np.ndarray) -> list[ConfidentError]:
     wrong = np.flatnonzero(table["accuracy"] == 0)
     rows = wrong[np.argsort(-table["top"][wrong], kind="stable")][:MAX_ERRORS]
-    return [(table["top"][row], predictions[row]) for row in rows]
+    return [ConfidentError(table["top"][row], predictions[row]) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -65,7 +91,7 @@ class Report:
             predictions = truth.select_judged(predictions, 1)
             table = metrics.tabulate(predictions, manifest.temperatures)
             contents["results"] = evaluation
-            contents["errors"] = _confident_errors(predictions, table)
+            contents["errors"] = list_confident_errors(predictions, table)
             contents["sections"] = {
                 name: QuestionSection.build([predictions[row] for row in rows], table[rows])
                 for name, rows in metrics.rows_by_question(predictions).items()

@@ -69,6 +69,15 @@ class QuestionSection:
         return cls(wording, _thresholds(table), *_by_option(predictions), _risk_curve(table))
 
     @property
+    def weakest_first(self) -> list[OptionFigures]:
+        """By recall. Those that no case should get come last."""
+        return sorted(self.options, key=lambda option: (option.recall is None, option.recall))
+
+    @property
+    def least_precise(self) -> OptionFigures:
+        return min(self.options, key=lambda option: (option.precision is None, option.precision))
+
+    @property
     def mistakes(self) -> list[tuple[str, str, int]]:
         """The commonest, each as its label, its answer and its count."""
         wrong = [(*pair, count) for pair, count in self.confusions.most_common() if pair[0] != pair[1]]

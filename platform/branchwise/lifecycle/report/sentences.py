@@ -10,6 +10,7 @@ CROSS_VALIDATED = (
     "The figures are cross-validated: each training record was answered by a fit that had not seen it."
 )
 MAX_NAMES = 5
+MAX_NAME_LENGTH = 80
 _BASELINES = {
     "bag_of_words": "a bag of words",
     "frozen_encoder": "a plain classifier on a frozen encoder",
@@ -20,7 +21,13 @@ _BASELINES = {
 
 def list_names(names: Sequence[str]) -> str:
     more = f" and {len(names) - MAX_NAMES:,} more" if len(names) > MAX_NAMES else ""
-    return ", ".join(repr(name[:60]) for name in names[:MAX_NAMES]) + more
+    return (
+        ", ".join(
+            repr(name if len(name) <= MAX_NAME_LENGTH else f"{name[:MAX_NAME_LENGTH]}…")
+            for name in names[:MAX_NAMES]
+        )
+        + more
+    )
 
 
 def _quote(*answers: str) -> str:
