@@ -526,6 +526,7 @@ def test_traffic_a_canary_a_promotion_and_an_alert_are_seen_live(page, url, regi
         point(second)
         expect(card).to_contain_text(re.compile(r"Serving\s*shown/2.*Escalates to\s*rival/1"))
         expect(page.locator("#alerts")).to_contain_text("shared_replicas")
+        expect(page.locator(".question summary").first).to_contain_text("what colour is the box")
     page.get_by_role("link", name="Try").click()
     with page.expect_request("**/v1/systemone") as sent:
         ask(page)

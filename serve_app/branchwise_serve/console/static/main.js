@@ -9,6 +9,7 @@ const REFRESH_MS = 2000;
 
 let isAdmitted = false;
 let needsKey = false;
+let loadedFor;
 
 const currentPage = () => (location.hash === "#watch" ? "watch" : "try");
 
@@ -42,7 +43,9 @@ async function update() {
   try {
     const [watched] = await Promise.allSettled([refresh()]);
     if (watched.reason) showOutage();
-    await loadModels(watched.value); // an endpoint that has lost its figures can still answer
+    // An endpoint that has lost its figures can still answer, so Try does not depend on them.
+    if (watched.reason || String(watched.value) !== loadedFor) await loadModels(watched.value?.map(([name]) => name));
+    loadedFor = String(watched.value);
     if (!isAdmitted) {
       [isAdmitted, needsKey] = [true, false];
       showPage();

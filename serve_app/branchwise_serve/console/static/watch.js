@@ -103,7 +103,7 @@ export function showOutage() {
   addPoint({ isBreak: true, isOutage: true });
 }
 
-// Returns the names under which the models are served.
+// Returns each name under which a model is served, with the version that it has now.
 export async function refresh() {
   const status = JSON.parse(await call("status"));
   addReading(reading(await call("metrics")));
@@ -111,5 +111,5 @@ export async function refresh() {
   update("serving", status.models.flatMap(routeCard));
   const ingresses = status.ingresses === 1 ? "1 ingress" : `${status.ingresses} ingresses`;
   update("footnote", [new Text(`The charts cover all models and ${ingresses}, from when you opened the console. Red marks a time when the endpoint did not report.`)]);
-  return status.models.map((route) => route.name);
+  return status.models.map((route) => [route.name, route.model]);
 }
