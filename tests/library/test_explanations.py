@@ -26,7 +26,11 @@ FILLER = "The gate stands near the old shed today."
 MAX_VARIANTS = 120
 
 
-def search(state, weigh, columns=(), escalation=None, **answer):
+def make_spec(columns=(), redact=None):
+    return SimpleNamespace(columns=columns, redact=redact or {}, unwrap=lambda state: state)
+
+
+def search(state, weigh, columns=(), redact=None, escalation=None, **answer):
     """Explains a Noul whose log-odds are `weigh(state)`. Returns its answer, and the variants."""
 
     def respond(state):
@@ -37,9 +41,7 @@ def search(state, weigh, columns=(), escalation=None, **answer):
     found = SpanSearch(
         state,
         response,
-        SimpleNamespace(
-            spec=SimpleNamespace(columns=columns, unwrap=lambda state: state), escalation=escalation
-        ),
+        SimpleNamespace(spec=make_spec(columns, redact), escalation=escalation),
     )
     tried = []
     while batches := found.list_batches():
@@ -122,9 +124,16 @@ def test_nothing_is_named_where_nothing_decided(state):
 
 
 def test_a_variant_keeps_the_states_shape_and_lines():
-    parts = Parts({"a": "one two\nthree", "b": None, "c": [[], "four", 5]})
+    parts = Parts({"a": "one two\nthree", "b": None, "c": [[], "four", 5]}, make_spec())
     assert parts.keep([range(5)]) == {"a": "one two\nthree", "b": None, "c": [[], "four", 5]}
     assert parts.keep([range(1), range(2, 3)]) == {"a": "one\nthree", "b": None, "c": [[]]}
+
+
+def test_what_is_redacted_is_left_out_whole_or_not_at_all():
+    card = "4111 1111 1111 1111"
+    answer, tried = search(f"pay with no.{card} now", has("4111"), redact={"card": r"(\d{4} ?){3}\d{4}"})
+    assert [span["text"] for span in answer["x_explanation"]] == [f"no.{card}"]
+    assert all(card in state or "1111" not in state for state in tried)
 
 
 def test_no_variant_goes_to_another_endpoint():

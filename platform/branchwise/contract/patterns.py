@@ -49,6 +49,11 @@ def matches(pattern: str, text: str) -> bool:
         return bool(regex.search(pattern, text, **limits))
 
 
+def find_spans(pattern: str, text: str) -> list[tuple[int, int]]:
+    with _limited(pattern, text) as limits:
+        return [match.span() for match in regex.finditer(pattern, text, **limits)]
+
+
 def replaced(pattern: str, replacement: Callable[[Any], str], text: str) -> str:
     with _limited(pattern, text) as limits:
         return str(regex.sub(pattern, replacement, text, **limits))

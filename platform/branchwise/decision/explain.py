@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from branchwise.contract.answers import QuestionWarning, Wire, find_top, get_probabilities
 from branchwise.contract.json import as_text
-from branchwise.contract.wrappers import find_inputs
 from branchwise.decision.parts import Parts
 from branchwise.errors import InputError
 from branchwise.formats.manifest import Manifest
@@ -176,8 +175,7 @@ class SpanSearch:
 
     def __init__(self, state: Any, response: Wire, manifest: Manifest) -> None:
         self._answers = response["answers"]
-        inputs = manifest.spec.unwrap(state)
-        self._parts = Parts(inputs, manifest.spec.columns, find_inputs(state, inputs))
+        self._parts = Parts(state, manifest.spec)
         is_remote = manifest.escalation and manifest.escalation.endpoint
         self._steps = {
             name: _search(self._parts)

@@ -1,13 +1,16 @@
 """A state as a row of words and whole values, any of which can be left out."""
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from branchwise.contract.answers import Wire
 from branchwise.contract.json import as_text
+from branchwise.contract.patterns import find_spans
+from branchwise.contract.wrappers import find_inputs
+from branchwise.model.spec import ModelSpec
 
 # In a script without spaces, a word is about two characters.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"
@@ -27,12 +30,25 @@ class Part(NamedTuple):
     end: int | None = None
 
 
-def _list_parts(value: Any, path: KeyPath, columns: Container[str]) -> Iterator[Part]:
+def _find_words(text: str, redacted: Iterable[str]) -> list[tuple[int, int]]:
+    """What a pattern redacts is one word, or the model would read what was left of it."""
+    spans = [word.span() for word in _WORD.finditer(text)]
+    spans += [span for pattern in redacted for span in find_spans(pattern, text) if span[0] < span[1]]
+    words: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if words and start < words[-1][1]:
+            words[-1] = words[-1][0], max(end, words[-1][1])
+        else:
+            words.append((start, end))
+    return words
+
+
+def _list_parts(value: Any, path: KeyPath, spec: ModelSpec) -> Iterator[Part]:
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _list_parts(inner, (*path, key), columns)
-    elif isinstance(value, str) and not (len(path) == 1 and path[0] in columns):
-        yield from (Part(path, value, *word.span()) for word in _WORD.finditer(value))
+            yield from _list_parts(inner, (*path, key), spec)
+    elif isinstance(value, str) and not (len(path) == 1 and path[0] in spec.columns):
+        yield from (Part(path, value, *word) for word in _find_words(value, spec.redact.values()))
     elif value is not None and value != "":
         yield Part(path, value)
 
@@ -64,11 +80,11 @@ def _replace(value: Any, path: KeyPath, changed: dict[KeyPath, Any]) -> Any:
 class Parts:
     """A state's parts, in order. A run of them is a `range` of their numbers."""
 
-    def __init__(self, state: Any, columns: Container[str] = (), root: KeyPath = ()) -> None:
-        """The keys in `columns` hold whole values. `root` leads to this state from the caller's."""
-        self._root = root
-        self._state = state
-        self._parts = list(_list_parts(state, (), columns))
+    def __init__(self, state: Any, spec: ModelSpec) -> None:
+        """Takes the caller's own state. A client's wrapper around it is no part, and is in no variant."""
+        self._state = spec.unwrap(state)
+        self._root = find_inputs(state, self._state)
+        self._parts = list(_list_parts(self._state, (), spec))
         self._emptied = dict.fromkeys((part.path for part in self._parts), _GONE)
 
     def __len__(self) -> int:
