@@ -159,8 +159,9 @@ def _write_notes(model: ResolvedModel, answered: list[Prediction], judged: list[
         )
         if unchecked:
             yield f"It has no real held-out labels for {', '.join(map(repr, unchecked[:10]))}."
-    if any(prediction.is_cross_validated for prediction in judged):
-        yield CROSS_VALIDATED
+    if folded := sum(prediction.is_cross_validated for prediction in judged):
+        some = f"It trained on {folded:,} of the {len(judged):,} cases, so their answers are cross-validated."
+        yield CROSS_VALIDATED if folded == len(judged) else some
     if model.manifest.escalation and judged:
         share = sum(prediction.own_answer is not None for prediction in judged) / len(judged)
         yield f"It is judged together with {model.manifest.escalation.to}, which answered {share:.1%}."

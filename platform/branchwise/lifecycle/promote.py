@@ -9,7 +9,7 @@ from branchwise.errors import BranchwiseError, InputError
 from branchwise.formats.manifest import Manifest
 from branchwise.lifecycle.evaluate import with_baseline
 from branchwise.lifecycle.judge import find_champion, judge
-from branchwise.lifecycle.policy import Policy
+from branchwise.lifecycle.policy import Policy, load_policy
 from branchwise.lifecycle.predictor import LocalPredictor, Predictor
 from branchwise.lifecycle.records import Data, gate_records, load_records
 from branchwise.lifecycle.report.page import Report
@@ -142,7 +142,7 @@ class Gate:
         predictions = judgement.predictions
         evaluation = with_baseline(model, predictions, predictor) if predictions else None
         shown = str(self.data or "the validation records")
-        judged_on = f"{shown}, under the policy given to promote"
+        judged_on = f"{shown}, under the {'default' if self.policy == load_policy() else 'given'} policy"
         page = Report.build(judgement, predictions, shown, judged_on, evaluation).html()
         name = f"gate-{datetime.now(UTC):%Y%m%d-%H%M%S}.html"
         path = storage() / "reports" / f"{version.name}-{version.version}-{name}"

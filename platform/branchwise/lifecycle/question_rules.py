@@ -77,7 +77,7 @@ def judge_question(
                 "Label more rows, or check that the state holds the answer."
             )
         elif not passed:
-            detail += f" It removes {skill.share:.1%}, and must remove over {limits.skill:.1%}."
+            detail += f" It must be lower by over {limits.skill:.1%}."
         yield Rule("skill", bool(passed), detail)
     if limits.recall is not None:
         passed = detection.others_found >= limits.recall

@@ -24,7 +24,7 @@ from branchwise.contract.requests import (
     WireRequest,
     content_json,
 )
-from branchwise.contract.schema import Document
+from branchwise.contract.schema import Document, describe_fault
 from branchwise.errors import InputError
 from branchwise_serve.ingress.call import WHOLE_BODY, Call
 
@@ -154,11 +154,11 @@ def parse(body: bytes, encoding: str = "identity", kind: type[BaseModel] = WireR
         raise _invalid([{"loc": ["body"], "msg": str(error)[:300], "type": "json_invalid"}]) from None
     except ValidationError as error:
         # Without pydantic's `input`, which would echo the caller's data.
-        faults = error.errors(include_url=False, include_context=False, include_input=False)[:MAX_FAULTS]
+        faults = error.errors(include_url=False, include_input=False)[:MAX_FAULTS]
         if faults[0]["type"] == IMAGES_UNSUPPORTED:
             raise Refusal(400, "api_usage_error", faults[0]["msg"]) from None
         details = [
-            {"loc": ["body", *fault["loc"]], "msg": fault["msg"][:300], "type": fault["type"]}
+            {"loc": ["body", *fault["loc"]], "msg": describe_fault(fault)[:300], "type": fault["type"]}
             for fault in faults
         ]
         raise _invalid(details) from None

@@ -304,7 +304,7 @@ def error_response(refusal: Refusal) -> JSONResponse:
     if refusal.faults:
         status = 400
         param = _param(refusal.faults[0]["loc"])
-        message = ": ".join(filter(None, [param, refusal.faults[0]["msg"].removeprefix("Value error, ")]))
+        message = ": ".join(filter(None, [param, refusal.faults[0]["msg"]]))
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     error = {"message": message, "type": kind, "param": param, "code": refusal.error_type}
     return JSONResponse({"error": error}, status, refusal.headers())

@@ -47,6 +47,7 @@ def test_the_gate_refuses_the_uncalibrated_and_the_worse_and_passes_an_equal(she
     assert "calibrated" in failures(promote(shelf.add(records, temperature=None)))
     refusal = promote(worse := shelf.add(records, seed=1))
     assert {"overall.accuracy", "overall.nll"} <= failures(refusal)
+    assert "under the default policy" in Path(refusal["report"]).read_text()
     assert "against the champion's 1.000 on 100 questions" in Path(refusal["report"]).read_text().replace(
         "&#39;", "'"
     )

@@ -85,7 +85,7 @@ def test_each_value_comes_back_as_it_was_sent(values):
         ({"input": 3}, "input", "string"),
         ({"input": "\ud800"}, None, "surrogate"),
         ({"questions": {"a": PREDICATE}}, "questions", "list"),
-        ({"questions": [PREDICATE] * 401}, "questions", "at most 400"),
+        ({"questions": [PREDICATE] * 401}, "questions", "must have at most 400 items, not 401"),
         (
             {"questions": [PREDICATE | {"instructions": []}]},
             "questions[0].instructions",

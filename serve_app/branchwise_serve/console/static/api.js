@@ -18,7 +18,7 @@ export function useKey(given) {
 function describeFault({ loc: [, field, ...rest], msg }) {
   // After a question's id comes its type, which the caller never wrote there.
   const place = field === "questions" && rest.length ? [`The question "${rest[0]}"`, ...rest.slice(2)].join(", ") : field;
-  return `${place ?? "The request"}: ${msg.replace("Value error, ", "")}`;
+  return `${place ?? "The request"}: ${msg}`;
 }
 
 function describe(status, text) {
