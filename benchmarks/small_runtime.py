@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 from branchwise import Decider
 from branchwise.contract.answers import find_top, get_probabilities
@@ -39,9 +40,12 @@ for line in sys.stdin:
     work, precision, warm_up, texts = json.loads(line)
     decider = Decider.load(sys.argv[1], precision=precision)
     decider.decide_many(warm_up)
-    started = time.perf_counter()
-    responses = decider.decide_many(texts) if work == "rows" else list(map(decider.decide, texts))
-    print(json.dumps([time.perf_counter() - started, responses]), flush=True)
+    times, responses = [], []
+    for batch in [texts] if work == "rows" else [[text] for text in texts]:
+        started = time.perf_counter()
+        responses += decider.decide_many(batch) if work == "rows" else [decider.decide(batch[0])]
+        times.append(time.perf_counter() - started)
+    print(json.dumps([times, responses]), flush=True)
 """
 
 
@@ -73,6 +77,13 @@ def first_answer(python: Path, export: Path, precision: str) -> Iterator[bool]:
     yield judge(f"  and {max(sizes):.0f} MB of memory", "200", max(sizes) <= 200)
 
 
+def _list_outcomes(response: dict[str, Any]) -> list[str]:
+    """Returns the action, and the types of the warnings, whose messages hold rounded numbers."""
+    (answer,) = response["answers"].values()
+    warnings = [*response.get("x_warnings", ()), *answer.get("x_warnings", ())]
+    return [answer["x_action"], *(warning["type"] for warning in warnings)]
+
+
 def compare(runtime: Process, model: str, texts: list[str], precision: str) -> Iterator[bool]:
     _, ours = runtime.ask(["rows", precision, [], texts])
     full = Decider.load(model, precision=precision).decide_many(texts)
@@ -82,9 +93,7 @@ def compare(runtime: Process, model: str, texts: list[str], precision: str) -> I
         chances = zip(get_probabilities(one).values(), get_probabilities(two).values(), strict=True)
         gap = max(gap, *(abs(p - q) for p, q in chances))
         same_top.append(find_top(one)[0] == find_top(two)[0])
-        differing += own.get("x_warnings") != other.get("x_warnings") or any(
-            one.get(key) != two.get(key) for key in ("x_action", "x_warnings")
-        )
+        differing += _list_outcomes(own) != _list_outcomes(other)
     flagged = sum("x_warnings" in response for response in full)
     reviewed = sum(json.dumps(response).count('"x_action": "review"') for response in full)
     print(f"In {precision}, on {len(texts):,} states, {flagged} flagged and {reviewed} for review:")
@@ -100,17 +109,18 @@ def race(runtime: Process, contest: Contest, folder: Path, work: str) -> Iterato
     setting = contest.peers.ask(["use_runtimes", str(folder), work])[PEER]
     test = contest.test if work == "rows" else contest.test[:SINGLES]
     texts, warm_up = test.iloc[:, 0].tolist(), contest.warm_up.iloc[:, 0].tolist()
-    ours, ratios = [], []
+    turns = []
     for _ in range(contest.repeats):
         time.sleep(SETTLE_SECONDS)
-        taken, responses = runtime.ask([work, "auto", warm_up, texts])
+        ours, responses = runtime.ask([work, "auto", warm_up, texts])
         theirs = contest.peers.ask([work, texts])[PEER]
-        ours.append(taken)
-        ratios.append((theirs[0] if work == "rows" else sum(theirs)) / taken)
+        turns.append((ours, theirs[:1] if work == "rows" else theirs))
     answers = [response["answers"]["category"]["choice"] for response in responses]
     accuracy = fmean(answers == test["category"])
-    print(f"As {work}: {len(texts) / median(ours):,.0f} a second, with an accuracy of {accuracy:.4f}")
-    yield verdict(f"Over {PEER} ({setting})", ratios, 2)
+    rate = len(texts) / median(sum(ours) for ours, _ in turns)
+    print(f"As {work}: {rate:,.0f} a second, with an accuracy of {accuracy:.4f}. {PEER} is in {setting}")
+    for title, pick in [("Over it", sum)] if work == "rows" else [("Median", median), ("Mean", fmean)]:
+        yield verdict(title, [pick(theirs) / pick(ours) for ours, theirs in turns], 2)
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[bool]:

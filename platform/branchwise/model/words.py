@@ -173,8 +173,9 @@ class WordWeights:
         self.hashes_F = hashes_F
         self.weights_FR = weights_FR
         self.groups = list(map(FeatureGroup, np.unique(hashes_F >> GROUP_BITS).tolist()))
-        # For each hash its row, or -1.
-        self._places = np.full((max(self.groups, default=-1) + 1) << GROUP_BITS, -1, np.int32)
+        # For each hash its row, or one past the last.
+        size = (max(self.groups, default=-1) + 1) << GROUP_BITS
+        self._places = np.full(size, len(hashes_F), np.min_scalar_type(len(hashes_F)))
         self._places[hashes_F] = np.arange(len(hashes_F))
 
     def weigh_states(self, texts: Sequence[str], columns: Sequence[Mapping[str, float]]) -> np.ndarray:
@@ -191,7 +192,7 @@ class WordWeights:
         edges = np.arange(num_states + 1)
         for rows, hashes, values in map(found.__getitem__, self.groups):
             places = self._places.take(hashes).astype(np.intp)
-            values = values * (places >= 0)
+            values = values * (places < len(self.hashes_F))
             for row, (start, end) in enumerate(pairwise(rows.searchsorted(edges).tolist())):
                 values[start:end].dot(take(places[start:end], 0, None, "clip"), own_NR[row])
             sums_NR += own_NR

@@ -32,8 +32,8 @@ from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.words import WordWeights
 
-# Larger passes leave the processor's cache, and are no faster.
-PASS_TOKENS = 256
+# Larger passes take more memory, and are hardly faster.
+PASS_TOKENS = 128
 REQUESTS_AT_A_TIME = 1024
 MAX_CLASSIFIERS = 256
 
@@ -97,7 +97,7 @@ class OnnxEngine(Engine):
         self._threads = _count_threads()
         blend = load_file(folder / BLEND)
         self._layers_DR = blend["layers"]
-        self._words = WordWeights(blend["hashes"], blend["weights"].astype(np.float32))
+        self._words = WordWeights(blend["hashes"], blend["weights"])
 
     def _group(self, requests: Sequence[Rendered]) -> Iterator[Sequence[Rendered]]:
         for start in range(0, len(requests), REQUESTS_AT_A_TIME):
