@@ -1,6 +1,7 @@
 """Branchwise: decision models that answer many typed questions about one state in one pass."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.answers import Response
@@ -19,6 +20,10 @@ _MODULES = {"Decider": "branchwise.decider", "run": "branchwise_pipelines.notebo
 
 
 def __getattr__(name: str) -> Any:
+    if name == "run" and not find_spec("branchwise_pipelines"):
+        raise AttributeError(
+            "The small runtime has no `branchwise.run`. To train, install all of Branchwise."
+        )
     if name in _MODULES:
         return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'branchwise' has no attribute {name!r}")

@@ -129,7 +129,7 @@ class Decider:
         if not isinstance(request, Request | dict):
             kind = type(request).__name__
             raise InputError(
-                f"must be a text, or a JSON object with a state and questions, and not a {kind}."
+                f"must be a text, or a JSON object with a state and questions, and not of type {kind}."
             )
         typed = request if isinstance(request, Request) else validated(Request, request)
         questions = known.prepare_request(typed)

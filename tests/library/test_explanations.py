@@ -9,6 +9,7 @@ from functools import reduce
 from operator import getitem
 from types import SimpleNamespace
 
+import pandas
 import pytest
 
 from answers import evaluated, write_records
@@ -23,7 +24,7 @@ from tiny import numbers
 from toy_task import QUESTIONS
 
 FILLER = "The gate stands near the old shed today."
-MAX_VARIANTS = 120
+MAX_VARIANTS = 140
 
 
 def make_spec(columns=(), redact=None):
@@ -89,9 +90,10 @@ def test_neighbouring_words_are_one_span_and_the_stronger_is_first():
     assert [span["text"] for span in answer["x_explanation"]] == ["lost card", "today"]
 
 
-def test_a_sentence_is_named_if_no_word_of_it_decides():
+@pytest.mark.parametrize("fillers", [0, 5])
+def test_a_sentence_is_named_if_no_word_of_it_decides(fillers):
     words = ["sue", "court", "judge"]
-    state = f"{FILLER * 3} I will sue before a court with a judge. {FILLER} {FILLER}"
+    state = f"{FILLER * fillers} I will sue before a court with a judge. {FILLER}"
     answer, _ = search(state, lambda state: 4 if any(word in state for word in words) else -4)
     assert [span["text"] for span in answer["x_explanation"]] == ["I will sue before a court with a judge."]
 
@@ -100,6 +102,20 @@ def test_sentences_that_repeat_each_other_are_named_together():
     state = " ".join([FILLER] * 9 + ["A lawyer wrote."] + [FILLER] * 9 + ["That lawyer rang."])
     answer, _ = search(state, has("lawyer"))
     assert [span["text"] for span in answer["x_explanation"]] == ["A lawyer wrote.", "That lawyer rang."]
+    assert all(span["together"] for span in answer["x_explanation"])
+
+
+def test_words_that_repeat_each_other_under_a_capped_probability_are_named_without_fillers():
+    def weigh(state):
+        """The fillers rank first, though only by a hair."""
+        words = state.split()
+        has_any = {"parcel", "courier", "delivery"} & set(words)
+        return (5 if has_any else -2) + 1e-6 * len({"My", "the"} & set(words)) + 1e-7 * len(has_any)
+
+    answer, tried = search("My parcel is with the courier for delivery today", weigh)
+    assert [span["text"] for span in answer["x_explanation"]] == ["parcel", "courier", "delivery"]
+    assert all(span["together"] and span["effect"] > 0.8 for span in answer["x_explanation"])
+    assert len(tried) <= MAX_VARIANTS
 
 
 def test_a_passage_is_read_beside_its_query():
@@ -178,11 +194,12 @@ def test_each_family_states_true_effects_whatever_the_siblings(archive, model, t
         assert [span.text for span in own.x_explanation] == [span["text"] for span in spans]
         assert_quoted(spans, state)
         top, p = find_top(answer)
-        if len({span["effect"] for span in spans}) == len(spans):  # or they were left out together
-            for span in spans:
-                rest = " ".join((state[: span["start"]] + state[span["end"] :]).split())
-                (without,) = decider.decide(alone | {"state": rest})["answers"].values()
-                effects.append((span["effect"], p - get_probabilities(without)[top]))
+        for span in spans:
+            rest = state
+            for gone in spans if span.get("together") else [span]:
+                rest = rest.replace(gone["text"], "")
+            (without,) = decider.decide(alone | {"state": " ".join(rest.split())})["answers"].values()
+            effects.append((span["effect"], p - get_probabilities(without)[top]))
         assert numbers(answer) == pytest.approx(numbers(plain["answers"][name]), abs=1e-5)
     assert effects and all(stated == pytest.approx(true, abs=1e-5) for stated, true in effects)
 
@@ -213,3 +230,9 @@ def test_the_report_marks_what_misled_its_worst_errors(tmp_path, monkeypatch):
     ]
     evaluated(tmp_path / "worded", write_records(tmp_path / "records.jsonl", records), tmp_path / "report")
     assert re.findall("<mark[^>]*>(.*?)</mark>", (tmp_path / "report/report.html").read_text()) == ["blue"]
+
+
+def test_a_data_frame_that_asks_why_is_refused_and_not_answered_without(tmp_path, monkeypatch):
+    decider, _ = open_archive("worded-2", "worded", tmp_path, monkeypatch)
+    with pytest.raises(InputError, match="holds no explanations"):
+        decider.decide_many(pandas.DataFrame({"text": ["a red box"], "x_explain": [True]}))

@@ -380,8 +380,21 @@ def test_a_texts_spans_are_marked_by_code_point_and_stay_text(page):
     assert colour.locator("mark").all_text_contents() == [HOSTILE, "large"]
     expect(colour.locator(".passage")).to_have_text(re.compile("^😀😀 <img.* … .*large$"))
     expect(colour.locator("li").first).to_have_text("large42.0 points")
-    expect(size).to_have_text("No single part of the state decided this.")
+    expect(size).to_have_text("No small part of the state decided this.")
     assert page.locator("main img").count() == 0
+
+
+def test_spans_that_were_left_out_together_show_one_figure(page):
+    spans = [{"text": "red", "start": at, "end": at + 3, "effect": 0.9, "together": True} for at in (0, 8)]
+    add_to_answers(page, {"colour": {"x_explanation": spans}})
+    sign_in(page)
+    page.get_by_label("Explain why").check()
+    ask(page, "red and red")
+    why = page.locator(".why").first
+    expect(why).to_contain_text(
+        "Without all the marked parts at once, the answer's probability falls by 90.0"
+    )
+    assert (why.locator("mark").count(), why.locator("li").count()) == (2, 0)
 
 
 def test_a_json_states_spans_are_marked_under_their_paths(page):

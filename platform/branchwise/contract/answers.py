@@ -48,6 +48,8 @@ class Span(BaseModel):
     """Where it is in its text, in Unicode code points. A whole value, such as a column's, has neither."""
     effect: float
     """How far the top answer's probability falls without it."""
+    together: bool = Field(default=False, exclude_if=lambda is_so: not is_so)
+    """Whether the effect is that of leaving out all the answer's spans at once."""
 
 
 Explanation = Annotated[list[Span] | None, Field(exclude_if=lambda spans: spans is None)]

@@ -10,6 +10,7 @@ read alone, and only the best few are left out of the whole.
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -29,7 +30,9 @@ MAX_CANDIDATES = 8
 # In log-odds. A span must lower them by this much, and by this share of what the strongest does.
 MIN_FALL = 0.02
 MIN_SHARE = 1 / 3
-MIN_JOINT_FALL = 0.5
+# In probability. If no span does as much alone, several are left out together.
+MIN_EFFECT = 0.05
+MAX_TOGETHER = 12
 # Words are named in place of their sentence if they have this share of its effect.
 SHARE_OF_SENTENCE = 0.5
 NOT_EXPLAINED = QuestionWarning(
@@ -46,7 +49,7 @@ def require_explainable(states: Sequence[Any], num_questions: int) -> None:
     if (answers := len(states) * num_questions) > MAX_EXPLAINED_ANSWERS:
         raise InputError(
             f"x_explain: this asks for {answers:,} explanations, and the limit is {MAX_EXPLAINED_ANSWERS}. "
-            "Ask fewer questions at a time."
+            "Ask fewer questions, or about fewer states, at a time."
         )
     if (size := num_questions * sum(len(as_text(state)) for state in states)) > MAX_EXPLAINED_CHARACTERS:
         raise InputError(
@@ -90,8 +93,8 @@ def _pick_strongest(falls: Mapping[range, float]) -> list[range]:
     return sorted((run for run in falls if falls[run] >= floor), key=lambda run: -falls[run])[:MAX_SPANS]
 
 
-def _split_at_fields(parts: Parts, runs: Iterable[range]) -> list[range]:
-    return [own for run in runs for own in parts.list_fields(run)][:MAX_SPANS]
+def _split_at_fields(parts: Parts, runs: Iterable[range], count: int = MAX_SPANS) -> list[range]:
+    return [own for run in runs for own in parts.list_fields(run)][:count]
 
 
 def _list_sentences(parts: Parts) -> list[range]:
@@ -129,14 +132,32 @@ def _narrow(parts: Parts, whole: Variant, context: Sequence[range], falls: Mappi
     return _pick_strongest({run: falls[run] for run in others} | phrases)
 
 
+def _describe_each(parts: Parts, whole: Variant, runs: Sequence[range]) -> Steps:
+    p, *others = yield [whole, *(_without(whole, run) for run in runs)]
+    ranked = sorted(zip(others, runs, strict=True), key=lambda pair: pair[0])
+    return [parts.describe(run) | {"effect": p - without} for without, run in ranked if without < p]
+
+
 def _search_together(parts: Parts, whole: Variant, falls: Mapping[range, float]) -> Steps:
     """Returns spans that repeat each other, so that the answer falls only without them all."""
-    runs = _split_at_fields(parts, sorted(falls, key=lambda run: -falls[run]))
-    p, *others = yield list(accumulate(runs, _without, initial=whole))
-    for count, without in enumerate(others, 1):
-        if _log_odds(p) - _log_odds(without) >= MIN_JOINT_FALL:
-            return [parts.describe(run) | {"effect": p - without} for run in runs[:count]]
-    return []
+    ranked = sorted(falls, key=lambda run: -falls[run])[:MAX_TOGETHER]
+    p, *others = yield list(accumulate(ranked, _without, initial=whole))
+    if p - min(others) < MIN_EFFECT:
+        return []
+    enough = max(MIN_EFFECT, (p - min(others)) / 2)
+    runs = ranked[: next(count for count, without in enumerate(others, 1) if p - without >= enough)]
+    for spare in runs[-2::-1]:  # one that ranked high by chance adds nothing
+        fewer = [run for run in runs if run != spare]
+        (without,) = yield [reduce(_without, fewer, whole)]
+        runs = fewer if p - without >= enough else runs
+    runs = _split_at_fields(parts, _join(runs), MAX_TOGETHER)
+    (without,) = yield [reduce(_without, runs, whole)]
+    shared = {"effect": p - without} | ({"together": True} if len(runs) > 1 else {})
+    return [parts.describe(run) | shared for run in runs] if without < p else []
+
+
+def _is_telling(spans: Sequence[Wire]) -> bool:
+    return bool(spans) and spans[0]["effect"] >= MIN_EFFECT
 
 
 def _search(parts: Parts) -> Steps:
@@ -148,13 +169,17 @@ def _search(parts: Parts) -> Steps:
     context = _find_context(parts)
     runs = _split(whole[0], MAX_WORDS) if is_short else (yield from _screen_sentences(parts, context))
     falls = yield from _measure_falls(whole, runs)
-    if not (strongest := _pick_strongest(falls)):
-        return (yield from _search_together(parts, whole, falls))
-    chosen = _join(strongest) if is_short else (yield from _narrow(parts, whole, context, falls))
-    runs = _split_at_fields(parts, chosen)
-    p, *others = yield [whole, *(_without(whole, run) for run in runs)]
-    ranked = sorted(zip(others, runs, strict=True), key=lambda pair: pair[0])
-    return [parts.describe(run) | {"effect": p - without} for without, run in ranked if without < p]
+    spans = []
+    if strongest := _pick_strongest(falls):
+        chosen = _join(strongest) if is_short else (yield from _narrow(parts, whole, context, falls))
+        spans = yield from _describe_each(parts, whole, _split_at_fields(parts, chosen))
+    if _is_telling(spans):
+        return spans
+    if is_short and len(sentences := parts.list_sentences()) > 1:
+        strongest = _pick_strongest((yield from _measure_falls(whole, sentences)))
+        if _is_telling(in_sentences := (yield from _describe_each(parts, whole, strongest))):
+            return in_sentences
+    return (yield from _search_together(parts, whole, falls)) or spans
 
 
 class VariantBatch(NamedTuple):

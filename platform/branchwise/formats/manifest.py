@@ -250,6 +250,11 @@ class Manifest(BaseModel):
     def read(cls, folder: Path) -> "Manifest":
         refuse_onnx(folder)
         path = folder / MANIFEST
+        if (folder / "checkpoint" / MANIFEST).is_file() and not path.is_file():
+            raise InputError(
+                f"{folder} is not a checkpoint, but holds one. Give {folder / 'checkpoint'}, or register it "
+                "with `branchwise models import`."
+            )
         if not path.is_file():
             raise InputError(
                 f"{folder} is not a checkpoint: it has no {MANIFEST}. A model is a checkpoint folder, "

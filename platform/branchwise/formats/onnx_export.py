@@ -24,6 +24,6 @@ class OnnxExport(BaseModel):
 def refuse_onnx(folder: Path) -> None:
     if (folder / ONNX_EXPORT).is_file():
         raise InputError(
-            f"{folder} is an ONNX export, which only `Decider.load` reads, from a local folder. Give the "
-            f"model that it was made from, {ONNX_FORMAT.read(OnnxExport, folder / ONNX_EXPORT).model}."
+            f"{folder} is an ONNX export, which only `Decider` and `decide` read, from a local folder. Give "
+            f"the model that it was made from, {ONNX_FORMAT.read(OnnxExport, folder / ONNX_EXPORT).model}."
         )

@@ -77,6 +77,10 @@ def score_frame(loaded: LoadedModel, frame: pandas.DataFrame) -> pandas.DataFram
         raise InputError(
             f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
         )
+    if "x_explain" in frame.columns:
+        raise InputError(
+            "A DataFrame of answers holds no explanations. For `x_explain`, give a list of requests."
+        )
     recipe, frame = _as_asked(loaded.model, frame)
     manifest = loaded.model.manifest
     has_actions, escalates = bool(manifest.policies), bool(manifest.escalation)

@@ -50,6 +50,7 @@ _MEANINGS = {
     "start": "Where the span starts in its text, in Unicode code points. A whole value has none",
     "end": "Where the span ends in its text. The code point at this index is not part of it",
     "effect": "How far the top answer's probability falls without the span",
+    "together": "Whether the effect is that of leaving out all the answer's spans at once",
 }
 
 

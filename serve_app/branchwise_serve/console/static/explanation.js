@@ -31,21 +31,28 @@ function passage(state, spans) {
   return element("p", { class: "passage" }, name, marked(asText(value), spans));
 }
 
+const points = (effect) => `${(100 * effect).toFixed(1)} points`;
+
 function effectOf({ text, path, effect }) {
   const name = path?.length ? [quoted(path.join(".")), ": "] : [];
-  return element("li", {}, element("span", {}, name, element("q", {}, quoted(text))), element("span", {}, `${(100 * effect).toFixed(1)} points`));
+  return element("li", {}, element("span", {}, name, element("q", {}, quoted(text))), element("span", {}, points(effect)));
+}
+
+function effects(spans) {
+  const say = (text) => element("p", { class: "hint" }, text);
+  if (spans[0].together) return say(`Without all the marked parts at once, the answer's probability falls by ${points(spans[0].effect)}.`);
+  return [say("Without each marked part, the answer's probability falls by:"), element("ul", {}, spans.map(effectOf))];
 }
 
 export function explanation(state, spans) {
   if (!spans?.length) {
-    return element("p", { class: "why hint" }, spans ? "No single part of the state decided this." : "This answer came with no explanation.");
+    return element("p", { class: "why hint" }, spans ? "No small part of the state decided this." : "This answer came with no explanation.");
   }
   const byPath = Map.groupBy(spans, (span) => JSON.stringify(span.path ?? []));
   return element(
     "div",
     { class: "why" },
     [...byPath.values()].map((own) => passage(state, own)),
-    element("p", { class: "hint" }, "Without each marked part, the answer's probability falls by:"),
-    element("ul", {}, spans.map(effectOf)),
+    effects(spans),
   );
 }
