@@ -1,15 +1,25 @@
 """Making sure that an endpoint's port is its own. Ingresses share one, so two endpoints could as well."""
 
+import random
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from branchwise.errors import InputError
 from branchwise_serve.settings import LOOPBACK
 
+# Above the ports of Ray's workers, and below those that Linux hands out by itself. Any connection could take
+# one of those before the ingress has started.
+QUIET_PORTS = range(20_000, 32_768)
+MAX_TRIES = 20
+
 
 def claimable_port(port: int, host: str = LOOPBACK) -> int:
     """Returns `port` if it is free, or any free one for 0."""
+    if not port:
+        for candidate in random.SystemRandom().sample(QUIET_PORTS, MAX_TRIES):
+            with suppress(InputError):
+                return claimable_port(candidate, host)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         with socket.create_server((host, port), family=family) as probe:
