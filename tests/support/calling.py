@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import threading
@@ -16,7 +15,6 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from typesafe_sdk import RetryPolicy, TypeSafeClient
 
-from branchwise import BranchwiseError
 from branchwise_cli.main import branchwise
 from branchwise_serve.ports import claimable_port
 from toy_task import QUESTIONS
@@ -31,10 +29,7 @@ def command(capsys, *arguments):
 
 
 def free_port():
-    """Below those that the kernel hands out, one of which Ray could take while it starts."""
-    while True:
-        with suppress(BranchwiseError):
-            return claimable_port(random.SystemRandom().randrange(20_000, 32_000))
+    return claimable_port(0)
 
 
 @contextmanager
