@@ -118,11 +118,12 @@ class Rollouts:
             route, "canary_failed", VersionRef(name, trial.version) if trial else None
         )
         model = model or route.model
-        known = {**route.later_tiers, **for_model, **for_tried}
-        tiers = {each.uri: known[each.uri] for each in (model, tried) if each and known.get(each.uri)}
-        changed = replace(route, model=model, trial=trial if tried else None, tried=tried, later_tiers=tiers)
+        known = {**route.larger, **for_model, **for_tried}
+        larger = {held.uri: known[held.uri] for held in (model, tried) if held and held.uri in known}
+        changed = replace(route, model=model, trial=trial if tried else None, tried=tried, larger=larger)
         fault = "The larger model shares the small one's replicas. To scale them apart, restart."
-        alert(route.label, "shared_replicas", fault if model.uri in tiers and not route.larger_pool else None)
+        is_shared = model.uri in larger and not route.larger_pool
+        alert(route.label, "shared_replicas", fault if is_shared else None)
         if changed != route:
             routes = list(self.table.routes)
             routes[number] = replace(changed, since=self.table.number + 1)
@@ -134,14 +135,14 @@ class Rollouts:
 
     async def _ready(
         self, route: Route, reason: str, ref: VersionRef | None
-    ) -> tuple[ResolvedModel | None, dict[str, list[ResolvedModel]]]:
+    ) -> tuple[ResolvedModel | None, dict[str, ResolvedModel]]:
         """Returns that version, once every running replica of the pool has loaded, warmed and probed it.
 
-        The models that it escalates to are made ready too, and returned under the version's URI.
+        A model that it escalates to is made ready too, and returned under the version's URI.
         """
         uri = str(ref) if ref else None
         model = next((held for held in (route.model, route.tried) if held and held.uri == uri), None)
-        tiers = {}
+        larger_by_uri = {}
         fault = None
         if uri and not model:
             failed_at, fault = self._failures.get(uri, (-RETRY_SECONDS, None))
@@ -149,9 +150,9 @@ class Rollouts:
                 try:
                     async with asyncio.timeout(LOADING_SECONDS):
                         arriving = await asyncio.to_thread(fetch_model, uri)
-                        tiers[uri] = await asyncio.to_thread(arriving.fetch_later_tiers)
-                        for later in tiers[uri]:
-                            await self._load(route, route.escalation_pool, later)
+                        if larger := await asyncio.to_thread(arriving.larger):
+                            await self._load(route, route.escalation_pool, larger)
+                            larger_by_uri[uri] = larger
                         await self._load(route, route.pool, arriving)
                         model = arriving
                         fault = None
@@ -160,7 +161,7 @@ class Rollouts:
                     fault = f"{uri} cannot be served. {str(error) or type(error).__name__}"
                     self._failures[uri] = time.monotonic(), fault
         self._monitor.alert(route.label, reason, fault)
-        return model, tiers
+        return model, larger_by_uri
 
     async def _load(self, route: Route, pool: str, model: ResolvedModel) -> None:
         decisions = self._settings.decisions

@@ -27,16 +27,16 @@ class Route:
     """The number of the routing table that last changed it."""
     larger_pool: str | None = None
     """Where the models run that its versions escalate to, if not in their own pool."""
-    later_tiers: Mapping[str, list[ResolvedModel]] = field(default_factory=dict)
-    """Those models in their order, by the URI of the version that escalates."""
+    larger: Mapping[str, ResolvedModel] = field(default_factory=dict)
+    """Those models, by the URI of the version that escalates."""
     listed: ResolvedModel | None = None
     """For a student of an endpoint, a stand-in that has that endpoint's questions."""
 
     @property
     def known_as(self) -> ResolvedModel:
         """The model whose questions callers list and ask by id, which for a student is its teacher."""
-        teachers = self.later_tiers.get(self.model.uri) if self.model.manifest.takeover else None
-        return teachers[0] if teachers else self.listed or self.model
+        teacher = self.larger.get(self.model.uri) if self.model.manifest.takeover else None
+        return teacher or self.listed or self.model
 
     @property
     def escalation_pool(self) -> str:
@@ -47,8 +47,8 @@ class Route:
         held = []
         for version in filter(None, (self.tried, self.model)):
             held.append((self.pool, version, version is self.model))
-            for later in self.later_tiers.get(version.uri, ()):
-                held.append((self.escalation_pool, later, version is self.model))
+            if larger := self.larger.get(version.uri):
+                held.append((self.escalation_pool, larger, version is self.model))
         return held
 
     @property
@@ -101,13 +101,13 @@ def first_routes(models: Sequence[str]) -> list[Route]:
             raise InputError(f"Two of the models are called {route.label!r}. Serve each name once.")
         routes.append(route)
     for number, route in enumerate(routes):
-        if tiers := route.model.fetch_later_tiers():
+        if larger := route.model.larger():
             # Even on the small model's backbone it gets a pool of its own, so that the two scale apart.
-            backbone = _name_backbone(tiers[-1])
+            backbone = _name_backbone(larger)
             if pools.get(backbone) == route.pool:
                 backbone += " larger"
             pool = pools.setdefault(backbone, f"model-{len(pools)}")
-            routes[number] = replace(route, larger_pool=pool, later_tiers={route.model.uri: tiers})
+            routes[number] = replace(route, larger_pool=pool, larger={route.model.uri: larger})
     return routes
 
 

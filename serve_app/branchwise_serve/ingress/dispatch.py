@@ -233,7 +233,7 @@ class Dispatcher:
     async def _ask_larger(
         self, routed: Routed, model: ResolvedModel, rows: Sequence[int]
     ) -> tuple[ResolvedModel, Answered]:
-        (larger,), pool = routed.route.later_tiers[model.uri], self._pools[routed.route.escalation_pool]
+        larger, pool = routed.route.larger[model.uri], self._pools[routed.route.escalation_pool]
         answered = await self._call(pool, larger, routed.make_job(larger, rows))
         assert isinstance(answered, Answered)
         return larger, answered
@@ -287,7 +287,7 @@ class Dispatcher:
         return Answered(responses, {**own.seconds, **theirs.seconds}, theirs.work)
 
     async def _escalate(self, routed: Routed, model: ResolvedModel, own: Answered) -> Answered:
-        """Returns the responses with the later tiers' answers in them. Their faults never fail a request."""
+        """Returns the responses with the larger model's answers in them. Its faults never fail a request."""
         assert own.decisions and own.read_states
         if not routed.may_escalate:
             return Answered(own.responses, own.seconds, own.work)
@@ -307,37 +307,37 @@ class Dispatcher:
                 for part in referral.split()
             ]
             await asyncio.gather(*(self._carry_remotely(part, routed, model, endpoint) for part in parts))
-        for later in routed.route.later_tiers.get(model.uri, ()):
+        elif larger := routed.route.larger.get(model.uri):
             referrals = list(refer(questions, own.decisions, own.read_states))
-            await asyncio.gather(*(self._carry(referral, routed, model, later) for referral in referrals))
+            await asyncio.gather(*(self._carry(referral, routed, model, larger) for referral in referrals))
         tokens = [response["usage"]["input_tokens"] for response in own.responses]
         responses = write_responses(questions, own.decisions, tokens)
         return Answered(responses, {**own.seconds, "escalate": time.monotonic() - started}, own.work)
 
     async def _carry(
-        self, referral: Referral, routed: Routed, model: ResolvedModel, later: ResolvedModel
+        self, referral: Referral, routed: Routed, model: ResolvedModel, larger: ResolvedModel
     ) -> None:
-        """Has a later tier's pool settle a referral. Only a state that it fails on falls back."""
+        """Has the larger model's pool settle a referral. Only a state that it fails on falls back."""
         pool = routed.route.escalation_pool
         request = QuestionsDocument.model_construct(questions=referral.questions.by_id)
         size = _count_bytes(referral.states) + referral.questions.num_bytes
         job = ReplicaRequest(
-            later.serving_key, request, referral.states, size, routed.waited, routed.is_mirror, True
+            larger.serving_key, request, referral.states, size, routed.waited, routed.is_mirror, True
         )
         try:
-            answered = await self._call(self._pools[pool], later, job, may_wait=False)
+            answered = await self._call(self._pools[pool], larger, job, may_wait=False)
         except Refusal as refusal:
             if refusal.status in (400, 500) and len(referral.rows) > 1:
-                await asyncio.gather(*(self._carry(half, routed, model, later) for half in referral.halve()))
+                await asyncio.gather(*(self._carry(half, routed, model, larger) for half in referral.halve()))
                 return
             referral.fall_back(refusal.message)
             if refusal.cause:
-                self._monitor.log("escalation_error", model=later.name, cause=refusal.cause)
+                self._monitor.log("escalation_error", model=larger.name, cause=refusal.cause)
             outcome = refusal.reason
         else:
             assert isinstance(answered, Answered) and answered.decisions
             referral.settle(answered.decisions)
-            self._monitor.answered(later.name, pool, answered, routed.is_mirror)
+            self._monitor.answered(larger.name, pool, answered, routed.is_mirror)
             outcome = "answered"
         self._count(referral, routed, model, outcome)
 

@@ -278,7 +278,7 @@ class Routes:
         """Returns the responses to send, and whether all are logged. A batch has an id for each state."""
         assert self.decision_logger
         may_log = call.headers.get(b"x-branchwise-log", b"").lower() not in (b"false", b"0", b"no", b"off")
-        models = [model, *routed.route.later_tiers.get(model.uri, ())]
+        larger = routed.route.larger.get(model.uri)
         is_batch = isinstance(routed.request, BatchRequest)
         sizes = [len(as_text(state)) for state in routed.states] if is_batch else [routed.size]
         shared_bytes = routed.size - sum(sizes)
@@ -287,9 +287,9 @@ class Routes:
         for state, size, response in zip(routed.states, sizes, responses, strict=True):
             request_id = new_request_id() if is_batch else call.logged["request_id"]
             query = Query(state, routed.request.questions)
-            own_models = models if _was_referred(response) else [model]
+            models = [model, larger] if larger and _was_referred(response) else [model]
             response, is_logged = await self.decision_logger.note(
-                request_id, own_models, query, size + shared_bytes, response, may_log
+                request_id, models, query, size + shared_bytes, response, may_log
             )
             noted.append(
                 response | {"x_request_id": request_id, "x_logged": is_logged} if is_batch else response
@@ -336,9 +336,9 @@ class Routes:
             replicas = overview.replicas[route.pool]
             card = {"name": route.label, "model": route.model.name, "replicas": replicas, "canary": canary}
             models.append(card)
-            if tiers := route.later_tiers.get(route.model.uri):
+            if larger := route.larger.get(route.model.uri):
                 replicas = overview.replicas[route.escalation_pool]
-                card["escalates_to"] = {"model": tiers[-1].name, "replicas": replicas}
+                card["escalates_to"] = {"model": larger.name, "replicas": replicas}
             elif endpoint := route.model.endpoint:
                 card["escalates_to"] = {"model": endpoint.url, "replicas": None}
             if overview.learning:

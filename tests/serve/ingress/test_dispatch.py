@@ -267,7 +267,7 @@ def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_n
 ):
     small = endpoint.route.model
     larger = replace(small, ref=FolderRef("larger"), name="larger")
-    endpoint.route = Route(small, "pool", larger_pool="larger", later_tiers={small.uri: [larger]})
+    endpoint.route = Route(small, "pool", larger_pool="larger", larger={small.uri: larger})
     woken, asked = [], []
 
     def answered(model, questions):
