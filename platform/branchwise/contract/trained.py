@@ -117,8 +117,6 @@ class TrainedQuestion(BaseModel):
     """Whether it is an ancestor's question whose menu has since changed."""
     renamed: dict[str, str] = Field(default={}, exclude_if=lambda names: not names)
     """For a Choice, the option that each earlier name became. A name mapped to itself was added."""
-    knows_wrappers: bool = Field(default=True, exclude=True)
-    """Whether a client's wrapper around it is the same question. Its model's spec says."""
 
     @classmethod
     def build(
@@ -164,9 +162,9 @@ class TrainedQuestion(BaseModel):
         }
         return self.question.model_copy(update={"criteria": criteria})
 
-    def is_worded_like(self, asked: Question) -> bool:
+    def is_worded_like(self, asked: Question, unwraps: bool = True) -> bool:
         wordings = (self.question.instructions, *self.rewordings)
-        is_same = any(_is_spelled_alike(asked.instructions, one, self.knows_wrappers) for one in wordings)
+        is_same = any(_is_spelled_alike(asked.instructions, one, unwraps) for one in wordings)
         if not (is_same or "instructions" in self.varies):
             return False
         return get_wording(self.question)[1:] == get_wording(asked)[1:] or "criteria" in self.varies
@@ -204,13 +202,13 @@ class Match(NamedTuple):
         pairs = pair_options(menu, get_menu(asked))
         return [pairs[position] for position in range(len(menu))]
 
-    def respelled(self, asked: Question) -> Question:
+    def respelled(self, asked: Question, unwraps: bool) -> Question:
         """Returns `asked` with training's case, spacing and punctuation. Its options keep their order."""
         known = self.trained.question
         wordings = (
             [] if "instructions" in self.trained.varies else [known.instructions, *self.trained.rewordings]
         )
-        changes = {"instructions": _spelling(asked.instructions, wordings, self.trained.knows_wrappers)}
+        changes = {"instructions": _spelling(asked.instructions, wordings, unwraps)}
         if "criteria" in self.trained.varies:
             return asked.model_copy(update=changes)
         pairs = pair_options(get_menu(known), get_menu(asked))
@@ -242,17 +240,18 @@ def _evidence(is_alike: bool, varies: bool) -> int:
     return 1 if varies else 2
 
 
-def nearest(questions: Iterable[TrainedQuestion], asked: Question) -> Match | None:
+def nearest(questions: Iterable[TrainedQuestion], asked: Question, unwraps: bool = True) -> Match | None:
     """Returns the trained question that is most like `asked`, or None if none is close.
 
-    A part that training held fixed counts for more than one that varied. A tie goes to the first.
+    A part that training held fixed counts for more than one that varied. A tie goes to the first. With
+    `unwraps`, a question inside a client's wrapper counts as the plain one.
     """
     best = None
     best_rank = (2, -1, 0.0)
     for trained in questions:
         if trained.question.type != asked.type:
             continue
-        wording = _evidence(trained.is_worded_like(asked), "instructions" in trained.varies)
+        wording = _evidence(trained.is_worded_like(asked, unwraps), "instructions" in trained.varies)
         has_any_menu = "criteria" in trained.varies
         likeness = 0.0 if has_any_menu else menu_likeness(trained.question, asked, wording == 2)
         menu = _evidence(has_any_menu or likeness > 0, has_any_menu)

@@ -11,7 +11,7 @@ from branchwise.contract.redaction import Redactor
 from branchwise.contract.remembering import MAX_BYTES, MAX_QUESTIONS, recall_question
 from branchwise.contract.requests import Question, QuestionsDocument, content_json
 from branchwise.contract.taxonomy import Taxonomy, Translation
-from branchwise.contract.trained import Match, get_wording, menu_likeness, nearest
+from branchwise.contract.trained import Match, get_wording, menu_likeness
 from branchwise.decision.layout import InWords, QuestionLayout, Standing
 from branchwise.errors import InputError, suggest
 from branchwise.formats.manifest import Manifest
@@ -91,6 +91,8 @@ class KnownQuestions:
     def __init__(self, manifest: Manifest, translates: bool = True) -> None:
         self.taxonomy = Taxonomy(manifest.spec.questions if translates else None)
         self._trained = manifest.spec.questions
+        self._match = manifest.spec.match
+        self._unwraps = manifest.spec.unwraps
         self._policies = manifest.policies
         self._redactor = Redactor(manifest.spec.redact, never_fails=True)
         self._calibrated_on = manifest.temperatures.profiles
@@ -199,7 +201,7 @@ class KnownQuestions:
         def is_worded_alike(other: Question) -> bool:
             if get_wording(other) == get_wording(question):
                 return True
-            return trained is not None and trained.is_worded_like(other)
+            return trained is not None and trained.is_worded_like(other, self._unwraps)
 
         def nearness(policy: ActionPolicy) -> tuple[bool, float]:
             return content_key(policy.question) == key, menu_likeness(policy.question, question)
@@ -208,9 +210,6 @@ class KnownQuestions:
         alike = [policy for policy in same_type if is_worded_alike(policy.question)]
         with_like_menu = [policy for policy in reversed(alike) if menu_likeness(policy.question, question)]
         return sorted(with_like_menu, key=nearness, reverse=True)
-
-    def _match(self, question: Question) -> Match | None:
-        return nearest(self._trained or (), question)
 
     def _is_trained(self, question: Question, match: Match | None) -> bool | None:
         """Whether the model trained on it. None if it may have: its wordings varied, or it lists none."""

@@ -67,7 +67,7 @@ def forget_escalation(model: ResolvedModel) -> ResolvedModel:
 
 def find_unused(model: ResolvedModel, records: SourcedRecords) -> list[bool]:
     """Returns whether each record chose nothing of the model, nor of the one that it escalates to."""
-    models = [model, *model.fetch_later_tiers()]
+    models = filter(None, (model, model.larger()))
     fitted = {key for each in models for part in get_args(FittedPart) for key in _list_fitted(each, part)}
     trained = model.states_known_to_either()
     return [fitted.isdisjoint(_hash_rows([pair])) and not pair[1].is_among(trained) for pair in records]

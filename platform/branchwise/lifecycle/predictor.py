@@ -199,10 +199,11 @@ class Predictor(ABC):
         return [next(theirs) if is_left else own for own, is_left in zip(predictions, are_left, strict=True)]
 
     def by_the_larger(self, model: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:
-        """Returns the last tier's answers to the same questions."""
+        """Returns the larger model's answers to the same questions."""
         if model.endpoint:
             return _ask_endpoint(model.endpoint, predictions)
-        larger = model.fetch_later_tiers()[-1]
+        larger = model.larger()
+        assert larger
         return self.escalated(larger, self._ask(larger, predictions))
 
     def _ask(self, later: ResolvedModel, predictions: list[Prediction]) -> list[Prediction]:

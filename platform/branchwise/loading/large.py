@@ -66,10 +66,10 @@ def _ticking(title: str) -> Iterator[None]:
 
 
 def prepare_large(model: ResolvedModel, precision: Precision) -> list[str]:
-    """Downloads the large ones among a model and its later tiers, with progress. Returns their names."""
+    """Downloads the large ones of a model and its larger model, with progress. Returns their names."""
     tiers = [model]
-    with suppress(InputError):  # whoever loads a later tier reports its faults
-        tiers += model.fetch_later_tiers()
+    with suppress(InputError):  # whoever loads the larger model reports its faults
+        tiers += filter(None, [model.larger()])
     names = []
     for tier in filter(_is_large, tiers):
         from branchwise.artifacts.backbones import fetch_showing_progress

@@ -1,4 +1,4 @@
-"""A model with its engine and its later tiers, answering in this process."""
+"""A model with its engine and the larger model that it escalates to, answering in this process."""
 
 import gc
 import logging
@@ -66,7 +66,7 @@ def _settle_remotely(endpoint: Endpoint, referrals: Sequence[Referral]) -> None:
 
 
 class LoadedModel:
-    """A model's engine, with those of the tiers after it."""
+    """A model's engine, with that of the larger model that it escalates to."""
 
     def __init__(self, model: ResolvedModel, settings: EngineSettings, engine: Engine | None = None) -> None:
         self.model = model
@@ -74,12 +74,12 @@ class LoadedModel:
         model.questions.prepare_own()
         self._one_at_a_time = forks.new_lock()
         self._bindings: WeakKeyDictionary[PreparedQuestions, Binding] = WeakKeyDictionary()
-        self._later: list[LoadedModel] = []
+        self._larger: LoadedModel | None = None
         self.fault: str | None = None
-        """Why a later tier could not be loaded."""
+        """Why the larger model could not be loaded."""
         try:
-            for later in model.fetch_later_tiers():
-                self._later.append(LoadedModel(later, settings))
+            if larger := model.larger():
+                self._larger = LoadedModel(larger, settings)
         except ChangedFolderError:
             raise
         except BranchwiseError as error:
@@ -110,7 +110,8 @@ class LoadedModel:
         asked = questions.as_asked.by_id
         while batches := search.list_batches():
             for batch in batches:
-                tier = self._later[0] if batch.is_escalated else self
+                tier = self._larger if batch.is_escalated else self
+                assert tier
                 known = tier.model.questions.prepare({name: asked[name] for name in batch.question_ids})
                 states = map(self.model.read_state, batch.states) if batch.is_escalated else batch.states
                 prepared = [tier.prepare(state, known) for state in states]
@@ -133,8 +134,8 @@ class LoadedModel:
                 for referral in refer(questions, decisions, [prepared[row][0] for row in rows])
             ]
 
-        for later in self._later:
-            later._settle(list_referrals())
+        if self._larger:
+            self._larger._settle(list_referrals())
         if endpoint := self.model.endpoint:
             _settle_remotely(endpoint, [part for referral in list_referrals() for part in referral.split()])
         for referral in list_referrals() if self.fault else ():

@@ -130,10 +130,6 @@ class ResolvedModel:
             bool(self.manifest.takeover),
         )
 
-    def fetch_later_tiers(self) -> list["ResolvedModel"]:
-        """Returns the models that answer, in turn, what this one leaves."""
-        return [larger] if (larger := self.larger()) else []
-
     @property
     def endpoint(self) -> "Endpoint | None":
         """The endpoint that answers what it leaves, if that is no model of ours."""
@@ -349,6 +345,5 @@ def is_published_folder(folder: str) -> bool:
 def _with_its_questions(checkpoint: Checkpoint, validation_lines: Callable[[], str]) -> Manifest:
     manifest = checkpoint.manifest()
     if manifest.spec.questions is None:
-        questions = recover_questions(checkpoint.folder, manifest, validation_lines)
-        manifest.spec = ModelSpec.model_validate(vars(manifest.spec) | {"questions": questions})
+        manifest.spec.questions = recover_questions(checkpoint.folder, manifest, validation_lines)
     return manifest

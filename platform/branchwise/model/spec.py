@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from branchwise.contract.json import sort_keys
 from branchwise.contract.requests import Question, QuestionType
-from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
+from branchwise.contract.trained import Match, TrainedQuestion, get_menu, nearest, pair_options
 from branchwise.contract.wrappers import unwrap_state
 from branchwise.model.columns import StateColumn
 
@@ -258,26 +258,28 @@ class ModelSpec(BaseModel):
     probes: list[Probe] | None = Field(default=None, exclude_if=lambda probes: probes is None)
     """None where a `head` stage fits none, as in a run that a release without them began."""
 
-    @model_validator(mode="after")
-    def _keep_stored_answers(self) -> Self:
-        """A version with no order of keys was stored when a wrapped question was another one."""
-        for known in self.questions or ():
-            known.knows_wrappers = self.key_order is not None
-        return self
+    @property
+    def unwraps(self) -> bool:
+        """Whether it looks inside clients' wrappers. A version with no `key_order` answers without that."""
+        return self.key_order is not None
 
     @property
     def columns(self) -> dict[str, StateColumn]:
         """The keys of a JSON state that are read as features, and not as prose."""
         return self.blend.columns if self.blend else {}
 
+    def match(self, question: Question) -> Match | None:
+        """Returns the trained question that is most like this one, if any is close."""
+        return nearest(self.questions or (), question, self.unwraps)
+
     def as_trained(self, question: Question) -> Question:
         """Respells a question as in training: a model knows it by its tokens, which letter case changes."""
-        match = nearest(self.questions or (), question)
-        return match.respelled(question) if match else question
+        match = self.match(question)
+        return match.respelled(question, self.unwraps) if match else question
 
     def find_probe(self, question: Question) -> ProbeUse | None:
         """Returns the probe of that question, unless the caller offers an option that it has never seen."""
-        match = nearest(self.questions or (), question) if self.probes else None
+        match = self.match(question) if self.probes else None
         if not (match and match.is_same_question) or match.new_options(question):
             return None
         for number, probe in enumerate(self.probes or ()):
@@ -291,9 +293,9 @@ class ModelSpec(BaseModel):
 
     def unwrap(self, state: Any) -> Any:
         """Returns the state without a client's wrapper, which only a model for any question has a use for."""
-        if not isinstance(state, dict) or self.key_order is None or not self.questions:
+        if not (isinstance(state, dict) and self.unwraps and self.questions):
             return state
-        inputs = unwrap_state(state, self.key_order)
+        inputs = unwrap_state(state, self.key_order or ())
         if inputs is state or any("instructions" in known.varies for known in self.questions):
             return state
         return inputs
@@ -324,7 +326,7 @@ class ModelSpec(BaseModel):
         if threshold is None or getattr(self.readouts, question.type) != "pointer":
             return False
         known = self.questions or []
-        if match := nearest(known, question):
+        if match := self.match(question):
             precedents = [match.trained]
         else:
             precedents = [

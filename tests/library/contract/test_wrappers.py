@@ -13,6 +13,7 @@ from branchwise.decision import explain
 from branchwise.formats.decision_log import new_request_id
 from branchwise.formats.manifest import Manifest
 from branchwise.loading.resolve import fetch_model
+from branchwise.model.spec import ModelSpec
 from branchwise_serve.ingress.log_entries import LogLineMaker
 
 TEXT = "a large red box"
@@ -96,6 +97,18 @@ def test_an_explanation_names_the_inputs_where_the_caller_put_them(folder, monke
         )
     )
     assert plain and wrapped == [span | {"path": ["inputs", "text"]} for span in plain]
+
+
+def test_versions_that_share_a_question_each_match_it_in_their_own_way(folder):
+    later = Manifest.read(folder).spec
+    earlier = ModelSpec.model_validate(vars(later) | {"key_order": None})
+    plain = next(known.question for known in later.questions if known.id == "round")
+    wrapped = plain.model_copy(update={"instructions": like_pydantic_ai(plain.instructions)})
+    assert earlier.questions == Manifest.read(folder).spec.questions
+    assert later.as_trained(wrapped) == plain
+    assert earlier.as_trained(wrapped) == wrapped
+    earlier.key_order = []  # as training on from that version leaves it
+    assert earlier.as_trained(wrapped) == plain
 
 
 def test_a_version_from_before_wrappers_were_known_keeps_its_answers(folder, tmp_path):

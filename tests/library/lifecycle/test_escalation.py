@@ -165,7 +165,7 @@ def test_a_fault_of_the_larger_model_fails_only_the_requests_that_it_falls_on(pa
     small = pair[0]
     escalating(pair)
     decider = Decider.load(small)
-    engine = decider._loaded._later[0].engine
+    engine = decider._loaded._larger.engine
     (faulty,) = render(engine.renderer, [{"state": REQUESTS[3]["state"], "questions": {"new": NEW}}])
     logits = engine.logits
 

@@ -324,7 +324,7 @@ def with_inherited(questions: Sequence[TrainedQuestion], parent: ResolvedModel) 
     latest = [trained.model_copy() for trained in questions]
     for trained in latest:
         before = trained.recall_names(spec.questions or ())
-        match = nearest(spec.questions or (), before)
+        match = spec.match(before)
         trained.schema_first = bool(match and not trained.varies and spec.is_schema_first(before))
     child = spec.model_copy(update={"questions": latest})
     inherited = []

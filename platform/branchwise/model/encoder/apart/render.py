@@ -19,7 +19,7 @@ from typing import Any, Self, cast
 import numpy as np
 
 from branchwise.contract.requests import Choice, NoulCriteria, Question, Score
-from branchwise.contract.trained import TrainedQuestion, get_menu, nearest, pair_options
+from branchwise.contract.trained import get_menu, pair_options
 from branchwise.model.encoder.text import EncoderRenderer, make_key
 from branchwise.model.prose import NO_COLUMNS, as_prose, choice_options, read_prose
 from branchwise.model.rendering import Rendered
@@ -35,8 +35,9 @@ _STATE_DIGEST = hashlib.blake2b(digest_size=16, person=b"state")
 class OptionTable:
     """The row of the head's table for each option that the model trained on."""
 
-    def __init__(self, questions: Sequence[TrainedQuestion]) -> None:
-        self._questions = questions
+    def __init__(self, spec: ModelSpec) -> None:
+        self._questions = questions = spec.questions or []
+        self._match = spec.match
         sizes = [0 if "criteria" in known.varies else len(known.question.outcomes) for known in questions]
         *starts, self.num_rows = accumulate(sizes, initial=NO_ROW + 1)
         self._starts = dict(zip(map(id, questions), starts, strict=True))
@@ -47,7 +48,7 @@ class OptionTable:
         A Choice keeps its rows under other words. Scales and yes-or-no are shared by unrelated questions.
         """
         menu = get_menu(asked)
-        match = nearest(self._questions, asked)
+        match = self._match(asked)
         if not match or "criteria" in match.trained.varies:
             return (NO_ROW,) * len(menu)
         if not (match.is_same_question or isinstance(asked, Choice)):
@@ -168,7 +169,7 @@ class ApartRenderer(EncoderRenderer[ApartQuestion, WindowedText]):
 
     def __init__(self, tokenizer: SafeTokenizer, spec: ModelSpec, owner: bytes = b"") -> None:
         super().__init__(tokenizer, spec, owner)
-        self.table = OptionTable(spec.questions or [])
+        self.table = OptionTable(spec)
         # A prefix's closing space belongs to the first word, as it would if the two were one text.
         prefixes = self.template.state_prefix, self.template.option_prefix
         self._state_opening, self._option_opening = (
