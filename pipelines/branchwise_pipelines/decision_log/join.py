@@ -60,6 +60,10 @@ def read_files(files: Sequence[Location]) -> Iterator[list[tuple[str, bytes]]]:
             yield from pool.map(lambda file: list(read_lines(file)), files[start : start + FILES_AT_ONCE])
 
 
+def is_version_of(uri: str, model_name: str) -> bool:
+    return uri.startswith(f"models:/{model_name}/")
+
+
 def _parse(kind: type[Entry], file: Location, line: bytes) -> Entry:
     with error_prefix(str(file)):
         return LOG_FORMAT.loads(kind, line)
@@ -68,9 +72,11 @@ def _parse(kind: type[Entry], file: Location, line: bytes) -> Entry:
 class LogReader:
     """Lists a log's files once, so that every pass reads the same ones while an endpoint writes on."""
 
-    def __init__(self, log: DecisionLog, window: Window = ALL_TIME) -> None:
+    def __init__(self, log: DecisionLog, window: Window = ALL_TIME, model_name: str | None = None) -> None:
+        """With `model_name`, it skips the decisions of other models, and their outcomes."""
         self.log = log
         self._window = window
+        self._model_name = model_name
         # First, so that no outcome is read without the decision that came before it.
         self.outcome_files = log.files("outcomes", window.since)
         self.decision_files = log.files("decisions", window.since)
@@ -125,8 +131,11 @@ class LogReader:
                 counts.decisions += 1
                 query = "SELECT file, line FROM outcomes WHERE request_id = ? ORDER BY rowid"
                 outcomes = list(parse_outcomes(index.execute(query, [request_id])))
-                if outcomes or not needs_outcome:
-                    yield match(_parse(Decision, file, line), number, outcomes, new_options, counts)
+                if needs_outcome and not outcomes:
+                    continue
+                decision = _parse(Decision, file, line)
+                if not self._model_name or is_version_of(decision.model, self._model_name):
+                    yield match(decision, number, outcomes, new_options, counts)
             start += len(lines)
         for outcome in parse_outcomes(index.execute(_ORPHANS)):
             counts.refuse(outcome, NO_DECISION)

@@ -48,6 +48,8 @@ class LoggedDecisions:
     """All the recipe's inputs. A question that one of the others asks is not new."""
     start_from: str | None = None
     label_map: Mapping[str, Mapping[str, str]] = field(default_factory=dict, compare=False, repr=False)
+    model_name: str | None = None
+    """If given, only this model's decisions are read."""
 
     @classmethod
     def at(
@@ -64,7 +66,7 @@ class LoggedDecisions:
 
     @cached_property
     def _reader(self) -> LogReader:
-        return LogReader(self.log)
+        return LogReader(self.log, model_name=self.model_name)
 
     def version(self) -> str:
         """Files are only ever added whole, and erasing adds one too, so their names tell what it holds."""

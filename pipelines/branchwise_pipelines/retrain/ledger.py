@@ -15,6 +15,7 @@ from branchwise.formats.takeover import Takeover
 from branchwise.formats.versioned import StoredFormat
 from branchwise.quality.martingale import Audit
 from branchwise.storage.location import Location
+from branchwise_pipelines.decision_log.join import is_version_of
 from branchwise_pipelines.retrain.folder import Memory, RetrainingFolder
 
 LEDGER_FORMAT = StoredFormat("the student's ledger")
@@ -135,7 +136,7 @@ class Ledger(BaseModel):
         for line in self._read_new(log.list_stored("decisions", self._first_day("decisions")), "decisions"):
             self.size += len(line)
             decision = _Decision.model_validate_json(line)
-            if decision.model.startswith(f"models:/{name}/"):
+            if is_version_of(decision.model, name):
                 self._count(decision, takeover)
         outcomes = log.list_stored("outcomes", self._first_day("outcomes"))
         self.outcomes += sum(1 for _ in self._read_new(outcomes, "outcomes"))

@@ -176,10 +176,9 @@ def write_records(
         for key, name in zip(keys, names, strict=True)
     }
     counts = OutcomeCounts()
-    for case in LogReader(log).join(counts):
-        is_students = case.decision.model.startswith(f"models:/{champion.name}/")
+    for case in LogReader(log, model_name=champion.name).join(counts):
         for name, answer in case.decision.answers.items():
-            if is_students and answer.content_hash in questions:
+            if answer.content_hash in questions:
                 questions[answer.content_hash].add(case, name, ledger.teacher)
     counts.warn_of_unmatched()
     usable = {

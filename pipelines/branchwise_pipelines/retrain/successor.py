@@ -21,6 +21,7 @@ from branchwise.formats.erasures import LIVE_TASK
 from branchwise.lifecycle.records import HELD_OUT, STORED_RECORDS, find_dataset
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.family import get_traits
+from branchwise_pipelines.decision_log.join import is_version_of
 from branchwise_pipelines.decision_log.source import ONLY_TRAINS, LoggedDecisions
 from branchwise_pipelines.ingest.reviews import Review, check_columns, read_reviews
 from branchwise_pipelines.ingest.splits import draw_split, reviewed_shares
@@ -70,16 +71,17 @@ def _read_log(
     champion: ResolvedModel, log: DecisionLog, since: datetime | None
 ) -> Iterator[tuple[Record, bool, int]]:
     """Yields each record, whether it only trains, and how many of its answers are new."""
-    own_prefix = f"models:/{champion.manifest.name}/"
+    model_name = champion.manifest.name
     answered = _list_answered_since(log, since)
-    for case, fields in LoggedDecisions(str(log.root), log, (), champion.uri).list_cases():
+    decisions = LoggedDecisions(str(log.root), log, start_from=champion.uri, model_name=model_name)
+    for case, fields in decisions.list_cases():
         # Its own answers would teach it nothing but its own mistakes.
         questions = {
-            name: each
-            for name, each in fields["questions"].items()
-            if not each.get("taught_by", "").startswith(own_prefix)
+            name: question
+            for name, question in fields["questions"].items()
+            if not is_version_of(question.get("taught_by", ""), model_name)
         }
-        if questions and case.decision.model.startswith(own_prefix):
+        if questions:
             is_recent = not since or case.decision.time > since
             new = len(questions) if is_recent else len(case.known) * (case.decision.request_id in answered)
             yield (

@@ -73,6 +73,19 @@ def test_a_pass_learns_what_is_new_once_and_a_rollback_stays(cluster, backbone_o
     assert champion(name).uri == f"models:/{name}/1"
 
 
+def test_a_pass_says_nothing_of_another_model_in_its_log(cluster, backbone_of, tmp_path, caplog):
+    name, _ = train("sharing", tmp_path, backbone_of("bert"))
+    menu = {"type": "choice", "instructions": "Which team?", "criteria": {"sales": None, "billing": None}}
+    answer = answered(menu, [0.9, 0.1], "sales")
+    others = [decision(f"ticket {n}", n, f"models:/{name}-too/1", team=answer) for n in range(10)]
+    off_menu = [outcome(other, "team", label="legal") for other in others[:5]]
+    log = write_log(tmp_path / "log", others, [*off_menu, outcome(others[5], "topic", label="sales")])
+    add_outcomes(log, name, BOXES[400:450])
+    caplog.clear()
+    assert retrain(name, Given(str(log.root))).new == 50
+    assert [record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == []
+
+
 def test_a_cross_validated_champion_is_succeeded_and_keeps_the_questions_without_news(
     cluster, backbone_of, tmp_path
 ):
