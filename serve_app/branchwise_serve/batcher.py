@@ -18,7 +18,9 @@ class Batcher(Generic[Key, Item, Result]):
     """numpy costs a lone row ten times as much as one of a batch."""
 
     def __init__(
-        self, work: Callable[[Key, Sequence[Item]], Sequence[Result]], is_busy: Callable[[], bool] = bool
+        self,
+        work: Callable[[Key, Sequence[Item]], Sequence[Result]],
+        is_busy: Callable[[], bool] = lambda: False,
     ) -> None:
         self._work = work
         self._is_busy = is_busy

@@ -14,7 +14,7 @@ DRAINING = "draining"
 
 @dataclass
 class ReplicaRequest:
-    """A valid request on its way to a replica. One with no states asks for the questions' `Room`."""
+    """A valid request on its way to a replica. One with no states asks for the questions' `StateCapacity`."""
 
     model: str
     """The version's URI."""
@@ -86,7 +86,7 @@ def list_warnings(document: Wire) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Room:
+class StateCapacity:
     """The most tokens that a state may have beside some questions."""
 
     tokens: int
@@ -112,6 +112,6 @@ class Failed:
     cause: str
 
 
-Reply = Answered | Room | Refused | BrokenReplica | Failed
+Reply = Answered | StateCapacity | Refused | BrokenReplica | Failed
 SLOW_PATTERN = Refused("invalid_request", "The model's redaction took too long on this state.")
 QUEUE_FULL = Refused("queue_full", "The queue is full. Try again shortly.")

@@ -31,8 +31,8 @@ def write_shares(
     shares = []
     for start, end in pairwise(accumulate(counts, initial=0)):
         escalates = reasons_NQ is not None and reasons_NQ[start:end].any()
-        own = _slice(decisions, start, end) if escalates or is_escalated else None
-        shares.append(Written(responses[start:end], own))
+        sliced = _slice(decisions, start, end) if escalates or is_escalated else None
+        shares.append(Written(responses[start:end], sliced))
     return shares
 
 

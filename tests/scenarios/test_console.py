@@ -28,7 +28,7 @@ from branchwise.lifecycle.policy import load_policy
 from branchwise.lifecycle.promote import Gate
 from branchwise.registry.transfer import import_version
 from branchwise.registry.versions import Registry
-from branchwise_serve.ingress.openapi import EndpointStatus
+from branchwise_serve.ingress.status import EndpointStatus
 from browsing import OTHER_HOST, chromium, find_broken_words, find_cut_off
 from calling import KEY, a_replica, call, endpoint, sdk_traffic, status
 from toy_task import QUESTIONS

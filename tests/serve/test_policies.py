@@ -21,9 +21,10 @@ from branchwise_serve.control.keys import GRACE_SECONDS, KeyFile, hash_key, pars
 from branchwise_serve.ingress import auth, pace, view
 from branchwise_serve.ingress.affinity import CacheRouter, affinity
 from branchwise_serve.ingress.auth import Keys
-from branchwise_serve.ingress.body import Refusal, parse
+from branchwise_serve.ingress.body import parse
 from branchwise_serve.ingress.http import list_for_review
 from branchwise_serve.ingress.pace import Pace
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.settings import ServeSettings
 from calling import REQUEST
 

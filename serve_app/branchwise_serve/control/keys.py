@@ -34,11 +34,11 @@ def _parse_valid(entries: Iterable[str]) -> tuple[Rates, list[int]]:
     return rates, broken
 
 
-def parse_keys(entries: Iterable[str], place: str) -> Rates:
+def parse_keys(entries: Iterable[str], source: str) -> Rates:
     """Refuses a broken entry. The error never quotes it, since it may hold a key."""
     rates, broken = _parse_valid(entries)
     if broken:
-        raise InputError(f"{place} {broken[0]}: {_HOW}")
+        raise InputError(f"{source} {broken[0]}: {_HOW}")
     return rates
 
 

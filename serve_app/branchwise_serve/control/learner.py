@@ -171,7 +171,9 @@ class LearningLoop:
         if (is_due or has_new_teacher) and not self._pass and time.monotonic() >= self._waits_until:
             self._pass = asyncio.ensure_future(self._run_pass(has_new_teacher))
         self.status = self._describe(manifest, is_due)
-        withdrawn = ", ".join(repr(each.id) for each in self.status.questions if each.stage == "withdrawn")
+        withdrawn = ", ".join(
+            repr(question.id) for question in self.status.questions if question.stage == "withdrawn"
+        )
         message = f"The promise broke for {withdrawn}. The teacher answers until it is learned again."
         self._monitor.alert(route.label, "takeover_withdrawn", message if withdrawn else None)
 

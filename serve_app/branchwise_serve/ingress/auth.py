@@ -34,23 +34,18 @@ class Keys:
 
     def take_turn(self, digest: str) -> float:
         """Returns the seconds to wait, or 0 and counts the request."""
-        rate = self.rates.get(digest)
-        if rate is None:
-            return 0
-        left = self._take(digest, rate, 0)
-        if left < 1:
-            return (1 - left) / rate
-        self._take(digest, rate, 1)
-        self.spent[digest] += 1
-        return 0
+        return self._admit(digest, 1, min_left=1)
 
     def take_more(self, digest: str, requests: int) -> float:
         """Does as `take_turn` for the further states of a batch, which may leave the key in debt."""
+        return self._admit(digest, requests, min_left=0)  # less if another batch was admitted meanwhile
+
+    def _admit(self, digest: str, requests: int, min_left: int) -> float:
         rate = self.rates.get(digest)
         if rate is None:
             return 0
         left = self._take(digest, rate, 0)
-        if left < 0:  # another batch was admitted at the same moment
+        if left < min_left:
             return (1 - left) / rate
         self._take(digest, rate, requests)
         self.spent[digest] += requests

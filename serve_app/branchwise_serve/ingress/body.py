@@ -1,19 +1,16 @@
-"""Reading a request off the wire, and the two error bodies that the official SDKs understand."""
+"""Reading a request off the wire, and validating it."""
 
 import asyncio
 import gzip
 import io
-import math
 import sys
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import BaseModel, FailFast, TypeAdapter, ValidationError
-from starlette.responses import JSONResponse
 
 from branchwise.contract.json import MAX_BODY_BYTES, load_json
 from branchwise.contract.requests import (
@@ -27,6 +24,7 @@ from branchwise.contract.requests import (
 from branchwise.contract.schema import Document, describe_fault
 from branchwise.errors import InputError
 from branchwise_serve.ingress.call import WHOLE_BODY, Call
+from branchwise_serve.ingress.refusal import Refusal
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -44,34 +42,6 @@ INLINE_BYTES = 16_384
 _MANY_QUESTIONS = 1000
 _UP_TO_A_FAULT: TypeAdapter[Any] = TypeAdapter(Annotated[dict[str, Question], FailFast()])
 _DECOMPRESSORS: dict[str, Any] = {"gzip": gzip.open, "zstd": zstd.open}
-
-
-@dataclass(eq=False)
-class Refusal(Exception):
-    """An error reply. `reason` is for the metrics and `cause` for the log, and the caller sees neither."""
-
-    status: int
-    error_type: str
-    message: str
-    _: KW_ONLY
-    reason: str = ""
-    retry_seconds: float = 1.0
-    faults: list[dict[str, Any]] | None = None
-    cause: str | None = None
-
-    def __post_init__(self) -> None:
-        self.reason = self.reason or self.error_type
-
-    def headers(self) -> dict[str, str]:
-        headers = {"www-authenticate": "Bearer"} if self.status == 401 else {}
-        if self.status in (429, 503, 529):
-            headers["retry-after"] = str(math.ceil(self.retry_seconds))
-            headers["retry-after-ms"] = str(math.ceil(1000 * self.retry_seconds))
-        return headers
-
-    def response(self) -> JSONResponse:
-        detail = self.faults or {"error_type": self.error_type, "message": self.message}
-        return JSONResponse({"detail": detail}, self.status, self.headers())
 
 
 def _check_size(size: int) -> None:

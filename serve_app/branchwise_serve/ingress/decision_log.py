@@ -21,14 +21,14 @@ from branchwise.formats.journal import JournalWriter
 from branchwise.loading.resolve import ResolvedModel
 from branchwise.model.rendering import Askable
 from branchwise.storage.location import Location
-from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.ingress.body import INLINE_BYTES
 from branchwise_serve.ingress.exploration import explore
 from branchwise_serve.ingress.log_entries import CPU_DEADLINE, LogLineMaker, OutOfTime
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings
 
 MAX_JOURNAL_BYTES = 2**30
-MAX_INLINE_BYTES = 16_384
 MAX_INLINE_SECONDS = 0.02
 OFF_LOOP_SECONDS = 60
 MAX_LINE_MAKERS = 16
@@ -107,7 +107,7 @@ class DecisionLogger:
     async def _append(self, make_line: Callable[[], bytes], size: int) -> None:
         if self._journal_bytes >= MAX_JOURNAL_BYTES:
             raise OSError(f"it has reached its limit of {MAX_JOURNAL_BYTES:,} bytes.")
-        line = self._make_inline(make_line) if size <= MAX_INLINE_BYTES else None
+        line = self._make_inline(make_line) if size <= INLINE_BYTES else None
         if line is None:
             line = await asyncio.get_running_loop().run_in_executor(self._threads, make_line)
         self._journal.append(line)
@@ -164,7 +164,7 @@ class DecisionLogger:
             is_last = self._is_closing.is_set()
             fault = self._journal_fault
             store = partial(self._log.store_journal, 0 if is_last else seconds)
-            # Expiry goes first, and whatever the storing does, since it may be what makes room.
+            # Expiry goes first, and whatever the storing does, since it may be what frees the space.
             steps: list[Callable[[], None]] = [self._expire, store, self._measure_journal]
             for step in steps:
                 try:

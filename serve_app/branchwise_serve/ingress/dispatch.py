@@ -21,8 +21,8 @@ from branchwise.model.rendering import surely_fits
 from branchwise.remote.address import Endpoint
 from branchwise_serve.control.routes import Route
 from branchwise_serve.control.table import RoutingTable
-from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import NoReplica, Pool
+from branchwise_serve.ingress.refusal import Refusal, make_refusal
 from branchwise_serve.ingress.remote import Remotes
 from branchwise_serve.ingress.takeover import Questions, Takeovers
 from branchwise_serve.ingress.view import View
@@ -34,7 +34,7 @@ from branchwise_serve.messages import (
     Failed,
     Refused,
     ReplicaRequest,
-    Room,
+    StateCapacity,
 )
 from branchwise_serve.observability.canary import Comparison, Side
 from branchwise_serve.observability.metrics import Monitor
@@ -88,13 +88,7 @@ def _count_bytes(states: Sequence[Any]) -> int:
     return sum(map(len, map(as_text, states)))
 
 
-def make_refusal(refused: Refused) -> Refusal:
-    if refused.reason in ("max_tokens_exceeded", "invalid_request"):
-        return Refusal(400, refused.reason, refused.message)
-    return Refusal(529, "overloaded", refused.message, reason=refused.reason)
-
-
-def make_failure(cause: str) -> Refusal:
+def _make_failure(cause: str) -> Refusal:
     return Refusal(500, "internal_error", "The model failed to answer. See the server's log.", cause=cause)
 
 
@@ -140,34 +134,38 @@ class Dispatcher:
         searches = []
         with self._view.using(routed.table):
             for state, response in zip(routed.states, responses, strict=True):
-                searches.append(
-                    search := await asyncio.to_thread(SpanSearch, state, response, model.manifest)
-                )
+                search = await asyncio.to_thread(SpanSearch, state, response, model.manifest)
+                searches.append(search)
                 while batches := await asyncio.to_thread(search.list_batches):
                     for batch in batches:
-                        search.note(batch, await self._try(routed, model, batch))
+                        search.note(batch, await self._ask_variants(routed, model, batch))
         return searches
 
-    async def _try(self, routed: Routed, model: ResolvedModel, batch: VariantBatch) -> list[Wire]:
+    async def _ask_variants(self, routed: Routed, model: ResolvedModel, batch: VariantBatch) -> list[Wire]:
         questions = {name: routed.request.questions[name] for name in batch.question_ids}
         request = QuestionsDocument.model_construct(questions=questions)
         states = batch.states
         size = _count_bytes(states) + sum(map(len, map(content_json, questions.values())))
-        tried = Routed(
+        variants = Routed(
             request, states, size, time.monotonic(), routed.table, routed.route, may_escalate=False
         )
         try:
             if not batch.is_escalated:
-                return (await self._ask_version(tried, model)).responses
-            tried.states = await asyncio.to_thread(list, map(model.read_state, states))
-            _, answered = await self._ask_larger(tried, model, range(len(states)))
+                return (await self._ask_version(variants, model)).responses
+            if not model.manifest.takeover:  # a teacher reads what the caller sent
+                variants.states = await asyncio.to_thread(list, map(model.read_state, states))
+            _, answered = await self._ask_larger(variants, model, range(len(states)))
             return answered.responses
         except Refusal as refusal:
             if refusal.status != 400 or len(states) == 1:
                 raise
         # Together they were past what one batch may compute.
         halves = states[: len(states) // 2], states[len(states) // 2 :]
-        return [one for half in halves for one in await self._try(routed, model, batch._replace(states=half))]
+        return [
+            one
+            for half in halves
+            for one in await self._ask_variants(routed, model, batch._replace(states=half))
+        ]
 
     async def _mirror(
         self, routed: Routed, model: ResolvedModel, side: Side, first: Answered, both: Comparison
@@ -249,19 +247,19 @@ class Dispatcher:
     async def _ask_words_first(self, routed: Routed, model: ResolvedModel, words: LoadedWords) -> Answered:
         """Only the states that the words leave, or that may be too long, go to a replica."""
         request, states, known = routed.request, routed.states, words.model.questions
-        is_own = model is routed.route.model
-        questions = known.prepare_request(request) if is_own else known.prepare(request.questions)
-        room = words.rooms.get(questions)
-        if room is None:
+        knows_ids = model is routed.route.model
+        questions = known.prepare_request(request) if knows_ids else known.prepare(request.questions)
+        capacity = words.state_capacities.get(questions)
+        if capacity is None:
             if not words.knows(questions):
                 return await self._ask_replica(routed, model, range(len(states)))
             reply = await self._call(self._pools[routed.route.pool], model, routed.make_job(model, []))
-            assert isinstance(reply, Room)
-            room = words.rooms[questions] = reply.tokens
+            assert isinstance(reply, StateCapacity)
+            capacity = words.state_capacities[questions] = reply.tokens
         started = time.monotonic()
         try:
             states = await words.read_states(states, routed.size)
-            short = [row for row, state in enumerate(states) if surely_fits(state, room)]
+            short = [row for row, state in enumerate(states) if surely_fits(state, capacity)]
             if not short:
                 return await self._ask_replica(routed, model, range(len(states)))
             found, written = await words.answer(questions, [states[row] for row in short], routed.size)
@@ -270,49 +268,47 @@ class Dispatcher:
         except Refusal:
             raise
         except Exception as error:
-            raise make_failure(repr(error)[:500]) from None
+            raise _make_failure(repr(error)[:500]) from None
         easy = [short[row] for row in found]
-        own = Answered(written.responses, {"words": time.monotonic() - started}, None, written.decisions)
-        theirs = None
+        by_words = Answered(written.responses, {"words": time.monotonic() - started}, None, written.decisions)
+        by_replica = None
         if len(easy) < len(states):
             hard = sorted(set(range(len(states))).difference(easy))
-            theirs = await self._ask_replica(routed, model, hard, may_be_easy=len(short) < len(states))
-        if own.decisions:
-            own.read_states = [states[row] for row in easy]
-            own = await self._escalate(routed, model, own)
-        if theirs is None:
-            return own
-        by_row = dict(zip(easy + hard, own.responses + theirs.responses, strict=True))
+            by_replica = await self._ask_replica(routed, model, hard, may_be_easy=len(short) < len(states))
+        if by_words.decisions:
+            by_words.read_states = [states[row] for row in easy]
+            by_words = await self._escalate(routed, model, by_words)
+        if by_replica is None:
+            return by_words
+        by_row = dict(zip(easy + hard, by_words.responses + by_replica.responses, strict=True))
         responses = [by_row[row] for row in range(len(states))]
-        return Answered(responses, {**own.seconds, **theirs.seconds}, theirs.work)
+        return Answered(responses, {**by_words.seconds, **by_replica.seconds}, by_replica.work)
 
-    async def _escalate(self, routed: Routed, model: ResolvedModel, own: Answered) -> Answered:
+    async def _escalate(self, routed: Routed, model: ResolvedModel, answered: Answered) -> Answered:
         """Returns the responses with the larger model's answers in them. Its faults never fail a request."""
-        assert own.decisions and own.read_states
+        assert answered.decisions and answered.read_states
         if not routed.may_escalate:
-            return Answered(own.responses, own.seconds, own.work)
+            return Answered(answered.responses, answered.seconds, answered.work)
         started = time.monotonic()
         questions = model.questions.prepare(routed.request.questions)
+        referrals = list(refer(questions, answered.decisions, answered.read_states))
         if model.manifest.takeover:  # `Takeovers` asks its teacher
-            for referral in refer(questions, own.decisions, own.read_states):
+            for referral in referrals:
                 for row, (name, reason) in product(
                     referral.rows, zip(referral.questions.by_id, referral.reasons.values(), strict=True)
                 ):
-                    own.responses[row]["answers"][name]["x_escalated"] = reason
-            return Answered(own.responses, own.seconds, own.work)
+                    answered.responses[row]["answers"][name]["x_escalated"] = reason
+            return Answered(answered.responses, answered.seconds, answered.work)
         if endpoint := model.endpoint:
-            parts = [
-                part
-                for referral in refer(questions, own.decisions, own.read_states)
-                for part in referral.split()
-            ]
+            parts = [part for referral in referrals for part in referral.split()]
             await asyncio.gather(*(self._carry_remotely(part, routed, model, endpoint) for part in parts))
         elif larger := routed.route.larger.get(model.uri):
-            referrals = list(refer(questions, own.decisions, own.read_states))
             await asyncio.gather(*(self._carry(referral, routed, model, larger) for referral in referrals))
-        tokens = [response["usage"]["input_tokens"] for response in own.responses]
-        responses = write_responses(questions, own.decisions, tokens)
-        return Answered(responses, {**own.seconds, "escalate": time.monotonic() - started}, own.work)
+        tokens = [response["usage"]["input_tokens"] for response in answered.responses]
+        responses = write_responses(questions, answered.decisions, tokens)
+        return Answered(
+            responses, {**answered.seconds, "escalate": time.monotonic() - started}, answered.work
+        )
 
     async def _carry(
         self, referral: Referral, routed: Routed, model: ResolvedModel, larger: ResolvedModel
@@ -330,9 +326,7 @@ class Dispatcher:
             if refusal.status in (400, 500) and len(referral.rows) > 1:
                 await asyncio.gather(*(self._carry(half, routed, model, larger) for half in referral.halve()))
                 return
-            referral.fall_back(refusal.message)
-            if refusal.cause:
-                self._monitor.log("escalation_error", model=larger.name, cause=refusal.cause)
+            self._fall_back(referral, refusal, larger.name)
             outcome = refusal.reason
         else:
             assert isinstance(answered, Answered) and answered.decisions
@@ -350,11 +344,14 @@ class Dispatcher:
                 await self.remotes.ask(endpoint, referral.states[0], referral.questions.by_id)
             )
         except Refusal as refusal:
-            referral.fall_back(refusal.message)
-            if refusal.cause:
-                self._monitor.log("escalation_error", model=endpoint.url, cause=refusal.cause)
+            self._fall_back(referral, refusal, endpoint.url)
             outcome = refusal.reason
         self._count(referral, routed, model, outcome)
+
+    def _fall_back(self, referral: Referral, refusal: Refusal, larger_name: str) -> None:
+        referral.fall_back(refusal.message)
+        if refusal.cause:
+            self._monitor.log("escalation_error", model=larger_name, cause=refusal.cause)
 
     def _count(self, referral: Referral, routed: Routed, model: ResolvedModel, outcome: str) -> None:
         for reason in () if routed.is_mirror else referral.reasons.values():
@@ -362,7 +359,7 @@ class Dispatcher:
 
     async def _call(
         self, pool: Pool, model: ResolvedModel, job: ReplicaRequest, may_wait: bool = True
-    ) -> Answered | Room:
+    ) -> Answered | StateCapacity:
         """Without `may_wait`, a pool with no replica is woken for later requests, and this one is refused."""
         for _ in range(ATTEMPTS):
             if not (may_wait or pool.replicas):
@@ -374,12 +371,12 @@ class Dispatcher:
             except (TimeoutError, NoReplica):
                 break
             match reply:
-                case Answered() | Room():
+                case Answered() | StateCapacity():
                     return reply
                 case BrokenReplica():
                     self._monitor.retries.labels(model.name).inc()
                 case Failed(cause):
-                    raise make_failure(cause)
+                    raise _make_failure(cause)
                 case Refused():
                     raise make_refusal(reply)
         raise Refusal(503, "unavailable", "No replica could answer. Try again shortly.")

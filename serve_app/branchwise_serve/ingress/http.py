@@ -15,7 +15,7 @@ from branchwise.contract.answers import Wire
 from branchwise.contract.costs import REVIEW
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import BatchRequest, QuestionsDocument, WireRequest
-from branchwise.decision.explain import require_explainable
+from branchwise.decision.explain import SpanSearch, require_explainable
 from branchwise.errors import InputError
 from branchwise.formats.decision_log import Outcomes, new_request_id
 from branchwise.loading.resolve import ResolvedModel
@@ -23,17 +23,18 @@ from branchwise.model.rendering import Query
 from branchwise.remote.address import SDK_DEFAULT_MODEL
 from branchwise_serve import console
 from branchwise_serve.ingress import openapi
-from branchwise_serve.ingress.body import Reader, Refusal, check_batch
+from branchwise_serve.ingress.body import Reader, check_batch
 from branchwise_serve.ingress.call import ARRIVED, Call, Headers, JsonReply
 from branchwise_serve.ingress.decision_log import DecisionLogger, OutcomeWriter
-from branchwise_serve.ingress.dispatch import Dispatcher, Routed, make_refusal
+from branchwise_serve.ingress.dispatch import Dispatcher, Routed
 from branchwise_serve.ingress.models import describe_as_openai, describe_unknown, list_models
 from branchwise_serve.ingress.openai_envelope import DecisionRequest, error_response
 from branchwise_serve.ingress.pace import Pace
 from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.refusal import Refusal, make_refusal
+from branchwise_serve.ingress.status import describe_endpoint
 from branchwise_serve.ingress.view import View
 from branchwise_serve.messages import QUEUE_FULL, Refused, list_warnings
-from branchwise_serve.observability.canary import Comparison
 from branchwise_serve.observability.metrics import Monitor, labelled
 from branchwise_serve.observability.traces import start_traces
 from branchwise_serve.settings import ServeSettings
@@ -267,7 +268,7 @@ class Routes:
             responses, is_logged = await self._log_decisions(call, routed, model, responses)
             headers.append((b"x-branchwise-logged", b"true" if is_logged else b"false"))
         if searches:  # only now, since spans quote what the log may have to redact
-            responses = [search.add_to(own) for search, own in zip(searches, responses, strict=True)]
+            responses = list(map(SpanSearch.add_to, searches, responses))
         if for_review := list_for_review(*responses):
             headers.append((b"x-branchwise-review", for_review.encode()))
         return responses, headers
@@ -322,42 +323,9 @@ class Routes:
         name = call.http.scope["path"].partition(f"{MODELS}/")[2]
         return JSONResponse(describe_as_openai(self._view, name))
 
-    async def status(self) -> dict[str, Any]:
-        overview = await self._view.overview()
-        models: list[dict[str, Any]] = []
-        for route in self._view.table.routes:
-            canary = None
-            if route.trial and route.tried:
-                canary = {
-                    "model": route.tried.name,
-                    **route.trial.model_dump(mode="json", exclude={"format_version", "version"}),
-                    **overview.figures.comparisons.get(route.trial_key, Comparison()).summary(),
-                }
-            replicas = overview.replicas[route.pool]
-            card = {"name": route.label, "model": route.model.name, "replicas": replicas, "canary": canary}
-            models.append(card)
-            if larger := route.larger.get(route.model.uri):
-                replicas = overview.replicas[route.escalation_pool]
-                card["escalates_to"] = {"model": larger.name, "replicas": replicas}
-            elif endpoint := route.model.endpoint:
-                card["escalates_to"] = {"model": endpoint.url, "replicas": None}
-            if overview.learning:
-                card["learning"] = overview.learning.model_dump()
-        alerts = [
-            {"route": route, "reason": reason, "message": message}
-            for (route, reason), message in overview.figures.alerts.items()
-            if message is not None
-        ]
-        return {
-            "models": models,
-            "alerts": alerts,
-            "ingresses": overview.ingresses,
-            "lost_processes": list(overview.past.losses),
-        }
-
     async def _status(self, call: Call) -> Response:
         self._authenticate(call)
-        return JSONResponse(await self.status())
+        return JSONResponse(await describe_endpoint(self._view))
 
     async def _health(self, call: Call) -> Response:
         return JSONResponse({"healthy": True})
@@ -380,7 +348,10 @@ class Routes:
 def list_for_review(*responses: Wire) -> str:
     """Returns the ids whose action is review, percent-encoded, or `*` if they would not fit a header."""
     names = [
-        name for own in responses for name, one in own["answers"].items() if one.get("x_action") == REVIEW
+        name
+        for response in responses
+        for name, answer in response["answers"].items()
+        if answer.get("x_action") == REVIEW
     ]
     ids = ",".join(quote(name, safe="") for name in dict.fromkeys(names)) if names else ""
     return ids if len(ids) <= MAX_REVIEW_HEADER_BYTES else "*"

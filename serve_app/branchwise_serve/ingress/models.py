@@ -3,7 +3,7 @@
 from typing import Any
 
 from branchwise.errors import suggest
-from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.ingress.view import View
 from branchwise_serve.settings import APP_NAME
 

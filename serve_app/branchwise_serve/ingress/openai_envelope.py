@@ -22,7 +22,7 @@ from starlette.responses import JSONResponse
 from branchwise.contract.answers import Wire
 from branchwise.contract.json import as_text, check_json
 from branchwise.contract.requests import IMAGES_UNSUPPORTED, MAX_LEVELS, MAX_OPTIONS, WireRequest
-from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.ingress.refusal import Refusal
 
 MAX_QUESTIONS = 400
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from branchwise.contract.answers import Response
 from branchwise.contract.requests import Question, Request
 from branchwise.remote.address import Endpoint
-from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.observability.traces import Traces
 
 if TYPE_CHECKING:

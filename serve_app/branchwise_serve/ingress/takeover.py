@@ -18,7 +18,7 @@ from branchwise.contract.requests import Question
 from branchwise.formats.decision_log import Teaching
 from branchwise.formats.takeover import LearnedQuestion, Takeover
 from branchwise.quality.martingale import USUAL_SHARE, Audit
-from branchwise_serve.ingress.body import Refusal
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.messages import Answered
 from branchwise_serve.observability.metrics import Monitor
 
@@ -81,16 +81,16 @@ class Takeovers:
         if taken:
             learned = find_learned() if size <= MAX_INLINE_BYTES else await asyncio.to_thread(find_learned)
         active = {id: one for id, one in learned.items() if not self._is_withdrawn(one)}
-        own = None
+        by_student = None
         with suppress(Refusal):
-            own = await ask_student({id: questions[id] for id in active}) if active else None
+            by_student = await ask_student({id: questions[id] for id in active}) if active else None
         shares = (
             self._find_audit(one).choose_share(takeover.get_audit_limit(one.may_differ))
             for one in active.values()
         )
         share = 0 if is_mirror else max(shares, default=USUAL_SHARE)
 
-        responses = own.responses if own else [{"answers": {}} for _ in range(num_states)]
+        responses = by_student.responses if by_student else [{"answers": {}} for _ in range(num_states)]
         left: dict[tuple[tuple[str, EscalationReason], ...], list[int]] = defaultdict(list)
         for row, response in enumerate(responses):
             is_audit = random.random() < share
@@ -100,14 +100,14 @@ class Takeovers:
                     reasons.append((id, "withdrawn" if id in learned else "untrained"))
                 elif is_audit:
                     reasons.append((id, "audit"))
-                elif not own:
+                elif not by_student:
                     reasons.append((id, "unavailable"))
                 elif reason := response["answers"][id].get("x_escalated"):
                     reasons.append((id, reason))
             if reasons:
                 left[tuple(reasons)].append(row)
-        if own and not left:
-            return own
+        if by_student and not left:
+            return by_student
 
         async def refer(reasons: dict[str, EscalationReason], rows: Sequence[int]) -> None:
             def count(outcome: str) -> None:
@@ -131,19 +131,19 @@ class Takeovers:
                 responses[row] = reply | {"model": name, "answers": {id: answers[id] for id in questions}}
 
         started = time.monotonic()
-        if len(left) == 1:
+        if len(left) == 1:  # `gather` would cost a task
             await refer(*next((dict(reasons), rows) for reasons, rows in left.items()))
         else:
             await asyncio.gather(*(refer(dict(reasons), rows) for reasons, rows in left.items()))
-        seconds = {**(own.seconds if own else {}), "escalate": time.monotonic() - started}
-        return Answered(responses, seconds, own.work if own else None)
+        seconds = {**(by_student.seconds if by_student else {}), "escalate": time.monotonic() - started}
+        return Answered(responses, seconds, by_student.work if by_student else None)
 
     def _take(
         self,
         reply: Wire,
         id: str,
         reason: EscalationReason,
-        own: Wire | None,
+        by_student: Wire | None,
         learned: LearnedQuestion | None,
         takeover: Takeover,
     ) -> TaughtAnswer:
@@ -152,9 +152,9 @@ class Takeovers:
         answer = TaughtAnswer(theirs, x_model=theirs.get("x_model", reply["model"]), x_escalated=reason)
         differs = (
             reason == "audit"
-            and own is not None
-            and "x_escalated" not in own
-            and find_top(own)[0] != find_top(theirs)[0]
+            and by_student is not None
+            and "x_escalated" not in by_student
+            and find_top(by_student)[0] != find_top(theirs)[0]
         )
         answer.teaching = Teaching(
             reason=reason,

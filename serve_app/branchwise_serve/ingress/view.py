@@ -13,8 +13,8 @@ from branchwise_serve.control.keys import KeyFile
 from branchwise_serve.control.routes import list_names
 from branchwise_serve.control.table import RoutingTable
 from branchwise_serve.ingress.auth import Keys
-from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.ingress.words import WordsTiers
 from branchwise_serve.observability.figures import Overview, add_up
 from branchwise_serve.observability.metrics import Monitor

@@ -36,7 +36,7 @@ class LoadedWords:
         self.model = model.fetched_here()
         self._tier = self.model.tier
         self.model.questions.prepare_own()
-        self.rooms: WeakKeyDictionary[PreparedQuestions, int] = WeakKeyDictionary()
+        self.state_capacities: WeakKeyDictionary[PreparedQuestions, int] = WeakKeyDictionary()
         """The most tokens that a state may have beside those questions. Only a replica has the tokenizer."""
         self._thread = thread
         self._batcher = Batcher(self._answer, is_busy)
@@ -61,7 +61,7 @@ class LoadedWords:
         return asyncio.wrap_future(self._thread.submit(lambda: self._answer(questions, [states])[0]))
 
     def _answer(self, questions: PreparedQuestions, requests: Sequence[Sequence[Any]]) -> list[Easy]:
-        states = [state for own in requests for state in own]
+        states = [state for request in requests for state in request]
         first = read_words(self._tier, questions, states)
         assert first
         left = set(first.left)
@@ -84,7 +84,7 @@ class LoadedWords:
 class WordsTiers:
     """Loads the words of each version that is served or tried. Until then, replicas give their answers."""
 
-    def __init__(self, monitor: Monitor, count_requests: Callable[[], int] = int) -> None:
+    def __init__(self, monitor: Monitor, count_requests: Callable[[], int]) -> None:
         """`count_requests` returns how many the ingress has in hand."""
         self._monitor = monitor
         self._is_busy = lambda: count_requests() >= BUSY_REQUESTS

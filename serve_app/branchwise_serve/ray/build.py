@@ -100,13 +100,12 @@ def build(routes: Sequence[Route], settings: ServeSettings, name: str | None = N
     capacity = Capacity.of_cluster("serving", cluster)
     # A student is small, and was judged on a CPU. Any GPU is its teacher's.
     on_cpu = {route.pool for route in routes if settings.learn and capacity.usual("GPU")}
-    replicas = capacity.replicas(
-        max(1, len(names) - len(on_cpu)), settings.min_replicas, settings.max_replicas, settings.gpus
-    )
+    num_pools = max(1, len(names) - len(on_cpu))
+    replicas = capacity.replicas(num_pools, settings.min_replicas, settings.max_replicas, settings.gpus)
     if name and not cluster.is_embedded:
         # One that it replaces holds the capacity already.
         check = capacity.require if is_deployed(name) else capacity.wait_for_slots
-        check((len(names) - len(on_cpu) or 1) * max(1, settings.min_replicas), replicas.each, "The endpoint")
+        check(num_pools * max(1, settings.min_replicas), replicas.each, "The endpoint")
     if name:
         deploys.register(shared_state, name, settings.port)
     RoutingTable(tuple(routes)).publish(shared_state)

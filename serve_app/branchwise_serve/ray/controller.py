@@ -68,7 +68,11 @@ class Controller:
                 self._monitor.alert("", "keys_unreadable", key_file.fault)
             breaches = {}
             if learner := self._learner:
-                breaches = {each.key: each.breaches for each in learner.status.questions if each.breaches}
+                breaches = {
+                    question.key: question.breaches
+                    for question in learner.status.questions
+                    if question.breaches
+                }
                 self._shared_state.put(LEARNING, learner.status)
             self._shared_state.put(
                 CONTROL, Control(self._member.name, rates, self._monitor.watched, time.time(), breaches)

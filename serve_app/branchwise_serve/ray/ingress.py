@@ -15,6 +15,7 @@ from branchwise_serve.ingress.certificate import Certificate
 from branchwise_serve.ingress.http import Routes
 from branchwise_serve.ingress.listener import LAME_DUCK_SECONDS, Listener
 from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.status import describe_endpoint
 from branchwise_serve.ingress.view import View
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.ray import deploys
@@ -62,7 +63,7 @@ class Ingress:
         return self._shared_state
 
     async def status(self) -> dict[str, Any]:
-        return await self._routes.status()
+        return await describe_endpoint(self._view)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"load": self._routes.pace.load()}

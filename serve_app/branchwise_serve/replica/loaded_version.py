@@ -45,7 +45,7 @@ class LoadedVersion:
             binding = self._bindings[questions] = Binding(self.engine.renderer, questions.redacted, True)
         return binding
 
-    def measure_room(self, request: QuestionsDocument) -> int:
+    def measure_capacity(self, request: QuestionsDocument) -> int:
         binding = self._bind(self.model.questions.prepare_request(request))
         binding.check("")
         return binding.room
@@ -73,11 +73,11 @@ class LoadedVersion:
         rendered: list[Rendered] = []
         batch = Batch()
         for start in range(0, len(states), STATES_AT_A_TIME):
-            own = states[start : start + STATES_AT_A_TIME]
+            chunk = states[start : start + STATES_AT_A_TIME]
             try:
-                rendered += binding.render(own)
+                rendered += binding.render(chunk)
             except TokenLimitError:
-                for position, state in zip(positions[start:], own, strict=False):
+                for position, state in zip(positions[start:], chunk, strict=False):
                     try:
                         binding.render([state])
                     except TokenLimitError as error:
@@ -95,7 +95,7 @@ class LoadedVersion:
         questions, _, first, _, _ = requests[0][0]
         states = [state for prepared, _ in requests for state in prepared.states]
         usage = [rendered.usage_tokens for prepared, _ in requests for rendered in prepared.rendered]
-        scores = Scores.join(own for _, own in requests if own)
+        scores = Scores.join(part for _, part in requests if part)
         if not first and (first := read_words(self.model.tier, questions, states)):
             usage = [usage[row] for row in first.left]
             scores = scores.select(first.left) if first.left else scores

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from branchwise.contract.patterns import SlowPatternError
+from branchwise.decision.questions import PreparedQuestions
 from branchwise.errors import TokenLimitError
 from branchwise.loading.resolve import ResolvedModel
 from branchwise_serve.batcher import Batcher
@@ -20,7 +21,7 @@ from branchwise_serve.messages import (
     Refused,
     ReplicaRequest,
     Reply,
-    Room,
+    StateCapacity,
     Work,
 )
 from branchwise_serve.replica.link_server import LinkServer
@@ -39,6 +40,14 @@ TARGET_SHARE_OF_QUEUE = 0.25
 logger = logging.getLogger("ray.serve")
 
 
+def _respond_together(
+    key: tuple["LoadedVersion", PreparedQuestions, bool], requests: Sequence[Any]
+) -> list[Written]:
+    """Decides the requests of one pass that ask one version the same questions."""
+    loaded, _, is_escalated = key
+    return loaded.respond(requests, is_escalated)
+
+
 class Replica:
     """Answers with its pool's versions. The routing table names them, and says which are only being tried."""
 
@@ -55,8 +64,7 @@ class Replica:
             settings.engine.pack_tokens, settings.queue_tokens, settings.queue_seconds
         )
         self._versions = Versions(settings.engine, self._scheduler)
-        # The requests of one pass that ask one version the same questions are decided together.
-        self._responding: Batcher[Any, Any, Written] = Batcher(lambda key, own: key[0].respond(own, key[2]))
+        self._responding = Batcher(_respond_together)
         self._was_asked = False
         self._is_broken = False
         self._updating: asyncio.Task[None] | None = None
@@ -137,7 +145,7 @@ class Replica:
                 await self._versions.add(self._wanted()[job.model][0])
             with self._versions.using(job.model) as loaded:
                 if not job.states:
-                    return Room(await asyncio.to_thread(loaded.measure_room, job.request))
+                    return StateCapacity(await asyncio.to_thread(loaded.measure_capacity, job.request))
                 return await self._answer(loaded, job)
         except Broken:
             self._give_up()

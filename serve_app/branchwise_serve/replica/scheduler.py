@@ -26,11 +26,11 @@ _NO_SCORES = Scores.join([])
 
 
 class QueueFull(Exception):
-    """The queue has no room for the request."""
+    """The queue cannot take the request."""
 
 
 class LargeQueueFull(QueueFull):
-    """The queue for large requests has no room. Small ones may still have some."""
+    """The queue for large requests is full. The one for small requests may not be."""
 
 
 class Expired(Exception):
@@ -134,20 +134,20 @@ class Scheduler:
 
     @contextmanager
     def reserve(self, tokens: int, is_large: bool, is_mirror: bool = False) -> Iterator[None]:
-        """Holds room in a queue. Large requests have one of their own, so they never shut small ones out."""
-        lane = "large" if is_large else "small"
-        ahead = self._tokens[lane]
+        """Holds capacity in a queue. Large requests have their own, so they never shut small ones out."""
+        queue = "large" if is_large else "small"
+        ahead = self._tokens[queue]
         if is_mirror and self.queued_tokens >= _MIRROR_CAPACITY * self.capacity:
             raise QueueFull
         if is_large and self._running:
             ahead -= self._running[0].tokens
         if ahead >= self.capacity:
             raise LargeQueueFull if is_large else QueueFull
-        self._tokens[lane] += tokens
+        self._tokens[queue] += tokens
         try:
             yield
         finally:
-            self._tokens[lane] -= tokens
+            self._tokens[queue] -= tokens
 
     def _is_large(self, waiting: _Waiting) -> bool:
         if waiting.tokens <= self._pack_tokens:

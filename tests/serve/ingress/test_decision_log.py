@@ -26,9 +26,9 @@ from branchwise.loading.resolve import fetch_model
 from branchwise_pipelines.feedback.outcome_files import add_outcomes
 from branchwise_serve.ingress import decision_log
 from branchwise_serve.ingress import decision_log as outcomes
-from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.decision_log import DecisionLogger, OutcomeWriter
 from branchwise_serve.ingress.exploration import explore
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.observability.metrics import Monitor
 from branchwise_serve.settings import DecisionSettings
 from calling import REQUEST

@@ -16,12 +16,13 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from branchwise import Request
 from branchwise.artifacts.ref import FolderRef
 from branchwise.decision.batch import REASONS
+from branchwise.formats.takeover import Takeover
 from branchwise.loading.resolve import fetch_model
 from branchwise.registry.aliases import Canary
 from branchwise_serve.control.routes import Route
-from branchwise_serve.ingress.body import Refusal
 from branchwise_serve.ingress.dispatch import Dispatcher, Routed
 from branchwise_serve.ingress.pool import Pool
+from branchwise_serve.ingress.refusal import Refusal
 from branchwise_serve.ingress.words import WordsTiers
 from branchwise_serve.link import Link
 from branchwise_serve.messages import QUEUE_FULL, Answered, BrokenReplica, Refused, Work
@@ -53,7 +54,7 @@ class Endpoint:
         self.handle = SimpleNamespace(wake=SimpleNamespace(remote=None))
         self.pool = Pool(partial(wake_pool, self.handle), 8192)
         self.pools = {"pool": self.pool}
-        view = SimpleNamespace(using=nullcontext, words=WordsTiers(self.monitor))
+        view = SimpleNamespace(using=nullcontext, words=WordsTiers(self.monitor, lambda: 0))
         self.dispatcher = Dispatcher(self.pools, view, self.monitor)
 
     async def add_replica(self, name, decide, queue=lambda: (0, 1)):
@@ -110,7 +111,7 @@ def test_a_canarys_failure_is_told_and_a_mirror_is_no_callers_request(
     assert causes == ["ValueError('broken')"] * errors
 
 
-def test_a_crowded_replica_says_how_much_room_it_has_and_the_ingress_refuses_the_rest(endpoint, monkeypatch):
+def test_a_crowded_replica_reports_its_capacity_and_the_ingress_refuses_the_rest(endpoint, monkeypatch):
     monkeypatch.setattr("branchwise_serve.ingress.pool.CAPACITY_SECONDS", 600)
     queue, may_end = [], asyncio.Event()
 
@@ -137,7 +138,7 @@ def test_a_crowded_replica_says_how_much_room_it_has_and_the_ingress_refuses_the
     asyncio.run(run())
 
 
-def test_a_queue_that_cached_long_states_half_fill_still_has_room_for_short_ones(endpoint):
+def test_a_queue_that_cached_long_states_half_fill_still_takes_short_ones(endpoint):
     async def run():
         await endpoint.add_replica("one", answers, queue=lambda: (5000, 10_000))
         assert await endpoint.status(10**6) == 200
@@ -309,3 +310,30 @@ def test_only_the_doubtful_questions_go_to_the_larger_pool_and_its_faults_fail_n
         )
     labels = {"model": small.name, "reason": "unsure", "outcome": outcome}
     assert endpoint.monitor.registry.get_sample_value("branchwise_escalations_total", labels) == 1
+
+
+@pytest.mark.parametrize(("takeover", "keys"), [(Takeover(), ("b", "a")), (None, ("a", "b"))])
+def test_an_explanation_gives_the_larger_model_the_state_in_the_form_that_it_answered(
+    endpoint, takeover, keys
+):
+    base = endpoint.route.model
+    small = base.with_manifest(
+        takeover=takeover, spec=base.manifest.spec.model_copy(update={"key_order": ["a", "b"]})
+    )
+    larger = replace(base, ref=FolderRef("larger"), name="larger")
+    route = Route(small, "pool", larger={small.uri: larger})
+    state = {"b": "a red box", "a": "a round lid"}
+    escalated = {"answers": {"round": RESPONSE["answers"]["round"] | {"x_escalated": "unsure"}}}
+    seen = set()
+
+    async def decide(job):
+        seen.update((job.model, tuple(variant)) for variant in job.states if len(variant) == 2)
+        return Answered([RESPONSE] * len(job.states), {})
+
+    async def run():
+        await endpoint.add_replica("one", decide)
+        routed = Routed(Request(**REQUEST), [state], 10, time.monotonic(), None, route)
+        await endpoint.dispatcher.explain(routed, small, [escalated])
+
+    asyncio.run(run())
+    assert seen == {("larger", keys)}

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from branchwise_serve.ingress.body import Refusal, parse
+from branchwise_serve.ingress.body import parse
 from branchwise_serve.ingress.openai_envelope import DecisionRequest, error_response
+from branchwise_serve.ingress.refusal import Refusal
 from written import response
 
 PREDICATE = {"type": "predicate", "instructions": "Is it?"}
