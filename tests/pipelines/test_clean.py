@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from aliases import point
 from answers import save_checkpoint
@@ -25,7 +24,6 @@ ORPHAN = "boxes-0123456789abcdef"
 @pytest.fixture
 def old(tmp_path):
     """A home with two versions, each stored whole, whose run has no name."""
-    _artifact_repos_cache.clear()  # MLflow remembers where a run's files are
     with unpacked(ARCHIVES / "version-1.tar.xz", tmp_path) as root:
         shutil.rmtree(root / "home/names")
         shutil.copytree(next(root.glob("home/datasets/*")), root / "home/datasets" / ORPHAN)

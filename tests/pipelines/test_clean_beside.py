@@ -30,7 +30,6 @@ from published import save_chat_model
 
 @pytest.fixture
 def old(tmp_path):
-    _artifact_repos_cache.clear()  # MLflow remembers where a run's files are
     with unpacked(ARCHIVES / "version-1.tar.xz", tmp_path) as root:
         shutil.rmtree(root / "home/names")
         yield root

@@ -4,6 +4,7 @@ import fcntl
 import json
 import shutil
 import sqlite3
+import sys
 import tarfile
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -34,6 +35,9 @@ def occupied(folder):
 @contextmanager
 def unpacked(archive, root):
     """As the home and the working folder. Only its absolute paths change, in the two places that have any."""
+    # MLflow remembers where a run's files are, and every copy of an archive has the same runs.
+    if tracking := sys.modules.get("mlflow.tracking._tracking_service.utils"):
+        tracking._artifact_repos_cache.clear()
     with tarfile.open(archive) as file:
         file.extractall(root, filter="data")
 

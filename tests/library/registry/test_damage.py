@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from safetensors.torch import load_file, save
 
 from archives import ARCHIVES, check_answers, unpacked
@@ -25,7 +24,6 @@ HEAD = "head.safetensors"
 
 @pytest.fixture
 def old(tmp_path):
-    _artifact_repos_cache.clear()  # MLflow remembers where a run's files are
     with unpacked(ARCHIVES / "version-1.tar.xz", tmp_path) as root:
         yield root
 
