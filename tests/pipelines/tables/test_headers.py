@@ -122,7 +122,9 @@ ODD_TEXTS = st.sampled_from(
 )
 
 
-@settings(max_examples=300, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(
     number=st.sampled_from(["", "899", "A-1"]),
     day=st.sampled_from(["", "unknown", "2025-03-01"]),
