@@ -1,9 +1,12 @@
 """What the workers tell the driver. The queue between them imports this, so it imports nothing heavy."""
 
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+SECONDS_BETWEEN_NOTICES = 10
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,22 @@ class Notice:
 
     text: str
     level: int = logging.INFO
+
+
+class ReadingProgress:
+    """Tells now and then how many of its records an exact fit has read."""
+
+    def __init__(self, tell: Callable[[Notice], None], total: int, done: int = 0) -> None:
+        self._tell = tell
+        self._total = total
+        self._done = done
+        self._told_at = time.monotonic()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if time.monotonic() - self._told_at > SECONDS_BETWEEN_NOTICES:
+            self._tell(Notice(f"Read {self._done:,} of {self._total:,} records"))
+            self._told_at = time.monotonic()
 
 
 @dataclass(frozen=True)

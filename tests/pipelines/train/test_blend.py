@@ -1,6 +1,7 @@
 """What the blend learns that the last layer alone cannot. The exact fit runs here, with no Ray Train."""
 
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -298,6 +299,26 @@ def test_shards_learn_from_every_row_and_a_stopped_fit_goes_on_from_the_last(tra
     assert (
         ask(resumed, states, TOPIC).argmax(1) == answers
     ).mean() > 0.9  # one shard sees two signs in three
+
+
+def test_a_group_stays_in_one_shard_unless_it_would_fill_much_of_it(monkeypatch):
+    monkeypatch.setattr(training_records, "MAX_SHARD_ROWS", 100)
+    groups = [*(f"customer {row % 60}" for row in range(240)), *["region"] * 100, *[None] * 60]
+    records = [
+        Record(state=f"group {row}", questions={"q": YES | {"label": True}}, group=group)
+        for row, group in enumerate(groups)
+    ]
+    shards = ListedRecords(records).split_shards(range(400))
+    assert sorted(row for shard in shards for row in shard) == list(range(400))
+    assert list(map(len, shards)) == pytest.approx([100] * 4, abs=3)
+    spread = Counter(group for shard in shards for group in {groups[row] for row in shard})
+    assert spread == dict.fromkeys(groups, 1) | {"region": 4, None: 4}
+
+
+def test_a_fit_counts_only_its_own_tokens(train):
+    model = train(label_topics(*draw_topics(30, EMOJI)))
+    first, second = (model.fit.take(SimpleNamespace(number=1), set(), [])["tokens"] for _ in range(2))
+    assert first == second > 0
 
 
 def test_a_checkpoint_keeps_the_answers_and_none_of_the_text(train, tmp_path):

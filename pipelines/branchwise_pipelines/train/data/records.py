@@ -13,7 +13,7 @@ import pyarrow.compute
 from branchwise.artifacts.dataset import Dataset
 from branchwise.contract.records import Record
 from branchwise.errors import InputError
-from branchwise.formats.dataset import SPLITS, load_record
+from branchwise.formats.dataset import SPLITS, load_record, load_record_fields
 from branchwise.model.rendering import Renderer
 from branchwise_pipelines.recipe.schema import Recipe
 from branchwise_pipelines.train.data.augment import list_rewordings
@@ -26,6 +26,8 @@ MAX_REPLAYED_AT_ONCE = 20_000
 MAX_SHARD_ROWS = 32_000
 MAX_SHARD_CHARACTERS = 16_000_000
 MIN_SHARD_ROWS = 6000
+# A larger group is spread over the shards, since a shard of a few groups is no sample of all the rows.
+MAX_GROUP_SHARE_OF_SHARD = 0.1
 _ALL_BUT_THE_RECORD = ["source", "state_hash", "file", "tokens"]
 
 
@@ -105,13 +107,39 @@ class TrainingRecords:
         return order
 
     def split_shards(self, rows: Sequence[int]) -> list[list[int]]:
-        """Deals the rows at random into as few shards as an exact fit has room for."""
+        """Deals the rows at random into as few shards as an exact fit can hold.
+
+        A group stays in one shard. Its held-out rows would else be answered by a head that had trained on it.
+        """
         sample = self.records(rows[:100])
         characters = len(rows) * sum(len(str(record.prefixes())) for record in sample) // len(sample)
         by_length = min(math.ceil(characters / MAX_SHARD_CHARACTERS), len(rows) // MIN_SHARD_ROWS)
         count = max(math.ceil(len(rows) / MAX_SHARD_ROWS), by_length)
+        if count == 1:
+            return [sorted(rows)]
         shuffled = np.random.default_rng(self._recipe.seed).permutation(sorted(rows))
-        return [sorted(shard.tolist()) for shard in np.array_split(shuffled, count)]
+        firsts = self._find_group_starts(shuffled.tolist(), MAX_GROUP_SHARE_OF_SHARD * len(rows) / count)
+        bounds = [part[0] for part in np.array_split(np.sort(firsts), count)]
+        shards = np.searchsorted(bounds, firsts, side="right") - 1
+        return [sorted(shuffled[shards == number].tolist()) for number in range(count)]
+
+    def _find_group_starts(self, rows: Sequence[int], max_size: float) -> list[int]:
+        """Returns for each row the position of its group's first, or its own if that group is too large."""
+        groups: dict[int, str] = {}
+        in_order = sorted(rows)
+        for start in range(0, len(rows), MAX_SHARD_ROWS):
+            part = in_order[start : start + MAX_SHARD_ROWS]
+            for row, text in zip(part, self._read_texts(part), strict=True):
+                if '"group"' in text and (group := load_record_fields(text).get("group")) is not None:
+                    groups[row] = str(group)
+        sizes = Counter(groups.values())
+        starts: dict[str, int] = {}
+        return [
+            starts.setdefault(groups[row], position)
+            if row in groups and sizes[groups[row]] <= max_size
+            else position
+            for position, row in enumerate(rows)
+        ]
 
     def times_drawn(self, step: Step) -> Mapping[int, float]:
         """Returns how often each row counts in the step.

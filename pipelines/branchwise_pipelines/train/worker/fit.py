@@ -6,7 +6,6 @@ starts from the last one's, and the head is saved between them.
 Shapes: N states, K outcomes, E the model's width, C = E + 1.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,7 +34,7 @@ from branchwise_pipelines.train.data.batches import Example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.job import TrainingJob
-from branchwise_pipelines.train.messages import Encoded, Notice
+from branchwise_pipelines.train.messages import Encoded, Notice, ReadingProgress
 from branchwise_pipelines.train.ranks import from_every_worker, is_lead, merge_from_workers, rank, world_size
 from branchwise_pipelines.train.worker import zero
 from branchwise_pipelines.train.worker.passes import Passes
@@ -46,7 +45,6 @@ OPINION_SHARE = 0.4
 # their share it hardly ever wins.
 UNTRAINED_SHARE = 0.8
 RECORDS_AT_A_TIME = 1024
-SECONDS_BETWEEN_NOTICES = 10
 # Unlabelled rows help only a question that has fewer labels than this many times their number.
 MAX_LABELS_PER_UNLABELLED = 2
 MAX_UNLABELLED_CHARACTERS = 2_000_000
@@ -86,7 +84,6 @@ class HeadFit:
         self._job = job
         self._blends = blends
         self._render = model.renderer.bind(ANY_QUESTION.questions)
-        self._next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
         self._fits: list[Blended] = []
         self._clear()
 
@@ -101,19 +98,20 @@ class HeadFit:
         `trained` has the states that the model has trained on, and is None if it is new. Those cannot judge
         a fit, so a model that is not new is also judged on `validation`.
         """
-        started = time.perf_counter()
+        self._passes.start_step()
         times = self._records.times_drawn(step)
         shards = self._records.split_shards(list(times))
         done = self._restore(step)
+        progress = ReadingProgress(self._job.tell, len(times), sum(map(len, shards[:done])))
         for number, shard in list(enumerate(shards))[done:]:
             self._clear()
             is_new = trained is None and not number
             num_seen = 0
             for rows, records in self._records.read_in_turn(shard, RECORDS_AT_A_TIME):
-                self._mention_progress(sum(map(len, shards[:number])) + shard.index(rows[0]), len(times))
-                are_seen = [bool(trained) and record.state_hash() in (trained or ()) for record in records]
+                are_seen = [record.state_hash() in trained if trained else False for record in records]
                 self._read(list(zip(rows, records, map(times.__getitem__, rows), are_seen, strict=True)))
                 num_seen += sum(are_seen)
+                progress.advance(len(rows))
             if trained is not None:
                 self._read([(-1, record, 0, False) for record in validation])
             self._fit("new" if is_new else "tuned" if 2 * num_seen > len(shard) else "continued")
@@ -124,7 +122,7 @@ class HeadFit:
         return {
             "loss": float(np.average([fit.loss for fit in self._fits], weights=counts)),
             "penalty": float(np.median([fit.penalty for fit in self._fits])),
-            **self._passes.measure_speed(started),
+            **self._passes.measure_speed(),
         }
 
     def held_out_predictions(self) -> Iterator[Prediction]:
@@ -142,11 +140,6 @@ class HeadFit:
                 logits = logits[list(map(question.labels.outcomes.index, record.questions[name].outcomes))]
                 turns = turn if record.conversation else None
                 yield Prediction(self._records.place(row), record, name, logits, record.split_hash(), turns)
-
-    def _mention_progress(self, done: int, total: int) -> None:
-        if time.monotonic() > self._next_notice:
-            self._job.tell(Notice(f"Encoded {done:,} of {total:,} records"))
-            self._next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
 
     def _encode(self, examples: Sequence[Example]) -> None:
         self._rendered += [example.rendered for example in examples]

@@ -1,7 +1,6 @@
 """One training step: examples, forward, loss, backward and update. It needs neither Ray nor DeepSpeed."""
 
 import math
-import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -39,20 +38,19 @@ class Learner:
         self, step: Step, progress: Progress, anchors: Mapping[int, Tensor], anchored: Container[int] = ()
     ) -> dict[str, float]:
         """Takes one step, and returns its metrics. `StepLoss` explains the anchors."""
-        started = time.perf_counter()
-        tokens_before = self.passes.tokens
+        self.passes.start_step()
         examples = self.make_examples(step)
         num_questions = sum(len(example.asked) for example in examples)
         # Taken from earlier steps, so that it depends on neither the packing nor the workers.
         spread = math.sqrt(progress.reward_variance or 1.0)
-        loss_of = self.loss_class(
+        compute_loss = self.loss_class(
             step, examples, self.seed, step.sigma * spread, anchors, self.reward, anchored
         )
 
         sums = torch.zeros(3, dtype=torch.float64)
         non_finite: set[int] = set()
         for pack, logits, counts in self.passes.each_pack(examples):
-            result = loss_of(logits, pack)
+            result = compute_loss(logits, pack)
             # DeepSpeed averages over workers; the loss is a sum over the global question count.
             scale = world_size() / num_questions if counts else 0.0
             self.passes.engine.backward(result.loss * scale)
@@ -73,7 +71,7 @@ class Learner:
             raise self._failure("gradient", step, examples)
 
         metrics = {"loss": loss, "lr": step.lr, "head_lr": step.head_lr, "gradient_norm": norm}
-        metrics |= self.passes.measure_speed(started, tokens_before)
+        metrics |= self.passes.measure_speed()
         if step.stage.objective in ("rlcd", "paired", "reward"):
             metrics["reward"] = reward
         if step.stage.objective in ("rlcd", "reward"):

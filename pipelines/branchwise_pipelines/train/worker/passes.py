@@ -27,12 +27,15 @@ class Passes:
         self.engine = engine
         self._model = model
         self._pack_tokens = pack_tokens
-        self.tokens = 0
-        """How many tokens the backbone has computed, on all workers."""
+        self.start_step()
 
-    def measure_speed(self, started: float, tokens_before: int = 0) -> dict[str, float]:
-        """Returns a step's metrics of speed. `started` is from `time.perf_counter`."""
-        tokens, seconds = self.tokens - tokens_before, time.perf_counter() - started
+    def start_step(self) -> None:
+        self._started = time.perf_counter()
+        self._tokens = 0
+
+    def measure_speed(self) -> dict[str, float]:
+        """Returns the step's time, and the tokens that the backbone computed in it on all workers."""
+        tokens, seconds = self._tokens, time.perf_counter() - self._started
         return {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
 
     def each_pack(self, examples: Sequence[Example]) -> Iterator[PackOutput]:
@@ -53,15 +56,15 @@ class Passes:
 
     def _apply(self, function: Callable[..., Tensor], examples: Sequence[Example]) -> Iterator[PackOutput]:
         rounds = pack_rounds(examples, world_size(), self._pack_tokens) if examples else []
-        self.tokens += sum(count_tokens(pack) for packs in rounds for pack in packs)
+        self._tokens += sum(count_tokens(pack) for packs in rounds for pack in packs)
         for pack, counts in packs_of_rank(rounds, rank()):
             yield pack, self.engine(function, list_rendered(pack)), counts
 
     def _gather(self, examples: Sequence[Example], outputs: Iterator[PackOutput]) -> list[Tensor]:
         """Returns each example's rows of the outputs, whichever worker computed them."""
-        index_of = {id(example): index for index, example in enumerate(examples)}
+        positions = {id(example): index for index, example in enumerate(examples)}
         computed = [
-            ([index_of[id(example)] for example in pack], rows.cpu())
+            ([positions[id(example)] for example in pack], rows.cpu())
             for pack, rows, counts in outputs
             if counts
         ]

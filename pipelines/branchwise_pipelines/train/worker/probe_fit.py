@@ -3,7 +3,6 @@
 Shapes: N rows, L layers, E the model's width, K outcomes.
 """
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,9 +26,8 @@ from branchwise_pipelines.train.data.batches import plain_example
 from branchwise_pipelines.train.data.records import TrainingRecords
 from branchwise_pipelines.train.data.schedule import Step
 from branchwise_pipelines.train.job import TrainingJob
-from branchwise_pipelines.train.messages import Notice
+from branchwise_pipelines.train.messages import Notice, ReadingProgress
 from branchwise_pipelines.train.ranks import merge_from_workers, rank, world_size
-from branchwise_pipelines.train.worker.fit import SECONDS_BETWEEN_NOTICES
 from branchwise_pipelines.train.worker.passes import Passes
 
 RECORDS_A_WORKER = 32
@@ -69,20 +67,18 @@ class ProbeFit:
 
     def take(self, step: Step, trained: set[int]) -> dict[str, float]:
         """Fits the probes, and returns the step's metrics. `trained` has the model's earlier states."""
-        started = time.perf_counter()
+        self._passes.start_step()
         times = self._records.times_drawn(step)
         rows = sorted(times.keys() - self._records.anchored(times))
         chunks = list(self._records.read_in_turn(rows, RECORDS_A_WORKER * world_size()))
         self._add_blank_probes([record for _, records in chunks for record in records])
-        next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
-        for own_rows, records in chunks:
-            if time.monotonic() > next_notice:
-                self._job.tell(Notice(f"Read {rows.index(own_rows[0]):,} of {len(rows):,} records"))
-                next_notice = time.monotonic() + SECONDS_BETWEEN_NOTICES
-            examples = list(map(partial(plain_example, renderer=self._model.renderer), own_rows, records))
+        progress = ReadingProgress(self._job.tell, len(rows))
+        for chunk_rows, records in chunks:
+            examples = list(map(partial(plain_example, renderer=self._model.renderer), chunk_rows, records))
             read = self._passes.compute_rows(partial(self._model.read_for_probes, self._layers), examples)
-            for row, record, outputs in zip(own_rows, records, read, strict=True):
+            for row, record, outputs in zip(chunk_rows, records, read, strict=True):
                 self._add_rows(row, record, outputs, times[row], record.state_hash() not in trained)
+            progress.advance(len(records))
 
         own = {number: self._fit(number) for number in list(self._questions)[rank() :: world_size()]}
         for number, fitted in merge_from_workers(own).items():
@@ -96,7 +92,7 @@ class ProbeFit:
         counts = [len(self._questions[number].askers) for number in self._fits]
         return {
             "loss": float(np.average([fit.loss for fit in self._fits.values()], weights=counts)),
-            **self._passes.measure_speed(started),
+            **self._passes.measure_speed(),
         }
 
     def _add_blank_probes(self, records: list[Record]) -> None:
