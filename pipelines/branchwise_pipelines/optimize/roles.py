@@ -57,23 +57,19 @@ class RecordRoles:
     """What a words tier trains on. It answers those that were cross-validated out of fold."""
 
 
-def _states(records: SourcedRecords) -> set[int]:
+def _hash_states(records: SourcedRecords) -> set[int]:
     return {record.state_hash() for _, record in records}
 
 
-def _count_questions(records: SourcedRecords) -> int:
-    return sum(len(record.questions) for _, record in records)
-
-
-def _by_group(records: SourcedRecords) -> SourcedRecords:
+def _sort_by_group(records: SourcedRecords) -> SourcedRecords:
     """Returns them in an order that is random and always the same, with each group together."""
     return sorted(records, key=lambda pair: pair[1].split_hash())
 
 
 def _divide(records: SourcedRecords, trained: set[int]) -> tuple[SourcedRecords, SourcedRecords]:
     """Returns the records that the model trained on, and the others. If most are new, those are halved."""
-    new = _by_group(unseen(records, trained))
-    seen = unseen(records, _states(new))
+    new = _sort_by_group(unseen(records, trained))
+    seen = unseen(records, _hash_states(new))
     if len(new) < max(len(seen), 2 * FEW_HELD_OUT):
         return seen, new
     boundary = new[min(len(new) // 2, MAX_HELD_OUT)][1].split_hash()
@@ -93,25 +89,25 @@ def _find_unasked(model: ResolvedModel, records: SourcedRecords) -> list[str]:
 
 def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
     trained = model.states_known_to_either()
-    for_the_gate = _states(unseen(gate_records(model), trained))
+    for_the_gate = _hash_states(unseen(gate_records(model), trained))
     test: SourcedRecords = []
     if dataset := whole_dataset(data):
         distillation: SourcedRecords = list(dataset.records("train"))
         validation, calibration, test = (
             held_out_records(dataset, split, trained) for split in ("validation", "calibration", "test")
         )
-        held_out = _by_group([*validation, *calibration])
-        for_the_gate |= _states(validation)
+        held_out = _sort_by_group([*validation, *calibration])
+        for_the_gate |= _hash_states(validation)
     else:
         distillation, held_out = _divide(load_records(data, "calibration"), trained)
     promised = []
     if model.manifest.promises:
         promised = [pair for pair in unseen(held_out, for_the_gate) if is_set_aside(pair[1])]
-        held_out = unseen(held_out, _states(promised))
+        held_out = unseen(held_out, _hash_states(promised))
     stand_ins: SourcedRecords = []
-    if _count_questions(held_out) < MIN_QUESTIONS:
+    if truth.count_questions(held_out) < MIN_QUESTIONS:
         stand_ins = fair_records(labelled_only(distillation), model)
-        held_out = _by_group([*held_out, *stand_ins])
+        held_out = _sort_by_group([*held_out, *stand_ins])
     if not held_out:
         raise InputError(
             f"{data} has no held-out records: the model or an ancestor trained on all that could judge it. "
@@ -120,7 +116,7 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
     held_out = truth.select_judged_records(held_out)[:MAX_HELD_OUT]
     are_taught = bool(truth.only(held_out, are_taught=True))
     test = truth.only(test, are_taught)
-    if (questions := _count_questions(held_out)) < MIN_QUESTIONS:
+    if (questions := truth.count_questions(held_out)) < MIN_QUESTIONS:
         raise InputError(
             f"{data} has {questions} held-out questions, too few to calibrate on. "
             f"Give {MIN_QUESTIONS} or more."
@@ -131,16 +127,16 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
             len(held_out),
             FEW_HELD_OUT,
         )
-    distillation = unseen(distillation, for_the_gate | _states([*held_out, *test, *promised]))
+    distillation = unseen(distillation, for_the_gate | _hash_states([*held_out, *test, *promised]))
     calibration = unseen(held_out, for_the_gate)
     unasked = _find_unasked(model, held_out)
     folded = [] if stand_ins else fair_records(labelled_only(distillation), model)
-    folded = [pair for pair in _by_group(folded) if pair[1].is_among(trained)]
+    folded = [pair for pair in _sort_by_group(folded) if pair[1].is_among(trained)]
     folded = truth.only(folded, are_taught=are_taught)[:MAX_HELD_OUT]
     return RecordRoles(
         distillation if len(distillation) >= MIN_TO_DISTIL else [],
         held_out,
-        calibration if _count_questions(calibration) >= MIN_QUESTIONS else held_out,
+        calibration if truth.count_questions(calibration) >= MIN_QUESTIONS else held_out,
         test,
         unasked,
         # A chat model or a published one is meant for questions that no data foresees.
@@ -148,5 +144,5 @@ def assign_roles(data: Data, model: ResolvedModel) -> RecordRoles:
         promised=promised,
         is_cross_validated=bool(stand_ins),
         folded=folded,
-        for_words=[*(pair for pair in held_out if pair[1].is_among(trained)), *_by_group(distillation)],
+        for_words=[*(pair for pair in held_out if pair[1].is_among(trained)), *_sort_by_group(distillation)],
     )

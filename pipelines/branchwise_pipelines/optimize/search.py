@@ -67,6 +67,29 @@ def choose_depths(model: ResolvedModel, asked: Sequence[int]) -> list[int]:
     return sorted(depths - {whole}, reverse=True)
 
 
+def _can_judge_depths(roles: RecordRoles, data: Data, are_asked: bool) -> bool:
+    """Whether the records can judge fewer layers. If not, it says why, or refuses depths that were asked."""
+    if roles.is_cross_validated:
+        need = (
+            f"The model trained on the rows of {data}, so they cannot judge fewer layers. For that, give new "
+            "labelled rows, or train with splits.cross_validate=false splits.validation=0.15 "
+            "splits.calibration=0.15 splits.test=0.1."
+        )
+        if are_asked:
+            raise InputError(need)
+        logger.info("%s Only the precision and a words tier are tried.", need)
+        return False
+    if roles.covers_the_model or (are_asked and not roles.unasked):
+        return True
+    unasked = ", ".join(map(repr, roles.unasked[:5]))
+    gap = f"never asks {unasked}" if unasked else "cannot ask everything"
+    risk = f"{data} {gap}, and removing layers keeps only the answers that are measured."
+    if are_asked:
+        raise InputError(f"{risk} Give records that ask every question, or leave out --layers.")
+    logger.info("%s So no layer is dropped, and the temperatures stay.", risk)
+    return False
+
+
 class Search:
     """The candidates that have been measured, of which the first is the parent."""
 
@@ -224,25 +247,8 @@ def optimize(
         parent = parent.with_manifest(precision="fp32")
     depths = choose_depths(parent, layers)
     roles = assign_roles(data, parent)
-    if depths and roles.is_cross_validated:
-        need = (
-            f"The model trained on the rows of {data}, so they cannot judge fewer layers. For that, give new "
-            "labelled rows, or train with splits.cross_validate=false splits.validation=0.15 "
-            "splits.calibration=0.15 splits.test=0.1."
-        )
-        if layers:
-            raise InputError(need)
-        logger.info("%s Only the precision and a words tier are tried.", need)
+    if depths and not _can_judge_depths(roles, data, are_asked=bool(layers)):
         depths = []
-    if depths and not roles.covers_the_model:
-        unasked = ", ".join(map(repr, roles.unasked[:5]))
-        gap = f"never asks {unasked}" if unasked else "cannot ask everything"
-        risk = f"{data} {gap}, and removing layers keeps only the answers that are measured."
-        if layers and roles.unasked:
-            raise InputError(f"{risk} Give records that ask every question, or leave out --layers.")
-        if not layers:
-            logger.info("%s So no layer is dropped, and the temperatures stay.", risk)
-            depths = []
     if depths and steps and not roles.distillation:
         logger.warning("Warning: too few records are left to distil on. Give the training rows too.")
     with scratch_folder(home()) as scratch:

@@ -23,13 +23,13 @@ from branchwise.quality.metrics import bootstrap_mean, summarise, tabulate
 from branchwise.quality.predictions import Prediction, attribute, group_by
 from branchwise_pipelines.optimize.roles import MIN_QUESTIONS, RecordRoles
 
-# Timing goes on for about this long, and at least this often. Other work only ever adds, so the best counts.
+# Timing lasts this long, and repeats at least this often. Other work only adds time, so the best counts.
 TIMING_SECONDS = 2.0
 MIN_TIMINGS = 3
 TIMED_RECORDS = 128
 TIMED_STATES = 1024
-# By chance alone, two calibration errors on n questions differ by about the second over the root of n.
 MAX_ECE_RISE = 0.003
+# By chance alone, two calibration errors on n questions differ by about this over the root of n.
 ECE_NOISE = 0.15
 
 logger = logging.getLogger(__name__)
@@ -143,7 +143,8 @@ def assess(
     ids = {id(record) for _, record in fitted_on}
     data = FitData(list(chain(*compress(by_record, (id(record) in ids for _, record in records)))))
     fitted = fit_temperatures(model, data)
-    is_as_deep = not parent or count_layers(model) == parent.trial.layers
+    layers = count_layers(model)
+    is_as_deep = not parent or layers == parent.trial.layers
     if model.manifest.calibration and is_as_deep and not roles.covers_the_model:
         # Questions share their temperatures, so those that are not asked would lose theirs.
         fitted = fitted.with_manifest(calibration=model.manifest.calibration)
@@ -156,13 +157,13 @@ def assess(
         else table
     )
     points_lost = 100 * (reference["accuracy"] - table["accuracy"])
-    going_on = [(own[0].place, own[0].record) for own in by_record if not _is_settled(own)]
+    going_on = [(rows[0].place, rows[0].record) for rows in by_record if not _is_settled(rows)]
     by_question = group_by(predictions, lambda prediction: prediction.question_id) if model.words else []
     trial = Trial(
-        layers=count_layers(model),
+        layers=layers,
         precision=model.compute("auto").precision,
         is_recovered=is_distilled,
-        words={own[0].question_id: fmean(each.is_by_words for each in own) for own in by_question},
+        words={rows[0].question_id: fmean(row.is_by_words for row in rows) for rows in by_question},
         words_alone=1 - len(going_on) / len(by_record),
         records_a_second=0,
         speed_up=0,

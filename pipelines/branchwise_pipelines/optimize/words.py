@@ -215,15 +215,15 @@ class WordsTrial:
         assert model.manifest.words
         self._words = model.manifest.words
         logits_NR, is_familiar_N = read_predictions(model, predictions)
-        places = list(locate_in_words(model, predictions))
+        located = list(locate_in_words(model, predictions))
         self._by_question = []
         start = 0
         for number, question in enumerate(self._words.questions):
-            asked = {row: place for row, place in enumerate(places) if place and place.question == number}
+            asked = {row: found for row, found in enumerate(located) if found and found.question == number}
             backbone_NK = np.zeros((len(asked), question.outcomes))
             gold_N = np.zeros(len(asked), int)
-            for line, (row, place) in enumerate(asked.items()):
-                positions = np.array(place.columns) - start
+            for line, (row, found) in enumerate(asked.items()):
+                positions = np.array(found.columns) - start
                 backbone_NK[line, positions] = np.exp(
                     predictions[row].log_probabilities(model.manifest.temperatures)
                 )

@@ -220,6 +220,17 @@ def test_rows_that_the_model_trained_on_recover_and_never_judge(shelf, tmp_path)
     assert not assign_roles(write_records(tmp_path / "one-seen.jsonl", records[59:]), model).distillation
 
 
+def test_a_conversations_questions_count_at_every_turn_as_at_the_gate(shelf, tmp_path):
+    records = [
+        record | {"state": [record["state"], "And then?", "Thanks."], "conversation": True}
+        for record in shelf.label_records(0, 10)
+    ]
+    model = fetch_model(shelf.add())
+    assert len(assign_roles(write_records(tmp_path / "ten.jsonl", records), model).held_out) == 10
+    with pytest.raises(InputError, match="has 27 held-out questions, too few"):
+        assign_roles(write_records(tmp_path / "nine.jsonl", records[:9]), model)
+
+
 def test_plenty_of_new_rows_are_halved_by_group(shelf, tmp_path):
     records = [each | {"group": str(number // 7)} for number, each in enumerate(shelf.label_records(0, 420))]
     repeat = shelf.label_records(0, 1, "old")
