@@ -61,11 +61,11 @@ def random_tree_gap(seed):
     if seed == 1:
         by_token = 3 * by_token[:1].abs() + by_token / 100
     pools = [SnapshotPool(shape, 5, by_token.device) for _ in "12"]
-    for plain, fused in zip(*(pool.of_layer(0) for pool in pools), strict=True):
+    for plain, fused in zip(*(pool.get_layer(0) for pool in pools), strict=True):
         plain[1:] = fused[1:] = torch.randn_like(plain[1:])
     parts = by_token.split(widths, 1)
-    expected = TreeRecurrence(plan, by_token.device, pools[0])(rule, *parts), *pools[0].of_layer(0)
-    found = scan(lay_out_scan(plan, len(by_token)), pools[1], rule, *parts), *pools[1].of_layer(0)
+    expected = TreeRecurrence(plan, by_token.device, pools[0])(rule, *parts), *pools[0].get_layer(0)
+    found = scan(lay_out_scan(plan, len(by_token)), pools[1], rule, *parts), *pools[1].get_layer(0)
     return max(float((a - b).abs().max() / b.abs().max()) for a, b in zip(found, expected, strict=True))
 
 

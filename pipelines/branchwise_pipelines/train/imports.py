@@ -9,7 +9,7 @@ BACKBONE_PARTS = "transformers.modeling_layers"
 
 
 def import_ahead(*names: str) -> None:
-    """They make a million lasting objects, which the garbage collector would walk again and again."""
+    """Imports the modules with the garbage collector off, which would walk their million objects often."""
     if all(name in sys.modules for name in names):
         return
     gc.disable()

@@ -5,7 +5,7 @@ The storage follows each log that it has met, and copies its erasures, since rec
 
 import logging
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any, Self
@@ -40,7 +40,7 @@ def follow_log(log: DecisionLog) -> None:
             (folder / "erased" / file.parent.name / file.name).write_bytes(file.read_bytes())
 
 
-def _read_entries(files: Iterable[Location]) -> Iterable[ErasedRequest]:
+def _read_entries(files: Iterable[Location]) -> Iterator[ErasedRequest]:
     for file in files:
         for _, line in read_lines(file):
             with error_prefix(str(file)):

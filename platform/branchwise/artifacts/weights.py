@@ -79,13 +79,13 @@ def write_full_weights(model: Network, weights: Iterable[tuple[str, Tensor]], fo
 
 def write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     folder.mkdir(parents=True)
-    file_of: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
 
     def flush() -> None:
-        file = f"model-{len(set(file_of.values())) + 1:05}.safetensors"
+        file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
         save_file(shard, folder / file, {"format": "pt"})
-        file_of.update(dict.fromkeys(shard, file))
+        weight_map.update(dict.fromkeys(shard, file))
         shard.clear()
 
     for name, weight in weights:
@@ -93,4 +93,4 @@ def write_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
             flush()
         shard[name] = weight.detach().to("cpu", copy=True)
     flush()
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": file_of}, indent=2))
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))

@@ -231,13 +231,12 @@ class DecisionLog:
         """Starts a log, or goes on with the one there. Retention deletes, so other folders are refused."""
         root = Location.at(location)
         log = cls(root)
-        is_new = root.is_file() or not (root / LOG_MANIFEST).is_file()
-        if is_new and (
+        if not log._exists() and (
             root.is_file() or any(not name.startswith((".", "lost+found")) for name in root.names())
         ):
             raise InputError(f"{root} holds something other than a decision log. Choose an empty folder.")
         with log._changing_manifest():
-            old = log.manifest() if (root / LOG_MANIFEST).is_file() else LogManifest()
+            old = log.manifest() if log._exists() else LogManifest()
             new = LogManifest(days=days or old.days, redact=old.redact | redact)
             log._write_manifest(new.with_patterns([*old.redact_outcomes, *old.redact.items()]))
         if folder := log._folder:
@@ -248,10 +247,13 @@ class DecisionLog:
     @classmethod
     def open(cls, location: str) -> Self:
         log = cls(Location.at(location))
-        if log.root.is_file() or not (log.root / LOG_MANIFEST).is_file():
+        if not log._exists():
             raise InputError(f"{log.root} is not a decision log. Give the folder of `serve --decisions`.")
         log.manifest()
         return log
+
+    def _exists(self) -> bool:
+        return not self.root.is_file() and (self.root / LOG_MANIFEST).is_file()
 
     def manifest(self) -> LogManifest:
         return LOG_FORMAT.read(LogManifest, self.root / LOG_MANIFEST)

@@ -208,10 +208,8 @@ class Manifest(BaseModel):
 
     def is_student_of(self, teacher: Escalation | None, agreement: float) -> bool:
         """Whether it is a student with that teacher and that promise."""
-        return self.takeover is not None and (self.escalation, self.takeover.agreement) == (
-            teacher,
-            agreement,
-        )
+        takeover = self.takeover
+        return takeover is not None and takeover.agreement == agreement and self.escalation == teacher
 
     @property
     def promises(self) -> list[tuple[str, Promise]]:

@@ -17,6 +17,8 @@ from branchwise.errors import TokenLimitError
 from branchwise.model.spec import ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 
+SPREAD = "Spread its questions over several requests."
+
 Item = TypeVar("Item")
 
 

@@ -100,9 +100,9 @@ def _hash_words(codes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
     begins = kinds != _LETTER
     begins[1:] = begins[1:] | begins[:-1]
     starts, lengths = _find_spans(begins)
-    places = np.arange(len(codes)) - starts.repeat(lengths)
+    offsets = np.arange(len(codes)) - starts.repeat(lengths)
     is_word = kinds[starts] != _SPACE
-    words = _mix(np.add.reduceat(codes * _POWERS.take(places & 31), starts)[is_word])
+    words = _mix(np.add.reduceat(codes * _POWERS.take(offsets & 31), starts)[is_word])
     rows = rows[starts[is_word]]
     pairs = _mix(words[:-1] * _MULTIPLIER + words[1:])
     return [_to_keys(rows, words), _to_keys(rows[1:], pairs)[rows[:-1] == rows[1:]]]
@@ -175,8 +175,8 @@ class WordWeights:
         self.groups = list(map(FeatureGroup, np.unique(hashes_F >> GROUP_BITS).tolist()))
         # For each hash its row, or one past the last.
         size = (max(self.groups, default=-1) + 1) << GROUP_BITS
-        self._places = np.full(size, len(hashes_F), np.min_scalar_type(len(hashes_F)))
-        self._places[hashes_F] = np.arange(len(hashes_F))
+        self._indices = np.full(size, len(hashes_F), np.min_scalar_type(len(hashes_F)))
+        self._indices[hashes_F] = np.arange(len(hashes_F))
 
     def weigh_states(self, texts: Sequence[str], columns: Sequence[Mapping[str, float]]) -> np.ndarray:
         sums_NR = np.zeros((len(texts), self.weights_FR.shape[1]), np.float32)
@@ -191,9 +191,9 @@ class WordWeights:
         take = self.weights_FR.take
         edges = np.arange(num_states + 1)
         for rows, hashes, values in map(found.__getitem__, self.groups):
-            places = self._places.take(hashes).astype(np.intp)
-            values = values * (places < len(self.hashes_F))
+            indices = self._indices.take(hashes).astype(np.intp)
+            values = values * (indices < len(self.hashes_F))
             for row, (start, end) in enumerate(pairwise(rows.searchsorted(edges).tolist())):
-                values[start:end].dot(take(places[start:end], 0, None, "clip"), own_NR[row])
+                values[start:end].dot(take(indices[start:end], 0, None, "clip"), own_NR[row])
             sums_NR += own_NR
         return sums_NR

@@ -109,8 +109,9 @@ def out_of_scope_options(recipe: Recipe, spec: ModelSpec) -> list[str]:
     choices = (known.question for known in spec.questions or () if isinstance(known.question, Choice))
     options = list(dict.fromkeys(option for question in choices for option in question.outcomes))
     named = {loosely(name): name for name in recipe.off_topic.options or ()}
-    for key in named.keys() - set(map(loosely, options)):
-        raise InputError(f"off_topic.options: no Choice has {named[key]!r}. {suggest(named[key], options)}")
+    if unknown := named.keys() - set(map(loosely, options)):
+        name = named[min(unknown)]
+        raise InputError(f"off_topic.options: no Choice has {name!r}. {suggest(name, options)}")
     return [option for option in options if loosely(option) in (named or OUT_OF_SCOPE_NAMES)]
 
 

@@ -34,7 +34,8 @@ class TaxonomyChange:
         """Returns the new version's menus. `forms` are the questions that its data asks."""
         choices = Taxonomy(forms).questions
         ids = [known.id for known in choices]
-        for name in self._declared.difference(ids):
+        if unknown := self._declared.difference(ids):
+            name = min(unknown)
             raise InputError(f"label_map: no Choice with a fixed menu is {name!r}. {suggest(name, ids)}")
         renames = self.recipe.label_map
         for known in self._latest.changed:
@@ -43,8 +44,8 @@ class TaxonomyChange:
             if is_unsaid and any(self._has_only_later_names(form, known) for form in own):
                 renames[known.id] = known.renamed
         taxonomy = unite_menus(self.recipe, forms, self._start.questions)
-        for name in self._declared.difference(known.id for known in taxonomy.changed):
-            raise InputError(f"label_map.{name}: the question has none of these names, old or new.")
+        if unchanged := self._declared.difference(known.id for known in taxonomy.changed):
+            raise InputError(f"label_map.{min(unchanged)}: the question has none of these names, old or new.")
         for known in taxonomy.changed:
             if pairs := [f"{old!r} as {new!r}" for old, new in known.renamed.items() if old != new]:
                 logger.info("In %r, it reads %s.", known.id, ", ".join(pairs))

@@ -99,10 +99,11 @@ class StageRun:
         stage = job.recipe.train.stages[self._index]
         self._stage = stage
         self._doing = f"{stage.tune} {stage.objective}"
-        self._fits_probes = stage.fits_probes(job.setup.manifest.spec)
+        spec = job.setup.manifest.spec
+        self._fits_probes = stage.fits_probes(spec)
         self._inherited = job.setup.inherited_states()
         self._sample, self._is_held_out = training_records.sample(self._inherited)
-        if not self._is_held_out and stage.is_solved_exactly(job.setup.manifest.spec):
+        if not self._is_held_out and stage.is_solved_exactly(spec):
             self._sample = self._sample[: 3 * MIN_TO_JUDGE]  # they only show that the state is read
         needs_held_out = any(other.patience or other.validate_every for other in job.recipe.train.stages)
         if needs_held_out and not self._is_held_out:
@@ -114,7 +115,6 @@ class StageRun:
             self._start: Checkpoint | None = Checkpoint(job.folder.weights(progress.finished[-1]).download())
         else:
             self._start = job.setup.fetch_parent()
-        spec = job.setup.manifest.spec
         if self._start and (probes := self._start.manifest().spec.probes):  # an earlier stage may add some
             spec = spec.model_copy(update={"probes": probes})
         self._model = weights.load(self._start, spec, job.tokenizer, job.recipe, stage.tune)

@@ -26,7 +26,7 @@ STANDARD_ERRORS = 1.64
 MIN_OTHER_SHARE = 0.2
 MIN_OTHERS = 50
 
-LogitsOf = Callable[[Sequence[Example]], list[Tensor]]
+ComputeLogits = Callable[[Sequence[Example]], list[Tensor]]
 
 
 def _stacked(logits: Sequence[Tensor]) -> Tensor:
@@ -42,9 +42,9 @@ def _are_varied(answers: Sequence[int]) -> bool:
 class Validation:
     """One look at the model as it is now."""
 
-    def __init__(self, records: Sequence[Record], renderer: Renderer, compute_logits: LogitsOf) -> None:
+    def __init__(self, records: Sequence[Record], renderer: Renderer, compute_logits: ComputeLogits) -> None:
         self._renderer = renderer
-        self._logits_of = compute_logits
+        self._compute_logits = compute_logits
         self._examples = [plain_example(row, record, renderer) for row, record in enumerate(records)]
         self._logits = compute_logits(self._examples)
 
@@ -84,7 +84,7 @@ class Validation:
         unknown = [
             other for _, other in pairs if not all(key in known for key in other.rendered.question_keys)
         ]
-        for example, logits in zip(unknown, self._logits_of(unknown), strict=True):
+        for example, logits in zip(unknown, self._compute_logits(unknown), strict=True):
             known.update(zip(example.rendered.question_keys, logits, strict=True))
 
         gains = defaultdict(list)

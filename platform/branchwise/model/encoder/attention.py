@@ -132,11 +132,8 @@ class DensePack:
             bias = projected_T3HD.new_zeros(()) if bias_1HLL is None else bias_1HLL
             self._masks[reach] = torch.where(visible_TT, bias, -torch.inf)
         query, key, value = projected_T3HD[None].permute(2, 0, 3, 1, 4).unbind()
-        return (
-            F.scaled_dot_product_attention(query, key, value, self._masks[reach])[0]
-            .transpose(0, 1)
-            .flatten(1)
-        )
+        mixed_HTD = F.scaled_dot_product_attention(query, key, value, self._masks[reach])[0]
+        return mixed_HTD.transpose(0, 1).flatten(1)
 
 
 def find_types(pack: SequencePack | DensePack, separator: int) -> Tensor:

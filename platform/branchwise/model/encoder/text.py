@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from branchwise.contract.records import Record
 from branchwise.contract.requests import Question
-from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
+from branchwise.model.rendering import SPREAD, Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import EncoderTemplate
 
 _EMPTY_DIGEST = hashlib.blake2b(digest_size=16)
@@ -99,8 +99,7 @@ class EncoderRenderer(Renderer, Generic[Prepared, State]):
             if together > limits.path_tokens or usage > limits.request_tokens:
                 what = f"the state with question {question_id!r}"
                 require_within(together, limits.path_tokens, what, "Shorten either.")
-                mend = "Spread its questions over several requests."
-                require_within(usage, limits.request_tokens, "the request", mend)
+                require_within(usage, limits.request_tokens, "the request", SPREAD)
         return prepared
 
     def render_record(self, record: Record) -> Rendered:

@@ -1,4 +1,4 @@
-"""Cutting a pack into the chunks of a hybrid's recurrence. It is done once on the host, for all the layers.
+"""Dividing a pack into the chunks of a hybrid's recurrence. It is done once on the host, for all the layers.
 
 Shapes: T tokens, W the convolution's width.
 """

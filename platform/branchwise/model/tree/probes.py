@@ -5,7 +5,7 @@ The states that a head gets are those of each tapped layer, side by side, and th
 Shapes: R read positions, E model width, W = E times the layers that are read, Q questions, K outcomes.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +18,6 @@ from branchwise.model.tree.reads import ReadRows
 from branchwise.model.tree.render import RenderedQuestion
 
 _PREFIX = "probes."
-
-
-def list_taps(probes: Iterable[Probe]) -> tuple[int, ...]:
-    return tuple(sorted({probe.layer for probe in probes}))
 
 
 def read_decisions(
@@ -42,7 +38,7 @@ class Probes:
     def __init__(self, settings: Sequence[Probe] = (), weights: Sequence[Tensor] = ()) -> None:
         self.settings = settings
         self.weights = weights
-        self.taps = list_taps(settings)
+        self.taps = tuple(sorted({probe.layer for probe in settings}))
 
     def stored(self) -> dict[str, Tensor]:
         return {f"{_PREFIX}{number}": weights for number, weights in enumerate(self.weights)}

@@ -106,7 +106,7 @@ class TreeRecurrence:
         """Returns what each token reads from its state (T, H, V), in fp32. Padding reads zeros."""
         count = self._plan.num_tokens
         heads = len(rule.decay_rates_H)
-        states_SHKV, tails_SWX = self._pool.of_layer(rule.number) if self._pool else _NO_SNAPSHOTS
+        states_SHKV, tails_SWX = self._pool.get_layer(rule.number) if self._pool else _NO_SNAPSHOTS
         tails = [tails_SWX[slot] for slot in self._plan.past.values()]
         rows = torch.cat([inputs_TX[:count].float(), *tails, torch.zeros_like(rule.filters_WX[:1])])
         mixed_TX = rows[:count] * rule.filters_WX[-1]

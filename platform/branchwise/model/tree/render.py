@@ -19,7 +19,7 @@ from branchwise.contract.json import as_text
 from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Choice, Noul, NoulCriteria, Question, QuestionType, Score
-from branchwise.model.rendering import Askable, Rendered, Renderer, require_within
+from branchwise.model.rendering import SPREAD, Askable, Rendered, Renderer, require_within
 from branchwise.model.spec import Limits, ModelSpec, ProbeUse, Readout, Template
 from branchwise.model.tokenizer import SafeTokenizer, Tokens
 from branchwise.model.tree.forest import PIECE_TOKENS, Forest, Segment, extend
@@ -146,7 +146,6 @@ def list_options(question: Question) -> tuple[Option, ...]:
     return described("no", sides.false), described("yes", sides.true)
 
 
-SPREAD = "Spread its questions over several requests."
 Asked = Iterator[tuple[RenderedQuestion, int]]
 """Each question as paths, with the tokens that it adds to the usage."""
 

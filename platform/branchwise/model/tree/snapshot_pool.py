@@ -43,6 +43,6 @@ class SnapshotPool:
         self._states_LSHKV, self._tails_LSWX = larger(self._states_LSHKV), larger(self._tails_LSWX)
         self.free[:0] = slots
 
-    def of_layer(self, number: int) -> tuple[Tensor, Tensor]:
+    def get_layer(self, number: int) -> tuple[Tensor, Tensor]:
         """Returns views of a layer's states (S, H, K, V) and tails (S, W, X)."""
         return self._states_LSHKV[self._rows[number]], self._tails_LSWX[self._rows[number]]

@@ -86,7 +86,7 @@ def test_a_long_state_has_one_snapshot_and_a_fork_inside_it_is_computed_again(hy
     assert (engine.cache.num_bytes - 903 * token_bytes) == engine.cache.snapshot_bytes
     pool = engine.cache.snapshots
     assert len(pool.free) == pool.capacity - 1
-    held = sum(part[1].nbytes for number in pool.shape.layers for part in pool.of_layer(number))
+    held = sum(part[1].nbytes for number in pool.shape.layers for part in pool.get_layer(number))
     assert held == engine.cache.snapshot_bytes
     assert run(engine, about(" ".join(state), NOUL | {"instructions": "blue"}))[1] < 20
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from branchwise.model.linear import LinearChange
 from branchwise.model.words import NUM_FEATURES, WordWeights, count_affordable
 
 _PREFIX = "blend."
@@ -69,20 +70,20 @@ class Blend:
             return logits_SR
         return torch.addmm(logits_SR, earlier_SD, self.layers_DR.to(earlier_SD.device))
 
-    def changed(self, changes: Sequence[tuple[list[int], float, Tensor, Tensor, Tensor]]) -> Self:
-        """Returns it with some questions' rows scaled, and weights for layers and hashes added to them."""
-        hashes_F, places = torch.cat([self.hashes_F, *(change[3] for change in changes)]).unique(
-            return_inverse=True
-        )
-        own, *others = places.split([len(self.hashes_F), *(len(change[3]) for change in changes)])
+    def with_changes(self, changes: Sequence[tuple[list[int], LinearChange]]) -> Self:
+        """Each change comes after its question's rows. Its vectors are the earlier layers' alone."""
+        hashes = [self.hashes_F, *(change.hashes_F for _, change in changes)]
+        hashes_F, indices = torch.cat(hashes).unique(return_inverse=True)
+        own, *others = indices.split(list(map(len, hashes)))
         weights_FR = torch.zeros(len(hashes_F), self.weights_FR.shape[1]).index_copy(0, own, self.weights_FR)
-        width = max(len(self.layers_DR), *(len(change[2]) for change in changes))
+        width = max(len(self.layers_DR), *(len(change.vectors_DK) for _, change in changes))
         layers_DR = F.pad(self.layers_DR, (0, 0, 0, width - len(self.layers_DR)))
         is_changed_R = torch.zeros(weights_FR.shape[1], dtype=torch.bool)
-        for (rows, scale, layers_DK, _, weights_FK), places_F in zip(changes, others, strict=True):
+        for (rows, change), indices_F in zip(changes, others, strict=True):
+            scale, layers_DK, weights_FK = change.scale, change.vectors_DK, change.weights_FK
             is_changed_R[rows] = True
             centred_FK = weights_FK - weights_FK.mean(1, keepdim=True)
-            weights_FR[:, rows] = (scale * weights_FR[:, rows]).index_add(0, places_F, centred_FK)
+            weights_FR[:, rows] = (scale * weights_FR[:, rows]).index_add(0, indices_F, centred_FK)
             layers_DR[:, rows] *= scale
             layers_DR[: len(layers_DK), rows] += layers_DK - layers_DK.mean(1, keepdim=True)
         weights_FR = weights_FR.half().float()  # as they are stored
@@ -91,9 +92,6 @@ class Blend:
         sizes_F = weights_FR.norm(dim=1)
         sizes_F[weights_FR[:, ~is_changed_R].any(1)] = torch.inf
         count = max(int(sizes_F.isinf().sum()), 3 * count_affordable(len(is_changed_R)) // 2)
-        kept = (
-            sizes_F.argsort(descending=True, stable=True)[: min(count, int((sizes_F > 0).sum()))]
-            .sort()
-            .values
-        )
+        count = min(count, int((sizes_F > 0).sum()))
+        kept = sizes_F.argsort(descending=True, stable=True)[:count].sort().values
         return type(self)(layers_DR if layers_DR.any() else layers_DR[:0], hashes_F[kept], weights_FR[kept])

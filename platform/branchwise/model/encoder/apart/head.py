@@ -96,12 +96,12 @@ class ApartHead(Head):
 
     def forward(self, vectors: Tensor, questions: Sequence[ApartQuestion]) -> Tensor:
         """Returns the questions' classifiers, end to end (P, C). `vectors` are those of all their texts."""
-        index = []
+        triples = []
         start = 0
         for question in questions:
-            index += [(start, start + 1 + index, row) for index, row in enumerate(question.rows)]
+            triples += [(start, start + 1 + index, row) for index, row in enumerate(question.rows)]
             start += len(question.texts)
-        instructions_P, options_P, rows_P = torch.tensor(index, device=vectors.device).T
+        instructions_P, options_P, rows_P = torch.tensor(triples, device=vectors.device).T
         return self.classify(vectors[instructions_P], vectors[options_P], rows_P)
 
     def classify(self, instructions_PE: Tensor, options_PE: Tensor, rows_P: Tensor) -> Tensor:
@@ -132,6 +132,6 @@ class ApartHead(Head):
             added_KC -= added_KC.mean(0)
             added_KC[:, -1] += change.level
             table[rows] += (added_KC / TABLE_GAIN).to(table)
-            blended.append((rows, change.scale, vectors_DK[:-width], change.hashes_F, change.weights_FK))
+            blended.append((rows, change._replace(vectors_DK=vectors_DK[:-width])))
         table[NO_ROW] = 0
-        self.blend = self.blend.changed(blended)
+        self.blend = self.blend.with_changes(blended)

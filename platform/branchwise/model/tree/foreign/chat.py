@@ -59,7 +59,7 @@ class _Branch:
 def _fork(before: Tokens, replies: Mapping[int, Tokens], rows: Sequence[int], weight: float) -> _Ending:
     """Follows some outcomes' replies to where they part. None is the beginning of another."""
     columns = enumerate(zip(*replies.values(), strict=False))
-    shared = next(place for place, tokens in columns if len(set(tokens)) > 1)
+    shared = next(index for index, tokens in columns if len(set(tokens)) > 1)
     by_token: dict[int, dict[int, Tokens]] = {}
     for outcome, reply in replies.items():
         by_token.setdefault(reply[shared], {})[outcome] = reply[shared + 1 :]

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from branchwise.contract.json import as_text
 from branchwise.contract.requests import Choice, Noul, Question
 from branchwise.errors import InputError, first_line
-from branchwise.model.rendering import require_within
+from branchwise.model.rendering import SPREAD, require_within
 from branchwise.model.spec import JinjaTemplate, ModelSpec
 from branchwise.model.tokenizer import SafeTokenizer
 from branchwise.model.tree.foreign.renderer import ForeignRenderer
@@ -63,9 +63,7 @@ class JinjaRenderer(ForeignRenderer):
         for question in asked:
             prompts.append(self._prompt(state, question))
             usage += len(prompts[-1]) - state_tokens
-            require_within(
-                usage, self.spec.limits.request_tokens, "the request", "Spread its questions over several."
-            )
+            require_within(usage, self.spec.limits.request_tokens, "the request", SPREAD)
 
         # Each keeps a token of its own, to be read at.
         columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
@@ -101,9 +99,8 @@ class JinjaRenderer(ForeignRenderer):
     def _prompt(self, state: Any, question: Question) -> list[int]:
         """Returns the prompt's tokens, up to where it is read."""
         content = question.model_dump(include={"type", "instructions", "criteria"})
-        what = "a question"
         limit = self.spec.limits.path_tokens
-        require_within(self.tokenizer.min_tokens(as_text(content)), limit, what, "Shorten it.")
+        require_within(self.tokenizer.min_tokens(as_text(content)), limit, "a question", "Shorten it.")
         if isinstance(question, Choice):
             options = list(question.criteria.items())
             content["criteria"] = dict(options[index] for index in self._order_options(question))

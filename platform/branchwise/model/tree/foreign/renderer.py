@@ -9,10 +9,10 @@ from typing import Any
 from branchwise.contract.records import Record
 from branchwise.contract.remembering import remembering
 from branchwise.contract.requests import Question
-from branchwise.model.rendering import Askable, Renderer
+from branchwise.model.rendering import SPREAD, Askable, Renderer
 from branchwise.model.spec import ProbeUse
 from branchwise.model.tree.forest import Forest, stop_after
-from branchwise.model.tree.render import SPREAD, Asked, RenderedTree, add_turn, gather
+from branchwise.model.tree.render import Asked, RenderedTree, add_turn, gather
 
 
 class ForeignRenderer(Renderer):

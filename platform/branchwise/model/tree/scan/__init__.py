@@ -118,7 +118,7 @@ def scan(
 ) -> Tensor:
     """Given its plan and its pool, it is a `Recurrence`."""
     weights = [rule.filters_WX, rule.decay_rates_H, rule.decay_bias_H]
-    return _scan([inputs_TX, decays_TH, rates_TH], weights, list(plan), *pool.of_layer(rule.number))
+    return _scan([inputs_TX, decays_TH, rates_TH], weights, list(plan), *pool.get_layer(rule.number))
 
 
 def check_scan(rule: DeltaRule, shape: SnapshotShape, dtype: torch.dtype) -> bool:
@@ -142,7 +142,7 @@ def check_scan(rule: DeltaRule, shape: SnapshotShape, dtype: torch.dtype) -> boo
     results = []
     for is_plain in (True, False):
         pool = SnapshotPool(replace(shape, layers=[rule.number]), 2, device)
-        for part in pool.of_layer(rule.number):
+        for part in pool.get_layer(rule.number):
             part[1:] = torch.randn(part[1:].shape, generator=torch.Generator().manual_seed(1)).to(device)
         if is_plain:
             read = TreeRecurrence(plan, device, pool)(rule, *by_token.split(widths, 1))
@@ -152,7 +152,7 @@ def check_scan(rule: DeltaRule, shape: SnapshotShape, dtype: torch.dtype) -> boo
                 read = scan(on_device, pool, rule, *by_token.split(widths, 1))
             except Exception as error:  # a compiler may raise anything
                 return _give_up(f"do not run here ({first_line(error)})")
-        results.append([read, *(part[2] for part in pool.of_layer(rule.number))])
+        results.append([read, *(part[2] for part in pool.get_layer(rule.number))])
     if all(graphs.agree(found, expected, dtype) for expected, found in zip(*results, strict=True)):
         return True
     return _give_up("differ from the plain path")
