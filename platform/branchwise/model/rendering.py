@@ -159,10 +159,10 @@ class Renderer(ABC):
         return encoded
 
 
-def surely_fits(state: Any, room: int) -> bool:
-    """Whether any tokenizer makes at most `room` tokens of the state. Normalising can lengthen a text."""
+def surely_fits(state: Any, capacity: int) -> bool:
+    """Whether any tokenizer makes at most that many tokens of the state. Normalising can lengthen a text."""
     text = state if isinstance(state, str) else as_text(state)
-    return 2 * len(text) + 2 <= room if text.isascii() else 8 * len(text.encode(errors="replace")) <= room
+    return (2 * len(text) + 2 if text.isascii() else 8 * len(text.encode(errors="replace"))) <= capacity
 
 
 class Binding:
@@ -173,22 +173,22 @@ class Binding:
         self.render = renderer.bind_many(questions)
         self._limits = renderer.spec.limits
         self._defers = may_skip or renderer.gains_by_batches
-        self.room = 0
+        self.capacity = 0
         """How many tokens of a state are known to fit. It is 0 until one has been checked."""
 
     def check(self, state: Any) -> Rendered | None:
         """Refuses a state that is too long. Returns its tokens, if it took them to know."""
-        if self.room and surely_fits(state, self.room):
+        if self.capacity and surely_fits(state, self.capacity):
             return None
         (rendered,) = self.render([state])
         if self._defers:  # what was free beside this state is free beside the questions alone
             limits = self._limits
-            room = min(
+            capacity = min(
                 limits.path_tokens - rendered.longest_sequence,
                 limits.request_tokens - rendered.usage_tokens,
                 (limits.forest_tokens - rendered.compute_tokens) // rendered.max_state_copies,
             )
-            self.room = max(self.room, room)
+            self.capacity = max(self.capacity, capacity)
         return rendered
 
 

@@ -48,7 +48,7 @@ class LoadedVersion:
     def measure_capacity(self, request: QuestionsDocument) -> int:
         binding = self._bind(self.model.questions.prepare_request(request))
         binding.check("")
-        return binding.room
+        return binding.capacity
 
     def prepare(
         self,
